@@ -1,0 +1,204 @@
+"""One pass that learns what models need to know about columns: vocabularies, scales and value sketches.
+
+Everything is weighted, and rows of weight 0 count for nothing. A column is read again only if the first pass shows that
+it needs exact integers, or that a tight cluster hides in one cell of its sketch.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx import engine
+from dmlx.data import sketch as sketches
+from dmlx.data.columns import Column, holds
+from dmlx.data.moments import Moments, merge_moments, moments_of
+from dmlx.data.plan import Block
+from dmlx.data.roles import MOST_CLASSES, finite_numbers, labels_of, weights_of
+from dmlx.data.sketch import Sketch
+from dmlx.errors import DmlxError
+
+if TYPE_CHECKING:
+    from dmlx.data.table import Table
+
+MOST_LEVELS = 1_000_000
+_CELLS_A_BIN, _MOST_CELLS = 32, 2**18
+
+# "classes" and "response" are the targets of classifiers and regressors, in which nothing may be missing.
+Use = Literal["ordered", "categorical", "classes", "response"]
+
+
+class Levels(NamedTuple):
+    values: pa.Array  # distinct and sorted
+    weight: np.ndarray  # float64 (levels,)
+
+
+class ColumnProfile(NamedTuple):
+    """Categories and classes have `levels`. Other columns have `moments`, and a `sketch` if bins were asked for."""
+
+    column: Column
+    use: Use
+    levels: Levels | None = None
+    moments: Moments = Moments()
+    sketch: Sketch | None = None
+    would_round: bool = False
+
+
+class Weights(NamedTuple):
+    n_positive: int
+    n_fractional: int
+    total: float
+    squares: float
+
+
+class Profile(NamedTuple):
+    weights: Weights
+    columns: list[ColumnProfile]
+
+
+def default_use(field: pa.Field) -> Use:
+    return "categorical" if Column.of(field).holds == "text" else "ordered"
+
+
+def profile(table: "Table", uses: dict[str, Use], weight: str | None = None, bins: int = 0) -> Profile:
+    """The profiles of the columns in `uses`, in that order, with sketches fine enough for `bins` bins."""
+    key = ("profile", tuple(uses.items()), weight, bins)
+    return table.memo.keep(key, lambda: _profile(table, uses, weight, bins))
+
+
+def _profile(table: "Table", uses: dict[str, Use], weight: str | None, bins: int) -> Profile:
+    requests = [ColumnProfile(Column.of(field), uses[field.name]) for field in table.schema_of(list(uses))]
+    whole = _scan(table, requests, weight, bins)
+    found = {entry.column.name: entry for entry in whole.columns}
+    if rounded := [entry for entry in whole.columns if entry.would_round]:
+        exact = [ColumnProfile(replace(entry.column, exact=True), entry.use) for entry in rounded]
+        found |= {entry.column.name: entry for entry in _scan(table, exact, weight, bins).columns}
+    while coarse := [entry for entry in found.values() if entry.sketch and sketches.crowded(entry.sketch, bins).any()]:
+        for entry, detail in zip(coarse, _scan(table, coarse, weight, bins).columns, strict=True):
+            assert entry.sketch and detail.sketch
+            finer = sketches.refined(entry.sketch, sketches.crowded(entry.sketch, bins), detail.sketch)
+            found[entry.column.name] = entry._replace(sketch=finer)
+    return whole._replace(columns=[_with_vocabulary(entry) for entry in found.values()])
+
+
+def _with_vocabulary(entry: ColumnProfile) -> ColumnProfile:
+    return entry._replace(column=replace(entry.column, levels=entry.levels.values)) if entry.levels else entry
+
+
+def _scan(table: "Table", requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
+    """A request that already has a sketch asks for the inside of its crowded cells."""
+    names = dict.fromkeys([*(request.column.name for request in requests), *([] if weight is None else [weight])])
+    partials = table.blocks(list(names)).map(_profile_block, requests, weight, bins)
+    return engine.compute_one(partials.reduce("table-profile", partial(_merge, bins=bins)))
+
+
+def _capacity(bins: int) -> int:
+    return min(_MOST_CELLS, _CELLS_A_BIN * max(bins, 256))
+
+
+def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
+    for request in requests:
+        if request.use == "classes":
+            _check_classes(block, request.column.name)
+        elif request.use == "response":
+            finite_numbers(block, request.column.name, "target")
+    weights = weights_of(block, weight)
+    if weights is not None and not weights.all():
+        block, weights = Block(block.start, block.rows.filter(weights > 0)), weights[weights > 0]
+    n_rows = block.rows.num_rows
+    if weights is None:
+        totals = Weights(n_rows, 0, float(n_rows), float(n_rows))
+    else:
+        totals = Weights(n_rows, int(np.count_nonzero(weights % 1)), float(weights.sum()), float((weights**2).sum()))
+    return Profile(totals, [_profile_column(block, request, weights, bins) for request in requests])
+
+
+def _check_classes(block: Block, name: str) -> None:
+    labels = labels_of(block, name)
+    if pa.types.is_floating(labels.type) and not (whole := labels.to_numpy() % 1 == 0).all():
+        raise DmlxError(
+            f"Unknown label type: continuous. The target column {name!r} holds {labels[int(np.argmin(whole))]}, "
+            "which is no class. Use a regressor, or derive classes from the column."
+        )
+    kinds = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating, pa.types.is_string, pa.types.is_date32)
+    if len(labels) and not any(is_kind(labels.type) for is_kind in kinds):
+        raise DmlxError(f"The target column {name!r} is {labels.type}. Classes are booleans, integers, text or dates.")
+
+
+def _profile_column(block: Block, request: ColumnProfile, weights: np.ndarray | None, bins: int) -> ColumnProfile:
+    column, rows = request.column, block.rows
+    if request.use == "classes":
+        return request._replace(levels=_levels_of(labels_of(block, column.name), weights, request))
+    found = request._replace(would_round=request.use != "response" and not column.exact and column.would_round(rows))
+    if request.use == "categorical":
+        return found._replace(levels=_levels_of(column.categories(rows), weights, request))
+    numbers = column.numbers(rows)
+    found = found._replace(moments=moments_of(numbers, weights))
+    if not bins:
+        return found
+    values = column.ordered(rows) if column.is_integer else numbers
+    if request.sketch:
+        cells = sketches.crowded(request.sketch, bins)
+        inside = sketches.within(values, request.sketch.low[cells], request.sketch.high[cells])
+        values, weights = values[inside], None if weights is None else weights[inside]
+    return found._replace(sketch=sketches.sketch_of(values, weights, _capacity(bins)))
+
+
+def _levels_of(values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None, request: ColumnProfile) -> Levels:
+    encoded = pc.dictionary_encode(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+    distinct, name = encoded.dictionary, request.column.name
+    if request.use == "classes" and len(distinct) > MOST_CLASSES:
+        raise DmlxError(f"The target column {name!r} has more than {MOST_CLASSES:,} classes. Is this a regression?")
+    if len(distinct) > MOST_LEVELS:
+        raise DmlxError(f"Column {name!r} has more than {MOST_LEVELS:,} different values. If it is an id, drop it.")
+    totals = np.bincount(encoded.indices.fill_null(len(distinct)).to_numpy(), weights, len(distinct))
+    order = pc.sort_indices(distinct).to_numpy()
+    return Levels(distinct.take(order), totals[order].astype(np.float64))
+
+
+def _merge(first: Profile, second: Profile, bins: int) -> Profile:
+    columns = [_merge_column(*pair, bins) for pair in zip(first.columns, second.columns, strict=True)]
+    return Profile(engine.add(first.weights, second.weights), columns)
+
+
+def _merge_column(first: ColumnProfile, second: ColumnProfile, bins: int) -> ColumnProfile:
+    merged = first._replace(
+        moments=merge_moments(first.moments, second.moments), would_round=first.would_round or second.would_round
+    )
+    if first.levels and second.levels:
+        values = pa.concat_arrays([first.levels.values, second.levels.values])
+        weights = np.concatenate([first.levels.weight, second.levels.weight])
+        return merged._replace(levels=_levels_of(values, weights, first))
+    if first.sketch and second.sketch:
+        return merged._replace(sketch=sketches.merge_sketches(first.sketch, second.sketch, _capacity(bins)))
+    return merged
+
+
+def describe(table: "Table") -> pd.DataFrame:
+    uses = {field.name: default_use(field) for field in table.schema if holds(field.type)}
+    described = {field.name: {"type": str(field.type), "kind": "unusable"} for field in table.schema}
+    for entry in profile(table, uses).columns:
+        described[entry.column.name] |= _description(entry, len(table))
+    columns = ["type", "kind", "missing", "levels", "mean", "std", "min", "max"]
+    frame = pd.DataFrame(list(described.values()), index=pd.Index(described, name="column"), columns=columns)
+    return frame.astype({"missing": "Int64", "levels": "Int64"})
+
+
+def _description(entry: ColumnProfile, n_rows: int) -> dict:
+    moments, held = entry.moments, entry.column.holds
+    present = entry.levels.weight.sum() if entry.levels else moments.weight
+    found = {"kind": entry.column.kind, "missing": n_rows - round(present)}
+    if entry.levels:
+        return found | {"levels": len(entry.levels.values)}
+    if not present:
+        return found
+    figures = {"mean": moments.mean, "std": moments.variance**0.5, "min": moments.low, "max": moments.high}
+    if held == "numbers":
+        return found | figures
+    origin = np.datetime64(0, "us") if held == "timestamps" else np.timedelta64(0, "us")
+    spans = {name: np.timedelta64(round(seconds * 1e6), "us") for name, seconds in figures.items()}
+    return found | {name: span if name == "std" else origin + span for name, span in spans.items()}

@@ -1,0 +1,86 @@
+"""One type for each column, whatever the files or partitions store."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx.errors import DmlxError
+
+
+def plain_type(stored: pa.DataType) -> pa.DataType:
+    """The type without the details of its storage: dictionaries, offset widths and views."""
+    if pa.types.is_dictionary(stored):
+        return plain_type(stored.value_type)
+    if pa.types.is_large_string(stored) or pa.types.is_string_view(stored):
+        return pa.string()
+    if pa.types.is_large_binary(stored) or pa.types.is_binary_view(stored):
+        return pa.binary()
+    return pa.float32() if pa.types.is_float16(stored) else stored
+
+
+def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, str]]:
+    """The union of the named schemas' columns, and for each column without a common type the reason."""
+    types: dict[str, tuple[pa.DataType, str]] = {}
+    conflicts: dict[str, str] = {}
+    previous = None
+    for where, schema in schemas:
+        if previous is not None and schema.equals(previous):
+            continue
+        previous = schema
+        check_unique(schema.names, where)
+        for field in schema:
+            new = plain_type(field.type)
+            old, old_where = types.setdefault(field.name, (new, where))
+            common = _common_type(old, new)
+            if common is None:
+                conflicts.setdefault(field.name, f"Column {field.name!r} is {old} in {old_where} but {new} in {where}.")
+            elif common != old:
+                types[field.name] = common, where
+    return pa.schema([(name, kind) for name, (kind, _) in types.items()]), conflicts
+
+
+def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    if first == second:
+        return first
+    if pa.types.is_floating(first) + pa.types.is_floating(second) == 1 and all(map(is_number, (first, second))):
+        return pa.float64()
+    try:
+        both = [pa.schema([("column", kind)]) for kind in (first, second)]
+        return pa.unify_schemas(both, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def check_unique(names: Sequence[str], where: str) -> None:
+    if len(set(names)) < len(names):
+        repeated = next(name for position, name in enumerate(names) if name in names[:position])
+        raise DmlxError(f"Column {repeated!r} appears twice in {where}. Columns match by name, so names must differ.")
+
+
+def without_pandas_index(schema: pa.Schema) -> pa.Schema:
+    """The schema less a stored, unnamed pandas index, which is row bookkeeping and no feature."""
+    return pa.schema([field for field in schema if not field.name.startswith(("__index_level_", "__null_dask_index"))])
+
+
+def conform(rows: pa.Table | pa.RecordBatch, schema: pa.Schema, where: str) -> pa.Table:
+    """`rows` with exactly the columns and types of `schema`. An absent column is null."""
+    if rows.schema.equals(schema):
+        return pa.table(rows).replace_schema_metadata()
+    present, columns = set(rows.schema.names), []
+    for field in schema:
+        column = rows.column(field.name) if field.name in present else pa.nulls(rows.num_rows, field.type)
+        try:
+            columns.append(column.cast(field.type))
+        except pa.ArrowException as error:
+            raise DmlxError(f"Column {field.name!r} in {where} cannot be read as {field.type}: {error}") from error
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def nan_to_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NaN and null both mean missing."""
+    return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column

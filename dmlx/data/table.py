@@ -1,0 +1,210 @@
+"""The lazy table."""
+
+from collections.abc import Callable, Iterable, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx import engine
+from dmlx.data import expressions, output
+from dmlx.data.files import PathLike
+from dmlx.data.memo import Memo
+from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_pieces
+from dmlx.data.profile import describe
+from dmlx.data.schemas import check_unique
+from dmlx.data.sources import Source, offsets_of, overlaps
+from dmlx.errors import DmlxError, unknown
+from dmlx.rules import whole
+
+_RUN_CELLS = 2**25
+_MOST_BLOCKS_A_RUN = 64
+
+
+class Table:
+    """Rows in a fixed order, as a plan: nothing is read until a result is asked for.
+
+    Make one with `dmlx.read_parquet` or `dmlx.as_table`. Every method leaves the table as it is and returns a new one.
+    """
+
+    def __init__(self, plan: Plan, schema: pa.Schema, row_memo: Memo) -> None:
+        self.plan = plan
+        self.schema = schema
+        self.memo = Memo()
+        self._row_memo = row_memo  # shared by the tables that have these very rows
+
+    @classmethod
+    def from_source(cls, source: Source) -> "Table":
+        return cls(Plan(source), source.schema, Memo())
+
+    @property
+    def columns(self) -> list[str]:
+        return self.schema.names
+
+    def select(self, columns: str | Sequence[str]) -> "Table":
+        """Only `columns`, in that order."""
+        return Table(self.plan, self.schema_of(_as_list(columns)), self._row_memo)
+
+    def drop(self, columns: str | Sequence[str]) -> "Table":
+        """All but `columns`."""
+        dropped = set(self.schema_of(_as_list(columns)).names)
+        return self.select([name for name in self.columns if name not in dropped])
+
+    def filter(self, condition: str) -> "Table":
+        """The rows for which the SQL expression `condition` is true. Null counts as false."""
+        expression = expressions.parse(condition, self.schema)
+        if not pa.types.is_boolean(expression.type):
+            raise DmlxError(f"The filter {condition!r} gives {expression.type}, not true or false.")
+        return self.keep_rows(expression, expression.columns)
+
+    def assign(self, /, **columns: str) -> "Table":
+        """Add or replace columns by SQL expressions. Each can use the ones before it."""
+        table = self
+        for name, text in columns.items():
+            expression = expressions.parse(text, table.schema)
+            table = table.derive([(name, expression.type)], _one_column, expression.columns, expression)
+        return table
+
+    def head(self, n: int = 5) -> pd.DataFrame:
+        """The first `n` rows. Only as much is read as that takes."""
+        whole(0).check("n", n)
+        make, found, first = engine.stage("table-head"), [self.schema.empty_table()], 0
+        while first < self.plan.n_pieces and (missing := n - sum(map(len, found))) > 0:
+            pieces = range(first, min(self.plan.n_pieces, 2 * first + 1))
+            found += engine.compute_one(make(_first_rows, self.plan.read(pieces, self.columns), missing))
+            first = pieces.stop
+        return output.to_pandas(pa.concat_tables(found))
+
+    def describe(self) -> pd.DataFrame:
+        """One row a column: its type and kind, missing values, levels, mean, standard deviation and range."""
+        return describe(self)
+
+    def to_arrow(self) -> pa.Table:
+        """All rows, in this process."""
+        return pa.concat_tables(engine.compute(self.blocks().per_run("table-read", output.concatenate)))
+
+    def to_pandas(self) -> pd.DataFrame:
+        """All rows, in this process. Integers and booleans with nulls get pandas' nullable types."""
+        return output.to_pandas(self.to_arrow())
+
+    def to_dask(self) -> Any:
+        """A lazy Dask DataFrame. Integers and booleans get pandas' nullable types."""
+        return output.to_dask(self.blocks(), self.schema)
+
+    def to_parquet(
+        self, path: PathLike, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        """Write the rows to a new or empty folder. `overwrite` replaces a folder that holds only Parquet files."""
+        output.to_parquet(self.blocks, self.schema, path, overwrite, storage_options or {})
+
+    def __len__(self) -> int:
+        return int(self.piece_offsets()[-1])
+
+    def __repr__(self) -> str:
+        size = "filtered" if self._is_filtered else f"{len(self):,} rows"
+        return f"Table({size}; {', '.join(f'{field.name}: {field.type}' for field in self.schema)})"
+
+    def _repr_html_(self) -> str:
+        types = pd.DataFrame({"type": map(str, self.schema.types)}, index=self.columns)
+        return f"<p>{escape(repr(self).partition(';')[0])})</p>{types.to_html()}"
+
+    # The rest is for algorithms.
+
+    def schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        known = set(self.columns)
+        for name in columns:
+            if name not in known:
+                raise unknown("column", name, self.columns)
+        check_unique(columns, "the selection")
+        return pa.schema([self.schema.field(name) for name in columns])
+
+    def unused_name(self, stem: str) -> str:
+        """A name for a working column that hides none of the user's."""
+        return stem if stem not in self.columns else self.unused_name(f"_{stem}")
+
+    def derive(
+        self,
+        fields: Iterable[tuple[str, pa.DataType]],
+        function: Callable[..., Sequence[Any]],
+        needs: Sequence[str],
+        *args: Any,
+        per_piece: Sequence[Any] | np.ndarray | None = None,
+    ) -> "Table":
+        """Add or replace `fields`: ``function(rows with the columns in needs, *args)`` gives an array for each.
+
+        Nodes among `args` arrive as their results. With `per_piece`, the piece's entry comes before `args`: pass
+        ``piece_offsets()`` to learn the number of the first row. A row's result must not depend on the rows beside it.
+        """
+        makes = pa.schema(list(fields))
+        step = Step(function, tuple(self.schema_of(needs).names), makes, args, _as_entries(per_piece))
+        merged = {field.name: field for field in [*self.schema, *makes]}
+        return Table(self.plan.then(step), pa.schema(merged.values()), self._row_memo)
+
+    def keep_rows(
+        self,
+        function: Callable[..., Any],
+        needs: Sequence[str],
+        *args: Any,
+        per_piece: Sequence[Any] | np.ndarray | None = None,
+    ) -> "Table":
+        """Filter by the mask that `function` gives when it is called as in `derive`."""
+        step = Step(function, tuple(self.schema_of(needs).names), None, args, _as_entries(per_piece))
+        return Table(self.plan.then(step), self.schema, Memo())
+
+    def blocks(self, columns: Sequence[str] | None = None) -> engine.Blocks:
+        """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else."""
+        schema = self.schema if columns is None else self.schema_of(columns)
+        size, offsets, runs = block_rows(len(schema)), self.piece_offsets(), []
+        for run in engine.cut_into_runs(max(1, -(-len(self) // size)), _most_per_run(size, len(schema))):
+            rows = range(run.start * size, min(len(self), run.stop * size))
+            parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
+            pieces = self.plan.read(range(parts[0][0], parts[-1][0] + 1), schema.names)
+            runs.append(engine.Run(run.start, read_blocks, (pieces, parts[0][1], rows, size, schema)))
+        return engine.Blocks(runs)
+
+    def per_piece(self, name: str, function: Callable[..., Any], columns: Sequence[str], *args: Any) -> list[Any]:
+        """``function(rows, *args)`` for each piece, computed now. The results should be small."""
+        if not self.plan.n_pieces:
+            return []
+        runs = engine.cut_into_runs(self.plan.n_pieces, _most_per_run(self.plan.piece_rows, len(columns)))
+        pieces = engine.Blocks([engine.Run(run.start, read_pieces, self.plan.read(run, columns)) for run in runs])
+        return [result for run in engine.compute(pieces.map(function, *args).per_run(name)) for result in run]
+
+    def piece_offsets(self) -> np.ndarray:
+        """The number of each piece's first row, and last the table's length. After a filter this costs one pass."""
+        if self._is_filtered:
+            return self._row_memo.keep("offsets", lambda: offsets_of(self.per_piece("table-count", len, [])))
+        return np.minimum(np.arange(self.plan.n_pieces + 1) * self.plan.piece_rows, self.plan.source.n_rows)
+
+    @property
+    def _is_filtered(self) -> bool:
+        return any(step.makes is None for step in self.plan.steps)
+
+
+def _as_list(columns: str | Sequence[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns)
+
+
+def _as_entries(per_piece: Sequence[Any] | np.ndarray | None) -> Sequence[Any] | None:
+    return per_piece.tolist() if isinstance(per_piece, np.ndarray) else per_piece
+
+
+def _most_per_run(rows: int, n_columns: int) -> int:
+    return min(_MOST_BLOCKS_A_RUN, max(1, _RUN_CELLS // (rows * max(1, n_columns))))
+
+
+def _one_column(rows: pa.Table, expression: expressions.Expression) -> list[pa.ChunkedArray]:
+    return [expression(rows)]
+
+
+def _first_rows(pieces: tuple, n: int) -> list[pa.Table]:
+    found = []
+    for rows in read_pieces(*pieces):
+        # Unlike a slice, this does not carry the whole piece to the client.
+        found.append(pc.take(rows, np.arange(min(n, rows.num_rows))))
+        if not (n := n - found[-1].num_rows):
+            break
+    return found

@@ -1,0 +1,28 @@
+"""Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
+
+from dmlx.engine.blocks import Blocks, Run, add, cut_into_runs
+from dmlx.engine.context import Progress, listening, span
+from dmlx.engine.execution import compute, compute_one, cores, in_this_process, inline, persist, worker_memory
+from dmlx.engine.graph import Node, constant, stage
+from dmlx.engine.parallel import side_by_side
+
+__all__ = [
+    "Blocks",
+    "Node",
+    "Progress",
+    "Run",
+    "add",
+    "compute",
+    "compute_one",
+    "constant",
+    "cores",
+    "cut_into_runs",
+    "in_this_process",
+    "inline",
+    "listening",
+    "persist",
+    "side_by_side",
+    "span",
+    "stage",
+    "worker_memory",
+]

@@ -1,0 +1,121 @@
+"""A lazy sequence of blocks, and reductions over it.
+
+Blocks are fixed by the data. A task takes a run of consecutive blocks, and the runs follow the cluster's size. Partials
+are merged in one binary tree over block numbers however the runs are cut, so float sums are the same everywhere.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+from dmlx.engine.execution import cores, persist
+from dmlx.engine.graph import Node, stage
+
+_FAN_IN = 16
+Merge = Callable[[Any, Any], Any]
+
+
+class Run(NamedTuple):
+    """Consecutive blocks, numbered from `first`. ``produce(*args)`` yields them inside a task."""
+
+    first: int
+    produce: Callable[..., Iterable[Any]]
+    args: tuple[Any, ...]
+
+
+def cut_into_runs(n_blocks: int, most_per_run: int) -> list[range]:
+    """Even runs of block numbers: a multiple of the cores, if there are blocks enough."""
+    n_cores = cores()
+    n_runs = min(n_blocks, n_cores * math.ceil(n_blocks / (most_per_run * n_cores)))
+    return [range(*ends) for ends in pairwise(n_blocks * run // n_runs for run in range(n_runs + 1))]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """At least one block. `map` and `zip` add no tasks: they fuse into whichever task consumes the blocks."""
+
+    runs: list[Run]
+
+    def map(self, function: Callable[..., Any], *args: Any) -> "Blocks":
+        """``function(block, *args)`` for each block. Nodes among `args` arrive as their results."""
+        return Blocks([Run(run.first, _mapped, (function, args, run.produce, run.args)) for run in self.runs])
+
+    def zip(self, other: "Blocks") -> "Blocks":
+        """Pairs of blocks. Both sides must derive from the same `Blocks`."""
+        if [run.first for run in self.runs] != [run.first for run in other.runs]:
+            raise ValueError("Only blocks that are cut into the same runs can be zipped.")
+        pairs = zip(self.runs, other.runs, strict=True)
+        return Blocks([Run(a.first, _zipped, (a.produce, a.args, b.produce, b.args)) for a, b in pairs])
+
+    def per_run(self, name: str, consume: Callable[..., Any] = list, *args: Any) -> list[Node]:
+        """One node a run: ``consume(its blocks, *args)``. Results must not depend on where the runs are cut."""
+        make = stage(name)
+        return [make(_consumed, consume, args, run.produce, run.args) for run in self.runs]
+
+    def persist(self, name: str) -> "Blocks":
+        """The same blocks, kept in the workers' memory for as long as the result, or anything made from it, lives."""
+        nodes = persist(self.per_run(name))
+        return Blocks([Run(run.first, iter, (node,)) for run, node in zip(self.runs, nodes, strict=True)])
+
+    def reduce(self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any) -> Node:
+        """``finish(all blocks merged, *args)``. ``merge(earlier, later)`` must return a new value."""
+        make = stage(name)
+        nodes = [make(_reduce_run, merge, run.first, run.produce, run.args) for run in self.runs]
+        make = stage(f"{name}-merge")
+        while len(nodes) > _FAN_IN:
+            nodes = [make(_join, merge, nodes[start : start + _FAN_IN]) for start in range(0, len(nodes), _FAN_IN)]
+        return make(_finish, merge, nodes, finish, args)
+
+
+def _mapped(function: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Iterator[Any]:
+    return (function(block, *args) for block in produce(*produce_args))
+
+
+def _zipped(left: Callable, left_args: tuple, right: Callable, right_args: tuple) -> Iterator[Any]:
+    return zip(left(*left_args), right(*right_args), strict=True)
+
+
+def _consumed(consume: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Any:
+    return consume(produce(*produce_args), *args)
+
+
+class _Subtree(NamedTuple):
+    """The merged partials of `size` blocks, a power of two, starting at a multiple of it."""
+
+    first: int
+    size: int
+    partial: Any
+
+
+def _merge_siblings(merge: Merge, subtrees: Iterable[_Subtree]) -> list[_Subtree]:
+    stack: list[_Subtree] = []
+    for right in subtrees:
+        while stack and stack[-1].size == right.size and stack[-1].first % (2 * right.size) == 0:
+            left = stack.pop()
+            right = _Subtree(left.first, 2 * left.size, merge(left.partial, right.partial))
+        stack.append(right)
+    return stack
+
+
+def _reduce_run(merge: Merge, first: int, produce: Callable, args: tuple) -> list[_Subtree]:
+    return _merge_siblings(merge, (_Subtree(at, 1, partial) for at, partial in enumerate(produce(*args), first)))
+
+
+def _join(merge: Merge, runs: list[list[_Subtree]]) -> list[_Subtree]:
+    return _merge_siblings(merge, chain.from_iterable(runs))
+
+
+def _finish(merge: Merge, runs: list[list[_Subtree]], finish: Callable[..., Any] | None, args: tuple) -> Any:
+    *earlier, total = (subtree.partial for subtree in _join(merge, runs))
+    for partial in reversed(earlier):
+        total = merge(partial, total)
+    return total if finish is None else finish(total, *args)
+
+
+def add(earlier: Any, later: Any) -> Any:
+    """The merge of partials that are sums: numbers, arrays, or tuples of them."""
+    if isinstance(earlier, tuple):
+        return getattr(type(earlier), "_make", tuple)(map(add, earlier, later))
+    return earlier + later

@@ -1,0 +1,127 @@
+"""Computing nodes: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
+
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, Protocol
+
+import dask
+import dask.threaded
+from dask.base import get_scheduler
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode
+
+from dmlx.engine import context
+from dmlx.engine.graph import Node, stage_name, to_tasks
+from dmlx.engine.memory import available_memory
+
+_HERE = "this process"
+
+
+class Backend(Protocol):
+    def cores(self) -> int: ...
+    def worker_memory(self) -> int: ...
+    def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]: ...
+    def persist(self, nodes: Sequence[Node]) -> None: ...
+
+
+class LocalBackend:
+    """One of Dask's single-machine schedulers. Persisted results stay in this process."""
+
+    def __init__(self, get: Callable[..., Any]) -> None:
+        self.get = get
+
+    def cores(self) -> int:
+        return 1 if self.get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
+
+    def worker_memory(self) -> int:
+        return available_memory()
+
+    def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
+        keys = [node.key for node in nodes]
+        waiting, signals = set(keys), context.stop_signals.get()
+
+        def after_task(key: Any, *_: Any) -> None:
+            context.raise_if_stopped(signals)
+            if key in waiting:
+                waiting.remove(key)
+                report(len(keys) - len(waiting))
+
+        tasks = to_tasks(nodes, _held_here, lambda key: key)
+        # Fits that run side by side share one pool, so that together they use each core once.
+        pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
+        return list(self.get(tasks, keys, callbacks=[(None, None, None, after_task, None)], **pool))
+
+    def persist(self, nodes: Sequence[Node]) -> None:
+        for node, value in zip(nodes, self.compute(nodes, lambda done: None), strict=True):
+            node.held[_HERE] = value
+
+
+def _held_here(node: Node) -> DataNode | None:
+    return DataNode(node.key, node.held[_HERE]) if _HERE in node.held else None
+
+
+@cache
+def _thread_pool(n_threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(n_threads, thread_name_prefix="dmlx")
+
+
+def current_backend() -> Backend:
+    where = context.backend.get()
+    if where == "inline":
+        return LocalBackend(dask.get)
+    get = get_scheduler() or dask.threaded.get
+    client = getattr(get, "__self__", None)
+    if client is None or "distributed" not in sys.modules:
+        return LocalBackend(get)
+    if where == "local":
+        return LocalBackend(dask.threaded.get)
+    from dmlx.engine.cluster import ClusterBackend
+
+    return ClusterBackend(client)
+
+
+def compute(nodes: Sequence[Node]) -> list[Any]:
+    """The nodes' results, in one round trip. A persisted node is not computed again."""
+    context.raise_if_stopped(context.stop_signals.get())
+    if not nodes:
+        return []
+    report = context.reporter(stage_name(nodes[-1]), len(nodes))
+    report(0)
+    return current_backend().compute(nodes, report)
+
+
+def compute_one(node: Node) -> Any:
+    return compute([node])[0]
+
+
+def persist(nodes: Sequence[Node]) -> list[Node]:
+    """Keep the nodes' results where they are made, for as long as the nodes live. On a cluster this does not wait.
+
+    A node keeps its ancestors alive, persisted ones included.
+    """
+    if nodes:
+        current_backend().persist(nodes)
+    return list(nodes)
+
+
+def cores() -> int:
+    """How many tasks can run at once. It may shape graphs, but never results."""
+    return current_backend().cores()
+
+
+def worker_memory() -> int:
+    """Bytes of memory in the smallest worker."""
+    return current_backend().worker_memory()
+
+
+def inline() -> AbstractContextManager[None]:
+    """Compute in the calling thread, as happens inside a task."""
+    return context.backend.set_to("inline")
+
+
+def in_this_process() -> AbstractContextManager[None]:
+    """Compute here even if there is a cluster: for work whose inputs and outputs are all in this process."""
+    return context.backend.set_to("inline" if context.backend.get() == "inline" else "local")

@@ -1,0 +1,160 @@
+"""Lazy calls, and their translation into Dask tasks."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+from threadpoolctl import ThreadpoolController
+
+from dmlx.engine.context import backend
+
+Key = Any
+
+
+@dataclass(eq=False)
+class Node:
+    """``function(*args)``, to be computed later. Nodes among the arguments, also inside lists and plain tuples, arrive
+    as their results. Without a function, the node stands for the constant ``args[0]``.
+
+    Functions must be importable, must not change their arguments, and must give the same result when run again.
+    """
+
+    key: Key
+    function: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    # What each backend keeps of the result while this node lives: the value, or a future.
+    held: dict[object, Any] = field(default_factory=dict, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "held": {}}
+
+
+@dataclass(eq=False)
+class ForeignNode(Node):
+    """One key of a graph that Dask built, such as a DataFrame's partition."""
+
+    graph: Mapping[Key, Any] = field(default_factory=dict, repr=False)
+
+
+def stage(name: str) -> Callable[..., Node]:
+    """A maker of nodes that the dashboard groups as `name`, which must be words of letters joined by hyphens.
+
+    ``grow = stage("forest-grow"); nodes = [grow(function, binned, tree) for tree in range(10)]``
+    """
+    # The dashboard ends a name at the first word with a digit. Keys are never reused: a live one returns old results.
+    group, numbers = f"{name}-0{uuid.uuid4().hex[:15]}", iter(range(2**62))
+    return lambda function, *args: Node((group, next(numbers)), function, args)
+
+
+def constant(name: str, value: object) -> Node:
+    """A large argument. It travels to each worker once, however many tasks use it, and it outlives lost workers."""
+    return stage(name)(None, value)
+
+
+def stage_name(node: Node) -> str:
+    return str(node.key[0] if isinstance(node.key, tuple) else node.key).rpartition("-")[0]
+
+
+class _Slot(NamedTuple):
+    """Where the result of a dependency goes among a task's arguments."""
+
+    position: int
+
+
+def _hollow(value: Any, dependencies: list[Node]) -> Any:
+    if isinstance(value, Node):
+        dependencies.append(value)
+        return _Slot(len(dependencies) - 1)
+    if type(value) in (list, tuple):
+        return type(value)(_hollow(item, dependencies) for item in value)
+    return value
+
+
+def _fill(value: Any, results: Sequence[Any]) -> Any:
+    if isinstance(value, _Slot):
+        return results[value.position]
+    if type(value) in (list, tuple):
+        return type(value)(_fill(item, results) for item in value)
+    return value
+
+
+def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> Any:
+    """The body of every task. A fit that starts inside one stays inside it."""
+    with single_threaded_blas(), backend.set_to("inline"):
+        return function(*_fill(template, results))
+
+
+def to_tasks(nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callable[[Key], Key]) -> dict[Key, Any]:
+    """The Dask graph behind `nodes`.
+
+    `known(node)` gives None for a node that has to be computed. Otherwise it gives a task that stands in for the node
+    and its ancestors, or ``...`` if the scheduler already has the key.
+    """
+    tasks: dict[Key, Any] = {}
+    seen, pending, foreign = set(), list(nodes), {}
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        key = rename(node.key)
+        if (stand_in := known(node)) is not None:
+            if stand_in is not ...:
+                tasks[key] = stand_in
+        elif isinstance(node, ForeignNode):
+            foreign[id(node.graph)] = node.graph
+            tasks[key] = Alias(key, node.args[0])
+        elif node.function is None:
+            tasks[key] = DataNode(key, node.args[0])
+        else:
+            dependencies: list[Node] = []
+            template = _hollow(node.args, dependencies)
+            tasks[key] = Task(key, _run, node.function, template, *(TaskRef(rename(d.key)) for d in dependencies))
+            pending += dependencies
+    for graph in foreign.values():
+        tasks.update(graph)
+    return tasks
+
+
+def export(nodes: Sequence[Node], keys: Sequence[Key]) -> dict[Key, Any]:
+    """A self-contained graph that gives `nodes` as `keys`, for a Dask collection that users compute themselves."""
+    suffix = uuid.uuid4().hex[:8]
+
+    def rename(key: Key) -> Key:
+        return (key[0] + suffix, *key[1:])
+
+    tasks = to_tasks(nodes, lambda node: None, rename)
+    return tasks | {key: Alias(key, rename(node.key)) for key, node in zip(keys, nodes, strict=True)}
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  SciPy brings a BLAS of its own, and only loaded libraries can be limited.
+
+    return ThreadpoolController()
+
+
+_blas_lock = threading.Lock()
+_blas_limits: list[Any] = []
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Dask owns the threads, and a threaded BLAS sums in an order that depends on their number.
+
+    The limit is process-wide, so the first thread in sets it and the last one out lifts it.
+    """
+    with _blas_lock:
+        _blas_limits.append(_blas_limits[0] if _blas_limits else _thread_pools().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            limit = _blas_limits.pop()
+            if not _blas_limits:
+                limit.restore_original_limits()

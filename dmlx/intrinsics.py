@@ -1,0 +1,92 @@
+"""Machine instructions that Numba has no words for, as portable LLVM. They work in compiled code only."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """The address of item args[1] of the flat array args[0]."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
+
+
+@intrinsic
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        builder.call(function, [address, word(0), word(3), word(1)])  # for reading, into every cache level, as data
+        return context.get_dummy_value()
+
+    return types.void(array, index), generate
+
+
+@intrinsic
+def _load_uint16(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, args), ir.IntType(16).as_pointer())
+        return builder.zext(builder.load(address, align=1), ir.IntType(64))
+
+    return types.int64(array, index), generate
+
+
+@intrinsic
+def _lowest_bit(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.and_(builder.cttz(args[0], ir.IntType(1)(0)), ir.IntType(64)(127))
+
+    return types.int64(word), generate
+
+
+@intrinsic
+def _bit_length(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sub(ir.IntType(64)(64), builder.ctlz(args[0], ir.IntType(1)(0)))
+
+    return types.int64(word), generate
+
+
+@intrinsic
+def _count_bits(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(word), generate
+
+
+@intrinsic
+def _take_marks(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), 64)
+        address = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer())
+        marked = builder.icmp_unsigned("!=", builder.load(address, align=1), vector(None))
+        builder.store(vector(None), address, align=1)
+        return builder.bitcast(marked, ir.IntType(64))
+
+    return types.uint64(array, index), generate
+
+
+@intrinsic
+def _choose(typing_context: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
+choose = cast(Callable[[Any, Any, Any], int], _choose)  # `a if condition else b` for integers, never as a branch
+prefetch = cast(Callable[[np.ndarray, Any], None], _prefetch)  # start loading array.flat[index]; never faults
+load_uint16 = cast(Callable[[np.ndarray, Any], int], _load_uint16)  # two unaligned bytes of a uint8 array
+lowest_bit = cast(Callable[[Any], int], _lowest_bit)  # the position of a 64-bit word's lowest set bit
+bit_length = cast(Callable[[Any], int], _bit_length)  # the number of bits up to a 64-bit word's highest set one
+count_bits = cast(Callable[[Any], int], _count_bits)  # the number of set bits in a 64-bit word
+take_marks = cast(Callable[[np.ndarray, Any], np.uint64], _take_marks)  # zero 64 bytes; a bit for each that was not

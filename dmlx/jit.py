@@ -1,0 +1,138 @@
+"""How Numba kernels are compiled and cached.
+
+A `kernel` is called from Python and a `helper` only from compiled code. Neither can allocate: callers pass outputs and
+scratch space in. That spares all reference counting, so a NamedTuple of arrays costs nothing to hand to a helper.
+"""
+
+import hashlib
+import inspect
+import os
+import re
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, cast
+
+import numba
+import numpy as np
+from filelock import FileLock
+from numba.core import event
+from platformdirs import user_cache_path
+
+# Called with a kernel's name when it has to be compiled, as opposed to loaded from the cache.
+compile_listeners: list[Callable[[str], None]] = []
+
+# Casts for compiled code. An unsigned index spares Numba's check for a negative one.
+signed = cast(Callable[[Any], int], np.int64)
+unsigned = cast(Callable[[Any], int], np.uint64)
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_IMPORT = re.compile(r"^from dmlx\.([\w.]+) import ([\w, ]*)", re.MULTILINE)
+_PACKAGE = Path(__file__).parent
+_compiling = threading.Lock()
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` into each of its callers."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `helper`, but left as a call: for large or rarely taken paths, which inlining only makes slow to compile."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Callable[[Callable], Callable[..., Any]]:
+    """Make a plain function that runs compiled code without the GIL.
+
+    Arrays in the arguments named by `writes` must be C-contiguous. All others are passed as read-only C-contiguous
+    views, so layout and flags never make a new signature. `reorder_sums` lets float sums be vectorised: their order is
+    then fixed by the processor type and the array's length. NaN keeps its meaning either way.
+    """
+
+    def decorate(function: Callable) -> Callable[..., Any]:
+        written = [name in writes for name in inspect.signature(function).parameters]
+        compiled: list[Any] = []
+
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            if not compiled:
+                with _compiling:
+                    compiled.append(compiled[0] if compiled else _dispatcher(function, reorder_sums))
+            return compiled[0](*(arg if out else _read_only(arg) for arg, out in zip(args, written, strict=True)))
+
+        return call
+
+    return decorate
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        view = np.ascontiguousarray(value).view()
+        view.flags.writeable = False
+        return view
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(_read_only, value))
+    return value
+
+
+def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
+    """A Numba dispatcher that compiles under a lock, so that workers on one machine compile each kernel once."""
+    fastmath = {"reassoc", "contract"} if reorder_sums else False
+    dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
+    folder = _cache_folder(Path(inspect.getfile(function)))
+    if folder is not None:
+        # Numba reads its global cache folder at this moment only.
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        dispatcher.enable_caching()
+        numba.config.CACHE_DIR = previous
+    compile_or_load = dispatcher.compile
+
+    def compile_once(signature: Any) -> Any:
+        between_processes = FileLock(folder / f"{function.__name__}.lock") if folder else threading.Lock()
+        with _compiling, between_processes, event.install_listener("numba:compile", _Announcer(dispatcher)):
+            return compile_or_load(signature)
+
+    dispatcher.compile = compile_once
+    return dispatcher
+
+
+class _Announcer(event.Listener):
+    def __init__(self, dispatcher: Any) -> None:
+        self.dispatcher = dispatcher
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] is self.dispatcher:
+            for listener in compile_listeners:
+                listener(self.dispatcher.__name__)
+
+    def on_end(self, ended: Any) -> None:
+        """Only the start is news."""
+
+
+@cache
+def _cache_folder(source: Path) -> Path | None:
+    """A folder keyed by `source` and all that it imports from dmlx, since Numba misses edits to callees."""
+    digest = hashlib.sha256(numba.__version__.encode())
+    for path in sorted(_imported_sources(source)):
+        digest.update(path.read_bytes())
+    root = Path(os.environ.get("DMLX_CACHE_DIR") or user_cache_path("dmlx"))
+    folder = root / f"{source.stem}-{digest.hexdigest()[:16]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+def _imported_sources(source: Path) -> set[Path]:
+    found, pending = set(), [source]
+    while pending:
+        path = pending.pop()
+        if path not in found and path.is_file():
+            found.add(path)
+            for module, names in _IMPORT.findall(path.read_text(encoding="utf-8")):
+                base = _PACKAGE.joinpath(*module.split("."))
+                pending += [base.with_suffix(".py"), *(base / f"{name.strip()}.py" for name in names.split(","))]
+    return found

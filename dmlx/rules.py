@@ -1,0 +1,69 @@
+"""Rules for parameter values, which can say in words what they accept."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from dmlx.errors import ParameterError
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A test of one value. Combine rules with ``|``."""
+
+    words: str
+    accepts: Callable[[Any], bool]
+
+    def __or__(self, other: "Rule") -> "Rule":
+        return Rule(f"{self.words} or {other.words}", lambda value: self.accepts(value) or other.accepts(value))
+
+    def check(self, name: str, value: object) -> None:
+        if not self.accepts(value):
+            raise ParameterError(f"{name} must be {self.words}, not {value!r}.", name)
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def whole(low: int, high: float = math.inf) -> Rule:
+    words = f"a whole number of at least {low}" if high == math.inf else f"a whole number from {low} to {high:,}"
+    return Rule(words, lambda value: _is(value, Integral) and low <= value <= high)
+
+
+def number(low: float, high: float = math.inf, *, strict: bool = False) -> Rule:
+    """A finite number in [low, high], or with `strict` in (low, high)."""
+    if high == math.inf:
+        words = f"a number {'above' if strict else 'of at least'} {low}"
+    else:
+        words = f"a number strictly between {low} and {high}" if strict else f"a number from {low} to {high}"
+
+    def accepts(value: Any) -> bool:
+        return _is(value, Real) and math.isfinite(value) and (low < value < high if strict else low <= value <= high)
+
+    return Rule(words, accepts)
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(" or ".join(map(repr, choices)), lambda value: isinstance(value, str) and value in choices)
+
+
+def _is_column_list(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    return is_list and all(isinstance(column, str) or _is(column, Integral) for column in value)
+
+
+def _is_weight_map(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(number(0).accepts, value.values()))
+
+
+NONE = Rule("None", lambda value: value is None)
+BOOLEAN = Rule("true or false", lambda value: isinstance(value, bool | np.bool_))
+FRACTION = Rule("a fraction in (0, 1]", lambda value: isinstance(value, float | np.floating) and bool(0 < value <= 1))
+SEED = whole(0, 2**63 - 1)
+COLUMNS = Rule("a list of column names or positions", _is_column_list) | NONE
+CLASS_WEIGHT = one_of("balanced") | Rule("a mapping from class to a weight of at least 0", _is_weight_map) | NONE

@@ -1,0 +1,83 @@
+"""Counter-based random numbers. A key names a stream, and any position in it can be read without the ones before.
+
+Keys and words are int64, so that they mix with Numba's other integers without turning into floats.
+"""
+
+import hashlib
+
+import numpy as np
+
+from dmlx.intrinsics import bit_length
+from dmlx.jit import helper, kernel
+
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+_FEISTEL_ROUNDS = 6
+
+
+def stream_key(seed: int, purpose: str, member: int = 0) -> int:
+    """The key of one member's stream for one purpose, such as ``(0, "bootstrap", 17)``."""
+    digest = hashlib.blake2b(f"{int(seed)}/{purpose}/{int(member)}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+@helper
+def word_at(key: int, position: int) -> np.int64:
+    """64 random bits (SplitMix64). They also serve as the key of a stream of their own."""
+    state = np.uint64(key) + (np.uint64(position) + np.uint64(1)) * _STEP
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64(state ^ (state >> np.uint64(31)))
+
+
+@helper
+def below(word: int, n: int) -> np.int64:
+    """A word as an integer in [0, n), for n up to 2**32."""
+    return np.int64(((np.uint64(word) >> np.uint64(32)) * np.uint64(n)) >> np.uint64(32))
+
+
+@helper
+def unit(word: int) -> np.float64:
+    """A word as a float strictly between 0 and 1."""
+    return (np.float64(np.uint64(word) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+@helper
+def permuted(key: int, position: int, n: int) -> int:
+    """Where a keyed permutation of range(n) sends `position`: a Feistel network, repeated until it lands in range."""
+    half = max(3, (bit_length(n - 1) + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = position >> half, position & mask
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (word_at(word_at(key, turn), right) & mask)
+        position = (left << half) | right
+        if position < n:
+            return position
+
+
+def uniforms(key: int, start: int, stop: int) -> np.ndarray:
+    """Floats in (0, 1) at positions [start, stop) of a stream."""
+    out = np.empty(stop - start)
+    _fill_uniforms(key, int(start), out)
+    return out
+
+
+@kernel(writes=("out",))
+def _fill_uniforms(key: int, start: int, out: np.ndarray) -> None:
+    for at in range(len(out)):
+        out[at] = unit(word_at(key, start + at))
+
+
+def permutation(key: int, positions: np.ndarray, n: int) -> np.ndarray:
+    """Where a keyed permutation of range(n) sends each of `positions`. Nothing of size n is built."""
+    out = np.array(positions, np.int64)
+    if len(out) and not 0 <= out.min() <= out.max() < n:
+        raise ValueError(f"Positions must lie in range({n}).")
+    _permute(key, int(n), out)
+    return out
+
+
+@kernel(writes=("positions",))
+def _permute(key: int, n: int, positions: np.ndarray) -> None:
+    for at in range(len(positions)):
+        positions[at] = permuted(key, positions[at], n)
