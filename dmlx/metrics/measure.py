@@ -1,0 +1,129 @@
+"""Several metrics from one pass over blocks of predictions. Only scores and small exhibits reach the client."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.columns import holds
+from dmlx.data.profile import profile
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, unknown
+from dmlx.metrics import roc
+from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored
+
+CURVE_POINTS = 400
+
+
+class Score(NamedTuple):
+    metric: str
+    label: Any  # the class that the score is about, if any
+    value: float
+
+
+class Measurement(NamedTuple):
+    scores: list[Score]
+    confusion: np.ndarray | None
+    curves: dict[Any, roc.Roc]  # by class
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to measure. `classes` is None for numeric targets. `extras` are summaries that are wanted for exhibits."""
+
+    metrics: tuple[str, ...]
+    classes: pa.Array | None = None
+    positive: int | None = None
+    extras: tuple[str, ...] = ()
+    curve_points: int | None = CURVE_POINTS
+
+    @classmethod
+    def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "Task":
+        """For a model that knows `classes`, on a table that may hold more."""
+        if target is None:
+            raise DmlxError("Scoring requires y to be passed, but the target y is None.")
+        return cls(tuple(metrics), None if classes is None else union(classes, classes_of(table, target)))
+
+    @property
+    def shape(self) -> Classes:
+        return Classes(0 if self.classes is None else len(self.classes), self.positive)
+
+
+def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True) -> None:
+    if not metrics:
+        raise DmlxError("Name at least one metric.")
+    fitting = [name for name, metric in METRICS.items() if metric.is_for_classes == for_classes]
+    for name in metrics:
+        if not isinstance(name, str) or name not in METRICS:
+            raise unknown("metric", name, fitting)
+        if name not in fitting:
+            kinds = "regressors, and this is a classifier" if for_classes else "classifiers, and this is a regressor"
+            raise DmlxError(f"The metric {name!r} is for {kinds}.")
+        if METRICS[name].needs_probabilities and not has_probabilities:
+            raise DmlxError(f"The metric {name!r} needs probabilities, which this model does not give.")
+
+
+def classes_of(table: Table, column: str) -> pa.Array:
+    levels = profile(table, {column: "classes"}).columns[0].levels
+    assert levels
+    return levels.values
+
+
+def union(first: pa.Array, second: pa.Array) -> pa.Array:
+    """The sorted classes of both."""
+    if first.type != second.type:
+        if holds(first.type) != holds(second.type):
+            raise DmlxError(f"The labels are {first.type} on one side and {second.type} on the other.")
+        is_float = pa.types.is_floating(first.type) or pa.types.is_floating(second.type)
+        first, second = (side.cast(pa.float64() if is_float else pa.int64()) for side in (first, second))
+    return pa.concat_arrays([first, second]).unique().sort()
+
+
+def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
+    """The position of `pos_label`. Without it, that of true or 1 if the only other class is false, 0 or -1."""
+    labels = classes.to_pylist()
+    if pos_label is None:
+        return labels.index(1) if labels in ([0, 1], [-1, 1], [1]) else None
+    if pos_label not in labels:
+        raise DmlxError(f"pos_label is {pos_label!r}, but the classes are {labels}.")
+    return labels.index(pos_label)
+
+
+def measure(blocks: engine.Blocks, task: Task) -> engine.Node:
+    """A node for the `Measurement` of `blocks` of `Scored`."""
+    names = sorted({METRICS[metric].summary for metric in task.metrics} | set(task.extras))
+    return blocks.map(_summarise, names, task.shape).reduce("score", _merge, _finish, task)
+
+
+def _summarise(block: Scored, names: list[str], classes: Classes) -> tuple[float, dict[str, Any]]:
+    weight = len(block.truth) if block.weights is None else float(block.weights.sum())
+    return weight, {name: SUMMARIES[name].of_block(block, classes) for name in names}
+
+
+def _merge(first: tuple[float, dict[str, Any]], second: tuple[float, dict[str, Any]]) -> tuple[float, dict[str, Any]]:
+    return first[0] + second[0], {name: SUMMARIES[name].merge(one, second[1][name]) for name, one in first[1].items()}
+
+
+def _finish(total: tuple[float, dict[str, Any]], task: Task) -> Measurement:
+    weight, summaries = total
+    if not weight:
+        raise DmlxError("There is nothing to score: no rows, or only rows of weight 0.")
+    labels = [] if task.classes is None else task.classes.to_pylist()
+    scores = [score for name in task.metrics for score in _scores(name, summaries, labels, task.shape)]
+    ranked = zip(task.shape.ranked, summaries.get("score_counts", ()), strict=False)
+    curves = {labels[at]: roc.curve(counts, task.curve_points) for at, counts in ranked}
+    return Measurement(scores, summaries["confusion"].matrix if "confusion" in summaries else None, curves)
+
+
+def _scores(name: str, summaries: dict[str, Any], labels: list[Any], classes: Classes) -> Iterator[Score]:
+    metric = METRICS[name]
+    value = metric.value(summaries[metric.summary])
+    if metric.by_class:
+        shown = range(classes.size) if classes.positive is None else [classes.positive]
+        yield from (Score(name, labels[at], float(value[at])) for at in shown)
+    else:
+        is_about_one = metric.summary == "score_counts" and classes.size == 2
+        yield Score(name, labels[classes.ranked[0]] if is_about_one else None, float(value))

@@ -1,0 +1,1 @@
+"""Estimators by family, their common base, and the model file."""

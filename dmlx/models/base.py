@@ -1,0 +1,273 @@
+"""What all estimators share.
+
+A new model declares `_rules` for its parameters, and implements `_fit` over a `Dataset` and one or two methods that map
+Arrow rows to an array. Attributes whose names end in an underscore are its state: they, and nothing else, are saved.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import engine
+from dmlx.data.columns import Column
+from dmlx.data.plan import Block
+from dmlx.engine.graph import single_threaded_blas
+from dmlx.errors import DmlxError
+from dmlx.metrics.catalogue import Scored
+from dmlx.metrics.measure import Task, classes_of, measure
+from dmlx.models.dataset import Dataset, Inputs, Roles, TargetUse, load_dataset, load_roles
+from dmlx.models.prediction import feature_table, per_row
+from dmlx.plots.exhibits import Exhibit
+from dmlx.rules import Rule
+
+
+class Estimator(BaseEstimator):
+    _rules: ClassVar[dict[str, Rule]] = {}
+    _target_use: ClassVar[TargetUse | None] = None
+
+    columns_: list[Column]
+    has_names_: bool
+
+    def _set_arguments(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's ``locals()`` unchanged, as scikit-learn's protocol asks."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
+
+    def check_params(self) -> None:
+        """Raise a `ParameterError` for the first bad parameter. No data is needed."""
+        for name, value in self.get_params(deep=False).items():
+            self._rules[name].check(name, value)
+
+    def fit_inputs(self, inputs: Inputs) -> Self:
+        """`fit`, for callers that already have `Inputs`. A fit that fails leaves the estimator as it was."""
+        self.check_params()
+        self._require_target(inputs)
+        fitted = type(self)(**self.get_params(deep=False))
+        with engine.span(type(self).__name__), single_threaded_blas():
+            data = fitted._load(inputs)
+            fitted.columns_, fitted.has_names_ = data.columns, inputs.has_names
+            fitted._fit(data)
+        for stale in [name for name in vars(self) if is_state(name) or name == "_per_row"]:
+            delattr(self, stale)
+        self.__dict__.update(vars(fitted))
+        return self
+
+    def _require_target(self, inputs: Inputs) -> None:
+        if self._target_use and inputs.target is None:
+            raise DmlxError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+
+    def _load(self, inputs: Inputs) -> Dataset:
+        """The parameters `max_bins`, `categorical_features` and `class_weight` take effect here, in every model."""
+        params = self.get_params(deep=False)
+        return load_dataset(
+            inputs,
+            self._target_use,
+            bins=params.get("max_bins", 0),
+            categorical=params.get("categorical_features"),
+            class_weight=params.get("class_weight"),
+        )
+
+    def _fit(self, data: Dataset) -> None:
+        raise NotImplementedError
+
+    def _check_state(self) -> None:
+        """Raise a `ValueError` if state that was read from a file could make a kernel leave its arrays."""
+
+    def exhibits(self) -> list[Exhibit]:
+        """What a report shows of the fitted model."""
+        return []
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns that prediction needs."""
+        check_is_fitted(self)
+        return [column.name for column in self.columns_]
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.input_columns)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if not self.has_names_:
+            raise AttributeError("The model was fitted on an array, which has no feature names.")
+        return np.array(self.input_columns, object)
+
+    @property
+    def feature_kinds_(self) -> pd.Series:
+        """Whether each feature was used as "ordered" or as "categorical"."""
+        return pd.Series([column.kind for column in self.columns_], self.input_columns, name="kind")
+
+    def _keep_per_row(self, name: str, result: np.ndarray | Callable[[], Any]) -> None:
+        """Keep a result with a row for each training row, or a maker of a lazy one. It is never saved or pickled."""
+        self.__dict__.setdefault("_per_row", {})[name] = result
+
+    def _get_per_row(self, name: str, attribute: str, needs: str) -> Any:
+        check_is_fitted(self)
+        if (result := vars(self).get("_per_row", {}).get(name)) is None:
+            raise AttributeError(f"{attribute} needs {needs}, and is not kept when a model is saved or copied.")
+        return result() if callable(result) else result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_per_row"}
+
+    def __sizeof__(self) -> int:
+        """Dask spills and places results by their size, and cannot see into an object."""
+        from dask.sizeof import sizeof
+
+        return sum(sizeof(value) for name, value in vars(self).items() if is_state(name))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
+def is_state(attribute: str) -> bool:
+    return attribute.endswith("_") and not attribute.startswith("_")
+
+
+class Supervised(Estimator):
+    _default_score: ClassVar[str]
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """`X` is anything that `dmlx.as_table` takes. `y` and `sample_weight` are names of its columns, or arrays
+        beside in-memory `X`. Every other column is a feature.
+        """
+        return self.fit_inputs(Inputs.of(X, y, sample_weight))
+
+    def predict(self, X: Any) -> Any:
+        """An array for in-memory `X`, and otherwise a Dask array."""
+        return per_row(self, "_predict", X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy for a classifier, and R² for a regressor."""
+        check_is_fitted(self)
+        inputs = Inputs.of(X, y, sample_weight)
+        task = Task.of(inputs.table, inputs.target, [self._default_score], classes=getattr(self, "labels_", None))
+        return engine.compute_one(measure(self.scored_blocks(inputs, task), task)).scores[0].value
+
+    def check_roles(self, inputs: Inputs) -> pa.Array | None:
+        """Raise what `fit` would for a bad target or weight, without reading the features. Returns the classes."""
+        self._require_target(inputs)
+        load_roles(inputs, self._target_use)
+        return None
+
+    def scored_blocks(self, inputs: Inputs, task: Task) -> engine.Blocks:
+        """The model's predictions for `inputs`, beside the truth."""
+        roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)
+        with_role = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
+        table = feature_table(self, inputs.table, inputs.has_names, ignore=with_role)
+        blocks = table.blocks(list(dict.fromkeys([*self.input_columns, *with_role])))
+        return blocks.map(_score_block, engine.constant("model", self), roles)
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        raise NotImplementedError
+
+    def _scored(self, block: Block, roles: Roles) -> Scored:
+        return Scored(roles.targets(block), self._predict(block.rows), None, roles.weights(block))
+
+    def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
+        """The columns that `dmlx.predict` adds, for `classes` or else the model's own. `_outputs` fills them."""
+        return [("prediction", pa.float64())]
+
+    def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
+        return [self._predict(rows)]
+
+
+def _score_block(block: Block, model: Supervised, roles: Roles) -> Scored:
+    return model._scored(block, roles)
+
+
+class Regressor(RegressorMixin, Supervised):
+    """Implement `_predict`, giving float64 (rows,)."""
+
+    _target_use = "response"
+    _default_score = "r2"
+    score = Supervised.score
+
+
+class Classifier(ClassifierMixin, Supervised):
+    """Implement `_class_scores`, giving float64 (rows, classes): probabilities, unless `has_probabilities` is false."""
+
+    _target_use = "classes"
+    _default_score = "accuracy"
+    score = Supervised.score
+
+    labels_: pa.Array  # the sorted classes, in the target's own type
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return self.labels_.to_numpy(zero_copy_only=False)
+
+    @property
+    def has_probabilities(self) -> bool:
+        return True
+
+    @available_if(lambda self: self.has_probabilities)
+    def predict_proba(self, X: Any) -> Any:
+        """A column for each of `classes_`: an array for in-memory `X`, and otherwise a Dask array."""
+        return per_row(self, "_class_scores", X)
+
+    def _load(self, inputs: Inputs) -> Dataset:
+        data = super()._load(inputs)
+        assert data.roles.classes is not None
+        self.labels_ = data.roles.classes
+        # An ensemble's member may be dealt a single class, and must cope.
+        if inputs.shared_features is None:
+            _require_two(self.labels_, inputs.target)
+        return data
+
+    def check_roles(self, inputs: Inputs) -> pa.Array:
+        super().check_roles(inputs)
+        classes = classes_of(inputs.table, str(inputs.target))
+        _require_two(classes, inputs.target)
+        return classes
+
+    def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        raise NotImplementedError
+
+    def _choose(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's class, as a position in `classes_`. Ties go to the first."""
+        return scores.argmax(axis=1)
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        return self.classes_[self._choose(self._class_scores(rows))]
+
+    def _scored(self, block: Block, roles: Roles) -> Scored:
+        scores, places = self._class_scores(block.rows), self._places_in(roles.classes)
+        predicted = places[self._choose(scores)]
+        return Scored(roles.targets(block), predicted, self._spread(scores, roles.classes), roles.weights(block))
+
+    def _places_in(self, classes: pa.Array) -> np.ndarray:
+        """Where this model's classes are among `classes`, which may hold some that it never saw."""
+        return Roles("label", classes, None, None, None).targets(Block(0, pa.table({"label": self.labels_})))
+
+    def _spread(self, scores: np.ndarray, classes: pa.Array) -> np.ndarray:
+        """`scores` with a column for each of `classes`."""
+        if len(classes) == len(self.labels_):
+            return scores
+        spread = np.full((len(scores), len(classes)), 0.0 if self.has_probabilities else -np.inf)
+        spread[:, self._places_in(classes)] = scores
+        return spread
+
+    def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
+        labels = (self.labels_ if classes is None else classes).to_pylist() if self.has_probabilities else []
+        return [("prediction", self.labels_.type), *((f"proba_{label}", pa.float64()) for label in labels)]
+
+    def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
+        scores = self._class_scores(rows)
+        shown = scores if classes is None else self._spread(scores, classes)
+        return [self.labels_.take(self._choose(scores)), *(shown.T if self.has_probabilities else ())]
+
+
+def _require_two(classes: pa.Array, target: str | None) -> None:
+    if len(classes) < 2:
+        raise DmlxError(
+            f"The target column {target!r} has only one class, {classes[0].as_py()!r}, and needs two or more."
+        )

@@ -1,0 +1,164 @@
+"""From what `fit` is given to a profiled training set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.columns import Column
+from dmlx.data.inputs import has_column_names, is_lazy, with_roles
+from dmlx.data.plan import Block
+from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
+from dmlx.data.roles import class_codes, finite_numbers, weights_of
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, ParameterError, suggestion
+
+TargetUse = Literal["classes", "response"]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A table and the columns that have a role in it. All its other columns are features."""
+
+    table: Table
+    target: str | None = None
+    weight: str | None = None
+    groups: str | None = None
+    is_lazy: bool = True  # whether per-row results should be
+    has_names: bool = True  # false for an array
+    # An ensemble sets this so that its members use its label-free profile, and only these features.
+    shared_features: Sequence[ColumnProfile] | None = None
+
+    @classmethod
+    def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+        table, roles = with_roles(X, y=y, sample_weight=sample_weight, groups=groups)
+        return cls(table, roles["y"], roles["sample_weight"], roles["groups"], is_lazy(X), has_column_names(X))
+
+    @property
+    def feature_names(self) -> list[str]:
+        if self.shared_features is not None:
+            return [feature.column.name for feature in self.shared_features]
+        return [name for name in self.table.columns if name not in (self.target, self.weight, self.groups)]
+
+
+class Roles(NamedTuple):
+    """How a task reads a block's target and weights."""
+
+    target: str | None
+    classes: pa.Array | None
+    weight: str | None  # sample weights times class weights
+    sample_weight: str | None  # scores use these alone
+    groups: str | None
+
+    def targets(self, block: Block) -> np.ndarray:
+        """Class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
+        assert self.target is not None
+        if self.classes is None:
+            return finite_numbers(block, self.target, "target")
+        return class_codes(block, self.target, self.classes)
+
+    def weights(self, block: Block) -> np.ndarray | None:
+        return weights_of(block, self.weight)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    table: Table
+    roles: Roles
+    features: list[ColumnProfile]
+    target: ColumnProfile | None
+    weights: Weights
+    is_lazy: bool
+
+    @property
+    def columns(self) -> list[Column]:
+        return [feature.column for feature in self.features]
+
+    @property
+    def column_names(self) -> list[str]:
+        """The features, then the columns that have a role."""
+        roles = self.roles
+        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups)
+        return [column.name for column in self.columns] + [n for n in dict.fromkeys(with_role) if n is not None]
+
+    def blocks(self) -> engine.Blocks:
+        return self.table.blocks(self.column_names)
+
+
+def load_dataset(
+    inputs: Inputs,
+    target_use: TargetUse | None,
+    *,
+    bins: int = 0,
+    categorical: Sequence[str | int] | None = None,
+    class_weight: str | dict[Any, float] | None = None,
+) -> Dataset:
+    """Check and profile `inputs` in one pass, or two with class weights. `bins` asks for value sketches."""
+    uses = _feature_uses(inputs, () if categorical is None else categorical)
+    weighted, classes = inputs, None
+    if class_weight is not None:
+        weighted, classes = _with_class_weights(inputs, class_weight)
+    found = load_roles(weighted, target_use, uses, bins)
+    target = found.columns[-1] if target_use else None
+    if classes is None and target and target.levels:
+        classes = target.levels.values
+    roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups)
+    features = list(inputs.shared_features or found.columns[: len(uses)])
+    return Dataset(weighted.table, roles, features, target, found.weights, inputs.is_lazy)
+
+
+def load_roles(
+    inputs: Inputs, target_use: TargetUse | None, uses: dict[str, Use] | None = None, bins: int = 0
+) -> Profile:
+    """The profile of the columns in `uses`, and last of the target."""
+    if not len(inputs.table):
+        raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
+    target_uses: dict[str, Use] = {inputs.target: target_use} if inputs.target is not None and target_use else {}
+    found = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins)
+    if not found.weights.n_positive:
+        raise DmlxError("Every sample weight is zero, so there is nothing to fit on.")
+    return found
+
+
+def _feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, Use]:
+    names = inputs.feature_names
+    if not names:
+        raise DmlxError("The table has no feature columns: 0 feature(s) remain beside the columns that have a role.")
+    if inputs.shared_features is not None:
+        return {}
+    uses = {field.name: default_use(field) for field in inputs.table.schema_of(names)}
+    for entry in categorical:
+        if entry not in (uses if isinstance(entry, str) else range(len(names))):
+            message = f"categorical_features names {entry!r}, which is not a feature. {suggestion(entry, names)}"
+            raise ParameterError(message, "categorical_features")
+        uses[entry if isinstance(entry, str) else names[entry]] = "categorical"
+    return uses
+
+
+def _with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) -> tuple[Inputs, pa.Array]:
+    """Fold class weights into the weight column, so that nothing later needs to know of them."""
+    assert inputs.target is not None
+    levels = load_roles(inputs, "classes").columns[0].levels
+    assert levels
+    labels = levels.values.to_pylist()
+    if isinstance(class_weight, str):
+        factors = levels.weight.sum() / (len(labels) * levels.weight)
+    else:
+        # A fold may lack a rare class, so a key for no class is an error only where it could be a misspelling.
+        if (strange := [key for key in class_weight if key not in labels]) and set(labels) - set(class_weight):
+            message = f"class_weight names {strange[0]!r}, but the classes of {inputs.target!r} are {labels}."
+            raise ParameterError(message, "class_weight")
+        factors = np.array([class_weight.get(label, 1.0) for label in labels], np.float64)
+    roles = Roles(inputs.target, levels.values, inputs.weight, inputs.weight, None)
+    name, needs = inputs.table.unused_name("weight"), [n for n in (inputs.target, inputs.weight) if n is not None]
+    table = inputs.table.derive([(name, pa.float64())], _combined_weights, needs, roles, factors)
+    return replace(inputs, table=table, weight=name), levels.values
+
+
+def _combined_weights(rows: pa.Table, roles: Roles, factors: np.ndarray) -> list[np.ndarray]:
+    block = Block(0, rows)
+    by_class, own = np.append(factors, 0.0)[roles.targets(block)], roles.weights(block)
+    return [by_class if own is None else by_class * own]

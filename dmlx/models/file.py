@@ -1,0 +1,177 @@
+"""The model file: an uncompressed ZIP of ``model.json`` and NumPy arrays. Nothing in it can run code.
+
+It holds no path, time or plan, so equal models are equal files. docs/model-file.md describes the format.
+"""
+
+import inspect
+import json
+import math
+import uuid
+import zipfile
+from contextlib import suppress
+from typing import IO, Any
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import names
+from dmlx.data.files import PathLike
+from dmlx.errors import DmlxError, MissingPathError, OutputExistsError
+from dmlx.models.base import Estimator, is_state
+from dmlx.models.records import RECORDS
+
+FORMAT_VERSION = 1
+_FORMAT = "dmlx-model"
+_INDEX = "model.json"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
+    """Write a fitted model to a path or fsspec URL. The file appears whole or not at all."""
+    check_is_fitted(model)
+    arrays: list[np.ndarray] = []
+    index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
+    filesystem, target = fsspec.url_to_fs(str(path))
+    if filesystem.isdir(target):
+        raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
+    if filesystem.exists(target) and not overwrite:
+        raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
+    folder, _, name = target.rpartition("/")
+    partial = f"{folder}/.{name}.{uuid.uuid4().hex}"
+    try:
+        filesystem.makedirs(folder or "/", exist_ok=True)
+        with filesystem.open(partial, "wb") as handle:
+            _write(handle, index, arrays)
+        filesystem.mv(partial, target)
+    except OSError as error:
+        raise DmlxError(f"Cannot write {path}: {error}") from error
+    finally:
+        with suppress(OSError):
+            filesystem.rm_file(partial)
+
+
+def load(path: PathLike) -> Any:
+    """Read a model that `save` wrote."""
+    filesystem, source = fsspec.url_to_fs(str(path))
+    if not filesystem.isfile(source):
+        raise MissingPathError(f"No such model file: {path}")
+    try:
+        with filesystem.open(source, "rb") as handle, zipfile.ZipFile(handle) as archive:
+            with _member(archive, _INDEX) as text:
+                index = json.load(text)
+            if index["format"] != _FORMAT:
+                raise ValueError("it has another format")
+            if index["version"] > FORMAT_VERSION:
+                raise DmlxError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
+            return _decode_estimator(index["model"], archive)
+    except (*_DAMAGE, OSError, MemoryError) as error:
+        if isinstance(error, DmlxError) and str(error).startswith(str(path)):
+            raise
+        raise DmlxError(f"{path} is damaged, or is no dmlx model file: {error}") from error
+
+
+class _Unseekable:
+    """ZIP headers differ with whether the target can seek. Hiding that gives the same bytes on any file system."""
+
+    def __init__(self, handle: IO[bytes]) -> None:
+        self.write, self.flush = handle.write, handle.flush
+
+
+def _write(handle: IO[bytes], index: dict[str, Any], arrays: list[np.ndarray]) -> None:
+    def entry(name: str) -> zipfile.ZipInfo:
+        info = zipfile.ZipInfo(name)  # dated 1980
+        info.create_system, info.external_attr = 3, 0o644 << 16
+        return info
+
+    target: Any = _Unseekable(handle)
+    with zipfile.ZipFile(target, "w") as archive:
+        archive.writestr(entry(_INDEX), json.dumps(index, allow_nan=False, separators=(",", ":")))
+        for number, array in enumerate(arrays):
+            with archive.open(entry(f"arrays/{number}.npy"), "w", force_zip64=array.nbytes > 2**30) as member:
+                np.lib.format.write_array(member, np.ascontiguousarray(array), allow_pickle=False)
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+        raise ValueError(f"{name} is compressed")  # and could unpack to any size
+    return archive.open(name)
+
+
+def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+    """JSON for `value`. What JSON has no word for becomes an object whose first key names its kind."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(value)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        arrays.append(value)
+        return {"array": len(arrays) - 1}
+    if isinstance(value, pa.Array):
+        return {"arrow": str(value.type), "values": value.cast(pa.string()).to_pylist()}
+    if type(value) in RECORDS.values():
+        keys = inspect.signature(type(value)).parameters
+        return {"record": type(value).__name__, "fields": {key: _encode(getattr(value, key), arrays) for key in keys}}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, dict):
+        return {"mapping": [[_encode(key, arrays), _encode(item, arrays)] for key, item in value.items()]}
+    return _encode_estimator(value, arrays)
+
+
+def _encode_estimator(model: Any, arrays: list[np.ndarray]) -> dict[str, Any]:
+    name = type(model).__name__
+    if name not in names.ESTIMATORS or names.resolve(name) is not type(model):
+        raise DmlxError(f"Cannot save a {type(model).__module__}.{name}: a model file holds only dmlx's own types.")
+    state = {key: value for key, value in sorted(vars(model).items()) if is_state(key)}
+    return {
+        "estimator": name,
+        "params": {key: _encode(value, arrays) for key, value in model.get_params(deep=False).items()},
+        "state": {key: _encode(value, arrays) for key, value in state.items()},
+    }
+
+
+def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, archive) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "float" in value:
+        return float(value["float"])
+    if "array" in value:
+        with _member(archive, f"arrays/{value['array']}.npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+            member.read(1)  # reaching the end is what verifies the checksum
+        return array
+    if "arrow" in value:
+        return pa.array(value["values"], pa.string()).cast(pa.type_for_alias(value["arrow"]))
+    if "record" in value:
+        return RECORDS[value["record"]](**{key: _decode(item, archive) for key, item in value["fields"].items()})
+    if "mapping" in value:
+        return {_decode(key, archive): _decode(item, archive) for key, item in value["mapping"]}
+    return _decode_estimator(value, archive)
+
+
+def _decode_estimator(entry: dict[str, Any], archive: zipfile.ZipFile) -> Estimator:
+    if entry["estimator"] not in names.ESTIMATORS:
+        raise ValueError(f"this version of dmlx has no estimator {entry['estimator']!r}")
+    # Importing the estimator's module also registers the records that its state uses.
+    kind = names.resolve(entry["estimator"])
+    model = kind(**{key: _decode(value, archive) for key, value in entry["params"].items()})
+    model.check_params()
+    vars(model).update({key: _decode(value, archive) for key, value in entry["state"].items() if is_state(key)})
+    if entry["state"]:
+        model._check_state()
+    return model

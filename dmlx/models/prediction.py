@@ -1,0 +1,83 @@
+"""Applying a fitted model to a table of any kind."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.inputs import as_table, has_column_names, is_lazy
+from dmlx.data.output import to_dask_array
+from dmlx.data.plan import Block, block_rows
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, suggestion
+
+if TYPE_CHECKING:
+    from dmlx.models.base import Estimator
+
+_FEWEST_ROWS_A_TASK = 1024
+
+
+def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
+    """A lazy table of the `keep` columns of `X`, `prediction` and, for a classifier, `proba_<class>`, in row order."""
+    if not hasattr(model, "_output_fields"):
+        raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
+    table = feature_table(model, as_table(X), has_column_names(X))
+    kept, fields = table.select(keep).columns, model._output_fields()
+    if clashes := [name for name, _ in fields if name in kept]:
+        raise DmlxError(f"Cannot keep the column {clashes[0]!r}: the predictions have a column of that name.")
+    scored = table.derive(fields, _call_on_rows, model.input_columns, engine.constant("model", model), "_outputs")
+    return scored.select([*kept, *(name for name, _ in fields)])
+
+
+def feature_table(model: "Estimator", table: Table, has_names: bool, ignore: Sequence[str] = ()) -> Table:
+    """`table` with the model's columns: by name or, if either side is an array, by position."""
+    needed, given = model.input_columns, [name for name in table.columns if name not in ignore]
+    missing = sorted(set(needed) - set(given), key=needed.index)
+    if has_names and not missing:
+        return table
+    if has_names and model.has_names_:
+        raise DmlxError(
+            f"The model needs the column {missing[0]!r}, which the data lacks. {suggestion(missing[0], given)}"
+        )
+    if len(given) != len(needed):
+        name = type(model).__name__
+        raise DmlxError(f"X has {len(given)} features, but {name} is expecting {len(needed)} features as input.")
+    if given == needed:
+        return table
+    return table.derive(zip(needed, table.schema_of(given).types, strict=True), _same_columns, given)
+
+
+def per_row(model: "Estimator", method: str, X: Any) -> Any:
+    """``model.method(Arrow rows)`` over all of `X`: an array for in-memory `X`, and otherwise a Dask array.
+
+    In-memory rows are scored on this process's cores even if there is a cluster, since the model is here too.
+    """
+    columns = model.input_columns
+    table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
+    shipped = engine.constant("model", model)
+    if is_lazy(X):
+        like = getattr(model, method)(table.schema.empty_table())
+        arrays = table.blocks().map(_call_on_block, shipped, method)
+        return to_dask_array(arrays, len(table), len(columns), like, "predict")
+    with engine.inline():
+        rows = table.to_arrow()
+    with engine.in_this_process():
+        size = min(block_rows(len(columns)), max(_FEWEST_ROWS_A_TASK, -(-len(rows) // engine.cores())))
+        make, starts = engine.stage("predict"), range(0, max(1, len(rows)), size)
+        return np.concatenate(
+            engine.compute([make(_call_on_rows, rows.slice(s, size), shipped, method) for s in starts])
+        )
+
+
+def _same_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
+    return rows.columns
+
+
+def _call_on_rows(rows: pa.Table, model: "Estimator", method: str) -> Any:
+    return getattr(model, method)(rows)
+
+
+def _call_on_block(block: Block, model: "Estimator", method: str) -> Any:
+    return getattr(model, method)(block.rows)

@@ -1,0 +1,103 @@
+"""Bin edges from a column's sketch, and rows as bins.
+
+A column with few distinct values gets a bin for each. Otherwise three quarters of the edges follow the weight, as
+quantiles do. An eighth crowd towards both tails, and an eighth follow the distance between values, which isolates
+sentinels and outliers however rare they are. No value gets more edges than the two that isolate it.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx.data.columns import Column
+from dmlx.data.profile import ColumnProfile
+from dmlx.data.sketch import Sketch, from_keys, to_keys
+from dmlx.errors import DmlxError
+from dmlx.models.trees.layout import MOST_BINS, MOST_FEATURES, Layout, interleave, lay_out, search_bins
+
+_FEATURES_AT_ONCE = 32
+
+
+class Binner:
+    """`edges[f]` holds raw values: bin b ≥ 1 of an ordered feature is (edges[b - 2], edges[b - 1]]. A category's bin is
+    its code plus one. Missing and unseen values get bin 0.
+    """
+
+    def __init__(self, columns: Sequence[Column], edges: Sequence[np.ndarray]) -> None:
+        self.columns, self.edges = list(columns), list(edges)
+
+    @cached_property
+    def layout(self) -> Layout:
+        pairs = zip(self.columns, self.edges, strict=True)
+        n_bins = [len(edges) + 2 if column.levels is None else len(column.levels) + 1 for column, edges in pairs]
+        return lay_out(n_bins, [column.levels is not None for column in self.columns])
+
+    def is_sound(self) -> bool:
+        """Whether the columns and edges, perhaps from a file, are within what the kernels can take."""
+        is_flat = all(edges.ndim == 1 and edges.dtype in (np.int64, np.float64) for edges in self.edges)
+        return is_flat and len(self.columns) <= MOST_FEATURES and int(self.layout.n_bins.max()) <= MOST_BINS + 1
+
+    def __call__(self, rows: pa.Table) -> np.ndarray:
+        """uint8 (rows, stride)."""
+        bins = np.zeros((rows.num_rows, self.layout.stride), np.uint8)
+        for first in range(0, len(self.columns), _FEATURES_AT_ONCE):
+            features = range(len(self.columns))[first : first + _FEATURES_AT_ONCE]
+            interleave(np.stack([self._bin(rows, feature) for feature in features]), first, self.layout, bins)
+        return bins
+
+    def _bin(self, rows: pa.Table, feature: int) -> np.ndarray:
+        column = self.columns[feature]
+        if column.levels is not None:
+            return (column.codes(rows) + 1).astype(np.uint16)
+        return search_bins(to_keys(column.ordered(rows)), to_keys(self.edges[feature]))
+
+
+def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
+    if len(features) > MOST_FEATURES:
+        raise DmlxError(f"Trees take at most {MOST_FEATURES:,} features, not {len(features):,}.")
+    for column in (feature.column for feature in features):
+        if column.levels is not None and len(column.levels) > MOST_BINS:
+            raise DmlxError(
+                f"Column {column.name!r} has {len(column.levels):,} categories, and trees take at most {MOST_BINS:,}. "
+                "If it is an id, leave it out of the features."
+            )
+    edges = [_edges(f.sketch, f.column.is_integer, max_bins) if f.sketch else np.empty(0) for f in features]
+    return Binner([feature.column for feature in features], edges)
+
+
+def _edges(sketch: Sketch, is_integer: bool, max_bins: int) -> np.ndarray:
+    below, above = from_keys(sketch.high[:-1], is_integer), from_keys(sketch.low[1:], is_integer)
+    if len(below) >= max_bins:
+        chosen = _choose_gaps(sketch.weight, from_keys(sketch.low, is_integer), max_bins - 1)
+        below, above = below[chosen], above[chosen]
+    if is_integer:
+        return (below >> 1) + (above >> 1) + (below & above & 1)
+    with np.errstate(invalid="ignore"):
+        middle = below / 2 + above / 2
+    return np.where((below <= middle) & (middle < above), middle, below)
+
+
+def _choose_gaps(weight: np.ndarray, values: np.ndarray, n_edges: int) -> np.ndarray:
+    """Which gaps between cells get an edge. Each gap gets a share of at most one edge, and each whole one places it."""
+    mass = (weight[:-1] + weight[1:]) / weight.sum()
+    tail = np.minimum(np.cumsum(weight)[:-1], np.cumsum(weight[::-1])[-2::-1]) / weight.sum()
+    finite = values[np.isfinite(values)]
+    places = np.nan_to_num(values.astype(np.float64), posinf=finite.max(), neginf=finite.min())
+    distance = np.diff(places / np.abs(places).max())
+    distance[np.isinf(values[:-1]) | np.isinf(values[1:])] = 2
+    parts = [(mass, 0.75), (mass / tail, 0.125), (distance, 0.125)]
+    shares = _capped(np.sum([_capped(part, portion * n_edges) for part, portion in parts], axis=0), n_edges)
+    reached = np.floor(np.cumsum(shares) + 0.5)
+    return np.flatnonzero(np.diff(reached, prepend=0))[:n_edges]
+
+
+def _capped(claims: np.ndarray, total: float) -> np.ndarray:
+    """Shares in proportion to `claims` that add up to `total`, except that none exceeds 1."""
+    ascending = np.sort(claims)
+    n_capped = np.arange(int(np.ceil(total)))
+    # The largest `n_capped` claims get 1 each, and the others share what is left.
+    claim_per_share = np.cumsum(ascending)[-1 - n_capped] / (total - n_capped)
+    scale = claim_per_share[np.argmax(ascending[-1 - n_capped] <= claim_per_share)]
+    return np.minimum(1, claims / scale) if scale > 0 else (claims > 0).astype(np.float64)

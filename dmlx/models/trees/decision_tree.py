@@ -1,0 +1,62 @@
+"""A single decision tree (CART over binned columns). It is grown by one task, on all the rows."""
+
+from typing import Any
+
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import engine
+from dmlx.models.dataset import Dataset
+from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
+from dmlx.models.trees.growing import grow_trees
+from dmlx.models.trees.tree import depth_of
+
+
+class _SingleTree(TreeModel):
+    def _fit(self, data: Dataset) -> None:
+        whole, recipe, _ = self._prepare(data, n_trees=1, n_draws=None)
+        self._keep_trees(engine.compute_one(grow_trees(whole, recipe)[0]))
+
+    def get_depth(self) -> int:
+        check_is_fitted(self)
+        return depth_of(self.trees_[0])
+
+    def get_n_leaves(self) -> int:
+        check_is_fitted(self)
+        return self.trees_[0].n_leaves
+
+
+class DecisionTreeClassifier(TreeClassifier, _SingleTree):
+    """A classification tree. docs/trees.md describes the parameters."""
+
+    def __init__(
+        self,
+        *,
+        criterion: str = "gini",
+        max_depth: int | None = None,
+        max_leaf_nodes: int | None = None,
+        min_samples_leaf: int | float = 1,
+        max_features: int | float | str | None = None,
+        max_bins: int = 255,
+        class_weight: Any = None,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+
+class DecisionTreeRegressor(TreeRegressor, _SingleTree):
+    """A regression tree. docs/trees.md describes the parameters."""
+
+    def __init__(
+        self,
+        *,
+        criterion: str = "squared_error",
+        max_depth: int | None = None,
+        max_leaf_nodes: int | None = None,
+        min_samples_leaf: int | float = 1,
+        max_features: int | float | str | None = None,
+        max_bins: int = 255,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())

@@ -1,0 +1,201 @@
+"""Random forests and extremely randomised trees.
+
+Each tree takes its own bootstrap sample of the whole table, and tries m of the p features at each node. A fit reads the
+table twice, to profile it and to bin it. One more graph grows the trees and scores them out of bag. The client only
+chooses bin edges and collects the trees.
+"""
+
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dmlx import engine, rules
+from dmlx.data.output import to_dask_array
+from dmlx.errors import ParameterError
+from dmlx.models.dataset import Dataset
+from dmlx.models.trees import out_of_bag
+from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
+from dmlx.models.trees.growing import Grown, grow_trees
+from dmlx.models.trees.out_of_bag import OutOfBag, Voting
+from dmlx.models.trees.training import Scales, bin_block, blocks_of
+from dmlx.models.trees.tree import Tree
+from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines
+
+_FOREST_RULES = {
+    "n_estimators": rules.whole(1),
+    "bootstrap": rules.BOOLEAN,
+    "max_samples": rules.whole(1) | rules.FRACTION | rules.NONE,
+    "oob_score": rules.BOOLEAN,
+    "oob_importance": rules.BOOLEAN,
+}
+_NEEDS = "bootstrap=True and oob_score=True"
+
+
+class _Forest(TreeModel):
+    n_estimators: int
+    bootstrap: bool
+    max_samples: int | float | None
+    oob_score: bool
+    oob_importance: bool
+
+    def check_params(self) -> None:
+        super().check_params()
+        for name in ("max_samples", "oob_importance"):
+            if getattr(self, name) and not self.bootstrap:
+                raise ParameterError(f"{name} needs bootstrap=True.", name)
+
+    def _fit(self, data: Dataset) -> None:
+        whole, recipe, scales = self._prepare(data, self.n_estimators, self._n_draws(len(data.table)))
+        batches = grow_trees(whole, recipe._replace(permutes=bool(self.oob_importance)))
+        voting = Voting(recipe.layout, recipe.bootstrap, recipe.n_classes, getattr(self, "_votes_hard", False))
+        analysis = []
+        if self.oob_score and self.bootstrap:
+            analysis.append(out_of_bag.analyse(blocks_of(whole, data), batches, voting, keep_rows=not data.is_lazy))
+        results = engine.compute([*analysis, *batches])
+        grown = [entry for batch in results[len(analysis) :] for entry in batch]
+        self._keep_trees(grown)
+        if self.oob_importance:
+            self._keep_permutation_importances(grown)
+        if analysis:
+            self._keep_out_of_bag(results[0])
+            lazy = partial(_lazy_out_of_bag, data, self._binner, scales, self.trees_, voting)
+            self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(results[0].predictions))
+
+    def _n_draws(self, n_rows: int) -> int | None:
+        asked = self.max_samples
+        if isinstance(asked, Integral) and asked > n_rows:
+            raise ParameterError(f"max_samples is {asked:,}, but there are only {n_rows:,} rows.", "max_samples")
+        if not self.bootstrap:
+            return None
+        return int(asked) if isinstance(asked, Integral) else max(1, round((asked or 1.0) * n_rows))
+
+    def _keep_permutation_importances(self, grown: list[Grown]) -> None:
+        rises = [entry.permutation_losses for entry in grown if entry.permutation_losses is not None]
+        measured = np.array(rises or [np.full(len(self.columns_), np.nan)])
+        self.oob_importances_, self.oob_importances_std_ = measured.mean(axis=0), measured.std(axis=0)
+
+    def _keep_out_of_bag(self, found: OutOfBag) -> None:
+        self.oob_score_ = found.score(isinstance(self, TreeClassifier))
+        self.oob_errors_, self.n_never_oob_ = found.errors, found.n_never
+
+    def _oob_facts(self) -> dict[str, Any]:
+        return {"R²": self.oob_score_}
+
+    def exhibits(self) -> list[Exhibit]:
+        shown, error = super().exhibits(), "error rate" if isinstance(self, TreeClassifier) else "mean squared error"
+        if hasattr(self, "oob_importances_"):
+            label = f"rise in a tree's out-of-bag {error}"
+            shown.append(Bars("Permutation importance", label, self.input_columns, self.oob_importances_))
+        if hasattr(self, "oob_score_"):
+            curve = {"": (np.arange(1, len(self.oob_errors_) + 1), self.oob_errors_)}
+            shown.append(Lines("Out-of-bag error", "trees", error, curve))
+            shown.append(Facts("Out of bag", self._oob_facts() | {"rows never out of bag": self.n_never_oob_}))
+        return shown
+
+
+def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: Scales, trees: list[Tree], voting: Voting) -> Any:
+    binned = data.blocks().map(bin_block, binner, data.roles, scales)
+    arrays = binned.map(out_of_bag.predict_block, engine.constant("model", trees), voting)
+    like = np.empty((0, voting.n_classes) if voting.n_classes else 0)
+    return to_dask_array(arrays, len(data.table), len(data.column_names), like, "tree-out-of-bag")
+
+
+class RandomForestClassifier(TreeClassifier, _Forest):
+    """Breiman's random forest for classes. docs/trees.md describes the parameters and the out-of-bag attributes."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = (
+        TreeClassifier._rules | _FOREST_RULES | {"voting": rules.one_of("soft", "hard")}
+    )
+    voting: str
+
+    def __init__(
+        self,
+        n_estimators: int = 100,
+        *,
+        criterion: str = "gini",
+        max_depth: int | None = None,
+        max_leaf_nodes: int | None = None,
+        min_samples_leaf: int | float = 1,
+        max_features: int | float | str | None = "sqrt",
+        bootstrap: bool = True,
+        max_samples: int | float | None = None,
+        max_bins: int = 255,
+        class_weight: Any = None,
+        categorical_features: Any = None,
+        voting: str = "soft",
+        oob_score: bool = True,
+        oob_importance: bool = False,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    @property
+    def _votes_hard(self) -> bool:
+        return self.voting == "hard"
+
+    @property
+    def oob_decision_function_(self) -> Any:
+        """Each training row's out-of-bag class shares, or NaN. It is a Dask array if the training data was lazy."""
+        return self._get_per_row("oob", "oob_decision_function_", _NEEDS)
+
+    @property
+    def error_bound_(self) -> float:
+        """Breiman's bound on the generalisation error, ρ(1 − s²)/s². It is NaN unless the strength s is positive."""
+        return self.correlation_ * (1 - self.strength_**2) / self.strength_**2 if self.strength_ > 0 else np.nan
+
+    def _keep_out_of_bag(self, found: OutOfBag) -> None:
+        super()._keep_out_of_bag(found)
+        self.strength_, self.correlation_ = found.strength_and_correlation()
+
+    def _oob_facts(self) -> dict[str, Any]:
+        return {
+            "accuracy": self.oob_score_,
+            "strength": self.strength_,
+            "correlation": self.correlation_,
+            "Breiman's bound on the error": self.error_bound_,
+        }
+
+
+class RandomForestRegressor(TreeRegressor, _Forest):
+    """Breiman's random forest for numbers. docs/trees.md describes the parameters and the out-of-bag attributes."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = TreeRegressor._rules | _FOREST_RULES
+
+    def __init__(
+        self,
+        n_estimators: int = 100,
+        *,
+        criterion: str = "squared_error",
+        max_depth: int | None = None,
+        max_leaf_nodes: int | None = None,
+        min_samples_leaf: int | float = 1,
+        max_features: int | float | str | None = 1.0,
+        bootstrap: bool = True,
+        max_samples: int | float | None = None,
+        max_bins: int = 255,
+        categorical_features: Any = None,
+        oob_score: bool = True,
+        oob_importance: bool = False,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    @property
+    def oob_prediction_(self) -> Any:
+        """Each training row's out-of-bag prediction, or NaN. It is a Dask array if the training data was lazy."""
+        return self._get_per_row("oob", "oob_prediction_", _NEEDS)
+
+
+class ExtraTreesClassifier(RandomForestClassifier):
+    """A forest that draws one random threshold for each feature that it tries, and keeps the best of those."""
+
+    _random_cuts = True
+
+
+class ExtraTreesRegressor(RandomForestRegressor):
+    """A forest that draws one random threshold for each feature that it tries, and keeps the best of those."""
+
+    _random_cuts = True

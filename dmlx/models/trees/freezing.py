@@ -1,0 +1,139 @@
+"""Turning a grown tree into its frozen form. Everything happens in preorder, so the order of growth leaves no trace."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.errors import DmlxError
+from dmlx.jit import helper, kernel, signed
+from dmlx.models.trees.grower import Workspace
+from dmlx.models.trees.histogram import VALUE, BinnedRows, is_regression, tally
+from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.splitting import NO_MISSING
+from dmlx.models.trees.tree import (
+    CATEGORY_SET,
+    LEAF,
+    MISSING_LEFT,
+    MISSING_RIGHT,
+    MOST_NODES,
+    Tree,
+    pack,
+    set_length,
+    unpack,
+)
+from dmlx.sampling.streams import word_at
+
+_RECENT_LEAVES = 4096
+
+
+class TargetScale(NamedTuple):
+    """A regression leaf's value is ``centre + unit × (sum of VALUE) / (sum of WEIGHT)``."""
+
+    centre: float = 0.0
+    unit: float = 1.0
+
+
+def freeze(
+    rows: BinnedRows, layout: Layout, n_nodes: int, scale: TargetScale, space: Workspace
+) -> tuple[Tree, np.ndarray]:
+    """The tree in `space`, and each feature's summed gain."""
+    n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
+    if n_nodes >= MOST_NODES or n_entries >= MOST_NODES:
+        raise DmlxError(f"A tree can have {MOST_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
+    nodes, sets = np.empty(n_nodes, np.uint64), np.empty(space.sets[0], np.uint32)
+    out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
+    gains = np.zeros(len(layout.n_bins))
+    pending, recent = np.empty((n_nodes, 2), np.int64), np.zeros(_RECENT_LEAVES, np.uint64)
+    n_sets, n_entries = _write_preorder(rows, layout, scale, space, pending, recent, out, gains)
+    tree = Tree(nodes, sets[:n_sets].copy(), out.outputs[:n_entries].copy(), out.values[:n_entries].copy())
+    return tree, gains
+
+
+@kernel(writes=("space", "pending", "recent", "out", "gains"))
+def _write_preorder(
+    rows: BinnedRows,
+    layout: Layout,
+    scale: TargetScale,
+    space: Workspace,
+    pending: np.ndarray,
+    recent: np.ndarray,
+    out: Tree,
+    gains: np.ndarray,
+) -> tuple[int, int]:
+    """`pending` is a stack of (right child, the parent's new number). Returns the lengths of the sets and entries."""
+    index, n_pending, n_sets, n_entries = 0, 0, 0, 0
+    for number in range(len(out.nodes)):
+        node = space.nodes[index]
+        if node["left"]:
+            gains[node["feature"]] += node["gain"]
+            out.nodes[number], n_sets = _write_split(node, layout, space, out.sets, n_sets)
+            pending[n_pending, 0], pending[n_pending, 1] = node["left"] + 1, number
+            index, n_pending = signed(node["left"]), n_pending + 1
+            continue
+        n_new = _write_entries(rows, space.samples[node["start"] : node["stop"]], scale, space, out, n_entries)
+        out.nodes[number], n_entries = _share_entries(out, n_entries, n_new, recent)
+        if n_pending:
+            n_pending -= 1
+            index = pending[n_pending, 0]
+            _link_right_child(out, pending[n_pending, 1], number + 1)
+    return n_sets, n_entries
+
+
+@helper
+def _write_split(node: np.void, layout: Layout, space: Workspace, sets: np.ndarray, n_sets: int) -> tuple[int, int]:
+    """The node's word, still without its right child, and the new length of `sets`."""
+    kind, feature, cut = signed(node["kind"]), node["feature"], signed(node["cut"])
+    if kind == CATEGORY_SET:
+        length = set_length(space.sets[cut + 1], layout.n_bins[feature])
+        for at in range(length):
+            sets[n_sets + at] = space.sets[cut + at]
+        return pack(kind, feature, 0, n_sets), n_sets + length
+    if kind == NO_MISSING:
+        is_right_heavier = space.nodes[node["left"] + 1]["weight"] > space.nodes[node["left"]]["weight"]
+        kind = MISSING_RIGHT if is_right_heavier else MISSING_LEFT
+    return pack(kind, feature, cut, 0), n_sets
+
+
+@helper
+def _link_right_child(out: Tree, parent: int, child: int) -> None:
+    kind, feature, cut, link = unpack(out.nodes[parent])
+    if kind == CATEGORY_SET:
+        out.sets[link] = child
+    else:
+        out.nodes[parent] = pack(kind, feature, cut, child)
+
+
+@helper
+def _write_entries(
+    rows: BinnedRows, samples: np.ndarray, scale: TargetScale, space: Workspace, out: Tree, first: int
+) -> int:
+    """Write a leaf's entries from `first` on, the largest (of equals, the lowest class) in front. Returns how many."""
+    scratch = space.histograms
+    totals, outputs, values = tally(rows, samples, scratch), out.outputs[first:], out.values[first:]
+    if is_regression(rows):
+        outputs[0], values[0] = 0, scale.centre + scale.unit * (scratch.totals[VALUE] / totals.weight)
+        return 1
+    largest = 0
+    for slot in range(totals.n_slots):
+        outputs[slot], values[slot] = scratch.class_of_slot[slot], scratch.totals[slot] / totals.weight
+        largest = slot if scratch.totals[slot] > scratch.totals[largest] else largest
+    outputs[0], outputs[largest] = outputs[largest], outputs[0]
+    values[0], values[largest] = values[largest], values[0]
+    return totals.n_slots
+
+
+@helper
+def _share_entries(out: Tree, first: int, n_new: int, recent: np.ndarray) -> tuple[int, int]:
+    """The word of the leaf just written, or of a recent one with the same entries, and the entries now in use."""
+    digest = 0
+    for at in range(first, first + n_new):
+        digest = word_at(digest + out.outputs[at], np.float64(out.values[at]).view(np.int64))
+    place = digest & (_RECENT_LEAVES - 1)
+    _, _, n_old, old = unpack(recent[place])
+    is_same = n_old == n_new
+    for at in range(n_new if is_same else 0):
+        is_same &= out.outputs[old + at] == out.outputs[first + at] and out.values[old + at] == out.values[first + at]
+    if is_same:
+        return recent[place], first
+    recent[place] = pack(LEAF, 0, n_new, first)
+    return recent[place], first + n_new

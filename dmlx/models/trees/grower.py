@@ -1,0 +1,306 @@
+"""Growing one tree over binned rows that are all in memory.
+
+Each node is searched when it is made, and waits in a frontier until it is split. A node's features, and so its split,
+depend only on its rows and on its path from the root. The order of growth therefore changes nothing, unless the number
+of leaves is limited. Depth first is the fastest, because a subtree's rows stay in cache.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.intrinsics import load_uint16, prefetch
+from dmlx.jit import helper, kernel, signed, subroutine, unsigned
+from dmlx.models.trees import histogram as histograms
+from dmlx.models.trees.histogram import LOOKAHEAD, WEIGHT, BinnedRows, Histograms, Tally, make_sample, row_of, span_of
+from dmlx.models.trees.layout import MISSING_BIN, Layout
+from dmlx.models.trees.splitting import (
+    NO_GAIN,
+    SQUARED_ERROR,
+    Histogram,
+    Split,
+    SplitRules,
+    best_possible_gain,
+    best_split,
+)
+from dmlx.models.trees.tree import (
+    CATEGORY_SET,
+    MISSING_RIGHT,
+    SET_HEADER,
+    bit_set_words,
+    is_member,
+    is_past_cut,
+    set_length,
+)
+from dmlx.sampling.streams import below, word_at
+
+DEPTH_FIRST, BREADTH_FIRST, BEST_FIRST = range(3)
+OUT_OF_SETS = -1
+
+_BATCH = 32  # features whose histograms share one pass over a node's rows
+_TINY = 6  # a node of so few rows counts one feature at a time, since the first often parts it cleanly
+_LEFT, _RIGHT, _FIRST_DRAW = 0, 1, 2  # positions in a node's random stream
+
+NODE = np.dtype(
+    [
+        ("key", np.int64),
+        ("gain", np.float64),
+        ("weight", np.int64),
+        ("start", np.uint32),  # its samples
+        ("stop", np.uint32),
+        ("left", np.uint32),  # 0 for a leaf; the right child is the next node
+        ("depth", np.uint32),
+        ("cut", np.uint32),  # for CATEGORY_SET, where the set starts
+        ("feature", np.uint16),
+        ("kind", np.uint16),
+    ]
+)
+
+
+class GrowthRules(NamedTuple):
+    split: SplitRules
+    n_tried: int  # features a node
+    max_depth: int
+    max_leaves: int
+    order: int
+
+
+class Workspace(NamedTuple):
+    """Everything that growing writes to. One workspace serves any number of trees in turn."""
+
+    samples: np.ndarray  # int64 (rows + 1,): each node owns a range
+    spare: np.ndarray  # int64 (rows + 1,)
+    nodes: np.ndarray  # NODE
+    constants: np.ndarray  # uint64 (nodes, words): a bit for each feature known to be constant in the node
+    frontier: np.ndarray  # uint32: a binary heap of nodes
+    sets: np.ndarray  # uint32, in the frozen tree's format; entry 0 holds the number in use
+    features: np.ndarray  # uint16 (features,): the identity, except during a search
+    batch: np.ndarray  # uint16 (_BATCH,)
+    left: np.ndarray  # int64 (slots,)
+    scores: np.ndarray  # float64 (bins,)
+    histograms: Histograms
+
+
+def allocate_workspace(layout: Layout, n_rows: int, n_classes: int, rules: GrowthRules) -> Workspace:
+    """Most of this is never touched, and so never takes memory."""
+    n_features = len(layout.n_bins)
+    n_nodes = 2 * min(max(1, n_rows // rules.split.min_leaf), rules.max_leaves, 2 ** min(rules.max_depth, 62))
+    return Workspace(
+        samples=np.empty(n_rows + 1, np.int64),
+        spare=np.empty(n_rows + 1, np.int64),
+        nodes=np.empty(n_nodes, NODE),
+        constants=np.empty((n_nodes, -(-n_features // 64)), np.uint64),
+        frontier=np.empty(n_nodes, np.uint32),
+        sets=np.empty(2**16, np.uint32),
+        features=np.arange(n_features, dtype=np.uint16),
+        batch=np.empty(_BATCH, np.uint16),
+        left=np.empty(max(2, n_classes), np.int64),
+        scores=np.empty(layout.n_bins.max()),
+        histograms=histograms.allocate_histograms(layout, n_classes, _BATCH),
+    )
+
+
+@kernel(writes=("samples",))
+def draw_samples(rows: BinnedRows, counts: np.ndarray, samples: np.ndarray) -> int:
+    """List the rows that are drawn and have weight, and return their number."""
+    n_samples = unsigned(0)
+    for row in range(len(counts)):
+        samples[n_samples] = make_sample(row, rows.classes[row], counts[row])
+        has_weight = rows.stats.shape[1] == 0 or rows.stats[row, WEIGHT] > 0
+        n_samples += unsigned((counts[row] > 0) & has_weight)
+    return signed(n_samples)
+
+
+@kernel(writes=("space",))
+def grow(rows: BinnedRows, layout: Layout, n_samples: int, key: int, rules: GrowthRules, space: Workspace) -> int:
+    """Grow a tree in `space.nodes` and return their number, or OUT_OF_SETS if `space.sets` is too short."""
+    nodes, n_nodes, n_searched, n_waiting = space.nodes, 1, 0, 0
+    _open(nodes[0], key, 0, n_samples, 0)
+    for word in range(space.constants.shape[1]):
+        space.constants[0, word] = 0
+    space.sets[0] = 1
+    while True:
+        for node in range(n_searched, n_nodes):
+            if space.sets[0] + SET_HEADER + bit_set_words(len(space.scores)) > len(space.sets):
+                return OUT_OF_SETS
+            if _search(rows, layout, node, rules, space):
+                n_waiting = _push(space.frontier, n_waiting, node, nodes, rules.order)
+        if n_waiting == 0 or (n_nodes + 1) // 2 >= rules.max_leaves:
+            return n_nodes
+        _split(rows, layout, _pop(space.frontier, n_waiting, nodes, rules.order), n_nodes, space)
+        n_searched, n_nodes, n_waiting = n_nodes, n_nodes + 2, n_waiting - 1
+
+
+@helper
+def _open(node: np.void, key: int, start: int, stop: int, depth: int) -> None:
+    node["key"], node["start"], node["stop"], node["depth"] = key, start, stop, depth
+    node["left"], node["gain"] = 0, NO_GAIN
+
+
+@helper
+def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, space: Workspace) -> bool:
+    """Find a node's best split among its first `n_tried` features that are not constant, and say if it has one."""
+    node, constants, scratch = space.nodes[index], space.constants[index], space.histograms
+    samples = space.samples[node["start"] : node["stop"]]
+    totals = histograms.tally(rows, samples, scratch)
+    node["weight"] = totals.weight
+    if totals.n_slots < 2 or node["depth"] >= rules.max_depth or len(samples) < 2 * rules.split.min_leaf:
+        return False
+    unbeatable = best_possible_gain(scratch.totals, totals, rules.split.criterion)
+    n_drawn, n_tried = 0, 0
+    while n_tried < rules.n_tried and n_drawn < len(space.features) and node["gain"] != unbeatable:
+        wanted = 1 if len(samples) <= _TINY else min(_BATCH, rules.n_tried - n_tried)
+        n_drawn, n_batch = _draw_features(node["key"], n_drawn, wanted, constants, space)
+        batch, base = space.batch[:n_batch], 0
+        histograms.add_samples(rows, layout, samples, batch, totals.n_slots, rules.split.min_leaf > 1, scratch)
+        for at in range(n_batch):
+            feature = space.batch[at]
+            if _try_feature(node, feature, base, layout, totals, rules.split, unbeatable, space):
+                n_tried += 1
+            else:
+                constants[feature >> 6] |= unsigned(1) << unsigned(feature & 63)
+            base += span_of(layout.n_bins[feature])
+    _return_features(n_drawn, space.features)
+    if node["gain"] != NO_GAIN and node["kind"] == CATEGORY_SET:
+        space.sets[0] += set_length(space.sets[node["cut"] + 1], layout.n_bins[node["feature"]])
+    return node["gain"] != NO_GAIN
+
+
+@helper
+def _draw_features(key: int, n_drawn: int, wanted: int, constants: np.ndarray, space: Workspace) -> tuple[int, int]:
+    """Continue the node's Fisher–Yates shuffle until the batch has `wanted` features not known to be constant."""
+    features, n_batch = space.features, 0
+    while n_batch < wanted and n_drawn < len(features):
+        here = unsigned(n_drawn)
+        other = here + unsigned(below(word_at(key, _FIRST_DRAW + n_drawn), len(features) - n_drawn))
+        feature = features[other]
+        features[other], features[here], space.batch[unsigned(n_batch)] = features[here], feature, feature
+        n_batch += 1 - (signed(constants[feature >> 6] >> unsigned(feature & 63)) & 1)
+        n_drawn += 1
+    return n_drawn, n_batch
+
+
+@helper
+def _return_features(n_drawn: int, features: np.ndarray) -> None:
+    """Undo a partial shuffle. Beyond its first `n_drawn` places, it disturbed only the drawn features' homes."""
+    for at in range(n_drawn):
+        drawn = features[at]
+        home = unsigned(drawn if drawn >= n_drawn else at)
+        features[at] = at
+        features[home] = home
+
+
+@helper
+def _try_feature(
+    node: np.void,
+    feature: int,
+    base: int,
+    layout: Layout,
+    totals: Tally,
+    rules: SplitRules,
+    unbeatable: float,
+    space: Workspace,
+) -> bool:
+    """Keep the feature's split in `node` if it is the best so far, empty its histogram, and say whether it varies."""
+    scratch = space.histograms
+    occupied = scratch.occupied[: histograms.list_occupied(base, layout.n_bins[feature], scratch)]
+    sums, counts = scratch.sums[base * totals.n_slots :], scratch.counts[base:]
+    if len(occupied) > 1 and node["gain"] != unbeatable:
+        histogram = Histogram(occupied, sums, counts, scratch.totals, space.left, space.scores)
+        word = word_at(node["key"], -1 - signed(feature)) if rules.random_cuts else 0
+        split = best_split(histogram, totals, layout.is_category[feature], rules, word)
+        if split.gain > node["gain"]:
+            node["gain"], node["kind"], node["cut"], node["feature"] = split.gain, split.kind, split.cut, feature
+            if split.kind == CATEGORY_SET:
+                node["cut"] = space.sets[0]
+                _write_set(
+                    histogram, split, totals, rules.criterion, layout.n_bins[feature], space.sets[space.sets[0] :]
+                )
+    histograms.clear(occupied, sums, counts, totals.n_slots)
+    return len(occupied) > 1
+
+
+@subroutine
+def _write_set(histogram: Histogram, split: Split, totals: Tally, criterion: int, n_bins: int, out: np.ndarray) -> None:
+    """The members are the side without missing values or, if the node has none, the lighter side."""
+    occupied, first_weight, missing_at = histogram.occupied, 0, -1
+    for at in range(len(occupied)):
+        missing_at = at if occupied[at] == MISSING_BIN else missing_at
+        for slot in range(0 if at >= split.cut else 1 if criterion == SQUARED_ERROR else totals.n_slots):
+            first_weight += histogram.sums[occupied[at] * totals.n_slots + slot]
+    first_is_default = missing_at < split.cut if missing_at >= 0 else 2 * first_weight >= totals.weight
+    members, payload = occupied[split.cut :] if first_is_default else occupied[: split.cut], out[SET_HEADER:]
+    if len(members) < bit_set_words(n_bins):
+        out[1] = len(members)
+        for n_sorted in range(len(members)):
+            at = n_sorted
+            while at and payload[at - 1] > members[n_sorted]:
+                payload[at], at = payload[at - 1], at - 1
+            payload[at] = members[n_sorted]
+    else:
+        out[1] = 0
+        for word in range(bit_set_words(n_bins)):
+            payload[word] = 0
+        for at in range(len(members)):
+            payload[members[at] >> 5] |= 1 << (members[at] & 31)
+
+
+@helper
+def _split(rows: BinnedRows, layout: Layout, index: int, left: int, space: Workspace) -> None:
+    """Part a node's samples, keeping their order and without branching on them, and open its children."""
+    node, spare = space.nodes[index], space.spare
+    samples = space.samples[node["start"] : node["stop"]]
+    offset, mask = layout.offset[node["feature"]], layout.mask[node["feature"]]
+    cut, kind = signed(node["cut"]), node["kind"]
+    n_left, n_right = unsigned(0), unsigned(0)
+    for at in range(len(samples)):
+        if at + LOOKAHEAD < len(samples):
+            prefetch(rows.bins, row_of(samples[at + LOOKAHEAD]) * layout.stride + offset)
+        sample = samples[at]
+        bin_ = load_uint16(rows.bins, row_of(sample) * layout.stride + offset) & mask
+        if kind == CATEGORY_SET:
+            goes_right = is_member(space.sets, cut, bin_)
+        else:
+            goes_right = is_past_cut(bin_, cut, signed(kind == MISSING_RIGHT))
+        samples[n_left] = spare[n_right] = sample
+        n_left, n_right = n_left + unsigned(not goes_right), n_right + unsigned(goes_right)
+    for moved in range(n_right):
+        samples[n_left + moved] = spare[moved]
+    middle, node["left"] = node["start"] + signed(n_left), left
+    _open(space.nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
+    _open(space.nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
+    for word in range(space.constants.shape[1]):
+        space.constants[left, word] = space.constants[left + 1, word] = space.constants[index, word]
+
+
+@helper
+def _goes_first(nodes: np.ndarray, first: int, second: int, order: int) -> bool:
+    if order == BEST_FIRST:
+        return (nodes[first]["gain"], nodes[first]["key"]) > (nodes[second]["gain"], nodes[second]["key"])
+    return first < second
+
+
+@helper
+def _push(heap: np.ndarray, size: int, node: int, nodes: np.ndarray, order: int) -> int:
+    """Depth first, the frontier is a plain stack. Otherwise it is a heap."""
+    at = size
+    while order != DEPTH_FIRST and at and _goes_first(nodes, node, heap[(at - 1) >> 1], order):
+        heap[at], at = heap[(at - 1) >> 1], (at - 1) >> 1
+    heap[at] = node
+    return size + 1
+
+
+@helper
+def _pop(heap: np.ndarray, size: int, nodes: np.ndarray, order: int) -> int:
+    """Take the next node from a frontier of `size` nodes."""
+    moved = heap[size - 1]
+    if order == DEPTH_FIRST:
+        return moved
+    taken, at, child = heap[0], 0, 1
+    while child < size - 1:
+        child += child + 1 < size - 1 and _goes_first(nodes, heap[child + 1], heap[child], order)
+        if not _goes_first(nodes, heap[child], moved, order):
+            break
+        heap[at], at, child = heap[child], child, 2 * child + 1
+    heap[at] = moved
+    return taken

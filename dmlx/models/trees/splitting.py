@@ -1,0 +1,230 @@
+"""The best split of one feature, from its histogram.
+
+A sweep moves the occupied bins to the left side one at a time. The first of equal gains wins. Missing values are tried
+on the left, alone, and on the right. Categories are swept in the order of their codes, which cannot overfit, unless
+their targets differ far more than chance explains: only then are they sorted by target.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.intrinsics import choose
+from dmlx.jit import helper, signed, subroutine, unsigned
+from dmlx.models.trees.histogram import Tally
+from dmlx.models.trees.layout import MISSING_BIN
+from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
+from dmlx.sampling.streams import below
+
+GINI, ENTROPY, SQUARED_ERROR = range(3)
+NO_MISSING = 4  # the kind of a split that saw no missing value; freezing sends them to the heavier child
+NO_GAIN = -1.0
+
+# Categories are sorted by target where the chi-squared statistic between them is this many times what noise gives.
+SORTING_EVIDENCE = 10.0
+
+
+class SplitRules(NamedTuple):
+    criterion: int
+    min_leaf: int
+    random_cuts: bool
+    # A node's effective number of observations is rows × row_worth + weight × weight_worth.
+    row_worth: float
+    weight_worth: float
+    square_scale: float  # turns gains into the units of Tally.squares
+
+
+class Histogram(NamedTuple):
+    """One feature in one node."""
+
+    occupied: np.ndarray  # uint16: ascending bins, until sorted by target
+    sums: np.ndarray  # int64 (bins * slots,)
+    counts: np.ndarray  # uint32 (bins,)
+    totals: np.ndarray  # int64 (slots,)
+    left: np.ndarray  # int64 (slots,): scratch
+    scores: np.ndarray  # float64 (bins,): scratch
+
+
+class Split(NamedTuple):
+    gain: float  # the fall in weight × impurity, or NO_GAIN if no split is allowed
+    kind: int
+    cut: int  # for CATEGORY_SET, how many of the occupied bins are on one side
+
+
+@helper
+def best_split(histogram: Histogram, node: Tally, is_category: bool, rules: SplitRules, word: int) -> Split:
+    """`histogram` has at least two occupied bins. `word` is random, for random cuts."""
+    occupied, last = histogram.occupied, len(histogram.occupied) - 2
+    is_sorted = is_category and last > 0 and _sort_by_target(histogram, node, rules)
+    has_missing = not is_sorted and occupied[0] == MISSING_BIN
+    low, high, random_cut = 0, last, -1
+    if rules.random_cuts:
+        low, random_cut = _random_cut(occupied, has_missing, is_category, word)
+        high = low
+    gain, position, kind = NO_GAIN, 0, MISSING_LEFT if has_missing else NO_MISSING
+    for skipped in range(1 + has_missing):
+        if node.n_slots == 2 and rules.criterion != ENTROPY:
+            found, at = _sweep_pairs(histogram, node, rules, skipped, low, high)
+        else:
+            found, at = _sweep_classes(histogram, node, rules, skipped, low, high)
+        if skipped == 0 or found > gain:
+            gain, position, kind = found, at, MISSING_RIGHT if skipped else kind
+    if is_sorted:
+        return Split(gain, CATEGORY_SET, position + 1)
+    below_gap, above_gap = signed(occupied[position]), signed(occupied[position + 1])
+    cut = random_cut if random_cut >= 0 else (below_gap + above_gap - 1) >> 1
+    return Split(gain, kind, MISSING_BIN if below_gap == MISSING_BIN else cut)
+
+
+@helper
+def pair_gain(left_weight: int, left_sum: int, weight: int, total: int) -> float:
+    """The fall in the sum of squares, times the node's weight. For a 0/1 target that is half the fall in Gini."""
+    imbalance = np.float64(left_sum) * np.float64(weight - left_weight) - np.float64(total - left_sum) * left_weight
+    return imbalance * imbalance / (np.float64(left_weight) * np.float64(weight - left_weight))
+
+
+@helper
+def class_gain(left: np.ndarray, left_weight: int, totals: np.ndarray, node: Tally, criterion: int) -> float:
+    """The fall in weight × Gini impurity, times the node's weight; or in weight × entropy, in nats."""
+    weight, right_weight, gain = np.float64(node.weight), np.float64(node.weight - left_weight), 0.0
+    if criterion == GINI:
+        for slot in range(node.n_slots):
+            imbalance = left[slot] * right_weight - np.float64(totals[slot] - left[slot]) * left_weight
+            gain += imbalance * imbalance
+        return gain / (left_weight * right_weight)
+    for slot in range(node.n_slots):
+        share, right = totals[slot] / weight, totals[slot] - left[slot]
+        gain += _surprise(left[slot], share * left_weight) + _surprise(right, share * right_weight)
+    return max(gain, 0.0)
+
+
+@helper
+def _surprise(observed: int, expected: float) -> float:
+    return observed * math.log(observed / expected) if observed else 0.0
+
+
+@helper
+def best_possible_gain(totals: np.ndarray, node: Tally, criterion: int) -> float:
+    """The gain of parting two classes cleanly, which no later feature can beat. Otherwise unreachable."""
+    if node.n_slots != 2 or criterion != GINI:
+        return math.inf
+    return pair_gain(totals[1], totals[1], node.weight, totals[1]) * (2.0 / node.weight)
+
+
+@helper
+def _sweep_pairs(
+    histogram: Histogram, node: Tally, rules: SplitRules, skipped: int, low: int, high: int
+) -> tuple[float, int]:
+    """The best gain and position in [low, high], for two classes or regression. The first `skipped` bins stay right."""
+    occupied, sums, total = histogram.occupied, histogram.sums, histogram.totals[1]
+    second_is_weight = -signed(rules.criterion == GINI)
+    best, best_position, weight, value, n_rows = signed(np.float64(NO_GAIN).view(np.int64)), 0, 0, 0, 0
+    for position in range(unsigned(skipped), unsigned(high + 1)):
+        bin_ = occupied[position]
+        weight += sums[2 * bin_] + (sums[2 * bin_ + 1] & second_is_weight)
+        value += sums[2 * bin_ + 1]
+        if rules.min_leaf > 1 or low > 0:
+            n_rows += histogram.counts[bin_]
+            if signed(position) < low or not _has_rows_enough(n_rows, node, rules):
+                continue
+        # Gains are not negative, so their bits sort as they do, and integers are chosen between without a branch.
+        gain = np.float64(pair_gain(weight, value, node.weight, total)).view(np.int64)
+        best, best_position = choose(gain > best, gain, best), choose(gain > best, position, best_position)
+    scale = (2.0 if rules.criterion == GINI else 1.0) / node.weight
+    return np.int64(best).view(np.float64) * scale if best >= 0 else NO_GAIN, best_position
+
+
+@helper
+def _sweep_classes(
+    histogram: Histogram, node: Tally, rules: SplitRules, skipped: int, low: int, high: int
+) -> tuple[float, int]:
+    """As `_sweep_pairs`, for any number of classes."""
+    left = histogram.left
+    for slot in range(node.n_slots):
+        left[slot] = 0
+    best, best_position, weight, n_rows = NO_GAIN, 0, 0, 0
+    for position in range(skipped, high + 1):
+        bin_ = histogram.occupied[position]
+        cell = histogram.sums[bin_ * node.n_slots :]
+        for slot in range(node.n_slots):
+            left[slot] += cell[slot]
+            weight += cell[slot]
+        n_rows += histogram.counts[bin_]
+        if position >= low and _has_rows_enough(n_rows, node, rules):
+            gain = class_gain(left, weight, histogram.totals, node, rules.criterion)
+            if gain > best:
+                best, best_position = gain, position
+    return best / node.weight if rules.criterion == GINI and best >= 0 else best, best_position
+
+
+@helper
+def _has_rows_enough(n_left: int, node: Tally, rules: SplitRules) -> bool:
+    return rules.min_leaf == 1 or min(n_left, node.n_rows - n_left) >= rules.min_leaf
+
+
+@subroutine
+def _random_cut(occupied: np.ndarray, has_missing: bool, is_category: bool, word: int) -> tuple[int, int]:
+    """A position and its cut: uniform over the bins that the node's values span, or over its categories."""
+    first = signed(has_missing)
+    if is_category or first == len(occupied) - 1:
+        return below(word, len(occupied) - 1), -1
+    cut, position = occupied[first] + below(word, signed(occupied[-1]) - occupied[first]), first
+    while occupied[position + 1] <= cut:
+        position += 1
+    return position, cut
+
+
+@helper
+def _sort_by_target(histogram: Histogram, node: Tally, rules: SplitRules) -> bool:
+    """Sort the occupied categories by their mean target if the evidence is there, and say whether it was."""
+    n_observed = node.n_rows * rules.row_worth + node.weight * rules.weight_worth
+    needed_share = SORTING_EVIDENCE * (len(histogram.occupied) - 1) / n_observed
+    return needed_share <= 1 and _sort_if_explained(histogram, node, rules, needed_share)
+
+
+@subroutine
+def _sort_if_explained(histogram: Histogram, node: Tally, rules: SplitRules, needed_share: float) -> bool:
+    """With many classes, the target is the class whose share differs most between the categories."""
+    between, slot = -1.0, 1
+    for candidate in range(1 if node.n_slots == 2 else 0, node.n_slots):
+        found = _score_categories(histogram, node, rules.criterion, candidate)
+        if found > between:
+            between, slot = found, candidate
+    total = np.float64(histogram.totals[slot])
+    if rules.criterion == SQUARED_ERROR:
+        scatter = node.squares / rules.square_scale - total * (total / node.weight)
+        explained = between >= needed_share * scatter
+    else:
+        explained = between >= needed_share * total * (1 - total / node.weight)
+    if explained:
+        _score_categories(histogram, node, rules.criterion, slot)
+        _shell_sort(histogram.occupied, histogram.scores)
+    return bool(explained)
+
+
+@helper
+def _score_categories(histogram: Histogram, node: Tally, criterion: int, slot: int) -> float:
+    """Put each category's mean of `slot` into `scores`, and return the sum of squares between the categories."""
+    mean, between = histogram.totals[slot] / node.weight, 0.0
+    for at in range(len(histogram.occupied)):
+        bin_ = histogram.occupied[at]
+        cell, weight = histogram.sums[bin_ * node.n_slots :], 0
+        for other in range(1 if criterion == SQUARED_ERROR else node.n_slots):
+            weight += cell[other]
+        histogram.scores[bin_] = cell[slot] / weight
+        between += weight * (histogram.scores[bin_] - mean) ** 2
+    return between
+
+
+@helper
+def _shell_sort(bins: np.ndarray, scores: np.ndarray) -> None:
+    """Sort `bins` by (score, bin), in place."""
+    gap = len(bins)
+    while gap > 1:
+        gap = max(1, gap * 4 // 9)
+        for start in range(gap, len(bins)):
+            moved, at = bins[start], start
+            while at >= gap and (scores[bins[at - gap]], bins[at - gap]) > (scores[moved], moved):
+                bins[at], at = bins[at - gap], at - gap
+            bins[at] = moved

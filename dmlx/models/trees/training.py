@@ -1,0 +1,166 @@
+"""A training set as the tree kernels see it: bins, class codes, and weights and targets in fixed point.
+
+Weights and centred targets are rounded once, on scales that hold for the whole table. Sums of them are then integers,
+which no order of addition can change. The scales are powers of two, so a whole-number weight equals repeating the row.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx import engine
+from dmlx.data.plan import Block, block_rows
+from dmlx.data.roles import weights_of
+from dmlx.data.sketch import from_keys
+from dmlx.errors import DmlxError
+from dmlx.models.dataset import Dataset, Roles
+from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.freezing import TargetScale
+from dmlx.models.trees.histogram import MOST_ROWS, BinnedRows
+from dmlx.models.trees.layout import join_aligned
+
+_TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
+_SCRATCH_BYTES_A_ROW = 40  # what growing one full tree touches
+_USABLE_MEMORY = 0.7
+
+
+class Scales(NamedTuple):
+    """With z = round((y − centre)·target), a row adds w·weight, w·mean_weight·z and w·square·z², each rounded."""
+
+    weight: float
+    centre: float = 0.0
+    target: float = 1.0
+    mean_weight: float = 1.0
+    square: float = 1.0
+
+    @property
+    def of_leaves(self) -> TargetScale:
+        return TargetScale(self.centre, self.weight / self.mean_weight / self.target)
+
+    @property
+    def gain_to_squares(self) -> float:
+        """Turns (sum of VALUE)² / (sum of WEIGHT) into the units of SQUARE."""
+        return self.weight / self.mean_weight * (self.square / self.mean_weight)
+
+
+def _power_of_two(total: float) -> float:
+    """The scale that brings `total` just below 2**_TOTAL_BITS."""
+    return math.ldexp(1.0, min(1000, _TOTAL_BITS - math.frexp(total)[1])) if total else 1.0
+
+
+def choose_scales(data: Dataset) -> Scales:
+    weight = _power_of_two(data.weights.total)
+    if data.target is None or data.target.sketch is None:
+        return Scales(weight if data.roles.weight is not None else 1.0)
+    cells = data.target.sketch
+    low, high = from_keys(cells.low, False), from_keys(cells.high, False)
+    centre = float(low[np.searchsorted(np.cumsum(cells.weight), cells.weight.sum() / 2)])
+    reach = np.maximum(np.abs(low - centre), np.abs(high - centre))
+    # Weights of an ordinary size are used as they are. Others are brought near 1, to leave the target its bits.
+    mean = data.weights.total / data.weights.n_positive
+    mean_weight = 1.0 if 1 <= mean <= 256 else math.ldexp(1.0, 1 - math.frexp(mean)[1])
+    target = _power_of_two(max(float((cells.weight * mean_weight * reach).sum()), float(reach.max())))
+    return Scales(
+        weight, centre, target, mean_weight, _power_of_two(float((cells.weight * (reach * target) ** 2).sum()))
+    )
+
+
+class TrainingRows(NamedTuple):
+    """Consecutive rows of the training set, from row `start`."""
+
+    start: int
+    binned: BinnedRows
+    truth: np.ndarray  # class codes or float64 targets
+    sample_weight: np.ndarray  # float64, or empty for none
+
+    def between(self, start: int, stop: int) -> "TrainingRows":
+        part = slice(start - self.start, stop - self.start)
+        binned = BinnedRows(*(array[part] for array in self.binned))
+        return TrainingRows(start, binned, self.truth[part], self.sample_weight[part])
+
+
+def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> TrainingRows:
+    truth, weights, n_rows = roles.targets(block), roles.weights(block), block.rows.num_rows
+    if roles.classes is None:
+        classes, stats = np.zeros(n_rows, np.uint16), _regression_stats(truth, weights, scales)
+    else:
+        classes = np.maximum(truth, 0).astype(np.uint16)
+        stats = np.empty((n_rows, 0), np.int64) if weights is None else _fixed_weights(weights, scales)[:, None]
+    own = weights_of(block, roles.sample_weight)
+    binned = BinnedRows(binner(block.rows), classes, stats)
+    return TrainingRows(block.start, binned, truth, np.empty(0) if own is None else own)
+
+
+def _fixed_weights(weights: np.ndarray, scales: Scales) -> np.ndarray:
+    """A positive weight never rounds to nothing."""
+    return np.maximum(np.rint(weights * scales.weight), weights > 0).astype(np.int64)
+
+
+def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: Scales) -> np.ndarray:
+    weights = np.ones(len(targets)) if weights is None else weights
+    rounded = np.rint((np.where(weights > 0, targets, scales.centre) - scales.centre) * scales.target)
+    squares = rounded**2 * scales.square
+    # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
+    sums = [weights * scales.mean_weight * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
+    return np.column_stack([_fixed_weights(weights, scales), *(np.rint(part).astype(np.int64) for part in sums)])
+
+
+class WholeTable:
+    """All training rows as one result, which each worker that grows trees holds once."""
+
+    def __init__(self, parts: Iterable[TrainingRows]) -> None:
+        _, binned, truth, sample_weight = zip(*parts, strict=True)
+        bins, classes, stats = zip(*binned, strict=True)
+        joined = BinnedRows(join_aligned(bins), np.concatenate(classes), np.concatenate(stats))
+        self.rows = TrainingRows(0, joined, np.concatenate(truth), np.concatenate(sample_weight))
+
+    def __reduce__(self) -> tuple[type, tuple[list[TrainingRows]]]:
+        return WholeTable, ([self.rows],)  # which aligns the bins again on arrival
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for array in (*self.rows.binned, self.rows.truth, self.rows.sample_weight))
+
+
+def whole_table(data: Dataset, binner: Binner, scales: Scales, max_bins: int) -> engine.Node:
+    """A node for the `WholeTable`. Fits that run side by side on the same table and columns share it."""
+    _check_that_it_fits(data, binner)
+
+    def make() -> engine.Node:
+        runs = (
+            data.blocks().map(bin_block, engine.constant("tree-edges", binner), data.roles, scales).per_run("tree-bin")
+        )
+        return engine.persist([engine.stage("tree-table")(_join_runs, runs)])[0]
+
+    roles = data.roles._replace(classes=data.roles.classes is None)
+    key = ("binned", tuple(map(id, data.features)), roles, max_bins)
+    return data.table.memo.share(key, make)
+
+
+def _join_runs(runs: list[list[TrainingRows]]) -> WholeTable:
+    return WholeTable(part for run in runs for part in run)
+
+
+def _check_that_it_fits(data: Dataset, binner: Binner) -> None:
+    n_rows = len(data.table)
+    row_bytes = binner.layout.stride + (42 if data.roles.classes is None else 6) + 16 * (data.roles.weight is not None)
+    # The parts and the whole exist together for a moment.
+    needed, memory = n_rows * (row_bytes + max(row_bytes, _SCRATCH_BYTES_A_ROW)), engine.worker_memory()
+    if n_rows > MOST_ROWS or needed > _USABLE_MEMORY * memory:
+        raise DmlxError(
+            f"Trees on {n_rows:,} rows of {len(binner.columns):,} features need workers with "
+            f"{needed / _USABLE_MEMORY / 1e9:.1f} GB of memory each, and these have {memory / 1e9:.1f} GB. "
+            "Use fewer, larger workers, or fewer rows or features."
+        )
+
+
+def blocks_of(whole: engine.Node, data: Dataset) -> engine.Blocks:
+    """The `WholeTable` as `TrainingRows`, cut exactly like the dataset's own blocks."""
+    n_rows, size = len(data.table), block_rows(len(data.column_names))
+    runs = engine.cut_into_runs(-(-n_rows // size), most_per_run=1)
+    return engine.Blocks([engine.Run(run.start, _cut, (whole, run, size)) for run in runs])
+
+
+def _cut(whole: WholeTable, blocks: range, size: int) -> Iterator[TrainingRows]:
+    return (whole.rows.between(block * size, (block + 1) * size) for block in blocks)

@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from dmlx.engine.cluster import local_cluster
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+settings.register_profile("dmlx", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("dmlx")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    if not (folder := os.environ.get("DMLX_REFERENCE_DATA")):
+        pytest.skip("DMLX_REFERENCE_DATA does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def shared_scheduler():
+    """The address of a cluster of two worker processes. Nothing runs on it unless a test asks."""
+    with local_cluster(workers=2, threads=1) as client:
+        address = client.scheduler.address
+        client.close()
+        yield address
+
+
+@pytest.fixture
+def cluster(shared_scheduler):
+    """A client of that cluster, which is the current one for the length of the test."""
+    from distributed import Client
+
+    with Client(shared_scheduler) as client:
+        yield client
