@@ -1,0 +1,1 @@
+"""dmlx beside its peers. docs/performance.md has the method and the current figures."""

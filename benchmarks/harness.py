@@ -1,0 +1,110 @@
+"""Running contenders in turn, each in a fresh process, and judging them against targets."""
+
+import multiprocessing
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+CORES = 2
+_SAMPLING_SECONDS = 0.05
+
+
+class Job(NamedTuple):
+    """`run` is timed. `score`, which is not, gets its result."""
+
+    run: Callable[[], Any]
+    score: Callable[[Any], float]
+
+
+# An importable function, or a partial of one, whose context sets up and warms what it needs and gives the job.
+Contender = Callable[[], AbstractContextManager[Job]]
+
+
+class Result(NamedTuple):
+    seconds: float
+    peak_bytes: float  # over the contender's process and all its children
+    idle_bytes: float  # the same, before the job
+    score: float
+
+
+class Target(NamedTuple):
+    """``figure(results by contender)`` must be at least `least`, or at most `most`."""
+
+    words: str
+    figure: Callable[[dict[str, Result]], float]
+    least: float | None = None
+    most: float | None = None
+
+    def is_met(self, value: float) -> bool:
+        return (self.least is None or value >= self.least) and (self.most is None or value <= self.most)
+
+
+def faster_than(peer: str, times: float, ours: str = "dmlx") -> Target:
+    return Target(f"speed against {peer}", lambda found: found[peer].seconds / found[ours].seconds, least=times)
+
+
+def as_good_as(peer: str, within: float, ours: str = "dmlx") -> Target:
+    return Target(f"score less {peer}'s", lambda found: found[ours].score - found[peer].score, least=-within)
+
+
+class Benchmark(NamedTuple):
+    title: str
+    score_name: str
+    contenders: dict[str, Contender]
+    targets: list[Target]
+
+
+@contextmanager
+def warm_cluster(warm_up: Callable[[], Any], workers: int = CORES) -> Iterator[Any]:
+    """Worker processes that have run `warm_up`, so that their imports and kernels are loaded."""
+    from dmlx.engine.cluster import local_cluster
+
+    with local_cluster(workers=workers, threads=1) as client:
+        warm_up()
+        warm_up()
+        yield client
+
+
+def run_benchmark(benchmark: Benchmark, repeats: int) -> dict[str, Result]:
+    """Each contender's median. They take turns, so that a noisy spell falls on all of them."""
+    rounds = [{name: _in_new_process(entry) for name, entry in benchmark.contenders.items()} for _ in range(repeats)]
+    return {
+        name: Result(*map(statistics.median, zip(*(results[name] for results in rounds), strict=True)))
+        for name in benchmark.contenders
+    }
+
+
+def _in_new_process(contender: Contender) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, contender).result()
+
+
+def _measure(contender: Contender) -> Result:
+    with contender() as job:
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        sizes, finished = [_resident_bytes(processes)], threading.Event()
+
+        def watch() -> None:
+            while not finished.wait(_SAMPLING_SECONDS):
+                sizes.append(_resident_bytes(processes))
+
+        threading.Thread(target=watch, daemon=True).start()
+        start = time.perf_counter()
+        result = job.run()
+        seconds = time.perf_counter() - start
+        finished.set()
+        return Result(seconds, max(*sizes, _resident_bytes(processes)), sizes[0], float(job.score(result)))
+
+
+def _resident_bytes(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total

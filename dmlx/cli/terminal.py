@@ -1,0 +1,116 @@
+"""Terminal output. Results go to standard output, and progress and errors to standard error. Users' text stays text."""
+
+import threading
+import time
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dmlx import engine
+
+_ROW_DEPTH = 3  # of spans: pipeline, model, fold
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def _printable(text: str) -> str:
+    """Control characters could move the cursor or retitle the window."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    _console().print(_printable(text), soft_wrap=True)
+
+
+def note(text: str) -> None:
+    _console(stderr=True).print(_printable(text), soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    _console(stderr=True).print(f"Error: {_printable(text)}", style="red", soft_wrap=True)
+
+
+def print_scores(title: str, summaries: dict[str, "pd.DataFrame"]) -> None:
+    from dmlx.report.text import score_table
+
+    print_table(title, score_table(summaries))
+
+
+def print_table(title: str, frame: "pd.DataFrame") -> None:
+    from dmlx.report.text import as_text, is_figure_column
+
+    table = Table(title=_printable(title), title_justify="left", box=box.SIMPLE_HEAD)
+    for name, values in frame.items():
+        table.add_column(
+            _printable(str(name)), justify="right" if is_figure_column(values) else "left", overflow="fold"
+        )
+    for row in frame.itertuples(index=False):
+        table.add_row(*(_printable(as_text(value)) for value in row))
+    console = _console()
+    if not console.is_terminal:
+        console.width = 240  # so that a log keeps each row on one line
+    console.print(table)
+
+
+class ProgressDisplay:
+    """A bar for each fit, with its present stage. Without a terminal, a line when each one ends."""
+
+    def __init__(self) -> None:
+        self._console = _console(stderr=True)
+        text = (TextColumn(template, markup=False) for template in ("{task.description}", "{task.fields[stage]}"))
+        columns = (next(text), BarColumn(bar_width=24), TimeElapsedColumn(), next(text))
+        self._bars = Progress(
+            *columns, console=self._console, disable=not self._console.is_terminal, refresh_per_second=5
+        )
+        self._rows: dict[tuple[str, ...], tuple[TaskID, float]] = {}
+        self._compiled: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def compiling(self, kernel: str) -> None:
+        with self._lock:
+            if not self._compiled:
+                self._console.print("Compiling kernels for this machine. Later runs reuse them.", soft_wrap=True)
+            if kernel not in self._compiled:
+                self._console.print(f"  compiling {kernel.strip('_').replace('_', ' ')}", style="dim")
+            self._compiled.add(kernel)
+
+    def update(self, event: "engine.Progress") -> None:
+        row = event.scope[:_ROW_DEPTH]
+        with self._lock:
+            if not event.is_span:
+                self._show(row, event.stage.replace("-", " "), event.done, event.total)
+            elif event.done and event.scope in self._rows:
+                self._finish(row)
+
+    def _show(self, row: tuple[str, ...], stage: str, done: int, total: int) -> None:
+        if row not in self._rows:
+            self._rows[row] = self._bars.add_task(_label(row), stage=stage), time.perf_counter()
+        # The extra step keeps the row's clock running until its span ends.
+        self._bars.update(self._rows[row][0], completed=done, total=total + 0.01, stage=f"{stage} {done}/{total}")
+
+    def _finish(self, row: tuple[str, ...]) -> None:
+        task, started = self._rows.pop(row)
+        self._bars.update(task, completed=1, total=1, stage="done", visible=len(row) > 1)
+        if not self._console.is_terminal and len(row) > 1:
+            self._console.print(f"{_label(row)}: done in {time.perf_counter() - started:.1f} s", soft_wrap=True)
+
+
+def _label(row: tuple[str, ...]) -> str:
+    return _printable(", ".join(row[1:] or row))

@@ -1,0 +1,1 @@
+"""Estimating how well models do on rows that they have not seen."""

@@ -1,0 +1,1 @@
+"""The pipeline file: its schema, its runner and the run folder."""

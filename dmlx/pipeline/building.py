@@ -1,0 +1,104 @@
+"""From a pipeline file to a table and estimators. This reads footers only, so mistakes show before a cluster starts."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dmlx import names
+from dmlx.data.inputs import read_parquet
+from dmlx.data.samples import SAMPLE_PREFIX
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, suggestion, unknown
+from dmlx.pipeline.file import PipelineFile, Place
+
+_MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
+
+
+def data_paths(file: PipelineFile) -> list[str]:
+    """Local paths are relative to the pipeline file."""
+    return [
+        path if "://" in path or path.startswith(SAMPLE_PREFIX) else str(file.path.parent / Path(path).expanduser())
+        for path in file.spec.data.path
+    ]
+
+
+def build_table(file: PipelineFile) -> Table:
+    """The rows that pass the filter, with the stored and the derived columns."""
+    data, paths = file.spec.data, data_paths(file)
+    with file.blaming("data", "path"):
+        table = read_parquet(paths[0] if len(paths) == 1 else paths)
+    # The filter comes first, so that it can guard the expressions, unless it names a column that they add.
+    added = {name.lower() for name in data.derive} - {name.lower() for name in table.columns}
+    filters_last = data.filter is not None and _reads_any(data.filter, table, added)
+    table = table if filters_last else _filtered(file, table)
+    for name, expression in data.derive.items():
+        with file.blaming("data", "derive", name):
+            table = table.assign(**{name: expression})
+    return _filtered(file, table) if filters_last else table
+
+
+def _reads_any(condition: str, table: Table, added: set[str]) -> bool:
+    try:
+        table.filter(condition)
+    except DmlxError:
+        return bool(added)
+    return False
+
+
+def _filtered(file: PipelineFile, table: Table) -> Table:
+    with file.blaming("data", "filter"):
+        return table if file.spec.data.filter is None else table.filter(file.spec.data.filter)
+
+
+def choose_features(file: PipelineFile, table: Table) -> list[str]:
+    """Check every column that the `data` section names, and return the features."""
+    data = file.spec.data
+    roles = {key: name for key in ("target", "weight") if (name := getattr(data, key)) is not None}
+    for key, name in roles.items():
+        with file.blaming("data", key):
+            table.schema_of([name])
+    for key in ("features", "drop", "categorical"):
+        for position, name in enumerate(getattr(data, key) or ()):
+            with file.blaming("data", key, position):
+                table.schema_of([name])
+                if key != "drop" and name in roles.values():
+                    raise DmlxError(f"The column {name!r} is the target or the weight, so it cannot be a feature.")
+    features = [name for name in data.features or table.columns if name not in (*roles.values(), *data.drop)]
+    with file.blaming("data", "features"):
+        table.schema_of(features)
+    if strays := [name for name in data.categorical if name not in features]:
+        raise file.error(("data", "categorical"), f"The categorical column {strays[0]!r} is not among the features.")
+    return features
+
+
+def build_models(file: PipelineFile) -> dict[str, Any]:
+    models: dict[str, Any] = {}
+    for name, spec in file.spec.models.items():
+        # The name becomes a file's, on file systems that may ignore case.
+        if not _MODEL_NAME.fullmatch(name) or name.casefold() in map(str.casefold, models):
+            message = (
+                f"A model's name must be unique, and made of letters, digits, spaces and . + = - _, unlike {name!r}."
+            )
+            raise file.error(("models", name), message)
+        models[name] = build_estimator(file, ("models", name), spec.model_dump())
+    return models
+
+
+def build_estimator(file: PipelineFile, place: Place, spec: Mapping[str, Any]) -> Any:
+    """The estimator that `spec` describes. A parameter that is a mapping with a `type` is an estimator too."""
+    with file.blaming(*place, "type"):
+        if not isinstance(spec["type"], str) or spec["type"] not in names.ESTIMATORS:
+            raise unknown("model type", spec["type"], names.ESTIMATORS)
+    kind, params = names.resolve(spec["type"]), {key: value for key, value in spec.items() if key != "type"}
+    valid = list(kind._rules)
+    for key, value in params.items():
+        if key not in valid:
+            raise file.error((*place, key), f"{spec['type']} has no parameter {key!r}. {suggestion(key, valid)}")
+        if isinstance(value, dict) and "type" in value:
+            params[key] = build_estimator(file, (*place, key), value)
+    inherited = {"random_state": file.spec.seed, "categorical_features": file.spec.data.categorical or None}
+    estimator = kind(**{key: value for key, value in inherited.items() if key in valid} | params)
+    with file.blaming(*place):
+        estimator.check_params()
+    return estimator
