@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from dmlx.engine.cluster import local_cluster
+from dmlx.engine.cluster import local_workers
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -22,10 +22,8 @@ def reference_data():
 @pytest.fixture(scope="session")
 def shared_scheduler():
     """The address of a cluster of two worker processes. Nothing runs on it unless a test asks."""
-    with local_cluster(workers=2, threads=1) as client:
-        address = client.scheduler.address
-        client.close()
-        yield address
+    with local_workers(workers=2, threads=1) as workers:
+        yield workers.scheduler_address
 
 
 @pytest.fixture

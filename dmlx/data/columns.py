@@ -1,7 +1,7 @@
 """How a model reads a column: as ordered numbers or as category codes, whatever type stores it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -88,6 +88,15 @@ class Column:
     def codes(self, rows: pa.Table) -> np.ndarray:
         """Positions in `levels` as int32, with -1 for missing and unseen values."""
         return codes_in(self.categories(rows), self.levels)
+
+    def level_values(self) -> list[Any]:
+        """The levels as people would write them: 7 rather than 7.0, and times as times."""
+        assert self.levels is not None
+        if self.holds in ("text", "numbers"):
+            values = self.levels.to_pylist()
+            return [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
+        unit = "ns" if self.exact else "us"
+        return self.levels.cast(pa.timestamp(unit) if self.holds == "timestamps" else pa.duration(unit)).to_pylist()
 
     def would_round(self, rows: pa.Table) -> bool:
         """Whether these rows need `exact`."""

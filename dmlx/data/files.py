@@ -62,7 +62,7 @@ def _expand(url: str, storage_options: dict[str, Any]) -> list[DataFile]:
 
 def _files_under(filesystem: Any, folder: str) -> set[str]:
     """A listing does not enter linked folders, and leaving them out would lose rows without a word."""
-    found = set()
+    found: set[str] = set()
     for path, details in filesystem.find(folder, detail=True).items():
         is_linked_folder = details.get("islink") and filesystem.isdir(path)
         found |= _files_under(filesystem, path) if is_linked_folder else {path}

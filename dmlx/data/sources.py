@@ -80,6 +80,26 @@ def _read_slices(parts: list[tuple[_Slice, int, int]], schema: pa.Schema) -> Ite
     return (part.rows.select(schema.names).slice(skip, take) for part, skip, take in parts)
 
 
+class ComputedSource:
+    """Arrow tables that tasks make. If their `sizes` are not known, they are computed now and kept on the workers."""
+
+    def __init__(self, parts: Sequence[engine.Node], schema: pa.Schema, sizes: Sequence[int] | None = None) -> None:
+        self.schema, self._parts = schema, list(parts)
+        if sizes is None:
+            count = engine.stage("table-count")
+            sizes = engine.compute([count(len, part) for part in engine.persist(parts)])
+        self._offsets = offsets_of(sizes)
+        self.n_rows = int(self._offsets[-1])
+
+    def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
+        parts = [(self._parts[part], skip, take) for part, skip, take in overlaps(self._offsets, start, stop)]
+        return _read_computed, (parts, schema)
+
+
+def _read_computed(parts: list[tuple[pa.Table, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
+    return (conform(rows.slice(skip, take), schema, "a computed table") for rows, skip, take in parts)
+
+
 class DaskSource:
     """A Dask DataFrame. One pass finds its partitions' lengths and types; every later pass computes it again."""
 

@@ -16,7 +16,7 @@ from dmlx.data.memo import Memo
 from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_pieces
 from dmlx.data.profile import describe
 from dmlx.data.schemas import check_unique
-from dmlx.data.sources import Source, offsets_of, overlaps
+from dmlx.data.sources import ComputedSource, Source, offsets_of, overlaps
 from dmlx.errors import DmlxError, unknown
 from dmlx.rules import whole
 
@@ -39,6 +39,11 @@ class Table:
     @classmethod
     def from_source(cls, source: Source) -> "Table":
         return cls(Plan(source), source.schema, Memo())
+
+    @classmethod
+    def from_blocks(cls, name: str, blocks: engine.Blocks, schema: pa.Schema) -> "Table":
+        """The Arrow tables in `blocks`, one after another. They are computed now, and kept on the workers."""
+        return cls.from_source(ComputedSource(blocks.per_run(name, _concatenate), schema))
 
     @property
     def columns(self) -> list[str]:
@@ -194,6 +199,10 @@ def _as_entries(per_piece: Sequence[Any] | np.ndarray | None) -> Sequence[Any] |
 
 def _most_per_run(rows: int, n_columns: int) -> int:
     return min(_MOST_BLOCKS_A_RUN, max(1, _RUN_CELLS // (rows * max(1, n_columns))))
+
+
+def _concatenate(tables: Iterable[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables)
 
 
 def _one_column(rows: pa.Table, expression: expressions.Expression) -> list[pa.ChunkedArray]:

@@ -59,6 +59,16 @@ class Blocks:
         nodes = persist(self.per_run(name))
         return Blocks([Run(run.first, iter, (node,)) for run, node in zip(self.runs, nodes, strict=True)])
 
+    def shuffle(self, name: str, n_buckets: int, most_per_run: int = 16) -> "Blocks":
+        """Each block must be a list of `n_buckets` parts. New block b is the list of every block's part b, in order.
+
+        All rows cross the network once, in (runs before) × (runs after) messages. Persist the result to use it twice.
+        """
+        targets = cut_into_runs(n_buckets, most_per_run)
+        sources, pick = self.per_run(f"{name}-split"), stage(f"{name}-send")
+        parcels = [[pick(_parts_for, source, target) for source in sources] for target in targets]
+        return Blocks([Run(run.start, _received, (sent,)) for run, sent in zip(targets, parcels, strict=True)])
+
     def reduce(self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any) -> Node:
         """``finish(all blocks merged, *args)``. ``merge(earlier, later)`` must return a new value."""
         make = stage(name)
@@ -79,6 +89,14 @@ def _zipped(left: Callable, left_args: tuple, right: Callable, right_args: tuple
 
 def _consumed(consume: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Any:
     return consume(produce(*produce_args), *args)
+
+
+def _parts_for(blocks: list[list[Any]], buckets: range) -> list[list[Any]]:
+    return [[parts[bucket] for parts in blocks] for bucket in buckets]
+
+
+def _received(parcels: list[list[list[Any]]]) -> Iterator[list[Any]]:
+    return (list(chain.from_iterable(bucket)) for bucket in zip(*parcels, strict=True))
 
 
 class _Subtree(NamedTuple):

@@ -96,6 +96,13 @@ class ClusterBackend:
 
 @contextmanager
 def local_cluster(workers: int | None = None, threads: int | None = None) -> Iterator[distributed.Client]:
+    """The current client, of `local_workers`."""
+    with local_workers(workers, threads) as cluster, distributed.Client(cluster) as client:
+        yield client
+
+
+@contextmanager
+def local_workers(workers: int | None = None, threads: int | None = None) -> Iterator[distributed.LocalCluster]:
     """Worker processes on this machine, by default one a core. Everything listens on loopback only."""
     threads = threads or max(1, CPU_COUNT // (workers or CPU_COUNT))
     with (
@@ -108,9 +115,8 @@ def local_cluster(workers: int | None = None, threads: int | None = None) -> Ite
             worker_dashboard_address="127.0.0.1:0",
             silence_logs=logging.CRITICAL,
         ) as cluster,
-        distributed.Client(cluster) as client,
     ):
-        yield client
+        yield cluster
 
 
 def _is_free(port: int) -> bool:

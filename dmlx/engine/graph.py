@@ -27,6 +27,7 @@ class Node:
     key: Key
     function: Callable[..., Any] | None
     args: tuple[Any, ...]
+    is_broadcast: bool = False  # many tasks need it, so they should not all run where it happens to be
     # What each backend keeps of the result while this node lives: the value, or a future.
     held: dict[object, Any] = field(default_factory=dict, repr=False)
 
@@ -41,19 +42,19 @@ class ForeignNode(Node):
     graph: Mapping[Key, Any] = field(default_factory=dict, repr=False)
 
 
-def stage(name: str) -> Callable[..., Node]:
+def stage(name: str, broadcast: bool = False) -> Callable[..., Node]:
     """A maker of nodes that the dashboard groups as `name`, which must be words of letters joined by hyphens.
 
     ``grow = stage("forest-grow"); nodes = [grow(function, binned, tree) for tree in range(10)]``
     """
     # The dashboard ends a name at the first word with a digit. Keys are never reused: a live one returns old results.
     group, numbers = f"{name}-0{uuid.uuid4().hex[:15]}", iter(range(2**62))
-    return lambda function, *args: Node((group, next(numbers)), function, args)
+    return lambda function, *args: Node((group, next(numbers)), function, args, broadcast)
 
 
 def constant(name: str, value: object) -> Node:
     """A large argument. It travels to each worker once, however many tasks use it, and it outlives lost workers."""
-    return stage(name)(None, value)
+    return stage(name, broadcast=True)(None, value)
 
 
 def stage_name(node: Node) -> str:
@@ -114,7 +115,10 @@ def to_tasks(nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callab
         else:
             dependencies: list[Node] = []
             template = _hollow(node.args, dependencies)
-            tasks[key] = Task(key, _run, node.function, template, *(TaskRef(rename(d.key)) for d in dependencies))
+            # Dask runs a task beside one of its inputs, except that a "data producer" goes to the idlest worker.
+            is_free = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
+            references = (TaskRef(rename(dependency.key)) for dependency in dependencies)
+            tasks[key] = Task(key, _run, node.function, template, *references, _data_producer=is_free)
             pending += dependencies
     for graph in foreign.values():
         tasks.update(graph)

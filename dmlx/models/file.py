@@ -74,7 +74,8 @@ def load(path: PathLike) -> Any:
                 raise ValueError("it has another format")
             if index["version"] > FORMAT_VERSION:
                 raise DmlxError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
-            return _decode_estimator(index["model"], archive)
+            check_is_fitted(model := _decode_estimator(index["model"], archive))
+            return model
     except (*_DAMAGE, OSError, MemoryError) as error:
         if isinstance(error, DmlxError) and str(error).startswith(str(path)):
             raise

@@ -27,7 +27,7 @@ from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import permutation, stream_key
 
 _VISITS_A_TASK = 3e6  # rows × features tried: about a tenth of a second
-_TASKS_A_CORE = 3  # with fewer, Dask keeps them all on the worker that made the table
+_TASKS_A_CORE = 3  # at least, so that the cores finish together
 
 
 class Bootstrap(NamedTuple):
@@ -68,7 +68,7 @@ def grow_trees(whole: engine.Node, recipe: Recipe) -> list[engine.Node]:
     visits = recipe.n_trees * (recipe.bootstrap.n_draws or recipe.bootstrap.n_rows) * recipe.rules.n_tried
     fewest = _TASKS_A_CORE * engine.cores() if visits > _VISITS_A_TASK / 10 else 1
     n_tasks = min(recipe.n_trees, max(fewest, math.ceil(visits / _VISITS_A_TASK)))
-    make, room = engine.stage("tree-grow"), _room_for_model()
+    make, room = engine.stage("tree-grow", broadcast=True), _room_for_model()
     ends = pairwise(recipe.n_trees * task // n_tasks for task in range(n_tasks + 1))
     return [make(_grow_batch, whole, recipe, range(*pair), room) for pair in ends]
 

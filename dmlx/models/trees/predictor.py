@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dmlx.intrinsics import choose
+from dmlx.intrinsics import choose, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.layout import Layout, bin_at
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, is_member, is_past_cut, unpack
@@ -29,12 +29,15 @@ def _walk(
         n_walking = len(own_rows)
         for walker in range(n_walking):
             walkers[walker] = walker << 32  # and in the low half its node, the root
+            prefetch(bins, own_rows[walker] * layout.stride)
         while n_walking:
             n_kept = unsigned(0)
             for at in range(n_walking):
                 walker, node = walkers[at] >> 32, signed(walkers[at] & 0xFFFFFFFF)
                 word = own_leaves[walker] = tree.nodes[node]
-                walkers[n_kept] = walker << 32 | unsigned(_step(tree, layout, bins, own_rows[walker], node, word))
+                node = _step(tree, layout, bins, own_rows[walker], node, word)
+                prefetch(tree.nodes, node)
+                walkers[n_kept] = walker << 32 | unsigned(node)
                 n_kept += unsigned(unpack(word)[0] != LEAF)
             n_walking = signed(n_kept)
 

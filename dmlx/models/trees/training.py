@@ -131,7 +131,7 @@ def whole_table(data: Dataset, binner: Binner, scales: Scales, max_bins: int) ->
         runs = (
             data.blocks().map(bin_block, engine.constant("tree-edges", binner), data.roles, scales).per_run("tree-bin")
         )
-        return engine.persist([engine.stage("tree-table")(_join_runs, runs)])[0]
+        return engine.persist([engine.stage("tree-table", broadcast=True)(_join_runs, runs)])[0]
 
     roles = data.roles._replace(classes=data.roles.classes is None)
     key = ("binned", tuple(map(id, data.features)), roles, max_bins)

@@ -1,0 +1,67 @@
+"""Bringing the rows of each group together, wherever in the table they are.
+
+Rows go to buckets by a hash of their key. The number of buckets follows from the number of rows, and a bucket is sorted
+by key and then by row number, so the result depends on no file, worker or storage type. A group must fit one task.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx import engine
+from dmlx.data.columns import Column
+from dmlx.data.plan import Block, block_rows
+from dmlx.data.roles import labels_of
+from dmlx.data.table import Table
+
+
+class Groups(NamedTuple):
+    """Whole groups. Group g has the rows [starts[g], starts[g + 1])."""
+
+    rows: pa.Table
+    row_numbers: np.ndarray  # int64 (rows,): where each row is in the table
+    starts: np.ndarray  # int64 (groups + 1,)
+
+
+def grouped_blocks(table: Table, key: str, columns: Sequence[str], role: str = "group") -> engine.Blocks:
+    """`Groups` of `key` and `columns`, some perhaps empty. A missing key is an error that names its `role`."""
+    names = list(dict.fromkeys([key, *columns]))
+    n_buckets = max(1, -(-len(table) // block_rows(len(names))))
+    return table.blocks(names).map(_deal, key, role, n_buckets).shuffle("table-group", n_buckets).map(_gather, key)
+
+
+def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
+    """uint64 hashes that are the same in every process, and equal for 7 and 7.0."""
+    keys, column = labels_of(block, key, role), Column.of(block.rows.schema.field(key))
+    if column.holds == "text":
+        encoded = keys.combine_chunks().dictionary_encode()
+        hashes = pd.util.hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
+        return hashes[encoded.indices.to_numpy()]
+    if pa.types.is_integer(keys.type):
+        return pd.util.hash_array(keys.to_numpy().astype(np.int64))
+    values = column.ordered(block.rows)
+    if not column.is_integer:
+        values = values.astype(np.float64)
+        is_whole = (values % 1 == 0) & (np.abs(values) < 2.0**63)
+        values = np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), values.view(np.int64))
+    return pd.util.hash_array(values)
+
+
+def _deal(block: Block, key: str, role: str, n_buckets: int) -> list[tuple[pa.Table, np.ndarray]]:
+    buckets = (key_hashes(block, key, role) % np.uint64(n_buckets)).astype(np.intp)
+    members = np.split(np.argsort(buckets, kind="stable"), np.cumsum(np.bincount(buckets, minlength=n_buckets))[:-1])
+    rows = block.rows.combine_chunks()
+    return [(rows.take(positions), block.start + positions) for positions in members]
+
+
+def _gather(parts: list[tuple[pa.Table, np.ndarray]], key: str) -> Groups:
+    tables, numbers = zip(*parts, strict=True)
+    rows = pa.concat_tables(tables).combine_chunks()
+    order = pc.sort_indices(rows[key]).to_numpy()  # stable, and the parts come in row order
+    rows = rows.take(order)
+    changes = np.flatnonzero(np.asarray(pc.not_equal(rows[key][1:], rows[key][:-1]))) + 1
+    return Groups(rows, np.concatenate(numbers)[order], np.unique([0, *changes, len(rows)]).astype(np.int64))

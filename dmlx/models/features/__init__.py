@@ -1,0 +1,1 @@
+"""Raw columns as numbers, inside models and as transformers."""

@@ -1,0 +1,130 @@
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import dmlx
+from dmlx import engine
+from dmlx.data.grouping import grouped_blocks
+from dmlx.data.inputs import with_roles
+from tests.helpers import mixed_table, write_parts
+
+ROWS = mixed_table(150_000)
+
+
+def blocks_of(blocks):
+    return [block for run in engine.compute(blocks.per_run("test")) for block in run]
+
+
+@pytest.mark.parametrize("n_files", [1, 7, 50])
+def test_filtered_blocks_follow_row_numbers_alone(tmp_path, n_files):
+    table = dmlx.read_parquet(write_parts(ROWS, tmp_path / "parts", n_files)).filter("age > 20")
+    expected, blocks = ROWS.filter(pc.field("age") > 20), blocks_of(table.blocks())
+    assert len(table) == len(expected)
+    assert [block.start for block in blocks] == [0, 65_536, 131_072]
+    assert all(block.rows.equals(expected.slice(block.start, 65_536)) for block in blocks)
+
+
+def test_steps_compose_like_pandas():
+    table = dmlx.as_table(ROWS).assign(age="age * 2", old="age > 100").filter("old AND member").drop(["old", "day"])
+    frame = ROWS.to_pandas().assign(age=lambda f: f.age * 2).query("age > 100 and member").drop(columns="day")
+    pd.testing.assert_frame_equal(table.to_pandas(), frame.reset_index(drop=True))
+    pd.testing.assert_frame_equal(table.head(3), frame.head(3).reset_index(drop=True))
+    assert table.to_dask().age.sum().compute() == frame.age.sum()
+
+
+def test_head_reads_on_until_it_has_enough():
+    table = dmlx.as_table(pa.table({"n": np.arange(200_000)})).filter("n % 70000 = 1")
+    assert table.head(10).n.tolist() == [1, 70_001, 140_001]
+
+
+def test_an_unused_expression_is_never_evaluated():
+    table = dmlx.as_table(pa.table({"text": ["1", "x"]})).assign(number="CAST(text AS INTEGER)")
+    assert table.select("text").to_pandas().text.tolist() == ["1", "x"]
+    with pytest.raises(dmlx.DmlxError, match="CAST"):
+        table.to_pandas()
+
+
+def test_an_empty_result_keeps_its_columns(tmp_path):
+    table = dmlx.as_table(ROWS).filter("age < 0")
+    table.to_parquet(tmp_path / "out")
+    assert len(table) == 0
+    assert dmlx.read_parquet(tmp_path / "out").to_arrow().equals(ROWS.slice(0, 0))
+
+
+def test_describe_agrees_with_pandas():
+    described, frame = dmlx.as_table(ROWS).describe(), ROWS.to_pandas()
+    assert described["missing"].to_dict() == frame.isna().sum().to_dict()
+    assert described.loc["colour", ["kind", "levels"]].tolist() == ["categorical", 5]
+    size = frame["size"]
+    expected = [size.mean(), size.std(ddof=0), size.min(), size.max()]
+    assert described.loc["size", ["mean", "std", "min", "max"]].tolist() == pytest.approx(expected)
+
+
+def test_large_ids_with_gaps_stay_exact():
+    table = dmlx.as_table(pa.table({"id": [2**60 + 1, None]}))
+    assert table.to_pandas().id[0] == table.to_dask().compute().id[0] == 2**60 + 1
+
+
+def test_arrays_and_dask_collections_are_tables():
+    values = np.arange(12.0).reshape(6, 2)
+    frame = pd.DataFrame(values)
+    for data in (values, values.tolist(), frame, da.from_array(values, (4, 1)), dd.from_pandas(frame, 3)):
+        assert dmlx.as_table(data).to_arrow().equals(pa.table({"x0": values[:, 0], "x1": values[:, 1]}))
+
+
+def test_a_series_of_the_frame_takes_that_column_for_its_role():
+    frame = pd.DataFrame({"a": [1, 2], "late": [True, False]})
+    assert with_roles(frame, y=frame["late"])[1] == {"y": "late"}
+    assert dmlx.DecisionTreeClassifier().fit(frame, frame["late"]).feature_names_in_.tolist() == ["a"]
+
+
+def test_roles_beside_lazy_data_must_be_names():
+    with pytest.raises(dmlx.DmlxError, match="y must be the name"):
+        with_roles(dmlx.as_table(ROWS), y=np.zeros(len(ROWS)))
+    with pytest.raises(dmlx.DmlxError, match="y has 2 values"):
+        with_roles(ROWS, y=[1, 2])
+    with pytest.raises(dmlx.DmlxError, match="Did you mean 'label'"):
+        with_roles(ROWS, y="lable")
+
+
+def test_groups_come_together_in_row_order():
+    groups = blocks_of(grouped_blocks(dmlx.as_table(ROWS), "group", ["age"]))
+    keys, seen = ROWS["group"].to_numpy(), []
+    for rows, numbers, starts in groups:
+        assert rows.equals(ROWS.select(["group", "age"]).take(numbers))
+        assert np.array_equal(np.lexsort([numbers, keys[numbers]]), np.arange(len(rows)))
+        seen += keys[numbers[starts[:-1]]].tolist()
+    assert sorted(seen) == np.unique(keys).tolist()
+    assert sum(len(block.rows) for block in groups) == len(ROWS)
+
+
+class TestWriting:
+    def test_rows_return_in_order(self, tmp_path, cluster):
+        dmlx.as_table(ROWS).to_parquet(tmp_path / "out")
+        assert pq.read_table(tmp_path / "out").equals(ROWS)
+
+    def test_nothing_is_replaced_unless_asked(self, tmp_path):
+        dmlx.as_table(ROWS).to_parquet(tmp_path)
+        shorter = dmlx.read_parquet(tmp_path).filter("age = 30")
+        with pytest.raises(FileExistsError, match="not empty"):
+            shorter.to_parquet(tmp_path)
+        shorter.to_parquet(tmp_path, overwrite=True)
+        assert pq.read_table(tmp_path).equals(ROWS.filter(pc.field("age") == 30))
+
+    def test_a_folder_with_other_files_is_never_replaced(self, tmp_path):
+        (tmp_path / "thesis.tex").write_text("years of work")
+        with pytest.raises(FileExistsError, match=r"thesis\.tex"):
+            dmlx.as_table(ROWS).to_parquet(tmp_path, overwrite=True)
+
+    def test_a_failure_leaves_the_old_output(self, tmp_path):
+        dmlx.as_table(ROWS).to_parquet(tmp_path / "out")
+        before = sorted(tmp_path.rglob("*"))
+        for folder in ("out", "new"):
+            with pytest.raises(dmlx.DmlxError, match="CAST"):
+                dmlx.as_table(ROWS).assign(bad="CAST(label AS INT)").to_parquet(tmp_path / folder, overwrite=True)
+        assert sorted(tmp_path.rglob("*")) == before

@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+import dmlx
+from dmlx import jit
+
+
+def python(script, **environment):
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(dmlx, name).__name__.endswith(name) for name in dmlx.__all__)
+
+
+def test_importing_and_help_load_nothing_heavy():
+    script = "import sys, dmlx.cli.main; print(sorted({'numpy', 'dask', 'sklearn', 'numba'} & set(sys.modules)))"
+    assert python(script) == "[]"
+
+
+KERNEL = """
+from dmlx import jit
+from dmlx.sampling.streams import uniforms
+jit.compile_listeners.append(print)
+assert 0 < uniforms(1, 0, 1)[0] < 1
+"""
+
+
+def test_a_kernel_is_compiled_once_and_says_so(tmp_path):
+    assert [python(KERNEL, DMLX_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["_fill_uniforms", ""]
+
+
+def test_kernels_work_without_a_cache_folder(tmp_path):
+    (tmp_path / "file").touch()
+    assert python(KERNEL, DMLX_CACHE_DIR=str(tmp_path / "file" / "cache")) == "_fill_uniforms"
+
+
+def test_the_cache_key_covers_the_files_that_a_kernel_calls_into():
+    from dmlx.models.trees import grower
+
+    names = {path.name for path in jit._imported_sources(jit.Path(grower.__file__))}
+    assert {"grower.py", "histogram.py", "splitting.py", "streams.py", "intrinsics.py"} <= names
+
+
+def test_layout_and_flags_make_no_new_signature(monkeypatch):
+    from dmlx.data.sketch import to_keys
+
+    values, compiled = np.arange(8.0), []
+    expected = to_keys(values[::2].copy())
+    monkeypatch.setattr(jit, "compile_listeners", [compiled.append])
+    values.flags.writeable = False
+    assert to_keys(values[::2]).tolist() == expected.tolist()
+    assert compiled == []
