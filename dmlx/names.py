@@ -13,9 +13,26 @@ ESTIMATORS = {
     **_at("models.trees.decision_tree", "DecisionTreeClassifier", "DecisionTreeRegressor"),
     **_at("models.trees.forest", "RandomForestClassifier", "RandomForestRegressor"),
     **_at("models.trees.forest", "ExtraTreesClassifier", "ExtraTreesRegressor"),
+    **_at("models.trees.boosting", "GradientBoostingClassifier", "GradientBoostingRegressor"),
+    **_at("models.ensemble.bagging", "BaggingClassifier", "BaggingRegressor"),
+    **_at("models.ensemble.adaboost", "AdaBoostClassifier", "AdaBoostRegressor"),
+    **_at("models.ensemble.one_vs_rest", "OneVsRestClassifier"),
+    **_at("models.linear.regression", "LinearRegression"),
+    **_at("models.linear.logistic", "LogisticRegression"),
+    **_at("models.linear.svm", "LinearSVC"),
+    **_at("models.linear.kernel_svm", "KernelSVC"),
+    **_at("models.features.transformers", "OneHotEncoder", "SimpleImputer", "StandardScaler"),
+    **_at("models.distance.kmeans", "KMeans"),
+    **_at("models.distance.neighbors", "KNeighborsClassifier", "KNeighborsRegressor", "NearestNeighbors"),
+    **_at("models.recommend.neighborhood", "ItemBasedRecommender", "UserBasedRecommender"),
+    **_at("models.recommend.als", "ALSRecommender"),
+    **_at("models.rank.pointwise", "PointwiseRanker"),
+    **_at("models.rank.networks", "LambdaRank", "ListNet", "RankNet"),
+    **_at("models.rank.lambdamart", "LambdaMART"),
+    **_at("evaluation.search", "GridSearchCV", "RandomizedSearchCV"),
 }
 
-SUBMODULES = {name: f"dmlx.{name}" for name in ("datasets", "metrics")}
+SUBMODULES = {name: f"dmlx.{name}" for name in ("datasets", "metrics", "stats")}
 
 PUBLIC = {
     **ESTIMATORS,
@@ -23,10 +40,18 @@ PUBLIC = {
     **_at("errors", "DmlxError"),
     **_at("data.table", "Table"),
     **_at("data.inputs", "as_table", "read_parquet"),
-    **_at("sampling.folds", "KFold", "StratifiedKFold"),
+    **_at("sampling.folds", "GroupKFold", "KFold", "LeaveOneOut", "StratifiedKFold", "TimeSeriesSplit"),
+    **_at("sampling.folds", "RepeatedKFold", "RepeatedStratifiedKFold"),
+    **_at("sampling.holdout", "train_test_split"),
     **_at("models.file", "load", "save"),
     **_at("models.prediction", "predict"),
     **_at("evaluation.cross_validation", "cross_validate"),
+    **_at("evaluation.scoring", "evaluate"),
+    **_at("evaluation.comparison", "compare"),
+    **_at("evaluation.curves", "learning_curve", "validation_curve"),
+    **_at("evaluation.decomposition", "bias_variance"),
+    **_at("evaluation.importance", "permutation_importance"),
+    **_at("evaluation.resampling.api", "bootstrap"),
 }
 
 
