@@ -13,11 +13,11 @@ from sklearn.base import clone
 from dmlx import engine
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.evaluation.jobs import run_jobs
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement, Task, check_metrics, measure, positive_class
 from dmlx.models.base import Classifier, Supervised
 from dmlx.models.dataset import Inputs
+from dmlx.models.jobs import run_jobs
 from dmlx.plots.exhibits import Exhibit, Lines, Matrix
 from dmlx.rules import BOOLEAN
 from dmlx.sampling.folds import Folds, KFold, StratifiedKFold

@@ -6,7 +6,7 @@ from sklearn import model_selection as peer
 from sklearn.metrics import confusion_matrix
 
 import dmlx
-from dmlx.evaluation import jobs
+from dmlx.models import jobs
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 FOREST = dmlx.RandomForestClassifier(5, max_depth=5)
