@@ -102,7 +102,8 @@ class Column:
         """Whether these rows need `exact`."""
         values = self._values(rows)
         if pa.types.is_integer(values.type) and values.type.bit_width == 64:
-            return any(abs(end.as_py() or 0) > _FLOAT_EXACT for end in pc.min_max(values).values())
+            # Unsigned values beyond int64, such as hashes, are better rounded than saturated.
+            return _FLOAT_EXACT < max(abs(end.as_py() or 0) for end in pc.min_max(values).values()) <= _LARGEST
         if getattr(values.type, "unit", None) != "ns":
             return False
         return bool((values.cast(pa.int64()).drop_null().to_numpy() % 1000).any())

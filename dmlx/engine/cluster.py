@@ -11,6 +11,7 @@ from typing import Any
 import dask
 import distributed
 from dask.system import CPU_COUNT
+from dask.utils import key_split
 
 from dmlx import jit
 from dmlx.engine import context
@@ -60,7 +61,7 @@ class ClusterBackend:
             report(len(futures) - len(pending))
         for future in futures:
             if future.status == "error":
-                future.result()
+                _raise_error_of(future)
         # Other clusters' workers may be out of the client's reach.
         return self.client.gather(futures, direct=isinstance(self.client.cluster, distributed.LocalCluster))
 
@@ -92,6 +93,16 @@ class ClusterBackend:
     def _future(self, node: Node) -> distributed.Future | None:
         future = node.held.get(self.client.id)
         return None if future is None or future.status == "cancelled" else future
+
+
+def _raise_error_of(future: distributed.Future) -> None:
+    try:
+        future.result()
+    except distributed.KilledWorker as error:
+        raise DmlxError(
+            f"The task {key_split(error.task)!r} ended every worker that tried it, most likely for lack of memory. "
+            "Use fewer, larger workers."
+        ) from error
 
 
 @contextmanager

@@ -56,6 +56,7 @@ def test_vocabularies_are_sorted_and_ignore_rows_of_weight_zero():
 
 def test_integers_are_exact_only_where_floats_would_round():
     assert not profiled([1, 2**53]).column.exact
+    assert len(profiled(pa.array([2**63 + 2**40, 2**64 - 1], pa.uint64())).sketch.low) == 2
     assert profiled([2**60, 2**60 + 1]).sketch.low.tolist() == [2**60, 2**60 + 1]
     assert profiled([2**60, 2**60 + 1], use="categorical").column.level_values() == [2**60, 2**60 + 1]
 

@@ -1,4 +1,5 @@
 import operator
+import os
 import threading
 import time
 
@@ -118,3 +119,12 @@ def test_a_local_cluster_listens_on_loopback_only():
         listening = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert len(listening) >= 4
     assert set(listening) == {"127.0.0.1"}
+
+
+def test_a_task_that_ends_every_worker_is_a_clear_error():
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        local_cluster(workers=1, threads=1),
+        pytest.raises(dmlx.DmlxError, match="'fatal-work' ended every worker"),
+    ):
+        engine.compute_one(engine.stage("fatal-work")(os._exit, 1))

@@ -34,7 +34,9 @@ def numeric_problem(n_classes, n_rows=600, gaps=False):
 def test_a_tree_equals_scikit_learns(n_classes, criterion, limits, gaps):
     X, y, weights = numeric_problem(n_classes, gaps=gaps)
     name, method = ("DecisionTreeClassifier", "predict_proba") if n_classes else ("DecisionTreeRegressor", "predict")
-    ours, theirs = (getattr(m, name)(criterion=criterion, **limits).fit(X, y, weights) for m in (dmlx, peer))
+    ours, theirs = (
+        getattr(m, name)(criterion=criterion, random_state=0, **limits).fit(X, y, weights) for m in (dmlx, peer)
+    )
     assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=1e-9)
     # With fractional weights, rounding makes scikit-learn split some pure nodes.
     n_real_splits = np.sum((theirs.tree_.children_left >= 0) & (theirs.tree_.impurity > 1e-9))
@@ -43,7 +45,9 @@ def test_a_tree_equals_scikit_learns(n_classes, criterion, limits, gaps):
 
 def test_importances_equal_scikit_learns():
     X, y, _ = numeric_problem(0)
-    ours, theirs = (module.DecisionTreeRegressor(min_samples_leaf=20).fit(X, y) for module in (dmlx, peer))
+    ours, theirs = (
+        module.DecisionTreeRegressor(min_samples_leaf=20, random_state=0).fit(X, y) for module in (dmlx, peer)
+    )
     assert_allclose(ours.feature_importances_, theirs.feature_importances_, atol=1e-9)
 
 
@@ -51,7 +55,9 @@ def test_importances_equal_scikit_learns():
 def test_class_weights_equal_scikit_learns(class_weight):
     X, y, _ = numeric_problem(4)
     y = np.minimum(y, 2)
-    ours, theirs = (m.DecisionTreeClassifier(max_depth=3, class_weight=class_weight).fit(X, y) for m in (dmlx, peer))
+    ours, theirs = (
+        m.DecisionTreeClassifier(max_depth=3, class_weight=class_weight, random_state=0).fit(X, y) for m in (dmlx, peer)
+    )
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
 
 
