@@ -21,13 +21,21 @@ class DataFile(NamedTuple):
     relative: str  # the part of the path that can hold hive keys
 
 
+def locate(url: PathLike, storage_options: dict[str, Any] | None = None) -> tuple[Any, str]:
+    """The fsspec file system of a path or URL, and the path within it."""
+    try:
+        return fsspec.url_to_fs(os.fspath(url), **storage_options or {})
+    except (ImportError, ValueError) as error:
+        raise DmlxError(f"Cannot open {os.fspath(url).partition('://')[0]}:// paths: {error}") from error
+
+
 def find_files(paths: PathLike | Sequence[PathLike], storage_options: dict[str, Any] | None) -> list[DataFile]:
     """A list's entries in their own order, and each folder or glob in natural order: ``part.2`` before ``part.10``."""
     is_single = isinstance(paths, str | os.PathLike)
     entries = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not entries:
         raise DmlxError("The list of paths is empty.")
-    files = [file for entry in entries for file in _expand(os.fspath(entry), storage_options or {})]
+    files = [file for entry in entries for file in _expand(os.fspath(entry), storage_options)]
     if is_single:
         return files
     # Listed files get the hive keys of the folders that they sit in directly, as they would from a glob.
@@ -41,8 +49,8 @@ def _from_first_key(path: str, relative: str) -> str:
     return relative
 
 
-def _expand(url: str, storage_options: dict[str, Any]) -> list[DataFile]:
-    filesystem, path = fsspec.url_to_fs(url, **storage_options)
+def _expand(url: str, storage_options: dict[str, Any] | None) -> list[DataFile]:
+    filesystem, path = locate(url, storage_options)
     if filesystem.isfile(path):
         return [DataFile(filesystem, path, path.rpartition("/")[2])]
     if filesystem.isdir(path):

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def is_lazy(data: Any) -> bool:
 
 def has_column_names(data: Any) -> bool:
     if _is_dask(data) or isinstance(data, pd.DataFrame):
-        return any(isinstance(name, str) for name in getattr(data, "columns", ()))
+        return not all(isinstance(name, Integral) for name in getattr(data, "columns", ()))
     return is_lazy(data) or hasattr(data, "__arrow_c_stream__")
 
 
@@ -102,6 +103,8 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
 
 
 def _attach(rows: pa.Table, role: str, values: Any) -> tuple[pa.Table, str]:
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
     column = one_column(values, role)
     if len(column) != rows.num_rows:
         raise DmlxError(f"{role} has {len(column):,} values, but the table has {rows.num_rows:,} rows.")

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dmlx import engine
-from dmlx.data.files import PathLike, is_data
+from dmlx.data.files import PathLike, is_data, locate
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.sources import Source
 from dmlx.engine.graph import export
@@ -77,7 +76,7 @@ def to_parquet(
     blocks: Callable[[], engine.Blocks], schema: pa.Schema, path: PathLike, overwrite: bool, options: dict[str, Any]
 ) -> None:
     """Workers write into a hidden folder inside `path`. Old files go, and new ones appear, only once all is written."""
-    filesystem, folder = fsspec.url_to_fs(str(path), **options)
+    filesystem, folder = locate(path, options)
     old_files = _files_to_replace(filesystem, folder, overwrite)
     is_new, staging = not filesystem.exists(folder), f"{folder}/.writing-{uuid.uuid4().hex}"
     try:
@@ -102,7 +101,7 @@ def to_parquet(
 
 def check_target(path: PathLike, overwrite: bool, reading: Source) -> None:
     """Refuse early what `to_parquet` would refuse, and also to replace the files of `reading` by other columns."""
-    filesystem, folder = fsspec.url_to_fs(str(path))
+    filesystem, folder = locate(path)
     old_files = _files_to_replace(filesystem, folder, overwrite)
     inputs = {os.path.realpath(file.path) for file in getattr(reading, "files", ())}
     if inputs & set(map(os.path.realpath, old_files)):

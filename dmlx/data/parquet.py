@@ -68,6 +68,9 @@ def _opened(file: DataFile) -> Iterator[pq.ParquetFile]:
         with pa.OSFile(file.path) if is_local else file.filesystem.open(file.path, "rb") as handle:
             yield pq.ParquetFile(handle, buffer_size=_BUFFER_BYTES, pre_buffer=False)
     except (OSError, pa.ArrowException) as error:
+        if ".csv" in file.relative.lower():
+            convert = f'dask.dataframe.read_csv({file.path!r}).to_parquet("converted/", write_index=False)'
+            raise DmlxError(f"{file.path} is CSV, and dmlx reads Parquet. Convert it with: {convert}") from error
         raise DmlxError(f"Cannot read {file.path} as Parquet: {error}") from error
 
 

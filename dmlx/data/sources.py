@@ -144,6 +144,11 @@ def from_pandas(frame: pd.DataFrame) -> pa.Table:
 
 def to_arrow(values: Any, name: object) -> pa.Array | pa.ChunkedArray:
     """One column of Python, NumPy or pandas values."""
+    kind = getattr(values, "dtype", None)
+    if isinstance(kind, pd.PeriodDtype):
+        values = values.dt.to_timestamp()
+    elif isinstance(kind, pd.CategoricalDtype) and isinstance(kind.categories, pd.IntervalIndex):
+        values = values.cat.rename_categories(str)  # as `pandas.cut` makes them
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError) as error:

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
+from dmlx.data.schemas import nan_to_null
 
 
 def write(folder, files):
@@ -90,6 +91,23 @@ def test_paths_that_hold_no_table_are_named(tmp_path):
     for name, words in [("nowhere", "No such file"), ("empty", "No Parquet files"), ("delta", "Delta table")]:
         with pytest.raises(dmlx.DmlxError, match=words):
             dmlx.read_parquet(tmp_path / name)
+
+
+def test_other_formats_and_protocols_are_explained(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(dmlx.DmlxError, match="read_csv"):
+        dmlx.read_parquet(tmp_path)
+    with pytest.raises(dmlx.DmlxError, match="Cannot open nonesuch:// paths"):
+        dmlx.read_parquet("nonesuch://rows")
+
+
+def test_the_formats_own_test_files_give_pyarrows_values(reference_data):
+    paths = [p for p in (reference_data / "parquet-testing").glob("*.parquet") if p.stem != "incorrect_map_schema"]
+    assert len(paths) > 50
+    for path in paths:
+        ours, theirs = dmlx.read_parquet(path).to_arrow(), pq.read_table(path)
+        for name in (field.name for field in theirs.schema if not pa.types.is_nested(field.type)):
+            assert nan_to_null(ours[name]) == nan_to_null(theirs[name].cast(ours[name].type)), (path.name, name)
 
 
 def test_the_flights_sample_is_whole():

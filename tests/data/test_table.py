@@ -80,7 +80,16 @@ def test_arrays_and_dask_collections_are_tables():
 def test_a_series_of_the_frame_takes_that_column_for_its_role():
     frame = pd.DataFrame({"a": [1, 2], "late": [True, False]})
     assert with_roles(frame, y=frame["late"])[1] == {"y": "late"}
-    assert dmlx.DecisionTreeClassifier().fit(frame, frame["late"]).feature_names_in_.tolist() == ["a"]
+    for y in (frame["late"], frame[["late"]]):
+        assert dmlx.DecisionTreeClassifier().fit(frame, y).feature_names_in_.tolist() == ["a"]
+
+
+def test_pandas_intervals_periods_and_nested_names_are_ordinary_columns():
+    frame = pd.DataFrame({"band": pd.cut([1, 9], [0, 5, 10]), "month": pd.period_range("2020-01", periods=2, freq="M")})
+    assert dmlx.as_table(pd.concat({"top": frame}, axis=1)).to_arrow().to_pydict() == {
+        "('top', 'band')": ["(0, 5]", "(5, 10]"],
+        "('top', 'month')": [pd.Timestamp("2020-01-01"), pd.Timestamp("2020-02-01")],
+    }
 
 
 def test_roles_beside_lazy_data_must_be_names():
