@@ -18,6 +18,14 @@ from dmlx.errors import DmlxError, ParameterError, suggestion
 
 TargetUse = Literal["classes", "response"]
 
+# An ensemble of trees bins the rows once. It then hands its members this one column, of type
+# ``pa.binary(layout.stride)``, in place of their features.
+BINS = "__bins__"
+
+
+class NoWeightError(DmlxError):
+    """No row has a positive weight."""
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -31,6 +39,7 @@ class Inputs:
     has_names: bool = True  # false for an array
     # An ensemble sets this so that its members use its label-free profile, and only these features.
     shared_features: Sequence[ColumnProfile] | None = None
+    is_binned: bool = False  # whether the table holds those features as the column BINS
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
@@ -72,6 +81,7 @@ class Dataset:
     target: ColumnProfile | None
     weights: Weights
     is_lazy: bool
+    is_binned: bool = False  # whether the table holds the features as the column BINS
 
     @property
     def columns(self) -> list[Column]:
@@ -82,7 +92,8 @@ class Dataset:
         """The features, then the columns that have a role."""
         roles = self.roles
         with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups)
-        return [column.name for column in self.columns] + [n for n in dict.fromkeys(with_role) if n is not None]
+        features = [BINS] if self.is_binned else [column.name for column in self.columns]
+        return features + [n for n in dict.fromkeys(with_role) if n is not None]
 
     def blocks(self) -> engine.Blocks:
         return self.table.blocks(self.column_names)
@@ -107,7 +118,7 @@ def load_dataset(
         classes = target.levels.values
     roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups)
     features = list(inputs.shared_features or found.columns[: len(uses)])
-    return Dataset(weighted.table, roles, features, target, found.weights, inputs.is_lazy)
+    return Dataset(weighted.table, roles, features, target, found.weights, inputs.is_lazy, inputs.is_binned)
 
 
 def load_roles(
@@ -119,7 +130,7 @@ def load_roles(
     target_uses: dict[str, Use] = {inputs.target: target_use} if inputs.target is not None and target_use else {}
     found = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins)
     if not found.weights.n_positive:
-        raise DmlxError("Every sample weight is zero, so there is nothing to fit on.")
+        raise NoWeightError("Every sample weight is zero, so there is nothing to fit on.")
     return found
 
 

@@ -13,22 +13,37 @@ from dmlx.data.table import Table
 
 _SMALL_CELLS = 100_000
 _TASKS_A_CORE = 8
+MOST_AT_ONCE = 8
 
 
-def run_jobs(name: str, table: Table, function: Callable[[Table, Any], Any], jobs: Sequence[Any]) -> list[Any]:
+def is_small(table: Table) -> bool:
+    """Whether a fit's round trips would cost more than its work."""
+    return len(table) * len(table.columns) <= _SMALL_CELLS
+
+
+def run_jobs(
+    name: str,
+    table: Table,
+    function: Callable[[Table, Any], Any],
+    jobs: Sequence[Any],
+    *,
+    in_tasks: bool | None = None,
+    at_once: int = MOST_AT_ONCE,
+) -> list[Any]:
     """``function(table, job)`` for each job. `function` must be importable, and its results small enough to collect.
 
-    On a small table a fit's round trips would cost more than its work, so whole jobs run inside tasks. On a large one,
-    each job makes graphs of its own, and several overlap their waits.
+    With `in_tasks`, each worker gets the whole table and whole jobs run inside tasks: the default for several jobs on a
+    small table. Otherwise each job makes graphs of its own, and `at_once` of them overlap their waits.
     """
-    if len(jobs) == 1 or len(table) * len(table.columns) > _SMALL_CELLS:
-        return engine.side_by_side([partial(function, table, job) for job in jobs])
-    parts, make = table.blocks().per_run("table-read", concatenate), engine.stage(name)
+    if not (len(jobs) > 1 and is_small(table) if in_tasks is None else in_tasks):
+        return engine.side_by_side([partial(function, table, job) for job in jobs], at_once)
+    parts = table.blocks().per_run("table-read", concatenate)
+    rows, make = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts), engine.stage(name)
     batches = engine.cut_into_runs(len(jobs), most_per_run=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
-    nodes = [make(_run_batch, parts, function, tuple(jobs[at] for at in batch)) for batch in batches]
+    nodes = [make(_run_batch, rows, function, tuple(jobs[at] for at in batch)) for batch in batches]
     return [result for results in engine.compute(nodes) for result in results]
 
 
-def _run_batch(parts: list[pa.Table], function: Callable[[Table, Any], Any], jobs: Sequence[Any]) -> list[Any]:
-    table = as_table(pa.concat_tables(parts))
+def _run_batch(rows: pa.Table, function: Callable[[Table, Any], Any], jobs: Sequence[Any]) -> list[Any]:
+    table = as_table(rows)
     return [function(table, job) for job in jobs]
