@@ -1,0 +1,115 @@
+"""Model state that may be too large for any one process: a sequence of parts, each a tuple of arrays.
+
+Small parts live in the model. Large ones stay on the workers or in the model file, and the model holds only the way to
+make them again. Checksums then make sure that a source which has changed is an error, never another answer.
+"""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import dask
+import numpy as np
+from dask.utils import parse_bytes
+
+from dmlx import engine
+from dmlx.errors import DmlxError
+
+Part = tuple[np.ndarray, ...]
+ReadArray = Callable[[zipfile.ZipFile, int], np.ndarray]
+
+# By default, up to this much is copied to the client at a fit, and read into it at a load.
+_KEPT_AT_FIT, _KEPT_AT_LOAD = "16 MiB", "1 GiB"
+
+
+@dataclass(frozen=True)
+class Parts:
+    blocks: engine.Blocks
+    count: int
+    width: int  # arrays in a part
+    bytes_held: int = 0  # by this object itself
+
+    @classmethod
+    def held(cls, parts: list[Part]) -> "Parts":
+        runs = [engine.Run(at, iter, (engine.constant("model-part", [part]),)) for at, part in enumerate(parts)]
+        return cls(engine.Blocks(runs), len(parts), len(parts[0]), sum(map(_size, parts)))
+
+    @classmethod
+    def computed(cls, name: str, blocks: engine.Blocks) -> "Parts":
+        """The parts in `blocks`, which are computed now."""
+        blocks = blocks.persist(name)
+        runs = engine.compute(blocks.map(_measure).per_run(f"{name}-measure"))
+        sizes, widths, checksums = zip(*chain.from_iterable(runs), strict=True)
+        if sum(sizes) <= _limit(_KEPT_AT_FIT):
+            return cls.held(list(chain.from_iterable(engine.compute(blocks.per_run(f"{name}-collect")))))
+        checked = [
+            engine.Run(run.first, _unchanged, (run.produce, run.args, checksums[run.first : run.first + len(own)]))
+            for run, own in zip(blocks.runs, runs, strict=True)
+        ]
+        return cls(engine.Blocks(checked), len(sizes), widths[0])
+
+    @classmethod
+    def in_archive(cls, archive: zipfile.ZipFile, numbers: list[list[int]], read: ReadArray) -> "Parts":
+        """The parts whose arrays have these `numbers` in a model file, which fsspec has opened."""
+        members = [{number: archive.getinfo(_member_name(number)) for number in part} for part in numbers]
+        if sum(member.file_size for part in members for member in part.values()) <= _limit(_KEPT_AT_LOAD):
+            return cls.held([tuple(read(archive, number) for number in part) for part in numbers])
+        handle: Any = archive.fp
+        checksums = [{number: member.CRC for number, member in part.items()} for part in members]
+        runs = [engine.Run(at, _from_file, (handle.fs, handle.path, own, read)) for at, own in enumerate(checksums)]
+        return cls(engine.Blocks(runs), len(numbers), len(numbers[0]))
+
+    def __iter__(self) -> Iterator[Part]:
+        """The parts in this process, one run at a time."""
+        if self.bytes_held:
+            return (run.args[0].args[0][0] for run in self.blocks.runs)
+        return chain.from_iterable(map(engine.compute_one, self.blocks.per_run("model-part-fetch")))
+
+    def suppliers(self) -> list[Callable[[], np.ndarray]]:
+        """A function for each array of each part. They must be called once each, in order."""
+        return [partial(next, chain.from_iterable(self))] * (self.count * self.width)
+
+    def __sizeof__(self) -> int:
+        return self.bytes_held
+
+
+def _limit(default: str) -> int:
+    return parse_bytes(dask.config.get("dmlx.rows-kept-in-model", default))
+
+
+def _member_name(number: int) -> str:
+    return f"arrays/{number}.npy"
+
+
+def _size(part: Part) -> int:
+    return sum(array.nbytes for array in part)
+
+
+def _checksum(part: Part) -> tuple[int, ...]:
+    return tuple(zlib.crc32(array.ravel().data) for array in part)
+
+
+def _measure(part: Part) -> tuple[int, int, tuple[int, ...]]:
+    return _size(part), len(part), _checksum(part)
+
+
+def _unchanged(produce: Callable[..., Iterable[Part]], args: tuple, checksums: tuple) -> Iterator[Part]:
+    for part, checksum in zip(produce(*args), checksums, strict=True):
+        if _checksum(part) != checksum:
+            raise DmlxError("The training rows have changed since the model was fitted on them. Fit it again.")
+        yield part
+
+
+def _from_file(filesystem: Any, path: str, checksums: dict[int, int], read: ReadArray) -> Iterator[Part]:
+    try:
+        with filesystem.open(path, "rb") as handle, zipfile.ZipFile(handle) as archive:
+            if any(archive.getinfo(_member_name(number)).CRC != crc for number, crc in checksums.items()):
+                raise ValueError("it has changed since it was loaded")
+            part = tuple(read(archive, number) for number in checksums)
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise DmlxError(f"The model's rows stay in {path}, which every worker must be able to read: {error}") from error
+    yield part
