@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -11,8 +12,10 @@ from typing import Any
 import dask
 import distributed
 from dask.system import CPU_COUNT
-from dask.utils import key_split
+from dask.utils import key_split, parse_timedelta
+from distributed.comm import CommClosedError
 
+import dmlx
 from dmlx import jit
 from dmlx.engine import context
 from dmlx.engine.graph import Node, to_tasks
@@ -20,12 +23,14 @@ from dmlx.engine.memory import available_memory
 from dmlx.errors import DmlxError
 
 _POLL_SECONDS = 0.2
+_CENSUS_SECONDS = 2
+_NO_WORKERS_TIMEOUT = "5 minutes"  # long enough for an adaptive cluster to start some
+_FAILED = ("error", "cancelled")
 _COMPILE_TOPIC = "dmlx-compile"
 _DASHBOARD_PORT = 8787
 _LOCAL_SETTINGS = {
     # The nanny's default returns freed memory to the system at once, which makes allocating NumPy code far slower.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
-    "distributed.scheduler.no-workers-timeout": "120s",
     "distributed.deploy.lost-worker-timeout": "120s",
 }
 
@@ -43,27 +48,52 @@ class ClusterBackend:
         self.client = client
 
     def cores(self) -> int:
-        return max(1, sum(self.client.nthreads().values()))
+        with self._while_connected():
+            return max(1, sum(self.client.nthreads().values()))
 
     def worker_memory(self) -> int:
         workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
         return min((worker["memory_limit"] for worker in workers if worker["memory_limit"]), default=available_memory())
 
     def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
-        futures = self._submit(nodes)
-        signals = context.stop_signals.get()
-        pending = futures
-        while pending and not any(future.status in ("error", "cancelled") for future in futures):
+        with self._while_connected():
+            futures = self._submit(nodes)
+            self._wait(futures, report)
+            for future in futures:
+                if future.status in _FAILED:
+                    future.result()
+            # Other clusters' workers may be out of the client's reach.
+            return self.client.gather(futures, direct=isinstance(self.client.cluster, distributed.LocalCluster))
+
+    def _wait(self, futures: list[distributed.Future], report: Callable[[int], None]) -> None:
+        """Return when all have finished or one has failed."""
+        signals, pending, had_workers = context.stop_signals.get(), futures, time.monotonic()
+        while pending and not any(future.status in _FAILED for future in futures):
             context.raise_if_stopped(signals)
             with suppress(TimeoutError):
                 distributed.wait(pending, timeout=_POLL_SECONDS)
             pending = [future for future in futures if not future.done()]
             report(len(futures) - len(pending))
-        for future in futures:
-            if future.status == "error":
-                _raise_error_of(future)
-        # Other clusters' workers may be out of the client's reach.
-        return self.client.gather(futures, direct=isinstance(self.client.cluster, distributed.LocalCluster))
+            if pending and (waited := time.monotonic() - had_workers) > _CENSUS_SECONDS:
+                if self.client.nthreads():
+                    had_workers = time.monotonic()
+                elif waited > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS_TIMEOUT)):
+                    raise DmlxError(f"The cluster has had no workers for {waited:.0f} s. Start some, and run again.")
+
+    @contextmanager
+    def _while_connected(self) -> Iterator[None]:
+        """Explain the failures that are the cluster's, and let those of a task through."""
+        try:
+            yield
+        except distributed.KilledWorker as error:
+            raise DmlxError(
+                f"The task {key_split(error.task)!r} ended every worker that tried it, most likely for lack of memory. "
+                "Use fewer, larger workers."
+            ) from error
+        except Exception as error:
+            if self.client.status == "running" and not isinstance(error, CommClosedError):
+                raise
+            raise DmlxError("The connection to the Dask scheduler was lost or closed.") from error
 
     def persist(self, nodes: Sequence[Node]) -> None:
         for node, future in zip(nodes, self._submit(nodes), strict=True):
@@ -93,16 +123,6 @@ class ClusterBackend:
     def _future(self, node: Node) -> distributed.Future | None:
         future = node.held.get(self.client.id)
         return None if future is None or future.status == "cancelled" else future
-
-
-def _raise_error_of(future: distributed.Future) -> None:
-    try:
-        future.result()
-    except distributed.KilledWorker as error:
-        raise DmlxError(
-            f"The task {key_split(error.task)!r} ended every worker that tried it, most likely for lack of memory. "
-            "Use fewer, larger workers."
-        ) from error
 
 
 @contextmanager
@@ -147,7 +167,23 @@ def remote_cluster(address: str) -> Iterator[distributed.Client]:
             client = stack.enter_context(distributed.Client(address))
         except (OSError, ValueError) as error:
             raise DmlxError(f"Cannot reach a Dask scheduler at {address}: {error}") from error
+        _check_installations(client)
         yield client
+
+
+def _check_installations(client: distributed.Client) -> None:
+    def installed_version() -> str | None:
+        # A nested function travels by value, so it also runs where dmlx is missing.
+        from importlib import import_module, util
+
+        return import_module("dmlx").__version__ if util.find_spec("dmlx") else None
+
+    versions = {"the scheduler": client.run_on_scheduler(installed_version)}
+    versions |= {f"the worker {address}": version for address, version in client.run(installed_version).items()}
+    for where, version in versions.items():
+        if version != dmlx.__version__:
+            found = "no dmlx" if version is None else f"dmlx {version}"
+            raise DmlxError(f"There is {found} on {where}. Install dmlx {dmlx.__version__} on the whole cluster.")
 
 
 def report_compiling(client: distributed.Client, listener: Callable[[str], None]) -> None:
