@@ -145,6 +145,7 @@ def local_workers(workers: int | None = None, threads: int | None = None) -> Ite
             dashboard_address=f"127.0.0.1:{_DASHBOARD_PORT if _is_free(_DASHBOARD_PORT) else 0}",
             worker_dashboard_address="127.0.0.1:0",
             silence_logs=logging.CRITICAL,
+            preload=["dmlx.engine.worker_setup"],
         ) as cluster,
     ):
         yield cluster
