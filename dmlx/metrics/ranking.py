@@ -1,0 +1,159 @@
+"""The ranking metrics as functions. docs/ranking.md states their conventions.
+
+Each takes flat arrays with `groups`, the query of each row; or 2-d arrays with a row for each query; or column names
+together with ``data=``, a table of any size: ``ndcg_score("label", "prediction", groups="qid", k=10, data=scored)``.
+"""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.inputs import is_lazy, with_roles
+from dmlx.data.plan import Block
+from dmlx.data.roles import finite_numbers, labels_of, weights_of
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError
+from dmlx.metrics.ranking_queries import RankMetric, query_sums
+from dmlx.rules import NONE, one_of, whole
+
+
+def ndcg_score(
+    y_true: Any,
+    y_score: Any,
+    *,
+    groups: Any = None,
+    k: int | None = None,
+    gain: str = "exponential",
+    sample_weight: Any = None,
+    data: Any = None,
+) -> float:
+    """Normalised discounted cumulative gain of the top `k`. The gain is 2^label − 1 or, if "linear", the label."""
+    one_of("exponential", "linear").check("gain", gain)
+    return _measure(RankMetric("ndcg", k, gain == "linear"), y_true, y_score, groups, sample_weight, data)
+
+
+def _top_function(kind: str, name: str, meaning: str) -> Any:
+    def function(
+        y_true: Any,
+        y_score: Any,
+        *,
+        groups: Any = None,
+        k: int | None = None,
+        sample_weight: Any = None,
+        data: Any = None,
+    ) -> float:
+        if kind in ("precision", "recall"):
+            whole(1).check("k", k)
+        return _measure(RankMetric(kind, k), y_true, y_score, groups, sample_weight, data)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{meaning}, averaged over the queries that have a relevant row."
+    return function
+
+
+mean_average_precision = _top_function("map", "mean_average_precision", "The mean precision at the relevant rows")
+mean_reciprocal_rank = _top_function("mrr", "mean_reciprocal_rank", "One over the rank of the first relevant row")
+precision_at_k = _top_function("precision", "precision_at_k", "The relevant rows in the top `k`, divided by `k`")
+recall_at_k = _top_function("recall", "recall_at_k", "The share of the relevant rows that are in the top `k`")
+
+
+def inverted_pairs(
+    y_true: Any,
+    y_score: Any,
+    *,
+    groups: Any = None,
+    normalize: bool = False,
+    sample_weight: Any = None,
+    data: Any = None,
+) -> float:
+    """Pairs of one query in which the lower label has the higher score. A tie in the scores counts half.
+
+    With `normalize`, their share of all the pairs that have different labels.
+    """
+    metric = RankMetric("inverted_share" if normalize else "inverted_pairs")
+    return _measure(metric, y_true, y_score, groups, sample_weight, data)
+
+
+class QueryRoles(NamedTuple):
+    """How a task reads the labels and weights of whole queries."""
+
+    label: str
+    query: str
+    weight: str | None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for name in self if name is not None))
+
+    def check(self, table: Table, *score_columns: str) -> None:
+        """Raise for a bad value, naming its row in `table`. It reads only the columns that have a role."""
+        blocks = table.blocks(list(dict.fromkeys([*self.columns, *score_columns])))
+        engine.compute_one(blocks.map(_check_block, self, score_columns).reduce("rank-check", engine.add))
+
+    def labels(self, queries: Groups) -> np.ndarray:
+        return finite_numbers(Block(0, queries.rows), self.label, "label")
+
+    def weights(self, queries: Groups) -> np.ndarray:
+        """One for each query."""
+        if (by_row := weights_of(Block(0, queries.rows), self.weight)) is None:
+            return np.ones(len(queries.starts) - 1)
+        weights = by_row[queries.starts[:-1]]
+        if (differs := by_row != np.repeat(weights, np.diff(queries.starts))).any():
+            raise DmlxError(
+                f"The weight column {self.weight!r} varies within query "
+                f"{queries.rows[self.query][int(differs.argmax())].as_py()!r}. In ranking, whole queries have weights."
+            )
+        return weights
+
+
+def _check_block(block: Block, roles: QueryRoles, score_columns: tuple[str, ...]) -> int:
+    labels_of(block, roles.query, "query")
+    weights_of(block, roles.weight)
+    for name in score_columns:
+        finite_numbers(block, name, "score")
+    labels = finite_numbers(block, roles.label, "label")
+    if (labels < 0).any():
+        row = int(np.argmax(labels < 0))
+        raise DmlxError(
+            f"The label column {roles.label!r} is negative in row {block.start + row:,}: {labels[row]:g}. "
+            "Relevance is 0 or more."
+        )
+    return len(labels)
+
+
+def _measure(metric: RankMetric, y_true: Any, y_score: Any, groups: Any, sample_weight: Any, data: Any) -> float:
+    (whole(1) | NONE).check("k", metric.k)
+    if groups is None:
+        y_true, y_score, groups, sample_weight = _flatten(y_true, y_score, sample_weight)
+    given = {"y_true": y_true, "y_score": y_score, "groups": groups, "sample_weight": sample_weight}
+    if data is None and any(isinstance(value, str) or hasattr(value, "dask") for value in given.values()):
+        raise DmlxError("Give arrays that are in memory, or column names together with data=, the table.")
+    table, names = with_roles(pa.table({"none": pa.nulls(len(y_true))}) if data is None else data, **given)
+    roles, score = QueryRoles(str(names["y_true"]), str(names["groups"]), names["sample_weight"]), str(names["y_score"])
+    with nullcontext() if is_lazy(data) else engine.in_this_process():
+        roles.check(table, score)
+        sums = grouped_blocks(table, roles.query, [*roles.columns, score]).map(_block_sums, metric, roles, score)
+        numerator, denominator = engine.compute_one(sums.reduce("rank-score", engine.add))
+    if not denominator and not metric.is_count:
+        lacking = "a relevant row" if metric.greater_is_better else "two different labels"
+        raise DmlxError(f"The metric is undefined, since no query of positive weight has {lacking}.")
+    return float(numerator if metric.is_count else numerator / denominator)
+
+
+def _flatten(y_true: Any, y_score: Any, sample_weight: Any) -> tuple[Any, ...]:
+    if np.ndim(y_true) != 2 or np.shape(y_score) != np.shape(y_true):
+        raise DmlxError(
+            "Give groups=, the query of each row, or two 2-d arrays of one shape with a row for each query."
+        )
+    n_queries, n_rows = np.shape(y_true)
+    weights = None if sample_weight is None else np.repeat(sample_weight, n_rows)
+    return np.ravel(y_true), np.ravel(y_score), np.repeat(np.arange(n_queries), n_rows), weights
+
+
+def _block_sums(queries: Groups, metric: RankMetric, roles: QueryRoles, score: str) -> np.ndarray:
+    scores = finite_numbers(Block(0, queries.rows), score, "score")
+    return (np.array(query_sums(metric, roles.labels(queries), scores, queries.starts)) * roles.weights(queries)).sum(1)
