@@ -15,6 +15,7 @@ from dmlx.data.columns import Column
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.sketch import Sketch, from_keys, to_keys
 from dmlx.errors import DmlxError
+from dmlx.models.dataset import BINS
 from dmlx.models.trees.layout import MOST_BINS, MOST_FEATURES, Layout, interleave, lay_out, search_bins
 
 _FEATURES_AT_ONCE = 32
@@ -40,7 +41,11 @@ class Binner:
         return is_flat and len(self.columns) <= MOST_FEATURES and int(self.layout.n_bins.max()) <= MOST_BINS + 1
 
     def __call__(self, rows: pa.Table) -> np.ndarray:
-        """uint8 (rows, stride)."""
+        """uint8 (rows, stride). Rows that an ensemble has binned already are not copied."""
+        if BINS in rows.column_names and rows[BINS].type == pa.binary(stride := self.layout.stride):
+            held = rows[BINS].chunk(0) if rows[BINS].num_chunks == 1 else rows[BINS].combine_chunks()
+            flat = np.frombuffer(held.buffers()[1] or b"", np.uint8, len(held) * stride, held.offset * stride)
+            return flat.reshape(-1, stride)
         bins = np.zeros((rows.num_rows, self.layout.stride), np.uint8)
         for first in range(0, len(self.columns), _FEATURES_AT_ONCE):
             features = range(len(self.columns))[first : first + _FEATURES_AT_ONCE]

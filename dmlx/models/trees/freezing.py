@@ -40,67 +40,86 @@ def freeze(
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
     if n_nodes >= MOST_NODES or n_entries >= MOST_NODES:
         raise DmlxError(f"A tree can have {MOST_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
-    nodes, sets = np.empty(n_nodes, np.uint64), np.empty(space.sets[0], np.uint32)
+    nodes, sets, gains = freeze_splits(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
-    gains = np.zeros(len(layout.n_bins))
-    pending, recent = np.empty((n_nodes, 2), np.int64), np.zeros(_RECENT_LEAVES, np.uint64)
-    n_sets, n_entries = _write_preorder(rows, layout, scale, space, pending, recent, out, gains)
-    tree = Tree(nodes, sets[:n_sets].copy(), out.outputs[:n_entries].copy(), out.values[:n_entries].copy())
-    return tree, gains
+    n_entries = _write_leaves(rows, scale, space, np.zeros(_RECENT_LEAVES, np.uint64), out)
+    return Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains
 
 
-@kernel(writes=("space", "pending", "recent", "out", "gains"))
+def freeze_splits(
+    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: Layout
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The frozen nodes and sets, and each feature's summed gain. A leaf has one entry, its place in `grown`."""
+    nodes, sets, gains = np.empty(n_nodes, np.uint64), np.empty(grown_sets[0], np.uint32), np.zeros(len(layout.n_bins))
+    n_sets = _write_preorder(grown, grown_sets, layout, np.empty((n_nodes, 2), np.int64), nodes, sets, gains)
+    return nodes, sets[:n_sets].copy(), gains
+
+
+@kernel(writes=("pending", "nodes", "sets", "gains"))
 def _write_preorder(
-    rows: BinnedRows,
+    grown: np.ndarray,
+    grown_sets: np.ndarray,
     layout: Layout,
-    scale: TargetScale,
-    space: Workspace,
     pending: np.ndarray,
-    recent: np.ndarray,
-    out: Tree,
+    nodes: np.ndarray,
+    sets: np.ndarray,
     gains: np.ndarray,
-) -> tuple[int, int]:
-    """`pending` is a stack of (right child, the parent's new number). Returns the lengths of the sets and entries."""
-    index, n_pending, n_sets, n_entries = 0, 0, 0, 0
-    for number in range(len(out.nodes)):
-        node = space.nodes[index]
+) -> int:
+    """`pending` is a stack of (right child, the parent's new number). Returns the length of the sets."""
+    index, n_pending, n_sets = 0, 0, 0
+    for number in range(len(nodes)):
+        node = grown[index]
         if node["left"]:
             gains[node["feature"]] += node["gain"]
-            out.nodes[number], n_sets = _write_split(node, layout, space, out.sets, n_sets)
+            nodes[number], n_sets = _write_split(node, grown, grown_sets, layout, sets, n_sets)
             pending[n_pending, 0], pending[n_pending, 1] = node["left"] + 1, number
             index, n_pending = signed(node["left"]), n_pending + 1
             continue
-        n_new = _write_entries(rows, space.samples[node["start"] : node["stop"]], scale, space, out, n_entries)
-        out.nodes[number], n_entries = _share_entries(out, n_entries, n_new, recent)
+        nodes[number] = pack(LEAF, 0, 1, index)
         if n_pending:
             n_pending -= 1
             index = pending[n_pending, 0]
-            _link_right_child(out, pending[n_pending, 1], number + 1)
-    return n_sets, n_entries
+            _link_right_child(nodes, sets, pending[n_pending, 1], number + 1)
+    return n_sets
+
+
+@kernel(writes=("space", "recent", "out"))
+def _write_leaves(rows: BinnedRows, scale: TargetScale, space: Workspace, recent: np.ndarray, out: Tree) -> int:
+    """Give the leaves their entries, and return how many there are."""
+    n_entries = 0
+    for number in range(len(out.nodes)):
+        kind, _, _, index = unpack(out.nodes[number])
+        if kind == LEAF:
+            node = space.nodes[index]
+            n_new = _write_entries(rows, space.samples[node["start"] : node["stop"]], scale, space, out, n_entries)
+            out.nodes[number], n_entries = _share_entries(out, n_entries, n_new, recent)
+    return n_entries
 
 
 @helper
-def _write_split(node: np.void, layout: Layout, space: Workspace, sets: np.ndarray, n_sets: int) -> tuple[int, int]:
+def _write_split(
+    node: np.void, grown: np.ndarray, grown_sets: np.ndarray, layout: Layout, sets: np.ndarray, n_sets: int
+) -> tuple[int, int]:
     """The node's word, still without its right child, and the new length of `sets`."""
     kind, feature, cut = signed(node["kind"]), node["feature"], signed(node["cut"])
     if kind == CATEGORY_SET:
-        length = set_length(space.sets[cut + 1], layout.n_bins[feature])
+        length = set_length(grown_sets[cut + 1], layout.n_bins[feature])
         for at in range(length):
-            sets[n_sets + at] = space.sets[cut + at]
+            sets[n_sets + at] = grown_sets[cut + at]
         return pack(kind, feature, 0, n_sets), n_sets + length
     if kind == NO_MISSING:
-        is_right_heavier = space.nodes[node["left"] + 1]["weight"] > space.nodes[node["left"]]["weight"]
+        is_right_heavier = grown[node["left"] + 1]["weight"] > grown[node["left"]]["weight"]
         kind = MISSING_RIGHT if is_right_heavier else MISSING_LEFT
     return pack(kind, feature, cut, 0), n_sets
 
 
 @helper
-def _link_right_child(out: Tree, parent: int, child: int) -> None:
-    kind, feature, cut, link = unpack(out.nodes[parent])
+def _link_right_child(nodes: np.ndarray, sets: np.ndarray, parent: int, child: int) -> None:
+    kind, feature, cut, link = unpack(nodes[parent])
     if kind == CATEGORY_SET:
-        out.sets[link] = child
+        sets[link] = child
     else:
-        out.nodes[parent] = pack(kind, feature, cut, child)
+        nodes[parent] = pack(kind, feature, cut, child)
 
 
 @helper

@@ -10,28 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import load_uint16, prefetch
-from dmlx.jit import helper, kernel, signed, subroutine, unsigned
+from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees import histogram as histograms
 from dmlx.models.trees.histogram import LOOKAHEAD, WEIGHT, BinnedRows, Histograms, Tally, make_sample, row_of, span_of
-from dmlx.models.trees.layout import MISSING_BIN, Layout
-from dmlx.models.trees.splitting import (
-    NO_GAIN,
-    SQUARED_ERROR,
-    Histogram,
-    Split,
-    SplitRules,
-    best_possible_gain,
-    best_split,
-)
-from dmlx.models.trees.tree import (
-    CATEGORY_SET,
-    MISSING_RIGHT,
-    SET_HEADER,
-    bit_set_words,
-    is_member,
-    is_past_cut,
-    set_length,
-)
+from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
+from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_possible_gain, best_split
+from dmlx.models.trees.tree import SET_HEADER, bit_set_words
 from dmlx.sampling.streams import below, word_at
 
 DEPTH_FIRST, BREADTH_FIRST, BEST_FIRST = range(3)
@@ -40,21 +25,6 @@ OUT_OF_SETS = -1
 _BATCH = 32  # features whose histograms share one pass over a node's rows
 _TINY = 6  # a node of so few rows counts one feature at a time, since the first often parts it cleanly
 _LEFT, _RIGHT, _FIRST_DRAW = 0, 1, 2  # positions in a node's random stream
-
-NODE = np.dtype(
-    [
-        ("key", np.int64),
-        ("gain", np.float64),
-        ("weight", np.int64),
-        ("start", np.uint32),  # its samples
-        ("stop", np.uint32),
-        ("left", np.uint32),  # 0 for a leaf; the right child is the next node
-        ("depth", np.uint32),
-        ("cut", np.uint32),  # for CATEGORY_SET, where the set starts
-        ("feature", np.uint16),
-        ("kind", np.uint16),
-    ]
-)
 
 
 class GrowthRules(NamedTuple):
@@ -115,7 +85,7 @@ def draw_samples(rows: BinnedRows, counts: np.ndarray, samples: np.ndarray) -> i
 def grow(rows: BinnedRows, layout: Layout, n_samples: int, key: int, rules: GrowthRules, space: Workspace) -> int:
     """Grow a tree in `space.nodes` and return their number, or OUT_OF_SETS if `space.sets` is too short."""
     nodes, n_nodes, n_searched, n_waiting = space.nodes, 1, 0, 0
-    _open(nodes[0], key, 0, n_samples, 0)
+    open_node(nodes[0], key, 0, n_samples, 0)
     for word in range(space.constants.shape[1]):
         space.constants[0, word] = 0
     space.sets[0] = 1
@@ -129,12 +99,6 @@ def grow(rows: BinnedRows, layout: Layout, n_samples: int, key: int, rules: Grow
             return n_nodes
         _split(rows, layout, _pop(space.frontier, n_waiting, nodes, rules.order), n_nodes, space)
         n_searched, n_nodes, n_waiting = n_nodes, n_nodes + 2, n_waiting - 1
-
-
-@helper
-def _open(node: np.void, key: int, start: int, stop: int, depth: int) -> None:
-    node["key"], node["start"], node["stop"], node["depth"] = key, start, stop, depth
-    node["left"], node["gain"] = 0, NO_GAIN
 
 
 @helper
@@ -161,8 +125,7 @@ def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, sp
                 constants[feature >> 6] |= unsigned(1) << unsigned(feature & 63)
             base += span_of(layout.n_bins[feature])
     _return_features(n_drawn, space.features)
-    if node["gain"] != NO_GAIN and node["kind"] == CATEGORY_SET:
-        space.sets[0] += set_length(space.sets[node["cut"] + 1], layout.n_bins[node["feature"]])
+    settle(node, layout, space.sets)
     return node["gain"] != NO_GAIN
 
 
@@ -208,41 +171,10 @@ def _try_feature(
     if len(occupied) > 1 and node["gain"] != unbeatable:
         histogram = Histogram(occupied, sums, counts, scratch.totals, space.left, space.scores)
         word = word_at(node["key"], -1 - signed(feature)) if rules.random_cuts else 0
-        split = best_split(histogram, totals, layout.is_category[feature], rules, word)
-        if split.gain > node["gain"]:
-            node["gain"], node["kind"], node["cut"], node["feature"] = split.gain, split.kind, split.cut, feature
-            if split.kind == CATEGORY_SET:
-                node["cut"] = space.sets[0]
-                _write_set(
-                    histogram, split, totals, rules.criterion, layout.n_bins[feature], space.sets[space.sets[0] :]
-                )
+        split = best_split(histogram, totals, layout.is_category[feature], rules, word, None)
+        keep_if_better(node, split, feature, histogram, totals, rules.criterion, layout, space.sets)
     histograms.clear(occupied, sums, counts, totals.n_slots)
     return len(occupied) > 1
-
-
-@subroutine
-def _write_set(histogram: Histogram, split: Split, totals: Tally, criterion: int, n_bins: int, out: np.ndarray) -> None:
-    """The members are the side without missing values or, if the node has none, the lighter side."""
-    occupied, first_weight, missing_at = histogram.occupied, 0, -1
-    for at in range(len(occupied)):
-        missing_at = at if occupied[at] == MISSING_BIN else missing_at
-        for slot in range(0 if at >= split.cut else 1 if criterion == SQUARED_ERROR else totals.n_slots):
-            first_weight += histogram.sums[occupied[at] * totals.n_slots + slot]
-    first_is_default = missing_at < split.cut if missing_at >= 0 else 2 * first_weight >= totals.weight
-    members, payload = occupied[split.cut :] if first_is_default else occupied[: split.cut], out[SET_HEADER:]
-    if len(members) < bit_set_words(n_bins):
-        out[1] = len(members)
-        for n_sorted in range(len(members)):
-            at = n_sorted
-            while at and payload[at - 1] > members[n_sorted]:
-                payload[at], at = payload[at - 1], at - 1
-            payload[at] = members[n_sorted]
-    else:
-        out[1] = 0
-        for word in range(bit_set_words(n_bins)):
-            payload[word] = 0
-        for at in range(len(members)):
-            payload[members[at] >> 5] |= 1 << (members[at] & 31)
 
 
 @helper
@@ -258,17 +190,14 @@ def _split(rows: BinnedRows, layout: Layout, index: int, left: int, space: Works
             prefetch(rows.bins, row_of(samples[at + LOOKAHEAD]) * layout.stride + offset)
         sample = samples[at]
         bin_ = load_uint16(rows.bins, row_of(sample) * layout.stride + offset) & mask
-        if kind == CATEGORY_SET:
-            goes_right = is_member(space.sets, cut, bin_)
-        else:
-            goes_right = is_past_cut(bin_, cut, signed(kind == MISSING_RIGHT))
+        goes_right = is_sent_right(bin_, kind, cut, space.sets)
         samples[n_left] = spare[n_right] = sample
         n_left, n_right = n_left + unsigned(not goes_right), n_right + unsigned(goes_right)
     for moved in range(n_right):
         samples[n_left + moved] = spare[moved]
     middle, node["left"] = node["start"] + signed(n_left), left
-    _open(space.nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
-    _open(space.nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
+    open_node(space.nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
+    open_node(space.nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
     for word in range(space.constants.shape[1]):
         space.constants[left, word] = space.constants[left + 1, word] = space.constants[index, word]
 

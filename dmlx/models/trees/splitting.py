@@ -3,6 +3,8 @@
 A sweep moves the occupied bins to the left side one at a time. The first of equal gains wins. Missing values are tried
 on the left, alone, and on the right. Categories are swept in the order of their codes, which cannot overfit, unless
 their targets differ far more than chance explains: only then are they sorted by target.
+
+Boosting passes `Newton` rules, and a forest None. Numba drops the branches for the other before it compiles.
 """
 
 import math
@@ -12,7 +14,7 @@ import numpy as np
 
 from dmlx.intrinsics import choose
 from dmlx.jit import helper, signed, subroutine, unsigned
-from dmlx.models.trees.histogram import Tally
+from dmlx.models.trees.histogram import VALUE, WEIGHT, Tally
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
 from dmlx.sampling.streams import below
@@ -20,9 +22,11 @@ from dmlx.sampling.streams import below
 GINI, ENTROPY, SQUARED_ERROR = range(3)
 NO_MISSING = 4  # the kind of a split that saw no missing value; freezing sends them to the heavier child
 NO_GAIN = -1.0
+ROWS, NEWTON_SLOTS = 2, 3  # boosting has a slot for the rows, after WEIGHT and VALUE
 
 # Categories are sorted by target where the chi-squared statistic between them is this many times what noise gives.
 SORTING_EVIDENCE = 10.0
+_ROUNDING = 1e-14  # the share of a float64 that a few operations can spoil
 
 
 class SplitRules(NamedTuple):
@@ -33,6 +37,15 @@ class SplitRules(NamedTuple):
     row_worth: float
     weight_worth: float
     square_scale: float  # turns gains into the units of Tally.squares
+
+
+class Newton(NamedTuple):
+    """How boosting weighs a node whose three slots hold its hessians H, its gradients G and its rows."""
+
+    l2: float  # the node's step is −G / (H + l2)
+    damping: float  # except that H + l2 counts as at least damping × |G|, which bounds the step
+    noise: float  # what chance alone adds to the gain for each category
+    prior: float  # the hessian that pulls a category towards its node when they are sorted
 
 
 class Histogram(NamedTuple):
@@ -53,10 +66,15 @@ class Split(NamedTuple):
 
 
 @helper
-def best_split(histogram: Histogram, node: Tally, is_category: bool, rules: SplitRules, word: int) -> Split:
+def best_split(
+    histogram: Histogram, node: Tally, is_category: bool, rules: SplitRules, word: int, newton: Newton | None
+) -> Split:
     """`histogram` has at least two occupied bins. `word` is random, for random cuts."""
     occupied, last = histogram.occupied, len(histogram.occupied) - 2
-    is_sorted = is_category and last > 0 and _sort_by_target(histogram, node, rules)
+    if newton is None:
+        is_sorted = is_category and last > 0 and _sort_by_target(histogram, node, rules)
+    else:
+        is_sorted = is_category and last > 0 and _sort_by_step(histogram, node, newton)
     has_missing = not is_sorted and occupied[0] == MISSING_BIN
     low, high, random_cut = 0, last, -1
     if rules.random_cuts:
@@ -64,7 +82,9 @@ def best_split(histogram: Histogram, node: Tally, is_category: bool, rules: Spli
         high = low
     gain, position, kind = NO_GAIN, 0, MISSING_LEFT if has_missing else NO_MISSING
     for skipped in range(1 + has_missing):
-        if node.n_slots == 2 and rules.criterion != ENTROPY:
+        if newton is not None:
+            found, at = _sweep_steps(histogram, node, rules, newton, skipped)
+        elif node.n_slots == 2 and rules.criterion != ENTROPY:
             found, at = _sweep_pairs(histogram, node, rules, skipped, low, high)
         else:
             found, at = _sweep_classes(histogram, node, rules, skipped, low, high)
@@ -159,6 +179,35 @@ def _sweep_classes(
 
 
 @helper
+def stiffness(hessian: int, gradient: int, newton: Newton) -> float:
+    """What a node's gradient is divided by."""
+    return max(np.float64(hessian) + newton.l2, newton.damping * abs(np.float64(gradient)))
+
+
+@helper
+def _sweep_steps(
+    histogram: Histogram, node: Tally, rules: SplitRules, newton: Newton, skipped: int
+) -> tuple[float, int]:
+    """As `_sweep_pairs`, for boosting. The gain is the rise in the sum of G² / stiffness."""
+    occupied, sums, total = histogram.occupied, histogram.sums, histogram.totals[VALUE]
+    best, best_position, hessian, gradient, n_rows = 0, 0, 0, 0, 0
+    for position in range(unsigned(skipped), unsigned(len(occupied) - 1)):
+        cell = sums[unsigned(NEWTON_SLOTS * occupied[position]) :]
+        hessian, gradient, n_rows = hessian + cell[WEIGHT], gradient + cell[VALUE], n_rows + cell[ROWS]
+        if _has_rows_enough(n_rows, node, rules):
+            left, right = (
+                stiffness(hessian, gradient, newton),
+                stiffness(node.weight - hessian, total - gradient, newton),
+            )
+            both = (np.float64(gradient) ** 2 * right + np.float64(total - gradient) ** 2 * left) / (left * right)
+            score = np.float64(both).view(np.int64)
+            best, best_position = choose(score > best, score, best), choose(score > best, position, best_position)
+    unsplit = np.float64(total) ** 2 / stiffness(node.weight, total, newton)
+    gain = np.int64(best).view(np.float64) - unsplit
+    return gain if gain > _ROUNDING * unsplit else NO_GAIN, best_position
+
+
+@helper
 def _has_rows_enough(n_left: int, node: Tally, rules: SplitRules) -> bool:
     return rules.min_leaf == 1 or min(n_left, node.n_rows - n_left) >= rules.min_leaf
 
@@ -201,6 +250,20 @@ def _sort_if_explained(histogram: Histogram, node: Tally, rules: SplitRules, nee
         _score_categories(histogram, node, rules.criterion, slot)
         _shell_sort(histogram.occupied, histogram.scores)
     return bool(explained)
+
+
+@subroutine
+def _sort_by_step(histogram: Histogram, node: Tally, newton: Newton) -> bool:
+    """As `_sort_by_target`, for boosting. Rare categories are pulled to the middle of the order."""
+    if _score_categories(histogram, node, SQUARED_ERROR, VALUE) < newton.noise * (len(histogram.occupied) - 1):
+        return False
+    mean = histogram.totals[VALUE] / node.weight
+    for at in range(len(histogram.occupied)):
+        bin_ = histogram.occupied[at]
+        hessian = histogram.sums[bin_ * NEWTON_SLOTS + WEIGHT]
+        histogram.scores[bin_] = (histogram.scores[bin_] - mean) * (hessian / (hessian + newton.prior))
+    _shell_sort(histogram.occupied, histogram.scores)
+    return True
 
 
 @helper

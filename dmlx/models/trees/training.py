@@ -22,6 +22,7 @@ from dmlx.models.trees.histogram import MOST_ROWS, BinnedRows
 from dmlx.models.trees.layout import join_aligned
 
 _TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
+_LEAST_WEIGHT = 2**12
 _SCRATCH_BYTES_A_ROW = 40  # what growing one full tree touches
 _USABLE_MEMORY = 0.7
 
@@ -94,17 +95,18 @@ def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> Tra
 
 
 def _fixed_weights(weights: np.ndarray, scales: Scales) -> np.ndarray:
-    """A positive weight never rounds to nothing."""
-    return np.maximum(np.rint(weights * scales.weight), weights > 0).astype(np.int64)
+    """A positive weight never rounds to nothing, nor to so little that its target would."""
+    return np.maximum(np.rint(weights * scales.weight), _LEAST_WEIGHT * (weights > 0)).astype(np.int64)
 
 
 def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: Scales) -> np.ndarray:
-    weights = np.ones(len(targets)) if weights is None else weights
+    fixed = _fixed_weights(np.ones(len(targets)) if weights is None else weights, scales)
+    weights = fixed / scales.weight
     rounded = np.rint((np.where(weights > 0, targets, scales.centre) - scales.centre) * scales.target)
     squares = rounded**2 * scales.square
     # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
     sums = [weights * scales.mean_weight * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
-    return np.column_stack([_fixed_weights(weights, scales), *(np.rint(part).astype(np.int64) for part in sums)])
+    return np.column_stack([fixed, *(np.rint(part).astype(np.int64) for part in sums)])
 
 
 class WholeTable:

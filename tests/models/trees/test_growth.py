@@ -232,3 +232,9 @@ class TestBinning:
     def test_a_threshold_sits_in_the_middle_of_the_gap(self):
         tree = dmlx.DecisionTreeClassifier().fit([[0], [10]], [0, 1])
         assert tree.predict([[4.9], [5.1]]).tolist() == [0, 1]
+
+
+def test_a_row_of_tiny_weight_keeps_its_target():
+    x = np.arange(20.0)
+    model = dmlx.DecisionTreeRegressor().fit(x[:, None], x, np.where(x == 3, 1e-20, 1))
+    assert_allclose(model.predict(x[:, None]), x, atol=1e-2)

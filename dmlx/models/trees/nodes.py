@@ -1,0 +1,99 @@
+"""The nodes of a tree that is still growing, and the splits that they keep.
+
+Beside the nodes lies `sets`, the category sets in the frozen tree's format. Its entry 0 holds the number in use.
+"""
+
+import numpy as np
+
+from dmlx.jit import helper, signed, subroutine
+from dmlx.models.trees.histogram import Tally
+from dmlx.models.trees.layout import MISSING_BIN, Layout
+from dmlx.models.trees.splitting import NO_GAIN, SQUARED_ERROR, Histogram, Split
+from dmlx.models.trees.tree import (
+    CATEGORY_SET,
+    MISSING_RIGHT,
+    SET_HEADER,
+    bit_set_words,
+    is_member,
+    is_past_cut,
+    set_length,
+)
+
+NODE = np.dtype(
+    [
+        ("key", np.int64),
+        ("gain", np.float64),
+        ("weight", np.int64),
+        ("start", np.uint32),  # its samples
+        ("stop", np.uint32),
+        ("left", np.uint32),  # 0 for a leaf; the right child is the next node
+        ("depth", np.uint32),
+        ("cut", np.uint32),  # for CATEGORY_SET, where the set starts
+        ("feature", np.uint16),
+        ("kind", np.uint16),
+    ]
+)
+
+
+@helper
+def open_node(node: np.void, key: int, start: int, stop: int, depth: int) -> None:
+    node["key"], node["start"], node["stop"], node["depth"] = key, start, stop, depth
+    node["left"], node["gain"] = 0, NO_GAIN
+
+
+@helper
+def keep_if_better(
+    node: np.void,
+    split: Split,
+    feature: int,
+    histogram: Histogram,
+    totals: Tally,
+    criterion: int,
+    layout: Layout,
+    sets: np.ndarray,
+) -> None:
+    """Make `split` the node's own if it gains more. A category set goes after those in use, until `settle`."""
+    if split.gain > node["gain"]:
+        node["gain"], node["kind"], node["cut"], node["feature"] = split.gain, split.kind, split.cut, feature
+        if split.kind == CATEGORY_SET:
+            node["cut"] = sets[0]
+            _write_set(histogram, split, totals, criterion, layout.n_bins[feature], sets[sets[0] :])
+
+
+@helper
+def settle(node: np.void, layout: Layout, sets: np.ndarray) -> None:
+    """End a node's search, and keep its category set if it has one."""
+    if node["gain"] != NO_GAIN and node["kind"] == CATEGORY_SET:
+        sets[0] += set_length(sets[node["cut"] + 1], layout.n_bins[node["feature"]])
+
+
+@helper
+def is_sent_right(bin_: int, kind: int, cut: int, sets: np.ndarray) -> bool:
+    if kind == CATEGORY_SET:
+        return is_member(sets, cut, bin_)
+    return is_past_cut(bin_, cut, signed(kind == MISSING_RIGHT))
+
+
+@subroutine
+def _write_set(histogram: Histogram, split: Split, totals: Tally, criterion: int, n_bins: int, out: np.ndarray) -> None:
+    """The members are the side without missing values or, if the node has none, the lighter side."""
+    occupied, first_weight, missing_at = histogram.occupied, 0, -1
+    for at in range(len(occupied)):
+        missing_at = at if occupied[at] == MISSING_BIN else missing_at
+        for slot in range(0 if at >= split.cut else 1 if criterion == SQUARED_ERROR else totals.n_slots):
+            first_weight += histogram.sums[occupied[at] * totals.n_slots + slot]
+    first_is_default = missing_at < split.cut if missing_at >= 0 else 2 * first_weight >= totals.weight
+    members, payload = occupied[split.cut :] if first_is_default else occupied[: split.cut], out[SET_HEADER:]
+    if len(members) < bit_set_words(n_bins):
+        out[1] = len(members)
+        for n_sorted in range(len(members)):
+            at = n_sorted
+            while at and payload[at - 1] > members[n_sorted]:
+                payload[at], at = payload[at - 1], at - 1
+            payload[at] = members[n_sorted]
+    else:
+        out[1] = 0
+        for word in range(bit_set_words(n_bins)):
+            payload[word] = 0
+        for at in range(len(members)):
+            payload[members[at] >> 5] |= 1 << (members[at] & 31)
