@@ -20,6 +20,7 @@ from dmlx import names
 from dmlx.data.files import PathLike
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError
 from dmlx.models.base import Estimator, is_state
+from dmlx.models.parts import Parts
 from dmlx.models.records import RECORDS
 
 FORMAT_VERSION = 1
@@ -40,7 +41,7 @@ _DAMAGE = (
 def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
     """Write a fitted model to a path or fsspec URL. The file appears whole or not at all."""
     check_is_fitted(model)
-    arrays: list[np.ndarray] = []
+    arrays: list[Any] = []
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
     filesystem, target = fsspec.url_to_fs(str(path))
     if filesystem.isdir(target):
@@ -89,7 +90,7 @@ class _Unseekable:
         self.write, self.flush = handle.write, handle.flush
 
 
-def _write(handle: IO[bytes], index: dict[str, Any], arrays: list[np.ndarray]) -> None:
+def _write(handle: IO[bytes], index: dict[str, Any], arrays: list[Any]) -> None:
     def entry(name: str) -> zipfile.ZipInfo:
         info = zipfile.ZipInfo(name)  # dated 1980
         info.create_system, info.external_attr = 3, 0o644 << 16
@@ -98,7 +99,8 @@ def _write(handle: IO[bytes], index: dict[str, Any], arrays: list[np.ndarray]) -
     target: Any = _Unseekable(handle)
     with zipfile.ZipFile(target, "w") as archive:
         archive.writestr(entry(_INDEX), json.dumps(index, allow_nan=False, separators=(",", ":")))
-        for number, array in enumerate(arrays):
+        for number, held in enumerate(arrays):
+            array = held() if callable(held) else held
             with archive.open(entry(f"arrays/{number}.npy"), "w", force_zip64=array.nbytes > 2**30) as member:
                 np.lib.format.write_array(member, np.ascontiguousarray(array), allow_pickle=False)
 
@@ -109,7 +111,14 @@ def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     return archive.open(name)
 
 
-def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+def _read_array(archive: zipfile.ZipFile, number: int) -> np.ndarray:
+    with _member(archive, f"arrays/{number}.npy") as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        member.read(1)  # reaching the end is what verifies the checksum
+    return array
+
+
+def _encode(value: Any, arrays: list[Any]) -> Any:
     """JSON for `value`. What JSON has no word for becomes an object whose first key names its kind."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -122,6 +131,10 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"array": len(arrays) - 1}
     if isinstance(value, pa.Array):
         return {"arrow": str(value.type), "values": value.cast(pa.string()).to_pylist()}
+    if isinstance(value, Parts):
+        first = len(arrays)
+        arrays.extend(value.suppliers())  # fetched only as they are written
+        return {"parts": np.arange(first, len(arrays)).reshape(value.count, value.width).tolist()}
     if type(value) in RECORDS.values():
         keys = inspect.signature(type(value)).parameters
         return {"record": type(value).__name__, "fields": {key: _encode(getattr(value, key), arrays) for key in keys}}
@@ -132,7 +145,7 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return _encode_estimator(value, arrays)
 
 
-def _encode_estimator(model: Any, arrays: list[np.ndarray]) -> dict[str, Any]:
+def _encode_estimator(model: Any, arrays: list[Any]) -> dict[str, Any]:
     name = type(model).__name__
     if name not in names.ESTIMATORS or names.resolve(name) is not type(model):
         raise DmlxError(f"Cannot save a {type(model).__module__}.{name}: a model file holds only dmlx's own types.")
@@ -152,10 +165,9 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
     if "float" in value:
         return float(value["float"])
     if "array" in value:
-        with _member(archive, f"arrays/{value['array']}.npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-            member.read(1)  # reaching the end is what verifies the checksum
-        return array
+        return _read_array(archive, value["array"])
+    if "parts" in value:
+        return Parts.in_archive(archive, value["parts"], _read_array)
     if "arrow" in value:
         return pa.array(value["values"], pa.string()).cast(pa.type_for_alias(value["arrow"]))
     if "record" in value:

@@ -27,6 +27,8 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     kept, fields = table.select(keep).columns, model._output_fields()
     if clashes := [name for name, _ in fields if name in kept]:
         raise DmlxError(f"Cannot keep the column {clashes[0]!r}: the predictions have a column of that name.")
+    if hasattr(model, "_predicted_table"):  # the model has a graph of its own
+        return model._predicted_table(table, kept, fields)
     scored = table.derive(fields, _call_on_rows, model.input_columns, engine.constant("model", model), "_outputs")
     return scored.select([*kept, *(name for name, _ in fields)])
 
