@@ -4,6 +4,7 @@ An ordered column is one dense term: (value − centre) / scale, with missing va
 a term for each level, of which a row has one. That stays a code, so 4,000 levels cost four bytes a row.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -57,15 +58,22 @@ class Encoding:
 
     def __call__(self, rows: pa.Table, dtype: DTypeLike = np.float64) -> Terms:
         dense = np.empty((rows.num_rows, len(self.ordered)), dtype)
-        if self.ordered:
-            values = np.stack([column.numbers(rows) for column in self.ordered])
-            if (infinite := _standardise(values, self.centres, 1 / self.scales, dense)) >= 0:
-                raise _infinite(self.ordered[infinite])
+        if self.ordered and (infinite := _standardise(self.values(rows), self.centres, 1 / self.scales, dense)) >= 0:
+            raise _infinite(self.ordered[infinite])
+        return Terms(dense, self.active(rows))
+
+    def values(self, rows: pa.Table) -> np.ndarray:
+        """The ordered columns as they are: floats of 32 or 64 bits, (columns, rows), with NaN for missing."""
+        columns = [column.numbers(rows) for column in self.ordered]
+        return np.stack(columns) if columns else np.empty((0, rows.num_rows), np.float32)
+
+    def active(self, rows: pa.Table) -> np.ndarray:
+        """`Terms.active` alone."""
         active = np.empty((rows.num_rows, len(self.categorical)), np.int32)
         for at, (column, first) in enumerate(zip(self.categorical, self.first_terms, strict=False)):
             codes = column.codes(rows)
             active[:, at] = np.where(codes < 0, NO_TERM, codes + first)
-        return Terms(dense, active)
+        return active
 
 
 def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encoding:
@@ -74,6 +82,8 @@ def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encodi
     for feature in ordered:
         if feature.moments.has_infinity:
             raise _infinite(feature.column)
+        if not math.isfinite(feature.moments.variance):
+            raise DmlxError(f"Column {feature.column.name!r} holds values too large to square. Rescale it.")
     # The mean of a constant can be off by a rounding error, which would not centre it at exactly 0.
     centres = [m.low if m.low == m.high else m.mean for m in (feature.moments for feature in ordered)]
     scales = [(feature.moments.variance**0.5 if standardize else 0) or 1.0 for feature in ordered]

@@ -1,0 +1,1 @@
+"""Linear and margin models: one set of losses, one set of solvers, and the estimators that combine them."""

@@ -1,0 +1,47 @@
+"""Gradient descent: every row in each step, followed by the L1 penalty's proximal step.
+
+A step is one pass. Each term's gradient is divided by the term's mean square, so rare levels move as readily as dense
+terms. Left to itself, the step size is Barzilai and Borwein's, halved until the objective falls.
+"""
+
+import numpy as np
+
+from dmlx.models.linear.objective import Objective
+from dmlx.models.linear.schedule import Schedule
+from dmlx.models.linear.search import Solution, is_negligible, soft_threshold
+
+_WINDOW = 10  # single steps gain erratically, so progress is judged over this many
+_MOST_HALVINGS = 50
+
+
+def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: float, schedule: Schedule) -> Solution:
+    problem, point = objective.problem, start
+    sizes = problem.mean_squares + problem.l2 / problem.loss.curvature
+    safe = spectral = 1 / (problem.loss.curvature * problem.terms_a_row)
+    is_spectral = schedule == Schedule("adaptive", None)
+    value, gradient, _ = objective(point)
+    history, n_halvings, converged = [value + problem.lasso(point)], 0, False
+    while len(history) <= max_iter and not converged and n_halvings < _MOST_HALVINGS:
+        step = spectral * 0.5**n_halvings if is_spectral else schedule.step(safe, len(history) - 1, n_halvings)
+        reached = soft_threshold(point - step * gradient / sizes, step * problem.l1 / sizes)
+        value, new_gradient, _ = objective(reached)
+        value += problem.lasso(reached)
+        if not value <= history[-1]:
+            n_halvings += schedule.learning_rate == "adaptive"
+            if is_spectral:
+                continue
+        elif is_spectral:
+            spectral, n_halvings = _spectral_step(reached - point, new_gradient - gradient, sizes) or step, 0
+        point, gradient = reached, new_gradient
+        history.append(value)
+        schedule.check(history)
+        recent = history[-_WINDOW - 1 :]
+        converged = len(recent) > _WINDOW and is_negligible((max(recent) - min(recent)) / _WINDOW, history, tol)
+    schedule.check(history, is_final=True)
+    return Solution(point, history, converged or n_halvings == _MOST_HALVINGS)
+
+
+def _spectral_step(moved: np.ndarray, turned: np.ndarray, sizes: np.ndarray) -> float:
+    """One over the curvature along the last step, or 0 if it showed none."""
+    bend = float(np.vdot(moved, turned))
+    return bend / float(np.vdot(turned * (moved != 0), turned / sizes)) if bend > 0 else 0.0

@@ -1,0 +1,254 @@
+"""What the linear estimators share: from a table to a problem, and from its solution to coefficients."""
+
+import warnings
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import rules
+from dmlx.data.plan import block_rows
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.models.base import Classifier, Estimator
+from dmlx.models.dataset import Dataset
+from dmlx.models.features.encoding import Encoding, fit_encoding
+from dmlx.models.linear.losses import Loss
+from dmlx.models.linear.objective import Objective
+from dmlx.models.linear.problem import Design, Problem, Reader, read_rows
+from dmlx.models.linear.schedule import Schedule
+from dmlx.models.linear.scores import linear_scores
+from dmlx.models.linear.search import Solution
+from dmlx.models.linear.solving import STOCHASTIC, Settings, settings_for, solve
+from dmlx.models.linear.stochastic import Recipe, Trainer
+from dmlx.models.prediction import per_row
+from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing
+
+POSITIVE = rules.number(0, strict=True)
+_MOST_LISTED = 20
+
+
+class Solved(Estimator):
+    """A model that a solver fitted, with the record of how that went."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = {
+        "max_iter": rules.whole(1) | rules.NONE,
+        "tol": rules.number(0) | rules.NONE,
+        "standardize": rules.BOOLEAN,
+        "categorical_features": rules.COLUMNS,
+        "random_state": rules.SEED,
+    }
+    solver: str
+    max_iter: int | None
+    tol: float | None
+    standardize: bool
+    random_state: int
+
+    def _keep_record(self, solution: Solution, settings: Settings, loss_unit: float = 1.0) -> None:
+        if not np.isfinite(solution.point).all():
+            raise DmlxError(f"solver={settings.solver!r} overflowed. Look for extreme values or weights in the table.")
+        self.solver_, self.converged_ = settings.solver, bool(solution.converged)
+        self.history_, self.n_iter_ = np.array(solution.history[1:]) * loss_unit, len(solution.history) - 1
+        if not solution.converged:
+            warnings.warn(
+                f"{type(self).__name__} did not converge in max_iter={settings.max_iter} epochs of "
+                f"solver={settings.solver!r}. Raise max_iter or tol, or penalise more.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+
+    def plot_history(self) -> Any:
+        """A Matplotlib figure of `history_`."""
+        from dmlx.plots.drawing import draw
+
+        check_is_fitted(self)
+        return draw(self._history_chart())
+
+    def _history_chart(self) -> Lines:
+        curve = (np.arange(1, len(self.history_) + 1), self.history_)
+        return Lines("Training loss", "epoch", "mean loss plus penalty", {"": curve})
+
+    def exhibits(self) -> list[Exhibit]:
+        facts = {"solver": self.solver_, "epochs": self.n_iter_, "converged": "yes" if self.converged_ else "no"}
+        facts |= {"final loss": float(self.history_.min())} if self.n_iter_ else {}
+        return [*([self._history_chart()] if self.n_iter_ > 1 else []), Facts("Training", facts)]
+
+
+class LinearModel(Solved):
+    """Subclasses call `_solve` with their loss and the strength of their penalty, and then `_keep`."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = Solved._rules | {
+        "penalty": rules.one_of("l2", "l1", "elasticnet") | rules.NONE,
+        "l1_ratio": rules.number(0, 1) | rules.NONE,
+        "fit_intercept": rules.BOOLEAN,
+        "solver": rules.one_of("auto", "direct", "newton", "lbfgs", "gd", *STOCHASTIC),
+        "learning_rate": rules.one_of("adaptive", "invscaling", "constant"),
+        "eta0": POSITIVE | rules.NONE,
+        "batch_size": rules.whole(1),
+        "n_replicas": rules.whole(1, 4096),
+    }
+    penalty: str | None
+    l1_ratio: float | None
+    fit_intercept: bool
+    learning_rate: str
+    eta0: float | None
+    batch_size: int
+    n_replicas: int
+
+    def check_params(self) -> None:
+        super().check_params()
+        if self.l1_ratio is not None and self.penalty != "elasticnet":
+            raise ParameterError(f"l1_ratio needs penalty='elasticnet', not {self.penalty!r}.", "l1_ratio")
+        loss = getattr(self, "loss", "logistic")
+        if self.solver == "direct" and (loss != "squared_error" or self.penalty in ("l1", "elasticnet")):
+            asked = f"the {loss} loss" if loss != "squared_error" else f"penalty={self.penalty!r}"
+            message = f"solver='direct' solves least squares and ridge only, and cannot take {asked}. Use 'auto'."
+            raise ParameterError(message, "solver")
+
+    def _problem(self, data: Dataset, loss: Loss, strength: float, target_scale: float = 1.0) -> Problem:
+        """Also sets `encoding_`, whose terms have unit size."""
+        standard = fit_encoding(data.features, standardize=True)
+        scales = standard.scales
+        if not self.fit_intercept:
+            spreads = [feature.moments.variance**0.5 for feature in data.features if feature.column.levels is None]
+            scales = np.where((sizes := np.hypot(standard.centres, spreads)) > 0, sizes, 1.0)
+        self.encoding_ = replace(standard, scales=scales)
+        shifts = standard.centres / scales * (not self.fit_intercept)
+        design = Design(float(self.fit_intercept), standard.centres, 1 / scales, shifts)
+        levels = [feature.levels.weight for feature in data.features if feature.levels is not None]
+        # How many of the penalty's units one of the solver's is. The intercept has none.
+        dense_units = (standard.scales if self.standardize else 1.0) / scales
+        units = np.concatenate([[0.0], dense_units, np.ones(sum(map(len, levels)))])
+        mixed = 0.5 if self.l1_ratio is None else self.l1_ratio
+        l1, l2 = {None: (0, 0), "l2": (0, 1), "l1": (1, 0), "elasticnet": (mixed, 1 - mixed)}[self.penalty]
+        penalties = strength * l1 / target_scale * units, strength * l2 * units**2
+        return Problem(loss, design, [own / own.sum() for own in levels], *penalties, data.weights.total)
+
+    def _solve(self, data: Dataset, problem: Problem, reader: Reader) -> tuple[Solution, Settings]:
+        schedule = Schedule(self.learning_rate, None if self.eta0 is None else float(self.eta0))
+        settings = settings_for(problem, self.solver, self.max_iter, self.tol, schedule)
+        blocks = data.blocks().map(read_rows, reader)
+        if settings.solver not in STOCHASTIC:
+            return solve(problem, blocks, settings, is_one_block=is_one_block(data), keep=True), settings
+        n_replicas = int(self.n_replicas) if self.solver == "parallel_sgd" else 1
+        batch_size = int(self.batch_size) if self.solver == "minibatch" else 1
+        recipe = Recipe(n_replicas, batch_size, schedule, self.random_state)
+        trainer = Trainer.of(problem, recipe, data.weights, data.blocks(), reader)
+        return trainer.minimize(Objective(problem, blocks), max_iter=settings.max_iter, tol=settings.tol), settings
+
+    def _keep(self, solution: Solution, settings: Settings, problem: Problem, reader: Reader) -> None:
+        self._keep_record(solution, settings, reader.scale**2)
+        self.weights_ = solution.point * reader.scale
+        self.weights_[:, 0] += reader.centre + self.weights_[:, 1 : problem.n_dense] @ problem.design.shifts
+        at_origin = self.weights_[:, 1 : problem.n_dense] @ (self.encoding_.centres / self.encoding_.scales)
+        self.intercepts_ = self.weights_[:, 0] - at_origin if self.fit_intercept else np.zeros(len(at_origin))
+
+    encoding_: Encoding
+    weights_: np.ndarray  # float64 (scores, 1 + terms): what multiplies 1 and the encoded terms
+
+    def _scores(self, rows: pa.Table) -> np.ndarray:
+        return linear_scores(self.encoding_(rows), self.weights_)
+
+    @property
+    def _score_names(self) -> list[str]:
+        return ["coefficient"]
+
+    def _coefficients(self) -> np.ndarray:
+        """(scores, terms) in the columns' own units and order."""
+        check_is_fitted(self)
+        scales = np.ones(self.encoding_.n_terms)
+        scales[: len(self.encoding_.scales)] = self.encoding_.scales
+        return (self.weights_[:, 1:] / scales)[:, self._term_order()]
+
+    def _term_order(self) -> np.ndarray:
+        """The encoding puts dense terms first, and users see them in the order of their columns."""
+        places, encoding = {name: at for at, name in enumerate(self.input_columns)}, self.encoding_
+        owners = [places[column.name] for column in (*encoding.ordered, *encoding.categorical)]
+        return np.argsort(
+            np.repeat(owners, np.diff([*range(len(encoding.ordered)), *encoding.first_terms])), stable=True
+        )
+
+    @property
+    def term_names_(self) -> np.ndarray:
+        """What each entry of `coef_` multiplies, such as ``distance`` or ``carrier=UA``."""
+        check_is_fitted(self)
+        return np.array(self.encoding_.term_names, object)[self._term_order()]
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """The intercept and each term's coefficient, in the columns' own units. Several classes have a column each."""
+        index = pd.Index(["(intercept)", *self.term_names_], name="term")
+        return pd.DataFrame(np.vstack([self.intercepts_, self._coefficients().T]), index, self._score_names)
+
+    def exhibits(self) -> list[Exhibit]:
+        summary, strengths = self.summary, np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
+        if len(self.weights_) > _MOST_LISTED // 4:
+            return super().exhibits()
+        shown = np.sort(np.argsort(-strengths, stable=True)[:_MOST_LISTED])
+        title = "Coefficients" + (f" (strongest {len(shown)} of {len(strengths):,})" * (len(shown) < len(strengths)))
+        return [*super().exhibits(), Listing(title, summary.iloc[[0, *(shown + 1)]].reset_index())]
+
+    def _check_state(self) -> None:
+        shape = (len(self._score_names), 1 + self.encoding_.n_terms)
+        if not (self.encoding_.is_sound() and self.weights_.shape == shape and self.intercepts_.shape == shape[:1]):
+            raise ValueError("the coefficients do not fit the columns")
+
+
+def is_one_block(data: Dataset) -> bool:
+    return len(data.table) <= block_rows(len(data.column_names))
+
+
+class ScoreClassifier(Classifier):
+    """A classifier with one score for two classes, which speaks for the second, and otherwise one for each class."""
+
+    def decision_function(self, X: Any) -> Any:
+        """(rows,) for two classes, and otherwise (rows, classes). It is a Dask array for lazy `X`."""
+        return per_row(self, "_decisions", X)
+
+    @property
+    def _n_scores(self) -> int:
+        return len(self.labels_) if len(self.labels_) > 2 else 1
+
+    def _scores(self, rows: pa.Table) -> np.ndarray:
+        raise NotImplementedError
+
+    def _decisions(self, rows: pa.Table) -> np.ndarray:
+        scores = self._scores(rows)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        scores = self._scores(rows)
+        return np.hstack([-scores, scores]) if len(self.labels_) == 2 else scores
+
+    def _only_class(self, problem: Problem) -> tuple[Solution, Settings]:
+        """An ensemble's member that is dealt a single class has nothing to solve."""
+        point = problem.origin()
+        point[:, 0] = 1.0
+        return Solution(point, [0.0], True), Settings("none", 0, 0.0, Schedule("constant", None))
+
+
+class LinearClassifier(LinearModel, ScoreClassifier):
+    _rules: ClassVar[dict[str, rules.Rule]] = LinearModel._rules | {"C": POSITIVE, "class_weight": rules.CLASS_WEIGHT}
+    C: float
+
+    def _fit_classes(self, data: Dataset, loss_kind: int) -> None:
+        problem = self._problem(data, Loss(loss_kind, self._n_scores), 1 / (self.C * data.weights.total))
+        reader = Reader(self.encoding_, data.roles)
+        found = self._solve(data, problem, reader) if len(self.labels_) > 1 else self._only_class(problem)
+        self._keep(*found, problem, reader)
+
+    @property
+    def _score_names(self) -> list[str]:
+        return list(map(str, self.labels_.to_pylist())) if self._n_scores > 1 else ["coefficient"]
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """(1, terms) for two classes, and otherwise (classes, terms), in the columns' own units."""
+        return self._coefficients()
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        return self.intercepts_

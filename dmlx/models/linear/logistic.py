@@ -1,0 +1,64 @@
+"""Logistic regression, for two classes or many."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import expit, softmax
+
+from dmlx import rules
+from dmlx.errors import ParameterError
+from dmlx.models.dataset import Dataset
+from dmlx.models.linear.estimator import LinearClassifier
+from dmlx.models.linear.losses import LOGISTIC, SOFTMAX
+
+
+class LogisticRegression(LinearClassifier):
+    """Minimises C × Σ weight × log loss + penalty, with a softmax for more than two classes.
+
+    With two classes, `predict` gives the second where its probability is above `threshold`, which can be set after
+    fitting. docs/linear-models.md describes the other parameters.
+    """
+
+    _rules: ClassVar[dict[str, rules.Rule]] = LinearClassifier._rules | {"threshold": rules.number(0, 1)}
+    threshold: float
+
+    def __init__(
+        self,
+        penalty: str | None = "l2",
+        *,
+        C: float = 1.0,
+        l1_ratio: float | None = None,
+        threshold: float = 0.5,
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        class_weight: Any = None,
+        categorical_features: Any = None,
+        solver: str = "auto",
+        max_iter: int | None = None,
+        tol: float | None = None,
+        learning_rate: str = "adaptive",
+        eta0: float | None = None,
+        batch_size: int = 32,
+        n_replicas: int = 8,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _fit(self, data: Dataset) -> None:
+        self._check_threshold()
+        self._fit_classes(data, SOFTMAX if self._n_scores > 1 else LOGISTIC)
+
+    def _check_threshold(self) -> None:
+        self._rules["threshold"].check("threshold", self.threshold)
+        if self.threshold != 0.5 and len(self.labels_) > 2:
+            message = f"threshold={self.threshold} needs two classes, but there are {len(self.labels_)}."
+            raise ParameterError(message, "threshold")
+
+    def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        scores = super()._class_scores(rows)
+        return expit(scores) if len(self.labels_) == 2 else softmax(scores, axis=1)
+
+    def _choose(self, scores: np.ndarray) -> np.ndarray:
+        self._check_threshold()
+        return (scores[:, 1] > self.threshold).astype(np.intp) if scores.shape[1] == 2 else super()._choose(scores)

@@ -1,0 +1,199 @@
+"""Stochastic gradient descent: by single rows, by small batches, and by replicas in parallel.
+
+A seeded shuffle deals the rows of every block evenly to buckets, which stay on the workers as float32. It moves each
+row once. In a round, each replica starts from the common weights and steps through one bucket as a task of its own, and
+then the replicas are averaged. An epoch is the rounds that use every bucket, and it is one graph. The serial solvers
+are the case of one replica.
+
+An epoch's model is the mean of the points that the replicas passed in it. The tasks of the next epoch measure its loss
+while they have the rows at hand, so the history costs no passes but the last.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from dmlx import engine
+from dmlx.data.plan import Block
+from dmlx.data.profile import Weights
+from dmlx.models.linear.losses import Loss, differentiate
+from dmlx.models.linear.objective import Objective, shipped
+from dmlx.models.linear.problem import Problem, Reader
+from dmlx.models.linear.schedule import Schedule
+from dmlx.models.linear.scores import linear_scores
+from dmlx.models.linear.search import Solution, is_negligible
+from dmlx.models.linear.steps import Pace, Sample, shuffled, take_steps
+from dmlx.sampling.streams import stream_key
+
+_BUCKET_SCALE = 2**12  # a bucket holds this many cells times the root of the rows, so buckets and parts both stay few
+_FIRST_STEP = 0.5  # of the step that would fit a typical row exactly
+_FASTEST_LEVEL = 30.0
+_SETTLE_EVERY = 16  # rows, where all terms are dense
+_PATIENCE = 4
+
+
+class Recipe(NamedTuple):
+    n_replicas: int
+    batch_size: int
+    schedule: Schedule
+    seed: int
+
+
+class _Outcome(NamedTuple):
+    """Of one replica's round, or of an epoch so far."""
+
+    n_rows: int
+    last: np.ndarray
+    passed: np.ndarray  # the sum over the rows of the points passed
+    loss: float  # the sum over the rows, for the model that is being measured
+
+
+@dataclass(frozen=True)
+class Trainer:
+    problem: Problem
+    recipe: Recipe
+    weights: Weights
+    buckets: list[engine.Node]  # each gives a list of `Sample`s
+
+    @classmethod
+    def of(cls, problem: Problem, recipe: Recipe, weights: Weights, blocks: engine.Blocks, reader: Reader) -> "Trainer":
+        n_rows, replicas = weights.n_positive, min(recipe.n_replicas, weights.n_positive)
+        n_buckets = replicas * max(1, round(math.sqrt(n_rows) * problem.terms_a_row / _BUCKET_SCALE / replicas))
+        dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed)
+        buckets = dealt.shuffle("sgd-shuffle", n_buckets, most_per_run=1).per_run("sgd-bucket", _only)
+        return cls(problem, recipe._replace(n_replicas=replicas), weights, engine.persist(buckets))
+
+    def minimize(self, objective: Objective, *, max_iter: int, tol: float) -> Solution:
+        """It stops after a few epochs in a row that each gain less than `tol` of the objective."""
+        schedule, history = self.recipe.schedule, []
+        point = model = best = self.problem.origin()
+        least, n_halvings, n_stalls = math.inf, 0, 0
+        for epoch in range(max_iter + 1):
+            is_last = epoch == max_iter or n_stalls == _PATIENCE
+            pace = None if is_last else self._pace(schedule.step(self._automatic_step(), epoch, n_halvings))
+            value, point, following = self._epoch(epoch, pace, point, model)
+            history.append(value)
+            schedule.check(history)
+            is_stalled = epoch > 0 and (not math.isfinite(value) or is_negligible(least - value, history, tol))
+            if value < least:
+                best, least = model, value
+            if is_last:
+                break
+            model, n_stalls, n_halvings = following, (n_stalls + 1) * is_stalled, n_halvings + is_stalled
+            if schedule.eta0 is None and not value <= 2 * history[0]:
+                point, model, n_stalls, n_halvings = best, best, 0, n_halvings + 2
+        schedule.check([history[0], *np.minimum.accumulate(history[1:])], is_final=True)
+        return Solution(self._tidied(best, objective, tol), history, n_stalls == _PATIENCE)
+
+    def _speeds(self) -> np.ndarray:
+        """A rare level is seen seldom, so it takes longer steps, as it would under AdaGrad."""
+        speeds = np.minimum(self.problem.mean_squares**-0.5, _FASTEST_LEVEL)
+        speeds[0] = self.problem.design.constant
+        return speeds
+
+    def _automatic_step(self) -> float:
+        problem, weights = self.problem, self.weights
+        reach = float(self._speeds() @ problem.mean_squares)
+        unevenness = weights.n_positive * (weights.squares / weights.total) / weights.total
+        return _FIRST_STEP * math.sqrt(self._batch_size) / (problem.loss.curvature * reach * unevenness)
+
+    @property
+    def _batch_size(self) -> int:
+        return min(self.recipe.batch_size, self.weights.n_positive)
+
+    def _pace(self, step: float) -> Pace:
+        problem, size = self.problem, self._batch_size
+        rows_between = min(_SETTLE_EVERY, self.weights.n_positive / 256) * problem.n_terms / problem.terms_a_row
+        settle_every = size * math.ceil(rows_between / size)
+        # Cutting the steps of outlying rows is part of choosing the step size. A user's own is taken as it is.
+        most_reach = 2 / problem.loss.curvature if self.recipe.schedule.eta0 is None else np.finfo(np.float64).max
+        per_weight = self.weights.n_positive / self.weights.total
+        return Pace(
+            problem.loss,
+            size,
+            settle_every,
+            step / size,
+            per_weight,
+            most_reach,
+            self._speeds(),
+            problem.l1,
+            problem.l2,
+        )
+
+    def _epoch(
+        self, epoch: int, pace: Pace | None, point: np.ndarray, model: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """(the objective at `model`, the next point, the next model). Without a pace it only measures."""
+        problem, replicas, seed = self.problem, self.recipe.n_replicas, self.recipe.seed
+        step, mix = engine.stage("sgd-replica"), engine.stage("sgd-mix")
+        start, measured = shipped(point), shipped(model)
+        for turn in shuffled(stream_key(seed, "sgd rounds", epoch), len(self.buckets) // replicas).tolist():
+            own = range(turn * replicas, (turn + 1) * replicas)
+            keys = [stream_key(seed, "sgd order", epoch * len(self.buckets) + at) for at in own]
+            outcomes = [
+                step(_replica, self.buckets[at], key, pace, start, problem.loss, measured)
+                for at, key in zip(own, keys, strict=True)
+            ]
+            start = mix(_mix, outcomes, start)
+        total = engine.compute_one(cast(engine.Node, start))
+        with np.errstate(over="ignore", invalid="ignore"):
+            value = total.loss / problem.total_weight + problem.ridge(model) + problem.lasso(model)
+        return value, total.last, total.passed / total.n_rows
+
+    def _tidied(self, point: np.ndarray, objective: Objective, tol: float) -> np.ndarray:
+        problem = self.problem
+        actives = engine.Blocks([engine.Run(at, _actives, (bucket,)) for at, bucket in enumerate(self.buckets)])
+        point = problem.balanced(point, problem.redundant_levels(actives))
+        if not problem.l1.any():
+            return point
+        # An average is never exactly 0. So drop the terms that belong at 0 given the others, unless that costs.
+        value, gradient, diagonal = objective(point, "diagonal")
+        sparse = np.where(np.abs(diagonal * point - gradient) < problem.l1, 0.0, point)
+        before, after = value + problem.lasso(point), objective(sparse).value + problem.lasso(sparse)
+        return sparse if is_negligible(after - before, [before], tol) else point
+
+
+def _deal(block: Block, reader: Reader, shifts: np.ndarray, n_buckets: int, seed: int) -> list[Sample]:
+    rows, targets, weights = reader.weighted_rows(block)
+    whole = Sample(*reader.encoding(rows, np.float32), targets, weights)
+    if shifts.any():
+        np.add(whole.dense, shifts, out=whole.dense, casting="same_kind")
+    order = shuffled(stream_key(seed, "sgd shares", block.start), len(targets))
+    hands = (order[bucket::n_buckets].astype(np.intp) for bucket in range(n_buckets))
+    return [Sample(*(part.take(hand, axis=0) if len(part) else part for part in whole)) for hand in hands]
+
+
+def _only(buckets: Iterable[list[Sample]]) -> list[Sample]:
+    (parts,) = buckets
+    return parts
+
+
+def _actives(parts: list[Sample]) -> list[np.ndarray]:
+    return [np.concatenate([part.active for part in parts])]
+
+
+def _replica(
+    parts: list[Sample], key: int, pace: Pace | None, start: np.ndarray | _Outcome, loss: Loss, model: np.ndarray
+) -> _Outcome:
+    # Joining the parts anew each time halves the memory of the shuffle, and brings the rows into the cache.
+    sample, point = Sample(*map(np.concatenate, zip(*parts, strict=True))), _point_of(start)
+    value = differentiate(loss, linear_scores(sample.terms, model), sample.targets, sample.weights).value
+    last, passed = (point, np.zeros(point.shape)) if pace is None else take_steps(sample, key, pace, point)
+    return _Outcome(len(sample.targets), last, passed, value)
+
+
+def _point_of(start: np.ndarray | _Outcome) -> np.ndarray:
+    return start.last if isinstance(start, _Outcome) else start
+
+
+def _mix(replicas: list[_Outcome], before: np.ndarray | _Outcome) -> _Outcome:
+    """The replicas' mean point, beside the sums of the epoch so far."""
+    n_rows = sum(replica.n_rows for replica in replicas)
+    so_far = [*replicas, before] if isinstance(before, _Outcome) else replicas
+    with np.errstate(over="ignore", invalid="ignore"):
+        last = sum(own.last * (own.n_rows / n_rows) for own in replicas) if n_rows else _point_of(before)
+        counts, _, passed, losses = zip(*so_far, strict=True)
+        return _Outcome(sum(counts), np.asarray(last), np.sum(passed, axis=0), sum(losses))

@@ -1,0 +1,13 @@
+import dmlx
+from tests.contract.cases import Case
+
+VISITS_ROWS = {
+    "check_sample_weight_equivalence_on_dense_data": "a row of weight 2 is one long step, and two rows are two steps",
+}
+
+CASES = [
+    Case(dmlx.LinearRegression(), weights_repeat_rows=True),
+    Case(dmlx.LogisticRegression(), weights_repeat_rows=True),
+    Case(dmlx.LogisticRegression(solver="parallel_sgd", tol=0.01), "parallel-sgd", sklearn_failures=VISITS_ROWS),
+    Case(dmlx.LinearSVC(solver="lbfgs", tol=1e-6), sklearn_model=dmlx.LinearSVC(), weights_repeat_rows=True),
+]
