@@ -40,7 +40,8 @@ def run_jobs(
     parts = table.blocks().per_run("table-read", concatenate)
     rows, make = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts), engine.stage(name)
     batches = engine.cut_into_runs(len(jobs), most_per_run=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
-    nodes = [make(_run_batch, rows, function, tuple(jobs[at] for at in batch)) for batch in batches]
+    shared = engine.constant("job", function)  # a partial may hold much
+    nodes = [make(_run_batch, rows, shared, tuple(jobs[at] for at in batch)) for batch in batches]
     return [result for results in engine.compute(nodes) for result in results]
 
 

@@ -1,0 +1,1 @@
+"""Ensembles of any model: bagging, AdaBoost and one-vs-rest."""

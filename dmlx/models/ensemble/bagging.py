@@ -1,0 +1,265 @@
+"""Bagging (Breiman 1996): the average, or the vote, of copies of one model that are each fitted on a resample.
+
+A resample is a weight column: how often each row of the whole table is drawn, times its own weight. Tasks make it from
+the seed and the row numbers, so it is never stored or sent. Members are fitted side by side. One more pass predicts
+each row by the members that did not draw it, and returns only sums.
+"""
+
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine, rules
+from dmlx.data.output import to_dask_array
+from dmlx.data.plan import Block
+from dmlx.data.roles import weights_of
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.metrics.regression import Errors, errors_of, merge_errors, r_squared
+from dmlx.models.base import Classifier, Regressor, Supervised
+from dmlx.models.dataset import Dataset, NoWeightError, Roles
+from dmlx.models.ensemble.base import Ensemble
+from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
+from dmlx.models.ensemble.members import Recipe, fit_side_by_side, votes_of
+from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
+from dmlx.plots.exhibits import Exhibit, Facts
+from dmlx.sampling.bootstrap import Resample, bootstrap_counts
+from dmlx.sampling.streams import permutation, stream_key
+
+_NEEDS = "oob_score=True and members that leave rows out"
+
+
+class Bag(NamedTuple):
+    """One member's rows and features."""
+
+    number: int
+    resample: Resample
+    with_replacement: bool
+    features: np.ndarray  # ascending positions
+
+    def counts(self, start: int, stop: int) -> np.ndarray:
+        """How often each of the rows [start, stop) is drawn."""
+        if self.with_replacement:
+            return bootstrap_counts(self.resample, start, stop)
+        key, n_rows, n_draws = self.resample
+        return permutation(key, np.arange(start, stop), n_rows) < n_draws
+
+
+class _Bagging(Ensemble):
+    _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {
+        "n_estimators": rules.whole(1),
+        "max_samples": rules.whole(1) | rules.FRACTION | rules.NONE,
+        "max_features": rules.whole(1) | rules.FRACTION,
+        "bootstrap": rules.BOOLEAN,
+        "oob_score": rules.BOOLEAN,
+    }
+
+    n_estimators: int
+    max_samples: int | float | None
+    max_features: int | float
+    bootstrap: bool
+    oob_score: bool
+
+    def _fit(self, data: Dataset) -> None:
+        n_rows, n_features = len(data.table), len(data.features)
+        n_draws = _amount("max_samples", self.max_samples or 1.0, n_rows, "rows")
+        n_seen = _amount("max_features", self.max_features, n_features, "features")
+        bags = [self._bag(number, n_rows, n_draws, n_features, n_seen) for number in range(self.n_estimators)]
+        recipe = self._recipe(data, all_features=n_seen == n_features)
+        n_held = n_draws if isinstance(recipe.member, ScikitLearnClassifier | ScikitLearnRegressor) else n_rows
+        members = fit_side_by_side(data, recipe, partial(_fit_member, recipe), bags, n_held)
+        self.estimators_ = [member for member in members if member is not None]
+        if not self.estimators_:
+            raise DmlxError("Every resample holds only rows of weight 0. Filter those rows out, or raise max_samples.")
+        if self.oob_score and (self.bootstrap or n_draws < n_rows):
+            self._score_out_of_bag(data, [bag for bag in bags if members[bag.number] is not None])
+
+    def _bag(self, number: int, n_rows: int, n_draws: int, n_features: int, n_seen: int) -> Bag:
+        resample = Resample(stream_key(self.random_state, "bootstrap", number), n_rows, n_draws)
+        features = permutation(stream_key(self.random_state, "features", number), np.arange(n_seen), n_features)
+        return Bag(number, resample, bool(self.bootstrap), np.sort(features))
+
+    def _score_out_of_bag(self, data: Dataset, bags: list[Bag]) -> None:
+        model = engine.constant("model", self)
+        sums = data.blocks().map(_sum_out_of_bag, model, bags, data.roles, not data.is_lazy)
+        errors, self.n_never_oob_, predictions = engine.compute_one(sums.reduce("out-of-bag", _merge))
+        self.oob_score_ = self._score_of(errors) if errors.truth.weight else np.nan
+        lazy = partial(_lazy_out_of_bag, data, self, bags)
+        self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(predictions))
+
+    @property
+    def estimators_features_(self) -> list[np.ndarray]:
+        """The positions of the features that each member saw."""
+        return [np.flatnonzero(np.isin(self.input_columns, member.input_columns)) for member in self.estimators_]
+
+    def _average(self, rows: pa.Table) -> np.ndarray:
+        rows, total = self._for_members(rows), self._zeros(rows.num_rows)
+        for member in self.estimators_:
+            total += self._opinion(member, rows)
+        return total / len(self.estimators_)
+
+    def _zeros(self, n_rows: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def _opinion(self, member: Any, rows: pa.Table) -> np.ndarray:
+        """What one member adds to the average, shaped like `_zeros`."""
+        raise NotImplementedError
+
+    def _score_of(self, errors: Errors) -> float:
+        raise NotImplementedError
+
+    def exhibits(self) -> list[Exhibit]:
+        if not hasattr(self, "oob_score_"):
+            return super().exhibits()
+        score = "accuracy" if isinstance(self, Classifier) else "R²"
+        facts = Facts("Out of bag", {score: self.oob_score_, "rows never out of bag": self.n_never_oob_})
+        return [*super().exhibits(), facts]
+
+
+def _amount(parameter: str, asked: float, available: int, things: str) -> int:
+    if asked > available:
+        raise ParameterError(f"{parameter} is {asked:,}, but there are only {available:,} {things}.", parameter)
+    return int(asked) if isinstance(asked, Integral) else max(1, round(asked * available))
+
+
+def _fit_member(recipe: Recipe, table: Table, bag: Bag) -> Supervised | None:
+    """None if the resample holds only rows of weight 0."""
+    name, own = table.unused_name("drawn"), recipe.roles.weight
+    needs = [] if own is None else [own]
+    drawn = table.derive([(name, pa.float64())], _drawn_weights, needs, bag, own, per_piece=table.piece_offsets())
+    features, roles = [recipe.features[at] for at in bag.features], recipe.roles._replace(weight=name)
+    try:
+        return recipe._replace(features=features, roles=roles).fit(drawn, bag.number)
+    except NoWeightError:
+        return None
+
+
+def _drawn_weights(rows: pa.Table, start: int, bag: Bag, weight: str | None) -> list[np.ndarray]:
+    counts, own = bag.counts(start, start + rows.num_rows).astype(np.float64), weights_of(Block(start, rows), weight)
+    return [counts if own is None else counts * own]
+
+
+def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.ndarray:
+    """Each row's average over the members that did not draw it, or NaN."""
+    rows, n_rows = model._for_members(block.rows).combine_chunks(), block.rows.num_rows
+    totals, n_members = model._zeros(n_rows), np.zeros(n_rows)
+    for member, bag in zip(model.estimators_, bags, strict=True):
+        held_out = np.flatnonzero(bag.counts(block.start, block.start + n_rows) == 0)
+        totals[held_out] += model._opinion(member, rows.take(held_out))
+        n_members[held_out] += 1
+    return (totals.T / np.where(n_members, n_members, np.nan)).T
+
+
+class _OutOfBag(NamedTuple):
+    errors: Errors  # for a classifier, of predicting 1 for a wrong row where 0 is right
+    n_never: int
+    predictions: list[np.ndarray]  # of each block, if asked for
+
+
+def _sum_out_of_bag(block: Block, model: _Bagging, bags: list[Bag], roles: Roles, keep_rows: bool) -> _OutOfBag:
+    averages = _predict_out_of_bag(block, model, bags)
+    is_scored = ~np.isnan(averages if averages.ndim == 1 else averages[:, 0])
+    truth, predicted = roles.targets(block)[is_scored], averages[is_scored]
+    if roles.classes is not None:
+        truth, predicted = np.zeros(len(truth)), predicted.argmax(axis=1) != truth
+    weights = weights_of(block, roles.sample_weight)
+    errors = errors_of(truth, predicted, None if weights is None else weights[is_scored])
+    return _OutOfBag(errors, int((~is_scored).sum()), [averages] if keep_rows else [])
+
+
+def _merge(first: _OutOfBag, second: _OutOfBag) -> _OutOfBag:
+    return engine.add(first, second)._replace(errors=merge_errors(first.errors, second.errors))
+
+
+def _lazy_out_of_bag(data: Dataset, model: _Bagging, bags: list[Bag]) -> Any:
+    arrays = data.blocks().map(_predict_out_of_bag, engine.constant("model", model), bags)
+    return to_dask_array(arrays, len(data.table), len(data.column_names), model._zeros(0), "out-of-bag")
+
+
+class BaggingClassifier(Classifier, _Bagging):
+    """Bagging of any classifier, by default a deep tree. docs/ensembles.md describes the parameters."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = _Bagging._rules | {
+        "voting": rules.one_of("soft", "hard"),
+        "class_weight": rules.CLASS_WEIGHT,
+    }
+    voting: str
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        n_estimators: int = 10,
+        *,
+        max_samples: int | float | None = None,
+        max_features: int | float = 1.0,
+        bootstrap: bool = True,
+        voting: str = "soft",
+        oob_score: bool = True,
+        class_weight: Any = None,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    @property
+    def oob_decision_function_(self) -> Any:
+        """Each training row's out-of-bag class shares, or NaN. It is a Dask array if the training data was lazy."""
+        return self._get_per_row("oob", "oob_decision_function_", _NEEDS)
+
+    def _default_member(self) -> Supervised:
+        return DecisionTreeClassifier()
+
+    def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        return self._average(rows)
+
+    def _zeros(self, n_rows: int) -> np.ndarray:
+        return np.zeros((n_rows, len(self.labels_)))
+
+    def _opinion(self, member: Classifier, rows: pa.Table) -> np.ndarray:
+        if self.voting == "soft" and member.has_probabilities:
+            return member._spread(member._class_scores(rows), self.labels_)
+        return votes_of(member, rows, self.labels_)[:, None] == np.arange(len(self.labels_))
+
+    def _score_of(self, errors: Errors) -> float:
+        return 1 - errors.mean_absolute
+
+
+class BaggingRegressor(Regressor, _Bagging):
+    """Bagging of any regressor, by default a deep tree. docs/ensembles.md describes the parameters."""
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        n_estimators: int = 10,
+        *,
+        max_samples: int | float | None = None,
+        max_features: int | float = 1.0,
+        bootstrap: bool = True,
+        oob_score: bool = True,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    @property
+    def oob_prediction_(self) -> Any:
+        """Each training row's out-of-bag prediction, or NaN. It is a Dask array if the training data was lazy."""
+        return self._get_per_row("oob", "oob_prediction_", _NEEDS)
+
+    def _default_member(self) -> Supervised:
+        return DecisionTreeRegressor()
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        return self._average(rows)
+
+    def _zeros(self, n_rows: int) -> np.ndarray:
+        return np.zeros(n_rows)
+
+    def _opinion(self, member: Regressor, rows: pa.Table) -> np.ndarray:
+        return member._predict(rows)
+
+    def _score_of(self, errors: Errors) -> float:
+        return r_squared(errors.squared, errors.truth)

@@ -1,0 +1,114 @@
+"""Fitting an ensemble's members, and reading their votes.
+
+A member is an ordinary fit on the ensemble's table, with a weight or target column of its own. It takes the ensemble's
+profile of the features, and so profiles only its target. Trees that see every feature also take the ensemble's bins:
+the source is read and binned once, and they are fitted on that one column.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import clone
+
+from dmlx import engine
+from dmlx.data.plan import Block
+from dmlx.data.profile import ColumnProfile
+from dmlx.data.table import Table
+from dmlx.models.base import Classifier, Supervised
+from dmlx.models.dataset import BINS, Dataset, Inputs, Roles
+from dmlx.models.jobs import MOST_AT_ONCE, is_small, run_jobs
+from dmlx.models.trees.binning import Binner, fit_binner
+from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
+from dmlx.models.trees.estimator import TreeModel
+from dmlx.sampling.streams import stream_key
+
+# Roughly what a fit holds: for each row, and for each of its features as a bin or as a number, copies included.
+_BYTES_A_ROW, _BYTES_A_BIN, _BYTES_A_NUMBER = 100, 3, 16
+_USABLE_MEMORY = 0.5
+
+
+class Recipe(NamedTuple):
+    """All that is needed to fit any of the members, wherever that happens."""
+
+    member: Supervised
+    features: list[ColumnProfile]
+    roles: Roles
+    has_names: bool
+    is_binned: bool
+    seed: int
+
+    @property
+    def is_one_tree(self) -> bool:
+        """One task grows such a member, so graphs of its own would gain it nothing."""
+        return isinstance(self.member, DecisionTreeClassifier | DecisionTreeRegressor)
+
+    def fit(self, table: Table, number: int) -> Any:
+        """Member `number`, fitted on a table that is like `training_table`."""
+        member, (target, _, weight, *_) = clone(self.member), self.roles
+        seeds = [name for name in member.get_params() if name.rpartition("__")[2] == "random_state"]
+        # scikit-learn takes seeds of 32 bits.
+        member.set_params(**{name: stream_key(self.seed, name, number) % 2**32 for name in seeds})
+        table = table.select(self.columns)
+        member.fit_inputs(Inputs(table, target, weight, None, True, self.has_names, self.features, self.is_binned))
+        return copy.copy(member)  # without its per-row results, which would keep the table alive
+
+    @property
+    def columns(self) -> list[str]:
+        features = [BINS] if self.is_binned else [feature.column.name for feature in self.features]
+        return [
+            *features,
+            *(name for name in dict.fromkeys((self.roles.target, self.roles.weight)) if name is not None),
+        ]
+
+    def training_table(self, data: Dataset) -> Table:
+        """The lazy table of the columns that members need."""
+        table = data.table
+        if self.is_binned:
+            binner, names = fit_binner(self.features, self.member.max_bins), [column.name for column in data.columns]
+            fields = [(BINS, pa.binary(binner.layout.stride))]
+            table = table.derive(fields, as_bins, names, engine.constant("tree-edges", binner))
+        return table.select(self.columns)
+
+    def fits_at_once(self, n_rows: int) -> int:
+        """How many members of `n_rows` rows a worker has room for. A member refuses by itself if that is none."""
+        row_bytes = _BYTES_A_ROW + len(self.features) * (_BYTES_A_BIN if self.is_binned else _BYTES_A_NUMBER)
+        return min(MOST_AT_ONCE, int(_USABLE_MEMORY * engine.worker_memory() / (n_rows * row_bytes)))
+
+
+def recipe_for(member: Supervised, data: Dataset, has_names: bool, seed: int, all_features: bool) -> Recipe:
+    is_binned = all_features and isinstance(member, TreeModel) and BINS not in data.column_names
+    return Recipe(member, data.features, data.roles, has_names, is_binned, seed)
+
+
+def as_bins(rows: pa.Table, binner: Binner) -> list[pa.Array]:
+    bins = binner(rows)
+    return [pa.Array.from_buffers(pa.binary(bins.shape[1]), len(bins), [None, pa.py_buffer(bins.reshape(-1))])]
+
+
+def kept_on_workers(table: Table) -> Table:
+    """The same rows, read once. Its pieces are its blocks."""
+    return Table.from_blocks("ensemble-rows", table.blocks().map(_rows_of), table.schema)
+
+
+def _rows_of(block: Block) -> pa.Table:
+    return block.rows
+
+
+def fit_side_by_side(
+    data: Dataset, recipe: Recipe, fit: Callable[[Table, Any], Any], jobs: Sequence[Any], n_rows_held: int
+) -> list[Any]:
+    """``fit(the training table, job)`` for each job, where a fit holds `n_rows_held` rows in memory."""
+    table, at_once = recipe.training_table(data), recipe.fits_at_once(n_rows_held)
+    in_tasks = is_small(data.table) or (recipe.is_one_tree and at_once >= min(engine.cores(), MOST_AT_ONCE))
+    if recipe.is_binned and not in_tasks:
+        table = kept_on_workers(table)
+    return run_jobs("member-fit", table, fit, jobs, in_tasks=in_tasks, at_once=max(1, at_once))
+
+
+def votes_of(member: Classifier, rows: pa.Table, classes: pa.Array) -> np.ndarray:
+    """The class that `member` predicts for each row, as a position in `classes`, which may hold more than it saw."""
+    chosen = member._choose(member._class_scores(rows))
+    return chosen if member.labels_.equals(classes) else member._places_in(classes)[chosen]

@@ -1,0 +1,98 @@
+"""One binary classifier for each class, trained to tell it from all the others.
+
+A member's target is a derived column, true for its class. Members are fitted side by side on the same table and
+profile. Two classes need only one member.
+"""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from sklearn.utils.metaestimators import available_if
+
+from dmlx import names, rules
+from dmlx.data.plan import Block
+from dmlx.data.table import Table
+from dmlx.models.base import Classifier, Supervised
+from dmlx.models.dataset import Dataset, Roles
+from dmlx.models.ensemble.base import Ensemble
+from dmlx.models.ensemble.members import Recipe, fit_side_by_side
+from dmlx.models.prediction import per_row
+
+_NO_AND_YES = pa.array([False, True])
+
+
+class OneVsRestClassifier(Classifier, Ensemble):
+    """Any number of classes from a binary classifier, by default logistic regression. See docs/ensembles.md."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {"class_weight": rules.CLASS_WEIGHT}
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        class_weight: Any = None,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    @property
+    def has_probabilities(self) -> bool:
+        return self._member.has_probabilities
+
+    @available_if(lambda self: not self.has_probabilities)
+    def decision_function(self, X: Any) -> Any:
+        """Each member's score for its class: a column for each of `classes_`, or for two classes one column."""
+        return per_row(self, "_decision", X)
+
+    def _default_member(self) -> Supervised:
+        return names.resolve("LogisticRegression")()
+
+    @property
+    def _targets(self) -> range:
+        """The classes that have a member."""
+        return range(len(self.labels_) == 2, len(self.labels_))
+
+    def _fit(self, data: Dataset) -> None:
+        recipe = self._recipe(data)
+        self.estimators_ = fit_side_by_side(data, recipe, partial(_fit_member, recipe), self._targets, len(data.table))
+
+    def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        rows = self._for_members(rows)
+        if len(self.labels_) == 2:
+            return _no_and_yes(self.estimators_[0], rows)
+        scores = np.column_stack([_no_and_yes(member, rows)[:, 1] for member in self.estimators_])
+        if not self.has_probabilities:
+            return scores
+        scores[~scores.any(axis=1)] = 1  # no member claims the row
+        return scores / scores.sum(axis=1, keepdims=True)
+
+    def _choose(self, scores: np.ndarray) -> np.ndarray:
+        """Between two classes, the one member decides in its own way, as by a threshold."""
+        member = self.estimators_[0]
+        return member._choose(scores) if len(self.labels_) == len(member.labels_) == 2 else super()._choose(scores)
+
+    def _decision(self, rows: pa.Table) -> np.ndarray:
+        scores = self._class_scores(rows)
+        return scores[:, 1] if len(self.labels_) == 2 else scores
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        if len(self.estimators_) != len(self._targets):
+            raise ValueError("its members do not match its classes")
+
+
+def _no_and_yes(member: Classifier, rows: pa.Table) -> np.ndarray:
+    return member._spread(member._class_scores(rows), _NO_AND_YES)
+
+
+def _fit_member(recipe: Recipe, table: Table, number: int) -> Supervised:
+    name, roles = table.unused_name("is_class"), recipe.roles
+    marked = table.derive([(name, pa.bool_())], _is_class, [str(roles.target)], roles, number)
+    return recipe._replace(roles=roles._replace(target=name)).fit(marked, number)
+
+
+def _is_class(rows: pa.Table, roles: Roles, number: int) -> list[np.ndarray]:
+    return [roles.targets(Block(0, rows)) == number]

@@ -1,0 +1,18 @@
+import dmlx
+from tests.contract.cases import RESAMPLES_ROWS, Case
+from tests.contract.families.trees import FITS_EVERY_ROW
+
+CLASSIFIER, REGRESSOR = dmlx.DecisionTreeClassifier(max_depth=5), dmlx.DecisionTreeRegressor(max_depth=5)
+FOREST = dmlx.RandomForestRegressor(2, max_depth=5, oob_score=False)
+
+CASES = [
+    Case(dmlx.BaggingClassifier(CLASSIFIER, 3), sklearn_failures=RESAMPLES_ROWS | FITS_EVERY_ROW),
+    Case(dmlx.BaggingRegressor(REGRESSOR, 3, max_samples=0.8, max_features=0.95), sklearn_failures=RESAMPLES_ROWS),
+    Case(
+        dmlx.AdaBoostClassifier(dmlx.DecisionTreeClassifier(max_depth=3), n_estimators=4),
+        sklearn_failures=FITS_EVERY_ROW,
+    ),
+    # A single tree's rounds run inside a task, and a forest's as graphs.
+    Case(dmlx.AdaBoostRegressor(FOREST, n_estimators=3), sklearn_failures=RESAMPLES_ROWS),
+    Case(dmlx.OneVsRestClassifier(CLASSIFIER), weights_repeat_rows=True, sklearn_failures=FITS_EVERY_ROW),
+]

@@ -1,0 +1,149 @@
+import dask.array as da
+import numpy as np
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import metrics
+from sklearn.base import clone
+
+import dmlx
+from dmlx import engine
+from dmlx.models import jobs
+from dmlx.models.ensemble import members
+from dmlx.sampling.bootstrap import Resample, bootstrap_counts
+from dmlx.sampling.streams import stream_key
+from tests.helpers import FEATURES, mixed_table, model_bytes
+
+N = 600
+CLASSES, NUMBERS = (mixed_table(N).select([*FEATURES, target]) for target in ("label", "amount"))
+WEIGHTS = np.random.default_rng(0).choice([0, 0.5, 1, 3], N)
+SHALLOW = dmlx.DecisionTreeClassifier(max_depth=3)
+
+
+def counts_of(model, n_draws=N):
+    resamples = (Resample(stream_key(0, "bootstrap", number), N, n_draws) for number in range(model.n_estimators))
+    return np.array([bootstrap_counts(resample, 0, N) for resample in resamples])
+
+
+@pytest.mark.parametrize(("max_samples", "n_draws"), [(None, N), (0.5, N // 2), (70, 70)])
+def test_a_member_is_fitted_on_its_counts_times_the_sample_weights(max_samples, n_draws):
+    constant, y = np.zeros((N, 1)), NUMBERS["amount"].to_numpy()
+    model = dmlx.BaggingRegressor(n_estimators=4, max_samples=max_samples).fit(constant, y, WEIGHTS)
+    means = [np.average(y, weights=counts * WEIGHTS) for counts in counts_of(model, n_draws)]
+    assert_allclose([member.predict(constant[:1])[0] for member in model.estimators_], means)
+    assert_allclose(model.predict(constant[:1]), np.mean(means))
+
+
+def test_without_replacement_a_member_gets_exactly_max_samples_rows():
+    x = np.arange(200.0)
+    model = dmlx.BaggingRegressor(n_estimators=3, max_samples=50, bootstrap=False).fit(x[:, None], x)
+    seen = [frozenset(member.predict(x[:, None])) for member in model.estimators_]
+    assert [len(rows) for rows in seen] == [50] * 3 and len(set(seen)) == 3
+    assert model.n_never_oob_ == len(frozenset.intersection(*seen))
+    assert not hasattr(dmlx.BaggingRegressor(bootstrap=False).fit(x[:, None], x), "oob_score_")
+
+
+def test_soft_voting_averages_and_hard_voting_counts():
+    soft, hard = (dmlx.BaggingClassifier(SHALLOW, 7, voting=way).fit(CLASSES, "label") for way in ("soft", "hard"))
+    assert_allclose(soft.predict_proba(CLASSES), np.mean([m.predict_proba(CLASSES) for m in soft.estimators_], axis=0))
+    votes = np.array([member.predict(CLASSES) for member in hard.estimators_])
+    assert_allclose(hard.predict_proba(CLASSES), (votes[..., None] == hard.classes_).mean(axis=0))
+
+
+@pytest.mark.parametrize("voting", ["soft", "hard"])
+def test_members_may_see_fewer_classes(voting):
+    x, y = np.repeat([0.0, 1, 2], [1, 30, 30])[:, None], np.repeat(["a", "b", "c"], [1, 30, 30])
+    model = dmlx.BaggingClassifier(n_estimators=12, voting=voting).fit(x, y)
+    knows = np.mean([len(member.classes_) == 3 for member in model.estimators_])
+    assert 0 < knows < 1
+    assert_allclose(model.predict_proba([[0], [2]]), [[knows, 1 - knows, 0], [0, 0, 1]])
+
+
+def test_out_of_bag_classes_match_a_naive_count():
+    model = dmlx.BaggingClassifier(SHALLOW, 4, class_weight={"mid": 3}).fit(CLASSES, "label", WEIGHTS)
+    left_out, shares = counts_of(model) == 0, np.array([m.predict_proba(CLASSES) for m in model.estimators_])
+    with np.errstate(invalid="ignore"):
+        expected = (shares * left_out[..., None]).sum(axis=0) / left_out.sum(axis=0)[:, None]
+    assert_allclose(model.oob_decision_function_, expected)
+    scored, is_right = left_out.any(axis=0), model.classes_[expected.argmax(axis=1)] == CLASSES["label"].to_numpy()
+    assert model.n_never_oob_ == (~scored).sum() > 0
+    assert model.oob_score_ == pytest.approx(np.average(is_right[scored], weights=WEIGHTS[scored]))
+
+
+def test_out_of_bag_predictions_are_lazy_for_lazy_input():
+    model = dmlx.BaggingRegressor(n_estimators=5, max_features=4).fit(dmlx.as_table(NUMBERS), "amount")
+    assert isinstance(model.oob_prediction_, da.Array)
+    predicted, truth = model.oob_prediction_.compute(), NUMBERS["amount"].to_numpy()
+    assert_array_equal(predicted, clone(model).fit(NUMBERS, "amount").oob_prediction_)
+    assert_array_equal(scored := ~np.isnan(predicted), (counts_of(model) == 0).any(axis=0))
+    assert model.oob_score_ == pytest.approx(metrics.r2_score(truth[scored], predicted[scored]))
+    assert not hasattr(clone(model).set_params(oob_score=False).fit(NUMBERS, "amount"), "oob_prediction_")
+
+
+def test_members_get_their_own_features_and_seeds():
+    model = dmlx.BaggingClassifier(SHALLOW, 8, max_features=0.4).fit(CLASSES, "label")
+    assert len({tuple(positions) for positions in model.estimators_features_}) > 3
+    for member, positions in zip(model.estimators_, model.estimators_features_, strict=True):
+        assert member.input_columns == [FEATURES[at] for at in positions] and len(positions) == 2
+    assert FEATURES[model.feature_importances_.argmax()] in ("size", "colour")
+    other = clone(model).set_params(random_state=1).fit(CLASSES, "label")
+    assert len({member.random_state for member in model.estimators_ + other.estimators_}) == 16
+
+
+def test_class_weights_are_sample_weights():
+    weights = np.where(CLASSES["label"].to_numpy() == "mid", 4.0, 1.0)
+    by_class = dmlx.BaggingClassifier(SHALLOW, 3, class_weight={"mid": 4}).fit(CLASSES, "label")
+    by_row = dmlx.BaggingClassifier(SHALLOW, 3).fit(CLASSES, "label", weights)
+    assert_array_equal(by_class.predict_proba(CLASSES), by_row.predict_proba(CLASSES))
+
+
+def test_the_profile_follows_a_member_nested_at_any_depth():
+    tree = dmlx.DecisionTreeClassifier(max_bins=4, categorical_features=["age"])
+    model = dmlx.BaggingClassifier(dmlx.AdaBoostClassifier(tree, n_estimators=2), 2, categorical_features=[3])
+    inner = model.fit(CLASSES, "label").estimators_[0].estimators_[0]
+    assert inner.feature_kinds_.tolist() == ["ordered", "categorical", "categorical", "categorical", "ordered"]
+    assert len(inner.edges_[0]) == 3
+
+
+def test_a_resample_without_weight_has_no_member():
+    x, weights = np.arange(20.0), np.arange(20) == 3
+    model = dmlx.BaggingRegressor(n_estimators=12).fit(x[:, None], x, weights)
+    assert 0 < len(model.estimators_) < 12 and model.predict([[9]]) == 3
+    with pytest.raises(dmlx.DmlxError, match="only rows of weight 0"):
+        dmlx.BaggingRegressor(n_estimators=1, max_samples=1).fit(x[:, None], x, weights)
+
+
+def test_the_plan_and_shared_bins_change_nothing(cluster, monkeypatch):
+    rows, model = mixed_table(70_000).select([*FEATURES, "label"]), dmlx.BaggingClassifier(SHALLOW, 3)
+    in_tasks = model_bytes(model.fit(rows, "label"))
+    monkeypatch.setattr(members.Recipe, "fits_at_once", lambda *_: 1)
+    stages = set()
+    with engine.listening(lambda event: stages.add(event.stage)):
+        assert model_bytes(model.fit(rows, "label")) == in_tasks
+    assert "tree-grow" in stages and not jobs.is_small(dmlx.as_table(rows))
+    monkeypatch.setattr(members, "TreeModel", pa.Table)  # so that no member counts as one
+    assert model_bytes(model.fit(rows, "label")) == in_tasks
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [
+        ({"max_samples": N + 1}, "only 600 rows"),
+        ({"max_features": 6}, "only 5 features"),
+        ({"estimator": dmlx.DecisionTreeRegressor()}, "must be a classifier"),
+        ({"estimator": dmlx.DecisionTreeClassifier}, "estimator must be"),
+        ({"estimator": dmlx.DecisionTreeClassifier(max_depth=0)}, "max_depth"),
+        ({"estimator": dmlx.DecisionTreeClassifier(categorical_features=["agee"])}, "Did you mean 'age'"),
+    ],
+)
+def test_bad_parameters_are_named(params, words):
+    with pytest.raises(dmlx.DmlxError, match=words):
+        dmlx.BaggingClassifier(**params).fit(CLASSES, "label")
+
+
+def test_a_file_whose_members_have_other_bins_is_refused(tmp_path):
+    model = dmlx.BaggingClassifier(SHALLOW, 2).fit(CLASSES, "label")
+    model.estimators_[1] = dmlx.DecisionTreeClassifier(max_bins=3).fit(CLASSES, "label")
+    dmlx.save(model, tmp_path / "model.dmlx")
+    with pytest.raises(dmlx.DmlxError, match="bins differ"):
+        dmlx.load(tmp_path / "model.dmlx")
