@@ -78,7 +78,7 @@ class AdaBoostClassifier(Classifier, _AdaBoost):
         """Each class's share of the vote, less the mean share of the others. For two classes, one column: the second
         class's figure less the first's.
         """
-        return per_row(self, "_decision", X)
+        return per_row(self, "_decisions", X)
 
     def _default_member(self) -> Supervised:
         return DecisionTreeClassifier(max_depth=1)
@@ -91,7 +91,7 @@ class AdaBoostClassifier(Classifier, _AdaBoost):
             tally[firsts + votes_of(member, rows, self.labels_)] += vote
         return tally.reshape(-1, n_classes)
 
-    def _decision(self, rows: pa.Table) -> np.ndarray:
+    def _decisions(self, rows: pa.Table) -> np.ndarray:
         shares, n_classes = self._tally(rows) / self.estimator_weights_.sum(), len(self.labels_)
         margins = (n_classes * shares - 1) / (n_classes - 1)
         return margins[:, 1] - margins[:, 0] if n_classes == 2 else margins

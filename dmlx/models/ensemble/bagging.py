@@ -163,8 +163,8 @@ def _sum_out_of_bag(block: Block, model: _Bagging, bags: list[Bag], roles: Roles
     averages = _predict_out_of_bag(block, model, bags)
     is_scored = ~np.isnan(averages if averages.ndim == 1 else averages[:, 0])
     truth, predicted = roles.targets(block)[is_scored], averages[is_scored]
-    if roles.classes is not None:
-        truth, predicted = np.zeros(len(truth)), predicted.argmax(axis=1) != truth
+    if isinstance(model, Classifier):
+        truth, predicted = np.zeros(len(truth)), model._choose(predicted) != truth
     weights = weights_of(block, roles.sample_weight)
     errors = errors_of(truth, predicted, None if weights is None else weights[is_scored])
     return _OutOfBag(errors, int((~is_scored).sum()), [averages] if keep_rows else [])
@@ -215,11 +215,21 @@ class BaggingClassifier(Classifier, _Bagging):
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         return self._average(rows)
 
+    def _choose(self, scores: np.ndarray) -> np.ndarray:
+        """Averaged probabilities become a class as a member's own would, as by its threshold."""
+        for member in self.estimators_:
+            if self._averages(member) and len(member.labels_) == len(self.labels_):
+                return member._choose(scores)
+        return super()._choose(scores)
+
+    def _averages(self, member: Classifier) -> bool:
+        return self.voting == "soft" and member.has_probabilities
+
     def _zeros(self, n_rows: int) -> np.ndarray:
         return np.zeros((n_rows, len(self.labels_)))
 
     def _opinion(self, member: Classifier, rows: pa.Table) -> np.ndarray:
-        if self.voting == "soft" and member.has_probabilities:
+        if self._averages(member):
             return member._spread(member._class_scores(rows), self.labels_)
         return votes_of(member, rows, self.labels_)[:, None] == np.arange(len(self.labels_))
 

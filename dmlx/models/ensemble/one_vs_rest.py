@@ -42,10 +42,10 @@ class OneVsRestClassifier(Classifier, Ensemble):
     def has_probabilities(self) -> bool:
         return self._member.has_probabilities
 
-    @available_if(lambda self: not self.has_probabilities)
+    @available_if(lambda self: not self.has_probabilities or hasattr(self._member, "_decisions"))
     def decision_function(self, X: Any) -> Any:
         """Each member's score for its class: a column for each of `classes_`, or for two classes one column."""
-        return per_row(self, "_decision", X)
+        return per_row(self, "_margins", X)
 
     def _default_member(self) -> Supervised:
         return names.resolve("LogisticRegression")()
@@ -74,9 +74,10 @@ class OneVsRestClassifier(Classifier, Ensemble):
         member = self.estimators_[0]
         return member._choose(scores) if len(self.labels_) == len(member.labels_) == 2 else super()._choose(scores)
 
-    def _decision(self, rows: pa.Table) -> np.ndarray:
-        scores = self._class_scores(rows)
-        return scores[:, 1] if len(self.labels_) == 2 else scores
+    def _margins(self, rows: pa.Table) -> np.ndarray:
+        rows = self._for_members(rows)
+        scores = np.column_stack([_margin(member, rows) for member in self.estimators_])
+        return scores[:, 0] if len(self.labels_) == 2 else scores
 
     def _check_state(self) -> None:
         super()._check_state()
@@ -86,6 +87,14 @@ class OneVsRestClassifier(Classifier, Ensemble):
 
 def _no_and_yes(member: Classifier, rows: pa.Table) -> np.ndarray:
     return member._spread(member._class_scores(rows), _NO_AND_YES)
+
+
+def _margin(member: Any, rows: pa.Table) -> np.ndarray:
+    if not member.has_probabilities:
+        return _no_and_yes(member, rows)[:, 1]
+    if len(member.labels_) == 1:  # a class of weight 0, or the only one that has weight
+        return np.full(rows.num_rows, np.inf if member.classes_[0] else -np.inf)
+    return member._decisions(rows)
 
 
 def _fit_member(recipe: Recipe, table: Table, number: int) -> Supervised:

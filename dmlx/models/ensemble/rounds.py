@@ -29,7 +29,7 @@ from dmlx.sampling.streams import stream_key
 
 Ending = Literal["n_estimators", "perfect member", "useless member", "vanished weights"]
 
-_FIRST_STINT = 32
+_FIRST_STINT = 64
 _MOST_ROWS_IN_A_TASK = 500_000  # up to which a tree's round trips would cost more than sharing its passes saves
 _ROUNDING = 1e-12  # reweighting leaves the last member at chance, and it must not pass for better by a rounding error
 

@@ -14,5 +14,5 @@ CASES = [
     ),
     # A single tree's rounds run inside a task, and a forest's as graphs.
     Case(dmlx.AdaBoostRegressor(FOREST, n_estimators=3), sklearn_failures=RESAMPLES_ROWS),
-    Case(dmlx.OneVsRestClassifier(CLASSIFIER), weights_repeat_rows=True, sklearn_failures=FITS_EVERY_ROW),
+    Case(dmlx.OneVsRestClassifier(dmlx.LinearSVC()), weights_repeat_rows=True),
 ]

@@ -48,6 +48,16 @@ def test_r2_equals_a_naive_version(loss):
     assert_allclose(model.predict(X), np.quantile(predictions, 0.5, axis=0, weights=votes, method="inverted_cdf"))
 
 
+def test_a_linear_member_starts_from_its_own_fit():
+    for kind, member, y in [
+        (dmlx.AdaBoostClassifier, dmlx.LinearSVC(C=0.01), Y > 10),
+        (dmlx.AdaBoostRegressor, dmlx.LinearRegression(), Y),
+    ]:
+        model = kind(member, n_estimators=3, resample=False).fit(X, y, WEIGHTS)
+        assert_allclose(model.estimators_[0].coef_, clone(member).fit(X, y, WEIGHTS).coef_)
+        assert not np.allclose(model.estimators_[0].coef_, model.estimators_[1].coef_)
+
+
 def test_adult_is_within_a_point_of_scikit_learn(reference_data):
     train, test = (pd.read_parquet(reference_data / "adult" / f"{part}.parquet") for part in ("train", "test"))
     matrix = pd.get_dummies(pd.concat([train, test]).drop(columns="income")).to_numpy(np.float32)
@@ -110,8 +120,8 @@ def test_every_member_gets_the_same_total_weight(resample, monkeypatch):
 def test_a_round_costs_the_same_however_many_came_before(monkeypatch):
     calls, row_errors = [], rounds._row_errors
     monkeypatch.setattr(rounds, "_row_errors", lambda *args: calls.append(1) or row_errors(*args))
-    assert len(dmlx.AdaBoostClassifier(n_estimators=100).fit(X, Y > 10).estimators_) == 100
-    assert len(calls) == 100 + 32 + 64
+    assert len(dmlx.AdaBoostClassifier(n_estimators=150).fit(X, Y > 10).estimators_) == 150
+    assert len(calls) == 150 + 64 + 128
 
 
 @pytest.mark.parametrize(

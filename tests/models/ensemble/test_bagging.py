@@ -50,6 +50,19 @@ def test_soft_voting_averages_and_hard_voting_counts():
     assert_allclose(hard.predict_proba(CLASSES), (votes[..., None] == hard.classes_).mean(axis=0))
 
 
+def test_members_without_probabilities_vote():
+    model = dmlx.BaggingClassifier(dmlx.LinearSVC(), 9, max_samples=4).fit(CLASSES, "label")
+    assert min(len(member.classes_) for member in model.estimators_) < 3
+    votes = np.array([member.predict(CLASSES) for member in model.estimators_])
+    assert_allclose(model.predict_proba(CLASSES), (votes[..., None] == model.classes_).mean(axis=0))
+
+
+def test_a_members_threshold_applies_to_the_average():
+    rows = mixed_table(N).select([*FEATURES, "flag"])
+    model = dmlx.BaggingClassifier(dmlx.LogisticRegression(threshold=0.8), 3).fit(rows, "flag")
+    assert_array_equal(model.predict(rows), model.predict_proba(rows)[:, 1] > 0.8)
+
+
 @pytest.mark.parametrize("voting", ["soft", "hard"])
 def test_members_may_see_fewer_classes(voting):
     x, y = np.repeat([0.0, 1, 2], [1, 30, 30])[:, None], np.repeat(["a", "b", "c"], [1, 30, 30])

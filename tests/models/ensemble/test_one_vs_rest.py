@@ -18,6 +18,20 @@ def test_probabilities_are_those_of_separate_fits_scaled_to_one():
     assert_allclose(model.predict_proba(X), shares / shares.sum(axis=1, keepdims=True))
 
 
+@pytest.mark.parametrize("member", [None, dmlx.LinearSVC()], ids=["logistic", "svm"])
+def test_decisions_are_those_of_separate_fits(member):
+    model, binary = dmlx.OneVsRestClassifier(member).fit(X, LABELS), member or dmlx.LogisticRegression()
+    expected = np.column_stack([clone(binary).fit(X, LABELS == c).decision_function(X) for c in model.classes_])
+    assert_allclose(model.decision_function(X), expected)
+    assert_array_equal(model.predict(X), model.classes_[expected.argmax(axis=1)])
+    assert hasattr(model, "predict_proba") == (member is None)
+
+
+def test_between_two_classes_the_members_threshold_decides():
+    model = dmlx.OneVsRestClassifier(dmlx.LogisticRegression(threshold=0.2)).fit(X, ROWS["flag"])
+    assert_array_equal(model.predict(X), model.predict_proba(X)[:, 1] > 0.2)
+
+
 def test_two_classes_need_one_member():
     model = dmlx.OneVsRestClassifier(TREE).fit(X, y := np.where(ROWS["flag"], "yes", "no"))
     assert len(model.estimators_) == 1
@@ -29,9 +43,11 @@ def test_a_row_that_no_member_claims_gets_equal_shares():
     assert_allclose(model.predict_proba([[0, 0, 0], [0, 1, 0]]), [[1 / 3] * 3, [0, 1, 0]])
 
 
-def test_a_class_of_weight_zero_is_never_predicted():
-    model = dmlx.OneVsRestClassifier(TREE, class_weight={"mid": 0}).fit(X, LABELS)
+@pytest.mark.parametrize("member", [TREE, dmlx.LogisticRegression(), dmlx.LinearSVC()], ids=["tree", "logistic", "svm"])
+def test_a_class_of_weight_zero_is_never_predicted(member):
+    model = dmlx.OneVsRestClassifier(member, class_weight={"mid": 0}).fit(X, LABELS)
     assert set(model.predict(X)) == {"low", "high"}
+    assert member is TREE or np.isneginf(model.decision_function(X)[:, 2]).all()
 
 
 def test_the_seed_reaches_the_members():
