@@ -14,12 +14,15 @@ from typing import IO, Any
 import fsspec
 import numpy as np
 import pyarrow as pa
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import names
 from dmlx.data.files import PathLike
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError
+from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator, is_state
+from dmlx.models.features.chain import Chain
 from dmlx.models.parts import Parts
 from dmlx.models.records import RECORDS
 
@@ -41,6 +44,9 @@ _DAMAGE = (
 def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
     """Write a fitted model to a path or fsspec URL. The file appears whole or not at all."""
     check_is_fitted(model)
+    if isinstance(model, Pipeline):
+        check_is_fitted(model := as_estimator(model))
+    model = as_given(model)
     arrays: list[Any] = []
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
     filesystem, target = fsspec.url_to_fs(str(path))
@@ -75,7 +81,7 @@ def load(path: PathLike) -> Any:
                 raise ValueError("it has another format")
             if index["version"] > FORMAT_VERSION:
                 raise DmlxError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
-            check_is_fitted(model := _decode_estimator(index["model"], archive))
+            check_is_fitted(model := _decode(index["model"], archive))
             return model
     except (*_DAMAGE, OSError, MemoryError) as error:
         if isinstance(error, DmlxError) and str(error).startswith(str(path)):
@@ -135,6 +141,10 @@ def _encode(value: Any, arrays: list[Any]) -> Any:
         first = len(arrays)
         arrays.extend(value.suppliers())  # fetched only as they are written
         return {"parts": np.arange(first, len(arrays)).reshape(value.count, value.width).tolist()}
+    if isinstance(value, Pipeline):
+        return {"pipeline": _encode(value.steps, arrays)}
+    if isinstance(value, Chain):
+        return {"chain": _encode(value.to_pipeline(), arrays)}
     if type(value) in RECORDS.values():
         keys = inspect.signature(type(value)).parameters
         return {"record": type(value).__name__, "fields": {key: _encode(getattr(value, key), arrays) for key in keys}}
@@ -172,6 +182,11 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
         return pa.array(value["values"], pa.string()).cast(pa.type_for_alias(value["arrow"]))
     if "record" in value:
         return RECORDS[value["record"]](**{key: _decode(item, archive) for key, item in value["fields"].items()})
+    if "pipeline" in value:
+        as_estimator(pipeline := Pipeline([(name, step) for name, step in _decode(value["pipeline"], archive)]))
+        return pipeline
+    if "chain" in value:
+        return as_estimator(_decode(value["chain"], archive))
     if "mapping" in value:
         return {_decode(key, archive): _decode(item, archive) for key, item in value["mapping"]}
     return _decode_estimator(value, archive)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from sklearn.pipeline import Pipeline
 
 from dmlx import engine
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
@@ -21,6 +22,10 @@ _FEWEST_ROWS_A_TASK = 1024
 
 def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     """A lazy table of the `keep` columns of `X`, `prediction` and, for a classifier, `proba_<class>`, in row order."""
+    if isinstance(model, Pipeline):
+        from dmlx.models.adapting import as_estimator  # which needs this module
+
+        model = as_estimator(model)
     if not hasattr(model, "_output_fields"):
         raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
     table = feature_table(model, as_table(X), has_column_names(X))
@@ -46,9 +51,14 @@ def feature_table(model: "Estimator", table: Table, has_names: bool, ignore: Seq
     if len(given) != len(needed):
         name = type(model).__name__
         raise DmlxError(f"X has {len(given)} features, but {name} is expecting {len(needed)} features as input.")
-    if given == needed:
+    return copy_columns(table, given, needed)
+
+
+def copy_columns(table: Table, sources: list[str], names: list[str]) -> Table:
+    """`table` with each of `sources` also under its entry of `names`."""
+    if sources == names:
         return table
-    return table.derive(zip(needed, table.schema_of(given).types, strict=True), _same_columns, given)
+    return table.derive(zip(names, table.schema_of(sources).types, strict=True), _same_columns, sources)
 
 
 def per_row(model: "Estimator", method: str, X: Any) -> Any:
