@@ -83,6 +83,20 @@ def _choose(typing_context: Any, condition: Any, if_true: Any, if_false: Any) ->
     return types.int64(types.boolean, types.int64, types.int64), generate
 
 
+@intrinsic
+def _add_pair(typing_context: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(64), 2)
+        address, pair = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer()), vector(None)
+        for lane, value in enumerate(args[2:]):
+            pair = builder.insert_element(pair, value, ir.IntType(32)(lane))
+        builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
+        return context.get_dummy_value()
+
+    return types.void(array, index, types.int64, types.int64), generate
+
+
+add_pair = cast(Callable[[np.ndarray, Any, Any, Any], None], _add_pair)  # to two neighbouring int64, as one vector
 choose = cast(Callable[[Any, Any, Any], int], _choose)  # `a if condition else b` for integers, never as a branch
 prefetch = cast(Callable[[np.ndarray, Any], None], _prefetch)  # start loading array.flat[index]; never faults
 load_uint16 = cast(Callable[[np.ndarray, Any], int], _load_uint16)  # two unaligned bytes of a uint8 array
