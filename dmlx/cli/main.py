@@ -36,13 +36,14 @@ def run(
     """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
     with plain_errors():
         from dmlx.cli import terminal
-        from dmlx.pipeline import folder, runner
+        from dmlx.pipeline import folder, preparing, runner
 
-        prepared = runner.prepare(file)
+        prepared = preparing.prepare(file)
         out = out or folder.new_folder(prepared.file.name)
         with folder.staged(out, overwrite) as staging, cluster(scheduler, workers, threads):
-            results = runner.execute(prepared, staging)
-        terminal.print_scores(prepared.file.name, {name: result.summary for name, result in results.items()})
+            findings = runner.execute(prepared, staging)
+        for listing in findings.tables():
+            terminal.print_table(listing.title, listing.frame)
         terminal.say(f"Wrote {out}: {', '.join(folder.files_in(out))}")
 
 

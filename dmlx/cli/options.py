@@ -1,5 +1,6 @@
 """What the commands share: their cluster options, and how they fail."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -43,6 +44,7 @@ def cluster(scheduler: str | None, workers: int | None, threads: int | None) -> 
     with local_cluster(workers, threads) if scheduler is None else remote_cluster(scheduler) as client:
         sizes = client.nthreads().values()
         terminal.note(f"Dask cluster: {len(sizes)} workers, {sum(sizes)} threads. Dashboard: {client.dashboard_link}")
-        with terminal.ProgressDisplay() as display, engine.listening(display.update):
+        with terminal.ProgressDisplay() as display, engine.listening(display.update), warnings.catch_warnings():
+            warnings.showwarning = terminal.show_warning  # type: ignore[assignment]
             report_compiling(client, display.compiling)
             yield

@@ -1,5 +1,7 @@
 """Terminal output. Results go to standard output, and progress and errors to standard error. Users' text stays text."""
 
+import io
+import sys
 import threading
 import time
 from types import TracebackType
@@ -19,6 +21,8 @@ _ROW_DEPTH = 3  # of spans: pipeline, model, fold
 
 
 def _console(stderr: bool = False) -> Console:
+    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # a name may be beyond the locale's encoding
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
@@ -39,16 +43,15 @@ def complain(text: str) -> None:
     _console(stderr=True).print(f"Error: {_printable(text)}", style="red", soft_wrap=True)
 
 
-def print_scores(title: str, summaries: dict[str, "pd.DataFrame"]) -> None:
-    from dmlx.report.text import score_table
-
-    print_table(title, score_table(summaries))
+def show_warning(message: Warning | str, *_: object) -> None:
+    """Stands in for `warnings.showwarning`: a user has no use for a line of dmlx's source."""
+    _console(stderr=True).print(f"Warning: {_printable(str(message))}", style="yellow", soft_wrap=True)
 
 
 def print_table(title: str, frame: "pd.DataFrame") -> None:
     from dmlx.report.text import as_text, is_figure_column
 
-    table = Table(title=_printable(title), title_justify="left", box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name, values in frame.items():
         table.add_column(
             _printable(str(name)), justify="right" if is_figure_column(values) else "left", overflow="fold"
@@ -58,11 +61,12 @@ def print_table(title: str, frame: "pd.DataFrame") -> None:
     console = _console()
     if not console.is_terminal:
         console.width = 240  # so that a log keeps each row on one line
+    console.print(_printable(title), style="bold", soft_wrap=True)
     console.print(table)
 
 
 class ProgressDisplay:
-    """A bar for each fit, with its present stage. Without a terminal, a line when each one ends."""
+    """A bar for each running fit, and a line when a model ends. Without a terminal, a line when each fit ends."""
 
     def __init__(self) -> None:
         self._console = _console(stderr=True)
@@ -96,19 +100,26 @@ class ProgressDisplay:
         with self._lock:
             if not event.is_span:
                 self._show(row, event.stage.replace("-", " "), event.done, event.total)
+            elif not event.done and len(event.scope) == 2:
+                self._rows.setdefault(
+                    row, (self._bars.add_task(_label(row), stage="", visible=False), time.perf_counter())
+                )
             elif event.done and event.scope in self._rows:
                 self._finish(row)
 
     def _show(self, row: tuple[str, ...], stage: str, done: int, total: int) -> None:
         if row not in self._rows:
             self._rows[row] = self._bars.add_task(_label(row), stage=stage), time.perf_counter()
+        for outer in (row[:depth] for depth in range(len(row)) if row[:depth] in self._rows):
+            self._bars.update(self._rows[outer][0], visible=False)  # its last stage is over
         # The extra step keeps the row's clock running until its span ends.
-        self._bars.update(self._rows[row][0], completed=done, total=total + 0.01, stage=f"{stage} {done}/{total}")
+        task, text = self._rows[row][0], f"{stage} {done}/{total}"
+        self._bars.update(task, completed=done, total=total + 0.01, stage=text, visible=True)
 
     def _finish(self, row: tuple[str, ...]) -> None:
         task, started = self._rows.pop(row)
-        self._bars.update(task, completed=1, total=1, stage="done", visible=len(row) > 1)
-        if not self._console.is_terminal and len(row) > 1:
+        self._bars.remove_task(task)
+        if len(row) == 2 or (len(row) > 2 and not self._console.is_terminal):
             self._console.print(f"{_label(row)}: done in {time.perf_counter() - started:.1f} s", soft_wrap=True)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,11 @@ class Scored(NamedTuple):
     predicted: np.ndarray  # the same
     scores: np.ndarray | None  # (rows, classes): probabilities, or anything that is higher for a likelier class
     weights: np.ndarray | None
+    units: np.ndarray | None = None  # what a resample draws each row with
+
+    @property
+    def row_weights(self) -> np.ndarray:
+        return np.ones(len(self.truth)) if self.weights is None else self.weights
 
 
 class Classes(NamedTuple):
@@ -33,13 +39,15 @@ class Classes(NamedTuple):
 class Summary(NamedTuple):
     of_block: Callable[[Scored, Classes], Any]
     merge: Callable[[Any, Any], Any]
+    finish: Callable[[Any], Any]  # gives what `Metric.value` takes
 
 
 class Metric(NamedTuple):
     summary: str
-    value: Callable[[Any], Any]  # one number or, if `by_class`, one for each class
+    value: Callable[[Any], Any]  # one number or, if `by_class`, one for each class; leading axes are kept
     greater_is_better: bool = True
     by_class: bool = False
+    trials: Callable[[confusion.Outcomes], Any] | None = None  # for a proportion, the weight of the rows behind it
 
     @property
     def is_for_classes(self) -> bool:
@@ -47,7 +55,7 @@ class Metric(NamedTuple):
 
     @property
     def needs_probabilities(self) -> bool:
-        return self.summary == "log_loss"
+        return self.summary in ROW_LOSSES
 
 
 def _confusion(block: Scored, classes: Classes) -> confusion.Confusion:
@@ -59,39 +67,74 @@ def _score_counts(block: Scored, classes: Classes) -> list[roc.ScoreCounts]:
     return [roc.count_scores(block.scores[:, at], block.truth == at, block.weights) for at in classes.ranked]
 
 
-def _log_losses(block: Scored, classes: Classes) -> np.ndarray:
-    """(summed loss, summed weight). Probabilities are clipped as in scikit-learn, so a sure mistake costs 36."""
+def _log_losses(block: Scored) -> np.ndarray:
+    """Probabilities are clipped as in scikit-learn, so a sure mistake costs 36."""
     assert block.scores is not None
-    weights, tiny = np.ones(len(block.truth)) if block.weights is None else block.weights, np.finfo(np.float64).eps
-    given = block.scores[np.arange(len(weights)), block.truth]
-    return np.array([-(weights * np.log(np.clip(given, tiny, 1 - tiny))).sum(), weights.sum()])
+    tiny = np.finfo(np.float64).eps
+    return -np.log(np.clip(block.scores[np.arange(len(block.truth)), block.truth], tiny, 1 - tiny))
+
+
+def _brier_losses(block: Scored) -> np.ndarray:
+    """Summed over the classes, and halved if there are two, as in scikit-learn."""
+    assert block.scores is not None
+    n_classes = block.scores.shape[1]
+    misses = block.scores - (block.truth[:, None] == np.arange(n_classes))
+    return (misses**2).sum(axis=1) / (2 if n_classes == 2 else 1)
+
+
+ROW_LOSSES = {"log_loss": _log_losses, "brier": _brier_losses}
+
+
+def _loss_sums(block: Scored, classes: Classes, name: str) -> np.ndarray:
+    """(summed loss, summed weight)."""
+    return np.array([(block.row_weights * ROW_LOSSES[name](block)).sum(), block.row_weights.sum()])
 
 
 def _errors(block: Scored, classes: Classes) -> regression.Errors:
     return regression.errors_of(block.truth, block.predicted, block.weights)
 
 
+def _merge_score_counts(first: list[roc.ScoreCounts], second: list[roc.ScoreCounts]) -> list[roc.ScoreCounts]:
+    return list(map(roc.merge_counts, first, second))
+
+
+def _areas(counts: list[roc.ScoreCounts]) -> roc.Areas:
+    return roc.Areas(*np.stack([roc.areas(one.positive, one.negative) for one in counts], axis=-1))
+
+
 SUMMARIES = {
-    "confusion": Summary(_confusion, engine.add),
-    "score_counts": Summary(_score_counts, lambda first, second: list(map(roc.merge_counts, first, second))),
-    "log_loss": Summary(_log_losses, engine.add),
-    "errors": Summary(_errors, regression.merge_errors),
+    "confusion": Summary(_confusion, engine.add, confusion.Confusion.outcomes),
+    "score_counts": Summary(_score_counts, _merge_score_counts, _areas),
+    "errors": Summary(_errors, regression.merge_errors, regression.Errors.sums),
+    **{name: Summary(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
 }
 
 
-def _mean_area(counts: list[roc.ScoreCounts], weighted: bool = False) -> float:
+def _mean_area(areas: roc.Areas, field: str, weighted: bool) -> np.ndarray:
     """One against the rest, over the classes that occur."""
-    areas = np.array([roc.area(one) for one in counts])
-    weights = np.array([one.positive.sum() if weighted else 1.0 for one in counts])
-    defined = ~np.isnan(areas)
-    return float(np.average(areas[defined], weights=weights[defined])) if defined.any() else np.nan
+    values = getattr(areas, field)
+    weights = ~np.isnan(values) * (areas.positives if weighted else 1.0)
+    total = weights.sum(axis=-1)
+    return np.nansum(values * weights, axis=-1) / np.where(total > 0, total, np.nan)
+
+
+def _area(field: str, weighted: bool = False) -> Metric:
+    return Metric("score_counts", partial(_mean_area, field=field, weighted=weighted), trials=attrgetter("rarest"))
+
+
+def _mean_loss(name: str) -> Metric:
+    return Metric(name, lambda sums: sums[..., 0] / sums[..., 1], greater_is_better=False)
 
 
 def _rates() -> dict[str, Metric]:
     spellings = {name: name for name in confusion.RATES} | {"sensitivity": "recall", "true_positive_rate": "recall"}
     return {
         f"{spelling}_{average}" if average else spelling: Metric(
-            "confusion", partial(confusion.rate, name=name, average=average), name != "false_positive_rate", not average
+            "confusion",
+            partial(confusion.rate, name=name, average=average),
+            greater_is_better=name != "false_positive_rate",
+            by_class=not average,
+            trials=partial(confusion.rate_trials, name=name, average=average),
         )
         for spelling, name in spellings.items()
         for average in (None, *confusion.AVERAGES)
@@ -103,20 +146,27 @@ def _negated(loss: Metric) -> Metric:
 
 
 METRICS = {
-    "accuracy": Metric("confusion", lambda summary: summary.accuracy),
+    "accuracy": Metric("confusion", confusion.accuracy, trials=attrgetter("total")),
+    "balanced_accuracy": Metric("confusion", confusion.balanced_accuracy, trials=attrgetter("rarest")),
+    "matthews_corrcoef": Metric("confusion", confusion.matthews),
+    "mcc": Metric("confusion", confusion.matthews),
     **_rates(),
-    "roc_auc": Metric("score_counts", _mean_area),
-    "roc_auc_ovr": Metric("score_counts", _mean_area),
-    "roc_auc_ovr_weighted": Metric("score_counts", partial(_mean_area, weighted=True)),
-    "log_loss": Metric("log_loss", lambda sums: sums[0] / sums[1], greater_is_better=False),
-    "mse": Metric("errors", lambda errors: errors.mean_squared, greater_is_better=False),
-    "rmse": Metric("errors", lambda errors: errors.mean_squared**0.5, greater_is_better=False),
-    "mae": Metric("errors", lambda errors: errors.mean_absolute, greater_is_better=False),
-    "r2": Metric("errors", lambda errors: regression.r_squared(errors.squared, errors.truth)),
+    "roc_auc": _area("roc"),
+    "roc_auc_ovr": _area("roc"),
+    "roc_auc_ovr_weighted": _area("roc", weighted=True),
+    "average_precision": _area("precision"),
+    "average_precision_weighted": _area("precision", weighted=True),
+    "log_loss": _mean_loss("log_loss"),
+    "brier_score": _mean_loss("brier"),
+    "mse": Metric("errors", lambda sums: sums.squared / sums.weight, greater_is_better=False),
+    "rmse": Metric("errors", lambda sums: (sums.squared / sums.weight) ** 0.5, greater_is_better=False),
+    "mae": Metric("errors", lambda sums: sums.absolute / sums.weight, greater_is_better=False),
+    "r2": Metric("errors", regression.explained_share),
 }
 # scikit-learn's names for losses.
 METRICS |= {
     "neg_log_loss": _negated(METRICS["log_loss"]),
+    "neg_brier_score": _negated(METRICS["brier_score"]),
     "neg_mean_squared_error": _negated(METRICS["mse"]),
     "neg_root_mean_squared_error": _negated(METRICS["rmse"]),
     "neg_mean_absolute_error": _negated(METRICS["mae"]),

@@ -6,13 +6,41 @@ from typing import NamedTuple
 import numpy as np
 
 
+class Outcomes(NamedTuple):
+    """Weights of rows, each (..., classes). The leading axes are for resamples, and every score keeps them."""
+
+    hits: np.ndarray
+    false_positives: np.ndarray
+    false_negatives: np.ndarray
+    occurs: np.ndarray  # bool: as actual or as predicted
+
+    @property
+    def actual(self) -> np.ndarray:
+        return self.hits + self.false_negatives
+
+    @property
+    def total(self) -> np.ndarray:
+        return self.actual.sum(axis=-1)
+
+    @property
+    def rarest(self) -> np.ndarray:
+        """The weight of the smallest class that has any."""
+        return np.where(self.actual > 0, self.actual, np.inf).min(axis=-1)
+
+    @property
+    def cells(self) -> tuple[np.ndarray, ...]:
+        """True and false positives, and false and true negatives, of each class against the rest."""
+        true_negatives = np.maximum(0, self.total[..., None] - self.actual - self.false_positives)
+        return self.hits, self.false_positives, self.false_negatives, true_negatives
+
+
 class Confusion(NamedTuple):
     matrix: np.ndarray  # float64 (classes, classes): rows are actual, columns predicted
     occurrences: np.ndarray  # int64 (classes,): as actual or as predicted, whatever the weight
 
-    @property
-    def accuracy(self) -> float:
-        return float(_ratio(np.trace(self.matrix), self.matrix.sum()))
+    def outcomes(self) -> Outcomes:
+        misses = self.matrix - np.diag(hits := np.diag(self.matrix))
+        return Outcomes(hits, misses.sum(axis=0), misses.sum(axis=1), self.occurrences > 0)
 
 
 def confusion_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None, n_classes: int) -> Confusion:
@@ -32,20 +60,43 @@ RATES: dict[str, Callable[..., tuple[np.ndarray, np.ndarray]]] = {
 AVERAGES = ("macro", "micro", "weighted")
 
 
-def rate(confusion: Confusion, name: str, average: str | None) -> np.ndarray:
+def rate(outcomes: Outcomes, name: str, average: str | None) -> np.ndarray:
     """One value for each class against the rest, or their `average` over the classes that occur."""
-    hits, misses = np.diag(confusion.matrix), confusion.matrix - np.diag(np.diag(confusion.matrix))
-    actual, false_positives = confusion.matrix.sum(axis=1), misses.sum(axis=0)
-    true_negatives = np.maximum(0, actual.sum() - actual - false_positives)
-    above, below = RATES[name](hits, false_positives, misses.sum(axis=1), true_negatives)
-    occurs = confusion.occurrences > 0
+    above, below = RATES[name](*outcomes.cells)
     if average is None:
-        return _ratio(above, below)
+        return ratio(above, below)
     if average == "micro":
-        return _ratio(above[occurs].sum(), below[occurs].sum())
-    weights = actual if average == "weighted" else occurs
-    return _ratio((_ratio(above, below) * weights).sum(), weights.sum())
+        return ratio((above * outcomes.occurs).sum(axis=-1), (below * outcomes.occurs).sum(axis=-1))
+    return _average(ratio(above, below), outcomes.actual if average == "weighted" else outcomes.occurs)
 
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+def rate_trials(outcomes: Outcomes, name: str, average: str | None) -> np.ndarray:
+    """The weight of the rows that `rate` is a proportion of."""
+    if average is not None:
+        return outcomes.rarest if average == "macro" else outcomes.total
+    return outcomes.actual + outcomes.false_positives if name == "f1" else RATES[name](*outcomes.cells)[1]
+
+
+def accuracy(outcomes: Outcomes) -> np.ndarray:
+    return ratio(outcomes.hits.sum(axis=-1), outcomes.total)
+
+
+def balanced_accuracy(outcomes: Outcomes) -> np.ndarray:
+    """The mean recall of the classes that have weight."""
+    return _average(ratio(outcomes.hits, outcomes.actual), outcomes.actual > 0)
+
+
+def matthews(outcomes: Outcomes) -> np.ndarray:
+    """The correlation between the actual and the predicted class."""
+    sides = outcomes.actual, outcomes.hits + outcomes.false_positives
+    actual, predicted = (ratio(side, side.sum(axis=-1, keepdims=True)) for side in sides)
+    spreads = (actual * (1 - actual)).sum(axis=-1) * (predicted * (1 - predicted)).sum(axis=-1)
+    return ratio(accuracy(outcomes) - (actual * predicted).sum(axis=-1), np.sqrt(spreads))
+
+
+def _average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return ratio((values * weights).sum(axis=-1), weights.sum(axis=-1))
+
+
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.where(below > 0, above / np.where(below > 0, below, 1), 0.0)

@@ -4,31 +4,24 @@ Each takes arrays, as scikit-learn's does, or column names together with ``data=
 ``roc_auc_score("late", "proba_True", data=scored)``.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from dmlx import engine
-from dmlx.data.inputs import is_lazy, with_roles
-from dmlx.data.plan import Block
-from dmlx.data.roles import class_codes, finite_numbers, weights_of
-from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.metrics.catalogue import Scored
+from dmlx.metrics import thresholds as by_threshold
+from dmlx.metrics.arguments import Labels, Numbers, Probabilities, Scores
 from dmlx.metrics.confusion import AVERAGES
-from dmlx.metrics.measure import Measurement, Task, classes_of, measure, positive_class, union
-from dmlx.metrics.roc import Roc
-from dmlx.rules import NONE, one_of
+from dmlx.metrics.measure import Measurement
+from dmlx.metrics.roc import PrecisionRecall, Roc
+from dmlx.rules import NONE, one_of, whole
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> pd.DataFrame:
     """Rows are the actual classes, and columns the predicted ones."""
-    found, task = _Labels(y_true, y_pred, sample_weight, data).measure("accuracy")
+    found, task = Labels(y_true, y_pred, sample_weight, data).measure("accuracy")
     assert found.confusion is not None and task.classes is not None
     return confusion_frame(found.confusion, task.classes.to_pylist(), is_weighted=sample_weight is not None)
 
@@ -39,7 +32,17 @@ def confusion_frame(matrix: np.ndarray, labels: list[Any], is_weighted: bool) ->
 
 
 def accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return _Labels(y_true, y_pred, sample_weight, data).value("accuracy")
+    return Labels(y_true, y_pred, sample_weight, data).value("accuracy")
+
+
+def balanced_accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
+    """The mean of the classes' recalls."""
+    return Labels(y_true, y_pred, sample_weight, data).value("balanced_accuracy")
+
+
+def matthews_corrcoef(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
+    """The correlation between the actual and the predicted class, for any number of classes."""
+    return Labels(y_true, y_pred, sample_weight, data).value("mcc")
 
 
 def _rate_function(metric: str, name: str, meaning: str) -> Any:
@@ -55,7 +58,7 @@ def _rate_function(metric: str, name: str, meaning: str) -> Any:
         (one_of("binary", *AVERAGES) | NONE).check("average", average)
         if pos_label is not None and average != "binary":
             raise DmlxError(f"pos_label names one class, so it cannot go with average={average!r}.")
-        labels = _Labels(y_true, y_pred, sample_weight, data)
+        labels = Labels(y_true, y_pred, sample_weight, data)
         if average in AVERAGES:
             return labels.value(f"{metric}_{average}")
         found, task = labels.measure(metric, pos_label, has_positive=average is not None)
@@ -86,7 +89,7 @@ def log_loss(
 
     `labels` lists the classes, where `y_true` may lack some.
     """
-    return _Probabilities(y_true, y_proba, sample_weight, data, labels).value("log_loss", pos_label)
+    return Probabilities(y_true, y_proba, sample_weight, data, labels).value("log_loss", pos_label)
 
 
 def roc_auc_score(
@@ -105,124 +108,101 @@ def roc_auc_score(
     """
     one_of("macro", "weighted").check("average", average)
     metric = "roc_auc" if average == "macro" else "roc_auc_ovr_weighted"
-    return _Scores(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
+    return Scores(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
 
 
 def roc_curve(y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None) -> Roc:
     """(false positive rates, true positive rates, thresholds) for two classes, with a point for each distinct score."""
-    found, task = _Scores(y_true, y_score, sample_weight, data).measure("roc_auc", pos_label, curve_points=None)
+    found = _of_two(Scores(y_true, y_score, sample_weight, data), "roc_curve", pos_label, curve_points=None)
+    return next(iter(found.curves.values())).roc()
+
+
+def precision_recall_curve(
+    y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None
+) -> PrecisionRecall:
+    """(precisions, recalls, thresholds) for two classes, with a point for each distinct score."""
+    scores = Scores(y_true, y_score, sample_weight, data)
+    found = _of_two(scores, "precision_recall_curve", pos_label, curve_points=None)
+    return next(iter(found.curves.values())).precision_recall()
+
+
+def average_precision_score(
+    y_true: Any,
+    y_score: Any,
+    *,
+    pos_label: Any = None,
+    labels: Any = None,
+    average: str = "macro",
+    sample_weight: Any = None,
+    data: Any = None,
+) -> float:
+    """The precision at each positive's score, averaged. It is NaN without positives. See `roc_auc_score`."""
+    one_of("macro", "weighted").check("average", average)
+    metric = "average_precision" if average == "macro" else "average_precision_weighted"
+    return Scores(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
+
+
+def brier_score_loss(
+    y_true: Any, y_proba: Any, *, pos_label: Any = None, labels: Any = None, sample_weight: Any = None, data: Any = None
+) -> float:
+    """The mean squared error of the probabilities, with `y_proba` and `labels` as in `log_loss`."""
+    return Probabilities(y_true, y_proba, sample_weight, data, labels).value("brier_score", pos_label)
+
+
+def calibration_curve(
+    y_true: Any,
+    y_prob: Any,
+    *,
+    pos_label: Any = None,
+    n_bins: int = 5,
+    strategy: str = "uniform",
+    sample_weight: Any = None,
+    data: Any = None,
+) -> by_threshold.Calibration:
+    """(share of positives, mean probability) in each bin that has rows: of equal width, or by "quantile"."""
+    whole(1, 100_000).check("n_bins", n_bins)
+    one_of("uniform", "quantile").check("strategy", strategy)
+    view = partial(by_threshold.calibration_sums, n_bins=n_bins, by_quantile=strategy == "quantile")
+    found = _of_two(Probabilities(y_true, y_prob, sample_weight, data), "calibration_curve", pos_label, view=view)
+    return by_threshold.calibration(found.view)
+
+
+def threshold_table(
+    y_true: Any,
+    y_score: Any,
+    *,
+    thresholds: Any = by_threshold.THRESHOLDS,
+    pos_label: Any = None,
+    sample_weight: Any = None,
+    data: Any = None,
+) -> pd.DataFrame:
+    """The scores that follow if rows at or above each threshold count as positive: by default 0.1, 0.2, ... 0.9."""
+    cuts = np.atleast_1d(thresholds)
+    if cuts.ndim != 1 or cuts.dtype.kind not in "iuf" or np.isnan(cuts).any():
+        raise DmlxError(f"thresholds must be a list of numbers, not {thresholds!r}.")
+    view = partial(by_threshold.threshold_cells, thresholds=cuts)
+    found = _of_two(Scores(y_true, y_score, sample_weight, data), "threshold_table", pos_label, view=view)
+    return by_threshold.threshold_frame(found.view, cuts)
+
+
+def _of_two(scores: Scores, function: str, pos_label: Any, **options: Any) -> Measurement:
+    found, task = scores.measure("roc_auc", pos_label, **options)
     if task.shape.size != 2 or task.positive is None:
-        raise DmlxError("roc_curve needs two classes, and pos_label unless the positive one is true or 1.")
-    return next(iter(found.curves.values()))
+        raise DmlxError(f"{function} needs two classes, and pos_label unless the positive one is true or 1.")
+    return found
 
 
 def mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return _Numbers(y_true, y_pred, sample_weight, data).value("mse")
+    return Numbers(y_true, y_pred, sample_weight, data).value("mse")
 
 
 def root_mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return _Numbers(y_true, y_pred, sample_weight, data).value("rmse")
+    return Numbers(y_true, y_pred, sample_weight, data).value("rmse")
 
 
 def mean_absolute_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return _Numbers(y_true, y_pred, sample_weight, data).value("mae")
+    return Numbers(y_true, y_pred, sample_weight, data).value("mae")
 
 
 def r2_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return _Numbers(y_true, y_pred, sample_weight, data).value("r2")
-
-
-class _Numbers:
-    """A metric function's arguments as columns of one table."""
-
-    def __init__(self, truth: Any, outputs: Any, weight: Any, data: Any, labels: Any = None) -> None:
-        columns = {f"prediction{at or ''}": column for at, column in enumerate(_split_columns(outputs, data))}
-        if data is None and any(
-            isinstance(v, str) or (is_lazy(v) and not isinstance(v, list | tuple)) for v in (truth, outputs)
-        ):
-            raise DmlxError("Pass in-memory arrays, or column names together with data=.")
-        base = pa.table({"none": pa.nulls(len(truth))}) if data is None else data
-        self.table, names = with_roles(base, y_true=truth, sample_weight=weight, **columns)
-        self.is_lazy, self.labels = is_lazy(base), labels
-        self.truth, self.weight = str(names["y_true"]), names["sample_weight"]
-        self.outputs = [str(names[role]) for role in columns]
-
-    def value(self, metric: str, pos_label: Any = None) -> float:
-        return self.measure(metric, pos_label)[0].scores[0].value
-
-    def measure(
-        self, metric: str, pos_label: Any = None, has_positive: bool = True, **options: Any
-    ) -> tuple[Measurement, Task]:
-        with nullcontext() if self.is_lazy else engine.in_this_process():
-            if not len(self.table):
-                raise DmlxError("There is nothing to score: no rows.")
-            task = Task((metric,), self._classes(self.table), **options)
-            if task.classes is not None and has_positive:
-                task = replace(task, positive=positive_class(task.classes, pos_label))
-            names = dict.fromkeys([self.truth, *self.outputs, *([] if self.weight is None else [self.weight])])
-            blocks = self.table.blocks(list(names)).map(self._scored, self.truth, self.outputs, self.weight, task)
-            return engine.compute_one(measure(blocks, task)), task
-
-    def _classes(self, table: Table) -> pa.Array | None:
-        self._expect_columns(1)
-        return None
-
-    def _expect_columns(self, *allowed: int) -> None:
-        if len(self.outputs) not in allowed:
-            raise DmlxError(f"Expected {allowed[0]} column(s) of predictions, but got {len(self.outputs)}.")
-
-    @staticmethod
-    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
-        actual, predicted = finite_numbers(block, truth, "target"), finite_numbers(block, outputs[0], "prediction")
-        return Scored(actual, predicted, None, weights_of(block, weight))
-
-
-class _Labels(_Numbers):
-    def _classes(self, table: Table) -> pa.Array:
-        self._expect_columns(1)
-        return _with_both_of_two(union(classes_of(table, self.truth), classes_of(table, self.outputs[0])))
-
-    @staticmethod
-    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
-        actual, predicted = (class_codes(block, name, task.classes) for name in (truth, outputs[0]))
-        return Scored(actual, predicted, None, weights_of(block, weight))
-
-
-class _Scores(_Numbers):
-    def _classes(self, table: Table) -> pa.Array:
-        classes = classes_of(table, self.truth)
-        classes = _with_both_of_two(classes if self.labels is None else union(classes, pa.array(self.labels)))
-        self._expect_columns(len(classes), *([1] if len(classes) == 2 else []))
-        return classes
-
-    @classmethod
-    def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
-        scores = np.column_stack([cls._column(block, name) for name in outputs])
-        if scores.shape[1] < task.shape.size:
-            scores = np.hstack([1 - scores, scores] if task.shape.ranked[0] else [scores, 1 - scores])
-        actual = class_codes(block, truth, task.classes)
-        return Scored(actual, scores.argmax(axis=1), scores, weights_of(block, weight))
-
-    @staticmethod
-    def _column(block: Block, name: str) -> np.ndarray:
-        return finite_numbers(block, name, "score")
-
-
-class _Probabilities(_Scores):
-    @staticmethod
-    def _column(block: Block, name: str) -> np.ndarray:
-        values = finite_numbers(block, name, "probability")
-        if ((values < 0) | (values > 1 + 1e-9)).any():
-            raise DmlxError(f"The probability column {name!r} has values outside [0, 1].")
-        return values
-
-
-def _with_both_of_two(classes: pa.Array) -> pa.Array:
-    """Labels that are all false or all true, or all 0 or all 1, are still a two-class problem."""
-    return pa.array([0, 1]).cast(classes.type) if classes.to_pylist() in ([0], [1]) else classes
-
-
-def _split_columns(outputs: Any, data: Any) -> Sequence[Any]:
-    if data is not None and isinstance(outputs, list | tuple) and all(isinstance(name, str) for name in outputs):
-        return outputs
-    return list(np.asarray(outputs).T) if not hasattr(outputs, "dask") and np.ndim(outputs) == 2 else [outputs]
+    return Numbers(y_true, y_pred, sample_weight, data).value("r2")

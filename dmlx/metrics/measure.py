@@ -1,6 +1,6 @@
 """Several metrics from one pass over blocks of predictions. Only scores and small exhibits reach the client."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from dmlx.data.profile import profile
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import roc
-from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored
+from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Metric, Scored
+from dmlx.metrics.confusion import Outcomes
 
 CURVE_POINTS = 400
 
@@ -27,7 +28,9 @@ class Score(NamedTuple):
 class Measurement(NamedTuple):
     scores: list[Score]
     confusion: np.ndarray | None
-    curves: dict[Any, roc.Roc]  # by class
+    curves: dict[Any, roc.Sweep]  # by class
+    view: Any  # what the task's `view` gave
+    trials: np.ndarray  # for each score that is a proportion, the effective number of rows behind it; else NaN
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Task:
     positive: int | None = None
     extras: tuple[str, ...] = ()
     curve_points: int | None = CURVE_POINTS
+    view: Callable[[roc.ScoreCounts], Any] | None = None  # something small, from the first ranked class's counts
 
     @classmethod
     def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "Task":
@@ -50,6 +54,29 @@ class Task:
     @property
     def shape(self) -> Classes:
         return Classes(0 if self.classes is None else len(self.classes), self.positive)
+
+    @property
+    def outputs(self) -> list[tuple[str, int | None]]:
+        """The metric of each score, and the class that it is about."""
+        return [(name, at) for name in self.metrics for at in self._classes_of(METRICS[name])]
+
+    def _classes_of(self, metric: Metric) -> Sequence[int | None]:
+        if metric.by_class:
+            return range(self.shape.size) if self.positive is None else [self.positive]
+        return self.shape.ranked if metric.summary == "score_counts" and self.shape.size == 2 else [None]
+
+    def values(self, summaries: dict[str, Any]) -> np.ndarray:
+        """The scores on a last axis, from finished summaries."""
+        return self._by_output({name: METRICS[name].value(summaries[METRICS[name].summary]) for name in self.metrics})
+
+    def trials(self, outcomes: Outcomes) -> np.ndarray:
+        counters = {name: METRICS[name].trials for name in self.metrics}
+        return self._by_output({name: count(outcomes) if count else np.nan for name, count in counters.items()})
+
+    def _by_output(self, found: dict[str, Any]) -> np.ndarray:
+        return np.stack(
+            [found[name][..., at] if METRICS[name].by_class else found[name] for name, at in self.outputs], -1
+        )
 
 
 def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True) -> None:
@@ -98,32 +125,31 @@ def measure(blocks: engine.Blocks, task: Task) -> engine.Node:
     return blocks.map(_summarise, names, task.shape).reduce("score", _merge, _finish, task)
 
 
-def _summarise(block: Scored, names: list[str], classes: Classes) -> tuple[float, dict[str, Any]]:
-    weight = len(block.truth) if block.weights is None else float(block.weights.sum())
-    return weight, {name: SUMMARIES[name].of_block(block, classes) for name in names}
+_Partial = tuple[np.ndarray, dict[str, Any]]  # the sums of the weights and of their squares, and summaries by name
 
 
-def _merge(first: tuple[float, dict[str, Any]], second: tuple[float, dict[str, Any]]) -> tuple[float, dict[str, Any]]:
+def _summarise(block: Scored, names: list[str], classes: Classes) -> _Partial:
+    weights = np.array([block.row_weights.sum(), (block.row_weights**2).sum()])
+    return weights, {name: SUMMARIES[name].of_block(block, classes) for name in names}
+
+
+def _merge(first: _Partial, second: _Partial) -> _Partial:
     return first[0] + second[0], {name: SUMMARIES[name].merge(one, second[1][name]) for name, one in first[1].items()}
 
 
-def _finish(total: tuple[float, dict[str, Any]], task: Task) -> Measurement:
-    weight, summaries = total
+def _finish(total: _Partial, task: Task) -> Measurement:
+    (weight, squares), summaries = total
     if not weight:
         raise DmlxError("There is nothing to score: no rows, or only rows of weight 0.")
     labels = [] if task.classes is None else task.classes.to_pylist()
-    scores = [score for name in task.metrics for score in _scores(name, summaries, labels, task.shape)]
-    ranked = zip(task.shape.ranked, summaries.get("score_counts", ()), strict=False)
-    curves = {labels[at]: roc.curve(counts, task.curve_points) for at, counts in ranked}
-    return Measurement(scores, summaries["confusion"].matrix if "confusion" in summaries else None, curves)
-
-
-def _scores(name: str, summaries: dict[str, Any], labels: list[Any], classes: Classes) -> Iterator[Score]:
-    metric = METRICS[name]
-    value = metric.value(summaries[metric.summary])
-    if metric.by_class:
-        shown = range(classes.size) if classes.positive is None else [classes.positive]
-        yield from (Score(name, labels[at], float(value[at])) for at in shown)
-    else:
-        is_about_one = metric.summary == "score_counts" and classes.size == 2
-        yield Score(name, labels[classes.ranked[0]] if is_about_one else None, float(value))
+    finished = {name: SUMMARIES[name].finish(summary) for name, summary in summaries.items()}
+    values = zip(task.outputs, task.values(finished).tolist(), strict=True)
+    scores = [Score(name, None if at is None else labels[at], value) for (name, at), value in values]
+    counts = summaries.get("score_counts", ())
+    curves = {labels[at]: roc.sweep(one, task.curve_points) for at, one in zip(task.shape.ranked, counts, strict=False)}
+    view = task.view(counts[0]) if task.view else None
+    if "confusion" not in summaries:
+        return Measurement(scores, None, curves, view, np.full(len(scores), np.nan))
+    # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.
+    trials = task.trials(finished["confusion"]) * (weight / squares)
+    return Measurement(scores, summaries["confusion"].matrix, curves, view, trials)

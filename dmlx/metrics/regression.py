@@ -1,10 +1,19 @@
 """Sums behind the scores of numeric predictions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlx.data.moments import Moments, merge_moments, moments_of
+
+
+class ErrorSums(NamedTuple):
+    """Weighted sums: numbers, or arrays with an entry for each resample."""
+
+    weight: Any
+    squared: Any
+    absolute: Any
+    spread: Any  # the targets' squared distances from their mean
 
 
 class Errors(NamedTuple):
@@ -13,12 +22,11 @@ class Errors(NamedTuple):
     truth: Moments
 
     @property
-    def mean_squared(self) -> float:
-        return self.squared / self.truth.weight
-
-    @property
     def mean_absolute(self) -> float:
         return self.absolute / self.truth.weight
+
+    def sums(self) -> ErrorSums:
+        return ErrorSums(self.truth.weight, self.squared, self.absolute, self.truth.variance * self.truth.weight)
 
 
 def errors_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Errors:
@@ -34,5 +42,9 @@ def merge_errors(first: Errors, second: Errors) -> Errors:
 
 
 def r_squared(squared_error: float, truth: Moments) -> float:
-    """For a constant target this is 1 if it is predicted exactly and otherwise 0, as in scikit-learn."""
-    return 1 - squared_error / truth.squares if truth.variance else float(squared_error == 0)
+    return float(explained_share(Errors(squared_error, 0.0, truth).sums()))
+
+
+def explained_share(sums: ErrorSums) -> np.ndarray:
+    """R². For a constant target this is 1 if it is predicted exactly and otherwise 0, as in scikit-learn."""
+    return np.where(sums.spread > 0, 1 - sums.squared / np.where(sums.spread > 0, sums.spread, 1), sums.squared == 0)

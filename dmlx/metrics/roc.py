@@ -1,8 +1,10 @@
-"""The ROC curve and its area, exactly: from the weight of positives and negatives at each distinct score."""
+"""Curves over a threshold and their areas, exactly: from the weight of positives and negatives at each score."""
 
 from typing import NamedTuple
 
 import numpy as np
+
+from dmlx.metrics.confusion import ratio
 
 
 class ScoreCounts(NamedTuple):
@@ -15,6 +17,12 @@ class Roc(NamedTuple):
     false_positive_rate: np.ndarray
     true_positive_rate: np.ndarray
     thresholds: np.ndarray  # descending from infinity; a score at or above one counts as positive
+
+
+class PrecisionRecall(NamedTuple):
+    precision: np.ndarray  # ends in 1
+    recall: np.ndarray  # ends in 0
+    thresholds: np.ndarray  # ascending, and one fewer
 
 
 def count_scores(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | None) -> ScoreCounts:
@@ -36,21 +44,47 @@ def _grouped(counts: ScoreCounts, order: np.ndarray) -> ScoreCounts:
     return ScoreCounts(scores[starts], *(np.add.reduceat(side[order], starts) for side in counts[1:]))
 
 
-def area(counts: ScoreCounts) -> float:
-    """The chance that a positive outscores a negative, with ties counting half. NaN if either kind is absent."""
-    positive, negative = counts.positive.sum(), counts.negative.sum()
-    if not positive or not negative:
-        return np.nan
-    return float((counts.positive / positive * (np.cumsum(counts.negative) - counts.negative / 2)).sum() / negative)
+class Areas(NamedTuple):
+    """Each (..., ranked classes). An area is NaN without positives, and that of the ROC also without negatives."""
+
+    roc: np.ndarray  # the chance that a positive outscores a negative, with ties counting half
+    precision: np.ndarray  # the precision at each positive's score, averaged
+    positives: np.ndarray
 
 
-def curve(counts: ScoreCounts, most_points: int | None = None) -> Roc:
-    """A point for each distinct score, or about `most_points` of them, spread evenly along the curve."""
-    sums = [np.concatenate([[0], np.cumsum(side[::-1])]) for side in (counts.negative, counts.positive)]
-    false, true = (side / (side[-1] or np.nan) for side in sums)
-    roc = Roc(false, true, np.concatenate([[np.inf], counts.scores[::-1]]))
-    if most_points is None or len(false) <= most_points:
-        return roc
-    travelled = np.nan_to_num(false) + np.nan_to_num(true)
-    kept = np.unique(np.searchsorted(travelled, np.linspace(0, travelled[-1], most_points)))
-    return Roc(*(values[kept] for values in roc))
+def areas(positive: np.ndarray, negative: np.ndarray) -> np.ndarray:
+    """The fields of `Areas` on a first axis, from weights whose last axis runs up the scores."""
+    found, mistaken = (np.cumsum(side[..., ::-1], axis=-1)[..., ::-1] for side in (positive, negative))
+    positives, negatives = found[..., 0], mistaken[..., 0]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        lost = (positive * (mistaken - negative / 2)).sum(axis=-1) / positives / negatives
+        precision = (positive * ratio(found, found + mistaken)).sum(axis=-1) / positives
+    return np.stack([np.clip(1 - lost, 0, 1), precision, positives])
+
+
+class Sweep(NamedTuple):
+    """The weight of the rows that count as positive as a threshold falls from infinity."""
+
+    thresholds: np.ndarray
+    true_positives: np.ndarray
+    false_positives: np.ndarray
+
+    def roc(self) -> Roc:
+        false, true = (side / (side[-1] or np.nan) for side in (self.false_positives, self.true_positives))
+        return Roc(false, true, self.thresholds)
+
+    def precision_recall(self) -> PrecisionRecall:
+        found = self.true_positives
+        precision = np.append(ratio(found, found + self.false_positives)[:0:-1], 1.0)
+        return PrecisionRecall(precision, found[::-1] / (found[-1] or np.nan), self.thresholds[:0:-1])
+
+
+def sweep(counts: ScoreCounts, most_points: int | None = None) -> Sweep:
+    """A point for each distinct score, or about `most_points` of them, spread evenly along the ROC curve."""
+    sums = (np.concatenate([[0], np.cumsum(side[::-1])]) for side in (counts.positive, counts.negative))
+    whole = Sweep(np.concatenate([[np.inf], counts.scores[::-1]]), *sums)
+    if most_points is None or len(counts.scores) < most_points:
+        return whole
+    travelled = np.nan_to_num(whole.roc()[:2]).sum(axis=0)
+    kept = np.union1d(np.searchsorted(travelled, np.linspace(0, travelled[-1], most_points)), [len(counts.scores)])
+    return Sweep(*(values[kept] for values in whole))

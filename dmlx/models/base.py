@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.plan import Block
+from dmlx.data.table import Table
 from dmlx.engine.graph import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
@@ -77,6 +78,10 @@ class Estimator(BaseEstimator):
 
     def _check_state(self) -> None:
         """Raise a `ValueError` if state that was read from a file could make a kernel leave its arrays."""
+
+    def delegate(self) -> "Estimator":
+        """The model that predicts, is scored and is saved: this one, unless it only chooses among others."""
+        return self
 
     def exhibits(self) -> list[Exhibit]:
         """What a report shows of the fitted model."""
@@ -159,12 +164,15 @@ class Supervised(Estimator):
         return None
 
     def scored_blocks(self, inputs: Inputs, task: Task) -> engine.Blocks:
-        """The model's predictions for `inputs`, beside the truth."""
+        """The model's predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
+        table, roles = self._table_to_score(inputs, task)
+        return table.blocks().map(_score_block, engine.constant("model", self), roles)
+
+    def _table_to_score(self, inputs: Inputs, task: Task) -> tuple[Table, Roles]:
         roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)
         with_role = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
         table = feature_table(self, inputs.table, inputs.has_names, ignore=with_role)
-        blocks = table.blocks(list(dict.fromkeys([*self.input_columns, *with_role])))
-        return blocks.map(_score_block, engine.constant("model", self), roles)
+        return table.select(list(dict.fromkeys([*self.input_columns, *with_role]))), roles
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         raise NotImplementedError
@@ -181,7 +189,8 @@ class Supervised(Estimator):
 
 
 def _score_block(block: Block, model: Supervised, roles: Roles) -> Scored:
-    return model._scored(block, roles)
+    scored = model._scored(block, roles)
+    return scored if roles.groups is None else scored._replace(units=block.rows[roles.groups].to_numpy())
 
 
 class Regressor(RegressorMixin, Supervised):

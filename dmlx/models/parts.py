@@ -107,7 +107,7 @@ def _unchanged(produce: Callable[..., Iterable[Part]], args: tuple, checksums: t
 def _from_file(filesystem: Any, path: str, checksums: dict[int, int], read: ReadArray) -> Iterator[Part]:
     try:
         with filesystem.open(path, "rb") as handle, zipfile.ZipFile(handle) as archive:
-            if any(archive.getinfo(_member_name(number)).CRC != crc for number, crc in checksums.items()):
+            if any(crc != archive.getinfo(_member_name(number)).CRC for number, crc in checksums.items()):
                 raise ValueError("it has changed since it was loaded")
             part = tuple(read(archive, number) for number in checksums)
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:

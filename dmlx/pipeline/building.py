@@ -1,18 +1,12 @@
-"""From a pipeline file to a table and estimators. This reads footers only, so mistakes show before a cluster starts."""
+"""From a pipeline file to a table. This reads footers only, so mistakes show before a cluster starts."""
 
-import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from dmlx import names
 from dmlx.data.inputs import read_parquet
 from dmlx.data.samples import SAMPLE_PREFIX
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError, suggestion, unknown
-from dmlx.pipeline.file import PipelineFile, Place
-
-_MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
+from dmlx.errors import DmlxError
+from dmlx.pipeline.file import PipelineFile
 
 
 def data_paths(file: PipelineFile) -> list[str]:
@@ -54,7 +48,7 @@ def _filtered(file: PipelineFile, table: Table) -> Table:
 def choose_features(file: PipelineFile, table: Table) -> list[str]:
     """Check every column that the `data` section names, and return the features."""
     data = file.spec.data
-    roles = {key: name for key in ("target", "weight") if (name := getattr(data, key)) is not None}
+    roles = data.roles
     for key, name in roles.items():
         with file.blaming("data", key):
             table.schema_of([name])
@@ -63,42 +57,12 @@ def choose_features(file: PipelineFile, table: Table) -> list[str]:
             with file.blaming("data", key, position):
                 table.schema_of([name])
                 if key != "drop" and name in roles.values():
-                    raise DmlxError(f"The column {name!r} is the target or the weight, so it cannot be a feature.")
+                    raise DmlxError(
+                        f"The column {name!r} is the target, the weight or the groups, so it cannot be a feature."
+                    )
     features = [name for name in data.features or table.columns if name not in (*roles.values(), *data.drop)]
     with file.blaming("data", "features"):
         table.schema_of(features)
     if strays := [name for name in data.categorical if name not in features]:
         raise file.error(("data", "categorical"), f"The categorical column {strays[0]!r} is not among the features.")
     return features
-
-
-def build_models(file: PipelineFile) -> dict[str, Any]:
-    models: dict[str, Any] = {}
-    for name, spec in file.spec.models.items():
-        # The name becomes a file's, on file systems that may ignore case.
-        if not _MODEL_NAME.fullmatch(name) or name.casefold() in map(str.casefold, models):
-            message = (
-                f"A model's name must be unique, and made of letters, digits, spaces and . + = - _, unlike {name!r}."
-            )
-            raise file.error(("models", name), message)
-        models[name] = build_estimator(file, ("models", name), spec.model_dump())
-    return models
-
-
-def build_estimator(file: PipelineFile, place: Place, spec: Mapping[str, Any]) -> Any:
-    """The estimator that `spec` describes. A parameter that is a mapping with a `type` is an estimator too."""
-    with file.blaming(*place, "type"):
-        if not isinstance(spec["type"], str) or spec["type"] not in names.ESTIMATORS:
-            raise unknown("model type", spec["type"], names.ESTIMATORS)
-    kind, params = names.resolve(spec["type"]), {key: value for key, value in spec.items() if key != "type"}
-    valid = list(kind._rules)
-    for key, value in params.items():
-        if key not in valid:
-            raise file.error((*place, key), f"{spec['type']} has no parameter {key!r}. {suggestion(key, valid)}")
-        if isinstance(value, dict) and "type" in value:
-            params[key] = build_estimator(file, (*place, key), value)
-    inherited = {"random_state": file.spec.seed, "categorical_features": file.spec.data.categorical or None}
-    estimator = kind(**{key: value for key, value in inherited.items() if key in valid} | params)
-    with file.blaming(*place):
-        estimator.check_params()
-    return estimator

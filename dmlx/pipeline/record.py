@@ -5,43 +5,66 @@ import re
 from importlib.metadata import version
 from typing import Any
 
+import pandas as pd
+
 import dmlx
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.table import Table
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.building import data_paths
-from dmlx.pipeline.file import PipelineFile
+from dmlx.pipeline.estimators import spec_of
+from dmlx.pipeline.findings import Findings, Outcome
+from dmlx.pipeline.preparing import Run
+from dmlx.report.text import flattened
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("dask", "distributed", "duckdb", "numba", "numpy", "pandas", "pyarrow", "scikit-learn", "scipy")
 
 
-def metrics_of(name: str, results: dict[str, CrossValidation]) -> dict[str, Any]:
-    models = {model: _model_metrics(result) for model, result in results.items()}
-    return {"format_version": FORMAT_VERSION, "name": name, "models": models}
+def metrics_of(findings: Findings) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": findings.run.file.name,
+        "models": {name: _model_metrics(outcome) for name, outcome in findings.outcomes.items()},
+        "differences": [row for comparison in findings.comparisons for row in _records(comparison.summary)],
+        "bootstrap": {name: _records(result.summary) for name, result in findings.bootstraps.items()},
+    }
 
 
-def _model_metrics(result: CrossValidation) -> dict[str, Any]:
-    by_fold = result.scores
-    scores = {name: {**row, "folds": by_fold[name].tolist()} for name, row in result.summary.to_dict("index").items()}
-    if result.task.classes is None:
-        return {"scores": scores}
-    matrix = result.confusion_matrix
-    return {"scores": scores, "confusion_matrix": {"classes": matrix.index.tolist(), "counts": matrix.to_numpy()}}
+def _model_metrics(outcome: Outcome) -> dict[str, Any]:
+    found = _validation_metrics(outcome.validation) if outcome.validation else {"scores": {}}
+    if outcome.candidates is not None:
+        found["candidates"] = _records(outcome.candidates)
+    return found | {kind: _records(result.summary) for kind, result in outcome.diagnostics.items()}
 
 
-def resolved_pipeline(file: PipelineFile, features: list[str], models: dict[str, Any]) -> dict[str, Any]:
-    """The pipeline with every default written out. It is a valid pipeline file itself."""
+def _validation_metrics(result: CrossValidation) -> dict[str, Any]:
+    by_fold, summary = result.scores, result.summary.to_dict("index")
+    ends = dict.fromkeys(("mean", "low", "high"))
+    found: dict[str, Any] = {"scores": {n: ends | row | {"folds": by_fold[n].tolist()} for n, row in summary.items()}}
+    if result.counts:
+        found["counts"] = result.counts
+    if result.scorer.task.classes is not None:
+        matrix = result.confusion_matrix
+        found["confusion_matrix"] = {"classes": matrix.index.tolist(), "counts": matrix.to_numpy()}
+    return found
+
+
+def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    return flattened(frame).to_dict("records")
+
+
+def resolved_pipeline(run: Run) -> dict[str, Any]:
+    """The pipeline with every model's defaults written out. It is a valid pipeline file itself."""
+    file = run.file
     spec = file.spec.model_copy(update={"name": file.name}).model_dump()
-    spec["data"] |= {"path": [_without_credentials(path) for path in data_paths(file)], "features": features}
-    return spec | {"models": {name: _estimator_spec(model) for name, model in models.items()}}
-
-
-def _estimator_spec(value: Any) -> Any:
-    if not hasattr(value, "get_params"):
-        return value
-    params = value.get_params(deep=False)
-    return {"type": type(value).__name__} | {name: _estimator_spec(item) for name, item in params.items()}
+    spec["data"] |= {
+        "path": [_without_credentials(path) for path in data_paths(file)],
+        "features": run.features or None,
+    }
+    spec["evaluate"] |= {"cv": spec_of(run.cv)}
+    spec["diagnostics"] = {name: asked.by_kind for name, asked in file.spec.diagnostics.items()}
+    return spec | {"models": {name: spec_of(setup.given) for name, setup in run.models.items()}}
 
 
 def _without_credentials(path: str) -> str:

@@ -1,7 +1,7 @@
 """Charts as Matplotlib figures. Names and labels are users' text, so none is read as mathematics."""
 
 from functools import singledispatch
-from io import StringIO
+from io import BytesIO, StringIO
 from typing import Any
 
 import matplotlib as mpl
@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dmlx.plots.exhibits import Bars, Chart, Lines, Matrix
+from dmlx.plots.exhibits import Bars, Chart, Histogram, Intervals, Lines, Matrix
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -20,16 +20,34 @@ _STYLE: Any = {
     "svg.fonttype": "none",  # the browser's fonts cover scripts that Matplotlib's does not
 }
 _MOST_BARS, _MOST_LEGEND_ENTRIES, _MOST_NAMED_CELLS, _MOST_WRITTEN_CELLS, _LONGEST_NAME = 20, 12, 30, 10, 28
+_MOST_INTERVALS, _MOST_HISTOGRAM_BINS = 30, 40
 
 
-def draw(chart: Chart, titled: bool = True) -> Figure:
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a figure by itself only if pyplot made it."""
+        image = BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def draw(*charts: Chart, titled: bool = True) -> Figure:
+    """One figure, with the charts two abreast."""
+    n_columns, n_rows = min(2, len(charts)), -(-len(charts) // 2)
+    height = max(map(_height, charts))
     with mpl.rc_context(_STYLE):
-        figure = Figure(figsize=(5.2, 4.0), layout="constrained")
-        axes = figure.subplots()
-        _draw_on(chart, axes)
-        if titled:
-            axes.set_title(chart.title)
+        figure = _Figure(figsize=(5.2 * n_columns, height * n_rows), layout="constrained")
+        for place, chart in enumerate(charts, 1):
+            axes = figure.add_subplot(n_rows, n_columns, place)
+            _draw_on(chart, axes)
+            if titled:
+                axes.set_title(chart.title, wrap=True)
     return figure
+
+
+def _height(chart: Chart) -> float:
+    """In inches."""
+    return 1.4 + 0.2 * min(len(chart.names), _MOST_INTERVALS) if isinstance(chart, Intervals) else 4.0
 
 
 def to_svg(chart: Chart) -> str:
@@ -79,8 +97,37 @@ def _draw_bars(chart: Bars, axes: Axes) -> None:
     if chart.interval is not None:
         axes.hlines(places, chart.interval[0][shown], chart.interval[1][shown], color="black")
     axes.set_yticks(places, [_short(chart.names[at]) for at in shown])
-    left_out = f" (largest {len(shown)} of {len(chart.values):,})" if len(shown) < len(chart.values) else ""
-    axes.set_xlabel(chart.value_label + left_out)
+    axes.set_xlabel(chart.value_label + _left_out(len(shown), len(chart.values)))
+
+
+@_draw_on.register
+def _draw_intervals(chart: Intervals, axes: Axes) -> None:
+    shown = np.argsort(-chart.values, kind="stable")[:_MOST_INTERVALS][::-1]
+    places = np.arange(len(shown))
+    if chart.reference is not None:
+        axes.axvline(chart.reference, linestyle="--", color="0.6", linewidth=1)
+    axes.hlines(places, chart.low[shown], chart.high[shown], linewidth=1.6)
+    axes.plot(chart.values[shown], places, "o", markersize=4)
+    axes.set_yticks(places, [_short(chart.names[at]) for at in shown])
+    axes.locator_params(axis="x", nbins=6)
+    axes.set(xlabel=chart.value_label + _left_out(len(shown), len(chart.values)), ylim=(-0.7, len(shown) - 0.3))
+
+
+def _left_out(n_shown: int, total: int) -> str:
+    return f" (largest {n_shown} of {total:,})" if n_shown < total else ""
+
+
+@_draw_on.register
+def _draw_histogram(chart: Histogram, axes: Axes) -> None:
+    # Values that differ by rounding alone cannot be cut into bins.
+    n_distinct = len(np.unique(np.round(chart.values / (np.abs(chart.values).max(initial=0) or 1), 12)))
+    axes.hist(chart.values, max(1, min(_MOST_HISTOGRAM_BINS, n_distinct)))
+    if chart.band is not None and np.isfinite(chart.band).all():
+        axes.axvspan(*chart.band, color="0.5", alpha=0.2, linewidth=0, zorder=0)
+    if chart.mark is not None and np.isfinite(chart.mark):
+        axes.axvline(chart.mark, color="black", linewidth=1.2)
+    axes.locator_params(axis="x", nbins=6)
+    axes.set(xlabel=chart.value_label, ylabel=chart.count_label)
 
 
 @_draw_on.register

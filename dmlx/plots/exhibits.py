@@ -33,6 +33,38 @@ class Bars:
 
 
 @dataclass(frozen=True)
+class Intervals:
+    """An estimate and its interval for each name, drawn from the largest down, perhaps beside a line at `reference`."""
+
+    title: str
+    value_label: str
+    names: Sequence[str]
+    values: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    reference: float | None = None
+
+    @classmethod
+    def of(cls, title: str, label: str, rows: pd.DataFrame, column: str, reference: float | None = None) -> "Intervals":
+        """From a frame that has `column`, "low" and "high", and names in its index."""
+        names = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in rows.index]
+        values, low, high = rows[[column, "low", "high"]].to_numpy(np.float64).T
+        return cls(title, label, names, values, low, high, reference)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """How finite `values` are spread, perhaps with a line at `mark` and a shaded `band`."""
+
+    title: str
+    value_label: str
+    count_label: str
+    values: np.ndarray
+    mark: float | None = None
+    band: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
 class Matrix:
     """A square of counts with the same names on both sides."""
 
@@ -59,5 +91,5 @@ class Listing:
     frame: pd.DataFrame
 
 
-Chart = Lines | Bars | Matrix
+Chart = Lines | Bars | Intervals | Histogram | Matrix
 Exhibit = Chart | Facts | Listing

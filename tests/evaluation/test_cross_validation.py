@@ -63,7 +63,7 @@ def test_a_class_that_a_fold_never_saw_has_probability_zero():
     [
         ({"scoring": "roc_acu"}, "Did you mean 'roc_auc'"),
         ({"scoring": "rmse"}, "for regressors"),
-        ({"cv": 1}, "n_splits"),
+        ({"cv": 1}, "cv must be"),
     ],
 )
 def test_bad_arguments_are_named(options, words):

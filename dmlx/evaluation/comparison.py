@@ -1,0 +1,156 @@
+"""Comparing models on the same folds and the same resamples, so that what the rows share cancels in a difference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dmlx import engine
+from dmlx.errors import DmlxError, unknown
+from dmlx.evaluation.cross_validation import validate_all
+from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES, percentile
+from dmlx.evaluation.results import Result, percent
+from dmlx.evaluation.scorer import Resampling, Scoring, metrics_for
+from dmlx.evaluation.scoring import Scores, evaluate_inputs
+from dmlx.models.adapting import as_estimator
+from dmlx.models.base import Classifier, Estimator
+from dmlx.models.dataset import Inputs
+from dmlx.models.units import ScoredByUnit
+from dmlx.plots.exhibits import Exhibit, Intervals
+from dmlx.rules import whole
+from dmlx.sampling.folds import Splitter
+
+_MOST_CHARTS = 4
+
+
+def compare(
+    models: Mapping[str, Any] | Sequence[Any],
+    X: Any,
+    y: Any = None,
+    *,
+    cv: int | Splitter | str = 5,
+    scoring: Scoring = None,
+    sample_weight: Any = None,
+    groups: Any = None,
+    pos_label: Any = None,
+    n_resamples: int = 1000,
+    confidence_level: float = 0.95,
+    random_state: int = 0,
+) -> "Comparison":
+    """Cross-validate `models`, a list or a mapping by name, and give the difference of each pair with its interval.
+
+    With ``cv="prefit"`` the models are already fitted, and are scored on all of `X`.
+    """
+    named = _by_name(models)
+    if len(kinds := {kind_of(model): name for name, model in named.items()}) > 1:
+        (one, first), (other, second), *_ = kinds.items()
+        raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
+    whole(1, MOST_RESAMPLES).check("n_resamples", n_resamples)
+    resampling, inputs = Resampling(n_resamples, confidence_level, random_state), Inputs.of(X, y, sample_weight, groups)
+    scoring = metrics_for(next(iter(named.values())), scoring)
+    results: Sequence[Scores]
+    if cv == "prefit":
+        jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in named.values()]
+        results = engine.side_by_side(jobs)
+    else:
+        results = validate_all(list(named.values()), inputs, cv, scoring, pos_label, resampling, keeps_models=False)
+    return Comparison(dict(zip(named, results, strict=True)))
+
+
+def _by_name(models: Any) -> dict[str, Estimator]:
+    if not isinstance(models, Mapping | list | tuple) or len(models) < 2:
+        raise DmlxError("compare needs two or more models, in a list or in a mapping by name.")
+    if isinstance(models, Mapping):
+        return {name: as_estimator(model) for name, model in models.items()}
+    names = [type(model).__name__ for model in models]
+    unique = [f"{name} {at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
+    return dict(zip(unique, map(as_estimator, models), strict=True))
+
+
+def kind_of(model: Estimator) -> str:
+    """Models of one kind get the same folds and resamples."""
+    model = model.delegate()
+    if isinstance(model, ScoredByUnit):
+        return f"scored by {model.unit}"
+    return "a classifier" if isinstance(model, Classifier) else "a regressor"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison(Result):
+    """`results` holds each model's own scores."""
+
+    results: Mapping[str, Scores]
+
+    @property
+    def _first(self) -> Scores:
+        return next(iter(self.results.values()))
+
+    @property
+    def title(self) -> str:
+        return f"Paired differences, with {percent(self._first.scorer.resampling.confidence_level)} intervals"
+
+    @property
+    def metrics(self) -> list[str]:
+        """The scores that every model has, less the baselines, which no model changes."""
+        asked = self._first.scorer.task.metrics
+        own = zip(self._first.names, self._first.assessments[0].scores, strict=True)
+        shared = [(name, score) for name, score in own if all(name in found.names for found in self.results.values())]
+        return [name for name, score in shared if score.metric in asked] or [name for name, _ in shared]
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        """The models' own summaries, one after another."""
+        return pd.concat({name: result.summary for name, result in self.results.items()}, names=["model", "metric"])
+
+    @property
+    def best(self) -> str:
+        """The model with the best first score, whether or not its lead is clear."""
+        metric = self.metrics[0]
+        sign = 1 if self._first.greater_is_better[metric] else -1
+        return max(
+            self.results, key=lambda name: np.nan_to_num(sign * self.results[name].estimates[metric], nan=-np.inf)
+        )
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """For each pair and metric, `model` less `against`. `better` names a model only if the interval excludes 0."""
+        return self._differences(list(combinations(self.results, 2)))
+
+    def against(self, name: str) -> pd.DataFrame:
+        """As `summary`, for each other model less the one called `name`."""
+        if name not in self.results:
+            raise unknown("model", name, self.results)
+        return self._differences([(other, name) for other in self.results if other != name])
+
+    def _differences(self, pairs: list[tuple[str, str]]) -> pd.DataFrame:
+        frames = {pair: self._difference(*pair) for pair in pairs}
+        found = pd.concat(frames, names=["model", "against", "metric"])
+        return found if found["undefined"].any() else found.drop(columns="undefined")
+
+    def _difference(self, name: str, against: str) -> pd.DataFrame:
+        first, second, metrics = self.results[name], self.results[against], self.metrics
+        by_fold, resampled = (
+            (first.scores - second.scores)[metrics],
+            (first.distribution - second.distribution)[metrics],
+        )
+        found, level = by_fold.mean(skipna=False).to_frame("difference"), first.scorer.resampling.confidence_level
+        found[["low", "high"]] = [percentile(values, level) for values in resampled.to_numpy().T]
+        if len(by_fold) > 1:
+            found["std"] = by_fold.std(skipna=False)
+        is_ahead, is_clear = (
+            (found["low"] > 0) == first.greater_is_better[metrics],
+            (found["low"] > 0) | (found["high"] < 0),
+        )
+        found["better"] = pd.Series(np.where(is_ahead, name, against), metrics, object).where(is_clear, None)
+        return found.assign(undefined=(~np.isfinite(resampled)).sum())
+
+    def exhibits(self) -> list[Exhibit]:
+        best, differences = self.best, self.against(self.best)
+        return [
+            Intervals.of(f"{metric} against {best}", f"difference in {metric}", rows.droplevel([1, 2]), "difference", 0)
+            for metric, rows in list(differences.groupby(level="metric", sort=False))[:_MOST_CHARTS]
+        ]

@@ -1,0 +1,159 @@
+"""Training and validation scores against the number of rows, or against one parameter.
+
+Two poor scores that lie close together mean underfitting. A wide gap means overfitting, which more rows may close.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dmlx import engine, rules
+from dmlx.errors import ParameterError
+from dmlx.evaluation.candidates import check_name, with_params
+from dmlx.evaluation.results import Result
+from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, metrics_for
+from dmlx.evaluation.scoring import Scores
+from dmlx.evaluation.trials import Options, Outcome, Trial, Validation
+from dmlx.models.adapting import as_estimator
+from dmlx.models.dataset import Inputs
+from dmlx.plots.exhibits import Exhibit, Lines
+from dmlx.sampling.folds import Splitter
+
+_WIDE_RANGE = 50  # from this ratio of the largest value to the smallest, the axis is logarithmic
+_MOST_CHARTS = 4
+
+
+def learning_curve(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    train_sizes: Sequence[float] = (0.1, 0.325, 0.55, 0.775, 1.0),
+    cv: int | Splitter = 5,
+    scoring: Scoring = None,
+    sample_weight: Any = None,
+    groups: Any = None,
+    pos_label: Any = None,
+    n_resamples: int = 1000,
+    confidence_level: float = 0.95,
+    random_state: int = 0,
+) -> "Curve":
+    """Cross-validate on random parts of each fold's training rows: shares such as 0.5, or numbers of rows.
+
+    A part keeps the classes' proportions, or whole `groups`. The rows that are scored are the same for every size.
+    """
+    check_sizes(train_sizes)
+    model, inputs = as_estimator(estimator), Inputs.of(X, y, sample_weight, groups)
+    resampling = Resampling(n_resamples, confidence_level, random_state)
+    scorer = Scorer.before_fitting(model, inputs, _first_or_named(model, scoring), pos_label, resampling)
+    with engine.span("learning curve"):
+        validation = Validation.of(model, inputs, cv, random_state)
+        trials = [Trial(model, scorer, share) for share in _shares(train_sizes, validation)]
+        outcomes = validation.run(trials, Options(scores_training=True))
+    return Curve.of("Learning curve", "training rows", [round(found.n_training_rows) for found in outcomes], outcomes)
+
+
+def check_sizes(train_sizes: Any) -> None:
+    if not isinstance(train_sizes, list | tuple | np.ndarray) or not len(train_sizes):
+        raise ParameterError(f"train_sizes must be a list of shares or counts, not {train_sizes!r}.", "train_sizes")
+    for size in train_sizes:
+        (rules.FRACTION | rules.whole(1)).check("train_sizes", size)
+
+
+def _shares(sizes: Sequence[float], validation: Validation) -> list[float]:
+    if all(map(rules.FRACTION.accepts, sizes)):
+        return sorted(set(sizes))
+    table, splits, _ = validation.folds
+    n_rows = len(splits[0].train(table))
+    if max(sizes) > n_rows:
+        raise ParameterError(f"train_sizes has {max(sizes):,}, but a fold trains on {n_rows:,} rows.", "train_sizes")
+    return sorted({size if rules.FRACTION.accepts(size) else size / n_rows for size in sizes})
+
+
+def validation_curve(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    param_name: str,
+    param_range: Sequence[Any],
+    cv: int | Splitter = 5,
+    scoring: Scoring = None,
+    sample_weight: Any = None,
+    groups: Any = None,
+    pos_label: Any = None,
+    n_resamples: int = 1000,
+    confidence_level: float = 0.95,
+    random_state: int = 0,
+) -> "Curve":
+    """Cross-validate with the parameter `param_name` set to each value of `param_range`."""
+    models, inputs = varied(estimator, param_name, param_range), Inputs.of(X, y, sample_weight, groups)
+    resampling, scoring = Resampling(n_resamples, confidence_level, random_state), _first_or_named(models[0], scoring)
+    trials = [Trial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling)) for model in models]
+    with engine.span("validation curve"):
+        outcomes = Validation.of(models[0], inputs, cv, random_state).run(trials, Options(scores_training=True))
+    return Curve.of("Validation curve", param_name, list(param_range), outcomes)
+
+
+def varied(estimator: Any, name: str, values: Any) -> list[Any]:
+    """A checked copy of `estimator` for each value."""
+    as_estimator(estimator)
+    check_name(estimator, name, "param_name")
+    if not isinstance(values, list | tuple | range | np.ndarray) or not len(values):
+        raise ParameterError(f"param_range must be a list of values, not {values!r}.", "param_range")
+    models = [with_params(estimator, {name: value}) for value in values]
+    for model in models:
+        model.check_params()
+    return models
+
+
+def _first_or_named(model: Any, scoring: Scoring) -> Scoring:
+    return metrics_for(model, scoring)[:1] if scoring is None else scoring
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Curve(Result):
+    """For each of `values`, the scores on the rows that were trained on and on those that were held out."""
+
+    kind: str
+    axis: str
+    values: list[Any]
+    training: list[Scores]
+    validation: list[Scores]
+
+    @classmethod
+    def of(cls, kind: str, axis: str, values: list[Any], outcomes: list[Outcome]) -> "Curve":
+        return cls(
+            kind, axis, values, [o.training for o in outcomes if o.training], [o.test for o in outcomes if o.test]
+        )
+
+    @property
+    def title(self) -> str:
+        return self.kind
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """A row for each value and metric. The interval and the spread between folds are the validation score's."""
+        frames = []
+        for value, training, validation in zip(self.values, self.training, self.validation, strict=True):
+            frame = validation.summary.drop(columns="class", errors="ignore").rename(columns={"score": "validation"})
+            frame.insert(0, "training", training.estimates)
+            frame.insert(0, self.axis, pd.Series([value] * len(frame), frame.index, object))
+            frames.append(frame.reset_index())
+        return pd.concat(frames).set_index([self.axis, "metric"])
+
+    def exhibits(self) -> list[Exhibit]:
+        is_numeric = all(isinstance(value, Real) and not isinstance(value, bool) for value in self.values)
+        x = np.array(self.values if is_numeric else list(map(str, self.values)))
+        order = np.argsort(x) if is_numeric else np.arange(len(x))
+        log_x = is_numeric and bool(0 < _WIDE_RANGE * x.min() <= x.max())
+        charts: list[Exhibit] = []
+        for metric, rows in list(self.summary.groupby(level="metric", sort=False))[:_MOST_CHARTS]:
+            training, *validation = rows.filter(["training", "validation", "low", "high"]).to_numpy()[order].T
+            curves = {"training": (x[order], training), "validation": (x[order], *validation)}
+            charts.append(Lines(f"{self.kind}: {metric}", self.axis, str(metric), curves, log_x=log_x))
+        return charts

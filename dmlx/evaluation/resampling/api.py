@@ -1,0 +1,190 @@
+"""`bootstrap`: draw N of N with replacement many times, and see how a statistic varies."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dmlx import engine, rules
+from dmlx.data.inputs import as_table
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.evaluation.resampling import intervals
+from dmlx.evaluation.resampling.draws import Draws
+from dmlx.evaluation.resampling.functions import OfFrames
+from dmlx.evaluation.resampling.intervals import Interval
+from dmlx.evaluation.resampling.statistic import Replicates, Statistic
+from dmlx.evaluation.results import Result, percent
+from dmlx.plots.exhibits import Exhibit, Histogram, Intervals
+from dmlx.sampling.streams import stream_key
+from dmlx.sampling.units import MOST_GROUPS, Units, number_units
+
+METHODS = {"percentile": "percentile", "basic": "basic", "bca": "BCa"}
+_JACKKNIFE_SLOTS = 128
+_MOST_CHARTS = 4
+
+
+def bootstrap(
+    data: Any,
+    statistic: Statistic | Callable[[pd.DataFrame], Any],
+    *,
+    n_resamples: int = 1000,
+    by: str | Sequence[str] = (),
+    groups: str | None = None,
+    stratify: str | Sequence[str] = (),
+    method: str = "percentile",
+    confidence_level: float = 0.95,
+    random_state: int = 0,
+) -> "Bootstrap":
+    """The standard error, bias and interval of a statistic from `dmlx.stats`, or of a function of a DataFrame.
+
+    `by` gives a result for each group, from resamples of its own rows. `groups` draws whole clusters of rows instead of
+    single ones. `stratify` keeps each stratum's size. `method` is "percentile", "basic" or "BCa".
+    """
+    rules.whole(2, intervals.MOST_RESAMPLES).check("n_resamples", n_resamples)
+    intervals.CONFIDENCE_LEVEL.check("confidence_level", confidence_level)
+    rules.SEED.check("random_state", random_state)
+    rules.one_of(*METHODS).check("method", method := method.lower() if isinstance(method, str) else method)
+    if not isinstance(statistic, Statistic):
+        if not callable(statistic) or getattr(statistic, "__module__", "") == "dmlx.stats":
+            raise DmlxError(
+                f'statistic must be like dmlx.stats.mean("x"), or a function of a DataFrame, not {statistic!r}.'
+            )
+        statistic = OfFrames(statistic)
+    if not isinstance(groups, str | None):
+        raise ParameterError(f"groups must be a column's name, not a {type(groups).__name__}.", "groups")
+    table, by, stratify = as_table(data), _names(by, "by"), _names(stratify, "stratify")
+    statistic.check(table)
+    with engine.span("bootstrap"):
+        units = number_units(table, groups=groups, stratify=stratify, by=by)
+        if units.is_pooled and (statistic.grows_with_rows or isinstance(statistic, OfFrames)):
+            raise DmlxError(f"{statistic} can be resampled over at most {MOST_GROUPS:,} groups. Aggregate them first.")
+        key, largest = stream_key(random_state, "resamples"), int(np.bincount(units.cells, units.sizes).max())
+        draws = Draws(
+            key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca")
+        )
+        shaping = [*by, *stratify, *([] if groups is None else [groups])]
+        replicates = statistic.replicates(units.table, units.column, draws, shaping)
+    result = _conclude(replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level)
+    if n_spoilt := int(np.max(result.n_undefined)):
+        message = f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_spoilt:,} of {n_resamples:,}"
+        warnings.warn(f"{message} resamples. The figures describe the others.", RuntimeWarning, stacklevel=2)
+    return result
+
+
+def _names(columns: Any, argument: str) -> list[str]:
+    names = [columns] if isinstance(columns, str) else [] if columns is None else columns
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ParameterError(f"{argument} must be a column's name or a list of them.", argument)
+    return list(dict.fromkeys(names))
+
+
+def _index(units: Units, by: list[str], names: Sequence[str]) -> pd.Index:
+    """A label for each cell and result: the values of `by`, and the result's name unless `by` tells them all apart."""
+    is_named = len(names) > 1 or not by
+    labels = [(*cell, name) if is_named else cell for cell in units.labels for name in names]
+    levels = [*by, "statistic"] if is_named else by
+    if len(levels) == 1:
+        return pd.Index([label for (label,) in labels], name=levels[0])
+    return pd.MultiIndex.from_tuples(labels, names=levels)
+
+
+def _conclude(found: Replicates, draws: Draws, index: pd.Index, name: str, method: str, level: float) -> "Bootstrap":
+    values = np.where(np.isfinite(found.values), found.values, np.nan)
+    estimates, resampled = values[0], values[1 : 1 + draws.n_resamples]
+    distribution = pd.DataFrame(resampled.reshape(len(resampled), -1), columns=index).rename_axis("resample")
+    n_units, ends = np.diff(draws.cell_offsets), []
+    for cell, at in np.ndindex(estimates.shape):
+        own = (
+            _interval(values[:, cell, at], draws, cell, method, level)
+            if n_units[cell] > 1
+            else Interval(np.nan, np.nan)
+        )
+        trials = np.nan if found.trials is None else float(min(found.trials[cell, at], n_units[cell]))
+        ends.append(intervals.wilson_if_extreme(own, estimates[cell, at], trials, level))
+    summary = pd.DataFrame({"estimate": estimates.ravel()}, index)
+    summary[["low", "high"]] = ends
+    # Every resample of a single unit is that unit, which says nothing of its error.
+    n_units = np.repeat(n_units, len(found.names))
+    summary["standard_error"] = np.where(n_units > 1, distribution.std(), np.nan)
+    summary["bias"] = distribution.mean().to_numpy() - estimates.ravel()
+    summary["n"], summary["undefined"] = n_units, distribution.isna().sum().to_numpy()
+    name = found.names[0] if len(found.names) == 1 else name
+    return Bootstrap(
+        name, METHODS[method], level, summary, distribution, is_single=index.names == ["statistic"] and len(index) == 1
+    )
+
+
+def _interval(replicates: np.ndarray, draws: Draws, cell: int, method: str, level: float) -> Interval:
+    estimate, resampled, jackknife = replicates[0], *np.split(replicates[1:], [draws.n_resamples])
+    if method == "percentile":
+        return intervals.percentile(resampled, level)
+    if method == "basic":
+        return intervals.basic(estimate, resampled, level)
+    strata = draws.slot_strata(cell)
+    return intervals.bca(estimate, resampled, level, intervals.acceleration_of(jackknife[: len(strata)], strata))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Bootstrap(Result):
+    """Each figure is a number or, with `by` or a statistic of several numbers, a Series."""
+
+    name: str
+    method: str
+    confidence_level: float
+    _summary: pd.DataFrame
+    _distribution: pd.DataFrame
+    is_single: bool
+
+    @property
+    def title(self) -> str:
+        count, level = len(self._distribution), percent(self.confidence_level)
+        return f"{self.name}: {level} {self.method} interval{'s' * (not self.is_single)} from {count:,} resamples"
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """`n` counts the rows or groups that were drawn, and `undefined` the resamples that gave no finite value."""
+        return self._summary.copy()
+
+    def _figure(self, name: str) -> Any:
+        return self._summary[name].item() if self.is_single else self._summary[name]
+
+    @property
+    def estimate(self) -> Any:
+        """The statistic of the data itself."""
+        return self._figure("estimate")
+
+    @property
+    def standard_error(self) -> Any:
+        return self._figure("standard_error")
+
+    @property
+    def bias(self) -> Any:
+        """The resamples' mean, less the estimate."""
+        return self._figure("bias")
+
+    @property
+    def confidence_interval(self) -> Interval:
+        return Interval(self._figure("low"), self._figure("high"))
+
+    @property
+    def n_undefined(self) -> Any:
+        return self._figure("undefined")
+
+    @property
+    def distribution(self) -> np.ndarray | pd.DataFrame:
+        """The statistic of each resample, with NaN where it is undefined."""
+        return self._distribution.to_numpy()[:, 0] if self.is_single else self._distribution
+
+    def exhibits(self) -> list[Exhibit]:
+        summary = self._summary
+        if self.is_single:
+            values = self._distribution.iloc[:, 0].dropna().to_numpy()
+            return [Histogram(self.name, self.name, "resamples", values, self.estimate, self.confidence_interval)]
+        if summary.index.nlevels == 1 or summary.index.names[-1] != "statistic":
+            by = "" if summary.index.name == "statistic" else f" by {', '.join(map(str, summary.index.names))}"
+            return [Intervals.of(f"{self.name}{by}", self.name, summary, "estimate")]
+        parts = list(summary.groupby(level=-1, sort=False))[:_MOST_CHARTS]
+        return [Intervals.of(str(name), str(name), rows.droplevel(-1), "estimate") for name, rows in parts]

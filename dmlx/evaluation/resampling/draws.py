@@ -1,0 +1,121 @@
+"""How often each unit counts in each replicate of a statistic.
+
+Replicate 0 is the sample itself. The next `n_resamples` each draw every stratum's N units N times. The last `n_slots`
+are a jackknife: each leaves out one slot of every cell, a single unit where the cell has no more units than slots.
+Counts depend on the key and the unit's number alone, so every block, task and model sees the same resamples.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.data.sources import offsets_of
+from dmlx.jit import kernel
+from dmlx.sampling.bootstrap import STRIPE, Resample, count_stripe, deal_draws
+from dmlx.sampling.holdout import shuffled_within
+from dmlx.sampling.streams import word_at
+
+_BATCH_BYTES = 2**20
+
+
+class Draws(NamedTuple):
+    key: int
+    n_resamples: int
+    sizes: np.ndarray  # as in `Units`
+    cells: np.ndarray
+    n_slots: int = 0
+
+    @property
+    def n_replicates(self) -> int:
+        return 1 + self.n_resamples + self.n_slots
+
+    @property
+    def n_cells(self) -> int:
+        return int(self.cells[-1]) + 1
+
+    @property
+    def cell_offsets(self) -> np.ndarray:
+        """The first unit of each cell, and last the number of units."""
+        return offsets_of(self.sizes)[np.searchsorted(self.cells, np.arange(self.n_cells + 1))]
+
+    def cells_of(self, units: np.ndarray) -> np.ndarray:
+        return _bins_of(units, self.cell_offsets)
+
+    def slots_of(self, units: np.ndarray) -> np.ndarray:
+        """Slots are runs of a cell's units, after each stratum has been shuffled."""
+        offsets, cells = self.cell_offsets, self.cells_of(units)
+        sizes, places = np.diff(offsets)[cells], shuffled_within(units, offsets_of(self.sizes), self.key)
+        return (places - offsets[cells]) * np.minimum(sizes, self.n_slots) // sizes
+
+    def slot_strata(self, cell: int) -> np.ndarray:
+        """The stratum in which each of the cell's slots starts."""
+        first, stop = self.cell_offsets[cell : cell + 2]
+        n_used = min(stop - first, self.n_slots)
+        return _bins_of(first - (-np.arange(n_used) * (stop - first) // n_used), offsets_of(self.sizes))
+
+
+def _bins_of(units: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    return np.zeros(len(units), np.int64) if len(offsets) == 2 else np.searchsorted(offsets, units, "right") - 1
+
+
+class Window(NamedTuple):
+    """The whole stripes that some rows' units lie in, laid end to end."""
+
+    spans: np.ndarray  # int64 (strata that occur, 5): the stratum, its size, its first stripe, and [start, stop) here
+    slots: np.ndarray  # int16 (width,), or empty without a jackknife
+
+    @property
+    def width(self) -> int:
+        return int(self.spans[-1, -1]) if len(self.spans) else 0
+
+
+def window_of(units: np.ndarray, draws: Draws) -> tuple[Window, np.ndarray]:
+    """The window for rows with these `units`, and each row's position in it."""
+    offsets = offsets_of(draws.sizes)
+    strata = _bins_of(units, offsets)
+    lowest, highest = offsets[1:].copy(), offsets[:-1] - 1
+    np.minimum.at(lowest, strata, units)
+    np.maximum.at(highest, strata, units)
+    occurs, first = lowest <= highest, (lowest - offsets[:-1]) // STRIPE
+    stops = np.minimum(draws.sizes, ((highest - offsets[:-1]) // STRIPE + 1) * STRIPE)
+    ends = offsets_of(np.where(occurs, stops - first * STRIPE, 0))
+    positions = units + (ends[:-1] - offsets[:-1] - first * STRIPE)[strata]
+    slots = np.zeros(ends[-1] if draws.n_slots else 0, np.int16)
+    if draws.n_slots:
+        slots[positions] = draws.slots_of(units)
+    spans = np.column_stack([np.arange(len(first)), draws.sizes, first, ends[:-1], ends[1:]])
+    return Window(spans[occurs], slots), positions
+
+
+def counts_in(window: Window, draws: Draws, replicates: range) -> Iterator[np.ndarray]:
+    """uint8 (some replicates, width), in batches that stay in cache. Each overwrites the one before."""
+    size = max(1, _BATCH_BYTES // max(1, window.width))
+    buffer = np.empty((min(size, len(replicates)), window.width), np.uint8)
+    dealt, first_slot = np.empty(window.width // STRIPE + 1, np.int64), 1 + draws.n_resamples
+    for start in replicates[::size]:
+        counts = buffer[: min(size, replicates.stop - start)]
+        low, high = (min(max(edge - start, 0), len(counts)) for edge in (1, first_slot))
+        counts[:low] = 1
+        _draw(draws.key, start + low, window.spans, dealt, counts[low:high])
+        for at in range(high, len(counts)):
+            counts[at] = window.slots != start + at - first_slot
+        yield counts
+
+
+@kernel(writes=("dealt", "counts"))
+def _draw(key: int, first_replicate: int, spans: np.ndarray, dealt: np.ndarray, counts: np.ndarray) -> None:
+    for at in range(len(counts)):
+        for span in spans:
+            stratum, size, first, own = span[0], span[1], span[2], counts[at][span[3] : span[4]]
+            resample = Resample(word_at(word_at(key, first_replicate + at), stratum), size, size)
+            n_stripes = (len(own) + STRIPE - 1) // STRIPE
+            deal_draws(resample, first, dealt[:n_stripes])
+            for stripe in range(n_stripes):
+                count_stripe(resample.key, first + stripe, dealt[stripe], own[stripe * STRIPE : (stripe + 1) * STRIPE])
+
+
+def replicate_counts(units: np.ndarray, draws: Draws, replicate: int) -> np.ndarray:
+    """How often each row counts in one replicate."""
+    window, positions = window_of(units, draws)
+    return next(counts_in(window, draws, range(replicate, replicate + 1)))[0][positions]

@@ -1,0 +1,140 @@
+"""Statistics that are not plain sums or quantiles: a metric, a model's coefficients, and any Python function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.base import clone
+
+from dmlx import engine
+from dmlx.data.output import concatenate, to_pandas
+from dmlx.data.sources import offsets_of
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError
+from dmlx.evaluation.resampling.draws import Draws, counts_in, window_of
+from dmlx.evaluation.resampling.fits import fit_replicates
+from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
+from dmlx.evaluation.resampling.statistic import Replicates, Statistic
+from dmlx.metrics.arguments import arguments_for
+from dmlx.metrics.catalogue import METRICS
+from dmlx.models.base import Estimator
+from dmlx.models.dataset import Inputs
+
+MOST_CELLS = 20_000_000
+_CELLS_A_TASK = 2**26
+
+
+@dataclass(frozen=True, repr=False)
+class OfPredictions(Statistic):
+    name: str
+    truth: str
+    predictions: Sequence[str]
+    weight: str | None
+    pos_label: Any
+
+    def check(self, table: Table) -> None:
+        table.schema_of([name for name in dict.fromkeys([self.truth, *self.predictions, self.weight]) if name])
+
+    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+        arguments = arguments_for(self.name)(self.truth, list(self.predictions), self.weight, table)
+        task = arguments.task(self.name, self.pos_label)
+        blocks = arguments.blocks(task, unit)
+        if METRICS[self.name].summary == "score_counts":
+            values = sorted_scores(blocks, task, draws, len(table))
+        else:
+            values = tallied_scores(blocks, task, draws, [])
+        labels = [] if task.classes is None else task.classes.to_pylist()
+        return Replicates([name if at is None else f"{name}[{labels[at]}]" for name, at in task.outputs], values)
+
+
+@dataclass(frozen=True, repr=False)
+class Coefficients(Statistic):
+    """The features are all the columns but the target, the weight and those that shape the resamples."""
+
+    model: Estimator
+    target: str
+    weight: str | None
+    features: Sequence[str] | None
+
+    name = "coefficients"
+
+    def check(self, table: Table) -> None:
+        table.schema_of([name for name in (self.target, self.weight, *(self.features or ())) if name is not None])
+
+    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+        roles = [name for name in (self.target, self.weight, unit) if name is not None]
+        features = self.features or [name for name in table.columns if name not in (*roles, *strata)]
+        inputs = Inputs(table.select([*features, *roles]), self.target, self.weight)
+        fit = partial(_coefficients, self.model)
+        # The sample comes first, so that what is wrong with the table itself is an error at once.
+        sample = fit_replicates(inputs, unit, draws, range(1), fit)
+        return Replicates.of_named([*sample, *fit_replicates(inputs, unit, draws, range(1, draws.n_replicates), fit)])
+
+
+def _coefficients(model: Estimator, inputs: Inputs, replicate: int) -> dict[str, float]:
+    try:
+        fitted: Any = clone(model).fit_inputs(inputs).delegate()
+    except DmlxError:
+        if not replicate:
+            raise
+        return {}  # a resample may hold a single class, say
+    by_class = fitted.summary
+    suffixes = [f"[{label}]" for label in by_class] if by_class.shape[1] > 1 else [""]
+    return {
+        f"{term}{end}": value for term, row in by_class.iterrows() for end, value in zip(suffixes, row, strict=True)
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class OfFrames(Statistic):
+    """A Python function of a DataFrame. Each worker holds the table, and makes one resample of it at a time."""
+
+    function: Callable[[pd.DataFrame], Any]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        name = getattr(self.function, "__name__", "")
+        return name if name.isidentifier() else "statistic"
+
+    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+        if (n_cells := len(table) * (len(table.columns) - 1)) > MOST_CELLS:
+            raise DmlxError(
+                f"A Python function needs each resample whole in one task, and this table has {n_cells:,} cells; the "
+                f"limit is {MOST_CELLS:,}. Select only the columns that the function reads, filter the rows, or use "
+                "a statistic from dmlx.stats, which makes no resample."
+            )
+        parts, make = table.blocks().per_run("table-read", concatenate), engine.stage("bootstrap-function")
+        rows = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts)
+        batches = engine.cut_into_runs(draws.n_replicates, min(100, max(1, _CELLS_A_TASK // max(1, n_cells))))
+        found = engine.compute([make(self._on_batch, rows, unit, draws, batch) for batch in batches])
+        return Replicates.of_named([replicate for batch in found for replicate in batch])
+
+    def _on_batch(self, rows: pa.Table, unit: str, draws: Draws, batch: range) -> list[list[dict[str, float]]]:
+        units, frame = rows[unit].to_numpy(), to_pandas(rows.drop_columns(unit))
+        (window, positions), cells = window_of(units, draws), draws.cells_of(units)
+        members = np.split(np.argsort(cells, kind="stable"), offsets_of(np.bincount(cells))[1:-1])
+        return [
+            [self._on_resample(frame, np.repeat(own, counts[positions[own]])) for own in members]
+            for several in counts_in(window, draws, batch)
+            for counts in several
+        ]
+
+    def _on_resample(self, frame: pd.DataFrame, drawn: np.ndarray) -> dict[str, float]:
+        if not len(drawn):  # the jackknife of a group with one row
+            return {}
+        with np.errstate(all="ignore"):
+            result = self.function(frame.take(drawn).reset_index(drop=True))
+        if isinstance(result, Mapping | pd.Series):
+            named = {str(name): value for name, value in result.items()}
+        else:
+            named = {f"{self.name}[{at}]": v for at, v in enumerate(result)} if np.ndim(result) else {self.name: result}
+        try:
+            return {name: np.nan if pd.isna(value) else float(value) for name, value in named.items()}
+        except (TypeError, ValueError) as error:
+            raise DmlxError(
+                f"The statistic must give a number, or a list, dict or Series of them, not {repr(result)[:80]}."
+            ) from error

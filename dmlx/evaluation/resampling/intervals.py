@@ -1,0 +1,63 @@
+"""Confidence intervals from replicates. Those that are not finite take no part, and callers report their number."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from dmlx import rules
+
+MOST_RESAMPLES = 1_000_000
+CONFIDENCE_LEVEL = rules.number(0, 1, strict=True)
+
+
+class Interval(NamedTuple):
+    low: Any
+    high: Any
+
+
+def percentile(resampled: np.ndarray, level: float) -> Interval:
+    return _quantiles(resampled, np.array([1 - level, 1 + level]) / 2)
+
+
+def basic(estimate: float, resampled: np.ndarray, level: float) -> Interval:
+    """The percentile interval, mirrored about the estimate."""
+    low, high = percentile(resampled, level)
+    return Interval(2 * estimate - high, 2 * estimate - low)
+
+
+def bca(estimate: float, resampled: np.ndarray, level: float, acceleration: float) -> Interval:
+    """Efron's interval: percentiles that are moved for the resamples' median bias and for skewness."""
+    defined = resampled[np.isfinite(resampled)]
+    if not len(defined) or not np.isfinite(estimate):
+        return Interval(np.nan, np.nan)
+    below = ((defined < estimate).sum() + (defined <= estimate).sum()) / 2
+    bias = ndtri(np.clip(below, 0.5, len(defined) - 0.5) / len(defined))
+    ends = bias + ndtri(np.array([1 - level, 1 + level]) / 2)
+    return _quantiles(defined, ndtr(bias + ends / np.maximum(1 - acceleration * ends, 1e-9)))
+
+
+def acceleration_of(jackknife: np.ndarray, strata: np.ndarray) -> float:
+    """A sixth of the skewness of the slots' influences, each measured from the mean of its stratum."""
+    defined = np.isfinite(jackknife)
+    values, (_, strata, sizes) = jackknife[defined], np.unique(strata[defined], return_inverse=True, return_counts=True)
+    influences = (np.bincount(strata, values) / sizes)[strata] - values
+    spread = float((influences**2).sum())
+    return float((influences**3).sum()) / (6 * spread**1.5) if spread**1.5 else 0.0
+
+
+def wilson_if_extreme(interval: Interval, estimate: float, trials: float, level: float) -> Interval:
+    """Every resample of a proportion of 0 or 1 gives the same value, so it gets Wilson's interval instead.
+
+    `trials` is NaN for anything but a proportion.
+    """
+    if np.isnan(trials) or not min(abs(estimate), abs(1 - estimate)) < 1e-12:
+        return interval
+    squared = float(ndtri((1 + level) / 2)) ** 2
+    reach = squared / (trials + squared)
+    return Interval(0.0, reach) if estimate < 0.5 else Interval(1 - reach, 1.0)
+
+
+def _quantiles(resampled: np.ndarray, shares: np.ndarray) -> Interval:
+    defined = resampled[np.isfinite(resampled)]
+    return Interval(*np.quantile(defined, shares).tolist()) if len(defined) else Interval(np.nan, np.nan)

@@ -1,0 +1,40 @@
+"""What the bootstrap asks of a statistic."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dmlx.data.table import Table
+from dmlx.evaluation.resampling.draws import Draws
+
+
+class Replicates(NamedTuple):
+    names: Sequence[str]
+    values: np.ndarray  # (replicates, cells, names), with NaN where undefined
+    trials: np.ndarray | None = None  # (cells, names), for proportions: the rows behind each
+
+    @classmethod
+    def of_named(cls, found: Sequence[Sequence[Mapping[str, float]]]) -> "Replicates":
+        """From values by name for each replicate and cell. The names are the sample's; one that is absent is NaN."""
+        names = list(dict.fromkeys(name for cell in found[0] for name in cell))
+        values = pd.DataFrame([cell for replicate in found for cell in replicate], columns=names, dtype=np.float64)
+        return cls(names, values.to_numpy().reshape(len(found), -1, len(names)))
+
+
+class Statistic:
+    """Made by the functions of `dmlx.stats`."""
+
+    name: str
+    grows_with_rows = False  # as a sum does, unlike a mean
+
+    def check(self, table: Table) -> None:
+        """Raise a `DmlxError` if `table` does not suit. No rows are read."""
+
+    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+        """`unit` is the column of unit numbers. `strata` are the columns that shape the resamples."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.name

@@ -1,0 +1,201 @@
+"""Scoring one fitted model on one table, and on bootstrap resamples of it.
+
+The model predicts once. Its predictions stay on the workers, one pass gives the exact scores, and another the scores of
+every resample. Resamples depend on the seed, the fold and the rows alone, so different models get the same ones.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dmlx import engine, rules
+from dmlx.data.plan import Block
+from dmlx.errors import DmlxError
+from dmlx.evaluation.resampling.draws import Draws
+from dmlx.evaluation.resampling.intervals import CONFIDENCE_LEVEL, MOST_RESAMPLES
+from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
+from dmlx.evaluation.resampling.sums import MOST_SUMS, Tallies, Tally, resampled_sums
+from dmlx.metrics import roc, thresholds
+from dmlx.metrics.catalogue import METRICS
+from dmlx.metrics.measure import Measurement, Score, Task, check_metrics, measure, positive_class
+from dmlx.models.base import Classifier, Estimator, Supervised
+from dmlx.models.dataset import Inputs
+from dmlx.models.units import ScoredByUnit, UnitMetric, UnitScores
+from dmlx.sampling.streams import stream_key
+from dmlx.sampling.units import number_units
+
+Scoring = str | Sequence[str] | None
+
+_MOST_SORTED_SCORES = 2**21
+_FEWEST_THRESHOLDS = 32
+_CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """How intervals are made. With no resamples there are none."""
+
+    n_resamples: int = 1000
+    confidence_level: float = 0.95
+    random_state: int = 0
+
+    def __post_init__(self) -> None:
+        rules.whole(0, MOST_RESAMPLES).check("n_resamples", self.n_resamples)
+        CONFIDENCE_LEVEL.check("confidence_level", self.confidence_level)
+        rules.SEED.check("random_state", self.random_state)
+
+    def draws(self, n_units: int, fold: int = 0) -> Draws:
+        key = stream_key(self.random_state, "intervals", fold)
+        return Draws(key, int(self.n_resamples), np.array([n_units]), np.zeros(1, np.int64))
+
+
+class Assessment(NamedTuple):
+    scores: list[Score]
+    greater_is_better: list[bool]
+    resampled: np.ndarray  # (resamples, scores)
+    trials: np.ndarray  # as in `Measurement`
+    counts: Mapping[str, int]
+    measurement: Measurement | None = None
+
+
+def is_scorable(model: Estimator) -> bool:
+    return isinstance(model.delegate(), Supervised | ScoredByUnit)
+
+
+def metrics_for(model: Estimator, scoring: Scoring) -> tuple[str, ...]:
+    """The metrics that `scoring` names, or the model's usual ones. No data is needed."""
+    if not is_scorable(model):
+        raise DmlxError(f"A {type(model).__name__} predicts nothing, so it has no score.")
+    if not isinstance(scoring, str | list | tuple | None):
+        raise DmlxError(f"scoring must be the name of a metric or a list of them, not {scoring!r}.")
+    model, named = model.delegate(), [scoring] if isinstance(scoring, str) else scoring
+    if isinstance(model, ScoredByUnit):
+        metrics = model.default_metrics if named is None else named
+        if not metrics:
+            raise DmlxError("Name at least one metric.")
+        model.check_metrics(metrics)
+    else:
+        is_classifier = isinstance(model, Classifier)
+        metrics = (["accuracy", "roc_auc"] if is_classifier else ["rmse", "mae", "r2"]) if named is None else named
+        check_metrics(metrics, is_classifier, getattr(model, "has_probabilities", False))
+    return tuple(dict.fromkeys(metrics))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    task: Task
+    resampling: Resampling
+
+    @classmethod
+    def before_fitting(
+        cls, model: Estimator, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling
+    ) -> "Scorer":
+        """Checks all that can be checked before a fit, on the whole table, so that messages count its rows."""
+        model.check_params()
+        metrics, scored = metrics_for(model, scoring), model.delegate()
+        assert isinstance(scored, Supervised | ScoredByUnit)
+        return cls._of(Task(metrics, scored.check_roles(inputs)), pos_label, resampling)
+
+    @classmethod
+    def after_fitting(
+        cls, model: Estimator, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling
+    ) -> "Scorer":
+        metrics, scored = metrics_for(model, scoring), model.delegate()
+        if not len(inputs.table):
+            raise DmlxError("There is nothing to score: no rows.")
+        if isinstance(scored, ScoredByUnit):
+            return cls._of(Task(metrics), pos_label, resampling)
+        classes = scored.labels_ if isinstance(scored, Classifier) else None
+        return cls._of(Task.of(inputs.table, inputs.target, metrics, classes), pos_label, resampling)
+
+    @classmethod
+    def _of(cls, task: Task, pos_label: Any, resampling: Resampling) -> "Scorer":
+        if task.classes is not None:
+            task = replace(task, positive=positive_class(task.classes, pos_label), extras=("confusion",))
+        elif pos_label is not None:
+            raise DmlxError("pos_label names a class, but this model is no classifier.")
+        return cls(task, resampling)
+
+    def with_curves(self, model: Estimator) -> "Scorer":
+        """Also measure what a classifier's exhibits show."""
+        if self.task.classes is None:
+            return self
+        is_calibrated = self.task.shape.size == 2 and getattr(model.delegate(), "has_probabilities", False)
+        view = _probability_sums if is_calibrated else None
+        return replace(self, task=replace(self.task, extras=("confusion", "score_counts"), view=view))
+
+    def without_intervals(self) -> "Scorer":
+        return replace(self, resampling=replace(self.resampling, n_resamples=0))
+
+    def assess(self, model: Estimator, inputs: Inputs, fold: int = 0) -> Assessment:
+        model = model.delegate()
+        if isinstance(model, ScoredByUnit):
+            return assess_units(model.unit_scores(inputs, self.task.metrics), self.resampling, fold)
+        assert isinstance(model, Supervised)
+        units = number_units(inputs.table, groups=inputs.groups)
+        table = units.table if inputs.groups is None else units.table.drop(inputs.groups)
+        blocks = model.scored_blocks(replace(inputs, table=table, groups=units.column), self.task)
+        return self.assess_blocks(blocks, len(table), self.resampling.draws(int(units.sizes[0]), fold))
+
+    def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
+        """From blocks of `Scored`, with units."""
+        blocks = blocks.persist("predict") if draws.n_resamples else blocks
+        found = engine.compute_one(measure(blocks, self.task))
+        resampled = (
+            self._resample(blocks, n_rows, draws, found) if draws.n_resamples else np.empty((0, len(found.scores)))
+        )
+        greater = [METRICS[score.metric].greater_is_better for score in found.scores]
+        return Assessment(found.scores, greater, resampled, np.minimum(found.trials, draws.sizes[0]), {}, found)
+
+    def _resample(self, blocks: engine.Blocks, n_rows: int, draws: Draws, found: Measurement) -> np.ndarray:
+        task, n_curves = self.task, len(self.task.shape.ranked)
+        is_area = np.array([METRICS[score.metric].summary == "score_counts" for score in found.scores])
+        if not is_area.any():
+            return tallied_scores(blocks, task, draws, [])[1:, 0]
+        n_thresholds = MOST_SUMS // (8 * n_curves * draws.n_replicates)
+        if n_rows * n_curves > _MOST_SORTED_SCORES and n_thresholds >= _FEWEST_THRESHOLDS:
+            cuts = [c.thresholds[:: -(-len(c.thresholds) // n_thresholds)][:0:-1] for c in found.curves.values()]
+            replicates = tallied_scores(blocks, task, draws, cuts)[:, 0]
+            # Rows between two thresholds count as tied, which shifts the sample and its resamples alike.
+            shifted = np.clip(replicates + ([score.value for score in found.scores] - replicates[0]), 0, 1)
+            return np.where(is_area, shifted, replicates)[1:]
+        resampled = np.empty((draws.n_resamples, len(is_area)))
+        areas = tuple(name for name in task.metrics if METRICS[name].summary == "score_counts")
+        resampled[:, is_area] = sorted_scores(blocks, replace(task, metrics=areas), draws, n_rows)[1:, 0]
+        if others := tuple(name for name in task.metrics if name not in areas):
+            resampled[:, ~is_area] = tallied_scores(blocks, replace(task, metrics=others), draws, [])[1:, 0]
+        return resampled
+
+
+def _probability_sums(counts: roc.ScoreCounts) -> tuple[np.ndarray, np.ndarray]:
+    by_threshold = thresholds.threshold_cells(counts, thresholds.THRESHOLDS)
+    return thresholds.calibration_sums(counts, _CALIBRATION_BINS), by_threshold
+
+
+def assess_units(found: UnitScores, resampling: Resampling, fold: int = 0) -> Assessment:
+    """Each score is a ratio of sums over units, so a resample of the units gives it too."""
+    if not (n_units := len(found.table)):
+        raise DmlxError("There is nothing to score: no rows.")
+    names = list(dict.fromkeys(n for m in found.metrics for n in (m.numerator, m.denominator) if n is not None))
+    blocks = found.table.blocks(names).map(_tally_units)
+    (sums,) = engine.compute_one(resampled_sums(blocks, resampling.draws(n_units, fold)))
+    totals = dict(zip(names, sums[:, 0, 0].T, strict=True))
+    values = np.column_stack([_unit_values(metric, totals) for metric in found.metrics])
+    scores = [Score(metric.name, None, value) for metric, value in zip(found.metrics, values[0].tolist(), strict=True)]
+    # A mean over units that is exactly 0 or 1 in every resample is taken for a proportion, unless it is an error.
+    is_share = [m.denominator is not None and m.greater_is_better for m in found.metrics]
+    trials = np.where(is_share & (np.abs(values - values[0]) < 1e-12).all(axis=0), n_units, np.nan)
+    return Assessment(scores, [metric.greater_is_better for metric in found.metrics], values[1:], trials, found.counts)
+
+
+def _tally_units(block: Block) -> Tallies:
+    units = np.arange(block.start, block.start + block.rows.num_rows)
+    return Tallies(units, [Tally([column.to_numpy() for column in block.rows.columns])])
+
+
+def _unit_values(metric: UnitMetric, totals: dict[str, np.ndarray]) -> np.ndarray:
+    below = 1.0 if metric.denominator is None else totals[metric.denominator]
+    values = totals[metric.numerator] / np.where(below != 0, below, np.nan)
+    return np.sqrt(values) if metric.root else values

@@ -1,0 +1,275 @@
+"""Choosing parameters by cross-validation. Candidates and folds run side by side, as `trials` describes.
+
+The best of many noisy scores is too good on average, so `best_score_` is optimistic. For a fair figure, pass the search
+itself to `cross_validate`: each outer fold then runs a search of its own.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.exceptions import FitFailedWarning
+from sklearn.utils import get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import engine, rules
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.evaluation import candidates
+from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
+from dmlx.evaluation.scorer import Resampling, Scorer, metrics_for
+from dmlx.evaluation.scoring import Scores
+from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation
+from dmlx.models.adapting import as_estimator
+from dmlx.models.base import Estimator, is_state
+from dmlx.models.dataset import Inputs
+from dmlx.plots.exhibits import Exhibit, Facts, Listing
+
+_MOST_LISTED = 20
+_TEXT = rules.Rule("a metric's name", lambda value: isinstance(value, str))
+_RULES = {
+    "estimator": rules.Rule("a dmlx estimator", lambda value: hasattr(value, "get_params")),
+    "scoring": _TEXT | rules.Rule("a list of them", lambda value: isinstance(value, list | tuple)) | rules.NONE,
+    "cv": CV,
+    "refit": rules.BOOLEAN | _TEXT,
+    "pos_label": rules.Rule("a class", np.isscalar) | rules.NONE,
+    "n_resamples": rules.whole(0, MOST_RESAMPLES),
+    "random_state": rules.SEED,
+}
+
+
+def _offers(method: str) -> Any:
+    return available_if(lambda search: hasattr(search.delegate(), method))
+
+
+class _Search(Estimator):
+    """A fitted search stands for its best model: what it lacks itself, it takes from `best_estimator_`."""
+
+    estimator: Any
+    scoring: Any
+    cv: Any
+    refit: bool | str
+    pos_label: Any
+    n_resamples: int
+    random_state: int
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        raise NotImplementedError
+
+    def check_params(self) -> None:
+        super().check_params()
+        as_estimator(self.estimator)
+        self._trials_or_errors(self._candidates())
+        try:
+            metrics = self._metrics
+        except DmlxError as error:
+            raise ParameterError(str(error), "scoring") from error
+        if isinstance(self.refit, str) and self.refit not in metrics:
+            raise ParameterError(f"refit is {self.refit!r}, which is not among the metrics {list(metrics)}.", "refit")
+
+    @property
+    def _metrics(self) -> tuple[str, ...]:
+        model = as_estimator(self.estimator)
+        return metrics_for(
+            model, getattr(model.delegate(), "_default_score", None) if self.scoring is None else self.scoring
+        )
+
+    def _trials_or_errors(self, settings: list[dict[str, Any]]) -> list[Estimator | str]:
+        """Each candidate's model, or why its parameters are refused."""
+        found = [candidates.configured(self.estimator, params) for params in settings]
+        if all(isinstance(entry, str) for entry in found):
+            raise ParameterError(f"Every candidate is refused. The first, {settings[0]}: {found[0]}")
+        return found
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
+
+    def fit_inputs(self, inputs: Inputs) -> Self:
+        self.check_params()
+        settings = self._candidates()
+        models = self._trials_or_errors(settings)
+        with engine.span(type(self).__name__):
+            state = self._rank(settings, self._try_all(models, inputs))
+            if self.refit:
+                table = inputs.table.drop(hidden) if (hidden := getattr(self.cv, "hidden", ())) else inputs.table
+                state["best_estimator_"] = clone(models[state["best_index_"]]).fit_inputs(replace(inputs, table=table))
+        for stale in [name for name in vars(self) if is_state(name)]:
+            delattr(self, stale)
+        self.__dict__.update(state)
+        return self
+
+    def _try_all(self, models: list[Estimator | str], inputs: Inputs) -> list[Outcome]:
+        valid = [model for model in models if not isinstance(model, str)]
+        resampling = Resampling(self.n_resamples, random_state=self.random_state)
+        scorer = Scorer.before_fitting(valid[0], inputs, self._metrics, self.pos_label, resampling)
+        if len(scorer.task.classes or ()) and len(self._rankable(scorer)) != 1:
+            raise ParameterError(
+                f"A search needs one score to rank by, and {self._ranked_by!r} is given for each class. "
+                "Name the class with pos_label, or use an average such as f1_macro.",
+                "scoring",
+            )
+        validation = Validation.of(valid[0], inputs, self.cv, self.random_state)
+        outcomes = iter(validation.run([Trial(model, scorer) for model in valid], Options(survives_failure=True)))
+        return [Outcome(error=model) if isinstance(model, str) else next(outcomes) for model in models]
+
+    def _rankable(self, scorer: Scorer) -> list[tuple[str, int | None]]:
+        return [output for output in scorer.task.outputs if output[0] == self._ranked_by]
+
+    @property
+    def _ranked_by(self) -> str:
+        return self.refit if isinstance(self.refit, str) else self._metrics[0]
+
+    def _rank(self, settings: list[dict[str, Any]], outcomes: list[Outcome]) -> dict[str, Any]:
+        failures = [f"{params}: {found.error}" for params, found in zip(settings, outcomes, strict=True) if found.error]
+        if not (scored := [found.test for found in outcomes if found.test]):
+            raise DmlxError(f"Every candidate failed. The first, {failures[0]}")
+        if failures:
+            message = f"{len(failures)} of {len(settings)} candidates failed, and are ranked last.\n"
+            warnings.warn(message + "\n".join(failures[:_MOST_LISTED]), FitFailedWarning, stacklevel=4)
+        metric = self._ranked_by if self._ranked_by in scored[0].names else scored[0].names[0]
+        results = _results(settings, outcomes, scored[0], metric)
+        best = int(np.argmin(results["rank_test_score"]))
+        if np.isnan(score := float(results["mean_test_score"][best])):
+            raise DmlxError(
+                f"Every candidate's {metric} is undefined in some fold. Use fewer folds, or another metric."
+            )
+        return {
+            "cv_results_": results,
+            "metric_": metric,
+            "best_index_": best,
+            "best_params_": settings[best],
+            "best_score_": score,
+        }
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """The candidates, best first. The first one's score is optimistic, since it was chosen for being the best."""
+        check_is_fitted(self)
+        found = self.cv_results_
+        params = {name.removeprefix("param_"): values for name, values in found.items() if name.startswith("param_")}
+        figures = {self.metric_: found["mean_test_score"]}
+        figures |= {name: found[key] for name in ("low", "high", "std") if (key := f"{name}_test_score") in found}
+        notes = ["" if error is None else f"failed: {error}" for error in found["error"]]
+        notes[self.best_index_] = "chosen; its score is optimistic"
+        frame = pd.DataFrame({"rank": found["rank_test_score"], **params, **figures, "note": notes})
+        return frame.sort_values("rank", kind="stable").rename_axis("candidate")
+
+    def exhibits(self) -> list[Exhibit]:
+        chosen = self.best_params_ | {f"{self.metric_} in the search (optimistic)": self.best_score_}
+        title = f"Candidates ({min(len(self.summary), _MOST_LISTED)} best of {len(self.summary):,})"
+        own = self.best_estimator_.exhibits() if self.refit else []
+        return [Facts("Chosen by the search", chosen), Listing(title, self.summary.head(_MOST_LISTED)), *own]
+
+    def delegate(self) -> Estimator:
+        return as_estimator(vars(self).get("best_estimator_", self.estimator)).delegate()
+
+    @property
+    def _best(self) -> Any:
+        check_is_fitted(self, "best_estimator_", msg="This %(name)s has no best model: fit it, with refit=True.")
+        return self.best_estimator_
+
+    @property
+    def input_columns(self) -> list[str]:
+        return self._best.input_columns
+
+    @_offers("predict")
+    def predict(self, X: Any) -> Any:
+        return self._best.predict(X)
+
+    @_offers("predict_proba")
+    def predict_proba(self, X: Any) -> Any:
+        return self._best.predict_proba(X)
+
+    @_offers("decision_function")
+    def decision_function(self, X: Any) -> Any:
+        return self._best.decision_function(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> float:
+        """The best model's score by the metric that chose it."""
+        model, inputs = self._best, Inputs.of(X, y, sample_weight, groups)
+        scorer = Scorer.after_fitting(model, inputs, self._ranked_by, self.pos_label, Resampling(0))
+        return scorer.assess(model, inputs).scores[0].value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "best_estimator_" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(vars(self)["best_estimator_"], name)
+
+    def __sklearn_tags__(self) -> Any:
+        return get_tags(self.delegate())
+
+
+def _results(settings: list[dict[str, Any]], outcomes: list[Outcome], like: Scores, ranked_by: str) -> dict[str, Any]:
+    """scikit-learn's `cv_results_`. The metric that ranks goes by the name "score" as well as by its own."""
+    results: dict[str, Any] = {"params": settings, "error": [found.error for found in outcomes]}
+    for name in dict.fromkeys(name for params in settings for name in params):
+        results[f"param_{name}"] = np.fromiter((params.get(name) for params in settings), object)
+    figures = [_figures(found.test) if found.test else _figures(like) * np.nan for found in outcomes]
+    for suffix, metric in [("score", ranked_by), *zip(like.names, like.names, strict=True)]:
+        columns = pd.DataFrame([frame.loc[metric] for frame in figures])
+        ranks = columns["mean"].rank(method="min", ascending=not like.greater_is_better[metric], na_option="bottom")
+        results |= {f"{name}_test_{suffix}": values.to_numpy() for name, values in columns.items()}
+        results[f"rank_test_{suffix}"] = ranks.to_numpy(np.int64)
+    return results
+
+
+def _figures(scores: Scores) -> pd.DataFrame:
+    summary = scores.summary.rename(columns={"score": "mean"}).filter(["mean", "low", "high", "std"])
+    return summary.join(scores.scores.T.rename(columns=lambda fold: f"split{fold - 1}"))
+
+
+class GridSearchCV(_Search):
+    """Tries every combination in `param_grid`: a mapping from parameter to a list of values, or a list of those."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {"param_grid": candidates.GRID}
+    param_grid: Any
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        param_grid: Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
+        *,
+        scoring: Any = None,
+        cv: Any = 5,
+        refit: bool | str = True,
+        pos_label: Any = None,
+        n_resamples: int = 200,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        return candidates.from_grid(self.estimator, self.param_grid)
+
+
+class RandomizedSearchCV(_Search):
+    """Tries `n_iter` draws from `param_distributions`: lists, SciPy distributions, or ``{"loguniform": [a, b]}``."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {
+        "param_distributions": candidates.DISTRIBUTIONS,
+        "n_iter": rules.whole(1, candidates.MOST_CANDIDATES),
+    }
+    param_distributions: Any
+    n_iter: int
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        param_distributions: Mapping[str, Any] | list[Mapping[str, Any]] | None = None,
+        *,
+        n_iter: int = 10,
+        scoring: Any = None,
+        cv: Any = 5,
+        refit: bool | str = True,
+        pos_label: Any = None,
+        n_resamples: int = 200,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        return candidates.from_distributions(self.estimator, self.param_distributions, self.n_iter, self.random_state)

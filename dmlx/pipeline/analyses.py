@@ -1,0 +1,110 @@
+"""The pipeline file's `bootstrap` and `diagnostics` sections: checking them, and running them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from sklearn.base import clone
+
+import dmlx
+from dmlx import stats
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, unknown
+from dmlx.evaluation.curves import check_sizes, varied
+from dmlx.evaluation.resampling.statistic import Statistic
+from dmlx.evaluation.results import Result
+from dmlx.evaluation.scorer import metrics_for
+from dmlx.models.base import Classifier, Supervised
+from dmlx.pipeline.estimators import Builder, check_keys
+from dmlx.pipeline.file import PipelineFile
+from dmlx.pipeline.setup import Setup
+from dmlx.sampling.folds import TimeSeriesSplit
+
+
+def build_statistics(
+    builder: Builder, table: Table, features: list[str], models: Mapping[str, Setup]
+) -> dict[str, Statistic]:
+    file, statistics = builder.file, {}
+    for name, spec in file.spec.bootstrap.items():
+        place, arguments = ("bootstrap", name), dict(spec.model_extra or {})
+        with file.blaming(*place, "statistic"):
+            if spec.statistic not in stats.__all__:
+                raise unknown("statistic", spec.statistic, stats.__all__)
+        valid = check_keys(file, place, arguments, function := getattr(stats, spec.statistic))
+        if function is stats.coefficients and "model" in arguments:
+            roles, strata = file.spec.data.roles, [*spec.by, *spec.stratify, spec.groups, arguments.get("y")]
+            usual = {"y": roles.get("target"), "sample_weight": roles.get("weight")}
+            arguments = usual | {"features": [column for column in features if column not in strata]} | arguments
+            with file.blaming(*place, "model"):
+                if not isinstance(arguments["model"], str) or arguments["model"] not in models:
+                    raise unknown("model", arguments["model"], models)
+            arguments["model"] = models[arguments["model"]].given
+        for key, parameter in valid.items():
+            if parameter.default is parameter.empty and arguments.get(key) is None:
+                raise file.error(place, f"The key {key!r} is missing in {name!r}, and {spec.statistic} needs it.")
+        for key, columns in (
+            ("by", spec.by),
+            ("stratify", spec.stratify),
+            ("groups", [spec.groups] if spec.groups else []),
+        ):
+            with file.blaming(*place, key):
+                table.schema_of(columns)
+        with file.blaming(*place):
+            statistics[name] = function(**arguments)
+            statistics[name].check(table)
+    return statistics
+
+
+def run_bootstrap(file: PipelineFile, name: str, statistic: Statistic, table: Table) -> Result:
+    spec = file.spec.bootstrap[name]
+    options = spec.model_dump(include={"by", "stratify", "n_resamples", "method", "confidence_level"})
+    groups = spec.groups or file.spec.data.groups
+    with file.blaming("bootstrap", name):
+        return dmlx.bootstrap(table, statistic, groups=groups, random_state=file.spec.seed, **options)
+
+
+def check_diagnostics(file: PipelineFile, models: Mapping[str, Setup]) -> None:
+    for name, asked in file.spec.diagnostics.items():
+        with file.blaming("diagnostics", name):
+            if name not in models:
+                raise unknown("model", name, models)
+            metrics_for(models[name].model, None)
+        for kind, options in asked.by_kind.items():
+            with file.blaming("diagnostics", name, kind):
+                _check_diagnostic(models[name], kind, options)
+
+
+def _check_diagnostic(setup: Setup, kind: str, options: dict[str, Any]) -> None:
+    if kind == "learning_curve" and "train_sizes" in options:
+        check_sizes(options["train_sizes"])
+    elif kind == "validation_curve":
+        varied(setup.given, options["param_name"], options["param_range"])
+    elif kind == "bias_variance" and not isinstance(setup.model.delegate(), Supervised):
+        raise DmlxError("bias_variance needs a classifier or a regressor.")
+    if "metric" in options:
+        metrics_for(setup.model, options["metric"])
+
+
+def run_diagnostic(file: PipelineFile, name: str, setup: Setup, kind: str) -> Result:
+    spec, options = file.spec, file.spec.diagnostics[name].by_kind[kind]
+    arguments = setup.arguments(spec)
+    with file.blaming("diagnostics", name, kind):
+        if kind == "bias_variance":
+            return dmlx.bias_variance(setup.given, setup.training.table, **arguments, **options)
+        metric = options.pop("metric", spec.evaluate.first_metric)
+        arguments |= {"scoring": metric, "pos_label": setup.pos_label(spec)}
+        if kind != "permutation_importance":
+            return getattr(dmlx, kind)(setup.given, setup.inputs.table, cv=setup.cv, **arguments, **options)
+        train, test = _held_out(setup, spec.seed)
+        fitted = clone(setup.model).fit_inputs(replace(setup.inputs, table=train))
+        return dmlx.permutation_importance(fitted, test, **arguments, **options)
+
+
+def _held_out(setup: Setup, seed: int) -> tuple[Table, Table]:
+    """Rows to fit on and rows that are held out: the latest, if the run splits by time."""
+    inputs = setup.inputs
+    if not isinstance(setup.cv, TimeSeriesSplit):
+        classes = inputs.target if inputs.groups is None and isinstance(setup.model.delegate(), Classifier) else None
+        return dmlx.train_test_split(inputs.table, stratify=classes, groups=inputs.groups, random_state=seed)
+    table, (*_, last), _ = setup.cv.folds(inputs.table, inputs.target)
+    return last.train(table), last.test(table)

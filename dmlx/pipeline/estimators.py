@@ -1,0 +1,135 @@
+"""From the pipeline file's mappings with a `type` to estimators and splitters, and back."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+
+from dmlx import names
+from dmlx.errors import suggestion, unknown
+from dmlx.evaluation.trials import CV
+from dmlx.models.adapting import as_estimator
+from dmlx.pipeline.file import PipelineFile, Place
+from dmlx.sampling.folds import Splitter, TimeSeriesSplit
+
+_MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
+_SPLITTERS = [name for name, module in names.PUBLIC.items() if module == Splitter.__module__]
+
+
+@dataclass(frozen=True)
+class Builder:
+    file: PipelineFile
+    seen_columns: Sequence[str]  # the features, and the columns that have a role
+
+    def models(self) -> dict[str, Any]:
+        """A model with `steps` is a scikit-learn `Pipeline`."""
+        models: dict[str, Any] = {}
+        for name, spec in self.file.spec.models.items():
+            # The name becomes a file's, on file systems that may ignore case.
+            if not _MODEL_NAME.fullmatch(name) or name.casefold() in map(str.casefold, models):
+                message = "A model's name must be unique, and made of letters, digits, spaces and . + = - _"
+                raise self.file.error(("models", name), f"{message}, unlike {name!r}.")
+            models[name] = self.model(("models", name), spec.model_dump())
+        return models
+
+    def cv(self) -> int | Splitter:
+        cv = self.file.spec.evaluate.cv
+        if _is_spec(cv):
+            return self._splitter(("evaluate", "cv"), cv)
+        with self.file.blaming("evaluate", "cv"):
+            CV.check("evaluate.cv", cv)
+        return cv
+
+    def model(self, place: Place, spec: Mapping[str, Any]) -> Any:
+        steps, categorical = spec.get("steps") or [], self.file.spec.data.categorical
+        if not isinstance(steps, list) or not all(map(_is_spec, steps)):
+            raise self.file.error((*place, "steps"), "steps must be a list of transformers, each with a type.")
+        chain: dict[str, Any] = {}
+        for position, step in enumerate(steps):
+            transformer = self._estimator((*place, "steps", position), step, categorical)
+            name = step["type"].lower()
+            chain[f"{name}-{position + 1}" if name in chain else name] = transformer
+            categorical = [] if step["type"] == "OneHotEncoder" else categorical  # those columns are gone
+        model = self._estimator(place, {key: value for key, value in spec.items() if key != "steps"}, categorical)
+        if not chain:
+            return model
+        if model.delegate() is not model:
+            raise self.file.error(
+                (*place, "steps"), "Put the steps inside the search's estimator, to be fitted with it."
+            )
+        pipeline = Pipeline([*chain.items(), ("model", model)])
+        with self.file.blaming(*place, "steps"):
+            as_estimator(pipeline).check_params()
+        return pipeline
+
+    def _estimator(self, place: Place, spec: Mapping[str, Any], categorical: list[str]) -> Any:
+        kind, file = self._kind(place, spec, "model type", list(names.ESTIMATORS)), self.file
+        inherited: dict[str, Any] = {"categorical_features": categorical or None}
+        if "scoring" in kind._rules:
+            # A search ranks by the run's first metric, and must not look ahead in time if the run does not.
+            cv = self.cv()
+            inherited |= {"scoring": file.spec.evaluate.first_metric, "pos_label": file.spec.data.pos_label}
+            inherited |= {"cv": cv} if isinstance(cv, int | TimeSeriesSplit) else {}
+        arguments = self._arguments(place, spec, kind, inherited)
+        with file.blaming(*place):
+            (estimator := kind(**arguments)).check_params()
+        return estimator
+
+    def _splitter(self, place: Place, spec: Mapping[str, Any]) -> Splitter:
+        kind = self._kind(place, spec, "splitter", _SPLITTERS)
+        arguments = self._arguments(place, spec, kind, {"as_feature": spec.get("column") in self.seen_columns})
+        with self.file.blaming(*place):
+            return kind(**arguments)
+
+    def _kind(self, place: Place, spec: Mapping[str, Any], what: str, valid: list[str]) -> Any:
+        with self.file.blaming(*place, "type"):
+            if spec["type"] not in valid:
+                raise unknown(what, spec["type"], valid)
+        return names.resolve(spec["type"])
+
+    def _arguments(
+        self, place: Place, spec: Mapping[str, Any], kind: type, inherited: dict[str, Any]
+    ) -> dict[str, Any]:
+        given = {key: value for key, value in spec.items() if key != "type"}
+        valid = check_keys(self.file, place, given, kind)
+        defaults = {
+            key: value for key, value in (inherited | {"random_state": self.file.spec.seed}).items() if key in valid
+        }
+        return defaults | {key: self._value((*place, key), value) for key, value in given.items()}
+
+    def _value(self, place: Place, value: Any) -> Any:
+        """A mapping with a `type` is a splitter under the key `cv`, and elsewhere an estimator."""
+        if _is_spec(value):
+            return self._splitter(place, value) if place[-1] == "cv" else self.model(place, value)
+        if isinstance(value, dict):
+            return {key: self._value((*place, key), item) for key, item in value.items()}
+        return [self._value((*place, at), item) for at, item in enumerate(value)] if isinstance(value, list) else value
+
+
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, dict) and "type" in value
+
+
+def check_keys(file: PipelineFile, place: Place, given: Mapping[str, Any], function: Any) -> Mapping[str, Any]:
+    """The parameters of `function`, once it is known to take all that are `given`."""
+    valid = inspect.signature(function).parameters
+    for key in given:
+        if key not in valid:
+            raise file.error((*place, key), f"{function.__name__} has no parameter {key!r}. {suggestion(key, valid)}")
+    return valid
+
+
+def spec_of(value: Any) -> Any:
+    """What `Builder` would make `value` from, with every default written out."""
+    if isinstance(value, Pipeline):
+        *steps, model = (spec_of(step) for _, step in value.steps)
+        return model | {"steps": steps}
+    if isinstance(value, Splitter) or hasattr(value, "get_params"):
+        params = vars(value) if isinstance(value, Splitter) else value.get_params(deep=False)
+        return {"type": type(value).__name__} | spec_of(params)
+    if isinstance(value, dict):
+        return {key: spec_of(item) for key, item in value.items()}
+    return list(map(spec_of, value)) if isinstance(value, list) else value

@@ -1,0 +1,116 @@
+"""A pipeline file, checked as far as it can be before any model is trained."""
+
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError
+from dmlx.evaluation.resampling.statistic import Statistic
+from dmlx.evaluation.scorer import is_scorable, metrics_for
+from dmlx.evaluation.trials import Validation
+from dmlx.metrics.measure import positive_class
+from dmlx.models.adapting import as_estimator
+from dmlx.models.base import Estimator, Supervised
+from dmlx.models.dataset import Inputs
+from dmlx.models.units import ScoredByUnit
+from dmlx.pipeline.analyses import build_statistics, check_diagnostics
+from dmlx.pipeline.building import build_table, choose_features
+from dmlx.pipeline.estimators import Builder
+from dmlx.pipeline.file import PipelineFile, read_pipeline
+from dmlx.pipeline.setup import Setup
+from dmlx.sampling.folds import Splitter
+
+_COLUMN_PARAMETERS = ("user", "item")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A pipeline that has passed every check that needs no rows."""
+
+    file: PipelineFile
+    table: Table  # with every column
+    features: list[str]
+    cv: int | Splitter
+    models: dict[str, Setup]
+    statistics: dict[str, Statistic]
+
+
+def prepare(path: Path) -> Run:
+    file = read_pipeline(path)
+    if not file.spec.models and not file.spec.bootstrap:
+        raise file.error(("models",), "There is nothing to run: the file needs 'models', or 'bootstrap'.")
+    table = build_table(file)
+    features = choose_features(file, table)
+    builder = Builder(file, [*features, *file.spec.data.roles.values()])
+    cv, selections = builder.cv(), dict[tuple[str, ...], Table]()
+    if (time := getattr(cv, "column", None)) is not None:
+        with file.blaming("evaluate", "cv", "column"):
+            table.schema_of([time])
+    models = {}
+    for name, given in builder.models().items():
+        _check_model(file, name, model := as_estimator(given))
+        own_cv, roles = _cv_for(model, cv), _roles_for(file, model)
+        columns = _columns_for(file, name, model, table, [*features, *roles.values(), *getattr(cv, "hidden", ())])
+        # Models that get one table object share its profile and its bins.
+        models[name] = Setup(given, Inputs(selections.setdefault(columns, table.select(columns)), **roles), own_cv)
+    check_diagnostics(file, models)
+    return Run(file, table, features, cv, models, build_statistics(builder, table, features, models))
+
+
+def _check_model(file: PipelineFile, name: str, model: Estimator) -> None:
+    if isinstance(model.delegate(), Supervised) and file.spec.data.target is None:
+        raise file.error(("data",), f"The key 'target' is missing in 'data', and the model {name!r} needs one.")
+    if getattr(model.delegate(), "needs_groups", False) and file.spec.data.groups is None:
+        raise file.error(("data",), f"The key 'groups' is missing in 'data', and the model {name!r} needs one.")
+    if getattr(model, "refit", True) is False:
+        raise file.error(("models", name, "refit"), "A run scores and saves a search's best model, so it must refit.")
+    for position, metric in enumerate(file.spec.evaluate.metrics or () if is_scorable(model) else ()):
+        with file.blaming("evaluate", "metrics", position):
+            metrics_for(model, metric)
+
+
+def _roles_for(file: PipelineFile, model: Estimator) -> dict[str, Any]:
+    takes_target = getattr(model.delegate(), "takes_target", True)
+    return {key: name for key, name in file.spec.data.roles.items() if takes_target or key != "target"}
+
+
+def _cv_for(model: Estimator, cv: int | Splitter) -> int | Splitter:
+    """A search that splits by the same time column needs to be given it, and then hides it by itself."""
+    if not (hidden := getattr(cv, "hidden", ())) or hidden != getattr(getattr(model, "cv", None), "hidden", ()):
+        return cv
+    passing: Any = copy(cv)
+    passing.as_feature = True
+    return passing
+
+
+def _columns_for(file: PipelineFile, name: str, model: Estimator, table: Table, usual: list[str]) -> tuple[str, ...]:
+    params, named = model.get_params(), list(getattr(getattr(model, "cv", None), "hidden", ()))
+    for key, column in params.items():
+        if key.rpartition("__")[2] in _COLUMN_PARAMETERS:
+            with file.blaming("models", name, *key.split("__")):
+                named += table.schema_of([column]).names
+    with file.blaming("models", name):
+        return tuple(table.schema_of(list(dict.fromkeys([*usual, *named]))).names)
+
+
+def check_rows(run: Run) -> None:
+    """The checks that read the columns with a role."""
+    file, data = run.file, run.file.spec.data
+    with file.blaming("data", "filter" if data.filter and run.table.plan.source.n_rows else "path"):
+        if not len(run.table):
+            raise DmlxError("The table has no rows." if data.filter is None else "No rows are left by the filter.")
+    for setup in run.models.values():
+        model, inputs = setup.model.delegate(), setup.inputs
+        if not isinstance(model, Supervised | ScoredByUnit):
+            continue
+        with file.blaming("data", "target"):
+            classes = model.check_roles(Inputs(inputs.table, inputs.target, groups=inputs.groups))
+        with file.blaming("data", "weight"):
+            model.check_roles(inputs)
+        if classes is not None:
+            with file.blaming("data", "pos_label"):
+                positive_class(classes, data.pos_label)
+        with file.blaming("evaluate", "cv"):
+            Validation.of(model, inputs, setup.cv, file.spec.seed)
