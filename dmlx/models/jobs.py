@@ -5,15 +5,23 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.inputs import as_table
 from dmlx.data.output import concatenate
 from dmlx.data.table import Table
+from dmlx.sampling.streams import stream_key
 
 _SMALL_CELLS = 100_000
 _TASKS_A_CORE = 8
 MOST_AT_ONCE = 8
+
+
+def reseeded(model: Any, seed: int, number: int) -> Any:
+    """An unfitted copy for fit `number`, with its own seed at every depth. scikit-learn takes seeds of 32 bits."""
+    names = (name for name in model.get_params() if name.rpartition("__")[2] == "random_state")
+    return clone(model).set_params(**{name: stream_key(seed, name, number) % 2**32 for name in names})
 
 
 def is_small(table: Table) -> bool:

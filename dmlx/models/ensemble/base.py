@@ -8,7 +8,8 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 
 from dmlx import rules
-from dmlx.errors import ParameterError
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
 from dmlx.models.dataset import BINS, Dataset, Inputs, load_dataset
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
@@ -44,9 +45,10 @@ class Ensemble(Supervised):
         """The unfitted member, as a dmlx model."""
         if self.estimator is None:
             return self._default_member()
-        if isinstance(self.estimator, self._member_kind):
-            return self.estimator
-        return (ScikitLearnClassifier if isinstance(self, Classifier) else ScikitLearnRegressor)(self.estimator)
+        try:
+            return as_estimator(self.estimator)
+        except DmlxError:
+            return (ScikitLearnClassifier if isinstance(self, Classifier) else ScikitLearnRegressor)(self.estimator)
 
     def check_params(self) -> None:
         super().check_params()
@@ -54,8 +56,10 @@ class Ensemble(Supervised):
         if self.estimator is not None and not fits_role(self.estimator):
             kind, given = self._member_kind.__name__.lower(), type(self.estimator).__name__
             raise ParameterError(f"estimator must be a {kind} for {type(self).__name__}, not a {given}.", "estimator")
-        if isinstance(self.estimator, Estimator):
-            self.estimator.check_params()
+        member = self._member
+        member.check_params()
+        if member.delegate() is not member and not member.refit:
+            raise ParameterError("estimator is a search with refit=False, which gives no model.", "estimator")
 
     def _load(self, inputs: Inputs) -> Dataset:
         """The members share this profile, so it follows their `max_bins` and `categorical_features` too."""

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.plan import Block
@@ -19,11 +18,10 @@ from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
 from dmlx.models.dataset import BINS, Dataset, Inputs, Roles
-from dmlx.models.jobs import MOST_AT_ONCE, is_small, run_jobs
+from dmlx.models.jobs import MOST_AT_ONCE, is_small, reseeded, run_jobs
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import TreeModel
-from dmlx.sampling.streams import stream_key
 
 # Roughly what a fit holds: for each row, and for each of its features as a bin or as a number, copies included.
 _BYTES_A_ROW, _BYTES_A_BIN, _BYTES_A_NUMBER = 100, 3, 16
@@ -46,14 +44,11 @@ class Recipe(NamedTuple):
         return isinstance(self.member, DecisionTreeClassifier | DecisionTreeRegressor)
 
     def fit(self, table: Table, number: int) -> Any:
-        """Member `number`, fitted on a table that is like `training_table`."""
-        member, (target, _, weight, *_) = clone(self.member), self.roles
-        seeds = [name for name in member.get_params() if name.rpartition("__")[2] == "random_state"]
-        # scikit-learn takes seeds of 32 bits.
-        member.set_params(**{name: stream_key(self.seed, name, number) % 2**32 for name in seeds})
+        """Member `number`, fitted on a table that is like `training_table`. A search gives its best model."""
+        member, target, weight = reseeded(self.member, self.seed, number), self.roles.target, self.roles.weight
         table = table.select(self.columns)
         member.fit_inputs(Inputs(table, target, weight, None, True, self.has_names, self.features, self.is_binned))
-        return copy.copy(member)  # without its per-row results, which would keep the table alive
+        return copy.copy(member.delegate())  # without its per-row results, which would keep the table alive
 
     @property
     def columns(self) -> list[str]:

@@ -40,9 +40,9 @@ class OneVsRestClassifier(Classifier, Ensemble):
 
     @property
     def has_probabilities(self) -> bool:
-        return self._member.has_probabilities
+        return self._member.delegate().has_probabilities
 
-    @available_if(lambda self: not self.has_probabilities or hasattr(self._member, "_decisions"))
+    @available_if(lambda self: not self.has_probabilities or hasattr(self._member.delegate(), "_decisions"))
     def decision_function(self, X: Any) -> Any:
         """Each member's score for its class: a column for each of `classes_`, or for two classes one column."""
         return per_row(self, "_margins", X)

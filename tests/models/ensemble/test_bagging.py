@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
 from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
 
 import dmlx
 from dmlx import engine
@@ -118,6 +119,37 @@ def test_the_profile_follows_a_member_nested_at_any_depth():
     assert len(inner.edges_[0]) == 3
 
 
+@pytest.mark.parametrize("kind", [dmlx.BaggingClassifier, dmlx.AdaBoostClassifier, dmlx.OneVsRestClassifier])
+@pytest.mark.parametrize(
+    "member",
+    [
+        make_pipeline(dmlx.OneHotEncoder(), dmlx.LogisticRegression()),
+        dmlx.GridSearchCV(SHALLOW, {"max_depth": [1, 4]}, cv=2, n_resamples=10),
+    ],
+    ids=["pipeline", "search"],
+)
+def test_pipelines_and_searches_are_members_that_can_be_saved(kind, member, tmp_path):
+    model = kind(member, **({} if kind is dmlx.OneVsRestClassifier else {"n_estimators": 2})).fit(CLASSES, "label")
+    dmlx.save(model, tmp_path / "model.dmlx")
+    assert_array_equal(dmlx.load(tmp_path / "model.dmlx").predict_proba(CLASSES), model.predict_proba(CLASSES))
+    assert model.score(CLASSES, "label") > 0.6
+
+
+def test_bagging_cuts_a_deep_trees_variance_and_does_little_for_a_stump():
+    random = np.random.default_rng(0)
+    x = random.random((1200, 5))
+    y = 10 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 20 * x[:, 2] + 5 * x[:, 3] + 2 * random.standard_normal(len(x))
+    deep, bagged, stump, stumps = (
+        dmlx.bias_variance(model, x, y, n_rounds=12, n_resamples=1)
+        for tree in (dmlx.DecisionTreeRegressor(), dmlx.DecisionTreeRegressor(max_depth=1))
+        for model in (tree, dmlx.BaggingRegressor(tree, 15, oob_score=False))
+    )
+    assert bagged.variance < 0.5 * deep.variance and bagged.loss < 0.6 * deep.loss
+    assert bagged.bias == pytest.approx(deep.bias, rel=0.15)
+    # A stump's loss is nearly all bias, which bagging lowers only by blurring its one step.
+    assert stump.variance < 0.1 * stump.loss and stumps.loss > 0.8 * stump.loss
+
+
 def test_a_resample_without_weight_has_no_member():
     x, weights = np.arange(20.0), np.arange(20) == 3
     model = dmlx.BaggingRegressor(n_estimators=12).fit(x[:, None], x, weights)
@@ -142,6 +174,7 @@ def test_the_plan_and_shared_bins_change_nothing(cluster, monkeypatch):
     ("params", "words"),
     [
         ({"max_samples": N + 1}, "only 600 rows"),
+        ({"estimator": dmlx.GridSearchCV(SHALLOW, {"max_depth": [1]}, refit=False)}, "refit=False"),
         ({"max_features": 6}, "only 5 features"),
         ({"estimator": dmlx.DecisionTreeRegressor()}, "must be a classifier"),
         ({"estimator": dmlx.DecisionTreeClassifier}, "estimator must be"),

@@ -21,7 +21,7 @@ def test_probabilities_are_those_of_separate_fits_scaled_to_one():
 @pytest.mark.parametrize("member", [None, dmlx.LinearSVC()], ids=["logistic", "svm"])
 def test_decisions_are_those_of_separate_fits(member):
     model, binary = dmlx.OneVsRestClassifier(member).fit(X, LABELS), member or dmlx.LogisticRegression()
-    expected = np.column_stack([clone(binary).fit(X, LABELS == c).decision_function(X) for c in model.classes_])
+    expected = np.column_stack([clone(binary).fit(X, c == LABELS).decision_function(X) for c in model.classes_])
     assert_allclose(model.decision_function(X), expected)
     assert_array_equal(model.predict(X), model.classes_[expected.argmax(axis=1)])
     assert hasattr(model, "predict_proba") == (member is None)
