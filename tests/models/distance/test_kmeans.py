@@ -1,0 +1,180 @@
+from functools import partial
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+from sklearn import cluster as peers
+from sklearn.datasets import make_blobs
+from sklearn.metrics import silhouette_score
+
+import dmlx
+from dmlx.models.dataset import Inputs
+from dmlx.models.distance.assignment import nearest
+from dmlx.models.features.encoding import Terms
+from tests.helpers import mixed_table
+
+
+def blobs(n_rows=3000, k=6, spread=2.0, seed=0):
+    return make_blobs(n_rows, 5, centers=k, cluster_std=spread, random_state=seed)[0]
+
+
+def assert_same_fit(ours, theirs):
+    assert_allclose(ours.cluster_centers_, theirs.cluster_centers_, atol=1e-9)
+    assert_array_equal(ours.labels_, theirs.labels_)
+    assert ours.inertia_ == pytest.approx(theirs.inertia_)
+    assert ours.n_iter_ == theirs.n_iter_
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 0}, {"tol": 0.01}, {"max_iter": 3}])
+def test_the_same_start_gives_scikit_learns_centres(options):
+    rows = blobs(spread=4)
+    assert_same_fit(*(m.KMeans(8, init=rows[:8], n_init=1, **options).fit(rows) for m in (dmlx, peers)))
+
+
+def test_weights_over_several_blocks_on_a_cluster(cluster):
+    rows, weights = blobs(140_000), np.random.default_rng(0).integers(0, 4, 140_000)
+    models = [m.KMeans(6, init=rows[:6], n_init=1, max_iter=4).fit(rows, sample_weight=weights) for m in (dmlx, peers)]
+    assert_same_fit(*models)
+    assert_array_equal(models[0].cluster_sizes_, np.bincount(models[1].labels_[weights > 0]))
+    assert_allclose(models[0].cluster_weights_, np.bincount(models[1].labels_, weights))
+
+
+def test_an_empty_cluster_takes_the_furthest_row():
+    rows = blobs()
+    start = np.vstack([rows[:5], np.full(5, 1e6)])
+    ours, theirs = (m.KMeans(6, init=start, n_init=1).fit(rows) for m in (dmlx, peers))
+    assert_same_fit(ours, theirs)
+    assert ours.cluster_sizes_.all()
+
+
+@pytest.mark.parametrize(("k", "spread"), [(5, 3.0), (30, 0.5), (30, 3.0)])
+def test_its_own_start_is_as_good_as_scikit_learns(k, spread):
+    rows = blobs(5000, k, spread)
+    rows = rows[np.argsort(rows[:, 0])]
+    assert dmlx.KMeans(k).fit(rows).inertia_ <= 1.02 * peers.KMeans(k, random_state=0).fit(rows).inertia_
+
+
+def test_letters(reference_data):
+    rows = dmlx.read_parquet(reference_data / "letters").drop("lettr").to_pandas()
+    assert dmlx.KMeans(26).fit(rows).inertia_ <= 1.02 * peers.KMeans(26, random_state=0).fit(rows).inertia_
+
+
+def test_more_starts_do_better_in_the_same_passes():
+    rows, inertias, n_tasks = blobs(k=12, spread=0.5), [], []
+    for options in [{}, {"n_init": 8}, {"random_state": 1}]:
+        tasks, model = [], dmlx.KMeans(12, init="random", max_iter=2, **options)
+        get = partial(recording_get, tasks)
+        with dask.config.set(scheduler=get):
+            inertias.append(model.fit(rows).inertia_)
+        n_tasks.append(len(tasks))
+    assert inertias[1] < inertias[0] != inertias[2]
+    assert n_tasks[0] == n_tasks[1] > 0
+
+
+def recording_get(tasks, graph, keys, **options):
+    tasks += graph
+    return dask.get(graph, keys, **options)
+
+
+@pytest.mark.parametrize("init", ["k-means||", "random"])
+def test_as_many_clusters_as_distinct_rows(init):
+    rows = np.repeat(0.1 * np.arange(12.0) ** 2, [3000, 2000, *[1] * 10])[:, None]
+    model = dmlx.KMeans(12, init=init).fit(rows)
+    assert_allclose(np.sort(model.cluster_centers_, axis=0), np.unique(rows, axis=0), atol=1e-9)
+    with pytest.raises(dmlx.DmlxError, match=r"n_clusters asks for 13 clusters.* only 12 distinct rows"):
+        dmlx.KMeans(13, init=init).fit(rows)
+
+
+@pytest.mark.parametrize("scale", [1e-40, 1e-22, 1.0, 1e19, 1e60])
+@pytest.mark.parametrize(("k", "n_columns"), [(9, 4), (70, 35)])
+def test_float32_never_decides(scale, k, n_columns):
+    rng = np.random.default_rng(0)
+    points = rng.standard_normal((870 + k, n_columns)) + 1e6 * rng.integers(-1, 2, (870 + k, 1))
+    rows, centres = np.split(scale * points, [870])
+    centres[7] = centres[3]
+    labels, squares = nearest(Terms(rows, np.empty((870, 0), np.int32)), centres)
+    assert_array_equal(labels, cdist(rows, centres).argmin(axis=1))
+    assert_allclose(squares, cdist(rows, centres, "sqeuclidean").min(axis=1))
+
+
+def test_raw_columns_act_as_imputed_scaled_and_one_hot():
+    frame = mixed_table(2000).select(["size", "age", "colour", "member"]).to_pandas()
+    numbers = frame[["size", "age"]]
+    mean, deviation = numbers.mean().to_numpy(), numbers.std(ddof=0).to_numpy()
+    levels = [pd.get_dummies(frame[name]) for name in ("colour", "member")]
+    matrix = np.hstack([((numbers - mean) / deviation).fillna(0), *levels]).astype(float)
+
+    def in_own_units(terms):
+        return np.hstack([terms[:, :2] * deviation + mean, terms[:, 2:]])
+
+    options = {"standardize": True, "categorical_features": ["member"]}
+    ours = dmlx.KMeans(5, init=in_own_units(matrix[:5]), **options).fit(frame)
+    theirs = peers.KMeans(5, init=matrix[:5], n_init=1).fit(matrix)
+    assert_allclose(ours.cluster_centers_, in_own_units(theirs.cluster_centers_), atol=1e-9)
+    assert_allclose(ours.transform(frame), theirs.transform(matrix), atol=1e-6)
+    assert ours.term_names_[:4] == ["size", "age", "colour=", "colour=blue"]
+
+
+def test_an_offset_changes_nothing():
+    rows = np.round(blobs() * 8)
+    plain, shifted = (dmlx.KMeans(6).fit(rows + offset) for offset in (0, 1.7e12))
+    assert_array_equal(plain.labels_, shifted.labels_)
+    assert shifted.inertia_ == pytest.approx(plain.inertia_)
+
+
+def test_silhouettes_equal_scikit_learns():
+    rows = np.vstack([blobs(600), np.full(5, 90.0)])
+    model = dmlx.KMeans(5).fit(rows)
+    assert 1 in model.cluster_sizes_
+    assert model.silhouette_ == pytest.approx(silhouette_score(rows, model.labels_))
+    sampled = dmlx.KMeans(5, silhouette_size=300).fit(rows).silhouette_
+    assert 0 < abs(sampled - model.silhouette_) < 0.05
+    assert np.isnan(dmlx.KMeans(1).fit(rows).silhouette_)
+
+
+def test_held_out_scores():
+    rows, unseen = np.split(blobs(1500), [1000])
+    model = dmlx.KMeans(6).fit(rows)
+    sums = model.unit_scores(Inputs.of(unseen), ["inertia", "silhouette"]).table.to_pandas().sum()
+    inertia = cdist(unseen, model.cluster_centers_, "sqeuclidean").min(axis=1).sum()
+    assert (sums["square"], sums["weight"], model.score(unseen)) == pytest.approx((inertia, 500, -inertia))
+    assert sums["silhouette"] / sums["sampled"] == pytest.approx(silhouette_score(unseen, model.predict(unseen)))
+
+
+def test_the_elbow_shows_the_true_number():
+    rows = blobs(k=4, spread=0.5)
+    model = dmlx.KMeans(3, elbow=[2, 4, 5, 6]).fit(rows)
+    assert model.elbow_["silhouette"].idxmax() == 4
+    assert model.elbow_["inertia"].is_monotonic_decreasing
+    assert_array_equal(model.cluster_centers_, dmlx.KMeans(3).fit(rows).cluster_centers_)
+    assert_array_equal(model.plot_elbow().axes[0].lines[0].get_ydata(), model.elbow_["inertia"])
+
+
+def test_outputs_follow_the_input():
+    frame = pd.DataFrame(blobs(300), range(7, 307), list("abcde")).assign(name="x")
+    model = dmlx.KMeans(3).fit(dmlx.as_table(frame), "name")
+    distances = model.transform(frame)
+    assert isinstance(model.labels_, da.Array)
+    assert distances.index.equals(frame.index)
+    assert_array_equal(model.labels_, distances.to_numpy().argmin(axis=1))
+    assert model.transform(dmlx.as_table(frame)).to_pandas().equals(distances.reset_index(drop=True))
+    assert_allclose(dmlx.predict(model, frame).to_pandas()["distance"], distances.min(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"init": np.zeros((3, 5))}, "init has 3 centres"),
+        ({"init": np.zeros((2, 4))}, "init has 4 columns"),
+        ({"init": np.full((2, 5), np.nan)}, "finite"),
+        ({"init": np.zeros((2, 5)), "n_init": 2}, "n_init asks for several starts"),
+        ({"elbow": [3, 99]}, "elbow asks for 99 clusters"),
+    ],
+)
+def test_bad_input_is_named(options, words):
+    with pytest.raises(dmlx.DmlxError, match=words):
+        dmlx.KMeans(2, **options).fit(blobs(50))
