@@ -7,8 +7,9 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 from dmlx.data.files import DataFile, find_files
+from dmlx.data.generated import generate_ratings
 from dmlx.data.parquet import ParquetSource
-from dmlx.data.sources import Source
+from dmlx.data.sources import MemorySource, Source
 from dmlx.errors import unknown
 
 SAMPLE_PREFIX = "sample:"
@@ -30,7 +31,11 @@ def _flights() -> Source:
     return ParquetSource([_packaged_file(f"flights/{file.relative}") for file in find_files(_FOLDER / "flights", None)])
 
 
-_SAMPLES: dict[str, Callable[[], Source]] = {"flights": _flights}
+def _ratings() -> Source:
+    return MemorySource(generate_ratings(n_users=3000, n_items=1500, n_ratings=200_000, seed=0))
+
+
+_SAMPLES: dict[str, Callable[[], Source]] = {"flights": _flights, "ratings": _ratings}
 
 
 def sample_source(name: str) -> Source:

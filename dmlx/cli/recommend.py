@@ -1,0 +1,54 @@
+"""The ``dmlx recommend`` command."""
+
+from typing import Annotated, Any
+
+import typer
+
+import dmlx
+from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.errors import DmlxError
+
+
+def recommend(
+    model: Annotated[str, typer.Argument(help="A saved recommender.", metavar="MODEL")],
+    user: Annotated[list[str] | None, typer.Option(help="A user's id. Repeat it for more.", metavar="ID")] = None,
+    users: Annotated[str | None, typer.Option(help="Parquet data with the user column.", metavar="DATA")] = None,
+    n: Annotated[int, typer.Option("-n", min=1, help="Items for each user.")] = 10,
+    include_seen: Annotated[bool, typer.Option("--include-seen", help="Allow items seen in training.")] = False,
+    out: Annotated[str | None, typer.Option(help="The folder for the lists. Without it they are printed.")] = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+    threads: Threads = None,
+) -> None:
+    """List the best items for some users or, by default, for all that the model knows."""
+    with plain_errors():
+        from dmlx.cli import terminal
+        from dmlx.data.output import check_target
+        from dmlx.models.recommend.estimator import Recommender
+
+        if user and users:
+            raise DmlxError("Give --user or --users, not both.")
+        if not user and out is None:
+            raise DmlxError("Give --out for the lists, or --user to print some.")
+        if not isinstance(fitted := dmlx.load(model), Recommender):
+            raise DmlxError(f"{model} holds a {type(fitted).__name__}, which is no recommender. Use dmlx predict.")
+        table = dmlx.read_parquet(users).select(fitted.user) if users else None
+        asked = _typed(user, fitted.users_.values.type) if user else table
+        if out is None:
+            typer.echo(fitted.recommend(asked, n, exclude_seen=not include_seen).to_pandas().to_string(index=False))
+            return
+        check_target(out, overwrite, reading=(dmlx.as_table([[0]]) if table is None else table).plan.source)
+        with cluster(scheduler, workers, threads):
+            lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
+            lists.to_parquet(out, overwrite=overwrite)
+        terminal.say(f"Wrote {len(lists):,} rows to {out}: {', '.join(lists.columns)}")
+
+
+def _typed(ids: list[str], kind: Any) -> Any:
+    import pyarrow as pa
+
+    try:
+        return pa.array(ids).cast(pa.int64() if pa.types.is_signed_integer(kind) else kind)
+    except pa.ArrowException as error:
+        raise DmlxError(f"The model's user ids are {kind}, which --user does not fit: {error}") from error

@@ -1,0 +1,1 @@
+"""Collaborative filtering on (user, item, rating) rows, or on bare (user, item) events."""

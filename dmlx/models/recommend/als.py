@@ -1,0 +1,195 @@
+"""Matrix factorisation with biases, by alternating least squares.
+
+    score(u, i) = mean + user's bias + item's bias + user's factors · item's factors
+
+Ratings stay where they are, in shards by user and by item. In each half of a round, one side's factors go to every
+worker, and `least_squares` solves the other side shard by shard. A round moves 4 × factors bytes a user and item to
+each worker. All rounds are one graph, so the workers never wait for the client.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+
+from dmlx import engine, rules
+from dmlx.errors import DmlxError
+from dmlx.jit import kernel
+from dmlx.models.recommend.estimator import Recommender
+from dmlx.models.recommend.least_squares import Fixed, Problem, Solved, fix, solve
+from dmlx.models.recommend.lists import Lists, TopScores, by_popularity
+from dmlx.models.recommend.ratings import Ratings, Shards
+from dmlx.models.recommend.sparse import Sparse
+from dmlx.plots.exhibits import Exhibit, Lines
+from dmlx.sampling.streams import stream_key, uniforms
+
+_START_SIZE, _VECTOR_TERMS, _COLUMNS_AT_ONCE = 0.1, 8, 1024
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """score = offset + row's bias + column's bias + row · column, with the product summed in float32, term by term."""
+
+    offset: float
+    rows: np.ndarray  # float32 (rows, factors)
+    row_biases: np.ndarray  # float64 (rows,)
+    columns: np.ndarray  # float32 (factors, columns)
+    column_biases: np.ndarray
+
+    def __call__(self, codes: np.ndarray) -> np.ndarray:
+        scores = (self.offset + self.row_biases[codes])[:, None] + self.column_biases
+        _add_products(self.rows[codes], self.columns, np.empty(_COLUMNS_AT_ONCE, np.float32), scores)
+        return scores
+
+
+class ALSRecommender(Recommender):
+    """Matrix factorisation for explicit or implicit feedback. docs/recommenders.md describes the parameters."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = Recommender._rules | {
+        "n_factors": rules.whole(1, 4096),
+        "regularization": rules.number(0, strict=True) | rules.NONE,
+        "alpha": rules.number(0),
+        "max_iter": rules.whole(1),
+        "cg_steps": rules.whole(1),
+        "random_state": rules.SEED,
+    }
+    n_factors: int
+    regularization: float | None
+    alpha: float
+    max_iter: int
+    cg_steps: int
+    random_state: int
+
+    def __init__(
+        self,
+        n_factors: int = 32,
+        *,
+        user: str = "user",
+        item: str = "item",
+        regularization: float | None = None,
+        bias_regularization: float = 3.0,
+        implicit: bool = False,
+        alpha: float = 3.0,
+        max_iter: int = 15,
+        cg_steps: int = 3,
+        min_relevant: float | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _learn(self, ratings: Ratings) -> None:
+        problem, key = self._problem(ratings), stream_key(self.random_state, "als")
+        users, items = _start(ratings.by_user, problem, None), _start(ratings.by_item, problem, key)
+        join, measure, losses = engine.stage("als-join", broadcast=True), engine.stage("als-round"), []
+        for _ in range(self.max_iter):
+            users = _solve_side("als-users", ratings.by_user, users, join(fix, items, problem), problem)
+            fixed = join(fix, users, problem)
+            items = _solve_side("als-items", ratings.by_item, items, fixed, problem)
+            losses.append(measure(_objective, items, fixed))
+        results = engine.compute([*users, *items, *losses])
+        self.loss_curve_ = np.array(results[-len(losses) :])
+        if not np.isfinite(self.loss_curve_).all():
+            raise DmlxError("The factors overflowed. Lower alpha, or compress the amounts, as with ln(1 + amount).")
+        self.user_factors_, self.user_biases_ = _unscaled(results[: len(users)], problem)
+        self.item_factors_, self.item_biases_ = _unscaled(results[len(users) : -len(losses)], problem)
+        self.seen_ = ratings.matrix._replace(values=np.empty(0, np.float32))
+
+    def _problem(self, ratings: Ratings) -> Problem:
+        n_factors, penalty = int(self.n_factors), self.regularization or (60.0 if self.is_implicit_ else 12.0)
+        penalties = np.full(-(-(n_factors + 1) // _VECTOR_TERMS) * _VECTOR_TERMS, penalty, np.float32)
+        penalties[n_factors] = self.bias_regularization
+        spread = 1.0 if self.is_implicit_ else float(ratings.matrix.values.std(dtype=np.float64)) or 1.0
+        options = self.is_implicit_, float(self.alpha), self.baseline_.mean, spread, int(self.cg_steps)
+        return Problem(penalties, n_factors, *options)
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        sides = (
+            (self.users_, self.user_factors_, self.user_biases_),
+            (self.items_, self.item_factors_, self.item_biases_),
+        )
+        for ids, factors, biases in sides:
+            if (factors.dtype, factors.shape, biases.shape) != (np.float32, (len(ids), self.n_factors), (len(ids),)):
+                raise ValueError("its factors do not match its ids")
+
+    def exhibits(self) -> list[Exhibit]:
+        curve = {"": (np.arange(1, len(self.loss_curve_) + 1), self.loss_curve_)}
+        return [*super().exhibits(), Lines("Training objective", "round", "penalised squared error", curve)]
+
+    def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        scores = self.baseline_.mean + self.user_biases_[users] + self.item_biases_[items]
+        _add_pair_products(self.user_factors_, self.item_factors_, users, items, scores)
+        return scores
+
+    def _row_scores(self) -> Callable[[np.ndarray], np.ndarray]:
+        columns = np.ascontiguousarray(self.item_factors_.T)
+        return _Factors(self.baseline_.mean, self.user_factors_, self.user_biases_, columns, self.item_biases_)
+
+    def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
+        """By the cosine of the factors."""
+        is_user = role == "user"
+        factors = self.user_factors_ if is_user else self.item_factors_
+        lengths = np.linalg.norm(factors.astype(np.float64), axis=1, keepdims=True)
+        directions, zeros = (factors / np.where(lengths > 0, lengths, 1)).astype(np.float32), np.zeros(len(factors))
+        itself = Sparse(np.arange(len(zeros) + 1), np.arange(len(zeros), dtype=np.int32), np.empty(0, np.float32))
+        preference = by_popularity(np.diff(self.seen_.starts) if is_user else self.item_counts_)
+        return TopScores(
+            _Factors(0.0, directions, zeros, np.ascontiguousarray(directions.T), zeros), preference, itself
+        )
+
+
+def _start(shards: Shards, problem: Problem, key: int | None) -> list[engine.Node]:
+    make = engine.stage("als-start")
+    return [make(_start_rows, *ends, problem, key) for ends in pairwise(shards.edges)]
+
+
+def _start_rows(start: int, stop: int, problem: Problem, key: int | None) -> Solved:
+    """Small random factors or, without a key, zeros."""
+    unknowns, n = np.zeros((stop - start, len(problem.penalties)), np.float32), problem.n_factors
+    if key is not None:
+        unknowns[:, :n] = _START_SIZE * (2 * uniforms(key, start * n, stop * n).reshape(-1, n) - 1)
+    return Solved(unknowns, np.zeros(stop - start))
+
+
+def _solve_side(
+    name: str, shards: Shards, last: list[engine.Node], fixed: engine.Node, problem: Problem
+) -> list[engine.Node]:
+    make = engine.stage(name)
+    return [make(solve, shard, own, fixed, problem) for shard, own in zip(shards.nodes, last, strict=True)]
+
+
+def _objective(solved: list[Solved], other: Fixed) -> float:
+    return float(np.concatenate([part.losses for part in solved]).sum()) + other.penalty
+
+
+def _unscaled(parts: list[Solved], problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """(factors, biases) in the ratings' own units."""
+    unknowns, n = np.concatenate([part.unknowns for part in parts]), problem.n_factors
+    return unknowns[:, :n] * np.float32(problem.spread**0.5), unknowns[:, n].astype(np.float64) * problem.spread
+
+
+@kernel(writes=("scores",))
+def _add_pair_products(
+    rows: np.ndarray, columns: np.ndarray, users: np.ndarray, items: np.ndarray, scores: np.ndarray
+) -> None:
+    for pair in range(len(scores)):
+        first, second, total = rows[users[pair]], columns[items[pair]], np.float32(0)
+        for term in range(len(first)):
+            total += first[term] * second[term]
+        scores[pair] += total
+
+
+@kernel(writes=("totals", "scores"))
+def _add_products(rows: np.ndarray, columns: np.ndarray, totals: np.ndarray, scores: np.ndarray) -> None:
+    """Unlike BLAS, this gives a row the same sums whichever rows are beside it."""
+    for start in range(0, scores.shape[1], len(totals)):
+        for row in range(len(rows)):
+            own, totals[:] = scores[row, start : start + len(totals)], 0
+            for term in range(len(columns)):
+                factor, others = rows[row, term], columns[term, start:]
+                for column in range(len(own)):
+                    totals[column] += factor * others[column]
+            for column in range(len(own)):
+                own[column] += totals[column]

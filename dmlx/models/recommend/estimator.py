@@ -1,0 +1,245 @@
+"""What the recommenders share: their input, the fallback for unknown ids, lists, and scoring.
+
+A recommender implements `_learn`, and then works on codes of known users and items alone.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import engine, rules
+from dmlx.data.columns import Column, holds
+from dmlx.data.inputs import as_table, is_lazy, one_column
+from dmlx.data.plan import Block
+from dmlx.data.profile import ColumnProfile, Weights
+from dmlx.data.schemas import plain_type
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, ParameterError, suggestion
+from dmlx.models.dataset import Dataset, Inputs, Roles
+from dmlx.models.prediction import feature_table, per_row
+from dmlx.models.recommend import scoring
+from dmlx.models.recommend.biases import Biases, fit_biases, no_biases
+from dmlx.models.recommend.ids import UNKNOWN, Ids
+from dmlx.models.recommend.lists import Lister, Lists, TopScores, by_popularity, codes_of, list_table, same_scores
+from dmlx.models.recommend.ratings import Columns, Ratings, find_ids, load_ratings
+from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.units import ScoredByUnit, UnitScores
+from dmlx.plots.exhibits import Exhibit, Facts
+
+_NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
+
+
+class Recommender(ScoredByUnit):
+    _rules: ClassVar[dict[str, rules.Rule]] = {
+        "user": _NAME,
+        "item": _NAME,
+        "implicit": rules.BOOLEAN,
+        "bias_regularization": rules.number(0),
+        "min_relevant": rules.Rule("a number", rules.number(-1e300).accepts) | rules.NONE,
+    }
+    default_metrics = ("precision@10", "recall@10", "ndcg@10")
+    unit = "user"
+    user: str
+    item: str
+    implicit: bool
+    bias_regularization: float
+    min_relevant: float | None
+
+    users_: Ids
+    items_: Ids
+    seen_: Sparse  # (users, items)
+    baseline_: Biases  # all zero for implicit feedback
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """`y` names the column of ratings, or is an array beside in-memory `X`. Without it, each row is one event."""
+        return self.fit_inputs(Inputs.of(X, y))
+
+    def predict(self, X: Any) -> Any:
+        """The rating, or for implicit feedback a score, of each (user, item) row. It is a Dask array for lazy `X`."""
+        return per_row(self, "_predict", X)
+
+    def recommend(self, users: Any = None, n: int = 10, *, exclude_seen: bool = True) -> Table:
+        """The `n` best items for each of `users`, or for all known users: columns user, item, score and rank.
+
+        `users` is one id, a sequence of them, or a table with the user column.
+        """
+        check_is_fitted(self)
+        rules.BOOLEAN.check("exclude_seen", exclude_seen)
+        return self._lists(self._recommender(exclude_seen), users, "user", self.items_, n, "item")
+
+    def similar_items(self, items: Any = None, n: int = 10) -> Table:
+        """The `n` items most like each of `items`, or each known item: columns item, similar_item, score and rank."""
+        check_is_fitted(self)
+        lister = Lister(self._similar("item"), np.zeros(len(self.items_)), by_popularity(self.item_counts_))
+        return self._lists(lister, items, "item", self.items_, n, "similar_item")
+
+    def similar_users(self, users: Any = None, n: int = 10) -> Table:
+        """The `n` users most like each of `users`, or each known user: columns user, similar_user, score and rank."""
+        check_is_fitted(self)
+        lister = Lister(self._similar("user"), np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
+        return self._lists(lister, users, "user", self.users_, n, "similar_user")
+
+    @property
+    def user_ids_(self) -> np.ndarray:
+        """The known users, sorted: the rows of every attribute by user."""
+        return self.users_.values.to_numpy(zero_copy_only=False)
+
+    @property
+    def item_ids_(self) -> np.ndarray:
+        """The known items, sorted: the rows of every attribute by item."""
+        return self.items_.values.to_numpy(zero_copy_only=False)
+
+    def check_params(self) -> None:
+        super().check_params()
+        if self.user == self.item:
+            raise ParameterError(f"user and item both name the column {self.item!r}.", "item")
+
+    def check_metrics(self, metrics: Sequence[Any]) -> None:
+        for name in metrics:
+            scoring.check_metric(name)
+            if self.implicit and name in scoring.ERRORS:
+                raise _needs_ratings(name)
+
+    def check_roles(self, inputs: Inputs) -> None:
+        find_ids(inputs.table, self._columns(inputs))
+
+    def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
+        check_is_fitted(self)
+        self.check_metrics(metrics)
+        if (errors := [name for name in metrics if name in scoring.ERRORS]) and (
+            self.is_implicit_ or not inputs.target
+        ):
+            raise _needs_ratings(errors[0])
+        table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target] if inputs.target else [])
+        columns = self._columns(Inputs(table, inputs.target, inputs.weight))._replace(is_implicit=self.is_implicit_)
+        listers = (self._recommender(), self._popular()) if len(errors) < len(metrics) else ()
+        predictors = self._predict_codes, self._predict_baseline
+        judged = scoring.Judged(self.users_, self.items_, self.seen_, predictors, listers, self.min_relevant)
+        return scoring.score_by_user(judged, table, columns, list(dict.fromkeys(metrics)))
+
+    def exhibits(self) -> list[Exhibit]:
+        n_users, n_items, n_pairs = len(self.users_), len(self.items_), len(self.seen_.columns)
+        facts = {"feedback": "implicit" if self.is_implicit_ else "explicit", "users": n_users, "items": n_items}
+        sizes = {"distinct pairs": n_pairs, "density": n_pairs / (n_users * n_items)}
+        return [Facts("Training data", facts | sizes)]
+
+    # What each recommender adds.
+
+    def _learn(self, ratings: Ratings) -> None:
+        """Set the model's own state, and `seen_`."""
+        raise NotImplementedError
+
+    def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _row_scores(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from users to their `_pair_scores` with every item."""
+        raise NotImplementedError
+
+    def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
+        raise NotImplementedError
+
+    # Fitting.
+
+    def _columns(self, inputs: Inputs) -> Columns:
+        if inputs.weight is not None:
+            raise DmlxError(f"{type(self).__name__} takes no sample weights. For amounts of use, pass implicit=True.")
+        if self.min_relevant is not None and inputs.target is None:
+            raise ParameterError("min_relevant needs a column of ratings or amounts.", "min_relevant")
+        offered = [name for name in inputs.table.columns if name != inputs.target]
+        for role, name in (("user", self.user), ("item", self.item)):
+            if name not in offered:
+                hint = f"Name the {role} column with {role}=. {suggestion(name, offered)}"
+                raise ParameterError(f"The data has no column {name!r} of {role}s. {hint}", role)
+        return Columns(self.user, self.item, inputs.target, bool(self.implicit) or inputs.target is None)
+
+    def _load(self, inputs: Inputs) -> Dataset:
+        """Ids need no profile, and may have more levels than a feature may."""
+        fields, n = inputs.table.schema_of(self._columns(inputs).names[:2]), len(inputs.table)
+        ids = [ColumnProfile(Column(field.name, holds(field.type) or "text"), "categorical") for field in fields]
+        roles = Roles(inputs.target, None, None, None, None)
+        return Dataset(inputs.table, roles, ids, None, Weights(n, 0, n, n), inputs.is_lazy)
+
+    def _fit(self, data: Dataset) -> None:
+        columns = self._columns(Inputs(data.table, data.roles.target))
+        ratings = load_ratings(data.table, columns)
+        self.users_, self.items_, self.is_implicit_ = ratings.users, ratings.items, columns.is_implicit
+        self.item_counts_ = ratings.matrix.column_counts(len(ratings.items))
+        self.rating_range_ = float(ratings.matrix.values.min()), float(ratings.matrix.values.max())
+        self.baseline_ = no_biases(ratings) if self.is_implicit_ else fit_biases(ratings, self.bias_regularization)
+        self._learn(ratings)
+
+    def _check_state(self) -> None:
+        n_users, n_items = len(self.users_), len(self.items_)
+        shapes = self.baseline_.users.shape, self.baseline_.items.shape, self.item_counts_.shape
+        has_values = len(self.seen_.values) > 0
+        if shapes != ((n_users,), (n_items,), (n_items,)) or not self.seen_.is_sound(n_users, n_items, has_values):
+            raise ValueError("its ratings do not match its ids")
+
+    # Predicting.
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        block, (user, item) = Block(0, rows), self.input_columns
+        return self._predict_codes(self.users_.codes(block, user, "user"), self.items_.codes(block, item, "item"))
+
+    def _predict_codes(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        scores, is_known = self._fallback(users, items), (users != UNKNOWN) & (items != UNKNOWN)
+        scores[is_known] = self._pair_scores(users[is_known], items[is_known])
+        return scores if self.is_implicit_ else scores.clip(*self.rating_range_)
+
+    def _predict_baseline(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        return self.baseline_.predict(users, items).clip(*self.rating_range_)
+
+    def _fallback(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """The biases or, for implicit feedback, the share of users who have the item."""
+        if self.is_implicit_:
+            return np.where(items == UNKNOWN, 0, self.item_counts_[items]) / len(self.users_)
+        return self.baseline_.predict(users, items)
+
+    def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
+        return [("prediction", pa.float64())]
+
+    def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
+        return [self._predict(rows)]
+
+    def _recommender(self, exclude_seen: bool = True) -> Lister:
+        items, preference = np.arange(len(self.items_)), by_popularity(self.item_counts_)
+        best = TopScores(self._row_scores(), preference, self.seen_ if exclude_seen else None)
+        return Lister(best, self._fallback(np.full_like(items, UNKNOWN), items), preference)
+
+    def _popular(self) -> Lister:
+        counts, preference = self.item_counts_.astype(np.float64), by_popularity(self.item_counts_)
+        return Lister(TopScores(partial(same_scores, counts), preference, self.seen_), counts, preference)
+
+    def _lists(self, lister: Lister, asked: Any, role: str, listed: Ids, n: int, listed_name: str) -> Table:
+        rules.whole(1).check("n", n)
+        known = self.users_ if role == "user" else self.items_
+        ids = known.values if asked is None else _as_ids(asked, getattr(self, role), role, known.values.type)
+        with engine.span(type(self).__name__):
+            return list_table(lister, ids, codes_of(known, ids, role), listed, int(n), (role, listed_name))
+
+
+def _as_ids(asked: Any, column: str, role: str, kind: pa.DataType) -> pa.Array:
+    """One id, a sequence of ids, or a table's distinct ids in the order in which they first come."""
+    is_text = isinstance(asked, str | bytes)
+    is_sequence = isinstance(asked, list | tuple | set | range)
+    if isinstance(asked, pd.DataFrame | pa.Table) or (is_lazy(asked) and not is_text and not is_sequence):
+        runs = engine.compute(as_table(asked).blocks([column]).per_run("recommend-ids", _distinct, column))
+        return pa.chunked_array(runs).unique()
+    if not hasattr(asked, "__len__") or is_text:
+        asked = [asked]
+    values = one_column(sorted(asked) if isinstance(asked, set) else asked, f"{role}s")
+    return values.cast(plain_type(values.type)).combine_chunks() if len(values) else pa.array([], kind)
+
+
+def _distinct(blocks: Any, column: str) -> pa.Array:
+    return pa.chunked_array([block.rows[column].unique() for block in blocks]).unique()
+
+
+def _needs_ratings(metric: str) -> DmlxError:
+    return DmlxError(f"{metric} needs explicit ratings, in training and in the scored rows. Use ndcg@10 or the like.")

@@ -1,0 +1,112 @@
+"""Ids of any type as codes: their places among the sorted ids that a fit saw."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx.data.columns import holds
+from dmlx.data.plan import Block
+from dmlx.data.roles import labels_of
+from dmlx.errors import DmlxError
+from dmlx.models.records import stored
+
+UNKNOWN = -1
+_MOST_SLOTS_AN_ID = 16
+
+
+@stored
+@dataclass(frozen=True)
+class Ids:
+    stream: np.ndarray  # uint8: one sorted column in Arrow's IPC format, which keeps any type as it is
+
+    @classmethod
+    def of(cls, values: pa.Array) -> "Ids":
+        sink, batch = pa.BufferOutputStream(), pa.record_batch([values], ["id"])
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        return cls(np.frombuffer(sink.getvalue().to_pybytes(), np.uint8))
+
+    @cached_property
+    def values(self) -> pa.Array:
+        batch = pa.ipc.open_stream(self.stream.tobytes()).read_next_batch()
+        batch.validate(full=True)
+        return batch.column(0)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ids, (self.stream,)
+
+    def __sizeof__(self) -> int:
+        return self.stream.nbytes
+
+    def codes(self, block: Block, name: str, role: str) -> np.ndarray:
+        """The column `name` as int32 codes, with UNKNOWN for new ids. A missing id is an error."""
+        given, kind = ids_in(block, name, role), self.values.type
+        if not len(given):
+            return np.empty(0, np.int32)
+        if _family(given.type) != _family(kind):
+            raise DmlxError(f"The {role} ids were {kind} when the model was fitted, but {name!r} is {given.type}.")
+        if pa.types.is_signed_integer(given.type) and self._slots is not None:
+            # An id below the first wraps round to a large number, and so to the last slot too.
+            steps = (given.to_numpy().astype(np.int64, copy=False) - self.values[0].as_py()).view(np.uint64)
+            return self._slots[np.minimum(steps, len(self._slots) - 1).view(np.int64)]
+        encoded = given.combine_chunks().dictionary_encode()
+        return self._index.get_indexer(_as_index(encoded.dictionary)).astype(np.int32)[encoded.indices.to_numpy()]
+
+    @cached_property
+    def _slots(self) -> np.ndarray | None:
+        """For integers that lie close together: the code of each from the first id on, and then UNKNOWN."""
+        if not pa.types.is_signed_integer(self.values.type):
+            return None
+        ids = self.values.to_numpy().astype(np.int64)
+        if (span := int(ids[-1]) - int(ids[0])) > _MOST_SLOTS_AN_ID * len(ids):
+            return None
+        slots = np.full(span + 2, UNKNOWN, np.int32)
+        slots[ids - ids[0]] = np.arange(len(ids))
+        return slots
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        index = _as_index(self.values)
+        index.get_indexer(index[:1])  # builds the hash table, which threads must not do at once
+        return index
+
+
+def ids_in(block: Block, name: str, role: str) -> pa.ChunkedArray:
+    ids = labels_of(block, name, role)
+    if _family(ids.type) is None:
+        raise DmlxError(f"The {role} column {name!r} is {ids.type}. Ids are numbers, text, bytes, UUIDs or times.")
+    return pa.chunked_array([chunk.storage for chunk in ids.chunks], pa.binary(16)) if ids.type == pa.uuid() else ids
+
+
+def tally(ids: pa.ChunkedArray | pa.Array, counts: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
+    """The distinct ids, in no fixed order, and how often each comes."""
+    encoded = (ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids).dictionary_encode()
+    return encoded.dictionary, np.bincount(encoded.indices.to_numpy(), counts, len(encoded.dictionary))
+
+
+def merge_tallies(tallies: list[tuple[pa.Array, np.ndarray]]) -> tuple[pa.Array, np.ndarray]:
+    ids, counts = zip(*tallies, strict=True)
+    return tally(pa.concat_arrays(ids), np.concatenate(counts))
+
+
+def sort_tally(ids: pa.Array, counts: np.ndarray) -> tuple[Ids, np.ndarray]:
+    order = pc.sort_indices(ids).to_numpy()
+    return Ids.of(ids.take(order)), counts[order]
+
+
+def _family(kind: pa.DataType) -> str | None:
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind) or kind == pa.uuid()
+    return "bytes" if is_bytes else holds(kind)
+
+
+def _as_index(ids: pa.Array) -> pd.Index:
+    values = ids.to_numpy(zero_copy_only=False)
+    return pd.Index(values, dtype=object if values.dtype == object else None)

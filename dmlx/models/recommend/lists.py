@@ -1,0 +1,112 @@
+"""Top-n lists: of items for users, and of similar items or users. A task scores a few rows at a time against all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.inputs import as_table
+from dmlx.data.plan import Block
+from dmlx.data.sources import ComputedSource
+from dmlx.data.table import Table
+from dmlx.jit import kernel, unsigned
+from dmlx.models.distance.shortlist import NOBODY, empty_shortlists, offer
+from dmlx.models.recommend.ids import UNKNOWN, Ids
+from dmlx.models.recommend.sparse import Sparse, row_of
+
+_CELLS_AT_ONCE, _MOST_LISTED_A_TASK, _FEWEST_A_TASK = 2**19, 2**19, 256
+
+Lists = tuple[np.ndarray, np.ndarray]  # (rows, n): codes, padded with NOBODY, and falling scores
+
+
+@dataclass(frozen=True)
+class TopScores:
+    """The columns with the highest `scores(rows)`, but for those that a row has in `excluded`."""
+
+    scores: Callable[[np.ndarray], np.ndarray]  # codes -> a new float64 (codes, columns)
+    preference: np.ndarray  # the columns, in the order in which they win ties
+    excluded: Sparse | None
+
+    def __call__(self, rows: np.ndarray, n: int) -> Lists:
+        keys, ranks = empty_shortlists(len(rows), n)
+        rank_of, size = np.empty_like(self.preference), max(1, _CELLS_AT_ONCE // len(self.preference))
+        rank_of[self.preference] = np.arange(len(rank_of))
+        for band in (slice(start, start + size) for start in range(0, len(rows), size)):
+            scores = self.scores(rows[band])
+            if self.excluded is not None:
+                _exclude(self.excluded, rows[band], scores)
+            _select(scores, rank_of, keys[band], ranks[band])
+        return np.where(ranks == NOBODY, NOBODY, self.preference[ranks]), -keys
+
+
+class Lister(NamedTuple):
+    """Lists by `best` for known codes. All unknown ones get the same, from the `fallback` scores."""
+
+    best: Callable[[np.ndarray, int], Lists]
+    fallback: np.ndarray
+    preference: np.ndarray
+
+    def __call__(self, codes: np.ndarray, n: int) -> Lists:
+        n, is_known = min(n, len(self.fallback)), codes != UNKNOWN
+        listed, scores = np.empty((len(codes), n), np.int64), np.empty((len(codes), n))
+        listed[is_known], scores[is_known] = self.best(codes[is_known], n)
+        if not is_known.all():
+            common = self.preference[np.argsort(-self.fallback[self.preference], kind="stable")[:n]]
+            listed[~is_known], scores[~is_known] = common, self.fallback[common]
+        return listed, scores
+
+
+def by_popularity(counts: np.ndarray) -> np.ndarray:
+    return np.argsort(-counts, kind="stable")
+
+
+def same_scores(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.tile(scores, (len(rows), 1))
+
+
+def list_table(
+    lister: Lister, asked: pa.Array, codes: np.ndarray, listed: Ids, n: int, names: tuple[str, str]
+) -> Table:
+    """The lists for the ids `asked`, whose `codes` these are. Many are made on the workers, and stay there."""
+    types = zip([*names, "score", "rank"], [asked.type, listed.values.type, pa.float64(), pa.int32()], strict=True)
+    schema = pa.schema(types)
+    if len(asked) <= _FEWEST_A_TASK:
+        return as_table(_list_rows(asked, codes, (lister, listed), n, schema))
+    even = max(_FEWEST_A_TASK, -(-len(asked) // (4 * engine.cores())))
+    size = max(1, min(even, _MOST_LISTED_A_TASK // min(n, len(listed))))
+    make, shared = engine.stage("recommend"), engine.constant("model", (lister, listed))
+    batches = np.split(np.arange(len(asked)), range(size, len(asked), size))
+    parts = [make(_list_rows, asked.take(batch), codes[batch], shared, n, schema) for batch in batches]
+    return Table.from_source(ComputedSource(parts, schema))
+
+
+def codes_of(ids: Ids, asked: pa.Array, role: str) -> np.ndarray:
+    return ids.codes(Block(0, pa.table({role: asked})), role, role)
+
+
+def _list_rows(asked: pa.Array, codes: np.ndarray, shared: tuple[Lister, Ids], n: int, schema: pa.Schema) -> pa.Table:
+    lister, ids = shared
+    listed, scores = lister(codes, n)
+    rows, places = np.nonzero(listed != NOBODY)
+    columns = [asked.take(rows), ids.values.take(listed[rows, places]), scores[rows, places], places + 1]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+@kernel(writes=("scores",))
+def _exclude(excluded: Sparse, rows: np.ndarray, scores: np.ndarray) -> None:
+    for at in range(len(rows)):
+        for column in row_of(excluded, rows[at])[0]:
+            scores[at, unsigned(column)] = -np.inf
+
+
+@kernel(writes=("keys", "ranks"))
+def _select(scores: np.ndarray, rank_of: np.ndarray, keys: np.ndarray, ranks: np.ndarray) -> None:
+    for row in range(len(scores)):
+        own, least = scores[row], -np.inf
+        for column in range(len(own)):
+            if own[column] >= least:
+                offer(keys[row], ranks[row], -own[column], rank_of[column])
+                least = -keys[row, -1]
