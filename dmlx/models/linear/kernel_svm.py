@@ -29,7 +29,7 @@ from dmlx.sampling.streams import stream_key
 
 MOST_LANDMARKS = 10_000
 _LEAST_EIGENVALUE = 1e-10  # as a share of the largest
-_TOLERANCE = 1e-7  # the approximation errs by far more
+_TOLERANCE = 1e-5  # the approximation errs by far more
 
 
 class KernelSVC(MarginClassifier, Solved):

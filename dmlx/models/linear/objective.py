@@ -14,6 +14,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.jit import kernel
+from dmlx.models.linear.gram import gram
 from dmlx.models.linear.losses import SOFTMAX, Derivatives, Loss, differentiate
 from dmlx.models.linear.problem import Design, Problem, Rows, chunks
 
@@ -104,23 +105,11 @@ def _add_hessian(chunk: Rows, loss: Loss, found: Derivatives, hessian: np.ndarra
     own = np.ascontiguousarray(_own_curvatures(loss, found).T)
     for score in range(loss.n_scores):
         block, place = divmod(score, loss.n_coupled)
-        hessian[block, place, :, place] += _gram(chunk, own[score], hessian.shape[-1])
+        hessian[block, place, :, place] += gram(chunk, own[score], hessian.shape[-1])
     if loss.kind == SOFTMAX:
         roots = np.ascontiguousarray(found.curvatures.T) / np.sqrt(found.curvatures.sum(axis=1))
         for first, second in zip(*np.tril_indices(loss.n_scores, -1), strict=True):
-            hessian[0, first, :, second] -= _gram(chunk, roots[first] * roots[second], hessian.shape[-1])
-
-
-def _gram(chunk: Rows, weights: np.ndarray, n_terms: int) -> np.ndarray:
-    """Σ weight × x xᵀ over the rows."""
-    n_dense, scaled = len(chunk.values), chunk.values * np.sqrt(weights)
-    if n_terms == n_dense:
-        return scaled @ scaled.T
-    gram = np.zeros((n_terms, n_terms))
-    _add_level_products(chunk.values, chunk.active, weights, gram)
-    gram[:n_dense, :n_dense] = scaled @ scaled.T
-    gram[:n_dense, n_dense:] = gram[n_dense:, :n_dense].T
-    return gram
+            hessian[0, first, :, second] -= gram(chunk, roots[first] * roots[second], hessian.shape[-1])
 
 
 @kernel(writes=("scores",))
@@ -139,17 +128,3 @@ def _scatter_levels(active: np.ndarray, by_row: np.ndarray, sums: np.ndarray) ->
             for level in active[row]:
                 if level >= 0:
                     sums[score, level + 1] += by_row[row, score]
-
-
-@kernel(writes=("gram",))
-def _add_level_products(dense: np.ndarray, active: np.ndarray, weights: np.ndarray, gram: np.ndarray) -> None:
-    """Fill the rows of `gram` that belong to levels."""
-    for row in range(len(active)):
-        for level in active[row]:
-            if level >= 0 and weights[row] > 0:
-                out = gram[level + 1]
-                for term in range(len(dense)):
-                    out[term] += weights[row] * dense[term, row]
-                for other in active[row]:
-                    if other >= 0:
-                        out[other + 1] += weights[row]

@@ -20,7 +20,9 @@ STOCHASTIC = ("sgd", "minibatch", "parallel_sgd")
 _LIMITS = {"direct": (1, 0.0), "newton": (500, 1e-10), "lbfgs": (5000, 1e-13), "gd": (2000, 1e-6)}
 _STOCHASTIC_LIMITS = (1000, 1e-4)
 # The narrowest rounding of the hinge that each solver can cope with, as a share of the objective.
-_SHARPEST = {"newton": 1e-8, "lbfgs": 1e-4, "gd": 1e-3}
+_SHARPEST = {"newton": 1e-8, "lbfgs": 1e-6, "gd": 1e-3}
+# How closely it solves the problem of each width, as a multiple of the width.
+_STAGE_TOL = {"newton": 1e-3, "lbfgs": 1e-5, "gd": 1e-4}
 _FIRST_WIDTH, _NARROWING = 0.1, 0.2
 
 _MOST_DIRECT_LEVELS, _MOST_CELLS = 1000, 5000**2
@@ -58,7 +60,7 @@ def _automatic(problem: Problem) -> str:
     if loss.kind == SQUARED and not problem.l1.any() and problem.n_terms - problem.n_dense <= _AUTO_DIRECT_LEVELS:
         return "direct"
     row_cost = loss.n_scores * (loss.n_coupled + 1) / 2 * problem.terms_a_row**2
-    return "newton" if row_cost <= _AUTO_ROW_COST or loss.kind in (SQUARED, HINGE) else "lbfgs"
+    return "newton" if row_cost <= _AUTO_ROW_COST or loss.kind == SQUARED else "lbfgs"
 
 
 def solve(problem: Problem, blocks: engine.Blocks, settings: Settings, *, is_one_block: bool, keep: bool) -> Solution:
@@ -117,7 +119,7 @@ def _follow_barrier(objective: Objective, start: np.ndarray, settings: Settings)
     while True:
         objective.problem = replace(problem, loss=problem.loss._replace(width=width))
         left = settings.max_iter - max(0, len(history) - 1)
-        stage = settings._replace(max_iter=left, tol=max(min(settings.tol, sharpest * 1e-3), width * 1e-3))
+        stage = settings._replace(max_iter=left, tol=max(settings.tol, width * _STAGE_TOL[settings.solver]))
         point, values, converged = _minimize(objective, start, stage)
         history += values[bool(history) :]
         if not converged or width <= sharpest * max(history[-1], 0.01):

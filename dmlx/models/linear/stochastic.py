@@ -29,7 +29,8 @@ from dmlx.models.linear.steps import Pace, Sample, shuffled, take_steps
 from dmlx.sampling.streams import stream_key
 
 _BUCKET_SCALE = 2**12  # a bucket holds this many cells times the root of the rows, so buckets and parts both stay few
-_FIRST_STEP = 0.5  # of the step that would fit a typical row exactly
+_LONGEST_STEP = 0.5  # of the step that would fit a typical row exactly
+_STRIDE = 2.0
 _FASTEST_LEVEL = 30.0
 _SETTLE_EVERY = 16  # rows, where all terms are dense
 _PATIENCE = 4
@@ -98,7 +99,10 @@ class Trainer:
         problem, weights = self.problem, self.weights
         reach = float(self._speeds() @ problem.mean_squares)
         unevenness = weights.n_positive * (weights.squares / weights.total) / weights.total
-        return _FIRST_STEP * math.sqrt(self._batch_size) / (problem.loss.curvature * reach * unevenness)
+        # A step's noise biases the model, and a replica that takes many steps can afford short ones.
+        n_steps = weights.n_positive / (self.recipe.n_replicas * self._batch_size * unevenness)
+        share = min(_LONGEST_STEP * math.sqrt(self._batch_size), _STRIDE * math.sqrt(self._batch_size * reach / n_steps))
+        return share / (problem.loss.curvature * reach * unevenness)
 
     @property
     def _batch_size(self) -> int:
