@@ -44,9 +44,9 @@ _DAMAGE = (
 def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
     """Write a fitted model to a path or fsspec URL. The file appears whole or not at all."""
     check_is_fitted(model)
-    if isinstance(model, Pipeline):
+    if isinstance(model, Pipeline | Estimator):
         check_is_fitted(model := as_estimator(model))
-    model = as_given(model)
+        model = as_given(model.delegate())
     arrays: list[Any] = []
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
     filesystem, target = fsspec.url_to_fs(str(path))
