@@ -64,8 +64,13 @@ class Encoding:
 
     def values(self, rows: pa.Table) -> np.ndarray:
         """The ordered columns as they are: floats of 32 or 64 bits, (columns, rows), with NaN for missing."""
-        columns = [column.numbers(rows) for column in self.ordered]
-        return np.stack(columns) if columns else np.empty((0, rows.num_rows), np.float32)
+        values = np.empty((len(self.ordered), rows.num_rows), np.float32)
+        for at, column in enumerate(self.ordered):
+            if (numbers := column.numbers(rows)).itemsize > values.itemsize:
+                values, narrow = np.empty(values.shape), values
+                values[:at] = narrow[:at]
+            values[at] = numbers
+        return values
 
     def active(self, rows: pa.Table) -> np.ndarray:
         """`Terms.active` alone."""

@@ -9,7 +9,7 @@ from scipy.linalg import lapack, svd
 
 from dmlx import engine
 from dmlx.models.linear.objective import Objective
-from dmlx.models.linear.problem import Design, Rows, chunks
+from dmlx.models.linear.problem import Design, Problem, Rows, chunks
 from dmlx.models.linear.search import Solution
 
 _NEGLIGIBLE = 1e-11  # terms have at most unit size, so a smaller singular value is rounding
@@ -23,17 +23,24 @@ def minimize(objective: Objective) -> Solution:
     terms, target = whole[:, :-1], whole[:, -1]
     # The constant comes first, so the rows below it are the centred problem.
     centred = slice(int(problem.design.constant), None)
-    slopes = _ridge(terms[centred, 1:], target[centred], problem.l2[1:])
+    slopes = _ridge(terms[centred, 1:], target[centred], problem.l2[1:], _rounding(problem))
     intercept = (target[0] - terms[0, 1:] @ slopes) / terms[0, 0] if problem.design.constant else 0.0
     point = np.concatenate([[intercept], slopes])
     residuals = target - terms @ point
     return Solution(point[None], [target @ target / 2, residuals @ residuals / 2 + problem.ridge(point)], True)
 
 
-def _ridge(terms: np.ndarray, target: np.ndarray, l2: np.ndarray) -> np.ndarray:
+def _rounding(problem: Problem) -> np.ndarray:
+    """How much of each term may be rounding. A column far from 0 has lost digits before it is centred."""
+    offsets = np.zeros(problem.n_terms - 1)
+    offsets[: problem.n_dense - 1] = np.abs(problem.design.centres * problem.design.factors)
+    return _NEGLIGIBLE + np.finfo(np.float64).eps * offsets
+
+
+def _ridge(terms: np.ndarray, target: np.ndarray, l2: np.ndarray, rounding: np.ndarray) -> np.ndarray:
     sizes = np.sqrt(1 + l2)
     left, singular, right = svd(np.vstack([terms, np.diag(np.sqrt(l2))]) / sizes, False, lapack_driver="gesvd")
-    kept = singular > _NEGLIGIBLE
+    kept = singular > np.linalg.norm(right * (rounding / sizes), axis=1)
     return (target @ left[: len(target), kept] / singular[kept]) @ right[kept] / sizes
 
 

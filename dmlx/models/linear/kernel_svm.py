@@ -104,7 +104,10 @@ class KernelSVC(MarginClassifier, Solved):
         drawn = data.blocks().map(draw_candidates, reader, stream_key(self.random_state, "landmarks"), n_wanted)
         chosen = engine.compute_one(drawn.reduce("svm-landmarks", partial(merge_candidates, n_wanted=n_wanted)))
         degree = int(self.degree) if self.kernel == "poly" else None
-        return Landmarks(chosen.dense.T.copy(), chosen.active.T.copy(), self._gamma(data), degree, float(self.coef0))
+        shifts = self.encoding_.centres * (degree is not None and not self.standardize)
+        return Landmarks(
+            chosen.dense.T.copy(), chosen.active.T.copy(), shifts, self._gamma(data), degree, float(self.coef0)
+        )
 
     def _gamma(self, data: Dataset) -> float:
         """By default, one over the terms' total variance, so that two typical rows are at a kernel value of e⁻²."""
@@ -128,9 +131,11 @@ class KernelSVC(MarginClassifier, Solved):
 
     def _check_state(self) -> None:
         marks, encoding = self.landmarks_, self.encoding_
-        shapes = [part.shape for part in (marks.dense, marks.active, self.dual_coef_, self.intercept_)]
+        shapes = [part.shape for part in (marks.dense, marks.active, self.dual_coef_, marks.shifts, self.intercept_)]
         rows = (len(encoding.ordered), len(encoding.categorical), self._n_scores)
-        if not (encoding.is_sound() and len(marks) and shapes == [*((n, len(marks)) for n in rows), rows[2:]]):
+        if not (
+            encoding.is_sound() and len(marks) and shapes == [*((n, len(marks)) for n in rows), rows[:1], rows[2:]]
+        ):
             raise ValueError("the landmarks do not fit the columns")
 
 

@@ -28,6 +28,9 @@ class Landmarks:
 
     dense: np.ndarray  # float64 (ordered columns, landmarks)
     active: np.ndarray  # int32 (categorical columns, landmarks)
+    shifts: (
+        np.ndarray
+    )  # float64 (ordered columns,): added to all dense terms, since inner products depend on the origin
     gamma: float
     degree: int | None
     coef0: float
@@ -37,11 +40,13 @@ class Landmarks:
 
     def similarities(self, terms: Terms) -> Iterator[tuple[slice, np.ndarray]]:
         """The kernel's values, (rows, landmarks), a few rows at a time. A row's do not depend on the others."""
-        size = max(16, _CELLS_AT_ONCE // len(self))
+        size, marks = max(16, _CELLS_AT_ONCE // len(self)), self.dense + self.shifts[:, None]
         for start in range(0, len(terms.dense), size):
             part = slice(start, start + size)
             values = np.empty((len(terms.dense[part]), len(self)))
-            _compare(terms.dense[part], terms.active[part], self.dense, self.active, self.degree is None, values)
+            _compare(
+                terms.dense[part] + self.shifts, terms.active[part], marks, self.active, self.degree is None, values
+            )
             yield part, np.exp(-self.gamma * values) if self.degree is None else self._polynomial(values)
 
     def _polynomial(self, products: np.ndarray) -> np.ndarray:

@@ -108,14 +108,13 @@ def _logistic(margin: float) -> tuple[float, float, float]:
 
 @helper
 def _hinge(shortfall: float, width: float) -> tuple[float, float, float]:
-    """With a width μ: the least ξ − μ log(ξ (ξ − shortfall) / μ), an interior-point method's barrier for the slack."""
+    """A width rounds the corner into a hyperbola, which lies above the hinge by at most that width."""
     if width == 0:
         return max(shortfall, 0.0), 1.0 * (shortfall > 0), 0.0
     half = 0.5 * abs(shortfall)
     root = math.sqrt(width * width + half * half)
-    far, near = width + root + half, width + width * width / (root + half)
-    slack, spare = (far, near) if shortfall > 0 else (near, far)
-    return slack - width * math.log(far + near), width / spare, width / (far * far + near * near)
+    value = max(shortfall, 0.0) + width * width / (root + half)
+    return value, 0.5 * value / root, 0.25 * width * width / root**3
 
 
 @helper

@@ -107,8 +107,9 @@ class Reader(NamedTuple):
     scale: float = 1.0
 
     def weighted_rows(self, block: Block) -> tuple[pa.Table, np.ndarray, np.ndarray]:
-        """The rows whose weight is above 0, their targets, and their weights, which are empty if all are 1."""
-        targets, weights = (self.roles.targets(block) - self.centre) / self.scale, self.roles.weights(block)
+        """The rows whose weight is above 0, their targets (float64, or int16 class codes) and their weights, if any."""
+        targets, weights = self.roles.targets(block), self.roles.weights(block)
+        targets = (targets - self.centre) / self.scale if self.roles.classes is None else targets.astype(np.int16)
         if weights is None or weights.all():
             return block.rows, targets, np.empty(0) if weights is None else weights
         return block.rows.filter(weights > 0), targets[weights > 0], weights[weights > 0]
@@ -139,7 +140,7 @@ def chunks(rows: Rows, design: Design) -> Iterator[Rows]:
         part = slice(start, min(n_rows, start + size))
         dense = space[: n_dense * (part.stop - start)].reshape(n_dense, -1)
         _dense_terms(rows.values, start, design, dense)
-        yield Rows(dense, rows.active[part], rows.targets[part], rows.weights[part])
+        yield Rows(dense, rows.active[part], rows.targets[part].astype(np.float64), rows.weights[part])
 
 
 @kernel(writes=("dense",))

@@ -78,7 +78,7 @@ def _solve_in_task(blocks: list[Rows], problem: Problem, settings: Settings) -> 
 def _solve(objective: Objective, settings: Settings) -> Solution:
     if settings.solver == "direct":
         return direct.minimize(objective)
-    minimize = _follow_barrier if objective.problem.loss.kind == HINGE else _minimize
+    minimize = _minimize_hinge if objective.problem.loss.kind == HINGE else _minimize
     solution = minimize(objective, objective.problem.origin(), settings)
     return solution._replace(point=objective.balanced(solution.point))
 
@@ -111,7 +111,7 @@ class _Diagonal:
         return lambda gradient: self.objective.balanced(gradient / self.diagonal)
 
 
-def _follow_barrier(objective: Objective, start: np.ndarray, settings: Settings) -> Solution:
+def _minimize_hinge(objective: Objective, start: np.ndarray, settings: Settings) -> Solution:
     """The hinge has no derivative at its corner. So round it, solve, and narrow the rounding until it is negligible."""
     problem, width, sharpest = objective.problem, _FIRST_WIDTH, max(settings.tol, _SHARPEST[settings.solver])
     history: list[float] = []

@@ -10,11 +10,12 @@ while they have the rows at hand, so the history costs no passes but the last.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
+import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.plan import Block
@@ -64,6 +65,7 @@ class Trainer:
         n_rows, replicas = weights.n_positive, min(recipe.n_replicas, weights.n_positive)
         n_buckets = replicas * max(1, round(math.sqrt(n_rows) * problem.terms_a_row / _BUCKET_SCALE / replicas))
         dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed)
+        dealt = engine.Blocks([engine.Run(run.first, _then_release, (run.produce, run.args)) for run in dealt.runs])
         buckets = dealt.shuffle("sgd-shuffle", n_buckets, most_per_run=1).per_run("sgd-bucket", _only)
         return cls(problem, recipe._replace(n_replicas=replicas), weights, engine.persist(buckets))
 
@@ -101,7 +103,9 @@ class Trainer:
         unevenness = weights.n_positive * (weights.squares / weights.total) / weights.total
         # A step's noise biases the model, and a replica that takes many steps can afford short ones.
         n_steps = weights.n_positive / (self.recipe.n_replicas * self._batch_size * unevenness)
-        share = min(_LONGEST_STEP * math.sqrt(self._batch_size), _STRIDE * math.sqrt(self._batch_size * reach / n_steps))
+        share = min(
+            _LONGEST_STEP * math.sqrt(self._batch_size), _STRIDE * math.sqrt(self._batch_size * reach / n_steps)
+        )
         return share / (problem.loss.curvature * reach * unevenness)
 
     @property
@@ -170,6 +174,12 @@ def _deal(block: Block, reader: Reader, shifts: np.ndarray, n_buckets: int, seed
     return [Sample(*(part.take(hand, axis=0) if len(part) else part for part in whole)) for hand in hands]
 
 
+def _then_release(produce: Callable[..., Iterable[list[Sample]]], args: tuple) -> Iterator[list[Sample]]:
+    """The reader's buffers go back to the system before the shuffle needs room for the rows in flight."""
+    yield from produce(*args)
+    pa.default_memory_pool().release_unused()
+
+
 def _only(buckets: Iterable[list[Sample]]) -> list[Sample]:
     (parts,) = buckets
     return parts
@@ -184,6 +194,7 @@ def _replica(
 ) -> _Outcome:
     # Joining the parts anew each time halves the memory of the shuffle, and brings the rows into the cache.
     sample, point = Sample(*map(np.concatenate, zip(*parts, strict=True))), _point_of(start)
+    sample = sample._replace(targets=sample.targets.astype(np.float64, copy=False))
     value = differentiate(loss, linear_scores(sample.terms, model), sample.targets, sample.weights).value
     last, passed = (point, np.zeros(point.shape)) if pace is None else take_steps(sample, key, pace, point)
     return _Outcome(len(sample.targets), last, passed, value)

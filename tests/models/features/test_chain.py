@@ -57,12 +57,12 @@ def test_the_adapted_pipeline_has_the_kind_and_the_parameters():
 
 
 def test_saving_gives_a_pipeline_back(tmp_path):
-    fitted = pipeline(dmlx.DecisionTreeClassifier(max_depth=4)).fit(ROWS, "label")
+    fitted = pipeline(dmlx.LinearSVC()).fit(ROWS, "label")
     dmlx.save(fitted, tmp_path / "model.dmlx")
     loaded = dmlx.load(tmp_path / "model.dmlx")
     assert isinstance(loaded, Pipeline)
     assert list(loaded.named_steps) == ["fill", "encode", "scale", "model"]
-    assert_array_equal(loaded.predict_proba(ROWS), fitted.predict_proba(ROWS))
+    assert_array_equal(loaded.decision_function(ROWS), fitted.decision_function(ROWS))
     assert model_bytes(loaded) == model_bytes(fitted)
 
 
