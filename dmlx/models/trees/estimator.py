@@ -1,4 +1,4 @@
-"""What decision trees and forests share: parameters, growth rules, prediction and importances."""
+"""What the tree models share: parameters, growth rules, prediction and importances."""
 
 import math
 from numbers import Integral
@@ -28,6 +28,23 @@ _UNLIMITED = 2**31
 class BinnedModel(Estimator):
     """A model made of frozen trees over binned columns."""
 
+    _rules: ClassVar[dict[str, rules.Rule]] = {
+        "max_depth": rules.whole(1) | rules.NONE,
+        "max_leaf_nodes": rules.whole(2) | rules.NONE,
+        "min_samples_leaf": rules.whole(1) | rules.FRACTION,
+        "max_features": rules.one_of("sqrt", "log2") | rules.whole(1) | rules.FRACTION | rules.NONE,
+        "max_bins": rules.whole(2, MOST_BINS),
+        "categorical_features": rules.COLUMNS,
+        "random_state": rules.SEED,
+    }
+
+    max_depth: int | None
+    max_leaf_nodes: int | None
+    min_samples_leaf: int | float
+    max_features: Any
+    max_bins: int
+    random_state: int
+
     edges_: list[np.ndarray]
     trees_: list[Tree]
     feature_importances_: np.ndarray
@@ -39,6 +56,24 @@ class BinnedModel(Estimator):
     @property
     def _n_outputs(self) -> int:
         return len(self.labels_) if isinstance(self, Classifier) else 1
+
+    def _size_limits(self) -> tuple[int, int]:
+        """The greatest depth and number of leaves."""
+        return int(min(self.max_depth or _UNLIMITED, _UNLIMITED)), int(
+            min(self.max_leaf_nodes or _UNLIMITED, _UNLIMITED)
+        )
+
+    def _min_leaf(self, data: Dataset) -> int:
+        leaf = self.min_samples_leaf
+        return int(min(leaf, _UNLIMITED)) if isinstance(leaf, Integral) else math.ceil(leaf * data.weights.n_positive)
+
+    def _n_tried(self, n_features: int) -> int:
+        asked = self.max_features
+        if asked is None or isinstance(asked, str):
+            return max(1, int({None: n_features, "sqrt": math.sqrt(n_features), "log2": math.log2(n_features)}[asked]))
+        if asked > n_features:
+            raise ParameterError(f"max_features is {asked}, but there are only {n_features} features.", "max_features")
+        return int(asked) if isinstance(asked, Integral) else max(1, int(asked * n_features))
 
     def _sum_trees(self, rows: pa.Table, hard: bool = False) -> np.ndarray:
         binner = self._binner
@@ -59,24 +94,9 @@ class BinnedModel(Estimator):
 class TreeModel(BinnedModel):
     """Trees that are grown independently, and averaged."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = {
-        "max_depth": rules.whole(1) | rules.NONE,
-        "max_leaf_nodes": rules.whole(2) | rules.NONE,
-        "min_samples_leaf": rules.whole(1) | rules.FRACTION,
-        "max_features": rules.one_of("sqrt", "log2") | rules.whole(1) | rules.FRACTION | rules.NONE,
-        "max_bins": rules.whole(2, MOST_BINS),
-        "categorical_features": rules.COLUMNS,
-        "random_state": rules.SEED,
-    }
     _random_cuts: ClassVar[bool] = False
 
     criterion: str
-    max_depth: int | None
-    max_leaf_nodes: int | None
-    min_samples_leaf: int | float
-    max_features: Any
-    max_bins: int
-    random_state: int
 
     def _prepare(self, data: Dataset, n_trees: int, n_draws: int | None) -> tuple[engine.Node, Recipe, Scales]:
         """Bin the table, and say how to grow trees on it."""
@@ -84,9 +104,8 @@ class TreeModel(BinnedModel):
         self.edges_ = binner.edges
         growth = GrowthRules(
             self._split_rules(data, scales, samples_rows=n_draws is not None),
-            n_tried=self._n_tried(len(data.features)),
-            max_depth=int(min(self.max_depth or _UNLIMITED, _UNLIMITED)),
-            max_leaves=int(min(self.max_leaf_nodes or _UNLIMITED, _UNLIMITED)),
+            self._n_tried(len(data.features)),
+            *self._size_limits(),
             order=DEPTH_FIRST if self.max_leaf_nodes is None else BEST_FIRST,
         )
         n_classes = 0 if data.roles.classes is None else len(data.roles.classes)
@@ -95,8 +114,7 @@ class TreeModel(BinnedModel):
         return whole_table(data, binner, scales, self.max_bins), recipe, scales
 
     def _split_rules(self, data: Dataset, scales: Scales, samples_rows: bool) -> SplitRules:
-        weights, leaf = data.weights, self.min_samples_leaf
-        min_leaf = int(min(leaf, _UNLIMITED)) if isinstance(leaf, Integral) else math.ceil(leaf * weights.n_positive)
+        weights, min_leaf = data.weights, self._min_leaf(data)
         if samples_rows or min_leaf > 1 or weights.n_fractional:
             # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.
             row_worth, weight_worth = weights.total / weights.squares * weights.total / weights.n_positive, 0.0
@@ -104,14 +122,6 @@ class TreeModel(BinnedModel):
             row_worth, weight_worth = 0.0, 1 / scales.weight  # whole weights are repeated rows
         criterion = _CRITERIA[self.criterion]
         return SplitRules(criterion, min_leaf, self._random_cuts, row_worth, weight_worth, scales.gain_to_squares)
-
-    def _n_tried(self, n_features: int) -> int:
-        asked = self.max_features
-        if asked is None or isinstance(asked, str):
-            return max(1, int({None: n_features, "sqrt": math.sqrt(n_features), "log2": math.log2(n_features)}[asked]))
-        if asked > n_features:
-            raise ParameterError(f"max_features is {asked}, but there are only {n_features} features.", "max_features")
-        return int(asked) if isinstance(asked, Integral) else max(1, int(asked * n_features))
 
     def _keep_trees(self, grown: list[Grown]) -> None:
         self.trees_ = [entry.tree for entry in grown]

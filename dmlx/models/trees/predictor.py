@@ -72,10 +72,15 @@ def add_leaves(tree: Tree, leaves: np.ndarray, hard: bool, totals: np.ndarray) -
 
 def sum_trees(trees: Iterable[Tree], layout: Layout, bins: np.ndarray, n_outputs: int, hard: bool) -> np.ndarray:
     """float64 (rows, outputs), summed in the trees' order."""
-    totals, rows = np.zeros((len(bins), n_outputs)), np.arange(len(bins))
+    totals = np.zeros((len(bins), n_outputs))
+    add_trees(trees, layout, bins, hard, totals)
+    return totals
+
+
+def add_trees(trees: Iterable[Tree], layout: Layout, bins: np.ndarray, hard: bool, totals: np.ndarray) -> None:
+    rows = np.arange(len(bins))
     for tree in trees:
         add_leaves(tree, find_leaves(tree, layout, bins, rows), hard, totals)
-    return totals
 
 
 def first_entries(leaves: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ A sweep moves the occupied bins to the left side one at a time. The first of equ
 on the left, alone, and on the right. Categories are swept in the order of their codes, which cannot overfit, unless
 their targets differ far more than chance explains: only then are they sorted by target.
 
-Boosting passes `Newton` rules, and a forest None. Numba drops the branches for the other before it compiles.
+Boosting passes `Newton` rules. A forest passes None, for which Numba drops their branches before it compiles.
 """
 
 import math

@@ -1,0 +1,65 @@
+"""The binned rows that one task works on, from the first round to the last."""
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.data.plan import Block
+from dmlx.jit import kernel
+from dmlx.models.dataset import Roles
+from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.layout import Layout, join_aligned
+
+WORD = 8  # bytes
+_ROWS_AT_ONCE = 512
+
+
+class Part(NamedTuple):
+    """What losses know of one block. Floats are summed a part at a time, so their sums do not depend on the shards."""
+
+    first_row: int  # in the table
+    target: np.ndarray  # int16 class codes, or float64
+    weights: np.ndarray | None
+    is_held_out: bool
+    query_starts: np.ndarray | None = None
+
+
+class Shard(NamedTuple):
+    bins: np.ndarray  # uint8 (rows, whole words): histograms read whole rows
+    columns: np.ndarray  # uint8 (bytes, rows): a split reads one feature, which this keeps in cache
+    parts: list[Part]
+    places: list[slice]  # the parts' rows
+
+
+def bin_part(block: Block, binner: Binner, roles: Roles, is_held_out: bool) -> tuple[np.ndarray, Part]:
+    target = roles.targets(block).astype(np.float64 if roles.classes is None else np.int16)
+    weights = roles.weights(block)
+    # Copies, since a view would keep the raw block alive.
+    return binner(block.rows), Part(block.start, target, None if weights is None else weights.copy(), is_held_out)
+
+
+def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: Layout) -> Shard:
+    padding = -layout.stride % WORD
+    blocks, parts = zip(*((np.pad(b, [(0, 0), (0, padding)]) if padding else b, p) for b, p in binned), strict=True)
+    places = [slice(*ends) for ends in pairwise(accumulate(map(len, blocks), initial=0))]
+    bins = join_aligned(blocks)
+    del blocks
+    columns = np.empty((bytes_in_use(layout), len(bins)), np.uint8)
+    _transpose(bins, columns)
+    return Shard(bins, columns, list(parts), places)
+
+
+def bytes_in_use(layout: Layout) -> int:
+    return int(layout.offset[-1]) + 1 + int(layout.mask[-1] > 255)
+
+
+@kernel(writes=("columns",))
+def _transpose(bins: np.ndarray, columns: np.ndarray) -> None:
+    for start in range(0, len(bins), _ROWS_AT_ONCE):
+        rows = bins[start : start + _ROWS_AT_ONCE]
+        for byte in range(len(columns)):
+            column = columns[byte, start:]
+            for row in range(len(rows)):
+                column[row] = rows[row, byte]

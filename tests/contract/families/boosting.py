@@ -1,0 +1,28 @@
+import dask
+
+import dmlx
+from tests.contract.cases import Case
+
+
+def spread_fit(target, **roles):
+    """Tables of the suite's size would otherwise be boosted by one task."""
+
+    def fit(model, data, **options):
+        with dask.config.set({"dmlx.plan": "spread"}):
+            return model.fit(data, target, **roles, **options)
+
+    return fit
+
+
+SMALL = {"learning_rate": 0.4, "max_depth": 3}
+
+CASES = [
+    Case(dmlx.GradientBoostingClassifier(8, min_samples_leaf=1, **SMALL), weights_repeat_rows=True),
+    Case(dmlx.GradientBoostingRegressor(8, min_samples_leaf=1, **SMALL), weights_repeat_rows=True),
+    Case(
+        dmlx.GradientBoostingClassifier(4, subsample=0.8, max_features=0.6, n_iter_no_change=2, **SMALL),
+        variant="spread",
+        fit=spread_fit("label"),
+        sklearn_checks=False,
+    ),
+]
