@@ -1,0 +1,117 @@
+"""What the rankers share: the checks of labels and queries, prediction, and scores by query."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import engine
+from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError
+from dmlx.metrics.ranking import QueryRoles, ndcg_score
+from dmlx.metrics.ranking_queries import RankMetric, query_sums, sum_by_query
+from dmlx.models.base import Supervised
+from dmlx.models.dataset import Dataset, Inputs, load_roles
+from dmlx.models.prediction import feature_table, per_row
+from dmlx.models.units import ScoredByUnit, UnitMetric, UnitScores
+
+
+class Ranker(ScoredByUnit):
+    """Implement `_predict`, giving float64 (rows,). A row's score does not depend on the rest of its query."""
+
+    default_metrics: ClassVar[Sequence[str]] = ("ndcg@10", "map", "mrr")
+    unit = "query"
+    needs_groups = True
+    _target_use = "response"
+    _output_fields, _outputs = Supervised._output_fields, Supervised._outputs
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """`y` is the relevance, `groups` the query, and `sample_weight` the query's weight. They are names of columns
+        of `X`, or arrays beside in-memory `X`. A query's rows can be anywhere in the table.
+        """
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
+
+    def predict(self, X: Any) -> Any:
+        """Scores in the order of the rows, the highest to be ranked first: for lazy `X`, a Dask array."""
+        return per_row(self, "_predict", X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> float:
+        """NDCG@10."""
+        table, (label, query, weight), score = self._with_scores(Inputs.of(X, y, sample_weight, groups))
+        return ndcg_score(label, score, groups=query, k=10, sample_weight=weight, data=table)
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        raise NotImplementedError
+
+    def check_metrics(self, metrics: Sequence[Any]) -> None:
+        for name in metrics:
+            RankMetric.named(name)
+
+    def check_roles(self, inputs: Inputs) -> None:
+        roles = self._roles(inputs)
+        load_roles(inputs, None)
+        roles.check(inputs.table)
+        useful = grouped_blocks(inputs.table, roles.query, roles.columns).map(_count_useful, roles)
+        if not engine.compute_one(useful.reduce("rank-check", engine.add)):
+            raise DmlxError(
+                f"No query in {roles.query!r} has both weight and two different values of {roles.label!r}, "
+                "so there is no order to learn."
+            )
+
+    def _roles(self, inputs: Inputs) -> QueryRoles:
+        self._require_target(inputs)
+        if inputs.groups is None:
+            raise DmlxError(f"{type(self).__name__} needs groups, the column that names each row's query.")
+        return QueryRoles(str(inputs.target), inputs.groups, inputs.weight)
+
+    def _load(self, inputs: Inputs) -> Dataset:
+        self.check_roles(inputs)
+        return super()._load(inputs)
+
+    def _with_scores(self, inputs: Inputs) -> tuple[Table, QueryRoles, str]:
+        """The table with one more column, of this model's scores, and that column's name."""
+        check_is_fitted(self)
+        roles = self._roles(inputs)
+        table = feature_table(self, inputs.table, inputs.has_names, ignore=roles.columns)
+        name, model = table.unused_name("score"), engine.constant("model", self)
+        return table.derive([(name, pa.float64())], _score_rows, self.input_columns, model), roles, name
+
+    def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
+        table, roles, score = self._with_scores(inputs)
+        roles.check(table)
+        queries = grouped_blocks(table, roles.query, [*roles.columns, score]).persist("rank-score")
+        n_all, n_relevant = engine.compute_one(queries.map(_count_queries, roles).reduce("rank-count", engine.add))
+        wanted = {name: RankMetric.named(name) for name in metrics}
+        schema = pa.schema([(f"{name} {part}", pa.float64()) for name in wanted for part in ("sum", "count")])
+        sums = queries.map(_sums_by_query, list(wanted.values()), roles, score, schema)
+        described = [
+            UnitMetric(name, f"{name} sum", None if metric.is_count else f"{name} count", metric.greater_is_better)
+            for name, metric in wanted.items()
+        ]
+        counts = {"queries": n_all, "queries with no relevant row": n_all - n_relevant}
+        return UnitScores(Table.from_blocks("rank-units", sums, schema), described, counts)
+
+
+def _count_useful(queries: Groups, roles: QueryRoles) -> int:
+    labels, starts = roles.labels(queries), queries.starts
+    n_unlike_the_first = sum_by_query(labels != np.repeat(labels[starts[:-1]], np.diff(starts)), starts)
+    return int(np.count_nonzero(n_unlike_the_first * roles.weights(queries)))
+
+
+def _count_queries(queries: Groups, roles: QueryRoles) -> tuple[int, int]:
+    return len(queries.starts) - 1, int(np.count_nonzero(sum_by_query(roles.labels(queries), queries.starts)))
+
+
+def _score_rows(rows: pa.Table, model: Ranker) -> list[np.ndarray]:
+    return [model._predict(rows)]
+
+
+def _sums_by_query(
+    queries: Groups, metrics: list[RankMetric], roles: QueryRoles, score: str, schema: pa.Schema
+) -> pa.Table:
+    labels, weights, scores = roles.labels(queries), roles.weights(queries), queries.rows[score].to_numpy()
+    sums = [part * weights for metric in metrics for part in query_sums(metric, labels, scores, queries.starts)]
+    return pa.table(sums, schema=schema)

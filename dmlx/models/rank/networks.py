@@ -1,0 +1,210 @@
+"""RankNet, LambdaRank and ListNet: a linear or one-hidden-layer scorer of standardised terms.
+
+They minimise (Σ weight × a query's loss + alpha × |θ|² / 2) / Σ weight by L-BFGS on the client. A shuffle brings each
+query's rows together once. A step is then one pass and one round trip, in which each block sends a gradient.
+"""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import ndtri
+
+from dmlx import engine, rules
+from dmlx.jit import kernel
+from dmlx.models.dataset import Dataset
+from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
+from dmlx.models.linear.lbfgs import minimize
+from dmlx.models.linear.objective import shipped
+from dmlx.models.linear.scores import linear_scores
+from dmlx.models.linear.search import Solution
+from dmlx.models.rank.base import Ranker
+from dmlx.models.rank.queries import (
+    Queries,
+    QueryBlock,
+    Slopes,
+    lambda_slopes,
+    listnet_slopes,
+    query_blocks,
+    ranknet_slopes,
+)
+from dmlx.plots.exhibits import Exhibit, Facts, Lines
+from dmlx.sampling.streams import stream_key, uniforms
+
+_STEPS_A_RANKING = 10  # that LambdaRank takes before it ranks the rows again
+
+
+class _Rows(NamedTuple):
+    terms: Terms
+    queries: Queries
+
+
+class _Network(Ranker):
+    _rules: ClassVar[dict[str, rules.Rule]] = {
+        "hidden_units": rules.whole(0, 4096),
+        "alpha": rules.number(0),
+        "max_iter": rules.whole(1),
+        "tol": rules.number(0),
+        "categorical_features": rules.COLUMNS,
+        "random_state": rules.SEED,
+    }
+
+    hidden_units: int
+    alpha: float
+    max_iter: int
+    tol: float
+    random_state: int
+
+    encoding_: Encoding
+    # A row for each hidden unit: its bias, its weights and last its output weight. A linear scorer has one row, and
+    # no output weight.
+    weights_: np.ndarray
+
+    def _fit(self, data: Dataset) -> None:
+        self.encoding_ = fit_encoding(data.features, standardize=True)
+        blocks = query_blocks(data, self.random_state).map(_encode, engine.constant("rank-terms", self.encoding_))
+        solution = self._solve(blocks.persist("rank-rows"), self._initial_weights())
+        self.weights_, self.converged_ = solution.point, bool(solution.converged)
+        self.history_, self.n_iter_ = np.array(solution.history[1:]), len(solution.history) - 1
+
+    def _initial_weights(self) -> np.ndarray:
+        """A hidden unit starts with inputs of about unit variance, and a small output."""
+        n_terms, n_units = self.encoding_.n_terms, self.hidden_units
+        if not n_units:
+            return np.zeros((1, 1 + n_terms))
+        weights = ndtri(uniforms(stream_key(self.random_state, "network"), 0, n_units * (n_terms + 2)))
+        spreads = np.append(np.full(1 + n_terms, len(self.columns_) + 1.0), n_units) ** -0.5
+        return weights.reshape(n_units, -1) * spreads
+
+    def _solve(self, blocks: engine.Blocks, start: np.ndarray) -> Solution:
+        return minimize(partial(self._objective, blocks, None), start, max_iter=self.max_iter, tol=self.tol)
+
+    def _objective(self, blocks: engine.Blocks, ranked_by: Any, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        sums = blocks.map(_block_sums, shipped(weights), ranked_by, self._slopes, bool(self.hidden_units))
+        loss, gradient, total = engine.compute_one(sums.reduce("rank-pass", engine.add))
+        return (loss + self.alpha * (weights**2).sum() / 2) / total, (gradient + self.alpha * weights) / total
+
+    @property
+    def _slopes(self) -> Any:
+        """An importable function from queries and their scores to `Slopes`."""
+        raise NotImplementedError
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        return _forward(self.encoding_(rows), self.weights_, bool(self.hidden_units))[0]
+
+    def _check_state(self) -> None:
+        shape = (max(1, self.hidden_units), 1 + self.encoding_.n_terms + bool(self.hidden_units))
+        if not self.encoding_.is_sound() or self.weights_.shape != shape or self.weights_.dtype != np.float64:
+            raise ValueError("its weights do not match its columns")
+
+    def exhibits(self) -> list[Exhibit]:
+        curve = {"": (np.arange(self.n_iter_) + 1, self.history_)}
+        chart = [Lines("Training loss", "steps", "mean loss of a query, plus penalty", curve)] if self.n_iter_ else []
+        return [*chart, Facts("Training", {"steps": self.n_iter_, "converged": "yes" if self.converged_ else "no"})]
+
+
+def _encode(block: QueryBlock, encoding: Encoding) -> _Rows:
+    return _Rows(encoding(block.rows, np.float32), block.queries)
+
+
+def _forward(terms: Terms, weights: np.ndarray, has_hidden: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The scores, and the units' activations."""
+    units = linear_scores(terms, weights)
+    if not has_hidden:
+        return units[:, 0], units
+    np.tanh(units, out=units)
+    return (units * weights[:, -1]).sum(axis=1), units
+
+
+def _block_sums(
+    rows: _Rows, weights: np.ndarray, ranked_by: np.ndarray | None, slopes: Any, has_hidden: bool
+) -> tuple[float, np.ndarray, float]:
+    """The weighted loss, its gradient, and the queries' weight."""
+    (scores, units), queries = _forward(rows.terms, weights, has_hidden), rows.queries
+    ranking = () if ranked_by is None else (_forward(rows.terms, ranked_by, has_hidden)[0],)
+    found: Slopes = slopes(queries, scores, *ranking)
+    pulls, gradient = (found.gradients * queries.by_row(queries.weights))[:, None], np.zeros(weights.shape)
+    if has_hidden:
+        gradient[:, -1], pulls = (pulls * units).sum(axis=0), pulls * weights[:, -1] * (1 - units**2)
+    _add_gradients(rows.terms, pulls, gradient)
+    return float((found.losses * queries.weights).sum()), gradient, float(queries.weights.sum())
+
+
+@kernel(writes=("gradient",))
+def _add_gradients(terms: Terms, pulls: np.ndarray, gradient: np.ndarray) -> None:
+    """The transpose of `linear_scores`."""
+    for row in range(len(pulls)):
+        for unit in range(len(gradient)):
+            pull, slopes = pulls[row, unit], gradient[unit, 1:]
+            gradient[unit, 0] += pull
+            for term in range(terms.dense.shape[1]):
+                slopes[term] += pull * terms.dense[row, term]
+            for level in terms.active[row]:
+                if level >= 0:
+                    slopes[level] += pull
+
+
+class _Pairwise(_Network):
+    _rules: ClassVar[dict[str, rules.Rule]] = _Network._rules | {"truncation": rules.whole(1, 2**31)}
+    truncation: int
+
+    def __init__(
+        self,
+        *,
+        hidden_units: int = 0,
+        truncation: int = 30,
+        alpha: float = 1.0,
+        max_iter: int = 100,
+        tol: float = 1e-5,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+
+class RankNet(_Pairwise):
+    """The logistic loss of pairs of rows with different labels. docs/ranking.md describes the parameters."""
+
+    @property
+    def _slopes(self) -> Any:
+        return partial(ranknet_slopes, truncation=int(self.truncation))
+
+
+class LambdaRank(_Pairwise):
+    """RankNet with each pair weighted by the change in NDCG that swapping it would make."""
+
+    @property
+    def _slopes(self) -> Any:
+        return partial(lambda_slopes, truncation=int(self.truncation))
+
+    def _solve(self, blocks: engine.Blocks, start: np.ndarray) -> Solution:
+        """The weights of the pairs follow the ranking, which has no gradient. So it is held still for a few steps."""
+        point, history = start, list[float]()
+        while True:
+            n_steps = min(_STEPS_A_RANKING, self.max_iter - len(history[1:]))
+            found = minimize(partial(self._objective, blocks, shipped(point)), point, max_iter=n_steps, tol=self.tol)
+            point, history = found.point, history + found.history[bool(history) :]
+            is_settled = found.history[0] - found.history[-1] <= self.tol * found.history[0]
+            if is_settled or len(history) > self.max_iter:
+                return Solution(point, history, is_settled)
+
+
+class ListNet(_Network):
+    """The cross-entropy between each row's chance of coming first by its label, and by its score."""
+
+    def __init__(
+        self,
+        *,
+        hidden_units: int = 0,
+        alpha: float = 1.0,
+        max_iter: int = 100,
+        tol: float = 1e-5,
+        categorical_features: Any = None,
+        random_state: int = 0,
+    ) -> None:
+        self._set_arguments(locals())
+
+    @property
+    def _slopes(self) -> Any:
+        return listnet_slopes

@@ -1,0 +1,73 @@
+"""Ranking by a regression on the labels. Rows are fitted where they are, without bringing queries together."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import BaseEstimator, clone, is_regressor
+from sklearn.pipeline import Pipeline
+
+from dmlx import engine, rules
+from dmlx.errors import ParameterError
+from dmlx.models.adapting import as_estimator
+from dmlx.models.base import Regressor
+from dmlx.models.dataset import Inputs
+from dmlx.models.ensemble.foreign import ScikitLearnRegressor
+from dmlx.models.rank.base import Ranker
+from dmlx.models.trees.boosting import GradientBoostingRegressor
+from dmlx.plots.exhibits import Exhibit
+
+_REGRESSOR = rules.Rule("a regressor", lambda value: isinstance(value, BaseEstimator) and is_regressor(value))
+
+
+class PointwiseRanker(Ranker):
+    """Orders rows by any regressor's prediction of their label. The default is `GradientBoostingRegressor`."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = {
+        "estimator": _REGRESSOR | rules.NONE,
+        "categorical_features": rules.COLUMNS,
+        "random_state": rules.SEED | rules.NONE,
+    }
+    estimator: Any
+    estimator_: Regressor
+
+    def __init__(
+        self, estimator: Any = None, *, categorical_features: Any = None, random_state: int | None = None
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _new_regressor(self) -> Regressor:
+        """`categorical_features` and `random_state`, where they are given, replace the regressor's own."""
+        given = GradientBoostingRegressor() if self.estimator is None else clone(self.estimator)
+        if isinstance(given, Pipeline) and isinstance(given[-1], Regressor):
+            given = as_estimator(given)
+        regressor = given if isinstance(given, Regressor) else ScikitLearnRegressor(given)
+        for name in ("categorical_features", "random_state"):
+            if (value := getattr(self, name)) is not None:
+                paths = [path for path in regressor.get_params() if path.rpartition("__")[2] == name]
+                if not paths and name == "categorical_features":
+                    raise ParameterError(f"A {type(given).__name__} takes no categorical_features.", name)
+                regressor.set_params(**dict.fromkeys(paths, value))
+        return regressor
+
+    def check_params(self) -> None:
+        super().check_params()
+        self._new_regressor().check_params()
+
+    def fit_inputs(self, inputs: Inputs) -> Self:
+        self.check_params()
+        with engine.span(type(self).__name__):
+            self.check_roles(inputs)
+            self.estimator_ = self._new_regressor().fit_inputs(inputs)
+        self.columns_, self.has_names_ = self.estimator_.columns_, self.estimator_.has_names_
+        return self
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        return self.estimator_._predict(rows)
+
+    def _check_state(self) -> None:
+        if not isinstance(self.estimator_, Regressor):
+            raise ValueError("its regressor is missing")
+
+    def exhibits(self) -> list[Exhibit]:
+        return self.estimator_.exhibits()
