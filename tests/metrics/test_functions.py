@@ -5,9 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn import metrics as peer
+from sklearn.calibration import calibration_curve
 
 import dmlx
-from dmlx import metrics
+from dmlx import engine, metrics
+from dmlx.metrics.catalogue import METRICS, Scored
+from dmlx.metrics.measure import Task, measure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -34,7 +37,7 @@ def agree(name, *args, theirs=(), **options):
 @given(problems(), st.sampled_from([None, "macro", "micro", "weighted"]))
 def test_label_metrics_equal_scikit_learns(problem, average):
     truth, shares, weights = problem
-    for name in ("accuracy_score", "confusion_matrix"):
+    for name in ("accuracy_score", "balanced_accuracy_score", "matthews_corrcoef", "confusion_matrix"):
         agree(name, truth, shares.argmax(1), sample_weight=weights)
     for name in ("precision_score", "recall_score", "f1_score"):
         agree(name, truth, shares.argmax(1), sample_weight=weights, average=average)
@@ -50,7 +53,7 @@ def test_label_metrics_equal_scikit_learns(problem, average):
 @given(problems(most=2))
 def test_binary_metrics_equal_scikit_learns(problem):
     truth, shares, weights = problem
-    for name in ("roc_auc_score", "log_loss"):
+    for name in ("roc_auc_score", "average_precision_score", "log_loss", "brier_score_loss"):
         agree(name, truth, shares[:, 1], sample_weight=weights)
     for label in (0, 1):
         agree("f1_score", truth, shares.argmax(1), sample_weight=weights, pos_label=label)
@@ -68,7 +71,46 @@ def test_binary_metrics_equal_scikit_learns(problem):
 def test_metrics_of_many_classes_equal_scikit_learns(problem, average):
     truth, shares, weights = problem
     agree("roc_auc_score", truth, shares, sample_weight=weights, average=average, theirs={"multi_class": "ovr"})
-    agree("log_loss", truth, shares, sample_weight=weights)
+    agree("average_precision_score", truth, shares, sample_weight=weights, average=average)
+    for name in ("log_loss", "brier_score_loss"):
+        agree(name, truth, shares, sample_weight=weights)
+
+
+@given(problems(most=2), st.integers(0, 1))
+def test_scores_by_threshold_equal_scikit_learns(problem, label):
+    truth, shares, weights = problem
+    options = {"sample_weight": weights, "pos_label": label}
+    ours, theirs = (module.precision_recall_curve(truth, shares[:, label], **options) for module in (metrics, peer))
+    assert_allclose(np.concatenate(ours), np.concatenate(theirs), rtol=1e-9)
+    row = metrics.threshold_table(truth, shares[:, label], thresholds=[0.25, 0.5], **options).loc[0.5]
+    flagged = np.where(shares[:, label] >= 0.5, label, 1 - label)
+    for name in ("precision", "recall", "f1"):
+        assert row[name] == pytest.approx(getattr(peer, f"{name}_score")(truth, flagged, **options), abs=1e-9)
+
+
+@given(problems(most=2), st.integers(1, 7), st.sampled_from(["uniform", "quantile"]))
+def test_calibration_equals_scikit_learns_and_weights_repeat_rows(problem, n_bins, strategy):
+    (truth, shares, _), options = problem, {"n_bins": n_bins, "strategy": strategy}
+    times = 1 + np.arange(len(truth)) % 3
+    ours = metrics.calibration_curve(truth, shares[:, 1], sample_weight=times, **options)
+    assert_allclose(ours, calibration_curve(truth.repeat(times), shares[:, 1].repeat(times), **options), atol=1e-9)
+
+
+@given(problems(most=2), st.lists(st.integers(0, 60), max_size=4))
+def test_empty_blocks_change_no_metric(problem, cuts):
+    truth, shares, weights = problem
+    rows, parts = (
+        Scored(truth, shares.argmax(1), shares, weights),
+        np.split(np.arange(len(truth)), [0, *sorted(cuts), 60]),
+    )
+    pieces = [Scored(*(None if field is None else field[part] for field in rows)) for part in parts]
+    for for_classes, classes in ((True, pa.array([0, 1])), (False, None)):
+        task = Task(tuple(name for name, metric in METRICS.items() if metric.is_for_classes == for_classes), classes)
+        whole, cut = (
+            engine.compute_one(measure(engine.Blocks([engine.Run(0, iter, (blocks,))]), task)).scores
+            for blocks in ([rows], pieces)
+        )
+        assert [score.value for score in cut] == pytest.approx([score.value for score in whole], abs=1e-9)
 
 
 @given(problems(), st.sampled_from([0, 1e6]))

@@ -41,3 +41,58 @@ def test_too_few_rows_are_explained():
         dmlx.StratifiedKFold(8).split(ROWS, "y")
     with pytest.raises(dmlx.DmlxError, match="5 folds from 3 rows"):
         dmlx.KFold().split(np.zeros((3, 1)))
+
+
+def test_groups_stay_whole_and_folds_even_whatever_the_files(tmp_path):
+    ids = np.random.default_rng(0).integers(0, 3000, len(ROWS)) ** 2 // 5000
+    rows = ROWS.append_column("id", pa.array(ids).cast(pa.string()))
+    tests = [test for _, test in dmlx.GroupKFold(4).split(rows, groups="id")]
+    assert sum(len(set(ids[test])) for test in tests) == len(set(ids))
+    assert np.ptp([len(test) for test in tests]) < 100
+    lazy = dmlx.GroupKFold(4).split(write_parts(rows, tmp_path / "parts", 7), groups="id")
+    assert all(table.to_arrow().equals(rows.take(test)) for test, (_, table) in zip(tests, lazy, strict=True))
+    assert not np.array_equal(next(dmlx.GroupKFold(4, random_state=1).split(rows, groups="id"))[1], tests[0])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(dmlx.TimeSeriesSplit(4), peer.TimeSeriesSplit(4)), (dmlx.LeaveOneOut(), peer.LeaveOneOut())]
+)
+def test_folds_without_chance_equal_scikit_learns(ours, theirs):
+    X = np.zeros((23, 1))
+    assert [[side.tolist() for side in fold] for fold in ours.split(X)] == [
+        [s.tolist() for s in f] for f in theirs.split(X)
+    ]
+    assert ours.get_n_splits(X) == theirs.get_n_splits(X)
+
+
+@pytest.mark.parametrize("weights", [np.ones(400), np.r_[1000, np.ones(4)]], ids=["even", "one crowded day"])
+def test_every_test_time_is_after_every_training_time(weights):
+    days = np.random.default_rng(0).choice(len(weights), 100_000, p=weights / weights.sum())
+    folds = list(dmlx.TimeSeriesSplit(4, column="day").split(pa.table({"day": days.astype("datetime64[D]")})))
+    assert all(days[train].max() < days[test].min() for train, test in folds)
+    assert [len(train) + len(test) for train, test in folds] == [*(len(train) for train, _ in folds[1:]), 100_000]
+    if len(weights) > 5:
+        assert [len(test) for _, test in folds] == pytest.approx([20_000] * 4, abs=300)
+
+
+def test_each_repeat_is_another_stratified_partition():
+    tests = [test for _, test in dmlx.RepeatedStratifiedKFold(2, 3).split(ROWS, "y")]
+    assert len({test.tobytes() for test in tests}) == dmlx.RepeatedStratifiedKFold(2, 3).get_n_splits() == 6
+    assert all(len(np.union1d(*tests[at : at + 2])) == len(ROWS) for at in (0, 2, 4))
+    assert np.ptp([np.bincount(LABELS[test]) for test in tests], axis=0).max() == 1
+
+
+@pytest.mark.parametrize(
+    ("splitter", "groups", "words"),
+    [
+        (dmlx.GroupKFold(4), "y", "3 groups, too few for 4 folds"),
+        (dmlx.GroupKFold(4), None, "needs groups"),
+        (dmlx.LeaveOneOut(), None, "2 to 10,000 rows"),
+        (dmlx.TimeSeriesSplit(3, column="y"), None, "3 different values"),
+        (dmlx.TimeSeriesSplit(column="gappy"), None, "missing in 1 rows"),
+        (dmlx.TimeSeriesSplit(column="text"), None, "is text"),
+    ],
+)
+def test_what_cannot_be_split_is_explained(splitter, groups, words):
+    with pytest.raises(dmlx.DmlxError, match=words):
+        splitter.split(dmlx.as_table(ROWS).assign(gappy="nullif(n, 5)", text="'x'"), groups=groups)
