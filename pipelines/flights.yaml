@@ -15,6 +15,10 @@ models:
     type: RandomForestClassifier
     n_estimators: 100
     min_samples_leaf: 5
+  logistic:
+    type: LogisticRegression
+    solver: parallel_sgd
+    n_replicas: 8
 
 evaluate:
   cv: 5

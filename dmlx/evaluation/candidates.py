@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 
 from dmlx.errors import ParameterError, suggestion
+from dmlx.evaluation.scorer import metrics_for
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator
 from dmlx.rules import Rule
@@ -96,10 +97,11 @@ def with_params(estimator: Any, params: dict[str, Any]) -> Estimator:
     return as_estimator(clone(estimator).set_params(**clone(params, safe=False)))
 
 
-def configured(estimator: Any, params: dict[str, Any]) -> Estimator | str:
+def configured(estimator: Any, params: dict[str, Any], metrics: tuple[str, ...]) -> Estimator | str:
     """`with_params`, or why that model is refused."""
     try:
         (model := with_params(estimator, params)).check_params()
+        metrics_for(model, metrics)
     except ValueError as error:
         return str(error)
     return model

@@ -13,7 +13,7 @@ from dmlx.data.table import Table
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import Options, Trial, Validation
-from dmlx.models.adapting import as_estimator
+from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.dataset import Inputs
 from dmlx.rules import BOOLEAN
 from dmlx.sampling.folds import Splitter
@@ -59,7 +59,10 @@ def validate_all(
     trials = [Trial(m, Scorer.before_fitting(m, inputs, scoring, pos_label, resampling).with_curves(m)) for m in models]
     validation = Validation.of(models[0], inputs, cv, resampling.random_state)
     outcomes = validation.run(trials, Options(keeps_models))
-    return [CrossValidation(**vars(found.test), estimators=list(found.models), _on=validation) for found in outcomes]
+    return [
+        CrossValidation(**vars(found.test), estimators=list(map(as_given, found.models)), _on=validation)
+        for found in outcomes
+    ]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -89,7 +92,10 @@ class CrossValidation(Scores):
         if not self.estimators:
             raise AttributeError("Out-of-fold predictions need return_estimator=True.")
         (table, splits, n_repeats), classes = self._on.folds, self.scorer.task.classes
-        models, fold = [model.delegate() for model in self.estimators[: len(splits) // n_repeats]], splits[0].column
+        models, fold = (
+            [as_estimator(model).delegate() for model in self.estimators[: len(splits) // n_repeats]],
+            splits[0].column,
+        )
         if not hasattr(models[0], "_output_fields"):
             raise AttributeError(f"A {type(models[0]).__name__} makes no prediction for a row.")
         table = table.select([*self._on.inputs.table.columns, fold])

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
-from sklearn.exceptions import FitFailedWarning
+from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
@@ -24,7 +24,7 @@ from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 from dmlx.evaluation.scorer import Resampling, Scorer, metrics_for
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation
-from dmlx.models.adapting import as_estimator
+from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator, is_state
 from dmlx.models.dataset import Inputs
 from dmlx.plots.exhibits import Exhibit, Facts, Listing
@@ -63,13 +63,13 @@ class _Search(Estimator):
     def check_params(self) -> None:
         super().check_params()
         as_estimator(self.estimator)
-        self._trials_or_errors(self._candidates())
         try:
             metrics = self._metrics
         except DmlxError as error:
             raise ParameterError(str(error), "scoring") from error
         if isinstance(self.refit, str) and self.refit not in metrics:
             raise ParameterError(f"refit is {self.refit!r}, which is not among the metrics {list(metrics)}.", "refit")
+        self._models_or_errors(self._candidates())
 
     @property
     def _metrics(self) -> tuple[str, ...]:
@@ -78,9 +78,10 @@ class _Search(Estimator):
             model, getattr(model.delegate(), "_default_score", None) if self.scoring is None else self.scoring
         )
 
-    def _trials_or_errors(self, settings: list[dict[str, Any]]) -> list[Estimator | str]:
+    def _models_or_errors(self, settings: list[dict[str, Any]]) -> list[Estimator | str]:
         """Each candidate's model, or why its parameters are refused."""
-        found = [candidates.configured(self.estimator, params) for params in settings]
+        metrics = self._metrics
+        found = [candidates.configured(self.estimator, params, metrics) for params in settings]
         if all(isinstance(entry, str) for entry in found):
             raise ParameterError(f"Every candidate is refused. The first, {settings[0]}: {found[0]}")
         return found
@@ -91,12 +92,13 @@ class _Search(Estimator):
     def fit_inputs(self, inputs: Inputs) -> Self:
         self.check_params()
         settings = self._candidates()
-        models = self._trials_or_errors(settings)
+        models = self._models_or_errors(settings)
         with engine.span(type(self).__name__):
             state = self._rank(settings, self._try_all(models, inputs))
             if self.refit:
                 table = inputs.table.drop(hidden) if (hidden := getattr(self.cv, "hidden", ())) else inputs.table
-                state["best_estimator_"] = clone(models[state["best_index_"]]).fit_inputs(replace(inputs, table=table))
+                best = clone(models[state["best_index_"]]).fit_inputs(replace(inputs, table=table))
+                state["best_estimator_"] = as_given(best)
         for stale in [name for name in vars(self) if is_state(name)]:
             delattr(self, stale)
         self.__dict__.update(state)
@@ -159,45 +161,52 @@ class _Search(Estimator):
         return frame.sort_values("rank", kind="stable").rename_axis("candidate")
 
     def exhibits(self) -> list[Exhibit]:
-        chosen = self.best_params_ | {f"{self.metric_} in the search (optimistic)": self.best_score_}
+        chosen = {name: "None" if value is None else value for name, value in self.best_params_.items()}
+        chosen |= {f"{self.metric_} in the search (optimistic)": self.best_score_}
         title = f"Candidates ({min(len(self.summary), _MOST_LISTED)} best of {len(self.summary):,})"
-        own = self.best_estimator_.exhibits() if self.refit else []
-        return [Facts("Chosen by the search", chosen), Listing(title, self.summary.head(_MOST_LISTED)), *own]
+        own = self._best().exhibits() if self.refit else []
+        return [
+            Facts("Chosen by the search", chosen),
+            Listing(title, self.summary.head(_MOST_LISTED).replace({None: "None"})),
+            *own,
+        ]
 
     def delegate(self) -> Estimator:
-        return as_estimator(vars(self).get("best_estimator_", self.estimator)).delegate()
+        return as_estimator(
+            self.best_estimator_ if "best_estimator_" in vars(self) else clone(self.estimator)
+        ).delegate()
 
-    @property
     def _best(self) -> Any:
-        check_is_fitted(self, "best_estimator_", msg="This %(name)s has no best model: fit it, with refit=True.")
-        return self.best_estimator_
+        if "best_estimator_" not in vars(self):
+            raise NotFittedError(f"This {type(self).__name__} has no best model: fit it, with refit=True.")
+        return self.delegate()
 
     @property
     def input_columns(self) -> list[str]:
-        return self._best.input_columns
+        return self._best().input_columns
 
     @_offers("predict")
     def predict(self, X: Any) -> Any:
-        return self._best.predict(X)
+        return self._best().predict(X)
 
     @_offers("predict_proba")
     def predict_proba(self, X: Any) -> Any:
-        return self._best.predict_proba(X)
+        return self._best().predict_proba(X)
 
     @_offers("decision_function")
     def decision_function(self, X: Any) -> Any:
-        return self._best.decision_function(X)
+        return self._best().decision_function(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> float:
         """The best model's score by the metric that chose it."""
-        model, inputs = self._best, Inputs.of(X, y, sample_weight, groups)
+        model, inputs = self._best(), Inputs.of(X, y, sample_weight, groups)
         scorer = Scorer.after_fitting(model, inputs, self._ranked_by, self.pos_label, Resampling(0))
         return scorer.assess(model, inputs).scores[0].value
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "best_estimator_" not in vars(self):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(vars(self)["best_estimator_"], name)
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._best(), name)
 
     def __sklearn_tags__(self) -> Any:
         return get_tags(self.delegate())

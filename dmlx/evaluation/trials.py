@@ -4,7 +4,7 @@ A job is one fold and a batch of models. Its models run side by side on one trai
 profile and its bins. Only a few jobs run at a time, and a model is dropped once it is scored unless it is asked for.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from numbers import Integral
@@ -15,6 +15,7 @@ import numpy as np
 from sklearn.base import clone
 
 from dmlx import engine
+from dmlx.data.memo import Memo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation.scorer import Assessment, Scorer
@@ -127,7 +128,17 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
         sides = job.split.train(table), job.split.test(table)
         if len(job.trials) > 1 and len(table) * len(table.columns) * _HELD_BYTES_A_CELL < engine.worker_memory():
             sides = _held(sides[0]), _held(sides[1])
+        if len(job.trials) > 1:
+            sides[0].memo = _HoldingMemo()
         return engine.side_by_side([partial(_attempt, trial, *sides, job) for trial in job.trials], _MODELS_AT_ONCE)
+
+
+class _HoldingMemo(Memo):
+    """Keeps the last shared result, such as a binned table, alive between one model's fit and the next's."""
+
+    def share(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        self._latest = result = super().share(key, make)
+        return result
 
 
 def _held(table: Table) -> Table:

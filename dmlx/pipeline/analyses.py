@@ -7,7 +7,7 @@ from typing import Any
 from sklearn.base import clone
 
 import dmlx
-from dmlx import stats
+from dmlx import engine, stats
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
 from dmlx.evaluation.curves import check_sizes, varied
@@ -96,7 +96,8 @@ def run_diagnostic(file: PipelineFile, name: str, setup: Setup, kind: str) -> Re
         if kind != "permutation_importance":
             return getattr(dmlx, kind)(setup.given, setup.inputs.table, cv=setup.cv, **arguments, **options)
         train, test = _held_out(setup, spec.seed)
-        fitted = clone(setup.model).fit_inputs(replace(setup.inputs, table=train))
+        with engine.span("fit for importance"):
+            fitted = clone(setup.model).fit_inputs(replace(setup.inputs, table=train))
         return dmlx.permutation_importance(fitted, test, **arguments, **options)
 
 

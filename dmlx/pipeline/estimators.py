@@ -44,16 +44,15 @@ class Builder:
         return cv
 
     def model(self, place: Place, spec: Mapping[str, Any]) -> Any:
-        steps, categorical = spec.get("steps") or [], self.file.spec.data.categorical
+        steps = spec.get("steps") or []
         if not isinstance(steps, list) or not all(map(_is_spec, steps)):
             raise self.file.error((*place, "steps"), "steps must be a list of transformers, each with a type.")
         chain: dict[str, Any] = {}
         for position, step in enumerate(steps):
-            transformer = self._estimator((*place, "steps", position), step, categorical)
+            transformer = self._estimator((*place, "steps", position), step)
             name = step["type"].lower()
             chain[f"{name}-{position + 1}" if name in chain else name] = transformer
-            categorical = [] if step["type"] == "OneHotEncoder" else categorical  # those columns are gone
-        model = self._estimator(place, {key: value for key, value in spec.items() if key != "steps"}, categorical)
+        model = self._estimator(place, {key: value for key, value in spec.items() if key != "steps"})
         if not chain:
             return model
         if model.delegate() is not model:
@@ -65,9 +64,9 @@ class Builder:
             as_estimator(pipeline).check_params()
         return pipeline
 
-    def _estimator(self, place: Place, spec: Mapping[str, Any], categorical: list[str]) -> Any:
+    def _estimator(self, place: Place, spec: Mapping[str, Any]) -> Any:
         kind, file = self._kind(place, spec, "model type", list(names.ESTIMATORS)), self.file
-        inherited: dict[str, Any] = {"categorical_features": categorical or None}
+        inherited: dict[str, Any] = {"categorical_features": file.spec.data.categorical or None}
         if "scoring" in kind._rules:
             # A search ranks by the run's first metric, and must not look ahead in time if the run does not.
             cv = self.cv()

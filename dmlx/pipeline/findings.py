@@ -63,7 +63,12 @@ class Findings:
         for name, outcome in self.outcomes.items():
             if (candidates := outcome.candidates) is not None:
                 best = candidates[(candidates["rank"] <= _MOST_CANDIDATES_PRINTED) | (candidates["note"] != "")]
-                shown.append(Listing(f"{name}: the search's candidates. Its fair score is the one above.", best))
+                shown.append(
+                    Listing(
+                        f"{name}: the search's candidates. Its fair score is the one above.",
+                        best.replace({None: "None"}),
+                    )
+                )
             shown += [_listing(f"{name}: {found.title}", found) for found in outcome.diagnostics.values()]
         return shown + [_listing(f"{name}. {found.title}", found) for name, found in self.bootstraps.items()]
 

@@ -9,10 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from typer.testing import CliRunner
 
 import dmlx
-from dmlx.cli.main import app
 from tests.helpers import mixed_table
 
 PIPELINE = """\
@@ -41,15 +39,6 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "pipeline.yaml").write_text(PIPELINE)
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def dmlx_command(folder, shared_scheduler):
-    def call(*args):
-        result = CliRunner().invoke(app, [*args, "--scheduler", shared_scheduler], catch_exceptions=False)
-        return result.exit_code, result.output
-
-    return call
 
 
 def test_the_main_job(tmp_path):

@@ -4,6 +4,7 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import model_selection as peer
 from sklearn.exceptions import FitFailedWarning, NotFittedError
+from sklearn.pipeline import Pipeline
 
 import dmlx
 from dmlx import engine
@@ -80,6 +81,14 @@ def test_candidates_share_the_reading_and_binning_of_a_fold(monkeypatch):
     assert stages.count("table-profile-merge") <= 3
 
 
+def test_a_pipelines_steps_are_searched_and_it_is_handed_back():
+    pipeline = Pipeline([("impute", dmlx.SimpleImputer()), ("model", TREE)])
+    search = dmlx.GridSearchCV(pipeline, {"model__max_depth": [1, 4]}, cv=2).fit(ROWS, "flag")
+    assert search.best_estimator_.named_steps["model"].max_depth == 4
+    assert_array_equal(dmlx.predict(search, ROWS).to_pandas()["prediction"], search.best_estimator_.predict(ROWS))
+    assert isinstance(dmlx.cross_validate(pipeline, ROWS, "flag", cv=2).estimators[0], Pipeline)
+
+
 def test_a_nested_search_is_not_fooled_by_noise():
     rng = np.random.default_rng(0)
     X, y = rng.random((80, 8)), np.arange(80) % 2
@@ -88,7 +97,7 @@ def test_a_nested_search_is_not_fooled_by_noise():
     )
     nested = dmlx.cross_validate(search, X, y, cv=3, scoring="accuracy")
     assert nested.summary.loc["accuracy", "low"] < 0.5 < nested.summary.loc["accuracy", "high"]
-    assert np.mean([inner.best_score_ for inner in nested.estimators]) > 0.57
+    assert np.mean([inner.best_score_ for inner in nested.estimators]) > nested.estimates["accuracy"]
     train, _ = next(dmlx.StratifiedKFold(3).split(X, y))
     assert model_bytes(nested.estimators[0]) == model_bytes(search.fit(X[train], y[train]))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dmlx import engine, rules
+from dmlx import rules
 from dmlx.data.inputs import as_table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation.resampling import intervals
@@ -57,16 +57,13 @@ def bootstrap(
         raise ParameterError(f"groups must be a column's name, not a {type(groups).__name__}.", "groups")
     table, by, stratify = as_table(data), _names(by, "by"), _names(stratify, "stratify")
     statistic.check(table)
-    with engine.span("bootstrap"):
-        units = number_units(table, groups=groups, stratify=stratify, by=by)
-        if units.is_pooled and (statistic.grows_with_rows or isinstance(statistic, OfFrames)):
-            raise DmlxError(f"{statistic} can be resampled over at most {MOST_GROUPS:,} groups. Aggregate them first.")
-        key, largest = stream_key(random_state, "resamples"), int(np.bincount(units.cells, units.sizes).max())
-        draws = Draws(
-            key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca")
-        )
-        shaping = [*by, *stratify, *([] if groups is None else [groups])]
-        replicates = statistic.replicates(units.table, units.column, draws, shaping)
+    units = number_units(table, groups=groups, stratify=stratify, by=by)
+    if units.is_pooled and (statistic.grows_with_rows or isinstance(statistic, OfFrames)):
+        raise DmlxError(f"{statistic} can be resampled over at most {MOST_GROUPS:,} groups. Aggregate them first.")
+    key, largest = stream_key(random_state, "resamples"), int(np.bincount(units.cells, units.sizes).max())
+    draws = Draws(key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca"))
+    shaping = [*by, *stratify, *([] if groups is None else [groups])]
+    replicates = statistic.replicates(units.table, units.column, draws, shaping)
     result = _conclude(replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level)
     if n_spoilt := int(np.max(result.n_undefined)):
         message = f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_spoilt:,} of {n_resamples:,}"

@@ -14,11 +14,12 @@ from dmlx import engine
 from dmlx.data.sources import offsets_of
 from dmlx.errors import DmlxError
 from dmlx.evaluation.resampling.draws import Draws, Window, counts_in, window_of
-from dmlx.jit import kernel
+from dmlx.jit import helper, kernel
 
 _BYTES_A_ROW, _BYTES_A_VALUE = 48, 48  # at the peak of sorting
 _STEPS_A_TASK = 2**29
 _USABLE_MEMORY = 0.6
+_AS_FLOAT = np.arange(256.0)  # a look-up is quicker than converting one count at a time
 
 
 class Ranked(NamedTuple):
@@ -85,19 +86,27 @@ def walk_areas(counts: np.ndarray, order: Order, with_precision: bool) -> np.nda
 def _fill_areas(counts: np.ndarray, order: Order, with_precision: bool, out: np.ndarray) -> None:
     for at in range(len(counts)):
         for cell in range(len(order.starts) - 1):
-            rows, own = slice(order.starts[cell], order.starts[cell + 1]), counts[at]
-            positions, values, ends_tie = order.positions[rows], order.values[rows], order.ends_tie[rows]
-            found = mistaken = found_before = mistaken_before = area = precision = 0.0
-            for row in range(len(positions)):
-                weight = own[positions[row]] * values[row]
-                found, mistaken = found + 0.5 * (abs(weight) + weight), mistaken + 0.5 * (abs(weight) - weight)
-                if ends_tie[row]:
-                    area += (mistaken - mistaken_before) * (found + found_before)
-                    if with_precision and found > 0:
-                        precision += (found - found_before) * found / (found + mistaken)
-                    found_before, mistaken_before = found, mistaken
-            out[at, cell, 0], out[at, cell, 1] = area / (2 * found * mistaken), precision / found
-            out[at, cell, 2] = found
+            rows = slice(order.starts[cell], order.starts[cell + 1])
+            own = Order(order.starts, order.positions[rows], order.values[rows], order.ends_tie[rows])
+            # With a constant flag, the walk that needs no precision is compiled without its division.
+            if with_precision:
+                _walk_cell(counts[at], own, True, out[at, cell])
+            else:
+                _walk_cell(counts[at], own, False, out[at, cell])
+
+
+@helper
+def _walk_cell(counts: np.ndarray, rows: Order, with_precision: bool, out: np.ndarray) -> None:
+    found = mistaken = found_before = mistaken_before = area = precision = 0.0
+    for row in range(len(rows.positions)):
+        weight = _AS_FLOAT[counts[rows.positions[row]]] * rows.values[row]
+        found, mistaken = found + 0.5 * (abs(weight) + weight), mistaken + 0.5 * (abs(weight) - weight)
+        if rows.ends_tie[row]:
+            area += (mistaken - mistaken_before) * (found + found_before)
+            if with_precision and found > 0:
+                precision += (found - found_before) * found / (found + mistaken)
+            found_before, mistaken_before = found, mistaken
+    out[0], out[1], out[2] = area / (2 * found * mistaken), precision / found, found
 
 
 def walk_quantiles(counts: np.ndarray, order: Order, shares: Any) -> np.ndarray:
