@@ -7,6 +7,7 @@ import typer
 
 import dmlx
 from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.cli.recommend import recommend
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -69,3 +70,6 @@ def predict(
         with cluster(scheduler, workers, threads), span("predict"):
             predictions.to_parquet(out, overwrite=overwrite)
         terminal.say(f"Wrote {len(predictions):,} rows to {out}: {', '.join(predictions.columns)}")
+
+
+app.command()(recommend)

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from sklearn.base import clone
 
 from dmlx import engine, rules
 from dmlx.data.plan import Block
@@ -26,6 +25,7 @@ from dmlx.evaluation.scorer import Resampling
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.dataset import Inputs, Roles
+from dmlx.models.jobs import reseeded
 from dmlx.plots.exhibits import Bars, Exhibit
 from dmlx.sampling.holdout import TEST_SIZE, hold_out
 from dmlx.sampling.streams import stream_key
@@ -76,9 +76,7 @@ def bias_variance(
 
 def _fit_round(model: Estimator, seed: int, inputs: Inputs, replicate: int) -> Estimator:
     """A model's own randomness is part of its variance, so each round has another seed."""
-    seeds = (name for name in model.get_params() if name.rpartition("__")[2] == "random_state")
-    reseeded = clone(model).set_params(**{name: stream_key(seed, name, replicate) % 2**32 for name in seeds})
-    return reseeded.fit_inputs(inputs).delegate()
+    return reseeded(model, seed, replicate).fit_inputs(inputs).delegate()
 
 
 def _decompose(models: list[Any], test: Inputs, classes: pa.Array | None, resampling: Resampling) -> np.ndarray:

@@ -28,7 +28,9 @@ from dmlx.sampling.units import number_units
 
 Scoring = str | Sequence[str] | None
 
-_MOST_SORTED_SCORES = 2**21
+# Between these numbers of rows times curves, rows are sorted only if a few thresholds would miss an area by too much.
+_ALWAYS_SORTED, _MOST_SORTED = 2**15, 2**21
+_AREA_TOLERANCE = 0.01
 _FEWEST_THRESHOLDS = 32
 _CALIBRATION_BINS = 10
 
@@ -150,13 +152,11 @@ class Scorer:
         return Assessment(found.scores, greater, resampled, np.minimum(found.trials, draws.sizes[0]), {}, found)
 
     def _resample(self, blocks: engine.Blocks, n_rows: int, draws: Draws, found: Measurement) -> np.ndarray:
-        task, n_curves = self.task, len(self.task.shape.ranked)
+        task = self.task
         is_area = np.array([METRICS[score.metric].summary == "score_counts" for score in found.scores])
         if not is_area.any():
             return tallied_scores(blocks, task, draws, [])[1:, 0]
-        n_thresholds = MOST_SUMS // (8 * n_curves * draws.n_replicates)
-        if n_rows * n_curves > _MOST_SORTED_SCORES and n_thresholds >= _FEWEST_THRESHOLDS:
-            cuts = [c.thresholds[:: -(-len(c.thresholds) // n_thresholds)][:0:-1] for c in found.curves.values()]
+        if (cuts := self._thresholds_to_tally(found, n_rows, draws)) is not None:
             replicates = tallied_scores(blocks, task, draws, cuts)[:, 0]
             # Rows between two thresholds count as tied, which shifts the sample and its resamples alike.
             shifted = np.clip(replicates + ([score.value for score in found.scores] - replicates[0]), 0, 1)
@@ -167,6 +167,20 @@ class Scorer:
         if others := tuple(name for name in task.metrics if name not in areas):
             resampled[:, ~is_area] = tallied_scores(blocks, replace(task, metrics=others), draws, [])[1:, 0]
         return resampled
+
+    def _thresholds_to_tally(self, found: Measurement, n_rows: int, draws: Draws) -> list[np.ndarray] | None:
+        """Ascending, for each ranked class; or None if the rows are to be sorted, which is exact but slower."""
+        n_scores, room = n_rows * len(found.curves), MOST_SUMS // (8 * len(found.curves) * draws.n_replicates)
+        if n_scores <= _ALWAYS_SORTED or room < _FEWEST_THRESHOLDS:
+            return None
+        sweeps = [sweep.thinned(room) for sweep in found.curves.values()]
+        areas = roc.Areas(*np.stack([sweep.areas() for sweep in sweeps], axis=-1))
+        is_close = all(
+            abs(METRICS[metric].value(areas) - value) <= _AREA_TOLERANCE * min(value, 1 - value)
+            for metric, _, value in found.scores
+            if METRICS[metric].summary == "score_counts"
+        )
+        return [sweep.thresholds[:0:-1] for sweep in sweeps] if is_close or n_scores > _MOST_SORTED else None
 
 
 def _probability_sums(counts: roc.ScoreCounts) -> tuple[np.ndarray, np.ndarray]:

@@ -69,6 +69,15 @@ class Sweep(NamedTuple):
     true_positives: np.ndarray
     false_positives: np.ndarray
 
+    def thinned(self, most_points: int) -> "Sweep":
+        last = len(self.thresholds) - 1
+        kept = np.unique(np.linspace(0, last, min(most_points, last + 1)).round().astype(np.intp))
+        return Sweep(*(values[kept] for values in self))
+
+    def areas(self) -> np.ndarray:
+        """As if the rows between two thresholds were tied."""
+        return areas(np.diff(self.true_positives)[::-1], np.diff(self.false_positives)[::-1])
+
     def roc(self) -> Roc:
         false, true = (side / (side[-1] or np.nan) for side in (self.false_positives, self.true_positives))
         return Roc(false, true, self.thresholds)

@@ -60,9 +60,19 @@ def test_an_accuracys_interval_is_the_binomial_one(forest):
 def test_streamed_areas_agree_with_sorted_ones(forest, monkeypatch):
     rows, options = rows_of("flag", 20_000, 1), {"scoring": ["roc_auc", "f1", "average_precision"], "n_resamples": 50}
     exact = dmlx.evaluate(forest, rows, "flag", **options).distribution
-    monkeypatch.setattr(scorer, "_MOST_SORTED_SCORES", 0)
+    monkeypatch.setattr(scorer, "_ALWAYS_SORTED", 0)
     streamed = dmlx.evaluate(forest, rows, "flag", **options).distribution
     assert ((streamed - exact).abs().max() < 0.05 * exact.std()).all()
+    assert not streamed.equals(exact)
+
+
+def test_a_nearly_perfect_area_is_not_coarsened(monkeypatch):
+    y = np.arange(20_000) % 2
+    X = (np.random.default_rng(0).standard_normal(20_000) + 6 * y)[:, None]
+    model, options = dmlx.LogisticRegression().fit(X, y), {"scoring": "roc_auc", "n_resamples": 20}
+    exact = dmlx.evaluate(model, X, y, **options).distribution
+    monkeypatch.setattr(scorer, "_ALWAYS_SORTED", 0)
+    assert_frame_equal(dmlx.evaluate(model, X, y, **options).distribution, exact, check_exact=True)
 
 
 def test_intervals_are_the_same_on_any_cluster_and_files(forest, cluster, tmp_path):
