@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from dmlx.errors import DmlxError
 
 _FOOTER_THREADS = 16
 _BATCH_CELLS = 2**22
+_WHOLE_CELLS = 2**23
 _BUFFER_BYTES = 2**18  # of each column, so that a huge row group is never read whole
 
 
@@ -98,6 +100,19 @@ def _read_segments(segments: list[_Segment], schema: pa.Schema) -> Iterator[pa.T
             yield conform(rows, schema, segment.file.path)
 
 
+def _batches(parquet: pq.ParquetFile, groups: list[int], columns: list[str]) -> Iterator[pa.RecordBatch]:
+    batch_rows = min(65_536, max(1024, _BATCH_CELLS // len(columns)))
+    medium = range(batch_rows, _WHOLE_CELLS // len(columns) + 1)
+    for is_medium, alike in groupby(groups, lambda group: parquet.metadata.row_group(group).num_rows in medium):
+        if not is_medium:
+            yield from parquet.iter_batches(batch_rows, list(alike), columns, use_threads=False)
+            continue
+        # Batches keep every column's pages and dictionary open at once, which can outweigh the rows themselves.
+        for group in alike:
+            parts = [parquet.read_row_group(group, [name], use_threads=False).column(name) for name in columns]
+            yield from pa.table(parts, columns).to_batches()
+
+
 def _read_stored(segment: _Segment, columns: list[str]) -> Iterator[pa.RecordBatch]:
     if not columns:
         yield pa.record_batch([pa.nulls(segment.take)], [""])
@@ -105,8 +120,7 @@ def _read_stored(segment: _Segment, columns: list[str]) -> Iterator[pa.RecordBat
     with _opened(segment.file) as parquet:
         groups = list(overlaps(offsets_of(_row_group_sizes(parquet)), segment.skip, segment.skip + segment.take))
         skip, left = groups[0][1] if groups else 0, segment.take
-        batch_rows = min(65_536, max(1024, _BATCH_CELLS // len(columns)))
-        for batch in parquet.iter_batches(batch_rows, [group for group, _, _ in groups], columns, use_threads=False):
+        for batch in _batches(parquet, [group for group, _, _ in groups], columns):
             wanted = batch.slice(min(skip, batch.num_rows), left)
             skip, left = max(0, skip - batch.num_rows), left - wanted.num_rows
             if wanted.num_rows:

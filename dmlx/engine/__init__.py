@@ -2,7 +2,16 @@
 
 from dmlx.engine.blocks import Blocks, Run, add, cut_into_runs
 from dmlx.engine.context import Progress, listening, span
-from dmlx.engine.execution import compute, compute_one, cores, in_this_process, inline, persist, worker_memory
+from dmlx.engine.execution import (
+    cluster_memory,
+    compute,
+    compute_one,
+    cores,
+    in_this_process,
+    inline,
+    persist,
+    worker_memory,
+)
 from dmlx.engine.graph import Node, constant, stage
 from dmlx.engine.parallel import side_by_side
 
@@ -12,6 +21,7 @@ __all__ = [
     "Progress",
     "Run",
     "add",
+    "cluster_memory",
     "compute",
     "compute_one",
     "constant",

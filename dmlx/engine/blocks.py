@@ -65,8 +65,12 @@ class Blocks:
         All rows cross the network once, in (runs before) × (runs after) messages. Persist the result to use it twice.
         """
         targets = cut_into_runs(n_buckets, most_per_run)
-        sources, pick = self.per_run(f"{name}-split"), stage(f"{name}-send")
-        parcels = [[pick(_parts_for, source, target) for source in sources] for target in targets]
+        sources = self.per_run(f"{name}-split")
+        # A stage each: Dask takes many tasks with few inputs for roots, and runs them away from those inputs.
+        picks = [stage(f"{name}-send") for _ in targets]
+        parcels = [
+            [pick(_parts_for, source, own) for source in sources] for pick, own in zip(picks, targets, strict=True)
+        ]
         return Blocks([Run(run.start, _received, (sent,)) for run, sent in zip(targets, parcels, strict=True)])
 
     def reduce(self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any) -> Node:

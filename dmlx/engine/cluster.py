@@ -51,9 +51,9 @@ class ClusterBackend:
         with self._while_connected():
             return max(1, sum(self.client.nthreads().values()))
 
-    def worker_memory(self) -> int:
+    def memory_limits(self) -> list[int]:
         workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
-        return min((worker["memory_limit"] for worker in workers if worker["memory_limit"]), default=available_memory())
+        return [worker["memory_limit"] for worker in workers if worker["memory_limit"]] or [available_memory()]
 
     def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
         with self._while_connected():

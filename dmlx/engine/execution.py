@@ -22,7 +22,7 @@ _HERE = "this process"
 
 class Backend(Protocol):
     def cores(self) -> int: ...
-    def worker_memory(self) -> int: ...
+    def memory_limits(self) -> list[int]: ...
     def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]: ...
     def persist(self, nodes: Sequence[Node]) -> None: ...
 
@@ -36,8 +36,8 @@ class LocalBackend:
     def cores(self) -> int:
         return 1 if self.get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
 
-    def worker_memory(self) -> int:
-        return available_memory()
+    def memory_limits(self) -> list[int]:
+        return [available_memory()]
 
     def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
         keys = [node.key for node in nodes]
@@ -114,7 +114,12 @@ def cores() -> int:
 
 def worker_memory() -> int:
     """Bytes of memory in the smallest worker."""
-    return current_backend().worker_memory()
+    return min(current_backend().memory_limits())
+
+
+def cluster_memory() -> int:
+    """Bytes of memory in all the workers together."""
+    return sum(current_backend().memory_limits())
 
 
 def inline() -> AbstractContextManager[None]:
