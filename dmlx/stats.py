@@ -13,9 +13,10 @@ from dmlx import rules
 from dmlx.errors import DmlxError, unknown
 from dmlx.evaluation.resampling import columns
 from dmlx.evaluation.resampling.columns import DifferenceOfMeans, OfSums, Quantiles, first_moments, second_moments
-from dmlx.evaluation.resampling.functions import Coefficients, OfPredictions
+from dmlx.evaluation.resampling.functions import Coefficients, OfPredictions, OfQueries
 from dmlx.evaluation.resampling.statistic import Statistic
 from dmlx.metrics.catalogue import METRICS
+from dmlx.metrics.ranking_queries import RankMetric
 from dmlx.models.adapting import as_estimator
 
 __all__ = [
@@ -50,7 +51,7 @@ def mean(column: str, *, sample_weight: str | None = None) -> Statistic:
 
 
 def sum(column: str) -> Statistic:
-    return OfSums(f"sum({column})", _named(column), first_moments, columns.sum_of, grows_with_rows=True)
+    return OfSums(f"sum({column})", _named(column), first_moments, columns.sum_of, needs_single_groups=True)
 
 
 def variance(column: str, *, ddof: int = 1) -> Statistic:
@@ -108,17 +109,22 @@ def difference_of_means(column: str, between: str, first: Any = None, second: An
 def metric(
     name: str, y_true: str, y_pred: str | Sequence[str], *, sample_weight: str | None = None, pos_label: Any = None
 ) -> Statistic:
-    """Any metric that `dmlx.evaluate` knows for classifiers or regressors, of columns that hold predictions.
+    """Any metric of classifiers, regressors or rankers, of columns that hold predictions.
 
     `y_pred` is what the metric's function in `dmlx.metrics` takes: labels, numbers, or a column of scores a class.
+    For a ranking metric such as "ndcg@10", the bootstrap's `groups` are the queries.
     """
-    if not isinstance(name, str) or name not in METRICS:
-        raise unknown("metric", name, METRICS)
-    if pos_label is not None and not METRICS[name].is_for_classes:
-        raise DmlxError(f"pos_label names a class, but {name!r} is for regressors.")
-    predictions = _named(*y_pred) if isinstance(y_pred, list | tuple) else _named(y_pred)
+    is_ranking = not isinstance(name, str) or name not in METRICS
+    if is_ranking:
+        try:
+            RankMetric.named(name)
+        except DmlxError:
+            raise unknown("metric", name, [*METRICS, "ndcg@10", "map", "mrr", "inverted_pairs"]) from None
+    if pos_label is not None and (is_ranking or not METRICS[name].is_for_classes):
+        raise DmlxError(f"pos_label names a class, but {name!r} is not for classifiers.")
+    predictions = _named(*y_pred) if isinstance(y_pred, list | tuple) and not is_ranking else _named(y_pred)
     _named(y_true, weight=sample_weight)
-    return OfPredictions(name, y_true, predictions, sample_weight, pos_label)
+    return (OfQueries if is_ranking else OfPredictions)(name, y_true, predictions, sample_weight, pos_label)
 
 
 def coefficients(

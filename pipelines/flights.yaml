@@ -15,6 +15,11 @@ models:
     type: RandomForestClassifier
     n_estimators: 100
     min_samples_leaf: 5
+  boosting:
+    type: GradientBoostingClassifier
+    n_estimators: 100
+    max_depth: 6
+    learning_rate: 0.1
   logistic:
     type: LogisticRegression
     solver: parallel_sgd

@@ -19,11 +19,11 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.evaluation.resampling.intervals import percentile
 from dmlx.evaluation.results import Result
-from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, metrics_for
+from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, metrics_for, with_own_groups
 from dmlx.models.adapting import as_estimator
 from dmlx.models.dataset import Inputs
 from dmlx.models.jobs import run_jobs
-from dmlx.models.prediction import feature_table
+from dmlx.models.prediction import copy_columns, feature_table
 from dmlx.plots.exhibits import Bars, Exhibit
 from dmlx.sampling.streams import permutation, stream_key
 
@@ -72,6 +72,7 @@ def permutation_importance(
 
 
 def _needed(model: Any, inputs: Inputs) -> Inputs:
+    inputs = with_own_groups(model, inputs)
     roles = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
     table = feature_table(model, inputs.table, inputs.has_names, ignore=roles)
     return replace(inputs, table=table.select(list(dict.fromkeys([*model.input_columns, *roles]))), has_names=True)
@@ -84,8 +85,7 @@ def _first_score(found: Assessment) -> np.ndarray:
 
 def _score_swapped(model: Any, scorer: Scorer, roles: Any, kept: list[str], table: Table, job: Any) -> Assessment:
     name, copy = job
-    swapped = table.derive([(name, table.schema.field(name).type)], pa.Table.itercolumns, [copy])
-    return scorer.assess(model, roles(swapped.select(kept)))
+    return scorer.assess(model, roles(copy_columns(table, [copy], [name]).select(kept)))
 
 
 def _beside_shuffled(table: Table, columns: list[str], copies: list[str], key: int) -> Table:

@@ -22,6 +22,7 @@ from dmlx.metrics.catalogue import METRICS
 from dmlx.metrics.measure import Measurement, Score, Task, check_metrics, measure, positive_class
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.dataset import Inputs
+from dmlx.models.prediction import copy_columns
 from dmlx.models.units import ScoredByUnit, UnitMetric, UnitScores
 from dmlx.sampling.streams import stream_key
 from dmlx.sampling.units import number_units
@@ -85,6 +86,14 @@ def metrics_for(model: Estimator, scoring: Scoring) -> tuple[str, ...]:
     return tuple(dict.fromkeys(metrics))
 
 
+def with_own_groups(model: Estimator, inputs: Inputs) -> Inputs:
+    """A fitted model may read the column that the rows are grouped by. The groups then get a copy of it."""
+    if inputs.groups is None or inputs.groups not in model.input_columns:
+        return inputs
+    copy = inputs.table.unused_name("groups")
+    return replace(inputs, table=copy_columns(inputs.table, [inputs.groups], [copy]), groups=copy)
+
+
 @dataclass(frozen=True)
 class Scorer:
     task: Task
@@ -137,7 +146,7 @@ class Scorer:
             return assess_units(model.unit_scores(inputs, self.task.metrics), self.resampling, fold)
         assert isinstance(model, Supervised)
         units = number_units(inputs.table, groups=inputs.groups)
-        table = units.table if inputs.groups is None else units.table.drop(inputs.groups)
+        table = units.table.drop([] if inputs.groups in (None, inputs.target, inputs.weight) else [str(inputs.groups)])
         blocks = model.scored_blocks(replace(inputs, table=table, groups=units.column), self.task)
         return self.assess_blocks(blocks, len(table), self.resampling.draws(int(units.sizes[0]), fold))
 

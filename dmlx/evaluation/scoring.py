@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine
 from dmlx.evaluation.resampling.intervals import Interval, percentile, wilson_if_extreme
 from dmlx.evaluation.results import Result, percent
-from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring
+from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_own_groups
 from dmlx.metrics import thresholds
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
@@ -44,7 +44,7 @@ def evaluate_inputs(model: Any, inputs: Inputs, scoring: Scoring, pos_label: Any
     check_is_fitted(model := as_estimator(model))
     with engine.span("evaluate"):
         scorer = Scorer.after_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model)
-        return Scores(scorer, [scorer.assess(model, inputs)], 1, inputs.weight is not None)
+        return Scores(scorer, [scorer.assess(model, with_own_groups(model, inputs))], 1, inputs.weight is not None)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -1,8 +1,9 @@
 """Intervals from `evaluate`, `cross_validate` and `compare`."""
 
+from functools import partial
+
 import dask
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 import scipy.stats
@@ -90,6 +91,13 @@ def test_copies_of_a_row_add_no_evidence_if_they_are_grouped(forest):
     assert_allclose(dmlx.evaluate(forest, copies, "flag").distribution.std(), plain / 3, rtol=0.1)
 
 
+def test_rows_can_be_grouped_by_one_of_the_features(forest):
+    rows = rows_of("flag", seed=1)
+    for function in (dmlx.evaluate, partial(dmlx.permutation_importance, n_repeats=1)):
+        copied = function(forest, rows.append_column("id", rows["age"]), "flag", groups="id")
+        assert_frame_equal(function(forest, rows, "flag", groups="age").summary, copied.summary)
+
+
 def test_a_proportion_of_0_or_1_gets_wilsons_interval():
     y = np.arange(100) % 5 == 0
     summary = dmlx.cross_validate(
@@ -170,13 +178,9 @@ def test_a_ranker_is_resampled_by_query():
     rows = mixed_table(4000).select(["size", "age", "flag", "group"])
     ranker = dmlx.PointwiseRanker(dmlx.DecisionTreeRegressor(max_depth=3))
     found = dmlx.cross_validate(ranker, rows, "flag", groups="group", scoring="map", cv=2)
-    by_query = pd.Series(
-        [
-            dmlx.metrics.mean_average_precision(query["flag"], query["prediction"], groups=query["group"])
-            for _, query in list(found.predictions.groupby("group"))[:60]
-        ]
-    )
-    assert found.distribution["map"].std() == pytest.approx(by_query.std() / 200**0.5, rel=0.25)
+    pooled = dmlx.bootstrap(found.predictions, dmlx.stats.metric("map", "flag", "prediction"), groups="group")
+    assert found.estimates["map"] == pytest.approx(pooled.estimate, abs=0.002)
+    assert found.distribution["map"].std() == pytest.approx(pooled.standard_error, rel=0.1)
 
 
 def test_bad_arguments_are_named(forest):

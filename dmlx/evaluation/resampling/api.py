@@ -15,7 +15,7 @@ from dmlx.evaluation.resampling import intervals
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.functions import OfFrames
 from dmlx.evaluation.resampling.intervals import Interval
-from dmlx.evaluation.resampling.statistic import Replicates, Statistic
+from dmlx.evaluation.resampling.statistic import Design, Replicates, Statistic
 from dmlx.evaluation.results import Result, percent
 from dmlx.plots.exhibits import Exhibit, Histogram, Intervals
 from dmlx.sampling.streams import stream_key
@@ -58,12 +58,11 @@ def bootstrap(
     table, by, stratify = as_table(data), _names(by, "by"), _names(stratify, "stratify")
     statistic.check(table)
     units = number_units(table, groups=groups, stratify=stratify, by=by)
-    if units.is_pooled and (statistic.grows_with_rows or isinstance(statistic, OfFrames)):
+    if units.is_pooled and statistic.needs_single_groups:
         raise DmlxError(f"{statistic} can be resampled over at most {MOST_GROUPS:,} groups. Aggregate them first.")
     key, largest = stream_key(random_state, "resamples"), int(np.bincount(units.cells, units.sizes).max())
     draws = Draws(key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca"))
-    shaping = [*by, *stratify, *([] if groups is None else [groups])]
-    replicates = statistic.replicates(units.table, units.column, draws, shaping)
+    replicates = statistic.replicates(units.table, units.column, draws, Design([*by, *stratify], groups))
     result = _conclude(replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level)
     if n_spoilt := int(np.max(result.n_undefined)):
         message = f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_spoilt:,} of {n_resamples:,}"

@@ -17,7 +17,7 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, suggestion
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.ranks import Ranked, resampled_ranks, walk_quantiles
-from dmlx.evaluation.resampling.statistic import Replicates, Statistic
+from dmlx.evaluation.resampling.statistic import Design, Replicates, Statistic
 from dmlx.evaluation.resampling.sums import Tallies, Tally, cell_means, centred_squares, resampled_sums
 
 
@@ -44,7 +44,7 @@ class OfSums(Statistic):
     finish: Callable[..., np.ndarray]
     weight: str | None = None
     is_centred: bool = False  # whether values are taken from their cell's mean, so that squares do not cancel
-    grows_with_rows: bool = False
+    needs_single_groups: bool = False
 
     @property
     def _needs(self) -> list[str]:
@@ -53,7 +53,7 @@ class OfSums(Statistic):
     def check(self, table: Table) -> None:
         _require_numbers(table, self._needs)
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         blocks = table.blocks([*self._needs, unit])
         centres = cell_means(blocks.map(self._tally, first_moments, unit, draws), draws) if self.is_centred else None
         (sums,) = engine.compute_one(resampled_sums(blocks.map(self._tally, self.terms, unit, draws, centres), draws))
@@ -116,7 +116,7 @@ class DifferenceOfMeans(Statistic):
         _require_numbers(table, [self.column])
         table.schema_of([self.between])
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         between = profile(table, {self.between: "categorical"}).columns[0].column
         codes = self._codes(between.level_values())
         side = table.unused_name("side")
@@ -124,7 +124,7 @@ class DifferenceOfMeans(Statistic):
         shown = bool if pa.types.is_boolean(table.schema.field(self.between).type) else str
         first, second = (shown(between.level_values()[code]) for code in codes)
         name = f"mean({self.column}), {self.between} {first} less {second}"
-        return OfSums(name, [self.column, side], _by_side, _difference_of).replicates(table, unit, draws, strata)
+        return OfSums(name, [self.column, side], _by_side, _difference_of).replicates(table, unit, draws, design)
 
     def _codes(self, present: list[Any]) -> tuple[int, int]:
         if self.levels is None:
@@ -161,7 +161,7 @@ class Quantiles(Statistic):
     def check(self, table: Table) -> None:
         _require_numbers(table, [self.column])
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         blocks = table.blocks([self.column, unit]).map(_ranked, self.column, unit)
         walk = partial(walk_quantiles, shares=list(self.shares.values()))
         return Replicates(list(self.shares), resampled_ranks(blocks, draws, walk, len(table))[:, :, 0])

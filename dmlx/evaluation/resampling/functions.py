@@ -11,16 +11,22 @@ import pyarrow as pa
 from sklearn.base import clone
 
 from dmlx import engine
+from dmlx.data.grouping import Groups, grouped_blocks
 from dmlx.data.output import concatenate, to_pandas
+from dmlx.data.plan import Block
+from dmlx.data.roles import finite_numbers
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.evaluation.resampling.draws import Draws, counts_in, window_of
 from dmlx.evaluation.resampling.fits import fit_replicates
 from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
-from dmlx.evaluation.resampling.statistic import Replicates, Statistic
+from dmlx.evaluation.resampling.statistic import Design, Replicates, Statistic
+from dmlx.evaluation.resampling.sums import Tallies, Tally, resampled_sums
 from dmlx.metrics.arguments import arguments_for
 from dmlx.metrics.catalogue import METRICS
+from dmlx.metrics.ranking import QueryRoles
+from dmlx.metrics.ranking_queries import RankMetric, query_sums
 from dmlx.models.base import Estimator
 from dmlx.models.dataset import Inputs
 
@@ -39,7 +45,7 @@ class OfPredictions(Statistic):
     def check(self, table: Table) -> None:
         table.schema_of([name for name in dict.fromkeys([self.truth, *self.predictions, self.weight]) if name])
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         arguments = arguments_for(self.name)(self.truth, list(self.predictions), self.weight, table)
         task = arguments.task(self.name, self.pos_label)
         blocks = arguments.blocks(task, unit)
@@ -49,6 +55,28 @@ class OfPredictions(Statistic):
             values = tallied_scores(blocks, task, draws, [])
         labels = [] if task.classes is None else task.classes.to_pylist()
         return Replicates([name if at is None else f"{name}[{labels[at]}]" for name, at in task.outputs], values)
+
+
+@dataclass(frozen=True, repr=False)
+class OfQueries(OfPredictions):
+    """A ranking metric. The bootstrap's groups are the queries, so a query that is drawn twice counts twice."""
+
+    needs_single_groups = True
+
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
+        if design.groups is None:
+            raise DmlxError(f"{self.name} is scored by query. Name the column of queries as the bootstrap's groups.")
+        roles, metric = QueryRoles(self.truth, design.groups, self.weight), RankMetric.named(self.name)
+        roles.check(table, *self.predictions)
+        queries = grouped_blocks(table, unit, [*roles.columns, *self.predictions])
+        (sums,) = engine.compute_one(resampled_sums(queries.map(self._tally, metric, roles, unit), draws))
+        above, below = np.moveaxis(sums, -1, 0)
+        return Replicates([self.name], above if metric.is_count else above / np.where(below > 0, below, np.nan))
+
+    def _tally(self, queries: Groups, metric: RankMetric, roles: QueryRoles, unit: str) -> Tallies:
+        scores = finite_numbers(Block(0, queries.rows), self.predictions[0], "score")
+        sums, weights = query_sums(metric, roles.labels(queries), scores, queries.starts), roles.weights(queries)
+        return Tallies(queries.rows[unit].to_numpy()[queries.starts[:-1]], [Tally([part * weights for part in sums])])
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,9 +93,11 @@ class Coefficients(Statistic):
     def check(self, table: Table) -> None:
         table.schema_of([name for name in (self.target, self.weight, *(self.features or ())) if name is not None])
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         roles = [name for name in (self.target, self.weight, unit) if name is not None]
-        features = self.features or [name for name in table.columns if name not in (*roles, *strata)]
+        features = self.features or [
+            name for name in table.columns if name not in (*roles, *design.strata, design.groups)
+        ]
         inputs = Inputs(table.select([*features, *roles]), self.target, self.weight)
         fit = partial(_coefficients, self.model)
         # The sample comes first, so that what is wrong with the table itself is an error at once.
@@ -95,12 +125,14 @@ class OfFrames(Statistic):
 
     function: Callable[[pd.DataFrame], Any]
 
+    needs_single_groups = True
+
     @property
     def name(self) -> str:  # type: ignore[override]
         name = getattr(self.function, "__name__", "")
         return name if name.isidentifier() else "statistic"
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         if (n_cells := len(table) * (len(table.columns) - 1)) > MOST_CELLS:
             raise DmlxError(
                 f"A Python function needs each resample whole in one task, and this table has {n_cells:,} cells; the "

@@ -10,6 +10,13 @@ from dmlx.data.table import Table
 from dmlx.evaluation.resampling.draws import Draws
 
 
+class Design(NamedTuple):
+    """The columns that shape the resamples."""
+
+    strata: Sequence[str]
+    groups: str | None
+
+
 class Replicates(NamedTuple):
     names: Sequence[str]
     values: np.ndarray  # (replicates, cells, names), with NaN where undefined
@@ -27,13 +34,13 @@ class Statistic:
     """Made by the functions of `dmlx.stats`."""
 
     name: str
-    grows_with_rows = False  # as a sum does, unlike a mean
+    needs_single_groups = False  # as a sum does: pooling groups into larger units would change its spread
 
     def check(self, table: Table) -> None:
         """Raise a `DmlxError` if `table` does not suit. No rows are read."""
 
-    def replicates(self, table: Table, unit: str, draws: Draws, strata: Sequence[str]) -> Replicates:
-        """`unit` is the column of unit numbers. `strata` are the columns that shape the resamples."""
+    def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
+        """`unit` is the column of unit numbers."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

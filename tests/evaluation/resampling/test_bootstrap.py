@@ -114,6 +114,15 @@ def test_resamples_keep_sizes_strata_and_whole_clusters():
     assert (times.distribution.sum(axis=1) == 25).all()
 
 
+def test_a_ranking_metric_is_a_mean_over_resampled_queries():
+    frame = frame_of(600)
+    queries = {query: peer.ndcg_score([rows["flag"]], [rows["score"]], k=5) for query, rows in frame.groupby("cluster")}
+    ours = dmlx.bootstrap(frame, stats.metric("ndcg@5", "flag", "score"), groups="cluster", n_resamples=9)
+    by_query = pd.DataFrame(queries.items(), columns=["cluster", "ndcg"])
+    plain = dmlx.bootstrap(by_query, stats.mean("ndcg"), groups="cluster", n_resamples=9)
+    assert_allclose([ours.estimate, *ours.distribution], [plain.estimate, *plain.distribution])
+
+
 def test_pooled_groups_keep_the_standard_error(monkeypatch):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"id": np.repeat(np.arange(4000), 5), "x": np.repeat(rng.standard_normal(4000), 5)})
@@ -217,6 +226,7 @@ def test_tables_past_a_limit_are_refused_with_the_way_out(monkeypatch):
         (lambda: lambda f: "text", {}, "must give a number"),
         (lambda: stats.quantile("x", 50), {}, "q must be"),
         (lambda: stats.metric("auc", "flag", "score"), {}, "Unknown metric"),
+        (lambda: stats.metric("map", "flag", "score"), {}, "scored by query"),
         (lambda: stats.difference_of_means("x", "kind"), {}, "has 3 values"),
         (lambda: stats.difference_of_means("x", "kind", "a", "z"), {}, "never 'z'"),
         (lambda: stats.coefficients(dmlx.DecisionTreeRegressor(), "y"), {}, "has no coefficients"),
