@@ -4,10 +4,9 @@ seed: 0
 
 data:
   path: sample:flights
-  filter: arr_delay IS NOT NULL
+  filter: arr_delay IS NOT NULL AND month <= 2
   target: arr_delay
-  features: [dep_delay, month, sched_dep_time, carrier, origin, dest, distance]
-  categorical: [month]
+  features: [dep_delay, sched_dep_time, carrier, origin, dest, distance]
 
 models:
   least squares: {type: LinearRegression}

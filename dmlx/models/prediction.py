@@ -25,7 +25,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     if isinstance(model, Pipeline):
         from dmlx.models.adapting import as_estimator  # which needs this module
 
-        model = as_estimator(model)
+        model = as_estimator(model).delegate()
     if not hasattr(model, "_output_fields"):
         raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
     table = feature_table(model, as_table(X), has_column_names(X))

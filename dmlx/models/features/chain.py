@@ -85,6 +85,10 @@ class Chain(Estimator):
         """The model at the end, fitted if the chain is."""
         return self._active[-1][1]
 
+    def delegate(self) -> Estimator:
+        *transformers, (name, final) = self._active
+        return self if final.delegate() is final else chain_of(Pipeline([*transformers, (name, final.delegate())]))
+
     def to_pipeline(self) -> Pipeline:
         return Pipeline(list(getattr(self, "steps_", self.steps)))
 

@@ -11,7 +11,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import rules
-from dmlx.data.plan import block_rows
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.dataset import Dataset
@@ -28,7 +27,7 @@ from dmlx.models.prediction import per_row
 from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing
 
 POSITIVE = rules.number(0, strict=True)
-_MOST_LISTED = 20
+_MOST_LISTED, _MOST_CLASSES_LISTED = 20, 5
 
 
 class Solved(Estimator):
@@ -78,7 +77,7 @@ class Solved(Estimator):
 
 
 class LinearModel(Solved):
-    """Subclasses call `_solve` with their loss and the strength of their penalty, and then `_keep`."""
+    """A subclass's `_fit` calls `_problem`, `_solve` and `_keep` in turn."""
 
     _rules: ClassVar[dict[str, rules.Rule]] = Solved._rules | {
         "penalty": rules.one_of("l2", "l1", "elasticnet") | rules.NONE,
@@ -97,6 +96,8 @@ class LinearModel(Solved):
     eta0: float | None
     batch_size: int
     n_replicas: int
+    encoding_: Encoding
+    weights_: np.ndarray  # float64 (scores, 1 + terms): what multiplies 1 and the encoded terms
 
     def check_params(self) -> None:
         super().check_params()
@@ -132,7 +133,7 @@ class LinearModel(Solved):
         settings = settings_for(problem, self.solver, self.max_iter, self.tol, schedule)
         blocks = data.blocks().map(read_rows, reader)
         if settings.solver not in STOCHASTIC:
-            return solve(problem, blocks, settings, is_one_block=is_one_block(data), keep=True), settings
+            return solve(problem, blocks, settings, data), settings
         n_replicas = int(self.n_replicas) if self.solver == "parallel_sgd" else 1
         batch_size = int(self.batch_size) if self.solver == "minibatch" else 1
         recipe = Recipe(n_replicas, batch_size, schedule, self.random_state)
@@ -145,9 +146,6 @@ class LinearModel(Solved):
         self.weights_[:, 0] += reader.centre + self.weights_[:, 1 : problem.n_dense] @ problem.design.shifts
         at_origin = self.weights_[:, 1 : problem.n_dense] @ (self.encoding_.centres / self.encoding_.scales)
         self.intercepts_ = self.weights_[:, 0] - at_origin if self.fit_intercept else np.zeros(len(at_origin))
-
-    encoding_: Encoding
-    weights_: np.ndarray  # float64 (scores, 1 + terms): what multiplies 1 and the encoded terms
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
         return linear_scores(self.encoding_(rows), self.weights_)
@@ -184,9 +182,9 @@ class LinearModel(Solved):
         return pd.DataFrame(np.vstack([self.intercepts_, self._coefficients().T]), index, self._score_names)
 
     def exhibits(self) -> list[Exhibit]:
-        summary, strengths = self.summary, np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
-        if len(self.weights_) > _MOST_LISTED // 4:
+        if len(self.weights_) > _MOST_CLASSES_LISTED:
             return super().exhibits()
+        summary, strengths = self.summary, np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
         shown = np.sort(np.argsort(-strengths, stable=True)[:_MOST_LISTED])
         title = "Coefficients" + (f" (strongest {len(shown)} of {len(strengths):,})" * (len(shown) < len(strengths)))
         return [*super().exhibits(), Listing(title, summary.iloc[[0, *(shown + 1)]].reset_index())]
@@ -195,10 +193,6 @@ class LinearModel(Solved):
         shape = (len(self._score_names), 1 + self.encoding_.n_terms)
         if not (self.encoding_.is_sound() and self.weights_.shape == shape and self.intercepts_.shape == shape[:1]):
             raise ValueError("the coefficients do not fit the columns")
-
-
-def is_one_block(data: Dataset) -> bool:
-    return len(data.table) <= block_rows(len(data.column_names))
 
 
 class ScoreClassifier(Classifier):

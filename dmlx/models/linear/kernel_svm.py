@@ -17,7 +17,7 @@ from dmlx import engine, rules
 from dmlx.data.plan import Block
 from dmlx.models.dataset import Dataset
 from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
-from dmlx.models.linear.estimator import POSITIVE, Solved, is_one_block
+from dmlx.models.linear.estimator import POSITIVE, Solved
 from dmlx.models.linear.kernels import Landmarks, draw_candidates, merge_candidates
 from dmlx.models.linear.losses import Loss
 from dmlx.models.linear.problem import Design, Problem, Reader, Rows
@@ -91,8 +91,7 @@ class KernelSVC(MarginClassifier, Solved):
             blocks = data.blocks().map(
                 _features, reader, engine.constant("svm-landmarks", (self.landmarks_, projection))
             )
-            fits = 4 * len(projection) * data.weights.n_positive <= engine.worker_memory() * engine.cores() / 8
-            solution = solve(problem, blocks, settings, is_one_block=is_one_block(data), keep=fits)
+            solution = solve(problem, blocks, settings, data)
         else:
             solution, settings = self._only_class(problem)
         self._keep_record(solution, settings)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
+from dmlx.data.plan import block_rows
 from dmlx.errors import ParameterError
+from dmlx.models.dataset import Dataset
 from dmlx.models.linear import descent, direct, lbfgs, newton
 from dmlx.models.linear.losses import HINGE, SQUARED
 from dmlx.models.linear.objective import Objective
@@ -26,6 +28,7 @@ _STAGE_TOL = {"newton": 1e-3, "lbfgs": 1e-5, "gd": 1e-4}
 _FIRST_WIDTH, _NARROWING = 0.1, 0.2
 
 _MOST_DIRECT_LEVELS, _MOST_CELLS = 1000, 5000**2
+_MEMORY_SHARE = 0.35  # as float32, so that rows which need float64 still fit
 _AUTO_DIRECT_LEVELS, _AUTO_CELLS, _AUTO_ROW_COST = 50, 1500**2, 300_000
 
 
@@ -63,12 +66,16 @@ def _automatic(problem: Problem) -> str:
     return "newton" if row_cost <= _AUTO_ROW_COST or loss.kind == SQUARED else "lbfgs"
 
 
-def solve(problem: Problem, blocks: engine.Blocks, settings: Settings, *, is_one_block: bool, keep: bool) -> Solution:
-    """`blocks` give `Rows`. With `keep` they stay on the workers, and otherwise each pass makes them again."""
-    if is_one_block:  # nothing could run side by side, so round trips would be pure cost
+def solve(problem: Problem, blocks: engine.Blocks, settings: Settings, data: Dataset) -> Solution:
+    """`blocks` give `Rows`. They stay on the workers if they fit, and otherwise each pass makes them again."""
+    n_rows = len(data.table)
+    if n_rows <= block_rows(
+        len(data.column_names)
+    ):  # nothing could run side by side, so round trips would be pure cost
         return engine.compute(blocks.per_run("linear-solve", _solve_in_task, problem, settings))[0]
-    is_repeated = settings.solver != "direct"
-    return _solve(Objective(problem, blocks.persist("linear-rows") if keep and is_repeated else blocks), settings)
+    if settings.solver != "direct" and 4 * problem.terms_a_row * n_rows <= _MEMORY_SHARE * engine.cluster_memory():
+        blocks = blocks.persist("linear-rows")
+    return _solve(Objective(problem, blocks), settings)
 
 
 def _solve_in_task(blocks: list[Rows], problem: Problem, settings: Settings) -> Solution:

@@ -123,7 +123,7 @@ def test_a_member_may_be_dealt_one_class():
 
 def test_each_fold_learns_its_own_scales():
     frame = pd.DataFrame({"x": np.arange(100.0) ** 2, "y": np.arange(100.0)})
-    found = dmlx.cross_validate(as_estimator(make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression())), frame, "y")
+    found = dmlx.cross_validate(make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression()), frame, "y")
     folds = found.predictions["fold"]
     means = [as_estimator(model).steps_[0][1].mean_[0] for model in found.estimators]
     assert_allclose(means, [frame.x[folds != fold].mean() for fold in range(1, 6)])
@@ -136,6 +136,14 @@ def test_a_clustering_pipeline_is_scored_by_row():
     table, (inertia,), _ = adapted.fit(rows).unit_scores(Inputs.of(rows), ["inertia"])
     assert table.to_pandas()[inertia.numerator].sum() == pytest.approx(adapted.final.inertia_)
     assert_array_equal(dmlx.predict(adapted, rows).to_arrow()["prediction"], adapted.final.labels_)
+
+
+def test_a_pipeline_that_ends_in_a_search_stands_for_the_best_model():
+    search = dmlx.GridSearchCV(dmlx.LogisticRegression(), {"C": [1e-6, 1.0]}, cv=2, scoring="log_loss")
+    fitted, best = pipeline(search).fit(ROWS, "label"), pipeline().fit(ROWS, "label")
+    assert model_bytes(fitted) == model_bytes(best)
+    assert dmlx.predict(fitted, ROWS).to_arrow().equals(dmlx.predict(best, ROWS).to_arrow())
+    assert is_classifier(as_estimator(pipeline(search)).delegate())
 
 
 def test_foreign_steps_are_refused_by_name(tmp_path):

@@ -178,7 +178,7 @@ def test_landmarks_come_from_all_of_a_sorted_table():
 def test_features_that_do_not_fit_are_made_again(monkeypatch):
     rows = mixed_table(70_000).select(["size", "age", "flag"])
     kept = model_bytes(dmlx.KernelSVC(n_components=8).fit(rows, "flag"))
-    monkeypatch.setattr(engine, "worker_memory", lambda: 1000)
+    monkeypatch.setattr(engine, "cluster_memory", lambda: 1000)
     assert model_bytes(dmlx.KernelSVC(n_components=8).fit(rows, "flag")) == kept
 
 
