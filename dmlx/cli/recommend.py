@@ -38,7 +38,8 @@ def recommend(
         if out is None:
             typer.echo(fitted.recommend(asked, n, exclude_seen=not include_seen).to_pandas().to_string(index=False))
             return
-        check_target(out, overwrite, reading=(dmlx.as_table([[0]]) if table is None else table).plan.source)
+        reading: Any = None if table is None else table.plan.source
+        check_target(out, overwrite, reading)
         with cluster(scheduler, workers, threads):
             lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
             lists.to_parquet(out, overwrite=overwrite)

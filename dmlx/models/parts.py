@@ -31,12 +31,12 @@ class Parts:
     blocks: engine.Blocks
     count: int
     width: int  # arrays in a part
-    bytes_held: int = 0  # by this object itself
+    held: list[Part] | None = None  # if this object holds them itself
 
     @classmethod
-    def held(cls, parts: list[Part]) -> "Parts":
+    def of(cls, parts: list[Part]) -> "Parts":
         runs = [engine.Run(at, iter, (engine.constant("model-part", [part]),)) for at, part in enumerate(parts)]
-        return cls(engine.Blocks(runs), len(parts), len(parts[0]), sum(map(_size, parts)))
+        return cls(engine.Blocks(runs), len(parts), len(parts[0]), parts)
 
     @classmethod
     def computed(cls, name: str, blocks: engine.Blocks) -> "Parts":
@@ -45,7 +45,7 @@ class Parts:
         runs = engine.compute(blocks.map(_measure).per_run(f"{name}-measure"))
         sizes, widths, checksums = zip(*chain.from_iterable(runs), strict=True)
         if sum(sizes) <= _limit(_KEPT_AT_FIT):
-            return cls.held(list(chain.from_iterable(engine.compute(blocks.per_run(f"{name}-collect")))))
+            return cls.of(list(chain.from_iterable(engine.compute(blocks.per_run(f"{name}-collect")))))
         checked = [
             engine.Run(run.first, _unchanged, (run.produce, run.args, checksums[run.first : run.first + len(own)]))
             for run, own in zip(blocks.runs, runs, strict=True)
@@ -57,7 +57,7 @@ class Parts:
         """The parts whose arrays have these `numbers` in a model file, which fsspec has opened."""
         members = [{number: archive.getinfo(_member_name(number)) for number in part} for part in numbers]
         if sum(member.file_size for part in members for member in part.values()) <= _limit(_KEPT_AT_LOAD):
-            return cls.held([tuple(read(archive, number) for number in part) for part in numbers])
+            return cls.of([tuple(read(archive, number) for number in part) for part in numbers])
         handle: Any = archive.fp
         checksums = [{number: member.CRC for number, member in part.items()} for part in members]
         runs = [engine.Run(at, _from_file, (handle.fs, handle.path, own, read)) for at, own in enumerate(checksums)]
@@ -65,8 +65,8 @@ class Parts:
 
     def __iter__(self) -> Iterator[Part]:
         """The parts in this process, one run at a time."""
-        if self.bytes_held:
-            return (run.args[0].args[0][0] for run in self.blocks.runs)
+        if self.held:
+            return iter(self.held)
         return chain.from_iterable(map(engine.compute_one, self.blocks.per_run("model-part-fetch")))
 
     def suppliers(self) -> list[Callable[[], np.ndarray]]:
@@ -74,7 +74,7 @@ class Parts:
         return [partial(next, chain.from_iterable(self))] * (self.count * self.width)
 
     def __sizeof__(self) -> int:
-        return self.bytes_held
+        return sum(map(_size, self.held or ()))
 
 
 def _limit(default: str) -> int:

@@ -280,8 +280,6 @@ def _mean_variance(data: Dataset, encoding: Encoding) -> float:
     ordered = [feature.moments.variance for feature in data.features if feature.levels is None]
     shares = [feature.levels.weight / data.weights.total for feature in data.features if feature.levels is not None]
     total = np.sum(ordered / encoding.scales**2) + sum(np.sum(own * (1 - own)) for own in shares)
-    if not np.isfinite(total * data.weights.total * 1e6):
-        raise DmlxError("Some values are so large that distances between rows overflow. Scale their columns down.")
     return float(total) / max(1, encoding.n_terms)
 
 

@@ -52,7 +52,7 @@ class _Neighbors(Estimator):
         self._check_enough_rows(self.n_neighbors)
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
         self.rows_ = Parts.computed("neighbors-encode", data.blocks().map(_encode, self._space, data.roles))
-        self._keep_per_row("training", partial(tuple, (data.table, data.is_lazy)))
+        self._keep_per_row("training", lambda: (data.table, data.is_lazy))
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """(distances, row numbers in the training table), each (rows, neighbours) and nearest first.
@@ -113,7 +113,7 @@ class _Neighbors(Estimator):
 
     def _collect(self, table: Table, lazy: bool, asked: Search, finish: Callable[..., np.ndarray], *args: Any) -> Any:
         table = table.select(self.input_columns)
-        with engine.in_this_process() if self.rows_.bytes_held and not lazy else nullcontext():
+        with engine.in_this_process() if self.rows_.held and not lazy else nullcontext():
             arrays = answered_blocks(table, self.rows_, asked).map(finish, *args)
             if not lazy:
                 return np.concatenate([array for run in engine.compute(arrays.per_run("predict")) for array in run])

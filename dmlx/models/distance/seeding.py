@@ -2,6 +2,7 @@
 
 k-means|| (Bahmani and others, 2012) draws 2k candidates in each of five passes, in proportion to weight times squared
 distance from the candidates so far. Each candidate then stands for the rows nearest to it, and one task clusters them.
+A small k gets more candidates than that, since a few dozen are too coarse to tell a good clustering from a poor one.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from dmlx.models.distance.lloyd import cluster, shipped
 from dmlx.models.distance.picking import Picked, draw, merge_each
 from dmlx.sampling.streams import stream_key, uniforms
 
-_PASSES, _OVERSAMPLING, _LOCAL_TRIES, _LOCAL_ROUNDS = 5, 2, 5, 30
+_PASSES, _FEWEST_DRAWN, _LOCAL_TRIES, _LOCAL_ROUNDS = 5, 64, 5, 30
 
 Nearest = tuple[np.ndarray, np.ndarray]  # each row's candidate, and its squared distance
 
@@ -76,8 +77,8 @@ def _with_candidates(block: tuple[Rows, list[Nearest]], fresh: list[np.ndarray],
 def _draw_by_distance(block: tuple[Rows, list[Nearest]], starts: list[Start], turn: int) -> list[Picked]:
     rows, known = block
     return [
-        draw(rows, rows.weights * squares, _OVERSAMPLING * start.n_clusters, stream_key(start.key, "candidates", turn))
-        for (_, squares), start in zip(known, starts, strict=True)
+        draw(rows, rows.weights * squares, max(2 * k, _FEWEST_DRAWN), stream_key(key, "candidates", turn))
+        for (_, squares), (k, key) in zip(known, starts, strict=True)
     ]
 
 

@@ -72,8 +72,7 @@ class Space:
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
         scaled = values - self.encoding.centres
-        if self.is_standardized:
-            scaled /= self.encoding.scales
+        scaled *= 1 / self.encoding.scales
         return scaled
 
 

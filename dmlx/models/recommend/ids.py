@@ -33,9 +33,9 @@ class Ids:
 
     @cached_property
     def values(self) -> pa.Array:
-        batch = pa.ipc.open_stream(self.stream.tobytes()).read_next_batch()
-        batch.validate(full=True)
-        return batch.column(0)
+        rows = pa.ipc.open_stream(self.stream.tobytes()).read_all()
+        rows.validate(full=True)
+        return rows.column(0).combine_chunks()
 
     def __len__(self) -> int:
         return len(self.values)

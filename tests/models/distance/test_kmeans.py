@@ -119,6 +119,12 @@ def test_raw_columns_act_as_imputed_scaled_and_one_hot():
     assert ours.term_names_[:4] == ["size", "age", "colour=", "colour=blue"]
 
 
+def test_categories_alone():
+    model = dmlx.KMeans(3).fit(pd.DataFrame({"a": ["x", "y", None] * 9, "b": ["p", "q", "q"] * 9}))
+    assert sorted(model.cluster_centers_.tolist()) == [[0, 0, 0, 1], [0, 1, 0, 1], [1, 0, 1, 0]]
+    assert model.inertia_ == 0
+
+
 def test_an_offset_changes_nothing():
     rows = np.round(blobs() * 8)
     plain, shifted = (dmlx.KMeans(6).fit(rows + offset) for offset in (0, 1.7e12))

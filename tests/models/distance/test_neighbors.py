@@ -79,6 +79,12 @@ def test_raw_columns_act_as_imputed_scaled_and_one_hot(metric):
     assert_allclose(model.kneighbors(rows)[0], brute_force(matrix, matrix, 6, metric)[0], atol=1e-9)
 
 
+def test_categories_alone():
+    rows = pd.DataFrame({"a": ["x", "y", None, "x"], "b": ["p", "q", "q", "q"]})
+    distances, numbers = dmlx.NearestNeighbors(4, metric="manhattan").fit(rows).kneighbors(rows[3:])
+    assert (distances.tolist(), numbers.tolist()) == ([[0, 1, 2, 2]], [[3, 2, 0, 1]])
+
+
 def test_cosine_of_multiples_right_angles_and_zero_vectors():
     rows = np.array([[0, 0, 5], [3, 6, 0], [0, 0, 0], [1, 2, 0], [-1, -2, 0]])
     distances, numbers = dmlx.NearestNeighbors(5, metric="cosine").fit(rows).kneighbors([[7, 14, 0], [0, 0, 0]])
