@@ -9,7 +9,6 @@ each worker. All rounds are one graph, so the workers never wait for the client.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -81,11 +80,12 @@ class ALSRecommender(Recommender):
 
     def _learn(self, ratings: Ratings) -> None:
         problem, key = self._problem(ratings), stream_key(self.random_state, "als")
-        users, items = _start(ratings.by_user, problem, None), _start(ratings.by_item, problem, key)
+        users = ratings.by_user.map("als-start", _start, problem, None)
+        items = ratings.by_item.map("als-start", _start, problem, key)
         join, measure, losses = engine.stage("als-join", broadcast=True), engine.stage("als-round"), []
         for _ in range(self.max_iter):
-            users = _solve_side("als-users", ratings.by_user, users, join(fix, items, problem), problem)
-            fixed = join(fix, users, problem)
+            users = _solve_side("als-users", ratings.by_user, users, join(_share, items, problem), problem)
+            fixed = join(_share, users, problem)
             items = _solve_side("als-items", ratings.by_item, items, fixed, problem)
             losses.append(measure(_objective, items, fixed))
         results = engine.compute([*users, *items, *losses])
@@ -140,28 +140,38 @@ class ALSRecommender(Recommender):
         )
 
 
-def _start(shards: Shards, problem: Problem, key: int | None) -> list[engine.Node]:
-    make = engine.stage("als-start")
-    return [make(_start_rows, *ends, problem, key) for ends in pairwise(shards.edges)]
+@dataclass(frozen=True)
+class _Shared:
+    """Every worker needs this. Dask cannot see its size, and so does not draw the shards to the worker that made it."""
+
+    fixed: Fixed
 
 
-def _start_rows(start: int, stop: int, problem: Problem, key: int | None) -> Solved:
+def _share(parts: list[Solved], problem: Problem) -> _Shared:
+    return _Shared(fix(parts, problem))
+
+
+def _start(shard: Sparse, first: int, problem: Problem, key: int | None) -> Solved:
     """Small random factors or, without a key, zeros."""
-    unknowns, n = np.zeros((stop - start, len(problem.penalties)), np.float32), problem.n_factors
+    unknowns, n = np.zeros((shard.n_rows, len(problem.penalties)), np.float32), problem.n_factors
     if key is not None:
-        unknowns[:, :n] = _START_SIZE * (2 * uniforms(key, start * n, stop * n).reshape(-1, n) - 1)
-    return Solved(unknowns, np.zeros(stop - start))
+        unknowns[:, :n] = _START_SIZE * (2 * uniforms(key, first * n, (first + shard.n_rows) * n).reshape(-1, n) - 1)
+    return Solved(unknowns, np.zeros(shard.n_rows))
 
 
 def _solve_side(
     name: str, shards: Shards, last: list[engine.Node], fixed: engine.Node, problem: Problem
 ) -> list[engine.Node]:
     make = engine.stage(name)
-    return [make(solve, shard, own, fixed, problem) for shard, own in zip(shards.nodes, last, strict=True)]
+    return [make(_solve, shard, own, fixed, problem) for shard, own in zip(shards.nodes, last, strict=True)]
 
 
-def _objective(solved: list[Solved], other: Fixed) -> float:
-    return float(np.concatenate([part.losses for part in solved]).sum()) + other.penalty
+def _solve(shard: Sparse, last: Solved, other: _Shared, problem: Problem) -> Solved:
+    return solve(shard, last, other.fixed, problem)
+
+
+def _objective(solved: list[Solved], other: _Shared) -> float:
+    return float(np.concatenate([part.losses for part in solved]).sum()) + other.fixed.penalty
 
 
 def _unscaled(parts: list[Solved], problem: Problem) -> tuple[np.ndarray, np.ndarray]:
