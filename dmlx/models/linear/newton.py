@@ -10,11 +10,15 @@ import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
 from dmlx.jit import kernel
+from dmlx.models.linear.losses import HUBER
 from dmlx.models.linear.objective import Objective, Sums
 from dmlx.models.linear.search import Solution, backtrack, is_negligible
 
 _JITTERS = (1e-12, 1e-9, 1e-6, 1e-3)  # shares of the diagonal that make a singular Hessian solvable
 _LEAST_CURVATURE = 1e-14
+# A rare level whose rows all lie on Huber's straight arms has a slope and no curvature. Its huge step would make the
+# line search cut every other term's, so a cut step brings in damping, as in Levenberg and Marquardt's method.
+_LEAST_DAMPING = 0.03
 _SWEEPS, _MOST_SUPPORTS = 10, 200
 
 
@@ -22,15 +26,21 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
     """It stops when the quadratic model promises less than `tol` of the objective, and takes that last step unseen."""
     problem, point = objective.problem, start
     sums = objective(point, "full")
-    history = [sums.value + problem.lasso(point)]
+    history, damping = [sums.value + problem.lasso(point)], 0.0
+    sizes = np.tile(problem.mean_squares, problem.loss.n_coupled)
     while len(history) <= max_iter:
-        direction = _direction(sums, point, problem.l1)
+        direction = _direction(sums, point, problem.l1, damping * sizes)
         slope = float(np.vdot(sums.gradient, direction)) + problem.lasso(point + direction) - problem.lasso(point)
         if is_negligible(-slope, history, tol):
+            if damping:  # which may be all that keeps the step short
+                damping = 0.0
+                continue
             return Solution(point + direction, [*history, history[-1] + slope / 2], True)
         if (found := backtrack(partial(_attempt, objective, point, direction), history[-1], slope)) is None:
             return Solution(point, history, True)
-        value, (point, sums) = found
+        value, (step, point, sums) = found
+        if problem.loss.kind == HUBER:
+            damping = damping / 4 if step == 1 else min(1.0, max(_LEAST_DAMPING, 10 * damping))
         history.append(value)
     return Solution(point, history, False)
 
@@ -38,17 +48,18 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
 def _attempt(objective: Objective, point: np.ndarray, direction: np.ndarray, step: float) -> tuple[float, tuple]:
     reached = point + step * direction
     sums = objective(reached, "full")
-    return sums.value + objective.problem.lasso(reached), (reached, sums)
+    return sums.value + objective.problem.lasso(reached), (step, reached, sums)
 
 
-def _direction(sums: Sums, point: np.ndarray, l1: np.ndarray) -> np.ndarray:
+def _direction(sums: Sums, point: np.ndarray, l1: np.ndarray, damping: np.ndarray) -> np.ndarray:
     """The step to the minimum of the quadratic model plus the L1 penalty, block by block."""
     gradients, points, l1s = (
         np.broadcast_to(part, point.shape).reshape(len(sums.curvature), -1) for part in (sums.gradient, point, l1)
     )
+    hessians = sums.curvature + np.diag(damping) if damping.any() else sums.curvature
     steps = [
         _lasso(hessian, gradient, own, weights) - own if l1.any() else -_solve(hessian, gradient)
-        for hessian, gradient, own, weights in zip(sums.curvature, gradients, points, l1s, strict=True)
+        for hessian, gradient, own, weights in zip(hessians, gradients, points, l1s, strict=True)
     ]
     return np.reshape(steps, point.shape)
 

@@ -86,6 +86,17 @@ def test_huber_shrugs_off_outliers_at_any_scale(scale):
     assert model.epsilon_ == pytest.approx(1.4 * scale, rel=0.3)
 
 
+def test_huber_converges_quickly_with_rare_levels():
+    rng = np.random.default_rng(0)
+    x, level = rng.standard_cauchy(2000).clip(-50, 50), rng.zipf(1.5, 2000) % 150
+    frame = pd.DataFrame({"x": x, "level": level.astype(str), "y": x + rng.standard_t(2, 2000)})
+    newton, other = (
+        dmlx.LinearRegression(loss="huber", epsilon=1, solver=s).fit(frame, "y") for s in ("newton", "lbfgs")
+    )
+    assert newton.n_iter_ < 60
+    assert newton.history_[-1] == pytest.approx(other.history_[-1], rel=1e-8)
+
+
 def test_the_threshold_can_be_set_after_fitting(tmp_path):
     rows = table_for("flag")
     model = dmlx.LogisticRegression().fit(rows, "flag")
