@@ -108,7 +108,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return self.fit_inputs(Inputs.of(X, y, sample_weight))
 
     def _fit(self, data: Dataset) -> None:
-        data = self._without_target(data)
+        self.target_name_, data = data.roles.target, self._without_target(data)
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
         sizes = sorted({int(self.n_clusters), *map(int, () if self.elbow is None else self.elbow)})
         tolerance = self.tol * _mean_variance(data, self.encoding_)
@@ -223,15 +223,21 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return per_row(self, "_predict", X)
 
     def transform(self, X: Any) -> Any:
-        """The distance to each centre: a `Table` for lazy `X`, a DataFrame for a DataFrame, and otherwise an array."""
+        """The distance to each centre: a `Table` for lazy `X`, a DataFrame for a DataFrame, and otherwise an array.
+
+        A table or DataFrame keeps the column that was named as `y` at the fit, if it has it.
+        """
         names = self.get_feature_names_out().tolist()
         if is_lazy(X):
             table, fields = feature_table(self, as_table(X), has_column_names(X)), [(n, pa.float64()) for n in names]
-            return table.derive(fields, _distance_columns, self.input_columns, engine.constant("model", self)).select(
-                names
-            )
+            kept = [name for name in table.columns if name == self.target_name_]
+            table = table.derive(fields, _distance_columns, self.input_columns, engine.constant("model", self))
+            return table.select([*names, *kept])
         distances = per_row(self, "_distances", X)
-        return pd.DataFrame(distances, X.index, names) if isinstance(X, pd.DataFrame) else distances
+        if not isinstance(X, pd.DataFrame):
+            return distances
+        kept = [name for name in X.columns if name == self.target_name_]
+        return pd.DataFrame(distances, X.index, names).assign(**{name: X[name].array for name in kept})
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of the columns of `transform`, which follow from no input's name."""

@@ -60,7 +60,8 @@ def test_its_own_start_is_as_good_as_scikit_learns(k, spread):
 
 def test_letters(reference_data):
     rows = dmlx.read_parquet(reference_data / "letters").drop("lettr").to_pandas()
-    assert dmlx.KMeans(26).fit(rows).inertia_ <= 1.02 * peers.KMeans(26, random_state=0).fit(rows).inertia_
+    ours, theirs = ([m.KMeans(26, random_state=s).fit(rows).inertia_ for s in range(3)] for m in (dmlx, peers))
+    assert np.mean(ours) <= 1.02 * np.mean(theirs)
 
 
 def test_more_starts_do_better_in_the_same_passes():
@@ -166,8 +167,10 @@ def test_outputs_follow_the_input():
     distances = model.transform(frame)
     assert isinstance(model.labels_, da.Array)
     assert distances.index.equals(frame.index)
-    assert_array_equal(model.labels_, distances.to_numpy().argmin(axis=1))
+    assert list(distances) == ["kmeans0", "kmeans1", "kmeans2", "name"]
     assert model.transform(dmlx.as_table(frame)).to_pandas().equals(distances.reset_index(drop=True))
+    distances = model.transform(frame.drop(columns="name"))
+    assert_array_equal(model.labels_, distances.to_numpy().argmin(axis=1))
     assert_allclose(dmlx.predict(model, frame).to_pandas()["distance"], distances.min(axis=1))
 
 
