@@ -55,7 +55,7 @@ def bootstrap(
         statistic = OfFrames(statistic)
     if not isinstance(groups, str | None):
         raise ParameterError(f"groups must be a column's name, not a {type(groups).__name__}.", "groups")
-    table, by, stratify = as_table(data), _names(by, "by"), _names(stratify, "stratify")
+    table, by, stratify = as_table(_as_rows(data)), _names(by, "by"), _names(stratify, "stratify")
     statistic.check(table)
     units = number_units(table, groups=groups, stratify=stratify, by=by)
     if units.is_pooled and statistic.needs_single_groups:
@@ -68,6 +68,13 @@ def bootstrap(
         message = f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_spoilt:,} of {n_resamples:,}"
         warnings.warn(f"{message} resamples. The figures describe the others.", RuntimeWarning, stacklevel=2)
     return result
+
+
+def _as_rows(data: Any) -> Any:
+    """A lone column is a table too: under its own name if it has one, and otherwise as x0."""
+    if isinstance(data, pd.Series):
+        return data.to_frame()
+    return data[:, None] if isinstance(data, np.ndarray) and data.ndim == 1 else data
 
 
 def _names(columns: Any, argument: str) -> list[str]:

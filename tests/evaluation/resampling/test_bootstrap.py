@@ -155,7 +155,7 @@ def test_the_law_schools(reference_data, method):
 @pytest.mark.parametrize(("n_rows", "level"), [(40, 0.9), (600, 0.95)], ids=["each row left out", "slots left out"])
 def test_bca_equals_scipys_on_the_same_resamples(n_rows, level):
     values = np.random.default_rng(1).lognormal(size=n_rows)
-    ours = dmlx.bootstrap(values[:, None], stats.mean("x0"), method="BCa", confidence_level=level, n_resamples=4000)
+    ours = dmlx.bootstrap(values, stats.mean("x0"), method="BCa", confidence_level=level, n_resamples=4000)
     given = scipy.stats.bootstrap((values,), np.mean, n_resamples=2, method="percentile")
     given.bootstrap_distribution = ours.distribution
     theirs = scipy.stats.bootstrap((values,), np.mean, n_resamples=0, bootstrap_result=given, confidence_level=level)
@@ -183,7 +183,7 @@ def test_undefined_resamples_are_counted_and_reported():
 
 
 def test_the_seed_chooses_the_resamples():
-    first, again, other = (dmlx.bootstrap(frame_of(50), stats.mean("y"), random_state=s).bias for s in (0, 0, 1))
+    first, again, other = (dmlx.bootstrap(frame_of(50)["y"], stats.mean("y"), random_state=s).bias for s in (0, 0, 1))
     assert first == again != other
 
 
