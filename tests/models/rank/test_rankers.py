@@ -156,10 +156,13 @@ def test_lambdamart_follows_the_heavier_queries():
         assert model.predict([[0.1], [0.9]]).argmax() == favoured
 
 
-@pytest.mark.parametrize("ranker", [dmlx.RankNet(max_iter=5), dmlx.LambdaMART(3, truncation=10)], ids=repr)
+@pytest.mark.parametrize(
+    "ranker", [dmlx.RankNet(max_iter=2), dmlx.ListNet(max_iter=2), dmlx.LambdaMART(3, truncation=10)], ids=repr
+)
 def test_a_long_sorted_query_is_truncated_and_still_teaches(ranker):
     x = np.sort(np.random.default_rng(0).random(100_000))[:, None]
-    model = clone(ranker).fit(x, x[:, 0] > 0.9, groups=np.zeros(len(x)))
+    with dask.config.set({"dmlx.plan": "spread"}):  # which leaves one shard empty
+        model = clone(ranker).fit(x, x[:, 0] > 0.9, groups=np.zeros(len(x)))
     assert model.predict([[0.2], [0.97]]).argmax() == 1
 
 

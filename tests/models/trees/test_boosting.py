@@ -235,6 +235,13 @@ def test_levels_that_outgrow_a_worker_are_refused(monkeypatch):
         Regressor().fit(*problem())
 
 
+def test_an_ensembles_member_may_get_one_class():
+    X, y = np.arange(12)[:, None], np.arange(12) == 0
+    bagged = dmlx.BaggingClassifier(Classifier(2, min_samples_leaf=1), n_estimators=12).fit(X, y)
+    assert min(len(member.classes_) for member in bagged.estimators_) == 1
+    assert bagged.predict_proba(X)[:, 1].argmax() == 0
+
+
 def test_a_malformed_baseline_does_not_load(tmp_path):
     model = Classifier(1).fit(pa.table({"x": [1, 2, 3], "y": [1, 2, 3]}), "y")
     model.baseline_ = model.baseline_[:2]

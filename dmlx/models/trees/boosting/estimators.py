@@ -9,7 +9,6 @@ import pyarrow as pa
 from dmlx import rules
 from dmlx.data.profile import ColumnProfile
 from dmlx.errors import DmlxError
-from dmlx.metrics.measure import classes_of
 from dmlx.models.base import Classifier, Regressor
 from dmlx.models.dataset import Dataset, Inputs, load_roles
 from dmlx.models.prediction import per_row
@@ -71,8 +70,9 @@ class GradientBoostingClassifier(Classifier, _Supervised):
         return 1 if len(self.labels_) == 2 else len(self.labels_)
 
     def _check_validation(self, inputs: Inputs) -> None:
-        known = set(self.labels_.to_pylist())
-        if strange := [c for c in classes_of(inputs.table, str(inputs.target)).to_pylist() if c not in known]:
+        known, levels = set(self.labels_.to_pylist()), load_roles(inputs, "classes").columns[0].levels
+        assert levels
+        if strange := [label for label in levels.values.to_pylist() if label not in known]:
             raise DmlxError(f"The class {strange[0]!r} is not among the training rows.")
 
     def decision_function(self, X: Any) -> Any:

@@ -101,7 +101,7 @@ class BoostedModel(BinnedModel):
     def _load_validation(self, inputs: Inputs, data: Dataset) -> Dataset:
         roles = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
         try:
-            table = inputs.table if inputs.is_binned else feature_table(self, inputs.table, inputs.has_names, roles)
+            table = feature_table(self, inputs.table, inputs.has_names, roles)
             inputs = replace(inputs, table=table, shared_features=data.features)
             self._check_validation(inputs)
             found = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
