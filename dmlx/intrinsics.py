@@ -9,7 +9,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def item_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """The address of item args[1] of the flat array args[0]."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
@@ -21,7 +21,7 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
         word = ir.IntType(32)
         prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        address = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+        address = builder.bitcast(item_address(context, builder, signature, args), cgutils.voidptr_t)
         builder.call(function, [address, word(0), word(3), word(1)])  # for reading, into every cache level, as data
         return context.get_dummy_value()
 
@@ -31,7 +31,7 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def _load_uint16(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, signature, args), ir.IntType(16).as_pointer())
+        address = builder.bitcast(item_address(context, builder, signature, args), ir.IntType(16).as_pointer())
         return builder.zext(builder.load(address, align=1), ir.IntType(64))
 
     return types.int64(array, index), generate
@@ -65,7 +65,7 @@ def _count_bits(typing_context: Any, word: Any) -> Any:
 def _take_marks(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 64)
-        address = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer())
+        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
         marked = builder.icmp_unsigned("!=", builder.load(address, align=1), vector(None))
         builder.store(vector(None), address, align=1)
         return builder.bitcast(marked, ir.IntType(64))
@@ -87,7 +87,10 @@ def _choose(typing_context: Any, condition: Any, if_true: Any, if_false: Any) ->
 def _add_pair(typing_context: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(64), 2)
-        address, pair = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer()), vector(None)
+        address, pair = (
+            builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer()),
+            vector(None),
+        )
         for lane, value in enumerate(args[2:]):
             pair = builder.insert_element(pair, value, ir.IntType(32)(lane))
         builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
-from dmlx.engine.execution import cores, persist
+from dmlx.engine.execution import cores, persist, release
 from dmlx.engine.graph import Node, stage
 
 _FAN_IN = 16
@@ -58,6 +58,10 @@ class Blocks:
         """The same blocks, kept in the workers' memory for as long as the result, or anything made from it, lives."""
         nodes = persist(self.per_run(name))
         return Blocks([Run(run.first, iter, (node,)) for run, node in zip(self.runs, nodes, strict=True)])
+
+    def release(self) -> None:
+        """Free the memory of blocks that `persist` returned, although what was made from them lives on."""
+        release([run.args[0] for run in self.runs])
 
     def shuffle(self, name: str, n_buckets: int, most_per_run: int = 16) -> "Blocks":
         """Each block must be a list of `n_buckets` parts. New block b is the list of every block's part b, in order.

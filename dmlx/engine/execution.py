@@ -107,6 +107,12 @@ def persist(nodes: Sequence[Node]) -> list[Node]:
     return list(nodes)
 
 
+def release(nodes: Sequence[Node]) -> None:
+    """Undo `persist`, for nodes that later ones would keep alive. A result that is needed again is computed again."""
+    for node in nodes:
+        node.held.clear()
+
+
 def cores() -> int:
     """How many tasks can run at once. It may shape graphs, but never results."""
     return current_backend().cores()

@@ -108,7 +108,7 @@ def load_dataset(
     class_weight: str | dict[Any, float] | None = None,
 ) -> Dataset:
     """Check and profile `inputs` in one pass, or two with class weights. `bins` asks for value sketches."""
-    uses = _feature_uses(inputs, () if categorical is None else categorical)
+    uses = feature_uses(inputs, () if categorical is None else categorical)
     weighted, classes = inputs, None
     if class_weight is not None:
         weighted, classes = _with_class_weights(inputs, class_weight)
@@ -134,7 +134,7 @@ def load_roles(
     return found
 
 
-def _feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, Use]:
+def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, Use]:
     names = inputs.feature_names
     if not names:
         raise DmlxError("The table has no feature columns: 0 feature(s) remain beside the columns that have a role.")

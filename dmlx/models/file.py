@@ -11,14 +11,13 @@ import zipfile
 from contextlib import suppress
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import names
-from dmlx.data.files import PathLike
+from dmlx.data.files import PathLike, locate
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator, is_state
@@ -49,7 +48,7 @@ def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
         model = as_given(model.delegate())
     arrays: list[Any] = []
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
-    filesystem, target = fsspec.url_to_fs(str(path))
+    filesystem, target = locate(path)
     if filesystem.isdir(target):
         raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
     if filesystem.exists(target) and not overwrite:
@@ -70,7 +69,7 @@ def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
 
 def load(path: PathLike) -> Any:
     """Read a model that `save` wrote."""
-    filesystem, source = fsspec.url_to_fs(str(path))
+    filesystem, source = locate(path)
     if not filesystem.isfile(source):
         raise MissingPathError(f"No such model file: {path}")
     try:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
-from dmlx.intrinsics import _address
+from dmlx.intrinsics import item_address
 
 LANES = 16
 _INT = ir.IntType(32)
@@ -49,7 +49,7 @@ def load(typing: Any, array: Any, index: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = context.get_value_type(signature.return_type)
-        address = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer())
+        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
         operands = [address, _INT(1), _first_lanes(builder, args[2]), vector(None)]
         return _call(builder, "llvm.masked.load.{}.p0", vector, vector, operands)
 
@@ -62,7 +62,7 @@ def store(typing: Any, array: Any, index: Any, count: Any, lanes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = context.get_value_type(_Lanes(array.dtype))
-        address = builder.bitcast(_address(context, builder, signature, args), vector.as_pointer())
+        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
         values = args[3] if lanes.dtype == array.dtype else builder.fptrunc(args[3], vector)
         operands = [values, address, _INT(1), _first_lanes(builder, args[2])]
         _call(builder, "llvm.masked.store.{}.p0", vector, ir.VoidType(), operands)

@@ -22,7 +22,7 @@ from dmlx.data.table import Table
 from dmlx.errors import ParameterError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import Task
-from dmlx.models.base import Classifier, Estimator, Regressor, Supervised, _score_block
+from dmlx.models.base import Classifier, Estimator, Regressor, Supervised, score_block
 from dmlx.models.dataset import Dataset, Inputs, Roles
 from dmlx.models.distance.queries import Search, answered_blocks, answers_here
 from dmlx.models.distance.scoring import ScoredByRow, positive_rows
@@ -235,7 +235,7 @@ class _Voting(_Neighbors, Supervised):
 
 
 def _scored(answered: tuple[Block, np.ndarray], model: _Voting, roles: Roles) -> Scored:
-    return _score_block(answered[0], model._knowing(answered[1]), roles)
+    return score_block(answered[0], model._knowing(answered[1]), roles)
 
 
 def _votes(found: Found, weights: str) -> np.ndarray:

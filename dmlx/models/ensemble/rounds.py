@@ -101,8 +101,8 @@ class _Kept:
 
     def release_inputs(self) -> None:
         """Once these arrays exist, free those that they were made from. The graph would keep them alive."""
-        for run in (run for kept in self._inputs for run in kept.blocks.runs):
-            run.args[0].held.clear()
+        for kept in self._inputs:
+            kept.blocks.release()
         self._inputs = ()
 
     def by_block(self, n_blocks: int) -> list[tuple[engine.Node, int]]:

@@ -18,7 +18,7 @@ from dmlx.data.profile import ColumnProfile, Use
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.base import Estimator
-from dmlx.models.dataset import Dataset, Inputs, Roles, _feature_uses, load_roles
+from dmlx.models.dataset import Dataset, Inputs, Roles, feature_uses, load_roles
 from dmlx.models.prediction import feature_table
 
 Fields = list[tuple[str, pa.DataType]]
@@ -101,7 +101,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         roles = (inputs.target, inputs.weight, inputs.groups)
         own = replace(inputs, table=inputs.table.drop([n for n in passed if n not in roles]), shared_features=None)
         asked = () if self.categorical_features is None else self.categorical_features
-        uses = _feature_uses(own, [entry for entry in asked if entry not in passed])
+        uses = feature_uses(own, [entry for entry in asked if entry not in passed])
         found = load_roles(own, None, {name: use for name, use in uses.items() if self._changes(use)})
         profiles = {entry.column.name: entry for entry in found.columns}
         fields = own.table.schema_of(list(uses))

@@ -51,6 +51,15 @@ class Histograms(NamedTuple):
     lanes: np.ndarray  # _LANE: where each feature of the batch is in a row, and in the first three arrays
 
 
+class _Form(NamedTuple):
+    """Which of the work of counting a row is needed."""
+
+    n_slots: int
+    regression: bool
+    counted: bool
+    plain: bool  # no weights, features of one byte, and rows of one cache line
+
+
 class _Row(NamedTuple):
     """What one sample adds to each histogram."""
 
@@ -58,9 +67,7 @@ class _Row(NamedTuple):
     slot: int
     weight: int
     value: int
-    n_slots: int
-    regression: bool
-    counted: bool
+    form: _Form
 
 
 def allocate_histograms(layout: Layout, n_classes: int, n_features: int) -> Histograms:
@@ -158,24 +165,27 @@ def add_samples(
     space: Histograms,
 ) -> None:
     """Add `samples` to the histograms of the features in `batch`, which lie one after another from bin 0."""
-    base = 0
+    base, is_plain = 0, rows.stats.shape[1] == 0 and layout.stride <= CACHE_LINE
     for at in range(len(batch)):
         lane, feature = space.lanes[at], batch[at]
         lane["offset"], lane["mask"], lane["base"] = layout.offset[feature], layout.mask[feature], base
+        is_plain &= layout.mask[feature] == 255
         base += span_of(layout.n_bins[feature])
     for start in range(0, len(samples), _CHUNK):
         ahead, n_rows = samples[start:], min(_CHUNK, len(samples) - start)
         for first in range(0, len(batch), _LANES):
             lanes = space.lanes[first : min(first + _LANES, len(batch))]
-            # Each call is compiled for its own constant flags.
+            # Each call is compiled for its own constant form.
             if is_regression(rows):
-                _add_rows(rows, ahead, n_rows, lanes, 2, True, counted, space)
+                _add_rows(rows, ahead, n_rows, lanes, _Form(2, True, counted, False), space)
             elif counted:
-                _add_rows(rows, ahead, n_rows, lanes, n_slots, False, True, space)
+                _add_rows(rows, ahead, n_rows, lanes, _Form(n_slots, False, True, False), space)
+            elif not is_plain:
+                _add_rows(rows, ahead, n_rows, lanes, _Form(n_slots, False, False, False), space)
             elif n_slots == 2:
-                _add_rows(rows, ahead, n_rows, lanes, 2, False, False, space)
+                _add_rows(rows, ahead, n_rows, lanes, _Form(2, False, False, True), space)
             else:
-                _add_rows(rows, ahead, n_rows, lanes, n_slots, False, False, space)
+                _add_rows(rows, ahead, n_rows, lanes, _Form(n_slots, False, False, True), space)
 
 
 @helper
@@ -184,20 +194,19 @@ def _add_rows(
     samples: np.ndarray,
     n_rows: int,
     lanes: np.ndarray,
-    n_slots: int,
-    regression: bool,
-    counted: bool,
+    form: _Form,
     space: Histograms,
 ) -> None:
     """Add the first `n_rows` samples to at most _LANES histograms, and start fetching the rows after them."""
     stride, n_lanes = rows.bins.shape[1], len(lanes)
     for at in range(n_rows):
         if at + LOOKAHEAD < len(samples):
-            _prefetch_row(rows, row_of(samples[at + LOOKAHEAD]), lanes)
+            _prefetch_row(rows, row_of(samples[at + LOOKAHEAD]), lanes, form)
         sample = samples[at]
-        slot = 0 if regression else signed(space.slot_of_class[_class_of(sample)])
-        value = _count_of(sample) * rows.stats[row_of(sample), VALUE] if regression else 0
-        row = _Row(row_of(sample) * stride, slot, _weight_of(rows, sample), value, n_slots, regression, counted)
+        slot = 0 if form.regression else signed(space.slot_of_class[_class_of(sample)])
+        value = _count_of(sample) * rows.stats[row_of(sample), VALUE] if form.regression else 0
+        weight = _count_of(sample) if form.plain else _weight_of(rows, sample)
+        row = _Row(row_of(sample) * stride, slot, weight, value, form)
         # Written out, because a loop over so few lanes costs more than their work.
         _add_to_lane(rows, row, lanes[0], space)
         if n_lanes > 1:
@@ -218,19 +227,23 @@ def _add_rows(
 
 @helper
 def _add_to_lane(rows: BinnedRows, row: _Row, lane: np.void, space: Histograms) -> None:
-    bin_ = unsigned(lane["base"] + (load_uint16(rows.bins, row.address + lane["offset"]) & lane["mask"]))
-    cell = unsigned(signed(bin_) * row.n_slots + row.slot)
+    mask = 255 if row.form.plain else lane["mask"]
+    bin_ = unsigned(lane["base"] + (load_uint16(rows.bins, row.address + lane["offset"]) & mask))
+    cell = unsigned(signed(bin_) * row.form.n_slots + row.slot)
     space.marks[bin_] = 1
     space.sums[cell] += row.weight
-    if row.regression:
+    if row.form.regression:
         space.sums[cell + unsigned(VALUE)] += row.value
-    if row.counted:
+    if row.form.counted:
         space.counts[bin_] += 1
 
 
 @helper
-def _prefetch_row(rows: BinnedRows, row: int, lanes: np.ndarray) -> None:
+def _prefetch_row(rows: BinnedRows, row: int, lanes: np.ndarray, form: _Form) -> None:
     stride = rows.bins.shape[1]
+    if form.plain:
+        prefetch(rows.bins, row * stride)
+        return
     prefetch(rows.bins, row * stride + lanes[0]["offset"])
     if stride > CACHE_LINE:
         for lane in range(1, len(lanes)):
