@@ -34,3 +34,11 @@ class Memo:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
+
+
+class HoldingMemo(Memo):
+    """Keeps the last shared result, such as a binned table, alive between one model's fit and the next's."""
+
+    def share(self, key: Hashable, make: Callable[[], T]) -> T:
+        self._latest = result = super().share(key, make)
+        return result

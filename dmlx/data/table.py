@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from dmlx.rules import whole
 
 _RUN_CELLS = 2**25
 _MOST_BLOCKS_A_RUN = 64
+_ROOM_A_HELD_CELL = 128  # bytes
 
 
 class Table:
@@ -125,6 +127,14 @@ class Table:
                 raise unknown("column", name, self.columns)
         check_unique(columns, "the selection")
         return pa.schema([self.schema.field(name) for name in columns])
+
+    def held(self) -> "Table":
+        """The same rows, read now and kept on the workers. Its pieces are its blocks."""
+        return Table.from_blocks("table-hold", self.blocks().map(attrgetter("rows")), self.schema)
+
+    def held_if_small(self) -> "Table":
+        """For a table that many passes will read: `held`, if that takes only a small part of a worker's memory."""
+        return self.held() if len(self) * len(self.schema) * _ROOM_A_HELD_CELL < engine.worker_memory() else self
 
     def unused_name(self, stem: str) -> str:
         """A name for a working column that hides none of the user's."""

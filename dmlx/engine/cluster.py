@@ -31,6 +31,7 @@ _DASHBOARD_PORT = 8787
 _LOCAL_SETTINGS = {
     # The nanny's default returns freed memory to the system at once, which makes allocating NumPy code far slower.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.worker.profile.interval": "100ms",  # sampling stacks every 10 ms takes CPU from the tasks
     "distributed.deploy.lost-worker-timeout": "120s",
 }
 
@@ -71,7 +72,7 @@ class ClusterBackend:
         while pending and not any(future.status in _FAILED for future in futures):
             context.raise_if_stopped(signals)
             with suppress(TimeoutError):
-                distributed.wait(pending, timeout=_POLL_SECONDS)
+                distributed.wait(pending[-1], timeout=_POLL_SECONDS)  # waiting on all costs a coroutine each
             pending = [future for future in futures if not future.done()]
             report(len(futures) - len(pending))
             if pending and (waited := time.monotonic() - had_workers) > _CENSUS_SECONDS:

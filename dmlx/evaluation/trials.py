@@ -4,18 +4,17 @@ A job is one fold and a batch of models. Its models run side by side on one trai
 profile and its bins. Only a few jobs run at a time, and a model is dropped once it is scored unless it is asked for.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from numbers import Integral
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
 
 from dmlx import engine
-from dmlx.data.memo import Memo
+from dmlx.data.memo import HoldingMemo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation.scorer import Assessment, Scorer
@@ -32,7 +31,7 @@ from dmlx.sampling.streams import stream_key
 CV = whole(2, MOST_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
 
 _MODELS_A_JOB, _MODELS_AT_ONCE = 16, 3
-_HELD_BYTES_A_CELL = 128  # a fold is held in memory if a worker has this much for each of the table's cells
+_ANALYSES = ("oob_score", "oob_importance")  # they change no prediction, so a model that is dropped skips them
 
 
 class Trial(NamedTuple):
@@ -126,23 +125,10 @@ class _Fit(NamedTuple):
 def _run_job(table: Table, job: _Job) -> list[_Fit]:
     with engine.span(f"fold {job.number + 1}"):
         sides = job.split.train(table), job.split.test(table)
-        if len(job.trials) > 1 and len(table) * len(table.columns) * _HELD_BYTES_A_CELL < engine.worker_memory():
-            sides = _held(sides[0]), _held(sides[1])
         if len(job.trials) > 1:
-            sides[0].memo = _HoldingMemo()
+            sides = sides[0].held_if_small(), sides[1].held_if_small()
+            sides[0].memo = HoldingMemo()
         return engine.side_by_side([partial(_attempt, trial, *sides, job) for trial in job.trials], _MODELS_AT_ONCE)
-
-
-class _HoldingMemo(Memo):
-    """Keeps the last shared result, such as a binned table, alive between one model's fit and the next's."""
-
-    def share(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        self._latest = result = super().share(key, make)
-        return result
-
-
-def _held(table: Table) -> Table:
-    return Table.from_blocks("fold-read", table.blocks().map(attrgetter("rows")), table.schema)
 
 
 def _attempt(trial: Trial, train: Table, test: Table, job: _Job) -> _Fit:
@@ -162,7 +148,10 @@ def _fit_and_score(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit
         key = stream_key(scorer.resampling.random_state, "training-share", job.number)
         classes = train.target if scorer.task.classes is not None and train.groups is None else None
         train = job.roles(hold_out(train.table, trial.share, key, classes, train.groups, may_take_all=True)[1])
-    model = clone(trial.model).fit_inputs(train)
+    model = clone(trial.model)
+    if not job.options.keeps_models:
+        model.set_params(**{name: False for name in _ANALYSES if name in model.get_params(deep=False)})
+    model.fit_inputs(train)
     if job.is_pooled:
         ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_run("predict"))
     else:

@@ -54,14 +54,16 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    """Without those of a run that is under way, or was killed."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if not name.startswith(_STAGING_PREFIX))
 
 
 def _earlier_files(folder: Path, overwrite: bool) -> list[Path]:
     """The files of the run that is to be replaced. Anything else in its folder stays."""
     if folder.exists() and not folder.is_dir():
         raise OutputExistsError(f"{folder} is a file, but a run needs a folder.")
-    present = [name for name in files_in(folder) if not name.startswith(_STAGING_PREFIX)]
+    present = files_in(folder)
     if not present:
         return []
     if not overwrite:

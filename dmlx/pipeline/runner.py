@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ def execute(run: Run, folder: Path) -> Findings:
     started, clock = datetime.now(UTC), time.perf_counter()
     with engine.span(run.file.name):
         check_rows(run)
-        source = record.input_of(run.table)
+        source, run = record.input_of(run.table), _with_held_tables(run)
         bootstraps = engine.side_by_side([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
         jobs = [partial(_run_model, run, name, folder / "models" / f"{name}.dmlx") for name in run.models]
         outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
@@ -47,6 +48,13 @@ def execute(run: Run, folder: Path) -> Findings:
     }
     write_json(folder / RECORD, run_record)
     return findings
+
+
+def _with_held_tables(run: Run) -> Run:
+    """Every fold of every model makes several passes, so a small table is read, filtered and derived only once."""
+    held = {table: table.held_if_small() for table in dict.fromkeys(s.inputs.table for s in run.models.values())}
+    inputs = {name: replace(setup.inputs, table=held[setup.inputs.table]) for name, setup in run.models.items()}
+    return replace(run, models={name: setup._replace(inputs=inputs[name]) for name, setup in run.models.items()})
 
 
 def _run_bootstrap(run: Run, name: str) -> Result:

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
@@ -83,15 +82,6 @@ def as_bins(rows: pa.Table, binner: Binner) -> list[pa.Array]:
     return [pa.Array.from_buffers(pa.binary(bins.shape[1]), len(bins), [None, pa.py_buffer(bins.reshape(-1))])]
 
 
-def kept_on_workers(table: Table) -> Table:
-    """The same rows, read once. Its pieces are its blocks."""
-    return Table.from_blocks("ensemble-rows", table.blocks().map(_rows_of), table.schema)
-
-
-def _rows_of(block: Block) -> pa.Table:
-    return block.rows
-
-
 def fit_side_by_side(
     data: Dataset, recipe: Recipe, fit: Callable[[Table, Any], Any], jobs: Sequence[Any], n_rows_held: int
 ) -> list[Any]:
@@ -99,7 +89,7 @@ def fit_side_by_side(
     table, at_once = recipe.training_table(data), recipe.fits_at_once(n_rows_held)
     in_tasks = is_small(data.table) or (recipe.is_one_tree and at_once >= min(engine.cores(), MOST_AT_ONCE))
     if recipe.is_binned and not in_tasks:
-        table = kept_on_workers(table)
+        table = table.held()
     return run_jobs("member-fit", table, fit, jobs, in_tasks=in_tasks, at_once=max(1, at_once))
 
 

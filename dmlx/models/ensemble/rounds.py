@@ -23,7 +23,7 @@ from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.ensemble.draws import deal, weighted_counts
-from dmlx.models.ensemble.members import Recipe, kept_on_workers, votes_of
+from dmlx.models.ensemble.members import Recipe, votes_of
 from dmlx.models.jobs import is_small, run_jobs
 from dmlx.sampling.streams import stream_key
 
@@ -54,7 +54,7 @@ def boost(data: Dataset, settings: Settings, n_rounds: int) -> tuple[list[Round]
     """At least one round, and why there are no more."""
     recipe, n_rows = settings.recipe, len(data.table)
     is_quick_tree = recipe.is_one_tree and n_rows <= _MOST_ROWS_IN_A_TASK and recipe.fits_at_once(n_rows) > 0
-    in_tasks, table = is_small(data.table) or is_quick_tree, kept_on_workers(recipe.training_table(data))
+    in_tasks, table = is_small(data.table) or is_quick_tree, recipe.training_table(data).held()
     rounds: list[Round] = []
     while len(rounds) < n_rounds:
         stop = min(n_rounds, max(_FIRST_STINT, 2 * len(rounds)))
