@@ -61,10 +61,22 @@ def looped_auc(data: workloads.Split, n_resamples: int) -> Iterator[Job]:
     yield Job(lambda: run(data.train, n_resamples), lambda areas: 1000 * np.std(areas, ddof=1))
 
 
+def exact_standard_error(kind: str, folder: Path) -> float:
+    """σ/√n for the mean, and DeLong's for the AUC."""
+    if kind == "mean":
+        return float(scipy.stats.sem(column(folder, "x20").astype(np.float64)))
+    is_positive, score = column(folder, "y") == 1, column(folder, "x3")
+    ranks = scipy.stats.rankdata(score)
+    placements = [(ranks[own] - scipy.stats.rankdata(score[own])) / (~own).sum() for own in (is_positive, ~is_positive)]
+    return float(np.sqrt(sum(side.var() / len(side) for side in placements)))
+
+
 def speed(kind: str, n_rows: int, peer_name: str, peer: Callable, times: float, count: int = RESAMPLES) -> Benchmark:
     data = workloads.dense(n_rows)
     contenders = {"dmlx": partial(dmlx_bootstrap, kind, data, count), peer_name: partial(peer, data, count)}
-    agree = Target("standard error over the peer's", lambda r: r["dmlx"].score / r[peer_name].score, 0.9, 1.1)
+    # 1,000 resamples give a standard error to 2.2 %, so these bounds are three times its own error.
+    expected = 1000 * exact_standard_error(kind, data.train)
+    agree = Target("standard error over the formula's", lambda found: found["dmlx"].score / expected, 0.933, 1.067)
     title = f"{count:,} resamples of the {kind} of {n_rows:,} rows, from Parquet"
     return Benchmark(title, "1000 × standard error", contenders, [faster_than(peer_name, times), agree])
 

@@ -31,6 +31,8 @@ _DASHBOARD_PORT = 8787
 _LOCAL_SETTINGS = {
     # The nanny's default returns freed memory to the system at once, which makes allocating NumPy code far slower.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    # With one allocator, what Arrow has freed serves NumPy.
+    "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     "distributed.worker.profile.interval": "100ms",  # sampling stacks every 10 ms takes CPU from the tasks
     "distributed.deploy.lost-worker-timeout": "120s",
 }
