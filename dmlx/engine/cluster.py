@@ -34,7 +34,8 @@ _LOCAL_SETTINGS = {
     # With one allocator, what Arrow has freed serves NumPy.
     "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     "distributed.worker.profile.interval": "100ms",  # sampling stacks every 10 ms takes CPU from the tasks
-    "distributed.deploy.lost-worker-timeout": "120s",
+    # This long after a death, Dask gives the worker up if it is absent, even if that is just another restart.
+    "distributed.deploy.lost-worker-timeout": "365 days",
 }
 
 # Two threads that share a constant must not both send it.
@@ -59,8 +60,12 @@ class ClusterBackend:
         return [worker["memory_limit"] for worker in workers if worker["memory_limit"]] or [available_memory()]
 
     def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
-        with self._while_connected():
+        with self._while_connected(), ExitStack() as releases:
             futures = self._submit(nodes)
+            # A timed-out wait leaves a reference cycle, which would keep the results on the workers until a collection.
+            for node, future in zip(nodes, futures, strict=True):
+                if future is not self._future(node):
+                    releases.callback(future.release)
             self._wait(futures, report)
             for future in futures:
                 if future.status in _FAILED:
