@@ -1,6 +1,6 @@
 """Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
 
-from dmlx.engine.blocks import Blocks, Run, add, cut_into_runs
+from dmlx.engine.blocks import Blocks, Iteration, Run, add, cut_into_runs
 from dmlx.engine.context import Progress, listening, span
 from dmlx.engine.execution import (
     cluster_memory,
@@ -17,6 +17,7 @@ from dmlx.engine.parallel import side_by_side
 
 __all__ = [
     "Blocks",
+    "Iteration",
     "Node",
     "Progress",
     "Run",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dmlx.engine.execution import cores, persist, release
 from dmlx.engine.graph import Node, stage
 
-_FAN_IN = 16
+_FAN_IN, _FEW_RUNS = 16, 4
 Merge = Callable[[Any, Any], Any]
 
 
@@ -23,6 +23,14 @@ class Run(NamedTuple):
     first: int
     produce: Callable[..., Iterable[Any]]
     args: tuple[Any, ...]
+
+
+class Iteration(NamedTuple):
+    """One step of an iterative fit: ``advance(every partial(block, state) merged, state)`` is the next state."""
+
+    partial: Callable[[Any, Any], Any]
+    merge: Merge
+    advance: Callable[[Any, Any], Any]
 
 
 def cut_into_runs(n_blocks: int, most_per_run: int) -> list[range]:
@@ -86,6 +94,20 @@ class Blocks:
             nodes = [make(_join, merge, nodes[start : start + _FAN_IN]) for start in range(0, len(nodes), _FAN_IN)]
         return make(_finish, merge, nodes, finish, args)
 
+    def iterate(self, name: str, state: Node, iteration: Iteration, n_steps: int) -> Node:
+        """The state after `n_steps`, as one graph.
+
+        Among few runs, each merges all the partials and advances for itself, so a step waits for the scheduler once.
+        """
+        if len(self.runs) > _FEW_RUNS:
+            for _ in range(n_steps):
+                state = self.map(iteration.partial, state).reduce(name, iteration.merge, iteration.advance, state)
+            return state
+        make, turns = stage(name), list[Any]([(state, None)])
+        for _ in range(n_steps):
+            turns = [make(_take_turn, iteration, turns, run.first, run.produce, run.args) for run in self.runs]
+        return stage(f"{name}-merge")(_advanced, iteration, turns)
+
 
 def _mapped(function: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Iterator[Any]:
     return (function(block, *args) for block in produce(*produce_args))
@@ -138,6 +160,17 @@ def _finish(merge: Merge, runs: list[list[_Subtree]], finish: Callable[..., Any]
     for partial in reversed(earlier):
         total = merge(partial, total)
     return total if finish is None else finish(total, *args)
+
+
+def _advanced(iteration: Iteration, turns: list[tuple[Any, Any]]) -> Any:
+    """A turn is a state, and one run's subtrees of partials for it, or None before the first step."""
+    (state, first), runs = turns[0], [subtrees for _, subtrees in turns]
+    return state if first is None else _finish(iteration.merge, runs, iteration.advance, (state,))
+
+
+def _take_turn(iteration: Iteration, turns: list[tuple[Any, Any]], first: int, produce: Callable, args: tuple) -> tuple:
+    state = _advanced(iteration, turns)
+    return state, _reduce_run(iteration.merge, first, _mapped, (iteration.partial, (state,), produce, args))
 
 
 def add(earlier: Any, later: Any) -> Any:

@@ -4,6 +4,7 @@ A round is one pass over the encoded rows, which all unfinished starts share. Ce
 8 × k × terms bytes each way for a task. Unchanged assignments give the very same sums, so no labels need be kept.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,11 +34,10 @@ def cluster(blocks: engine.Blocks, starts: list[np.ndarray], max_iter: int, tole
     results = [Clustering(centres) for centres in starts]
     # Where a pass is as short as a round trip, rounds are queued ahead. Those after the last do nothing.
     ahead = _ROUNDS_A_GRAPH if len(blocks.runs) <= engine.cores() else 1
+    one_round = engine.Iteration(_totals_of_each, engine.add, partial(_advance_each, limits=(max_iter, tolerance)))
     while running := [result for result in results if not result.is_final]:
-        state = engine.constant("kmeans-centres", results)
-        for _ in range(min(ahead, max_iter + 1 - min(result.n_iter for result in running))):
-            partials = blocks.map(_totals_of_each, state)
-            state = partials.reduce("kmeans-round", engine.add, _advance_each, state, max_iter, tolerance)
+        n_rounds = min(ahead, max_iter + 1 - min(result.n_iter for result in running))
+        state = blocks.iterate("kmeans-round", engine.constant("kmeans-centres", results), one_round, n_rounds)
         results = [
             _moved(result, _reseeded(result.totals, result.centres, blocks), tolerance)
             if result.totals and not result.is_final
@@ -56,7 +56,9 @@ def _totals_of_each(rows: Rows, results: list[Clustering]) -> tuple[Totals, ...]
     return tuple(totals_of(rows, result.centres) for result in results if result.totals is None)
 
 
-def _advance_each(all_totals: tuple[Totals, ...], results: list[Clustering], *limits: Any) -> list[Clustering]:
+def _advance_each(
+    all_totals: tuple[Totals, ...], results: list[Clustering], limits: tuple[int, float]
+) -> list[Clustering]:
     totals = iter(all_totals)
     return [result if result.totals else _advance(result, next(totals), *limits) for result in results]
 

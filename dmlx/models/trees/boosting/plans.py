@@ -54,6 +54,10 @@ def boost(binned: Sequence[engine.Blocks], n_rows: int, loss: Loss, recipe: Reci
     memory, progress, trees = engine.worker_memory(), begin(loss, recipe), list[Fitted]()
     _check_histograms(n_rows, recipe, memory)
     sites = engine.persist(_worksites(binned, _n_shards(n_rows, recipe, memory), recipe))
+    if len(sites) > 1:
+        # Dask places a task by counting each worker's tasks, so any others now could put two shards on one worker.
+        ready = engine.stage("boost-ready")
+        engine.compute([ready(bool, site) for site in sites])
     steps_a_task = min(_MOST_STEPS_A_TASK, math.ceil(_TASK_SECONDS / _step_seconds(n_rows, recipe)))
     report = reporter("boost-rounds", recipe.n_rounds)
     while not progress.is_done:
