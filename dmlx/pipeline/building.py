@@ -24,7 +24,7 @@ def build_table(file: PipelineFile) -> Table:
         table = read_parquet(paths[0] if len(paths) == 1 else paths)
     # The filter comes first, so that it can guard the expressions, unless it names a column that they add.
     added = {name.lower() for name in data.derive} - {name.lower() for name in table.columns}
-    filters_last = data.filter is not None and _reads_any(data.filter, table, added)
+    filters_last = bool(added) and data.filter is not None and not _can_filter(table, data.filter)
     table = table if filters_last else _filtered(file, table)
     for name, expression in data.derive.items():
         with file.blaming("data", "derive", name):
@@ -32,12 +32,12 @@ def build_table(file: PipelineFile) -> Table:
     return _filtered(file, table) if filters_last else table
 
 
-def _reads_any(condition: str, table: Table, added: set[str]) -> bool:
+def _can_filter(table: Table, condition: str) -> bool:
     try:
         table.filter(condition)
     except DmlxError:
-        return bool(added)
-    return False
+        return False
+    return True
 
 
 def _filtered(file: PipelineFile, table: Table) -> Table:
