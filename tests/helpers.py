@@ -2,12 +2,16 @@
 
 import uuid
 
+import dask
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import dmlx
+from dmlx import engine
+from dmlx.pipeline.checkpoints import Checkpoints
 
 
 def mixed_table(n_rows, seed=0):
@@ -53,6 +57,40 @@ def model_bytes(model):
     content = filesystem.cat_file(name)
     filesystem.rm_file(name)
     return content
+
+
+class _Killed(BaseException):
+    pass
+
+
+def interrupted(fit, after, again=None):
+    """Stop `fit()` after so many journal entries. Gives what `again()`, or else `fit()`, makes of them."""
+    filesystem, root = fsspec.url_to_fs(f"memory://journals/{uuid.uuid4().hex}")
+    found = []
+
+    class Dying(Checkpoints):
+        written = 0
+
+        def write(self, *args):
+            if self.written < after:
+                super().write(*args)
+                self.written += 1
+            if self.written >= after:
+                raise _Killed
+
+    class Watched(Checkpoints):
+        def read(self, place):
+            found.extend(entries := super().read(place))
+            return entries
+
+    with dask.config.set({"dmlx.checkpoint-interval": 0}):
+        with pytest.raises(_Killed), engine.journalling(Dying(filesystem, root, lambda: None)):
+            fit()
+        with engine.journalling(Watched(filesystem, root, lambda: None)):
+            result = (again or fit)()
+    assert found, "the second run read nothing that the first wrote"
+    filesystem.rm(root, recursive=True)
+    return result
 
 
 def every_fifth(frame):

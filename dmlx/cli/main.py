@@ -1,6 +1,5 @@
 """The ``dmlx`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +7,7 @@ import typer
 import dmlx
 from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
 from dmlx.cli.recommend import recommend
+from dmlx.cli.running import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,27 +25,7 @@ def main(
     """Train and evaluate classical machine-learning models on Parquet, with Dask."""
 
 
-@app.command()
-def run(
-    file: Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")],
-    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME-DATE-TIME")] = None,
-    overwrite: Overwrite = False,
-    scheduler: Scheduler = None,
-    workers: Workers = None,
-    threads: Threads = None,
-) -> None:
-    """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
-    with plain_errors():
-        from dmlx.cli import terminal
-        from dmlx.pipeline import folder, preparing, runner
-
-        prepared = preparing.prepare(file)
-        out = out or folder.new_folder(prepared.file.name)
-        with folder.staged(out, overwrite) as staging, cluster(scheduler, workers, threads):
-            findings = runner.execute(prepared, staging)
-        for listing in findings.tables():
-            terminal.print_table(listing.title, listing.frame)
-        terminal.say(f"Wrote {out}: {', '.join(folder.files_in(out))}")
+app.command()(run)
 
 
 @app.command()

@@ -95,7 +95,11 @@ class ProgressDisplay:
                 self._console.print(f"  compiling {kernel.strip('_').replace('_', ' ')}", style="dim")
             self._compiled.add(kernel)
 
-    def update(self, event: "engine.Progress") -> None:
+    def update(self, event: "engine.Event") -> None:
+        from dmlx import engine
+
+        if not isinstance(event, engine.Progress):
+            return
         row = event.scope[:_ROW_DEPTH]
         with self._lock:
             if not event.is_span:

@@ -83,6 +83,8 @@ def _read_slices(parts: list[tuple[_Slice, int, int]], schema: pa.Schema) -> Ite
 class ComputedSource:
     """Arrow tables that tasks make. If their `sizes` are not known, they are computed now and kept on the workers."""
 
+    origin: object = None  # the table whose very rows these are, if there is one
+
     def __init__(self, parts: Sequence[engine.Node], schema: pa.Schema, sizes: Sequence[int] | None = None) -> None:
         self.schema, self._parts = schema, list(parts)
         if sizes is None:

@@ -130,7 +130,9 @@ class Table:
 
     def held(self) -> "Table":
         """The same rows, read now and kept on the workers. Its pieces are its blocks."""
-        return Table.from_blocks("table-hold", self.blocks().map(attrgetter("rows")), self.schema)
+        source = ComputedSource(self.blocks().map(attrgetter("rows")).per_run("table-hold", _concatenate), self.schema)
+        source.origin = self
+        return Table.from_source(source)
 
     def held_if_small(self) -> "Table":
         """For a table that many passes will read: `held`, if that takes only a small part of a worker's memory."""

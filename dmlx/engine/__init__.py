@@ -1,7 +1,7 @@
 """Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
 
 from dmlx.engine.blocks import Blocks, Iteration, Run, add, cut_into_runs
-from dmlx.engine.context import Progress, listening, span
+from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
 from dmlx.engine.execution import (
     cluster_memory,
     compute,
@@ -14,13 +14,19 @@ from dmlx.engine.execution import (
 )
 from dmlx.engine.graph import Node, constant, stage
 from dmlx.engine.parallel import side_by_side
+from dmlx.engine.resuming import Journal, Store, journal, journalling, remembered, resumable
 
 __all__ = [
     "Blocks",
+    "Event",
     "Iteration",
+    "Journal",
     "Node",
+    "Note",
+    "Point",
     "Progress",
     "Run",
+    "Store",
     "add",
     "cluster_memory",
     "compute",
@@ -30,8 +36,14 @@ __all__ = [
     "cut_into_runs",
     "in_this_process",
     "inline",
+    "journal",
+    "journalling",
     "listening",
     "persist",
+    "remembered",
+    "report_note",
+    "report_point",
+    "resumable",
     "side_by_side",
     "span",
     "stage",

@@ -134,14 +134,18 @@ class ClusterBackend:
 
 
 @contextmanager
-def local_cluster(workers: int | None = None, threads: int | None = None) -> Iterator[distributed.Client]:
+def local_cluster(
+    workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
+) -> Iterator[distributed.Client]:
     """The current client, of `local_workers`."""
-    with local_workers(workers, threads) as cluster, distributed.Client(cluster) as client:
+    with local_workers(workers, threads, memory_limit) as cluster, distributed.Client(cluster) as client:
         yield client
 
 
 @contextmanager
-def local_workers(workers: int | None = None, threads: int | None = None) -> Iterator[distributed.LocalCluster]:
+def local_workers(
+    workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
+) -> Iterator[distributed.LocalCluster]:
     """Worker processes on this machine, by default one a core. Everything listens on loopback only."""
     threads = threads or max(1, CPU_COUNT // (workers or CPU_COUNT))
     with (
@@ -149,6 +153,7 @@ def local_workers(workers: int | None = None, threads: int | None = None) -> Ite
         distributed.LocalCluster(
             n_workers=workers or max(1, CPU_COUNT // threads),
             threads_per_worker=threads,
+            memory_limit=memory_limit,
             host="127.0.0.1",
             dashboard_address=f"127.0.0.1:{_DASHBOARD_PORT if _is_free(_DASHBOARD_PORT) else 0}",
             worker_dashboard_address="127.0.0.1:0",

@@ -42,13 +42,31 @@ class Progress(NamedTuple):
         return not self.stage
 
 
+class Point(NamedTuple):
+    """The `value` of a `curve`, such as a loss, after `step` trees, rounds or epochs."""
+
+    scope: tuple[str, ...]
+    curve: str
+    step: int
+    value: float
+
+
+class Note(NamedTuple):
+    """Something that users may want to know, such as which plan was taken."""
+
+    scope: tuple[str, ...]
+    text: str
+
+
+Event = Progress | Point | Note
+
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 scope = Setting[tuple[str, ...]]("scope", ())
-listeners = Setting[tuple[Callable[[Progress], None], ...]]("listeners", ())
+listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())
 
 
-def listening(listener: Callable[[Progress], None]) -> AbstractContextManager[None]:
+def listening(listener: Callable[[Event], None]) -> AbstractContextManager[None]:
     """Send progress events to `listener`, possibly from several threads, while the block runs."""
     return listeners.set_to((*listeners.get(), listener))
 
@@ -62,6 +80,19 @@ def reporter(stage: str, total: int) -> Callable[[int], None]:
             listener(Progress(where, stage, done, total))
 
     return report
+
+
+def report_point(curve: str, step: int, value: float) -> None:
+    _tell(Point(scope.get(), curve, int(step), float(value)))
+
+
+def report_note(text: str) -> None:
+    _tell(Note(scope.get(), text))
+
+
+def _tell(event: Event) -> None:
+    for listener in listeners.get():
+        listener(event)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ class Estimator(BaseEstimator):
         self.check_params()
         self._require_target(inputs)
         fitted = type(self)(**self.get_params(deep=False))
-        with engine.span(type(self).__name__), single_threaded_blas():
+        with engine.span(type(self).__name__), engine.resumable(fitted, inputs), single_threaded_blas():
             data = fitted._load(inputs)
             fitted.columns_, fitted.has_names_ = data.columns, inputs.has_names
             fitted._fit(data)
