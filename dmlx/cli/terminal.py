@@ -4,8 +4,11 @@ import io
 import sys
 import threading
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich import box
 from rich.console import Console
@@ -18,6 +21,26 @@ if TYPE_CHECKING:
     from dmlx import engine
 
 _ROW_DEPTH = 3  # of spans: pipeline, model, fold
+_quiet = threading.Event()  # shared by all threads, since Dask's own report progress too
+
+
+@contextmanager
+def speaking(quiet: bool = False) -> Iterator[None]:
+    """While the block runs, warnings are plain lines, and with `quiet` there are no notes and no progress."""
+    if quiet:
+        _quiet.set()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning  # type: ignore[assignment]
+            yield
+    finally:
+        _quiet.clear()
+
+
+def _progress_console() -> Console:
+    console = _console(stderr=True)
+    console.quiet = _quiet.is_set()
+    return console
 
 
 def _console(stderr: bool = False) -> Console:
@@ -36,7 +59,13 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    _console(stderr=True).print(_printable(text), soft_wrap=True)
+    _progress_console().print(_printable(text), soft_wrap=True)
+
+
+def print_json(content: Any) -> None:
+    from dmlx.pipeline.json_text import json_text
+
+    print(json_text(content, ensure_ascii=True), end="", flush=True)
 
 
 def complain(text: str) -> None:
@@ -69,7 +98,7 @@ class ProgressDisplay:
     """A bar for each running fit, and a line when a model ends. Without a terminal, a line when each fit ends."""
 
     def __init__(self) -> None:
-        self._console = _console(stderr=True)
+        self._console = _progress_console()
         text = (TextColumn(template, markup=False) for template in ("{task.description}", "{task.fields[stage]}"))
         columns = (next(text), BarColumn(bar_width=24), TimeElapsedColumn(), next(text))
         self._bars = Progress(
@@ -77,6 +106,7 @@ class ProgressDisplay:
         )
         self._rows: dict[tuple[str, ...], tuple[TaskID, float]] = {}
         self._compiled: set[str] = set()
+        self._said: set[str] = set()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -98,18 +128,26 @@ class ProgressDisplay:
     def update(self, event: "engine.Event") -> None:
         from dmlx import engine
 
-        if not isinstance(event, engine.Progress):
-            return
-        row = event.scope[:_ROW_DEPTH]
         with self._lock:
-            if not event.is_span:
-                self._show(row, event.stage.replace("-", " "), event.done, event.total)
-            elif not event.done and len(event.scope) == 2:
-                self._rows.setdefault(
-                    row, (self._bars.add_task(_label(row), stage="", visible=False), time.perf_counter())
-                )
-            elif event.done and event.scope in self._rows:
-                self._finish(row)
+            if isinstance(event, engine.Note):
+                self._note(event.scope[:2], event.text)
+            elif isinstance(event, engine.Progress):
+                self._advance(event)
+
+    def _note(self, row: tuple[str, ...], text: str) -> None:
+        """Once for each model, since its folds and members tend to say the same."""
+        if (line := f"{_label(row)}: {_printable(text)}" if row else _printable(text)) not in self._said:
+            self._said.add(line)
+            self._console.print(line, soft_wrap=True)
+
+    def _advance(self, event: "engine.Progress") -> None:
+        row = event.scope[:_ROW_DEPTH]
+        if not event.is_span:
+            self._show(row, event.stage.replace("-", " "), event.done, event.total)
+        elif not event.done and len(event.scope) == 2:
+            self._rows.setdefault(row, (self._bars.add_task(_label(row), stage="", visible=False), time.perf_counter()))
+        elif event.done and event.scope in self._rows:
+            self._finish(row)
 
     def _show(self, row: tuple[str, ...], stage: str, done: int, total: int) -> None:
         if row not in self._rows:

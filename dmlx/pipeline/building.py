@@ -1,5 +1,6 @@
 """From a pipeline file to a table. This reads footers only, so mistakes show before a cluster starts."""
 
+import os
 from pathlib import Path
 
 from dmlx.data.inputs import read_parquet
@@ -10,11 +11,16 @@ from dmlx.pipeline.file import PipelineFile
 
 
 def data_paths(file: PipelineFile) -> list[str]:
-    """Local paths are relative to the pipeline file."""
-    return [
-        path if "://" in path or path.startswith(SAMPLE_PREFIX) else str(file.path.parent / Path(path).expanduser())
-        for path in file.spec.data.path
-    ]
+    """Local paths are relative to the pipeline file or, if ``--set`` gave them, to the working folder."""
+    paths = []
+    for position, path in enumerate(file.spec.data.path):
+        folder = Path() if file.document.is_set(("data", "path", position)) else file.path.parent
+        paths.append(str(folder / os.path.expanduser(path)) if is_local(path) else path)
+    return paths
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path and not path.startswith(SAMPLE_PREFIX)
 
 
 def build_table(file: PipelineFile) -> Table:

@@ -12,7 +12,8 @@ from dmlx import names
 from dmlx.errors import suggestion, unknown
 from dmlx.evaluation.trials import CV
 from dmlx.models.adapting import as_estimator
-from dmlx.pipeline.file import PipelineFile, Place
+from dmlx.pipeline.document import Place
+from dmlx.pipeline.file import PipelineFile
 from dmlx.sampling.folds import Splitter, TimeSeriesSplit
 
 _MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")

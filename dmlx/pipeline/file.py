@@ -1,110 +1,74 @@
 """Reading a pipeline file, so that every complaint can name its line."""
 
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from dmlx.errors import DmlxError, MissingPathError, ParameterError, suggestion
+from dmlx.pipeline.document import MOST_BYTES, Document, LocatedError, Place
 from dmlx.pipeline.schema import Pipeline
-
-Place = tuple[str | int, ...]  # the keys and positions that lead to a value
-
-MOST_BYTES = 1_000_000
-MOST_VALUES = 200_000  # with aliases expanded
 
 
 @dataclass(frozen=True)
 class PipelineFile:
     path: Path
     spec: Pipeline
-    lines: dict[Place, int]
+    document: Document
 
     @property
     def name(self) -> str:
         return self.spec.name or self.path.stem
 
     def error(self, place: Place, message: str) -> DmlxError:
-        return _located(self.path, self.lines, place, message)
+        return self.document.error(place, message)
 
     @contextmanager
     def blaming(self, *place: str | int) -> Iterator[None]:
         """Put the line of `place`, or of the parameter at fault below it, in front of any error from the block."""
         try:
             yield
-        except _LocatedError:
+        except LocatedError:
             raise
         except DmlxError as error:
             parameter = (error.parameter,) if isinstance(error, ParameterError) else ()
             raise self.error((*place, *parameter), str(error)) from error
 
 
-class _LocatedError(DmlxError):
-    """An error that already names its line."""
-
-
-def read_pipeline(path: Path) -> PipelineFile:
+def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> PipelineFile:
+    """`settings` are the ``KEY=VALUE`` of ``--set``. They count as if the file said so."""
     if not path.is_file():
         raise MissingPathError(f"No such pipeline file: {path}")
-    if path.stat().st_size > MOST_BYTES:
-        raise DmlxError(f"{path} is larger than {MOST_BYTES:,} bytes, which no pipeline file is.")
-    text = path.read_bytes()
-    try:
-        lines = _lines_of(YAML(typ="safe", pure=True).compose(text), path)
-        values = YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, RecursionError) as error:
-        raise _not_yaml(path, error) from error
-    if not isinstance(values, dict):
+    with path.open("rb") as handle:
+        document = Document.read(str(path), handle.read(MOST_BYTES + 1))
+    if not isinstance(document.values, dict):
         raise DmlxError(f"{path} must be a YAML mapping with the keys 'data' and 'models'.")
+    for setting in settings or ():
+        document.apply(setting)
     try:
-        return PipelineFile(path, Pipeline.model_validate(values), lines)
+        return PipelineFile(path, Pipeline.model_validate(document.values), document)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise _located(path, lines, first["loc"], _explain(first, lines)) from error
+        raise document.error(first["loc"], _explain(first, document)) from error
 
 
-def _lines_of(root: Node | None, path: Path) -> dict[Place, int]:
-    lines: dict[Place, int] = {}
-    pending: list[tuple[Place, Any, Any]] = [((), root, root)] if root else []
-    for n_values, (place, label, node) in enumerate(pending):
-        if n_values > MOST_VALUES or len(place) > 50:
-            raise DmlxError(f"{path} is nested too deeply, or its aliases expand to too many values.")
-        lines[place] = label.start_mark.line + 1
-        if isinstance(node, MappingNode):
-            pending += [((*place, str(key.value)), key, value) for key, value in node.value]
-        elif isinstance(node, SequenceNode):
-            pending += [((*place, position), item, item) for position, item in enumerate(node.value)]
-        del pending[MOST_VALUES + 2 :]
-    return lines
-
-
-def _located(path: Path, lines: dict[Place, int], place: Place, message: str) -> DmlxError:
-    line = next(lines[place[:length]] for length in range(len(place), -1, -1) if place[:length] in lines)
-    return _LocatedError(f"{path}, line {line}: {message}")
-
-
-def _not_yaml(path: Path, error: Exception) -> DmlxError:
-    if (mark := getattr(error, "problem_mark", None)) is not None:
-        return DmlxError(f"{path}, line {mark.line + 1}: this is not valid YAML: {getattr(error, 'problem', '')}")
-    return DmlxError(f"{path} is not YAML text in UTF-8 or UTF-16: {str(error).splitlines()[0]}")
-
-
-def _explain(problem: Mapping[str, Any], lines: dict[Place, int]) -> str:
-    *parents, key = problem["loc"]
-    where = f" in {parents[-1]!r}" if parents else ""
-    if problem["type"] == "extra_forbidden":
-        return f"Unknown key {key!r}{where}. {suggestion(key, _keys_at(tuple(parents)))}"
-    if problem["type"] == "missing":
-        return f"The key {key!r} is missing{where}."
-    name = ".".join(str(part) for length, part in enumerate(problem["loc"], 1) if problem["loc"][:length] in lines)
-    expected = "should be a mapping of keys" if problem["type"] in ("model_type", "dict_type") else problem["msg"]
-    return f"{name}: {expected.removeprefix('Input ')}, but it is {repr(problem['input'])[:80]}."
+def _explain(problem: Mapping[str, Any], document: Document) -> str:
+    place, kind, given = problem["loc"], problem["type"], problem["input"]
+    where = f" in {place[-2]!r}" if len(place) > 1 else ""
+    if kind == "extra_forbidden":
+        return f"Unknown key {place[-1]!r}{where}. {suggestion(place[-1], _keys_at(place[:-1]))}"
+    if kind == "missing":
+        return f"The key {place[-1]!r} is missing{where}."
+    name = ".".join(str(part) for length, part in enumerate(place, 1) if document.has(place[:length]))
+    expected = "should be a mapping of keys" if kind in ("model_type", "dict_type") else problem["msg"]
+    hint = " If that is a name, put it in quotes." if kind == "string_type" and isinstance(given, bool | float) else ""
+    shown = "empty" if given is None else reprlib.repr(given)
+    return f"{name or 'The file'}: {expected.removeprefix('Input ')}, but it is {shown}.{hint}"
 
 
 def _keys_at(place: Place) -> list[str]:

@@ -1,5 +1,6 @@
 """A pipeline file, checked as far as it can be before any model is trained."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +38,8 @@ class Run:
     statistics: dict[str, Statistic]
 
 
-def prepare(path: Path) -> Run:
-    file = read_pipeline(path)
+def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
+    file = read_pipeline(path, settings)
     if not file.spec.models and not file.spec.bootstrap:
         raise file.error(("models",), "There is nothing to run: the file needs 'models', or 'bootstrap'.")
     table = build_table(file)

@@ -1,0 +1,186 @@
+"""From YAML text to plain values, within stated limits, remembering where each value was written."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from dmlx.errors import DmlxError
+
+Place = tuple[str | int, ...]  # the keys and positions that lead to a value
+
+MOST_BYTES = 1_000_000
+MOST_DEPTH = 50
+MOST_VALUES = 200_000
+
+_CORE = "tag:yaml.org,2002:"
+_TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
+_TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}  # a date stays text, as in YAML 1.2
+_COLLECTIONS: dict[type, str] = {MappingNode: _CORE + "map", SequenceNode: _CORE + "seq"}
+_MOST_DIGITS = 500
+_TOO_DEEP = f"the values are nested too deeply: the limit is {MOST_DEPTH} levels, with aliases written out."
+# The YAML library lets these out for a bad escape, version or number.
+_MALFORMED = (YAMLError, ValueError, LookupError, AssertionError, OverflowError)
+
+_KEY = r'"[^"]+"|[^".=]+'
+_SETTING = re.compile(rf"((?:{_KEY})(?:\.(?:{_KEY}))*)=(.+)", re.DOTALL)
+_ONE_SCALAR = re.compile(r"""[\w.+~-]+|"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'""")
+
+
+class LocatedError(DmlxError):
+    """An error that already names its line."""
+
+
+@dataclass
+class Document:
+    """Aliases are written out, so no two places share a list or a mapping."""
+
+    name: str
+    values: Any = None
+    origins: dict[tuple[str, ...], str] = field(default_factory=lambda: {(): "line 1"})  # or "--set KEY"
+
+    @classmethod
+    def read(cls, name: str, text: bytes) -> "Document":
+        if len(text) > MOST_BYTES:
+            raise DmlxError(f"{name} is larger than {MOST_BYTES:,} bytes, the limit for a pipeline file.")
+        document = cls(name)
+        document.values = _Reader(document).read(text, ())
+        return document
+
+    def has(self, place: Place) -> bool:
+        return _spelt(place) in self.origins
+
+    def origin(self, place: Place) -> str:
+        """Where the value at `place` was written, or else the nearest one around it."""
+        return next(self.origins[_spelt(place[:n])] for n in range(len(place), -1, -1) if self.has(place[:n]))
+
+    def is_set(self, place: Place) -> bool:
+        """Whether the value comes from the command line."""
+        return self.origin(place).startswith("--set")
+
+    def error(self, place: Place, message: str) -> LocatedError:
+        return LocatedError(f"{self.name}, {self.origin(place)}: {message}")
+
+    def apply(self, setting: str) -> None:
+        """Replace or add the one value that ``KEY.KEY=VALUE`` names."""
+        if not (match := _SETTING.fullmatch(setting)):
+            raise DmlxError(
+                f"--set takes KEY=VALUE, such as evaluate.cv=3 or data.filter=null, not {setting.partition('=')[0]!r} "
+                "without a value or with an empty key."
+            )
+        place = tuple(key.strip('"') for key in re.findall(_KEY, match[1]))
+        reader, text = _Reader(self, f"--set {match[1]}"), match[2]
+        if len(place) >= MOST_DEPTH:
+            raise reader.error(0, _TOO_DEEP)
+        self.origins = {known: origin for known, origin in self.origins.items() if known[: len(place)] != place}
+        # Anything else, such as SQL with its own quotes, colons and hashes, is meant as it stands.
+        is_yaml = text[0] in "[{" or (_ONE_SCALAR.fullmatch(text) and text.strip(".-"))
+        self.values = reader.placed(self.values, place, 0, reader.read(text, place) if is_yaml else text)
+
+
+@dataclass
+class _Reader:
+    document: Document
+    setting: str = ""  # the origin of every value, if they do not come from the file
+    yaml: YAML = field(default_factory=lambda: YAML(typ="safe", pure=True))
+    n_values: int = 0
+    n_characters: int = 0
+
+    def origin(self, line: int) -> str:
+        return self.setting or f"line {line + 1}"
+
+    def error(self, line: int, message: str) -> LocatedError:
+        return LocatedError(f"{self.document.name}, {self.origin(line)}: {message}")
+
+    def read(self, text: bytes | str, place: Place) -> Any:
+        self.yaml.max_depth, self.yaml.composer.warn_double_anchors = MOST_DEPTH + 1, False
+        try:
+            root = self.yaml.compose(text)
+        except _MALFORMED as error:
+            raise self._malformed(error) from error
+        return None if root is None else self._value(root, place, len(place))
+
+    def _malformed(self, error: Any) -> DmlxError:
+        if (mark := getattr(error, "problem_mark", None)) is None:
+            cause = str(error).partition("\n")[0]
+            return DmlxError(f"{self.setting or self.document.name} is not YAML text in UTF-8 or UTF-16: {cause}")
+        if isinstance(error, MaxDepthExceededError):
+            return self.error(mark.line, _TOO_DEEP)
+        hint = " Indent with spaces, not tabs." if "'\\t'" in error.problem else ""
+        return self.error(mark.line, f"this is not valid YAML: {error.problem}.{hint}")
+
+    def _value(self, node: Node, place: Place, depth: int) -> Any:
+        line = node.start_mark.line
+        self.n_values += 1
+        if depth > MOST_DEPTH:
+            raise self.error(line, _TOO_DEEP)
+        if self.n_values > MOST_VALUES or self.n_characters > MOST_BYTES:
+            limits = f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters"
+            raise self.error(line, f"with its aliases written out, the file passes the limit of {limits}.")
+        if isinstance(node, ScalarNode) and node.tag in _TYPED | _TEXT:
+            return self._scalar(node)
+        if node.tag != _COLLECTIONS.get(type(node)):
+            raise self.error(line, f"this is not valid YAML for a pipeline, which has no use for the tag {node.tag}.")
+        if isinstance(node, MappingNode):
+            return self._mapping(node, place, depth)
+        return [self._entry(item, item, (*place, position), depth) for position, item in enumerate(node.value)]
+
+    def _entry(self, label: Node, node: Node, place: Place, depth: int) -> Any:
+        self.document.origins[_spelt(place)] = self.origin(label.start_mark.line)
+        return self._value(node, place, depth + 1)
+
+    def _scalar(self, node: ScalarNode) -> Any:
+        self.n_characters += len(node.value)
+        try:
+            if node.tag in _TEXT:
+                # JSON spells a character beyond 16 bits as two escapes, which this joins. One alone is an error.
+                return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            if len(node.value) > _MOST_DIGITS:
+                raise OverflowError
+            return self.yaml.constructor.construct_object(node)
+        except _MALFORMED as error:
+            problem = f"{node.value[:80]!r} is no {str(node.tag).removeprefix(_CORE)}"
+            raise self.error(node.start_mark.line, f"this is not valid YAML: {problem}.") from error
+
+    def _mapping(self, node: MappingNode, place: Place, depth: int) -> dict[Any, Any]:
+        """A mapping's own keys win over those that ``<<`` brings in, and an earlier source over a later one."""
+        merged, own = dict[Any, Any](), dict[Any, Any]()
+        for label, entry in sorted(node.value, key=lambda pair: pair[0].tag != _CORE + "merge"):
+            line = label.start_mark.line
+            if not isinstance(label, ScalarNode):
+                raise self.error(line, "a key must be a name, not a list or a mapping.")
+            if label.tag == _CORE + "merge":
+                for source in reversed(entry.value) if isinstance(entry, SequenceNode) else [entry]:
+                    if not isinstance(source, MappingNode):
+                        raise self.error(line, "this is not valid YAML: << takes a mapping, or a list of them.")
+                    merged |= self._value(source, place, depth + 1)
+            elif (key := self._value(label, place, depth)) in own:
+                raise self.error(line, f"this is not valid YAML: the key {key!r} is given twice.")
+            else:
+                own[key] = self._entry(label, entry, (*place, key), depth)
+        return merged | own
+
+    def placed(self, outer: Any, place: Sequence[str], depth: int, value: Any) -> Any:
+        """`outer`, which lies `depth` keys along `place`, with `value` at the end of it."""
+        self.document.origins.setdefault(tuple(place[:depth]), self.setting)
+        if depth == len(place):
+            return value
+        name, where = place[depth], ".".join(place[:depth])
+        outer = {} if outer is None else outer
+        if not isinstance(outer, dict | list):
+            raise self.error(0, f"{where} is a single value, so it has no key {name!r}. Set {where} as a whole.")
+        keys = {str(key): key for key in (outer if isinstance(outer, dict) else range(len(outer)))}
+        if isinstance(outer, list) and name not in keys:
+            raise self.error(0, f"{where} is a list of {len(outer):,}, numbered from 0, so it has no {name!r}.")
+        key = keys.get(name, name)
+        outer[key] = self.placed(outer[key] if name in keys else None, place, depth + 1, value)
+        return outer
+
+
+def _spelt(place: Place) -> tuple[str, ...]:
+    """YAML reads the key 2020 as a number, and the schema as a name."""
+    return tuple(map(str, place))

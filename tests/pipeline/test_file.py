@@ -1,0 +1,165 @@
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+from dmlx.errors import DmlxError
+from dmlx.pipeline.building import data_paths
+from dmlx.pipeline.document import MOST_BYTES, MOST_DEPTH, Document
+from dmlx.pipeline.file import read_pipeline
+
+PIPELINE = """\
+data:
+  path: rows.parquet
+  target: good
+  features: [size, age]
+models:
+  a: &shared {type: LogisticRegression, C: 2}
+  v1.5: *shared
+  c:
+    C: 3
+    <<: *shared
+"""
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=12)
+FRAGMENTS = st.sampled_from(
+    [
+        *"\n\t\0 :-?,[]{}#&*!|>'\"%@`=~",
+        *("!!int ", "!!bool ", "!!float ", "!!binary ", "!!set ", "!!python/object:os.sep ", "!!map ", "!!str "),
+        *("<<: ", "*shared", "&shared ", "? [a]: ", "---\n", "%YAML 1.3\n---\n", "2020-13-45", "0o_", "0x_", "._"),
+        *('"\\ud800"', '"\\UFFFFFFFF"', "9" * 5000, "1: ", "null: ", "\n  ", "\ufeff"),
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pipelines") / "p.yaml"
+
+    def call(text, *settings):
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_pipeline(path, settings)
+
+    return call
+
+
+def test_aliases_and_merges_read_as_the_yaml_library_reads_them(read):
+    text = PIPELINE + "  d: {<<: [{C: 7, tol: 1e-3}, *shared], 1: .inf}\n"
+    assert Document.read("p", text.encode()).values == YAML(typ="safe", pure=True).load(text)
+    assert read(PIPELINE).document.origin(("models", "c", "C")) == "line 9"
+
+
+def test_a_date_is_a_name(read):
+    assert read(PIPELINE.replace("age", "2020-13-01, 2020")).spec.data.features == ["size", "2020-13-01", "2020"]
+
+
+@given(VALUES)
+def test_json_reads_as_json(value):
+    assert Document.read("p", json.dumps(value).encode()).values == value
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, len(PIPELINE)), st.integers(0, 12), FRAGMENTS), min_size=1, max_size=3))
+def test_a_damaged_file_is_read_or_refused_by_name(read, edits):
+    text = PIPELINE
+    for start, length, fragment in edits:
+        text = text[:start] + fragment + text[start + length :]
+    try:
+        assert read(text).spec.data.path
+    except DmlxError as error:
+        assert "p.yaml" in str(error)
+
+
+@given(st.binary(max_size=40))
+def test_arbitrary_bytes_are_refused(read, content):
+    with pytest.raises(DmlxError, match=r"p\.yaml"):
+        read(content)
+
+
+@given(st.sampled_from(["data", "data.features.1", "data.derive", "models.a", "evaluate", "diagnostics.a"]), VALUES)
+def test_any_value_at_any_key_is_read_or_blamed_on_its_setting(read, key, value):
+    try:
+        assert read(PIPELINE, f"{key}={json.dumps(value)}").document.is_set(tuple(key.split(".")))
+    except DmlxError as error:
+        assert f"p.yaml, --set {key}: " in str(error)
+
+
+@given(st.lists(FRAGMENTS | st.sampled_from(["data", "models", ".", "a"]), max_size=6).map("".join))
+def test_a_setting_changes_nothing_but_its_key(read, value):
+    with suppress(DmlxError):
+        assert read(PIPELINE, f"models.a.C={value}").spec.data == read(PIPELINE).spec.data
+
+
+def doubling(first, line, levels=40):
+    return f"k0: &k0 {first}\n" + "".join(f"k{n + 1}: &k{n + 1} {line.replace('@', f'*k{n}')}\n" for n in range(levels))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (PIPELINE + "#" * MOST_BYTES, "larger than 1,000,000 bytes"),
+        ("a: " + "[" * 100_000, "line 1: the values are nested too deeply: the limit is 50"),
+        ("a: &a {<<: *a}", "nested too deeply"),
+        (doubling("[]", "[@]", MOST_DEPTH + 1), "nested too deeply"),
+        (doubling("[]", "[@, @]"), "limit of 200,000 values"),
+        (doubling("{}", "{<<: [@, @]}"), "limit of 200,000 values"),
+        (doubling("x" * 10_000, "[@, @]", 8), "1,000,000 characters"),
+        ("seed: " + "9" * 5000, "is no int"),
+        (PIPELINE.replace("good", "1.10"), "line 3: data.target: .* put it in quotes"),
+    ],
+    ids=range(9),
+)
+def test_past_a_limit_the_file_is_refused(read, text, words):
+    with pytest.raises(DmlxError, match=words):
+        read(text)
+
+
+def test_the_limits_leave_room_for_wide_tables_and_deep_models(read):
+    names = [f"feature_{number}" for number in range(2000)]
+    assert read(PIPELINE.replace("size, age", ", ".join(names))).spec.data.features == names
+    assert Document.read("p", b"[" * MOST_DEPTH + b"1" + b"]" * MOST_DEPTH).values
+
+
+def test_settings_replace_and_add_values_and_leave_aliases_alone(read):
+    spec = read(PIPELINE, 'models."v1.5".C=0.5', "evaluate.cv=3", "data.features.1=x", "seed=1", "seed=2").spec
+    assert [model.C for model in spec.models.values()] == [2, 0.5, 3]
+    assert (spec.evaluate.cv, spec.data.features, spec.seed) == (3, ["size", "x"], 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("null", None), ("1e-3", 0.001), ("true", True), ("'007'", "007"), ("[a, 1]", ["a", 1]), ("{a: 1}", {"a": 1})]
+    + [(text, text) for text in ("\"a b\" = 'c: d' # e", "*.parquet", "s3://bucket/key", "-", "2020-01-01")],
+)
+def test_a_setting_is_yaml_or_else_text_as_it_stands(read, text, value):
+    assert read(PIPELINE, f"models.a.given={text}").spec.models["a"].given == value
+
+
+def test_a_path_that_is_set_is_relative_to_the_working_folder(read):
+    file = read(PIPELINE)
+    assert data_paths(file) == [str(file.path.parent / "rows.parquet")]
+    assert data_paths(read(PIPELINE, "data.path=other.parquet")) == ["other.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("seed", "takes KEY=VALUE"),
+        ("seed=", "takes KEY=VALUE"),
+        ("data..path=x", "takes KEY=VALUE"),
+        ("evalute.cv=3", "--set evalute.cv: Unknown key 'evalute'. Did you mean 'evaluate'"),
+        ("models.b.C=3", "--set models.b.C: The key 'type' is missing in 'b'"),
+        ("seed=-1", "--set seed: seed: should be greater"),
+        ("data.target.x=1", "data.target is a single value"),
+        ("data.features.2=x", "list of 2"),
+        ("data.features=[a", "--set data.features: this is not valid YAML"),
+        ("a." * 5000 + "a=1", "nested too deeply"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_setting_is_named(read, setting, words):
+    with pytest.raises(DmlxError, match=words):
+        read(PIPELINE, setting)
