@@ -13,7 +13,7 @@ from dmlx.models.base import Classifier, Estimator, Regressor
 from dmlx.models.dataset import Dataset
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
-from dmlx.models.trees.growing import Bootstrap, Grown, Recipe
+from dmlx.models.trees.growing import Bootstrap, Grown, Recipe, grow_trees
 from dmlx.models.trees.layout import MOST_BINS
 from dmlx.models.trees.predictor import sum_trees
 from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
@@ -97,6 +97,10 @@ class TreeModel(BinnedModel):
     _random_cuts: ClassVar[bool] = False
 
     criterion: str
+
+    def _fit_one_tree(self, data: Dataset) -> None:
+        whole, recipe, _ = self._prepare(data, n_trees=1, n_draws=None)
+        self._keep_trees(engine.compute_one(grow_trees(whole, recipe)[0]))
 
     def _prepare(self, data: Dataset, n_trees: int, n_draws: int | None) -> tuple[engine.Node, Recipe, Scales]:
         """Bin the table, and say how to grow trees on it."""
