@@ -1,0 +1,118 @@
+"""Rows that a fit visits many times, in bounded memory. No choice made here changes a result.
+
+What a pass over the source can make again is held as far as it fits, and read again beyond that: `hold`. What is too
+costly to make again, such as the result of a shuffle, is persisted in small results and goes to disk: `spiller`.
+"""
+
+import mmap
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, finalize, ref
+
+import dask
+from dask.utils import format_bytes, parse_bytes
+
+from dmlx.engine import context
+from dmlx.engine.blocks import Blocks
+from dmlx.engine.execution import LocalBackend, cores, current_backend
+from dmlx.engine.graph import Node
+from dmlx.errors import DmlxError
+
+T = TypeVar("T")
+
+_RESERVE = 600e6  # bytes of a worker that Python, the libraries and a running task take
+_SHARE, _LEAST_SHARE = 0.5, 0.05  # of the rest, and of the whole
+_SEGMENT_BYTES, _ALIGNMENT = 2**30, 64
+
+_lock = threading.RLock()
+_claims: WeakKeyDictionary[Node, float] = WeakKeyDictionary()  # bytes, so that fits side by side share the room
+
+
+def room() -> int:
+    """Bytes of rows that the workers can still hold, together. The Dask setting dmlx.memory-for-rows sets the total."""
+    if (setting := dask.config.get("dmlx.memory-for-rows", None)) is None:
+        total = sum(max(_SHARE * (own - _RESERVE), _LEAST_SHARE * own) for own in current_backend().memory_limits())
+    else:
+        total = parse_bytes(setting)
+    with _lock:
+        return max(0, int(total - sum(size for node, size in _claims.items() if node.held)))
+
+
+def hold(blocks: Blocks, name: str, n_bytes: float) -> Blocks:
+    """The same blocks, which take about `n_bytes` in all. The runs that fit are persisted, and each pass makes the
+    others again. Free them by dropping the result and all that was made from it, not by `Blocks.release`.
+    """
+    runs = list(blocks.runs)
+    if n_bytes <= (free := room()):
+        n_held = len(runs)
+    else:
+        n_cores = cores()  # each should hold as many, or those that read would keep the others waiting
+        n_held = int(len(runs) * free / n_bytes) // n_cores * n_cores
+        share = f"{n_held / len(runs):.0%}"
+        context.report_note(f"The workers hold {share} of {format_bytes(int(n_bytes))}, and each pass reads the rest.")
+    for at, run in enumerate(Blocks(runs[:n_held]).persist(name).runs):
+        runs[at] = run
+        with _lock:
+            _claims[run.args[0]] = n_bytes / len(runs)
+    return Blocks(runs)
+
+
+def spiller(n_bytes: float) -> Callable[[T], T]:
+    """What tasks should pass their results through, if those will be persisted and take `n_bytes` in all.
+
+    Dask's workers spill by themselves. A single process does not, so there this moves arrays into mapped files.
+    """
+    return _mapped if isinstance(current_backend(), LocalBackend) and n_bytes > room() else _unchanged
+
+
+def _unchanged(value: T) -> T:
+    return value
+
+
+def _mapped(value: T) -> T:
+    """A copy whose arrays are read-only views of a file, which the system pages in and out."""
+    buffers: list[pickle.PickleBuffer] = []
+    outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    contents = [buffer.raw() for buffer in buffers]
+    *starts, size = accumulate((-(-len(own) // _ALIGNMENT) * _ALIGNMENT for own in contents), initial=0)
+    try:
+        with _lock:
+            segment = _Segment.with_room(size)
+            views = [segment.stored(segment.used + start, own) for start, own in zip(starts, contents, strict=True)]
+            segment.used += size
+    except OSError as error:
+        raise DmlxError(
+            f"The rows do not fit in memory, and cannot be written to disk: {error}. "
+            "Name a folder with more space in the Dask setting temporary-directory."
+        ) from error
+    return pickle.loads(outline, buffers=views)
+
+
+class _Segment(mmap.mmap):
+    """A sparse file without a name, which lasts as long as a view of it. Values share it, as it takes descriptors."""
+
+    used: int
+    file: Any
+    _latest: Callable[[], "_Segment | None"] = staticmethod(lambda: None)
+
+    @classmethod
+    def with_room(cls, size: int) -> "_Segment":
+        segment = cls._latest()
+        if segment is None or segment.used + size > len(segment):
+            file = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))  # noqa: SIM115
+            file.truncate(max(size, _SEGMENT_BYTES))
+            segment = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            segment.used, segment.file, cls._latest = 0, file, ref(segment)
+            finalize(segment, file.close)
+        return segment
+
+    def stored(self, start: int, content: memoryview) -> memoryview:
+        """Written through the file, since a full disk would end a process that wrote through the map."""
+        self.file.seek(start)
+        self.file.write(content)
+        self.file.flush()
+        return memoryview(self)[start : start + len(content)]
