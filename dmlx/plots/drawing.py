@@ -1,5 +1,7 @@
-"""Charts as Matplotlib figures. Names and labels are users' text, so none is read as mathematics."""
+"""Charts as Matplotlib figures. Names and labels are users' text, so none is read as mathematics or as TeX."""
 
+import textwrap
+import warnings
 from functools import singledispatch
 from io import BytesIO, StringIO
 from typing import Any
@@ -8,19 +10,34 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import MaxNLocator
 
-from dmlx.plots.exhibits import Bars, Chart, Histogram, Intervals, Lines, Matrix
+from dmlx.plots.exhibits import Bars, Chart, Histogram, Intervals, Lines, Matrix, TreeDiagram
+from dmlx.plots.labels import printable, shortened, width_of
 
+_COLOURS = ("#2563a8", "#e07b22", "#2e9468", "#c8434f", "#8161b8", "#8a6240", "#d46aa9", "#66707e", "#2aa7bd")
+_INK, _FAINT = "#2b3440", "#9aa4b1"
 _STYLE: Any = {
     "text.parse_math": False,
+    "text.usetex": False,
     "font.size": 10,
+    **dict.fromkeys(["figure.autolayout", "figure.constrained_layout.use"], False),
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.prop_cycle": cycler(color=_COLOURS),
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-5, 7),
+    "axes.edgecolor": _FAINT,
+    **dict.fromkeys(["xtick.color", "ytick.color"], _FAINT),
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"], _INK),
     "svg.hashsalt": "dmlx",
     "svg.fonttype": "none",  # the browser's fonts cover scripts that Matplotlib's does not
 }
-_MOST_BARS, _MOST_LEGEND_ENTRIES, _MOST_NAMED_CELLS, _MOST_WRITTEN_CELLS, _LONGEST_NAME = 20, 12, 30, 10, 28
+_MOST_BARS, _MOST_LEGEND_ENTRIES, _MOST_NAMED_CELLS, _MOST_WRITTEN_CELLS = 20, 20, 30, 10
 _MOST_INTERVALS, _MOST_HISTOGRAM_BINS = 30, 40
+_LONGEST_NAME, _LONGEST_LABEL, _BRANCH_WIDTH, _BRANCH_LINES = 28, 44, 30, 3
+_CHARACTER = 0.088  # inches that a digit takes, and most letters less
 
 
 class _Figure(Figure):
@@ -31,36 +48,70 @@ class _Figure(Figure):
         return image.getvalue()
 
 
-def draw(*charts: Chart, titled: bool = True) -> Figure:
+def draw(*charts: Chart) -> Figure:
     """One figure, with the charts two abreast."""
     n_columns, n_rows = min(2, len(charts)), -(-len(charts) // 2)
-    height = max(map(_height, charts))
+    width, height = np.max([size_of(chart) for chart in charts], axis=0)
     with mpl.rc_context(_STYLE):
-        figure = _Figure(figsize=(5.2 * n_columns, height * n_rows), layout="constrained")
+        figure = _Figure(figsize=(width * n_columns, (height + 0.4) * n_rows), layout="constrained")
         for place, chart in enumerate(charts, 1):
             axes = figure.add_subplot(n_rows, n_columns, place)
             _draw_on(chart, axes)
-            if titled:
-                axes.set_title(chart.title, wrap=True)
+            axes.set_title(textwrap.fill(shortened(chart.title, 2 * _LONGEST_LABEL), _LONGEST_LABEL + 6))
     return figure
 
 
-def _height(chart: Chart) -> float:
-    """In inches."""
-    return 1.4 + 0.2 * min(len(chart.names), _MOST_INTERVALS) if isinstance(chart, Intervals) else 4.0
+def size_of(chart: Chart) -> tuple[float, float]:
+    """Width and height in inches, without the title."""
+    if isinstance(chart, TreeDiagram):
+        ends = [branch for branch in chart.branches if branch.outcome is not None]
+        return 0.4 + _tree_width(chart) * _BRANCH_WIDTH * _CHARACTER * 0.8, 0.3 + 0.5 * len(ends)
+    if isinstance(chart, Intervals | Bars):
+        n_rows = min(len(chart.names), _MOST_BARS if isinstance(chart, Bars) else _MOST_INTERVALS)
+        return 5.0, 1.0 + min(0.3 * n_rows, 1.2 + 0.16 * n_rows)
+    return 5.0, 4.6 if isinstance(chart, Matrix) and len(chart.names) > _MOST_WRITTEN_CELLS else 3.4
 
 
 def to_svg(chart: Chart) -> str:
     """The chart without its title."""
     text = StringIO()
-    with mpl.rc_context(_STYLE):
-        draw(chart, titled=False).savefig(text, format="svg", metadata={"Date": None})
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=size_of(chart))
+        _draw_on(chart, axes := figure.add_axes((0.15, 0.15, 0.8, 0.8)))
+        _make_room_for_labels(axes, *size_of(chart))
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return text.getvalue()
 
 
-def _short(name: str) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in name)
-    return printable if len(printable) <= _LONGEST_NAME else f"{printable[: _LONGEST_NAME - 1]}…"
+def _make_room_for_labels(axes: Axes, width: float, height: float) -> None:
+    """By counting characters. Matplotlib's layout draws everything twice, and cannot measure what its font lacks."""
+    if not axes.axison:
+        axes.set_position((0.01, 0.01, 0.98, 0.98))
+        return
+    below, beside = (
+        _CHARACTER
+        * max(map(width_of, axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))), default=0)
+        for axis in (axes.xaxis, axes.yaxis)
+    )
+    is_slanted = any(label.get_rotation() for label in axes.get_xticklabels()[:1])
+    left, bottom = beside + (0.42 if axes.get_ylabel() else 0.2), 0.45 + (0.72 * below if is_slanted else 0.1)
+    axes.set_position((left / width, bottom / height, 1 - (left + 0.3) / width, 1 - (bottom + 0.18) / height))
+    middle = min((left + width - 0.3) / 2, width - _CHARACTER * 0.45 * width_of(axes.get_xlabel()))
+    axes.xaxis.set_label_coords(middle / width, 0.21 / height, axes.figure.transFigure)
+    axes.yaxis.set_label_coords(0.2 / width, (bottom + height) / 2 / height, axes.figure.transFigure)
+
+
+def _label(axes: Axes, x: str, y: str = "", note: str = "") -> None:
+    axes.set(xlabel=shortened(x, _LONGEST_LABEL) + note, ylabel=shortened(y, _LONGEST_LABEL))
+
+
+def _names(names: Any) -> list[str]:
+    return [shortened(str(name), _LONGEST_NAME) for name in names]
+
+
+def _left_out(n_shown: int, total: int) -> str:
+    return f" (top {n_shown} of {total:,})" if n_shown < total else ""
 
 
 @singledispatch
@@ -71,13 +122,22 @@ def _draw_on(chart: Chart, axes: Axes) -> None:
 @_draw_on.register
 def _draw_lines(chart: Lines, axes: Axes) -> None:
     if chart.diagonal:
-        axes.plot([0, 1], [0, 1], "--", color="0.7", linewidth=1)
+        axes.plot([0, 1], [0, 1], "--", color=_FAINT, linewidth=1)
+    if chart.reference is not None:
+        axes.axhline(chart.reference, linestyle="--", color=_FAINT, linewidth=1)
+    axes.locator_params(nbins=5)
     named = {}
-    for name, (x, y, *band) in chart.curves.items():
-        (named[name],) = axes.plot(x, y, linewidth=1.4, marker="o" if len(x) <= 20 else None, markersize=3)
+    for place, (name, (x, y, *band)) in enumerate(chart.curves.items()):
+        if (kind := np.asarray(x).dtype.kind) in "OU":
+            axes.set_xticks(range(len(x)), [shortened(str(value), 48 // len(x) + 3) for value in x])
+            x = np.arange(len(x))
+        elif kind in "iu":
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        style: Any = {"color": _COLOURS[place % len(_COLOURS)], "linestyle": "-" if place < len(_COLOURS) else ":"}
+        (named[name],) = axes.plot(x, y, linewidth=1.5, marker="o" if len(x) <= 20 else None, markersize=3, **style)
         if band:
-            axes.fill_between(x, *band, color=named[name].get_color(), alpha=0.2, linewidth=0)
-    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+            axes.fill_between(x, *band, color=style["color"], alpha=0.18, linewidth=0)
+    _label(axes, chart.x_label, chart.y_label)
     for axis, is_log in ((axes.xaxis, chart.log_x), (axes.yaxis, chart.log_y)):
         if is_log:
             axes.set(**{f"{axis.axis_name}scale": "log"})
@@ -85,7 +145,8 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
             axis.set_minor_formatter("")
     named.pop("", None)
     if 0 < len(named) <= _MOST_LEGEND_ENTRIES:
-        axes.legend(named.values(), [f" {_short(name)}" for name in named], frameon=False)
+        labels = [f" {name}" for name in _names(named)]  # a leading underscore would hide an entry
+        axes.legend(named.values(), labels, frameon=False, fontsize=9 if len(named) <= 8 else 7, labelspacing=0.3)
 
 
 @_draw_on.register
@@ -93,11 +154,10 @@ def _draw_bars(chart: Bars, axes: Axes) -> None:
     shown = np.argsort(-np.abs(chart.values), kind="stable")[:_MOST_BARS]
     shown = shown[np.argsort(chart.values[shown], kind="stable")]
     places = np.arange(len(shown))
-    axes.barh(places, chart.values[shown])
+    axes.barh(places, chart.values[shown], height=0.7)
     if chart.interval is not None:
-        axes.hlines(places, chart.interval[0][shown], chart.interval[1][shown], color="black")
-    axes.set_yticks(places, [_short(chart.names[at]) for at in shown])
-    axes.set_xlabel(chart.value_label + _left_out(len(shown), len(chart.values)))
+        axes.hlines(places, chart.interval[0][shown], chart.interval[1][shown], color=_INK)
+    _name_rows(chart, shown, axes)
 
 
 @_draw_on.register
@@ -105,42 +165,85 @@ def _draw_intervals(chart: Intervals, axes: Axes) -> None:
     shown = np.argsort(-chart.values, kind="stable")[:_MOST_INTERVALS][::-1]
     places = np.arange(len(shown))
     if chart.reference is not None:
-        axes.axvline(chart.reference, linestyle="--", color="0.6", linewidth=1)
-    axes.hlines(places, chart.low[shown], chart.high[shown], linewidth=1.6)
-    axes.plot(chart.values[shown], places, "o", markersize=4)
-    axes.set_yticks(places, [_short(chart.names[at]) for at in shown])
-    axes.locator_params(axis="x", nbins=6)
-    axes.set(xlabel=chart.value_label + _left_out(len(shown), len(chart.values)), ylim=(-0.7, len(shown) - 0.3))
+        axes.axvline(chart.reference, linestyle="--", color=_FAINT, linewidth=1)
+    axes.hlines(places, chart.low[shown], chart.high[shown], linewidth=2, color=_COLOURS[0])
+    axes.plot(chart.values[shown], places, "o", markersize=4.5)
+    axes.grid(axis="y", color="#eceff3")
+    axes.set_axisbelow(True)
+    _name_rows(chart, shown, axes)
 
 
-def _left_out(n_shown: int, total: int) -> str:
-    return f" (largest {n_shown} of {total:,})" if n_shown < total else ""
+def _name_rows(chart: Bars | Intervals, shown: np.ndarray, axes: Axes) -> None:
+    axes.set_yticks(range(len(shown)), _names(chart.names[at] for at in shown))
+    axes.set_ylim(-0.7, len(shown) - 0.3)
+    axes.locator_params(axis="x", nbins=4)
+    _label(axes, chart.value_label, note=_left_out(len(shown), len(chart.values)))
 
 
 @_draw_on.register
 def _draw_histogram(chart: Histogram, axes: Axes) -> None:
-    # Values that differ by rounding alone cannot be cut into bins.
-    n_distinct = len(np.unique(np.round(chart.values / (np.abs(chart.values).max(initial=0) or 1), 12)))
-    axes.hist(chart.values, max(1, min(_MOST_HISTOGRAM_BINS, n_distinct)))
+    heights, edges = chart.values, chart.edges
+    if edges is None:
+        # Values that differ by rounding alone cannot be cut into bins.
+        n_distinct = len(np.unique(np.round(chart.values / (np.abs(chart.values).max(initial=0) or 1), 12)))
+        heights, edges = np.histogram(chart.values, max(1, min(_MOST_HISTOGRAM_BINS, n_distinct)))
+    axes.stairs(heights, edges, fill=True)
     if chart.band is not None and np.isfinite(chart.band).all():
-        axes.axvspan(*chart.band, color="0.5", alpha=0.2, linewidth=0, zorder=0)
+        axes.axvspan(*chart.band, color=_FAINT, alpha=0.25, linewidth=0, zorder=0)
     if chart.mark is not None and np.isfinite(chart.mark):
-        axes.axvline(chart.mark, color="black", linewidth=1.2)
-    axes.locator_params(axis="x", nbins=6)
-    axes.set(xlabel=chart.value_label, ylabel=chart.count_label)
+        axes.axvline(chart.mark, color=_INK, linewidth=1.2)
+    axes.locator_params(nbins=5)
+    _label(axes, chart.value_label, chart.count_label)
 
 
 @_draw_on.register
 def _draw_matrix(chart: Matrix, axes: Axes) -> None:
-    size, names = len(chart.names), [_short(name) for name in chart.names]
-    axes.imshow(chart.values, cmap="Blues", vmin=0, aspect="auto", interpolation="none")
-    axes.set(xlabel=chart.column_label, ylabel=chart.row_label)
+    """Shaded by the share of a row, so that a rare class's mistakes show too."""
+    size, names = len(chart.names), [shortened(name, _LONGEST_NAME // 2 + 2) for name in chart.names]
+    totals = chart.values.sum(axis=1, keepdims=True)
+    shares = chart.values / np.where(totals > 0, totals, 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    _label(axes, chart.column_label, chart.row_label)
     if size <= _MOST_NAMED_CELLS:
-        is_crowded = sum(map(len, names)) > 40
+        is_crowded = size * max(map(width_of, names)) > 40
         axes.set_xticks(range(size), names, rotation=45 * is_crowded, ha="right" if is_crowded else "center")
         axes.set_yticks(range(size), names)
     if size <= _MOST_WRITTEN_CELLS:
         for (row, column), value in np.ndenumerate(chart.values):
-            colour = "white" if value > 0.6 * chart.values.max() else "black"
+            colour = "white" if shares[row, column] > 0.6 else _INK
             text = f"{value:,.0f}" if value >= 100 or value % 1 == 0 else f"{value:.3g}"
             axes.text(column, row, text, ha="center", va="center", color=colour, size=10 if size < 6 else 7)
+
+
+def _tree_width(chart: TreeDiagram) -> float:
+    """In branches, the outcomes included."""
+    return max(depth + width_of(_outcome(outcome)) / _BRANCH_WIDTH + 0.3 for depth, _, outcome in chart.branches)
+
+
+def _outcome(text: str | None) -> str:
+    return shortened(text or "", 2 * _BRANCH_WIDTH)
+
+
+@_draw_on.register
+def _draw_tree(chart: TreeDiagram, axes: Axes) -> None:
+    """Leaves get a row each, from the bottom up, and a branch that forks lies midway between its two."""
+    rows: list[float] = []  # of the branches whose parent is still to come
+    n_ends, lines = 0, []
+    for depth, condition, outcome in reversed(chart.branches):
+        if outcome is None:
+            fork = rows.pop(), rows.pop()
+            lines.append([(depth, row) for row in fork])
+            rows.append(sum(fork) / 2)
+        else:
+            box = {"boxstyle": "round,pad=0.35", "facecolor": "#eaf1fa", "edgecolor": _COLOURS[0], "linewidth": 0.7}
+            axes.text(depth + 0.02, n_ends, _outcome(outcome), va="center", size=8, bbox=box)
+            rows.append(n_ends)
+            n_ends += 1
+        if depth:
+            lines.append([(depth - 1, rows[-1]), (depth, rows[-1])])
+            wrapped = textwrap.fill(printable(condition), _BRANCH_WIDTH, max_lines=_BRANCH_LINES, placeholder=" …")
+            axes.text(depth - 0.97, rows[-1] + 0.04, wrapped, va="bottom", size=8)
+    for line in [*lines, [(0, row) for row in rows]]:
+        axes.plot(*zip(*line, strict=True), color=_FAINT, linewidth=1)
+    axes.set(xlim=(-0.02, _tree_width(chart)), ylim=(-0.5, n_ends))
+    axes.set_axis_off()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ class Lines:
     diagonal: bool = False  # a dashed line from (0, 0) to (1, 1)
     log_x: bool = False
     log_y: bool = False
+    reference: float | None = None  # a dashed line at this height
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Intervals:
 
 @dataclass(frozen=True)
 class Histogram:
-    """How finite `values` are spread, perhaps with a line at `mark` and a shaded `band`."""
+    """How finite `values` are spread, perhaps with a line at `mark` and a shaded `band`.
+
+    With `edges`, the values have been counted already, and `values` holds the height of each bin.
+    """
 
     title: str
     value_label: str
@@ -62,6 +66,7 @@ class Histogram:
     values: np.ndarray
     mark: float | None = None
     band: tuple[float, float] | None = None
+    edges: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,20 @@ class Matrix:
     column_label: str
     names: Sequence[str]
     values: np.ndarray
+
+
+class Branch(NamedTuple):
+    depth: int  # 1 just below the root, and 0 if the root is a leaf
+    condition: str
+    outcome: str | None  # None if two more branches follow
+
+
+@dataclass(frozen=True)
+class TreeDiagram:
+    """A binary tree's branches, in preorder."""
+
+    title: str
+    branches: Sequence[Branch]
 
 
 @dataclass(frozen=True)
@@ -91,5 +110,5 @@ class Listing:
     frame: pd.DataFrame
 
 
-Chart = Lines | Bars | Intervals | Histogram | Matrix
+Chart = Lines | Bars | Intervals | Histogram | Matrix | TreeDiagram
 Exhibit = Chart | Facts | Listing

@@ -6,9 +6,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
 from dmlx.models.dataset import Dataset
+from dmlx.models.trees.display import DRAWN_DEPTH, DRAWN_LEVELS, branches_of
 from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
 from dmlx.models.trees.growing import grow_trees
 from dmlx.models.trees.tree import depth_of
+from dmlx.plots.exhibits import Exhibit, TreeDiagram
 
 
 class _SingleTree(TreeModel):
@@ -23,6 +25,10 @@ class _SingleTree(TreeModel):
     def get_n_leaves(self) -> int:
         check_is_fitted(self)
         return self.trees_[0].n_leaves
+
+    def exhibits(self) -> list[Exhibit]:
+        title = "The tree" if self.get_depth() <= DRAWN_DEPTH else f"The tree's first {DRAWN_DEPTH} levels"
+        return [TreeDiagram(title, branches_of(self, 0, DRAWN_DEPTH, DRAWN_LEVELS)), *super().exhibits()]
 
 
 class DecisionTreeClassifier(TreeClassifier, _SingleTree):

@@ -1,0 +1,75 @@
+"""What a regressor's residuals (actual less predicted) look like, from sketches whose size is fixed.
+
+A block costs two sorts. A sketch's cells depend on its values alone, so three sketches of the predictions, weighted by
+w, w·r and w·r², share their cells, and give the residuals' mean and spread in any range of predictions.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.data.sketch import Sketch, from_keys, merge_sketches, sketch_of, to_keys
+from dmlx.plots.exhibits import Exhibit, Histogram, Lines
+
+_CELLS, _GROUPS, _BINS = 1024, 20, 40
+_TAIL = 0.005  # the histogram leaves this share out at each end, so that one outlier cannot flatten it
+
+
+class Residuals(NamedTuple):
+    residuals: Sketch
+    weights: Sketch  # this and the next two are of the predictions
+    sums: Sketch
+    squares: Sketch
+
+
+def residuals_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Residuals:
+    misses = truth - predicted
+    kept = np.isfinite(misses) if weights is None else np.isfinite(misses) & (weights > 0)
+    misses, predicted, weights = misses[kept], predicted[kept], None if weights is None else weights[kept]
+    cells = sketch_of(predicted, weights, _CELLS)
+    places = np.searchsorted(cells.high, to_keys(predicted))
+    weighted = misses if weights is None else weights * misses
+    totals = (np.bincount(places, part, len(cells.low)).astype(np.float64) for part in (weighted, weighted * misses))
+    return Residuals(sketch_of(misses, weights, _CELLS), cells, *(cells._replace(weight=total) for total in totals))
+
+
+def merge_residuals(first: Residuals, second: Residuals) -> Residuals:
+    return Residuals(*(merge_sketches(*pair, _CELLS) for pair in zip(first, second, strict=True)))
+
+
+def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[Exhibit]:
+    """Of all `parts` together. `about` ends the titles."""
+    if not parts or not len((found := reduce(merge_residuals, parts)).weights.low):
+        return []
+    label, (shares, edges) = "actual less predicted", _histogram(found.residuals)
+    by_prediction = {"": _by_prediction(found)}
+    return [
+        Histogram(f"Residuals{about}, the middle 99 %", label, "share of rows", shares, mark=0, edges=edges),
+        Lines(f"Residuals by prediction{about}", "prediction", f"{label}: mean ± std", by_prediction, reference=0),
+    ]
+
+
+def _histogram(sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
+    """Each bin's share of the weight, and the edges. A cell's weight is spread evenly over its range."""
+    low, high = from_keys(sketch.low, False), from_keys(sketch.high, False)
+    shares = sketch.weight / sketch.weight.sum()
+    first, last = np.searchsorted(np.cumsum(shares), [_TAIL, 1 - _TAIL])
+    margin = 0.5 * max(abs(low[first]), 1) if low[first] == high[last] else 0
+    edges = np.linspace(low[first] - margin, high[last] + margin, _BINS + 1)[:, None]
+    below = np.where(high > low, np.clip((edges - low) / np.where(high > low, high - low, 1), 0, 1), edges > low)
+    below[-1] = np.where(high <= edges[-1], 1, below[-1])
+    return np.diff((below * shares).sum(axis=1)), edges[:, 0]
+
+
+def _by_prediction(found: Residuals) -> tuple[np.ndarray, ...]:
+    """For groups of about equal weight: the mean prediction, the mean residual, and one deviation either side of it."""
+    cells = found.weights
+    middles = from_keys(cells.low, False) / 2 + from_keys(cells.high, False) / 2
+    groups = ((np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum() * _GROUPS).astype(np.intp)
+    parts = cells.weight, cells.weight * middles, found.sums.weight, found.squares.weight
+    totals = np.array([np.bincount(groups, part) for part in parts])[:, np.unique(groups)]
+    prediction, mean, square = totals[1:] / totals[0]
+    deviation = np.sqrt(np.maximum(square - mean**2, 0))
+    return prediction, mean, mean - deviation, mean + deviation

@@ -1,0 +1,165 @@
+"""A fitted tree as text and as a picture, in the table's own names and values rather than in bins."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import rules
+from dmlx.data.columns import Column
+from dmlx.errors import DmlxError
+from dmlx.models.trees.estimator import BinnedModel, TreeClassifier, TreeModel
+from dmlx.models.trees.layout import MISSING_BIN
+from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, MOST_NODES, SET_HEADER, Tree
+from dmlx.plots.exhibits import Branch, TreeDiagram
+from dmlx.plots.labels import printable
+
+DRAWN_DEPTH, DRAWN_LEVELS = 3, 6
+_LIMIT = rules.whole(1) | rules.NONE
+_MOST_ENDS_DRAWN, _MOST_SHARES = 256, 3
+
+
+def export_text(model: Any, *, tree: int = 0, max_depth: int | None = 10, max_levels: int | None = 10) -> str:
+    """A decision tree's rules, or those of tree number `tree` of a forest or a boosted model.
+
+    Branches below `max_depth` are summed up, and a condition lists at most `max_levels` categories. None lifts a limit.
+    """
+    lines: list[str] = []
+    is_second: list[bool] = []  # for each branch on the way to this one
+    for depth, condition, outcome in branches_of(model, tree, max_depth, max_levels):
+        if not depth:
+            return str(outcome)
+        is_second[depth - 1 :] = [len(is_second) >= depth]
+        stem = "".join("   " if second else "│  " for second in is_second[:-1]) + ("└─" if is_second[-1] else "├─")
+        lines.append(f"{stem} {condition}" if outcome is None else f"{stem} {condition} → {outcome}")
+    return "\n".join(lines)
+
+
+def plot_tree(
+    model: Any, *, tree: int = 0, max_depth: int | None = DRAWN_DEPTH, max_levels: int | None = DRAWN_LEVELS
+) -> Any:
+    """What `export_text` says, as a Matplotlib figure with the root on the left."""
+    from dmlx.plots.drawing import draw
+
+    branches = branches_of(model, tree, max_depth, max_levels)
+    if (n_ends := sum(branch.outcome is not None for branch in branches)) > _MOST_ENDS_DRAWN:
+        raise DmlxError(f"A picture holds {_MOST_ENDS_DRAWN} leaves, and this has {n_ends:,}. Lower max_depth.")
+    return draw(TreeDiagram("", branches))
+
+
+def branches_of(model: Any, number: int, max_depth: int | None, max_levels: int | None) -> list[Branch]:
+    model = model.delegate() if hasattr(model, "delegate") else model
+    if not isinstance(model, BinnedModel):
+        raise DmlxError(
+            f"A {type(model).__name__} has no trees of its own to show. Pass a decision tree, a forest or a boosted "
+            "model: for example, one of an ensemble's estimators_, or a pipeline's last step."
+        )
+    check_is_fitted(model)
+    rules.whole(0, len(model.trees_) - 1).check("tree", number)
+    _LIMIT.check("max_depth", max_depth)
+    _LIMIT.check("max_levels", max_levels)
+    return list(_Reader(model, model.trees_[number], max_levels).branches(max_depth))
+
+
+class _Visit(NamedTuple):
+    nodes: range  # of the subtree, which preorder keeps together
+    depth: int
+    condition: str
+    reaching: dict[int, np.ndarray]  # for each feature that was tested above, a mask of the bins that get this far
+
+
+class _Reader(NamedTuple):
+    model: Any
+    tree: Tree
+    max_levels: int | None
+
+    def branches(self, max_depth: int | None) -> Iterator[Branch]:
+        """With a stack of its own, since a tree can be deeper than Python's."""
+        pending = [_Visit(range(len(self.tree.nodes)), 0, "", {})]
+        while pending:
+            nodes, depth, condition, _ = visit = pending.pop()
+            if self._node(nodes.start)[0] == LEAF:
+                yield Branch(depth, condition, self._leaf(nodes.start))
+            elif depth == max_depth:
+                yield Branch(depth, condition, f"… {(len(nodes) + 1) // 2:,} leaves")
+            else:
+                yield from [Branch(depth, condition, None)] if depth else []
+                pending += reversed(self._children(visit))
+
+    def _node(self, at: int) -> tuple[int, int, int, int]:
+        """`unpack`, which is compiled into kernels only."""
+        word = int(self.tree.nodes[at])
+        return word >> 62, word & 0xFFFF, (word >> 16) & 0xFFFF, (word >> 32) & (MOST_NODES - 1)
+
+    def _children(self, visit: _Visit) -> list[_Visit]:
+        kind, feature, cut, link = self._node(visit.nodes.start)
+        column, edges = self.model.columns_[feature], self.model.edges_[feature]
+        bins = np.arange(len(edges) + 2 if column.levels is None else len(column.levels) + 1)
+        if kind == CATEGORY_SET:
+            right, goes_right = int(self.tree.sets[link]), _members(self.tree.sets, link, bins)
+        else:
+            right, goes_right = link, np.where(bins == MISSING_BIN, kind == MISSING_RIGHT, bins > cut)
+        if right not in visit.nodes:
+            raise DmlxError("The tree is damaged: its nodes are not in preorder.")
+        sides = [visit.reaching.get(feature, True) & side for side in (~goes_right, goes_right)]
+        if column.levels is None:
+            conditions = _thresholds(column, edges, cut, sides)
+        else:
+            conditions = _categories(column, sides, int(goes_right[MISSING_BIN]), self.max_levels)
+        spans = range(visit.nodes.start + 1, right), range(right, visit.nodes.stop)
+        return [
+            _Visit(nodes, visit.depth + 1, printable(f"{column.name} {condition}"), visit.reaching | {feature: side})
+            for nodes, condition, side in zip(spans, conditions, sides, strict=True)
+        ]
+
+    def _leaf(self, at: int) -> str:
+        _, _, n_entries, first = self._node(at)
+        outputs, values = self.tree.outputs[first : first + n_entries], self.tree.values[first : first + n_entries]
+        if isinstance(self.model, TreeClassifier):
+            largest = np.argsort(-values, kind="stable")[:_MOST_SHARES]
+            shares = [f"{self.model.labels_[outputs[entry]].as_py()} {100 * values[entry]:.3g} %" for entry in largest]
+            return printable(", ".join(shares + ["…"] * (n_entries > _MOST_SHARES)))
+        if isinstance(self.model, TreeModel):
+            return _number(values[0], math.inf)
+        labels = getattr(self.model, "labels_", None)  # of two classes, the one score is the second's
+        about = "" if labels is None else f" for {labels[1 if len(labels) == 2 else outputs[0]].as_py()}"
+        return printable(f"{values[0]:+.4g}{about}")
+
+
+def _members(sets: np.ndarray, link: int, bins: np.ndarray) -> np.ndarray:
+    n_listed, members = sets[link + 1], sets[link + SET_HEADER :]
+    return np.isin(bins, members[:n_listed]) if n_listed else (members[bins >> 5] >> (bins & 31)) & 1 == 1
+
+
+def _thresholds(column: Column, edges: np.ndarray, cut: int, sides: list[np.ndarray]) -> list[str]:
+    if not 1 <= cut <= len(edges):
+        return ["is not missing" if side[MISSING_BIN + 1 :].any() else "is missing" for side in sides]
+    if column.holds != "numbers":
+        edge = str(replace(column, levels=pa.array(edges[cut - 1 : cut])).level_values()[0])
+    elif column.is_integer:
+        edge = str(edges[cut - 1])
+    else:
+        edge = _number(edges[cut - 1], np.diff(edges[max(0, cut - 2) : cut + 1]).min(initial=1))
+    return [f"{sign} {edge}{' or missing' * bool(side[MISSING_BIN])}" for sign, side in zip("≤>", sides, strict=True)]
+
+
+def _number(value: float, step: float) -> str:
+    """With six digits, or as many as it takes to show the whole part and a tenth of `step`."""
+    ratio = abs(value) / min(step / 10, 1)
+    digits = math.ceil(math.log10(ratio)) if 0 < ratio < math.inf else 0
+    return f"{value:.{min(17, max(6, digits))}g}"
+
+
+def _categories(column: Column, sides: list[np.ndarray], with_missing: int, max_levels: int | None) -> list[str]:
+    """Unseen levels go the way of missing ones, so the side that takes them can only be named by what it is not."""
+    codes = np.flatnonzero(sides[1 - with_missing]) - 1
+    assert column.levels is not None
+    shown = replace(column, levels=column.levels.take(codes[:max_levels])).level_values()
+    names = [repr(level) if isinstance(level, str) else str(level) for level in shown]
+    listed = ", ".join(names + [f"… {len(codes) - len(names):,} more"] * (len(codes) > len(names)))
+    others = f"not in {{{listed}}}{' or missing' * bool(sides[with_missing][MISSING_BIN])}"
+    return [f"in {{{listed}}}", others] if with_missing else [others, f"in {{{listed}}}"]
