@@ -18,6 +18,8 @@ from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
 
+_RUN_CELLS = 2**23
+
 
 class Groups(NamedTuple):
     """Whole groups. Group g has the rows [starts[g], starts[g + 1])."""
@@ -31,7 +33,13 @@ def grouped_blocks(table: Table, key: str, columns: Sequence[str], role: str = "
     """`Groups` of `key` and `columns`, some perhaps empty. A missing key is an error that names its `role`."""
     names = list(dict.fromkeys([key, *columns]))
     n_buckets = max(1, -(-len(table) // block_rows(len(names))))
-    return table.blocks(names).map(_deal, key, role, n_buckets).shuffle("table-group", n_buckets).map(_gather, key)
+    dealt = table.blocks(names).map(_deal, key, role, n_buckets)
+    return dealt.shuffle_rows("table-group", shuffled_runs(n_buckets, len(names))).map(_gather, key)
+
+
+def shuffled_runs(n_blocks: int, n_columns: int) -> list[range]:
+    """Runs for blocks that come out of a shuffle. A task holds its whole run at once, so they are short."""
+    return engine.cut_into_runs(n_blocks, max(1, _RUN_CELLS // (block_rows(n_columns) * (n_columns + 1))))
 
 
 def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
@@ -51,17 +59,14 @@ def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
     return pd.util.hash_array(values)
 
 
-def _deal(block: Block, key: str, role: str, n_buckets: int) -> list[tuple[pa.Table, np.ndarray]]:
+def _deal(block: Block, key: str, role: str, n_buckets: int) -> engine.Addressed:
     buckets = (key_hashes(block, key, role) % np.uint64(n_buckets)).astype(np.intp)
-    members = np.split(np.argsort(buckets, kind="stable"), np.cumsum(np.bincount(buckets, minlength=n_buckets))[:-1])
-    rows = block.rows.combine_chunks()
-    return [(rows.take(positions), block.start + positions) for positions in members]
+    return engine.Addressed(buckets, (block.rows, np.arange(block.start, block.start + len(buckets))))
 
 
-def _gather(parts: list[tuple[pa.Table, np.ndarray]], key: str) -> Groups:
-    tables, numbers = zip(*parts, strict=True)
-    rows = pa.concat_tables(tables).combine_chunks()
-    order = pc.sort_indices(rows[key]).to_numpy()  # stable, and the parts come in row order
+def _gather(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:
+    rows, numbers = bucket
+    order = pc.sort_indices(rows[key]).to_numpy()  # stable, and the rows come in order
     rows = rows.take(order)
     changes = np.flatnonzero(np.asarray(pc.not_equal(rows[key][1:], rows[key][:-1]))) + 1
-    return Groups(rows, np.concatenate(numbers)[order], np.unique([0, *changes, len(rows)]).astype(np.int64))
+    return Groups(rows, numbers[order], np.unique([0, *changes, len(rows)]).astype(np.int64))

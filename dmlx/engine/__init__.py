@@ -2,6 +2,7 @@
 
 from dmlx.engine.blocks import Blocks, Iteration, Run, add, cut_into_runs
 from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
+from dmlx.engine.exchange import Addressed
 from dmlx.engine.execution import (
     cluster_memory,
     compute,
@@ -17,6 +18,7 @@ from dmlx.engine.parallel import side_by_side
 from dmlx.engine.resuming import Journal, Store, journal, journalling, remembered, resumable
 
 __all__ = [
+    "Addressed",
     "Blocks",
     "Event",
     "Iteration",

@@ -5,11 +5,14 @@ are merged in one binary tree over block numbers however the runs are cut, so fl
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from dmlx.engine.exchange import Addressed, Spill, by_bucket, exchange
 from dmlx.engine.execution import cores, persist, release
 from dmlx.engine.graph import Node, stage
 
@@ -57,6 +60,14 @@ class Blocks:
         pairs = zip(self.runs, other.runs, strict=True)
         return Blocks([Run(a.first, _zipped, (a.produce, a.args, b.produce, b.args)) for a, b in pairs])
 
+    def numbered(self) -> "Blocks":
+        """(its number, the block) for each."""
+        return Blocks([Run(run.first, _numbered, tuple(run)) for run in self.runs])
+
+    def by_run(self, consume: Callable[..., Any], *args: Any) -> "Blocks":
+        """One block a run: ``consume(its blocks, *args)``. Results must not depend on where the runs are cut."""
+        return Blocks([Run(at, _as_one_block, (consume, args, *run[1:])) for at, run in enumerate(self.runs)])
+
     def per_run(self, name: str, consume: Callable[..., Any] = list, *args: Any) -> list[Node]:
         """One node a run: ``consume(its blocks, *args)``. Results must not depend on where the runs are cut."""
         make = stage(name)
@@ -71,27 +82,34 @@ class Blocks:
         """Free the memory of blocks that `persist` returned, although what was made from them lives on."""
         release([run.args[0] for run in self.runs])
 
+    def shuffle_rows(self, name: str, runs: Sequence[range], spill: Spill = None) -> "Blocks":
+        """Each block must be `Addressed` rows. New block b is the columns of bucket b's rows, in their present order.
+
+        `runs` are the new runs, as from `cut_into_runs`. The rows wait on the workers, which spill them if need be; a
+        single process needs `spill`, from `spiller`. Persist the result to use it twice.
+        """
+        received = exchange(name, [(run.produce, run.args) for run in self.runs], runs, spill)
+        return Blocks([Run(own.start, by_bucket, (*sent, own)) for own, sent in zip(runs, received, strict=True)])
+
     def shuffle(self, name: str, n_buckets: int, most_per_run: int = 16) -> "Blocks":
         """Each block must be a list of `n_buckets` parts. New block b is the list of every block's part b, in order.
 
-        All rows cross the network once, in (runs before) × (runs after) messages. Persist the result to use it twice.
+        Parts are never copied, so they should be no views. Where buckets grow with the blocks, use `shuffle_rows`.
         """
-        targets = cut_into_runs(n_buckets, most_per_run)
-        sources = self.per_run(f"{name}-split")
-        # A stage each: Dask takes many tasks with few inputs for roots, and runs them away from those inputs.
-        picks = [stage(f"{name}-send") for _ in targets]
-        parcels = [
-            [pick(_parts_for, source, own) for source in sources] for pick, own in zip(picks, targets, strict=True)
-        ]
-        return Blocks([Run(run.start, _received, (sent,)) for run, sent in zip(targets, parcels, strict=True)])
+        return self.map(_parts_as_rows).shuffle_rows(name, cut_into_runs(n_buckets, most_per_run)).map(_rows_as_parts)
 
-    def reduce(self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any) -> Node:
-        """``finish(all blocks merged, *args)``. ``merge(earlier, later)`` must return a new value."""
+    def reduce(
+        self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any, fan_in: int = _FAN_IN
+    ) -> Node:
+        """``finish(all blocks merged, *args)``. ``merge(earlier, later)`` must return a new value.
+
+        A task merges the few partials of each of `fan_in` runs. Lower that for large partials: it changes no result.
+        """
         make = stage(name)
         nodes = [make(_reduce_run, merge, run.first, run.produce, run.args) for run in self.runs]
         make = stage(f"{name}-merge")
-        while len(nodes) > _FAN_IN:
-            nodes = [make(_join, merge, nodes[start : start + _FAN_IN]) for start in range(0, len(nodes), _FAN_IN)]
+        while len(nodes) > fan_in:
+            nodes = [make(_join, merge, nodes[start : start + fan_in]) for start in range(0, len(nodes), fan_in)]
         return make(_finish, merge, nodes, finish, args)
 
     def iterate(self, name: str, state: Node, iteration: Iteration, n_steps: int) -> Node:
@@ -121,12 +139,20 @@ def _consumed(consume: Callable[..., Any], args: tuple, produce: Callable, produ
     return consume(produce(*produce_args), *args)
 
 
-def _parts_for(blocks: list[list[Any]], buckets: range) -> list[list[Any]]:
-    return [[parts[bucket] for parts in blocks] for bucket in buckets]
+def _numbered(first: int, produce: Callable, args: tuple) -> Iterator[tuple[int, Any]]:
+    return enumerate(produce(*args), first)
 
 
-def _received(parcels: list[list[list[Any]]]) -> Iterator[list[Any]]:
-    return (list(chain.from_iterable(bucket)) for bucket in zip(*parcels, strict=True))
+def _as_one_block(*call: Any) -> Iterator[Any]:
+    yield _consumed(*call)
+
+
+def _parts_as_rows(parts: list[Any]) -> Addressed:
+    return Addressed(np.arange(len(parts)), (np.fromiter(parts, object, len(parts)),))
+
+
+def _rows_as_parts(columns: tuple[np.ndarray]) -> list[Any]:
+    return columns[0].tolist()
 
 
 class _Subtree(NamedTuple):
