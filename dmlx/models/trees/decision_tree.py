@@ -1,22 +1,19 @@
-"""A single decision tree (CART over binned columns). It is grown by one task, on all the rows."""
+"""A single decision tree (CART over binned columns). It is grown on all the rows."""
 
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from dmlx import engine
 from dmlx.models.dataset import Dataset
 from dmlx.models.trees.display import DRAWN_DEPTH, DRAWN_LEVELS, branches_of
 from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
-from dmlx.models.trees.growing import grow_trees
 from dmlx.models.trees.tree import depth_of
 from dmlx.plots.exhibits import Exhibit, TreeDiagram
 
 
 class _SingleTree(TreeModel):
     def _fit(self, data: Dataset) -> None:
-        whole, recipe, _ = self._prepare(data, n_trees=1, n_draws=None)
-        self._keep_trees(engine.compute_one(grow_trees(whole, recipe)[0]))
+        self._fit_one_tree(data)
 
     def get_depth(self) -> int:
         check_is_fitted(self)
