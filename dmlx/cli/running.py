@@ -10,7 +10,10 @@ from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, pl
 
 def run(
     file: Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")],
-    out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/NAME-DATE-TIME")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="The run folder: a path or URL.", show_default="runs/NAME-DATE-TIME")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the folder's unfinished run.")] = False,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
@@ -22,9 +25,8 @@ def run(
         from dmlx.pipeline import folder, preparing, runner
 
         prepared = preparing.prepare(file)
-        out = out or folder.new_folder(prepared.file.name)
-        with folder.staged(out, overwrite) as staging, cluster(scheduler, workers, threads):
-            findings = runner.execute(prepared, staging)
+        with folder.opened(prepared, out, overwrite, resume) as destination, cluster(scheduler, workers, threads):
+            findings = runner.execute(prepared, destination)
         for listing in findings.tables():
             terminal.print_table(listing.title, listing.frame)
-        terminal.say(f"Wrote {out}: {', '.join(folder.files_in(out))}")
+        terminal.say(f"Wrote {destination.name}: {', '.join(destination.files)}")

@@ -15,7 +15,7 @@ from dmlx.engine.execution import (
 )
 from dmlx.engine.graph import Node, constant, stage
 from dmlx.engine.parallel import side_by_side
-from dmlx.engine.resuming import Journal, Store, journal, journalling, remembered, resumable
+from dmlx.engine.resuming import Journal, Store, is_journalling, journal, journalling, remembered, resumable
 
 __all__ = [
     "Addressed",
@@ -38,6 +38,7 @@ __all__ = [
     "cut_into_runs",
     "in_this_process",
     "inline",
+    "is_journalling",
     "journal",
     "journalling",
     "listening",

@@ -45,6 +45,10 @@ def _current() -> _Scope | None:
     return None if context.backend.get() == "inline" else _scope.get()
 
 
+def is_journalling() -> bool:
+    return _current() is not None
+
+
 def journalling(store: Store) -> AbstractContextManager[None]:
     """Keep the journals of the block's work in `store`, and continue from those that are there."""
     return _scope.set_to(_Scope(store, "", set()))
@@ -81,15 +85,12 @@ class Journal:
         return [] if self._store is None else self._store.read(self._place)
 
     @property
-    def is_on(self) -> bool:
-        return self._store is not None
-
-    @property
     def is_due(self) -> bool:
         """Whether there has been enough work since the last entry to be worth another."""
-        return self.is_on and time.monotonic() - self._written >= parse_timedelta(
-            dask.config.get("dmlx.checkpoint-interval", _INTERVAL)
-        )
+        if self._store is None:
+            return False
+        interval = parse_timedelta(dask.config.get("dmlx.checkpoint-interval", _INTERVAL))
+        return time.monotonic() - self._written >= interval
 
     def append(self, entry: Any) -> None:
         self._write(entry, replaces=False)

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from dmlx import engine
 from dmlx.data.memo import HoldingMemo
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError, ParameterError
+from dmlx.errors import DmlxError, ParameterError, RunError
 from dmlx.evaluation.scorer import Assessment, Scorer
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
@@ -78,7 +78,7 @@ class Validation(NamedTuple):
         )
         batches = [tuple(trials[start : start + _MODELS_A_JOB]) for start in range(0, len(trials), _MODELS_A_JOB)]
         jobs = [_Job(batch, n, s, roles, options, self.is_pooled) for batch in batches for n, s in enumerate(splits)]
-        done = run_jobs("fold-fit", self.folds.table, _run_job, jobs)
+        done = run_jobs("fold-fit", self.folds.table, _run_job, jobs, remembers=not options.keeps_models)
         by_batch = (zip(*done[start : start + len(splits)], strict=True) for start in range(0, len(done), len(splits)))
         by_trial = (fits for batch in by_batch for fits in batch)
         return [self._outcome(trial.scorer, fits) for trial, fits in zip(trials, by_trial, strict=True)]
@@ -134,7 +134,7 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
 def _attempt(trial: Trial, train: Table, test: Table, job: _Job) -> _Fit:
     try:
         return _fit_and_score(trial, job.roles(train), job.roles(test), job)
-    except CancelledError:
+    except (CancelledError, RunError):
         raise
     except Exception as error:
         if not job.options.survives_failure:

@@ -37,20 +37,31 @@ def run_jobs(
     *,
     in_tasks: bool | None = None,
     at_once: int = MOST_AT_ONCE,
+    remembers: bool = False,
 ) -> list[Any]:
     """``function(table, job)`` for each job. `function` must be importable, and its results small enough to collect.
 
     With `in_tasks`, each worker gets the whole table and whole jobs run inside tasks: the default for several jobs on a
-    small table. Otherwise each job makes graphs of its own, and `at_once` of them overlap their waits.
+    small table. Otherwise each job makes graphs of its own, and `at_once` of them overlap their waits. With
+    `remembers`, a resumed run skips the jobs that had finished.
     """
+
+    def finished(compute: Callable[[], Any], work: Any) -> Callable[[], Any]:
+        return partial(engine.remembered, compute, table, function, work) if remembers else compute
+
     if not (len(jobs) > 1 and is_small(table) if in_tasks is None else in_tasks):
-        return engine.side_by_side([partial(function, table, job) for job in jobs], at_once)
+        return engine.side_by_side([finished(partial(function, table, job), job) for job in jobs], at_once)
     parts = table.blocks().per_run("table-read", concatenate)
     rows, make = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts), engine.stage(name)
     batches = engine.cut_into_runs(len(jobs), most_per_run=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
     shared = engine.constant("job", function)  # a partial may hold much
     nodes = [make(_run_batch, rows, shared, tuple(jobs[at] for at in batch)) for batch in batches]
-    return [result for results in engine.compute(nodes) for result in results]
+    if not (remembers and engine.is_journalling()):
+        return [result for results in engine.compute(nodes) for result in results]
+    # Each batch is kept as it ends.
+    engine.persist([rows])
+    steps = [finished(partial(engine.compute_one, node), node.args[-1]) for node in nodes]
+    return [result for results in engine.side_by_side(steps, 2 * engine.cores()) for result in results]
 
 
 def _run_batch(rows: pa.Table, function: Callable[[Table, Any], Any], jobs: Sequence[Any]) -> list[Any]:

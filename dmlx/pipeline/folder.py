@@ -1,9 +1,13 @@
-"""The run folder. A run's files appear together when it succeeds, and never replace others unless that is asked for."""
+"""The run folder, at any fsspec URL.
+
+A run works in a hidden folder within it, which also holds its checkpoints. Its files appear together when it succeeds,
+and never replace others unless that is asked for.
+"""
 
 import json
-import math
+import os
 import re
-import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -11,80 +15,173 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from dmlx.errors import DmlxError, OutputExistsError
+import dmlx
+from dmlx import engine
+from dmlx.data.files import PathLike, locate
+from dmlx.errors import DmlxError, OutputExistsError, RunError
+from dmlx.pipeline import record
+from dmlx.pipeline.checkpoints import Checkpoints, write_whole
+from dmlx.pipeline.preparing import Run
 
 RECORD = "run.json"
-_STAGING_PREFIX = ".writing-"
+_WORKING, _STATE = ".unfinished-", "state.json"
+_RUNS = Path("runs")
 
 
-def new_folder(name: str) -> Path:
+@contextmanager
+def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool = False) -> Iterator["RunFolder"]:
+    """The folder for `run`, which keeps the journals of the block's work and is published if the block succeeds."""
+    if overwrite and resume:
+        raise DmlxError("--overwrite starts again and --resume continues, so they cannot go together.")
+    if out is None:
+        out = (_newest_unfinished(run.file.name) if resume else None) or _new_folder(run.file.name)
+    folder = RunFolder(os.fspath(out), record.identity_of(run), overwrite, resume)
+    try:
+        with engine.journalling(folder.checkpoints):
+            yield folder
+    except BaseException:
+        with suppress(OSError, DmlxError):
+            folder.abandon()
+        raise
+    folder.publish()
+
+
+class RunFolder:
+    """`identity` is what must not have changed for a run to be continued."""
+
+    def __init__(self, url: str, identity: dict[str, Any], overwrite: bool, resume: bool) -> None:
+        self.name, self.record = record.without_credentials(url), dict[str, Any]()
+        self._filesystem, root = locate(url)
+        self._root = root.rstrip("/")
+        if self._filesystem.isfile(self._root):
+            raise OutputExistsError(f"{self.name} is a file, but a run needs a folder.")
+        present = self._listed(self._root)
+        unfinished = [name.partition("/")[0] for name in present if re.fullmatch(rf"{_WORKING}\w+/{_STATE}", name)]
+        if resume and unfinished:
+            self._working = f"{self._root}/{unfinished[0]}"
+            self._state = self._continued(identity)
+        else:
+            self._working = f"{self._root}/{_WORKING}{uuid.uuid4().hex[:12]}"
+            self._state = self._started(identity, present, bool(unfinished), overwrite, resume)
+        self._state["owner"] = uuid.uuid4().hex
+        self._save_state()
+        self.checkpoints = Checkpoints(self._filesystem, f"{self._working}/checkpoints", self._check_owner)
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self._state["identity"]["data"]
+
+    @property
+    def files(self) -> list[str]:
+        return sorted([*self._state["files"], RECORD])
+
+    def write(self, name: str, text: str) -> None:
+        write_whole(self._filesystem, f"{self._working}/files/{name}", text.encode())
+
+    def save_model(self, name: str, model: Any) -> None:
+        dmlx.save(model, self._filesystem.unstrip_protocol(f"{self._working}/files/{name}"), overwrite=True)
+
+    def publish(self) -> None:
+        """Each step can be done again, so a run that is killed here can be resumed too."""
+        self._check_owner()
+        if RECORD not in self._state["replaces"] and self._filesystem.exists(f"{self._root}/{RECORD}"):
+            raise OutputExistsError(f"Another run has finished in {self.name} meanwhile. Choose another folder.")
+        for name in set(self._state["replaces"]) & set(self._listed(self._root)):
+            self._filesystem.rm_file(f"{self._root}/{name}")
+        ready = [name for name in self._listed(f"{self._working}/files") if "/." not in f"/{name}"]
+        self._state |= {"replaces": [], "files": sorted({*self._state["files"], *ready})}
+        self._save_state()
+        for name in ready:
+            self._filesystem.makedirs(f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
+            self._filesystem.mv(f"{self._working}/files/{name}", f"{self._root}/{name}")
+        content = record.as_json(self.record | {"files": self._state["files"]})
+        write_whole(self._filesystem, f"{self._root}/{RECORD}", content.encode())
+        self._filesystem.rm(self._working, recursive=True)
+
+    def abandon(self) -> None:
+        """A run that has finished nothing leaves nothing."""
+        if not self.checkpoints:
+            self._check_owner()
+            self._filesystem.rm(self._working, recursive=True)
+            if "file" in self._filesystem.protocol:  # elsewhere this might remove a bucket
+                self._filesystem.rmdir(self._root)
+
+    def _started(
+        self, identity: dict[str, Any], present: list[str], has_unfinished: bool, overwrite: bool, resume: bool
+    ) -> dict[str, Any]:
+        if has_unfinished and not overwrite:
+            raise OutputExistsError(
+                f"{self.name} holds an unfinished run. Pass --resume to continue it, or --overwrite to start again."
+            )
+        if resume and RECORD in present:
+            raise OutputExistsError(f"The run in {self.name} has finished, so there is nothing to resume.")
+        replaced = self._earlier_files([name for name in present if not name.startswith(_WORKING)], overwrite)
+        for working in {name.partition("/")[0] for name in present if name.startswith(_WORKING) and overwrite}:
+            self._filesystem.rm(f"{self._root}/{working}", recursive=True)
+        return {"identity": identity, "replaces": replaced, "files": []}
+
+    def _earlier_files(self, present: list[str], overwrite: bool) -> list[str]:
+        """The files of the run that is to be replaced. Anything else in its folder stays."""
+        if not present:
+            return []
+        if not overwrite:
+            raise OutputExistsError(f"{self.name} is not empty. Choose another folder, or pass --overwrite.")
+        try:
+            listed = self._read_json(f"{self._root}/{RECORD}")["files"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise OutputExistsError(
+                f"Refusing to overwrite {self.name}: it has no {RECORD} of an earlier run."
+            ) from error
+        return [name for name in present if name in listed or name == RECORD]
+
+    def _continued(self, identity: dict[str, Any]) -> dict[str, Any]:
+        try:
+            state = self._read_json(f"{self._working}/{_STATE}")
+            changed = [f"the {part}" for part, now in identity.items() if state["identity"][part] != now]
+        except (ValueError, LookupError, TypeError) as error:
+            raise DmlxError(f"The unfinished run in {self.name} is damaged. Start again with --overwrite.") from error
+        if changed:
+            raise DmlxError(
+                f"Cannot resume the run in {self.name}: {' and '.join(changed)} changed since it started. "
+                "Undo that, or start again with --overwrite."
+            )
+        return state
+
+    def _check_owner(self) -> None:
+        with suppress(FileNotFoundError):
+            if self._read_json(f"{self._working}/{_STATE}")["owner"] == self._state["owner"]:
+                return
+        raise RunError(f"Another run has taken over {self.name}, or the folder was removed.")
+
+    def _save_state(self) -> None:
+        write_whole(self._filesystem, f"{self._working}/{_STATE}", record.as_json(self._state).encode())
+
+    def _read_json(self, path: str) -> Any:
+        return json.loads(self._filesystem.cat_file(path))
+
+    def _listed(self, folder: str) -> list[str]:
+        self._filesystem.invalidate_cache(folder)
+        return [path.removeprefix(f"{folder}/") for path in self._filesystem.find(folder) if not path.endswith("/")]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60] or "run"
+
+
+def _new_folder(name: str) -> Path:
     """``runs/NAME-DATE-TIME`` below the working folder, created here so that no other run takes it."""
-    stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name).strip('-')[:60] or 'run'}-{datetime.now():%Y%m%d-%H%M%S}"
+    stem = f"{_stem(name)}-{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in count(1):
-        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        folder = _RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
         with suppress(FileExistsError):
-            folder.parent.mkdir(exist_ok=True)
+            _RUNS.mkdir(exist_ok=True)
             folder.mkdir()
             break
-        if not folder.parent.is_dir():
+        if not _RUNS.is_dir():
             raise DmlxError("Cannot create the folder 'runs', since a file has that name. Choose one with --out.")
     return folder
 
 
-@contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder to write into, whose files move into `folder` if the block succeeds."""
-    _earlier_files(folder, overwrite)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as name:
-            staging = Path(name)
-            yield staging
-            # Checked again, since another run may have finished here in the meantime.
-            for earlier in _earlier_files(folder, overwrite):
-                earlier.unlink(missing_ok=True)
-            for path in files_in(staging):
-                (folder / path).parent.mkdir(exist_ok=True)
-                (staging / path).replace(folder / path)
-    finally:
-        with suppress(OSError):
-            folder.rmdir()  # only if the run left nothing
-
-
-def files_in(folder: Path) -> list[str]:
-    """Without those of a run that is under way, or was killed."""
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return sorted(name for name in names if not name.startswith(_STAGING_PREFIX))
-
-
-def _earlier_files(folder: Path, overwrite: bool) -> list[Path]:
-    """The files of the run that is to be replaced. Anything else in its folder stays."""
-    if folder.exists() and not folder.is_dir():
-        raise OutputExistsError(f"{folder} is a file, but a run needs a folder.")
-    present = files_in(folder)
-    if not present:
-        return []
-    if not overwrite:
-        raise OutputExistsError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
-    try:
-        listed = json.loads((folder / RECORD).read_bytes())["files"]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise OutputExistsError(f"Refusing to overwrite {folder}: it has no {RECORD} of an earlier run.") from error
-    return [folder / name for name in present if name in listed or name == RECORD]
-
-
-def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(_plain(content), indent=2, ensure_ascii=False, default=str) + "\n", encoding="utf-8")
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so an undefined figure is null."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _newest_unfinished(name: str) -> Path | None:
+    states = _RUNS.glob(f"{_stem(name)}-{'[0-9]' * 8}-*/{_WORKING}*/{_STATE}")
+    return max((state.parents[1] for state in states), default=None)

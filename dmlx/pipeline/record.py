@@ -1,10 +1,14 @@
 """The contents of ``metrics.json`` and ``run.json``. docs/pipeline-file.md describes both."""
 
+import hashlib
+import json
+import math
 import platform
 import re
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 import dmlx
@@ -59,7 +63,7 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
     file = run.file
     spec = file.spec.model_copy(update={"name": file.name}).model_dump()
     spec["data"] |= {
-        "path": [_without_credentials(path) for path in data_paths(file)],
+        "path": [without_credentials(path) for path in data_paths(file)],
         "features": run.features or None,
     }
     spec["evaluate"] |= {"cv": spec_of(run.cv)}
@@ -67,16 +71,26 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
     return spec | {"models": {name: spec_of(setup.given) for name, setup in run.models.items()}}
 
 
-def _without_credentials(path: str) -> str:
+def without_credentials(path: str) -> str:
     """A URL less its user, password and query, where secrets travel."""
     return re.sub(r"(?<=://)[^/]*@|\?[\w-]+=.*", "", path) if "://" in path else path
 
 
-def input_of(table: Table) -> dict[str, Any]:
+def identity_of(run: Run) -> dict[str, Any]:
+    """What a run's results follow from. The data counts by its content, so it may move."""
+    pipeline, source = resolved_pipeline(run), run.table.plan.source
+    if isinstance(source, ParquetSource):
+        del pipeline["data"]["path"]
+    return {
+        "pipeline": hashlib.sha256(as_json(pipeline).encode()).hexdigest(),
+        "data": source.fingerprint() if isinstance(source, ParquetSource) else None,
+        "version of dmlx": dmlx.__version__,
+    }
+
+
+def input_of(table: Table, fingerprint: str | None) -> dict[str, Any]:
     source = table.plan.source
-    stored = (
-        {"files": len(source.files), "fingerprint": source.fingerprint()} if isinstance(source, ParquetSource) else {}
-    )
+    stored = {"files": len(source.files), "fingerprint": fingerprint} if isinstance(source, ParquetSource) else {}
     return {"rows": len(table), "stored_rows": source.n_rows} | stored
 
 
@@ -84,3 +98,18 @@ def versions() -> dict[str, str]:
     return {"dmlx": dmlx.__version__, "python": platform.python_version()} | {
         name: version(name) for name in _LIBRARIES
     }
+
+
+def as_json(content: Any) -> str:
+    return json.dumps(_plain(content), indent=2, ensure_ascii=False, default=str) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so an undefined figure is null."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from sklearn.base import clone
 
 import dmlx
@@ -18,25 +18,28 @@ from dmlx.evaluation.scorer import is_scorable
 from dmlx.pipeline import record
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.findings import Findings, Outcome
-from dmlx.pipeline.folder import RECORD, files_in, write_json
+from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.preparing import Run, check_rows
+from dmlx.plots.exhibits import Exhibit
 from dmlx.report.page import render
 
 
-def execute(run: Run, folder: Path) -> Findings:
-    """Write the run's files into the empty `folder`."""
+def execute(run: Run, folder: RunFolder) -> Findings:
+    """Do what is not yet done, and write the run's files."""
     started, clock = datetime.now(UTC), time.perf_counter()
     with engine.span(run.file.name):
+        if folder.checkpoints:
+            engine.report_note(f"Continuing the unfinished run in {folder.name}.")
         check_rows(run)
-        source, run = record.input_of(run.table), _with_held_tables(run)
+        source, run = record.input_of(run.table, folder.fingerprint), _with_held_tables(run)
         bootstraps = engine.side_by_side([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
-        jobs = [partial(_run_model, run, name, folder / "models" / f"{name}.dmlx") for name in run.models]
+        jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
     findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)))
-    write_json(folder / "metrics.json", record.metrics_of(findings))
-    (folder / "report.html").write_text(render(findings.report()), encoding="utf-8")
+    folder.write("metrics.json", record.as_json(record.metrics_of(findings)))
+    folder.write("report.html", render(findings.report()))
     seconds = {name: outcome.seconds for name, outcome in outcomes.items()}
-    run_record = {
+    folder.record = {
         "format_version": record.FORMAT_VERSION,
         "started": started.isoformat(timespec="seconds"),
         "pipeline": record.resolved_pipeline(run),
@@ -44,10 +47,36 @@ def execute(run: Run, folder: Path) -> Findings:
         "versions": record.versions(),
         "cores": engine.cores(),
         "seconds": {"total": round(time.perf_counter() - clock, 3), "models": seconds},
-        "files": files_in(folder),
     }
-    write_json(folder / RECORD, run_record)
     return findings
+
+
+@dataclass(frozen=True, repr=False)
+class Shown(Result):
+    """What a run needs of a result, as plain values that a checkpoint can hold."""
+
+    heading: str
+    table: pd.DataFrame
+    charts: list[Exhibit]
+
+    @property
+    def title(self) -> str:
+        return self.heading
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self.table
+
+    def exhibits(self) -> list[Exhibit]:
+        return self.charts
+
+
+def _step(compute: Callable[[], Result], *name: str) -> Result:
+    def shown() -> Shown:
+        result = compute()
+        return Shown(result.title, result.summary, result.exhibits())
+
+    return engine.remembered(shown, *name)
 
 
 def _with_held_tables(run: Run) -> Run:
@@ -59,10 +88,10 @@ def _with_held_tables(run: Run) -> Run:
 
 def _run_bootstrap(run: Run, name: str) -> Result:
     with engine.span(name):
-        return run_bootstrap(run.file, name, run.statistics[name], run.table)
+        return _step(partial(run_bootstrap, run.file, name, run.statistics[name], run.table), "bootstrap", name)
 
 
-def _run_model(run: Run, name: str, path: Path) -> Outcome:
+def _run_model(run: Run, name: str, folder: RunFolder) -> Outcome:
     spec, setup, seconds = run.file.spec, run.models[name], dict[str, float]()
 
     def timed(step: str, job: Callable[[], Any]) -> Any:
@@ -79,12 +108,16 @@ def _run_model(run: Run, name: str, path: Path) -> Outcome:
     def fit_and_save() -> tuple[Any, ...]:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
-            dmlx.save(fitted.delegate(), path)
+            folder.save_model(f"models/{name}.dmlx", fitted.delegate())
             return fitted.exhibits(), None if fitted.delegate() is fitted else fitted.summary
 
-    with engine.span(name), run.file.blaming("models", name):
-        jobs = [partial(timed, "cross_validation", validate), partial(timed, "fit", fit_and_save)]
+    def diagnose(kind: str) -> Result:
+        return _step(partial(run_diagnostic, run.file, name, setup, kind), kind)
+
+    with engine.span(name), engine.resumable("model", name), run.file.blaming("models", name):
+        fit = partial(engine.remembered, fit_and_save, "all rows")
+        jobs = [partial(timed, "cross_validation", validate), partial(timed, "fit", fit)]
         validation, (exhibits, candidates) = engine.side_by_side(jobs)
         kinds = spec.diagnostics[name].by_kind if name in spec.diagnostics else {}
-        diagnostics = {kind: timed(kind, partial(run_diagnostic, run.file, name, setup, kind)) for kind in kinds}
+        diagnostics = {kind: timed(kind, partial(diagnose, kind)) for kind in kinds}
     return Outcome(validation, exhibits, candidates, diagnostics, dict(sorted(seconds.items())))
