@@ -30,6 +30,7 @@ class Result(NamedTuple):
     seconds: float
     peak_bytes: float  # over the contender's process and all its children
     idle_bytes: float  # the same, before the job
+    own_bytes: float  # the peak of the contender's process alone, which on a cluster is the client and the scheduler
     score: float
 
 
@@ -61,11 +62,11 @@ class Benchmark(NamedTuple):
 
 
 @contextmanager
-def warm_cluster(warm_up: Callable[[], Any], workers: int = CORES) -> Iterator[Any]:
+def warm_cluster(warm_up: Callable[[], Any], workers: int = CORES, memory_limit: str = "auto") -> Iterator[Any]:
     """Worker processes that have run `warm_up`, so that their imports and kernels are loaded."""
     from dmlx.engine.cluster import local_cluster
 
-    with local_cluster(workers=workers, threads=1) as client:
+    with local_cluster(workers, 1, memory_limit) as client:
         warm_up()
         warm_up()
         yield client
@@ -99,12 +100,14 @@ def _measure(contender: Contender) -> Result:
         result = job.run()
         seconds = time.perf_counter() - start
         finished.set()
-        return Result(seconds, max(*sizes, _resident_bytes(processes)), sizes[0], float(job.score(result)))
+        totals, own = zip(*sizes, _resident_bytes(processes), strict=True)
+        return Result(seconds, max(totals), totals[0], max(own), float(job.score(result)))
 
 
-def _resident_bytes(processes: list[psutil.Process]) -> int:
+def _resident_bytes(processes: list[psutil.Process]) -> tuple[int, int]:
+    """Of all of them, and of the first."""
     total = 0
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
-    return total
+    return total, processes[0].memory_info().rss

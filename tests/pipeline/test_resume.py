@@ -1,0 +1,241 @@
+"""A run that is killed, and continued."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import dask
+import fsspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dmlx
+from benchmarks.suites.faults import disturbed_runs
+from dmlx import engine
+from dmlx.engine.cluster import local_cluster
+from dmlx.errors import DmlxError
+from dmlx.pipeline import folder, preparing, runner
+from dmlx.pipeline.checkpoints import Checkpoints
+from tests.helpers import interrupted, mixed_table
+
+PIPELINE = """\
+name: example
+data:
+  path: rows.parquet
+  target: flag
+  features: [size, age, colour]
+bootstrap:
+  size: {statistic: mean, column: size, by: member, n_resamples: 50}
+models:
+  forest: {type: RandomForestClassifier, n_estimators: 12, max_depth: 6}
+  boosting: {type: GradientBoostingClassifier, n_estimators: 12}
+  tuned:
+    type: GridSearchCV
+    estimator: {type: DecisionTreeClassifier}
+    param_grid: {max_depth: [2, 4]}
+    cv: 2
+evaluate: {cv: 3, metrics: [roc_auc], n_resamples: 20}
+diagnostics:
+  boosting:
+    permutation_importance: {n_repeats: 1}
+"""
+RESULTS = ["metrics.json", "models/boosting.dmlx", "models/forest.dmlx", "models/tuned.dmlx"]
+
+
+class Killed(BaseException):
+    pass
+
+
+def run(out, file="pipeline.yaml", dies_at=None, **options):
+    """Gives how often each span was opened. `dies_at` is the last span to close."""
+    spans = Counter()
+
+    def listen(event):
+        if isinstance(event, engine.Progress) and event.is_span:
+            spans[event.scope[1:]] += not event.done
+            if event.done and event.scope[1:] == dies_at:
+                raise Killed
+
+    prepared = preparing.prepare(Path(file))
+    with folder.opened(prepared, out, **options) as destination, engine.listening(listen):
+        runner.execute(prepared, destination)
+    return spans
+
+
+def results(url):
+    filesystem, root = fsspec.url_to_fs(str(url))
+    assert sorted(path.removeprefix(f"{root}/") for path in filesystem.find(root)) == [
+        *RESULTS,
+        "report.html",
+        "run.json",
+    ]
+    return [filesystem.cat_file(f"{root}/{name}") for name in RESULTS]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """The folder of the pipeline, and what it gives. The table is large enough for each fold to make graphs."""
+    home = tmp_path_factory.mktemp("resume")
+    pq.write_table(mixed_table(30_000), home / "rows.parquet")
+    (home / "pipeline.yaml").write_text(PIPELINE)
+    run(home / "undisturbed", home / "pipeline.yaml")
+    return home, results(home / "undisturbed")
+
+
+@pytest.fixture
+def unfinished(tmp_path, monkeypatch):
+    """A small run in the folder `run`, which died after its bootstrap."""
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(mixed_table(300), "rows.parquet")
+    Path("pipeline.yaml").write_text(PIPELINE.partition("models:")[0])
+    with pytest.raises(Killed):
+        run("run", dies_at=("size",))
+
+
+def test_a_killed_client_is_continued_to_the_same_bytes(undisturbed, shared_scheduler, tmp_path):
+    home, expected = undisturbed
+    command = [sys.executable, "-m", "dmlx", "run", home / "pipeline.yaml", "--scheduler", shared_scheduler]
+    environment = os.environ | {"DASK_DMLX__CHECKPOINT_INTERVAL": "0"}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL) as client:
+        while client.poll() is None and sum(n.endswith(".entry") for *_, found in os.walk(tmp_path) for n in found) < 8:
+            time.sleep(0.01)
+        client.kill()
+    (out,) = (tmp_path / "runs").iterdir()
+    assert not (out / "run.json").exists()
+    with dask.config.set(num_workers=3):  # another cluster
+        assert ("size", "bootstrap") not in run(out, home / "pipeline.yaml", resume=True)
+    assert results(out) == expected
+
+
+def test_finished_steps_and_folds_are_not_done_again(undisturbed, s3):
+    (home, expected), out = undisturbed, f"{s3}/run"
+    with pytest.raises(Killed):
+        run(out, home / "pipeline.yaml", dies_at=())
+    with dask.config.set(num_workers=3):
+        assert set(run(out, home / "pipeline.yaml", resume=True)) == {
+            (),
+            ("size",),
+            ("forest",),
+            ("boosting",),
+            ("tuned",),
+        }
+    assert results(out) == expected
+
+
+def test_folds_that_run_inside_tasks_are_kept_too():
+    def scores():
+        return dmlx.cross_validate(dmlx.LinearRegression(), rows, "amount", cv=4, return_estimator=False).summary
+
+    rows = mixed_table(200).select(["size", "age", "amount"])
+    pd.testing.assert_frame_equal(interrupted(scores, after=2), scores())
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda: pq.write_table(mixed_table(300, seed=1), "rows.parquet"), "the data changed"),
+        (lambda: Path("pipeline.yaml").write_text("seed: 1\n" + Path("pipeline.yaml").read_text()), "the pipeline ch"),
+    ],
+)
+def test_a_changed_run_is_refused_and_nothing_is_lost(unfinished, change, words):
+    before = sorted(Path("run").rglob("*"))
+    change()
+    with pytest.raises(DmlxError, match=words):
+        run("run", resume=True)
+    with pytest.raises(DmlxError, match="--resume to continue it, or --overwrite"):
+        run("run")
+    assert sorted(Path("run").rglob("*")) == before
+    run("run", overwrite=True)
+    assert sorted(os.listdir("run")) == ["metrics.json", "report.html", "run.json"]
+
+
+def test_a_comment_is_no_change_and_a_finished_run_is_left_alone(unfinished):
+    Path("pipeline.yaml").write_text("# a remark\n" + Path("pipeline.yaml").read_text())
+    run("run", resume=True)
+    assert json.loads(Path("run/run.json").read_text())["files"] == ["metrics.json", "report.html"]
+    with pytest.raises(DmlxError, match="has finished"):
+        run("run", resume=True)
+
+
+def test_without_a_folder_the_newest_unfinished_run_is_continued(unfinished):
+    Path("runs").mkdir()
+    Path("run").rename("runs/example-20200101-000000")
+    run(None, resume=True)
+    assert [path.parent.name for path in Path("runs").glob("*/run.json")] == ["example-20200101-000000"]
+
+
+def test_a_run_that_was_taken_over_stops(unfinished):
+    prepared = preparing.prepare(Path("pipeline.yaml"))
+    with pytest.raises(DmlxError, match="taken over"), folder.opened(prepared, "run", resume=True):
+        run("run", resume=True)
+    assert Path("run/metrics.json").exists()
+
+
+def test_a_run_that_is_killed_while_its_files_appear_is_completed(unfinished, monkeypatch):
+    def die_at_the_record(filesystem, path, content):
+        if path.endswith("/run.json"):
+            raise Killed
+        write(filesystem, path, content)
+
+    write = folder.write_whole
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(folder, "write_whole", die_at_the_record)
+        run("run", resume=True)
+    run("run", resume=True)
+    assert sorted(os.listdir("run")) == ["metrics.json", "report.html", "run.json"]
+
+
+class Intruder:
+    def __reduce__(self):
+        return os.mkdir, ("intruder",)
+
+
+@pytest.mark.parametrize("has_checksum", [False, True])
+def test_a_checkpoint_cannot_run_code(unfinished, has_checksum):
+    content = pickle.dumps(Intruder())
+    for path in Path("run").rglob("*.entry"):
+        path.write_bytes((zlib.crc32(content) * has_checksum).to_bytes(4) + content)
+    with pytest.raises(DmlxError, match="is damaged"):
+        run("run", resume=True)
+    assert not Path("intruder").exists()
+
+
+def test_entries_come_back_as_they_were(tmp_path):
+    def store():
+        return Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
+
+    keys = pa.table({"when": pa.array([0, None], pa.timestamp("ms", "Europe/Paris")), "id": [2**60, None]})
+    frame = dmlx.as_table(keys).to_pandas().assign(name=["a", None], mixed=[1, "b"], value=[0.5, np.nan])
+    frames = [frame, frame.set_index(["when", "id", "name"]), frame.astype({"name": "category"}).set_index("name")]
+    first = store()
+    first.write("place/", "superseded", False)
+    first.write("place/", frames, True)
+    first.write("place/", (pa.array([1, None]), np.float32(2)), False)
+    found, second = store().read("place/")
+    assert second == (pa.array([1, None]), np.float32(2))
+    for ours, theirs in zip(found, frames, strict=True):
+        pd.testing.assert_frame_equal(ours, theirs)
+
+
+def test_other_parameters_or_rows_never_read_a_journal(tmp_path):
+    store, table = Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None), dmlx.as_table(mixed_table(50))
+    tables = [table, table.drop("age"), table.filter("age > 30"), table.filter("age > 31"), table.assign(age="age + 1")]
+    others = [dmlx.as_table(mixed_table(50, seed=1)), dmlx.KMeans(2), dmlx.KMeans(3)]
+    assert len({store.digest(value) for value in [*tables, *others]}) == 8
+    with dask.config.set(num_workers=1):
+        alone = store.digest(table.filter("age > 30").held())
+    assert alone == store.digest(dmlx.as_table(mixed_table(50)).filter("age > 30").held())
+
+
+def test_workers_that_are_killed_at_random_moments_change_nothing():
+    with local_cluster(workers=2, threads=1) as client:
+        assert disturbed_runs(client, ["spread forest", "parallel SGD"], seed=0) == [True, True]
