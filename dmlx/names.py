@@ -43,6 +43,7 @@ PUBLIC = {
     **_at("sampling.folds", "GroupKFold", "KFold", "LeaveOneOut", "StratifiedKFold", "TimeSeriesSplit"),
     **_at("sampling.folds", "RepeatedKFold", "RepeatedStratifiedKFold"),
     **_at("sampling.holdout", "train_test_split"),
+    **_at("models.trees.display", "export_text", "plot_tree"),
     **_at("models.file", "load", "save"),
     **_at("models.prediction", "predict"),
     **_at("evaluation.cross_validation", "cross_validate"),

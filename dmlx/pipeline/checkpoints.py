@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import cloudpickle
 import numpy as np
@@ -128,7 +129,7 @@ class _Writer(pickle.Pickler):
             with pa.ipc.new_stream(sink, pa.schema([("", value.type)])) as stream:
                 stream.write_batch(pa.record_batch([value], [""]))
             return _arrow, (sink.getvalue(),)
-        return NotImplemented
+        return (ZoneInfo, (value.key,)) if isinstance(value, ZoneInfo) else NotImplemented
 
 
 def _column(values: pd.Series | pd.Index) -> tuple[list[Any], str]:
@@ -154,7 +155,11 @@ _BUILDERS = {
     "numpy": ("dtype", "ndarray"),
     "numpy._core.multiarray": ("_reconstruct", "scalar"),
     "numpy._core.numeric": ("_frombuffer",),
+    "pandas._libs.tslibs.nattype": ("_nat_unpickle",),
+    "pandas._libs.tslibs.timedeltas": ("_timedelta_unpickle",),
+    "pandas._libs.tslibs.timestamps": ("_unpickle_timestamp",),
     "sklearn.pipeline": ("Pipeline",),
+    "zoneinfo": ("ZoneInfo",),
 }
 
 

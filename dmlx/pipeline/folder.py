@@ -18,9 +18,10 @@ from typing import Any
 import dmlx
 from dmlx import engine
 from dmlx.data.files import PathLike, locate
-from dmlx.errors import DmlxError, OutputExistsError, RunError
+from dmlx.errors import DmlxError, OutputExistsError
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole
+from dmlx.pipeline.json_text import json_text
 from dmlx.pipeline.preparing import Run
 
 RECORD = "run.json"
@@ -94,7 +95,7 @@ class RunFolder:
         for name in ready:
             self._filesystem.makedirs(f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
             self._filesystem.mv(f"{self._working}/files/{name}", f"{self._root}/{name}")
-        content = record.as_json(self.record | {"files": self._state["files"]})
+        content = json_text(self.record | {"files": self._state["files"]})
         write_whole(self._filesystem, f"{self._root}/{RECORD}", content.encode())
         self._filesystem.rm(self._working, recursive=True)
 
@@ -151,10 +152,10 @@ class RunFolder:
         with suppress(FileNotFoundError):
             if self._read_json(f"{self._working}/{_STATE}")["owner"] == self._state["owner"]:
                 return
-        raise RunError(f"Another run has taken over {self.name}, or the folder was removed.")
+        raise DmlxError(f"Another run has taken over {self.name}, or the folder was removed.")
 
     def _save_state(self) -> None:
-        write_whole(self._filesystem, f"{self._working}/{_STATE}", record.as_json(self._state).encode())
+        write_whole(self._filesystem, f"{self._working}/{_STATE}", json_text(self._state).encode())
 
     def _read_json(self, path: str) -> Any:
         return json.loads(self._filesystem.cat_file(path))

@@ -1,14 +1,11 @@
 """The contents of ``metrics.json`` and ``run.json``. docs/pipeline-file.md describes both."""
 
 import hashlib
-import json
-import math
 import platform
 import re
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 import dmlx
@@ -18,6 +15,7 @@ from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.building import data_paths
 from dmlx.pipeline.estimators import spec_of
 from dmlx.pipeline.findings import Findings, Outcome
+from dmlx.pipeline.json_text import json_text
 from dmlx.pipeline.preparing import Run
 from dmlx.report.text import flattened
 
@@ -82,7 +80,7 @@ def identity_of(run: Run) -> dict[str, Any]:
     if isinstance(source, ParquetSource):
         del pipeline["data"]["path"]
     return {
-        "pipeline": hashlib.sha256(as_json(pipeline).encode()).hexdigest(),
+        "pipeline": hashlib.sha256(json_text(pipeline).encode()).hexdigest(),
         "data": source.fingerprint() if isinstance(source, ParquetSource) else None,
         "version of dmlx": dmlx.__version__,
     }
@@ -98,18 +96,3 @@ def versions() -> dict[str, str]:
     return {"dmlx": dmlx.__version__, "python": platform.python_version()} | {
         name: version(name) for name in _LIBRARIES
     }
-
-
-def as_json(content: Any) -> str:
-    return json.dumps(_plain(content), indent=2, ensure_ascii=False, default=str) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so an undefined figure is null."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -19,6 +19,7 @@ from dmlx.pipeline import record
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.findings import Findings, Outcome
 from dmlx.pipeline.folder import RunFolder
+from dmlx.pipeline.json_text import json_text
 from dmlx.pipeline.preparing import Run, check_rows
 from dmlx.plots.exhibits import Exhibit
 from dmlx.report.page import render
@@ -36,7 +37,7 @@ def execute(run: Run, folder: RunFolder) -> Findings:
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
     findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)))
-    folder.write("metrics.json", record.as_json(record.metrics_of(findings)))
+    folder.write("metrics.json", json_text(record.metrics_of(findings)))
     folder.write("report.html", render(findings.report()))
     seconds = {name: outcome.seconds for name, outcome in outcomes.items()}
     folder.record = {

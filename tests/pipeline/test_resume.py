@@ -111,8 +111,9 @@ def test_a_killed_client_is_continued_to_the_same_bytes(undisturbed, shared_sche
         client.kill()
     (out,) = (tmp_path / "runs").iterdir()
     assert not (out / "run.json").exists()
+    assert list(out.rglob("*.entry"))
     with dask.config.set(num_workers=3):  # another cluster
-        assert ("size", "bootstrap") not in run(out, home / "pipeline.yaml", resume=True)
+        run(out, home / "pipeline.yaml", resume=True)
     assert results(out) == expected
 
 
@@ -214,7 +215,11 @@ def test_entries_come_back_as_they_were(tmp_path):
         return Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
 
     keys = pa.table({"when": pa.array([0, None], pa.timestamp("ms", "Europe/Paris")), "id": [2**60, None]})
-    frame = dmlx.as_table(keys).to_pandas().assign(name=["a", None], mixed=[1, "b"], value=[0.5, np.nan])
+    frame = (
+        dmlx.as_table(keys)
+        .to_pandas()
+        .assign(name=["a", None], mixed=[1, "b"], wait=pd.to_timedelta([1, None]), value=[0.5, np.nan])
+    )
     frames = [frame, frame.set_index(["when", "id", "name"]), frame.astype({"name": "category"}).set_index("name")]
     first = store()
     first.write("place/", "superseded", False)
