@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.schemas import is_number, nan_to_null
+from dmlx.data.schemas import is_number, is_number_list, nan_to_null
 from dmlx.errors import DmlxError
 
 Holds = Literal["numbers", "text", "timestamps", "durations", "times of day"]
@@ -31,6 +31,14 @@ def holds(kind: pa.DataType) -> Holds | None:
     return "times of day" if pa.types.is_time(kind) else None
 
 
+def unusable(field: pa.Field, place: str = "") -> DmlxError:
+    cause = ", and its lists are empty or differ in length" if is_number_list(field.type) else ""
+    return DmlxError(
+        f"Column {field.name!r}{place} is {field.type}{cause}. Models use numbers, booleans, text, times, and lists of "
+        "numbers of one length. Drop the column, or derive such values from it."
+    )
+
+
 @dataclass(frozen=True)
 class Column:
     """One column as a fitted model knows it.
@@ -47,7 +55,7 @@ class Column:
     @classmethod
     def of(cls, field: pa.Field) -> "Column":
         if (held := holds(field.type)) is None:
-            raise DmlxError(f"Column {field.name!r} is {field.type}. Models use numbers, booleans, text and times.")
+            raise unusable(field)
         return cls(field.name, held)
 
     @property

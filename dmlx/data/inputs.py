@@ -13,8 +13,8 @@ import pyarrow as pa
 from dmlx.data.files import PathLike, find_files
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
-from dmlx.data.schemas import without_pandas_index
-from dmlx.data.sources import DaskSource, MemorySource, from_pandas, to_arrow
+from dmlx.data.schemas import check_width, without_pandas_index
+from dmlx.data.sources import DaskSource, MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 
@@ -65,18 +65,9 @@ def in_memory_rows(data: Any) -> pa.Table:
     is_mixed_list = isinstance(data, list) and np.asarray(data).dtype.kind == "U"
     values = np.array(data, dtype=object) if is_mixed_list else data
     array = check_array(values, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+    check_width(array.shape[1], "the array")
     names = array_names(array.shape[1])
-    return pa.table({name: to_arrow(column, name) for name, column in zip(names, _columns_of(array), strict=True)})
-
-
-def _columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:
-    """The transpose, contiguous. Copying in bands of rows stays in cache, and is several times faster."""
-    if array.flags.f_contiguous:
-        return array.T
-    columns = np.empty(array.shape[::-1], array.dtype)
-    for start in range(0, len(array), band):
-        columns[:, start : start + band] = array[start : start + band].T
-    return columns
+    return pa.table({name: to_arrow(column, name) for name, column in zip(names, columns_of(array), strict=True)})
 
 
 def array_names(n_columns: int) -> list[str]:

@@ -1,9 +1,10 @@
 """Parquet files as a source. Planning reads every footer and nothing else."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -50,6 +51,13 @@ class ParquetSource:
         """A digest of the files' names within the table, sizes and footers. It changes if any is rewritten."""
         with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
             return hashlib.sha256(b"".join(pool.map(_footer_digest, self.files))).hexdigest()
+
+    def place_of(self, column: str | None) -> str:
+        return self.files[0].path
+
+    def probe(self) -> Callable[[], object]:
+        """A call to send to a worker. It raises a `RunError` unless the worker sees these very files."""
+        return partial(_read_footer, self.files[0])
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         names = set(schema.names)

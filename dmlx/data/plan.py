@@ -64,8 +64,8 @@ class Plan:
         wanted = list(columns)
         calls: list[tuple[Any, ...]] = []
         for step in reversed(self.steps):
-            made = [] if step.makes is None else step.makes.names
-            if step.makes is None or set(made) & set(wanted):
+            made = set(() if step.makes is None else step.makes.names)
+            if step.makes is None or made & set(wanted):
                 own = None if step.per_piece is None else list(step.per_piece[pieces.start : pieces.stop])
                 calls.insert(0, (step.function, step.needs, step.makes, step.args, own, wanted))
                 wanted = list(dict.fromkeys([*(name for name in wanted if name not in made), *step.needs]))

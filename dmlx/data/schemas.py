@@ -1,11 +1,14 @@
 """One type for each column, whatever the files or partitions store."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.errors import DmlxError
+
+MOST_COLUMNS = 100_000
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
@@ -16,6 +19,8 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
         return pa.string()
     if pa.types.is_large_binary(stored) or pa.types.is_binary_view(stored):
         return pa.binary()
+    if is_number_list(stored):
+        return pa.list_(plain_type(stored.value_type), getattr(stored, "list_size", -1))
     return pa.float32() if pa.types.is_float16(stored) else stored
 
 
@@ -28,6 +33,7 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
         if previous is not None and schema.equals(previous):
             continue
         previous = schema
+        check_width(len(schema), where)
         check_unique(schema.names, where)
         for field in schema:
             new = plain_type(field.type)
@@ -56,9 +62,19 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
+def is_number_list(kind: pa.DataType) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return is_list and (is_number(kind.value_type) or pa.types.is_boolean(kind.value_type))
+
+
+def check_width(n_columns: int, where: str) -> None:
+    if n_columns > MOST_COLUMNS:
+        raise DmlxError(f"There are {n_columns:,} columns in {where} and the limit is {MOST_COLUMNS:,}.")
+
+
 def check_unique(names: Sequence[str], where: str) -> None:
     if len(set(names)) < len(names):
-        repeated = next(name for position, name in enumerate(names) if name in names[:position])
+        repeated = next(name for name, count in Counter(names).items() if count > 1)
         raise DmlxError(f"Column {repeated!r} appears twice in {where}. Columns match by name, so names must differ.")
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.schemas import conform, unify
+from dmlx.data.schemas import check_width, conform, unify
 from dmlx.engine.graph import ForeignNode
 from dmlx.errors import DmlxError
 
@@ -141,7 +141,18 @@ def _read_partitions(parts: list[tuple[pd.DataFrame, int, int, int]], schema: pa
 
 def from_pandas(frame: pd.DataFrame) -> pa.Table:
     """The frame's columns, without its index."""
+    check_width(frame.shape[1], "the DataFrame")
     return pa.Table.from_arrays([to_arrow(values, name) for name, values in frame.items()], list(map(str, frame)))
+
+
+def columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:
+    """The transpose, contiguous. Copying in bands of rows stays in cache, and is several times faster."""
+    if array.flags.f_contiguous:
+        return array.T
+    columns = np.empty(array.shape[::-1], array.dtype)
+    for start in range(0, len(array), band):
+        columns[:, start : start + band] = array[start : start + band].T
+    return columns
 
 
 def to_arrow(values: Any, name: object) -> pa.Array | pa.ChunkedArray:

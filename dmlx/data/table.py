@@ -14,6 +14,7 @@ from dmlx import engine
 from dmlx.data import expressions, output
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
+from dmlx.data.parquet import ParquetSource
 from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_pieces
 from dmlx.data.profile import describe
 from dmlx.data.schemas import check_unique
@@ -78,12 +79,7 @@ class Table:
     def head(self, n: int = 5) -> pd.DataFrame:
         """The first `n` rows. Only as much is read as that takes."""
         whole(0).check("n", n)
-        make, found, first = engine.stage("table-head"), [self.schema.empty_table()], 0
-        while first < self.plan.n_pieces and (missing := n - sum(map(len, found))) > 0:
-            pieces = range(first, min(self.plan.n_pieces, 2 * first + 1))
-            found += engine.compute_one(make(_first_rows, self.plan.read(pieces, self.columns), missing))
-            first = pieces.stop
-        return output.to_pandas(pa.concat_tables(found))
+        return output.to_pandas(self.first_rows(n))
 
     def describe(self) -> pd.DataFrame:
         """One row a column: its type and kind, missing values, levels, mean, standard deviation and range."""
@@ -128,6 +124,26 @@ class Table:
         check_unique(columns, "the selection")
         return pa.schema([self.schema.field(name) for name in columns])
 
+    def first_rows(self, n: int) -> pa.Table:
+        make, found, first = engine.stage("table-head"), [self.schema.empty_table()], 0
+        while first < self.plan.n_pieces and (missing := n - sum(map(len, found))) > 0:
+            pieces = range(first, min(self.plan.n_pieces, 2 * first + 1))
+            found += engine.compute_one(make(_first_rows, self.plan.read(pieces, self.columns), missing))
+            first = pieces.stop
+        return pa.concat_tables(found)
+
+    @property
+    def stored(self) -> ParquetSource | None:
+        """The files that the rows come from, if they do."""
+        source = self.plan.source
+        if isinstance(origin := getattr(source, "origin", None), Table):
+            return origin.stored
+        return source if isinstance(source, ParquetSource) else None
+
+    def place_of(self, column: str | None = None) -> str:
+        """For messages: " in " and the first file that has `column`, or else all the files. Empty without files."""
+        return "" if self.stored is None else f" in {self.stored.place_of(column)}"
+
     def held(self) -> "Table":
         """The same rows, read now and kept on the workers. Its pieces are its blocks."""
         source = ComputedSource(self.blocks().map(attrgetter("rows")).per_run("table-hold", _concatenate), self.schema)
@@ -171,11 +187,13 @@ class Table:
         step = Step(function, tuple(self.schema_of(needs).names), None, args, _as_entries(per_piece))
         return Table(self.plan.then(step), self.schema, Memo())
 
-    def blocks(self, columns: Sequence[str] | None = None) -> engine.Blocks:
+    def blocks(self, columns: Sequence[str] | None = None, most_per_run: int | None = None) -> engine.Blocks:
         """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else."""
         schema = self.schema if columns is None else self.schema_of(columns)
         size, offsets, runs = block_rows(len(schema)), self.piece_offsets(), []
-        for run in engine.cut_into_runs(max(1, -(-len(self) // size)), _most_per_run(size, len(schema))):
+        for run in engine.cut_into_runs(
+            max(1, -(-len(self) // size)), most_per_run or _most_per_run(size, len(schema))
+        ):
             rows = range(run.start * size, min(len(self), run.stop * size))
             parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
             pieces = self.plan.read(range(parts[0][0], parts[-1][0] + 1), schema.names)

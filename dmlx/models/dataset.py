@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.columns import Column
+from dmlx.data.columns import Column, holds, unusable
+from dmlx.data.embeddings import expand_embeddings
 from dmlx.data.inputs import has_column_names, is_lazy, with_roles
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
@@ -29,7 +30,7 @@ class NoWeightError(DmlxError):
 
 @dataclass(frozen=True)
 class Inputs:
-    """A table and the columns that have a role in it. All its other columns are features."""
+    """A table and the columns that have a role in it. All others are features, an embedding as its elements."""
 
     table: Table
     target: str | None = None
@@ -40,6 +41,9 @@ class Inputs:
     # An ensemble sets this so that its members use its label-free profile, and only these features.
     shared_features: Sequence[ColumnProfile] | None = None
     is_binned: bool = False  # whether the table holds those features as the column BINS
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "table", expand_embeddings(self.table, keep=(self.target, self.weight, self.groups)))
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
@@ -95,8 +99,8 @@ class Dataset:
         features = [BINS] if self.is_binned else [column.name for column in self.columns]
         return features + [n for n in dict.fromkeys(with_role) if n is not None]
 
-    def blocks(self) -> engine.Blocks:
-        return self.table.blocks(self.column_names)
+    def blocks(self, most_per_run: int | None = None) -> engine.Blocks:
+        return self.table.blocks(self.column_names, most_per_run)
 
 
 def load_dataset(
@@ -140,7 +144,11 @@ def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, 
         raise DmlxError("The table has no feature columns: 0 feature(s) remain beside the columns that have a role.")
     if inputs.shared_features is not None:
         return {}
-    uses = {field.name: default_use(field) for field in inputs.table.schema_of(names)}
+    fields = inputs.table.schema_of(names)
+    for field in fields:
+        if not holds(field.type):
+            raise unusable(field, inputs.table.place_of(field.name))
+    uses = {field.name: default_use(field) for field in fields}
     for entry in categorical:
         if entry not in (uses if isinstance(entry, str) else range(len(names))):
             message = f"categorical_features names {entry!r}, which is not a feature. {suggestion(entry, names)}"

@@ -1,18 +1,22 @@
 """Applying a fitted model to a table of any kind."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from sklearn.pipeline import Pipeline
 
 from dmlx import engine
+from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError, suggestion
+from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
+from dmlx.models.unseen import count_unseen, unseen_sentences
 
 if TYPE_CHECKING:
     from dmlx.models.base import Estimator
@@ -28,7 +32,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
         model = as_estimator(model).delegate()
     if not hasattr(model, "_output_fields"):
         raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
-    table = feature_table(model, as_table(X), has_column_names(X))
+    table = feature_table(model, as_table(X), has_column_names(X), keep=[keep] if isinstance(keep, str) else keep)
     kept, fields = table.select(keep).columns, model._output_fields()
     if clashes := [name for name, _ in fields if name in kept]:
         raise DmlxError(f"Cannot keep the column {clashes[0]!r}: the predictions have a column of that name.")
@@ -38,20 +42,47 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     return scored.select([*kept, *(name for name, _ in fields)])
 
 
-def feature_table(model: "Estimator", table: Table, has_names: bool, ignore: Sequence[str] = ()) -> Table:
-    """`table` with the model's columns: by name or, if either side is an array, by position."""
-    needed, given = model.input_columns, [name for name in table.columns if name not in ignore]
-    missing = sorted(set(needed) - set(given), key=needed.index)
-    if has_names and not missing:
-        return table
+def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
+    """A row for each column of `X` with categories that the model has not seen: `rows`, their `share`, and `examples`.
+
+    This costs one pass over the categorical columns.
+    """
+    from dmlx.models.adapting import as_estimator  # which needs this module
+
+    model = as_estimator(model).delegate()
+    return count_unseen(model, feature_table(model, as_table(X), has_column_names(X)))
+
+
+def feature_table(
+    model: "Estimator", table: Table, has_names: bool, ignore: Sequence[str] = (), keep: Sequence[str] = ()
+) -> Table:
+    """`table` with the model's columns: by name or, if either side is an array, by position among all but `ignore`.
+
+    An embedding gives way to its elements, unless it is in `keep`.
+    """
+    needed = model.input_columns
+    matched = with_elements_for(table, needed, keep)
+    if has_names and set(matched.columns).issuperset(needed):
+        return matched
     if has_names and model.has_names_:
-        raise DmlxError(
-            f"The model needs the column {missing[0]!r}, which the data lacks. {suggestion(missing[0], given)}"
-        )
+        raise _lacking(matched, needed, ignore)
+    table = expand_embeddings(table, keep=ignore)
+    given = [name for name in table.columns if name not in ignore]
     if len(given) != len(needed):
         name = type(model).__name__
         raise DmlxError(f"X has {len(given)} features, but {name} is expecting {len(needed)} features as input.")
     return copy_columns(table, given, needed)
+
+
+def _lacking(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxError:
+    present = set(table.columns)
+    name = next(name for name in needed if name not in present)
+    name = next(iter(embeddings_among([name])), name)
+    if name in present:
+        kind = table.schema.field(name).type
+        return DmlxError(f"The model needs lists of numbers in the column {name!r}{table.place_of(name)}, not {kind}.")
+    hint = suggestion(name, [other for other in table.columns if other not in ignore])
+    return DmlxError(f"The model needs the column {name!r}, which the data{table.place_of()} lacks. {hint}")
 
 
 def copy_columns(table: Table, sources: list[str], names: list[str]) -> Table:
@@ -74,7 +105,9 @@ def per_row(model: "Estimator", method: str, X: Any) -> Any:
         arrays = table.blocks().map(_call_on_block, shipped, method)
         return to_dask_array(arrays, len(table), len(columns), like, "predict")
     with engine.inline():
-        rows = table.to_arrow()
+        rows, unseen = table.to_arrow(), count_unseen(model, table)
+    for sentence in unseen_sentences(unseen):
+        warnings.warn(sentence, UnseenCategoryWarning, stacklevel=3)
     with engine.in_this_process():
         size = min(block_rows(len(columns)), max(_FEWEST_ROWS_A_TASK, -(-len(rows) // engine.cores())))
         make, starts = engine.stage("predict"), range(0, max(1, len(rows)), size)

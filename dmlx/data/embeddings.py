@@ -1,0 +1,111 @@
+"""Lists of numbers of one length. Models see the list ``e`` as the columns ``e[0]``, ``e[1]``, ..., in its place."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx.data.schemas import check_unique, check_width, is_number_list
+from dmlx.data.sources import columns_of
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError
+
+_ELEMENT = re.compile(r"(.+)\[(0|[1-9][0-9]{0,5})\]", re.DOTALL)
+_LISTS_SAMPLED = 1000
+
+
+class _Expanded(Table):
+    """Remembers how long its lists were, since a model that needs fewer elements would not miss the others."""
+
+    lengths: dict[str, int]
+
+
+def element_names(name: str, length: int) -> list[str]:
+    return [f"{name}[{position}]" for position in range(length)]
+
+
+def embeddings_among(names: Iterable[str]) -> dict[str, int | None]:
+    """The lists that `names` has elements of, and the length of each. That is None if there are gaps."""
+    positions = defaultdict[str, set[int]](set)
+    for match in filter(None, map(_ELEMENT.fullmatch, names)):
+        positions[match[1]].add(int(match[2]))
+    return {name: len(own) if max(own) < len(own) else None for name, own in positions.items()}
+
+
+def expand_embeddings(table: Table, keep: Sequence[str | None] = ()) -> Table:
+    """`table` with each embedding that is not in `keep` replaced by its elements. Other lists stay as they are."""
+    names = tuple(field.name for field in table.schema if is_number_list(field.type) and field.name not in keep)
+    return table.memo.keep(("embeddings", names), lambda: _expand(table, names)) if names else table
+
+
+def _expand(table: Table, names: Sequence[str]) -> Table:
+    lengths = {name: length for name in names if (length := _length_of(table, name))}
+    check_width(len(table.schema) + sum(lengths.values()) - len(lengths), "the table, with its lists' elements,")
+    wide = _with_elements(table, lengths)
+    expanded = _Expanded(wide.plan, wide.schema, wide._row_memo)
+    expanded.lengths = lengths
+    return expanded
+
+
+def with_elements_for(table: Table, needed: Sequence[str], keep: Sequence[str]) -> Table:
+    """`table` with the elements of the lists that a model's `needed` columns come from. Those in `keep` also stay."""
+    lengths, present = {}, set(table.columns)
+    for name, fitted in embeddings_among(needed).items():
+        if isinstance(table, _Expanded) and name in table.lengths:
+            _check_length(table, name, table.lengths[name], fitted)
+        elif name in present and is_number_list(kind := table.schema.field(name).type):
+            length = getattr(kind, "list_size", None) or fitted or _length_of(table, name) or 0
+            _check_length(table, name, length, fitted)
+            lengths[name] = length
+    return _with_elements(table, lengths, keep) if lengths else table
+
+
+def _check_length(table: Table, name: str, length: int, fitted: int | None) -> None:
+    if fitted not in (None, length):
+        raise _wrong_length(f"{name!r}{table.place_of(name)}", length, fitted)
+
+
+def _wrong_length(column: str, found: int, expected: int | None) -> DmlxError:
+    return DmlxError(f"Column {column} holds a list of {found:,} numbers, but the model takes lists of {expected:,}.")
+
+
+def _length_of(table: Table, name: str) -> int | None:
+    """The one length of the column's first lists. The others are checked when they are read."""
+    if pa.types.is_fixed_size_list(kind := table.schema.field(name).type):
+        return kind.list_size
+    first = table.keep_rows(_is_present, [name]).select(name).first_rows(_LISTS_SAMPLED)
+    lengths = pc.list_value_length(first[name]).unique().to_pylist()
+    return lengths[0] if len(lengths) == 1 else None
+
+
+def _is_present(rows: pa.Table) -> pa.ChunkedArray:
+    return rows.column(0).is_valid()
+
+
+def _with_elements(table: Table, lengths: dict[str, int], keep: Sequence[str] = ()) -> Table:
+    columns = []
+    for name in table.columns:
+        columns += [name] * (name in keep or name not in lengths) + element_names(name, lengths.get(name, 0))
+    check_unique(columns, "the table, with its lists' elements")
+    for name, length in lengths.items():
+        kind = table.schema.field(name).type.value_type
+        fields = [(element, kind) for element in element_names(name, length)]
+        table = table.derive(fields, _elements, [name], length, f"{name!r}{table.place_of()}")
+    return table.select(columns)
+
+
+def _elements(rows: pa.Table, length: int, column: str) -> list[pa.Array]:
+    """A missing list is missing in every element."""
+    lists = rows.column(0).combine_chunks()
+    if other := [found for found in pc.list_value_length(lists).unique().to_pylist() if found not in (None, length)]:
+        raise _wrong_length(column, other[0], length)
+    values = lists.flatten()  # without the missing lists
+    if not (lists.null_count or values.null_count or pa.types.is_decimal(values.type)):
+        matrix = values.to_numpy(zero_copy_only=False).reshape(-1, length)
+        return [pa.array(element) for element in columns_of(matrix)]
+    is_missing = lists.is_null().to_numpy(zero_copy_only=False)
+    firsts = (np.cumsum(~is_missing) - 1) * length
+    return [values.take(pa.array(firsts + position, mask=is_missing)) for position in range(length)]
