@@ -1,20 +1,31 @@
 """What a run found, and how the terminal and the report show it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from dmlx import engine
+from dmlx.errors import DmlxError
 from dmlx.evaluation.comparison import Comparison, kind_of
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.results import Result, percent
 from dmlx.pipeline.preparing import Run
-from dmlx.plots.exhibits import Exhibit, Lines, Listing
+from dmlx.plots.exhibits import Exhibit, Listing
+from dmlx.report import sections
 from dmlx.report.page import Report, Section
 from dmlx.report.text import as_listing, score_table
+from dmlx.report.verdict import Standing, Verdict
 
 _MOST_CANDIDATES_PRINTED = 10
+_MOST_COLUMNS_PROFILED = 100
+_PAIRING = (
+    "Models share their folds and resamples, so a difference can be clear even where their own intervals overlap. One "
+    "is called better only if the difference's interval excludes 0."
+)
 
 
 class Outcome(NamedTuple):
@@ -27,11 +38,32 @@ class Outcome(NamedTuple):
     seconds: dict[str, float]
 
 
+def profile_of(run: Run) -> pd.DataFrame | None:
+    """The first columns that the run reads, described in one pass. None if one is past a profile's limits."""
+    tables = [setup.inputs.table for setup in run.models.values()]
+    arguments = [value for spec in run.file.spec.bootstrap.values() for value in _names_in(spec.model_dump())]
+    used = [run.file.spec.data.target, *(name for table in tables for name in table.columns), *arguments]
+    names = [name for name in dict.fromkeys(used) if name in run.table.columns][:_MOST_COLUMNS_PROFILED]
+    # A model's own table may be held on the workers already.
+    table = next(table for table in [*tables, run.table] if set(names) <= set(table.columns))
+    try:
+        with engine.span("the data's profile"):
+            return table.select(names).describe()
+    except DmlxError:
+        return None
+
+
+def _names_in(options: dict[str, Any]) -> list[str]:
+    lists = (value if isinstance(value, list) else [value] for value in options.values())
+    return [name for names in lists for name in names if isinstance(name, str)]
+
+
 @dataclass(frozen=True)
 class Findings:
     run: Run
     outcomes: dict[str, Outcome]
     bootstraps: dict[str, Result]
+    profile: pd.DataFrame | None = None
 
     @property
     def validations(self) -> dict[str, CrossValidation]:
@@ -41,21 +73,31 @@ class Findings:
     def summaries(self) -> dict[str, pd.DataFrame]:
         return {name: validation.summary for name, validation in self.validations.items()}
 
+    @cached_property
+    def verdict(self) -> Verdict:
+        """Models are compared if they are of one kind, and have the same first score."""
+        kinds: dict[tuple[str, str], dict[str, CrossValidation]] = defaultdict(dict)
+        for name, validation in self.validations.items():
+            kinds[kind_of(self.run.models[name].model), validation.names[0]][name] = validation
+        asked = self.run.file.spec.bootstrap
+        estimates = {name: (found.summary, asked[name].confidence_level) for name, found in self.bootstraps.items()}
+        return Verdict([Standing(results) for results in kinds.values()], estimates)
+
     @property
     def comparisons(self) -> list[Comparison]:
-        """One for each kind of model that the run has several of."""
-        kinds: dict[str, dict[str, CrossValidation]] = defaultdict(dict)
-        for name, validation in self.validations.items():
-            kinds[kind_of(self.run.models[name].model)][name] = validation
+        return [Comparison(standing.results) for standing in self._contests]
+
+    @property
+    def _contests(self) -> list[Standing]:
         has_intervals = self.run.file.spec.evaluate.n_resamples > 0
-        return [Comparison(results) for results in kinds.values() if len(results) > 1 and has_intervals]
+        return [standing for standing in self.verdict.standings if standing.leads and has_intervals]
 
     def tables(self) -> list[Listing]:
         """What the terminal prints."""
         shown, validations = [], self.validations
         if validations:
             title = f"{self.run.file.name}: {next(iter(validations.values())).title}"
-            shown += [Listing(title, score_table(self.summaries)), *map(_differences, self.comparisons)]
+            shown += [Listing(title, score_table(self.summaries)), *map(_differences, self._contests)]
         if counts := [(name, *pair) for name, found in validations.items() for pair in found.counts.items()]:
             shown.append(
                 Listing("Counted while scoring, all folds", pd.DataFrame(counts, columns=["model", "of", "count"]))
@@ -72,71 +114,69 @@ class Findings:
             shown += [_listing(f"{name}: {found.title}", found) for found in outcome.diagnostics.values()]
         return shown + [_listing(f"{name}. {found.title}", found) for name, found in self.bootstraps.items()]
 
-    def report(self) -> Report:
-        sections = []
-        compared = [exhibit for found in self.comparisons for exhibit in (_differences(found), *found.exhibits())]
-        if compared := [*compared, *_overlays({name: found.exhibits for name, found in self.outcomes.items()})]:
-            note = "Models share their folds and resamples. One is called better only if the interval excludes 0."
-            sections.append(Section("The models together", note, compared))
-        sections += [self._model_section(name, outcome) for name, outcome in self.outcomes.items()]
-        for name, found in self.bootstraps.items():
-            sections.append(Section(name, found.title, [_listing("Estimates", found), *found.exhibits()]))
-        return Report(self.run.file.name, self._lead(), self.summaries, sections)
+    def report(self, record: Mapping[str, Any] | None = None) -> Report:
+        """`record` is what ``run.json`` holds."""
+        scoring = {name: validation.exhibits() for name, validation in self.validations.items()}
+        together = [
+            *map(_differences, self._contests),
+            *(chart for standing in self._contests for chart in standing.distribution()),
+            *sections.scoring_overlays(scoring),
+            *sections.overlays({name: outcome.exhibits for name, outcome in self.outcomes.items()}),
+        ]
+        ranked = [name for standing in self.verdict.standings for name in standing.scores.index]
+        shown = [
+            self._data_section(),
+            Section("Scores", self._method(), list(map(sections.scoreboard, self.verdict.standings))),
+            Section("The models together", _PAIRING if self._contests else "", together),
+            *(self._model_section(name, scoring.get(name, [])) for name in dict.fromkeys([*ranked, *self.outcomes])),
+            *(
+                Section(name, found.title, [*found.exhibits(), _listing("Estimates", found)])
+                for name, found in self.bootstraps.items()
+            ),
+            *([sections.reproduction(record)] if record else []),
+        ]
+        return Report(self.run.file.name, self._subject(), self.verdict.answers, [s for s in shown if s.exhibits])
 
-    def _model_section(self, name: str, outcome: Outcome) -> Section:
-        shown = [*(outcome.validation.exhibits() if outcome.validation else ()), *outcome.exhibits]
-        for found in outcome.diagnostics.values():
+    def _data_section(self) -> Section:
+        run, data = self.run, self.run.file.spec.data
+        facts = {"rows": len(run.table), "kept where": data.filter, **data.roles}
+        facts |= {"features": len(run.features) if run.models else None}
+        facts |= {f"{name} is": expression for name, expression in data.derive.items()}
+        return sections.data_section(facts, self.profile, list(self.validations.values()))
+
+    def _model_section(self, name: str, scoring: list[Exhibit]) -> Section:
+        shown = [*scoring, *self.outcomes[name].exhibits]
+        for found in self.outcomes[name].diagnostics.values():
             shown += [*found.exhibits(), _listing(found.title, found)]
         return Section(name, " ".join(repr(self.run.models[name].given).split()), shown)
 
-    def _lead(self) -> str:
-        run, spec = self.run, self.run.file.spec
+    def _subject(self) -> str:
+        run, target = self.run, self.run.file.spec.data.target
+        if not run.models:
+            return f"Estimates from {len(run.table):,} rows."
+        what = "Learning" if target is None else f"Predicting {target}"
+        return f"{what} from {len(run.features):,} feature{'s' * (len(run.features) != 1)} of {len(run.table):,} rows."
+
+    def _method(self) -> str:
         if not (validations := list(self.validations.values())):
-            return f"The table has {len(run.table):,} rows."
-        what = "Learning" if spec.data.target is None else f"Predicting {spec.data.target}"
-        lead = (
-            f"{what} from {len(run.features):,} features of {len(run.table):,} rows. "
-            f"Scores are over {validations[0].n_folds:,} folds, each scored by a model that did not see it."
-        )
-        if spec.evaluate.n_resamples:
-            lead += (
-                f" Low and high bound a {percent(spec.evaluate.confidence_level)} bootstrap interval, which covers the "
-                "sampling of the scored rows but not the refitting of the models."
+            return ""
+        evaluate = self.run.file.spec.evaluate
+        method = f"Scores are over {validations[0].n_folds:,} folds, each scored by a model that did not see it."
+        if evaluate.n_resamples:
+            method += (
+                f" Intervals are {percent(evaluate.confidence_level)} bootstrap intervals, which cover the sampling of "
+                "the scored rows but not the refitting of the models."
             )
         if any(outcome.candidates is not None for outcome in self.outcomes.values()):
-            lead += " A search is run again inside each fold, so its score here is fair."
-        return lead
+            method += " A search is run again inside each fold, so its score here is fair."
+        return method
 
 
 def _listing(title: str, result: Result) -> Listing:
     return Listing(title, as_listing(result.summary))
 
 
-def _differences(comparison: Comparison) -> Listing:
-    best = comparison.best
-    differences = comparison.against(best).droplevel("against").drop(columns="std", errors="ignore")
-    return Listing(f"Each model less {best}, paired", as_listing(differences))
-
-
-def _overlays(exhibits: dict[str, list[Exhibit]]) -> list[Lines]:
-    """One chart for each title under which several models have curves."""
-    by_title: dict[str, dict[str, Lines]] = defaultdict(dict)
-    for name, own in exhibits.items():
-        for chart in own:
-            if isinstance(chart, Lines):
-                by_title[chart.title][name] = chart
-    return [_overlay(charts) for charts in by_title.values() if len(charts) > 1]
-
-
-def _overlay(charts: dict[str, Lines]) -> Lines:
-    curves = {
-        f"{model}, {name}" if len(chart.curves) > 1 else model: curve
-        for model, chart in charts.items()
-        for name, curve in chart.curves.items()
-    }
-    return replace(
-        next(iter(charts.values())),
-        curves=curves,
-        x_label=" or ".join(dict.fromkeys(chart.x_label for chart in charts.values())),
-        y_label=" or ".join(dict.fromkeys(chart.y_label for chart in charts.values())),
-    )
+def _differences(standing: Standing) -> Listing:
+    differences = Comparison(standing.results).against(standing.leader).droplevel("against")
+    title = f"Each model less {standing.leader}, paired"
+    return Listing(title, as_listing(differences.drop(columns="std", errors="ignore")))

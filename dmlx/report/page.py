@@ -1,42 +1,75 @@
 """One HTML file that needs no network and runs no script. Charts are images, so no text in them can be markup."""
 
 from base64 import b64encode
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import dmlx
-from dmlx.plots.drawing import to_svg
+from dmlx.plots.drawing import size_of, to_svg
 from dmlx.plots.exhibits import Chart, Exhibit
-from dmlx.report.text import as_text, is_figure_column, score_table
+from dmlx.plots.labels import printable, width_of
+from dmlx.report.text import as_text, is_figure, is_figure_column
+from dmlx.report.verdict import Answer
+
+_MOST_ROWS = 200
+_HALF_PAGE = 62  # characters
+_PIXELS_AN_INCH = 96
+
+
+class Scoreboard(NamedTuple):
+    """A cell is its text and a remark. The first row and the first column are headings."""
+
+    title: str
+    grid: Sequence[Sequence[tuple[str, str]]]
+    meanings: Mapping[str, str]
+
+
+class Code(NamedTuple):
+    title: str
+    text: str
 
 
 class Section(NamedTuple):
     title: str
     note: str
-    exhibits: list[Exhibit]
+    exhibits: Sequence[Exhibit | Scoreboard | Code]
 
 
 class Report(NamedTuple):
     title: str
-    lead: str
-    summaries: dict[str, pd.DataFrame]
-    sections: list[Section]
+    subject: str
+    answers: Sequence[Answer]
+    sections: Sequence[Section]
 
 
 def render(report: Report) -> str:
     environment = Environment(loader=PackageLoader("dmlx.report", "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"as_text": as_text, "as_image": _as_image, "column_kinds": _column_kinds}
-    environment.tests |= {"chart": lambda exhibit: isinstance(exhibit, Chart)}
-    template = environment.get_template("page.html")
-    scores = score_table(report.summaries) if report.summaries else None
-    return template.render(report=report, scores=scores, version=dmlx.__version__)
+    environment.filters |= {"text": _text, "image": _image, "column_kinds": _column_kinds, "kind": _kind}
+    environment.tests |= {"figure": is_figure, "wide": _is_wide}
+    return environment.get_template("page.html").render(report=report, most_rows=_MOST_ROWS, version=dmlx.__version__)
+
+
+def _text(value: Any) -> str:
+    return printable(as_text(value))
+
+
+def _kind(exhibit: object) -> str:
+    return "Chart" if isinstance(exhibit, Chart) else type(exhibit).__name__
 
 
 def _column_kinds(frame: pd.DataFrame) -> list[str]:
     return ["figure" if is_figure_column(values) else "text" for _, values in frame.items()]
 
 
-def _as_image(chart: Chart) -> str:
-    return f"data:image/svg+xml;base64,{b64encode(to_svg(chart).encode()).decode()}"
+def _is_wide(frame: pd.DataFrame) -> bool:
+    columns = ([str(name), *values] for name, values in frame.head(_MOST_ROWS).items())
+    return sum(2 + max(width_of(_text(value)) for value in column) for column in columns) > _HALF_PAGE
+
+
+def _image(chart: Chart) -> dict[str, Any]:
+    width, height = (round(inches * _PIXELS_AN_INCH) for inches in size_of(chart))
+    source = f"data:image/svg+xml;base64,{b64encode(to_svg(chart).encode()).decode()}"
+    return {"alt": _text(chart.title), "width": width, "height": height, "src": source}

@@ -1,16 +1,19 @@
 """Figures and tables as text, the same in the terminal and in the report."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 import pandas as pd
 
+_MOST_JOINED = 6
+
 
 def as_text(value: Any) -> str:
-    if value is None:
+    if value is None or value is pd.NA:
         return ""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if not is_figure(value):
         return str(value)
     if isinstance(value, Integral):
         return f"{value:,}"
@@ -34,15 +37,27 @@ def as_listing(summary: pd.DataFrame) -> pd.DataFrame:
         summary = summary.assign(undefined=counts) if counts.any() else summary.drop(columns="undefined")
     table = flattened(summary)
     for name in table.columns[: summary.index.nlevels]:
-        table[name] = ["(none)" if pd.isna(label) is True else _label(label) for label in table[name]]
+        table[name] = list(map(as_label, table[name]))
     for name in {"class", "better"} & set(summary):
         table[name] = ["" if pd.isna(label) else str(label) for label in table[name]]
     return table
 
 
-def _label(value: Any) -> str:
+def as_label(value: Any) -> str:
     """A year or a level is no amount, so it gets neither separators nor decimals."""
+    if isinstance(value, tuple):
+        return ", ".join(map(as_label, value))
+    if pd.isna(value) is True:
+        return "(none)"
     return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def joined(names: Iterable[str], word: str = "and") -> str:
+    """As in "a, b and c". Of many, only the first few."""
+    *first, last = listed = list(names)
+    if len(listed) > _MOST_JOINED:
+        first, last = listed[: _MOST_JOINED - 1], f"{len(listed) - _MOST_JOINED + 1:,} more"
+    return f"{', '.join(first)} {word} {last}" if first else last
 
 
 def score_table(summaries: dict[str, pd.DataFrame]) -> pd.DataFrame:
@@ -51,4 +66,8 @@ def score_table(summaries: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def is_figure_column(values: pd.Series) -> bool:
-    return pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
+    return any(map(is_figure, values)) and not any(isinstance(value, str) for value in values)
+
+
+def is_figure(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

@@ -1,0 +1,124 @@
+"""The parts of a report that are about no one model: the scores, shared curves, the data, and how to run it again."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from io import StringIO
+from typing import Any
+
+import pandas as pd
+from ruamel.yaml import YAML
+
+from dmlx.evaluation.scoring import Scores
+from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines, Listing
+from dmlx.report.glossary import meanings
+from dmlx.report.page import Code, Scoreboard, Section
+from dmlx.report.text import as_text, flattened
+from dmlx.report.verdict import Standing
+
+_MOST_SCORE_COLUMNS = 8
+_FIRST_FOLD = "fold 1"
+
+
+def scoreboard(standing: Standing) -> Scoreboard:
+    """Models are rows, the best first, unless there are too many scores to fit across."""
+    summaries = {name: standing.results[name].summary for name in standing.scores.index}
+    headings, rows = {}, {name: dict[str, tuple[str, str]]() for name in summaries}
+    for name, summary in summaries.items():
+        for metric, row in zip(summary.index, summary.to_dict("records"), strict=True):
+            is_greater, label = standing.results[name].greater_is_better[metric], row.get("class")
+            about = "" if label is None or metric.endswith("]") else f"class {label}, "
+            headings[metric] = (metric, f"{about}{'higher' if is_greater else 'lower'} is better")
+            interval = f"{as_text(row['low'])} to {as_text(row['high'])}" if "low" in row else ""
+            left_out = f", {row['undefined']:,} resamples undefined" if row.get("undefined") else ""
+            rows[name][metric] = (as_text(row["mean"]), interval + left_out)
+    grid = [[("", ""), *headings.values()]]
+    for name, cells in rows.items():
+        grid.append([(name, "winner" * (name == standing.winner)), *(cells.get(key, ("", "")) for key in headings)])
+    if len(headings) > max(_MOST_SCORE_COLUMNS, len(rows)):
+        grid = [list(column) for column in zip(*grid, strict=True)]
+    return Scoreboard("Each score, with its interval below it" if interval else "Each score", grid, meanings(headings))
+
+
+def scoring_overlays(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Lines]:
+    """`overlays` of the curves that scoring gave. Of those that are drawn for each fold, it takes the first."""
+    single: dict[str, list[Exhibit]] = defaultdict(list)
+    for name, own in exhibits.items():
+        for chart in (exhibit for exhibit in own if isinstance(exhibit, Lines)):
+            if _FIRST_FOLD in chart.curves:
+                first = {"": chart.curves[_FIRST_FOLD]}
+                single[name].append(replace(chart, title=f"{chart.title}, {_FIRST_FOLD}", curves=first))
+            elif list(chart.curves) == [""]:
+                single[name].append(chart)
+    return overlays(single)
+
+
+def overlays(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Lines]:
+    """One chart for each title under which several models have curves."""
+    by_title: dict[str, dict[str, Lines]] = defaultdict(dict)
+    for name, own in exhibits.items():
+        for chart in own:
+            if isinstance(chart, Lines):
+                by_title[chart.title][name] = chart
+    return [_overlay(charts) for charts in by_title.values() if len(charts) > 1]
+
+
+def _overlay(charts: dict[str, Lines]) -> Lines:
+    curves = {
+        f"{model}, {name}" if len(chart.curves) > 1 else model: curve
+        for model, chart in charts.items()
+        for name, curve in chart.curves.items()
+    }
+    return replace(
+        next(iter(charts.values())),
+        curves=curves,
+        x_label=" or ".join(dict.fromkeys(chart.x_label for chart in charts.values())),
+        y_label=" or ".join(dict.fromkeys(chart.y_label for chart in charts.values())),
+    )
+
+
+def data_section(facts: Mapping[str, Any], profile: pd.DataFrame | None, scored: Sequence[Scores]) -> Section:
+    """`profile` is from `Table.describe`."""
+    shown: list[Exhibit] = [Facts("The table", {name: value for name, value in facts.items() if value is not None})]
+    note = ""
+    if classified := [found for found in scored if found.scorer.task.classes is not None]:
+        totals = classified[0].confusion_matrix.sum(axis=1)
+        shares = totals / totals.sum()
+        shown.append(Bars("Classes", "share of the scored rows", list(map(str, shares.index)), shares.to_numpy()))
+        note = f"Always answering {shares.idxmax()}, the commonest class, gives an accuracy of {as_text(shares.max())}."
+    if profile is not None:
+        table = flattened(profile.dropna(axis="columns", how="all"))
+        cells = [list(map(_profile_cell, row)) for row in table.itertuples(index=False)]
+        shown.append(Listing("Columns", pd.DataFrame(cells, columns=table.columns, dtype=object)))
+    return Section("The data", note, shown)
+
+
+def _profile_cell(value: Any) -> Any:
+    if pd.isna(value):
+        return None
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e12 else value
+
+
+def reproduction(record: Mapping[str, Any]) -> Section:
+    """From the contents of ``run.json``, which hold no credentials."""
+    note = (
+        "The same rows, pipeline and versions give the same scores and models on any number of workers. Save the "
+        "pipeline below as pipeline.yaml, in the folder from which this run was started, and run the command."
+    )
+    source = {name.replace("_", " "): value for name, value in record["input"].items()}
+    shown: list[Code | Facts] = [
+        Code("Command", "dmlx run pipeline.yaml"),
+        Code("Pipeline, with every default and override written out", _as_yaml(record["pipeline"])),
+        Facts("Input", source | {"read at (UTC)": record["started"].removesuffix("+00:00").replace("T", " ")}),
+        Facts("Versions", record["versions"]),
+    ]
+    return Section("How to reproduce this", note, shown)
+
+
+def _as_yaml(content: Any) -> str:
+    writer, text = YAML(typ="safe", pure=True), StringIO()
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.representer.ignore_aliases = lambda value: True
+    writer.width = 110
+    writer.dump(content, text)
+    return text.getvalue()
