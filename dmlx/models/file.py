@@ -4,15 +4,15 @@ It holds no path, time or plan, so equal models are equal files. docs/model-file
 """
 
 import inspect
-import json
 import math
 import uuid
-import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -20,24 +20,20 @@ from dmlx import names
 from dmlx.data.files import PathLike, locate
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError
 from dmlx.models.adapting import as_estimator, as_given
+from dmlx.models.archive import Archive, write_archive
 from dmlx.models.base import Estimator, is_state
 from dmlx.models.features.chain import Chain
 from dmlx.models.parts import Parts
 from dmlx.models.records import RECORDS
+from dmlx.models.soundness import check_state
 
 FORMAT_VERSION = 1
 _FORMAT = "dmlx-model"
-_INDEX = "model.json"
-_DAMAGE = (
-    zipfile.BadZipFile,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_LONGEST_REASON = 300
+
+
+class _NewerFormatError(DmlxError):
+    """The file may well be sound."""
 
 
 def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
@@ -48,17 +44,39 @@ def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
         model = as_given(model.delegate())
     arrays: list[Any] = []
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
+    with new_file(path, overwrite) as handle:
+        write_archive(handle, index, arrays)
+
+
+def load(path: PathLike) -> Any:
+    """Read a model that `save` wrote."""
+    filesystem, source = locate(path)
+    if not filesystem.isfile(source):
+        raise MissingPathError(f"No such model file: {path}")
+    with filesystem.open(source, "rb") as handle:
+        try:
+            return _read_model(Archive(handle), path)
+        except _NewerFormatError:
+            raise
+        except Exception as error:  # ZIP, JSON, NumPy and Arrow each have their own ways to fail
+            reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+            raise DmlxError(f"{path} is damaged, or is no dmlx model file: {reason[:_LONGEST_REASON]}") from error
+
+
+@contextmanager
+def new_file(path: PathLike, overwrite: bool) -> Iterator[IO[bytes]]:
+    """A file to write, which takes its name only if the block ends well."""
     filesystem, target = locate(path)
     if filesystem.isdir(target):
         raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
     if filesystem.exists(target) and not overwrite:
-        raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
+        raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
     folder, _, name = target.rpartition("/")
     partial = f"{folder}/.{name}.{uuid.uuid4().hex}"
     try:
         filesystem.makedirs(folder or "/", exist_ok=True)
         with filesystem.open(partial, "wb") as handle:
-            _write(handle, index, arrays)
+            yield handle
         filesystem.mv(partial, target)
     except OSError as error:
         raise DmlxError(f"Cannot write {path}: {error}") from error
@@ -67,60 +85,16 @@ def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
             filesystem.rm_file(partial)
 
 
-def load(path: PathLike) -> Any:
-    """Read a model that `save` wrote."""
-    filesystem, source = locate(path)
-    if not filesystem.isfile(source):
-        raise MissingPathError(f"No such model file: {path}")
-    try:
-        with filesystem.open(source, "rb") as handle, zipfile.ZipFile(handle) as archive:
-            with _member(archive, _INDEX) as text:
-                index = json.load(text)
-            if index["format"] != _FORMAT:
-                raise ValueError("it has another format")
-            if index["version"] > FORMAT_VERSION:
-                raise DmlxError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
-            check_is_fitted(model := _decode(index["model"], archive))
-            return model
-    except (*_DAMAGE, OSError, MemoryError) as error:
-        if isinstance(error, DmlxError) and str(error).startswith(str(path)):
-            raise
-        raise DmlxError(f"{path} is damaged, or is no dmlx model file: {error}") from error
-
-
-class _Unseekable:
-    """ZIP headers differ with whether the target can seek. Hiding that gives the same bytes on any file system."""
-
-    def __init__(self, handle: IO[bytes]) -> None:
-        self.write, self.flush = handle.write, handle.flush
-
-
-def _write(handle: IO[bytes], index: dict[str, Any], arrays: list[Any]) -> None:
-    def entry(name: str) -> zipfile.ZipInfo:
-        info = zipfile.ZipInfo(name)  # dated 1980
-        info.create_system, info.external_attr = 3, 0o644 << 16
-        return info
-
-    target: Any = _Unseekable(handle)
-    with zipfile.ZipFile(target, "w") as archive:
-        archive.writestr(entry(_INDEX), json.dumps(index, allow_nan=False, separators=(",", ":")))
-        for number, held in enumerate(arrays):
-            array = held() if callable(held) else held
-            with archive.open(entry(f"arrays/{number}.npy"), "w", force_zip64=array.nbytes > 2**30) as member:
-                np.lib.format.write_array(member, np.ascontiguousarray(array), allow_pickle=False)
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
-        raise ValueError(f"{name} is compressed")  # and could unpack to any size
-    return archive.open(name)
-
-
-def _read_array(archive: zipfile.ZipFile, number: int) -> np.ndarray:
-    with _member(archive, f"arrays/{number}.npy") as member:
-        array = np.lib.format.read_array(member, allow_pickle=False)
-        member.read(1)  # reaching the end is what verifies the checksum
-    return array
+def _read_model(archive: Archive, path: PathLike) -> Any:
+    index = archive.index()
+    if index["format"] != _FORMAT or index["version"] < 1:
+        raise ValueError("it has another format")
+    if index["version"] > FORMAT_VERSION:
+        raise _NewerFormatError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
+    model = _decode(index["model"], archive)
+    if not hasattr(as_estimator(model), "columns_"):
+        raise ValueError("its model is not fitted")
+    return model
 
 
 def _encode(value: Any, arrays: list[Any]) -> Any:
@@ -158,15 +132,16 @@ def _encode_estimator(model: Any, arrays: list[Any]) -> dict[str, Any]:
     name = type(model).__name__
     if name not in names.ESTIMATORS or names.resolve(name) is not type(model):
         raise DmlxError(f"Cannot save a {type(model).__module__}.{name}: a model file holds only dmlx's own types.")
+    params = clone(model.get_params(deep=False), safe=False)  # an estimator among them is a pattern, even if fitted
     state = {key: value for key, value in sorted(vars(model).items()) if is_state(key)}
     return {
         "estimator": name,
-        "params": {key: _encode(value, arrays) for key, value in model.get_params(deep=False).items()},
+        "params": {key: _encode(value, arrays) for key, value in params.items()},
         "state": {key: _encode(value, arrays) for key, value in state.items()},
     }
 
 
-def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
+def _decode(value: Any, archive: Archive) -> Any:
     if isinstance(value, list):
         return [_decode(item, archive) for item in value]
     if not isinstance(value, dict):
@@ -174,9 +149,9 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
     if "float" in value:
         return float(value["float"])
     if "array" in value:
-        return _read_array(archive, value["array"])
+        return archive.read(archive.claim(value["array"]))
     if "parts" in value:
-        return Parts.in_archive(archive, value["parts"], _read_array)
+        return Parts.in_archive(archive, value["parts"])
     if "arrow" in value:
         return pa.array(value["values"], pa.string()).cast(pa.type_for_alias(value["arrow"]))
     if "record" in value:
@@ -191,14 +166,15 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
     return _decode_estimator(value, archive)
 
 
-def _decode_estimator(entry: dict[str, Any], archive: zipfile.ZipFile) -> Estimator:
+def _decode_estimator(entry: dict[str, Any], archive: Archive) -> Estimator:
     if entry["estimator"] not in names.ESTIMATORS:
         raise ValueError(f"this version of dmlx has no estimator {entry['estimator']!r}")
     # Importing the estimator's module also registers the records that its state uses.
     kind = names.resolve(entry["estimator"])
     model = kind(**{key: _decode(value, archive) for key, value in entry["params"].items()})
-    model.check_params()
-    vars(model).update({key: _decode(value, archive) for key, value in entry["state"].items() if is_state(key)})
-    if entry["state"]:
-        model._check_state()
+    # Each parameter's own rule, and no more: a search's full check builds all its candidates, which can nest.
+    Estimator.check_params(model)
+    if state := {key: _decode(value, archive) for key, value in entry["state"].items() if is_state(key)}:
+        vars(model).update(state)
+        check_state(model)
     return model

@@ -4,7 +4,6 @@ Small parts live in the model. Large ones stay on the workers or in the model fi
 make them again. Checksums then make sure that a source which has changed is an error, never another answer.
 """
 
-import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,9 +17,9 @@ from dask.utils import parse_bytes
 
 from dmlx import engine
 from dmlx.errors import DmlxError
+from dmlx.models.archive import Archive
 
 Part = tuple[np.ndarray, ...]
-ReadArray = Callable[[zipfile.ZipFile, int], np.ndarray]
 
 # By default, up to this much is copied to the client at a fit, and read into it at a load.
 _KEPT_AT_FIT, _KEPT_AT_LOAD = "16 MiB", "1 GiB"
@@ -53,14 +52,16 @@ class Parts:
         return cls(engine.Blocks(checked), len(sizes), widths[0])
 
     @classmethod
-    def in_archive(cls, archive: zipfile.ZipFile, numbers: list[list[int]], read: ReadArray) -> "Parts":
+    def in_archive(cls, archive: Archive, numbers: list[list[int]]) -> "Parts":
         """The parts whose arrays have these `numbers` in a model file, which fsspec has opened."""
-        members = [{number: archive.getinfo(_member_name(number)) for number in part} for part in numbers]
+        if len(set(map(len, numbers))) != 1:
+            raise ValueError("its rows are missing, or are in unlike parts")
+        members = [{number: archive.claim(number) for number in part} for part in numbers]
         if sum(member.file_size for part in members for member in part.values()) <= _limit(_KEPT_AT_LOAD):
-            return cls.of([tuple(read(archive, number) for number in part) for part in numbers])
-        handle: Any = archive.fp
+            return cls.of([tuple(map(archive.read, part.values())) for part in members])
+        handle: Any = archive.handle
         checksums = [{number: member.CRC for number, member in part.items()} for part in members]
-        runs = [engine.Run(at, _from_file, (handle.fs, handle.path, own, read)) for at, own in enumerate(checksums)]
+        runs = [engine.Run(at, _from_file, (handle.fs, handle.path, own)) for at, own in enumerate(checksums)]
         return cls(engine.Blocks(runs), len(numbers), len(numbers[0]))
 
     def __iter__(self) -> Iterator[Part]:
@@ -79,10 +80,6 @@ class Parts:
 
 def _limit(default: str) -> int:
     return parse_bytes(dask.config.get("dmlx.rows-kept-in-model", default))
-
-
-def _member_name(number: int) -> str:
-    return f"arrays/{number}.npy"
 
 
 def _size(part: Part) -> int:
@@ -104,12 +101,14 @@ def _unchanged(produce: Callable[..., Iterable[Part]], args: tuple, checksums: t
         yield part
 
 
-def _from_file(filesystem: Any, path: str, checksums: dict[int, int], read: ReadArray) -> Iterator[Part]:
+def _from_file(filesystem: Any, path: str, checksums: dict[int, int]) -> Iterator[Part]:
     try:
-        with filesystem.open(path, "rb") as handle, zipfile.ZipFile(handle) as archive:
-            if any(crc != archive.getinfo(_member_name(number)).CRC for number, crc in checksums.items()):
+        with filesystem.open(path, "rb") as handle:
+            archive = Archive(handle)
+            members = list(map(archive.claim, checksums))
+            if [member.CRC for member in members] != list(checksums.values()):
                 raise ValueError("it has changed since it was loaded")
-            part = tuple(read(archive, number) for number in checksums)
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            part = tuple(map(archive.read, members))
+    except Exception as error:  # as in `load`
         raise DmlxError(f"The model's rows stay in {path}, which every worker must be able to read: {error}") from error
     yield part
