@@ -16,6 +16,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from dmlx import engine
+from dmlx.engine.holding import hold
 from dmlx.errors import DmlxError
 from dmlx.models.archive import Archive
 
@@ -38,9 +39,9 @@ class Parts:
         return cls(engine.Blocks(runs), len(parts), len(parts[0]), parts)
 
     @classmethod
-    def computed(cls, name: str, blocks: engine.Blocks) -> "Parts":
-        """The parts in `blocks`, which are computed now."""
-        blocks = blocks.persist(name)
+    def computed(cls, name: str, blocks: engine.Blocks, n_bytes: float) -> "Parts":
+        """The parts in `blocks`, of about `n_bytes` in all. They are computed now, and held as far as they fit."""
+        blocks = hold(blocks, name, n_bytes)
         runs = engine.compute(blocks.map(_measure).per_run(f"{name}-measure"))
         sizes, widths, checksums = zip(*chain.from_iterable(runs), strict=True)
         if sum(sizes) <= _limit(_KEPT_AT_FIT):

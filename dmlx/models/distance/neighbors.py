@@ -51,7 +51,8 @@ class _Neighbors(Estimator):
         self.n_samples_fit_ = data.weights.n_positive
         self._check_enough_rows(self.n_neighbors)
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
-        self.rows_ = Parts.computed("neighbors-encode", data.blocks().map(_encode, self._space, data.roles))
+        n_bytes = len(data.table) * (4 * len(data.features) + 24)
+        self.rows_ = Parts.computed("neighbors-encode", data.blocks().map(_encode, self._space, data.roles), n_bytes)
         self._keep_per_row("training", lambda: (data.table, data.is_lazy))
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
