@@ -6,7 +6,6 @@ adds the shapes and ranges that only it knows.
 
 import inspect
 from collections.abc import Iterator, Sequence
-from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -44,7 +43,6 @@ def _check_types(owner: object, values: dict[str, Any]) -> None:
             raise ValueError(f"{type(owner).__name__}.{name} has the wrong type")
 
 
-@cache
 def _annotations(kind: type) -> dict[str, Any]:
     return {name: own for base in reversed(kind.__mro__) for name, own in inspect.get_annotations(base).items()}
 
@@ -77,8 +75,10 @@ def _records_in(value: Any) -> Iterator[Any]:
 
 
 def _encodes(encoding: Encoding, columns: list[Column]) -> bool:
-    ordered = [column for column in columns if column.levels is None]
-    return encoding.ordered == ordered and encoding.categorical == [c for c in columns if c.levels is not None]
+    ordered = [column for column in columns if column.levels is None and column.holds != "text"]
+    categorical = [column for column in columns if column.levels is not None]
+    is_whole = len(ordered) + len(categorical) == len(columns)
+    return is_whole and (encoding.ordered, encoding.categorical) == (ordered, categorical)
 
 
 def _check_columns(columns: list[Column]) -> None:

@@ -1,14 +1,15 @@
 import io
-import json
 import zipfile
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.tree import DecisionTreeClassifier
 
 import dmlx
 from tests.helpers import FEATURES, mixed_table, model_bytes
+from tests.models.doctoring import packed, unpacked
 
 ROWS = mixed_table(2000).select([*FEATURES, "label"])
 
@@ -20,15 +21,9 @@ def forest():
 
 def rewritten(forest, path, change):
     """Save `forest` with ``change(index, arrays)`` applied."""
-    with zipfile.ZipFile(io.BytesIO(model_bytes(forest))) as archive:
-        index = json.loads(archive.read("model.json"))
-        arrays = [np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()[1:]]
+    index, arrays = unpacked(model_bytes(forest))
     change(index, arrays)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("model.json", json.dumps(index))
-        for number, array in enumerate(arrays):
-            with archive.open(f"arrays/{number}.npy", "w") as member:
-                np.save(member, array)
+    path.write_bytes(packed(index, arrays))
     return path
 
 
@@ -66,8 +61,21 @@ def test_only_fitted_dmlx_models_are_saved(tmp_path):
         dmlx.save(DecisionTreeClassifier().fit([[0], [1]], [0, 1]), tmp_path / "model")
 
 
+def test_an_estimator_among_the_parameters_is_saved_unfitted(forest):
+    given, fresh = (dmlx.BaggingClassifier(member, 1).fit(ROWS, "label") for member in (forest, clone(forest)))
+    assert model_bytes(given) == model_bytes(fresh)
+
+
+def state(index):
+    return index["model"]["state"]
+
+
 def first_nodes(index):
-    return index["model"]["state"]["trees_"][0]["fields"]["nodes"]["array"]
+    return state(index)["trees_"][0]["fields"]["nodes"]["array"]
+
+
+def colours(index):
+    return state(index)["columns_"][FEATURES.index("colour")]["fields"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +87,15 @@ def first_nodes(index):
         (lambda index, arrays: arrays.insert(0, np.array([print], object)), "allow_pickle"),
         (lambda index, arrays: arrays[first_nodes(index)].put(0, 0), "malformed"),
         (lambda index, arrays: arrays[first_nodes(index)].put(0, 2**61), "malformed"),
-        (lambda index, arrays: index["model"]["state"]["labels_"]["values"].pop(), "malformed"),
+        (lambda index, arrays: state(index)["labels_"]["values"].pop(), "malformed"),
+        (lambda index, arrays: state(index)["labels_"]["values"].reverse(), "classes are malformed"),
+        (lambda index, arrays: state(index).pop("has_names_"), "no has_names_"),
+        (lambda index, arrays: state(index)["trees_"].append(state(index)["trees_"][0]), "used twice"),
+        (lambda index, arrays: state(index)["trees_"][0]["fields"].update(sets=[1]), "Tree.sets has the wrong type"),
+        (lambda index, arrays: state(index)["columns_"].append(state(index)["columns_"][0]), "names repeat"),
+        (lambda index, arrays: colours(index).update(holds="numbers"), "categories of column 'colour'"),
+        (lambda index, arrays: arrays.insert(0, np.zeros(3, ">f8")), "items of type >f8"),
+        (lambda index, arrays: index["model"]["params"].update(voting="loud"), "voting must be"),
     ],
 )
 def test_a_doctored_file_is_refused(forest, tmp_path, change, words):
@@ -94,3 +110,30 @@ def test_a_damaged_file_is_refused(forest, tmp_path):
         (tmp_path / "model").write_bytes(damaged)
         with pytest.raises(dmlx.DmlxError, match="damaged"):
             dmlx.load(tmp_path / "model")
+
+
+def test_an_array_cut_short_by_its_header_is_refused(forest, tmp_path):
+    """Reading stops before the end of the member, which is where ZIP would notice."""
+    index, arrays = unpacked(model_bytes(forest))
+    arrays[state(index)["oob_errors_"]["array"]] = np.zeros(9999)
+    (tmp_path / "model").write_bytes(packed(index, arrays).replace(b"(9999,)", b"(1999,)"))
+    with pytest.raises(dmlx.DmlxError, match="longer than its header says"):
+        dmlx.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("index", "compression", "claimed_size", "words"),
+    [
+        ("{}", zipfile.ZIP_DEFLATED, 2, "it is compressed"),
+        ("{}", zipfile.ZIP_STORED, 2**31 - 1, "larger than it is"),
+        ("[" * 100_000, zipfile.ZIP_STORED, 100_000, "damaged"),
+    ],
+    ids=["compressed", "overstated", "nested"],
+)
+def test_a_small_file_cannot_ask_for_much(tmp_path, index, compression, claimed_size, words):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", compression) as archive:
+        archive.writestr("model.json", index)
+        archive.getinfo("model.json").file_size = claimed_size
+    (tmp_path / "model").write_bytes(content.getvalue())
+    with pytest.raises(dmlx.DmlxError, match=words):
+        dmlx.load(tmp_path / "model")
