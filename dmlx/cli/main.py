@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import dmlx
+from dmlx.cli.export import export
 from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
 from dmlx.cli.recommend import recommend
 from dmlx.cli.running import run
@@ -53,3 +54,4 @@ def predict(
 
 
 app.command()(recommend)
+app.command()(export)

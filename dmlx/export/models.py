@@ -1,0 +1,87 @@
+"""A model's whole graph: its inputs, any transformers, its scores, and from those its outputs."""
+
+import json
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import onnx
+import pyarrow as pa
+
+from dmlx.export.columns import Values, level_numbers, numbers, tensor_for
+from dmlx.export.graph import Graph, Tensor
+from dmlx.export.signature import inputs_of, steps_of
+from dmlx.export.transformers import transformed
+from dmlx.export.trees import summed_trees
+from dmlx.models.base import Classifier, Estimator
+from dmlx.models.linear.estimator import LinearModel
+from dmlx.models.trees.estimator import TreeModel
+
+
+def convert(model: Estimator) -> onnx.ModelProto:
+    steps = steps_of(model)
+    graph, final = Graph(type(steps[-1]).__name__), steps[-1]
+    values = _raw_columns(graph, model)
+    for step in steps:
+        if not step.has_names_:  # it takes its columns by position
+            values = dict(zip(step.input_columns, values.values(), strict=True))
+        if step is not final:
+            values = transformed(graph, step, values)
+    scores = _scores(graph, final, values)
+    if isinstance(final, Classifier):
+        _classify(graph, final, scores)
+    else:
+        amounts = graph.op("Exp", scores) if getattr(final, "loss", None) == "poisson" else scores
+        graph.output("prediction", graph.take(amounts, 0), np.float64, None, "float64")
+    return graph.model
+
+
+def _raw_columns(graph: Graph, model: Estimator) -> dict[str, Values]:
+    inputs, values = inputs_of(model), {}
+    for entry in inputs:
+        graph.input(entry.name, entry.dtype, len(entry.columns) if entry.is_matrix else None, entry.description)
+    for entry in inputs:
+        for at, column in enumerate(entry.columns):
+            values[column.name] = Values(graph.take(entry.name, at) if entry.is_matrix else entry.name, column)
+    return {name: values[name] for name in model.input_columns}
+
+
+def _scores(graph: Graph, model: Any, values: dict[str, Values]) -> Tensor:
+    """float64 (rows, scores). Those of a tree or forest are its prediction or probabilities already."""
+    if isinstance(model, LinearModel):
+        return _linear_scores(graph, model, values)
+    if isinstance(model, TreeModel):
+        sums = summed_trees(graph, model, values, getattr(model, "_votes_hard", False))
+        return graph.op("Div", sums, float(len(model.trees_)))
+    return graph.op("Add", summed_trees(graph, model, values), model.baseline_)
+
+
+def _linear_scores(graph: Graph, model: LinearModel, values: dict[str, Values]) -> Tensor:
+    """A missing number is at its column's centre, and a missing or unseen category adds nothing."""
+    encoding, parts = model.encoding_, []
+    dense, *by_level, _ = np.split(model.weights_[:, 1:].T, encoding.first_terms)
+    if encoding.ordered:
+        raw = graph.stack([numbers(graph, column, tensor_for(column, values)) for column in encoding.ordered])
+        terms = graph.op("Mul", graph.op("Sub", raw, encoding.centres), 1 / encoding.scales)
+        parts.append(graph.op("MatMul", graph.op("Where", graph.op("IsNaN", raw), 0.0, terms), dense))
+    for column, weights in zip(encoding.categorical, by_level, strict=True):
+        found = level_numbers(graph, column, tensor_for(column, values))
+        parts.append(graph.op("Gather", np.pad(weights, ((1, 0), (0, 0))), found))
+    return graph.op("Add", reduce(partial(graph.op, "Add"), parts), model.weights_[:, 0])
+
+
+def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
+    labels = model.labels_.cast(pa.string()) if pa.types.is_date(model.labels_.type) else model.labels_
+    classes, is_binary = labels.to_numpy(zero_copy_only=False), len(labels) == 2
+    if not isinstance(model, TreeModel):
+        scores = graph.op("Concat", graph.op("Neg", scores), scores, axis=1) if is_binary else scores
+        if model.has_probabilities:
+            scores = graph.op("Sigmoid" if is_binary else "Softmax", scores)
+    if is_binary and hasattr(model, "threshold"):
+        chosen = graph.cast(graph.op("Greater", graph.take(scores, 1), float(model.threshold)), np.int64)
+    else:
+        chosen = graph.op("ArgMax", scores, axis=1, keepdims=0)
+    graph.output("prediction", graph.op("Gather", classes, chosen), classes.dtype, None, "the class")
+    name = "probabilities" if model.has_probabilities else "scores"
+    graph.output(name, scores, np.float64, len(classes), "float64, a column for each class")
+    graph.model.metadata_props.add(key="classes", value=json.dumps(labels.to_pylist(), ensure_ascii=False))
