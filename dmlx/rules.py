@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,13 +13,15 @@ from dmlx.errors import ParameterError
 
 @dataclass(frozen=True)
 class Rule:
-    """A test of one value. Combine rules with ``|``."""
+    """A test of one value. Combine rules with ``|``. All JSON values that pass it fit one of its JSON `schemas`."""
 
     words: str
     accepts: Callable[[Any], bool]
+    schemas: tuple[dict[str, Any], ...] = field(default=({},), compare=False)
 
     def __or__(self, other: "Rule") -> "Rule":
-        return Rule(f"{self.words} or {other.words}", lambda value: self.accepts(value) or other.accepts(value))
+        words, schemas = f"{self.words} or {other.words}", self.schemas + other.schemas
+        return Rule(words, lambda value: self.accepts(value) or other.accepts(value), schemas)
 
     def check(self, name: str, value: object) -> None:
         if not self.accepts(value):
@@ -30,9 +32,14 @@ def _is(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
+def _between(kind: str, low: float, high: float, strict: bool = False) -> tuple[dict[str, Any]]:
+    keys = ("exclusiveMinimum", "exclusiveMaximum") if strict else ("minimum", "maximum")
+    return ({"type": kind} | {key: end for key, end in zip(keys, (low, high), strict=True) if math.isfinite(end)},)
+
+
 def whole(low: int, high: float = math.inf) -> Rule:
     words = f"a whole number of at least {low}" if high == math.inf else f"a whole number from {low} to {high:,}"
-    return Rule(words, lambda value: _is(value, Integral) and low <= value <= high)
+    return Rule(words, lambda value: _is(value, Integral) and low <= value <= high, _between("integer", low, high))
 
 
 def number(low: float, high: float = math.inf, *, strict: bool = False) -> Rule:
@@ -45,11 +52,12 @@ def number(low: float, high: float = math.inf, *, strict: bool = False) -> Rule:
     def accepts(value: Any) -> bool:
         return _is(value, Real) and math.isfinite(value) and (low < value < high if strict else low <= value <= high)
 
-    return Rule(words, accepts)
+    return Rule(words, accepts, _between("number", low, high, strict))
 
 
 def one_of(*choices: str) -> Rule:
-    return Rule(" or ".join(map(repr, choices)), lambda value: isinstance(value, str) and value in choices)
+    words = " or ".join(map(repr, choices))
+    return Rule(words, lambda value: isinstance(value, str) and value in choices, ({"enum": list(choices)},))
 
 
 def _is_column_list(value: Any) -> bool:
@@ -61,9 +69,14 @@ def _is_weight_map(value: Any) -> bool:
     return isinstance(value, dict) and all(map(number(0).accepts, value.values()))
 
 
-NONE = Rule("None", lambda value: value is None)
-BOOLEAN = Rule("true or false", lambda value: isinstance(value, bool | np.bool_))
-FRACTION = Rule("a fraction in (0, 1]", lambda value: isinstance(value, float | np.floating) and bool(0 < value <= 1))
+NONE = Rule("None", lambda value: value is None, ({"type": "null"},))
+BOOLEAN = Rule("true or false", lambda value: isinstance(value, bool | np.bool_), ({"type": "boolean"},))
+FRACTION = Rule(
+    "a fraction in (0, 1]",
+    lambda value: isinstance(value, float | np.floating) and bool(0 < value <= 1),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 1},),
+)
 SEED = whole(0, 2**63 - 1)
-COLUMNS = Rule("a list of column names or positions", _is_column_list) | NONE
-CLASS_WEIGHT = one_of("balanced") | Rule("a mapping from class to a weight of at least 0", _is_weight_map) | NONE
+COLUMNS = Rule("a list of column names or positions", _is_column_list, ({"type": "array"},)) | NONE
+_WEIGHTS = Rule("a mapping from class to a weight of at least 0", _is_weight_map, ({"type": "object"},))
+CLASS_WEIGHT = one_of("balanced") | _WEIGHTS | NONE

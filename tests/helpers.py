@@ -72,11 +72,11 @@ def interrupted(fit, after, again=None):
         written = 0
 
         def write(self, *args):
-            if self.written < after:
-                super().write(*args)
-                self.written += 1
+            is_kept = self.written < after and super().write(*args)
+            self.written += is_kept
             if self.written >= after:
                 raise _Killed
+            return is_kept
 
     class Watched(Checkpoints):
         def read(self, place):

@@ -15,7 +15,16 @@ from dmlx.engine.execution import (
 )
 from dmlx.engine.graph import Node, constant, stage
 from dmlx.engine.parallel import side_by_side
-from dmlx.engine.resuming import Journal, Store, is_journalling, journal, journalling, remembered, resumable
+from dmlx.engine.resuming import (
+    Journal,
+    Store,
+    is_journalling,
+    journal,
+    journalling,
+    remembered,
+    resumable,
+    unjournalled,
+)
 
 __all__ = [
     "Addressed",
@@ -50,5 +59,6 @@ __all__ = [
     "side_by_side",
     "span",
     "stage",
+    "unjournalled",
     "worker_memory",
 ]

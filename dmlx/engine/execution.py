@@ -16,6 +16,7 @@ from dask.task_spec import DataNode
 from dmlx.engine import context
 from dmlx.engine.graph import Node, stage_name, to_tasks
 from dmlx.engine.memory import available_memory
+from dmlx.engine.parcel import unwrap
 
 _HERE = "this process"
 
@@ -90,7 +91,7 @@ def compute(nodes: Sequence[Node]) -> list[Any]:
         return []
     report = context.reporter(stage_name(nodes[-1]), len(nodes))
     report(0)
-    return current_backend().compute(nodes, report)
+    return list(map(unwrap, current_backend().compute(nodes, report)))
 
 
 def compute_one(node: Node) -> Any:

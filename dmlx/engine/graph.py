@@ -12,6 +12,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from threadpoolctl import ThreadpoolController
 
 from dmlx.engine.context import backend
+from dmlx.engine.parcel import Parcel, unwrap
 
 Key = Any
 
@@ -78,16 +79,16 @@ def _hollow(value: Any, dependencies: list[Node]) -> Any:
 
 def _fill(value: Any, results: Sequence[Any]) -> Any:
     if isinstance(value, _Slot):
-        return results[value.position]
+        return unwrap(results[value.position])
     if type(value) in (list, tuple):
         return type(value)(_fill(item, results) for item in value)
     return value
 
 
-def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> Any:
+def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> Parcel:
     """The body of every task. A fit that starts inside one stays inside it."""
     with single_threaded_blas(), backend.set_to("inline"):
-        return function(*_fill(template, results))
+        return Parcel(function(*_fill(template, results)))
 
 
 def to_tasks(nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callable[[Key], Key]) -> dict[Key, Any]:
@@ -111,7 +112,7 @@ def to_tasks(nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callab
             foreign[id(node.graph)] = node.graph
             tasks[key] = Alias(key, node.args[0])
         elif node.function is None:
-            tasks[key] = DataNode(key, node.args[0])
+            tasks[key] = DataNode(key, Parcel(node.args[0]))
         else:
             dependencies: list[Node] = []
             template = _hollow(node.args, dependencies)
@@ -133,7 +134,7 @@ def export(nodes: Sequence[Node], keys: Sequence[Key]) -> dict[Key, Any]:
         return (key[0] + suffix, *key[1:])
 
     tasks = to_tasks(nodes, lambda node: None, rename)
-    return tasks | {key: Alias(key, rename(node.key)) for key, node in zip(keys, nodes, strict=True)}
+    return tasks | {key: Task(key, unwrap, TaskRef(rename(node.key))) for key, node in zip(keys, nodes, strict=True)}
 
 
 @cache

@@ -26,7 +26,9 @@ class Store(Protocol):
 
     def digest(self, identity: object) -> str: ...
     def read(self, place: str) -> list[Any]: ...
-    def write(self, place: str, entry: Any, replaces: bool) -> None: ...
+    def write(self, place: str, entry: Any, replaces: bool) -> bool:
+        """False if the entry is of a kind that the store cannot hold."""
+
     def clear(self, place: str) -> None:
         """Drop all that is at or below `place`."""
 
@@ -52,6 +54,11 @@ def is_journalling() -> bool:
 def journalling(store: Store) -> AbstractContextManager[None]:
     """Keep the journals of the block's work in `store`, and continue from those that are there."""
     return _scope.set_to(_Scope(store, "", set()))
+
+
+def unjournalled() -> AbstractContextManager[None]:
+    """For work that is too small to be worth a journal, or whose identity would be costly to digest."""
+    return _scope.set_to(None)
 
 
 @contextmanager
@@ -85,9 +92,13 @@ class Journal:
         return [] if self._store is None else self._store.read(self._place)
 
     @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
+    @property
     def is_due(self) -> bool:
         """Whether there has been enough work since the last entry to be worth another."""
-        if self._store is None:
+        if not self.is_open:
             return False
         interval = parse_timedelta(dask.config.get("dmlx.checkpoint-interval", _INTERVAL))
         return time.monotonic() - self._written >= interval
@@ -100,9 +111,10 @@ class Journal:
         self._write(entry, replaces=True)
 
     def _write(self, entry: Any, replaces: bool) -> None:
-        if self._store is not None:
-            self._store.write(self._place, entry, replaces)
-            self._written = time.monotonic()
+        # An entry that cannot be kept, such as another library's model, ends the journal: later ones would leave a gap.
+        if self._store is not None and not self._store.write(self._place, entry, replaces):
+            self._store = None
+        self._written = time.monotonic()
 
 
 def journal(name: str) -> Journal:
@@ -124,6 +136,6 @@ def remembered(compute: Callable[[], T], *identity: object) -> T:
         with resumable("work"):
             value, work = compute(), _current()
         result.append(value)
-        if work is not None:
+        if work is not None and result.is_open:
             work.store.clear(work.place)
         return value

@@ -14,6 +14,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from importlib import import_module
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -59,8 +60,11 @@ class Checkpoints:
         paths = [self._path(place, entry) for entry in entries if entry[0] == entries[-1][0]]
         return [_decode(self._filesystem.cat_file(path), path) for path in paths]
 
-    def write(self, place: str, entry: Any, replaces: bool) -> None:
-        content = _encode(entry)
+    def write(self, place: str, entry: Any, replaces: bool) -> bool:
+        try:
+            content = _encode(entry)
+        except pickle.PicklingError:
+            return False
         self._before_writing()
         with self._lock:
             earlier = self._entries[place]
@@ -70,6 +74,7 @@ class Checkpoints:
             self._entries[place] = [new] if replaces else [*earlier, new]
             for old in earlier if replaces else ():
                 self._filesystem.rm_file(self._path(place, old))
+        return True
 
     def clear(self, place: str) -> None:
         with self._lock:
@@ -120,11 +125,14 @@ class _Digester(cloudpickle.Pickler):
 
 class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, pd.DataFrame):
+        if isinstance(value, type | FunctionType | BuiltinFunctionType):
+            if not _is_allowed(value.__module__, value.__qualname__):
+                raise pickle.PicklingError(f"a checkpoint cannot hold {value!r}")
+        elif isinstance(value, pd.DataFrame):
             columns = [_column(values) for _, values in value.items()]
             levels = [_column(value.index.get_level_values(level)) for level in range(value.index.nlevels)]
             return _frame, (list(value.columns), columns, list(value.index.names), levels)
-        if isinstance(value, pa.Array):
+        elif isinstance(value, pa.Array):
             sink = io.BytesIO()
             with pa.ipc.new_stream(sink, pa.schema([("", value.type)])) as stream:
                 stream.write_batch(pa.record_batch([value], [""]))
@@ -163,16 +171,19 @@ _BUILDERS = {
 }
 
 
+def _is_allowed(module: str | None, name: str) -> bool:
+    if module is None or not module.startswith("dmlx.") or module == __name__ or "__" in module:
+        return name in _BUILDERS.get(module or "", ())
+    found: Any = getattr(import_module(module), name, None)
+    is_own = isinstance(found, type) and found.__module__ == module
+    return is_own and (dataclasses.is_dataclass(found) or issubclass(found, tuple | Estimator))
+
+
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name in _BUILDERS.get(module, ()):
-            return super().find_class(module, name)
-        if module.startswith("dmlx.") and "__" not in module and name.isidentifier():
-            found = getattr(import_module(module), name)
-            is_own = isinstance(found, type) and found.__module__ == module
-            if is_own and (dataclasses.is_dataclass(found) or issubclass(found, tuple | Estimator)):
-                return found
-        raise pickle.UnpicklingError(f"a checkpoint cannot hold {module}.{name}")
+        if not _is_allowed(module, name):
+            raise pickle.UnpicklingError(f"a checkpoint cannot hold {module}.{name}")
+        return super().find_class(module, name)
 
 
 def _encode(entry: Any) -> bytes:

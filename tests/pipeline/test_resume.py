@@ -244,3 +244,12 @@ def test_other_parameters_or_rows_never_read_a_journal(tmp_path):
 def test_workers_that_are_killed_at_random_moments_change_nothing():
     with local_cluster(workers=2, threads=1) as client:
         assert disturbed_runs(client, ["spread forest", "parallel SGD"], seed=0) == [True, True]
+
+
+def test_an_entry_that_could_not_be_read_again_ends_its_journal(tmp_path):
+    store = Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
+    with engine.journalling(store):
+        journal = engine.journal("members")
+        for entry in (dmlx.KMeans(2), Intruder(), dmlx.KMeans(3)):
+            journal.append(entry)
+    assert [model.n_clusters for model in store.read("members/")] == [2]

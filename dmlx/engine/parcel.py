@@ -1,0 +1,43 @@
+"""How results and constants travel between processes, and to and from a worker's disk."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from dask.sizeof import sizeof
+
+_ALIGNMENT = 8
+
+
+class Parcel:
+    """Dask receives arrays at arbitrary addresses, and NumPy sums an unaligned array in another order. The arrays in a
+    parcel arrive aligned, so no result depends on where it has been.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __sizeof__(self) -> int:
+        return sizeof(self.value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+        keep_apart = buffers.append if protocol >= 5 else None
+        return _received, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=keep_apart), buffers)
+
+
+def _received(pickled: bytes, buffers: list[Any]) -> Parcel:
+    return Parcel(pickle.loads(pickled, buffers=map(_aligned, buffers)))
+
+
+def _aligned(buffer: Any) -> Any:
+    content = np.frombuffer(pickle.PickleBuffer(buffer).raw(), np.uint8)
+    return content.copy() if content.ctypes.data % _ALIGNMENT else buffer
+
+
+def unwrap(result: Any) -> Any:
+    """The results of Dask's own collections come in no parcel."""
+    return result.value if isinstance(result, Parcel) else result
