@@ -37,7 +37,7 @@ SUBMODULES = {name: f"dmlx.{name}" for name in ("datasets", "metrics", "stats")}
 PUBLIC = {
     **ESTIMATORS,
     **SUBMODULES,
-    **_at("errors", "DmlxError"),
+    **_at("errors", "DmlxError", "UnseenCategoryWarning"),
     **_at("data.table", "Table"),
     **_at("data.inputs", "as_table", "read_parquet"),
     **_at("sampling.folds", "GroupKFold", "KFold", "LeaveOneOut", "StratifiedKFold", "TimeSeriesSplit"),
@@ -45,7 +45,8 @@ PUBLIC = {
     **_at("sampling.holdout", "train_test_split"),
     **_at("models.trees.display", "export_text", "plot_tree"),
     **_at("models.file", "load", "save"),
-    **_at("models.prediction", "predict"),
+    **_at("models.prediction", "predict", "unseen_categories"),
+    **_at("export.api", "onnx_inputs", "to_onnx"),
     **_at("evaluation.cross_validation", "cross_validate"),
     **_at("evaluation.scoring", "evaluate"),
     **_at("evaluation.comparison", "compare"),

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from dmlx.engine.cluster import local_workers
+from tests.s3 import s3  # noqa: F401
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

@@ -92,13 +92,13 @@ class Journal:
         return [] if self._store is None else self._store.read(self._place)
 
     @property
-    def is_open(self) -> bool:
+    def is_on(self) -> bool:
         return self._store is not None
 
     @property
     def is_due(self) -> bool:
         """Whether there has been enough work since the last entry to be worth another."""
-        if not self.is_open:
+        if not self.is_on:
             return False
         interval = parse_timedelta(dask.config.get("dmlx.checkpoint-interval", _INTERVAL))
         return time.monotonic() - self._written >= interval
@@ -136,6 +136,6 @@ def remembered(compute: Callable[[], T], *identity: object) -> T:
         with resumable("work"):
             value, work = compute(), _current()
         result.append(value)
-        if work is not None and result.is_open:
+        if work is not None and result.is_on:
             work.store.clear(work.place)
         return value

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from dmlx import engine
 from dmlx.data.memo import HoldingMemo
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError, ParameterError
+from dmlx.errors import DmlxError, ParameterError, RunError
 from dmlx.evaluation.scorer import Assessment, Scorer
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
@@ -134,7 +134,7 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
 def _attempt(trial: Trial, train: Table, test: Table, job: _Job) -> _Fit:
     try:
         return _fit_and_score(trial, job.roles(train), job.roles(test), job)
-    except CancelledError:
+    except (CancelledError, RunError):
         raise
     except Exception as error:
         if not job.options.survives_failure:

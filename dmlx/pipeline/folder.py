@@ -18,7 +18,7 @@ from typing import Any
 import dmlx
 from dmlx import engine
 from dmlx.data.files import PathLike, locate
-from dmlx.errors import DmlxError, OutputExistsError
+from dmlx.errors import DmlxError, OutputExistsError, RunError, without_credentials
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole
 from dmlx.pipeline.json_text import json_text
@@ -51,7 +51,7 @@ class RunFolder:
     """`identity` is what must not have changed for a run to be continued."""
 
     def __init__(self, url: str, identity: dict[str, Any], overwrite: bool, resume: bool) -> None:
-        self.name, self.record = record.without_credentials(url), dict[str, Any]()
+        self.name, self.record = without_credentials(url), dict[str, Any]()
         self._filesystem, root = locate(url)
         self._root = root.rstrip("/")
         if self._filesystem.isfile(self._root):
@@ -152,7 +152,7 @@ class RunFolder:
         with suppress(FileNotFoundError):
             if self._read_json(f"{self._working}/{_STATE}")["owner"] == self._state["owner"]:
                 return
-        raise DmlxError(f"Another run has taken over {self.name}, or the folder was removed.")
+        raise RunError(f"Another run has taken over {self.name}, or the folder was removed.")
 
     def _save_state(self) -> None:
         write_whole(self._filesystem, f"{self._working}/{_STATE}", json_text(self._state).encode())

@@ -2,7 +2,6 @@
 
 import hashlib
 import platform
-import re
 from importlib.metadata import version
 from typing import Any
 
@@ -11,6 +10,7 @@ import pandas as pd
 import dmlx
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.table import Table
+from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.building import data_paths
 from dmlx.pipeline.estimators import spec_of
@@ -27,6 +27,7 @@ def metrics_of(findings: Findings) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "name": findings.run.file.name,
+        "verdict": findings.verdict.as_data(),
         "models": {name: _model_metrics(outcome) for name, outcome in findings.outcomes.items()},
         "differences": [row for comparison in findings.comparisons for row in _records(comparison.summary)],
         "bootstrap": {name: _records(result.summary) for name, result in findings.bootstraps.items()},
@@ -69,19 +70,14 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
     return spec | {"models": {name: spec_of(setup.given) for name, setup in run.models.items()}}
 
 
-def without_credentials(path: str) -> str:
-    """A URL less its user, password and query, where secrets travel."""
-    return re.sub(r"(?<=://)[^/]*@|\?[\w-]+=.*", "", path) if "://" in path else path
-
-
 def identity_of(run: Run) -> dict[str, Any]:
     """What a run's results follow from. The data counts by its content, so it may move."""
-    pipeline, source = resolved_pipeline(run), run.table.plan.source
-    if isinstance(source, ParquetSource):
+    pipeline, source = resolved_pipeline(run), run.table.stored
+    if source is not None:
         del pipeline["data"]["path"]
     return {
         "pipeline": hashlib.sha256(json_text(pipeline).encode()).hexdigest(),
-        "data": source.fingerprint() if isinstance(source, ParquetSource) else None,
+        "data": None if source is None else source.fingerprint(),
         "version of dmlx": dmlx.__version__,
     }
 

@@ -17,7 +17,7 @@ from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import is_scorable
 from dmlx.pipeline import record
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
-from dmlx.pipeline.findings import Findings, Outcome
+from dmlx.pipeline.findings import Findings, Outcome, profile_of
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.json_text import json_text
 from dmlx.pipeline.preparing import Run, check_rows
@@ -36,9 +36,9 @@ def execute(run: Run, folder: RunFolder) -> Findings:
         bootstraps = engine.side_by_side([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
-    findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)))
+        profile = profile_of(run)
+    findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile)
     folder.write("metrics.json", json_text(record.metrics_of(findings)))
-    folder.write("report.html", render(findings.report()))
     seconds = {name: outcome.seconds for name, outcome in outcomes.items()}
     folder.record = {
         "format_version": record.FORMAT_VERSION,
@@ -49,6 +49,7 @@ def execute(run: Run, folder: RunFolder) -> Findings:
         "cores": engine.cores(),
         "seconds": {"total": round(time.perf_counter() - clock, 3), "models": seconds},
     }
+    folder.write("report.html", render(findings.report(folder.record)))
     return findings
 
 

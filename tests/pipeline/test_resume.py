@@ -118,7 +118,7 @@ def test_a_killed_client_is_continued_to_the_same_bytes(undisturbed, shared_sche
 
 
 def test_finished_steps_and_folds_are_not_done_again(undisturbed, s3):
-    (home, expected), out = undisturbed, f"{s3}/run"
+    (home, expected), out = undisturbed, f"{s3.bucket()}/run"
     with pytest.raises(Killed):
         run(out, home / "pipeline.yaml", dies_at=())
     with dask.config.set(num_workers=3):
