@@ -1,16 +1,13 @@
 """Lazy calls, and their translation into Dask tasks."""
 
-import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 from dask.task_spec import Alias, DataNode, Task, TaskRef
-from threadpoolctl import ThreadpoolController
 
+from dmlx.engine.blas import single_threaded_blas
 from dmlx.engine.context import backend
 from dmlx.engine.parcel import Parcel, unwrap
 
@@ -135,31 +132,3 @@ def export(nodes: Sequence[Node], keys: Sequence[Key]) -> dict[Key, Any]:
 
     tasks = to_tasks(nodes, lambda node: None, rename)
     return tasks | {key: Task(key, unwrap, TaskRef(rename(node.key))) for key, node in zip(keys, nodes, strict=True)}
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  SciPy brings a BLAS of its own, and only loaded libraries can be limited.
-
-    return ThreadpoolController()
-
-
-_blas_lock = threading.Lock()
-_blas_limits: list[Any] = []
-
-
-@contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """Dask owns the threads, and a threaded BLAS sums in an order that depends on their number.
-
-    The limit is process-wide, so the first thread in sets it and the last one out lifts it.
-    """
-    with _blas_lock:
-        _blas_limits.append(_blas_limits[0] if _blas_limits else _thread_pools().limit(limits=1, user_api="blas"))
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            limit = _blas_limits.pop()
-            if not _blas_limits:
-                limit.restore_original_limits()

@@ -18,7 +18,7 @@ from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
-from dmlx.engine.graph import single_threaded_blas
+from dmlx.engine.blas import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import Task, classes_of, measure
