@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.schemas import is_number, is_number_list, nan_to_null
+from dmlx.data.schemas import decimals_as_floats, is_number, is_number_list, nan_to_null
 from dmlx.errors import DmlxError
 
 Holds = Literal["numbers", "text", "timestamps", "durations", "times of day"]
@@ -133,7 +133,7 @@ def codes_in(values: pa.Array | pa.ChunkedArray, levels: pa.Array) -> np.ndarray
 
 def _floats(values: pa.ChunkedArray) -> np.ndarray:
     if pa.types.is_decimal(values.type):
-        values = values.cast(pa.string()).cast(pa.float64())  # Arrow's direct cast is not correctly rounded
+        values = decimals_as_floats(values)
     elif not pa.types.is_floating(values.type):
         values = values.cast(pa.float32() if values.type.bit_width <= 16 else pa.float64(), safe=False)
     return values.to_numpy()

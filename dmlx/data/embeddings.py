@@ -43,7 +43,7 @@ def expand_embeddings(table: Table, keep: Sequence[str | None] = ()) -> Table:
 
 def _expand(table: Table, names: Sequence[str]) -> Table:
     lengths = {name: length for name in names if (length := _length_of(table, name))}
-    check_width(len(table.schema) + sum(lengths.values()) - len(lengths), "the table, with its lists' elements,")
+    check_width(len(table.schema) + sum(lengths.values()) - len(lengths), "the table with its lists' elements")
     wide = _with_elements(table, lengths)
     expanded = _Expanded(wide.plan, wide.schema, wide._row_memo)
     expanded.lengths = lengths
@@ -89,7 +89,7 @@ def _with_elements(table: Table, lengths: dict[str, int], keep: Sequence[str] = 
     columns = []
     for name in table.columns:
         columns += [name] * (name in keep or name not in lengths) + element_names(name, lengths.get(name, 0))
-    check_unique(columns, "the table, with its lists' elements")
+    check_unique(columns, "the table with its lists' elements")
     for name, length in lengths.items():
         kind = table.schema.field(name).type.value_type
         fields = [(element, kind) for element in element_names(name, length)]

@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from dmlx.data.schemas import nan_to_null, plain_type
+from dmlx.data.schemas import decimals_as_floats, nan_to_null, plain_type
 from dmlx.errors import DmlxError, unknown
 
 _SETTINGS: dict[str, Any] = {
@@ -51,6 +51,20 @@ def parse(text: str, schema: pa.Schema) -> Expression:
     return Expression(text, columns, _evaluate(text, no_rows).type)
 
 
+def conjuncts(expression: Expression, schema: pa.Schema) -> list[Expression]:
+    """The conditions that `expression` joins with AND, or else itself."""
+    statement = _statement(expression.text)
+    query = statement["statements"][0]["node"]
+    if query["select_list"][0]["type"] != "CONJUNCTION_AND":
+        return [expression]
+    found = []
+    for child in query["select_list"][0]["children"]:
+        query["select_list"] = [child]
+        text = _connection().execute("SELECT json_deserialize_sql(?)", [json.dumps(statement)]).fetchall()[0][0]
+        found += conjuncts(parse(text.removeprefix("SELECT "), schema), schema)
+    return found
+
+
 def _not_by_row(text: str, reason: str) -> DmlxError:
     return DmlxError(f"The expression {text!r} uses {reason}, but its value must follow from one row alone.")
 
@@ -70,8 +84,7 @@ def _evaluate(text: str, rows: pa.Table) -> pa.ChunkedArray:
     except duckdb.Error as error:
         raise DmlxError(f"The expression {text!r} failed: {str(error).splitlines()[0]}") from error
     if pa.types.is_decimal(result.type):
-        # Through text, because Arrow's direct cast is not correctly rounded: 0.3 would become 0.30000000000000004.
-        return result.cast(pa.string()).cast(pa.float64())
+        return decimals_as_floats(result)
     return nan_to_null(result.cast(plain_type(result.type)))
 
 
@@ -82,8 +95,12 @@ def _widened(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return nan_to_null(column)
 
 
+def _statement(text: str) -> dict[str, Any]:
+    return json.loads(_connection().execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchall()[0][0])
+
+
 def _syntax_tree(text: str) -> dict[str, Any]:
-    parsed = json.loads(_connection().execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchall()[0][0])
+    parsed = _statement(text)
     if parsed["error"]:
         raise DmlxError(f"The expression {text!r} is not valid SQL: {parsed['error_message'].splitlines()[0]}")
     query = parsed["statements"][0]["node"]

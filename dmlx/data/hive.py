@@ -9,19 +9,19 @@ import pyarrow.compute as pc
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def hive_columns(relative_paths: Sequence[str]) -> dict[str, pa.Array]:
-    """Each key's value in each file."""
-    keys = [_keys_in(path) for path in relative_paths]
+def hive_texts(relative_paths: Sequence[str]) -> dict[str, pa.Array]:
+    """Each key's value in each file, as text."""
+    keys = [keys_in(path) for path in relative_paths]
     names = dict.fromkeys(name for found in keys for name in found)
-    return {name: _typed(pa.array([found.get(name) for found in keys], pa.string())) for name in names}
+    return {name: pa.array([found.get(name) for found in keys], pa.string()) for name in names}
 
 
-def _keys_in(path: str) -> dict[str, str | None]:
+def keys_in(path: str) -> dict[str, str | None]:
     pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
     return {unquote(name): None if value == _NULL else unquote(value) for name, value in pairs}
 
 
-def _typed(texts: pa.Array) -> pa.Array:
+def narrowest(texts: pa.Array) -> pa.Array:
     """The narrowest type that loses nothing: ``007`` and ``7`` are different keys, so they stay text."""
     for kind in (pa.int64(), pa.float64(), pa.date32(), pa.bool_()):
         try:

@@ -1,138 +1,135 @@
 """Parquet files as a source. Planning reads every footer and nothing else."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
-from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
+from dmlx import engine
 from dmlx.data.files import DataFile
-from dmlx.data.hive import hive_columns
-from dmlx.data.schemas import conform, unify, without_pandas_index
+from dmlx.data.footers import Footer, Snapshot, blank_columns, read_footers, reopened, side_by_side
+from dmlx.data.hive import hive_texts, narrowest
+from dmlx.data.memo import Memo
+from dmlx.data.pages import find_pages
+from dmlx.data.scanning import Segment, read_segments
+from dmlx.data.schemas import plain_type, unify
 from dmlx.data.sources import Stream, offsets_of, overlaps
 from dmlx.errors import DmlxError
 
-_FOOTER_THREADS = 16
-_BATCH_CELLS = 2**22
-_WHOLE_CELLS = 2**23
-_BUFFER_BYTES = 2**18  # of each column, so that a huge row group is never read whole
-
-
-class _Segment(NamedTuple):
-    """Consecutive rows of one file."""
-
-    file: DataFile
-    skip: int
-    take: int
-    hive: dict[str, pa.Scalar]
+_MOST_CELLS_SKIPPED = 2**22  # decoding these and throwing them away costs less than finding the pages
 
 
 class ParquetSource:
+    """`conflicts` gives the reason for each column that cannot be read. `row_cells` counts lists by their elements."""
+
     def __init__(self, files: Sequence[DataFile]) -> None:
-        self.files = list(files)
-        with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
-            sizes, schemas = zip(*pool.map(_read_footer, files), strict=True)
+        self._footers = read_footers(files)
+        self.files = [footer.snapshot.file for footer in self._footers]
+        self._offsets = offsets_of([sum(footer.group_sizes) for footer in self._footers])
+        self.n_rows = self.stored_rows = int(self._offsets[-1])
         # An empty file's types are often guesses, so they count only where no file has rows.
-        typed = [(file.path, schema) for file, size, schema in zip(files, sizes, schemas, strict=True) if size]
-        stored, self._conflicts = unify(typed or [(files[0].path, schemas[0])])
-        keys = hive_columns([file.relative for file in files])
-        self._hive = {name: values for name, values in keys.items() if name not in stored.names}
-        self.schema = pa.schema([*stored, *((name, values.type) for name, values in self._hive.items())])
-        self._offsets = offsets_of(sizes)
-        self.n_rows = int(self._offsets[-1])
+        typed = [footer for footer in self._footers if any(footer.group_sizes)] or self._footers[:1]
+        stored, self.conflicts = unify(_schemas_of(typed))
+        types = dict(zip(stored.names, stored.types, strict=True))
+        self.keys: dict[str, pa.Array] = {}  # each hive key's value in each file ...
+        self._is_known: dict[str, np.ndarray] = {}  # ... and whether all of the file's rows have that value
+        for name, texts in hive_texts([file.relative for file in self.files]).items():
+            types[name] = self._add_key(name, texts, types.get(name, pa.null()))
+        self.schema = pa.schema(types)
+        self.row_cells = len(self.schema) + max(0, *(f.row_cells - len(f.schema) for f in self._footers))
+        self._memo = Memo()
+
+    def _add_key(self, name: str, texts: pa.Array, stored: pa.DataType) -> pa.DataType:
+        """A key that some files store takes their type. In those files, the stored values count."""
+        is_known = np.array([not _stores(footer, name) or name in footer.true_keys for footer in self._footers])
+        texts = texts.take(pa.array(np.arange(len(texts)), mask=~is_known))
+        try:
+            self.keys[name] = narrowest(texts) if pa.types.is_null(stored) else texts.cast(stored)
+        except pa.ArrowException as error:
+            reason = f"Column {name!r} is {stored} in {self.place_of(name)}, but not in a folder's name: {error}"
+            self.conflicts[name] = reason
+            return stored
+        self._is_known[name] = is_known
+        return self.keys[name].type
+
+    def where(self, keys: Sequence[str], condition: Callable[[pa.Table], pa.ChunkedArray]) -> "ParquetSource":
+        """The same source, less the rows of the files whose `keys` show that none of them meets `condition`."""
+        is_met = condition(pa.table({name: self.keys[name] for name in keys})).fill_null(False).to_numpy()
+        may_be_met = is_met | ~np.all([self._is_known[name] for name in keys], axis=0)
+        narrowed = copy.copy(self)
+        narrowed._offsets = offsets_of(np.diff(self._offsets) * may_be_met)
+        narrowed.n_rows = int(narrowed._offsets[-1])
+        return narrowed
 
     def fingerprint(self) -> str:
-        """A digest of the files' names within the table, sizes and footers. It changes if any is rewritten."""
-        with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
-            return hashlib.sha256(b"".join(pool.map(_footer_digest, self.files))).hexdigest()
+        """A digest of all the files as they were opened: names within the table, sizes, footers, and times or ETags."""
+        entries = [(file.relative, *version, digest) for file, version, digest in (f.snapshot for f in self._footers)]
+        return hashlib.sha256(repr(entries).encode()).hexdigest()
 
     def place_of(self, column: str | None) -> str:
-        return self.files[0].path
+        """For messages: the first file that stores `column`, or else all the files."""
+        for footer in self._footers:
+            if column is not None and _stores(footer, column):
+                return str(footer.snapshot.file)
+        others = len(self.files) - 1
+        return f"{self.files[0]}" + (f" and {others:,} more {'file' if others == 1 else 'files'}" if others else "")
 
-    def probe(self) -> Callable[[], object]:
-        """A call to send to a worker. It raises a `RunError` unless the worker sees these very files."""
-        return partial(_read_footer, self.files[0])
+    def probe(self) -> Callable[[], None]:
+        """A call to send to a worker. It raises a `RunError` unless that sees the first, middle and last file."""
+        chosen = sorted({0, len(self.files) // 2, len(self.files) - 1})
+        return partial(_check_files, [self._footers[at].snapshot for at in chosen])
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
-        names = set(schema.names)
-        if conflicting := sorted(names & self._conflicts.keys()):
-            raise DmlxError(self._conflicts[conflicting[0]])
-        segments = [
-            _Segment(self.files[at], skip, take, {key: self._hive[key][at] for key in self._hive if key in names})
-            for at, skip, take in overlaps(self._offsets, start, stop)
-        ]
-        return _read_segments, (segments, schema)
+        if conflicting := [name for name in schema.names if name in self.conflicts]:
+            raise DmlxError(self.conflicts[conflicting[0]])
+        keys = [name for name in schema.names if name in self.keys]
+        parts, segments = list(overlaps(self._offsets, start, stop)), []
+        for at, skip, take in parts:
+            own = {name: self.keys[name][at] for name in keys if not _stores(self._footers[at], name)}
+            segments.append(Segment(self._footers[at].snapshot, skip, take, own))
+        in_lists = self.row_cells - len(self.schema)
+        row_cells = len(schema) + (in_lists if in_lists and any(map(pa.types.is_nested, schema.types)) else 0)
+        pages = self._pages(*parts[0][:2], stop - start, schema, row_cells) if parts else None
+        return read_segments, (segments, schema, row_cells, pages)
+
+    def _pages(self, at: int, row: int, n_rows: int, schema: pa.Schema, row_cells: int) -> engine.Node | None:
+        """The pages of the row group with file `at`'s `row`, if a task would spend most of its time getting there."""
+        footer = self._footers[at]
+        group, skip, _ = next(overlaps(offsets_of(footer.group_sizes), row, row + 1))
+        if skip <= 2 * n_rows or skip * row_cells <= _MOST_CELLS_SKIPPED:
+            return None
+        if not (columns := tuple(name for name in schema.names if _stores(footer, name))):
+            return None
+        node = engine.stage("parquet-pages", broadcast=True)(find_pages, footer.snapshot, group, columns)
+        return self._memo.keep((at, group, columns), lambda: engine.persist([node])[0])
 
 
-@contextmanager
-def _opened(file: DataFile) -> Iterator[pq.ParquetFile]:
-    try:
-        # Arrow's own files are read without the GIL.
-        is_local = isinstance(file.filesystem, LocalFileSystem)
-        with pa.OSFile(file.path) if is_local else file.filesystem.open(file.path, "rb") as handle:
-            yield pq.ParquetFile(handle, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-    except (OSError, pa.ArrowException) as error:
-        if ".csv" in file.relative.lower():
-            convert = f'dask.dataframe.read_csv({file.path!r}).to_parquet("converted/", write_index=False)'
-            raise DmlxError(f"{file.path} is CSV, and dmlx reads Parquet. Convert it with: {convert}") from error
-        raise DmlxError(f"Cannot read {file.path} as Parquet: {error}") from error
+def _stores(footer: Footer, name: str) -> bool:
+    return footer.schema.get_field_index(name) >= 0
 
 
-def _read_footer(file: DataFile) -> tuple[int, pa.Schema]:
-    with _opened(file) as parquet:
-        return sum(_row_group_sizes(parquet)), without_pandas_index(parquet.schema_arrow)
+def _schemas_of(footers: list[Footer]) -> list[tuple[object, pa.Schema]]:
+    """Where the files disagree on a column's type, those in which it has no values get no say."""
+    types = defaultdict[str, set[pa.DataType]](set)
+    for schema in {id(footer.schema): footer.schema for footer in footers}.values():
+        for field in schema:
+            types[field.name].add(plain_type(field.type))
+    if not (disputed := {name for name, found in types.items() if len(found - {pa.null()}) > 1}):
+        return [(footer.snapshot.file, footer.schema) for footer in footers]
+
+    def without_guesses(footer: Footer) -> tuple[object, pa.Schema]:
+        blank, schema = blank_columns(footer.snapshot, disputed), footer.schema
+        fields = [field.with_type(pa.null()) if field.name in blank else field for field in schema] if blank else None
+        return footer.snapshot.file, schema if fields is None else pa.schema(fields)
+
+    return side_by_side(without_guesses, footers, footers[0].snapshot.file.is_local)
 
 
-def _footer_digest(file: DataFile) -> bytes:
-    with file.filesystem.open(file.path, "rb") as handle:
-        size = handle.seek(-8, 2)  # a file ends with its footer's length and four magic bytes
-        handle.seek(size - int.from_bytes(handle.read(4), "little"))
-        return hashlib.sha256(f"{file.relative} {size} ".encode() + handle.read()).digest()
-
-
-def _row_group_sizes(parquet: pq.ParquetFile) -> list[int]:
-    return [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-
-
-def _read_segments(segments: list[_Segment], schema: pa.Schema) -> Iterator[pa.Table]:
-    for segment in segments:
-        for rows in _read_stored(segment, [name for name in schema.names if name not in segment.hive]):
-            for name, value in segment.hive.items():
-                rows = rows.append_column(name, pa.repeat(value, rows.num_rows))
-            yield conform(rows, schema, segment.file.path)
-
-
-def _batches(parquet: pq.ParquetFile, groups: list[int], columns: list[str]) -> Iterator[pa.RecordBatch]:
-    batch_rows = min(65_536, max(1024, _BATCH_CELLS // len(columns)))
-    medium = range(batch_rows, _WHOLE_CELLS // len(columns) + 1)
-    for is_medium, alike in groupby(groups, lambda group: parquet.metadata.row_group(group).num_rows in medium):
-        if not is_medium:
-            yield from parquet.iter_batches(batch_rows, list(alike), columns, use_threads=False)
-            continue
-        # Batches keep every column's pages and dictionary open at once, which can outweigh the rows themselves.
-        for group in alike:
-            parts = [parquet.read_row_group(group, [name], use_threads=False).column(name) for name in columns]
-            yield from pa.table(parts, columns).to_batches()
-
-
-def _read_stored(segment: _Segment, columns: list[str]) -> Iterator[pa.RecordBatch]:
-    if not columns:
-        yield pa.record_batch([pa.nulls(segment.take)], [""])
-        return
-    with _opened(segment.file) as parquet:
-        groups = list(overlaps(offsets_of(_row_group_sizes(parquet)), segment.skip, segment.skip + segment.take))
-        skip, left = groups[0][1] if groups else 0, segment.take
-        for batch in _batches(parquet, [group for group, _, _ in groups], columns):
-            wanted = batch.slice(min(skip, batch.num_rows), left)
-            skip, left = max(0, skip - batch.num_rows), left - wanted.num_rows
-            if wanted.num_rows:
-                yield wanted
-            if not left:
-                return
-    raise DmlxError(f"{segment.file.path} has fewer rows than its footer had when the table was opened.")
+def _check_files(snapshots: list[Snapshot]) -> None:
+    for snapshot in snapshots:
+        with reopened(snapshot) as (handle, _):
+            handle.verify()

@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def piece_rows(self) -> int:
-        return block_rows(len(self.source.schema))
+        return block_rows(getattr(self.source, "row_cells", len(self.source.schema)))
 
     @property
     def n_pieces(self) -> int:
@@ -92,15 +92,19 @@ def read_blocks(pieces: tuple, skip: int, rows: range, size: int, schema: pa.Sch
     if not rows:
         yield Block(0, schema.empty_table())
         return
-    blocks = recut(_window(read_pieces(*pieces), skip, len(rows)), size)
+    blocks = recut(window(read_pieces(*pieces), skip, len(rows)), size)
     yield from map(Block, rows[::size], blocks)
 
 
-def _window(tables: Iterable[pa.Table], skip: int, take: int) -> Iterator[pa.Table]:
-    for table in tables:
+def window(tables: Iterable[pa.Table], skip: int, take: int) -> Iterator[pa.Table]:
+    """`take` rows after the first `skip`. No table is asked for once they have been found."""
+    for table in tables if take else ():
         part = table.slice(min(skip, table.num_rows), take)
         skip, take = max(0, skip - table.num_rows), take - part.num_rows
-        yield part
+        if part.num_rows:
+            yield part
+        if not take:
+            return
 
 
 def recut(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:

@@ -9,13 +9,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import sketch as sketches
-from dmlx.data.columns import Column, holds
+from dmlx.data.columns import Column
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.plan import Block
 from dmlx.data.roles import MOST_CLASSES, finite_numbers, labels_of, weights_of
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from dmlx.data.table import Table
 
 MOST_LEVELS = 1_000_000
+MOST_VOCABULARY_BYTES = 2**26
 _CELLS_A_BIN, _MOST_CELLS = 32, 2**18
 
 # "classes" and "response" are the targets of classifiers and regressors, in which nothing may be missing.
@@ -155,6 +155,11 @@ def _levels_of(values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None, r
         raise DmlxError(f"The target column {name!r} has more than {MOST_CLASSES:,} classes. Is this a regression?")
     if len(distinct) > MOST_LEVELS:
         raise DmlxError(f"Column {name!r} has more than {MOST_LEVELS:,} different values. If it is an id, drop it.")
+    if distinct.nbytes > MOST_VOCABULARY_BYTES:
+        raise DmlxError(
+            f"Column {name!r} has more than {MOST_VOCABULARY_BYTES >> 20} MiB of different values. "
+            "If it is an id or free text, drop it."
+        )
     totals = np.bincount(encoded.indices.fill_null(len(distinct)).to_numpy(), weights, len(distinct))
     order = pc.sort_indices(distinct).to_numpy()
     return Levels(distinct.take(order), totals[order].astype(np.float64))
@@ -176,29 +181,3 @@ def _merge_column(first: ColumnProfile, second: ColumnProfile, bins: int) -> Col
     if first.sketch and second.sketch:
         return merged._replace(sketch=sketches.merge_sketches(first.sketch, second.sketch, _capacity(bins)))
     return merged
-
-
-def describe(table: "Table") -> pd.DataFrame:
-    uses = {field.name: default_use(field) for field in table.schema if holds(field.type)}
-    described = {field.name: {"type": str(field.type), "kind": "unusable"} for field in table.schema}
-    for entry in profile(table, uses).columns:
-        described[entry.column.name] |= _description(entry, len(table))
-    columns = ["type", "kind", "missing", "levels", "mean", "std", "min", "max"]
-    frame = pd.DataFrame(list(described.values()), index=pd.Index(described, name="column"), columns=columns)
-    return frame.astype({"missing": "Int64", "levels": "Int64"})
-
-
-def _description(entry: ColumnProfile, n_rows: int) -> dict:
-    moments, held = entry.moments, entry.column.holds
-    present = entry.levels.weight.sum() if entry.levels else moments.weight
-    found = {"kind": entry.column.kind, "missing": n_rows - round(present)}
-    if entry.levels:
-        return found | {"levels": len(entry.levels.values)}
-    if not present:
-        return found
-    figures = {"mean": moments.mean, "std": moments.variance**0.5, "min": moments.low, "max": moments.high}
-    if held == "numbers":
-        return found | figures
-    origin = np.datetime64(0, "us") if held == "timestamps" else np.timedelta64(0, "us")
-    spans = {name: np.timedelta64(round(seconds * 1e6), "us") for name, seconds in figures.items()}
-    return found | {name: span if name == "std" else origin + span for name, span in spans.items()}

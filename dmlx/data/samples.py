@@ -19,6 +19,8 @@ _FOLDER = Path(__file__).parent / "sample_files"
 class _PackagedFile(DataFile):
     """A worker finds this file in its own installation, wherever that is."""
 
+    is_copied = True
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _packaged_file, (self.relative,)
 

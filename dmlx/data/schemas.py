@@ -24,15 +24,18 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
     return pa.float32() if pa.types.is_float16(stored) else stored
 
 
-def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, str]]:
-    """The union of the named schemas' columns, and for each column without a common type the reason."""
-    types: dict[str, tuple[pa.DataType, str]] = {}
+def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[str, str]]:
+    """The union of the schemas' columns, and for each column without a common type the reason, which names two places.
+
+    The first of the widest schemas gives the order, so a column keeps its place although the first file lacks it.
+    """
+    types: dict[str, tuple[pa.DataType, object]] = {}
     conflicts: dict[str, str] = {}
-    previous = None
+    previous, order = None, list[str]()
     for where, schema in schemas:
         if previous is not None and schema.equals(previous):
             continue
-        previous = schema
+        previous, order = schema, max(order, schema.names, key=len)
         check_width(len(schema), where)
         check_unique(schema.names, where)
         for field in schema:
@@ -43,17 +46,24 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
                 conflicts.setdefault(field.name, f"Column {field.name!r} is {old} in {old_where} but {new} in {where}.")
             elif common != old:
                 types[field.name] = common, where
-    return pa.schema([(name, kind) for name, (kind, _) in types.items()]), conflicts
+    return pa.schema([(name, types[name][0]) for name in dict.fromkeys([*order, *types])]), conflicts
 
 
 def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if first == second:
         return first
-    if pa.types.is_floating(first) + pa.types.is_floating(second) == 1 and all(map(is_number, (first, second))):
+    both = (first, second)
+    if sum(map(pa.types.is_floating, both)) == 1 and all(map(is_number, both)):
         return pa.float64()
+    if all(map(is_number_list, both)):
+        sizes, element = {getattr(kind, "list_size", -1) for kind in both}, _common_type(*(k.value_type for k in both))
+        return element and pa.list_(element, sizes.pop() if len(sizes) == 1 else -1)
+    stamps = [kind for kind in both if pa.types.is_timestamp(kind)]
+    if stamps and len(stamps) + sum(map(pa.types.is_date, both)) == 2:  # without a zone, a time counts as UTC
+        unit = max((kind.unit for kind in stamps), key=["s", "ms", "us", "ns"].index)
+        return pa.timestamp(unit, stamps[0].tz if stamps[0].tz == stamps[-1].tz else "UTC")
     try:
-        both = [pa.schema([("column", kind)]) for kind in (first, second)]
-        return pa.unify_schemas(both, promote_options="permissive").types[0]
+        return pa.unify_schemas([pa.schema([("column", kind)]) for kind in both], promote_options="permissive").types[0]
     except pa.ArrowException:
         return None
 
@@ -67,12 +77,12 @@ def is_number_list(kind: pa.DataType) -> bool:
     return is_list and (is_number(kind.value_type) or pa.types.is_boolean(kind.value_type))
 
 
-def check_width(n_columns: int, where: str) -> None:
+def check_width(n_columns: int, where: object) -> None:
     if n_columns > MOST_COLUMNS:
-        raise DmlxError(f"There are {n_columns:,} columns in {where} and the limit is {MOST_COLUMNS:,}.")
+        raise DmlxError(f"There are {n_columns:,} columns in {where}, and the limit is {MOST_COLUMNS:,}.")
 
 
-def check_unique(names: Sequence[str], where: str) -> None:
+def check_unique(names: Sequence[str], where: object) -> None:
     if len(set(names)) < len(names):
         repeated = next(name for name, count in Counter(names).items() if count > 1)
         raise DmlxError(f"Column {repeated!r} appears twice in {where}. Columns match by name, so names must differ.")
@@ -83,18 +93,40 @@ def without_pandas_index(schema: pa.Schema) -> pa.Schema:
     return pa.schema([field for field in schema if not field.name.startswith(("__index_level_", "__null_dask_index"))])
 
 
-def conform(rows: pa.Table | pa.RecordBatch, schema: pa.Schema, where: str) -> pa.Table:
+def conform(rows: pa.Table, schema: pa.Schema, where: object) -> pa.Table:
     """`rows` with exactly the columns and types of `schema`. An absent column is null."""
     if rows.schema.equals(schema):
-        return pa.table(rows).replace_schema_metadata()
+        return rows.replace_schema_metadata()
     present, columns = set(rows.schema.names), []
     for field in schema:
-        column = rows.column(field.name) if field.name in present else pa.nulls(rows.num_rows, field.type)
+        column = rows.column(field.name) if field.name in present else None
+        if column is None or column.null_count == len(column):
+            column = pa.nulls(rows.num_rows, field.type)
         try:
-            columns.append(column.cast(field.type))
+            columns.append(column if column.type == field.type else _cast(column, field.type))
         except pa.ArrowException as error:
             raise DmlxError(f"Column {field.name!r} in {where} cannot be read as {field.type}: {error}") from error
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    if pa.types.is_decimal(column.type) and pa.types.is_floating(kind):
+        return decimals_as_floats(column)
+    return column.cast(kind)
+
+
+def decimals_as_floats(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Through text, because Arrow's direct cast is not correctly rounded: 0.3 would become 0.30000000000000004."""
+    return column.cast(pa.string()).cast(pa.float64())
+
+
+def is_utf8(values: pa.Array | pa.ChunkedArray) -> bool:
+    """Of bytes, and of text too, which Parquet's readers and some of its writers take on trust."""
+    try:
+        values.cast(pa.binary()).cast(pa.string())
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def nan_to_null(column: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -1,6 +1,7 @@
 """The lazy table."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from html import escape
 from operator import attrgetter
 from typing import Any
@@ -12,11 +13,11 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import expressions, output
+from dmlx.data.describing import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_pieces
-from dmlx.data.profile import describe
 from dmlx.data.schemas import check_unique
 from dmlx.data.sources import ComputedSource, Source, offsets_of, overlaps
 from dmlx.errors import DmlxError, unknown
@@ -24,6 +25,7 @@ from dmlx.rules import whole
 
 _RUN_CELLS = 2**25
 _MOST_BLOCKS_A_RUN = 64
+_KEPT_BYTES_A_RUN = 2**26
 _ROOM_A_HELD_CELL = 128  # bytes
 
 
@@ -66,7 +68,7 @@ class Table:
         expression = expressions.parse(condition, self.schema)
         if not pa.types.is_boolean(expression.type):
             raise DmlxError(f"The filter {condition!r} gives {expression.type}, not true or false.")
-        return self.keep_rows(expression, expression.columns)
+        return self._without_other_files(expression).keep_rows(expression, expression.columns)
 
     def assign(self, /, **columns: str) -> "Table":
         """Add or replace columns by SQL expressions. Each can use the ones before it."""
@@ -79,11 +81,11 @@ class Table:
     def head(self, n: int = 5) -> pd.DataFrame:
         """The first `n` rows. Only as much is read as that takes."""
         whole(0).check("n", n)
-        return output.to_pandas(self.first_rows(n))
+        return output.to_pandas(output.printable(self.first_rows(n)))
 
     def describe(self) -> pd.DataFrame:
         """One row a column: its type and kind, missing values, levels, mean, standard deviation and range."""
-        return describe(self)
+        return self.memo.keep("description", lambda: describe(self)).copy()
 
     def to_arrow(self) -> pa.Table:
         """All rows, in this process."""
@@ -101,7 +103,7 @@ class Table:
         self, path: PathLike, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
     ) -> None:
         """Write the rows to a new or empty folder. `overwrite` replaces a folder that holds only Parquet files."""
-        output.to_parquet(self.blocks, self.schema, path, overwrite, storage_options or {})
+        output.to_parquet(self, path, overwrite, storage_options)
 
     def __len__(self) -> int:
         return int(self.piece_offsets()[-1])
@@ -187,32 +189,50 @@ class Table:
         step = Step(function, tuple(self.schema_of(needs).names), None, args, _as_entries(per_piece))
         return Table(self.plan.then(step), self.schema, Memo())
 
-    def blocks(self, columns: Sequence[str] | None = None, most_per_run: int | None = None) -> engine.Blocks:
-        """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else."""
+    def blocks(
+        self, columns: Sequence[str] | None = None, most_per_run: int | None = None, kept_a_row: int = 0
+    ) -> engine.Blocks:
+        """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else.
+
+        Runs are shorter if the task that consumes one keeps much: `kept_a_row` bytes for each row.
+        """
         schema = self.schema if columns is None else self.schema_of(columns)
         size, offsets, runs = block_rows(len(schema)), self.piece_offsets(), []
-        for run in engine.cut_into_runs(
-            max(1, -(-len(self) // size)), most_per_run or _most_per_run(size, len(schema))
-        ):
+        most = min(most_per_run or _most_per_run(size, len(schema)), _KEPT_BYTES_A_RUN // max(1, size * kept_a_row))
+        for run in engine.cut_into_runs(max(1, -(-len(self) // size)), max(1, most)):
             rows = range(run.start * size, min(len(self), run.stop * size))
             parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
             pieces = self.plan.read(range(parts[0][0], parts[-1][0] + 1), schema.names)
             runs.append(engine.Run(run.start, read_blocks, (pieces, parts[0][1], rows, size, schema)))
         return engine.Blocks(runs)
 
+    def pieces(self, columns: Sequence[str]) -> engine.Blocks:
+        """Arrow tables of `columns`. Unlike blocks they need no counting pass, and are shorter where lists are long."""
+        runs = engine.cut_into_runs(max(1, self.plan.n_pieces), _most_per_run(self.plan.piece_rows, len(columns)))
+        return engine.Blocks([engine.Run(run.start, read_pieces, self.plan.read(run, columns)) for run in runs])
+
     def per_piece(self, name: str, function: Callable[..., Any], columns: Sequence[str], *args: Any) -> list[Any]:
         """``function(rows, *args)`` for each piece, computed now. The results should be small."""
-        if not self.plan.n_pieces:
-            return []
-        runs = engine.cut_into_runs(self.plan.n_pieces, _most_per_run(self.plan.piece_rows, len(columns)))
-        pieces = engine.Blocks([engine.Run(run.start, read_pieces, self.plan.read(run, columns)) for run in runs])
-        return [result for run in engine.compute(pieces.map(function, *args).per_run(name)) for result in run]
+        nodes = self.pieces(columns).map(function, *args).per_run(name) if self.plan.n_pieces else []
+        return [result for run in engine.compute(nodes) for result in run]
 
     def piece_offsets(self) -> np.ndarray:
         """The number of each piece's first row, and last the table's length. After a filter this costs one pass."""
         if self._is_filtered:
             return self._row_memo.keep("offsets", lambda: offsets_of(self.per_piece("table-count", len, [])))
         return np.minimum(np.arange(self.plan.n_pieces + 1) * self.plan.piece_rows, self.plan.source.n_rows)
+
+    def _without_other_files(self, condition: expressions.Expression) -> "Table":
+        """Leave out the files whose hive keys fail one of the conditions that `condition` joins with AND."""
+        source, steps = self.plan.source, self.plan.steps
+        if not isinstance(source, ParquetSource) or any(step.per_piece is not None for step in steps):
+            return self  # such a step knows rows by their place in the source
+        keys = set(source.keys).difference(source.conflicts, *(step.makes.names for step in steps if step.makes))
+        for part in expressions.conjuncts(condition, self.schema) if keys & set(condition.columns) else ():
+            if part.columns and keys.issuperset(part.columns) and pa.types.is_boolean(part.type):
+                with suppress(DmlxError):  # another condition may guard this one
+                    source = source.where(part.columns, part)
+        return Table(Plan(source, steps), self.schema, Memo())
 
     @property
     def _is_filtered(self) -> bool:

@@ -1,5 +1,6 @@
 """Applying a fitted model to a table of any kind."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 from sklearn.pipeline import Pipeline
 
 from dmlx import engine
+from dmlx.data.columns import holds
 from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
@@ -61,7 +63,7 @@ def feature_table(
     An embedding gives way to its elements, unless it is in `keep`.
     """
     needed = model.input_columns
-    matched = with_elements_for(table, needed, keep)
+    matched = with_elements_for(_with_keys_as_text(model, table), needed, keep)
     if has_names and set(matched.columns).issuperset(needed):
         return matched
     if has_names and model.has_names_:
@@ -72,6 +74,19 @@ def feature_table(
         name = type(model).__name__
         raise DmlxError(f"X has {len(given)} features, but {name} is expecting {len(needed)} features as input.")
     return copy_columns(table, given, needed)
+
+
+def _with_keys_as_text(model: "Estimator", table: Table) -> Table:
+    """The folder ``zip=7`` alone gives a number, although beside ``zip=007`` it gave the model text."""
+    if table.stored is None or not table.stored.keys:
+        return table
+    typed = {field.name for field in table.schema if field.name in table.stored.keys and holds(field.type) != "text"}
+    names = [column.name for column in model.delegate().columns_ if column.holds == "text" and column.name in typed]
+    return table.derive([(name, pa.string()) for name in names], _as_text, names) if names else table
+
+
+def _as_text(rows: pa.Table) -> list[pa.ChunkedArray]:
+    return [column.cast(pa.string()) for column in rows.columns]
 
 
 def _lacking(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxError:
@@ -102,7 +117,7 @@ def per_row(model: "Estimator", method: str, X: Any) -> Any:
     shipped = engine.constant("model", model)
     if is_lazy(X):
         like = getattr(model, method)(table.schema.empty_table())
-        arrays = table.blocks().map(_call_on_block, shipped, method)
+        arrays = table.blocks(kept_a_row=like.itemsize * math.prod(like.shape[1:])).map(_call_on_block, shipped, method)
         return to_dask_array(arrays, len(table), len(columns), like, "predict")
     with engine.inline():
         rows, unseen = table.to_arrow(), count_unseen(model, table)

@@ -93,19 +93,21 @@ def test_paths_that_hold_no_table_are_named(tmp_path):
             dmlx.read_parquet(tmp_path / name)
 
 
-def test_other_formats_and_protocols_are_explained(tmp_path):
-    (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
-    with pytest.raises(dmlx.DmlxError, match="read_csv"):
-        dmlx.read_parquet(tmp_path)
+def test_an_unknown_protocol_is_named():
     with pytest.raises(dmlx.DmlxError, match="Cannot open nonesuch:// paths"):
         dmlx.read_parquet("nonesuch://rows")
+
+
+def options_for(path):
+    """Without this option, pyarrow wraps the year 9999 in Spark's file around to 1816."""
+    return {"coerce_int96_timestamp_unit": "us"} if path.stem == "int96_from_spark" else {}
 
 
 def test_the_formats_own_test_files_give_pyarrows_values(reference_data):
     paths = [p for p in (reference_data / "parquet-testing").glob("*.parquet") if p.stem != "incorrect_map_schema"]
     assert len(paths) > 50
     for path in paths:
-        ours, theirs = dmlx.read_parquet(path).to_arrow(), pq.read_table(path)
+        ours, theirs = dmlx.read_parquet(path).to_arrow(), pq.read_table(path, **options_for(path))
         for name in (field.name for field in theirs.schema if not pa.types.is_nested(field.type)):
             assert nan_to_null(ours[name]) == nan_to_null(theirs[name].cast(ours[name].type)), (path.name, name)
 

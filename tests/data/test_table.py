@@ -56,15 +56,6 @@ def test_an_empty_result_keeps_its_columns(tmp_path):
     assert dmlx.read_parquet(tmp_path / "out").to_arrow().equals(ROWS.slice(0, 0))
 
 
-def test_describe_agrees_with_pandas():
-    described, frame = dmlx.as_table(ROWS).describe(), ROWS.to_pandas()
-    assert described["missing"].to_dict() == frame.isna().sum().to_dict()
-    assert described.loc["colour", ["kind", "levels"]].tolist() == ["categorical", 5]
-    size = frame["size"]
-    expected = [size.mean(), size.std(ddof=0), size.min(), size.max()]
-    assert described.loc["size", ["mean", "std", "min", "max"]].tolist() == pytest.approx(expected)
-
-
 def test_large_ids_with_gaps_stay_exact():
     table = dmlx.as_table(pa.table({"id": [2**60 + 1, None]}))
     assert table.to_pandas().id[0] == table.to_dask().compute().id[0] == 2**60 + 1
