@@ -5,7 +5,10 @@ from typing import Annotated, Any
 import typer
 
 import dmlx
+from dmlx.cli import terminal
 from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.cli.predict import print_written
+from dmlx.cli.scripting import Json, Quiet
 from dmlx.errors import DmlxError
 
 
@@ -20,10 +23,11 @@ def recommend(
     scheduler: Scheduler = None,
     workers: Workers = None,
     threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
 ) -> None:
     """List the best items for some users or, by default, for all that the model knows."""
-    with plain_errors():
-        from dmlx.cli import terminal
+    with plain_errors(), terminal.speaking(quiet):
         from dmlx.data.output import check_target
         from dmlx.models.recommend.estimator import Recommender
 
@@ -36,14 +40,18 @@ def recommend(
         table = dmlx.read_parquet(users).select(fitted.user) if users else None
         asked = _typed(user, fitted.users_.values.type) if user else table
         if out is None:
-            typer.echo(fitted.recommend(asked, n, exclude_seen=not include_seen).to_pandas().to_string(index=False))
+            found = fitted.recommend(asked, n, exclude_seen=not include_seen).to_pandas()
+            if as_json:
+                terminal.print_json(found.to_dict("records"))
+            else:
+                terminal.print_table("The best items", found.astype(dict.fromkeys(found.columns[:2], str)))
             return
         reading: Any = None if table is None else table.plan.source
         check_target(out, overwrite, reading)
         with cluster(scheduler, workers, threads):
             lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
             lists.to_parquet(out, overwrite=overwrite)
-        terminal.say(f"Wrote {len(lists):,} rows to {out}: {', '.join(lists.columns)}")
+        print_written(lists, out, as_json)
 
 
 def _typed(ids: list[str], kind: Any) -> Any:

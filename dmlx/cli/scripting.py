@@ -1,8 +1,11 @@
-"""The options that serve scripts."""
+"""The arguments that several commands take, and the options that serve scripts."""
 
 from typing import Annotated
 
 import typer
+
+Data = Annotated[str, typer.Argument(help="A Parquet file, folder, glob or URL.", metavar="DATA")]
+Model = Annotated[str, typer.Argument(help="A saved model.", metavar="MODEL")]
 
 Settings = Annotated[
     list[str] | None,

@@ -5,15 +5,15 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
-from rich.table import Table
+
+from dmlx.plots.labels import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,17 +49,26 @@ def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def _printable(text: str) -> str:
-    """Control characters could move the cursor or retitle the window."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+def _lines(text: str) -> str:
+    """A message may have several lines. All but the first are indented, so that none can pass for another message."""
+    return "\n  ".join(map(printable, text.split("\n")))
 
 
 def say(text: str) -> None:
-    _console().print(_printable(text), soft_wrap=True)
+    _console().print(printable(text), soft_wrap=True)
 
 
 def note(text: str) -> None:
-    _progress_console().print(_printable(text), soft_wrap=True)
+    _progress_console().print(printable(text), soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    _console(stderr=True).print(f"Error: {_lines(text)}", style="red", soft_wrap=True)
+
+
+def show_warning(message: Warning | str, *_: object) -> None:
+    """Stands in for `warnings.showwarning`: a user has no use for a line of dmlx's source."""
+    _console(stderr=True).print(f"Warning: {_lines(str(message))}", style="yellow", soft_wrap=True)
 
 
 def print_json(content: Any) -> None:
@@ -68,30 +77,37 @@ def print_json(content: Any) -> None:
     print(json_text(content, ensure_ascii=True), end="", flush=True)
 
 
-def complain(text: str) -> None:
-    _console(stderr=True).print(f"Error: {_printable(text)}", style="red", soft_wrap=True)
+def print_table(title: str, frame: "pd.DataFrame", figures: Collection[str] = (), has_header: bool = True) -> None:
+    """Columns of numbers are set to the right, and so are those of text that `figures` names."""
+    from dmlx.cli.tables import laid_out
 
-
-def show_warning(message: Warning | str, *_: object) -> None:
-    """Stands in for `warnings.showwarning`: a user has no use for a line of dmlx's source."""
-    _console(stderr=True).print(f"Warning: {_printable(str(message))}", style="yellow", soft_wrap=True)
-
-
-def print_table(title: str, frame: "pd.DataFrame") -> None:
-    from dmlx.report.text import as_text, is_figure_column
-
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name, values in frame.items():
-        table.add_column(
-            _printable(str(name)), justify="right" if is_figure_column(values) else "left", overflow="fold"
-        )
-    for row in frame.itertuples(index=False):
-        table.add_row(*(_printable(as_text(value)) for value in row))
     console = _console()
-    if not console.is_terminal:
-        console.width = 240  # so that a log keeps each row on one line
-    console.print(_printable(title), style="bold", soft_wrap=True)
-    console.print(table)
+    console.print(printable(title), style="bold", soft_wrap=not console.is_terminal)
+    room = console.width if console.is_terminal else None
+    console.width = room or sys.maxsize  # so that a log keeps each row on one line
+    for table in laid_out(frame, room, figures):
+        table.show_header = has_header
+        with console.capture() as captured:
+            console.print(table)
+        print(*(line.rstrip(" ") for line in captured.get().split("\n")), sep="\n", flush=True)
+
+
+def print_facts(title: str, facts: Mapping[str, Any]) -> None:
+    import pandas as pd
+
+    from dmlx.report.text import as_text
+
+    rows = [(f"  {name}", as_text(value)) for name, value in facts.items()]
+    print_table(title, pd.DataFrame(rows, columns=["", " "]), has_header=False)
+
+
+@contextmanager
+def progress() -> Iterator["ProgressDisplay"]:
+    """Show what the engine does while the block runs."""
+    from dmlx import engine
+
+    with ProgressDisplay() as display, engine.listening(display.update):
+        yield display
 
 
 class ProgressDisplay:
@@ -136,7 +152,7 @@ class ProgressDisplay:
 
     def _note(self, row: tuple[str, ...], text: str) -> None:
         """Once for each model, since its folds and members tend to say the same."""
-        if (line := f"{_label(row)}: {_printable(text)}" if row else _printable(text)) not in self._said:
+        if (line := f"{_label(row)}: {printable(text)}" if row else printable(text)) not in self._said:
             self._said.add(line)
             self._console.print(line, soft_wrap=True)
 
@@ -166,4 +182,4 @@ class ProgressDisplay:
 
 
 def _label(row: tuple[str, ...]) -> str:
-    return _printable(", ".join(row[1:] or row))
+    return printable(", ".join(row[1:] or row))

@@ -1,6 +1,7 @@
 """From a pipeline file to a table. This reads footers only, so mistakes show before a cluster starts."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from dmlx.data.inputs import read_parquet
@@ -36,6 +37,19 @@ def build_table(file: PipelineFile) -> Table:
         with file.blaming("data", "derive", name):
             table = table.assign(**{name: expression})
     return _filtered(file, table) if filters_last else table
+
+
+def with_derived(file: PipelineFile, table: Table, needed: Sequence[str]) -> Table:
+    """Another table, with the file's derived columns. It may lack the sources of those that are not `needed`."""
+    for name, expression in file.spec.data.derive.items():
+        try:
+            with file.blaming("data", "derive", name):
+                table = table.assign(**{name: expression})
+        except DmlxError:
+            if name in needed:
+                raise
+            table = table.drop(name) if name in table.columns else table  # no later expression may take it as derived
+    return table
 
 
 def _can_filter(table: Table, condition: str) -> bool:

@@ -17,7 +17,7 @@ from dmlx.pipeline.file import PipelineFile
 from dmlx.sampling.folds import Splitter, TimeSeriesSplit
 
 _MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
-_SPLITTERS = [name for name, module in names.PUBLIC.items() if module == Splitter.__module__]
+SPLITTERS = [name for name, module in names.PUBLIC.items() if module == Splitter.__module__]
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Builder:
         return estimator
 
     def _splitter(self, place: Place, spec: Mapping[str, Any]) -> Splitter:
-        kind = self._kind(place, spec, "splitter", _SPLITTERS)
+        kind = self._kind(place, spec, "splitter", SPLITTERS)
         arguments = self._arguments(place, spec, kind, {"as_feature": spec.get("column") in self.seen_columns})
         with self.file.blaming(*place):
             return kind(**arguments)
@@ -133,3 +133,8 @@ def spec_of(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: spec_of(item) for key, item in value.items()}
     return list(map(spec_of, value)) if isinstance(value, list) else value
+
+
+def summary_of(model: Any) -> str:
+    """The model on one line, with the parameters that differ from the defaults."""
+    return " ".join(repr(model).split())

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from dmlx.errors import DmlxError, MissingPathError, ParameterError, suggestion
+from dmlx.errors import DmlxError, MissingPathError, ParameterError, RunError, suggestion
 from dmlx.pipeline.document import MOST_BYTES, Document, LocatedError, Place
 from dmlx.pipeline.schema import Pipeline
 
@@ -32,7 +32,7 @@ class PipelineFile:
         """Put the line of `place`, or of the parameter at fault below it, in front of any error from the block."""
         try:
             yield
-        except LocatedError:
+        except (LocatedError, RunError):
             raise
         except DmlxError as error:
             parameter = (error.parameter,) if isinstance(error, ParameterError) else ()

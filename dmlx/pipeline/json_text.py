@@ -14,8 +14,12 @@ def json_text(content: Any, ensure_ascii: bool = False) -> str:
 
 def _plain(value: Any) -> Any:
     """JSON has no NaN or infinity, so an undefined figure is null."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = pd.Series([value]).iloc[0]
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -14,7 +14,7 @@ from dmlx.evaluation.trials import Validation
 from dmlx.metrics.measure import positive_class
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
-from dmlx.models.dataset import Inputs
+from dmlx.models.dataset import Inputs, feature_uses
 from dmlx.models.units import ScoredByUnit
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
 from dmlx.pipeline.building import build_table, choose_features
@@ -39,7 +39,10 @@ class Run:
 
 
 def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
-    file = read_pipeline(path, settings)
+    return prepare_file(read_pipeline(path, settings))
+
+
+def prepare_file(file: PipelineFile) -> Run:
     if not file.spec.models and not file.spec.bootstrap:
         raise file.error(("models",), "There is nothing to run: the file needs 'models', or 'bootstrap'.")
     table = build_table(file)
@@ -56,8 +59,16 @@ def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
         columns = _columns_for(file, name, model, table, [*features, *roles.values(), *getattr(cv, "hidden", ())])
         # Models that get one table object share its profile and its bins.
         models[name] = Setup(given, Inputs(selections.setdefault(columns, table.select(columns)), **roles), own_cv)
+        if reads_features(model):
+            with file.blaming("data", "features"):
+                feature_uses(models[name].training, ())
     check_diagnostics(file, models)
     return Run(file, table, features, cv, models, build_statistics(builder, table, features, models))
+
+
+def reads_features(model: Estimator) -> bool:
+    """A recommender reads only the columns that its parameters name."""
+    return not any(key.rpartition("__")[2] in _COLUMN_PARAMETERS for key in model.get_params())
 
 
 def _check_model(file: PipelineFile, name: str, model: Estimator) -> None:

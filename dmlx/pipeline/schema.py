@@ -24,25 +24,44 @@ def _as_options(value: Any) -> Any:
 
 
 Share = Annotated[float, Field(gt=0, lt=1)]
-Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+Name = Annotated[str, BeforeValidator(_as_text, str | int)]  # of a column, which may be empty
+Names = Annotated[list[Name], BeforeValidator(_as_list, list[Name] | Name)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text, Annotated[str, Field(min_length=1)] | int)]
+_Texts = Annotated[list[Text], Field(min_length=1)]
+Texts = Annotated[_Texts, BeforeValidator(_as_list, _Texts | Text)]
+
+
+def _optional(section: type[BaseModel]) -> BeforeValidator:
+    return BeforeValidator(_as_options, section | bool | None)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
 
 
 class Data(Section):
-    path: Annotated[Texts, Field(min_length=1)]
+    """The table, and the roles of its columns."""
+
+    path: Texts
+    """A Parquet file, folder, glob or URL, a list of them, or sample:NAME. Local paths are relative to this file."""
     filter: Text | None = None
-    derive: dict[Text, Text] = {}
-    target: Text | None = None
-    features: Annotated[Texts, Field(min_length=1)] | None = None
-    drop: Texts = []
-    categorical: Texts = []
-    weight: Text | None = None
-    groups: Text | None = None
+    """A SQL expression that rows must pass."""
+    derive: dict[Name, Text] = {}
+    """New or replaced columns, each a SQL expression, in order."""
+    target: Name | None = None
+    """The column to predict."""
+    features: Annotated[Names, Field(min_length=1)] | None = None
+    """The columns that models see. By default, all that have no role."""
+    drop: Names = []
+    """Columns to leave out of the features."""
+    categorical: Names = []
+    """Numeric columns whose values are categories."""
+    weight: Name | None = None
+    """The column that weighs fits and scores."""
+    groups: Name | None = None
+    """The column that says which rows belong together. Folds and resamples keep them whole."""
     pos_label: bool | int | float | str | None = None
+    """The positive class. By default, true or 1."""
 
     @property
     def roles(self) -> dict[str, str]:
@@ -57,9 +76,14 @@ class Model(Section):
 
 
 class Evaluate(Section):
-    cv: Any = 5  # a number of folds, or a splitter with a `type`
-    metrics: Annotated[Texts, Field(min_length=1)] | None = None
+    """Folds, metrics and intervals."""
+
+    cv: Any = 5
+    """A number of folds, or a splitter with a `type`."""
+    metrics: Texts | None = None
+    """By default, each model's own. The first one ranks the models."""
     n_resamples: Annotated[int, Field(ge=0, le=MOST_RESAMPLES)] = 1000
+    """For the intervals. 0 gives none."""
     confidence_level: Share = 0.95
 
     @property
@@ -72,9 +96,9 @@ class Bootstrap(Section):
 
     model_config = ConfigDict(extra="allow")
     statistic: Text
-    by: Texts = []
+    by: Names = []
     groups: Text | None = None
-    stratify: Texts = []
+    stratify: Names = []
     n_resamples: Annotated[int, Field(ge=2, le=MOST_RESAMPLES)] = 1000
     method: Literal["percentile", "basic", "BCa", "bca"] = "percentile"
     confidence_level: Share = 0.95
@@ -102,10 +126,10 @@ class PermutationImportance(Section):
 
 
 class Diagnostics(Section):
-    learning_curve: Annotated[LearningCurve | None, BeforeValidator(_as_options)] = None
-    validation_curve: Annotated[ValidationCurve | None, BeforeValidator(_as_options)] = None
-    bias_variance: Annotated[BiasVariance | None, BeforeValidator(_as_options)] = None
-    permutation_importance: Annotated[PermutationImportance | None, BeforeValidator(_as_options)] = None
+    learning_curve: Annotated[LearningCurve | None, _optional(LearningCurve)] = None
+    validation_curve: Annotated[ValidationCurve | None, _optional(ValidationCurve)] = None
+    bias_variance: Annotated[BiasVariance | None, _optional(BiasVariance)] = None
+    permutation_importance: Annotated[PermutationImportance | None, _optional(PermutationImportance)] = None
 
     @property
     def by_kind(self) -> dict[str, dict[str, Any]]:
@@ -114,10 +138,17 @@ class Diagnostics(Section):
 
 
 class Pipeline(Section):
+    """A table, some models, and how to score them."""
+
     name: Text | None = None
+    """The title of the report. By default, the file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The random_state of everything that does not set its own."""
     data: Data
     models: dict[Text, Model] = {}
+    """Models by name, each with a `type` and its parameters."""
     evaluate: Evaluate = Evaluate()
     diagnostics: dict[Text, Diagnostics] = {}
+    """Curves and importances, by the model's name."""
     bootstrap: dict[Text, Bootstrap] = {}
+    """Statistics of the table with intervals, by name."""

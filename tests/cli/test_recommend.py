@@ -39,8 +39,8 @@ def test_lists_for_all_users_or_those_of_a_table(model, shared_scheduler):
 
 def test_lists_for_named_users_are_printed(model):
     rows = [line.split() for line in invoke("recommend model.dmlx --user 7 --user 2 -n 2").output.splitlines()]
-    assert rows[0] == ["user", "item", "score", "rank"]
-    assert [int(row[1]) for row in rows[1:]] == model.recommend([7, 2], 2).to_pandas()["item"].tolist()
+    assert rows[1] == ["user", "item", "score", "rank"]
+    assert [int(row[1]) for row in rows[3:-1]] == model.recommend([7, 2], 2).to_pandas()["item"].tolist()
 
 
 @pytest.mark.parametrize(

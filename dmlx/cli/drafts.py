@@ -1,0 +1,132 @@
+"""The commands that come before a run: ``describe``, ``init``, ``check`` and ``schema``."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+import dmlx
+from dmlx.cli import terminal
+from dmlx.cli.options import Scheduler, cluster, plain_errors
+from dmlx.cli.scripting import Data, Json, Quiet, Settings
+from dmlx.errors import DmlxError, OutputExistsError, without_credentials
+
+if TYPE_CHECKING:
+    from dmlx.data.table import Table
+
+
+def describe(data: Data, scheduler: Scheduler = None, as_json: Json = False, quiet: Quiet = False) -> None:
+    """Profile a table: each column's type, missing values, levels and range."""
+    with plain_errors(), terminal.speaking(quiet):
+        from dmlx.cli import summaries
+        from dmlx.pipeline.survey import survey
+
+        table = dmlx.read_parquet(data)
+        with _reading(table, scheduler, "describe"):
+            found = survey(table, table.columns)
+        if as_json:
+            columns = found.description.reset_index().to_dict("records")
+            terminal.print_json({"rows": found.n_rows, "columns": columns, "concerns": found.concerns})
+        else:
+            summaries.print_survey(without_credentials(data), found)
+
+
+def init(
+    data: Data,
+    target: Annotated[str, typer.Option(help="The column to predict.", metavar="COLUMN")],
+    out: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")] = Path("pipeline.yaml"),
+    task: Annotated[
+        Literal["classification", "regression"] | None,
+        typer.Option(help="classification or regression.", metavar="TASK", show_default="by the target's values"),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write a commented pipeline file for a table, without its ids and leaks."""
+    with plain_errors(), terminal.speaking(quiet):
+        from dmlx.cli import summaries
+        from dmlx.pipeline.draft_text import draft_text
+        from dmlx.pipeline.drafting import draft
+
+        _check_out(out, overwrite)
+        table = dmlx.read_parquet(data)
+        with _reading(table, scheduler, "init"):
+            drafted = draft(table, target, task)
+        text = draft_text(drafted, f"Predicting {target}", _as_seen_from(out, data))
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("w" if overwrite else "x", encoding="utf-8", newline="\n") as handle:
+            handle.write(text)
+        if as_json:
+            chosen = {key: getattr(drafted, key) for key in ("task", "pos_label", "features")}
+            terminal.print_json({"file": out, **chosen, "concerns": drafted.survey.concerns})
+        else:
+            summaries.print_draft(drafted)
+            terminal.say(f"Wrote {out}. Look it over, then: dmlx run {shlex.quote(str(out))}")
+
+
+def _check_out(out: Path, overwrite: bool) -> None:
+    if out.suffix.lower() not in (".yaml", ".yml") or out.is_dir():
+        raise DmlxError(f"--out must name a file that ends in .yaml or .yml, unlike {out}.")
+    if os.path.lexists(out) and not overwrite:
+        raise OutputExistsError(f"{out} exists. Choose another name with --out, or pass --overwrite.")
+
+
+def _as_seen_from(file: Path, data: str) -> str:
+    """A pipeline's relative paths start at its own folder."""
+    from dmlx.pipeline.building import is_local
+
+    if not is_local(data) or os.path.isabs(os.path.expanduser(data)):
+        return data
+    path = Path(data)
+    return Path(os.path.relpath(path.parent.resolve() / path.name, file.parent.resolve())).as_posix()
+
+
+def check(
+    file: Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")],
+    settings: Settings = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Read the data's footers only, and no rows.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if a feature looks doubtful.")] = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Validate a pipeline file, show its plan, and point out doubtful features."""
+    with plain_errors(), terminal.speaking(quiet):
+        from dmlx.cli import summaries
+        from dmlx.pipeline import checking, preparing
+
+        if quick and (strict or scheduler):
+            raise DmlxError("--quick reads no rows, so it cannot go with --strict or --scheduler.")
+        run = preparing.prepare(file, settings)
+        found = checking.plan_of(run) | {"rows": None, "concerns": None}
+        if not quick:
+            with _reading(run.table, scheduler, "check"):
+                found |= {"concerns": checking.review(run), "rows": len(run.table)}
+        if as_json:
+            terminal.print_json(found)
+        else:
+            summaries.print_plan(found)
+        if strict and found["concerns"]:
+            raise DmlxError("Some features look doubtful, and --strict allows none.")
+
+
+def schema() -> None:
+    """Print the pipeline file's JSON Schema, for editors."""
+    from dmlx.pipeline.json_schema import schema_text
+
+    typer.echo(schema_text(), nl=False)
+
+
+@contextmanager
+def _reading(table: "Table", scheduler: str | None, name: str) -> Iterator[None]:
+    """A few passes are not worth starting a cluster for, so without a scheduler they run in this process's threads."""
+    from dmlx import engine
+
+    with terminal.progress() if scheduler is None else cluster(scheduler, None, None), engine.span(name):
+        yield

@@ -1,0 +1,63 @@
+"""The ``dmlx predict`` command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import dmlx
+from dmlx.cli import terminal
+from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.cli.scripting import Data, Json, Model, Quiet
+from dmlx.errors import without_credentials
+
+if TYPE_CHECKING:
+    from dmlx.data.table import Table
+
+
+def predict(
+    model: Model,
+    data: Data,
+    out: Annotated[str, typer.Option(help="The folder for the predictions.", metavar="FOLDER")],
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.", metavar="COLUMN")
+    ] = None,
+    pipeline: Annotated[
+        Path | None, typer.Option(help="Derive the model's columns as this pipeline file does.", metavar="FILE")
+    ] = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write a model's predictions as Parquet, in the order of the input's rows."""
+    with plain_errors(), terminal.speaking(quiet):
+        from dmlx.data.output import check_target
+        from dmlx.engine import span
+        from dmlx.models.adapting import as_estimator
+        from dmlx.models.prediction import unseen_categories
+        from dmlx.models.unseen import unseen_sentences
+        from dmlx.pipeline.building import with_derived
+        from dmlx.pipeline.file import read_pipeline
+
+        fitted, table = as_estimator(dmlx.load(model)), dmlx.read_parquet(data)
+        if pipeline is not None:
+            table = with_derived(read_pipeline(pipeline), table, [*fitted.input_columns, *(keep or ())])
+        predictions = dmlx.predict(fitted, table, keep=keep or ())
+        check_target(out, overwrite, reading=table.plan.source)
+        with cluster(scheduler, workers, threads), span("predict"):
+            predictions.to_parquet(out, overwrite=overwrite)
+            unseen = unseen_categories(fitted, table)
+        for sentence in unseen_sentences(unseen):
+            terminal.show_warning(sentence)
+        print_written(predictions, out, as_json, unseen_categories=unseen.to_dict("index"))
+
+
+def print_written(table: "Table", out: str, as_json: bool, **details: Any) -> None:
+    folder = without_credentials(out)
+    if as_json:
+        terminal.print_json({"folder": folder, "rows": len(table), "columns": table.columns} | details)
+    else:
+        terminal.say(f"Wrote {len(table):,} rows to {folder}: {', '.join(table.columns)}")

@@ -1,0 +1,95 @@
+"""What ``describe``, ``init`` and ``check`` print for people."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dmlx.cli import terminal
+from dmlx.pipeline.drafting import Draft
+from dmlx.pipeline.survey import Concern, Survey
+from dmlx.report.text import as_text
+
+_MOST_NAMES_LISTED = 20
+
+
+def print_survey(name: str, found: Survey) -> None:
+    """Times get a table of their own, since they are as wide as several numbers."""
+    frame, figures = found.description.drop(columns="kind").reset_index(), ["mean", "std", "min", "max"]
+    is_time = pd.Series([not isinstance(end, float) and not pd.isna(end) for end in frame["min"]], dtype=bool)
+    frame[figures] = frame[figures].map(_figure)
+    title = f"{name}: {_counted(found.n_rows, 'row')}, {_counted(len(frame), 'column')}"
+    terminal.print_table(title, frame.assign(**{key: frame[key].mask(is_time, "") for key in figures}), figures)
+    if is_time.any():
+        terminal.print_table("Times", frame.loc[is_time, ["column", "min", "mean", "max"]], figures)
+    _print_concerns("Worth a look before training", found.concerns)
+
+
+def _figure(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return as_text(int(value) if value.is_integer() and abs(value) < 1e12 else value)
+    if isinstance(value, pd.Timedelta | np.timedelta64):
+        span = pd.Timedelta(value)
+        return str(span.round("s") if abs(span) > pd.Timedelta(minutes=1) else span).removeprefix("0 days ")
+    return str(value).replace("T", " ").partition(".")[0].removesuffix(" 00:00:00")
+
+
+def print_draft(draft: Draft) -> None:
+    classes = f"{draft.n_classes:,} classes" + (f", positive {draft.pos_label!r}" if draft.n_classes == 2 else "")
+    unlabelled = f", and {draft.n_unlabelled:,} more that have no target" if draft.n_unlabelled else ""
+    facts = {
+        "target": f"{draft.target.name}: {classes if draft.n_classes else 'an amount'} ({draft.task})",
+        "rows": f"{draft.survey.n_rows:,}{unlabelled}",
+        "features": _listed(draft.features),
+        "models": ", ".join(draft.models),
+    }
+    terminal.print_facts("The pipeline", facts)
+    _print_concerns("Left out", draft.dropped)
+    _print_concerns("Cast to numbers", [found for found in draft.survey.concerns if found.column in draft.casts])
+    _print_concerns("Kept as categories", draft.tolerated)
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    stored = _counted(plan["stored_rows"], "row")
+    facts = {
+        "data": f"{', '.join(plan['paths'])} ({stored})",
+        "filter": plan["filter"] and plan["filter"] + (f" (keeps {plan['rows']:,})" if plan["rows"] else ""),
+        **{key: None if plan[key] is None else str(plan[key]) for key in ("target", "pos_label", "weight", "groups")},
+        "features": _listed(plan["features"]) if plan["models"] else None,
+    }
+    terminal.print_facts(plan["name"], {key: value for key, value in facts.items() if value is not None})
+    for name, model in plan["models"].items():
+        terminal.print_facts(f"Model {name}", _steps(model))
+    for name, entry in plan["bootstrap"].items():
+        terminal.print_facts(f"Bootstrap {name}", entry)
+    _print_concerns("Doubtful features", plan["concerns"] or [])
+    if plan["concerns"] is None:
+        terminal.say("The file is valid. No rows were read.")
+    else:
+        doubts = f", but has {_counted(len(plan['concerns']), 'doubtful feature')}" if plan["concerns"] else ""
+        terminal.say(f"The file is valid{doubts}.")
+
+
+def _steps(model: dict[str, Any]) -> dict[str, str]:
+    steps = {"model": model["summary"]}
+    if cv := model["cv"]:
+        options = [f"{key}={cv[key]!r}" for key in ("n_splits", "n_repeats", "column") if cv.get(key) is not None]
+        steps |= {"folds": f"{cv['type']}({', '.join(options)}), and a fit on all rows"}
+    return steps | {key: ", ".join(model[key]) for key in ("metrics", "diagnostics") if model[key]}
+
+
+def _print_concerns(title: str, concerns: Sequence[Concern]) -> None:
+    if concerns:
+        terminal.print_facts(title, {concern.column: concern.reason for concern in concerns})
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = ", ..." if len(names) > _MOST_NAMES_LISTED else ""
+    return f"{len(names):,}: {', '.join(names[:_MOST_NAMES_LISTED])}{more}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

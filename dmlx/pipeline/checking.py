@@ -1,0 +1,67 @@
+"""What ``dmlx check`` says of a prepared pipeline: its plan, and its doubtful features."""
+
+from typing import Any
+
+from dmlx import engine
+from dmlx.data.profile import profile
+from dmlx.errors import without_credentials
+from dmlx.evaluation.scorer import is_scorable, metrics_for
+from dmlx.evaluation.trials import splitter_for
+from dmlx.models.base import Classifier, Supervised
+from dmlx.pipeline.building import data_paths
+from dmlx.pipeline.estimators import spec_of, summary_of
+from dmlx.pipeline.preparing import Run, check_rows, reads_features
+from dmlx.pipeline.setup import Setup
+from dmlx.pipeline.survey import Concern, Target, survey
+
+
+def plan_of(run: Run) -> dict[str, Any]:
+    """This reads no rows."""
+    spec = run.file.spec
+    return {
+        "name": run.file.name,
+        "paths": list(map(without_credentials, data_paths(run.file))),
+        "stored_rows": run.table.plan.source.n_rows,
+        **spec.data.model_dump(include={"filter", "target", "pos_label", "weight", "groups"}),
+        "features": run.features,
+        "models": {name: _model_plan(run, name, setup) for name, setup in run.models.items()},
+        "bootstrap": {
+            name: entry.model_dump(include={"statistic", "n_resamples"}) for name, entry in spec.bootstrap.items()
+        },
+    }
+
+
+def _model_plan(run: Run, name: str, setup: Setup) -> dict[str, Any]:
+    spec, model = run.file.spec, setup.model
+    plan: dict[str, Any] = {
+        "model": spec_of(setup.given),
+        "summary": summary_of(setup.given),
+        "cv": None,
+        "metrics": [],
+    }
+    if is_scorable(model):
+        splitter = splitter_for(model, setup.cv, setup.inputs.groups is not None, spec.seed)
+        plan |= {"cv": spec_of(splitter), "metrics": list(metrics_for(model, spec.evaluate.metrics))}
+    return plan | {"diagnostics": list(spec.diagnostics[name].by_kind) if name in spec.diagnostics else []}
+
+
+def review(run: Run) -> list[Concern]:
+    """Raise what a run would before training, and return the doubts about the features that models will read."""
+    with engine.span("check rows"):
+        check_rows(run)
+    if not any(reads_features(setup.model) for setup in run.models.values()):
+        return []
+    with run.file.blaming("data", "features"):
+        concerns = survey(run.table, run.features, _target_of(run)).concerns
+    meant_as_categories = set(run.file.spec.data.categorical)
+    return [found for found in concerns if found.kind != "numbers as text" or found.column not in meant_as_categories]
+
+
+def _target_of(run: Run) -> Target | None:
+    name, models = run.file.spec.data.target, [setup.model.delegate() for setup in run.models.values()]
+    if name is None or not any(
+        isinstance(model, Supervised) or getattr(model, "needs_groups", False) for model in models
+    ):
+        return None
+    has_classes = any(isinstance(model, Classifier) for model in models)
+    return Target(name, profile(run.table, {name: "classes"}).columns[0].levels if has_classes else None)

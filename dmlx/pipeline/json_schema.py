@@ -1,0 +1,100 @@
+"""The pipeline file's JSON Schema, for editors. It is made from the reader's own classes, signatures and rules.
+
+It accepts every file that the reader does. It cannot know a table's columns, or which parameters go together.
+"""
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from dmlx import names, stats
+from dmlx.metrics.catalogue import METRICS
+from dmlx.pipeline.estimators import SPLITTERS
+from dmlx.pipeline.schema import Pipeline
+from dmlx.rules import Rule
+from dmlx.sampling.folds import MOST_FOLDS
+
+Schema = dict[str, Any]
+
+_LEVELS_SPREAD = 4  # deeper ones share a line, which gives each parameter one
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+# The parameters that hold a mapping with a `type`.
+_NESTED = {"estimator": {"anyOf": [_ref("Model"), {"type": "null"}]}, "cv": _ref("Folds")}
+
+
+def json_schema() -> Schema:
+    schema = Pipeline.model_json_schema()
+    sections = schema.pop("$defs")
+    sections["Evaluate"]["properties"]["cv"] |= _ref("Folds")
+    # Rankers and recommenders have further metrics, such as ndcg@10.
+    sections["Evaluate"]["properties"]["metrics"]["examples"] = [[name] for name in METRICS]
+    common = sections["Bootstrap"]["properties"]
+    sections |= {
+        "Model": _one_of("type", list(names.ESTIMATORS)),
+        "Splitter": _one_of("type", SPLITTERS),
+        "Folds": {"anyOf": [{"type": "integer", "minimum": 2, "maximum": MOST_FOLDS}, _ref("Splitter")]},
+        "Bootstrap": _one_of("statistic", stats.__all__)
+        | {"properties": common | {"statistic": {"enum": stats.__all__}}},
+    }
+    steps = {"type": ["array", "null"], "items": _ref("Model"), "description": "Transformers that run first."}
+    sections |= {name: _call_of(names.resolve(name), {"type": {}, "steps": steps}) for name in names.ESTIMATORS}
+    sections |= {name: _call_of(names.resolve(name), {"type": {}}) for name in SPLITTERS}
+    sections |= {name: _call_of(getattr(stats, name), dict.fromkeys(common, True)) for name in stats.__all__}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **schema,
+        "title": "dmlx pipeline",
+        "$defs": sections,
+    }
+
+
+def _one_of(key: str, kinds: list[str]) -> Schema:
+    """Conditions rather than alternatives, so that an editor blames the parameter and not the whole mapping."""
+    cases = [{"if": {"properties": {key: {"const": kind}}, "required": [key]}, "then": _ref(kind)} for kind in kinds]
+    return {"type": "object", "required": [key], "properties": {key: {"enum": kinds}}, "allOf": cases}
+
+
+def _call_of(function: Callable[..., Any], others: Schema) -> Schema:
+    rules = getattr(function, "_rules", {})
+    parameters = inspect.signature(function).parameters
+    own = {name: _parameter(parameter, rules.get(name)) for name, parameter in parameters.items()}
+    summary = " ".join((function.__doc__ or "").partition("\n\n")[0].split())
+    return ({"description": summary} if summary else {}) | {"properties": others | own, "additionalProperties": False}
+
+
+def _parameter(parameter: inspect.Parameter, rule: Rule | None) -> Schema:
+    if parameter.name in _NESTED:
+        schema = dict(_NESTED[parameter.name])
+    elif rule is None:
+        schema = TypeAdapter(parameter.annotation).json_schema()
+    else:
+        schema = dict(rule.schemas[0]) if len(rule.schemas) == 1 else {"anyOf": list(rule.schemas)}
+    if rule:
+        schema["description"] = rule.words.replace("None", "null")
+    # A model's seed is by default the file's.
+    has_default = parameter.default is not parameter.empty and parameter.name != "random_state"
+    return schema | ({"default": parameter.default} if has_default else {})
+
+
+def schema_text() -> str:
+    return _spread(json_schema(), 0) + "\n"
+
+
+def _spread(value: Any, level: int) -> str:
+    is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+    if level == _LEVELS_SPREAD or not is_nested or not value:
+        return json.dumps(value)
+    if isinstance(value, dict):
+        ends, items = "{}", [f"{json.dumps(key)}: {_spread(item, level + 1)}" for key, item in value.items()]
+    else:
+        ends, items = "[]", [_spread(item, level + 1) for item in value]
+    margin = "\n" + "  " * level
+    return ends[0] + ",".join(f"{margin}  {item}" for item in items) + margin + ends[1]

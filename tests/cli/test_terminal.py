@@ -1,0 +1,74 @@
+import re
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from rich.cells import cell_len
+
+from dmlx import engine
+from dmlx.cli import terminal
+
+HOSTILE = "[bold]:smile:{0}\x1b[2J\r\n\x9b\u202e"
+SHOWN = r"[bold]:smile:{0}\x1b[2J\r\n\x9b\u202e"
+
+HELP = """
+import sys
+from typer.main import get_command
+from dmlx.cli.main import app
+for words in [[], *([name] for name in get_command(app).commands)]:
+    app([*words, "--help"], standalone_mode=False)
+heavy = {"numpy", "pandas", "pyarrow", "dask", "sklearn", "numba", "fsspec", "matplotlib", "ruamel"}
+sys.exit(sorted(heavy & set(sys.modules)) or 0)
+"""
+
+
+@pytest.fixture
+def screen(monkeypatch, capsys):
+    """What a terminal of 80 columns shows, less its colours."""
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    return lambda: re.sub(r"\x1b\[[\d;]*m", "", "".join(capsys.readouterr()))
+
+
+def test_no_commands_help_loads_anything_heavy():
+    done = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--target" in done.stdout
+
+
+def test_markup_and_control_characters_stay_text(screen):
+    terminal.say(HOSTILE)
+    terminal.note(HOSTILE)
+    terminal.print_facts(HOSTILE, {HOSTILE: 1})
+    terminal.print_table("", pd.DataFrame({HOSTILE: [HOSTILE]}))
+    assert screen().count(SHOWN) == 6
+    terminal.complain(HOSTILE)
+    assert screen() == "Error: " + SHOWN.replace(r"\n", "\n  ") + "\n"
+    terminal.print_json([HOSTILE])
+    assert screen().replace("\n", "").isprintable()
+
+
+def test_a_wide_table_keeps_its_figures_whole_within_the_terminal(screen):
+    figures = {f"figure number {at}": [1_234_567 + at, 7_654_321 + at] for at in range(12)}
+    terminal.print_table("", pd.DataFrame({"model": ["森林", "森林"], "metric": ["x" * 90, "y"]} | figures))
+    lines = screen().split("\n")
+    assert max(map(cell_len, lines)) <= 80
+    for first, second in figures.values():
+        assert any(line.startswith("森林   xxx") and f"{first:,}" in line for line in lines)
+        assert any(line.startswith("森林   y") and f"{second:,}" in line for line in lines)
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_models_note_is_shown_once_and_its_points_never(capsys, quiet):
+    with terminal.speaking(quiet), terminal.progress(), engine.span("run"), engine.span(HOSTILE):
+        for fold in ("fold 1", "fold 2"):
+            with engine.span(fold):
+                engine.report_note("rows stay spread")
+                engine.report_point("training loss", 1, 0.5)
+    out, err = capsys.readouterr()
+    assert (out, re.sub(r"[\d.]+ s\n", "", err)) == (
+        "",
+        "" if quiet else f"{SHOWN}: rows stay spread\n{SHOWN}: done in ",
+    )
