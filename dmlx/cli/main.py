@@ -7,10 +7,11 @@ import typer
 import dmlx
 from dmlx.cli.drafts import check, describe, init, schema
 from dmlx.cli.export import export
+from dmlx.cli.following import cancel, status
 from dmlx.cli.inspecting import inspect
 from dmlx.cli.predict import predict
 from dmlx.cli.recommend import recommend
-from dmlx.cli.running import run
+from dmlx.cli.running import run, submit
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -32,6 +33,9 @@ app.command()(describe)
 app.command()(init)
 app.command()(check)
 app.command()(run)
+app.command()(submit)
+app.command()(status)
+app.command()(cancel)
 app.command()(inspect)
 app.command()(predict)
 app.command()(recommend)

@@ -1,20 +1,42 @@
 """What the commands share: their cluster options, and how they fail."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, without_credentials
+
+if TYPE_CHECKING:
+    from dmlx.data.table import Table
+    from dmlx.engine.status import Tracker
+
+_SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output in that folder.")]
-Scheduler = Annotated[str | None, typer.Option(help="Run on the Dask scheduler at this address.", metavar="ADDRESS")]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(*_SCHEDULER_NAMES, help="Run on this Dask scheduler: an address or a file.", metavar="ADDRESS"),
+]
+RequiredScheduler = Annotated[
+    str,
+    typer.Option(
+        *_SCHEDULER_NAMES,
+        help="The Dask scheduler: an address or a file.",
+        metavar="ADDRESS",
+        envvar="DASK_SCHEDULER_ADDRESS",
+    ),
+]
 Workers = Annotated[int | None, typer.Option(min=1, help="Local worker processes.", show_default="one a core")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads in each local worker.", show_default="cores/workers")]
+MemoryLimit = Annotated[
+    str | None,
+    typer.Option(help="Memory for each local worker, as in 4GB.", metavar="SIZE", show_default="its share of all"),
+]
 
 _INTERRUPTED = 130
+_LEAST_MEMORY = "500MB"  # most of which the libraries take
 
 
 @contextmanager
@@ -25,7 +47,7 @@ def plain_errors() -> Iterator[None]:
     except (DmlxError, OSError) as error:
         from dmlx.cli import terminal
 
-        terminal.complain(str(error))
+        terminal.complain(without_credentials(str(error)))
         raise typer.Exit(1) from error
     except KeyboardInterrupt:
         typer.echo("Interrupted.", err=True)
@@ -33,18 +55,56 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def cluster(scheduler: str | None, workers: int | None, threads: int | None) -> Iterator[None]:
-    """Compute on the cluster that the options ask for, and show progress, while the block runs."""
-    if scheduler is not None and (workers or threads):
-        raise DmlxError("--workers and --threads size a local cluster, so they cannot go with --scheduler.")
-    from dmlx import engine
-    from dmlx.cli import terminal
-    from dmlx.engine.cluster import local_cluster, remote_cluster, report_compiling
+def cluster(
+    scheduler: str | None,
+    workers: int | None,
+    threads: int | None,
+    memory_limit: str | None = None,
+    *,
+    name: str = "dmlx",
+    reading: "Table | None" = None,
+    out: str | None = None,
+) -> Iterator["Tracker"]:
+    """Compute on the cluster that the options ask for, and show progress, while the block runs.
 
-    with local_cluster(workers, threads) if scheduler is None else remote_cluster(scheduler) as client:
-        sizes = client.nthreads().values()
-        terminal.note(f"Dask cluster: {len(sizes)} workers, {sum(sizes)} threads. Dashboard: {client.dashboard_link}")
-        with terminal.ProgressDisplay() as display, engine.listening(display.update), warnings.catch_warnings():
-            warnings.showwarning = terminal.show_warning  # type: ignore[assignment]
+    The dashboard lists the block as the run `name`, which writes to `out`. Workers must be able to read `reading`.
+    """
+    if scheduler is not None and (workers or threads or memory_limit):
+        raise DmlxError(
+            "--workers, --threads and --memory-limit size a local cluster, so they cannot go with --scheduler."
+        )
+    from dmlx.cli import terminal
+    from dmlx.engine.cluster import describe, local_cluster, remote_cluster, report_compiling
+    from dmlx.engine.runs import Runs, begin
+
+    is_local = scheduler is None
+    starting = (
+        local_cluster(workers, threads, _checked(memory_limit)) if scheduler is None else remote_cluster(scheduler)
+    )
+    with starting as client, (runs := Runs(client)).driving(runs.enter(name, out)) as tracker:
+        terminal.note(describe(client))
+        with terminal.progress() as display:
+            begin(client, tracker, None if is_local else probe_of(reading))
             report_compiling(client, display.compiling)
-            yield
+            yield tracker
+
+
+def probe_of(table: "Table | None") -> Callable[[], object] | None:
+    """What tells whether a worker can read the table's files, if it has any."""
+    return None if table is None or table.stored is None else table.stored.probe()
+
+
+def _checked(memory_limit: str | None) -> str:
+    from dask.utils import parse_bytes
+
+    if memory_limit is None:
+        return "auto"
+    try:
+        is_enough = parse_bytes(memory_limit) >= parse_bytes(_LEAST_MEMORY)
+    except (ValueError, OverflowError):
+        is_enough = False
+    if not is_enough:
+        raise DmlxError(
+            f"--memory-limit must be a size of at least {_LEAST_MEMORY}, such as 4GB, not {memory_limit!r}."
+        )
+    return memory_limit

@@ -1,32 +1,137 @@
-"""The commands that run a pipeline."""
+"""The commands that run a pipeline: driven from this process, or handed to a cluster."""
 
+import os
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.cli import following, terminal
+from dmlx.cli.options import (
+    MemoryLimit,
+    Overwrite,
+    RequiredScheduler,
+    Scheduler,
+    Threads,
+    Workers,
+    cluster,
+    plain_errors,
+    probe_of,
+)
+from dmlx.cli.scripting import Json, Quiet, Settings
+
+if TYPE_CHECKING:
+    from dmlx.engine.status import Tracker
+    from dmlx.pipeline.file import PipelineFile
+    from dmlx.pipeline.findings import Findings
+    from dmlx.pipeline.folder import RunFolder
+    from dmlx.pipeline.preparing import Run
+
+File = Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder's unfinished run.")]
+Profile = Annotated[bool, typer.Option("--profile", help="Save Dask's performance report as profile.html.")]
 
 
 def run(
-    file: Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")],
+    file: File,
     out: Annotated[
         str | None, typer.Option(help="The run folder: a path or URL.", show_default="runs/NAME-DATE-TIME")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the folder's unfinished run.")] = False,
+    resume: Resume = False,
     overwrite: Overwrite = False,
+    settings: Settings = None,
+    profile: Profile = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
     threads: Threads = None,
+    memory_limit: MemoryLimit = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
 ) -> None:
     """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
-    with plain_errors():
-        from dmlx.cli import terminal
-        from dmlx.pipeline import folder, preparing, runner
+    with plain_errors(), terminal.speaking(quiet):
+        from dmlx.pipeline import folder, preparing, record
 
-        prepared = preparing.prepare(file)
-        with folder.opened(prepared, out, overwrite, resume) as destination, cluster(scheduler, workers, threads):
-            findings = runner.execute(prepared, destination)
+        prepared = preparing.prepare(file, settings)
+        computing = partial(cluster, scheduler, workers, threads, memory_limit)
+        with (
+            folder.opened(prepared, out, overwrite, resume) as destination,
+            computing(name=prepared.file.name, reading=prepared.table, out=destination.name) as tracker,
+        ):
+            findings = _execute(prepared, destination, tracker, profile)
+        if as_json:
+            terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
+            return
         for listing in findings.tables():
             terminal.print_table(listing.title, listing.frame)
+        terminal.say(findings.verdict.sentence)
         terminal.say(f"Wrote {destination.name}: {', '.join(destination.files)}")
+
+
+def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "Findings":
+    from dmlx.engine.cluster import profiling
+    from dmlx.pipeline import runner
+
+    with profiling(partial(destination.write, "profile.html")) if profile else nullcontext():
+        findings = runner.execute(prepared, destination)
+    for model, outcome in findings.outcomes.items():
+        for metric, row in outcome.validation.summary.iterrows() if outcome.validation else ():
+            tracker.add_score(model, str(metric), row.get("mean"), row.get("low"), row.get("high"))
+    return findings
+
+
+def submit(
+    file: File,
+    scheduler: RequiredScheduler,
+    out: Annotated[str, typer.Option(help="The run folder: a URL, or a path on the scheduler's machine.")],
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    settings: Settings = None,
+    profile: Profile = False,
+    wait: following.Wait = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Hand a pipeline to a cluster, which runs it with no client. Prints the run's id."""
+    with plain_errors(), terminal.speaking(quiet):
+        from dmlx.engine.cluster import remote_cluster
+        from dmlx.engine.runs import Runs
+        from dmlx.pipeline.file import read_pipeline
+
+        pipeline, out = _portable(read_pipeline(file, settings)), _absolute(out)
+        with remote_cluster(scheduler) as client:
+            runs = Runs(client)
+            run_id = runs.submit(pipeline.name, out, partial(_drive, pipeline, out, overwrite, resume, profile))
+            if not as_json:
+                terminal.say(run_id)
+            following.after_submitting(runs, run_id, wait, as_json)
+
+
+def _portable(file: "PipelineFile") -> "PipelineFile":
+    """With data paths that do not depend on this process's working folder."""
+    from dmlx.pipeline.building import data_paths
+
+    data = file.spec.data.model_copy(update={"path": [_absolute(path) for path in data_paths(file)]})
+    return replace(file, spec=file.spec.model_copy(update={"data": data}))
+
+
+def _absolute(path: str) -> str:
+    from dmlx.pipeline.building import is_local
+
+    return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
+
+
+def _drive(
+    file: "PipelineFile", out: str, overwrite: bool, resume: bool, profile: bool, client: Any, tracker: "Tracker"
+) -> None:
+    """A submitted run, on the scheduler's machine."""
+    from dmlx.engine.runs import begin
+    from dmlx.pipeline import folder, preparing
+
+    prepared = preparing.prepare_file(file)
+    with folder.opened(prepared, out, overwrite, resume) as destination:
+        begin(client, tracker, probe_of(prepared.table))
+        _execute(prepared, destination, tracker, profile)

@@ -1,31 +1,37 @@
 """Computing on a distributed client, and starting or joining a cluster."""
 
+import asyncio
 import logging
+import re
 import socket
+import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import dask
 import distributed
 from dask.system import CPU_COUNT
-from dask.utils import key_split, parse_timedelta
-from distributed.comm import CommClosedError
+from dask.utils import parse_timedelta
 
-import dmlx
 from dmlx import jit
-from dmlx.engine import context
-from dmlx.engine.graph import Node, to_tasks
+from dmlx.engine import context, spans
+from dmlx.engine.checks import check_scheduler, check_workers
+from dmlx.engine.connection import ask, connected, page_link, raise_if_lost, while_connected
+from dmlx.engine.graph import Node, stage, to_tasks
 from dmlx.engine.memory import available_memory
-from dmlx.errors import DmlxError
+from dmlx.errors import RunError
 
 _POLL_SECONDS = 0.2
 _CENSUS_SECONDS = 2
-_NO_WORKERS_TIMEOUT = "5 minutes"  # long enough for an adaptive cluster to start some
-_FAILED = ("error", "cancelled")
+_NO_WORKERS = "5 minutes"  # long enough for an adaptive cluster to start some
+_GRAPHS_A_TRIM = 500
 _COMPILE_TOPIC = "dmlx-compile"
 _DASHBOARD_PORT = 8787
 _LOCAL_SETTINGS = {
@@ -40,6 +46,7 @@ _LOCAL_SETTINGS = {
 
 # Two threads that share a constant must not both send it.
 _submitting = threading.Lock()
+_graph_numbers = count(1)
 
 # Models and in-memory tables go into graphs on purpose: scattered data would not survive a worker.
 warnings.filterwarnings("ignore", message="Sending large graph", module="distributed.client")
@@ -52,60 +59,68 @@ class ClusterBackend:
         self.client = client
 
     def cores(self) -> int:
-        with self._while_connected():
-            return max(1, sum(self.client.nthreads().values()))
+        while not (threads := ask(self.client, "ncores")):
+            self._wait_for_workers()
+        return sum(threads.values())
 
     def memory_limits(self) -> list[int]:
-        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        while not (workers := self._workers()):
+            self._wait_for_workers()
         return [worker["memory_limit"] for worker in workers if worker["memory_limit"]] or [available_memory()]
 
+    def _workers(self) -> list[dict[str, Any]]:
+        return list(ask(self.client, "identity", n_workers=-1)["workers"].values())
+
+    def _wait_for_workers(self) -> None:
+        """It takes a waiting task to make an adaptive cluster start one."""
+        self.compute([stage("wait-for-workers")(int)], lambda done: None)
+
     def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
-        with self._while_connected(), ExitStack() as releases:
+        with while_connected(self.client), ExitStack() as releases:
             futures = self._submit(nodes)
-            # A timed-out wait leaves a reference cycle, which would keep the results on the workers until a collection.
+            # Releasing cancels what has not finished, and frees the rest without waiting for a garbage collection.
             for node, future in zip(nodes, futures, strict=True):
                 if future is not self._future(node):
                     releases.callback(future.release)
-            self._wait(futures, report)
-            for future in futures:
-                if future.status in _FAILED:
-                    future.result()
             # Other clusters' workers may be out of the client's reach.
-            return self.client.gather(futures, direct=isinstance(self.client.cluster, distributed.LocalCluster))
+            is_local = isinstance(self.client.cluster, distributed.LocalCluster)
+            # The gathering itself is watched, since a finished result can still be lost with the last worker.
+            gathering = asyncio.run_coroutine_threadsafe(
+                self.client.gather(futures, direct=is_local, asynchronous=True), self.client.loop.asyncio_loop
+            )
+            self._wait(gathering, lambda: report(sum(future.done() for future in futures)))
+            results = gathering.result()
+            report(len(futures))
+            return results
 
-    def _wait(self, futures: list[distributed.Future], report: Callable[[int], None]) -> None:
-        """Return when all have finished or one has failed."""
-        signals, pending, had_workers = context.stop_signals.get(), futures, time.monotonic()
-        while pending and not any(future.status in _FAILED for future in futures):
+    def _wait(self, work: Future, on_poll: Callable[[], None]) -> None:
+        signals, counted = context.stop_signals.get(), time.monotonic()
+        had_workers = counted
+        while not wait([work], _POLL_SECONDS).done:
             context.raise_if_stopped(signals)
-            with suppress(TimeoutError):
-                distributed.wait(pending[-1], timeout=_POLL_SECONDS)  # waiting on all costs a coroutine each
-            pending = [future for future in futures if not future.done()]
-            report(len(futures) - len(pending))
-            if pending and (waited := time.monotonic() - had_workers) > _CENSUS_SECONDS:
-                if self.client.nthreads():
-                    had_workers = time.monotonic()
-                elif waited > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS_TIMEOUT)):
-                    raise DmlxError(f"The cluster has had no workers for {waited:.0f} s. Start some, and run again.")
+            raise_if_lost(self.client)
+            on_poll()
+            if time.monotonic() - counted > _CENSUS_SECONDS:
+                problem, counted = self._why_idle(), time.monotonic()
+                if problem is None:
+                    had_workers = counted
+                elif counted - had_workers > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS)):
+                    raise RunError(problem.format(seconds=counted - had_workers))
 
-    @contextmanager
-    def _while_connected(self) -> Iterator[None]:
-        """Explain the failures that are the cluster's, and let those of a task through."""
-        try:
-            yield
-        except distributed.KilledWorker as error:
-            raise DmlxError(
-                f"The task {key_split(error.task)!r} ended every worker that tried it, most likely for lack of memory. "
-                "Use fewer, larger workers."
-            ) from error
-        except Exception as error:
-            if self.client.status == "running" and not isinstance(error, CommClosedError):
-                raise
-            raise DmlxError("The connection to the Dask scheduler was lost or closed.") from error
+    def _why_idle(self) -> str | None:
+        """None if some worker can make progress."""
+        if ask(self.client, "ncores_running"):
+            return None
+        if not (workers := self._workers()):
+            return "The cluster has had no workers for {seconds:.0f} s. Start some, and run again."
+        if any(worker["metrics"].get("task_counts", {}).get("executing") for worker in workers):
+            return None
+        return "Every worker has been paused for {seconds:.0f} s, for lack of memory. Give each more, and run again."
 
     def persist(self, nodes: Sequence[Node]) -> None:
-        for node, future in zip(nodes, self._submit(nodes), strict=True):
-            node.held[self.client.id] = future
+        with while_connected(self.client):
+            for node, future in zip(nodes, self._submit(nodes), strict=True):
+                node.held[self.client.id] = future
 
     def _submit(self, nodes: Sequence[Node]) -> list[distributed.Future]:
         constants: list[Node] = []
@@ -117,8 +132,10 @@ class ClusterBackend:
                 constants.append(node)
             return None
 
-        scope = context.scope.get()
-        with _submitting, distributed.span(*scope) if scope else nullcontext():
+        raise_if_lost(self.client)
+        if next(_graph_numbers) % _GRAPHS_A_TRIM == 0:
+            self.client.run_on_scheduler(spans.trim_history, spans.MOST_GROUPS)
+        with _submitting, spans.within(context.scope.get(), self.client):
             futures = {node: self._future(node) for node in nodes}
             if new := [node for node, future in futures.items() if future is None]:
                 tasks = to_tasks(new, known, lambda key: key)
@@ -174,37 +191,38 @@ def _is_free(port: int) -> bool:
 
 
 @contextmanager
-def remote_cluster(address: str) -> Iterator[distributed.Client]:
-    """A client of the scheduler at `address`."""
-    with ExitStack() as stack:
-        try:
-            client = stack.enter_context(distributed.Client(address))
-        except (OSError, ValueError) as error:
-            raise DmlxError(f"Cannot reach a Dask scheduler at {address}: {error}") from error
-        _check_installations(client)
+def remote_cluster(scheduler: str) -> Iterator[distributed.Client]:
+    """The current client, of the scheduler at an address or in a scheduler file, if its cluster has this very dmlx."""
+    with connected(scheduler) as client:
+        check_scheduler(client)
+        check_workers(client)
         yield client
 
 
-def _check_installations(client: distributed.Client) -> None:
-    def installed_version() -> str | None:
-        # A nested function travels by value, so it also runs where dmlx is missing.
-        from importlib import import_module, util
+def describe(client: distributed.Client) -> str:
+    threads = ask(client, "ncores").values()
+    size = f"{len(threads)} workers, {sum(threads)} threads" if threads else "waiting for a worker"
+    return f"Dask cluster: {size}. Dashboard: {page_link(client)}"
 
-        return import_module("dmlx").__version__ if util.find_spec("dmlx") else None
 
-    versions = {"the scheduler": client.run_on_scheduler(installed_version)}
-    versions |= {f"the worker {address}": version for address, version in client.run(installed_version).items()}
-    for where, version in versions.items():
-        if version != dmlx.__version__:
-            found = "no dmlx" if version is None else f"dmlx {version}"
-            raise DmlxError(f"There is {found} on {where}. Install dmlx {dmlx.__version__} on the whole cluster.")
+@contextmanager
+def profiling(save: Callable[[str], None]) -> Iterator[None]:
+    """If the block succeeds, `save` Dask's performance report of it: a page that needs no network."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "profile.html")
+        # Entered by hand, since a failed run should not wait for a report, perhaps of a lost scheduler.
+        profiler = distributed.performance_report(str(path), mode="inline")
+        profiler.__enter__()
+        yield
+        distributed.get_client().sync(profiler.__aexit__, None, None, None, code="dmlx run --profile")
+        save(re.sub(r'<link rel="shortcut icon" href="https:[^>]*>', "", path.read_text(), count=1))
 
 
 def report_compiling(client: distributed.Client, listener: Callable[[str], None]) -> None:
     """Call `listener` with a kernel's name whenever this process or one of the present workers compiles it."""
     jit.compile_listeners.append(listener)
     client.subscribe_topic(_COMPILE_TOPIC, lambda event: listener(event[1]))
-    client.run(_forward_compiling)
+    client.run(_forward_compiling, on_error="ignore")
 
 
 def _forward_compiling() -> None:

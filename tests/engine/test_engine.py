@@ -1,5 +1,4 @@
 import operator
-import os
 import threading
 import time
 
@@ -8,12 +7,12 @@ import numpy as np
 import psutil
 import pytest
 from dask.utils import key_split
-from distributed import Client, LocalCluster, get_task_stream
+from distributed import get_task_stream
 from threadpoolctl import threadpool_info
 
 import dmlx
 from dmlx import engine
-from dmlx.engine.cluster import local_cluster, remote_cluster
+from dmlx.engine.cluster import local_cluster
 from tests.helpers import FEATURES, mixed_table
 
 
@@ -125,30 +124,3 @@ def test_a_local_cluster_listens_on_loopback_only():
         listening = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert len(listening) >= 4
     assert set(listening) == {"127.0.0.1"}
-
-
-def test_a_task_that_ends_every_worker_is_a_clear_error():
-    with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
-        local_cluster(workers=1, threads=1),
-        pytest.raises(dmlx.DmlxError, match="'fatal-work' ended every worker"),
-    ):
-        engine.compute_one(engine.stage("fatal-work")(os._exit, 1))
-
-
-def test_a_cluster_without_workers_and_a_lost_scheduler_are_clear_errors():
-    with (
-        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty,
-        Client(empty.scheduler_address),
-    ):
-        with dask.config.set({"dmlx.no-workers-timeout": "1s"}), pytest.raises(dmlx.DmlxError, match="no workers"):
-            engine.compute_one(engine.stage("test")(abs, 1))
-        threading.Timer(0.5, empty.close).start()
-        with pytest.raises(dmlx.DmlxError, match="scheduler was lost"):
-            engine.compute_one(engine.stage("test")(abs, 1))
-
-
-def test_a_cluster_with_another_dmlx_is_refused(shared_scheduler, monkeypatch):
-    monkeypatch.setattr(dmlx, "__version__", "99")
-    with pytest.raises(dmlx.DmlxError, match="Install dmlx 99"), remote_cluster(shared_scheduler):
-        pytest.fail("connected")

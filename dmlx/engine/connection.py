@@ -1,0 +1,117 @@
+"""Reaching a scheduler, and asking it things in bounded time."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import dask
+import distributed
+from dask.utils import key_split, parse_timedelta
+from distributed.client import FutureCancelledError
+from distributed.comm import CommClosedError
+from distributed.utils import silence_logging_cmgr
+
+from dmlx.errors import DmlxError, RunError
+
+PAGE = "dmlx"
+_SCHEDULER_TIMEOUT = "5 minutes"  # a scheduler answers nothing while it takes in a large graph
+_FILE_POLL_SECONDS = 0.2
+_CLOSING_SECONDS = 10
+
+
+class SchedulerLostError(RunError):
+    """Nothing more can be asked of the scheduler."""
+
+
+@contextmanager
+def connected(scheduler: str) -> Iterator[distributed.Client]:
+    """The current client, of the scheduler at an address or in a scheduler file. Dask's TLS settings apply."""
+    is_file = "://" not in scheduler and (scheduler.endswith(".json") or "/" in scheduler or Path(scheduler).is_file())
+    address = _address_in(Path(scheduler).expanduser()) if is_file else scheduler
+    with (
+        silence_logging_cmgr(logging.CRITICAL),  # Dask would log each failure's traceback beside its explanation
+        dask.config.set(scheduler=dask.config.get("scheduler", None)),  # a client that fails to connect leaves it set
+    ):
+        client = _client_of(address)
+        try:
+            with while_connected(client):
+                yield client
+        finally:
+            with suppress(TimeoutError):
+                client.close(timeout=_CLOSING_SECONDS)
+
+
+def _client_of(address: str) -> distributed.Client:
+    try:
+        return distributed.Client(address)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        advice = (
+            "Check the address, and Dask's settings distributed.comm.tls.ca-file, .client.cert and .client.key."
+            if address.startswith("tls://")
+            else "Check the address, and that the scheduler is running. One that requires TLS has a tls:// address."
+        )
+        cause = (str(error) or type(error).__name__).partition("\n")[0].rstrip(".")
+        raise RunError(f"Cannot reach a Dask scheduler at {address}: {cause}. {advice}") from error
+
+
+def _address_in(file: Path) -> str:
+    """A batch job starts the scheduler and its clients together, so the file gets as long as a connection does."""
+    deadline = time.monotonic() + parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    while True:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return str(json.loads(file.read_bytes())["address"])
+        if time.monotonic() > deadline:
+            problem = "holds no scheduler's address" if file.exists() else "does not exist"
+            raise DmlxError(f"The scheduler file {file} {problem}. `dask scheduler --scheduler-file` writes one.")
+        time.sleep(_FILE_POLL_SECONDS)
+
+
+def ask(client: distributed.Client, operation: str, **arguments: Any) -> Any:
+    """The answer of one of the scheduler's handlers."""
+    timeout = parse_timedelta(dask.config.get("dmlx.scheduler-timeout", _SCHEDULER_TIMEOUT))
+    with while_connected(client):
+        raise_if_lost(client)
+        try:
+            return client.sync(getattr(client.scheduler, operation), **arguments, callback_timeout=timeout)
+        except TimeoutError as error:
+            raise SchedulerLostError(f"The Dask scheduler has not answered for {timeout:.0f} s.") from error
+        except OSError as error:
+            raise _lost() from error
+
+
+def page_link(client: distributed.Client) -> str:
+    """Where the dashboard shows dmlx's runs."""
+    return f"{client.dashboard_link.removesuffix('/status').rstrip('/')}/{PAGE}"
+
+
+def raise_if_lost(client: distributed.Client) -> None:
+    if client.status != "running":
+        raise _lost()
+
+
+def _lost() -> SchedulerLostError:
+    return SchedulerLostError("The connection to the Dask scheduler was lost or closed.")
+
+
+@contextmanager
+def while_connected(client: distributed.Client) -> Iterator[None]:
+    """Explain the failures that are the cluster's, and let those of a task through."""
+    try:
+        yield
+    except DmlxError:
+        raise
+    except distributed.KilledWorker as error:
+        raise RunError(
+            f"The task {key_split(error.task)!r} ended every worker that tried it, most likely for lack of memory. "
+            "Use fewer, larger workers."
+        ) from error
+    except Exception as error:
+        if client.status != "running" or isinstance(error, CommClosedError):
+            raise _lost() from error
+        if isinstance(error, FutureCancelledError):
+            raise RunError(f"The Dask scheduler dropped the tasks, giving the reason {error.reason!r}.") from error
+        raise
