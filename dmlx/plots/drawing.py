@@ -162,7 +162,8 @@ def _draw_bars(chart: Bars, axes: Axes) -> None:
 
 @_draw_on.register
 def _draw_intervals(chart: Intervals, axes: Axes) -> None:
-    shown = np.argsort(-chart.values, kind="stable")[:_MOST_INTERVALS][::-1]
+    order = np.arange(len(chart.values)) if chart.is_sorted else np.argsort(-chart.values, kind="stable")
+    shown = order[:_MOST_INTERVALS][::-1]
     places = np.arange(len(shown))
     if chart.reference is not None:
         axes.axvline(chart.reference, linestyle="--", color=_FAINT, linewidth=1)
@@ -176,7 +177,7 @@ def _draw_intervals(chart: Intervals, axes: Axes) -> None:
 def _name_rows(chart: Bars | Intervals, shown: np.ndarray, axes: Axes) -> None:
     axes.set_yticks(range(len(shown)), _names(chart.names[at] for at in shown))
     axes.set_ylim(-0.7, len(shown) - 0.3)
-    axes.locator_params(axis="x", nbins=4)
+    axes.locator_params(axis="x", nbins=5)
     _label(axes, chart.value_label, note=_left_out(len(shown), len(chart.values)))
 
 

@@ -44,6 +44,7 @@ class Intervals:
     low: np.ndarray
     high: np.ndarray
     reference: float | None = None
+    is_sorted: bool = False  # if so, they are drawn in the order given
 
     @classmethod
     def of(cls, title: str, label: str, rows: pd.DataFrame, column: str, reference: float | None = None) -> "Intervals":

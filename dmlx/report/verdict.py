@@ -6,7 +6,7 @@ That needs no correction for the number of rivals: the claim stands or falls wit
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -193,14 +193,14 @@ class Standing:
         return [f"Note that {self.metric} always falls with {setting}, and depends on how the columns are scaled."]
 
     def _charts(self) -> list[Exhibit]:
-        shown: list[Exhibit] = [Intervals.of(f"Each model's {self.metric}", self.metric, self.scores, "mean")]
+        shown = [Intervals.of(f"Each model's {self.metric}", self.metric, self.scores, "mean")]
         if self.leads[0].resamples:
             leads = pd.DataFrame(self.leads).set_index("over")
             title = f"Lead of {self.leader} over each rival"
             shown.append(
                 Intervals.of(title, f"lead in {self.metric}, clear if all above 0", leads, "margin", reference=0)
             )
-        return shown
+        return [replace(chart, is_sorted=True) for chart in shown]
 
 
 def _interval(level: float, low: float, high: float) -> str:

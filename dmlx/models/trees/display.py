@@ -14,6 +14,7 @@ from dmlx.data.columns import Column
 from dmlx.errors import DmlxError
 from dmlx.models.trees.estimator import BinnedModel, TreeClassifier, TreeModel
 from dmlx.models.trees.layout import MISSING_BIN
+from dmlx.models.trees.predictor import first_entries
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, MOST_NODES, SET_HEADER, Tree
 from dmlx.plots.exhibits import Branch, TreeDiagram
 from dmlx.plots.labels import printable
@@ -85,7 +86,7 @@ class _Reader(NamedTuple):
             if self._node(nodes.start)[0] == LEAF:
                 yield Branch(depth, condition, self._leaf(nodes.start))
             elif depth == max_depth:
-                yield Branch(depth, condition, f"… {(len(nodes) + 1) // 2:,} leaves")
+                yield Branch(depth, condition, self._subtree(nodes))
             else:
                 yield from [Branch(depth, condition, None)] if depth else []
                 pending += reversed(self._children(visit))
@@ -115,6 +116,18 @@ class _Reader(NamedTuple):
             _Visit(nodes, visit.depth + 1, printable(f"{column.name} {condition}"), visit.reaching | {feature: side})
             for nodes, condition, side in zip(spans, conditions, sides, strict=True)
         ]
+
+    def _subtree(self, nodes: range) -> str:
+        """How many leaves it has, and what they predict."""
+        words = self.tree.nodes[nodes.start : nodes.stop]
+        entries = first_entries(words[words >> 62 == LEAF])
+        if isinstance(self.model, TreeClassifier):
+            labels = self.model.labels_.take(np.unique(self.tree.outputs[entries])).to_pylist()
+            predicted = " or ".join(map(str, labels)) if len(labels) <= _MOST_SHARES else f"{len(labels):,} classes"
+        else:
+            values = self.tree.values[entries]
+            predicted = f"{_number(values.min(), math.inf)} to {_number(values.max(), math.inf)}"
+        return printable(f"… {len(entries):,} leaves: {predicted}")
 
     def _leaf(self, at: int) -> str:
         _, _, n_entries, first = self._node(at)

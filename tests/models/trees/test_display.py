@@ -70,7 +70,7 @@ def test_classes_limits_and_awkward_names():
         "   ├─ a\\n$x^{$ ≤ 2.5 → a 100 %",
         "   └─ a\\n$x^{$ > 2.5 → b 100 %",
     ]
-    assert export_text(model, max_depth=1).splitlines()[1].endswith("not missing → … 2 leaves")
+    assert export_text(model, max_depth=1).splitlines()[1].endswith("not missing → … 2 leaves: a or b")
     figure = plot_tree(model)
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert {"a 100 %", "a\\n$x^{$ is missing"} <= {text.get_text() for text in figure.axes[0].texts}
