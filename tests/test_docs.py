@@ -1,7 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its API page is complete.
 
-A page's ``python`` blocks run top to bottom in one namespace, in an empty folder. One that needs what a test cannot have,
-such as a batch system, is fenced as ``python skip``, and is only compiled.
+A page's ``python`` blocks run top to bottom in one namespace, in an empty folder. One that needs what a test cannot
+have, such as a batch system, is fenced as ``python skip``, and is only compiled.
 """
 
 import inspect

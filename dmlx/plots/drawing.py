@@ -36,7 +36,7 @@ _STYLE: Any = {
 }
 _MOST_BARS, _MOST_LEGEND_ENTRIES, _MOST_NAMED_CELLS, _MOST_WRITTEN_CELLS = 20, 20, 30, 10
 _MOST_INTERVALS, _MOST_HISTOGRAM_BINS = 30, 40
-_LONGEST_NAME, _LONGEST_LABEL, _BRANCH_WIDTH, _BRANCH_LINES = 28, 44, 30, 3
+_LONGEST_NAME, _LONGEST_LABEL, _BRANCH_WIDTH, _BRANCH_LINES = 28, 42, 30, 3
 _CHARACTER = 0.088  # inches that a digit takes, and most letters less
 
 
@@ -97,7 +97,7 @@ def _make_room_for_labels(axes: Axes, width: float, height: float) -> None:
     is_slanted = any(label.get_rotation() for label in axes.get_xticklabels()[:1])
     left, bottom = beside + (0.42 if axes.get_ylabel() else 0.2), 0.45 + (0.72 * below if is_slanted else 0.1)
     axes.set_position((left / width, bottom / height, 1 - (left + 0.3) / width, 1 - (bottom + 0.18) / height))
-    middle = min((left + width - 0.3) / 2, width - _CHARACTER * 0.45 * width_of(axes.get_xlabel()))
+    middle = min((left + width - 0.3) / 2, width - _CHARACTER * 0.5 * width_of(axes.get_xlabel()))
     axes.xaxis.set_label_coords(middle / width, 0.21 / height, axes.figure.transFigure)
     axes.yaxis.set_label_coords(0.2 / width, (bottom + height) / 2 / height, axes.figure.transFigure)
 

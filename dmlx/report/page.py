@@ -15,7 +15,7 @@ from dmlx.report.text import as_text, is_figure, is_figure_column
 from dmlx.report.verdict import Answer
 
 _MOST_ROWS = 200
-_HALF_PAGE = 62  # characters
+_HALF_PAGE = 54  # characters
 _PIXELS_AN_INCH = 96
 
 

@@ -98,9 +98,11 @@ class Standing:
             return Answer(f"No answer: {self.metric} is undefined in at least one fold for {joined(self.results)}.")
         score = f"{as_text(mean)} {self._metric_words}"
         if not self.leads:
-            alone = "There is no other model to compare it with."
-            return Answer(f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone])
-        lead, caveats = self.leads[0], [*self._exceptions(), *self._flattery()]
+            alone = "There is no other model of its kind to compare it with."
+            return Answer(
+                f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *self._baselines()]
+            )
+        lead, caveats = self.leads[0], [*self._exceptions(), *self._baselines(), *self._flattery()]
         if self.winner is None:
             return Answer("No clear winner.", [*self._doubts(score), *caveats], self._charts())
         headline = f"{self.leader} wins, {as_text(lead.margin)} ahead of {lead.over} in {self.metric}."
@@ -186,6 +188,17 @@ class Standing:
         better = Comparison(self.results).against(self.leader)["better"].dropna()
         lost = [name for name in better[better != self.leader].index.unique("metric") if name not in _FLATTERED]
         return [f"Another model is clearly better than {self.leader} in {joined(lost)}."] if lost else []
+
+    def _baselines(self) -> list[str]:
+        """A recommender's scores have baselines beside them, named like ``rmse (biases)``, from the same resamples."""
+        found, unbeaten = self.results[self.leader], []
+        for name in found.names:
+            metric, _, baseline = name.partition(" (")
+            if baseline and metric in found.names:
+                gains = found.distribution[metric] - found.distribution[name]
+                if percentile(gains.to_numpy() * (1 if found.greater_is_better[metric] else -1), self._level).low <= 0:
+                    unbeaten.append(name)
+        return [f"{self.leader} does not clearly beat the simple baseline in {joined(unbeaten)}."] if unbeaten else []
 
     def _flattery(self) -> list[str]:
         if (setting := _FLATTERED.get(self.metric)) is None:

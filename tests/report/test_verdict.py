@@ -59,6 +59,11 @@ def test_a_metric_that_the_winner_loses_is_named():
     assert standing.answer().details[-1] == "Another model is clearly better than a in mae."
 
 
+def test_a_baseline_that_is_not_beaten_is_named():
+    standing = Standing({"a": scores(**{"rmse": 1.0, "rmse (biases)": 1.1, "mae": 0.9, "mae (biases)": 0.8})})
+    assert standing.answer().details[-1] == "a does not clearly beat the simple baseline in mae (biases)."
+
+
 def test_inertia_ranks_only_if_nothing_else_can():
     assert Standing({"few": scores(inertia=9.0, r2=0.6), "many": scores(inertia=3.0, r2=0.4)}).winner == "few"
     assert "more clusters" in Standing({"few": scores(inertia=9.0), "many": scores(inertia=3.0)}).answer().text

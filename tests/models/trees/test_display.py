@@ -47,6 +47,7 @@ def follow(text, frame):
     return answers
 
 
+@pytest.mark.filterwarnings("ignore:Column 'code' has new categories")
 @pytest.mark.parametrize(
     "model",
     [dmlx.DecisionTreeRegressor(min_samples_leaf=4), dmlx.ExtraTreesRegressor(3, max_depth=7, oob_score=False)],
