@@ -63,7 +63,7 @@ class Findings:
     run: Run
     outcomes: dict[str, Outcome]
     bootstraps: dict[str, Result]
-    profile: pd.DataFrame | None = None
+    profile: pd.DataFrame | None  # from `profile_of`
 
     @property
     def validations(self) -> dict[str, CrossValidation]:
@@ -114,7 +114,7 @@ class Findings:
             shown += [_listing(f"{name}: {found.title}", found) for found in outcome.diagnostics.values()]
         return shown + [_listing(f"{name}. {found.title}", found) for name, found in self.bootstraps.items()]
 
-    def report(self, record: Mapping[str, Any] | None = None) -> Report:
+    def report(self, record: Mapping[str, Any]) -> Report:
         """`record` is what ``run.json`` holds."""
         scoring = {name: validation.exhibits() for name, validation in self.validations.items()}
         together = [
@@ -133,7 +133,7 @@ class Findings:
                 Section(name, found.title, [*found.exhibits(), _listing("Estimates", found)])
                 for name, found in self.bootstraps.items()
             ),
-            *([sections.reproduction(record)] if record else []),
+            sections.reproduction(record),
         ]
         return Report(self.run.file.name, self._subject(), self.verdict.answers, [s for s in shown if s.exhibits])
 

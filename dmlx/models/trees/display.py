@@ -14,8 +14,7 @@ from dmlx.data.columns import Column
 from dmlx.errors import DmlxError
 from dmlx.models.trees.estimator import BinnedModel, TreeClassifier, TreeModel
 from dmlx.models.trees.layout import MISSING_BIN
-from dmlx.models.trees.predictor import first_entries
-from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, MOST_NODES, SET_HEADER, Tree
+from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, SET_HEADER, Tree, fields_of
 from dmlx.plots.exhibits import Branch, TreeDiagram
 from dmlx.plots.labels import printable
 
@@ -91,10 +90,8 @@ class _Reader(NamedTuple):
                 yield from [Branch(depth, condition, None)] if depth else []
                 pending += reversed(self._children(visit))
 
-    def _node(self, at: int) -> tuple[int, int, int, int]:
-        """`unpack`, which is compiled into kernels only."""
-        word = int(self.tree.nodes[at])
-        return word >> 62, word & 0xFFFF, (word >> 16) & 0xFFFF, (word >> 32) & (MOST_NODES - 1)
+    def _node(self, at: int) -> list[int]:
+        return list(map(int, fields_of(self.tree.nodes[at])))
 
     def _children(self, visit: _Visit) -> list[_Visit]:
         kind, feature, cut, link = self._node(visit.nodes.start)
@@ -119,8 +116,8 @@ class _Reader(NamedTuple):
 
     def _subtree(self, nodes: range) -> str:
         """How many leaves it has, and what they predict."""
-        words = self.tree.nodes[nodes.start : nodes.stop]
-        entries = first_entries(words[words >> 62 == LEAF])
+        kinds, _, _, links = fields_of(self.tree.nodes[nodes.start : nodes.stop])
+        entries = links[kinds == LEAF]
         if isinstance(self.model, TreeClassifier):
             labels = self.model.labels_.take(np.unique(self.tree.outputs[entries])).to_pylist()
             predicted = " or ".join(map(str, labels)) if len(labels) <= _MOST_SHARES else f"{len(labels):,} classes"

@@ -9,7 +9,7 @@ A node is one 64-bit word: feature (16 bits), cut (16), link (30) and kind (2), 
   Equal leaves share their entries.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,12 @@ def unpack(node: int) -> tuple[int, ...]:
     """(kind, feature, cut, link)."""
     word = signed(node)
     return (word >> 62) & 3, word & 0xFFFF, (word >> 16) & 0xFFFF, (word >> 32) & (MOST_NODES - 1)
+
+
+def fields_of(nodes: Any) -> tuple[Any, ...]:
+    """`unpack` outside kernels, for one word or an array of them."""
+    words = nodes.view(np.int64)
+    return (words >> 62) & 3, words & 0xFFFF, (words >> 16) & 0xFFFF, (words >> 32) & (MOST_NODES - 1)
 
 
 @helper
@@ -98,8 +104,7 @@ def is_sound(tree: Tree, layout: Layout, n_outputs: int) -> bool:
         return False
     if not len(tree.nodes) or len(tree.outputs) != len(tree.values) or (tree.outputs >= n_outputs).any():
         return False
-    kind, link = (tree.nodes >> 62).astype(np.int8), ((tree.nodes >> 32) & (MOST_NODES - 1)).astype(np.int64)
-    feature, cut = tree.nodes & 0xFFFF, ((tree.nodes >> 16) & 0xFFFF).astype(np.int64)
+    kind, feature, cut, link = fields_of(tree.nodes)
     is_leaf, is_set = kind == LEAF, kind == CATEGORY_SET
     if (feature >= len(layout.n_bins)).any() or (link[is_set] + SET_HEADER > len(tree.sets)).any():
         return False
@@ -111,4 +116,6 @@ def is_sound(tree: Tree, layout: Layout, n_outputs: int) -> bool:
         and ((cut > 0) & (link + cut <= len(tree.values)))[is_leaf].all()
         and ((np.arange(len(right)) + 1 < right) & (right < len(right)))[~is_leaf].all()
         and np.isfinite(tree.values).all()
+        # Each node but the root has one parent. Shared children would make a listing of the paths endless.
+        and (np.bincount(np.append(np.flatnonzero(~is_leaf) + 1, right[~is_leaf]), minlength=len(right))[1:] == 1).all()
     )

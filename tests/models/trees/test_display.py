@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import dmlx
 from dmlx.models.trees.display import export_text, plot_tree
+from dmlx.models.trees.tree import is_sound
 from tests.helpers import FEATURES, mixed_table
 
 CONDITION = re.compile(r"(\w+) (≤|>|not in|in|is not missing|is missing) ?(.*?)( or missing)?")
@@ -89,6 +90,14 @@ def test_a_boosted_tree_says_what_it_adds():
     frame = pd.DataFrame({"x": np.arange(100.0), "y": np.arange(100) >= 50})
     model = dmlx.GradientBoostingClassifier(1, max_depth=1).fit(frame, "y")
     assert export_text(model) == "├─ x ≤ 49.5 or missing → -0.2 for True\n└─ x > 49.5 → +0.2 for True"
+
+
+def test_a_tree_whose_nodes_share_a_child_is_not_sound():
+    model = dmlx.DecisionTreeRegressor(max_depth=2).fit(rows(0)[["age", "amount"]], "amount")
+    (tree,), layout = model.trees_, model._binner.layout
+    nodes = tree.nodes.copy()
+    nodes[1] = nodes[0]  # the root's right child becomes its left child's too
+    assert is_sound(tree, layout, 1) and not is_sound(tree._replace(nodes=nodes), layout, 1)
 
 
 def test_refusals():
