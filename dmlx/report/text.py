@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 _MOST_JOINED = 6
@@ -13,6 +14,11 @@ _MOST_JOINED = 6
 def as_text(value: Any) -> str:
     if value is None or value is pd.NA:
         return ""
+    if isinstance(value, np.datetime64):
+        return str(value.astype("datetime64[s]")).removesuffix("T00:00:00")
+    if isinstance(value, np.timedelta64):
+        span = pd.Timedelta(value)
+        return str(span.round("s") if abs(span) > pd.Timedelta(minutes=1) else span).removeprefix("0 days ")
     if not is_figure(value):
         return str(value)
     if isinstance(value, Integral):
@@ -70,4 +76,4 @@ def is_figure_column(values: pd.Series) -> bool:
 
 
 def is_figure(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
