@@ -9,7 +9,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 
 import dmlx
 from dmlx import engine
-from dmlx.data.files import PathLike, locate
+from dmlx.data.files import PathLike, locate, make_folder, storage_errors
 from dmlx.errors import DmlxError, OutputExistsError, RunError, without_credentials
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole
@@ -41,8 +41,7 @@ def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool
         with engine.journalling(folder.checkpoints):
             yield folder
     except BaseException:
-        with suppress(OSError, DmlxError):
-            folder.abandon()
+        folder.abandon()
         raise
     folder.publish()
 
@@ -53,7 +52,12 @@ class RunFolder:
     def __init__(self, url: str, identity: dict[str, Any], overwrite: bool, resume: bool) -> None:
         self.name, self.record = without_credentials(url), dict[str, Any]()
         self._filesystem, root = locate(url)
-        self._root = root.rstrip("/")
+        self._url, self._root = url.rstrip("/"), root.rstrip("/")
+        with self._explained():
+            self._claim(identity, overwrite, resume)
+            self.checkpoints = Checkpoints(self._filesystem, f"{self._working}/checkpoints", self._check_owner)
+
+    def _claim(self, identity: dict[str, Any], overwrite: bool, resume: bool) -> None:
         if self._filesystem.isfile(self._root):
             raise OutputExistsError(f"{self.name} is a file, but a run needs a folder.")
         present = self._listed(self._root)
@@ -66,7 +70,9 @@ class RunFolder:
             self._state = self._started(identity, present, bool(unfinished), overwrite, resume)
         self._state["owner"] = uuid.uuid4().hex
         self._save_state()
-        self.checkpoints = Checkpoints(self._filesystem, f"{self._working}/checkpoints", self._check_owner)
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return storage_errors("use the run folder", self.name, self._filesystem)
 
     @property
     def fingerprint(self) -> str | None:
@@ -80,9 +86,13 @@ class RunFolder:
         write_whole(self._filesystem, f"{self._working}/files/{name}", text.encode())
 
     def save_model(self, name: str, model: Any) -> None:
-        dmlx.save(model, self._filesystem.unstrip_protocol(f"{self._working}/files/{name}"), overwrite=True)
+        dmlx.save(model, f"{self._url}{self._working.removeprefix(self._root)}/files/{name}", overwrite=True)
 
     def publish(self) -> None:
+        with self._explained():
+            self._publish()
+
+    def _publish(self) -> None:
         """Each step can be done again, so a run that is killed here can be resumed too."""
         self._check_owner()
         if RECORD not in self._state["replaces"] and self._filesystem.exists(f"{self._root}/{RECORD}"):
@@ -93,7 +103,7 @@ class RunFolder:
         self._state |= {"replaces": [], "files": sorted({*self._state["files"], *ready})}
         self._save_state()
         for name in ready:
-            self._filesystem.makedirs(f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
+            make_folder(self._filesystem, f"{self._root}/{name}".rpartition("/")[0])
             self._filesystem.mv(f"{self._working}/files/{name}", f"{self._root}/{name}")
         content = json_text(self.record | {"files": self._state["files"]})
         write_whole(self._filesystem, f"{self._root}/{RECORD}", content.encode())
@@ -101,7 +111,9 @@ class RunFolder:
 
     def abandon(self) -> None:
         """A run that has finished nothing leaves nothing."""
-        if not self.checkpoints:
+        if self.checkpoints:
+            return
+        with suppress(DmlxError), self._explained():
             self._check_owner()
             self._filesystem.rm(self._working, recursive=True)
             if "file" in self._filesystem.protocol:  # elsewhere this might remove a bucket

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 import dmlx
-from dmlx.data.parquet import ParquetSource
 from dmlx.data.table import Table
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
@@ -71,7 +70,7 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
 
 
 def identity_of(run: Run) -> dict[str, Any]:
-    """What a run's results follow from. The data counts by its content, so it may move."""
+    """What a run's results follow from. Files count by their fingerprint, whatever path leads to them."""
     pipeline, source = resolved_pipeline(run), run.table.stored
     if source is not None:
         del pipeline["data"]["path"]
@@ -83,9 +82,14 @@ def identity_of(run: Run) -> dict[str, Any]:
 
 
 def input_of(table: Table, fingerprint: str | None) -> dict[str, Any]:
-    source = table.plan.source
-    stored = {"files": len(source.files), "fingerprint": fingerprint} if isinstance(source, ParquetSource) else {}
-    return {"rows": len(table), "stored_rows": source.n_rows} | stored
+    if (source := table.stored) is None:
+        return {"rows": len(table), "stored_rows": table.plan.source.n_rows}
+    return {
+        "rows": len(table),
+        "stored_rows": source.stored_rows,
+        "files": len(source.files),
+        "fingerprint": fingerprint,
+    }
 
 
 def versions() -> dict[str, str]:

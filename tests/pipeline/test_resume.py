@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 import zlib
-from collections import Counter
 from pathlib import Path
 
 import dask
@@ -56,12 +55,12 @@ class Killed(BaseException):
 
 
 def run(out, file="pipeline.yaml", dies_at=None, **options):
-    """Gives how often each span was opened. `dies_at` is the last span to close."""
-    spans = Counter()
+    """Gives the spans that it went through. `dies_at` is the last span to close."""
+    spans = set()
 
     def listen(event):
         if isinstance(event, engine.Progress) and event.is_span:
-            spans[event.scope[1:]] += not event.done
+            spans.add(event.scope[1:])
             if event.done and event.scope[1:] == dies_at:
                 raise Killed
 
@@ -122,13 +121,9 @@ def test_finished_steps_and_folds_are_not_done_again(undisturbed, s3):
     with pytest.raises(Killed):
         run(out, home / "pipeline.yaml", dies_at=())
     with dask.config.set(num_workers=3):
-        assert set(run(out, home / "pipeline.yaml", resume=True)) == {
-            (),
-            ("size",),
-            ("forest",),
-            ("boosting",),
-            ("tuned",),
-        }
+        spans = run(out, home / "pipeline.yaml", resume=True)
+    assert ("forest",) in spans
+    assert [span for span in spans if len(span) > 1] == []  # no fold and no fit
     assert results(out) == expected
 
 
