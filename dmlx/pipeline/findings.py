@@ -42,8 +42,10 @@ def profile_of(run: Run) -> pd.DataFrame | None:
     """The first columns that the run reads, described in one pass. None if one is past a profile's limits."""
     tables = [setup.inputs.table for setup in run.models.values()]
     arguments = [value for spec in run.file.spec.bootstrap.values() for value in _names_in(spec.model_dump())]
-    used = [run.file.spec.data.target, *(name for table in tables for name in table.columns), *arguments]
-    names = [name for name in dict.fromkeys(used) if name in run.table.columns][:_MOST_COLUMNS_PROFILED]
+    features = run.features if tables else []  # an embedding is one of these, but many columns of a model's table
+    used = [run.file.spec.data.target, *features, *(name for table in tables for name in table.columns), *arguments]
+    known = set(run.table.columns)
+    names = [name for name in dict.fromkeys(used) if name in known][:_MOST_COLUMNS_PROFILED]
     # A model's own table may be held on the workers already.
     table = next(table for table in [*tables, run.table] if set(names) <= set(table.columns))
     try:

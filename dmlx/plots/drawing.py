@@ -206,9 +206,11 @@ def _draw_matrix(chart: Matrix, axes: Axes) -> None:
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     _label(axes, chart.column_label, chart.row_label)
     if size <= _MOST_NAMED_CELLS:
-        is_crowded = size * max(map(width_of, names)) > 40
-        axes.set_xticks(range(size), names, rotation=45 * is_crowded, ha="right" if is_crowded else "center")
+        is_small, is_crowded = size > _MOST_WRITTEN_CELLS, size * max(map(width_of, names)) > 40
+        slant = (90 if is_small else 45) * is_crowded
+        axes.set_xticks(range(size), names, rotation=slant, ha="right" if slant == 45 else "center")
         axes.set_yticks(range(size), names)
+        axes.tick_params(labelsize=7 if is_small else 10)
     if size <= _MOST_WRITTEN_CELLS:
         for (row, column), value in np.ndenumerate(chart.values):
             colour = "white" if shares[row, column] > 0.6 else _INK

@@ -18,7 +18,7 @@ def as_text(value: Any) -> str:
         return str(value.astype("datetime64[s]")).removesuffix("T00:00:00")
     if isinstance(value, np.timedelta64):
         span = pd.Timedelta(value)
-        return str(span.round("s") if abs(span) > pd.Timedelta(minutes=1) else span).removeprefix("0 days ")
+        return str(span.round("s") if abs(span) > pd.Timedelta(seconds=10) else span).removeprefix("0 days ")
     if not is_figure(value):
         return str(value)
     if isinstance(value, Integral):
