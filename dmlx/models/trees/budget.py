@@ -1,8 +1,25 @@
-"""Which plan grows the trees."""
+"""How the workers' memory decides the plan, and the sizes of the spread plan's tasks. Nothing here changes a result."""
+
+import math
+from typing import NamedTuple
 
 import dask
+from dask.utils import format_bytes, parse_bytes
 
-from dmlx import rules
+from dmlx import engine, rules
+from dmlx.engine import holding
+from dmlx.engine.memory import available_memory
+from dmlx.errors import DmlxError
+from dmlx.models.trees.grower import most_nodes
+from dmlx.models.trees.growing import Recipe
+
+_SAMPLE_BYTES, _NODE_BYTES = 17, 90  # what growing and freezing touch for a row, and for a node
+_CLASS_NODES_A_ROW, _REGRESSION_NODES_A_ROW = 0.5, 2.0  # in a full tree on noisy data
+_PEAK = 1.5  # a worker may hold this many times its room for rows, since what it needs to grow trees is counted
+_SHARES = 5  # in a thread's room. A task needs about three at once
+_LEAST_SHARE, _MOST_SHARD_BYTES, _MOST_HISTOGRAM_BYTES = 2**22, 2**28, 2**26
+_FEWEST_SUBTREES = 4  # of a table's worth of rows
+_MOST_TASKS_A_CORE = 8  # in a wave
 
 
 def asked_plan() -> str:
@@ -10,3 +27,69 @@ def asked_plan() -> str:
     plan = dask.config.get("dmlx.plan", "auto")
     rules.one_of("auto", "replicated", "spread").check("The Dask setting dmlx.plan", plan)
     return plan
+
+
+class Budget(NamedTuple):
+    """The sizes of the spread plan's results."""
+
+    row_bytes: int
+    shard_rows: int
+    histogram_bytes: int  # what one shard may answer in one pass
+    task_rows: int  # what one task may receive to grow subtrees from
+    tasks_a_wave: int
+
+
+class Workers(NamedTuple):
+    cores: int
+    threads: int  # in the smallest worker
+    room: int  # bytes of rows that it can hold
+
+    @classmethod
+    def present(cls) -> "Workers":
+        cores, part = engine.cores(), min(1.0, engine.worker_memory() / engine.cluster_memory())
+        return cls(cores, max(1, round(cores * part)), int(holding.room() * part))
+
+    def can_replicate(self, recipe: Recipe, row_bytes: int) -> bool:
+        """The table exists twice while it is joined or received, and once while each thread grows a tree."""
+        n_rows, n_busy = recipe.bootstrap.n_rows, min(self.threads, recipe.n_trees)
+        table, growing = n_rows * row_bytes, n_busy * _growing_bytes(recipe, recipe.bootstrap.n_draws or n_rows)
+        return table + max(table, growing) <= _PEAK * max(self.room, _LEAST_SHARE)
+
+    def budget(self, recipe: Recipe, row_bytes: int) -> Budget:
+        n_rows, share = recipe.bootstrap.n_rows, max(_LEAST_SHARE, self.room // (_SHARES * self.threads))
+        # A subtree's rows exist twice: as they came from the shards, and joined.
+        fitting = share // row_bytes
+        fitting = min(fitting, 3 * share * fitting // (2 * share + _growing_bytes(recipe, fitting)))
+        # Even where one task could hold a whole tree's rows, there must be subtrees enough for every core.
+        task_rows = max(1, min(fitting, n_rows // max(_FEWEST_SUBTREES, self.cores // recipe.n_trees)))
+        # Each wave reads all shards. So it carries a fixed part of the table, even if its rows must wait on disk.
+        wave_rows = max(self.cores * share // row_bytes, n_rows // _FEWEST_SUBTREES)
+        return Budget(
+            row_bytes,
+            shard_rows=min(share, _MOST_SHARD_BYTES) // (row_bytes + _SAMPLE_BYTES // 2),
+            histogram_bytes=min(share // 2, _MOST_HISTOGRAM_BYTES),
+            task_rows=task_rows,
+            tasks_a_wave=self.cores * min(_MOST_TASKS_A_CORE, math.ceil(wave_rows / (self.cores * task_rows))),
+        )
+
+
+def _growing_bytes(recipe: Recipe, n_rows: int) -> int:
+    nodes_a_row = _CLASS_NODES_A_ROW if recipe.n_classes else _REGRESSION_NODES_A_ROW
+    return int(_SAMPLE_BYTES * n_rows + _NODE_BYTES * min(most_nodes(n_rows, recipe.rules), nodes_a_row * n_rows))
+
+
+def room_for_model() -> int:
+    """Half of the client's free memory, since a model is copied when it arrives or is sent out. Likewise half of a
+    worker's, since out-of-bag analysis and prediction take all the trees to each.
+    """
+    setting = dask.config.get("dmlx.max-model-size", None)
+    return min(available_memory(), engine.worker_memory()) // 2 if setting is None else parse_bytes(setting)
+
+
+def check_model_size(bytes_a_tree: int, n_trees: int, room: int) -> None:
+    if (size := bytes_a_tree * n_trees) > room:
+        raise DmlxError(
+            f"The {n_trees:,} trees would take about {format_bytes(size)}, and the client and the workers have room "
+            f"for {format_bytes(room)}. Raise min_samples_leaf, or lower n_estimators, max_depth, max_leaf_nodes or "
+            "max_samples."
+        )

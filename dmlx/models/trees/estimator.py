@@ -7,17 +7,18 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from dmlx import engine, rules
+from dmlx import rules
 from dmlx.errors import ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
 from dmlx.models.dataset import Dataset
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
-from dmlx.models.trees.growing import Bootstrap, Grown, Recipe, grow_trees
+from dmlx.models.trees.growing import Bootstrap, Grown, Recipe
 from dmlx.models.trees.layout import MOST_BINS
+from dmlx.models.trees.plans import Plan, grow_trees, make_plan
 from dmlx.models.trees.predictor import sum_trees
 from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
-from dmlx.models.trees.training import Scales, choose_scales, whole_table
+from dmlx.models.trees.training import Scales, choose_scales
 from dmlx.models.trees.tree import Tree, is_sound
 from dmlx.plots.exhibits import Bars, Exhibit
 
@@ -99,10 +100,10 @@ class TreeModel(BinnedModel):
     criterion: str
 
     def _fit_one_tree(self, data: Dataset) -> None:
-        whole, recipe, _ = self._prepare(data, n_trees=1, n_draws=None)
-        self._keep_trees(engine.compute_one(grow_trees(whole, recipe)[0]))
+        plan, _ = self._prepare(data, n_trees=1, n_draws=None)
+        self._keep_trees(grow_trees(plan)[0])
 
-    def _prepare(self, data: Dataset, n_trees: int, n_draws: int | None) -> tuple[engine.Node, Recipe, Scales]:
+    def _prepare(self, data: Dataset, n_trees: int, n_draws: int | None) -> tuple[Plan, Scales]:
         """Bin the table, and say how to grow trees on it."""
         binner, scales = fit_binner(data.features, self.max_bins), choose_scales(data)
         self.edges_ = binner.edges
@@ -114,8 +115,8 @@ class TreeModel(BinnedModel):
         )
         n_classes = 0 if data.roles.classes is None else len(data.roles.classes)
         bootstrap = Bootstrap(self.random_state, len(data.table), n_draws)
-        recipe = Recipe(binner.layout, growth, scales.of_leaves, n_classes, bootstrap, int(n_trees), permutes=False)
-        return whole_table(data, binner, scales, self.max_bins), recipe, scales
+        recipe = Recipe(binner.layout, growth, scales.of_leaves, n_classes, bootstrap, int(n_trees))
+        return make_plan(data, binner, scales, self.max_bins, recipe), scales
 
     def _split_rules(self, data: Dataset, scales: Scales, samples_rows: bool) -> SplitRules:
         weights, min_leaf = data.weights, self._min_leaf(data)

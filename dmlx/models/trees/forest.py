@@ -1,8 +1,8 @@
 """Random forests and extremely randomised trees.
 
 Each tree takes its own bootstrap sample of the whole table, and tries m of the p features at each node. A fit reads the
-table twice, to profile it and to bin it. One more graph grows the trees and scores them out of bag. The client only
-chooses bin edges and collects the trees.
+table twice, to profile it and to bin it. The trees are then grown by one of two plans, and scored out of bag in one
+pass over the binned rows. The client holds the trees, and never a row.
 """
 
 from functools import partial
@@ -15,12 +15,12 @@ from dmlx import engine, rules
 from dmlx.data.output import to_dask_array
 from dmlx.errors import ParameterError
 from dmlx.models.dataset import Dataset
-from dmlx.models.trees import out_of_bag
+from dmlx.models.trees import importance, out_of_bag
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
-from dmlx.models.trees.growing import Grown, grow_trees
 from dmlx.models.trees.out_of_bag import OutOfBag, Voting
-from dmlx.models.trees.training import Scales, bin_block, blocks_of
+from dmlx.models.trees.plans import Analysis, grow_trees
+from dmlx.models.trees.training import Scales, bin_block
 from dmlx.models.trees.tree import Tree
 from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines
 
@@ -31,6 +31,7 @@ _FOREST_RULES = {
     "oob_score": rules.BOOLEAN,
     "oob_importance": rules.BOOLEAN,
 }
+_CURVE_POINTS = 100
 _NEEDS = "bootstrap=True and oob_score=True"
 
 
@@ -48,21 +49,21 @@ class _Forest(TreeModel):
                 raise ParameterError(f"{name} needs bootstrap=True.", name)
 
     def _fit(self, data: Dataset) -> None:
-        whole, recipe, scales = self._prepare(data, self.n_estimators, self._n_draws(len(data.table)))
-        batches = grow_trees(whole, recipe._replace(permutes=bool(self.oob_importance)))
+        plan, scales = self._prepare(data, self.n_estimators, self._n_draws(len(data.table)))
+        recipe, analyses = plan.recipe, dict[str, Analysis]()
         voting = Voting(recipe.layout, recipe.bootstrap, recipe.n_classes, getattr(self, "_votes_hard", False))
-        analysis = []
-        if self.oob_score and self.bootstrap:
-            analysis.append(out_of_bag.analyse(blocks_of(whole, data), batches, voting, keep_rows=not data.is_lazy))
-        results = engine.compute([*analysis, *batches])
-        grown = [entry for batch in results[len(analysis) :] for entry in batch]
-        self._keep_trees(grown)
         if self.oob_importance:
-            self._keep_permutation_importances(grown)
-        if analysis:
-            self._keep_out_of_bag(results[0])
+            analyses["rises"] = partial(importance.analyse, plan.blocks, recipe, plan.block_rows)
+        if self.oob_score and self.bootstrap:
+            analyses["oob"] = partial(out_of_bag.analyse, plan.blocks, voting, not data.is_lazy)
+        grown, found = grow_trees(plan, analyses)
+        self._keep_trees(grown)
+        if "rises" in found:
+            self.oob_importances_, self.oob_importances_std_ = found["rises"].mean_and_spread()
+        if "oob" in found:
+            self._keep_out_of_bag(found["oob"])
             lazy = partial(_lazy_out_of_bag, data, self._binner, scales, self.trees_, voting)
-            self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(results[0].predictions))
+            self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(found["oob"].predictions))
 
     def _n_draws(self, n_rows: int) -> int | None:
         asked = self.max_samples
@@ -72,14 +73,12 @@ class _Forest(TreeModel):
             return None
         return int(asked) if isinstance(asked, Integral) else max(1, round((asked or 1.0) * n_rows))
 
-    def _keep_permutation_importances(self, grown: list[Grown]) -> None:
-        rises = [entry.permutation_losses for entry in grown if entry.permutation_losses is not None]
-        measured = np.array(rises or [np.full(len(self.columns_), np.nan)])
-        self.oob_importances_, self.oob_importances_std_ = measured.mean(axis=0), measured.std(axis=0)
-
     def _keep_out_of_bag(self, found: OutOfBag) -> None:
         self.oob_score_ = found.score(isinstance(self, TreeClassifier))
         self.oob_errors_, self.n_never_oob_ = found.errors, found.n_never
+        for n_trees in np.unique(np.linspace(1, self.n_estimators, _CURVE_POINTS).round().astype(int)):
+            if np.isfinite(error := self.oob_errors_[n_trees - 1]):
+                engine.report_point("out-of-bag error", n_trees, error)
 
     def _oob_facts(self) -> dict[str, Any]:
         return {"R²": self.oob_score_}

@@ -23,7 +23,7 @@ from dmlx.models.trees.tree import (
 )
 from dmlx.sampling.streams import word_at
 
-_RECENT_LEAVES = 4096
+RECENT_LEAVES = 4096
 
 
 class TargetScale(NamedTuple):
@@ -33,24 +33,43 @@ class TargetScale(NamedTuple):
     unit: float = 1.0
 
 
-def freeze(
-    rows: BinnedRows, layout: Layout, n_nodes: int, scale: TargetScale, space: Workspace
-) -> tuple[Tree, np.ndarray]:
-    """The tree in `space`, and each feature's summed gain."""
+class Frozen(NamedTuple):
+    tree: Tree
+    gains: np.ndarray  # float64 (nodes,): 0 for a leaf
+
+
+def freeze(rows: BinnedRows, layout: Layout, n_nodes: int, scale: TargetScale, space: Workspace) -> Frozen:
+    """The tree in `space`."""
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
-    if n_nodes >= MOST_NODES or n_entries >= MOST_NODES:
-        raise DmlxError(f"A tree can have {MOST_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
-    nodes, sets, gains = freeze_splits(space.nodes, n_nodes, space.sets, layout)
+    check_tree_size(n_nodes, n_entries)
+    nodes, sets, gains = _in_preorder(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
-    n_entries = _write_leaves(rows, scale, space, np.zeros(_RECENT_LEAVES, np.uint64), out)
-    return Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains
+    n_entries = _write_leaves(rows, scale, space, np.zeros(RECENT_LEAVES, np.uint64), out)
+    return Frozen(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
+
+
+def check_tree_size(n_nodes: int, n_entries: int) -> None:
+    if max(n_nodes, n_entries) >= MOST_NODES:
+        raise DmlxError(f"A tree can have {MOST_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
 
 
 def freeze_splits(
     grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: Layout
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The frozen nodes and sets, and each feature's summed gain. A leaf has one entry, its place in `grown`."""
-    nodes, sets, gains = np.empty(n_nodes, np.uint64), np.empty(grown_sets[0], np.uint32), np.zeros(len(layout.n_bins))
+    nodes, sets, gains = _in_preorder(grown, n_nodes, grown_sets, layout)
+    return nodes, sets, gains_by_feature(nodes, gains, layout)
+
+
+def gains_by_feature(nodes: np.ndarray, gains: np.ndarray, layout: Layout) -> np.ndarray:
+    """The gains of frozen nodes, summed in preorder."""
+    return np.bincount(nodes.astype(np.uint16), gains, len(layout.n_bins))
+
+
+def _in_preorder(
+    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: Layout
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    nodes, sets, gains = np.empty(n_nodes, np.uint64), np.empty(grown_sets[0], np.uint32), np.zeros(n_nodes)
     n_sets = _write_preorder(grown, grown_sets, layout, np.empty((n_nodes, 2), np.int64), nodes, sets, gains)
     return nodes, sets[:n_sets].copy(), gains
 
@@ -70,7 +89,7 @@ def _write_preorder(
     for number in range(len(nodes)):
         node = grown[index]
         if node["left"]:
-            gains[node["feature"]] += node["gain"]
+            gains[number] = node["gain"]
             nodes[number], n_sets = _write_split(node, grown, grown_sets, layout, sets, n_sets)
             pending[n_pending, 0], pending[n_pending, 1] = node["left"] + 1, number
             index, n_pending = signed(node["left"]), n_pending + 1
@@ -92,7 +111,7 @@ def _write_leaves(rows: BinnedRows, scale: TargetScale, space: Workspace, recent
         if kind == LEAF:
             node = space.nodes[index]
             n_new = _write_entries(rows, space.samples[node["start"] : node["stop"]], scale, space, out, n_entries)
-            out.nodes[number], n_entries = _share_entries(out, n_entries, n_new, recent)
+            out.nodes[number], n_entries = share_entries(out, n_entries, n_new, recent)
     return n_entries
 
 
@@ -142,12 +161,12 @@ def _write_entries(
 
 
 @helper
-def _share_entries(out: Tree, first: int, n_new: int, recent: np.ndarray) -> tuple[int, int]:
+def share_entries(out: Tree, first: int, n_new: int, recent: np.ndarray) -> tuple[int, int]:
     """The word of the leaf just written, or of a recent one with the same entries, and the entries now in use."""
     digest = 0
     for at in range(first, first + n_new):
         digest = word_at(digest + out.outputs[at], np.float64(out.values[at]).view(np.int64))
-    place = digest & (_RECENT_LEAVES - 1)
+    place = digest & (RECENT_LEAVES - 1)
     _, _, n_old, old = unpack(recent[place])
     is_same = n_old == n_new
     for at in range(n_new if is_same else 0):

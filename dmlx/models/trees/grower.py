@@ -22,7 +22,7 @@ from dmlx.sampling.streams import below, word_at
 DEPTH_FIRST, BREADTH_FIRST, BEST_FIRST = range(3)
 OUT_OF_SETS = -1
 
-_BATCH = 32  # features whose histograms share one pass over a node's rows
+BATCH = 32  # features whose histograms share one pass over a node's rows
 _TINY = 6  # a node of so few rows counts one feature at a time, since the first often parts it cleanly
 _LEFT, _RIGHT, _FIRST_DRAW = 0, 1, 2  # positions in a node's random stream
 
@@ -45,16 +45,19 @@ class Workspace(NamedTuple):
     frontier: np.ndarray  # uint32: a binary heap of nodes
     sets: np.ndarray  # uint32, in the frozen tree's format; entry 0 holds the number in use
     features: np.ndarray  # uint16 (features,): the identity, except during a search
-    batch: np.ndarray  # uint16 (_BATCH,)
+    batch: np.ndarray  # uint16 (BATCH,)
     left: np.ndarray  # int64 (slots,)
     scores: np.ndarray  # float64 (bins,)
     histograms: Histograms
 
 
+def most_nodes(n_rows: int, rules: GrowthRules) -> int:
+    return 2 * min(max(1, n_rows // rules.split.min_leaf), rules.max_leaves, 2 ** min(rules.max_depth, 62))
+
+
 def allocate_workspace(layout: Layout, n_rows: int, n_classes: int, rules: GrowthRules) -> Workspace:
     """Most of this is never touched, and so never takes memory."""
-    n_features = len(layout.n_bins)
-    n_nodes = 2 * min(max(1, n_rows // rules.split.min_leaf), rules.max_leaves, 2 ** min(rules.max_depth, 62))
+    n_features, n_nodes = len(layout.n_bins), most_nodes(n_rows, rules)
     return Workspace(
         samples=np.empty(n_rows + 1, np.int64),
         spare=np.empty(n_rows + 1, np.int64),
@@ -63,10 +66,10 @@ def allocate_workspace(layout: Layout, n_rows: int, n_classes: int, rules: Growt
         frontier=np.empty(n_nodes, np.uint32),
         sets=np.empty(2**16, np.uint32),
         features=np.arange(n_features, dtype=np.uint16),
-        batch=np.empty(_BATCH, np.uint16),
+        batch=np.empty(BATCH, np.uint16),
         left=np.empty(max(2, n_classes), np.int64),
         scores=np.empty(layout.n_bins.max()),
-        histograms=histograms.allocate_histograms(layout, n_classes, _BATCH),
+        histograms=histograms.allocate_histograms(layout, n_classes, BATCH),
     )
 
 
@@ -108,18 +111,18 @@ def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, sp
     samples = space.samples[node["start"] : node["stop"]]
     totals = histograms.tally(rows, samples, scratch)
     node["weight"] = totals.weight
-    if totals.n_slots < 2 or node["depth"] >= rules.max_depth or len(samples) < 2 * rules.split.min_leaf:
+    if must_be_leaf(node, totals, rules):
         return False
     unbeatable = best_possible_gain(scratch.totals, totals, rules.split.criterion)
     n_drawn, n_tried = 0, 0
     while n_tried < rules.n_tried and n_drawn < len(space.features) and node["gain"] != unbeatable:
-        wanted = 1 if len(samples) <= _TINY else min(_BATCH, rules.n_tried - n_tried)
-        n_drawn, n_batch = _draw_features(node["key"], n_drawn, wanted, constants, space)
+        wanted = 1 if len(samples) <= _TINY else min(BATCH, rules.n_tried - n_tried)
+        n_drawn, n_batch = draw_features(node["key"], n_drawn, wanted, constants, space.features, space.batch)
         batch, base = space.batch[:n_batch], 0
         histograms.add_samples(rows, layout, samples, batch, totals.n_slots, rules.split.min_leaf > 1, scratch)
         for at in range(n_batch):
             feature = space.batch[at]
-            if _try_feature(node, feature, base, layout, totals, rules.split, unbeatable, space):
+            if try_feature(node, feature, base, layout, totals, rules.split, unbeatable, space):
                 n_tried += 1
             else:
                 constants[feature >> 6] |= unsigned(1) << unsigned(feature & 63)
@@ -130,14 +133,21 @@ def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, sp
 
 
 @helper
-def _draw_features(key: int, n_drawn: int, wanted: int, constants: np.ndarray, space: Workspace) -> tuple[int, int]:
+def must_be_leaf(node: np.void, totals: Tally, rules: GrowthRules) -> bool:
+    return totals.n_slots < 2 or node["depth"] >= rules.max_depth or totals.n_rows < 2 * rules.split.min_leaf
+
+
+@helper
+def draw_features(
+    key: int, n_drawn: int, wanted: int, constants: np.ndarray, features: np.ndarray, batch: np.ndarray
+) -> tuple[int, int]:
     """Continue the node's Fisher–Yates shuffle until the batch has `wanted` features not known to be constant."""
-    features, n_batch = space.features, 0
+    n_batch = 0
     while n_batch < wanted and n_drawn < len(features):
         here = unsigned(n_drawn)
         other = here + unsigned(below(word_at(key, _FIRST_DRAW + n_drawn), len(features) - n_drawn))
         feature = features[other]
-        features[other], features[here], space.batch[unsigned(n_batch)] = features[here], feature, feature
+        features[other], features[here], batch[unsigned(n_batch)] = features[here], feature, feature
         n_batch += 1 - (signed(constants[feature >> 6] >> unsigned(feature & 63)) & 1)
         n_drawn += 1
     return n_drawn, n_batch
@@ -154,7 +164,7 @@ def _return_features(n_drawn: int, features: np.ndarray) -> None:
 
 
 @helper
-def _try_feature(
+def try_feature(
     node: np.void,
     feature: int,
     base: int,
@@ -179,9 +189,16 @@ def _try_feature(
 
 @helper
 def _split(rows: BinnedRows, layout: Layout, index: int, left: int, space: Workspace) -> None:
-    """Part a node's samples, keeping their order and without branching on them, and open its children."""
-    node, spare = space.nodes[index], space.spare
-    samples = space.samples[node["start"] : node["stop"]]
+    node = space.nodes[index]
+    open_children(space.nodes, index, left, part_samples(rows, layout, node, space.sets, space))
+    for word in range(space.constants.shape[1]):
+        space.constants[left, word] = space.constants[left + 1, word] = space.constants[index, word]
+
+
+@helper
+def part_samples(rows: BinnedRows, layout: Layout, node: np.void, sets: np.ndarray, space: Workspace) -> int:
+    """Part a node's samples, keeping their order and without branching on them. Returns where the right ones start."""
+    samples, spare = space.samples[node["start"] : node["stop"]], space.spare
     offset, mask = layout.offset[node["feature"]], layout.mask[node["feature"]]
     cut, kind = signed(node["cut"]), node["kind"]
     n_left, n_right = unsigned(0), unsigned(0)
@@ -190,16 +207,20 @@ def _split(rows: BinnedRows, layout: Layout, index: int, left: int, space: Works
             prefetch(rows.bins, row_of(samples[at + LOOKAHEAD]) * layout.stride + offset)
         sample = samples[at]
         bin_ = load_uint16(rows.bins, row_of(sample) * layout.stride + offset) & mask
-        goes_right = is_sent_right(bin_, kind, cut, space.sets)
+        goes_right = is_sent_right(bin_, kind, cut, sets)
         samples[n_left] = spare[n_right] = sample
         n_left, n_right = n_left + unsigned(not goes_right), n_right + unsigned(goes_right)
     for moved in range(n_right):
         samples[n_left + moved] = spare[moved]
-    middle, node["left"] = node["start"] + signed(n_left), left
-    open_node(space.nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
-    open_node(space.nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
-    for word in range(space.constants.shape[1]):
-        space.constants[left, word] = space.constants[left + 1, word] = space.constants[index, word]
+    return node["start"] + signed(n_left)
+
+
+@helper
+def open_children(nodes: np.ndarray, index: int, left: int, middle: int) -> None:
+    node = nodes[index]
+    node["left"] = left
+    open_node(nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
+    open_node(nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
 
 
 @helper

@@ -17,7 +17,7 @@ from dmlx import engine
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.jit import kernel, signed, unsigned
 from dmlx.metrics.regression import r_squared
-from dmlx.models.trees.growing import Bootstrap, Grown
+from dmlx.models.trees.growing import Bootstrap, Grown, trees_of
 from dmlx.models.trees.layout import Layout
 from dmlx.models.trees.predictor import add_leaf, find_leaves
 from dmlx.models.trees.training import TrainingRows
@@ -64,7 +64,7 @@ class OutOfBag(NamedTuple):
         return self.spread.mean, self.spread.variance / deviation**2 if deviation else np.nan
 
 
-def analyse(blocks: engine.Blocks, batches: list[engine.Node], voting: Voting, keep_rows: bool) -> engine.Node:
+def analyse(blocks: engine.Blocks, voting: Voting, keep_rows: bool, batches: list[engine.Node]) -> engine.Node:
     """A node for the `OutOfBag` of `blocks` of `TrainingRows`."""
     return blocks.map(_analyse_block, batches, voting, keep_rows).reduce("tree-out-of-bag", _merge)
 
@@ -79,7 +79,7 @@ def _merge(first: OutOfBag, second: OutOfBag) -> OutOfBag:
 
 
 def _analyse_block(rows: TrainingRows, batches: list[list[Grown]], voting: Voting, keep_rows: bool) -> OutOfBag:
-    return _analyse(rows, [grown.tree for batch in batches for grown in batch], voting, keep_rows)
+    return _analyse(rows, trees_of(batches), voting, keep_rows)
 
 
 class _Running(NamedTuple):

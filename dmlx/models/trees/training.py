@@ -5,26 +5,22 @@ which no order of addition can change. The scales are powers of two, so a whole-
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from dmlx import engine
-from dmlx.data.plan import Block, block_rows
+from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
 from dmlx.data.sketch import from_keys
-from dmlx.errors import DmlxError
 from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.freezing import TargetScale
-from dmlx.models.trees.histogram import MOST_ROWS, BinnedRows
-from dmlx.models.trees.layout import join_aligned
+from dmlx.models.trees.histogram import BinnedRows
+from dmlx.models.trees.layout import Layout, join_aligned
 
 _TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
 _LEAST_WEIGHT = 2**12
-_SCRATCH_BYTES_A_ROW = 40  # what growing one full tree touches
-_USABLE_MEMORY = 0.7
 
 
 class Scales(NamedTuple):
@@ -81,6 +77,30 @@ class TrainingRows(NamedTuple):
         binned = BinnedRows(*(array[part] for array in self.binned))
         return TrainingRows(start, binned, self.truth[part], self.sample_weight[part])
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.truth)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.binned, self.truth, self.sample_weight))
+
+
+def bytes_a_row(layout: Layout, roles: Roles) -> int:
+    """Of `TrainingRows`."""
+    target_and_stats = 42 if roles.classes is None else 6 + 8 * (roles.weight is not None)
+    return layout.stride + target_and_stats + 8 * (roles.sample_weight is not None)
+
+
+def join_rows(parts: Iterable[TrainingRows]) -> TrainingRows:
+    starts, binned, truth, sample_weight = zip(*parts, strict=True)
+    return TrainingRows(starts[0], join_binned(binned), np.concatenate(truth), np.concatenate(sample_weight))
+
+
+def join_binned(parts: Iterable[BinnedRows]) -> BinnedRows:
+    bins, classes, stats = zip(*parts, strict=True)
+    return BinnedRows(join_aligned(bins), np.concatenate(classes), np.concatenate(stats))
+
 
 def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> TrainingRows:
     truth, weights, n_rows = roles.targets(block), roles.weights(block), block.rows.num_rows
@@ -107,62 +127,3 @@ def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: S
     # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
     sums = [weights * scales.mean_weight * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
     return np.column_stack([fixed, *(np.rint(part).astype(np.int64) for part in sums)])
-
-
-class WholeTable:
-    """All training rows as one result, which each worker that grows trees holds once."""
-
-    def __init__(self, parts: Iterable[TrainingRows]) -> None:
-        _, binned, truth, sample_weight = zip(*parts, strict=True)
-        bins, classes, stats = zip(*binned, strict=True)
-        joined = BinnedRows(join_aligned(bins), np.concatenate(classes), np.concatenate(stats))
-        self.rows = TrainingRows(0, joined, np.concatenate(truth), np.concatenate(sample_weight))
-
-    def __reduce__(self) -> tuple[type, tuple[list[TrainingRows]]]:
-        return WholeTable, ([self.rows],)  # which aligns the bins again on arrival
-
-    def __sizeof__(self) -> int:
-        return sum(array.nbytes for array in (*self.rows.binned, self.rows.truth, self.rows.sample_weight))
-
-
-def whole_table(data: Dataset, binner: Binner, scales: Scales, max_bins: int) -> engine.Node:
-    """A node for the `WholeTable`. Fits that run side by side on the same table and columns share it."""
-    _check_that_it_fits(data, binner)
-
-    def make() -> engine.Node:
-        runs = (
-            data.blocks().map(bin_block, engine.constant("tree-edges", binner), data.roles, scales).per_run("tree-bin")
-        )
-        return engine.persist([engine.stage("tree-table", broadcast=True)(_join_runs, runs)])[0]
-
-    roles = data.roles._replace(classes=data.roles.classes is None)
-    key = ("binned", tuple(map(id, data.features)), roles, max_bins)
-    return data.table.memo.share(key, make)
-
-
-def _join_runs(runs: list[list[TrainingRows]]) -> WholeTable:
-    return WholeTable(part for run in runs for part in run)
-
-
-def _check_that_it_fits(data: Dataset, binner: Binner) -> None:
-    n_rows = len(data.table)
-    row_bytes = binner.layout.stride + (42 if data.roles.classes is None else 6) + 16 * (data.roles.weight is not None)
-    # The parts and the whole exist together for a moment.
-    needed, memory = n_rows * (row_bytes + max(row_bytes, _SCRATCH_BYTES_A_ROW)), engine.worker_memory()
-    if n_rows > MOST_ROWS or needed > _USABLE_MEMORY * memory:
-        raise DmlxError(
-            f"Trees on {n_rows:,} rows of {len(binner.columns):,} features need workers with "
-            f"{needed / _USABLE_MEMORY / 1e9:.1f} GB of memory each, and these have {memory / 1e9:.1f} GB. "
-            "Use fewer, larger workers, or fewer rows or features."
-        )
-
-
-def blocks_of(whole: engine.Node, data: Dataset) -> engine.Blocks:
-    """The `WholeTable` as `TrainingRows`, cut exactly like the dataset's own blocks."""
-    n_rows, size = len(data.table), block_rows(len(data.column_names))
-    runs = engine.cut_into_runs(-(-n_rows // size), most_per_run=1)
-    return engine.Blocks([engine.Run(run.start, _cut, (whole, run, size)) for run in runs])
-
-
-def _cut(whole: WholeTable, blocks: range, size: int) -> Iterator[TrainingRows]:
-    return (whole.rows.between(block * size, (block + 1) * size) for block in blocks)

@@ -1,0 +1,133 @@
+"""Choosing between the two plans, and driving either. They give the same trees, so a fit can resume under the other.
+
+Every worker holds the binned table if it can: see `replicated`. Otherwise the rows stay in shards: see `spread`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dask.utils import format_bytes
+
+from dmlx import engine
+from dmlx.data.plan import block_rows
+from dmlx.engine.context import reporter
+from dmlx.engine.holding import spiller
+from dmlx.errors import DmlxError
+from dmlx.models.dataset import Dataset
+from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.budget import Budget, Workers, asked_plan
+from dmlx.models.trees.growing import Grown, Recipe
+from dmlx.models.trees.histogram import MOST_ROWS
+from dmlx.models.trees.replicated import WholeTable, grow_batches, whole_table
+from dmlx.models.trees.spread.driver import grow_spread
+from dmlx.models.trees.training import Scales, TrainingRows, bin_block, bytes_a_row, join_rows
+
+_TASKS_A_CORE = 4  # between two looks at the journal
+_RUNS_A_CORE = 16  # at most, in a pass over the whole table
+
+# Given nodes for all the trees, as lists of `Grown`, it makes a node for its result.
+Analysis = Callable[[list[engine.Node]], engine.Node]
+
+
+@dataclass(frozen=True)
+class Shards:
+    rows: engine.Blocks  # one `TrainingRows` a run, persisted
+    first_blocks: list[int]
+
+
+class Plan(NamedTuple):
+    recipe: Recipe
+    table: engine.Node | Shards  # a node gives the `WholeTable`
+    budget: Budget
+    block_rows: int
+
+    @property
+    def blocks(self) -> engine.Blocks:
+        """The binned table as `TrainingRows`, cut exactly like the dataset's own blocks."""
+        size = self.block_rows
+        if isinstance(self.table, Shards):
+            shards = zip(self.table.first_blocks, self.table.rows.runs, strict=True)
+            return engine.Blocks([engine.Run(at, _cut_shard, (run.produce, run.args, size)) for at, run in shards])
+        n_blocks = -(-self.recipe.bootstrap.n_rows // size)
+        runs = engine.cut_into_runs(n_blocks, most_per_run=-(-n_blocks // (_RUNS_A_CORE * engine.cores())))
+        return engine.Blocks([engine.Run(run.start, _cut_whole, (self.table, run, size)) for run in runs])
+
+
+def _cut_shard(produce: Callable[..., Iterable[TrainingRows]], args: tuple, size: int) -> Iterator[TrainingRows]:
+    for shard in produce(*args):
+        yield from (shard.between(start, start + size) for start in range(shard.start, shard.stop, size))
+
+
+def _cut_whole(whole: WholeTable, blocks: range, size: int) -> Iterator[TrainingRows]:
+    return (whole.rows.between(block * size, (block + 1) * size) for block in blocks)
+
+
+def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, recipe: Recipe) -> Plan:
+    """Start binning the table. Fits that run side by side on the same rows and columns share the result."""
+    if (n_rows := len(data.table)) > MOST_ROWS:
+        raise DmlxError(f"Trees take at most {MOST_ROWS:,} rows, not {n_rows:,}.")
+    asked, workers, row_bytes = asked_plan(), Workers.present(), bytes_a_row(binner.layout, data.roles)
+    is_spread = asked == "spread" or (asked == "auto" and not workers.can_replicate(recipe, row_bytes))
+    budget, size = workers.budget(recipe, row_bytes), block_rows(len(data.column_names))
+
+    def make() -> engine.Node | Shards:
+        blocks = data.blocks(most_per_run=max(1, budget.shard_rows // size) if is_spread else None)
+        binned = blocks.map(bin_block, engine.constant("tree-edges", binner), data.roles, scales)
+        return _shards(binned, n_rows * row_bytes) if is_spread else whole_table(binned)
+
+    roles = data.roles._replace(classes=data.roles.classes is None)
+    table = data.table.memo.share(("binned", tuple(map(id, data.features)), roles, max_bins, is_spread), make)
+    binned = f"{format_bytes(n_rows * row_bytes)} of binned rows"
+    if isinstance(table, Shards):
+        engine.report_note(f"Plan: spread, with {binned} in {len(table.first_blocks):,} shard(s).")
+    else:
+        engine.report_note(f"Plan: replicated, with all {binned} on each worker.")
+    return Plan(recipe, table, budget, size)
+
+
+def _shards(binned: engine.Blocks, n_bytes: int) -> Shards:
+    rows = binned.by_run(join_rows).map(spiller(n_bytes)).persist("tree-shard")
+    # Dask places a task by counting each worker's tasks, so any others now could put the shards unevenly.
+    engine.compute(rows.per_run("tree-ready", bool))
+    return Shards(rows, [run.first for run in binned.runs])
+
+
+def grow_trees(plan: Plan, analyses: Mapping[str, Analysis] | None = None) -> tuple[list[Grown], dict[str, Any]]:
+    """All the trees, of which an interrupted run may have grown the first, and the result of each analysis."""
+    recipe, analyses = plan.recipe, analyses or {}
+    journal = engine.journal("trees") if recipe.n_trees > 1 else engine.Journal(None, "trees")
+    grown = [Grown(*own) for entry in journal.entries for own in entry]
+    numbers, uncollected = range(len(grown), recipe.n_trees), []
+    if isinstance(plan.table, Shards):
+        _collect(grow_spread(plan.table.rows, recipe, plan.budget, numbers), grown, journal, recipe.n_trees)
+        batches = [engine.constant("tree-model", grown)]
+    else:
+        uncollected = grow_batches(plan.table, recipe, numbers)
+        batches = [engine.constant("tree-model", list(grown)), *uncollected] if grown else uncollected
+        if journal.is_on:
+            _collect(_in_turn(uncollected), grown, journal, recipe.n_trees)
+            uncollected = []
+    results = engine.compute([*(analyse(batches) for analyse in analyses.values()), *uncollected])
+    late = [own for batch in results[len(analyses) :] for own in batch]
+    return grown + late, dict(zip(analyses, results, strict=False))
+
+
+def _in_turn(batches: list[engine.Node]) -> Iterator[list[Grown]]:
+    """The batches' trees, a few at a time. The next few are under way before the client waits."""
+    step = _TASKS_A_CORE * engine.cores()
+    engine.persist(batches[:step])
+    for start in range(0, len(batches), step):
+        engine.persist(batches[start + step : start + 2 * step])
+        yield [own for batch in engine.compute(batches[start : start + step]) for own in batch]
+
+
+def _collect(arrivals: Iterable[list[Grown]], grown: list[Grown], journal: engine.Journal, n_trees: int) -> None:
+    """Add the arrivals to `grown`, and now and then to the journal."""
+    n_written, report = len(grown), reporter("trees", n_trees)
+    for arrived in arrivals:
+        grown += arrived
+        report(len(grown))
+        if journal.is_due:
+            journal.append([tuple(own) for own in grown[n_written:]])
+            n_written = len(grown)

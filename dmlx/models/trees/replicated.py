@@ -1,0 +1,61 @@
+"""The plan in which tasks grow whole trees.
+
+One pass bins the table, and each worker receives the result once: a byte a feature, or two. A task then grows a few
+trees without talking to anyone.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
+
+from dmlx import engine
+from dmlx.models.trees.budget import check_model_size, room_for_model
+from dmlx.models.trees.growing import Grown, Recipe, grow_tree
+from dmlx.models.trees.training import TrainingRows, join_rows
+
+_VISITS_A_TASK = 3e6  # rows × features tried: about a tenth of a second
+_TASKS_A_CORE = 3  # at least, so that the cores finish together
+
+
+class WholeTable:
+    """All training rows as one result, which each worker that grows trees holds once."""
+
+    def __init__(self, parts: Iterable[TrainingRows]) -> None:
+        self.rows = join_rows(parts)
+
+    def __reduce__(self) -> tuple[type, tuple[list[TrainingRows]]]:
+        return WholeTable, ([self.rows],)  # which aligns the bins again on arrival
+
+    def __sizeof__(self) -> int:
+        return self.rows.nbytes
+
+
+def whole_table(binned: engine.Blocks) -> engine.Node:
+    """The persisted `WholeTable` of blocks of `TrainingRows`."""
+    return engine.persist([engine.stage("tree-table", broadcast=True)(_join_runs, binned.per_run("tree-bin"))])[0]
+
+
+def _join_runs(runs: list[list[TrainingRows]]) -> WholeTable:
+    return WholeTable(chain.from_iterable(runs))
+
+
+def grow_batches(whole: engine.Node, recipe: Recipe, numbers: range) -> list[engine.Node]:
+    """Nodes that give the trees `numbers` as lists of `Grown`, in order."""
+    if not numbers:
+        return []
+    visits = len(numbers) * (recipe.bootstrap.n_draws or recipe.bootstrap.n_rows) * recipe.rules.n_tried
+    fewest = _TASKS_A_CORE * engine.cores() if visits > _VISITS_A_TASK / 10 else 1
+    n_tasks = min(len(numbers), max(fewest, math.ceil(visits / _VISITS_A_TASK)))
+    make, room = engine.stage("tree-grow", broadcast=True), room_for_model()
+    ends = pairwise(len(numbers) * task // n_tasks for task in range(n_tasks + 1))
+    return [make(_grow_batch, whole, recipe, numbers[start:stop], room) for start, stop in ends]
+
+
+def _grow_batch(whole: WholeTable, recipe: Recipe, numbers: Sequence[int], room: int) -> list[Grown]:
+    space, grown = recipe.workspace(recipe.bootstrap.n_rows), []
+    for number in numbers:
+        counts = recipe.bootstrap.counts(number, 0, recipe.bootstrap.n_rows)
+        frozen = grow_tree(whole.rows.binned, counts, recipe.root_key(number), recipe, space)
+        check_model_size(frozen.tree.nbytes, recipe.n_trees, room)
+        grown.append(Grown.of(frozen, recipe.layout))
+    return grown

@@ -1,0 +1,47 @@
+"""Finding the rows of some of a crown's nodes in a shard. They start from the root each time, so nothing is kept."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx.jit import kernel
+from dmlx.models.trees.grower import Workspace, draw_samples, part_samples
+from dmlx.models.trees.growing import Recipe
+from dmlx.models.trees.histogram import BinnedRows
+from dmlx.models.trees.layout import Layout
+
+
+class Route(NamedTuple):
+    """The splits of tree `number` that lead to some of its nodes."""
+
+    number: int | None  # None takes every row once
+    nodes: np.ndarray  # NODE, each after its parent
+    sets: np.ndarray
+    targets: np.ndarray  # int64: places in `nodes`
+
+
+def follow(
+    route: Route, rows: BinnedRows, start: int, recipe: Recipe, space: Workspace
+) -> tuple[np.ndarray, np.ndarray]:
+    """Sort the tree's samples among `rows`, the table's from `start` on, into `space.samples`.
+
+    Returns the targets as nodes that own ranges of those, and each row's bootstrap count.
+    """
+    n_rows, nodes = len(rows.bins), route.nodes.copy()
+    if route.number is None:
+        counts = np.ones(n_rows, np.uint8)
+    else:
+        counts = recipe.bootstrap.counts(route.number, start, start + n_rows)
+    nodes["stop"][0] = draw_samples(rows, counts, space.samples)
+    _deal(rows, recipe.layout, route.sets, nodes, space)
+    return nodes[route.targets], counts
+
+
+@kernel(writes=("nodes", "space"))
+def _deal(rows: BinnedRows, layout: Layout, sets: np.ndarray, nodes: np.ndarray, space: Workspace) -> None:
+    for index in range(len(nodes)):
+        node = nodes[index]
+        if node["left"]:
+            left, right = nodes[node["left"]], nodes[node["left"] + 1]
+            left["start"], right["stop"] = node["start"], node["stop"]
+            left["stop"] = right["start"] = part_samples(rows, layout, node, sets, space)

@@ -1,0 +1,77 @@
+"""A wave of subtrees: each shard packs its rows of some nodes, and a task for each few nodes grows them to the end."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx import engine
+from dmlx.engine.holding import spiller
+from dmlx.models.trees.freezing import Frozen
+from dmlx.models.trees.growing import Recipe, grow_tree
+from dmlx.models.trees.histogram import MOST_ROWS, BinnedRows
+from dmlx.models.trees.spread.routing import Route, follow
+from dmlx.models.trees.training import TrainingRows, join_binned
+
+
+class Root(NamedTuple):
+    """Of a subtree."""
+
+    key: int
+    depth: int
+
+
+class _Parcel(NamedTuple):
+    """One shard's rows of one subtree."""
+
+    rows: BinnedRows
+    counts: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """What one shard sends to one task. Dask would size a plain list by a sample of its items."""
+
+    parcels: list[_Parcel]
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for rows, counts in self.parcels for array in (*rows, counts))
+
+
+def grow_wave(
+    shards: engine.Blocks, routes: Sequence[Route], tasks: Sequence[Sequence[Root]], recipe: Recipe, n_bytes: int
+) -> list[Frozen]:
+    """The subtrees of the routes' targets, which are the roots in `tasks`, in order. Their rows take `n_bytes`."""
+    packed = shards.map(_pack, engine.constant("tree-routes", routes), list(map(len, tasks)), recipe)
+    received = packed.map(spiller(n_bytes)).shuffle("tree-rows", len(tasks), most_per_run=1)
+    make = engine.stage("tree-subtrees")
+    nodes = [make(_grow, run.produce, run.args, own, recipe) for run, own in zip(received.runs, tasks, strict=True)]
+    return [frozen for own in engine.compute(nodes) for frozen in own]
+
+
+def _pack(shard: TrainingRows, routes: Sequence[Route], sizes: list[int], recipe: Recipe) -> list[_Bundle]:
+    rows, parcels = shard.binned, []
+    space = recipe.to_depth(0).workspace(len(rows.bins))
+    for route in routes:
+        targets, counts = follow(route, rows, shard.start, recipe, space)
+        for start, stop in targets[["start", "stop"]].tolist():
+            own = space.samples[start:stop] & MOST_ROWS
+            parcels.append(_Parcel(BinnedRows(*(array.take(own, axis=0) for array in rows)), counts.take(own)))
+    remaining = iter(parcels)
+    return [_Bundle(list(islice(remaining, size))) for size in sizes]
+
+
+def _grow(
+    produce: Callable[..., Iterable[list[_Bundle]]], args: tuple, roots: Sequence[Root], recipe: Recipe
+) -> list[Frozen]:
+    (bundles,) = produce(*args)
+    by_shard = (bundle.parcels for bundle in bundles)
+    return [_grow_one(root, parcels, recipe) for root, *parcels in zip(roots, *by_shard, strict=True)]
+
+
+def _grow_one(root: Root, parcels: list[_Parcel], recipe: Recipe) -> Frozen:
+    rows, counts = join_binned(own.rows for own in parcels), np.concatenate([own.counts for own in parcels])
+    below = recipe.to_depth(recipe.rules.max_depth - root.depth)
+    return grow_tree(rows, counts, root.key, below, below.workspace(len(counts)))

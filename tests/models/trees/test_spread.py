@@ -1,0 +1,269 @@
+"""The spread plan against the whole-tree plan, byte for byte; its budgets; the choice between the two; and resuming."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import dask
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from dask.sizeof import sizeof
+from numpy.testing import assert_array_equal
+
+import dmlx
+from dmlx import engine
+from dmlx.data import plan as block_plan
+from dmlx.models.trees import budget, plans, replicated
+from dmlx.models.trees.spread import counting, driver, subtrees
+from dmlx.models.trees.tree import CATEGORY_SET
+from tests.helpers import FEATURES, interrupted, mixed_table, model_bytes
+
+
+def taking(plan):
+    return dask.config.set({"dmlx.plan": plan})
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(block_plan, "_MOST_BLOCK_ROWS", 512)
+
+
+@pytest.fixture
+def spread(monkeypatch):
+    """A context that forces the spread plan with parts of a budget, and counts its passes and waves."""
+
+    @contextmanager
+    def forcing(**sizes):
+        steps, usual = Counter(), budget.Workers.budget
+
+        def count(event):
+            if isinstance(event, engine.Progress) and event.done == 0:
+                steps[{"tree-count-merge": "passes", "tree-subtrees": "waves"}.get(event.stage)] += 1
+
+        with monkeypatch.context() as patch, taking("spread"), engine.listening(count):
+            patch.setattr(budget.Workers, "budget", lambda *args: usual(*args)._replace(**sizes))
+            yield steps
+
+    return forcing
+
+
+def whole_bytes(model, *data):
+    with taking("replicated"):
+        return model_bytes(model.fit(*data))
+
+
+def awkward_table(n_rows, seed):
+    """Beside the usual kinds: a wide category that matters, constant and nearly constant columns, and weights."""
+    rows, rng = mixed_table(n_rows, seed), np.random.default_rng(seed)
+    rank = rows["amount"].to_numpy().argsort().argsort()
+    shop = rng.permutation(300)[(rank + rng.integers(0, n_rows // 50, n_rows)) * 290 // n_rows]
+    extra = {
+        "shop": pa.array(shop.astype(str), mask=rng.random(n_rows) < 0.02),
+        "same": np.ones(n_rows),
+        "rare": rng.random(n_rows) < 0.002,
+        "whole": rng.integers(0, 4, n_rows) * 10,
+        "uneven": rng.choice([0, 0.3, 1, 7.5], n_rows),
+        "many": rank * 12 // n_rows,
+        "steps": (rank * 4 // n_rows).astype(float),
+    }
+    return pa.table({name: rows[name] for name in rows.column_names} | extra)
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    family, target = (
+        ["RandomForest", "ExtraTrees", "DecisionTree"][seed % 3],
+        ["flag", "amount", "many", "steps", "label"][seed % 5],
+    )
+    is_regression = target in ("amount", "steps")
+    params = {
+        "max_depth": pick(None, None, 6, 9),
+        "max_leaf_nodes": pick(None, None, 40),
+        "min_samples_leaf": pick(1, 1, 7),
+        "max_features": pick(1, 3, None),
+        "max_bins": pick(8, 255, 1000),
+        "random_state": seed,
+    }
+    if not is_regression:
+        params |= {"criterion": pick("gini", "gini", "entropy"), "class_weight": pick(None, None, "balanced")}
+    if family != "DecisionTree":
+        sampling = pick({"oob_importance": True}, {"max_samples": 0.6}, {"bootstrap": False}, {})
+        params |= {"n_estimators": 3, **sampling}
+    model = getattr(dmlx, family + ("Regressor" if is_regression else "Classifier"))(**params)
+    weight, rows = pick(None, None, "whole", "uneven"), awkward_table(2500, seed)
+    rows = rows.sort_by(target) if seed % 2 else rows
+    rows = rows.select([*FEATURES, "same", "rare", *pick([], ["shop"]), target, *([weight] if weight else [])])
+    sizes = {"task_rows": pick(60, 200), "histogram_bytes": pick(200_000, 2**24), "tasks_a_wave": pick(8, 30)}
+    return model, (rows, target, weight), sizes | {"shard_rows": pick(512, 1024)}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_both_plans_give_the_same_bytes(seed, spread, small_blocks):
+    model, data, sizes = random_case(seed)
+    with dask.config.set(scheduler="synchronous"):
+        expected = whole_bytes(model, *data)
+        with spread(**sizes) as steps:
+            assert model_bytes(model.fit(*data)) == expected
+    assert steps["passes"] >= 2
+    assert not (steps["waves"] and model.max_leaf_nodes)
+
+
+def test_category_sets_in_the_crown_and_in_subtrees_are_grafted(spread, small_blocks):
+    rows, model = awkward_table(12_000, 0).select(["colour", "shop", "age", "amount"]), dmlx.RandomForestRegressor(2)
+    expected = whole_bytes(model, rows, "amount")
+    kinds = model.trees_[0].nodes >> 62
+    assert kinds[0] == CATEGORY_SET
+    assert np.sum(kinds == CATEGORY_SET) > 8
+    with spread(task_rows=3000, tasks_a_wave=2) as steps:
+        assert model_bytes(model.fit(rows, "amount")) == expected
+    assert steps["waves"] >= 3
+
+
+def test_a_search_too_large_for_one_pass_is_continued(spread):
+    rows, model = awkward_table(2000, 1).select([*FEATURES, "shop", "flag"]), dmlx.DecisionTreeClassifier(max_depth=2)
+    expected = whole_bytes(model, rows, "flag")
+    with spread(histogram_bytes=1, task_rows=1) as steps:
+        assert model_bytes(model.fit(rows, "flag")) == expected
+    assert steps["passes"] == 3 * 6  # one for each node and feature
+
+
+def test_trees_share_their_passes(spread):
+    rows = mixed_table(2000).select(["size", "age", "flag"])
+    with spread(task_rows=1) as steps:
+        dmlx.RandomForestClassifier(30, max_depth=3, max_features=None).fit(rows, "flag")
+    assert (steps["passes"], steps["waves"]) == (3, 0)
+
+
+def test_a_limit_on_leaves_takes_a_pass_a_level_and_not_a_split(spread):
+    with spread() as steps:
+        tree = dmlx.DecisionTreeRegressor(max_leaf_nodes=200).fit(
+            mixed_table(3000).select(["size", "amount"]), "amount"
+        )
+    assert tree.get_n_leaves() == 200
+    assert steps["passes"] <= 2 * tree.get_depth()
+
+
+@pytest.mark.parametrize("y", [np.arange(50.0), np.arange(50) % 2])
+def test_resamples_without_weight_and_more_trees_than_grow_at_once(y, spread):
+    model = (dmlx.RandomForestRegressor if y.dtype == float else dmlx.RandomForestClassifier)(40)
+    data = np.c_[:50], y, np.isin(np.arange(50), [6, 7])
+    expected = whole_bytes(model, *data)
+    with spread():
+        assert model_bytes(model.fit(*data)) == expected
+
+
+def test_per_row_predictions_are_the_same(spread, small_blocks):
+    rows, model = mixed_table(3000).select([*FEATURES, "label"]), dmlx.RandomForestClassifier(4, max_depth=5)
+    expected = model.fit(rows, "label").oob_decision_function_
+    with spread(shard_rows=1024):
+        assert_array_equal(model.fit(rows, "label").oob_decision_function_, expected)
+
+
+def test_histograms_and_parcels_keep_to_the_budget(spread, small_blocks, monkeypatch):
+    """Dense histograms of the ids would take 130 kB a node."""
+    rng, sizes = np.random.default_rng(0), {"counts": [], "parcels": []}
+    frame = pd.DataFrame({"id": np.arange(5000).astype(str), "x": rng.random(5000), "y": rng.random(5000)})
+    merge, grow = counting.merge, subtrees._grow
+
+    def watched_merge(*parts):
+        sizes["counts"].append(sizeof(merged := merge(*parts)))
+        return merged
+
+    def watched_grow(produce, args, *rest):
+        sizes["parcels"].append(sizeof(next(iter(produce(*args)))))
+        return grow(produce, args, *rest)
+
+    monkeypatch.setattr(counting, "merge", watched_merge)
+    monkeypatch.setattr(subtrees, "_grow", watched_grow)
+    with spread(histogram_bytes=300_000, task_rows=400, shard_rows=2048) as steps:
+        dmlx.ExtraTreesRegressor(2).fit(frame.assign(y=frame.x + frame.y / 10), "y")
+    assert 150_000 < max(sizes["counts"]) < 310_000
+    assert steps["passes"] < 20
+    row_bytes = 4 + 2 + 32 + 1
+    assert 300 * row_bytes < max(sizes["parcels"]) < 400 * row_bytes + 1000
+
+
+def test_the_size_of_the_model_is_checked_early(spread):
+    rows = mixed_table(5000).select([*FEATURES, "flag"])
+    small = dask.config.set({"dmlx.max-model-size": "10 MB"})
+    with small, spread(tasks_a_wave=2) as steps, pytest.raises(dmlx.DmlxError, match="min_samples_leaf"):
+        dmlx.RandomForestClassifier(100_000).fit(rows, "flag")
+    assert steps["waves"] == 1
+
+
+class TestTheChoiceOfPlan:
+    rows = mixed_table(3000).select([*FEATURES, "flag"])
+
+    def events(self, kind):
+        events = []
+        with engine.listening(events.append):
+            self.forest = dmlx.RandomForestClassifier(5, max_depth=5).fit(self.rows, "flag")
+        return [event for event in events if isinstance(event, kind)]
+
+    def test_it_follows_the_memory_and_is_announced(self, monkeypatch):
+        assert self.events(engine.Note)[0].text.startswith("Plan: replicated")
+        expected = model_bytes(self.forest)
+        monkeypatch.setattr(budget, "_LEAST_SHARE", 30_000)
+        with dask.config.set({"dmlx.memory-for-rows": 0}):  # so the shards and the parcels go to disk
+            assert self.events(engine.Note)[0].text.startswith("Plan: spread")
+            assert model_bytes(self.forest) == expected
+            with taking("replicated"):
+                assert self.events(engine.Note)[0].text.startswith("Plan: replicated")
+
+    def test_an_unknown_plan_is_refused(self):
+        with taking("fast"), pytest.raises(dmlx.DmlxError, match=r"dmlx\.plan"):
+            self.events(engine.Note)
+
+    def test_the_out_of_bag_curve_is_reported(self):
+        points = [(point.step, point.value) for point in self.events(engine.Point)]
+        assert points == list(enumerate(self.forest.oob_errors_, 1))
+
+
+@pytest.mark.parametrize("first", ["replicated", "spread"])
+@pytest.mark.parametrize("second", ["replicated", "spread"])
+def test_an_interrupted_forest_continues_under_either_plan(first, second, monkeypatch):
+    rows = mixed_table(2000).select([*FEATURES, "label"])
+    model, asked = dmlx.RandomForestClassifier(9, max_depth=8, oob_importance=True), []
+    expected = whole_bytes(model, rows, "label")
+    monkeypatch.setattr(replicated, "_VISITS_A_TASK", 1)
+    monkeypatch.setattr(driver, "_TREES_AT_ONCE", 3)
+    for name in ("grow_batches", "grow_spread"):
+        grow = getattr(plans, name)
+        monkeypatch.setattr(plans, name, lambda *args, grow=grow: asked.append(len(args[-1])) or grow(*args))
+
+    def fit(plan):
+        with taking(plan), dask.config.set(scheduler="synchronous"):
+            return model.fit(rows, "label")
+
+    assert model_bytes(interrupted(lambda: fit(first), after=2, again=lambda: fit(second))) == expected
+    assert 9 == asked[0] > asked[1] > 0
+
+
+class TestOnRealData:
+    def check(self, model, rows, target, spread, task_rows):
+        with dask.config.set(scheduler="threads"):
+            expected = whole_bytes(model, rows, target)
+        with spread(task_rows=task_rows, shard_rows=1) as steps:
+            assert model_bytes(model.fit(rows, target)) == expected
+        assert steps["passes"] >= 4
+        assert steps["waves"]
+
+    def test_flights(self, spread, cluster):
+        flights = dmlx.datasets.flights().filter("arr_delay IS NOT NULL").assign(late="arr_delay > 15")
+        flights = flights.select(["late", "month", "day", "sched_dep_time", "carrier", "origin", "dest", "tailnum"])
+        self.check(
+            dmlx.RandomForestClassifier(2, min_samples_leaf=5, oob_importance=True), flights, "late", spread, 40_000
+        )
+
+    def test_covertype(self, spread, reference_data):
+        self.check(dmlx.RandomForestClassifier(3), reference_data / "covertype", "Cover_Type", spread, 8000)
+
+    def test_ames(self, spread, reference_data):
+        self.check(
+            dmlx.RandomForestRegressor(3, oob_importance=True), reference_data / "ames", "Sale_Price", spread, 200
+        )
