@@ -14,8 +14,10 @@ from dmlx.data.plan import Block
 from dmlx.data.profile import profile
 from dmlx.data.roles import class_codes
 from dmlx.data.sketch import to_keys
+from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
+from dmlx.jit import kernel, unsigned
 from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
 from dmlx.sampling.streams import permutation, stream_key, uniforms
 from dmlx.sampling.units import number_units
@@ -294,6 +296,19 @@ def _fold_numbers(
             places = permutation(stream_key(seed, "folds", stratum), places, size)
         # Each stratum's spare rows go to the folds after those that took the last stratum's.
         fold_sizes = size // n_folds + ((np.arange(n_folds) - before) % n_folds < size % n_folds)
-        numbers[positions] = np.searchsorted(np.cumsum(fold_sizes), places, "right")
+        _find_folds(offsets_of(fold_sizes), places, positions, numbers)
         before += size
     return [numbers]
+
+
+@kernel(writes=("numbers",))
+def _find_folds(starts: np.ndarray, places: np.ndarray, positions: np.ndarray, numbers: np.ndarray) -> None:
+    """Folds are almost equally large, so a guess by proportion is seldom off, and far quicker than a search."""
+    last, scale = len(starts) - 2, (len(starts) - 1) / starts[len(starts) - 1]
+    for at in range(len(places)):
+        fold = min(last, int(places[at] * scale))
+        while places[at] < starts[unsigned(fold)]:
+            fold -= 1
+        while places[at] >= starts[unsigned(fold + 1)]:
+            fold += 1
+        numbers[unsigned(positions[at])] = fold

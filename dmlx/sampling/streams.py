@@ -8,10 +8,11 @@ import hashlib
 import numpy as np
 
 from dmlx.intrinsics import bit_length
-from dmlx.jit import helper, kernel
+from dmlx.jit import helper, kernel, unsigned
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _FEISTEL_ROUNDS = 6
+_AT_ONCE = 1024
 
 
 def stream_key(seed: int, purpose: str, member: int = 0) -> int:
@@ -44,15 +45,24 @@ def unit(word: int) -> np.float64:
 @helper
 def permuted(key: int, position: int, n: int) -> int:
     """Where a keyed permutation of range(n) sends `position`: a Feistel network, repeated until it lands in range."""
-    half = max(3, (bit_length(n - 1) + 1) // 2)
-    mask = (1 << half) - 1
     while True:
-        left, right = position >> half, position & mask
-        for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (word_at(word_at(key, turn), right) & mask)
-        position = (left << half) | right
+        position = _scrambled(key, position, _half_width(n))
         if position < n:
             return position
+
+
+@helper
+def _half_width(n: int) -> int:
+    return max(3, (bit_length(n - 1) + 1) // 2)
+
+
+@helper
+def _scrambled(key: int, position: int, half: int) -> int:
+    mask = (1 << half) - 1
+    left, right = position >> half, position & mask
+    for turn in range(_FEISTEL_ROUNDS):
+        left, right = right, left ^ (word_at(word_at(key, turn), right) & mask)
+    return (left << half) | right
 
 
 def uniforms(key: int, start: int, stop: int) -> np.ndarray:
@@ -73,11 +83,25 @@ def permutation(key: int, positions: np.ndarray, n: int) -> np.ndarray:
     out = np.array(positions, np.int64)
     if len(out) and not 0 <= out.min() <= out.max() < n:
         raise ValueError(f"Positions must lie in range({n}).")
-    _permute(key, int(n), out)
+    _permute(key, int(n), out, np.empty((2, _AT_ONCE), np.int64))
     return out
 
 
-@kernel(writes=("positions",))
-def _permute(key: int, n: int, positions: np.ndarray) -> None:
-    for at in range(len(positions)):
-        positions[at] = permuted(key, positions[at], n)
+@kernel(writes=("positions", "scratch"))
+def _permute(key: int, n: int, positions: np.ndarray, scratch: np.ndarray) -> None:
+    """As `permuted`, but for many at once, without branches, so that the network runs in vector instructions."""
+    half, values, places = _half_width(n), scratch[0], scratch[1]
+    for start in range(0, len(positions), len(values)):
+        own = positions[start : start + len(values)]
+        n_left = len(own)
+        for at in range(n_left):
+            values[at], places[at] = own[at], at
+        while n_left:
+            for at in range(n_left):
+                values[at] = _scrambled(key, values[at], half)
+            n_tried, n_left = n_left, 0
+            for at in range(n_tried):
+                value, place = values[at], places[at]
+                own[unsigned(place)] = values[unsigned(n_left)] = value
+                places[unsigned(n_left)] = place
+                n_left += value >= n

@@ -22,6 +22,7 @@ from dmlx.data.sketch import Sketch, merge_sketches, sketch_of
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
+from dmlx.jit import kernel, unsigned
 
 MOST_STRATA = 10_000
 MOST_GROUPS = 2**18
@@ -109,10 +110,21 @@ def _count_strata(rows: pa.Table, strata: list[Column], n_codes: int) -> np.ndar
 def _row_units(rows: pa.Table, firsts: np.ndarray, strata: list[Column]) -> list[np.ndarray]:
     if not strata:
         return [np.arange(firsts[0], firsts[0] + rows.num_rows)]
-    codes = _stratum_codes(rows, strata)
-    places = np.empty(len(codes), np.int64)
-    places[np.argsort(codes.astype(np.int16), kind="stable")] = np.arange(len(codes))
-    return [places + (firsts - offsets_of(np.bincount(codes, minlength=len(firsts)))[:-1])[codes]]
+    return [numbered_within(_stratum_codes(rows, strata), firsts)]
+
+
+def numbered_within(strata: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """Each stratum's rows are numbered in order, from its entry of `firsts`."""
+    numbers = np.empty(len(strata), np.int64)
+    _number(strata.astype(np.int64, copy=False), np.array(firsts, np.int64), numbers)
+    return numbers
+
+
+@kernel(writes=("following", "numbers"))
+def _number(strata: np.ndarray, following: np.ndarray, numbers: np.ndarray) -> None:
+    for row in range(len(numbers)):
+        numbers[row] = following[unsigned(strata[row])]
+        following[unsigned(strata[row])] += 1
 
 
 def _number_groups(table: Table, name: str, strata: list[Column], groups: str) -> tuple[Table, Sketch]:
