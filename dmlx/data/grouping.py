@@ -1,4 +1,4 @@
-"""Bringing the rows of each group together, wherever in the table they are.
+"""Bringing the rows of each group together, wherever in the table they are, and putting results back in place.
 
 Rows go to buckets by a hash of their key. The number of buckets follows from the number of rows, and a bucket is sorted
 by key and then by row number, so the result depends on no file, worker or storage type. A group must fit one task.
@@ -17,8 +17,9 @@ from dmlx.data.columns import Column
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
+from dmlx.engine.holding import spiller
 
-_RUN_CELLS = 2**23
+_RUN_BYTES = 2**26
 
 
 class Groups(NamedTuple):
@@ -29,17 +30,43 @@ class Groups(NamedTuple):
     starts: np.ndarray  # int64 (groups + 1,)
 
 
-def grouped_blocks(table: Table, key: str, columns: Sequence[str], role: str = "group") -> engine.Blocks:
-    """`Groups` of `key` and `columns`, some perhaps empty. A missing key is an error that names its `role`."""
+def grouped_blocks(
+    table: Table, key: str, columns: Sequence[str], role: str = "group", *, singly: bool = False
+) -> engine.Blocks:
+    """`Groups` of `key` and `columns`, some perhaps empty. A missing key is an error that names its `role`.
+
+    With `singly`, each is a run of its own: for tasks that need much more than the rows.
+    """
     names = list(dict.fromkeys([key, *columns]))
-    n_buckets = max(1, -(-len(table) // block_rows(len(names))))
-    dealt = table.blocks(names).map(_deal, key, role, n_buckets)
-    return dealt.shuffle_rows("table-group", shuffled_runs(n_buckets, len(names))).map(_gather, key)
+    n_buckets, size = max(1, -(-len(table) // block_rows(len(names)))), row_bytes(len(names))
+    dealt = table.blocks(names, kept_a_row=size).map(_deal, key, role, n_buckets)
+    runs = engine.cut_into_runs(n_buckets, 1 if singly else _most_per_run(block_rows(len(names)), size))
+    return dealt.shuffle_rows("table-group", runs, spiller(len(table) * size)).map(_gather, key)
 
 
-def shuffled_runs(n_blocks: int, n_columns: int) -> list[range]:
-    """Runs for blocks that come out of a shuffle. A task holds its whole run at once, so they are short."""
-    return engine.cut_into_runs(n_blocks, max(1, _RUN_CELLS // (block_rows(n_columns) * (n_columns + 1))))
+def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table:
+    """`table` with the columns of `schema`, from blocks of (Arrow rows, the number in `table` that each is to have).
+
+    The new columns are computed now and kept on the workers. The others are read where they are.
+    """
+    offsets, size = table.piece_offsets(), row_bytes(len(schema))
+    runs = engine.cut_into_runs(len(offsets) - 1, _most_per_run(table.plan.piece_rows, size))
+    dealt, spill = blocks.map(_address, engine.constant("table-pieces", offsets)), spiller(len(table) * size)
+    held = engine.persist(
+        dealt.shuffle_rows("table-place", runs, spill).map(_in_place).map(spill).per_run("table-place")
+    )
+    pieces = [(node, at) for node, run in zip(held, runs, strict=True) for at in range(len(run))]
+    return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_piece=pieces)
+
+
+def row_bytes(n_columns: int) -> int:
+    """About what a row takes in a shuffle, with its number."""
+    return 8 * (n_columns + 1)
+
+
+def _most_per_run(n_rows: int, size: int) -> int:
+    """A task holds its whole run of shuffled blocks at once."""
+    return max(1, _RUN_BYTES // (n_rows * size))
 
 
 def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
@@ -70,3 +97,16 @@ def _gather(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:
     rows = rows.take(order)
     changes = np.flatnonzero(np.asarray(pc.not_equal(rows[key][1:], rows[key][:-1]))) + 1
     return Groups(rows, numbers[order], np.unique([0, *changes, len(rows)]).astype(np.int64))
+
+
+def _address(block: tuple[pa.Table, np.ndarray], offsets: np.ndarray) -> engine.Addressed:
+    return engine.Addressed(np.searchsorted(offsets, block[1], "right") - 1, block)
+
+
+def _in_place(piece: tuple[pa.Table, np.ndarray]) -> pa.Table:
+    return piece[0].take(np.argsort(piece[1]))
+
+
+def _placed_columns(rows: pa.Table, piece: tuple[list[pa.Table], int]) -> list[pa.ChunkedArray]:
+    run, at = piece
+    return run[at].columns

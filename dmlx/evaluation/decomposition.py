@@ -94,8 +94,11 @@ def _tally_parts(block: Block, models: list[Supervised], roles: Roles) -> Tallie
     truth, weights, rows = roles.targets(block), roles.weights(block), np.arange(block.rows.num_rows)
     predictions = (model._scored(block, roles).predicted for model in models)
     if roles.classes is None:
-        errors = np.array([predicted - truth for predicted in predictions])
-        parts = [(errors**2).mean(axis=0), errors.mean(axis=0) ** 2, errors.var(axis=0)]
+        mean, spread = np.zeros((2, len(rows)))  # of the errors, updated a model at a time
+        for count, predicted in enumerate(predictions, 1):
+            gap = predicted - truth - mean
+            mean, spread = mean + gap / count, spread + gap**2 * (1 - 1 / count)
+        parts = [mean**2 + spread / len(models), mean**2, spread / len(models)]
     else:
         votes = np.zeros((len(rows), len(roles.classes)), np.uint16)
         for predicted in predictions:

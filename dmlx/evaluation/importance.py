@@ -14,7 +14,8 @@ import pyarrow as pa
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
-from dmlx.data.plan import Block, block_rows
+from dmlx.data.grouping import row_bytes, with_placed
+from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.evaluation.resampling.intervals import percentile
@@ -56,6 +57,7 @@ def permutation_importance(
             len(scorer.task.classes or ()) and len(scorer.task.outputs) > 1
         ):
             raise DmlxError(f"permutation_importance needs one score, and {scoring!r} gives several.")
+        inputs = replace(inputs, table=inputs.table.held_if_small())
         intact, columns = scorer.assess(model, inputs), model.input_columns
         copies = [inputs.table.unused_name(f"shuffled {name}") for name in columns]
         roles = partial(Inputs, target=inputs.target, weight=inputs.weight, groups=inputs.groups)
@@ -89,25 +91,12 @@ def _score_swapped(model: Any, scorer: Scorer, roles: Any, kept: list[str], tabl
 
 
 def _beside_shuffled(table: Table, columns: list[str], copies: list[str], key: int) -> Table:
-    size = block_rows(len(table.columns))
-    dealt = table.blocks().map(_deal, columns, copies, key, len(table), size)
-    schema = pa.schema([*table.schema, *zip(copies, table.schema_of(columns).types, strict=True)])
-    return Table.from_blocks("importance-join", dealt.shuffle("importance", -(-len(table) // size)).map(_join), schema)
+    moved = table.blocks(columns, kept_a_row=row_bytes(len(columns))).map(_with_new_places, key, len(table))
+    return with_placed(table, pa.schema(zip(copies, table.schema_of(columns).types, strict=True)), moved)
 
 
-def _deal(block: Block, columns: list[str], copies: list[str], key: int, n_rows: int, size: int) -> list[tuple]:
-    """For each block: the copies that go there and their places in it, and this block's own rows if it is the one."""
-    places = permutation(key, np.arange(block.start, block.start + block.rows.num_rows), n_rows)
-    order, copied = np.argsort(places), block.rows.select(columns).rename_columns(copies).combine_chunks()
-    parts = np.split(order, np.searchsorted(places[order], np.arange(size, n_rows, size)))
-    own = block.start // size
-    return [(copied.take(part), places[part], block.rows if at == own else None) for at, part in enumerate(parts)]
-
-
-def _join(parts: list[tuple]) -> pa.Table:
-    copies, places, rows = zip(*parts, strict=True)
-    shuffled, own = pa.concat_tables(copies).take(np.argsort(np.concatenate(places))), next(filter(None, rows))
-    return pa.table([*own.columns, *shuffled.columns], [*own.column_names, *shuffled.column_names])
+def _with_new_places(block: Block, key: int, n_rows: int) -> tuple[pa.Table, np.ndarray]:
+    return block.rows, permutation(key, np.arange(block.start, block.start + block.rows.num_rows), n_rows)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

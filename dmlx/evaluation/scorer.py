@@ -12,6 +12,7 @@ import numpy as np
 
 from dmlx import engine, rules
 from dmlx.data.plan import Block
+from dmlx.engine.holding import spiller
 from dmlx.errors import DmlxError
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.intervals import CONFIDENCE_LEVEL, MOST_RESAMPLES
@@ -19,7 +20,7 @@ from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
 from dmlx.evaluation.resampling.sums import MOST_SUMS, Tallies, Tally, resampled_sums
 from dmlx.metrics import roc, thresholds
 from dmlx.metrics.catalogue import METRICS
-from dmlx.metrics.measure import Measurement, Score, Task, check_metrics, measure, positive_class
+from dmlx.metrics.measure import Measurement, Score, Task, check_metrics, measured, positive_class
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.dataset import Inputs
 from dmlx.models.prediction import copy_columns
@@ -130,9 +131,9 @@ class Scorer:
         return cls(task, resampling)
 
     def with_curves(self, model: Estimator) -> "Scorer":
-        """Also measure what a classifier's exhibits show."""
+        """Also measure what the exhibits show."""
         if self.task.classes is None:
-            return self
+            return replace(self, task=replace(self.task, extras=("residuals",)))
         is_calibrated = self.task.shape.size == 2 and getattr(model.delegate(), "has_probabilities", False)
         view = _probability_sums if is_calibrated else None
         return replace(self, task=replace(self.task, extras=("confusion", "score_counts"), view=view))
@@ -152,8 +153,9 @@ class Scorer:
 
     def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
         """From blocks of `Scored`, with units."""
-        blocks = blocks.persist("predict") if draws.n_resamples else blocks
-        found = engine.compute_one(measure(blocks, self.task))
+        if draws.n_resamples or self.task.takes_passes(n_rows):
+            blocks = blocks.map(spiller(n_rows * self.task.bytes_a_row)).persist("predict")
+        found = measured(blocks, self.task, n_rows)
         resampled = (
             self._resample(blocks, n_rows, draws, found) if draws.n_resamples else np.empty((0, len(found.scores)))
         )
@@ -172,7 +174,9 @@ class Scorer:
             return np.where(is_area, shifted, replicates)[1:]
         resampled = np.empty((draws.n_resamples, len(is_area)))
         areas = tuple(name for name in task.metrics if METRICS[name].summary == "score_counts")
-        resampled[:, is_area] = sorted_scores(blocks, replace(task, metrics=areas), draws, n_rows)[1:, 0]
+        resampled[:, is_area] = sorted_scores(blocks, replace(task, metrics=areas), draws, n_rows, is_paired=True)[
+            1:, 0
+        ]
         if others := tuple(name for name in task.metrics if name not in areas):
             resampled[:, ~is_area] = tallied_scores(blocks, replace(task, metrics=others), draws, [])[1:, 0]
         return resampled
@@ -192,9 +196,9 @@ class Scorer:
         return [sweep.thresholds[:0:-1] for sweep in sweeps] if is_close or n_scores > _MOST_SORTED else None
 
 
-def _probability_sums(counts: roc.ScoreCounts) -> tuple[np.ndarray, np.ndarray]:
-    by_threshold = thresholds.threshold_cells(counts, thresholds.THRESHOLDS)
-    return thresholds.calibration_sums(counts, _CALIBRATION_BINS), by_threshold
+def _probability_sums(counts: roc.ScoreCounts, place: roc.Place) -> tuple[np.ndarray, np.ndarray]:
+    by_threshold = thresholds.threshold_cells(counts, place, thresholds.THRESHOLDS)
+    return thresholds.calibration_sums(counts, place, _CALIBRATION_BINS), by_threshold
 
 
 def assess_units(found: UnitScores, resampling: Resampling, fold: int = 0) -> Assessment:

@@ -15,6 +15,7 @@ from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with
 from dmlx.metrics import thresholds
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
+from dmlx.metrics.residuals import residual_charts
 from dmlx.models.adapting import as_estimator
 from dmlx.models.dataset import Inputs
 from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing, Matrix
@@ -160,7 +161,8 @@ class Scores(Result):
     def exhibits(self) -> list[Exhibit]:
         of_folds = ", all folds" if len(self.assessments) > 1 else ""
         if self.scorer.task.classes is None:
-            return [Facts(f"Counted while scoring{of_folds}", self.counts)] if self.counts else []
+            charts = residual_charts([found.residuals for found in self._measurements if found.residuals], of_folds)
+            return [*charts, *([Facts(f"Counted while scoring{of_folds}", self.counts)] if self.counts else [])]
         matrix = self.confusion_matrix
         names = list(map(str, matrix.index))
         shown = [

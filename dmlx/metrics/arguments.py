@@ -15,7 +15,7 @@ from dmlx.data.roles import class_codes, finite_numbers, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import METRICS, Scored
-from dmlx.metrics.measure import Measurement, Task, classes_of, measure, positive_class, union
+from dmlx.metrics.measure import Measurement, Task, classes_of, measured, positive_class, union
 
 
 class Numbers:
@@ -41,7 +41,7 @@ class Numbers:
     ) -> tuple[Measurement, Task]:
         with nullcontext() if self.is_lazy else engine.in_this_process():
             task = self.task(metric, pos_label, has_positive, **options)
-            return engine.compute_one(measure(self.blocks(task), task)), task
+            return measured(self.blocks(task), task, len(self.table)), task
 
     def task(self, metric: str, pos_label: Any = None, has_positive: bool = True, **options: Any) -> Task:
         if not len(self.table):
@@ -54,7 +54,7 @@ class Numbers:
     def blocks(self, task: Task, units: str | None = None) -> engine.Blocks:
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
         args = (self.truth, self.outputs, self.weight, task)
-        return self.table.blocks(list(names)).map(_with_units, self._scored, units, *args)
+        return self.table.blocks(list(names), kept_a_row=task.bytes_a_row).map(_with_units, self._scored, units, *args)
 
     def _classes(self, table: Table) -> pa.Array | None:
         self._expect_columns(1)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.metrics import confusion, regression, roc
+from dmlx.metrics import confusion, regression, residuals, roc
+from dmlx.metrics.surveys import Survey
 
 
 class Scored(NamedTuple):
@@ -63,8 +64,12 @@ def _confusion(block: Scored, classes: Classes) -> confusion.Confusion:
 
 
 def _score_counts(block: Scored, classes: Classes) -> list[roc.ScoreCounts]:
+    return [counts_of_class(block, at) for at in classes.ranked]
+
+
+def counts_of_class(block: Scored, at: int) -> roc.ScoreCounts:
     assert block.scores is not None
-    return [roc.count_scores(block.scores[:, at], block.truth == at, block.weights) for at in classes.ranked]
+    return roc.count_scores(block.scores[:, at], block.truth == at, block.weights)
 
 
 def _log_losses(block: Scored) -> np.ndarray:
@@ -94,18 +99,24 @@ def _errors(block: Scored, classes: Classes) -> regression.Errors:
     return regression.errors_of(block.truth, block.predicted, block.weights)
 
 
+def _residuals(block: Scored, classes: Classes) -> residuals.Residuals:
+    return residuals.residuals_of(block.truth, block.predicted, block.weights)
+
+
 def _merge_score_counts(first: list[roc.ScoreCounts], second: list[roc.ScoreCounts]) -> list[roc.ScoreCounts]:
     return list(map(roc.merge_counts, first, second))
 
 
-def _areas(counts: list[roc.ScoreCounts]) -> roc.Areas:
-    return roc.Areas(*np.stack([roc.areas(one.positive, one.negative) for one in counts], axis=-1))
+def _areas(surveys: list[Survey]) -> roc.Areas:
+    """Each class's merged counts have been surveyed by now."""
+    return roc.Areas(*roc.areas_of(np.stack([survey.sums for survey in surveys], axis=-1)))
 
 
 SUMMARIES = {
     "confusion": Summary(_confusion, engine.add, confusion.Confusion.outcomes),
     "score_counts": Summary(_score_counts, _merge_score_counts, _areas),
     "errors": Summary(_errors, regression.merge_errors, regression.Errors.sums),
+    "residuals": Summary(_residuals, residuals.merge_residuals, residuals.Residuals._make),
     **{name: Summary(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
 }
 

@@ -15,8 +15,10 @@ from dmlx.metrics import thresholds as by_threshold
 from dmlx.metrics.arguments import Labels, Numbers, Probabilities, Scores
 from dmlx.metrics.confusion import AVERAGES
 from dmlx.metrics.measure import Measurement
-from dmlx.metrics.roc import PrecisionRecall, Roc
+from dmlx.metrics.roc import PrecisionRecall, Roc, Sweep
 from dmlx.rules import NONE, one_of, whole
+
+MOST_CURVE_POINTS = 2**20
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> pd.DataFrame:
@@ -112,18 +114,23 @@ def roc_auc_score(
 
 
 def roc_curve(y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None) -> Roc:
-    """(false positive rates, true positive rates, thresholds) for two classes, with a point for each distinct score."""
-    found = _of_two(Scores(y_true, y_score, sample_weight, data), "roc_curve", pos_label, curve_points=None)
-    return next(iter(found.curves.values())).roc()
+    """(false positive rates, true positive rates, thresholds) for two classes, with a point for each distinct score.
+
+    Of a lazy table with over a million, it gives about a million of those points, spread evenly along the curve.
+    """
+    return _curve(Scores(y_true, y_score, sample_weight, data), "roc_curve", pos_label).roc()
 
 
 def precision_recall_curve(
     y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None
 ) -> PrecisionRecall:
-    """(precisions, recalls, thresholds) for two classes, with a point for each distinct score."""
-    scores = Scores(y_true, y_score, sample_weight, data)
-    found = _of_two(scores, "precision_recall_curve", pos_label, curve_points=None)
-    return next(iter(found.curves.values())).precision_recall()
+    """(precisions, recalls, thresholds) for two classes, at the thresholds of `roc_curve`."""
+    return _curve(Scores(y_true, y_score, sample_weight, data), "precision_recall_curve", pos_label).precision_recall()
+
+
+def _curve(scores: Scores, function: str, pos_label: Any) -> Sweep:
+    found = _of_two(scores, function, pos_label, curve_points=MOST_CURVE_POINTS if scores.is_lazy else None)
+    return next(iter(found.curves.values()))
 
 
 def average_precision_score(

@@ -1,6 +1,9 @@
-"""Several metrics from one pass over blocks of predictions. Only scores and small exhibits reach the client."""
+"""Several metrics from one pass over blocks of predictions. Only scores and small exhibits reach the client.
 
-from collections.abc import Callable, Sequence
+Scores too many for one task to rank take one more pass for each class: see `surveys`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +15,14 @@ from dmlx.data.columns import holds
 from dmlx.data.profile import profile
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
-from dmlx.metrics import roc
-from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Metric, Scored
+from dmlx.metrics import roc, surveys
+from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Metric, Scored, counts_of_class
 from dmlx.metrics.confusion import Outcomes
+from dmlx.metrics.residuals import Residuals
+from dmlx.sampling.ranges import range_starts, sampled_rows
 
 CURVE_POINTS = 400
+_MERGED_ROWS, _MERGED_SCORES = 2**20, 2**22  # up to these, one task ranks all the scores
 
 
 class Score(NamedTuple):
@@ -31,6 +37,7 @@ class Measurement(NamedTuple):
     curves: dict[Any, roc.Sweep]  # by class
     view: Any  # what the task's `view` gave
     trials: np.ndarray  # for each score that is a proportion, the effective number of rows behind it; else NaN
+    residuals: Residuals | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Task:
     positive: int | None = None
     extras: tuple[str, ...] = ()
     curve_points: int | None = CURVE_POINTS
-    view: Callable[[roc.ScoreCounts], Any] | None = None  # something small, from the first ranked class's counts
+    view: surveys.View | None = None  # a few sums, from the first ranked class's counts
 
     @classmethod
     def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "Task":
@@ -54,6 +61,23 @@ class Task:
     @property
     def shape(self) -> Classes:
         return Classes(0 if self.classes is None else len(self.classes), self.positive)
+
+    @property
+    def summaries(self) -> list[str]:
+        return sorted({METRICS[metric].summary for metric in self.metrics} | set(self.extras))
+
+    @property
+    def bytes_a_row(self) -> int:
+        """Of `Scored`, at most."""
+        return 32 + 8 * self.shape.size
+
+    def takes_passes(self, n_rows: int) -> bool:
+        """Whether `measured` reads the predictions more than once."""
+        is_large = n_rows > _MERGED_ROWS or n_rows * len(self.shape.ranked) > _MERGED_SCORES
+        return is_large and "score_counts" in self.summaries
+
+    def wanted(self, at: int) -> surveys.Wanted:
+        return surveys.Wanted(self.curve_points, self.view if at == self.shape.ranked[0] else None)
 
     @property
     def outputs(self) -> list[tuple[str, int | None]]:
@@ -120,9 +144,23 @@ def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
 
 
 def measure(blocks: engine.Blocks, task: Task) -> engine.Node:
-    """A node for the `Measurement` of `blocks` of `Scored`."""
-    names = sorted({METRICS[metric].summary for metric in task.metrics} | set(task.extras))
-    return blocks.map(_summarise, names, task.shape).reduce("score", _merge, _finish, task)
+    """A node for the `Measurement` of `blocks` of `Scored`, in one pass. For areas and curves, use `measured`."""
+    return blocks.map(_summarise, task.summaries, task.shape).reduce("score", _merge, _survey_and_finish, task)
+
+
+def measured(blocks: engine.Blocks, task: Task, n_rows: int) -> Measurement:
+    """The `Measurement` of any number of rows."""
+    if not task.takes_passes(n_rows):
+        return engine.compute_one(measure(blocks, task))
+    names = [name for name in task.summaries if name != "score_counts"]
+    first = blocks.numbered().map(_summarise_and_sample, names, task.shape, surveys.RANGE_ROWS)
+    (weights, summaries), samples = engine.compute_one(first.reduce("score", _merge_with_samples))
+    _require_weight(weights)
+    summaries["score_counts"] = []
+    for at, sample in zip(task.shape.ranked, np.sort(samples, axis=0).T, strict=True):
+        counts, edges = blocks.map(counts_of_class, at), np.unique(sample[range_starts(len(sample))])
+        summaries["score_counts"].append(surveys.survey_in_ranges(counts, edges, n_rows, task.wanted(at)))
+    return _finish((weights, summaries), task)
 
 
 _Partial = tuple[np.ndarray, dict[str, Any]]  # the sums of the weights and of their squares, and summaries by name
@@ -137,19 +175,44 @@ def _merge(first: _Partial, second: _Partial) -> _Partial:
     return first[0] + second[0], {name: SUMMARIES[name].merge(one, second[1][name]) for name, one in first[1].items()}
 
 
+def _summarise_and_sample(
+    numbered: tuple[int, Scored], names: list[str], classes: Classes, range_rows: int
+) -> tuple[_Partial, np.ndarray]:
+    number, block = numbered
+    assert block.scores is not None
+    sample = block.scores[sampled_rows(number, len(block.truth), range_rows)][:, classes.ranked]
+    return _summarise(block, names, classes), sample
+
+
+def _merge_with_samples(first: tuple[_Partial, Any], second: tuple[_Partial, Any]) -> tuple[_Partial, np.ndarray]:
+    return _merge(first[0], second[0]), np.concatenate([first[1], second[1]])
+
+
+def _require_weight(weights: np.ndarray) -> None:
+    if not weights[0]:
+        raise DmlxError("There is nothing to score: no rows, or only rows of weight 0.")
+
+
+def _survey_and_finish(total: _Partial, task: Task) -> Measurement:
+    weights, summaries = total
+    _require_weight(weights)
+    if "score_counts" in summaries:
+        pairs = zip(task.shape.ranked, summaries["score_counts"], strict=True)
+        summaries = summaries | {"score_counts": [surveys.survey_alone(own, task.wanted(at)) for at, own in pairs]}
+    return _finish((weights, summaries), task)
+
+
 def _finish(total: _Partial, task: Task) -> Measurement:
     (weight, squares), summaries = total
-    if not weight:
-        raise DmlxError("There is nothing to score: no rows, or only rows of weight 0.")
     labels = [] if task.classes is None else task.classes.to_pylist()
     finished = {name: SUMMARIES[name].finish(summary) for name, summary in summaries.items()}
     values = zip(task.outputs, task.values(finished).tolist(), strict=True)
     scores = [Score(name, None if at is None else labels[at], value) for (name, at), value in values]
-    counts = summaries.get("score_counts", ())
-    curves = {labels[at]: roc.sweep(one, task.curve_points) for at, one in zip(task.shape.ranked, counts, strict=False)}
-    view = task.view(counts[0]) if task.view else None
+    surveyed = summaries.get("score_counts", ())
+    curves = {labels[at]: survey.points for at, survey in zip(task.shape.ranked, surveyed, strict=False)}
+    view = surveyed[0].view if task.view else None
     if "confusion" not in summaries:
-        return Measurement(scores, None, curves, view, np.full(len(scores), np.nan))
+        return Measurement(scores, None, curves, view, np.full(len(scores), np.nan), summaries.get("residuals"))
     # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.
     trials = task.trials(finished["confusion"]) * (weight / squares)
     return Measurement(scores, summaries["confusion"].matrix, curves, view, trials)

@@ -1,16 +1,31 @@
 """Curves over a threshold and their areas, exactly: from the weight of positives and negatives at each score."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlx.metrics.confusion import ratio
+
+BYTES_A_SCORE = 24
 
 
 class ScoreCounts(NamedTuple):
     scores: np.ndarray  # float64, distinct and ascending
     positive: np.ndarray  # float64
     negative: np.ndarray  # float64
+
+    @property
+    def totals(self) -> np.ndarray:
+        """The weights of the positives and of the negatives, and the number of scores."""
+        return np.array([self.positive.sum(), self.negative.sum(), len(self.scores)])
+
+
+class Place(NamedTuple):
+    """Where a range of scores stands: the `totals` of the lower scores, of the higher ones, and of all."""
+
+    below: np.ndarray
+    above: np.ndarray
+    whole: np.ndarray
 
 
 class Roc(NamedTuple):
@@ -38,9 +53,16 @@ def merge_counts(first: ScoreCounts, second: ScoreCounts) -> ScoreCounts:
     return _grouped(both, np.argsort(both.scores, kind="stable"))
 
 
+def pooled_counts(columns: tuple[np.ndarray, ...]) -> ScoreCounts:
+    """From the fields of many `ScoreCounts`, laid end to end."""
+    return _grouped(ScoreCounts(*columns), np.argsort(columns[0]))
+
+
 def _grouped(counts: ScoreCounts, order: np.ndarray) -> ScoreCounts:
     scores = counts.scores[order]
     starts = np.flatnonzero(np.concatenate([[True], scores[1:] != scores[:-1]]))[: len(scores)]
+    if len(starts) == len(scores):
+        return ScoreCounts(scores, counts.positive[order], counts.negative[order])
     return ScoreCounts(scores[starts], *(np.add.reduceat(side[order], starts) for side in counts[1:]))
 
 
@@ -52,14 +74,25 @@ class Areas(NamedTuple):
     positives: np.ndarray
 
 
-def areas(positive: np.ndarray, negative: np.ndarray) -> np.ndarray:
-    """The fields of `Areas` on a first axis, from weights whose last axis runs up the scores."""
-    found, mistaken = (np.cumsum(side[..., ::-1], axis=-1)[..., ::-1] for side in (positive, negative))
-    positives, negatives = found[..., 0], mistaken[..., 0]
+def area_sums(positive: np.ndarray, negative: np.ndarray, above: Any = (0.0, 0.0)) -> np.ndarray:
+    """Four sums on a first axis, from weights whose last axis runs up the scores, and the weights `above` them all."""
+    found, mistaken = (
+        np.cumsum(side[..., ::-1], axis=-1)[..., ::-1] + higher
+        for side, higher in zip((positive, negative), above, strict=False)
+    )
+    lost, precision = positive * (mistaken - negative / 2), positive * ratio(found, found + mistaken)
+    return np.stack([part.sum(axis=-1) for part in (lost, precision, positive, negative)])
+
+
+def areas_of(sums: np.ndarray) -> np.ndarray:
+    """The fields of `Areas` on a first axis, from `area_sums`."""
+    lost, precision, positives, negatives = sums
     with np.errstate(invalid="ignore", divide="ignore"):
-        lost = (positive * (mistaken - negative / 2)).sum(axis=-1) / positives / negatives
-        precision = (positive * ratio(found, found + mistaken)).sum(axis=-1) / positives
-    return np.stack([np.clip(1 - lost, 0, 1), precision, positives])
+        return np.stack([np.clip(1 - lost / positives / negatives, 0, 1), precision / positives, positives])
+
+
+def areas(positive: np.ndarray, negative: np.ndarray) -> np.ndarray:
+    return areas_of(area_sums(positive, negative))
 
 
 class Sweep(NamedTuple):
@@ -88,12 +121,17 @@ class Sweep(NamedTuple):
         return PrecisionRecall(precision, found[::-1] / (found[-1] or np.nan), self.thresholds[:0:-1])
 
 
-def sweep(counts: ScoreCounts, most_points: int | None = None) -> Sweep:
-    """A point for each distinct score, or about `most_points` of them, spread evenly along the ROC curve."""
-    sums = (np.concatenate([[0], np.cumsum(side[::-1])]) for side in (counts.positive, counts.negative))
-    whole = Sweep(np.concatenate([[np.inf], counts.scores[::-1]]), *sums)
-    if most_points is None or len(counts.scores) < most_points:
-        return whole
-    travelled = np.nan_to_num(whole.roc()[:2]).sum(axis=0)
-    kept = np.union1d(np.searchsorted(travelled, np.linspace(0, travelled[-1], most_points)), [len(counts.scores)])
-    return Sweep(*(values[kept] for values in whole))
+def sweep(counts: ScoreCounts, place: Place, most_points: int | None) -> Sweep:
+    """A range's part of a curve that has a point for each distinct score, or about `most_points` spread evenly."""
+    sides = zip((counts.positive, counts.negative), place.above, strict=False)
+    true, false = (np.concatenate([[0], np.cumsum(side[::-1])]) + higher for side, higher in sides)
+    points = Sweep(np.concatenate([[np.inf], counts.scores[::-1]]), true, false)
+    # Point 0 is where the higher ranges ended, unless this one holds the highest score.
+    first, last = int(place.above[2] > 0 or not len(counts.scores)), len(counts.scores)
+    if most_points is None or place.whole[2] < most_points:
+        return Sweep(*(values[first:] for values in points))
+    positives, negatives, _ = place.whole
+    travelled = true / (positives or 1) + false / (negatives or 1)
+    kept = np.searchsorted(travelled, np.linspace(0, int(positives > 0) + int(negatives > 0), most_points))
+    kept = np.unique(kept if place.below[2] else np.append(kept, last))
+    return Sweep(*(values[kept[(kept >= first) & (kept <= last)]] for values in points))

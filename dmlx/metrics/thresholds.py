@@ -1,4 +1,4 @@
-"""Calibration, and scores by threshold, for two classes. Both come from sums that add up over folds."""
+"""Calibration, and scores by threshold, for two classes. Both come from sums that add up over folds and ranges."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from dmlx.metrics.confusion import RATES, ratio
-from dmlx.metrics.roc import ScoreCounts
+from dmlx.metrics.roc import Place, ScoreCounts
 
 THRESHOLDS = tuple(step / 10 for step in range(1, 10))
 
@@ -16,14 +16,17 @@ class Calibration(NamedTuple):
     prob_pred: np.ndarray
 
 
-def calibration_sums(counts: ScoreCounts, n_bins: int, by_quantile: bool = False) -> np.ndarray:
+def calibration_sums(counts: ScoreCounts, place: Place, n_bins: int, by_quantile: bool = False) -> np.ndarray:
     """(3, bins): the weight of the rows, of the positives, and of the rows times their probability."""
     weights, edges = counts.positive + counts.negative, np.linspace(0, 1, n_bins + 1)[1:-1]
     if by_quantile:
         # An edge between two scores parts the rows like the lower of them. Light weights count as one row a score.
-        ends = np.cumsum(weights) / min(1.0, weights.mean())
-        edges = counts.scores[np.searchsorted(ends, np.floor(edges * (ends[-1] - 1) + 1e-9), "right")]
-    bins = np.searchsorted(edges, counts.scores)
+        total, n_scores = place.whole[:2].sum(), place.whole[2]
+        unit = min(1.0, total / n_scores)
+        before = (np.concatenate([[0], np.cumsum(weights)])[:-1] + place.below[:2].sum()) / unit
+        bins = np.searchsorted(np.floor(edges * (total / unit - 1) + 1e-9), before)
+    else:
+        bins = np.searchsorted(edges, counts.scores)
     return np.array([np.bincount(bins, part, n_bins) for part in (weights, counts.positive, weights * counts.scores)])
 
 
@@ -32,7 +35,7 @@ def calibration(sums: np.ndarray) -> Calibration:
     return Calibration(positives / weight, probabilities / weight)
 
 
-def threshold_cells(counts: ScoreCounts, thresholds: Any) -> np.ndarray:
+def threshold_cells(counts: ScoreCounts, place: Place, thresholds: Any) -> np.ndarray:
     """(4, thresholds): the weight of true and false positives, and of false and true negatives."""
     places = np.searchsorted(counts.scores, thresholds)
     positives, negatives = (np.concatenate([[0], np.cumsum(side)]) for side in (counts.positive, counts.negative))

@@ -16,9 +16,10 @@ from dmlx.data.roles import weights_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, suggestion
 from dmlx.evaluation.resampling.draws import Draws
-from dmlx.evaluation.resampling.ranks import Ranked, resampled_ranks, walk_quantiles
+from dmlx.evaluation.resampling.ranks import BYTES_A_ROW, Ranked, resampled_ranks
 from dmlx.evaluation.resampling.statistic import Design, Replicates, Statistic
 from dmlx.evaluation.resampling.sums import Tallies, Tally, cell_means, centred_squares, resampled_sums
+from dmlx.evaluation.resampling.walks import walk_quantiles
 
 
 def _require_numbers(table: Table, names: Sequence[str]) -> None:
@@ -162,7 +163,7 @@ class Quantiles(Statistic):
         _require_numbers(table, [self.column])
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
-        blocks = table.blocks([self.column, unit]).map(_ranked, self.column, unit)
+        blocks = table.blocks([self.column, unit], kept_a_row=BYTES_A_ROW).map(_ranked, self.column, unit)
         walk = partial(walk_quantiles, shares=list(self.shares.values()))
         return Replicates(list(self.shares), resampled_ranks(blocks, draws, walk, len(table))[:, :, 0])
 

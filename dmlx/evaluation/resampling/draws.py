@@ -42,6 +42,9 @@ class Draws(NamedTuple):
     def cells_of(self, units: np.ndarray) -> np.ndarray:
         return _bins_of(units, self.cell_offsets)
 
+    def strata_of(self, units: np.ndarray) -> np.ndarray:
+        return _bins_of(units, offsets_of(self.sizes))
+
     def slots_of(self, units: np.ndarray) -> np.ndarray:
         """Slots are runs of a cell's units, after each stratum has been shuffled."""
         offsets, cells = self.cell_offsets, self.cells_of(units)
@@ -52,7 +55,7 @@ class Draws(NamedTuple):
         """The stratum in which each of the cell's slots starts."""
         first, stop = self.cell_offsets[cell : cell + 2]
         n_used = min(stop - first, self.n_slots)
-        return _bins_of(first - (-np.arange(n_used) * (stop - first) // n_used), offsets_of(self.sizes))
+        return self.strata_of(first - (-np.arange(n_used) * (stop - first) // n_used))
 
 
 def _bins_of(units: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from sklearn.base import clone
 
 from dmlx import engine
-from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.grouping import Groups, grouped_blocks, key_hashes
 from dmlx.data.output import concatenate, to_pandas
 from dmlx.data.plan import Block
 from dmlx.data.roles import finite_numbers
@@ -61,14 +61,18 @@ class OfPredictions(Statistic):
 class OfQueries(OfPredictions):
     """A ranking metric. The bootstrap's groups are the queries, so a query that is drawn twice counts twice."""
 
-    needs_single_groups = True
+    @property
+    def needs_single_groups(self) -> bool:  # type: ignore[override]
+        return RankMetric.named(self.name).is_count
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         if design.groups is None:
             raise DmlxError(f"{self.name} is scored by query. Name the column of queries as the bootstrap's groups.")
         roles, metric = QueryRoles(self.truth, design.groups, self.weight), RankMetric.named(self.name)
         roles.check(table, *self.predictions)
-        queries = grouped_blocks(table, unit, [*roles.columns, *self.predictions])
+        key = table.unused_name("query")
+        table = table.derive([(key, pa.int64())], _query_keys, [design.groups, unit])
+        queries = grouped_blocks(table, key, [*roles.columns, *self.predictions, unit])
         (sums,) = engine.compute_one(resampled_sums(queries.map(self._tally, metric, roles, unit), draws))
         above, below = np.moveaxis(sums, -1, 0)
         return Replicates([self.name], above if metric.is_count else above / np.where(below > 0, below, np.nan))
@@ -77,6 +81,11 @@ class OfQueries(OfPredictions):
         scores = finite_numbers(Block(0, queries.rows), self.predictions[0], "score")
         sums, weights = query_sums(metric, roles.labels(queries), scores, queries.starts), roles.weights(queries)
         return Tallies(queries.rows[unit].to_numpy()[queries.starts[:-1]], [Tally([part * weights for part in sums])])
+
+
+def _query_keys(rows: pa.Table) -> list[np.ndarray]:
+    """A unit may pool several queries, and a query is another unit in each cell."""
+    return [key_hashes(Block(0, rows), rows.column_names[0]).view(np.int64) + rows.column(1).to_numpy()]
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,8 +11,9 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.evaluation.resampling.draws import Draws
-from dmlx.evaluation.resampling.ranks import Ranked, resampled_ranks, walk_areas
+from dmlx.evaluation.resampling.ranks import Ranked, resampled_ranks
 from dmlx.evaluation.resampling.sums import Tallies, Tally, cell_means, centred_squares, resampled_sums
+from dmlx.evaluation.resampling.walks import walk_areas
 from dmlx.metrics import roc
 from dmlx.metrics.catalogue import METRICS, ROW_LOSSES, Classes, Scored
 from dmlx.metrics.confusion import Outcomes
@@ -28,10 +29,10 @@ def tallied_scores(blocks: engine.Blocks, task: Task, draws: Draws, thresholds: 
     return engine.compute_one(engine.stage("bootstrap-score")(_finish, sums, names, task))
 
 
-def sorted_scores(blocks: engine.Blocks, task: Task, draws: Draws, n_rows: int) -> np.ndarray:
+def sorted_scores(blocks: engine.Blocks, task: Task, draws: Draws, n_rows: int, is_paired: bool = False) -> np.ndarray:
     """The same for a task whose metrics are all areas, exactly."""
     walk = partial(walk_areas, with_precision=any("precision" in name for name in task.metrics))
-    found = resampled_ranks(blocks.map(_rank, task.shape), draws, walk, n_rows, len(task.shape.ranked))
+    found = resampled_ranks(blocks.map(_rank, task.shape), draws, walk, n_rows, len(task.shape.ranked), is_paired)
     return task.values({"score_counts": roc.Areas(*np.moveaxis(found, -1, 0))})
 
 

@@ -16,6 +16,7 @@ from dmlx.evaluation.resampling.draws import Draws, counts_in, window_of
 from dmlx.jit import helper, kernel
 
 MOST_SUMS = 2**25
+_FAN_IN = 4  # a partial can take megabytes
 _CHUNK_ROWS = 2048
 _ROUNDING = 1e-13
 
@@ -35,7 +36,7 @@ class Tallies(NamedTuple):
 
 def resampled_sums(blocks: engine.Blocks, draws: Draws) -> engine.Node:
     """From blocks of `Tallies`, a node for a tuple with an array (replicates, cells, bins, columns) for each tally."""
-    return blocks.map(_sum_block, draws).reduce("bootstrap-sums", engine.add)
+    return blocks.map(_sum_block, draws).reduce("bootstrap-sums", engine.add, fan_in=_FAN_IN)
 
 
 def cell_means(blocks: engine.Blocks, draws: Draws) -> engine.Node:

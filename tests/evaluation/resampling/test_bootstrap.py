@@ -12,7 +12,7 @@ from sklearn import metrics as peer
 
 import dmlx
 from dmlx import stats
-from dmlx.evaluation.resampling import functions, ranks
+from dmlx.evaluation.resampling import functions
 from dmlx.sampling import units
 from tests.helpers import write_parts
 
@@ -211,9 +211,6 @@ def test_tables_past_a_limit_are_refused_with_the_way_out(monkeypatch):
     monkeypatch.setattr(functions, "MOST_CELLS", 100)
     with pytest.raises(dmlx.DmlxError, match=r"Select only the columns.*dmlx\.stats"):
         dmlx.bootstrap(frame_of(50), len)
-    monkeypatch.setattr(ranks.engine, "worker_memory", lambda: 1000)
-    with pytest.raises(dmlx.DmlxError, match="needs workers with"):
-        dmlx.bootstrap(frame_of(50), stats.median("y"))
 
 
 @pytest.mark.parametrize(
