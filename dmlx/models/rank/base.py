@@ -8,8 +8,9 @@ import pyarrow as pa
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
-from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.grouping import Groups, grouped_blocks, row_bytes
 from dmlx.data.table import Table
+from dmlx.engine.holding import spiller
 from dmlx.errors import DmlxError
 from dmlx.metrics.ranking import QueryRoles, ndcg_score
 from dmlx.metrics.ranking_queries import RankMetric, query_sums, sum_by_query
@@ -82,7 +83,8 @@ class Ranker(ScoredByUnit):
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
         table, roles, score = self._with_scores(inputs)
         roles.check(table)
-        queries = grouped_blocks(table, roles.query, [*roles.columns, score]).persist("rank-score")
+        queries = grouped_blocks(table, roles.query, [*roles.columns, score])
+        queries = queries.map(spiller(len(table) * row_bytes(len(roles.columns) + 1))).persist("rank-score")
         n_all, n_relevant = engine.compute_one(queries.map(_count_queries, roles).reduce("rank-count", engine.add))
         wanted = {name: RankMetric.named(name) for name in metrics}
         schema = pa.schema([(f"{name} {part}", pa.float64()) for name in wanted for part in ("sum", "count")])

@@ -4,7 +4,9 @@ They minimise (Σ weight × a query's loss + alpha × |θ|² / 2) / Σ weight by
 query's rows together once. A step is then one pass and one round trip, in which each block sends a gradient.
 """
 
+from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,6 +14,9 @@ import pyarrow as pa
 from scipy.special import ndtri
 
 from dmlx import engine, rules
+from dmlx.data.grouping import row_bytes
+from dmlx.engine.holding import spiller
+from dmlx.engine.replay import Replay
 from dmlx.jit import kernel
 from dmlx.models.dataset import Dataset
 from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
@@ -40,6 +45,18 @@ class _Rows(NamedTuple):
     queries: Queries
 
 
+class _Passes:
+    """An objective that can be resumed and watched."""
+
+    def __init__(self, objective: Callable[..., tuple[float, np.ndarray]]) -> None:
+        self._objective, self._replay, self._steps = objective, Replay("rank-passes"), count()
+
+    def __call__(self, *args: Any) -> tuple[float, np.ndarray]:
+        value, gradient = self._replay(self._objective, *args)
+        engine.report_point("training loss", next(self._steps), value)
+        return value, gradient
+
+
 class _Network(Ranker):
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "hidden_units": rules.whole(0, 4096),
@@ -64,7 +81,8 @@ class _Network(Ranker):
     def _fit(self, data: Dataset) -> None:
         self.encoding_ = fit_encoding(data.features, standardize=True)
         blocks = query_blocks(data, self.random_state).map(_encode, engine.constant("rank-terms", self.encoding_))
-        solution = self._solve(blocks.persist("rank-rows"), self._initial_weights())
+        blocks = blocks.map(spiller(len(data.table) * row_bytes(len(data.column_names)))).persist("rank-rows")
+        solution = self._solve(_Passes(partial(self._objective, blocks)), self._initial_weights())
         self.weights_, self.converged_ = solution.point, bool(solution.converged)
         self.history_, self.n_iter_ = np.array(solution.history[1:]), len(solution.history) - 1
 
@@ -77,8 +95,8 @@ class _Network(Ranker):
         spreads = np.append(np.full(1 + n_terms, len(self.columns_) + 1.0), n_units) ** -0.5
         return weights.reshape(n_units, -1) * spreads
 
-    def _solve(self, blocks: engine.Blocks, start: np.ndarray) -> Solution:
-        return minimize(partial(self._objective, blocks, None), start, max_iter=self.max_iter, tol=self.tol)
+    def _solve(self, passes: _Passes, start: np.ndarray) -> Solution:
+        return minimize(partial(passes, None), start, max_iter=self.max_iter, tol=self.tol)
 
     def _objective(self, blocks: engine.Blocks, ranked_by: Any, weights: np.ndarray) -> tuple[float, np.ndarray]:
         sums = blocks.map(_block_sums, shipped(weights), ranked_by, self._slopes, bool(self.hidden_units))
@@ -178,12 +196,12 @@ class LambdaRank(_Pairwise):
     def _slopes(self) -> Any:
         return partial(lambda_slopes, truncation=int(self.truncation))
 
-    def _solve(self, blocks: engine.Blocks, start: np.ndarray) -> Solution:
+    def _solve(self, passes: _Passes, start: np.ndarray) -> Solution:
         """The weights of the pairs follow the ranking, which has no gradient. So it is held still for a few steps."""
         point, history = start, list[float]()
         while True:
             n_steps = min(_STEPS_A_RANKING, self.max_iter - len(history[1:]))
-            found = minimize(partial(self._objective, blocks, shipped(point)), point, max_iter=n_steps, tol=self.tol)
+            found = minimize(partial(passes, shipped(point)), point, max_iter=n_steps, tol=self.tol)
             point, history = found.point, history + found.history[bool(history) :]
             is_settled = found.history[0] - found.history[-1] <= self.tol * found.history[0]
             if is_settled or len(history) > self.max_iter:

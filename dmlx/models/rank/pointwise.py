@@ -66,8 +66,8 @@ class PointwiseRanker(Ranker):
         return self.estimator_._predict(rows)
 
     def _check_state(self) -> None:
-        if not isinstance(self.estimator_, Regressor):
-            raise ValueError("its regressor is missing")
+        if self.estimator_.input_columns != self.input_columns:
+            raise ValueError("its regressor is not a model of its columns")
 
     def exhibits(self) -> list[Exhibit]:
         return self.estimator_.exhibits()

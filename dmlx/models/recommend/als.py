@@ -4,12 +4,14 @@
 
 Ratings stay where they are, in shards by user and by item. In each half of a round, one side's factors go to every
 worker, and `least_squares` solves the other side shard by shard. A round moves 4 × factors bytes a user and item to
-each worker. All rounds are one graph, so the workers never wait for the client.
+each worker. A graph holds as many rounds as take some seconds, so the workers seldom wait for the client. Between
+graphs the factors go to the client, which ends their lineage and can write them to the journal.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import pairwise
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,11 +22,15 @@ from dmlx.models.recommend.estimator import Recommender
 from dmlx.models.recommend.least_squares import Fixed, Problem, Solved, fix, solve
 from dmlx.models.recommend.lists import Lists, TopScores, by_popularity
 from dmlx.models.recommend.ratings import Ratings, Shards
+from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.records import has_form
 from dmlx.plots.exhibits import Exhibit, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
 _START_SIZE, _VECTOR_TERMS, _COLUMNS_AT_ONCE = 0.1, 8, 1024
+_RATINGS_A_CORE, _MOST_ROUNDS = 2**26, 50  # in one graph
+_COPIES = 6  # of the factors, in a worker: solved, joined and in transit
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,12 @@ class _Factors:
         return scores
 
 
+class _Progress(NamedTuple):
+    losses: list[float]  # after each round
+    users: np.ndarray  # the unknowns
+    items: np.ndarray
+
+
 class ALSRecommender(Recommender):
     """Matrix factorisation for explicit or implicit feedback. docs/recommenders.md describes the parameters."""
 
@@ -54,6 +66,7 @@ class ALSRecommender(Recommender):
         "cg_steps": rules.whole(1),
         "random_state": rules.SEED,
     }
+    _keeps_values = False
     n_factors: int
     regularization: float | None
     alpha: float
@@ -78,29 +91,39 @@ class ALSRecommender(Recommender):
     ) -> None:
         self._set_arguments(locals())
 
+    def _bytes_held(self, n_users: int, n_items: int) -> int:
+        return _COPIES * 4 * (self.n_factors + 1) * max(n_users, n_items)
+
     def _learn(self, ratings: Ratings) -> None:
-        problem, key = self._problem(ratings), stream_key(self.random_state, "als")
-        users = ratings.by_user.map("als-start", _start, problem, None)
-        items = ratings.by_item.map("als-start", _start, problem, key)
-        join, measure, losses = engine.stage("als-join", broadcast=True), engine.stage("als-round"), []
-        for _ in range(self.max_iter):
-            users = _solve_side("als-users", ratings.by_user, users, join(_share, items, problem), problem)
-            fixed = join(_share, users, problem)
-            items = _solve_side("als-items", ratings.by_item, items, fixed, problem)
-            losses.append(measure(_objective, items, fixed))
-        results = engine.compute([*users, *items, *losses])
-        self.loss_curve_ = np.array(results[-len(losses) :])
-        if not np.isfinite(self.loss_curve_).all():
-            raise DmlxError("The factors overflowed. Lower alpha, or compress the amounts, as with ln(1 + amount).")
-        self.user_factors_, self.user_biases_ = _unscaled(results[: len(users)], problem)
-        self.item_factors_, self.item_biases_ = _unscaled(results[len(users) : -len(losses)], problem)
-        self.seen_ = ratings.matrix._replace(values=np.empty(0, np.float32))
+        problem, key, journal = (
+            self._problem(ratings),
+            stream_key(self.random_state, "als"),
+            engine.journal("als-rounds"),
+        )
+        at_once = min(_MOST_ROUNDS, max(1, _RATINGS_A_CORE * engine.cores() // int(ratings.user_counts.sum())))
+        done = journal.entries[-1] if journal.entries else None
+        while (n_done := len(done.losses) if done else 0) < self.max_iter:
+            done = _advance(ratings, problem, key, done, 1 if journal.is_due else min(at_once, self.max_iter - n_done))
+            if not np.isfinite(done.losses).all():
+                raise DmlxError("The factors overflowed. Lower alpha, or compress the amounts, as with ln(1 + amount).")
+            for step, loss in enumerate(done.losses[n_done:], n_done + 1):
+                engine.report_point("training loss", step, loss)
+            if journal.is_due:
+                journal.replace(done)
+        assert done
+        self.loss_curve_ = np.array(done.losses)
+        self.user_factors_, self.user_biases_ = _unscaled(done.users, problem)
+        self.item_factors_, self.item_biases_ = _unscaled(done.items, problem)
+        if ratings.matrix is None:
+            self.seen_ = SpreadMatrix.of(ratings.by_user, ratings.user_counts, len(ratings.items), has_values=False)
+        else:
+            self.seen_ = ratings.matrix._replace(values=np.empty(0, np.float32))
 
     def _problem(self, ratings: Ratings) -> Problem:
         n_factors, penalty = int(self.n_factors), self.regularization or (60.0 if self.is_implicit_ else 12.0)
         penalties = np.full(-(-(n_factors + 1) // _VECTOR_TERMS) * _VECTOR_TERMS, penalty, np.float32)
         penalties[n_factors] = self.bias_regularization
-        spread = 1.0 if self.is_implicit_ else float(ratings.matrix.values.std(dtype=np.float64)) or 1.0
+        spread = 1.0 if self.is_implicit_ else ratings.spread or 1.0
         options = self.is_implicit_, float(self.alpha), self.baseline_.mean, spread, int(self.cg_steps)
         return Problem(penalties, n_factors, *options)
 
@@ -111,7 +134,8 @@ class ALSRecommender(Recommender):
             (self.items_, self.item_factors_, self.item_biases_),
         )
         for ids, factors, biases in sides:
-            if (factors.dtype, factors.shape, biases.shape) != (np.float32, (len(ids), self.n_factors), (len(ids),)):
+            n_ids = len(ids)
+            if not has_form(factors, np.float32, n_ids, self.n_factors) or not has_form(biases, np.float64, n_ids):
                 raise ValueError("its factors do not match its ids")
 
     def exhibits(self) -> list[Exhibit]:
@@ -147,6 +171,29 @@ class _Shared:
     fixed: Fixed
 
 
+def _advance(ratings: Ratings, problem: Problem, key: int, done: _Progress | None, n_rounds: int) -> _Progress:
+    """`n_rounds` more, in one graph."""
+    if done is None:
+        users = ratings.by_user.map("als-start", _start, problem, None)
+        items = ratings.by_item.map("als-start", _start, problem, key)
+    else:
+        users, items = _dealt(done.users, ratings.by_user), _dealt(done.items, ratings.by_item)
+    join, measure, losses = engine.stage("als-join", broadcast=True), engine.stage("als-round"), []
+    for _ in range(n_rounds):
+        users = _solve_side("als-users", ratings.by_user, users, join(_share, items, problem), problem)
+        fixed = join(_share, users, problem)
+        items = _solve_side("als-items", ratings.by_item, items, fixed, problem)
+        losses.append(measure(_objective, items, fixed))
+    results = engine.compute([*users, *items, *losses])
+    sides = results[: len(users)], results[len(users) : -n_rounds]
+    unknowns = (np.concatenate([part.unknowns for part in side]) for side in sides)
+    return _Progress([*(done.losses if done else ()), *results[-n_rounds:]], *unknowns)
+
+
+def _dealt(unknowns: np.ndarray, shards: Shards) -> list[engine.Node]:
+    return [engine.constant("als-factors", Solved(unknowns[a:b], np.empty(0))) for a, b in pairwise(shards.edges)]
+
+
 def _share(parts: list[Solved], problem: Problem) -> _Shared:
     return _Shared(fix(parts, problem))
 
@@ -174,9 +221,9 @@ def _objective(solved: list[Solved], other: _Shared) -> float:
     return float(np.concatenate([part.losses for part in solved]).sum()) + other.fixed.penalty
 
 
-def _unscaled(parts: list[Solved], problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+def _unscaled(unknowns: np.ndarray, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """(factors, biases) in the ratings' own units."""
-    unknowns, n = np.concatenate([part.unknowns for part in parts]), problem.n_factors
+    n = problem.n_factors
     return unknowns[:, :n] * np.float32(problem.spread**0.5), unknowns[:, n].astype(np.float64) * problem.spread
 
 

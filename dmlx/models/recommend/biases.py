@@ -37,7 +37,7 @@ def no_biases(ratings: Ratings) -> Biases:
 
 
 def fit_biases(ratings: Ratings, penalty: float) -> Biases:
-    mean, join = float(ratings.matrix.values.mean(dtype=np.float64)), engine.stage("biases-join", broadcast=True)
+    mean, join = ratings.mean, engine.stage("biases-join", broadcast=True)
     users = join(np.zeros, len(ratings.users))
     for _ in range(_SWEEPS):
         items = join(np.concatenate, ratings.by_item.map("biases-items", _solve, users, mean, penalty))

@@ -1,37 +1,60 @@
 """What the recommenders share: their input, the fallback for unknown ids, lists, and scoring.
 
-A recommender implements `_learn`, and then works on codes of known users and items alone.
+A recommender implements `_learn`, and then works on codes of known users and items alone. Past eight
+million rows, what the users have seen is a `SpreadMatrix`. A task then works with a copy of the model that has only the
+rows of its own users.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
+from dmlx.data.grouping import grouped_blocks, with_placed
 from dmlx.data.inputs import as_table, is_lazy, one_column
+from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Weights
 from dmlx.data.schemas import plain_type
 from dmlx.data.table import Table
+from dmlx.engine.execution import release
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.dataset import Dataset, Inputs, Roles
-from dmlx.models.prediction import feature_table, per_row
-from dmlx.models.recommend import scoring
+from dmlx.models.prediction import feature_table, per_row, predict
+from dmlx.models.recommend import pairs, scoring
 from dmlx.models.recommend.biases import Biases, fit_biases, no_biases
 from dmlx.models.recommend.ids import UNKNOWN, Ids
-from dmlx.models.recommend.lists import Lister, Lists, TopScores, by_popularity, codes_of, list_table, same_scores
-from dmlx.models.recommend.ratings import Columns, Ratings, find_ids, load_ratings
+from dmlx.models.recommend.lists import (
+    Lister,
+    Lists,
+    Request,
+    TopScores,
+    beside_shared,
+    by_popularity,
+    codes_of,
+    list_table,
+    list_with,
+    same_scores,
+)
+from dmlx.models.recommend.ratings import BYTES_TO_COLLECT, Columns, Ratings, find_ids, load_ratings, require_room
+from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.records import has_form
 from dmlx.models.units import ScoredByUnit, UnitScores
 from dmlx.plots.exhibits import Exhibit, Facts
 
 _NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
+_MOST_COLLECTED = 2**23  # rows. It decides the form of the saved model, so it cannot follow the cluster
+_NOTHING = Sparse(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
 
 
 class Recommender(ScoredByUnit):
@@ -44,6 +67,8 @@ class Recommender(ScoredByUnit):
     }
     default_metrics = ("precision@10", "recall@10", "ndcg@10")
     unit = "user"
+    _keeps_values: ClassVar[bool]  # whether scores are computed from `seen_`
+    _can_spread: ClassVar[bool] = True  # whether they need no more of it than the user's own row
     user: str
     item: str
     implicit: bool
@@ -52,7 +77,8 @@ class Recommender(ScoredByUnit):
 
     users_: Ids
     items_: Ids
-    seen_: Sparse  # (users, items)
+    seen_: Sparse | SpreadMatrix  # (users, items)
+    rating_range_: tuple[float, float]
     baseline_: Biases  # all zero for implicit feedback
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -61,7 +87,14 @@ class Recommender(ScoredByUnit):
 
     def predict(self, X: Any) -> Any:
         """The rating, or for implicit feedback a score, of each (user, item) row. It is a Dask array for lazy `X`."""
-        return per_row(self, "_predict", X)
+        if not self._is_spread:
+            return per_row(self, "_predict", X)
+        if not self._keeps_values:
+            return per_row(self._having_seen(), "_predict", X)
+        scored = predict(self, X)
+        if not is_lazy(X):
+            return scored.to_arrow().column(0).to_numpy()
+        return to_dask_array(scored.blocks().map(pairs.only_column), len(scored), 1, np.empty(0), "predict")
 
     def recommend(self, users: Any = None, n: int = 10, *, exclude_seen: bool = True) -> Table:
         """The `n` best items for each of `users`, or for all known users: columns user, item, score and rank.
@@ -70,19 +103,22 @@ class Recommender(ScoredByUnit):
         """
         check_is_fitted(self)
         rules.BOOLEAN.check("exclude_seen", exclude_seen)
-        return self._lists(self._recommender(exclude_seen), users, "user", self.items_, n, "item")
+        if not self._is_spread:
+            return self._lists(list_with, self._recommender(exclude_seen), users, "user", self.items_, n, "item")
+        pair = partial(self._beside, methodcaller("_recommender", exclude_seen), attrgetter("codes"))
+        return self._lists(list_table, pair, users, "user", self.items_, n, "item")
 
     def similar_items(self, items: Any = None, n: int = 10) -> Table:
         """The `n` items most like each of `items`, or each known item: columns item, similar_item, score and rank."""
         check_is_fitted(self)
         lister = Lister(self._similar("item"), np.zeros(len(self.items_)), by_popularity(self.item_counts_))
-        return self._lists(lister, items, "item", self.items_, n, "similar_item")
+        return self._lists(list_with, lister, items, "item", self.items_, n, "similar_item")
 
     def similar_users(self, users: Any = None, n: int = 10) -> Table:
         """The `n` users most like each of `users`, or each known user: columns user, similar_user, score and rank."""
         check_is_fitted(self)
         lister = Lister(self._similar("user"), np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
-        return self._lists(lister, users, "user", self.users_, n, "similar_user")
+        return self._lists(list_with, lister, users, "user", self.users_, n, "similar_user")
 
     @property
     def user_ids_(self) -> np.ndarray:
@@ -117,18 +153,29 @@ class Recommender(ScoredByUnit):
             raise _needs_ratings(errors[0])
         table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target] if inputs.target else [])
         columns = self._columns(Inputs(table, inputs.target, inputs.weight))._replace(is_implicit=self.is_implicit_)
-        listers = (self._recommender(), self._popular()) if len(errors) < len(metrics) else ()
-        predictors = self._predict_codes, self._predict_baseline
-        judged = scoring.Judged(self.users_, self.items_, self.seen_, predictors, listers, self.min_relevant)
-        return scoring.score_by_user(judged, table, columns, list(dict.fromkeys(metrics)))
+        table, judge = (
+            scoring.with_groupable_users(table, columns.user),
+            methodcaller("_judged", len(errors) < len(metrics)),
+        )
+        groups = grouped_blocks(table, columns.user, columns.names, "user", singly=self._is_spread)
+        if self._is_spread:
+            users = engine.constant("ids", self.users_)
+            paired = self._beside(judge, pairs.users_of, groups.persist("recommend-rows"), users, columns.user)
+        else:
+            paired = beside_shared(judge(self), groups)
+        return scoring.score_by_user(paired, columns, list(dict.fromkeys(metrics)))
 
     def exhibits(self) -> list[Exhibit]:
-        n_users, n_items, n_pairs = len(self.users_), len(self.items_), len(self.seen_.columns)
+        n_users, n_items, n_pairs = len(self.users_), len(self.items_), int(self.seen_.starts[-1])
         facts = {"feedback": "implicit" if self.is_implicit_ else "explicit", "users": n_users, "items": n_items}
         sizes = {"distinct pairs": n_pairs, "density": n_pairs / (n_users * n_items)}
         return [Facts("Training data", facts | sizes)]
 
     # What each recommender adds.
+
+    def _bytes_held(self, n_users: int, n_items: int) -> int:
+        """About what each worker needs for the model's own state."""
+        raise NotImplementedError
 
     def _learn(self, ratings: Ratings) -> None:
         """Set the model's own state, and `seen_`."""
@@ -167,21 +214,65 @@ class Recommender(ScoredByUnit):
 
     def _fit(self, data: Dataset) -> None:
         columns = self._columns(Inputs(data.table, data.roles.target))
-        ratings = load_ratings(data.table, columns)
+        if not self._can_spread:
+            subject = f"A {type(self).__name__} holds all {len(data.table):,} ratings"
+            require_room(BYTES_TO_COLLECT * len(data.table), subject, ", or ALSRecommender or ItemBasedRecommender")
+        ids = find_ids(data.table, columns)
+        n_users, n_items = (len(own) for own, _ in ids)
+        require_room(self._bytes_held(n_users, n_items), f"The model holds {n_users:,} users and {n_items:,} items")
+        ratings = load_ratings(data.table, columns, ids, not self._can_spread or len(data.table) <= _MOST_COLLECTED)
         self.users_, self.items_, self.is_implicit_ = ratings.users, ratings.items, columns.is_implicit
-        self.item_counts_ = ratings.matrix.column_counts(len(ratings.items))
-        self.rating_range_ = float(ratings.matrix.values.min()), float(ratings.matrix.values.max())
+        self.item_counts_, self.rating_range_ = ratings.item_counts, ratings.range
         self.baseline_ = no_biases(ratings) if self.is_implicit_ else fit_biases(ratings, self.bias_regularization)
         self._learn(ratings)
+        release([*ratings.by_user.nodes, *ratings.by_item.nodes])  # the parts of a spread matrix would keep them
 
     def _check_state(self) -> None:
         n_users, n_items = len(self.users_), len(self.items_)
-        shapes = self.baseline_.users.shape, self.baseline_.items.shape, self.item_counts_.shape
-        has_values = len(self.seen_.values) > 0
-        if shapes != ((n_users,), (n_items,), (n_items,)) or not self.seen_.is_sound(n_users, n_items, has_values):
+        if not (
+            (len(self.columns_), len(self.rating_range_), type(self.is_implicit_)) == (2, 2, bool)
+            and self.users_.is_sound()
+            and self.items_.is_sound()
+            and has_form(self.baseline_.users, np.float64, n_users)
+            and has_form(self.baseline_.items, np.float64, n_items)
+            and has_form(self.item_counts_, np.int64, n_items)
+            and self.seen_.is_sound(n_users, n_items, self._keeps_values)
+        ):
             raise ValueError("its ratings do not match its ids")
 
+    # What the users have seen.
+
+    @property
+    def _is_spread(self) -> bool:
+        return isinstance(getattr(self, "seen_", None), SpreadMatrix)
+
+    @property
+    def _seen(self) -> Sparse:
+        return self.seen_.whole if isinstance(self.seen_, SpreadMatrix) else self.seen_
+
+    def _having_seen(self, seen: Sparse = _NOTHING) -> Self:
+        (model := copy(self)).seen_ = seen
+        return model
+
+    def _beside(self, make: Callable, users_of: Callable, blocks: engine.Blocks, *args: Any) -> engine.Blocks:
+        """(block, ``make(a model that has the rows of users_of(block, *args))``) for each."""
+        assert isinstance(self.seen_, SpreadMatrix)
+        return self.seen_.beside(blocks, users_of, *args).map(
+            _made, make, engine.constant("model", self._having_seen())
+        )
+
     # Predicting.
+
+    @available_if(attrgetter("_is_spread"))
+    def _predicted_table(self, table: Table, kept: list[str], fields: list[tuple[str, pa.DataType]]) -> Table:
+        """For `dmlx.predict`. The rows go to their users' ratings, and the scores come back."""
+        if not self._keeps_values or not len(table):
+            return predict(self._having_seen(), table, kept)
+        ids, names = engine.constant("ids", (self.users_, self.items_)), ["user", "item"]
+        coded = table.derive([(name, pa.int32()) for name in names], pairs.coded, self.input_columns, ids)
+        groups = grouped_blocks(coded, "user", names, singly=True).persist("recommend-rows")
+        scores = self._beside(attrgetter("_predict_codes"), pairs.coded_users, groups).map(pairs.scored)
+        return with_placed(table, pa.schema(fields), scores).select([*kept, fields[0][0]])
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         block, (user, item) = Block(0, rows), self.input_columns
@@ -209,19 +300,30 @@ class Recommender(ScoredByUnit):
 
     def _recommender(self, exclude_seen: bool = True) -> Lister:
         items, preference = np.arange(len(self.items_)), by_popularity(self.item_counts_)
-        best = TopScores(self._row_scores(), preference, self.seen_ if exclude_seen else None)
+        best = TopScores(self._row_scores(), preference, self._seen if exclude_seen else None)
         return Lister(best, self._fallback(np.full_like(items, UNKNOWN), items), preference)
+
+    def _judged(self, with_lists: bool) -> scoring.Judged:
+        listers = (self._recommender(), self._popular()) if with_lists else ()
+        predictors = self._predict_codes, self._predict_baseline
+        return scoring.Judged(self.users_, self.items_, self._seen, predictors, listers, self.min_relevant)
 
     def _popular(self) -> Lister:
         counts, preference = self.item_counts_.astype(np.float64), by_popularity(self.item_counts_)
-        return Lister(TopScores(partial(same_scores, counts), preference, self.seen_), counts, preference)
+        return Lister(TopScores(partial(same_scores, counts), preference, self._seen), counts, preference)
 
-    def _lists(self, lister: Lister, asked: Any, role: str, listed: Ids, n: int, listed_name: str) -> Table:
+    def _lists(
+        self, make: Callable[..., Table], lister: Any, asked: Any, role: str, listed: Ids, n: int, listed_name: str
+    ) -> Table:
         rules.whole(1).check("n", n)
         known = self.users_ if role == "user" else self.items_
         ids = known.values if asked is None else _as_ids(asked, getattr(self, role), role, known.values.type)
         with engine.span(type(self).__name__):
-            return list_table(lister, ids, codes_of(known, ids, role), listed, int(n), (role, listed_name))
+            return make(Request(ids, codes_of(known, ids, role)), lister, listed, int(n), (role, listed_name))
+
+
+def _made(paired: tuple[Any, Sparse], make: Callable[[Recommender], Any], model: Recommender) -> tuple[Any, Any]:
+    return paired[0], make(model._having_seen(paired[1]))
 
 
 def _as_ids(asked: Any, column: str, role: str, kind: pa.DataType) -> pa.Array:

@@ -46,6 +46,12 @@ class Ids:
     def __sizeof__(self) -> int:
         return self.stream.nbytes
 
+    def is_sound(self) -> bool:
+        """Whether the ids, perhaps from a file, are of a type that ids can have, and rise strictly."""
+        ids = self.values
+        is_whole = len(ids) > 0 and not ids.null_count and _family(ids.type) is not None
+        return is_whole and pc.all(pc.less(ids[:-1], ids[1:]), min_count=0).as_py()
+
     def codes(self, block: Block, name: str, role: str) -> np.ndarray:
         """The column `name` as int32 codes, with UNKNOWN for new ids. A missing id is an error."""
         given, kind = ids_in(block, name, role), self.values.type

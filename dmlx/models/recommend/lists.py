@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -67,28 +68,54 @@ def same_scores(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.tile(scores, (len(rows), 1))
 
 
+class Request(NamedTuple):
+    """Ids to make lists for."""
+
+    ids: pa.Array
+    codes: np.ndarray
+
+
 def list_table(
-    lister: Lister, asked: pa.Array, codes: np.ndarray, listed: Ids, n: int, names: tuple[str, str]
+    request: Request, pair: Callable[[engine.Blocks], engine.Blocks], listed: Ids, n: int, names: tuple[str, str]
 ) -> Table:
-    """The lists for the ids `asked`, whose `codes` these are. Many are made on the workers, and stay there."""
-    types = zip([*names, "score", "rank"], [asked.type, listed.values.type, pa.float64(), pa.int32()], strict=True)
-    schema = pa.schema(types)
-    if len(asked) <= _FEWEST_A_TASK:
-        return as_table(_list_rows(asked, codes, (lister, listed), n, schema))
-    even = max(_FEWEST_A_TASK, -(-len(asked) // (4 * engine.cores())))
+    """The lists are made on the workers, and stay there. `pair` puts a `Lister` beside each block, a `Request`."""
+    n_asked, schema = len(request.ids), _schema(request, listed, names)
+    even = max(_FEWEST_A_TASK, -(-n_asked // (4 * engine.cores())))
     size = max(1, min(even, _MOST_LISTED_A_TASK // min(n, len(listed))))
-    make, shared = engine.stage("recommend"), engine.constant("model", (lister, listed))
-    batches = np.split(np.arange(len(asked)), range(size, len(asked), size))
-    parts = [make(_list_rows, asked.take(batch), codes[batch], shared, n, schema) for batch in batches]
+    batches = np.split(np.arange(n_asked), range(size, n_asked, size))
+    requests = [Request(request.ids.take(batch), request.codes[batch]) for batch in batches]
+    blocks = pair(engine.Blocks([engine.Run(at, iter, ([own],)) for at, own in enumerate(requests)]))
+    parts = blocks.map(_list_rows, engine.constant("ids", listed), n, schema).per_run("recommend", next)
     return Table.from_source(ComputedSource(parts, schema))
+
+
+def list_with(request: Request, lister: Lister, listed: Ids, n: int, names: tuple[str, str]) -> Table:
+    """As `list_table`, where one `Lister` serves all. A few lists are made in this process."""
+    if len(request.ids) <= _FEWEST_A_TASK:
+        return as_table(_list_rows((request, lister), listed, n, _schema(request, listed, names)))
+    return list_table(request, partial(beside_shared, lister), listed, n, names)
+
+
+def beside_shared(value: object, blocks: engine.Blocks) -> engine.Blocks:
+    """(block, value) for each."""
+    return blocks.map(_pair, engine.constant("model", value))
+
+
+def _pair(block: object, value: object) -> tuple[object, object]:
+    return block, value
+
+
+def _schema(request: Request, listed: Ids, names: tuple[str, str]) -> pa.Schema:
+    types = [request.ids.type, listed.values.type, pa.float64(), pa.int32()]
+    return pa.schema(zip([*names, "score", "rank"], types, strict=True))
 
 
 def codes_of(ids: Ids, asked: pa.Array, role: str) -> np.ndarray:
     return ids.codes(Block(0, pa.table({role: asked})), role, role)
 
 
-def _list_rows(asked: pa.Array, codes: np.ndarray, shared: tuple[Lister, Ids], n: int, schema: pa.Schema) -> pa.Table:
-    lister, ids = shared
+def _list_rows(paired: tuple[Request, Lister], ids: Ids, n: int, schema: pa.Schema) -> pa.Table:
+    (asked, codes), lister = paired
     listed, scores = lister(codes, n)
     rows, places = np.nonzero(listed != NOBODY)
     columns = [asked.take(rows), ids.values.take(listed[rows, places]), scores[rows, places], places + 1]

@@ -4,24 +4,32 @@
 
 The sums run over those of i's k nearest items that u has rated, or of u's k nearest users who have rated i. For
 implicit feedback the score is Σ similarity × amount. A fit sends the residuals to every worker once, 8 bytes a rating,
-and each task then finds the neighbours of one shard.
+and each task then finds the neighbours of one shard. Residuals that no worker can hold come in bands of possible
+neighbours, one after another, which changes no similarity.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, NamedTuple
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from dmlx import engine, rules
+from dmlx.engine.execution import release
 from dmlx.jit import helper, kernel, unsigned
+from dmlx.models.distance.shortlist import NOBODY
 from dmlx.models.recommend.biases import Biases, residuals
 from dmlx.models.recommend.estimator import Recommender
 from dmlx.models.recommend.lists import Lists
-from dmlx.models.recommend.ratings import Ratings
-from dmlx.models.recommend.similarity import Compared, compared, most_similar, neighbors_of
+from dmlx.models.recommend.ratings import Ratings, Shards, even_edges
+from dmlx.models.recommend.seen import SpreadMatrix
+from dmlx.models.recommend.similarity import Compared, as_neighbors, compared, most_similar, row_moments
 from dmlx.models.recommend.sparse import Sparse, place_of, row_of, stacked
 from dmlx.plots.exhibits import Exhibit, Facts
+
+_ROOM_A_BANDED_ENTRY = 96  # bytes of a worker
+_BYTES_A_NEIGHBOR = 32
 
 
 class _Blend(NamedTuple):
@@ -37,11 +45,13 @@ class _Neighborhood(Recommender):
         "shrinkage": rules.number(0),
         "damping": rules.number(0),
     }
+    _keeps_values = True
     _is_user_based: ClassVar[bool]
     n_neighbors: int
     similarity: str
     shrinkage: float
     damping: float
+    neighbors_: Sparse
 
     def __init__(
         self,
@@ -58,22 +68,48 @@ class _Neighborhood(Recommender):
     ) -> None:
         self._set_arguments(locals())
 
+    def _bytes_held(self, n_users: int, n_items: int) -> int:
+        n_rows = n_users if self._is_user_based else n_items
+        return _BYTES_A_NEIGHBOR * n_rows * min(self.n_neighbors, n_rows)
+
     def _learn(self, ratings: Ratings) -> None:
-        own, other, biases = ratings.by_user, ratings.by_item, self.baseline_
-        if not self._is_user_based:
-            own, other, biases = other, own, biases.turned
-        n_rows, shipped = own.edges[-1], engine.constant("biases", biases)
-        transposed = other.map("neighborhood-residuals", _turned_residuals, shipped)
-        everyone = engine.stage("neighborhood-join", broadcast=True)(_compared, transposed, n_rows, self._measure)
-        k = min(int(self.n_neighbors), n_rows)
-        parts = engine.persist(own.map("neighborhood-similar", _neighbors, shipped, everyone, k))
-        self.seen_ = residuals(ratings.matrix, 0, self.baseline_)
-        self.neighbors_ = stacked(engine.compute(parts))
+        shipped = engine.constant("biases", self.baseline_)
+        if self._is_user_based:
+            own, other, counts, biases = ratings.by_user, ratings.by_item, ratings.user_counts, shipped
+        else:
+            own, other, counts = ratings.by_item, ratings.by_user, ratings.item_counts
+            biases = engine.constant("biases", self.baseline_.turned)
+        self.neighbors_ = self._find_neighbors(own, other, counts, biases)
+        if ratings.matrix is None:
+            shards = ratings.by_user.mapped("neighborhood-residuals", residuals, shipped)
+            self.seen_ = SpreadMatrix.of(shards, ratings.user_counts, len(ratings.items), has_values=True)
+        else:
+            self.seen_ = residuals(ratings.matrix, 0, self.baseline_)
+
+    def _find_neighbors(self, own: Shards, other: Shards, counts: np.ndarray, biases: engine.Node) -> Sparse:
+        """`own` has the rows to compare, with `counts` entries each, and `other` is its transpose."""
+        join, make = engine.stage("neighborhood-join", broadcast=True), engine.stage("neighborhood-similar")
+        moments = join(np.hstack, own.map("neighborhood-moments", _moments, biases))
+        k, n_bands = (
+            min(int(self.n_neighbors), len(counts)),
+            1 + counts.sum() * _ROOM_A_BANDED_ENTRY // engine.worker_memory(),
+        )
+        wait = engine.stage("neighborhood-band")
+        lists: list[Any] = [None] * len(own.nodes)
+        for start, stop in pairwise(even_edges(counts, int(n_bands))):
+            band = other.map("neighborhood-residuals", _band, biases, range(start, stop))
+            everyone, earlier = join(_compared, band, moments, self._measure), lists
+            lists = [make(_extend, *shard, biases, everyone, k) for shard in zip(*own, earlier, strict=False)]
+            if stop < len(counts):  # one band at a time
+                engine.compute([wait(len, node) for node in engine.persist(lists)])
+                release(earlier if start else [])
+        finish = engine.stage("neighborhood-finish")
+        return stacked(engine.compute([finish(as_neighbors, node, len(counts)) for node in lists]))
 
     def _check_state(self) -> None:
         super()._check_state()
         n_rows = len(self.users_ if self._is_user_based else self.items_)
-        if len(self.seen_.values) != len(self.seen_.columns) or not self.neighbors_.is_sound(n_rows, n_rows):
+        if not self.neighbors_.is_sound(n_rows, n_rows):
             raise ValueError("its neighbours do not match its ids")
 
     def exhibits(self) -> list[Exhibit]:
@@ -91,32 +127,54 @@ class _Neighborhood(Recommender):
 
     def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         scores = self.baseline_.predict(users, items)
-        _add_pair_scores(self.neighbors_, self.seen_, self._blend, users, items, scores)
+        _add_pair_scores(self.neighbors_, self._seen, self._blend, users, items, scores)
         return scores
 
     def _row_scores(self) -> Callable[[np.ndarray], np.ndarray]:
         if self._is_user_based:
-            return partial(_row_scores, self.neighbors_, self.seen_, self._blend, self.baseline_)
+            return partial(_row_scores, self.neighbors_, self._seen, self._blend, self.baseline_)
         return partial(
-            _row_scores, self.seen_, self.neighbors_.transposed(len(self.items_)), self._blend, self.baseline_
+            _row_scores, self._seen, self.neighbors_.transposed(len(self.items_)), self._blend, self.baseline_
         )
 
     def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
-        by_item = self.seen_.transposed(len(self.items_))
-        own, other = (self.seen_, by_item) if role == "user" else (by_item, self.seen_)
-        return partial(most_similar, own, 0, compared(other, own.n_rows, *self._measure))
+        if role == "item" and isinstance(self.seen_, SpreadMatrix):
+            return partial(_kept_neighbors, self.neighbors_)
+        by_item = self._seen.transposed(len(self.items_))
+        own, other = (self._seen, by_item) if role == "user" else (by_item, self._seen)
+        moments = row_moments(other.columns, other.values, own.n_rows)
+        return partial(most_similar, own, 0, compared(other, moments, *self._measure))
 
 
-def _turned_residuals(shard: Sparse, first: int, biases: Biases) -> Sparse:
-    return residuals(shard, first, biases.turned)
+def _moments(shard: Sparse, first: int, biases: Biases) -> np.ndarray:
+    return row_moments(shard.row_of_entries(), residuals(shard, first, biases).values, shard.n_rows)
 
 
-def _compared(transposed: list[Sparse], n_rows: int, measure: tuple[str, float, bool]) -> Compared:
-    return compared(stacked(transposed), n_rows, *measure)
+def _band(shard: Sparse, first: int, biases: Biases, columns: range) -> Sparse:
+    """The residuals in `columns` of a shard of the transpose."""
+    whole = residuals(shard, first, biases.turned)
+    if len(columns) == len(biases.users):
+        return whole
+    kept = np.flatnonzero((whole.columns >= columns.start) & (whole.columns < columns.stop))
+    return Sparse(np.searchsorted(kept, whole.starts), whole.columns[kept], whole.values[kept])
 
 
-def _neighbors(shard: Sparse, first: int, biases: Biases, everyone: Compared, k: int) -> Sparse:
-    return neighbors_of(residuals(shard, first, biases), first, everyone, k)
+def _compared(transposed: list[Sparse], moments: np.ndarray, measure: tuple[str, float, bool]) -> Compared:
+    return compared(stacked(transposed), moments, *measure)
+
+
+def _extend(shard: Sparse, first: int, so_far: Lists | None, biases: Biases, everyone: Compared, k: int) -> Lists:
+    codes = np.arange(first, first + shard.n_rows, dtype=np.int32)
+    return most_similar(residuals(shard, first, biases), first, everyone, codes, k, so_far)
+
+
+def _kept_neighbors(neighbors: Sparse, codes: np.ndarray, n: int) -> Lists:
+    labels, scores = np.full((len(codes), n), NOBODY), np.zeros((len(codes), n))
+    for at, code in enumerate(codes.tolist()):
+        _, others, similarities = neighbors.rows(code, code + 1)
+        best = np.argsort(-similarities, kind="stable")[:n]
+        labels[at, : len(best)], scores[at, : len(best)] = others[best], similarities[best]
+    return labels, scores
 
 
 def _row_scores(left: Sparse, right: Sparse, blend: _Blend, biases: Biases, users: np.ndarray) -> np.ndarray:
@@ -175,3 +233,4 @@ class UserBasedRecommender(_Neighborhood):
     """Users like you also liked. docs/recommenders.md describes the parameters."""
 
     _is_user_based = True
+    _can_spread = False  # a score reads the ratings of any other users

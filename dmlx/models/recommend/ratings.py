@@ -5,8 +5,7 @@ those into shards of items. Each moves 12 bytes a rating. Shards follow the clus
 them must be computed row by row.
 """
 
-from collections.abc import Callable, Iterable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +16,15 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import finite_numbers
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
+from dmlx.engine.holding import spiller
 from dmlx.errors import DmlxError
+from dmlx.jit import kernel
 from dmlx.models.recommend.ids import Ids, ids_in, merge_tallies, sort_tally, tally
-from dmlx.models.recommend.sparse import Sparse, by_row, stacked, without_repeats
+from dmlx.models.recommend.sparse import Sparse, by_row, row_of, stacked, without_repeats
 
 _SHARD_RATINGS, _LARGEST_RATING = 4_000_000, 1e15
-_BYTES_A_RATING = 32  # 8 in the matrix, and room for copies of it in transit
-
-Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows within a shard, columns, values
+BYTES_AN_ENTRY, _BYTES_TO_TALLY = 12, 24
+BYTES_TO_COLLECT = 32  # an entry: 8 in the matrix, and room for copies of it in transit
 
 
 class Columns(NamedTuple):
@@ -69,42 +69,87 @@ class Shards(NamedTuple):
         make = engine.stage(name)
         return [make(function, node, first, *args) for node, first in zip(self.nodes, self.edges, strict=False)]
 
+    def mapped(self, name: str, function: Callable[..., Sparse], *args: Any) -> "Shards":
+        return Shards(self.map(name, function, *args), self.edges)
+
 
 class Ratings(NamedTuple):
     users: Ids
     items: Ids
     by_user: Shards
     by_item: Shards
-    matrix: Sparse  # (users, items), in this process
+    user_counts: np.ndarray  # int64: distinct items
+    item_counts: np.ndarray  # int64: distinct users
+    mean: float
+    spread: float  # the standard deviation
+    range: tuple[float, float]
+    matrix: Sparse | None  # (users, items), if it has been collected in this process
 
 
 def find_ids(table: Table, columns: Columns) -> list[tuple[Ids, np.ndarray]]:
     """The users and the items, each with their numbers of rows. This checks every value that a fit reads."""
     if not len(table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
-    runs = table.blocks(columns.names).per_run("ratings-ids", _tally_run, columns)
-    merge = engine.stage("ratings-ids-merge")
-    found = engine.compute([merge(_sorted_ids, runs, side) for side in range(2)])
+    runs = table.blocks(columns.names, kept_a_row=_BYTES_TO_TALLY).by_run(_tally_run, columns)
+    found = engine.compute_one(runs.reduce("ratings-ids", _merge_sides, _sorted_ids, fan_in=4))
     if not len(found[0][0]):
         raise DmlxError(f"Every amount in {columns.value!r} is zero, so there is nothing to fit on.")
     return found
 
 
-def load_ratings(table: Table, columns: Columns) -> Ratings:
-    if (needed := _BYTES_A_RATING * len(table)) > (memory := engine.worker_memory()):
+def require_room(needed: int, subject: str, advice: str = "") -> None:
+    if needed > (memory := engine.worker_memory()):
         raise DmlxError(
-            f"A recommender holds what every user has seen. {len(table):,} rows need {needed / 1e9:.1f} GB in each "
-            f"worker, but the smallest has {memory / 1e9:.1f} GB. Use fewer, larger workers."
+            f"{subject}: {needed / 1e9:.1f} GB in each worker, but the smallest has {memory / 1e9:.1f} GB. "
+            f"Use fewer, larger workers{advice}."
         )
-    (users, user_counts), (items, item_counts) = find_ids(table, columns)
+
+
+def load_ratings(table: Table, columns: Columns, ids: list[tuple[Ids, np.ndarray]], collects: bool) -> Ratings:
+    """`ids` are from `find_ids`. The shards wait on the workers, which spill them if need be."""
+    (users, user_rows), (items, item_rows) = ids
     n_shards = engine.cores() * -(-len(table) // (_SHARD_RATINGS * engine.cores()))
-    user_edges, item_edges = _edges(user_counts, n_shards), _edges(item_counts, n_shards)
-    dealt = table.blocks(columns.names).map(_deal, columns, engine.constant("ratings-ids", (users, items)), user_edges)
-    by_user = _gather("ratings-by-user", dealt, user_edges, _user_shard, len(items), not columns.is_implicit)
-    turned = by_user.map("ratings-turn", _turn, item_edges)
-    blocks = engine.Blocks([engine.Run(at, iter, ([node],)) for at, node in enumerate(turned)])
-    by_item = _gather("ratings-by-item", blocks, item_edges, by_row)
-    return Ratings(users, items, by_user, by_item, stacked(engine.compute(by_user.nodes)))
+    user_edges, item_edges = even_edges(user_rows, n_shards), even_edges(item_rows, n_shards)
+    blocks, spill = table.blocks(columns.names, kept_a_row=BYTES_AN_ENTRY), spiller(3 * BYTES_AN_ENTRY * len(table))
+    dealt = blocks.map(_deal, columns, engine.constant("ratings-ids", (users, items)), user_edges)
+    by_user = _gather("ratings-by-user", dealt, user_edges, spill, _user_shard, len(items), not columns.is_implicit)
+    runs = [engine.Run(at, _turn, (node, user_edges[at], item_edges)) for at, node in enumerate(by_user.nodes)]
+    by_item = _gather("ratings-by-item", engine.Blocks(runs), item_edges, spill, by_row)
+    sides = by_user.map("ratings-measure", _measure_users), by_item.map("ratings-measure", _count_entries)
+    summary, *shards = engine.compute([engine.stage("ratings-summary")(_summary, *sides), *by_user.nodes * collects])
+    return Ratings(users, items, by_user, by_item, *summary, stacked(shards) if collects else None)  # type: ignore[call-arg]
+
+
+def _count_entries(shard: Sparse, first: int) -> np.ndarray:
+    return np.diff(shard.starts)
+
+
+def _measure_users(shard: Sparse, first: int) -> np.ndarray:
+    """(5, users): the count, the sum, the squared distances from the user's own mean, the lowest and the highest."""
+    measures = np.empty((5, shard.n_rows))
+    _fill_measures(shard, measures)
+    return measures
+
+
+@kernel(writes=("measures",))
+def _fill_measures(shard: Sparse, measures: np.ndarray) -> None:
+    for row in range(measures.shape[1]):
+        values, total, squares, low, high = row_of(shard, row)[1], 0.0, 0.0, np.inf, -np.inf
+        for value in values:
+            total, low, high = total + value, min(low, value), max(high, value)
+        for value in values:
+            squares += (value - total / len(values)) ** 2
+        measures[0, row], measures[1, row], measures[2, row] = len(values), total, squares
+        measures[3, row], measures[4, row] = low, high
+
+
+def _summary(by_user: list[np.ndarray], item_counts: list[np.ndarray]) -> tuple[Any, ...]:
+    """The fields of `Ratings` from `user_counts` to `range`."""
+    counts, sums, squares, low, high = np.concatenate(by_user, axis=1)
+    mean = sums.sum() / counts.sum()
+    spread = np.sqrt((squares + counts * (sums / counts - mean) ** 2).sum() / counts.sum())
+    extremes = float(low.min()), float(high.max())
+    return counts.astype(np.int64), np.concatenate(item_counts), float(mean), float(spread), extremes
 
 
 def _tally_run(blocks: Iterable[Block], columns: Columns) -> list[tuple[pa.Array, np.ndarray]]:
@@ -116,45 +161,42 @@ def _tally_run(blocks: Iterable[Block], columns: Columns) -> list[tuple[pa.Array
     return [tally(pa.chunked_array([chunk for ids in own for chunk in ids.chunks], own[0].type)) for own in tallies]
 
 
-def _sorted_ids(runs: list[list[tuple[pa.Array, np.ndarray]]], side: int) -> tuple[Ids, np.ndarray]:
-    return sort_tally(*merge_tallies([run[side] for run in runs]))
+def _merge_sides(*runs: list[tuple[pa.Array, np.ndarray]]) -> list[tuple[pa.Array, np.ndarray]]:
+    return [merge_tallies(list(side)) for side in zip(*runs, strict=True)]
 
 
-def _edges(counts: np.ndarray, n_shards: int) -> list[int]:
-    """Shards of about equally many ratings, none empty."""
+def _sorted_ids(sides: list[tuple[pa.Array, np.ndarray]]) -> list[tuple[Ids, np.ndarray]]:
+    return [sort_tally(*side) for side in sides]
+
+
+def even_edges(counts: np.ndarray, n_shards: int) -> list[int]:
+    """Ranges of rows with about equally many ratings, none empty."""
     ends = offsets_of(counts.astype(np.int64))
     return np.unique(np.searchsorted(ends, np.linspace(0, ends[-1], n_shards + 1))).tolist()
 
 
-def _deal(block: Block, columns: Columns, ids: tuple[Ids, Ids], edges: list[int]) -> list[Entries]:
+def _deal(block: Block, columns: Columns, ids: tuple[Ids, Ids], edges: list[int]) -> engine.Addressed:
     block, values = columns.counted(block)
     users, items = ids[0].codes(block, columns.user, "user"), ids[1].codes(block, columns.item, "item")
     if min(users.min(initial=0), items.min(initial=0)) < 0:
         raise DmlxError("The table gave other rows when it was read again.")
-    shards = np.searchsorted(np.array(edges[1:], np.int32), users, "right").astype(np.int32)
-    order = by_row(shards, np.arange(len(users), dtype=np.int32), values.astype(np.float32), len(edges) - 1)
-    parts = (order.rows(shard, shard + 1) for shard in range(order.n_rows))
-    return [(users[p.columns] - first, items[p.columns], p.values) for p, first in zip(parts, edges, strict=False)]
+    return engine.Addressed(np.searchsorted(edges[1:], users, "right"), (users, items, values.astype(np.float32)))
 
 
-def _turn(shard: Sparse, first: int, edges: list[int]) -> list[Entries]:
-    by_item = by_row(shard.columns, shard.row_of_entries(first), shard.values, edges[-1])
-    return [(part.row_of_entries(), *part[1:]) for part in (by_item.rows(*ends) for ends in pairwise(edges))]
+def _turn(shard: Sparse, first: int, edges: list[int]) -> Iterator[engine.Addressed]:
+    shard_of = np.repeat(np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges))), np.diff(edges))
+    yield engine.Addressed(shard_of[shard.columns], (shard.columns, shard.row_of_entries(first), shard.values))
 
 
-def _gather(name: str, dealt: engine.Blocks, edges: list[int], build: Callable[..., Sparse], *args: Any) -> Shards:
+def _gather(name: str, dealt: engine.Blocks, edges: list[int], spill: Callable, build: Callable, *args: Any) -> Shards:
     """Each shard is ``build(its rows, columns, values, number of rows, *args)``."""
-    runs, make = dealt.shuffle(name, len(edges) - 1, most_per_run=1).runs, engine.stage(name)
-    sizes = np.diff(edges).tolist()
-    nodes = [make(_build, run.produce, run.args, build, size, args) for run, size in zip(runs, sizes, strict=True)]
-    return Shards(engine.persist(nodes), edges)
+    entries = dealt.shuffle_rows(name, engine.cut_into_runs(len(edges) - 1, 1), spill).numbered()
+    return Shards(engine.persist(entries.map(_build, edges, build, args).map(spill).per_run(name, next)), edges)
 
 
-def _build(
-    receive: Callable[..., Any], parcels: tuple, build: Callable[..., Sparse], n_rows: int, args: tuple
-) -> Sparse:
-    (parts,) = receive(*parcels)
-    return build(*map(np.concatenate, zip(*parts, strict=True)), n_rows, *args)
+def _build(numbered: tuple[int, tuple], edges: list[int], build: Callable[..., Sparse], args: tuple) -> Sparse:
+    shard, (rows, columns, values) = numbered
+    return build(rows - edges[shard], columns, values, edges[shard + 1] - edges[shard], *args)
 
 
 def _user_shard(

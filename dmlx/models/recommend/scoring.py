@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import holds
-from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.grouping import Groups
 from dmlx.data.plan import Block
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
@@ -56,15 +56,17 @@ def check_metric(name: Any) -> None:
         raise DmlxError(f"Unknown recommender metric {name!r}. {suggestion(name, _SPELLINGS)}")
 
 
-def score_by_user(judged: Judged, table: Table, columns: Columns, names: Sequence[str]) -> UnitScores:
+def with_groupable_users(table: Table, column: str) -> Table:
+    """UUIDs are grouped by their bytes."""
+    is_plain = holds(table.schema.field(column).type) is not None
+    return table if is_plain else table.derive([(column, pa.binary())], _as_bytes, [column])
+
+
+def score_by_user(paired: engine.Blocks, columns: Columns, names: Sequence[str]) -> UnitScores:
+    """From blocks of (`Groups` by user, `Judged`)."""
     metrics = [metric for name in names for metric in _with_baseline(name)]
     schema = pa.schema([(name, pa.float64()) for m in metrics for name in (m.numerator, m.denominator)])
-    if holds(table.schema.field(columns.user).type) is None:  # UUIDs are grouped by their bytes
-        table = table.derive([(columns.user, pa.binary())], _as_bytes, [columns.user])
-    groups = grouped_blocks(table, columns.user, columns.names, "user")
-    parts = groups.map(_score, engine.constant("model", judged), columns, list(names), schema).persist(
-        "recommend-score"
-    )
+    parts = paired.map(_score, columns, list(names), schema).persist("recommend-score")
     counts, unknown_items = engine.compute_one(parts.map(_counts).reduce("recommend-count", _merge_counts))
     reported = {
         "unknown users": int(counts[0]),
@@ -83,7 +85,8 @@ def _with_baseline(name: str) -> list[UnitMetric]:
     return [UnitMetric(own, f"{own} sum", f"{own} count", name not in ERRORS, name == "rmse") for own in both]
 
 
-def _score(groups: Groups, judged: Judged, columns: Columns, names: list[str], schema: pa.Schema) -> _Part:
+def _score(paired: tuple[Groups, Judged], columns: Columns, names: list[str], schema: pa.Schema) -> _Part:
+    groups, judged = paired
     block, starts = Block(0, groups.rows), groups.starts
     users, items = judged.users.codes(block, columns.user, "user"), judged.items.codes(block, columns.item, "item")
     values, item_ids, sums = columns.values(block), ids_in(block, columns.item, "item"), {}

@@ -32,30 +32,43 @@ class Compared(NamedTuple):
     over_shared: bool
 
 
-def compared(transposed: Sparse, n_rows: int, similarity: str, shrinkage: float, is_implicit: bool) -> Compared:
-    """A missing rating is unknown, so Pearson's correlation skips it. A missing event is a zero, and counts."""
-    sums, squares = np.zeros((2, n_rows))
-    _add_moments(transposed.columns, transposed.values, sums, squares)
+def row_moments(rows: np.ndarray, values: np.ndarray, n_rows: int) -> np.ndarray:
+    """(2, rows): the sums of each row's entries and of their squares."""
+    moments = np.zeros((2, n_rows))
+    _add_moments(rows, values, *moments)
+    return moments
+
+
+def compared(transposed: Sparse, moments: np.ndarray, similarity: str, shrinkage: float, is_implicit: bool) -> Compared:
+    """A missing rating is unknown, so Pearson's correlation skips it. A missing event is a zero, and counts.
+
+    `transposed` may hold only some of the rows, and `moments` are of all.
+    """
+    sums, squares = moments
     is_pearson = similarity == "pearson"
-    offsets = sums / np.sqrt(transposed.n_rows) if is_pearson and is_implicit else np.zeros(n_rows)
+    offsets = sums / np.sqrt(transposed.n_rows) if is_pearson and is_implicit else np.zeros(len(sums))
     centred = np.where(squares - offsets**2 > _NOISE * squares, squares - offsets**2, 0)
     return Compared(transposed, centred, offsets, float(shrinkage), is_pearson and not is_implicit)
 
 
-def most_similar(matrix: Sparse, first: int, everyone: Compared, codes: np.ndarray, k: int) -> Lists:
-    """For the rows `codes`, which `matrix` holds from number `first` on. Only positive similarities are listed."""
-    keys, labels = empty_shortlists(len(codes), k, limit=0.0)
+def most_similar(
+    matrix: Sparse, first: int, everyone: Compared, codes: np.ndarray, k: int, so_far: Lists | None = None
+) -> Lists:
+    """For the rows `codes`, which `matrix` holds from number `first` on. Only positive similarities are listed.
+
+    `so_far` are the lists from among other rows than those of `everyone`.
+    """
+    keys, labels = empty_shortlists(len(codes), k, limit=0.0) if so_far is None else (-so_far[1], so_far[0].copy())
     cells = np.zeros((len(everyone.squares), 4 if everyone.over_shared else 2))
     _most_similar(matrix, first, everyone, codes, cells, keys, labels)
     return labels, -keys
 
 
-def neighbors_of(shard: Sparse, first: int, everyone: Compared, k: int) -> Sparse:
-    """The `k` highest similarities in each row of a shard."""
-    labels, scores = most_similar(shard, first, everyone, np.arange(first, first + shard.n_rows, dtype=np.int32), k)
+def as_neighbors(lists: Lists, n_columns: int) -> Sparse:
+    labels, scores = lists
     rows, places = np.nonzero(labels != NOBODY)
     entries = labels[rows, places].astype(np.int32), rows.astype(np.int32), scores[rows, places].astype(np.float32)
-    return by_row(*entries, len(everyone.squares)).transposed(shard.n_rows)
+    return by_row(*entries, n_columns).transposed(len(labels))
 
 
 @kernel(writes=("sums", "squares"))

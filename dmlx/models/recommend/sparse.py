@@ -32,9 +32,6 @@ class Sparse(NamedTuple):
     def transposed(self, n_columns: int) -> "Sparse":
         return by_row(self.columns, self.row_of_entries(), self.values, n_columns)
 
-    def column_counts(self, n_columns: int) -> np.ndarray:
-        return np.diff(_starts(self.columns, n_columns))
-
     def is_sound(self, n_rows: int, n_columns: int, has_values: bool = True) -> bool:
         """Whether the fields, perhaps from a file, make a matrix of this shape."""
         size = len(self.columns)
@@ -49,7 +46,7 @@ class Sparse(NamedTuple):
 
 def by_row(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, n_rows: int) -> Sparse:
     """The entries grouped by row, and within a row in the order given."""
-    matrix = Sparse(_starts(rows, n_rows), np.empty_like(columns), np.empty_like(values))
+    matrix = Sparse(row_starts(rows, n_rows), np.empty_like(columns), np.empty_like(values))
     _place(rows, columns, values, matrix.starts.copy(), matrix.columns, matrix.values)
     return matrix
 
@@ -66,7 +63,7 @@ def without_repeats(matrix: Sparse, average: bool) -> Sparse:
     return Sparse(merged.starts, merged.columns[:size], merged.values[:size])
 
 
-def _starts(rows: np.ndarray, n_rows: int) -> np.ndarray:
+def row_starts(rows: np.ndarray, n_rows: int) -> np.ndarray:
     counts = np.zeros(n_rows, np.int64)
     _count(rows, counts)
     return offsets_of(counts)

@@ -20,7 +20,7 @@ from dmlx.models.dataset import Inputs
 from dmlx.models.features.encoding import Terms
 from dmlx.models.rank import networks
 from dmlx.models.rank.queries import Queries, lambda_slopes, listnet_slopes, ranknet_slopes
-from tests.helpers import model_bytes, write_parts
+from tests.helpers import interrupted, model_bytes, write_parts
 from tests.models.rank.tables import ranking_table
 
 ROLES = {"y": "relevance", "groups": "query"}
@@ -245,3 +245,13 @@ def test_lightgbms_ranking_example(reference_data, kind, least):
     train, test = (pd.read_parquet(reference_data / "lightgbm_rank" / f"{part}.parquet") for part in ("train", "test"))
     at_random = ndcg_score(test["label"], np.zeros(len(test)), groups=test["qid"], k=10)
     assert kind().fit(train, "label", groups="qid").score(test, "label", groups="qid") >= least > at_random + 0.05
+
+
+@pytest.mark.parametrize("model", [dmlx.LambdaRank(max_iter=25), dmlx.ListNet(hidden_units=2, max_iter=15)], ids=repr)
+def test_an_interrupted_fit_repeats_no_pass_and_gives_the_same_bytes(model, monkeypatch):
+    rows, passes, sums = ranking_table(600), [], networks._block_sums
+    monkeypatch.setattr(networks, "_block_sums", lambda *args: passes.append(1) or sums(*args))
+    expected, n_passes = model_bytes(clone(model).fit(rows, **ROLES)), len(passes)
+    with dask.config.set({"dmlx.memory-for-rows": 0}):
+        assert model_bytes(interrupted(lambda: clone(model).fit(rows, **ROLES), after=12)) == expected
+    assert len(passes) == 2 * n_passes

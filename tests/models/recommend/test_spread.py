@@ -1,0 +1,94 @@
+"""Recommenders on more ratings than a process may hold, against the same models on few."""
+
+import dask
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from pandas.testing import assert_frame_equal
+from sklearn.base import clone
+
+import dmlx
+from dmlx import engine
+from dmlx.models.recommend import als, estimator, neighborhood, ratings, seen
+from tests.helpers import every_fifth, interrupted, model_bytes
+
+MODELS = [dmlx.ItemBasedRecommender(10), dmlx.ALSRecommender(4, max_iter=3)]
+each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
+
+
+@pytest.fixture(scope="module")
+def split():
+    train, test = every_fifth(dmlx.datasets.make_ratings(300, 120, 3500).to_pandas())
+    return train, pd.concat([test, test[:5].assign(user=-7), test[:5].assign(item=-7)])
+
+
+@pytest.fixture
+def spread(monkeypatch):
+    monkeypatch.setattr(estimator, "_MOST_COLLECTED", 0)
+    monkeypatch.setattr(seen, "_PART_ENTRIES", 1000)
+    monkeypatch.setattr(ratings, "_SHARD_RATINGS", 800)
+    with dask.config.set({"dmlx.rows-kept-in-model": 0, "dmlx.memory-for-rows": 0}):
+        yield
+
+
+@each_model
+@pytest.mark.parametrize("target", ["rating", None])
+def test_a_spread_model_answers_as_a_whole_one(model, target, split, request, tmp_path):
+    train, test = split
+    whole = clone(model).fit(train, target)
+    request.getfixturevalue("spread")
+    dmlx.save(clone(model).fit(train, target), tmp_path / "model.dmlx")
+    loaded = dmlx.load(tmp_path / "model.dmlx")
+    assert loaded.seen_.parts.count == 3 and loaded.seen_.parts.held is None
+    assert_array_equal(loaded.predict(test), whole.predict(test))
+    assert_array_equal(loaded.predict(dmlx.as_table(test)).compute(), whole.predict(test))
+    for ask in (
+        lambda own: own.recommend(n=3),
+        lambda own: own.recommend([299, -7, 0, 299], exclude_seen=False),
+        lambda own: own.recommend(-7),
+        lambda own: own.similar_items(n=3),
+        lambda own: own.similar_users(5),
+        lambda own: dmlx.predict(own, test, keep="user"),
+        lambda own: dmlx.predict(own, dmlx.as_table(test).filter("user < -7")),
+    ):
+        assert_frame_equal(ask(loaded).to_pandas(), ask(whole).to_pandas())
+    scoring = ["ndcg@5", *["rmse"] * bool(target)]
+    assert_frame_equal(*(dmlx.evaluate(own, test, target, scoring=scoring).summary for own in (loaded, whole)))
+
+
+@each_model
+def test_a_spread_model_has_the_same_bytes_on_a_cluster(model, split, spread, cluster):
+    fitted = clone(model).fit(split[0], "rating")
+    with dask.config.set(scheduler="synchronous"):
+        expected = clone(model).fit(split[0], "rating")
+        content, lists = model_bytes(expected), expected.recommend(n=2).to_pandas()
+    assert model_bytes(fitted) == content
+    assert_frame_equal(fitted.recommend(n=2).to_pandas(), lists)
+
+
+@pytest.mark.parametrize("kind", [dmlx.ItemBasedRecommender, dmlx.UserBasedRecommender])
+@pytest.mark.parametrize(("similarity", "target"), [("cosine", None), ("pearson", None), ("pearson", "rating")])
+def test_bands_change_no_neighbour(kind, similarity, target, split, monkeypatch):
+    expected = model_bytes((model := kind(5, similarity=similarity)).fit(split[0], target))
+    monkeypatch.setattr(neighborhood, "_ROOM_A_BANDED_ENTRY", engine.worker_memory() // 1000)
+    assert model_bytes(model.fit(split[0], target)) == expected
+
+
+def test_a_part_with_entries_outside_the_matrix_is_refused(split, spread):
+    with dask.config.set({"dmlx.rows-kept-in-model": "1 MB", "dmlx.memory-for-rows": "1 GB"}):
+        model = clone(MODELS[1]).fit(split[0])
+    model.seen_.parts.held[0][0][0] = len(model.item_ids_)
+    with pytest.raises(dmlx.DmlxError, match="damaged"):
+        model.recommend(0)
+
+
+def test_als_gives_the_same_bytes_in_short_graphs_and_after_an_interruption(split, monkeypatch):
+    def fit():
+        return dmlx.ALSRecommender(4, max_iter=5).fit(split[0], "rating")
+
+    events, expected = [], fit()
+    with engine.listening(events.append):
+        assert model_bytes(interrupted(fit, after=2)) == model_bytes(expected)
+    assert_allclose([event.value for event in events if isinstance(event, engine.Point)][-5:], expected.loss_curve_)
+    monkeypatch.setattr(als, "_MOST_ROUNDS", 2)
+    assert model_bytes(fit()) == model_bytes(expected)
