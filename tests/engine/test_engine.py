@@ -117,9 +117,13 @@ def test_a_configured_scheduler_wins_over_a_client(cluster):
         assert engine.compute_one(engine.stage("test")(threading.get_ident)) == threading.get_ident()
 
 
-def test_a_local_cluster_listens_on_loopback_only():
-    with local_cluster(workers=1, threads=2) as client:
-        assert engine.cores() == 2
+def test_a_local_cluster_has_the_size_asked_for_and_listens_on_loopback_only():
+    def thrift(dask_worker):
+        return dask_worker.data.n, dask_worker.periodic_callbacks["dmlx-trim"].is_running()
+
+    with local_cluster(workers=1, threads=2, memory_limit="1GB") as client:
+        assert (engine.cores(), engine.worker_memory()) == (2, 10**9)
+        assert list(client.run(thrift).values()) == [(250e6, True)]
         processes = [psutil.Process(), *map(psutil.Process, client.run(lambda: psutil.Process().pid).values())]
         listening = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert len(listening) >= 4
