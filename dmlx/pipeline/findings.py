@@ -13,6 +13,7 @@ from dmlx.errors import DmlxError
 from dmlx.evaluation.comparison import Comparison, kind_of
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.results import Result, percent
+from dmlx.pipeline.estimators import summary_of
 from dmlx.pipeline.preparing import Run
 from dmlx.plots.exhibits import Exhibit, Listing
 from dmlx.report import sections
@@ -150,7 +151,7 @@ class Findings:
         shown = [*scoring, *self.outcomes[name].exhibits]
         for found in self.outcomes[name].diagnostics.values():
             shown += [*found.exhibits(), _listing(found.title, found)]
-        return Section(name, " ".join(repr(self.run.models[name].given).split()), shown)
+        return Section(name, summary_of(self.run.models[name].given), shown)
 
     def _subject(self) -> str:
         run, target = self.run, self.run.file.spec.data.target
