@@ -7,7 +7,7 @@ import cloudpickle
 import numpy as np
 from dask.sizeof import sizeof
 
-_ALIGNMENT = 8
+_ALIGNMENT = 64  # a cache line, which binned rows should not straddle
 
 
 class Parcel:
@@ -35,7 +35,12 @@ def _received(pickled: bytes, buffers: list[Any]) -> Parcel:
 
 def _aligned(buffer: Any) -> Any:
     content = np.frombuffer(pickle.PickleBuffer(buffer).raw(), np.uint8)
-    return content.copy() if content.ctypes.data % _ALIGNMENT else buffer
+    if not content.ctypes.data % _ALIGNMENT:
+        return buffer
+    room = np.empty(len(content) + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    (own := room[start : start + len(content)])[:] = content
+    return own
 
 
 def unwrap(result: Any) -> Any:

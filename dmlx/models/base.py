@@ -166,7 +166,7 @@ class Supervised(Estimator):
     def scored_blocks(self, inputs: Inputs, task: Task) -> engine.Blocks:
         """The model's predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
         table, roles = self._table_to_score(inputs, task)
-        return table.blocks().map(score_block, engine.constant("model", self), roles)
+        return table.blocks(kept_a_row=task.bytes_a_row).map(score_block, engine.constant("model", self), roles)
 
     def _table_to_score(self, inputs: Inputs, task: Task) -> tuple[Table, Roles]:
         roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)
