@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     import onnx
 
 
-def to_onnx(model: Any, path: PathLike | None = None, *, overwrite: bool = False) -> "onnx.ModelProto":
+def to_onnx(
+    model: Any, path: PathLike | None = None, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+) -> "onnx.ModelProto":
     """A fitted tree, forest, boosted or linear model, or a Pipeline that ends in one, as an ONNX model.
 
     With `path`, a path or fsspec URL, it is also written there.
@@ -27,7 +29,7 @@ def to_onnx(model: Any, path: PathLike | None = None, *, overwrite: bool = False
 
     exported = convert(exportable(model))
     if path is not None:
-        with new_file(path, overwrite) as handle:
+        with new_file(path, overwrite, storage_options) as handle:
             handle.write(exported.SerializeToString(deterministic=True))
     return exported
 

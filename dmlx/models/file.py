@@ -17,8 +17,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import names
-from dmlx.data.files import PathLike, locate
-from dmlx.errors import DmlxError, MissingPathError, OutputExistsError
+from dmlx.data.files import PathLike, details_of, locate, make_folder, storage_errors
+from dmlx.errors import DmlxError, MissingPathError, OutputExistsError, without_credentials
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.archive import Archive, write_archive
 from dmlx.models.base import Estimator, is_state
@@ -36,7 +36,7 @@ class _NewerFormatError(DmlxError):
     """The file may well be sound."""
 
 
-def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
+def save(model: Any, path: PathLike, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
     """Write a fitted model to a path or fsspec URL. The file appears whole or not at all."""
     check_is_fitted(model)
     if isinstance(model, Pipeline | Estimator):
@@ -44,45 +44,47 @@ def save(model: Any, path: PathLike, *, overwrite: bool = False) -> None:
         model = as_given(model.delegate())
     arrays: list[Any] = []
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": _encode(model, arrays)}
-    with new_file(path, overwrite) as handle:
+    with new_file(path, overwrite, storage_options) as handle:
         write_archive(handle, index, arrays)
 
 
-def load(path: PathLike) -> Any:
+def load(path: PathLike, *, storage_options: dict[str, Any] | None = None) -> Any:
     """Read a model that `save` wrote."""
-    filesystem, source = locate(path)
-    if not filesystem.isfile(source):
-        raise MissingPathError(f"No such model file: {path}")
-    with filesystem.open(source, "rb") as handle:
-        try:
+    filesystem, source = locate(path, storage_options)
+    with storage_errors("read", path, filesystem):
+        if (details := details_of(filesystem, source)) is None or details["type"] == "directory":
+            raise MissingPathError(f"No such model file: {path}")
+        handle = filesystem.open(source, "rb")
+    try:
+        with handle:
             return _read_model(Archive(handle), path)
-        except _NewerFormatError:
-            raise
-        except Exception as error:  # ZIP, JSON, NumPy and Arrow each have their own ways to fail
-            reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-            raise DmlxError(f"{path} is damaged, or is no dmlx model file: {reason[:_LONGEST_REASON]}") from error
+    except _NewerFormatError:
+        raise
+    except Exception as error:  # ZIP, JSON, NumPy and Arrow each have their own ways to fail
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        reason = without_credentials(reason, filesystem.storage_options)[:_LONGEST_REASON]
+        raise DmlxError(f"{path} is damaged, or is no dmlx model file: {reason}") from None
 
 
 @contextmanager
-def new_file(path: PathLike, overwrite: bool) -> Iterator[IO[bytes]]:
+def new_file(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> Iterator[IO[bytes]]:
     """A file to write, which takes its name only if the block ends well."""
-    filesystem, target = locate(path)
-    if filesystem.isdir(target):
-        raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
-    if filesystem.exists(target) and not overwrite:
-        raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
+    filesystem, target = locate(path, storage_options)
     folder, _, name = target.rpartition("/")
     partial = f"{folder}/.{name}.{uuid.uuid4().hex}"
-    try:
-        filesystem.makedirs(folder or "/", exist_ok=True)
-        with filesystem.open(partial, "wb") as handle:
-            yield handle
-        filesystem.mv(partial, target)
-    except OSError as error:
-        raise DmlxError(f"Cannot write {path}: {error}") from error
-    finally:
-        with suppress(OSError):
-            filesystem.rm_file(partial)
+    with storage_errors("write", path, filesystem):
+        if (details := details_of(filesystem, target)) and details["type"] == "directory":
+            raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
+        if details and not overwrite:
+            raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
+        make_folder(filesystem, folder or "/")
+        try:
+            with filesystem.open(partial, "wb") as handle:
+                yield handle
+            filesystem.mv(partial, target)
+        finally:
+            with suppress(OSError):
+                filesystem.rm_file(partial)
 
 
 def _read_model(archive: Archive, path: PathLike) -> Any:

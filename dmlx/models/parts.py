@@ -17,7 +17,7 @@ from dask.utils import parse_bytes
 
 from dmlx import engine
 from dmlx.engine.holding import hold
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, without_credentials
 from dmlx.models.archive import Archive
 
 Part = tuple[np.ndarray, ...]
@@ -111,5 +111,6 @@ def _from_file(filesystem: Any, path: str, checksums: dict[int, int]) -> Iterato
                 raise ValueError("it has changed since it was loaded")
             part = tuple(map(archive.read, members))
     except Exception as error:  # as in `load`
-        raise DmlxError(f"The model's rows stay in {path}, which every worker must be able to read: {error}") from error
+        reason = without_credentials(str(error), filesystem.storage_options)
+        raise DmlxError(f"The model's rows stay in {path}, which every worker must be able to read: {reason}") from None
     yield part

@@ -54,6 +54,14 @@ def test_a_failed_write_leaves_the_earlier_file(forest, tmp_path, monkeypatch):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("model.dmlx", "earlier")]
 
 
+def test_storage_options_reach_the_file_system(forest, tmp_path):
+    options = {"fo": str(tmp_path), "target_protocol": "file"}
+    dmlx.save(forest, "dir://models/forest.dmlx", storage_options=options)
+    dmlx.to_onnx(dmlx.load("dir://models/forest.dmlx", storage_options=options), "dir://a/b", storage_options=options)
+    assert (tmp_path / "models/forest.dmlx").read_bytes() == model_bytes(forest)
+    assert (tmp_path / "a/b").read_bytes() == dmlx.to_onnx(forest).SerializeToString()
+
+
 def test_only_fitted_dmlx_models_are_saved(tmp_path):
     with pytest.raises(NotFittedError):
         dmlx.save(dmlx.DecisionTreeClassifier(), tmp_path / "model")
