@@ -37,6 +37,8 @@ class Binner:
 
     def is_sound(self) -> bool:
         """Whether the columns and edges, perhaps from a file, are within what the kernels can take."""
+        if any(column.holds == "text" and column.levels is None for column in self.columns):
+            return False
         is_flat = all(edges.ndim == 1 and edges.dtype in (np.int64, np.float64) for edges in self.edges)
         return is_flat and len(self.columns) <= MOST_FEATURES and int(self.layout.n_bins.max()) <= MOST_BINS + 1
 

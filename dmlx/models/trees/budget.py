@@ -18,7 +18,7 @@ _CLASS_NODES_A_ROW, _REGRESSION_NODES_A_ROW = 0.5, 2.0  # in a full tree on nois
 _PEAK = 1.5  # a worker may hold this many times its room for rows, since what it needs to grow trees is counted
 _SHARES = 5  # in a thread's room. A task needs about three at once
 _LEAST_SHARE, _MOST_SHARD_BYTES, _MOST_HISTOGRAM_BYTES = 2**22, 2**28, 2**26
-_FEWEST_SUBTREES = 4  # of a table's worth of rows
+_FEWEST_SUBTREES, _MOST_WAVES = 4, 4  # for as many rows as the table has
 _MOST_TASKS_A_CORE = 8  # in a wave
 
 
@@ -37,6 +37,7 @@ class Budget(NamedTuple):
     histogram_bytes: int  # what one shard may answer in one pass
     task_rows: int  # what one task may receive to grow subtrees from
     tasks_a_wave: int
+    spills: bool  # whether the shards are more than the workers can hold
 
 
 class Workers(NamedTuple):
@@ -58,18 +59,19 @@ class Workers(NamedTuple):
     def budget(self, recipe: Recipe, row_bytes: int) -> Budget:
         n_rows, share = recipe.bootstrap.n_rows, max(_LEAST_SHARE, self.room // (_SHARES * self.threads))
         # A subtree's rows exist twice: as they came from the shards, and joined.
-        fitting = share // row_bytes
-        fitting = min(fitting, 3 * share * fitting // (2 * share + _growing_bytes(recipe, fitting)))
+        received = share // row_bytes
+        fitting = int(received * min(1, 3 * share / (2 * share + _growing_bytes(recipe, received))))
         # Even where one task could hold a whole tree's rows, there must be subtrees enough for every core.
         task_rows = max(1, min(fitting, n_rows // max(_FEWEST_SUBTREES, self.cores // recipe.n_trees)))
         # Each wave reads all shards. So it carries a fixed part of the table, even if its rows must wait on disk.
-        wave_rows = max(self.cores * share // row_bytes, n_rows // _FEWEST_SUBTREES)
+        wave_rows = max(self.cores * share // row_bytes, n_rows // _MOST_WAVES)
         return Budget(
             row_bytes,
             shard_rows=min(share, _MOST_SHARD_BYTES) // (row_bytes + _SAMPLE_BYTES // 2),
             histogram_bytes=min(share // 2, _MOST_HISTOGRAM_BYTES),
             task_rows=task_rows,
             tasks_a_wave=self.cores * min(_MOST_TASKS_A_CORE, math.ceil(wave_rows / (self.cores * task_rows))),
+            spills=n_rows * row_bytes > self.room * self.cores / self.threads,
         )
 
 

@@ -24,6 +24,7 @@ _TREES_AT_ONCE = 32  # enough for counting to outweigh reading a spilled shard
 _MOST_NODES_A_PASS = 4096
 _FAN_IN = 4
 _LEVELS_A_SHIPMENT = 4  # sending a row to a task costs about as much as counting it in so many passes
+_BY_DISK = 3  # and so many times more if the shards and the parcels are spilled
 
 
 class _Node(NamedTuple):
@@ -91,10 +92,11 @@ def _is_for_a_task(branch: Branch, recipe: Recipe, budget: Budget, n_shards: int
     rules, n_levels = recipe.rules, recipe.rules.max_depth - branch.depth
     if rules.order == BEST_FIRST or branch.n_rows > budget.task_rows:
         return False
-    if n_levels > _LEVELS_A_SHIPMENT:
+    cost = _BY_DISK if budget.spills else 1
+    if n_levels > cost * _LEVELS_A_SHIPMENT:
         return True
     n_cells = (2**n_levels - 1) * rules.n_tried * recipe.layout.n_bins.mean() * n_shards
-    return bool(n_cells * cell_bytes(recipe) > branch.n_rows * budget.row_bytes)
+    return bool(n_cells * cell_bytes(recipe) > cost * branch.n_rows * budget.row_bytes)
 
 
 def _finish(
