@@ -1,17 +1,23 @@
-"""Random forests: full-depth trees, √p features a split, from Parquet to a model in the caller's process."""
+"""Random forests: √p features a split and, unless stated, full depth, from Parquet to a model in the caller."""
 
+import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
 
+import dask
+
 import dmlx
 from benchmarks import workloads
 from benchmarks.harness import CORES, Benchmark, Job, Target, as_good_as, faster_than, warm_cluster
-from benchmarks.workloads import Split, as_arrays
+from benchmarks.workloads import Split, UnavailableError, as_arrays
 
 PEERS = {"oneDAL": "sklearnex.ensemble", "scikit-learn": "sklearn.ensemble"}
+SPREAD_TREES, SPREAD_DEPTH, SPREAD_BINS, SPREAD_FEATURES = 10, 14, 255, 5
 
 
 @contextmanager
@@ -42,6 +48,73 @@ def prediction(library: str, data: Split, n_trees: int) -> Iterator[Job]:
     yield Job(lambda: model.predict_proba(features), lambda shares: (model.classes_[shares.argmax(1)] == truth).mean())
 
 
+@contextmanager
+def planned_fit(plan: str, data: Split) -> Iterator[Job]:
+    """Without out-of-bag analysis, which Spark does not have."""
+
+    def fit(path: Any) -> Any:
+        settings = {"max_depth": SPREAD_DEPTH, "max_bins": SPREAD_BINS, "max_features": SPREAD_FEATURES}
+        with dask.config.set({"dmlx.plan": plan}):
+            return dmlx.RandomForestClassifier(SPREAD_TREES, oob_score=False, **settings).fit(path, "y")
+
+    with warm_cluster(lambda: fit(data.test)):
+        yield Job(lambda: fit(data.train), lambda model: model.score(data.test, "y"))
+
+
+@contextmanager
+def local_spark() -> Iterator[Any]:
+    """A session on two threads that listens on loopback only, and leaves neither files nor its JVM behind."""
+    builder = import_module("pyspark.sql").SparkSession.builder
+    if not (shutil.which("java") or os.environ.get("JAVA_HOME")):
+        raise UnavailableError("Spark needs Java")
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = {
+            "spark.driver.host": "127.0.0.1",
+            "spark.driver.bindAddress": "127.0.0.1",
+            "spark.driver.memory": "8g",
+            "spark.local.dir": scratch,
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+            "spark.log.level": "ERROR",
+        }
+        session = builder.master(f"local[{CORES}]").config(map=settings).getOrCreate()
+        jvm = session.sparkContext._gateway.proc
+        try:
+            yield session
+        finally:
+            session.stop()
+            jvm.stdin.close()  # which is how the JVM learns that Python has left
+            jvm.wait()
+
+
+@contextmanager
+def spark_fit(data: Split) -> Iterator[Job]:
+    """With twice its default memory for histograms, so that it needs fewer passes."""
+    with local_spark() as spark:
+        forest = import_module("pyspark.ml.classification").RandomForestClassifier(
+            labelCol="y",
+            numTrees=SPREAD_TREES,
+            maxDepth=SPREAD_DEPTH,
+            maxBins=SPREAD_BINS,
+            featureSubsetStrategy=str(SPREAD_FEATURES),
+            maxMemoryInMB=512,
+            seed=0,
+        )
+
+        def read(path: Any) -> Any:
+            rows = spark.read.parquet(str(path))
+            names = [name for name in rows.columns if name != "y"]
+            assembler = import_module("pyspark.ml.feature").VectorAssembler(inputCols=names, outputCol="features")
+            return assembler.transform(rows).select("features", "y")
+
+        def accuracy(model: Any) -> float:
+            return model.transform(read(data.test)).selectExpr("avg(int(prediction = y))").first()[0]
+
+        forest.fit(read(data.test).limit(20_000), {forest.maxDepth: 5})
+        yield Job(lambda: forest.fit(read(data.train)), accuracy)
+
+
 def fitting(title: str, data: Split, n_trees: int, speed_ups: dict[str, float]) -> Benchmark:
     contenders = {"dmlx": partial(dmlx_fit, data, n_trees), "dmlx with OOB": partial(dmlx_fit, data, n_trees, True)}
     contenders |= {peer: partial(peer_fit, peer, data, n_trees) for peer in speed_ups}
@@ -66,6 +139,19 @@ def memory() -> Benchmark:
     return Benchmark("fit 20 trees on 4M dense rows", "Accuracy", contenders, [share])
 
 
+def spreading(n_rows: int = 4_000_000) -> Benchmark:
+    data, ours, whole, peer = workloads.dense(n_rows), "dmlx, spread", "dmlx, replicated", "Spark MLlib"
+    contenders = {
+        ours: partial(planned_fit, "spread", data),
+        whole: partial(planned_fit, "replicated", data),
+        peer: partial(spark_fit, data),
+    }
+    cost = Target("time against the replicated plan", lambda r: r[ours].seconds / r[whole].seconds, most=3)
+    targets = [cost, faster_than(peer, 5, ours), as_good_as(peer, 0.005, ours)]
+    title = f"fit {SPREAD_TREES} trees of depth {SPREAD_DEPTH} on {n_rows:,} dense rows"
+    return Benchmark(title, "Accuracy", contenders, targets)
+
+
 BENCHMARKS = {
     "forest-fit-dense": lambda: fitting(
         "1M dense rows", workloads.dense(1_000_000), 20, {"oneDAL": 3, "scikit-learn": 15}
@@ -75,4 +161,5 @@ BENCHMARKS = {
     "forest-predict-dense": lambda: predicting("500,000 dense rows", workloads.dense(1_000_000), 20),
     "forest-predict-covertype": lambda: predicting("20,000 covertype rows", workloads.covertype(), 100),
     "forest-memory": memory,
+    "forest-spread": spreading,
 }

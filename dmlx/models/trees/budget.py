@@ -1,6 +1,5 @@
 """How the workers' memory decides the plan, and the sizes of the spread plan's tasks. Nothing here changes a result."""
 
-import math
 from typing import NamedTuple
 
 import dask
@@ -8,6 +7,7 @@ from dask.utils import format_bytes, parse_bytes
 
 from dmlx import engine, rules
 from dmlx.engine import holding
+from dmlx.engine.execution import current_backend
 from dmlx.engine.memory import available_memory
 from dmlx.errors import DmlxError
 from dmlx.models.trees.grower import most_nodes
@@ -47,7 +47,8 @@ class Workers(NamedTuple):
 
     @classmethod
     def present(cls) -> "Workers":
-        cores, part = engine.cores(), min(1.0, engine.worker_memory() / engine.cluster_memory())
+        cores, limits = engine.cores(), current_backend().memory_limits()
+        part = min(limits) / sum(limits)
         return cls(cores, max(1, round(cores * part)), int(holding.room() * part))
 
     def can_replicate(self, recipe: Recipe, row_bytes: int) -> bool:
@@ -70,7 +71,7 @@ class Workers(NamedTuple):
             shard_rows=min(share, _MOST_SHARD_BYTES) // (row_bytes + _SAMPLE_BYTES // 2),
             histogram_bytes=min(share // 2, _MOST_HISTOGRAM_BYTES),
             task_rows=task_rows,
-            tasks_a_wave=self.cores * min(_MOST_TASKS_A_CORE, math.ceil(wave_rows / (self.cores * task_rows))),
+            tasks_a_wave=self.cores * min(_MOST_TASKS_A_CORE, max(1, round(wave_rows / (self.cores * task_rows)))),
             spills=n_rows * row_bytes > self.room * self.cores / self.threads,
         )
 

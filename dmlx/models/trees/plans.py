@@ -11,7 +11,7 @@ from dask.utils import format_bytes
 
 from dmlx import engine
 from dmlx.data.plan import block_rows
-from dmlx.engine.context import reporter
+from dmlx.engine.context import listeners, reporter
 from dmlx.engine.holding import spiller
 from dmlx.errors import DmlxError
 from dmlx.models.dataset import Dataset
@@ -119,12 +119,15 @@ def _in_turn(batches: list[engine.Node]) -> Iterator[list[Grown]]:
     engine.persist(batches[:step])
     for start in range(0, len(batches), step):
         engine.persist(batches[start + step : start + 2 * step])
-        yield [own for batch in engine.compute(batches[start : start + step]) for own in batch]
+        with listeners.set_to(()):  # progress counts all the trees, not these few tasks
+            arrived = engine.compute(batches[start : start + step])
+        yield [own for batch in arrived for own in batch]
 
 
 def _collect(arrivals: Iterable[list[Grown]], grown: list[Grown], journal: engine.Journal, n_trees: int) -> None:
     """Add the arrivals to `grown`, and now and then to the journal."""
     n_written, report = len(grown), reporter("trees", n_trees)
+    report(n_written)
     for arrived in arrivals:
         grown += arrived
         report(len(grown))

@@ -1,5 +1,6 @@
 import dmlx
 from tests.contract.cases import RESAMPLES_ROWS, Case
+from tests.contract.families.boosting import spread_fit
 
 FITS_EVERY_ROW = {
     "check_class_weight_classifiers": "a deep tree fits every row whatever its weight; scikit-learn's own trees pass "
@@ -14,4 +15,5 @@ CASES = [
     Case(dmlx.RandomForestRegressor(7, max_features=0.5, max_samples=0.8), sklearn_failures=RESAMPLES_ROWS),
     Case(dmlx.ExtraTreesClassifier(7, criterion="entropy", voting="hard"), sklearn_failures=FOREST_OF_CLASSES),
     Case(dmlx.ExtraTreesRegressor(7, bootstrap=False, max_depth=12), weights_repeat_rows=True),
+    Case(dmlx.RandomForestClassifier(2, max_depth=10), "spread", fit=spread_fit("label"), sklearn_checks=False),
 ]

@@ -13,6 +13,7 @@ from sklearn.metrics import r2_score, roc_auc_score, root_mean_squared_error
 
 import dmlx
 from dmlx.models.trees.growing import Bootstrap
+from dmlx.sampling.streams import permutation, stream_key
 from tests.helpers import FEATURES, every_fifth, mixed_table
 
 N_ROWS = 70_000  # two blocks
@@ -87,6 +88,21 @@ def test_out_of_bag_analysis_can_be_absent(params):
     assert not hasattr(forest, "oob_score_")
     with pytest.raises(AttributeError, match="oob_score=True"):
         _ = forest.oob_prediction_
+
+
+def test_permutation_importance_equals_brute_force():
+    frame, weights = mixed_table(2000).select(["size", "age", "member", "amount"]).to_pandas(), WEIGHTS[:2000]
+    forest = dmlx.RandomForestRegressor(3, max_depth=5, oob_importance=True).fit(frame, "amount", weights)
+    rises = []
+    for number, is_out in enumerate(by_tree(forest, "predict", frame)[1]):
+        own = frame[is_out].reset_index(drop=True)
+        donors = permutation(stream_key(0, "importance", number), own.index, len(own))
+        tables = [own, *(own.assign(**{name: own[name].to_numpy()[donors]}) for name in ["size", "age", "member"])]
+        squares = [(by_tree(forest, "predict", table)[0][number] - own["amount"]) ** 2 for table in tables]
+        errors = np.average(squares, axis=1, weights=weights[is_out])
+        rises.append(errors[1:] - errors[0])
+    assert_allclose(forest.oob_importances_, np.mean(rises, axis=0))
+    assert_allclose(forest.oob_importances_std_, np.std(rises, axis=0))
 
 
 def test_permutation_importance_shuffles_across_blocks():

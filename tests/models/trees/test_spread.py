@@ -139,6 +139,14 @@ def test_trees_share_their_passes(spread):
     assert (steps["passes"], steps["waves"]) == (3, 0)
 
 
+@pytest.mark.parametrize(("max_bins", "is_shipped"), [(4, False), (1000, True)])
+def test_the_last_levels_go_the_way_that_sends_less(max_bins, is_shipped, spread):
+    rows, tree = mixed_table(4000).select(["size", "day", "amount"]), dmlx.DecisionTreeRegressor(max_depth=3)
+    with spread(task_rows=4000) as steps:
+        tree.set_params(max_bins=max_bins).fit(rows, "amount")
+    assert bool(steps["waves"]) == is_shipped
+
+
 def test_a_limit_on_leaves_takes_a_pass_a_level_and_not_a_split(spread):
     with spread() as steps:
         tree = dmlx.DecisionTreeRegressor(max_leaf_nodes=200).fit(
