@@ -9,6 +9,7 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, finalize, ref
@@ -17,9 +18,8 @@ import dask
 from dask.utils import format_bytes, parse_bytes
 
 from dmlx.engine import context
-from dmlx.engine.blocks import Blocks
-from dmlx.engine.execution import LocalBackend, cores, current_backend
-from dmlx.engine.graph import Node
+from dmlx.engine.blocks import Blocks, Run
+from dmlx.engine.execution import LocalBackend, cores, current_backend, persist
 from dmlx.errors import DmlxError
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ _SHARE, _LEAST_SHARE = 0.5, 0.05  # of the rest, and of the whole
 _SEGMENT_BYTES, _ALIGNMENT = 2**30, 64
 
 _lock = threading.RLock()
-_claims: WeakKeyDictionary[Node, float] = WeakKeyDictionary()  # bytes, so that fits side by side share the room
+_claims: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # bytes, so that fits side by side share the room
 
 
 def room() -> int:
@@ -39,38 +39,48 @@ def room() -> int:
     else:
         total = parse_bytes(setting)
     with _lock:
-        return max(0, int(total - sum(size for node, size in _claims.items() if node.held)))
+        return max(0, int(total - sum(_claims.values())))
 
 
 def hold(blocks: Blocks, name: str, n_bytes: float) -> Blocks:
     """The same blocks, which take about `n_bytes` in all. The runs that fit are persisted, and each pass makes the
     others again. Free them by dropping the result and all that was made from it, not by `Blocks.release`.
     """
-    runs = list(blocks.runs)
-    if n_bytes <= (free := room()):
-        n_held = len(runs)
-    else:
-        n_cores = cores()  # each should hold as many, or those that read would keep the others waiting
-        n_held = int(len(runs) * free / n_bytes) // n_cores * n_cores
-        share = f"{n_held / len(runs):.0%}"
-        context.report_note(f"The workers hold {share} of {format_bytes(int(n_bytes))}, and each pass reads the rest.")
-    for at, run in enumerate(Blocks(runs[:n_held]).persist(name).runs):
-        runs[at] = run
-        with _lock:
-            _claims[run.args[0]] = n_bytes / len(runs)
-    return Blocks(runs)
+    nodes, n_runs = blocks.per_run(name), len(blocks.runs)
+    with _lock:
+        if n_bytes > (free := room()):
+            n_cores = cores()  # each should hold as many, or those that read would keep the others waiting
+            nodes = nodes[: int(n_runs * free / n_bytes) // n_cores * n_cores]
+        _claims.update(dict.fromkeys(nodes, n_bytes / n_runs))
+    if len(nodes) < n_runs:
+        held = f"{len(nodes) / n_runs:.0%} of {format_bytes(int(n_bytes))}"
+        context.report_note(f"Plan: the workers hold {held}, and each pass reads the rest again.")
+    kept = [Run(run.first, iter, (node,)) for run, node in zip(blocks.runs, persist(nodes), strict=False)]
+    return Blocks([*kept, *blocks.runs[len(kept) :]])
 
 
-def spiller(n_bytes: float) -> Callable[[T], T]:
+@dataclass(frozen=True, eq=False)
+class Spiller:
+    """Dask's workers spill by themselves. A single process does not, so there a call moves arrays to mapped files."""
+
+    is_needed: bool
+    is_local: bool
+
+    def __call__(self, value: T) -> T:
+        return _mapped(value) if self.is_needed and self.is_local else value
+
+
+def spiller(n_bytes: float) -> Spiller:
     """What tasks should pass their results through, if those will be persisted and take `n_bytes` in all.
 
-    Dask's workers spill by themselves. A single process does not, so there this moves arrays into mapped files.
+    Their room is taken for as long as it lives.
     """
-    return _mapped if isinstance(current_backend(), LocalBackend) and n_bytes > room() else _unchanged
-
-
-def _unchanged(value: T) -> T:
-    return value
+    with _lock:
+        keep = Spiller(n_bytes > (free := room()), isinstance(current_backend(), LocalBackend))
+        _claims[keep] = min(n_bytes, free)
+    if keep.is_needed:
+        context.report_note(f"Plan: {format_bytes(int(n_bytes))} may not fit in memory, and can spill to disk.")
+    return keep
 
 
 def _mapped(value: T) -> T:

@@ -5,23 +5,58 @@ centre that rounding could have put behind it. So the result is exact, and depen
 written out here, because with few columns BLAS spends more on packing and on storing scores than on arithmetic.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlx.intrinsics import choose, count_bits, lowest_bit, prefetch
 from dmlx.jit import helper, kernel, subroutine, unsigned
-from dmlx.models.distance.lanes import LANES, least, lesser, load, multiply_add, not_above, spread, store, total
+from dmlx.models.distance.lanes import (
+    LANES,
+    least,
+    lesser,
+    load,
+    multiply_add,
+    not_above,
+    spread,
+    standardised,
+    store,
+    total,
+)
 from dmlx.models.distance.space import LARGEST_ROUGH, SMALLEST_ROUGH
 from dmlx.models.features.encoding import NO_TERM, Terms
 
 _PANEL, _TILE = 2 * LANES, 32  # the centres that share registers, and the rows that share the cache
 
 
+@dataclass(frozen=True)
+class Narrow:
+    """Dense terms kept as the float32 values that they come from, in half the memory. Indexing gives the terms."""
+
+    values: np.ndarray  # float32 (rows, ordered columns), with NaN for missing
+    centres: np.ndarray
+    factors: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, places: slice | np.ndarray) -> np.ndarray:
+        values = self.values[places]
+        return np.where(np.isnan(values), 0.0, (values - self.centres) * self.factors)
+
+    def __sizeof__(self) -> int:
+        return self.values.nbytes
+
+
 class Rows(NamedTuple):
     """Encoded rows of positive weight."""
 
-    dense: np.ndarray  # float64 (rows, ordered columns)
+    dense: Any  # float64 (rows, ordered columns); `Narrow` only in the blocks of a fit
     active: np.ndarray  # int32 (rows, categorical columns)
     weights: np.ndarray  # float64 (rows,)
     numbers: np.ndarray  # int64 (rows,), rising: where each row is in the table
@@ -52,8 +87,20 @@ class _Centres(NamedTuple):
     category_squares: np.ndarray  # the part of `squares` that the categorical terms make up
 
 
+class _Source(NamedTuple):
+    """Rows as a kernel takes them. One of `wide` and `narrow` is empty."""
+
+    wide: np.ndarray
+    narrow: np.ndarray
+    centres: np.ndarray
+    factors: np.ndarray
+    bytes: np.ndarray  # uint8 (rows, bytes a row): the other one
+    active: np.ndarray
+
+
 class _Scratch(NamedTuple):
     panels: np.ndarray  # float32 (panels, terms + 1, _PANEL): −2 c, and last |c|², which is infinite for padding
+    wide: np.ndarray  # float64 (_TILE, ordered columns)
     rough: np.ndarray  # float32 (_TILE, ordered columns)
     scores: np.ndarray  # float32 (_TILE, panels × _PANEL)
     best: np.ndarray  # float32 (_TILE,)
@@ -95,9 +142,19 @@ def _assign(rows: Terms, weights: np.ndarray, centres: np.ndarray, totals: Total
         padded[:k, :-1], padded[:k, -1], padded[k:, -1] = -2 * centres, prepared.squares, np.inf
     panels = _aligned(len(padded) // _PANEL, n_terms + 1, _PANEL)
     panels[:] = padded.reshape(-1, _PANEL, n_terms + 1).transpose(0, 2, 1)
-    scratch = _Scratch(panels, _aligned(_TILE, n_dense), _aligned(_TILE, len(padded)), _aligned(_TILE))
-    _assign_rows(rows, weights, prepared, scratch, labels, squares, totals)
+    wide = _aligned(_TILE, 2 * n_dense).view(np.float64)
+    scratch = _Scratch(panels, wide, _aligned(_TILE, n_dense), _aligned(_TILE, len(padded)), _aligned(_TILE))
+    _assign_rows(_source(*rows), weights, prepared, scratch, labels, squares, totals)
     return labels, squares
+
+
+def _source(dense: np.ndarray | Narrow, active: np.ndarray) -> _Source:
+    if isinstance(dense, Narrow):
+        return _Source(
+            np.empty((0, 0)), dense.values, dense.centres, dense.factors, dense.values.view(np.uint8), active
+        )
+    wide = np.ascontiguousarray(dense)
+    return _Source(wide, np.empty((0, 0), np.float32), np.empty(0), np.empty(0), wide.view(np.uint8), active)
 
 
 def _aligned(*shape: int) -> np.ndarray:
@@ -109,7 +166,7 @@ def _aligned(*shape: int) -> np.ndarray:
 
 @kernel(writes=("scratch", "labels", "squares", "totals"))
 def _assign_rows(
-    rows: Terms,
+    source: _Source,
     weights: np.ndarray,
     centres: _Centres,
     scratch: _Scratch,
@@ -119,34 +176,48 @@ def _assign_rows(
 ) -> None:
     """Rows are added to `totals` if there are `weights`. Each stage is a loop of its own, so that rows overlap."""
     # No rival is further from the origin than the leader plus twice its distance, which bounds both scores' errors.
-    error = 16 * (rows.dense.shape[1] + rows.active.shape[1] + 4) * 2.0**-24
+    error = 16 * (scratch.rough.shape[1] + source.active.shape[1] + 4) * 2.0**-24
     for start in range(0, len(labels), _TILE):
         own_labels, own_squares = labels[start : start + _TILE], squares[start : start + _TILE]
-        _score(rows.dense[start : start + _TILE], rows.active[start : start + _TILE], scratch)
+        rows = _tile(source, start, scratch)
+        _score(rows.dense, rows.active, source.bytes[start:], scratch)
         for at in range(len(own_labels)):
             scratch.best[at], own_labels[at] = _leader(scratch.scores[at], len(centres.terms))
         for at in range(len(own_labels)):
-            row, label = unsigned(start + at), unsigned(own_labels[at])
+            row, label = unsigned(at), unsigned(own_labels[at])
             own_squares[at] = _squared_distance(rows, row, centres, label)
             size = centres.squares[label] + 4 * own_squares[at]
             reach = np.float32(scratch.best[at] + error * size + SMALLEST_ROUGH if size < LARGEST_ROUGH else np.inf)
             if _count_within(scratch.scores[at], reach) > 1:
                 own_labels[at], own_squares[at] = _best_within(rows, row, centres, scratch.scores[at], reach)
         for at in range(len(own_labels) if len(weights) else 0):
-            row = unsigned(start + at)
-            _add_row(rows, row, weights[row], own_squares[at], unsigned(own_labels[at]), totals)
+            _add_row(
+                rows, unsigned(at), weights[unsigned(start + at)], own_squares[at], unsigned(own_labels[at]), totals
+            )
 
 
 @helper
-def _score(dense: np.ndarray, active: np.ndarray, scratch: _Scratch) -> None:
+def _tile(source: _Source, start: int, scratch: _Scratch) -> Terms:
+    narrow, width = source.narrow[start : start + _TILE], source.narrow.shape[1]
+    for first in range(0, width, LANES):
+        count = width - first
+        centres, factors = load(source.centres, first, count), load(source.factors, first, count)
+        for at in range(first, narrow.size, width):
+            store(scratch.wide, at, count, standardised(load(narrow, at, count), centres, factors))
+    dense = scratch.wide[: len(narrow)] if width else source.wide[start : start + _TILE]
+    return Terms(dense, source.active[start : start + _TILE])
+
+
+@helper
+def _score(dense: np.ndarray, active: np.ndarray, onward: np.ndarray, scratch: _Scratch) -> None:
     for at in range(0, dense.size, LANES):
         store(scratch.rough, at, dense.size - at, load(dense, at, dense.size - at))
     for panel in range(len(scratch.panels)):
         terms = scratch.panels[panel]
         for row in range(0, len(dense), 4):
             if panel == 0:  # the next tile arrives while this one is multiplied
-                for at in range(0, 4 * dense.shape[1], 8):
-                    prefetch(dense, (_TILE + row) * dense.shape[1] + at)
+                for at in range(0, 4 * onward.shape[1], 64):
+                    prefetch(onward, (_TILE + row) * onward.shape[1] + at)
             _score_four(scratch.rough[row:], terms, scratch.scores[row:], panel * _PANEL)
         for column in range(active.shape[1]):
             for row in range(len(active)):

@@ -1,10 +1,11 @@
 """k-means.
 
-A fit reads the table twice, to profile it and to encode it. The encoded rows stay on the workers, at 8 bytes a number.
-`seeding` finds the starts and `lloyd` runs them. All starts, for every k of the elbow plot, share each pass.
+A fit reads the table twice, to profile it and to encode it. The workers hold the encoded rows that fit, at 4 or 8
+bytes a number, and each pass reads the others again. `seeding` finds the starts and `lloyd` runs them.
+All starts, for every k of the elbow plot, share each pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -18,21 +19,24 @@ from dmlx import engine, rules
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
+from dmlx.engine.holding import hold, room
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.dataset import Dataset, Inputs
 from dmlx.models.distance import seeding
-from dmlx.models.distance.assignment import Rows, nearest, squared_distances, totals_of
-from dmlx.models.distance.lloyd import Clustering, cluster
+from dmlx.models.distance.assignment import Narrow, Rows, nearest, squared_distances, totals_of
+from dmlx.models.distance.lloyd import Clustering, rounds
 from dmlx.models.distance.picking import Picked, draw, merge_picked
 from dmlx.models.distance.scoring import ScoredByRow, positive_rows
 from dmlx.models.distance.silhouette import mean_silhouette, silhouettes
 from dmlx.models.features.encoding import Encoding, fit_encoding
 from dmlx.models.prediction import feature_table, per_row
+from dmlx.models.records import has_form
 from dmlx.models.units import UnitMetric, UnitScores
 from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing
 from dmlx.sampling.streams import stream_key
 
 _MOST_CLUSTERS_LISTED, _MOST_COLUMNS_LISTED = 30, 8
+_OTHER_ROW_BYTES = 16  # a weight and a row number
 _UNIT_COLUMNS = ("square", "weight", "silhouette", "sampled")
 
 
@@ -111,10 +115,12 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         self.target_name_, data = data.roles.target, self._without_target(data)
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
         sizes = sorted({int(self.n_clusters), *map(int, () if self.elbow is None else self.elbow)})
-        tolerance = self.tol * _mean_variance(data, self.encoding_)
-        blocks = data.blocks().map(_encode, self.encoding_, data.roles.weight).persist("kmeans-encode")
+        n_bytes = data.weights.n_positive * (self.encoding_.row_bytes(data.table.schema) + _OTHER_ROW_BYTES)
+        spare = (room() - n_bytes) / data.weights.n_positive
+        encode = _encode_narrow if self.encoding_.is_narrow(data.table.schema) else _encode
+        blocks = hold(data.blocks().map(encode, self.encoding_, data.roles.weight), "kmeans-encode", n_bytes)
         sample = self._survey(blocks, sizes[-1], data.weights.n_positive)
-        results = cluster(blocks, self._starts(blocks, sizes), self.max_iter, tolerance)
+        results = self._run(blocks, partial(self._starts, blocks, sizes, spare), _mean_variance(data, self.encoding_))
         best = {k: min((r for r in results if len(r.centres) == k), key=lambda r: r.inertia) for k in sizes}
         self._keep(best, sample)
         features = data.table.select(self.input_columns)
@@ -134,16 +140,32 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
             raise ParameterError(f"{name} asks for {k:,} clusters, but the table has {counts}.", name)
         return found.sample.rows
 
+    def _run(self, blocks: engine.Blocks, starts: Callable[[], list[np.ndarray]], variance: float) -> list[Clustering]:
+        journal, n_reported = engine.journal("kmeans-rounds"), 0
+        begun = journal.entries[-1] if journal.entries else list(map(Clustering, starts()))
+        for results in rounds(blocks, begun, self.max_iter, self.tol * variance):
+            if journal.is_due:
+                journal.replace(results)
+            inertias = next(result.inertias for result in results if len(result.centres) == self.n_clusters)
+            for number, inertia in enumerate(inertias[n_reported:], n_reported):
+                engine.report_point("inertia", number, inertia)
+            n_reported = len(inertias)
+        return results
+
     @property
     def _sampling(self) -> tuple[int, int]:
         return int(self.silhouette_size), stream_key(self.random_state, "silhouette")
 
-    def _starts(self, blocks: engine.Blocks, sizes: list[int]) -> list[np.ndarray]:
+    def _starts(self, blocks: engine.Blocks, sizes: list[int], spare: float) -> list[np.ndarray]:
+        """The workers have room for `spare` more bytes a row."""
         encoding = self.encoding_
         if isinstance(self.init, str):
             keys = [stream_key(self.random_state, "kmeans", attempt) for attempt in range(self.n_init)]
-            find = seeding.random_rows if self.init == "random" else seeding.kmeans_parallel
-            return find(blocks, [seeding.Start(k, key) for k in sizes for key in keys], encoding.n_terms)
+            starts = [seeding.Start(k, key) for k in sizes for key in keys]
+            if self.init == "random":
+                return seeding.random_rows(blocks, starts, encoding.n_terms)
+            remembers = seeding.NEAREST_BYTES * len(starts) <= spare
+            return seeding.kmeans_parallel(blocks, starts, encoding.n_terms, remembers)
         centres, n_dense = np.array(self.init, np.float64, order="C"), len(encoding.ordered)
         if centres.shape[1] != encoding.n_terms:
             message = f"init has {centres.shape[1]} columns, but the features make {encoding.n_terms} terms."
@@ -162,8 +184,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         self.elbow_scores_ = np.array([(k, result.inertia, scores[k]) for k, result in best.items()])
 
     def _check_state(self) -> None:
-        centres = self.encoded_centers_
-        is_sound = centres.dtype == np.float64 and centres.shape == (self.n_clusters, self.encoding_.n_terms)
+        is_sound = has_form(self.encoded_centers_, np.float64, self.n_clusters, self.encoding_.n_terms)
         if not is_sound or not self.encoding_.is_sound():
             raise ValueError("its centres do not match its columns")
 
@@ -292,6 +313,15 @@ def _mean_variance(data: Dataset, encoding: Encoding) -> float:
 def _encode(block: Block, encoding: Encoding, weight: str | None) -> Rows:
     rows, kept, weights = positive_rows(block, weight)
     return Rows(*encoding(rows), weights, block.start + kept)
+
+
+def _encode_narrow(block: Block, encoding: Encoding, weight: str | None) -> Rows:
+    """For the rows of a fit, whose profile has shown that they are finite."""
+    rows, kept, weights = positive_rows(block, weight)
+    if not rows.num_rows:
+        return _encode(block, encoding, weight)
+    dense = Narrow(np.ascontiguousarray(encoding.values(rows).T), encoding.centres, 1 / encoding.scales)
+    return Rows(dense, encoding.active(rows), weights, block.start + kept)
 
 
 class _Survey(NamedTuple):

@@ -86,6 +86,17 @@ def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
 
 
 @intrinsic
+def standardised(typing: Any, narrow: Any, centres: Any, factors: Any) -> Any:
+    """(narrow − centres) × factors in the wider type, or 0 for NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        terms = builder.fmul(builder.fsub(builder.fpext(args[0], args[1].type), args[1]), args[2])
+        return builder.select(builder.fcmp_ordered("ord", args[0], args[0]), terms, terms.type(None))
+
+    return centres(narrow, centres, centres), generate
+
+
+@intrinsic
 def lesser(typing: Any, first: Any, second: Any) -> Any:
     """Lane by lane. Where either is NaN, it is the second."""
 

@@ -4,6 +4,7 @@ A round is one pass over the encoded rows, which all unfinished starts share. Ce
 8 × k × terms bytes each way for a task. Unchanged assignments give the very same sums, so no labels need be kept.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,12 +30,14 @@ class Clustering(NamedTuple):
         return self.inertias[-1]
 
 
-def cluster(blocks: engine.Blocks, starts: list[np.ndarray], max_iter: int, tolerance: float) -> list[Clustering]:
-    """Run each start until its centres' squared moves sum to at most `tolerance`."""
-    results = [Clustering(centres) for centres in starts]
+def rounds(
+    blocks: engine.Blocks, results: list[Clustering], max_iter: int, tolerance: float
+) -> Iterator[list[Clustering]]:
+    """The results after each graph of rounds. Each runs until its centres' squared moves sum to at most `tolerance`."""
     # Where a pass is as short as a round trip, rounds are queued ahead. Those after the last do nothing.
     ahead = _ROUNDS_A_GRAPH if len(blocks.runs) <= engine.cores() else 1
     one_round = engine.Iteration(_totals_of_each, engine.add, partial(_advance_each, limits=(max_iter, tolerance)))
+    yield results
     while running := [result for result in results if not result.is_final]:
         n_rounds = min(ahead, max_iter + 1 - min(result.n_iter for result in running))
         state = blocks.iterate("kmeans-round", engine.constant("kmeans-centres", results), one_round, n_rounds)
@@ -44,7 +47,7 @@ def cluster(blocks: engine.Blocks, starts: list[np.ndarray], max_iter: int, tole
             else result
             for result in engine.compute_one(state)
         ]
-    return results
+        yield results
 
 
 def shipped(centres: list[np.ndarray]) -> Any:

@@ -31,6 +31,7 @@ from dmlx.models.distance.space import METRICS, Space
 from dmlx.models.features.encoding import Encoding, fit_encoding
 from dmlx.models.parts import Part, Parts
 from dmlx.models.prediction import feature_table
+from dmlx.models.records import has_form
 from dmlx.models.units import UnitMetric, UnitScores
 from dmlx.plots.exhibits import Exhibit, Facts
 
@@ -45,6 +46,7 @@ class _Neighbors(Estimator):
     n_neighbors: int
     metric: str
     standardize: bool
+    n_samples_fit_: int
     _given: np.ndarray | None = None  # see `_knowing`
 
     def _fit(self, data: Dataset) -> None:
@@ -78,6 +80,21 @@ class _Neighbors(Estimator):
     def _check_state(self) -> None:
         if not self.encoding_.is_sound() or self.rows_.width != len(Reference._fields):
             raise ValueError("its rows or its encoding are malformed")
+        held = [Reference(*part) for part in self.rows_.held or ()]  # `search` checks the shapes of the others
+        n_rows = sum(len(part.numbers) for part in held) if held else int(self.n_samples_fit_)
+        if n_rows != self.n_samples_fit_ or not all(map(self._is_sound, held)):
+            raise ValueError("its rows do not match its columns or classes")
+
+    def _is_sound(self, part: Reference) -> bool:
+        n_rows, is_classifier = len(part.numbers), isinstance(self, Classifier)
+        return (
+            has_form(part.dense, part.dense.dtype, n_rows, len(self.encoding_.ordered))
+            and has_form(part.active, np.int32, n_rows, len(self.encoding_.categorical))
+            and has_form(part.numbers, np.int64, n_rows)
+            and has_form(part.targets, np.int32 if is_classifier else np.float64, n_rows * isinstance(self, Supervised))
+            and has_form(part.weights, np.float64, n_rows if len(part.weights) else 0)
+            and (not isinstance(self, Classifier) or bool(np.isin(part.targets, range(len(self.labels_))).all()))
+        )
 
     def _check_enough_rows(self, k: int) -> None:
         if k > self.n_samples_fit_:

@@ -4,7 +4,7 @@ A task keeps k rows for each query of its batch, and the lists are merged up a t
 rows, so a search moves the queries once a worker, and 32 k bytes a query for each run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from dmlx.errors import DmlxError
 from dmlx.models.distance.search import Found, merge_found, search
 from dmlx.models.distance.space import Space
 from dmlx.models.features.encoding import Terms
-from dmlx.models.parts import Parts
+from dmlx.models.parts import Part, Parts
 
-_FEWEST_QUERIES, _MOST_LISTED = 512, 2**21
+_FEWEST_QUERIES, _MOST_LISTED = 512, 2**18
 
 
 class Search(NamedTuple):
@@ -54,8 +54,7 @@ def answers_here(rows: pa.Table, training: Parts, asked: Search) -> np.ndarray:
     answers, batch = [], _batch_rows(asked.k, rows.num_rows)
     for start in range(0, rows.num_rows, batch):
         terms = asked.space.terms(rows.slice(start, batch))
-        found = reduce(merge_found, (search(part, terms, asked.space, asked.k) for part in training))
-        answers.append(_answer(found, asked))
+        answers.append(_answer(_search_parts(training, terms, asked), asked))
     return np.concatenate(answers)
 
 
@@ -68,8 +67,13 @@ def _batch_of(blocks: list[Block], at: int, start: int, length: int, space: Spac
 
 
 def _search_everywhere(terms: engine.Node, training: Parts, asked: Search) -> engine.Node:
-    found = training.blocks.map(search, terms, asked.space, asked.k)
+    """Lists merge alike in any grouping, so a task keeps one, and not one for each level of the engine's tree."""
+    found = training.blocks.by_run(_search_parts, terms, asked)
     return found.reduce("neighbors-search", merge_found, _answer, asked)
+
+
+def _search_parts(parts: Iterable[Part], terms: Terms, asked: Search) -> Found:
+    return reduce(merge_found, (search(part, terms, asked.space, asked.k) for part in parts))
 
 
 def _answer(found: Found, asked: Search) -> np.ndarray:

@@ -5,19 +5,23 @@ distance from the candidates so far. Each candidate then stands for the rows nea
 A small k gets more candidates than that, since a few dozen are too coarse to tell a good clustering from a poor one.
 """
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from dmlx import engine
 from dmlx.models.distance.assignment import Rows, nearest, squared_distances
-from dmlx.models.distance.lloyd import cluster, shipped
+from dmlx.models.distance.lloyd import Clustering, rounds, shipped
 from dmlx.models.distance.picking import Picked, draw, merge_each
 from dmlx.sampling.streams import stream_key, uniforms
+
+NEAREST_BYTES = 24  # for each row and start: two passes' worth
 
 _PASSES, _FEWEST_DRAWN, _LOCAL_TRIES, _LOCAL_ROUNDS = 5, 64, 5, 30
 
 Nearest = tuple[np.ndarray, np.ndarray]  # each row's candidate, and its squared distance
+Measured = tuple[Rows, list[Nearest]]  # a block, and that for each start
 
 
 class Start(NamedTuple):
@@ -29,20 +33,26 @@ def random_rows(blocks: engine.Blocks, starts: list[Start], n_terms: int) -> lis
     return [rows.as_centres(n_terms) for rows in _draw_by_weight(blocks, starts)]
 
 
-def kmeans_parallel(blocks: engine.Blocks, starts: list[Start], n_terms: int) -> list[np.ndarray]:
+def kmeans_parallel(blocks: engine.Blocks, starts: list[Start], n_terms: int, remembers: bool) -> list[np.ndarray]:
+    """Unless it `remembers` each row's nearest candidate, a pass measures the row against all of them again."""
     candidates = fresh = _draw_by_weight(blocks, [Start(1, start.key) for start in starts])
-    known = blocks.map(_nothing_known, len(starts))
+    measured, kept = blocks.map(_nothing_known, len(starts)), list[engine.Blocks]()
     for turn in range(_PASSES + 1):
         centres = shipped([rows.as_centres(n_terms) for rows in fresh])
         totals = [len(rows.weights) for rows in candidates]
-        known = blocks.zip(known).map(_with_candidates, centres, totals).persist("kmeans-start-measure")
+        measured = measured.map(_with_candidates, centres, totals)
         if turn < _PASSES:
-            draws = blocks.zip(known).map(_draw_by_distance, starts, turn).reduce("kmeans-start-draw", merge_each)
+            if remembers:
+                kept.append(measured.map(itemgetter(1)).persist("kmeans-start-measure"))
+                measured = blocks.zip(kept[-1])
+            draws = measured.map(_draw_by_distance, starts, turn).reduce("kmeans-start-draw", merge_each)
             fresh = [picked.rows for picked in engine.compute_one(draws)]
+            if len(kept) > 1:
+                kept.pop(0).release()
             candidates = [
                 Rows(*map(np.concatenate, zip(*pair, strict=True))) for pair in zip(candidates, fresh, strict=True)
             ]
-    weights = blocks.zip(known).map(_candidate_weights, totals).reduce("kmeans-start-weigh", engine.add)
+    weights = measured.map(_candidate_weights, totals).reduce("kmeans-start-weigh", engine.add)
     make = engine.stage("kmeans-start")
     return engine.compute(
         [make(_cluster_candidates, candidates[at], weights, at, start, n_terms) for at, start in enumerate(starts)]
@@ -58,11 +68,11 @@ def _draw_each(rows: Rows, starts: list[Start]) -> list[Picked]:
     return [draw(rows, rows.weights, *start) for start in starts]
 
 
-def _nothing_known(rows: Rows, n_starts: int) -> list[Nearest]:
-    return [(np.zeros(len(rows.weights), np.int32), np.full(len(rows.weights), np.inf))] * n_starts
+def _nothing_known(rows: Rows, n_starts: int) -> Measured:
+    return rows, [(np.zeros(len(rows.weights), np.int32), np.full(len(rows.weights), np.inf))] * n_starts
 
 
-def _with_candidates(block: tuple[Rows, list[Nearest]], fresh: list[np.ndarray], totals: list[int]) -> list[Nearest]:
+def _with_candidates(block: Measured, fresh: list[np.ndarray], totals: list[int]) -> Measured:
     """The `fresh` candidates are the last of each start's total."""
     rows, updated = block[0], []
     for (labels, squares), centres, total in zip(block[1], fresh, totals, strict=True):
@@ -71,10 +81,10 @@ def _with_candidates(block: tuple[Rows, list[Nearest]], fresh: list[np.ndarray],
             labels = np.where(new_squares < squares, new_labels + (total - len(centres)), labels)
             squares = np.minimum(squares, new_squares)
         updated.append((labels, squares))
-    return updated
+    return rows, updated
 
 
-def _draw_by_distance(block: tuple[Rows, list[Nearest]], starts: list[Start], turn: int) -> list[Picked]:
+def _draw_by_distance(block: Measured, starts: list[Start], turn: int) -> list[Picked]:
     rows, known = block
     return [
         draw(rows, rows.weights * squares, max(2 * k, _FEWEST_DRAWN), stream_key(key, "candidates", turn))
@@ -82,7 +92,7 @@ def _draw_by_distance(block: tuple[Rows, list[Nearest]], starts: list[Start], tu
     ]
 
 
-def _candidate_weights(block: tuple[Rows, list[Nearest]], totals: list[int]) -> tuple[np.ndarray, ...]:
+def _candidate_weights(block: Measured, totals: list[int]) -> tuple[np.ndarray, ...]:
     rows, known = block
     return tuple(np.bincount(labels, rows.weights, total) for (labels, _), total in zip(known, totals, strict=True))
 
@@ -90,8 +100,8 @@ def _candidate_weights(block: tuple[Rows, list[Nearest]], totals: list[int]) -> 
 def _cluster_candidates(rows: Rows, weights: tuple[np.ndarray, ...], at: int, start: Start, n_terms: int) -> np.ndarray:
     rows = rows._replace(weights=weights[at].astype(np.float64)).take(np.flatnonzero(weights[at]))
     keys = [stream_key(start.key, "greedy", attempt) for attempt in range(_LOCAL_TRIES)]
-    tries = [_greedy_centres(rows, start.n_clusters, key, n_terms) for key in keys]
-    results = cluster(engine.Blocks([engine.Run(0, iter, ([rows],))]), tries, _LOCAL_ROUNDS, 0.0)
+    tries = [Clustering(_greedy_centres(rows, start.n_clusters, key, n_terms)) for key in keys]
+    *_, results = rounds(engine.Blocks([engine.Run(0, iter, ([rows],))]), tries, _LOCAL_ROUNDS, 0.0)
     return min(results, key=lambda result: result.inertia).centres
 
 

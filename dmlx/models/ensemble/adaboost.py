@@ -13,6 +13,7 @@ from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.members import votes_of
 from dmlx.models.ensemble.rounds import Settings, boost
 from dmlx.models.prediction import per_row
+from dmlx.models.records import has_form
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.plots.exhibits import Exhibit, Facts, Lines
 
@@ -52,7 +53,7 @@ class _AdaBoost(Ensemble):
 
     def _check_state(self) -> None:
         super()._check_state()
-        if self.estimator_weights_.shape != (len(self.estimators_),) or not (self.estimator_weights_ > 0).all():
+        if not has_form(votes := self.estimator_weights_, np.float64, len(self.estimators_)) or (votes <= 0).any():
             raise ValueError("its members' votes are malformed")
 
 

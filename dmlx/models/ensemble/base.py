@@ -1,6 +1,5 @@
 """What the ensembles share: the member, one profile for all its copies, and asking the fitted members."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,10 +9,12 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from dmlx import rules
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.adapting import as_estimator
-from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
+from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.dataset import BINS, Dataset, Inputs, load_dataset
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.ensemble.members import Recipe, as_bins, recipe_for
+from dmlx.models.ensemble.nesting import profile_needs
+from dmlx.models.features.chain import Chain
 from dmlx.models.trees.estimator import TreeModel, shares
 from dmlx.plots.exhibits import Bars, Exhibit
 
@@ -58,20 +59,14 @@ class Ensemble(Supervised):
             raise ParameterError(f"estimator must be a {kind} for {type(self).__name__}, not a {given}.", "estimator")
         member = self._member
         member.check_params()
-        if member.delegate() is not member and not member.refit:
+        final = member.final if isinstance(member, Chain) else member
+        if final.delegate() is not final and not final.refit:
             raise ParameterError("estimator is a search with refit=False, which gives no model.", "estimator")
 
     def _load(self, inputs: Inputs) -> Dataset:
         """The members share this profile, so it follows their `max_bins` and `categorical_features` too."""
-        models = list(_with_nested(self))
-        declared = (getattr(model, "categorical_features", None) for model in models)
-        return load_dataset(
-            inputs,
-            self._target_use,
-            bins=max(getattr(model, "max_bins", 0) for model in models),
-            categorical=[entry for entries in declared if entries is not None for entry in entries],
-            class_weight=getattr(self, "class_weight", None),
-        )
+        class_weight = getattr(self, "class_weight", None)
+        return load_dataset(inputs, self._target_use, class_weight=class_weight, **profile_needs(self))
 
     def _recipe(self, data: Dataset, all_features: bool = True) -> Recipe:
         return recipe_for(self._member, data, self.has_names_, self.random_state, all_features)
@@ -102,16 +97,17 @@ class Ensemble(Supervised):
             return []
         return [Bars("Feature importance", "mean share in a member", self.input_columns, self.feature_importances_)]
 
+    @property
+    def _member_classes(self) -> pa.Array | None:
+        """The classes that a member can have."""
+        return getattr(self, "labels_", None)
+
     def _check_state(self) -> None:
         members, known = self.estimators_, set(self.input_columns)
         if not members or not all(isinstance(m, self._member_kind) and set(m.input_columns) <= known for m in members):
             raise ValueError("its members are missing, or are not models of its columns")
+        classes = self._member_classes
+        if classes is not None and not all(set(m.labels_.to_pylist()) <= set(classes.to_pylist()) for m in members):
+            raise ValueError("its members have other classes than it has")
         if self._shares_bins and len({member._binner.layout.n_bins.tobytes() for member in members}) > 1:
             raise ValueError("its members' bins differ")
-
-
-def _with_nested(model: Estimator) -> Iterator[Estimator]:
-    yield model
-    inner = model._member if isinstance(model, Ensemble) else getattr(model, "estimator", None)
-    if isinstance(inner, Estimator):
-        yield from _with_nested(inner)

@@ -17,6 +17,7 @@ from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
 from dmlx.models.dataset import BINS, Dataset, Inputs, Roles
+from dmlx.models.ensemble.tables import for_many_passes
 from dmlx.models.jobs import MOST_AT_ONCE, is_small, reseeded, run_jobs
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
@@ -25,6 +26,7 @@ from dmlx.models.trees.estimator import TreeModel
 # Roughly what a fit holds: for each row, and for each of its features as a bin or as a number, copies included.
 _BYTES_A_ROW, _BYTES_A_BIN, _BYTES_A_NUMBER = 100, 3, 16
 _USABLE_MEMORY = 0.5
+_TASKS_A_CORE = 4
 
 
 class Recipe(NamedTuple):
@@ -67,7 +69,7 @@ class Recipe(NamedTuple):
         return table.select(self.columns)
 
     def fits_at_once(self, n_rows: int) -> int:
-        """How many members of `n_rows` rows a worker has room for. A member refuses by itself if that is none."""
+        """How many members of `n_rows` rows a worker has room for. If none, a member spreads its own rows."""
         row_bytes = _BYTES_A_ROW + len(self.features) * (_BYTES_A_BIN if self.is_binned else _BYTES_A_NUMBER)
         return min(MOST_AT_ONCE, int(_USABLE_MEMORY * engine.worker_memory() / (n_rows * row_bytes)))
 
@@ -88,9 +90,20 @@ def fit_side_by_side(
     """``fit(the training table, job)`` for each job, where a fit holds `n_rows_held` rows in memory."""
     table, at_once = recipe.training_table(data), recipe.fits_at_once(n_rows_held)
     in_tasks = is_small(data.table) or (recipe.is_one_tree and at_once >= min(engine.cores(), MOST_AT_ONCE))
-    if recipe.is_binned and not in_tasks:
-        table = table.held()
-    return run_jobs("member-fit", table, fit, jobs, in_tasks=in_tasks, at_once=max(1, at_once))
+    at_once, journal = max(1, at_once), engine.journal("ensemble-members")
+    members = [member for entry in journal.entries for member in entry]
+    # A wave ends with idle cores, so there are several only if the journal needs a moment to be written.
+    wave = (_TASKS_A_CORE * engine.cores() if in_tasks else at_once) if journal.is_on else len(jobs)
+    n_written, n_left = len(members), len(jobs) - len(members)
+    is_read_often = n_left > wave if in_tasks else recipe.is_binned and n_left > 0
+    if is_read_often:
+        table = for_many_passes(table)
+    while waiting := jobs[len(members) : len(members) + wave]:
+        members += run_jobs("member-fit", table, fit, waiting, in_tasks=in_tasks, at_once=at_once)
+        if journal.is_due:
+            journal.append(members[n_written:])
+            n_written = len(members)
+    return members
 
 
 def votes_of(member: Classifier, rows: pa.Table, classes: pa.Array) -> np.ndarray:

@@ -79,9 +79,13 @@ class OneVsRestClassifier(Classifier, Ensemble):
         scores = np.column_stack([_margin(member, rows) for member in self.estimators_])
         return scores[:, 0] if len(self.labels_) == 2 else scores
 
+    @property
+    def _member_classes(self) -> pa.Array:
+        return _NO_AND_YES
+
     def _check_state(self) -> None:
         super()._check_state()
-        if len(self.estimators_) != len(self._targets):
+        if [member.has_probabilities for member in self.estimators_] != [self.has_probabilities] * len(self._targets):
             raise ValueError("its members do not match its classes")
 
 

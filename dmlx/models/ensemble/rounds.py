@@ -7,8 +7,8 @@ back to their first total, so that a member's penalty means what it does outside
 
 Each block's weights stay on the workers. Beyond the member's own fit, a round predicts every row once, by that member
 alone, and takes two round trips. Rounds run in stints, and a stint makes its first weights from the table and the
-earlier members. So a lost worker goes back no further than its stint's start, and as stints double in length, the
-average round costs the same however many came before.
+earlier members. So a lost worker goes back no further than its stint's start. Stints double in length, which keeps
+that a small part of the work, up to a limit, which bounds the scheduler's memory.
 """
 
 import math
@@ -21,15 +21,19 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
+from dmlx.engine.holding import spiller
 from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.ensemble.draws import deal, weighted_counts
 from dmlx.models.ensemble.members import Recipe, votes_of
+from dmlx.models.ensemble.tables import for_many_passes
 from dmlx.models.jobs import is_small, run_jobs
 from dmlx.sampling.streams import stream_key
 
 Ending = Literal["n_estimators", "perfect member", "useless member", "vanished weights"]
 
-_FIRST_STINT = 64
+_FIRST_STINT, _SHORTEST_STINT, _LONGEST_STINT = 64, 16, 256
+_RESULTS_A_STINT = 4096  # rounds times runs, whose lineage the scheduler keeps
+_KEPT_BYTES = 24  # a row's weight, its error and its next weight
 _MOST_ROWS_IN_A_TASK = 500_000  # up to which a tree's round trips would cost more than sharing its passes saves
 _ROUNDING = 1e-12  # reweighting leaves the last member at chance, and it must not pass for better by a rounding error
 
@@ -54,30 +58,52 @@ def boost(data: Dataset, settings: Settings, n_rounds: int) -> tuple[list[Round]
     """At least one round, and why there are no more."""
     recipe, n_rows = settings.recipe, len(data.table)
     is_quick_tree = recipe.is_one_tree and n_rows <= _MOST_ROWS_IN_A_TASK and recipe.fits_at_once(n_rows) > 0
-    in_tasks, table = is_small(data.table) or is_quick_tree, recipe.training_table(data).held()
-    rounds: list[Round] = []
+    in_tasks, record = is_small(data.table) or is_quick_tree, _Record()
+    rounds, table = list(record.earlier), for_many_passes(recipe.training_table(data))
+    longest = min(_LONGEST_STINT, max(_SHORTEST_STINT, _RESULTS_A_STINT // len(table.blocks().runs)))
     while len(rounds) < n_rounds:
-        stop = min(n_rounds, max(_FIRST_STINT, 2 * len(rounds)))
-        stint = partial(_run_stint, settings, rounds)
+        stop = min(n_rounds, len(rounds) + min(longest, max(_FIRST_STINT, len(rounds))))
+        stint = partial(_run_stint, settings, rounds, None if in_tasks else record)
         [(added, ending)] = run_jobs("adaboost-rounds", table, stint, [stop], in_tasks=in_tasks)
         rounds = [*rounds, *added]
         if ending:
             return rounds, ending
+        record(rounds)
     return rounds, "n_estimators"
 
 
-def _run_stint(settings: Settings, earlier: list[Round], table: Table, stop: int) -> tuple[list[Round], Ending | None]:
+class _Record:
+    """Takes the rounds so far, for the journal and for those who listen."""
+
+    def __init__(self) -> None:
+        self._journal = engine.journal("adaboost-rounds")
+        self.earlier: list[Round] = [done for entry in self._journal.entries for done in entry]
+        self._n_written, self._n_reported = len(self.earlier), 0
+
+    def __call__(self, rounds: list[Round]) -> None:
+        if len(rounds) > self._n_written and self._journal.is_due:
+            self._journal.append(rounds[self._n_written :])
+            self._n_written = len(rounds)
+        for number, done in enumerate(rounds[self._n_reported :], self._n_reported + 1):
+            engine.report_point("member's error", number, done.error)
+        self._n_reported = len(rounds)
+
+
+def _run_stint(
+    settings: Settings, earlier: list[Round], record: _Record | None, table: Table, stop: int
+) -> tuple[list[Round], Ending | None]:
     """The rounds that follow `earlier`, up to number `stop`. The pieces of `table` must be its blocks."""
     roles, blocks, rounds = settings.recipe.roles, table.blocks(), list(earlier)
     n_classes = 2 if roles.classes is None else len(roles.classes)
-    weights = _Kept("adaboost-weights", blocks.map(_replay, engine.constant("model", earlier), roles, settings.loss))
+    keep, members = spiller(_KEPT_BYTES * len(table)), engine.constant("model", earlier)
+    weights = _Kept("adaboost-weights", blocks.map(_replay, members, roles, settings.loss).map(keep))
     for number in range(len(earlier), stop):
         total, block_totals = engine.compute_one(weights.blocks.map(_totals).reduce("adaboost-total", engine.add))
         weights.release_inputs()
         if not total or math.isinf(scale := settings.total_weight / total):
             return rounds[len(earlier) :], "vanished weights"
         member = _fit_member(settings, table, number, weights, scale, block_totals)
-        errors = _Kept("adaboost-errors", blocks.map(_row_errors, engine.constant("model", member), roles))
+        errors = _Kept("adaboost-errors", blocks.map(_row_errors, engine.constant("model", member), roles).map(keep))
         pairs = weights.blocks.zip(errors.blocks)
         largest, loss = _measure(pairs, roles, settings.loss)
         if (error := loss / total) == 0:
@@ -87,9 +113,11 @@ def _run_stint(settings: Settings, earlier: list[Round], table: Table, stop: int
             return rounds[len(earlier) :] if rounds else [Round(member, error, 1.0, largest, scale)], "useless member"
         vote = settings.learning_rate * (math.log1p(-error) - math.log(error) + math.log(n_classes - 1))
         rounds.append(Round(member, error, vote, largest, scale))
+        if record:
+            record(rounds)
         if number + 1 < stop:
             updated = pairs.map(_reweigh, rounds[-1]._replace(member=None), settings.loss)
-            weights = _Kept("adaboost-weights", updated, inputs=(weights, errors))
+            weights = _Kept("adaboost-weights", updated.map(keep), inputs=(weights, errors))
     return rounds[len(earlier) :], None
 
 
@@ -123,7 +151,8 @@ def _fit_member(
         dealt = deal(stream_key(recipe.seed, "deal", number), settings.n_draws, np.array(totals))
         keys = [stream_key(recipe.seed, f"draws of block {block}", number) for block in range(len(totals))]
         weighted = table.derive(fields, _drawn, [], per_piece=list(zip(places, keys, dealt.tolist(), strict=True)))
-    return recipe._replace(roles=recipe.roles._replace(weight=name)).fit(weighted, number)
+    with engine.unjournalled():  # a journal's place would be a digest of every earlier round's weights
+        return recipe._replace(roles=recipe.roles._replace(weight=name)).fit(weighted, number)
 
 
 def _scaled(_: pa.Table, place: tuple[list[np.ndarray], int], scale: float) -> list[np.ndarray]:

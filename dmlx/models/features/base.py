@@ -63,7 +63,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     def transform_table(self, table: Table, has_names: bool = True, ignore: Sequence[str] = ()) -> Table:
         """Each changed column gives way, in its place, to what it becomes."""
         matched = feature_table(self, table, has_names, ignore)
-        table = table if matched is table else matched.select([*self.input_columns, *ignore])
+        by_name = matched is table or (has_names and self.has_names_)
+        table = matched if by_name else matched.select([*self.input_columns, *ignore])
         outputs = {
             column.name: self._fields_of(column, table.schema.field(column.name).type) for column in self._changed
         }
@@ -135,7 +136,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         return list(zip(names, self._types(column, stored_as), strict=True))
 
     def _check_state(self) -> None:
-        if not set(self.changed_.tolist()) <= set(range(len(self.columns_))):
+        known = np.flatnonzero(np.isin(np.arange(len(self.columns_)), self.changed_))
+        if self.changed_.dtype.kind != "i" or not np.array_equal(self.changed_, known):
             raise ValueError("it changes columns that it does not have")
 
 

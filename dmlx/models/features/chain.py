@@ -21,6 +21,7 @@ from dmlx.errors import DmlxError
 from dmlx.metrics.measure import Task
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
 from dmlx.models.dataset import Inputs, load_dataset
+from dmlx.models.ensemble.nesting import profile_needs
 from dmlx.models.features.base import Fields, Transformer
 from dmlx.models.prediction import copy_columns, feature_table, per_row, predict
 from dmlx.models.units import ScoredByUnit, UnitScores
@@ -109,12 +110,9 @@ class Chain(Estimator):
             table = step.transform_table(inputs.table)
             encoded |= set(inputs.table.columns) - set(table.columns)
             inputs = replace(inputs, table=table, has_names=True)
-        params = _without_categorical(model, encoded).get_params(deep=False)
+        _without_categorical(model, encoded)
         if is_member:  # shared features are what lets a member have a single class
-            data = load_dataset(
-                inputs, None, bins=params.get("max_bins", 0), categorical=params.get("categorical_features")
-            )
-            inputs = replace(inputs, shared_features=data.features)
+            inputs = replace(inputs, shared_features=load_dataset(inputs, None, **profile_needs(model)).features)
         self._keep([*transformers, (last, model.fit_inputs(inputs))])
         return self
 

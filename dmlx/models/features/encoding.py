@@ -17,7 +17,7 @@ from dmlx.data.columns import Column
 from dmlx.data.profile import ColumnProfile
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
-from dmlx.models.records import stored
+from dmlx.models.records import has_form, stored
 
 NO_TERM = -1
 _ROWS_AT_ONCE = 256
@@ -54,7 +54,8 @@ class Encoding:
 
     def is_sound(self) -> bool:
         """Whether the fields, perhaps from a file, agree with each other."""
-        return self.centres.shape == self.scales.shape == (len(self.ordered),) and bool((self.scales > 0).all())
+        is_alike = all(has_form(own, np.float64, len(self.ordered)) for own in (self.centres, self.scales))
+        return is_alike and bool((self.scales > 0).all())
 
     def __call__(self, rows: pa.Table, dtype: DTypeLike = np.float64) -> Terms:
         dense = np.empty((rows.num_rows, len(self.ordered)), dtype)
@@ -71,6 +72,14 @@ class Encoding:
                 values[:at] = narrow[:at]
             values[at] = numbers
         return values
+
+    def is_narrow(self, schema: pa.Schema) -> bool:
+        """Whether there are `values`, and they have 32 bits, for a table with this schema."""
+        return bool(self.ordered) and self.values(schema.empty_table()).itemsize == 4
+
+    def row_bytes(self, schema: pa.Schema) -> int:
+        """What `values` and `active` take for a row of a table with this schema."""
+        return (4 if self.is_narrow(schema) else 8) * len(self.ordered) + 4 * len(self.categorical)
 
     def active(self, rows: pa.Table) -> np.ndarray:
         """`Terms.active` alone."""

@@ -19,6 +19,7 @@ from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.features.base import Transformer
 from dmlx.models.features.encoding import fit_encoding
 from dmlx.models.features.medians import middle_values
+from dmlx.models.records import has_form
 from dmlx.plots.exhibits import Exhibit, Listing
 
 MOST_ONE_HOT_COLUMNS = 5000
@@ -56,6 +57,12 @@ class StandardScaler(Transformer):
         encoding = fit_encoding(features, standardize=self.with_std)
         self.mean_, self.scale_ = encoding.centres, encoding.scales
         self.var_ = np.array([feature.moments.variance for feature in features])
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        is_alike = all(has_form(own, np.float64, len(self.changed_)) for own in (self.mean_, self.scale_))
+        if not is_alike or any(column.holds == "text" for column in self._changed):
+            raise ValueError("its means and scales do not match its columns")
 
     def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         return [pa.float64()]
@@ -101,6 +108,11 @@ class OneHotEncoder(Transformer):
                 f"{sizes[widest]:,} levels. Put it in passthrough: dmlx's models take categories as they are."
             )
 
+    def _check_state(self) -> None:
+        super()._check_state()
+        if any(column.levels is None for column in self._changed):
+            raise ValueError("a column that it encodes has no categories")
+
     @property
     def categories_(self) -> list[np.ndarray]:
         """The sorted levels of each encoded column."""
@@ -136,6 +148,8 @@ class SimpleImputer(Transformer):
     strategy: str
     fill_value: float | str | None
     add_indicator: bool
+    fills_: list[str | float]
+    flagged_: list[str]
 
     def __init__(
         self,
@@ -161,6 +175,12 @@ class SimpleImputer(Transformer):
         self.columns_ = [replace(column, levels=None) for column in self.columns_]
         self.fills_ = [fills.get(c.name, "missing" if c.holds == "text" else 0) for c in self.columns_]
         self.flagged_ = _columns_with_gaps(data) if self.add_indicator else []
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        is_text = [column.holds == "text" for column in self.columns_]
+        if [isinstance(fill, str) for fill in self.fills_] != is_text or set(self.flagged_) - set(self.input_columns):
+            raise ValueError("its fill values do not match its columns")
 
     def _constants(self, data: Dataset) -> dict[str, Any]:
         if self.fill_value is None:

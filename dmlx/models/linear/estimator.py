@@ -24,6 +24,7 @@ from dmlx.models.linear.search import Solution
 from dmlx.models.linear.solving import STOCHASTIC, Settings, settings_for, solve
 from dmlx.models.linear.stochastic import Recipe, Trainer
 from dmlx.models.prediction import per_row
+from dmlx.models.records import has_form
 from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing
 
 POSITIVE = rules.number(0, strict=True)
@@ -126,14 +127,16 @@ class LinearModel(Solved):
         mixed = 0.5 if self.l1_ratio is None else self.l1_ratio
         l1, l2 = {None: (0, 0), "l2": (0, 1), "l1": (1, 0), "elasticnet": (mixed, 1 - mixed)}[self.penalty]
         penalties = strength * l1 / target_scale * units, strength * l2 * units**2
-        return Problem(loss, design, [own / own.sum() for own in levels], *penalties, data.weights.total)
+        return Problem(
+            loss, design, [own / own.sum() for own in levels], *penalties, data.weights.total, target_scale**2
+        )
 
     def _solve(self, data: Dataset, problem: Problem, reader: Reader) -> tuple[Solution, Settings]:
         schedule = Schedule(self.learning_rate, None if self.eta0 is None else float(self.eta0))
         settings = settings_for(problem, self.solver, self.max_iter, self.tol, schedule)
         blocks = data.blocks().map(read_rows, reader)
         if settings.solver not in STOCHASTIC:
-            return solve(problem, blocks, settings, data), settings
+            return solve(problem, blocks, settings, data, self.encoding_.row_bytes(data.table.schema)), settings
         n_replicas = int(self.n_replicas) if self.solver == "parallel_sgd" else 1
         batch_size = int(self.batch_size) if self.solver == "minibatch" else 1
         recipe = Recipe(n_replicas, batch_size, schedule, self.random_state)
@@ -141,7 +144,7 @@ class LinearModel(Solved):
         return trainer.minimize(Objective(problem, blocks), max_iter=settings.max_iter, tol=settings.tol), settings
 
     def _keep(self, solution: Solution, settings: Settings, problem: Problem, reader: Reader) -> None:
-        self._keep_record(solution, settings, reader.scale**2)
+        self._keep_record(solution, settings, problem.loss_unit)
         self.weights_ = solution.point * reader.scale
         self.weights_[:, 0] += reader.centre + self.weights_[:, 1 : problem.n_dense] @ problem.design.shifts
         at_origin = self.weights_[:, 1 : problem.n_dense] @ (self.encoding_.centres / self.encoding_.scales)
@@ -191,7 +194,8 @@ class LinearModel(Solved):
 
     def _check_state(self) -> None:
         shape = (len(self._score_names), 1 + self.encoding_.n_terms)
-        if not (self.encoding_.is_sound() and self.weights_.shape == shape and self.intercepts_.shape == shape[:1]):
+        is_alike = has_form(self.weights_, np.float64, *shape) and has_form(self.intercepts_, np.float64, shape[0])
+        if not is_alike or not self.encoding_.is_sound():
             raise ValueError("the coefficients do not fit the columns")
 
 

@@ -6,6 +6,7 @@ the exact SVM. Making a row's features costs 2 m² operations, and they stay on 
 fit. A pass then costs 4 m operations a row and score. The model is a weight for each landmark.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ import pyarrow as pa
 from scipy.linalg import eigh
 
 from dmlx import engine, rules
-from dmlx.data.plan import Block
+from dmlx.data.plan import Block, block_rows
 from dmlx.models.dataset import Dataset
 from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
 from dmlx.models.linear.estimator import POSITIVE, Solved
@@ -25,9 +26,11 @@ from dmlx.models.linear.schedule import Schedule
 from dmlx.models.linear.scores import linear_scores
 from dmlx.models.linear.solving import settings_for, solve
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
+from dmlx.models.records import has_form
 from dmlx.sampling.streams import stream_key
 
 MOST_LANDMARKS = 10_000
+_FEATURES_A_BLOCK = 2**24
 _LEAST_EIGENVALUE = 1e-10  # as a share of the largest
 _TOLERANCE = 1e-5  # the approximation errs by far more
 
@@ -88,10 +91,8 @@ class KernelSVC(MarginClassifier, Solved):
         if len(self.labels_) > 1:
             tol = _TOLERANCE if self.tol is None else self.tol
             settings = settings_for(problem, self.solver, self.max_iter, tol, Schedule("adaptive", None))
-            blocks = data.blocks().map(
-                _features, reader, engine.constant("svm-landmarks", (self.landmarks_, projection))
-            )
-            solution = solve(problem, blocks, settings, data)
+            blocks = _feature_blocks(data, reader, self.landmarks_, projection)
+            solution = solve(problem, blocks, settings, data, 4 * len(projection))
         else:
             solution, settings = self._only_class(problem)
         self._keep_record(solution, settings)
@@ -130,10 +131,15 @@ class KernelSVC(MarginClassifier, Solved):
 
     def _check_state(self) -> None:
         marks, encoding = self.landmarks_, self.encoding_
-        shapes = [part.shape for part in (marks.dense, marks.active, self.dual_coef_, marks.shifts, self.intercept_)]
-        rows = (len(encoding.ordered), len(encoding.categorical), self._n_scores)
         if not (
-            encoding.is_sound() and len(marks) and shapes == [*((n, len(marks)) for n in rows), rows[:1], rows[2:]]
+            encoding.is_sound()
+            and len(marks)
+            and (marks.degree is None or self._rules["degree"].accepts(marks.degree))
+            and has_form(marks.dense, np.float64, len(encoding.ordered), len(marks))
+            and has_form(marks.active, np.int32, len(encoding.categorical), len(marks))
+            and has_form(marks.shifts, np.float64, len(encoding.ordered))
+            and has_form(self.dual_coef_, np.float64, self._n_scores, len(marks))
+            and has_form(self.intercept_, np.float64, self._n_scores)
         ):
             raise ValueError("the landmarks do not fit the columns")
 
@@ -146,6 +152,19 @@ def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design]:
     roots, vectors = np.sqrt(eigenvalues[kept]), vectors[:, kept]
     design = Design(1.0, vectors.mean(axis=0) * roots, len(landmarks) ** 0.5 / roots, np.zeros(len(roots)))
     return np.ascontiguousarray((vectors / roots).T), design
+
+
+def _feature_blocks(data: Dataset, reader: Reader, landmarks: Landmarks, projection: np.ndarray) -> engine.Blocks:
+    """Features are far wider than rows, so each block is cut into as many smaller ones as that takes."""
+    size = _FEATURES_A_BLOCK // len(projection)
+    n_cuts = -(-min(len(data.table), block_rows(len(data.column_names))) // size)
+    runs = [engine.Run(run.first * n_cuts, _cut, (run.produce, run.args, size)) for run in data.blocks().runs]
+    return engine.Blocks(runs).map(_features, reader, engine.constant("svm-landmarks", (landmarks, projection)))
+
+
+def _cut(produce: Callable[..., Iterable[Block]], args: tuple, size: int) -> Iterator[Block]:
+    for start, rows in produce(*args):
+        yield from (Block(start + first, rows.slice(first, size)) for first in range(0, len(rows), size))
 
 
 def _features(block: Block, reader: Reader, feature_map: tuple[Landmarks, np.ndarray]) -> Rows:

@@ -39,15 +39,17 @@ class Objective:
 
     def __call__(self, point: np.ndarray, curvature: Curvature = "none") -> Sums:
         problem = self.problem
-        sums = self.blocks.map(_block_sums, shipped(point), problem.design, problem.loss, curvature)
-        found = engine.compute_one(sums.reduce("linear-pass", engine.add))
-        value, gradient, second = (part / problem.total_weight for part in found)
+        value, gradient, second = Sums._make(part / problem.total_weight for part in self._pass(point, curvature))
         if curvature == "diagonal":
             second += problem.l2
         elif curvature == "full":
             diagonal = np.arange(second.shape[1])
             second[:, diagonal, diagonal] += np.tile(problem.l2, problem.loss.n_coupled)
         return Sums(value + problem.ridge(point), gradient + problem.l2 * point, second)
+
+    def _pass(self, point: np.ndarray, curvature: Curvature) -> Sums:
+        sums = self.blocks.map(_block_sums, shipped(point), self.problem.design, self.problem.loss, curvature)
+        return engine.compute_one(sums.reduce("linear-pass", engine.add))
 
     def balanced(self, point: np.ndarray) -> np.ndarray:
         return self.problem.balanced(point, self._redundant)

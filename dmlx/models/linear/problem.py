@@ -20,6 +20,8 @@ from dmlx.models.dataset import Roles
 from dmlx.models.features.encoding import Encoding
 from dmlx.models.linear.losses import SOFTMAX, Loss
 
+ROLE_BYTES = 16  # a row's target and weight, at most
+
 _CHUNK_CELLS = 2**17  # as float64, about a core's own cache
 _FEWEST_CHUNK_ROWS = 500
 
@@ -41,6 +43,7 @@ class Problem:
     l1: np.ndarray  # (terms,)
     l2: np.ndarray  # (terms,)
     total_weight: float
+    loss_unit: float = 1.0  # turns the objective into the target's own units
 
     @property
     def n_dense(self) -> int:

@@ -7,12 +7,14 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.data.plan import block_rows
+from dmlx.engine.holding import hold
 from dmlx.errors import ParameterError
 from dmlx.models.dataset import Dataset
 from dmlx.models.linear import descent, direct, lbfgs, newton
 from dmlx.models.linear.losses import HINGE, SQUARED
 from dmlx.models.linear.objective import Objective
-from dmlx.models.linear.problem import Problem, Rows
+from dmlx.models.linear.problem import ROLE_BYTES, Problem, Rows
+from dmlx.models.linear.recording import RecordedObjective
 from dmlx.models.linear.schedule import Schedule
 from dmlx.models.linear.search import Solution
 
@@ -28,7 +30,7 @@ _STAGE_TOL = {"newton": 1e-3, "lbfgs": 1e-5, "gd": 1e-4}
 _FIRST_WIDTH, _NARROWING = 0.1, 0.2
 
 _MOST_DIRECT_LEVELS, _MOST_CELLS = 1000, 5000**2
-_MEMORY_SHARE = 0.35  # as float32, so that rows which need float64 still fit
+_TASK_SHARE = 0.2  # of a worker's memory, for the rows of a fit that runs in one task
 _AUTO_DIRECT_LEVELS, _AUTO_CELLS, _AUTO_ROW_COST = 50, 1500**2, 300_000
 
 
@@ -66,16 +68,15 @@ def _automatic(problem: Problem) -> str:
     return "newton" if row_cost <= _AUTO_ROW_COST or loss.kind == SQUARED else "lbfgs"
 
 
-def solve(problem: Problem, blocks: engine.Blocks, settings: Settings, data: Dataset) -> Solution:
-    """`blocks` give `Rows`. They stay on the workers if they fit, and otherwise each pass makes them again."""
-    n_rows = len(data.table)
-    if n_rows <= block_rows(
-        len(data.column_names)
-    ):  # nothing could run side by side, so round trips would be pure cost
+def solve(problem: Problem, blocks: engine.Blocks, settings: Settings, data: Dataset, term_bytes: int) -> Solution:
+    """`blocks` give `Rows`, whose terms take `term_bytes` a row. Each pass makes those that the workers cannot hold."""
+    n_rows, n_bytes = len(data.table), len(data.table) * (term_bytes + ROLE_BYTES)
+    if n_rows <= block_rows(len(data.column_names)) and n_bytes <= _TASK_SHARE * engine.worker_memory():
+        # Nothing could run side by side, so round trips would be pure cost.
         return engine.compute(blocks.per_run("linear-solve", _solve_in_task, problem, settings))[0]
-    if settings.solver != "direct" and 4 * problem.terms_a_row * n_rows <= _MEMORY_SHARE * engine.cluster_memory():
-        blocks = blocks.persist("linear-rows")
-    return _solve(Objective(problem, blocks), settings)
+    if settings.solver != "direct":
+        blocks = hold(blocks, "linear-rows", n_bytes)
+    return _solve(RecordedObjective(problem, blocks), settings)
 
 
 def _solve_in_task(blocks: list[Rows], problem: Problem, settings: Settings) -> Solution:

@@ -1,9 +1,9 @@
 """Stochastic gradient descent: by single rows, by small batches, and by replicas in parallel.
 
-A seeded shuffle deals the rows of every block evenly to buckets, which stay on the workers as float32. It moves each
-row once. In a round, each replica starts from the common weights and steps through one bucket as a task of its own, and
-then the replicas are averaged. An epoch is the rounds that use every bucket, and it is one graph. The serial solvers
-are the case of one replica.
+A seeded shuffle deals the rows of every block evenly to buckets, which stay on the workers as float32, in
+memory or spilled. In a round, each replica starts from the common weights and steps through one bucket as a task of its
+own, and then the replicas are averaged. An epoch is the rounds that use every bucket, and it is one graph. The serial
+solvers are the case of one replica.
 
 An epoch's model is the mean of the points that the replicas passed in it. The tasks of the next epoch measure its loss
 while they have the rows at hand, so the history costs no passes but the last.
@@ -12,6 +12,7 @@ while they have the rows at hand, so the history costs no passes but the last.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import getitem
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,9 +21,10 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.plan import Block
 from dmlx.data.profile import Weights
+from dmlx.engine.holding import spiller
 from dmlx.models.linear.losses import Loss, differentiate
 from dmlx.models.linear.objective import Objective, shipped
-from dmlx.models.linear.problem import Problem, Reader
+from dmlx.models.linear.problem import ROLE_BYTES, Problem, Reader
 from dmlx.models.linear.schedule import Schedule
 from dmlx.models.linear.scores import linear_scores
 from dmlx.models.linear.search import Solution, is_negligible
@@ -30,6 +32,8 @@ from dmlx.models.linear.steps import Pace, Sample, shuffled, take_steps
 from dmlx.sampling.streams import stream_key
 
 _BUCKET_SCALE = 2**12  # a bucket holds this many cells times the root of the rows, so buckets and parts both stay few
+_MOST_BUCKET_CELLS, _MOST_CAPPED_BUCKETS = 2**24, 256  # small workers can spill such buckets
+_SLICE_CELLS, _FEWEST_ROWS_A_PIECE = 2**21, 256
 _LONGEST_STEP = 0.5  # of the step that would fit a typical row exactly
 _STRIDE = 2.0
 _FASTEST_LEVEL = 30.0
@@ -53,6 +57,19 @@ class _Outcome(NamedTuple):
     loss: float  # the sum over the rows, for the model that is being measured
 
 
+class _Course(NamedTuple):
+    """All that the next epoch needs to know of those before."""
+
+    point: np.ndarray  # where the replicas start
+    model: np.ndarray  # what the epoch measures
+    best: np.ndarray
+    least: float = math.inf
+    history: tuple[float, ...] = ()
+    n_halvings: int = 0
+    n_stalls: int = 0
+    is_done: bool = False
+
+
 @dataclass(frozen=True)
 class Trainer:
     problem: Problem
@@ -63,33 +80,41 @@ class Trainer:
     @classmethod
     def of(cls, problem: Problem, recipe: Recipe, weights: Weights, blocks: engine.Blocks, reader: Reader) -> "Trainer":
         n_rows, replicas = weights.n_positive, min(recipe.n_replicas, weights.n_positive)
-        n_buckets = replicas * max(1, round(math.sqrt(n_rows) * problem.terms_a_row / _BUCKET_SCALE / replicas))
-        dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed)
+        n_buckets = replicas * _n_rounds(n_rows, problem.terms_a_row, replicas)
+        keep = spiller(n_rows * (4 * problem.terms_a_row + ROLE_BYTES))
+        dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed).map(keep)
         dealt = engine.Blocks([engine.Run(run.first, _then_release, (run.produce, run.args)) for run in dealt.runs])
         buckets = dealt.shuffle("sgd-shuffle", n_buckets, most_per_run=1).per_run("sgd-bucket", _only)
         return cls(problem, recipe._replace(n_replicas=replicas), weights, engine.persist(buckets))
 
     def minimize(self, objective: Objective, *, max_iter: int, tol: float) -> Solution:
         """It stops after a few epochs in a row that each gain less than `tol` of the objective."""
-        schedule, history = self.recipe.schedule, []
-        point = model = best = self.problem.origin()
-        least, n_halvings, n_stalls = math.inf, 0, 0
-        for epoch in range(max_iter + 1):
-            is_last = epoch == max_iter or n_stalls == _PATIENCE
-            pace = None if is_last else self._pace(schedule.step(self._automatic_step(), epoch, n_halvings))
-            value, point, following = self._epoch(epoch, pace, point, model)
-            history.append(value)
-            schedule.check(history)
-            is_stalled = epoch > 0 and (not math.isfinite(value) or is_negligible(least - value, history, tol))
-            if value < least:
-                best, least = model, value
-            if is_last:
-                break
-            model, n_stalls, n_halvings = following, (n_stalls + 1) * is_stalled, n_halvings + is_stalled
-            if schedule.eta0 is None and not value <= 2 * history[0]:
-                point, model, n_stalls, n_halvings = best, best, 0, n_halvings + 2
-        schedule.check([history[0], *np.minimum.accumulate(history[1:])], is_final=True)
-        return Solution(self._tidied(best, objective, tol), history, n_stalls == _PATIENCE)
+        journal, origin = engine.journal("sgd-epochs"), self.problem.origin()
+        course = journal.entries[-1] if journal.entries else _Course(origin, origin, origin)
+        while not course.is_done:
+            course = self._advance(course, max_iter, tol)
+            if journal.is_due:
+                journal.replace(course)
+            engine.report_point("training loss", len(course.history) - 1, course.history[-1] * self.problem.loss_unit)
+        history = list(course.history)
+        self.recipe.schedule.check([history[0], *np.minimum.accumulate(history[1:])], is_final=True)
+        return Solution(self._tidied(course.best, objective, tol), history, course.n_stalls == _PATIENCE)
+
+    def _advance(self, course: _Course, max_iter: int, tol: float) -> _Course:
+        schedule, epoch = self.recipe.schedule, len(course.history)
+        is_last = epoch == max_iter or course.n_stalls == _PATIENCE
+        pace = None if is_last else self._pace(schedule.step(self._automatic_step(), epoch, course.n_halvings))
+        value, point, model = self._epoch(epoch, pace, course.point, course.model)
+        history = (*course.history, value)
+        schedule.check(history)
+        is_stalled = epoch > 0 and (not math.isfinite(value) or is_negligible(course.least - value, history, tol))
+        best, least = (course.model, value) if value < course.least else (course.best, course.least)
+        if is_last:
+            return course._replace(best=best, least=least, history=history, is_done=True)
+        n_halvings = course.n_halvings + is_stalled
+        if schedule.eta0 is None and not value <= 2 * history[0]:
+            return _Course(best, best, best, least, history, n_halvings + 2)
+        return _Course(point, model, best, least, history, n_halvings, (course.n_stalls + 1) * is_stalled)
 
     def _speeds(self) -> np.ndarray:
         """A rare level is seen seldom, so it takes longer steps, as it would under AdaGrad."""
@@ -164,6 +189,13 @@ class Trainer:
         return sparse if is_negligible(after - before, [before], tol) else point
 
 
+def _n_rounds(n_rows: int, terms_a_row: int, n_replicas: int) -> int:
+    """In an epoch. It follows from the table alone, never from the workers' memory."""
+    fewest_buckets = min(_MOST_CAPPED_BUCKETS, n_rows * terms_a_row / _MOST_BUCKET_CELLS)
+    balanced = round(math.sqrt(n_rows) * terms_a_row / _BUCKET_SCALE / n_replicas)
+    return max(balanced, math.ceil(fewest_buckets / n_replicas))
+
+
 def _deal(block: Block, reader: Reader, shifts: np.ndarray, n_buckets: int, seed: int) -> list[Sample]:
     rows, targets, weights = reader.weighted_rows(block)
     whole = Sample(*reader.encoding(rows, np.float32), targets, weights)
@@ -192,12 +224,27 @@ def _actives(parts: list[Sample]) -> list[np.ndarray]:
 def _replica(
     parts: list[Sample], key: int, pace: Pace | None, start: np.ndarray | _Outcome, loss: Loss, model: np.ndarray
 ) -> _Outcome:
-    # Joining the parts anew each time halves the memory of the shuffle, and brings the rows into the cache.
-    sample, point = Sample(*map(np.concatenate, zip(*parts, strict=True))), _point_of(start)
-    sample = sample._replace(targets=sample.targets.astype(np.float64, copy=False))
-    value = differentiate(loss, linear_scores(sample.terms, model), sample.targets, sample.weights).value
-    last, passed = (point, np.zeros(point.shape)) if pace is None else take_steps(sample, key, pace, point)
-    return _Outcome(len(sample.targets), last, passed, value)
+    point, passed, value = _point_of(start), np.zeros(model.shape), 0.0
+    for number, sample in enumerate(_slices(parts)):
+        value += differentiate(loss, linear_scores(sample.terms, model), sample.targets, sample.weights).value
+        if pace is not None:
+            point, own = take_steps(sample, key ^ number, pace, point)
+            with np.errstate(over="ignore", invalid="ignore"):
+                passed += own
+    return _Outcome(sum(len(part.targets) for part in parts), point, passed, value)
+
+
+def _slices(parts: list[Sample]) -> Iterator[Sample]:
+    """The bucket, in samples that each draw evenly on all its parts.
+
+    Joining the parts anew each time halves the memory of the shuffle. A slice fits the cache, and needs no fresh pages.
+    """
+    n_rows, width = sum(len(part.targets) for part in parts), parts[0].dense.shape[1] + parts[0].active.shape[1]
+    n = max(1, min(n_rows * width // _SLICE_CELLS, n_rows // len(parts) // _FEWEST_ROWS_A_PIECE))
+    for at in range(n):
+        pieces = [slice(len(part.targets) * at // n, len(part.targets) * (at + 1) // n) for part in parts]
+        sample = Sample(*(np.concatenate(list(map(getitem, field, pieces))) for field in zip(*parts, strict=True)))
+        yield sample._replace(targets=sample.targets.astype(np.float64, copy=False))
 
 
 def _point_of(start: np.ndarray | _Outcome) -> np.ndarray:

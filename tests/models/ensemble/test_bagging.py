@@ -193,3 +193,17 @@ def test_a_file_whose_members_have_other_bins_is_refused(tmp_path):
     dmlx.save(model, tmp_path / "model.dmlx")
     with pytest.raises(dmlx.DmlxError, match="bins differ"):
         dmlx.load(tmp_path / "model.dmlx")
+
+
+@pytest.mark.parametrize("ensemble", [dmlx.BaggingClassifier, dmlx.AdaBoostClassifier])
+@pytest.mark.parametrize(
+    "wrap", [lambda tree: dmlx.GridSearchCV(tree, {"max_depth": [3]}, cv=2, n_resamples=0), dmlx.OneVsRestClassifier]
+)
+def test_a_member_may_be_a_pipeline_that_ends_in_a_model_of_models(ensemble, wrap):
+    rows = mixed_table(N).select([*FEATURES, "flag"])
+    plain, wrapped = (
+        ensemble(make_pipeline(dmlx.StandardScaler(), last), n_estimators=2).fit(rows, "flag")
+        for last in (SHALLOW, wrap(SHALLOW))
+    )
+    assert np.mean(wrapped.predict(rows) == plain.predict(rows)) > 0.99
+    assert model_bytes(wrapped)

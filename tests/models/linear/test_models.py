@@ -11,9 +11,8 @@ from sklearn import svm
 from sklearn.metrics import roc_auc_score
 
 import dmlx
-from dmlx import engine
 from dmlx.models.dataset import Inputs, load_dataset
-from tests.helpers import FEATURES, mixed_table, model_bytes
+from tests.helpers import FEATURES, mixed_table
 
 ROWS = mixed_table(1500)
 CLASSIFIERS = [dmlx.LogisticRegression(), dmlx.LinearSVC(), dmlx.KernelSVC(n_components=20)]
@@ -184,13 +183,6 @@ def test_landmarks_come_from_all_of_a_sorted_table():
     assert not np.array_equal(
         other.landmarks_.dense, dmlx.KernelSVC(n_components=24).fit(frame[::50], "y").landmarks_.dense
     )
-
-
-def test_features_that_do_not_fit_are_made_again(monkeypatch):
-    rows = mixed_table(70_000).select(["size", "age", "flag"])
-    kept = model_bytes(dmlx.KernelSVC(n_components=8).fit(rows, "flag"))
-    monkeypatch.setattr(engine, "cluster_memory", lambda: 1000)
-    assert model_bytes(dmlx.KernelSVC(n_components=8).fit(rows, "flag")) == kept
 
 
 def test_gamma_follows_the_data():

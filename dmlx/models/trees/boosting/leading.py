@@ -60,6 +60,11 @@ def begin(loss: Loss, recipe: Recipe) -> Progress:
     return _open_tree(Progress(blank, growth, (None,) * recipe.n_outputs), 0, None, recipe)
 
 
+def rewound(progress: Progress, recipe: Recipe) -> Progress:
+    """The progress at the start of the present tree, which holds no histograms and leads to the same trees."""
+    return _open_tree(progress._replace(frozen=None), progress.request.number, None, recipe)
+
+
 def lead(answer: Any, progress: Progress, recipe: Recipe) -> Progress:
     question = progress.request.question
     if isinstance(question, FindDelta):

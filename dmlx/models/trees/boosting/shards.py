@@ -40,15 +40,20 @@ def bin_part(block: Block, binner: Binner, roles: Roles, is_held_out: bool) -> t
     return binner(block.rows), Part(block.start, target, None if weights is None else weights.copy(), is_held_out)
 
 
-def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: Layout) -> Shard:
-    padding = -layout.stride % WORD
-    blocks, parts = zip(*((np.pad(b, [(0, 0), (0, padding)]) if padding else b, p) for b, p in binned), strict=True)
+def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: Layout) -> Shard | None:
+    """None if there are no parts."""
+    padding, blocks, parts = -layout.stride % WORD, [], []
+    for bins, part in binned:
+        blocks.append(np.pad(bins, [(0, 0), (0, padding)]) if padding else bins)
+        parts.append(part)
+    if not parts:
+        return None
     places = [slice(*ends) for ends in pairwise(accumulate(map(len, blocks), initial=0))]
     bins = join_aligned(blocks)
     del blocks
     columns = np.empty((bytes_in_use(layout), len(bins)), np.uint8)
     _transpose(bins, columns)
-    return Shard(bins, columns, list(parts), places)
+    return Shard(bins, columns, parts, places)
 
 
 def bytes_in_use(layout: Layout) -> int:

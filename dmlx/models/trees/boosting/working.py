@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dmlx.data.sketch import to_keys
+from dmlx.engine.holding import Spiller
 from dmlx.models.trees.boosting.counting import count_nodes
 from dmlx.models.trees.boosting.fixed_point import Scales, Sizes, quantise
 from dmlx.models.trees.boosting.losses import Huber, Loss
@@ -47,8 +48,8 @@ class Worksite:
     As a task's result, the state would cost every step more tasks, and would chain each step to all before it.
     """
 
-    def __init__(self, shard: Shard, recipe: Recipe) -> None:
-        self.shard, self.recipe = shard, recipe
+    def __init__(self, shard: Shard, recipe: Recipe, keep: Spiller) -> None:
+        self.shard, self.recipe, self.keep = keep(shard), recipe, keep
         self.latest: State | None = None
 
     @staticmethod
@@ -66,12 +67,17 @@ class Worksite:
         self.latest = state = replace(
             state, placement=follow(state.placement, request.splits, shard.columns, recipe.layout)
         )
+        answer: Answer
         if isinstance(request.question, CountNodes):
-            self.latest, counts = _count(shard, state, request, request.question.nodes, recipe)
-            return counts
-        residuals = state.residuals or _residuals(shard, state, recipe)
-        self.latest = replace(state, residuals=residuals)
-        return _describe_residuals(*residuals, state.placement, request)
+            state, answer = _count(shard, state, request, request.question.nodes, recipe)
+        else:
+            residuals = state.residuals or _residuals(shard, state, recipe)
+            state, answer = (
+                replace(state, residuals=residuals),
+                _describe_residuals(*residuals, state.placement, request),
+            )
+        self.latest = self.keep(state)
+        return answer
 
 
 def _catch_up(shard: Shard, state: State | None, request: Request, trees: Sequence[Tree], recipe: Recipe) -> State:
