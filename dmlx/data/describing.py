@@ -13,16 +13,16 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import MISSING_INTEGER, Column, holds
-from dmlx.data.expressions import Expression
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.schemas import is_number_list, is_utf8, nan_to_null
 from dmlx.errors import DmlxError
+from dmlx.jit import kernel
 
 if TYPE_CHECKING:
     from dmlx.data.table import Table
 
 _HASHES = 65_536
-_HASH = Expression("hash(value)", ("value",), pa.uint64())
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
 
 
 class _Summary(NamedTuple):
@@ -72,12 +72,26 @@ def _summary_of(values: pa.ChunkedArray) -> _Summary:
         return found
     if column.holds == "text":
         distinct = values.unique().drop_null()
-        hashes = _HASH(pa.table({"value": distinct.cast(pa.binary())})).to_numpy()
+        _, offsets, content = distinct.buffers()
+        hashes = np.empty(len(distinct), np.uint64)
+        _hash_texts(np.frombuffer(offsets, np.int32)[distinct.offset :], np.frombuffer(content, np.uint8), hashes)
         return found._replace(hashes=_smallest(hashes), is_utf8=is_utf8(distinct))
     ticks = column.ordered(rows)
     ticks = ticks[ticks != MISSING_INTEGER]
     moments = moments_of(ticks.astype(np.float64))
     return found._replace(moments=moments._replace(low=int(ticks.min()), high=int(ticks.max())))
+
+
+@kernel(writes=("hashes",))
+def _hash_texts(offsets: np.ndarray, content: np.ndarray, hashes: np.ndarray) -> None:
+    """Each byte is mixed into all 64 bits, since ids differ in few places and weaker hashes of them collide."""
+    for row in range(len(hashes)):
+        state = np.uint64(offsets[row + 1] - offsets[row])
+        for at in range(offsets[row], offsets[row + 1]):
+            state = (state * _MULTIPLIER) ^ np.uint64(content[at])
+            state ^= state >> np.uint64(29)
+        state *= _MULTIPLIER
+        hashes[row] = (state ^ (state >> np.uint64(29))) * _MULTIPLIER
 
 
 def _smallest(*hashes: np.ndarray) -> np.ndarray:

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import fsspec
@@ -15,8 +16,10 @@ from fsspec.implementations.local import LocalFileSystem
 from dmlx.errors import DmlxError, MissingPathError, RunError, without_credentials
 
 PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
-REQUESTS_AT_ONCE = 16
+_REQUESTS_AT_ONCE = 16
+_LOCAL_THREADS = 2  # more would only take the GIL from each other
 
 _GLOB = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(r"(readme|license|licence|notice)(\.(?!parq).*)?|.*\.(md|txt|json|ya?ml|crc|html|log)", re.I)
@@ -48,7 +51,7 @@ class DataFile:
     filesystem: Any
     path: str
     relative: str  # the part of the path that can hold hive keys
-    listed: Version | None = None  # only from S3, whose listings spell a version as its other answers do
+    listed: Version | None = None  # only with an ETag: listings and single answers may spell times differently
 
     is_copied: ClassVar[bool] = False  # whether each machine has its own, with its own time of change
 
@@ -105,15 +108,24 @@ def make_folder(filesystem: Any, path: str) -> None:
         filesystem.makedirs(path, exist_ok=True)
 
 
+def concurrently(function: Callable[[Any], T], items: Iterable[Any], is_local: bool = False) -> list[T]:
+    """``function(item)`` for each item, from threads that wait for the storage together."""
+    pool = ThreadPoolExecutor(_LOCAL_THREADS if is_local else _REQUESTS_AT_ONCE)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def find_files(paths: PathLike | Sequence[PathLike], storage_options: dict[str, Any] | None) -> list[DataFile]:
     """A list's entries in their own order, and each folder or glob in natural order: ``part.2`` before ``part.10``."""
     if isinstance(paths, str | os.PathLike):
         return _expand(os.fspath(paths), storage_options)
-    if not (entries := list(paths)):
+    if not (entries := [os.fspath(path) for path in paths]):
         raise DmlxError("The list of paths is empty.")
-    files = [file for entry in entries for file in _expand(os.fspath(entry), storage_options)]
+    found = concurrently(lambda entry: _expand(entry, storage_options), entries, "://" not in entries[0])
     # Listed files get the hive keys of the folders that they sit in directly, as they would from a glob.
-    return [replace(file, relative=_from_first_key(file.path, file.relative)) for file in files]
+    return [replace(file, relative=_from_first_key(file.path, file.relative)) for files in found for file in files]
 
 
 def _from_first_key(path: str, relative: str) -> str:
@@ -123,7 +135,7 @@ def _from_first_key(path: str, relative: str) -> str:
 
 def _above_keys(folder: str) -> str:
     """`folder`, which ends in a slash, less the ``key=value`` folders at its end."""
-    return re.sub(r"(?<=/)([^/]*=[^/]*/)+$", "", folder)
+    return re.sub(r"(?<=/)([^/=]*=[^/]*/)+$", "", folder)
 
 
 def _expand(url: str, storage_options: dict[str, Any] | None) -> list[DataFile]:
@@ -132,19 +144,23 @@ def _expand(url: str, storage_options: dict[str, Any] | None) -> list[DataFile]:
         details = details_of(filesystem, path)
         if details and details["type"] != "directory":
             name = without_credentials(filesystem.unstrip_protocol(path)).rpartition("/")[2]
-            return [DataFile(filesystem, path, name)]
+            return [_data_file(filesystem, path, name, details)]
         root, found = (path.rstrip("/") + "/", _files_under(filesystem, path)) if details else _glob(filesystem, path)
         if not details and not found:
             raise MissingPathError(f"No such file or folder: {url}")
         refuse_table_formats(url, [*found, *_logs_above(filesystem, root)])
     files = [
-        DataFile(filesystem, name, name.removeprefix(root), Version.of(entry) if "ETag" in entry else None)
+        _data_file(filesystem, name, name.removeprefix(root), entry)
         for name, entry in found.items()
         if is_data(name.removeprefix(root))
     ]
     if not files:
         raise MissingPathError(f"No Parquet files in {url}")
     return sorted(files, key=lambda file: _natural_order(file.relative))
+
+
+def _data_file(filesystem: Any, path: str, relative: str, details: dict[str, Any]) -> DataFile:
+    return DataFile(filesystem, path, relative, Version.of(details) if "ETag" in details else None)
 
 
 def _glob(filesystem: Any, pattern: str) -> tuple[str, dict[str, Any]]:

@@ -2,26 +2,22 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dmlx.data.files import REQUESTS_AT_ONCE, DataFile, Version
+from dmlx.data.files import DataFile, Version, concurrently
 from dmlx.data.hive import keys_in
 from dmlx.data.opening import OpenFile, changed, opened, version_of
 from dmlx.data.schemas import without_pandas_index
 from dmlx.errors import DmlxError
 
-T = TypeVar("T")
-
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 2**16  # most footers are in here, and Arrow reads as much
-_LOCAL_THREADS = 2  # more would only take the GIL from each other
 _DELIMITED = re.compile(r"\.([ct])sv(\.\w+)?$", re.I)
 
 
@@ -59,17 +55,9 @@ def read_footers(files: Sequence[DataFile]) -> list[Footer]:
         snapshot = Snapshot(file, version, _digest(raw))
         return Footer(snapshot, group_sizes(parquet), schema, row_cells, _true_keys(file, parquet, schema))
 
-    if not (footers := list(filter(None, side_by_side(read, files, files[0].is_local)))):
+    if not (footers := list(filter(None, concurrently(read, files, files[0].is_local)))):
         raise DmlxError(f"{files[0]} is empty: it has no bytes, and no other file gives the table's columns.")
     return footers
-
-
-def side_by_side(read: Callable[[Any], T], items: Sequence[Any], is_local: bool) -> list[T]:
-    pool = ThreadPoolExecutor(_LOCAL_THREADS if is_local else REQUESTS_AT_ONCE)
-    try:
-        return list(pool.map(read, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

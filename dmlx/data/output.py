@@ -3,7 +3,6 @@
 import os
 import uuid
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +13,9 @@ import pyarrow.parquet as pq
 
 from dmlx import engine
 from dmlx.data.files import (
-    REQUESTS_AT_ONCE,
     DataFile,
     PathLike,
+    concurrently,
     details_of,
     is_data,
     locate,
@@ -130,11 +129,8 @@ def _publish(filesystem: Any, written: list[tuple[str, int]], old_files: list[st
     if not set(filesystem.find(new_files[0].rpartition("/")[0])).issuperset(new_files):
         raise RunError(f"The workers and this process do not see the same {url}. Write to shared storage.")
     digits = max(5, len(str(len(new_files))))
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        list(pool.map(filesystem.rm_file, old_files))
-        list(
-            pool.map(filesystem.mv, new_files, (f"{folder}/part-{n:0{digits}}.parquet" for n in range(len(new_files))))
-        )
+    concurrently(filesystem.rm_file, old_files)
+    concurrently(lambda n: filesystem.mv(new_files[n], f"{folder}/part-{n:0{digits}}.parquet"), range(len(new_files)))
 
 
 def check_target(path: PathLike, overwrite: bool, reading: Source) -> None:

@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dmlx.data.footers import Snapshot, byte_range, leaves_of, parquet_file, reopened, side_by_side
+from dmlx.data.files import concurrently
+from dmlx.data.footers import Snapshot, byte_range, leaves_of, parquet_file, reopened
 from dmlx.data.opening import OpenFile, View
 from dmlx.data.thrift import Cursor
 
@@ -47,9 +48,10 @@ def find_pages(snapshot: Snapshot, group: int, columns: Sequence[str]) -> dict[s
         def pages_of(leaf: int) -> Pages | None:
             chunk, depth = chunks.column(leaf), parquet.schema.column(leaf).max_repetition_level
             starts = list(_listed(handle, entries[leaf]) if chunk.has_offset_index else _walked(handle, chunk, depth))
-            return Pages(*np.array(starts, np.int64).T, byte_range(chunk)[1]) if starts else None  # type: ignore[call-arg]
+            first_rows, offsets = np.array(starts, np.int64).reshape(-1, 2).T
+            return Pages(first_rows, offsets, byte_range(chunk)[1]) if starts else None
 
-        found = side_by_side(pages_of, list(single.values()), snapshot.file.is_local)
+        found = concurrently(pages_of, list(single.values()), snapshot.file.is_local)
         handle.verify()
     return {name: pages for name, pages in zip(single, found, strict=True) if pages}
 

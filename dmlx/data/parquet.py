@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.files import DataFile
-from dmlx.data.footers import Footer, Snapshot, blank_columns, read_footers, reopened, side_by_side
+from dmlx.data.files import DataFile, concurrently
+from dmlx.data.footers import Footer, Snapshot, blank_columns, read_footers, reopened
 from dmlx.data.hive import hive_texts, narrowest
 from dmlx.data.memo import Memo
 from dmlx.data.pages import find_pages
@@ -126,7 +126,7 @@ def _schemas_of(footers: list[Footer]) -> list[tuple[object, pa.Schema]]:
         fields = [field.with_type(pa.null()) if field.name in blank else field for field in schema] if blank else None
         return footer.snapshot.file, schema if fields is None else pa.schema(fields)
 
-    return side_by_side(without_guesses, footers, footers[0].snapshot.file.is_local)
+    return concurrently(without_guesses, footers, footers[0].snapshot.file.is_local)
 
 
 def _check_files(snapshots: list[Snapshot]) -> None:

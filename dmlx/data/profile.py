@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import sketch as sketches
-from dmlx.data.columns import Column
+from dmlx.data.columns import Column, codes_in
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.plan import Block
 from dmlx.data.roles import MOST_CLASSES, finite_numbers, labels_of, weights_of
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_LEVELS = 1_000_000
 MOST_VOCABULARY_BYTES = 2**26
+_FEW_ROWS = 2**21
 _CELLS_A_BIN, _MOST_CELLS = 32, 2**18
 
 # "classes" and "response" are the targets of classifiers and regressors, in which nothing may be missing.
@@ -33,7 +34,7 @@ Use = Literal["ordered", "categorical", "classes", "response"]
 
 
 class Levels(NamedTuple):
-    values: pa.Array  # distinct and sorted
+    values: pa.Array  # distinct, and in a finished profile sorted
     weight: np.ndarray  # float64 (levels,)
 
 
@@ -86,14 +87,21 @@ def _profile(table: "Table", uses: dict[str, Use], weight: str | None, bins: int
 
 
 def _with_vocabulary(entry: ColumnProfile) -> ColumnProfile:
-    return entry._replace(column=replace(entry.column, levels=entry.levels.values)) if entry.levels else entry
+    if not entry.levels:
+        return entry
+    order = pc.sort_indices(entry.levels.values).to_numpy()
+    levels = Levels(entry.levels.values.take(order), entry.levels.weight[order])
+    return entry._replace(column=replace(entry.column, levels=levels.values), levels=levels)
 
 
 def _scan(table: "Table", requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
     """A request that already has a sketch asks for the inside of its crowded cells."""
     names = dict.fromkeys([*(request.column.name for request in requests), *([] if weight is None else [weight])])
-    partials = table.blocks(list(names)).map(_profile_block, requests, weight, bins)
-    return engine.compute_one(partials.reduce("table-profile", partial(_merge, bins=bins)))
+    # A partial can hold whole vocabularies. In a long table, each task then gives one partial, and takes few.
+    is_heavy = len(table) > _FEW_ROWS and any(request.use == "categorical" for request in requests)
+    partials = table.blocks(list(names), aligned=is_heavy).map(_profile_block, requests, weight, bins)
+    reduce = partial(partials.reduce, fan_in=2) if is_heavy else partials.reduce
+    return engine.compute_one(reduce("table-profile", partial(_merge, bins=bins)))
 
 
 def _capacity(bins: int) -> int:
@@ -150,19 +158,32 @@ def _profile_column(block: Block, request: ColumnProfile, weights: np.ndarray | 
 
 def _levels_of(values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None, request: ColumnProfile) -> Levels:
     encoded = pc.dictionary_encode(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
-    distinct, name = encoded.dictionary, request.column.name
-    if request.use == "classes" and len(distinct) > MOST_CLASSES:
+    distinct = encoded.dictionary
+    _check_levels(request, distinct)
+    totals = np.bincount(encoded.indices.fill_null(len(distinct)).to_numpy(), weights, len(distinct))
+    return Levels(distinct, totals[: len(distinct)].astype(np.float64))
+
+
+def _merge_levels(first: Levels, second: Levels, request: ColumnProfile) -> Levels:
+    places = codes_in(second.values, first.values)
+    is_new = places < 0
+    _check_levels(request, first.values, new := second.values.filter(is_new))
+    weight = np.concatenate([first.weight, second.weight[is_new]])
+    weight[places[~is_new]] += second.weight[~is_new]
+    return Levels(pa.concat_arrays([first.values, new]) if len(new) else first.values, weight)
+
+
+def _check_levels(request: ColumnProfile, *distinct: pa.Array) -> None:
+    name, count = request.column.name, sum(map(len, distinct))
+    if request.use == "classes" and count > MOST_CLASSES:
         raise DmlxError(f"The target column {name!r} has more than {MOST_CLASSES:,} classes. Is this a regression?")
-    if len(distinct) > MOST_LEVELS:
+    if count > MOST_LEVELS:
         raise DmlxError(f"Column {name!r} has more than {MOST_LEVELS:,} different values. If it is an id, drop it.")
-    if distinct.nbytes > MOST_VOCABULARY_BYTES:
+    if sum(part.nbytes for part in distinct) > MOST_VOCABULARY_BYTES:
         raise DmlxError(
             f"Column {name!r} has more than {MOST_VOCABULARY_BYTES >> 20} MiB of different values. "
             "If it is an id or free text, drop it."
         )
-    totals = np.bincount(encoded.indices.fill_null(len(distinct)).to_numpy(), weights, len(distinct))
-    order = pc.sort_indices(distinct).to_numpy()
-    return Levels(distinct.take(order), totals[order].astype(np.float64))
 
 
 def _merge(first: Profile, second: Profile, bins: int) -> Profile:
@@ -175,9 +196,7 @@ def _merge_column(first: ColumnProfile, second: ColumnProfile, bins: int) -> Col
         moments=merge_moments(first.moments, second.moments), would_round=first.would_round or second.would_round
     )
     if first.levels and second.levels:
-        values = pa.concat_arrays([first.levels.values, second.levels.values])
-        weights = np.concatenate([first.levels.weight, second.levels.weight])
-        return merged._replace(levels=_levels_of(values, weights, first))
+        return merged._replace(levels=_merge_levels(first.levels, second.levels, first))
     if first.sketch and second.sketch:
         return merged._replace(sketch=sketches.merge_sketches(first.sketch, second.sketch, _capacity(bins)))
     return merged

@@ -190,16 +190,22 @@ class Table:
         return Table(self.plan.then(step), self.schema, Memo())
 
     def blocks(
-        self, columns: Sequence[str] | None = None, most_per_run: int | None = None, kept_a_row: int = 0
+        self,
+        columns: Sequence[str] | None = None,
+        most_per_run: int | None = None,
+        kept_a_row: int = 0,
+        aligned: bool = False,
     ) -> engine.Blocks:
         """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else.
 
-        Runs are shorter if the task that consumes one keeps much: `kept_a_row` bytes for each row.
+        Runs are shorter if the task that consumes one keeps much: `kept_a_row` bytes for each row. `aligned` runs
+        are whole subtrees of a reduction, so each gives one partial, but they share the work less evenly.
         """
         schema = self.schema if columns is None else self.schema_of(columns)
         size, offsets, runs = block_rows(len(schema)), self.piece_offsets(), []
         most = min(most_per_run or _most_per_run(size, len(schema)), _KEPT_BYTES_A_RUN // max(1, size * kept_a_row))
-        for run in engine.cut_into_runs(max(1, -(-len(self) // size)), max(1, most)):
+        cuts = engine.cut_into_runs(max(1, -(-len(self) // size)), max(1, most))
+        for run in _aligned(cuts) if aligned else cuts:
             rows = range(run.start * size, min(len(self), run.stop * size))
             parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
             pieces = self.plan.read(range(parts[0][0], parts[-1][0] + 1), schema.names)
@@ -249,6 +255,11 @@ def _as_entries(per_piece: Sequence[Any] | np.ndarray | None) -> Sequence[Any] |
 
 def _most_per_run(rows: int, n_columns: int) -> int:
     return min(_MOST_BLOCKS_A_RUN, max(1, _RUN_CELLS // (rows * max(1, n_columns))))
+
+
+def _aligned(runs: list[range]) -> list[range]:
+    length, stop = 1 << (len(runs[0]).bit_length() - 1), runs[-1].stop
+    return [range(start, min(stop, start + length)) for start in range(0, stop, length)]
 
 
 def _concatenate(tables: Iterable[pa.Table]) -> pa.Table:

@@ -17,6 +17,7 @@ from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
+from dmlx.engine.context import backend
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
 from dmlx.models.unseen import count_unseen, unseen_sentences
 
@@ -120,15 +121,22 @@ def per_row(model: "Estimator", method: str, X: Any) -> Any:
         arrays = table.blocks(kept_a_row=like.itemsize * math.prod(like.shape[1:])).map(_call_on_block, shipped, method)
         return to_dask_array(arrays, len(table), len(columns), like, "predict")
     with engine.inline():
-        rows, unseen = table.to_arrow(), count_unseen(model, table)
-    for sentence in unseen_sentences(unseen):
-        warnings.warn(sentence, UnseenCategoryWarning, stacklevel=3)
+        rows = table.to_arrow()
+    _warn_of_unseen(model, table)
     with engine.in_this_process():
         size = min(block_rows(len(columns)), max(_FEWEST_ROWS_A_TASK, -(-len(rows) // engine.cores())))
         make, starts = engine.stage("predict"), range(0, max(1, len(rows)), size)
         return np.concatenate(
             engine.compute([make(_call_on_rows, rows.slice(s, size), shipped, method) for s in starts])
         )
+
+
+def _warn_of_unseen(model: "Estimator", table: Table) -> None:
+    if backend.get() == "inline":  # inside a task, where the rows are only a part of what the user scores
+        return
+    with engine.inline():
+        for sentence in unseen_sentences(count_unseen(model, table)):
+            warnings.warn(sentence, UnseenCategoryWarning, stacklevel=4)
 
 
 def _same_columns(rows: pa.Table) -> list[pa.ChunkedArray]:

@@ -1,6 +1,5 @@
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -22,11 +21,12 @@ def test_describe_agrees_with_pandas():
 
 
 def test_levels_are_counted_while_they_are_few_and_then_estimated():
-    numbers = np.arange(400_000)
+    numbers = np.arange(300_000)
     texts = {"few": numbers % 65_535, "many": numbers // 2}
-    levels = dmlx.as_table(pa.table({n: pc.cast(v, pa.string()) for n, v in texts.items()})).describe()["levels"]
+    ids = {name: [f"{n % 100:08}-{n // 100:015}" for n in values.tolist()] for name, values in texts.items()}
+    levels = dmlx.as_table(pa.table(ids)).describe()["levels"]
     assert levels["few"] == 65_535
-    assert levels["many"] == pytest.approx(200_000, rel=0.015)
+    assert levels["many"] == pytest.approx(150_000, rel=0.015)
 
 
 def test_any_column_can_be_described_and_shown(tmp_path):
@@ -41,6 +41,7 @@ def test_any_column_can_be_described_and_shown(tmp_path):
         "ragged": [[1], [1, 2]],
         "struct": [{"a": 1}, None],
         "nothing": [None, None],
+        "empty": ["", ""],
         "infinite": [np.inf, 1],
         "disputed": [1, 2],
     }

@@ -54,6 +54,17 @@ def test_vocabularies_are_sorted_and_ignore_rows_of_weight_zero():
     assert (levels.values.to_pylist(), levels.weight.tolist()) == (["a", "b"], [2, 1.5])
 
 
+def test_a_long_tables_vocabulary_is_merged_with_the_same_sums(monkeypatch):
+    rng = np.random.default_rng(0)
+    values, weights = rng.integers(0, 100_000, 400_000), rng.random(400_000)
+    short = profiled(values, weights, "categorical").levels
+    monkeypatch.setattr("dmlx.data.profile._FEW_ROWS", 0)
+    long = profiled(values, weights, "categorical").levels
+    assert np.array_equal(long.values, np.unique(values))
+    assert np.array_equal(long.weight, short.weight)
+    assert np.allclose(long.weight, np.bincount(values, weights)[np.unique(values)])
+
+
 def test_integers_are_exact_only_where_floats_would_round():
     assert not profiled([1, 2**53]).column.exact
     assert len(profiled(pa.array([2**63 + 2**40, 2**64 - 1], pa.uint64())).sketch.low) == 2

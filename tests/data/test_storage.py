@@ -146,6 +146,15 @@ def test_writing_to_s3_replaces_only_when_asked_and_makes_no_bucket(s3):
     assert not s3.filesystem.exists("mistyped")
 
 
+def test_a_signed_url_is_read_and_its_signature_is_not_shown(s3):
+    put(path := f"{s3.bucket()}/rows", ROWS)
+    table = dmlx.read_parquet([signed := s3.filesystem.url(path)])
+    assert table.to_arrow().equals(ROWS)
+    s3.filesystem.rm_file(path)
+    with pytest.raises(RunError, match=f"^{signed.partition('?')[0]} is gone"):
+        table.to_arrow()
+
+
 def test_without_s3fs_the_extra_is_named(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3")
