@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,18 +121,24 @@ def _unpacked(parcels: list[_Parcel], sent: int | None) -> Iterator[Addressed]:
     return (parcel.rows for parcel in parcels)
 
 
-def _members(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | None]:
-    """The places of each code, ascending. None stands for all of them."""
-    if n_codes == 1:
-        return [None]
-    order = np.argsort(codes.astype(np.min_scalar_type(n_codes), copy=False), kind="stable")
-    return np.split(order, np.cumsum(np.bincount(codes, minlength=n_codes))[:-1])
+def _members(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | slice]:
+    """The places of each code, ascending."""
+    codes = codes.astype(np.min_scalar_type(n_codes), copy=False)
+    if (codes[1:] >= codes[:-1]).all():
+        starts = np.searchsorted(codes, np.arange(n_codes + 1, dtype=codes.dtype)).tolist()
+        return [slice(*ends) for ends in pairwise(starts)]
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes, minlength=n_codes))[:-1])
 
 
-def _taken(columns: Columns, places: np.ndarray | None) -> Columns:
-    if places is None:
-        return columns
-    return tuple(own.take(places) if isinstance(own, pa.Table) else own.take(places, axis=0) for own in columns)
+def _taken(columns: Columns, places: np.ndarray | slice) -> Columns:
+    return tuple(_rows_at(column, places) for column in columns)
+
+
+def _rows_at(column: Any, places: np.ndarray | slice) -> Any:
+    """A slice of an array is a view, which `_joined` copies. It would not copy a lone slice of a table."""
+    if isinstance(column, pa.Table):
+        return column.take(np.arange(places.start, places.stop) if isinstance(places, slice) else places)
+    return column[places] if isinstance(places, slice) else column.take(places, axis=0)
 
 
 def _joined(pieces: list[Columns]) -> Columns:

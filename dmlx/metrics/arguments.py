@@ -90,11 +90,12 @@ class Scores(Numbers):
 
     @classmethod
     def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
-        scores = np.column_stack([cls._column(block, name) for name in outputs])
-        if scores.shape[1] < task.shape.size:
-            scores = np.hstack([1 - scores, scores] if task.shape.ranked[0] else [scores, 1 - scores])
-        actual = class_codes(block, truth, task.classes)
-        return Scored(actual, scores.argmax(axis=1), scores, weights_of(block, weight))
+        columns = [cls._column(block, name) for name in outputs]
+        if len(columns) < task.shape.size:
+            columns.insert(1 - task.shape.ranked[0], 1 - columns[0])
+        scores, actual = np.array(columns), class_codes(block, truth, task.classes)
+        predicted = (scores[1] > scores[0]).astype(np.int32) if len(scores) == 2 else scores.argmax(axis=0)
+        return Scored(actual, predicted, scores.T, weights_of(block, weight))
 
     @staticmethod
     def _column(block: Block, name: str) -> np.ndarray:

@@ -167,7 +167,8 @@ _Partial = tuple[np.ndarray, dict[str, Any]]  # the sums of the weights and of t
 
 
 def _summarise(block: Scored, names: list[str], classes: Classes) -> _Partial:
-    weights = np.array([block.row_weights.sum(), (block.row_weights**2).sum()])
+    own = block.weights
+    weights = np.full(2, float(len(block.truth))) if own is None else np.array([own.sum(), (own**2).sum()])
     return weights, {name: SUMMARIES[name].of_block(block, classes) for name in names}
 
 

@@ -17,7 +17,7 @@ class ScoreCounts(NamedTuple):
     @property
     def totals(self) -> np.ndarray:
         """The weights of the positives and of the negatives, and the number of scores."""
-        return np.array([self.positive.sum(), self.negative.sum(), len(self.scores)])
+        return np.array([self.positive.sum(), self.negative.sum(), len(self.scores)], np.float64)
 
 
 class Place(NamedTuple):
@@ -59,11 +59,11 @@ def pooled_counts(columns: tuple[np.ndarray, ...]) -> ScoreCounts:
 
 
 def _grouped(counts: ScoreCounts, order: np.ndarray) -> ScoreCounts:
-    scores = counts.scores[order]
-    starts = np.flatnonzero(np.concatenate([[True], scores[1:] != scores[:-1]]))[: len(scores)]
-    if len(starts) == len(scores):
-        return ScoreCounts(scores, counts.positive[order], counts.negative[order])
-    return ScoreCounts(scores[starts], *(np.add.reduceat(side[order], starts) for side in counts[1:]))
+    scores = counts.scores.take(order)
+    if (differs := scores[1:] != scores[:-1]).all():
+        return ScoreCounts(scores, counts.positive.take(order), counts.negative.take(order))
+    starts = np.flatnonzero(np.concatenate([[True], differs]))
+    return ScoreCounts(scores[starts], *(np.add.reduceat(side.take(order), starts) for side in counts[1:]))
 
 
 class Areas(NamedTuple):

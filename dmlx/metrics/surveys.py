@@ -1,8 +1,8 @@
 """Areas, curves and other views of the scores of one class, exactly, one range of scores at a time.
 
 A range needs only the totals of the ranges around it, and what it gives adds up. Few scores are a single range. Of
-many, a sample sets the edges of ranges with about 260,000 rows each, and one shuffle moves 24 bytes for each distinct
-score of each block. The edges follow from the rows alone, so the sums are the same on any cluster.
+many, a sample sets the edges of ranges with about 260,000 rows each, and one shuffle moves 10 to 24 bytes for each
+distinct score of each block. The edges follow from the rows alone, so the sums are the same on any cluster.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,15 @@ def survey_in_ranges(counts: engine.Blocks, edges: np.ndarray, n_rows: int, want
 
 def _deal(counts: roc.ScoreCounts, edges: np.ndarray) -> engine.Addressed:
     sizes = np.diff(np.searchsorted(counts.scores, edges), prepend=0, append=len(counts.scores))
-    return engine.Addressed(np.repeat(np.arange(len(sizes)), sizes), tuple(counts))
+    ranges = np.repeat(np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))), sizes)
+    return engine.Addressed(ranges, (counts.scores, _narrowed(counts.positive), _narrowed(counts.negative)))
+
+
+def _narrowed(weights: np.ndarray) -> np.ndarray:
+    """Unweighted rows mostly have counts that fit a byte, and NumPy widens those as it joins or sums them."""
+    if weights.max(initial=0) > np.iinfo(np.uint8).max:
+        return weights
+    return narrow if ((narrow := weights.astype(np.uint8)) == weights).all() else weights
 
 
 def _totals(counts: roc.ScoreCounts) -> list[np.ndarray]:
@@ -61,7 +69,8 @@ def _places(totals: list[np.ndarray]) -> list[roc.Place]:
 
 
 def _survey_at(numbered: tuple[int, roc.ScoreCounts], places: list[roc.Place], wanted: Wanted) -> Survey:
-    return _survey(numbered[1], places[numbered[0]], wanted)
+    number, counts = numbered
+    return _survey(roc.ScoreCounts(*(np.asarray(own, np.float64) for own in counts)), places[number], wanted)
 
 
 def _survey(counts: roc.ScoreCounts, place: roc.Place, wanted: Wanted) -> Survey:

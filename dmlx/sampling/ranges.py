@@ -4,15 +4,14 @@ import math
 
 import numpy as np
 
-from dmlx.sampling.streams import stream_key, uniforms
-
 _SAMPLES_A_RANGE = 64
+_STRIDE, _BLOCK_SHIFT = (5**0.5 - 1) / 2, 2**0.5  # irrational, so that no period in the rows can match them
 
 
 def sampled_rows(block: int, n_rows: int, range_rows: int) -> np.ndarray:
     """The places of the rows that block number `block` adds to the sample."""
     size = math.ceil(n_rows * _SAMPLES_A_RANGE / range_rows)
-    return (uniforms(stream_key(0, "ranges", block), 0, size) * n_rows).astype(np.intp)
+    return ((np.arange(size) * _STRIDE + block * _BLOCK_SHIFT) % 1 * n_rows).astype(np.intp)
 
 
 def range_starts(n_sampled: int) -> np.ndarray:

@@ -172,7 +172,7 @@ def test_bad_input_is_named(small, monkeypatch):
         (lambda: model.fit(small.assign(rating=np.nan), "rating"), "'rating' is missing"),
         (lambda: model.fit(small.assign(rating="good"), "rating"), "must hold numbers"),
         (lambda: model.fit(small.assign(rating=1e40), "rating"), "ratings no larger than"),
-        (lambda: model.fit(small.assign(item=[[1]] * len(small))), "Ids are numbers"),
+        (lambda: model.fit(small.assign(item=[["a"]] * len(small))), "Ids are numbers"),
         (lambda: model.fit(small[:0]), "no rows"),
         (lambda: model.fit(small.rename(columns={"user": "user_id"})), "user=. Did you mean 'user_id'"),
         (lambda: model.fit_inputs(Inputs.of(small, sample_weight="rating")), "no sample weights"),
