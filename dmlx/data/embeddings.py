@@ -56,7 +56,7 @@ def with_elements_for(table: Table, needed: Sequence[str], keep: Sequence[str]) 
     for name, fitted in embeddings_among(needed).items():
         if isinstance(table, _Expanded) and name in table.lengths:
             _check_length(table, name, table.lengths[name], fitted)
-        elif name in present and is_number_list(kind := table.schema.field(name).type):
+        elif name in present and f"{name}[0]" not in present and is_number_list(kind := table.schema.field(name).type):
             length = getattr(kind, "list_size", None) or fitted or _length_of(table, name) or 0
             _check_length(table, name, length, fitted)
             lengths[name] = length

@@ -59,6 +59,8 @@ def test_evaluation_and_pipelines_take_lists():
     chain = make_pipeline(dmlx.StandardScaler(), dmlx.LogisticRegression())
     found = [dmlx.cross_validate(chain, rows, "y", cv=2).summary for rows in (LISTS, FLAT)]
     pd.testing.assert_frame_equal(*found)
+    assert_array_equal(chain.fit(LISTS, "y").predict(LISTS), chain.predict(FLAT))
+    assert dmlx.predict(chain, LISTS, keep="e").to_arrow()["e"] == LISTS["e"]
     assert dmlx.permutation_importance(fit(LISTS), LISTS, "y", n_repeats=1).summary.index[0] == "e[1]"
 
 
