@@ -19,7 +19,7 @@ from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.budget import Budget, Workers, asked_plan
 from dmlx.models.trees.growing import Grown, Recipe
 from dmlx.models.trees.histogram import MOST_ROWS
-from dmlx.models.trees.replicated import WholeTable, grow_batches, whole_table
+from dmlx.models.trees.replicated import grow_batches, whole_table
 from dmlx.models.trees.spread.driver import grow_spread
 from dmlx.models.trees.training import Scales, TrainingRows, bin_block, bytes_a_row, join_rows
 
@@ -38,7 +38,7 @@ class Shards:
 
 class Plan(NamedTuple):
     recipe: Recipe
-    table: engine.Node | Shards  # a node gives the `WholeTable`
+    table: engine.Node | Shards  # a node gives the whole table
     budget: Budget
     block_rows: int
 
@@ -59,8 +59,8 @@ def _cut_shard(produce: Callable[..., Iterable[TrainingRows]], args: tuple, size
         yield from (shard.between(start, start + size) for start in range(shard.start, shard.stop, size))
 
 
-def _cut_whole(whole: WholeTable, blocks: range, size: int) -> Iterator[TrainingRows]:
-    return (whole.rows.between(block * size, (block + 1) * size) for block in blocks)
+def _cut_whole(whole: TrainingRows, blocks: range, size: int) -> Iterator[TrainingRows]:
+    return (whole.between(block * size, (block + 1) * size) for block in blocks)
 
 
 def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, recipe: Recipe) -> Plan:

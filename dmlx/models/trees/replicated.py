@@ -5,7 +5,7 @@ trees without talking to anyone.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain, pairwise
 
 from dmlx import engine
@@ -17,26 +17,13 @@ _VISITS_A_TASK = 3e6  # rows × features tried: about a tenth of a second
 _TASKS_A_CORE = 3  # at least, so that the cores finish together
 
 
-class WholeTable:
-    """All training rows as one result, which each worker that grows trees holds once."""
-
-    def __init__(self, parts: Iterable[TrainingRows]) -> None:
-        self.rows = join_rows(parts)
-
-    def __reduce__(self) -> tuple[type, tuple[list[TrainingRows]]]:
-        return WholeTable, ([self.rows],)  # which aligns the bins again on arrival
-
-    def __sizeof__(self) -> int:
-        return self.rows.nbytes
-
-
 def whole_table(binned: engine.Blocks) -> engine.Node:
-    """The persisted `WholeTable` of blocks of `TrainingRows`."""
+    """All the blocks as one persisted `TrainingRows`, which each worker that grows trees holds once."""
     return engine.persist([engine.stage("tree-table", broadcast=True)(_join_runs, binned.per_run("tree-bin"))])[0]
 
 
-def _join_runs(runs: list[list[TrainingRows]]) -> WholeTable:
-    return WholeTable(chain.from_iterable(runs))
+def _join_runs(runs: list[list[TrainingRows]]) -> TrainingRows:
+    return join_rows(chain.from_iterable(runs))
 
 
 def grow_batches(whole: engine.Node, recipe: Recipe, numbers: range) -> list[engine.Node]:
@@ -51,11 +38,11 @@ def grow_batches(whole: engine.Node, recipe: Recipe, numbers: range) -> list[eng
     return [make(_grow_batch, whole, recipe, numbers[start:stop], room) for start, stop in ends]
 
 
-def _grow_batch(whole: WholeTable, recipe: Recipe, numbers: Sequence[int], room: int) -> list[Grown]:
+def _grow_batch(whole: TrainingRows, recipe: Recipe, numbers: Sequence[int], room: int) -> list[Grown]:
     space, grown = recipe.workspace(recipe.bootstrap.n_rows), []
     for number in numbers:
         counts = recipe.bootstrap.counts(number, 0, recipe.bootstrap.n_rows)
-        frozen = grow_tree(whole.rows.binned, counts, recipe.root_key(number), recipe, space)
+        frozen = grow_tree(whole.binned, counts, recipe.root_key(number), recipe, space)
         check_model_size(frozen.tree.nbytes, recipe.n_trees, room)
         grown.append(Grown.of(frozen, recipe.layout))
     return grown

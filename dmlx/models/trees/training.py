@@ -81,10 +81,6 @@ class TrainingRows(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.truth)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.binned, self.truth, self.sample_weight))
-
 
 def bytes_a_row(layout: Layout, roles: Roles) -> int:
     """Of `TrainingRows`."""
