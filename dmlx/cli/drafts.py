@@ -128,5 +128,6 @@ def _reading(table: "Table", scheduler: str | None, name: str) -> Iterator[None]
     """A few passes are not worth starting a cluster for, so without a scheduler they run in this process's threads."""
     from dmlx import engine
 
-    with terminal.progress() if scheduler is None else cluster(scheduler, None, None), engine.span(name):
+    computing = terminal.progress() if scheduler is None else cluster(scheduler, None, None, name=name, reading=table)
+    with computing, engine.span(name):
         yield

@@ -7,7 +7,7 @@ import typer
 
 import dmlx
 from dmlx.cli import terminal
-from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.cli.options import MemoryLimit, Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
 from dmlx.cli.scripting import Data, Json, Model, Quiet
 from dmlx.errors import without_credentials
 
@@ -29,6 +29,7 @@ def predict(
     scheduler: Scheduler = None,
     workers: Workers = None,
     threads: Threads = None,
+    memory_limit: MemoryLimit = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
@@ -47,7 +48,10 @@ def predict(
             table = with_derived(read_pipeline(pipeline), table, [*fitted.input_columns, *(keep or ())])
         predictions = dmlx.predict(fitted, table, keep=keep or ())
         check_target(out, overwrite, reading=table.plan.source)
-        with cluster(scheduler, workers, threads), span("predict"):
+        with (
+            cluster(scheduler, workers, threads, memory_limit, name="predict", reading=table, out=out),
+            span("predict"),
+        ):
             predictions.to_parquet(out, overwrite=overwrite)
             unseen = unseen_categories(fitted, table)
         for sentence in unseen_sentences(unseen):

@@ -6,7 +6,7 @@ import typer
 
 import dmlx
 from dmlx.cli import terminal
-from dmlx.cli.options import Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
+from dmlx.cli.options import MemoryLimit, Overwrite, Scheduler, Threads, Workers, cluster, plain_errors
 from dmlx.cli.predict import print_written
 from dmlx.cli.scripting import Json, Quiet
 from dmlx.errors import DmlxError
@@ -23,6 +23,7 @@ def recommend(
     scheduler: Scheduler = None,
     workers: Workers = None,
     threads: Threads = None,
+    memory_limit: MemoryLimit = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
@@ -48,7 +49,7 @@ def recommend(
             return
         reading: Any = None if table is None else table.plan.source
         check_target(out, overwrite, reading)
-        with cluster(scheduler, workers, threads):
+        with cluster(scheduler, workers, threads, memory_limit, name="recommend", reading=table, out=out):
             lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
             lists.to_parquet(out, overwrite=overwrite)
         print_written(lists, out, as_json)

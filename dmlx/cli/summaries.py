@@ -20,7 +20,8 @@ def print_survey(name: str, found: Survey) -> None:
     is_time = pd.Series([not isinstance(end, float) and not pd.isna(end) for end in frame["min"]], dtype=bool)
     frame[figures] = frame[figures].map(_figure)
     title = f"{name}: {_counted(found.n_rows, 'row')}, {_counted(len(frame), 'column')}"
-    terminal.print_table(title, frame.assign(**{key: frame[key].mask(is_time, "") for key in figures}), figures)
+    shown = frame.assign(**{key: frame[key].mask(is_time, "") for key in figures})
+    terminal.print_table(title, shown if frame["levels"].notna().any() else shown.drop(columns="levels"), figures)
     if is_time.any():
         terminal.print_table("Times", frame.loc[is_time, ["column", "min", "mean", "max"]], figures)
     _print_concerns("Worth a look before training", found.concerns)
@@ -83,7 +84,7 @@ def _steps(model: dict[str, Any]) -> dict[str, str]:
 
 def _print_concerns(title: str, concerns: Sequence[Concern]) -> None:
     if concerns:
-        terminal.print_facts(title, {concern.column: concern.reason for concern in concerns})
+        terminal.print_facts(title, {concern.column or "(no name)": concern.reason for concern in concerns})
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Terminal output. Results go to standard output, and progress and errors to standard error. Users' text stays text."""
 
 import io
+import re
 import sys
 import threading
 import time
@@ -117,12 +118,12 @@ class ProgressDisplay:
         self._console = _progress_console()
         text = (TextColumn(template, markup=False) for template in ("{task.description}", "{task.fields[stage]}"))
         columns = (next(text), BarColumn(bar_width=24), TimeElapsedColumn(), next(text))
-        self._bars = Progress(
-            *columns, console=self._console, disable=not self._console.is_terminal, refresh_per_second=5
-        )
+        # While bars are live, rich sends warnings through their console too, and a quiet one would drop them.
+        is_live = self._console.is_terminal and not self._console.quiet
+        self._bars = Progress(*columns, console=self._console, disable=not is_live, refresh_per_second=5)
         self._rows: dict[tuple[str, ...], tuple[TaskID, float]] = {}
         self._compiled: set[str] = set()
-        self._said: set[str] = set()
+        self._said: set[tuple[tuple[str, ...], str]] = set()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -130,7 +131,7 @@ class ProgressDisplay:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self._console.is_terminal:
+        if not self._bars.disable:
             self._bars.stop()
 
     def compiling(self, kernel: str) -> None:
@@ -151,10 +152,10 @@ class ProgressDisplay:
                 self._advance(event)
 
     def _note(self, row: tuple[str, ...], text: str) -> None:
-        """Once for each model, since its folds and members tend to say the same."""
-        if (line := f"{_label(row)}: {printable(text)}" if row else printable(text)) not in self._said:
-            self._said.add(line)
-            self._console.print(line, soft_wrap=True)
+        """Once for each model, since its folds and members tend to say the same, but for the figures."""
+        if (gist := (row, re.sub(r"\d[\d.,]*", "", text))) not in self._said:
+            self._said.add(gist)
+            self._console.print(f"{_label(row)}: {printable(text)}" if row else printable(text), soft_wrap=True)
 
     def _advance(self, event: "engine.Progress") -> None:
         row = event.scope[:_ROW_DEPTH]

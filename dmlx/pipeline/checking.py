@@ -4,7 +4,7 @@ from typing import Any
 
 from dmlx import engine
 from dmlx.data.profile import profile
-from dmlx.errors import without_credentials
+from dmlx.errors import DmlxError, without_credentials
 from dmlx.evaluation.scorer import is_scorable, metrics_for
 from dmlx.evaluation.trials import splitter_for
 from dmlx.models.base import Classifier, Supervised
@@ -21,7 +21,7 @@ def plan_of(run: Run) -> dict[str, Any]:
     return {
         "name": run.file.name,
         "paths": list(map(without_credentials, data_paths(run.file))),
-        "stored_rows": run.table.plan.source.n_rows,
+        "stored_rows": run.stored_rows,
         **spec.data.model_dump(include={"filter", "target", "pos_label", "weight", "groups"}),
         "features": run.features,
         "models": {name: _model_plan(run, name, setup) for name, setup in run.models.items()},
@@ -53,6 +53,8 @@ def review(run: Run) -> list[Concern]:
         return []
     with run.file.blaming("data", "features"):
         concerns = survey(run.table, run.features, _target_of(run)).concerns
+        if unusable := [concern for concern in concerns if concern.kind == "unusable"]:
+            raise DmlxError(f"Drop the column {unusable[0].column!r}. {unusable[0].reason}")
     meant_as_categories = set(run.file.spec.data.categorical)
     return [found for found in concerns if found.kind != "numbers as text" or found.column not in meant_as_categories]
 

@@ -26,6 +26,14 @@ _TOO_DEEP = f"the values are nested too deeply: the limit is {MOST_DEPTH} levels
 # The YAML library lets these out for a bad escape, version or number.
 _MALFORMED = (YAMLError, ValueError, LookupError, AssertionError, OverflowError)
 
+# Signs of the usual causes, on the line of a YAML error or the one before.
+_HINTS = {
+    r"^ *\t": "Indent with spaces, not tabs.",
+    r"^```": "Remove the code fence.",
+    "\xa0": "There is a no-break space here or on the line before: type a plain one.",
+    r': +"[^"\n]*" *[^\s#,\]}]': "Put single quotes around SQL that starts with a quoted name.",
+}
+
 _KEY = r'"[^"]+"|[^".=]+'
 _SETTING = re.compile(rf"((?:{_KEY})(?:\.(?:{_KEY}))*)=(.+)", re.DOTALL)
 _ONE_SCALAR = re.compile(r"""[\w.+~-]+|"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'""")
@@ -101,16 +109,18 @@ class _Reader:
         try:
             root = self.yaml.compose(text)
         except _MALFORMED as error:
-            raise self._malformed(error) from error
+            raise self._malformed(error, text) from error
         return None if root is None else self._value(root, place, len(place))
 
-    def _malformed(self, error: Any) -> DmlxError:
+    def _malformed(self, error: Any, text: bytes | str) -> DmlxError:
         if (mark := getattr(error, "problem_mark", None)) is None:
             cause = str(error).partition("\n")[0]
             return DmlxError(f"{self.setting or self.document.name} is not YAML text in UTF-8 or UTF-16: {cause}")
         if isinstance(error, MaxDepthExceededError):
             return self.error(mark.line, _TOO_DEEP)
-        hint = " Indent with spaces, not tabs." if "'\\t'" in error.problem else ""
+        lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
+        near = "\n".join(line[:1000] for line in lines[max(0, mark.line - 1) : mark.line + 1])
+        hint = next((f" {hint}" for sign, hint in _HINTS.items() if re.search(sign, near, re.MULTILINE)), "")
         return self.error(mark.line, f"this is not valid YAML: {error.problem}.{hint}")
 
     def _value(self, node: Node, place: Place, depth: int) -> Any:

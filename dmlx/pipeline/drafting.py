@@ -125,7 +125,7 @@ def _labelled(table: Table, name: str, task: Task | None) -> tuple[Table, str | 
         condition = f"isfinite({_quoted(name)})"
     labelled = table.filter(condition) if condition else table
     if len(labelled) < _FEWEST_ROWS:
-        raise DmlxError(f"Only {len(labelled)} rows have a value of {name!r}, and a pipeline needs {_FEWEST_ROWS}.")
+        raise DmlxError(f"A pipeline needs {_FEWEST_ROWS} rows with a value of {name!r}, not {len(labelled)}.")
     values = sample_of(labelled, [name])[name]
     is_text = holds(values.type) == "text"
     numbers = numbers_in(values) if is_text else values

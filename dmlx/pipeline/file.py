@@ -66,9 +66,18 @@ def _explain(problem: Mapping[str, Any], document: Document) -> str:
         return f"The key {place[-1]!r} is missing{where}."
     name = ".".join(str(part) for length, part in enumerate(place, 1) if document.has(place[:length]))
     expected = "should be a mapping of keys" if kind in ("model_type", "dict_type") else problem["msg"]
-    hint = " If that is a name, put it in quotes." if kind == "string_type" and isinstance(given, bool | float) else ""
     shown = "empty" if given is None else reprlib.repr(given)
-    return f"{name or 'The file'}: {expected.removeprefix('Input ')}, but it is {shown}.{hint}"
+    return f"{name or 'The file'}: {expected.removeprefix('Input ')}, but it is {shown}.{_hint(kind, given)}"
+
+
+def _hint(kind: str, given: Any) -> str:
+    if kind == "string_type" and isinstance(given, bool | float):
+        return " If that is a name, put it in quotes."
+    return (
+        " Write a number without quotes or separators."
+        if kind in ("int_type", "float_type") and isinstance(given, str)
+        else ""
+    )
 
 
 def _keys_at(place: Place) -> list[str]:

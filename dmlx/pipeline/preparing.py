@@ -37,6 +37,11 @@ class Run:
     models: dict[str, Setup]
     statistics: dict[str, Statistic]
 
+    @property
+    def stored_rows(self) -> int:
+        """Before the filter, in the files that it skips too."""
+        return self.table.plan.source.n_rows if self.table.stored is None else self.table.stored.stored_rows
+
 
 def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
     return prepare_file(read_pipeline(path, settings))
@@ -110,7 +115,7 @@ def _columns_for(file: PipelineFile, name: str, model: Estimator, table: Table, 
 def check_rows(run: Run) -> None:
     """The checks that read the columns with a role."""
     file, data = run.file, run.file.spec.data
-    with file.blaming("data", "filter" if data.filter and run.table.plan.source.n_rows else "path"):
+    with file.blaming("data", "filter" if data.filter and run.stored_rows else "path"):
         if not len(run.table):
             raise DmlxError("The table has no rows." if data.filter is None else "No rows are left by the filter.")
     for setup in run.models.values():

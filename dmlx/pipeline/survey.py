@@ -62,13 +62,12 @@ def survey(table: Table, features: Sequence[str], target: Target | None = None) 
     """The target must have no missing value."""
     with engine.span("describe columns"):
         description = table.select(features).describe()
-    usable = [name for name in features if holds(table.schema.field(name).type)]
-    usable = [name for name in usable if description.at[name, "kind"] != "unusable"]
+    usable = [name for name in features if description.at[name, "kind"] in ("ordered", "categorical")]
     with engine.span("sample rows"):
         rows = sample_of(table, usable, target)
-    judge = _Judge(len(table), rows, target)
+    judge = _Judge(table.schema, len(table), rows, target)
     found = (judge.concern(name, facts) for name, facts in description.to_dict("index").items())
-    return Survey(len(table), description, [concern for concern in found if concern])
+    return Survey(len(table), description, [concern for concern in found if concern] if len(table) else [])
 
 
 def sample_of(table: Table, columns: Sequence[str], target: Target | None = None) -> pa.Table:
@@ -123,6 +122,7 @@ def _share(texts: pa.ChunkedArray, pattern: str) -> float:
 
 @dataclass(frozen=True)
 class _Judge:
+    schema: pa.Schema
     n_rows: int
     rows: pa.Table  # the sample
     target: Target | None
@@ -130,9 +130,11 @@ class _Judge:
     def concern(self, name: str, facts: dict) -> Concern | None:
         """`facts` is the column's row of the description."""
         if facts["kind"] == "unusable":
-            return Concern(name, "unusable", f"No model can read it. It is {facts['type']}.")
-        if name not in self.rows.column_names:
-            return None  # an embedding
+            flat = "its type differs between files, or its bytes are not UTF-8 text"
+            cause = flat if holds(self.schema.field(name).type) else f"it is {facts['type']}"
+            return Concern(name, "unusable", f"No model can read it: {cause}.")
+        if facts["kind"] == "embedding":
+            return None
         if facts["missing"] == self.n_rows:
             return Concern(name, "constant", "It has no values.")
         if not facts["missing"] and (

@@ -78,6 +78,29 @@ def test_from_init_to_predictions(folder, dmlx_command):
     assert pd.read_parquet("scored")["prediction"].tolist() == dmlx.load(predict[1]).predict(cast).tolist()
 
 
+def test_predict_counts_new_categories_and_needs_only_the_derived_columns_of_its_model(folder, shared_scheduler):
+    Path("p.yaml").write_text("data: {path: data, derive: {y: amount > 100, old: age > 50}}")
+    table = dmlx.read_parquet("data").assign(old="age > 50")
+    seen = table.filter("colour <> 'red'").select(["old", "colour", "flag"])
+    dmlx.save(dmlx.DecisionTreeClassifier().fit(seen, "flag"), "model.dmlx")
+    table.select(["age", "colour"]).to_parquet("new")
+    table.select("colour").to_parquet("ageless")
+    options = ("--pipeline", "p.yaml", "--out", "scored", "--scheduler", shared_scheduler)
+    assert "p.yaml, line 1: In the expression 'age > 50'" in invoke("predict", "model.dmlx", "ageless", *options).stderr
+    result = invoke("predict", "model.dmlx", "new", *options, "--json", "--quiet")
+    found = json.loads(result.stdout)
+    assert (found["rows"], found["unseen_categories"]["colour"]["rows"]) == (400, len(table.filter("colour = 'red'")))
+    assert result.stderr.startswith("Warning: Column 'colour' has new categories")
+
+
+def test_a_setting_reaches_the_record_of_a_run(folder, shared_scheduler):
+    Path("p.yaml").write_text("data: {path: data}\nbootstrap: {b: {statistic: mean, column: age, n_resamples: 10}}")
+    found = as_json("run", "p.yaml", "--set", "bootstrap.b.column=amount", "--scheduler", shared_scheduler)
+    assert found["bootstrap"]["b"][0]["estimate"] == pytest.approx(pd.read_parquet("data")["amount"].mean())
+    assert json.loads(Path(found["folder"], "run.json").read_text())["pipeline"]["bootstrap"]["b"]["column"] == "amount"
+    assert "Bootstrap b" in invoke("check", "p.yaml").stdout
+
+
 def test_init_replaces_a_file_only_if_asked(folder):
     Path("pipeline.yaml").write_text("mine")
     assert "pass --overwrite" in invoke(*INIT).stderr
@@ -146,3 +169,18 @@ def test_init_then_run_on_penguins(folder, reference_data, dmlx_command):
 
 def test_the_schema_command_prints_the_published_file():
     assert invoke("schema").stdout == (Path(__file__).parents[2] / "docs" / "pipeline.schema.json").read_text()
+
+
+def test_init_leaves_out_what_no_model_can_read(folder):
+    Path("odd").mkdir()
+    columns = {
+        "x": np.arange(40) % 7,
+        "y": [True, False] * 20,
+        "bytes": [b"\xff", b"a"] * 20,
+        "nested": [{"a": 1}] * 40,
+    }
+    for part, mixed in enumerate((["a"] * 40, [1] * 40)):
+        pq.write_table(pa.table(columns | {"mixed": mixed}), f"odd/{part}.parquet")
+    assert kinds(as_json("init", "odd", "--target", "y")) == dict.fromkeys(["bytes", "nested", "mixed"], "unusable")
+    assert as_json("check", "pipeline.yaml")["features"] == ["x"]
+    assert invoke("check", "pipeline.yaml", "--set", "data.features=mixed", "--set", "data.drop=[]").exit_code == 1

@@ -2,10 +2,9 @@ import json
 
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 import dmlx
-from dmlx.cli.main import app
+from tests.cli import calling
 
 PIPELINES = {
     "ratings": ("target: rating", "{type: ALSRecommender, max_iter: 2}", "rmse", "rmse (biases)"),
@@ -24,7 +23,7 @@ def model(tmp_path, monkeypatch):
 
 
 def invoke(line):
-    return CliRunner().invoke(app, line.split())
+    return calling.invoke(*line.split())
 
 
 def test_lists_for_all_users_or_those_of_a_table(model, shared_scheduler):
@@ -38,9 +37,11 @@ def test_lists_for_all_users_or_those_of_a_table(model, shared_scheduler):
 
 
 def test_lists_for_named_users_are_printed(model):
-    rows = [line.split() for line in invoke("recommend model.dmlx --user 7 --user 2 -n 2").output.splitlines()]
+    rows = [line.split() for line in invoke("recommend model.dmlx --user 7 --user 2 -n 2").stdout.splitlines()]
     assert rows[1] == ["user", "item", "score", "rank"]
     assert [int(row[1]) for row in rows[3:-1]] == model.recommend([7, 2], 2).to_pandas()["item"].tolist()
+    listed = calling.as_json("recommend", "model.dmlx", "--user", "7")
+    assert listed == model.recommend([7]).to_pandas().to_dict("records")
 
 
 @pytest.mark.parametrize(

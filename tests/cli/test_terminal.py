@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+import warnings
 
 import pandas as pd
 import pytest
@@ -65,10 +66,16 @@ def test_a_models_note_is_shown_once_and_its_points_never(capsys, quiet):
     with terminal.speaking(quiet), terminal.progress(), engine.span("run"), engine.span(HOSTILE):
         for fold in ("fold 1", "fold 2"):
             with engine.span(fold):
-                engine.report_note("rows stay spread")
+                engine.report_note(f"{fold} stays spread")
                 engine.report_point("training loss", 1, 0.5)
     out, err = capsys.readouterr()
     assert (out, re.sub(r"[\d.]+ s\n", "", err)) == (
         "",
-        "" if quiet else f"{SHOWN}: rows stay spread\n{SHOWN}: done in ",
+        "" if quiet else f"{SHOWN}: fold 1 stays spread\n{SHOWN}: done in ",
     )
+
+
+def test_quiet_keeps_warnings(screen):
+    with terminal.speaking(quiet=True), terminal.progress():
+        warnings.warn("no convergence", stacklevel=1)
+    assert screen() == "Warning: no convergence\n"

@@ -87,7 +87,7 @@ def test_numbers_that_cannot_be_cast_stay_only_if_they_are_few():
     ("values", "task", "words"),
     [
         (["a"] * 50, None, "at least two classes"),
-        (["a", "b", None] * 4, None, "Only 8 rows"),
+        (["a", "b", None] * 4, None, "needs 10 rows with a value of 'y', not 8"),
         (["a", "b"] * 20, "regression", "no number"),
         (NOISE, "classification", "continuous"),
         (np.arange(50).astype("datetime64[D]"), None, "Choose one of text"),

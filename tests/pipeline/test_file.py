@@ -108,13 +108,28 @@ def doubling(first, line, levels=40):
         (doubling("{}", "{<<: [@, @]}"), "limit of 200,000 values"),
         (doubling("x" * 10_000, "[@, @]", 8), "1,000,000 characters"),
         ("seed: " + "9" * 5000, "is no int"),
-        (PIPELINE.replace("good", "1.10"), "line 3: data.target: .* put it in quotes"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_past_a_limit_the_file_is_refused(read, text, words):
     with pytest.raises(DmlxError, match=words):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("good", "1.10", "line 3: data.target: .* put it in quotes"),
+        ("data:", "seed: '7'\ndata:", "line 1: seed: .* without quotes"),
+        ("data:", "```yaml\ndata:", "line 1: .* code fence"),
+        ("  target", "\ttarget", "line 3: .* not tabs"),
+        ("path: ", "path:\xa0", "no-break space"),
+        ("  target", '  filter: "unit price" > 5\n  target', "line 3: .* single quotes"),
+    ],
+)
+def test_a_slip_of_typing_or_pasting_is_explained(read, old, new, words):
+    with pytest.raises(DmlxError, match=words):
+        read(PIPELINE.replace(old, new))
 
 
 def test_the_limits_leave_room_for_wide_tables_and_deep_models(read):
