@@ -136,9 +136,11 @@ def _taken(columns: Columns, places: np.ndarray | slice) -> Columns:
 
 def _rows_at(column: Any, places: np.ndarray | slice) -> Any:
     """A slice of an array is a view, which `_joined` copies. It would not copy a lone slice of a table."""
-    if isinstance(column, pa.Table):
-        return column.take(np.arange(places.start, places.stop) if isinstance(places, slice) else places)
-    return column[places] if isinstance(places, slice) else column.take(places, axis=0)
+    if not isinstance(places, slice):
+        return column.take(places) if isinstance(column, pa.Table) else column.take(places, axis=0)
+    if isinstance(column, pa.Table) and places.stop - places.start < len(column):
+        return column.take(np.arange(places.start, places.stop))
+    return column[places]
 
 
 def _joined(pieces: list[Columns]) -> Columns:

@@ -257,9 +257,8 @@ class Recommender(ScoredByUnit):
     def _beside(self, make: Callable, users_of: Callable, blocks: engine.Blocks, *args: Any) -> engine.Blocks:
         """(block, ``make(a model that has the rows of users_of(block, *args))``) for each."""
         assert isinstance(self.seen_, SpreadMatrix)
-        return self.seen_.beside(blocks, users_of, *args).map(
-            _made, make, engine.constant("model", self._having_seen())
-        )
+        model = engine.constant("model", self._having_seen())
+        return self.seen_.beside(blocks, users_of, *args).map(_made, make, model)
 
     # Predicting.
 

@@ -90,13 +90,10 @@ class _Neighborhood(Recommender):
         """`own` has the rows to compare, with `counts` entries each, and `other` is its transpose."""
         join, make = engine.stage("neighborhood-join", broadcast=True), engine.stage("neighborhood-similar")
         moments = join(np.hstack, own.map("neighborhood-moments", _moments, biases))
-        k, n_bands = (
-            min(int(self.n_neighbors), len(counts)),
-            1 + counts.sum() * _ROOM_A_BANDED_ENTRY // engine.worker_memory(),
-        )
-        wait = engine.stage("neighborhood-band")
+        n_bands = 1 + int(counts.sum()) * _ROOM_A_BANDED_ENTRY // engine.worker_memory()
+        k, wait = min(int(self.n_neighbors), len(counts)), engine.stage("neighborhood-band")
         lists: list[Any] = [None] * len(own.nodes)
-        for start, stop in pairwise(even_edges(counts, int(n_bands))):
+        for start, stop in pairwise(even_edges(counts, n_bands)):
             band = other.map("neighborhood-residuals", _band, biases, range(start, stop))
             everyone, earlier = join(_compared, band, moments, self._measure), lists
             lists = [make(_extend, *shard, biases, everyone, k) for shard in zip(*own, earlier, strict=False)]
