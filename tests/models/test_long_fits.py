@@ -14,10 +14,11 @@ from sklearn.tree import DecisionTreeClassifier
 import dmlx
 from dmlx import engine
 from dmlx.data import plan
+from dmlx.engine import replay
 from dmlx.models import jobs
 from dmlx.models.distance import lloyd
 from dmlx.models.ensemble import members, rounds
-from dmlx.models.linear import kernel_svm, recording, stochastic
+from dmlx.models.linear import kernel_svm, stochastic
 from dmlx.models.trees.boosting import placing, plans
 from tests.helpers import interrupted, mixed_table, model_bytes
 
@@ -113,7 +114,7 @@ def test_inertia_and_an_exact_solvers_loss_are_reported():
 
 def test_passes_beyond_the_journals_limit_are_taken_again(monkeypatch):
     job = partial(fit, MODELS["hinge"])
-    monkeypatch.setattr(recording, "_MOST_BYTES", 200)
+    monkeypatch.setattr(replay, "_MOST_BYTES", 1500)
     assert model_bytes(interrupted(job, after=2)) == model_bytes(job())
 
 

@@ -5,6 +5,7 @@ centre that rounding could have put behind it. So the result is exact, and depen
 written out here, because with few columns BLAS spends more on packing and on storing scores than on arithmetic.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -159,7 +160,7 @@ def _source(dense: np.ndarray | Narrow, active: np.ndarray) -> _Source:
 
 def _aligned(*shape: int) -> np.ndarray:
     """float32 zeros that start on a cache line."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     room = np.zeros(size + LANES, np.float32)
     return room[-room.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
@@ -180,7 +181,7 @@ def _assign_rows(
     for start in range(0, len(labels), _TILE):
         own_labels, own_squares = labels[start : start + _TILE], squares[start : start + _TILE]
         rows = _tile(source, start, scratch)
-        _score(rows.dense, rows.active, source.bytes[start:], scratch)
+        _score(rows.active, source.bytes[start:], scratch)
         for at in range(len(own_labels)):
             scratch.best[at], own_labels[at] = _leader(scratch.scores[at], len(centres.terms))
         for at in range(len(own_labels)):
@@ -198,23 +199,27 @@ def _assign_rows(
 
 @helper
 def _tile(source: _Source, start: int, scratch: _Scratch) -> Terms:
+    """The rows from `start` on. Their dense terms also go into `scratch.rough`."""
     narrow, width = source.narrow[start : start + _TILE], source.narrow.shape[1]
     for first in range(0, width, LANES):
         count = width - first
         centres, factors = load(source.centres, first, count), load(source.factors, first, count)
         for at in range(first, narrow.size, width):
-            store(scratch.wide, at, count, standardised(load(narrow, at, count), centres, factors))
-    dense = scratch.wide[: len(narrow)] if width else source.wide[start : start + _TILE]
+            terms = standardised(load(narrow, at, count), centres, factors)
+            store(scratch.wide, at, count, terms)
+            store(scratch.rough, at, count, terms)
+    wide = source.wide[start : start + _TILE]
+    for at in range(0, wide.size, LANES):
+        store(scratch.rough, at, wide.size - at, load(wide, at, wide.size - at))
+    dense = scratch.wide[: len(narrow)] if width else wide
     return Terms(dense, source.active[start : start + _TILE])
 
 
 @helper
-def _score(dense: np.ndarray, active: np.ndarray, onward: np.ndarray, scratch: _Scratch) -> None:
-    for at in range(0, dense.size, LANES):
-        store(scratch.rough, at, dense.size - at, load(dense, at, dense.size - at))
+def _score(active: np.ndarray, onward: np.ndarray, scratch: _Scratch) -> None:
     for panel in range(len(scratch.panels)):
         terms = scratch.panels[panel]
-        for row in range(0, len(dense), 4):
+        for row in range(0, len(active), 4):
             if panel == 0:  # the next tile arrives while this one is multiplied
                 for at in range(0, 4 * onward.shape[1], 64):
                     prefetch(onward, (_TILE + row) * onward.shape[1] + at)

@@ -24,6 +24,8 @@ from dmlx.models.dataset import Dataset, NoWeightError, Roles
 from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.ensemble.members import Recipe, fit_side_by_side, votes_of
+from dmlx.models.features.chain import Chain
+from dmlx.models.trees.budget import check_model_size, room_for_model
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.plots.exhibits import Exhibit, Facts
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts
@@ -70,7 +72,8 @@ class _Bagging(Ensemble):
         bags = [self._bag(number, n_rows, n_draws, n_features, n_seen) for number in range(self.n_estimators)]
         recipe = self._recipe(data, all_features=n_seen == n_features)
         n_held = n_draws if isinstance(recipe.member, ScikitLearnClassifier | ScikitLearnRegressor) else n_rows
-        members = fit_side_by_side(data, recipe, partial(_fit_member, recipe), bags, n_held)
+        fit = partial(_fit_member, recipe, len(bags), room_for_model())
+        members = fit_side_by_side(data, recipe, fit, bags, n_held)
         self.estimators_ = [member for member in members if member is not None]
         if not self.estimators_:
             raise DmlxError("Every resample holds only rows of weight 0. Filter those rows out, or raise max_samples.")
@@ -125,16 +128,19 @@ def _amount(parameter: str, asked: float, available: int, things: str) -> int:
     return int(asked) if isinstance(asked, Integral) else max(1, round(asked * available))
 
 
-def _fit_member(recipe: Recipe, table: Table, bag: Bag) -> Supervised | None:
-    """None if the resample holds only rows of weight 0."""
+def _fit_member(recipe: Recipe, n_members: int, room: int, table: Table, bag: Bag) -> Supervised | None:
+    """None if the resample holds only rows of weight 0. All `n_members` like it must fit in `room` bytes."""
     name, own = table.unused_name("drawn"), recipe.roles.weight
     needs = [] if own is None else [own]
     drawn = table.derive([(name, pa.float64())], _drawn_weights, needs, bag, own, per_piece=table.piece_offsets())
     features, roles = [recipe.features[at] for at in bag.features], recipe.roles._replace(weight=name)
     try:
-        return recipe._replace(features=features, roles=roles).fit(drawn, bag.number)
+        member = recipe._replace(features=features, roles=roles).fit(drawn, bag.number)
     except NoWeightError:
         return None
+    if trees := getattr(member.final if isinstance(member, Chain) else member, "trees_", None):
+        check_model_size(sum(tree.nbytes for tree in trees) // len(trees), n_members * len(trees), room)
+    return member
 
 
 def _drawn_weights(rows: pa.Table, start: int, bag: Bag, weight: str | None) -> list[np.ndarray]:

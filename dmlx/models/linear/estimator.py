@@ -140,7 +140,7 @@ class LinearModel(Solved):
         n_replicas = int(self.n_replicas) if self.solver == "parallel_sgd" else 1
         batch_size = int(self.batch_size) if self.solver == "minibatch" else 1
         recipe = Recipe(n_replicas, batch_size, schedule, self.random_state)
-        trainer = Trainer.of(problem, recipe, data.weights, data.blocks(), reader)
+        trainer = Trainer.of(problem, recipe, data, reader)
         return trainer.minimize(Objective(problem, blocks), max_iter=settings.max_iter, tol=settings.tol), settings
 
     def _keep(self, solution: Solution, settings: Settings, problem: Problem, reader: Reader) -> None:

@@ -22,6 +22,7 @@ from dmlx import engine
 from dmlx.data.plan import Block
 from dmlx.data.profile import Weights
 from dmlx.engine.holding import spiller
+from dmlx.models.dataset import Dataset
 from dmlx.models.linear.losses import Loss, differentiate
 from dmlx.models.linear.objective import Objective, shipped
 from dmlx.models.linear.problem import ROLE_BYTES, Problem, Reader
@@ -78,10 +79,13 @@ class Trainer:
     buckets: list[engine.Node]  # each gives a list of `Sample`s
 
     @classmethod
-    def of(cls, problem: Problem, recipe: Recipe, weights: Weights, blocks: engine.Blocks, reader: Reader) -> "Trainer":
+    def of(cls, problem: Problem, recipe: Recipe, data: Dataset, reader: Reader) -> "Trainer":
+        weights, row_bytes = data.weights, 4 * problem.terms_a_row + ROLE_BYTES
         n_rows, replicas = weights.n_positive, min(recipe.n_replicas, weights.n_positive)
         n_buckets = replicas * _n_rounds(n_rows, problem.terms_a_row, replicas)
-        keep = spiller(n_rows * (4 * problem.terms_a_row + ROLE_BYTES))
+        keep = spiller(n_rows * row_bytes)
+        # A run's rows spill as one result, and come back twice their size for a moment.
+        blocks = data.table.blocks(data.column_names, kept_a_row=row_bytes if keep.is_needed else 0)
         dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed).map(keep)
         dealt = engine.Blocks([engine.Run(run.first, _then_release, (run.produce, run.args)) for run in dealt.runs])
         buckets = dealt.shuffle("sgd-shuffle", n_buckets, most_per_run=1).per_run("sgd-bucket", _only)

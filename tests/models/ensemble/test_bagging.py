@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import numpy as np
 import pyarrow as pa
@@ -185,6 +186,14 @@ def test_the_plan_and_shared_bins_change_nothing(cluster, monkeypatch):
 def test_bad_parameters_are_named(params, words):
     with pytest.raises(dmlx.DmlxError, match=words):
         dmlx.BaggingClassifier(**params).fit(CLASSES, "label")
+
+
+def test_trees_that_together_pass_the_size_limit_are_refused():
+    size = dmlx.BaggingClassifier(n_estimators=1).fit(CLASSES, "label").estimators_[0].trees_[0].nbytes
+    with dask.config.set({"dmlx.max-model-size": 4 * size}):
+        dmlx.BaggingClassifier(n_estimators=2).fit(CLASSES, "label")
+        with pytest.raises(dmlx.DmlxError, match="The 8 trees would take"):
+            dmlx.BaggingClassifier(n_estimators=8).fit(CLASSES, "label")
 
 
 def test_a_file_whose_members_have_other_bins_is_refused(tmp_path):
