@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+import textwrap
 import threading
 import time
 import warnings
@@ -56,7 +57,11 @@ def _lines(text: str) -> str:
 
 
 def say(text: str) -> None:
-    _console().print(printable(text), soft_wrap=True)
+    """One line. A terminal gets it wrapped between words, so that no figure or path is cut."""
+    console, line = _console(), printable(text)
+    if console.is_terminal:
+        line = textwrap.fill(line, console.width, break_long_words=False, break_on_hyphens=False)
+    console.print(line, soft_wrap=True)
 
 
 def note(text: str) -> None:

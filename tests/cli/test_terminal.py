@@ -79,3 +79,8 @@ def test_quiet_keeps_warnings(screen):
     with terminal.speaking(quiet=True), terminal.progress():
         warnings.warn("no convergence", stacklevel=1)
     assert screen() == "Warning: no convergence\n"
+
+
+def test_a_sentence_wraps_between_its_words(screen):
+    terminal.say("1,000 " * 20 + "a-" * 50)
+    assert [line.split() for line in screen().splitlines()] == [["1,000"] * 13, ["1,000"] * 7, ["a-" * 50]]
