@@ -20,7 +20,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-OWN = ("api", "choosing", "extending", "migrating")
 
 
 def blocks_of(page):
@@ -52,11 +51,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        page
-        for page in PAGES
-        if page.stem in OWN and page != TUTORIAL and "```python" in page.read_text(encoding="utf-8")
-    ],
+    [page for page in PAGES if page != TUTORIAL and "```python" in page.read_text(encoding="utf-8")],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, empty_folder):

@@ -50,7 +50,7 @@ def test_the_page_opens_with_the_verdict_of_metrics_json(run):
 def test_the_page_has_what_the_run_has_and_fetches_nothing(run):
     page = read(run, "report.html")
     captions = html.unescape("\n".join(re.findall("<figcaption>(.*)</figcaption>", page)))
-    titles = ["Columns", "Each score", "in each resample", "The tree's first", "Feature importance", "Centres"]
+    titles = ["Columns", "Each score", "in each resample", "The tree's first", "Residuals by prediction", "Centres"]
     assert [title for title in [*titles, "mean(member)"] if title not in captions] == []
     profiled = re.findall(r'<tr><td class="text">(\w+)</td>', page.split("<figcaption>Columns")[1].split("</table>")[0])
     assert profiled == ["amount", "size", "age", "colour", "day", "member"]
