@@ -100,7 +100,8 @@ def _scan(table: "Table", requests: list[ColumnProfile], weight: str | None, bin
     # A partial can hold whole vocabularies. In a long table, each task then gives one partial, and takes few.
     is_heavy = len(table) > _FEW_ROWS and any(request.use == "categorical" for request in requests)
     partials = table.blocks(list(names), aligned=is_heavy).map(_profile_block, requests, weight, bins)
-    reduce = partial(partials.reduce, fan_in=2) if is_heavy else partials.reduce
+    # Sketches make a run's partials about 15 MB, so a small worker cannot merge many of those either.
+    reduce = partial(partials.reduce, fan_in=2 if is_heavy else 4) if is_heavy or bins else partials.reduce
     return engine.compute_one(reduce("table-profile", partial(_merge, bins=bins)))
 
 
