@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -24,6 +24,8 @@ from dmlx.cli.options import (
 from dmlx.cli.scripting import Json, Quiet, Settings
 
 if TYPE_CHECKING:
+    from distributed import Client
+
     from dmlx.engine.status import Tracker
     from dmlx.pipeline.file import PipelineFile
     from dmlx.pipeline.findings import Findings
@@ -125,7 +127,7 @@ def _absolute(path: str) -> str:
 
 
 def _drive(
-    file: "PipelineFile", out: str, overwrite: bool, resume: bool, profile: bool, client: Any, tracker: "Tracker"
+    file: "PipelineFile", out: str, overwrite: bool, resume: bool, profile: bool, client: "Client", tracker: "Tracker"
 ) -> None:
     """A submitted run, on the scheduler's machine."""
     from dmlx.engine.runs import begin

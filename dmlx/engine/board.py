@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -58,14 +57,10 @@ class Board(distributed.SchedulerPlugin):
         self._runs: dict[str, _Run] = {}
 
     def handle(self, request: str) -> str:
-        """JSON both ways, since Dask's own messages would turn lists into tuples and give some keys a meaning."""
+        """Call a method. JSON both ways, since Dask's messages turn lists into tuples and give some keys a meaning."""
         action, arguments = json.loads(request)
-        methods: tuple[Callable[..., Any], ...] = (
-            *(self.enter, self.submit, self.attach, self.post),
-            *(self.statuses, self.status, self.cancel),
-        )
         try:
-            return json.dumps({"answer": {method.__name__: method for method in methods}[action](**arguments)})
+            return json.dumps({"answer": getattr(self, action)(**arguments)})
         except DmlxError as error:
             return json.dumps({"refusal": str(error)})
 

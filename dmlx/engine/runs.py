@@ -17,7 +17,7 @@ import distributed
 
 from dmlx.engine import board, context
 from dmlx.engine.checks import check_reading, check_workers
-from dmlx.engine.connection import SchedulerLostError, ask
+from dmlx.engine.connection import SchedulerLostError, ask, while_connected
 from dmlx.engine.execution import cores
 from dmlx.engine.status import ACTIVE, State, Status, Tracker, fit_to_show
 from dmlx.errors import DmlxError, RunError
@@ -97,14 +97,16 @@ class Runs:
                 yield poster.tracker
             except BaseException as error:
                 cause = poster.cause if poster.cause and isinstance(error, CancelledError) else error
-                poster.finish(*_ending_of(cause))
+                poster.finish(cause)
                 if cause is error:
                     raise
                 raise cause from None
-            poster.finish("done", None)
+            poster.finish(None)
 
 
-def _ending_of(error: BaseException) -> tuple[State, str | None]:
+def _ending_of(error: BaseException | None) -> tuple[State, str | None]:
+    if error is None:
+        return "done", None
     if isinstance(error, RunCancelledError | KeyboardInterrupt):
         return "cancelled", None
     return "failed", str(error) if isinstance(error, DmlxError | OSError) else f"{type(error).__name__}: {error}"
@@ -127,18 +129,19 @@ class _Poster(threading.Thread):
                 if news["is_cancelled"]:
                     raise RunCancelledError("The run was cancelled.")
                 if joined := set(news["workers"]) - checked:
-                    with suppress(OSError):  # the next post explains a lost connection
+                    with while_connected(self._runs.client):
                         check_workers(self._runs.client, list(joined))
                 checked = set(news["workers"])
         except DmlxError as error:
             self.cause = error
             self.stop.set()
 
-    def finish(self, state: State, error: str | None) -> None:
+    def finish(self, error: BaseException | None) -> None:
         """The run's own result stands, also if the scheduler never hears of it."""
         self._finished.set()
-        summary = self.tracker.summary() | {"state": state, "error": error and fit_to_show(error)}
-        if not isinstance(self.cause, SchedulerLostError):
+        if not any(isinstance(cause, SchedulerLostError) for cause in (error, self.cause)):
+            state, message = _ending_of(error)
+            summary = self.tracker.summary() | {"state": state, "error": message and fit_to_show(message)}
             with suppress(DmlxError):
                 self._runs.call("post", run_id=self._run_id, summary=summary)
 
