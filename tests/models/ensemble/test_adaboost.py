@@ -136,6 +136,6 @@ def test_the_plan_and_the_stints_change_nothing(model, y, cluster, monkeypatch):
     expected, stages = model_bytes(clone(model).fit(rows, y)), set()
     monkeypatch.setattr(rounds, "_MOST_ROWS_IN_A_TASK", 0)
     monkeypatch.setattr(rounds, "_FIRST_STINT", 3)
-    with engine.listening(lambda event: stages.add(event.stage)):
+    with engine.listening(lambda event: stages.add(getattr(event, "stage", None))):
         assert model_bytes(clone(model).fit(rows, y)) == expected
     assert "tree-grow" in stages

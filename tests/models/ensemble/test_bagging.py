@@ -164,7 +164,7 @@ def test_the_plan_and_shared_bins_change_nothing(cluster, monkeypatch):
     in_tasks = model_bytes(model.fit(rows, "label"))
     monkeypatch.setattr(members.Recipe, "fits_at_once", lambda *_: 1)
     stages = set()
-    with engine.listening(lambda event: stages.add(event.stage)):
+    with engine.listening(lambda event: stages.add(getattr(event, "stage", None))):
         assert model_bytes(model.fit(rows, "label")) == in_tasks
     assert "tree-grow" in stages and not jobs.is_small(dmlx.as_table(rows))
     monkeypatch.setattr(members, "TreeModel", pa.Table)  # so that no member counts as one
