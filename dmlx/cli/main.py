@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import dmlx
+from dmlx.cli.compiling import compile_kernels
 from dmlx.cli.drafts import check, describe, init, schema
 from dmlx.cli.export import export
 from dmlx.cli.following import cancel, status
@@ -41,3 +42,4 @@ app.command()(predict)
 app.command()(recommend)
 app.command()(export)
 app.command()(schema)
+app.command("compile")(compile_kernels)

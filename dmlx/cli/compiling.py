@@ -1,0 +1,15 @@
+"""The ``dmlx compile`` command."""
+
+from dmlx.cli.options import plain_errors
+
+
+def compile_kernels() -> None:
+    """Compile the kernels now, for this processor, so that no run waits for them. It takes a few minutes."""
+    with plain_errors():
+        from dmlx import jit
+        from dmlx.cli import terminal
+        from dmlx.pipeline.rehearsal import rehearse
+
+        jit.compile_listeners.append(lambda name: terminal.note(f"Compiling {name.lstrip('_')}"))
+        rehearse()
+        terminal.say("The kernels are compiled.")

@@ -1,0 +1,90 @@
+"""Every algorithm once, on generated rows, in this process. That leaves all the kernels in the cache."""
+
+import warnings
+from itertools import product
+
+import dask
+import numpy as np
+import pandas as pd
+
+import dmlx
+from dmlx import engine
+
+_ROWS, _RESAMPLES = 400, 20
+_ROWS_IN_SHARDS, _ROWS_IN_RANGES = 140_000, 2_200_000
+
+
+def rehearse() -> None:
+    with engine.in_this_process(), warnings.catch_warnings(action="ignore"):
+        for precision in (np.float32, np.float64):  # some kernels are compiled for each
+            features, amount = _generated(precision)
+            _classify_and_regress(features, amount)
+            _cluster_and_rank(features, amount)
+        _resample(features.assign(amount=amount))
+        _recommend()
+        _spread_out()
+        dmlx.as_table(features).describe()
+
+
+def _generated(precision: type) -> tuple[pd.DataFrame, np.ndarray]:
+    rng = np.random.default_rng(0)
+    size, noise = rng.standard_normal((2, _ROWS))
+    features = pd.DataFrame({"size": size.astype(precision), "kind": rng.choice(list("abcde"), _ROWS)})
+    return features, size + noise
+
+
+def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
+    classifiers = [
+        dmlx.RandomForestClassifier(2, oob_importance=True),
+        dmlx.GradientBoostingClassifier(2, n_iter_no_change=1),
+        dmlx.BaggingClassifier(n_estimators=2),
+        dmlx.LogisticRegression(),
+        dmlx.LogisticRegression("l1"),
+        dmlx.LogisticRegression(solver="parallel_sgd", max_iter=2),
+        dmlx.KernelSVC(n_components=10),
+        dmlx.KNeighborsClassifier(metric="manhattan"),
+    ]
+    regressors = [
+        dmlx.RandomForestRegressor(2),
+        dmlx.GradientBoostingRegressor(2, loss="huber"),
+        dmlx.AdaBoostRegressor(n_estimators=2),
+        dmlx.LinearRegression(),
+    ]
+    jobs = [*product(classifiers, [amount > 0, np.digitize(amount, [-1, 1])]), *product(regressors, [amount])]
+    for (model, target), weights in product(jobs, [None, np.abs(amount)]):
+        model.fit(features, target, weights).predict(features)
+        if hasattr(model, "trees_"):
+            with dask.config.set({"dmlx.plan": "spread"}):
+                model.fit(features, target, weights)
+    dmlx.DecisionTreeRegressor().fit(features, amount).get_depth()
+
+
+def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
+    dmlx.KMeans(2).fit(features).transform(features)
+    relevance, query = np.digitize(amount, [0, 1]), np.arange(_ROWS) // 20
+    for ranker in (dmlx.RankNet(max_iter=2), dmlx.LambdaMART(2)):
+        ranker.fit(features, relevance, groups=query)
+        dmlx.evaluate(ranker, features, relevance, groups=query, scoring=["ndcg@10", "map", "inverted_share"])
+
+
+def _resample(rows: pd.DataFrame) -> None:
+    for statistic, by in product([dmlx.stats.mean("amount"), dmlx.stats.median("amount")], [(), "kind"]):
+        dmlx.bootstrap(rows, statistic, by=by, method="BCa", n_resamples=_RESAMPLES)
+    features, is_high, scoring = rows.drop(columns="amount"), rows["amount"] > 0, ["accuracy", "roc_auc"]
+    dmlx.cross_validate(dmlx.LogisticRegression(), features, is_high, cv=2, scoring=scoring, n_resamples=_RESAMPLES)
+
+
+def _recommend() -> None:
+    ratings = dmlx.datasets.make_ratings(100, 50, _ROWS)
+    for model, target in product([dmlx.ItemBasedRecommender(), dmlx.ALSRecommender(max_iter=1)], ["rating", None]):
+        model.fit(ratings, target).predict(ratings.to_pandas())
+        model.similar_items()
+        dmlx.evaluate(model, ratings, target, n_resamples=_RESAMPLES)
+
+
+def _spread_out() -> None:
+    """Only larger tables have their histograms merged, and are sorted range by range."""
+    rows = pd.DataFrame({"size": np.random.default_rng(0).random(_ROWS_IN_RANGES)})
+    dmlx.bootstrap(rows, dmlx.stats.median("size"), n_resamples=2)
+    with dask.config.set({"dmlx.plan": "spread"}):
+        dmlx.DecisionTreeRegressor(max_leaf_nodes=2).fit(rows[:_ROWS_IN_SHARDS], np.arange(_ROWS_IN_SHARDS))
