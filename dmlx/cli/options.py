@@ -74,7 +74,7 @@ def cluster(
             "--workers, --threads and --memory-limit size a local cluster, so they cannot go with --scheduler."
         )
     from dmlx.cli import terminal
-    from dmlx.engine.cluster import describe, local_cluster, remote_cluster, report_compiling
+    from dmlx.engine.cluster import describe, local_cluster, remote_cluster, reporting_compiles
     from dmlx.engine.runs import Runs, begin
 
     is_local = scheduler is None
@@ -85,8 +85,8 @@ def cluster(
         terminal.note(describe(client))
         with terminal.progress() as display:
             begin(client, tracker, None if is_local else probe_of(reading))
-            report_compiling(client, display.compiling)
-            yield tracker
+            with reporting_compiles(client, display.compiling):
+                yield tracker
 
 
 def probe_of(table: "Table | None") -> Callable[[], object] | None:

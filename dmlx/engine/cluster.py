@@ -218,11 +218,16 @@ def profiling(save: Callable[[str], None]) -> Iterator[None]:
         save(re.sub(r'<link rel="shortcut icon" href="https:[^>]*>', "", path.read_text(), count=1))
 
 
-def report_compiling(client: distributed.Client, listener: Callable[[str], None]) -> None:
+@contextmanager
+def reporting_compiles(client: distributed.Client, listener: Callable[[str], None]) -> Iterator[None]:
     """Call `listener` with a kernel's name whenever this process or one of the present workers compiles it."""
-    jit.compile_listeners.append(listener)
     client.subscribe_topic(_COMPILE_TOPIC, lambda event: listener(event[1]))
     client.run(_forward_compiling, on_error="ignore")
+    jit.compile_listeners.append(listener)
+    try:
+        yield
+    finally:
+        jit.compile_listeners.remove(listener)
 
 
 def _forward_compiling() -> None:
