@@ -20,7 +20,7 @@ from dmlx.engine.cluster import local_cluster
 WORKERS, THREADS, BLOCK_ROWS = 2, 3, 65_536
 R = WORKERS * THREADS
 N, D, P, BINS = R * BLOCK_ROWS, 28, 29, 255
-REDUCTION = R + 1
+REDUCTION, BY_FOURS = R + 1, R + math.ceil(R / 4) + 1  # large partials are merged four at a time
 
 
 class Cost(NamedTuple):
@@ -51,7 +51,7 @@ CASES: list[tuple[Callable[[Any], Any], list[Cost]]] = [
     (
         partial(forest, plan="replicated", max_depth=4),
         [
-            Cost("Profile", ("table-profile", "table-profile-merge"), REDUCTION, None),
+            Cost("Profile", ("table-profile", "table-profile-merge"), BY_FOURS, None),
             Cost("Forest: binning", ("tree-bin",), R, N * 38),
             Cost("Forest, replicated: 4 trees", ("tree-grow",), 4, None),
         ],
@@ -92,7 +92,7 @@ CASES: list[tuple[Callable[[Any], Any], list[Cost]]] = [
     ),
     (
         lambda table: dmlx.bootstrap(table, dmlx.stats.mean("x20"), n_resamples=1000),
-        [Cost("Bootstrap: 1,000 means", ("bootstrap-sums", "bootstrap-sums-merge"), REDUCTION, REDUCTION * 16_000)],
+        [Cost("Bootstrap: 1,000 means", ("bootstrap-sums", "bootstrap-sums-merge"), BY_FOURS, BY_FOURS * 16_000)],
     ),
 ]
 
