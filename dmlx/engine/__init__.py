@@ -4,7 +4,6 @@ from dmlx.engine.blocks import Blocks, Iteration, Run, add, cut_into_runs
 from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
 from dmlx.engine.exchange import Addressed
 from dmlx.engine.execution import (
-    cluster_memory,
     compute,
     compute_one,
     cores,
@@ -39,7 +38,6 @@ __all__ = [
     "Run",
     "Store",
     "add",
-    "cluster_memory",
     "compute",
     "compute_one",
     "constant",

@@ -124,11 +124,6 @@ def worker_memory() -> int:
     return min(current_backend().memory_limits())
 
 
-def cluster_memory() -> int:
-    """Bytes of memory in all the workers together."""
-    return sum(current_backend().memory_limits())
-
-
 def inline() -> AbstractContextManager[None]:
     """Compute in the calling thread, as happens inside a task."""
     return context.backend.set_to("inline")

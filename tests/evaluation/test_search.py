@@ -75,7 +75,7 @@ def test_candidates_share_the_reading_and_binning_of_a_fold(monkeypatch):
     monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
     joins, join, stages = [], training._join_runs, []
     monkeypatch.setattr(training, "_join_runs", lambda runs: joins.append(1) or join(runs))
-    with engine.listening(lambda event: event.done or stages.append(event.stage)):
+    with engine.listening(lambda event: getattr(event, "done", True) or stages.append(event.stage)):
         dmlx.GridSearchCV(TREE, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
     assert len(joins) == 2
     assert stages.count("table-profile-merge") <= 3
