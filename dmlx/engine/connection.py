@@ -32,13 +32,10 @@ def connected(scheduler: str) -> Iterator[distributed.Client]:
     """The current client, of the scheduler at an address or in a scheduler file. Dask's TLS settings apply."""
     is_file = "://" not in scheduler and (scheduler.endswith(".json") or "/" in scheduler or Path(scheduler).is_file())
     address = _address_in(Path(scheduler).expanduser()) if is_file else scheduler
-    with (
-        silence_logging_cmgr(logging.CRITICAL),  # Dask would log each failure's traceback beside its explanation
-        dask.config.set(scheduler=dask.config.get("scheduler", None)),  # a client that fails to connect leaves it set
-    ):
+    with silence_logging_cmgr(logging.CRITICAL):  # Dask would log each failure's traceback beside its explanation
         client = _client_of(address)
         try:
-            with while_connected(client):
+            with client.as_current(), while_connected(client):
                 yield client
         finally:
             with suppress(TimeoutError):
@@ -47,7 +44,7 @@ def connected(scheduler: str) -> Iterator[distributed.Client]:
 
 def _client_of(address: str) -> distributed.Client:
     try:
-        return distributed.Client(address)
+        return distributed.Client(address, set_as_default=False)  # or one that fails to connect would stay so
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         advice = (
             "Check the address, and Dask's settings distributed.comm.tls.ca-file, .client.cert and .client.key."
