@@ -8,6 +8,7 @@ import numpy as np
 from dask.sizeof import sizeof
 
 _ALIGNMENT = 64  # a cache line, which binned rows should not straddle
+_LEAST_APART = 2**14  # bytes: a smaller buffer is quicker to copy than to send as a frame of its own
 
 
 class Parcel:
@@ -25,8 +26,15 @@ class Parcel:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         buffers: list[pickle.PickleBuffer] = []
-        keep_apart = buffers.append if protocol >= 5 else None
-        return _received, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=keep_apart), buffers)
+
+        def is_copied(buffer: pickle.PickleBuffer) -> bool:
+            """Into the pickle, from which Python gives it back aligned."""
+            if protocol < 5 or buffer.raw().nbytes < _LEAST_APART:
+                return True
+            buffers.append(buffer)
+            return False
+
+        return _received, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=is_copied), buffers)
 
 
 def _received(pickled: bytes, buffers: list[Any]) -> Parcel:
