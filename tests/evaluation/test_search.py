@@ -9,7 +9,7 @@ from sklearn.pipeline import Pipeline
 import dmlx
 from dmlx import engine
 from dmlx.models import jobs
-from dmlx.models.trees import training
+from dmlx.models.trees import replicated
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 TREE = dmlx.DecisionTreeClassifier()
@@ -73,8 +73,8 @@ def test_a_failed_candidate_is_reported_once(small_cells, monkeypatch, cluster):
 
 def test_candidates_share_the_reading_and_binning_of_a_fold(monkeypatch):
     monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
-    joins, join, stages = [], training._join_runs, []
-    monkeypatch.setattr(training, "_join_runs", lambda runs: joins.append(1) or join(runs))
+    joins, join, stages = [], replicated._join_runs, []
+    monkeypatch.setattr(replicated, "_join_runs", lambda runs: joins.append(1) or join(runs))
     with engine.listening(lambda event: getattr(event, "done", True) or stages.append(event.stage)):
         dmlx.GridSearchCV(TREE, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
     assert len(joins) == 2

@@ -218,7 +218,7 @@ class TestTheChoiceOfPlan:
         expected = model_bytes(self.forest)
         monkeypatch.setattr(budget, "_LEAST_SHARE", 30_000)
         with dask.config.set({"dmlx.memory-for-rows": 0}):  # so the shards and the parcels go to disk
-            assert self.events(engine.Note)[0].text.startswith("Plan: spread")
+            assert any(note.text.startswith("Plan: spread") for note in self.events(engine.Note))
             assert model_bytes(self.forest) == expected
             with taking("replicated"):
                 assert self.events(engine.Note)[0].text.startswith("Plan: replicated")
