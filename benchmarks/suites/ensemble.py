@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow.parquet as pq
+from joblib.externals.loky import get_reusable_executor
 from sklearn import ensemble
 
 import dmlx
@@ -29,6 +30,7 @@ def peer_fit(name: str, params: dict[str, Any], data: Split) -> Iterator[Job]:
         model.set_params(n_jobs=CORES)
     model.fit(*(part[:2000] for part in as_arrays(data.test)))
     yield Job(lambda: model.fit(*as_arrays(data.train)), lambda fitted: fitted.score(*as_arrays(data.test)))
+    get_reusable_executor().shutdown()  # or this process would wait five minutes for its idle workers
 
 
 def adult(coded: bool) -> Split:

@@ -9,6 +9,7 @@ import pandas as pd
 
 import dmlx
 from dmlx.data.table import Table
+from dmlx.engine.checks import installation
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.building import data_paths
@@ -77,7 +78,7 @@ def identity_of(run: Run) -> dict[str, Any]:
     return {
         "pipeline": hashlib.sha256(json_text(pipeline).encode()).hexdigest(),
         "data": None if source is None else source.fingerprint(),
-        "version of dmlx": dmlx.__version__,
+        "version of dmlx": installation(),
     }
 
 
