@@ -69,7 +69,8 @@ def run(
             return
         for listing in findings.tables():
             terminal.print_table(listing.title, listing.frame)
-        terminal.say(findings.verdict.sentence)
+        for answer in findings.verdict.answers:
+            terminal.say(answer.text)
         terminal.say(f"Wrote {destination.name}: {', '.join(destination.files)}")
 
 

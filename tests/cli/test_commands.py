@@ -70,6 +70,12 @@ def test_a_run_equals_the_python_api_and_its_record_runs_again(dmlx_command, fol
         assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
 
 
+def test_each_kind_of_model_gets_an_answer_on_its_own_line(dmlx_command):
+    models = "models={tree: {type: DecisionTreeClassifier}, groups: {type: KMeans, n_clusters: 2}}"
+    output = dmlx_command("run", "pipeline.yaml", "--set", models, "--set", "evaluate.metrics=null")[1]
+    assert re.findall(r"^(\w+) scores ", output, re.MULTILINE) == ["tree", "groups"]
+
+
 def test_an_earlier_run_is_replaced_only_if_asked(dmlx_command):
     dmlx_command("run", "pipeline.yaml", "--out", "run")
     Path("run/notes.txt").write_text("mine")

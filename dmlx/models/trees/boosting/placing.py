@@ -40,7 +40,8 @@ def worksites(binned: Sequence[engine.Blocks], n_rows: int, recipe: Recipe) -> l
         ready = engine.stage("boost-ready")
         has_rows = engine.compute([ready(bool, site) for site in sites])
         sites = [site for site, is_used in zip(sites, has_rows, strict=True) if is_used]
-    engine.report_note("Plan: one shard." if len(sites) == 1 else f"Plan: spread, over {len(sites):,} shards.")
+    plan = "one worker holds all the binned rows" if len(sites) == 1 else f"spread, over {len(sites):,} shards"
+    engine.report_note(f"Plan: {plan}.")
     return sites
 
 
