@@ -25,7 +25,7 @@ def verdicts(benchmark: Benchmark, results: dict[str, Result]) -> dict[str, bool
     for target in benchmark.targets:
         value = target.figure(results)
         bounds = " and ".join(f"{sign} {b:g}" for sign, b in (("≥", target.least), ("≤", target.most)) if b is not None)
-        found[f"{target.words}: {value:.3g} ({bounds})"] = target.is_met(value)
+        found[f"{target.words}: {value:.4g} ({bounds})"] = target.is_met(value)
     return found
 
 

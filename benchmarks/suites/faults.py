@@ -68,8 +68,7 @@ def disturbed_runs(client: Any, names: list[str], seed: int) -> list[bool]:
         expected, seconds = undisturbed(name)
         delay, n_victims = seconds * random.uniform(0.05, 0.9), random.choice([1, 1, CORES])
         while True:
-            client.wait_for_workers(CORES, timeout=120)
-            victims = random.permutation(sorted(client.run(os.getpid).values()))[:n_victims].tolist()
+            victims = random.permutation(living_workers(client))[:n_victims].tolist()
             (killer := threading.Timer(delay, kill, [victims, was_hit := threading.Event()])).start()
             model = FITS[name]()
             is_disturbed = was_hit.is_set()
@@ -80,6 +79,14 @@ def disturbed_runs(client: Any, names: list[str], seed: int) -> list[bool]:
             delay /= 2  # the fit ended first, so this run does not count
 
     return [disturbed(name) for name in names]
+
+
+def living_workers(client: Any) -> list[int]:
+    """Their process ids, once all are back. The scheduler may still list one that has just been killed."""
+    while True:
+        client.wait_for_workers(CORES, timeout=120)
+        if len(processes := client.run(os.getpid, on_error="ignore")) == CORES:
+            return sorted(processes.values())
 
 
 def kill(processes: list[int], done: threading.Event) -> None:
