@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 import dmlx
-from dmlx.data.table import Table
 from dmlx.engine.checks import installation
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
@@ -82,15 +81,9 @@ def identity_of(run: Run) -> dict[str, Any]:
     }
 
 
-def input_of(table: Table, fingerprint: str | None) -> dict[str, Any]:
-    if (source := table.stored) is None:
-        return {"rows": len(table), "stored_rows": table.plan.source.n_rows}
-    return {
-        "rows": len(table),
-        "stored_rows": source.stored_rows,
-        "files": len(source.files),
-        "fingerprint": fingerprint,
-    }
+def input_of(run: Run, fingerprint: str | None) -> dict[str, Any]:
+    counts, source = {"rows": len(run.table), "stored_rows": run.stored_rows}, run.table.stored
+    return counts if source is None else counts | {"files": len(source.files), "fingerprint": fingerprint}
 
 
 def versions() -> dict[str, str]:

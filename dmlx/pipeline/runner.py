@@ -32,7 +32,7 @@ def execute(run: Run, folder: RunFolder) -> Findings:
         if folder.checkpoints:
             engine.report_note(f"Continuing the unfinished run in {folder.name}.")
         check_rows(run)
-        source, run = record.input_of(run.table, folder.fingerprint), _with_held_tables(run)
+        source, run = record.input_of(run, folder.fingerprint), _with_held_tables(run)
         bootstraps = engine.side_by_side([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
