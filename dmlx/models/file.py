@@ -5,9 +5,8 @@ It holds no path, time or plan, so equal models are equal files. docs/model-file
 
 import inspect
 import math
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import names
-from dmlx.data.files import PathLike, details_of, locate, make_folder, storage_errors
+from dmlx.data.files import PathLike, details_of, locate, storage_errors, whole_file
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError, without_credentials
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.archive import Archive, write_archive
@@ -68,23 +67,15 @@ def load(path: PathLike, *, storage_options: dict[str, Any] | None = None) -> An
 
 @contextmanager
 def new_file(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> Iterator[IO[bytes]]:
-    """A file to write, which takes its name only if the block ends well."""
+    """A `whole_file` at a user's path, which replaces another only if that is asked for."""
     filesystem, target = locate(path, storage_options)
-    folder, _, name = target.rpartition("/")
-    partial = f"{folder}/.{name}.{uuid.uuid4().hex}"
     with storage_errors("write", path, filesystem):
         if (details := details_of(filesystem, target)) and details["type"] == "directory":
             raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
         if details and not overwrite:
             raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
-        make_folder(filesystem, folder or "/")
-        try:
-            with filesystem.open(partial, "wb") as handle:
-                yield handle
-            filesystem.mv(partial, target)
-        finally:
-            with suppress(OSError):
-                filesystem.rm_file(partial)
+        with whole_file(filesystem, target) as handle:
+            yield handle
 
 
 def _read_model(archive: Archive, path: PathLike) -> Any:

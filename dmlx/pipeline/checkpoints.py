@@ -2,7 +2,6 @@
 
 import pickle
 import threading
-import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,7 +9,7 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from dmlx.data.files import make_folder, storage_errors
+from dmlx.data.files import storage_errors, whole_file
 from dmlx.pipeline.digests import digest_of
 from dmlx.pipeline.entries import decode, encode
 
@@ -74,8 +73,5 @@ class Checkpoints:
 
 def write_whole(filesystem: AbstractFileSystem, path: str, content: bytes) -> None:
     """A kill leaves the file whole or absent."""
-    folder = path.rpartition("/")[0]
-    with storage_errors("write", path, filesystem):
-        make_folder(filesystem, folder)
-        filesystem.pipe_file(partial := f"{folder}/.{uuid.uuid4().hex}", content)
-        filesystem.mv(partial, path)
+    with storage_errors("write", path, filesystem), whole_file(filesystem, path) as handle:
+        handle.write(content)
