@@ -76,7 +76,8 @@ FRACTION = Rule(
     lambda value: isinstance(value, float | np.floating) and bool(0 < value <= 1),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 1},),
 )
-SEED = whole(0, 2**63 - 1)
+SEED = whole(0, 2**63 - 1) | NONE  # None means 0, so that every fit can be repeated
+N_JOBS = whole(1) | Rule("a negative whole number", lambda value: _is(value, Integral) and value < 0) | NONE
 COLUMNS = Rule("a list of column names or positions", _is_column_list, ({"type": "array"},)) | NONE
 _WEIGHTS = Rule("a mapping from class to a weight of at least 0", _is_weight_map, ({"type": "object"},))
 CLASS_WEIGHT = one_of("balanced") | _WEIGHTS | NONE

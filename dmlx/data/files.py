@@ -2,13 +2,12 @@
 
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import IO, Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import fsspec
@@ -116,21 +115,6 @@ def concurrently(function: Callable[[Any], T], items: Iterable[Any], is_local: b
         return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def whole_file(filesystem: Any, path: str) -> Iterator[IO[bytes]]:
-    """A file to write, which takes its name only if the block ends well."""
-    folder, _, name = path.rpartition("/")
-    partial = f"{folder}/.{name}.{uuid.uuid4().hex}"
-    make_folder(filesystem, folder or "/")
-    try:
-        with filesystem.open(partial, "wb") as handle:
-            yield handle
-        filesystem.mv(partial, path)
-    finally:
-        with suppress(OSError):
-            filesystem.rm_file(partial)
 
 
 def find_files(paths: PathLike | Sequence[PathLike], storage_options: dict[str, Any] | None) -> list[DataFile]:

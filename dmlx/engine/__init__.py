@@ -9,6 +9,7 @@ from dmlx.engine.execution import (
     cores,
     in_this_process,
     inline,
+    limited_threads,
     persist,
     worker_memory,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "is_journalling",
     "journal",
     "journalling",
+    "limited_threads",
     "listening",
     "persist",
     "remembered",

@@ -61,6 +61,7 @@ class Note(NamedTuple):
 Event = Progress | Point | Note
 
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
+n_jobs = Setting[int | None]("n_jobs", None)
 scope = Setting[tuple[str, ...]]("scope", ())
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())

@@ -35,7 +35,9 @@ class LocalBackend:
         self.get = get
 
     def cores(self) -> int:
-        return 1 if self.get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
+        available = 1 if self.get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
+        n_jobs = context.n_jobs.get() or available
+        return min(available, n_jobs) if n_jobs > 0 else max(1, available + 1 + n_jobs)
 
     def memory_limits(self) -> list[int]:
         return [available_memory()]
@@ -127,6 +129,14 @@ def worker_memory() -> int:
 def inline() -> AbstractContextManager[None]:
     """Compute in the calling thread, as happens inside a task."""
     return context.backend.set_to("inline")
+
+
+def limited_threads(n_jobs: int | None) -> AbstractContextManager[None]:
+    """Use at most `n_jobs` of this process's threads. As in scikit-learn, -1 means all and -2 all but one.
+
+    None keeps the present limit. A cluster's workers are not affected.
+    """
+    return context.n_jobs.set_to(context.n_jobs.get() if n_jobs is None else int(n_jobs))
 
 
 def in_this_process() -> AbstractContextManager[None]:

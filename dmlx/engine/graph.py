@@ -51,8 +51,12 @@ def stage(name: str, broadcast: bool = False) -> Callable[..., Node]:
 
 
 def constant(name: str, value: object) -> Node:
-    """A large argument. It travels to each worker once, however many tasks use it, and it outlives lost workers."""
-    return stage(name, broadcast=True)(None, value)
+    """A large argument. It travels to each worker once, however many tasks use it, and it outlives lost workers.
+
+    A value that its owner may change later, such as an estimator, has a method ``frozen_copy``.
+    The graph holds that copy.
+    """
+    return stage(name, broadcast=True)(None, value.frozen_copy() if hasattr(value, "frozen_copy") else value)
 
 
 def stage_name(node: Node) -> str:

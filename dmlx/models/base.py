@@ -49,7 +49,12 @@ class Estimator(BaseEstimator):
         self.check_params()
         self._require_target(inputs)
         fitted = type(self)(**self.get_params(deep=False))
-        with engine.span(type(self).__name__), engine.resumable(fitted, inputs), single_threaded_blas():
+        with (
+            engine.span(type(self).__name__),
+            engine.resumable(fitted, inputs),
+            engine.limited_threads(getattr(self, "n_jobs", None)),
+            single_threaded_blas(),
+        ):
             data = fitted._load(inputs)
             fitted.columns_, fitted.has_names_ = data.columns, inputs.has_names
             fitted._fit(data)
@@ -78,6 +83,21 @@ class Estimator(BaseEstimator):
 
     def _check_state(self) -> None:
         """Raise a `ValueError` if state that was read from a file could make a kernel leave its arrays."""
+
+    def _upgrade_state(self, format_version: int) -> None:
+        """Convert state from a model file of an earlier format version, so that the model predicts as it did then.
+
+        This runs before the state is checked. Any exception marks the file as damaged.
+        """
+
+    def frozen_copy(self) -> Self:
+        """Return a copy that a later `fit` or `set_params` on this estimator cannot change. It shares the arrays.
+
+        `engine.constant` puts this copy in a graph, since a lazy result may be computed long after it was made.
+        """
+        frozen = type(self).__new__(type(self))
+        vars(frozen).update({name: _frozen(value) for name, value in vars(self).items() if name != "_per_row"})
+        return frozen
 
     def delegate(self) -> "Estimator":
         """The model that predicts, is scored and is saved: this one, unless it only chooses among others."""
@@ -133,6 +153,12 @@ class Estimator(BaseEstimator):
         return tags
 
 
+def _frozen(value: Any) -> Any:
+    if isinstance(value, Estimator):
+        return value.frozen_copy()
+    return type(value)(map(_frozen, value)) if type(value) in (list, tuple) else value
+
+
 def is_state(attribute: str) -> bool:
     return attribute.endswith("_") and not attribute.startswith("_")
 
@@ -140,11 +166,25 @@ def is_state(attribute: str) -> bool:
 class Supervised(Estimator):
     _default_score: ClassVar[str]
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`X` is anything that `dmlx.as_table` takes. `y` and `sample_weight` are names of its columns, or arrays
-        beside in-memory `X`. Every other column is a feature.
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit the model on all the rows of `X`.
+
+        Parameters
+        ----------
+        X : table
+            Anything that `dmlx.as_table` takes. Every column that the other arguments do not name is a feature.
+        y : str or array-like
+            The target: the name of a column of `X`, or an array beside in-memory `X`.
+        sample_weight : str or array-like, optional
+            Each row's weight, given in the same way.
+        groups : str or array-like, optional
+            Says which rows belong together. Early stopping holds out whole groups.
+
+        Returns
+        -------
+        self
         """
-        return self.fit_inputs(Inputs.of(X, y, sample_weight))
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
 
     def predict(self, X: Any) -> Any:
         """An array for in-memory `X`, and otherwise a Dask array."""

@@ -16,7 +16,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import names
-from dmlx.data.files import PathLike, details_of, locate, storage_errors, whole_file
+from dmlx.data.files import PathLike, details_of, locate, storage_errors
+from dmlx.data.publishing import whole_file
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError, without_credentials
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.archive import Archive, write_archive
@@ -26,7 +27,7 @@ from dmlx.models.parts import Parts
 from dmlx.models.records import RECORDS
 from dmlx.models.soundness import check_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT = "dmlx-model"
 _LONGEST_REASON = 300
 
@@ -84,7 +85,7 @@ def _read_model(archive: Archive, path: PathLike) -> Any:
         raise ValueError("it has another format")
     if index["version"] > FORMAT_VERSION:
         raise _NewerFormatError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
-    model = _decode(index["model"], archive)
+    model = _decode(index["model"], archive, index["version"])
     if not hasattr(as_estimator(model), "columns_"):
         raise ValueError("its model is not fitted")
     return model
@@ -126,6 +127,7 @@ def _encode_estimator(model: Any, arrays: list[Any]) -> dict[str, Any]:
     if name not in names.ESTIMATORS or names.resolve(name) is not type(model):
         raise DmlxError(f"Cannot save a {type(model).__module__}.{name}: a model file holds only dmlx's own types.")
     params = clone(model.get_params(deep=False), safe=False)  # an estimator among them is a pattern, even if fitted
+    params.pop("n_jobs", None)  # it suits one machine, and changes no result
     state = {key: value for key, value in sorted(vars(model).items()) if is_state(key)}
     return {
         "estimator": name,
@@ -134,9 +136,9 @@ def _encode_estimator(model: Any, arrays: list[Any]) -> dict[str, Any]:
     }
 
 
-def _decode(value: Any, archive: Archive) -> Any:
+def _decode(value: Any, archive: Archive, version: int) -> Any:
     if isinstance(value, list):
-        return [_decode(item, archive) for item in value]
+        return [_decode(item, archive, version) for item in value]
     if not isinstance(value, dict):
         return value
     if "float" in value:
@@ -148,26 +150,32 @@ def _decode(value: Any, archive: Archive) -> Any:
     if "arrow" in value:
         return pa.array(value["values"], pa.string()).cast(pa.type_for_alias(value["arrow"]))
     if "record" in value:
-        return RECORDS[value["record"]](**{key: _decode(item, archive) for key, item in value["fields"].items()})
+        return RECORDS[value["record"]](
+            **{key: _decode(item, archive, version) for key, item in value["fields"].items()}
+        )
     if "pipeline" in value:
-        as_estimator(pipeline := Pipeline([(name, step) for name, step in _decode(value["pipeline"], archive)]))
+        as_estimator(
+            pipeline := Pipeline([(name, step) for name, step in _decode(value["pipeline"], archive, version)])
+        )
         return pipeline
     if "chain" in value:
-        return as_estimator(_decode(value["chain"], archive))
+        return as_estimator(_decode(value["chain"], archive, version))
     if "mapping" in value:
-        return {_decode(key, archive): _decode(item, archive) for key, item in value["mapping"]}
-    return _decode_estimator(value, archive)
+        return {_decode(key, archive, version): _decode(item, archive, version) for key, item in value["mapping"]}
+    return _decode_estimator(value, archive, version)
 
 
-def _decode_estimator(entry: dict[str, Any], archive: Archive) -> Estimator:
+def _decode_estimator(entry: dict[str, Any], archive: Archive, version: int) -> Estimator:
     if entry["estimator"] not in names.ESTIMATORS:
         raise ValueError(f"this version of dmlx has no estimator {entry['estimator']!r}")
     # Importing the estimator's module also registers the records that its state uses.
     kind = names.resolve(entry["estimator"])
-    model = kind(**{key: _decode(value, archive) for key, value in entry["params"].items()})
+    model = kind(**{key: _decode(value, archive, version) for key, value in entry["params"].items()})
     # Each parameter's own rule, and no more: a search's full check builds all its candidates, which can nest.
     Estimator.check_params(model)
-    if state := {key: _decode(value, archive) for key, value in entry["state"].items() if is_state(key)}:
+    if state := {key: _decode(value, archive, version) for key, value in entry["state"].items() if is_state(key)}:
         vars(model).update(state)
+        if version < FORMAT_VERSION:
+            model._upgrade_state(version)
         check_state(model)
     return model

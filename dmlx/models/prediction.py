@@ -35,6 +35,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
         model = as_estimator(model).delegate()
     if not hasattr(model, "_output_fields"):
         raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
+    model = model.frozen_copy()  # some models build their own graph, and keep `self` in it
     table = feature_table(model, as_table(X), has_column_names(X), keep=[keep] if isinstance(keep, str) else keep)
     kept, fields = table.select(keep).columns, model._output_fields()
     if clashes := [name for name, _ in fields if name in kept]:
@@ -123,7 +124,7 @@ def per_row(model: "Estimator", method: str, X: Any) -> Any:
     with engine.inline():
         rows = table.to_arrow()
     _warn_of_unseen(model, table)
-    with engine.in_this_process():
+    with engine.in_this_process(), engine.limited_threads(getattr(model, "n_jobs", None)):
         size = min(block_rows(len(columns)), max(_FEWEST_ROWS_A_TASK, -(-len(rows) // engine.cores())))
         make, starts = engine.stage("predict"), range(0, max(1, len(rows)), size)
         return np.concatenate(

@@ -9,7 +9,8 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from dmlx.data.files import storage_errors, whole_file
+from dmlx.data.files import storage_errors
+from dmlx.data.publishing import whole_file
 from dmlx.pipeline.digests import digest_of
 from dmlx.pipeline.entries import decode, encode
 

@@ -15,9 +15,9 @@ _FEISTEL_ROUNDS = 6
 _AT_ONCE = 1024
 
 
-def stream_key(seed: int, purpose: str, member: int = 0) -> int:
-    """The key of one member's stream for one purpose, such as ``(0, "bootstrap", 17)``."""
-    digest = hashlib.blake2b(f"{int(seed)}/{purpose}/{int(member)}".encode(), digest_size=8).digest()
+def stream_key(seed: int | None, purpose: str, member: int = 0) -> int:
+    """The key of one member's stream for one purpose, such as ``(0, "bootstrap", 17)``. A seed of None is 0."""
+    digest = hashlib.blake2b(f"{int(seed or 0)}/{purpose}/{int(member)}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
