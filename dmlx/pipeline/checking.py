@@ -12,7 +12,7 @@ from dmlx.pipeline.building import data_paths
 from dmlx.pipeline.estimators import spec_of, summary_of
 from dmlx.pipeline.preparing import Run, check_rows, reads_features
 from dmlx.pipeline.setup import Setup
-from dmlx.pipeline.survey import Concern, Target, survey
+from dmlx.pipeline.survey import Concern, Target, leaks_in, survey
 
 
 def plan_of(run: Run) -> dict[str, Any]:
@@ -57,6 +57,17 @@ def review(run: Run) -> list[Concern]:
             raise DmlxError(f"Drop the column {unusable[0].column!r}. {unusable[0].reason}")
     meant_as_categories = set(run.file.spec.data.categorical)
     return [found for found in concerns if found.kind != "numbers as text" or found.column not in meant_as_categories]
+
+
+def suspected_leaks(run: Run) -> list[Concern]:
+    """Return the features that alone give the target away, from one pass that samples the rows.
+
+    The run must have passed `check_rows`. The sample is seeded, so the result is the same on any cluster.
+    """
+    if not any(reads_features(setup.model) for setup in run.models.values()) or (target := _target_of(run)) is None:
+        return []
+    with run.file.blaming("data", "features"):
+        return leaks_in(run.table, run.features, target)
 
 
 def _target_of(run: Run) -> Target | None:

@@ -70,6 +70,15 @@ def survey(table: Table, features: Sequence[str], target: Target | None = None) 
     return Survey(len(table), description, [concern for concern in found if concern] if len(table) else [])
 
 
+def leaks_in(table: Table, features: Sequence[str], target: Target) -> list[Concern]:
+    """Return only the features that give the target away. This takes one pass, for the sample."""
+    flat = [field.name for field in table.schema_of(features) if holds(field.type)]
+    with engine.span("look for leaks"):
+        rows = sample_of(table, flat, target)
+    judge = _Judge(table.schema, len(table), rows, target)
+    return [concern for name in flat if (concern := judge.leak(name))]
+
+
 def sample_of(table: Table, columns: Sequence[str], target: Target | None = None) -> pa.Table:
     """About `SAMPLE_ROWS` rows, or fewer of a wide table, in their order. Long texts are cut short."""
     if not (names := [*columns, *([target.name] if target else [])]):
@@ -188,6 +197,11 @@ class _Judge:
         is_dense = chance_repeats >= 10 or (count >= 100 and span <= 2 * self.n_rows)
         is_ascending = count >= 1000 and (np.diff(numbers) > 0).all()
         return bool(is_dense or is_ascending or np.median(np.abs(numbers)) > 2**53)
+
+    def leak(self, name: str) -> Concern | None:
+        values = self.rows[name]
+        numbers = numbers_in(values) if pa.types.is_string(values.type) else None
+        return self._leak(name, values if numbers is None else numbers)
 
     def _leak(self, name: str, values: pa.ChunkedArray) -> Concern | None:
         if self.target is None or not gives_away(values, self.rows[self.target.name], self.target.classes is not None):
