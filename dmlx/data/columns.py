@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from dmlx.data.schemas import decimals_as_floats, is_number, is_number_list, nan_to_null
 from dmlx.errors import DmlxError
 
-Holds = Literal["numbers", "text", "timestamps", "durations", "times of day"]
+# Only the inputs of a SQL expression can be "nested values": structs, maps and lists.
+Holds = Literal["numbers", "text", "timestamps", "durations", "times of day", "nested values"]
 
 MISSING_INTEGER = np.iinfo(np.int64).min
 _LARGEST = np.iinfo(np.int64).max

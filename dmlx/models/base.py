@@ -18,6 +18,7 @@ from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
+from dmlx.engine import dry_run
 from dmlx.engine.blas import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
@@ -57,7 +58,8 @@ class Estimator(BaseEstimator):
         ):
             data = fitted._load(inputs)
             fitted.columns_, fitted.has_names_ = data.columns, inputs.has_names
-            fitted._fit(data)
+            with dry_run.training(fitted):
+                fitted._fit(data)
         for stale in [name for name in vars(self) if is_state(name) or name == "_per_row"]:
             delattr(self, stale)
         self.__dict__.update(vars(fitted))
