@@ -46,6 +46,8 @@ def read_footers(files: Sequence[DataFile]) -> list[Footer]:
             return None
         with opened(file, version) as handle:
             raw = raw_footer(handle)
+            if file.is_local:  # elsewhere this costs a request, and so waits until rows are read
+                handle.verify()
             parquet = parquet_file(pa.BufferReader(_MAGIC + raw), raw)
             # Most files are like the one before. Sharing its schema saves time and memory.
             if not (stored := parquet.schema_arrow).equals((known := latest[0])[0]):

@@ -8,11 +8,10 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 import pyarrow as pa
 
-from dmlx.data.files import DataFile, Version, details_of, storage_errors
+from dmlx.data.files import DataFile, Version, details_of, storage_errors, with_retries
 from dmlx.errors import RunError
 
 _GAP_BYTES = 2**19  # a request costs as much time as this many unwanted bytes
@@ -83,12 +82,28 @@ class RemoteFile:
 
     def _download(self, ranges: list[tuple[int, int]]) -> list[bytes]:
         self._is_verified = False
-        starts, stops = map(list, zip(*ranges, strict=True))
-        found: list[Any] = self.file.filesystem.cat_ranges([self.file.path] * len(ranges), starts, stops)
-        for failure in (content for content in found if isinstance(content, Exception)):
-            raise failure
-        # A plain web server ignores the range, and sends everything.
-        return [held[a:b] if len(held) > b - a else held for (a, b), held in zip(ranges, found, strict=True)]
+        contents: dict[tuple[int, int], bytes] = {}
+        with_retries(self._download_missing, ranges, contents)
+        return [contents[byte_range] for byte_range in ranges]
+
+    def _download_missing(self, ranges: list[tuple[int, int]], contents: dict[tuple[int, int], bytes]) -> None:
+        """Add to `contents` the ranges that it lacks. If one fails, those that arrived are still added."""
+        missing = [byte_range for byte_range in ranges if byte_range not in contents]
+        starts, stops = map(list, zip(*missing, strict=True))
+        answers = self.file.filesystem.cat_ranges([self.file.path] * len(missing), starts, stops)
+        failures = []
+        for (start, stop), answer in zip(missing, answers, strict=True):
+            if isinstance(answer, Exception):
+                failures.append(answer)
+            elif len(answer) == self.version.size:  # a plain web server ignores the range, and sends everything
+                contents[start, stop] = answer[start:stop]
+            elif len(answer) == max(0, min(stop, self.version.size) - start):
+                contents[start, stop] = answer
+            else:
+                check_version(self.file, self.version)
+                failures.append(ConnectionError(f"{len(answer):,} bytes arrived, in place of {stop - start:,}"))
+        if failures:
+            raise failures[0]
 
     def verify(self) -> None:
         if not self._is_verified:
@@ -114,17 +129,31 @@ def opened(file: DataFile, version: Version) -> Iterator[OpenFile]:
 
 
 def version_of(file: DataFile) -> Version:
+    """Return the file's version. If the storage gives no size, as some web servers do, this reads the whole file."""
+    version = _stated_version(file)
+    if version.size or file.is_local:
+        return version
     with storage_errors("read", file, file.filesystem):
-        if file.is_local and os.path.exists(file.path):
-            status = os.stat(file.path)
-            return Version(status.st_size, None if file.is_copied else status.st_mtime_ns)
-        if not file.is_local and (details := details_of(file.filesystem, file.path)):
-            return Version.of(details)
+        return version._replace(size=with_retries(_count_bytes, file))
+
+
+def _stated_version(file: DataFile) -> Version:
+    with storage_errors("read", file, file.filesystem):
+        if details := details_of(file.filesystem, file.path):
+            version = Version.of(details)
+            return version._replace(stamp=None) if file.is_copied else version
     raise RunError(f"{file} is gone: it was deleted or moved after it was listed, or this machine cannot see it.")
 
 
+def _count_bytes(file: DataFile) -> int:
+    with file.filesystem.open(file.path, "rb") as handle:
+        return sum(map(len, iter(lambda: handle.read(_REQUEST_BYTES), b"")))
+
+
 def check_version(file: DataFile, version: Version) -> None:
-    if version_of(file) != version:
+    stated = _stated_version(file)
+    is_size_known = bool(stated.size) or file.is_local
+    if stated.stamp != version.stamp or (is_size_known and stated.size != version.size):
         raise changed(file) from None
 
 
