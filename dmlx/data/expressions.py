@@ -1,30 +1,26 @@
 """SQL expressions over one row's columns, evaluated by DuckDB on Arrow data."""
 
-import json
-import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import NamedTuple
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
+from dmlx.data import sql_syntax
 from dmlx.data.schemas import decimals_as_floats, nan_to_null, plain_type
+from dmlx.data.sql_guards import guarded_sql
+from dmlx.data.sql_syntax import connection, deep_recursion, quoted, syntax_tree
 from dmlx.errors import DmlxError, unknown
 
-_SETTINGS: dict[str, Any] = {
-    "enable_external_access": False,
-    "autoinstall_known_extensions": False,
-    "autoload_known_extensions": False,
-    "python_enable_replacements": False,
-    "threads": 1,
-}
-_REFUSED_SYNTAX = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "a star", "PARAMETER": "a parameter"}
-_CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
-# (name, number of arguments or None for any) of functions that DuckDB's catalogue does not give away.
-_REFUSED_FUNCTIONS = {("unnest", None), ("unlist", None), ("getvariable", None), ("in_search_path", None), ("age", 1)}
-_threads = threading.local()
+_INPUT_BYTES_AT_ONCE = 2**25  # so that long texts stay within DuckDB's memory limit
+_ROWS_AT_ONCE = 2048  # of a result that could be large
+_MOST_RESULT_BYTES = 2**28  # for a piece of the table, on top of four times its input
+_FLOAT_DIGITS = 15
+_MICROSECONDS_A_DAY = 86_400 * 10**6
+_INTERVAL = np.dtype([("months", np.int32), ("days", np.int32), ("nanoseconds", np.int64)])  # Arrow's layout
 
 
 @dataclass(frozen=True)
@@ -32,142 +28,178 @@ class Expression:
     """A checked expression. `columns` are those that it reads, spelt as the table spells them."""
 
     text: str
+    guarded_text: str  # what DuckDB evaluates
     columns: tuple[str, ...]
     type: pa.DataType
 
     def __call__(self, rows: pa.Table) -> pa.ChunkedArray:
-        return _evaluate(self.text, rows).cast(self.type)
+        rows_at_once = max(1, rows.num_rows * _INPUT_BYTES_AT_ONCE // max(1, rows.nbytes))
+        most_bytes = _MOST_RESULT_BYTES + 4 * rows.nbytes
+        has_fixed_width = pa.types.is_primitive(self.type)
+        parts, n_bytes = [], 0
+        try:
+            for start in range(0, rows.num_rows, rows_at_once):
+                relation = _relation(self.guarded_text, rows.slice(start, rows_at_once))
+                for batch in relation.to_arrow_reader(rows_at_once if has_fixed_width else _ROWS_AT_ONCE):
+                    n_bytes += batch.nbytes
+                    if n_bytes > most_bytes:
+                        raise _too_large(self.text)
+                    parts += _from_duckdb(pa.chunked_array(batch.columns), self.type, self.text).chunks
+        except (duckdb.Error, OSError) as error:  # Arrow's reader turns DuckDB's errors into OSError
+            raise _failed(self.text, error) from error
+        return pa.chunked_array(parts, self.type)
+
+
+class _Syntax(NamedTuple):
+    column_names: list[str]
+    guarded_text: str
+    constant_checks: list[str]
+
+
+def columns_read(text: str, available: Sequence[str]) -> list[str]:
+    """Return those of the `available` columns that an expression reads. SQL ignores the case of their names."""
+    by_lower_case: dict[str, list[str]] = {}
+    for name in available:
+        by_lower_case.setdefault(name.lower(), []).append(name)
+    columns = []
+    for name in check_syntax(text):
+        matches = by_lower_case.get(name.lower(), [])
+        if not matches:
+            raise DmlxError(f"In the expression {quoted(text)}: {unknown('column', name, available)}")
+        if len(matches) > 1:
+            raise DmlxError(
+                f"The expression {quoted(text)} is ambiguous: SQL cannot tell {matches[0]!r} from {matches[1]!r}."
+            )
+        columns.append(matches[0])
+    return list(dict.fromkeys(columns))
+
+
+def check_syntax(text: str) -> list[str]:
+    """Refuse anything but one expression that follows from its row alone, and return the column names in it.
+
+    Nothing is evaluated.
+    """
+    if not isinstance(text, str):
+        raise DmlxError(f"An expression must be SQL text, not {text!r}.")
+    return _syntax(text).column_names
 
 
 def parse(text: str, schema: pa.Schema) -> Expression:
-    """Check `text` against `schema`, and refuse anything that the row alone does not fix."""
-    if not isinstance(text, str):
-        raise DmlxError(f"An expression must be SQL text, not {text!r}.")
-    tree = _syntax_tree(text)
-    columns = tuple(dict.fromkeys(_resolve(name, schema, text) for name in _column_names(tree, frozenset())))
-    if reason := _beyond_the_row(tree):
-        raise _not_by_row(text, reason)
-    no_rows = pa.schema([schema.field(name) for name in columns] or [("none", pa.null())]).empty_table()
-    return Expression(text, columns, _evaluate(text, no_rows).type)
+    """Check `text` against `schema`, and find the type of its result."""
+    return _bound(text, pa.schema([schema.field(name) for name in columns_read(text, schema.names)]))
 
 
 def conjuncts(expression: Expression, schema: pa.Schema) -> list[Expression]:
     """The conditions that `expression` joins with AND, or else itself."""
-    statement = _statement(expression.text)
-    query = statement["statements"][0]["node"]
-    if query["select_list"][0]["type"] != "CONJUNCTION_AND":
-        return [expression]
-    found = []
-    for child in query["select_list"][0]["children"]:
-        query["select_list"] = [child]
-        text = _connection().execute("SELECT json_deserialize_sql(?)", [json.dumps(statement)]).fetchall()[0][0]
-        found += conjuncts(parse(text.removeprefix("SELECT "), schema), schema)
-    return found
+    with deep_recursion(expression.text):
+        tree = syntax_tree(expression.text)
+        if tree["type"] != "CONJUNCTION_AND":
+            return [expression]
+        parts = [parse(sql_syntax.sql_of(child), schema) for child in tree["children"]]
+    return [condition for part in parts for condition in conjuncts(part, schema)]
 
 
-def _not_by_row(text: str, reason: str) -> DmlxError:
-    return DmlxError(f"The expression {text!r} uses {reason}, but its value must follow from one row alone.")
+def duckdb_types(texts: Sequence[str], schema: pa.Schema) -> list[str]:
+    """Return the name of each expression's type in DuckDB, such as ``DECIMAL(21,1)``."""
+    relation = connection().from_arrow(_to_duckdb(_no_rows(schema)))
+    return [str(relation.select(duckdb.SQLExpression(text)).types[0]) for text in texts]
 
 
-def _connection() -> duckdb.DuckDBPyConnection:
-    """This thread's connection: a new one costs as much as twenty blocks."""
-    if not hasattr(_threads, "connection"):
-        _threads.connection = duckdb.connect(config=_SETTINGS)
-        _threads.connection.execute("SET TimeZone = 'UTC'; SET lock_configuration = true").fetchall()
-    return _threads.connection
+@lru_cache(maxsize=4096)
+def _syntax(text: str) -> _Syntax:
+    with deep_recursion(text):
+        tree = syntax_tree(text)
+        sql_syntax.check_needs_only_its_row(tree, text)
+        names = sql_syntax.column_names(tree)
+        try:
+            guarded_text, constant_checks = guarded_sql(tree)
+        except (DmlxError, duckdb.Error) as error:
+            raise _failed(text, error) from error
+    return _Syntax(names, guarded_text or text, constant_checks)
 
 
-def _evaluate(text: str, rows: pa.Table) -> pa.ChunkedArray:
-    widened = pa.Table.from_arrays([_widened(column) for column in rows.columns], rows.column_names)
+@lru_cache(maxsize=4096)
+def _bound(text: str, inputs: pa.Schema) -> Expression:
+    """This is cached, since a model with derived columns parses them again for each block that it scores."""
+    syntax = _syntax(text)
     try:
-        result = _connection().from_arrow(widened).select(duckdb.SQLExpression(text)).to_arrow_table().column(0)
+        for check in syntax.constant_checks:
+            _relation(check, pa.table({"none": [None]})).fetchall()
+        # The user's own text gives the type, so that an error quotes none of the guards.
+        stored_type = _relation(text, _no_rows(inputs)).limit(0).to_arrow_table().schema.types[0]
     except duckdb.Error as error:
-        raise DmlxError(f"The expression {text!r} failed: {str(error).splitlines()[0]}") from error
-    if pa.types.is_decimal(result.type):
-        return decimals_as_floats(result)
-    return nan_to_null(result.cast(plain_type(result.type)))
+        raise _failed(text, error) from error
+    return Expression(text, syntax.guarded_text, tuple(inputs.names), _result_type(stored_type, inputs))
 
 
-def _widened(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _no_rows(schema: pa.Schema) -> pa.Table:
+    return pa.schema(list(schema) or [("none", pa.null())]).empty_table()
+
+
+def _relation(text: str, rows: pa.Table) -> duckdb.DuckDBPyRelation:
+    return connection().from_arrow(_to_duckdb(rows)).select(duckdb.SQLExpression(text))
+
+
+def _failed(text: str, error: Exception) -> DmlxError:
+    reason = str(error).splitlines()[0]
+    return (
+        _too_large(text) if "Out of Memory" in reason else DmlxError(f"The expression {quoted(text)} failed: {reason}")
+    )
+
+
+def _too_large(text: str) -> DmlxError:
+    return DmlxError(
+        f"The expression {quoted(text)} makes values that are too large: "
+        f"those of one block of rows may take {sql_syntax.MEMORY_LIMIT}."
+    )
+
+
+def _result_type(stored: pa.DataType, inputs: pa.Schema) -> pa.DataType:
+    if pa.types.is_decimal(stored):
+        # Whole numbers that pass through, and that a float would round, are ids.
+        is_id = stored in inputs.types and stored.scale == 0 and stored.precision > _FLOAT_DIGITS
+        return stored if is_id else pa.float64()
+    return pa.duration("us") if pa.types.is_interval(stored) else plain_type(stored)
+
+
+def _to_duckdb(rows: pa.Table) -> pa.Table:
+    return pa.Table.from_arrays([_column_to_duckdb(column) for column in rows.columns], rows.column_names)
+
+
+def _column_to_duckdb(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     """In DuckDB, ``int8 * int8`` overflows and NaN is greater than any number."""
     if pa.types.is_integer(column.type) and column.type.bit_width < 64:
         return column.cast(pa.int64())
-    return nan_to_null(column)
+    return _durations_as_intervals(column) if pa.types.is_duration(column.type) else nan_to_null(column)
 
 
-def _statement(text: str) -> dict[str, Any]:
-    return json.loads(_connection().execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchall()[0][0])
+def _from_duckdb(result: pa.ChunkedArray, kind: pa.DataType, text: str) -> pa.ChunkedArray:
+    if pa.types.is_interval(result.type):
+        return pa.chunked_array([_intervals_as_durations(result.combine_chunks(), text)])
+    if pa.types.is_decimal(result.type) and pa.types.is_floating(kind):
+        return decimals_as_floats(result)
+    return nan_to_null(result.cast(kind))
 
 
-def _syntax_tree(text: str) -> dict[str, Any]:
-    parsed = _statement(text)
-    if parsed["error"]:
-        raise DmlxError(f"The expression {text!r} is not valid SQL: {parsed['error_message'].splitlines()[0]}")
-    query = parsed["statements"][0]["node"]
-    clauses = ("modifiers", "where_clause", "group_expressions", "having", "qualify", "sample")
-    is_bare = query.get("from_table", {}).get("type") == "EMPTY" and not any(map(query.get, clauses))
-    if len(parsed["statements"]) != 1 or not is_bare or len(query["select_list"]) != 1:
-        raise DmlxError(f"{text!r} must be one SQL expression, such as \"distance > 500 AND origin = 'JFK'\".")
-    return query["select_list"][0]
+def _durations_as_intervals(durations: pa.ChunkedArray) -> pa.Array:
+    """Count whole days apart, as a difference of timestamps does. Otherwise ``day(duration)`` would always be 0."""
+    microseconds = durations.cast(pa.duration("us"), safe=False).cast(pa.int64()).fill_null(0).to_numpy()
+    within_day = np.fmod(microseconds, _MICROSECONDS_A_DAY)
+    fields = np.zeros(len(durations), _INTERVAL)
+    fields["days"] = (microseconds - within_day) // _MICROSECONDS_A_DAY
+    fields["nanoseconds"] = within_day * 1000
+    is_valid = np.packbits(durations.is_valid().to_numpy(), bitorder="little")
+    buffers = [pa.py_buffer(is_valid), pa.py_buffer(fields.view(np.uint8))]
+    return pa.Array.from_buffers(pa.month_day_nano_interval(), len(durations), buffers)
 
 
-def _children(node: Any) -> Iterator[dict[str, Any]]:
-    """The nearest expressions below `node`."""
-    for value in node.values() if isinstance(node, dict) else node:
-        if isinstance(value, dict) and "class" in value:
-            yield value
-        elif isinstance(value, dict | list):
-            yield from _children(value)
-
-
-def _column_names(node: dict[str, Any], bound: frozenset[str]) -> Iterator[str]:
-    if node["class"] == "COLUMN_REF":
-        yield from set(node["column_names"][:1]) - bound
-    elif node["class"] == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD":
-        yield from _column_names(node["expr"], bound | set(_column_names(node["lhs"], frozenset())))
-    elif node["class"] not in _REFUSED_SYNTAX:
-        for child in _children(node):
-            yield from _column_names(child, bound)
-
-
-def _resolve(name: str, schema: pa.Schema, text: str) -> str:
-    matches = [column for column in schema.names if column.lower() == name.lower()]
-    if len(matches) > 1:
-        raise DmlxError(f"The expression {text!r} is ambiguous: SQL cannot tell {matches[0]!r} from {matches[1]!r}.")
-    if not matches and name.lower() in _CLOCK_WORDS:
-        raise _not_by_row(text, name)
-    if not matches:
-        raise DmlxError(f"In the expression {text!r}: {unknown('column', name, schema.names)}")
-    return matches[0]
-
-
-def _beyond_the_row(node: dict[str, Any]) -> str | None:
-    """The first part of the expression that depends on other rows, the clock or chance."""
-    if node["class"] in _REFUSED_SYNTAX:
-        return _REFUSED_SYNTAX[node["class"]]
-    if node["class"] == "FUNCTION" and not _is_by_row(node["function_name"].lower(), len(node["arguments"])):
-        return f"{node['function_name']}()"
-    if node["class"] == "COLUMN_REF" and node["column_names"][0].lower() in _CLOCK_WORDS:
-        return node["column_names"][0]
-    return next(filter(None, map(_beyond_the_row, _children(node))), None)
-
-
-def _is_by_row(name: str, n_arguments: int) -> bool:
-    refused, macros = _catalogue()
-    if name in refused or name.startswith("current_") or {(name, None), (name, n_arguments)} & _REFUSED_FUNCTIONS:
-        return False
-    return not any(_beyond_the_row(_syntax_tree(body)) for body in macros.get(name, ()))
-
-
-@cache
-def _catalogue() -> tuple[set[str], dict[str, list[str]]]:
-    """The names of aggregates and of functions of the clock or of chance, and each macro's bodies."""
-    refused, macros = set(), dict[str, list[str]]()
-    query = "SELECT function_name, function_type, stability, len(parameters), macro_definition FROM duckdb_functions()"
-    for name, kind, stability, n_parameters, body in _connection().execute(query).fetchall():
-        reads_the_clock = stability == "CONSISTENT_WITHIN_QUERY" and not n_parameters
-        if kind == "aggregate" or reads_the_clock or (stability == "VOLATILE" and name != "error"):
-            refused.add(name)
-        elif kind == "macro" and f"{name}(" not in body:
-            macros.setdefault(name, []).append(body)
-    return refused, macros
+def _intervals_as_durations(intervals: pa.Array, text: str) -> pa.Array:
+    fields = np.frombuffer(intervals.buffers()[1], _INTERVAL, len(intervals), intervals.offset * _INTERVAL.itemsize)
+    is_null = intervals.is_null().to_numpy(zero_copy_only=False)
+    if fields["months"][~is_null].any():
+        raise DmlxError(
+            f"The expression {quoted(text)} gives an interval with months, which have no fixed length. "
+            "Subtract the two times, or count with date_diff('month', start, stop)."
+        )
+    microseconds = fields["days"].astype(np.int64) * _MICROSECONDS_A_DAY + fields["nanoseconds"] // 1000
+    return pa.array(microseconds, pa.duration("us"), mask=is_null)

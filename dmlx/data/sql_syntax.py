@@ -1,0 +1,191 @@
+"""DuckDB's syntax trees: making them from SQL and back, and checking that an expression needs only its own row.
+
+Nothing here evaluates an expression, so these checks are safe on text from a model file.
+"""
+
+import json
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import duckdb
+
+from dmlx.errors import DmlxError
+
+SyntaxTree = dict[str, Any]
+
+MEMORY_LIMIT = "256MiB"  # for the values of the 2,048 rows that DuckDB works on at a time
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "threads": 1,
+    "memory_limit": MEMORY_LIMIT,
+    "temp_directory": "",
+}
+_REFUSED_SYNTAX = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "a star", "PARAMETER": "a parameter"}
+_CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+# (name, number of arguments or None for any) of functions that DuckDB's catalogue does not give away.
+_REFUSED_FUNCTIONS = {("unnest", None), ("unlist", None), ("getvariable", None), ("in_search_path", None), ("age", 1)}
+_RECURSION_LIMIT = 8000  # DuckDB allows 1,000 levels, and each takes several frames here
+_DEEPEST_JSON = 200  # DuckDB reads 256 levels
+_LONGEST_QUOTE = 200
+_threads = threading.local()
+
+
+class Catalogue(NamedTuple):
+    """What DuckDB says of its functions."""
+
+    refused: set[str]  # aggregates, and functions of the clock or of chance
+    macros: dict[str, list[str]]  # each macro's bodies
+    may_return_floats: set[str]
+
+
+def connection() -> duckdb.DuckDBPyConnection:
+    """Return this thread's connection, which can reach no file. A new one costs as much as twenty blocks."""
+    if not hasattr(_threads, "connection"):
+        opened = duckdb.connect(config=_SETTINGS)
+        opened.execute("SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true")
+        opened.fetchall()
+        _threads.connection = opened
+    return _threads.connection
+
+
+def quoted(text: str) -> str:
+    """Return an expression as messages show it, without the middle of a long one."""
+    half = _LONGEST_QUOTE // 2
+    return repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:half]} ... {text[-half:]}")
+
+
+@contextmanager
+def deep_recursion(text: str) -> Iterator[None]:
+    """Let the block walk the tree of `text`. A sum of n columns is n levels deep, which Python's default forbids."""
+    # The limit is never lowered again, since another thread may be deep in a tree.
+    if len(text) > _LONGEST_QUOTE and sys.getrecursionlimit() < _RECURSION_LIMIT:
+        sys.setrecursionlimit(_RECURSION_LIMIT)
+    try:
+        yield
+    except RecursionError:
+        raise DmlxError(f"The expression {quoted(text)} is nested too deeply. Derive its parts first.") from None
+
+
+def syntax_tree(text: str) -> SyntaxTree:
+    """Return the tree of one SQL expression, and refuse any other SQL."""
+    parsed = _statement(text)
+    if parsed["error"]:
+        raise DmlxError(f"The expression {quoted(text)} is not valid SQL: {parsed['error_message'].splitlines()[0]}")
+    query = parsed["statements"][0]["node"]
+    clauses = ("modifiers", "where_clause", "group_expressions", "having", "qualify", "sample")
+    is_bare = query.get("from_table", {}).get("type") == "EMPTY" and not any(map(query.get, clauses))
+    if len(parsed["statements"]) != 1 or not is_bare or len(query["select_list"]) != 1:
+        raise DmlxError(f"{quoted(text)} must be one SQL expression, such as \"distance > 500 AND origin = 'JFK'\".")
+    return query["select_list"][0]
+
+
+def sql_of(tree: SyntaxTree) -> str:
+    """Return the SQL of an expression's tree. DuckDB takes only shallow trees, so deep branches are written apart."""
+    branches: dict[str, str] = {}
+
+    def upper_part(value: Any, depth: int) -> Any:
+        if isinstance(value, list):
+            return [upper_part(item, depth + 1) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if depth > _DEEPEST_JSON and value.get("class") in ("FUNCTION", "OPERATOR", "CASE", "CAST", "CONJUNCTION"):
+            placeholder = f"branch_{uuid.uuid4().hex}"
+            branches[placeholder] = sql_of(value | {"alias": ""})
+            return syntax_tree(placeholder) | {"alias": value["alias"]}
+        return {key: upper_part(item, depth + 1) for key, item in value.items()}
+
+    statement = _statement("NULL")
+    statement["statements"][0]["node"]["select_list"] = [upper_part(tree, 0)]
+    text = connection().execute("SELECT json_deserialize_sql(?)", [json.dumps(statement)]).fetchall()[0][0]
+    for placeholder, branch in branches.items():
+        text = text.replace(placeholder, branch)
+    return text.removeprefix("SELECT ")
+
+
+def _statement(text: str) -> dict[str, Any]:
+    return json.loads(connection().execute("SELECT json_serialize_sql(?)", [f"SELECT {text}"]).fetchall()[0][0])
+
+
+def children(node: Any) -> Iterator[SyntaxTree]:
+    """Yield the nearest expressions below `node`."""
+    for value in node.values() if isinstance(node, dict) else node:
+        if isinstance(value, dict) and "class" in value:
+            yield value
+        elif isinstance(value, dict | list):
+            yield from children(value)
+
+
+def arguments(call: SyntaxTree) -> list[SyntaxTree]:
+    """Return the arguments of a function or of an arithmetic operator."""
+    return [argument["expression"] for argument in call["arguments"]]
+
+
+def function_name(node: SyntaxTree) -> str | None:
+    """Return the lower-case name of the function or arithmetic operator that `node` calls, if it calls one."""
+    return node["function_name"].lower() if node["class"] == "FUNCTION" else None
+
+
+def is_lambda(node: SyntaxTree) -> bool:
+    """Whether `node` is ``lambda x: ...``. JSON's operator ``->`` has the same class."""
+    return node["class"] == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD"
+
+
+def column_names(tree: SyntaxTree) -> list[str]:
+    """Return the names of the columns that an expression reads, as it spells them."""
+    if tree["class"] == "COLUMN_REF":
+        return tree["column_names"][:1]
+    if is_lambda(tree):
+        parameters = column_names(tree["lhs"])
+        return [name for name in column_names(tree["expr"]) if name not in parameters]
+    return list(dict.fromkeys([name for child in children(tree) for name in column_names(child)]))
+
+
+def check_needs_only_its_row(tree: SyntaxTree, text: str) -> None:
+    """Refuse an expression that depends on other rows, the clock or chance."""
+    if reason := _beyond_the_row(tree):
+        raise DmlxError(f"The expression {quoted(text)} uses {reason}, but its value must follow from one row alone.")
+
+
+def _beyond_the_row(node: SyntaxTree) -> str | None:
+    if node["class"] in _REFUSED_SYNTAX:
+        return _REFUSED_SYNTAX[node["class"]]
+    if (name := function_name(node)) and not _is_by_row(name, len(node["arguments"])):
+        return f"{node['function_name']}()"
+    if node["class"] == "COLUMN_REF" and node["column_names"][0].lower() in _CLOCK_WORDS:
+        return node["column_names"][0]
+    for child in children(node):
+        if reason := _beyond_the_row(child):
+            return reason
+    return None
+
+
+def _is_by_row(name: str, n_arguments: int) -> bool:
+    is_listed = {(name, None), (name, n_arguments)} & _REFUSED_FUNCTIONS
+    if name in catalogue().refused or name.startswith("current_") or is_listed:
+        return False
+    return not any(_beyond_the_row(syntax_tree(body)) for body in catalogue().macros.get(name, ()))
+
+
+@cache
+def catalogue() -> Catalogue:
+    """Read DuckDB's list of its functions."""
+    functions = Catalogue(set(), {}, set())
+    columns = "function_name, function_type, stability, len(parameters), macro_definition, return_type"
+    listed = connection().execute(f"SELECT {columns} FROM duckdb_functions()").fetchall()
+    for name, kind, stability, n_parameters, body, return_type in listed:
+        reads_the_clock = stability == "CONSISTENT_WITHIN_QUERY" and not n_parameters
+        if kind == "aggregate" or reads_the_clock or (stability == "VOLATILE" and name != "error"):
+            functions.refused.add(name)
+        elif kind == "macro" and f"{name}(" not in body:
+            functions.macros.setdefault(name, []).append(body)
+        is_generic = kind == "macro" or return_type in ("ANY", "T", "V")
+        if is_generic or return_type in ("DOUBLE", "FLOAT"):
+            functions.may_return_floats.add(name)
+    return functions
