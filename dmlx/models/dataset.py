@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -41,9 +42,12 @@ class Inputs:
     # An ensemble sets this so that its members use its label-free profile, and only these features.
     shared_features: Sequence[ColumnProfile] | None = None
     is_binned: bool = False  # whether the table holds those features as the column BINS
+    # Folds in time set these, so that early stopping and searches validate on later rows than they train on.
+    in_time: bool = False
+    time: str | None = None  # a column that is no feature; without one, time is the order of the rows
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "table", expand_embeddings(self.table, keep=(self.target, self.weight, self.groups)))
+        object.__setattr__(self, "table", expand_embeddings(self.table, keep=self.role_columns))
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
@@ -51,10 +55,36 @@ class Inputs:
         return cls(table, roles["y"], roles["sample_weight"], roles["groups"], is_lazy(X), has_column_names(X))
 
     @property
+    def role_columns(self) -> list[str]:
+        """The columns that have a role, each once."""
+        return [name for name in dict.fromkeys((self.target, self.weight, self.groups, self.time)) if name is not None]
+
+    @property
     def feature_names(self) -> list[str]:
         if self.shared_features is not None:
             return [feature.column.name for feature in self.shared_features]
-        return [name for name in self.table.columns if name not in (self.target, self.weight, self.groups)]
+        with_role = self.role_columns
+        return [name for name in self.table.columns if name not in with_role]
+
+    def ordered_in_time(self, column: str | None, *, is_feature: bool) -> "Inputs":
+        """Return these inputs with `column`, or else the present time or the order of the rows, as their time.
+
+        The role goes to a copy of a column that is also a feature, since a transformer may change or drop features.
+        """
+        if column is None or column == self.time:
+            return replace(self, in_time=True)
+        table = self.without_time().table
+        if not is_feature:
+            return replace(self, table=table, in_time=True, time=column)
+        copy = table.unused_name("time")
+        table = table.derive([(copy, table.schema_of([column]).types[0])], attrgetter("columns"), [column])
+        return replace(self, table=table, in_time=True, time=copy)
+
+    def without_time(self) -> "Inputs":
+        """Return these inputs without the role of time, and without its column unless that has another role."""
+        has_own_column = self.time not in (None, self.target, self.weight, self.groups)
+        table = self.table.drop(str(self.time)) if has_own_column else self.table
+        return replace(self, table=table, in_time=False, time=None)
 
 
 class Roles(NamedTuple):
@@ -65,6 +95,8 @@ class Roles(NamedTuple):
     weight: str | None  # sample weights times class weights
     sample_weight: str | None  # scores use these alone
     groups: str | None
+    in_time: bool = False  # as in `Inputs`
+    time: str | None = None
 
     def targets(self, block: Block) -> np.ndarray:
         """Class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
@@ -120,7 +152,7 @@ def load_dataset(
     target = found.columns[-1] if target_use else None
     if classes is None and target and target.levels:
         classes = target.levels.values
-    roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups)
+    roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
     features = list(inputs.shared_features or found.columns[: len(uses)])
     return Dataset(weighted.table, roles, features, target, found.weights, inputs.is_lazy, inputs.is_binned)
 

@@ -11,6 +11,7 @@ from dmlx import engine
 from dmlx.data.inputs import as_table
 from dmlx.data.output import concatenate
 from dmlx.data.table import Table
+from dmlx.engine import dry_run
 from dmlx.sampling.streams import stream_key
 
 _SMALL_CELLS = 100_000
@@ -18,7 +19,7 @@ _TASKS_A_CORE = 8
 MOST_AT_ONCE = 8
 
 
-def reseeded(model: Any, seed: int, number: int) -> Any:
+def reseeded(model: Any, seed: int | None, number: int) -> Any:
     """An unfitted copy for fit `number`, with its own seed at every depth. scikit-learn takes seeds of 32 bits."""
     names = (name for name in model.get_params() if name.rpartition("__")[2] == "random_state")
     return clone(model).set_params(**{name: stream_key(seed, name, number) % 2**32 for name in names})
@@ -45,6 +46,8 @@ def run_jobs(
     small table. Otherwise each job makes graphs of its own, and `at_once` of them overlap their waits. With
     `remembers`, a resumed run skips the jobs that had finished.
     """
+    if dry_run.is_on():
+        return dry_run.try_first(partial(function, table, job) for job in jobs)
 
     def finished(compute: Callable[[], Any], work: Any) -> Callable[[], Any]:
         return partial(engine.remembered, compute, table, function, work) if remembers else compute

@@ -13,7 +13,7 @@ from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.dataset import BINS, Dataset, Inputs, load_dataset
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.ensemble.members import Recipe, as_bins, recipe_for
-from dmlx.models.ensemble.nesting import profile_needs
+from dmlx.models.ensemble.nesting import check_ensemble_size, profile_needs
 from dmlx.models.features.chain import Chain
 from dmlx.models.trees.estimator import TreeModel, shares
 from dmlx.plots.exhibits import Bars, Exhibit
@@ -59,6 +59,7 @@ class Ensemble(Supervised):
             raise ParameterError(f"estimator must be a {kind} for {type(self).__name__}, not a {given}.", "estimator")
         member = self._member
         member.check_params()
+        check_ensemble_size(self)
         final = member.final if isinstance(member, Chain) else member
         if final.delegate() is not final and not final.refit:
             raise ParameterError("estimator is a search with refit=False, which gives no model.", "estimator")

@@ -17,6 +17,7 @@ from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
 from dmlx.models.dataset import BINS, Dataset, Inputs, Roles
+from dmlx.models.ensemble.nesting import holds_out_rows
 from dmlx.models.ensemble.tables import for_many_passes
 from dmlx.models.jobs import MOST_AT_ONCE, is_small, reseeded, run_jobs
 from dmlx.models.trees.binning import Binner, fit_binner
@@ -46,18 +47,26 @@ class Recipe(NamedTuple):
 
     def fit(self, table: Table, number: int) -> Any:
         """Member `number`, fitted on a table that is like `training_table`. A search gives its best model."""
-        member, target, weight = reseeded(self.member, self.seed, number), self.roles.target, self.roles.weight
-        table = table.select(self.columns)
-        member.fit_inputs(Inputs(table, target, weight, None, True, self.has_names, self.features, self.is_binned))
+        member = reseeded(self.member, self.seed, number)
+        inputs = Inputs(
+            table.select(self.columns),
+            self.roles.target,
+            self.roles.weight,
+            self.roles.groups,
+            has_names=self.has_names,
+            shared_features=self.features,
+            is_binned=self.is_binned,
+            in_time=self.roles.in_time,
+            time=self.roles.time,
+        )
+        member.fit_inputs(inputs)
         return copy.copy(member.delegate())  # without its per-row results, which would keep the table alive
 
     @property
     def columns(self) -> list[str]:
         features = [BINS] if self.is_binned else [feature.column.name for feature in self.features]
-        return [
-            *features,
-            *(name for name in dict.fromkeys((self.roles.target, self.roles.weight)) if name is not None),
-        ]
+        with_role = (self.roles.target, self.roles.weight, self.roles.groups, self.roles.time)
+        return features + [name for name in dict.fromkeys(with_role) if name is not None]
 
     def training_table(self, data: Dataset) -> Table:
         """The lazy table of the columns that members need."""
@@ -76,7 +85,8 @@ class Recipe(NamedTuple):
 
 def recipe_for(member: Supervised, data: Dataset, has_names: bool, seed: int, all_features: bool) -> Recipe:
     is_binned = all_features and isinstance(member, TreeModel) and BINS not in data.column_names
-    return Recipe(member, data.features, data.roles, has_names, is_binned, seed)
+    roles = data.roles if holds_out_rows(member) else data.roles._replace(groups=None, in_time=False, time=None)
+    return Recipe(member, data.features, roles, has_names, is_binned, seed)
 
 
 def as_bins(rows: pa.Table, binner: Binner) -> list[pa.Array]:

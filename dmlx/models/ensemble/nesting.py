@@ -1,9 +1,15 @@
-"""What a model, and the models inside it, need of a profile that is made for them."""
+"""What a model and the models inside it need together: of a profile, of the roles, and of time and memory."""
 
 from collections.abc import Iterator
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
+from dmlx.errors import ParameterError
 from dmlx.models.base import Estimator
+
+MOST_KEPT = 1_000_000
+MOST_FOLD_FITS = 1_000_000
+MOST_FITTED = 100_000_000
 
 
 def profile_needs(model: Estimator) -> dict[str, Any]:
@@ -14,6 +20,65 @@ def profile_needs(model: Estimator) -> dict[str, Any]:
         "bins": max(getattr(own, "max_bins", 0) for own in models),
         "categorical": [entry for entries in declared if entries is not None for entry in entries],
     }
+
+
+def holds_out_rows(model: Any) -> bool:
+    """Whether `model`, or a model inside it, may set rows aside to stop early or to cross-validate.
+
+    Only such a model needs to know the groups and the time. It may be one of scikit-learn's.
+    """
+    params = [(path.rpartition("__")[2], value) for path, value in model.get_params().items()]
+    return any(name == "cv" or (name in ("n_iter_no_change", "early_stopping") and value) for name, value in params)
+
+
+class Work(NamedTuple):
+    """The size of a fit. A base model is a tree, a round of boosting, or any model that holds no others."""
+
+    n_kept: int = 1  # base models in the result
+    n_fitted: int = 1  # base models in all, with those that searches try and drop
+    n_fold_fits: int = 0  # fits on a fold, at any depth
+
+    def over_folds(self, n_fits: int) -> "Work":
+        """Return the work of doing this fit `n_fits` times on folds, and dropping the results."""
+        return Work(0, n_fits * self.n_fitted, n_fits * (1 + self.n_fold_fits))
+
+    def check(self, subject: str, parameter: str = "") -> None:
+        """Refuse work that could never finish."""
+        if self.n_fold_fits > MOST_FOLD_FITS:
+            raise ParameterError(
+                f"{subject} would take {self.n_fold_fits:,} fits on folds, nested searches included, and the limit is "
+                f"{MOST_FOLD_FITS:,}. Use fewer candidates or folds.",
+                parameter,
+            )
+        if self.n_fitted > MOST_FITTED:
+            raise ParameterError(
+                f"{subject} would fit {self.n_fitted:,} trees or other models in all, and the limit is "
+                f"{MOST_FITTED:,}. Use fewer candidates or folds, or lower n_estimators.",
+                parameter,
+            )
+
+
+def work_of(model: Any) -> Work:
+    """Count from the parameters alone, without building anything. One-vs-rest counts as one member."""
+    if hasattr(type(model), "_work"):  # a search
+        return model._work()
+    params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
+    inner = params["steps"][-1][1] if params.get("steps") else params.get("estimator")
+    n_copies = int(params["n_estimators"]) if isinstance(params.get("n_estimators"), Integral) else 1
+    return Work(*(n_copies * count for count in (Work() if inner is None else work_of(inner))))
+
+
+def check_ensemble_size(ensemble: Estimator, n_copies: int = 1) -> None:
+    """Refuse an ensemble whose nested `n_estimators`, times `n_copies`, multiply to an absurd number."""
+    name = type(ensemble).__name__
+    work = Work(*(n_copies * count for count in work_of(ensemble)))
+    if work.n_kept >= MOST_KEPT:
+        raise ParameterError(
+            f"This {name} would hold {work.n_kept:,} trees or other models, those inside its members included, and "
+            f"must hold fewer than {MOST_KEPT:,}. Lower n_estimators.",
+            "n_estimators" if hasattr(ensemble, "n_estimators") else "estimator",
+        )
+    work.check(f"This {name}", "estimator")
 
 
 def _with_nested(model: Estimator) -> Iterator[Estimator]:

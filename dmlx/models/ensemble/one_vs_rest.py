@@ -18,6 +18,7 @@ from dmlx.models.base import Classifier, Supervised
 from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.members import Recipe, fit_side_by_side
+from dmlx.models.ensemble.nesting import check_ensemble_size
 from dmlx.models.prediction import per_row
 
 _NO_AND_YES = pa.array([False, True])
@@ -26,7 +27,10 @@ _NO_AND_YES = pa.array([False, True])
 class OneVsRestClassifier(Classifier, Ensemble):
     """Any number of classes from a binary classifier, by default logistic regression. See docs/ensembles.md."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {"class_weight": rules.CLASS_WEIGHT}
+    _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {
+        "class_weight": rules.CLASS_WEIGHT,
+        "n_jobs": rules.N_JOBS,
+    }
 
     def __init__(
         self,
@@ -34,7 +38,8 @@ class OneVsRestClassifier(Classifier, Ensemble):
         *,
         class_weight: Any = None,
         categorical_features: Any = None,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -56,6 +61,7 @@ class OneVsRestClassifier(Classifier, Ensemble):
         return range(len(self.labels_) == 2, len(self.labels_))
 
     def _fit(self, data: Dataset) -> None:
+        check_ensemble_size(self, len(self._targets))
         recipe = self._recipe(data)
         self.estimators_ = fit_side_by_side(data, recipe, partial(_fit_member, recipe), self._targets, len(data.table))
 

@@ -9,6 +9,7 @@ from dmlx import engine
 from dmlx.data.plan import read_blocks
 from dmlx.data.sources import Stream, overlaps
 from dmlx.data.table import Table
+from dmlx.engine import dry_run
 from dmlx.engine.holding import room
 
 _OPEN_WIDTH = 16  # bytes, as a guess for text
@@ -16,7 +17,7 @@ _OPEN_WIDTH = 16  # bytes, as a guess for text
 
 def for_many_passes(table: Table) -> Table:
     """The same rows, held if they fit and otherwise read again in each pass. Either way its pieces are its blocks."""
-    if len(table) * sum(map(_width, table.schema.types)) <= room():
+    if not dry_run.is_on() and len(table) * sum(map(_width, table.schema.types)) <= room():
         return table.held()
     engine.report_note("Plan: the workers cannot hold the table, so each member reads it again.")
     return Table.from_source(_RowsOf(table))
