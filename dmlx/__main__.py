@@ -1,6 +1,14 @@
-"""``python -m dmlx`` is the ``dmlx`` command."""
+"""The ``dmlx`` command, which is also ``python -m dmlx``."""
 
-from dmlx.cli.main import app
+from dmlx.cli.signals import exit_on_signals
+
+
+def main() -> None:
+    exit_on_signals()  # before the slow imports, so that Ctrl-C during them prints no traceback
+    from dmlx.cli.main import app
+
+    app(prog_name="dmlx")
+
 
 if __name__ == "__main__":
-    app(prog_name="dmlx")
+    main()

@@ -7,9 +7,11 @@ scratch space in. That spares all reference counting, so a NamedTuple of arrays 
 import hashlib
 import inspect
 import os
+import pickle
 import re
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, cast
@@ -23,6 +25,9 @@ from platformdirs import user_cache_path
 # Called with a kernel's name when it has to be compiled, as opposed to loaded from the cache.
 compile_listeners: list[Callable[[str], None]] = []
 
+# Why compiled kernels could not be cached, by folder. They still work, but the next process compiles them again.
+cache_failures: dict[Path, str] = {}
+
 # Casts for compiled code. An unsigned index spares Numba's check for a negative one.
 signed = cast(Callable[[Any], int], np.int64)
 unsigned = cast(Callable[[Any], int], np.uint64)
@@ -30,7 +35,14 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _IMPORT = re.compile(r"^from dmlx\.([\w.]+) import ([\w, ]*)", re.MULTILINE)
 _PACKAGE = Path(__file__).parent
+_CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError)  # of a full or unreadable folder, or a file cut short
+
 _compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A child that was forked amid a compilation would inherit LLVM's locks and half-built state, so a fork waits.
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,20 +94,44 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     fastmath = {"reassoc", "contract"} if reorder_sums else False
     dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
     folder = _cache_folder(Path(inspect.getfile(function)))
-    if folder is not None:
-        # Numba reads its global cache folder at this moment only.
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        dispatcher.enable_caching()
-        numba.config.CACHE_DIR = previous
+    is_cached = folder is not None and _enable_caching(dispatcher, folder)
     compile_or_load = dispatcher.compile
 
     def compile_once(signature: Any) -> Any:
-        between_processes = FileLock(folder / f"{function.__name__}.lock") if folder else threading.Lock()
-        with _compiling, between_processes, event.install_listener("numba:compile", _Announcer(dispatcher)):
-            return compile_or_load(signature)
+        with _compiling, event.install_listener("numba:compile", _Announcer(dispatcher)):
+            if folder is not None and is_cached:
+                try:
+                    with FileLock(folder / f"{function.__name__}.lock"):
+                        return compile_or_load(signature)
+                except _CACHE_ERRORS as error:
+                    _give_up_caching(dispatcher, folder, error)
+            return compile_or_load(signature)  # which compiles nothing again if only the saving failed
 
     dispatcher.compile = compile_once
     return dispatcher
+
+
+def _enable_caching(dispatcher: Any, folder: Path) -> bool:
+    """Cache the dispatcher's kernel in `folder`, and return whether that is possible."""
+    # Numba reads its global cache folder at this moment only.
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    with suppress(RuntimeError):  # no folder at all can be written
+        dispatcher.enable_caching()
+    numba.config.CACHE_DIR = previous
+    # If Numba cannot write there, it takes a folder of its own, where it would miss edits to callees.
+    if not Path(dispatcher.stats.cache_path or "").is_relative_to(folder):
+        _give_up_caching(dispatcher, folder, "it cannot be written")
+        return False
+    return True
+
+
+def _give_up_caching(dispatcher: Any, folder: Path, cause: object) -> None:
+    """The kernel's index goes too: it may be damaged, or name a file that still holds an older kernel."""
+    cache_failures[folder.parent] = str(cause)
+    dispatcher._cache.disable()
+    with suppress(OSError):
+        for index in folder.glob(f"*/*.{dispatcher.__name__}-*.nbi"):
+            index.unlink()
 
 
 class _Announcer(event.Listener):
@@ -121,9 +157,10 @@ def _cache_folder(source: Path) -> Path | None:
     folder = root / f"{source.stem}-{digest.hexdigest()[:16]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
+    except OSError as error:
+        cache_failures[root] = str(error)
         return None
-    return folder if os.access(folder, os.W_OK) else None
+    return folder
 
 
 def _imported_sources(source: Path) -> set[Path]:

@@ -12,4 +12,6 @@ def compile_kernels() -> None:
 
         jit.compile_listeners.append(lambda name: terminal.note(f"Compiling {name.lstrip('_')}"))
         rehearse()
+        for folder, cause in jit.cache_failures.items():
+            terminal.show_warning(f"Some kernels were not saved in {folder}, so runs will compile them again: {cause}")
         terminal.say("The kernels are compiled.")

@@ -131,12 +131,14 @@ def _list(runs: list["Status"]) -> None:
 
 def _show(run: "Status") -> None:
     terminal.say(f"Run {run['id']} of {run['name']}: {run['state']}, after {run['seconds']:,.0f} s")
-    for line in [*([f"Folder: {_folder(run)}"] if run["out"] else []), *run["notes"]]:
-        terminal.say(line)
+    if run["out"]:
+        terminal.say(f"Folder: {_folder(run)}")
+    for note in run["notes"]:
+        terminal.say_message(note)
     _print_rows("Steps", [_row(step) for step in run["steps"]])
     _print_rows("Scores", run["scores"])
     if run["error"]:
-        terminal.say(f"Error: {run['error']}")
+        terminal.say_message(f"Error: {run['error']}")
 
 
 def _row(step: "Step") -> dict[str, Any]:

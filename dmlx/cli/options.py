@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dmlx.cli.signals import interruptible
 from dmlx.errors import DmlxError, without_credentials
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from dmlx.engine.status import Tracker
 
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
+_MOST_THREADS = 1024
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output in that folder.")]
 Scheduler = Annotated[
@@ -29,29 +31,27 @@ RequiredScheduler = Annotated[
     ),
 ]
 Workers = Annotated[int | None, typer.Option(min=1, help="Local worker processes.", show_default="one a core")]
-Threads = Annotated[int | None, typer.Option(min=1, help="Threads in each local worker.", show_default="cores/workers")]
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, max=_MOST_THREADS, help="Threads in each local worker.", show_default="cores/workers"),
+]
 MemoryLimit = Annotated[
     str | None,
     typer.Option(help="Memory for each local worker, as in 4GB.", metavar="SIZE", show_default="its share of all"),
 ]
-
-_INTERRUPTED = 130
-_LEAST_MEMORY = "500MB"  # most of which the libraries take
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End with one message and a non-zero status for anything that is not a fault in dmlx."""
     try:
-        yield
+        with interruptible():
+            yield
     except (DmlxError, OSError) as error:
         from dmlx.cli import terminal
 
         terminal.complain(without_credentials(str(error)))
         raise typer.Exit(1) from error
-    except KeyboardInterrupt:
-        typer.echo("Interrupted.", err=True)
-        raise typer.Exit(_INTERRUPTED) from None
 
 
 @contextmanager
@@ -97,14 +97,14 @@ def probe_of(table: "Table | None") -> Callable[[], object] | None:
 def _checked(memory_limit: str | None) -> str:
     from dask.utils import parse_bytes
 
+    from dmlx.engine.sizing import LEAST_MEMORY
+
     if memory_limit is None:
         return "auto"
     try:
-        is_enough = parse_bytes(memory_limit) >= parse_bytes(_LEAST_MEMORY)
+        is_enough = parse_bytes(memory_limit) >= parse_bytes(LEAST_MEMORY)
     except (ValueError, OverflowError):
         is_enough = False
     if not is_enough:
-        raise DmlxError(
-            f"--memory-limit must be a size of at least {_LEAST_MEMORY}, such as 4GB, not {memory_limit!r}."
-        )
+        raise DmlxError(f"--memory-limit must be a size of at least {LEAST_MEMORY}, such as 4GB, not {memory_limit!r}.")
     return memory_limit

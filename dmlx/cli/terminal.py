@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from dmlx.plots.labels import printable
+from dmlx.text import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,6 +62,11 @@ def say(text: str) -> None:
     if console.is_terminal:
         line = textwrap.fill(line, console.width, break_long_words=False, break_on_hyphens=False)
     console.print(line, soft_wrap=True)
+
+
+def say_message(text: str) -> None:
+    """An error or a warning that is part of a result, and may have several lines."""
+    _console().print(_lines(text), soft_wrap=True)
 
 
 def note(text: str) -> None:

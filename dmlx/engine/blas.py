@@ -8,7 +8,9 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_lock = threading.Lock()
+from dmlx.engine.forks import fork_safe
+
+_lock = fork_safe(threading.Lock())
 _limits: list[Any] = []
 
 

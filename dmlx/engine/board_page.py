@@ -14,6 +14,7 @@ from tornado import web
 
 from dmlx.engine.connection import PAGE
 from dmlx.engine.status import ACTIVE, Curve, Status
+from dmlx.text import printable
 
 _ENDED_IN_FULL = 3
 _WIDTH, _HEIGHT = 300, 110  # of a chart's plotting area
@@ -50,9 +51,14 @@ class _Handler(web.RequestHandler):
 
 @cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
     environment.globals |= {"charts": _charts, "width": _WIDTH, "height": _HEIGHT}
     return environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+
+
+def _visible(value: object) -> object:
+    """Every text on the page passes through here, so that no character in it can hide or reorder the others."""
+    return "\n".join(map(printable, value.split("\n"))) if isinstance(value, str) else value
 
 
 def _charts(curves: list[Curve]) -> list[_Chart]:

@@ -1,56 +1,36 @@
-"""Whether a cluster can take a run: the same dmlx everywhere, and the same data."""
+"""Whether a cluster can take a run: the same dmlx and libraries everywhere, and the same data."""
 
 import asyncio
-import hashlib
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import distributed
 
-import dmlx
+from dmlx.engine.versions import dmlx_build, installation, require_same
 from dmlx.errors import RunError, without_credentials
 
-
-def installation() -> str:
-    """The version, and a digest of the sources: two installations from git can share a version."""
-    return f"dmlx {dmlx.__version__} (build {_source_digest()})"
-
-
-@cache
-def _source_digest() -> str:
-    package, digest = Path(dmlx.__file__).parent, hashlib.sha256()
-    for name in sorted(path.relative_to(package).as_posix() for path in package.rglob("[!.]*.py")):
-        if "/." not in name:
-            digest.update(name.encode() + (package / name).read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()[:8]
+_NO_DMLX = "no dmlx (or an older one)"
 
 
 def check_scheduler(client: distributed.Client) -> None:
-    """The scheduler needs dmlx too, since it unpickles the graphs."""
+    """The scheduler needs dmlx too, since it unpickles the graphs. It computes nothing, so its libraries may differ."""
     try:
-        found = client.run_on_scheduler(installation)
-    except ImportError as error:
-        found = error
-    _compare({"the scheduler": found})
+        build = client.run_on_scheduler(dmlx_build)
+    except ImportError:
+        build = _NO_DMLX
+    require_same(dmlx_build(), {"the scheduler": build})
 
 
-def check_workers(client: distributed.Client, workers: Sequence[str] | None = None) -> None:
-    """Of these workers or all, those that are still there."""
-    answers = client.run(installation, workers=workers, on_error="return")
-    _compare({f"the worker {name}": found for name, found in answers.items() if isinstance(found, str | ImportError)})
-
-
-def _compare(installations: Mapping[str, object]) -> None:
-    if others := {where: found for where, found in installations.items() if found != installation()}:
-        where, found = next(iter(others.items()))
-        more = f" (one of {len(others)} that differ)" if len(others) > 1 else ""
-        theirs = found if isinstance(found, str) else "no dmlx"
-        raise RunError(
-            f"There is {theirs} on {where}{more}, but this is {installation()}. "
-            f"Install dmlx {dmlx.__version__} from the same source on the whole cluster, and restart its processes."
-        )
+def check_workers(client: distributed.Client, workers: Sequence[str] | None = None, libraries: bool = True) -> None:
+    """Compare this process with these workers, or with all. Those that have left are passed over."""
+    describe = installation if libraries else dmlx_build
+    answers = client.run(describe, workers=workers, on_error="return")
+    installations = {
+        f"the worker {address}": answer if isinstance(answer, str) else _NO_DMLX
+        for address, answer in answers.items()
+        if isinstance(answer, str | ImportError)
+    }
+    require_same(describe(), installations)
 
 
 def check_reading(client: distributed.Client, probe: Callable[[], object]) -> None:

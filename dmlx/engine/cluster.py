@@ -14,18 +14,22 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import dask
 import distributed
-from dask.system import CPU_COUNT
-from dask.utils import parse_timedelta
+from dask.utils import parse_bytes, parse_timedelta
 
 from dmlx import jit
 from dmlx.engine import context, spans
 from dmlx.engine.checks import check_scheduler, check_workers
 from dmlx.engine.connection import ask, connected, page_link, raise_if_lost, while_connected
+from dmlx.engine.forks import fork_safe
 from dmlx.engine.graph import Node, stage, to_tasks
+from dmlx.engine.holding import spill_folder
 from dmlx.engine.memory import available_memory
+from dmlx.engine.shielding import shielded
+from dmlx.engine.sizing import LocalSize, local_size
 from dmlx.errors import RunError
 
 _POLL_SECONDS = 0.2
@@ -45,8 +49,9 @@ _LOCAL_SETTINGS = {
 }
 
 # Two threads that share a constant must not both send it.
-_submitting = threading.Lock()
+_submitting = fork_safe(threading.Lock())
 _graph_numbers = count(1)
+_checked_clients: WeakSet[distributed.Client] = WeakSet()
 
 # Models and in-memory tables go into graphs on purpose: scattered data would not survive a worker.
 warnings.filterwarnings("ignore", message="Sending large graph", module="distributed.client")
@@ -101,21 +106,25 @@ class ClusterBackend:
             raise_if_lost(self.client)
             on_poll()
             if time.monotonic() - counted > _CENSUS_SECONDS:
-                problem, counted = self._why_idle(), time.monotonic()
+                counted = time.monotonic()
+                problem = self._why_idle(counted - had_workers)
                 if problem is None:
                     had_workers = counted
                 elif counted - had_workers > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS)):
-                    raise RunError(problem.format(seconds=counted - had_workers))
+                    raise RunError(problem)
 
-    def _why_idle(self) -> str | None:
-        """None if some worker can make progress."""
+    def _why_idle(self, seconds: float) -> str | None:
+        """None if some worker can make progress. Otherwise the error for a wait of `seconds`."""
         if ask(self.client, "ncores_running"):
             return None
         if not (workers := self._workers()):
-            return "The cluster has had no workers for {seconds:.0f} s. Start some, and run again."
+            return f"The cluster has had no workers for {seconds:.0f} s. Start some, and run again."
         if any(worker["metrics"].get("task_counts", {}).get("executing") for worker in workers):
             return None
-        return "Every worker has been paused for {seconds:.0f} s, for lack of memory. Give each more, and run again."
+        return (
+            f"Every worker has been paused for {seconds:.0f} s, for lack of memory. Give each more, see that the disk "
+            f"of its spill folder is not full (such as {workers[0]['local_directory']}), and run again."
+        )
 
     def persist(self, nodes: Sequence[Node]) -> None:
         with while_connected(self.client):
@@ -133,12 +142,16 @@ class ClusterBackend:
             return None
 
         raise_if_lost(self.client)
+        if self.client not in _checked_clients:  # workers that join later are checked by each task that they get
+            if ask(self.client, "ncores"):
+                check_workers(self.client)
+            _checked_clients.add(self.client)
         if next(_graph_numbers) % _GRAPHS_A_TRIM == 0:
             self.client.run_on_scheduler(spans.trim_history, spans.MOST_GROUPS)
         with _submitting, spans.within(context.scope.get(), self.client):
             futures = {node: self._future(node) for node in nodes}
             if new := [node for node, future in futures.items() if future is None]:
-                tasks = to_tasks(new, known, lambda key: key)
+                tasks = to_tasks(new, known, lambda key: key, for_cluster=True)
                 wanted = [*new, *constants]
                 futures.update(zip(wanted, self.client.get(tasks, [n.key for n in wanted], sync=False), strict=True))
                 for node in constants:
@@ -155,7 +168,11 @@ def local_cluster(
     workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
 ) -> Iterator[distributed.Client]:
     """The current client, of `local_workers`."""
-    with local_workers(workers, threads, memory_limit) as cluster, distributed.Client(cluster) as client:
+    with (
+        local_workers(workers, threads, memory_limit) as cluster,
+        shielded(lambda: distributed.Client(cluster)) as client,
+        client,
+    ):
         yield client
 
 
@@ -163,22 +180,38 @@ def local_cluster(
 def local_workers(
     workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
 ) -> Iterator[distributed.LocalCluster]:
-    """Worker processes on this machine, by default one a core. Everything listens on loopback only."""
-    threads = threads or max(1, CPU_COUNT // (workers or CPU_COUNT))
-    with (
-        dask.config.set(_LOCAL_SETTINGS),
-        distributed.LocalCluster(
-            n_workers=workers or max(1, CPU_COUNT // threads),
-            threads_per_worker=threads,
-            memory_limit=memory_limit,
-            host="127.0.0.1",
-            dashboard_address=f"127.0.0.1:{_DASHBOARD_PORT if _is_free(_DASHBOARD_PORT) else 0}",
-            worker_dashboard_address="127.0.0.1:0",
-            silence_logs=logging.CRITICAL,
-            preload=["dmlx.engine.worker_setup"],
-        ) as cluster,
-    ):
+    """Worker processes on this machine, as `local_size` has them. Everything listens on loopback only."""
+    size = local_size(workers, threads, None if memory_limit == "auto" else parse_bytes(memory_limit))
+    with dask.config.set(_LOCAL_SETTINGS), shielded(lambda: _start_workers(size)) as cluster:
         yield cluster
+
+
+def _start_workers(size: LocalSize) -> distributed.LocalCluster:
+    _check_spill_folder()
+    return distributed.LocalCluster(
+        n_workers=size.workers,
+        threads_per_worker=size.threads,
+        memory_limit=size.memory_limit,
+        host="127.0.0.1",
+        dashboard_address=f"127.0.0.1:{_DASHBOARD_PORT if _is_free(_DASHBOARD_PORT) else 0}",
+        worker_dashboard_address="127.0.0.1:0",
+        silence_logs=logging.CRITICAL,
+        preload=["dmlx.engine.worker_setup"],
+    )
+
+
+def _check_spill_folder() -> None:
+    """Dask's own error for a full or unwritable folder does not name it."""
+    folder = Path(spill_folder())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"\0")
+    except OSError as error:
+        raise RunError(
+            f"The workers cannot write to their spill folder {folder}: {error}. "
+            "Name another in the Dask setting temporary-directory, or the variable DASK_TEMPORARY_DIRECTORY."
+        ) from error
 
 
 def _is_free(port: int) -> bool:
@@ -191,11 +224,14 @@ def _is_free(port: int) -> bool:
 
 
 @contextmanager
-def remote_cluster(scheduler: str) -> Iterator[distributed.Client]:
-    """The current client, of the scheduler at an address or in a scheduler file, if its cluster has this very dmlx."""
+def remote_cluster(scheduler: str, libraries: bool = True) -> Iterator[distributed.Client]:
+    """The current client, of the scheduler at an address or in a scheduler file, if its cluster has this very dmlx.
+
+    The workers must also have this process's `libraries`, unless it only hands a run over and computes nothing.
+    """
     with connected(scheduler) as client:
         check_scheduler(client)
-        check_workers(client)
+        check_workers(client, libraries=libraries)
         yield client
 
 

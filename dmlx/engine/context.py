@@ -62,6 +62,7 @@ Event = Progress | Point | Note
 
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
+is_side_by_side = Setting[bool]("is_side_by_side", False)  # true in the threads that `side_by_side` starts
 scope = Setting[tuple[str, ...]]("scope", ())
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())

@@ -1,6 +1,5 @@
 """Computing nodes: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
 
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -9,14 +8,15 @@ from typing import Any, Protocol
 
 import dask
 import dask.threaded
-from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
 from dmlx.engine import context
-from dmlx.engine.graph import Node, stage_name, to_tasks
+from dmlx.engine.forks import after_fork
+from dmlx.engine.graph import ForeignNode, Node, stage_name, to_tasks
 from dmlx.engine.memory import available_memory
 from dmlx.engine.parcel import unwrap
+from dmlx.engine.schedulers import client_of, occupied_worker, usable_scheduler
 
 _HERE = "this process"
 
@@ -62,6 +62,40 @@ class LocalBackend:
             node.held[_HERE] = value
 
 
+class TaskBackend(LocalBackend):
+    """The thread of a user's own task on a distributed worker. The work stays in it, within the worker's memory."""
+
+    def __init__(self, worker: Any) -> None:
+        super().__init__(dask.get)
+        self._memory_limit = worker.memory_manager.memory_limit
+
+    def memory_limits(self) -> list[int]:
+        return [self._memory_limit or available_memory()]
+
+    def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
+        if not _reads_dask_collection(nodes):
+            return super().compute(nodes, report)
+        from distributed import worker_client
+
+        from dmlx.engine.cluster import ClusterBackend
+
+        # A Dask DataFrame's partitions may exist only on the cluster. The task gives up its place while it waits.
+        with worker_client() as client:
+            return ClusterBackend(client).compute(nodes, report)
+
+
+def _reads_dask_collection(nodes: Sequence[Node]) -> bool:
+    partitions = []
+
+    def known(node: Node) -> Any:
+        if isinstance(node, ForeignNode):
+            partitions.append(node)
+        return _held_here(node)
+
+    to_tasks(nodes, known, lambda key: key)
+    return bool(partitions)
+
+
 def _held_here(node: Node) -> DataNode | None:
     return DataNode(node.key, node.held[_HERE]) if _HERE in node.held else None
 
@@ -71,19 +105,28 @@ def _thread_pool(n_threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_threads, thread_name_prefix="dmlx")
 
 
+after_fork(_thread_pool.cache_clear)
+
+
 def current_backend() -> Backend:
     where = context.backend.get()
     if where == "inline":
         return LocalBackend(dask.get)
-    get = get_scheduler() or dask.threaded.get
-    client = getattr(get, "__self__", None)
-    if client is None or "distributed" not in sys.modules:
+    if (worker := occupied_worker()) is not None:
+        return TaskBackend(worker)
+    get = usable_scheduler()
+    if (client := client_of(get)) is None:
         return LocalBackend(get)
     if where == "local":
         return LocalBackend(dask.threaded.get)
     from dmlx.engine.cluster import ClusterBackend
 
     return ClusterBackend(client)
+
+
+def is_inline() -> bool:
+    """Whether the caller is inside a task, dmlx's or a user's own, and so should keep to its one thread."""
+    return context.backend.get() == "inline" or occupied_worker() is not None
 
 
 def compute(nodes: Sequence[Node]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Lazy calls, and their translation into Dask tasks."""
 
+import socket
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dmlx.engine.blas import single_threaded_blas
 from dmlx.engine.context import backend
 from dmlx.engine.parcel import Parcel, unwrap
+from dmlx.engine.versions import installation, require_same
 
 Key = Any
 
@@ -92,12 +94,23 @@ def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any)
         return Parcel(function(*_fill(template, results)))
 
 
-def to_tasks(nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callable[[Key], Key]) -> dict[Key, Any]:
+def _run_if_same(expected: str, *arguments: Any) -> Parcel:
+    """The body of a task that may go to a worker. Even one that has just joined gives no result with other versions."""
+    if (actual := installation()) != expected:
+        require_same(expected, {f"a worker of the host {socket.gethostname()}": actual})
+    return _run(*arguments)
+
+
+def to_tasks(
+    nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callable[[Key], Key], for_cluster: bool = False
+) -> dict[Key, Any]:
     """The Dask graph behind `nodes`.
 
     `known(node)` gives None for a node that has to be computed. Otherwise it gives a task that stands in for the node
-    and its ancestors, or ``...`` if the scheduler already has the key.
+    and its ancestors, or ``...`` if the scheduler already has the key. With `for_cluster`, each task first checks that
+    its worker has this process's versions.
     """
+    body = (_run_if_same, installation()) if for_cluster else (_run,)
     tasks: dict[Key, Any] = {}
     seen, pending, foreign = set(), list(nodes), {}
     while pending:
@@ -120,7 +133,7 @@ def to_tasks(nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callab
             # Dask runs a task beside one of its inputs, except that a "data producer" goes to the idlest worker.
             is_free = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
             references = (TaskRef(rename(dependency.key)) for dependency in dependencies)
-            tasks[key] = Task(key, _run, node.function, template, *references, _data_producer=is_free)
+            tasks[key] = Task(key, *body, node.function, template, *references, _data_producer=is_free)
             pending += dependencies
     for graph in foreign.values():
         tasks.update(graph)
@@ -134,5 +147,5 @@ def export(nodes: Sequence[Node], keys: Sequence[Key]) -> dict[Key, Any]:
     def rename(key: Key) -> Key:
         return (key[0] + suffix, *key[1:])
 
-    tasks = to_tasks(nodes, lambda node: None, rename)
+    tasks = to_tasks(nodes, lambda node: None, rename, for_cluster=True)
     return tasks | {key: Task(key, unwrap, TaskRef(rename(node.key))) for key, node in zip(keys, nodes, strict=True)}

@@ -20,6 +20,7 @@ from dask.utils import format_bytes, parse_bytes
 from dmlx.engine import context
 from dmlx.engine.blocks import Blocks, Run
 from dmlx.engine.execution import LocalBackend, cores, current_backend, persist
+from dmlx.engine.forks import after_fork, fork_safe
 from dmlx.errors import DmlxError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ _RESERVE = 600e6  # bytes of a worker that Python, the libraries and a running t
 _SHARE, _LEAST_SHARE = 0.5, 0.05  # of the rest, and of the whole
 _SEGMENT_BYTES, _ALIGNMENT = 2**30, 64
 
-_lock = threading.RLock()
+_lock = fork_safe(threading.RLock())
 _claims: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # bytes, so that fits side by side share the room
 
 
@@ -83,6 +84,11 @@ def spiller(n_bytes: float) -> Spiller:
     return keep
 
 
+def spill_folder() -> str:
+    """Return the folder for what does not fit in memory, in this process and in the workers that it starts."""
+    return dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+
+
 def _mapped(value: T) -> T:
     """A copy whose arrays are read-only views of a file, which the system pages in and out."""
     buffers: list[pickle.PickleBuffer] = []
@@ -96,7 +102,7 @@ def _mapped(value: T) -> T:
             segment.used += size
     except OSError as error:
         raise DmlxError(
-            f"The rows do not fit in memory, and cannot be written to disk: {error}. "
+            f"The rows do not fit in memory, and cannot be written to the folder {spill_folder()}: {error}. "
             "Name a folder with more space in the Dask setting temporary-directory."
         ) from error
     return pickle.loads(outline, buffers=views)
@@ -113,7 +119,7 @@ class _Segment(mmap.mmap):
     def with_room(cls, size: int) -> "_Segment":
         segment = cls._latest()
         if segment is None or segment.used + size > len(segment):
-            file = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))  # noqa: SIM115
+            file = tempfile.TemporaryFile(buffering=0, dir=spill_folder())  # noqa: SIM115
             file.truncate(max(size, _SEGMENT_BYTES))
             segment = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
             segment.used, segment.file, cls._latest = 0, file, ref(segment)
@@ -123,6 +129,14 @@ class _Segment(mmap.mmap):
     def stored(self, start: int, content: memoryview) -> memoryview:
         """Written through the file, since a full disk would end a process that wrote through the map."""
         self.file.seek(start)
-        self.file.write(content)
-        self.file.flush()
+        n_written = 0
+        while n_written < len(content):
+            n_written += self.file.write(content[n_written:])
         return memoryview(self)[start : start + len(content)]
+
+    @classmethod
+    def forget_latest(cls) -> None:
+        cls._latest = staticmethod(lambda: None)
+
+
+after_fork(_Segment.forget_latest)  # or parent and child would write to the same place in one file

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
 from dmlx.engine import context
+from dmlx.engine.execution import is_inline
 
 T = TypeVar("T")
 _AT_ONCE = 8
@@ -18,11 +19,12 @@ _AT_ONCE = 8
 
 def side_by_side(jobs: Sequence[Callable[[], T]], at_once: int = _AT_ONCE) -> list[T]:
     """The jobs' results, in order. The first failure, or Ctrl-C, stops the others at their next task."""
-    if len(jobs) <= 1 or context.backend.get() == "inline":
+    if len(jobs) <= 1 or is_inline():
         return [job() for job in jobs]
     stop = threading.Event()
     with (
         context.stop_signals.set_to((*context.stop_signals.get(), stop)),
+        context.is_side_by_side.set_to(True),
         ThreadPoolExecutor(at_once, thread_name_prefix="dmlx-driver") as pool,
     ):
         futures = [pool.submit(contextvars.copy_context().run, job) for job in jobs]

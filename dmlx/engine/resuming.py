@@ -15,10 +15,11 @@ import dask
 from dask.utils import parse_timedelta
 
 from dmlx.engine import context
+from dmlx.engine.forks import fork_safe
 
 T = TypeVar("T")
 _INTERVAL = "10 s"
-_claiming = threading.Lock()
+_claiming = fork_safe(threading.Lock())
 
 
 class Store(Protocol):
