@@ -11,7 +11,7 @@ import dask.threaded
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
-from dmlx.engine import context
+from dmlx.engine import context, dry_run
 from dmlx.engine.forks import after_fork
 from dmlx.engine.graph import ForeignNode, Node, stage_name, to_tasks
 from dmlx.engine.memory import available_memory
@@ -131,6 +131,7 @@ def is_inline() -> bool:
 
 def compute(nodes: Sequence[Node]) -> list[Any]:
     """The nodes' results, in one round trip. A persisted node is not computed again."""
+    dry_run.stop_if_training()
     context.raise_if_stopped(context.stop_signals.get())
     if not nodes:
         return []
@@ -148,6 +149,7 @@ def persist(nodes: Sequence[Node]) -> list[Node]:
 
     A node keeps its ancestors alive, persisted ones included.
     """
+    dry_run.stop_if_training()
     if nodes:
         current_backend().persist(nodes)
     return list(nodes)

@@ -102,7 +102,7 @@ def _mapped(value: T) -> T:
             segment.used += size
     except OSError as error:
         raise DmlxError(
-            f"The rows do not fit in memory, and cannot be written to the folder {spill_folder()}: {error}. "
+            f"The rows do not fit in memory, and cannot be written to disk, in {spill_folder()}: {error}. "
             "Name a folder with more space in the Dask setting temporary-directory."
         ) from error
     return pickle.loads(outline, buffers=views)

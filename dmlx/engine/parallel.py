@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
-from dmlx.engine import context
+from dmlx.engine import context, dry_run
 from dmlx.engine.execution import is_inline
 
 T = TypeVar("T")
@@ -19,6 +19,8 @@ _AT_ONCE = 8
 
 def side_by_side(jobs: Sequence[Callable[[], T]], at_once: int = _AT_ONCE) -> list[T]:
     """The jobs' results, in order. The first failure, or Ctrl-C, stops the others at their next task."""
+    if dry_run.is_on():
+        return dry_run.try_each(jobs)
     if len(jobs) <= 1 or is_inline():
         return [job() for job in jobs]
     stop = threading.Event()

@@ -12,7 +12,7 @@ from distributed import Client, Status
 
 import dmlx
 from dmlx import engine
-from dmlx.engine import checks, cluster, spans
+from dmlx.engine import checks, cluster, spans, versions
 from dmlx.engine.cluster import local_cluster, remote_cluster
 from dmlx.errors import RunError
 from tests.helpers import mixed_table
@@ -117,7 +117,7 @@ def test_ctrl_c_cancels_the_tasks(empty):
     assert eventually(lambda: not empty.workers.scheduler.tasks)
 
 
-@pytest.mark.parametrize(("owner", "name", "value"), [(dmlx, "__version__", "99"), (checks, "_source_digest", str)])
+@pytest.mark.parametrize(("owner", "name", "value"), [(dmlx, "__version__", "99"), (versions, "_source_digest", str)])
 def test_workers_with_another_dmlx_are_refused(shared_scheduler, monkeypatch, owner, name, value):
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(RunError, match=r"on the worker tcp.*Install dmlx"), remote_cluster(shared_scheduler):
