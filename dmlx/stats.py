@@ -15,7 +15,7 @@ from dmlx.evaluation.resampling import columns
 from dmlx.evaluation.resampling.columns import DifferenceOfMeans, OfSums, Quantiles, first_moments, second_moments
 from dmlx.evaluation.resampling.functions import Coefficients, OfPredictions, OfQueries
 from dmlx.evaluation.resampling.statistic import Statistic
-from dmlx.metrics.catalogue import METRICS
+from dmlx.metrics.catalogue import METRICS, is_metric, metric_named
 from dmlx.metrics.ranking_queries import RankMetric
 from dmlx.models.adapting import as_estimator
 
@@ -114,13 +114,13 @@ def metric(
     `y_pred` is what the metric's function in `dmlx.metrics` takes: labels, numbers, or a column of scores a class.
     For a ranking metric such as "ndcg@10", the bootstrap's `groups` are the queries.
     """
-    is_ranking = not isinstance(name, str) or name not in METRICS
+    is_ranking = not is_metric(name)
     if is_ranking:
         try:
             RankMetric.named(name)
         except DmlxError:
             raise unknown("metric", name, [*METRICS, "ndcg@10", "map", "mrr", "inverted_pairs"]) from None
-    if pos_label is not None and (is_ranking or not METRICS[name].is_for_classes):
+    if pos_label is not None and (is_ranking or not metric_named(name).is_for_classes):
         raise DmlxError(f"pos_label names a class, but {name!r} is not for classifiers.")
     predictions = _named(*y_pred) if isinstance(y_pred, list | tuple) and not is_ranking else _named(y_pred)
     _named(y_true, weight=sample_weight)

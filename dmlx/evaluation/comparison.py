@@ -12,9 +12,9 @@ import pandas as pd
 from dmlx import engine
 from dmlx.errors import DmlxError, unknown
 from dmlx.evaluation.cross_validation import validate_all
-from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES, percentile
+from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 from dmlx.evaluation.results import Result, percent
-from dmlx.evaluation.scorer import Resampling, Scoring, metrics_for
+from dmlx.evaluation.scorer import Resampling, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores, evaluate_inputs
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator
@@ -39,7 +39,7 @@ def compare(
     pos_label: Any = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
 ) -> "Comparison":
     """Cross-validate `models`, a list or a mapping by name, and give the difference of each pair with its interval.
 
@@ -51,7 +51,7 @@ def compare(
         raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
     whole(1, MOST_RESAMPLES).check("n_resamples", n_resamples)
     resampling, inputs = Resampling(n_resamples, confidence_level, random_state), Inputs.of(X, y, sample_weight, groups)
-    scoring = metrics_for(next(iter(named.values())), scoring)
+    scoring = shared_metrics({repr(name): model for name, model in named.items()}, scoring)
     results: Sequence[Scores]
     if cv == "prefit":
         jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in named.values()]
@@ -107,13 +107,13 @@ class Comparison(Result):
         return pd.concat({name: result.summary for name, result in self.results.items()}, names=["model", "metric"])
 
     @property
-    def best(self) -> str:
-        """The model with the best first score, whether or not its lead is clear."""
+    def best(self) -> str | None:
+        """The model with the best first score, whether or not its lead is clear. None if no model's is defined."""
         metric = self.metrics[0]
         sign = 1 if self._first.greater_is_better[metric] else -1
-        return max(
-            self.results, key=lambda name: np.nan_to_num(sign * self.results[name].estimates[metric], nan=-np.inf)
-        )
+        scores = {name: sign * result.estimates[metric] for name, result in self.results.items()}
+        defined = [name for name, score in scores.items() if np.isfinite(score)]
+        return max(defined, key=scores.__getitem__, default=None)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -137,8 +137,8 @@ class Comparison(Result):
             (first.scores - second.scores)[metrics],
             (first.distribution - second.distribution)[metrics],
         )
-        found, level = by_fold.mean(skipna=False).to_frame("difference"), first.scorer.resampling.confidence_level
-        found[["low", "high"]] = [percentile(values, level) for values in resampled.to_numpy().T]
+        found = by_fold.mean(skipna=False).to_frame("difference")
+        found[["low", "high"]] = [first.paired_interval(by_fold[metric], resampled[metric]) for metric in metrics]
         if len(by_fold) > 1:
             found["std"] = by_fold.std(skipna=False)
         is_ahead, is_clear = (
@@ -149,7 +149,8 @@ class Comparison(Result):
         return found.assign(undefined=(~np.isfinite(resampled)).sum())
 
     def exhibits(self) -> list[Exhibit]:
-        best, differences = self.best, self.against(self.best)
+        best = next(iter(self.results)) if self.best is None else self.best
+        differences = self.against(best)
         return [
             Intervals.of(f"{metric} against {best}", f"difference in {metric}", rows.droplevel([1, 2]), "difference", 0)
             for metric, rows in list(differences.groupby(level="metric", sort=False))[:_MOST_CHARTS]

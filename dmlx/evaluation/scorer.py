@@ -6,6 +6,7 @@ every resample. Resamples depend on the seed, the fold and the rows alone, so di
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,14 @@ import numpy as np
 from dmlx import engine, rules
 from dmlx.data.plan import Block
 from dmlx.engine.holding import spiller
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.evaluation.quantiles import predicted_quantile
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.intervals import CONFIDENCE_LEVEL, MOST_RESAMPLES
 from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
 from dmlx.evaluation.resampling.sums import MOST_SUMS, Tallies, Tally, resampled_sums
 from dmlx.metrics import roc, thresholds
-from dmlx.metrics.catalogue import METRICS
+from dmlx.metrics.catalogue import PINBALL_LOSSES, metric_named, pinball_name
 from dmlx.metrics.measure import Measurement, Score, Task, check_metrics, measured, positive_class
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.dataset import Inputs
@@ -35,6 +37,7 @@ _ALWAYS_SORTED, _MOST_SORTED = 2**15, 2**21
 _AREA_TOLERANCE = 0.01
 _FEWEST_THRESHOLDS = 32
 _CALIBRATION_BINS = 10
+MOST_RESAMPLED_SCORES = 2**28
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,21 @@ class Resampling:
 
     n_resamples: int = 1000
     confidence_level: float = 0.95
-    random_state: int = 0
+    random_state: int | None = 0
 
     def __post_init__(self) -> None:
         rules.whole(0, MOST_RESAMPLES).check("n_resamples", self.n_resamples)
         CONFIDENCE_LEVEL.check("confidence_level", self.confidence_level)
         rules.SEED.check("random_state", self.random_state)
+
+    def check_size(self, n_scores: int) -> None:
+        """Raise if the resamples of `n_scores`, counted over all models, folds and repeats, are too many to keep."""
+        if n_scores * int(self.n_resamples) > MOST_RESAMPLED_SCORES:
+            raise ParameterError(
+                f"n_resamples is {self.n_resamples:,} for each of {n_scores:,} scores (metrics times folds, models or "
+                f"repeats), and the limit is {MOST_RESAMPLED_SCORES:,} in all. Ask for fewer.",
+                "n_resamples",
+            )
 
     def draws(self, n_units: int, fold: int = 0) -> Draws:
         key = stream_key(self.random_state, "intervals", fold)
@@ -69,7 +81,37 @@ def is_scorable(model: Estimator) -> bool:
 
 
 def metrics_for(model: Estimator, scoring: Scoring) -> tuple[str, ...]:
-    """The metrics that `scoring` names, or the model's usual ones. No data is needed."""
+    """The metrics that `scoring` names, or the model's usual ones. No data is needed.
+
+    A quantile model's first is the pinball loss. A pinball loss that names no level gets the model's own, or else 0.5.
+    """
+    return _metrics_at(predicted_quantile(model), model, scoring)
+
+
+def shared_metrics(models: Mapping[str, Estimator], scoring: Scoring) -> tuple[str, ...]:
+    """Return the metrics by which `models`, all of one kind, can be ranked against each other.
+
+    Models that predict different things have no usual metric in common, so `scoring` must then name one. The keys of
+    `models` describe them in that message.
+    """
+    by_level = {predicted_quantile(model): name for name, model in models.items()}
+    levels = [level for level in by_level if level is not None]
+    named = scoring if isinstance(scoring, list | tuple) else [scoring]
+    lacks_level = any(isinstance(name, str) and name in PINBALL_LOSSES for name in named)
+    if (scoring is None and len(by_level) > 1) or (lacks_level and len(levels) > 1):
+        first, second, *_ = (
+            f"{name} predicts {'no quantile' if level is None else f'the {level:g} quantile'}"
+            for level, name in by_level.items()
+        )
+        raise ParameterError(
+            f"The models have no score in common: {first}, and {second}. "
+            f"Name the one to rank them by, such as scoring={pinball_name(levels[0])!r}.",
+            "scoring",
+        )
+    return _metrics_at(levels[0] if levels else None, next(iter(models.values())), scoring)
+
+
+def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tuple[str, ...]:
     if not is_scorable(model):
         raise DmlxError(f"A {type(model).__name__} predicts nothing, so it has no score.")
     if not isinstance(scoring, str | list | tuple | None):
@@ -82,8 +124,12 @@ def metrics_for(model: Estimator, scoring: Scoring) -> tuple[str, ...]:
         model.check_metrics(metrics)
     else:
         is_classifier = isinstance(model, Classifier)
-        metrics = (["accuracy", "roc_auc"] if is_classifier else ["rmse", "mae", "r2"]) if named is None else named
-        check_metrics(metrics, is_classifier, getattr(model, "has_probabilities", False))
+        if named is None:
+            named = ["accuracy", "roc_auc"] if is_classifier else ["rmse", "mae", "r2"]
+            named = named if level is None else ["pinball_loss", *named]
+        check_metrics(named, is_classifier, getattr(model, "has_probabilities", False))
+        level = 0.5 if level is None else level
+        metrics = [pinball_name(level, name) if name in PINBALL_LOSSES else name for name in named]
     return tuple(dict.fromkeys(metrics))
 
 
@@ -135,7 +181,7 @@ class Scorer:
         if self.task.classes is None:
             return replace(self, task=replace(self.task, extras=("residuals",)))
         is_calibrated = self.task.shape.size == 2 and getattr(model.delegate(), "has_probabilities", False)
-        view = _probability_sums if is_calibrated else None
+        view = partial(_probability_sums, positive=self.task.shape.shown) if is_calibrated else None
         return replace(self, task=replace(self.task, extras=("confusion", "score_counts"), view=view))
 
     def without_intervals(self) -> "Scorer":
@@ -159,12 +205,12 @@ class Scorer:
         resampled = (
             self._resample(blocks, n_rows, draws, found) if draws.n_resamples else np.empty((0, len(found.scores)))
         )
-        greater = [METRICS[score.metric].greater_is_better for score in found.scores]
+        greater = [metric_named(score.metric).greater_is_better for score in found.scores]
         return Assessment(found.scores, greater, resampled, np.minimum(found.trials, draws.sizes[0]), {}, found)
 
     def _resample(self, blocks: engine.Blocks, n_rows: int, draws: Draws, found: Measurement) -> np.ndarray:
         task = self.task
-        is_area = np.array([METRICS[score.metric].summary == "score_counts" for score in found.scores])
+        is_area = np.array([metric_named(score.metric).summary == "score_counts" for score in found.scores])
         if not is_area.any():
             return tallied_scores(blocks, task, draws, [])[1:, 0]
         if (cuts := self._thresholds_to_tally(found, n_rows, draws)) is not None:
@@ -173,7 +219,7 @@ class Scorer:
             shifted = np.clip(replicates + ([score.value for score in found.scores] - replicates[0]), 0, 1)
             return np.where(is_area, shifted, replicates)[1:]
         resampled = np.empty((draws.n_resamples, len(is_area)))
-        areas = tuple(name for name in task.metrics if METRICS[name].summary == "score_counts")
+        areas = tuple(name for name in task.metrics if metric_named(name).summary == "score_counts")
         resampled[:, is_area] = sorted_scores(blocks, replace(task, metrics=areas), draws, n_rows, is_paired=True)[
             1:, 0
         ]
@@ -188,16 +234,17 @@ class Scorer:
             return None
         sweeps = [sweep.thinned(room) for sweep in found.curves.values()]
         areas = roc.Areas(*np.stack([sweep.areas() for sweep in sweeps], axis=-1))
-        is_close = all(
-            abs(METRICS[metric].value(areas) - value) <= _AREA_TOLERANCE * min(value, 1 - value)
-            for metric, _, value in found.scores
-            if METRICS[metric].summary == "score_counts"
-        )
+        area_scores = [score for score in found.scores if metric_named(score.metric).summary == "score_counts"]
+        task = replace(self.task, metrics=tuple(dict.fromkeys(score.metric for score in area_scores)))
+        exact = np.array([score.value for score in area_scores])
+        errors = np.abs(task.values({"score_counts": areas}) - exact)
+        is_close = (errors <= _AREA_TOLERANCE * np.minimum(exact, 1 - exact)).all()
         return [sweep.thresholds[:0:-1] for sweep in sweeps] if is_close or n_scores > _MOST_SORTED else None
 
 
-def _probability_sums(counts: roc.ScoreCounts, place: roc.Place) -> tuple[np.ndarray, np.ndarray]:
-    by_threshold = thresholds.threshold_cells(counts, place, thresholds.THRESHOLDS)
+def _probability_sums(counts: roc.ScoreCounts, place: roc.Place, positive: int) -> tuple[np.ndarray, np.ndarray]:
+    counts = counts._replace(scores=np.clip(counts.scores, 0, 1))  # saturated probabilities are ranked beyond these
+    by_threshold = thresholds.threshold_cells(counts, place, thresholds.THRESHOLDS, positive)
     return thresholds.calibration_sums(counts, place, _CALIBRATION_BINS), by_threshold
 
 

@@ -1,7 +1,7 @@
 """Scores with intervals: of one fitted model on one table, or averaged over folds."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
-from dmlx.evaluation.resampling.intervals import Interval, percentile, wilson_if_extreme
+from dmlx.evaluation.resampling.intervals import Interval, across_periods, percentile, wilson_if_extreme
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_own_groups
 from dmlx.metrics import thresholds
+from dmlx.metrics.catalogue import is_metric, metric_named
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
 from dmlx.metrics.residuals import residual_charts
@@ -34,7 +35,7 @@ def evaluate(
     pos_label: Any = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
 ) -> "Scores":
     """Score a fitted model on `X`. Each score's interval comes from resampling the rows, or else whole `groups`."""
     resampling = Resampling(n_resamples, confidence_level, random_state)
@@ -56,6 +57,7 @@ class Scores(Result):
     assessments: list[Assessment]
     n_repeats: int
     is_weighted: bool
+    is_in_time: bool = field(default=False, kw_only=True)  # whether the folds are successive periods
 
     _value_name = "score"
 
@@ -122,8 +124,43 @@ class Scores(Result):
     def _intervals(self, distribution: pd.DataFrame) -> list[Interval]:
         level = self.scorer.resampling.confidence_level
         trials = np.sum([assessment.trials for assessment in self.assessments], axis=0) / self.n_repeats
-        columns = zip(distribution.to_numpy().T, self.estimates, trials, strict=True)
-        return [wilson_if_extreme(percentile(values, level), estimate, n, level) for values, estimate, n in columns]
+        by_fold, resampled, intervals = self.scores.to_numpy(), distribution.to_numpy(), []
+        for at, estimate in enumerate(self.estimates):
+            interval = wilson_if_extreme(percentile(resampled[:, at], level), estimate, trials[at], level)
+            if self.is_in_time:
+                widened = across_periods(interval, by_fold[:, at], level)
+                interval = Interval(*np.clip(widened, *self._bounds(at, interval)).tolist())
+            intervals.append(interval)
+        return intervals
+
+    def _bounds(self, at: int, within: Interval) -> tuple[float, float]:
+        """Return the lowest and the highest value that the score at position `at` can take."""
+        first = self.assessments[0]
+        name = first.scores[at].metric
+        if is_metric(name):
+            return metric_named(name).bounds
+        # The others are sums over queries, users or rows: losses, or shares of which only a silhouette can be negative.
+        is_share = first.greater_is_better[at] and within.high <= 1
+        return -1.0 if name == "silhouette" else min(0.0, within.low), 1.0 if is_share else np.inf
+
+    def paired_interval(self, by_fold: pd.Series, resampled: pd.Series) -> Interval:
+        """Return the interval of a difference between two scores that share these folds and resamples.
+
+        Parameters
+        ----------
+        by_fold, resampled : Series
+            The difference of two columns of `scores`, and that of the same columns of `distribution`.
+
+        Returns
+        -------
+        Interval
+            Both ends are NaN if the difference is undefined in any fold.
+        """
+        if not np.isfinite(by_fold).all():
+            return Interval(np.nan, np.nan)
+        level = self.scorer.resampling.confidence_level
+        within = percentile(resampled.to_numpy(), level)
+        return across_periods(within, by_fold.to_numpy(), level) if self.is_in_time else within
 
     @property
     def counts(self) -> dict[str, int]:
@@ -150,8 +187,15 @@ class Scores(Result):
 
     @property
     def by_threshold(self) -> pd.DataFrame:
-        """The scores that other thresholds on the probability would give."""
-        return thresholds.threshold_frame(self._view(1), thresholds.THRESHOLDS)
+        """The scores that other thresholds on the probability would give. The columns' name says of which class."""
+        frame = thresholds.threshold_frame(self._view(1), thresholds.THRESHOLDS)
+        return frame.rename_axis(columns=f"class {self.shown_class}")
+
+    @property
+    def shown_class(self) -> Any:
+        """Of two classes, the one that `calibration` and `by_threshold` are about: the positive, or else the second."""
+        task = self.scorer.task
+        return task.classes[task.shape.shown].as_py() if task.classes is not None and task.shape.size == 2 else None
 
     def _view(self, part: int) -> np.ndarray:
         if self.scorer.task.view is None:
@@ -171,7 +215,7 @@ class Scores(Result):
         ]
         if self.scorer.task.view is None:
             return [*shown]
-        (label,), (shares, means) = self._measurements[0].curves, self.calibration
+        label, (shares, means) = self.shown_class, self.calibration
         return [
             *shown,
             Lines(f"Calibration of class {label}", "mean probability", "share of rows", {"": (means, shares)}, True),

@@ -14,7 +14,7 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.metrics.catalogue import METRICS, Scored
+from dmlx.metrics.catalogue import Scored, metric_named
 from dmlx.metrics.measure import Measurement, Task, classes_of, measured, positive_class, union
 
 
@@ -124,8 +124,8 @@ def _split_columns(outputs: Any, data: Any) -> Sequence[Any]:
 
 def arguments_for(metric: str) -> type[Numbers]:
     """How the predictions for `metric` are read."""
-    kinds = {"errors": Numbers, "confusion": Labels, "score_counts": Scores}
-    return kinds.get(METRICS[metric].summary, Probabilities)
+    kinds = {"errors": Numbers, "signed_errors": Numbers, "confusion": Labels, "score_counts": Scores}
+    return kinds.get(metric_named(metric).summary, Probabilities)
 
 
 def _with_units(block: Block, read: Any, units: str | None, *args: Any) -> Scored:

@@ -1,5 +1,7 @@
 """Every metric by name: which mergeable summary of the predictions it needs, and how its value follows from that."""
 
+import math
+import re
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -20,6 +22,13 @@ class Scored(NamedTuple):
     scores: np.ndarray | None  # (rows, classes): probabilities, or anything that is higher for a likelier class
     weights: np.ndarray | None
     units: np.ndarray | None = None  # what a resample draws each row with
+    unsaturated: np.ndarray | None = None  # from `saturation.ranking_scores`
+
+    @property
+    def ranking_scores(self) -> np.ndarray:
+        """The (rows, classes) scores that areas and curves order the rows by."""
+        assert self.scores is not None
+        return self.scores if self.unsaturated is None else self.unsaturated
 
     @property
     def row_weights(self) -> np.ndarray:
@@ -29,12 +38,17 @@ class Scored(NamedTuple):
 class Classes(NamedTuple):
     size: int
     positive: int | None
+    ranks_both: bool = False  # whether each of two classes gets its own curves
+
+    @property
+    def shown(self) -> int:
+        """Of two classes, the one that a single curve is about: the positive one, or else the second."""
+        return 1 if self.positive is None else self.positive
 
     @property
     def ranked(self) -> range:
-        """The classes that get an ROC curve: all of them or, of two, the positive or else the second."""
-        first = 1 if self.positive is None else self.positive
-        return range(first, first + 1) if self.size == 2 else range(self.size)
+        """The classes that get an ROC curve."""
+        return range(self.shown, self.shown + 1) if self.size == 2 and not self.ranks_both else range(self.size)
 
 
 class Summary(NamedTuple):
@@ -49,10 +63,11 @@ class Metric(NamedTuple):
     greater_is_better: bool = True
     by_class: bool = False
     trials: Callable[[confusion.Outcomes], Any] | None = None  # for a proportion, the weight of the rows behind it
+    bounds: tuple[float, float] = (0.0, 1.0)  # the lowest and the highest possible value
 
     @property
     def is_for_classes(self) -> bool:
-        return self.summary != "errors"
+        return self.summary not in ("errors", "signed_errors")
 
     @property
     def needs_probabilities(self) -> bool:
@@ -68,8 +83,7 @@ def _score_counts(block: Scored, classes: Classes) -> list[roc.ScoreCounts]:
 
 
 def counts_of_class(block: Scored, at: int) -> roc.ScoreCounts:
-    assert block.scores is not None
-    return roc.count_scores(block.scores[:, at], block.truth == at, block.weights)
+    return roc.count_scores(block.ranking_scores[:, at], block.truth == at, block.weights)
 
 
 def _log_losses(block: Scored) -> np.ndarray:
@@ -99,6 +113,17 @@ def _errors(block: Scored, classes: Classes) -> regression.Errors:
     return regression.errors_of(block.truth, block.predicted, block.weights)
 
 
+def signed_errors(block: Scored) -> list[np.ndarray]:
+    """Return each row's weight, and that weight times how far the prediction is too low, and too high."""
+    weights = block.row_weights
+    shortfalls = weights * (block.truth - block.predicted)
+    return [weights, np.maximum(shortfalls, 0), np.maximum(-shortfalls, 0)]
+
+
+def _signed_error_sums(block: Scored, classes: Classes) -> np.ndarray:
+    return np.array([part.sum() for part in signed_errors(block)])
+
+
 def _residuals(block: Scored, classes: Classes) -> residuals.Residuals:
     return residuals.residuals_of(block.truth, block.predicted, block.weights)
 
@@ -116,6 +141,7 @@ SUMMARIES = {
     "confusion": Summary(_confusion, engine.add, confusion.Confusion.outcomes),
     "score_counts": Summary(_score_counts, _merge_score_counts, _areas),
     "errors": Summary(_errors, regression.merge_errors, regression.Errors.sums),
+    "signed_errors": Summary(_signed_error_sums, engine.add, np.asarray),
     "residuals": Summary(_residuals, residuals.merge_residuals, residuals.Residuals._make),
     **{name: Summary(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
 }
@@ -133,8 +159,16 @@ def _area(field: str, weighted: bool = False) -> Metric:
     return Metric("score_counts", partial(_mean_area, field=field, weighted=weighted), trials=attrgetter("rarest"))
 
 
+def _loss(summary: str, value: Callable[[Any], Any]) -> Metric:
+    return Metric(summary, value, greater_is_better=False, bounds=(0.0, math.inf))
+
+
 def _mean_loss(name: str) -> Metric:
-    return Metric(name, lambda sums: sums[..., 0] / sums[..., 1], greater_is_better=False)
+    return _loss(name, lambda sums: sums[..., 0] / sums[..., 1])
+
+
+def _pinball_loss(level: float) -> Metric:
+    return _loss("signed_errors", lambda sums: (level * sums[..., 1] + (1 - level) * sums[..., 2]) / sums[..., 0])
 
 
 def _rates() -> dict[str, Metric]:
@@ -153,14 +187,14 @@ def _rates() -> dict[str, Metric]:
 
 
 def _negated(loss: Metric) -> Metric:
-    return Metric(loss.summary, lambda summary: -loss.value(summary))
+    return Metric(loss.summary, lambda summary: -loss.value(summary), bounds=(-math.inf, 0.0))
 
 
 METRICS = {
     "accuracy": Metric("confusion", confusion.accuracy, trials=attrgetter("total")),
     "balanced_accuracy": Metric("confusion", confusion.balanced_accuracy, trials=attrgetter("rarest")),
-    "matthews_corrcoef": Metric("confusion", confusion.matthews),
-    "mcc": Metric("confusion", confusion.matthews),
+    "matthews_corrcoef": Metric("confusion", confusion.matthews, bounds=(-1.0, 1.0)),
+    "mcc": Metric("confusion", confusion.matthews, bounds=(-1.0, 1.0)),
     **_rates(),
     "roc_auc": _area("roc"),
     "roc_auc_ovr": _area("roc"),
@@ -169,10 +203,12 @@ METRICS = {
     "average_precision_weighted": _area("precision", weighted=True),
     "log_loss": _mean_loss("log_loss"),
     "brier_score": _mean_loss("brier"),
-    "mse": Metric("errors", lambda sums: sums.squared / sums.weight, greater_is_better=False),
-    "rmse": Metric("errors", lambda sums: (sums.squared / sums.weight) ** 0.5, greater_is_better=False),
-    "mae": Metric("errors", lambda sums: sums.absolute / sums.weight, greater_is_better=False),
-    "r2": Metric("errors", regression.explained_share),
+    "mse": _loss("errors", lambda sums: sums.squared / sums.weight),
+    "rmse": _loss("errors", lambda sums: (sums.squared / sums.weight) ** 0.5),
+    "mae": _loss("errors", lambda sums: sums.absolute / sums.weight),
+    "r2": Metric("errors", regression.explained_share, bounds=(-math.inf, 1.0)),
+    "pinball_loss": _pinball_loss(0.5),
+    "mean_pinball_loss": _pinball_loss(0.5),
 }
 # scikit-learn's names for losses.
 METRICS |= {
@@ -181,4 +217,31 @@ METRICS |= {
     "neg_mean_squared_error": _negated(METRICS["mse"]),
     "neg_root_mean_squared_error": _negated(METRICS["rmse"]),
     "neg_mean_absolute_error": _negated(METRICS["mae"]),
+    "neg_mean_pinball_loss": _negated(METRICS["pinball_loss"]),
 }
+
+PINBALL_LOSSES = ("pinball_loss", "mean_pinball_loss", "neg_mean_pinball_loss")
+_LEVEL = re.compile(r"\d*\.?\d+(e-\d+)?")
+
+
+def pinball_level(name: str) -> float | None:
+    """Return the level in a name such as "pinball_loss@0.9", or None for any other name."""
+    stem, _, level = name.partition("@")
+    return float(level) if stem in PINBALL_LOSSES and _LEVEL.fullmatch(level) and float(level) <= 1 else None
+
+
+def pinball_name(level: float, stem: str = "pinball_loss") -> str:
+    """Return the name of the pinball loss at `level`."""
+    return f"{stem}@{float(level) + 0.0!r}"
+
+
+def is_metric(name: object) -> bool:
+    """Return whether `metric_named` knows `name`."""
+    return isinstance(name, str) and (name in METRICS or pinball_level(name) is not None)
+
+
+def metric_named(name: str) -> Metric:
+    """Return an entry of `METRICS`, or the pinball loss at the level that `name` gives."""
+    if (level := pinball_level(name)) is None:
+        return METRICS[name]
+    return _negated(_pinball_loss(level)) if name.startswith("neg_") else _pinball_loss(level)

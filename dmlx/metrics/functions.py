@@ -13,10 +13,11 @@ import pandas as pd
 from dmlx.errors import DmlxError
 from dmlx.metrics import thresholds as by_threshold
 from dmlx.metrics.arguments import Labels, Numbers, Probabilities, Scores
+from dmlx.metrics.catalogue import pinball_name
 from dmlx.metrics.confusion import AVERAGES
 from dmlx.metrics.measure import Measurement
 from dmlx.metrics.roc import PrecisionRecall, Roc, Sweep
-from dmlx.rules import NONE, one_of, whole
+from dmlx.rules import NONE, number, one_of, whole
 
 MOST_CURVE_POINTS = 2**20
 
@@ -187,7 +188,7 @@ def threshold_table(
     cuts = np.atleast_1d(thresholds)
     if cuts.ndim != 1 or cuts.dtype.kind not in "iuf" or np.isnan(cuts).any():
         raise DmlxError(f"thresholds must be a list of numbers, not {thresholds!r}.")
-    view = partial(by_threshold.threshold_cells, thresholds=cuts)
+    view = partial(by_threshold.threshold_cells, thresholds=cuts, positive=0)
     found = _of_two(Scores(y_true, y_score, sample_weight, data), "threshold_table", pos_label, view=view)
     return by_threshold.threshold_frame(found.view, cuts)
 
@@ -209,6 +210,35 @@ def root_mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = No
 
 def mean_absolute_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     return Numbers(y_true, y_pred, sample_weight, data).value("mae")
+
+
+def mean_pinball_loss(
+    y_true: Any, y_pred: Any, *, alpha: float = 0.5, sample_weight: Any = None, data: Any = None
+) -> float:
+    """Return the mean pinball loss, which is lowest for predictions of the `alpha` quantile.
+
+    Parameters
+    ----------
+    y_true, y_pred : array-like or str
+        The targets and the predictions: arrays, or names of columns of `data`.
+    alpha : float, default=0.5
+        A prediction that is too low costs `alpha` times its error, and one that is too high ``1 - alpha`` times.
+    sample_weight : array-like or str, optional
+        Each row's weight.
+    data : table, optional
+        The table that holds the named columns.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> mean_pinball_loss([1, 2], [0, 2], alpha=0.9)
+    0.45
+    """
+    number(0, 1).check("alpha", alpha)
+    return Numbers(y_true, y_pred, sample_weight, data).value(pinball_name(alpha))
 
 
 def r2_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:

@@ -16,7 +16,7 @@ from dmlx.data.profile import profile
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import roc, surveys
-from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Metric, Scored, counts_of_class
+from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored, counts_of_class, is_metric, metric_named
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.residuals import Residuals
 from dmlx.sampling.ranges import range_starts, sampled_rows
@@ -49,7 +49,7 @@ class Task:
     positive: int | None = None
     extras: tuple[str, ...] = ()
     curve_points: int | None = CURVE_POINTS
-    view: surveys.View | None = None  # a few sums, from the first ranked class's counts
+    view: surveys.View | None = None  # a few sums, from the counts of the class that `Classes.shown` names
 
     @classmethod
     def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "Task":
@@ -60,15 +60,18 @@ class Task:
 
     @property
     def shape(self) -> Classes:
-        return Classes(0 if self.classes is None else len(self.classes), self.positive)
+        size = 0 if self.classes is None else len(self.classes)
+        # Unlike the AUC, average precision differs between two classes, so without a positive one each gets its own.
+        ranks_both = size == 2 and self.positive is None and any(map(is_average_precision, self.metrics))
+        return Classes(size, self.positive, ranks_both)
 
     @property
     def summaries(self) -> list[str]:
-        return sorted({METRICS[metric].summary for metric in self.metrics} | set(self.extras))
+        return sorted({metric_named(metric).summary for metric in self.metrics} | set(self.extras))
 
     @property
     def bytes_a_row(self) -> int:
-        """Of `Scored`, at most."""
+        """Of `Scored`. A block with saturated probabilities holds its scores twice."""
         return 32 + 8 * self.shape.size
 
     def takes_passes(self, n_rows: int) -> bool:
@@ -77,30 +80,41 @@ class Task:
         return is_large and "score_counts" in self.summaries
 
     def wanted(self, at: int) -> surveys.Wanted:
-        return surveys.Wanted(self.curve_points, self.view if at == self.shape.ranked[0] else None)
+        return surveys.Wanted(self.curve_points, self.view if at == self.shape.shown else None)
 
     @property
     def outputs(self) -> list[tuple[str, int | None]]:
         """The metric of each score, and the class that it is about."""
-        return [(name, at) for name in self.metrics for at in self._classes_of(METRICS[name])]
+        return [(name, at) for name in self.metrics for at in self._classes_of(name)]
 
-    def _classes_of(self, metric: Metric) -> Sequence[int | None]:
-        if metric.by_class:
+    def _classes_of(self, name: str) -> Sequence[int | None]:
+        if self._is_by_class(name):
             return range(self.shape.size) if self.positive is None else [self.positive]
-        return self.shape.ranked if metric.summary == "score_counts" and self.shape.size == 2 else [None]
+        return [self.shape.shown] if metric_named(name).summary == "score_counts" and self.shape.size == 2 else [None]
+
+    def _is_by_class(self, name: str) -> bool:
+        return metric_named(name).by_class or (self.shape.ranks_both and is_average_precision(name))
 
     def values(self, summaries: dict[str, Any]) -> np.ndarray:
         """The scores on a last axis, from finished summaries."""
-        return self._by_output({name: METRICS[name].value(summaries[METRICS[name].summary]) for name in self.metrics})
+        return self._by_output({name: self._value(name, summaries) for name in self.metrics})
+
+    def _value(self, name: str, summaries: dict[str, Any]) -> Any:
+        metric = metric_named(name)
+        summary = summaries[metric.summary]
+        return summary.precision if self._is_by_class(name) and not metric.by_class else metric.value(summary)
 
     def trials(self, outcomes: Outcomes) -> np.ndarray:
-        counters = {name: METRICS[name].trials for name in self.metrics}
+        counters = {name: metric_named(name).trials for name in self.metrics}
         return self._by_output({name: count(outcomes) if count else np.nan for name, count in counters.items()})
 
     def _by_output(self, found: dict[str, Any]) -> np.ndarray:
-        return np.stack(
-            [found[name][..., at] if METRICS[name].by_class else found[name] for name, at in self.outputs], -1
-        )
+        is_split = {name: self._is_by_class(name) and np.ndim(found[name]) > 0 for name in self.metrics}
+        return np.stack([found[name][..., at] if is_split[name] else found[name] for name, at in self.outputs], -1)
+
+
+def is_average_precision(name: str) -> bool:
+    return name.startswith("average_precision")
 
 
 def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True) -> None:
@@ -108,12 +122,12 @@ def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: 
         raise DmlxError("Name at least one metric.")
     fitting = [name for name, metric in METRICS.items() if metric.is_for_classes == for_classes]
     for name in metrics:
-        if not isinstance(name, str) or name not in METRICS:
+        if not is_metric(name):
             raise unknown("metric", name, fitting)
-        if name not in fitting:
+        if metric_named(name).is_for_classes != for_classes:
             kinds = "regressors, and this is a classifier" if for_classes else "classifiers, and this is a regressor"
             raise DmlxError(f"The metric {name!r} is for {kinds}.")
-        if METRICS[name].needs_probabilities and not has_probabilities:
+        if metric_named(name).needs_probabilities and not has_probabilities:
             raise DmlxError(f"The metric {name!r} needs probabilities, which this model does not give.")
 
 
@@ -180,8 +194,7 @@ def _summarise_and_sample(
     numbered: tuple[int, Scored], names: list[str], classes: Classes, range_rows: int
 ) -> tuple[_Partial, np.ndarray]:
     number, block = numbered
-    assert block.scores is not None
-    sample = block.scores[sampled_rows(number, len(block.truth), range_rows)][:, classes.ranked]
+    sample = block.ranking_scores[sampled_rows(number, len(block.truth), range_rows)][:, classes.ranked]
     return _summarise(block, names, classes), sample
 
 
@@ -211,7 +224,7 @@ def _finish(total: _Partial, task: Task) -> Measurement:
     scores = [Score(name, None if at is None else labels[at], value) for (name, at), value in values]
     surveyed = summaries.get("score_counts", ())
     curves = {labels[at]: survey.points for at, survey in zip(task.shape.ranked, surveyed, strict=False)}
-    view = surveyed[0].view if task.view else None
+    view = surveyed[task.shape.ranked.index(task.shape.shown)].view if task.view and surveyed else None
     if "confusion" not in summaries:
         return Measurement(scores, None, curves, view, np.full(len(scores), np.nan), summaries.get("residuals"))
     # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.

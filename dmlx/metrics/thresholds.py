@@ -35,9 +35,12 @@ def calibration(sums: np.ndarray) -> Calibration:
     return Calibration(positives / weight, probabilities / weight)
 
 
-def threshold_cells(counts: ScoreCounts, place: Place, thresholds: Any) -> np.ndarray:
-    """(4, thresholds): the weight of true and false positives, and of false and true negatives."""
-    places = np.searchsorted(counts.scores, thresholds)
+def threshold_cells(counts: ScoreCounts, place: Place, thresholds: Any, positive: int) -> np.ndarray:
+    """(4, thresholds): the weight of true and false positives, and of false and true negatives.
+
+    `positive` is the positive class's position. A score equal to a threshold gets the first class, as in `predict`.
+    """
+    places = np.searchsorted(counts.scores, thresholds, "right" if positive else "left")
     positives, negatives = (np.concatenate([[0], np.cumsum(side)]) for side in (counts.positive, counts.negative))
     missed, cleared = positives[places], negatives[places]
     return np.array([positives[-1] - missed, negatives[-1] - cleared, missed, cleared])

@@ -24,7 +24,7 @@ from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
 from dmlx.evaluation.resampling.statistic import Design, Replicates, Statistic
 from dmlx.evaluation.resampling.sums import Tallies, Tally, resampled_sums
 from dmlx.metrics.arguments import arguments_for
-from dmlx.metrics.catalogue import METRICS
+from dmlx.metrics.catalogue import metric_named
 from dmlx.metrics.ranking import QueryRoles
 from dmlx.metrics.ranking_queries import RankMetric, query_sums
 from dmlx.models.base import Estimator
@@ -49,7 +49,7 @@ class OfPredictions(Statistic):
         arguments = arguments_for(self.name)(self.truth, list(self.predictions), self.weight, table)
         task = arguments.task(self.name, self.pos_label)
         blocks = arguments.blocks(task, unit)
-        if METRICS[self.name].summary == "score_counts":
+        if metric_named(self.name).summary == "score_counts":
             values = sorted_scores(blocks, task, draws, len(table))
         else:
             values = tallied_scores(blocks, task, draws, [])

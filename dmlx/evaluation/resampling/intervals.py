@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, stdtrit
 
 from dmlx import rules
 
@@ -56,6 +56,16 @@ def wilson_if_extreme(interval: Interval, estimate: float, trials: float, level:
     squared = float(ndtri((1 + level) / 2)) ** 2
     reach = squared / (trials + squared)
     return Interval(0.0, reach) if estimate < 0.5 else Interval(1 - reach, 1.0)
+
+
+def across_periods(within: Interval, by_period: np.ndarray, level: float) -> Interval:
+    """Return Student's t interval for the mean of the periods' scores, widened to hold the interval `within` them."""
+    if len(by_period) < 2 or not np.isfinite([*by_period, *within]).all():
+        return within
+    standard_error = by_period.std(ddof=1) / np.sqrt(len(by_period))
+    reach = float(stdtrit(len(by_period) - 1, (1 + level) / 2) * standard_error)
+    mean = float(by_period.mean())
+    return Interval(min(within.low, mean - reach), max(within.high, mean + reach))
 
 
 def _quantiles(resampled: np.ndarray, shares: np.ndarray) -> Interval:

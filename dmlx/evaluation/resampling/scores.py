@@ -15,7 +15,7 @@ from dmlx.evaluation.resampling.ranks import Ranked, resampled_ranks
 from dmlx.evaluation.resampling.sums import Tallies, Tally, cell_means, centred_squares, resampled_sums
 from dmlx.evaluation.resampling.walks import walk_areas
 from dmlx.metrics import roc
-from dmlx.metrics.catalogue import METRICS, ROW_LOSSES, Classes, Scored
+from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.measure import Task
 from dmlx.metrics.regression import ErrorSums
@@ -23,7 +23,7 @@ from dmlx.metrics.regression import ErrorSums
 
 def tallied_scores(blocks: engine.Blocks, task: Task, draws: Draws, thresholds: list[np.ndarray]) -> np.ndarray:
     """(replicates, cells, scores) from blocks of `Scored` with units. `thresholds` ascend, for each ranked class."""
-    names = sorted({METRICS[metric].summary for metric in task.metrics})
+    names = sorted({metric_named(metric).summary for metric in task.metrics})
     centres = cell_means(blocks.map(_tally_truth), draws) if "errors" in names else None
     sums = resampled_sums(blocks.map(_tally, names, task.shape, draws, thresholds, centres), draws)
     return engine.compute_one(engine.stage("bootstrap-score")(_finish, sums, names, task))
@@ -37,9 +37,9 @@ def sorted_scores(blocks: engine.Blocks, task: Task, draws: Draws, n_rows: int, 
 
 
 def _rank(block: Scored, classes: Classes) -> Ranked:
-    assert block.scores is not None and block.units is not None
+    assert block.units is not None
     signs = np.where(block.truth == np.array(classes.ranked)[:, None], 1.0, -1.0)
-    return Ranked(block.units, -block.scores.T[classes.ranked], signs * block.row_weights)
+    return Ranked(block.units, -block.ranking_scores.T[classes.ranked], signs * block.row_weights)
 
 
 def _tally_truth(block: Scored) -> Tallies:
@@ -60,6 +60,8 @@ def _tally(
         elif name == "errors":
             misses, truth = np.abs(block.predicted - block.truth), block.truth - centres[draws.cells_of(block.units), 0]
             tallies.append(Tally([weights * part for part in (1.0, misses**2, misses, truth, truth**2)]))
+        elif name == "signed_errors":
+            tallies.append(Tally(signed_errors(block)))
         else:
             tallies.append(Tally([weights * ROW_LOSSES[name](block), weights]))
     return Tallies(block.units, tallies)
@@ -73,9 +75,8 @@ def _tally_outcomes(block: Scored, n_classes: int) -> list[Tally]:
 
 
 def _tally_between(block: Scored, positive: int, thresholds: np.ndarray) -> Tally:
-    assert block.scores is not None
     positives = block.row_weights * (block.truth == positive)
-    bins = np.searchsorted(thresholds, block.scores[:, positive], "right")
+    bins = np.searchsorted(thresholds, block.ranking_scores[:, positive], "right")
     return Tally([positives, block.row_weights - positives], bins, len(thresholds) + 1)
 
 
