@@ -5,15 +5,31 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
+from urllib.parse import quote, unquote
 
 _MOST_NAMES_LISTED = 25
 
-# A password may hold slashes, as AWS's do, but ``host:8000/a@b`` has none. In Azure's URLs, a container precedes the @.
-_USER = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!:|\d+/)[^\s@]*@)?(?:[^\s/]*@(?![\w-]+\.(?:dfs|blob)\.))?")
-_QUERY = re.compile(r"""(://[^\s?]*(?: [^\s?]+){0,8}?)\?[\w.%-]+=[^\s'"]*?(?=[:,.)]?(?:[\s'"]|$))""")
+# A login is "user:password@" or "token@". A password may hold any character, so it ends at the last @ of its word.
+_LOGIN = re.compile(
+    r"""(?P<scheme>\w+)://
+    (?: (?P<user>[^\s/:]*) : (?![\s:]) (?P<password>(?:(?!://)[^\n@])*(?:@(?:(?!://)\S)*)?) @
+      | [^\s/]* @ (?![\w-]+\.(?:dfs|blob)\.)  # in Azure's URLs, a container precedes the @
+    )""",
+    re.VERBOSE,
+)
+_PORT_AND_MORE = re.compile(r"\d{2,5}(?:[/\s]|[.,:)'\"]+\s)")
+_HOST_AND_PATH = re.compile(r"[\w-]+(?:\.[\w-]+)+(?::\d+)?/")
+_BUCKET_SCHEMES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}  # whose URLs have no port
+_QUERY = re.compile(
+    r"""(://[^\s?]*(?: [^\s?]+){0,8}?)\?[\w.%-]+=[^\s'"]*?(?=[:,.)]?(?:[\s'"]|$))"""
+    r"""|(https?://[^\s?]*)\?[^\s'"]+?(?=[:,.)]?(?:[\s'"]|$))"""
+)
 _SECRET_NAME = re.compile(r"(?:^|_)key(?:_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
 _STORAGE_VARIABLE = re.compile(r"(?:AWS|AZURE|FSSPEC)_(?!.*_(?:FILE|URI|PATH)$)")
 _SHORTEST_SECRET = 8  # a shorter one could be any word
+
+# What to show in place of each credential that this process was given.
+_replacements: dict[str, str] = {}
 
 
 class DmlxError(ValueError):
@@ -47,14 +63,61 @@ class UnseenCategoryWarning(UserWarning):
     """Rows were scored that hold categories which the model did not see when it was fitted."""
 
 
+def remember_credentials(url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+    """Note the credentials of a URL and its options, so that `without_credentials` finds them in any later text.
+
+    Within a sentence, no pattern can tell where a password with spaces or quotes ends. Within one URL it is known.
+    """
+    secrets = list(_secrets(storage_options or {}))
+    for link in re.split(r"::(?=\w+://)", url):  # fsspec chains URLs in this way
+        scheme, _, rest = link.partition("://")
+        user, colon, after_user = rest.partition(":")
+        after_user = re.sub(r"[\s:]", "_", after_user)  # in a sentence, these could end the URL
+        if _login_in(f"{scheme}://{user}{colon}{after_user}") is not None:
+            login, _, rest = rest.rpartition("@")
+            _remember(f"://{login}@", "://")
+            secrets.append(login.partition(":")[2])
+            # A library that ends the password at its first @ takes the remainder for part of the path.
+            for at in re.finditer("@", login):
+                _remember(f"://{login[at.end() :]}@", "://")
+                secrets.append(login[at.end() :])
+        if scheme in ("http", "https") and len(query := rest.partition("?")[2]) >= _SHORTEST_SECRET:
+            _remember(f"?{query}", "")
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            _remember(secret, "***")
+
+
+def _remember(credential: str, replacement: str) -> None:
+    spellings = credential, unquote(credential), quote(credential, ":/@?"), repr(credential)[1:-1]
+    _replacements.update(dict.fromkeys(spellings, replacement))
+
+
 def without_credentials(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
     """`text` less each URL's user, password and query, and with the secrets of the environment and options masked."""
     environment = {name: value for name, value in os.environ.items() if _STORAGE_VARIABLE.match(name)}
-    if "://" in text:
-        text = _QUERY.sub(r"\1", _USER.sub("", text))
-    for secret in sorted({*_secrets(environment), *_secrets(storage_options or {})}, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
+    secrets = dict.fromkeys([*_secrets(environment), *_secrets(storage_options or {})], "***")
+    replacements = secrets | _replacements.copy()
+    # The parts of URLs go first, since a masked password would hide them.
+    for credential in sorted(replacements, key=lambda known: (replacements[known] == "***", -len(known))):
+        text = text.replace(credential, replacements[credential])
+    if "://" not in text:
+        return text
+    position = 0
+    while (login := _login_in(text, position)) is not None:
+        position = login.end("scheme") + len("://")
+        text = text[:position] + text[login.end() :]
+    return _QUERY.sub(lambda query: query[1] or query[2], text)
+
+
+def _login_in(text: str, position: int = 0) -> re.Match[str] | None:
+    """Find the next URL that has a login. ``http://host:8000/a@b`` has a port instead."""
+    while login := _LOGIN.search(text, position):
+        may_have_port = login["scheme"] not in _BUCKET_SCHEMES and _PORT_AND_MORE.match(login["password"] or "")
+        if not may_have_port or (" " not in login["password"] and _HOST_AND_PATH.match(text, login.end())):
+            return login
+        position = login.end("scheme") + len("://")
+    return None
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

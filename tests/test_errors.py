@@ -1,8 +1,12 @@
 import pickle
+from unittest.mock import patch
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from dmlx.errors import MissingPathError, without_credentials
+from dmlx import errors
+from dmlx.errors import MissingPathError, remember_credentials, without_credentials
 
 
 @pytest.mark.parametrize(
@@ -22,7 +26,14 @@ def test_urls_lose_their_user_password_and_query(text, shown):
 
 @pytest.mark.parametrize(
     "text",
-    ["s3://b/part-?.parquet", "http://h:8000/a@b", "abfs://box@firm.dfs.core.windows.net/a", "/data/a?b=1 me@firm"],
+    [
+        "s3://b/part-?.parquet",
+        "http://h:8000/a@b",
+        "abfs://box@firm.dfs.core.windows.net/a",
+        "/data/a?b=1 me@firm",
+        "Lost tcp://10.0.0.1:8786. Ask me@firm",
+        "Cannot read s3://bucket: ask me@firm",
+    ],
 )
 def test_other_text_is_kept(text):
     assert without_credentials(text) == text
@@ -36,3 +47,24 @@ def test_secrets_of_the_environment_and_of_options_are_masked(monkeypatch):
     }
     text = "from-the-environment from-the-options from-below eu-west-1"
     assert without_credentials(text, options) == "*** *** *** eu-west-1"
+
+
+@pytest.mark.parametrize("scheme", ["s3", "https", "sftp"])
+@given(st.text("ab17/+=@:?#&% '\"\\é", min_size=1, max_size=6), st.text("ab17/+=@:?#&% '\"\\é", max_size=6))
+def test_no_part_of_a_password_shows_whatever_its_characters(scheme, start, end):
+    url = f"{scheme}://someone:{start}HIDDEN{end}SECRET@store.example.com/table"
+    with patch.dict(errors._replacements, clear=True):
+        remember_credentials(url)
+        assert (
+            without_credentials(f"No such file: {url}, or {url!r}.").count(f"{scheme}://store.example.com/table") == 2
+        )
+        shown = without_credentials(f"{url} {url!r} {start}HIDDEN{end}SECRET")
+    assert not [part for part in ("HIDDEN", "SECRET", "someone") if part in shown]
+
+
+@pytest.mark.parametrize("password", ["7/abc", "8000/abc", "a b", "a@b/c", "a?b=c", "a:b#c"])
+def test_a_password_is_found_in_a_url_that_was_never_opened(password):
+    assert (
+        without_credentials(f"Bad path s3://key:{password}@bucket/t: ask me@firm")
+        == "Bad path s3://bucket/t: ask me@firm"
+    )

@@ -31,4 +31,6 @@ def export(
             return
         terminal.say(f"Wrote {out}")
         for title, described in (("Inputs", inputs), ("Outputs", outputs)):
-            terminal.say("\n".join([f"{title}:", *(f"  {name}: {words}" for name, words in described.items())]))
+            terminal.say(f"{title}:")
+            for name, words in described.items():
+                terminal.say(f"  {name}: {words}")

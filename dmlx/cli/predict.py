@@ -35,7 +35,7 @@ def predict(
 ) -> None:
     """Write a model's predictions as Parquet, in the order of the input's rows."""
     with plain_errors(), terminal.speaking(quiet):
-        from dmlx.data.output import check_target
+        from dmlx.data.writing import check_target
         from dmlx.engine import span
         from dmlx.models.adapting import as_estimator
         from dmlx.models.prediction import unseen_categories
@@ -47,7 +47,7 @@ def predict(
         if pipeline is not None:
             table = with_derived(read_pipeline(pipeline), table, [*fitted.input_columns, *(keep or ())])
         predictions = dmlx.predict(fitted, table, keep=keep or ())
-        check_target(out, overwrite, reading=table.plan.source)
+        check_target(out, overwrite, predictions)
         with (
             cluster(scheduler, workers, threads, memory_limit, name="predict", reading=table, out=out),
             span("predict"),

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dmlx.pipeline.preparing import Run
 
 File = Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")]
-Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder's unfinished run.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder's run, unless it has finished.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Save Dask's performance report as profile.html.")]
 
 
@@ -59,11 +59,12 @@ def run(
 
         prepared = preparing.prepare(file, settings)
         computing = partial(cluster, scheduler, workers, threads, memory_limit)
-        with (
-            folder.opened(prepared, out, overwrite, resume) as destination,
-            computing(name=prepared.file.name, reading=prepared.table, out=destination.name) as tracker,
-        ):
-            findings = _execute(prepared, destination, tracker, profile)
+        with folder.opened(prepared, out, overwrite, resume) as destination:
+            if destination.is_finished:
+                _print_finished(destination, as_json)
+                return
+            with computing(name=prepared.file.name, reading=prepared.table, out=destination.name) as tracker:
+                findings = _execute(prepared, destination, tracker, profile)
         if as_json:
             terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
             return
@@ -72,6 +73,13 @@ def run(
         for answer in findings.verdict.answers:
             terminal.say(answer.text)
         terminal.say(f"Wrote {destination.name}: {', '.join(destination.files)}")
+
+
+def _print_finished(destination: "RunFolder", as_json: bool) -> None:
+    if as_json:
+        terminal.print_json({"folder": destination.name, "files": destination.files} | destination.metrics())
+    else:
+        terminal.say(f"The run in {destination.name} has already finished: {', '.join(destination.files)}")
 
 
 def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "Findings":
@@ -137,4 +145,9 @@ def _drive(
     prepared = preparing.prepare_file(file)
     with folder.opened(prepared, out, overwrite, resume) as destination:
         begin(client, tracker, probe_of(prepared.table))
-        _execute(prepared, destination, tracker, profile)
+        if not destination.is_finished:
+            _execute(prepared, destination, tracker, profile)
+            return
+        for model, metrics in destination.metrics()["models"].items():
+            for metric, score in metrics["scores"].items():
+                tracker.add_score(model, metric, score["mean"], score["low"], score["high"])

@@ -54,6 +54,7 @@ class _Syntax(NamedTuple):
     column_names: list[str]
     guarded_text: str
     constant_checks: list[str]
+    is_bare_column: bool
 
 
 def columns_read(text: str, available: Sequence[str]) -> list[str]:
@@ -89,6 +90,11 @@ def parse(text: str, schema: pa.Schema) -> Expression:
     return _bound(text, pa.schema([schema.field(name) for name in columns_read(text, schema.names)]))
 
 
+def is_bare_column(text: str) -> bool:
+    """Whether a checked expression only names a column."""
+    return _syntax(text).is_bare_column
+
+
 def conjuncts(expression: Expression, schema: pa.Schema) -> list[Expression]:
     """The conditions that `expression` joins with AND, or else itself."""
     with deep_recursion(expression.text):
@@ -111,11 +117,12 @@ def _syntax(text: str) -> _Syntax:
         tree = syntax_tree(text)
         sql_syntax.check_needs_only_its_row(tree, text)
         names = sql_syntax.column_names(tree)
+        is_bare = len(tree.get("column_names", ())) == 1
         try:
             guarded_text, constant_checks = guarded_sql(tree)
         except (DmlxError, duckdb.Error) as error:
             raise _failed(text, error) from error
-    return _Syntax(names, guarded_text or text, constant_checks)
+    return _Syntax(names, guarded_text or text, constant_checks, is_bare)
 
 
 @lru_cache(maxsize=4096)

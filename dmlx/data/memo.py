@@ -1,5 +1,6 @@
 """Results that a table remembers."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, MutableMapping
@@ -26,7 +27,7 @@ class Memo:
         return self._get(self._shared, key, make)
 
     def _get(self, store: MutableMapping[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:
-        with self._locks[key]:
+        with self._locks[os.getpid(), key]:  # a forked child must not wait for a thread of its parent
             result = store.get(key)
             if result is None:
                 result = store[key] = make()

@@ -5,7 +5,7 @@ and only on the columns that are wanted in the end. What remains is cut into blo
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -47,6 +47,7 @@ class Step:
 class Plan:
     source: Source
     steps: tuple[Step, ...] = ()
+    scored_sources: tuple[Any, ...] = ()  # the Parquet sources whose rows a model scored to make these
 
     @property
     def piece_rows(self) -> int:
@@ -57,7 +58,7 @@ class Plan:
         return -(-self.source.n_rows // self.piece_rows)
 
     def then(self, step: Step) -> "Plan":
-        return Plan(self.source, (*self.steps, step))
+        return replace(self, steps=(*self.steps, step))
 
     def read(self, pieces: range, columns: Sequence[str]) -> tuple[Any, ...]:
         """The arguments with which `read_pieces` gives `columns` of `pieces`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from html import escape
 from operator import attrgetter
 from typing import Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
-from dmlx.data import expressions, output
+from dmlx.data import expressions, output, writing
 from dmlx.data.describing import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
@@ -75,7 +76,13 @@ class Table:
         table = self
         for name, text in columns.items():
             expression = expressions.parse(text, table.schema)
-            table = table.derive([(name, expression.type)], _one_column, expression.columns, expression)
+            is_copy = (
+                expressions.is_bare_column(text) and table.schema.field(expression.columns[0]).type == expression.type
+            )
+            marks = table.schema.field(expression.columns[0]).metadata if is_copy else None
+            table = table.derive(
+                [pa.field(name, expression.type, metadata=marks)], _one_column, expression.columns, expression
+            )
         return table
 
     def head(self, n: int = 5) -> pd.DataFrame:
@@ -93,7 +100,7 @@ class Table:
 
     def to_pandas(self) -> pd.DataFrame:
         """All rows, in this process. Integers and booleans with nulls get pandas' nullable types."""
-        return output.to_pandas(self.to_arrow())
+        return output.with_categories(output.to_pandas(self.to_arrow()), self.schema)
 
     def to_dask(self) -> Any:
         """A lazy Dask DataFrame. Integers and booleans get pandas' nullable types."""
@@ -102,8 +109,22 @@ class Table:
     def to_parquet(
         self, path: PathLike, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
     ) -> None:
-        """Write the rows to a new or empty folder. `overwrite` replaces a folder that holds only Parquet files."""
-        output.to_parquet(self, path, overwrite, storage_options)
+        """Write the rows as a folder of Parquet files.
+
+        Whatever interrupts this, the folder then reads as the whole old table or the whole new one, or it is refused
+        until `dmlx.recover` has finished the write. Of two jobs that write one folder at once, only the first to finish
+        succeeds.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A new or empty folder. It may be an fsspec URL.
+        overwrite : bool, default False
+            Replace the Parquet files in the folder. Predictions never replace their own input.
+        storage_options : dict, optional
+            Options for fsspec, such as credentials.
+        """
+        writing.to_parquet(self, path, overwrite, storage_options)
 
     def __len__(self) -> int:
         return int(self.piece_offsets()[-1])
@@ -142,6 +163,11 @@ class Table:
             return origin.stored
         return source if isinstance(source, ParquetSource) else None
 
+    def as_outputs_for(self, scored: "Table") -> "Table":
+        """The same table, marked as a model's outputs for `scored`, so that it is never written over those files."""
+        sources = (*scored.plan.scored_sources, *([] if scored.stored is None else [scored.stored]))
+        return Table(replace(self.plan, scored_sources=sources), self.schema, self._row_memo)
+
     def place_of(self, column: str | None = None) -> str:
         """For messages: " in " and the first file that has `column`, or else all the files. Empty without files."""
         return "" if self.stored is None else f" in {self.stored.place_of(column)}"
@@ -162,7 +188,7 @@ class Table:
 
     def derive(
         self,
-        fields: Iterable[tuple[str, pa.DataType]],
+        fields: Iterable[pa.Field | tuple[str, pa.DataType]],
         function: Callable[..., Sequence[Any]],
         needs: Sequence[str],
         *args: Any,
@@ -238,7 +264,7 @@ class Table:
             if part.columns and keys.issuperset(part.columns) and pa.types.is_boolean(part.type):
                 with suppress(DmlxError):  # another condition may guard this one
                     source = source.where(part.columns, part)
-        return Table(Plan(source, steps), self.schema, Memo())
+        return Table(replace(self.plan, source=source), self.schema, Memo())
 
     @property
     def _is_filtered(self) -> bool:

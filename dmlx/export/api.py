@@ -7,9 +7,9 @@ import numpy as np
 
 from dmlx.data.files import PathLike
 from dmlx.data.inputs import as_table, has_column_names
+from dmlx.data.publishing import new_file
 from dmlx.errors import DmlxError
 from dmlx.export.signature import exportable, inputs_of
-from dmlx.models.file import new_file
 from dmlx.models.prediction import feature_table
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from dmlx.data.files import storage_errors
-from dmlx.data.publishing import whole_file
+from dmlx.data.publishing import remove_folder, whole_file
 from dmlx.pipeline.digests import digest_of
 from dmlx.pipeline.entries import decode, encode
 
@@ -63,7 +63,7 @@ class Checkpoints:
     def clear(self, place: str) -> None:
         with self._lock, self._explained():
             if [self._entries.pop(inner) for inner in list(self._entries) if inner.startswith(place)]:
-                self._filesystem.rm(f"{self._root}/{place}", recursive=True)
+                remove_folder(self._filesystem, f"{self._root}/{place}")
 
     def _explained(self) -> AbstractContextManager[None]:
         return storage_errors("use the checkpoints in", self._root, self._filesystem)

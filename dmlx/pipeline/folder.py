@@ -4,6 +4,9 @@ A run works in a hidden folder within it, which also holds its checkpoints. Its 
 and never replace others unless that is asked for.
 """
 
+import copy
+import hashlib
+import inspect
 import json
 import os
 import re
@@ -16,8 +19,17 @@ from pathlib import Path
 from typing import Any
 
 import dmlx
-from dmlx import engine
-from dmlx.data.files import PathLike, locate, make_folder, storage_errors
+from dmlx import engine, names
+from dmlx.data.files import PathLike, locate, storage_errors, with_retries
+from dmlx.data.publishing import (
+    Changes,
+    Destination,
+    finish_abandoned,
+    list_files,
+    publish,
+    remove_folder,
+)
+from dmlx.data.writing import check_outside
 from dmlx.errors import DmlxError, OutputExistsError, RunError, without_credentials
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole
@@ -31,12 +43,18 @@ _RUNS = Path("runs")
 
 @contextmanager
 def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool = False) -> Iterator["RunFolder"]:
-    """The folder for `run`, which keeps the journals of the block's work and is published if the block succeeds."""
+    """The folder for `run`, which keeps the journals of the block's work and is published if the block succeeds.
+
+    With `resume`, the folder may hold this very run, finished. Then `is_finished` is true, and there is nothing to do.
+    """
     if overwrite and resume:
         raise DmlxError("--overwrite starts again and --resume continues, so they cannot go together.")
     if out is None:
         out = (_newest_unfinished(run.file.name) if resume else None) or _new_folder(run.file.name)
-    folder = RunFolder(os.fspath(out), record.identity_of(run), overwrite, resume)
+    folder = RunFolder(os.fspath(out), run, overwrite, resume)
+    if folder.is_finished:
+        yield folder
+        return
     try:
         with engine.journalling(folder.checkpoints):
             yield folder
@@ -47,29 +65,54 @@ def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool
 
 
 class RunFolder:
-    """`identity` is what must not have changed for a run to be continued."""
+    """The folder of one run. Making this object claims it."""
 
-    def __init__(self, url: str, identity: dict[str, Any], overwrite: bool, resume: bool) -> None:
-        self.name, self.record = without_credentials(url), dict[str, Any]()
+    def __init__(self, url: str, run: Run, overwrite: bool, resume: bool) -> None:
         self._filesystem, root = locate(url)
+        self.name = without_credentials(url)
+        self.record: dict[str, Any] = {}
+        self.files: list[str] = []  # once the run has finished
+        self.is_finished = False
         self._url, self._root = url.rstrip("/"), root.rstrip("/")
+        self._destination = Destination.of_folder(self._filesystem, root, self.name)
         with self._explained():
-            self._claim(identity, overwrite, resume)
-            self.checkpoints = Checkpoints(self._filesystem, f"{self._working}/checkpoints", self._check_owner)
+            self._claim(run, overwrite, resume)
 
-    def _claim(self, identity: dict[str, Any], overwrite: bool, resume: bool) -> None:
+    def _claim(self, run: Run, overwrite: bool, resume: bool) -> None:
         if self._filesystem.isfile(self._root):
             raise OutputExistsError(f"{self.name} is a file, but a run needs a folder.")
-        present = self._listed(self._root)
+        check_outside(self._destination, [] if run.table.stored is None else [run.table.stored])
+        finish_abandoned(self._destination, is_abandoned=resume)
+        present = list(list_files(self._filesystem, self._root))
         unfinished = [name.partition("/")[0] for name in present if re.fullmatch(rf"{_WORKING}\w+/{_STATE}", name)]
         if resume and unfinished:
             self._working = f"{self._root}/{unfinished[0]}"
-            self._state = self._continued(identity)
+            self._state = self._continued(record.identity_of(run))
+        elif resume and RECORD in present:
+            self._accept_finished(run, present)
+            return
         else:
             self._working = f"{self._root}/{_WORKING}{uuid.uuid4().hex[:12]}"
-            self._state = self._started(identity, present, bool(unfinished), overwrite, resume)
+            self._state = self._started(record.identity_of(run), present, bool(unfinished), overwrite)
         self._state["owner"] = uuid.uuid4().hex
         self._save_state()
+        self.checkpoints = Checkpoints(self._filesystem, f"{self._working}/checkpoints", self._check_owner)
+
+    def _accept_finished(self, run: Run, present: list[str]) -> None:
+        """A retry succeeds, but results for another pipeline or other data must not pass for this run's."""
+        try:
+            self.record = self._read_json(f"{self._root}/{RECORD}")
+            changed = _changed_since(self.record, run)
+            missing = sorted(set(self.record["files"]) - set(present))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise DmlxError(f"The {RECORD} in {self.name} is damaged. Choose another folder.") from error
+        if changed or missing:
+            reason = f"{' and '.join(changed)} changed since" if changed else f"its file {missing[0]} is missing"
+            raise OutputExistsError(
+                f"The run in {self.name} has finished, but {reason}. Choose another folder, or pass --overwrite."
+            )
+        self.files = sorted([*self.record["files"], RECORD])
+        self.is_finished = True
 
     def _explained(self) -> AbstractContextManager[None]:
         return storage_errors("use the run folder", self.name, self._filesystem)
@@ -78,9 +121,10 @@ class RunFolder:
     def fingerprint(self) -> str | None:
         return self._state["identity"]["data"]
 
-    @property
-    def files(self) -> list[str]:
-        return sorted([*self._state["files"], RECORD])
+    def metrics(self) -> dict[str, Any]:
+        """Read a finished run's ``metrics.json``."""
+        with self._explained():
+            return self._read_json(f"{self._root}/metrics.json")
 
     def write(self, name: str, text: str) -> None:
         write_whole(self._filesystem, f"{self._working}/files/{name}", text.encode())
@@ -89,25 +133,41 @@ class RunFolder:
         dmlx.save(model, f"{self._url}{self._working.removeprefix(self._root)}/files/{name}", overwrite=True)
 
     def publish(self) -> None:
+        """Give the run's files their names, and last the record, which shows that they belong together."""
         with self._explained():
-            self._publish()
+            self._check_owner()
+            files = [name for name in self._written() if name != RECORD]
+            self.write(RECORD, json_text(self.record | {"files": files}))
+            publish(self._destination, self._changes)
+        self.files = sorted([*files, RECORD])
 
-    def _publish(self) -> None:
-        """Each step can be done again, so a run that is killed here can be resumed too."""
+    def _written(self) -> dict[str, int]:
+        """Return the size of each file that is ready to be published."""
+        listed = list_files(self._filesystem, f"{self._working}/files")
+        return {name: listed[name]["size"] for name in sorted(listed) if "/." not in f"/{name}"}
+
+    def _changes(self) -> Changes:
         self._check_owner()
-        if RECORD not in self._state["replaces"] and self._filesystem.exists(f"{self._root}/{RECORD}"):
+        present = list_files(self._filesystem, self._root)
+        if self._digest_of_record() != self._state["earlier record"]:
             raise OutputExistsError(f"Another run has finished in {self.name} meanwhile. Choose another folder.")
-        for name in set(self._state["replaces"]) & set(self._listed(self._root)):
-            self._filesystem.rm_file(f"{self._root}/{name}")
-        ready = [name for name in self._listed(f"{self._working}/files") if "/." not in f"/{name}"]
-        self._state |= {"replaces": [], "files": sorted({*self._state["files"], *ready})}
-        self._save_state()
-        for name in ready:
-            make_folder(self._filesystem, f"{self._root}/{name}".rpartition("/")[0])
-            self._filesystem.mv(f"{self._working}/files/{name}", f"{self._root}/{name}")
-        content = json_text(self.record | {"files": self._state["files"]})
-        write_whole(self._filesystem, f"{self._root}/{RECORD}", content.encode())
-        self._filesystem.rm(self._working, recursive=True)
+        sizes = self._written()
+        if others := sorted(set(sizes) & set(present) - set(self._state["replaces"])):
+            raise OutputExistsError(
+                f"{self.name} holds a file {others[0]} that no run wrote. Move it, and continue with --resume."
+            )
+        files_folder = f"{self._working.removeprefix(f'{self._root}/')}/files"
+        return Changes(
+            moves=[(f"{files_folder}/{name}", name, sizes[name]) for name in sorted(sizes, key=RECORD.__eq__)],
+            removals=sorted(set(self._state["replaces"]) - set(sizes)),
+            hidden_folders=sorted({name.partition("/")[0] for name in present if name.startswith(_WORKING)}),
+            last_marks_completion=True,
+        )
+
+    def _digest_of_record(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return hashlib.sha256(with_retries(self._filesystem.cat_file, f"{self._root}/{RECORD}")).hexdigest()
+        return None
 
     def abandon(self) -> None:
         """A run that has finished nothing leaves nothing."""
@@ -115,23 +175,26 @@ class RunFolder:
             return
         with suppress(DmlxError), self._explained():
             self._check_owner()
-            self._filesystem.rm(self._working, recursive=True)
+            remove_folder(self._filesystem, self._working)
             if "file" in self._filesystem.protocol:  # elsewhere this might remove a bucket
                 self._filesystem.rmdir(self._root)
 
     def _started(
-        self, identity: dict[str, Any], present: list[str], has_unfinished: bool, overwrite: bool, resume: bool
+        self, identity: dict[str, Any], present: list[str], has_unfinished: bool, overwrite: bool
     ) -> dict[str, Any]:
+        """Return a new run's state. `identity` is what must not change if the run is to be continued."""
         if has_unfinished and not overwrite:
             raise OutputExistsError(
                 f"{self.name} holds an unfinished run. Pass --resume to continue it, or --overwrite to start again."
             )
-        if resume and RECORD in present:
-            raise OutputExistsError(f"The run in {self.name} has finished, so there is nothing to resume.")
         replaced = self._earlier_files([name for name in present if not name.startswith(_WORKING)], overwrite)
         for working in {name.partition("/")[0] for name in present if name.startswith(_WORKING) and overwrite}:
-            self._filesystem.rm(f"{self._root}/{working}", recursive=True)
-        return {"identity": identity, "replaces": replaced, "files": []}
+            remove_folder(self._filesystem, f"{self._root}/{working}")
+        return {
+            "identity": identity,
+            "replaces": replaced,
+            "earlier record": self._digest_of_record() if replaced else None,
+        }
 
     def _earlier_files(self, present: list[str], overwrite: bool) -> list[str]:
         """The files of the run that is to be replaced. Anything else in its folder stays."""
@@ -170,11 +233,33 @@ class RunFolder:
         write_whole(self._filesystem, f"{self._working}/{_STATE}", json_text(self._state).encode())
 
     def _read_json(self, path: str) -> Any:
-        return json.loads(self._filesystem.cat_file(path))
+        return json.loads(with_retries(self._filesystem.cat_file, path))
 
-    def _listed(self, folder: str) -> list[str]:
-        self._filesystem.invalidate_cache(folder)
-        return [path.removeprefix(f"{folder}/") for path in self._filesystem.find(folder) if not path.endswith("/")]
+
+def _changed_since(recorded: dict[str, Any], run: Run) -> list[str]:
+    """Return which of "the pipeline" and "the data" differ from those in a finished run's record."""
+    then = copy.deepcopy(recorded["pipeline"])
+    now = json.loads(json_text(record.resolved_pipeline(run)))
+    source = run.table.stored
+    if source is not None:  # files count by their fingerprint, whatever path leads to them
+        del then["data"]["path"], now["data"]["path"]
+    is_same = {
+        "the pipeline": _is_same_spec(then, now),
+        "the data": source is None or recorded["input"].get("fingerprint") == source.fingerprint(),
+    }
+    return [part for part, same in is_same.items() if not same]
+
+
+def _is_same_spec(then: Any, now: Any) -> bool:
+    """Parameters that an estimator has gained since the record was written must be at their defaults."""
+    if isinstance(then, list) and isinstance(now, list):
+        return len(then) == len(now) and all(map(_is_same_spec, then, now))
+    if not (isinstance(then, dict) and isinstance(now, dict)):
+        return then == now
+    if isinstance(kind := now.get("type"), str) and kind in names.PUBLIC:
+        parameters = inspect.signature(names.resolve(kind)).parameters
+        then = {key: parameters[key].default for key in now if key in parameters} | then
+    return then.keys() == now.keys() and all(_is_same_spec(then[key], now[key]) for key in now)
 
 
 def _stem(name: str) -> str:

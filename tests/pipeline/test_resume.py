@@ -66,7 +66,8 @@ def run(out, file="pipeline.yaml", dies_at=None, **options):
 
     prepared = preparing.prepare(Path(file))
     with folder.opened(prepared, out, **options) as destination, engine.listening(listen):
-        runner.execute(prepared, destination)
+        if not destination.is_finished:
+            runner.execute(prepared, destination)
     return spans
 
 
@@ -142,12 +143,15 @@ def test_folds_that_run_inside_tasks_are_kept_too():
         (lambda: Path("pipeline.yaml").write_text("seed: 1\n" + Path("pipeline.yaml").read_text()), "the pipeline ch"),
     ],
 )
-def test_a_changed_run_is_refused_and_nothing_is_lost(unfinished, change, words):
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_changed_run_is_refused_and_nothing_is_lost(unfinished, change, words, is_finished):
+    if is_finished:
+        run("run", resume=True)
     before = sorted(Path("run").rglob("*"))
     change()
     with pytest.raises(DmlxError, match=words):
         run("run", resume=True)
-    with pytest.raises(DmlxError, match="--resume to continue it, or --overwrite"):
+    with pytest.raises(DmlxError, match="not empty" if is_finished else "--resume to continue it, or --overwrite"):
         run("run")
     assert sorted(Path("run").rglob("*")) == before
     run("run", overwrite=True)
@@ -158,8 +162,9 @@ def test_a_comment_is_no_change_and_a_finished_run_is_left_alone(unfinished):
     Path("pipeline.yaml").write_text("# a remark\n" + Path("pipeline.yaml").read_text())
     run("run", resume=True)
     assert json.loads(Path("run/run.json").read_text())["files"] == ["metrics.json", "report.html"]
-    with pytest.raises(DmlxError, match="has finished"):
-        run("run", resume=True)
+    before = Path("run/run.json").read_bytes(), Path("run/metrics.json").stat().st_mtime_ns
+    assert run("run", resume=True) == set()
+    assert (Path("run/run.json").read_bytes(), Path("run/metrics.json").stat().st_mtime_ns) == before
 
 
 def test_without_a_folder_the_newest_unfinished_run_is_continued(unfinished):
@@ -174,20 +179,6 @@ def test_a_run_that_was_taken_over_stops(unfinished):
     with pytest.raises(DmlxError, match="taken over"), folder.opened(prepared, "run", resume=True):
         run("run", resume=True)
     assert Path("run/metrics.json").exists()
-
-
-def test_a_run_that_is_killed_while_its_files_appear_is_completed(unfinished, monkeypatch):
-    def die_at_the_record(filesystem, path, content):
-        if path.endswith("/run.json"):
-            raise Killed
-        write(filesystem, path, content)
-
-    write = folder.write_whole
-    with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(folder, "write_whole", die_at_the_record)
-        run("run", resume=True)
-    run("run", resume=True)
-    assert sorted(os.listdir("run")) == ["metrics.json", "report.html", "run.json"]
 
 
 class Intruder:

@@ -1,0 +1,180 @@
+"""Writing a table as a folder of Parquet files. Workers write into a hidden folder, and the client publishes it."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
+
+from dmlx import engine
+from dmlx.data.files import (
+    DataFile,
+    PathLike,
+    details_of,
+    is_data,
+    is_object_store,
+    locate,
+    make_folder,
+    refuse_table_formats,
+    storage_errors,
+)
+from dmlx.data.parquet import ParquetSource
+from dmlx.data.plan import recut
+from dmlx.data.publishing import (
+    Changes,
+    Destination,
+    finish_abandoned,
+    is_pending,
+    list_files,
+    publish,
+    remove_folder,
+    write_stamp,
+)
+from dmlx.data.streaming_log import STREAMING_LOG
+from dmlx.errors import OutputExistsError, RunError
+
+if TYPE_CHECKING:
+    from dmlx.data.table import Table
+
+_STAGING_PREFIX = ".writing-"
+_SUMMARIES = ("_metadata", "_common_metadata")  # other readers would look in vain for the files that these list
+
+
+def to_parquet(table: "Table", path: PathLike, overwrite: bool, options: dict[str, Any] | None) -> None:
+    """Write `table` to the folder `path`, which afterwards holds all of its old rows or all of the new ones."""
+    filesystem, folder = locate(path, options)
+    destination = Destination.of_folder(filesystem, folder, path)
+    staging = f"{destination.folder}/{_STAGING_PREFIX}{uuid.uuid4().hex}"
+    with storage_errors("write to", path, filesystem):
+        old_files = _files_to_replace(table, destination, overwrite)
+        is_new = not filesystem.exists(folder)
+        try:
+            make_folder(filesystem, staging)
+            target = DataFile(filesystem, staging, "")
+            pieces = table.pieces(table.columns)
+            written = engine.compute(pieces.per_run("table-write", _write, table.plan.piece_rows, table.schema, target))
+            publish(destination, lambda: _changes(destination, old_files, written))
+        except BaseException as error:
+            is_overtaken = False
+            with suppress(Exception):  # the first error is the one to show
+                if not is_pending(destination):
+                    # A writer that publishes first removes this one's files, which fails in misleading ways.
+                    is_overtaken = isinstance(error, RunError) and _data_files(destination) != old_files
+                    remove_folder(filesystem, staging)
+                    if is_new and not is_object_store(filesystem):
+                        filesystem.rmdir(folder)
+            if is_overtaken:
+                raise destination.changed_meanwhile() from None
+            raise
+
+
+def check_target(path: PathLike, overwrite: bool, table: "Table") -> None:
+    """Refuse what ``table.to_parquet(path, overwrite=overwrite)`` would refuse, before any work is done."""
+    filesystem, folder = locate(path)
+    with storage_errors("write to", path, filesystem):
+        _files_to_replace(table, Destination.of_folder(filesystem, folder, path), overwrite)
+
+
+def check_outside(destination: Destination, sources: Sequence[ParquetSource]) -> None:
+    """Refuse a folder whose new files would be read as rows of one of the `sources` from then on."""
+    new_file = _resolved(destination.filesystem, f"{destination.folder}/part-00000.parquet")
+    places = {(file.filesystem, file.found_under) for source in sources for file in source.files if file.found_under}
+    for filesystem, place in places:
+        if filesystem.protocol == destination.filesystem.protocol and _is_found(new_file, _resolved(filesystem, place)):
+            raise OutputExistsError(
+                f"Refusing to write to {destination.url}: the input data is there, and the new files would become "
+                f"part of it. Choose a folder outside {DataFile(filesystem, place, '')}."
+            )
+
+
+def _is_found(path: str, place: str) -> bool:
+    """Whether reading the folder or glob `place` would find the file `path`."""
+    if path.startswith(f"{place}/"):
+        return is_data(path.removeprefix(f"{place}/"))
+    matches = any(re.match(glob_translate(pattern), path) for pattern in (place, f"{place}/**"))
+    return matches and is_data(os.path.relpath(path, os.path.commonpath([path, place])))
+
+
+def _resolved(filesystem: Any, path: str) -> str:
+    return os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else path
+
+
+def _files_to_replace(table: "Table", destination: Destination, overwrite: bool) -> dict[str, Any]:
+    filesystem, url = destination.filesystem, destination.url
+    details = details_of(filesystem, destination.folder)
+    if details and details["type"] == "file" and (details["size"] or not is_object_store(filesystem)):
+        raise OutputExistsError(f"{url} is a file, but a table is written as a folder of files.")
+    finish_abandoned(destination)
+    listed = list_files(filesystem, destination.folder)
+    names = [name for name in listed if not name.startswith(_STAGING_PREFIX)]
+    old_files = _data_files(destination, listed)
+    _check_inputs(table, destination, list(old_files))
+    if names and not overwrite:
+        raise OutputExistsError(f"{url} is not empty. Choose another folder, or ask to overwrite it.")
+    refuse_table_formats(url, names)
+    if any(f"/{STREAMING_LOG}/" in f"/{name}" for name in names):
+        raise OutputExistsError(f"Refusing to overwrite {url}: a Spark stream writes there, and keeps its own log.")
+    if other := [name for name in names if is_data(name) and not name.endswith(".parquet")]:
+        raise OutputExistsError(f"Refusing to overwrite {url}: {other[0]} is not a Parquet file.")
+    return old_files
+
+
+def _check_inputs(table: "Table", destination: Destination, old_names: Sequence[str]) -> None:
+    """A table may replace the files that it is read from, unless it holds a model's outputs for their rows."""
+    filesystem = destination.filesystem
+    replaced = {_resolved(filesystem, f"{destination.folder}/{name}") for name in old_names}
+
+    def is_replaced(file: DataFile) -> bool:
+        return file.filesystem.protocol == filesystem.protocol and _resolved(filesystem, file.path) in replaced
+
+    if replaced and any(is_replaced(file) for source in table.plan.scored_sources for file in source.files):
+        raise OutputExistsError(f"Refusing to overwrite {destination.url}: the input data is there.")
+    sources = list(table.plan.scored_sources)
+    if table.stored is not None and not (replaced and any(map(is_replaced, table.stored.files))):
+        sources.append(table.stored)
+    check_outside(destination, sources)
+
+
+def _data_files(destination: Destination, listed: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return the stamp of each file that a new table would replace."""
+    listed = list_files(destination.filesystem, destination.folder) if listed is None else listed
+    return {name: write_stamp(details) for name, details in listed.items() if is_data(name) or name in _SUMMARIES}
+
+
+def _changes(destination: Destination, old_files: dict[str, Any], written: list[tuple[str, int]]) -> Changes:
+    """`written` has each new file and its number of rows. A table of no rows keeps one file, for its columns."""
+    listed = list_files(destination.filesystem, destination.folder)
+    if _data_files(destination, listed) != old_files:
+        raise destination.changed_meanwhile()
+    paths = [path for path, n_rows in written if n_rows] or [written[0][0]]
+    staged = [path.removeprefix(f"{destination.folder}/") for path in paths]
+    if not set(staged) <= set(listed):
+        raise RunError(f"The workers and this process do not see the same {destination.url}. Write to shared storage.")
+    digits = max(5, len(str(len(staged))))
+    moves = [(name, f"part-{number:0{digits}}.parquet", listed[name]["size"]) for number, name in enumerate(staged)]
+    # Any other writer that began before this moment will be refused, so its files can go.
+    top_names = [path.rstrip("/").rpartition("/")[2] for path in destination.filesystem.ls(destination.folder, False)]
+    hidden_folders = [name for name in top_names if name.startswith(_STAGING_PREFIX)]
+    return Changes(moves, sorted(set(old_files) - {final for _, final, _ in moves}), hidden_folders)
+
+
+def _write(pieces: Iterable[pa.Table], group_rows: int, schema: pa.Schema, folder: DataFile) -> tuple[str, int]:
+    # A task that is run again never shares a file with its first attempt. The file gets its extension only when it is
+    # published, so that no other reader's glob, such as **/*.parquet, finds it.
+    path = f"{folder.path}/{uuid.uuid4().hex}"
+    n_rows = 0
+    with (
+        storage_errors("write to", folder, folder.filesystem),
+        folder.filesystem.open(path, "wb") as handle,
+        pq.ParquetWriter(handle, schema, write_page_checksum=True) as writer,
+    ):
+        for rows in recut(pieces, group_rows):
+            writer.write_table(rows)
+            n_rows += rows.num_rows
+    return path, n_rows
