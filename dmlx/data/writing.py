@@ -74,7 +74,7 @@ def to_parquet(table: "Table", path: PathLike, overwrite: bool, options: dict[st
             raise
 
 
-def check_target(path: PathLike, overwrite: bool, table: "Table") -> None:
+def check_target(path: PathLike, overwrite: bool, table: "Table | None") -> None:
     """Refuse what ``table.to_parquet(path, overwrite=overwrite)`` would refuse, before any work is done."""
     filesystem, folder = locate(path)
     with storage_errors("write to", path, filesystem):
@@ -105,7 +105,7 @@ def _resolved(filesystem: Any, path: str) -> str:
     return os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else path
 
 
-def _files_to_replace(table: "Table", destination: Destination, overwrite: bool) -> dict[str, Any]:
+def _files_to_replace(table: "Table | None", destination: Destination, overwrite: bool) -> dict[str, Any]:
     filesystem, url = destination.filesystem, destination.url
     details = details_of(filesystem, destination.folder)
     if details and details["type"] == "file" and (details["size"] or not is_object_store(filesystem)):
@@ -114,7 +114,8 @@ def _files_to_replace(table: "Table", destination: Destination, overwrite: bool)
     listed = list_files(filesystem, destination.folder)
     names = [name for name in listed if not name.startswith(_STAGING_PREFIX)]
     old_files = _data_files(destination, listed)
-    _check_inputs(table, destination, list(old_files))
+    if table is not None:
+        _check_inputs(table, destination, list(old_files))
     if names and not overwrite:
         raise OutputExistsError(f"{url} is not empty. Choose another folder, or ask to overwrite it.")
     refuse_table_formats(url, names)
