@@ -132,9 +132,11 @@ def with_retries(request: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 def _is_passing(error: BaseException) -> bool:
     if isinstance(error, DmlxError | ConnectionRefusedError):
         return False
+    if _PASSING_CLASS.search(type(error).__name__):
+        return True
     if status := _http_status(error) or _http_status(error.__cause__):
         return status in _PASSING_STATUSES or "RequestTimeout" in str(error.__cause__)  # for which S3 answers 400
-    return getattr(error, "errno", None) in _PASSING_ERRNOS or bool(_PASSING_CLASS.search(type(error).__name__))
+    return getattr(error, "errno", None) in _PASSING_ERRNOS
 
 
 def _http_status(error: BaseException | None) -> int | None:
@@ -219,13 +221,15 @@ class _FileFinder:
         with storage_errors("read", url, filesystem):
             details = details_of(filesystem, path)
             if details and not _is_folder_or_marker(filesystem, path, details):
-                folder = path[: path.rfind("/") + 1]
-                _refuse_unfinished_writes(filesystem, self._markers_above(filesystem, folder, [PUBLISHING_RECORD]))
+                tops = _possible_tops(path[: path.rfind("/") + 1])
+                _refuse_unfinished_writes(filesystem, self._markers_in(filesystem, tops, [PUBLISHING_RECORD]))
                 name = without_credentials(filesystem.unstrip_protocol(path)).rpartition("/")[2]
                 return [DataFile(filesystem, path, name, _listed_version(filesystem, details))]
             root, pattern = (path.rstrip("/") + "/", "**") if details else _split_glob(path)
             entries = _glob(filesystem, root, pattern.split("/")) if pattern else {}
-            markers = [*entries, *self._markers_above(filesystem, root, [PUBLISHING_RECORD, *_LOG_FOLDERS])]
+            # The path may be a partition of a table whose markers lie further up.
+            above = self._markers_in(filesystem, _possible_tops(root)[1:], [PUBLISHING_RECORD, *_LOG_FOLDERS])
+            markers = [*entries, *above]
             _refuse_unfinished_writes(filesystem, markers)
             if not details and not entries:
                 raise MissingPathError(f"No such file or folder: {url}")
@@ -241,11 +245,9 @@ class _FileFinder:
         ]
         return sorted(files, key=lambda file: _natural_order(file.relative))
 
-    def _markers_above(self, filesystem: Any, folder: str, names: list[str]) -> list[str]:
-        """Return those of `names` that lie in `folder`, or in the top folder of a table that it is a partition of."""
-        if _is_web(folder):  # some web servers answer to any name
-            return []
-        paths = [top + name for top in _possible_tops(folder) for name in names]
+    def _markers_in(self, filesystem: Any, folders: list[str], names: list[str]) -> list[str]:
+        """Return those of `names` that lie in `folders`. A web server is not asked, as it may answer to any name."""
+        paths = [folder + name for folder in folders for name in names if not _is_web(folder)]
         paths = [path for path in paths if self._exists(filesystem, path)]
         return [path if path.endswith(PUBLISHING_RECORD) else f"{path}/" for path in paths]
 

@@ -6,6 +6,7 @@ The others show Arrow a file in which each column's pages are rotated, so that t
 Sizes and counts stay the same, so the footer holds for that file too.
 """
 
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,8 +24,11 @@ from dmlx.data.thrift import Cursor
 _GROUPS, _CHUNKS, _INDEX_START, _INDEX_SIZE, _LOCATIONS, _OFFSET, _FIRST_ROW = 4, 1, 4, 5, 1, 1, 3
 # ... and in PageHeader and its two kinds of data page.
 _PLAIN_SIZE, _STORED_SIZE, _PAGE_V1, _PAGE_V2, _N_VALUES, _V1_LEVEL_ENCODING, _V2_LEVEL_SIZE = 2, 3, 5, 8, 1, 4, 6
+_CHECKSUM = 4
 _RUN_LENGTH_ENCODING = 3
 _HEADER_BYTES = 256
+_MOST_HEADER_BYTES = 2**24  # as in Arrow
+_UNCOUNTED_BYTES = 100  # old versions of parquet-mr left a dictionary's header out of a column's size
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "BROTLI", "ZSTD")
 
 
@@ -39,7 +43,7 @@ class Pages(NamedTuple):
 def find_pages(snapshot: Snapshot, group: int, columns: Sequence[str]) -> dict[str, Pages]:
     """Structs, maps and lists of lists are left out, and are then read from the group's first row."""
     with reopened(snapshot) as (handle, raw):
-        parquet = parquet_file(handle.handle, raw)
+        parquet = parquet_file(handle.handle)
         chunks, leaves = parquet.metadata.row_group(group), leaves_of(parquet)
         single = {name: leaves[name][0] for name in columns if len(leaves.get(name, ())) == 1}
         is_indexed = any(chunks.column(leaf).has_offset_index for leaf in single.values())
@@ -54,6 +58,12 @@ def find_pages(snapshot: Snapshot, group: int, columns: Sequence[str]) -> dict[s
         found = concurrently(pages_of, list(single.values()), snapshot.file.is_local)
         handle.verify()
     return {name: pages for name, pages in zip(single, found, strict=True) if pages}
+
+
+def check_first_page(handle: OpenFile, chunk: pq.ColumnChunkMetaData) -> None:
+    """Raise an `OSError` unless a page begins where the footer says that `chunk` does."""
+    if chunk.num_values:
+        _header_at(handle, *byte_range(chunk))
 
 
 def _listed(handle: OpenFile, chunk: dict[int, Any]) -> Iterator[tuple[int, int]]:
@@ -82,22 +92,29 @@ def _walked(handle: OpenFile, chunk: pq.ColumnChunkMetaData, depth: int) -> Iter
 
 def _header_at(handle: OpenFile, offset: int, end: int, size: int = _HEADER_BYTES) -> tuple[dict[int, Any], int]:
     """A page's header, and where its body starts."""
+    if not 0 <= offset < end <= handle.version.size:
+        raise OSError("its footer is damaged: a column lies outside the file")
     cursor = Cursor(handle.read(offset, min(end, offset + size)))
     try:
         header = cursor.struct()
-    except IndexError:
-        if offset + size < end:
+    except (IndexError, RecursionError):
+        if offset + size < end and size < _MOST_HEADER_BYTES:
             return _header_at(handle, offset, end, 16 * size)
         header = {}
-    if not isinstance(stored := header.get(_STORED_SIZE), int) or stored < 0:
+    if not isinstance(stored := header.get(_STORED_SIZE), int) or not 0 <= stored <= end - offset + _UNCOUNTED_BYTES:
         raise OSError(f"the page at byte {offset:,} is damaged")
     return header, offset + cursor.position
 
 
 def _repetition_levels(handle: OpenFile, header: dict[int, Any], body: int, codec: str) -> bytes:
-    if _PAGE_V2 in header:
+    if _PAGE_V2 in header and _CHECKSUM not in header:
         return handle.read(body, body + header[_PAGE_V2][_V2_LEVEL_SIZE])
     page = handle.read(body, body + header[_STORED_SIZE])
+    # Rows that were miscounted here would shift the rows of the tasks that start at later, sound pages.
+    if _CHECKSUM in header and zlib.crc32(page) != header[_CHECKSUM] % 2**32:
+        raise OSError(f"the page at byte {body:,} fails its checksum")
+    if _PAGE_V2 in header:
+        return page[: header[_PAGE_V2][_V2_LEVEL_SIZE]]
     if codec != "UNCOMPRESSED":
         page = pa.decompress(page, header[_PLAIN_SIZE], codec, asbytes=True)
     return page[4 : 4 + int.from_bytes(page[:4], "little")]

@@ -2,21 +2,22 @@
 
 import copy
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.files import DataFile, concurrently
-from dmlx.data.footers import Footer, Snapshot, blank_columns, read_footers, reopened
-from dmlx.data.hive import hive_texts, narrowest
+from dmlx.data.file_types import table_schema
+from dmlx.data.files import DataFile
+from dmlx.data.footers import Footer, Snapshot, read_footers, reopened
+from dmlx.data.hive import hive_texts, keys_in, narrowest, parse_leniently
+from dmlx.data.marks import categorical_names, with_categorical
 from dmlx.data.memo import Memo
 from dmlx.data.pages import find_pages
 from dmlx.data.scanning import Segment, read_segments
-from dmlx.data.schemas import plain_type, unify
+from dmlx.data.schemas import common_type
 from dmlx.data.sources import Stream, offsets_of, overlaps
 from dmlx.errors import DmlxError
 
@@ -31,15 +32,13 @@ class ParquetSource:
         self.files = [footer.snapshot.file for footer in self._footers]
         self._offsets = offsets_of([sum(footer.group_sizes) for footer in self._footers])
         self.n_rows = self.stored_rows = int(self._offsets[-1])
-        # An empty file's types are often guesses, so they count only where no file has rows.
-        typed = [footer for footer in self._footers if any(footer.group_sizes)] or self._footers[:1]
-        stored, self.conflicts = unify(_schemas_of(typed))
+        stored, self.conflicts = table_schema(self._footers)
         types = dict(zip(stored.names, stored.types, strict=True))
         self.keys: dict[str, pa.Array] = {}  # each hive key's value in each file ...
         self._is_known: dict[str, np.ndarray] = {}  # ... and whether all of the file's rows have that value
         for name, texts in hive_texts([file.relative for file in self.files]).items():
             types[name] = self._add_key(name, texts, types.get(name, pa.null()))
-        self.schema = pa.schema(types)
+        self.schema = with_categorical(pa.schema(types), categorical_names(stored))
         self.row_cells = len(self.schema) + max(0, *(f.row_cells - len(f.schema) for f in self._footers))
         self._memo = Memo()
 
@@ -48,13 +47,31 @@ class ParquetSource:
         is_known = np.array([not _stores(footer, name) or name in footer.true_keys for footer in self._footers])
         texts = texts.take(pa.array(np.arange(len(texts)), mask=~is_known))
         try:
-            self.keys[name] = narrowest(texts) if pa.types.is_null(stored) else texts.cast(stored)
+            self.keys[name] = narrowest(texts) if pa.types.is_null(stored) else _as_stored(texts, stored)
         except pa.ArrowException as error:
             reason = f"Column {name!r} is {stored} in {self.place_of(name)}, but not in a folder's name: {error}"
             self.conflicts[name] = reason
             return stored
         self._is_known[name] = is_known
         return self.keys[name].type
+
+    @cached_property
+    def outer_keys(self) -> dict[str, str | None]:
+        """The keys in the path above the table, such as ``month`` for ``lake/month=3``, that all files share.
+
+        They are not columns, since a path such as ``/data/run=5/table`` need not be a partition of anything.
+        """
+        first, *others = [keys_in(folder) for folder in {_folder_above(file): None for file in self.files}]
+        shared = set(first.items()).intersection(*(keys.items() for keys in others))
+        return {name: text for name, text in shared if name not in self.schema.names}
+
+    def key_texts(self, name: str) -> pa.Array | None:
+        """Return the spellings of a key, inner or outer, in the folders' names, or None if some file stores it too."""
+        if name in self.outer_keys:
+            return pa.array([self.outer_keys[name]], pa.string())
+        if any(_stores(footer, name) for footer in self._footers):
+            return None
+        return hive_texts([file.relative for file in self.files])[name]
 
     def where(self, keys: Sequence[str], condition: Callable[[pa.Table], pa.ChunkedArray]) -> "ParquetSource":
         """The same source, less the rows of the files whose `keys` show that none of them meets `condition`."""
@@ -112,21 +129,22 @@ def _stores(footer: Footer, name: str) -> bool:
     return footer.schema.get_field_index(name) >= 0
 
 
-def _schemas_of(footers: list[Footer]) -> list[tuple[object, pa.Schema]]:
-    """Where the files disagree on a column's type, those in which it has no values get no say."""
-    types = defaultdict[str, set[pa.DataType]](set)
-    for schema in {id(footer.schema): footer.schema for footer in footers}.values():
-        for field in schema:
-            types[field.name].add(plain_type(field.type))
-    if not (disputed := {name for name, found in types.items() if len(found - {pa.null()}) > 1}):
-        return [(footer.snapshot.file, footer.schema) for footer in footers]
+def _folder_above(file: DataFile) -> str:
+    """A packaged file has none, so that the place where dmlx is installed does not matter."""
+    return "" if file.is_copied else file.path.rpartition(file.relative)[0]
 
-    def without_guesses(footer: Footer) -> tuple[object, pa.Schema]:
-        blank, schema = blank_columns(footer.snapshot, disputed), footer.schema
-        fields = [field.with_type(pa.null()) if field.name in blank else field for field in schema] if blank else None
-        return footer.snapshot.file, schema if fields is None else pa.schema(fields)
 
-    return concurrently(without_guesses, footers, footers[0].snapshot.file.is_local)
+def _as_stored(texts: pa.Array, stored: pa.DataType) -> pa.Array:
+    """Return a key's `texts` in the type in which some files store it, or in a wider one if they need that."""
+    if texts.null_count == len(texts):
+        return pa.nulls(len(texts), stored)
+    try:
+        return texts.cast(stored)
+    except pa.ArrowException:
+        values = parse_leniently(texts.to_pylist())
+        if values is None or (common := common_type(stored, values.type)) is None:
+            raise
+        return values.cast(common)
 
 
 def _check_files(snapshots: list[Snapshot]) -> None:

@@ -2,17 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dmlx.data.extension_types import unwrapped, unwrapped_type
+from dmlx.data.marks import categorical_names, with_categorical
 from dmlx.errors import DmlxError
 
 MOST_COLUMNS = 100_000
+LARGEST_EXACT_FLOAT = 2**53  # beyond it, float64 skips whole numbers
+MOST_DECIMAL128_DIGITS = 38
+_MOST_DECIMAL_DIGITS = 76
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
-    """The type without the details of its storage: dictionaries, offset widths and views."""
+    """The type without the details of its storage: dictionaries, extension types, offset widths and views."""
+    if isinstance(stored, pa.BaseExtensionType):
+        return plain_type(unwrapped_type(stored))
+    if pa.types.is_decimal(stored):
+        return _decimal_type(stored.precision, stored.scale)
     if pa.types.is_dictionary(stored):
         return plain_type(stored.value_type)
     if pa.types.is_large_string(stored) or pa.types.is_string_view(stored):
@@ -31,8 +42,13 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
     """
     types: dict[str, tuple[pa.DataType, object]] = {}
     conflicts: dict[str, str] = {}
+    categorical: set[str] = set()
+    uuids: dict[str, object] = {}
     previous, order = None, list[str]()
     for where, schema in schemas:
+        if schema is previous:
+            continue
+        categorical |= categorical_names(schema)
         if previous is not None and schema.equals(previous):
             continue
         previous, order = schema, max(order, schema.names, key=len)
@@ -41,22 +57,30 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
         for field in schema:
             new = plain_type(field.type)
             old, old_where = types.setdefault(field.name, (new, where))
-            common = _common_type(old, new)
+            common = common_type(old, new)
+            if isinstance(field.type, pa.UuidType):
+                uuids.setdefault(field.name, where)
             if common is None:
                 conflicts.setdefault(field.name, f"Column {field.name!r} is {old} in {old_where} but {new} in {where}.")
             elif common != old:
                 types[field.name] = common, where
-    return pa.schema([(name, types[name][0]) for name in dict.fromkeys([*order, *types])]), conflicts
+    for name, where in uuids.items():
+        kind, other = types[name]
+        if kind != pa.string():  # one id would be text in some rows and 16 bytes in others
+            conflicts.setdefault(name, f"Column {name!r} is uuid in {where} but {kind} in {other}.")
+    unified = pa.schema([(name, types[name][0]) for name in dict.fromkeys([*order, *types])])
+    return with_categorical(unified, categorical), conflicts
 
 
-def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """Return a type that holds the values of two plain types, or None if there is none."""
     if first == second:
         return first
     both = (first, second)
-    if sum(map(pa.types.is_floating, both)) == 1 and all(map(is_number, both)):
-        return pa.float64()
+    if all(map(is_number, both)):
+        return _common_number_type(first, second)
     if all(map(is_number_list, both)):
-        sizes, element = {getattr(kind, "list_size", -1) for kind in both}, _common_type(*(k.value_type for k in both))
+        sizes, element = {getattr(kind, "list_size", -1) for kind in both}, common_type(*(k.value_type for k in both))
         return element and pa.list_(element, sizes.pop() if len(sizes) == 1 else -1)
     stamps = [kind for kind in both if pa.types.is_timestamp(kind)]
     if stamps and len(stamps) + sum(map(pa.types.is_date, both)) == 2:  # without a zone, a time counts as UTC
@@ -66,6 +90,43 @@ def _common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return pa.unify_schemas([pa.schema([("column", kind)]) for kind in both], promote_options="permissive").types[0]
     except pa.ArrowException:
         return None
+
+
+def _common_number_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    both = (first, second)
+    if any(map(pa.types.is_floating, both)):
+        return pa.float64()
+    if all(map(pa.types.is_integer, both)):
+        dtype = np.promote_types(first.to_pandas_dtype(), second.to_pandas_dtype())
+        if dtype.kind != "f":  # as it is for uint64 with a signed type
+            return pa.from_numpy_dtype(dtype)
+    scale = max(getattr(kind, "scale", 0) for kind in both)
+    return _decimal_type(max(map(_whole_digits, both)) + scale, scale)
+
+
+def _whole_digits(kind: pa.DataType) -> int:
+    """Return how many digits an integer or decimal type has before the point."""
+    return kind.precision - kind.scale if pa.types.is_decimal(kind) else len(str(np.iinfo(kind.to_pandas_dtype()).max))
+
+
+def _decimal_type(precision: int, scale: int) -> pa.DataType | None:
+    if precision > _MOST_DECIMAL_DIGITS:
+        return None
+    return pa.decimal128(precision, scale) if precision <= MOST_DECIMAL128_DIGITS else pa.decimal256(precision, scale)
+
+
+def exact_type_for(low: int | Decimal, high: int | Decimal, scale: int | None) -> pa.DataType | None:
+    """Return an integer or decimal type for the numbers from `low` to `high`, or None if 38 digits are too few.
+
+    `scale` is the number of decimal places. If it is None, there are as many as fit.
+    """
+    if scale == 0 and low >= -(2**63) and high < 2**63:
+        return pa.int64()
+    if scale == 0 and low >= 0 and high < 2**64:
+        return pa.uint64()
+    spare_digits = MOST_DECIMAL128_DIGITS - len(str(max(-int(low), int(high))))
+    scale = max(1, spare_digits) if scale is None else scale
+    return pa.decimal128(MOST_DECIMAL128_DIGITS, scale) if scale <= spare_digits else None
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -110,9 +171,48 @@ def conform(rows: pa.Table, schema: pa.Schema, where: object) -> pa.Table:
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
-    if pa.types.is_decimal(column.type) and pa.types.is_floating(kind):
-        return decimals_as_floats(column)
+    """Return the same values as another type. Raise `pa.ArrowInvalid` if that would merge different ids."""
+    stored = column.type
+    if isinstance(stored, pa.BaseExtensionType):
+        return _cast(unwrapped(column), kind)
+    if pa.types.is_dictionary(stored):
+        decoded = [chunk.dictionary_decode() for chunk in column.chunks]
+        return _cast(pa.chunked_array(decoded, stored.value_type), kind)
+    if stored == kind or not (is_number(stored) and is_number(kind)) or kind == pa.float32():
+        return column.cast(kind)
+    if pa.types.is_floating(stored):
+        floats = widen_floats(column)
+        if pa.types.is_decimal(kind):
+            return _floats_as_decimals(floats, kind)
+        return floats if pa.types.is_floating(kind) else nan_to_null(floats).cast(kind)
+    if pa.types.is_decimal(stored) and pa.types.is_floating(kind):
+        floats = decimals_as_floats(column)
+        if (pc.max(pc.abs(floats)).as_py() or 0) >= LARGEST_EXACT_FLOAT:
+            raise pa.ArrowInvalid("floats cannot tell apart numbers beyond 2**53")
+        return floats
+    if pa.types.is_integer(stored) and pa.types.is_decimal(kind):
+        # From an integer, Arrow demands room for any value of its type. From a decimal, it looks at the values.
+        column = column.cast(pa.decimal128(_whole_digits(stored), 0))
     return column.cast(kind)
+
+
+def widen_floats(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Return floats as float64, each as the number that it was meant to be: the float32 nearest to 0.1 becomes 0.1.
+
+    Whole numbers stay exact, and different values stay different.
+    """
+    if column.type == pa.float64():
+        return column
+    narrow = column.cast(pa.float32())
+    exact = narrow.cast(pa.float64())
+    return pc.if_else(pc.equal(exact, pc.floor(exact)), exact, narrow.cast(pa.string()).cast(pa.float64()))
+
+
+def _floats_as_decimals(floats: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    """Arrow's own cast would turn 0.1 into 0.100000000000000006, which is another value than the decimal 0.1."""
+    distinct = nan_to_null(floats).drop_null().unique()
+    numbers = [Decimal(value if value.is_integer() else repr(value)) for value in distinct.to_pylist()]
+    return pa.array(numbers, kind).take(pc.index_in(floats, distinct))
 
 
 def decimals_as_floats(column: pa.ChunkedArray) -> pa.ChunkedArray:

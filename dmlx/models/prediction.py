@@ -11,7 +11,6 @@ import pyarrow as pa
 from sklearn.pipeline import Pipeline
 
 from dmlx import engine
-from dmlx.data.columns import holds
 from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
@@ -19,6 +18,7 @@ from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
 from dmlx.engine.context import backend
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
+from dmlx.models.partition_keys import keys_losing_text, with_keys_for, with_keys_from_path
 from dmlx.models.unseen import count_unseen, unseen_sentences
 
 if TYPE_CHECKING:
@@ -36,14 +36,22 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     if not hasattr(model, "_output_fields"):
         raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
     model = model.frozen_copy()  # some models build their own graph, and keep `self` in it
-    table = feature_table(model, as_table(X), has_column_names(X), keep=[keep] if isinstance(keep, str) else keep)
-    kept, fields = table.select(keep).columns, model._output_fields()
+    needed = model.input_columns  # which raises if the model is not fitted
+    keep = [keep] if isinstance(keep, str) else list(keep)
+    table = with_keys_from_path(as_table(X), keep)
+    # A kept key travels under another name, so that it comes out as its folder spells it.
+    keys = [name for name in keys_losing_text(table, model.delegate().columns_) if name in keep] if table.stored else []
+    aliases = [table.unused_name(f"key {name}") for name in keys]
+    carried = [aliases[keys.index(name)] if name in keys else name for name in keep]
+    table = feature_table(model, copy_columns(table, keys, aliases), has_column_names(X), keep=carried)
+    kept, fields = table.select(carried).columns, model._output_fields()
     if clashes := [name for name, _ in fields if name in kept]:
         raise DmlxError(f"Cannot keep the column {clashes[0]!r}: the predictions have a column of that name.")
     if hasattr(model, "_predicted_table"):  # the model has a graph of its own
-        return model._predicted_table(table, kept, fields)
-    scored = table.derive(fields, _call_on_rows, model.input_columns, engine.constant("model", model), "_outputs")
-    return scored.select([*kept, *(name for name, _ in fields)])
+        scored = model._predicted_table(table, kept, fields)
+    else:
+        scored = table.derive(fields, _call_on_rows, needed, engine.constant("model", model), "_outputs")
+    return copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
 
 
 def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
@@ -65,7 +73,8 @@ def feature_table(
     An embedding gives way to its elements, unless it is in `keep`.
     """
     needed = model.input_columns
-    matched = with_elements_for(_with_keys_as_text(model, table), needed, keep)
+    keyed = table if table.stored is None else with_keys_for(table, model.delegate().columns_)
+    matched = with_elements_for(keyed, needed, keep)
     if has_names and set(matched.columns).issuperset(needed):
         return matched
     if has_names and model.has_names_:
@@ -76,19 +85,6 @@ def feature_table(
         name = type(model).__name__
         raise DmlxError(f"X has {len(given)} features, but {name} is expecting {len(needed)} features as input.")
     return copy_columns(table, given, needed)
-
-
-def _with_keys_as_text(model: "Estimator", table: Table) -> Table:
-    """The folder ``zip=7`` alone gives a number, although beside ``zip=007`` it gave the model text."""
-    if table.stored is None or not table.stored.keys:
-        return table
-    typed = {field.name for field in table.schema if field.name in table.stored.keys and holds(field.type) != "text"}
-    names = [column.name for column in model.delegate().columns_ if column.holds == "text" and column.name in typed]
-    return table.derive([(name, pa.string()) for name in names], _as_text, names) if names else table
-
-
-def _as_text(rows: pa.Table) -> list[pa.ChunkedArray]:
-    return [column.cast(pa.string()) for column in rows.columns]
 
 
 def _lacking(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxError:

@@ -248,11 +248,12 @@ class TestMessages:
     @pytest.mark.parametrize(("name", "separator"), [("rows.csv", ","), ("rows.tsv.gz", "\t")])
     def test_csv_gets_a_line_that_converts_it(self, tmp_path, monkeypatch, name, separator):
         monkeypatch.chdir(tmp_path)
-        pd.DataFrame({"a": [1], "b": ["x"]}).to_csv(name, sep=separator, index=False)
+        columns = {"a": [1, 2], "zip": ["02903", "82140"], "id": [str(10**20), "1"], "day": ["01/02/2020"] * 2}
+        pd.DataFrame(columns).to_csv(name, sep=separator, index=False)
         with pytest.raises(dmlx.DmlxError, match="is CSV") as refusal:
             dmlx.read_parquet(name)
         exec(str(refusal.value).partition("To convert it: ")[2])
-        assert dmlx.read_parquet("converted").to_arrow().to_pydict() == {"a": [1], "b": ["x"]}
+        assert dmlx.read_parquet("converted").to_arrow().to_pydict() == columns
 
 
 class TestFiltersOnKeys:
