@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +52,8 @@ def init(
     """Write a commented pipeline file for a table, without its ids and leaks."""
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cli import summaries
-        from dmlx.pipeline.draft_text import draft_text
+        from dmlx.models.file import new_file
+        from dmlx.pipeline.draft_text import CREDENTIALS_NOTE, draft_text
         from dmlx.pipeline.drafting import draft
 
         _check_out(out, overwrite)
@@ -60,11 +62,14 @@ def init(
             drafted = draft(table, target, task)
         text = draft_text(drafted, f"Predicting {target}", _as_seen_from(out, data))
         out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("w" if overwrite else "x", encoding="utf-8", newline="\n") as handle:
-            handle.write(text)
+        with new_file(out, overwrite, None) as handle:
+            handle.write(text.encode())
+        if without_credentials(data) != data:
+            warnings.warn(CREDENTIALS_NOTE, stacklevel=1)
         if as_json:
             chosen = {key: getattr(drafted, key) for key in ("task", "pos_label", "features")}
-            terminal.print_json({"file": out, **chosen, "concerns": drafted.survey.concerns})
+            advice = {"concerns": drafted.survey.concerns, "offers": drafted.offers.made}
+            terminal.print_json({"file": out, **chosen, **advice})
         else:
             summaries.print_draft(drafted)
             terminal.say(f"Wrote {out}. Look it over, then: dmlx run {shlex.quote(str(out))}")

@@ -49,8 +49,10 @@ def print_draft(draft: Draft) -> None:
     }
     terminal.print_facts("The pipeline", facts)
     _print_concerns("Left out", draft.dropped)
-    _print_concerns("Cast to numbers", [found for found in draft.survey.concerns if found.column in draft.casts])
-    _print_concerns("Kept as categories", draft.tolerated)
+    _print_concerns("Converted", draft.derived)
+    _print_concerns("Kept as they are, but worth a look", draft.tolerated)
+    if offers := draft.offers.made:
+        terminal.print_facts("Offered as comments in the file", {offer.key: offer.reason for offer in offers})
 
 
 def print_plan(plan: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from dmlx.engine import context
+from dmlx.errors import DmlxError
 
 T = TypeVar("T")
 
@@ -83,3 +84,20 @@ def try_first(jobs: Iterable[Callable[[], T]]) -> list[T]:
     assert state
     with _current.set_to(state._replace(n_jobs_tried=1)):
         return try_each(jobs, state.n_jobs_tried)
+
+
+def require_any(fits: Iterable[Callable[[], object]]) -> None:
+    """In a dry run, raise the first fit's refusal if every one of `fits` is refused. Otherwise do nothing.
+
+    This is for a fit that only training can choose among several, such as the last one of a search.
+    """
+    refusals = []
+    for fit in fits if is_on() else ():
+        try:
+            with suppress(TrainingReachedError):
+                fit()
+            return
+        except DmlxError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]

@@ -11,6 +11,7 @@ from dmlx.models.base import Classifier, Supervised
 from dmlx.pipeline.building import data_paths
 from dmlx.pipeline.estimators import spec_of, summary_of
 from dmlx.pipeline.preparing import Run, check_rows, reads_features
+from dmlx.pipeline.refusals import check_bootstraps, check_models
 from dmlx.pipeline.setup import Setup
 from dmlx.pipeline.survey import Concern, Target, leaks_in, survey
 
@@ -49,14 +50,21 @@ def review(run: Run) -> list[Concern]:
     """Raise what a run would before training, and return the doubts about the features that models will read."""
     with engine.span("check rows"):
         check_rows(run)
+    check_models(run)
+    check_bootstraps(run)
     if not any(reads_features(setup.model) for setup in run.models.values()):
         return []
     with run.file.blaming("data", "features"):
         concerns = survey(run.table, run.features, _target_of(run)).concerns
         if unusable := [concern for concern in concerns if concern.kind == "unusable"]:
             raise DmlxError(f"Drop the column {unusable[0].column!r}. {unusable[0].reason}")
-    meant_as_categories = set(run.file.spec.data.categorical)
-    return [found for found in concerns if found.kind != "numbers as text" or found.column not in meant_as_categories]
+    return [concern for concern in concerns if not _is_settled(concern, run)]
+
+
+def _is_settled(concern: Concern, run: Run) -> bool:
+    """Every model has accepted its levels by now, and the file may say that a text is meant as categories."""
+    is_text = concern.kind in ("numbers as text", "dates as text")
+    return concern.kind == "many levels" or (is_text and concern.column in run.file.spec.data.categorical)
 
 
 def suspected_leaks(run: Run) -> list[Concern]:

@@ -5,7 +5,14 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from dmlx.errors import without_credentials
 from dmlx.pipeline.drafting import Draft
+from dmlx.pipeline.offers import Offer
+
+CREDENTIALS_NOTE = (
+    "The path's credentials were left out of the file. Put them in the environment, as with AWS_ACCESS_KEY_ID, or "
+    "give the whole URL with --set data.path=URL."
+)
 
 _WIDTH = 80
 _LONGEST_KEY = 1000  # YAML wants a mark before a key of more than 1,024 characters
@@ -26,7 +33,8 @@ def draft_text(draft: Draft, name: str, path: str) -> str:
         "seed: 0",
         "",
         "data:",
-        f"  path: {_yaml(path)}",
+        *(_comment(2, CREDENTIALS_NOTE) if without_credentials(path) != path else ()),
+        f"  path: {_yaml(without_credentials(path))}",
         *_rows(draft),
         *_target(draft),
         *_features(draft),
@@ -48,16 +56,26 @@ def _rows(draft: Draft) -> Iterator[str]:
     if draft.filter:
         yield from _comment(2, f"Leaves out the rows that have no target: {draft.n_unlabelled:,} at present.")
         yield f"  filter: {_yaml(draft.filter)}"
-    if draft.casts:
-        yield from _comment(
-            2,
-            "These hold numbers as text, which a model would take for categories. Text that is no number becomes "
-            "missing. To score a table like this one, give `dmlx predict` this file as --pipeline.",
-        )
-        yield "  derive:"
-    for column, expression in draft.casts.items():
-        key = _yaml(column)
-        yield (f"    {key}: " if len(key) < _LONGEST_KEY else f"    ? {key}\n    : ") + _yaml(expression)
+    undecided = [concern for concern in draft.survey.concerns if concern.alternatives]
+    if not draft.derives and not undecided:
+        return
+    yield from _comment(2, "Each model saves the derives that it needs, so it scores rows like the stored ones.")
+    yield "  derive:" if draft.derives else "  # derive:"
+    reasons = {concern.column: concern.reason for concern in draft.derived}
+    for column, expression in draft.derives.items():
+        yield from _comment(4, reasons.get(column, "The target holds numbers as text."))
+        yield from (f"    {line}" for line in _entry(column, expression))
+    for concern in undecided:
+        also = " Then take the column out of drop." if concern.drop else ""
+        yield from _comment(4, f"{concern.column!r}: {concern.reason} To read it, uncomment one derive.{also}")
+        for meaning, expression in concern.alternatives:
+            *start, end = (f"    # {line}" for line in _entry(concern.column, expression))
+            yield from (*start, f"{end} # {meaning}")
+
+
+def _entry(column: str, expression: str) -> list[str]:
+    key = _yaml(column)
+    return [f"{key}: {_yaml(expression)}"] if len(key) < _LONGEST_KEY else [f"? {key}", f": {_yaml(expression)}"]
 
 
 def _target(draft: Draft) -> Iterator[str]:
@@ -87,23 +105,34 @@ def _features(draft: Draft) -> Iterator[str]:
         yield from _comment(4, concern.reason)
         yield f"    - {_yaml(concern.column)}"
     for concern in draft.tolerated:
-        yield from _comment(2, f"{concern.column!r} stays, as categories. {concern.reason}")
-    yield "  # categorical: [COLUMN] # numbers that are codes, such as a postcode"
-    yield "  # groups: COLUMN # keeps rows that belong together in one fold"
+        yield from _comment(2, f"{concern.column!r} stays as it is. {concern.reason}")
+    yield from _offer(draft.offers.categorical, "categorical: [COLUMN] # numbers that are codes, such as a postcode")
+    yield from _offer(draft.offers.groups, "groups: COLUMN # keeps rows that belong together in one fold")
+
+
+def _offer(offer: Offer | None, otherwise: str) -> Iterator[str]:
+    if offer is None:
+        yield f"  # {otherwise}"
+    else:
+        yield from _comment(2, offer.reason)
+        yield f"  # {offer.key.rpartition('.')[2]}: {_yaml(offer.value)}"
 
 
 def _models(draft: Draft) -> Iterator[str]:
     for name, parameters in draft.models.items():
         yield from _comment(2, _MODEL_COMMENTS[name])
         yield f"  {name}:"
-        yield from (f"    {key}: {_yaml(value)}" for key, value in parameters.items())
+        for key, value in parameters.items():
+            if key == "steps":
+                yield from _comment(4, "Hides the columns that have more different values than trees take.")
+            yield f"    {key}: {_yaml(value)}"
 
 
 def _evaluate(draft: Draft) -> Iterator[str]:
     if draft.rarest < 5:
         yield from _comment(2, f"The rarest class has only {draft.rarest} of the rows, which limits the folds.")
     yield f"  cv: {_yaml(draft.cv)}"
-    yield "  # cv: {type: TimeSeriesSplit, column: COLUMN} # to predict the future"
+    yield from _offer(draft.offers.time, "cv: {type: TimeSeriesSplit, column: COLUMN} # to predict the future")
     yield from _comment(2, "The first metric ranks the models.")
     yield f"  metrics: {_yaml(draft.metrics)}"
 
@@ -115,7 +144,7 @@ def _comment(indent: int, text: str) -> list[str]:
 
 def _yaml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_yaml(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_yaml, value)) + "]"
     if not isinstance(value, str):

@@ -1,26 +1,30 @@
 """A first pipeline for a table and a target: what ``dmlx init`` decides. `draft_text.py` writes it down."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import holds
+from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.profile import Levels, profile
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError
-from dmlx.pipeline.survey import Concern, Survey, Target, numbers_in, sample_of, survey
+from dmlx.errors import DmlxError, RunError
+from dmlx.pipeline import identifiers
+from dmlx.pipeline.offers import Offers, offers_for
+from dmlx.pipeline.spellings import propose, quoted, try_on_all_rows
+from dmlx.pipeline.survey import Concern, Survey, Target, numbers_of, sample_of, survey
 
 Task = Literal["classification", "regression"]
 
 _FEWEST_ROWS = 10
 _MOST_NUMBERED_CLASSES, _MOST_BOOSTED_CLASSES = 20, 20
-_MOST_COEFFICIENTS = 100_000
-_MOST_NUMBERS_AS_CATEGORIES = 50
+_MOST_COEFFICIENTS = 1_000_000
 _LARGE_ROWS = 50_000
+_LARGEST_TO_SQUARE = 1e150
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,26 @@ class Draft:
     target: Target
     filter: str | None  # which keeps the rows that have a target
     n_unlabelled: int
-    casts: dict[str, str]  # an expression for each text column that is read as numbers
+    derives: dict[str, str]  # an expression for each column that is replaced
     features: list[str]
-    dropped: list[Concern]
     survey: Survey
+
+    @property
+    def dropped(self) -> list[Concern]:
+        return [concern for concern in self.survey.concerns if concern.drop]
+
+    @property
+    def derived(self) -> list[Concern]:
+        return [concern for concern in self.survey.concerns if concern.derive]
 
     @property
     def tolerated(self) -> list[Concern]:
         """About features that stay as they are."""
-        return [found for found in self.survey.concerns if found.column not in self.casts and found not in self.dropped]
+        return [concern for concern in self.survey.concerns if not concern.drop and not concern.derive]
+
+    @cached_property
+    def offers(self) -> Offers:
+        return offers_for(self.survey, self.features, self._n_folds)
 
     @property
     def task(self) -> Task:
@@ -59,8 +74,12 @@ class Draft:
         return int(self.target.classes.weight.min()) if self.target.classes else self.survey.n_rows
 
     @property
+    def _n_folds(self) -> int:
+        return 3 if self.survey.n_rows > _LARGE_ROWS else 5
+
+    @property
     def cv(self) -> int | dict[str, Any]:
-        n_folds = 3 if self.survey.n_rows > _LARGE_ROWS else 5
+        n_folds = self._n_folds
         return min(n_folds, self.rarest) if self.rarest > 1 else {"type": "KFold", "n_splits": n_folds}
 
     @property
@@ -79,17 +98,34 @@ class Draft:
             # A slight penalty keeps rare categories and collinear columns from wild coefficients.
             ridge = {"type": "LinearRegression", "alpha": 0.001}
             models["linear"] = {"type": "LogisticRegression"} if self.n_classes else ridge
-        models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf}
+        steps = {}
+        if hidden := {name: f"{quoted(name)} IS NULL" for name in self.hidden_from_trees}:
+            if models and len(hidden) == len(self.features):
+                return models
+            steps["steps"] = [{"type": "Derive", "expressions": hidden}]
+        models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf} | steps
         if self.n_classes <= _MOST_BOOSTED_CLASSES:
-            models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1}
+            models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1} | steps
         return models
+
+    @property
+    def hidden_from_trees(self) -> list[str]:
+        """The features that have more levels than a tree takes. A linear model can still use them."""
+        return [name for name in self.features if name in self.survey.beyond_trees]
+
+    @property
+    def _levels(self) -> dict[str, int]:
+        """The number of levels of each categorical feature."""
+        described = self.survey.description.loc[[name for name in self.features if name not in self.derives]]
+        return described.loc[described["kind"] == "categorical", "levels"].dropna().to_dict()
 
     @property
     def _suits_a_linear_model(self) -> bool:
         described = self.survey.description.loc[self.features]
-        n_terms = described["levels"].drop(list(self.casts), errors="ignore").fillna(1).sum()
-        has_infinity = any(end in (np.inf, -np.inf) for end in [*described["min"].dropna(), *described["max"].dropna()])
-        return not has_infinity and n_terms * max(1, self.n_classes) <= _MOST_COEFFICIENTS
+        ends = [end for end in [*described["min"], *described["max"]] if isinstance(end, float)]
+        n_terms = len(self.features) + sum(self._levels.values())
+        n_scores = self.n_classes if self.n_classes > 2 else 1
+        return not any(abs(end) > _LARGEST_TO_SQUARE for end in ends) and n_terms * n_scores <= _MOST_COEFFICIENTS
 
 
 def draft(table: Table, target: str, task: Task | None = None) -> Draft:
@@ -97,55 +133,73 @@ def draft(table: Table, target: str, task: Task | None = None) -> Draft:
     if holds(kind := table.schema_of([target])[0].type) not in ("text", "numbers"):
         raise DmlxError(f"The target column {target!r} is {kind}. Choose one of text, booleans or numbers.")
     with engine.span("read target"):
-        labelled, condition, casts, found = _labelled(table, target, task)
+        labelled, condition, derives, found = _labelled(table, target, task)
     candidates = [name for name in table.columns if name != target]
     looked = survey(labelled, candidates, found)
-    for concern in looked.concerns:
-        if concern.can_cast and _can_name(table, concern.column):
-            casts[concern.column] = as_number(concern.column)
-    dropped = [concern for concern in looked.concerns if concern.column not in casts and not _is_mild(concern, looked)]
-    left_out = {concern.column for concern in dropped}
-    if not (features := [name for name in candidates if name not in left_out]):
-        reasons = "".join(f"\n  {concern.column!r}: {concern.reason}" for concern in dropped[:10])
+    derives |= {concern.column: concern.derive for concern in looked.concerns if concern.derive}
+    dropped = {concern.column: concern.reason for concern in looked.concerns if concern.drop}
+    if not (features := [name for name in candidates if name not in dropped]):
+        reasons = "".join(f"\n  {name!r}: {reason}" for name, reason in list(dropped.items())[:10])
         raise DmlxError(f"No column is left to predict {target!r} from.{reasons}")
-    return Draft(found, condition, len(table) - len(labelled), casts, features, dropped, looked)
-
-
-def _is_mild(concern: Concern, looked: Survey) -> bool:
-    """Numbers that cannot be cast still serve as categories, if they are few."""
-    levels = looked.description.at[concern.column, "levels"]
-    return concern.kind == "numbers as text" and levels <= _MOST_NUMBERS_AS_CATEGORIES
+    return Draft(found, condition, len(table) - len(labelled), derives, features, looked)
 
 
 def _labelled(table: Table, name: str, task: Task | None) -> tuple[Table, str | None, dict[str, str], Target]:
-    """The rows that have a target, the filter and the cast that give them, and the target."""
+    """The rows that have a target, the filter and the derive that give them, and the target."""
     facts = table.select(name).describe().iloc[0]
-    condition = f"{_quoted(name)} IS NOT NULL" if facts["kind"] != "unusable" and facts["missing"] else None
+    condition = f"{quoted(name)} IS NOT NULL" if facts["kind"] != "unusable" and facts["missing"] else None
     if facts["min"] == -np.inf or facts["max"] == np.inf:
-        condition = f"isfinite({_quoted(name)})"
+        condition = f"isfinite({quoted(name)})"
     labelled = table.filter(condition) if condition else table
     if len(labelled) < _FEWEST_ROWS:
         raise DmlxError(f"A pipeline needs {_FEWEST_ROWS} rows with a value of {name!r}, not {len(labelled)}.")
-    values = sample_of(labelled, [name])[name]
-    is_text = holds(values.type) == "text"
-    numbers = numbers_in(values) if is_text else values
-    if (task or _task_for(numbers)) == "classification":
+    field = table.schema.field(name)
+    if holds(field.type) == "numbers":
+        is_declared = has_mark(field, CATEGORICAL)
+        has_classes = task == "classification" if task else is_declared or _are_numbered_classes(labelled, name)
+        return labelled, condition, {}, Target(name, _classes(labelled, name) if has_classes else None)
+    if task == "classification" or (derive := _as_amounts(labelled, name, task)) is None:
         return labelled, condition, {}, Target(name, _classes(labelled, name))
-    if numbers is None:
-        raise DmlxError(f"The target column {name!r} holds text that is no number, so it cannot be a regression's.")
-    if not is_text:
-        return labelled, condition, {}, Target(name, None)
-    condition, casts = f"isfinite({as_number(name)})", {name: as_number(name)}
-    return table.filter(condition).assign(**casts), condition, casts, Target(name, None)
+    condition = f"{derive} IS NOT NULL"
+    return table.filter(condition).assign(**{name: derive}), condition, {name: derive}, Target(name, None)
 
 
-def _task_for(numbers: pa.ChunkedArray | None) -> Task:
-    if numbers is None:
-        return "classification"
-    distinct = pc.unique(numbers.drop_null()).to_pylist()
-    are_few = len(distinct) <= min(_MOST_NUMBERED_CLASSES, max(2, len(numbers) // 5))
-    are_whole = all(isinstance(value, int) or (isinstance(value, float) and value.is_integer()) for value in distinct)
-    return "classification" if are_few and are_whole else "regression"
+def _are_numbered_classes(table: Table, name: str) -> bool:
+    """The sample can rule classes out. That they are few and whole must then hold for all the rows."""
+    if not _are_few_and_whole(numbers_of(sample_of(table, [name])[name])):
+        return False
+    try:
+        classes = profile(table, {name: "classes"}).columns[0].levels
+    except RunError:
+        raise
+    except DmlxError:
+        return False
+    return classes is not None and len(classes.values) <= _MOST_NUMBERED_CLASSES
+
+
+def _are_few_and_whole(numbers: np.ndarray) -> bool:
+    distinct = np.unique(numbers)
+    return len(distinct) <= min(_MOST_NUMBERED_CLASSES, max(2, len(numbers) // 5)) and identifiers.are_whole(distinct)
+
+
+def _as_amounts(table: Table, name: str, task: Task | None) -> str | None:
+    """SQL that reads a text target as numbers, or None if it holds classes."""
+    texts = sample_of(table, [name])[name]
+    proposed = [own for own in propose(texts) if own.holds == "numbers"] if pa.types.is_string(texts.type) else []
+    if not proposed:
+        if task:
+            raise DmlxError(f"The target column {name!r} holds text that is no number, so it cannot be a regression's.")
+        return None
+    trial = try_on_all_rows(table, {name: proposed})[name]
+    numbers = numbers_of(proposed[0].read(texts).drop_null())
+    if not task and (trial.has_codes or _are_few_and_whole(numbers) or identifiers.are_codes(name, numbers, None)):
+        return None
+    if not trial.fitting:
+        raise DmlxError(
+            f"The target column {name!r} holds numbers as text, but also {trial.unread[proposed[0]]!r}, which is no "
+            "number. Correct such rows, or pass --task classification."
+        )
+    return trial.fitting[0].sql(table.schema.field(name), trial.missing_marks)
 
 
 def _classes(table: Table, name: str) -> Levels:
@@ -154,21 +208,3 @@ def _classes(table: Table, name: str) -> Levels:
     if (classes.weight > 1).sum() < 2:
         raise DmlxError(f"The target column {name!r} needs at least two classes that have two rows or more.")
     return classes
-
-
-def as_number(name: str) -> str:
-    """SQL for a text column as numbers, with null where it is none."""
-    return f"TRY_CAST({_quoted(name)} AS DOUBLE)"
-
-
-def _quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))
-
-
-def _can_name(table: Table, name: str) -> bool:
-    """SQL cannot name some columns, such as one that has a twin in another case."""
-    try:
-        table.assign(**{name: as_number(name)})
-    except DmlxError:
-        return False
-    return True

@@ -1,49 +1,61 @@
-"""A look over a table for columns that would spoil a model: ids, numbers stored as text, and leaks of the target.
+"""A look over a table for columns that would spoil a model: ids, numbers and dates as text, and leaks of the target.
 
-One pass describes every column exactly, and another draws a seeded sample of bounded size from all the rows. Only the
-description and the sample reach the client.
+One pass describes every column exactly, and another draws a seeded sample of bounded size from all the rows. The sample
+only raises suspicions: a text's spelling, and that an id never repeats, are then verified on all the rows. Only
+summaries and the sample reach the client.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from scipy.stats import rankdata
 
 from dmlx import engine
-from dmlx.data.columns import Column, holds
+from dmlx.data.columns import Column, codes_in, holds
+from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.plan import Block
-from dmlx.data.profile import Levels
+from dmlx.data.profile import MOST_LEVELS, MOST_VOCABULARY_BYTES, Levels, profile
 from dmlx.data.roles import class_codes
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.table import Table
+from dmlx.errors import DmlxError
 from dmlx.models.trees.layout import MOST_BINS
-from dmlx.pipeline.leaks import gives_away
+from dmlx.pipeline import identifiers, leaks, spellings
 from dmlx.sampling.streams import stream_key, uniforms
 
-Kind = Literal["unusable", "constant", "id", "numbers as text", "leak"]
+Kind = Literal["unusable", "constant", "id", "many levels", "numbers as text", "dates as text", "leak"]
 
 SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 1000, 2**22
 _ROWS_A_CLASS = 200  # so that a rare class shows in the sample
 _LONGEST_TEXT = 200
 _FEWEST_ID_ROWS = 20
+_ID_SHARE = 0.9  # of the rows, which an id's different values reach
+_ESTIMATE_MARGIN = 0.98  # five standard errors of an estimated number of levels
+_MOST_CLASSES_COMPARED = 10
+_MOST_BANDS = 10  # such as "1", "2" and "3+", which serve well as categories
 
-_ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|uuid|guid|key)$)|[a-z]Id$|ID$")
-_BLANK = r"(?i)^(|na|n/a|nan|null|none|\?|-+|\.)$"
-_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_FORMATTED = r"^[-+]?[$€£]?\d+([,. ]\d{3})*([,.]\d+)? ?[%€]?$"
-_CODE = r"^(0\d+|\+?\d{16,})$"  # a cast would lose a postcode's zeros, or a long id's last digits
+
+class Alternative(NamedTuple):
+    """A derive that only the user can choose."""
+
+    meaning: str
+    derive: str
 
 
 class Concern(NamedTuple):
     column: str
     kind: Kind
     reason: str  # a sentence about the column, without its name
-    can_cast: bool = False  # whether the column is text that a cast to numbers would lose nothing of
+    can_cast: bool = False  # whether the column is text that `derive` reads as numbers or dates without loss
+    drop: bool = False  # whether a model is better off without the column
+    derive: str | None = None  # SQL for what should replace the column
+    alternatives: tuple[Alternative, ...] = ()
 
 
 class Target(NamedTuple):
@@ -56,6 +68,8 @@ class Survey:
     n_rows: int
     description: pd.DataFrame  # as from `Table.describe`
     concerns: list[Concern]  # in the order of the columns, one at most for each
+    beyond_trees: set[str]  # the categorical columns that have more levels than a tree takes
+    sample: pa.Table  # of the flat columns, with those that can be cast as numbers or dates
 
 
 def survey(table: Table, features: Sequence[str], target: Target | None = None) -> Survey:
@@ -64,19 +78,30 @@ def survey(table: Table, features: Sequence[str], target: Target | None = None) 
         description = table.select(features).describe()
     usable = [name for name in features if description.at[name, "kind"] in ("ordered", "categorical")]
     with engine.span("sample rows"):
-        rows = sample_of(table, usable, target)
-    judge = _Judge(table.schema, len(table), rows, target)
-    found = (judge.concern(name, facts) for name, facts in description.to_dict("index").items())
-    return Survey(len(table), description, [concern for concern in found if concern] if len(table) else [])
+        sample = _Sample(sample_of(table, usable, target), target)
+    with engine.span("verify on all rows"):
+        proposed = {name: own for name in usable if (own := sample.spellings_of(name))}
+        trials = spellings.try_on_all_rows(table, proposed)
+        levels = description["levels"].dropna().to_dict()
+        uncounted = [name for name in usable if name not in levels]
+        levels |= _count_distinct(table, [name for name in uncounted if _needs_count(table, name, sample.rows[name])])
+        judge = _Judge(table, sample, trials, levels)
+        judged = (judge.concern(name, facts) for name, facts in description.to_dict("index").items() if len(table))
+        concerns = [concern for concern in judged if concern]
+        as_stored = [concern.column for concern in concerns if not concern.drop and not concern.derive]
+        beyond_trees = set(filter(judge.is_beyond_trees, as_stored))
+    columns = {name: sample.rows[name] for name in usable}
+    for name in (concern.column for concern in concerns if concern.can_cast):
+        columns[name] = trials[name].fitting[0].read(columns[name])
+    return Survey(len(table), description, concerns, beyond_trees, pa.table(columns))
 
 
 def leaks_in(table: Table, features: Sequence[str], target: Target) -> list[Concern]:
-    """Return only the features that give the target away. This takes one pass, for the sample."""
+    """Return only the features that may give the target away. This takes one pass, for the sample."""
     flat = [field.name for field in table.schema_of(features) if holds(field.type)]
     with engine.span("look for leaks"):
-        rows = sample_of(table, flat, target)
-    judge = _Judge(table.schema, len(table), rows, target)
-    return [concern for name in flat if (concern := judge.leak(name))]
+        sample = _Sample(sample_of(table, flat, target), target)
+    return [concern for name in flat if (concern := sample.leak(name, sample.spellings_of(name)))]
 
 
 def sample_of(table: Table, columns: Sequence[str], target: Target | None = None) -> pa.Table:
@@ -89,7 +114,8 @@ def sample_of(table: Table, columns: Sequence[str], target: Target | None = None
         counts = target.classes.weight
         rates = np.maximum(rates, min(_ROWS_A_CLASS, size / len(counts)) / counts)
     drawn = table.blocks(names).map(_draw, rates, target)
-    return engine.compute_one(drawn.reduce("table-sample", _joined))
+    rows = engine.compute_one(drawn.reduce("table-sample", _joined))
+    return pa.Table.from_arrays([_decoded(values) for values in rows.columns], rows.column_names)
 
 
 def _draw(block: Block, rates: np.ndarray, target: Target | None) -> pa.Table:
@@ -103,109 +129,246 @@ def _draw(block: Block, rates: np.ndarray, target: Target | None) -> pa.Table:
 def _shortened(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if holds(values.type) != "text":
         return nan_to_null(values)
-    return pc.utf8_slice_codeunits(values.cast(pa.string()), 0, _LONGEST_TEXT)
+    if pa.types.is_string(values.type):
+        return pc.utf8_slice_codeunits(values, 0, _LONGEST_TEXT)
+    return pc.binary_slice(values.cast(pa.binary()), 0, _LONGEST_TEXT)
 
 
 def _joined(earlier: pa.Table, later: pa.Table) -> pa.Table:
     return pa.concat_tables([earlier, later]).combine_chunks()
 
 
-def numbers_in(texts: pa.ChunkedArray) -> pa.ChunkedArray | None:
-    """The texts as numbers, if each is a plain number or a mark for a missing one, such as "n/a"."""
-    written = _written(texts)
-    if not len(written) or _share(written, _NUMBER) < 1 or _share(written, _CODE):
-        return None
-    trimmed = pc.utf8_trim(texts, " ")
-    numbers = pc.if_else(pc.match_substring_regex(trimmed, _NUMBER), trimmed, None)
-    return pc.utf8_ltrim(numbers, "+").cast(pa.float64())
+def _decoded(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Some writers store text as bytes."""
+    try:
+        return values.cast(pa.string()) if pa.types.is_binary(values.type) else values
+    except pa.ArrowInvalid:
+        return values
 
 
-def _written(texts: pa.ChunkedArray) -> pa.ChunkedArray:
-    trimmed = pc.utf8_trim(texts.drop_null(), " ")
-    return trimmed.filter(pc.invert(pc.match_substring_regex(trimmed, _BLANK)))
+def numbers_of(values: pa.ChunkedArray) -> np.ndarray:
+    """Return numbers or times as float64, with NaN for missing."""
+    return Column.of(pa.field("values", values.type)).numbers(pa.table({"values": values})).astype(np.float64)
 
 
-def _share(texts: pa.ChunkedArray, pattern: str) -> float:
-    return pc.mean(pc.match_substring_regex(texts, pattern)).as_py() or 0.0
+def _needs_count(table: Table, name: str, values: pa.ChunkedArray) -> bool:
+    return has_mark(table.schema.field(name), CATEGORICAL) or _may_number_rows(name, values, len(table))
+
+
+def _may_number_rows(name: str, values: pa.ChunkedArray, n_rows: int) -> bool:
+    """Whether the sample holds whole numbers that look like an id of rows."""
+    if holds(values.type) != "numbers" or len(present := values.drop_null()) < _FEWEST_ID_ROWS:
+        return False
+    numbers = numbers_of(present)
+    if not identifiers.are_whole(numbers) or identifiers.are_times(name, numbers):
+        return False
+    n_distinct = pc.count_distinct(present).as_py()
+    if identifiers.is_named_as_id(name):
+        return n_distinct >= _ID_SHARE * len(present)
+    return n_distinct == len(present) and identifiers.are_serial(numbers, n_rows)
+
+
+def _count_distinct(table: Table, names: list[str]) -> dict[str, int]:
+    """The number of different values in each column of numbers. A description counts them only for text."""
+    if not names:
+        return {}
+    texts = table.derive([(name, pa.string()) for name in names], _as_texts, names).select(names)
+    return texts.describe()["levels"].to_dict()
+
+
+def _as_texts(rows: pa.Table) -> list[pa.ChunkedArray]:
+    return [nan_to_null(values).cast(pa.string()) for values in rows.columns]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    rows: pa.Table
+    target: Target | None
+
+    @cached_property
+    def outcomes(self) -> np.ndarray | None:
+        """The target as (rows, outputs): an amount's ranks, or indicators of the commonest classes."""
+        if self.target is None:
+            return None
+        values = self.rows[self.target.name]
+        if self.target.classes is None:
+            return rankdata(numbers_of(values))[:, None]
+        codes = codes_in(values, values.unique())
+        commonest = np.argsort(-np.bincount(codes), stable=True)[:_MOST_CLASSES_COMPARED]
+        return (codes[:, None] == commonest).astype(np.float64)
+
+    def spellings_of(self, name: str) -> list[spellings.Spelling]:
+        return spellings.propose(self.rows[name]) if pa.types.is_string(self.rows[name].type) else []
+
+    def holds_codes(self, name: str, spelling: spellings.Spelling) -> bool:
+        numbers = numbers_of(spelling.read(self.rows[name]))
+        is_read = ~np.isnan(numbers)
+        return identifiers.are_codes(name, numbers[is_read], None if self.outcomes is None else self.outcomes[is_read])
+
+    def leak(self, name: str, proposed: list[spellings.Spelling]) -> Concern | None:
+        if self.target is None:
+            return None
+        values = self.rows[name]
+        if pa.types.is_string(values.type):
+            values = proposed[0].read(values) if proposed else spellings.without_missing_marks(values)
+        truth = self.rows[self.target.name]
+        has_classes = self.target.classes is not None
+        is_id = identifiers.is_named_as_entity(name) and 2 * pc.count_distinct(values).as_py() <= len(values)
+        leak = leaks.gives_away(values, truth, has_classes, is_id)
+        sign = f"alone, it predicts {self.target.name!r} almost perfectly."
+        if leak == "certain":
+            return Concern(name, "leak", f"It gives the target away: {sign}", drop=True)
+        if leak is None:
+            if not has_classes or not leaks.marks_a_class(values, truth):
+                return None
+            sign = f"it is filled in, or left empty, for one class of {self.target.name!r} only."
+        advice = "Drop it unless it is known when you predict."
+        if leak and is_id:
+            advice = "Its rows share their target, so to score new ids, make it data.groups."
+        return Concern(name, "leak", f"It may give the target away: {sign} {advice}")
 
 
 @dataclass(frozen=True)
 class _Judge:
-    schema: pa.Schema
-    n_rows: int
-    rows: pa.Table  # the sample
-    target: Target | None
+    table: Table
+    sample: _Sample
+    trials: dict[str, spellings.Trial]  # of the texts that may be numbers or dates
+    levels: dict[str, int]  # in all the rows: of each text, and of the numbers that may number the rows
 
     def concern(self, name: str, facts: dict) -> Concern | None:
         """`facts` is the column's row of the description."""
         if facts["kind"] == "unusable":
-            flat = "its type differs between files, or its bytes are not UTF-8 text"
-            cause = flat if holds(self.schema.field(name).type) else f"it is {facts['type']}"
-            return Concern(name, "unusable", f"No model can read it: {cause}.")
+            is_flat = holds(self.table.schema.field(name).type)
+            cause = "its type differs between files" if is_flat else f"it is {facts['type']}"
+            return Concern(name, "unusable", f"No model can read it: {cause}.", drop=True)
         if facts["kind"] == "embedding":
             return None
-        if facts["missing"] == self.n_rows:
-            return Concern(name, "constant", "It has no values.")
+        n_present = len(self.table) - facts["missing"]
+        if not n_present:
+            return Concern(name, "constant", "It has no values.", drop=True)
         if not facts["missing"] and (
             facts["levels"] == 1 or (facts["levels"] is None and facts["min"] == facts["max"])
         ):
-            return Concern(name, "constant", "It has the same value in every row.")
-        values = self.rows[name]
-        numbers = numbers_in(values) if pa.types.is_string(values.type) else None
-        if numbers is not None:
-            values = numbers
-        elif formatted := self._formatted_numbers(name, values):
-            return self._leak(name, values) or formatted
-        found = self._id(name, values, facts) or self._leak(name, values)
-        if found is None and numbers is not None and pc.count_distinct(numbers).as_py() > 2:
-            example = _written(self.rows[name])[0].as_py()
-            reason = f"It holds numbers as text, such as {example!r}, and a model takes text for categories."
-            return Concern(name, "numbers as text", reason, can_cast=True)
-        return found
+            return Concern(name, "constant", "It has the same value in every row.", drop=True)
+        concern = self._of_values(name, n_present)
+        leak = self.sample.leak(name, list(self.trials[name].unread) if name in self.trials else [])
+        if leak is None or (concern and concern.drop and concern.kind == "id"):
+            return concern
+        if concern is None or leak.drop:
+            return leak
+        return concern._replace(kind="leak", reason=f"{leak.reason} {concern.reason}")
 
-    def _formatted_numbers(self, name: str, values: pa.ChunkedArray) -> Concern | None:
-        if not pa.types.is_string(values.type) or pc.count_distinct(written := _written(values)).as_py() <= 2:
-            return None
-        if _share(written, f"{_NUMBER}|{_FORMATTED}") < 0.95 or _share(written, _CODE):
-            return None
-        odd = written.filter(pc.invert(pc.match_substring_regex(written, _NUMBER)))[0].as_py()
-        return Concern(name, "numbers as text", f"It holds numbers as text, but a plain cast cannot read {odd!r}.")
+    def _of_values(self, name: str, n_present: int) -> Concern | None:
+        if not self._is_categorical(name):
+            return self._row_number(name, self.sample.rows[name], n_present) if name in self.levels else None
+        spelt = self._spelt(name)
+        if spelt and spelt.can_cast:
+            numbers = self.trials[name].fitting[0].read(self.sample.rows[name])
+            may_number_rows = _may_number_rows(name, numbers, len(self.table))
+            return (self._row_number(name, numbers, n_present) if may_number_rows else None) or spelt
+        as_categories = self._of_categories(name, n_present)
+        if spelt and as_categories:
+            return spelt._replace(
+                drop=True, reason=f"{spelt.reason} As categories, it has too many values to be of use."
+            )
+        return spelt or as_categories
 
-    def _id(self, name: str, values: pa.ChunkedArray, facts: dict) -> Concern | None:
-        is_text, present = pa.types.is_string(values.type), values.drop_null()
-        if is_text and facts["levels"] > MOST_BINS:
-            return Concern(name, "id", f"It looks like an id: it has more than {MOST_BINS:,} different values.")
-        if len(present) < _FEWEST_ID_ROWS or holds(values.type) not in ("text", "numbers"):
+    def _spelt(self, name: str) -> Concern | None:
+        """The concern of a text that holds amounts or dates."""
+        if (trial := self.trials.get(name)) is None:
             return None
-        numbers = None if is_text else Column(name, "numbers").numbers(pa.table({name: present})).astype(np.float64)
-        if numbers is not None and not (np.isfinite(numbers) & (numbers == np.rint(numbers))).all():
+        field, texts = self.table.schema.field(name), self.sample.rows[name]
+        likeliest = next(iter(trial.fitting or trial.unread))
+        values = likeliest.read(texts)
+        if likeliest.holds == "numbers":
+            most_categories = 2 if trial.fitting else _MOST_BANDS
+            is_category = (
+                has_mark(field, CATEGORICAL) or self.levels[name] - len(trial.missing_marks) <= most_categories
+            )
+            if is_category or trial.has_codes or self.sample.holds_codes(name, likeliest):
+                return None
+        elif likeliest.is_all_digits and identifiers.is_named_as_code(name):
             return None
-        n_distinct, is_named = pc.count_distinct(present).as_py(), bool(_ID_NAME.search(name))
-        if is_text and facts["levels"] >= 0.9 * (self.n_rows - facts["missing"]):
-            return Concern(name, "id", "It looks like an id or free text: nearly every row has its own value.")
-        if numbers is not None and n_distinct == len(present) and (is_named or self._are_serial(numbers)):
-            return Concern(name, "id", "It looks like an id: its whole numbers do not repeat.")
-        if is_named and n_distinct >= max(100, 0.05 * len(present)):
-            reason = "It looks like an id that rows share. If such rows belong together, make it data.groups."
-            return Concern(name, "id", reason)
+        kind: Kind = "numbers as text" if likeliest.holds == "numbers" else "dates as text"
+        opening = f"It holds {kind}, such as {texts.filter(values.is_valid())[0].as_py()!r}"
+        options = [Alternative(own.order, own.sql(field, trial.missing_marks)) for own in trial.fitting]
+        if not options:
+            lenient = Alternative("makes all such text missing", f"TRY({likeliest.sql(field, ())})")
+            stray = str(trial.unread[likeliest])[:_LONGEST_TEXT]
+            reason = f"{opening}, but also {stray!r}, which is not written that way."
+            return Concern(name, kind, reason, alternatives=(lenient,))
+        if len(options) > 1:
+            orders = " or ".join(option.meaning for option in options)
+            reason = f"{opening}, whose order of day and month is ambiguous: every row reads as {orders}."
+            return Concern(name, kind, reason, alternatives=tuple(options))
+        if not self._can_derive(name, options[0].derive):
+            return Concern(name, kind, f"{opening}, but SQL cannot name it. Rename it in the table.")
+        marks = ", ".join(map(repr, sorted(trial.missing_marks)))
+        reason = f"{opening}, and a model takes text for categories." + f" It marks gaps with {marks}." * bool(marks)
+        return Concern(name, kind, reason, can_cast=True, derive=options[0].derive)
+
+    def _of_categories(self, name: str, n_present: int) -> Concern | None:
+        values = self.sample.rows[name].drop_null()
+        n_levels = self.levels.get(name, 0)
+        if n_present >= _FEWEST_ID_ROWS and n_levels >= _ID_SHARE * n_present:
+            return self._as_id(name, "It looks like an id or free text: nearly every row has its own value.")
+        if not self._fits_a_vocabulary(name, values):
+            return self._as_id(name, "It looks like an id or free text: no model can hold all its different values.")
+        if self.is_beyond_trees(name):
+            return Concern(name, "many levels", f"It has over {MOST_BINS:,} different values, too many for trees.")
         return None
 
-    def _are_serial(self, numbers: np.ndarray) -> bool:
-        """Whether distinct whole numbers are too tightly packed, too orderly or too large to be measurements."""
-        span, count = np.ptp(numbers) + 1, len(numbers)
-        chance_repeats = count**2 / (2 * span)
-        is_dense = chance_repeats >= 10 or (count >= 100 and span <= 2 * self.n_rows)
-        is_ascending = count >= 1000 and (np.diff(numbers) > 0).all()
-        return bool(is_dense or is_ascending or np.median(np.abs(numbers)) > 2**53)
+    def is_beyond_trees(self, name: str) -> bool:
+        """Near the limit, the description's count may be an estimate, so the levels are counted."""
+        n_levels = self.levels.get(name, 0) if self._is_categorical(name) else 0
+        if abs(n_levels / MOST_BINS - 1) < 1 - _ESTIMATE_MARGIN:
+            n_levels = self._exact_levels(name)
+        return n_levels > MOST_BINS
 
-    def leak(self, name: str) -> Concern | None:
-        values = self.rows[name]
-        numbers = numbers_in(values) if pa.types.is_string(values.type) else None
-        return self._leak(name, values if numbers is None else numbers)
+    def _is_categorical(self, name: str) -> bool:
+        field = self.table.schema.field(name)
+        return holds(field.type) == "text" or has_mark(field, CATEGORICAL)
 
-    def _leak(self, name: str, values: pa.ChunkedArray) -> Concern | None:
-        if self.target is None or not gives_away(values, self.rows[self.target.name], self.target.classes is not None):
+    def _fits_a_vocabulary(self, name: str, values: pa.ChunkedArray) -> bool:
+        """The profile is asked only where the column may be near its limits."""
+        n_levels = self.levels.get(name, 0)
+        longest = (pc.max(pc.binary_length(values)).as_py() or 0) if holds(values.type) == "text" else 0
+        may_be_long = longest >= _LONGEST_TEXT or 2 * n_levels * longest > MOST_VOCABULARY_BYTES
+        if n_levels < _ESTIMATE_MARGIN * MOST_LEVELS and not may_be_long:
+            return True
+        try:
+            self._exact_levels(name)
+        except DmlxError:
+            return False
+        return True
+
+    def _exact_levels(self, name: str) -> int:
+        levels = profile(self.table, {name: "categorical"}).columns[0].levels
+        assert levels
+        return len(levels.values)
+
+    def _row_number(self, name: str, values: pa.ChunkedArray, n_present: int) -> Concern | None:
+        """Without the name of an id, numbers that predict the target stay: they may count days, or be ranks."""
+        is_named = identifiers.is_named_as_id(name)
+        if self.levels[name] < (_ID_SHARE if is_named else _ESTIMATE_MARGIN) * n_present:
             return None
-        return Concern(
-            name, "leak", f"It gives the target away: alone, it predicts {self.target.name!r} almost perfectly."
-        )
+        tenths = 10 * rankdata(np.nan_to_num(numbers_of(values), nan=-np.inf), "min") // (len(values) + 1)
+        if not is_named and identifiers.explains_target(tenths, self.sample.outcomes):
+            return None
+        return self._as_id(name, "It looks like an id: its whole numbers hardly ever repeat.")
+
+    def _as_id(self, name: str, reason: str) -> Concern:
+        """An id says nothing, but whether a row has one may."""
+        is_missing = self.sample.rows[name].is_null().to_numpy()
+        derive = f"{spellings.quoted(name)} IS NULL"
+        if identifiers.explains_target(is_missing, self.sample.outcomes) and self._can_derive(name, derive):
+            return Concern(name, "id", f"{reason} Only whether it is missing bears on the target.", derive=derive)
+        return Concern(name, "id", reason, drop=True)
+
+    def _can_derive(self, name: str, expression: str) -> bool:
+        """SQL cannot name some columns, such as one that has a twin in another case."""
+        try:
+            self.table.assign(**{name: expression})
+        except DmlxError:
+            return False
+        return True

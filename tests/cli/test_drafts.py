@@ -1,5 +1,6 @@
 import json
 import re
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,36 @@ def test_a_setting_reaches_the_record_of_a_run(folder, shared_scheduler):
     assert found["bootstrap"]["b"][0]["estimate"] == pytest.approx(pd.read_parquet("data")["amount"].mean())
     assert json.loads(Path(found["folder"], "run.json").read_text())["pipeline"]["bootstrap"]["b"]["column"] == "amount"
     assert "Bootstrap b" in invoke("check", "p.yaml").stdout
+
+
+def test_init_points_out_a_time_and_a_repeated_id(folder):
+    rows = np.arange(300)
+    days = pd.Timestamp("2021-01-01") + pd.to_timedelta(rows // 3, unit="D")
+    columns = {"sold": days.strftime("%d/%m/%Y"), "user_id": [f"u{row % 70}" for row in rows], "y": rows % 11 < 4}
+    pd.DataFrame(columns).to_parquet("sales.parquet")
+    assert kinds(as_json("describe", "sales.parquet")) == {"sold": "dates as text"}
+    found = as_json("init", "sales.parquet", "--target", "y")
+    assert found["features"] == ["sold", "user_id"]
+    assert {offer["key"]: offer["value"] for offer in found["offers"]} == {
+        "evaluate.cv": {"type": "TimeSeriesSplit", "column": "sold", "n_splits": 5},
+        "data.groups": "user_id",
+    }
+    assert "folds in time" in " ".join(invoke("init", "sales.parquet", "--target", "y", "--overwrite").stdout.split())
+    assert as_json("check", "pipeline.yaml")["concerns"] == []
+    assert kinds(as_json("check", "pipeline.yaml", "--set", "data.derive={}")) == {"sold": "dates as text"}
+
+
+def test_a_failed_write_leaves_the_old_file(folder):
+    Path("pipeline.yaml").write_text("mine")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert as_json(*INIT, "--out", "warm.yaml")  # so that no kernel is written under the limit
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        result = invoke(*INIT, "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (result.exit_code, "pipeline.yaml" in result.stderr, Path("pipeline.yaml").read_text()) == (1, True, "mine")
+    assert sorted(path.name for path in folder.iterdir()) == ["data", "pipeline.yaml", "warm.yaml"]
 
 
 def test_init_replaces_a_file_only_if_asked(folder):

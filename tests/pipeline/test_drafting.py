@@ -1,20 +1,29 @@
+import re
+from datetime import date
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import dmlx
 from dmlx.errors import DmlxError
+from dmlx.pipeline import survey
+from dmlx.pipeline.checking import review
 from dmlx.pipeline.document import Document
 from dmlx.pipeline.draft_text import draft_text
 from dmlx.pipeline.drafting import draft
+from dmlx.pipeline.preparing import prepare
 from dmlx.pipeline.schema import Pipeline
 
 N = 200
 NOISE = np.random.default_rng(0).standard_normal(N)
 AWKWARD = ["", "null", "No", "007", "1e3", "2020-01-01", "a: b", "a #b", "- a", "<<", "=", "*a", " a ", "it's", '"\\']
-NAMES = st.text(max_size=8) | st.sampled_from([*AWKWARD, "a\n", "true\n", "\x85\u2028\ufeff", "é" * 1100])
+NAMES = st.text(max_size=8).filter(lambda name: "\0" not in name) | st.sampled_from(
+    [*AWKWARD, "a\n", "true\n", "\x85\u2028\ufeff", "é" * 1100]
+)
 
 
 def drafted(target, task=None, **columns):
@@ -38,7 +47,7 @@ def test_any_name_or_label_reads_back(names):
     spec = spec_of(found, f"name{rare}", f"path{common}")
     assert (spec.name, spec.data.path) == (f"name{rare}", [f"path{common}"])
     assert (spec.data.target, spec.data.pos_label, spec.data.drop) == (target, rare, [row])
-    assert spec.data.derive == found.casts
+    assert spec.data.derive == found.derives
 
 
 @pytest.mark.parametrize(
@@ -76,11 +85,61 @@ def test_the_folds_and_the_models_suit_the_table():
     assert list(drafted([f"c{n}" for n in range(25)] * 8).models) == ["linear", "forest"]
 
 
-def test_numbers_that_cannot_be_cast_stay_only_if_they_are_few():
-    twin = NOISE.astype(str)
-    found = drafted(["a", "b"] * 100, share=["1%", "2%", "3%", "4%", "5%"] * 40, X=twin)
-    assert (found.casts, spec_of(found).data.drop, found.features) == ({}, ["X"], ["x", "share"])
-    assert "'share' stays, as categories" in draft_text(found, "name", "path")
+def test_the_task_follows_all_the_rows(monkeypatch):
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 1000)
+    target = np.append(np.arange(50_000) % 3, 0.5)
+    table = dmlx.as_table(pa.table({"x": np.arange(len(target)) % 7, "y": target}))
+    assert draft(table, "y").task == "regression"
+
+
+def test_numbers_that_cannot_be_cast_stay_only_if_they_repeat():
+    found = drafted(["a", "b"] * 100, share=[*map(str, range(1, 20)), "<1"] * 10, X=NOISE.astype(str))
+    assert (found.derives, spec_of(found).data.drop, found.features) == ({}, ["X"], ["x", "share"])
+    assert "'share' stays as it is" in draft_text(found, "name", "path")
+
+
+def prepared(found, table, folder, uncommented=None):
+    """The draft as a checked run, with one commented line made live in place of any that has the same key."""
+    pq.write_table(table, folder / "rows.parquet")
+    lines = draft_text(found, "name", "rows.parquet").splitlines()
+    if uncommented:
+        (line,) = (line for line in lines if re.match(rf" *# {uncommented}", line))
+        live = line.replace("# ", "", 1)
+        lines = [live if own == line else own for own in lines if not own.startswith(live.partition(":")[0] + ":")]
+    (folder / "p.yaml").write_text("\n".join(lines).replace("# derive:", "derive:" if ".*" in uncommented else "#"))
+    review(run := prepare(folder / "p.yaml"))
+    return run
+
+
+def test_ambiguous_dates_are_named_and_both_readings_are_offered(tmp_path):
+    table = pa.table(
+        {"x": NOISE, "y": [0, 1] * 100, "sold": ["03/04/2021", "05/06/2021", "07/08/2021"] * 66 + [""] * 2}
+    )
+    found = draft(dmlx.as_table(table), "y")
+    (concern,) = found.tolerated
+    assert (concern.column, "ambiguous" in concern.reason, found.derives) == ("sold", True, {})
+    for order, expected in (("day", date(2021, 4, 3)), ("month", date(2021, 3, 4))):
+        run = prepared(found, table, tmp_path, f"sold: .* # {order} first")
+        assert run.table.to_arrow()["sold"][0].as_py() == expected
+
+
+def test_the_offered_lines_work_as_they_are(tmp_path):
+    days = np.datetime64("2020-01-01") + np.arange(N)
+    columns = {"birth_date": days[::-1] - 9000, "sold": days.astype(str), "user_id": np.arange(N) // 8}
+    table = pa.table(columns | {"y": [0, 1] * 100})
+    found = draft(dmlx.as_table(table), "y")
+    assert found.features == list(columns)
+    assert repr(prepared(found, table, tmp_path, "cv: ").cv) == repr(dmlx.TimeSeriesSplit(5, column="sold"))
+    assert prepared(found, table, tmp_path, "groups: ").models["linear"].inputs.groups == "user_id"
+    assert prepared(found, table, tmp_path, "categorical: ").file.spec.data.categorical == ["user_id"]
+    assert drafted([0, 1] * 100, year_built=1900 + np.arange(N) % 50).offers.made == []
+
+
+def test_credentials_stay_out_of_the_file():
+    text = draft_text(drafted([0, 1] * 100), "name", "s3://KEY:hunter2hunter2@bucket/rows")
+    assert "hunter2" not in text
+    assert "path: 's3://bucket/rows'" in text
+    assert "credentials were left out" in text
 
 
 @pytest.mark.parametrize(
@@ -89,6 +148,7 @@ def test_numbers_that_cannot_be_cast_stay_only_if_they_are_few():
         (["a"] * 50, None, "at least two classes"),
         (["a", "b", None] * 4, None, "needs 10 rows with a value of 'y', not 8"),
         (["a", "b"] * 20, "regression", "no number"),
+        ([*NOISE[1:].astype(str), "1.2.3"], None, "but also '1.2.3'"),
         (NOISE, "classification", "continuous"),
         (np.arange(50).astype("datetime64[D]"), None, "Choose one of text"),
         (NOISE > 0, None, "No column is left to predict 'y' from.\n.*'x': It gives the target away"),

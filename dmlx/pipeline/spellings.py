@@ -1,0 +1,280 @@
+"""Numbers and dates that are written as text: their common spellings, and the SQL that reads each.
+
+A sample proposes spellings for a column, and one pass tries them on all its rows. The SQL is strict: it turns the
+column's own marks for a missing value into null, and fails on any other text that it cannot read.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx import engine
+from dmlx.data import expressions
+from dmlx.data.table import Table
+
+_LEAST_SHARE_READ = 0.9
+_MOST_MARKS = 16
+
+_MISSING_MARK = (
+    r"(?i)^ *(|#?n/?a|n\.a\.|nan|nat|<na>|null|\\n|nil|none|missing|unknown|not available|\?|-+|\.|0000-00-00[ 0:]*) *$"
+)
+# A cast would lose a postcode's zeros, a telephone number's plus, or a long id's last digits.
+_CODE = r"^ *(0\d+|\+\d{9,}|-?\d{16,}) *$"
+_PLAIN_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_UNITS = "$€£¥₹%"
+
+_ISO_DATE = r"\d{4}-\d\d?-\d\d?"
+_ISO_TIME = r"[T ]\d\d?:\d\d(:\d\d(\.\d+)?)?"
+_ISO_ZONE = r"(Z| UTC|[-+]\d\d(:?\d\d)?)"
+_NAMED_MONTH_DATES = ["%d %b %Y", "%d-%b-%Y", "%d/%b/%Y", "%d%b%Y", "%b %d, %Y", "%b %d %Y", "%b-%d-%Y", "%Y-%b-%d"]
+_WEEKDAY_DATES = ["%a, %d %b %Y", "%a %d %b %Y", "%a, %b %d, %Y", "%a %b %d %Y", "%A, %B %d, %Y", "%A, %d %B %Y"]
+_MONTHS = ["%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%b-%Y"]
+_CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p", "%I:%M%p", "%H:%M:%S %z", "%H:%M:%S%z"]
+_WHOLE_TIMESTAMPS = [
+    "%Y%m%d%H%M%S",
+    "%Y%m%dT%H%M%S",
+    "%Y%m%dT%H%M%SZ",
+    "%Y-%m-%d %H:%M:%S %z",
+    "%Y-%m-%d %I:%M:%S %p",
+    "%Y-%m-%d %I:%M %p",
+    "%a %b %d %H:%M:%S %Y",
+    "%a %b %d %H:%M:%S %z %Y",
+    "%a, %d %b %Y %H:%M:%S GMT",
+    "%d/%b/%Y:%H:%M:%S %z",
+    "%d%b%Y:%H:%M:%S",
+]
+_FIELD_PATTERNS = {
+    **dict.fromkeys("dmHI", r"\d\d?"),
+    **dict.fromkeys("MSy", r"\d\d"),
+    **dict.fromkeys("ab", "[A-Za-z]{3}"),
+    **dict.fromkeys("AB", "[A-Za-z]{3,9}"),
+    "Y": r"\d{4}",
+    "f": r"\d{1,6}",
+    "p": "[AaPp][Mm]",
+    "z": r"[-+]\d\d(:?\d\d)?",
+}
+
+
+class Spelling(NamedTuple):
+    """One way to write numbers or dates."""
+
+    holds: Literal["numbers", "dates"]
+    pattern: str  # a regular expression for a whole text
+    template: str  # SQL that reads such a text, which stands in it as {}
+    order: str = ""  # such as "day first", if the same texts could be read in another order
+
+    @property
+    def is_all_digits(self) -> bool:
+        """Whether these are dates such as 20240131, which could also be codes."""
+        return "%Y%m%d" in self.template
+
+    def read(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return the texts' values, with null for those that are not spelt this way."""
+        matching = pc.if_else(_matches(texts, self.pattern), texts, None)
+        values = _lenient_expression(self.template)(pa.table({"text": matching}))
+        return pc.if_else(pc.is_finite(values), values, None) if self.holds == "numbers" else values
+
+    def sql(self, column: pa.Field, missing_marks: Iterable[str]) -> str:
+        """Return the expression that reads `column`."""
+        source = quoted(column.name) if pa.types.is_string(column.type) else f"decode({quoted(column.name)})"
+        for mark in sorted(missing_marks):
+            source = f"NULLIF({source}, '{mark}')"
+        return self.template.replace("{}", source)
+
+
+class Trial(NamedTuple):
+    """How some spellings fared on all the rows of a column."""
+
+    unread: dict[Spelling, str | None]  # for each spelling, the first text that it cannot read
+    missing_marks: frozenset[str]
+    has_codes: bool
+
+    @property
+    def fitting(self) -> list[Spelling]:
+        """The simplest spelling that reads every row, or one for each order of day and month that does."""
+        by_order: dict[str, Spelling] = {}
+        for spelling, text in self.unread.items():
+            if text is None:
+                by_order.setdefault(spelling.order, spelling)
+        return list(by_order.values())
+
+
+def quoted(name: str) -> str:
+    """Return a column's name as SQL."""
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def without_missing_marks(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return the texts with null in place of blanks and of marks such as "N/A"."""
+    return pc.if_else(pc.match_substring_regex(texts, _MISSING_MARK), None, texts)
+
+
+def propose(texts: pa.ChunkedArray) -> list[Spelling]:
+    """Return the spellings to try on a column, the likeliest first, or none unless they read most of these texts."""
+    written = without_missing_marks(texts).drop_null()
+    if _share(pc.match_substring_regex(written, r"\d")) < _LEAST_SHARE_READ:
+        return []
+    distinct = pa.chunked_array([written.unique()])
+    for spellings in (_date_spellings(distinct), _number_spellings(distinct)):
+        read = {
+            spelling: distinct.filter(spelling.read(distinct).is_valid())
+            for spelling in spellings
+            if _share(_matches(distinct, spelling.pattern))
+        }
+        readable = pa.chunked_array([chunk for texts in read.values() for chunk in texts.chunks], pa.string())
+        if _share(pc.is_in(written, readable)) >= _LEAST_SHARE_READ:
+            return sorted((spelling for spelling in read if len(read[spelling])), key=lambda key: -len(read[key]))
+    return []
+
+
+def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, Trial]:
+    """Try the spellings that are proposed for each column, in one pass."""
+    if not proposed:
+        return {}
+    trials = table.pieces(list(proposed)).map(_try_on_piece, proposed)
+    return engine.compute_one(trials.reduce("table-spellings", _merge))
+
+
+def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, Trial]:
+    trials = {}
+    for name, spellings in proposed.items():
+        distinct = rows[name].unique().drop_null()
+        if not pa.types.is_string(distinct.type):
+            distinct = pa.array([value.decode(errors="replace") for value in distinct.to_pylist()], pa.string())
+        texts = pa.chunked_array([distinct])
+        is_mark = pc.match_substring_regex(texts, _MISSING_MARK)
+        written = texts.filter(pc.invert(is_mark))
+        unread = {spelling: _first(written.filter(spelling.read(written).is_null())) for spelling in spellings}
+        has_codes = _share(pc.match_substring_regex(written, _CODE)) > 0
+        trials[name] = _with_few_marks(Trial(unread, frozenset(texts.filter(is_mark).to_pylist()), has_codes))
+    return trials
+
+
+def _merge(earlier: dict[str, Trial], later: dict[str, Trial]) -> dict[str, Trial]:
+    merged = {}
+    for name, first in earlier.items():
+        second = later[name]
+        unread = {key: second.unread[key] if text is None else text for key, text in first.unread.items()}
+        trial = Trial(unread, first.missing_marks | second.missing_marks, first.has_codes or second.has_codes)
+        merged[name] = _with_few_marks(trial)
+    return merged
+
+
+def _with_few_marks(trial: Trial) -> Trial:
+    """The SQL names each mark, so a mark beyond the first few counts as unread."""
+    marks = sorted(trial.missing_marks)
+    if len(marks) <= _MOST_MARKS:
+        return trial
+    unread: dict[Spelling, str | None] = dict.fromkeys(trial.unread, marks[_MOST_MARKS])
+    return Trial(unread, frozenset(marks[: _MOST_MARKS + 1]), trial.has_codes)
+
+
+def _number_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
+    """Plain numbers, and those with grouped digits, a decimal comma, or one sign of a currency or of per cent."""
+    yield Spelling("numbers", _PLAIN_NUMBER, "CAST({} AS DOUBLE)")
+    source = "{}"
+    unit = max(_UNITS, key=lambda sign: _share(pc.match_substring(texts, sign)))
+    if _share(pc.match_substring(texts, unit)):
+        source = f"replace({source}, '{unit}', '')"
+        yield Spelling("numbers", _with_unit(_PLAIN_NUMBER, unit), f"CAST({source} AS DOUBLE)")
+    for separator, point in ((",", "."), (".", ","), (" ", ","), (" ", ".")):
+        pattern = rf"[-+]?([1-9]\d{{0,2}}([{separator}]\d{{3}})+|\d+)([{point}]\d+)?"
+        # Only a separator before three digits goes, so that the cast fails on one in any other place.
+        digits = rf"regexp_replace({source}, '[{separator}](\d\d\d)', '\1', 'g')"
+        digits = digits if point == "." else f"replace({digits}, ',', '.')"
+        yield Spelling("numbers", pattern if source == "{}" else _with_unit(pattern, unit), f"CAST({digits} AS DOUBLE)")
+
+
+def _with_unit(number: str, unit: str) -> str:
+    return f"(-?[{unit}] ?)?{number}( ?[{unit}])?"
+
+
+def _date_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
+    yield Spelling("dates", _ISO_DATE, "CAST({} AS DATE)")
+    yield Spelling("dates", f"{_ISO_DATE}({_ISO_TIME})?", "CAST({} AS TIMESTAMP)")
+    yield Spelling("dates", f"{_ISO_DATE}({_ISO_TIME}{_ISO_ZONE}?)?", "CAST({} AS TIMESTAMPTZ)")
+    for month in _MONTHS:
+        yield _by_formats(_variants(month))
+    for timestamp in _WHOLE_TIMESTAMPS:
+        yield _by_formats([timestamp])
+    for order, formats in _date_formats(texts):
+        yield _by_formats(formats, order)
+        if not _share(_matches(texts, f"({_pattern_of(formats)}),? .+")):
+            continue
+        endings = [
+            f"{gap}{clock}"
+            for gap in (" ", ", ")
+            for clock in _CLOCKS
+            if _share(_matches(texts, f".+[^,]{_pattern_of([gap + clock])}"))
+        ]
+        # Spreadsheets leave out the time at midnight.
+        yield _by_formats([date + ending for ending in [*endings, ""] for date in formats], order)
+
+
+def _date_formats(texts: pa.ChunkedArray) -> Iterator[tuple[str, list[str]]]:
+    """Each spelling of a day as `strptime` formats, with the order of its fields if there could be another."""
+    yield "", ["%Y%m%d"]
+    for date in _NAMED_MONTH_DATES + _WEEKDAY_DATES:
+        yield "", _variants(date)
+    for gap in "/-.":
+        yield "", [f"%Y{gap}%m{gap}%d"]
+        yield "month first", _variants(f"%m{gap}%d{gap}%Y")
+        yield "day first", _variants(f"%d{gap}%m{gap}%Y")
+        if _could_start_with_short_year(texts, gap):
+            yield "year first", [f"%y{gap}%m{gap}%d"]
+
+
+def _variants(date: str) -> list[str]:
+    """The format with short and long years and months. %Y would read 20 as the year 20, so %y comes before it."""
+    has_short_year = "%d" in date and date.endswith("%Y")
+    by_year = [date.replace("%Y", "%y"), date] if has_short_year else [date]
+    return list(dict.fromkeys(variant for own in by_year for variant in (own, own.replace("%b", "%B"))))
+
+
+def _could_start_with_short_year(texts: pa.ChunkedArray, gap: str) -> bool:
+    """Nearly any 24/01/15 reads in two ways, but a table rarely has more years than days of the month."""
+    fields = pc.extract_regex(texts, rf"^ *(?P<first>\d\d)[{gap}]\d\d[{gap}](?P<last>\d\d)(?:[ ,]|$)").drop_null()
+    n_first, n_last = (pc.count_distinct(field).as_py() for field in fields.flatten())
+    return n_first < n_last
+
+
+def _by_formats(formats: list[str], order: str = "") -> Spelling:
+    listed = ", ".join(f"'{own}'" for own in formats)
+    template = f"strptime({{}}, {listed if len(formats) == 1 else f'[{listed}]'})"
+    has_time = any("%M" in own for own in formats)
+    return Spelling("dates", _pattern_of(formats), template if has_time else f"CAST({template} AS DATE)", order)
+
+
+def _pattern_of(formats: Sequence[str]) -> str:
+    """Where digits could be something else, such as a code or a version, the pattern is stricter than `strptime`."""
+    patterns = []
+    for own in formats:
+        fields = dict(_FIELD_PATTERNS)
+        if "%m%d" in own or "%d" not in own or ".%y" in own:
+            fields |= {**dict.fromkeys("dm", r"\d\d"), "Y": r"(19|20)\d\d"}
+        if "%H%M" in own:
+            fields["H"] = r"\d\d"
+        parts = re.split("%(.)", own)
+        patterns.append("".join(fields[part] if at % 2 else part.replace(".", r"\.") for at, part in enumerate(parts)))
+    return "|".join(patterns)
+
+
+@lru_cache(maxsize=256)
+def _lenient_expression(template: str) -> expressions.Expression:
+    return expressions.parse(f"TRY({template.replace('{}', 'text')})", pa.schema([("text", pa.string())]))
+
+
+def _matches(texts: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(texts, f"^ *({pattern}) *$")
+
+
+def _share(flags: pa.ChunkedArray) -> float:
+    return pc.mean(flags).as_py() or 0.0
+
+
+def _first(texts: pa.ChunkedArray) -> str | None:
+    return texts[0].as_py() if len(texts) else None
