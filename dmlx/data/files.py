@@ -21,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from dmlx.data.streaming_log import STREAMING_LOG, committed_paths, current_batches, paths_in_table
-from dmlx.errors import DmlxError, MissingPathError, RunError, without_credentials
+from dmlx.errors import DmlxError, MissingPathError, RunError, remember_credentials, without_credentials
 
 PathLike = str | os.PathLike[str]
 Entries = dict[str, dict[str, Any]]  # fsspec's details of each path
@@ -87,6 +87,7 @@ class DataFile:
 def locate(url: PathLike, storage_options: dict[str, Any] | None = None) -> tuple[Any, str]:
     """The fsspec file system of a path or URL, and the path within it."""
     url, options = os.fspath(url), storage_options or {}
+    remember_credentials(url, options)
     if login := _S3_LOGIN.fullmatch(url):
         url, options = login[1] + login[4], {"key": unquote(login[2]), "secret": unquote(login[3])} | options
     try:

@@ -28,7 +28,11 @@ _FEWEST_ROWS_A_TASK = 1024
 
 
 def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
-    """A lazy table of the `keep` columns of `X`, `prediction` and, for a classifier, `proba_<class>`, in row order."""
+    """A lazy table of the `keep` columns of `X`, `prediction` and, for a classifier, `proba_<class>`, in row order.
+
+    A table has no index, so ``to_pandas()`` numbers its rows from 0. Before assigning the result to a DataFrame `X`
+    that has another index, call ``set_axis(X.index)`` on it.
+    """
     if isinstance(model, Pipeline):
         from dmlx.models.adapting import as_estimator  # which needs this module
 
@@ -51,7 +55,8 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
         scored = model._predicted_table(table, kept, fields)
     else:
         scored = table.derive(fields, _call_on_rows, needed, engine.constant("model", model), "_outputs")
-    return copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
+    outputs = copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
+    return outputs.as_outputs_for(table)
 
 
 def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
