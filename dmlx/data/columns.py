@@ -1,13 +1,24 @@
 """How a model reads a column: as ordered numbers or as category codes, whatever type stores it."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.schemas import decimals_as_floats, is_number, is_number_list, nan_to_null
+from dmlx.data.identity import (
+    FLOAT_EXACT,
+    codes_in,
+    comparable,
+    distinct_values,
+    exact_numbers,
+    family_of,
+    standard_numbers,
+)
+from dmlx.data.schemas import decimals_as_floats, is_number_list, is_utf8, nan_to_null, widen_floats
 from dmlx.errors import DmlxError
 
 # Only the inputs of a SQL expression can be "nested values": structs, maps and lists.
@@ -15,21 +26,13 @@ Holds = Literal["numbers", "text", "timestamps", "durations", "times of day", "n
 
 MISSING_INTEGER = np.iinfo(np.int64).min
 _LARGEST = np.iinfo(np.int64).max
-_FLOAT_EXACT = 2**53
+_FLOAT_DIGITS = 15  # float64 keeps apart all decimals of this many digits
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def holds(kind: pa.DataType) -> Holds | None:
     """What a column of this type holds, or None if no model can use it."""
-    if is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
-        return "numbers"
-    if pa.types.is_string(kind) or pa.types.is_binary(kind):
-        return "text"
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return "timestamps"
-    if pa.types.is_duration(kind):
-        return "durations"
-    return "times of day" if pa.types.is_time(kind) else None
+    return cast(Holds | None, family_of(kind))
 
 
 def unusable(field: pa.Field, place: str = "") -> DmlxError:
@@ -46,12 +49,19 @@ class Column:
 
     Numbers are read as floats, and times as whole microseconds. Where that would round some value, `exact` is set, and
     they are read as 64-bit integers and as nanoseconds. `levels` is a categorical column's sorted vocabulary.
+
+    A `wide` column has numbers that int64 cannot hold either, or bytes that are not UTF-8. Its levels are decimals or
+    bytes. If floats would merge its ordered values, trees read each as its position among the sorted `ranks`.
     """
 
     name: str
     holds: Holds
     exact: bool = False
     levels: pa.Array | None = None
+    wide: bool = False
+    ranks: pa.Array | None = None
+    empty: bool = False  # The training rows had no value, so the type that they gave it says nothing.
+    by_identity: bool = False  # Models of format 1 round each value before they look it up in `levels`.
 
     @classmethod
     def of(cls, field: pa.Field) -> "Column":
@@ -66,14 +76,22 @@ class Column:
     @property
     def is_integer(self) -> bool:
         """Whether `ordered` gives integers."""
-        return self.exact or self.holds != "numbers"
+        return self.exact or self.ranks is not None or self.holds != "numbers"
 
     def ordered(self, rows: pa.Table) -> np.ndarray:
         """Values that sort like the column's: floats with NaN for missing, or int64 with MISSING_INTEGER."""
         values = self._values(rows)
         if self.holds != "numbers":
             return _ticks(values, 1 if self.exact else 1000)
+        if self.ranks is not None:
+            return _ranks(values, self.ranks)
         return _integers(values) if self.exact else _floats(values)
+
+    def ordered_value(self, value: int) -> Any:
+        """Return the number that an integer from `ordered` stands for."""
+        if self.ranks is None:
+            return value
+        return _as_written(self.ranks[min(int(value), len(self.ranks) - 1)].as_py())
 
     def numbers(self, rows: pa.Table) -> np.ndarray:
         """Floats of 32 or 64 bits, with NaN for missing. Times are in seconds, since 1970 for timestamps."""
@@ -82,38 +100,65 @@ class Column:
         ticks = self.ordered(rows)
         return np.where(ticks == MISSING_INTEGER, np.nan, ticks / (1e9 if self.exact else 1e6))
 
+    def identities(self, rows: pa.Table) -> pa.ChunkedArray:
+        """The values in the type that stores them, with null for missing."""
+        return comparable(self._values(rows))
+
     def categories(self, rows: pa.Table) -> pa.Array | pa.ChunkedArray:
-        """The values as the vocabulary spells them: text, float64 or int64, with null for missing."""
-        if self.holds != "text":
-            values = self.ordered(rows)
-            if self.is_integer:
-                return pa.array(values, mask=values == MISSING_INTEGER)
-            return pa.array(values.astype(np.float64) + 0.0, from_pandas=True)  # adding zero turns -0.0 into 0.0
-        try:
-            return self._values(rows).cast(pa.string())
-        except pa.ArrowInvalid as error:
-            raise DmlxError(f"Column {self.name!r} holds bytes that are not UTF-8 text.") from error
+        """The values as text, float64 or int64, with null for missing. Those of a wide column are not converted."""
+        if self.wide:
+            return self.identities(rows)
+        if self.holds == "text":
+            try:
+                return self._values(rows).cast(pa.string())
+            except pa.ArrowInvalid as error:
+                raise DmlxError(f"Column {self.name!r} holds bytes that are not UTF-8 text.") from error
+        if self.by_identity and not self.is_integer and rows[self.name].type == pa.float32():
+            return widen_floats(self.identities(rows))
+        values = self.ordered(rows)
+        if self.is_integer:
+            return pa.array(values, mask=values == MISSING_INTEGER)
+        return pa.array(values.astype(np.float64) + 0.0, from_pandas=True)  # adding zero turns -0.0 into 0.0
+
+    def with_levels(self, distinct: pa.Array) -> "Column":
+        """Return the column with these distinct values as its levels, in a type that their storage does not decide."""
+        column = replace(self, levels=distinct, by_identity=True)
+        if self.holds == "text":
+            wide = not is_utf8(distinct)
+            return replace(column, levels=distinct.cast(pa.binary() if wide else pa.string()), wide=wide)
+        if self.holds == "numbers":
+            levels = standard_numbers(distinct)
+            return replace(
+                column, levels=levels, exact=levels.type == pa.int64(), wide=pa.types.is_decimal(levels.type)
+            )
+        return column
 
     def codes(self, rows: pa.Table) -> np.ndarray:
         """Positions in `levels` as int32, with -1 for missing and unseen values."""
-        return codes_in(self.categories(rows), self.levels)
+        assert self.levels is not None
+        if not self.by_identity:
+            return np.asarray(pc.index_in(self.categories(rows), value_set=self.levels).fill_null(-1))
+        if self.holds in ("text", "numbers"):
+            return codes_in(self._values(rows), self.levels)
+        time_type = {"timestamps": pa.timestamp, "durations": pa.duration, "times of day": pa.time64}[self.holds]
+        return codes_in(self._values(rows), self.levels.cast(time_type("ns" if self.exact else "us")))
 
     def level_values(self) -> list[Any]:
         """The levels as people would write them: 7 rather than 7.0, and times as times."""
         assert self.levels is not None
         if self.holds in ("text", "numbers"):
-            values = self.levels.to_pylist()
-            return [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
+            return [_as_written(value) for value in self.levels.to_pylist()]
         unit = "ns" if self.exact else "us"
         return self.levels.cast(pa.timestamp(unit) if self.holds == "timestamps" else pa.duration(unit)).to_pylist()
 
     def would_round(self, rows: pa.Table) -> bool:
-        """Whether these rows need `exact`."""
+        """Whether floats or microseconds would change some value. For an `exact` column, whether int64 would."""
         values = self._values(rows)
+        if pa.types.is_decimal(values.type):
+            return not (_fits_int64(values) if self.exact else _decimals_fit_floats(values))
         if pa.types.is_integer(values.type) and values.type.bit_width == 64:
-            # Unsigned values beyond int64, such as hashes, are better rounded than saturated.
-            return _FLOAT_EXACT < max(abs(end.as_py() or 0) for end in pc.min_max(values).values()) <= _LARGEST
-        if getattr(values.type, "unit", None) != "ns":
+            return _largest_magnitude(values) > (_LARGEST if self.exact else FLOAT_EXACT)
+        if self.exact or getattr(values.type, "unit", None) != "ns":
             return False
         return bool((values.cast(pa.int64()).drop_null().to_numpy() % 1000).any())
 
@@ -122,14 +167,54 @@ class Column:
         if holds(values.type) == self.holds and not pa.types.is_null(values.type):
             return values
         # A column with no values has no telling type: pandas makes it float, and Arrow null.
-        if nan_to_null(values).null_count == len(values):
+        if self.empty or nan_to_null(values).null_count == len(values):
             kind = {"numbers": pa.float32(), "text": pa.string()}.get(self.holds, pa.duration("us"))
             return pa.chunked_array([pa.nulls(len(values), kind)])
         raise DmlxError(f"Column {self.name!r} held {self.holds} when the model was fitted, but now is {values.type}.")
 
 
-def codes_in(values: pa.Array | pa.ChunkedArray, levels: pa.Array) -> np.ndarray:
-    return np.asarray(pc.index_in(values, value_set=levels).fill_null(-1))
+def _as_written(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else Decimal(format(value, "f").rstrip("0"))
+    return value
+
+
+def _largest_magnitude(values: pa.ChunkedArray) -> int:
+    """Return the largest absolute value, rounded up."""
+    ends = [end.as_py() or 0 for end in pc.min_max(comparable(values)).values()]
+    return max(-math.floor(ends[0]), math.ceil(ends[1]))
+
+
+def _fits_int64(values: pa.ChunkedArray) -> bool:
+    try:
+        return _largest_magnitude(values.cast(pa.int64())) <= _LARGEST
+    except pa.ArrowInvalid:
+        return False
+
+
+def _decimals_fit_floats(values: pa.ChunkedArray) -> bool:
+    """Whether each decimal is the shortest spelling of its float."""
+    largest = _largest_magnitude(values)
+    if largest > FLOAT_EXACT:
+        return False
+    if min(values.type.precision, len(str(largest)) + values.type.scale) <= _FLOAT_DIGITS:
+        return True
+    try:
+        return decimals_as_floats(values).cast(pa.string()).cast(values.type).equals(values)
+    except pa.ArrowInvalid:
+        return False
+
+
+def _ranks(values: pa.ChunkedArray, ranks: pa.Array) -> np.ndarray:
+    """Return how many of `ranks` are less than each value."""
+    distinct, rows = distinct_values(values)
+    positions = codes_in(distinct, ranks).astype(np.int64)
+    if (is_between := positions < 0).any():
+        between = np.array(exact_numbers(distinct.filter(is_between)), object)
+        positions[is_between] = np.searchsorted(np.array(exact_numbers(ranks), object), between)
+    return np.append(positions, MISSING_INTEGER)[rows]
 
 
 def _floats(values: pa.ChunkedArray) -> np.ndarray:
@@ -141,11 +226,13 @@ def _floats(values: pa.ChunkedArray) -> np.ndarray:
 
 
 def _integers(values: pa.ChunkedArray) -> np.ndarray:
-    """Values beyond int64 saturate."""
-    if pa.types.is_integer(values.type):
-        if values.type == pa.uint64():
-            values = pc.min_element_wise(values, pa.scalar(_LARGEST, pa.uint64()), skip_nulls=False)
-        return values.cast(pa.int64()).fill_null(MISSING_INTEGER).to_numpy()
+    """Values beyond int64 saturate, which keeps them beyond every value that an exact column was fitted on."""
+    if pa.types.is_integer(values.type) or pa.types.is_decimal(values.type):
+        if _fits_int64(values):
+            return values.cast(pa.int64()).fill_null(MISSING_INTEGER).to_numpy()
+        distinct, rows = distinct_values(values)
+        clipped = [min(max(math.ceil(number), -_LARGEST), _LARGEST) for number in distinct.to_pylist()]
+        return np.array([*clipped, MISSING_INTEGER], np.int64)[rows]
     floats = np.ceil(_floats(values).astype(np.float64))
     limit = np.nextafter(2.0**63, 0)
     return np.where(np.isnan(floats), float(MISSING_INTEGER), np.clip(floats, -limit, limit)).astype(np.int64)

@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import MISSING_INTEGER, Column, holds
+from dmlx.data.identity import distinct_values, hashes_of
+from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.moments import Moments, merge_moments, moments_of
-from dmlx.data.schemas import is_number_list, is_utf8, nan_to_null
+from dmlx.data.schemas import is_number_list, nan_to_null
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
 
@@ -30,7 +32,6 @@ class _Summary(NamedTuple):
     moments: Moments = Moments()  # of times in microseconds, with an exact range; of all the elements of lists
     hashes: np.ndarray = np.empty(0, np.uint64)  # ascending
     lengths: frozenset[int] = frozenset()  # of the shortest and the longest list
-    is_utf8: bool = True
 
 
 def describe(table: "Table") -> pd.DataFrame:
@@ -38,7 +39,8 @@ def describe(table: "Table") -> pd.DataFrame:
     fields = [field for field in table.schema if _can_summarise(table, field)]
     n_rows, summaries = 0, [_Summary()] * len(fields)
     if fields and table.plan.n_pieces:
-        partials = table.pieces([field.name for field in fields]).map(_summarise)
+        is_categorical = [has_mark(field, CATEGORICAL) for field in fields]
+        partials = table.pieces([field.name for field in fields]).map(_summarise, is_categorical)
         n_rows, summaries = engine.compute_one(partials.reduce("table-describe", _merge))
     for field, summary in zip(fields, summaries, strict=True):
         described[field.name] |= {"missing": summary.missing} | _description(field, summary, n_rows)
@@ -56,8 +58,12 @@ def _can_summarise(table: "Table", field: pa.Field) -> bool:
     return bool(holds(field.type)) or is_number_list(field.type)
 
 
-def _summarise(rows: pa.Table) -> tuple[int, list[_Summary]]:
-    return rows.num_rows, list(map(_summary_of, rows.columns))
+def _summarise(rows: pa.Table, is_categorical: list[bool]) -> tuple[int, list[_Summary]]:
+    summaries = list(map(_summary_of, rows.columns))
+    for at, values in enumerate(rows.columns):
+        if is_categorical[at] and holds(values.type) not in ("text", None):
+            summaries[at] = summaries[at]._replace(hashes=_smallest(hashes_of(distinct_values(values)[0])))
+    return rows.num_rows, summaries
 
 
 def _summary_of(values: pa.ChunkedArray) -> _Summary:
@@ -71,11 +77,11 @@ def _summary_of(values: pa.ChunkedArray) -> _Summary:
     if found.missing == len(values):
         return found
     if column.holds == "text":
-        distinct = values.unique().drop_null()
+        distinct = values.unique().drop_null().cast(pa.binary())
         _, offsets, content = distinct.buffers()
         hashes = np.empty(len(distinct), np.uint64)
         _hash_texts(np.frombuffer(offsets, np.int32)[distinct.offset :], np.frombuffer(content, np.uint8), hashes)
-        return found._replace(hashes=_smallest(hashes), is_utf8=is_utf8(distinct))
+        return found._replace(hashes=_smallest(hashes))
     ticks = column.ordered(rows)
     ticks = ticks[ticks != MISSING_INTEGER]
     moments = moments_of(ticks.astype(np.float64))
@@ -109,18 +115,14 @@ def _merge_summaries(first: _Summary, second: _Summary) -> _Summary:
         merge_moments(first.moments, second.moments),
         _smallest(first.hashes, second.hashes) if len(second.hashes) else first.hashes,
         first.lengths | second.lengths,
-        first.is_utf8 and second.is_utf8,
     )
 
 
 def _description(field: pa.Field, summary: _Summary, n_rows: int) -> dict[str, Any]:
     held, hashes = holds(field.type), summary.hashes
-    if held == "text":
+    if held == "text" or (held and has_mark(field, CATEGORICAL)):
         count = len(hashes) if len(hashes) < _HASHES else round((_HASHES - 1) * 2.0**64 / float(hashes[-1]))
-        return {
-            "kind": "categorical" if summary.is_utf8 else "unusable",
-            "levels": min(count, n_rows - summary.missing),
-        }
+        return {"kind": "categorical", "levels": min(count, n_rows - summary.missing)}
     if held:
         return {"kind": "ordered"} | _figures(summary.moments, held)
     if len(summary.lengths) != 1 or 0 in summary.lengths:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.identity import comparable, hashes_of
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
@@ -71,19 +71,8 @@ def _most_per_run(n_rows: int, size: int) -> int:
 
 def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
     """uint64 hashes that are the same in every process, and equal for 7 and 7.0."""
-    keys, column = labels_of(block, key, role), Column.of(block.rows.schema.field(key))
-    if column.holds == "text":
-        encoded = keys.combine_chunks().dictionary_encode()
-        hashes = pd.util.hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
-        return hashes[encoded.indices.to_numpy()]
-    if pa.types.is_integer(keys.type):
-        return pd.util.hash_array(keys.to_numpy().astype(np.int64))
-    values = column.ordered(block.rows)
-    if not column.is_integer:
-        values = values.astype(np.float64)
-        is_whole = (values % 1 == 0) & (np.abs(values) < 2.0**63)
-        values = np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), values.view(np.int64))
-    return pd.util.hash_array(values)
+    Column.of(block.rows.schema.field(key))  # This refuses a type that cannot be a key.
+    return hashes_of(labels_of(block, key, role))
 
 
 def _deal(block: Block, key: str, role: str, n_buckets: int) -> engine.Addressed:
@@ -93,9 +82,11 @@ def _deal(block: Block, key: str, role: str, n_buckets: int) -> engine.Addressed
 
 def _gather(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:
     rows, numbers = bucket
-    order = pc.sort_indices(rows[key]).to_numpy()  # stable, and the rows come in order
+    keys = comparable(rows[key])
+    order = pc.sort_indices(keys).to_numpy()  # stable, and the rows come in order
     rows = rows.take(order)
-    changes = np.flatnonzero(np.asarray(pc.not_equal(rows[key][1:], rows[key][:-1]))) + 1
+    keys = comparable(rows[key])
+    changes = np.flatnonzero(np.asarray(pc.not_equal(keys[1:], keys[:-1]))) + 1
     return Groups(rows, numbers[order], np.unique([0, *changes, len(rows)]).astype(np.int64))
 
 

@@ -1,7 +1,7 @@
 """One pass that learns what models need to know about columns: vocabularies, scales and value sketches.
 
 Everything is weighted, and rows of weight 0 count for nothing. A column is read again only if the first pass shows that
-it needs exact integers, or that a tight cluster hides in one cell of its sketch.
+floats would round it, or that a tight cluster hides in one cell of its sketch.
 """
 
 from dataclasses import replace
@@ -14,10 +14,13 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import sketch as sketches
-from dmlx.data.columns import Column, codes_in
+from dmlx.data.columns import Column
+from dmlx.data.identity import distinct_values, hashes_of, standard_numbers
+from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.plan import Block
 from dmlx.data.roles import MOST_CLASSES, finite_numbers, labels_of, weights_of
+from dmlx.data.schemas import decimals_as_floats
 from dmlx.data.sketch import Sketch
 from dmlx.errors import DmlxError
 
@@ -27,10 +30,15 @@ if TYPE_CHECKING:
 MOST_LEVELS = 1_000_000
 MOST_VOCABULARY_BYTES = 2**26
 _FEW_ROWS = 2**21
+_MOST_RANKS = 2**16
 _CELLS_A_BIN, _MOST_CELLS = 32, 2**18
 
 # "classes" and "response" are the targets of classifiers and regressors, in which nothing may be missing.
 Use = Literal["ordered", "categorical", "classes", "response"]
+
+
+class TooManyLevelsError(DmlxError):
+    """A column has more different values than a profile keeps."""
 
 
 class Levels(NamedTuple):
@@ -47,6 +55,8 @@ class ColumnProfile(NamedTuple):
     moments: Moments = Moments()
     sketch: Sketch | None = None
     would_round: bool = False
+    has_values: bool = False
+    is_declared: bool = False  # whether the user declared the column categorical
 
 
 class Weights(NamedTuple):
@@ -62,7 +72,7 @@ class Profile(NamedTuple):
 
 
 def default_use(field: pa.Field) -> Use:
-    return "categorical" if Column.of(field).holds == "text" else "ordered"
+    return "categorical" if Column.of(field).holds == "text" or has_mark(field, CATEGORICAL) else "ordered"
 
 
 def profile(table: "Table", uses: dict[str, Use], weight: str | None = None, bins: int = 0) -> Profile:
@@ -72,12 +82,17 @@ def profile(table: "Table", uses: dict[str, Use], weight: str | None = None, bin
 
 
 def _profile(table: "Table", uses: dict[str, Use], weight: str | None, bins: int) -> Profile:
-    requests = [ColumnProfile(Column.of(field), uses[field.name]) for field in table.schema_of(list(uses))]
+    requests = [
+        ColumnProfile(Column.of(field), uses[field.name], is_declared=has_mark(field, CATEGORICAL))
+        for field in table.schema_of(list(uses))
+    ]
     whole = _scan(table, requests, weight, bins)
     found = {entry.column.name: entry for entry in whole.columns}
     if rounded := [entry for entry in whole.columns if entry.would_round]:
         exact = [ColumnProfile(replace(entry.column, exact=True), entry.use) for entry in rounded]
-        found |= {entry.column.name: entry for entry in _scan(table, exact, weight, bins).columns}
+        for as_floats, as_integers in zip(rounded, _scan(table, exact, weight, bins).columns, strict=True):
+            entry = _wide_profile(table, as_floats, weight, bins) if as_integers.would_round else as_integers
+            found[entry.column.name] = entry
     while coarse := [entry for entry in found.values() if entry.sketch and sketches.crowded(entry.sketch, bins).any()]:
         for entry, detail in zip(coarse, _scan(table, coarse, weight, bins).columns, strict=True):
             assert entry.sketch and detail.sketch
@@ -87,11 +102,37 @@ def _profile(table: "Table", uses: dict[str, Use], weight: str | None, bins: int
 
 
 def _with_vocabulary(entry: ColumnProfile) -> ColumnProfile:
+    column = replace(entry.column, empty=not entry.has_values)
     if not entry.levels:
-        return entry
+        return entry._replace(column=column)
     order = pc.sort_indices(entry.levels.values).to_numpy()
-    levels = Levels(entry.levels.values.take(order), entry.levels.weight[order])
-    return entry._replace(column=replace(entry.column, levels=levels.values), levels=levels)
+    values = entry.levels.values.take(order)
+    column = column.with_levels(values) if entry.use == "categorical" else replace(column, levels=values)
+    return entry._replace(column=column, levels=Levels(column.levels, entry.levels.weight[order]))
+
+
+def _wide_profile(table: "Table", as_floats: ColumnProfile, weight: str | None, bins: int) -> ColumnProfile:
+    """Profile ordered numbers that neither float64 nor int64 holds. Bins use ranks if floats would merge values."""
+    column = replace(as_floats.column, wide=True)
+    if bins:
+        blocks = table.blocks(list(dict.fromkeys(name for name in (column.name, weight) if name is not None)))
+        samples = blocks.map(_sample_block, column, weight)
+        ranks = standard_numbers(engine.compute_one(samples.reduce("table-profile", _merge_samples)).sort())
+        if len(decimals_as_floats(ranks).unique()) < len(ranks):
+            return _scan(table, [ColumnProfile(replace(column, ranks=ranks), "ordered")], weight, bins).columns[0]
+    return as_floats._replace(column=column)
+
+
+def _sample_block(block: Block, column: Column, weight: str | None) -> pa.Array:
+    weights = weights_of(block, weight)
+    values = column.identities(block.rows)
+    return _merge_samples(distinct_values(values if weights is None else values.filter(weights > 0))[0])
+
+
+def _merge_samples(*samples: pa.Array) -> pa.Array:
+    """Keep the distinct values with the smallest hashes, a sample that does not depend on the order of the rows."""
+    distinct = pa.concat_arrays(samples).unique()
+    return distinct if len(distinct) <= _MOST_RANKS else distinct.take(np.argsort(hashes_of(distinct))[:_MOST_RANKS])
 
 
 def _scan(table: "Table", requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
@@ -112,7 +153,7 @@ def _capacity(bins: int) -> int:
 def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
     for request in requests:
         if request.use == "classes":
-            _check_classes(block, request.column.name)
+            _check_classes(block, request)
         elif request.use == "response":
             finite_numbers(block, request.column.name, "target")
     weights = weights_of(block, weight)
@@ -126,27 +167,29 @@ def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | No
     return Profile(totals, [_profile_column(block, request, weights, bins) for request in requests])
 
 
-def _check_classes(block: Block, name: str) -> None:
+def _check_classes(block: Block, request: ColumnProfile) -> None:
+    name = request.column.name
     labels = labels_of(block, name)
-    if pa.types.is_floating(labels.type) and not (whole := labels.to_numpy() % 1 == 0).all():
+    may_be_continuous = pa.types.is_floating(labels.type) and not request.is_declared
+    if may_be_continuous and not (whole := labels.to_numpy() % 1 == 0).all():
         raise DmlxError(
             f"Unknown label type: continuous. The target column {name!r} holds {labels[int(np.argmin(whole))]}, "
             "which is no class. Use a regressor, or derive classes from the column."
         )
-    kinds = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating, pa.types.is_string, pa.types.is_date32)
-    if len(labels) and not any(is_kind(labels.type) for is_kind in kinds):
-        raise DmlxError(f"The target column {name!r} is {labels.type}. Classes are booleans, integers, text or dates.")
 
 
 def _profile_column(block: Block, request: ColumnProfile, weights: np.ndarray | None, bins: int) -> ColumnProfile:
     column, rows = request.column, block.rows
     if request.use == "classes":
-        return request._replace(levels=_levels_of(labels_of(block, column.name), weights, request))
-    found = request._replace(would_round=request.use != "response" and not column.exact and column.would_round(rows))
+        return _with_levels(request, labels_of(block, column.name), weights)
+    if request.use == "categorical" and column.holds in ("numbers", "text"):
+        return _with_levels(request, column.identities(rows), weights)
+    found = request._replace(would_round=request.use != "response" and not column.wide and column.would_round(rows))
     if request.use == "categorical":
-        return found._replace(levels=_levels_of(column.categories(rows), weights, request))
+        return _with_levels(found, column.categories(rows), weights)
     numbers = column.numbers(rows)
-    found = found._replace(moments=moments_of(numbers, weights))
+    moments = moments_of(numbers, weights)
+    found = found._replace(moments=moments, has_values=bool(moments.weight or not np.isnan(numbers).all()))
     if not bins:
         return found
     values = column.ordered(rows) if column.is_integer else numbers
@@ -157,16 +200,17 @@ def _profile_column(block: Block, request: ColumnProfile, weights: np.ndarray | 
     return found._replace(sketch=sketches.sketch_of(values, weights, _capacity(bins)))
 
 
-def _levels_of(values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None, request: ColumnProfile) -> Levels:
-    encoded = pc.dictionary_encode(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
-    distinct = encoded.dictionary
+def _with_levels(
+    request: ColumnProfile, values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None
+) -> ColumnProfile:
+    distinct, positions = distinct_values(values)
     _check_levels(request, distinct)
-    totals = np.bincount(encoded.indices.fill_null(len(distinct)).to_numpy(), weights, len(distinct))
-    return Levels(distinct, totals[: len(distinct)].astype(np.float64))
+    totals = np.bincount(positions, weights, len(distinct))[: len(distinct)]
+    return request._replace(levels=Levels(distinct, totals.astype(np.float64)), has_values=len(distinct) > 0)
 
 
 def _merge_levels(first: Levels, second: Levels, request: ColumnProfile) -> Levels:
-    places = codes_in(second.values, first.values)
+    places = np.asarray(pc.index_in(second.values, value_set=first.values).fill_null(-1))
     is_new = places < 0
     _check_levels(request, first.values, new := second.values.filter(is_new))
     weight = np.concatenate([first.weight, second.weight[is_new]])
@@ -177,11 +221,15 @@ def _merge_levels(first: Levels, second: Levels, request: ColumnProfile) -> Leve
 def _check_levels(request: ColumnProfile, *distinct: pa.Array) -> None:
     name, count = request.column.name, sum(map(len, distinct))
     if request.use == "classes" and count > MOST_CLASSES:
-        raise DmlxError(f"The target column {name!r} has more than {MOST_CLASSES:,} classes. Is this a regression?")
+        raise TooManyLevelsError(
+            f"The target column {name!r} has more than {MOST_CLASSES:,} classes. Is this a regression?"
+        )
     if count > MOST_LEVELS:
-        raise DmlxError(f"Column {name!r} has more than {MOST_LEVELS:,} different values. If it is an id, drop it.")
+        raise TooManyLevelsError(
+            f"Column {name!r} has more than {MOST_LEVELS:,} different values. If it is an id, drop it."
+        )
     if sum(part.nbytes for part in distinct) > MOST_VOCABULARY_BYTES:
-        raise DmlxError(
+        raise TooManyLevelsError(
             f"Column {name!r} has more than {MOST_VOCABULARY_BYTES >> 20} MiB of different values. "
             "If it is an id or free text, drop it."
         )
@@ -194,7 +242,9 @@ def _merge(first: Profile, second: Profile, bins: int) -> Profile:
 
 def _merge_column(first: ColumnProfile, second: ColumnProfile, bins: int) -> ColumnProfile:
     merged = first._replace(
-        moments=merge_moments(first.moments, second.moments), would_round=first.would_round or second.would_round
+        moments=merge_moments(first.moments, second.moments),
+        would_round=first.would_round or second.would_round,
+        has_values=first.has_values or second.has_values,
     )
     if first.levels and second.levels:
         return merged._replace(levels=_merge_levels(first.levels, second.levels, first))

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.columns import Column, codes_in, holds
+from dmlx.data.columns import Column, holds
+from dmlx.data.identity import codes_in, comparable
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError
 
@@ -43,7 +44,7 @@ def labels_of(block: Block, name: str, role: str = "target") -> pa.ChunkedArray:
         return pc.add(labels, pa.scalar(0.0, labels.type))  # adding zero turns -0.0 into 0.0
     if labels.null_count:
         raise _missing(role, name, block.start + pc.index(labels.is_null(), True).as_py())
-    return labels
+    return comparable(labels)
 
 
 def class_codes(block: Block, name: str, classes: pa.Array) -> np.ndarray:
@@ -51,9 +52,6 @@ def class_codes(block: Block, name: str, classes: pa.Array) -> np.ndarray:
     labels = labels_of(block, name)
     if holds(labels.type) != holds(classes.type) and len(labels):
         raise DmlxError(f"The target column {name!r} is {labels.type}, but the classes are {classes.type}.")
-    if labels.type != classes.type:
-        common = pa.float64() if holds(classes.type) == "numbers" else classes.type
-        labels, classes = labels.cast(common, safe=False), classes.cast(common, safe=False)
     return codes_in(labels, classes)
 
 

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.identity import label_texts
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.engine import dry_run
@@ -308,7 +309,7 @@ class Classifier(ClassifierMixin, Supervised):
         return spread
 
     def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
-        labels = (self.labels_ if classes is None else classes).to_pylist() if self.has_probabilities else []
+        labels = label_texts(self.labels_ if classes is None else classes) if self.has_probabilities else []
         return [("prediction", self.labels_.type), *((f"proba_{label}", pa.float64()) for label in labels)]
 
     def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:

@@ -3,10 +3,12 @@
 It holds no path, time or plan, so equal models are equal files. docs/model-file.md describes the format.
 """
 
+import datetime
 import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import IO, Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import names
 from dmlx.data.files import PathLike, details_of, locate, storage_errors
+from dmlx.data.identity import array_of, from_ipc, to_ipc
 from dmlx.data.publishing import whole_file
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError, without_credentials
 from dmlx.models.adapting import as_estimator, as_given
@@ -30,6 +33,14 @@ from dmlx.models.soundness import check_state
 FORMAT_VERSION = 2
 _FORMAT = "dmlx-model"
 _LONGEST_REASON = 300
+_ARROW_SCALARS = (bytes, Decimal, datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+_SPELLED_TYPES = (
+    pa.types.is_boolean,
+    pa.types.is_integer,
+    pa.types.is_floating,
+    pa.types.is_string,
+    pa.types.is_date32,
+)
 
 
 class _NewerFormatError(DmlxError):
@@ -93,6 +104,8 @@ def _read_model(archive: Archive, path: PathLike) -> Any:
 
 def _encode(value: Any, arrays: list[Any]) -> Any:
     """JSON for `value`. What JSON has no word for becomes an object whose first key names its kind."""
+    if isinstance(value, _ARROW_SCALARS):
+        return {"scalar": _encode(array_of([value]), arrays)}
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | str):
@@ -103,6 +116,8 @@ def _encode(value: Any, arrays: list[Any]) -> Any:
         arrays.append(value)
         return {"array": len(arrays) - 1}
     if isinstance(value, pa.Array):
+        if not any(is_kind(value.type) for is_kind in _SPELLED_TYPES):
+            return {"ipc": _encode(to_ipc(value), arrays)}
         return {"arrow": str(value.type), "values": value.cast(pa.string()).to_pylist()}
     if isinstance(value, Parts):
         first = len(arrays)
@@ -149,6 +164,10 @@ def _decode(value: Any, archive: Archive, version: int) -> Any:
         return Parts.in_archive(archive, value["parts"])
     if "arrow" in value:
         return pa.array(value["values"], pa.string()).cast(pa.type_for_alias(value["arrow"]))
+    if "ipc" in value:
+        return from_ipc(_decode(value["ipc"], archive, version))
+    if "scalar" in value:
+        return _decode(value["scalar"], archive, version)[0].as_py()
     if "record" in value:
         return RECORDS[value["record"]](
             **{key: _decode(item, archive, version) for key, item in value["fields"].items()}

@@ -85,9 +85,21 @@ def _check_columns(columns: list[Column]) -> None:
     if not columns or len({column.name for column in columns}) < len(columns):
         raise ValueError("its columns are missing, or their names repeat")
     for column in columns:
-        spelling = pa.string() if column.holds == "text" else pa.int64() if column.is_integer else pa.float64()
-        if column.levels is not None and not (column.levels.type == spelling and _is_vocabulary(column.levels)):
+        if column.levels is not None and not (_has_level_type(column) and _is_vocabulary(column.levels)):
             raise ValueError(f"the categories of column {column.name!r} are malformed")
+        if column.ranks is not None and not (
+            pa.types.is_decimal(column.ranks.type) and len(column.ranks) and _is_vocabulary(column.ranks)
+        ):
+            raise ValueError(f"the ranks of column {column.name!r} are malformed")
+
+
+def _has_level_type(column: Column) -> bool:
+    assert column.levels is not None
+    if column.holds == "text":
+        return column.levels.type == (pa.binary() if column.wide else pa.string())
+    if column.wide:
+        return column.holds == "numbers" and pa.types.is_decimal(column.levels.type)
+    return column.levels.type == (pa.int64() if column.is_integer else pa.float64())
 
 
 def _is_vocabulary(values: pa.Array) -> bool:

@@ -56,8 +56,9 @@ def _with_vocabulary(model: "Estimator") -> list[Column]:
 def _count(block: Block, columns: Sequence[Column]) -> list[_Unseen]:
     found = []
     for column in columns:
-        values = column.categories(block.rows).drop_null()
-        new = values.filter(pc.invert(pc.is_in(values, value_set=column.levels)))
+        is_new = column.codes(block.rows) < 0
+        values = column.identities(block.rows) if column.holds in ("numbers", "text") else column.categories(block.rows)
+        new = values.filter(is_new).drop_null()
         found.append(_Unseen(len(new), _smallest(new)))
     return found
 
@@ -75,4 +76,4 @@ def _smallest(values: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def _as_written(column: Column, values: pa.Array) -> list[Any]:
-    return Column(column.name, column.holds, column.exact, values).level_values()
+    return column.with_levels(values).level_values()

@@ -62,8 +62,8 @@ class ALSRecommender(Recommender):
         "n_factors": rules.whole(1, 4096),
         "regularization": rules.number(0, strict=True) | rules.NONE,
         "alpha": rules.number(0),
-        "max_iter": rules.whole(1),
-        "cg_steps": rules.whole(1),
+        "max_iter": rules.whole(1, 100_000),
+        "cg_steps": rules.whole(1, 10_000),
         "random_state": rules.SEED,
     }
     _keeps_values = False

@@ -24,7 +24,7 @@ from dmlx.data.inputs import as_table, is_lazy, one_column
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Weights
-from dmlx.data.schemas import plain_type
+from dmlx.data.schemas import conform, plain_type
 from dmlx.data.table import Table
 from dmlx.engine.execution import release
 from dmlx.errors import DmlxError, ParameterError, suggestion
@@ -52,6 +52,7 @@ from dmlx.models.records import has_form
 from dmlx.models.units import ScoredByUnit, UnitScores
 from dmlx.plots.exhibits import Exhibit, Facts
 
+MOST_LISTED = 10_000_000  # entries in one list of recommendations or neighbours
 _NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
 _MOST_COLLECTED = 2**23  # rows. It decides the form of the saved model, so it cannot follow the cluster
 _NOTHING = Sparse(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
@@ -81,9 +82,26 @@ class Recommender(ScoredByUnit):
     rating_range_: tuple[float, float]
     baseline_: Biases  # all zero for implicit feedback
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """`y` names the column of ratings, or is an array beside in-memory `X`. Without it, each row is one event."""
-        return self.fit_inputs(Inputs.of(X, y))
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit the recommender on all the rows of `X`.
+
+        Parameters
+        ----------
+        X : table
+            Anything that `dmlx.as_table` takes, with the user column and the item column.
+        y : str or array-like, optional
+            The ratings: the name of a column of `X`, or an array beside in-memory `X`. Without it, each row is one
+            event.
+        sample_weight : None
+            Weights are refused. Pass amounts of use as `y`, with ``implicit=True``.
+        groups : str or array-like, optional
+            Says which rows belong together. A recommender holds out no rows, so the groups do not change it.
+
+        Returns
+        -------
+        self
+        """
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
 
     def predict(self, X: Any) -> Any:
         """The rating, or for implicit feedback a score, of each (user, item) row. It is a Dask array for lazy `X`."""
@@ -103,21 +121,25 @@ class Recommender(ScoredByUnit):
         """
         check_is_fitted(self)
         rules.BOOLEAN.check("exclude_seen", exclude_seen)
+        model = self.frozen_copy()  # The lists may be computed again after a later fit.
         if not self._is_spread:
-            return self._lists(list_with, self._recommender(exclude_seen), users, "user", self.items_, n, "item")
-        pair = partial(self._beside, methodcaller("_recommender", exclude_seen), attrgetter("codes"))
+            return self._lists(list_with, model._recommender(exclude_seen), users, "user", self.items_, n, "item")
+        pair = partial(model._beside, methodcaller("_recommender", exclude_seen), attrgetter("codes"))
         return self._lists(list_table, pair, users, "user", self.items_, n, "item")
 
     def similar_items(self, items: Any = None, n: int = 10) -> Table:
         """The `n` items most like each of `items`, or each known item: columns item, similar_item, score and rank."""
         check_is_fitted(self)
-        lister = Lister(self._similar("item"), np.zeros(len(self.items_)), by_popularity(self.item_counts_))
+        lister = Lister(
+            self.frozen_copy()._similar("item"), np.zeros(len(self.items_)), by_popularity(self.item_counts_)
+        )
         return self._lists(list_with, lister, items, "item", self.items_, n, "similar_item")
 
     def similar_users(self, users: Any = None, n: int = 10) -> Table:
         """The `n` users most like each of `users`, or each known user: columns user, similar_user, score and rank."""
         check_is_fitted(self)
-        lister = Lister(self._similar("user"), np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
+        similar = self.frozen_copy()._similar("user")
+        lister = Lister(similar, np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
         return self._lists(list_with, lister, users, "user", self.users_, n, "similar_user")
 
     @property
@@ -153,16 +175,13 @@ class Recommender(ScoredByUnit):
             raise _needs_ratings(errors[0])
         table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target] if inputs.target else [])
         columns = self._columns(Inputs(table, inputs.target, inputs.weight))._replace(is_implicit=self.is_implicit_)
-        table, judge = (
-            scoring.with_groupable_users(table, columns.user),
-            methodcaller("_judged", len(errors) < len(metrics)),
-        )
+        judge = methodcaller("_judged", len(errors) < len(metrics))
         groups = grouped_blocks(table, columns.user, columns.names, "user", singly=self._is_spread)
         if self._is_spread:
             users = engine.constant("ids", self.users_)
             paired = self._beside(judge, pairs.users_of, groups.persist("recommend-rows"), users, columns.user)
         else:
-            paired = beside_shared(judge(self), groups)
+            paired = beside_shared(judge(self.frozen_copy()), groups)
         return scoring.score_by_user(paired, columns, list(dict.fromkeys(metrics)))
 
     def exhibits(self) -> list[Exhibit]:
@@ -314,7 +333,7 @@ class Recommender(ScoredByUnit):
     def _lists(
         self, make: Callable[..., Table], lister: Any, asked: Any, role: str, listed: Ids, n: int, listed_name: str
     ) -> Table:
-        rules.whole(1).check("n", n)
+        rules.whole(1, MOST_LISTED).check("n", n)
         known = self.users_ if role == "user" else self.items_
         ids = known.values if asked is None else _as_ids(asked, getattr(self, role), role, known.values.type)
         with engine.span(type(self).__name__):
@@ -335,7 +354,10 @@ def _as_ids(asked: Any, column: str, role: str, kind: pa.DataType) -> pa.Array:
     if not hasattr(asked, "__len__") or is_text:
         asked = [asked]
     values = one_column(sorted(asked) if isinstance(asked, set) else asked, f"{role}s")
-    return values.cast(plain_type(values.type)).combine_chunks() if len(values) else pa.array([], kind)
+    if not len(values):
+        return pa.array([], kind)
+    schema = pa.schema([(role, plain_type(values.type))])
+    return conform(pa.table({role: values}), schema, f"the {role}s")[role].combine_chunks()
 
 
 def _distinct(blocks: Any, column: str) -> pa.Array:

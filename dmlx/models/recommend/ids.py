@@ -1,5 +1,6 @@
 """Ids of any type as codes: their places among the sorted ids that a fit saw."""
 
+import uuid
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.columns import holds
+from dmlx.data.identity import codes_in, distinct_values, exactly_as, from_ipc, to_ipc
 from dmlx.data.plan import Block
 from dmlx.data.roles import labels_of
 from dmlx.errors import DmlxError
@@ -17,6 +19,7 @@ from dmlx.models.records import stored
 
 UNKNOWN = -1
 _MOST_SLOTS_AN_ID = 16
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 
 
 @stored
@@ -26,16 +29,11 @@ class Ids:
 
     @classmethod
     def of(cls, values: pa.Array) -> "Ids":
-        sink, batch = pa.BufferOutputStream(), pa.record_batch([values], ["id"])
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        return cls(np.frombuffer(sink.getvalue().to_pybytes(), np.uint8))
+        return cls(to_ipc(values))
 
     @cached_property
     def values(self) -> pa.Array:
-        rows = pa.ipc.open_stream(self.stream.tobytes()).read_all()
-        rows.validate(full=True)
-        return rows.column(0).combine_chunks()
+        return from_ipc(self.stream)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -49,7 +47,7 @@ class Ids:
     def is_sound(self) -> bool:
         """Whether the ids, perhaps from a file, are of a type that ids can have, and rise strictly."""
         ids = self.values
-        is_whole = len(ids) > 0 and not ids.null_count and _family(ids.type) is not None
+        is_whole = len(ids) > 0 and not ids.null_count and holds(ids.type) is not None
         return is_whole and pc.all(pc.less(ids[:-1], ids[1:]), min_count=0).as_py()
 
     def codes(self, block: Block, name: str, role: str) -> np.ndarray:
@@ -57,14 +55,21 @@ class Ids:
         given, kind = ids_in(block, name, role), self.values.type
         if not len(given):
             return np.empty(0, np.int32)
-        if _family(given.type) != _family(kind):
+        if holds(given.type) != holds(kind):
             raise DmlxError(f"The {role} ids were {kind} when the model was fitted, but {name!r} is {given.type}.")
         if pa.types.is_signed_integer(given.type) and self._slots is not None:
             # An id below the first wraps round to a large number, and so to the last slot too.
             steps = (given.to_numpy().astype(np.int64, copy=False) - self.values[0].as_py()).view(np.uint64)
             return self._slots[np.minimum(steps, len(self._slots) - 1).view(np.int64)]
-        encoded = given.combine_chunks().dictionary_encode()
-        return self._index.get_indexer(_as_index(encoded.dictionary)).astype(np.int32)[encoded.indices.to_numpy()]
+        distinct, rows = distinct_values(given)
+        if kind == pa.binary(16) and pa.types.is_string(distinct.type):
+            distinct = _uuids_as_bytes(distinct)
+        if pa.types.is_floating(kind):
+            return codes_in(distinct, self.values)[rows]
+        converted = exactly_as(distinct, kind)
+        codes = np.full(len(distinct), UNKNOWN, np.int32)
+        codes[np.asarray(converted.is_valid())] = self._index.get_indexer(_as_index(converted.drop_null()))
+        return codes[rows]
 
     @cached_property
     def _slots(self) -> np.ndarray | None:
@@ -87,9 +92,9 @@ class Ids:
 
 def ids_in(block: Block, name: str, role: str) -> pa.ChunkedArray:
     ids = labels_of(block, name, role)
-    if _family(ids.type) is None:
+    if holds(ids.type) is None:
         raise DmlxError(f"The {role} column {name!r} is {ids.type}. Ids are numbers, text, bytes, UUIDs or times.")
-    return pa.chunked_array([chunk.storage for chunk in ids.chunks], pa.binary(16)) if ids.type == pa.uuid() else ids
+    return ids
 
 
 def tally(ids: pa.ChunkedArray | pa.Array, counts: np.ndarray | None = None) -> tuple[pa.Array, np.ndarray]:
@@ -108,11 +113,15 @@ def sort_tally(ids: pa.Array, counts: np.ndarray) -> tuple[Ids, np.ndarray]:
     return Ids.of(ids.take(order)), counts[order]
 
 
-def _family(kind: pa.DataType) -> str | None:
-    is_bytes = pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind) or kind == pa.uuid()
-    return "bytes" if is_bytes else holds(kind)
+def _uuids_as_bytes(texts: pa.Array) -> pa.Array:
+    """Tables give UUIDs as text, but a model may know them by their 16 bytes."""
+    is_uuid = pc.match_substring_regex(texts, _UUID).to_pylist()
+    pairs = zip(texts.to_pylist(), is_uuid, strict=True)
+    return pa.array([uuid.UUID(text).bytes if matches else text.encode() for text, matches in pairs], pa.binary())
 
 
 def _as_index(ids: pa.Array) -> pd.Index:
+    if holds(ids.type) not in ("numbers", "text"):
+        ids = ids.view(pa.int64() if ids.type.bit_width == 64 else pa.int32())
     values = ids.to_numpy(zero_copy_only=False)
     return pd.Index(values, dtype=object if values.dtype == object else None)

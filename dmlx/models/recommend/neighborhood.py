@@ -20,7 +20,7 @@ from dmlx.engine.execution import release
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.models.distance.shortlist import NOBODY
 from dmlx.models.recommend.biases import Biases, residuals
-from dmlx.models.recommend.estimator import Recommender
+from dmlx.models.recommend.estimator import MOST_LISTED, Recommender
 from dmlx.models.recommend.lists import Lists
 from dmlx.models.recommend.ratings import Ratings, Shards, even_edges
 from dmlx.models.recommend.seen import SpreadMatrix
@@ -40,7 +40,7 @@ class _Blend(NamedTuple):
 
 class _Neighborhood(Recommender):
     _rules: ClassVar[dict[str, rules.Rule]] = Recommender._rules | {
-        "n_neighbors": rules.whole(1),
+        "n_neighbors": rules.whole(1, MOST_LISTED),
         "similarity": rules.one_of("cosine", "pearson"),
         "shrinkage": rules.number(0),
         "damping": rules.number(0),

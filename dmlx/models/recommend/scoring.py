@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
-from dmlx.data.columns import holds
 from dmlx.data.grouping import Groups
 from dmlx.data.plan import Block
 from dmlx.data.sources import offsets_of
@@ -56,12 +55,6 @@ def check_metric(name: Any) -> None:
         raise DmlxError(f"Unknown recommender metric {name!r}. {suggestion(name, _SPELLINGS)}")
 
 
-def with_groupable_users(table: Table, column: str) -> Table:
-    """UUIDs are grouped by their bytes."""
-    is_plain = holds(table.schema.field(column).type) is not None
-    return table if is_plain else table.derive([(column, pa.binary())], _as_bytes, [column])
-
-
 def score_by_user(paired: engine.Blocks, columns: Columns, names: Sequence[str]) -> UnitScores:
     """From blocks of (`Groups` by user, `Judged`)."""
     metrics = [metric for name in names for metric in _with_baseline(name)]
@@ -74,10 +67,6 @@ def score_by_user(paired: engine.Blocks, columns: Columns, names: Sequence[str])
         "rows with an unknown user or item": int(counts[1]),
     }
     return UnitScores(Table.from_blocks("recommend-units", parts.map(_units), schema), metrics, reported)
-
-
-def _as_bytes(rows: pa.Table) -> list[pa.ChunkedArray]:
-    return [ids_in(Block(0, rows), rows.column_names[0], "user").cast(pa.binary())]
 
 
 def _with_baseline(name: str) -> list[UnitMetric]:
