@@ -17,8 +17,9 @@ from dmlx.data.identity import (
     exact_numbers,
     family_of,
     standard_numbers,
+    widen_floats,
 )
-from dmlx.data.schemas import decimals_as_floats, is_number_list, is_utf8, nan_to_null, widen_floats
+from dmlx.data.schemas import decimals_as_floats, is_number_list, is_utf8, nan_to_null
 from dmlx.errors import DmlxError
 
 # Only the inputs of a SQL expression can be "nested values": structs, maps and lists.

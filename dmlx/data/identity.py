@@ -10,17 +10,17 @@ Conversions between types run on distinct values only. Those that Arrow cannot d
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.schemas import is_number, is_utf8, nan_to_null, widen_floats
+from dmlx.data.schemas import is_number, is_utf8, nan_to_null
 from dmlx.errors import DmlxError
 
-Values = pa.Array | pa.ChunkedArray
+Values: TypeAlias = pa.Array | pa.ChunkedArray
 
 FLOAT_EXACT = 2**53  # float64 holds every integer up to this one
 _MOST_DIGITS = 76  # of a decimal256
@@ -111,10 +111,10 @@ def exactly_as(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return _numbers_as(_widened(values), kind)
     if family == "text":
         return _texts_as(values.cast(pa.binary()), kind)
-    if pa.types.is_timestamp(values.type):
-        values = values.cast(pa.timestamp(values.type.unit))  # Without its zone, a time is in UTC.
-    converted = values.cast(kind, safe=False)
-    return pc.if_else(pc.equal(converted.cast(values.type, safe=False), values), converted, None)
+    times = values.cast(_without_zone(values.type))
+    converted = times.cast(_without_zone(kind), safe=False)
+    is_exact = pc.equal(converted.cast(times.type, safe=False), times)
+    return pc.if_else(is_exact, converted, None).cast(kind)
 
 
 def standard_numbers(values: pa.Array) -> pa.Array:
@@ -168,7 +168,9 @@ def label_texts(labels: pa.Array) -> list[str]:
 
 def array_of(values: Any) -> Values:
     """Convert Python, NumPy or pandas values to Arrow without rounding or truncating any. NaN becomes null."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "SU":
+    if isinstance(values, list) and values and all(isinstance(value, np.datetime64) for value in values):
+        values = np.array(values)  # Arrow reads NumPy's dates only from an array.
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "SU":
         values = values.astype(object)  # Arrow would cut each value at its first zero byte.
     elif isinstance(values, np.ndarray) and not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
@@ -209,6 +211,17 @@ def _large_numbers(values: Any) -> pa.Array:
         if held.count(None) == numbers.count(None):
             return pa.array(held, kind)
     raise pa.ArrowInvalid(f"its numbers need more than {_MOST_DIGITS} digits")
+
+
+def widen_floats(column: Values) -> Values:
+    """Return float32 values as float64 by their shortest spelling. Whole numbers stay exact."""
+    exact = column.cast(pa.float64())
+    return pc.if_else(pc.equal(exact, pc.floor(exact)), exact, column.cast(pa.string()).cast(pa.float64()))
+
+
+def _without_zone(kind: pa.DataType) -> pa.DataType:
+    """Arrow stores a zoned time in UTC, but takes its local date when it casts."""
+    return pa.timestamp(kind.unit) if pa.types.is_timestamp(kind) else kind
 
 
 def _widened(values: pa.Array) -> pa.Array:

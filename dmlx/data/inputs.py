@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,11 +10,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dmlx.data.dask_source import DaskSource
 from dmlx.data.files import PathLike, find_files
+from dmlx.data.identity import FLOAT_EXACT, family_of
+from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
+from dmlx.data.memo import Memo
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
-from dmlx.data.schemas import check_width, without_pandas_index
-from dmlx.data.sources import DaskSource, MemorySource, columns_of, from_pandas, to_arrow
+from dmlx.data.schemas import check_width, plain_type, without_pandas_index
+from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 
@@ -30,14 +34,33 @@ def read_parquet(path: PathLike | Sequence[PathLike], *, storage_options: dict[s
 
 
 def as_table(data: Any) -> Table:
-    """A table from a table, a path, a Dask or pandas DataFrame, an Arrow table, or an array (columns x0, x1, ...)."""
+    """Make a table from any data that dmlx accepts.
+
+    Parameters
+    ----------
+    data : object
+        A `Table`, a path or list of paths, or a Dask DataFrame or array, which all stay lazy. Or data in memory: a
+        pandas or Polars DataFrame or Series, an Arrow table, a dict of columns, a dict of single values (one row), a
+        list of such dicts, or a two-dimensional array, whose columns are named x0, x1, ... A Polars LazyFrame, a DuckDB
+        relation and an Arrow Dataset or RecordBatchReader are read into memory at once.
+
+    Returns
+    -------
+    Table
+
+    Examples
+    --------
+    >>> len(dmlx.as_table([{"carrier": "UA", "distance": 1400}, {"carrier": "AA"}]))
+    2
+    """
     if isinstance(data, Table):
         return data
     if _is_paths(data):
         return read_parquet(data)
     if _is_dask(data):
         return Table.from_source(DaskSource(_dask_frame(data)))
-    return Table.from_source(MemorySource(in_memory_rows(data)))
+    owner = data.copy(deep=False) if isinstance(data, pd.DataFrame) else None
+    return Table.from_source(MemorySource(in_memory_rows(data), owner))
 
 
 def is_lazy(data: Any) -> bool:
@@ -48,26 +71,112 @@ def is_lazy(data: Any) -> bool:
 def has_column_names(data: Any) -> bool:
     if _is_dask(data) or isinstance(data, pd.DataFrame):
         return not all(isinstance(name, Integral) for name in getattr(data, "columns", ()))
-    return is_lazy(data) or hasattr(data, "__arrow_c_stream__")
+    if isinstance(data, pd.Series):
+        return isinstance(data.name, str)
+    return is_lazy(data) or isinstance(data, Mapping) or _is_records(data) or _is_arrow_like(data)
 
 
 def in_memory_rows(data: Any) -> pa.Table:
+    if isinstance(data, pd.Series) and has_column_names(data):
+        data = data.to_frame()
     if isinstance(data, pd.DataFrame):
-        rows = from_pandas(data)
-        return rows if has_column_names(data) else rows.rename_columns(array_names(rows.num_columns))
-    if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
-        rows = pa.table(data)
-        hidden = set(rows.column_names) - set(without_pandas_index(rows.schema).names)
-        return rows.drop_columns(sorted(hidden))
+        return from_pandas(data if has_column_names(data) else data.set_axis(array_names(data.shape[1]), axis=1))
+    if isinstance(data, Mapping):
+        return _from_mapping(data)
+    if _is_records(data):
+        return _from_records(data)
+    if _is_arrow_like(data):
+        rows = _from_arrow_like(data)
+        visible = set(without_pandas_index(rows.schema).names)
+        schema = with_categorical(rows.schema, categorical_names(rows.schema))
+        hidden = sorted(set(rows.column_names) - visible)
+        return (pa.Table.from_arrays(rows.columns, schema=schema) if rows.num_columns else rows).drop_columns(hidden)
+    return _from_array(data)
+
+
+def _is_records(data: Any) -> bool:
+    return isinstance(data, list | tuple) and len(data) > 0 and isinstance(data[0], Mapping)
+
+
+def _is_arrow_like(data: Any) -> bool:
+    if isinstance(data, pd.Series):
+        return False
+    # A Polars LazyFrame has ``collect_schema``, and an Arrow Dataset or Scanner has ``to_batches``.
+    return any(hasattr(type(data), name) for name in ("__arrow_c_stream__", "collect_schema", "to_batches"))
+
+
+def _from_arrow_like(data: Any) -> pa.Table:
+    kind = type(data)
+    if isinstance(data, pa.Table):
+        return data
+    try:
+        if hasattr(kind, "collect"):
+            return pa.table(data.collect())
+        if hasattr(kind, "to_frame"):
+            return pa.table(data.to_frame())
+        return pa.table(data) if hasattr(kind, "__arrow_c_stream__") else data.to_table()
+    except MemoryError:
+        raise
+    except Exception as error:  # Each library has its own errors for a query or a file that fails.
+        raise DmlxError(f"This {kind.__name__} cannot be read as a table: {error}") from error
+
+
+def _from_records(records: Sequence[Any]) -> pa.Table:
+    """A key that a record lacks is a missing value."""
+    for number, record in enumerate(records):
+        if not isinstance(record, Mapping):
+            raise DmlxError(f"Row {number:,} is a {type(record).__name__}, but the first row is a dict.")
+    names = dict.fromkeys(name for record in records for name in record)
+    check_width(len(names), "the records")
+    return _from_mapping({name: [record.get(name) for record in records] for name in names})
+
+
+def _from_mapping(data: Mapping[Any, Any]) -> pa.Table:
+    """A dict with any single value in it is one row, and its lists are embeddings. Otherwise it holds columns."""
+    if not data:
+        raise DmlxError("The dict is empty, so the table has no columns.")
+    check_width(len(data), "the dict")
+    if not all(pd.api.types.is_list_like(values) for values in data.values()):
+        return _from_records([data])
+    columns = {name: _column_of(values, name) for name, values in data.items()}
+    first, *others = columns
+    for name in others:
+        if len(columns[name]) != len(columns[first]):
+            lengths = f"{len(columns[name]):,} values, but column {first!r} has {len(columns[first]):,}"
+            raise DmlxError(f"Column {name!r} has {lengths}.")
+    schema = pa.schema([_field_for(str(name), column, data[name]) for name, column in columns.items()])
+    return pa.Table.from_arrays(list(columns.values()), schema=schema)
+
+
+def _column_of(values: Any, name: object) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, Mapping | set):
+        raise DmlxError(f"Column {name!r} is a {type(values).__name__}, which has no row order. Give a list.")
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if _is_arrow_like(values):
+        return pa.chunked_array(values)
+    is_flat_array = getattr(values, "ndim", None) == 1
+    return to_arrow(values if is_flat_array else list(values), name)
+
+
+def _from_array(data: Any) -> pa.Table:
     from sklearn.utils import check_array
 
-    # NumPy would turn a list that mixes numbers and text into text alone.
-    is_mixed_list = isinstance(data, list) and np.asarray(data).dtype.kind == "U"
-    values = np.array(data, dtype=object) if is_mixed_list else data
-    array = check_array(values, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+    try:
+        values = _array_from_lists(data) if isinstance(data, list | tuple) else data
+        array = check_array(values, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+    except (ValueError, TypeError) as error:
+        raise DmlxError(f"This {type(data).__name__} cannot be read as a table. {error}") from error
     check_width(array.shape[1], "the array")
     names = array_names(array.shape[1])
     return pa.table({name: to_arrow(column, name) for name, column in zip(names, columns_of(array), strict=True)})
+
+
+def _array_from_lists(rows: Sequence[Any]) -> np.ndarray:
+    """NumPy would turn numbers beside text into text, and would round large integers beside floats."""
+    array = np.asarray(rows)
+    may_round = array.dtype == np.float64 and bool((np.abs(array) >= FLOAT_EXACT).any())
+    return np.array(rows, dtype=object) if array.dtype.kind in "SU" or may_round else array
 
 
 def array_names(n_columns: int) -> list[str]:
@@ -89,28 +198,64 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
             rows, names[role] = _attach(rows, role, values)
         data = rows
     table = as_table(data)
+    if arrays:
+        table = _with_marks(table, rows.schema)
     table.schema_of(list(dict.fromkeys(name for name in names.values() if name is not None)))
     return table, names
+
+
+def _with_marks(table: Table, marked: pa.Schema) -> Table:
+    """Return `table` with the marks that its columns have in `marked`."""
+    fields = [field.with_type(table.schema.field(field.name).type) for field in marked]
+    return Table(table.plan, pa.schema(fields), Memo())
 
 
 def _attach(rows: pa.Table, role: str, values: Any) -> tuple[pa.Table, str]:
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         values = values.iloc[:, 0]
+    elif _is_arrow_like(values) and hasattr(type(values), "to_series") and values.width == 1:
+        values = values.to_series()  # A Polars DataFrame of one column.
     column = one_column(values, role)
     if len(column) != rows.num_rows:
         raise DmlxError(f"{role} has {len(column):,} values, but the table has {rows.num_rows:,} rows.")
     # ``fit(frame, frame["late"])`` gives that column a role, so it must not stay among the features.
     own_name = getattr(values, "name", None)
-    if own_name in rows.column_names and rows[own_name].equals(column):
-        return rows, str(own_name)
+    if isinstance(own_name, str) and rows.column_names.count(own_name) == 1:
+        position = rows.schema.get_field_index(own_name)
+        if _has_same_values(rows[own_name], column):
+            return rows.set_column(position, _field_for(own_name, column, values), column), own_name
+        # The same goes for ``frame["delay"] > 15``. The column stays in the table, as a fitted model may need it.
+        rows = rows.set_column(position, with_mark(rows.field(position), ROLE_SOURCE), rows[own_name])
     while role in rows.column_names:
         role = f"_{role}"
-    return rows.append_column(role, column), role
+    return rows.append_column(_field_for(role, column, values), column), role
+
+
+def _has_same_values(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
+    if first.type == second.type:
+        return first.equals(second)
+    if family_of(plain_type(first.type)) != family_of(plain_type(second.type)):
+        return False
+    try:
+        return first.cast(second.type).equals(second) and second.cast(first.type).equals(first)
+    except pa.ArrowException:
+        return False
+
+
+def _field_for(name: str, column: pa.Array | pa.ChunkedArray, values: Any) -> pa.Field:
+    """Return the field of `column`, which was made from `values`."""
+    field = pa.field(name, column.type)
+    return with_mark(field, CATEGORICAL) if isinstance(getattr(values, "dtype", None), pd.CategoricalDtype) else field
 
 
 def one_column(values: Any, role: str) -> pa.ChunkedArray:
     """A one-dimensional array-like as an Arrow column."""
-    if not isinstance(values, pa.Array | pa.ChunkedArray | pd.Series):
+    if _is_arrow_like(values) and not isinstance(values, pa.ChunkedArray):
+        columns = _from_arrow_like(values).columns
+        if len(columns) != 1:
+            raise DmlxError(f"{role} should be one column, but it has {len(columns):,}.")
+        return columns[0]
+    if not isinstance(values, pa.Array | pa.ChunkedArray | pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         from sklearn.utils.validation import column_or_1d
 
         # Through objects, so that a list's None or NaN beside text stays missing.
@@ -130,7 +275,7 @@ def _is_paths(data: Any) -> bool:
 
 
 def _is_dask(data: Any) -> bool:
-    return hasattr(data, "__dask_graph__")
+    return hasattr(type(data), "__dask_graph__")
 
 
 def _dask_frame(collection: Any) -> Any:

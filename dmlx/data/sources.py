@@ -8,8 +8,9 @@ import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.identity import array_of
+from dmlx.data.marks import with_categorical
 from dmlx.data.schemas import check_width, conform, unify
-from dmlx.engine.graph import ForeignNode
 from dmlx.errors import DmlxError
 
 Stream = tuple[Callable[..., Iterator[pa.Table]], tuple[Any, ...]]  # a function that yields rows, and its arguments
@@ -38,15 +39,21 @@ def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 class MemorySource:
-    """An Arrow table in this process. Each part is sent to a cluster once, when a task first needs it."""
+    """An Arrow table in this process. Each part is sent to a cluster once, when a task first needs it.
 
-    def __init__(self, rows: pa.Table) -> None:
+    `owner` is kept alive with the rows. A shallow copy of the DataFrame whose buffers they share makes pandas copy
+    those buffers before it changes them.
+    """
+
+    def __init__(self, rows: pa.Table, owner: object = None) -> None:
         self.schema, _ = unify([("the table", rows.schema)])
         self.rows = conform(rows, self.schema, "the table")
         self.n_rows = rows.num_rows
         starts = range(0, self.n_rows, _MEMORY_PART_ROWS)
         self._offsets = np.array([*starts, self.n_rows])
-        self._parts = [engine.constant("table-in-memory", _Slice(self.rows.slice(s, starts.step))) for s in starts]
+        self._parts = [
+            engine.constant("table-in-memory", _Slice(self.rows.slice(s, starts.step), owner)) for s in starts
+        ]
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         parts = [(self._parts[part], skip, take) for part, skip, take in overlaps(self._offsets, start, stop)]
@@ -59,8 +66,9 @@ class MemorySource:
 class _Slice:
     """Rows that share a larger table's buffers. Arrow's own pickle would send those buffers whole."""
 
-    def __init__(self, rows: pa.Table) -> None:
+    def __init__(self, rows: pa.Table, owner: object = None) -> None:
         self.rows = rows
+        self._owner = owner
 
     def __sizeof__(self) -> int:
         return self.rows.nbytes
@@ -102,47 +110,12 @@ def _read_computed(parts: list[tuple[pa.Table, int, int]], schema: pa.Schema) ->
     return (conform(rows.slice(skip, take), schema, "a computed table") for rows, skip, take in parts)
 
 
-class DaskSource:
-    """A Dask DataFrame. One pass finds its partitions' lengths and types; every later pass computes it again."""
-
-    def __init__(self, frame: Any) -> None:
-        partitions = frame.to_delayed()
-        graph = dict(partitions[0].__dask_graph__())
-        make = engine.stage("dataframe-partition")
-        self._parts = [ForeignNode(make(None).key, None, (part.key,), graph=graph) for part in partitions]
-        measure = engine.stage("dataframe-measure")
-        sizes, schemas = zip(*engine.compute([measure(_measure, part) for part in self._parts]), strict=True)
-        self.schema, conflicts = unify((f"partition {number}", schema) for number, schema in enumerate(schemas))
-        if conflicts:
-            raise DmlxError(next(iter(conflicts.values())))
-        self._offsets = offsets_of(sizes)
-        self.n_rows = int(self._offsets[-1])
-
-    def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
-        offsets = self._offsets
-        parts = [
-            (self._parts[part], int(offsets[part + 1] - offsets[part]), skip, take)
-            for part, skip, take in overlaps(offsets, start, stop)
-        ]
-        return _read_partitions, (parts, schema)
-
-
-def _measure(partition: pd.DataFrame) -> tuple[int, pa.Schema]:
-    return len(partition), from_pandas(partition).schema
-
-
-def _read_partitions(parts: list[tuple[pd.DataFrame, int, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
-    for partition, length, skip, take in parts:
-        if len(partition) != length:
-            raise DmlxError("The Dask DataFrame gave other rows when it was computed again. Write it to Parquet first.")
-        rows = partition.iloc[skip : skip + take].rename(columns=str)
-        yield conform(from_pandas(rows[schema.names]), schema, "the Dask DataFrame")
-
-
 def from_pandas(frame: pd.DataFrame) -> pa.Table:
     """The frame's columns, without its index."""
     check_width(frame.shape[1], "the DataFrame")
-    return pa.Table.from_arrays([to_arrow(values, name) for name, values in frame.items()], list(map(str, frame)))
+    rows = pa.Table.from_arrays([to_arrow(values, name) for name, values in frame.items()], list(map(str, frame)))
+    declared = {str(name) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)}
+    return pa.Table.from_arrays(rows.columns, schema=with_categorical(rows.schema, declared)) if declared else rows
 
 
 def columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:
@@ -158,11 +131,26 @@ def columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:
 def to_arrow(values: Any, name: object) -> pa.Array | pa.ChunkedArray:
     """One column of Python, NumPy or pandas values."""
     kind = getattr(values, "dtype", None)
-    if isinstance(kind, pd.PeriodDtype):
-        values = values.dt.to_timestamp()
-    elif isinstance(kind, pd.CategoricalDtype) and isinstance(kind.categories, pd.IntervalIndex):
-        values = values.cat.rename_categories(str)  # as `pandas.cut` makes them
+    if isinstance(kind, pd.SparseDtype):
+        values = np.asarray(values)
+    elif isinstance(kind, pd.PeriodDtype):
+        values = pd.Series(values).dt.to_timestamp()
+    elif isinstance(kind, pd.CategoricalDtype):
+        categorical = pd.Categorical(values)
+        codes = pa.array(categorical.codes, mask=categorical.codes < 0)
+        return to_arrow(categorical.categories, name).take(codes)
+    elif isinstance(kind, pd.IntervalDtype) or _starts_with_interval(values):  # as `pandas.cut` makes them
+        values = pd.Series(np.asarray(values, object)).map(str, na_action="ignore")
     try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError) as error:
+        return array_of(values)
+    except pa.ArrowNotImplementedError as error:
+        raise DmlxError(f"Column {name!r} has the type {kind}, which a table cannot hold.") from error
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
         raise DmlxError(f"Column {name!r} must hold values of one type: {error}") from error
+
+
+def _starts_with_interval(values: Any) -> bool:
+    if not isinstance(values, list) and getattr(values, "dtype", None) != np.dtype(object):
+        return False
+    present = (value for value in values if value is not None and not isinstance(value, float))
+    return isinstance(next(present, None), pd.Interval)

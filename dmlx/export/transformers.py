@@ -13,7 +13,7 @@ from dmlx.models.features.transformers import OneHotEncoder, SimpleImputer, Stan
 
 
 def transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> dict[str, Values]:
-    """Each changed column gives way, in its place, to what it becomes."""
+    """Each changed column gives way to what it becomes."""
     change: Any = {StandardScaler: _scaled, OneHotEncoder: _one_hot, SimpleImputer: _imputed}[type(step)]
     made = {}
     for number, column in enumerate(step._changed):
@@ -21,7 +21,9 @@ def transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> d
         made[column.name] = dict(
             zip(names, change(graph, step, number, column, tensor_for(column, values)), strict=True)
         )
-    return {name: own for old in values for name, own in made.get(old, {old: values[old]}).items()}
+    given = list(values)
+    available = values | {name: own for outputs in made.values() for name, own in outputs.items()}
+    return {given[at] + suffix: available[given[at] + suffix] for at, suffix in step._layout(given)}
 
 
 def _floats(tensor: Tensor) -> Values:
@@ -41,6 +43,8 @@ def _one_hot(graph: Graph, step: OneHotEncoder, number: int, column: Column, val
 
 
 def _imputed(graph: Graph, step: SimpleImputer, number: int, column: Column, values: Tensor) -> list[Values]:
+    if column.wide:
+        raise DmlxError(f"SimpleImputer fills the column {column.name!r}, whose values no ONNX tensor holds exactly.")
     fill: Any = step.fills_[number]
     constant = text(fill) if column.holds == "text" else np.int64(fill) if column.is_integer else np.float64(fill)
     is_gap = is_missing(graph, column, values)

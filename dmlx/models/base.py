@@ -4,6 +4,7 @@ A new model declares `_rules` for its parameters, and implements `_fit` over a `
 Arrow rows to an array. Attributes whose names end in an underscore are its state: they, and nothing else, are saved.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.identity import label_texts
+from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.engine import dry_run
@@ -24,6 +26,7 @@ from dmlx.engine.blas import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import Task, classes_of, measure
+from dmlx.metrics.saturation import ranking_scores
 from dmlx.models.dataset import Dataset, Inputs, Roles, TargetUse, load_dataset, load_roles
 from dmlx.models.prediction import feature_table, per_row
 from dmlx.plots.exhibits import Exhibit
@@ -99,7 +102,7 @@ class Estimator(BaseEstimator):
         `engine.constant` puts this copy in a graph, since a lazy result may be computed long after it was made.
         """
         frozen = type(self).__new__(type(self))
-        vars(frozen).update({name: _frozen(value) for name, value in vars(self).items() if name != "_per_row"})
+        frozen.__dict__.update({name: _frozen(value) for name, value in vars(self).items() if name != "_per_row"})
         return frozen
 
     def delegate(self) -> "Estimator":
@@ -177,7 +180,8 @@ class Supervised(Estimator):
         X : table
             Anything that `dmlx.as_table` takes. Every column that the other arguments do not name is a feature.
         y : str or array-like
-            The target: the name of a column of `X`, or an array beside in-memory `X`.
+            The target: the name of a column of `X`, or an array beside in-memory `X`. If it is a Series that is
+            named as a column of `X`, that column is no feature.
         sample_weight : str or array-like, optional
             Each row's weight, given in the same way.
         groups : str or array-like, optional
@@ -187,7 +191,14 @@ class Supervised(Estimator):
         -------
         self
         """
-        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
+        inputs = Inputs.of(X, y, sample_weight, groups)
+        for name in [field.name for field in inputs.table.schema if has_mark(field, ROLE_SOURCE)]:
+            warnings.warn(
+                f"Column {name!r} is left out of the features, since the target, weights or groups are a Series of "
+                "that name and so seem to be computed from it. To keep the column, rename the Series.",
+                stacklevel=2,
+            )
+        return self.fit_inputs(inputs)
 
     def predict(self, X: Any) -> Any:
         """An array for in-memory `X`, and otherwise a Dask array."""
@@ -291,10 +302,19 @@ class Classifier(ClassifierMixin, Supervised):
     def _predict(self, rows: pa.Table) -> np.ndarray:
         return self.classes_[self._choose(self._class_scores(rows))]
 
+    def _logits(self, rows: pa.Table) -> np.ndarray | None:
+        """Return scores whose softmax is the probabilities, or for two classes the log odds of the second.
+
+        They rank the rows whose probabilities have rounded to 0 or 1. None means that the model has no such scores.
+        """
+        return self._decisions(rows) if hasattr(self, "_decisions") else None
+
     def _scored(self, block: Block, roles: Roles) -> Scored:
         scores, places = self._class_scores(block.rows), self._places_in(roles.classes)
         predicted = places[self._choose(scores)]
-        return Scored(roles.targets(block), predicted, self._spread(scores, roles.classes), roles.weights(block))
+        scored = Scored(roles.targets(block), predicted, self._spread(scores, roles.classes), roles.weights(block))
+        unsaturated = ranking_scores(scores, block.rows, self._logits) if self.has_probabilities else None
+        return scored if unsaturated is None else scored._replace(unsaturated=self._spread(unsaturated, roles.classes))
 
     def _places_in(self, classes: pa.Array) -> np.ndarray:
         """Where this model's classes are among `classes`, which may hold some that it never saw."""

@@ -50,7 +50,7 @@ def test_any_column_can_be_described_and_shown(tmp_path):
     table = dmlx.read_parquet(tmp_path)
     described = table.describe()
     unusable = described.index[described["kind"] == "unusable"].tolist()
-    assert unusable == ["bytes", "false text", "ragged", "struct", "disputed"]
+    assert unusable == ["ragged", "struct", "disputed"]
     assert described.loc["embedding", ["kind", "missing", "levels", "mean"]].tolist() == ["embedding", 2, 2, 2]
     assert (described.loc["last", "max"], described.loc["beyond", "max"]) == (last, beyond)
     assert "9999-12-31" in described.to_string()

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.columns import Column
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
+from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.output import to_pandas
 from dmlx.data.profile import ColumnProfile, Use
 from dmlx.data.table import Table
@@ -53,7 +54,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         with engine.in_this_process():
             rows = table.to_arrow()
         if isinstance(X, pd.DataFrame):
-            frame = to_pandas(rows).set_axis(X.index)
+            declared = [field.name for field in table.schema if has_mark(field, CATEGORICAL)]
+            frame = to_pandas(rows).set_axis(X.index).astype(dict.fromkeys(declared, "category"))
             if not has_names:
                 return frame.set_axis(range(frame.shape[1]), axis=1)
             made = set(self.made_columns)
@@ -61,21 +63,22 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         return rows if has_names else _as_array(rows)
 
     def transform_table(self, table: Table, has_names: bool = True, ignore: Sequence[str] = ()) -> Table:
-        """Each changed column gives way, in its place, to what it becomes."""
+        """Each changed column gives way to what it becomes."""
         matched = feature_table(self, table, has_names, ignore)
         by_name = matched is table or (has_names and self.has_names_)
         table = matched if by_name else matched.select([*self.input_columns, *ignore])
-        outputs = {
-            column.name: self._fields_of(column, table.schema.field(column.name).type) for column in self._changed
-        }
-        if not outputs:
+        if not len(self.changed_):
             return table
-        fields = [field for own in outputs.values() for field in own]
-        names = [name for old in table.columns for name, _ in outputs.get(old, [(old, None)])]
+        fields = [
+            field for column in self._changed for field in self._fields_of(column, table.schema.field(column.name))
+        ]
+        given = table.columns
+        names = [given[at] + suffix for at, suffix in self._layout(given)]
         if len(set(names)) < len(names):
             twice = pd.Index(names)[pd.Index(names).duplicated()][0]
             raise DmlxError(f"{type(self).__name__} would make a second column called {twice!r}. Rename one of them.")
-        return table.derive(fields, _changed_columns, list(outputs), engine.constant("transformer", self)).select(names)
+        needs = [column.name for column in self._changed]
+        return table.derive(fields, _changed_columns, needs, engine.constant("transformer", self)).select(names)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """What the features become. Columns that have a role, or are in `passthrough`, are not listed."""
@@ -85,8 +88,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             if len(given) != len(names) or (self.has_names_ and given != names):
                 raise DmlxError(f"input_features is not equal to feature_names_in_, which is {names}.")
             names = given
-        suffixes = {at: self._suffixes(self.columns_[at]) for at in self.changed_}
-        return np.array([name + suffix for at, name in enumerate(names) for suffix in suffixes.get(at, [""])], object)
+        return np.array([names[at] + suffix for at, suffix in self._layout(self.input_columns)], object)
 
     @property
     def made_columns(self) -> list[str]:
@@ -124,6 +126,14 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         """What each of the columns that `column` becomes adds to its name."""
         return [""]
 
+    def _layout(self, names: Sequence[str]) -> list[tuple[int, str]]:
+        """Return the output's columns in order, each as a position in `names` and a suffix.
+
+        What a column becomes stands in that column's place.
+        """
+        suffixes = {column.name: self._suffixes(column) for column in self._changed}
+        return [(at, suffix) for at, name in enumerate(names) for suffix in suffixes.get(name, [""])]
+
     def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         raise NotImplementedError
 
@@ -131,9 +141,10 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         """What the feature at position `at` becomes."""
         raise NotImplementedError
 
-    def _fields_of(self, column: Column, stored_as: pa.DataType) -> Fields:
-        names = [column.name + suffix for suffix in self._suffixes(column)]
-        return list(zip(names, self._types(column, stored_as), strict=True))
+    def _fields_of(self, column: Column, stored: pa.Field) -> list[pa.Field]:
+        """A column that keeps its name also keeps its marks, so a declared category stays one."""
+        pairs = zip(self._suffixes(column), self._types(column, stored.type), strict=True)
+        return [pa.field(column.name + suffix, kind) if suffix else stored.with_type(kind) for suffix, kind in pairs]
 
     def _check_state(self) -> None:
         known = np.flatnonzero(np.isin(np.arange(len(self.columns_)), self.changed_))

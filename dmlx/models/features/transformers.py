@@ -1,7 +1,10 @@
 """Scaling, imputing and one-hot encoding as steps of their own. docs/features.md describes them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
+from fractions import Fraction
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -12,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.columns import MISSING_INTEGER, Column
+from dmlx.data.identity import array_of, exactly_as, is_bytes
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Use, profile
 from dmlx.errors import DmlxError, ParameterError
@@ -24,6 +28,7 @@ from dmlx.plots.exhibits import Exhibit, Listing
 
 MOST_ONE_HOT_COLUMNS = 5000
 _MOST_LISTED = 30
+_INDICATOR = " is missing"
 _FILL = rules.Rule(
     "a finite number or a text",
     lambda value: isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value)),
@@ -132,7 +137,7 @@ class OneHotEncoder(Transformer):
     def _change(self, at: int, rows: pa.Table) -> list[Any]:
         column = self.columns_[at]
         codes = column.codes(rows)
-        if self.handle_unknown == "error" and len(unseen := column.categories(rows).filter(codes < 0).drop_null()):
+        if self.handle_unknown == "error" and len(unseen := column.identities(rows).filter(codes < 0).drop_null()):
             raise DmlxError(f"Column {column.name!r} holds {unseen[0].as_py()!r}, which the encoder has not seen.")
         return [(codes == level).view(np.int8) for level in self._kept_levels(column)]
 
@@ -148,8 +153,9 @@ class SimpleImputer(Transformer):
     strategy: str
     fill_value: float | str | None
     add_indicator: bool
-    fills_: list[str | float]
+    fills_: list[str | bytes | float | Decimal]
     flagged_: list[str]
+    indicators_last_: bool  # In format 1, each indicator follows its own column.
 
     def __init__(
         self,
@@ -175,11 +181,17 @@ class SimpleImputer(Transformer):
         self.columns_ = [replace(column, levels=None) for column in self.columns_]
         self.fills_ = [fills.get(c.name, "missing" if c.holds == "text" else 0) for c in self.columns_]
         self.flagged_ = _columns_with_gaps(data) if self.add_indicator else []
+        self.indicators_last_ = True
+
+    def _upgrade_state(self, format_version: int) -> None:
+        self.indicators_last_ = False
 
     def _check_state(self) -> None:
         super()._check_state()
         is_text = [column.holds == "text" for column in self.columns_]
-        if [isinstance(fill, str) for fill in self.fills_] != is_text or set(self.flagged_) - set(self.input_columns):
+        if [isinstance(fill, str | bytes) for fill in self.fills_] != is_text or set(self.flagged_) - set(
+            self.input_columns
+        ):
             raise ValueError("its fill values do not match its columns")
 
     def _constants(self, data: Dataset) -> dict[str, Any]:
@@ -197,7 +209,12 @@ class SimpleImputer(Transformer):
         fills: dict[str, Any] = {}
         if self.strategy == "most_frequent" and ordered:
             uses: dict[str, Use] = {feature.column.name: "categorical" for feature in ordered}
-            counted += profile(data.table, uses, data.roles.weight).columns
+            as_categories = profile(data.table, uses, data.roles.weight).columns
+            for feature, counts in zip(ordered, as_categories, strict=True):
+                level = _commonest(counts)
+                # The level is the shortest spelling of a float32, but an ordered column keeps its binary values.
+                is_narrow = data.table.schema.field(feature.column.name).type == pa.float32()
+                fills[feature.column.name] = float(np.float32(level)) if is_narrow else level
         elif self.strategy == "median":
             middles = middle_values(data.table, [feature.column for feature in ordered], data.roles.weight)
             fills = {name: _halfway(*pair.tolist()) for name, pair in middles.items()}
@@ -211,20 +228,40 @@ class SimpleImputer(Transformer):
         """What fills each feature."""
         check_is_fitted(self)
         pairs = zip(self.columns_, self.fills_, strict=True)
-        values = [pa.scalar(fill).cast(_filled_type(column, pa.null()), safe=False).as_py() for column, fill in pairs]
+        values = [
+            fill if column.wide else _fill_as(fill, column, _filled_type(column, pa.null())).as_py()
+            for column, fill in pairs
+        ]
         return np.array(values, np.float64 if all(isinstance(value, float) for value in values) else object)
 
     def _suffixes(self, column: Column) -> list[str]:
-        return ["", " is missing"] if column.name in self.flagged_ else [""]
+        return ["", _INDICATOR] if column.name in self.flagged_ else [""]
+
+    def _layout(self, names: Sequence[str]) -> list[tuple[int, str]]:
+        """As in scikit-learn, the indicators come after all the other columns."""
+        layout = super()._layout(names)
+        return sorted(layout, key=lambda entry: entry[1] == _INDICATOR) if self.indicators_last_ else layout
 
     def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
-        return [_filled_type(column, stored_as), pa.bool_()][: len(self._suffixes(column))]
+        return [self._output_type(column, stored_as), pa.bool_()][: len(self._suffixes(column))]
+
+    def _output_type(self, column: Column, stored_as: pa.DataType) -> pa.DataType:
+        """Wide numbers keep their type if the fill fits it, since float64 and int64 would merge some."""
+        if not (column.wide and column.holds == "numbers"):
+            return _filled_type(column, stored_as)
+        is_exact = pa.types.is_integer(stored_as) or pa.types.is_decimal(stored_as)
+        fill = self.fills_[self.columns_.index(column)]
+        options = [stored_as, pa.decimal256(76, getattr(stored_as, "scale", 0))] if is_exact else []
+        return next((kind for kind in options if _fill_as(fill, column, kind).is_valid), pa.float64())
 
     def _change(self, at: int, rows: pa.Table) -> list[Any]:
         column = self.columns_[at]
-        values = column.categories(rows)
-        fill = pa.scalar(self.fills_[at]).cast(values.type, safe=False)
-        filled = values.fill_null(fill).cast(_filled_type(column, rows[column.name].type))
+        kind = self._output_type(column, rows[column.name].type)
+        if column.wide or pa.types.is_binary(kind):
+            values = column.identities(rows).cast(kind, safe=False)
+        else:
+            values = column.categories(rows)
+        filled = values.fill_null(_fill_as(self.fills_[at], column, values.type)).cast(kind)
         return [filled, values.is_null()][: len(self._suffixes(column))]
 
     def exhibits(self) -> list[Exhibit]:
@@ -251,10 +288,21 @@ def _commonest(feature: ColumnProfile) -> Any:
     return feature.levels.values[int(feature.levels.weight.argmax())].as_py()
 
 
+def _fill_as(fill: Any, column: Column, kind: pa.DataType) -> pa.Scalar:
+    """A wide column's fill is rounded to the digits of `kind`, and is null if it is out of range."""
+    if not (column.wide and column.holds == "numbers"):
+        return pa.scalar(fill).cast(kind, safe=False)
+    if pa.types.is_floating(kind):
+        return pa.scalar(float(fill), kind)
+    scale = getattr(kind, "scale", 0)
+    digits = round(Fraction(fill) * 10**scale)
+    return exactly_as(array_of([Decimal(f"{digits}e{-scale}")]), kind)[0]
+
+
 def _filled_type(column: Column, stored_as: pa.DataType) -> pa.DataType:
     unit = "ns" if column.exact else "us"
     return {
-        "text": pa.string(),
+        "text": pa.binary() if column.wide or is_bytes(stored_as) else pa.string(),
         "numbers": pa.int64() if column.exact else pa.float64(),
         "timestamps": pa.timestamp(unit, getattr(stored_as, "tz", None)),
         "durations": pa.duration(unit),
@@ -271,4 +319,4 @@ def _columns_with_gaps(data: Dataset) -> list[str]:
 def _count_gaps(block: Block, columns: list[Column], roles: Roles) -> np.ndarray:
     weights = roles.weights(block)
     rows = block.rows if weights is None else block.rows.filter(weights > 0)
-    return np.array([column.categories(rows).null_count for column in columns])
+    return np.array([column.identities(rows).null_count for column in columns])
