@@ -52,7 +52,7 @@ def init(
     """Write a commented pipeline file for a table, without its ids and leaks."""
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cli import summaries
-        from dmlx.models.file import new_file
+        from dmlx.data.publishing import new_file
         from dmlx.pipeline.draft_text import CREDENTIALS_NOTE, draft_text
         from dmlx.pipeline.drafting import draft
 
@@ -62,7 +62,7 @@ def init(
             drafted = draft(table, target, task)
         text = draft_text(drafted, f"Predicting {target}", _as_seen_from(out, data))
         out.parent.mkdir(parents=True, exist_ok=True)
-        with new_file(out, overwrite, None) as handle:
+        with new_file(out, overwrite) as handle:
             handle.write(text.encode())
         if without_credentials(data) != data:
             warnings.warn(CREDENTIALS_NOTE, stacklevel=1)

@@ -9,7 +9,9 @@ import numpy as np
 from scipy.stats import chi2
 
 _ID_WORDS = {"id", "uuid", "guid", "key", "uid", "qid"}
-_ROW_NAME = re.compile(r"(?i)(row|record|line)?[ _]?(index|idx|no|nr|num|number)?|unnamed: \d+|__index_level_\d+__")
+_ROW_NAME = re.compile(
+    r"(?i)(row|record|line)[ _]?(index|idx|no|nr|num|number)?|index|idx||unnamed: \d+|__index_level_\d+__"
+)
 _ENTITY_WORDS = {"user", "customer", "client", "patient", "subject", "household", "account", "session", "device"}
 _CODE_WORDS = {"code", "zip", "zipcode", "postcode", "postalcode", "postal", "plz", "fips", "sku", "upc", "ean", "gtin"}
 _CODE_WORDS |= {"isbn", "barcode", "phone", "telephone", "ssn", "mcc", "naics", "icd", "version", "ref"}
@@ -49,11 +51,10 @@ def names_a_subject(name: str) -> bool:
 
 
 def is_named_as_code(name: str) -> bool:
-    """Whether the name is like ``zip`` or ``product_code``, and unlike ``zip_population``."""
+    """Whether the name is that of an id, or is like ``zip`` or ``invoice_no``, and unlike ``zip_population``."""
     words = words_of(name)
-    return is_named_as_id(name) or (
-        bool(_CODE_WORDS.intersection(words)) and words[-1] in _CODE_WORDS | {"no", "number"}
-    )
+    is_numbered = len(words) > 1 and words[-1] in ("no", "nr", "number")
+    return is_named_as_id(name) or is_numbered or bool(_CODE_WORDS.intersection(words[-1:]))
 
 
 def are_times(name: str, numbers: np.ndarray) -> bool:
@@ -70,15 +71,12 @@ def are_whole(numbers: np.ndarray) -> bool:
 
 def are_codes(name: str, numbers: np.ndarray, outcomes: np.ndarray | None) -> bool:
     """Whether numbers that were written as text name things, as postcodes do. None of them is missing."""
+    last_word = words_of(name)[-1:]
+    if not are_whole(numbers):
+        return bool(_CODE_WORDS.intersection(last_word))  # such as the diagnosis 250.01
     if is_named_as_code(name) or is_named_as_entity(name):
         return True
-    words = words_of(name)
-    if (
-        not are_whole(numbers)
-        or numbers.min() < 0
-        or _AMOUNT_WORDS.intersection(words[-1:])
-        or are_times(name, numbers)
-    ):
+    if numbers.min() < 0 or _AMOUNT_WORDS.intersection(last_word) or are_times(name, numbers):
         return False
     return _look_like_codes(numbers) or (outcomes is not None and _order_is_arbitrary(numbers, outcomes))
 

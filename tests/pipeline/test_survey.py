@@ -97,6 +97,8 @@ def test_numbers_as_text_are_told_from_codes(seed):
         "rounded pay": 1000 * rng.integers(30, 99, N),
         "list price": rng.choice([1299, 1499, 1999, 2499, 3000], N),
         "vintage": rng.integers(1990, 2020, N),
+        "num": rng.integers(0, 50, N),
+        "index": rng.normal(100, 5, N).round(1),
         "debt": rng.integers(-500, 500, N),
     }
     codes = {
