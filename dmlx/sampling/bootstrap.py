@@ -53,7 +53,7 @@ def deal_draws(resample: Resample, first: int, draws: np.ndarray) -> None:
         for start in range(first - first % size, last, size):
             middle, slot = start + size // 2, max(start, first) - first
             total, rows = draws[slot], min(n_rows, (start + size) * STRIPE) - start * STRIPE
-            right = _binomial(word_at(key, middle), total, max(0, rows - size // 2 * STRIPE) / rows)
+            right = binomial(word_at(key, middle), total, max(0, rows - size // 2 * STRIPE) / rows)
             draws[slot] = right if middle <= first else total - right
             if first < middle < last:
                 draws[middle - first] = right
@@ -76,7 +76,7 @@ def count_stripe(key: int, stripe: int, n_draws: int, counts: np.ndarray) -> Non
 
 
 @subroutine
-def _binomial(key: int, n: int, p: float) -> int:
+def binomial(key: int, n: int, p: float) -> int:
     """A binomial variate for p ≤ 1/2: by inversion for small means, else by Hörmann's transformed rejection (BTRS)."""
     odds = p / (1 - p)
     if n * p < 10:

@@ -15,6 +15,7 @@ from dmlx.models.ensemble.rounds import Settings, boost
 from dmlx.models.prediction import per_row
 from dmlx.models.records import has_form
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
+from dmlx.models.trees.estimator import N_ESTIMATORS
 from dmlx.plots.exhibits import Exhibit, Facts, Lines
 
 _CELLS_AT_ONCE = 2**21
@@ -22,7 +23,7 @@ _CELLS_AT_ONCE = 2**21
 
 class _AdaBoost(Ensemble):
     _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {
-        "n_estimators": rules.whole(1),
+        "n_estimators": N_ESTIMATORS,
         "learning_rate": rules.number(0, strict=True),
         "resample": rules.BOOLEAN,
     }
@@ -71,7 +72,7 @@ class AdaBoostClassifier(Classifier, _AdaBoost):
         resample: bool = False,
         class_weight: Any = None,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -118,7 +119,7 @@ class AdaBoostRegressor(Regressor, _AdaBoost):
         loss: str = "linear",
         resample: bool = True,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

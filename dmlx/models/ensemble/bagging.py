@@ -1,8 +1,8 @@
 """Bagging (Breiman 1996): the average, or the vote, of copies of one model that are each fitted on a resample.
 
-A resample is a weight column: how often each row of the whole table is drawn, times its own weight. Tasks make it from
-the seed and the row numbers, so it is never stored or sent. Members are fitted side by side. One more pass predicts
-each row by the members that did not draw it, and returns only sums.
+A resample is a weight column: how often each row of the whole table is drawn, where weights act as counts. Tasks make
+it from the seed, the row numbers and the weights, so it is never stored or sent. Members are fitted side by side. One
+more pass predicts each row by the members that did not draw it, and returns only sums.
 """
 
 from functools import partial
@@ -27,9 +27,13 @@ from dmlx.models.ensemble.members import Recipe, fit_side_by_side, votes_of
 from dmlx.models.features.chain import Chain
 from dmlx.models.trees.budget import check_model_size, room_for_model
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
+from dmlx.models.trees.estimator import N_ESTIMATORS
+from dmlx.models.trees.growing import Bootstrap
+from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
+from dmlx.models.trees.weights import summarise_weights
 from dmlx.plots.exhibits import Exhibit, Facts
-from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import permutation, stream_key
+from dmlx.sampling.weighted import expected_draws, thinned
 
 _NEEDS = "oob_score=True and members that leave rows out"
 
@@ -38,25 +42,36 @@ class Bag(NamedTuple):
     """One member's rows and features."""
 
     number: int
-    resample: Resample
+    draws: Bootstrap  # without replacement, its rate is the chance that an observation is kept
     with_replacement: bool
+    weight: str | None  # the column of the rows' own weights
     features: np.ndarray  # ascending positions
 
-    def counts(self, start: int, stop: int) -> np.ndarray:
-        """How often each of the rows [start, stop) is drawn."""
+    def resampled_weights(self, block: Block) -> np.ndarray:
+        """Return the weight of each of the block's rows in this member. It is 0 for a row that is left out."""
+        draws, start, stop = self.draws, block.start, block.start + block.rows.num_rows
+        weights = weights_of(block, self.weight)
+        key = stream_key(draws.seed, "bootstrap", self.number)
+        if weights is not None and draws.rate is not None:
+            if not self.with_replacement:
+                return thinned(key, start, weights, draws.rate)
+            means, draw_weights = expected_draws(weights, draws.rate)
+            return draws.counts(self.number, start, stop, means) * draw_weights
         if self.with_replacement:
-            return bootstrap_counts(self.resample, start, stop)
-        key, n_rows, n_draws = self.resample
-        return permutation(key, np.arange(start, stop), n_rows) < n_draws
+            counts = draws.counts(self.number, start, stop)
+        else:
+            counts = permutation(key, np.arange(start, stop), draws.n_rows) < (draws.n_draws or draws.n_rows)
+        return counts.astype(np.float64) if weights is None else counts * weights
 
 
 class _Bagging(Ensemble):
     _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {
-        "n_estimators": rules.whole(1),
+        "n_estimators": N_ESTIMATORS,
         "max_samples": rules.whole(1) | rules.FRACTION | rules.NONE,
         "max_features": rules.whole(1) | rules.FRACTION,
         "bootstrap": rules.BOOLEAN,
         "oob_score": rules.BOOLEAN,
+        "n_jobs": rules.N_JOBS,
     }
 
     n_estimators: int
@@ -67,9 +82,11 @@ class _Bagging(Ensemble):
 
     def _fit(self, data: Dataset) -> None:
         n_rows, n_features = len(data.table), len(data.features)
-        n_draws = _amount("max_samples", self.max_samples or 1.0, n_rows, "rows")
-        n_seen = _amount("max_features", self.max_features, n_features, "features")
-        bags = [self._bag(number, n_rows, n_draws, n_features, n_seen) for number in range(self.n_estimators)]
+        check_max_samples(self.max_samples, data)
+        n_seen = self._n_features_seen(n_features)
+        draws = self._plan_draws(data)
+        n_draws = draws.n_draws or n_rows
+        bags = [self._bag(number, draws, data.roles.weight, n_features, n_seen) for number in range(self.n_estimators)]
         recipe = self._recipe(data, all_features=n_seen == n_features)
         n_held = n_draws if isinstance(recipe.member, ScikitLearnClassifier | ScikitLearnRegressor) else n_rows
         fit = partial(_fit_member, recipe, len(bags), room_for_model())
@@ -77,13 +94,32 @@ class _Bagging(Ensemble):
         self.estimators_ = [member for member in members if member is not None]
         if not self.estimators_:
             raise DmlxError("Every resample holds only rows of weight 0. Filter those rows out, or raise max_samples.")
-        if self.oob_score and (self.bootstrap or n_draws < n_rows):
+        if self.oob_score and (self.bootstrap or draws.rate is not None or n_draws < n_rows):
             self._score_out_of_bag(data, [bag for bag in bags if members[bag.number] is not None])
 
-    def _bag(self, number: int, n_rows: int, n_draws: int, n_features: int, n_seen: int) -> Bag:
-        resample = Resample(stream_key(self.random_state, "bootstrap", number), n_rows, n_draws)
+    def _n_features_seen(self, n_features: int) -> int:
+        asked = self.max_features
+        if asked > n_features:
+            message = f"max_features is {asked:,}, but there are only {n_features:,} features."
+            raise ParameterError(message, "max_features")
+        return int(asked) if isinstance(asked, Integral) else max(1, round(asked * n_features))
+
+    def _plan_draws(self, data: Dataset) -> Bootstrap:
+        if self.bootstrap:
+            return plan_bootstrap(data, self.max_samples, self.random_state, self.n_estimators)
+        n_rows = len(data.table)
+        n_draws = min(n_rows, count_draws(self.max_samples, n_rows))
+        if self.max_samples is None or data.roles.weight is None or summarise_weights(data).highest <= 1:
+            return Bootstrap(self.random_state, n_rows, n_draws)  # no row stands for several observations
+        n_ordinary, total_weight, _ = summarise_weights(data).ordinary()
+        share = count_draws(self.max_samples, n_ordinary, total_weight) / max(n_ordinary, total_weight)
+        if share >= 1:
+            return Bootstrap(self.random_state, n_rows, n_rows)
+        return Bootstrap(self.random_state, n_rows, min(n_rows, round(share * max(n_rows, total_weight))), rate=share)
+
+    def _bag(self, number: int, draws: Bootstrap, weight: str | None, n_features: int, n_seen: int) -> Bag:
         features = permutation(stream_key(self.random_state, "features", number), np.arange(n_seen), n_features)
-        return Bag(number, resample, bool(self.bootstrap), np.sort(features))
+        return Bag(number, draws, bool(self.bootstrap), weight, np.sort(features))
 
     def _score_out_of_bag(self, data: Dataset, bags: list[Bag]) -> None:
         model = engine.constant("model", self)
@@ -122,17 +158,11 @@ class _Bagging(Ensemble):
         return [*super().exhibits(), facts]
 
 
-def _amount(parameter: str, asked: float, available: int, things: str) -> int:
-    if asked > available:
-        raise ParameterError(f"{parameter} is {asked:,}, but there are only {available:,} {things}.", parameter)
-    return int(asked) if isinstance(asked, Integral) else max(1, round(asked * available))
-
-
 def _fit_member(recipe: Recipe, n_members: int, room: int, table: Table, bag: Bag) -> Supervised | None:
     """None if the resample holds only rows of weight 0. All `n_members` like it must fit in `room` bytes."""
-    name, own = table.unused_name("drawn"), recipe.roles.weight
-    needs = [] if own is None else [own]
-    drawn = table.derive([(name, pa.float64())], _drawn_weights, needs, bag, own, per_piece=table.piece_offsets())
+    name = table.unused_name("drawn")
+    needs = [] if bag.weight is None else [bag.weight]
+    drawn = table.derive([(name, pa.float64())], _drawn_weights, needs, bag, per_piece=table.piece_offsets())
     features, roles = [recipe.features[at] for at in bag.features], recipe.roles._replace(weight=name)
     try:
         member = recipe._replace(features=features, roles=roles).fit(drawn, bag.number)
@@ -143,9 +173,8 @@ def _fit_member(recipe: Recipe, n_members: int, room: int, table: Table, bag: Ba
     return member
 
 
-def _drawn_weights(rows: pa.Table, start: int, bag: Bag, weight: str | None) -> list[np.ndarray]:
-    counts, own = bag.counts(start, start + rows.num_rows).astype(np.float64), weights_of(Block(start, rows), weight)
-    return [counts if own is None else counts * own]
+def _drawn_weights(rows: pa.Table, start: int, bag: Bag) -> list[np.ndarray]:
+    return [bag.resampled_weights(Block(start, rows))]
 
 
 def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.ndarray:
@@ -153,7 +182,7 @@ def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.nd
     rows, n_rows = model._for_members(block.rows).combine_chunks(), block.rows.num_rows
     totals, n_members = model._zeros(n_rows), np.zeros(n_rows)
     for member, bag in zip(model.estimators_, bags, strict=True):
-        held_out = np.flatnonzero(bag.counts(block.start, block.start + n_rows) == 0)
+        held_out = np.flatnonzero(bag.resampled_weights(block) == 0)
         totals[held_out] += model._opinion(member, rows.take(held_out))
         n_members[held_out] += 1
     return (totals.T / np.where(n_members, n_members, np.nan)).T
@@ -206,7 +235,8 @@ class BaggingClassifier(Classifier, _Bagging):
         oob_score: bool = True,
         class_weight: Any = None,
         categorical_features: Any = None,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -256,7 +286,8 @@ class BaggingRegressor(Regressor, _Bagging):
         bootstrap: bool = True,
         oob_score: bool = True,
         categorical_features: Any = None,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

@@ -2,7 +2,8 @@
 
 A column with few distinct values gets a bin for each. Otherwise three quarters of the edges follow the weight, as
 quantiles do. An eighth crowd towards both tails, and an eighth follow the distance between values, which isolates
-sentinels and outliers however rare they are. No value gets more edges than the two that isolate it.
+sentinels and outliers however rare they are. No value gets more edges than the two that isolate it. Values that
+differ only by rounding, such as sums of shares that should all be 1, get no edge between them.
 """
 
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from dmlx.models.dataset import BINS
 from dmlx.models.trees.layout import MOST_BINS, MOST_FEATURES, Layout, interleave, lay_out, search_bins
 
 _FEATURES_AT_ONCE = 32
+# Values that lie within this share of each other differ only by rounding.
+_ROUNDING_64, _ROUNDING_32 = 16 * 2.0**-52, 8 * 2.0**-23
 
 
 class Binner:
@@ -75,6 +78,8 @@ def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
 
 
 def _edges(sketch: Sketch, is_integer: bool, max_bins: int) -> np.ndarray:
+    if not is_integer:
+        sketch = _without_rounding_gaps(sketch)
     below, above = from_keys(sketch.high[:-1], is_integer), from_keys(sketch.low[1:], is_integer)
     if len(below) >= max_bins:
         chosen = _choose_gaps(sketch.weight, from_keys(sketch.low, is_integer), max_bins - 1)
@@ -86,6 +91,37 @@ def _edges(sketch: Sketch, is_integer: bool, max_bins: int) -> np.ndarray:
     return np.where((below <= middle) & (middle < above), middle, below)
 
 
+def _without_rounding_gaps(sketch: Sketch) -> Sketch:
+    """Merge each run of cells that is no wider than rounding. Whole numbers, such as microseconds, are exact."""
+    if len(sketch.low) < 2:
+        return sketch
+    low, high = from_keys(sketch.low, False), from_keys(sketch.high, False)
+    with np.errstate(over="ignore"):
+        is_float32 = (low.astype(np.float32) == low).all()
+    # Real float32 values are often neighbours, so their wider margin applies only to the column as a whole.
+    if is_float32 and _are_equal_but_for_rounding(low[0], high[-1], _ROUNDING_32):
+        is_joined = np.ones(len(low) - 1, bool)
+    else:
+        is_joined = _are_equal_but_for_rounding(high[:-1], low[1:], _ROUNDING_64)
+        firsts, lasts = _runs(is_joined)
+        is_narrow = _are_equal_but_for_rounding(low[firsts], high[lasts], _ROUNDING_64)
+        is_joined &= np.repeat(is_narrow, lasts - firsts + 1)[1:]
+    firsts, lasts = _runs(is_joined)
+    return Sketch(sketch.low[firsts], sketch.high[lasts], np.add.reduceat(sketch.weight, firsts), sketch.shift)
+
+
+def _are_equal_but_for_rounding(low: np.ndarray, high: np.ndarray, tolerance: float) -> np.ndarray:
+    are_exact = (low == np.floor(low)) & (high == np.floor(high))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (high - low <= tolerance * np.minimum(np.abs(low), np.abs(high))) & ~are_exact
+
+
+def _runs(is_joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first and the last cell of each run, given whether each gap joins its two cells."""
+    breaks = np.flatnonzero(~is_joined)
+    return np.append(0, breaks + 1), np.append(breaks, len(is_joined))
+
+
 def _choose_gaps(weight: np.ndarray, values: np.ndarray, n_edges: int) -> np.ndarray:
     """Which gaps between cells get an edge. Each gap gets a share of at most one edge, and each whole one places it."""
     mass = (weight[:-1] + weight[1:]) / weight.sum()
@@ -95,12 +131,12 @@ def _choose_gaps(weight: np.ndarray, values: np.ndarray, n_edges: int) -> np.nda
     distance = np.diff(places / np.abs(places).max())
     distance[np.isinf(values[:-1]) | np.isinf(values[1:])] = 2
     parts = [(mass, 0.75), (mass / tail, 0.125), (distance, 0.125)]
-    shares = _capped(np.sum([_capped(part, portion * n_edges) for part, portion in parts], axis=0), n_edges)
+    shares = capped_shares(np.sum([capped_shares(part, portion * n_edges) for part, portion in parts], axis=0), n_edges)
     reached = np.floor(np.cumsum(shares) + 0.5)
     return np.flatnonzero(np.diff(reached, prepend=0))[:n_edges]
 
 
-def _capped(claims: np.ndarray, total: float) -> np.ndarray:
+def capped_shares(claims: np.ndarray, total: float) -> np.ndarray:
     """Shares in proportion to `claims` that add up to `total`, except that none exceeds 1."""
     ascending = np.sort(claims)
     n_capped = np.arange(int(np.ceil(total)))

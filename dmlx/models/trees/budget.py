@@ -14,6 +14,7 @@ from dmlx.models.trees.grower import most_nodes
 from dmlx.models.trees.growing import Recipe
 
 _SAMPLE_BYTES, _NODE_BYTES = 17, 90  # what growing and freezing touch for a row, and for a node
+_STATS_BYTES = 32  # a row's share of the copy in which a tree rounds its targets anew
 _CLASS_NODES_A_ROW, _REGRESSION_NODES_A_ROW = 0.5, 2.0  # in a full tree on noisy data
 _PEAK = 1.5  # a worker may hold this many times its room for rows, since what it needs to grow trees is counted
 _SHARES = 5  # in a thread's room. A task needs about three at once
@@ -78,7 +79,8 @@ class Workers(NamedTuple):
 
 def _growing_bytes(recipe: Recipe, n_rows: int) -> int:
     nodes_a_row = _CLASS_NODES_A_ROW if recipe.n_classes else _REGRESSION_NODES_A_ROW
-    return int(_SAMPLE_BYTES * n_rows + _NODE_BYTES * min(most_nodes(n_rows, recipe.rules), nodes_a_row * n_rows))
+    row_bytes = _SAMPLE_BYTES + _STATS_BYTES * bool(recipe.rules.target_unit)
+    return int(row_bytes * n_rows + _NODE_BYTES * min(most_nodes(n_rows, recipe.rules), nodes_a_row * n_rows))
 
 
 def room_for_model() -> int:
@@ -89,10 +91,12 @@ def room_for_model() -> int:
     return min(available_memory(), engine.worker_memory()) // 2 if setting is None else parse_bytes(setting)
 
 
-def check_model_size(bytes_a_tree: int, n_trees: int, room: int) -> None:
+def check_model_size(bytes_a_tree: int, n_trees: int, room: int, is_whole: bool = True) -> None:
+    """Refuse a model that would not fit in `room`. Unless `is_whole`, `bytes_a_tree` is the size of part of a tree."""
     if (size := bytes_a_tree * n_trees) > room:
+        stated = f"about {format_bytes(size)}" if is_whole else f"at least {format_bytes(size)}, and perhaps far more"
         raise DmlxError(
-            f"The {n_trees:,} trees would take about {format_bytes(size)}, and the client and the workers have room "
-            f"for {format_bytes(room)}. Raise min_samples_leaf, or lower n_estimators, max_depth, max_leaf_nodes or "
+            f"The {n_trees:,} trees would take {stated}. The client and the workers have room for "
+            f"{format_bytes(room)}. Raise min_samples_leaf, or lower n_estimators, max_depth, max_leaf_nodes or "
             "max_samples."
         )

@@ -1,10 +1,11 @@
 """A single decision tree (CART over binned columns). It is grown on all the rows."""
 
+from dataclasses import replace
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from dmlx.models.dataset import Dataset
+from dmlx.models.dataset import Dataset, Inputs, load_roles
 from dmlx.models.trees.display import DRAWN_DEPTH, DRAWN_LEVELS, branches_of
 from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
 from dmlx.models.trees.tree import depth_of
@@ -37,14 +38,25 @@ class DecisionTreeClassifier(TreeClassifier, _SingleTree):
         criterion: str = "gini",
         max_depth: int | None = None,
         max_leaf_nodes: int | None = None,
+        min_samples_split: int | float = 2,
         min_samples_leaf: int | float = 1,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         class_weight: Any = None,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
+
+    def _class_weight(self, inputs: Inputs) -> Any:
+        """As in scikit-learn, a single tree's "balanced" counts the rows of each class, and not their weights."""
+        class_weight = super()._class_weight(inputs)
+        if class_weight != "balanced" or inputs.weight is None:
+            return class_weight
+        levels = load_roles(replace(inputs, weight=None), "classes").columns[0].levels
+        assert levels
+        factors = levels.weight.sum() / (len(levels.weight) * levels.weight)
+        return dict(zip(levels.values.to_pylist(), factors.tolist(), strict=True))
 
 
 class DecisionTreeRegressor(TreeRegressor, _SingleTree):
@@ -56,10 +68,11 @@ class DecisionTreeRegressor(TreeRegressor, _SingleTree):
         criterion: str = "squared_error",
         max_depth: int | None = None,
         max_leaf_nodes: int | None = None,
+        min_samples_split: int | float = 2,
         min_samples_leaf: int | float = 1,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())

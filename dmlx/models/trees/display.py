@@ -1,6 +1,5 @@
 """A fitted tree as text and as a picture, in the table's own names and values rather than in bins."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -123,7 +122,7 @@ class _Reader(NamedTuple):
             predicted = " or ".join(map(str, labels)) if len(labels) <= _MOST_SHARES else f"{len(labels):,} classes"
         else:
             values = self.tree.values[entries]
-            predicted = f"{_number(values.min(), math.inf)} to {_number(values.max(), math.inf)}"
+            predicted = f"{_number(values.min())} to {_number(values.max())}"
         return printable(f"… {len(entries):,} leaves: {predicted}")
 
     def _leaf(self, at: int) -> str:
@@ -134,7 +133,7 @@ class _Reader(NamedTuple):
             shares = [f"{self.model.labels_[outputs[entry]].as_py()} {100 * values[entry]:.3g} %" for entry in largest]
             return printable(", ".join(shares + ["…"] * (n_entries > _MOST_SHARES)))
         if isinstance(self.model, TreeModel):
-            return _number(values[0], math.inf)
+            return _number(values[0])
         labels = getattr(self.model, "labels_", None)  # of two classes, the one score is the second's
         about = "" if labels is None else f" for {labels[1 if len(labels) == 2 else outputs[0]].as_py()}"
         return printable(f"{values[0]:+.4g}{about}")
@@ -153,15 +152,13 @@ def _thresholds(column: Column, edges: np.ndarray, cut: int, sides: list[np.ndar
     elif column.is_integer:
         edge = str(edges[cut - 1])
     else:
-        edge = _number(edges[cut - 1], np.diff(edges[max(0, cut - 2) : cut + 1]).min(initial=1))
+        edge = repr(float(edges[cut - 1])).removesuffix(".0")  # the fewest digits that give the very same number
     return [f"{sign} {edge}{' or missing' * bool(side[MISSING_BIN])}" for sign, side in zip("≤>", sides, strict=True)]
 
 
-def _number(value: float, step: float) -> str:
-    """With six digits, or as many as it takes to show the whole part and a tenth of `step`."""
-    ratio = abs(value) / min(step / 10, 1)
-    digits = math.ceil(math.log10(ratio)) if 0 < ratio < math.inf else 0
-    return f"{value:.{min(17, max(6, digits))}g}"
+def _number(value: float) -> str:
+    """Return a leaf's value with six digits, or as many as it takes to show its whole part."""
+    return f"{value:.0f}" if 1e5 <= abs(value) < 1e17 else f"{value:.6g}"
 
 
 def _categories(column: Column, sides: list[np.ndarray], with_missing: int, max_levels: int | None) -> list[str]:

@@ -8,22 +8,34 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import rules
-from dmlx.errors import ParameterError
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
-from dmlx.models.dataset import Dataset
+from dmlx.models.dataset import Dataset, Inputs, load_dataset
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
 from dmlx.models.trees.growing import Bootstrap, Grown, Recipe
+from dmlx.models.trees.histogram import MOST_ROWS
 from dmlx.models.trees.layout import MOST_BINS
 from dmlx.models.trees.plans import Plan, grow_trees, make_plan
 from dmlx.models.trees.predictor import sum_trees
 from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
 from dmlx.models.trees.training import Scales, choose_scales
 from dmlx.models.trees.tree import Tree, is_sound
+from dmlx.models.trees.weights import effective_share, narrow_weight_gaps, summarise_weights
 from dmlx.plots.exhibits import Bars, Exhibit
 
-_CRITERIA = {"gini": GINI, "entropy": ENTROPY, "log_loss": ENTROPY, "squared_error": SQUARED_ERROR}
+_CRITERIA = {
+    "gini": GINI,
+    "entropy": ENTROPY,
+    "log_loss": ENTROPY,
+    "squared_error": SQUARED_ERROR,
+    "friedman_mse": SQUARED_ERROR,  # it ranks splits as the squared error does
+}
 _UNLIMITED = 2**31
+_DISTINCT_SHARE = 1 - math.exp(-1)  # the distinct rows of a bootstrap sample, for each draw
+
+N_ESTIMATORS = rules.whole(1, 100_000)
+MIN_SAMPLES_SPLIT = rules.whole(2) | rules.FRACTION
 
 
 class BinnedModel(Estimator):
@@ -58,6 +70,18 @@ class BinnedModel(Estimator):
     def _n_outputs(self) -> int:
         return len(self.labels_) if isinstance(self, Classifier) else 1
 
+    def _load(self, inputs: Inputs) -> Dataset:
+        categorical = getattr(self, "categorical_features", None)
+        class_weight = self._class_weight(inputs)
+        data = load_dataset(
+            inputs, self._target_use, bins=self.max_bins, categorical=categorical, class_weight=class_weight
+        )
+        return narrow_weight_gaps(data, inputs, self.max_bins)
+
+    def _class_weight(self, inputs: Inputs) -> Any:
+        """Return the parameter `class_weight` as `load_dataset` takes it."""
+        return getattr(self, "class_weight", None)
+
     def _size_limits(self) -> tuple[int, int]:
         """The greatest depth and number of leaves."""
         return int(min(self.max_depth or _UNLIMITED, _UNLIMITED)), int(
@@ -65,8 +89,11 @@ class BinnedModel(Estimator):
         )
 
     def _min_leaf(self, data: Dataset) -> int:
-        leaf = self.min_samples_leaf
-        return int(min(leaf, _UNLIMITED)) if isinstance(leaf, Integral) else math.ceil(leaf * data.weights.n_positive)
+        return _as_rows(self.min_samples_leaf, data)
+
+    def _min_split(self, data: Dataset) -> int:
+        """Return the fewest rows of a node that may split."""
+        return max(_as_rows(getattr(self, "min_samples_split", 2), data), 2 * self._min_leaf(data))
 
     def _n_tried(self, n_features: int) -> int:
         asked = self.max_features
@@ -92,40 +119,67 @@ class BinnedModel(Estimator):
         return [Bars(title, label, self.input_columns, self.feature_importances_)]
 
 
+def _as_rows(amount: float, data: Dataset) -> int:
+    """Return a number of rows that is given as such, or as a fraction of the rows that have weight."""
+    return int(min(amount, _UNLIMITED)) if isinstance(amount, Integral) else math.ceil(amount * data.weights.n_positive)
+
+
 class TreeModel(BinnedModel):
     """Trees that are grown independently, and averaged."""
 
+    _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {"min_samples_split": MIN_SAMPLES_SPLIT}
     _random_cuts: ClassVar[bool] = False
 
     criterion: str
 
     def _fit_one_tree(self, data: Dataset) -> None:
-        plan, _ = self._prepare(data, n_trees=1, n_draws=None)
+        plan, _ = self._prepare(data, n_trees=1)
         self._keep_trees(grow_trees(plan)[0])
 
-    def _prepare(self, data: Dataset, n_trees: int, n_draws: int | None) -> tuple[Plan, Scales]:
-        """Bin the table, and say how to grow trees on it."""
-        binner, scales = fit_binner(data.features, self.max_bins), choose_scales(data)
+    def _bootstrap(self, data: Dataset) -> Bootstrap:
+        """Say which rows each tree takes."""
+        return Bootstrap(self.random_state, len(data.table), None)
+
+    def _prepare(self, data: Dataset, n_trees: int) -> tuple[Plan, Scales]:
+        """Bin the table, and say how to grow trees on it. All refusals come before the first pass."""
+        if (n_rows := len(data.table)) > MOST_ROWS:
+            raise DmlxError(f"Trees take at most {MOST_ROWS:,} rows, not {n_rows:,}.")
+        binner = fit_binner(data.features, self.max_bins)
+        n_tried = self._n_tried(len(data.features))
+        bootstrap = self._bootstrap(data)
+        scales = choose_scales(data, bootstrap.rate)
         self.edges_ = binner.edges
         growth = GrowthRules(
-            self._split_rules(data, scales, samples_rows=n_draws is not None),
-            self._n_tried(len(data.features)),
+            self._split_rules(data, scales, bootstrap),
+            n_tried,
             *self._size_limits(),
             order=DEPTH_FIRST if self.max_leaf_nodes is None else BEST_FIRST,
+            min_split=self._min_split(data),
+            target_unit=scales.target_unit,
         )
         n_classes = 0 if data.roles.classes is None else len(data.roles.classes)
-        bootstrap = Bootstrap(self.random_state, len(data.table), n_draws)
         recipe = Recipe(binner.layout, growth, scales.of_leaves, n_classes, bootstrap, int(n_trees))
         return make_plan(data, binner, scales, self.max_bins, recipe), scales
 
-    def _split_rules(self, data: Dataset, scales: Scales, samples_rows: bool) -> SplitRules:
+    def _split_rules(self, data: Dataset, scales: Scales, bootstrap: Bootstrap) -> SplitRules:
+        """The evidence for sorting categories is measured in distinct rows of a bootstrap sample."""
         weights, min_leaf = data.weights, self._min_leaf(data)
-        if samples_rows or min_leaf > 1 or weights.n_fractional:
-            # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.
-            row_worth, weight_worth = weights.total / weights.squares * weights.total / weights.n_positive, 0.0
+        has_class_weights = getattr(self, "class_weight", None) is not None
+        are_counts = not weights.n_fractional and not (has_class_weights and min_leaf > 1)
+        row_worth, draw_worth = 0.0, 0.0
+        if bootstrap.rate is not None:
+            # Drawing one observation several times adds no evidence. `repeats` is how often that is expected.
+            n_ordinary, total, n_effective = summarise_weights(data).ordinary()
+            n_draws = bootstrap.rate * total
+            is_drawn_as_counts = are_counts and not has_class_weights and round(n_draws) > n_ordinary
+            repeats = bootstrap.rate if is_drawn_as_counts else n_draws / n_effective
+            draw_worth = 2 * _DISTINCT_SHARE / (1 + repeats)
+        elif bootstrap.n_draws is None and are_counts:
+            draw_worth = _DISTINCT_SHARE  # whole weights are repeated rows, perhaps those of a bagged member
         else:
-            row_worth, weight_worth = 0.0, 1 / scales.weight  # whole weights are repeated rows
+            row_worth = effective_share(data)  # uneven weights hold less evidence than their rows suggest
         criterion = _CRITERIA[self.criterion]
+        weight_worth = draw_worth / scales.weight
         return SplitRules(criterion, min_leaf, self._random_cuts, row_worth, weight_worth, scales.gain_to_squares)
 
     def _keep_trees(self, grown: list[Grown]) -> None:
@@ -152,7 +206,9 @@ class TreeClassifier(Classifier, TreeModel):
 
 
 class TreeRegressor(Regressor, TreeModel):
-    _rules: ClassVar[dict[str, rules.Rule]] = TreeModel._rules | {"criterion": rules.one_of("squared_error")}
+    _rules: ClassVar[dict[str, rules.Rule]] = TreeModel._rules | {
+        "criterion": rules.one_of("squared_error", "friedman_mse")
+    }
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         return self._sum_trees(rows)[:, 0] / len(self.trees_)

@@ -6,7 +6,6 @@ pass over the binned rows. The client holds the trees, and never a row.
 """
 
 from functools import partial
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,22 +13,25 @@ import numpy as np
 from dmlx import engine, rules
 from dmlx.data.output import to_dask_array
 from dmlx.errors import ParameterError
-from dmlx.models.dataset import Dataset
+from dmlx.models.dataset import Dataset, Inputs
 from dmlx.models.trees import importance, out_of_bag
 from dmlx.models.trees.binning import Binner
-from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
+from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel, TreeRegressor
+from dmlx.models.trees.growing import Bootstrap
 from dmlx.models.trees.out_of_bag import OutOfBag, Voting
 from dmlx.models.trees.plans import Analysis, grow_trees
+from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
 from dmlx.models.trees.training import Scales, bin_block
 from dmlx.models.trees.tree import Tree
 from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines
 
 _FOREST_RULES = {
-    "n_estimators": rules.whole(1),
+    "n_estimators": N_ESTIMATORS,
     "bootstrap": rules.BOOLEAN,
     "max_samples": rules.whole(1) | rules.FRACTION | rules.NONE,
     "oob_score": rules.BOOLEAN,
     "oob_importance": rules.BOOLEAN,
+    "n_jobs": rules.N_JOBS,
 }
 _CURVE_POINTS = 100
 _NEEDS = "bootstrap=True and oob_score=True"
@@ -49,7 +51,7 @@ class _Forest(TreeModel):
                 raise ParameterError(f"{name} needs bootstrap=True.", name)
 
     def _fit(self, data: Dataset) -> None:
-        plan, scales = self._prepare(data, self.n_estimators, self._n_draws(len(data.table)))
+        plan, scales = self._prepare(data, self.n_estimators)
         recipe, analyses = plan.recipe, dict[str, Analysis]()
         voting = Voting(recipe.layout, recipe.bootstrap, recipe.n_classes, getattr(self, "_votes_hard", False))
         if self.oob_importance:
@@ -65,13 +67,11 @@ class _Forest(TreeModel):
             lazy = partial(_lazy_out_of_bag, data, self._binner, scales, self.trees_, voting)
             self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(found["oob"].predictions))
 
-    def _n_draws(self, n_rows: int) -> int | None:
-        asked = self.max_samples
-        if isinstance(asked, Integral) and asked > n_rows:
-            raise ParameterError(f"max_samples is {asked:,}, but there are only {n_rows:,} rows.", "max_samples")
+    def _bootstrap(self, data: Dataset) -> Bootstrap:
         if not self.bootstrap:
-            return None
-        return int(asked) if isinstance(asked, Integral) else max(1, round((asked or 1.0) * n_rows))
+            return super()._bootstrap(data)
+        check_max_samples(self.max_samples, data)
+        return plan_bootstrap(data, self.max_samples, self.random_state, self.n_estimators)
 
     def _keep_out_of_bag(self, found: OutOfBag) -> None:
         self.oob_score_ = found.score(isinstance(self, TreeClassifier))
@@ -106,9 +106,15 @@ class RandomForestClassifier(TreeClassifier, _Forest):
     """Breiman's random forest for classes. docs/trees.md describes the parameters and the out-of-bag attributes."""
 
     _rules: ClassVar[dict[str, rules.Rule]] = (
-        TreeClassifier._rules | _FOREST_RULES | {"voting": rules.one_of("soft", "hard")}
+        TreeClassifier._rules
+        | _FOREST_RULES
+        | {
+            "voting": rules.one_of("soft", "hard"),
+            "class_weight": rules.one_of("balanced_subsample") | rules.CLASS_WEIGHT,
+        }
     )
     voting: str
+    class_weight: Any
 
     def __init__(
         self,
@@ -117,6 +123,7 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         criterion: str = "gini",
         max_depth: int | None = None,
         max_leaf_nodes: int | None = None,
+        min_samples_split: int | float = 2,
         min_samples_leaf: int | float = 1,
         max_features: int | float | str | None = "sqrt",
         bootstrap: bool = True,
@@ -127,9 +134,21 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         voting: str = "soft",
         oob_score: bool = True,
         oob_importance: bool = False,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
+
+    def _class_weight(self, inputs: Inputs) -> Any:
+        return "balanced" if self.class_weight == "balanced_subsample" else self.class_weight
+
+    def _bootstrap(self, data: Dataset) -> Bootstrap:
+        """With "balanced_subsample", rows are drawn evenly and the class weights then multiply their counts."""
+        if self.class_weight != "balanced_subsample" or data.roles.sample_weight is not None or not self.bootstrap:
+            return super()._bootstrap(data)
+        check_max_samples(self.max_samples, data)
+        n_rows = len(data.table)
+        return Bootstrap(self.random_state, n_rows, count_draws(self.max_samples, n_rows))
 
     @property
     def _votes_hard(self) -> bool:
@@ -170,6 +189,7 @@ class RandomForestRegressor(TreeRegressor, _Forest):
         criterion: str = "squared_error",
         max_depth: int | None = None,
         max_leaf_nodes: int | None = None,
+        min_samples_split: int | float = 2,
         min_samples_leaf: int | float = 1,
         max_features: int | float | str | None = 1.0,
         bootstrap: bool = True,
@@ -178,7 +198,8 @@ class RandomForestRegressor(TreeRegressor, _Forest):
         categorical_features: Any = None,
         oob_score: bool = True,
         oob_importance: bool = False,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

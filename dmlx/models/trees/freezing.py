@@ -9,6 +9,7 @@ from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.grower import Workspace
 from dmlx.models.trees.histogram import VALUE, BinnedRows, is_regression, tally
 from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.rescaling import centre_and_reach, target_bounds
 from dmlx.models.trees.splitting import NO_MISSING
 from dmlx.models.trees.tree import (
     CATEGORY_SET,
@@ -31,6 +32,7 @@ class TargetScale(NamedTuple):
 
     centre: float = 0.0
     unit: float = 1.0
+    is_per_node: bool = False  # whether each leaf has a centre and a unit of its own instead: see `rescaling`
 
 
 class Frozen(NamedTuple):
@@ -149,7 +151,11 @@ def _write_entries(
     scratch = space.histograms
     totals, outputs, values = tally(rows, samples, scratch), out.outputs[first:], out.values[first:]
     if is_regression(rows):
-        outputs[0], values[0] = 0, scale.centre + scale.unit * (scratch.totals[VALUE] / totals.weight)
+        centre, unit = scale.centre, scale.unit
+        if scale.is_per_node:
+            low, high = target_bounds(rows.stats, samples)
+            centre, unit = centre_and_reach(low, high)
+        outputs[0], values[0] = 0, centre + unit * (scratch.totals[VALUE] / totals.weight)
         return 1
     largest = 0
     for slot in range(totals.n_slots):

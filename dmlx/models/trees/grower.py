@@ -15,6 +15,7 @@ from dmlx.models.trees import histogram as histograms
 from dmlx.models.trees.histogram import LOOKAHEAD, WEIGHT, BinnedRows, Histograms, Tally, make_sample, row_of, span_of
 from dmlx.models.trees.layout import Layout
 from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
+from dmlx.models.trees.rescaling import gain_factor, rescale, target_bounds
 from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_possible_gain, best_split
 from dmlx.models.trees.tree import SET_HEADER, bit_set_words
 from dmlx.sampling.streams import below, word_at
@@ -33,6 +34,8 @@ class GrowthRules(NamedTuple):
     max_depth: int
     max_leaves: int
     order: int
+    min_split: int  # the fewest rows of a node that may split, at least twice those of a leaf
+    target_unit: float  # if positive, each node rounds its targets anew, and gains are in squares of this
 
 
 class Workspace(NamedTuple):
@@ -49,6 +52,7 @@ class Workspace(NamedTuple):
     left: np.ndarray  # int64 (slots,)
     scores: np.ndarray  # float64 (bins,)
     histograms: Histograms
+    stats: np.ndarray  # int64: if nodes round their targets anew, the memory of `BinnedRows.stats`, and otherwise empty
 
 
 def most_nodes(n_rows: int, rules: GrowthRules) -> int:
@@ -70,6 +74,7 @@ def allocate_workspace(layout: Layout, n_rows: int, n_classes: int, rules: Growt
         left=np.empty(max(2, n_classes), np.int64),
         scores=np.empty(layout.n_bins.max()),
         histograms=histograms.allocate_histograms(layout, n_classes, BATCH),
+        stats=np.empty((0, 0), np.int64),
     )
 
 
@@ -109,6 +114,10 @@ def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, sp
     """Find a node's best split among its first `n_tried` features that are not constant, and say if it has one."""
     node, constants, scratch = space.nodes[index], space.constants[index], space.histograms
     samples = space.samples[node["start"] : node["stop"]]
+    reach = 0.0
+    if rules.target_unit:
+        low, high = target_bounds(space.stats, samples)
+        reach = rescale(space.stats, samples, low, high)
     totals = histograms.tally(rows, samples, scratch)
     node["weight"] = totals.weight
     if must_be_leaf(node, totals, rules):
@@ -129,12 +138,14 @@ def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, sp
             base += span_of(layout.n_bins[feature])
     _return_features(n_drawn, space.features)
     settle(node, layout, space.sets)
+    if rules.target_unit and node["gain"] != NO_GAIN:
+        node["gain"] *= gain_factor(reach, rules.target_unit)
     return node["gain"] != NO_GAIN
 
 
 @helper
 def must_be_leaf(node: np.void, totals: Tally, rules: GrowthRules) -> bool:
-    return totals.n_slots < 2 or node["depth"] >= rules.max_depth or totals.n_rows < 2 * rules.split.min_leaf
+    return totals.n_slots < 2 or node["depth"] >= rules.max_depth or totals.n_rows < rules.min_split
 
 
 @helper

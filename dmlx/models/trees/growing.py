@@ -11,9 +11,11 @@ from dmlx.models.trees.freezing import Frozen, TargetScale, freeze, gains_by_fea
 from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, allocate_workspace, draw_samples, grow
 from dmlx.models.trees.histogram import BinnedRows
 from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.training import TrainingRows
 from dmlx.models.trees.tree import Tree
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import stream_key
+from dmlx.sampling.weighted import poisson_counts
 
 
 class Bootstrap(NamedTuple):
@@ -21,14 +23,23 @@ class Bootstrap(NamedTuple):
 
     seed: int
     n_rows: int
-    n_draws: int | None
+    n_draws: int | None  # with a `rate`, only a guide to how many distinct rows are drawn
+    rate: float | None = None  # the expected draws for each unit of weight, or None to draw rows evenly
+    attempts: bytes = b""  # for each tree, how many empty resamples it passes over
 
-    def counts(self, tree: int, start: int, stop: int) -> np.ndarray:
+    def counts(self, tree: int, start: int, stop: int, means: np.ndarray | None = None) -> np.ndarray:
+        """Return how often the rows [start, stop) are drawn. With a `rate`, `means` are their `expected_draws`."""
         if self.n_draws is None:
             return np.ones(stop - start, np.uint8)
-        return bootstrap_counts(
-            Resample(stream_key(self.seed, "bootstrap", tree), self.n_rows, self.n_draws), start, stop
-        )
+        if self.rate is None:
+            resample = Resample(stream_key(self.seed, "bootstrap", tree), self.n_rows, self.n_draws)
+            return bootstrap_counts(resample, start, stop)
+        assert means is not None
+        attempt = self.attempts[tree] if self.attempts else 0
+        return poisson_counts(stream_key(self.seed, f"weighted bootstrap {attempt}", tree), start, means)
+
+    def counts_of(self, tree: int, rows: TrainingRows) -> np.ndarray:
+        return self.counts(tree, rows.start, rows.stop, rows.draw_means)
 
 
 class Recipe(NamedTuple):
@@ -69,6 +80,9 @@ def grow_tree(rows: BinnedRows, counts: np.ndarray, key: int, recipe: Recipe, sp
     if not (n_samples := draw_samples(rows, counts, space.samples)):
         # The resample holds only rows of weight 0, so all that this tree knows is the table's average.
         return grow_tree(rows, np.ones_like(counts), key, recipe.to_depth(0), space)
+    if recipe.rules.target_unit:
+        rows = rows._replace(stats=rows.stats.copy())  # other trees share the original
+        space = space._replace(stats=rows.stats)
     n_nodes = grow(rows, recipe.layout, n_samples, key, recipe.rules, space)
     if n_nodes == OUT_OF_SETS:
         return grow_tree(rows, counts, key, recipe, space._replace(sets=np.empty(16 * len(space.sets), np.uint32)))

@@ -74,14 +74,15 @@ def _block_rises(
 
 
 def _tree_rises(rows: TrainingRows, tree: Tree, number: int, donors: np.ndarray | None, recipe: Recipe) -> Rises:
-    held_out, layout = np.flatnonzero(recipe.bootstrap.counts(number, rows.start, rows.stop) == 0), recipe.layout
+    held_out, layout = np.flatnonzero(recipe.bootstrap.counts_of(number, rows) == 0), recipe.layout
     bins, truth, positions = rows.binned.bins[held_out], rows.truth[held_out], np.arange(len(held_out))
     weights = rows.sample_weight[held_out] if len(rows.sample_weight) else np.ones(len(held_out))
 
     def loss() -> float:
         entries = first_entries(find_leaves(tree, layout, bins, positions))
-        losses = tree.outputs[entries] != truth if recipe.n_classes else (tree.values[entries] - truth) ** 2
-        return float((losses * weights).sum())
+        with np.errstate(over="ignore", invalid="ignore"):  # a target beyond 1e154 has no finite square
+            losses = tree.outputs[entries] != truth if recipe.n_classes else (tree.values[entries] - truth) ** 2
+            return float((losses * weights).sum())
 
     donors = bins if donors is None else donors
     key = stream_key(recipe.bootstrap.seed, "importance", number) ^ rows.start

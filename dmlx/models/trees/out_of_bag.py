@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.data.moments import Moments, merge_moments, moments_of
+from dmlx.data.moments import Moments, merge_moments
 from dmlx.jit import kernel, signed, unsigned
 from dmlx.metrics.regression import r_squared
 from dmlx.models.trees.growing import Bootstrap, Grown, trees_of
@@ -53,7 +53,8 @@ class OutOfBag(NamedTuple):
     def score(self, is_classifier: bool) -> float:
         if not self.spread.weight:
             return np.nan
-        return 1 - self.loss / self.spread.weight if is_classifier else r_squared(self.loss, self.spread)
+        with np.errstate(invalid="ignore"):  # a target beyond 1e154 has no finite square
+            return 1 - self.loss / self.spread.weight if is_classifier else r_squared(self.loss, self.spread)
 
     def strength_and_correlation(self) -> tuple[float, float]:
         if not self.spread.weight:
@@ -106,7 +107,7 @@ def _analyse(rows: TrainingRows, trees: list[Tree], voting: Voting, keep_rows: b
     )
     steps, ballots = np.zeros((len(trees), 2)), []
     for number, tree in enumerate(trees):
-        held_out = np.flatnonzero(voting.bootstrap.counts(number, rows.start, rows.start + n_rows) == 0)
+        held_out = np.flatnonzero(voting.bootstrap.counts_of(number, rows) == 0)
         leaves, choices = (
             find_leaves(tree, voting.layout, rows.binned.bins, held_out),
             np.empty(len(held_out), np.uint16),
@@ -121,8 +122,19 @@ def _analyse(rows: TrainingRows, trees: list[Tree], voting: Voting, keep_rows: b
         means = state.totals / np.where(state.n_trees, state.n_trees, np.nan)[:, None]
         predictions.append(means if n_classes else means[:, 0])
     loss, n_never = float((weights * state.loss).sum()), int((state.n_trees == 0).sum())
-    spread = moments_of(values[counted], weights[counted])
+    spread = _moments_in_fixed_order(values[counted], weights[counted])
     return OutOfBag(steps[:, 0], steps[:, 1], loss, n_never, spread, votes, predictions)
+
+
+def _moments_in_fixed_order(values: np.ndarray, weights: np.ndarray) -> Moments:
+    """Like `moments_of`, whose sums are vectorised and so differ in their last bits between processors."""
+    if not len(values):
+        return Moments()
+    with np.errstate(over="ignore"):
+        weight = float(weights.sum())
+        mean = float((weights * values).sum()) / weight
+        squares = float((weights * (values - mean) ** 2).sum())
+    return Moments(weight, mean, squares, float(values.min()), float(values.max()))
 
 
 @kernel(writes=("state", "choices"))
@@ -144,7 +156,7 @@ def _add_tree(
                 is_beaten |= (totals[other] > totals[truth]) | ((totals[other] == totals[truth]) & (other < truth))
             loss = np.float64(is_beaten)
         else:
-            loss = (totals[0] / state.n_trees[row] - state.truth[row]) ** 2
+            loss = (totals[0] / state.n_trees[row] - state.truth[row]) ** 2 if state.weights[row] else 0.0
         loss_step += state.weights[row] * (loss - state.loss[row])
         weight_step += state.weights[row] * (state.n_trees[row] == 1)
         state.loss[row] = loss

@@ -13,12 +13,10 @@ from dmlx import engine
 from dmlx.data.plan import block_rows
 from dmlx.engine.context import listeners, reporter
 from dmlx.engine.holding import spiller
-from dmlx.errors import DmlxError
 from dmlx.models.dataset import Dataset
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.budget import Budget, Workers, asked_plan
 from dmlx.models.trees.growing import Grown, Recipe
-from dmlx.models.trees.histogram import MOST_ROWS
 from dmlx.models.trees.replicated import grow_batches, whole_table
 from dmlx.models.trees.spread.driver import grow_spread
 from dmlx.models.trees.training import Scales, TrainingRows, bin_block, bytes_a_row, join_rows
@@ -65,9 +63,8 @@ def _cut_whole(whole: TrainingRows, blocks: range, size: int) -> Iterator[Traini
 
 def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, recipe: Recipe) -> Plan:
     """Start binning the table. Fits that run side by side on the same rows and columns share the result."""
-    if (n_rows := len(data.table)) > MOST_ROWS:
-        raise DmlxError(f"Trees take at most {MOST_ROWS:,} rows, not {n_rows:,}.")
-    asked, workers, row_bytes = asked_plan(), Workers.present(), bytes_a_row(binner.layout, data.roles)
+    n_rows = len(data.table)
+    asked, workers, row_bytes = asked_plan(), Workers.present(), bytes_a_row(binner.layout, data.roles, scales)
     is_spread = asked == "spread" or (asked == "auto" and not workers.can_replicate(recipe, row_bytes))
     budget, size = workers.budget(recipe, row_bytes), block_rows(len(data.column_names))
 
@@ -77,7 +74,7 @@ def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, reci
         return _shards(binned, n_rows * row_bytes) if is_spread else whole_table(binned)
 
     roles = data.roles._replace(classes=data.roles.classes is None)
-    table = data.table.memo.share(("binned", tuple(map(id, data.features)), roles, max_bins, is_spread), make)
+    table = data.table.memo.share(("binned", tuple(map(id, data.features)), roles, max_bins, scales, is_spread), make)
     binned = f"{format_bytes(n_rows * row_bytes)} of binned rows"
     if isinstance(table, Shards):
         engine.report_note(f"Plan: spread, with {binned} in {len(table.first_blocks):,} shard(s).")

@@ -41,7 +41,7 @@ def grow_batches(whole: engine.Node, recipe: Recipe, numbers: range) -> list[eng
 def _grow_batch(whole: TrainingRows, recipe: Recipe, numbers: Sequence[int], room: int) -> list[Grown]:
     space, grown = recipe.workspace(recipe.bootstrap.n_rows), []
     for number in numbers:
-        counts = recipe.bootstrap.counts(number, 0, recipe.bootstrap.n_rows)
+        counts = recipe.bootstrap.counts_of(number, whole)
         frozen = grow_tree(whole.binned, counts, recipe.root_key(number), recipe, space)
         check_model_size(frozen.tree.nbytes, recipe.n_trees, room)
         grown.append(Grown.of(frozen, recipe.layout))

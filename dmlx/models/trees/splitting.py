@@ -2,7 +2,7 @@
 
 A sweep moves the occupied bins to the left side one at a time. The first of equal gains wins. Missing values are tried
 on the left, alone, and on the right. Categories are swept in the order of their codes, which cannot overfit, unless
-their targets differ far more than chance explains: only then are they sorted by target.
+their targets differ clearly more than chance explains: only then are they sorted by target.
 
 Boosting passes `Newton` rules. A forest passes None, for which Numba drops their branches before it compiles.
 """
@@ -24,8 +24,9 @@ NO_MISSING = 4  # the kind of a split that saw no missing value; freezing sends 
 NO_GAIN = -1.0
 ROWS, NEWTON_SLOTS = 2, 3  # boosting has a slot for the rows, after WEIGHT and VALUE
 
-# Categories are sorted by target where the chi-squared statistic between them is this many times what noise gives.
-SORTING_EVIDENCE = 10.0
+# Categories are sorted by target where the chi-squared statistic between them reaches _SIGNAL × df + _MARGIN × √df.
+# In a bootstrap sample, noise alone gives about 1.26 × df, give or take 1.8 × √df.
+_SIGNAL, _MARGIN = 1.6, 8.0
 _ROUNDING = 1e-14  # the share of a float64 that a few operations can spoil
 
 
@@ -228,7 +229,8 @@ def _random_cut(occupied: np.ndarray, has_missing: bool, is_category: bool, word
 def _sort_by_target(histogram: Histogram, node: Tally, rules: SplitRules) -> bool:
     """Sort the occupied categories by their mean target if the evidence is there, and say whether it was."""
     n_observed = node.n_rows * rules.row_worth + node.weight * rules.weight_worth
-    needed_share = SORTING_EVIDENCE * (len(histogram.occupied) - 1) / n_observed
+    degrees = len(histogram.occupied) - 1
+    needed_share = (_SIGNAL * degrees + _MARGIN * math.sqrt(degrees)) / n_observed
     return needed_share <= 1 and _sort_if_explained(histogram, node, rules, needed_share)
 
 

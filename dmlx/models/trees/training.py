@@ -2,6 +2,7 @@
 
 Weights and centred targets are rounded once, on scales that hold for the whole table. Sums of them are then integers,
 which no order of addition can change. The scales are powers of two, so a whole-number weight equals repeating the row.
+Where a few huge targets would leave the others too few bits, each node rounds its targets anew: see `rescaling`.
 """
 
 import math
@@ -12,15 +13,17 @@ import numpy as np
 
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
-from dmlx.data.sketch import from_keys
 from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.freezing import TargetScale
 from dmlx.models.trees.histogram import BinnedRows
 from dmlx.models.trees.layout import Layout, join_aligned
+from dmlx.models.trees.targets import TargetSpread, target_spread
+from dmlx.sampling.weighted import expected_draws
 
 _TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
 _LEAST_WEIGHT = 2**12
+_MOST_SQUARED_STEPS = 2.0**48  # up to which the square of the target's finest step keeps four bits
 
 
 class Scales(NamedTuple):
@@ -31,15 +34,17 @@ class Scales(NamedTuple):
     target: float = 1.0
     mean_weight: float = 1.0
     square: float = 1.0
+    target_unit: float = 0.0  # if positive, the target's finest step, and each node has its own scale instead
+    rate: float | None = None  # if rows are drawn by weight, the bootstrap's rate, and w is the weight of one draw
 
     @property
     def of_leaves(self) -> TargetScale:
-        return TargetScale(self.centre, self.weight / self.mean_weight / self.target)
+        return TargetScale(self.centre, self.weight / self.mean_weight / self.target, self.target_unit > 0)
 
     @property
     def gain_to_squares(self) -> float:
         """Turns (sum of VALUE)² / (sum of WEIGHT) into the units of SQUARE."""
-        return self.weight / self.mean_weight * (self.square / self.mean_weight)
+        return 1.0 if self.target_unit else self.weight / self.mean_weight * (self.square / self.mean_weight)
 
 
 def _power_of_two(total: float) -> float:
@@ -47,21 +52,34 @@ def _power_of_two(total: float) -> float:
     return math.ldexp(1.0, min(1000, _TOTAL_BITS - math.frexp(total)[1])) if total else 1.0
 
 
-def choose_scales(data: Dataset) -> Scales:
-    weight = _power_of_two(data.weights.total)
+def choose_scales(data: Dataset, rate: float | None = None) -> Scales:
+    """`rate` is that of the bootstrap, if it draws rows by weight."""
+    total = data.weights.total if rate is None else max(rate * data.weights.total, data.weights.n_positive)
+    weight = _power_of_two(total)
     if data.target is None or data.target.sketch is None:
-        return Scales(weight if data.roles.weight is not None else 1.0)
-    cells = data.target.sketch
-    low, high = from_keys(cells.low, False), from_keys(cells.high, False)
-    centre = float(low[np.searchsorted(np.cumsum(cells.weight), cells.weight.sum() / 2)])
-    reach = np.maximum(np.abs(low - centre), np.abs(high - centre))
+        return Scales(weight if data.roles.weight is not None else 1.0, rate=rate)
+    spread = target_spread(data.target.sketch)
+    cell_weights = data.target.sketch.weight * (total / data.weights.total)
     # Weights of an ordinary size are used as they are. Others are brought near 1, to leave the target its bits.
-    mean = data.weights.total / data.weights.n_positive
+    mean = total / data.weights.n_positive
     mean_weight = 1.0 if 1 <= mean <= 256 else math.ldexp(1.0, 1 - math.frexp(mean)[1])
-    target = _power_of_two(max(float((cells.weight * mean_weight * reach).sum()), float(reach.max())))
-    return Scales(
-        weight, centre, target, mean_weight, _power_of_two(float((cells.weight * (reach * target) ** 2).sum()))
-    )
+    if _is_too_wide(spread, cell_weights * mean_weight):
+        return Scales(weight, target_unit=float(spread.steps[0]), rate=rate)
+    reach = spread.reach
+    target = _power_of_two(max(float((cell_weights * mean_weight * reach).sum()), float(reach.max())))
+    squares = float((cell_weights * (reach * target) ** 2).sum())
+    if rate is not None:  # even the lightest row can be drawn, and then has a weight of 1
+        squares = max(squares, float(reach.max() * target) ** 2)
+    return Scales(weight, spread.centre, target, mean_weight, _power_of_two(squares), rate=rate)
+
+
+def _is_too_wide(spread: TargetSpread, cell_weights: np.ndarray) -> bool:
+    """Say whether one scale for the whole table would blur the target's finest step."""
+    if not len(spread.steps):
+        return False
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = (spread.reach / spread.steps[0]) ** 2
+        return not max(squares.max(), (cell_weights * squares).sum()) <= _MOST_SQUARED_STEPS
 
 
 class TrainingRows(NamedTuple):
@@ -71,26 +89,27 @@ class TrainingRows(NamedTuple):
     binned: BinnedRows
     truth: np.ndarray  # class codes or float64 targets
     sample_weight: np.ndarray  # float64, or empty for none
+    draw_means: np.ndarray  # float32: each row's expected draws, or empty unless rows are drawn by weight
 
     def between(self, start: int, stop: int) -> "TrainingRows":
         part = slice(start - self.start, stop - self.start)
         binned = BinnedRows(*(array[part] for array in self.binned))
-        return TrainingRows(start, binned, self.truth[part], self.sample_weight[part])
+        return TrainingRows(start, binned, self.truth[part], self.sample_weight[part], self.draw_means[part])
 
     @property
     def stop(self) -> int:
         return self.start + len(self.truth)
 
 
-def bytes_a_row(layout: Layout, roles: Roles) -> int:
+def bytes_a_row(layout: Layout, roles: Roles, scales: Scales) -> int:
     """Of `TrainingRows`."""
     target_and_stats = 42 if roles.classes is None else 6 + 8 * (roles.weight is not None)
-    return layout.stride + target_and_stats + 8 * (roles.sample_weight is not None)
+    return layout.stride + target_and_stats + 8 * (roles.sample_weight is not None) + 4 * (scales.rate is not None)
 
 
 def join_rows(parts: Iterable[TrainingRows]) -> TrainingRows:
-    starts, binned, truth, sample_weight = zip(*parts, strict=True)
-    return TrainingRows(starts[0], join_binned(binned), np.concatenate(truth), np.concatenate(sample_weight))
+    starts, binned, *columns = zip(*parts, strict=True)
+    return TrainingRows(starts[0], join_binned(binned), *map(np.concatenate, columns))
 
 
 def join_binned(parts: Iterable[BinnedRows]) -> BinnedRows:
@@ -100,6 +119,9 @@ def join_binned(parts: Iterable[BinnedRows]) -> BinnedRows:
 
 def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> TrainingRows:
     truth, weights, n_rows = roles.targets(block), roles.weights(block), block.rows.num_rows
+    draw_means = np.empty(0, np.float32)
+    if weights is not None and scales.rate is not None:
+        draw_means, weights = expected_draws(weights, scales.rate)
     if roles.classes is None:
         classes, stats = np.zeros(n_rows, np.uint16), _regression_stats(truth, weights, scales)
     else:
@@ -107,7 +129,7 @@ def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> Tra
         stats = np.empty((n_rows, 0), np.int64) if weights is None else _fixed_weights(weights, scales)[:, None]
     own = weights_of(block, roles.sample_weight)
     binned = BinnedRows(binner(block.rows), classes, stats)
-    return TrainingRows(block.start, binned, truth, np.empty(0) if own is None else own)
+    return TrainingRows(block.start, binned, truth, np.empty(0) if own is None else own, draw_means)
 
 
 def _fixed_weights(weights: np.ndarray, scales: Scales) -> np.ndarray:
@@ -117,6 +139,9 @@ def _fixed_weights(weights: np.ndarray, scales: Scales) -> np.ndarray:
 
 def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: Scales) -> np.ndarray:
     fixed = _fixed_weights(np.ones(len(targets)) if weights is None else weights, scales)
+    if scales.target_unit:
+        unset = np.zeros_like(fixed)
+        return np.column_stack([fixed, unset, unset, (targets + 0.0).view(np.int64)])  # adding zero turns -0.0 into 0.0
     weights = fixed / scales.weight
     rounded = np.rint((np.where(weights > 0, targets, scales.centre) - scales.centre) * scales.target)
     squares = rounded**2 * scales.square

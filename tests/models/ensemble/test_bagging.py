@@ -12,6 +12,7 @@ import dmlx
 from dmlx import engine
 from dmlx.models import jobs
 from dmlx.models.ensemble import members
+from dmlx.models.trees.growing import Bootstrap
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import stream_key
 from tests.helpers import FEATURES, mixed_table, model_bytes
@@ -28,10 +29,10 @@ def counts_of(model, n_draws=N):
 
 
 @pytest.mark.parametrize(("max_samples", "n_draws"), [(None, N), (0.5, N // 2), (70, 70)])
-def test_a_member_is_fitted_on_its_counts_times_the_sample_weights(max_samples, n_draws):
+def test_a_member_is_fitted_on_its_counts(max_samples, n_draws):
     constant, y = np.zeros((N, 1)), NUMBERS["amount"].to_numpy()
-    model = dmlx.BaggingRegressor(n_estimators=4, max_samples=max_samples).fit(constant, y, WEIGHTS)
-    means = [np.average(y, weights=counts * WEIGHTS) for counts in counts_of(model, n_draws)]
+    model = dmlx.BaggingRegressor(n_estimators=4, max_samples=max_samples).fit(constant, y)
+    means = [np.average(y, weights=counts) for counts in counts_of(model, n_draws)]
     assert_allclose([member.predict(constant[:1])[0] for member in model.estimators_], means)
     assert_allclose(model.predict(constant[:1]), np.mean(means))
 
@@ -76,7 +77,10 @@ def test_members_may_see_fewer_classes(voting):
 
 def test_out_of_bag_classes_match_a_naive_count():
     model = dmlx.BaggingClassifier(SHALLOW, 4, class_weight={"mid": 3}).fit(CLASSES, "label", WEIGHTS)
-    left_out, shares = counts_of(model) == 0, np.array([m.predict_proba(CLASSES) for m in model.estimators_])
+    weights = WEIGHTS * np.where(CLASSES["label"].to_numpy() == "mid", 3, 1)
+    means = (weights * np.count_nonzero(weights) / weights.sum()).astype(np.float32)
+    left_out = np.array([Bootstrap(0, N, N, rate=1.0).counts(number, 0, N, means) == 0 for number in range(4)])
+    shares = np.array([member.predict_proba(CLASSES) for member in model.estimators_])
     with np.errstate(invalid="ignore"):
         expected = (shares * left_out[..., None]).sum(axis=0) / left_out.sum(axis=0)[:, None]
     assert_allclose(model.oob_decision_function_, expected)
@@ -153,10 +157,11 @@ def test_bagging_cuts_a_deep_trees_variance_and_does_little_for_a_stump():
 
 def test_a_resample_without_weight_has_no_member():
     x, weights = np.arange(20.0), np.arange(20) == 3
-    model = dmlx.BaggingRegressor(n_estimators=12).fit(x[:, None], x, weights)
+    assert len(dmlx.BaggingRegressor(n_estimators=12).fit(x[:, None], x, weights).estimators_) == 12
+    model = dmlx.BaggingRegressor(n_estimators=12, max_samples=10, bootstrap=False).fit(x[:, None], x, weights)
     assert 0 < len(model.estimators_) < 12 and model.predict([[9]]) == 3
     with pytest.raises(dmlx.DmlxError, match="only rows of weight 0"):
-        dmlx.BaggingRegressor(n_estimators=1, max_samples=1).fit(x[:, None], x, weights)
+        dmlx.BaggingRegressor(n_estimators=1, max_samples=1, bootstrap=False).fit(x[:, None], x, weights)
 
 
 def test_the_plan_and_shared_bins_change_nothing(cluster, monkeypatch):

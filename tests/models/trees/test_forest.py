@@ -20,14 +20,15 @@ N_ROWS = 70_000  # two blocks
 WEIGHTS = np.random.default_rng(0).choice([0, 0.5, 1, 3], N_ROWS)
 
 
-def by_tree(forest, method, rows):
-    """Each tree's output, and whether it left each row out."""
+def by_tree(forest, method, rows, weights):
+    """Each tree's output, and whether it left each row out when it drew by `weights`."""
     single, outputs = copy.copy(forest), []
     for tree in forest.trees_:
         single.trees_ = [tree]
         outputs.append(getattr(single, method)(rows))
-    bootstrap = Bootstrap(forest.random_state, len(rows), len(rows))
-    return np.array(outputs), np.array([bootstrap.counts(n, 0, len(rows)) == 0 for n in range(len(outputs))])
+    rate = np.count_nonzero(weights) / weights.sum()
+    bootstrap, means = Bootstrap(forest.random_state, len(rows), len(rows), rate), (rate * weights).astype(np.float32)
+    return np.array(outputs), np.array([bootstrap.counts(n, 0, len(rows), means) == 0 for n in range(len(outputs))])
 
 
 @pytest.mark.parametrize("voting", ["soft", "hard"])
@@ -36,7 +37,7 @@ def test_out_of_bag_figures_of_a_classifier_equal_brute_force(voting):
     rows = mixed_table(N_ROWS).select([*FEATURES, "label"])
     forest = dmlx.RandomForestClassifier(8, max_depth=7, voting=voting, class_weight={"low": 2})
     forest.fit(rows, "label", WEIGHTS)
-    shares, is_out = by_tree(forest, "predict_proba", rows)
+    shares, is_out = by_tree(forest, "predict_proba", rows, WEIGHTS * np.where(rows["label"].to_numpy() == "low", 2, 1))
     truth, n_out = np.searchsorted(forest.classes_, rows["label"].to_numpy()), is_out.cumsum(0)
     running = (shares * is_out[..., None]).cumsum(0)
     errors = [
@@ -66,7 +67,7 @@ def test_out_of_bag_figures_of_a_regressor_equal_brute_force():
     rows = mixed_table(N_ROWS).select([*FEATURES, "amount"])
     lazy = dmlx.as_table(rows.append_column("w", pa.array(WEIGHTS)))
     forest = dmlx.RandomForestRegressor(5, max_depth=7).fit(lazy, "amount", "w")
-    values, is_out = by_tree(forest, "predict", rows)
+    values, is_out = by_tree(forest, "predict", rows, WEIGHTS)
     expected, seen = (values * is_out).sum(0) / is_out.sum(0), is_out.any(0)
     assert isinstance(forest.oob_prediction_, da.Array)
     assert_allclose(forest.oob_prediction_.compute(), expected)
@@ -94,11 +95,13 @@ def test_permutation_importance_equals_brute_force():
     frame, weights = mixed_table(2000).select(["size", "age", "member", "amount"]).to_pandas(), WEIGHTS[:2000]
     forest = dmlx.RandomForestRegressor(3, max_depth=5, oob_importance=True).fit(frame, "amount", weights)
     rises = []
-    for number, is_out in enumerate(by_tree(forest, "predict", frame)[1]):
+    for number, is_out in enumerate(by_tree(forest, "predict", frame, weights)[1]):
         own = frame[is_out].reset_index(drop=True)
         donors = permutation(stream_key(0, "importance", number), own.index, len(own))
         tables = [own, *(own.assign(**{name: own[name].to_numpy()[donors]}) for name in ["size", "age", "member"])]
-        squares = [(by_tree(forest, "predict", table)[0][number] - own["amount"]) ** 2 for table in tables]
+        squares = [
+            (by_tree(forest, "predict", table, np.ones(len(table)))[0][number] - own["amount"]) ** 2 for table in tables
+        ]
         errors = np.average(squares, axis=1, weights=weights[is_out])
         rises.append(errors[1:] - errors[0])
     assert_allclose(forest.oob_importances_, np.mean(rises, axis=0))
@@ -129,7 +132,7 @@ def test_the_seed_changes_the_forest():
     assert len(scores) == 2
 
 
-def test_a_resample_without_weight_predicts_the_average():
+def test_rows_of_weight_zero_are_never_drawn():
     forest = dmlx.RandomForestRegressor(30).fit(np.c_[:50], np.arange(50.0), np.arange(50) == 7)
     assert_allclose(forest.predict([[0], [49]]), 7)
 

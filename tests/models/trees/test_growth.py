@@ -28,7 +28,16 @@ def numeric_problem(n_classes, n_rows=600, gaps=False):
     ("n_classes", "criterion"), [(2, "gini"), (4, "gini"), (2, "entropy"), (4, "entropy"), (0, "squared_error")]
 )
 @pytest.mark.parametrize(
-    "limits", [{"max_depth": 4}, {"min_samples_leaf": 25}, {"min_samples_leaf": 0.05}, {"max_leaf_nodes": 12}], ids=str
+    "limits",
+    [
+        {"max_depth": 4},
+        {"min_samples_split": 90},
+        {"min_samples_split": 0.2},
+        {"min_samples_leaf": 25},
+        {"min_samples_leaf": 0.05},
+        {"max_leaf_nodes": 12},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("gaps", [False, True])
 def test_a_tree_equals_scikit_learns(n_classes, criterion, limits, gaps):
@@ -52,11 +61,14 @@ def test_importances_equal_scikit_learns():
 
 
 @pytest.mark.parametrize("class_weight", ["balanced", {0: 5, 2: 0.5}])
-def test_class_weights_equal_scikit_learns(class_weight):
-    X, y, _ = numeric_problem(4)
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_class_weights_equal_scikit_learns(class_weight, is_weighted):
+    X, y, weights = numeric_problem(4)
     y = np.minimum(y, 2)
+    weights = weights * (1 + y) if is_weighted else None
     ours, theirs = (
-        m.DecisionTreeClassifier(max_depth=3, class_weight=class_weight, random_state=0).fit(X, y) for m in (dmlx, peer)
+        m.DecisionTreeClassifier(max_depth=3, class_weight=class_weight, random_state=0).fit(X, y, weights)
+        for m in (dmlx, peer)
     )
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-9)
 
@@ -189,6 +201,20 @@ class TestCategories:
         frame = pd.DataFrame({"noise": rng.integers(0, 2000, 60_000).astype(str), "y": rng.random(60_000) < 0.02})
         forest = dmlx.RandomForestClassifier(5, max_depth=2, class_weight=class_weight).fit(frame, "y")
         assert not any(len(tree.sets) for tree in forest.trees_)
+
+    @pytest.mark.parametrize(("n_levels", "n_classes"), [(100, 2), (800, 2), (400, 4), (1000, 0)])
+    def test_a_forest_uses_a_strong_category_of_many_levels(self, n_levels, n_classes):
+        rng, n_rows = np.random.default_rng(0), 40 * n_levels
+        codes = rng.integers(0, n_levels, n_rows)
+        effects = 1.2 * rng.normal(size=(n_levels, n_classes or 1))[codes]
+        noisy = effects + rng.gumbel(size=effects.shape)
+        y, ideal = (values.argmax(axis=1) if n_classes else values[:, 0] for values in (noisy, effects))
+        frame = pd.DataFrame({"level": codes.astype(str), "a": rng.random(n_rows), "b": rng.random(n_rows)})
+        kind = dmlx.RandomForestClassifier if n_classes else dmlx.RandomForestRegressor
+        half = n_rows // 2
+        score = kind(20, min_samples_leaf=5).fit(frame[:half], y[:half]).score(frame[half:], y[half:])
+        chance, best = (1 / n_classes, np.mean(y == ideal)) if n_classes else (0, ideal.var() / y.var())
+        assert score - chance > 0.7 * (best - chance)
 
     def test_an_id_column_is_refused(self):
         with pytest.raises(dmlx.DmlxError, match="'id' has 70,000 categories"):

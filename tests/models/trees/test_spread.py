@@ -113,6 +113,33 @@ def test_both_plans_give_the_same_bytes(seed, spread, small_blocks):
     assert not (steps["waves"] and model.max_leaf_nodes)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        dmlx.DecisionTreeRegressor(min_samples_split=9),
+        dmlx.DecisionTreeRegressor(max_leaf_nodes=25),
+        dmlx.RandomForestRegressor(2, max_depth=5, max_features=2),
+        dmlx.ExtraTreesRegressor(2, max_samples=20),
+    ],
+    ids=["deep", "best first", "forest", "few draws"],
+)
+@pytest.mark.parametrize("huge", ["amount", "uneven"])
+def test_huge_targets_and_weights_give_the_same_bytes_in_both_plans(model, huge, spread, small_blocks):
+    frame = awkward_table(1500, 0).select([*FEATURES, "shop", "same", "amount", "uneven"]).to_pandas()
+    frame.loc[[3, 700, 1400], huge] = [2.0**63, 1e100, 1e18]
+    with dask.config.set(scheduler="synchronous"):
+        expected = whole_bytes(model, frame, "amount", "uneven")
+        with spread(task_rows=200, shard_rows=512):
+            assert model_bytes(model.fit(frame, "amount", "uneven")) == expected
+
+
+def test_the_size_of_part_of_a_tree_is_stated_as_a_lower_bound(spread):
+    rows = mixed_table(4000).select([*FEATURES, "amount"])
+    limit = dask.config.set({"dmlx.max-model-size": "10 kB"})
+    with limit, spread(task_rows=300, tasks_a_wave=1), pytest.raises(dmlx.DmlxError, match="would take at least"):
+        dmlx.RandomForestRegressor(20).fit(rows, "amount")
+
+
 def test_category_sets_in_the_crown_and_in_subtrees_are_grafted(spread, small_blocks):
     rows, model = awkward_table(12_000, 0).select(["colour", "shop", "age", "amount"]), dmlx.RandomForestRegressor(2)
     expected = whole_bytes(model, rows, "amount")

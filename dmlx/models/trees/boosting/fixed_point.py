@@ -85,7 +85,8 @@ def _quantise_rows(
     for row in range(len(gradients)):
         weight = weights[row] if weighted else 1.0
         # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
-        repeats = weight if (weight == np.floor(weight)) & (weight <= _MOST_REPEATS) else 1.0
+        is_count = weight == np.floor(weight)
+        repeats = weight if is_count & (weight <= _MOST_REPEATS) else 1.0
         share = weight if repeats != weight else 1.0
         gradient, hessian = share * gradients[row], share * hessians[row]
         gradient, hessian = gradient if weight > 0 else 0.0, hessian if weight > 0 else 0.0
@@ -95,7 +96,8 @@ def _quantise_rows(
         pairs[2 * row + 1] = signed(repeats) * signed(fixed)
         gradient_sum += repeats * abs(gradient)
         hessian_sum += repeats * hessian
-        squares += repeats * fixed * fixed
-        n_rows += repeats
+        n_observed = share if is_count else 1.0  # in each repeat
+        squares += repeats * fixed * fixed / n_observed
+        n_rows += repeats * n_observed
         largest = max(largest, signed(np.float64(repeats * hessian).view(np.int64)))  # as bits, which vectorises
     return gradient_sum, hessian_sum, squares, n_rows, np.int64(largest).view(np.float64)

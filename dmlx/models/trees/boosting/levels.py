@@ -38,6 +38,7 @@ class Limits(NamedTuple):
     max_leaves: int
     min_leaf: int
     n_tried: int  # features a node
+    min_split: int = 2  # the fewest rows of a node that may split
 
 
 class Growth(NamedTuple):
@@ -101,7 +102,9 @@ def _add_children(growth: Growth, histograms: dict[int, np.ndarray], limits: Lim
     nodes[:n_old] = growth.splits.nodes
     _open_children(parents, growth.left_totals, n_old, nodes, totals)
     n_rows = totals[n_old:, ROWS].reshape(-1, 2)
-    can_split = (n_rows.max(axis=1) >= 2 * limits.min_leaf) & (len(level_starts) - 1 < limits.max_depth)
+    can_split = (n_rows.max(axis=1) >= max(limits.min_split, 2 * limits.min_leaf)) & (
+        len(level_starts) - 1 < limits.max_depth
+    )
     return Growth(
         Splits(nodes, sets, (*level_starts, n_nodes)),
         totals,
@@ -160,7 +163,7 @@ def _search(
     for at in range(len(indices)):
         node, own, n_tried = nodes[indices[at]], totals[indices[at]], 0
         tally = Tally(own[ROWS], own[WEIGHT], NEWTON_SLOTS, 0)
-        for place in range(n_features if tally.n_rows >= 2 * limits.min_leaf else 0):
+        for place in range(n_features if tally.n_rows >= max(limits.min_split, 2 * limits.min_leaf) else 0):
             feature = permuted(word_at(node["key"], 2), place, n_features)
             sums = histograms[at, scratch.first_cells[feature] :]
             occupied = scratch.occupied[: _list_occupied(sums, layout.n_bins[feature], scratch.occupied)]

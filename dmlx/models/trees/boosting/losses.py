@@ -9,12 +9,16 @@ import numpy as np
 from scipy.special import expit, softmax, xlogy
 
 from dmlx.data.sketch import from_keys
+from dmlx.errors import DmlxError
 from dmlx.jit import kernel
 from dmlx.models.dataset import Dataset
 from dmlx.models.trees.boosting.shards import Part
+from dmlx.models.trees.targets import target_spread
 
 _LEAST_SHARE = 1e-15  # of a class that has no weight, so that its score is finite
 _LARGEST_EXPONENT = 700
+_MOST_STEPS = 2.0**50  # in the sum of all residuals, beyond which an ordinary residual has no bits left
+_LARGE_TARGET = 1e9  # below it, such a range is taken for rounding noise around zero
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,7 @@ class Squared(Loss):
     name = "mean squared error"
 
     def baseline(self, data: Dataset) -> np.ndarray:
+        _check_target_range(data)
         return np.array([_mean(data)])
 
     def slopes(self, part: Part, score: np.ndarray, output: int) -> tuple[np.ndarray, np.ndarray]:
@@ -127,6 +132,24 @@ class Squared(Loss):
 
     def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         return (scores[0] - target) ** 2
+
+
+def _check_target_range(data: Dataset) -> None:
+    """Refuse targets so far from the others that these are lost, both in the scores and in the sums of gradients."""
+    assert data.target and data.target.sketch
+    spread = target_spread(data.target.sketch)
+    if not len(spread.steps) or spread.reach.max() < _LARGE_TARGET:
+        return
+    mean_reach = float((data.target.sketch.weight / data.weights.total * spread.reach).sum())
+    median_step = float(spread.steps[(len(spread.steps) - 1) // 2])
+    if mean_reach * data.weights.n_positive > _MOST_STEPS * median_step:
+        moments = data.target.moments
+        raise DmlxError(
+            f"The target column {data.target.column.name!r} runs from {moments.low:g} to {moments.high:g}, but most "
+            f"of its values differ by about {median_step:.2g}. This loss fits means, in which the extreme rows would "
+            "round all others away. If they stand for missing values, filter them out. Otherwise use loss='huber' or "
+            "'absolute_error', a forest, or the logarithm of the target."
+        )
 
 
 def _mean(data: Dataset) -> float:
@@ -139,6 +162,7 @@ class Poisson(Loss):
     name, is_logarithmic = "Poisson deviance", True
 
     def baseline(self, data: Dataset) -> np.ndarray:
+        _check_target_range(data)
         return np.array([math.log(_mean(data)) if _mean(data) else -_LARGEST_EXPONENT], np.float64)
 
     def slopes(self, part: Part, score: np.ndarray, output: int) -> tuple[np.ndarray, np.ndarray]:

@@ -27,6 +27,7 @@ from dmlx.models.trees.boosting.shards import Part, Shard
 from dmlx.models.trees.predictor import find_leaves, first_entries
 from dmlx.models.trees.tree import Tree
 from dmlx.sampling.streams import stream_key, uniforms
+from dmlx.sampling.weighted import thinned
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,8 +118,10 @@ def _training_parts(shard: Shard, number: int, recipe: Recipe) -> Iterator[tuple
         weights = part.weights
         if recipe.subsample < 1:
             key = stream_key(recipe.seed, f"subsample-{number // recipe.n_outputs}", part.first_row)
-            is_drawn = uniforms(key, 0, len(part.target)) < recipe.subsample
-            weights = is_drawn.astype(np.float64) if weights is None else weights * is_drawn
+            if weights is None:
+                weights = (uniforms(key, 0, len(part.target)) < recipe.subsample).astype(np.float64)
+            else:
+                weights = thinned(key, 0, weights, recipe.subsample)
         yield part, place, weights
 
 

@@ -15,7 +15,9 @@ from dmlx.models.trees.grower import BATCH, Workspace
 from dmlx.models.trees.growing import Recipe
 from dmlx.models.trees.histogram import TARGET, BinnedRows, Histograms, is_regression, row_of, span_of
 from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.rescaling import rescale_nodes
 from dmlx.models.trees.spread.routing import Route, follow
+from dmlx.models.trees.training import TrainingRows
 
 ROWS = -1
 _NEVER = 2**62
@@ -28,6 +30,7 @@ class Request(NamedTuple):
     features: np.ndarray  # uint16
     ends: np.ndarray  # int64 (nodes + 1,)
     most_cells: int
+    bounds: np.ndarray  # float64 (nodes, 2): if nodes round their targets anew, each one's lowest and highest
 
 
 class Counts(NamedTuple):
@@ -40,6 +43,7 @@ class Counts(NamedTuple):
     ends: np.ndarray  # int64 (histograms + 1,)
     bins: np.ndarray  # uint16 (cells,)
     cells: np.ndarray  # int64 (cells, width)
+    bounds: np.ndarray  # float64 (nodes, 2): as in the request, but of the rows that were counted
 
 
 def cell_width(recipe: Recipe) -> int:
@@ -50,22 +54,28 @@ def cell_bytes(recipe: Recipe) -> int:
     return 8 * cell_width(recipe) + 2
 
 
-def count(rows: BinnedRows, start: int, request: Request, recipe: Recipe) -> Counts:
-    """Over `rows`, the table's from `start` on."""
+def count(shard: TrainingRows, request: Request, recipe: Recipe) -> Counts:
+    """Answer `request` for the rows of one shard."""
+    rows = shard.binned
+    if recipe.rules.target_unit:
+        rows = rows._replace(stats=rows.stats.copy())  # other tasks share the original
     n_nodes, width, first = len(request.ends) - 1, cell_width(recipe), 0
     out = Counts(
         totals=np.zeros((n_nodes, width), np.int64),
         squares=np.zeros(n_nodes, np.int64),
-        low=np.full(n_nodes, _NEVER),
-        high=np.full(n_nodes, -_NEVER),
+        low=np.full(n_nodes, np.iinfo(np.int64).max),
+        high=np.full(n_nodes, np.iinfo(np.int64).min),
         ends=np.zeros(len(request.features) + 1, np.int64),
         bins=np.empty(request.most_cells, np.uint16),
         cells=np.zeros((request.most_cells, width), np.int64),
+        bounds=np.zeros((n_nodes, 2)),
     )
     space = recipe.to_depth(0).workspace(len(rows.bins))
     space.histograms.class_of_slot[:2] = 0, 1  # regression's two slots never move
     for route in request.routes:
-        targets, _ = follow(route, rows, start, recipe, space)
+        targets, _ = follow(route, shard, recipe, space)
+        if recipe.rules.target_unit:
+            rescale_nodes(rows.stats, space.samples, targets, request.bounds[first:], out.bounds[first:])
         _count(rows, recipe.layout, targets, first, request.features, request.ends, space, out)
         first += len(targets)
     return _trimmed(out)
@@ -141,6 +151,7 @@ def merge(first: Counts, second: Counts) -> Counts:
         ends,
         np.empty(ends[-1], np.uint16),
         np.zeros((ends[-1], first.cells.shape[1]), np.int64),
+        np.column_stack([np.minimum(first.bounds, second.bounds)[:, 0], np.maximum(first.bounds, second.bounds)[:, 1]]),
     )
     _add_cells(first, second, out)
     return out

@@ -2,6 +2,9 @@
 
 With a limit on the leaves, the leaf with the largest gain splits first. Asking about one split a pass would be slow, so
 a pass serves every node that could still be among the best. What proves unneeded is dropped.
+
+If nodes round their targets anew (see `rescaling`), a node's first pass only finds the bounds of its targets. A leaf
+then needs passes too, since the totals that it inherits are on its parent's scale.
 """
 
 import heapq
@@ -13,8 +16,9 @@ import numpy as np
 from dmlx.models.trees.freezing import Frozen, freeze
 from dmlx.models.trees.grower import draw_samples
 from dmlx.models.trees.growing import Recipe
-from dmlx.models.trees.histogram import TARGET, WEIGHT, BinnedRows
+from dmlx.models.trees.histogram import TARGET, VALUE, WEIGHT, BinnedRows
 from dmlx.models.trees.nodes import NODE
+from dmlx.models.trees.rescaling import node_scale
 from dmlx.models.trees.splitting import NO_GAIN
 from dmlx.models.trees.spread.counting import ROWS
 from dmlx.models.trees.spread.routing import Route
@@ -37,6 +41,12 @@ class Branch:
     fork: Fork | None = None  # the best so far
     children: tuple["Branch", ...] = ()
     is_subtree: bool = False  # whether a task finishes it
+    bounds: tuple[float, float] | None = None  # of its targets, if nodes round them anew and once they are known
+    gain_factor: float = 1.0  # from its own scale to that of the whole tree
+
+    @property
+    def gain(self) -> float:
+        return self.fork.gain * self.gain_factor if self.fork else NO_GAIN
 
     @property
     def n_rows(self) -> int:
@@ -70,6 +80,10 @@ class Crown:
             # The resample holds only rows of weight 0, so all that this tree knows is the table's average.
             self.is_resampled, branch.depth = False, self.recipe.rules.max_depth
             return
+        if self.recipe.rules.target_unit and branch.bounds is None:
+            branch.bounds = answer.bounds
+            _, _, branch.gain_factor = node_scale(*answer.bounds, self.recipe.rules.target_unit)
+            return
         branch.totals, branch.fork, branch.n_passed = answer.totals, answer.fork or branch.fork, n_passed
         branch.n_wanted = answer.n_wanted if n_passed < len(self.recipe.layout.n_bins) else 0
         if len(answer.constants):
@@ -82,8 +96,9 @@ class Crown:
         """One that is plainly a leaf needs no pass."""
         rules, depth = self.recipe.rules, parent.depth + 1
         is_pure = self.recipe.n_classes and np.count_nonzero(totals[:ROWS]) < 2
-        is_leaf = is_pure or depth >= rules.max_depth or totals[ROWS] < 2 * rules.split.min_leaf
-        return Branch(key, depth, parent, totals, 0 if is_leaf else rules.n_tried, parent.constants)
+        is_leaf = is_pure or depth >= rules.max_depth or totals[ROWS] < rules.min_split
+        n_wanted = 0 if is_leaf and not rules.target_unit else rules.n_tried
+        return Branch(key, depth, parent, totals, n_wanted, parent.constants)
 
     def survey(self) -> None:
         """Split as the local kernel would, taking for leaves the nodes whose search is not over."""
@@ -94,11 +109,13 @@ class Crown:
                 if branch.n_wanted:
                     self.waiting.append(branch)
                 elif branch.fork:
-                    heapq.heappush(frontier, (-branch.fork.gain, -branch.key, branch))
+                    heapq.heappush(frontier, (-branch.gain, -branch.key, branch))
             if not frontier:
-                break
+                return
             self.forks.append(heapq.heappop(frontier)[-1])
             reached = self.forks[-1].children
+        if self.recipe.rules.target_unit:
+            self.waiting += [branch for branch in reached if not branch.n_passed]
 
     def subtrees(self) -> list[Branch]:
         return [child for fork in self.forks for child in fork.children if child.is_subtree]
@@ -123,7 +140,7 @@ class Crown:
             branch, places[branch] = pending.pop()
             if branch in forks and (fork := branch.fork):
                 cut = n_sets if fork.kind == CATEGORY_SET else fork.cut
-                splits[places[branch]] = fork.gain, left, cut, fork.feature, fork.kind
+                splits[places[branch]] = branch.gain, left, cut, fork.feature, fork.kind
                 sets.append(fork.members)
                 pending += [(branch.children[1], left + 1), (branch.children[0], left)]
                 left, n_sets = left + 2, n_sets + len(fork.members)
@@ -137,11 +154,20 @@ class Crown:
         totals[list(places.values())] = [branch.totals[:ROWS] for branch in places]
         nodes["weight"] = totals.sum(axis=1) if recipe.n_classes else totals[:, WEIGHT]
         rows, owners = _stand_ins(totals, recipe.n_classes)
+        if recipe.rules.target_unit:  # a leaf of one row takes that row's target as its value
+            values = np.array([_mean_target(branch) for branch in places])
+            rows.stats[list(places.values()), TARGET] = values.view(np.int64)
         nodes["start"], nodes["stop"] = (np.searchsorted(owners, np.arange(len(nodes)), s) for s in ("left", "right"))
         space = recipe.to_depth(0).workspace(len(owners))._replace(nodes=nodes, sets=sets)
         nodes["stop"][0] = draw_samples(rows, np.ones(len(owners), np.uint8), space.samples)
         numbers = {branch: number for number, branch in enumerate(places)}
         return freeze(rows, recipe.layout, len(nodes), recipe.scale, space), numbers
+
+
+def _mean_target(branch: Branch) -> float:
+    """Return the mean of a node that rounded its targets anew, or 0 for the root of a subtree."""
+    centre, reach, _ = node_scale(*(branch.bounds or (0.0, 0.0)), 1.0)
+    return centre + reach * float(branch.totals[VALUE] / branch.totals[WEIGHT])
 
 
 def _stand_ins(totals: np.ndarray, n_classes: int) -> tuple[BinnedRows, np.ndarray]:

@@ -12,13 +12,12 @@ from dmlx.models.trees.freezing import Frozen
 from dmlx.models.trees.grower import BEST_FIRST
 from dmlx.models.trees.growing import Grown, Recipe
 from dmlx.models.trees.spread import counting
-from dmlx.models.trees.spread.counting import Counts, Request, cell_bytes
+from dmlx.models.trees.spread.counting import Request, cell_bytes
 from dmlx.models.trees.spread.crown import Branch, Crown
 from dmlx.models.trees.spread.grafting import graft
 from dmlx.models.trees.spread.routing import Route
 from dmlx.models.trees.spread.searching import search
 from dmlx.models.trees.spread.subtrees import Root, grow_wave
-from dmlx.models.trees.training import TrainingRows
 
 _TREES_AT_ONCE = 32  # enough for counting to outweigh reading a spilled shard
 _MOST_NODES_A_PASS = 4096
@@ -71,8 +70,10 @@ def _routes(nodes: Iterable[_Node]) -> list[Route]:
 def _take_pass(shards: engine.Blocks, asks: list[_Ask], recipe: Recipe, budget: Budget) -> None:
     nodes, features = [ask.node for ask in asks], [ask.features for ask in asks]
     ends, most_cells = np.cumsum([0, *map(len, features)]), sum(ask.most_cells for ask in asks)
-    request = engine.constant("tree-request", Request(_routes(nodes), np.concatenate(features), ends, most_cells))
-    questions, counts = [node.branch.question for node in nodes], shards.map(_count, request, recipe)
+    bounds = np.array([node.branch.bounds or (0.0, 0.0) for node in nodes])
+    asked = Request(_routes(nodes), np.concatenate(features), ends, most_cells, bounds)
+    request = engine.constant("tree-request", asked)
+    questions, counts = [node.branch.question for node in nodes], shards.map(counting.count, request, recipe)
     answers = counts.reduce("tree-count", counting.merge, search, request, questions, recipe, fan_in=_FAN_IN)
     for ask, answer in zip(asks, engine.compute_one(answers), strict=True):
         ask.node.crown.learn(ask.node.branch, answer, ask.n_passed)
@@ -81,10 +82,6 @@ def _take_pass(shards: engine.Blocks, asks: list[_Ask], recipe: Recipe, budget: 
                 child.is_subtree, child.n_wanted = True, 0
     for crown in dict.fromkeys(node.crown for node in nodes):
         crown.survey()
-
-
-def _count(shard: TrainingRows, request: Request, recipe: Recipe) -> Counts:
-    return counting.count(shard.binned, shard.start, request, recipe)
 
 
 def _is_for_a_task(branch: Branch, recipe: Recipe, budget: Budget, n_shards: int) -> bool:
@@ -112,8 +109,9 @@ def _finish(
         finished = []
         for crown, own in list(subtrees.items()):
             pieces = {branch: arrived[branch] for branch in own if branch in arrived}
-            check_model_size(sum(piece.tree.nodes.nbytes for piece in pieces.values()), recipe.n_trees, room)
             if len(pieces) < len(own):
+                n_bytes = sum(piece.tree.nodes.nbytes for piece in pieces.values())
+                check_model_size(n_bytes, recipe.n_trees, room, is_whole=False)
                 break
             top, numbers = crown.freeze()
             whole = graft(top, {numbers[branch]: arrived.pop(branch) for branch in subtrees.pop(crown)}, recipe.layout)

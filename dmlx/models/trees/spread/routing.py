@@ -9,6 +9,7 @@ from dmlx.models.trees.grower import Workspace, draw_samples, part_samples
 from dmlx.models.trees.growing import Recipe
 from dmlx.models.trees.histogram import BinnedRows
 from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.training import TrainingRows
 
 
 class Route(NamedTuple):
@@ -20,18 +21,16 @@ class Route(NamedTuple):
     targets: np.ndarray  # int64: places in `nodes`
 
 
-def follow(
-    route: Route, rows: BinnedRows, start: int, recipe: Recipe, space: Workspace
-) -> tuple[np.ndarray, np.ndarray]:
-    """Sort the tree's samples among `rows`, the table's from `start` on, into `space.samples`.
+def follow(route: Route, shard: TrainingRows, recipe: Recipe, space: Workspace) -> tuple[np.ndarray, np.ndarray]:
+    """Sort the tree's samples among the shard's rows into `space.samples`.
 
     Returns the targets as nodes that own ranges of those, and each row's bootstrap count.
     """
-    n_rows, nodes = len(rows.bins), route.nodes.copy()
+    rows, nodes = shard.binned, route.nodes.copy()
     if route.number is None:
-        counts = np.ones(n_rows, np.uint8)
+        counts = np.ones(len(rows.bins), np.uint8)
     else:
-        counts = recipe.bootstrap.counts(route.number, start, start + n_rows)
+        counts = recipe.bootstrap.counts_of(route.number, shard)
     nodes["stop"][0] = draw_samples(rows, counts, space.samples)
     _deal(rows, recipe.layout, route.sets, nodes, space)
     return nodes[route.targets], counts

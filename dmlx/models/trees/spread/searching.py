@@ -45,6 +45,7 @@ class Answer(NamedTuple):
     n_wanted: int  # 0 if the search is over
     constants: np.ndarray  # uint16: the features that turned out so
     fork: Fork | None  # if it gains more than the question's
+    bounds: tuple[float, float]  # the lowest and highest target, if nodes round their targets anew
 
 
 class _Findings(NamedTuple):
@@ -72,7 +73,7 @@ def search(counts: Counts, request: Request, questions: Sequence[Question], reci
         found = _Findings(np.zeros(len(features), bool), np.zeros_like(totals))
         n_wanted = _search(counts, node, first, features, question, recipe.layout, recipe.rules, space, found)
         fork = _fork_of(space, found.right) if space.nodes["gain"][0] > question.gain else None
-        answers.append(Answer(totals, n_wanted, features[found.is_constant], fork))
+        answers.append(Answer(totals, n_wanted, features[found.is_constant], fork, tuple(counts.bounds[node].tolist())))
     return answers
 
 

@@ -55,7 +55,7 @@ def _pack(shard: TrainingRows, routes: Sequence[Route], sizes: list[int], recipe
     rows, parcels = shard.binned, []
     space = recipe.to_depth(0).workspace(len(rows.bins))
     for route in routes:
-        targets, counts = follow(route, rows, shard.start, recipe, space)
+        targets, counts = follow(route, shard, recipe, space)
         for start, stop in targets[["start", "stop"]].tolist():
             own = space.samples[start:stop] & MOST_ROWS
             parcels.append(_Parcel(BinnedRows(*(array.take(own, axis=0) for array in rows)), counts.take(own)))
