@@ -154,7 +154,7 @@ def _add_tree(
             truth, is_beaten = max(0, signed(state.truth[row])), False
             for other in range(len(totals)):
                 is_beaten |= (totals[other] > totals[truth]) | ((totals[other] == totals[truth]) & (other < truth))
-            loss = np.float64(is_beaten)
+            loss = 1.0 if is_beaten else 0.0
         else:
             loss = (totals[0] / state.n_trees[row] - state.truth[row]) ** 2 if state.weights[row] else 0.0
         loss_step += state.weights[row] * (loss - state.loss[row])

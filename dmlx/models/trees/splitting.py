@@ -24,9 +24,11 @@ NO_MISSING = 4  # the kind of a split that saw no missing value; freezing sends 
 NO_GAIN = -1.0
 ROWS, NEWTON_SLOTS = 2, 3  # boosting has a slot for the rows, after WEIGHT and VALUE
 
-# Categories are sorted by target where the chi-squared statistic between them reaches _SIGNAL × df + _MARGIN × √df.
-# In a bootstrap sample, noise alone gives about 1.26 × df, give or take 1.8 × √df.
-_SIGNAL, _MARGIN = 1.6, 8.0
+# Categories are sorted by target where the chi-squared statistic between them is large for its df degrees of freedom.
+_NOISE = 1.26  # what noise gives for each df in a bootstrap sample, give or take 1.8 × √df in all
+_SURE_EVIDENCE = 10.0  # for each df. This is enough, however weak the effect
+_SIGNAL, _MARGIN = 1.6, 8.0  # _SIGNAL × df + _MARGIN × √df is enough if the effect is strong
+_STRONG_SHARE = 0.03  # of the target's variance, beyond what noise explains
 _ROUNDING = 1e-14  # the share of a float64 that a few operations can spoil
 
 
@@ -230,7 +232,8 @@ def _sort_by_target(histogram: Histogram, node: Tally, rules: SplitRules) -> boo
     """Sort the occupied categories by their mean target if the evidence is there, and say whether it was."""
     n_observed = node.n_rows * rules.row_worth + node.weight * rules.weight_worth
     degrees = len(histogram.occupied) - 1
-    needed_share = (_SIGNAL * degrees + _MARGIN * math.sqrt(degrees)) / n_observed
+    if_strong = max(_SIGNAL * degrees + _MARGIN * math.sqrt(degrees), _NOISE * degrees + _STRONG_SHARE * n_observed)
+    needed_share = min(_SURE_EVIDENCE * degrees, if_strong) / n_observed
     return needed_share <= 1 and _sort_if_explained(histogram, node, rules, needed_share)
 
 
