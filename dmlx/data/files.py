@@ -313,7 +313,7 @@ def _is_visible(filesystem: Any, path: str) -> bool:
 
 def _is_folder_or_marker(filesystem: Any, path: str, details: dict[str, Any]) -> bool:
     """Some programs mark a folder of an object store with an empty object of the same name."""
-    if details["size"] == 0 and details["type"] == "file" and is_object_store(filesystem):
+    if details.get("size") == 0 and details["type"] == "file" and is_object_store(filesystem):
         return any(name.startswith(f"{path}/") for name in with_retries(filesystem.find, path))
     return details["type"] == "directory"
 
