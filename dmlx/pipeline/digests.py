@@ -6,6 +6,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import pyarrow as pa
+from sklearn.base import BaseEstimator
 
 from dmlx import engine
 from dmlx.data.parquet import ParquetSource
@@ -37,6 +38,8 @@ class _Digester(cloudpickle.Pickler):
             return self._nodes[value]
         if isinstance(value, Table):
             return [value.plan, value.schema]
+        if isinstance(value, BaseEstimator) and "n_jobs" in vars(value):  # the number of threads changes no result
+            return [type(value), {name: part for name, part in vars(value).items() if name != "n_jobs"}]
         if isinstance(value, ParquetSource):
             return "the run's data"  # which a resumed run has checked
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:

@@ -9,19 +9,26 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, without_credentials
 
 Place = tuple[str | int, ...]  # the keys and positions that lead to a value
 
 MOST_BYTES = 1_000_000
 MOST_DEPTH = 50
 MOST_VALUES = 200_000
+MOST_DIGITS = 100
+MOST_SETTINGS = 1000
 
 _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
 _TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}  # a date stays text, as in YAML 1.2
 _COLLECTIONS: dict[type, str] = {MappingNode: _CORE + "map", SequenceNode: _CORE + "seq"}
-_MOST_DIGITS = 500
+_MOST_MESSAGE_CHARACTERS = 2000
+_MOST_QUOTED_CHARACTERS = 80
+_TOO_LARGE = (
+    "with its aliases written out and its settings applied, the file passes the limit of "
+    f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters."
+)
 _TOO_DEEP = f"the values are nested too deeply: the limit is {MOST_DEPTH} levels, with aliases written out."
 # The YAML library lets these out for a bad escape, version or number.
 _MALFORMED = (YAMLError, ValueError, LookupError, AssertionError, OverflowError)
@@ -33,6 +40,9 @@ _HINTS = {
     "\xa0": "There is a no-break space here or on the line before: type a plain one.",
     r': +"[^"\n]*" *[^\s#,\]}]': "Put single quotes around SQL that starts with a quoted name.",
 }
+
+# Each of these signs announces a key or a value. They are quick to count, while parsing takes 30 s a million values.
+_VALUE_SIGN = re.compile(r"[,\[{]|[-?:](?=\s)")
 
 _KEY = r'"[^"]+"|[^".=]+'
 _SETTING = re.compile(rf"((?:{_KEY})(?:\.(?:{_KEY}))*)=(.+)", re.DOTALL)
@@ -50,6 +60,8 @@ class Document:
     name: str
     values: Any = None
     origins: dict[tuple[str, ...], str] = field(default_factory=lambda: {(): "line 1"})  # or "--set KEY"
+    n_values: int = 0  # so far, in the file and its settings together
+    n_characters: int = 0
 
     @classmethod
     def read(cls, name: str, text: bytes) -> "Document":
@@ -71,14 +83,17 @@ class Document:
         return self.origin(place).startswith("--set")
 
     def error(self, place: Place, message: str) -> LocatedError:
-        return LocatedError(f"{self.name}, {self.origin(place)}: {message}")
+        return _located(self.name, self.origin(place), message)
 
     def apply(self, setting: str) -> None:
         """Replace or add the one value that ``KEY.KEY=VALUE`` names."""
-        if not (match := _SETTING.fullmatch(setting)):
+        if len(setting) > MOST_BYTES:
+            raise DmlxError(f"A --set is longer than {MOST_BYTES:,} characters, the limit for a pipeline file.")
+        # The key is shown in messages, so it must not be the first part of a URL with a password.
+        if not (match := _SETTING.fullmatch(setting)) or "://" in match[1]:
             raise DmlxError(
-                f"--set takes KEY=VALUE, such as evaluate.cv=3 or data.filter=null, not {setting.partition('=')[0]!r} "
-                "without a value or with an empty key."
+                f"--set takes KEY=VALUE, such as evaluate.cv=3 or data.filter=null, not "
+                f"{quoted(without_credentials(setting).partition('=')[0])} without a value or with an empty key."
             )
         place = tuple(key.strip('"') for key in re.findall(_KEY, match[1]))
         reader, text = _Reader(self, f"--set {match[1]}"), match[2]
@@ -87,7 +102,10 @@ class Document:
         self.origins = {known: origin for known, origin in self.origins.items() if known[: len(place)] != place}
         # Anything else, such as SQL with its own quotes, colons and hashes, is meant as it stands.
         is_yaml = text[0] in "[{" or (_ONE_SCALAR.fullmatch(text) and text.strip(".-"))
+        if not is_yaml:
+            self.n_characters += len(text)
         self.values = reader.placed(self.values, place, 0, reader.read(text, place) if is_yaml else text)
+        reader.check_size(0)
 
 
 @dataclass
@@ -95,22 +113,26 @@ class _Reader:
     document: Document
     setting: str = ""  # the origin of every value, if they do not come from the file
     yaml: YAML = field(default_factory=lambda: YAML(typ="safe", pure=True))
-    n_values: int = 0
-    n_characters: int = 0
 
     def origin(self, line: int) -> str:
         return self.setting or f"line {line + 1}"
 
     def error(self, line: int, message: str) -> LocatedError:
-        return LocatedError(f"{self.document.name}, {self.origin(line)}: {message}")
+        return _located(self.document.name, self.origin(line), message)
 
     def read(self, text: bytes | str, place: Place) -> Any:
         self.yaml.max_depth, self.yaml.composer.warn_double_anchors = MOST_DEPTH + 1, False
+        if len(_VALUE_SIGN.findall(_roughly_decoded(text))) > MOST_VALUES:
+            raise self.error(0, _TOO_LARGE)
         try:
             root = self.yaml.compose(text)
         except _MALFORMED as error:
-            raise self._malformed(error, text) from error
+            raise self._malformed(error, text) from None  # the library's message quotes the line, credentials and all
         return None if root is None else self._value(root, place, len(place))
+
+    def check_size(self, line: int) -> None:
+        if self.document.n_values > MOST_VALUES or self.document.n_characters > MOST_BYTES:
+            raise self.error(line, _TOO_LARGE)
 
     def _malformed(self, error: Any, text: bytes | str) -> DmlxError:
         if (mark := getattr(error, "problem_mark", None)) is None:
@@ -118,19 +140,17 @@ class _Reader:
             return DmlxError(f"{self.setting or self.document.name} is not YAML text in UTF-8 or UTF-16: {cause}")
         if isinstance(error, MaxDepthExceededError):
             return self.error(mark.line, _TOO_DEEP)
-        lines = (text if isinstance(text, str) else text.decode(errors="replace")).splitlines()
+        lines = _roughly_decoded(text).splitlines()
         near = "\n".join(line[:1000] for line in lines[max(0, mark.line - 1) : mark.line + 1])
         hint = next((f" {hint}" for sign, hint in _HINTS.items() if re.search(sign, near, re.MULTILINE)), "")
         return self.error(mark.line, f"this is not valid YAML: {error.problem}.{hint}")
 
     def _value(self, node: Node, place: Place, depth: int) -> Any:
         line = node.start_mark.line
-        self.n_values += 1
+        self.document.n_values += 1
         if depth > MOST_DEPTH:
             raise self.error(line, _TOO_DEEP)
-        if self.n_values > MOST_VALUES or self.n_characters > MOST_BYTES:
-            limits = f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters"
-            raise self.error(line, f"with its aliases written out, the file passes the limit of {limits}.")
+        self.check_size(line)
         if isinstance(node, ScalarNode) and node.tag in _TYPED | _TEXT:
             return self._scalar(node)
         if node.tag != _COLLECTIONS.get(type(node)):
@@ -144,17 +164,18 @@ class _Reader:
         return self._value(node, place, depth + 1)
 
     def _scalar(self, node: ScalarNode) -> Any:
-        self.n_characters += len(node.value)
+        self.document.n_characters += len(node.value)
+        if node.tag in _TYPED and len(node.value) > MOST_DIGITS:
+            problem = f"{quoted(node.value)} is no {str(node.tag).removeprefix(_CORE)} that dmlx can take"
+            raise self.error(node.start_mark.line, f"{problem}: the limit is {MOST_DIGITS} digits.")
         try:
             if node.tag in _TEXT:
                 # JSON spells a character beyond 16 bits as two escapes, which this joins. One alone is an error.
                 return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
-            if len(node.value) > _MOST_DIGITS:
-                raise OverflowError
             return self.yaml.constructor.construct_object(node)
-        except _MALFORMED as error:
-            problem = f"{node.value[:80]!r} is no {str(node.tag).removeprefix(_CORE)}"
-            raise self.error(node.start_mark.line, f"this is not valid YAML: {problem}.") from error
+        except _MALFORMED:
+            problem = f"{quoted(node.value)} is no {str(node.tag).removeprefix(_CORE)}"
+            raise self.error(node.start_mark.line, f"this is not valid YAML: {problem}.") from None
 
     def _mapping(self, node: MappingNode, place: Place, depth: int) -> dict[Any, Any]:
         """A mapping's own keys win over those that ``<<`` brings in, and an earlier source over a later one."""
@@ -189,6 +210,33 @@ class _Reader:
         key = keys.get(name, name)
         outer[key] = self.placed(outer[key] if name in keys else None, place, depth + 1, value)
         return outer
+
+
+def quoted(value: object) -> str:
+    """Return a value of the file as a message shows it: short, and without credentials.
+
+    A mapping may hold a secret under any key, so collections are only named.
+    """
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else f"a list of {len(value):,}"
+    if isinstance(value, str) and len(value) > _MOST_MESSAGE_CHARACTERS:
+        return f"a text of {len(value):,} characters"
+    return repr(_abridged(value, _MOST_QUOTED_CHARACTERS) if isinstance(value, str) else value)
+
+
+def _abridged(text: str, most: int) -> str:
+    """Credentials go first, since a URL that has been cut can no longer be recognised."""
+    text = without_credentials(text)
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def _located(name: str, origin: str, message: str) -> LocatedError:
+    return LocatedError(_abridged(f"{name}, {origin}: {message}", _MOST_MESSAGE_CHARACTERS))
+
+
+def _roughly_decoded(text: bytes | str) -> str:
+    """Good enough to find ASCII signs in UTF-8 or UTF-16."""
+    return text if isinstance(text, str) else text.replace(b"\0", b"").decode(errors="replace")
 
 
 def _spelt(place: Place) -> tuple[str, ...]:

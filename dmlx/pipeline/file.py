@@ -1,6 +1,5 @@
 """Reading a pipeline file, so that every complaint can name its line."""
 
-import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from dmlx.errors import DmlxError, MissingPathError, ParameterError, RunError, suggestion
-from dmlx.pipeline.document import MOST_BYTES, Document, LocatedError, Place
-from dmlx.pipeline.schema import Pipeline
+from dmlx.pipeline.document import MOST_BYTES, MOST_SETTINGS, Document, LocatedError, Place, quoted
+from dmlx.pipeline.schema import MOST_ESTIMATORS, Pipeline
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,26 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
         document = Document.read(str(path), handle.read(MOST_BYTES + 1))
     if not isinstance(document.values, dict):
         raise DmlxError(f"{path} must be a YAML mapping with the keys 'data' and 'models'.")
+    if len(settings or ()) > MOST_SETTINGS:
+        raise DmlxError(f"--set can be given at most {MOST_SETTINGS:,} times.")
     for setting in settings or ():
         document.apply(setting)
+    if (n_estimators := _count_typed(document.values.get("models"))) > MOST_ESTIMATORS:
+        counted = f"there are {n_estimators:,} models, steps and nested estimators"
+        raise document.error(("models",), f"{counted}, and the limit is {MOST_ESTIMATORS:,}.")
     try:
         return PipelineFile(path, Pipeline.model_validate(document.values), document)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise document.error(first["loc"], _explain(first, document)) from error
+        raise document.error(first["loc"], _explain(first, document)) from None  # pydantic's message quotes the values
+
+
+def _count_typed(value: Any) -> int:
+    """Count the mappings with a `type` in `value`, at any depth."""
+    if isinstance(value, dict):
+        return ("type" in value) + sum(map(_count_typed, value.values()))
+    return sum(map(_count_typed, value)) if isinstance(value, list) else 0
 
 
 def _explain(problem: Mapping[str, Any], document: Document) -> str:
@@ -65,8 +76,10 @@ def _explain(problem: Mapping[str, Any], document: Document) -> str:
     if kind == "missing":
         return f"The key {place[-1]!r} is missing{where}."
     name = ".".join(str(part) for length, part in enumerate(place, 1) if document.has(place[:length]))
+    if kind == "too_long":
+        return f"{name} has {len(given):,} entries, and the limit is {problem['ctx']['max_length']:,}."
     expected = "should be a mapping of keys" if kind in ("model_type", "dict_type") else problem["msg"]
-    shown = "empty" if given is None else reprlib.repr(given)
+    shown = "empty" if given is None else quoted(given)
     return f"{name or 'The file'}: {expected.removeprefix('Input ')}, but it is {shown}.{_hint(kind, given)}"
 
 

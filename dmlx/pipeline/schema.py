@@ -8,6 +8,11 @@ from dmlx.evaluation.decomposition import MOST_ROUNDS
 from dmlx.evaluation.importance import MOST_REPEATS
 from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 
+MOST_MODELS = 500
+MOST_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together
+MOST_DERIVES = 5000
+MOST_ENTRIES = 500  # of metrics, of bootstrap statistics, and of the points of a curve
+
 
 def _as_text(value: Any) -> Any:
     """YAML reads a column called 2020 as a number."""
@@ -29,6 +34,9 @@ Names = Annotated[list[Name], BeforeValidator(_as_list, list[Name] | Name)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text, Annotated[str, Field(min_length=1)] | int)]
 _Texts = Annotated[list[Text], Field(min_length=1)]
 Texts = Annotated[_Texts, BeforeValidator(_as_list, _Texts | Text)]
+_Metrics = Annotated[_Texts, Field(max_length=MOST_ENTRIES)]
+Metrics = Annotated[_Metrics, BeforeValidator(_as_list, _Metrics | Text)]
+Points = Annotated[list[Any], Field(max_length=MOST_ENTRIES)]
 
 
 def _optional(section: type[BaseModel]) -> BeforeValidator:
@@ -46,7 +54,7 @@ class Data(Section):
     """A Parquet file, folder, glob or URL, a list of them, or sample:NAME. Local paths are relative to this file."""
     filter: Text | None = None
     """A SQL expression that rows must pass."""
-    derive: dict[Name, Text] = {}
+    derive: Annotated[dict[Name, Text], Field(max_length=MOST_DERIVES)] = {}
     """New or replaced columns, each a SQL expression, in order."""
     target: Name | None = None
     """The column to predict."""
@@ -80,7 +88,7 @@ class Evaluate(Section):
 
     cv: Any = 5
     """A number of folds, or a splitter with a `type`."""
-    metrics: Texts | None = None
+    metrics: Metrics | None = None
     """By default, each model's own. The first one ranks the models."""
     n_resamples: Annotated[int, Field(ge=0, le=MOST_RESAMPLES)] = 1000
     """For the intervals. 0 gives none."""
@@ -105,13 +113,13 @@ class Bootstrap(Section):
 
 
 class LearningCurve(Section):
-    train_sizes: list[Any] | None = None
+    train_sizes: Points | None = None
     metric: Text | None = None
 
 
 class ValidationCurve(Section):
     param_name: Text
-    param_range: list[Any]
+    param_range: Points
     metric: Text | None = None
 
 
@@ -145,10 +153,10 @@ class Pipeline(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The random_state of everything that does not set its own."""
     data: Data
-    models: dict[Text, Model] = {}
+    models: Annotated[dict[Text, Model], Field(max_length=MOST_MODELS)] = {}
     """Models by name, each with a `type` and its parameters."""
     evaluate: Evaluate = Evaluate()
     diagnostics: dict[Text, Diagnostics] = {}
     """Curves and importances, by the model's name."""
-    bootstrap: dict[Text, Bootstrap] = {}
+    bootstrap: Annotated[dict[Text, Bootstrap], Field(max_length=MOST_ENTRIES)] = {}
     """Statistics of the table with intervals, by name."""

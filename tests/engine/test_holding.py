@@ -49,5 +49,5 @@ def test_a_single_process_spills_to_files_that_go_with_their_arrays(monkeypatch,
         file = holding._Segment._latest().file
         del spilled
         assert file.closed
-        with dask.config.set(temporary_directory=tmp_path / "absent"), pytest.raises(DmlxError, match="in .*absent:"):
+        with dask.config.set(temporary_directory=tmp_path / "absent"), pytest.raises(DmlxError, match=r"in .*absent:"):
             holding.spiller(100)(values)
