@@ -12,6 +12,7 @@ from dmlx.cli.following import cancel, status
 from dmlx.cli.inspecting import inspect
 from dmlx.cli.predict import predict
 from dmlx.cli.recommend import recommend
+from dmlx.cli.recover import recover
 from dmlx.cli.running import run, submit
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -40,6 +41,7 @@ app.command()(cancel)
 app.command()(inspect)
 app.command()(predict)
 app.command()(recommend)
+app.command()(recover)
 app.command()(export)
 app.command()(schema)
 app.command("compile")(compile_kernels)
