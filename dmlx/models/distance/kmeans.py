@@ -28,7 +28,7 @@ from dmlx.models.distance.lloyd import Clustering, rounds
 from dmlx.models.distance.picking import Picked, draw, merge_picked
 from dmlx.models.distance.scoring import ScoredByRow, positive_rows
 from dmlx.models.distance.silhouette import mean_silhouette, silhouettes
-from dmlx.models.features.encoding import Encoding, fit_encoding
+from dmlx.models.features.encoding import Encoding, fit_encoding, variance_of
 from dmlx.models.prediction import feature_table, per_row
 from dmlx.models.records import has_form
 from dmlx.models.units import UnitMetric, UnitScores
@@ -37,6 +37,9 @@ from dmlx.sampling.streams import stream_key
 
 _MOST_CLUSTERS_LISTED, _MOST_COLUMNS_LISTED = 30, 8
 _OTHER_ROW_BYTES = 16  # a weight and a row number
+_MOST_STARTS, _MOST_CENTRES, _MOST_CENTRE_CELLS = 2000, 10**6, 2**28  # of all the starts together
+_RANDOM_STARTS = 10  # for n_init="auto", as in scikit-learn
+_N_CLUSTERS = rules.whole(1, _MOST_CENTRES)
 _UNIT_COLUMNS = ("square", "weight", "silhouette", "sampled")
 
 
@@ -49,21 +52,28 @@ def _is_matrix(value: Any) -> bool:
 
 
 def _is_list_of_sizes(value: Any) -> bool:
-    return isinstance(value, list | tuple | np.ndarray) and len(value) > 0 and all(map(rules.whole(1).accepts, value))
+    return (
+        isinstance(value, list | tuple | np.ndarray)
+        and 0 < len(value) <= _MOST_STARTS
+        and all(map(_N_CLUSTERS.accepts, value))
+    )
 
 
 class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Lloyd's k-means over all rows. docs/clustering.md describes the parameters and attributes."""
 
     _rules: ClassVar[dict[str, rules.Rule]] = {
-        "n_clusters": rules.whole(1),
-        "init": rules.one_of("k-means||", "random") | rules.Rule("a matrix of finite centres", _is_matrix),
-        "n_init": rules.whole(1),
+        "n_clusters": _N_CLUSTERS,
+        "init": rules.one_of("k-means||", "k-means++", "random") | rules.Rule("a matrix of finite centres", _is_matrix),
+        "n_init": rules.whole(1, _MOST_STARTS) | rules.one_of("auto"),
         "max_iter": rules.whole(1),
         "tol": rules.number(0),
         "standardize": rules.BOOLEAN,
         "categorical_features": rules.COLUMNS,
-        "elbow": rules.Rule("a list of numbers of clusters", _is_list_of_sizes) | rules.NONE,
+        "elbow": rules.Rule(
+            f"a list of at most {_MOST_STARTS:,} numbers of clusters, each up to {_MOST_CENTRES:,}", _is_list_of_sizes
+        )
+        | rules.NONE,
         "silhouette_size": rules.whole(2, 20_000),
         "random_state": rules.SEED,
     }
@@ -74,27 +84,27 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
     )
     n_clusters: int
     init: Any
-    n_init: int
+    n_init: int | str
     max_iter: int
     tol: float
     standardize: bool
     elbow: Sequence[int] | None
     silhouette_size: int
-    random_state: int
+    random_state: int | None
 
     def __init__(
         self,
         n_clusters: int = 8,
         *,
         init: Any = "k-means||",
-        n_init: int = 1,
+        n_init: int | str = 1,
         max_iter: int = 300,
         tol: float = 1e-4,
         standardize: bool = False,
         categorical_features: Any = None,
         elbow: Sequence[int] | None = None,
         silhouette_size: int = 1000,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -103,9 +113,27 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         if not isinstance(self.init, str):
             if len(self.init) != self.n_clusters:
                 raise ParameterError(f"init has {len(self.init)} centres, but n_clusters is {self.n_clusters}.", "init")
-            for name, is_set in (("n_init", self.n_init > 1), ("elbow", self.elbow is not None)):
+            for name, is_set in (("n_init", self._n_starts > 1), ("elbow", self.elbow is not None)):
                 if is_set:
                     raise ParameterError(f"{name} asks for several starts, but init gives the only one.", name)
+        n_starts, n_centres = self._n_starts * len(self._sizes), self._n_starts * sum(self._sizes)
+        if n_starts > _MOST_STARTS or n_centres > _MOST_CENTRES:
+            raise ParameterError(
+                f"n_init, n_clusters and elbow ask for {n_starts:,} starts with {n_centres:,} centres in all. "
+                f"The limits are {_MOST_STARTS:,} and {_MOST_CENTRES:,}.",
+                "n_init" if self._n_starts > 1 else "elbow",
+            )
+
+    @property
+    def _n_starts(self) -> int:
+        """The number of starts for each number of clusters."""
+        if isinstance(self.n_init, str):
+            return _RANDOM_STARTS if isinstance(self.init, str) and self.init == "random" else 1
+        return int(self.n_init)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return sorted({int(self.n_clusters), *map(int, () if self.elbow is None else self.elbow)})
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """`y` is not used, except that a column which it names is no feature."""
@@ -114,7 +142,8 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
     def _fit(self, data: Dataset) -> None:
         self.target_name_, data = data.roles.target, self._without_target(data)
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
-        sizes = sorted({int(self.n_clusters), *map(int, () if self.elbow is None else self.elbow)})
+        self._check_sizes(data.weights.n_positive)
+        sizes = self._sizes
         n_bytes = data.weights.n_positive * (self.encoding_.row_bytes(data.table.schema) + _OTHER_ROW_BYTES)
         spare = (room() - n_bytes) / data.weights.n_positive
         encode = _encode_narrow if self.encoding_.is_narrow(data.table.schema) else _encode
@@ -131,13 +160,31 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
                 rows = features.to_arrow()
             self._keep_per_row("labels", self.predict(rows))
 
+    def _check_sizes(self, n_rows: int) -> None:
+        """Refuse what the profile rules out, before the rows are read again."""
+        n_terms = self.encoding_.n_terms
+        if self._sizes[-1] > n_rows:
+            raise self._too_few_rows(f"{n_rows:,} rows", n_rows)
+        if not isinstance(self.init, str) and (n_columns := np.shape(self.init)[1]) != n_terms:
+            raise ParameterError(f"init has {n_columns} columns, but the features make {n_terms} terms.", "init")
+        if (n_centres := self._n_starts * sum(self._sizes)) * n_terms > _MOST_CENTRE_CELLS:
+            raise ParameterError(
+                f"n_clusters, n_init and elbow ask for {n_centres:,} centres of {n_terms:,} terms each, which is over "
+                f"{_MOST_CENTRE_CELLS:,} numbers. Ask for fewer, or drop the columns that have the most levels.",
+                "n_clusters",
+            )
+
+    def _too_few_rows(self, available: str, n_rows: int) -> ParameterError:
+        k = self._sizes[-1]
+        name = "n_clusters" if k == self.n_clusters else "elbow"
+        counts = f"only {available} of positive weight (n_samples={n_rows:,})"
+        return ParameterError(f"{name} asks for {k:,} clusters, but the table has {counts}.", name)
+
     def _survey(self, blocks: engine.Blocks, k: int, n_rows: int) -> Rows:
         """Make sure of `k` distinct rows, and draw the sample for silhouettes."""
         found = engine.compute_one(blocks.map(_survey, k, *self._sampling).reduce("kmeans-survey", _merge_surveys))
         if len(found.distinct) < k:
-            name = "n_clusters" if k == self.n_clusters else "elbow"
-            counts = f"only {len(found.distinct):,} distinct rows of positive weight (n_samples={n_rows:,})"
-            raise ParameterError(f"{name} asks for {k:,} clusters, but the table has {counts}.", name)
+            raise self._too_few_rows(f"{len(found.distinct):,} distinct rows", n_rows)
         return found.sample.rows
 
     def _run(self, blocks: engine.Blocks, starts: Callable[[], list[np.ndarray]], variance: float) -> list[Clustering]:
@@ -160,16 +207,13 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         """The workers have room for `spare` more bytes a row."""
         encoding = self.encoding_
         if isinstance(self.init, str):
-            keys = [stream_key(self.random_state, "kmeans", attempt) for attempt in range(self.n_init)]
+            keys = [stream_key(self.random_state, "kmeans", attempt) for attempt in range(self._n_starts)]
             starts = [seeding.Start(k, key) for k in sizes for key in keys]
             if self.init == "random":
                 return seeding.random_rows(blocks, starts, encoding.n_terms)
             remembers = seeding.NEAREST_BYTES * len(starts) <= spare
             return seeding.kmeans_parallel(blocks, starts, encoding.n_terms, remembers)
         centres, n_dense = np.array(self.init, np.float64, order="C"), len(encoding.ordered)
-        if centres.shape[1] != encoding.n_terms:
-            message = f"init has {centres.shape[1]} columns, but the features make {encoding.n_terms} terms."
-            raise ParameterError(message, "init")
         centres[:, :n_dense] = (centres[:, :n_dense] - encoding.centres) * (1 / encoding.scales)
         return [centres]
 
@@ -304,7 +348,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
 
 def _mean_variance(data: Dataset, encoding: Encoding) -> float:
     """Over the terms. It is the scale of `tol`."""
-    ordered = [feature.moments.variance for feature in data.features if feature.levels is None]
+    ordered = [variance_of(feature) for feature in data.features if feature.levels is None]
     shares = [feature.levels.weight / data.weights.total for feature in data.features if feature.levels is not None]
     total = np.sum(ordered / encoding.scales**2) + sum(np.sum(own * (1 - own)) for own in shares)
     return float(total) / max(1, encoding.n_terms)

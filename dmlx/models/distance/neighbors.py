@@ -38,14 +38,20 @@ from dmlx.plots.exhibits import Exhibit, Facts
 
 class _Neighbors(Estimator):
     _rules: ClassVar[dict[str, rules.Rule]] = {
-        "n_neighbors": rules.whole(1),
-        "metric": rules.one_of(*METRICS),
+        "n_neighbors": rules.whole(1, 10**6),
+        "metric": rules.one_of("minkowski", *METRICS),
+        "p": rules.Rule(
+            "1 or 2", lambda value: rules.number(1, 2).accepts(value) and value in (1, 2), ({"enum": [1, 2]},)
+        ),
         "standardize": rules.BOOLEAN,
         "categorical_features": rules.COLUMNS,
+        "n_jobs": rules.N_JOBS,
     }
     n_neighbors: int
     metric: str
+    p: float
     standardize: bool
+    n_jobs: int | None
     n_samples_fit_: int
     _given: np.ndarray | None = None  # see `_knowing`
 
@@ -74,7 +80,7 @@ class _Neighbors(Estimator):
         return (both[:, 0], numbers) if return_distance else numbers
 
     def exhibits(self) -> list[Exhibit]:
-        facts = {"training rows": self.n_samples_fit_, "terms": self.encoding_.n_terms, "metric": self.metric}
+        facts = {"training rows": self.n_samples_fit_, "terms": self.encoding_.n_terms, "metric": self._metric}
         return [Facts("Neighbours", facts | {"neighbours": self.n_neighbors})]
 
     def _check_state(self) -> None:
@@ -104,8 +110,15 @@ class _Neighbors(Estimator):
             raise ParameterError(message, "n_neighbors")
 
     @property
+    def _metric(self) -> str:
+        """One of `METRICS`. As in scikit-learn, `p` belongs to the Minkowski distance alone."""
+        if self.metric != "minkowski":
+            return self.metric
+        return "manhattan" if self.p == 1 else "euclidean"
+
+    @property
     def _space(self) -> Space:
-        return Space(self.encoding_, METRICS.index(self.metric), bool(self.standardize))
+        return Space(self.encoding_, METRICS.index(self._metric), bool(self.standardize))
 
     def _answer(self) -> Callable[[Found], np.ndarray]:
         """How neighbours become the array that this model's predictions are made of."""
@@ -131,7 +144,10 @@ class _Neighbors(Estimator):
 
     def _collect(self, table: Table, lazy: bool, asked: Search, finish: Callable[..., np.ndarray], *args: Any) -> Any:
         table = table.select(self.input_columns)
-        with engine.in_this_process() if self.rows_.held and not lazy else nullcontext():
+        with (
+            engine.in_this_process() if self.rows_.held and not lazy else nullcontext(),
+            engine.limited_threads(self.n_jobs),
+        ):
             arrays = answered_blocks(table, self.rows_, asked).map(finish, *args)
             if not lazy:
                 return np.concatenate([array for run in engine.compute(arrays.per_run("predict")) for array in run])
@@ -193,9 +209,11 @@ class NearestNeighbors(_Neighbors, ScoredByRow):
         self,
         n_neighbors: int = 5,
         *,
-        metric: str = "euclidean",
+        metric: str = "minkowski",
+        p: float = 2,
         standardize: bool = False,
         categorical_features: Any = None,
+        n_jobs: int | None = None,
     ) -> None:
         self._set_arguments(locals())
 
@@ -237,9 +255,11 @@ class _Voting(_Neighbors, Supervised):
         n_neighbors: int = 5,
         *,
         weights: str = "uniform",
-        metric: str = "euclidean",
+        metric: str = "minkowski",
+        p: float = 2,
         standardize: bool = False,
         categorical_features: Any = None,
+        n_jobs: int | None = None,
     ) -> None:
         self._set_arguments(locals())
 

@@ -7,6 +7,7 @@ a term for each level, of which a row has one. That stays a code, so 4,000 level
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from dmlx.models.records import has_form, stored
 
 NO_TERM = -1
 _ROWS_AT_ONCE = 256
+_ROUNDINGS_IN_A_CONSTANT = 8  # the widest range of a constant column, in multiples of its values' rounding
 
 
 class Terms(NamedTuple):
@@ -37,6 +39,13 @@ class Encoding:
     categorical: list[Column]
     centres: np.ndarray  # float64 (ordered,)
     scales: np.ndarray  # float64 (ordered,)
+    # float64 (ordered,), or None for zeros. In a column that is constant up to rounding, a value this near to the
+    # centre is read as the centre.
+    tolerances: np.ndarray | None = None
+    # The share of the training weight that each level has, float64 (levels,), and that the missing values of each
+    # column have, float64 (categorical,). Only the models that use `typical_terms` keep them.
+    level_shares: np.ndarray | None = None
+    missing_shares: np.ndarray | None = None
 
     @property
     def first_terms(self) -> np.ndarray:
@@ -55,7 +64,44 @@ class Encoding:
     def is_sound(self) -> bool:
         """Whether the fields, perhaps from a file, agree with each other."""
         is_alike = all(has_form(own, np.float64, len(self.ordered)) for own in (self.centres, self.scales))
+        if self.tolerances is not None:
+            is_alike &= has_form(self.tolerances, np.float64, len(self.ordered))
+        if self.level_shares is not None or self.missing_shares is not None:
+            is_alike &= has_form(self.level_shares, np.float64, self.n_terms - len(self.ordered))
+            is_alike &= has_form(self.missing_shares, np.float64, len(self.categorical))
         return is_alike and bool((self.scales > 0).all())
+
+    def shares_by_column(self) -> list[np.ndarray]:
+        """Return `level_shares` as an array for each categorical column, or an empty list if there are none."""
+        if self.level_shares is None:
+            return []
+        return [self.level_shares[start:stop] for start, stop in pairwise(self.first_terms - len(self.ordered))]
+
+    def typical_terms(self, rows: pa.Table) -> Terms:
+        """Return the terms of `rows`, with the term ``n_terms + c`` for the typical level of categorical column c.
+
+        That stands for any level, and for a missing value, that no training row had.
+        """
+        terms = self(rows)
+        if self.level_shares is None or self.missing_shares is None:
+            return terms
+        for at, (column, shares) in enumerate(zip(self.categorical, self.shares_by_column(), strict=True)):
+            active = terms.active[:, at]
+            is_new = active == NO_TERM
+            if self.missing_shares[at] and is_new.any():
+                is_new &= np.asarray(column.categories(rows).is_valid())
+            if not shares.all():  # an ensemble's member also knows the levels that only other members saw
+                is_new |= np.isin(active, self.first_terms[at] + np.flatnonzero(shares == 0))
+            active[is_new] = self.n_terms + at
+        return terms
+
+    def with_typical_effects(self, weights: np.ndarray) -> np.ndarray:
+        """Extend `weights`, (scores, 1 + terms), for `typical_terms`: by each column's mean effect over the rows."""
+        effects = [
+            (weights[:, 1 + first : 1 + first + len(shares)] * shares).sum(axis=1)
+            for first, shares in zip(self.first_terms, self.shares_by_column(), strict=False)
+        ]
+        return np.column_stack([weights, *effects])
 
     def __call__(self, rows: pa.Table, dtype: DTypeLike = np.float64) -> Terms:
         dense = np.empty((rows.num_rows, len(self.ordered)), dtype)
@@ -71,6 +117,9 @@ class Encoding:
                 values, narrow = np.empty(values.shape), values
                 values[:at] = narrow[:at]
             values[at] = numbers
+        if self.tolerances is not None:
+            for at in np.flatnonzero(self.tolerances).tolist():
+                values[at] = without_rounding(values[at], self.centres[at], self.tolerances[at])
         return values
 
     def is_narrow(self, schema: pa.Schema) -> bool:
@@ -98,11 +147,42 @@ def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encodi
             raise _infinite(feature.column)
         if not math.isfinite(feature.moments.variance):
             raise DmlxError(f"Column {feature.column.name!r} holds values too large to square. Rescale it.")
-    # The mean of a constant can be off by a rounding error, which would not centre it at exactly 0.
-    centres = [m.low if m.low == m.high else m.mean for m in (feature.moments for feature in ordered)]
-    scales = [(feature.moments.variance**0.5 if standardize else 0) or 1.0 for feature in ordered]
-    categorical = [feature.column for feature in features if feature.column.levels is not None]
-    return Encoding([feature.column for feature in ordered], categorical, np.array(centres), np.array(scales))
+    scales = [(variance_of(feature) ** 0.5 if standardize else 0) or 1.0 for feature in ordered]
+    tolerances = np.array([_tolerance(feature) for feature in ordered])
+    return Encoding(
+        [feature.column for feature in ordered],
+        [feature.column for feature in features if feature.column.levels is not None],
+        np.array([_centre(feature) for feature in ordered]),
+        np.array(scales),
+        tolerances if tolerances.any() else None,
+    )
+
+
+def precision_of(feature: ColumnProfile) -> float:
+    """Return the share of its size by which rounding may have moved a value of an ordered column, as it is read."""
+    return feature.moments.precision if variance_of(feature) and not feature.column.is_integer else 0.0
+
+
+def variance_of(feature: ColumnProfile) -> float:
+    """Return an ordered column's weighted variance, which is 0 if the column is constant up to rounding."""
+    return 0.0 if _tolerance(feature) else feature.moments.variance
+
+
+def without_rounding(values: np.ndarray, centre: float, tolerance: float) -> np.ndarray:
+    """Return `values` with `centre` in place of those that are within `tolerance` of it."""
+    return np.where(np.abs(values - centre) <= tolerance, centre, values)
+
+
+def _tolerance(feature: ColumnProfile) -> float:
+    """Return how far rounding can move the values of a column that varies by no more than that, and otherwise 0."""
+    low, high = feature.moments.low, feature.moments.high
+    tolerance = _ROUNDINGS_IN_A_CONSTANT * feature.moments.precision * max(-low, high)
+    return tolerance if 0 < high - low <= tolerance and not feature.column.is_integer else 0.0
+
+
+def _centre(feature: ColumnProfile) -> float:
+    """A constant's centre is one of its values, since its mean can be off by a rounding error or need more bits."""
+    return feature.moments.mean if variance_of(feature) or not feature.moments.weight else feature.moments.low
 
 
 def _infinite(column: Column) -> DmlxError:

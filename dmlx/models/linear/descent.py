@@ -8,10 +8,11 @@ import numpy as np
 
 from dmlx.models.linear.objective import Objective
 from dmlx.models.linear.schedule import Schedule
-from dmlx.models.linear.search import Solution, is_negligible, soft_threshold
+from dmlx.models.linear.search import AT_THE_OPTIMUM, Solution, is_negligible, soft_threshold
 
 _WINDOW = 10  # single steps gain erratically, so progress is judged over this many
 _MOST_HALVINGS = 50
+_PROMISE_SLACK = 100  # at the end, one more step may promise this multiple of `tol`
 
 
 def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: float, schedule: Schedule) -> Solution:
@@ -20,8 +21,8 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
     safe = spectral = 1 / (problem.loss.curvature * problem.terms_a_row)
     is_spectral = schedule == Schedule("adaptive", None)
     value, gradient, _ = objective(point)
-    history, n_halvings, converged = [value + problem.lasso(point)], 0, False
-    while len(history) <= max_iter and not converged and n_halvings < _MOST_HALVINGS:
+    history, n_halvings, is_level = [value + problem.lasso(point)], 0, False
+    while len(history) <= max_iter and not is_level and n_halvings < _MOST_HALVINGS:
         step = spectral * 0.5**n_halvings if is_spectral else schedule.step(safe, len(history) - 1, n_halvings)
         reached = soft_threshold(point - step * gradient / sizes, step * problem.l1 / sizes)
         value, new_gradient, _ = objective(reached)
@@ -36,9 +37,14 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
         history.append(value)
         schedule.check(history)
         recent = history[-_WINDOW - 1 :]
-        converged = len(recent) > _WINDOW and is_negligible((max(recent) - min(recent)) / _WINDOW, history, tol)
+        gain = (max(recent) - min(recent)) / _WINDOW
+        is_level = len(recent) > _WINDOW and is_negligible(gain, history, tol, problem.weight_ratio)
     schedule.check(history, is_final=True)
-    return Solution(point, history, converged or n_halvings == _MOST_HALVINGS)
+    # Steps that have become too short also gain nothing, so the gradient must agree that little is left.
+    move = soft_threshold(point - safe * gradient / sizes, safe * problem.l1 / sizes) - point
+    promise = float((sizes * move * move).sum()) / (2 * safe)
+    is_at_optimum = is_negligible(promise, history, max(_PROMISE_SLACK * tol, AT_THE_OPTIMUM), problem.weight_ratio)
+    return Solution(point, history, is_at_optimum and (is_level or n_halvings == _MOST_HALVINGS))
 
 
 def _spectral_step(moved: np.ndarray, turned: np.ndarray, sizes: np.ndarray) -> float:

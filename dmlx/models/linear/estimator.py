@@ -1,6 +1,8 @@
 """What the linear estimators share: from a table to a problem, and from its solution to coefficients."""
 
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -13,22 +15,46 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import rules
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.dataset import Dataset
-from dmlx.models.features.encoding import Encoding, fit_encoding
+from dmlx.models.dataset import Dataset, Inputs
+from dmlx.models.features.encoding import Encoding, fit_encoding, precision_of, variance_of
+from dmlx.models.features.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
 from dmlx.models.linear.losses import Loss
 from dmlx.models.linear.objective import Objective
 from dmlx.models.linear.problem import Design, Problem, Reader, read_rows
 from dmlx.models.linear.schedule import Schedule
-from dmlx.models.linear.scores import linear_scores
+from dmlx.models.linear.scores import predicted_scores
 from dmlx.models.linear.search import Solution
-from dmlx.models.linear.solving import STOCHASTIC, Settings, settings_for, solve
+from dmlx.models.linear.solving import MOST_COEFFICIENTS, STOCHASTIC, Settings, settings_for, solve
 from dmlx.models.linear.stochastic import Recipe, Trainer
 from dmlx.models.prediction import per_row
 from dmlx.models.records import has_form
 from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing
 
 POSITIVE = rules.number(0, strict=True)
+# A model file or a pipeline file spells infinity in its own way, so it has no JSON schema.
+INVERSE_PENALTY = POSITIVE | rules.Rule(
+    "infinity", lambda value: isinstance(value, float | np.floating) and value == math.inf, ()
+)
+SOLVER = rules.one_of("auto", "direct", "newton", "lbfgs", "gd", *STOCHASTIC)
+# scikit-learn's selectors need the `l1_ratio` of a LogisticRegression to be a number. Negative zero equals their
+# default, and can still be told from a given 0, as `penalty="elasticnet"` needs.
+UNSET_L1_RATIO = -0.0
 _MOST_LISTED, _MOST_CLASSES_LISTED = 20, 5
+
+
+def warn_unless_converged(model: Estimator, solution: Solution, max_iter: int, steps: str) -> None:
+    """Give a `ConvergenceWarning` that says why the solver stopped short. `steps` is what its steps are called."""
+    if solution.converged:
+        return
+    n_steps = len(solution.history) - 1
+    if n_steps >= max_iter:
+        cause = f" in max_iter={max_iter} {steps}. Raise max_iter or tol, or penalise more."
+    else:
+        cause = (
+            f": after {n_steps} {steps} it found no step that lowers the loss, although it is not at the minimum. "
+            "Look for extreme values, weights or step sizes, or penalise more."
+        )
+    warnings.warn(f"{type(model).__name__} did not converge{cause}", ConvergenceWarning, stacklevel=3)
 
 
 class Solved(Estimator):
@@ -45,20 +71,27 @@ class Solved(Estimator):
     max_iter: int | None
     tol: float | None
     standardize: bool
-    random_state: int
+    random_state: int | None
+    encoding_: Encoding
+    _shares_profile = False  # true for an ensemble's member
 
-    def _keep_record(self, solution: Solution, settings: Settings, loss_unit: float = 1.0) -> None:
+    def _load(self, inputs: Inputs) -> Dataset:
+        self._shares_profile = inputs.shared_features is not None
+        return super()._load(inputs)
+
+    def _study_weights(self, data: Dataset) -> float:
+        """Give `encoding_` the shares of the levels, and return the `typical_weight_ratio`."""
+        weight_ratio = typical_weight_ratio(data)
+        self.encoding_ = with_level_shares(self.encoding_, data, recount=self._shares_profile or weight_ratio < 1)
+        return weight_ratio
+
+    def _keep_record(self, solution: Solution, settings: Settings, reported: Callable[[float], float]) -> None:
         if not np.isfinite(solution.point).all():
             raise DmlxError(f"solver={settings.solver!r} overflowed. Look for extreme values or weights in the table.")
         self.solver_, self.converged_ = settings.solver, bool(solution.converged)
-        self.history_, self.n_iter_ = np.array(solution.history[1:]) * loss_unit, len(solution.history) - 1
-        if not solution.converged:
-            warnings.warn(
-                f"{type(self).__name__} did not converge in max_iter={settings.max_iter} epochs of "
-                f"solver={settings.solver!r}. Raise max_iter or tol, or penalise more.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        self.history_ = np.array([reported(value) for value in solution.history[1:]])
+        self.n_iter_ = len(self.history_)
+        warn_unless_converged(self, solution, settings.max_iter, f"epochs of solver={settings.solver!r}")
 
     def plot_history(self) -> Any:
         """A Matplotlib figure of `history_`."""
@@ -84,7 +117,7 @@ class LinearModel(Solved):
         "penalty": rules.one_of("l2", "l1", "elasticnet") | rules.NONE,
         "l1_ratio": rules.number(0, 1) | rules.NONE,
         "fit_intercept": rules.BOOLEAN,
-        "solver": rules.one_of("auto", "direct", "newton", "lbfgs", "gd", *STOCHASTIC),
+        "solver": SOLVER,
         "learning_rate": rules.one_of("adaptive", "invscaling", "constant"),
         "eta0": POSITIVE | rules.NONE,
         "batch_size": rules.whole(1),
@@ -97,25 +130,38 @@ class LinearModel(Solved):
     eta0: float | None
     batch_size: int
     n_replicas: int
-    encoding_: Encoding
     weights_: np.ndarray  # float64 (scores, 1 + terms): what multiplies 1 and the encoded terms
 
     def check_params(self) -> None:
         super().check_params()
-        if self.l1_ratio is not None and self.penalty != "elasticnet":
-            raise ParameterError(f"l1_ratio needs penalty='elasticnet', not {self.penalty!r}.", "l1_ratio")
+        if self.l1_ratio and self.l1_ratio != self._penalty_shares[0]:
+            message = f"l1_ratio={self.l1_ratio} contradicts penalty={self.penalty!r}. Give only one of them."
+            raise ParameterError(message, "l1_ratio")
         loss = getattr(self, "loss", "logistic")
-        if self.solver == "direct" and (loss != "squared_error" or self.penalty in ("l1", "elasticnet")):
-            asked = f"the {loss} loss" if loss != "squared_error" else f"penalty={self.penalty!r}"
+        if self.solver == "direct" and (loss != "squared_error" or self._penalty_shares[0]):
+            setting = f"l1_ratio={self.l1_ratio}" if self.l1_ratio else f"penalty={self.penalty!r}"
+            asked = f"the {loss} loss" if loss != "squared_error" else setting
             message = f"solver='direct' solves least squares and ridge only, and cannot take {asked}. Use 'auto'."
             raise ParameterError(message, "solver")
 
-    def _problem(self, data: Dataset, loss: Loss, strength: float, target_scale: float = 1.0) -> Problem:
+    @property
+    def _penalty_shares(self) -> tuple[float, float]:
+        """The L1 and the L2 share of the penalty. Beside the default penalty, `l1_ratio` alone decides them."""
+        if self.penalty is None:
+            return 0.0, 0.0
+        if self.penalty == "l1":
+            return 1.0, 0.0
+        if self.l1_ratio is None or np.signbit(self.l1_ratio):
+            return (0.5, 0.5) if self.penalty == "elasticnet" else (0.0, 1.0)
+        return float(self.l1_ratio), 1 - float(self.l1_ratio)
+
+    def _problem(self, data: Dataset, loss: Loss, strength: float) -> Problem:
         """Also sets `encoding_`, whose terms have unit size."""
         standard = fit_encoding(data.features, standardize=True)
         scales = standard.scales
+        ordered = [feature for feature in data.features if feature.column.levels is None]
         if not self.fit_intercept:
-            spreads = [feature.moments.variance**0.5 for feature in data.features if feature.column.levels is None]
+            spreads = [variance_of(feature) ** 0.5 for feature in ordered]
             scales = np.where((sizes := np.hypot(standard.centres, spreads)) > 0, sizes, 1.0)
         self.encoding_ = replace(standard, scales=scales)
         shifts = standard.centres / scales * (not self.fit_intercept)
@@ -124,34 +170,54 @@ class LinearModel(Solved):
         # How many of the penalty's units one of the solver's is. The intercept has none.
         dense_units = (standard.scales if self.standardize else 1.0) / scales
         units = np.concatenate([[0.0], dense_units, np.ones(sum(map(len, levels)))])
-        mixed = 0.5 if self.l1_ratio is None else self.l1_ratio
-        l1, l2 = {None: (0, 0), "l2": (0, 1), "l1": (1, 0), "elasticnet": (mixed, 1 - mixed)}[self.penalty]
-        penalties = strength * l1 / target_scale * units, strength * l2 * units**2
-        return Problem(
-            loss, design, [own / own.sum() for own in levels], *penalties, data.weights.total, target_scale**2
+        l1, l2 = self._penalty_shares
+        problem = Problem(
+            loss,
+            design,
+            [own / own.sum() for own in levels],
+            strength * l1 * units,
+            strength * l2 * units**2,
+            data.weights.total,
+            # Even an exact column has a rounded mean, which stands in for its missing values.
+            precisions=np.maximum([precision_of(feature) for feature in ordered], 2.0**-53),
         )
+        self._settings(problem, data)  # refuses what is too large, before any further pass
+        weight_ratio = self._study_weights(data)
+        redundant = _redundant_levels(self.encoding_) if self.fit_intercept and not problem.l1.any() else []
+        return replace(problem, weight_ratio=weight_ratio, redundant_levels=redundant)
+
+    def _settings(self, problem: Problem, data: Dataset) -> Settings:
+        n_coefficients = problem.loss.n_scores * problem.n_terms
+        if self.solver == "parallel_sgd" and int(self.n_replicas) * n_coefficients > 10 * MOST_COEFFICIENTS:
+            message = f"n_replicas={self.n_replicas:,} copies of {n_coefficients:,} coefficients are too many."
+            raise ParameterError(message, "n_replicas")
+        # A subclass may also accept the names of scikit-learn's solvers, which all seek the optimum that "auto" finds.
+        solver = self.solver if SOLVER.accepts(self.solver) else "auto"
+        if solver in STOCHASTIC and has_dominant_rows(data.weights):
+            solver = "lbfgs"  # steps short enough for those rows would leave all the others unheard
+        schedule = Schedule(self.learning_rate, None if self.eta0 is None else float(self.eta0))
+        return settings_for(problem, solver, self.max_iter, self.tol, schedule)
 
     def _solve(self, data: Dataset, problem: Problem, reader: Reader) -> tuple[Solution, Settings]:
-        schedule = Schedule(self.learning_rate, None if self.eta0 is None else float(self.eta0))
-        settings = settings_for(problem, self.solver, self.max_iter, self.tol, schedule)
+        settings = self._settings(problem, data)
         blocks = data.blocks().map(read_rows, reader)
         if settings.solver not in STOCHASTIC:
             return solve(problem, blocks, settings, data, self.encoding_.row_bytes(data.table.schema)), settings
         n_replicas = int(self.n_replicas) if self.solver == "parallel_sgd" else 1
         batch_size = int(self.batch_size) if self.solver == "minibatch" else 1
-        recipe = Recipe(n_replicas, batch_size, schedule, self.random_state)
+        recipe = Recipe(n_replicas, batch_size, settings.schedule, self.random_state)
         trainer = Trainer.of(problem, recipe, data, reader)
         return trainer.minimize(Objective(problem, blocks), max_iter=settings.max_iter, tol=settings.tol), settings
 
     def _keep(self, solution: Solution, settings: Settings, problem: Problem, reader: Reader) -> None:
-        self._keep_record(solution, settings, problem.loss_unit)
+        self._keep_record(solution, settings, problem.reported)
         self.weights_ = solution.point * reader.scale
         self.weights_[:, 0] += reader.centre + self.weights_[:, 1 : problem.n_dense] @ problem.design.shifts
         at_origin = self.weights_[:, 1 : problem.n_dense] @ (self.encoding_.centres / self.encoding_.scales)
         self.intercepts_ = self.weights_[:, 0] - at_origin if self.fit_intercept else np.zeros(len(at_origin))
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
-        return linear_scores(self.encoding_(rows), self.weights_)
+        return predicted_scores(self.encoding_, rows, self.weights_)
 
     @property
     def _score_names(self) -> list[str]:
@@ -199,6 +265,14 @@ class LinearModel(Solved):
             raise ValueError("the coefficients do not fit the columns")
 
 
+def _redundant_levels(encoding: Encoding) -> list[np.ndarray]:
+    """Return the value of `Problem.redundant_levels`, whose terms begin with the constant."""
+    if encoding.missing_shares is None:
+        return []
+    columns = zip(encoding.first_terms, encoding.shares_by_column(), encoding.missing_shares, strict=False)
+    return [1 + first + np.flatnonzero(shares) for first, shares, missing in columns if not missing]
+
+
 class ScoreClassifier(Classifier):
     """A classifier with one score for two classes, which speaks for the second, and otherwise one for each class."""
 
@@ -229,7 +303,10 @@ class ScoreClassifier(Classifier):
 
 
 class LinearClassifier(LinearModel, ScoreClassifier):
-    _rules: ClassVar[dict[str, rules.Rule]] = LinearModel._rules | {"C": POSITIVE, "class_weight": rules.CLASS_WEIGHT}
+    _rules: ClassVar[dict[str, rules.Rule]] = LinearModel._rules | {
+        "C": INVERSE_PENALTY,
+        "class_weight": rules.CLASS_WEIGHT,
+    }
     C: float
 
     def _fit_classes(self, data: Dataset, loss_kind: int) -> None:

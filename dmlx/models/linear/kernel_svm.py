@@ -17,8 +17,8 @@ from scipy.linalg import eigh
 from dmlx import engine, rules
 from dmlx.data.plan import Block, block_rows
 from dmlx.models.dataset import Dataset
-from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
-from dmlx.models.linear.estimator import POSITIVE, Solved
+from dmlx.models.features.encoding import Terms, fit_encoding, variance_of
+from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, Solved
 from dmlx.models.linear.kernels import Landmarks, draw_candidates, merge_candidates
 from dmlx.models.linear.losses import Loss
 from dmlx.models.linear.problem import Design, Problem, Reader, Rows
@@ -42,7 +42,7 @@ class KernelSVC(MarginClassifier, Solved):
     """
 
     _rules: ClassVar[dict[str, rules.Rule]] = Solved._rules | {
-        "C": POSITIVE,
+        "C": INVERSE_PENALTY,
         "kernel": rules.one_of("rbf", "poly"),
         "degree": rules.whole(1, 20),
         "gamma": rules.one_of("scale", "auto") | POSITIVE,
@@ -76,18 +76,19 @@ class KernelSVC(MarginClassifier, Solved):
         solver: str = "auto",
         max_iter: int | None = None,
         tol: float | None = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
     def _fit(self, data: Dataset) -> None:
-        self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
+        self.encoding_ = fit_encoding(data.features, self.standardize)
+        weight_ratio = self._study_weights(data)
         reader = Reader(self.encoding_, data.roles)
         self.landmarks_ = self._draw_landmarks(data, reader)
         projection, design = _feature_map(self.landmarks_)
         l2 = np.concatenate([[0.0], design.factors**2 / (self.C * data.weights.total)])
         loss = Loss(MARGIN_LOSSES[self.loss], self._n_scores)
-        problem = Problem(loss, design, [], np.zeros(len(l2)), l2, data.weights.total)
+        problem = Problem(loss, design, [], np.zeros(len(l2)), l2, data.weights.total, weight_ratio=weight_ratio)
         if len(self.labels_) > 1:
             tol = _TOLERANCE if self.tol is None else self.tol
             settings = settings_for(problem, self.solver, self.max_iter, tol, Schedule("adaptive", None))
@@ -95,7 +96,7 @@ class KernelSVC(MarginClassifier, Solved):
             solution = solve(problem, blocks, settings, data, 4 * len(projection))
         else:
             solution, settings = self._only_class(problem)
-        self._keep_record(solution, settings)
+        self._keep_record(solution, settings, problem.reported)
         slopes = solution.point[:, 1:] * design.factors
         self.dual_coef_, self.intercept_ = slopes @ projection, solution.point[:, 0] - slopes @ design.centres
 
@@ -115,7 +116,7 @@ class KernelSVC(MarginClassifier, Solved):
             return float(self.gamma)
         if self.gamma == "auto":
             return 1 / len(data.features)
-        variances = [feature.moments.variance for feature in data.features if feature.levels is None]
+        variances = [variance_of(feature) for feature in data.features if feature.levels is None]
         shares = [feature.levels.weight / feature.levels.weight.sum() for feature in data.features if feature.levels]
         return 1 / (float(np.sum(variances / self.encoding_.scales**2) + sum(own @ (1 - own) for own in shares)) or 1.0)
 
@@ -125,7 +126,8 @@ class KernelSVC(MarginClassifier, Solved):
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
         point, scores = np.column_stack([self.intercept_, self.dual_coef_]), np.empty((rows.num_rows, self._n_scores))
-        for part, values in self.landmarks_.similarities(self.encoding_(rows)):
+        typical = self.landmarks_.typical_levels(self.encoding_)
+        for part, values in self.landmarks_.similarities(self.encoding_.typical_terms(rows), typical):
             scores[part] = linear_scores(Terms(values, np.empty((len(values), 0), np.int32)), point)
         return scores
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
-from dmlx.models.features.encoding import Terms
+from dmlx.models.features.encoding import Encoding, Terms
 from dmlx.models.linear.problem import Reader
 from dmlx.models.records import stored
 from dmlx.sampling.streams import uniforms
@@ -38,7 +39,31 @@ class Landmarks:
     def __len__(self) -> int:
         return self.dense.shape[1]
 
-    def similarities(self, terms: Terms) -> Iterator[tuple[slice, np.ndarray]]:
+    def typical_levels(self, encoding: Encoding) -> dict[int, np.ndarray]:
+        """Return what each typical level of `Encoding.typical_terms` adds to `_compare`, for each landmark.
+
+        To `_compare` it is a level of its own. Under the RBF kernel, the additions make a row's decision value the mean
+        of those that it would have with each training row's level. A polynomial kernel gets the mean inner product.
+        """
+        if encoding.level_shares is None or encoding.missing_shares is None:
+            return {}
+        term_shares = np.concatenate([np.zeros(len(encoding.ordered)), encoding.level_shares, [0.0]])  # last: NO_TERM
+        additions = {}
+        for column, (levels, missing) in enumerate(zip(self.active, encoding.missing_shares, strict=True)):
+            same = term_shares.take(levels, mode="wrap")
+            if self.degree is None:
+                # Against another level, a missing value is 1 nearer and the same level is 2 nearer. Against a landmark
+                # without a level, a missing value is 1 nearer too.
+                shares = np.stack([np.maximum(1 - same - missing, 0), np.full(len(same), missing), same])
+                exponents = np.where(shares > 0, self.gamma * np.arange(3.0)[:, None], -np.inf)
+                additions[encoding.n_terms + column] = -logsumexp(exponents, axis=0, b=shares) / self.gamma
+            else:
+                additions[encoding.n_terms + column] = same
+        return additions
+
+    def similarities(
+        self, terms: Terms, typical: dict[int, np.ndarray] | None = None
+    ) -> Iterator[tuple[slice, np.ndarray]]:
         """The kernel's values, (rows, landmarks), a few rows at a time. A row's do not depend on the others."""
         size, marks = max(16, _CELLS_AT_ONCE // len(self)), self.dense + self.shifts[:, None]
         for start in range(0, len(terms.dense), size):
@@ -47,6 +72,8 @@ class Landmarks:
             _compare(
                 terms.dense[part] + self.shifts, terms.active[part], marks, self.active, self.degree is None, values
             )
+            for column, (term, addition) in enumerate((typical or {}).items()):
+                values[terms.active[part, column] == term] += addition
             yield part, np.exp(-self.gamma * values) if self.degree is None else self._polynomial(values)
 
     def _polynomial(self, products: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from dmlx.models.linear.search import Solution, backtrack, is_negligible, soft_threshold
+from dmlx.models.linear.search import AT_THE_OPTIMUM, Solution, backtrack, is_negligible, soft_threshold
 
 ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
 Scaling = Callable[[np.ndarray], np.ndarray]
@@ -26,29 +26,32 @@ def minimize(
     tol: float,
     l1: np.ndarray | None = None,
     scaling_at: Callable[[np.ndarray], Scaling] | None = None,
+    weight_ratio: float = 1.0,
 ) -> Solution:
     """Minimise ``value(x) + sum(l1 * abs(x))`` over arrays shaped like `start`.
 
     It stops when the gain that it expects from a step stays below `tol` of the objective. ``scaling_at(x)``, called
-    once a step, gives a linear map that is roughly the inverse Hessian there.
+    once a step, gives a linear map that is roughly the inverse Hessian there. `weight_ratio` is for `is_negligible`.
     """
     point = np.array(start, np.float64)
     value, gradient = value_and_gradient(point)
     history, n_calm = [float(value) + _penalty(point, l1)], 0
     memory: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
+    is_at_optimum = False
     while True:
         steepest = gradient if l1 is None else _least_subgradient(point, gradient, l1)
         direction = -_apply_inverse(memory, steepest, scaling_at(point) if scaling_at else None)
         if l1 is not None:
             direction[(point == 0) & (l1 > 0) & (direction * steepest >= 0)] = 0
         slope = float(np.vdot(steepest, direction))
-        n_calm = n_calm + 1 if is_negligible(-slope, history, tol) else 0
+        n_calm = n_calm + 1 if is_negligible(abs(slope), history, tol, weight_ratio) else 0
         if n_calm >= _CALM_STEPS or len(history) > max_iter:
             return Solution(point, history, n_calm > 0)
         found = backtrack(partial(_attempt, value_and_gradient, point, direction, l1), history[-1], slope)
         if found is None:
+            is_at_optimum |= is_negligible(abs(slope), history, max(tol, AT_THE_OPTIMUM), weight_ratio)
             if not memory:
-                return Solution(point, history, True)
+                return Solution(point, history, is_at_optimum)
             memory.clear()
             continue
         value, (reached, new_gradient) = found
@@ -59,6 +62,7 @@ def minimize(
             memory.append((moved, turned, bend))
         point, gradient = reached, new_gradient
         history.append(value)
+        is_at_optimum = False
 
 
 def _penalty(point: np.ndarray, l1: np.ndarray | None) -> float:

@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from dmlx import rules
 from dmlx.errors import ParameterError
 from dmlx.models.dataset import Dataset
-from dmlx.models.linear.estimator import LinearClassifier
+from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier
 from dmlx.models.linear.losses import LOGISTIC, SOFTMAX
 
 
@@ -20,7 +20,11 @@ class LogisticRegression(LinearClassifier):
     fitting. docs/linear-models.md describes the other parameters.
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = LinearClassifier._rules | {"threshold": rules.number(0, 1)}
+    _rules: ClassVar[dict[str, rules.Rule]] = LinearClassifier._rules | {
+        "threshold": rules.number(0, 1),
+        "solver": SOLVER | rules.one_of("newton-cholesky", "newton-cg", "liblinear", "sag", "saga"),
+        "n_jobs": rules.N_JOBS,
+    }
     threshold: float
 
     def __init__(
@@ -28,7 +32,7 @@ class LogisticRegression(LinearClassifier):
         penalty: str | None = "l2",
         *,
         C: float = 1.0,
-        l1_ratio: float | None = None,
+        l1_ratio: float | None = UNSET_L1_RATIO,
         threshold: float = 0.5,
         fit_intercept: bool = True,
         standardize: bool = True,
@@ -41,7 +45,8 @@ class LogisticRegression(LinearClassifier):
         eta0: float | None = None,
         batch_size: int = 32,
         n_replicas: int = 8,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

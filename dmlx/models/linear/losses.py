@@ -15,6 +15,9 @@ SQUARED, HUBER, LOGISTIC, SOFTMAX, HINGE, SQUARED_HINGE = range(6)
 
 # Huber's straight arms get this share of the curvature of reweighted least squares, so a Hessian is never zero.
 _ARM_CURVATURE = 1e-3
+# Huber's loss leaves out the part of a target's size beyond this many widths, or units of the solver's target if those
+# are larger. That part is a constant, and one huge target would otherwise round away every other row's loss.
+_FAR_TARGET = 16.0
 
 
 class Loss(NamedTuple):
@@ -78,7 +81,7 @@ def score_loss(loss: Loss, score: float, target: float, positive: int) -> tuple[
     if loss.kind == SQUARED:
         return 0.5 * (score - target) ** 2, score - target, 1.0
     if loss.kind == HUBER:
-        return _huber(score - target, loss.width)
+        return _huber(score, target, loss.width)
     sign = 2.0 * (target == positive) - 1.0
     if loss.kind == LOGISTIC:
         value, pull, curvature = _logistic(sign * score)
@@ -91,10 +94,22 @@ def score_loss(loss: Loss, score: float, target: float, positive: int) -> tuple[
 
 
 @helper
-def _huber(residual: float, width: float) -> tuple[float, float, float]:
+def far_target(width: float) -> float:
+    """Return the size beyond which Huber's loss of this width leaves out width × the rest of a target's size."""
+    return _FAR_TARGET * max(1.0, width)
+
+
+@helper
+def _huber(score: float, target: float, width: float) -> tuple[float, float, float]:
+    residual = score - target
+    clipped = min(max(target, -far_target(width)), far_target(width))
+    excess = abs(target - clipped)
     if abs(residual) <= width:
-        return 0.5 * residual * residual, residual, 1.0
-    return width * (abs(residual) - 0.5 * width), math.copysign(width, residual), _ARM_CURVATURE * width / abs(residual)
+        return 0.5 * residual * residual - width * excess, residual, 1.0
+    slope = math.copysign(width, residual)
+    # While the score falls short of a far target, the excess cancels without being computed.
+    value = slope * (score - clipped) if slope * target < 0 else width * (abs(residual) - excess)
+    return value - 0.5 * width * width, slope, _ARM_CURVATURE * width / abs(residual)
 
 
 @helper
@@ -103,7 +118,14 @@ def _logistic(margin: float) -> tuple[float, float, float]:
     likelier = 1.0 / (1.0 + odds)
     # The sign of the margin is a coin toss to a branch predictor, so it enters as a number.
     pull = likelier * max(odds, 1.0 * (margin < 0))
-    return math.log(1.0 + odds) + 0.5 * (abs(margin) - margin), pull, odds * likelier * likelier
+    return _log_one_plus(odds) + 0.5 * (abs(margin) - margin), pull, odds * likelier * likelier
+
+
+@helper
+def _log_one_plus(value: float) -> float:
+    """It is faster than `log1p`, and as exact for a tiny value, which matters in a row of huge weight."""
+    rounded = 1.0 + value
+    return math.log(rounded) + (value - (rounded - 1.0))
 
 
 @helper
@@ -119,13 +141,17 @@ def _hinge(shortfall: float, width: float) -> tuple[float, float, float]:
 
 @helper
 def _softmax(scores: np.ndarray, target: int, weight: float, slopes: np.ndarray, shares: np.ndarray) -> float:
-    top, total = scores[0], 0.0
+    top, others = scores[0], 0.0
     for at in range(len(scores)):
         top = max(top, scores[at])
     for at in range(len(scores)):
         shares[at] = math.exp(scores[at] - top)
-        total += shares[at]
+        others += shares[at] * (at != target)
+    # The other classes are summed apart, since a row of huge weight is fitted until they vanish beside its own.
+    loss = _log_one_plus(others + (shares[target] - 1.0)) + (top - scores[target])
+    factor = weight / (others + shares[target])
     for at in range(len(scores)):
-        shares[at] *= weight / total
-        slopes[at] = shares[at] - weight * (at == target)
-    return math.log(total) + top - scores[target]
+        shares[at] *= factor
+        slopes[at] = shares[at]
+    slopes[target] = -others * factor
+    return loss

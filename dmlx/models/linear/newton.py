@@ -12,7 +12,7 @@ from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from dmlx.jit import kernel
 from dmlx.models.linear.losses import HUBER
 from dmlx.models.linear.objective import Objective, Sums
-from dmlx.models.linear.search import Solution, backtrack, is_negligible
+from dmlx.models.linear.search import AT_THE_OPTIMUM, Solution, backtrack, is_negligible
 
 _JITTERS = (1e-12, 1e-9, 1e-6, 1e-3)  # shares of the diagonal that make a singular Hessian solvable
 _LEAST_CURVATURE = 1e-14
@@ -29,15 +29,16 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
     history, damping = [sums.value + problem.lasso(point)], 0.0
     sizes = np.tile(problem.mean_squares, problem.loss.n_coupled)
     while len(history) <= max_iter:
-        direction = _direction(sums, point, problem.l1, damping * sizes)
+        direction = _direction(sums, point, problem.l1, (damping * sizes + _LEAST_CURVATURE) * problem.weight_ratio)
         slope = float(np.vdot(sums.gradient, direction)) + problem.lasso(point + direction) - problem.lasso(point)
-        if is_negligible(-slope, history, tol):
+        if is_negligible(abs(slope), history, tol, problem.weight_ratio):
             if damping:  # which may be all that keeps the step short
                 damping = 0.0
                 continue
             return Solution(point + direction, [*history, history[-1] + slope / 2], True)
         if (found := backtrack(partial(_attempt, objective, point, direction), history[-1], slope)) is None:
-            return Solution(point, history, True)
+            is_at_optimum = is_negligible(abs(slope), history, AT_THE_OPTIMUM, problem.weight_ratio)
+            return Solution(point, history, is_at_optimum)
         value, (step, point, sums) = found
         if problem.loss.kind == HUBER:
             damping = damping / 4 if step == 1 else min(1.0, max(_LEAST_DAMPING, 10 * damping))
@@ -56,7 +57,7 @@ def _direction(sums: Sums, point: np.ndarray, l1: np.ndarray, damping: np.ndarra
     gradients, points, l1s = (
         np.broadcast_to(part, point.shape).reshape(len(sums.curvature), -1) for part in (sums.gradient, point, l1)
     )
-    hessians = sums.curvature + np.diag(damping) if damping.any() else sums.curvature
+    hessians = sums.curvature + np.diag(damping)
     steps = [
         _lasso(hessian, gradient, own, weights) - own if l1.any() else -_solve(hessian, gradient)
         for hessian, gradient, own, weights in zip(hessians, gradients, points, l1s, strict=True)
@@ -66,7 +67,7 @@ def _direction(sums: Sums, point: np.ndarray, l1: np.ndarray, damping: np.ndarra
 
 def _solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Only the lower triangle is read."""
-    diagonal = hessian.diagonal() + _LEAST_CURVATURE
+    diagonal = hessian.diagonal()
     for jitter in _JITTERS:
         steadied = hessian.copy()
         np.fill_diagonal(steadied, diagonal * (1 + jitter))
@@ -80,7 +81,7 @@ def _solve(hessian: np.ndarray, right: np.ndarray) -> np.ndarray:
 def _lasso(lower: np.ndarray, gradient: np.ndarray, start: np.ndarray, l1: np.ndarray) -> np.ndarray:
     """Coordinate descent finds which terms are not 0, and a linear solve finds their values however they correlate."""
     hessian = np.tril(lower) + np.tril(lower, -1).T
-    np.fill_diagonal(hessian, (hessian.diagonal() + _LEAST_CURVATURE) * (1 + _JITTERS[0]))
+    np.fill_diagonal(hessian, hessian.diagonal() * (1 + _JITTERS[0]))
     point, settled = start.copy(), np.empty(0)
     for _ in range(_MOST_SUPPORTS):
         _descend_coordinates(hessian, l1, gradient + hessian @ (point - start), point)

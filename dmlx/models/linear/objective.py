@@ -6,8 +6,6 @@ terms go through BLAS a chunk at a time. Levels stay codes.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -45,18 +43,14 @@ class Objective:
         elif curvature == "full":
             diagonal = np.arange(second.shape[1])
             second[:, diagonal, diagonal] += np.tile(problem.l2, problem.loss.n_coupled)
-        return Sums(value + problem.ridge(point), gradient + problem.l2 * point, second)
+            if problem.rounding_directions is not None:
+                projection = problem.rounding_directions.T @ problem.rounding_directions
+                second += np.kron(np.eye(problem.loss.n_coupled), projection)
+        return Sums(value + problem.ridge(point), gradient + problem.ridge_gradient(point), second)
 
     def _pass(self, point: np.ndarray, curvature: Curvature) -> Sums:
         sums = self.blocks.map(_block_sums, shipped(point), self.problem.design, self.problem.loss, curvature)
         return engine.compute_one(sums.reduce("linear-pass", engine.add))
-
-    def balanced(self, point: np.ndarray) -> np.ndarray:
-        return self.problem.balanced(point, self._redundant)
-
-    @cached_property
-    def _redundant(self) -> list[np.ndarray]:
-        return self.problem.redundant_levels(self.blocks.map(attrgetter("active")))
 
 
 def shipped(point: np.ndarray) -> np.ndarray | engine.Node:

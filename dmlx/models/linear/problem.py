@@ -7,13 +7,12 @@ Solvers always see dense terms of unit size: the units in which a model is penal
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dmlx import engine
 from dmlx.data.plan import Block
 from dmlx.jit import kernel
 from dmlx.models.dataset import Roles
@@ -44,6 +43,14 @@ class Problem:
     l2: np.ndarray  # (terms,)
     total_weight: float
     loss_unit: float = 1.0  # turns the objective into the target's own units
+    omitted_loss: float = 0.0  # the constant part of the objective that the loss leaves out
+    weight_ratio: float = 1.0  # see `typical_weight_ratio`
+    # (dense terms but the constant,): the share of its size by which rounding may have moved a column's value
+    precisions: np.ndarray | None = None
+    # (directions, terms), from `collinearity`. Half the squares of θ's components along them join the penalty.
+    rounding_directions: np.ndarray | None = None
+    # The terms that occur, for each categorical column in which every row has one: they add up to the constant.
+    redundant_levels: list[np.ndarray] = field(default_factory=list)
 
     @property
     def n_dense(self) -> int:
@@ -66,39 +73,37 @@ class Problem:
         return np.zeros((self.loss.n_scores, self.n_terms))
 
     def ridge(self, point: np.ndarray) -> float:
-        return float((self.l2 * point * point).sum()) / 2
+        return float((self.ridge_gradient(point) * point).sum()) / 2
+
+    def ridge_gradient(self, point: np.ndarray) -> np.ndarray:
+        if self.rounding_directions is None:
+            return self.l2 * point
+        return self.l2 * point + point @ self.rounding_directions.T @ self.rounding_directions
+
+    def with_target_scale(self, scale: float) -> "Problem":
+        """Return the same problem for a target that is divided by `scale`."""
+        return replace(self, l1=self.l1 / scale, loss_unit=scale * scale)
+
+    def reported(self, objective: float) -> float:
+        """Return the objective as users see it: whole, and in the target's own units."""
+        return (objective + self.omitted_loss) * self.loss_unit
 
     def lasso(self, point: np.ndarray) -> float:
         return float((self.l1 * np.abs(point)).sum())
 
-    def redundant_levels(self, actives: engine.Blocks) -> list[np.ndarray]:
-        """The terms that occur, for each categorical column in which every row has one: they add up to the constant."""
-        if not self.level_shares or not self.design.constant or self.l1.any():
-            return []
-        counts = engine.compute_one(actives.map(_count_terms, self.n_terms).reduce("linear-levels", engine.add))
-        ends = np.cumsum([self.n_dense, *map(len, self.level_shares)])
-        columns = map(np.arange, ends[:-1], ends[1:])
-        return [terms[counts[terms] > 0] for terms in columns if counts[terms].sum() == counts[0]]
-
-    def balanced(self, point: np.ndarray, redundant: list[np.ndarray]) -> np.ndarray:
+    def balanced(self, point: np.ndarray) -> np.ndarray:
         """Of all the points that give the training rows the same predictions, the one that an L2 penalty prefers.
 
-        Such moves change the objective too little for a solver to see, but decide what an unseen category predicts.
+        Such moves change the objective too little for a solver to see, but decide the coefficients that users see.
         """
         point = point.copy()
-        for terms in redundant:
+        for terms in self.redundant_levels:
             means = point[:, terms].mean(axis=1, keepdims=True)
             point[:, terms] -= means
             point[:, :1] += means
         if self.loss.kind == SOFTMAX:
             point -= point.mean(axis=0) * (self.l1 == 0)
         return point
-
-
-def _count_terms(active: np.ndarray, n_terms: int) -> np.ndarray:
-    counts = np.bincount(active.ravel() + 1, minlength=n_terms)
-    counts[0] = len(active)
-    return counts
 
 
 class Reader(NamedTuple):
@@ -112,7 +117,8 @@ class Reader(NamedTuple):
     def weighted_rows(self, block: Block) -> tuple[pa.Table, np.ndarray, np.ndarray]:
         """The rows whose weight is above 0, their targets (float64, or int16 class codes) and their weights, if any."""
         targets, weights = self.roles.targets(block), self.roles.weights(block)
-        targets = (targets - self.centre) / self.scale if self.roles.classes is None else targets.astype(np.int16)
+        with np.errstate(over="ignore"):  # Huber's loss can take an infinite target
+            targets = (targets - self.centre) / self.scale if self.roles.classes is None else targets.astype(np.int16)
         if weights is None or weights.all():
             return block.rows, targets, np.empty(0) if weights is None else weights
         return block.rows.filter(weights > 0), targets[weights > 0], weights[weights > 0]

@@ -20,6 +20,6 @@ class RecordedObjective(Objective):
     def _pass(self, point: np.ndarray, curvature: Curvature) -> Sums:
         sums, problem = self._replay(super()._pass, point, curvature), self.problem
         self._least = min(self._least, sums.value / problem.total_weight + problem.ridge(point) + problem.lasso(point))
-        engine.report_point("training loss", self._n_passes, self._least * problem.loss_unit)
+        engine.report_point("training loss", self._n_passes, problem.reported(self._least))
         self._n_passes += 1
         return sums

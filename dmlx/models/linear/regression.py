@@ -6,21 +6,16 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from dmlx import engine, rules
+from dmlx import rules
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
 from dmlx.models.dataset import Dataset
-from dmlx.models.linear.estimator import POSITIVE, LinearModel
+from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel
+from dmlx.models.linear.huber import WIDTH_IN_MEDIANS, omitted_loss, robust_centre_and_scale, width_at
 from dmlx.models.linear.losses import HUBER, SQUARED, Loss
-from dmlx.models.linear.objective import chunk_scores
-from dmlx.models.linear.problem import Design, Problem, Reader, Rows, chunks, read_rows
-from dmlx.models.linear.search import Solution
-from dmlx.models.linear.solving import Settings
+from dmlx.models.linear.problem import Problem, Reader
 
-# 1.345 standard deviations keep 95 % of least squares' efficiency on normal noise, whose median size is 0.6745.
-_WIDTH_IN_MEDIANS = 1.345 / 0.6745
 _MOST_REFITS, _SETTLED = 10, 0.8
-_SIZES = 2.0 ** np.arange(-30, 10, 1 / 16)  # of residuals, in the target's standard deviations
 
 
 class LinearRegression(Regressor, LinearModel):
@@ -33,6 +28,8 @@ class LinearRegression(Regressor, LinearModel):
         "loss": rules.one_of("squared_error", "huber"),
         "epsilon": POSITIVE | rules.NONE,
         "alpha": rules.number(0),
+        "solver": SOLVER | rules.one_of("svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga"),
+        "n_jobs": rules.N_JOBS,
     }
     loss: str
     epsilon: float | None
@@ -56,7 +53,8 @@ class LinearRegression(Regressor, LinearModel):
         eta0: float | None = None,
         batch_size: int = 32,
         n_replicas: int = 8,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -68,33 +66,30 @@ class LinearRegression(Regressor, LinearModel):
             raise ParameterError("alpha is the strength of a penalty, but penalty is None.", "alpha")
 
     def _fit(self, data: Dataset) -> None:
-        assert data.target is not None
-        moments = data.target.moments
-        centre = moments.mean if self.fit_intercept else 0.0
-        scale = float(np.hypot(moments.variance**0.5, moments.mean - centre)) or 1.0
+        is_huber = self.loss == "huber"
+        problem = self._problem(data, Loss(HUBER if is_huber else SQUARED), self.alpha)
+        centre, scale = (robust_centre_and_scale if is_huber else _mean_and_deviation)(data, self.fit_intercept)
         if not scale < 1e150:
             raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
-        problem = self._problem(data, Loss(SQUARED), self.alpha, scale)
+        problem = problem.with_target_scale(scale)
         reader = Reader(self.encoding_, data.roles, centre, scale)
-        found = (self._solve_huber if self.loss == "huber" else self._solve)(data, problem, reader)
-        self._keep(*found, problem, reader)
+        if is_huber:
+            self._fit_huber(data, problem, reader)
+        else:
+            self._keep(*self._solve(data, problem, reader), problem, reader)
 
-    def _solve_huber(self, data: Dataset, problem: Problem, reader: Reader) -> tuple[Solution, Settings]:
+    def _fit_huber(self, data: Dataset, problem: Problem, reader: Reader) -> None:
         """Without `epsilon`, the width follows the median residual: fit, measure and fit again, until it settles."""
-
-        def width_at(point: np.ndarray) -> float:
-            counts = data.blocks().map(read_rows, reader).map(_count_residuals, problem.design, point)
-            below = np.cumsum(engine.compute_one(counts.reduce("linear-residuals", engine.add)))
-            return float(_WIDTH_IN_MEDIANS * _SIZES[np.searchsorted(below, below[-1] / 2)])
-
-        width = self.epsilon / reader.scale if self.epsilon else width_at(problem.origin())
+        width = self.epsilon / reader.scale if self.epsilon else WIDTH_IN_MEDIANS
         for _ in range(_MOST_REFITS):
             self.epsilon_ = self.epsilon or width * reader.scale
-            solution, settings = self._solve(data, replace(problem, loss=Loss(HUBER, 1, width)), reader)
-            if self.epsilon or (narrower := width_at(solution.point)) > _SETTLED * width:
+            problem = replace(problem, loss=Loss(HUBER, 1, width), omitted_loss=omitted_loss(data, reader, width))
+            solution, settings = self._solve(data, problem, reader)
+            suited = width if self.epsilon else width_at(solution.point, data, problem, reader)
+            if _SETTLED * width < suited < width / _SETTLED:
                 break
-            width = narrower
-        return solution, settings
+            width = suited
+        self._keep(solution, settings, problem, reader)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         return self._scores(rows)[:, 0]
@@ -109,10 +104,8 @@ class LinearRegression(Regressor, LinearModel):
         return float(self.intercepts_[0])
 
 
-def _count_residuals(rows: Rows, design: Design, point: np.ndarray) -> np.ndarray:
-    """The weight of the rows whose residual rounds up to each of `_SIZES`."""
-    counts = np.zeros(len(_SIZES))
-    for chunk in chunks(rows, design):
-        places = np.searchsorted(_SIZES[:-1], np.abs(chunk_scores(chunk, point)[:, 0] - chunk.targets))
-        counts += np.bincount(places, chunk.weights if len(chunk.weights) else None, len(_SIZES))
-    return counts
+def _mean_and_deviation(data: Dataset, is_centred: bool) -> tuple[float, float]:
+    assert data.target is not None
+    moments = data.target.moments
+    centre = moments.mean if is_centred else 0.0
+    return centre, float(np.hypot(moments.variance**0.5, moments.mean - centre)) or 1.0

@@ -1,9 +1,15 @@
 """Scores of encoded rows. Unlike BLAS, this gives a row the same bits whichever rows share the call."""
 
 import numpy as np
+import pyarrow as pa
 
 from dmlx.jit import helper, kernel
-from dmlx.models.features.encoding import Terms
+from dmlx.models.features.encoding import Encoding, Terms
+
+
+def predicted_scores(encoding: Encoding, rows: pa.Table, weights: np.ndarray) -> np.ndarray:
+    """Return `linear_scores` of raw rows, in which a level that training did not see counts as the typical row's."""
+    return linear_scores(encoding.typical_terms(rows), encoding.with_typical_effects(weights))
 
 
 def linear_scores(terms: Terms, point: np.ndarray) -> np.ndarray:

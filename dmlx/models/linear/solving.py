@@ -8,9 +8,10 @@ import numpy as np
 from dmlx import engine
 from dmlx.data.plan import block_rows
 from dmlx.engine.holding import hold
-from dmlx.errors import ParameterError
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.dataset import Dataset
 from dmlx.models.linear import descent, direct, lbfgs, newton
+from dmlx.models.linear.collinearity import rounding_directions
 from dmlx.models.linear.losses import HINGE, SQUARED
 from dmlx.models.linear.objective import Objective
 from dmlx.models.linear.problem import ROLE_BYTES, Problem, Rows
@@ -30,6 +31,8 @@ _STAGE_TOL = {"newton": 1e-3, "lbfgs": 1e-5, "gd": 1e-4}
 _FIRST_WIDTH, _NARROWING = 0.1, 0.2
 
 _MOST_DIRECT_LEVELS, _MOST_CELLS = 1000, 5000**2
+MOST_COEFFICIENTS = 10**8
+_MOST_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid a dense factorisation
 _TASK_SHARE = 0.2  # of a worker's memory, for the rows of a fit that runs in one task
 _AUTO_DIRECT_LEVELS, _AUTO_CELLS, _AUTO_ROW_COST = 50, 1500**2, 300_000
 
@@ -44,6 +47,11 @@ class Settings(NamedTuple):
 def settings_for(
     problem: Problem, solver: str, max_iter: int | None, tol: float | None, schedule: Schedule
 ) -> Settings:
+    if (n_coefficients := problem.loss.n_scores * problem.n_terms) > MOST_COEFFICIENTS:
+        raise DmlxError(
+            f"{problem.loss.n_scores:,} classes and {problem.n_terms - 1:,} terms need {n_coefficients:,} "
+            f"coefficients, and the limit is {MOST_COEFFICIENTS:,}. Drop the columns that have the most levels."
+        )
     solver = _automatic(problem) if solver == "auto" else solver
     n_levels = problem.n_terms - problem.n_dense
     is_too_large = solver in ("direct", "newton") and _hessian_cells(problem) > _MOST_CELLS
@@ -84,11 +92,15 @@ def _solve_in_task(blocks: list[Rows], problem: Problem, settings: Settings) -> 
 
 
 def _solve(objective: Objective, settings: Settings) -> Solution:
+    problem = objective.problem
+    # Gradient descent stops long before it could fit a column's rounding.
+    if settings.solver != "gd" and (settings.solver != "lbfgs" or problem.n_dense <= _MOST_SCREENED_TERMS):
+        objective.problem = replace(problem, rounding_directions=rounding_directions(problem, objective.blocks))
     if settings.solver == "direct":
         return direct.minimize(objective)
-    minimize = _minimize_hinge if objective.problem.loss.kind == HINGE else _minimize
-    solution = minimize(objective, objective.problem.origin(), settings)
-    return solution._replace(point=objective.balanced(solution.point))
+    minimize = _minimize_hinge if problem.loss.kind == HINGE else _minimize
+    solution = minimize(objective, problem.origin(), settings)
+    return solution._replace(point=problem.balanced(solution.point))
 
 
 def _minimize(objective: Objective, start: np.ndarray, settings: Settings) -> Solution:
@@ -99,7 +111,13 @@ def _minimize(objective: Objective, start: np.ndarray, settings: Settings) -> So
         return descent.minimize(objective, start, max_iter=max_iter, tol=tol, schedule=schedule)
     l1 = objective.problem.l1 if objective.problem.l1.any() else None
     return lbfgs.minimize(
-        lambda point: objective(point)[:2], start, max_iter=max_iter, tol=tol, l1=l1, scaling_at=_Diagonal(objective)
+        lambda point: objective(point)[:2],
+        start,
+        max_iter=max_iter,
+        tol=tol,
+        l1=l1,
+        scaling_at=_Diagonal(objective),
+        weight_ratio=objective.problem.weight_ratio,
     )
 
 
@@ -114,9 +132,9 @@ class _Diagonal:
         if self.n_steps == self.due:
             problem = self.objective.problem
             # A term whose rows are all far from the boundary shows no curvature, until a step brings them back.
-            floor = 1e-4 * problem.loss.curvature * problem.mean_squares
+            floor = 1e-4 * problem.loss.curvature * problem.mean_squares * problem.weight_ratio
             self.diagonal, self.due = self.objective(point, "diagonal").curvature + floor, 4 * self.due
-        return lambda gradient: self.objective.balanced(gradient / self.diagonal)
+        return lambda gradient: self.objective.problem.balanced(gradient / self.diagonal)
 
 
 def _minimize_hinge(objective: Objective, start: np.ndarray, settings: Settings) -> Solution:
@@ -130,7 +148,7 @@ def _minimize_hinge(objective: Objective, start: np.ndarray, settings: Settings)
         stage = settings._replace(max_iter=left, tol=max(settings.tol, width * _STAGE_TOL[settings.solver]))
         point, values, converged = _minimize(objective, start, stage)
         history += values[bool(history) :]
-        if not converged or width <= sharpest * max(history[-1], 0.01):
+        if not converged or width <= sharpest * max(history[-1], 0.01 * problem.weight_ratio):
             return Solution(point, history, converged)
         # Near its end the path is straight in the width, which says where the next solution will be.
         start = point if previous is None else point + _NARROWING * (point - previous) * (point * previous > 0)

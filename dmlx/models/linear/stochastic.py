@@ -3,7 +3,8 @@
 A seeded shuffle deals the rows of every block evenly to buckets, which stay on the workers as float32, in
 memory or spilled. In a round, each replica starts from the common weights and steps through one bucket as a task of its
 own, and then the replicas are averaged. An epoch is the rounds that use every bucket, and it is one graph. The serial
-solvers are the case of one replica.
+solvers are the case of one replica. Under uneven weights a heavy row is dealt several times, with a share of its weight
+each time, as if it had been repeated. That at most doubles the rows.
 
 An epoch's model is the mean of the points that the replicas passed in it. The tasks of the next epoch measure its loss
 while they have the rows at hand, so the history costs no passes but the last.
@@ -21,8 +22,10 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.plan import Block
 from dmlx.data.profile import Weights
+from dmlx.data.roles import weights_of
 from dmlx.engine.holding import spiller
 from dmlx.models.dataset import Dataset
+from dmlx.models.features.weighting import effective_rows
 from dmlx.models.linear.losses import Loss, differentiate
 from dmlx.models.linear.objective import Objective, shipped
 from dmlx.models.linear.problem import ROLE_BYTES, Problem, Reader
@@ -40,13 +43,14 @@ _STRIDE = 2.0
 _FASTEST_LEVEL = 30.0
 _SETTLE_EVERY = 16  # rows, where all terms are dense
 _PATIENCE = 4
+_MOST_UNEVENNESS, _MOST_VISITS = 2.0, 16  # the rows over their effective number; the visits to one row in an epoch
 
 
 class Recipe(NamedTuple):
     n_replicas: int
     batch_size: int
     schedule: Schedule
-    seed: int
+    seed: int | None
 
 
 class _Outcome(NamedTuple):
@@ -75,18 +79,25 @@ class _Course(NamedTuple):
 class Trainer:
     problem: Problem
     recipe: Recipe
-    weights: Weights
+    weights: Weights  # of the visits to rows in one epoch
     buckets: list[engine.Node]  # each gives a list of `Sample`s
 
     @classmethod
     def of(cls, problem: Problem, recipe: Recipe, data: Dataset, reader: Reader) -> "Trainer":
         weights, row_bytes = data.weights, 4 * problem.terms_a_row + ROLE_BYTES
+        visit_weight = None
+        if weights.n_positive > _MOST_UNEVENNESS * effective_rows(weights):
+            visit_weight = weights.total / weights.n_positive
+            name = str(data.roles.weight)
+            sums = data.table.blocks([name]).map(_sum_visits, name, visit_weight)
+            n_visits, squares = engine.compute_one(sums.reduce("sgd-visits", engine.add))
+            weights = weights._replace(n_positive=n_visits, squares=squares)
         n_rows, replicas = weights.n_positive, min(recipe.n_replicas, weights.n_positive)
         n_buckets = replicas * _n_rounds(n_rows, problem.terms_a_row, replicas)
         keep = spiller(n_rows * row_bytes)
         # A run's rows spill as one result, and come back twice their size for a moment.
         blocks = data.table.blocks(data.column_names, kept_a_row=row_bytes if keep.is_needed else 0)
-        dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed).map(keep)
+        dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed, visit_weight).map(keep)
         dealt = engine.Blocks([engine.Run(run.first, _then_release, (run.produce, run.args)) for run in dealt.runs])
         buckets = dealt.shuffle("sgd-shuffle", n_buckets, most_per_run=1).per_run("sgd-bucket", _only)
         return cls(problem, recipe._replace(n_replicas=replicas), weights, engine.persist(buckets))
@@ -99,7 +110,7 @@ class Trainer:
             course = self._advance(course, max_iter, tol)
             if journal.is_due:
                 journal.replace(course)
-            engine.report_point("training loss", len(course.history) - 1, course.history[-1] * self.problem.loss_unit)
+            engine.report_point("training loss", len(course.history) - 1, self.problem.reported(course.history[-1]))
         history = list(course.history)
         self.recipe.schedule.check([history[0], *np.minimum.accumulate(history[1:])], is_final=True)
         return Solution(self._tidied(course.best, objective, tol), history, course.n_stalls == _PATIENCE)
@@ -111,7 +122,8 @@ class Trainer:
         value, point, model = self._epoch(epoch, pace, course.point, course.model)
         history = (*course.history, value)
         schedule.check(history)
-        is_stalled = epoch > 0 and (not math.isfinite(value) or is_negligible(course.least - value, history, tol))
+        gains_little = is_negligible(course.least - value, history, tol, self.problem.weight_ratio)
+        is_stalled = epoch > 0 and (not math.isfinite(value) or gains_little)
         best, least = (course.model, value) if value < course.least else (course.best, course.least)
         if is_last:
             return course._replace(best=best, least=least, history=history, is_done=True)
@@ -182,8 +194,7 @@ class Trainer:
 
     def _tidied(self, point: np.ndarray, objective: Objective, tol: float) -> np.ndarray:
         problem = self.problem
-        actives = engine.Blocks([engine.Run(at, _actives, (bucket,)) for at, bucket in enumerate(self.buckets)])
-        point = problem.balanced(point, problem.redundant_levels(actives))
+        point = problem.balanced(point)
         if not problem.l1.any():
             return point
         # An average is never exactly 0. So drop the terms that belong at 0 given the others, unless that costs.
@@ -200,8 +211,30 @@ def _n_rounds(n_rows: int, terms_a_row: int, n_replicas: int) -> int:
     return max(balanced, math.ceil(fewest_buckets / n_replicas))
 
 
-def _deal(block: Block, reader: Reader, shifts: np.ndarray, n_buckets: int, seed: int) -> list[Sample]:
+def _n_visits(weights: np.ndarray, visit_weight: float) -> np.ndarray:
+    return np.clip(np.round(weights / visit_weight), 1, _MOST_VISITS).astype(np.intp)
+
+
+def _sum_visits(block: Block, name: str, visit_weight: float) -> tuple[int, float]:
+    """Return the number of visits to the block's rows, and the sum of the squares of those visits' weights."""
+    weights = weights_of(block, name)
+    assert weights is not None
+    weights = weights[weights > 0]
+    n_visits = _n_visits(weights, visit_weight)
+    return int(n_visits.sum()), float((np.square(weights) / n_visits).sum())
+
+
+def _deal(
+    block: Block, reader: Reader, shifts: np.ndarray, n_buckets: int, seed: int | None, visit_weight: float | None
+) -> list[Sample]:
+    """With `visit_weight`, each row is dealt as many times as brings its weight nearest to that."""
     rows, targets, weights = reader.weighted_rows(block)
+    if visit_weight is not None and len(weights):
+        n_visits = _n_visits(weights, visit_weight)
+        visited = np.repeat(np.arange(len(weights)), n_visits)
+        rows = rows.take(visited)
+        targets = targets[visited]
+        weights = (weights / n_visits)[visited]
     whole = Sample(*reader.encoding(rows, np.float32), targets, weights)
     if shifts.any():
         np.add(whole.dense, shifts, out=whole.dense, casting="same_kind")
@@ -219,10 +252,6 @@ def _then_release(produce: Callable[..., Iterable[list[Sample]]], args: tuple) -
 def _only(buckets: Iterable[list[Sample]]) -> list[Sample]:
     (parts,) = buckets
     return parts
-
-
-def _actives(parts: list[Sample]) -> list[np.ndarray]:
-    return [np.concatenate([part.active for part in parts])]
 
 
 def _replica(

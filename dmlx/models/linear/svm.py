@@ -80,7 +80,7 @@ class LinearSVC(MarginClassifier, LinearClassifier):
         eta0: float | None = None,
         batch_size: int = 32,
         n_replicas: int = 8,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

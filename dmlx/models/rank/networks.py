@@ -17,12 +17,15 @@ from dmlx import engine, rules
 from dmlx.data.grouping import row_bytes
 from dmlx.engine.holding import spiller
 from dmlx.engine.replay import Replay
+from dmlx.errors import ParameterError
 from dmlx.jit import kernel
 from dmlx.models.dataset import Dataset
 from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
+from dmlx.models.features.weighting import with_level_shares
+from dmlx.models.linear.estimator import warn_unless_converged
 from dmlx.models.linear.lbfgs import minimize
 from dmlx.models.linear.objective import shipped
-from dmlx.models.linear.scores import linear_scores
+from dmlx.models.linear.scores import linear_scores, predicted_scores
 from dmlx.models.linear.search import Solution
 from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import (
@@ -38,6 +41,7 @@ from dmlx.plots.exhibits import Exhibit, Facts, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
 _STEPS_A_RANKING = 10  # that LambdaRank takes before it ranks the rows again
+_MOST_HIDDEN_WEIGHTS = 10**7  # L-BFGS keeps about 50 copies of them
 
 
 class _Rows(NamedTuple):
@@ -61,7 +65,7 @@ class _Network(Ranker):
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "hidden_units": rules.whole(0, 4096),
         "alpha": rules.number(0),
-        "max_iter": rules.whole(1),
+        "max_iter": rules.whole(1, 10**6),
         "tol": rules.number(0),
         "categorical_features": rules.COLUMNS,
         "random_state": rules.SEED,
@@ -79,12 +83,19 @@ class _Network(Ranker):
     weights_: np.ndarray
 
     def _fit(self, data: Dataset) -> None:
-        self.encoding_ = fit_encoding(data.features, standardize=True)
+        self.encoding_ = with_level_shares(fit_encoding(data.features, standardize=True), data)
+        if (n_weights := int(self.hidden_units) * self.encoding_.n_terms) > _MOST_HIDDEN_WEIGHTS:
+            raise ParameterError(
+                f"hidden_units={self.hidden_units:,} needs {n_weights:,} weights for {self.encoding_.n_terms:,} terms, "
+                f"and the limit is {_MOST_HIDDEN_WEIGHTS:,}.",
+                "hidden_units",
+            )
         blocks = query_blocks(data, self.random_state).map(_encode, engine.constant("rank-terms", self.encoding_))
         blocks = blocks.map(spiller(len(data.table) * row_bytes(len(data.column_names)))).persist("rank-rows")
         solution = self._solve(_Passes(partial(self._objective, blocks)), self._initial_weights())
         self.weights_, self.converged_ = solution.point, bool(solution.converged)
         self.history_, self.n_iter_ = np.array(solution.history[1:]), len(solution.history) - 1
+        warn_unless_converged(self, solution, self.max_iter, "steps")
 
     def _initial_weights(self) -> np.ndarray:
         """A hidden unit starts with inputs of about unit variance, and a small output."""
@@ -109,7 +120,8 @@ class _Network(Ranker):
         raise NotImplementedError
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
-        return _forward(self.encoding_(rows), self.weights_, bool(self.hidden_units))[0]
+        inputs = predicted_scores(self.encoding_, rows, self.weights_[:, : 1 + self.encoding_.n_terms])
+        return _activate(inputs, self.weights_, bool(self.hidden_units))[0]
 
     def _check_state(self) -> None:
         shape = (max(1, self.hidden_units), 1 + self.encoding_.n_terms + bool(self.hidden_units))
@@ -128,7 +140,11 @@ def _encode(block: QueryBlock, encoding: Encoding) -> _Rows:
 
 def _forward(terms: Terms, weights: np.ndarray, has_hidden: bool) -> tuple[np.ndarray, np.ndarray]:
     """The scores, and the units' activations."""
-    units = linear_scores(terms, weights)
+    return _activate(linear_scores(terms, weights), weights, has_hidden)
+
+
+def _activate(units: np.ndarray, weights: np.ndarray, has_hidden: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return what `_forward` does, given the units' inputs, which are overwritten."""
     if not has_hidden:
         return units[:, 0], units
     np.tanh(units, out=units)
@@ -176,7 +192,7 @@ class _Pairwise(_Network):
         max_iter: int = 100,
         tol: float = 1e-5,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -204,8 +220,9 @@ class LambdaRank(_Pairwise):
             found = minimize(partial(passes, shipped(point)), point, max_iter=n_steps, tol=self.tol)
             point, history = found.point, history + found.history[bool(history) :]
             is_settled = found.history[0] - found.history[-1] <= self.tol * found.history[0]
+            has_failed = not found.converged and len(found.history) <= n_steps  # its line search found no step
             if is_settled or len(history) > self.max_iter:
-                return Solution(point, history, is_settled)
+                return Solution(point, history, is_settled and not has_failed)
 
 
 class ListNet(_Network):
@@ -219,7 +236,7 @@ class ListNet(_Network):
         max_iter: int = 100,
         tol: float = 1e-5,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

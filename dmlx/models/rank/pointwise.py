@@ -5,10 +5,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 from sklearn.base import BaseEstimator, clone, is_regressor
-from sklearn.pipeline import Pipeline
 
 from dmlx import engine, rules
-from dmlx.errors import ParameterError
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Regressor
 from dmlx.models.dataset import Inputs
@@ -36,12 +35,13 @@ class PointwiseRanker(Ranker):
     ) -> None:
         self._set_arguments(locals())
 
-    def _new_regressor(self) -> Regressor:
+    def _new_regressor(self) -> Any:
         """`categorical_features` and `random_state`, where they are given, replace the regressor's own."""
         given = GradientBoostingRegressor() if self.estimator is None else clone(self.estimator)
-        if isinstance(given, Pipeline) and isinstance(given[-1], Regressor):
-            given = as_estimator(given)
-        regressor = given if isinstance(given, Regressor) else ScikitLearnRegressor(given)
+        try:
+            regressor: Any = as_estimator(given)  # a dmlx regressor, search or Pipeline
+        except DmlxError:
+            regressor = ScikitLearnRegressor(given)
         for name in ("categorical_features", "random_state"):
             if (value := getattr(self, name)) is not None:
                 paths = [path for path in regressor.get_params() if path.rpartition("__")[2] == name]
@@ -52,13 +52,16 @@ class PointwiseRanker(Ranker):
 
     def check_params(self) -> None:
         super().check_params()
-        self._new_regressor().check_params()
+        regressor = self._new_regressor()
+        regressor.check_params()
+        if not getattr(regressor, "refit", True):
+            raise ParameterError("estimator is a search with refit=False, which gives no model.", "estimator")
 
     def fit_inputs(self, inputs: Inputs) -> Self:
         self.check_params()
         with engine.span(type(self).__name__):
             self.check_roles(inputs)
-            self.estimator_ = self._new_regressor().fit_inputs(inputs)
+            self.estimator_ = self._new_regressor().fit_inputs(inputs).delegate()
         self.columns_, self.has_names_ = self.estimator_.columns_, self.estimator_.has_names_
         return self
 

@@ -76,6 +76,13 @@ def test_more_starts_do_better_in_the_same_passes():
     assert n_tasks[0] == n_tasks[1] > 0
 
 
+@pytest.mark.parametrize(("init", "meant", "n_init"), [("k-means++", "k-means||", 1), ("random", "random", 10)])
+def test_scikit_learns_names_for_the_starts(init, meant, n_init):
+    rows = blobs(500, k=12, spread=0.5)
+    model = dmlx.KMeans(12, init=init, n_init="auto", random_state=None).fit(rows)
+    assert_array_equal(model.cluster_centers_, dmlx.KMeans(12, init=meant, n_init=n_init).fit(rows).cluster_centers_)
+
+
 def recording_get(tasks, graph, keys, **options):
     tasks += graph
     return dask.get(graph, keys, **options)

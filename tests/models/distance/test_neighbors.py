@@ -111,6 +111,13 @@ def test_votes_equal_scikit_learns(weights):
     assert_allclose(ours.predict(queries), theirs.predict(queries))
 
 
+@pytest.mark.parametrize("p", [1, 2])
+def test_minkowskis_power_is_scikit_learns(p):
+    rows = np.random.default_rng(0).standard_normal((100, 3))
+    ours, theirs = (m.NearestNeighbors(metric="minkowski", p=p, n_jobs=1).fit(rows).kneighbors() for m in (dmlx, peers))
+    assert_allclose(ours, theirs)
+
+
 def test_weights_multiply_votes_and_zero_removes_a_row():
     model = dmlx.KNeighborsRegressor(2).fit([[0], [1], [2], [9]], [10, 99, 20, 99], sample_weight=[1, 0, 3, 1])
     assert model.predict([[1]]).tolist() == [17.5]

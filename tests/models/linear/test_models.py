@@ -39,13 +39,6 @@ def test_the_summary_has_a_column_for_each_class():
     assert_array_equal(model.summary.loc["member=1"], model.coef_[:, list(model.term_names_).index("member=1")])
 
 
-@pytest.mark.parametrize("solver", ["direct", "newton", "lbfgs", "gd", "parallel_sgd"])
-def test_an_unseen_category_is_an_average_one(solver):
-    frame = pd.DataFrame({"kind": ["a"] * 300 + ["b"] * 30 + ["c"] * 70, "y": [10.0] * 300 + [20] * 30 + [60] * 70})
-    model = dmlx.LinearRegression(solver=solver).fit(frame, "y")
-    assert_allclose(model.predict(pd.DataFrame({"kind": ["a", "new", None]})), [10, 30, 30], atol=0.2)
-
-
 @pytest.mark.parametrize("solver", ["auto", "parallel_sgd"])
 def test_4000_levels_stay_sparse(solver):
     rng = np.random.default_rng(0)

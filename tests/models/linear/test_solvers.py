@@ -314,7 +314,7 @@ def test_constant_duplicate_collinear_and_separable(model, solver):
         (dmlx.LinearSVC(solver="direct"), "'direct'.*squared_hinge loss"),
         (dmlx.LinearRegression(solver="direct", loss="huber"), "'direct'.*huber loss"),
         (dmlx.LinearRegression(solver="direct", penalty="l1", alpha=1), "'direct'.*'l1'"),
-        (dmlx.LogisticRegression(l1_ratio=0.5), "l1_ratio needs"),
+        (dmlx.LogisticRegression("l1", l1_ratio=0.5), "l1_ratio=0.5 contradicts penalty='l1'"),
         (dmlx.LinearRegression(epsilon=1.0), "epsilon needs"),
         (dmlx.LinearRegression(penalty=None, alpha=1), "penalty is None"),
     ],

@@ -23,6 +23,8 @@ from dmlx.models.rank.queries import Queries, lambda_slopes, listnet_slopes, ran
 from tests.helpers import interrupted, model_bytes, write_parts
 from tests.models.rank.tables import ranking_table
 
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
 ROLES = {"y": "relevance", "groups": "query"}
 RANKERS = [
     dmlx.PointwiseRanker(dmlx.LinearRegression()),
@@ -201,6 +203,13 @@ def test_a_pointwise_ranker_is_its_regressor():
     assert_allclose(dmlx.PointwiseRanker(Ridge()).fit(X, y, groups=y * 0).predict(X), Ridge().fit(X, y).predict(X))
     with pytest.raises(dmlx.DmlxError, match="estimator must be a regressor"):
         dmlx.PointwiseRanker(dmlx.RandomForestClassifier()).fit(rows, **ROLES)
+
+
+def test_a_pointwise_ranker_keeps_the_best_model_of_a_search():
+    search = dmlx.GridSearchCV(dmlx.LinearRegression(), {"alpha": [1e6, 0.0]}, cv=2)
+    assert dmlx.PointwiseRanker(search).fit(ranking_table(600), **ROLES).estimator_.alpha == 0
+    with pytest.raises(dmlx.DmlxError, match="refit=False"):
+        dmlx.PointwiseRanker(search.set_params(refit=False)).check_params()
 
 
 def test_scores_by_query_add_up_to_the_metrics():
