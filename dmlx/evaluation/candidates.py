@@ -1,8 +1,11 @@
 """The settings that a search tries."""
 
-from collections.abc import Callable, Mapping
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
@@ -15,11 +18,15 @@ from dmlx.models.base import Estimator
 from dmlx.rules import Rule
 
 MOST_CANDIDATES = 10_000
+_LARGEST = 2**62  # of a list's length, a number of combinations, or an end of a range, which NumPy must hold
 _RANGES = ("uniform", "loguniform", "randint")
 
 
 def _is_list(values: Any) -> bool:
-    return isinstance(values, list | tuple | range | np.ndarray) and len(values) > 0
+    if isinstance(values, range) and values[_LARGEST:]:
+        return False
+    is_vector = isinstance(values, np.ndarray) and values.ndim > 0
+    return (is_vector or isinstance(values, list | tuple | range)) and len(values) > 0
 
 
 def _is_range(value: Any) -> bool:
@@ -28,11 +35,12 @@ def _is_range(value: Any) -> bool:
     ((kind, ends),) = value.items()
     wanted = Integral if kind == "randint" else Real
     is_pair = kind in _RANGES and _is_list(ends) and len(ends) == 2 and all(isinstance(end, wanted) for end in ends)
-    return is_pair and ends[0] < ends[1] and (kind != "loguniform" or ends[0] > 0)
+    largest = _LARGEST if kind == "randint" else sys.float_info.max / 2
+    return is_pair and -largest <= ends[0] < ends[1] <= largest and (kind != "loguniform" or ends[0] > 0)
 
 
 def _spaces(space: Any) -> list[Any]:
-    return list(space) if _is_list(space) else [space]
+    return list(space) if isinstance(space, list | tuple | np.ndarray) and _is_list(space) else [space]
 
 
 def _space_of(words: str, accepts: Callable[[Any], bool]) -> Rule:
@@ -49,21 +57,43 @@ DISTRIBUTIONS = _space_of(
 )
 
 
+def _count_combinations(spaces: list[Any]) -> int:
+    return sum(math.prod(map(len, part.values())) for part in spaces)
+
+
+def count_grid(grid: Any) -> int:
+    """Return the number of candidates in `grid`, without building them. Too many are refused."""
+    if (count := _count_combinations(_spaces(grid))) > MOST_CANDIDATES:
+        message = f"param_grid has {count:,} candidates, and the limit is {MOST_CANDIDATES:,}."
+        raise ParameterError(f"{message} Use RandomizedSearchCV.", "param_grid")
+    return count
+
+
 def from_grid(estimator: Any, grid: Any) -> list[dict[str, Any]]:
     _check_names(estimator, grid, "param_grid")
-    if len(combinations := ParameterGrid(_spaces(grid))) > MOST_CANDIDATES:
-        message = f"param_grid has {len(combinations):,} candidates, and the limit is {MOST_CANDIDATES:,}."
-        raise ParameterError(f"{message} Use RandomizedSearchCV.", "param_grid")
-    return list(map(_plain, combinations))
+    count_grid(grid)
+    return list(map(_plain, ParameterGrid(_spaces(grid))))
 
 
-def from_distributions(estimator: Any, space: Any, n_draws: int, seed: int) -> list[dict[str, Any]]:
+def from_distributions(estimator: Any, space: Any, n_draws: int, seed: int | None) -> list[dict[str, Any]]:
     """If every parameter has a list, no candidate is drawn twice, so there may be fewer than `n_draws`."""
     _check_names(estimator, space, "param_distributions")
     spaces = [{name: _distribution(value) for name, value in part.items()} for part in _spaces(space)]
-    sampler = ParameterSampler(spaces, n_draws, random_state=np.random.RandomState(np.random.PCG64(seed)))
+    if all(_is_list(values) for part in spaces for values in part.values()) and _count_combinations(spaces) > _LARGEST:
+        # Too many to number, and so many that no two draws will be the same.
+        spaces = [{name: _Choice(values) for name, values in part.items()} for part in spaces]
+    sampler = ParameterSampler(spaces, n_draws, random_state=np.random.RandomState(np.random.PCG64(seed or 0)))
     sampler.n_iter = len(sampler)
     return list(map(_plain, sampler))
+
+
+class _Choice(NamedTuple):
+    """A list of values as a distribution."""
+
+    values: Sequence[Any]
+
+    def rvs(self, random_state: np.random.RandomState) -> Any:
+        return self.values[random_state.randint(len(self.values))]
 
 
 def _distribution(value: Any) -> Any:
@@ -95,6 +125,21 @@ def _check_names(estimator: Any, space: Any, argument: str) -> None:
 
 def with_params(estimator: Any, params: dict[str, Any]) -> Estimator:
     return as_estimator(clone(estimator).set_params(**clone(params, safe=False)))
+
+
+def by_loss(estimator: Any, settings: list[dict[str, Any]]) -> dict[str, Estimator]:
+    """Return a model, with a description, for each different way in which `settings` choose the loss."""
+    models = {}
+    for params in settings:
+        deciding = {name: value for name, value in params.items() if _can_change_loss(name, value)}
+        if (description := f"a candidate with {deciding}") not in models:
+            with suppress(ValueError):  # `configured` refuses such a candidate
+                models[description] = with_params(estimator, deciding)
+    return models
+
+
+def _can_change_loss(name: str, value: Any) -> bool:
+    return name.rpartition("__")[2] in ("loss", "alpha", "quantile") or hasattr(value, "get_params")
 
 
 def configured(estimator: Any, params: dict[str, Any], metrics: tuple[str, ...]) -> Estimator | str:

@@ -6,7 +6,8 @@ itself to `cross_validate`: each outer fold then runs a search of its own.
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,16 +19,21 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
+from dmlx.engine import dry_run
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation import candidates
+from dmlx.evaluation.quantiles import predicted_quantile
 from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
-from dmlx.evaluation.scorer import Resampling, Scorer, metrics_for
+from dmlx.evaluation.scorer import Resampling, Scorer, shared_metrics
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation
+from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation, count_folds, inputs_for_fit
+from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.models.adapting import as_estimator, as_given
-from dmlx.models.base import Estimator, is_state
+from dmlx.models.base import Estimator, Regressor, is_state
 from dmlx.models.dataset import Inputs
+from dmlx.models.ensemble.nesting import Work, work_of
 from dmlx.plots.exhibits import Exhibit, Facts, Listing
+from dmlx.sampling.folds import Splitter
 
 _MOST_LISTED = 20
 _TEXT = rules.Rule("a metric's name", lambda value: isinstance(value, str))
@@ -38,6 +44,7 @@ _RULES = {
     "refit": rules.BOOLEAN | _TEXT,
     "pos_label": rules.Rule("a class", np.isscalar) | rules.NONE,
     "n_resamples": rules.whole(0, MOST_RESAMPLES),
+    "n_jobs": rules.N_JOBS,
     "random_state": rules.SEED,
 }
 
@@ -55,33 +62,66 @@ class _Search(Estimator):
     refit: bool | str
     pos_label: Any
     n_resamples: int
+    n_jobs: int | None
     random_state: int
 
     def _candidates(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
+    def _count_candidates(self) -> int:
+        """Return the most candidates that there can be, without building them."""
+        raise NotImplementedError
+
+    def _work(self) -> Work:
+        """Estimate the work as if every candidate were as large as `estimator`."""
+        one_fit = work_of(self.estimator)
+        trials = one_fit.over_folds(self._count_candidates() * count_folds(self.cv))
+        return Work(one_fit.n_kept, trials.n_fitted + one_fit.n_fitted, trials.n_fold_fits + one_fit.n_fold_fits)
+
     def check_params(self) -> None:
         super().check_params()
         as_estimator(self.estimator)
+        self._check_nested_searches()
+        self._work().check(f"This {type(self).__name__}")
+        settings = self._candidates()
         try:
-            metrics = self._metrics
+            metrics = self._metrics_of(self.scoring)
         except DmlxError as error:
             raise ParameterError(str(error), "scoring") from error
-        if isinstance(self.refit, str) and self.refit not in metrics:
+        if self._ranked_by not in metrics:
             raise ParameterError(f"refit is {self.refit!r}, which is not among the metrics {list(metrics)}.", "refit")
-        self._models_or_errors(self._candidates())
+        self._models_or_errors(settings)
+
+    def _check_nested_searches(self) -> None:
+        """Counting the work reads the parameters of the searches inside `estimator`, so they must be well formed."""
+        for nested in self.get_params().values():
+            if isinstance(nested, _Search):
+                Estimator.check_params(nested)
 
     @property
     def _metrics(self) -> tuple[str, ...]:
+        return self._metrics_of(self.scoring)
+
+    def _metrics_of(self, scoring: Any) -> tuple[str, ...]:
+        """The candidates decide, since their parameters can make them predict a quantile."""
         model = as_estimator(self.estimator)
-        return metrics_for(
-            model, getattr(model.delegate(), "_default_score", None) if self.scoring is None else self.scoring
-        )
+        models = {"estimator": model}
+        if isinstance(model.delegate(), Regressor):
+            models = candidates.by_loss(self.estimator, self._candidates()) or models
+        if scoring is None and any(predicted_quantile(candidate) is not None for candidate in models.values()):
+            return shared_metrics(models, None)[:1]
+        return shared_metrics(models, getattr(model.delegate(), "_default_score", None) if scoring is None else scoring)
 
     def _models_or_errors(self, settings: list[dict[str, Any]]) -> list[Estimator | str]:
         """Each candidate's model, or why its parameters are refused."""
         metrics = self._metrics
-        found = [candidates.configured(self.estimator, params, metrics) for params in settings]
+        found: list[Estimator | str] = []
+        work = Work(0, 0, 0)
+        for params in settings:
+            found.append(model := candidates.configured(self.estimator, params, metrics))
+            if not isinstance(model, str):  # its own parameters may make it larger than `estimator`
+                work = engine.add(work, work_of(model).over_folds(count_folds(self.cv)))
+                work.check(f"The first {len(found):,} of the {len(settings):,} candidates")
         if all(isinstance(entry, str) for entry in found):
             raise ParameterError(f"Every candidate is refused. The first, {settings[0]}: {found[0]}")
         return found
@@ -93,18 +133,19 @@ class _Search(Estimator):
         self.check_params()
         settings = self._candidates()
         models = self._models_or_errors(settings)
-        with engine.span(type(self).__name__):
-            state = self._rank(settings, self._try_all(models, inputs))
+        with engine.span(type(self).__name__), engine.limited_threads(self.n_jobs):
+            outcomes, splitter = self._try_all(models, inputs)
+            state = self._rank(settings, outcomes)
             if self.refit:
-                table = inputs.table.drop(hidden) if (hidden := getattr(self.cv, "hidden", ())) else inputs.table
-                best = clone(models[state["best_index_"]]).fit_inputs(replace(inputs, table=table))
-                state["best_estimator_"] = as_given(best)
+                best = clone(models[state["best_index_"]])
+                state["best_estimator_"] = as_given(best.fit_inputs(inputs_for_fit(inputs, splitter, best)))
         for stale in [name for name in vars(self) if is_state(name)]:
             delattr(self, stale)
         self.__dict__.update(state)
         return self
 
-    def _try_all(self, models: list[Estimator | str], inputs: Inputs) -> list[Outcome]:
+    def _try_all(self, models: list[Estimator | str], inputs: Inputs) -> tuple[list[Outcome], Splitter]:
+        """Return each candidate's outcome, and the splitter that `cv` stands for on `inputs`."""
         valid = [model for model in models if not isinstance(model, str)]
         resampling = Resampling(self.n_resamples, random_state=self.random_state)
         scorer = Scorer.before_fitting(valid[0], inputs, self._metrics, self.pos_label, resampling)
@@ -115,15 +156,29 @@ class _Search(Estimator):
                 "scoring",
             )
         validation = Validation.of(valid[0], inputs, self.cv, self.random_state)
+        if self.refit:
+            refits = (partial(clone(m).fit_inputs, inputs_for_fit(inputs, validation.splitter, m)) for m in valid)
+            dry_run.require_any(refits)
         outcomes = iter(validation.run([Trial(model, scorer) for model in valid], Options(survives_failure=True)))
-        return [Outcome(error=model) if isinstance(model, str) else next(outcomes) for model in models]
+        in_order = [Outcome(error=model) if isinstance(model, str) else next(outcomes) for model in models]
+        return in_order, validation.splitter
 
     def _rankable(self, scorer: Scorer) -> list[tuple[str, int | None]]:
         return [output for output in scorer.task.outputs if output[0] == self._ranked_by]
 
     @property
     def _ranked_by(self) -> str:
-        return self.refit if isinstance(self.refit, str) else self._metrics[0]
+        if not isinstance(self.refit, str):
+            return self._metrics[0]
+        # A pinball loss that names no level has that of the candidates.
+        return self._metrics_of(self.refit)[0] if self.refit in PINBALL_LOSSES else self.refit
+
+    def _predicted_quantile(self) -> float | None:
+        """Tell `predicted_quantile` what the search aims at, so that an outer cross-validation judges it alike."""
+        with suppress(ValueError, TypeError, AttributeError):  # `check_params` says what is wrong
+            if (level := pinball_level(self._ranked_by)) is not None:
+                return level
+        return predicted_quantile(self.delegate())
 
     def _rank(self, settings: list[dict[str, Any]], outcomes: list[Outcome]) -> dict[str, Any]:
         failures = [f"{params}: {found.error}" for params, found in zip(settings, outcomes, strict=True) if found.error]
@@ -135,7 +190,7 @@ class _Search(Estimator):
         metric = self._ranked_by if self._ranked_by in scored[0].names else scored[0].names[0]
         results = _results(settings, outcomes, scored[0], metric)
         best = int(np.argmin(results["rank_test_score"]))
-        if np.isnan(score := float(results["mean_test_score"][best])):
+        if not np.isfinite(score := float(results["mean_test_score"][best])):
             raise DmlxError(
                 f"Every candidate's {metric} is undefined in some fold. Use fewer folds, or another metric."
             )
@@ -156,6 +211,8 @@ class _Search(Estimator):
         figures = {self.metric_: found["mean_test_score"]}
         figures |= {name: found[key] for name in ("low", "high", "std") if (key := f"{name}_test_score") in found}
         notes = ["" if error is None else f"failed: {error}" for error in found["error"]]
+        for candidate in np.flatnonzero(~np.isfinite(found["mean_test_score"])):
+            notes[candidate] = notes[candidate] or "its score is undefined in some fold"
         notes[self.best_index_] = "chosen; its score is optimistic"
         frame = pd.DataFrame({"rank": found["rank_test_score"], **params, **figures, "note": notes})
         return frame.sort_values("rank", kind="stable").rename_axis("candidate")
@@ -220,7 +277,8 @@ def _results(settings: list[dict[str, Any]], outcomes: list[Outcome], like: Scor
     figures = [_figures(found.test) if found.test else _figures(like) * np.nan for found in outcomes]
     for suffix, metric in [("score", ranked_by), *zip(like.names, like.names, strict=True)]:
         columns = pd.DataFrame([frame.loc[metric] for frame in figures])
-        ranks = columns["mean"].rank(method="min", ascending=not like.greater_is_better[metric], na_option="bottom")
+        defined = columns["mean"].where(np.isfinite(columns["mean"]))
+        ranks = defined.rank(method="min", ascending=not like.greater_is_better[metric], na_option="bottom")
         results |= {f"{name}_test_{suffix}": values.to_numpy() for name, values in columns.items()}
         results[f"rank_test_{suffix}"] = ranks.to_numpy(np.int64)
     return results
@@ -247,12 +305,16 @@ class GridSearchCV(_Search):
         refit: bool | str = True,
         pos_label: Any = None,
         n_resamples: int = 200,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
     def _candidates(self) -> list[dict[str, Any]]:
         return candidates.from_grid(self.estimator, self.param_grid)
+
+    def _count_candidates(self) -> int:
+        return candidates.count_grid(self.param_grid)
 
 
 class RandomizedSearchCV(_Search):
@@ -276,9 +338,13 @@ class RandomizedSearchCV(_Search):
         refit: bool | str = True,
         pos_label: Any = None,
         n_resamples: int = 200,
-        random_state: int = 0,
+        n_jobs: int | None = None,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
     def _candidates(self) -> list[dict[str, Any]]:
         return candidates.from_distributions(self.estimator, self.param_distributions, self.n_iter, self.random_state)
+
+    def _count_candidates(self) -> int:
+        return int(self.n_iter)

@@ -4,8 +4,10 @@ A job is one fold and a batch of models. Its models run side by side on one trai
 profile and its bins. Only a few jobs run at a time, and a model is dropped once it is scored unless it is asked for.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -22,13 +24,17 @@ from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.dataset import Inputs
+from dmlx.models.ensemble.nesting import Work, holds_out_rows, work_of
 from dmlx.models.jobs import run_jobs
+from dmlx.models.validation_rows import shuffled_folds, splitter_within
 from dmlx.rules import Rule, whole
-from dmlx.sampling.folds import MOST_FOLDS, Folds, GroupKFold, KFold, LeaveOneOut, Split, Splitter, StratifiedKFold
+from dmlx.sampling.folds import MOST_FOLDS, Folds, LeaveOneOut, Split, Splitter
+from dmlx.sampling.given_folds import gives_positions
 from dmlx.sampling.holdout import hold_out
 from dmlx.sampling.streams import stream_key
 
-CV = whole(2, MOST_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
+OWN_CV = whole(2, MOST_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
+CV = OWN_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
 
 _MODELS_A_JOB, _MODELS_AT_ONCE = 16, 3
 _ANALYSES = ("oob_score", "oob_importance")  # they change no prediction, so a model that is dropped skips them
@@ -62,22 +68,35 @@ class Validation(NamedTuple):
     inputs: Inputs
     folds: Folds
     is_pooled: bool  # whether folds are single rows, whose predictions are scored together
+    splitter: Splitter
 
     @classmethod
-    def of(cls, model: Estimator, inputs: Inputs, cv: Any, seed: int) -> "Validation":
-        splitter = splitter_for(model, cv, inputs.groups is not None, seed)
+    def of(cls, model: Estimator, inputs: Inputs, cv: Any, seed: int | None) -> "Validation":
+        CV.check("cv", cv)
+        splitter = splitter_within(inputs, cv, seed, by_class=isinstance(model.delegate(), Classifier))
         is_pooled = isinstance(splitter, LeaveOneOut)
         if is_pooled and not isinstance(model.delegate(), Supervised):
             raise ParameterError("LeaveOneOut is for classifiers and regressors. Use KFold or GroupKFold.", "cv")
-        return cls(inputs, splitter.folds(inputs.table, inputs.target, inputs.groups), is_pooled)
+        return cls(inputs, splitter.folds(inputs.table, inputs.target, inputs.groups), is_pooled, splitter)
+
+    @property
+    def description(self) -> str:
+        """The kind of folds in words, such as "5 shuffled folds"."""
+        return self.splitter.describe(self.inputs.groups)
 
     def run(self, trials: Sequence[Trial], options: Options) -> list[Outcome]:
         inputs, splits = self.inputs, self.folds.splits
-        roles = partial(
-            Inputs, target=inputs.target, weight=inputs.weight, groups=inputs.groups, has_names=inputs.has_names
-        )
+        work = Work(*map(sum, zip(*(work_of(trial.model) for trial in trials), strict=True)))
+        work.over_folds(len(splits)).check("This cross-validation")
+        scorer = trials[0].scorer
+        scorer.resampling.check_size(len(trials) * (1 if self.is_pooled else len(splits)) * len(scorer.task.outputs))
+        names = ("target", "weight", "groups", "has_names", "in_time", "time")
+        roles = partial(Inputs, **{name: getattr(inputs, name) for name in names})
+        time = _time_of(self.splitter)
         batches = [tuple(trials[start : start + _MODELS_A_JOB]) for start in range(0, len(trials), _MODELS_A_JOB)]
-        jobs = [_Job(batch, n, s, roles, options, self.is_pooled) for batch in batches for n, s in enumerate(splits)]
+        jobs = [
+            _Job(batch, n, s, roles, time, options, self.is_pooled) for batch in batches for n, s in enumerate(splits)
+        ]
         done = run_jobs("fold-fit", self.folds.table, _run_job, jobs, remembers=not options.keeps_models)
         by_batch = (zip(*done[start : start + len(splits)], strict=True) for start in range(0, len(done), len(splits)))
         by_trial = (fits for batch in by_batch for fits in batch)
@@ -96,13 +115,45 @@ class Validation(NamedTuple):
         )
 
 
-def splitter_for(model: Estimator, cv: Any, has_groups: bool, seed: int) -> Splitter:
+def splitter_for(model: Estimator, cv: int | Splitter, has_groups: bool, seed: int | None) -> Splitter:
     """A number gives shuffled folds: of groups if there are any, else stratified for a classifier."""
-    CV.check("cv", cv)
-    if not isinstance(cv, Integral):
+    OWN_CV.check("cv", cv)
+    if isinstance(cv, Splitter):
         return cv
-    kind = GroupKFold if has_groups else StratifiedKFold if isinstance(model.delegate(), Classifier) else KFold
-    return kind(int(cv), random_state=seed)
+    return shuffled_folds(cv, seed, has_groups=has_groups, by_class=isinstance(model.delegate(), Classifier))
+
+
+def count_folds(cv: Any) -> int:
+    """Return the number of folds, or 1 where that depends on the data."""
+    if isinstance(cv, Integral):
+        return int(cv)
+    return cv.get_n_splits() if isinstance(cv, Splitter) and not isinstance(cv, LeaveOneOut) else 1
+
+
+class _Time(NamedTuple):
+    """What folds in time go by: a column, or else the order of the rows."""
+
+    column: str | None
+    is_feature: bool
+
+
+def _time_of(cv: Any) -> _Time | None:
+    is_in_time = isinstance(cv, Splitter) and cv.in_time
+    return _Time(getattr(cv, "column", None), not cv.hidden) if is_in_time else None
+
+
+def inputs_for_fit(inputs: Inputs, cv: Any, model: Estimator | None = None) -> Inputs:
+    """Return what `model` is fitted on beside the folds of `cv`, a number or a splitter.
+
+    A time column that `cv` hides is no feature. If the model holds out rows itself, or is None, it is told the time.
+    """
+    return _with_time(inputs, _time_of(cv), model is None or holds_out_rows(model))
+
+
+def _with_time(inputs: Inputs, time: _Time | None, is_needed: bool) -> Inputs:
+    if time is not None and (is_needed or not time.is_feature):
+        inputs = inputs.ordered_in_time(time.column, is_feature=time.is_feature)
+    return inputs if is_needed else inputs.without_time()
 
 
 class _Job(NamedTuple):
@@ -110,6 +161,7 @@ class _Job(NamedTuple):
     number: int
     split: Split
     roles: Callable[[Table], Inputs]
+    time: _Time | None
     options: Options
     is_pooled: bool
 
@@ -124,16 +176,27 @@ class _Fit(NamedTuple):
 
 def _run_job(table: Table, job: _Job) -> list[_Fit]:
     with engine.span(f"fold {job.number + 1}"):
-        sides = job.split.train(table), job.split.test(table)
+        train, test = _sides_of(table, job)
         if len(job.trials) > 1:
-            sides = sides[0].held_if_small(), sides[1].held_if_small()
-            sides[0].memo = HoldingMemo()
-        return engine.side_by_side([partial(_attempt, trial, *sides, job) for trial in job.trials], _MODELS_AT_ONCE)
+            train, test = (replace(side, table=side.table.held_if_small()) for side in (train, test))
+            train.table.memo = HoldingMemo()
+        return engine.side_by_side(
+            [partial(_attempt, trial, train, test, job) for trial in job.trials], _MODELS_AT_ONCE
+        )
 
 
-def _attempt(trial: Trial, train: Table, test: Table, job: _Job) -> _Fit:
+def _sides_of(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
+    """The split leaves a hidden time column in place here, so that the training rows can keep it as their time."""
+    time_column = job.time.column if job.time else None
+    split = job.split._replace(hidden=tuple(name for name in job.split.hidden if name != time_column))
+    needs_time = any(holds_out_rows(trial.model) for trial in job.trials)
+    train = _with_time(job.roles(split.train(table)), job.time, needs_time)
+    return train, _with_time(job.roles(split.test(table)), job.time, is_needed=False)
+
+
+def _attempt(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
     try:
-        return _fit_and_score(trial, job.roles(train), job.roles(test), job)
+        return _fit_and_score(trial, train, test, job)
     except (CancelledError, RunError):
         raise
     except Exception as error:
@@ -144,23 +207,43 @@ def _attempt(trial: Trial, train: Table, test: Table, job: _Job) -> _Fit:
 
 def _fit_and_score(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
     scorer = trial.scorer
-    if trial.share < 1:
-        key = stream_key(scorer.resampling.random_state, "training-share", job.number)
-        classes = train.target if scorer.task.classes is not None and train.groups is None else None
-        train = job.roles(hold_out(train.table, trial.share, key, classes, train.groups, may_take_all=True)[1])
     model = clone(trial.model)
     if not job.options.keeps_models:
         model.set_params(**{name: False for name in _ANALYSES if name in model.get_params(deep=False)})
-    model.fit_inputs(train)
-    if job.is_pooled:
-        ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_run("predict"))
-    else:
-        scored = scorer.assess(model, test, job.number)
-    training = scorer.without_intervals().assess(model, train) if job.options.scores_training else None
+    part = f"{trial.share * 100:.3g}% of " if trial.share < 1 else ""
+    with _naming_rows(f"{part}the training rows of fold {job.number + 1}"):
+        if trial.share < 1:
+            key = stream_key(scorer.resampling.random_state, "training-share", job.number)
+            classes = train.target if scorer.task.classes is not None and train.groups is None else None
+            train = replace(train, table=hold_out(train.table, trial.share, key, classes, train.groups, True)[1])
+        model.fit_inputs(train)
+        scores_training = job.options.scores_training
+        training = scorer.without_intervals().assess(model, train.without_time()) if scores_training else None
+    with _naming_rows(f"the test rows of fold {job.number + 1}"):
+        if job.is_pooled:
+            ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_run("predict"))
+        else:
+            scored = scorer.assess(model, test, job.number)
     return _Fit(scored, training, model if job.options.keeps_models else None, len(train.table))
 
 
+@contextmanager
+def _naming_rows(rows: str) -> Iterator[None]:
+    """Make an error say which `rows` it is about, since it may not be true of the whole table."""
+    try:
+        yield
+    except (CancelledError, RunError):
+        raise
+    except DmlxError as error:
+        error.args = (f"In {rows}: {error}",)
+        raise
+    except Exception as error:
+        error.add_note(f"This happened in {rows}.")
+        raise
+
+
 def _pool(scorer: Scorer, rows: list[Scored]) -> Assessment:
+    rows = [row if row.scores is None else row._replace(unsaturated=row.ranking_scores) for row in rows]
     fields: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*rows, strict=True)]
     pooled = engine.constant("predictions", [Scored(*fields)._replace(units=np.arange(len(rows)))])
     blocks = engine.Blocks([engine.Run(0, iter, (pooled,))])

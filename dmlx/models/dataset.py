@@ -11,7 +11,9 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.columns import Column, holds, unusable
 from dmlx.data.embeddings import expand_embeddings
+from dmlx.data.identity import position_of
 from dmlx.data.inputs import has_column_names, is_lazy, with_roles
+from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
@@ -64,7 +66,8 @@ class Inputs:
         if self.shared_features is not None:
             return [feature.column.name for feature in self.shared_features]
         with_role = self.role_columns
-        return [name for name in self.table.columns if name not in with_role]
+        names = (field.name for field in self.table.schema if not has_mark(field, ROLE_SOURCE))
+        return [name for name in names if name not in with_role]
 
     def ordered_in_time(self, column: str | None, *, is_feature: bool) -> "Inputs":
         """Return these inputs with `column`, or else the present time or the order of the rows, as their time.
@@ -194,19 +197,24 @@ def _with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) ->
     assert inputs.target is not None
     levels = load_roles(inputs, "classes").columns[0].levels
     assert levels
-    labels = levels.values.to_pylist()
     if isinstance(class_weight, str):
-        factors = levels.weight.sum() / (len(labels) * levels.weight)
+        factors = levels.weight.sum() / (len(levels.values) * levels.weight)
     else:
-        # A fold may lack a rare class, so a key for no class is an error only where it could be a misspelling.
-        if (strange := [key for key in class_weight if key not in labels]) and set(labels) - set(class_weight):
-            message = f"class_weight names {strange[0]!r}, but the classes of {inputs.target!r} are {labels}."
-            raise ParameterError(message, "class_weight")
-        factors = np.array([class_weight.get(label, 1.0) for label in labels], np.float64)
+        factors = _factors_by_class(class_weight, levels.values, inputs.target)
     roles = Roles(inputs.target, levels.values, inputs.weight, inputs.weight, None)
     name, needs = inputs.table.unused_name("weight"), [n for n in (inputs.target, inputs.weight) if n is not None]
     table = inputs.table.derive([(name, pa.float64())], _combined_weights, needs, roles, factors)
     return replace(inputs, table=table, weight=name), levels.values
+
+
+def _factors_by_class(class_weight: dict[Any, float], classes: pa.Array, target: str) -> np.ndarray:
+    positions = {key: position_of(key, classes) for key in class_weight}
+    named = {position: class_weight[key] for key, position in positions.items() if position >= 0}
+    # A fold may lack a rare class, so a key for no class is an error only where it could be a misspelling.
+    if (strange := [key for key, position in positions.items() if position < 0]) and len(named) < len(classes):
+        message = f"class_weight names {strange[0]!r}, but the classes of {target!r} are {classes.to_pylist()}."
+        raise ParameterError(message, "class_weight")
+    return np.array([named.get(position, 1.0) for position in range(len(classes))], np.float64)
 
 
 def _combined_weights(rows: pa.Table, roles: Roles, factors: np.ndarray) -> list[np.ndarray]:

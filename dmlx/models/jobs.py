@@ -9,6 +9,7 @@ from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.inputs import as_table
+from dmlx.data.memo import Memo
 from dmlx.data.output import concatenate
 from dmlx.data.table import Table
 from dmlx.engine import dry_run
@@ -58,7 +59,8 @@ def run_jobs(
     rows, make = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts), engine.stage(name)
     batches = engine.cut_into_runs(len(jobs), most_per_run=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
     shared = engine.constant("job", function)  # a partial may hold much
-    nodes = [make(_run_batch, rows, shared, tuple(jobs[at] for at in batch)) for batch in batches]
+    schema = engine.constant("table-schema", table.schema)
+    nodes = [make(_run_batch, rows, schema, shared, tuple(jobs[at] for at in batch)) for batch in batches]
     if not (remembers and engine.is_journalling()):
         return [result for results in engine.compute(nodes) for result in results]
     # Each batch is kept as it ends.
@@ -67,6 +69,8 @@ def run_jobs(
     return [result for results in engine.side_by_side(steps, 2 * engine.cores()) for result in results]
 
 
-def _run_batch(rows: pa.Table, function: Callable[[Table, Any], Any], jobs: Sequence[Any]) -> list[Any]:
-    table = as_table(rows)
+def _run_batch(
+    rows: pa.Table, schema: pa.Schema, function: Callable[[Table, Any], Any], jobs: Sequence[Any]
+) -> list[Any]:
+    table = Table(as_table(rows).plan, schema, Memo())  # only the schema has the columns' marks
     return [function(table, job) for job in jobs]

@@ -19,6 +19,8 @@ from dmlx.pipeline.estimators import Builder, check_keys
 from dmlx.pipeline.file import PipelineFile
 from dmlx.pipeline.setup import Setup
 from dmlx.sampling.folds import TimeSeriesSplit
+from dmlx.sampling.holdout import USUAL_TEST_SIZE, hold_out
+from dmlx.sampling.streams import stream_key
 
 
 def build_statistics(
@@ -97,15 +99,15 @@ def run_diagnostic(file: PipelineFile, name: str, setup: Setup, kind: str) -> Re
             return getattr(dmlx, kind)(setup.given, setup.inputs.table, cv=setup.cv, **arguments, **options)
         train, test = _held_out(setup, spec.seed)
         with engine.span("fit for importance"):
-            fitted = clone(setup.model).fit_inputs(replace(setup.inputs, table=train))
+            fitted = clone(setup.model).fit_inputs(setup._replace(inputs=replace(setup.inputs, table=train)).training)
         return dmlx.permutation_importance(fitted, test, **arguments, **options)
 
 
 def _held_out(setup: Setup, seed: int) -> tuple[Table, Table]:
-    """Rows to fit on and rows that are held out: the latest, if the run splits by time."""
+    """Rows to fit on, which keep a hidden time, and rows that are held out: the latest, with folds in time."""
     inputs = setup.inputs
     if not isinstance(setup.cv, TimeSeriesSplit):
         classes = inputs.target if inputs.groups is None and isinstance(setup.model.delegate(), Classifier) else None
-        return dmlx.train_test_split(inputs.table, stratify=classes, groups=inputs.groups, random_state=seed)
+        return hold_out(inputs.table, USUAL_TEST_SIZE, stream_key(seed, "holdout"), classes, inputs.groups)
     table, (*_, last), _ = setup.cv.folds(inputs.table, inputs.target)
-    return last.train(table), last.test(table)
+    return last._replace(hidden=(last.column,)).train(table), last.test(table)

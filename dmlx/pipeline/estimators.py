@@ -10,8 +10,10 @@ from sklearn.pipeline import Pipeline
 
 from dmlx import names
 from dmlx.errors import suggestion, unknown
-from dmlx.evaluation.trials import CV
+from dmlx.evaluation.trials import OWN_CV, count_folds
 from dmlx.models.adapting import as_estimator
+from dmlx.models.ensemble.nesting import work_of
+from dmlx.models.validation_rows import require_folds_in_time
 from dmlx.pipeline.document import Place
 from dmlx.pipeline.file import PipelineFile
 from dmlx.sampling.folds import Splitter, TimeSeriesSplit
@@ -34,6 +36,8 @@ class Builder:
                 message = "A model's name must be unique, and made of letters, digits, spaces and . + = - _"
                 raise self.file.error(("models", name), f"{message}, unlike {name!r}.")
             models[name] = self.model(("models", name), spec.model_dump())
+            with self.file.blaming("models", name):
+                work_of(models[name]).over_folds(count_folds(self.cv())).check("Cross-validating this model")
         return models
 
     def cv(self) -> int | Splitter:
@@ -41,7 +45,7 @@ class Builder:
         if _is_spec(cv):
             return self._splitter(("evaluate", "cv"), cv)
         with self.file.blaming("evaluate", "cv"):
-            CV.check("evaluate.cv", cv)
+            OWN_CV.check("evaluate.cv", cv)
         return cv
 
     def model(self, place: Place, spec: Mapping[str, Any]) -> Any:
@@ -76,6 +80,10 @@ class Builder:
         arguments = self._arguments(place, spec, kind, inherited)
         with file.blaming(*place):
             (estimator := kind(**arguments)).check_params()
+            if "cv" in arguments:
+                OWN_CV.check("cv", arguments["cv"])
+            if isinstance(arguments.get("cv"), Splitter) and isinstance(self.cv(), TimeSeriesSplit):
+                require_folds_in_time(arguments["cv"])
         return estimator
 
     def _splitter(self, place: Place, spec: Mapping[str, Any]) -> Splitter:

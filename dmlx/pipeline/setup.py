@@ -1,8 +1,8 @@
 """One model of a run, with the columns and the folds that it gets."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
+from dmlx.evaluation.trials import inputs_for_fit
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.dataset import Inputs
@@ -21,9 +21,13 @@ class Setup(NamedTuple):
 
     @property
     def training(self) -> Inputs:
-        """What a fit outside the folds gets."""
-        hidden = getattr(self.cv, "hidden", ())
-        return replace(self.inputs, table=self.inputs.table.drop(hidden)) if hidden else self.inputs
+        """What a fit outside the folds gets. With folds in time, a model that holds out rows is told the time."""
+        return inputs_for_fit(self.inputs, self.cv, self.model)
+
+    @property
+    def training_in_time(self) -> Inputs:
+        """As `training`, but with the time for any model: for a diagnostic that holds out rows itself."""
+        return inputs_for_fit(self.inputs, self.cv)
 
     def arguments(self, spec: Pipeline) -> dict[str, Any]:
         """The keywords that every evaluating function takes."""

@@ -8,23 +8,25 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.columns import Column
-from dmlx.data.inputs import is_lazy, with_roles
+from dmlx.data.inputs import is_lazy
 from dmlx.data.plan import Block
-from dmlx.data.profile import profile
+from dmlx.data.profile import TooManyLevelsError, profile
 from dmlx.data.roles import class_codes
-from dmlx.data.sketch import to_keys
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
 from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
+from dmlx.sampling.arguments import as_splittable, count_rows, table_to_split
+from dmlx.sampling.holdout import counts_before
+from dmlx.sampling.strata import Places, count_strata
 from dmlx.sampling.streams import permutation, stream_key, uniforms
+from dmlx.sampling.times import count_times, with_spans
 from dmlx.sampling.units import number_units
 
 MOST_FOLDS = 1000
 MOST_LEFT_OUT = 10_000
-_TIME_BINS = 4096
+IN_TRAINING, IN_TEST = 1, 2  # the values in a column of sides, where 0 means neither
 
 
 class Split(NamedTuple):
@@ -34,18 +36,32 @@ class Split(NamedTuple):
     fold: int
     hidden: tuple[str, ...]  # columns that no model sees
     is_forward: bool = False  # whether only the rows of earlier folds are trained on
+    sides: str | None = None  # for folds of any other form: a column with a byte for each fold, which then decides
+
+    @property
+    def leaves_rows_untested(self) -> bool:
+        """Whether `column` may hold -1, for rows that no fold holds out."""
+        return self.is_forward or self.sides is not None
 
     def holds_out(self, rows: pa.Table) -> np.ndarray:
-        return rows[self.column].to_numpy() == self.fold
+        return rows[self.column].to_numpy() == self.fold if self.sides is None else self._side_of(rows) == IN_TEST
 
     def trains_on(self, rows: pa.Table) -> np.ndarray:
+        if self.sides is not None:
+            return self._side_of(rows) == IN_TRAINING
         return rows[self.column].to_numpy() < self.fold if self.is_forward else ~self.holds_out(rows)
 
+    def _side_of(self, rows: pa.Table) -> np.ndarray:
+        sides = rows[self.sides].combine_chunks()
+        n_folds = sides.type.byte_width
+        stored = np.frombuffer(sides.buffers()[1] or b"", np.uint8)
+        return stored[sides.offset * n_folds + self.fold :: n_folds][: len(sides)]
+
     def train(self, table: Table) -> Table:
-        return table.keep_rows(self.trains_on, [self.column]).drop(self.hidden)
+        return table.keep_rows(self.trains_on, [self.sides or self.column]).drop(self.hidden)
 
     def test(self, table: Table) -> Table:
-        return table.keep_rows(self.holds_out, [self.column]).drop(self.hidden)
+        return table.keep_rows(self.holds_out, [self.sides or self.column]).drop(self.hidden)
 
 
 class Folds(NamedTuple):
@@ -62,6 +78,8 @@ class Folds(NamedTuple):
 
 class Splitter:
     n_splits: int
+    in_time = False  # whether every fold trains only on rows that are earlier than its test rows
+    _reads_target = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -71,12 +89,19 @@ class Splitter:
         """Columns that are there only for the splitter."""
         return ()
 
+    def describe(self, groups: str | None = None) -> str:
+        """Return the kind of folds in words, such as "5 shuffled folds". `groups` is the column of groups."""
+        return f"folds from {type(self).__name__}"
+
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         return self.n_splits
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[Any, Any]]:
         """(train, test) for each fold: tables for lazy `X`, and row positions for in-memory `X`."""
-        table, roles = with_roles(X, y=y, groups=groups)
+        X = as_splittable(X, y, groups)
+        reads_columns = getattr(self, "column", None) is not None
+        target = y if self._reads_target or isinstance(y, str) else None
+        table, roles = table_to_split(X, reads_columns, y=target, groups=groups)
         table, splits, _ = self.folds(table, roles["y"], roles["groups"])
         if is_lazy(X):
             return ((split.train(table), split.test(table)) for split in splits)
@@ -95,11 +120,15 @@ class Splitter:
 class KFold(Splitter):
     """`n_splits` folds whose sizes differ by at most one row. Without `shuffle`, each is a run of consecutive rows."""
 
-    def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int = 0) -> None:
+    def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int | None = 0) -> None:
         whole(2, MOST_FOLDS).check("n_splits", n_splits)
         BOOLEAN.check("shuffle", shuffle)
         SEED.check("random_state", random_state)
         self.n_splits, self.shuffle, self.random_state = n_splits, shuffle, random_state
+
+    def describe(self, groups: str | None = None) -> str:
+        kind = "shuffled folds" if self.shuffle else "folds in row order"
+        return f"{self.n_splits:,} {kind}{', stratified by class' if self._reads_target else ''}"
 
     def _folds(self, table: Table, y: str | None) -> Folds:
         if len(table) < self.n_splits:
@@ -108,28 +137,45 @@ class KFold(Splitter):
 
     @property
     def _seed(self) -> int | None:
-        return self.random_state if self.shuffle else None
+        """The seed of the shuffle, or None if there is no shuffle."""
+        return (self.random_state or 0) if self.shuffle else None
 
 
 class StratifiedKFold(KFold):
-    """Folds in which each class's count, too, differs by at most one row."""
+    """Folds in which each class's count, too, differs by at most one row. The seed picks the larger folds."""
+
+    _reads_target = True
 
     def _folds(self, table: Table, y: str | None) -> Folds:
         if y is None:
             raise DmlxError("StratifiedKFold needs y, the column of classes.")
-        levels = profile(table, {y: "classes"}).columns[0].levels
+        try:
+            levels = profile(table, {y: "classes"}).columns[0].levels
+        except TooManyLevelsError:
+            return self._folds_of_many_classes(table, y)
         assert levels
         if not len(table):
             raise DmlxError("The table has no rows.")
         if (count := int(levels.weight.min())) < self.n_splits:
-            raise DmlxError(
-                f"Class {levels.values[int(levels.weight.argmin())].as_py()!r} of {y!r} has {count} "
-                f"{'row' if count == 1 else 'rows'}, too few for {self.n_splits} stratified folds. "
-                "Use fewer folds, or KFold, or merge or drop the rare classes."
-            )
+            raise self._too_rare(f"Class {levels.values[int(levels.weight.argmin())].as_py()!r} of {y!r}", count)
         counts = table.per_piece("fold-count", _count_classes, [y], levels.values)
         ranks = np.cumsum([np.zeros_like(counts[0]), *counts], axis=0)
         return _deal_rows(table, self.n_splits, self._seed, (y, levels.values), ranks)
+
+    def _folds_of_many_classes(self, table: Table, y: str) -> Folds:
+        counted = count_strata(table, [y], stream_key(self._seed, "folds"))
+        if counted.smallest < self.n_splits:
+            raise self._too_rare(f"A class of {y!r}", counted.smallest)
+        column = table.unused_name("fold")
+        arguments = (self.n_splits, _first_spare_fold(self._seed, self.n_splits))
+        numbered = counted.derive((column, pa.int32()), bool(self.shuffle), _fold_numbers_among_many, *arguments)
+        return Folds.of(numbered, column, self.n_splits)
+
+    def _too_rare(self, subject: str, count: int) -> DmlxError:
+        return DmlxError(
+            f"{subject} has {count} {'row' if count == 1 else 'rows'}, too few for {self.n_splits} stratified folds. "
+            "Use fewer folds, or KFold, or merge or drop the rare classes."
+        )
 
 
 class RepeatedKFold(Splitter):
@@ -137,10 +183,13 @@ class RepeatedKFold(Splitter):
 
     _single = KFold
 
-    def __init__(self, n_splits: int = 5, n_repeats: int = 10, *, random_state: int = 0) -> None:
+    def __init__(self, n_splits: int = 5, n_repeats: int = 10, *, random_state: int | None = 0) -> None:
         self._single(n_splits, random_state=random_state)
         whole(1, MOST_FOLDS // n_splits).check("n_repeats", n_repeats)
         self.n_splits, self.n_repeats, self.random_state = n_splits, n_repeats, random_state
+
+    def describe(self, groups: str | None = None) -> str:
+        return f"{self._single(self.n_splits).describe()}, repeated {self.n_repeats:,} times"
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         return self.n_splits * self.n_repeats
@@ -159,13 +208,17 @@ class RepeatedStratifiedKFold(RepeatedKFold):
     """`StratifiedKFold`, `n_repeats` times, each with another shuffle."""
 
     _single = StratifiedKFold
+    _reads_target = True
 
 
 class LeaveOneOut(Splitter):
     """A fold for each row, of at most 10,000."""
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
-        return len(with_roles(X)[0])
+        return count_rows(as_splittable(X, y))
+
+    def describe(self, groups: str | None = None) -> str:
+        return "one fold for each row"
 
     def _folds(self, table: Table, y: str | None) -> Folds:
         if not 2 <= len(table) <= MOST_LEFT_OUT:
@@ -177,11 +230,17 @@ class LeaveOneOut(Splitter):
 
 
 class GroupKFold(Splitter):
-    """Folds that keep each group whole. The largest groups go first, each to the fold with the fewest rows so far."""
+    """Folds that keep each group whole. The largest groups go first, each to the fold with the fewest rows so far.
 
-    def __init__(self, n_splits: int = 5, *, random_state: int = 0) -> None:
-        KFold(n_splits, random_state=random_state)
-        self.n_splits, self.random_state = n_splits, random_state
+    With `shuffle`, the seed disturbs that order.
+    """
+
+    def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int | None = 0) -> None:
+        KFold(n_splits, shuffle=shuffle, random_state=random_state)
+        self.n_splits, self.shuffle, self.random_state = n_splits, shuffle, random_state
+
+    def describe(self, groups: str | None = None) -> str:
+        return f"{self.n_splits:,} folds of whole groups{'' if groups is None else f' of {groups!r}'}"
 
     def folds(self, table: Table, y: str | None, groups: str | None = None) -> Folds:
         if groups is None:
@@ -199,7 +258,8 @@ class GroupKFold(Splitter):
 
     def _deal(self, sizes: np.ndarray) -> np.ndarray:
         # A random factor below 2 on each size lets the seed matter even when no two groups are equally large.
-        order = np.argsort(-sizes * (1 + uniforms(stream_key(self.random_state, "folds"), 0, len(sizes))))
+        factors = 1 + uniforms(stream_key(self.random_state, "folds"), 0, len(sizes)) if self.shuffle else 1
+        order = np.argsort(-sizes * factors, kind="stable")
         numbers, loads = np.empty(len(sizes), np.int32), [(0.0, fold) for fold in range(self.n_splits)]
         for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
             load, numbers[group] = loads[0]
@@ -214,6 +274,8 @@ class TimeSeriesSplit(Splitter):
     Without `as_feature`, the models do not see `column`.
     """
 
+    in_time = True
+
     def __init__(self, n_splits: int = 5, *, column: str | None = None, as_feature: bool = True) -> None:
         whole(2, MOST_FOLDS).check("n_splits", n_splits)
         (Rule("a column name", lambda value: isinstance(value, str)) | NONE).check("column", column)
@@ -224,42 +286,21 @@ class TimeSeriesSplit(Splitter):
     def hidden(self) -> tuple[str, ...]:
         return () if self.as_feature or self.column is None else (self.column,)
 
+    def describe(self, groups: str | None = None) -> str:
+        time = "row order" if self.column is None else repr(self.column)
+        return f"{self.n_splits:,} {'fold' if self.n_splits == 1 else 'folds'} in time by {time}"
+
     def folds(self, table: Table, y: str | None, groups: str | None = None) -> Folds:
         if len(table) <= self.n_splits:
             raise DmlxError(f"Cannot make {self.n_splits} folds in time from {len(table)} rows.")
+        if (n_times := count_times(table, self.column)) <= self.n_splits:
+            raise DmlxError(
+                f"The time column {self.column!r} has {n_times} different values, too few for {self.n_splits} folds."
+            )
         starts = len(table) - len(table) // (self.n_splits + 1) * np.arange(self.n_splits, 0, -1)
         name = table.unused_name("fold")
-        if self.column is None:
-            table = table.derive([(name, pa.int32())], _span_by_row, [], starts, per_piece=table.piece_offsets())
-        else:
-            table = table.derive([(name, pa.int32())], _span_by_time, [self.column], *self._cuts(table, starts))
-        return Folds(table, [Split(name, fold, (name, *self.hidden), True) for fold in range(self.n_splits)])
-
-    def _cuts(self, table: Table, starts: np.ndarray) -> tuple[Column, np.ndarray]:
-        """The column, and the key of the first time in each test set."""
-        name = str(self.column)
-        if Column.of(table.schema_of([name])[0]).holds == "text":
-            raise DmlxError(f"The time column {name!r} is text. Cast it to a date, a timestamp or a number.")
-        found = profile(table, {name: "ordered"}, bins=_TIME_BINS).columns[0]
-        assert found.sketch
-        if missing := len(table) - round(found.sketch.weight.sum()):
-            raise DmlxError(f"The time column {name!r} is missing in {missing:,} rows. Filter them out.")
-        if (n_times := len(found.sketch.low)) <= self.n_splits:
-            raise DmlxError(
-                f"The time column {name!r} has {n_times} different values, too few for {self.n_splits} folds."
-            )
-        middles, steps = np.cumsum(found.sketch.weight) - found.sketch.weight / 2, np.arange(1, self.n_splits + 1)
-        # However uneven the times are, every span gets at least one.
-        spare = np.clip(np.searchsorted(middles, starts) - steps, 0, n_times - 1 - self.n_splits)
-        return found.column, found.sketch.low[np.maximum.accumulate(spare) + steps]
-
-
-def _span_by_row(rows: pa.Table, first: int, starts: np.ndarray) -> list[np.ndarray]:
-    return [np.searchsorted(starts, first + np.arange(rows.num_rows), "right").astype(np.int32) - 1]
-
-
-def _span_by_time(rows: pa.Table, column: Column, cuts: np.ndarray) -> list[np.ndarray]:
-    return [np.searchsorted(cuts, to_keys(column.ordered(rows)), "right").astype(np.int32) - 1]
+        splits = [Split(name, fold, (name, *self.hidden), True) for fold in range(self.n_splits)]
+        return Folds(with_spans(table, name, self.column, starts), splits)
 
 
 def _look_up(rows: pa.Table, numbers: np.ndarray) -> list[np.ndarray]:
@@ -270,8 +311,26 @@ def _deal_rows(
     table: Table, n_folds: int, seed: int | None, strata: tuple[str, pa.Array] | None, ranks: np.ndarray
 ) -> Folds:
     """`ranks[piece, stratum]` counts the stratum's rows before the piece, and its last row counts them all."""
-    column, needs, args = table.unused_name("fold"), [strata[0]] if strata else [], (strata, ranks[-1], n_folds, seed)
+    sizes = ranks[-1]
+    spare_folds = offsets_of(sizes)[:-1]
+    if strata and seed is not None:
+        spare_folds = counts_before(sizes, seed) + _first_spare_fold(seed, n_folds)
+    column = table.unused_name("fold")
+    needs = [strata[0]] if strata else []
+    args = (strata, sizes, spare_folds, n_folds, seed)
     return Folds.of(table.derive([(column, pa.int32())], _fold_numbers, needs, *args, per_piece=ranks), column, n_folds)
+
+
+def _first_spare_fold(seed: int | None, n_folds: int) -> int:
+    """Rows that do not divide evenly go to the folds in turn, stratum after stratum, starting with this fold."""
+    return 0 if seed is None else stream_key(seed, "spare rows") % n_folds
+
+
+def _fold_numbers_among_many(places: Places, n_folds: int, first_spare_fold: int) -> np.ndarray:
+    """Counted from the fold that takes a stratum's first spare row, the larger folds come first."""
+    smaller, n_larger = np.divmod(places.size, n_folds)
+    turns = np.maximum(places.place // (smaller + 1), (places.place - n_larger) // smaller)
+    return ((turns + places.n_before + first_spare_fold) % n_folds).astype(np.int32)
 
 
 def _count_classes(rows: pa.Table, classes: pa.Array) -> np.ndarray:
@@ -283,21 +342,21 @@ def _fold_numbers(
     ranks: list[int],
     strata: tuple[str, pa.Array] | None,
     sizes: np.ndarray,
+    spare_folds: np.ndarray,
     n_folds: int,
     seed: int | None,
 ) -> list[np.ndarray]:
     codes = class_codes(Block(0, rows), *strata) if strata else np.zeros(rows.num_rows, np.int32)
     by_stratum = np.argsort(codes.astype(np.int16), kind="stable")
     members = np.split(by_stratum, np.cumsum(np.bincount(codes, minlength=len(sizes)))[:-1])
-    numbers, before = np.empty(rows.num_rows, np.int32), 0
+    numbers = np.empty(rows.num_rows, np.int32)
     for stratum, (positions, rank, size) in enumerate(zip(members, ranks, sizes, strict=True)):
         places = rank + np.arange(len(positions))
         if seed is not None:
             places = permutation(stream_key(seed, "folds", stratum), places, size)
-        # Each stratum's spare rows go to the folds after those that took the last stratum's.
-        fold_sizes = size // n_folds + ((np.arange(n_folds) - before) % n_folds < size % n_folds)
+        # A stratum's spare rows go to its entry of `spare_folds` and the folds after that.
+        fold_sizes = size // n_folds + ((np.arange(n_folds) - spare_folds[stratum]) % n_folds < size % n_folds)
         _find_folds(offsets_of(fold_sizes), places, positions, numbers)
-        before += size
     return [numbers]
 
 

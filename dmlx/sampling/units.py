@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import Column
-from dmlx.data.grouping import key_hashes
+from dmlx.data.grouping import Groups, grouped_blocks, key_hashes
 from dmlx.data.plan import Block
-from dmlx.data.profile import profile
+from dmlx.data.profile import TooManyLevelsError, profile
 from dmlx.data.sketch import Sketch, merge_sketches, sketch_of
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
@@ -27,6 +28,10 @@ from dmlx.jit import kernel, unsigned
 MOST_STRATA = 10_000
 MOST_GROUPS = 2**18
 _HASH_BITS = 48
+
+
+class SplitGroupError(DmlxError):
+    """A group has rows in several strata."""
 
 
 class Units(NamedTuple):
@@ -48,8 +53,8 @@ def number_units(
     if not len(table):
         raise DmlxError("The table has no rows.")
     strata = _strata_columns(table, list(dict.fromkeys([*by, *stratify])))
-    shape = tuple(len(column.levels or ()) + 1 for column in strata)
-    if math.prod(size - 1 or 1 for size in shape) > MOST_STRATA or math.prod(shape) > 2 ** (63 - _HASH_BITS):
+    shape = _shape_of(strata)
+    if not _are_few(shape):
         names = " and ".join(repr(column.name) for column in strata)
         raise DmlxError(f"The values of {names} make more than {MOST_STRATA:,} groups. Round or merge them first.")
     name, sketch = table.unused_name("unit"), None
@@ -63,9 +68,32 @@ def number_units(
     units = Units(numbered, name, sizes[present], cells, _labels(table, strata[: len(by)], shape[: len(by)], codes))
     if sketch is None:
         return units
-    if stratify:
-        _require_nested(sketch, np.repeat(cells, units.sizes), str(groups))
-    return units._replace(group_rows=sketch.weight, is_pooled=bool((sketch.low < sketch.high).any()))
+    is_pooled = bool((sketch.low < sketch.high).any())
+    if stratify and (
+        _repeats_a_group(sketch, np.repeat(cells, units.sizes))
+        or (is_pooled and _has_split_group(table, str(groups), strata, math.prod(shape[len(by) :])))
+    ):
+        raise SplitGroupError(
+            f"A group of {groups!r} has rows in more than one stratum, so it cannot stay whole. "
+            "Stratify by a column that is constant within each group, or do not stratify."
+        )
+    return units._replace(group_rows=sketch.weight, is_pooled=is_pooled)
+
+
+def has_few_strata(table: Table, names: list[str]) -> bool:
+    """Whether `number_units` can stratify by these columns. It then reuses the pass that this takes."""
+    try:
+        return _are_few(_shape_of(_strata_columns(table, names)))
+    except TooManyLevelsError:
+        return False
+
+
+def _shape_of(strata: list[Column]) -> tuple[int, ...]:
+    return tuple(len(column.levels or ()) + 1 for column in strata)
+
+
+def _are_few(shape: tuple[int, ...]) -> bool:
+    return math.prod(size - 1 or 1 for size in shape) <= MOST_STRATA and math.prod(shape) <= 2 ** (63 - _HASH_BITS)
 
 
 def _strata_columns(table: Table, names: list[str]) -> list[Column]:
@@ -148,10 +176,19 @@ def _group_units(rows: pa.Table, groups: str, strata: list[Column], lowest: np.n
     return [np.searchsorted(lowest, _group_keys(Block(0, rows), groups, strata), "right") - 1]
 
 
-def _require_nested(sketch: Sketch, cells: np.ndarray, groups: str) -> None:
+def _repeats_a_group(sketch: Sketch, cells: np.ndarray) -> bool:
     keys = cells << _HASH_BITS | sketch.low & (2**_HASH_BITS - 1)
-    if len(np.unique(keys)) < len(keys):
-        raise DmlxError(
-            f"A group of {groups!r} has rows in more than one stratum, so it cannot stay whole. "
-            "Stratify by a column that is constant within each group, or do not stratify."
-        )
+    return len(np.unique(keys)) < len(keys)
+
+
+def _has_split_group(table: Table, groups: str, strata: list[Column], strata_a_cell: int) -> bool:
+    """A sketch of pooled groups shows only some of them, so this brings each group's rows together to look at all."""
+    blocks = grouped_blocks(table, groups, [column.name for column in strata])
+    return engine.compute_one(blocks.map(_mixes_strata, strata, strata_a_cell).reduce("unit-check", max))
+
+
+def _mixes_strata(groups: Groups, strata: list[Column], strata_a_cell: int) -> bool:
+    numbers = np.repeat(np.arange(len(groups.starts) - 1), np.diff(groups.starts))
+    codes = _stratum_codes(groups.rows, strata)
+    pairs = pd.DataFrame({"group": numbers, "cell": codes // strata_a_cell, "stratum": codes}).drop_duplicates()
+    return bool(pairs.duplicated(["group", "cell"]).any())

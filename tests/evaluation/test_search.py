@@ -117,3 +117,54 @@ def test_a_nested_search_is_not_fooled_by_noise():
 def test_bad_arguments_are_named(grid, options, words):
     with pytest.raises(dmlx.DmlxError, match=words):
         dmlx.GridSearchCV(TREE, grid, **options).fit(mixed_table(100).select([*FEATURES, "label"]), "label")
+
+
+def test_a_quantile_model_is_chosen_by_its_pinball_loss():
+    rng = np.random.default_rng(0)
+    X = rng.random((300, 1))
+    y = X[:, 0] * rng.exponential(size=300)
+    grid = {"loss": ["quantile"], "alpha": [0.9], "max_depth": [1, 2]}
+    search = dmlx.GridSearchCV(dmlx.GradientBoostingRegressor(5), grid, cv=2, n_resamples=0).fit(X, y)
+    assert search.metric_ == "pinball_loss@0.9"
+    assert search.best_score_ == search.cv_results_["mean_test_score"].min()
+    with pytest.raises(dmlx.DmlxError, match="no score in common"):
+        search.set_params(param_grid=grid | {"alpha": [0.1, 0.9]}).fit(X, y)
+
+
+def test_undefined_scores_name_no_winner():
+    X = np.arange(40.0)[:, None]
+    y = (np.arange(40) < 20) & (np.arange(40) % 2 == 0)
+    search = dmlx.GridSearchCV(TREE, {"max_depth": [1, 2]}, scoring="roc_auc", cv=dmlx.TimeSeriesSplit(3))
+    with pytest.raises(dmlx.DmlxError, match="undefined in some fold"):
+        search.fit(X, y)
+
+
+def test_a_few_candidates_can_be_drawn_from_more_than_can_be_numbered():
+    space = dict.fromkeys(["max_depth", "max_leaf_nodes", "random_state"], range(2, 10**8))
+    unseeded, seeded = (
+        dmlx.RandomizedSearchCV(TREE, space, n_iter=2, cv=2, random_state=seed).fit(ROWS, "flag").cv_results_["params"]
+        for seed in (None, 0)
+    )
+    assert unseeded == seeded
+    assert seeded[0] != seeded[1]
+
+
+FOREST = dmlx.RandomForestClassifier(1000)
+WIDE_SEARCH = dmlx.GridSearchCV(TREE, {"max_depth": range(1, 5000)})
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (dmlx.GridSearchCV(TREE, dict.fromkeys(["max_depth", "max_bins", "random_state"], range(10**9))), "candidates"),
+        (dmlx.GridSearchCV(TREE, {"max_depth": range(10**30)}), "param_grid must be"),
+        (dmlx.GridSearchCV(WIDE_SEARCH, {"random_state": range(5000)}), "fits on folds"),
+        (dmlx.GridSearchCV(FOREST, {"max_depth": range(1, 1000)}, cv=500), "trees or other models"),
+        (dmlx.BaggingClassifier(dmlx.BaggingClassifier(FOREST, 100), 100), "would hold 10,000,000"),
+        (dmlx.AdaBoostClassifier(WIDE_SEARCH, n_estimators=1000), "fits on folds"),
+        (dmlx.GradientBoostingClassifier(10**9), "n_estimators must be"),
+    ],
+)
+def test_absurd_sizes_are_refused_without_data(model, words):
+    with pytest.raises(dmlx.DmlxError, match=words):
+        model.check_params()

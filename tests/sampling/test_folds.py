@@ -1,6 +1,8 @@
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 from sklearn import model_selection as peer
 
 import dmlx
@@ -96,3 +98,40 @@ def test_each_repeat_is_another_stratified_partition():
 def test_what_cannot_be_split_is_explained(splitter, groups, words):
     with pytest.raises(dmlx.DmlxError, match=words):
         splitter.split(dmlx.as_table(ROWS).assign(gappy="nullif(n, 5)", text="'x'"), groups=groups)
+
+
+def test_the_seed_decides_which_folds_get_a_class_s_spare_rows():
+    labels = np.repeat([0, 1], [4, 5])
+    splitters = (dmlx.StratifiedKFold(3, random_state=seed) for seed in range(150))
+    in_first_fold = np.concatenate([next(splitter.split(labels, labels))[1] for splitter in splitters])
+    assert np.bincount(labels[in_first_fold]) / 150 == pytest.approx([4 / 3, 5 / 3], abs=0.12)
+
+
+def test_thousands_of_classes_are_spread_evenly_over_the_folds():
+    rng = np.random.default_rng(0)
+    labels = rng.permutation(np.repeat(np.arange(12_000), rng.integers(3, 12, 12_000)))
+    tests = [test for _, test in dmlx.StratifiedKFold(3).split(labels, labels)]
+    assert np.array_equal(np.sort(np.concatenate(tests)), np.arange(len(labels)))
+    assert np.ptp([len(test) for test in tests]) <= 1
+    assert np.ptp([np.bincount(labels[test]) for test in tests], axis=0).max() == 1
+    with pytest.raises(dmlx.DmlxError, match="A class of 'y' has 3 rows"):
+        dmlx.StratifiedKFold(4).split(labels, labels)
+
+
+@pytest.mark.parametrize(
+    "X",
+    [np.zeros(30), np.zeros((30, 2, 2)), pd.Series([{}] * 30), scipy.sparse.eye(30), ["some text"] * 30],
+    ids=["vector", "images", "series", "sparse", "texts"],
+)
+def test_only_the_number_of_rows_matters(X):
+    y = np.arange(30) % 2
+    for splitter in (dmlx.KFold(3), dmlx.StratifiedKFold(3), dmlx.TimeSeriesSplit(3), dmlx.LeaveOneOut()):
+        expected = [test.tolist() for _, test in splitter.split(np.zeros((30, 1)), y)]
+        assert [test.tolist() for _, test in splitter.split(X, y)] == expected
+        assert splitter.get_n_splits(X, y) == len(expected)
+
+
+@pytest.mark.parametrize("kind", [dmlx.KFold, dmlx.StratifiedKFold, dmlx.RepeatedKFold])
+def test_no_seed_means_the_seed_zero(kind):
+    y = np.arange(30) % 2
+    assert np.array_equal(next(kind(random_state=None).split(y, y))[1], next(kind(random_state=0).split(y, y))[1])

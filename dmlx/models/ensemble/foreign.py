@@ -4,6 +4,7 @@ It needs its rows in one array. So one task gathers the rows that have weight, w
 it there. Rows that would not fit a worker are refused before any is moved.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -16,11 +17,19 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from dmlx import engine, rules
+from dmlx.data.inputs import as_table
 from dmlx.data.output import to_pandas
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
-from dmlx.models.dataset import Dataset, Roles
+from dmlx.models.dataset import Dataset, Inputs, Roles
+from dmlx.models.ensemble.foreign_validation import (
+    final_step,
+    find_validating_step,
+    fit_stopping_early,
+    folds_for,
+    stops_early,
+)
 
 _COPIES = 3  # the gathered rows, the array, and the estimator's own copy
 _USABLE_MEMORY = 0.7
@@ -41,12 +50,26 @@ class _ScikitLearnModel(Supervised):
         self.model_ = None
         if data.roles.classes is None or len(data.roles.classes) > 1:
             self._check_that_it_can(data)
-            parts = data.blocks().per_run("member-gather", _rows_with_weight, data.roles)
+            names = list(dict.fromkeys([*data.column_names, *([] if data.roles.time is None else [data.roles.time])]))
+            parts = data.table.blocks(names).per_run("member-gather", _rows_with_weight, data.roles)
             self.model_ = engine.compute_one(engine.stage("member-fit")(_fit_in_task, self, parts, data.roles))
 
     @property
     def _takes_weights(self) -> bool:
-        return has_fit_parameter(self.estimator, "sample_weight")
+        return self._weight_parameter is not None
+
+    @property
+    def _weight_parameter(self) -> str | None:
+        """A Pipeline gets repeated rows, unless its last step would then stop early on copies of its training rows."""
+        if has_fit_parameter(self.estimator, "sample_weight"):
+            return "sample_weight"
+        final = final_step(self.estimator)
+        is_weighted = stops_early(final, math.inf) and has_fit_parameter(final, "sample_weight")
+        return f"{self.estimator.steps[-1][0]}__sample_weight" if is_weighted else None
+
+    def _must_choose_validation_rows(self, roles: Roles) -> bool:
+        """Whether rows that the estimator held out at random would be too like its training rows."""
+        return roles.groups is not None or roles.in_time or (roles.weight is not None and not self._takes_weights)
 
     @property
     def _takes_frame(self) -> bool:
@@ -69,6 +92,8 @@ class _ScikitLearnModel(Supervised):
                 "Leave out the sample and class weights or, in AdaBoost, set resample=True."
             )
         n_rows, width = weights.n_positive if self._takes_weights else round(weights.total), sum(self._widths)
+        if self._must_choose_validation_rows(data.roles):
+            find_validating_step(self.estimator, n_rows)
         needed, memory = _COPIES * 8 * n_rows * width / _USABLE_MEMORY, engine.worker_memory()
         if needed > memory:
             raise DmlxError(
@@ -104,15 +129,28 @@ def _rows_with_weight(blocks: Iterable[Block], roles: Roles) -> pa.Table:
 
 
 def _fit_in_task(member: _ScikitLearnModel, parts: list[pa.Table], roles: Roles) -> Any:
-    rows, options = pa.concat_tables(parts), {}
-    if (weights := roles.weights(Block(0, rows))) is not None:
-        if member._takes_weights:
-            options["sample_weight"] = weights
-        else:
-            rows = rows.take(np.repeat(np.arange(len(weights)), weights.astype(np.int64)))
+    rows = pa.concat_tables(parts)
+    inputs = Inputs(as_table(rows), roles.target, groups=roles.groups, in_time=roles.in_time, time=roles.time)
+    weights = roles.weights(Block(0, rows))
+    origins = np.arange(rows.num_rows)
+    if weights is not None and not member._takes_weights:
+        origins = np.repeat(origins, weights.astype(np.int64))
+        rows = rows.take(origins)
+        weights = None
     targets = roles.targets(Block(0, rows))
     targets = member.classes_[targets] if isinstance(member, Classifier) else targets
-    return clone(member.estimator).fit(member._features(rows), targets, **options)
+
+    model = clone(member.estimator)
+    step = find_validating_step(model, len(origins)) if member._must_choose_validation_rows(roles) else None
+    if step is not None and stops_early(step, len(origins)):
+        return fit_stopping_early(model, inputs, member._features(rows), targets, weights)
+    if step is not None:
+        step.set_params(cv=folds_for(step, inputs, origins))
+    options = {} if weights is None else {str(member._weight_parameter): weights}
+    model.fit(member._features(rows), targets, **options)
+    if step is not None:
+        step.set_params(cv=final_step(member.estimator).cv)  # so that the member does not keep the rows' positions
+    return model
 
 
 class ScikitLearnClassifier(Classifier, _ScikitLearnModel):
@@ -128,6 +166,12 @@ class ScikitLearnClassifier(Classifier, _ScikitLearnModel):
         if len(self.labels_) == 2 and hasattr(self.model_, "decision_function"):
             return np.outer(self._ask("decision_function", rows), [-1.0, 1.0])
         return (self._ask("predict", rows)[:, None] == self.classes_).astype(np.float64)
+
+    def _logits(self, rows: pa.Table) -> np.ndarray | None:
+        """Scores that still rank the rows where the probabilities have been rounded to 0 or 1."""
+        if len(self.labels_) != 2 or not hasattr(self.model_, "decision_function"):
+            return None
+        return self._ask("decision_function", rows).astype(np.float64) if rows.num_rows else np.empty(0)
 
 
 class ScikitLearnRegressor(Regressor, _ScikitLearnModel):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import log_expit
 from sklearn.utils.metaestimators import available_if
 
 from dmlx import names, rules
@@ -84,6 +85,13 @@ class OneVsRestClassifier(Classifier, Ensemble):
         rows = self._for_members(rows)
         scores = np.column_stack([_margin(member, rows) for member in self.estimators_])
         return scores[:, 0] if len(self.labels_) == 2 else scores
+
+    def _logits(self, rows: pa.Table) -> np.ndarray | None:
+        """Scores that still rank the rows where the probabilities have been rounded to 0 or 1."""
+        if not hasattr(self, "decision_function"):
+            return None
+        margins = self._margins(rows)
+        return margins if margins.ndim == 1 else log_expit(margins)
 
     @property
     def _member_classes(self) -> pa.Array:

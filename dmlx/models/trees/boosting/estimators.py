@@ -22,21 +22,39 @@ class _Supervised(BoostedModel):
         X: Any,
         y: Any = None,
         sample_weight: Any = None,
+        groups: Any = None,
         *,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """`X` is anything that `dmlx.as_table` takes. `y` and `sample_weight` are names of its columns, or arrays
-        beside in-memory `X`. `X_val` is a validation table, whose columns have the same roles unless others are given.
+        """Fit the model on `X`.
+
+        Parameters
+        ----------
+        X : table
+            Anything that `dmlx.as_table` takes. Every column that the other arguments do not name is a feature.
+        y, sample_weight : str or array-like
+            The target and the rows' weights: names of columns of `X`, or arrays beside in-memory `X`.
+        groups : str or array-like, optional
+            Says which rows belong together. Early stopping holds out whole groups.
+        X_val : table, optional
+            A validation table. Its columns have the same roles as those of `X`.
+        y_val, sample_weight_val : str or array-like, optional
+            The target and the weights of `X_val`, where they differ.
+
+        Returns
+        -------
+        self
         """
-        return self._fit_with_validation(Inputs.of(X, y, sample_weight), X_val, y_val, sample_weight_val)
+        return self._fit_with_validation(Inputs.of(X, y, sample_weight, groups), X_val, y_val, sample_weight_val, None)
 
 
 class GradientBoostingClassifier(Classifier, _Supervised):
     """Boosted trees on the log loss: one a round for two classes, and otherwise one for each class."""
 
     _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {
+        "loss": rules.one_of("log_loss"),
         "class_weight": rules.CLASS_WEIGHT,
     }
     fit = _Supervised.fit
@@ -45,9 +63,11 @@ class GradientBoostingClassifier(Classifier, _Supervised):
         self,
         n_estimators: int = 100,
         *,
+        loss: str = "log_loss",
         learning_rate: float = 0.1,
         max_depth: int | None = 6,
         max_leaf_nodes: int | None = None,
+        min_samples_split: int | float = 2,
         min_samples_leaf: int | float = 20,
         l2_regularization: float = 0.0,
         subsample: float = 1.0,
@@ -58,7 +78,7 @@ class GradientBoostingClassifier(Classifier, _Supervised):
         max_bins: int = 255,
         class_weight: Any = None,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 
@@ -118,6 +138,7 @@ class GradientBoostingRegressor(Regressor, _Supervised):
         learning_rate: float = 0.1,
         max_depth: int | None = 6,
         max_leaf_nodes: int | None = None,
+        min_samples_split: int | float = 2,
         min_samples_leaf: int | float = 20,
         l2_regularization: float = 0.0,
         subsample: float = 1.0,
@@ -127,7 +148,7 @@ class GradientBoostingRegressor(Regressor, _Supervised):
         tol: float = 1e-4,
         max_bins: int = 255,
         categorical_features: Any = None,
-        random_state: int = 0,
+        random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
 

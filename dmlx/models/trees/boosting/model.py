@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.dataset import Dataset, Inputs, load_dataset
 from dmlx.models.prediction import feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
@@ -21,12 +21,14 @@ from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.messages import Recipe
 from dmlx.models.trees.boosting.plans import boost
 from dmlx.models.trees.boosting.shards import bin_part
-from dmlx.models.trees.estimator import BinnedModel, shares
+from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT, BinnedModel, shares
 from dmlx.models.trees.predictor import add_trees
+from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.plots.exhibits import Bars, Exhibit, Lines
-from dmlx.sampling.holdout import hold_out
 from dmlx.sampling.streams import stream_key
 
+MOST_ROUNDS = 1_000_000
+_MOST_TREES = 10_000_000  # rounds times classes
 _WEIGHT_BITS = 52  # of the table's total weight, which float64 then holds exactly
 
 
@@ -37,11 +39,12 @@ class _WithValidation(Inputs):
 
 class BoostedModel(BinnedModel):
     _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {
-        "n_estimators": rules.whole(1),
+        "n_estimators": rules.whole(1, MOST_ROUNDS),
+        "min_samples_split": MIN_SAMPLES_SPLIT,
         "learning_rate": rules.number(0, strict=True),
         "l2_regularization": rules.number(0),
         "subsample": rules.FRACTION | rules.whole(1, 1),
-        "n_iter_no_change": rules.whole(1) | rules.NONE,
+        "n_iter_no_change": rules.whole(1, MOST_ROUNDS) | rules.NONE,
         "validation_fraction": rules.number(0, 1, strict=True),
         "tol": rules.number(0, 1),
     }
@@ -81,27 +84,37 @@ class BoostedModel(BinnedModel):
         self._validation = getattr(inputs, "validation", None)
         if self._validation is None and self.n_iter_no_change is not None:
             self.check_roles(inputs)  # so that an error names its row in the whole table
-            strata = inputs.target if self._target_use == "classes" else None
             key = stream_key(self.random_state, "validation")
-            kept, held = hold_out(inputs.table, self.validation_fraction, key, strata, inputs.groups)
-            inputs, self._validation = replace(inputs, table=kept), replace(inputs, table=held)
+            by_class = self._target_use == "classes"
+            inputs, self._validation = split_for_early_stopping(
+                inputs, self.validation_fraction, key, by_class=by_class
+            )
         return super()._load(inputs)
 
     def _fit(self, data: Dataset) -> None:
         binner, validation = fit_binner(data.features, self.max_bins), self.__dict__.pop("_validation")
+        if (n_trees := self.n_estimators * self._expected_outputs()) > _MOST_TREES:
+            raise ParameterError(
+                f"{self.n_estimators:,} rounds of a tree for each class make {n_trees:,} trees, and the limit is "
+                f"{_MOST_TREES:,}. Lower n_estimators.",
+                "n_estimators",
+            )
+        n_tried = self._n_tried(len(data.features))
+        limits = Limits(*self._size_limits(), self._min_leaf(data), n_tried, self._min_split(data))
         self.edges_, self.baseline_ = binner.edges, self._loss.baseline(data)
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
         shipped = engine.constant("tree-edges", binner)
         binned = [self._binned(table, shipped, is_held_out=table is not data) for table in tables]
-        outcome = boost(binned, sum(len(table.table) for table in tables), self._loss, self._recipe(data, binner))
+        outcome = boost(
+            binned, sum(len(table.table) for table in tables), self._loss, self._recipe(data, binner, limits)
+        )
         self.trees_, self.history_ = [fitted.tree for fitted in outcome.trees], outcome.history[:, 0]
         self.validation_history_ = np.empty(0) if validation is None else outcome.history[:, 1]
         self.feature_importances_ = shares(sum(fitted.gains for fitted in outcome.trees))
 
     def _load_validation(self, inputs: Inputs, data: Dataset) -> Dataset:
-        roles = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
         try:
-            table = feature_table(self, inputs.table, inputs.has_names, roles)
+            table = feature_table(self, inputs.table, inputs.has_names, inputs.role_columns)
             inputs = replace(inputs, table=table, shared_features=data.features)
             self._check_validation(inputs)
             found = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
@@ -115,10 +128,10 @@ class BoostedModel(BinnedModel):
     def _binned(self, data: Dataset, binner: engine.Node, is_held_out: bool) -> engine.Blocks:
         return data.blocks().map(bin_part, binner, data.roles, is_held_out)
 
-    def _recipe(self, data: Dataset, binner: Binner) -> Recipe:
+    def _recipe(self, data: Dataset, binner: Binner, limits: Limits) -> Recipe:
         return Recipe(
             layout=binner.layout,
-            limits=Limits(*self._size_limits(), self._min_leaf(data), self._n_tried(len(data.features))),
+            limits=limits,
             baseline=self.baseline_,
             n_rounds=int(self.n_estimators),
             learning_rate=float(self.learning_rate),

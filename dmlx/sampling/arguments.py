@@ -1,0 +1,52 @@
+"""What the splitting functions accept. Of in-memory data they mostly need only the number of rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import scipy.sparse
+
+from dmlx.data.inputs import as_table, in_memory_rows, is_lazy, with_roles
+from dmlx.data.table import Table
+
+_ARRAYS = (
+    np.ndarray,
+    range,
+    pd.DataFrame,
+    pd.Series,
+    pd.Index,
+    pd.api.extensions.ExtensionArray,
+    pa.Array,
+    pa.ChunkedArray,
+)
+
+
+def is_indexable(data: Any) -> bool:
+    """Whether `data` is an array, a sparse matrix, a pandas object, or a list of anything but paths."""
+    if isinstance(data, list | tuple):
+        return not is_lazy(data)
+    return isinstance(data, _ARRAYS) or scipy.sparse.issparse(data)
+
+
+def count_rows(data: Any) -> int:
+    """Return the number of rows in anything that can be split."""
+    return data.shape[0] if scipy.sparse.issparse(data) else len(data if is_indexable(data) else as_table(data))
+
+
+def as_splittable(data: Any, *others: Any) -> Any:
+    """Return `data` as it is if it is lazy or indexable, and otherwise as an Arrow table.
+
+    A list of strings names files, unless there are arrays among `others`. Then it holds a text for each row.
+    """
+    if not is_lazy(data) and not is_indexable(data):
+        return in_memory_rows(data)
+    has_arrays = any(other is not None and not isinstance(other, str) for other in others)
+    return np.array(data, object) if has_arrays and isinstance(data, list | tuple) and is_lazy(data) else data
+
+
+def table_to_split(data: Any, reads_columns: bool = False, **roles: Any) -> tuple[Table, dict[str, str | None]]:
+    """As `with_roles`. But where no column of in-memory `data` is read, it may have any shape and hold anything."""
+    if is_indexable(data) and not reads_columns and not any(isinstance(role, str) for role in roles.values()):
+        data = pa.table({"row": np.zeros(count_rows(data), bool)})
+    return with_roles(data, **roles)

@@ -1,0 +1,148 @@
+"""Finding each row's place in its stratum, when there are too many strata to list them on the client.
+
+One pass counts the rows of each stratum in each piece. The counts are shuffled by a hash of the stratum, summed up, and
+sent back to their pieces, where they stay. Only counts move, so neither many strata nor one huge stratum can fill a
+worker. Strata are ordered by their keyed hash, which is a random order that depends on no file or worker.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.grouping import key_hashes, row_bytes
+from dmlx.data.plan import Block
+from dmlx.data.schemas import nan_to_null
+from dmlx.data.sources import offsets_of
+from dmlx.data.table import Table
+from dmlx.engine.holding import spiller
+from dmlx.jit import kernel
+from dmlx.sampling.streams import permuted
+
+_ROWS_A_BUCKET = 2**18
+_BUCKETS_A_RUN = 4
+_PIECES_A_RUN = 16
+_HASH_OF_MISSING = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Places(NamedTuple):
+    """Where some rows are in their strata. Each field is int64 (rows,)."""
+
+    place: np.ndarray  # in range(size)
+    size: np.ndarray  # the rows in the row's stratum
+    n_before: np.ndarray  # the rows in all the strata that come before it
+
+
+class CountedStrata(NamedTuple):
+    """A table whose strata, the combinations of values in `columns`, have been counted."""
+
+    table: Table
+    columns: list[str]
+    key: int
+    counts: list[tuple[engine.Node, int]]  # for each piece, the node of its run and its position in that
+    smallest: int  # the rows in the smallest stratum
+
+    def derive(self, field: tuple[str, pa.DataType], shuffle: bool, function: Callable[..., Any], *args: Any) -> Table:
+        """Return the table with the new column ``function(the rows' Places, *args)``."""
+        arguments = (self.key, shuffle, function, args)
+        return self.table.derive([field], _derive_from_places, self.columns, *arguments, per_piece=self.counts)
+
+
+def count_strata(table: Table, columns: Sequence[str], key: int) -> CountedStrata:
+    """Count the strata of a table that has rows. A missing value is a level like any other."""
+    n_buckets = -(-len(table) // _ROWS_A_BUCKET)
+    spill = spiller(len(table) * row_bytes(4))
+    by_piece = table.pieces(columns).numbered().map(_count_piece, key, n_buckets)
+    buckets = by_piece.shuffle_rows("strata-count", engine.cut_into_runs(n_buckets, _BUCKETS_A_RUN), spill)
+    buckets = buckets.map(_sum_bucket).map(spill).persist("strata-sum")
+    totals = [total for run in engine.compute(buckets.map(_bucket_totals).per_run("strata-total")) for total in run]
+    n_rows, smallest = zip(*totals, strict=True)
+
+    runs = engine.cut_into_runs(table.plan.n_pieces, _PIECES_A_RUN)
+    addressed = buckets.numbered().map(_address_to_pieces, engine.constant("strata-offsets", offsets_of(n_rows)))
+    pieces = addressed.shuffle_rows("strata-place", runs, spill).map(_in_order_of_appearance).map(spill)
+    nodes = engine.persist(pieces.per_run("strata-place"))
+    counts = [(node, position) for node, run in zip(nodes, runs, strict=True) for position in range(len(run))]
+    return CountedStrata(table, list(columns), key, counts, min(smallest))
+
+
+def stratum_hashes(rows: pa.Table, key: int) -> np.ndarray:
+    """Return a keyed uint64 hash of each row's combination of values."""
+    combined = np.full(rows.num_rows, key, np.int64).view(np.uint64)
+    for name in rows.column_names:
+        is_present = nan_to_null(rows[name]).is_valid().to_numpy(zero_copy_only=False)
+        hashes = np.full(rows.num_rows, _HASH_OF_MISSING)
+        if is_present.any():
+            hashes[is_present] = key_hashes(Block(0, rows.select([name]).filter(is_present)), name, "stratify")
+        combined = pd.util.hash_array(combined + hashes)
+    return combined
+
+
+def _count_piece(numbered: tuple[int, pa.Table], key: int, n_buckets: int) -> engine.Addressed:
+    """A stratum's code is its position among those of the piece, in the order in which they first appear."""
+    piece, rows = numbered
+    codes, hashes = pd.factorize(stratum_hashes(rows, key))
+    # Buckets are ranges of hashes, so the strata's order does not depend on the number of buckets.
+    buckets = ((hashes >> np.uint64(32)) * np.uint64(n_buckets) >> np.uint64(32)).astype(np.intp)
+    counts = np.bincount(codes, minlength=len(hashes))
+    return engine.Addressed(buckets, (hashes, counts, np.full(len(hashes), piece), np.arange(len(hashes))))
+
+
+class _Sums(NamedTuple):
+    """An entry for each stratum and piece that have rows in common."""
+
+    piece: np.ndarray
+    code: np.ndarray
+    rank: np.ndarray  # the stratum's rows in earlier pieces
+    size: np.ndarray
+    n_before: np.ndarray  # the rows of the bucket's earlier strata
+
+
+def _sum_bucket(bucket: tuple[np.ndarray, ...]) -> _Sums:
+    order = np.argsort(bucket[0], kind="stable")  # the pieces arrive in order, and stay so within a stratum
+    hashes, counts, pieces, codes = (column[order] for column in bucket)
+    running = offsets_of(counts)
+    n_before = running[np.searchsorted(hashes, hashes, "left")]
+    sizes = running[np.searchsorted(hashes, hashes, "right")] - n_before
+    return _Sums(pieces, codes, running[:-1] - n_before, sizes, n_before)
+
+
+def _bucket_totals(sums: _Sums) -> tuple[int, int]:
+    """Return the rows in the bucket, and in its smallest stratum."""
+    return int((sums.n_before + sums.size).max(initial=0)), int(sums.size.min(initial=np.iinfo(np.int64).max))
+
+
+def _address_to_pieces(numbered: tuple[int, _Sums], bucket_offsets: np.ndarray) -> engine.Addressed:
+    bucket, sums = numbered
+    return engine.Addressed(sums.piece, (sums.code, sums.rank, sums.size, sums.n_before + bucket_offsets[bucket]))
+
+
+def _in_order_of_appearance(piece: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Return int64 (3, strata in the piece): the rank, size and rows before, by the stratum's code."""
+    codes, *columns = piece
+    return np.stack(columns)[:, np.argsort(codes)]
+
+
+def _derive_from_places(
+    rows: pa.Table, counts: tuple[list[np.ndarray], int], key: int, shuffle: bool, function: Callable, args: tuple
+) -> list[np.ndarray]:
+    run, position = counts
+    ranks, sizes, n_before = run[position]
+    hashes = stratum_hashes(rows, key)
+    codes = pd.factorize(hashes)[0]
+    places = Places(np.empty(len(codes), np.int64), sizes[codes], n_before[codes])
+    _fill_places(codes, hashes.view(np.int64), places.size, shuffle, ranks.copy(), places.place)
+    return [function(places, *args)]
+
+
+@kernel(writes=("next_ranks", "places"))
+def _fill_places(
+    codes: np.ndarray, keys: np.ndarray, sizes: np.ndarray, shuffle: bool, next_ranks: np.ndarray, places: np.ndarray
+) -> None:
+    for row in range(len(codes)):
+        rank = next_ranks[codes[row]]
+        next_ranks[codes[row]] += 1
+        places[row] = permuted(keys[row], rank, sizes[row]) if shuffle else rank
