@@ -22,6 +22,7 @@ ESTIMATORS = {
     **_at("models.linear.svm", "LinearSVC"),
     **_at("models.linear.kernel_svm", "KernelSVC"),
     **_at("models.features.transformers", "OneHotEncoder", "SimpleImputer", "StandardScaler"),
+    **_at("models.features.derive", "Derive"),
     **_at("models.distance.kmeans", "KMeans"),
     **_at("models.distance.neighbors", "KNeighborsClassifier", "KNeighborsRegressor", "NearestNeighbors"),
     **_at("models.recommend.neighborhood", "ItemBasedRecommender", "UserBasedRecommender"),

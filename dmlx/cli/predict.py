@@ -23,7 +23,7 @@ def predict(
         list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.", metavar="COLUMN")
     ] = None,
     pipeline: Annotated[
-        Path | None, typer.Option(help="Derive the model's columns as this pipeline file does.", metavar="FILE")
+        Path | None, typer.Option(help="Apply this file's derives, where the model does not hold them.", metavar="FILE")
     ] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
@@ -40,13 +40,14 @@ def predict(
         from dmlx.models.adapting import as_estimator
         from dmlx.models.prediction import unseen_categories
         from dmlx.models.unseen import unseen_sentences
-        from dmlx.pipeline.building import with_derived
+        from dmlx.pipeline.deriving import predict_with_file
         from dmlx.pipeline.file import read_pipeline
 
         fitted, table = as_estimator(dmlx.load(model)), dmlx.read_parquet(data)
-        if pipeline is not None:
-            table = with_derived(read_pipeline(pipeline), table, [*fitted.input_columns, *(keep or ())])
-        predictions = dmlx.predict(fitted, table, keep=keep or ())
+        if pipeline is None:
+            predictions = dmlx.predict(fitted, table, keep=keep or ())
+        else:
+            predictions, table = predict_with_file(read_pipeline(pipeline), fitted, table, keep or ())
         check_target(out, overwrite, predictions)
         with (
             cluster(scheduler, workers, threads, memory_limit, name="predict", reading=table, out=out),

@@ -1,5 +1,6 @@
 """SQL expressions over one row's columns, evaluated by DuckDB on Arrow data."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,6 +20,11 @@ _INPUT_BYTES_AT_ONCE = 2**25  # so that long texts stay within DuckDB's memory l
 _ROWS_AT_ONCE = 2048  # of a result that could be large
 _MOST_RESULT_BYTES = 2**28  # for a piece of the table, on top of four times its input
 _FLOAT_DIGITS = 15
+_REAL_FUNCTIONS = (
+    *("+", "-", "*", "/", "%", "**", "^", "abs", "ceil", "cos", "exp", "floor", "ln", "log", "log2", "log10", "pow"),
+    *("power", "round", "sign", "sin", "sqrt", "greatest", "least", "if", "ifnull", "nullif", "isnan"),
+)
+_NUMBER_TYPE = re.compile(r"\w*INT\w*(?<!INTERVAL)|DOUBLE|FLOAT\d?|REAL|DECIMAL|NUMERIC|BOOL(EAN)?", re.IGNORECASE)
 _MICROSECONDS_A_DAY = 86_400 * 10**6
 _INTERVAL = np.dtype([("months", np.int32), ("days", np.int32), ("nanoseconds", np.int64)])  # Arrow's layout
 
@@ -55,6 +61,7 @@ class _Syntax(NamedTuple):
     guarded_text: str
     constant_checks: list[str]
     is_bare_column: bool
+    is_real_arithmetic: bool
 
 
 def columns_read(text: str, available: Sequence[str]) -> list[str]:
@@ -105,10 +112,17 @@ def conjuncts(expression: Expression, schema: pa.Schema) -> list[Expression]:
     return [condition for part in parts for condition in conjuncts(part, schema)]
 
 
-def duckdb_types(texts: Sequence[str], schema: pa.Schema) -> list[str]:
-    """Return the name of each expression's type in DuckDB, such as ``DECIMAL(21,1)``."""
-    relation = connection().from_arrow(_to_duckdb(_no_rows(schema)))
-    return [str(relation.select(duckdb.SQLExpression(text)).types[0]) for text in texts]
+def is_real_arithmetic(text: str) -> bool:
+    """Whether a checked expression gives the same values for integers as for equal floats. ``//`` and ``||`` do not."""
+    return _syntax(text).is_real_arithmetic
+
+
+def duckdb_type(text: str) -> str:
+    """Return the name of the type of an expression that reads no column, such as ``DECIMAL(21,1)``."""
+    try:
+        return str(_relation(text, pa.table({"none": [None]})).types[0])
+    except duckdb.Error as error:
+        raise _failed(text, error) from error
 
 
 @lru_cache(maxsize=4096)
@@ -117,12 +131,21 @@ def _syntax(text: str) -> _Syntax:
         tree = syntax_tree(text)
         sql_syntax.check_needs_only_its_row(tree, text)
         names = sql_syntax.column_names(tree)
+        is_real = _is_real_arithmetic(tree)
         is_bare = len(tree.get("column_names", ())) == 1
         try:
             guarded_text, constant_checks = guarded_sql(tree)
         except (DmlxError, duckdb.Error) as error:
             raise _failed(text, error) from error
-    return _Syntax(names, guarded_text or text, constant_checks, is_bare)
+    return _Syntax(names, guarded_text or text, constant_checks, is_bare, is_real)
+
+
+def _is_real_arithmetic(node: sql_syntax.SyntaxTree) -> bool:
+    if node["class"] == "CAST":
+        is_real = bool(_NUMBER_TYPE.fullmatch(node["type_expr"].get("type_name", "")))
+    else:
+        is_real = node["type"] != "ARRAY_EXTRACT" and sql_syntax.function_name(node) in (None, *_REAL_FUNCTIONS)
+    return is_real and all(map(_is_real_arithmetic, sql_syntax.children(node)))
 
 
 @lru_cache(maxsize=4096)

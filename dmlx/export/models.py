@@ -9,11 +9,13 @@ import onnx
 import pyarrow as pa
 
 from dmlx.export.columns import Values, level_numbers, numbers, tensor_for
+from dmlx.export.derive import derived
 from dmlx.export.graph import Graph, Tensor
 from dmlx.export.signature import inputs_of, steps_of
 from dmlx.export.transformers import transformed
 from dmlx.export.trees import summed_trees
 from dmlx.models.base import Classifier, Estimator
+from dmlx.models.features.derive import Derive
 from dmlx.models.linear.estimator import LinearModel
 from dmlx.models.trees.estimator import TreeModel
 
@@ -26,7 +28,7 @@ def convert(model: Estimator) -> onnx.ModelProto:
         if not step.has_names_:  # it takes its columns by position
             values = dict(zip(step.input_columns, values.values(), strict=True))
         if step is not final:
-            values = transformed(graph, step, values)
+            values = derived(graph, step, values) if isinstance(step, Derive) else transformed(graph, step, values)
     scores = _scores(graph, final, values)
     if isinstance(final, Classifier):
         _classify(graph, final, scores)

@@ -1,7 +1,6 @@
 """From a pipeline file to a table. This reads footers only, so mistakes show before a cluster starts."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from dmlx.data.inputs import read_parquet
@@ -24,11 +23,16 @@ def is_local(path: str) -> bool:
     return "://" not in path and not path.startswith(SAMPLE_PREFIX)
 
 
-def build_table(file: PipelineFile) -> Table:
-    """The rows that pass the filter, with the stored and the derived columns."""
-    data, paths = file.spec.data, data_paths(file)
+def read_table(file: PipelineFile) -> Table:
+    """The table as it is stored."""
+    paths = data_paths(file)
     with file.blaming("data", "path"):
-        table = read_parquet(paths[0] if len(paths) == 1 else paths)
+        return read_parquet(paths[0] if len(paths) == 1 else paths)
+
+
+def build_table(file: PipelineFile, table: Table) -> Table:
+    """The rows of the stored `table` that pass the filter, with the derived columns."""
+    data = file.spec.data
     # The filter comes first, so that it can guard the expressions, unless it names a column that they add.
     added = {name.lower() for name in data.derive} - {name.lower() for name in table.columns}
     filters_last = bool(added) and data.filter is not None and not _can_filter(table, data.filter)
@@ -37,19 +41,6 @@ def build_table(file: PipelineFile) -> Table:
         with file.blaming("data", "derive", name):
             table = table.assign(**{name: expression})
     return _filtered(file, table) if filters_last else table
-
-
-def with_derived(file: PipelineFile, table: Table, needed: Sequence[str]) -> Table:
-    """Another table, with the file's derived columns. It may lack the sources of those that are not `needed`."""
-    for name, expression in file.spec.data.derive.items():
-        try:
-            with file.blaming("data", "derive", name):
-                table = table.assign(**{name: expression})
-        except DmlxError:
-            if name in needed:
-                raise
-            table = table.drop(name) if name in table.columns else table  # no later expression may take it as derived
-    return table
 
 
 def _can_filter(table: Table, condition: str) -> bool:

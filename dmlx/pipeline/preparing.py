@@ -1,7 +1,6 @@
 """A pipeline file, checked as far as it can be before any model is trained."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from dmlx.models.base import Estimator, Supervised
 from dmlx.models.dataset import Inputs, feature_uses
 from dmlx.models.units import ScoredByUnit
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
-from dmlx.pipeline.building import build_table, choose_features
+from dmlx.pipeline.building import build_table, choose_features, read_table
 from dmlx.pipeline.estimators import Builder
 from dmlx.pipeline.file import PipelineFile, read_pipeline
 from dmlx.pipeline.setup import Setup
@@ -31,6 +30,7 @@ class Run:
     """A pipeline that has passed every check that needs no rows."""
 
     file: PipelineFile
+    raw_table: Table  # before the filter and the derives
     table: Table  # with every column
     features: list[str]
     cv: int | Splitter
@@ -40,7 +40,7 @@ class Run:
     @property
     def stored_rows(self) -> int:
         """Before the filter, in the files that it skips too."""
-        return self.table.plan.source.n_rows if self.table.stored is None else self.table.stored.stored_rows
+        return len(self.raw_table)
 
 
 def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
@@ -50,7 +50,8 @@ def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
 def prepare_file(file: PipelineFile) -> Run:
     if not file.spec.models and not file.spec.bootstrap:
         raise file.error(("models",), "There is nothing to run: the file needs 'models', or 'bootstrap'.")
-    table = build_table(file)
+    raw_table = read_table(file)
+    table = build_table(file, raw_table)
     features = choose_features(file, table)
     builder = Builder(file, [*features, *file.spec.data.roles.values()])
     cv, selections = builder.cv(), dict[tuple[str, ...], Table]()
@@ -60,15 +61,15 @@ def prepare_file(file: PipelineFile) -> Run:
     models = {}
     for name, given in builder.models().items():
         _check_model(file, name, model := as_estimator(given))
-        own_cv, roles = _cv_for(model, cv), _roles_for(file, model)
+        roles = _roles_for(file, model)
         columns = _columns_for(file, name, model, table, [*features, *roles.values(), *getattr(cv, "hidden", ())])
         # Models that get one table object share its profile and its bins.
-        models[name] = Setup(given, Inputs(selections.setdefault(columns, table.select(columns)), **roles), own_cv)
+        models[name] = Setup(given, Inputs(selections.setdefault(columns, table.select(columns)), **roles), cv)
         if reads_features(model):
             with file.blaming("data", "features"):
                 feature_uses(models[name].training, ())
     check_diagnostics(file, models)
-    return Run(file, table, features, cv, models, build_statistics(builder, table, features, models))
+    return Run(file, raw_table, table, features, cv, models, build_statistics(builder, table, features, models))
 
 
 def reads_features(model: Estimator) -> bool:
@@ -91,15 +92,6 @@ def _check_model(file: PipelineFile, name: str, model: Estimator) -> None:
 def _roles_for(file: PipelineFile, model: Estimator) -> dict[str, Any]:
     takes_target = getattr(model.delegate(), "takes_target", True)
     return {key: name for key, name in file.spec.data.roles.items() if takes_target or key != "target"}
-
-
-def _cv_for(model: Estimator, cv: int | Splitter) -> int | Splitter:
-    """A search that splits by the same time column needs to be given it, and then hides it by itself."""
-    if not (hidden := getattr(cv, "hidden", ())) or hidden != getattr(getattr(model, "cv", None), "hidden", ()):
-        return cv
-    passing: Any = copy(cv)
-    passing.as_feature = True
-    return passing
 
 
 def _columns_for(file: PipelineFile, name: str, model: Estimator, table: Table, usual: list[str]) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from sklearn.utils.metaestimators import available_if
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.embeddings import embeddings_among, with_elements_for
 from dmlx.data.inputs import as_table
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
@@ -52,7 +53,7 @@ def _check_steps(steps: Steps) -> None:
         if not isinstance(step, Estimator if at == len(steps) else Transformer):
             raise DmlxError(
                 f"The Pipeline's step {name!r} is a {type(step).__module__}.{type(step).__name__}. It must be a dmlx "
-                + ("estimator." if at == len(steps) else "OneHotEncoder, SimpleImputer or StandardScaler.")
+                + ("estimator." if at == len(steps) else "Derive, OneHotEncoder, SimpleImputer or StandardScaler.")
             )
 
 
@@ -102,12 +103,12 @@ class Chain(Estimator):
         roles = [name for name in (inputs.weight, inputs.groups) if name is not None]
         is_member, encoded = inputs.shared_features is not None, set[str]()
         if is_member:
-            inputs = replace(inputs, table=inputs.table.select([*inputs.feature_names, *_roles(inputs)]))
+            inputs = replace(inputs, table=inputs.table.select([*inputs.feature_names, *inputs.role_columns]))
         inputs = replace(inputs, shared_features=None)
         for _, step in transformers:
             passed = list(dict.fromkeys([*(step.passthrough or ()), *roles, *_ids(model)])) or None
             _without_categorical(step, encoded).set_params(passthrough=passed).fit_inputs(inputs)
-            table = step.transform_table(inputs.table)
+            table = step.transform_table(inputs.table, ignore=inputs.role_columns)
             encoded |= set(inputs.table.columns) - set(table.columns)
             inputs = replace(inputs, table=table, has_names=True)
         _without_categorical(model, encoded)
@@ -122,9 +123,16 @@ class Chain(Estimator):
         made: set[str] = set()
         for at, (_, step) in enumerate(steps):
             if step.has_names_ or not at:
-                needed |= {c.name: c for c in step.columns_ if c.name not in made and c.name not in needed}
+                needed |= {
+                    c.name: c for c in step.columns_ if {c.name, _list_of(c)}.isdisjoint(made) and c.name not in needed
+                }
             made.update(getattr(step, "made_columns", ()))
-        self.steps_, self.columns_, self.has_names_ = steps, list(needed.values()), steps[0][1].has_names_
+        # A list whose elements are needed too gives way to them, and Derive joins them again.
+        places = {name: at for at, name in enumerate(needed)}
+        lists = embeddings_among(needed)
+        columns = [column for column in needed.values() if column.name not in lists or column.holds != "nested values"]
+        columns.sort(key=lambda column: places.get(_list_of(column), places[column.name]))
+        self.steps_, self.columns_, self.has_names_ = steps, columns, steps[0][1].has_names_
 
     def _transformed(self, table: Table, has_names: bool = True, carried: Sequence[str] = ()) -> Table:
         """The final model's columns, and the `carried` ones."""
@@ -135,11 +143,13 @@ class Chain(Estimator):
             if at and not step.has_names_:  # it was fitted on the array that the step before gave
                 table = feature_table(step, table, False, carried).select([*step.input_columns, *carried])
             if at < len(self.steps_) - 1:
-                table = step.transform_table(table)
-        return table
+                table = step.transform_table(table, ignore=carried)
+        return with_elements_for(table, self.final.input_columns, carried)
 
     def _final_inputs(self, inputs: Inputs) -> Inputs:
-        return replace(inputs, table=self._transformed(inputs.table, inputs.has_names, _roles(inputs)), has_names=True)
+        return replace(
+            inputs, table=self._transformed(inputs.table, inputs.has_names, inputs.role_columns), has_names=True
+        )
 
     def _final_rows(self, rows: pa.Table) -> pa.Table:
         with engine.inline():
@@ -169,8 +179,9 @@ class Chain(Estimator):
         return [exhibit for _, step in reversed(self.steps_) for exhibit in step.exhibits()]
 
 
-def _roles(inputs: Inputs) -> list[str]:
-    return [name for name in dict.fromkeys((inputs.target, inputs.weight, inputs.groups)) if name is not None]
+def _list_of(column: Column) -> str:
+    """Return ``e`` for the element ``e[3]``, and otherwise the column's own name."""
+    return next(iter(embeddings_among([column.name])), column.name)
 
 
 def _ids(model: Estimator) -> list[str]:
@@ -218,6 +229,9 @@ class ClassifierChain(_SupervisedChain, Classifier):
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         return self.final._class_scores(self._final_rows(rows))
+
+    def _logits(self, rows: pa.Table) -> np.ndarray | None:
+        return self.final._logits(self._final_rows(rows))
 
     def _choose(self, scores: np.ndarray) -> np.ndarray:
         return self.final._choose(scores)

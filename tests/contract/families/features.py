@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import dmlx
 from tests.contract.cases import Case
 from tests.helpers import FEATURES, mixed_table
@@ -19,3 +21,10 @@ CASES = [
         dmlx.StandardScaler(),
     )
 ]
+CASES.append(
+    replace(
+        CASES[0],
+        model=dmlx.Derive({"size": "ln(size + 10)", "is_old_red": "age > 40 AND colour = 'red'"}, drop=["age"]),
+        sklearn_model=dmlx.Derive({"twice": "2 * x0"}),
+    )
+)
