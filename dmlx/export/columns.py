@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from dmlx.data.columns import MISSING_INTEGER, Column
+from dmlx.data.identity import codes_in, widen_floats
 from dmlx.errors import DmlxError
 from dmlx.export.graph import Graph, Tensor, text
 from dmlx.export.signature import NULL_TEXT
@@ -19,6 +21,8 @@ class Values(NamedTuple):
 
 def tensor_for(column: Column, values: dict[str, Values]) -> Tensor:
     tensor, spelled = values[column.name]
+    if column.ranks is not None or (column.wide and column.levels is not None):
+        raise DmlxError(f"Column {column.name!r} holds values that no ONNX type can tell apart. Cast it to text first.")
     if (spelled.holds, spelled.exact) != (column.holds, column.exact):
         raise DmlxError(f"The Pipeline's steps disagree on the type of column {column.name!r}. Fit it as a whole.")
     return tensor
@@ -49,9 +53,16 @@ def level_numbers(graph: Graph, column: Column, values: Tensor) -> Tensor:
         return graph.ml_op(
             "LabelEncoder", values, keys_strings=keys, values_int64s=np.arange(len(keys)), default_int64=0
         )
-    place = count_below(graph, levels, values)
-    is_level = graph.op("Equal", graph.op("Gather", np.append(levels, 0), place), values)
-    return graph.op("Where", is_level, graph.op("Gather", np.append(np.arange(len(levels)) + 1, 0), place), 0)
+    keys = levels
+    if column.by_identity and levels.dtype.kind == "f":
+        # A level also matches its other spellings: the float64 of its float32, and that float32's shortest decimal.
+        with np.errstate(over="ignore"):
+            narrow = levels.astype(np.float32)
+        keys = np.unique(np.concatenate([levels, narrow, widen_floats(pa.array(narrow))]))
+    numbers = codes_in(pa.array(keys), column.levels).astype(np.int64) + 1
+    place = count_below(graph, keys, values)
+    is_key = graph.op("Equal", graph.op("Gather", np.append(keys, 0), place), values)
+    return graph.op("Where", is_key, graph.op("Gather", np.append(numbers, 0), place), 0)
 
 
 def count_below(graph: Graph, rising: np.ndarray, values: Tensor) -> Tensor:

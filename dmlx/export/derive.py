@@ -32,6 +32,7 @@ from dmlx.export.signature import NULL_TEXT
 from dmlx.models.features.derive import Derive
 
 _MICROSECONDS_A_DAY = 86_400e6
+_TIMES = ("timestamps", "durations")
 _SQL_TYPES = {
     "int64": "BIGINT",
     "float": "FLOAT",
@@ -126,12 +127,12 @@ class _Converter:
 
     def read(self, name: str, given: Values | None, alias: str) -> None:
         """Make an input column available to the expressions."""
-        if given is None or given.column.holds not in ("numbers", "text", "timestamps", "durations"):
+        if given is None or given.column.holds not in ("numbers", "text", *_TIMES):
             raise _UnsupportedError(f"{name!r}, a column of lists, structs or times of day")
         tensor, column = given
         if column.exact or column.wide:
             raise _UnsupportedError(f"{name!r}, whose values float64 would round")
-        if column.is_integer:
+        if column.holds in _TIMES:
             tensor = self.op("Where", is_missing(self.graph, column, tensor), np.nan, self.graph.cast(tensor))
         sql_type = _SQL_TYPES.get(alias, "VARCHAR" if column.holds == "text" else "DOUBLE")
         self.columns[name.lower()] = (
@@ -147,7 +148,7 @@ class _Converter:
             "DOUBLE" if result.type.startswith("DECIMAL") else "BIGINT" if _is_integer(result.type) else result.type
         )
         self.columns[name.lower()] = _Operand(stored_type, tensor)
-        if column.is_integer:
+        if column.holds in _TIMES:
             tensor = self.op("Where", self.op("IsNaN", tensor), MISSING_INTEGER, self.graph.cast(tensor, np.int64))
         return Values(tensor, column)
 

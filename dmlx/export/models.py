@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pyarrow as pa
 
+from dmlx.data.identity import label_texts
 from dmlx.export.columns import Values, level_numbers, numbers, tensor_for
 from dmlx.export.derive import derived
 from dmlx.export.graph import Graph, Tensor
@@ -73,7 +74,9 @@ def _linear_scores(graph: Graph, model: LinearModel, values: dict[str, Values]) 
 
 
 def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
-    labels = model.labels_.cast(pa.string()) if pa.types.is_date(model.labels_.type) else model.labels_
+    labels = model.labels_
+    if not (pa.types.is_integer(labels.type) or labels.type in (pa.bool_(), pa.float32(), pa.float64())):
+        labels = pa.array(label_texts(labels))
     classes, is_binary = labels.to_numpy(zero_copy_only=False), len(labels) == 2
     if not isinstance(model, TreeModel):
         scores = graph.op("Concat", graph.op("Neg", scores), scores, axis=1) if is_binary else scores
