@@ -11,7 +11,7 @@ _MOST_NAMES_LISTED = 25
 
 # A login is "user:password@" or "token@". A password may hold any character, so it ends at the last @ of its word.
 _LOGIN = re.compile(
-    r"""(?P<scheme>\w+)://
+    r"""\b(?P<scheme>\w++)://
     (?: (?P<user>[^\s/:]*) : (?![\s:]) (?P<password>(?:(?!://)[^\n@])*(?:@(?:(?!://)\S)*)?) @
       | [^\s/]* @ (?![\w-]+\.(?:dfs|blob)\.)  # in Azure's URLs, a container precedes the @
     )""",
@@ -20,9 +20,10 @@ _LOGIN = re.compile(
 _PORT_AND_MORE = re.compile(r"\d{2,5}(?:[/\s]|[.,:)'\"]+\s)")
 _HOST_AND_PATH = re.compile(r"[\w-]+(?:\.[\w-]+)+(?::\d+)?/")
 _BUCKET_SCHEMES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}  # whose URLs have no port
+# Every repeat stops at the next URL, so that the time is linear in the length of the text.
+_WORD = r"(?:(?!://)[^\s?])*+"
 _QUERY = re.compile(
-    r"""(://[^\s?]*(?: [^\s?]+){0,8}?)\?[\w.%-]+=[^\s'"]*?(?=[:,.)]?(?:[\s'"]|$))"""
-    r"""|(https?://[^\s?]*)\?[^\s'"]+?(?=[:,.)]?(?:[\s'"]|$))"""
+    rf"""(?:(://{_WORD}(?: {_WORD}){{0,8}}?)\?[\w.%-]++=|(https?://{_WORD})\?)[^\s'"]*?(?=[:,.)]?(?:[\s'"]|$))"""
 )
 _SECRET_NAME = re.compile(r"(?:^|_)key(?:_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
 _STORAGE_VARIABLE = re.compile(r"(?:AWS|AZURE|FSSPEC)_(?!.*_(?:FILE|URI|PATH)$)")
@@ -103,11 +104,11 @@ def without_credentials(text: str, storage_options: Mapping[str, Any] | None = N
         text = text.replace(credential, replacements[credential])
     if "://" not in text:
         return text
-    position = 0
+    kept, position = [], 0
     while (login := _login_in(text, position)) is not None:
-        position = login.end("scheme") + len("://")
-        text = text[:position] + text[login.end() :]
-    return _QUERY.sub(lambda query: query[1] or query[2], text)
+        kept.append(text[position : login.end("scheme") + len("://")])
+        position = login.end()
+    return _QUERY.sub(lambda query: query[1] or query[2], "".join([*kept, text[position:]]))
 
 
 def _login_in(text: str, position: int = 0) -> re.Match[str] | None:

@@ -113,7 +113,7 @@ def submit(
         from dmlx.pipeline.file import read_pipeline
 
         pipeline, out = _portable(read_pipeline(file, settings)), _absolute(out)
-        with remote_cluster(scheduler) as client:
+        with remote_cluster(scheduler, libraries=False) as client:
             runs = Runs(client)
             run_id = runs.submit(pipeline.name, out, partial(_drive, pipeline, out, overwrite, resume, profile))
             if not as_json:

@@ -14,11 +14,12 @@ from dmlx.data import expressions as sql
 from dmlx.data.columns import Column, holds
 from dmlx.data.embeddings import element_names, embeddings_among
 from dmlx.data.inputs import as_table, has_column_names, with_roles
+from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.profile import profile
 from dmlx.data.schemas import decimals_as_floats, is_number, nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
-from dmlx.models.dataset import Inputs
+from dmlx.models.dataset import Inputs, load_roles
 from dmlx.models.features.base import Transformer
 from dmlx.models.prediction import feature_table
 
@@ -85,15 +86,21 @@ class Derive(Transformer):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Check the expressions against the columns of `X`. If `y` is one of those, it passes through."""
+        table, names = with_roles(X, y=y if isinstance(y, str | pd.Series) else None, sample_weight=sample_weight)
         # `Inputs` would split lists into their elements, although an expression can take lists of any length.
-        table, roles = with_roles(X, y=y if isinstance(y, str | pd.Series) else None, sample_weight=sample_weight)
-        return self._fit_table(table, has_column_names(X), roles["y"], [name for name in roles.values() if name])
+        with_role = table.select(list(dict.fromkeys(name for name in names.values() if name is not None)))
+        return self._fit_table(
+            table, Inputs(with_role, names["y"], names["sample_weight"], has_names=has_column_names(X))
+        )
 
     def fit_inputs(self, inputs: Inputs) -> Self:
-        return self._fit_table(inputs.table, inputs.has_names, inputs.target, inputs.role_columns)
+        return self._fit_table(inputs.table, inputs)
 
-    def _fit_table(self, table: Table, has_names: bool, target: str | None, with_role: Sequence[str]) -> Self:
+    def _fit_table(self, table: Table, roles: Inputs) -> Self:
         self.check_params()
+        has_names, with_role = roles.has_names, roles.role_columns
+        if roles.weight is not None or not len(table):
+            load_roles(roles, None)  # which refuses bad weights, and a table of no rows
         joined = self._with_lists(table)
         derived = joined.assign(**self.expressions)
         for parameter in ("drop", "passthrough"):
@@ -101,8 +108,9 @@ class Derive(Transformer):
                 message = f"{parameter} names {strange[0]!r}, which is no column."
                 raise ParameterError(f"{message} {suggestion(strange[0], derived.columns)}", parameter)
         read = self._columns_read(joined.columns)
-        if target in read:
-            raise DmlxError(f"Derive reads the target {target!r}, which would give the answer away to the model.")
+        role_sources = [field.name for field in table.schema if has_mark(field, ROLE_SOURCE)]
+        if telling := [name for name in read if name == roles.target or name in role_sources]:
+            raise DmlxError(f"Derive reads the target {telling[0]!r}, which would give the answer away to the model.")
         if replaced := [name for name in with_role if name in self.expressions]:
             raise DmlxError(
                 f"Derive replaces {replaced[0]!r}, which is the target, the weights, the groups or the time. "
@@ -110,6 +118,7 @@ class Derive(Transformer):
             )
         unused = {
             *with_role,
+            *role_sources,
             *(self.passthrough or ()),
             *([*self.expressions, *(self.drop or ())] if has_names else ()),
         }
