@@ -32,6 +32,13 @@ def _is(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # an integer beyond every float
+        return False
+
+
 def _between(kind: str, low: float, high: float, strict: bool = False) -> tuple[dict[str, Any]]:
     keys = ("exclusiveMinimum", "exclusiveMaximum") if strict else ("minimum", "maximum")
     return ({"type": kind} | {key: end for key, end in zip(keys, (low, high), strict=True) if math.isfinite(end)},)
@@ -50,7 +57,8 @@ def number(low: float, high: float = math.inf, *, strict: bool = False) -> Rule:
         words = f"a number strictly between {low} and {high}" if strict else f"a number from {low} to {high}"
 
     def accepts(value: Any) -> bool:
-        return _is(value, Real) and math.isfinite(value) and (low < value < high if strict else low <= value <= high)
+        is_finite = _is(value, Real) and _is_finite(value)
+        return is_finite and (low < value < high if strict else low <= value <= high)
 
     return Rule(words, accepts, _between("number", low, high, strict))
 

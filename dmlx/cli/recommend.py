@@ -29,7 +29,7 @@ def recommend(
 ) -> None:
     """List the best items for some users or, by default, for all that the model knows."""
     with plain_errors(), terminal.speaking(quiet):
-        from dmlx.data.output import check_target
+        from dmlx.data.writing import check_target
         from dmlx.models.recommend.estimator import Recommender
 
         if user and users:
@@ -41,23 +41,39 @@ def recommend(
         table = dmlx.read_parquet(users).select(fitted.user) if users else None
         asked = _typed(user, fitted.users_.values.type) if user else table
         if out is None:
-            found = fitted.recommend(asked, n, exclude_seen=not include_seen).to_pandas()
+            found = _printable(fitted.recommend(asked, n, exclude_seen=not include_seen).to_arrow())
             if as_json:
                 terminal.print_json(found.to_dict("records"))
             else:
                 terminal.print_table("The best items", found.astype(dict.fromkeys(found.columns[:2], str)))
             return
-        reading: Any = None if table is None else table.plan.source
-        check_target(out, overwrite, reading)
+        check_target(out, overwrite, None if table is None else table.as_outputs_for(table))
         with cluster(scheduler, workers, threads, memory_limit, name="recommend", reading=table, out=out):
             lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
             lists.to_parquet(out, overwrite=overwrite)
         print_written(lists, out, as_json)
 
 
+def _printable(lists: Any) -> Any:
+    """Return the lists as a DataFrame, with ids that JSON cannot spell written as text."""
+    import pyarrow as pa
+
+    from dmlx.data.identity import is_bytes, label_texts
+    from dmlx.data.output import to_pandas
+
+    for at, field in enumerate(lists.schema):
+        if is_bytes(field.type) or pa.types.is_decimal(field.type):
+            lists = lists.set_column(at, field.name, pa.array(label_texts(lists.column(at)), pa.string()))
+    return to_pandas(lists)
+
+
 def _typed(ids: list[str], kind: Any) -> Any:
     import pyarrow as pa
 
+    from dmlx.data.identity import is_bytes
+
+    if is_bytes(kind):
+        return ids  # Text is the same id as its bytes.
     try:
         return pa.array(ids).cast(pa.int64() if pa.types.is_signed_integer(kind) else kind)
     except pa.ArrowException as error:

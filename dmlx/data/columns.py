@@ -10,16 +10,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.identity import (
-    FLOAT_EXACT,
     codes_in,
     comparable,
     distinct_values,
     exact_numbers,
     family_of,
     standard_numbers,
+)
+from dmlx.data.schemas import (
+    LARGEST_EXACT_FLOAT,
+    decimals_as_floats,
+    is_number_list,
+    is_utf8,
+    nan_to_null,
     widen_floats,
 )
-from dmlx.data.schemas import decimals_as_floats, is_number_list, is_utf8, nan_to_null
 from dmlx.errors import DmlxError
 
 # Only the inputs of a SQL expression can be "nested values": structs, maps and lists.
@@ -158,7 +163,7 @@ class Column:
         if pa.types.is_decimal(values.type):
             return not (_fits_int64(values) if self.exact else _decimals_fit_floats(values))
         if pa.types.is_integer(values.type) and values.type.bit_width == 64:
-            return _largest_magnitude(values) > (_LARGEST if self.exact else FLOAT_EXACT)
+            return _largest_magnitude(values) > (_LARGEST if self.exact else LARGEST_EXACT_FLOAT)
         if self.exact or getattr(values.type, "unit", None) != "ns":
             return False
         return bool((values.cast(pa.int64()).drop_null().to_numpy() % 1000).any())
@@ -198,7 +203,7 @@ def _fits_int64(values: pa.ChunkedArray) -> bool:
 def _decimals_fit_floats(values: pa.ChunkedArray) -> bool:
     """Whether each decimal is the shortest spelling of its float."""
     largest = _largest_magnitude(values)
-    if largest > FLOAT_EXACT:
+    if largest > LARGEST_EXACT_FLOAT:
         return False
     if min(values.type.precision, len(str(largest)) + values.type.scale) <= _FLOAT_DIGITS:
         return True

@@ -17,12 +17,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.schemas import is_number, is_utf8, nan_to_null
+from dmlx.data.schemas import LARGEST_EXACT_FLOAT, is_number, is_utf8, nan_to_null, widen_floats
 from dmlx.errors import DmlxError
 
 Values: TypeAlias = pa.Array | pa.ChunkedArray
 
-FLOAT_EXACT = 2**53  # float64 holds every integer up to this one
 _MOST_DIGITS = 76  # of a decimal256
 
 
@@ -48,13 +47,9 @@ def comparable(values: Values) -> Values:
     kind = values.type
     if pa.types.is_floating(kind):
         return nan_to_null(pc.add(values, pa.scalar(0.0, kind)))
-    if pa.types.is_decimal(kind) and (kind.bit_width < 128 or kind.scale < 0):
-        return values.cast(decimal_type(kind.precision - min(kind.scale, 0), max(kind.scale, 0)))
+    if pa.types.is_decimal(kind) and kind.scale < 0:
+        return values.cast(pa.decimal256(min(_MOST_DIGITS, kind.precision - kind.scale), 0))
     return values
-
-
-def decimal_type(digits: int, scale: int) -> pa.DataType:
-    return pa.decimal128(digits, scale) if digits <= 38 else pa.decimal256(digits, scale)
 
 
 def distinct_values(values: Values) -> tuple[pa.Array, np.ndarray]:
@@ -130,7 +125,7 @@ def standard_numbers(values: pa.Array) -> pa.Array:
             return values.cast(pa.float64())
     numbers = exact_numbers(values)
     largest = max(map(abs, map(Fraction, numbers)), default=0)
-    for kind, limit in ((pa.float64(), FLOAT_EXACT), (pa.int64(), 2**63 - 1)):
+    for kind, limit in ((pa.float64(), LARGEST_EXACT_FLOAT), (pa.int64(), 2**63 - 1)):
         if largest <= limit and not (converted := exactly_as(values, kind)).null_count:
             return converted
     return exactly_as(values, pa.decimal256(_MOST_DIGITS, _scale_of(numbers)))
@@ -211,12 +206,6 @@ def _large_numbers(values: Any) -> pa.Array:
         if held.count(None) == numbers.count(None):
             return pa.array(held, kind)
     raise pa.ArrowInvalid(f"its numbers need more than {_MOST_DIGITS} digits")
-
-
-def widen_floats(column: Values) -> Values:
-    """Return float32 values as float64 by their shortest spelling. Whole numbers stay exact."""
-    exact = column.cast(pa.float64())
-    return pc.if_else(pc.equal(exact, pc.floor(exact)), exact, column.cast(pa.string()).cast(pa.float64()))
 
 
 def _without_zone(kind: pa.DataType) -> pa.DataType:

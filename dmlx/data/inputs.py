@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from dmlx.data.dask_source import DaskSource
 from dmlx.data.files import PathLike, find_files
-from dmlx.data.identity import FLOAT_EXACT, family_of
+from dmlx.data.identity import family_of
 from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
 from dmlx.data.memo import Memo
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
-from dmlx.data.schemas import check_width, plain_type, without_pandas_index
+from dmlx.data.schemas import LARGEST_EXACT_FLOAT, check_width, plain_type, without_pandas_index
 from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
@@ -110,7 +110,7 @@ def _from_arrow_like(data: Any) -> pa.Table:
     if isinstance(data, pa.Table):
         return data
     try:
-        if hasattr(kind, "collect"):
+        if hasattr(kind, "collect_schema") and hasattr(kind, "collect"):
             return pa.table(data.collect())
         if hasattr(kind, "to_frame"):
             return pa.table(data.to_frame())
@@ -175,7 +175,7 @@ def _from_array(data: Any) -> pa.Table:
 def _array_from_lists(rows: Sequence[Any]) -> np.ndarray:
     """NumPy would turn numbers beside text into text, and would round large integers beside floats."""
     array = np.asarray(rows)
-    may_round = array.dtype == np.float64 and bool((np.abs(array) >= FLOAT_EXACT).any())
+    may_round = array.dtype == np.float64 and bool((np.abs(array) >= LARGEST_EXACT_FLOAT).any())
     return np.array(rows, dtype=object) if array.dtype.kind in "SU" or may_round else array
 
 

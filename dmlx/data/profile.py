@@ -163,7 +163,9 @@ def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | No
     if weights is None:
         totals = Weights(n_rows, 0, float(n_rows), float(n_rows))
     else:
-        totals = Weights(n_rows, int(np.count_nonzero(weights % 1)), float(weights.sum()), float((weights**2).sum()))
+        with np.errstate(over="ignore"):  # The square of a huge weight is infinite.
+            squares = float((weights**2).sum())
+        totals = Weights(n_rows, int(np.count_nonzero(weights % 1)), float(weights.sum()), squares)
     return Profile(totals, [_profile_column(block, request, weights, bins) for request in requests])
 
 

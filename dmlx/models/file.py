@@ -6,10 +6,8 @@ It holds no path, time or plan, so equal models are equal files. docs/model-file
 import datetime
 import inspect
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from decimal import Decimal
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +18,8 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import names
 from dmlx.data.files import PathLike, details_of, locate, storage_errors
 from dmlx.data.identity import array_of, from_ipc, to_ipc
-from dmlx.data.publishing import whole_file
-from dmlx.errors import DmlxError, MissingPathError, OutputExistsError, without_credentials
+from dmlx.data.publishing import new_file
+from dmlx.errors import DmlxError, MissingPathError, without_credentials
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.archive import Archive, write_archive
 from dmlx.models.base import Estimator, is_state
@@ -75,19 +73,6 @@ def load(path: PathLike, *, storage_options: dict[str, Any] | None = None) -> An
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         reason = without_credentials(reason, filesystem.storage_options)[:_LONGEST_REASON]
         raise DmlxError(f"{path} is damaged, or is no dmlx model file: {reason}") from None
-
-
-@contextmanager
-def new_file(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> Iterator[IO[bytes]]:
-    """A `whole_file` at a user's path, which replaces another only if that is asked for."""
-    filesystem, target = locate(path, storage_options)
-    with storage_errors("write", path, filesystem):
-        if (details := details_of(filesystem, target)) and details["type"] == "directory":
-            raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
-        if details and not overwrite:
-            raise OutputExistsError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
-        with whole_file(filesystem, target) as handle:
-            yield handle
 
 
 def _read_model(archive: Archive, path: PathLike) -> Any:

@@ -1,6 +1,7 @@
 """Scaling, imputing and one-hot encoding as steps of their own. docs/features.md describes them."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -31,8 +32,11 @@ _MOST_LISTED = 30
 _INDICATOR = " is missing"
 _FILL = rules.Rule(
     "a finite number or a text",
-    lambda value: isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value)),
+    lambda value: isinstance(value, str) or (isinstance(value, Real) and abs(value) <= sys.float_info.max),
 )
+# scikit-learn's users spell out these two parameters, which can have only one meaning here.
+_DENSE = rules.Rule("False, since dmlx makes no sparse matrices", lambda value: value is False, ({"const": False},))
+_NAN = rules.Rule("NaN", lambda value: isinstance(value, float) and math.isnan(value), ())
 
 
 class StandardScaler(Transformer):
@@ -87,6 +91,7 @@ class OneHotEncoder(Transformer):
     _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | {
         "drop": rules.one_of("first", "if_binary") | rules.NONE,
         "handle_unknown": rules.one_of("ignore", "error"),
+        "sparse_output": _DENSE,
     }
     drop: str | None
     handle_unknown: str
@@ -96,6 +101,7 @@ class OneHotEncoder(Transformer):
         *,
         drop: str | None = None,
         handle_unknown: str = "ignore",
+        sparse_output: bool = False,
         categorical_features: Any = None,
         passthrough: Any = None,
     ) -> None:
@@ -149,6 +155,7 @@ class SimpleImputer(Transformer):
         "strategy": rules.one_of("mean", "median", "most_frequent", "constant"),
         "fill_value": _FILL | rules.NONE,
         "add_indicator": rules.BOOLEAN,
+        "missing_values": _NAN | rules.NONE,
     }
     strategy: str
     fill_value: float | str | None
@@ -163,6 +170,7 @@ class SimpleImputer(Transformer):
         strategy: str = "mean",
         fill_value: float | str | None = None,
         add_indicator: bool = False,
+        missing_values: float | None = None,
         categorical_features: Any = None,
         passthrough: Any = None,
     ) -> None:

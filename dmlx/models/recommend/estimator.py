@@ -12,7 +12,6 @@ from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
@@ -20,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
 from dmlx.data.grouping import grouped_blocks, with_placed
-from dmlx.data.inputs import as_table, is_lazy, one_column
+from dmlx.data.inputs import as_table, has_column_names, is_lazy, one_column
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Weights
@@ -335,23 +334,30 @@ class Recommender(ScoredByUnit):
     ) -> Table:
         rules.whole(1, MOST_LISTED).check("n", n)
         known = self.users_ if role == "user" else self.items_
+        asked = as_table(asked) if _is_table(asked) else asked
         ids = known.values if asked is None else _as_ids(asked, getattr(self, role), role, known.values.type)
         with engine.span(type(self).__name__):
-            return make(Request(ids, codes_of(known, ids, role)), lister, listed, int(n), (role, listed_name))
+            lists = make(Request(ids, codes_of(known, ids, role)), lister, listed, int(n), (role, listed_name))
+        return lists.as_outputs_for(asked) if isinstance(asked, Table) else lists
 
 
 def _made(paired: tuple[Any, Sparse], make: Callable[[Recommender], Any], model: Recommender) -> tuple[Any, Any]:
     return paired[0], make(model._having_seen(paired[1]))
 
 
+def _is_table(asked: Any) -> bool:
+    """A text or a sequence is taken for ids, never for paths."""
+    if isinstance(asked, str | list | tuple) or getattr(asked, "ndim", 2) != 2:
+        return False
+    return not isinstance(asked, pa.ChunkedArray) and not hasattr(type(asked), "to_frame") and has_column_names(asked)
+
+
 def _as_ids(asked: Any, column: str, role: str, kind: pa.DataType) -> pa.Array:
     """One id, a sequence of ids, or a table's distinct ids in the order in which they first come."""
-    is_text = isinstance(asked, str | bytes)
-    is_sequence = isinstance(asked, list | tuple | set | range)
-    if isinstance(asked, pd.DataFrame | pa.Table) or (is_lazy(asked) and not is_text and not is_sequence):
-        runs = engine.compute(as_table(asked).blocks([column]).per_run("recommend-ids", _distinct, column))
+    if isinstance(asked, Table):
+        runs = engine.compute(asked.blocks([column]).per_run("recommend-ids", _distinct, column))
         return pa.chunked_array(runs).unique()
-    if not hasattr(asked, "__len__") or is_text:
+    if not hasattr(asked, "__len__") or isinstance(asked, str | bytes):
         asked = [asked]
     values = one_column(sorted(asked) if isinstance(asked, set) else asked, f"{role}s")
     if not len(values):

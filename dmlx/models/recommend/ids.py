@@ -1,5 +1,6 @@
 """Ids of any type as codes: their places among the sorted ids that a fit saw."""
 
+import re
 import uuid
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.columns import holds
-from dmlx.data.identity import codes_in, distinct_values, exactly_as, from_ipc, to_ipc
+from dmlx.data.identity import codes_in, distinct_values, exactly_as, from_ipc, is_bytes, to_ipc
 from dmlx.data.plan import Block
 from dmlx.data.roles import labels_of
 from dmlx.errors import DmlxError
@@ -64,6 +65,8 @@ class Ids:
         distinct, rows = distinct_values(given)
         if kind == pa.binary(16) and pa.types.is_string(distinct.type):
             distinct = _uuids_as_bytes(distinct)
+        elif is_bytes(distinct.type) and pa.types.is_string(kind) and re.match(_UUID, self.values[0].as_py()):
+            distinct = _uuids_as_text(distinct)
         if pa.types.is_floating(kind):
             return codes_in(distinct, self.values)[rows]
         converted = exactly_as(distinct, kind)
@@ -118,6 +121,11 @@ def _uuids_as_bytes(texts: pa.Array) -> pa.Array:
     is_uuid = pc.match_substring_regex(texts, _UUID).to_pylist()
     pairs = zip(texts.to_pylist(), is_uuid, strict=True)
     return pa.array([uuid.UUID(text).bytes if matches else text.encode() for text, matches in pairs], pa.binary())
+
+
+def _uuids_as_text(values: pa.Array) -> pa.Array:
+    spelled = [str(uuid.UUID(bytes=value)).encode() if len(value) == 16 else value for value in values.to_pylist()]
+    return pa.array(spelled, pa.binary())
 
 
 def _as_index(ids: pa.Array) -> pd.Index:

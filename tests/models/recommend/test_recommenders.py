@@ -111,8 +111,39 @@ def test_ids_of_any_type(as_id, small, tmp_path):
     model, plain = dmlx.load(tmp_path / "model.dmlx"), dmlx.ItemBasedRecommender().fit(small, "rating")
     assert_array_equal(model.predict(rows), plain.predict(small))
     expected = as_id(plain.recommend().to_pandas()["item"].values)
-    assert model.recommend().to_arrow()["item"].combine_chunks().equals(getattr(expected, "storage", expected))
+    as_read = dmlx.as_table({"item": expected}).to_arrow()["item"].combine_chunks()
+    assert model.recommend().to_arrow()["item"].combine_chunks().equals(as_read)
     assert scores_of(model, rows, "r", ["mae"])[0] == pytest.approx(scores_of(plain, small, "rating", ["mae"])[0])
+
+
+def test_a_uuid_is_the_same_id_as_its_bytes(small):
+    ids = pa.array([uuid.UUID(int=int(user)).bytes for user in small["user"]], pa.uuid())
+    forms = [pa.table(small).set_column(0, "user", own) for own in (ids, ids.storage)]
+    expected = dmlx.ItemBasedRecommender().fit(small, "rating").predict(small)
+    for fitted, given in (forms, forms[::-1]):
+        assert_array_equal(dmlx.ItemBasedRecommender().fit(fitted, "rating").predict(given), expected)
+
+
+@each_model
+def test_lists_that_are_computed_again_ignore_a_later_fit(model, small):
+    fitted = clone(model).fit(small, "rating")
+    lists = fitted.recommend(list(range(2000)), 2)
+    expected = lists.to_arrow()
+    fitted.fit(small[::2])
+    dmlx.engine.execution.release(getattr(lists.plan.source, "_parts", []))
+    assert lists.to_arrow().equals(expected)
+
+
+def test_absurd_sizes_are_refused(small):
+    for model in (
+        dmlx.ALSRecommender(max_iter=10**9),
+        dmlx.ALSRecommender(cg_steps=10**9),
+        dmlx.UserBasedRecommender(n_neighbors=10**9),
+    ):
+        with pytest.raises(dmlx.DmlxError, match="must be a whole number from 1 to"):
+            model.fit(small, "rating")
+    with pytest.raises(dmlx.DmlxError, match="n must be"):
+        dmlx.ItemBasedRecommender().fit(small, "rating").recommend(n=10**9)
 
 
 @each_model
