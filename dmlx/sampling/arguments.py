@@ -50,3 +50,26 @@ def table_to_split(data: Any, reads_columns: bool = False, **roles: Any) -> tupl
     if is_indexable(data) and not reads_columns and not any(isinstance(role, str) for role in roles.values()):
         data = pa.table({"row": np.zeros(count_rows(data), bool)})
     return with_roles(data, **roles)
+
+
+def strata_roles(data: Any, stratify: Any, role: str) -> dict[str, Any]:
+    """Return a column's name or an array for each column of strata. The first has the key `role`."""
+    if stratify is None or (isinstance(stratify, list | tuple) and not stratify):
+        return {}
+    if isinstance(stratify, pd.DataFrame):
+        columns = [values for _, values in stratify.items()]
+    elif isinstance(stratify, np.ndarray) and stratify.ndim == 2:
+        columns = list(stratify.T)
+    else:
+        columns = list(stratify) if _names_columns(data, stratify) else [stratify]
+    return {role if position == 0 else f"{role}[{position}]": column for position, column in enumerate(columns)}
+
+
+def _names_columns(data: Any, stratify: Any) -> bool:
+    """A list of strings could also hold a label for each row."""
+    if not isinstance(stratify, list | tuple) or not all(isinstance(entry, str) for entry in stratify):
+        return False
+    if is_lazy(data):
+        return True
+    columns = data.column_names if isinstance(data, pa.Table) else getattr(data, "columns", ())
+    return len(set(stratify)) == len(stratify) and any(entry in columns for entry in stratify)

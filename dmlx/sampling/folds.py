@@ -17,9 +17,9 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
 from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
-from dmlx.sampling.arguments import as_splittable, count_rows, table_to_split
+from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, table_to_split
 from dmlx.sampling.holdout import counts_before
-from dmlx.sampling.strata import Places, count_strata
+from dmlx.sampling.strata import Places, count_strata, with_combinations
 from dmlx.sampling.streams import permutation, stream_key, uniforms
 from dmlx.sampling.times import count_times, with_spans
 from dmlx.sampling.units import number_units
@@ -97,12 +97,20 @@ class Splitter:
         return self.n_splits
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[Any, Any]]:
-        """(train, test) for each fold: tables for lazy `X`, and row positions for in-memory `X`."""
+        """(train, test) for each fold: tables for lazy `X`, and row positions for in-memory `X`.
+
+        A stratified splitter takes several columns as `y`, and then each combination of their values is a class.
+        """
         X = as_splittable(X, y, groups)
         reads_columns = getattr(self, "column", None) is not None
-        target = y if self._reads_target or isinstance(y, str) else None
-        table, roles = table_to_split(X, reads_columns, y=target, groups=groups)
-        table, splits, _ = self.folds(table, roles["y"], roles["groups"])
+        targets = strata_roles(X, y, "y") if self._reads_target or isinstance(y, str) else {}
+        table, roles = table_to_split(X, reads_columns, **targets, groups=groups)
+        target = roles.get("y")
+        if len(targets) > 1:
+            table, target = with_combinations(table, [str(roles[role]) for role in targets])
+        table, splits, _ = self.folds(table, target, roles["groups"])
+        if len(targets) > 1:
+            table = table.drop(str(target))
         if is_lazy(X):
             return ((split.train(table), split.test(table)) for split in splits)
         rows = table.select(sorted({split.column for split in splits})).to_arrow()

@@ -16,7 +16,7 @@ from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.rules import BOOLEAN, NONE, SEED, number, whole
-from dmlx.sampling.arguments import as_splittable, count_rows, table_to_split
+from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, table_to_split
 from dmlx.sampling.strata import Places, count_strata
 from dmlx.sampling.streams import permutation, stream_key, uniforms
 from dmlx.sampling.times import with_spans
@@ -79,7 +79,7 @@ def train_test_split(
     others = tuple(as_splittable(other, data) for other in others)
     _check_paired(data, others)
 
-    table, roles = table_to_split(data, **_strata_roles(data, stratify), groups=groups)
+    table, roles = table_to_split(data, **strata_roles(data, stratify, "stratify"), groups=groups)
     groups = roles.pop("groups")
     strata = [str(name) for name in roles.values()]
     size = USUAL_TEST_SIZE if test_size is None else test_size
@@ -101,29 +101,6 @@ def _check_paired(data: Any, others: Sequence[Any]) -> None:
     for other in others:
         if count_rows(other) != count_rows(data):
             raise DmlxError(f"Cannot split {count_rows(data):,} rows together with {count_rows(other):,} rows.")
-
-
-def _strata_roles(data: Any, stratify: Any) -> dict[str, Any]:
-    """Return a column's name or an array for each column of strata."""
-    if stratify is None or (isinstance(stratify, list | tuple) and not stratify):
-        return {}
-    if isinstance(stratify, pd.DataFrame):
-        columns = [values for _, values in stratify.items()]
-    elif isinstance(stratify, np.ndarray) and stratify.ndim == 2:
-        columns = list(stratify.T)
-    else:
-        columns = list(stratify) if _names_columns(data, stratify) else [stratify]
-    return {"stratify" if position == 0 else f"stratify[{position}]": column for position, column in enumerate(columns)}
-
-
-def _names_columns(data: Any, stratify: Any) -> bool:
-    """A list of strings could also hold a label for each row."""
-    if not isinstance(stratify, list | tuple) or not all(isinstance(entry, str) for entry in stratify):
-        return False
-    if is_lazy(data):
-        return True
-    columns = data.column_names if isinstance(data, pa.Table) else getattr(data, "columns", ())
-    return len(set(stratify)) == len(stratify) and any(entry in columns for entry in stratify)
 
 
 def _size_of_the_rest(table: Table, groups: str | None, train_size: float, test_size: float | None) -> float:

@@ -69,6 +69,16 @@ def count_strata(table: Table, columns: Sequence[str], key: int) -> CountedStrat
     return CountedStrata(table, list(columns), key, counts, min(smallest))
 
 
+def with_combinations(table: Table, columns: Sequence[str]) -> tuple[Table, str]:
+    """Return `table` with a column that holds a number for each combination of values in `columns`, and its name."""
+    name = table.unused_name(" and ".join(columns))
+    return table.derive([(name, pa.int64())], _combination_numbers, list(dict.fromkeys(columns))), name
+
+
+def _combination_numbers(rows: pa.Table) -> list[np.ndarray]:
+    return [stratum_hashes(rows, 0).view(np.int64)]
+
+
 def stratum_hashes(rows: pa.Table, key: int) -> np.ndarray:
     """Return a keyed uint64 hash of each row's combination of values."""
     combined = np.full(rows.num_rows, key, np.int64).view(np.uint64)

@@ -135,3 +135,9 @@ def test_only_the_number_of_rows_matters(X):
 def test_no_seed_means_the_seed_zero(kind):
     y = np.arange(30) % 2
     assert np.array_equal(next(kind(random_state=None).split(y, y))[1], next(kind(random_state=0).split(y, y))[1])
+
+
+def test_folds_can_be_stratified_by_several_columns():
+    frame = pd.DataFrame({"a": np.arange(60) % 2, "b": np.repeat(["p", "q", None], 20)})
+    for _, test in dmlx.StratifiedKFold(5).split(dmlx.as_table(frame), ["a", "b"]):
+        assert test.to_pandas().value_counts(dropna=False).tolist() == [2] * 6
