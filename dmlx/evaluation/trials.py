@@ -89,7 +89,8 @@ class Validation(NamedTuple):
         work = Work(*map(sum, zip(*(work_of(trial.model) for trial in trials), strict=True)))
         work.over_folds(len(splits)).check("This cross-validation")
         scorer = trials[0].scorer
-        scorer.resampling.check_size(len(trials) * (1 if self.is_pooled else len(splits)) * len(scorer.task.outputs))
+        n_scores = len(scorer.task.metrics if scorer.task.classes is None else scorer.task.outputs)
+        scorer.resampling.check_size(len(trials) * (1 if self.is_pooled else len(splits)) * n_scores)
         names = ("target", "weight", "groups", "has_names", "in_time", "time")
         roles = partial(Inputs, **{name: getattr(inputs, name) for name in names})
         time = _time_of(self.splitter)
