@@ -16,6 +16,7 @@ from dmlx.models.prediction import per_row
 from dmlx.models.records import has_form
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
+from dmlx.models.trees.weights import summarise_weights
 from dmlx.plots.exhibits import Exhibit, Facts, Lines
 
 _CELLS_AT_ONCE = 2**21
@@ -33,7 +34,8 @@ class _AdaBoost(Ensemble):
     resample: bool
 
     def _fit(self, data: Dataset) -> None:
-        n_draws, loss = data.weights.n_positive if self.resample else None, getattr(self, "loss", "linear")
+        n_draws = data.weights.n_positive if self.resample and not _would_starve(data) else None
+        loss = getattr(self, "loss", "linear")
         settings = Settings(self._recipe(data), float(self.learning_rate), loss, n_draws, data.weights.total)
         rounds, self.stop_reason_ = boost(data, settings, int(self.n_estimators))
         self.estimators_ = [entry.member for entry in rounds]
@@ -56,6 +58,14 @@ class _AdaBoost(Ensemble):
         super()._check_state()
         if not has_form(votes := self.estimator_weights_, np.float64, len(self.estimators_)) or (votes <= 0).any():
             raise ValueError("its members' votes are malformed")
+
+
+def _would_starve(data: Dataset) -> bool:
+    """Say whether a few outlying weights would take most draws. Members are then fitted on the weights instead."""
+    if data.roles.weight is None:
+        return False
+    _, ordinary_weight, _ = summarise_weights(data).ordinary()
+    return ordinary_weight < data.weights.total / 2
 
 
 class AdaBoostClassifier(Classifier, _AdaBoost):
@@ -92,6 +102,9 @@ class AdaBoostClassifier(Classifier, _AdaBoost):
         for member, vote in zip(self.estimators_, self.estimator_weights_, strict=True):
             tally[firsts + votes_of(member, rows, self.labels_)] += vote
         return tally.reshape(-1, n_classes)
+
+    def _logits(self, rows: pa.Table) -> np.ndarray:
+        return self._tally(rows)
 
     def _decisions(self, rows: pa.Table) -> np.ndarray:
         shares, n_classes = self._tally(rows) / self.estimator_weights_.sum(), len(self.labels_)

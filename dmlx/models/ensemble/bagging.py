@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import log_softmax
 
 from dmlx import engine, rules
 from dmlx.data.output import to_dask_array
@@ -201,7 +202,8 @@ def _sum_out_of_bag(block: Block, model: _Bagging, bags: list[Bag], roles: Roles
     if isinstance(model, Classifier):
         truth, predicted = np.zeros(len(truth)), model._choose(predicted) != truth
     weights = weights_of(block, roles.sample_weight)
-    errors = errors_of(truth, predicted, None if weights is None else weights[is_scored])
+    with np.errstate(over="ignore"):  # a target beyond 1e154 has no finite square
+        errors = errors_of(truth, predicted, None if weights is None else weights[is_scored])
     return _OutOfBag(errors, int((~is_scored).sum()), [averages] if keep_rows else [])
 
 
@@ -250,6 +252,19 @@ class BaggingClassifier(Classifier, _Bagging):
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         return self._average(rows)
+
+    def _logits(self, rows: pa.Table) -> np.ndarray | None:
+        """Return the logarithms of the averaged probabilities, up to a constant, without rounding any to 0 or 1."""
+        total = np.full((rows.num_rows, len(self.labels_)), -np.inf)
+        for member in self.estimators_:
+            if not self._averages(member) or (logits := member._logits(rows)) is None:
+                return None
+            logits = np.column_stack([np.zeros_like(logits), logits]) if logits.ndim == 1 else logits
+            places = member._places_in(self.labels_)
+            if len(places) == 1:  # a member that was dealt one class is sure of it
+                logits = logits[:, :1]
+            total[:, places] = np.logaddexp(total[:, places], log_softmax(logits, axis=1))
+        return total
 
     def _choose(self, scores: np.ndarray) -> np.ndarray:
         """Averaged probabilities become a class as a member's own would, as by its threshold."""
@@ -309,4 +324,5 @@ class BaggingRegressor(Regressor, _Bagging):
         return member._predict(rows)
 
     def _score_of(self, errors: Errors) -> float:
-        return r_squared(errors.squared, errors.truth)
+        with np.errstate(invalid="ignore"):
+            return r_squared(errors.squared, errors.truth)

@@ -150,7 +150,7 @@ def _thresholds(column: Column, edges: np.ndarray, cut: int, sides: list[np.ndar
     if column.holds != "numbers":
         edge = str(replace(column, levels=pa.array(edges[cut - 1 : cut])).level_values()[0])
     elif column.is_integer:
-        edge = str(edges[cut - 1])
+        edge = str(column.ordered_value(edges[cut - 1]))
     else:
         edge = repr(float(edges[cut - 1])).removesuffix(".0")  # the fewest digits that give the very same number
     return [f"{sign} {edge}{' or missing' * bool(side[MISSING_BIN])}" for sign, side in zip("≤>", sides, strict=True)]

@@ -8,7 +8,7 @@ from dmlx.data.sketch import Sketch, from_keys
 from dmlx.models.trees.binning import capped_shares
 
 _N_STEPS = 16
-_ROUNDING = 1e-12  # values that differ by a smaller share than this are one value
+_ROUNDING = 1e-14  # values that differ by a smaller share than this count as one, unless all do
 
 
 class TargetSpread(NamedTuple):
@@ -27,4 +27,5 @@ def target_spread(cells: Sketch) -> TargetSpread:
     with np.errstate(over="ignore"):
         reach = np.maximum(np.abs(low - centre), np.abs(high - centre))
         steps = np.diff(points)
-    return TargetSpread(centre, reach, np.sort(steps[steps > _ROUNDING * np.abs(points[1:])]))
+    is_real = steps > _ROUNDING * np.abs(points[1:])
+    return TargetSpread(centre, reach, np.sort(steps[is_real if is_real.any() else steps > 0]))

@@ -59,6 +59,19 @@ def test_beside_a_sentinel_the_tree_is_that_of_the_other_rows(limits):
     assert_allclose(ours.predict(np.c_[X, is_sentinel])[10:], theirs.predict(X[10:]), atol=1e-9)
 
 
+@pytest.mark.parametrize("model", ROBUST, ids=str)
+@pytest.mark.parametrize("sentinel", [1e9, 2.0**63])
+def test_a_sentinel_among_the_validation_rows_does_not_stop_boosting(model, sentinel):
+    model = clone(model).set_params(n_iter_no_change=3).fit(X, Y, X_val=UNSEEN, y_val=replaced(TRUTH, [sentinel]))
+    assert model.n_estimators_ > 20
+    assert model.validation_history_[-1] > sentinel / len(Y) / 2
+
+
+def test_a_huge_weight_does_not_take_all_of_adaboosts_draws():
+    model = dmlx.AdaBoostRegressor(dmlx.DecisionTreeRegressor(max_depth=8), n_estimators=5)
+    assert median_error(model, Y, replaced(np.ones(len(Y)), [1e18])) < 0.25
+
+
 @pytest.mark.parametrize("loss", ["squared_error", "poisson"])
 def test_boosting_of_means_refuses_a_sentinel_and_takes_heavy_tails(loss):
     model, amounts = clone(SQUARED).set_params(loss=loss), np.exp(10 + 3 * Y)

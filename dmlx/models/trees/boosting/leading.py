@@ -52,6 +52,7 @@ class Progress(NamedTuple):
     history: tuple[tuple[float, float], ...] = ()  # each round's mean training and held-out loss
     best_round: int = 1  # counted from 1
     is_done: bool = False
+    best_loss: float = np.inf  # the held-out loss of the best round, as early stopping judges it
 
 
 def begin(loss: Loss, recipe: Recipe) -> Progress:
@@ -123,11 +124,12 @@ def _sum_parts(by_part: np.ndarray) -> np.ndarray:
 
 
 def _record_round(losses: np.ndarray, progress: Progress, recipe: Recipe) -> Progress:
-    training, held_out = (total / weight if weight else np.nan for total, weight in _sum_parts(losses).tolist())
+    training, held_out, judged = (total / weight if weight else np.nan for total, weight in _sum_parts(losses).tolist())
     require_finite(training)
     history, best = (*progress.history, (training, held_out)), progress.best_round
-    if recipe.patience is None or held_out < history[best - 1][1] * (1 - recipe.tol):
+    if recipe.patience is None or len(history) == 1 or judged < progress.best_loss * (1 - recipe.tol):
         best = len(history)
+        progress = progress._replace(best_loss=judged)
     is_done = len(history) == recipe.n_rounds or len(history) - best == recipe.patience
     return progress._replace(history=history, best_round=best, is_done=is_done)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from dmlx.models.trees.targets import target_spread
 _LEAST_SHARE = 1e-15  # of a class that has no weight, so that its score is finite
 _LARGEST_EXPONENT = 700
 _MOST_STEPS = 2.0**50  # in the sum of all residuals, beyond which an ordinary residual has no bits left
+_JUDGED_SPANS = 100  # early stopping clips targets at so many times the span of their bulk
 _LARGE_TARGET = 1e9  # below it, such a range is taken for rounding noise around zero
 
 
@@ -35,6 +36,14 @@ class Loss:
     def baseline(self, data: Dataset) -> np.ndarray:
         """The best constant score of each output."""
         raise NotImplementedError
+
+    def suited_to(self, data: Dataset) -> "Loss":
+        """Return the loss with whatever it needs to know of the training set."""
+        return self
+
+    def for_stopping(self, part: Part) -> Part:
+        """Return the held-out rows as early stopping judges them."""
+        return part
 
     def normaliser(self, scores: Sequence[np.ndarray]) -> np.ndarray | None:
         """What the slopes of one output need to know of the others."""
@@ -180,6 +189,19 @@ class Poisson(Loss):
 class Quantile(Loss):
     name = "pinball loss"
     level: float = 0.5
+    judged_range: tuple[float, float] = (-math.inf, math.inf)
+
+    def suited_to(self, data: Dataset) -> "Quantile":
+        assert data.target and data.target.sketch
+        spread = target_spread(data.target.sketch)
+        margin = _JUDGED_SPANS * sum(spread.steps.tolist()) or math.inf
+        return replace(self, judged_range=(spread.centre - margin, spread.centre + margin))
+
+    def for_stopping(self, part: Part) -> Part:
+        """A far target adds a constant to this loss, which would hide every relative improvement. So it is clipped."""
+        low, high = self.judged_range
+        is_inside = low <= part.target.min(initial=high) and part.target.max(initial=low) <= high
+        return part if is_inside else part._replace(target=np.clip(part.target, low, high))
 
     @property
     def leaf_quantile(self) -> float:

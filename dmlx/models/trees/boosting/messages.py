@@ -36,7 +36,9 @@ class Counts(NamedTuple):
     histograms: np.ndarray
     # Only for a root, and with a row for each part:
     sizes: np.ndarray  # float64 (parts, the fields of Sizes)
-    losses: np.ndarray  # float64 (parts, 2, 2): training or held out, loss or weight; only as a round starts
+    losses: (
+        np.ndarray
+    )  # float64 (parts, 3, 2): training, held out or as judged for stopping; loss or weight. Once a round
 
     def merged(self, other: "Counts") -> "Counts":
         sizes, losses = np.concatenate([self.sizes, other.sizes]), np.concatenate([self.losses, other.losses])

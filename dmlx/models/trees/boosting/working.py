@@ -126,7 +126,7 @@ def _training_parts(shard: Shard, number: int, recipe: Recipe) -> Iterator[tuple
 
 
 def _count(shard: Shard, state: State, request: Request, nodes: np.ndarray, recipe: Recipe) -> tuple[State, Counts]:
-    sizes, losses = np.empty((0, len(Sizes._fields))), np.empty((0, 2, 2))
+    sizes, losses = np.empty((0, len(Sizes._fields))), np.empty((0, 3, 2))
     is_root = len(request.splits.nodes) == 1
     if len(nodes) and (is_root or state.scales != request.scales):
         pairs, found = _pairs(shard, state, request, recipe)
@@ -156,9 +156,13 @@ def _pairs(shard: Shard, state: State, request: Request, recipe: Recipe) -> tupl
 
 
 def _losses(shard: Shard, state: State, loss: Loss) -> np.ndarray:
-    losses = np.zeros((len(shard.parts), 2, 2))
+    losses = np.zeros((len(shard.parts), 3, 2))
     for part, place, out in zip(shard.parts, shard.places, losses, strict=True):
-        out[int(part.is_held_out)] = loss.total(part, [score[place] for score in state.scores])
+        scores = [score[place] for score in state.scores]
+        out[int(part.is_held_out)] = loss.total(part, scores)
+        if part.is_held_out:
+            judged = loss.for_stopping(part)
+            out[2] = out[1] if judged is part else loss.total(judged, scores)
     return losses
 
 
