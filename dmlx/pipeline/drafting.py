@@ -1,6 +1,7 @@
 """A first pipeline for a table and a target: what ``dmlx init`` decides. `draft_text.py` writes it down."""
 
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import holds
+from dmlx.data.identity import label_texts
 from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.profile import Levels, profile
 from dmlx.data.table import Table
@@ -66,7 +68,11 @@ class Draft:
         """The rarer of two classes or, if they are as common, the later."""
         if (classes := self.target.classes) is None or self.n_classes != 2:
             return None
-        return classes.values[int(classes.weight[1] <= classes.weight[0])].as_py()
+        rarer = int(classes.weight[1] <= classes.weight[0])
+        label = classes.values[rarer].as_py()
+        if isinstance(label, Decimal) and label == int(label):
+            return int(label)
+        return label if isinstance(label, int | float | str) else label_texts(classes.values)[rarer]
 
     @property
     def rarest(self) -> int:
@@ -99,10 +105,10 @@ class Draft:
             ridge = {"type": "LinearRegression", "alpha": 0.001}
             models["linear"] = {"type": "LogisticRegression"} if self.n_classes else ridge
         steps = {}
-        if hidden := {name: f"{quoted(name)} IS NULL" for name in self.hidden_from_trees}:
+        if hidden := self.hidden_from_trees:
             if models and len(hidden) == len(self.features):
                 return models
-            steps["steps"] = [{"type": "Derive", "expressions": hidden}]
+            steps["steps"] = [{"type": "Derive", "expressions": {}, "drop": hidden}]
         models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf} | steps
         if self.n_classes <= _MOST_BOOSTED_CLASSES:
             models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1} | steps

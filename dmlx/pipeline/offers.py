@@ -82,6 +82,8 @@ def _groups(survey: Survey, columns: dict[str, pa.ChunkedArray]) -> Offer | None
         f"The id {name!r} repeats, and is a feature. If the model will meet only new ids, make it the groups instead, "
         "with a number of folds as evaluate.cv, so that each id's rows stay in one fold."
     )
+    if name in survey.beyond_trees:
+        reason += " Take it out of the trees' steps too."
     return Offer("data.groups", name, reason + _remarks(survey, name, ids))
 
 

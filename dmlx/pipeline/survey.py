@@ -20,7 +20,7 @@ from dmlx import engine
 from dmlx.data.columns import Column, codes_in, holds
 from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.plan import Block
-from dmlx.data.profile import MOST_LEVELS, MOST_VOCABULARY_BYTES, Levels, profile
+from dmlx.data.profile import MOST_LEVELS, MOST_VOCABULARY_BYTES, Levels, TooManyLevelsError, profile
 from dmlx.data.roles import class_codes
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.table import Table
@@ -338,7 +338,7 @@ class _Judge:
             return True
         try:
             self._exact_levels(name)
-        except DmlxError:
+        except TooManyLevelsError:
             return False
         return True
 

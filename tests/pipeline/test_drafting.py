@@ -1,5 +1,6 @@
 import re
 from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import dmlx
 from dmlx.errors import DmlxError
+from dmlx.metrics.measure import positive_class
 from dmlx.pipeline import survey
 from dmlx.pipeline.checking import review
 from dmlx.pipeline.document import Document
@@ -93,7 +95,7 @@ def test_the_task_follows_all_the_rows(monkeypatch):
 
 
 def test_numbers_that_cannot_be_cast_stay_only_if_they_repeat():
-    found = drafted(["a", "b"] * 100, share=[*map(str, range(1, 20)), "<1"] * 10, X=NOISE.astype(str))
+    found = drafted(["a", "b"] * 100, share=[*map(str, range(1, 25)), "<1"] * 8, X=NOISE.astype(str))
     assert (found.derives, spec_of(found).data.drop, found.features) == ({}, ["X"], ["x", "share"])
     assert "'share' stays as it is" in draft_text(found, "name", "path")
 
@@ -106,7 +108,8 @@ def prepared(found, table, folder, uncommented=None):
         (line,) = (line for line in lines if re.match(rf" *# {uncommented}", line))
         live = line.replace("# ", "", 1)
         lines = [live if own == line else own for own in lines if not own.startswith(live.partition(":")[0] + ":")]
-    (folder / "p.yaml").write_text("\n".join(lines).replace("# derive:", "derive:" if ".*" in uncommented else "#"))
+    text = "\n".join(lines)
+    (folder / "p.yaml").write_text(text.replace("# derive:", "derive:") if uncommented else text)
     review(run := prepare(folder / "p.yaml"))
     return run
 
@@ -133,6 +136,25 @@ def test_the_offered_lines_work_as_they_are(tmp_path):
     assert prepared(found, table, tmp_path, "groups: ").models["linear"].inputs.groups == "user_id"
     assert prepared(found, table, tmp_path, "categorical: ").file.spec.data.categorical == ["user_id"]
     assert drafted([0, 1] * 100, year_built=1900 + np.arange(N) % 50).offers.made == []
+
+
+def test_an_id_with_too_many_levels_for_trees_stays_for_the_linear_model(tmp_path):
+    rng = np.random.default_rng(0)
+    users = np.tile(np.arange(66_000), 2).astype(str)
+    table = pa.table({"user_id": users, "x": rng.random(len(users)), "y": rng.random(len(users)) < 0.3})
+    found = draft(dmlx.as_table(table), "y")
+    run = prepared(found, table, tmp_path)
+    assert (run.features, list(run.models)) == (["user_id", "x"], ["linear", "forest", "boosting"])
+    assert run.models["forest"].model.fit(table.slice(0, 50), "y").input_columns == ["x"]
+    assert list(draft(dmlx.as_table(table.drop_columns("x")), "y").models) == ["linear"]
+
+
+@pytest.mark.parametrize("labels", [[b"no", b"yes"], [Decimal(0), Decimal(1)], [2**63, 2**63 + 1]])
+def test_the_positive_class_of_any_type_is_found_again(tmp_path, labels):
+    target = pa.array([labels[0], *labels] * 60, pa.uint64() if isinstance(labels[0], int) else None)
+    table = pa.table({"x": NOISE[:180], "y": target})
+    run = prepared(draft(dmlx.as_table(table), "y"), table, tmp_path)
+    assert positive_class(target.unique(), run.file.spec.data.pos_label) == 1
 
 
 def test_credentials_stay_out_of_the_file():
