@@ -1,12 +1,10 @@
 """Scaling, imputing and one-hot encoding as steps of their own. docs/features.md describes them."""
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,7 +30,7 @@ _MOST_LISTED = 30
 _INDICATOR = " is missing"
 _FILL = rules.Rule(
     "a finite number or a text",
-    lambda value: isinstance(value, str) or (isinstance(value, Real) and abs(value) <= sys.float_info.max),
+    lambda value: isinstance(value, str | bool) or rules.number(-math.inf).accepts(value),
 )
 # scikit-learn's users spell out these two parameters, which can have only one meaning here.
 _DENSE = rules.Rule("False, since dmlx makes no sparse matrices", lambda value: value is False, ({"const": False},))
