@@ -176,8 +176,12 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
     if isinstance(stored, pa.BaseExtensionType):
         return _cast(unwrapped(column), kind)
     if pa.types.is_dictionary(stored):
-        decoded = [chunk.dictionary_decode() for chunk in column.chunks]
-        return _cast(pa.chunked_array(decoded, stored.value_type), kind)
+        # Arrow cannot take from the string views that Polars uses, so the dictionary is converted first.
+        plain = plain_type(stored.value_type)
+        decoded = []
+        for chunk in column.chunks:
+            decoded += _cast(pa.chunked_array([chunk.dictionary]), plain).take(chunk.indices).chunks
+        return _cast(pa.chunked_array(decoded, plain), kind)
     if stored == kind or not (is_number(stored) and is_number(kind)) or kind == pa.float32():
         return column.cast(kind)
     if pa.types.is_floating(stored):

@@ -1,4 +1,4 @@
-"""Categories that a model meets when it scores, but did not see when it was fitted. It treats them as missing."""
+"""Categories that a model meets when it scores, but did not see when it was fitted."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -41,7 +41,7 @@ def unseen_sentences(counts: pd.DataFrame) -> list[str]:
     """What `count_unseen` found, for people."""
     return [
         f"Column {name!r} has new categories in {n_rows:,} {'row' if n_rows == 1 else 'rows'} ({100 * share:.3g}%), "
-        f"such as {', '.join(map(repr, examples))}. They count as missing."
+        f"such as {', '.join(map(repr, examples))}. They count as missing, or in a linear model as the typical row."
         for name, n_rows, share, examples in counts.itertuples()
     ]
 

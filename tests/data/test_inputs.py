@@ -35,6 +35,7 @@ def polars():
         lambda frame: frame.to_dict("records"),
         lambda frame: polars().from_pandas(frame),
         lambda frame: polars().from_pandas(frame).lazy(),
+        lambda frame: polars().from_pandas(frame.astype({"kind": "category"})),
         lambda frame: duckdb.from_df(frame),
         lambda frame: pyarrow.dataset.dataset(pa.table(frame)),
         lambda frame: pa.table(frame).to_reader(),
@@ -162,6 +163,21 @@ def test_imputer_indicators_come_last():
     imputer = dmlx.SimpleImputer(add_indicator=True).fit(gaps)
     assert_allclose(imputer.transform(gaps), impute.SimpleImputer(add_indicator=True).fit_transform(gaps))
     assert imputer.get_feature_names_out().tolist() == ["x0", "x1", "x2", "x0 is missing", "x2 is missing"]
+
+
+def test_an_imputer_of_format_1_keeps_each_indicator_beside_its_column():
+    imputer = dmlx.SimpleImputer(add_indicator=True, missing_values=np.nan).fit({"a": [1, None], "b": [1, 2]})
+    imputer._upgrade_state(1)
+    assert imputer.transform({"a": None, "b": 5}).column_names == ["a", "a is missing", "b"]
+
+
+def test_a_scaler_zeroes_a_column_that_is_constant_up_to_rounding():
+    shares = rng.dirichlet([1, 1, 1], 200).astype(np.float32)
+    totals = shares.sum(axis=1, keepdims=True)
+    assert len(np.unique(totals)) > 1
+    scaler = dmlx.StandardScaler().fit(totals)
+    assert (scaler.transform(totals) == 0).all()
+    assert (scaler.scale_[0], scaler.var_[0]) == (1, 0)
 
 
 _seeds = itertools.count()

@@ -20,7 +20,7 @@ from dmlx.data.profile import ColumnProfile, Use, profile
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.features.base import Transformer
-from dmlx.models.features.encoding import fit_encoding
+from dmlx.models.features.encoding import fit_encoding, variance_of, without_rounding
 from dmlx.models.features.medians import middle_values
 from dmlx.models.records import has_form
 from dmlx.plots.exhibits import Exhibit, Listing
@@ -63,11 +63,18 @@ class StandardScaler(Transformer):
         features = [data.features[at] for at in self.changed_]
         encoding = fit_encoding(features, standardize=self.with_std)
         self.mean_, self.scale_ = encoding.centres, encoding.scales
-        self.var_ = np.array([feature.moments.variance for feature in features])
+        self.var_ = np.array([variance_of(feature) for feature in features])
+        self.tolerances_ = np.zeros(len(features)) if encoding.tolerances is None else encoding.tolerances
+
+    def _upgrade_state(self, format_version: int) -> None:
+        super()._upgrade_state(format_version)
+        self.tolerances_ = np.zeros(len(self.mean_))
 
     def _check_state(self) -> None:
         super()._check_state()
-        is_alike = all(has_form(own, np.float64, len(self.changed_)) for own in (self.mean_, self.scale_))
+        is_alike = all(
+            has_form(own, np.float64, len(self.changed_)) for own in (self.mean_, self.scale_, self.tolerances_)
+        )
         if not is_alike or any(column.holds == "text" for column in self._changed):
             raise ValueError("its means and scales do not match its columns")
 
@@ -76,6 +83,8 @@ class StandardScaler(Transformer):
 
     def _change(self, at: int, rows: pa.Table) -> list[Any]:
         own, values = np.searchsorted(self.changed_, at), self.columns_[at].numbers(rows).astype(np.float64)
+        if self.tolerances_[own]:  # a later step would magnify the rounding errors of a constant column
+            values = without_rounding(values, self.mean_[own], self.tolerances_[own])
         return [pa.array((values - self.mean_[own] * self.with_mean) / self.scale_[own], from_pandas=True)]
 
     def exhibits(self) -> list[Exhibit]:
@@ -308,7 +317,7 @@ def _fill_as(fill: Any, column: Column, kind: pa.DataType) -> pa.Scalar:
 def _filled_type(column: Column, stored_as: pa.DataType) -> pa.DataType:
     unit = "ns" if column.exact else "us"
     return {
-        "text": pa.binary() if column.wide or is_bytes(stored_as) else pa.string(),
+        "text": pa.binary() if column.wide or (column.by_identity and is_bytes(stored_as)) else pa.string(),
         "numbers": pa.int64() if column.exact else pa.float64(),
         "timestamps": pa.timestamp(unit, getattr(stored_as, "tz", None)),
         "durations": pa.duration(unit),
