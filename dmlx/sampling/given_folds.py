@@ -29,7 +29,13 @@ def gives_positions(cv: Any) -> bool:
     """Whether `cv` is a splitter in scikit-learn's style, or could be an iterable of (train, test) pairs."""
     if isinstance(cv, Splitter | str | bytes | Mapping | type):
         return False
+    if isinstance(cv, list | tuple):
+        return len(cv) > 0 and _is_pair(cv[0])
     return hasattr(cv, "split") or isinstance(cv, Iterable)
+
+
+def _is_pair(fold: Any) -> bool:
+    return isinstance(fold, tuple | list | np.ndarray) and len(fold) == 2
 
 
 class GivenFolds(Splitter):
@@ -116,7 +122,7 @@ def _sides_of(pairs: Iterable[Any], n_rows: int) -> np.ndarray:
     for number, pair in enumerate(pairs, 1):
         if number > most_folds:
             raise _refusal(f"may give at most {most_folds:,} folds of {n_rows:,} rows")
-        if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+        if not _is_pair(pair):
             raise ParameterError(f"Fold {number} of cv must be a pair of training and test row positions.", "cv")
         in_training = _mask_of(pair[0], n_rows, f"training rows of fold {number}")
         in_test = _mask_of(pair[1], n_rows, f"test rows of fold {number}")

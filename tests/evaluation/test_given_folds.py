@@ -76,7 +76,7 @@ def test_a_splitter_without_a_seed_gets_the_seed_zero():
         ([([0, 1], [1, 2])], None, "both trains and tests on row 1"),
         ([([0, 0], [1])], None, "name a row twice"),
         ([([0, 1], [60])], None, "among the table's 60 rows"),
-        ([1, 2, 3], None, "must be a pair"),
+        (range(3), None, "must be a pair"),
         ("five", None, "cv must be"),
     ],
 )

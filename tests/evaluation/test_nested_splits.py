@@ -148,3 +148,28 @@ def test_an_error_names_its_fold_and_rows():
 def test_the_source_of_a_target_is_no_feature_in_any_fold():
     result = dmlx.cross_validate(WRAPPED["search"], ROWS, ROWS["x"] > 0, cv=2, n_resamples=0)
     assert [model.input_columns for model in result.estimators] == [["t", "group", "y"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (
+            "{type: BaggingClassifier, n_estimators: 9000, "
+            "estimator: {type: RandomForestClassifier, n_estimators: 9000}}",
+            "would hold 81,000,000",
+        ),
+        (
+            "{type: RandomizedSearchCV, n_iter: 1000, estimator: {type: LinearSVC}, param_distributions: {C: [1]}}",
+            "fits on folds",
+        ),
+        ("{type: GridSearchCV, cv: {type: KFold}, estimator: {type: LinearSVC}, param_grid: {C: [1]}}", "later rows"),
+    ],
+)
+def test_a_pipeline_file_is_refused_before_any_row_is_read(model, words, tmp_path):
+    ROWS.to_parquet(tmp_path / "rows.parquet")
+    folds = "{cv: {type: TimeSeriesSplit, n_splits: 50}}"
+    (tmp_path / "run.yaml").write_text(
+        f"data: {{path: rows.parquet, target: y}}\nmodels: {{a: {model}}}\nevaluate: {folds}"
+    )
+    with pytest.raises(dmlx.DmlxError, match=words):
+        prepare(tmp_path / "run.yaml")

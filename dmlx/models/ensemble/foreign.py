@@ -138,7 +138,7 @@ def _fit_in_task(member: _ScikitLearnModel, parts: list[pa.Table], roles: Roles)
         rows = rows.take(origins)
         weights = None
     targets = roles.targets(Block(0, rows))
-    targets = member.classes_[targets] if isinstance(member, Classifier) else targets
+    targets = member._classes_given[targets] if isinstance(member, ScikitLearnClassifier) else targets
 
     model = clone(member.estimator)
     step = find_validating_step(model, len(origins)) if member._must_choose_validation_rows(roles) else None
@@ -158,6 +158,12 @@ class ScikitLearnClassifier(Classifier, _ScikitLearnModel):
     def has_probabilities(self) -> bool:
         return hasattr(self.estimator, "predict_proba")
 
+    @property
+    def _classes_given(self) -> np.ndarray:
+        """The classes as the estimator knows them. scikit-learn takes no decimals or bytes, so those are numbered."""
+        is_known_type = pa.types.is_primitive(self.labels_.type) or pa.types.is_string(self.labels_.type)
+        return self.classes_ if is_known_type else np.arange(len(self.labels_))
+
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         if self.model_ is None or not rows.num_rows:
             return np.ones((rows.num_rows, len(self.labels_)))
@@ -165,7 +171,7 @@ class ScikitLearnClassifier(Classifier, _ScikitLearnModel):
             return self._ask("predict_proba", rows).astype(np.float64)
         if len(self.labels_) == 2 and hasattr(self.model_, "decision_function"):
             return np.outer(self._ask("decision_function", rows), [-1.0, 1.0])
-        return (self._ask("predict", rows)[:, None] == self.classes_).astype(np.float64)
+        return (self._ask("predict", rows)[:, None] == self._classes_given).astype(np.float64)
 
     def _logits(self, rows: pa.Table) -> np.ndarray | None:
         """Scores that still rank the rows where the probabilities have been rounded to 0 or 1."""

@@ -1,8 +1,12 @@
+from decimal import Decimal
+
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import compose, linear_model, multiclass, neighbors, pipeline, preprocessing, svm, tree
 from sklearn.base import clone
+from sklearn.svm import SVC
 
 import dmlx
 from dmlx import engine
@@ -78,3 +82,11 @@ def test_saving_is_refused_with_the_reason(tmp_path):
     with pytest.raises(dmlx.DmlxError, match=r"Cannot save a sklearn.*Ridge: .*only dmlx's own types"):
         dmlx.save(dmlx.BaggingRegressor(linear_model.Ridge(), 2).fit(X, Y), tmp_path / "model.dmlx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "labels", [[b"\xfe", b"\xff", b"\x00"], [Decimal(10**30 + n) for n in range(3)]], ids=["bytes", "decimals"]
+)
+def test_a_member_learns_labels_that_scikit_learn_cannot_take(labels):
+    rows = pa.table({"x": np.arange(60) % 3, "y": labels * 20})
+    assert dmlx.BaggingClassifier(SVC(), 2).fit(rows, "y").predict(rows).tolist() == labels * 20

@@ -105,9 +105,8 @@ class BoostedModel(BinnedModel):
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
         shipped = engine.constant("tree-edges", binner)
         binned = [self._binned(table, shipped, is_held_out=table is not data) for table in tables]
-        outcome = boost(
-            binned, sum(len(table.table) for table in tables), self._loss, self._recipe(data, binner, limits)
-        )
+        loss = self._loss.suited_to(data)
+        outcome = boost(binned, sum(len(table.table) for table in tables), loss, self._recipe(data, binner, limits))
         self.trees_, self.history_ = [fitted.tree for fitted in outcome.trees], outcome.history[:, 0]
         self.validation_history_ = np.empty(0) if validation is None else outcome.history[:, 1]
         self.feature_importances_ = shares(sum(fitted.gains for fitted in outcome.trees))
