@@ -105,12 +105,15 @@ class _Search(Estimator):
     def _metrics_of(self, scoring: Any) -> tuple[str, ...]:
         """The candidates decide, since their parameters can make them predict a quantile."""
         model = as_estimator(self.estimator)
-        models = {"estimator": model}
-        if isinstance(model.delegate(), Regressor):
-            models = candidates.by_loss(self.estimator, self._candidates()) or models
+        models = self._models_by_loss()
         if scoring is None and any(predicted_quantile(candidate) is not None for candidate in models.values()):
             return shared_metrics(models, None)[:1]
         return shared_metrics(models, getattr(model.delegate(), "_default_score", None) if scoring is None else scoring)
+
+    def _models_by_loss(self) -> dict[str, Estimator]:
+        model = as_estimator(self.estimator)
+        is_regressor = isinstance(model.delegate(), Regressor)
+        return (candidates.by_loss(self.estimator, self._candidates()) if is_regressor else {}) or {"estimator": model}
 
     def _models_or_errors(self, settings: list[dict[str, Any]]) -> list[Estimator | str]:
         """Each candidate's model, or why its parameters are refused."""
@@ -175,9 +178,14 @@ class _Search(Estimator):
 
     def _predicted_quantile(self) -> float | None:
         """Tell `predicted_quantile` what the search aims at, so that an outer cross-validation judges it alike."""
-        with suppress(ValueError, TypeError, AttributeError):  # `check_params` says what is wrong
-            if (level := pinball_level(self._ranked_by)) is not None:
-                return level
+        scoring = self.refit if isinstance(self.refit, str) else self.scoring
+        metric = scoring[0] if isinstance(scoring, list | tuple) and scoring else scoring
+        if isinstance(metric, str) and (level := pinball_level(metric)) is not None:
+            return level
+        if metric is None or (isinstance(metric, str) and metric in PINBALL_LOSSES):
+            with suppress(ValueError, TypeError, AttributeError):  # `check_params` says what is wrong
+                levels = (predicted_quantile(model) for model in self._models_by_loss().values())
+                return next((level for level in levels if level is not None), None if metric is None else 0.5)
         return predicted_quantile(self.delegate())
 
     def _rank(self, settings: list[dict[str, Any]], outcomes: list[Outcome]) -> dict[str, Any]:

@@ -126,6 +126,7 @@ def test_a_quantile_model_is_chosen_by_its_pinball_loss():
     grid = {"loss": ["quantile"], "alpha": [0.9], "max_depth": [1, 2]}
     search = dmlx.GridSearchCV(dmlx.GradientBoostingRegressor(5), grid, cv=2, n_resamples=0).fit(X, y)
     assert search.metric_ == "pinball_loss@0.9"
+    assert dmlx.cross_validate(search, X, y, cv=2, n_resamples=0).names[0] == "pinball_loss@0.9"
     assert search.best_score_ == search.cv_results_["mean_test_score"].min()
     with pytest.raises(dmlx.DmlxError, match="no score in common"):
         search.set_params(param_grid=grid | {"alpha": [0.1, 0.9]}).fit(X, y)
