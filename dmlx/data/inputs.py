@@ -73,7 +73,7 @@ def has_column_names(data: Any) -> bool:
         return not all(isinstance(name, Integral) for name in getattr(data, "columns", ()))
     if isinstance(data, pd.Series):
         return isinstance(data.name, str)
-    return is_lazy(data) or isinstance(data, Mapping) or _is_records(data) or _is_arrow_like(data)
+    return is_lazy(data) or _is_dict(data) or _is_records(data) or _is_arrow_like(data)
 
 
 def in_memory_rows(data: Any) -> pa.Table:
@@ -81,7 +81,7 @@ def in_memory_rows(data: Any) -> pa.Table:
         data = data.to_frame()
     if isinstance(data, pd.DataFrame):
         return from_pandas(data if has_column_names(data) else data.set_axis(array_names(data.shape[1]), axis=1))
-    if isinstance(data, Mapping):
+    if _is_dict(data):
         return _from_mapping(data)
     if _is_records(data):
         return _from_records(data)
@@ -92,6 +92,11 @@ def in_memory_rows(data: Any) -> pa.Table:
         hidden = sorted(set(rows.column_names) - visible)
         return (pa.Table.from_arrays(rows.columns, schema=schema) if rows.num_columns else rows).drop_columns(hidden)
     return _from_array(data)
+
+
+def _is_dict(data: Any) -> bool:
+    """SciPy's sparse DOK matrix is a dict too, but has a shape."""
+    return isinstance(data, Mapping) and not hasattr(data, "shape")
 
 
 def _is_records(data: Any) -> bool:
