@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dmlx import rules
-from dmlx.errors import DmlxError, unknown
+from dmlx.errors import DmlxError, ParameterError, unknown
 from dmlx.evaluation.resampling import columns
 from dmlx.evaluation.resampling.columns import DifferenceOfMeans, OfSums, Quantiles, first_moments, second_moments
 from dmlx.evaluation.resampling.functions import Coefficients, OfPredictions, OfQueries
@@ -33,6 +33,7 @@ __all__ = [
     "variance",
 ]
 
+_MOST_QUANTILES = 10_000
 _NAME = rules.Rule("a column's name", lambda value: isinstance(value, str))
 
 
@@ -67,7 +68,7 @@ def std(column: str, *, ddof: int = 1) -> Statistic:
 def _spread(name: str, column: str, ddof: int, power: float) -> Statistic:
     rules.whole(0).check("ddof", ddof)
     finish = partial(columns.spread_of, ddof=ddof, power=power)
-    return OfSums(f"{name}({column})", _named(column), second_moments, finish, is_centred=True)
+    return OfSums(f"{name}({column})", _named(column), second_moments, finish, is_anchored=True)
 
 
 def median(column: str) -> Statistic:
@@ -77,6 +78,8 @@ def median(column: str) -> Statistic:
 
 def quantile(column: str, q: float | Sequence[float]) -> Statistic:
     """One exact quantile or several, interpolated between neighbours as in NumPy."""
+    if isinstance(q, list | tuple | np.ndarray) and np.ndim(q) and len(q) > _MOST_QUANTILES:
+        raise ParameterError(f"q has {len(q):,} values, and the limit is {_MOST_QUANTILES:,}.", "q")
     shares = list(q) if isinstance(q, list | tuple | np.ndarray) and len(q) else [q]
     for share in shares:
         rules.number(0, 1).check("q", share)
@@ -92,7 +95,7 @@ def ratio(numerator: str, denominator: str) -> Statistic:
 
 def correlation(x: str, y: str) -> Statistic:
     """Pearson's. It is undefined where either column is constant."""
-    return OfSums(f"correlation({x}, {y})", _named(x, y), second_moments, columns.correlation_of, is_centred=True)
+    return OfSums(f"correlation({x}, {y})", _named(x, y), second_moments, columns.correlation_of, is_anchored=True)
 
 
 def difference_of_means(column: str, between: str, first: Any = None, second: Any = None) -> Statistic:

@@ -21,8 +21,7 @@ from dmlx.models.base import Classifier, Estimator
 from dmlx.models.dataset import Inputs
 from dmlx.models.units import ScoredByUnit
 from dmlx.plots.exhibits import Exhibit, Intervals
-from dmlx.rules import whole
-from dmlx.sampling.folds import Splitter
+from dmlx.rules import N_JOBS, whole
 
 _MOST_CHARTS = 4
 
@@ -32,7 +31,7 @@ def compare(
     X: Any,
     y: Any = None,
     *,
-    cv: int | Splitter | str = 5,
+    cv: Any = 5,
     scoring: Scoring = None,
     sample_weight: Any = None,
     groups: Any = None,
@@ -40,24 +39,28 @@ def compare(
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
     random_state: int | None = 0,
+    n_jobs: int | None = None,
 ) -> "Comparison":
     """Cross-validate `models`, a list or a mapping by name, and give the difference of each pair with its interval.
 
-    With ``cv="prefit"`` the models are already fitted, and are scored on all of `X`.
+    With ``cv="prefit"`` the models are already fitted, and are scored on all of `X`. Models that predict different
+    quantiles, or a quantile and a mean, need `scoring`. `n_jobs` limits the threads of this process.
     """
     named = _by_name(models)
     if len(kinds := {kind_of(model): name for name, model in named.items()}) > 1:
         (one, first), (other, second), *_ = kinds.items()
         raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
     whole(1, MOST_RESAMPLES).check("n_resamples", n_resamples)
+    N_JOBS.check("n_jobs", n_jobs)
     resampling, inputs = Resampling(n_resamples, confidence_level, random_state), Inputs.of(X, y, sample_weight, groups)
     scoring = shared_metrics({repr(name): model for name, model in named.items()}, scoring)
     results: Sequence[Scores]
-    if cv == "prefit":
-        jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in named.values()]
-        results = engine.side_by_side(jobs)
-    else:
-        results = validate_all(list(named.values()), inputs, cv, scoring, pos_label, resampling, keeps_models=False)
+    with engine.limited_threads(n_jobs):
+        if isinstance(cv, str) and cv == "prefit":
+            jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in named.values()]
+            results = engine.side_by_side(jobs)
+        else:
+            results = validate_all(list(named.values()), inputs, cv, scoring, pos_label, resampling, keeps_models=False)
     return Comparison(dict(zip(named, results, strict=True)))
 
 

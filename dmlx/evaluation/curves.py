@@ -13,18 +13,18 @@ import pandas as pd
 
 from dmlx import engine, rules
 from dmlx.errors import ParameterError
-from dmlx.evaluation.candidates import check_name, with_params
+from dmlx.evaluation.candidates import MOST_CANDIDATES, check_name, with_params
 from dmlx.evaluation.results import Result
-from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, metrics_for
+from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import Options, Outcome, Trial, Validation
 from dmlx.models.adapting import as_estimator
 from dmlx.models.dataset import Inputs
 from dmlx.plots.exhibits import Exhibit, Lines
-from dmlx.sampling.folds import Splitter
 
 _WIDE_RANGE = 50  # from this ratio of the largest value to the smallest, the axis is logarithmic
 _MOST_CHARTS = 4
+_MOST_SIZES = 1000
 
 
 def learning_curve(
@@ -33,24 +33,26 @@ def learning_curve(
     y: Any = None,
     *,
     train_sizes: Sequence[float] = (0.1, 0.325, 0.55, 0.775, 1.0),
-    cv: int | Splitter = 5,
+    cv: Any = 5,
     scoring: Scoring = None,
     sample_weight: Any = None,
     groups: Any = None,
     pos_label: Any = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
+    n_jobs: int | None = None,
 ) -> "Curve":
     """Cross-validate on random parts of each fold's training rows: shares such as 0.5, or numbers of rows.
 
     A part keeps the classes' proportions, or whole `groups`. The rows that are scored are the same for every size.
     """
     check_sizes(train_sizes)
+    rules.N_JOBS.check("n_jobs", n_jobs)
     model, inputs = as_estimator(estimator), Inputs.of(X, y, sample_weight, groups)
     resampling = Resampling(n_resamples, confidence_level, random_state)
-    scorer = Scorer.before_fitting(model, inputs, _first_or_named(model, scoring), pos_label, resampling)
-    with engine.span("learning curve"):
+    scorer = Scorer.before_fitting(model, inputs, _first_or_named({"the model": model}, scoring), pos_label, resampling)
+    with engine.span("learning curve"), engine.limited_threads(n_jobs):
         validation = Validation.of(model, inputs, cv, random_state)
         trials = [Trial(model, scorer, share) for share in _shares(train_sizes, validation)]
         outcomes = validation.run(trials, Options(scores_training=True))
@@ -60,8 +62,14 @@ def learning_curve(
 def check_sizes(train_sizes: Any) -> None:
     if not isinstance(train_sizes, list | tuple | np.ndarray) or not len(train_sizes):
         raise ParameterError(f"train_sizes must be a list of shares or counts, not {train_sizes!r}.", "train_sizes")
+    _check_length(train_sizes, "train_sizes", _MOST_SIZES)
     for size in train_sizes:
         (rules.FRACTION | rules.whole(1)).check("train_sizes", size)
+
+
+def _check_length(values: Sequence[Any] | np.ndarray, argument: str, most: int) -> None:
+    if len(values[: most + 1]) > most:  # the length of a huge range overflows
+        raise ParameterError(f"{argument} has more than {most:,} values.", argument)
 
 
 def _shares(sizes: Sequence[float], validation: Validation) -> list[float]:
@@ -81,20 +89,24 @@ def validation_curve(
     *,
     param_name: str,
     param_range: Sequence[Any],
-    cv: int | Splitter = 5,
+    cv: Any = 5,
     scoring: Scoring = None,
     sample_weight: Any = None,
     groups: Any = None,
     pos_label: Any = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
+    n_jobs: int | None = None,
 ) -> "Curve":
     """Cross-validate with the parameter `param_name` set to each value of `param_range`."""
+    rules.N_JOBS.check("n_jobs", n_jobs)
     models, inputs = varied(estimator, param_name, param_range), Inputs.of(X, y, sample_weight, groups)
-    resampling, scoring = Resampling(n_resamples, confidence_level, random_state), _first_or_named(models[0], scoring)
+    resampling = Resampling(n_resamples, confidence_level, random_state)
+    described = [f"the model with {param_name}={value!r}" for value in param_range]
+    scoring = _first_or_named(dict(zip(described, models, strict=True)), scoring)
     trials = [Trial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling)) for model in models]
-    with engine.span("validation curve"):
+    with engine.span("validation curve"), engine.limited_threads(n_jobs):
         outcomes = Validation.of(models[0], inputs, cv, random_state).run(trials, Options(scores_training=True))
     return Curve.of("Validation curve", param_name, list(param_range), outcomes)
 
@@ -103,16 +115,18 @@ def varied(estimator: Any, name: str, values: Any) -> list[Any]:
     """A checked copy of `estimator` for each value."""
     as_estimator(estimator)
     check_name(estimator, name, "param_name")
-    if not isinstance(values, list | tuple | range | np.ndarray) or not len(values):
+    if not isinstance(values, list | tuple | range | np.ndarray) or not len(values[:1]):
         raise ParameterError(f"param_range must be a list of values, not {values!r}.", "param_range")
+    _check_length(values, "param_range", MOST_CANDIDATES)
     models = [with_params(estimator, {name: value}) for value in values]
     for model in models:
         model.check_params()
     return models
 
 
-def _first_or_named(model: Any, scoring: Scoring) -> Scoring:
-    return metrics_for(model, scoring)[:1] if scoring is None else scoring
+def _first_or_named(models: dict[str, Any], scoring: Scoring) -> Scoring:
+    metrics = shared_metrics(models, scoring)
+    return metrics[:1] if scoring is None else metrics
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -26,8 +26,9 @@ from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.dataset import Inputs, Roles
 from dmlx.models.jobs import reseeded
+from dmlx.models.validation_rows import split_for_validation
 from dmlx.plots.exhibits import Bars, Exhibit
-from dmlx.sampling.holdout import TEST_SIZE, hold_out
+from dmlx.sampling.holdout import TEST_SIZE
 from dmlx.sampling.streams import stream_key
 from dmlx.sampling.units import number_units
 
@@ -46,30 +47,37 @@ def bias_variance(
     groups: Any = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
 ) -> "Decomposition":
     """Decompose a regressor's squared loss, or a classifier's 0-1 loss, over `n_rounds` bootstrap fits.
 
     `test_size` of the rows are held out. With `groups`, whole groups are held out and resampled.
     """
+    resampling = Resampling(n_resamples, confidence_level, random_state)
+    inputs = Inputs.of(X, y, sample_weight, groups)
+    return decompose_loss(as_estimator(estimator), inputs, resampling, test_size=test_size, n_rounds=n_rounds)
+
+
+def decompose_loss(
+    model: Estimator, inputs: Inputs, resampling: Resampling, *, test_size: float = 0.25, n_rounds: int = 50
+) -> "Decomposition":
+    """Do the work of `bias_variance`. If `inputs` are in time, the latest rows are held out."""
     TEST_SIZE.check("test_size", test_size)
     rules.whole(2, MOST_ROUNDS).check("n_rounds", n_rounds)
-    rules.whole(1, MOST_RESAMPLES).check("n_resamples", n_resamples)
-    resampling, model = Resampling(n_resamples, confidence_level, random_state), as_estimator(estimator)
+    rules.whole(1, MOST_RESAMPLES).check("n_resamples", resampling.n_resamples)
     model.check_params()
     if not isinstance(scored := model.delegate(), Supervised):
         raise DmlxError(f"bias_variance needs a classifier or a regressor, not a {type(model).__name__}.")
-    inputs = Inputs.of(X, y, sample_weight, groups)
     classes = scored.check_roles(inputs)
-    stratify = inputs.target if classes is not None and inputs.groups is None else None
+    seed = resampling.random_state or 0
     with engine.span("bias and variance"):
-        train, test = hold_out(inputs.table, test_size, stream_key(random_state, "holdout"), stratify, inputs.groups)
-        units = number_units(train, groups=inputs.groups)
-        draws = Draws(stream_key(random_state, "refits"), int(n_rounds), units.sizes, units.cells)
-        fit = partial(_fit_round, model, random_state)
-        models = fit_replicates(replace(inputs, table=units.table), units.column, draws, range(1, n_rounds + 1), fit)
-        replicates = _decompose([fits[0] for fits in models], replace(inputs, table=test), classes, resampling)
-    rows = [(part[0], *percentile(part[1:], confidence_level)) for part in replicates.T]
+        train, test = split_for_validation(inputs, test_size, stream_key(seed, "holdout"), by_class=classes is not None)
+        units = number_units(train.table, groups=inputs.groups)
+        draws = Draws(stream_key(seed, "refits"), int(n_rounds), units.sizes, units.cells)
+        fit = partial(_fit_round, model, seed)
+        models = fit_replicates(replace(train, table=units.table), units.column, draws, range(1, n_rounds + 1), fit)
+        replicates = _decompose([fits[0] for fits in models], test, classes, resampling)
+    rows = [(part[0], *percentile(part[1:], resampling.confidence_level)) for part in replicates.T]
     summary = pd.DataFrame(rows, pd.Index(_PARTS, name="part"), ["estimate", "low", "high"])
     return Decomposition("squared loss" if classes is None else "0-1 loss", summary)
 

@@ -43,20 +43,26 @@ def permutation_importance(
     pos_label: Any = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
+    n_jobs: int | None = None,
 ) -> "Importances":
     """For each of the model's columns, the loss in one score when it is shuffled. `X` should be held-out rows."""
     rules.whole(1, MOST_REPEATS).check("n_repeats", n_repeats)
+    rules.N_JOBS.check("n_jobs", n_jobs)
     resampling = Resampling(n_resamples, confidence_level, random_state)
     check_is_fitted(model := as_estimator(model))
     metrics = metrics_for(model, scoring)
+    resampling.check_size(int(n_repeats) * len(model.input_columns))
     model, inputs = model.delegate(), _needed(model, Inputs.of(X, y, sample_weight, groups))
-    with engine.span("permutation importance"):
+    with engine.span("permutation importance"), engine.limited_threads(n_jobs):
         scorer = Scorer.after_fitting(model, inputs, metrics[:1], pos_label, resampling)
         if (scoring is not None and len(metrics) > 1) or (
             len(scorer.task.classes or ()) and len(scorer.task.outputs) > 1
         ):
-            raise DmlxError(f"permutation_importance needs one score, and {scoring!r} gives several.")
+            raise DmlxError(
+                f"permutation_importance needs one score, and {scoring!r} gives several. "
+                "Name one metric, and its class with pos_label."
+            )
         inputs = replace(inputs, table=inputs.table.held_if_small())
         intact, columns = scorer.assess(model, inputs), model.input_columns
         copies = [inputs.table.unused_name(f"shuffled {name}") for name in columns]

@@ -28,4 +28,4 @@ def predicted_quantile(model: Any) -> float | None:
     else:
         level = params["quantile"] if type(model).__name__ == "QuantileRegressor" else None
     # A level that is not valid is reported by the model's own checks.
-    return float(level) if number(0, 1).accepts(level) else None
+    return float(level) if level is not None and number(0, 1).accepts(level) else None

@@ -106,7 +106,13 @@ class Validation(NamedTuple):
     def _outcome(self, scorer: Scorer, fits: Sequence["_Fit"]) -> Outcome:
         if errors := [fit.error for fit in fits if fit.error is not None]:
             return Outcome(error=errors[0])
-        scores = partial(Scores, scorer, n_repeats=self.folds.n_repeats, is_weighted=self.inputs.weight is not None)
+        scores = partial(
+            Scores,
+            scorer,
+            n_repeats=self.folds.n_repeats,
+            is_weighted=self.inputs.weight is not None,
+            is_in_time=self.splitter.in_time,
+        )
         tests, trainings = [fit.test for fit in fits], [fit.training for fit in fits if fit.training]
         return Outcome(
             scores([_pool(scorer, tests)] if self.is_pooled else tests),

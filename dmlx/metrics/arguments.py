@@ -1,28 +1,30 @@
 """A metric's arguments, arrays or column names, as blocks of predictions."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.identity import array_of, exactly_as, family_of, position_of
 from dmlx.data.inputs import is_lazy, with_roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored, metric_named
-from dmlx.metrics.measure import Measurement, Task, classes_of, measured, positive_class, union
+from dmlx.metrics.class_columns import match_columns
+from dmlx.metrics.measure import Measurement, Task, classes_of, is_average_precision, measured, positive_class, union
 
 
 class Numbers:
     """A metric function's arguments as columns of one table."""
 
     def __init__(self, truth: Any, outputs: Any, weight: Any, data: Any, labels: Any = None) -> None:
-        columns = {f"prediction{at or ''}": column for at, column in enumerate(_split_columns(outputs, data))}
+        given = _split_columns(outputs, data)
+        columns = {f"prediction{at or ''}": column for at, column in enumerate(given)}
         if data is None and any(
             isinstance(v, str) or (is_lazy(v) and not isinstance(v, list | tuple)) for v in (truth, outputs)
         ):
@@ -32,33 +34,45 @@ class Numbers:
         self.is_lazy, self.labels = is_lazy(base), labels
         self.truth, self.weight = str(names["y_true"]), names["sample_weight"]
         self.outputs = [str(names[role]) for role in columns]
+        self.given_names = _given_names(outputs, given)
 
     def value(self, metric: str, pos_label: Any = None) -> float:
         return self.measure(metric, pos_label)[0].scores[0].value
 
-    def measure(
-        self, metric: str, pos_label: Any = None, has_positive: bool = True, **options: Any
-    ) -> tuple[Measurement, Task]:
-        with nullcontext() if self.is_lazy else engine.in_this_process():
-            task = self.task(metric, pos_label, has_positive, **options)
-            return measured(self.blocks(task), task, len(self.table)), task
+    def measure(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> tuple[Measurement, Task]:
+        task = self.task(metric, pos_label, has_positive)
+        return self.run(task), task
 
-    def task(self, metric: str, pos_label: Any = None, has_positive: bool = True, **options: Any) -> Task:
-        if not len(self.table):
-            raise DmlxError("There is nothing to score: no rows.")
-        task = Task((metric,), self._classes(self.table), **options)
-        if task.classes is None or not has_positive:
-            return task
-        return replace(task, positive=positive_class(task.classes, pos_label))
+    def run(self, task: Task) -> Measurement:
+        with self._computing():
+            return measured(self.blocks(task), task, len(self.table))
+
+    def task(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> Task:
+        with self._computing():
+            if not len(self.table):
+                raise DmlxError("There is nothing to score: no rows.")
+            classes = self._classes(self.table)
+        if classes is None or not has_positive:
+            return Task((metric,), classes)
+        return Task((metric,), classes, self._positive(metric, classes, pos_label))
 
     def blocks(self, task: Task, units: str | None = None) -> engine.Blocks:
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
-        args = (self.truth, self.outputs, self.weight, task)
+        args = (self.truth, self._outputs_by_class(task), self.weight, task)
         return self.table.blocks(list(names), kept_a_row=task.bytes_a_row).map(_with_units, self._scored, units, *args)
+
+    def _computing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_lazy else engine.in_this_process()
 
     def _classes(self, table: Table) -> pa.Array | None:
         self._expect_columns(1)
         return None
+
+    def _positive(self, metric: str, classes: pa.Array, pos_label: Any) -> int | None:
+        return positive_class(classes, pos_label)
+
+    def _outputs_by_class(self, task: Task) -> Sequence[str | None]:
+        return self.outputs
 
     def _expect_columns(self, *allowed: int) -> None:
         if len(self.outputs) not in allowed:
@@ -82,17 +96,47 @@ class Labels(Numbers):
 
 
 class Scores(Numbers):
+    """A column of scores for each class or, of two classes, for one of them."""
+
+    positions: list[int] | None = None  # the class of each column, if their names tell it
+
     def _classes(self, table: Table) -> pa.Array:
         classes = classes_of(table, self.truth)
-        classes = _with_both_of_two(classes if self.labels is None else union(classes, pa.array(self.labels)))
+        classes = _with_both_of_two(classes if self.labels is None else union(classes, array_of(list(self.labels))))
+        classes, self.positions = match_columns(self.given_names, classes)
         self._expect_columns(len(classes), *([1] if len(classes) == 2 else []))
         return classes
 
+    def _positive(self, metric: str, classes: pa.Array, pos_label: Any) -> int | None:
+        """Without `pos_label`, take the class that a lone column names, or follow scikit-learn for numeric labels."""
+        is_lone = len(self.outputs) == 1
+        if pos_label is None and is_lone and self.positions is not None:
+            return self.positions[0]
+        positive = positive_class(classes, pos_label)
+        if positive is not None or len(classes) != 2:
+            return positive
+        if is_average_precision(metric):
+            if (one := position_of(1, classes)) >= 0:
+                return one
+        elif not is_lone or family_of(classes.type) == "numbers":
+            return None  # a lone column is about the greater label
+        raise DmlxError(
+            f"The classes are {classes.to_pylist()}, and nothing says which is the positive one. "
+            "Name it with pos_label, or pass the one column of scores that is called proba_<class>."
+        )
+
+    def _outputs_by_class(self, task: Task) -> Sequence[str | None]:
+        """Of two classes, one may have no column."""
+        unnamed = [task.shape.shown] if len(self.outputs) < task.shape.size else range(task.shape.size)
+        positions = unnamed if self.positions is None else self.positions
+        by_class = dict(zip(positions, self.outputs, strict=True))
+        return [by_class.get(at) for at in range(task.shape.size)]
+
     @classmethod
     def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
-        columns = [cls._column(block, name) for name in outputs]
-        if len(columns) < task.shape.size:
-            columns.insert(1 - task.shape.ranked[0], 1 - columns[0])
+        columns = [cls._column(block, name) for name in outputs if name is not None]
+        if None in outputs:
+            columns.insert(0 if outputs[0] is None else 1, 1 - columns[0])
         scores, actual = np.array(columns), class_codes(block, truth, task.classes)
         predicted = (scores[1] > scores[0]).astype(np.int32) if len(scores) == 2 else scores.argmax(axis=0)
         return Scored(actual, predicted, scores.T, weights_of(block, weight))
@@ -113,13 +157,24 @@ class Probabilities(Scores):
 
 def _with_both_of_two(classes: pa.Array) -> pa.Array:
     """Labels that are all false or all true, or all 0 or all 1, are still a two-class problem."""
-    return pa.array([0, 1]).cast(classes.type) if classes.to_pylist() in ([0], [1]) else classes
+    if classes.to_pylist() not in ([0], [1]):
+        return classes
+    return exactly_as(pa.array([0, 1]), classes.type).drop_null()
 
 
 def _split_columns(outputs: Any, data: Any) -> Sequence[Any]:
     if data is not None and isinstance(outputs, list | tuple) and all(isinstance(name, str) for name in outputs):
         return outputs
     return list(np.asarray(outputs).T) if not hasattr(outputs, "dask") and np.ndim(outputs) == 2 else [outputs]
+
+
+def _given_names(outputs: Any, columns: Sequence[Any]) -> list[Any]:
+    """Return the name under which the user knows each column of predictions, or None."""
+    if isinstance(outputs, pa.Table):
+        return outputs.column_names
+    if hasattr(outputs, "columns"):
+        return list(outputs.columns)
+    return [column if isinstance(column, str) else getattr(column, "name", None) for column in columns]
 
 
 def arguments_for(metric: str) -> type[Numbers]:

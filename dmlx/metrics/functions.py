@@ -1,9 +1,10 @@
 """The metrics as functions.
 
 Each takes arrays, as scikit-learn's does, or column names together with ``data=``, a table of any size:
-``roc_auc_score("late", "proba_True", data=scored)``.
+``roc_auc_score("late", "proba_True", data=scored)``. A column called ``proba_<label>`` names its class.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from dmlx.metrics import thresholds as by_threshold
 from dmlx.metrics.arguments import Labels, Numbers, Probabilities, Scores
 from dmlx.metrics.catalogue import pinball_name
 from dmlx.metrics.confusion import AVERAGES
-from dmlx.metrics.measure import Measurement
+from dmlx.metrics.measure import Task
 from dmlx.metrics.roc import PrecisionRecall, Roc, Sweep
 from dmlx.rules import NONE, number, one_of, whole
 
@@ -90,7 +91,8 @@ def log_loss(
 ) -> float:
     """`y_proba` has a column for each class in sorted order or, of two classes, only that of the positive one.
 
-    `labels` lists the classes, where `y_true` may lack some.
+    A column called ``proba_<label>`` is about that class, wherever it stands. Text labels and a lone column without
+    such a name need `pos_label`. `labels` lists the classes, where `y_true` may lack some.
     """
     return Probabilities(y_true, y_proba, sample_weight, data, labels).value("log_loss", pos_label)
 
@@ -130,7 +132,8 @@ def precision_recall_curve(
 
 
 def _curve(scores: Scores, function: str, pos_label: Any) -> Sweep:
-    found = _of_two(scores, function, pos_label, curve_points=MOST_CURVE_POINTS if scores.is_lazy else None)
+    task = _task_of_two(scores, function, pos_label)
+    found = scores.run(replace(task, curve_points=MOST_CURVE_POINTS if scores.is_lazy else None))
     return next(iter(found.curves.values()))
 
 
@@ -171,8 +174,9 @@ def calibration_curve(
     whole(1, 100_000).check("n_bins", n_bins)
     one_of("uniform", "quantile").check("strategy", strategy)
     view = partial(by_threshold.calibration_sums, n_bins=n_bins, by_quantile=strategy == "quantile")
-    found = _of_two(Probabilities(y_true, y_prob, sample_weight, data), "calibration_curve", pos_label, view=view)
-    return by_threshold.calibration(found.view)
+    probabilities = Probabilities(y_true, y_prob, sample_weight, data)
+    task = _task_of_two(probabilities, "calibration_curve", pos_label)
+    return by_threshold.calibration(probabilities.run(replace(task, view=view)).view)
 
 
 def threshold_table(
@@ -184,20 +188,26 @@ def threshold_table(
     sample_weight: Any = None,
     data: Any = None,
 ) -> pd.DataFrame:
-    """The scores that follow if rows at or above each threshold count as positive: by default 0.1, 0.2, ... 0.9."""
+    """The scores that follow if rows above each threshold count as positive: by default 0.1, 0.2, ... 0.9.
+
+    As in `predict`, a row exactly at a threshold gets the first class, so it is positive only if that class is.
+    """
+    if isinstance(thresholds, range) and len(thresholds[: MOST_CURVE_POINTS + 1]) > MOST_CURVE_POINTS:
+        raise DmlxError(f"thresholds is a range of more than {MOST_CURVE_POINTS:,} values.")
     cuts = np.atleast_1d(thresholds)
     if cuts.ndim != 1 or cuts.dtype.kind not in "iuf" or np.isnan(cuts).any():
         raise DmlxError(f"thresholds must be a list of numbers, not {thresholds!r}.")
-    view = partial(by_threshold.threshold_cells, thresholds=cuts, positive=0)
-    found = _of_two(Scores(y_true, y_score, sample_weight, data), "threshold_table", pos_label, view=view)
-    return by_threshold.threshold_frame(found.view, cuts)
+    scores = Scores(y_true, y_score, sample_weight, data)
+    task = _task_of_two(scores, "threshold_table", pos_label)
+    view = partial(by_threshold.threshold_cells, thresholds=cuts, positive=task.shape.shown)
+    return by_threshold.threshold_frame(scores.run(replace(task, view=view)).view, cuts)
 
 
-def _of_two(scores: Scores, function: str, pos_label: Any, **options: Any) -> Measurement:
-    found, task = scores.measure("roc_auc", pos_label, **options)
+def _task_of_two(scores: Scores, function: str, pos_label: Any) -> Task:
+    task = scores.task("roc_auc", pos_label)
     if task.shape.size != 2 or task.positive is None:
         raise DmlxError(f"{function} needs two classes, and pos_label unless the positive one is true or 1.")
-    return found
+    return task
 
 
 def mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data import identity
 from dmlx.data.columns import holds
 from dmlx.data.profile import profile
 from dmlx.data.table import Table
@@ -139,12 +140,9 @@ def classes_of(table: Table, column: str) -> pa.Array:
 
 def union(first: pa.Array, second: pa.Array) -> pa.Array:
     """The sorted classes of both."""
-    if first.type != second.type:
-        if holds(first.type) != holds(second.type):
-            raise DmlxError(f"The labels are {first.type} on one side and {second.type} on the other.")
-        is_float = pa.types.is_floating(first.type) or pa.types.is_floating(second.type)
-        first, second = (side.cast(pa.float64() if is_float else pa.int64()) for side in (first, second))
-    return pa.concat_arrays([first, second]).unique().sort()
+    if holds(first.type) != holds(second.type):
+        raise DmlxError(f"The labels are {first.type} on one side and {second.type} on the other.")
+    return identity.union(first, second)
 
 
 def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
@@ -152,9 +150,9 @@ def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
     labels = classes.to_pylist()
     if pos_label is None:
         return labels.index(1) if labels in ([0, 1], [-1, 1], [1]) else None
-    if pos_label not in labels:
+    if (position := identity.position_of(pos_label, classes)) < 0:
         raise DmlxError(f"pos_label is {pos_label!r}, but the classes are {labels}.")
-    return labels.index(pos_label)
+    return position
 
 
 def measure(blocks: engine.Blocks, task: Task) -> engine.Node:

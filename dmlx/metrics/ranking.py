@@ -126,7 +126,7 @@ def _check_block(block: Block, roles: QueryRoles, score_columns: tuple[str, ...]
 
 
 def _measure(metric: RankMetric, y_true: Any, y_score: Any, groups: Any, sample_weight: Any, data: Any) -> float:
-    (whole(1) | NONE).check("k", metric.k)
+    (whole(1, 2**63 - 1) | NONE).check("k", metric.k)
     if groups is None:
         y_true, y_score, groups, sample_weight = _flatten(y_true, y_score, sample_weight)
     given = {"y_true": y_true, "y_score": y_score, "groups": groups, "sample_weight": sample_weight}

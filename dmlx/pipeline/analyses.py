@@ -11,9 +11,10 @@ from dmlx import engine, stats
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
 from dmlx.evaluation.curves import check_sizes, varied
+from dmlx.evaluation.decomposition import decompose_loss
 from dmlx.evaluation.resampling.statistic import Statistic
 from dmlx.evaluation.results import Result
-from dmlx.evaluation.scorer import metrics_for
+from dmlx.evaluation.scorer import Resampling, metrics_for
 from dmlx.models.base import Classifier, Supervised
 from dmlx.pipeline.estimators import Builder, check_keys
 from dmlx.pipeline.file import PipelineFile
@@ -92,7 +93,8 @@ def run_diagnostic(file: PipelineFile, name: str, setup: Setup, kind: str) -> Re
     arguments = setup.arguments(spec)
     with file.blaming("diagnostics", name, kind):
         if kind == "bias_variance":
-            return dmlx.bias_variance(setup.given, setup.training.table, **arguments, **options)
+            resampling = Resampling(spec.evaluate.n_resamples, spec.evaluate.confidence_level, spec.seed)
+            return decompose_loss(setup.model, setup.training_in_time, resampling, **options)
         metric = options.pop("metric", spec.evaluate.first_metric)
         arguments |= {"scoring": metric, "pos_label": setup.pos_label(spec)}
         if kind != "permutation_importance":

@@ -118,7 +118,7 @@ def test_calibration_and_thresholds_equal_scikit_learns(forest):
     rows = rows_of("flag", seed=1)
     found, shares = dmlx.evaluate(forest, rows, "flag", n_resamples=0), forest.predict_proba(rows)[:, 1]
     assert_allclose(found.calibration, calibration_curve(rows["flag"].to_numpy(), shares, n_bins=10))
-    assert found.by_threshold.loc[0.3, "f1"] == pytest.approx(peer.f1_score(rows["flag"].to_numpy(), shares >= 0.3))
+    assert found.by_threshold.loc[0.3, "f1"] == pytest.approx(peer.f1_score(rows["flag"].to_numpy(), shares > 0.3))
     assert found.summary.columns.tolist() == ["class", "score"]
     assert len(found.plot().axes) == 4
 

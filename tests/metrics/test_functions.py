@@ -83,7 +83,7 @@ def test_scores_by_threshold_equal_scikit_learns(problem, label):
     ours, theirs = (module.precision_recall_curve(truth, shares[:, label], **options) for module in (metrics, peer))
     assert_allclose(np.concatenate(ours), np.concatenate(theirs), rtol=1e-9)
     row = metrics.threshold_table(truth, shares[:, label], thresholds=[0.25, 0.5], **options).loc[0.5]
-    flagged = np.where(shares[:, label] >= 0.5, label, 1 - label)
+    flagged = np.where(shares[:, label] == 0.5, 0, np.where(shares[:, label] > 0.5, label, 1 - label))
     for name in ("precision", "recall", "f1"):
         assert row[name] == pytest.approx(getattr(peer, f"{name}_score")(truth, flagged, **options), abs=1e-9)
 

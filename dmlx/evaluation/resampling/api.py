@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dmlx import rules
+from dmlx.data.identity import array_of
 from dmlx.data.inputs import as_table
+from dmlx.data.schemas import LARGEST_EXACT_FLOAT
+from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.evaluation.resampling import intervals
+from dmlx.evaluation.resampling import intervals, samples
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.functions import OfFrames
 from dmlx.evaluation.resampling.intervals import Interval
@@ -28,38 +32,67 @@ _MOST_CHARTS = 4
 
 def bootstrap(
     data: Any,
-    statistic: Statistic | Callable[[pd.DataFrame], Any],
+    statistic: Statistic | Callable[..., Any],
     *,
     n_resamples: int = 1000,
     by: str | Sequence[str] = (),
     groups: str | None = None,
     stratify: str | Sequence[str] = (),
+    paired: bool = False,
     method: str = "percentile",
     confidence_level: float = 0.95,
-    random_state: int = 0,
+    random_state: int | None = 0,
 ) -> "Bootstrap":
     """The standard error, bias and interval of a statistic from `dmlx.stats`, or of a function of a DataFrame.
 
-    `by` gives a result for each group, from resamples of its own rows. `groups` draws whole clusters of rows instead of
-    single ones. `stratify` keeps each stratum's size. `method` is "percentile", "basic" or "BCa".
+    Parameters
+    ----------
+    data : table, array-like or tuple of samples
+        A lone array or list is a table with the column x0. A tuple holds 1-d samples, as in `scipy.stats.bootstrap`.
+    statistic : Statistic or callable
+        A function takes a DataFrame or, if `data` is a tuple, an array for each sample. A statistic from `dmlx.stats`
+        knows a tuple's samples as the paired columns x0, x1 and so on.
+    n_resamples : int, default=1000
+        How many resamples to draw.
+    by : str or list of str, optional
+        Gives a result for each group, from resamples of its own rows.
+    groups : str, optional
+        Draws whole clusters of rows instead of single ones.
+    stratify : str or list of str, optional
+        Keeps each stratum's size.
+    paired : bool, default=False
+        Whether a function gets the same positions of every sample. Otherwise each sample is resampled on its own.
+    method : {"percentile", "basic", "BCa"}, default="percentile"
+        How the interval is made.
+    confidence_level : float, default=0.95
+        The level of the interval.
+    random_state : int or None, default=0
+        Seeds the resamples. None means 0.
+
+    Returns
+    -------
+    Bootstrap
+
+    Examples
+    --------
+    >>> bootstrap(([1.0, 2.0, 6.0],), np.mean).estimate
+    3.0
     """
     rules.whole(2, intervals.MOST_RESAMPLES).check("n_resamples", n_resamples)
     intervals.CONFIDENCE_LEVEL.check("confidence_level", confidence_level)
     rules.SEED.check("random_state", random_state)
     rules.one_of(*METHODS).check("method", method := method.lower() if isinstance(method, str) else method)
-    if not isinstance(statistic, Statistic):
-        if not callable(statistic) or getattr(statistic, "__module__", "") == "dmlx.stats":
-            raise DmlxError(
-                f'statistic must be like dmlx.stats.mean("x"), or a function of a DataFrame, not {statistic!r}.'
-            )
-        statistic = OfFrames(statistic)
+    rules.BOOLEAN.check("paired", paired)
     if not isinstance(groups, str | None):
         raise ParameterError(f"groups must be a column's name, not a {type(groups).__name__}.", "groups")
-    table, by, stratify = as_table(_as_rows(data)), _names(by, "by"), _names(stratify, "stratify")
+    table, statistic, sample_strata = _tabulated(data, statistic, paired)
+    by = _names(by, "by")
+    stratify = [*_names(stratify, "stratify"), *sample_strata]
     statistic.check(table)
     units = number_units(table, groups=groups, stratify=stratify, by=by)
     if units.is_pooled and statistic.needs_single_groups:
         raise DmlxError(f"{statistic} can be resampled over at most {MOST_GROUPS:,} groups. Aggregate them first.")
+    _check_size(statistic, n_resamples, len(units.labels))
     key, largest = stream_key(random_state, "resamples"), int(np.bincount(units.cells, units.sizes).max())
     draws = Draws(key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca"))
     replicates = statistic.replicates(units.table, units.column, draws, Design([*by, *stratify], groups))
@@ -70,11 +103,30 @@ def bootstrap(
     return result
 
 
-def _as_rows(data: Any) -> Any:
-    """A lone column is a table too: under its own name if it has one, and otherwise as x0."""
-    if isinstance(data, pd.Series):
-        return data.to_frame()
-    return data[:, None] if isinstance(data, np.ndarray) and data.ndim == 1 else data
+def _tabulated(data: Any, statistic: Any, paired: bool) -> tuple[Table, Statistic, list[str]]:
+    """Return the table to resample, the statistic of that table, and the strata that keep independent samples apart."""
+    is_function = not isinstance(statistic, Statistic)
+    if is_function and (not callable(statistic) or getattr(statistic, "__module__", "") == "dmlx.stats"):
+        raise DmlxError(
+            f'statistic must be like dmlx.stats.mean("x"), or a function of a DataFrame, not {statistic!r}.'
+        )
+    if not samples.is_samples(data):
+        return as_table(samples.as_rows(data)), OfFrames(statistic) if is_function else statistic, []
+    if not is_function:
+        return as_table(samples.side_by_side(data)), statistic, []
+    of_frames = OfFrames(samples.taking_frame(statistic, len(data)))
+    if paired or len(data) == 1:
+        return as_table(samples.side_by_side(data)), of_frames, []
+    return as_table(samples.end_to_end(data)), of_frames, [samples.SAMPLE_NUMBER]
+
+
+def _check_size(statistic: Statistic, n_resamples: int, n_cells: int) -> None:
+    if (n_values := int(n_resamples) * n_cells * statistic.n_results) > statistic.most_values:
+        raise ParameterError(
+            f"{n_resamples:,} resamples of {statistic} in {n_cells:,} group(s) make {n_values:,} values, and the limit "
+            f"is {statistic.most_values:,}. Ask for fewer resamples, or have fewer groups.",
+            "n_resamples",
+        )
 
 
 def _names(columns: Any, argument: str) -> list[str]:
@@ -89,9 +141,18 @@ def _index(units: Units, by: list[str], names: Sequence[str]) -> pd.Index:
     is_named = len(names) > 1 or not by
     labels = [(*cell, name) if is_named else cell for cell in units.labels for name in names]
     levels = [*by, "statistic"] if is_named else by
-    if len(levels) == 1:
-        return pd.Index([label for (label,) in labels], name=levels[0])
-    return pd.MultiIndex.from_tuples(labels, names=levels)
+    columns = [_index_level(list(values)) for values in zip(*labels, strict=True)]
+    return columns[0].rename(levels[0]) if len(levels) == 1 else pd.MultiIndex.from_arrays(columns, names=levels)
+
+
+def _index_level(labels: list[Any]) -> pd.Index:
+    """Return an index of `labels`. Beside a missing one, pandas would round large integers to floats."""
+    present = [label for label in labels if label is not None]
+    has_large = any(isinstance(label, int) and abs(label) > LARGEST_EXACT_FLOAT for label in present)
+    if len(present) == len(labels) or not has_large:
+        return pd.Index(labels)
+    kind = array_of(present).type
+    return pd.Index(labels, {pa.int64(): "Int64", pa.uint64(): "UInt64"}.get(kind, object))
 
 
 def _conclude(found: Replicates, draws: Draws, index: pd.Index, name: str, method: str, level: float) -> "Bootstrap":

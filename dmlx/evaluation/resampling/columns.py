@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import Column, holds
+from dmlx.data.identity import array_of, position_of
 from dmlx.data.plan import Block
 from dmlx.data.profile import profile
 from dmlx.data.roles import weights_of
@@ -18,7 +19,7 @@ from dmlx.errors import DmlxError, suggestion
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.ranks import BYTES_A_ROW, Ranked, resampled_ranks
 from dmlx.evaluation.resampling.statistic import Design, Replicates, Statistic
-from dmlx.evaluation.resampling.sums import Tallies, Tally, cell_means, centred_squares, resampled_sums
+from dmlx.evaluation.resampling.sums import Tallies, Tally, centred_squares, resampled_sums
 from dmlx.evaluation.resampling.walks import walk_quantiles
 
 
@@ -44,7 +45,7 @@ class OfSums(Statistic):
     terms: Callable[..., Sequence[np.ndarray]]
     finish: Callable[..., np.ndarray]
     weight: str | None = None
-    is_centred: bool = False  # whether values are taken from their cell's mean, so that squares do not cancel
+    is_anchored: bool = False  # as in `Tally`
     needs_single_groups: bool = False
 
     @property
@@ -56,20 +57,18 @@ class OfSums(Statistic):
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: Design) -> Replicates:
         blocks = table.blocks([*self._needs, unit])
-        centres = cell_means(blocks.map(self._tally, first_moments, unit, draws), draws) if self.is_centred else None
-        (sums,) = engine.compute_one(resampled_sums(blocks.map(self._tally, self.terms, unit, draws, centres), draws))
+        (sums,) = engine.compute_one(resampled_sums(blocks.map(self._tally, unit), draws))
         with np.errstate(invalid="ignore", divide="ignore"):
             values = self.finish(*np.moveaxis(sums, -1, 0))
         is_share = self.finish is mean_of and pa.types.is_boolean(table.schema.field(self.columns[0]).type)
         return Replicates([self.name], values, sums[0, ..., 0] if is_share and self.weight is None else None)
 
-    def _tally(self, block: Block, terms: Callable, unit: str, draws: Draws, centres: Any = None) -> Tallies:
+    def _tally(self, block: Block, unit: str) -> Tallies:
         units, values = block.rows[unit].to_numpy(), np.array([_numbers(block, name) for name in self.columns])
-        if centres is not None:
-            values -= centres[draws.cells_of(units)].T
         has_gap, own = np.isnan(values).any(axis=0), weights_of(block, self.weight)
         values[:, has_gap] = 0.0
-        return Tallies(units, [Tally(terms(~has_gap * (1.0 if own is None else own), *values))])
+        terms = self.terms(~has_gap * (1.0 if own is None else own), *values)
+        return Tallies(units, [Tally(terms, is_anchored=self.is_anchored)])
 
 
 def first_moments(weights: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
@@ -77,8 +76,8 @@ def first_moments(weights: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
 
 
 def second_moments(weights: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
-    """The first moments, then the product of each column with itself and with those after it."""
-    return first_moments(weights, *values, *(x * y for at, x in enumerate(values) for y in values[at:]))
+    """Return the columns from which an anchored `Tally` makes first and second moments."""
+    return [weights, *values]
 
 
 def mean_of(weight: np.ndarray, total: np.ndarray) -> np.ndarray:
@@ -134,10 +133,11 @@ class DifferenceOfMeans(Statistic):
                     f"{self.between!r} has {len(present):,} values. Name the two to compare: first, second."
                 )
             return 1, 0
-        for level in self.levels:
-            if level not in present:
+        first, second = (position_of(level, array_of(present)) for level in self.levels)
+        for level, code in zip(self.levels, (first, second), strict=True):
+            if code < 0:
                 raise DmlxError(f"{self.between!r} is never {level!r}. {suggestion(level, map(str, present))}")
-        return present.index(self.levels[0]), present.index(self.levels[1])
+        return first, second
 
 
 def _sides(rows: pa.Table, between: Column, codes: tuple[int, int]) -> list[np.ndarray]:
@@ -158,6 +158,10 @@ class Quantiles(Statistic):
     name: str
     column: str
     shares: dict[str, float]  # by the name of each result, ascending
+
+    @property
+    def n_results(self) -> int:  # type: ignore[override]
+        return len(self.shares)
 
     def check(self, table: Table) -> None:
         _require_numbers(table, [self.column])

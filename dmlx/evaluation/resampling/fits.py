@@ -19,7 +19,14 @@ def fit_replicates(
     inputs: Inputs, unit: str, draws: Draws, replicates: range, fit: Callable[[Inputs, int], Any]
 ) -> list[list[Any]]:
     """``fit(weighted inputs, replicate)`` for each replicate and cell. The column `unit` is hidden from it."""
-    roles = partial(Inputs, target=inputs.target, groups=inputs.groups, has_names=inputs.has_names)
+    roles = partial(
+        Inputs,
+        target=inputs.target,
+        groups=inputs.groups,
+        has_names=inputs.has_names,
+        in_time=inputs.in_time,
+        time=inputs.time,
+    )
     jobs = [(replicate, cell) for replicate in replicates for cell in range(draws.n_cells)]
     found = run_jobs("bootstrap-fit", inputs.table, partial(_fit, fit, roles, unit, inputs.weight, draws), jobs)
     return [found[start : start + draws.n_cells] for start in range(0, len(found), draws.n_cells)]

@@ -98,6 +98,7 @@ class Coefficients(Statistic):
     features: Sequence[str] | None
 
     name = "coefficients"
+    most_values = 2**20  # each is a fit
 
     def check(self, table: Table) -> None:
         table.schema_of([name for name in (self.target, self.weight, *(self.features or ())) if name is not None])
@@ -135,6 +136,7 @@ class OfFrames(Statistic):
     function: Callable[[pd.DataFrame], Any]
 
     needs_single_groups = True
+    most_values = 2**24  # each is a call
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -12,7 +12,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.evaluation.resampling.draws import Draws
 from dmlx.evaluation.resampling.ranks import Ranked, resampled_ranks
-from dmlx.evaluation.resampling.sums import Tallies, Tally, cell_means, centred_squares, resampled_sums
+from dmlx.evaluation.resampling.sums import Tallies, Tally, centred_squares, resampled_sums
 from dmlx.evaluation.resampling.walks import walk_areas
 from dmlx.metrics import roc
 from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
@@ -24,8 +24,7 @@ from dmlx.metrics.regression import ErrorSums
 def tallied_scores(blocks: engine.Blocks, task: Task, draws: Draws, thresholds: list[np.ndarray]) -> np.ndarray:
     """(replicates, cells, scores) from blocks of `Scored` with units. `thresholds` ascend, for each ranked class."""
     names = sorted({metric_named(metric).summary for metric in task.metrics})
-    centres = cell_means(blocks.map(_tally_truth), draws) if "errors" in names else None
-    sums = resampled_sums(blocks.map(_tally, names, task.shape, draws, thresholds, centres), draws)
+    sums = resampled_sums(blocks.map(_tally, names, task.shape, thresholds), draws)
     return engine.compute_one(engine.stage("bootstrap-score")(_finish, sums, names, task))
 
 
@@ -42,14 +41,7 @@ def _rank(block: Scored, classes: Classes) -> Ranked:
     return Ranked(block.units, -block.ranking_scores.T[classes.ranked], signs * block.row_weights)
 
 
-def _tally_truth(block: Scored) -> Tallies:
-    assert block.units is not None
-    return Tallies(block.units, [Tally([block.row_weights, block.row_weights * block.truth])])
-
-
-def _tally(
-    block: Scored, names: list[str], classes: Classes, draws: Draws, thresholds: list[np.ndarray], centres: Any
-) -> Tallies:
+def _tally(block: Scored, names: list[str], classes: Classes, thresholds: list[np.ndarray]) -> Tallies:
     assert block.units is not None
     weights, tallies = block.row_weights, []
     for name in names:
@@ -58,8 +50,8 @@ def _tally(
         elif name == "score_counts":
             tallies += [_tally_between(block, *pair) for pair in zip(classes.ranked, thresholds, strict=True)]
         elif name == "errors":
-            misses, truth = np.abs(block.predicted - block.truth), block.truth - centres[draws.cells_of(block.units), 0]
-            tallies.append(Tally([weights * part for part in (1.0, misses**2, misses, truth, truth**2)]))
+            misses = np.abs(block.predicted - block.truth)
+            tallies += [Tally([weights * misses**2, weights * misses]), Tally([weights, block.truth], is_anchored=True)]
         elif name == "signed_errors":
             tallies.append(Tally(signed_errors(block)))
         else:
@@ -91,7 +83,8 @@ def _finish(sums: tuple[np.ndarray, ...], names: list[str], task: Task) -> np.nd
             elif name == "score_counts":
                 summaries[name] = roc.Areas(*np.stack([roc.areas(*next(parts)) for _ in task.shape.ranked], axis=-1))
             elif name == "errors":
-                weight, squared, absolute, total, squares = next(parts)[..., 0]
+                squared, absolute = next(parts)[..., 0]
+                weight, total, squares = next(parts)[..., 0]
                 summaries[name] = ErrorSums(weight, squared, absolute, centred_squares(weight, total, squares))
             else:
                 summaries[name] = np.moveaxis(next(parts)[..., 0], 0, -1)

@@ -35,6 +35,8 @@ class Statistic:
 
     name: str
     needs_single_groups = False  # as a sum does: pooling groups into larger units would change its spread
+    n_results = 1  # for each replicate and cell, as far as that is known beforehand
+    most_values = 2**26  # resamples times cells times results
 
     def check(self, table: Table) -> None:
         """Raise a `DmlxError` if `table` does not suit. No rows are read."""
