@@ -68,6 +68,8 @@ def run(
         if as_json:
             terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
             return
+        for line in findings.preamble():
+            terminal.say(line)
         for listing in findings.tables():
             terminal.print_table(listing.title, listing.frame)
         for answer in findings.verdict.answers:

@@ -1,7 +1,7 @@
 """What a run found, and how the terminal and the report show it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,17 +12,24 @@ from dmlx import engine
 from dmlx.errors import DmlxError
 from dmlx.evaluation.comparison import Comparison, kind_of
 from dmlx.evaluation.cross_validation import CrossValidation
+from dmlx.evaluation.quantiles import predicted_quantile
 from dmlx.evaluation.results import Result, percent
 from dmlx.pipeline.estimators import summary_of
 from dmlx.pipeline.preparing import Run
+from dmlx.pipeline.survey import Concern
 from dmlx.plots.exhibits import Exhibit, Listing
 from dmlx.report import sections
 from dmlx.report.page import Report, Section
-from dmlx.report.text import as_listing, score_table
-from dmlx.report.verdict import Standing, Verdict
+from dmlx.report.text import as_listing, joined, score_table
+from dmlx.report.verdict import Answer, Standing, Verdict
 
 _MOST_CANDIDATES_PRINTED = 10
 _MOST_COLUMNS_PROFILED = 100
+_MOST_LEAKS_EXPLAINED = 10
+_LEAK_ADVICE = (
+    "A column that is not known at the time of prediction makes every score too good: drop it, and run again. If it "
+    "is known by then, the scores stand."
+)
 _PAIRING = (
     "Models share their folds and resamples, so a difference can be clear even where their own intervals overlap. One "
     "is called better only if the difference's interval excludes 0."
@@ -67,6 +74,7 @@ class Findings:
     outcomes: dict[str, Outcome]
     bootstraps: dict[str, Result]
     profile: pd.DataFrame | None  # from `profile_of`
+    leaks: Sequence[Concern] = ()
 
     @property
     def validations(self) -> dict[str, CrossValidation]:
@@ -84,7 +92,37 @@ class Findings:
             kinds[kind_of(self.run.models[name].model), validation.names[0]][name] = validation
         asked = self.run.file.spec.bootstrap
         estimates = {name: (found.summary, asked[name].confidence_level) for name, found in self.bootstraps.items()}
-        return Verdict([Standing(results) for results in kinds.values()], estimates)
+        standings = [Standing(results, self._quantiles_of(results)) for results in kinds.values()]
+        return Verdict(standings, estimates, self._leaking_columns)
+
+    def _quantiles_of(self, names: Iterable[str]) -> dict[str, float]:
+        levels = {name: predicted_quantile(self.run.models[name].model) for name in names}
+        return {name: level for name, level in levels.items() if level is not None}
+
+    @property
+    def _leaking_columns(self) -> list[str]:
+        return list(dict.fromkeys(leak.column for leak in self.leaks))
+
+    @property
+    def warnings(self) -> list[Answer]:
+        """What a reader must know before any score: the features that may give the target away."""
+        if not self.leaks:
+            return []
+        reasons = [f"{leak.column!r}: {leak.reason}" for leak in self.leaks[:_MOST_LEAKS_EXPLAINED]]
+        return [Answer(f"Suspected leak: {joined(map(repr, self._leaking_columns))}.", [*reasons, _LEAK_ADVICE])]
+
+    def preamble(self) -> list[str]:
+        """Return the lines that the terminal prints before the tables: suspected leaks, and the kind of folds."""
+        return [*(warning.text for warning in self.warnings), *self._folds()]
+
+    def _folds(self) -> list[str]:
+        """Return a sentence for each kind of folds. A classifier and a regressor get different ones."""
+        models = defaultdict(list)
+        for name, validation in self.validations.items():
+            models[validation.folds_description].append(name)
+        if len(models) == 1:
+            return [f"Scores are from {next(iter(models))}."]
+        return [f"Scores of {joined(names)} are from {description}." for description, names in models.items()]
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -138,7 +176,9 @@ class Findings:
             ),
             sections.reproduction(record),
         ]
-        return Report(self.run.file.name, self._subject(), self.verdict.answers, [s for s in shown if s.exhibits])
+        subject = " ".join([self._subject(), *self._folds()])
+        filled = [section for section in shown if section.exhibits]
+        return Report(self.run.file.name, subject, self.verdict.answers, filled, self.warnings)
 
     def _data_section(self) -> Section:
         run, data = self.run, self.run.file.spec.data
@@ -164,15 +204,25 @@ class Findings:
         if not (validations := list(self.validations.values())):
             return ""
         evaluate = self.run.file.spec.evaluate
-        method = f"Scores are over {validations[0].n_folds:,} folds, each scored by a model that did not see it."
-        if evaluate.n_resamples:
-            method += (
-                f" Intervals are {percent(evaluate.confidence_level)} bootstrap intervals, which cover the sampling of "
-                "the scored rows but not the refitting of the models."
+        level = percent(evaluate.confidence_level)
+        in_time = any(validation.is_in_time for validation in validations)
+        trained_on = "saw only earlier rows" if in_time else "did not see it"
+        sentences = [*self._folds(), f"Each fold is scored by a model that {trained_on}."]
+        if evaluate.n_resamples and in_time:
+            sentences.append(
+                f"Intervals are {level} t intervals over the periods' scores, so they reflect the variation between "
+                "periods. None is narrower than the bootstrap interval of the scored rows."
+            )
+        elif evaluate.n_resamples:
+            sentences.append(
+                f"Intervals are {level} bootstrap intervals, which cover the sampling of the scored rows but not the "
+                "refitting of the models."
             )
         if any(outcome.candidates is not None for outcome in self.outcomes.values()):
-            method += " A search is run again inside each fold, so its score here is fair."
-        return method
+            sentences.append("A search is run again inside each fold, so its score here is fair.")
+        if any(found.scorer.task.shape.size == 2 and found.scorer.task.positive is None for found in validations):
+            sentences.append("No class is the positive one, so each chart names its own. Set data.pos_label.")
+        return " ".join(sentences)
 
 
 def _listing(title: str, result: Result) -> Listing:

@@ -26,6 +26,7 @@ def metrics_of(findings: Findings) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "name": findings.run.file.name,
+        "suspected_leaks": [{"column": leak.column, "reason": leak.reason} for leak in findings.leaks],
         "verdict": findings.verdict.as_data(),
         "models": {name: _model_metrics(outcome) for name, outcome in findings.outcomes.items()},
         "differences": [row for comparison in findings.comparisons for row in _records(comparison.summary)],
@@ -44,6 +45,7 @@ def _validation_metrics(result: CrossValidation) -> dict[str, Any]:
     by_fold, summary = result.scores, result.summary.to_dict("index")
     ends = dict.fromkeys(("mean", "low", "high"))
     found: dict[str, Any] = {"scores": {n: ends | row | {"folds": by_fold[n].tolist()} for n, row in summary.items()}}
+    found["folds"] = {"description": result.folds_description, "in_time": result.is_in_time}
     if result.counts:
         found["counts"] = result.counts
     if result.scorer.task.classes is not None:

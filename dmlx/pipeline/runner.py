@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -12,17 +13,23 @@ from sklearn.base import clone
 
 import dmlx
 from dmlx import engine
+from dmlx.errors import RunError, without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import is_scorable
 from dmlx.pipeline import record
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
+from dmlx.pipeline.checking import suspected_leaks
+from dmlx.pipeline.deriving import for_raw_rows
 from dmlx.pipeline.findings import Findings, Outcome, profile_of
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.json_text import json_text
 from dmlx.pipeline.preparing import Run, check_rows
+from dmlx.pipeline.refusals import check_models
+from dmlx.pipeline.survey import Concern
 from dmlx.plots.exhibits import Exhibit
 from dmlx.report.page import render
+from dmlx.report.text import joined
 
 
 def execute(run: Run, folder: RunFolder) -> Findings:
@@ -33,11 +40,13 @@ def execute(run: Run, folder: RunFolder) -> Findings:
             engine.report_note(f"Continuing the unfinished run in {folder.name}.")
         check_rows(run)
         source, run = record.input_of(run, folder.fingerprint), _with_held_tables(run)
+        check_models(run)
+        leaks = _look_for_leaks(run)
         bootstraps = engine.side_by_side([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
         profile = profile_of(run)
-    findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile)
+    findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile, leaks)
     folder.write("metrics.json", json_text(record.metrics_of(findings)))
     seconds = {name: outcome.seconds for name, outcome in outcomes.items()}
     folder.record = {
@@ -81,6 +90,20 @@ def _step(compute: Callable[[], Result], *name: str) -> Result:
     return engine.remembered(shown, *name)
 
 
+def _look_for_leaks(run: Run) -> list[Concern]:
+    """Return the suspected leaks, and mention them before any training. A failure to look does not end the run."""
+    try:
+        leaks = suspected_leaks(run)
+    except (CancelledError, RunError):
+        raise
+    except Exception as error:
+        engine.report_note(f"The features could not be checked for leaks: {without_credentials(str(error))}")
+        return []
+    if leaks:
+        engine.report_note(f"Suspected leak: {joined(repr(leak.column) for leak in leaks)}. The run goes on.")
+    return leaks
+
+
 def _with_held_tables(run: Run) -> Run:
     """Every fold of every model makes several passes, so a small table is read, filtered and derived only once."""
     held = {table: table.held_if_small() for table in dict.fromkeys(s.inputs.table for s in run.models.values())}
@@ -110,7 +133,7 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> Outcome:
     def fit_and_save() -> tuple[Any, ...]:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
-            folder.save_model(f"models/{name}.dmlx", fitted.delegate())
+            folder.save_model(f"models/{name}.dmlx", for_raw_rows(run, fitted.delegate()))
             return fitted.exhibits(), None if fitted.delegate() is fitted else fitted.summary
 
     def diagnose(kind: str) -> Result:

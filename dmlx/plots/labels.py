@@ -2,18 +2,7 @@
 
 import unicodedata
 
-_JOINERS = "\u200c\u200d"  # part of the spelling in Persian, and of emoji
-
-
-def printable(text: str) -> str:
-    """Control characters, and those that change the direction of writing, become escapes such as ``\\x1b``."""
-    if text.isprintable():
-        return text
-    return "".join(c if _is_harmless(c) else c.encode("unicode_escape").decode() for c in text)
-
-
-def _is_harmless(character: str) -> bool:
-    return character.isprintable() or character in _JOINERS or unicodedata.category(character) == "Zs"
+from dmlx.text import printable
 
 
 def width_of(text: str) -> int:

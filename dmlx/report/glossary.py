@@ -17,6 +17,7 @@ _MEANINGS = {
     "rmse": "the typical error in the target's units, with large errors counting more",
     "mae": "the mean size of the error, in the target's units",
     "mse": "the mean squared error",
+    "pinball_loss@": "the error of a predicted quantile, which is lowest if that share of targets lies below it",
     "r2": "the share of the target's variance that is explained. Always predicting the mean gives 0",
     "ndcg": "how near the top of a list is to the best order, from 0 to 1",
     "ndcg@": "how near the top of a list is to the best order, from 0 to 1",
@@ -32,5 +33,5 @@ _MEANINGS = {
 def meanings(metrics: Iterable[str]) -> dict[str, str]:
     """Of those among `metrics` that have one. ``f1[a]`` and ``f1[b]`` share the entry ``f1``."""
     names = (metric.partition("[")[0] for metric in metrics)
-    stems = {name: re.sub(r"(?<=@)\d+$|_(macro|micro|weighted)$", "", name) for name in names}
+    stems = {name: re.sub(r"(?<=@)[\d.]+$|_(macro|micro|weighted)$", "", name) for name in names}
     return {name: _MEANINGS[stem] for name, stem in stems.items() if stem in _MEANINGS}

@@ -10,9 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import dmlx
 from dmlx.plots.drawing import size_of, to_svg
 from dmlx.plots.exhibits import Chart, Exhibit
-from dmlx.plots.labels import printable, width_of
+from dmlx.plots.labels import width_of
 from dmlx.report.text import as_text, is_figure, is_figure_column
 from dmlx.report.verdict import Answer
+from dmlx.text import printable
 
 _MOST_ROWS = 200
 _HALF_PAGE = 54  # characters
@@ -43,17 +44,28 @@ class Report(NamedTuple):
     subject: str
     answers: Sequence[Answer]
     sections: Sequence[Section]
+    warnings: Sequence[Answer] = ()  # they come before the answers
 
 
 def render(report: Report) -> str:
     environment = Environment(loader=PackageLoader("dmlx.report", "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"text": _text, "image": _image, "column_kinds": _column_kinds, "kind": _kind}
+    environment.filters |= {
+        "text": _text,
+        "lines": _lines,
+        "image": _image,
+        "column_kinds": _column_kinds,
+        "kind": _kind,
+    }
     environment.tests |= {"figure": is_figure, "wide": _is_wide}
     return environment.get_template("page.html").render(report=report, most_rows=_MOST_ROWS, version=dmlx.__version__)
 
 
 def _text(value: Any) -> str:
     return printable(as_text(value))
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _kind(exhibit: object) -> str:

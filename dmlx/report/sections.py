@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from dmlx.evaluation.scoring import Scores
 from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines, Listing
@@ -15,6 +16,7 @@ from dmlx.report.glossary import meanings
 from dmlx.report.page import Code, Scoreboard, Section
 from dmlx.report.text import as_text, flattened
 from dmlx.report.verdict import Standing
+from dmlx.text import printable
 
 _MOST_SCORE_COLUMNS = 8
 _FIRST_FOLD = "fold 1"
@@ -115,8 +117,16 @@ def reproduction(record: Mapping[str, Any]) -> Section:
     return Section("How to reproduce this", note, shown)
 
 
+class _QuotingRepresenter(SafeRepresenter):
+    """Puts text that the page will escape in double quotes, where YAML reads an escape as the character itself."""
+
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        return super().represent_scalar(tag, value, style if printable(value) == value else '"', anchor)
+
+
 def _as_yaml(content: Any) -> str:
     writer, text = YAML(typ="safe", pure=True), StringIO()
+    writer.Representer = _QuotingRepresenter
     writer.representer.sort_base_mapping_type_on_output = False
     writer.representer.ignore_aliases = lambda value: True
     writer.width = 110

@@ -55,7 +55,9 @@ def as_label(value: Any) -> str:
         return ", ".join(map(as_label, value))
     if pd.isna(value) is True:
         return "(none)"
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float) and float(short := f"{value:.12g}") == value:
+        return short
+    return str(value)
 
 
 def joined(names: Iterable[str], word: str = "and") -> str:

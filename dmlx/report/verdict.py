@@ -6,7 +6,7 @@ That needs no correction for the number of rivals: the claim stands or falls wit
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 
 from dmlx.evaluation.comparison import Comparison
-from dmlx.evaluation.resampling.intervals import percentile
 from dmlx.evaluation.results import percent
 from dmlx.evaluation.scoring import Scores
+from dmlx.metrics.catalogue import pinball_level
 from dmlx.plots.exhibits import Exhibit, Histogram, Intervals
 from dmlx.report.text import as_label, as_text, joined
 
@@ -52,6 +52,7 @@ class Standing:
     """One or more models that were scored on the same folds and resamples."""
 
     results: Mapping[str, Scores]
+    quantiles: Mapping[str, float] = field(default_factory=dict)  # the level of each model that predicts one
 
     @cached_property
     def metric(self) -> str:
@@ -66,6 +67,7 @@ class Standing:
             for found in self.results.values()
         ]
         frame = pd.DataFrame(rows, list(self.results), ["mean", "low", "high"])
+        frame = frame.where(np.isfinite(frame))
         return frame.sort_values("mean", ascending=self._sign < 0, kind="stable")
 
     @property
@@ -97,28 +99,29 @@ class Standing:
         if math.isnan(mean):
             return Answer(f"No answer: {self.metric} is undefined in at least one fold for {joined(self.results)}.")
         score = f"{as_text(mean)} {self._metric_words}"
+        caveats = [*self._baselines(), *self._misjudged_quantiles()]
         if not self.leads:
             alone = "There is no other model of its kind to compare it with."
-            return Answer(
-                f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *self._baselines()]
-            )
-        lead, caveats = self.leads[0], [*self._exceptions(), *self._baselines(), *self._flattery()]
+            return Answer(f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *caveats])
+        lead, caveats = self.leads[0], [*self._exceptions(), *caveats, *self._flattery()]
         if self.winner is None:
             return Answer("No clear winner.", [*self._doubts(score), *caveats], self._charts())
         headline = f"{self.leader} wins, {as_text(lead.margin)} ahead of {lead.over} in {self.metric}."
+        # Resamples stay within their periods, so with folds in time their count would overstate the certainty.
+        in_resamples = f"and in {lead.resamples_ahead:,} of {lead.resamples:,} resamples"
+        counted = "periods" if self._first.is_in_time else f"folds, {in_resamples}"
         details = [
             f"It scores {score}, against {as_text(self.scores['mean'].iloc[1])}.",
             *self._interval("The lead's", lead.low, lead.high),
-            f"It was ahead in {lead.folds_ahead:,} of {len(self._first.assessments):,} folds, and in "
-            f"{lead.resamples_ahead:,} of {lead.resamples:,} resamples.",
+            f"It was ahead in {lead.folds_ahead:,} of {len(self._first.assessments):,} {counted}.",
         ]
         if others := [other.over for other in self.leads[1:]]:
             details.append(f"It also clearly beats {joined(others)}.")
         return Answer(headline, details + caveats, self._charts())
 
     def distribution(self) -> list[Exhibit]:
-        """Of the lead over the runner-up."""
-        if not self.leads or not (lead := self.leads[0]).resamples:
+        """Of the lead over the runner-up. With folds in time, the resamples show too little of its variation."""
+        if not self.leads or self._first.is_in_time or not (lead := self.leads[0]).resamples:
             return []
         title, label = f"Lead of {self.leader} over {lead.over}, in each resample", f"lead in {self.metric}"
         return [Histogram(title, label, "resamples", self._resampled(lead.over), lead.margin, (lead.low, lead.high))]
@@ -153,7 +156,9 @@ class Standing:
     def _lead_over(self, rival: str) -> Lead:
         by_fold = self._sign * (self.results[self.leader].scores - self.results[rival].scores)[self.metric]
         margin, resampled = float(by_fold.mean(skipna=False)) + 0.0, self._resampled(rival)
-        low, high = (end + 0.0 for end in percentile(resampled, self._level))  # adding zero turns -0.0 into 0.0
+        margin = margin if math.isfinite(margin) else math.nan
+        interval = self._first.paired_interval(by_fold, pd.Series(resampled))
+        low, high = (end + 0.0 for end in interval)  # adding zero turns -0.0 into 0.0
         is_clear = margin > 0 and low > 0 and len(resampled) >= self._fewest_resamples
         n_ahead = int((by_fold > 0).sum()), int((resampled > 0).sum())
         return Lead(rival, margin, low, high, is_clear, *n_ahead, len(resampled))
@@ -187,6 +192,8 @@ class Standing:
             return []
         better = Comparison(self.results).against(self.leader)["better"].dropna()
         lost = [name for name in better[better != self.leader].index.unique("metric") if name not in _FLATTERED]
+        if self.leader in self.quantiles and pinball_level(self.metric) is not None:
+            lost = [name for name in lost if pinball_level(name) is not None]  # the others do not judge a quantile
         return [f"Another model is clearly better than {self.leader} in {joined(lost)}."] if lost else []
 
     def _baselines(self) -> list[str]:
@@ -195,10 +202,20 @@ class Standing:
         for name in found.names:
             metric, _, baseline = name.partition(" (")
             if baseline and metric in found.names:
-                gains = found.distribution[metric] - found.distribution[name]
-                if percentile(gains.to_numpy() * (1 if found.greater_is_better[metric] else -1), self._level).low <= 0:
+                sign = 1 if found.greater_is_better[metric] else -1
+                gains = (sign * (frame[metric] - frame[name]) for frame in (found.scores, found.distribution))
+                if found.paired_interval(*gains).low <= 0:
                     unbeaten.append(name)
         return [f"{self.leader} does not clearly beat the simple baseline in {joined(unbeaten)}."] if unbeaten else []
+
+    def _misjudged_quantiles(self) -> list[str]:
+        """Say which models predict a quantile that the ranking metric does not measure."""
+        measured = 0.5 if self.metric in ("mae", "neg_mean_absolute_error") else pinball_level(self.metric)
+        return [
+            f"Note that {name} predicts the {level:g} quantile, which {self.metric} does not measure: use pinball_loss."
+            for name, level in self.quantiles.items()
+            if level != measured
+        ]
 
     def _flattery(self) -> list[str]:
         if (setting := _FLATTERED.get(self.metric)) is None:
@@ -242,6 +259,7 @@ class Verdict:
 
     standings: Sequence[Standing]
     bootstraps: Mapping[str, tuple[pd.DataFrame, float]]  # each one's summary and confidence level
+    leaking_columns: Sequence[str] = ()  # the features that are suspected of giving the target away
 
     @cached_property
     def answers(self) -> list[Answer]:
@@ -252,6 +270,9 @@ class Verdict:
         if len(found) > 1:
             apart = "Models of different kinds are scored differently, so no winner is named across kinds."
             found[-1] = found[-1]._replace(details=[*found[-1].details, apart])
+        if self.leaking_columns:
+            doubt = f"The scores may be too good, since {joined(map(repr, self.leaking_columns))} may leak the target."
+            found[0] = found[0]._replace(details=[doubt, *found[0].details])
         return found
 
     @property
