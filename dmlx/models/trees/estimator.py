@@ -165,7 +165,8 @@ class TreeModel(BinnedModel):
         """The evidence for sorting categories is measured in distinct rows of a bootstrap sample."""
         weights, min_leaf = data.weights, self._min_leaf(data)
         has_class_weights = getattr(self, "class_weight", None) is not None
-        are_counts = not weights.n_fractional and not (has_class_weights and min_leaf > 1)
+        # Larger leaves are counted in rows, which suggests that each row is one observation, however it is weighted.
+        are_counts = not weights.n_fractional and min_leaf == 1
         row_worth, draw_worth = 0.0, 0.0
         if bootstrap.rate is not None:
             # Drawing one observation several times adds no evidence. `repeats` is how often that is expected.

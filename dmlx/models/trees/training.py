@@ -27,7 +27,7 @@ _MOST_SQUARED_STEPS = 2.0**48  # up to which the square of the target's finest s
 
 
 class Scales(NamedTuple):
-    """With z = round((y − centre)·target), a row adds w·weight, w·mean_weight·z and w·square·z², each rounded."""
+    """With z = round((y − centre)·target), a row adds w·weight, w·mean_weight·z and w·mean_weight·square·z²."""
 
     weight: float
     centre: float = 0.0
@@ -44,7 +44,7 @@ class Scales(NamedTuple):
     @property
     def gain_to_squares(self) -> float:
         """Turns (sum of VALUE)² / (sum of WEIGHT) into the units of SQUARE."""
-        return 1.0 if self.target_unit else self.weight / self.mean_weight * (self.square / self.mean_weight)
+        return 1.0 if self.target_unit else self.weight / self.mean_weight * self.square
 
 
 def _power_of_two(total: float) -> float:
@@ -59,14 +59,14 @@ def choose_scales(data: Dataset, rate: float | None = None) -> Scales:
     if data.target is None or data.target.sketch is None:
         return Scales(weight if data.roles.weight is not None else 1.0, rate=rate)
     spread = target_spread(data.target.sketch)
-    cell_weights = data.target.sketch.weight * (total / data.weights.total)
     # Weights of an ordinary size are used as they are. Others are brought near 1, to leave the target its bits.
     mean = total / data.weights.n_positive
     mean_weight = 1.0 if 1 <= mean <= 256 else math.ldexp(1.0, 1 - math.frexp(mean)[1])
-    if _is_too_wide(spread, cell_weights * mean_weight):
+    cell_weights = data.target.sketch.weight * (total / data.weights.total * mean_weight)
+    if _is_too_wide(spread, cell_weights):
         return Scales(weight, target_unit=float(spread.steps[0]), rate=rate)
     reach = spread.reach
-    target = _power_of_two(max(float((cell_weights * mean_weight * reach).sum()), float(reach.max())))
+    target = _power_of_two(max(float((cell_weights * reach).sum()), float(reach.max())))
     squares = float((cell_weights * (reach * target) ** 2).sum())
     if rate is not None:  # even the lightest row can be drawn, and then has a weight of 1
         squares = max(squares, float(reach.max() * target) ** 2)
@@ -142,9 +142,9 @@ def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: S
     if scales.target_unit:
         unset = np.zeros_like(fixed)
         return np.column_stack([fixed, unset, unset, (targets + 0.0).view(np.int64)])  # adding zero turns -0.0 into 0.0
-    weights = fixed / scales.weight
+    weights = fixed / scales.weight * scales.mean_weight
     rounded = np.rint((np.where(weights > 0, targets, scales.centre) - scales.centre) * scales.target)
     squares = rounded**2 * scales.square
     # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
-    sums = [weights * scales.mean_weight * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
+    sums = [weights * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
     return np.column_stack([fixed, *(np.rint(part).astype(np.int64) for part in sums)])

@@ -136,7 +136,7 @@ def test_hard_voting_counts_the_trees_choices():
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1e-12), (1e12, 1), (0, 1e15)])
-@pytest.mark.parametrize("weight", [1e-9, 1e9])
+@pytest.mark.parametrize("weight", [1e-9, 1e9, 1e250])
 def test_fixed_point_suits_any_scale(offset, scale, weight):
     X, y, weights = numeric_problem(0)
     tree = dmlx.DecisionTreeRegressor(max_depth=3)

@@ -86,6 +86,21 @@ def test_tiny_weights_do_not_starve_the_trees(scale, max_samples):
     assert np.mean(equally_weighted.predict(X) == forest.fit(X, y).predict(X)) > 0.99
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        dmlx.DecisionTreeClassifier(min_samples_leaf=50, max_depth=2),
+        dmlx.RandomForestClassifier(5, max_depth=2),
+        dmlx.GradientBoostingClassifier(3, max_depth=2),
+    ],
+    ids=str,
+)
+def test_survey_weights_are_no_evidence_for_a_random_category(model):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"noise": rng.integers(0, 300, 9000).astype(str), "y": rng.random(9000) < 0.3})
+    assert not any(len(tree.sets) for tree in model.fit(frame, "y", rng.integers(1000, 9000, 9000)).trees_)
+
+
 def test_a_table_of_two_rows_is_drawn_by_weight():
     forest = dmlx.RandomForestRegressor(3000).fit([[0], [0]], [0.0, 1.0], [9, 1])
     assert forest.predict([[0]])[0] == pytest.approx(0.1, abs=0.015)

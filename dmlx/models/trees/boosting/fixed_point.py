@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
     gradients: float  # the sum of their magnitudes
     hessians: float
     squares: float  # the variance that chance gives the sum of the gradients, in fixed point
-    rows: float  # a whole-number weight counts as so many
+    rows: float  # the observations that they stand for
     largest_hessian: float
 
 
@@ -61,32 +61,51 @@ def scale_for(total: float, bits: int) -> float:
 
 
 def quantise(
-    gradients: np.ndarray, hessians: np.ndarray, weights: np.ndarray | None, scales: Scales, pairs: np.ndarray
+    gradients: np.ndarray,
+    hessians: np.ndarray,
+    weights: np.ndarray | None,
+    scales: Scales,
+    pairs: np.ndarray,
+    are_counts: bool,
 ) -> Sizes:
-    """Fill `pairs`, int64 (rows, 2). A row of weight 0 gets zeros, and any other a hessian of at least 1."""
-    sums = _quantise(gradients, hessians, np.empty(0) if weights is None else weights, scales, pairs.reshape(-1))
-    return Sizes(*sums)
+    """Fill `pairs`, int64 (rows, 2). A row of weight 0 gets zeros, and any other a hessian of at least 1.
+
+    A small whole weight is so many observations. A large one is too if `are_counts`, and is otherwise one.
+    """
+    weights = np.empty(0) if weights is None else weights
+    return Sizes(*_quantise(gradients, hessians, weights, are_counts, scales, pairs.reshape(-1)))
 
 
 @kernel(writes=("pairs",), reorder_sums=True)
 def _quantise(
-    gradients: np.ndarray, hessians: np.ndarray, weights: np.ndarray, scales: Scales, pairs: np.ndarray
+    gradients: np.ndarray,
+    hessians: np.ndarray,
+    weights: np.ndarray,
+    are_counts: bool,
+    scales: Scales,
+    pairs: np.ndarray,
 ) -> tuple[float, ...]:
     if len(weights):
-        return _quantise_rows(gradients, hessians, weights, True, scales, pairs)
-    return _quantise_rows(gradients, hessians, weights, False, scales, pairs)
+        return _quantise_rows(gradients, hessians, weights, True, are_counts, scales, pairs)
+    return _quantise_rows(gradients, hessians, weights, False, False, scales, pairs)
 
 
 @helper
 def _quantise_rows(
-    gradients: np.ndarray, hessians: np.ndarray, weights: np.ndarray, weighted: bool, scales: Scales, pairs: np.ndarray
+    gradients: np.ndarray,
+    hessians: np.ndarray,
+    weights: np.ndarray,
+    weighted: bool,
+    are_counts: bool,
+    scales: Scales,
+    pairs: np.ndarray,
 ) -> tuple[float, ...]:
     gradient_sum, hessian_sum, squares, n_rows, largest = 0.0, 0.0, 0.0, 0.0, 0
     for row in range(len(gradients)):
         weight = weights[row] if weighted else 1.0
         # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
-        is_count = weight == np.floor(weight)
-        repeats = weight if is_count & (weight <= _MOST_REPEATS) else 1.0
+        is_whole = weight == np.floor(weight)
+        repeats = weight if is_whole & (weight <= _MOST_REPEATS) else 1.0
         share = weight if repeats != weight else 1.0
         gradient, hessian = share * gradients[row], share * hessians[row]
         gradient, hessian = gradient if weight > 0 else 0.0, hessian if weight > 0 else 0.0
@@ -96,7 +115,7 @@ def _quantise_rows(
         pairs[2 * row + 1] = signed(repeats) * signed(fixed)
         gradient_sum += repeats * abs(gradient)
         hessian_sum += repeats * hessian
-        n_observed = share if is_count else 1.0  # in each repeat
+        n_observed = share if is_whole & are_counts else 1.0  # in each repeat
         squares += repeats * fixed * fixed / n_observed
         n_rows += repeats * n_observed
         largest = max(largest, signed(np.float64(repeats * hessian).view(np.int64)))  # as bits, which vectorises

@@ -151,7 +151,7 @@ def _check_target_range(data: Dataset) -> None:
         return
     mean_reach = float((data.target.sketch.weight / data.weights.total * spread.reach).sum())
     median_step = float(spread.steps[(len(spread.steps) - 1) // 2])
-    if mean_reach * data.weights.n_positive > _MOST_STEPS * median_step:
+    if max(mean_reach * data.weights.n_positive, float(spread.reach.max())) > _MOST_STEPS * median_step:
         moments = data.target.moments
         raise DmlxError(
             f"The target column {data.target.column.name!r} runs from {moments.low:g} to {moments.high:g}, but most "

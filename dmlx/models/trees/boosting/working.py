@@ -151,7 +151,7 @@ def _pairs(shard: Shard, state: State, request: Request, recipe: Recipe) -> tupl
         slopes = request.loss.slopes(
             part, score if state.normaliser is None else score - state.normaliser[place], output
         )
-        sizes.append(quantise(*slopes, weights, request.scales, pairs[place]))
+        sizes.append(quantise(*slopes, weights, request.scales, pairs[place], are_counts=recipe.limits.min_leaf == 1))
     return pairs, np.reshape(sizes, (-1, len(Sizes._fields)))
 
 
