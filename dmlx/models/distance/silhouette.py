@@ -19,7 +19,10 @@ def silhouettes(sample: Rows, centres: np.ndarray) -> np.ndarray:
     members[places, labels] = sample.weights
     bands = [sample.take(band) for band in np.split(places, places[_ROWS_AT_ONCE::_ROWS_AT_ONCE])]
     sums = np.vstack([np.sqrt(squared_distances(sample, b.as_centres(centres.shape[1]))).T @ members for b in bands])
-    weights = members.sum(axis=0) - members
+    # The weight of the other rows in each cluster. Subtracting a huge weight from the total would leave nothing of it.
+    weights = np.zeros(members.shape)
+    weights[1:] += np.cumsum(members[:-1], axis=0)
+    weights[:-1] += np.cumsum(members[:0:-1], axis=0)[::-1]
     with np.errstate(invalid="ignore", divide="ignore"):
         means = sums / weights
         within = means[places, labels]

@@ -89,7 +89,7 @@ class Encoding:
             active = terms.active[:, at]
             is_new = active == NO_TERM
             if self.missing_shares[at] and is_new.any():
-                is_new &= np.asarray(column.categories(rows).is_valid())
+                is_new &= np.asarray(column.identities(rows).is_valid())
             if not shares.all():  # an ensemble's member also knows the levels that only other members saw
                 is_new |= np.isin(active, self.first_terms[at] + np.flatnonzero(shares == 0))
             active[is_new] = self.n_terms + at

@@ -21,7 +21,7 @@ from dmlx.errors import ParameterError
 from dmlx.jit import kernel
 from dmlx.models.dataset import Dataset
 from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
-from dmlx.models.features.weighting import with_level_shares
+from dmlx.models.features.weighting import typical_weight_ratio, with_level_shares
 from dmlx.models.linear.estimator import warn_unless_converged
 from dmlx.models.linear.lbfgs import minimize
 from dmlx.models.linear.objective import shipped
@@ -83,16 +83,18 @@ class _Network(Ranker):
     weights_: np.ndarray
 
     def _fit(self, data: Dataset) -> None:
-        self.encoding_ = with_level_shares(fit_encoding(data.features, standardize=True), data)
+        self.encoding_ = fit_encoding(data.features, standardize=True)
         if (n_weights := int(self.hidden_units) * self.encoding_.n_terms) > _MOST_HIDDEN_WEIGHTS:
             raise ParameterError(
                 f"hidden_units={self.hidden_units:,} needs {n_weights:,} weights for {self.encoding_.n_terms:,} terms, "
                 f"and the limit is {_MOST_HIDDEN_WEIGHTS:,}.",
                 "hidden_units",
             )
+        weight_ratio = typical_weight_ratio(data)
+        self.encoding_ = with_level_shares(self.encoding_, data, recount=weight_ratio < 1)
         blocks = query_blocks(data, self.random_state).map(_encode, engine.constant("rank-terms", self.encoding_))
         blocks = blocks.map(spiller(len(data.table) * row_bytes(len(data.column_names)))).persist("rank-rows")
-        solution = self._solve(_Passes(partial(self._objective, blocks)), self._initial_weights())
+        solution = self._solve(_Passes(partial(self._objective, blocks)), self._initial_weights(), weight_ratio)
         self.weights_, self.converged_ = solution.point, bool(solution.converged)
         self.history_, self.n_iter_ = np.array(solution.history[1:]), len(solution.history) - 1
         warn_unless_converged(self, solution, self.max_iter, "steps")
@@ -106,8 +108,8 @@ class _Network(Ranker):
         spreads = np.append(np.full(1 + n_terms, len(self.columns_) + 1.0), n_units) ** -0.5
         return weights.reshape(n_units, -1) * spreads
 
-    def _solve(self, passes: _Passes, start: np.ndarray) -> Solution:
-        return minimize(partial(passes, None), start, max_iter=self.max_iter, tol=self.tol)
+    def _solve(self, passes: _Passes, start: np.ndarray, weight_ratio: float) -> Solution:
+        return minimize(partial(passes, None), start, max_iter=self.max_iter, tol=self.tol, weight_ratio=weight_ratio)
 
     def _objective(self, blocks: engine.Blocks, ranked_by: Any, weights: np.ndarray) -> tuple[float, np.ndarray]:
         sums = blocks.map(_block_sums, shipped(weights), ranked_by, self._slopes, bool(self.hidden_units))
@@ -212,12 +214,13 @@ class LambdaRank(_Pairwise):
     def _slopes(self) -> Any:
         return partial(lambda_slopes, truncation=int(self.truncation))
 
-    def _solve(self, passes: _Passes, start: np.ndarray) -> Solution:
+    def _solve(self, passes: _Passes, start: np.ndarray, weight_ratio: float) -> Solution:
         """The weights of the pairs follow the ranking, which has no gradient. So it is held still for a few steps."""
         point, history = start, list[float]()
         while True:
             n_steps = min(_STEPS_A_RANKING, self.max_iter - len(history[1:]))
-            found = minimize(partial(passes, shipped(point)), point, max_iter=n_steps, tol=self.tol)
+            objective = partial(passes, shipped(point))
+            found = minimize(objective, point, max_iter=n_steps, tol=self.tol, weight_ratio=weight_ratio)
             point, history = found.point, history + found.history[bool(history) :]
             is_settled = found.history[0] - found.history[-1] <= self.tol * found.history[0]
             has_failed = not found.converged and len(found.history) <= n_steps  # its line search found no step

@@ -153,7 +153,7 @@ def test_huber_treats_a_huge_target_like_any_other_outlier(solver, sentinel, eps
 
 def test_hubers_history_is_its_loss_where_far_targets_are_fitted():
     X, y = make_rows()
-    y = y + 1000 * (X.kind == "rarer")
+    y = y + 1000 * (X.kind == "rarer").to_numpy()
     model = dmlx.LinearRegression(loss="huber", epsilon=1.0).fit(X, y)
     errors = np.abs(model.predict(X) - y)
     assert errors.max() < 5
@@ -178,6 +178,15 @@ def test_logistic_regression_reaches_the_optimum_beside_a_huge_weight(solver):
     model = dmlx.LogisticRegression(solver=solver, standardize=False).fit(matrix, signs, weights)
     pulls = weights * signs / (1 + np.exp(signs * model.decision_function(matrix)))
     assert_allclose(pulls @ matrix, model.coef_[0], atol=1e-3)
+
+
+@pytest.mark.parametrize(("model", "heaviest"), [(dmlx.LinearSVC(standardize=False), 1e14), (dmlx.KMeans(3), 1e30)])
+def test_a_huge_weight_acts_like_a_large_one(model, heaviest):
+    X, y = make_rows()
+    large, huge = (fitted(model, X, y, np.where(np.arange(N_ROWS) == 7, weight, 1)) for weight in (1e8, heaviest))
+    assert_allclose(outputs(huge, X), outputs(large, X), atol=1e-3)
+    if isinstance(model, dmlx.KMeans):
+        assert huge.silhouette_ == pytest.approx(large.silhouette_, abs=1e-3)
 
 
 def test_the_variance_survives_a_huge_weight():
