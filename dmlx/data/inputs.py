@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dmlx.data.dask_source import DaskSource
 from dmlx.data.files import PathLike, find_files
-from dmlx.data.identity import family_of
+from dmlx.data.identity import comparable, family_of
 from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
 from dmlx.data.memo import Memo
 from dmlx.data.parquet import ParquetSource
@@ -21,6 +22,8 @@ from dmlx.data.schemas import LARGEST_EXACT_FLOAT, check_width, plain_type, with
 from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
+
+_ROWS_COMPARED = 100_000
 
 
 def read_parquet(path: PathLike | Sequence[PathLike], *, storage_options: dict[str, Any] | None = None) -> Table:
@@ -230,7 +233,8 @@ def _attach(rows: pa.Table, role: str, values: Any) -> tuple[pa.Table, str]:
         if _has_same_values(rows[own_name], column):
             return rows.set_column(position, _field_for(own_name, column, values), column), own_name
         # The same goes for ``frame["delay"] > 15``. The column stays in the table, as a fitted model may need it.
-        rows = rows.set_column(position, with_mark(rows.field(position), ROLE_SOURCE), rows[own_name])
+        if _is_function_of(column, rows[own_name]):
+            rows = rows.set_column(position, with_mark(rows.field(position), ROLE_SOURCE), rows[own_name])
     while role in rows.column_names:
         role = f"_{role}"
     return rows.append_column(_field_for(role, column, values), column), role
@@ -245,6 +249,27 @@ def _has_same_values(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
         return first.cast(second.type).equals(second) and second.cast(first.type).equals(first)
     except pa.ArrowException:
         return False
+
+
+def _is_function_of(values: pa.ChunkedArray, source: pa.ChunkedArray) -> bool:
+    """Tell whether `values` seem to be computed from `source` alone.
+
+    pandas also gives ``frame["x"] + noise`` the name "x", and that column is a proper feature. So equal inputs must
+    give equal outputs. Where few inputs repeat, the outputs may also change direction only twice as the inputs rise.
+    """
+    if any(family_of(plain_type(column.type)) is None for column in (values, source)):
+        return False
+    sample = MemorySource(pa.table({"input": source, "output": values})[:_ROWS_COMPARED])
+    ranks = {name: pc.rank(comparable(sample.rows[name]), tiebreaker="dense") for name in sample.rows.column_names}
+    pairs = pa.table(ranks).to_pandas().astype(np.int64).drop_duplicates().sort_values("input")
+    if not pairs["input"].is_unique:
+        return False
+    if 2 * len(pairs) <= sample.n_rows:
+        return True
+    # Labels, such as those of `pandas.cut`, have no order but that in which they first come.
+    is_text = family_of(plain_type(values.type)) == "text"
+    steps = np.sign(np.diff(pd.factorize(pairs["output"])[0] if is_text else pairs["output"]))
+    return int(np.count_nonzero(np.diff(steps[steps != 0]))) <= 2
 
 
 def _field_for(name: str, column: pa.Array | pa.ChunkedArray, values: Any) -> pa.Field:

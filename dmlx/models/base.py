@@ -181,7 +181,7 @@ class Supervised(Estimator):
             Anything that `dmlx.as_table` takes. Every column that the other arguments do not name is a feature.
         y : str or array-like
             The target: the name of a column of `X`, or an array beside in-memory `X`. If it is a Series that is
-            named as a column of `X`, that column is no feature.
+            named as a column of `X` and computed from it alone, that column is no feature.
         sample_weight : str or array-like, optional
             Each row's weight, given in the same way.
         groups : str or array-like, optional

@@ -146,6 +146,22 @@ def test_the_column_behind_a_role_is_no_feature(role):
         assert "x" not in dmlx.LinearRegression().fit(FRAME, **roles).input_columns
 
 
+@pytest.mark.parametrize(
+    ("target", "dropped"),
+    [
+        (FRAME["x"] > 0, ["x"]),
+        (FRAME["x"].abs() > 1, ["x"]),
+        (pd.cut(FRAME["x"], 5, labels=list("daebc")), ["x"]),
+        (FRAME["kind"].map({"a": 1, "b": 0, "c": 1}), ["kind"]),
+        (FRAME["x"] + FRAME["y"].to_numpy() > 0, []),
+        ((FRAME["kind"] == "a") | (FRAME["y"].to_numpy() > 0), []),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Column .* is left out")
+def test_a_target_that_only_inherits_a_name_leaves_the_feature(target, dropped):
+    assert dmlx.DecisionTreeClassifier().fit(FRAME, target).input_columns == list(FRAME.drop(columns=dropped))
+
+
 def test_scoring_still_reads_the_column_behind_the_target():
     target = 2 * FRAME["x"]
     assert dmlx.LinearRegression().fit(FRAME, target.to_numpy()).score(FRAME, target) == pytest.approx(1)
