@@ -36,9 +36,11 @@ def recommend(
             raise DmlxError("Give --user or --users, not both.")
         if not user and out is None:
             raise DmlxError("Give --out for the lists, or --user to print some.")
-        if not isinstance(fitted := dmlx.load(model), Recommender):
+        loaded = dmlx.load(model)
+        *transformers, fitted = [step for _, step in getattr(loaded, "steps", [("", loaded)])]
+        if not isinstance(fitted, Recommender):
             raise DmlxError(f"{model} holds a {type(fitted).__name__}, which is no recommender. Use dmlx predict.")
-        table = dmlx.read_parquet(users).select(fitted.user) if users else None
+        table = _user_column(dmlx.read_parquet(users), transformers, fitted.user) if users else None
         asked = _typed(user, fitted.users_.values.type) if user else table
         if out is None:
             found = _printable(fitted.recommend(asked, n, exclude_seen=not include_seen).to_arrow())
@@ -52,6 +54,16 @@ def recommend(
             lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
             lists.to_parquet(out, overwrite=overwrite)
         print_written(lists, out, as_json)
+
+
+def _user_column(table: Any, transformers: list[Any], user: str) -> Any:
+    """Apply those of the model's derives that the users' ids need. The table may lack the sources of the others."""
+    from dmlx.models.features.derive import Derive
+
+    for step in transformers:
+        if isinstance(step, Derive) and user in step.expressions:
+            table = step.restricted_to([user]).transform_table(table)
+    return table.select(user)
 
 
 def _printable(lists: Any) -> Any:

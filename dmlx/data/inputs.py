@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.dask_source import DaskSource
-from dmlx.data.files import PathLike, find_files
+from dmlx.data.files import PathLike
 from dmlx.data.identity import comparable, family_of
+from dmlx.data.listing import find_files
 from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
 from dmlx.data.memo import Memo
 from dmlx.data.parquet import ParquetSource

@@ -6,8 +6,9 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from dmlx.data.files import DataFile, find_files
+from dmlx.data.files import DataFile
 from dmlx.data.generated import generate_ratings
+from dmlx.data.listing import find_files
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.sources import MemorySource, Source
 from dmlx.errors import unknown

@@ -17,13 +17,12 @@ from dmlx.data.files import (
     DataFile,
     PathLike,
     details_of,
-    is_data,
     is_object_store,
     locate,
     make_folder,
-    refuse_table_formats,
     storage_errors,
 )
+from dmlx.data.listing import is_data, refuse_table_formats
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.plan import recut
 from dmlx.data.publishing import (

@@ -9,7 +9,7 @@ import onnx
 import pyarrow as pa
 
 from dmlx.data.identity import label_texts
-from dmlx.export.columns import Values, level_numbers, numbers, tensor_for
+from dmlx.export.columns import Values, is_missing, level_numbers, numbers, tensor_for
 from dmlx.export.derive import derived
 from dmlx.export.graph import Graph, Tensor
 from dmlx.export.signature import inputs_of, steps_of
@@ -60,16 +60,22 @@ def _scores(graph: Graph, model: Any, values: dict[str, Values]) -> Tensor:
 
 
 def _linear_scores(graph: Graph, model: LinearModel, values: dict[str, Values]) -> Tensor:
-    """A missing number is at its column's centre, and a missing or unseen category adds nothing."""
+    """A missing number is at its column's centre, and a category that training did not see is the typical one."""
     encoding, parts = model.encoding_, []
-    dense, *by_level, _ = np.split(model.weights_[:, 1:].T, encoding.first_terms)
+    dense, *by_level, typical = np.split(encoding.with_typical_effects(model.weights_)[:, 1:].T, encoding.first_terms)
     if encoding.ordered:
         raw = graph.stack([numbers(graph, column, tensor_for(column, values)) for column in encoding.ordered])
         terms = graph.op("Mul", graph.op("Sub", raw, encoding.centres), 1 / encoding.scales)
         parts.append(graph.op("MatMul", graph.op("Where", graph.op("IsNaN", raw), 0.0, terms), dense))
-    for column, weights in zip(encoding.categorical, by_level, strict=True):
-        found = level_numbers(graph, column, tensor_for(column, values))
-        parts.append(graph.op("Gather", np.pad(weights, ((1, 0), (0, 0))), found))
+    for at, (column, weights) in enumerate(zip(encoding.categorical, by_level, strict=True)):
+        tensor = tensor_for(column, values)
+        found = level_numbers(graph, column, tensor)
+        effects = np.pad(weights, ((1, 1), (0, 0)))  # of an unseen level, of each level, and of a missing one
+        if encoding.missing_shares is not None:  # in a model of format 1, an unseen level adds nothing
+            effects[0] = typical[at]
+            if encoding.missing_shares[at]:
+                found = graph.op("Where", is_missing(graph, column, tensor), len(effects) - 1, found)
+        parts.append(graph.op("Gather", effects, found))
     return graph.op("Add", reduce(partial(graph.op, "Add"), parts), model.weights_[:, 0])
 
 

@@ -25,7 +25,12 @@ class _Unseen(NamedTuple):
 
 def count_unseen(model: "Estimator", table: Table) -> pd.DataFrame:
     """One pass over the categorical columns of `table`, which must have the model's own names for them."""
-    columns, found = _with_vocabulary(model), list[_Unseen]()
+    steps = [step for _, step in getattr(model, "steps_", [("", model)])]
+    names = model.input_columns
+    while len(steps) > 1 and hasattr(steps[0], "expressions"):  # the vocabularies after a Derive are of its results
+        table = steps[0].transform_table(table)
+        names = [*names, *steps.pop(0).made_columns]
+    columns, found = _with_vocabulary(steps, list(dict.fromkeys(names))), list[_Unseen]()
     if columns:
         partials = table.blocks([column.name for column in columns]).map(_count, engine.constant("levels", columns))
         found = engine.compute_one(partials.reduce("unseen-count", _merge))
@@ -46,11 +51,13 @@ def unseen_sentences(counts: pd.DataFrame) -> list[str]:
     ]
 
 
-def _with_vocabulary(model: "Estimator") -> list[Column]:
-    """In a chain, an input's vocabulary is that of the first step that has one."""
-    steps = [step for _, step in getattr(model, "steps_", [("", model)])]
-    known = {column.name: column for step in steps[::-1] for column in step.columns_ if column.levels is not None}
-    return [known[name] for name in model.input_columns if name in known]
+def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]:
+    """An input's vocabulary is that of the first step that has one, unless a Derive replaces the input before that."""
+    known: dict[str, Column] = {}
+    for step in steps[::-1]:
+        known = {name: column for name, column in known.items() if name not in getattr(step, "expressions", ())}
+        known |= {column.name: column for column in step.columns_ if column.levels is not None}
+    return [known[name] for name in names if name in known]
 
 
 def _count(block: Block, columns: Sequence[Column]) -> list[_Unseen]:

@@ -75,3 +75,21 @@ def test_resuming_a_finished_run_succeeds_and_gives_its_metrics(folder):
     again = as_json("run", "p.yaml", "--out", "run", "--resume")
     assert again["files"] == ["metrics.json", "models/plain.dmlx", "models/scaled.dmlx", "report.html", "run.json"]
     assert list(again["models"]) == ["plain", "scaled"]
+
+
+def test_a_recommender_derives_its_users_ids(dmlx_command, tmp_path):
+    rng = np.random.default_rng(0)
+    ratings = pd.DataFrame({"name": rng.choice(list("abcABC"), 90), "code": rng.integers(0, 20, 90), "rating": 3.0})
+    ratings.to_parquet(tmp_path / "ratings.parquet")
+    pd.DataFrame({"name": ["B"]}).to_parquet(tmp_path / "users.parquet")
+    (tmp_path / "p.yaml").write_text(
+        "data: {path: ratings.parquet, target: rating, derive: {user: lower(name), item: code + 100}}\n"
+        "models: {als: {type: ALSRecommender, max_iter: 1}}\nevaluate: {cv: 2, n_resamples: 0}"
+    )
+    assert dmlx_command("run", str(tmp_path / "p.yaml"), "--out", str(tmp_path / "run"))[0] == 0
+    path = str(tmp_path / "run/models/als.dmlx")
+    options = "--users", str(tmp_path / "users.parquet"), "--out", str(tmp_path / "lists"), "-n", "2"
+    assert dmlx_command("recommend", path, *options)[0] == 0
+    lists = pd.read_parquet(tmp_path / "lists")
+    assert lists.to_dict("records") == as_json("recommend", path, "--user", "b", "-n", "2")
+    assert dmlx.load(path).predict(ratings[["name", "code"]]) == pytest.approx(3, abs=0.1)

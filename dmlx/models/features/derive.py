@@ -156,6 +156,15 @@ class Derive(Transformer):
         made = joined.derive(fields, _results_for, inputs, engine.constant("derive", self))
         return made.drop([name for name in self.drop or () if name in made.columns and name not in ignore])
 
+    def restricted_to(self, results: Sequence[str]) -> "Derive":
+        """Return a fitted copy that makes only the columns `results`, and needs only their sources."""
+        part = self.frozen_copy()
+        part.expressions, sources = needed_expressions(self.expressions, list(self.input_types_), results)
+        part.input_types_ = {name: self.input_types_[name] for name in sources}
+        part.columns_ = [column for column in self.columns_ if column.name in sources]
+        part.changed_ = np.arange(len(part.columns_))
+        return part
+
     def _results(self, inputs: Table) -> Table:
         return self._as_fitted(inputs).assign(**self.expressions).select(list(self.expressions))
 
