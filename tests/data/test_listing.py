@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data import files
+from dmlx.data import files, listing
 from dmlx.data.parquet import ParquetSource
 
 
@@ -115,7 +115,7 @@ class TestReplacement:
                 dmlx.read_parquet([top + path])
 
     def test_a_file_that_is_replaced_after_the_listing_has_changed(self, lake):
-        listed = files.find_files(lake, None)
+        listed = listing.find_files(lake, None)
         assert {file.found_under for file in listed} == {str(lake)}
         os.utime(listed[0].path, (1e9, 1e9))
         with pytest.raises(dmlx.DmlxError, match="has changed"):
