@@ -35,7 +35,7 @@ MOST_COEFFICIENTS = 10**8
 _MOST_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid a dense factorisation
 _TASK_SHARE = 0.2  # of a worker's memory, for the rows of a fit that runs in one task
 _AUTO_DIRECT_LEVELS, _AUTO_CELLS, _AUTO_ROW_COST = 50, 1500**2, 300_000
-_AUTO_WEIGHT_RATIO = 1e-12  # below this, the rows of huge weight round the others out of a Hessian
+_AUTO_WEIGHT_RATIO = 1e-8  # below this, the rows of huge weight round the others out of a Hessian
 
 
 class Settings(NamedTuple):
