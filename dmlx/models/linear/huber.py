@@ -61,15 +61,17 @@ def _sum_excess(block: Block, reader: Reader, far: float) -> float:
         return float((excess * weights if len(weights) else excess).sum())
 
 
-def width_at(point: np.ndarray, data: Dataset, problem: Problem, reader: Reader) -> float:
-    """Return the width that suits the median residual at `point`.
+def width_at(point: np.ndarray, data: Dataset, problem: Problem, reader: Reader) -> tuple[float, float]:
+    """Return the width that suits the median residual at `point`, and a bound on the largest residual.
 
     Rows of huge weight are fitted exactly and say nothing of the noise, so where they dominate every row counts once.
     """
     rows = data.blocks().map(read_rows, reader)
     counts = rows.map(_count_residuals, problem.design, point, problem.weight_ratio == 1)
-    below = np.cumsum(engine.compute_one(counts.reduce("linear-residuals", engine.add)))
-    return float(WIDTH_IN_MEDIANS * _SIZES[np.searchsorted(below, below[-1] / 2)])
+    totals = engine.compute_one(counts.reduce("linear-residuals", engine.add))
+    below = np.cumsum(totals)
+    largest = np.inf if totals[-1] else _SIZES[np.flatnonzero(totals)[-1]]
+    return float(WIDTH_IN_MEDIANS * _SIZES[np.searchsorted(below, below[-1] / 2)]), float(largest)
 
 
 def _count_residuals(rows: Rows, design: Design, point: np.ndarray, is_weighted: bool) -> np.ndarray:

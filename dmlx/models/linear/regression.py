@@ -85,7 +85,12 @@ class LinearRegression(Regressor, LinearModel):
             self.epsilon_ = self.epsilon or width * reader.scale
             problem = replace(problem, loss=Loss(HUBER, 1, width), omitted_loss=omitted_loss(data, reader, width))
             solution, settings = self._solve(data, problem, reader)
-            suited = width if self.epsilon else width_at(solution.point, data, problem, reader)
+            if self.epsilon:
+                break
+            suited, largest_residual = width_at(solution.point, data, problem, reader)
+            if largest_residual <= min(width, suited):  # no row is on a straight arm, so a refit would change nothing
+                self.epsilon_ = suited * reader.scale
+                break
             if _SETTLED * width < suited < width / _SETTLED:
                 break
             width = suited

@@ -151,6 +151,16 @@ def test_huber_treats_a_huge_target_like_any_other_outlier(solver, sentinel, eps
     assert model.history_[-1] == pytest.approx(model.epsilon_ * np.abs(target).mean())
 
 
+def test_huber_fits_exactly_where_it_can():
+    rng = np.random.default_rng(0)
+    X, y = rng.random((15, 30)), rng.integers(0, 3, 15)
+    assert_allclose(dmlx.LinearRegression(loss="huber").fit(X, y).predict(X), y, atol=1e-9)
+    X, _ = make_rows()
+    line = 2 * X.a.to_numpy() + 1
+    model = dmlx.LinearRegression(loss="huber").fit(X, np.where(np.arange(N_ROWS) % 100, line, 2.0**63))
+    assert_allclose(model.predict(X), line, atol=1e-6)
+
+
 def test_hubers_history_is_its_loss_where_far_targets_are_fitted():
     X, y = make_rows()
     y = y + 1000 * (X.kind == "rarer").to_numpy()
