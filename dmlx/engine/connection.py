@@ -44,7 +44,7 @@ def connected(scheduler: str) -> Iterator[distributed.Client]:
 
 def _client_of(address: str) -> distributed.Client:
     try:
-        return distributed.Client(address, set_as_default=False)  # or one that fails to connect would stay so
+        return _new_client(address)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         advice = (
             "Check the address, and Dask's settings distributed.comm.tls.ca-file, .client.cert and .client.key."
@@ -53,6 +53,18 @@ def _client_of(address: str) -> distributed.Client:
         )
         cause = (str(error) or type(error).__name__).partition("\n")[0].rstrip(".")
         raise RunError(f"Cannot reach a Dask scheduler at {address}: {cause}. {advice}") from error
+
+
+def _new_client(address: str) -> distributed.Client:
+    """A client that fails to connect is closed at once. Left to the garbage collector, its closing can deadlock."""
+    client = distributed.Client.__new__(distributed.Client)
+    try:
+        client.__init__(address, set_as_default=False)  # or one that fails to connect would stay the default
+    except BaseException:
+        with suppress(Exception):
+            client.close(timeout=_CLOSING_SECONDS)
+        raise
+    return client
 
 
 def _address_in(file: Path) -> str:

@@ -142,7 +142,7 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--memory-limit", "4"], "at least 500MB"),
+        (["--memory-limit", "4"], "at least 800MB"),
         (["--memory-limit", "plenty"], "such as 4GB, not 'plenty'"),
         (["--memory-limit", "4GB", "--scheduler", "scheduler.json"], "cannot go with --scheduler"),
     ],
@@ -152,7 +152,8 @@ def test_bad_cluster_options_are_refused(folder, options, words):
     assert (status, words in said, Path("run").exists()) == (1, True, False)
 
 
-def test_ctrl_c_leaves_no_process_behind(folder):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_process_behind(folder, number):
     Path("project/pipeline.yaml").write_text(PIPELINE.replace("n_estimators: 5", "n_estimators: 10000"))
     arguments = ["run", "project/pipeline.yaml", "--workers", "1", "--memory-limit", "900MB"]
     process = psutil.Popen(
@@ -165,11 +166,11 @@ def test_ctrl_c_leaves_no_process_behind(folder):
         assert worker["memory_limit"] == 900_000_000
         eventually(lambda: "all rows" in fetch(f"{dashboard}/dmlx"))
         children = process.children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, number)
         said = process.communicate()[1]
     finally:
         end(process)
-    assert (process.returncode, said.splitlines()[-1], "Traceback" in said) == (130, "Interrupted.", False)
+    assert (process.returncode, said.splitlines()[-1], "Traceback" in said) == (128 + number, "Interrupted.", False)
     assert eventually(lambda: not any(map(is_alive, children)))
 
 

@@ -140,6 +140,17 @@ def test_no_credentials_reach_the_board(empty, monkeypatch, recwarn):
         assert "KeyError" in shown and "Warning: slow s3://bucket/run" in shown
 
 
+def test_the_page_shows_control_characters_as_escapes(empty):
+    runs = Runs(empty)
+    text = "left\u202eright\x1b"
+    with pytest.raises(dmlx.DmlxError), runs.driving(runs.enter(text, text)), engine.span("run"), engine.span(text):
+        engine.report_point(text, 0, 1.0)
+        raise dmlx.DmlxError(f"{text}\nsecond line")
+    page = fetch(page_link(empty))
+    assert not {"\u202e", "\x1b"} & set(page)
+    assert "left\\u202eright\\x1b\nsecond line" in page
+
+
 def test_the_page_is_linked_and_live_and_keeps_text_as_text(empty, browser):
     runs = Runs(empty)
     assert '<a href="dmlx">' in fetch(empty.dashboard_link)

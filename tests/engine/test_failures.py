@@ -1,10 +1,12 @@
 """Whatever happens to the cluster, a computation ends: with its result, or with an error that says why."""
 
 import os
+import re
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import dask
 import pytest
@@ -63,7 +65,7 @@ def test_workers_that_are_all_paused(empty):
     worker = add_worker(empty)
     worker.loop.add_callback(setattr, worker, "status", Status.paused)
     eventually(lambda: not empty.workers.scheduler.running)
-    with dask.config.set({"dmlx.no-workers-timeout": "0s"}), pytest.raises(RunError, match="paused"):
+    with dask.config.set({"dmlx.no-workers-timeout": "0s"}), pytest.raises(RunError, match=r"paused.*spill folder"):
         one_task()
 
 
@@ -122,6 +124,27 @@ def test_workers_with_another_dmlx_are_refused(shared_scheduler, monkeypatch, ow
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(RunError, match=r"on the worker tcp.*Install dmlx"), remote_cluster(shared_scheduler):
         pytest.fail("connected")
+
+
+@pytest.mark.parametrize("module", ["duckdb", "pyarrow", "numba", "numpy", "scipy", "pandas", "sklearn"])
+def test_workers_with_another_library_are_refused_by_a_users_own_client(cluster, monkeypatch, module):
+    actual = import_module(module).__version__
+    monkeypatch.setattr(f"{module}.__version__", "99.0")
+    with pytest.raises(RunError, match=rf"There is \S+ {re.escape(actual)} on the worker tcp.* has \S+ 99.0\."):
+        one_task()
+
+
+def test_a_worker_that_was_not_there_to_be_checked_gives_no_result(cluster, monkeypatch):
+    assert one_task() == 1
+    monkeypatch.setattr("duckdb.__version__", "99.0")
+    with pytest.raises(RunError, match=r"There is DuckDB .* on a worker of the host .* has DuckDB 99.0"):
+        one_task()
+
+
+def test_a_client_that_only_submits_may_have_other_libraries(shared_scheduler, monkeypatch):
+    monkeypatch.setattr("duckdb.__version__", "99.0")
+    with remote_cluster(shared_scheduler, libraries=False) as client:
+        assert len(client.nthreads()) == 2
 
 
 def test_workers_that_do_not_find_the_same_data_are_refused(shared_scheduler, tmp_path):

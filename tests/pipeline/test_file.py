@@ -107,9 +107,15 @@ def doubling(first, line, levels=40):
         (doubling("[]", "[@, @]"), "limit of 200,000 values"),
         (doubling("{}", "{<<: [@, @]}"), "limit of 200,000 values"),
         (doubling("x" * 10_000, "[@, @]", 8), "1,000,000 characters"),
-        ("seed: " + "9" * 5000, "is no int"),
+        ("seed: " + "9" * 5000, "the limit is 100 digits"),
+        ("seed: 0x" + "f" * 300, "the limit is 100 digits"),
+        ("a: [" + "1," * 400_000 + "]", "limit of 200,000 values"),
+        (("a:\n" + "-\n" * 240_000).encode("utf-16"), "limit of 200,000 values"),
+        (PIPELINE + "".join(f"  m{n}: *shared\n" for n in range(2000)), "line 5: models has 2,003 entries, .* 500"),
+        (PIPELINE + "  d: {type: A, steps: [" + "*shared," * 5000 + "]}", "5,004 models, steps and nested"),
+        (PIPELINE + "evaluate: {metrics: [" + "f1," * 501 + "]}", "evaluate.metrics has 501 entries"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_past_a_limit_the_file_is_refused(read, text, words):
     with pytest.raises(DmlxError, match=words):
@@ -130,6 +136,42 @@ def test_past_a_limit_the_file_is_refused(read, text, words):
 def test_a_slip_of_typing_or_pasting_is_explained(read, old, new, words):
     with pytest.raises(DmlxError, match=words):
         read(PIPELINE.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["seed=1"] * 1001, "at most 1,000 times"),
+        (["seed=" + "9" * 400], "--set seed: .* 100 digits"),
+        (["name=" + "a b" * 200_000] * 2, "1,000,000 characters"),
+        (["data.drop=[" + "a," * 300_000 + "]"], "200,000 values"),
+    ],
+    ids=range(4),
+)
+def test_settings_count_towards_the_limits(read, settings, words):
+    with pytest.raises(DmlxError, match=words):
+        read(PIPELINE, *settings)
+
+
+@pytest.mark.parametrize(
+    ("line", "setting"),
+    [
+        ("seed: URL", None),
+        ("seed: !!int URL", None),
+        ("seed: [URL]", None),
+        ("seed: {password: swordfish}", None),
+        ("seed: URL: x", None),
+        ("URL: 1", None),
+        ("", "seed=URL"),
+        ("", "URL"),
+    ],
+)
+def test_no_refusal_shows_a_password(read, line, setting):
+    url = f"s3://me:{'swordfish=' * 9}@bucket/swordless"
+    with pytest.raises(DmlxError) as raised:
+        read(PIPELINE + line.replace("URL", url), *([setting.replace("URL", url)] if setting else []))
+    assert "fish" not in str(raised.value)
+    assert raised.value.__cause__ is None
 
 
 def test_the_limits_leave_room_for_wide_tables_and_deep_models(read):

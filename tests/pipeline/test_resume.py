@@ -24,6 +24,7 @@ from dmlx.engine.cluster import local_cluster
 from dmlx.errors import DmlxError
 from dmlx.pipeline import folder, preparing, runner
 from dmlx.pipeline.checkpoints import Checkpoints
+from dmlx.pipeline.digests import digest_of
 from tests.helpers import interrupted, mixed_table
 
 PIPELINE = """\
@@ -225,6 +226,14 @@ def test_other_parameters_or_rows_never_read_a_journal(tmp_path):
     with dask.config.set(num_workers=1):
         alone = store.digest(table.filter("age > 30").held())
     assert alone == store.digest(dmlx.as_table(mixed_table(50)).filter("age > 30").held())
+
+
+def test_a_journal_does_not_depend_on_the_number_of_threads():
+    def digest(n_jobs, max_depth=3):
+        forest = dmlx.RandomForestClassifier(max_depth=max_depth, n_jobs=n_jobs)
+        return digest_of(dmlx.OneVsRestClassifier(forest, n_jobs=n_jobs))
+
+    assert digest(None) == digest(1) == digest(-1) != digest(None, max_depth=4)
 
 
 def test_workers_that_are_killed_at_random_moments_change_nothing():
