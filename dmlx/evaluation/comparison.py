@@ -111,8 +111,15 @@ class Comparison(Result):
 
     @property
     def best(self) -> str | None:
-        """The model with the best first score, whether or not its lead is clear. None if no model's is defined."""
-        metric = self.metrics[0]
+        """The model with the best first score, whether or not its lead is clear.
+
+        It is None if that score is undefined for every model, or is given for each class and the classes disagree.
+        """
+        first = self._first.scores_of_metric(self.metrics[0])
+        leaders = {self._best_in(name) for name in first if name in self.metrics}
+        return leaders.pop() if len(leaders) == 1 else None
+
+    def _best_in(self, metric: str) -> str | None:
         sign = 1 if self._first.greater_is_better[metric] else -1
         scores = {name: sign * result.estimates[metric] for name, result in self.results.items()}
         defined = [name for name, score in scores.items() if np.isfinite(score)]

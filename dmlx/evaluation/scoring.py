@@ -77,6 +77,11 @@ class Scores(Result):
         times = Counter(score.metric for score in scores)
         return [f"{s.metric}[{s.label}]" if times[s.metric] > 1 else s.metric for s in scores]
 
+    def scores_of_metric(self, name: str) -> list[str]:
+        """Return the `names` that come from the same metric as `name`: one, or one for each class."""
+        metrics = dict(zip(self.names, (score.metric for score in self.assessments[0].scores), strict=True))
+        return [other for other, metric in metrics.items() if metric == metrics[name]]
+
     @property
     def greater_is_better(self) -> pd.Series:
         return pd.Series(self.assessments[0].greater_is_better, self.names)

@@ -150,6 +150,11 @@ def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
     labels = classes.to_pylist()
     if pos_label is None:
         return labels.index(1) if labels in ([0, 1], [-1, 1], [1]) else None
+    # A pipeline file can spell bytes, decimals and times only as text.
+    if isinstance(pos_label, str) and not isinstance(labels[0], int | float):
+        texts = identity.label_texts(classes)
+        if pos_label in texts:
+            return texts.index(pos_label)
     if (position := identity.position_of(pos_label, classes)) < 0:
         raise DmlxError(f"pos_label is {pos_label!r}, but the classes are {labels}.")
     return position
@@ -218,6 +223,8 @@ def _finish(total: _Partial, task: Task) -> Measurement:
     (weight, squares), summaries = total
     labels = [] if task.classes is None else task.classes.to_pylist()
     finished = {name: SUMMARIES[name].finish(summary) for name, summary in summaries.items()}
+    if "errors" in finished and weight * weight == squares and not finished["errors"].spread:
+        finished["errors"] = finished["errors"]._replace(spread=np.nan)  # a single row has no spread, and so no R²
     values = zip(task.outputs, task.values(finished).tolist(), strict=True)
     scores = [Score(name, None if at is None else labels[at], value) for (name, at), value in values]
     surveyed = summaries.get("score_counts", ())

@@ -47,4 +47,4 @@ def r_squared(squared_error: float, truth: Moments) -> float:
 
 def explained_share(sums: ErrorSums) -> np.ndarray:
     """R². For a constant target this is 1 if it is predicted exactly and otherwise 0, as in scikit-learn."""
-    return np.where(sums.spread > 0, 1 - sums.squared / np.where(sums.spread > 0, sums.spread, 1), sums.squared == 0)
+    return np.where(sums.spread != 0, 1 - sums.squared / np.where(sums.spread != 0, sums.spread, 1), sums.squared == 0)

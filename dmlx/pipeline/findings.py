@@ -109,6 +109,7 @@ class Findings:
         if not self.leaks:
             return []
         reasons = [f"{leak.column!r}: {leak.reason}" for leak in self.leaks[:_MOST_LEAKS_EXPLAINED]]
+        reasons = reasons if len(self.leaks) > 1 else [self.leaks[0].reason]
         return [Answer(f"Suspected leak: {joined(map(repr, self._leaking_columns))}.", [*reasons, _LEAK_ADVICE])]
 
     def preamble(self) -> list[str]:

@@ -81,7 +81,16 @@ class Standing:
 
     @property
     def winner(self) -> str | None:
-        return self.leader if self.leads and all(lead.is_clear for lead in self.leads) else None
+        is_clear = bool(self.leads) and all(lead.is_clear for lead in self.leads)
+        return self.leader if is_clear and not self._classes_disagree else None
+
+    @property
+    def _classes_disagree(self) -> bool:
+        """Whether the ranking metric is given for each class, and the leader is not the best in all of them."""
+        names = self._first.scores_of_metric(self.metric)
+        own = self.results[self.leader].estimates[names]
+        rivals = (found.estimates.reindex(names) for found in self.results.values())
+        return len(names) > 1 and any((self._sign * (rival - own) > 0).any() for rival in rivals)
 
     def as_data(self) -> dict[str, Any]:
         is_defined = not math.isnan(self.scores["mean"].iloc[0])
@@ -103,7 +112,7 @@ class Standing:
         if not self.leads:
             alone = "There is no other model of its kind to compare it with."
             return Answer(f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *caveats])
-        lead, caveats = self.leads[0], [*self._exceptions(), *caveats, *self._flattery()]
+        lead, caveats = self.leads[0], [*self._exceptions(), *caveats, *self._flattery(), *self._one_class()]
         if self.winner is None:
             return Answer("No clear winner.", [*self._doubts(score), *caveats], self._charts())
         headline = f"{self.leader} wins, {as_text(lead.margin)} ahead of {lead.over} in {self.metric}."
@@ -216,6 +225,11 @@ class Standing:
             for name, level in self.quantiles.items()
             if level != measured
         ]
+
+    def _one_class(self) -> list[str]:
+        if len(self._first.scores_of_metric(self.metric)) == 1:
+            return []
+        return [f"Note that {self.metric} is about one class, and none was chosen: set data.pos_label, or an average."]
 
     def _flattery(self) -> list[str]:
         if (setting := _FLATTERED.get(self.metric)) is None:

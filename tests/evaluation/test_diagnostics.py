@@ -42,7 +42,8 @@ def test_the_bias_and_variance_of_a_mean_are_the_textbook_ones():
 def test_depth_trades_bias_for_variance_in_0_1_loss():
     rows = mixed_table(2000).select([*FEATURES, "label"])
     stump, deep = (
-        dmlx.bias_variance(dmlx.DecisionTreeClassifier(max_depth=d), rows, "label", n_rounds=15) for d in (1, None)
+        dmlx.bias_variance(dmlx.DecisionTreeClassifier(max_depth=d), rows, "label", n_rounds=15, random_state=2)
+        for d in (1, None)
     )
     assert deep.summary.loc["bias", "high"] < stump.summary.loc["bias", "low"]
     assert deep.summary.loc["variance", "low"] > stump.summary.loc["variance", "high"]

@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 import dmlx
 from dmlx.evaluation.quantiles import predicted_quantile
+from dmlx.report.verdict import Standing
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=600)
@@ -76,6 +77,24 @@ def test_undefined_scores_name_no_best_model():
     assert compared.best is None
     assert compared.summary["better"].tolist() == [None]
     assert len(compared.exhibits()) == 1
+
+
+def test_a_single_row_has_no_r2():
+    models = [dmlx.LinearRegression(), dmlx.DecisionTreeRegressor()]
+    compared = dmlx.compare(models, AMOUNTS[:4], "y", cv=4, scoring=["r2", "mae"], n_resamples=5)
+    assert compared.best is None
+    assert compared.scores["mean"].isna().tolist() == [True, False, True, False]
+
+
+def test_no_class_decides_the_winner_unless_it_is_named():
+    rows = pd.DataFrame({"x": X, "y": np.where(AMOUNTS.y > 0, "yes", "no")})
+    thresholds = {"eager": 0.2, "shy": 0.8}
+    models = {name: dmlx.LogisticRegression(threshold=value).fit(rows, "y") for name, value in thresholds.items()}
+    for label, best in ((None, None), ("yes", "eager"), ("no", "shy")):
+        compared = dmlx.compare(models, rows, "y", cv="prefit", scoring="recall", pos_label=label, n_resamples=50)
+        standing = Standing(compared.results)
+        assert compared.best == standing.winner == best
+        assert ("pos_label" in standing.answer().text) == (label is None)
 
 
 @pytest.mark.parametrize("n_far", [200, 40_000])  # the resamples of many rows are tallied, and of few sorted

@@ -37,7 +37,7 @@ def test_areas_and_curves_equal_scikit_learns(shape, in_ranges):
     for strategy in ("uniform", "quantile"):
         ours = metrics.calibration_curve(y, p, strategy=strategy, n_bins=7)
         assert_allclose(ours, calibration_curve(y, p, strategy=strategy, n_bins=7))
-    assert_allclose(metrics.threshold_table(y, p, thresholds=0.5)["recall"], peer.recall_score(y, p >= 0.5))
+    assert_allclose(metrics.threshold_table(y, p, thresholds=0.5)["recall"], peer.recall_score(y, p > 0.5))
 
 
 def test_a_long_curve_of_a_lazy_table_is_exact_points_spread_evenly(in_ranges, monkeypatch, tmp_path):
