@@ -6,7 +6,7 @@ CLASSIFIER, REGRESSOR = dmlx.DecisionTreeClassifier(max_depth=5), dmlx.DecisionT
 FOREST = dmlx.RandomForestRegressor(2, max_depth=5, oob_score=False)
 
 CASES = [
-    Case(dmlx.BaggingClassifier(CLASSIFIER, 3), sklearn_failures=RESAMPLES_ROWS | FITS_EVERY_ROW),
+    Case(dmlx.BaggingClassifier(CLASSIFIER, 3), sklearn_failures=RESAMPLES_ROWS),
     Case(dmlx.BaggingRegressor(REGRESSOR, 3, max_samples=0.8, max_features=0.95), sklearn_failures=RESAMPLES_ROWS),
     Case(
         dmlx.AdaBoostClassifier(dmlx.DecisionTreeClassifier(max_depth=3), n_estimators=4),
