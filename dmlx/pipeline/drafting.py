@@ -141,7 +141,7 @@ def draft(table: Table, target: str, task: Task | None = None) -> Draft:
     with engine.span("read target"):
         labelled, condition, derives, found = _labelled(table, target, task)
     candidates = [name for name in table.columns if name != target]
-    looked = survey(labelled, candidates, found)
+    looked = survey(labelled, candidates, found, stored=table)
     derives |= {concern.column: concern.derive for concern in looked.concerns if concern.derive}
     dropped = {concern.column: concern.reason for concern in looked.concerns if concern.drop}
     if not (features := [name for name in candidates if name not in dropped]):

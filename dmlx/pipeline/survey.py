@@ -72,8 +72,12 @@ class Survey:
     sample: pa.Table  # of the flat columns, with those that can be cast as numbers or dates
 
 
-def survey(table: Table, features: Sequence[str], target: Target | None = None) -> Survey:
-    """The target must have no missing value."""
+def survey(table: Table, features: Sequence[str], target: Target | None = None, stored: Table | None = None) -> Survey:
+    """Describe the features and judge each. The target must have no missing value.
+
+    `stored` is the table before its rows without a target were left out. A model may be asked to score those, so a
+    conversion has to read them too.
+    """
     with engine.span("describe columns"):
         description = table.select(features).describe()
     usable = [name for name in features if description.at[name, "kind"] in ("ordered", "categorical")]
@@ -81,7 +85,7 @@ def survey(table: Table, features: Sequence[str], target: Target | None = None) 
         sample = _Sample(sample_of(table, usable, target), target)
     with engine.span("verify on all rows"):
         proposed = {name: own for name in usable if (own := sample.spellings_of(name))}
-        trials = spellings.try_on_all_rows(table, proposed)
+        trials = spellings.try_on_all_rows(table if stored is None else stored, proposed)
         levels = description["levels"].dropna().to_dict()
         uncounted = [name for name in usable if name not in levels]
         levels |= _count_distinct(table, [name for name in uncounted if _needs_count(table, name, sample.rows[name])])

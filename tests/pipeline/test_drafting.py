@@ -80,6 +80,13 @@ def test_rows_without_a_target_are_filtered_out(gap):
     assert (found.n_unlabelled, len(table.filter(spec_of(found).data.filter))) == (2, N)
 
 
+def test_a_derive_reads_the_rows_without_a_target_too():
+    prices = ["N/A", *NOISE[:0:-1].round(2).astype(str)]
+    found = drafted([None, 1, 0, 1] * 50, price=prices)
+    derived = dmlx.as_table(pa.table({"price": prices})).assign(**found.derives).to_arrow()
+    assert derived["price"].to_pylist() == [None, *map(float, prices[1:])]
+
+
 def test_the_folds_and_the_models_suit_the_table():
     assert drafted(["a", "b"] * 20 + ["c"] * 3).cv == 3
     assert spec_of(drafted(["a", "b"] * 20 + ["c"])).evaluate.cv == {"type": "KFold", "n_splits": 5}
