@@ -73,10 +73,9 @@ def test_from_init_to_predictions(folder, dmlx_command):
     assert [(score["class"], 0.8 < score["mean"] < 0.99) for score in scores] == [(found["pos_label"], True)] * 3
 
     predict = ("predict", "run/models/linear.dmlx", "data", "--out", "scored")
-    assert dmlx_command(*predict)[0] == 1
-    assert dmlx_command(*predict, "--pipeline", "work/first.yaml")[0] == 0
+    assert dmlx_command(*predict)[0] == 0
     cast = pd.read_parquet("data").astype({"size": float})
-    assert pd.read_parquet("scored")["prediction"].tolist() == dmlx.load(predict[1]).predict(cast).tolist()
+    assert pd.read_parquet("scored")["prediction"].tolist() == dmlx.load(predict[1])[-1].predict(cast).tolist()
 
 
 def test_predict_counts_new_categories_and_needs_only_the_derived_columns_of_its_model(folder, shared_scheduler):
@@ -207,11 +206,11 @@ def test_init_leaves_out_what_no_model_can_read(folder):
     columns = {
         "x": np.arange(40) % 7,
         "y": [True, False] * 20,
-        "bytes": [b"\xff", b"a"] * 20,
+        "bytes": [b"\xff", b"a", b"a", b"b", b"c"] * 8,
         "nested": [{"a": 1}] * 40,
     }
     for part, mixed in enumerate((["a"] * 40, [1] * 40)):
         pq.write_table(pa.table(columns | {"mixed": mixed}), f"odd/{part}.parquet")
-    assert kinds(as_json("init", "odd", "--target", "y")) == dict.fromkeys(["bytes", "nested", "mixed"], "unusable")
-    assert as_json("check", "pipeline.yaml")["features"] == ["x"]
+    assert kinds(as_json("init", "odd", "--target", "y")) == dict.fromkeys(["nested", "mixed"], "unusable")
+    assert as_json("check", "pipeline.yaml")["features"] == ["x", "bytes"]
     assert invoke("check", "pipeline.yaml", "--set", "data.features=mixed", "--set", "data.drop=[]").exit_code == 1
