@@ -54,9 +54,8 @@ class Ranker(ScoredByUnit):
     def check_roles(self, inputs: Inputs) -> None:
         roles = self._roles(inputs)
         load_roles(inputs, None)
-        roles.check(inputs.table)
-        useful = grouped_blocks(inputs.table, roles.query, roles.columns).map(_count_useful, roles)
-        if not engine.compute_one(useful.reduce("rank-check", engine.add)):
+        # Grouping the rows is costly, and a run checks one table for each of its models and again in each fit.
+        if not inputs.table.memo.keep(("useful queries", roles), lambda: _n_useful_queries(inputs.table, roles)):
             raise DmlxError(
                 f"No query in {roles.query!r} has both weight and two different values of {roles.label!r}, "
                 "so there is no order to learn."
@@ -95,6 +94,12 @@ class Ranker(ScoredByUnit):
         ]
         counts = {"queries": n_all, "queries with no relevant row": n_all - n_relevant}
         return UnitScores(Table.from_blocks("rank-units", sums, schema), described, counts)
+
+
+def _n_useful_queries(table: Table, roles: QueryRoles) -> int:
+    roles.check(table)
+    useful = grouped_blocks(table, roles.query, roles.columns).map(_count_useful, roles)
+    return engine.compute_one(useful.reduce("rank-check", engine.add))
 
 
 def _count_useful(queries: Groups, roles: QueryRoles) -> int:
