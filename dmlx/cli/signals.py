@@ -17,6 +17,7 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if
 _STATUS_BASE = 128  # shells report a process that a signal ended as this plus the signal's number
 _MESSAGE = "Interrupted.\n"
 _RETRY_SECONDS = 0.05
+_IMPORT_SECONDS = 10.0  # the longest that an interruption waits for an import to end
 _REPEAT_SECONDS = 1.0  # `timeout` and a closing terminal send their signal twice, which must not cut the clean-up short
 
 
@@ -63,6 +64,7 @@ class _Interrupter:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self._received_at = 0.0
         self._quiet_until = 0.0
         self._retry: threading.Timer | None = None
         self._report_unraisable = sys.unraisablehook
@@ -78,14 +80,18 @@ class _Interrupter:
             yield
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.received = self.received or number
-        if time.monotonic() < self._quiet_until:
+        now = time.monotonic()
+        if self.received is None:
+            self.received = number
+            self._received_at = now
+        if now < self._quiet_until:
             return
-        if _is_importing(frame):  # a library may swallow an error in its imports, or print it
+        # A library may swallow an error in its imports, or print it.
+        if _is_importing(frame) and now < self._received_at + _IMPORT_SECONDS:
             self._retry_soon(number)
             return
         self._cancel_retry()
-        self._quiet_until = time.monotonic() + _REPEAT_SECONDS
+        self._quiet_until = now + _REPEAT_SECONDS
         raise KeyboardInterrupt
 
     def _handle_unraisable(self, unraisable: Any) -> None:
