@@ -131,6 +131,15 @@ def test_a_child_forked_while_another_thread_holds_every_lock():
 
 
 @needs_fork
+def test_a_child_forked_after_sql_has_run():
+    def filtered():
+        return predictions(dmlx.as_table(rows(7)).filter("a > 0.5"))
+
+    expected = filtered()
+    assert_array_equal(in_forked_child(filtered), expected)
+
+
+@needs_fork
 def test_a_forked_child_leaves_its_parents_client_alone(cluster):
     expected = predictions(rows(5))
     assert_array_equal(in_forked_child(lambda: predictions(rows(5))), expected)
