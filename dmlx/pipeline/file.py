@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from dmlx.errors import DmlxError, MissingPathError, ParameterError, RunError, suggestion
 from dmlx.pipeline.document import MOST_BYTES, MOST_SETTINGS, Document, LocatedError, Place, quoted
-from dmlx.pipeline.schema import MOST_ESTIMATORS, Pipeline
+from dmlx.pipeline.schema import MOST_ESTIMATORS, MOST_STEPS, Pipeline
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
         raise DmlxError(f"--set can be given at most {MOST_SETTINGS:,} times.")
     for setting in settings or ():
         document.apply(setting)
-    if (n_estimators := _count_typed(document.values.get("models"))) > MOST_ESTIMATORS:
-        counted = f"there are {n_estimators:,} models, steps and nested estimators"
-        raise document.error(("models",), f"{counted}, and the limit is {MOST_ESTIMATORS:,}.")
+    _check_estimator_counts(document)
     try:
         return PipelineFile(path, Pipeline.model_validate(document.values), document)
     except ValidationError as error:
@@ -61,11 +59,23 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
         raise document.error(first["loc"], _explain(first, document)) from None  # pydantic's message quotes the values
 
 
-def _count_typed(value: Any) -> int:
-    """Count the mappings with a `type` in `value`, at any depth."""
-    if isinstance(value, dict):
-        return ("type" in value) + sum(map(_count_typed, value.values()))
-    return sum(map(_count_typed, value)) if isinstance(value, list) else 0
+def _check_estimator_counts(document: Document) -> None:
+    """The schema does not look inside a model, where estimators can nest to any depth."""
+    estimators = list(_typed_mappings(document.values.get("models"), ("models",)))
+    if len(estimators) > MOST_ESTIMATORS:
+        counted = f"there are {len(estimators):,} models, steps and nested estimators"
+        raise document.error(("models",), f"{counted}, and the limit is {MOST_ESTIMATORS:,}.")
+    for place, estimator in estimators:
+        if isinstance(steps := estimator.get("steps"), list) and len(steps) > MOST_STEPS:
+            raise document.error((*place, "steps"), f"there are {len(steps):,} steps, and the limit is {MOST_STEPS}.")
+
+
+def _typed_mappings(value: Any, place: Place) -> Iterator[tuple[Place, dict[Any, Any]]]:
+    if isinstance(value, dict) and "type" in value:
+        yield place, value
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _typed_mappings(item, (*place, key))
 
 
 def _explain(problem: Mapping[str, Any], document: Document) -> str:

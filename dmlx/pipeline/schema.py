@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from dmlx.evaluation.decomposition import MOST_ROUNDS
 from dmlx.evaluation.importance import MOST_REPEATS
@@ -10,7 +10,9 @@ from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 
 MOST_MODELS = 500
 MOST_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together
+MOST_STEPS = 100  # of one model
 MOST_DERIVES = 5000
+MOST_PATHS = 10_000
 MOST_ENTRIES = 500  # of metrics, of bootstrap statistics, and of the points of a curve
 
 
@@ -31,9 +33,11 @@ def _as_options(value: Any) -> Any:
 Share = Annotated[float, Field(gt=0, lt=1)]
 Name = Annotated[str, BeforeValidator(_as_text, str | int)]  # of a column, which may be empty
 Names = Annotated[list[Name], BeforeValidator(_as_list, list[Name] | Name)]
+DistinctNames = Annotated[Names, AfterValidator(lambda names: list(dict.fromkeys(names)))]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text, Annotated[str, Field(min_length=1)] | int)]
 _Texts = Annotated[list[Text], Field(min_length=1)]
-Texts = Annotated[_Texts, BeforeValidator(_as_list, _Texts | Text)]
+_Paths = Annotated[_Texts, Field(max_length=MOST_PATHS)]
+Paths = Annotated[_Paths, BeforeValidator(_as_list, _Paths | Text)]
 _Metrics = Annotated[_Texts, Field(max_length=MOST_ENTRIES)]
 Metrics = Annotated[_Metrics, BeforeValidator(_as_list, _Metrics | Text)]
 Points = Annotated[list[Any], Field(max_length=MOST_ENTRIES)]
@@ -50,7 +54,7 @@ class Section(BaseModel):
 class Data(Section):
     """The table, and the roles of its columns."""
 
-    path: Texts
+    path: Paths
     """A Parquet file, folder, glob or URL, a list of them, or sample:NAME. Local paths are relative to this file."""
     filter: Text | None = None
     """A SQL expression that rows must pass."""
@@ -60,9 +64,9 @@ class Data(Section):
     """The column to predict."""
     features: Annotated[Names, Field(min_length=1)] | None = None
     """The columns that models see. By default, all that have no role."""
-    drop: Names = []
+    drop: DistinctNames = []
     """Columns to leave out of the features."""
-    categorical: Names = []
+    categorical: DistinctNames = []
     """Numeric columns whose values are categories."""
     weight: Name | None = None
     """The column that weighs fits and scores."""

@@ -114,8 +114,10 @@ def doubling(first, line, levels=40):
         (PIPELINE + "".join(f"  m{n}: *shared\n" for n in range(2000)), "line 5: models has 2,003 entries, .* 500"),
         (PIPELINE + "  d: {type: A, steps: [" + "*shared," * 5000 + "]}", "5,004 models, steps and nested"),
         (PIPELINE + "evaluate: {metrics: [" + "f1," * 501 + "]}", "evaluate.metrics has 501 entries"),
+        (PIPELINE + "  d: {type: A, steps: [" + "*shared," * 101 + "]}", "line 11: there are 101 steps"),
+        (PIPELINE.replace("rows.parquet", "[" + "a," * 10_001 + "]"), "data.path has 10,001 entries"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_past_a_limit_the_file_is_refused(read, text, words):
     with pytest.raises(DmlxError, match=words):
