@@ -176,7 +176,7 @@ def new_file(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | 
         details = details_of(filesystem, target)
         if details and details["type"] == "directory":
             raise OutputExistsError(f"{path} is a folder. Give the name of a file.")
-        return details and write_stamp(details)
+        return write_stamp(details) if details else None
 
     def plan() -> Changes:
         if version_now() != version:
