@@ -24,6 +24,7 @@ _SETTINGS: dict[str, Any] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
     "threads": 1,
+    "async_threads": 0,  # a forked child would inherit the pool without its threads, and crash
     "memory_limit": MEMORY_LIMIT,
     "temp_directory": "",
 }
