@@ -8,6 +8,7 @@ Conversions between types run on distinct values only. Those that Arrow cannot d
 """
 
 from contextlib import suppress
+from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -172,12 +173,16 @@ def array_of(values: Any) -> Values:
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowInvalid, OverflowError):
-        if not all(isinstance(value, int | float | Decimal | np.number) or value is None for value in values):
+        if not all(isinstance(value, int | float | Decimal | np.number) or pd.isna(value) is True for value in values):
             raise
         return _large_numbers(values)
     is_objects = isinstance(values, list) or getattr(values, "dtype", None) == np.dtype(object)
     if is_objects and pa.types.is_timestamp(array.type) and any(getattr(time, "nanosecond", 0) > 0 for time in values):
         return pa.array(values, pa.timestamp("ns", array.type.tz), from_pandas=True)
+    if is_objects and pa.types.is_duration(array.type) and any(getattr(time, "nanoseconds", 0) > 0 for time in values):
+        return pa.array(values, pa.duration("ns"), from_pandas=True)
+    if is_objects and pa.types.is_date(array.type) and {datetime, pd.Timestamp}.intersection(map(type, values)):
+        return array_of([pd.Timestamp(time) for time in values])  # After a date, Arrow would drop the times of day.
     return array
 
 

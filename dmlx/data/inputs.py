@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,8 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 
 _ROWS_COMPARED = 100_000
+# A reader gives its rows only once, but a call such as `fit_transform` asks twice.
+_ROWS_OF_READERS: WeakKeyDictionary[pa.RecordBatchReader, pa.Table] = WeakKeyDictionary()
 
 
 def read_parquet(path: PathLike | Sequence[PathLike], *, storage_options: dict[str, Any] | None = None) -> Table:
@@ -98,6 +101,25 @@ def in_memory_rows(data: Any) -> pa.Table:
     return _from_array(data)
 
 
+def rows_to_pair(data: Any) -> pa.Table:
+    """As `in_memory_rows`, for rows that are matched with other data by position. A query must keep its order."""
+    rows = in_memory_rows(data)
+    if _is_query(data):
+        again = in_memory_rows(data)
+        if not rows.equals(again) and not rows.to_pandas().equals(again.to_pandas()):  # in Arrow, NaN is not NaN
+            raise DmlxError(
+                f"This {type(data).__name__} gives other rows, or another order of rows, each time that it is "
+                "computed, so it cannot be paired with other data. Keep all the columns in one query and name the "
+                "target, or compute the query first."
+            )
+    return rows
+
+
+def _is_query(data: Any) -> bool:
+    """Whether `data` is a Polars LazyFrame or a DuckDB relation."""
+    return _is_arrow_like(data) and hasattr(type(data), "explain")
+
+
 def _is_dict(data: Any) -> bool:
     """SciPy's sparse DOK matrix is a dict too, but has a shape."""
     return isinstance(data, Mapping) and not hasattr(data, "shape")
@@ -119,12 +141,18 @@ def _from_arrow_like(data: Any) -> pa.Table:
     if isinstance(data, pa.Table):
         return data
     try:
+        if isinstance(data, pa.RecordBatchReader):
+            if data not in _ROWS_OF_READERS:
+                _ROWS_OF_READERS[data] = data.read_all()
+            return _ROWS_OF_READERS[data]
         if hasattr(kind, "collect_schema") and hasattr(kind, "collect"):
-            return pa.table(data.collect())
+            return _from_arrow_like(data.collect())
         if hasattr(kind, "to_frame"):
-            return pa.table(data.to_frame())
+            return _from_arrow_like(data.to_frame())
+        if hasattr(kind, "collect_schema") and hasattr(kind, "to_arrow"):
+            return data.to_arrow()  # Polars' own stream holds string views, which Arrow cannot filter.
         return pa.table(data) if hasattr(kind, "__arrow_c_stream__") else data.to_table()
-    except MemoryError:
+    except (MemoryError, DmlxError):
         raise
     except Exception as error:  # Each library has its own errors for a query or a file that fails.
         raise DmlxError(f"This {kind.__name__} cannot be read as a table: {error}") from error
@@ -202,7 +230,7 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
             "nothing would keep two separate collections in the same row order."
         )
     if arrays:
-        rows = in_memory_rows(data)
+        rows = rows_to_pair(data)
         for role, values in arrays.items():
             rows, names[role] = _attach(rows, role, values)
         data = rows
@@ -234,7 +262,8 @@ def _attach(rows: pa.Table, role: str, values: Any) -> tuple[pa.Table, str]:
         if _has_same_values(rows[own_name], column):
             return rows.set_column(position, _field_for(own_name, column, values), column), own_name
         # The same goes for ``frame["delay"] > 15``. The column stays in the table, as a fitted model may need it.
-        if _is_function_of(column, rows[own_name]):
+        # Weights or groups such as ``1 / frame["x"]`` give nothing away, so there the column stays a feature.
+        if role == "y" and _is_function_of(column, rows[own_name]):
             rows = rows.set_column(position, with_mark(rows.field(position), ROLE_SOURCE), rows[own_name])
     while role in rows.column_names:
         role = f"_{role}"
@@ -282,7 +311,7 @@ def _field_for(name: str, column: pa.Array | pa.ChunkedArray, values: Any) -> pa
 def one_column(values: Any, role: str) -> pa.ChunkedArray:
     """A one-dimensional array-like as an Arrow column."""
     if _is_arrow_like(values) and not isinstance(values, pa.ChunkedArray):
-        columns = _from_arrow_like(values).columns
+        columns = (rows_to_pair(values) if _is_query(values) else _from_arrow_like(values)).columns
         if len(columns) != 1:
             raise DmlxError(f"{role} should be one column, but it has {len(columns):,}.")
         return columns[0]

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 # The user declared the column categorical, with pandas' ``category`` type.
 CATEGORICAL = b"dmlx.categorical"
-# The target, weights or groups were computed from this column, so it must not be a feature.
+# The target was computed from this column, so it must not be a feature.
 ROLE_SOURCE = b"dmlx.role_source"
 
 

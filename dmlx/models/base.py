@@ -194,8 +194,8 @@ class Supervised(Estimator):
         inputs = Inputs.of(X, y, sample_weight, groups)
         for name in [field.name for field in inputs.table.schema if has_mark(field, ROLE_SOURCE)]:
             warnings.warn(
-                f"Column {name!r} is left out of the features, since the target, weights or groups are a Series of "
-                "that name and so seem to be computed from it. To keep the column, rename the Series.",
+                f"Column {name!r} is left out of the features, since the target is a Series of "
+                "that name and so seems to be computed from it. To keep the column, rename the Series.",
                 stacklevel=2,
             )
         return self.fit_inputs(inputs)

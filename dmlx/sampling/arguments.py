@@ -1,5 +1,6 @@
 """What the splitting functions accept. Of in-memory data they mostly need only the number of rows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse
 
-from dmlx.data.inputs import as_table, in_memory_rows, is_lazy, with_roles
+from dmlx.data.inputs import as_table, in_memory_rows, is_lazy, rows_to_pair, with_roles
 from dmlx.data.table import Table
 
 _ARRAYS = (
@@ -39,9 +40,9 @@ def as_splittable(data: Any, *others: Any) -> Any:
 
     A list of strings names files, unless there are arrays among `others`. Then it holds a text for each row.
     """
-    if not is_lazy(data) and not is_indexable(data):
-        return in_memory_rows(data)
     has_arrays = any(other is not None and not isinstance(other, str) for other in others)
+    if not is_lazy(data) and not is_indexable(data):
+        return rows_to_pair(data) if has_arrays else in_memory_rows(data)
     return np.array(data, object) if has_arrays and isinstance(data, list | tuple) and is_lazy(data) else data
 
 
@@ -72,4 +73,6 @@ def _names_columns(data: Any, stratify: Any) -> bool:
     if is_lazy(data):
         return True
     columns = data.column_names if isinstance(data, pa.Table) else getattr(data, "columns", ())
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Mapping):
+        columns = data[0]
     return len(set(stratify)) == len(stratify) and any(entry in columns for entry in stratify)

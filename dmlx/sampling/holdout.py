@@ -75,7 +75,7 @@ def train_test_split(
         raise DmlxError("Groups have no order, so splitting by groups needs shuffle=True.")
     if options := [other for other in others if other is None or np.isscalar(other)]:
         raise DmlxError(f"train_test_split cannot split {options[0]!r}. Give options by name, as in test_size=0.2.")
-    data = as_splittable(data, *others)
+    data = as_splittable(data, *others, groups)
     others = tuple(as_splittable(other, data) for other in others)
     _check_paired(data, others)
 
@@ -235,4 +235,16 @@ def _take(data: Any, mask: np.ndarray) -> Any:
         return data.tocsr()[mask]
     if isinstance(data, list | tuple | range):
         return list(compress(data, mask))
-    return data.filter(mask) if isinstance(data, pa.Table | pa.Array | pa.ChunkedArray) else data[mask]
+    if isinstance(data, pa.Table):
+        schema = pa.schema([field.with_type(_filterable(field.type)) for field in data.schema], data.schema.metadata)
+        return data.cast(schema).filter(mask)
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return data.cast(_filterable(data.type)).filter(mask)
+    return data[mask]
+
+
+def _filterable(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot filter views, in which Polars keeps text and bytes."""
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind

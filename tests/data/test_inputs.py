@@ -139,11 +139,58 @@ def test_a_cast_target_is_no_feature(recwarn):
     assert not recwarn
 
 
-@pytest.mark.parametrize("role", ["y", "sample_weight", "groups"])
-def test_the_column_behind_a_role_is_no_feature(role):
-    roles = {"y": "y", role: np.exp(FRAME["x"])}
+def test_the_column_behind_the_target_is_no_feature():
     with pytest.warns(UserWarning, match="'x' is left out"):
-        assert "x" not in dmlx.LinearRegression().fit(FRAME, **roles).input_columns
+        assert "x" not in dmlx.LinearRegression().fit(FRAME, np.exp(FRAME["x"])).input_columns
+
+
+@pytest.mark.parametrize("role", ["sample_weight", "groups"])
+def test_the_column_behind_weights_or_groups_stays_a_feature(role):
+    values = np.exp(FRAME["x"])
+    expected = dmlx.LinearRegression().fit(FRAME, "y", **{role: values.to_numpy()})
+    assert_array_equal(dmlx.LinearRegression().fit(FRAME, "y", **{role: values}).coef_, expected.coef_)
+
+
+@pytest.mark.parametrize("convert", [lambda frame: frame, lambda frame: frame.lazy(), pa.table])
+def test_polars_text_can_be_split(convert):
+    frame = polars().from_pandas(FRAME)
+    train, _, labels, _ = dmlx.train_test_split(convert(frame), frame["kind"])
+    assert train.to_pydict() == dmlx.train_test_split(FRAME)[0].to_dict("list")
+    assert labels["kind"].equals(train["kind"])
+
+
+def test_records_are_stratified_by_a_list_of_names():
+    test = dmlx.train_test_split(FRAME.to_dict("records"), stratify=["kind"])[1]
+    assert test == dmlx.train_test_split(FRAME, stratify="kind")[1].to_dict("records")
+
+
+def test_a_query_of_changing_order_is_not_paired_by_position():
+    shuffled = duckdb.from_df(FRAME).order("random()")
+    for X, y in [(shuffled.select("x"), FRAME["y"]), (FRAME[["x"]], shuffled.select("y"))]:
+        for call in (dmlx.LinearRegression().fit, dmlx.train_test_split):
+            with pytest.raises(dmlx.DmlxError, match="another order"):
+                call(X, y)
+    assert_allclose(dmlx.LinearRegression().fit(shuffled, "y").coef_, dmlx.LinearRegression().fit(FRAME, "y").coef_)
+    with_nan = duckdb.from_df(FRAME).select("x, 'nan'::double as gap")
+    assert dmlx.LinearRegression().fit(with_nan, FRAME["y"]).input_columns == ["x", "gap"]
+
+
+def test_a_reader_can_be_fitted_and_transformed():
+    rows = pa.table(FRAME)
+    assert dmlx.StandardScaler().fit_transform(rows.to_reader()).equals(dmlx.StandardScaler().fit_transform(rows))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [pd.Timestamp("2020-01-01").date(), pd.Timestamp("2020-01-01 05:00").to_pydatetime(), None],
+        [pd.Timedelta(1), pd.Timedelta(2), None],
+        [2**63 + 1, 2**63 + 2, pd.NA],
+    ],
+)
+def test_python_objects_stay_apart(values):
+    column = dmlx.as_table({"id": values}).to_arrow()["id"]
+    assert (len(column.drop_null().unique()), column.null_count) == (2, 1)
 
 
 @pytest.mark.parametrize(
