@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
@@ -82,10 +84,11 @@ def check_target(path: PathLike, overwrite: bool, table: "Table | None") -> None
 
 def check_outside(destination: Destination, sources: Sequence[ParquetSource]) -> None:
     """Refuse a folder whose new files would be read as rows of one of the `sources` from then on."""
-    new_file = _resolved(destination.filesystem, f"{destination.folder}/part-00000.parquet")
+    protocol, new_file = _resolved(destination.filesystem, f"{destination.folder}/part-00000.parquet")
     places = {(file.filesystem, file.found_under) for source in sources for file in source.files if file.found_under}
     for filesystem, place in places:
-        if filesystem.protocol == destination.filesystem.protocol and _is_found(new_file, _resolved(filesystem, place)):
+        source_protocol, source_path = _resolved(filesystem, place)
+        if source_protocol == protocol and _is_found(new_file, source_path):
             raise OutputExistsError(
                 f"Refusing to write to {destination.url}: the input data is there, and the new files would become "
                 f"part of it. Choose a folder outside {DataFile(filesystem, place, '')}."
@@ -100,12 +103,19 @@ def _is_found(path: str, place: str) -> bool:
     return matches and is_data(os.path.relpath(path, os.path.commonpath([path, place])))
 
 
-def _resolved(filesystem: Any, path: str) -> str:
-    return os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else path
+def _resolved(filesystem: Any, path: str) -> tuple[Any, str]:
+    """Return the protocol and path of the storage itself, behind any links and URLs such as ``simplecache::``."""
+    if isinstance(filesystem, CachingFileSystem):
+        return _resolved(filesystem.fs, path)
+    if isinstance(filesystem, DirFileSystem):
+        return _resolved(filesystem.fs, f"{filesystem.path}/{path}")
+    return filesystem.protocol, os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else path
 
 
 def _files_to_replace(table: "Table | None", destination: Destination, overwrite: bool) -> dict[str, Any]:
     filesystem, url = destination.filesystem, destination.url
+    if not url:  # as from a shell variable that is not set
+        raise OutputExistsError("The folder's name is empty. To write to the working folder, name it as '.'.")
     details = details_of(filesystem, destination.folder)
     if details and details["type"] == "file" and (details["size"] or not is_object_store(filesystem)):
         raise OutputExistsError(f"{url} is a file, but a table is written as a folder of files.")
@@ -131,7 +141,7 @@ def _check_inputs(table: "Table", destination: Destination, old_names: Sequence[
     replaced = {_resolved(filesystem, f"{destination.folder}/{name}") for name in old_names}
 
     def is_replaced(file: DataFile) -> bool:
-        return file.filesystem.protocol == filesystem.protocol and _resolved(filesystem, file.path) in replaced
+        return _resolved(filesystem, file.path) in replaced
 
     if replaced and any(is_replaced(file) for source in table.plan.scored_sources for file in source.files):
         raise OutputExistsError(f"Refusing to overwrite {destination.url}: the input data is there.")

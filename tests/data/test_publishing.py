@@ -266,7 +266,24 @@ def test_predictions_never_go_into_or_over_their_input(tmp_path, source, out, is
     predictions = dmlx.predict(line(2), tmp_path / source).filter("prediction >= 0").assign(twice="2 * prediction")
     with pytest.raises(FileExistsError, match="the input data is there") if is_refused else nullcontext():
         predictions.to_parquet(tmp_path / out, overwrite=True)
-    assert numbers_in(tmp_path / source) == OLD
+    assert numbers_in(tmp_path / "t/k=1") == OLD
+    assert len(numbers_in(tmp_path / source)) <= len(OLD)
+
+
+@pytest.mark.parametrize(("source", "out"), [("simplecache::file://{}", "{}"), ("{}", "simplecache::file://{}")])
+def test_a_cache_does_not_hide_the_input(tmp_path, source, out):
+    put_old_table(str(tmp_path))
+    with pytest.raises(FileExistsError, match="the input data is there"):
+        dmlx.predict(line(2), source.format(tmp_path)).to_parquet(out.format(tmp_path), overwrite=True)
+    assert numbers_in(tmp_path) == OLD
+
+
+def test_an_empty_name_is_not_the_working_folder(tmp_path, monkeypatch):
+    put_old_table(f"{tmp_path}/t")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileExistsError, match="name is empty"):
+        dmlx.as_table({"n": [1]}).to_parquet("", overwrite=True)
+    assert numbers_in(tmp_path / "t") == OLD
 
 
 def test_a_table_can_be_rewritten_in_place_but_not_copied_into_itself(tmp_path):
