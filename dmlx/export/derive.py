@@ -32,6 +32,7 @@ from dmlx.export.signature import NULL_TEXT
 from dmlx.models.features.derive import Derive
 
 _MICROSECONDS_A_DAY = 86_400e6
+_UNIT_TOLERANCE = 1e-4  # of a decimal's last digit
 _TIMES = ("timestamps", "durations")
 _SQL_TYPES = {
     "int64": "BIGINT",
@@ -118,6 +119,12 @@ def _is_integer(sql_type: str) -> bool:
     return sql_type.endswith(("INT", "INTEGER"))
 
 
+def _decimal_factor(sql_type: str) -> float | None:
+    """Return 100 for a decimal with two digits after the point, and None for a type that is no decimal."""
+    decimal = re.fullmatch(r"DECIMAL\(\d+, ?(\d+)\)", sql_type)
+    return 10.0 ** int(decimal[1]) if decimal else None
+
+
 class _Converter:
     def __init__(self, graph: Graph, any_column: Tensor) -> None:
         self.graph = graph
@@ -135,6 +142,8 @@ class _Converter:
         if column.holds in _TIMES:
             tensor = self.op("Where", is_missing(self.graph, column, tensor), np.nan, self.graph.cast(tensor))
         sql_type = _SQL_TYPES.get(alias, "VARCHAR" if column.holds == "text" else "DOUBLE")
+        if alias.startswith("decimal"):
+            sql_type = alias.upper().replace(" ", "")
         self.columns[name.lower()] = (
             self.rounded(tensor, sql_type) if sql_type == "FLOAT" else _Operand(sql_type, tensor)
         )
@@ -222,9 +231,14 @@ class _Converter:
             )
         if kinds != {"numbers"}:
             raise _UnsupportedError(f"{name} on {' and '.join(sorted(kinds))}")
-        result = compute(
-            *(self.as_type(operand, "FLOAT" if result_type == "FLOAT" else "DOUBLE") for operand in operands)
-        )
+        tensors = [self.as_type(operand, "FLOAT" if result_type == "FLOAT" else "DOUBLE") for operand in operands]
+        if factor := _decimal_factor(result_type):
+            if name in ("%", "mod"):  # in float64, 0.3 % 0.1 is nearly 0.1
+                units = compute(*(self.in_units(tensor, factor) for tensor in tensors))
+            else:
+                units = self.in_units(compute(*tensors), factor)
+            return _Operand(result_type, self.op("Div", units, factor))
+        result = compute(*tensors)
         if name == "//" and _is_integer(result_type):
             result = self.op("Sub", result, self.op("Mod", result, 1.0, fmod=1))
         return self.rounded(result, result_type)
@@ -295,10 +309,16 @@ class _Converter:
         """Round float64 values to those that the type `sql_type` can hold."""
         if sql_type == "FLOAT":
             tensor = self.graph.cast(self.graph.cast(tensor, np.float32))
-        elif decimal := re.fullmatch(r"DECIMAL\(\d+, ?(\d+)\)", sql_type):
-            factor = 10.0 ** int(decimal[1])
+        elif factor := _decimal_factor(sql_type):
             tensor = self.op("Div", self.round_half_away(self.op("Mul", tensor, factor)), factor)
         return _Operand(sql_type, tensor)
+
+    def in_units(self, tensor: Tensor, factor: float) -> Tensor:
+        """Count a decimal's last digit, without float64's error. An input with more digits than at `fit` keeps them."""
+        units = self.op("Mul", tensor, factor)
+        whole = self.op("Round", units)
+        is_whole = self.op("Less", self.op("Abs", self.op("Sub", units, whole)), _UNIT_TOLERANCE)
+        return self.op("Where", is_whole, whole, units)
 
     def round_half_away(self, tensor: Tensor) -> Tensor:
         is_tie = self.op("Equal", self.op("Abs", self.op("Mod", tensor, 1.0, fmod=1)), 0.5)
@@ -307,7 +327,8 @@ class _Converter:
 
     def in_common_type(self, operands: Sequence[_Operand]) -> tuple[str, list[Tensor]]:
         common = sql.duckdb_type(f"coalesce({', '.join(operand.stand_in for operand in operands)})")
-        return common, [self.as_type(operand, common) for operand in operands]
+        target = "DOUBLE" if _decimal_factor(common) else common  # the common type rounds no operand
+        return common, [self.as_type(operand, target) for operand in operands]
 
     def is_null(self, tensor: Tensor, sql_type: str) -> Tensor:
         return self.op("Equal", tensor, text(NULL_TEXT)) if sql_type == "VARCHAR" else self.op("IsNaN", tensor)

@@ -1,5 +1,7 @@
 """Exported SQL is held to DuckDB's own values."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -25,6 +27,7 @@ def table(n_rows, seed):
         "start": start,
         "stop": start + pd.to_timedelta(rng.integers(0, 10**6, n_rows), "s"),
         "day": start.date,
+        "price": [Decimal(int(cents)) / 100 for cents in rng.integers(0, 300, n_rows)],
     }
     return with_gaps(pa.table(columns), list(columns), seed).append_column("y", pa.array(rng.normal(size=n_rows)))
 
@@ -44,7 +47,7 @@ TRAINING, NEW = table(300, 0), table(200, 1)
         *("t IS NULL", "x IS NOT NULL", "b IS TRUE", "n IS DISTINCT FROM x", "isnan(x / x)", "ifnull(n, x)"),
         *("CASE WHEN x > 2 THEN n WHEN b THEN 0.5 END", "CASE t WHEN '-2' THEN 'low' ELSE coalesce(t, 'none') END"),
         *("if(b, 1, pi())", "stop - start", "stop - start > INTERVAL 5 DAY", "day - DATE '2024-01-03'", "stop", "t"),
-        "start < '2024-01-05'",
+        *("start < '2024-01-05'", "floor(price * 100) % 2", "price % 0.1", "CAST(price AS INT)", "price + 0.1 > 0.3"),
     ],
 )
 def test_an_expression_has_the_same_values(expression):
@@ -52,6 +55,12 @@ def test_an_expression_has_the_same_values(expression):
     # The indicator makes nulls show, the linear model shows any change of value, and the tree one of order.
     for last in (dmlx.LinearRegression(), dmlx.DecisionTreeRegressor()):
         assert_same(make_pipeline(*steps, last).fit(TRAINING, "y"), NEW)
+
+
+def test_a_column_of_integers_may_later_hold_fractions():
+    step = dmlx.Derive({"z": "n * 0.1 + (n > 2.5)::INT + coalesce(n, 0.5)"}, drop=["n"])
+    model = make_pipeline(step, dmlx.SimpleImputer(), dmlx.LinearRegression()).fit(TRAINING.select(["n", "y"]), "y")
+    assert_same(model, pa.table({"n": [2.54, 3.0, None, -0.125]}))
 
 
 def test_the_graph_takes_the_raw_columns():

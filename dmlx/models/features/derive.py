@@ -1,5 +1,6 @@
 """Columns that are computed by SQL expressions, as a step of a model, so that the model takes raw rows."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -16,13 +17,14 @@ from dmlx.data.embeddings import element_names, embeddings_among
 from dmlx.data.inputs import as_table, has_column_names, with_roles
 from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.profile import profile
-from dmlx.data.schemas import decimals_as_floats, is_number, nan_to_null
+from dmlx.data.schemas import LARGEST_EXACT_FLOAT, decimals_as_floats, is_number, nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.dataset import Inputs, load_roles
 from dmlx.models.features.base import Transformer
 from dmlx.models.prediction import feature_table
 
+_MOST_SQL_DIGITS = 38  # of a decimal in DuckDB
 _EXPRESSIONS = rules.Rule(
     "a mapping from column names to SQL expressions",
     lambda value: isinstance(value, dict) and all(isinstance(text, str) for pair in value.items() for text in pair),
@@ -209,17 +211,46 @@ class Derive(Transformer):
         for field in table.schema_of(list(self.input_types_)):
             if not (alias := self.input_types_[field.name]) or _type_to_keep(field.type) == alias:
                 continue
-            fitted = pa.type_for_alias(alias)
-            if pa.types.is_integer(fitted) and is_number(field.type) and field.name not in need_integers:
+            fitted = _type_for(alias)
+            if pa.types.is_decimal(fitted) and not fitted.scale and pa.types.is_integer(field.type):
+                continue  # these may be ids, which floats would round
+            may_have_fractions = pa.types.is_integer(fitted) and field.name not in need_integers
+            if pa.types.is_decimal(field.type) and (may_have_fractions or pa.types.is_decimal(fitted)):
                 continue
+            if pa.types.is_decimal(fitted) or (may_have_fractions and is_number(field.type)):
+                fitted = pa.float64()  # `_exact_rows` finds the values that the fitted type does hold
             table = table.derive([(field.name, fitted)], _converted, [field.name], fitted)
         return table
+
+    def _exact_rows(self, rows: pa.Table) -> tuple[np.ndarray, pa.Table] | None:
+        """Find the rows whose floats are values of the integer or decimal types that their columns had at `fit`.
+
+        SQL computes with those types exactly, so that ``floor(19.99 * 100)`` is 1999, but with floats it is 1998.
+        Returns a mask of those rows, and the rows with the fitted types, or None if there are none.
+        """
+        exact_types = {
+            name: _type_for(alias)
+            for name, alias in self.input_types_.items()
+            if alias.startswith(("int", "decimal")) and rows[name].type == pa.float64()
+        }
+        is_exact = np.full(rows.num_rows, bool(exact_types))
+        for name, kind in exact_types.items():
+            values, scale = rows[name].fill_null(0).to_numpy(), getattr(kind, "scale", 0)
+            limit = min(LARGEST_EXACT_FLOAT, 10 ** getattr(kind, "precision", _MOST_SQL_DIGITS)) / 10**scale
+            with np.errstate(over="ignore", invalid="ignore"):
+                is_exact &= (np.abs(values) < limit) & (values.round(scale) == values)
+        if not is_exact.any():
+            return None
+        rows = rows.filter(is_exact)
+        for name, kind in exact_types.items():
+            rows = rows.set_column(rows.column_names.index(name), name, rows[name].cast(kind))
+        return is_exact, rows
 
     def _check_state(self) -> None:
         super()._check_state()
         self.check_params()
         for alias in filter(None, self.input_types_.values()):
-            pa.type_for_alias(alias)
+            _type_for(alias)
         if self._columns_read(list(self.input_types_)) != list(self.input_types_):
             raise ValueError("its expressions do not match its columns")
 
@@ -276,7 +307,16 @@ def _type_to_keep(kind: pa.DataType) -> str:
         return "timestamp[us]" if pa.types.is_timestamp(kind) else "duration[us]"
     if pa.types.is_date(kind):
         return "date32"
+    if pa.types.is_decimal(kind) and 0 <= kind.scale <= kind.precision <= _MOST_SQL_DIGITS:
+        return f"decimal({kind.precision}, {kind.scale})"
     return str(kind) if kind in (pa.float32(), pa.float64(), pa.bool_(), pa.string()) else ""
+
+
+def _type_for(alias: str) -> pa.DataType:
+    """Arrow has no alias for decimals."""
+    if decimal := re.fullmatch(r"decimal\((\d\d?), (\d\d?)\)", alias):
+        return pa.decimal128(int(decimal[1]), int(decimal[2]))
+    return pa.type_for_alias(alias)
 
 
 def _converted(rows: pa.Table, fitted: pa.DataType) -> list[Any]:
@@ -297,7 +337,17 @@ def _converted(rows: pa.Table, fitted: pa.DataType) -> list[Any]:
 
 def _results_for(rows: pa.Table, step: Derive) -> list[pa.ChunkedArray]:
     with engine.inline():
-        return step._results(as_table(rows)).to_arrow().columns
+        rows = step._as_fitted(as_table(rows)).to_arrow()
+        results = step._results(as_table(rows)).to_arrow().columns
+        if (exact := step._exact_rows(rows)) is None:
+            return results
+        is_exact, exact_rows = exact
+        exact_results = step._results(as_table(exact_rows)).to_arrow().columns
+    places = np.where(is_exact, rows.num_rows + is_exact.cumsum() - 1, np.arange(rows.num_rows))
+    return [
+        pa.chunked_array([*rounded.chunks, *precise.cast(rounded.type, safe=False).chunks], rounded.type).take(places)
+        for rounded, precise in zip(results, exact_results, strict=True)
+    ]
 
 
 def _joined_elements(rows: pa.Table) -> list[pa.Array]:

@@ -1,6 +1,7 @@
 """`Derive` in front of a model is held to the same model on a table that `assign` prepared."""
 
 from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -70,6 +71,11 @@ def test_unseen_categories_are_those_of_the_derived_values():
         ("x // 2", [7], [7.0], [3]),
         ("x // 2", [7.0], [7], [3.5]),
         ("x / 2 + 1", [7], [7.5], [4.75]),
+        ("x * 0.1 > 0.3", [7], [3.5, 3.0, np.nan], [True, False, None]),
+        ("floor(x * 100)", [Decimal("19.99")], [19.99, 1e6, 0.125, np.nan], [1999, 1e8, 12, None]),
+        ("x // 2", [Decimal("19.99")], [7], [3.5]),
+        ("x % 10", [Decimal(10**19)], [2**60 + 1], [7]),
+        ("5", [7], [7.0, 7.5], [5, 5]),
         ("upper(x)", ["a"], [np.nan], [None]),
         ("x > 0.1", pa.array([0.1], pa.float32()), [0.1], [False]),
         ("x - DATE '2020-01-01'", [date(2020, 1, 1)], pd.to_datetime(["2020-01-03"]), [2]),
