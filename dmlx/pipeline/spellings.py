@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -127,8 +128,23 @@ def propose(texts: pa.ChunkedArray) -> list[Spelling]:
         }
         readable = pa.chunked_array([chunk for texts in read.values() for chunk in texts.chunks], pa.string())
         if _share(pc.is_in(written, readable)) >= _LEAST_SHARE_READ:
-            return sorted((spelling for spelling in read if len(read[spelling])), key=lambda key: -len(read[key]))
+            ranked = sorted((spelling for spelling in read if len(read[spelling])), key=lambda key: -len(read[key]))
+            return [_with_unbroken_years(spelling, read[spelling]) for spelling in ranked]
     return []
+
+
+def _with_unbroken_years(spelling: Spelling, texts: pa.ChunkedArray) -> Spelling:
+    """`strptime` reads 69 as 1969 and 68 as 2068, which tears dates of birth apart. Cut at the widest gap instead."""
+    if "%y" not in spelling.template or _share(pc.match_substring_regex(texts, r"(^|[^-+\d]|\w-)\d{4}")):
+        return spelling
+    years = np.unique(pc.year(spelling.read(texts)))
+    gaps = np.diff(years, append=years[0] + 100)
+    widest = gaps.argmax()
+    if gaps[widest] <= 2 * gaps[-1]:
+        return spelling
+    latest = years[widest] + gaps[widest] // 2
+    date = spelling.template
+    return spelling._replace(template=f"{date} - to_years(CASE WHEN year({date}) > {latest} THEN 100 ELSE 0 END)")
 
 
 def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, Trial]:
@@ -175,18 +191,32 @@ def _with_few_marks(trial: Trial) -> Trial:
 
 def _number_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
     """Plain numbers, and those with grouped digits, a decimal comma, or one sign of a currency or of per cent."""
-    yield Spelling("numbers", _PLAIN_NUMBER, "CAST({} AS DOUBLE)")
+    points_group_digits = _points_group_digits(texts)
+    if not points_group_digits:
+        yield Spelling("numbers", _PLAIN_NUMBER, "CAST({} AS DOUBLE)")
     source = "{}"
     unit = max(_UNITS, key=lambda sign: _share(pc.match_substring(texts, sign)))
     if _share(pc.match_substring(texts, unit)):
         source = f"replace({source}, '{unit}', '')"
-        yield Spelling("numbers", _with_unit(_PLAIN_NUMBER, unit), f"CAST({source} AS DOUBLE)")
+        if not points_group_digits:
+            yield Spelling("numbers", _with_unit(_PLAIN_NUMBER, unit), f"CAST({source} AS DOUBLE)")
     for separator, point in ((",", "."), (".", ","), (" ", ","), (" ", ".")):
+        if points_group_digits and point == ".":
+            continue
         pattern = rf"[-+]?([1-9]\d{{0,2}}([{separator}]\d{{3}})+|\d+)([{point}]\d+)?"
         # Only a separator before three digits goes, so that the cast fails on one in any other place.
         digits = rf"regexp_replace({source}, '[{separator}](\d\d\d)', '\1', 'g')"
         digits = digits if point == "." else f"replace({digits}, ',', '.')"
         yield Spelling("numbers", pattern if source == "{}" else _with_unit(pattern, unit), f"CAST({digits} AS DOUBLE)")
+
+
+def _points_group_digits(texts: pa.ChunkedArray) -> bool:
+    """Whether these are like 950 and 1.200. Fractions would all have a point, or some would have fewer digits."""
+    digits = pc.replace_substring_regex(texts, f"[-+ {_UNITS}]", "")
+    n_grouped, n_hundreds, n_small = (
+        pc.sum(_matches(digits, pattern)).as_py() for pattern in (r"[1-9]\d{0,2}(\.\d{3})+", r"[1-9]\d\d", r"\d\d?")
+    )
+    return bool(n_grouped and n_hundreds) and n_grouped + n_hundreds + n_small == len(texts)
 
 
 def _with_unit(number: str, unit: str) -> str:

@@ -71,6 +71,23 @@ def test_a_short_year_that_may_come_first_is_not_guessed():
     assert (concern.derive, {meaning for meaning, _ in concern.alternatives}) == (None, {"day first", "year first"})
 
 
+@pytest.mark.parametrize("spelling", ["%m/%d/%y", "%d-%b-%y", "%d-%b-%Y"])
+@pytest.mark.parametrize("first_year", [1935, 1990])
+def test_short_years_stay_in_one_run(spelling, first_year):
+    days = pd.date_range(str(first_year), periods=300, freq="83D")
+    texts = list(days.strftime(spelling))
+    assert pd.to_datetime(read(texts, concern_of(texts).derive)).tolist() == days.tolist()
+
+
+@pytest.mark.parametrize("unit", ["", " €"])
+def test_a_point_before_three_digits_marks_thousands_beside_hundreds(unit):
+    amounts = np.arange(100, 9000, 30)
+    texts = [f"{amount:,}{unit}".replace(",", ".") for amount in amounts]
+    assert read(texts, concern_of(texts).derive).tolist() == amounts.tolist()
+    texts = [f"{amount / 1000 + 1:.3f}{unit}" for amount in amounts]
+    np.testing.assert_allclose(read(texts, concern_of(texts).derive), amounts / 1000 + 1)
+
+
 def test_dates_in_two_orders_are_named_and_not_cast():
     concern = concern_of(["25/12/2020", "12/25/2020", "01/02/2020"] * 10)
     assert (concern.kind, concern.derive, concern.drop) == ("dates as text", None, False)
