@@ -206,7 +206,8 @@ def _from_array(data: Any) -> pa.Table:
         raise DmlxError(f"This {type(data).__name__} cannot be read as a table. {error}") from error
     check_width(array.shape[1], "the array")
     names = array_names(array.shape[1])
-    return pa.table({name: to_arrow(column, name) for name, column in zip(names, columns_of(array), strict=True)})
+    columns = np.ma.masked_array(columns_of(array), data.mask.T) if np.ma.is_masked(data) else columns_of(array)
+    return pa.table({name: to_arrow(column, name) for name, column in zip(names, columns, strict=True)})
 
 
 def _array_from_lists(rows: Sequence[Any]) -> np.ndarray:
@@ -320,6 +321,8 @@ def one_column(values: Any, role: str) -> pa.ChunkedArray:
 
         # Through objects, so that a list's None or NaN beside text stays missing.
         array = np.array(values, dtype=object) if isinstance(values, list | tuple) else np.asarray(values)
+        if np.ma.is_masked(values):
+            array = np.where(values.mask, None, array.astype(object))  # type: ignore[call-overload]
         if array.dtype.kind == "c":
             raise DmlxError(f"Complex data not supported in {role}.")
         if array.ndim != 1 and (role != "y" or array.shape[1:] != (1,)):

@@ -22,6 +22,7 @@ def rehearse() -> None:
             _cluster_and_rank(features, amount)
         _resample(features.assign(amount=amount))
         _recommend()
+        _handle_extremes(features, amount)
         _spread_out()
         dmlx.as_table(features).describe()
 
@@ -36,7 +37,7 @@ def _generated(precision: type) -> tuple[pd.DataFrame, np.ndarray]:
 def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
     classifiers = [
         dmlx.RandomForestClassifier(2, oob_importance=True),
-        dmlx.GradientBoostingClassifier(2, n_iter_no_change=1),
+        dmlx.GradientBoostingClassifier(2, subsample=0.8, n_iter_no_change=1),
         dmlx.BaggingClassifier(n_estimators=2),
         dmlx.LogisticRegression(),
         dmlx.LogisticRegression("l1"),
@@ -80,6 +81,13 @@ def _recommend() -> None:
         model.fit(ratings, target).predict(ratings.to_pandas())
         model.similar_items()
         dmlx.evaluate(model, ratings, target, n_resamples=_RESAMPLES)
+
+
+def _handle_extremes(features: pd.DataFrame, amount: np.ndarray) -> None:
+    """A huge target, and very many strata, have kernels of their own."""
+    with dask.config.set({"dmlx.plan": "spread"}):
+        dmlx.DecisionTreeRegressor(max_leaf_nodes=3).fit(features, np.append(amount[1:], 1e30))
+    dmlx.train_test_split(pd.DataFrame({"stratum": np.arange(_ROWS_IN_SHARDS) // 4}), stratify="stratum")
 
 
 def _spread_out() -> None:

@@ -147,7 +147,11 @@ def test_a_file_saved_on_windows_reads_the_same(dmlx_command, encoding):
             "n_estimator: 5",
             "line 11: RandomForestClassifier has no parameter 'n_estimator'. Did you",
         ),
-        ("n_estimators: 5", "n_estimators: 0", "line 11: n_estimators must be a whole number from 1 to 100,000, not 0."),
+        (
+            "n_estimators: 5",
+            "n_estimators: 0",
+            "line 11: n_estimators must be a whole number from 1 to 100,000, not 0.",
+        ),
         ("n_estimators: 5", "max_features: 9", "line 11: max_features is 9, but there are only 3 features."),
         ("cv: 3", "cv: three", "line 13: evaluate.cv"),
         ("cv: 3", "cv: 500", "line 13: Class"),

@@ -21,7 +21,8 @@ def fit(data):
     return dmlx.DecisionTreeClassifier(max_depth=3).fit(data, "y")
 
 
-@for_cases(lambda case: "Recommender" not in case.name and not case.variant)
+# Derive hands lists on whole, since its expressions may index them.
+@for_cases(lambda case: "Recommender" not in case.name and case.name != "Derive" and not case.variant)
 def test_every_model_takes_a_list_as_its_elements(case, tmp_path):
     rows = case.rows(len(VECTORS))
     flat, lists = rows, rows.append_column("e", LISTS["e"])

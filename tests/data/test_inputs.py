@@ -280,3 +280,10 @@ def test_kept_partitions_on_a_cluster_are_checked_when_lost(cluster):
     engine.execution.release(table.plan.source._parts)
     with pytest.raises(dmlx.DmlxError, match="another order of rows"), engine.in_this_process():
         table.to_arrow()
+
+
+def test_masked_entries_are_missing():
+    masked = np.ma.masked_equal([[1.0, -999.0], [-999.0, 4.0], [5.0, 6.0]], -999.0)
+    assert dmlx.as_table(masked).to_arrow().to_pydict() == {"x0": [1.0, None, 5.0], "x1": [None, 4.0, 6.0]}
+    with pytest.raises(dmlx.DmlxError, match="row 1"):
+        dmlx.LinearRegression().fit(np.eye(3), masked[:, 0])

@@ -43,7 +43,8 @@ def _cases():
 
     steps = dmlx.SimpleImputer(), dmlx.StandardScaler(), dmlx.OneHotEncoder(), dmlx.LogisticRegression()
     bagged = dmlx.BaggingRegressor(make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression()), 2)
-    cases = [*all_cases(), Case(make_pipeline(*steps)), Case(bagged, "of-pipelines")]
+    derived = make_pipeline(dmlx.Derive({"size": "ln(size + 10)"}), dmlx.LogisticRegression())
+    cases = [*all_cases(), Case(make_pipeline(*steps)), Case(derived, "derived"), Case(bagged, "of-pipelines")]
     cases.append(Case(dmlx.ItemBasedRecommender(10), "spread", make_rows=ratings, fit=_fit_as_if_large))
     return [case for case in cases if not hasattr(case.model, "refit")]  # a search saves its best model
 

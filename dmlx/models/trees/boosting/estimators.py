@@ -14,9 +14,12 @@ from dmlx.models.dataset import Dataset, Inputs, load_roles
 from dmlx.models.prediction import per_row
 from dmlx.models.trees.boosting.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
 from dmlx.models.trees.boosting.model import BoostedModel
+from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT
 
 
 class _Supervised(BoostedModel):
+    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {"min_samples_split": MIN_SAMPLES_SPLIT}
+
     def fit(
         self,
         X: Any,
@@ -53,7 +56,7 @@ class _Supervised(BoostedModel):
 class GradientBoostingClassifier(Classifier, _Supervised):
     """Boosted trees on the log loss: one a round for two classes, and otherwise one for each class."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {
+    _rules: ClassVar[dict[str, rules.Rule]] = _Supervised._rules | {
         "loss": rules.one_of("log_loss"),
         "class_weight": rules.CLASS_WEIGHT,
     }
@@ -121,7 +124,7 @@ class GradientBoostingClassifier(Classifier, _Supervised):
 class GradientBoostingRegressor(Regressor, _Supervised):
     """Boosted trees on the squared, absolute, Huber, quantile or Poisson loss."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {
+    _rules: ClassVar[dict[str, rules.Rule]] = _Supervised._rules | {
         "loss": rules.one_of("squared_error", "absolute_error", "huber", "quantile", "poisson"),
         "alpha": rules.number(0, 1, strict=True),
     }

@@ -21,7 +21,7 @@ from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.messages import Recipe
 from dmlx.models.trees.boosting.plans import boost
 from dmlx.models.trees.boosting.shards import bin_part
-from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT, BinnedModel, shares
+from dmlx.models.trees.estimator import BinnedModel, shares
 from dmlx.models.trees.predictor import add_trees
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.plots.exhibits import Bars, Exhibit, Lines
@@ -40,7 +40,6 @@ class _WithValidation(Inputs):
 class BoostedModel(BinnedModel):
     _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {
         "n_estimators": rules.whole(1, MOST_ROUNDS),
-        "min_samples_split": MIN_SAMPLES_SPLIT,
         "learning_rate": rules.number(0, strict=True),
         "l2_regularization": rules.number(0),
         "subsample": rules.FRACTION | rules.whole(1, 1),
