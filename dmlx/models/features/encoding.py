@@ -23,6 +23,8 @@ from dmlx.models.records import has_form, stored
 NO_TERM = -1
 _ROWS_AT_ONCE = 256
 _ROUNDINGS_IN_A_CONSTANT = 8  # the widest range of a constant column, in multiples of its values' rounding
+# What a subtraction of larger numbers leaves of their rounding: a range between these bounds, with so few bits.
+_LEAST_RESIDUE, _MOST_RESIDUE, _RESIDUE_BITS = 2.0**-64, 2.0**-24, 8
 
 
 class Terms(NamedTuple):
@@ -177,7 +179,22 @@ def _tolerance(feature: ColumnProfile) -> float:
     """Return how far rounding can move the values of a column that varies by no more than that, and otherwise 0."""
     low, high = feature.moments.low, feature.moments.high
     tolerance = _ROUNDINGS_IN_A_CONSTANT * feature.moments.precision * max(-low, high)
+    if _is_residue(feature):
+        tolerance = max(tolerance, _ROUNDINGS_IN_A_CONSTANT * (high - low))
     return tolerance if 0 < high - low <= tolerance and not feature.column.is_integer else 0.0
+
+
+def _is_residue(feature: ColumnProfile) -> bool:
+    """Return whether a column varies as ``gross - net - tax`` does, by the rounding of numbers that have cancelled.
+
+    Its range is then a small multiple of their last place. Real values in small units use all of their bits.
+    """
+    span = feature.moments.high - feature.moments.low
+    is_float32 = feature.moments.precision >= np.finfo(np.float32).eps
+    if is_float32 or not _LEAST_RESIDUE <= span < _MOST_RESIDUE:
+        return False
+    mantissa, _ = math.frexp(span)
+    return math.ldexp(mantissa, _RESIDUE_BITS).is_integer()
 
 
 def _centre(feature: ColumnProfile) -> float:

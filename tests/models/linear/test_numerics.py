@@ -80,6 +80,24 @@ def test_a_column_that_is_constant_up_to_rounding_changes_nothing(model, value, 
     assert_allclose(outputs(fitted(model, wider, y), wider), outputs(fitted(model, X, y), X), atol=1e-5)
 
 
+@pytest.mark.parametrize("residue", ["gross - net - tax", "(net + 0.3) - net"])
+@pytest.mark.parametrize("model", STANDARDISING, ids=repr)
+def test_what_rounding_leaves_of_a_subtraction_changes_nothing(model, residue):
+    X, y = make_rows()
+    net = np.random.default_rng(1).lognormal(6, 2, N_ROWS).round(2)
+    tax = (0.19 * net).round(2)
+    wider = X.assign(extra=pd.DataFrame({"net": net, "tax": tax, "gross": net + tax}).eval(residue))
+    assert wider.extra.nunique() > 2
+    assert_allclose(outputs(fitted(model, wider, y), wider), outputs(fitted(model, X, y), X), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("unit", [1e-9, 1e-12, 2.0**-40])
+def test_real_values_in_small_units_are_no_residue(unit, dtype):
+    X = (unit * np.random.default_rng(0).uniform(100, 101, (20, 300))).astype(dtype)
+    assert (dmlx.StandardScaler().fit(X).var_ > 0).all()
+
+
 @pytest.mark.parametrize("solver", ITERATIVE)
 def test_every_solver_gives_a_rounded_constant_no_effect(solver):
     X, y = make_rows()
