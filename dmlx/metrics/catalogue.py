@@ -116,7 +116,7 @@ def _errors(block: Scored, classes: Classes) -> regression.Errors:
 def signed_errors(block: Scored) -> list[np.ndarray]:
     """Return each row's weight, and that weight times how far the prediction is too low, and too high."""
     weights = block.row_weights
-    shortfalls = weights * (block.truth - block.predicted)
+    shortfalls = weights * regression.shortfalls_of(block.truth, block.predicted, weights)
     return [weights, np.maximum(shortfalls, 0), np.maximum(-shortfalls, 0)]
 
 

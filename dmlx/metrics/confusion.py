@@ -30,8 +30,16 @@ class Outcomes(NamedTuple):
     @property
     def cells(self) -> tuple[np.ndarray, ...]:
         """True and false positives, and false and true negatives, of each class against the rest."""
-        true_negatives = np.maximum(0, self.total[..., None] - self.actual - self.false_positives)
+        true_negatives = np.maximum(0, _sum_of_others(self.actual) - self.false_positives)
         return self.hits, self.false_positives, self.false_negatives, true_negatives
+
+
+def _sum_of_others(weights: np.ndarray) -> np.ndarray:
+    """Return the weight of all other classes. Subtracting a huge weight from the total would leave nothing of it."""
+    others = np.zeros(weights.shape)
+    others[..., 1:] += np.cumsum(weights[..., :-1], axis=-1)
+    others[..., :-1] += np.cumsum(weights[..., :0:-1], axis=-1)[..., ::-1]
+    return others
 
 
 class Confusion(NamedTuple):
@@ -88,10 +96,9 @@ def balanced_accuracy(outcomes: Outcomes) -> np.ndarray:
 
 def matthews(outcomes: Outcomes) -> np.ndarray:
     """The correlation between the actual and the predicted class."""
-    sides = outcomes.actual, outcomes.hits + outcomes.false_positives
-    actual, predicted = (ratio(side, side.sum(axis=-1, keepdims=True)) for side in sides)
-    spreads = (actual * (1 - actual)).sum(axis=-1) * (predicted * (1 - predicted)).sum(axis=-1)
-    return ratio(accuracy(outcomes) - (actual * predicted).sum(axis=-1), np.sqrt(spreads))
+    tp, fp, fn, tn = (ratio(cell, outcomes.total[..., None]) for cell in outcomes.cells)
+    actual, predicted = ((side * _sum_of_others(side)).sum(axis=-1) for side in (tp + fn, tp + fp))
+    return np.clip(ratio((tp * tn - fp * fn).sum(axis=-1), np.sqrt(actual * predicted)), -1, 1)
 
 
 def _average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -29,9 +29,14 @@ class Errors(NamedTuple):
         return ErrorSums(self.truth.weight, self.squared, self.absolute, self.truth.variance * self.truth.weight)
 
 
+def shortfalls_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return truth − predicted, or 0 in a row of weight 0, whose square could overflow and spoil every sum."""
+    return np.where(weights > 0, truth, predicted) - predicted
+
+
 def errors_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Errors:
     weights = np.ones(len(truth)) if weights is None else weights
-    counted, misses = weights > 0, np.abs(predicted - truth)
+    counted, misses = weights > 0, np.abs(shortfalls_of(truth, predicted, weights))
     spread = moments_of(truth[counted], weights[counted])
     return Errors(float((weights * misses**2).sum()), float((weights * misses).sum()), spread)
 

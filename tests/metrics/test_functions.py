@@ -165,3 +165,23 @@ def test_auc_is_undefined_for_one_class():
 def test_bad_input_is_named(call, words):
     with pytest.raises(dmlx.DmlxError, match=words):
         call()
+
+
+@pytest.mark.parametrize("weight", [1e15, 1e30])
+def test_a_huge_weight_does_not_round_the_other_class_away(weight):
+    truth, predicted = [1, 1, 0, 0, 0, 0], [1, 0, 0, 0, 0, 1]
+    weights = [weight, 0.1, 0.1, 0.1, 0.1, 0.1]
+    assert metrics.specificity_score(truth, predicted, sample_weight=weights) == pytest.approx(0.75)
+    assert metrics.false_positive_rate(truth, predicted, sample_weight=weights) == pytest.approx(0.25)
+    assert metrics.matthews_corrcoef(truth, predicted, sample_weight=weights) == pytest.approx(0.75)
+
+
+def test_a_huge_target_of_weight_zero_spoils_no_score():
+    x = np.random.default_rng(0).normal(size=(50, 2))
+    model = dmlx.LinearRegression().fit(x[:, :1], x[:, 1])
+    weights, scoring = np.arange(50) % 5, ["rmse", "mae", "r2", "pinball_loss"]
+    plain, spoiled = (
+        dmlx.evaluate(model, x[:, :1], y, sample_weight=weights, scoring=scoring, n_resamples=20).summary
+        for y in (x[:, 1], np.where(weights > 0, x[:, 1], 1e300))
+    )
+    assert_allclose(spoiled, plain)

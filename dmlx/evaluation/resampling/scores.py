@@ -18,7 +18,7 @@ from dmlx.metrics import roc
 from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.measure import Task
-from dmlx.metrics.regression import ErrorSums
+from dmlx.metrics.regression import ErrorSums, shortfalls_of
 
 
 def tallied_scores(blocks: engine.Blocks, task: Task, draws: Draws, thresholds: list[np.ndarray]) -> np.ndarray:
@@ -50,7 +50,7 @@ def _tally(block: Scored, names: list[str], classes: Classes, thresholds: list[n
         elif name == "score_counts":
             tallies += [_tally_between(block, *pair) for pair in zip(classes.ranked, thresholds, strict=True)]
         elif name == "errors":
-            misses = np.abs(block.predicted - block.truth)
+            misses = np.abs(shortfalls_of(block.truth, block.predicted, weights))
             tallies += [Tally([weights * misses**2, weights * misses]), Tally([weights, block.truth], is_anchored=True)]
         elif name == "signed_errors":
             tallies.append(Tally(signed_errors(block)))
