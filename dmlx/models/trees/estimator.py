@@ -147,7 +147,7 @@ class TreeModel(BinnedModel):
         binner = fit_binner(data.features, self.max_bins)
         n_tried = self._n_tried(len(data.features))
         bootstrap = self._bootstrap(data)
-        scales = choose_scales(data, bootstrap.rate)
+        scales = choose_scales(data, bootstrap.rate)._replace(is_by_sample_weight=bootstrap.is_by_sample_weight)
         self.edges_ = binner.edges
         growth = GrowthRules(
             self._split_rules(data, scales, bootstrap),
@@ -168,7 +168,7 @@ class TreeModel(BinnedModel):
         # Larger leaves are counted in rows, which suggests that each row is one observation, however it is weighted.
         are_counts = not weights.n_fractional and min_leaf == 1
         row_worth, draw_worth = 0.0, 0.0
-        if bootstrap.rate is not None:
+        if bootstrap.rate is not None and not bootstrap.is_by_sample_weight:
             # Drawing one observation several times adds no evidence. `repeats` is how often that is expected.
             n_ordinary, total, n_effective = summarise_weights(data).ordinary()
             n_draws = bootstrap.rate * total

@@ -5,6 +5,7 @@ table twice, to profile it and to bin it. The trees are then grown by one of two
 pass over the binned rows. The client holds the trees, and never a row.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,7 +21,7 @@ from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel,
 from dmlx.models.trees.growing import Bootstrap
 from dmlx.models.trees.out_of_bag import OutOfBag, Voting
 from dmlx.models.trees.plans import Analysis, grow_trees
-from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
+from dmlx.models.trees.resampling import check_max_samples, plan_bootstrap
 from dmlx.models.trees.training import Scales, bin_block
 from dmlx.models.trees.tree import Tree
 from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines
@@ -143,12 +144,11 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         return "balanced" if self.class_weight == "balanced_subsample" else self.class_weight
 
     def _bootstrap(self, data: Dataset) -> Bootstrap:
-        """With "balanced_subsample", rows are drawn evenly and the class weights then multiply their counts."""
-        if self.class_weight != "balanced_subsample" or data.roles.sample_weight is not None or not self.bootstrap:
+        """With "balanced_subsample", rows are drawn by sample weight, and the class weights multiply their counts."""
+        if self.class_weight != "balanced_subsample" or not self.bootstrap:
             return super()._bootstrap(data)
-        check_max_samples(self.max_samples, data)
-        n_rows = len(data.table)
-        return Bootstrap(self.random_state, n_rows, count_draws(self.max_samples, n_rows))
+        unbalanced = replace(data, roles=data.roles._replace(weight=data.roles.sample_weight))
+        return super()._bootstrap(unbalanced)._replace(is_by_sample_weight=True)
 
     @property
     def _votes_hard(self) -> bool:

@@ -26,6 +26,7 @@ class Bootstrap(NamedTuple):
     n_draws: int | None  # with a `rate`, only a guide to how many distinct rows are drawn
     rate: float | None = None  # the expected draws for each unit of weight, or None to draw rows evenly
     attempts: bytes = b""  # for each tree, how many empty resamples it passes over
+    is_by_sample_weight: bool = False  # whether `rate` is for the sample weights alone, without the class weights
 
     def counts(self, tree: int, start: int, stop: int, means: np.ndarray | None = None) -> np.ndarray:
         """Return how often the rows [start, stop) are drawn. With a `rate`, `means` are their `expected_draws`."""

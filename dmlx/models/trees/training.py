@@ -36,6 +36,7 @@ class Scales(NamedTuple):
     square: float = 1.0
     target_unit: float = 0.0  # if positive, the target's finest step, and each node has its own scale instead
     rate: float | None = None  # if rows are drawn by weight, the bootstrap's rate, and w is the weight of one draw
+    is_by_sample_weight: bool = False  # as in `Bootstrap`. One draw then has its class's weight
 
     @property
     def of_leaves(self) -> TargetScale:
@@ -120,14 +121,20 @@ def join_binned(parts: Iterable[BinnedRows]) -> BinnedRows:
 def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> TrainingRows:
     truth, weights, n_rows = roles.targets(block), roles.weights(block), block.rows.num_rows
     draw_means = np.empty(0, np.float32)
+    own = weights_of(block, roles.sample_weight)
     if weights is not None and scales.rate is not None:
-        draw_means, weights = expected_draws(weights, scales.rate)
+        if own is not None and scales.is_by_sample_weight:
+            class_weights = weights / np.where(own > 0, own, 1.0)
+            draw_means, weights = expected_draws(own, scales.rate)
+            # A class that is hardly ever drawn has a huge weight, which must not overflow the sums when it is.
+            weights = np.minimum(weights * class_weights, 2.0**_TOTAL_BITS / scales.weight)
+        else:
+            draw_means, weights = expected_draws(weights, scales.rate)
     if roles.classes is None:
         classes, stats = np.zeros(n_rows, np.uint16), _regression_stats(truth, weights, scales)
     else:
         classes = np.maximum(truth, 0).astype(np.uint16)
         stats = np.empty((n_rows, 0), np.int64) if weights is None else _fixed_weights(weights, scales)[:, None]
-    own = weights_of(block, roles.sample_weight)
     binned = BinnedRows(binner(block.rows), classes, stats)
     return TrainingRows(block.start, binned, truth, np.empty(0) if own is None else own, draw_means)
 

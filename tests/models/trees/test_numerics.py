@@ -136,6 +136,22 @@ def test_a_constant_duplicated_or_rescaled_column_changes_no_prediction(model, f
     assert_allclose(clone(model).fit(wider, Y).predict(wider), clone(model).fit(rows, Y).predict(rows), atol=1e-9)
 
 
+@pytest.mark.parametrize("model", [*AVERAGING, SQUARED, dmlx.AdaBoostRegressor(n_estimators=3)], ids=str)
+def test_the_units_of_the_columns_change_no_prediction_for_new_rows(model):
+    rows, units = X.round(1), [1e-30, 1e12, 3.3]
+    rescaled = clone(model).fit(rows * units, Y)
+    assert_allclose(rescaled.predict(UNSEEN * units), clone(model).fit(rows, Y).predict(UNSEEN), atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", [dmlx.RandomForestRegressor, dmlx.ExtraTreesRegressor])
+@pytest.mark.parametrize("factor", [0, 1, 1e-9])
+def test_a_constant_duplicated_or_rescaled_column_does_not_harm_a_forest(kind, factor):
+    """Another column changes the random draws, so only the scores can be compared."""
+    wider, unseen = (np.c_[rows, factor * rows[:, 0]] for rows in (X, UNSEEN))
+    expected = kind(10).fit(X, Y).score(UNSEEN, TRUTH)
+    assert kind(10).fit(wider, Y).score(unseen, TRUTH) == pytest.approx(expected, abs=0.03)
+
+
 @pytest.mark.parametrize("pair", [(1_700_000_000.001, 1_700_000_000.002), (51.5000001, 51.5000003), (0.1, 0.2)])
 def test_a_printed_threshold_is_the_trees_own(pair):
     tree = dmlx.DecisionTreeClassifier().fit(np.c_[list(pair)], [0, 1])

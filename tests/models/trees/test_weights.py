@@ -73,6 +73,17 @@ def test_weights_move_predictions_as_in_scikit_learn(name, params):
     assert ours.predict_proba(unseen)[:, 1].mean() == pytest.approx(theirs.predict_proba(unseen)[:, 1].mean(), abs=0.02)
 
 
+@pytest.mark.parametrize("heaviest", [1, 8])
+def test_balanced_subsample_draws_by_sample_weight_alone(heaviest):
+    X, y, unseen, _ = imbalanced()
+    weights = np.random.default_rng(0).integers(1, heaviest + 1, len(y)).astype(float)
+    params = {"n_estimators": 25, "class_weight": "balanced_subsample", "random_state": 0}
+    theirs = peer.RandomForestClassifier(**params).fit(X, y, weights)
+    ours = dmlx.RandomForestClassifier(**params).fit(X, y, weights)
+    expected = theirs.predict_proba(unseen)[:, 1].mean()
+    assert ours.predict_proba(unseen)[:, 1].mean() == pytest.approx(expected, abs=0.01)
+
+
 @pytest.mark.parametrize("max_samples", [None, 0.5])
 @pytest.mark.parametrize("scale", [1e-200, 1 / 3000])
 def test_tiny_weights_do_not_starve_the_trees(scale, max_samples):
