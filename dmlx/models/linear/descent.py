@@ -7,6 +7,7 @@ terms. Left to itself, the step size is Barzilai and Borwein's, halved until the
 import numpy as np
 
 from dmlx.models.linear.objective import Objective
+from dmlx.models.linear.problem import Problem
 from dmlx.models.linear.schedule import Schedule
 from dmlx.models.linear.search import AT_THE_OPTIMUM, Solution, is_negligible, soft_threshold
 
@@ -17,8 +18,8 @@ _PROMISE_SLACK = 100  # at the end, one more step may promise this multiple of `
 
 def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: float, schedule: Schedule) -> Solution:
     problem, point = objective.problem, start
-    sizes = problem.mean_squares + problem.l2 / problem.loss.curvature
-    safe = spectral = 1 / (problem.loss.curvature * problem.terms_a_row)
+    sizes, safe = _sizes_and_safe_step(problem)
+    spectral = safe
     is_spectral = schedule == Schedule("adaptive", None)
     value, gradient, _ = objective(point)
     history, n_halvings, is_level = [value + problem.lasso(point)], 0, False
@@ -41,10 +42,21 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
         is_level = len(recent) > _WINDOW and is_negligible(gain, history, tol, problem.weight_ratio)
     schedule.check(history, is_final=True)
     # Steps that have become too short also gain nothing, so the gradient must agree that little is left.
-    move = soft_threshold(point - safe * gradient / sizes, safe * problem.l1 / sizes) - point
-    promise = float((sizes * move * move).sum()) / (2 * safe)
+    promise = promised_gain(problem, point, gradient)
     is_at_optimum = is_negligible(promise, history, max(_PROMISE_SLACK * tol, AT_THE_OPTIMUM), problem.weight_ratio)
     return Solution(point, history, is_at_optimum and (is_level or n_halvings == _MOST_HALVINGS))
+
+
+def promised_gain(problem: Problem, point: np.ndarray, gradient: np.ndarray) -> float:
+    """Return by how much a step of the safe size from `point` would lower the objective."""
+    sizes, safe = _sizes_and_safe_step(problem)
+    move = soft_threshold(point - safe * gradient / sizes, safe * problem.l1 / sizes) - point
+    return float((sizes * move * move).sum()) / (2 * safe)
+
+
+def _sizes_and_safe_step(problem: Problem) -> tuple[np.ndarray, float]:
+    curvature = problem.loss.curvature
+    return problem.mean_squares + problem.l2 / curvature, 1 / (curvature * problem.terms_a_row)
 
 
 def _spectral_step(moved: np.ndarray, turned: np.ndarray, sizes: np.ndarray) -> float:

@@ -26,6 +26,7 @@ from dmlx.data.roles import weights_of
 from dmlx.engine.holding import spiller
 from dmlx.models.dataset import Dataset
 from dmlx.models.features.weighting import effective_rows
+from dmlx.models.linear.descent import promised_gain
 from dmlx.models.linear.losses import Loss, differentiate
 from dmlx.models.linear.objective import Objective, shipped
 from dmlx.models.linear.problem import ROLE_BYTES, Problem, Reader
@@ -43,6 +44,7 @@ _STRIDE = 2.0
 _FASTEST_LEVEL = 30.0
 _SETTLE_EVERY = 16  # rows, where all terms are dense
 _PATIENCE = 4
+_MOST_PROMISE = 0.01  # the share of the objective that a converged fit may leave to one step of gradient descent
 _MOST_UNEVENNESS, _MOST_VISITS = 2.0, 16  # the rows over their effective number; the visits to one row in an epoch
 
 
@@ -113,7 +115,12 @@ class Trainer:
             engine.report_point("training loss", len(course.history) - 1, self.problem.reported(course.history[-1]))
         history = list(course.history)
         self.recipe.schedule.check([history[0], *np.minimum.accumulate(history[1:])], is_final=True)
-        return Solution(self._tidied(course.best, objective, tol), history, course.n_stalls == _PATIENCE)
+        point, has_converged = self._tidied(course.best, objective, tol), course.n_stalls == _PATIENCE
+        if has_converged and self.recipe.schedule.eta0 is not None:
+            # A user's steps may be too short to gain anything, so the gradient must agree that little is left.
+            promise = promised_gain(self.problem, point, objective(point).gradient)
+            has_converged = is_negligible(promise, history, max(tol, _MOST_PROMISE), self.problem.weight_ratio)
+        return Solution(point, history, has_converged)
 
     def _advance(self, course: _Course, max_iter: int, tol: float) -> _Course:
         schedule, epoch = self.recipe.schedule, len(course.history)

@@ -412,3 +412,10 @@ def test_a_lazy_result_outlives_a_refit(model, lazy_result):
     expected = computed(lazy_result(model, table))
     fit_on(1)
     assert_array_equal(computed(lazy), expected)
+
+
+@pytest.mark.parametrize("solver", ITERATIVE[2:])
+@pytest.mark.parametrize("kind", [dmlx.LinearRegression, dmlx.LogisticRegression, dmlx.LinearSVC])
+def test_steps_too_short_to_gain_anything_are_not_convergence(kind, solver):
+    with pytest.warns(ConvergenceWarning, match="step sizes"):
+        assert not fitted(kind(solver=solver, eta0=1e-9), *make_rows()).converged_
