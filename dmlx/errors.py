@@ -13,12 +13,17 @@ _MOST_NAMES_LISTED = 25
 _LOGIN = re.compile(
     r"""\b(?P<scheme>\w++)://
     (?: (?P<user>[^\s/:]*) : (?![\s:]) (?P<password>(?:(?!://)[^\n@])*(?:@(?:(?!://)\S)*)?) @
+      | [^\s/:=?][^\s:=?]*+ : (?!//|:) (?:(?!://)\S)+ @ (?=[\w-]++[.:/]\w|\[)  # a user with a /, if a host follows
       | [^\s/]* @ (?![\w-]+\.(?:dfs|blob)\.)  # in Azure's URLs, a container precedes the @
     )""",
     re.VERBOSE,
 )
 _PORT_AND_MORE = re.compile(r"\d{2,5}(?:[/\s]|[.,:)'\"]+\s)")
 _HOST_AND_PATH = re.compile(r"[\w-]+(?:\.[\w-]+)+(?::\d+)?/")
+_ANY_HOST = re.compile(r"(?:[\w.-]++|\[[\da-fA-F:]++\])(?:/|:\d)")
+_HOST_AND_QUERY = re.compile(
+    r"(?:(?<=@)|(?<=://))(?P<host>[\w.-]++)(?P<port>:\d{1,5})?(?:/(?:(?!://)[^\s?@])*+)?\?(?P<name>[\w.%-]++=)?"
+)
 _BUCKET_SCHEMES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss"}  # whose URLs have no port
 # Every repeat stops at the next URL, so that the time is linear in the length of the text.
 _WORD = r"(?:(?!://)[^\s?])*+"
@@ -74,8 +79,8 @@ def remember_credentials(url: str, storage_options: Mapping[str, Any] | None = N
         scheme, _, rest = link.partition("://")
         user, colon, after_user = rest.partition(":")
         after_user = re.sub(r"[\s:]", "_", after_user)  # in a sentence, these could end the URL
-        if _login_in(f"{scheme}://{user}{colon}{after_user}") is not None:
-            login, _, rest = rest.rpartition("@")
+        if (span := _login_in(f"{scheme}://{user}{colon}{after_user}")) is not None:
+            login, rest = link[span.start : span.stop - 1], link[span.stop :]
             _remember(f"://{login}@", "://")
             secrets.append(login.partition(":")[2])
             # A library that ends the password at its first @ takes the remainder for part of the path.
@@ -106,19 +111,37 @@ def without_credentials(text: str, storage_options: Mapping[str, Any] | None = N
         return text
     kept, position = [], 0
     while (login := _login_in(text, position)) is not None:
-        kept.append(text[position : login.end("scheme") + len("://")])
-        position = login.end()
+        kept.append(text[position : login.start])
+        position = login.stop
     return _QUERY.sub(lambda query: query[1] or query[2], "".join([*kept, text[position:]]))
 
 
-def _login_in(text: str, position: int = 0) -> re.Match[str] | None:
-    """Find the next URL that has a login. ``http://host:8000/a@b`` has a port instead."""
+def _login_in(text: str, position: int = 0) -> slice | None:
+    """Find the next login of a URL, with its @. ``http://host:8000/a@b`` has a port instead."""
     while login := _LOGIN.search(text, position):
-        may_have_port = login["scheme"] not in _BUCKET_SCHEMES and _PORT_AND_MORE.match(login["password"] or "")
-        if not may_have_port or (" " not in login["password"] and _HOST_AND_PATH.match(text, login.end())):
-            return login
         position = login.end("scheme") + len("://")
+        may_have_port = login["scheme"] not in _BUCKET_SCHEMES and _PORT_AND_MORE.match(login["password"] or "")
+        if may_have_port and (" " in login["password"] or not _is_host_after(login)):
+            continue
+        if (end := _end_before_query(login, position)) > position:
+            return slice(position, end)
     return None
+
+
+def _is_host_after(login: re.Match[str]) -> bool:
+    """Whether what looks like a port is rather the start of a password."""
+    return not login["scheme"].startswith("http") or bool(_ANY_HOST.match(login.string, login.end()))
+
+
+def _end_before_query(login: re.Match[str], start: int) -> int:
+    """Return where the host begins. That is before the match's last @, if that one belongs to the URL's query."""
+    is_web, ends_at_host = login["scheme"].startswith("http"), _HOST_AND_PATH.match(login.string, login.end())
+    for found in _HOST_AND_QUERY.finditer(login.string, start, login.end()):
+        is_surely_host = "." in found["host"] or found["host"].startswith("localhost")
+        may_be_host = found.start() > start and (found["port"] or not ends_at_host)
+        if (is_surely_host and (is_web or found["name"])) or (may_be_host and is_web and found["name"]):
+            return found.start()
+    return login.end()
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

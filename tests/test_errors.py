@@ -68,3 +68,25 @@ def test_a_password_is_found_in_a_url_that_was_never_opened(password):
         without_credentials(f"Bad path s3://key:{password}@bucket/t: ask me@firm")
         == "Bad path s3://bucket/t: ask me@firm"
     )
+
+
+@pytest.mark.parametrize("is_opened", [False, True])
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("ftp://u:12/ab@localhost:1/x", "ftp://localhost:1/x"),
+        ("ftp://u:12/ab@localhost", "ftp://localhost"),
+        ("http://u:12/ab@localhost:1/x", "http://localhost:1/x"),
+        ("ftp://firm/me:word@localhost:1/x", "ftp://localhost:1/x"),
+        ("http://u:p@localhost:1/x?to=a@b&sig=SECRET", "http://localhost:1/x"),
+        ("http://u:p@127.0.0.1:1/x?to=a@b.c/SECRET", "http://127.0.0.1:1/x"),
+        ("http://token@host?to=a@SECRET", "http://host"),
+        ("http://localhost:8000/x?to=a@b/SECRET", "http://localhost:8000/x"),
+        ("s3://bucket/at=12:30/user=a@b.c/x", "s3://bucket/at=12:30/user=a@b.c/x"),
+    ],
+)
+def test_rare_forms_of_urls_lose_only_their_credentials(url, shown, is_opened):
+    with patch.dict(errors._replacements, clear=True):
+        if is_opened:
+            remember_credentials(url)
+        assert without_credentials(f"Cannot read {url}: gone") == f"Cannot read {shown}: gone"
