@@ -53,7 +53,7 @@ def permutation_importance(
     check_is_fitted(model := as_estimator(model))
     metrics = metrics_for(model, scoring)
     resampling.check_size(int(n_repeats) * len(model.input_columns))
-    model, inputs = model.delegate(), _needed(model, Inputs.of(X, y, sample_weight, groups))
+    model, inputs = model.delegate(), _needed(model, Inputs.to_score(X, y, sample_weight, groups))
     with engine.span("permutation importance"), engine.limited_threads(n_jobs):
         scorer = Scorer.after_fitting(model, inputs, metrics[:1], pos_label, resampling)
         if (scoring is not None and len(metrics) > 1) or (

@@ -39,7 +39,7 @@ def evaluate(
 ) -> "Scores":
     """Score a fitted model on `X`. Each score's interval comes from resampling the rows, or else whole `groups`."""
     resampling = Resampling(n_resamples, confidence_level, random_state)
-    return evaluate_inputs(model, Inputs.of(X, y, sample_weight, groups), scoring, pos_label, resampling)
+    return evaluate_inputs(model, Inputs.to_score(X, y, sample_weight, groups), scoring, pos_label, resampling)
 
 
 def evaluate_inputs(model: Any, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling) -> "Scores":

@@ -264,7 +264,7 @@ class _Search(Estimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> float:
         """The best model's score by the metric that chose it."""
-        model, inputs = self._best(), Inputs.of(X, y, sample_weight, groups)
+        model, inputs = self._best(), Inputs.to_score(X, y, sample_weight, groups)
         scorer = Scorer.after_fitting(model, inputs, self._ranked_by, self.pos_label, Resampling(0))
         return scorer.assess(model, inputs).scores[0].value
 

@@ -4,7 +4,6 @@ A new model declares `_rules` for its parameters, and implements `_fit` over a `
 Arrow rows to an array. Attributes whose names end in an underscore are its state: they, and nothing else, are saved.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -18,7 +17,6 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.identity import label_texts
-from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.engine import dry_run
@@ -191,14 +189,7 @@ class Supervised(Estimator):
         -------
         self
         """
-        inputs = Inputs.of(X, y, sample_weight, groups)
-        for name in [field.name for field in inputs.table.schema if has_mark(field, ROLE_SOURCE)]:
-            warnings.warn(
-                f"Column {name!r} is left out of the features, since the target is a Series of "
-                "that name and so seems to be computed from it. To keep the column, rename the Series.",
-                stacklevel=2,
-            )
-        return self.fit_inputs(inputs)
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
 
     def predict(self, X: Any) -> Any:
         """An array for in-memory `X`, and otherwise a Dask array."""
@@ -207,7 +198,7 @@ class Supervised(Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy for a classifier, and R² for a regressor."""
         check_is_fitted(self)
-        inputs = Inputs.of(X, y, sample_weight)
+        inputs = Inputs.to_score(X, y, sample_weight)
         task = Task.of(inputs.table, inputs.target, [self._default_score], classes=getattr(self, "labels_", None))
         return engine.compute_one(measure(self.scored_blocks(inputs, task), task)).scores[0].value
 

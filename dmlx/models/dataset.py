@@ -1,5 +1,7 @@
 """From what `fit` is given to a profiled training set."""
 
+import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -53,6 +55,19 @@ class Inputs:
 
     @classmethod
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+        """Return the arguments of a call as inputs, and warn of a column that the target takes from the features."""
+        inputs = cls.to_score(X, y, sample_weight, groups)
+        for name in [field.name for field in inputs.table.schema if has_mark(field, ROLE_SOURCE)]:
+            warnings.warn(
+                f"Column {name!r} is left out of the features, since the target is a Series of "
+                "that name and so seems to be computed from it. To keep the column, rename the Series.",
+                stacklevel=_level_of_caller(),
+            )
+        return inputs
+
+    @classmethod
+    def to_score(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+        """As `of`, but without the warning, since a fitted model has chosen its features."""
         table, roles = with_roles(X, y=y, sample_weight=sample_weight, groups=groups)
         return cls(table, roles["y"], roles["sample_weight"], roles["groups"], is_lazy(X), has_column_names(X))
 
@@ -88,6 +103,14 @@ class Inputs:
         has_own_column = self.time not in (None, self.target, self.weight, self.groups)
         table = self.table.drop(str(self.time)) if has_own_column else self.table
         return replace(self, table=table, in_time=False, time=None)
+
+
+def _level_of_caller() -> int:
+    """Return the `stacklevel` at which a warning points at the first line outside dmlx."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("dmlx."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 class Roles(NamedTuple):
