@@ -18,6 +18,7 @@ from dmlx.data.identity import comparable, family_of
 from dmlx.data.listing import find_files
 from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
 from dmlx.data.memo import Memo
+from dmlx.data.origins import origins_of
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT, check_width, plain_type, without_pandas_index
@@ -65,9 +66,10 @@ def as_table(data: Any) -> Table:
     if _is_paths(data):
         return read_parquet(data)
     if _is_dask(data):
-        return Table.from_source(DaskSource(_dask_frame(data)))
+        frame = _dask_frame(data)
+        return Table.from_source(DaskSource(frame), origins_of(frame))
     owner = data.copy(deep=False) if isinstance(data, pd.DataFrame) else None
-    return Table.from_source(MemorySource(in_memory_rows(data), owner))
+    return Table.from_source(MemorySource(in_memory_rows(data), owner), origins_of(data))
 
 
 def is_lazy(data: Any) -> bool:

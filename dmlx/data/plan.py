@@ -47,7 +47,9 @@ class Step:
 class Plan:
     source: Source
     steps: tuple[Step, ...] = ()
-    scored_sources: tuple[Any, ...] = ()  # the Parquet sources whose rows a model scored to make these
+    scored_sources: tuple[Any, ...] = ()  # the sets of files whose rows a model scored to make these
+    scored_unknown: tuple[Any, ...] = ()  # an `UnknownOrigin` for scored rows whose files are not known
+    foreign_origins: tuple[Any, ...] = ()  # the sets of files from which another library read the source
 
     @property
     def piece_rows(self) -> int:

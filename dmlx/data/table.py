@@ -17,6 +17,7 @@ from dmlx.data import expressions, output, writing
 from dmlx.data.describing import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
+from dmlx.data.origins import UnknownOrigin, note_origins
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_pieces
 from dmlx.data.schemas import check_unique
@@ -43,8 +44,8 @@ class Table:
         self._row_memo = row_memo  # shared by the tables that have these very rows
 
     @classmethod
-    def from_source(cls, source: Source) -> "Table":
-        return cls(Plan(source), source.schema, Memo())
+    def from_source(cls, source: Source, foreign_origins: tuple[Any, ...] = ()) -> "Table":
+        return cls(Plan(source, foreign_origins=foreign_origins), source.schema, Memo())
 
     @classmethod
     def from_blocks(cls, name: str, blocks: engine.Blocks, schema: pa.Schema) -> "Table":
@@ -104,7 +105,9 @@ class Table:
 
     def to_dask(self) -> Any:
         """A lazy Dask DataFrame. Integers and booleans get pandas' nullable types."""
-        return output.to_dask(self.blocks(), self.schema)
+        frame = output.to_dask(self.blocks(), self.schema)
+        note_origins(frame, self._origins)
+        return frame
 
     def to_parquet(
         self, path: PathLike, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
@@ -163,10 +166,22 @@ class Table:
             return origin.stored
         return source if isinstance(source, ParquetSource) else None
 
-    def as_outputs_for(self, scored: "Table") -> "Table":
-        """The same table, marked as a model's outputs for `scored`, so that it is never written over those files."""
-        sources = (*scored.plan.scored_sources, *([] if scored.stored is None else [scored.stored]))
-        return Table(replace(self.plan, scored_sources=sources), self.schema, self._row_memo)
+    @property
+    def _origins(self) -> tuple[Any, ...]:
+        """The sets of files that the rows are known to come from, whichever library read them."""
+        if isinstance(origin := getattr(self.plan.source, "origin", None), Table):
+            return origin._origins
+        return (*self.plan.scored_sources, *self.plan.foreign_origins, *([] if self.stored is None else [self.stored]))
+
+    def as_outputs_for(self, scored: "Table", needed: Sequence[str] = ()) -> "Table":
+        """The same table, marked as a model's outputs for `scored`, so that it is never written over those files.
+
+        If the files are not known, they are recognised by their number of rows and the model's `needed` columns.
+        """
+        origins, unknowns = scored._origins, scored.plan.scored_unknown
+        if needed and not origins:
+            unknowns += (UnknownOrigin(scored.plan.source.n_rows, tuple(needed)),)
+        return Table(replace(self.plan, scored_sources=origins, scored_unknown=unknowns), self.schema, self._row_memo)
 
     def place_of(self, column: str | None = None) -> str:
         """For messages: " in " and the first file that has `column`, or else all the files. Empty without files."""

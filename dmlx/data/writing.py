@@ -1,9 +1,10 @@
 """Writing a table as a folder of Parquet files. Workers write into a hidden folder, and the client publishes it."""
 
+import glob
 import os
 import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from dmlx.data.files import (
     storage_errors,
 )
 from dmlx.data.listing import is_data, refuse_table_formats
+from dmlx.data.origins import ForeignFiles
 from dmlx.data.parquet import ParquetSource
 from dmlx.data.plan import recut
 from dmlx.data.publishing import (
@@ -38,7 +40,7 @@ from dmlx.data.publishing import (
     write_stamp,
 )
 from dmlx.data.streaming_log import STREAMING_LOG
-from dmlx.errors import OutputExistsError, RunError
+from dmlx.errors import DmlxError, OutputExistsError, RunError
 
 if TYPE_CHECKING:
     from dmlx.data.table import Table
@@ -82,17 +84,47 @@ def check_target(path: PathLike, overwrite: bool, table: "Table | None") -> None
         _files_to_replace(table, Destination.of_folder(filesystem, folder, path), overwrite)
 
 
-def check_outside(destination: Destination, sources: Sequence[ParquetSource]) -> None:
+def check_outside(destination: Destination, sources: Sequence[ParquetSource | ForeignFiles]) -> None:
     """Refuse a folder whose new files would be read as rows of one of the `sources` from then on."""
     protocol, new_file = _resolved(destination.filesystem, f"{destination.folder}/part-00000.parquet")
     places = {(file.filesystem, file.found_under) for source in sources for file in source.files if file.found_under}
     for filesystem, place in places:
         source_protocol, source_path = _resolved(filesystem, place)
-        if source_protocol == protocol and _is_found(new_file, source_path):
+        if source_protocol != protocol:
+            continue
+        links = _linked_folders(source_path) if protocol == LocalFileSystem.protocol else ()
+        if any(_is_found(path, source_path) for path in _spellings(new_file, links)):
             raise OutputExistsError(
                 f"Refusing to write to {destination.url}: the input data is there, and the new files would become "
                 f"part of it. Choose a folder outside {DataFile(filesystem, place, '')}."
             )
+
+
+def _linked_folders(place: str) -> Iterator[str]:
+    """Yield the links to folders that reading the local folder or glob `place` can pass, even if they are empty."""
+    folders = [place]
+    if not os.path.exists(place):
+        parts = place.split("/")
+        for depth in range(2, len(parts) + 1):
+            folders = [path.rstrip("/") for path in glob.glob("/".join([*parts[:depth], ""]), recursive=True)]
+            yield from filter(os.path.islink, folders)
+    seen = set()
+    while folders:
+        folder = folders.pop()
+        if os.path.islink(folder):
+            yield folder
+        if (real := os.path.realpath(folder)) not in seen:
+            seen.add(real)
+            with suppress(OSError), os.scandir(folder) as entries:
+                folders += [entry.path for entry in entries if entry.is_dir() and is_data(f"{entry.name}/part")]
+
+
+def _spellings(path: str, links: Iterable[str]) -> Iterator[str]:
+    """Yield the resolved `path`, and then its name through each of the `links` that leads to it."""
+    yield path
+    for link in links:
+        if path.startswith(f"{(target := os.path.realpath(link))}/"):
+            yield link + path.removeprefix(target)
 
 
 def _is_found(path: str, place: str) -> bool:
@@ -149,6 +181,28 @@ def _check_inputs(table: "Table", destination: Destination, old_names: Sequence[
     if table.stored is not None and not (replaced and any(map(is_replaced, table.stored.files))):
         sources.append(table.stored)
     check_outside(destination, sources)
+    if table.plan.scored_unknown and _resembles_input(table, destination, old_names):
+        raise OutputExistsError(
+            f"Refusing to overwrite {destination.url}: it seems that the input data is there, since that table has "
+            "the input's number of rows and the model's columns. Choose another folder, or remove that table first."
+        )
+
+
+def _resembles_input(table: "Table", destination: Destination, old_names: Sequence[str]) -> bool:
+    """Whether the old table looks like what was scored, and not like earlier predictions, and would lose columns."""
+    names = [name for name in old_names if name.endswith(".parquet")]
+    if not names:
+        return False
+    try:
+        old = ParquetSource([DataFile(destination.filesystem, f"{destination.folder}/{name}", name) for name in names])
+    except DmlxError:  # a table that cannot be read was not the input
+        return False
+    columns = set(old.schema.names)
+    if "prediction" in columns or columns.issubset(table.columns):
+        return False
+    return any(
+        old.n_rows == scored.n_rows and columns.issuperset(scored.columns) for scored in table.plan.scored_unknown
+    )
 
 
 def _data_files(destination: Destination, listed: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -56,7 +56,8 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     else:
         scored = table.derive(fields, _call_on_rows, needed, engine.constant("model", model), "_outputs")
     outputs = copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
-    return outputs.as_outputs_for(table)
+    lists = embeddings_among(needed)
+    return outputs.as_outputs_for(table, [*lists, *(name for name in needed if not embeddings_among([name]))])
 
 
 def unseen_categories(model: Any, X: Any) -> pd.DataFrame:

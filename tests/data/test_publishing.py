@@ -10,9 +10,11 @@ import sys
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import dask.dataframe as dd
 import fsspec
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
@@ -276,6 +278,50 @@ def test_a_cache_does_not_hide_the_input(tmp_path, source, out):
     with pytest.raises(FileExistsError, match="the input data is there"):
         dmlx.predict(line(2), source.format(tmp_path)).to_parquet(out.format(tmp_path), overwrite=True)
     assert numbers_in(tmp_path) == OLD
+
+
+READERS = {
+    "Dask": lambda path: dd.read_parquet(path).query("n > 3"),
+    "Dask through Arrow": lambda path: dd.read_parquet(path, filesystem="arrow").query("n > 3"),
+    "to_dask": lambda path: dmlx.read_parquet(path).to_dask().query("n > 3"),
+    "Arrow": ds.dataset,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_the_files_that_another_library_reads_are_input_too(tmp_path, reader):
+    put_old_table(f"{tmp_path}/t")
+    predictions = dmlx.predict(line(2), READERS[reader](f"{tmp_path}/t"))
+    for out in ("t", "t/scored"):
+        with pytest.raises(FileExistsError, match="the input data is there"):
+            predictions.to_parquet(tmp_path / out, overwrite=True)
+    for _ in range(2):
+        predictions.to_parquet(tmp_path / "scored", overwrite=True)
+    assert numbers_in(tmp_path / "t") == OLD
+
+
+@pytest.mark.parametrize("keep", [[], ["n"]])
+def test_input_of_unknown_origin_is_told_from_earlier_predictions(tmp_path, keep):
+    dmlx.as_table({"n": OLD, "label": OLD}).to_parquet(tmp_path / "t")
+    predictions = dmlx.predict(line(2), pd.read_parquet(tmp_path / "t"), keep=keep)
+    with pytest.raises(FileExistsError, match="the input data is there"):
+        predictions.to_parquet(tmp_path / "t", overwrite=True)
+    for daily in (predictions, predictions, predictions.select("prediction")):
+        daily.to_parquet(tmp_path / "scored", overwrite=True)
+    assert numbers_in(tmp_path / "t") == OLD
+
+
+@pytest.mark.parametrize("source", ["t", "t/*/*.parquet"])
+@pytest.mark.parametrize("out", ["elsewhere", "t/linked"])
+def test_predictions_stay_out_of_a_folder_that_the_input_links_to(tmp_path, source, out):
+    put_old_table(f"{tmp_path}/t/own")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "t/linked").symlink_to(tmp_path / "elsewhere")
+    predictions = dmlx.predict(line(2), tmp_path / source)
+    with pytest.raises(FileExistsError, match="the input data is there"):
+        predictions.to_parquet(tmp_path / out)
+    predictions.to_parquet(tmp_path / out / "_scored")
+    assert numbers_in(tmp_path / source) == OLD
 
 
 def test_an_empty_name_is_not_the_working_folder(tmp_path, monkeypatch):
