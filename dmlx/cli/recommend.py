@@ -40,8 +40,12 @@ def recommend(
         *transformers, fitted = [step for _, step in getattr(loaded, "steps", [("", loaded)])]
         if not isinstance(fitted, Recommender):
             raise DmlxError(f"{model} holds a {type(fitted).__name__}, which is no recommender. Use dmlx predict.")
-        table = _user_column(dmlx.read_parquet(users), transformers, fitted.user) if users else None
-        asked = _typed(user, fitted.users_.values.type) if user else table
+        derives, sources = _derives_of(fitted.user, transformers)
+        table = _derived(dmlx.read_parquet(users), derives, fitted.user) if users else None
+        if user and derives:
+            asked = _derived(_raw_ids(user, derives, sources), derives, fitted.user)
+        else:
+            asked = _typed(user, fitted.users_.values.type) if user else table
         if out is None:
             found = _printable(fitted.recommend(asked, n, exclude_seen=not include_seen).to_arrow())
             if as_json:
@@ -56,14 +60,35 @@ def recommend(
         print_written(lists, out, as_json)
 
 
-def _user_column(table: Any, transformers: list[Any], user: str) -> Any:
-    """Apply those of the model's derives that the users' ids need. The table may lack the sources of the others."""
+def _derives_of(user: str, transformers: list[Any]) -> tuple[list[Any], list[str]]:
+    """Return the parts of the model's derives that the users' ids need, and the raw columns that those read."""
     from dmlx.models.features.derive import Derive
 
-    for step in transformers:
-        if isinstance(step, Derive) and user in step.expressions:
-            table = step.restricted_to([user]).transform_table(table)
+    derives: list[Any] = []
+    needed = [user]
+    for step in reversed(transformers):
+        if isinstance(step, Derive) and (made := [name for name in needed if name in step.expressions]):
+            derives.insert(0, step.restricted_to(made))
+            needed = list(dict.fromkeys([*(name for name in needed if name not in made), *derives[0].input_types_]))
+    return derives, needed
+
+
+def _derived(table: Any, derives: list[Any], user: str) -> Any:
+    for step in derives:
+        table = step.transform_table(table)
     return table.select(user)
+
+
+def _raw_ids(ids: list[str], derives: list[Any], sources: list[str]) -> Any:
+    """Return `ids` as a table of the one raw column that the users' ids are derived from."""
+    if len(sources) == 1:
+        kind = next(step.input_type(sources[0]) for step in derives if sources[0] in step.input_types_)
+        if kind is not None:
+            return dmlx.as_table({sources[0]: _typed(ids, kind)})
+    raise DmlxError(
+        f"The model derives its user ids from {', '.join(map(repr, sources))}, which --user cannot give. "
+        "Give --users with the raw columns, and --out."
+    )
 
 
 def _printable(lists: Any) -> Any:

@@ -167,6 +167,10 @@ class Derive(Transformer):
         part.changed_ = np.arange(len(part.columns_))
         return part
 
+    def input_type(self, column: str) -> pa.DataType | None:
+        """Return the type that an input column is converted to, or None if it is never converted."""
+        return _type_for(alias) if (alias := self.input_types_[column]) else None
+
     def _results(self, inputs: Table) -> Table:
         return self._as_fitted(inputs).assign(**self.expressions).select(list(self.expressions))
 
