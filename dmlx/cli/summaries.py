@@ -9,7 +9,7 @@ import pandas as pd
 from dmlx.cli import terminal
 from dmlx.pipeline.drafting import Draft
 from dmlx.pipeline.survey import Concern, Survey
-from dmlx.report.text import as_text
+from dmlx.report.text import as_text, joined
 
 _MOST_NAMES_LISTED = 20
 
@@ -56,6 +56,8 @@ def print_draft(draft: Draft) -> None:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
+    if leaks := [concern.column for concern in plan["concerns"] or () if concern.kind == "leak"]:
+        terminal.say(f"Suspected leak: {joined(map(repr, leaks))}.")
     stored = _counted(plan["stored_rows"], "row")
     facts = {
         "data": f"{', '.join(plan['paths'])} ({stored})",

@@ -3,11 +3,13 @@
 from typing import Any
 
 from dmlx import engine
+from dmlx.data.expressions import is_bare_column
 from dmlx.data.profile import profile
 from dmlx.errors import DmlxError, without_credentials
 from dmlx.evaluation.scorer import is_scorable, metrics_for
 from dmlx.evaluation.trials import splitter_for
 from dmlx.models.base import Classifier, Supervised
+from dmlx.models.features.derive import needed_expressions
 from dmlx.pipeline.building import data_paths
 from dmlx.pipeline.estimators import spec_of, summary_of
 from dmlx.pipeline.preparing import Run, check_rows, reads_features
@@ -55,10 +57,10 @@ def review(run: Run) -> list[Concern]:
     if not any(reads_features(setup.model) for setup in run.models.values()):
         return []
     with run.file.blaming("data", "features"):
-        concerns = survey(run.table, run.features, _target_of(run)).concerns
+        concerns = survey(run.table, run.features, target := _target_of(run)).concerns
         if unusable := [concern for concern in concerns if concern.kind == "unusable"]:
             raise DmlxError(f"Drop the column {unusable[0].column!r}. {unusable[0].reason}")
-    return [concern for concern in concerns if not _is_settled(concern, run)]
+    return _after_derived_leaks(run, target, [concern for concern in concerns if not _is_settled(concern, run)])
 
 
 def _is_settled(concern: Concern, run: Run) -> bool:
@@ -68,14 +70,35 @@ def _is_settled(concern: Concern, run: Run) -> bool:
 
 
 def suspected_leaks(run: Run) -> list[Concern]:
-    """Return the features that alone give the target away, from one pass that samples the rows.
+    """Return the features that are derived from the target, and those that alone give it away in a sample of rows.
 
     The run must have passed `check_rows`. The sample is seeded, so the result is the same on any cluster.
     """
     if not any(reads_features(setup.model) for setup in run.models.values()) or (target := _target_of(run)) is None:
         return []
     with run.file.blaming("data", "features"):
-        return leaks_in(run.table, run.features, target)
+        return _after_derived_leaks(run, target, leaks_in(run.table, run.features, target))
+
+
+def _after_derived_leaks(run: Run, target: Target | None, concerns: list[Concern]) -> list[Concern]:
+    """Return a leak for each feature whose expression reads the target, and then the `concerns` of the others."""
+    if target is None:
+        return concerns
+    derive, stored = run.file.spec.data.derive, run.raw_table.columns
+    names = {target.name}
+    steps, sources = needed_expressions(derive, stored, [target.name])
+    if all(map(is_bare_column, steps.values())):  # the target is a stored column under another name
+        names.update(sources)
+    reason = (
+        f"It is derived from the target {target.name!r}, so the model needs the target in order to predict. "
+        "Derive it from other columns, or drop it."
+    )
+    leaks = {}
+    for feature in (name for name in run.features if name in derive):
+        steps, sources = needed_expressions(derive, stored, [feature])
+        if target.name in steps or names.intersection(sources):
+            leaks[feature] = Concern(feature, "leak", reason, drop=True)
+    return [*leaks.values(), *(concern for concern in concerns if concern.column not in leaks)]
 
 
 def _target_of(run: Run) -> Target | None:

@@ -7,8 +7,10 @@ import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.pipeline import Pipeline
 
 import dmlx
+from dmlx.pipeline import checking, preparing
 from tests.cli.calling import as_json, invoke
 
 DERIVE = {"side": "sqrt(area)", "area": "ln(area)", "rooms": "rooms + area", "dear": "price > 250000"}
@@ -91,5 +93,37 @@ def test_a_recommender_derives_its_users_ids(dmlx_command, tmp_path):
     options = "--users", str(tmp_path / "users.parquet"), "--out", str(tmp_path / "lists"), "-n", "2"
     assert dmlx_command("recommend", path, *options)[0] == 0
     lists = pd.read_parquet(tmp_path / "lists")
-    assert lists.to_dict("records") == as_json("recommend", path, "--user", "b", "-n", "2")
+    assert lists.to_dict("records") == as_json("recommend", path, "--user", "B", "-n", "2")
     assert dmlx.load(path).predict(ratings[["name", "code"]]) == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize(("expression", "is_refused"), [("user + 1", False), ("user + shop", True)])
+def test_one_user_is_given_by_the_raw_id(dmlx_command, tmp_path, expression, is_refused):
+    ratings = pd.DataFrame({"user": np.arange(30) % 5, "shop": 1, "item": np.arange(30) % 7, "rating": 3.0})
+    steps = [("derive", dmlx.Derive({"user": expression})), ("model", dmlx.ALSRecommender(max_iter=1))]
+    dmlx.save(Pipeline(steps).fit(ratings, "rating"), path := str(tmp_path / "model.dmlx"))
+    if is_refused:
+        status, output = dmlx_command("recommend", path, "--user", "2")
+        assert (status, "Give --users" in " ".join(output.split())) == (1, True)
+    else:
+        assert [row["user"] for row in as_json("recommend", path, "--user", "2", "-n", "1")] == [3]
+
+
+@pytest.mark.parametrize(
+    ("derive", "target", "leaks"),
+    [
+        ("{twice: 2 * y, mix: twice + 9 * x}", "y", ["mix"]),
+        ("{mix: y + 9 * x, y: y + 1}", "y", ["mix"]),
+        ("{goal: y, mix: y + 9 * x}", "goal", ["mix"]),
+        ("{goal: y - x, mix: goal + 9 * x}", "goal", ["mix"]),
+        ("{goal: y - x, mix: 2 * x}", "goal", []),
+    ],
+)
+def test_a_feature_that_is_derived_from_the_target_is_a_suspected_leak(tmp_path, derive, target, leaks):
+    pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["x", "y"]).to_parquet(tmp_path / "t.parquet")
+    (file := tmp_path / "p.yaml").write_text(
+        f"data: {{path: t.parquet, derive: {derive}, target: {target}, features: [mix]}}\n"
+        "models: {line: {type: LinearRegression}}"
+    )
+    assert invoke("check", str(file)).stdout.startswith("Suspected leak: 'mix'.") == bool(leaks)
+    assert [leak.column for leak in checking.suspected_leaks(preparing.prepare(file))] == leaks
