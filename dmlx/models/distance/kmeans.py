@@ -311,7 +311,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of `X`."""
-        blocks = self._encoded(Inputs.of(X, y, sample_weight))
+        blocks = self._encoded(Inputs.to_score(X, y, sample_weight))
         totals = blocks.map(totals_of, engine.constant("kmeans-centres", self.encoded_centers_))
         return -float(engine.compute_one(totals.reduce("kmeans-score", engine.add)).squares.sum())
 

@@ -32,7 +32,7 @@ class MarginClassifier(ScoreClassifier):
         They keep their columns, and gain `row`, their position in `X`, and `margin`: the decision value, signed so that
         the right side is positive. With more than two classes it is the least of a row's. Lazy `X` gives a lazy table.
         """
-        needs, inputs = self.input_columns, Inputs.of(X, y)
+        needs, inputs = self.input_columns, Inputs.to_score(X, y)
         if inputs.target is None:
             raise DmlxError("margin_rows requires y to be passed, but the target y is None.")
         table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target])

@@ -41,7 +41,7 @@ class Ranker(ScoredByUnit):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> float:
         """NDCG@10."""
-        table, (label, query, weight), score = self._with_scores(Inputs.of(X, y, sample_weight, groups))
+        table, (label, query, weight), score = self._with_scores(Inputs.to_score(X, y, sample_weight, groups))
         return ndcg_score(label, score, groups=query, k=10, sample_weight=weight, data=table)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:

@@ -74,7 +74,7 @@ class BoostedModel(BinnedModel):
             return self.fit_inputs(inputs)
         columns, own = as_table(X_val).columns, (inputs.target, inputs.weight, inputs.groups)
         named = [name if role is None and name in columns else role for role, name in zip(roles, own, strict=False)]
-        if (validation := Inputs.of(X_val, *named)).target is None:
+        if (validation := Inputs.to_score(X_val, *named)).target is None:
             raise DmlxError(f"X_val has no column {inputs.target!r}. Give its target as y_val.")
         return self.fit_inputs(_WithValidation(**vars(inputs), validation=validation))
 
