@@ -33,6 +33,7 @@ signed = cast(Callable[[Any], int], np.int64)
 unsigned = cast(Callable[[Any], int], np.uint64)
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_REORDERING = {"reassoc", "contract"}
 _IMPORT = re.compile(r"^from dmlx\.([\w.]+) import ([\w, ]*)", re.MULTILINE)
 _PACKAGE = Path(__file__).parent
 _CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError)  # of a full or unreadable folder, or a file cut short
@@ -46,13 +47,22 @@ if hasattr(os, "register_at_fork"):
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` into each of its callers."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    """Compile `function` into each of its callers. Its float arithmetic keeps the order in which it is written.
+
+    That has to be stated. Numba would otherwise take the setting of whichever caller it compiles first, and a model's
+    last bits would depend on what the process, or the kernel cache, had fitted before.
+    """
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)(function)
+
+
+def reordering_helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `helper`, but its float sums may be vectorised, as in a `kernel` with `reorder_sums`."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, fastmath=_REORDERING, **_OPTIONS)(function)
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like `helper`, but left as a call: for large or rarely taken paths, which inlining only makes slow to compile."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(no_cpython_wrapper=True, fastmath=False, **_OPTIONS)(function)
 
 
 def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Callable[[Callable], Callable[..., Any]]:
@@ -91,7 +101,7 @@ def _read_only(value: Any) -> Any:
 
 def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     """A Numba dispatcher that compiles under a lock, so that workers on one machine compile each kernel once."""
-    fastmath = {"reassoc", "contract"} if reorder_sums else False
+    fastmath = _REORDERING if reorder_sums else False
     dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
     folder = _cache_folder(Path(inspect.getfile(function)))
     is_cached = folder is not None and _enable_caching(dispatcher, folder)

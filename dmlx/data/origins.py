@@ -65,6 +65,6 @@ def _folder_of(paths: Sequence[str]) -> str | None:
     for folder in (re.sub(r"(/[^/=]*=[^/]*)+$", "", common), common):
         with suppress(OSError):
             read = {path.removeprefix(f"{folder}/").partition("/")[0] for path in paths}
-            if read.issuperset(filter(is_data, os.listdir(folder))):
+            if all(name in read for name in os.listdir(folder) if is_data(name)):
                 return folder
     return None

@@ -2,6 +2,8 @@
 
 import errno
 
+import numba
+import numpy as np
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
@@ -44,3 +46,16 @@ def test_a_file_that_was_cut_short_is_made_again(tmp_path, monkeypatch, pattern)
     monkeypatch.setattr(jit, "compile_listeners", [compiled.append])
     assert [jit.kernel()(double)(3) for _ in range(3)] == [6, 6, 6]
     assert compiled == ["double", "double"]
+
+
+def test_a_helper_gives_the_same_bits_whichever_caller_is_compiled_first():
+    @jit.helper
+    def total(values):
+        result = 0.0
+        for position in range(len(values)):
+            result += values[position]
+        return result
+
+    values = np.random.default_rng(0).standard_normal(10_000)
+    numba.njit(fastmath=True)(lambda values: total(values))(values)
+    assert numba.njit(lambda values: total(values))(values) == np.cumsum(values)[-1]

@@ -18,7 +18,7 @@ from dmlx import engine
 from dmlx.data.sources import offsets_of
 from dmlx.errors import DmlxError
 from dmlx.evaluation.resampling.draws import Draws, counts_in, window_of
-from dmlx.jit import helper, kernel
+from dmlx.jit import kernel, reordering_helper
 
 MOST_SUMS = 2**25
 _FAN_IN = 4  # a partial can take megabytes
@@ -158,7 +158,7 @@ def _add_products(
                     _add_chunk(scratch, rows.values, start, stop, out[at, bin_], anchors[at, bin_])
 
 
-@helper
+@reordering_helper
 def _add_chunk(
     counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray, anchors: np.ndarray
 ) -> None:
@@ -180,7 +180,7 @@ def _add_chunk(
             product_at += 1
 
 
-@helper
+@reordering_helper
 def _set_anchors(counts: np.ndarray, values: np.ndarray, start: int, stop: int, anchors: np.ndarray) -> None:
     for row in range(start, stop):
         if counts[row - start] > 0 and values[0, row] > 0:
@@ -189,7 +189,7 @@ def _set_anchors(counts: np.ndarray, values: np.ndarray, start: int, stop: int, 
             return
 
 
-@helper
+@reordering_helper
 def _anchored_sums(
     counts: np.ndarray, weights: np.ndarray, x: np.ndarray, y: np.ndarray, x_anchor: float, y_anchor: float
 ) -> tuple[float, float, float]:
@@ -204,7 +204,7 @@ def _anchored_sums(
     return weight, total, product
 
 
-@helper
+@reordering_helper
 def _add_dots(counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
     for column in range(len(out)):
         own, total = values[column][start:stop], 0.0

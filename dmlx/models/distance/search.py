@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.jit import helper, kernel
+from dmlx.jit import kernel, reordering_helper
 from dmlx.models.distance.shortlist import empty_shortlists, offer
 from dmlx.models.distance.space import COSINE, MANHATTAN, Points, Space
 from dmlx.models.features.encoding import NO_TERM, Terms
@@ -111,7 +111,7 @@ def _shortlist(
                     room = np.float32(keys[query, -1] - queries.floors[query])
 
 
-@helper
+@reordering_helper
 def _all_beyond(floors: np.ndarray, products: np.ndarray, room: float) -> bool:
     beyond = True
     for at in range(len(products)):
@@ -119,7 +119,7 @@ def _all_beyond(floors: np.ndarray, products: np.ndarray, room: float) -> bool:
     return beyond
 
 
-@helper
+@reordering_helper
 def _add_shared_categories(queries: Points, query: int, tile: Points, products: np.ndarray) -> None:
     for column in range(len(tile.active)):
         term, others, height = queries.active[column, query], tile.active[column], queries.heights[query]
@@ -128,7 +128,7 @@ def _add_shared_categories(queries: Points, query: int, tile: Points, products: 
                 products[row] += np.float32(height * tile.heights[row] * (others[row] == term))
 
 
-@helper
+@reordering_helper
 def _exact_key(queries: Points, query: int, tile: Points, row: int, factors: np.ndarray, metric: int) -> float:
     first, second, height, other_height = (
         queries.exact[query],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dmlx.jit import helper, kernel
+from dmlx.jit import kernel, reordering_helper
 from dmlx.models.linear.problem import Rows
 
 _MOST_TILED = 80  # for fewer dense terms than this, BLAS spends longer on packing than on multiplying
@@ -45,14 +45,14 @@ def _fill_dense_products(dense: np.ndarray, weights: np.ndarray, sums: np.ndarra
                     sums[one, another] = sums[another, one] = found[other]
 
 
-@helper
+@reordering_helper
 def _four_terms(dense: np.ndarray, first: int) -> tuple[np.ndarray, ...]:
     """Past the end, the last term repeats."""
     last = len(dense) - 1
     return dense[first], dense[min(first + 1, last)], dense[min(first + 2, last)], dense[min(first + 3, last)]
 
 
-@helper
+@reordering_helper
 def _plus(sums: Four, by: float, values: Four) -> Four:
     return sums[0] + by * values[0], sums[1] + by * values[1], sums[2] + by * values[2], sums[3] + by * values[3]
 

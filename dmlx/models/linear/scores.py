@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from dmlx.jit import helper, kernel
+from dmlx.jit import kernel, reordering_helper
 from dmlx.models.features.encoding import Encoding, Terms
 
 
@@ -26,7 +26,7 @@ def _fill_scores(terms: Terms, point: np.ndarray, scores: np.ndarray) -> None:
             scores[row, score] = row_score(terms.dense[row], terms.active[row], point[score])
 
 
-@helper
+@reordering_helper
 def row_score(dense: np.ndarray, active: np.ndarray, weights: np.ndarray) -> float:
     total, slopes = 0.0, weights[1:]
     for term in range(len(dense)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import prefetch
-from dmlx.jit import helper, kernel, unsigned
+from dmlx.jit import kernel, reordering_helper, unsigned
 from dmlx.models.features.encoding import Terms
 from dmlx.models.linear.losses import Loss, row_loss, score_loss
 from dmlx.models.linear.scores import row_score
@@ -89,7 +89,7 @@ def _take_steps(
         _settle(pace, last - first, point, passed)
 
 
-@helper
+@reordering_helper
 def _visit(sample: Sample, order: np.ndarray, at: int) -> int:
     """The row at place `at`. One further on starts its way into the cache."""
     ahead, width = np.int64(order[min(at + _ROWS_AHEAD, len(order) - 1)]), sample.dense.shape[1]
@@ -101,7 +101,7 @@ def _visit(sample: Sample, order: np.ndarray, at: int) -> int:
     return order[at]
 
 
-@helper
+@reordering_helper
 def _row_step(sample: Sample, row: int, pace: Pace) -> float:
     dense, reach = sample.dense[row], np.float32(1.0)
     for term in range(len(dense)):
@@ -114,13 +114,13 @@ def _row_step(sample: Sample, row: int, pace: Pace) -> float:
     return min(pace.row_step * weight, pace.most_reach / (float(reach) + levels))
 
 
-@helper
+@reordering_helper
 def _slope(sample: Sample, row: int, pace: Pace, point: np.ndarray, score: int) -> float:
     own = row_score(sample.dense[row], sample.active[row], point[score])
     return score_loss(pace.loss, own, sample.targets[row], score + (len(point) == 1))[1]
 
 
-@helper
+@reordering_helper
 def _plan_moves(
     sample: Sample, row: int, pace: Pace, point: np.ndarray, scores: np.ndarray, spare: np.ndarray, moves: np.ndarray
 ) -> None:
@@ -129,7 +129,7 @@ def _plan_moves(
     row_loss(pace.loss, scores, sample.targets[row], _row_step(sample, row, pace), moves, spare)
 
 
-@helper
+@reordering_helper
 def _move(sample: Sample, row: int, by: float, pace: Pace, weights: np.ndarray) -> None:
     dense, slopes = sample.dense[row], weights[1:]
     weights[0] -= by * pace.speeds[0]
@@ -140,7 +140,7 @@ def _move(sample: Sample, row: int, by: float, pace: Pace, weights: np.ndarray) 
             slopes[level] -= by * pace.speeds[level + 1]
 
 
-@helper
+@reordering_helper
 def _settle(pace: Pace, n_rows: int, point: np.ndarray, passed: np.ndarray) -> None:
     """Take the penalty's proximal step for `n_rows` rows at once, and count the point for as many."""
     for score in range(len(point)):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import prefetch
-from dmlx.jit import helper, kernel, subroutine, unsigned
+from dmlx.jit import kernel, reordering_helper, subroutine, unsigned
 from dmlx.models.recommend.sparse import Sparse, row_of
 
 _CHUNK, _LINE, _AHEAD = 64, 16, 12
@@ -100,7 +100,7 @@ def _solve_rows(
         solved.losses[row] = loss
 
 
-@helper
+@reordering_helper
 def _fill_scaling(values: np.ndarray, fixed: Fixed, problem: Problem, scaling: np.ndarray) -> None:
     """The inverse of the diagonal that a typical row of this weight has. It puts the bias on the factors' footing."""
     weight = np.float32(len(values))
@@ -146,7 +146,7 @@ def _multiply(
     return loss
 
 
-@helper
+@reordering_helper
 def _to_errors(
     columns: np.ndarray, values: np.ndarray, biases: np.ndarray, problem: Problem, dots: np.ndarray
 ) -> float:
@@ -164,7 +164,7 @@ def _to_errors(
     return loss
 
 
-@helper
+@reordering_helper
 def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
     total = np.float32(0)
     for term in range(len(first)):
@@ -172,7 +172,7 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
     return total
 
 
-@helper
+@reordering_helper
 def _dot_rows(matrix: np.ndarray, rows: np.ndarray, vector: np.ndarray, dots: np.ndarray) -> None:
     """For the first of `rows`. The rest are only fetched."""
     for at in range(len(dots)):
@@ -182,7 +182,7 @@ def _dot_rows(matrix: np.ndarray, rows: np.ndarray, vector: np.ndarray, dots: np
         dots[at] = _dot(vector, matrix[unsigned(rows[at])])
 
 
-@helper
+@reordering_helper
 def _add_rows(matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     """Four rows at a time, so that `out` is loaded and stored less often."""
     for group in range(len(rows) // 4):

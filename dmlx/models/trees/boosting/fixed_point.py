@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.errors import DmlxError
-from dmlx.jit import helper, kernel, signed
+from dmlx.jit import kernel, reordering_helper, signed
 
 COUNT_BITS = 16
 PACKED_ROWS = 2**15  # rows that can be added up before hessians and counts have to be taken apart
@@ -90,7 +90,7 @@ def _quantise(
     return _quantise_rows(gradients, hessians, weights, False, False, scales, pairs)
 
 
-@helper
+@reordering_helper
 def _quantise_rows(
     gradients: np.ndarray,
     hessians: np.ndarray,
