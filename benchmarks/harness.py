@@ -64,7 +64,7 @@ class Benchmark(NamedTuple):
 @contextmanager
 def warm_cluster(warm_up: Callable[[], Any], workers: int = CORES, memory_limit: str = "auto") -> Iterator[Any]:
     """Worker processes that have run `warm_up`, so that their imports and kernels are loaded."""
-    from dmlx.engine.cluster import local_cluster
+    from dmlx.cluster.clients import local_cluster
 
     with local_cluster(workers, 1, memory_limit) as client:
         warm_up()

@@ -21,10 +21,10 @@ ESTIMATORS = {
     **_at("models.linear.logistic", "LogisticRegression"),
     **_at("models.linear.svm", "LinearSVC"),
     **_at("models.linear.kernel_svm", "KernelSVC"),
-    **_at("models.features.transformers", "OneHotEncoder", "SimpleImputer", "StandardScaler"),
-    **_at("models.features.derive", "Derive"),
-    **_at("models.distance.kmeans", "KMeans"),
-    **_at("models.distance.neighbors", "KNeighborsClassifier", "KNeighborsRegressor", "NearestNeighbors"),
+    **_at("models.preprocessing.transformers", "OneHotEncoder", "SimpleImputer", "StandardScaler"),
+    **_at("models.preprocessing.derive", "Derive"),
+    **_at("models.cluster.kmeans", "KMeans"),
+    **_at("models.neighbors.estimators", "KNeighborsClassifier", "KNeighborsRegressor", "NearestNeighbors"),
     **_at("models.recommend.neighborhood", "ItemBasedRecommender", "UserBasedRecommender"),
     **_at("models.recommend.als", "ALSRecommender"),
     **_at("models.rank.pointwise", "PointwiseRanker"),
@@ -46,7 +46,7 @@ PUBLIC = {
     **_at("sampling.folds", "RepeatedKFold", "RepeatedStratifiedKFold"),
     **_at("sampling.holdout", "train_test_split"),
     **_at("models.trees.display", "export_text", "plot_tree"),
-    **_at("models.file", "load", "save"),
+    **_at("persistence.model_file", "load", "save"),
     **_at("models.prediction", "predict", "unseen_categories"),
     **_at("export.api", "onnx_inputs", "to_onnx"),
     **_at("evaluation.cross_validation", "cross_validate"),
@@ -55,7 +55,7 @@ PUBLIC = {
     **_at("evaluation.curves", "learning_curve", "validation_curve"),
     **_at("evaluation.decomposition", "bias_variance"),
     **_at("evaluation.importance", "permutation_importance"),
-    **_at("evaluation.resampling.api", "bootstrap"),
+    **_at("evaluation.bootstrap.api", "bootstrap"),
 }
 
 

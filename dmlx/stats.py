@@ -11,10 +11,10 @@ import numpy as np
 
 from dmlx import rules
 from dmlx.errors import DmlxError, ParameterError, unknown
-from dmlx.evaluation.resampling import columns
-from dmlx.evaluation.resampling.columns import DifferenceOfMeans, OfSums, Quantiles, first_moments, second_moments
-from dmlx.evaluation.resampling.functions import Coefficients, OfPredictions, OfQueries
-from dmlx.evaluation.resampling.statistic import Statistic
+from dmlx.evaluation.bootstrap import columns
+from dmlx.evaluation.bootstrap.columns import DifferenceOfMeans, OfSums, Quantiles, first_moments, second_moments
+from dmlx.evaluation.bootstrap.functions import Coefficients, OfPredictions, OfQueries
+from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.metrics.catalogue import METRICS, is_metric, metric_named
 from dmlx.metrics.ranking_queries import RankMetric
 from dmlx.models.adapting import as_estimator

@@ -8,7 +8,7 @@ from distributed.utils import get_mp_context
 from hypothesis import settings
 
 from dmlx import names
-from dmlx.engine.cluster import local_workers
+from dmlx.cluster.clients import local_workers
 from tests.s3 import s3  # noqa: F401
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -16,7 +16,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # The tests start and kill many workers. Forked from a process that has made the imports, each is ready at once.
 if "forkserver" in multiprocessing.get_all_start_methods():
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-    get_mp_context().set_forkserver_preload(["dmlx.engine.cluster", *sorted(set(names.PUBLIC.values()))])
+    get_mp_context().set_forkserver_preload(["dmlx.cluster.clients", *sorted(set(names.PUBLIC.values()))])
 
 settings.register_profile("dmlx", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("dmlx")

@@ -84,9 +84,9 @@ def interrupted(fit, after, again=None):
             return entries
 
     with dask.config.set({"dmlx.checkpoint-interval": 0}):
-        with pytest.raises(_Killed), engine.journalling(Dying(filesystem, root, lambda: None)):
+        with pytest.raises(_Killed), engine.checkpointing(Dying(filesystem, root, lambda: None)):
             fit()
-        with engine.journalling(Watched(filesystem, root, lambda: None)):
+        with engine.checkpointing(Watched(filesystem, root, lambda: None)):
             result = (again or fit)()
     assert found, "the second run read nothing that the first wrote"
     filesystem.rm(root, recursive=True)

@@ -14,7 +14,7 @@ from distributed import get_task_stream
 import dmlx
 from benchmarks import workloads
 from benchmarks.harness import Benchmark, Job, Target
-from dmlx.engine.cluster import local_cluster
+from dmlx.cluster.clients import local_cluster
 
 # A block for each of six threads: more than four runs, so that fits take the plans that large clusters get.
 WORKERS, THREADS, BLOCK_ROWS = 2, 3, 65_536

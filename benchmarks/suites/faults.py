@@ -17,7 +17,7 @@ import numpy as np
 
 import dmlx
 from benchmarks.harness import CORES, Benchmark, Job, Target
-from dmlx.engine.cluster import local_cluster
+from dmlx.cluster.clients import local_cluster
 
 FEATURES = ["day", "sched_dep_time", "carrier", "origin", "dest", "distance"]
 

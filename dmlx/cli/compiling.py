@@ -8,7 +8,7 @@ def compile_kernels() -> None:
     with plain_errors():
         from dmlx import jit
         from dmlx.cli import terminal
-        from dmlx.pipeline.rehearsal import rehearse
+        from dmlx.pipeline.warmup import rehearse
 
         jit.compile_listeners.append(lambda name: terminal.note(f"Compiling {name.lstrip('_')}"))
         rehearse()

@@ -12,8 +12,8 @@ from dmlx.cli.scripting import Json, Quiet
 from dmlx.errors import DmlxError
 
 if TYPE_CHECKING:
-    from dmlx.engine.runs import Runs
-    from dmlx.engine.status import Status, Step
+    from dmlx.cluster.runs import Runs
+    from dmlx.cluster.status import Status, Step
 
 Wait = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and fail unless it is done.")]
 
@@ -56,8 +56,8 @@ def cancel(
 
 def after_submitting(runs: "Runs", run_id: str, wait: bool, as_json: bool) -> None:
     """Stay until the run has passed its checks or, with `wait`, has ended."""
+    from dmlx.cluster.status import ACTIVE
     from dmlx.engine.connection import page_link
-    from dmlx.engine.status import ACTIVE
 
     with _only_watching(run_id):
         run = next(run for run in runs.follow(run_id) if run["state"] != "starting")
@@ -76,8 +76,8 @@ def after_submitting(runs: "Runs", run_id: str, wait: bool, as_json: bool) -> No
 
 @contextmanager
 def _runs_of(scheduler: str) -> Iterator["Runs"]:
+    from dmlx.cluster.runs import Runs
     from dmlx.engine.connection import connected
-    from dmlx.engine.runs import Runs
 
     with connected(scheduler) as client:
         yield Runs(client)

@@ -75,10 +75,10 @@ def _exhibited(model: "Estimator") -> dict[str, Any]:
     """The model's exhibits that are figures or tables, by title. A curve is given by its last point."""
     import pandas as pd
 
-    from dmlx.plots.exhibits import Bars, Facts, Lines, Listing
+    from dmlx.plots.specs import Bars, Facts, Lines, Listing
 
     details: dict[str, Any] = {}
-    for exhibit in model.exhibits():
+    for exhibit in model.report_items():
         if isinstance(exhibit, Facts):
             details[exhibit.title] = dict(exhibit.values)
         elif isinstance(exhibit, Listing):

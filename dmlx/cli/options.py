@@ -10,8 +10,8 @@ from dmlx.cli.signals import interruptible
 from dmlx.errors import DmlxError, without_credentials
 
 if TYPE_CHECKING:
+    from dmlx.cluster.status import Tracker
     from dmlx.data.table import Table
-    from dmlx.engine.status import Tracker
 
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
 _MOST_THREADS = 1024
@@ -74,8 +74,8 @@ def cluster(
             "--workers, --threads and --memory-limit size a local cluster, so they cannot go with --scheduler."
         )
     from dmlx.cli import terminal
-    from dmlx.engine.cluster import describe, local_cluster, remote_cluster, reporting_compiles
-    from dmlx.engine.runs import Runs, begin
+    from dmlx.cluster.clients import describe, local_cluster, remote_cluster, reporting_compiles
+    from dmlx.cluster.runs import Runs, begin
 
     is_local = scheduler is None
     starting = (
@@ -97,7 +97,7 @@ def probe_of(table: "Table | None") -> Callable[[], object] | None:
 def _checked(memory_limit: str | None) -> str:
     from dask.utils import parse_bytes
 
-    from dmlx.engine.sizing import LEAST_MEMORY
+    from dmlx.cluster.sizing import LEAST_MEMORY
 
     if memory_limit is None:
         return "auto"

@@ -39,7 +39,7 @@ def predict(
         from dmlx.engine import span
         from dmlx.models.adapting import as_estimator
         from dmlx.models.prediction import unseen_categories
-        from dmlx.models.unseen import unseen_sentences
+        from dmlx.models.unknown_categories import unseen_sentences
         from dmlx.pipeline.deriving import predict_with_file
         from dmlx.pipeline.file import read_pipeline
 

@@ -62,7 +62,7 @@ def recommend(
 
 def _derives_of(user: str, transformers: list[Any]) -> tuple[list[Any], list[str]]:
     """Return the parts of the model's derives that the users' ids need, and the raw columns that those read."""
-    from dmlx.models.features.derive import Derive
+    from dmlx.models.preprocessing.derive import Derive
 
     derives: list[Any] = []
     needed = [user]

@@ -26,7 +26,7 @@ from dmlx.cli.scripting import Json, Quiet, Settings
 if TYPE_CHECKING:
     from distributed import Client
 
-    from dmlx.engine.status import Tracker
+    from dmlx.cluster.status import Tracker
     from dmlx.pipeline.file import PipelineFile
     from dmlx.pipeline.findings import Findings
     from dmlx.pipeline.folder import RunFolder
@@ -85,7 +85,7 @@ def _print_finished(destination: "RunFolder", as_json: bool) -> None:
 
 
 def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "Findings":
-    from dmlx.engine.cluster import profiling
+    from dmlx.cluster.clients import profiling
     from dmlx.pipeline import runner
 
     with profiling(partial(destination.write, "profile.html")) if profile else nullcontext():
@@ -110,8 +110,8 @@ def submit(
 ) -> None:
     """Hand a pipeline to a cluster, which runs it with no client. Prints the run's id."""
     with plain_errors(), terminal.speaking(quiet):
-        from dmlx.engine.cluster import remote_cluster
-        from dmlx.engine.runs import Runs
+        from dmlx.cluster.clients import remote_cluster
+        from dmlx.cluster.runs import Runs
         from dmlx.pipeline.file import read_pipeline
 
         pipeline, out = _portable(read_pipeline(file, settings)), _absolute(out)
@@ -141,7 +141,7 @@ def _drive(
     file: "PipelineFile", out: str, overwrite: bool, resume: bool, profile: bool, client: "Client", tracker: "Tracker"
 ) -> None:
     """A submitted run, on the scheduler's machine."""
-    from dmlx.engine.runs import begin
+    from dmlx.cluster.runs import begin
     from dmlx.pipeline import folder, preparing
 
     prepared = preparing.prepare_file(file)

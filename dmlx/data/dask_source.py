@@ -21,9 +21,9 @@ from dmlx import engine
 from dmlx.data.identity import family_of, hashes_of
 from dmlx.data.schemas import conform, is_number_list, plain_type, unify
 from dmlx.data.sources import Stream, from_pandas, offsets_of, overlaps
+from dmlx.engine.caching import Reservation, memory_budget, reserve
 from dmlx.engine.execution import LocalBackend, current_backend
-from dmlx.engine.graph import ForeignNode
-from dmlx.engine.holding import Spiller, room, spiller
+from dmlx.engine.graph import ForeignTask
 from dmlx.errors import DmlxError
 
 _SHARE_OF_ROOM = 0.5  # A fit needs the rest for its own form of the rows.
@@ -46,24 +46,24 @@ class DaskSource:
         partitions = frame.to_delayed()
         graph = dict(partitions[0].__dask_graph__())
         make = engine.stage("dataframe-partition")
-        computed = [ForeignNode(make(None).key, None, (part.key,), graph=graph) for part in partitions]
+        computed = [ForeignTask(make(None).key, None, (part.key,), graph=graph) for part in partitions]
 
         is_local = isinstance(current_backend(), LocalBackend)
         has_shuffle = any("shuffle" in key_split(key) for key in graph)
-        overflow = Spiller(True, is_local) if has_shuffle else None
-        most_bytes = _SHARE_OF_ROOM * room() / len(partitions)
+        overflow = Reservation(True, is_local) if has_shuffle else None
+        most_bytes = _SHARE_OF_ROOM * memory_budget() / len(partitions)
         keep = engine.stage("dataframe-keep")
         kept = engine.persist([keep(_keep, part, most_bytes, overflow) for part in computed])
         measure = engine.stage("dataframe-measure")
         self._summaries: list[_Summary] = engine.compute([measure(_summary_of, part) for part in kept])
         if is_local:
             # Unlike a persisted result, a constant also goes into the graphs of lazy outputs.
-            kept = [engine.constant("dataframe-rows", part) for part in engine.compute(kept)]
+            kept = [engine.broadcast("dataframe-rows", part) for part in engine.compute(kept)]
         self._parts = [
             again if summary.kept_bytes is None else part
             for summary, part, again in zip(self._summaries, kept, computed, strict=True)
         ]
-        self._reservation = spiller(sum(min(summary.kept_bytes or 0, most_bytes) for summary in self._summaries))
+        self._reservation = reserve(sum(min(summary.kept_bytes or 0, most_bytes) for summary in self._summaries))
 
         schemas = ((f"partition {number}", summary.schema) for number, summary in enumerate(self._summaries))
         self.schema, conflicts = unify(schemas)
@@ -80,7 +80,7 @@ class DaskSource:
         return _read_partitions, (parts, schema)
 
 
-def _keep(partition: pd.DataFrame, most_bytes: float, overflow: Spiller | None) -> _Kept:
+def _keep(partition: pd.DataFrame, most_bytes: float, overflow: Reservation | None) -> _Kept:
     rows = from_pandas(partition)
     summary = _Summary(rows.num_rows, rows.schema, _fingerprints(rows), rows.nbytes)
     if rows.nbytes <= most_bytes:

@@ -17,7 +17,7 @@ from dmlx.data.identity import comparable, hashes_of
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 
 _RUN_BYTES = 2**26
 
@@ -40,8 +40,8 @@ def grouped_blocks(
     names = list(dict.fromkeys([key, *columns]))
     n_buckets, size = max(1, -(-len(table) // block_rows(len(names)))), row_bytes(len(names))
     dealt = table.blocks(names, kept_a_row=size).map(_deal, key, role, n_buckets)
-    runs = engine.cut_into_runs(n_buckets, 1 if singly else _most_per_run(block_rows(len(names)), size))
-    return dealt.shuffle_rows("table-group", runs, spiller(len(table) * size)).map(_gather, key)
+    runs = engine.split_into_partitions(n_buckets, 1 if singly else _max_blocks(block_rows(len(names)), size))
+    return dealt.shuffle_rows("table-group", runs, reserve(len(table) * size)).map(_gather, key)
 
 
 def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table:
@@ -49,14 +49,14 @@ def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table
 
     The new columns are computed now and kept on the workers. The others are read where they are.
     """
-    offsets, size = table.piece_offsets(), row_bytes(len(schema))
-    runs = engine.cut_into_runs(len(offsets) - 1, _most_per_run(table.plan.piece_rows, size))
-    dealt, spill = blocks.map(_address, engine.constant("table-pieces", offsets)), spiller(len(table) * size)
+    offsets, size = table.source_batch_offsets(), row_bytes(len(schema))
+    runs = engine.split_into_partitions(len(offsets) - 1, _max_blocks(table.plan.source_batch_rows, size))
+    dealt, spill = blocks.map(_address, engine.broadcast("table-pieces", offsets)), reserve(len(table) * size)
     held = engine.persist(
-        dealt.shuffle_rows("table-place", runs, spill).map(_in_place).map(spill).per_run("table-place")
+        dealt.shuffle_rows("table-place", runs, spill).map(_in_place).map(spill).per_partition("table-place")
     )
     pieces = [(node, at) for node, run in zip(held, runs, strict=True) for at in range(len(run))]
-    return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_piece=pieces)
+    return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_source_batch=pieces)
 
 
 def row_bytes(n_columns: int) -> int:
@@ -64,7 +64,7 @@ def row_bytes(n_columns: int) -> int:
     return 8 * (n_columns + 1)
 
 
-def _most_per_run(n_rows: int, size: int) -> int:
+def _max_blocks(n_rows: int, size: int) -> int:
     """A task holds its whole run of shuffled blocks at once."""
     return max(1, _RUN_BYTES // (n_rows * size))
 

@@ -19,7 +19,7 @@ from dmlx.data.listing import find_files
 from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
 from dmlx.data.memo import Memo
 from dmlx.data.origins import origins_of
-from dmlx.data.parquet import ParquetSource
+from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT, check_width, plain_type, without_pandas_index
 from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow

@@ -25,7 +25,7 @@ from dmlx.data.files import (
     storage_errors,
     with_retries,
 )
-from dmlx.data.streaming_log import STREAMING_LOG, committed_paths, current_batches, paths_in_table
+from dmlx.data.parquet.streaming_log import STREAMING_LOG, committed_paths, current_batches, paths_in_table
 from dmlx.errors import DmlxError, MissingPathError, without_credentials
 
 Entries = dict[str, dict[str, Any]]  # fsspec's details of each path

@@ -60,7 +60,7 @@ def to_dask(blocks: engine.Blocks, schema: pa.Schema) -> Any:
     import dask.dataframe as dd
     from dask.delayed import Delayed
 
-    nodes = blocks.per_run("table-read", _partition, schema)
+    nodes = blocks.per_partition("table-read", _partition, schema)
     keys = [(f"table-partition-0{uuid.uuid4().hex}", 0) for _ in nodes]
     graph = export(nodes, keys)
     meta = _partition([Block(0, schema.empty_table())], schema)
@@ -78,8 +78,8 @@ def to_dask_array(arrays: engine.Blocks, n_rows: int, n_columns: int, like: np.n
     """`arrays`, made from the blocks of `n_columns` columns, as a Dask array whose rows are shaped `like` those."""
     import dask.array as da
 
-    nodes = arrays.per_run(name, _stack)
-    ends = [*(run.first * block_rows(n_columns) for run in arrays.runs), n_rows]
+    nodes = arrays.per_partition(name, _stack)
+    ends = [*(run.first * block_rows(n_columns) for run in arrays.partitions), n_rows]
     name = f"{name}-0{uuid.uuid4().hex}"
     keys = [(name, run, *(0,) * (like.ndim - 1)) for run in range(len(nodes))]
     chunks = (tuple(np.diff(ends).tolist()), *((size,) for size in like.shape[1:]))

@@ -31,7 +31,7 @@ def block_rows(n_columns: int) -> int:
 
 @dataclass(frozen=True)
 class Step:
-    """``function(the columns in needs, [this piece's entry of per_piece], *args)``.
+    """``function(the columns in needs, [this piece's entry of per_source_batch], *args)``.
 
     It gives an array for each field of `makes`, or, where `makes` is None, a mask of the rows to keep.
     """
@@ -40,7 +40,7 @@ class Step:
     needs: tuple[str, ...]
     makes: pa.Schema | None
     args: tuple[Any, ...] = ()
-    per_piece: Sequence[Any] | None = None
+    per_source_batch: Sequence[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,34 +52,36 @@ class Plan:
     foreign_origins: tuple[Any, ...] = ()  # the sets of files from which another library read the source
 
     @property
-    def piece_rows(self) -> int:
+    def source_batch_rows(self) -> int:
         return block_rows(getattr(self.source, "row_cells", len(self.source.schema)))
 
     @property
-    def n_pieces(self) -> int:
-        return -(-self.source.n_rows // self.piece_rows)
+    def n_source_batches(self) -> int:
+        return -(-self.source.n_rows // self.source_batch_rows)
 
     def then(self, step: Step) -> "Plan":
         return replace(self, steps=(*self.steps, step))
 
     def read(self, pieces: range, columns: Sequence[str]) -> tuple[Any, ...]:
-        """The arguments with which `read_pieces` gives `columns` of `pieces`."""
+        """The arguments with which `read_source_batches` gives `columns` of `pieces`."""
         wanted = list(columns)
         calls: list[tuple[Any, ...]] = []
         for step in reversed(self.steps):
             made = set(() if step.makes is None else step.makes.names)
             if step.makes is None or made & set(wanted):
-                own = None if step.per_piece is None else list(step.per_piece[pieces.start : pieces.stop])
+                own = None if step.per_source_batch is None else list(step.per_source_batch[pieces.start : pieces.stop])
                 calls.insert(0, (step.function, step.needs, step.makes, step.args, own, wanted))
                 wanted = list(dict.fromkeys([*(name for name in wanted if name not in made), *step.needs]))
-        start, stop = (min(end * self.piece_rows, self.source.n_rows) for end in (pieces.start, pieces.stop))
+        start, stop = (min(end * self.source_batch_rows, self.source.n_rows) for end in (pieces.start, pieces.stop))
         schema = pa.schema([self.source.schema.field(name) for name in wanted])
         stream = self.source.stream(start, stop, schema) if wanted else (_no_columns, (stop - start,))
-        return (*stream, self.piece_rows, calls)
+        return (*stream, self.source_batch_rows, calls)
 
 
-def read_pieces(stream: Callable[..., Any], args: tuple, piece_rows: int, calls: list[tuple]) -> Iterator[pa.Table]:
-    for piece, rows in enumerate(recut(stream(*args), piece_rows)):
+def read_source_batches(
+    stream: Callable[..., Any], args: tuple, source_batch_rows: int, calls: list[tuple]
+) -> Iterator[pa.Table]:
+    for piece, rows in enumerate(recut(stream(*args), source_batch_rows)):
         for function, needs, makes, step_args, own, wanted in calls:
             result = function(_select(rows, needs), *(() if own is None else (own[piece],)), *step_args)
             if makes is None:
@@ -95,7 +97,7 @@ def read_blocks(pieces: tuple, skip: int, rows: range, size: int, schema: pa.Sch
     if not rows:
         yield Block(0, schema.empty_table())
         return
-    blocks = recut(window(read_pieces(*pieces), skip, len(rows)), size)
+    blocks = recut(window(read_source_batches(*pieces), skip, len(rows)), size)
     yield from map(Block, rows[::size], blocks)
 
 

@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 from dmlx.data.files import DataFile
 from dmlx.data.generated import generate_ratings
 from dmlx.data.listing import find_files
-from dmlx.data.parquet import ParquetSource
+from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.sources import MemorySource, Source
 from dmlx.errors import unknown
 

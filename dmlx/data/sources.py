@@ -52,7 +52,7 @@ class MemorySource:
         starts = range(0, self.n_rows, _MEMORY_PART_ROWS)
         self._offsets = np.array([*starts, self.n_rows])
         self._parts = [
-            engine.constant("table-in-memory", _Slice(self.rows.slice(s, starts.step), owner)) for s in starts
+            engine.broadcast("table-in-memory", _Slice(self.rows.slice(s, starts.step), owner)) for s in starts
         ]
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
@@ -93,7 +93,7 @@ class ComputedSource:
 
     origin: object = None  # the table whose very rows these are, if there is one
 
-    def __init__(self, parts: Sequence[engine.Node], schema: pa.Schema, sizes: Sequence[int] | None = None) -> None:
+    def __init__(self, parts: Sequence[engine.Task], schema: pa.Schema, sizes: Sequence[int] | None = None) -> None:
         self.schema, self._parts = schema, list(parts)
         if sizes is None:
             count = engine.stage("table-count")

@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import expressions, output, writing
-from dmlx.data.describing import describe
+from dmlx.data.describe import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
 from dmlx.data.origins import UnknownOrigin, note_origins
-from dmlx.data.parquet import ParquetSource
-from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_pieces
+from dmlx.data.parquet.source import ParquetSource
+from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_source_batches
 from dmlx.data.schemas import check_unique
 from dmlx.data.sources import ComputedSource, Source, offsets_of, overlaps
 from dmlx.errors import DmlxError, unknown
@@ -50,7 +50,7 @@ class Table:
     @classmethod
     def from_blocks(cls, name: str, blocks: engine.Blocks, schema: pa.Schema) -> "Table":
         """The Arrow tables in `blocks`, one after another. They are computed now, and kept on the workers."""
-        return cls.from_source(ComputedSource(blocks.per_run(name, _concatenate), schema))
+        return cls.from_source(ComputedSource(blocks.per_partition(name, _concatenate), schema))
 
     @property
     def columns(self) -> list[str]:
@@ -97,7 +97,7 @@ class Table:
 
     def to_arrow(self) -> pa.Table:
         """All rows, in this process."""
-        return pa.concat_tables(engine.compute(self.blocks().per_run("table-read", output.concatenate)))
+        return pa.concat_tables(engine.compute(self.blocks().per_partition("table-read", output.concatenate)))
 
     def to_pandas(self) -> pd.DataFrame:
         """All rows, in this process. Integers and booleans with nulls get pandas' nullable types."""
@@ -130,7 +130,7 @@ class Table:
         writing.to_parquet(self, path, overwrite, storage_options)
 
     def __len__(self) -> int:
-        return int(self.piece_offsets()[-1])
+        return int(self.source_batch_offsets()[-1])
 
     def __repr__(self) -> str:
         size = "filtered" if self._is_filtered else f"{len(self):,} rows"
@@ -152,8 +152,8 @@ class Table:
 
     def first_rows(self, n: int) -> pa.Table:
         make, found, first = engine.stage("table-head"), [self.schema.empty_table()], 0
-        while first < self.plan.n_pieces and (missing := n - sum(map(len, found))) > 0:
-            pieces = range(first, min(self.plan.n_pieces, 2 * first + 1))
+        while first < self.plan.n_source_batches and (missing := n - sum(map(len, found))) > 0:
+            pieces = range(first, min(self.plan.n_source_batches, 2 * first + 1))
             found += engine.compute_one(make(_first_rows, self.plan.read(pieces, self.columns), missing))
             first = pieces.stop
         return pa.concat_tables(found)
@@ -189,7 +189,9 @@ class Table:
 
     def held(self) -> "Table":
         """The same rows, read now and kept on the workers. Its pieces are its blocks."""
-        source = ComputedSource(self.blocks().map(attrgetter("rows")).per_run("table-hold", _concatenate), self.schema)
+        source = ComputedSource(
+            self.blocks().map(attrgetter("rows")).per_partition("table-hold", _concatenate), self.schema
+        )
         source.origin = self
         return Table.from_source(source)
 
@@ -207,15 +209,15 @@ class Table:
         function: Callable[..., Sequence[Any]],
         needs: Sequence[str],
         *args: Any,
-        per_piece: Sequence[Any] | np.ndarray | None = None,
+        per_source_batch: Sequence[Any] | np.ndarray | None = None,
     ) -> "Table":
         """Add or replace `fields`: ``function(rows with the columns in needs, *args)`` gives an array for each.
 
-        Nodes among `args` arrive as their results. With `per_piece`, the piece's entry comes before `args`: pass
-        ``piece_offsets()`` to learn the number of the first row. A row's result must not depend on the rows beside it.
+        Nodes among `args` arrive as their results. With `per_source_batch`, the piece's entry comes before `args`: pass
+        ``source_batch_offsets()`` to learn the number of the first row. A row's result must not depend on the rows beside it.
         """
         makes = pa.schema(list(fields))
-        step = Step(function, tuple(self.schema_of(needs).names), makes, args, _as_entries(per_piece))
+        step = Step(function, tuple(self.schema_of(needs).names), makes, args, _as_entries(per_source_batch))
         merged = {field.name: field for field in [*self.schema, *makes]}
         return Table(self.plan.then(step), pa.schema(merged.values()), self._row_memo)
 
@@ -224,16 +226,16 @@ class Table:
         function: Callable[..., Any],
         needs: Sequence[str],
         *args: Any,
-        per_piece: Sequence[Any] | np.ndarray | None = None,
+        per_source_batch: Sequence[Any] | np.ndarray | None = None,
     ) -> "Table":
         """Filter by the mask that `function` gives when it is called as in `derive`."""
-        step = Step(function, tuple(self.schema_of(needs).names), None, args, _as_entries(per_piece))
+        step = Step(function, tuple(self.schema_of(needs).names), None, args, _as_entries(per_source_batch))
         return Table(self.plan.then(step), self.schema, Memo())
 
     def blocks(
         self,
         columns: Sequence[str] | None = None,
-        most_per_run: int | None = None,
+        max_blocks: int | None = None,
         kept_a_row: int = 0,
         aligned: bool = False,
     ) -> engine.Blocks:
@@ -243,36 +245,46 @@ class Table:
         are whole subtrees of a reduction, so each gives one partial, but they share the work less evenly.
         """
         schema = self.schema if columns is None else self.schema_of(columns)
-        size, offsets, runs = block_rows(len(schema)), self.piece_offsets(), []
-        most = min(most_per_run or _most_per_run(size, len(schema)), _KEPT_BYTES_A_RUN // max(1, size * kept_a_row))
-        cuts = engine.cut_into_runs(max(1, -(-len(self) // size)), max(1, most))
+        size, offsets, runs = block_rows(len(schema)), self.source_batch_offsets(), []
+        most = min(max_blocks or _max_blocks(size, len(schema)), _KEPT_BYTES_A_RUN // max(1, size * kept_a_row))
+        cuts = engine.split_into_partitions(max(1, -(-len(self) // size)), max(1, most))
         for run in _aligned(cuts) if aligned else cuts:
             rows = range(run.start * size, min(len(self), run.stop * size))
             parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
             pieces = self.plan.read(range(parts[0][0], parts[-1][0] + 1), schema.names)
-            runs.append(engine.Run(run.start, read_blocks, (pieces, parts[0][1], rows, size, schema)))
+            runs.append(engine.Partition(run.start, read_blocks, (pieces, parts[0][1], rows, size, schema)))
         return engine.Blocks(runs)
 
-    def pieces(self, columns: Sequence[str]) -> engine.Blocks:
+    def source_batches(self, columns: Sequence[str]) -> engine.Blocks:
         """Arrow tables of `columns`. Unlike blocks they need no counting pass, and are shorter where lists are long."""
-        runs = engine.cut_into_runs(max(1, self.plan.n_pieces), _most_per_run(self.plan.piece_rows, len(columns)))
-        return engine.Blocks([engine.Run(run.start, read_pieces, self.plan.read(run, columns)) for run in runs])
+        runs = engine.split_into_partitions(
+            max(1, self.plan.n_source_batches), _max_blocks(self.plan.source_batch_rows, len(columns))
+        )
+        return engine.Blocks(
+            [engine.Partition(run.start, read_source_batches, self.plan.read(run, columns)) for run in runs]
+        )
 
-    def per_piece(self, name: str, function: Callable[..., Any], columns: Sequence[str], *args: Any) -> list[Any]:
+    def per_source_batch(
+        self, name: str, function: Callable[..., Any], columns: Sequence[str], *args: Any
+    ) -> list[Any]:
         """``function(rows, *args)`` for each piece, computed now. The results should be small."""
-        nodes = self.pieces(columns).map(function, *args).per_run(name) if self.plan.n_pieces else []
+        nodes = (
+            self.source_batches(columns).map(function, *args).per_partition(name) if self.plan.n_source_batches else []
+        )
         return [result for run in engine.compute(nodes) for result in run]
 
-    def piece_offsets(self) -> np.ndarray:
+    def source_batch_offsets(self) -> np.ndarray:
         """The number of each piece's first row, and last the table's length. After a filter this costs one pass."""
         if self._is_filtered:
-            return self._row_memo.keep("offsets", lambda: offsets_of(self.per_piece("table-count", len, [])))
-        return np.minimum(np.arange(self.plan.n_pieces + 1) * self.plan.piece_rows, self.plan.source.n_rows)
+            return self._row_memo.keep("offsets", lambda: offsets_of(self.per_source_batch("table-count", len, [])))
+        return np.minimum(
+            np.arange(self.plan.n_source_batches + 1) * self.plan.source_batch_rows, self.plan.source.n_rows
+        )
 
     def _without_other_files(self, condition: expressions.Expression) -> "Table":
         """Leave out the files whose hive keys fail one of the conditions that `condition` joins with AND."""
         source, steps = self.plan.source, self.plan.steps
-        if not isinstance(source, ParquetSource) or any(step.per_piece is not None for step in steps):
+        if not isinstance(source, ParquetSource) or any(step.per_source_batch is not None for step in steps):
             return self  # such a step knows rows by their place in the source
         keys = set(source.keys).difference(source.conflicts, *(step.makes.names for step in steps if step.makes))
         for part in expressions.conjuncts(condition, self.schema) if keys & set(condition.columns) else ():
@@ -290,11 +302,11 @@ def _as_list(columns: str | Sequence[str]) -> list[str]:
     return [columns] if isinstance(columns, str) else list(columns)
 
 
-def _as_entries(per_piece: Sequence[Any] | np.ndarray | None) -> Sequence[Any] | None:
-    return per_piece.tolist() if isinstance(per_piece, np.ndarray) else per_piece
+def _as_entries(per_source_batch: Sequence[Any] | np.ndarray | None) -> Sequence[Any] | None:
+    return per_source_batch.tolist() if isinstance(per_source_batch, np.ndarray) else per_source_batch
 
 
-def _most_per_run(rows: int, n_columns: int) -> int:
+def _max_blocks(rows: int, n_columns: int) -> int:
     return min(_MOST_BLOCKS_A_RUN, max(1, _RUN_CELLS // (rows * max(1, n_columns))))
 
 
@@ -313,7 +325,7 @@ def _one_column(rows: pa.Table, expression: expressions.Expression) -> list[pa.C
 
 def _first_rows(pieces: tuple, n: int) -> list[pa.Table]:
     found = []
-    for rows in read_pieces(*pieces):
+    for rows in read_source_batches(*pieces):
         # Unlike a slice, this does not carry the whole piece to the client.
         found.append(pc.take(rows, np.arange(min(n, rows.num_rows))))
         if not (n := n - found[-1].num_rows):

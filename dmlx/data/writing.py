@@ -27,7 +27,8 @@ from dmlx.data.files import (
 )
 from dmlx.data.listing import is_data, refuse_table_formats
 from dmlx.data.origins import ForeignFiles
-from dmlx.data.parquet import ParquetSource
+from dmlx.data.parquet.source import ParquetSource
+from dmlx.data.parquet.streaming_log import STREAMING_LOG
 from dmlx.data.plan import recut
 from dmlx.data.publishing import (
     Changes,
@@ -39,7 +40,6 @@ from dmlx.data.publishing import (
     remove_folder,
     write_stamp,
 )
-from dmlx.data.streaming_log import STREAMING_LOG
 from dmlx.errors import DmlxError, OutputExistsError, RunError
 
 if TYPE_CHECKING:
@@ -60,8 +60,10 @@ def to_parquet(table: "Table", path: PathLike, overwrite: bool, options: dict[st
         try:
             make_folder(filesystem, staging)
             target = DataFile(filesystem, staging, "")
-            pieces = table.pieces(table.columns)
-            written = engine.compute(pieces.per_run("table-write", _write, table.plan.piece_rows, table.schema, target))
+            pieces = table.source_batches(table.columns)
+            written = engine.compute(
+                pieces.per_partition("table-write", _write, table.plan.source_batch_rows, table.schema, target)
+            )
             publish(destination, lambda: _changes(destination, old_files, written))
         except BaseException as error:
             is_overtaken = False

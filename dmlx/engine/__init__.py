@@ -1,8 +1,18 @@
 """Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
 
-from dmlx.engine.blocks import Blocks, Iteration, Run, add, cut_into_runs
+from dmlx.engine.blocks import Blocks, Iteration, Partition, add, split_into_partitions
+from dmlx.engine.checkpoint import (
+    Checkpoint,
+    Store,
+    checkpointed,
+    checkpointing,
+    is_checkpointing,
+    journal,
+    resumable,
+    without_checkpoints,
+)
+from dmlx.engine.concurrency import run_concurrently
 from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
-from dmlx.engine.exchange import Addressed
 from dmlx.engine.execution import (
     compute,
     compute_one,
@@ -13,52 +23,42 @@ from dmlx.engine.execution import (
     persist,
     worker_memory,
 )
-from dmlx.engine.graph import Node, constant, stage
-from dmlx.engine.parallel import side_by_side
-from dmlx.engine.resuming import (
-    Journal,
-    Store,
-    is_journalling,
-    journal,
-    journalling,
-    remembered,
-    resumable,
-    unjournalled,
-)
+from dmlx.engine.graph import Task, broadcast, stage
+from dmlx.engine.shuffle import Addressed
 
 __all__ = [
     "Addressed",
     "Blocks",
+    "Checkpoint",
     "Event",
     "Iteration",
-    "Journal",
-    "Node",
     "Note",
+    "Partition",
     "Point",
     "Progress",
-    "Run",
     "Store",
+    "Task",
     "add",
+    "broadcast",
+    "checkpointed",
+    "checkpointing",
     "compute",
     "compute_one",
-    "constant",
     "cores",
-    "cut_into_runs",
     "in_this_process",
     "inline",
-    "is_journalling",
+    "is_checkpointing",
     "journal",
-    "journalling",
     "limited_threads",
     "listening",
     "persist",
-    "remembered",
     "report_note",
     "report_point",
     "resumable",
-    "side_by_side",
+    "run_concurrently",
     "span",
+    "split_into_partitions",
     "stage",
-    "unjournalled",
+    "without_checkpoints",
     "worker_memory",
 ]

@@ -1,7 +1,7 @@
 """A lazy sequence of blocks, and reductions over it.
 
-Blocks are fixed by the data. A task takes a run of consecutive blocks, and the runs follow the cluster's size. Partials
-are merged in one binary tree over block numbers however the runs are cut, so float sums are the same everywhere.
+Blocks are fixed by the data. A task takes a partition of consecutive blocks, and the partitions follow the cluster's size. Partials
+are merged in one binary tree over block numbers however the partitions are cut, so float sums are the same everywhere.
 """
 
 import math
@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.engine.exchange import Addressed, Spill, by_bucket, exchange
 from dmlx.engine.execution import cores, persist, release
-from dmlx.engine.graph import Node, stage
+from dmlx.engine.graph import Task, stage
+from dmlx.engine.shuffle import Addressed, Spill, by_bucket, exchange
 
 _FAN_IN, _FEW_RUNS = 16, 4
 Merge = Callable[[Any, Any], Any]
 
 
-class Run(NamedTuple):
+class Partition(NamedTuple):
     """Consecutive blocks, numbered from `first`. ``produce(*args)`` yields them inside a task."""
 
     first: int
@@ -36,94 +36,122 @@ class Iteration(NamedTuple):
     advance: Callable[[Any, Any], Any]
 
 
-def cut_into_runs(n_blocks: int, most_per_run: int) -> list[range]:
-    """Even runs of block numbers: a multiple of the cores, if there are blocks enough."""
+def split_into_partitions(n_blocks: int, max_blocks: int) -> list[range]:
+    """Even partitions of block numbers: a multiple of the cores, if there are blocks enough."""
     n_cores = cores()
-    n_runs = min(n_blocks, n_cores * math.ceil(n_blocks / (most_per_run * n_cores)))
-    return [range(*ends) for ends in pairwise(n_blocks * run // n_runs for run in range(n_runs + 1))]
+    n_partitions = min(n_blocks, n_cores * math.ceil(n_blocks / (max_blocks * n_cores)))
+    return [
+        range(*ends) for ends in pairwise(n_blocks * partition // n_partitions for partition in range(n_partitions + 1))
+    ]
 
 
 @dataclass(frozen=True)
 class Blocks:
     """At least one block. `map` and `zip` add no tasks: they fuse into whichever task consumes the blocks."""
 
-    runs: list[Run]
+    partitions: list[Partition]
 
     def map(self, function: Callable[..., Any], *args: Any) -> "Blocks":
-        """``function(block, *args)`` for each block. Nodes among `args` arrive as their results."""
-        return Blocks([Run(run.first, _mapped, (function, args, run.produce, run.args)) for run in self.runs])
+        """``function(block, *args)`` for each block. Tasks among `args` arrive as their results."""
+        return Blocks(
+            [
+                Partition(partition.first, _mapped, (function, args, partition.produce, partition.args))
+                for partition in self.partitions
+            ]
+        )
 
     def zip(self, other: "Blocks") -> "Blocks":
         """Pairs of blocks. Both sides must derive from the same `Blocks`."""
-        if [run.first for run in self.runs] != [run.first for run in other.runs]:
-            raise ValueError("Only blocks that are cut into the same runs can be zipped.")
-        pairs = zip(self.runs, other.runs, strict=True)
-        return Blocks([Run(a.first, _zipped, (a.produce, a.args, b.produce, b.args)) for a, b in pairs])
+        if [partition.first for partition in self.partitions] != [partition.first for partition in other.partitions]:
+            raise ValueError("Only blocks that are cut into the same partitions can be zipped.")
+        pairs = zip(self.partitions, other.partitions, strict=True)
+        return Blocks([Partition(a.first, _zipped, (a.produce, a.args, b.produce, b.args)) for a, b in pairs])
 
     def numbered(self) -> "Blocks":
         """(its number, the block) for each."""
-        return Blocks([Run(run.first, _numbered, tuple(run)) for run in self.runs])
+        return Blocks([Partition(partition.first, _numbered, tuple(partition)) for partition in self.partitions])
 
-    def by_run(self, consume: Callable[..., Any], *args: Any) -> "Blocks":
-        """One block a run: ``consume(its blocks, *args)``. Results must not depend on where the runs are cut."""
-        return Blocks([Run(at, _as_one_block, (consume, args, *run[1:])) for at, run in enumerate(self.runs)])
+    def by_partition(self, consume: Callable[..., Any], *args: Any) -> "Blocks":
+        """One block a partition: ``consume(its blocks, *args)``. Results must not depend on where the partitions are cut."""
+        return Blocks(
+            [
+                Partition(at, _as_one_block, (consume, args, *partition[1:]))
+                for at, partition in enumerate(self.partitions)
+            ]
+        )
 
-    def per_run(self, name: str, consume: Callable[..., Any] = list, *args: Any) -> list[Node]:
-        """One node a run: ``consume(its blocks, *args)``. Results must not depend on where the runs are cut."""
+    def per_partition(self, name: str, consume: Callable[..., Any] = list, *args: Any) -> list[Task]:
+        """One task a partition: ``consume(its blocks, *args)``. Results must not depend on where the partitions are cut."""
         make = stage(name)
-        return [make(_consumed, consume, args, run.produce, run.args) for run in self.runs]
+        return [make(_consumed, consume, args, partition.produce, partition.args) for partition in self.partitions]
 
     def persist(self, name: str) -> "Blocks":
         """The same blocks, kept in the workers' memory for as long as the result, or anything made from it, lives."""
-        nodes = persist(self.per_run(name))
-        return Blocks([Run(run.first, iter, (node,)) for run, node in zip(self.runs, nodes, strict=True)])
+        tasks = persist(self.per_partition(name))
+        return Blocks(
+            [Partition(partition.first, iter, (task,)) for partition, task in zip(self.partitions, tasks, strict=True)]
+        )
 
     def release(self) -> None:
         """Free the memory of blocks that `persist` returned, although what was made from them lives on."""
-        release([run.args[0] for run in self.runs])
+        release([partition.args[0] for partition in self.partitions])
 
-    def shuffle_rows(self, name: str, runs: Sequence[range], spill: Spill = None) -> "Blocks":
+    def shuffle_rows(self, name: str, partitions: Sequence[range], spill: Spill = None) -> "Blocks":
         """Each block must be `Addressed` rows. New block b is the columns of bucket b's rows, in their present order.
 
-        `runs` are the new runs, as from `cut_into_runs`. The rows wait on the workers, which spill them if need be; a
-        single process needs `spill`, from `spiller`. Persist the result to use it twice.
+        `partitions` are the new partitions, as from `split_into_partitions`. The rows wait on the workers, which spill them if need be; a
+        single process needs `spill`, from `reserve`. Persist the result to use it twice.
         """
-        received = exchange(name, [(run.produce, run.args) for run in self.runs], runs, spill)
-        return Blocks([Run(own.start, by_bucket, (*sent, own)) for own, sent in zip(runs, received, strict=True)])
+        received = exchange(
+            name, [(partition.produce, partition.args) for partition in self.partitions], partitions, spill
+        )
+        return Blocks(
+            [Partition(own.start, by_bucket, (*sent, own)) for own, sent in zip(partitions, received, strict=True)]
+        )
 
-    def shuffle(self, name: str, n_buckets: int, most_per_run: int = 16) -> "Blocks":
+    def shuffle(self, name: str, n_buckets: int, max_blocks: int = 16) -> "Blocks":
         """Each block must be a list of `n_buckets` parts. New block b is the list of every block's part b, in order.
 
         Parts are never copied, so they should be no views. Where buckets grow with the blocks, use `shuffle_rows`.
         """
-        return self.map(_parts_as_rows).shuffle_rows(name, cut_into_runs(n_buckets, most_per_run)).map(_rows_as_parts)
+        return (
+            self.map(_parts_as_rows)
+            .shuffle_rows(name, split_into_partitions(n_buckets, max_blocks))
+            .map(_rows_as_parts)
+        )
 
     def reduce(
         self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any, fan_in: int = _FAN_IN
-    ) -> Node:
+    ) -> Task:
         """``finish(all blocks merged, *args)``. ``merge(earlier, later)`` must return a new value.
 
-        A task merges the few partials of each of `fan_in` runs. Lower that for large partials: it changes no result.
+        A task merges the few partials of each of `fan_in` partitions. Lower that for large partials: it changes no result.
         """
         make = stage(name)
-        nodes = [make(_reduce_run, merge, run.first, run.produce, run.args) for run in self.runs]
+        tasks = [
+            make(_reduce_partition, merge, partition.first, partition.produce, partition.args)
+            for partition in self.partitions
+        ]
         make = stage(f"{name}-merge")
-        while len(nodes) > fan_in:
-            nodes = [make(_join, merge, nodes[start : start + fan_in]) for start in range(0, len(nodes), fan_in)]
-        return make(_finish, merge, nodes, finish, args)
+        while len(tasks) > fan_in:
+            tasks = [make(_join, merge, tasks[start : start + fan_in]) for start in range(0, len(tasks), fan_in)]
+        return make(_finish, merge, tasks, finish, args)
 
-    def iterate(self, name: str, state: Node, iteration: Iteration, n_steps: int) -> Node:
+    def iterate(self, name: str, state: Task, iteration: Iteration, n_steps: int) -> Task:
         """The state after `n_steps`, as one graph.
 
-        Among few runs, each merges all the partials and advances for itself, so a step waits for the scheduler once.
+        Among few partitions, each merges all the partials and advances for itself, so a step waits for the scheduler once.
         """
-        if len(self.runs) > _FEW_RUNS:
+        if len(self.partitions) > _FEW_RUNS:
             for _ in range(n_steps):
                 state = self.map(iteration.partial, state).reduce(name, iteration.merge, iteration.advance, state)
             return state
         make, turns = stage(name), list[Any]([(state, None)])
         for _ in range(n_steps):
-            turns = [make(_take_turn, iteration, turns, run.first, run.produce, run.args) for run in self.runs]
+            turns = [
+                make(_take_turn, iteration, turns, partition.first, partition.produce, partition.args)
+                for partition in self.partitions
+            ]
         return stage(f"{name}-merge")(_advanced, iteration, turns)
 
 
@@ -173,30 +201,30 @@ def _merge_siblings(merge: Merge, subtrees: Iterable[_Subtree]) -> list[_Subtree
     return stack
 
 
-def _reduce_run(merge: Merge, first: int, produce: Callable, args: tuple) -> list[_Subtree]:
+def _reduce_partition(merge: Merge, first: int, produce: Callable, args: tuple) -> list[_Subtree]:
     return _merge_siblings(merge, (_Subtree(at, 1, partial) for at, partial in enumerate(produce(*args), first)))
 
 
-def _join(merge: Merge, runs: list[list[_Subtree]]) -> list[_Subtree]:
-    return _merge_siblings(merge, chain.from_iterable(runs))
+def _join(merge: Merge, partitions: list[list[_Subtree]]) -> list[_Subtree]:
+    return _merge_siblings(merge, chain.from_iterable(partitions))
 
 
-def _finish(merge: Merge, runs: list[list[_Subtree]], finish: Callable[..., Any] | None, args: tuple) -> Any:
-    *earlier, total = (subtree.partial for subtree in _join(merge, runs))
+def _finish(merge: Merge, partitions: list[list[_Subtree]], finish: Callable[..., Any] | None, args: tuple) -> Any:
+    *earlier, total = (subtree.partial for subtree in _join(merge, partitions))
     for partial in reversed(earlier):
         total = merge(partial, total)
     return total if finish is None else finish(total, *args)
 
 
 def _advanced(iteration: Iteration, turns: list[tuple[Any, Any]]) -> Any:
-    """A turn is a state, and one run's subtrees of partials for it, or None before the first step."""
-    (state, first), runs = turns[0], [subtrees for _, subtrees in turns]
-    return state if first is None else _finish(iteration.merge, runs, iteration.advance, (state,))
+    """A turn is a state, and one partition's subtrees of partials for it, or None before the first step."""
+    (state, first), partitions = turns[0], [subtrees for _, subtrees in turns]
+    return state if first is None else _finish(iteration.merge, partitions, iteration.advance, (state,))
 
 
 def _take_turn(iteration: Iteration, turns: list[tuple[Any, Any]], first: int, produce: Callable, args: tuple) -> tuple:
     state = _advanced(iteration, turns)
-    return state, _reduce_run(iteration.merge, first, _mapped, (iteration.partial, (state,), produce, args))
+    return state, _reduce_partition(iteration.merge, first, _mapped, (iteration.partial, (state,), produce, args))
 
 
 def add(earlier: Any, later: Any) -> Any:

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Setting(Generic[T]):
-    """A value that holds for a ``with`` block, and for the threads that `side_by_side` starts in it."""
+    """A value that holds for a ``with`` block, and for the threads that `run_concurrently` starts in it."""
 
     def __init__(self, name: str, default: T) -> None:
         self._variable = ContextVar(name, default=default)
@@ -62,7 +62,7 @@ Event = Progress | Point | Note
 
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
-is_side_by_side = Setting[bool]("is_side_by_side", False)  # true in the threads that `side_by_side` starts
+is_concurrent = Setting[bool]("is_concurrent", False)  # true in the threads that `run_concurrently` starts
 scope = Setting[tuple[str, ...]]("scope", ())
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())

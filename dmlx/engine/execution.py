@@ -1,4 +1,4 @@
-"""Computing nodes: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
+"""Computing tasks: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +12,10 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
 from dmlx.engine import context, dry_run
+from dmlx.engine.aligned_result import unwrap
 from dmlx.engine.forks import after_fork
-from dmlx.engine.graph import ForeignNode, Node, stage_name, to_tasks
+from dmlx.engine.graph import ForeignTask, Task, dask_graph, stage_name
 from dmlx.engine.memory import available_memory
-from dmlx.engine.parcel import unwrap
 from dmlx.engine.schedulers import client_of, occupied_worker, usable_scheduler
 
 _HERE = "this process"
@@ -24,8 +24,8 @@ _HERE = "this process"
 class Backend(Protocol):
     def cores(self) -> int: ...
     def memory_limits(self) -> list[int]: ...
-    def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]: ...
-    def persist(self, nodes: Sequence[Node]) -> None: ...
+    def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]: ...
+    def persist(self, tasks: Sequence[Task]) -> None: ...
 
 
 class LocalBackend:
@@ -42,8 +42,8 @@ class LocalBackend:
     def memory_limits(self) -> list[int]:
         return [available_memory()]
 
-    def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
-        keys = [node.key for node in nodes]
+    def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
+        keys = [task.key for task in tasks]
         waiting, signals = set(keys), context.stop_signals.get()
 
         def after_task(key: Any, *_: Any) -> None:
@@ -52,14 +52,14 @@ class LocalBackend:
                 waiting.remove(key)
                 report(len(keys) - len(waiting))
 
-        tasks = to_tasks(nodes, _held_here, lambda key: key)
+        graph = dask_graph(tasks, _held_here, lambda key: key)
         # Fits that run side by side share one pool, so that together they use each core once.
         pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
-        return list(self.get(tasks, keys, callbacks=[(None, None, None, after_task, None)], **pool))
+        return list(self.get(graph, keys, callbacks=[(None, None, None, after_task, None)], **pool))
 
-    def persist(self, nodes: Sequence[Node]) -> None:
-        for node, value in zip(nodes, self.compute(nodes, lambda done: None), strict=True):
-            node.held[_HERE] = value
+    def persist(self, tasks: Sequence[Task]) -> None:
+        for task, value in zip(tasks, self.compute(tasks, lambda done: None), strict=True):
+            task.held[_HERE] = value
 
 
 class TaskBackend(LocalBackend):
@@ -72,32 +72,32 @@ class TaskBackend(LocalBackend):
     def memory_limits(self) -> list[int]:
         return [self._memory_limit or available_memory()]
 
-    def compute(self, nodes: Sequence[Node], report: Callable[[int], None]) -> list[Any]:
-        if not _reads_dask_collection(nodes):
-            return super().compute(nodes, report)
+    def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
+        if not _reads_dask_collection(tasks):
+            return super().compute(tasks, report)
         from distributed import worker_client
 
-        from dmlx.engine.cluster import ClusterBackend
+        from dmlx.engine.cluster_backend import ClusterBackend
 
         # A Dask DataFrame's partitions may exist only on the cluster. The task gives up its place while it waits.
         with worker_client() as client:
-            return ClusterBackend(client).compute(nodes, report)
+            return ClusterBackend(client).compute(tasks, report)
 
 
-def _reads_dask_collection(nodes: Sequence[Node]) -> bool:
+def _reads_dask_collection(tasks: Sequence[Task]) -> bool:
     partitions = []
 
-    def known(node: Node) -> Any:
-        if isinstance(node, ForeignNode):
-            partitions.append(node)
-        return _held_here(node)
+    def known(task: Task) -> Any:
+        if isinstance(task, ForeignTask):
+            partitions.append(task)
+        return _held_here(task)
 
-    to_tasks(nodes, known, lambda key: key)
+    dask_graph(tasks, known, lambda key: key)
     return bool(partitions)
 
 
-def _held_here(node: Node) -> DataNode | None:
-    return DataNode(node.key, node.held[_HERE]) if _HERE in node.held else None
+def _held_here(task: Task) -> DataNode | None:
+    return DataNode(task.key, task.held[_HERE]) if _HERE in task.held else None
 
 
 @cache
@@ -119,7 +119,7 @@ def current_backend() -> Backend:
         return LocalBackend(get)
     if where == "local":
         return LocalBackend(dask.threaded.get)
-    from dmlx.engine.cluster import ClusterBackend
+    from dmlx.engine.cluster_backend import ClusterBackend
 
     return ClusterBackend(client)
 
@@ -129,36 +129,36 @@ def is_inline() -> bool:
     return context.backend.get() == "inline" or occupied_worker() is not None
 
 
-def compute(nodes: Sequence[Node]) -> list[Any]:
-    """The nodes' results, in one round trip. A persisted node is not computed again."""
+def compute(tasks: Sequence[Task]) -> list[Any]:
+    """The tasks' results, in one round trip. A persisted task is not computed again."""
     dry_run.stop_if_training()
     context.raise_if_stopped(context.stop_signals.get())
-    if not nodes:
+    if not tasks:
         return []
-    report = context.reporter(stage_name(nodes[-1]), len(nodes))
+    report = context.reporter(stage_name(tasks[-1]), len(tasks))
     report(0)
-    return list(map(unwrap, current_backend().compute(nodes, report)))
+    return list(map(unwrap, current_backend().compute(tasks, report)))
 
 
-def compute_one(node: Node) -> Any:
-    return compute([node])[0]
+def compute_one(task: Task) -> Any:
+    return compute([task])[0]
 
 
-def persist(nodes: Sequence[Node]) -> list[Node]:
-    """Keep the nodes' results where they are made, for as long as the nodes live. On a cluster this does not wait.
+def persist(tasks: Sequence[Task]) -> list[Task]:
+    """Keep the tasks' results where they are made, for as long as the tasks live. On a cluster this does not wait.
 
-    A node keeps its ancestors alive, persisted ones included.
+    A task keeps its ancestors alive, persisted ones included.
     """
     dry_run.stop_if_training()
-    if nodes:
-        current_backend().persist(nodes)
-    return list(nodes)
+    if tasks:
+        current_backend().persist(tasks)
+    return list(tasks)
 
 
-def release(nodes: Sequence[Node]) -> None:
-    """Undo `persist`, for nodes that later ones would keep alive. A result that is needed again is computed again."""
-    for node in nodes:
-        node.held.clear()
+def release(tasks: Sequence[Task]) -> None:
+    """Undo `persist`, for tasks that later ones would keep alive. A result that is needed again is computed again."""
+    for task in tasks:
+        task.held.clear()
 
 
 def cores() -> int:

@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.task_spec import Alias, DataNode, TaskRef
+from dask.task_spec import Task as DaskTask
 
+from dmlx.engine.aligned_result import AlignedResult, unwrap
 from dmlx.engine.blas import single_threaded_blas
 from dmlx.engine.context import backend
-from dmlx.engine.parcel import Parcel, unwrap
 from dmlx.engine.versions import installation, require_same
 
 Key = Any
 
 
 @dataclass(eq=False)
-class Node:
-    """``function(*args)``, to be computed later. Nodes among the arguments, also inside lists and plain tuples, arrive
-    as their results. Without a function, the node stands for the constant ``args[0]``.
+class Task:
+    """``function(*args)``, to be computed later. Tasks among the arguments, also inside lists and plain tuples, arrive
+    as their results. Without a function, the task stands for the constant ``args[0]``.
 
     Functions must be importable, must not change their arguments, and must give the same result when run again.
     """
@@ -28,7 +29,7 @@ class Node:
     function: Callable[..., Any] | None
     args: tuple[Any, ...]
     is_broadcast: bool = False  # many tasks need it, so they should not all run where it happens to be
-    # What each backend keeps of the result while this node lives: the value, or a future.
+    # What each backend keeps of the result while this task lives: the value, or a future.
     held: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -36,23 +37,23 @@ class Node:
 
 
 @dataclass(eq=False)
-class ForeignNode(Node):
+class ForeignTask(Task):
     """One key of a graph that Dask built, such as a DataFrame's partition."""
 
     graph: Mapping[Key, Any] = field(default_factory=dict, repr=False)
 
 
-def stage(name: str, broadcast: bool = False) -> Callable[..., Node]:
-    """A maker of nodes that the dashboard groups as `name`, which must be words of letters joined by hyphens.
+def stage(name: str, broadcast: bool = False) -> Callable[..., Task]:
+    """A maker of tasks that the dashboard groups as `name`, which must be words of letters joined by hyphens.
 
-    ``grow = stage("forest-grow"); nodes = [grow(function, binned, tree) for tree in range(10)]``
+    ``grow = stage("forest-grow"); tasks = [grow(function, binned, tree) for tree in range(10)]``
     """
     # The dashboard ends a name at the first word with a digit. Keys are never reused: a live one returns old results.
     group, numbers = f"{name}-0{uuid.uuid4().hex[:15]}", iter(range(2**62))
-    return lambda function, *args: Node((group, next(numbers)), function, args, broadcast)
+    return lambda function, *args: Task((group, next(numbers)), function, args, broadcast)
 
 
-def constant(name: str, value: object) -> Node:
+def broadcast(name: str, value: object) -> Task:
     """A large argument. It travels to each worker once, however many tasks use it, and it outlives lost workers.
 
     A value that its owner may change later, such as an estimator, has a method ``frozen_copy``.
@@ -61,8 +62,8 @@ def constant(name: str, value: object) -> Node:
     return stage(name, broadcast=True)(None, value.frozen_copy() if hasattr(value, "frozen_copy") else value)
 
 
-def stage_name(node: Node) -> str:
-    return str(node.key[0] if isinstance(node.key, tuple) else node.key).rpartition("-")[0]
+def stage_name(task: Task) -> str:
+    return str(task.key[0] if isinstance(task.key, tuple) else task.key).rpartition("-")[0]
 
 
 class _Slot(NamedTuple):
@@ -71,8 +72,8 @@ class _Slot(NamedTuple):
     position: int
 
 
-def _hollow(value: Any, dependencies: list[Node]) -> Any:
-    if isinstance(value, Node):
+def _hollow(value: Any, dependencies: list[Task]) -> Any:
+    if isinstance(value, Task):
         dependencies.append(value)
         return _Slot(len(dependencies) - 1)
     if type(value) in (list, tuple):
@@ -88,64 +89,66 @@ def _fill(value: Any, results: Sequence[Any]) -> Any:
     return value
 
 
-def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> Parcel:
+def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> AlignedResult:
     """The body of every task. A fit that starts inside one stays inside it."""
     with single_threaded_blas(), backend.set_to("inline"):
-        return Parcel(function(*_fill(template, results)))
+        return AlignedResult(function(*_fill(template, results)))
 
 
-def _run_if_same(expected: str, *arguments: Any) -> Parcel:
+def _run_if_same(expected: str, *arguments: Any) -> AlignedResult:
     """The body of a task that may go to a worker. Even one that has just joined gives no result with other versions."""
     if (actual := installation()) != expected:
         require_same(expected, {f"a worker of the host {socket.gethostname()}": actual})
     return _run(*arguments)
 
 
-def to_tasks(
-    nodes: Iterable[Node], known: Callable[[Node], Any], rename: Callable[[Key], Key], for_cluster: bool = False
+def dask_graph(
+    tasks: Iterable[Task], known: Callable[[Task], Any], rename: Callable[[Key], Key], for_cluster: bool = False
 ) -> dict[Key, Any]:
-    """The Dask graph behind `nodes`.
+    """The Dask graph behind `tasks`.
 
-    `known(node)` gives None for a node that has to be computed. Otherwise it gives a task that stands in for the node
+    `known(task)` gives None for a task that has to be computed. Otherwise it gives a task that stands in for the task
     and its ancestors, or ``...`` if the scheduler already has the key. With `for_cluster`, each task first checks that
     its worker has this process's versions.
     """
     body = (_run_if_same, installation()) if for_cluster else (_run,)
-    tasks: dict[Key, Any] = {}
-    seen, pending, foreign = set(), list(nodes), {}
+    graph: dict[Key, Any] = {}
+    seen, pending, foreign = set(), list(tasks), {}
     while pending:
-        node = pending.pop()
-        if node in seen:
+        task = pending.pop()
+        if task in seen:
             continue
-        seen.add(node)
-        key = rename(node.key)
-        if (stand_in := known(node)) is not None:
+        seen.add(task)
+        key = rename(task.key)
+        if (stand_in := known(task)) is not None:
             if stand_in is not ...:
-                tasks[key] = stand_in
-        elif isinstance(node, ForeignNode):
-            foreign[id(node.graph)] = node.graph
-            tasks[key] = Alias(key, node.args[0])
-        elif node.function is None:
-            tasks[key] = DataNode(key, Parcel(node.args[0]))
+                graph[key] = stand_in
+        elif isinstance(task, ForeignTask):
+            foreign[id(task.graph)] = task.graph
+            graph[key] = Alias(key, task.args[0])
+        elif task.function is None:
+            graph[key] = DataNode(key, AlignedResult(task.args[0]))
         else:
-            dependencies: list[Node] = []
-            template = _hollow(node.args, dependencies)
+            dependencies: list[Task] = []
+            template = _hollow(task.args, dependencies)
             # Dask runs a task beside one of its inputs, except that a "data producer" goes to the idlest worker.
             is_free = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
             references = (TaskRef(rename(dependency.key)) for dependency in dependencies)
-            tasks[key] = Task(key, *body, node.function, template, *references, _data_producer=is_free)
+            graph[key] = DaskTask(key, *body, task.function, template, *references, _data_producer=is_free)
             pending += dependencies
-    for graph in foreign.values():
-        tasks.update(graph)
-    return tasks
+    for foreign_graph in foreign.values():
+        graph.update(foreign_graph)
+    return graph
 
 
-def export(nodes: Sequence[Node], keys: Sequence[Key]) -> dict[Key, Any]:
-    """A self-contained graph that gives `nodes` as `keys`, for a Dask collection that users compute themselves."""
+def export(tasks: Sequence[Task], keys: Sequence[Key]) -> dict[Key, Any]:
+    """A self-contained graph that gives `tasks` as `keys`, for a Dask collection that users compute themselves."""
     suffix = uuid.uuid4().hex[:8]
 
     def rename(key: Key) -> Key:
         return (key[0] + suffix, *key[1:])
 
-    tasks = to_tasks(nodes, lambda node: None, rename, for_cluster=True)
-    return tasks | {key: Task(key, unwrap, TaskRef(rename(node.key))) for key, node in zip(keys, nodes, strict=True)}
+    graph = dask_graph(tasks, lambda task: None, rename, for_cluster=True)
+    return graph | {
+        key: DaskTask(key, unwrap, TaskRef(rename(task.key))) for key, task in zip(keys, tasks, strict=True)
+    }

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from dask.sizeof import sizeof
 
-from dmlx.engine.resuming import journal
+from dmlx.engine.checkpoint import journal
 
 T = TypeVar("T")
 _MOST_BYTES = 2**28  # later results are not kept, and a resumed fit computes them again

@@ -31,7 +31,7 @@ def occupied_worker() -> Any:
     from distributed.threadpoolexecutor import thread_state
 
     has_seceded = not getattr(thread_state, "proceed", True)
-    if has_seceded or context.is_side_by_side.get():
+    if has_seceded or context.is_concurrent.get():
         return None
     try:
         return get_worker()
@@ -67,11 +67,11 @@ def _is_workers_own(client: Any) -> bool:
     """Whether a thread that some task started has come upon the client that the worker keeps for its tasks."""
     from distributed.threadpoolexecutor import thread_state
 
-    is_task_thread = hasattr(thread_state, "proceed") or context.is_side_by_side.get()
+    is_task_thread = hasattr(thread_state, "proceed") or context.is_concurrent.get()
     return client.id.startswith("Client-worker-") and not is_task_thread
 
 
 def _may_be_in_pool() -> bool:
     if _forked.is_set() or multiprocessing.parent_process() is not None:
         return True
-    return threading.current_thread() is not threading.main_thread() and not context.is_side_by_side.get()
+    return threading.current_thread() is not threading.main_thread() and not context.is_concurrent.get()

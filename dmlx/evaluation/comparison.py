@@ -10,17 +10,17 @@ import numpy as np
 import pandas as pd
 
 from dmlx import engine
+from dmlx.data.dataset import Inputs
 from dmlx.errors import DmlxError, unknown
+from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES
 from dmlx.evaluation.cross_validation import validate_all
-from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import Resampling, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores, evaluate_inputs
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.dataset import Inputs
-from dmlx.models.units import ScoredByUnit
-from dmlx.plots.exhibits import Exhibit, Intervals
+from dmlx.models.group_scores import ScoredByUnit
+from dmlx.plots.specs import ChartSpec, Intervals
 from dmlx.rules import N_JOBS, whole
 
 _MOST_CHARTS = 4
@@ -58,7 +58,7 @@ def compare(
     with engine.limited_threads(n_jobs):
         if isinstance(cv, str) and cv == "prefit":
             jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in named.values()]
-            results = engine.side_by_side(jobs)
+            results = engine.run_concurrently(jobs)
         else:
             results = validate_all(list(named.values()), inputs, cv, scoring, pos_label, resampling, keeps_models=False)
     return Comparison(dict(zip(named, results, strict=True)))
@@ -158,7 +158,7 @@ class Comparison(Result):
         found["better"] = pd.Series(np.where(is_ahead, name, against), metrics, object).where(is_clear, None)
         return found.assign(undefined=(~np.isfinite(resampled)).sum())
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         best = next(iter(self.results)) if self.best is None else self.best
         differences = self.against(best)
         return [

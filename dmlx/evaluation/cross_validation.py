@@ -9,12 +9,12 @@ import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.dataset import Inputs
 from dmlx.data.table import Table
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import Options, Trial, Validation
 from dmlx.models.adapting import as_estimator, as_given
-from dmlx.models.dataset import Inputs
 from dmlx.rules import BOOLEAN, N_JOBS
 
 
@@ -117,7 +117,7 @@ class CrossValidation(Scores):
         given = () if classes is None else (classes,)
         fields = [(table.unused_name(name), kind) for name, kind in models[0]._output_fields(*given)]
         needs = list(dict.fromkeys([fold, *(name for model in models for name in model.input_columns)]))
-        shipped = [engine.constant("model", model) for model in models]
+        shipped = [engine.broadcast("model", model) for model in models]
         scored = table.derive([(fold, pa.int32()), *fields], _out_of_fold, needs, shipped, given)
         if self._on.inputs.is_lazy:
             return scored.as_outputs_for(self._on.inputs.table)

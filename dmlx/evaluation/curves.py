@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Inputs
 from dmlx.errors import ParameterError
 from dmlx.evaluation.candidates import MOST_CANDIDATES, check_name, with_params
 from dmlx.evaluation.results import Result
@@ -19,8 +20,7 @@ from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import Options, Outcome, Trial, Validation
 from dmlx.models.adapting import as_estimator
-from dmlx.models.dataset import Inputs
-from dmlx.plots.exhibits import Exhibit, Lines
+from dmlx.plots.specs import ChartSpec, Lines
 
 _WIDE_RANGE = 50  # from this ratio of the largest value to the smallest, the axis is logarithmic
 _MOST_CHARTS = 4
@@ -160,12 +160,12 @@ class Curve(Result):
             frames.append(frame.reset_index())
         return pd.concat(frames).set_index([self.axis, "metric"])
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         is_numeric = all(isinstance(value, Real) and not isinstance(value, bool) for value in self.values)
         x = np.array(self.values if is_numeric else list(map(str, self.values)))
         order = np.argsort(x) if is_numeric else np.arange(len(x))
         log_x = is_numeric and bool(0 < _WIDE_RANGE * x.min() <= x.max())
-        charts: list[Exhibit] = []
+        charts: list[ChartSpec] = []
         for metric, rows in list(self.summary.groupby(level="metric", sort=False))[:_MOST_CHARTS]:
             training, *validation = rows.filter(["training", "validation", "low", "high"]).to_numpy()[order].T
             curves = {"training": (x[order], training), "validation": (x[order], *validation)}

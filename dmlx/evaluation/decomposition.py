@@ -14,23 +14,23 @@ import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Inputs, Roles
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError
-from dmlx.evaluation.resampling.draws import Draws
-from dmlx.evaluation.resampling.fits import fit_replicates
-from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES, percentile
-from dmlx.evaluation.resampling.sums import Tallies, Tally, resampled_sums
+from dmlx.evaluation.bootstrap.draws import Draws
+from dmlx.evaluation.bootstrap.fits import fit_replicates
+from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES, percentile
+from dmlx.evaluation.bootstrap.sums import Tallies, Tally, resampled_sums
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
-from dmlx.models.dataset import Inputs, Roles
 from dmlx.models.jobs import reseeded
 from dmlx.models.validation_rows import split_for_validation
-from dmlx.plots.exhibits import Bars, Exhibit
+from dmlx.plots.specs import Bars, ChartSpec
 from dmlx.sampling.holdout import TEST_SIZE
+from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.streams import stream_key
-from dmlx.sampling.units import number_units
 
 MOST_ROUNDS = 1000
 _PARTS = ["loss", "bias", "variance"]
@@ -91,7 +91,7 @@ def _decompose(models: list[Any], test: Inputs, classes: pa.Array | None, resamp
     """(replicates, parts), over resamples of the held-out rows."""
     units = number_units(test.table, groups=test.groups)
     roles = Roles(test.target, classes, test.weight, test.weight, units.column)
-    shipped = [engine.constant("model", model) for model in models]
+    shipped = [engine.broadcast("model", model) for model in models]
     blocks = units.table.blocks().map(_tally_parts, shipped, roles)
     (sums,) = engine.compute_one(resampled_sums(blocks, resampling.draws(int(units.sizes[0]))))
     with np.errstate(invalid="ignore"):
@@ -147,6 +147,6 @@ class Decomposition(Result):
     def variance(self) -> float:
         return float(self._parts["estimate"]["variance"])
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         values, low, high = self._parts.to_numpy().T
         return [Bars(self.title, self.loss_name, ["loss", "bias and noise", "variance"], values, (low, high))]

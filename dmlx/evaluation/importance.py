@@ -14,18 +14,18 @@ import pyarrow as pa
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Inputs
 from dmlx.data.grouping import row_bytes, with_placed
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.evaluation.resampling.intervals import percentile
+from dmlx.evaluation.bootstrap.intervals import percentile
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, metrics_for, with_own_groups
 from dmlx.models.adapting import as_estimator
-from dmlx.models.dataset import Inputs
 from dmlx.models.jobs import run_jobs
 from dmlx.models.prediction import copy_columns, feature_table
-from dmlx.plots.exhibits import Bars, Exhibit
+from dmlx.plots.specs import Bars, ChartSpec
 from dmlx.sampling.streams import permutation, stream_key
 
 MOST_REPEATS = 1000
@@ -138,7 +138,7 @@ class Importances(Result):
             summary["undefined"] = undefined
         return summary.sort_values("importance", ascending=False, kind="stable")
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         summary = self.summary
         ends = (summary["low"].to_numpy(), summary["high"].to_numpy()) if "low" in summary else None
         label = f"loss in {self.metric} when shuffled"

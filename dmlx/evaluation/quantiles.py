@@ -4,7 +4,7 @@ from typing import Any
 
 from sklearn.pipeline import Pipeline
 
-from dmlx.models.features.chain import Chain
+from dmlx.models.pipeline import Chain
 from dmlx.rules import number
 
 

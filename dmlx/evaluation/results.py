@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dmlx.errors import DmlxError
-from dmlx.plots.exhibits import Chart, Exhibit
+from dmlx.plots.specs import Chart, ChartSpec
 
 
 class Result:
@@ -18,14 +18,14 @@ class Result:
     def summary(self) -> pd.DataFrame:
         raise NotImplementedError
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         raise NotImplementedError
 
     def plot(self) -> Any:
-        """A Matplotlib figure of the charts among `exhibits`."""
+        """A Matplotlib figure of the charts among `report_items`."""
         from dmlx.plots.drawing import draw
 
-        if not (charts := [exhibit for exhibit in self.exhibits() if isinstance(exhibit, Chart)]):
+        if not (charts := [exhibit for exhibit in self.report_items() if isinstance(exhibit, Chart)]):
             raise DmlxError("This result has nothing to plot. See its summary.")
         return draw(*charts)
 

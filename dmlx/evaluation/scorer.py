@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Inputs
 from dmlx.data.plan import Block
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError, ParameterError
+from dmlx.evaluation.bootstrap.draws import Draws
+from dmlx.evaluation.bootstrap.intervals import CONFIDENCE_LEVEL, MOST_RESAMPLES
+from dmlx.evaluation.bootstrap.scores import sorted_scores, tallied_scores
+from dmlx.evaluation.bootstrap.sums import MOST_SUMS, Tallies, Tally, resampled_sums
 from dmlx.evaluation.quantiles import predicted_quantile
-from dmlx.evaluation.resampling.draws import Draws
-from dmlx.evaluation.resampling.intervals import CONFIDENCE_LEVEL, MOST_RESAMPLES
-from dmlx.evaluation.resampling.scores import sorted_scores, tallied_scores
-from dmlx.evaluation.resampling.sums import MOST_SUMS, Tallies, Tally, resampled_sums
 from dmlx.metrics import roc, thresholds
 from dmlx.metrics.catalogue import PINBALL_LOSSES, metric_named, pinball_name
-from dmlx.metrics.measure import Measurement, Score, Task, check_metrics, measured, positive_class
+from dmlx.metrics.measure import Measurement, Score, ScoringTask, check_metrics, measured, positive_class
 from dmlx.models.base import Classifier, Estimator, Supervised
-from dmlx.models.dataset import Inputs
+from dmlx.models.group_scores import ScoredByUnit, UnitMetric, UnitScores
 from dmlx.models.prediction import copy_columns
-from dmlx.models.units import ScoredByUnit, UnitMetric, UnitScores
+from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.streams import stream_key
-from dmlx.sampling.units import number_units
 
 Scoring = str | Sequence[str] | None
 
@@ -143,7 +143,7 @@ def with_own_groups(model: Estimator, inputs: Inputs) -> Inputs:
 
 @dataclass(frozen=True)
 class Scorer:
-    task: Task
+    task: ScoringTask
     resampling: Resampling
 
     @classmethod
@@ -154,7 +154,7 @@ class Scorer:
         model.check_params()
         metrics, scored = metrics_for(model, scoring), model.delegate()
         assert isinstance(scored, Supervised | ScoredByUnit)
-        return cls._of(Task(metrics, scored.check_roles(inputs)), pos_label, resampling)
+        return cls._of(ScoringTask(metrics, scored.check_roles(inputs)), pos_label, resampling)
 
     @classmethod
     def after_fitting(
@@ -164,12 +164,12 @@ class Scorer:
         if not len(inputs.table):
             raise DmlxError("There is nothing to score: no rows.")
         if isinstance(scored, ScoredByUnit):
-            return cls._of(Task(metrics), pos_label, resampling)
+            return cls._of(ScoringTask(metrics), pos_label, resampling)
         classes = scored.labels_ if isinstance(scored, Classifier) else None
-        return cls._of(Task.of(inputs.table, inputs.target, metrics, classes), pos_label, resampling)
+        return cls._of(ScoringTask.of(inputs.table, inputs.target, metrics, classes), pos_label, resampling)
 
     @classmethod
-    def _of(cls, task: Task, pos_label: Any, resampling: Resampling) -> "Scorer":
+    def _of(cls, task: ScoringTask, pos_label: Any, resampling: Resampling) -> "Scorer":
         if task.classes is not None:
             task = replace(task, positive=positive_class(task.classes, pos_label), extras=("confusion",))
         elif pos_label is not None:
@@ -200,7 +200,7 @@ class Scorer:
     def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
         """From blocks of `Scored`, with units."""
         if draws.n_resamples or self.task.takes_passes(n_rows):
-            blocks = blocks.map(spiller(n_rows * self.task.bytes_a_row)).persist("predict")
+            blocks = blocks.map(reserve(n_rows * self.task.bytes_a_row)).persist("predict")
         found = measured(blocks, self.task, n_rows)
         resampled = (
             self._resample(blocks, n_rows, draws, found) if draws.n_resamples else np.empty((0, len(found.scores)))

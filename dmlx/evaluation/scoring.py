@@ -9,7 +9,8 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
-from dmlx.evaluation.resampling.intervals import Interval, across_periods, percentile, wilson_if_extreme
+from dmlx.data.dataset import Inputs
+from dmlx.evaluation.bootstrap.intervals import Interval, across_periods, percentile, wilson_if_extreme
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_own_groups
 from dmlx.metrics import thresholds
@@ -18,8 +19,7 @@ from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
 from dmlx.metrics.residuals import residual_charts
 from dmlx.models.adapting import as_estimator
-from dmlx.models.dataset import Inputs
-from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing, Matrix
+from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing, Matrix
 
 _MOST_CURVES = 10
 
@@ -207,7 +207,7 @@ class Scores(Result):
             raise AttributeError("This needs a classifier that gives probabilities for two classes.")
         return np.sum([found.view[part] for found in self._measurements], axis=0)
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         of_folds = ", all folds" if len(self.assessments) > 1 else ""
         if self.scorer.task.classes is None:
             charts = residual_charts([found.residuals for found in self._measurements if found.residuals], of_folds)

@@ -19,20 +19,20 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Inputs
 from dmlx.engine import dry_run
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation import candidates
+from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES
 from dmlx.evaluation.quantiles import predicted_quantile
-from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 from dmlx.evaluation.scorer import Resampling, Scorer, shared_metrics
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation, count_folds, inputs_for_fit
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator, Regressor, is_state
-from dmlx.models.dataset import Inputs
-from dmlx.models.ensemble.nesting import Work, work_of
-from dmlx.plots.exhibits import Exhibit, Facts, Listing
+from dmlx.models.nesting import Work, work_of
+from dmlx.plots.specs import ChartSpec, Facts, Listing
 from dmlx.sampling.folds import Splitter
 
 _MOST_LISTED = 20
@@ -225,11 +225,11 @@ class _Search(Estimator):
         frame = pd.DataFrame({"rank": found["rank_test_score"], **params, **figures, "note": notes})
         return frame.sort_values("rank", kind="stable").rename_axis("candidate")
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         chosen = {name: "None" if value is None else value for name, value in self.best_params_.items()}
         chosen |= {f"{self.metric_} in the search (optimistic)": self.best_score_}
         title = f"Candidates ({min(len(self.summary), _MOST_LISTED)} best of {len(self.summary):,})"
-        own = self._best().exhibits() if self.refit else []
+        own = self._best().report_items() if self.refit else []
         return [
             Facts("Chosen by the search", chosen),
             Listing(title, self.summary.head(_MOST_LISTED).replace({None: "None"})),

@@ -16,6 +16,7 @@ import numpy as np
 from sklearn.base import clone
 
 from dmlx import engine
+from dmlx.data.dataset import Inputs
 from dmlx.data.memo import HoldingMemo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, RunError
@@ -23,9 +24,8 @@ from dmlx.evaluation.scorer import Assessment, Scorer
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
-from dmlx.models.dataset import Inputs
-from dmlx.models.ensemble.nesting import Work, holds_out_rows, work_of
 from dmlx.models.jobs import run_jobs
+from dmlx.models.nesting import Work, holds_out_rows, work_of
 from dmlx.models.validation_rows import shuffled_folds, splitter_within
 from dmlx.rules import Rule, whole
 from dmlx.sampling.folds import MOST_FOLDS, Folds, LeaveOneOut, Split, Splitter
@@ -187,7 +187,7 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
         if len(job.trials) > 1:
             train, test = (replace(side, table=side.table.held_if_small()) for side in (train, test))
             train.table.memo = HoldingMemo()
-        return engine.side_by_side(
+        return engine.run_concurrently(
             [partial(_attempt, trial, train, test, job) for trial in job.trials], _MODELS_AT_ONCE
         )
 
@@ -228,7 +228,7 @@ def _fit_and_score(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit
         training = scorer.without_intervals().assess(model, train.without_time()) if scores_training else None
     with _naming_rows(f"the test rows of fold {job.number + 1}"):
         if job.is_pooled:
-            ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_run("predict"))
+            ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_partition("predict"))
         else:
             scored = scorer.assess(model, test, job.number)
     return _Fit(scored, training, model if job.options.keeps_models else None, len(train.table))
@@ -252,6 +252,6 @@ def _naming_rows(rows: str) -> Iterator[None]:
 def _pool(scorer: Scorer, rows: list[Scored]) -> Assessment:
     rows = [row if row.scores is None else row._replace(unsaturated=row.ranking_scores) for row in rows]
     fields: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*rows, strict=True)]
-    pooled = engine.constant("predictions", [Scored(*fields)._replace(units=np.arange(len(rows)))])
-    blocks = engine.Blocks([engine.Run(0, iter, (pooled,))])
+    pooled = engine.broadcast("predictions", [Scored(*fields)._replace(units=np.arange(len(rows)))])
+    blocks = engine.Blocks([engine.Partition(0, iter, (pooled,))])
     return scorer.assess_blocks(blocks, len(rows), scorer.resampling.draws(len(rows)))

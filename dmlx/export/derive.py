@@ -29,7 +29,7 @@ from dmlx.errors import DmlxError
 from dmlx.export.columns import Values, is_missing
 from dmlx.export.graph import Graph, Tensor, text
 from dmlx.export.signature import NULL_TEXT
-from dmlx.models.features.derive import Derive
+from dmlx.models.preprocessing.derive import Derive
 
 _MICROSECONDS_A_DAY = 86_400e6
 _UNIT_TOLERANCE = 1e-4  # of a decimal's last digit

@@ -16,8 +16,8 @@ from dmlx.export.signature import inputs_of, steps_of
 from dmlx.export.transformers import transformed
 from dmlx.export.trees import summed_trees
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.features.derive import Derive
 from dmlx.models.linear.estimator import LinearModel
+from dmlx.models.preprocessing.derive import Derive
 from dmlx.models.trees.estimator import TreeModel
 
 

@@ -11,9 +11,9 @@ from dmlx.data.embeddings import element_names, embeddings_among
 from dmlx.errors import DmlxError
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
-from dmlx.models.features.base import Transformer
-from dmlx.models.features.chain import Chain
 from dmlx.models.linear.estimator import LinearModel
+from dmlx.models.pipeline import Chain
+from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.trees.estimator import BinnedModel
 
 NULL_TEXT = "<dmlx:null>"

@@ -8,8 +8,8 @@ from dmlx.data.columns import Column
 from dmlx.errors import DmlxError
 from dmlx.export.columns import Values, is_missing, level_numbers, numbers, tensor_for
 from dmlx.export.graph import Graph, Tensor, text
-from dmlx.models.features.base import Transformer
-from dmlx.models.features.transformers import OneHotEncoder, SimpleImputer, StandardScaler
+from dmlx.models.preprocessing.base import Transformer
+from dmlx.models.preprocessing.transformers import OneHotEncoder, SimpleImputer, StandardScaler
 
 
 def transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> dict[str, Values]:

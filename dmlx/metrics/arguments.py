@@ -16,7 +16,15 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored, metric_named
 from dmlx.metrics.class_columns import match_columns
-from dmlx.metrics.measure import Measurement, Task, classes_of, is_average_precision, measured, positive_class, union
+from dmlx.metrics.measure import (
+    Measurement,
+    ScoringTask,
+    classes_of,
+    is_average_precision,
+    measured,
+    positive_class,
+    union,
+)
 
 
 class Numbers:
@@ -39,24 +47,24 @@ class Numbers:
     def value(self, metric: str, pos_label: Any = None) -> float:
         return self.measure(metric, pos_label)[0].scores[0].value
 
-    def measure(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> tuple[Measurement, Task]:
+    def measure(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> tuple[Measurement, ScoringTask]:
         task = self.task(metric, pos_label, has_positive)
         return self.run(task), task
 
-    def run(self, task: Task) -> Measurement:
+    def run(self, task: ScoringTask) -> Measurement:
         with self._computing():
             return measured(self.blocks(task), task, len(self.table))
 
-    def task(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> Task:
+    def task(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> ScoringTask:
         with self._computing():
             if not len(self.table):
                 raise DmlxError("There is nothing to score: no rows.")
             classes = self._classes(self.table)
         if classes is None or not has_positive:
-            return Task((metric,), classes)
-        return Task((metric,), classes, self._positive(metric, classes, pos_label))
+            return ScoringTask((metric,), classes)
+        return ScoringTask((metric,), classes, self._positive(metric, classes, pos_label))
 
-    def blocks(self, task: Task, units: str | None = None) -> engine.Blocks:
+    def blocks(self, task: ScoringTask, units: str | None = None) -> engine.Blocks:
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
         args = (self.truth, self._outputs_by_class(task), self.weight, task)
         return self.table.blocks(list(names), kept_a_row=task.bytes_a_row).map(_with_units, self._scored, units, *args)
@@ -71,7 +79,7 @@ class Numbers:
     def _positive(self, metric: str, classes: pa.Array, pos_label: Any) -> int | None:
         return positive_class(classes, pos_label)
 
-    def _outputs_by_class(self, task: Task) -> Sequence[str | None]:
+    def _outputs_by_class(self, task: ScoringTask) -> Sequence[str | None]:
         return self.outputs
 
     def _expect_columns(self, *allowed: int) -> None:
@@ -79,7 +87,7 @@ class Numbers:
             raise DmlxError(f"Expected {allowed[0]} column(s) of predictions, but got {len(self.outputs)}.")
 
     @staticmethod
-    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
+    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
         actual, predicted = finite_numbers(block, truth, "target"), finite_numbers(block, outputs[0], "prediction")
         return Scored(actual, predicted, None, weights_of(block, weight))
 
@@ -90,7 +98,7 @@ class Labels(Numbers):
         return _with_both_of_two(union(classes_of(table, self.truth), classes_of(table, self.outputs[0])))
 
     @staticmethod
-    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
+    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
         actual, predicted = (class_codes(block, name, task.classes) for name in (truth, outputs[0]))
         return Scored(actual, predicted, None, weights_of(block, weight))
 
@@ -125,7 +133,7 @@ class Scores(Numbers):
             "Name it with pos_label, or pass the one column of scores that is called proba_<class>."
         )
 
-    def _outputs_by_class(self, task: Task) -> Sequence[str | None]:
+    def _outputs_by_class(self, task: ScoringTask) -> Sequence[str | None]:
         """Of two classes, one may have no column."""
         unnamed = [task.shape.shown] if len(self.outputs) < task.shape.size else range(task.shape.size)
         positions = unnamed if self.positions is None else self.positions
@@ -133,7 +141,7 @@ class Scores(Numbers):
         return [by_class.get(at) for at in range(task.shape.size)]
 
     @classmethod
-    def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: Task) -> Scored:
+    def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
         columns = [cls._column(block, name) for name in outputs if name is not None]
         if None in outputs:
             columns.insert(0 if outputs[0] is None else 1, 1 - columns[0])

@@ -11,7 +11,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.metrics import confusion, regression, residuals, roc
-from dmlx.metrics.surveys import Survey
+from dmlx.metrics.threshold_curves import Survey
 
 
 class Scored(NamedTuple):

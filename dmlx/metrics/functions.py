@@ -16,7 +16,7 @@ from dmlx.metrics import thresholds as by_threshold
 from dmlx.metrics.arguments import Labels, Numbers, Probabilities, Scores
 from dmlx.metrics.catalogue import pinball_name
 from dmlx.metrics.confusion import AVERAGES
-from dmlx.metrics.measure import Task
+from dmlx.metrics.measure import ScoringTask
 from dmlx.metrics.roc import PrecisionRecall, Roc, Sweep
 from dmlx.rules import NONE, number, one_of, whole
 
@@ -203,7 +203,7 @@ def threshold_table(
     return by_threshold.threshold_frame(scores.run(replace(task, view=view)).view, cuts)
 
 
-def _task_of_two(scores: Scores, function: str, pos_label: Any) -> Task:
+def _task_of_two(scores: Scores, function: str, pos_label: Any) -> ScoringTask:
     task = scores.task("roc_auc", pos_label)
     if task.shape.size != 2 or task.positive is None:
         raise DmlxError(f"{function} needs two classes, and pos_label unless the positive one is true or 1.")

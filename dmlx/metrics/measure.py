@@ -16,7 +16,8 @@ from dmlx.data.columns import holds
 from dmlx.data.profile import profile
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
-from dmlx.metrics import roc, surveys
+from dmlx.metrics import roc
+from dmlx.metrics import threshold_curves as surveys
 from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored, counts_of_class, is_metric, metric_named
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.residuals import Residuals
@@ -42,7 +43,7 @@ class Measurement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task:
+class ScoringTask:
     """What to measure. `classes` is None for numeric targets. `extras` are summaries that are wanted for exhibits."""
 
     metrics: tuple[str, ...]
@@ -53,7 +54,7 @@ class Task:
     view: surveys.View | None = None  # a few sums, from the counts of the class that `Classes.shown` names
 
     @classmethod
-    def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "Task":
+    def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "ScoringTask":
         """For a model that knows `classes`, on a table that may hold more."""
         if target is None:
             raise DmlxError("Scoring requires y to be passed, but the target y is None.")
@@ -160,12 +161,12 @@ def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
     return position
 
 
-def measure(blocks: engine.Blocks, task: Task) -> engine.Node:
+def measure(blocks: engine.Blocks, task: ScoringTask) -> engine.Task:
     """A node for the `Measurement` of `blocks` of `Scored`, in one pass. For areas and curves, use `measured`."""
     return blocks.map(_summarise, task.summaries, task.shape).reduce("score", _merge, _survey_and_finish, task)
 
 
-def measured(blocks: engine.Blocks, task: Task, n_rows: int) -> Measurement:
+def measured(blocks: engine.Blocks, task: ScoringTask, n_rows: int) -> Measurement:
     """The `Measurement` of any number of rows."""
     if not task.takes_passes(n_rows):
         return engine.compute_one(measure(blocks, task))
@@ -210,7 +211,7 @@ def _require_weight(weights: np.ndarray) -> None:
         raise DmlxError("There is nothing to score: no rows, or only rows of weight 0.")
 
 
-def _survey_and_finish(total: _Partial, task: Task) -> Measurement:
+def _survey_and_finish(total: _Partial, task: ScoringTask) -> Measurement:
     weights, summaries = total
     _require_weight(weights)
     if "score_counts" in summaries:
@@ -219,7 +220,7 @@ def _survey_and_finish(total: _Partial, task: Task) -> Measurement:
     return _finish((weights, summaries), task)
 
 
-def _finish(total: _Partial, task: Task) -> Measurement:
+def _finish(total: _Partial, task: ScoringTask) -> Measurement:
     (weight, squares), summaries = total
     labels = [] if task.classes is None else task.classes.to_pylist()
     finished = {name: SUMMARIES[name].finish(summary) for name, summary in summaries.items()}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.data.sketch import Sketch, from_keys, merge_sketches, sketch_of, to_keys
-from dmlx.plots.exhibits import Exhibit, Histogram, Lines
+from dmlx.plots.specs import ChartSpec, Histogram, Lines
 
 _CELLS, _GROUPS, _BINS = 1024, 20, 40
 _TAIL = 0.005  # the histogram leaves this share out at each end, so that one outlier cannot flatten it
@@ -39,7 +39,7 @@ def merge_residuals(first: Residuals, second: Residuals) -> Residuals:
     return Residuals(*(merge_sketches(*pair, _CELLS) for pair in zip(first, second, strict=True)))
 
 
-def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[Exhibit]:
+def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[ChartSpec]:
     """Of all `parts` together. `about` ends the titles."""
     if not parts or not len((found := reduce(merge_residuals, parts)).weights.low):
         return []

@@ -6,7 +6,7 @@ from sklearn.pipeline import Pipeline
 
 from dmlx.errors import DmlxError
 from dmlx.models.base import Estimator
-from dmlx.models.features.chain import Chain, chain_of
+from dmlx.models.pipeline import Chain, chain_of
 
 
 def as_estimator(model: Any) -> Estimator:

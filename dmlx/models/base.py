@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.dataset import Dataset, Inputs, Roles, TargetUse, load_dataset, load_roles
 from dmlx.data.identity import label_texts
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
@@ -23,11 +24,10 @@ from dmlx.engine import dry_run
 from dmlx.engine.blas import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
-from dmlx.metrics.measure import Task, classes_of, measure
+from dmlx.metrics.measure import ScoringTask, classes_of, measure
 from dmlx.metrics.saturation import ranking_scores
-from dmlx.models.dataset import Dataset, Inputs, Roles, TargetUse, load_dataset, load_roles
 from dmlx.models.prediction import feature_table, per_row
-from dmlx.plots.exhibits import Exhibit
+from dmlx.plots.specs import ChartSpec
 from dmlx.rules import Rule
 
 
@@ -97,7 +97,7 @@ class Estimator(BaseEstimator):
     def frozen_copy(self) -> Self:
         """Return a copy that a later `fit` or `set_params` on this estimator cannot change. It shares the arrays.
 
-        `engine.constant` puts this copy in a graph, since a lazy result may be computed long after it was made.
+        `engine.broadcast` puts this copy in a graph, since a lazy result may be computed long after it was made.
         """
         frozen = type(self).__new__(type(self))
         frozen.__dict__.update({name: _frozen(value) for name, value in vars(self).items() if name != "_per_row"})
@@ -107,7 +107,7 @@ class Estimator(BaseEstimator):
         """The model that predicts, is scored and is saved: this one, unless it only chooses among others."""
         return self
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         """What a report shows of the fitted model."""
         return []
 
@@ -199,7 +199,9 @@ class Supervised(Estimator):
         """Accuracy for a classifier, and R² for a regressor."""
         check_is_fitted(self)
         inputs = Inputs.to_score(X, y, sample_weight)
-        task = Task.of(inputs.table, inputs.target, [self._default_score], classes=getattr(self, "labels_", None))
+        task = ScoringTask.of(
+            inputs.table, inputs.target, [self._default_score], classes=getattr(self, "labels_", None)
+        )
         return engine.compute_one(measure(self.scored_blocks(inputs, task), task)).scores[0].value
 
     def check_roles(self, inputs: Inputs) -> pa.Array | None:
@@ -208,12 +210,12 @@ class Supervised(Estimator):
         load_roles(inputs, self._target_use)
         return None
 
-    def scored_blocks(self, inputs: Inputs, task: Task) -> engine.Blocks:
+    def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
         """The model's predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
         table, roles = self._table_to_score(inputs, task)
-        return table.blocks(kept_a_row=task.bytes_a_row).map(score_block, engine.constant("model", self), roles)
+        return table.blocks(kept_a_row=task.bytes_a_row).map(score_block, engine.broadcast("model", self), roles)
 
-    def _table_to_score(self, inputs: Inputs, task: Task) -> tuple[Table, Roles]:
+    def _table_to_score(self, inputs: Inputs, task: ScoringTask) -> tuple[Table, Roles]:
         roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)
         with_role = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
         table = feature_table(self, inputs.table, inputs.has_names, ignore=with_role)

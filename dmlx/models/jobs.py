@@ -51,22 +51,22 @@ def run_jobs(
         return dry_run.try_first(partial(function, table, job) for job in jobs)
 
     def finished(compute: Callable[[], Any], work: Any) -> Callable[[], Any]:
-        return partial(engine.remembered, compute, table, function, work) if remembers else compute
+        return partial(engine.checkpointed, compute, table, function, work) if remembers else compute
 
     if not (len(jobs) > 1 and is_small(table) if in_tasks is None else in_tasks):
-        return engine.side_by_side([finished(partial(function, table, job), job) for job in jobs], at_once)
-    parts = table.blocks().per_run("table-read", concatenate)
+        return engine.run_concurrently([finished(partial(function, table, job), job) for job in jobs], at_once)
+    parts = table.blocks().per_partition("table-read", concatenate)
     rows, make = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts), engine.stage(name)
-    batches = engine.cut_into_runs(len(jobs), most_per_run=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
-    shared = engine.constant("job", function)  # a partial may hold much
-    schema = engine.constant("table-schema", table.schema)
+    batches = engine.split_into_partitions(len(jobs), max_blocks=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
+    shared = engine.broadcast("job", function)  # a partial may hold much
+    schema = engine.broadcast("table-schema", table.schema)
     nodes = [make(_run_batch, rows, schema, shared, tuple(jobs[at] for at in batch)) for batch in batches]
-    if not (remembers and engine.is_journalling()):
+    if not (remembers and engine.is_checkpointing()):
         return [result for results in engine.compute(nodes) for result in results]
     # Each batch is kept as it ends.
     engine.persist([rows])
     steps = [finished(partial(engine.compute_one, node), node.args[-1]) for node in nodes]
-    return [result for results in engine.side_by_side(steps, 2 * engine.cores()) for result in results]
+    return [result for results in engine.run_concurrently(steps, 2 * engine.cores()) for result in results]
 
 
 def _run_batch(

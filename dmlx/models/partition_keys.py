@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.columns import Column, holds
-from dmlx.data.hive import narrowest, parse_leniently
+from dmlx.data.parquet.hive import narrowest, parse_leniently
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 

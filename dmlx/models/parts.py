@@ -16,9 +16,9 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from dmlx import engine
-from dmlx.engine.holding import hold
+from dmlx.data.archive import Archive
+from dmlx.engine.caching import cache
 from dmlx.errors import DmlxError, without_credentials
-from dmlx.models.archive import Archive
 
 Part = tuple[np.ndarray, ...]
 
@@ -35,20 +35,22 @@ class Parts:
 
     @classmethod
     def of(cls, parts: list[Part]) -> "Parts":
-        runs = [engine.Run(at, iter, (engine.constant("model-part", [part]),)) for at, part in enumerate(parts)]
+        runs = [engine.Partition(at, iter, (engine.broadcast("model-part", [part]),)) for at, part in enumerate(parts)]
         return cls(engine.Blocks(runs), len(parts), len(parts[0]), parts)
 
     @classmethod
     def computed(cls, name: str, blocks: engine.Blocks, n_bytes: float) -> "Parts":
         """The parts in `blocks`, of about `n_bytes` in all. They are computed now, and held as far as they fit."""
-        blocks = hold(blocks, name, n_bytes)
-        runs = engine.compute(blocks.map(_measure).per_run(f"{name}-measure"))
+        blocks = cache(blocks, name, n_bytes)
+        runs = engine.compute(blocks.map(_measure).per_partition(f"{name}-measure"))
         sizes, widths, checksums = zip(*chain.from_iterable(runs), strict=True)
         if sum(sizes) <= _limit(_KEPT_AT_FIT):
-            return cls.of(list(chain.from_iterable(engine.compute(blocks.per_run(f"{name}-collect")))))
+            return cls.of(list(chain.from_iterable(engine.compute(blocks.per_partition(f"{name}-collect")))))
         checked = [
-            engine.Run(run.first, _unchanged, (run.produce, run.args, checksums[run.first : run.first + len(own)]))
-            for run, own in zip(blocks.runs, runs, strict=True)
+            engine.Partition(
+                run.first, _unchanged, (run.produce, run.args, checksums[run.first : run.first + len(own)])
+            )
+            for run, own in zip(blocks.partitions, runs, strict=True)
         ]
         return cls(engine.Blocks(checked), len(sizes), widths[0])
 
@@ -62,14 +64,14 @@ class Parts:
             return cls.of([tuple(map(archive.read, part.values())) for part in members])
         handle: Any = archive.handle
         checksums = [{number: member.CRC for number, member in part.items()} for part in members]
-        runs = [engine.Run(at, _from_file, (handle.fs, handle.path, own)) for at, own in enumerate(checksums)]
+        runs = [engine.Partition(at, _from_file, (handle.fs, handle.path, own)) for at, own in enumerate(checksums)]
         return cls(engine.Blocks(runs), len(numbers), len(numbers[0]))
 
     def __iter__(self) -> Iterator[Part]:
         """The parts in this process, one run at a time."""
         if self.held:
             return iter(self.held)
-        return chain.from_iterable(map(engine.compute_one, self.blocks.per_run("model-part-fetch")))
+        return chain.from_iterable(map(engine.compute_one, self.blocks.per_partition("model-part-fetch")))
 
     def suppliers(self) -> list[Callable[[], np.ndarray]]:
         """A function for each array of each part. They must be called once each, in order."""

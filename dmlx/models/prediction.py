@@ -19,7 +19,7 @@ from dmlx.data.table import Table
 from dmlx.engine.context import backend
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
 from dmlx.models.partition_keys import keys_losing_text, with_keys_for, with_keys_from_path
-from dmlx.models.unseen import count_unseen, unseen_sentences
+from dmlx.models.unknown_categories import count_unseen, unseen_sentences
 
 if TYPE_CHECKING:
     from dmlx.models.base import Estimator
@@ -54,7 +54,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     if hasattr(model, "_predicted_table"):  # the model has a graph of its own
         scored = model._predicted_table(table, kept, fields)
     else:
-        scored = table.derive(fields, _call_on_rows, needed, engine.constant("model", model), "_outputs")
+        scored = table.derive(fields, _call_on_rows, needed, engine.broadcast("model", model), "_outputs")
     outputs = copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
     lists = embeddings_among(needed)
     return outputs.as_outputs_for(table, [*lists, *(name for name in needed if not embeddings_among([name]))])
@@ -118,7 +118,7 @@ def per_row(model: "Estimator", method: str, X: Any) -> Any:
     """
     columns = model.input_columns
     table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
-    shipped = engine.constant("model", model)
+    shipped = engine.broadcast("model", model)
     if is_lazy(X):
         like = getattr(model, method)(table.schema.empty_table())
         arrays = table.blocks(kept_a_row=like.itemsize * math.prod(like.shape[1:])).map(_call_on_block, shipped, method)

@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sklearn import model_selection
 
+from dmlx.data.dataset import Inputs, load_roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import ParameterError
-from dmlx.models.dataset import Inputs, load_roles
 from dmlx.sampling.folds import GroupKFold, KFold, LeaveOneOut, Splitter, StratifiedKFold, TimeSeriesSplit
 from dmlx.sampling.given_folds import GivenFolds
 from dmlx.sampling.holdout import mark_held_out, mark_latest, sides_of
+from dmlx.sampling.sampling_units import SplitGroupError
 from dmlx.sampling.times import count_times
-from dmlx.sampling.units import SplitGroupError
 
 
 def shuffled_folds(n_splits: int, seed: int | None, *, has_groups: bool, by_class: bool) -> Splitter:
@@ -121,7 +121,7 @@ def _release_unseen_classes(inputs: Inputs, marked: Table, column: str, trained:
     """Give the rows of the classes that training lacks back to it, with the rest of their groups."""
     target = str(inputs.target)
     unit = target if inputs.groups is None or inputs.in_time else inputs.groups
-    unseen = marked.keep_rows(_is_unseen, [target], trained).per_piece("unseen-classes", _distinct, [unit])
+    unseen = marked.keep_rows(_is_unseen, [target], trained).per_source_batch("unseen-classes", _distinct, [unit])
     return marked.derive([(column, pa.bool_())], _stays_held_out, [column, unit], pa.concat_arrays(unseen).unique())
 
 

@@ -10,9 +10,9 @@ import dmlx
 from dmlx import engine, stats
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
+from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.evaluation.curves import check_sizes, varied
 from dmlx.evaluation.decomposition import decompose_loss
-from dmlx.evaluation.resampling.statistic import Statistic
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, metrics_for
 from dmlx.models.base import Classifier, Supervised

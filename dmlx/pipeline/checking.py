@@ -9,7 +9,7 @@ from dmlx.errors import DmlxError, without_credentials
 from dmlx.evaluation.scorer import is_scorable, metrics_for
 from dmlx.evaluation.trials import splitter_for
 from dmlx.models.base import Classifier, Supervised
-from dmlx.models.features.derive import needed_expressions
+from dmlx.models.preprocessing.derive import needed_expressions
 from dmlx.pipeline.building import data_paths
 from dmlx.pipeline.estimators import spec_of, summary_of
 from dmlx.pipeline.preparing import Run, check_rows, reads_features

@@ -10,8 +10,8 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator
-from dmlx.models.features.derive import Derive, needed_expressions
 from dmlx.models.prediction import copy_columns, predict
+from dmlx.models.preprocessing.derive import Derive, needed_expressions
 from dmlx.pipeline.file import PipelineFile
 from dmlx.pipeline.preparing import Run
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator
 
 from dmlx import engine
-from dmlx.data.parquet import ParquetSource
+from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.sources import ComputedSource
 from dmlx.data.table import Table
 
@@ -21,7 +21,7 @@ def digest_of(identity: object) -> str:
 class _Digester(cloudpickle.Pickler):
     """Hashes a value by what it means: without the names of tasks, and whatever the sharing among its parts."""
 
-    def __init__(self, nodes: dict[engine.Node, str]) -> None:
+    def __init__(self, nodes: dict[engine.Task, str]) -> None:
         self._hash, self._nodes = hashlib.sha256(), nodes
         self.write = self._hash.update
         super().__init__(self)
@@ -32,7 +32,7 @@ class _Digester(cloudpickle.Pickler):
         return self._hash.hexdigest()[:20]
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, engine.Node):
+        if isinstance(value, engine.Task):
             if value not in self._nodes:
                 self._nodes[value] = _Digester(self._nodes).of((value.function, value.args))
             return self._nodes[value]

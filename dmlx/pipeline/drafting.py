@@ -20,7 +20,7 @@ from dmlx.pipeline.offers import Offers, offers_for
 from dmlx.pipeline.spellings import propose, quoted, try_on_all_rows
 from dmlx.pipeline.survey import Concern, Survey, Target, numbers_of, sample_of, survey
 
-Task = Literal["classification", "regression"]
+ProblemType = Literal["classification", "regression"]
 
 _FEWEST_ROWS = 10
 _MOST_NUMBERED_CLASSES, _MOST_BOOSTED_CLASSES = 20, 20
@@ -56,7 +56,7 @@ class Draft:
         return offers_for(self.survey, self.features, self._n_folds)
 
     @property
-    def task(self) -> Task:
+    def task(self) -> ProblemType:
         return "regression" if self.target.classes is None else "classification"
 
     @property
@@ -134,7 +134,7 @@ class Draft:
         return not any(abs(end) > _LARGEST_TO_SQUARE for end in ends) and n_terms * n_scores <= _MOST_COEFFICIENTS
 
 
-def draft(table: Table, target: str, task: Task | None = None) -> Draft:
+def draft(table: Table, target: str, task: ProblemType | None = None) -> Draft:
     """Without a `task`, text, booleans and a few whole numbers are classes, and other numbers are amounts."""
     if holds(kind := table.schema_of([target])[0].type) not in ("text", "numbers"):
         raise DmlxError(f"The target column {target!r} is {kind}. Choose one of text, booleans or numbers.")
@@ -150,7 +150,7 @@ def draft(table: Table, target: str, task: Task | None = None) -> Draft:
     return Draft(found, condition, len(table) - len(labelled), derives, features, looked)
 
 
-def _labelled(table: Table, name: str, task: Task | None) -> tuple[Table, str | None, dict[str, str], Target]:
+def _labelled(table: Table, name: str, task: ProblemType | None) -> tuple[Table, str | None, dict[str, str], Target]:
     """The rows that have a target, the filter and the derive that give them, and the target."""
     facts = table.select(name).describe().iloc[0]
     condition = f"{quoted(name)} IS NOT NULL" if facts["kind"] != "unusable" and facts["missing"] else None
@@ -188,7 +188,7 @@ def _are_few_and_whole(numbers: np.ndarray) -> bool:
     return len(distinct) <= min(_MOST_NUMBERED_CLASSES, max(2, len(numbers) // 5)) and identifiers.are_whole(distinct)
 
 
-def _as_amounts(table: Table, name: str, task: Task | None) -> str | None:
+def _as_amounts(table: Table, name: str, task: ProblemType | None) -> str | None:
     """SQL that reads a text target as numbers, or None if it holds classes."""
     texts = sample_of(table, [name])[name]
     proposed = [own for own in propose(texts) if own.holds == "numbers"] if pa.types.is_string(texts.type) else []

@@ -12,7 +12,7 @@ from dmlx import names
 from dmlx.errors import suggestion, unknown
 from dmlx.evaluation.trials import OWN_CV, count_folds
 from dmlx.models.adapting import as_estimator
-from dmlx.models.ensemble.nesting import work_of
+from dmlx.models.nesting import work_of
 from dmlx.models.validation_rows import require_folds_in_time
 from dmlx.pipeline.document import Place
 from dmlx.pipeline.file import PipelineFile

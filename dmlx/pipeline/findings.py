@@ -17,7 +17,7 @@ from dmlx.evaluation.results import Result, percent
 from dmlx.pipeline.estimators import summary_of
 from dmlx.pipeline.preparing import Run
 from dmlx.pipeline.survey import Concern
-from dmlx.plots.exhibits import Exhibit, Listing
+from dmlx.plots.specs import ChartSpec, Listing
 from dmlx.report import sections
 from dmlx.report.page import Report, Section
 from dmlx.report.text import as_listing, joined, score_table
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     """Of one model."""
 
     validation: CrossValidation | None  # None if the model has no score
-    exhibits: list[Exhibit]  # of the fit on all rows
+    report_items: list[ChartSpec]  # of the fit on all rows
     candidates: pd.DataFrame | None  # of a search on all rows
     diagnostics: dict[str, Result]
     seconds: dict[str, float]
@@ -158,12 +158,12 @@ class Findings:
 
     def report(self, record: Mapping[str, Any]) -> Report:
         """`record` is what ``run.json`` holds."""
-        scoring = {name: validation.exhibits() for name, validation in self.validations.items()}
+        scoring = {name: validation.report_items() for name, validation in self.validations.items()}
         together = [
             *map(_differences, self._contests),
             *(chart for standing in self._contests for chart in standing.distribution()),
             *sections.scoring_overlays(scoring),
-            *sections.overlays({name: outcome.exhibits for name, outcome in self.outcomes.items()}),
+            *sections.overlays({name: outcome.report_items for name, outcome in self.outcomes.items()}),
         ]
         ranked = [name for standing in self.verdict.standings for name in standing.scores.index]
         shown = [
@@ -172,13 +172,13 @@ class Findings:
             Section("The models together", _PAIRING if self._contests else "", together),
             *(self._model_section(name, scoring.get(name, [])) for name in dict.fromkeys([*ranked, *self.outcomes])),
             *(
-                Section(name, found.title, [*found.exhibits(), _listing("Estimates", found)])
+                Section(name, found.title, [*found.report_items(), _listing("Estimates", found)])
                 for name, found in self.bootstraps.items()
             ),
             sections.reproduction(record),
         ]
         subject = " ".join([self._subject(), *self._folds()])
-        filled = [section for section in shown if section.exhibits]
+        filled = [section for section in shown if section.report_items]
         return Report(self.run.file.name, subject, self.verdict.answers, filled, self.warnings)
 
     def _data_section(self) -> Section:
@@ -188,10 +188,10 @@ class Findings:
         facts |= {f"{name} is": expression for name, expression in data.derive.items()}
         return sections.data_section(facts, self.profile, list(self.validations.values()))
 
-    def _model_section(self, name: str, scoring: list[Exhibit]) -> Section:
-        shown = [*scoring, *self.outcomes[name].exhibits]
+    def _model_section(self, name: str, scoring: list[ChartSpec]) -> Section:
+        shown = [*scoring, *self.outcomes[name].report_items]
         for found in self.outcomes[name].diagnostics.values():
-            shown += [*found.exhibits(), _listing(found.title, found)]
+            shown += [*found.report_items(), _listing(found.title, found)]
         return Section(name, summary_of(self.run.models[name].given), shown)
 
     def _subject(self) -> str:

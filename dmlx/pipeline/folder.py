@@ -56,7 +56,7 @@ def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool
         yield folder
         return
     try:
-        with engine.journalling(folder.checkpoints):
+        with engine.checkpointing(folder.checkpoints):
             yield folder
     except BaseException:
         folder.abandon()

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dmlx.data.dataset import Inputs, feature_uses
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.evaluation.resampling.statistic import Statistic
+from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.evaluation.scorer import is_scorable, metrics_for
 from dmlx.evaluation.trials import Validation
 from dmlx.metrics.measure import positive_class
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
-from dmlx.models.dataset import Inputs, feature_uses
-from dmlx.models.units import ScoredByUnit
+from dmlx.models.group_scores import ScoredByUnit
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
 from dmlx.pipeline.building import build_table, choose_features, read_table
 from dmlx.pipeline.estimators import Builder

@@ -19,8 +19,8 @@ from dmlx.data.table import Table
 from dmlx.engine import dry_run
 from dmlx.evaluation.scorer import is_scorable
 from dmlx.models.ensemble.base import Ensemble
-from dmlx.models.features.base import Transformer
 from dmlx.models.jobs import is_small
+from dmlx.models.preprocessing.base import Transformer
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.preparing import Run
 from dmlx.pipeline.setup import Setup
@@ -75,5 +75,5 @@ def check_bootstraps(run: Run) -> None:
 
 def _dry_run(step: Callable[[], Any], n_folds: int) -> None:
     """Transformers are fitted, since the next step needs their output, and ensembles go on to their members."""
-    with engine.unjournalled(), dry_run.stopping_before_training((Transformer, Ensemble), n_folds):
+    with engine.without_checkpoints(), dry_run.stopping_before_training((Transformer, Ensemble), n_folds):
         step()

@@ -27,7 +27,7 @@ from dmlx.pipeline.json_text import json_text
 from dmlx.pipeline.preparing import Run, check_rows
 from dmlx.pipeline.refusals import check_models
 from dmlx.pipeline.survey import Concern
-from dmlx.plots.exhibits import Exhibit
+from dmlx.plots.specs import ChartSpec
 from dmlx.report.page import render
 from dmlx.report.text import joined
 
@@ -42,9 +42,9 @@ def execute(run: Run, folder: RunFolder) -> Findings:
         source, run = record.input_of(run, folder.fingerprint), _with_held_tables(run)
         check_models(run)
         leaks = _look_for_leaks(run)
-        bootstraps = engine.side_by_side([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
+        bootstraps = engine.run_concurrently([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
-        outcomes = dict(zip(run.models, engine.side_by_side(jobs, at_once=2), strict=True))
+        outcomes = dict(zip(run.models, engine.run_concurrently(jobs, at_once=2), strict=True))
         profile = profile_of(run)
     findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile, leaks)
     folder.write("metrics.json", json_text(record.metrics_of(findings)))
@@ -68,7 +68,7 @@ class Shown(Result):
 
     heading: str
     table: pd.DataFrame
-    charts: list[Exhibit]
+    charts: list[ChartSpec]
 
     @property
     def title(self) -> str:
@@ -78,16 +78,16 @@ class Shown(Result):
     def summary(self) -> pd.DataFrame:
         return self.table
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         return self.charts
 
 
 def _step(compute: Callable[[], Result], *name: str) -> Result:
     def shown() -> Shown:
         result = compute()
-        return Shown(result.title, result.summary, result.exhibits())
+        return Shown(result.title, result.summary, result.report_items())
 
-    return engine.remembered(shown, *name)
+    return engine.checkpointed(shown, *name)
 
 
 def _look_for_leaks(run: Run) -> list[Concern]:
@@ -134,15 +134,15 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> Outcome:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
             folder.save_model(f"models/{name}.dmlx", for_raw_rows(run, fitted.delegate()))
-            return fitted.exhibits(), None if fitted.delegate() is fitted else fitted.summary
+            return fitted.report_items(), None if fitted.delegate() is fitted else fitted.summary
 
     def diagnose(kind: str) -> Result:
         return _step(partial(run_diagnostic, run.file, name, setup, kind), kind)
 
     with engine.span(name), engine.resumable("model", name), run.file.blaming("models", name):
-        fit = partial(engine.remembered, fit_and_save, "all rows")
+        fit = partial(engine.checkpointed, fit_and_save, "all rows")
         jobs = [partial(timed, "cross_validation", validate), partial(timed, "fit", fit)]
-        validation, (exhibits, candidates) = engine.side_by_side(jobs)
+        validation, (report_items, candidates) = engine.run_concurrently(jobs)
         kinds = spec.diagnostics[name].by_kind if name in spec.diagnostics else {}
         diagnostics = {kind: timed(kind, partial(diagnose, kind)) for kind in kinds}
-    return Outcome(validation, exhibits, candidates, diagnostics, dict(sorted(seconds.items())))
+    return Outcome(validation, report_items, candidates, diagnostics, dict(sorted(seconds.items())))

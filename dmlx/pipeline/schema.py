@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES
 from dmlx.evaluation.decomposition import MOST_ROUNDS
 from dmlx.evaluation.importance import MOST_REPEATS
-from dmlx.evaluation.resampling.intervals import MOST_RESAMPLES
 
 MOST_MODELS = 500
 MOST_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from dmlx.data.dataset import Inputs
 from dmlx.evaluation.trials import inputs_for_fit
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.dataset import Inputs
 from dmlx.pipeline.schema import Pipeline
 from dmlx.sampling.folds import Splitter
 

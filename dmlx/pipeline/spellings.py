@@ -151,7 +151,7 @@ def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) ->
     """Try the spellings that are proposed for each column, in one pass."""
     if not proposed:
         return {}
-    trials = table.pieces(list(proposed)).map(_try_on_piece, proposed)
+    trials = table.source_batches(list(proposed)).map(_try_on_piece, proposed)
     return engine.compute_one(trials.reduce("table-spellings", _merge))
 
 

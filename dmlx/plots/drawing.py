@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
-from dmlx.plots.exhibits import Bars, Chart, Histogram, Intervals, Lines, Matrix, TreeDiagram
 from dmlx.plots.labels import printable, shortened, width_of
+from dmlx.plots.specs import Bars, Chart, Histogram, Intervals, Lines, Matrix, TreeDiagram
 
 _COLOURS = ("#2563a8", "#e07b22", "#2e9468", "#c8434f", "#8161b8", "#8a6240", "#d46aa9", "#66707e", "#2aa7bd")
 _INK, _FAINT = "#2b3440", "#9aa4b1"

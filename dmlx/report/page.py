@@ -9,8 +9,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import dmlx
 from dmlx.plots.drawing import size_of, to_svg
-from dmlx.plots.exhibits import Chart, Exhibit
 from dmlx.plots.labels import width_of
+from dmlx.plots.specs import Chart, ChartSpec
 from dmlx.report.text import as_text, is_figure, is_figure_column
 from dmlx.report.verdict import Answer
 from dmlx.text import printable
@@ -36,7 +36,7 @@ class Code(NamedTuple):
 class Section(NamedTuple):
     title: str
     note: str
-    exhibits: Sequence[Exhibit | Scoreboard | Code]
+    report_items: Sequence[ChartSpec | Scoreboard | Code]
 
 
 class Report(NamedTuple):

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
 from dmlx.evaluation.scoring import Scores
-from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines, Listing
+from dmlx.plots.specs import Bars, ChartSpec, Facts, Lines, Listing
 from dmlx.report.glossary import meanings
 from dmlx.report.page import Code, Scoreboard, Section
 from dmlx.report.text import as_text, flattened
@@ -42,9 +42,9 @@ def scoreboard(standing: Standing) -> Scoreboard:
     return Scoreboard("Each score, with its interval below it" if interval else "Each score", grid, meanings(headings))
 
 
-def scoring_overlays(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Lines]:
+def scoring_overlays(exhibits: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
     """`overlays` of the curves that scoring gave. Of those that are drawn for each fold, it takes the first."""
-    single: dict[str, list[Exhibit]] = defaultdict(list)
+    single: dict[str, list[ChartSpec]] = defaultdict(list)
     for name, own in exhibits.items():
         for chart in (exhibit for exhibit in own if isinstance(exhibit, Lines)):
             if _FIRST_FOLD in chart.curves:
@@ -55,7 +55,7 @@ def scoring_overlays(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Lines]:
     return overlays(single)
 
 
-def overlays(exhibits: Mapping[str, Sequence[Exhibit]]) -> list[Lines]:
+def overlays(exhibits: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
     """One chart for each title under which several models have curves."""
     by_title: dict[str, dict[str, Lines]] = defaultdict(dict)
     for name, own in exhibits.items():
@@ -81,7 +81,7 @@ def _overlay(charts: dict[str, Lines]) -> Lines:
 
 def data_section(facts: Mapping[str, Any], profile: pd.DataFrame | None, scored: Sequence[Scores]) -> Section:
     """`profile` is from `Table.describe`."""
-    shown: list[Exhibit] = [Facts("The table", {name: value for name, value in facts.items() if value is not None})]
+    shown: list[ChartSpec] = [Facts("The table", {name: value for name, value in facts.items() if value is not None})]
     note = ""
     if classified := [found for found in scored if found.scorer.task.classes is not None]:
         totals = classified[0].confusion_matrix.sum(axis=1)

@@ -17,7 +17,7 @@ from dmlx.evaluation.comparison import Comparison
 from dmlx.evaluation.results import percent
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import pinball_level
-from dmlx.plots.exhibits import Exhibit, Histogram, Intervals
+from dmlx.plots.specs import ChartSpec, Histogram, Intervals
 from dmlx.report.text import as_label, as_text, joined
 
 # A setting improves these scores whatever the data, so they rank models only if there is no other.
@@ -27,7 +27,7 @@ _FLATTERED = {"inertia": "more clusters", "neighbor_distance": "fewer neighbours
 class Answer(NamedTuple):
     headline: str
     details: Sequence[str] = ()
-    exhibits: Sequence[Exhibit] = ()
+    exhibits: Sequence[ChartSpec] = ()
 
     @property
     def text(self) -> str:
@@ -128,7 +128,7 @@ class Standing:
             details.append(f"It also clearly beats {joined(others)}.")
         return Answer(headline, details + caveats, self._charts())
 
-    def distribution(self) -> list[Exhibit]:
+    def distribution(self) -> list[ChartSpec]:
         """Of the lead over the runner-up. With folds in time, the resamples show too little of its variation."""
         if not self.leads or self._first.is_in_time or not (lead := self.leads[0]).resamples:
             return []
@@ -236,7 +236,7 @@ class Standing:
             return []
         return [f"Note that {self.metric} always falls with {setting}, and depends on how the columns are scaled."]
 
-    def _charts(self) -> list[Exhibit]:
+    def _charts(self) -> list[ChartSpec]:
         shown = [Intervals.of(f"Each model's {self.metric}", self.metric, self.scores, "mean")]
         if self.leads[0].resamples:
             leads = pd.DataFrame(self.leads).set_index("over")

@@ -19,10 +19,10 @@ from dmlx.jit import kernel, unsigned
 from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
 from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, table_to_split
 from dmlx.sampling.holdout import counts_before
+from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.strata import Places, count_strata, with_combinations
 from dmlx.sampling.streams import permutation, stream_key, uniforms
 from dmlx.sampling.times import count_times, with_spans
-from dmlx.sampling.units import number_units
 
 MOST_FOLDS = 1000
 MOST_LEFT_OUT = 10_000
@@ -141,7 +141,7 @@ class KFold(Splitter):
     def _folds(self, table: Table, y: str | None) -> Folds:
         if len(table) < self.n_splits:
             raise DmlxError(f"Cannot make {self.n_splits} folds from {len(table)} rows.")
-        return _deal_rows(table, self.n_splits, self._seed, None, table.piece_offsets()[:, None])
+        return _deal_rows(table, self.n_splits, self._seed, None, table.source_batch_offsets()[:, None])
 
     @property
     def _seed(self) -> int | None:
@@ -166,7 +166,7 @@ class StratifiedKFold(KFold):
             raise DmlxError("The table has no rows.")
         if (count := int(levels.weight.min())) < self.n_splits:
             raise self._too_rare(f"Class {levels.values[int(levels.weight.argmin())].as_py()!r} of {y!r}", count)
-        counts = table.per_piece("fold-count", _count_classes, [y], levels.values)
+        counts = table.per_source_batch("fold-count", _count_classes, [y], levels.values)
         ranks = np.cumsum([np.zeros_like(counts[0]), *counts], axis=0)
         return _deal_rows(table, self.n_splits, self._seed, (y, levels.values), ranks)
 
@@ -234,7 +234,7 @@ class LeaveOneOut(Splitter):
                 f"LeaveOneOut fits a model for each row, and takes 2 to {MOST_LEFT_OUT:,} rows, not {len(table):,}. "
                 "Use KFold or RepeatedKFold."
             )
-        return _deal_rows(table, len(table), None, None, table.piece_offsets()[:, None])
+        return _deal_rows(table, len(table), None, None, table.source_batch_offsets()[:, None])
 
 
 class GroupKFold(Splitter):
@@ -260,7 +260,7 @@ class GroupKFold(Splitter):
                 f"The column {groups!r} has {count} {'group' if count == 1 else 'groups'}, too few for "
                 f"{self.n_splits} folds. Use fewer folds."
             )
-        numbers, column = engine.constant("fold-numbers", self._deal(units.group_rows)), table.unused_name("fold")
+        numbers, column = engine.broadcast("fold-numbers", self._deal(units.group_rows)), table.unused_name("fold")
         numbered = units.table.derive([(column, pa.int32())], _look_up, [units.column], numbers)
         return Folds.of(numbered.drop(units.column), column, self.n_splits)
 
@@ -326,7 +326,9 @@ def _deal_rows(
     column = table.unused_name("fold")
     needs = [strata[0]] if strata else []
     args = (strata, sizes, spare_folds, n_folds, seed)
-    return Folds.of(table.derive([(column, pa.int32())], _fold_numbers, needs, *args, per_piece=ranks), column, n_folds)
+    return Folds.of(
+        table.derive([(column, pa.int32())], _fold_numbers, needs, *args, per_source_batch=ranks), column, n_folds
+    )
 
 
 def _first_spare_fold(seed: int | None, n_folds: int) -> int:

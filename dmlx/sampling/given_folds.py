@@ -61,8 +61,8 @@ class GivenFolds(Splitter):
         column = table.unused_name("fold")
         sides_column = table.unused_name("sides")
         fields = [(column, pa.int32()), (sides_column, pa.binary(self.n_splits))]
-        arguments = (engine.constant("fold-sides", self.sides), self.n_splits // n_repeats)
-        table = table.derive(fields, _fold_columns, [], *arguments, per_piece=table.piece_offsets())
+        arguments = (engine.broadcast("fold-sides", self.sides), self.n_splits // n_repeats)
+        table = table.derive(fields, _fold_columns, [], *arguments, per_source_batch=table.source_batch_offsets())
         splits = [Split(column, fold, (column, sides_column), sides=sides_column) for fold in range(self.n_splits)]
         return Folds(table, splits, n_repeats)
 

@@ -17,10 +17,10 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.rules import BOOLEAN, NONE, SEED, number, whole
 from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, table_to_split
+from dmlx.sampling.sampling_units import has_few_strata, number_units
 from dmlx.sampling.strata import Places, count_strata
 from dmlx.sampling.streams import permutation, stream_key, uniforms
 from dmlx.sampling.times import with_spans
-from dmlx.sampling.units import has_few_strata, number_units
 
 TEST_SIZE = whole(1) | number(0, 1, strict=True)
 USUAL_TEST_SIZE = 0.25

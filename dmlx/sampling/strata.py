@@ -18,7 +18,7 @@ from dmlx.data.plan import Block
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 from dmlx.jit import kernel
 from dmlx.sampling.streams import permuted
 
@@ -42,29 +42,31 @@ class CountedStrata(NamedTuple):
     table: Table
     columns: list[str]
     key: int
-    counts: list[tuple[engine.Node, int]]  # for each piece, the node of its run and its position in that
+    counts: list[tuple[engine.Task, int]]  # for each piece, the node of its run and its position in that
     smallest: int  # the rows in the smallest stratum
 
     def derive(self, field: tuple[str, pa.DataType], shuffle: bool, function: Callable[..., Any], *args: Any) -> Table:
         """Return the table with the new column ``function(the rows' Places, *args)``."""
         arguments = (self.key, shuffle, function, args)
-        return self.table.derive([field], _derive_from_places, self.columns, *arguments, per_piece=self.counts)
+        return self.table.derive([field], _derive_from_places, self.columns, *arguments, per_source_batch=self.counts)
 
 
 def count_strata(table: Table, columns: Sequence[str], key: int) -> CountedStrata:
     """Count the strata of a table that has rows. A missing value is a level like any other."""
     n_buckets = -(-len(table) // _ROWS_A_BUCKET)
-    spill = spiller(len(table) * row_bytes(4))
-    by_piece = table.pieces(columns).numbered().map(_count_piece, key, n_buckets)
-    buckets = by_piece.shuffle_rows("strata-count", engine.cut_into_runs(n_buckets, _BUCKETS_A_RUN), spill)
+    spill = reserve(len(table) * row_bytes(4))
+    by_piece = table.source_batches(columns).numbered().map(_count_piece, key, n_buckets)
+    buckets = by_piece.shuffle_rows("strata-count", engine.split_into_partitions(n_buckets, _BUCKETS_A_RUN), spill)
     buckets = buckets.map(_sum_bucket).map(spill).persist("strata-sum")
-    totals = [total for run in engine.compute(buckets.map(_bucket_totals).per_run("strata-total")) for total in run]
+    totals = [
+        total for run in engine.compute(buckets.map(_bucket_totals).per_partition("strata-total")) for total in run
+    ]
     n_rows, smallest = zip(*totals, strict=True)
 
-    runs = engine.cut_into_runs(table.plan.n_pieces, _PIECES_A_RUN)
-    addressed = buckets.numbered().map(_address_to_pieces, engine.constant("strata-offsets", offsets_of(n_rows)))
+    runs = engine.split_into_partitions(table.plan.n_source_batches, _PIECES_A_RUN)
+    addressed = buckets.numbered().map(_address_to_pieces, engine.broadcast("strata-offsets", offsets_of(n_rows)))
     pieces = addressed.shuffle_rows("strata-place", runs, spill).map(_in_order_of_appearance).map(spill)
-    nodes = engine.persist(pieces.per_run("strata-place"))
+    nodes = engine.persist(pieces.per_partition("strata-place"))
     counts = [(node, position) for node, run in zip(nodes, runs, strict=True) for position in range(len(run))]
     return CountedStrata(table, list(columns), key, counts, min(smallest))
 

@@ -27,7 +27,9 @@ def with_spans(table: Table, name: str, time: str | None, starts: np.ndarray) ->
     Span s starts after about ``starts[s]`` rows in time. There must be more different times than `starts`.
     """
     if time is None:
-        return table.derive([(name, pa.int32())], _span_by_row, [], starts, per_piece=table.piece_offsets())
+        return table.derive(
+            [(name, pa.int32())], _span_by_row, [], starts, per_source_batch=table.source_batch_offsets()
+        )
     found = _profile_time(table, time)
     assert found.sketch
     middles = np.cumsum(found.sketch.weight) - found.sketch.weight / 2

@@ -17,7 +17,7 @@ from distributed import Client, Security
 from typer.testing import CliRunner
 
 from dmlx.cli.main import app
-from dmlx.engine.runs import Runs
+from dmlx.cluster.runs import Runs
 from tests.helpers import mixed_table
 from tests.waiting import eventually, fetch
 

@@ -100,7 +100,7 @@ def test_lazy_input_gives_the_same_outputs(case):
 
 @for_cases()
 def test_exhibits_render(case):
-    exhibits = case.fitted(case.rows(SMALL)).exhibits()
+    exhibits = case.fitted(case.rows(SMALL)).report_items()
     assert render(Report("title", "", {}, [Section(case.name, "", exhibits)])).count("<figure>") == len(exhibits)
 
 

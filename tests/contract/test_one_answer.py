@@ -8,7 +8,7 @@ import pytest
 from distributed import WorkerPlugin
 
 import dmlx
-from dmlx.engine.cluster import local_cluster
+from dmlx.cluster.clients import local_cluster
 from tests.contract.cases import for_cases
 from tests.helpers import model_bytes, write_parts
 

@@ -100,7 +100,7 @@ def test_groups(ids):
     table = dmlx.as_table(rows_with(ids))
     held_out = [set(CODES[test]) for _, test in dmlx.GroupKFold(N_IDS).split(rows_with(ids), groups="id")]
     assert sorted(held_out, key=min) == [{code} for code in STEPS]
-    [[groups]] = dmlx.engine.compute(grouped_blocks(table, "id", []).per_run("groups"))
+    [[groups]] = dmlx.engine.compute(grouped_blocks(table, "id", []).per_partition("groups"))
     assert_array_equal(CODES[groups.row_numbers], np.sort(CODES))
     assert_array_equal(groups.starts, np.arange(0, N_ROWS + 1, N_ROWS // N_IDS))
 

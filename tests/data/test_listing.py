@@ -16,7 +16,7 @@ import pytest
 
 import dmlx
 from dmlx.data import files, listing
-from dmlx.data.parquet import ParquetSource
+from dmlx.data.parquet.source import ParquetSource
 
 
 def parquet_bytes(numbers):

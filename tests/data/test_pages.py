@@ -9,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data import opening, parquet, plan, scanning, table
+from dmlx.data import plan, table
+from dmlx.data.parquet import opening, scanning
+from dmlx.data.parquet import source as parquet
 from tests.helpers import mixed_table
 
 N_ROWS = 12_000
@@ -45,12 +47,12 @@ WRITERS = {
 def short_runs(monkeypatch):
     """Twelve runs of a thousand rows."""
     monkeypatch.setattr(parquet, "_MOST_CELLS_SKIPPED", 0)
-    monkeypatch.setattr(plan.Plan, "piece_rows", 1000)
+    monkeypatch.setattr(plan.Plan, "source_batch_rows", 1000)
     monkeypatch.setattr(table, "_MOST_BLOCKS_A_RUN", 1)
 
 
 def in_pieces(rows):
-    return pa.concat_tables(rows.per_piece("test", pa.table, rows.columns))
+    return pa.concat_tables(rows.per_source_batch("test", pa.table, rows.columns))
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -69,7 +71,7 @@ def test_on_a_cluster(tmp_path, cluster):
 def test_the_last_task_reads_little_more_than_its_share(tmp_path, monkeypatch, writer, column):
     WRITERS[writer](path := tmp_path / "p")
     rows = dmlx.read_parquet(path)
-    *_, last = rows.pieces([column]).map(len).per_run("test")
+    *_, last = rows.source_batches([column]).map(len).per_partition("test")
     sizes, read = [], opening.LocalFile.read
     monkeypatch.setattr(opening.LocalFile, "read", lambda *args: sizes.append(args[2] - args[1]) or read(*args))
     monkeypatch.setattr(scanning, "_BUFFER_BYTES", 1024)

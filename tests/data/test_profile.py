@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dmlx
+from dmlx.data.encoding import fit_encoding
 from dmlx.data.profile import profile
 from dmlx.data.sketch import from_keys, merge_sketches, sketch_of, to_keys
-from dmlx.models.features.encoding import fit_encoding
 
 
 def profiled(values, weights=None, use="ordered"):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data import opening, scanning
+from dmlx.data.parquet import opening, scanning
 from dmlx.errors import RunError
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -168,7 +168,12 @@ def test_credentials_show_nowhere(s3, monkeypatch, caplog):
     dmlx.as_table(ROWS).to_parquet(f"{url}/rows")
     table = dmlx.read_parquet(f"{url}/rows", storage_options={"token": in_options})
     assert table.stored.files[0].filesystem.secret == in_url
-    shown = [repr(table), repr(table.stored.files), repr(table.blocks().per_run("test")), repr(table.to_dask().dask)]
+    shown = [
+        repr(table),
+        repr(table.stored.files),
+        repr(table.blocks().per_partition("test")),
+        repr(table.to_dask().dask),
+    ]
 
     def refuse(*_, **__):
         raise PermissionError(f"{s3.key} may not use {in_url} or {in_options} at {s3.endpoint}/?Signature={in_url}")

@@ -17,7 +17,7 @@ ROWS = mixed_table(150_000)
 
 
 def blocks_of(blocks):
-    return [block for run in engine.compute(blocks.per_run("test")) for block in run]
+    return [block for run in engine.compute(blocks.per_partition("test")) for block in run]
 
 
 @pytest.mark.parametrize("n_files", [1, 7, 50])

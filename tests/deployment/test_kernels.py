@@ -16,7 +16,7 @@ app(["compile"])
 
 
 def test_dmlx_compile_calls_every_kernel():
-    """A new kernel needs a model or a call in dmlx/pipeline/rehearsal.py that reaches it."""
+    """A new kernel needs a model or a call in dmlx/pipeline/warmup.py that reaches it."""
     root = Path(dmlx.__file__).parent.parent
     kernels = {
         f"{'.'.join(path.relative_to(root).with_suffix('').parts)} {name}"

@@ -14,10 +14,11 @@ from distributed import Client
 
 import dmlx
 from dmlx import engine
-from dmlx.engine import board, status
-from dmlx.engine.cluster import profiling
+from dmlx.cluster import registry as board
+from dmlx.cluster import status
+from dmlx.cluster.clients import profiling
+from dmlx.cluster.runs import RunCancelledError, Runs
 from dmlx.engine.connection import page_link
-from dmlx.engine.runs import RunCancelledError, Runs
 from dmlx.errors import RunError
 from tests.waiting import eventually, fetch
 

@@ -17,7 +17,9 @@ from sklearn.model_selection import cross_val_score
 
 import dmlx
 from dmlx import engine, jit
-from dmlx.engine import blas, holding, resuming
+from dmlx.engine import blas
+from dmlx.engine import caching as holding
+from dmlx.engine import checkpoint as resuming
 from dmlx.engine.execution import current_backend
 
 PATIENCE = 120  # seconds
@@ -61,7 +63,11 @@ def test_a_task_can_ask_for_the_whole_cluster(cluster):
     def cores():
         inside = engine.cores()
         with distributed.worker_client():
-            return inside, engine.side_by_side([engine.cores] * 2), engine.compute_one(engine.stage("test")(abs, -1))
+            return (
+                inside,
+                engine.run_concurrently([engine.cores] * 2),
+                engine.compute_one(engine.stage("test")(abs, -1)),
+            )
 
     assert cluster.submit(cores).result(PATIENCE) == (1, [2, 2], 1)
 
@@ -155,7 +161,7 @@ def test_a_forked_child_leaves_its_parents_executor_alone():
 
 @needs_fork
 def test_a_forked_child_spills_to_a_file_of_its_own():
-    spill = holding.Spiller(is_needed=True, is_local=True)
+    spill = holding.Reservation(is_needed=True, is_local=True)
     first = spill(np.zeros(8))
     parents_file = holding._Segment._latest()
 

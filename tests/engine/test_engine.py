@@ -12,12 +12,14 @@ from threadpoolctl import threadpool_info
 
 import dmlx
 from dmlx import engine
-from dmlx.engine.cluster import local_cluster
+from dmlx.cluster.clients import local_cluster
 from tests.helpers import FEATURES, mixed_table
 
 
 def numbered(n_blocks, ends):
-    return engine.Blocks([engine.Run(a, range, (a, b)) for a, b in zip([0, *ends], [*ends, n_blocks], strict=True)])
+    return engine.Blocks(
+        [engine.Partition(a, range, (a, b)) for a, b in zip([0, *ends], [*ends, n_blocks], strict=True)]
+    )
 
 
 def bracket(earlier, later):
@@ -35,18 +37,18 @@ def test_the_merge_tree_is_the_same_for_any_runs(n_blocks):
 @pytest.mark.parametrize("ends", [[], [2], [1, 2, 3, 4, 6]])
 def test_iterating_gives_the_same_states_among_few_runs_and_many(ends):
     iteration = engine.Iteration(operator.mul, engine.add, operator.sub)
-    assert engine.compute_one(numbered(7, ends).iterate("test", engine.constant("test", 1), iteration, 3)) == 20**3
+    assert engine.compute_one(numbered(7, ends).iterate("test", engine.broadcast("test", 1), iteration, 3)) == 20**3
 
 
 def test_a_shuffle_gives_each_bucket_its_parts_in_block_order():
     shuffled = numbered(5, [2]).map(lambda block: [(block, bucket) for bucket in range(3)]).shuffle("test", 3)
-    buckets = [bucket for run in engine.compute(shuffled.per_run("test")) for bucket in run]
+    buckets = [bucket for run in engine.compute(shuffled.per_partition("test")) for bucket in run]
     assert buckets == [[(block, bucket) for block in range(5)] for bucket in range(3)]
 
 
 def test_nodes_inside_lists_and_tuples_arrive_as_results(cluster):
     make = engine.stage("test")
-    three = make(operator.add, 1, engine.constant("test", 2))
+    three = make(operator.add, 1, engine.broadcast("test", 2))
     assert engine.compute_one(make(repr, [three, ("text", [three])])) == "[3, ('text', [3])]"
 
 
@@ -71,7 +73,7 @@ def test_the_first_failure_stops_the_other_jobs():
         raise KeyError("first")
 
     with pytest.raises(KeyError, match="first"):
-        engine.side_by_side([long_job, failing_job])
+        engine.run_concurrently([long_job, failing_job])
     assert len(rounds) < 2000
 
 

@@ -14,8 +14,9 @@ from distributed import Client, Status
 
 import dmlx
 from dmlx import engine
-from dmlx.engine import checks, cluster, spans, versions
-from dmlx.engine.cluster import local_cluster, remote_cluster
+from dmlx.cluster import clients as cluster
+from dmlx.cluster.clients import local_cluster, remote_cluster
+from dmlx.engine import checks, spans, versions
 from dmlx.errors import RunError
 from tests.helpers import mixed_table
 from tests.waiting import eventually

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import dask
 import pytest
 
+from dmlx.cluster.clients import local_workers
+from dmlx.cluster.sizing import local_size
 from dmlx.engine import worker_setup
-from dmlx.engine.cluster import local_workers
-from dmlx.engine.sizing import local_size
 from dmlx.errors import DmlxError
 
 GB = 10**9

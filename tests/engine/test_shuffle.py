@@ -8,8 +8,8 @@ from dask.sizeof import sizeof
 from dask.utils import key_split
 
 from dmlx import engine
-from dmlx.engine import exchange
-from dmlx.engine.graph import to_tasks
+from dmlx.engine import shuffle as exchange
+from dmlx.engine.graph import dask_graph
 
 ROWS_A_BLOCK = 50
 
@@ -22,12 +22,12 @@ def addressed(block, buckets):
 
 def shuffled(buckets, n_sources, ends):
     """Two blocks a source, and runs of buckets between `ends`."""
-    blocks = engine.Blocks([engine.Run(2 * at, range, (2 * at, 2 * at + 2)) for at in range(n_sources)])
+    blocks = engine.Blocks([engine.Partition(2 * at, range, (2 * at, 2 * at + 2)) for at in range(n_sources)])
     return blocks.map(addressed, buckets).shuffle_rows("test", [range(*own) for own in pairwise(ends)])
 
 
 def graph_of(blocks):
-    return to_tasks(blocks.per_run("test"), lambda node: None, lambda key: key)
+    return dask_graph(blocks.per_partition("test"), lambda node: None, lambda key: key)
 
 
 @pytest.mark.parametrize(("n_sources", "ends"), [(1, [0, 30]), (2, range(31)), (11, [0, 1, 5, 6, 9, 14, 20, 21, 30])])
@@ -35,7 +35,7 @@ def graph_of(blocks):
 def test_a_bucket_gets_its_rows_in_order_through_any_number_of_stages(n_sources, ends, most_lanes, monkeypatch):
     monkeypatch.setattr(exchange, "_MOST_LANES", most_lanes)
     buckets = np.random.default_rng(0).integers(0, 15, 2 * n_sources * ROWS_A_BLOCK) * 2
-    runs = engine.compute(shuffled(buckets, n_sources, ends).numbered().per_run("test"))
+    runs = engine.compute(shuffled(buckets, n_sources, ends).numbered().per_partition("test"))
     found = dict(block for run in runs for block in run)
     assert list(found) == list(range(30))
     for bucket, (numbers, table) in found.items():

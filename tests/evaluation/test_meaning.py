@@ -76,7 +76,7 @@ def test_undefined_scores_name_no_best_model():
     compared = dmlx.compare(models, rows[rows.y], "y", cv="prefit", scoring="roc_auc", n_resamples=20)
     assert compared.best is None
     assert compared.summary["better"].tolist() == [None]
-    assert len(compared.exhibits()) == 1
+    assert len(compared.report_items()) == 1
 
 
 def test_a_single_row_has_no_r2():

@@ -16,7 +16,7 @@ from sklearn.exceptions import NotFittedError
 
 import dmlx
 from dmlx.evaluation import scorer
-from dmlx.evaluation.resampling.draws import replicate_counts
+from dmlx.evaluation.bootstrap.draws import replicate_counts
 from tests.helpers import FEATURES, mixed_table, write_parts
 
 TREE, STUMP = dmlx.DecisionTreeClassifier(max_depth=5), dmlx.DecisionTreeClassifier(max_depth=1)

@@ -10,7 +10,7 @@ from sklearn.calibration import calibration_curve
 import dmlx
 from dmlx import engine, metrics
 from dmlx.metrics.catalogue import METRICS, Scored
-from dmlx.metrics.measure import Task, measure
+from dmlx.metrics.measure import ScoringTask, measure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -105,9 +105,11 @@ def test_empty_blocks_change_no_metric(problem, cuts):
     )
     pieces = [Scored(*(None if field is None else field[part] for field in rows)) for part in parts]
     for for_classes, classes in ((True, pa.array([0, 1])), (False, None)):
-        task = Task(tuple(name for name, metric in METRICS.items() if metric.is_for_classes == for_classes), classes)
+        task = ScoringTask(
+            tuple(name for name, metric in METRICS.items() if metric.is_for_classes == for_classes), classes
+        )
         whole, cut = (
-            engine.compute_one(measure(engine.Blocks([engine.Run(0, iter, (blocks,))]), task)).scores
+            engine.compute_one(measure(engine.Blocks([engine.Partition(0, iter, (blocks,))]), task)).scores
             for blocks in ([rows], pieces)
         )
         assert [score.value for score in cut] == pytest.approx([score.value for score in whole], abs=1e-9)

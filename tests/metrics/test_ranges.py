@@ -11,7 +11,8 @@ from sklearn.calibration import calibration_curve
 
 import dmlx
 from dmlx import metrics
-from dmlx.metrics import functions, measure, surveys
+from dmlx.metrics import functions, measure
+from dmlx.metrics import threshold_curves as surveys
 from tests.helpers import FEATURES, mixed_table
 
 

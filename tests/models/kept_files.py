@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from sklearn.pipeline import make_pipeline
 
 import dmlx
-from dmlx.models.file import FORMAT_VERSION
+from dmlx.persistence.model_file import FORMAT_VERSION
 
 EXPECTED = "expected: "
 _TRAINING_ROWS, _KEPT_ROWS = 200, 30

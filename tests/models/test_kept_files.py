@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import dmlx
 from dmlx import engine, names
-from dmlx.models.file import FORMAT_VERSION
+from dmlx.persistence.model_file import FORMAT_VERSION
 from tests.helpers import model_bytes
 from tests.models.doctoring import change_an_array, change_the_index, flip_a_bit
 from tests.models.kept_files import kept_files, outputs, rows_and_expected

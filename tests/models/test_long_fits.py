@@ -16,10 +16,11 @@ from dmlx import engine
 from dmlx.data import plan
 from dmlx.engine import replay
 from dmlx.models import jobs
-from dmlx.models.distance import lloyd
+from dmlx.models.cluster import lloyd
 from dmlx.models.ensemble import members, rounds
-from dmlx.models.linear import kernel_svm, stochastic
+from dmlx.models.linear import kernel_svm
 from dmlx.models.trees.boosting import placing, plans
+from dmlx.optimize import sgd as stochastic
 from tests.helpers import interrupted, mixed_table, model_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -20,7 +20,7 @@ import pytest
 import dmlx
 from benchmarks.suites.faults import disturbed_runs
 from dmlx import engine
-from dmlx.engine.cluster import local_cluster
+from dmlx.cluster.clients import local_cluster
 from dmlx.errors import DmlxError
 from dmlx.pipeline import folder, preparing, runner
 from dmlx.pipeline.checkpoints import Checkpoints
@@ -243,7 +243,7 @@ def test_workers_that_are_killed_at_random_moments_change_nothing():
 
 def test_an_entry_that_could_not_be_read_again_ends_its_journal(tmp_path):
     store = Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
-    with engine.journalling(store):
+    with engine.checkpointing(store):
         journal = engine.journal("members")
         for entry in (dmlx.KMeans(2), Intruder(), dmlx.KMeans(3)):
             journal.append(entry)

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dmlx.plots.drawing import draw
-from dmlx.plots.exhibits import Bars, Branch, Facts, Histogram, Intervals, Lines, Listing, Matrix, TreeDiagram
 from dmlx.plots.labels import shortened, width_of
+from dmlx.plots.specs import Bars, Branch, Facts, Histogram, Intervals, Lines, Listing, Matrix, TreeDiagram
 from dmlx.report.page import Code, Report, Scoreboard, Section, render
 from dmlx.report.verdict import Answer
 

@@ -5,7 +5,7 @@ import pytest
 import dmlx
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer
 from dmlx.evaluation.scoring import Scores
-from dmlx.metrics.measure import Score, Task
+from dmlx.metrics.measure import Score, ScoringTask
 from dmlx.report.verdict import Standing, Verdict
 from tests.helpers import mixed_table
 
@@ -16,7 +16,7 @@ def scores(noise=0.0, seed=0, n_resamples=400, **values):
     resampled = np.array(list(values.values())) + shared + noise * own
     named, greater = [Score(name, None, value) for name, value in values.items()], [name == "r2" for name in values]
     assessment = Assessment(named, greater, resampled, np.full(len(values), np.nan), {})
-    return Scores(Scorer(Task(tuple(values)), Resampling(n_resamples)), [assessment], 1, False)
+    return Scores(Scorer(ScoringTask(tuple(values)), Resampling(n_resamples)), [assessment], 1, False)
 
 
 @pytest.mark.parametrize(("metric", "winner", "way"), [("r2", "a", "higher"), ("rmse", "b", "lower")])

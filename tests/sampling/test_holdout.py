@@ -5,7 +5,8 @@ import pytest
 import scipy.sparse
 
 import dmlx
-from dmlx.sampling import strata, units
+from dmlx.sampling import sampling_units as units
+from dmlx.sampling import strata
 from tests.helpers import write_parts
 
 FRAME = pd.DataFrame({"n": np.arange(140_000), "y": np.repeat(["a", "b", "c"], [100_000, 39_990, 10])})

@@ -7,17 +7,17 @@ import pyarrow as pa
 from scipy.special import softmax
 
 from dmlx import rules
+from dmlx.data.dataset import Dataset
+from dmlx.data.records import has_form
 from dmlx.models.base import Classifier, Regressor, Supervised
-from dmlx.models.dataset import Dataset
 from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.members import votes_of
 from dmlx.models.ensemble.rounds import Settings, boost
 from dmlx.models.prediction import per_row
-from dmlx.models.records import has_form
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
 from dmlx.models.trees.weights import summarise_weights
-from dmlx.plots.exhibits import Exhibit, Facts, Lines
+from dmlx.plots.specs import ChartSpec, Facts, Lines
 
 _CELLS_AT_ONCE = 2**21
 
@@ -46,10 +46,10 @@ class _AdaBoost(Ensemble):
     def _shares_of_vote(self) -> np.ndarray:
         return self.estimator_weights_ / self.estimator_weights_.sum()
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         curve = {"": (np.arange(1, len(self.estimators_) + 1), self.estimator_errors_)}
         return [
-            *super().exhibits(),
+            *super().report_items(),
             Lines("Each member's error", "member", "mean loss under its own weights", curve),
             Facts("Boosting", {"members": len(self.estimators_), "stopped by": self.stop_reason_}),
         ]

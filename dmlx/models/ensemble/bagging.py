@@ -14,6 +14,7 @@ import pyarrow as pa
 from scipy.special import log_softmax
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset, NoWeightError, Roles
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
@@ -21,18 +22,17 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.metrics.regression import Errors, errors_of, merge_errors, r_squared
 from dmlx.models.base import Classifier, Regressor, Supervised
-from dmlx.models.dataset import Dataset, NoWeightError, Roles
 from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
-from dmlx.models.ensemble.members import Recipe, fit_side_by_side, votes_of
-from dmlx.models.features.chain import Chain
+from dmlx.models.ensemble.members import Recipe, fit_concurrently, votes_of
+from dmlx.models.pipeline import Chain
 from dmlx.models.trees.budget import check_model_size, room_for_model
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
 from dmlx.models.trees.growing import Bootstrap
 from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
 from dmlx.models.trees.weights import summarise_weights
-from dmlx.plots.exhibits import Exhibit, Facts
+from dmlx.plots.specs import ChartSpec, Facts
 from dmlx.sampling.streams import permutation, stream_key
 from dmlx.sampling.weighted import expected_draws, thinned
 
@@ -91,7 +91,7 @@ class _Bagging(Ensemble):
         recipe = self._recipe(data, all_features=n_seen == n_features)
         n_held = n_draws if isinstance(recipe.member, ScikitLearnClassifier | ScikitLearnRegressor) else n_rows
         fit = partial(_fit_member, recipe, len(bags), room_for_model())
-        members = fit_side_by_side(data, recipe, fit, bags, n_held)
+        members = fit_concurrently(data, recipe, fit, bags, n_held)
         self.estimators_ = [member for member in members if member is not None]
         if not self.estimators_:
             raise DmlxError("Every resample holds only rows of weight 0. Filter those rows out, or raise max_samples.")
@@ -123,7 +123,7 @@ class _Bagging(Ensemble):
         return Bag(number, draws, bool(self.bootstrap), weight, np.sort(features))
 
     def _score_out_of_bag(self, data: Dataset, bags: list[Bag]) -> None:
-        model = engine.constant("model", self)
+        model = engine.broadcast("model", self)
         sums = data.blocks().map(_sum_out_of_bag, model, bags, data.roles, not data.is_lazy)
         errors, self.n_never_oob_, predictions = engine.compute_one(sums.reduce("out-of-bag", _merge))
         self.oob_score_ = self._score_of(errors) if errors.truth.weight else np.nan
@@ -151,19 +151,21 @@ class _Bagging(Ensemble):
     def _score_of(self, errors: Errors) -> float:
         raise NotImplementedError
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         if not hasattr(self, "oob_score_"):
-            return super().exhibits()
+            return super().report_items()
         score = "accuracy" if isinstance(self, Classifier) else "R²"
         facts = Facts("Out of bag", {score: self.oob_score_, "rows never out of bag": self.n_never_oob_})
-        return [*super().exhibits(), facts]
+        return [*super().report_items(), facts]
 
 
 def _fit_member(recipe: Recipe, n_members: int, room: int, table: Table, bag: Bag) -> Supervised | None:
     """None if the resample holds only rows of weight 0. All `n_members` like it must fit in `room` bytes."""
     name = table.unused_name("drawn")
     needs = [] if bag.weight is None else [bag.weight]
-    drawn = table.derive([(name, pa.float64())], _drawn_weights, needs, bag, per_piece=table.piece_offsets())
+    drawn = table.derive(
+        [(name, pa.float64())], _drawn_weights, needs, bag, per_source_batch=table.source_batch_offsets()
+    )
     features, roles = [recipe.features[at] for at in bag.features], recipe.roles._replace(weight=name)
     try:
         member = recipe._replace(features=features, roles=roles).fit(drawn, bag.number)
@@ -212,7 +214,7 @@ def _merge(first: _OutOfBag, second: _OutOfBag) -> _OutOfBag:
 
 
 def _lazy_out_of_bag(data: Dataset, model: _Bagging, bags: list[Bag]) -> Any:
-    arrays = data.blocks().map(_predict_out_of_bag, engine.constant("model", model), bags)
+    arrays = data.blocks().map(_predict_out_of_bag, engine.broadcast("model", model), bags)
     return to_dask_array(arrays, len(data.table), len(data.column_names), model._zeros(0), "out-of-bag")
 
 

@@ -7,16 +7,16 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 
 from dmlx import rules
+from dmlx.data.dataset import BINS, Dataset, Inputs, load_dataset
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Regressor, Supervised
-from dmlx.models.dataset import BINS, Dataset, Inputs, load_dataset
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.ensemble.members import Recipe, as_bins, recipe_for
-from dmlx.models.ensemble.nesting import check_ensemble_size, profile_needs
-from dmlx.models.features.chain import Chain
+from dmlx.models.nesting import check_ensemble_size, profile_needs
+from dmlx.models.pipeline import Chain
 from dmlx.models.trees.estimator import TreeModel, shares
-from dmlx.plots.exhibits import Bars, Exhibit
+from dmlx.plots.specs import Bars, ChartSpec
 
 _ESTIMATOR = rules.Rule("a dmlx or scikit-learn estimator", lambda value: isinstance(value, BaseEstimator))
 
@@ -93,7 +93,7 @@ class Ensemble(Supervised):
             totals[[places[name] for name in member.input_columns]] += vote * member.feature_importances_
         return shares(totals)
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         if not hasattr(self, "feature_importances_"):
             return []
         return [Bars("Feature importance", "mean share in a member", self.input_columns, self.feature_importances_)]

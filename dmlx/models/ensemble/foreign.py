@@ -17,12 +17,12 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset, Inputs, Roles
 from dmlx.data.inputs import as_table
 from dmlx.data.output import to_pandas
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
-from dmlx.models.dataset import Dataset, Inputs, Roles
 from dmlx.models.ensemble.foreign_validation import (
     final_step,
     find_validating_step,
@@ -51,7 +51,7 @@ class _ScikitLearnModel(Supervised):
         if data.roles.classes is None or len(data.roles.classes) > 1:
             self._check_that_it_can(data)
             names = list(dict.fromkeys([*data.column_names, *([] if data.roles.time is None else [data.roles.time])]))
-            parts = data.table.blocks(names).per_run("member-gather", _rows_with_weight, data.roles)
+            parts = data.table.blocks(names).per_partition("member-gather", _rows_with_weight, data.roles)
             self.model_ = engine.compute_one(engine.stage("member-fit")(_fit_in_task, self, parts, data.roles))
 
     @property

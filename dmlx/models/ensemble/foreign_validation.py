@@ -13,8 +13,8 @@ from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from dmlx.data.dataset import Inputs
 from dmlx.errors import ParameterError
-from dmlx.models.dataset import Inputs
 from dmlx.models.validation_rows import split_for_early_stopping, splitter_within
 from dmlx.sampling.streams import stream_key
 
@@ -71,7 +71,9 @@ def fit_stopping_early(estimator: Any, inputs: Inputs, X: Any, y: np.ndarray, we
     """Fit `estimator` on `X` and `y`, the rows of `inputs`, with the right rows as its validation set."""
     final = final_step(estimator)
     column = inputs.table.unused_name("position")
-    table = inputs.table.derive([(column, pa.int64())], _positions, [], per_piece=inputs.table.piece_offsets())
+    table = inputs.table.derive(
+        [(column, pa.int64())], _positions, [], per_source_batch=inputs.table.source_batch_offsets()
+    )
     numbered = Inputs(table, inputs.target, groups=inputs.groups, in_time=inputs.in_time, time=inputs.time)
     size = final.validation_fraction
     share = int(size) / len(y) if isinstance(size, Integral) else float(size)

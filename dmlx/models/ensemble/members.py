@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.dataset import BINS, Dataset, Inputs, Roles
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
-from dmlx.models.dataset import BINS, Dataset, Inputs, Roles
-from dmlx.models.ensemble.nesting import holds_out_rows
 from dmlx.models.ensemble.tables import for_many_passes
 from dmlx.models.jobs import MOST_AT_ONCE, is_small, reseeded, run_jobs
+from dmlx.models.nesting import holds_out_rows
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import TreeModel
@@ -74,7 +74,7 @@ class Recipe(NamedTuple):
         if self.is_binned:
             binner, names = fit_binner(self.features, self.member.max_bins), [column.name for column in data.columns]
             fields = [(BINS, pa.binary(binner.layout.stride))]
-            table = table.derive(fields, as_bins, names, engine.constant("tree-edges", binner))
+            table = table.derive(fields, as_bins, names, engine.broadcast("tree-edges", binner))
         return table.select(self.columns)
 
     def fits_at_once(self, n_rows: int) -> int:
@@ -94,7 +94,7 @@ def as_bins(rows: pa.Table, binner: Binner) -> list[pa.Array]:
     return [pa.Array.from_buffers(pa.binary(bins.shape[1]), len(bins), [None, pa.py_buffer(bins.reshape(-1))])]
 
 
-def fit_side_by_side(
+def fit_concurrently(
     data: Dataset, recipe: Recipe, fit: Callable[[Table, Any], Any], jobs: Sequence[Any], n_rows_held: int
 ) -> list[Any]:
     """``fit(the training table, job)`` for each job, where a fit holds `n_rows_held` rows in memory."""

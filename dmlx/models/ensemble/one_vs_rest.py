@@ -13,13 +13,13 @@ from scipy.special import log_expit
 from sklearn.utils.metaestimators import available_if
 
 from dmlx import names, rules
+from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
-from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.ensemble.base import Ensemble
-from dmlx.models.ensemble.members import Recipe, fit_side_by_side
-from dmlx.models.ensemble.nesting import check_ensemble_size
+from dmlx.models.ensemble.members import Recipe, fit_concurrently
+from dmlx.models.nesting import check_ensemble_size
 from dmlx.models.prediction import per_row
 
 _NO_AND_YES = pa.array([False, True])
@@ -64,7 +64,7 @@ class OneVsRestClassifier(Classifier, Ensemble):
     def _fit(self, data: Dataset) -> None:
         check_ensemble_size(self, len(self._targets))
         recipe = self._recipe(data)
-        self.estimators_ = fit_side_by_side(data, recipe, partial(_fit_member, recipe), self._targets, len(data.table))
+        self.estimators_ = fit_concurrently(data, recipe, partial(_fit_member, recipe), self._targets, len(data.table))
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         rows = self._for_members(rows)

@@ -19,10 +19,10 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
-from dmlx.engine.holding import spiller
-from dmlx.models.dataset import Dataset, Roles
+from dmlx.engine.caching import reserve
 from dmlx.models.ensemble.draws import deal, weighted_counts
 from dmlx.models.ensemble.members import Recipe, votes_of
 from dmlx.models.ensemble.tables import for_many_passes
@@ -60,7 +60,7 @@ def boost(data: Dataset, settings: Settings, n_rounds: int) -> tuple[list[Round]
     is_quick_tree = recipe.is_one_tree and n_rows <= _MOST_ROWS_IN_A_TASK and recipe.fits_at_once(n_rows) > 0
     in_tasks, record = is_small(data.table) or is_quick_tree, _Record()
     rounds, table = list(record.earlier), for_many_passes(recipe.training_table(data))
-    longest = min(_LONGEST_STINT, max(_SHORTEST_STINT, _RESULTS_A_STINT // len(table.blocks().runs)))
+    longest = min(_LONGEST_STINT, max(_SHORTEST_STINT, _RESULTS_A_STINT // len(table.blocks().partitions)))
     while len(rounds) < n_rounds:
         stop = min(n_rounds, len(rounds) + min(longest, max(_FIRST_STINT, len(rounds))))
         stint = partial(_run_stint, settings, rounds, None if in_tasks else record)
@@ -95,7 +95,7 @@ def _run_stint(
     """The rounds that follow `earlier`, up to number `stop`. The pieces of `table` must be its blocks."""
     roles, blocks, rounds = settings.recipe.roles, table.blocks(), list(earlier)
     n_classes = 2 if roles.classes is None else len(roles.classes)
-    keep, members = spiller(_KEPT_BYTES * len(table)), engine.constant("model", earlier)
+    keep, members = reserve(_KEPT_BYTES * len(table)), engine.broadcast("model", earlier)
     weights = _Kept("adaboost-weights", blocks.map(_replay, members, roles, settings.loss).map(keep))
     for number in range(len(earlier), stop):
         total, block_totals = engine.compute_one(weights.blocks.map(_totals).reduce("adaboost-total", engine.add))
@@ -103,7 +103,7 @@ def _run_stint(
         if not total or math.isinf(scale := settings.total_weight / total):
             return rounds[len(earlier) :], "vanished weights"
         member = _fit_member(settings, table, number, weights, scale, block_totals)
-        errors = _Kept("adaboost-errors", blocks.map(_row_errors, engine.constant("model", member), roles).map(keep))
+        errors = _Kept("adaboost-errors", blocks.map(_row_errors, engine.broadcast("model", member), roles).map(keep))
         pairs = weights.blocks.zip(errors.blocks)
         largest, loss = _measure(pairs, roles, settings.loss)
         if (error := loss / total) == 0:
@@ -133,10 +133,10 @@ class _Kept:
             kept.blocks.release()
         self._inputs = ()
 
-    def by_block(self, n_blocks: int) -> list[tuple[engine.Node, int]]:
+    def by_block(self, n_blocks: int) -> list[tuple[engine.Task, int]]:
         """For each block, the node of its run and its place in that."""
-        ends = [*(run.first for run in self.blocks.runs[1:]), n_blocks]
-        runs = zip(self.blocks.runs, ends, strict=True)
+        ends = [*(run.first for run in self.blocks.partitions[1:]), n_blocks]
+        runs = zip(self.blocks.partitions, ends, strict=True)
         return [(run.args[0], at) for run, end in runs for at in range(end - run.first)]
 
 
@@ -146,12 +146,14 @@ def _fit_member(
     recipe, name = settings.recipe, table.unused_name("boosted")
     fields, places = [(name, pa.float64())], weights.by_block(len(totals))
     if settings.n_draws is None:
-        weighted = table.derive(fields, _scaled, [], scale, per_piece=places)
+        weighted = table.derive(fields, _scaled, [], scale, per_source_batch=places)
     else:
         dealt = deal(stream_key(recipe.seed, "deal", number), settings.n_draws, np.array(totals))
         keys = [stream_key(recipe.seed, f"draws of block {block}", number) for block in range(len(totals))]
-        weighted = table.derive(fields, _drawn, [], per_piece=list(zip(places, keys, dealt.tolist(), strict=True)))
-    with engine.unjournalled():  # a journal's place would be a digest of every earlier round's weights
+        weighted = table.derive(
+            fields, _drawn, [], per_source_batch=list(zip(places, keys, dealt.tolist(), strict=True))
+        )
+    with engine.without_checkpoints():  # a journal's place would be a digest of every earlier round's weights
         return recipe._replace(roles=recipe.roles._replace(weight=name)).fit(weighted, number)
 
 

@@ -13,22 +13,22 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import rules
+from dmlx.data.dataset import Dataset, Inputs
+from dmlx.data.encoding import Encoding, fit_encoding, precision_of, variance_of
+from dmlx.data.records import has_form
+from dmlx.data.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.dataset import Dataset, Inputs
-from dmlx.models.features.encoding import Encoding, fit_encoding, precision_of, variance_of
-from dmlx.models.features.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
-from dmlx.models.linear.losses import Loss
-from dmlx.models.linear.objective import Objective
-from dmlx.models.linear.problem import Design, Problem, Reader, read_rows
-from dmlx.models.linear.schedule import Schedule
-from dmlx.models.linear.scores import predicted_scores
-from dmlx.models.linear.search import Solution
-from dmlx.models.linear.solving import MOST_COEFFICIENTS, STOCHASTIC, Settings, settings_for, solve
-from dmlx.models.linear.stochastic import Recipe, Trainer
 from dmlx.models.prediction import per_row
-from dmlx.models.records import has_form
-from dmlx.plots.exhibits import Exhibit, Facts, Lines, Listing
+from dmlx.optimize.line_search import Solution
+from dmlx.optimize.losses import Loss
+from dmlx.optimize.objective import Objective
+from dmlx.optimize.problem import Design, Problem, Reader, read_rows
+from dmlx.optimize.schedule import Schedule
+from dmlx.optimize.scores import predicted_scores
+from dmlx.optimize.sgd import Recipe, Trainer
+from dmlx.optimize.solvers import MOST_COEFFICIENTS, STOCHASTIC, Settings, settings_for, solve
+from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 
 POSITIVE = rules.number(0, strict=True)
 # A model file or a pipeline file spells infinity in its own way, so it has no JSON schema.
@@ -104,7 +104,7 @@ class Solved(Estimator):
         curve = (np.arange(1, len(self.history_) + 1), self.history_)
         return Lines("Training loss", "epoch", "mean loss plus penalty", {"": curve})
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         facts = {"solver": self.solver_, "epochs": self.n_iter_, "converged": "yes" if self.converged_ else "no"}
         facts |= {"final loss": float(self.history_.min())} if self.n_iter_ else {}
         return [*([self._history_chart()] if self.n_iter_ > 1 else []), Facts("Training", facts)]
@@ -250,13 +250,13 @@ class LinearModel(Solved):
         index = pd.Index(["(intercept)", *self.term_names_], name="term")
         return pd.DataFrame(np.vstack([self.intercepts_, self._coefficients().T]), index, self._score_names)
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         if len(self.weights_) > _MOST_CLASSES_LISTED:
-            return super().exhibits()
+            return super().report_items()
         summary, strengths = self.summary, np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
         shown = np.sort(np.argsort(-strengths, stable=True)[:_MOST_LISTED])
         title = "Coefficients" + (f" (strongest {len(shown)} of {len(strengths):,})" * (len(shown) < len(strengths)))
-        return [*super().exhibits(), Listing(title, summary.iloc[[0, *(shown + 1)]].reset_index())]
+        return [*super().report_items(), Listing(title, summary.iloc[[0, *(shown + 1)]].reset_index())]
 
     def _check_state(self) -> None:
         shape = (len(self._score_names), 1 + self.encoding_.n_terms)

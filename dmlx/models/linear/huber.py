@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.dataset import Dataset
+from dmlx.data.medians import middle_values
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
-from dmlx.models.dataset import Dataset
-from dmlx.models.features.medians import middle_values
-from dmlx.models.linear.losses import far_target
-from dmlx.models.linear.objective import chunk_scores
-from dmlx.models.linear.problem import Design, Problem, Reader, Rows, chunks, read_rows
+from dmlx.optimize.losses import far_target
+from dmlx.optimize.objective import chunk_scores
+from dmlx.optimize.problem import Design, Problem, Reader, Rows, chunks, read_rows
 
 # 1.345 standard deviations keep 95 % of least squares' efficiency on normal noise, whose median size is 0.6745.
 WIDTH_IN_MEDIANS = 1.345 / 0.6745

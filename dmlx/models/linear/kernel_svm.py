@@ -15,18 +15,18 @@ import pyarrow as pa
 from scipy.linalg import eigh
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset
+from dmlx.data.encoding import Terms, fit_encoding, variance_of
 from dmlx.data.plan import Block, block_rows
-from dmlx.models.dataset import Dataset
-from dmlx.models.features.encoding import Terms, fit_encoding, variance_of
+from dmlx.data.records import has_form
 from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, Solved
 from dmlx.models.linear.kernels import Landmarks, draw_candidates, merge_candidates
-from dmlx.models.linear.losses import Loss
-from dmlx.models.linear.problem import Design, Problem, Reader, Rows
-from dmlx.models.linear.schedule import Schedule
-from dmlx.models.linear.scores import linear_scores
-from dmlx.models.linear.solving import settings_for, solve
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
-from dmlx.models.records import has_form
+from dmlx.optimize.losses import Loss
+from dmlx.optimize.problem import Design, Problem, Reader, Rows
+from dmlx.optimize.schedule import Schedule
+from dmlx.optimize.scores import linear_scores
+from dmlx.optimize.solvers import settings_for, solve
 from dmlx.sampling.streams import stream_key
 
 MOST_LANDMARKS = 10_000
@@ -160,8 +160,10 @@ def _feature_blocks(data: Dataset, reader: Reader, landmarks: Landmarks, project
     """Features are far wider than rows, so each block is cut into as many smaller ones as that takes."""
     size = _FEATURES_A_BLOCK // len(projection)
     n_cuts = -(-min(len(data.table), block_rows(len(data.column_names))) // size)
-    runs = [engine.Run(run.first * n_cuts, _cut, (run.produce, run.args, size)) for run in data.blocks().runs]
-    return engine.Blocks(runs).map(_features, reader, engine.constant("svm-landmarks", (landmarks, projection)))
+    runs = [
+        engine.Partition(run.first * n_cuts, _cut, (run.produce, run.args, size)) for run in data.blocks().partitions
+    ]
+    return engine.Blocks(runs).map(_features, reader, engine.broadcast("svm-landmarks", (landmarks, projection)))
 
 
 def _cut(produce: Callable[..., Iterable[Block]], args: tuple, size: int) -> Iterator[Block]:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
+from dmlx.data.encoding import Encoding, Terms
 from dmlx.data.plan import Block
+from dmlx.data.records import stored
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
-from dmlx.models.features.encoding import Encoding, Terms
-from dmlx.models.linear.problem import Reader
-from dmlx.models.records import stored
+from dmlx.optimize.problem import Reader
 from dmlx.sampling.streams import uniforms
 
 _CELLS_AT_ONCE = 2**18

@@ -7,10 +7,10 @@ import pyarrow as pa
 from scipy.special import expit, softmax
 
 from dmlx import rules
+from dmlx.data.dataset import Dataset
 from dmlx.errors import ParameterError
-from dmlx.models.dataset import Dataset
 from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier
-from dmlx.models.linear.losses import LOGISTIC, SOFTMAX
+from dmlx.optimize.losses import LOGISTIC, SOFTMAX
 
 
 class LogisticRegression(LinearClassifier):

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import rules
+from dmlx.data.dataset import Dataset
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
-from dmlx.models.dataset import Dataset
 from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel
 from dmlx.models.linear.huber import WIDTH_IN_MEDIANS, omitted_loss, robust_centre_and_scale, width_at
-from dmlx.models.linear.losses import HUBER, SQUARED, Loss
-from dmlx.models.linear.problem import Problem, Reader
+from dmlx.optimize.losses import HUBER, SQUARED, Loss
+from dmlx.optimize.problem import Problem, Reader
 
 _MOST_REFITS, _SETTLED = 10, 0.8
 

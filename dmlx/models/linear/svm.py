@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.models.dataset import Dataset, Inputs
 from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier
-from dmlx.models.linear.losses import HINGE, SQUARED_HINGE
 from dmlx.models.prediction import feature_table
+from dmlx.optimize.losses import HINGE, SQUARED_HINGE
 
 MARGIN_LOSSES = {"squared_hinge": SQUARED_HINGE, "hinge": HINGE}
 _ON_THE_MARGIN = 1 + 1e-4  # rows that lie on it come out a little to either side
@@ -37,8 +37,8 @@ class MarginClassifier(ScoreClassifier):
             raise DmlxError("margin_rows requires y to be passed, but the target y is None.")
         table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target])
         fields = [(table.unused_name("row"), pa.int64()), (table.unused_name("margin"), pa.float64())]
-        model, starts = engine.constant("model", self), table.piece_offsets()
-        table = table.derive(fields, _margins, [*needs, inputs.target], model, inputs.target, per_piece=starts)
+        model, starts = engine.broadcast("model", self), table.source_batch_offsets()
+        table = table.derive(fields, _margins, [*needs, inputs.target], model, inputs.target, per_source_batch=starts)
         inside = table.keep_rows(_is_inside, [fields[1][0]]).select([*inputs.table.columns, *dict(fields)])
         return inside if inputs.is_lazy else inside.to_pandas()
 

@@ -8,16 +8,16 @@ import pyarrow as pa
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
+from dmlx.data.dataset import Dataset, Inputs, load_roles
 from dmlx.data.grouping import Groups, grouped_blocks, row_bytes
 from dmlx.data.table import Table
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError
 from dmlx.metrics.ranking import QueryRoles, ndcg_score
 from dmlx.metrics.ranking_queries import RankMetric, query_sums, sum_by_query
 from dmlx.models.base import Supervised
-from dmlx.models.dataset import Dataset, Inputs, load_roles
+from dmlx.models.group_scores import ScoredByUnit, UnitMetric, UnitScores
 from dmlx.models.prediction import feature_table, per_row
-from dmlx.models.units import ScoredByUnit, UnitMetric, UnitScores
 
 
 class Ranker(ScoredByUnit):
@@ -76,14 +76,14 @@ class Ranker(ScoredByUnit):
         check_is_fitted(self)
         roles = self._roles(inputs)
         table = feature_table(self, inputs.table, inputs.has_names, ignore=roles.columns)
-        name, model = table.unused_name("score"), engine.constant("model", self)
+        name, model = table.unused_name("score"), engine.broadcast("model", self)
         return table.derive([(name, pa.float64())], _score_rows, self.input_columns, model), roles, name
 
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
         table, roles, score = self._with_scores(inputs)
         roles.check(table)
         queries = grouped_blocks(table, roles.query, [*roles.columns, score])
-        queries = queries.map(spiller(len(table) * row_bytes(len(roles.columns) + 1))).persist("rank-score")
+        queries = queries.map(reserve(len(table) * row_bytes(len(roles.columns) + 1))).persist("rank-score")
         n_all, n_relevant = engine.compute_one(queries.map(_count_queries, roles).reduce("rank-count", engine.add))
         wanted = {name: RankMetric.named(name) for name in metrics}
         schema = pa.schema([(f"{name} {part}", pa.float64()) for name in wanted for part in ("sum", "count")])

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset, Inputs
 from dmlx.metrics.ranking_queries import RankMetric, query_sums
-from dmlx.models.dataset import Dataset, Inputs
 from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import Queries, QueryBlock, lambda_slopes, query_blocks
 from dmlx.models.trees.binning import Binner
@@ -94,7 +94,7 @@ class LambdaMART(Ranker, BoostedModel):
     def _loss(self) -> Loss:
         return _Lambdas(int(self.truncation))
 
-    def _binned(self, data: Dataset, binner: engine.Node, is_held_out: bool) -> engine.Blocks:
+    def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
         return query_blocks(data, self.random_state).map(_bin_queries, binner, is_held_out)
 
     def staged_predict(self, X: Any) -> Iterator[Any]:

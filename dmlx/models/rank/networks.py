@@ -14,19 +14,15 @@ import pyarrow as pa
 from scipy.special import ndtri
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset
+from dmlx.data.encoding import Encoding, Terms, fit_encoding
 from dmlx.data.grouping import row_bytes
-from dmlx.engine.holding import spiller
+from dmlx.data.weighting import typical_weight_ratio, with_level_shares
+from dmlx.engine.caching import reserve
 from dmlx.engine.replay import Replay
 from dmlx.errors import ParameterError
 from dmlx.jit import kernel
-from dmlx.models.dataset import Dataset
-from dmlx.models.features.encoding import Encoding, Terms, fit_encoding
-from dmlx.models.features.weighting import typical_weight_ratio, with_level_shares
 from dmlx.models.linear.estimator import warn_unless_converged
-from dmlx.models.linear.lbfgs import minimize
-from dmlx.models.linear.objective import shipped
-from dmlx.models.linear.scores import linear_scores, predicted_scores
-from dmlx.models.linear.search import Solution
 from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import (
     Queries,
@@ -37,7 +33,11 @@ from dmlx.models.rank.queries import (
     query_blocks,
     ranknet_slopes,
 )
-from dmlx.plots.exhibits import Exhibit, Facts, Lines
+from dmlx.optimize.lbfgs import minimize
+from dmlx.optimize.line_search import Solution
+from dmlx.optimize.objective import shipped
+from dmlx.optimize.scores import linear_scores, predicted_scores
+from dmlx.plots.specs import ChartSpec, Facts, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
 _STEPS_A_RANKING = 10  # that LambdaRank takes before it ranks the rows again
@@ -92,8 +92,8 @@ class _Network(Ranker):
             )
         weight_ratio = typical_weight_ratio(data)
         self.encoding_ = with_level_shares(self.encoding_, data, recount=weight_ratio < 1)
-        blocks = query_blocks(data, self.random_state).map(_encode, engine.constant("rank-terms", self.encoding_))
-        blocks = blocks.map(spiller(len(data.table) * row_bytes(len(data.column_names)))).persist("rank-rows")
+        blocks = query_blocks(data, self.random_state).map(_encode, engine.broadcast("rank-terms", self.encoding_))
+        blocks = blocks.map(reserve(len(data.table) * row_bytes(len(data.column_names)))).persist("rank-rows")
         solution = self._solve(_Passes(partial(self._objective, blocks)), self._initial_weights(), weight_ratio)
         self.weights_, self.converged_ = solution.point, bool(solution.converged)
         self.history_, self.n_iter_ = np.array(solution.history[1:]), len(solution.history) - 1
@@ -130,7 +130,7 @@ class _Network(Ranker):
         if not self.encoding_.is_sound() or self.weights_.shape != shape or self.weights_.dtype != np.float64:
             raise ValueError("its weights do not match its columns")
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         curve = {"": (np.arange(self.n_iter_) + 1, self.history_)}
         chart = [Lines("Training loss", "steps", "mean loss of a query, plus penalty", curve)] if self.n_iter_ else []
         return [*chart, Facts("Training", {"steps": self.n_iter_, "converged": "yes" if self.converged_ else "no"})]

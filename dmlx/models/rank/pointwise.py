@@ -7,14 +7,14 @@ import pyarrow as pa
 from sklearn.base import BaseEstimator, clone, is_regressor
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Inputs
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Regressor
-from dmlx.models.dataset import Inputs
 from dmlx.models.ensemble.foreign import ScikitLearnRegressor
 from dmlx.models.rank.base import Ranker
 from dmlx.models.trees.boosting import GradientBoostingRegressor
-from dmlx.plots.exhibits import Exhibit
+from dmlx.plots.specs import ChartSpec
 
 _REGRESSOR = rules.Rule("a regressor", lambda value: isinstance(value, BaseEstimator) and is_regressor(value))
 
@@ -72,5 +72,5 @@ class PointwiseRanker(Ranker):
         if self.estimator_.input_columns != self.input_columns:
             raise ValueError("its regressor is not a model of its columns")
 
-    def exhibits(self) -> list[Exhibit]:
-        return self.estimator_.exhibits()
+    def report_items(self) -> list[ChartSpec]:
+        return self.estimator_.report_items()

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.dataset import Dataset
 from dmlx.data.grouping import Groups, grouped_blocks
 from dmlx.jit import helper, kernel
 from dmlx.metrics.ranking import QueryRoles
 from dmlx.metrics.ranking_queries import gains, ideal_dcg, query_of_rows, rank_rows, sum_by_query
-from dmlx.models.dataset import Dataset
 from dmlx.sampling.streams import permutation, stream_key
 
 

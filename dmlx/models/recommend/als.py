@@ -16,6 +16,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from dmlx import engine, rules
+from dmlx.data.records import has_form
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
 from dmlx.models.recommend.estimator import Recommender
@@ -24,8 +25,7 @@ from dmlx.models.recommend.lists import Lists, TopScores, by_popularity
 from dmlx.models.recommend.ratings import Ratings, Shards
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
-from dmlx.models.records import has_form
-from dmlx.plots.exhibits import Exhibit, Lines
+from dmlx.plots.specs import ChartSpec, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
 _START_SIZE, _VECTOR_TERMS, _COLUMNS_AT_ONCE = 0.1, 8, 1024
@@ -138,9 +138,9 @@ class ALSRecommender(Recommender):
             if not has_form(factors, np.float32, n_ids, self.n_factors) or not has_form(biases, np.float64, n_ids):
                 raise ValueError("its factors do not match its ids")
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         curve = {"": (np.arange(1, len(self.loss_curve_) + 1), self.loss_curve_)}
-        return [*super().exhibits(), Lines("Training objective", "round", "penalised squared error", curve)]
+        return [*super().report_items(), Lines("Training objective", "round", "penalised squared error", curve)]
 
     def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         scores = self.baseline_.mean + self.user_biases_[users] + self.item_biases_[items]
@@ -190,8 +190,8 @@ def _advance(ratings: Ratings, problem: Problem, key: int, done: _Progress | Non
     return _Progress([*(done.losses if done else ()), *results[-n_rounds:]], *unknowns)
 
 
-def _dealt(unknowns: np.ndarray, shards: Shards) -> list[engine.Node]:
-    return [engine.constant("als-factors", Solved(unknowns[a:b], np.empty(0))) for a, b in pairwise(shards.edges)]
+def _dealt(unknowns: np.ndarray, shards: Shards) -> list[engine.Task]:
+    return [engine.broadcast("als-factors", Solved(unknowns[a:b], np.empty(0))) for a, b in pairwise(shards.edges)]
 
 
 def _share(parts: list[Solved], problem: Problem) -> _Shared:
@@ -207,8 +207,8 @@ def _start(shard: Sparse, first: int, problem: Problem, key: int | None) -> Solv
 
 
 def _solve_side(
-    name: str, shards: Shards, last: list[engine.Node], fixed: engine.Node, problem: Problem
-) -> list[engine.Node]:
+    name: str, shards: Shards, last: list[engine.Task], fixed: engine.Task, problem: Problem
+) -> list[engine.Task]:
     make = engine.stage(name)
     return [make(_solve, shard, own, fixed, problem) for shard, own in zip(shards.nodes, last, strict=True)]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
+from dmlx.data.records import stored
 from dmlx.jit import kernel, unsigned
 from dmlx.models.recommend.ratings import Ratings
 from dmlx.models.recommend.sparse import Sparse, row_of
-from dmlx.models.records import stored
 
 _SWEEPS = 5
 

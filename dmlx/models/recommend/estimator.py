@@ -18,16 +18,18 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
+from dmlx.data.dataset import Dataset, Inputs, Roles
 from dmlx.data.grouping import grouped_blocks, with_placed
 from dmlx.data.inputs import as_table, has_column_names, is_lazy, one_column
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Weights
+from dmlx.data.records import has_form
 from dmlx.data.schemas import conform, plain_type
 from dmlx.data.table import Table
 from dmlx.engine.execution import release
 from dmlx.errors import DmlxError, ParameterError, suggestion
-from dmlx.models.dataset import Dataset, Inputs, Roles
+from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.prediction import feature_table, per_row, predict
 from dmlx.models.recommend import pairs, scoring
 from dmlx.models.recommend.biases import Biases, fit_biases, no_biases
@@ -47,9 +49,7 @@ from dmlx.models.recommend.lists import (
 from dmlx.models.recommend.ratings import BYTES_TO_COLLECT, Columns, Ratings, find_ids, load_ratings, require_room
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
-from dmlx.models.records import has_form
-from dmlx.models.units import ScoredByUnit, UnitScores
-from dmlx.plots.exhibits import Exhibit, Facts
+from dmlx.plots.specs import ChartSpec, Facts
 
 MOST_LISTED = 10_000_000  # entries in one list of recommendations or neighbours
 _NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
@@ -177,13 +177,13 @@ class Recommender(ScoredByUnit):
         judge = methodcaller("_judged", len(errors) < len(metrics))
         groups = grouped_blocks(table, columns.user, columns.names, "user", singly=self._is_spread)
         if self._is_spread:
-            users = engine.constant("ids", self.users_)
+            users = engine.broadcast("ids", self.users_)
             paired = self._beside(judge, pairs.users_of, groups.persist("recommend-rows"), users, columns.user)
         else:
             paired = beside_shared(judge(self.frozen_copy()), groups)
         return scoring.score_by_user(paired, columns, list(dict.fromkeys(metrics)))
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         n_users, n_items, n_pairs = len(self.users_), len(self.items_), int(self.seen_.starts[-1])
         facts = {"feedback": "implicit" if self.is_implicit_ else "explicit", "users": n_users, "items": n_items}
         sizes = {"distinct pairs": n_pairs, "density": n_pairs / (n_users * n_items)}
@@ -275,7 +275,7 @@ class Recommender(ScoredByUnit):
     def _beside(self, make: Callable, users_of: Callable, blocks: engine.Blocks, *args: Any) -> engine.Blocks:
         """(block, ``make(a model that has the rows of users_of(block, *args))``) for each."""
         assert isinstance(self.seen_, SpreadMatrix)
-        model = engine.constant("model", self._having_seen())
+        model = engine.broadcast("model", self._having_seen())
         return self.seen_.beside(blocks, users_of, *args).map(_made, make, model)
 
     # Predicting.
@@ -285,7 +285,7 @@ class Recommender(ScoredByUnit):
         """For `dmlx.predict`. The rows go to their users' ratings, and the scores come back."""
         if not self._keeps_values or not len(table):
             return predict(self._having_seen(), table, kept)
-        ids, names = engine.constant("ids", (self.users_, self.items_)), ["user", "item"]
+        ids, names = engine.broadcast("ids", (self.users_, self.items_)), ["user", "item"]
         coded = table.derive([(name, pa.int32()) for name in names], pairs.coded, self.input_columns, ids)
         groups = grouped_blocks(coded, "user", names, singly=True).persist("recommend-rows")
         scores = self._beside(attrgetter("_predict_codes"), pairs.coded_users, groups).map(pairs.scored)
@@ -355,7 +355,7 @@ def _is_table(asked: Any) -> bool:
 def _as_ids(asked: Any, column: str, role: str, kind: pa.DataType) -> pa.Array:
     """One id, a sequence of ids, or a table's distinct ids in the order in which they first come."""
     if isinstance(asked, Table):
-        runs = engine.compute(asked.blocks([column]).per_run("recommend-ids", _distinct, column))
+        runs = engine.compute(asked.blocks([column]).per_partition("recommend-ids", _distinct, column))
         return pa.chunked_array(runs).unique()
     if not hasattr(asked, "__len__") or isinstance(asked, str | bytes):
         asked = [asked]

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from dmlx.data.columns import holds
 from dmlx.data.identity import codes_in, distinct_values, exactly_as, from_ipc, is_bytes, to_ipc
 from dmlx.data.plan import Block
+from dmlx.data.records import stored
 from dmlx.data.roles import labels_of
 from dmlx.errors import DmlxError
-from dmlx.models.records import stored
 
 UNKNOWN = -1
 _MOST_SLOTS_AN_ID = 16

@@ -14,7 +14,7 @@ from dmlx.data.plan import Block
 from dmlx.data.sources import ComputedSource
 from dmlx.data.table import Table
 from dmlx.jit import kernel, unsigned
-from dmlx.models.distance.shortlist import NOBODY, empty_shortlists, offer
+from dmlx.models.neighbors.shortlist import NOBODY, empty_shortlists, offer
 from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.sparse import Sparse, row_of
 
@@ -84,8 +84,8 @@ def list_table(
     size = max(1, min(even, _MOST_LISTED_A_TASK // min(n, len(listed))))
     batches = np.split(np.arange(n_asked), range(size, n_asked, size))
     requests = [Request(request.ids.take(batch), request.codes[batch]) for batch in batches]
-    blocks = pair(engine.Blocks([engine.Run(at, iter, ([own],)) for at, own in enumerate(requests)]))
-    parts = blocks.map(_list_rows, engine.constant("ids", listed), n, schema).per_run("recommend", next)
+    blocks = pair(engine.Blocks([engine.Partition(at, iter, ([own],)) for at, own in enumerate(requests)]))
+    parts = blocks.map(_list_rows, engine.broadcast("ids", listed), n, schema).per_partition("recommend", next)
     return Table.from_source(ComputedSource(parts, schema))
 
 
@@ -98,7 +98,7 @@ def list_with(request: Request, lister: Lister, listed: Ids, n: int, names: tupl
 
 def beside_shared(value: object, blocks: engine.Blocks) -> engine.Blocks:
     """(block, value) for each."""
-    return blocks.map(_pair, engine.constant("model", value))
+    return blocks.map(_pair, engine.broadcast("model", value))
 
 
 def _pair(block: object, value: object) -> tuple[object, object]:

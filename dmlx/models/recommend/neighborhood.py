@@ -18,7 +18,7 @@ import numpy as np
 from dmlx import engine, rules
 from dmlx.engine.execution import release
 from dmlx.jit import helper, kernel, unsigned
-from dmlx.models.distance.shortlist import NOBODY
+from dmlx.models.neighbors.shortlist import NOBODY
 from dmlx.models.recommend.biases import Biases, residuals
 from dmlx.models.recommend.estimator import MOST_LISTED, Recommender
 from dmlx.models.recommend.lists import Lists
@@ -26,7 +26,7 @@ from dmlx.models.recommend.ratings import Ratings, Shards, even_edges
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.similarity import Compared, as_neighbors, compared, most_similar, row_moments
 from dmlx.models.recommend.sparse import Sparse, place_of, row_of, stacked
-from dmlx.plots.exhibits import Exhibit, Facts
+from dmlx.plots.specs import ChartSpec, Facts
 
 _ROOM_A_BANDED_ENTRY = 96  # bytes of a worker
 _BYTES_A_NEIGHBOR = 32
@@ -73,12 +73,12 @@ class _Neighborhood(Recommender):
         return _BYTES_A_NEIGHBOR * n_rows * min(self.n_neighbors, n_rows)
 
     def _learn(self, ratings: Ratings) -> None:
-        shipped = engine.constant("biases", self.baseline_)
+        shipped = engine.broadcast("biases", self.baseline_)
         if self._is_user_based:
             own, other, counts, biases = ratings.by_user, ratings.by_item, ratings.user_counts, shipped
         else:
             own, other, counts = ratings.by_item, ratings.by_user, ratings.item_counts
-            biases = engine.constant("biases", self.baseline_.turned)
+            biases = engine.broadcast("biases", self.baseline_.turned)
         self.neighbors_ = self._find_neighbors(own, other, counts, biases)
         if ratings.matrix is None:
             shards = ratings.by_user.mapped("neighborhood-residuals", residuals, shipped)
@@ -86,7 +86,7 @@ class _Neighborhood(Recommender):
         else:
             self.seen_ = residuals(ratings.matrix, 0, self.baseline_)
 
-    def _find_neighbors(self, own: Shards, other: Shards, counts: np.ndarray, biases: engine.Node) -> Sparse:
+    def _find_neighbors(self, own: Shards, other: Shards, counts: np.ndarray, biases: engine.Task) -> Sparse:
         """`own` has the rows to compare, with `counts` entries each, and `other` is its transpose."""
         join, make = engine.stage("neighborhood-join", broadcast=True), engine.stage("neighborhood-similar")
         moments = join(np.hstack, own.map("neighborhood-moments", _moments, biases))
@@ -109,10 +109,10 @@ class _Neighborhood(Recommender):
         if not self.neighbors_.is_sound(n_rows, n_rows):
             raise ValueError("its neighbours do not match its ids")
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         counts = np.diff(self.neighbors_.starts)
         facts = {"mean number": float(counts.mean()), "share with none": float(np.mean(counts == 0))}
-        return [*super().exhibits(), Facts("Neighbours", facts)]
+        return [*super().report_items(), Facts("Neighbours", facts)]
 
     @property
     def _measure(self) -> tuple[str, float, bool]:

@@ -16,7 +16,7 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import finite_numbers
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
 from dmlx.models.recommend.ids import Ids, ids_in, merge_tallies, sort_tally, tally
@@ -61,10 +61,10 @@ class Columns(NamedTuple):
 class Shards(NamedTuple):
     """Shard s is a `Sparse` of the rows [edges[s], edges[s + 1]), on some worker."""
 
-    nodes: list[engine.Node]
+    nodes: list[engine.Task]
     edges: list[int]
 
-    def map(self, name: str, function: Callable[..., Any], *args: Any) -> list[engine.Node]:
+    def map(self, name: str, function: Callable[..., Any], *args: Any) -> list[engine.Task]:
         """``function(shard, the number of its first row, *args)``"""
         make = engine.stage(name)
         return [make(function, node, first, *args) for node, first in zip(self.nodes, self.edges, strict=False)]
@@ -90,7 +90,7 @@ def find_ids(table: Table, columns: Columns) -> list[tuple[Ids, np.ndarray]]:
     """The users and the items, each with their numbers of rows. This checks every value that a fit reads."""
     if not len(table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
-    runs = table.blocks(columns.names, kept_a_row=_BYTES_TO_TALLY).by_run(_tally_run, columns)
+    runs = table.blocks(columns.names, kept_a_row=_BYTES_TO_TALLY).by_partition(_tally_run, columns)
     found = engine.compute_one(runs.reduce("ratings-ids", _merge_sides, _sorted_ids, fan_in=4))
     if not len(found[0][0]):
         raise DmlxError(f"Every amount in {columns.value!r} is zero, so there is nothing to fit on.")
@@ -110,10 +110,10 @@ def load_ratings(table: Table, columns: Columns, ids: list[tuple[Ids, np.ndarray
     (users, user_rows), (items, item_rows) = ids
     n_shards = engine.cores() * -(-len(table) // (_SHARD_RATINGS * engine.cores()))
     user_edges, item_edges = even_edges(user_rows, n_shards), even_edges(item_rows, n_shards)
-    blocks, spill = table.blocks(columns.names, kept_a_row=BYTES_AN_ENTRY), spiller(3 * BYTES_AN_ENTRY * len(table))
-    dealt = blocks.map(_deal, columns, engine.constant("ratings-ids", (users, items)), user_edges)
+    blocks, spill = table.blocks(columns.names, kept_a_row=BYTES_AN_ENTRY), reserve(3 * BYTES_AN_ENTRY * len(table))
+    dealt = blocks.map(_deal, columns, engine.broadcast("ratings-ids", (users, items)), user_edges)
     by_user = _gather("ratings-by-user", dealt, user_edges, spill, _user_shard, len(items), not columns.is_implicit)
-    runs = [engine.Run(at, _turn, (node, user_edges[at], item_edges)) for at, node in enumerate(by_user.nodes)]
+    runs = [engine.Partition(at, _turn, (node, user_edges[at], item_edges)) for at, node in enumerate(by_user.nodes)]
     by_item = _gather("ratings-by-item", engine.Blocks(runs), item_edges, spill, by_row)
     sides = by_user.map("ratings-measure", _measure_users), by_item.map("ratings-measure", _count_entries)
     summary, *shards = engine.compute([engine.stage("ratings-summary")(_summary, *sides), *by_user.nodes * collects])
@@ -190,8 +190,8 @@ def _turn(shard: Sparse, first: int, edges: list[int]) -> Iterator[engine.Addres
 
 def _gather(name: str, dealt: engine.Blocks, edges: list[int], spill: Callable, build: Callable, *args: Any) -> Shards:
     """Each shard is ``build(its rows, columns, values, number of rows, *args)``."""
-    entries = dealt.shuffle_rows(name, engine.cut_into_runs(len(edges) - 1, 1), spill).numbered()
-    return Shards(engine.persist(entries.map(_build, edges, build, args).map(spill).per_run(name, next)), edges)
+    entries = dealt.shuffle_rows(name, engine.split_into_partitions(len(edges) - 1, 1), spill).numbered()
+    return Shards(engine.persist(entries.map(_build, edges, build, args).map(spill).per_partition(name, next)), edges)
 
 
 def _build(numbered: tuple[int, tuple], edges: list[int], build: Callable[..., Sparse], args: tuple) -> Sparse:

@@ -18,12 +18,12 @@ from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, suggestion
 from dmlx.metrics.ranking_queries import RankMetric, query_of_rows, query_sums, sum_by_query
-from dmlx.models.distance.shortlist import NOBODY
+from dmlx.models.group_scores import UnitMetric, UnitScores
+from dmlx.models.neighbors.shortlist import NOBODY
 from dmlx.models.recommend.ids import UNKNOWN, Ids, ids_in, merge_tallies, tally
 from dmlx.models.recommend.lists import Lister
 from dmlx.models.recommend.ratings import Columns
 from dmlx.models.recommend.sparse import Sparse, has_entries
-from dmlx.models.units import UnitMetric, UnitScores
 
 ERRORS = ("rmse", "mae")
 _SPELLINGS = (*ERRORS, "precision@10", "recall@10", "ndcg@10", "map@10", "mrr@10")

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from dmlx import engine
+from dmlx.data.records import stored
 from dmlx.data.sources import offsets_of, overlaps
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError
 from dmlx.models.parts import Part, Parts
 from dmlx.models.recommend.ratings import BYTES_AN_ENTRY, BYTES_TO_COLLECT, Shards, even_edges, require_room
 from dmlx.models.recommend.sparse import Sparse, row_starts, stacked
-from dmlx.models.records import stored
 
 _PART_ENTRIES = 2**22
 
@@ -42,8 +42,8 @@ class SpreadMatrix:
         edges, runs = even_edges(counts, -(-int(starts[-1]) // _PART_ENTRIES)), []
         for number, ends in enumerate(pairwise(edges)):
             pieces = [(shards.nodes[at], *rows) for at, *rows in overlaps(np.array(shards.edges), *ends)]
-            runs.append(engine.Run(number, iter, ([pieces],)))
-        parts = engine.Blocks(runs).map(_cut, has_values).map(spiller(starts[-1] * BYTES_AN_ENTRY))
+            runs.append(engine.Partition(number, iter, ([pieces],)))
+        parts = engine.Blocks(runs).map(_cut, has_values).map(reserve(starts[-1] * BYTES_AN_ENTRY))
         held = Parts.computed("recommend-seen", parts, n_bytes=0)  # all, since making one again takes a whole shuffle
         return cls(starts, np.array(edges), held, n_columns, has_values)
 
@@ -65,15 +65,17 @@ class SpreadMatrix:
 
     def beside(self, blocks: engine.Blocks, rows_of: Callable[..., np.ndarray], *args: Any) -> engine.Blocks:
         """(block, a `Sparse` that is empty but for the rows ``rows_of(block, *args)``). This reads `blocks` twice."""
-        runs = engine.compute(blocks.map(rows_of, *args).map(_distinct).per_run("recommend-users"))
+        runs = engine.compute(blocks.map(rows_of, *args).map(_distinct).per_partition("recommend-users"))
         wanted = list(chain.from_iterable(runs))
         rows, askers = np.concatenate(wanted), np.repeat(np.arange(len(wanted)), list(map(len, wanted)))
         order = np.argsort(rows, kind="stable")
-        requests = engine.constant("recommend-requests", (rows[order], askers[order], *self._shape))
+        requests = engine.broadcast("recommend-requests", (rows[order], askers[order], *self._shape))
         needed = np.unique(np.searchsorted(self.edges, rows, "right") - 1).tolist() or [0]
-        dealt = engine.Blocks([self.parts.blocks.runs[number] for number in needed]).numbered().map(_deal, requests)
-        targets = [range(run.first, run.first + len(own)) for run, own in zip(blocks.runs, runs, strict=True)]
-        spill = spiller(int(np.diff(self.starts)[rows].sum()) * BYTES_AN_ENTRY)
+        dealt = (
+            engine.Blocks([self.parts.blocks.partitions[number] for number in needed]).numbered().map(_deal, requests)
+        )
+        targets = [range(run.first, run.first + len(own)) for run, own in zip(blocks.partitions, runs, strict=True)]
+        spill = reserve(int(np.diff(self.starts)[rows].sum()) * BYTES_AN_ENTRY)
         return blocks.zip(dealt.shuffle_rows("recommend-seen", targets, spill).map(_as_matrix, len(self.starts) - 1))
 
     @property

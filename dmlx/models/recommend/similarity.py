@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.jit import helper, kernel, unsigned
-from dmlx.models.distance.shortlist import NOBODY, empty_shortlists, offer
+from dmlx.models.neighbors.shortlist import NOBODY, empty_shortlists, offer
 from dmlx.models.recommend.lists import Lists
 from dmlx.models.recommend.sparse import Sparse, by_row, row_of
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx.data.records import stored
 from dmlx.data.sources import offsets_of
 from dmlx.jit import helper, kernel, unsigned
-from dmlx.models.records import stored
 
 
 @stored

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx.data.columns import Column
+from dmlx.data.dataset import BINS
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.sketch import Sketch, from_keys, to_keys
 from dmlx.errors import DmlxError
-from dmlx.models.dataset import BINS
 from dmlx.models.trees.layout import MOST_BINS, MOST_FEATURES, Layout, interleave, lay_out, search_bins
 
 _FEATURES_AT_ONCE = 32

@@ -6,7 +6,7 @@ import dask
 from dask.utils import format_bytes, parse_bytes
 
 from dmlx import engine, rules
-from dmlx.engine import holding
+from dmlx.engine import caching as holding
 from dmlx.engine.execution import current_backend
 from dmlx.engine.memory import available_memory
 from dmlx.errors import DmlxError
@@ -50,7 +50,7 @@ class Workers(NamedTuple):
     def present(cls) -> "Workers":
         cores, limits = engine.cores(), current_backend().memory_limits()
         part = min(limits) / sum(limits)
-        return cls(cores, max(1, round(cores * part)), int(holding.room() * part))
+        return cls(cores, max(1, round(cores * part)), int(holding.memory_budget() * part))
 
     def can_replicate(self, recipe: Recipe, row_bytes: int) -> bool:
         """The table exists twice while it is joined or received, and once while each thread grows a tree."""

@@ -5,11 +5,11 @@ from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from dmlx.models.dataset import Dataset, Inputs, load_roles
+from dmlx.data.dataset import Dataset, Inputs, load_roles
 from dmlx.models.trees.display import DRAWN_DEPTH, DRAWN_LEVELS, branches_of
 from dmlx.models.trees.estimator import TreeClassifier, TreeModel, TreeRegressor
 from dmlx.models.trees.tree import depth_of
-from dmlx.plots.exhibits import Exhibit, TreeDiagram
+from dmlx.plots.specs import ChartSpec, TreeDiagram
 
 
 class _SingleTree(TreeModel):
@@ -24,9 +24,9 @@ class _SingleTree(TreeModel):
         check_is_fitted(self)
         return self.trees_[0].n_leaves
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         title = "The tree" if self.get_depth() <= DRAWN_DEPTH else f"The tree's first {DRAWN_DEPTH} levels"
-        return [TreeDiagram(title, branches_of(self, 0, DRAWN_DEPTH, DRAWN_LEVELS)), *super().exhibits()]
+        return [TreeDiagram(title, branches_of(self, 0, DRAWN_DEPTH, DRAWN_LEVELS)), *super().report_items()]
 
 
 class DecisionTreeClassifier(TreeClassifier, _SingleTree):

@@ -14,8 +14,8 @@ from dmlx.errors import DmlxError
 from dmlx.models.trees.estimator import BinnedModel, TreeClassifier, TreeModel
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, SET_HEADER, Tree, fields_of
-from dmlx.plots.exhibits import Branch, TreeDiagram
 from dmlx.plots.labels import printable
+from dmlx.plots.specs import Branch, TreeDiagram
 
 DRAWN_DEPTH, DRAWN_LEVELS = 3, 6
 _LIMIT = rules.whole(1) | rules.NONE

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import rules
+from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
-from dmlx.models.dataset import Dataset, Inputs, load_dataset
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
 from dmlx.models.trees.growing import Bootstrap, Grown, Recipe
@@ -22,7 +22,7 @@ from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
 from dmlx.models.trees.training import Scales, choose_scales
 from dmlx.models.trees.tree import Tree, is_sound
 from dmlx.models.trees.weights import effective_share, narrow_weight_gaps, summarise_weights
-from dmlx.plots.exhibits import Bars, Exhibit
+from dmlx.plots.specs import Bars, ChartSpec
 
 _CRITERIA = {
     "gini": GINI,
@@ -114,7 +114,7 @@ class BinnedModel(Estimator):
         if not all(is_sound(tree, binner.layout, self._n_outputs) for tree in self.trees_):
             raise ValueError("one of its trees is malformed")
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         title, label = "Feature importance", "share of the fall in impurity"
         return [Bars(title, label, self.input_columns, self.feature_importances_)]
 

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.output import to_dask_array
 from dmlx.errors import ParameterError
-from dmlx.models.dataset import Dataset, Inputs
 from dmlx.models.trees import importance, out_of_bag
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel, TreeRegressor
@@ -24,7 +24,7 @@ from dmlx.models.trees.plans import Analysis, grow_trees
 from dmlx.models.trees.resampling import check_max_samples, plan_bootstrap
 from dmlx.models.trees.training import Scales, bin_block
 from dmlx.models.trees.tree import Tree
-from dmlx.plots.exhibits import Bars, Exhibit, Facts, Lines
+from dmlx.plots.specs import Bars, ChartSpec, Facts, Lines
 
 _FOREST_RULES = {
     "n_estimators": N_ESTIMATORS,
@@ -84,8 +84,11 @@ class _Forest(TreeModel):
     def _oob_facts(self) -> dict[str, Any]:
         return {"R²": self.oob_score_}
 
-    def exhibits(self) -> list[Exhibit]:
-        shown, error = super().exhibits(), "error rate" if isinstance(self, TreeClassifier) else "mean squared error"
+    def report_items(self) -> list[ChartSpec]:
+        shown, error = (
+            super().report_items(),
+            "error rate" if isinstance(self, TreeClassifier) else "mean squared error",
+        )
         if hasattr(self, "oob_importances_"):
             label = f"rise in a tree's out-of-bag {error}"
             shown.append(Bars("Permutation importance", label, self.input_columns, self.oob_importances_))
@@ -98,7 +101,7 @@ class _Forest(TreeModel):
 
 def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: Scales, trees: list[Tree], voting: Voting) -> Any:
     binned = data.blocks().map(bin_block, binner, data.roles, scales)
-    arrays = binned.map(out_of_bag.predict_block, engine.constant("model", trees), voting)
+    arrays = binned.map(out_of_bag.predict_block, engine.broadcast("model", trees), voting)
     like = np.empty((0, voting.n_classes) if voting.n_classes else 0)
     return to_dask_array(arrays, len(data.table), len(data.column_names), like, "tree-out-of-bag")
 

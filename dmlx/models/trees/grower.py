@@ -12,7 +12,16 @@ import numpy as np
 from dmlx.intrinsics import load_uint16, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees import histogram as histograms
-from dmlx.models.trees.histogram import LOOKAHEAD, WEIGHT, BinnedRows, Histograms, Tally, make_sample, row_of, span_of
+from dmlx.models.trees.histogram import (
+    LOOKAHEAD,
+    WEIGHT,
+    BinnedRows,
+    Histograms,
+    NodeStats,
+    make_sample,
+    row_of,
+    span_of,
+)
 from dmlx.models.trees.layout import Layout
 from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
 from dmlx.models.trees.rescaling import gain_factor, rescale, target_bounds
@@ -144,7 +153,7 @@ def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, sp
 
 
 @helper
-def must_be_leaf(node: np.void, totals: Tally, rules: GrowthRules) -> bool:
+def must_be_leaf(node: np.void, totals: NodeStats, rules: GrowthRules) -> bool:
     return totals.n_slots < 2 or node["depth"] >= rules.max_depth or totals.n_rows < rules.min_split
 
 
@@ -180,7 +189,7 @@ def try_feature(
     feature: int,
     base: int,
     layout: Layout,
-    totals: Tally,
+    totals: NodeStats,
     rules: SplitRules,
     unbeatable: float,
     space: Workspace,

@@ -28,7 +28,7 @@ class BinnedRows(NamedTuple):
     stats: np.ndarray  # int64 (rows, k): nothing for unweighted classes, WEIGHT for weighted ones, all four otherwise
 
 
-class Tally(NamedTuple):
+class NodeStats(NamedTuple):
     """A node's totals. Those of each slot are in `Histograms.totals`."""
 
     n_rows: int
@@ -118,7 +118,7 @@ def is_regression(rows: BinnedRows) -> bool:
 
 
 @helper
-def tally(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> Tally:
+def tally(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> NodeStats:
     if is_regression(rows):
         return _tally_targets(rows, samples, space)
     if len(space.class_totals) == 2:
@@ -137,11 +137,11 @@ def tally(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> Tally:
         space.slot_of_class[class_], space.class_of_slot[n_slots], space.totals[n_slots] = n_slots, class_, total
         space.class_totals[class_] = 0
         n_slots, weight = n_slots + unsigned(total > 0), weight + total
-    return Tally(len(samples), weight, signed(n_slots), 0)
+    return NodeStats(len(samples), weight, signed(n_slots), 0)
 
 
 @helper
-def _tally_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> Tally:
+def _tally_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> NodeStats:
     weight, value, square, differences = 0, 0, 0, 0
     first = rows.stats[row_of(samples[0]), TARGET]
     for at in range(len(samples)):
@@ -151,7 +151,7 @@ def _tally_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> 
         square += count * stats[SQUARE]
         differences |= stats[TARGET] ^ first
     space.totals[WEIGHT], space.totals[VALUE] = weight, value
-    return Tally(len(samples), weight, 2 if differences else 1, square)
+    return NodeStats(len(samples), weight, 2 if differences else 1, square)
 
 
 @helper

@@ -35,10 +35,10 @@ class Rises(NamedTuple):
         return rises.mean(axis=0), rises.std(axis=0)
 
 
-def analyse(blocks: engine.Blocks, recipe: Recipe, block_rows: int, batches: list[engine.Node]) -> engine.Node:
+def analyse(blocks: engine.Blocks, recipe: Recipe, block_rows: int, batches: list[engine.Task]) -> engine.Task:
     """A node for the `Rises` of `blocks` of `TrainingRows`. Where runs are few, tasks divide the trees too."""
     donors = _sample_rows(blocks, recipe, block_rows) if recipe.bootstrap.n_rows > block_rows else None
-    n_groups = min(recipe.n_trees, math.ceil(_TASKS_A_CORE * engine.cores() / len(blocks.runs)))
+    n_groups = min(recipe.n_trees, math.ceil(_TASKS_A_CORE * engine.cores() / len(blocks.partitions)))
     ends = [recipe.n_trees * group // n_groups for group in range(n_groups + 1)]
     groups = [
         blocks.map(_block_rises, batches, numbers, donors, recipe).reduce("tree-importance", engine.add)
@@ -47,9 +47,9 @@ def analyse(blocks: engine.Blocks, recipe: Recipe, block_rows: int, batches: lis
     return engine.stage("tree-importance-join")(_stacked, groups)
 
 
-def _sample_rows(blocks: engine.Blocks, recipe: Recipe, n_rows: int) -> engine.Node:
+def _sample_rows(blocks: engine.Blocks, recipe: Recipe, n_rows: int) -> engine.Task:
     rows = permutation(stream_key(recipe.bootstrap.seed, "donors"), np.arange(n_rows), recipe.bootstrap.n_rows)
-    runs = blocks.map(_chosen_bins, engine.constant("tree-donor-rows", np.sort(rows))).per_run("tree-donors")
+    runs = blocks.map(_chosen_bins, engine.broadcast("tree-donor-rows", np.sort(rows))).per_partition("tree-donors")
     return engine.stage("tree-donors-join", broadcast=True)(_concatenated, runs)
 
 

@@ -6,7 +6,7 @@ Beside the nodes lies `sets`, the category sets in the frozen tree's format. Its
 import numpy as np
 
 from dmlx.jit import helper, signed, subroutine
-from dmlx.models.trees.histogram import Tally
+from dmlx.models.trees.histogram import NodeStats
 from dmlx.models.trees.layout import MISSING_BIN, Layout
 from dmlx.models.trees.splitting import NO_GAIN, SQUARED_ERROR, Histogram, Split
 from dmlx.models.trees.tree import (
@@ -47,7 +47,7 @@ def keep_if_better(
     split: Split,
     feature: int,
     histogram: Histogram,
-    totals: Tally,
+    totals: NodeStats,
     criterion: int,
     layout: Layout,
     sets: np.ndarray,
@@ -75,7 +75,9 @@ def is_sent_right(bin_: int, kind: int, cut: int, sets: np.ndarray) -> bool:
 
 
 @subroutine
-def _write_set(histogram: Histogram, split: Split, totals: Tally, criterion: int, n_bins: int, out: np.ndarray) -> None:
+def _write_set(
+    histogram: Histogram, split: Split, totals: NodeStats, criterion: int, n_bins: int, out: np.ndarray
+) -> None:
     """The members are the side without missing values or, if the node has none, the lighter side."""
     occupied, first_weight, missing_at = histogram.occupied, 0, -1
     for at in range(len(occupied)):

@@ -65,7 +65,7 @@ class OutOfBag(NamedTuple):
         return self.spread.mean, self.spread.variance / deviation**2 if deviation else np.nan
 
 
-def analyse(blocks: engine.Blocks, voting: Voting, keep_rows: bool, batches: list[engine.Node]) -> engine.Node:
+def analyse(blocks: engine.Blocks, voting: Voting, keep_rows: bool, batches: list[engine.Task]) -> engine.Task:
     """A node for the `OutOfBag` of `blocks` of `TrainingRows`."""
     return blocks.map(_analyse_block, batches, voting, keep_rows).reduce("tree-out-of-bag", _merge)
 

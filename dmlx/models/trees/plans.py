@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from dask.utils import format_bytes
 
 from dmlx import engine
+from dmlx.data.dataset import Dataset
 from dmlx.data.plan import block_rows
+from dmlx.engine.caching import reserve
 from dmlx.engine.context import listeners, reporter
-from dmlx.engine.holding import spiller
-from dmlx.models.dataset import Dataset
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.budget import Budget, Workers, asked_plan
 from dmlx.models.trees.growing import Grown, Recipe
@@ -25,7 +25,7 @@ _TASKS_A_CORE = 4  # between two looks at the journal
 _RUNS_A_CORE = 16  # at most, in a pass over the whole table
 
 # Given nodes for all the trees, as lists of `Grown`, it makes a node for its result.
-Analysis = Callable[[list[engine.Node]], engine.Node]
+Analysis = Callable[[list[engine.Task]], engine.Task]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Shards:
 
 class Plan(NamedTuple):
     recipe: Recipe
-    table: engine.Node | Shards  # a node gives the whole table
+    table: engine.Task | Shards  # a node gives the whole table
     budget: Budget
     block_rows: int
 
@@ -45,11 +45,13 @@ class Plan(NamedTuple):
         """The binned table as `TrainingRows`, cut exactly like the dataset's own blocks."""
         size = self.block_rows
         if isinstance(self.table, Shards):
-            shards = zip(self.table.first_blocks, self.table.rows.runs, strict=True)
-            return engine.Blocks([engine.Run(at, _cut_shard, (run.produce, run.args, size)) for at, run in shards])
+            shards = zip(self.table.first_blocks, self.table.rows.partitions, strict=True)
+            return engine.Blocks(
+                [engine.Partition(at, _cut_shard, (run.produce, run.args, size)) for at, run in shards]
+            )
         n_blocks = -(-self.recipe.bootstrap.n_rows // size)
-        runs = engine.cut_into_runs(n_blocks, most_per_run=-(-n_blocks // (_RUNS_A_CORE * engine.cores())))
-        return engine.Blocks([engine.Run(run.start, _cut_whole, (self.table, run, size)) for run in runs])
+        runs = engine.split_into_partitions(n_blocks, max_blocks=-(-n_blocks // (_RUNS_A_CORE * engine.cores())))
+        return engine.Blocks([engine.Partition(run.start, _cut_whole, (self.table, run, size)) for run in runs])
 
 
 def _cut_shard(produce: Callable[..., Iterable[TrainingRows]], args: tuple, size: int) -> Iterator[TrainingRows]:
@@ -68,9 +70,9 @@ def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, reci
     is_spread = asked == "spread" or (asked == "auto" and not workers.can_replicate(recipe, row_bytes))
     budget, size = workers.budget(recipe, row_bytes), block_rows(len(data.column_names))
 
-    def make() -> engine.Node | Shards:
-        blocks = data.blocks(most_per_run=max(1, budget.shard_rows // size) if is_spread else None)
-        binned = blocks.map(bin_block, engine.constant("tree-edges", binner), data.roles, scales)
+    def make() -> engine.Task | Shards:
+        blocks = data.blocks(max_blocks=max(1, budget.shard_rows // size) if is_spread else None)
+        binned = blocks.map(bin_block, engine.broadcast("tree-edges", binner), data.roles, scales)
         return _shards(binned, n_rows * row_bytes) if is_spread else whole_table(binned)
 
     roles = data.roles._replace(classes=data.roles.classes is None)
@@ -84,24 +86,24 @@ def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, reci
 
 
 def _shards(binned: engine.Blocks, n_bytes: int) -> Shards:
-    rows = binned.by_run(join_rows).map(spiller(n_bytes)).persist("tree-shard")
+    rows = binned.by_partition(join_rows).map(reserve(n_bytes)).persist("tree-shard")
     # Dask places a task by counting each worker's tasks, so any others now could put the shards unevenly.
-    engine.compute(rows.per_run("tree-ready", bool))
-    return Shards(rows, [run.first for run in binned.runs])
+    engine.compute(rows.per_partition("tree-ready", bool))
+    return Shards(rows, [run.first for run in binned.partitions])
 
 
 def grow_trees(plan: Plan, analyses: Mapping[str, Analysis] | None = None) -> tuple[list[Grown], dict[str, Any]]:
     """All the trees, of which an interrupted run may have grown the first, and the result of each analysis."""
     recipe, analyses = plan.recipe, analyses or {}
-    journal = engine.journal("trees") if recipe.n_trees > 1 else engine.Journal(None, "trees")
+    journal = engine.journal("trees") if recipe.n_trees > 1 else engine.Checkpoint(None, "trees")
     grown = [Grown(*own) for entry in journal.entries for own in entry]
     numbers, uncollected = range(len(grown), recipe.n_trees), []
     if isinstance(plan.table, Shards):
         _collect(grow_spread(plan.table.rows, recipe, plan.budget, numbers), grown, journal, recipe.n_trees)
-        batches = [engine.constant("tree-model", grown)]
+        batches = [engine.broadcast("tree-model", grown)]
     else:
         uncollected = grow_batches(plan.table, recipe, numbers)
-        batches = [engine.constant("tree-model", list(grown)), *uncollected] if grown else uncollected
+        batches = [engine.broadcast("tree-model", list(grown)), *uncollected] if grown else uncollected
         if journal.is_on:
             _collect(_in_turn(uncollected), grown, journal, recipe.n_trees)
             uncollected = []
@@ -110,7 +112,7 @@ def grow_trees(plan: Plan, analyses: Mapping[str, Analysis] | None = None) -> tu
     return grown + late, dict(zip(analyses, results, strict=False))
 
 
-def _in_turn(batches: list[engine.Node]) -> Iterator[list[Grown]]:
+def _in_turn(batches: list[engine.Task]) -> Iterator[list[Grown]]:
     """The batches' trees, a few at a time. The next few are under way before the client waits."""
     step = _TASKS_A_CORE * engine.cores()
     engine.persist(batches[:step])
@@ -121,7 +123,7 @@ def _in_turn(batches: list[engine.Node]) -> Iterator[list[Grown]]:
         yield [own for batch in arrived for own in batch]
 
 
-def _collect(arrivals: Iterable[list[Grown]], grown: list[Grown], journal: engine.Journal, n_trees: int) -> None:
+def _collect(arrivals: Iterable[list[Grown]], grown: list[Grown], journal: engine.Checkpoint, n_trees: int) -> None:
     """Add the arrivals to `grown`, and now and then to the journal."""
     n_written, report = len(grown), reporter("trees", n_trees)
     report(n_written)

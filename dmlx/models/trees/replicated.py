@@ -17,16 +17,16 @@ _VISITS_A_TASK = 3e6  # rows × features tried: about a tenth of a second
 _TASKS_A_CORE = 3  # at least, so that the cores finish together
 
 
-def whole_table(binned: engine.Blocks) -> engine.Node:
+def whole_table(binned: engine.Blocks) -> engine.Task:
     """All the blocks as one persisted `TrainingRows`, which each worker that grows trees holds once."""
-    return engine.persist([engine.stage("tree-table", broadcast=True)(_join_runs, binned.per_run("tree-bin"))])[0]
+    return engine.persist([engine.stage("tree-table", broadcast=True)(_join_runs, binned.per_partition("tree-bin"))])[0]
 
 
 def _join_runs(runs: list[list[TrainingRows]]) -> TrainingRows:
     return join_rows(chain.from_iterable(runs))
 
 
-def grow_batches(whole: engine.Node, recipe: Recipe, numbers: range) -> list[engine.Node]:
+def grow_batches(whole: engine.Task, recipe: Recipe, numbers: range) -> list[engine.Task]:
     """Nodes that give the trees `numbers` as lists of `Grown`, in order."""
     if not numbers:
         return []

@@ -9,10 +9,10 @@ from numbers import Integral
 import numpy as np
 
 from dmlx import engine
+from dmlx.data.dataset import Dataset
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
 from dmlx.errors import ParameterError
-from dmlx.models.dataset import Dataset
 from dmlx.models.trees.growing import Bootstrap
 from dmlx.models.trees.weights import summarise_weights
 from dmlx.sampling.weighted import expected_draws

@@ -14,7 +14,7 @@ import numpy as np
 
 from dmlx.intrinsics import choose
 from dmlx.jit import helper, signed, subroutine, unsigned
-from dmlx.models.trees.histogram import VALUE, WEIGHT, Tally
+from dmlx.models.trees.histogram import VALUE, WEIGHT, NodeStats
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
 from dmlx.sampling.streams import below
@@ -39,7 +39,7 @@ class SplitRules(NamedTuple):
     # A node's effective number of observations is rows × row_worth + weight × weight_worth.
     row_worth: float
     weight_worth: float
-    square_scale: float  # turns gains into the units of Tally.squares
+    square_scale: float  # turns gains into the units of NodeStats.squares
 
 
 class Newton(NamedTuple):
@@ -70,7 +70,7 @@ class Split(NamedTuple):
 
 @helper
 def best_split(
-    histogram: Histogram, node: Tally, is_category: bool, rules: SplitRules, word: int, newton: Newton | None
+    histogram: Histogram, node: NodeStats, is_category: bool, rules: SplitRules, word: int, newton: Newton | None
 ) -> Split:
     """`histogram` has at least two occupied bins. `word` is random, for random cuts."""
     occupied, last = histogram.occupied, len(histogram.occupied) - 2
@@ -108,7 +108,7 @@ def pair_gain(left_weight: int, left_sum: int, weight: int, total: int) -> float
 
 
 @helper
-def class_gain(left: np.ndarray, left_weight: int, totals: np.ndarray, node: Tally, criterion: int) -> float:
+def class_gain(left: np.ndarray, left_weight: int, totals: np.ndarray, node: NodeStats, criterion: int) -> float:
     """The fall in weight × Gini impurity, times the node's weight; or in weight × entropy, in nats."""
     weight, right_weight, gain = np.float64(node.weight), np.float64(node.weight - left_weight), 0.0
     if criterion == GINI:
@@ -128,7 +128,7 @@ def _surprise(observed: int, expected: float) -> float:
 
 
 @helper
-def best_possible_gain(totals: np.ndarray, node: Tally, criterion: int) -> float:
+def best_possible_gain(totals: np.ndarray, node: NodeStats, criterion: int) -> float:
     """The gain of parting two classes cleanly, which no later feature can beat. Otherwise unreachable."""
     if node.n_slots != 2 or criterion != GINI:
         return math.inf
@@ -137,7 +137,7 @@ def best_possible_gain(totals: np.ndarray, node: Tally, criterion: int) -> float
 
 @helper
 def _sweep_pairs(
-    histogram: Histogram, node: Tally, rules: SplitRules, skipped: int, low: int, high: int
+    histogram: Histogram, node: NodeStats, rules: SplitRules, skipped: int, low: int, high: int
 ) -> tuple[float, int]:
     """The best gain and position in [low, high], for two classes or regression. The first `skipped` bins stay right."""
     occupied, sums, total = histogram.occupied, histogram.sums, histogram.totals[1]
@@ -160,7 +160,7 @@ def _sweep_pairs(
 
 @helper
 def _sweep_classes(
-    histogram: Histogram, node: Tally, rules: SplitRules, skipped: int, low: int, high: int
+    histogram: Histogram, node: NodeStats, rules: SplitRules, skipped: int, low: int, high: int
 ) -> tuple[float, int]:
     """As `_sweep_pairs`, for any number of classes."""
     left = histogram.left
@@ -182,16 +182,16 @@ def _sweep_classes(
 
 
 @helper
-def stiffness(hessian: int, gradient: int, newton: Newton) -> float:
+def regularized_hessian(hessian: int, gradient: int, newton: Newton) -> float:
     """What a node's gradient is divided by."""
     return max(np.float64(hessian) + newton.l2, newton.damping * abs(np.float64(gradient)))
 
 
 @helper
 def _sweep_steps(
-    histogram: Histogram, node: Tally, rules: SplitRules, newton: Newton, skipped: int
+    histogram: Histogram, node: NodeStats, rules: SplitRules, newton: Newton, skipped: int
 ) -> tuple[float, int]:
-    """As `_sweep_pairs`, for boosting. The gain is the rise in the sum of G² / stiffness."""
+    """As `_sweep_pairs`, for boosting. The gain is the rise in the sum of G² / regularized_hessian."""
     occupied, sums, total = histogram.occupied, histogram.sums, histogram.totals[VALUE]
     best, best_position, hessian, gradient, n_rows = 0, 0, 0, 0, 0
     for position in range(unsigned(skipped), unsigned(len(occupied) - 1)):
@@ -199,19 +199,19 @@ def _sweep_steps(
         hessian, gradient, n_rows = hessian + cell[WEIGHT], gradient + cell[VALUE], n_rows + cell[ROWS]
         if _has_rows_enough(n_rows, node, rules):
             left, right = (
-                stiffness(hessian, gradient, newton),
-                stiffness(node.weight - hessian, total - gradient, newton),
+                regularized_hessian(hessian, gradient, newton),
+                regularized_hessian(node.weight - hessian, total - gradient, newton),
             )
             both = (np.float64(gradient) ** 2 * right + np.float64(total - gradient) ** 2 * left) / (left * right)
             score = np.float64(both).view(np.int64)
             best, best_position = choose(score > best, score, best), choose(score > best, position, best_position)
-    unsplit = np.float64(total) ** 2 / stiffness(node.weight, total, newton)
+    unsplit = np.float64(total) ** 2 / regularized_hessian(node.weight, total, newton)
     gain = np.int64(best).view(np.float64) - unsplit
     return gain if gain > _ROUNDING * unsplit else NO_GAIN, best_position
 
 
 @helper
-def _has_rows_enough(n_left: int, node: Tally, rules: SplitRules) -> bool:
+def _has_rows_enough(n_left: int, node: NodeStats, rules: SplitRules) -> bool:
     return rules.min_leaf == 1 or min(n_left, node.n_rows - n_left) >= rules.min_leaf
 
 
@@ -228,7 +228,7 @@ def _random_cut(occupied: np.ndarray, has_missing: bool, is_category: bool, word
 
 
 @helper
-def _sort_by_target(histogram: Histogram, node: Tally, rules: SplitRules) -> bool:
+def _sort_by_target(histogram: Histogram, node: NodeStats, rules: SplitRules) -> bool:
     """Sort the occupied categories by their mean target if the evidence is there, and say whether it was."""
     n_observed = node.n_rows * rules.row_worth + node.weight * rules.weight_worth
     degrees = len(histogram.occupied) - 1
@@ -238,7 +238,7 @@ def _sort_by_target(histogram: Histogram, node: Tally, rules: SplitRules) -> boo
 
 
 @subroutine
-def _sort_if_explained(histogram: Histogram, node: Tally, rules: SplitRules, needed_share: float) -> bool:
+def _sort_if_explained(histogram: Histogram, node: NodeStats, rules: SplitRules, needed_share: float) -> bool:
     """With many classes, the target is the class whose share differs most between the categories."""
     between, slot = -1.0, 1
     for candidate in range(1 if node.n_slots == 2 else 0, node.n_slots):
@@ -258,7 +258,7 @@ def _sort_if_explained(histogram: Histogram, node: Tally, rules: SplitRules, nee
 
 
 @subroutine
-def _sort_by_step(histogram: Histogram, node: Tally, newton: Newton) -> bool:
+def _sort_by_step(histogram: Histogram, node: NodeStats, newton: Newton) -> bool:
     """As `_sort_by_target`, for boosting. Rare categories are pulled to the middle of the order."""
     if _score_categories(histogram, node, SQUARED_ERROR, VALUE) < newton.noise * (len(histogram.occupied) - 1):
         return False
@@ -272,7 +272,7 @@ def _sort_by_step(histogram: Histogram, node: Tally, newton: Newton) -> bool:
 
 
 @helper
-def _score_categories(histogram: Histogram, node: Tally, criterion: int, slot: int) -> float:
+def _score_categories(histogram: Histogram, node: NodeStats, criterion: int, slot: int) -> float:
     """Put each category's mean of `slot` into `scores`, and return the sum of squares between the categories."""
     mean, between = histogram.totals[slot] / node.weight, 0.0
     for at in range(len(histogram.occupied)):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
-from dmlx.models.dataset import Dataset, Roles
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.freezing import TargetScale
 from dmlx.models.trees.histogram import BinnedRows

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dmlx.data.records import stored
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.records import stored
 from dmlx.models.trees.layout import Layout
 
 MISSING_LEFT, MISSING_RIGHT, CATEGORY_SET, LEAF = range(4)

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.dataset import Dataset, Inputs, load_roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
-from dmlx.models.dataset import Dataset, Inputs, load_roles
 
 _EXPONENTS = np.arange(-1074, 1025)
 _GAP_BITS = 10  # weights that are 2**10 times apart are of another order

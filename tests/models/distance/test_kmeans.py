@@ -12,9 +12,9 @@ from sklearn.datasets import make_blobs
 from sklearn.metrics import silhouette_score
 
 import dmlx
-from dmlx.models.dataset import Inputs
-from dmlx.models.distance.assignment import nearest
-from dmlx.models.features.encoding import Terms
+from dmlx.data.dataset import Inputs
+from dmlx.data.encoding import Terms
+from dmlx.models.cluster.assignment import nearest
 from tests.helpers import mixed_table
 
 

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from sklearn import neighbors as peers
 
 import dmlx
-from dmlx.models.dataset import Inputs
+from dmlx.data.dataset import Inputs
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 METRICS = {"euclidean": "euclidean", "manhattan": "cityblock", "cosine": "cosine"}

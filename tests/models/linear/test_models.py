@@ -11,7 +11,7 @@ from sklearn import svm
 from sklearn.metrics import roc_auc_score
 
 import dmlx
-from dmlx.models.dataset import Inputs, load_dataset
+from dmlx.data.dataset import Inputs, load_dataset
 from tests.helpers import FEATURES, mixed_table
 
 ROWS = mixed_table(1500)

@@ -10,10 +10,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import RFE, SelectFromModel
 
 import dmlx
+from dmlx.data.dataset import Inputs, load_dataset
 from dmlx.data.moments import moments_of
-from dmlx.models.dataset import Inputs, load_dataset
-from dmlx.models.linear import lbfgs
-from dmlx.models.linear.objective import Objective
+from dmlx.optimize import lbfgs
+from dmlx.optimize.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::dmlx.errors.UnseenCategoryWarning")
 

@@ -13,11 +13,11 @@ from sklearn import linear_model, svm
 from sklearn.exceptions import ConvergenceWarning
 
 import dmlx
-from dmlx.models.dataset import Inputs
-from dmlx.models.linear import lbfgs, losses
-from dmlx.models.linear.losses import Loss
-from dmlx.models.linear.objective import Objective
-from dmlx.models.linear.problem import Reader, read_rows
+from dmlx.data.dataset import Inputs
+from dmlx.optimize import lbfgs, losses
+from dmlx.optimize.losses import Loss
+from dmlx.optimize.objective import Objective
+from dmlx.optimize.problem import Reader, read_rows
 from tests.helpers import FEATURES, mixed_table
 
 EXACT = ["newton", "lbfgs"]

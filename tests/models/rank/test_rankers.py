@@ -15,9 +15,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 
 import dmlx
+from dmlx.data.dataset import Inputs
+from dmlx.data.encoding import Terms
 from dmlx.metrics.ranking import inverted_pairs, ndcg_score
-from dmlx.models.dataset import Inputs
-from dmlx.models.features.encoding import Terms
 from dmlx.models.rank import networks
 from dmlx.models.rank.queries import Queries, lambda_slopes, listnet_slopes, ranknet_slopes
 from tests.helpers import interrupted, model_bytes, write_parts

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 import dmlx
 from dmlx import engine
-from dmlx.models.dataset import Inputs
+from dmlx.data.dataset import Inputs
 from tests.helpers import every_fifth, model_bytes
 
 MODELS = [dmlx.UserBasedRecommender(), dmlx.ItemBasedRecommender(), dmlx.ALSRecommender()]

@@ -12,7 +12,7 @@ import dmlx
 from dmlx import engine
 from dmlx.data import plan
 from dmlx.data.sketch import to_keys
-from dmlx.engine.graph import stage_name, to_tasks
+from dmlx.engine.graph import dask_graph, stage_name
 from dmlx.models.trees.boosting import plans, working
 from dmlx.models.trees.boosting.quantiles import Brackets
 from dmlx.models.trees.boosting.working import Worksite
@@ -63,7 +63,7 @@ def test_a_cluster_takes_few_round_trips_and_chains_no_batches(cluster, monkeypa
 
     def count_ancestors(node):
         if stage_name(node) == "boost-lead":
-            n_tasks.append(len(to_tasks([node], lambda node: None, lambda key: key)))
+            n_tasks.append(len(dask_graph([node], lambda node: None, lambda key: key)))
         return compute_one(node)
 
     monkeypatch.setattr(engine, "compute_one", count_ancestors)

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import rules
+from dmlx.data.dataset import Dataset, Inputs, load_roles
 from dmlx.data.profile import ColumnProfile
 from dmlx.errors import DmlxError
 from dmlx.models.base import Classifier, Regressor
-from dmlx.models.dataset import Dataset, Inputs, load_roles
 from dmlx.models.prediction import per_row
 from dmlx.models.trees.boosting.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
 from dmlx.models.trees.boosting.model import BoostedModel

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx.models.trees.boosting.fixed_point import Scales, Sizes, require_finite
-from dmlx.models.trees.boosting.levels import Frozen, Growth, freeze_growth, grow_level, newton_steps, seedling
+from dmlx.models.trees.boosting.levels import Frozen, Growth, freeze_growth, grow_level, init_root, newton_steps
 from dmlx.models.trees.boosting.losses import Huber, Loss
 from dmlx.models.trees.boosting.messages import (
     CountNodes,
@@ -56,7 +56,7 @@ class Progress(NamedTuple):
 
 
 def begin(loss: Loss, recipe: Recipe) -> Progress:
-    growth = seedling(0)
+    growth = init_root(0)
     blank = Request(0, None, growth.splits, loss, Scales(), CountNodes(growth.wanted))
     return _open_tree(Progress(blank, growth, (None,) * recipe.n_outputs), 0, None, recipe)
 
@@ -85,7 +85,7 @@ def _ask(progress: Progress, question: Question, **changes: Any) -> Progress:
 
 
 def _open_tree(progress: Progress, number: int, previous: Finished | None, recipe: Recipe) -> Progress:
-    growth, loss = seedling(stream_key(recipe.seed, "tree", number)), progress.request.loss
+    growth, loss = init_root(stream_key(recipe.seed, "tree", number)), progress.request.loss
     question: Question = CountNodes(growth.wanted)
     if number == recipe.n_rounds * recipe.n_outputs:
         question = CountNodes(growth.wanted[:0])  # for the last round's losses

@@ -13,7 +13,7 @@ import numpy as np
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.boosting.routing import Splits
 from dmlx.models.trees.freezing import freeze_splits
-from dmlx.models.trees.histogram import VALUE, WEIGHT, Tally
+from dmlx.models.trees.histogram import VALUE, WEIGHT, NodeStats
 from dmlx.models.trees.layout import Layout
 from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
 from dmlx.models.trees.predictor import first_entries
@@ -27,7 +27,7 @@ from dmlx.models.trees.splitting import (
     Newton,
     SplitRules,
     best_split,
-    stiffness,
+    regularized_hessian,
 )
 from dmlx.models.trees.tree import LEAF, MISSING_LEFT, MISSING_RIGHT, SET_HEADER, Tree, pack
 from dmlx.sampling.streams import permuted, word_at
@@ -64,7 +64,7 @@ class _Scratch(NamedTuple):
     scores: np.ndarray  # float64 (bins,)
 
 
-def seedling(key: int) -> Growth:
+def init_root(key: int) -> Growth:
     nodes, totals = np.zeros(1, NODE), np.zeros((1, NEWTON_SLOTS), np.int64)
     nodes["key"], nodes["gain"] = key, NO_GAIN
     return Growth(Splits(nodes, np.ones(1, np.uint32), (0, 1)), totals, totals, np.zeros(1, np.int64), [])
@@ -162,7 +162,7 @@ def _search(
     rules, n_features = SplitRules(SQUARED_ERROR, limits.min_leaf, False, 0.0, 0.0, 0.0), len(layout.n_bins)
     for at in range(len(indices)):
         node, own, n_tried = nodes[indices[at]], totals[indices[at]], 0
-        tally = Tally(own[ROWS], own[WEIGHT], NEWTON_SLOTS, 0)
+        tally = NodeStats(own[ROWS], own[WEIGHT], NEWTON_SLOTS, 0)
         for place in range(n_features if tally.n_rows >= max(limits.min_split, 2 * limits.min_leaf) else 0):
             feature = permuted(word_at(node["key"], 2), place, n_features)
             sums = histograms[at, scratch.first_cells[feature] :]
@@ -227,4 +227,4 @@ def newton_steps(totals: np.ndarray, newton: Newton) -> np.ndarray:
 def _newton_steps(totals: np.ndarray, newton: Newton, steps: np.ndarray) -> None:
     for at in range(len(totals)):
         if totals[at, VALUE]:
-            steps[at] = -totals[at, VALUE] / stiffness(totals[at, WEIGHT], totals[at, VALUE], newton)
+            steps[at] = -totals[at, VALUE] / regularized_hessian(totals[at, WEIGHT], totals[at, VALUE], newton)

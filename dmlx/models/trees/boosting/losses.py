@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit, softmax, xlogy
 
+from dmlx.data.dataset import Dataset
 from dmlx.data.sketch import from_keys
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
-from dmlx.models.dataset import Dataset
 from dmlx.models.trees.boosting.shards import Part
 from dmlx.models.trees.targets import target_spread
 

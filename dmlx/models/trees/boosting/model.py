@@ -10,9 +10,9 @@ import pyarrow as pa
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
+from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.dataset import Dataset, Inputs, load_dataset
 from dmlx.models.prediction import feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.fixed_point import scale_for
@@ -24,7 +24,7 @@ from dmlx.models.trees.boosting.shards import bin_part
 from dmlx.models.trees.estimator import BinnedModel, shares
 from dmlx.models.trees.predictor import add_trees
 from dmlx.models.validation_rows import split_for_early_stopping
-from dmlx.plots.exhibits import Bars, Exhibit, Lines
+from dmlx.plots.specs import Bars, ChartSpec, Lines
 from dmlx.sampling.streams import stream_key
 
 MOST_ROUNDS = 1_000_000
@@ -102,7 +102,7 @@ class BoostedModel(BinnedModel):
         limits = Limits(*self._size_limits(), self._min_leaf(data), n_tried, self._min_split(data))
         self.edges_, self.baseline_ = binner.edges, self._loss.baseline(data)
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
-        shipped = engine.constant("tree-edges", binner)
+        shipped = engine.broadcast("tree-edges", binner)
         binned = [self._binned(table, shipped, is_held_out=table is not data) for table in tables]
         loss = self._loss.suited_to(data)
         outcome = boost(binned, sum(len(table.table) for table in tables), loss, self._recipe(data, binner, limits))
@@ -123,7 +123,7 @@ class BoostedModel(BinnedModel):
     def _check_validation(self, inputs: Inputs) -> None:
         self.check_roles(inputs)
 
-    def _binned(self, data: Dataset, binner: engine.Node, is_held_out: bool) -> engine.Blocks:
+    def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
         return data.blocks().map(bin_part, binner, data.roles, is_held_out)
 
     def _recipe(self, data: Dataset, binner: Binner, limits: Limits) -> Recipe:
@@ -188,7 +188,7 @@ class BoostedModel(BinnedModel):
     def _expected_outputs(self) -> int:
         return 1
 
-    def exhibits(self) -> list[Exhibit]:
+    def report_items(self) -> list[ChartSpec]:
         histories = {"training": self.history_, "validation": self.validation_history_}
         curves = {name: (np.arange(len(losses)) + 1, losses) for name, losses in histories.items() if len(losses)}
         return [

@@ -13,8 +13,8 @@ import dask.threaded
 from dask.utils import format_bytes
 
 from dmlx import engine
+from dmlx.engine.caching import Reservation, reserve
 from dmlx.engine.execution import LocalBackend, current_backend
-from dmlx.engine.holding import Spiller, spiller
 from dmlx.errors import DmlxError
 from dmlx.models.trees.boosting.messages import Recipe
 from dmlx.models.trees.boosting.shards import join_parts
@@ -30,10 +30,10 @@ _MOST_SHARD_ROWS = 2**30
 _Reading = tuple[Callable[..., Iterable[Any]], tuple]  # a function that yields binned blocks, and its arguments
 
 
-def worksites(binned: Sequence[engine.Blocks], n_rows: int, recipe: Recipe) -> list[engine.Node]:
+def worksites(binned: Sequence[engine.Blocks], n_rows: int, recipe: Recipe) -> list[engine.Task]:
     """The persisted shards of `binned`."""
-    keep, make = spiller(Worksite.size(n_rows, recipe)), engine.stage("boost-shard")
-    dealt = _dealt(binned, _n_shards(n_rows, recipe, keep.is_needed), keep.is_needed)
+    keep, make = reserve(Worksite.size(n_rows, recipe)), engine.stage("boost-shard")
+    dealt = _dealt(binned, _n_shards(n_rows, recipe, keep.spills), keep.spills)
     sites = engine.persist([make(_worksite, readings, recipe, keep) for readings in dealt])
     if len(sites) > 1:
         # Dask places a task by counting each worker's tasks, so any others now could put two shards on one worker.
@@ -73,20 +73,20 @@ def _n_shards(n_rows: int, recipe: Recipe, spills: bool) -> int:
 
 def _dealt(binned: Sequence[engine.Blocks], n_shards: int, spills: bool) -> list[list[_Reading]]:
     """What each shard reads. A shard may get no blocks."""
-    n_runs = max(len(blocks.runs) for blocks in binned)
-    if n_shards == 1 or (spills and n_shards > n_runs):
-        runs = [node for blocks in binned for node in blocks.per_run("boost-bin")]
+    n_partitions = max(len(blocks.partitions) for blocks in binned)
+    if n_shards == 1 or (spills and n_shards > n_partitions):
+        runs = [node for blocks in binned for node in blocks.per_partition("boost-bin")]
         if n_shards == 1:
             return [[(iter, (run,)) for run in runs]]
-        n_hands = math.ceil(n_shards / n_runs)
+        n_hands = math.ceil(n_shards / n_partitions)
         return [[(_hand, (run, first, n_hands))] for run in runs for first in range(n_hands)]
     # A shard reads its own rows, so that binned rows never travel.
-    n_shards = min(n_shards, n_runs)
+    n_shards = min(n_shards, n_partitions)
     dealt: list[list[_Reading]] = [[] for _ in range(n_shards)]
     for blocks in binned:
-        ends = pairwise(len(blocks.runs) * shard // n_shards for shard in range(n_shards + 1))
+        ends = pairwise(len(blocks.partitions) * shard // n_shards for shard in range(n_shards + 1))
         for own, (start, stop) in zip(dealt, ends, strict=True):
-            own += [(run.produce, run.args) for run in blocks.runs[start:stop]]
+            own += [(run.produce, run.args) for run in blocks.partitions[start:stop]]
     return dealt
 
 
@@ -94,6 +94,6 @@ def _hand(blocks: list[Any], first: int, n_hands: int) -> list[Any]:
     return blocks[first::n_hands]
 
 
-def _worksite(readings: list[_Reading], recipe: Recipe, keep: Spiller) -> Worksite | None:
+def _worksite(readings: list[_Reading], recipe: Recipe, keep: Reservation) -> Worksite | None:
     shard = join_parts(chain.from_iterable(produce(*args) for produce, args in readings), recipe.layout)
     return None if shard is None else Worksite(shard, recipe, keep)

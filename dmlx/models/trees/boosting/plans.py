@@ -63,9 +63,9 @@ def boost(binned: Sequence[engine.Blocks], n_rows: int, loss: Loss, recipe: Reci
     return Outcome(trees[: progress.best_round * recipe.n_outputs], np.array(progress.history))
 
 
-def _batch(sites: list[engine.Node], trees: list[Fitted], start: Progress, recipe: Recipe, n_rows: int) -> engine.Node:
+def _batch(sites: list[engine.Task], trees: list[Fitted], start: Progress, recipe: Recipe, n_rows: int) -> engine.Task:
     """The progress after some more steps."""
-    model = engine.constant("boost-model", [fitted.tree for fitted in trees])
+    model = engine.broadcast("boost-model", [fitted.tree for fitted in trees])
     if len(sites) == 1:
         n_steps = min(_MOST_STEPS_A_TASK, math.ceil(_TASK_SECONDS / step_seconds(n_rows, recipe)))
         return engine.stage("boost-grow")(_take_steps, sites[0], model, start, recipe, n_steps)
@@ -105,8 +105,8 @@ def _take_steps(site: Worksite, model: list[Tree], progress: Progress, recipe: R
 
 
 def _among_few(
-    sites: list[engine.Node], model: engine.Node, start: Progress, recipe: Recipe, n_steps: int
-) -> engine.Node:
+    sites: list[engine.Task], model: engine.Task, start: Progress, recipe: Recipe, n_steps: int
+) -> engine.Task:
     """Every shard gets all the answers and leads for itself, so a step waits for the scheduler only once."""
     make, turns = engine.stage("boost-step"), list[Any]([_Turn(None, start)])
     for _ in range(n_steps):
@@ -120,8 +120,8 @@ def _lead_and_answer(site: Worksite, model: list[Tree], turns: list[_Turn], reci
 
 
 def _among_many(
-    sites: list[engine.Node], model: engine.Node, start: Progress, recipe: Recipe, n_steps: int
-) -> engine.Node:
+    sites: list[engine.Task], model: engine.Task, start: Progress, recipe: Recipe, n_steps: int
+) -> engine.Task:
     """Answers merge in a tree, one task leads, and no histogram comes back."""
     ask, count, merge, finish = (engine.stage(f"boost-{name}") for name in ("ask", "count", "merge", "lead"))
     progress: Any = start

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
 from dmlx.jit import kernel
-from dmlx.models.dataset import Roles
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.layout import Layout, join_aligned
 

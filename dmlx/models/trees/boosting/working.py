@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dmlx.data.sketch import to_keys
-from dmlx.engine.holding import Spiller
+from dmlx.engine.caching import Reservation
 from dmlx.models.trees.boosting.counting import count_nodes
 from dmlx.models.trees.boosting.fixed_point import Scales, Sizes, quantise
 from dmlx.models.trees.boosting.losses import Huber, Loss
@@ -49,7 +49,7 @@ class Worksite:
     As a task's result, the state would cost every step more tasks, and would chain each step to all before it.
     """
 
-    def __init__(self, shard: Shard, recipe: Recipe, keep: Spiller) -> None:
+    def __init__(self, shard: Shard, recipe: Recipe, keep: Reservation) -> None:
         self.shard, self.recipe, self.keep = keep(shard), recipe, keep
         self.latest: State | None = None
 

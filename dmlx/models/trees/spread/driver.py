@@ -72,13 +72,13 @@ def _take_pass(shards: engine.Blocks, asks: list[_Ask], recipe: Recipe, budget: 
     ends, most_cells = np.cumsum([0, *map(len, features)]), sum(ask.most_cells for ask in asks)
     bounds = np.array([node.branch.bounds or (0.0, 0.0) for node in nodes])
     asked = Request(_routes(nodes), np.concatenate(features), ends, most_cells, bounds)
-    request = engine.constant("tree-request", asked)
+    request = engine.broadcast("tree-request", asked)
     questions, counts = [node.branch.question for node in nodes], shards.map(counting.count, request, recipe)
     answers = counts.reduce("tree-count", counting.merge, search, request, questions, recipe, fan_in=_FAN_IN)
     for ask, answer in zip(asks, engine.compute_one(answers), strict=True):
         ask.node.crown.learn(ask.node.branch, answer, ask.n_passed)
         for child in ask.node.branch.children:
-            if child.n_wanted and _is_for_a_task(child, recipe, budget, len(shards.runs)):
+            if child.n_wanted and _is_for_a_task(child, recipe, budget, len(shards.partitions)):
                 child.is_subtree, child.n_wanted = True, 0
     for crown in dict.fromkeys(node.crown for node in nodes):
         crown.survey()

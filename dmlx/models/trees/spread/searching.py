@@ -12,7 +12,7 @@ import numpy as np
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.grower import GrowthRules, Workspace, draw_features, must_be_leaf, open_children, try_feature
 from dmlx.models.trees.growing import Recipe
-from dmlx.models.trees.histogram import WEIGHT, Histograms, Tally
+from dmlx.models.trees.histogram import WEIGHT, Histograms, NodeStats
 from dmlx.models.trees.layout import Layout
 from dmlx.models.trees.nodes import NODE, is_sent_right, open_node, settle
 from dmlx.models.trees.splitting import SQUARED_ERROR, best_possible_gain
@@ -121,7 +121,7 @@ def _search(
 
 
 @helper
-def _load_totals(counts: Counts, index: int, is_regression: bool, scratch: Histograms) -> Tally:
+def _load_totals(counts: Counts, index: int, is_regression: bool, scratch: Histograms) -> NodeStats:
     """What `tally` gives for the node's rows: only the classes that occur get a slot."""
     totals, n_slots, weight = counts.totals[index], 0, 0
     if is_regression:
@@ -131,7 +131,7 @@ def _load_totals(counts: Counts, index: int, is_regression: bool, scratch: Histo
         for class_ in range(len(totals) - 1):
             scratch.class_of_slot[n_slots], scratch.totals[n_slots] = class_, totals[class_]
             n_slots, weight = n_slots + (totals[class_] > 0), weight + totals[class_]
-    return Tally(totals[ROWS], weight, n_slots, counts.squares[index])
+    return NodeStats(totals[ROWS], weight, n_slots, counts.squares[index])
 
 
 @helper

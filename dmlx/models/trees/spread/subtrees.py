@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.engine.holding import spiller
+from dmlx.engine.caching import reserve
 from dmlx.models.trees.freezing import Frozen
 from dmlx.models.trees.growing import Recipe, grow_tree
 from dmlx.models.trees.histogram import MOST_ROWS, BinnedRows
@@ -44,10 +44,12 @@ def grow_wave(
     shards: engine.Blocks, routes: Sequence[Route], tasks: Sequence[Sequence[Root]], recipe: Recipe, n_bytes: int
 ) -> list[Frozen]:
     """The subtrees of the routes' targets, which are the roots in `tasks`, in order. Their rows take `n_bytes`."""
-    packed = shards.map(_pack, engine.constant("tree-routes", routes), list(map(len, tasks)), recipe)
-    received = packed.map(spiller(n_bytes)).shuffle("tree-rows", len(tasks), most_per_run=1)
+    packed = shards.map(_pack, engine.broadcast("tree-routes", routes), list(map(len, tasks)), recipe)
+    received = packed.map(reserve(n_bytes)).shuffle("tree-rows", len(tasks), max_blocks=1)
     make = engine.stage("tree-subtrees")
-    nodes = [make(_grow, run.produce, run.args, own, recipe) for run, own in zip(received.runs, tasks, strict=True)]
+    nodes = [
+        make(_grow, run.produce, run.args, own, recipe) for run, own in zip(received.partitions, tasks, strict=True)
+    ]
     return [frozen for own in engine.compute(nodes) for frozen in own]
 
 

@@ -1,0 +1,1 @@
+"""Local clusters, connections to running ones, submitted runs and the dashboard's page."""

@@ -1,0 +1,85 @@
+"""The page ``/dmlx`` of the scheduler's dashboard. It is rendered on the scheduler, and fetches itself every second."""
+
+import secrets
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import distributed
+import jinja2
+from tornado import web
+
+from dmlx.cluster.status import ACTIVE, Curve, Status
+from dmlx.engine.connection import PAGE
+from dmlx.text import printable
+
+_ENDED_IN_FULL = 3
+_WIDTH, _HEIGHT = 300, 110  # of a chart's plotting area
+
+
+class _Chart(NamedTuple):
+    title: str
+    lines: list[tuple[str, str, float]]  # label, SVG points, last value
+    steps: tuple[int, int]  # the least and the greatest
+    values: tuple[float, float]
+
+
+def serve_page(scheduler: distributed.Scheduler, statuses: Callable[[], list[Status]]) -> None:
+    # Any folder, since the dashboard may have a prefix.
+    scheduler.http_application.add_handlers(".*", [(rf"(?:/.*)?/{PAGE}", _Handler, {"statuses": statuses})])
+    # Dask has no interface for its navigation bar, but every page reads this one list.
+    if variables := getattr(sys.modules.get("distributed.dashboard.scheduler"), "template_variables", None):
+        variables(scheduler).get("pages", []).append(PAGE)
+
+
+class _Handler(web.RequestHandler):
+    def initialize(self, statuses: Callable[[], list[Status]]) -> None:
+        self._statuses = statuses
+
+    def get(self) -> None:
+        runs, nonce = self._statuses(), secrets.token_hex()
+        ended = [run["id"] for run in runs if run["state"] not in ACTIVE]
+        brief = set(ended[_ENDED_IN_FULL:]) - set(self.get_arguments("run"))
+        runs.sort(key=lambda run: run["state"] not in ACTIVE)
+        policy = f"default-src 'self'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'"
+        self.set_header("Content-Security-Policy", policy)
+        self.write(_template().render(runs=runs, brief=brief, nonce=nonce))
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
+    environment.globals |= {"charts": _charts, "width": _WIDTH, "height": _HEIGHT}
+    return environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+
+
+def _visible(value: object) -> object:
+    """Every text on the page passes through here, so that no character in it can hide or reorder the others."""
+    return "\n".join(map(printable, value.split("\n"))) if isinstance(value, str) else value
+
+
+def _charts(curves: list[Curve]) -> list[_Chart]:
+    """One for each model and measure, with a line for each fold."""
+    groups = defaultdict(list)
+    for curve in curves:
+        groups[": ".join([*curve["path"][:1], curve["name"]])].append(curve)
+    return [_chart(title, group) for title, group in groups.items()]
+
+
+def _chart(title: str, curves: list[Curve]) -> _Chart:
+    steps, values = zip(*(point for curve in curves for point in curve["points"]), strict=True)
+    (first, last), (low, high) = (min(steps), max(steps)), (min(values), max(values))
+
+    def place(step: int, value: float) -> str:
+        return f"{_WIDTH * (step - first) / (last - first or 1):.1f},{_HEIGHT * (high - value) / (high - low or 1):.1f}"
+
+    lines = [
+        # A line of one point would not show, so the first comes twice.
+        (", ".join(curve["path"][1:]), " ".join(place(*point) for point in [points[0], *points]), points[-1][1])
+        for curve in curves
+        if (points := curve["points"])
+    ]
+    return _Chart(title, lines, (first, last), (low, high))

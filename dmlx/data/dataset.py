@@ -1,0 +1,246 @@
+"""From what `fit` is given to a profiled training set."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.columns import Column, holds, unusable
+from dmlx.data.embeddings import expand_embeddings
+from dmlx.data.identity import position_of
+from dmlx.data.inputs import has_column_names, is_lazy, with_roles
+from dmlx.data.marks import ROLE_SOURCE, has_mark
+from dmlx.data.plan import Block
+from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
+from dmlx.data.roles import class_codes, finite_numbers, weights_of
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError, ParameterError, suggestion
+
+TargetUse = Literal["classes", "response"]
+
+# An ensemble of trees bins the rows once. It then hands its members this one column, of type
+# ``pa.binary(layout.stride)``, in place of their features.
+BINS = "__bins__"
+
+
+class NoWeightError(DmlxError):
+    """No row has a positive weight."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A table and the columns that have a role in it. All others are features, an embedding as its elements."""
+
+    table: Table
+    target: str | None = None
+    weight: str | None = None
+    groups: str | None = None
+    is_lazy: bool = True  # whether per-row results should be
+    has_names: bool = True  # false for an array
+    # An ensemble sets this so that its members use its label-free profile, and only these features.
+    shared_features: Sequence[ColumnProfile] | None = None
+    is_binned: bool = False  # whether the table holds those features as the column BINS
+    # Folds in time set these, so that early stopping and searches validate on later rows than they train on.
+    in_time: bool = False
+    time: str | None = None  # a column that is no feature; without one, time is the order of the rows
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "table", expand_embeddings(self.table, keep=self.role_columns))
+
+    @classmethod
+    def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+        """Return the arguments of a call as inputs, and warn of a column that the target takes from the features."""
+        inputs = cls.to_score(X, y, sample_weight, groups)
+        for name in [field.name for field in inputs.table.schema if has_mark(field, ROLE_SOURCE)]:
+            warnings.warn(
+                f"Column {name!r} is left out of the features, since the target is a Series of "
+                "that name and so seems to be computed from it. To keep the column, rename the Series.",
+                stacklevel=_level_of_caller(),
+            )
+        return inputs
+
+    @classmethod
+    def to_score(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+        """As `of`, but without the warning, since a fitted model has chosen its features."""
+        table, roles = with_roles(X, y=y, sample_weight=sample_weight, groups=groups)
+        return cls(table, roles["y"], roles["sample_weight"], roles["groups"], is_lazy(X), has_column_names(X))
+
+    @property
+    def role_columns(self) -> list[str]:
+        """The columns that have a role, each once."""
+        return [name for name in dict.fromkeys((self.target, self.weight, self.groups, self.time)) if name is not None]
+
+    @property
+    def feature_names(self) -> list[str]:
+        if self.shared_features is not None:
+            return [feature.column.name for feature in self.shared_features]
+        with_role = self.role_columns
+        names = (field.name for field in self.table.schema if not has_mark(field, ROLE_SOURCE))
+        return [name for name in names if name not in with_role]
+
+    def ordered_in_time(self, column: str | None, *, is_feature: bool) -> "Inputs":
+        """Return these inputs with `column`, or else the present time or the order of the rows, as their time.
+
+        The role goes to a copy of a column that is also a feature, since a transformer may change or drop features.
+        """
+        if column is None or column == self.time:
+            return replace(self, in_time=True)
+        table = self.without_time().table
+        if not is_feature:
+            return replace(self, table=table, in_time=True, time=column)
+        copy = table.unused_name("time")
+        table = table.derive([(copy, table.schema_of([column]).types[0])], attrgetter("columns"), [column])
+        return replace(self, table=table, in_time=True, time=copy)
+
+    def without_time(self) -> "Inputs":
+        """Return these inputs without the role of time, and without its column unless that has another role."""
+        has_own_column = self.time not in (None, self.target, self.weight, self.groups)
+        table = self.table.drop(str(self.time)) if has_own_column else self.table
+        return replace(self, table=table, in_time=False, time=None)
+
+
+def _level_of_caller() -> int:
+    """Return the `stacklevel` at which a warning points at the first line outside dmlx."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("dmlx."):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+class Roles(NamedTuple):
+    """How a task reads a block's target and weights."""
+
+    target: str | None
+    classes: pa.Array | None
+    weight: str | None  # sample weights times class weights
+    sample_weight: str | None  # scores use these alone
+    groups: str | None
+    in_time: bool = False  # as in `Inputs`
+    time: str | None = None
+
+    def targets(self, block: Block) -> np.ndarray:
+        """Class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
+        assert self.target is not None
+        if self.classes is None:
+            return finite_numbers(block, self.target, "target")
+        return class_codes(block, self.target, self.classes)
+
+    def weights(self, block: Block) -> np.ndarray | None:
+        return weights_of(block, self.weight)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    table: Table
+    roles: Roles
+    features: list[ColumnProfile]
+    target: ColumnProfile | None
+    weights: Weights
+    is_lazy: bool
+    is_binned: bool = False  # whether the table holds the features as the column BINS
+
+    @property
+    def columns(self) -> list[Column]:
+        return [feature.column for feature in self.features]
+
+    @property
+    def column_names(self) -> list[str]:
+        """The features, then the columns that have a role."""
+        roles = self.roles
+        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups)
+        features = [BINS] if self.is_binned else [column.name for column in self.columns]
+        return features + [n for n in dict.fromkeys(with_role) if n is not None]
+
+    def blocks(self, max_blocks: int | None = None) -> engine.Blocks:
+        return self.table.blocks(self.column_names, max_blocks)
+
+
+def load_dataset(
+    inputs: Inputs,
+    target_use: TargetUse | None,
+    *,
+    bins: int = 0,
+    categorical: Sequence[str | int] | None = None,
+    class_weight: str | dict[Any, float] | None = None,
+) -> Dataset:
+    """Check and profile `inputs` in one pass, or two with class weights. `bins` asks for value sketches."""
+    uses = feature_uses(inputs, () if categorical is None else categorical)
+    weighted, classes = inputs, None
+    if class_weight is not None:
+        weighted, classes = _with_class_weights(inputs, class_weight)
+    found = load_roles(weighted, target_use, uses, bins)
+    target = found.columns[-1] if target_use else None
+    if classes is None and target and target.levels:
+        classes = target.levels.values
+    roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
+    features = list(inputs.shared_features or found.columns[: len(uses)])
+    return Dataset(weighted.table, roles, features, target, found.weights, inputs.is_lazy, inputs.is_binned)
+
+
+def load_roles(
+    inputs: Inputs, target_use: TargetUse | None, uses: dict[str, Use] | None = None, bins: int = 0
+) -> Profile:
+    """The profile of the columns in `uses`, and last of the target."""
+    if not len(inputs.table):
+        raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
+    target_uses: dict[str, Use] = {inputs.target: target_use} if inputs.target is not None and target_use else {}
+    found = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins)
+    if not found.weights.n_positive:
+        raise NoWeightError("Every sample weight is zero, so there is nothing to fit on.")
+    return found
+
+
+def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, Use]:
+    names = inputs.feature_names
+    if not names:
+        raise DmlxError("The table has no feature columns: 0 feature(s) remain beside the columns that have a role.")
+    if inputs.shared_features is not None:
+        return {}
+    fields = inputs.table.schema_of(names)
+    for field in fields:
+        if not holds(field.type):
+            raise unusable(field, inputs.table.place_of(field.name))
+    uses = {field.name: default_use(field) for field in fields}
+    for entry in categorical:
+        if entry not in (uses if isinstance(entry, str) else range(len(names))):
+            message = f"categorical_features names {entry!r}, which is not a feature. {suggestion(entry, names)}"
+            raise ParameterError(message, "categorical_features")
+        uses[entry if isinstance(entry, str) else names[entry]] = "categorical"
+    return uses
+
+
+def _with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) -> tuple[Inputs, pa.Array]:
+    """Fold class weights into the weight column, so that nothing later needs to know of them."""
+    assert inputs.target is not None
+    levels = load_roles(inputs, "classes").columns[0].levels
+    assert levels
+    if isinstance(class_weight, str):
+        factors = levels.weight.sum() / (len(levels.values) * levels.weight)
+    else:
+        factors = _factors_by_class(class_weight, levels.values, inputs.target)
+    roles = Roles(inputs.target, levels.values, inputs.weight, inputs.weight, None)
+    name, needs = inputs.table.unused_name("weight"), [n for n in (inputs.target, inputs.weight) if n is not None]
+    table = inputs.table.derive([(name, pa.float64())], _combined_weights, needs, roles, factors)
+    return replace(inputs, table=table, weight=name), levels.values
+
+
+def _factors_by_class(class_weight: dict[Any, float], classes: pa.Array, target: str) -> np.ndarray:
+    positions = {key: position_of(key, classes) for key in class_weight}
+    named = {position: class_weight[key] for key, position in positions.items() if position >= 0}
+    # A fold may lack a rare class, so a key for no class is an error only where it could be a misspelling.
+    if (strange := [key for key, position in positions.items() if position < 0]) and len(named) < len(classes):
+        message = f"class_weight names {strange[0]!r}, but the classes of {target!r} are {classes.to_pylist()}."
+        raise ParameterError(message, "class_weight")
+    return np.array([named.get(position, 1.0) for position in range(len(classes))], np.float64)
+
+
+def _combined_weights(rows: pa.Table, roles: Roles, factors: np.ndarray) -> list[np.ndarray]:
+    block = Block(0, rows)
+    by_class, own = np.append(factors, 0.0)[roles.targets(block)], roles.weights(block)
+    return [by_class if own is None else by_class * own]

@@ -1,0 +1,142 @@
+"""`Table.describe`: one pass in bounded memory, whatever the columns hold.
+
+A text column keeps the k smallest hashes of its values. Below k values that counts them exactly. Above, the hashes are
+spread evenly over 2⁶⁴, so the k-th gives their number with a standard error of 1 / √k.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx import engine
+from dmlx.data.columns import MISSING_INTEGER, Column, holds
+from dmlx.data.identity import distinct_values, hashes_of
+from dmlx.data.marks import CATEGORICAL, has_mark
+from dmlx.data.moments import Moments, merge_moments, moments_of
+from dmlx.data.schemas import is_number_list, nan_to_null
+from dmlx.errors import DmlxError
+from dmlx.jit import kernel
+
+if TYPE_CHECKING:
+    from dmlx.data.table import Table
+
+_HASHES = 65_536
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
+
+
+class _Summary(NamedTuple):
+    missing: int = 0
+    moments: Moments = Moments()  # of times in microseconds, with an exact range; of all the elements of lists
+    hashes: np.ndarray = np.empty(0, np.uint64)  # ascending
+    lengths: frozenset[int] = frozenset()  # of the shortest and the longest list
+
+
+def describe(table: "Table") -> pd.DataFrame:
+    described: dict[str, dict] = {field.name: {"type": str(field.type), "kind": "unusable"} for field in table.schema}
+    fields = [field for field in table.schema if _can_summarise(table, field)]
+    n_rows, summaries = 0, [_Summary()] * len(fields)
+    if fields and table.plan.n_source_batches:
+        is_categorical = [has_mark(field, CATEGORICAL) for field in fields]
+        partials = table.source_batches([field.name for field in fields]).map(_summarise, is_categorical)
+        n_rows, summaries = engine.compute_one(partials.reduce("table-describe", _merge))
+    for field, summary in zip(fields, summaries, strict=True):
+        described[field.name] |= {"missing": summary.missing} | _description(field, summary, n_rows)
+    columns = ["type", "kind", "missing", "levels", "mean", "std", "min", "max"]
+    frame = pd.DataFrame(list(described.values()), index=pd.Index(described, name="column"), columns=columns)
+    return frame.astype({"missing": "Int64", "levels": "Int64"})
+
+
+def _can_summarise(table: "Table", field: pa.Field) -> bool:
+    if table.stored and table.stored.conflicts:
+        try:
+            table.plan.read(range(0), [field.name])
+        except DmlxError:
+            return False
+    return bool(holds(field.type)) or is_number_list(field.type)
+
+
+def _summarise(rows: pa.Table, is_categorical: list[bool]) -> tuple[int, list[_Summary]]:
+    summaries = list(map(_summary_of, rows.columns))
+    for at, values in enumerate(rows.columns):
+        if is_categorical[at] and holds(values.type) not in ("text", None):
+            summaries[at] = summaries[at]._replace(hashes=_smallest(hashes_of(distinct_values(values)[0])))
+    return rows.num_rows, summaries
+
+
+def _summary_of(values: pa.ChunkedArray) -> _Summary:
+    if is_number_list(values.type):
+        lengths = frozenset(pc.min_max(pc.list_value_length(values)).as_py().values()) - {None}
+        return _summary_of(pc.list_flatten(values))._replace(missing=values.null_count, lengths=lengths)
+    column, rows = Column.of(pa.field("value", values.type)), pa.table({"value": values})
+    found = _Summary(nan_to_null(values).null_count)
+    if column.holds == "numbers":
+        return found._replace(moments=moments_of(column.numbers(rows)))
+    if found.missing == len(values):
+        return found
+    if column.holds == "text":
+        distinct = values.unique().drop_null().cast(pa.binary())
+        _, offsets, content = distinct.buffers()
+        hashes = np.empty(len(distinct), np.uint64)
+        _hash_texts(np.frombuffer(offsets, np.int32)[distinct.offset :], np.frombuffer(content, np.uint8), hashes)
+        return found._replace(hashes=_smallest(hashes))
+    ticks = column.ordered(rows)
+    ticks = ticks[ticks != MISSING_INTEGER]
+    moments = moments_of(ticks.astype(np.float64))
+    return found._replace(moments=moments._replace(low=int(ticks.min()), high=int(ticks.max())))
+
+
+@kernel(writes=("hashes",))
+def _hash_texts(offsets: np.ndarray, content: np.ndarray, hashes: np.ndarray) -> None:
+    """Each byte is mixed into all 64 bits, since ids differ in few places and weaker hashes of them collide."""
+    for row in range(len(hashes)):
+        state = np.uint64(offsets[row + 1] - offsets[row])
+        for at in range(offsets[row], offsets[row + 1]):
+            state = (state * _MULTIPLIER) ^ np.uint64(content[at])
+            state ^= state >> np.uint64(29)
+        state *= _MULTIPLIER
+        hashes[row] = (state ^ (state >> np.uint64(29))) * _MULTIPLIER
+
+
+def _smallest(*hashes: np.ndarray) -> np.ndarray:
+    ordered = np.sort(np.concatenate(hashes))
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))[:_HASHES].copy()
+
+
+def _merge(earlier: tuple[int, list[_Summary]], later: tuple[int, list[_Summary]]) -> tuple[int, list[_Summary]]:
+    return earlier[0] + later[0], list(map(_merge_summaries, earlier[1], later[1]))
+
+
+def _merge_summaries(first: _Summary, second: _Summary) -> _Summary:
+    return _Summary(
+        first.missing + second.missing,
+        merge_moments(first.moments, second.moments),
+        _smallest(first.hashes, second.hashes) if len(second.hashes) else first.hashes,
+        first.lengths | second.lengths,
+    )
+
+
+def _description(field: pa.Field, summary: _Summary, n_rows: int) -> dict[str, Any]:
+    held, hashes = holds(field.type), summary.hashes
+    if held == "text" or (held and has_mark(field, CATEGORICAL)):
+        count = len(hashes) if len(hashes) < _HASHES else round((_HASHES - 1) * 2.0**64 / float(hashes[-1]))
+        return {"kind": "categorical", "levels": min(count, n_rows - summary.missing)}
+    if held:
+        return {"kind": "ordered"} | _figures(summary.moments, held)
+    if len(summary.lengths) != 1 or 0 in summary.lengths:
+        return {}
+    return {"kind": "embedding", "levels": min(summary.lengths)} | _figures(summary.moments, "numbers")
+
+
+def _figures(moments: Moments, held: str) -> dict[str, Any]:
+    if not moments.weight:
+        return {}
+    mean, std, low, high = moments.mean, moments.variance**0.5, moments.low, moments.high
+    if held == "numbers":
+        return {"mean": mean, "std": std, "min": low, "max": high}
+    time: Any = np.datetime64 if held == "timestamps" else np.timedelta64
+    ticks = {"mean": min(max(round(mean), low), high), "min": low, "max": high}
+    spread = np.timedelta64(min(round(std), -MISSING_INTEGER - 1), "us")
+    return {name: time(tick, "us") for name, tick in ticks.items()} | {"std": spread}

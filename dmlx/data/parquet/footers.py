@@ -1,0 +1,240 @@
+"""What a Parquet file's footer says."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dmlx.data.files import DataFile, Version, concurrently
+from dmlx.data.marks import categorical_names, with_categorical
+from dmlx.data.parquet.hive import keys_in
+from dmlx.data.parquet.opening import OpenFile, changed, opened, version_of
+from dmlx.data.schemas import plain_type, without_pandas_index
+from dmlx.errors import DmlxError
+
+_MAGIC = b"PAR1"
+_TAIL_BYTES = 2**16  # most footers are in here, and Arrow reads as much
+_DELIMITED = re.compile(r"\.[ct]sv(\.\w+)?$", re.I)
+# DuckDB keeps leading zeros. Left alone, it would guess the order of day and month, and write long ids as floats.
+_CSV_CONVERSION = (
+    "import duckdb; path = {path}; rows = duckdb.read_csv(path, sample_size=-1); "
+    "long_ids = {{name: 'TEXT' for name, kind in zip(rows.columns, rows.types) if 'HUGE' in str(kind)}}; "
+    "duckdb.read_csv(path, sample_size=-1, dtype=long_ids, date_format='%Y-%m-%d').write_parquet('converted')"
+)
+
+
+class Snapshot(NamedTuple):
+    """A file as it was when its table was opened."""
+
+    file: DataFile
+    version: Version
+    digest: bytes  # of the footer, which tells apart two files of one size and time
+
+
+class Footer(NamedTuple):
+    snapshot: Snapshot
+    group_sizes: tuple[int, ...]
+    schema: pa.Schema
+    row_cells: int  # values in a row, those inside lists included
+    true_keys: frozenset[str]  # the hive keys that the file also stores, with its folder's value in every row
+    int96_columns: tuple[str, ...]  # the columns stored as INT96 that may hold nanoseconds
+
+
+class ColumnSummary(NamedTuple):
+    """What a file's statistics say of one column."""
+
+    is_blank: bool  # whether it has not a single value, which makes its type a guess
+    bounds: tuple[int | Decimal, int | Decimal] | None  # of integers and decimals, if the writer recorded them
+
+
+def read_footers(files: Sequence[DataFile]) -> list[Footer]:
+    """Files of no bytes are left out: Hive writes one for a task that had no rows."""
+    latest = [_Layout(None, pa.schema([]), set(), pa.schema([]), False, ())]
+
+    def read(file: DataFile) -> Footer | None:
+        if not (version := file.listed or version_of(file)).size:
+            return None
+        with opened(file, version) as handle:
+            raw = raw_footer(handle)
+            if file.is_local:  # elsewhere this costs a request, and so waits until rows are read
+                handle.verify()
+            parquet = parquet_file(pa.BufferReader(_MAGIC + raw))
+            # Most files are like the one before. Sharing its schema saves time and memory.
+            layout = latest[0] = _layout_of(parquet, latest[0])
+            _check_row_counts(file, parquet)
+        row_cells = _row_cells(parquet) if layout.is_nested else len(layout.schema)
+        snapshot = Snapshot(file, version, _digest(raw))
+        true_keys = _true_keys(file, parquet, layout.schema)
+        # Spark's times are whole microseconds.
+        int96_columns = () if layout.int96_columns and b"org.apache.spark." in raw else layout.int96_columns
+        return Footer(snapshot, group_sizes(parquet), layout.schema, row_cells, true_keys, int96_columns)
+
+    if not (footers := list(filter(None, concurrently(read, files, files[0].is_local)))):
+        raise DmlxError(f"{files[0]} is empty: it has no bytes, and no other file gives the table's columns.")
+    return footers
+
+
+class _Layout(NamedTuple):
+    """All that follows from a file's schema."""
+
+    physical: pq.ParquetSchema | None
+    stored: pa.Schema
+    categorical: set[str]
+    schema: pa.Schema
+    is_nested: bool
+    int96_columns: tuple[str, ...]
+
+
+def _layout_of(parquet: pq.ParquetFile, previous: _Layout) -> _Layout:
+    stored = parquet.schema_arrow
+    # pandas' metadata is slow to parse. A column is categorical if any file says so, so the others need not be asked.
+    may_have_categories = b'"categorical"' in (stored.metadata or {}).get(b"pandas", b"")
+    is_alike = previous.physical is not None and stored.equals(previous.stored) and parquet.schema == previous.physical
+    categorical = categorical_names(stored) if may_have_categories or not is_alike else previous.categorical
+    if is_alike and categorical == previous.categorical:
+        return previous
+    schema = without_pandas_index(with_categorical(stored, categorical))
+    is_nested = any(pa.types.is_nested(plain_type(kind)) for kind in stored.types)
+    int96_columns = tuple(name for name in int96_columns_of(parquet) if schema.get_field_index(name) >= 0)
+    return _Layout(parquet.schema, stored, categorical, schema, is_nested, int96_columns)
+
+
+def int96_columns_of(parquet: pq.ParquetFile) -> list[str]:
+    """Return the columns that are stored in the INT96 timestamp format, but not those inside lists and structs."""
+    paths = parquet.reader.column_paths
+    leaves = (parquet.schema.column(leaf) for leaf, path in enumerate(paths) if len(path) == 1)
+    return [leaf.name for leaf in leaves if leaf.physical_type == "INT96" and not leaf.max_repetition_level]
+
+
+def _check_row_counts(file: DataFile, parquet: pq.ParquetFile) -> None:
+    """A wrong number of rows would drop some without a word, or plan for billions. The first column counts them too."""
+    if not parquet.metadata.num_columns:
+        return
+    is_repeated = parquet.schema.column(0).max_repetition_level > 0
+    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+        n_values = group.column(0).num_values
+        if not (0 <= group.num_rows <= n_values if is_repeated else 0 <= group.num_rows == n_values):
+            raise DmlxError(f"{file} is damaged: its footer gives {group.num_rows:,} rows for {n_values:,} values.")
+
+
+@contextmanager
+def reopened(snapshot: Snapshot) -> Iterator[tuple[OpenFile, bytes]]:
+    """The file and its footer, if that is still the same."""
+    with opened(snapshot.file, snapshot.version) as handle:
+        if _digest(raw := raw_footer(handle)) != snapshot.digest:
+            raise changed(snapshot.file)
+        yield handle, raw
+
+
+def raw_footer(handle: OpenFile) -> bytes:
+    """With the eight bytes that end a file: the footer's length, and the format's mark."""
+    size = handle.version.size
+    handle.fetch([(max(0, size - _TAIL_BYTES), size)])
+    end = handle.read(max(0, size - 8), size)
+    start = size - 8 - int.from_bytes(end[:4], "little")
+    if end[4:] != _MAGIC or start < len(_MAGIC):
+        raise _not_parquet(handle.file, handle.read(0, min(size, len(_MAGIC))))
+    handle.fetch([(max(0, min(start, size - _TAIL_BYTES)), size)])
+    return handle.read(start, size)
+
+
+def _digest(raw: bytes) -> bytes:
+    return hashlib.sha256(raw).digest()[:16]
+
+
+def _not_parquet(file: DataFile, start: bytes) -> DmlxError:
+    if start == _MAGIC:
+        return DmlxError(f"{file} is truncated, or is still being written: it starts as Parquet, but has no footer.")
+    if start == b"PARE":
+        return DmlxError(f"{file} is encrypted Parquet, which dmlx does not read.")
+    if _DELIMITED.search(file.relative):
+        convert = _CSV_CONVERSION.format(path=repr(str(file)))
+        return DmlxError(f"{file} is CSV, and dmlx reads Parquet. To convert it: {convert}")
+    return DmlxError(f"{file} is not a Parquet file. Move it, or choose the others with a glob such as *.parquet.")
+
+
+def parquet_file(
+    source: Any, buffer_bytes: int = 0, int96_unit: str = "us", metadata: pq.FileMetaData | None = None
+) -> pq.ParquetFile:
+    """Open a file so that page checksums are verified. As nanoseconds, INT96 times outside 1678-2261 wrap around."""
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        buffer_size=buffer_bytes,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
+        page_checksum_verification=True,
+    )
+
+
+def group_sizes(parquet: pq.ParquetFile) -> tuple[int, ...]:
+    metadata = parquet.metadata
+    return tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+
+
+def leaves_of(parquet: pq.ParquetFile) -> dict[str, list[int]]:
+    """The numbers of the stored columns that make up each of the table's. Only a nested column has several."""
+    leaves: dict[str, list[int]] = {}
+    for leaf, path in enumerate(parquet.reader.column_paths):
+        leaves.setdefault(path[0], []).append(leaf)
+    return leaves
+
+
+def byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def summarize_columns(snapshot: Snapshot, names: Collection[str]) -> dict[str, ColumnSummary]:
+    """Return a summary of each of `names` that the file stores, unless it is nested."""
+    with reopened(snapshot) as (_, raw):
+        parquet = parquet_file(pa.BufferReader(_MAGIC + raw))
+    schema = parquet.schema_arrow
+    return {
+        name: _summary(list(_statistics(parquet, leaves[0])), schema.field(name).type)
+        for name, leaves in leaves_of(parquet).items()
+        if name in names and schema.get_field_index(name) >= 0 and not pa.types.is_nested(schema.field(name).type)
+    }
+
+
+def _summary(groups: list[pq.Statistics | None], kind: pa.DataType) -> ColumnSummary:
+    filled = [group for group in groups if not (group and group.has_null_count and not group.num_values)]
+    recorded = [group for group in filled if group and group.has_min_max]
+    if filled and len(recorded) == len(filled) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind)):
+        return ColumnSummary(False, (min(group.min for group in recorded), max(group.max for group in recorded)))
+    return ColumnSummary(not filled, None)
+
+
+def _groups_with_rows(parquet: pq.ParquetFile) -> Iterator[pq.RowGroupMetaData]:
+    return (group for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)) if group.num_rows)
+
+
+def _statistics(parquet: pq.ParquetFile, leaf: int) -> Iterator[pq.Statistics | None]:
+    return (group.column(leaf).statistics for group in _groups_with_rows(parquet))
+
+
+def _row_cells(parquet: pq.ParquetFile) -> int:
+    if (group := next(_groups_with_rows(parquet), None)) is None:
+        return 0
+    return sum(group.column(leaf).num_values for leaf in range(group.num_columns)) // group.num_rows
+
+
+def _true_keys(file: DataFile, parquet: pq.ParquetFile, schema: pa.Schema) -> frozenset[str]:
+    def is_only(text: str | None, found: pq.Statistics | None) -> bool:
+        if not (found and found.has_min_max and found.has_null_count) or found.null_count:
+            return False
+        low = found.min
+        spelt = str(low).lower() if isinstance(low, bool) else str(low)
+        return type(low) in (bool, int, str, date) and low == found.max and spelt == text
+
+    stored = {name: text for name, text in keys_in(file.relative).items() if schema.get_field_index(name) >= 0}
+    leaves = leaves_of(parquet) if stored else {}
+    return frozenset(
+        name for name, text in stored.items() if all(is_only(text, s) for s in _statistics(parquet, leaves[name][0]))
+    )

@@ -1,0 +1,145 @@
+"""Rows that a fit visits many times, in bounded memory. No choice made here changes a result.
+
+What a pass over the source can make again is held as far as it fits, and read again beyond that: `hold`. What is too
+costly to make again, such as the result of a shuffle, is persisted in small results and goes to disk: `reserve`.
+"""
+
+import mmap
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, finalize, ref
+
+import dask
+from dask.utils import format_bytes, parse_bytes
+
+from dmlx.engine import context
+from dmlx.engine.blocks import Blocks, Partition
+from dmlx.engine.execution import LocalBackend, cores, current_backend, persist
+from dmlx.engine.forks import after_fork, fork_safe
+from dmlx.errors import DmlxError
+
+T = TypeVar("T")
+
+_RESERVE = 600e6  # bytes of a worker that Python, the libraries and a running task take
+_SHARE, _LEAST_SHARE = 0.5, 0.05  # of the rest, and of the whole
+_SEGMENT_BYTES, _ALIGNMENT = 2**30, 64
+
+_lock = fork_safe(threading.RLock())
+_claims: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # bytes, so that fits side by side share the room
+
+
+def memory_budget() -> int:
+    """Bytes of rows that the workers can still hold, together. The Dask setting dmlx.memory-for-rows sets the total."""
+    if (setting := dask.config.get("dmlx.memory-for-rows", None)) is None:
+        total = sum(max(_SHARE * (own - _RESERVE), _LEAST_SHARE * own) for own in current_backend().memory_limits())
+    else:
+        total = parse_bytes(setting)
+    with _lock:
+        return max(0, int(total - sum(_claims.values())))
+
+
+def cache(blocks: Blocks, name: str, n_bytes: float) -> Blocks:
+    """The same blocks, which take about `n_bytes` in all. The partitions that fit are persisted, and each pass makes the
+    others again. Free them by dropping the result and all that was made from it, not by `Blocks.release`.
+    """
+    tasks, n_partitions = blocks.per_partition(name), len(blocks.partitions)
+    with _lock:
+        if n_bytes > (free := memory_budget()):
+            n_cores = cores()  # each should hold as many, or those that read would keep the others waiting
+            tasks = tasks[: int(n_partitions * free / n_bytes) // n_cores * n_cores]
+        _claims.update(dict.fromkeys(tasks, n_bytes / n_partitions))
+    if len(tasks) < n_partitions:
+        held = f"{len(tasks) / n_partitions:.0%} of {format_bytes(int(n_bytes))}"
+        context.report_note(f"Plan: the workers hold {held}, and each pass reads the rest again.")
+    kept = [
+        Partition(partition.first, iter, (task,))
+        for partition, task in zip(blocks.partitions, persist(tasks), strict=False)
+    ]
+    return Blocks([*kept, *blocks.partitions[len(kept) :]])
+
+
+@dataclass(frozen=True, eq=False)
+class Reservation:
+    """Dask's workers spill by themselves. A single process does not, so there a call moves arrays to mapped files."""
+
+    spills: bool
+    is_local: bool
+
+    def __call__(self, value: T) -> T:
+        return _mapped(value) if self.spills and self.is_local else value
+
+
+def reserve(n_bytes: float) -> Reservation:
+    """What tasks should pass their results through, if those will be persisted and take `n_bytes` in all.
+
+    Their room is taken for as long as it lives.
+    """
+    with _lock:
+        keep = Reservation(n_bytes > (free := memory_budget()), isinstance(current_backend(), LocalBackend))
+        _claims[keep] = min(n_bytes, free)
+    if keep.spills:
+        context.report_note(f"Plan: {format_bytes(int(n_bytes))} may not fit in memory, and can spill to disk.")
+    return keep
+
+
+def spill_folder() -> str:
+    """Return the folder for what does not fit in memory, in this process and in the workers that it starts."""
+    return dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+
+
+def _mapped(value: T) -> T:
+    """A copy whose arrays are read-only views of a file, which the system pages in and out."""
+    buffers: list[pickle.PickleBuffer] = []
+    outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    contents = [buffer.raw() for buffer in buffers]
+    *starts, size = accumulate((-(-len(own) // _ALIGNMENT) * _ALIGNMENT for own in contents), initial=0)
+    try:
+        with _lock:
+            segment = _Segment.with_room(size)
+            views = [segment.stored(segment.used + start, own) for start, own in zip(starts, contents, strict=True)]
+            segment.used += size
+    except OSError as error:
+        raise DmlxError(
+            f"The rows do not fit in memory, and cannot be written to disk, in {spill_folder()}: {error}. "
+            "Name a folder with more space in the Dask setting temporary-directory."
+        ) from error
+    return pickle.loads(outline, buffers=views)
+
+
+class _Segment(mmap.mmap):
+    """A sparse file without a name, which lasts as long as a view of it. Values share it, as it takes descriptors."""
+
+    used: int
+    file: Any
+    _latest: Callable[[], "_Segment | None"] = staticmethod(lambda: None)
+
+    @classmethod
+    def with_room(cls, size: int) -> "_Segment":
+        segment = cls._latest()
+        if segment is None or segment.used + size > len(segment):
+            file = tempfile.TemporaryFile(buffering=0, dir=spill_folder())  # noqa: SIM115
+            file.truncate(max(size, _SEGMENT_BYTES))
+            segment = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            segment.used, segment.file, cls._latest = 0, file, ref(segment)
+            finalize(segment, file.close)
+        return segment
+
+    def stored(self, start: int, content: memoryview) -> memoryview:
+        """Written through the file, since a full disk would end a process that wrote through the map."""
+        self.file.seek(start)
+        n_written = 0
+        while n_written < len(content):
+            n_written += self.file.write(content[n_written:])
+        return memoryview(self)[start : start + len(content)]
+
+    @classmethod
+    def forget_latest(cls) -> None:
+        cls._latest = staticmethod(lambda: None)
+
+
+after_fork(_Segment.forget_latest)  # or parent and child would write to the same place in one file

@@ -1,0 +1,143 @@
+"""Computing on a distributed client."""
+
+import asyncio
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from itertools import count
+from typing import Any
+from weakref import WeakSet
+
+import dask
+import distributed
+from dask.utils import parse_timedelta
+
+from dmlx.engine import context, spans
+from dmlx.engine.checks import check_workers
+from dmlx.engine.connection import ask, raise_if_lost, while_connected
+from dmlx.engine.forks import fork_safe
+from dmlx.engine.graph import Task, dask_graph, stage
+from dmlx.engine.memory import available_memory
+from dmlx.errors import RunError
+
+_POLL_SECONDS = 0.2
+_CENSUS_SECONDS = 2
+_NO_WORKERS = "5 minutes"  # long enough for an adaptive cluster to start some
+_GRAPHS_A_TRIM = 500
+
+# Two threads that share a constant must not both send it.
+_submitting = fork_safe(threading.Lock())
+_graph_numbers = count(1)
+_checked_clients: WeakSet[distributed.Client] = WeakSet()
+
+# Models and in-memory tables go into graphs on purpose: scattered data would not survive a worker.
+warnings.filterwarnings("ignore", message="Sending large graph", module="distributed.client")
+
+
+class ClusterBackend:
+    """A distributed client. Persisted results stay on the workers, and the scheduler recomputes the lost ones."""
+
+    def __init__(self, client: distributed.Client) -> None:
+        self.client = client
+
+    def cores(self) -> int:
+        while not (threads := ask(self.client, "ncores")):
+            self._wait_for_workers()
+        return sum(threads.values())
+
+    def memory_limits(self) -> list[int]:
+        while not (workers := self._workers()):
+            self._wait_for_workers()
+        return [worker["memory_limit"] for worker in workers if worker["memory_limit"]] or [available_memory()]
+
+    def _workers(self) -> list[dict[str, Any]]:
+        return list(ask(self.client, "identity", n_workers=-1)["workers"].values())
+
+    def _wait_for_workers(self) -> None:
+        """It takes a waiting task to make an adaptive cluster start one."""
+        self.compute([stage("wait-for-workers")(int)], lambda done: None)
+
+    def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
+        with while_connected(self.client), ExitStack() as releases:
+            futures = self._submit(tasks)
+            # Releasing cancels what has not finished, and frees the rest without waiting for a garbage collection.
+            for task, future in zip(tasks, futures, strict=True):
+                if future is not self._future(task):
+                    releases.callback(future.release)
+            # Other clusters' workers may be out of the client's reach.
+            is_local = isinstance(self.client.cluster, distributed.LocalCluster)
+            # The gathering itself is watched, since a finished result can still be lost with the last worker.
+            gathering = asyncio.run_coroutine_threadsafe(
+                self.client.gather(futures, direct=is_local, asynchronous=True), self.client.loop.asyncio_loop
+            )
+            self._wait(gathering, lambda: report(sum(future.done() for future in futures)))
+            results = gathering.result()
+            report(len(futures))
+            return results
+
+    def _wait(self, work: Future, on_poll: Callable[[], None]) -> None:
+        signals, counted = context.stop_signals.get(), time.monotonic()
+        had_workers = counted
+        while not wait([work], _POLL_SECONDS).done:
+            context.raise_if_stopped(signals)
+            raise_if_lost(self.client)
+            on_poll()
+            if time.monotonic() - counted > _CENSUS_SECONDS:
+                counted = time.monotonic()
+                problem = self._why_idle(counted - had_workers)
+                if problem is None:
+                    had_workers = counted
+                elif counted - had_workers > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS)):
+                    raise RunError(problem)
+
+    def _why_idle(self, seconds: float) -> str | None:
+        """None if some worker can make progress. Otherwise the error for a wait of `seconds`."""
+        if ask(self.client, "ncores_running"):
+            return None
+        if not (workers := self._workers()):
+            return f"The cluster has had no workers for {seconds:.0f} s. Start some, and run again."
+        if any(worker["metrics"].get("task_counts", {}).get("executing") for worker in workers):
+            return None
+        return (
+            f"Every worker has been paused for {seconds:.0f} s, for lack of memory. Give each more, see that the disk "
+            f"of its spill folder is not full (such as {workers[0]['local_directory']}), and run again."
+        )
+
+    def persist(self, tasks: Sequence[Task]) -> None:
+        with while_connected(self.client):
+            for task, future in zip(tasks, self._submit(tasks), strict=True):
+                task.held[self.client.id] = future
+
+    def _submit(self, tasks: Sequence[Task]) -> list[distributed.Future]:
+        constants: list[Task] = []
+
+        def known(task: Task) -> Any:
+            if self._future(task) is not None:
+                return ...
+            if task.function is None:
+                constants.append(task)
+            return None
+
+        raise_if_lost(self.client)
+        if self.client not in _checked_clients:  # workers that join later are checked by each task that they get
+            if ask(self.client, "ncores"):
+                check_workers(self.client)
+            _checked_clients.add(self.client)
+        if next(_graph_numbers) % _GRAPHS_A_TRIM == 0:
+            self.client.run_on_scheduler(spans.trim_history, spans.MOST_GROUPS)
+        with _submitting, spans.within(context.scope.get(), self.client):
+            futures = {task: self._future(task) for task in tasks}
+            if new := [task for task, future in futures.items() if future is None]:
+                graph = dask_graph(new, known, lambda key: key, for_cluster=True)
+                wanted = [*new, *constants]
+                futures.update(zip(wanted, self.client.get(graph, [n.key for n in wanted], sync=False), strict=True))
+                for task in constants:
+                    task.held[self.client.id] = futures[task]
+        return [futures[task] for task in tasks]
+
+    def _future(self, task: Task) -> distributed.Future | None:
+        future = task.held.get(self.client.id)
+        return None if future is None or future.status == "cancelled" else future

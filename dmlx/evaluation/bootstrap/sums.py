@@ -1,0 +1,213 @@
+"""Sums over every replicate in one pass, for statistics that are functions of sums.
+
+A block regenerates its rows' counts for a few replicates at a time, and takes their dot products with its values. It
+costs about a nanosecond for each row and replicate, and its partial has a sum for each replicate, cell and column.
+
+Variances need sums of products, which cancel unless the values are measured from a point near their mean. No one point
+suits all replicates, since only some of them draw an outlier. So each replicate measures from its *anchor*: the values
+of the first row that it draws.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx import engine
+from dmlx.data.sources import offsets_of
+from dmlx.errors import DmlxError
+from dmlx.evaluation.bootstrap.draws import Draws, counts_in, window_of
+from dmlx.jit import kernel, reordering_helper
+
+MOST_SUMS = 2**25
+_FAN_IN = 4  # a partial can take megabytes
+_CHUNK_ROWS = 2048
+_ROUNDING = 1e-13
+
+
+class Tally(NamedTuple):
+    """Columns to sum, separately in each of `n_bins` bins of rows.
+
+    If `is_anchored`, the first column holds weights. The sums are then of the weights, of each other column's weighted
+    distance from its anchor, and of the weighted product of each distance with itself and with those after it.
+    """
+
+    values: Sequence[np.ndarray]  # each (rows,)
+    bins: np.ndarray | int = 0
+    n_bins: int = 1
+    is_anchored: bool = False
+
+    @property
+    def n_anchors(self) -> int:
+        return len(self.values) - 1 if self.is_anchored else 0
+
+    @property
+    def n_sums(self) -> int:
+        return len(self.values) + self.n_anchors * (self.n_anchors + 1) // 2
+
+
+class Tallies(NamedTuple):
+    units: np.ndarray  # int64 (rows,)
+    tallies: Sequence[Tally]
+
+
+def resampled_sums(blocks: engine.Blocks, draws: Draws) -> engine.Task:
+    """From blocks of `Tallies`, a node for a tuple with an array (replicates, cells, bins, columns) for each tally."""
+    return blocks.map(_sum_block, draws).reduce("bootstrap-sums", _merge, _without_anchors, fan_in=_FAN_IN)
+
+
+class _Sums(NamedTuple):
+    sums: np.ndarray  # (replicates, cells, bins, sums)
+    anchors: np.ndarray  # (replicates, cells, bins, anchors)
+
+
+def _merge(first: list[_Sums], second: list[_Sums]) -> list[_Sums]:
+    return list(map(_merge_tally, first, second))
+
+
+def _merge_tally(first: _Sums, second: _Sums) -> _Sums:
+    """Add the sums, after moving those of `second` to the anchors of `first`."""
+    merged = first.sums + second.sums
+    if not (n_anchors := first.anchors.shape[-1]):
+        return _Sums(merged, first.anchors)
+    anchors = np.where(first.sums[..., :1] > 0, first.anchors, second.anchors)
+    weight = second.sums[..., :1]
+    totals = second.sums[..., 1 : 1 + n_anchors]
+    shifts = np.where(weight > 0, second.anchors - anchors, 0.0)
+    moved = weight * shifts
+    merged[..., 1 : 1 + n_anchors] += moved
+    for at, (x, y) in enumerate(combinations_with_replacement(range(n_anchors), 2), 1 + n_anchors):
+        merged[..., at] += shifts[..., x] * (totals[..., y] + moved[..., y]) + shifts[..., y] * totals[..., x]
+    return _Sums(merged, anchors)
+
+
+def _without_anchors(total: list[_Sums]) -> tuple[np.ndarray, ...]:
+    return tuple(part.sums for part in total)
+
+
+def centred_squares(weight: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """The sum of squared distances from a replicate's own mean. What is only rounding error becomes 0."""
+    spread = squares - total**2 / weight
+    return np.where(spread <= _ROUNDING * squares, 0.0, spread)
+
+
+def _sum_block(block: Tallies, draws: Draws) -> list[_Sums]:
+    shapes = [(draws.n_replicates, draws.n_cells * tally.n_bins, tally.n_sums) for tally in block.tallies]
+    if (n_sums := sum(map(np.prod, shapes))) > MOST_SUMS:
+        raise DmlxError(
+            f"This takes {n_sums:,} running sums, and the limit is {MOST_SUMS:,}. "
+            "Ask for fewer resamples, or have fewer groups or classes."
+        )
+    (window, positions), cells = window_of(block.units, draws), draws.cells_of(block.units)
+    arranged = [_arrange(tally, cells, positions, draws.n_cells) for tally in block.tallies]
+    sums, done, scratch = list(map(np.zeros, shapes)), 0, np.empty(_CHUNK_ROWS, np.uint8)
+    anchors = [np.zeros((*shape[:2], tally.n_anchors)) for shape, tally in zip(shapes, block.tallies, strict=True)]
+    for counts in counts_in(window, draws, range(draws.n_replicates)):
+        batch = slice(done, done + len(counts))
+        for rows, out, own_anchors in zip(arranged, sums, anchors, strict=True):
+            _add_products(counts, rows, scratch, out[batch], own_anchors[batch])
+        done += len(counts)
+    by_bin = [(draws.n_replicates, draws.n_cells, tally.n_bins) for tally in block.tallies]
+    return [
+        _Sums(*(part.reshape(*shape, part.shape[-1]) for part in parts))
+        for shape, *parts in zip(by_bin, sums, anchors, strict=True)
+    ]
+
+
+class _Arranged(NamedTuple):
+    """A tally's rows, sorted by cell and bin."""
+
+    starts: np.ndarray  # int64 (cells × bins + 1,)
+    positions: np.ndarray  # uint32 (rows,): in the window
+    is_run: np.ndarray  # bool (cells × bins,): whether the positions are consecutive, so that no gather is needed
+    values: np.ndarray  # float64 (columns, rows)
+
+
+def _arrange(tally: Tally, cells: np.ndarray, positions: np.ndarray, n_cells: int) -> _Arranged:
+    values, n_bins = np.array(tally.values, np.float64), n_cells * tally.n_bins
+    starts = np.array([0, len(positions)])
+    if n_bins > 1:
+        bins = cells * tally.n_bins + tally.bins
+        order = np.argsort(bins.astype(np.min_scalar_type(n_bins)), kind="stable")
+        starts, positions, values = (
+            offsets_of(np.bincount(bins, minlength=n_bins)),
+            positions[order],
+            values.take(order, 1),
+        )
+    jumps = np.flatnonzero(np.diff(positions) != 1) + 1
+    is_run = np.searchsorted(jumps, starts[:-1], "right") >= np.searchsorted(jumps, starts[1:])
+    return _Arranged(starts, positions.astype(np.uint32), is_run, values)
+
+
+@kernel(writes=("scratch", "out", "anchors"), reorder_sums=True)
+def _add_products(
+    counts: np.ndarray, rows: _Arranged, scratch: np.ndarray, out: np.ndarray, anchors: np.ndarray
+) -> None:
+    for bin_ in range(len(rows.is_run)):
+        for start in range(rows.starts[bin_], rows.starts[bin_ + 1], _CHUNK_ROWS):
+            stop = min(start + _CHUNK_ROWS, rows.starts[bin_ + 1])
+            positions = rows.positions[start:stop]
+            for at in range(len(counts)):
+                own = counts[at]
+                if rows.is_run[bin_]:
+                    _add_chunk(own[positions[0] :], rows.values, start, stop, out[at, bin_], anchors[at, bin_])
+                else:
+                    for row in range(len(positions)):
+                        scratch[row] = own[positions[row]]
+                    _add_chunk(scratch, rows.values, start, stop, out[at, bin_], anchors[at, bin_])
+
+
+@reordering_helper
+def _add_chunk(
+    counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray, anchors: np.ndarray
+) -> None:
+    if not len(anchors):
+        _add_dots(counts, values, start, stop, out)
+        return
+    if out[0] == 0:
+        _set_anchors(counts, values, start, stop, anchors)
+    weights = values[0][start:stop]
+    product_at = 1 + len(anchors)
+    for x in range(len(anchors)):
+        for y in range(x, len(anchors)):
+            weight, total, product = _anchored_sums(
+                counts, weights, values[1 + x][start:stop], values[1 + y][start:stop], anchors[x], anchors[y]
+            )
+            out[0] += weight if y == 0 else 0.0
+            out[1 + x] += total if y == x else 0.0
+            out[product_at] += product
+            product_at += 1
+
+
+@reordering_helper
+def _set_anchors(counts: np.ndarray, values: np.ndarray, start: int, stop: int, anchors: np.ndarray) -> None:
+    for row in range(start, stop):
+        if counts[row - start] > 0 and values[0, row] > 0:
+            for column in range(len(anchors)):
+                anchors[column] = values[1 + column, row]
+            return
+
+
+@reordering_helper
+def _anchored_sums(
+    counts: np.ndarray, weights: np.ndarray, x: np.ndarray, y: np.ndarray, x_anchor: float, y_anchor: float
+) -> tuple[float, float, float]:
+    """Return the sums of the drawn weights, of those times x, and of those times x and y, measured from the anchors."""
+    weight, total, product = 0.0, 0.0, 0.0
+    for row in range(len(weights)):
+        drawn = counts[row] * weights[row]
+        weighted = drawn * (x[row] - x_anchor)
+        weight += drawn
+        total += weighted
+        product += weighted * (y[row] - y_anchor)
+    return weight, total, product
+
+
+@reordering_helper
+def _add_dots(counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
+    for column in range(len(out)):
+        own, total = values[column][start:stop], 0.0
+        for row in range(len(own)):
+            total += counts[row] * own[row]
+        out[column] += total

@@ -1,1 +1,0 @@
-"""Models that go by the distance between rows: k-means and nearest neighbours."""

@@ -1,1 +1,0 @@
-"""Raw columns as numbers, inside models and as transformers."""

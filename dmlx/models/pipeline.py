@@ -1,0 +1,257 @@
+"""scikit-learn's `Pipeline` of dmlx transformers and a dmlx model, as one dmlx estimator of that model's kind.
+
+Transforms are lazy steps of the table, so the transformed rows are never stored: each pass makes them as it reads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metaestimators import available_if
+
+from dmlx import engine
+from dmlx.data.columns import Column
+from dmlx.data.dataset import Inputs, load_dataset
+from dmlx.data.embeddings import embeddings_among, with_elements_for
+from dmlx.data.inputs import as_table
+from dmlx.data.table import Table
+from dmlx.errors import DmlxError
+from dmlx.metrics.measure import ScoringTask
+from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
+from dmlx.models.group_scores import ScoredByUnit, UnitScores
+from dmlx.models.nesting import profile_needs
+from dmlx.models.prediction import copy_columns, feature_table, per_row, predict
+from dmlx.models.preprocessing.base import Fields, Transformer
+from dmlx.plots.specs import ChartSpec
+
+Steps = list[tuple[str, Any]]
+
+
+def chain_of(pipeline: Pipeline) -> "Chain":
+    """It is fitted if the pipeline is."""
+    steps = [(name, step) for name, step in pipeline.steps if not _is_skipped(step)]
+    _check_steps(steps)
+    kinds = ((Classifier, ClassifierChain), (Regressor, RegressorChain), (ScoredByUnit, UnitChain), (Estimator, Chain))
+    chain = next(own for kind, own in kinds if isinstance(steps[-1][1], kind))(list(pipeline.steps))
+    if all(hasattr(step, "columns_") for _, step in steps):
+        chain._keep(steps)
+    return chain
+
+
+def _is_skipped(step: Any) -> bool:
+    return step is None or (isinstance(step, str) and step == "passthrough")
+
+
+def _check_steps(steps: Steps) -> None:
+    if not steps:
+        raise DmlxError("The Pipeline has no steps.")
+    for at, (name, step) in enumerate(steps, 1):
+        if not isinstance(step, Estimator if at == len(steps) else Transformer):
+            raise DmlxError(
+                f"The Pipeline's step {name!r} is a {type(step).__module__}.{type(step).__name__}. It must be a dmlx "
+                + ("estimator." if at == len(steps) else "Derive, OneHotEncoder, SimpleImputer or StandardScaler.")
+            )
+
+
+class Chain(Estimator):
+    """Its parameters are those of the Pipeline, such as ``model__C``. `steps_` holds the fitted copies of `steps`."""
+
+    steps_: Steps
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        names = {"steps", *(name for name, _ in self.steps)}
+        return {k: v for k, v in Pipeline(self.steps).get_params(deep).items() if k.partition("__")[0] in names}
+
+    def set_params(self, **params: Any) -> Self:
+        self.steps = Pipeline(list(self.steps)).set_params(**params).steps
+        return self
+
+    def check_params(self) -> None:
+        _check_steps(self._active)
+        for _, step in self._active:
+            step.check_params()
+
+    @property
+    def _active(self) -> Steps:
+        return getattr(self, "steps_", None) or [(name, step) for name, step in self.steps if not _is_skipped(step)]
+
+    @property
+    def final(self) -> Any:
+        """The model at the end, fitted if the chain is."""
+        return self._active[-1][1]
+
+    def delegate(self) -> Estimator:
+        *transformers, (name, final) = self._active
+        return self if final.delegate() is final else chain_of(Pipeline([*transformers, (name, final.delegate())]))
+
+    def to_pipeline(self) -> Pipeline:
+        return Pipeline(list(getattr(self, "steps_", self.steps)))
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
+
+    def fit_inputs(self, inputs: Inputs) -> Self:
+        self.check_params()
+        *transformers, (last, model) = [(name, clone(step)) for name, step in self.steps if not _is_skipped(step)]
+        roles = [name for name in (inputs.weight, inputs.groups) if name is not None]
+        is_member, encoded = inputs.shared_features is not None, set[str]()
+        if is_member:
+            inputs = replace(inputs, table=inputs.table.select([*inputs.feature_names, *inputs.role_columns]))
+        inputs = replace(inputs, shared_features=None)
+        for _, step in transformers:
+            passed = list(dict.fromkeys([*(step.passthrough or ()), *roles, *_ids(model)])) or None
+            _without_categorical(step, encoded).set_params(passthrough=passed).fit_inputs(inputs)
+            table = step.transform_table(inputs.table, ignore=inputs.role_columns)
+            encoded |= set(inputs.table.columns) - set(table.columns)
+            inputs = replace(inputs, table=table, has_names=True)
+        _without_categorical(model, encoded)
+        if is_member:  # shared features are what lets a member have a single class
+            inputs = replace(inputs, shared_features=load_dataset(inputs, None, **profile_needs(model)).features)
+        self._keep([*transformers, (last, model.fit_inputs(inputs))])
+        return self
+
+    def _keep(self, steps: Steps) -> None:
+        """The chain needs each column that a step reads and no earlier step made."""
+        needed: dict[str, Column] = {}
+        made: set[str] = set()
+        for at, (_, step) in enumerate(steps):
+            if step.has_names_ or not at:
+                needed |= {
+                    c.name: c for c in step.columns_ if {c.name, _list_of(c)}.isdisjoint(made) and c.name not in needed
+                }
+            made.update(getattr(step, "made_columns", ()))
+        # A list whose elements are needed too gives way to them, and Derive joins them again.
+        places = {name: at for at, name in enumerate(needed)}
+        lists = embeddings_among(needed)
+        columns = [column for column in needed.values() if column.name not in lists or column.holds != "nested values"]
+        columns.sort(key=lambda column: places.get(_list_of(column), places[column.name]))
+        self.steps_, self.columns_, self.has_names_ = steps, columns, steps[0][1].has_names_
+
+    def _transformed(self, table: Table, has_names: bool = True, carried: Sequence[str] = ()) -> Table:
+        """The final model's columns, and the `carried` ones."""
+        table = feature_table(self, table, has_names, carried).select(
+            list(dict.fromkeys([*self.input_columns, *carried]))
+        )
+        for at, (_, step) in enumerate(self.steps_):
+            if at and not step.has_names_:  # it was fitted on the array that the step before gave
+                table = feature_table(step, table, False, carried).select([*step.input_columns, *carried])
+            if at < len(self.steps_) - 1:
+                table = step.transform_table(table, ignore=carried)
+        return with_elements_for(table, self.final.input_columns, carried)
+
+    def _final_inputs(self, inputs: Inputs) -> Inputs:
+        return replace(
+            inputs, table=self._transformed(inputs.table, inputs.has_names, inputs.role_columns), has_names=True
+        )
+
+    def _final_rows(self, rows: pa.Table) -> pa.Table:
+        with engine.inline():
+            return self._transformed(as_table(rows.select(self.input_columns))).to_arrow()
+
+    def predict(self, X: Any) -> Any:
+        return per_row(self, "_predict", X)
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        return self.final._predict(self._final_rows(rows))
+
+    def _output_fields(self, classes: pa.Array | None = None) -> Fields:
+        if not hasattr(self.final, "_output_fields"):
+            raise DmlxError(f"The Pipeline ends in a {type(self.final).__name__}, which does not predict.")
+        return self.final._output_fields(classes)
+
+    def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
+        return self.final._outputs(self._final_rows(rows), classes)
+
+    def _predicted_table(self, table: Table, kept: list[str], fields: Fields) -> Table:
+        """Kept columns travel under other names, so that they come out untransformed."""
+        aliases = [table.unused_name(f"kept {at}") for at in range(len(kept))]
+        scored = predict(self.final, self._transformed(copy_columns(table, kept, aliases), True, aliases), aliases)
+        return copy_columns(scored, aliases, kept).select([*kept, *(name for name, _ in fields)])
+
+    def report_items(self) -> list[ChartSpec]:
+        return [exhibit for _, step in reversed(self.steps_) for exhibit in step.report_items()]
+
+
+def _list_of(column: Column) -> str:
+    """Return ``e`` for the element ``e[3]``, and otherwise the column's own name."""
+    return next(iter(embeddings_among([column.name])), column.name)
+
+
+def _ids(model: Estimator) -> list[str]:
+    """A recommender's parameters name columns that have a role too."""
+    params = model.get_params(deep=False)
+    return [params[role] for role in ("user", "item") if role in params]
+
+
+def _without_categorical(step: Estimator, encoded: set[str]) -> Any:
+    """A pipeline file names its categorical columns to every step, but an encoder has replaced those in `encoded`."""
+    for key, named in step.get_params().items():
+        if key.rpartition("__")[2] == "categorical_features" and named is not None and encoded & set(named):
+            step.set_params(**{key: [entry for entry in named if entry not in encoded] or None})
+    return step
+
+
+class _SupervisedChain(Chain, Supervised):
+    def check_roles(self, inputs: Inputs) -> Any:
+        return self.final.check_roles(inputs)
+
+    def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
+        return self.final.scored_blocks(self._final_inputs(inputs), task)
+
+
+class RegressorChain(_SupervisedChain, Regressor):
+    """A chain that ends in a regressor."""
+
+
+class ClassifierChain(_SupervisedChain, Classifier):
+    def _keep(self, steps: Steps) -> None:
+        super()._keep(steps)
+        self.labels_ = self.final.labels_
+
+    @property
+    def has_probabilities(self) -> bool:
+        return self.final.has_probabilities
+
+    @available_if(lambda self: hasattr(self.final, "decision_function"))
+    def decision_function(self, X: Any) -> Any:
+        return per_row(self, "_decisions", X)
+
+    def _decisions(self, rows: pa.Table) -> np.ndarray:
+        with engine.inline():
+            return self.final.decision_function(self._final_rows(rows))
+
+    def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        return self.final._class_scores(self._final_rows(rows))
+
+    def _logits(self, rows: pa.Table) -> np.ndarray | None:
+        return self.final._logits(self._final_rows(rows))
+
+    def _choose(self, scores: np.ndarray) -> np.ndarray:
+        return self.final._choose(scores)
+
+
+def _of_final(name: str) -> Any:
+    return property(lambda chain: getattr(chain.final, name))
+
+
+class UnitChain(Chain, ScoredByUnit):
+    default_metrics = _of_final("default_metrics")
+    unit = _of_final("unit")
+    takes_target = _of_final("takes_target")
+    needs_groups = _of_final("needs_groups")
+
+    def check_metrics(self, metrics: Sequence[Any]) -> None:
+        self.final.check_metrics(metrics)
+
+    def check_roles(self, inputs: Inputs) -> None:
+        self.final.check_roles(inputs)
+
+    def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
+        return self.final.unit_scores(self._final_inputs(inputs), metrics)

@@ -1,0 +1,1 @@
+"""Transformers: derived columns, scaling, imputing and one-hot encoding."""

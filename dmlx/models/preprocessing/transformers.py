@@ -1,0 +1,337 @@
+"""Scaling, imputing and one-hot encoding as steps of their own. docs/features.md describes them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
+
+from dmlx import engine, rules
+from dmlx.data.columns import MISSING_INTEGER, Column
+from dmlx.data.dataset import Dataset, Roles
+from dmlx.data.encoding import fit_encoding, variance_of, without_rounding
+from dmlx.data.identity import array_of, exactly_as, is_bytes
+from dmlx.data.medians import middle_values
+from dmlx.data.plan import Block
+from dmlx.data.profile import ColumnProfile, Use, profile
+from dmlx.data.records import has_form
+from dmlx.errors import DmlxError, ParameterError
+from dmlx.models.preprocessing.base import Transformer
+from dmlx.plots.specs import ChartSpec, Listing
+
+MOST_ONE_HOT_COLUMNS = 5000
+_MOST_LISTED = 30
+_INDICATOR = " is missing"
+_FILL = rules.Rule(
+    "a finite number or a text",
+    lambda value: isinstance(value, str | bool) or rules.number(-math.inf).accepts(value),
+)
+# scikit-learn's users spell out these two parameters, which can have only one meaning here.
+_DENSE = rules.Rule("False, since dmlx makes no sparse matrices", lambda value: value is False, ({"const": False},))
+_NAN = rules.Rule("NaN", lambda value: isinstance(value, float) and math.isnan(value), ())
+
+
+class StandardScaler(Transformer):
+    """Gives each ordered column a weighted mean of 0 and a variance of 1. Missing values stay missing."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | dict.fromkeys(
+        ("with_mean", "with_std"), rules.BOOLEAN
+    )
+    with_mean: bool
+    with_std: bool
+
+    def __init__(
+        self,
+        *,
+        with_mean: bool = True,
+        with_std: bool = True,
+        categorical_features: Any = None,
+        passthrough: Any = None,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _changes(self, use: Use) -> bool:
+        return use == "ordered"
+
+    def _fit(self, data: Dataset) -> None:
+        features = [data.features[at] for at in self.changed_]
+        encoding = fit_encoding(features, standardize=self.with_std)
+        self.mean_, self.scale_ = encoding.centres, encoding.scales
+        self.var_ = np.array([variance_of(feature) for feature in features])
+        self.tolerances_ = np.zeros(len(features)) if encoding.tolerances is None else encoding.tolerances
+
+    def _upgrade_state(self, format_version: int) -> None:
+        super()._upgrade_state(format_version)
+        self.tolerances_ = np.zeros(len(self.mean_))
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        is_alike = all(
+            has_form(own, np.float64, len(self.changed_)) for own in (self.mean_, self.scale_, self.tolerances_)
+        )
+        if not is_alike or any(column.holds == "text" for column in self._changed):
+            raise ValueError("its means and scales do not match its columns")
+
+    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+        return [pa.float64()]
+
+    def _change(self, at: int, rows: pa.Table) -> list[Any]:
+        own, values = np.searchsorted(self.changed_, at), self.columns_[at].numbers(rows).astype(np.float64)
+        if self.tolerances_[own]:  # a later step would magnify the rounding errors of a constant column
+            values = without_rounding(values, self.mean_[own], self.tolerances_[own])
+        return [pa.array((values - self.mean_[own] * self.with_mean) / self.scale_[own], from_pandas=True)]
+
+    def report_items(self) -> list[ChartSpec]:
+        frame = pd.DataFrame({"column": [c.name for c in self._changed], "mean": self.mean_, "scale": self.scale_})
+        return [Listing("Scaled columns", frame.head(_MOST_LISTED))] if len(frame) else []
+
+
+class OneHotEncoder(Transformer):
+    """Replaces each categorical column by a column of 0 and 1 for each level, named like ``carrier=UA``."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | {
+        "drop": rules.one_of("first", "if_binary") | rules.NONE,
+        "handle_unknown": rules.one_of("ignore", "error"),
+        "sparse_output": _DENSE,
+    }
+    drop: str | None
+    handle_unknown: str
+
+    def __init__(
+        self,
+        *,
+        drop: str | None = None,
+        handle_unknown: str = "ignore",
+        sparse_output: bool = False,
+        categorical_features: Any = None,
+        passthrough: Any = None,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def _changes(self, use: Use) -> bool:
+        return use == "categorical"
+
+    def _fit(self, data: Dataset) -> None:
+        sizes = {column.name: len(column.levels or ()) for column in self._changed}
+        if sum(sizes.values()) > MOST_ONE_HOT_COLUMNS:
+            widest = max(sizes, key=sizes.__getitem__)
+            raise DmlxError(
+                f"OneHotEncoder makes at most {MOST_ONE_HOT_COLUMNS:,} columns, and {widest!r} alone has "
+                f"{sizes[widest]:,} levels. Put it in passthrough: dmlx's models take categories as they are."
+            )
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        if any(column.levels is None for column in self._changed):
+            raise ValueError("a column that it encodes has no categories")
+
+    @property
+    def categories_(self) -> list[np.ndarray]:
+        """The sorted levels of each encoded column."""
+        check_is_fitted(self)
+        return [np.array(column.level_values(), object) for column in self._changed]
+
+    def _kept_levels(self, column: Column) -> range:
+        n_levels = len(column.levels or ())
+        return range(self.drop == "first" or (self.drop == "if_binary" and n_levels == 2), n_levels)
+
+    def _suffixes(self, column: Column) -> list[str]:
+        return [f"={level}" for level in column.level_values()[self._kept_levels(column).start :]]
+
+    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+        return [pa.int8()] * len(self._kept_levels(column))
+
+    def _change(self, at: int, rows: pa.Table) -> list[Any]:
+        column = self.columns_[at]
+        codes = column.codes(rows)
+        if self.handle_unknown == "error" and len(unseen := column.identities(rows).filter(codes < 0).drop_null()):
+            raise DmlxError(f"Column {column.name!r} holds {unseen[0].as_py()!r}, which the encoder has not seen.")
+        return [(codes == level).view(np.int8) for level in self._kept_levels(column)]
+
+
+class SimpleImputer(Transformer):
+    """Fills missing values. A category has no mean or median, so there it takes its commonest level."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | {
+        "strategy": rules.one_of("mean", "median", "most_frequent", "constant"),
+        "fill_value": _FILL | rules.NONE,
+        "add_indicator": rules.BOOLEAN,
+        "missing_values": _NAN | rules.NONE,
+    }
+    strategy: str
+    fill_value: float | str | None
+    add_indicator: bool
+    fills_: list[str | bytes | float | Decimal]
+    flagged_: list[str]
+    indicators_last_: bool  # In format 1, each indicator follows its own column.
+
+    def __init__(
+        self,
+        *,
+        strategy: str = "mean",
+        fill_value: float | str | None = None,
+        add_indicator: bool = False,
+        missing_values: float | None = None,
+        categorical_features: Any = None,
+        passthrough: Any = None,
+    ) -> None:
+        self._set_arguments(locals())
+
+    def check_params(self) -> None:
+        super().check_params()
+        if self.fill_value is not None and self.strategy != "constant":
+            raise ParameterError("fill_value needs strategy='constant'.", "fill_value")
+
+    def _changes(self, use: Use) -> bool:
+        return True
+
+    def _fit(self, data: Dataset) -> None:
+        fills = self._constants(data) if self.strategy == "constant" else self._statistics(data)
+        self.columns_ = [replace(column, levels=None) for column in self.columns_]
+        self.fills_ = [fills.get(c.name, "missing" if c.holds == "text" else 0) for c in self.columns_]
+        self.flagged_ = _columns_with_gaps(data) if self.add_indicator else []
+        self.indicators_last_ = True
+
+    def _upgrade_state(self, format_version: int) -> None:
+        self.indicators_last_ = False
+
+    def _check_state(self) -> None:
+        super()._check_state()
+        is_text = [column.holds == "text" for column in self.columns_]
+        if [isinstance(fill, str | bytes) for fill in self.fills_] != is_text or set(self.flagged_) - set(
+            self.input_columns
+        ):
+            raise ValueError("its fill values do not match its columns")
+
+    def _constants(self, data: Dataset) -> dict[str, Any]:
+        if self.fill_value is None:
+            return {}
+        holds = "text" if isinstance(self.fill_value, str) else "numbers"
+        if not (names := [column.name for column in data.columns if column.holds == holds]):
+            raise ParameterError(f"fill_value is {self.fill_value!r}, but no feature holds {holds}.", "fill_value")
+        return dict.fromkeys(names, self.fill_value)
+
+    def _statistics(self, data: Dataset) -> dict[str, Any]:
+        """Values are as `Column.categories` spells them. A column with no values has no entry."""
+        ordered = [feature for feature in data.features if feature.moments.weight]
+        counted = [feature for feature in data.features if feature.levels and len(feature.levels.values)]
+        fills: dict[str, Any] = {}
+        if self.strategy == "most_frequent" and ordered:
+            uses: dict[str, Use] = {feature.column.name: "categorical" for feature in ordered}
+            as_categories = profile(data.table, uses, data.roles.weight).columns
+            for feature, counts in zip(ordered, as_categories, strict=True):
+                level = _commonest(counts)
+                # The level is the shortest spelling of a float32, but an ordered column keeps its binary values.
+                is_narrow = data.table.schema.field(feature.column.name).type == pa.float32()
+                fills[feature.column.name] = float(np.float32(level)) if is_narrow else level
+        elif self.strategy == "median":
+            middles = middle_values(data.table, [feature.column for feature in ordered], data.roles.weight)
+            fills = {name: _halfway(*pair.tolist()) for name, pair in middles.items()}
+        else:
+            means = fit_encoding(ordered, standardize=False).centres.tolist()
+            fills = {f.column.name: _from_number(f.column, mean) for f, mean in zip(ordered, means, strict=True)}
+        return fills | {feature.column.name: _commonest(feature) for feature in counted}
+
+    @property
+    def statistics_(self) -> np.ndarray:
+        """What fills each feature."""
+        check_is_fitted(self)
+        pairs = zip(self.columns_, self.fills_, strict=True)
+        values = [
+            fill if column.wide else _fill_as(fill, column, _filled_type(column, pa.null())).as_py()
+            for column, fill in pairs
+        ]
+        return np.array(values, np.float64 if all(isinstance(value, float) for value in values) else object)
+
+    def _suffixes(self, column: Column) -> list[str]:
+        return ["", _INDICATOR] if column.name in self.flagged_ else [""]
+
+    def _layout(self, names: Sequence[str]) -> list[tuple[int, str]]:
+        """As in scikit-learn, the indicators come after all the other columns."""
+        layout = super()._layout(names)
+        return sorted(layout, key=lambda entry: entry[1] == _INDICATOR) if self.indicators_last_ else layout
+
+    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+        return [self._output_type(column, stored_as), pa.bool_()][: len(self._suffixes(column))]
+
+    def _output_type(self, column: Column, stored_as: pa.DataType) -> pa.DataType:
+        """Wide numbers keep their type if the fill fits it, since float64 and int64 would merge some."""
+        if not (column.wide and column.holds == "numbers"):
+            return _filled_type(column, stored_as)
+        is_exact = pa.types.is_integer(stored_as) or pa.types.is_decimal(stored_as)
+        fill = self.fills_[self.columns_.index(column)]
+        options = [stored_as, pa.decimal256(76, getattr(stored_as, "scale", 0))] if is_exact else []
+        return next((kind for kind in options if _fill_as(fill, column, kind).is_valid), pa.float64())
+
+    def _change(self, at: int, rows: pa.Table) -> list[Any]:
+        column = self.columns_[at]
+        kind = self._output_type(column, rows[column.name].type)
+        if column.wide or pa.types.is_binary(kind):
+            values = column.identities(rows).cast(kind, safe=False)
+        else:
+            values = column.categories(rows)
+        filled = values.fill_null(_fill_as(self.fills_[at], column, values.type)).cast(kind)
+        return [filled, values.is_null()][: len(self._suffixes(column))]
+
+    def report_items(self) -> list[ChartSpec]:
+        frame = pd.DataFrame({"column": self.input_columns, "filled with": self.statistics_})
+        return [Listing("Imputed values", frame.head(_MOST_LISTED))]
+
+
+def _halfway(lower: Any, upper: Any) -> Any:
+    if lower == upper:
+        return lower
+    return (lower + upper) // 2 if isinstance(lower, int) else lower / 2 + upper / 2
+
+
+def _from_number(column: Column, number: float) -> float | int:
+    """The inverse of `Column.numbers`."""
+    if column.holds != "numbers":
+        return round(number * (1e9 if column.exact else 1e6))
+    return min(round(number), -(MISSING_INTEGER + 1)) if column.exact else number
+
+
+def _commonest(feature: ColumnProfile) -> Any:
+    """Ties go to the smallest."""
+    assert feature.levels
+    return feature.levels.values[int(feature.levels.weight.argmax())].as_py()
+
+
+def _fill_as(fill: Any, column: Column, kind: pa.DataType) -> pa.Scalar:
+    """A wide column's fill is rounded to the digits of `kind`, and is null if it is out of range."""
+    if not (column.wide and column.holds == "numbers"):
+        return pa.scalar(fill).cast(kind, safe=False)
+    if pa.types.is_floating(kind):
+        return pa.scalar(float(fill), kind)
+    scale = getattr(kind, "scale", 0)
+    digits = round(Fraction(fill) * 10**scale)
+    return exactly_as(array_of([Decimal(f"{digits}e{-scale}")]), kind)[0]
+
+
+def _filled_type(column: Column, stored_as: pa.DataType) -> pa.DataType:
+    unit = "ns" if column.exact else "us"
+    return {
+        "text": pa.binary() if column.wide or (column.by_identity and is_bytes(stored_as)) else pa.string(),
+        "numbers": pa.int64() if column.exact else pa.float64(),
+        "timestamps": pa.timestamp(unit, getattr(stored_as, "tz", None)),
+        "durations": pa.duration(unit),
+        "times of day": pa.time64(unit),
+    }[column.holds]
+
+
+def _columns_with_gaps(data: Dataset) -> list[str]:
+    partials = data.blocks().map(_count_gaps, data.columns, data.roles)
+    counts = engine.compute_one(partials.reduce("imputer-gaps", engine.add))
+    return [column.name for column, count in zip(data.columns, counts, strict=True) if count]
+
+
+def _count_gaps(block: Block, columns: list[Column], roles: Roles) -> np.ndarray:
+    weights = roles.weights(block)
+    rows = block.rows if weights is None else block.rows.filter(weights > 0)
+    return np.array([column.identities(rows).null_count for column in columns])

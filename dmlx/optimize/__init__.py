@@ -1,0 +1,1 @@
+"""Losses, and the solvers that minimise them: L-BFGS, Newton's method, gradient descent and SGD."""
