@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import dask
@@ -7,7 +8,7 @@ import pytest
 from distributed.utils import get_mp_context
 from hypothesis import settings
 
-from dmlx import names
+from dmlx import engine, names
 from dmlx.cluster.clients import local_workers
 from tests.s3 import s3  # noqa: F401
 
@@ -20,6 +21,13 @@ if "forkserver" in multiprocessing.get_all_start_methods():
 
 settings.register_profile("dmlx", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("dmlx")
+
+
+@pytest.fixture
+def tune():
+    """Call it with thresholds of `engine.tuning` to replace them for the rest of the test."""
+    with ExitStack() as overrides:
+        yield lambda **changes: overrides.enter_context(engine.tuning.override(**changes))
 
 
 @pytest.fixture(scope="session")

@@ -214,7 +214,7 @@ class Table:
         """Add or replace `fields`: ``function(rows with the columns in needs, *args)`` gives an array for each.
 
         Nodes among `args` arrive as their results. With `per_source_batch`, the piece's entry comes before `args`: pass
-        ``source_batch_offsets()`` to learn the number of the first row. A row's result must not depend on the rows beside it.
+        ``source_batch_offsets()`` to learn the number of the first row. A row's result must not depend on other rows.
         """
         makes = pa.schema(list(fields))
         step = Step(function, tuple(self.schema_of(needs).names), makes, args, _as_entries(per_source_batch))

@@ -1,6 +1,15 @@
 """Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
 
-from dmlx.engine.blocks import Blocks, Iteration, Partition, add, split_into_partitions
+from dmlx.engine.blocks import Blocks, Iteration, Partition, split_into_partitions
+from dmlx.engine.caching import Reservation, cache, reserve
+from dmlx.engine.capacity import (
+    WorkerCapacity,
+    copies_per_worker,
+    fits_in_cache,
+    max_model_bytes,
+    requested_plan,
+    require_on_worker,
+)
 from dmlx.engine.checkpoint import (
     Checkpoint,
     Store,
@@ -23,8 +32,12 @@ from dmlx.engine.execution import (
     persist,
     worker_memory,
 )
-from dmlx.engine.graph import Task, broadcast, stage
+from dmlx.engine.graph import Task, broadcast, broadcast_if_large, stage
+from dmlx.engine.iteration import compute_in_batches, iterate, solve
+from dmlx.engine.reduction import Reduction, add
+from dmlx.engine.shards import Shards, ShardSpec, cache_shards
 from dmlx.engine.shuffle import Addressed
+from dmlx.engine.thresholds import tuning
 
 __all__ = [
     "Addressed",
@@ -36,29 +49,47 @@ __all__ = [
     "Partition",
     "Point",
     "Progress",
+    "Reduction",
+    "Reservation",
+    "ShardSpec",
+    "Shards",
     "Store",
     "Task",
+    "WorkerCapacity",
     "add",
     "broadcast",
+    "broadcast_if_large",
+    "cache",
+    "cache_shards",
     "checkpointed",
     "checkpointing",
     "compute",
+    "compute_in_batches",
     "compute_one",
+    "copies_per_worker",
     "cores",
+    "fits_in_cache",
     "in_this_process",
     "inline",
     "is_checkpointing",
+    "iterate",
     "journal",
     "limited_threads",
     "listening",
+    "max_model_bytes",
     "persist",
     "report_note",
     "report_point",
+    "requested_plan",
+    "require_on_worker",
+    "reserve",
     "resumable",
     "run_concurrently",
+    "solve",
     "span",
     "split_into_partitions",
     "stage",
+    "tuning",
     "without_checkpoints",
     "worker_memory",
 ]

@@ -1,23 +1,21 @@
-"""A lazy sequence of blocks, and reductions over it.
+"""A lazy sequence of blocks.
 
-Blocks are fixed by the data. A task takes a partition of consecutive blocks, and the partitions follow the cluster's size. Partials
-are merged in one binary tree over block numbers however the partitions are cut, so float sums are the same everywhere.
+A block is a fixed range of rows, whose bounds depend on the data alone. A partition is the consecutive blocks that one
+task handles, and its bounds follow the cluster's size. Results are defined on blocks, so the cluster never changes one.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.engine.execution import cores, persist, release
-from dmlx.engine.graph import Task, stage
+from dmlx.engine.execution import call_directly, compute_one, cores, persist, release
+from dmlx.engine.graph import Task, broadcast_if_large, stage
+from dmlx.engine.reduction import FAN_IN, Combine, Reduction, combine_partition, finish, join_subtrees
 from dmlx.engine.shuffle import Addressed, Spill, by_bucket, exchange
-
-_FAN_IN, _FEW_RUNS = 16, 4
-Merge = Callable[[Any, Any], Any]
 
 
 class Partition(NamedTuple):
@@ -28,131 +26,133 @@ class Partition(NamedTuple):
     args: tuple[Any, ...]
 
 
-class Iteration(NamedTuple):
-    """One step of an iterative fit: ``advance(every partial(block, state) merged, state)`` is the next state."""
-
+class Iteration(NamedTuple):  # PORT: delete with Blocks.iterate
     partial: Callable[[Any, Any], Any]
-    merge: Merge
+    merge: Combine
     advance: Callable[[Any, Any], Any]
 
 
 def split_into_partitions(n_blocks: int, max_blocks: int) -> list[range]:
-    """Even partitions of block numbers: a multiple of the cores, if there are blocks enough."""
+    """Return even ranges of at most `max_blocks` block numbers. Given blocks enough, each core gets equally many."""
     n_cores = cores()
     n_partitions = min(n_blocks, n_cores * math.ceil(n_blocks / (max_blocks * n_cores)))
-    return [
-        range(*ends) for ends in pairwise(n_blocks * partition // n_partitions for partition in range(n_partitions + 1))
-    ]
+    bounds = (n_blocks * number // n_partitions for number in range(n_partitions + 1))
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """At least one block. `map` and `zip` add no tasks: they fuse into whichever task consumes the blocks."""
+    """At least one block. `map` and `zip` add no tasks: they run inside whichever task consumes the blocks."""
 
     partitions: list[Partition]
 
+    @staticmethod
+    def of(blocks: Iterable[Any]) -> "Blocks":
+        """Return blocks that are in this process's memory, as one partition."""
+        return Blocks([Partition(0, iter, (list(blocks),))])
+
     def map(self, function: Callable[..., Any], *args: Any) -> "Blocks":
-        """``function(block, *args)`` for each block. Tasks among `args` arrive as their results."""
-        return Blocks(
-            [
-                Partition(partition.first, _mapped, (function, args, partition.produce, partition.args))
-                for partition in self.partitions
-            ]
-        )
+        """Return ``function(block, *args)`` for each block. Tasks among `args` arrive as their results."""
+        return Blocks([Partition(first, _mapped, (function, args, *source)) for first, *source in self.partitions])
 
     def zip(self, other: "Blocks") -> "Blocks":
-        """Pairs of blocks. Both sides must derive from the same `Blocks`."""
+        """Return pairs of blocks. Both sides must derive from the same `Blocks`."""
         if [partition.first for partition in self.partitions] != [partition.first for partition in other.partitions]:
             raise ValueError("Only blocks that are cut into the same partitions can be zipped.")
         pairs = zip(self.partitions, other.partitions, strict=True)
-        return Blocks([Partition(a.first, _zipped, (a.produce, a.args, b.produce, b.args)) for a, b in pairs])
+        return Blocks([Partition(left.first, _zipped, (*left[1:], *right[1:])) for left, right in pairs])
 
     def numbered(self) -> "Blocks":
-        """(its number, the block) for each."""
+        """Return each block as the pair of its number and itself."""
         return Blocks([Partition(partition.first, _numbered, tuple(partition)) for partition in self.partitions])
 
     def by_partition(self, consume: Callable[..., Any], *args: Any) -> "Blocks":
-        """One block a partition: ``consume(its blocks, *args)``. Results must not depend on where the partitions are cut."""
+        """Return ``consume(its blocks, *args)`` as one block for each partition.
+
+        The partitions follow the cluster, so the final result must not depend on their bounds.
+        """
         return Blocks(
             [
-                Partition(at, _as_one_block, (consume, args, *partition[1:]))
-                for at, partition in enumerate(self.partitions)
+                Partition(number, _as_one_block, (consume, args, partition.produce, partition.args))
+                for number, partition in enumerate(self.partitions)
             ]
         )
 
     def per_partition(self, name: str, consume: Callable[..., Any] = list, *args: Any) -> list[Task]:
-        """One task a partition: ``consume(its blocks, *args)``. Results must not depend on where the partitions are cut."""
+        """Return what `by_partition` does, as a task for each partition."""
         make = stage(name)
         return [make(_consumed, consume, args, partition.produce, partition.args) for partition in self.partitions]
 
     def persist(self, name: str) -> "Blocks":
-        """The same blocks, kept in the workers' memory for as long as the result, or anything made from it, lives."""
-        tasks = persist(self.per_partition(name))
-        return Blocks(
-            [Partition(partition.first, iter, (task,)) for partition, task in zip(self.partitions, tasks, strict=True)]
-        )
+        """Keep the blocks on the workers for as long as the result, or anything made from it, lives.
+
+        This takes no account of memory. For blocks that may be large, use `cache`.
+        """
+        return self.with_results(persist(self.per_partition(name)))
+
+    def with_results(self, tasks: Sequence[Task]) -> "Blocks":
+        """Return the same blocks, with the first partitions taken from `tasks`, each of which gives a list."""
+        pairs = zip(self.partitions, tasks, strict=False)
+        replaced = [Partition(partition.first, iter, (task,)) for partition, task in pairs]
+        return Blocks([*replaced, *self.partitions[len(tasks) :]])
 
     def release(self) -> None:
         """Free the memory of blocks that `persist` returned, although what was made from them lives on."""
         release([partition.args[0] for partition in self.partitions])
 
     def shuffle_rows(self, name: str, partitions: Sequence[range], spill: Spill = None) -> "Blocks":
-        """Each block must be `Addressed` rows. New block b is the columns of bucket b's rows, in their present order.
+        """Regroup `Addressed` rows: new block b holds the columns of bucket b's rows, in their present order.
 
-        `partitions` are the new partitions, as from `split_into_partitions`. The rows wait on the workers, which spill them if need be; a
-        single process needs `spill`, from `reserve`. Persist the result to use it twice.
+        `partitions` are the new ones, as from `split_into_partitions`. The rows wait on the workers, which spill them
+        if need be. A single process spills only with `spill`, from `reserve`. Cache the result to use it twice.
         """
-        received = exchange(
-            name, [(partition.produce, partition.args) for partition in self.partitions], partitions, spill
-        )
-        return Blocks(
-            [Partition(own.start, by_bucket, (*sent, own)) for own, sent in zip(partitions, received, strict=True)]
-        )
+        sources = [(partition.produce, partition.args) for partition in self.partitions]
+        received = zip(partitions, exchange(name, sources, partitions, spill), strict=True)
+        return Blocks([Partition(buckets.start, by_bucket, (*rows, buckets)) for buckets, rows in received])
 
     def shuffle(self, name: str, n_buckets: int, max_blocks: int = 16) -> "Blocks":
-        """Each block must be a list of `n_buckets` parts. New block b is the list of every block's part b, in order.
+        """Regroup lists of `n_buckets` parts: new block b is the list of every block's part b, in order.
 
-        Parts are never copied, so they should be no views. Where buckets grow with the blocks, use `shuffle_rows`.
+        Parts are never copied, so they should not be views. Where the buckets grow with the blocks, use `shuffle_rows`.
         """
-        return (
-            self.map(_parts_as_rows)
-            .shuffle_rows(name, split_into_partitions(n_buckets, max_blocks))
-            .map(_rows_as_parts)
-        )
+        partitions = split_into_partitions(n_buckets, max_blocks)
+        return self.map(_parts_as_rows).shuffle_rows(name, partitions).map(_rows_as_parts)
 
     def reduce(
-        self, name: str, merge: Merge, finish: Callable[..., Any] | None = None, *args: Any, fan_in: int = _FAN_IN
+        self, name: str, combine: Combine, finalize: Callable[..., Any] | None = None, *args: Any, fan_in: int = FAN_IN
     ) -> Task:
-        """``finish(all blocks merged, *args)``. ``merge(earlier, later)`` must return a new value.
-
-        A task merges the few partials of each of `fan_in` partitions. Lower that for large partials: it changes no result.
-        """
-        make = stage(name)
-        tasks = [
-            make(_reduce_partition, merge, partition.first, partition.produce, partition.args)
-            for partition in self.partitions
-        ]
+        """Return a task for ``finalize(all the blocks combined, *args)``. `Reduction` describes the arguments."""
+        tasks = self._combined_by_partition(name, combine)
         make = stage(f"{name}-merge")
         while len(tasks) > fan_in:
-            tasks = [make(_join, merge, tasks[start : start + fan_in]) for start in range(0, len(tasks), fan_in)]
-        return make(_finish, merge, tasks, finish, args)
+            starts = range(0, len(tasks), fan_in)
+            tasks = [make(join_subtrees, combine, tasks[start : start + fan_in]) for start in starts]
+        return make(finish, combine, tasks, finalize, args)
 
-    def iterate(self, name: str, state: Task, iteration: Iteration, n_steps: int) -> Task:
-        """The state after `n_steps`, as one graph.
+    def aggregate(self, reduction: Reduction, *args: Any) -> Any:
+        """Make one pass over the blocks now, and return the reduction's result. This is the step of an iterative fit.
 
-        Among few partitions, each merges all the partials and advances for itself, so a step waits for the scheduler once.
+        A few cached partitions are called directly, which spares the pass a round trip through the scheduler.
+        Otherwise, or if such a call fails, the pass is a task graph, which recomputes whatever was lost.
+        `args` go to `Reduction.chunk` and `Reduction.finalize`. They must be values, not tasks.
         """
-        if len(self.partitions) > _FEW_RUNS:
-            for _ in range(n_steps):
-                state = self.map(iteration.partial, state).reduce(name, iteration.merge, iteration.advance, state)
-            return state
-        make, turns = stage(name), list[Any]([(state, None)])
+        name, chunk, combine, finalize, fan_in = reduction
+        if len(self.partitions) <= fan_in:
+            subtrees = call_directly(self.map(chunk, *args)._combined_by_partition(name, combine))
+            if subtrees is not None:
+                return finish(combine, subtrees, finalize, args)
+        shared = [broadcast_if_large(f"{name}-argument", argument) for argument in args]
+        final_args = shared if finalize else []
+        return compute_one(self.map(chunk, *shared).reduce(name, combine, finalize, *final_args, fan_in=fan_in))
+
+    def _combined_by_partition(self, name: str, combine: Combine) -> list[Task]:
+        make = stage(name)
+        return [make(combine_partition, combine, *partition) for partition in self.partitions]
+
+    def iterate(self, name: str, state: Task, iteration: Iteration, n_steps: int) -> Task:  # PORT: delete
         for _ in range(n_steps):
-            turns = [
-                make(_take_turn, iteration, turns, partition.first, partition.produce, partition.args)
-                for partition in self.partitions
-            ]
-        return stage(f"{name}-merge")(_advanced, iteration, turns)
+            state = self.map(iteration.partial, state).reduce(name, iteration.merge, iteration.advance, state)
+        return state
 
 
 def _mapped(function: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Iterator[Any]:
@@ -181,54 +181,3 @@ def _parts_as_rows(parts: list[Any]) -> Addressed:
 
 def _rows_as_parts(columns: tuple[np.ndarray]) -> list[Any]:
     return columns[0].tolist()
-
-
-class _Subtree(NamedTuple):
-    """The merged partials of `size` blocks, a power of two, starting at a multiple of it."""
-
-    first: int
-    size: int
-    partial: Any
-
-
-def _merge_siblings(merge: Merge, subtrees: Iterable[_Subtree]) -> list[_Subtree]:
-    stack: list[_Subtree] = []
-    for right in subtrees:
-        while stack and stack[-1].size == right.size and stack[-1].first % (2 * right.size) == 0:
-            left = stack.pop()
-            right = _Subtree(left.first, 2 * left.size, merge(left.partial, right.partial))
-        stack.append(right)
-    return stack
-
-
-def _reduce_partition(merge: Merge, first: int, produce: Callable, args: tuple) -> list[_Subtree]:
-    return _merge_siblings(merge, (_Subtree(at, 1, partial) for at, partial in enumerate(produce(*args), first)))
-
-
-def _join(merge: Merge, partitions: list[list[_Subtree]]) -> list[_Subtree]:
-    return _merge_siblings(merge, chain.from_iterable(partitions))
-
-
-def _finish(merge: Merge, partitions: list[list[_Subtree]], finish: Callable[..., Any] | None, args: tuple) -> Any:
-    *earlier, total = (subtree.partial for subtree in _join(merge, partitions))
-    for partial in reversed(earlier):
-        total = merge(partial, total)
-    return total if finish is None else finish(total, *args)
-
-
-def _advanced(iteration: Iteration, turns: list[tuple[Any, Any]]) -> Any:
-    """A turn is a state, and one partition's subtrees of partials for it, or None before the first step."""
-    (state, first), partitions = turns[0], [subtrees for _, subtrees in turns]
-    return state if first is None else _finish(iteration.merge, partitions, iteration.advance, (state,))
-
-
-def _take_turn(iteration: Iteration, turns: list[tuple[Any, Any]], first: int, produce: Callable, args: tuple) -> tuple:
-    state = _advanced(iteration, turns)
-    return state, _reduce_partition(iteration.merge, first, _mapped, (iteration.partial, (state,), produce, args))
-
-
-def add(earlier: Any, later: Any) -> Any:
-    """The merge of partials that are sums: numbers, arrays, or tuples of them."""
-    if isinstance(earlier, tuple):
-        return getattr(type(earlier), "_make", tuple)(map(add, earlier, later))
-    return earlier + later

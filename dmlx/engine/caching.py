@@ -1,8 +1,4 @@
-"""Rows that a fit visits many times, in bounded memory. No choice made here changes a result.
-
-What a pass over the source can make again is held as far as it fits, and read again beyond that: `hold`. What is too
-costly to make again, such as the result of a shuffle, is persisted in small results and goes to disk: `reserve`.
-"""
+"""The cache of blocks that a fit visits many times, and the memory budget. No choice made here changes a result."""
 
 import mmap
 import pickle
@@ -11,19 +7,20 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary, finalize, ref
 
 import dask
 from dask.utils import format_bytes, parse_bytes
 
 from dmlx.engine import context
-from dmlx.engine.blocks import Blocks, Partition
+from dmlx.engine.blocks import Blocks
 from dmlx.engine.execution import LocalBackend, cores, current_backend, persist
 from dmlx.engine.forks import after_fork, fork_safe
 from dmlx.errors import DmlxError
 
 T = TypeVar("T")
+Overflow = Literal["recompute", "spill"]
 
 _RESERVE = 600e6  # bytes of a worker that Python, the libraries and a running task take
 _SHARE, _LEAST_SHARE = 0.5, 0.05  # of the rest, and of the whole
@@ -43,24 +40,39 @@ def memory_budget() -> int:
         return max(0, int(total - sum(_claims.values())))
 
 
-def cache(blocks: Blocks, name: str, n_bytes: float) -> Blocks:
-    """The same blocks, which take about `n_bytes` in all. The partitions that fit are persisted, and each pass makes the
-    others again. Free them by dropping the result and all that was made from it, not by `Blocks.release`.
+def cache(blocks: Blocks, name: str, n_bytes: float, overflow: Overflow = "recompute") -> Blocks:
+    """Keep blocks on the workers for many passes, within the memory budget.
+
+    Parameters
+    ----------
+    blocks : Blocks
+        The blocks to keep. Those of a lost worker are computed again.
+    name : str
+        The name of their tasks on the dashboard: words of letters, joined by hyphens.
+    n_bytes : float
+        Roughly the size of all the blocks.
+    overflow : {"recompute", "spill"}, default "recompute"
+        What happens to blocks beyond the budget: each pass computes them again, or they go to local disk. Spill blocks
+        that are costly to compute, such as the result of a shuffle.
+
+    Returns
+    -------
+    Blocks
+        The same blocks. Their memory is freed when this object, and all that was made from it, is dropped.
     """
-    tasks, n_partitions = blocks.per_partition(name), len(blocks.partitions)
+    if overflow == "spill":
+        return blocks.map(reserve(n_bytes)).persist(name)
+    tasks = blocks.per_partition(name)
+    n_partitions = len(tasks)
     with _lock:
         if n_bytes > (free := memory_budget()):
-            n_cores = cores()  # each should hold as many, or those that read would keep the others waiting
+            n_cores = cores()  # each core should hold as many, or those that read would keep the others waiting
             tasks = tasks[: int(n_partitions * free / n_bytes) // n_cores * n_cores]
         _claims.update(dict.fromkeys(tasks, n_bytes / n_partitions))
     if len(tasks) < n_partitions:
         held = f"{len(tasks) / n_partitions:.0%} of {format_bytes(int(n_bytes))}"
         context.report_note(f"Plan: the workers hold {held}, and each pass reads the rest again.")
-    kept = [
-        Partition(partition.first, iter, (task,))
-        for partition, task in zip(blocks.partitions, persist(tasks), strict=False)
-    ]
-    return Blocks([*kept, *blocks.partitions[len(kept) :]])
+    return blocks.with_results(persist(tasks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +87,9 @@ class Reservation:
 
 
 def reserve(n_bytes: float) -> Reservation:
-    """What tasks should pass their results through, if those will be persisted and take `n_bytes` in all.
+    """Reserve `n_bytes` of the memory budget until the returned object is freed.
 
-    Their room is taken for as long as it lives.
+    This is for results that `cache` does not see, such as rows in a shuffle. Tasks pass those through the reservation.
     """
     with _lock:
         keep = Reservation(n_bytes > (free := memory_budget()), isinstance(current_backend(), LocalBackend))

@@ -15,18 +15,21 @@ import dask
 import distributed
 from dask.utils import parse_timedelta
 
-from dmlx.engine import context, spans
+from dmlx.engine import context, direct_calls, spans
 from dmlx.engine.checks import check_workers
 from dmlx.engine.connection import ask, raise_if_lost, while_connected
 from dmlx.engine.forks import fork_safe
 from dmlx.engine.graph import Task, dask_graph, stage
 from dmlx.engine.memory import available_memory
+from dmlx.engine.thresholds import tuning
 from dmlx.errors import RunError
 
 _POLL_SECONDS = 0.2
 _CENSUS_SECONDS = 2
 _NO_WORKERS = "5 minutes"  # long enough for an adaptive cluster to start some
 _GRAPHS_A_TRIM = 500
+_PASS_SECONDS = 4e-3
+_CALL_SECONDS = 1.5e-3
 
 # Two threads that share a constant must not both send it.
 _submitting = fork_safe(threading.Lock())
@@ -106,7 +109,15 @@ class ClusterBackend:
             f"of its spill folder is not full (such as {workers[0]['local_directory']}), and run again."
         )
 
-    def persist(self, tasks: Sequence[Task]) -> None:
+    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
+        return direct_calls.call_workers(self.client, tasks) if len(tasks) <= tuning.max_direct_calls else None
+
+    def pass_overhead(self, n_partitions: int) -> float:
+        """Return the seconds that spreading a pass adds to it."""
+        return _PASS_SECONDS + n_partitions * _CALL_SECONDS
+
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
+        """This does not wait for the tasks, so there is no progress to `report`."""
         with while_connected(self.client):
             for task, future in zip(tasks, self._submit(tasks), strict=True):
                 task.held[self.client.id] = future

@@ -1,9 +1,11 @@
 """Computing tasks: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import dask
@@ -14,18 +16,23 @@ from dask.task_spec import DataNode
 from dmlx.engine import context, dry_run
 from dmlx.engine.aligned_result import unwrap
 from dmlx.engine.forks import after_fork
-from dmlx.engine.graph import ForeignTask, Task, dask_graph, stage_name
+from dmlx.engine.graph import ForeignTask, Task, dask_graph, run_task, stage_name
 from dmlx.engine.memory import available_memory
 from dmlx.engine.schedulers import client_of, occupied_worker, usable_scheduler
+from dmlx.engine.thresholds import tuning
 
 _HERE = "this process"
+_THREAD_PASS_SECONDS = 5e-4
+_THREAD_CALL_SECONDS = 1e-4
 
 
 class Backend(Protocol):
     def cores(self) -> int: ...
     def memory_limits(self) -> list[int]: ...
     def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]: ...
-    def persist(self, tasks: Sequence[Task]) -> None: ...
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None: ...
+    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None: ...
+    def pass_overhead(self, n_partitions: int) -> float: ...
 
 
 class LocalBackend:
@@ -57,9 +64,30 @@ class LocalBackend:
         pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
         return list(self.get(graph, keys, callbacks=[(None, None, None, after_task, None)], **pool))
 
-    def persist(self, tasks: Sequence[Task]) -> None:
-        for task, value in zip(tasks, self.compute(tasks, lambda done: None), strict=True):
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
+        for task, value in zip(tasks, self.compute(tasks, report), strict=True):
             task.held[_HERE] = value
+
+    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
+        if not self._shares_memory or len(tasks) > max(tuning.max_direct_calls, n_cores := self.cores()):
+            return None
+        calls = []
+        for task in tasks:
+            template, dependencies = task.split_arguments()
+            is_ready = all(dependency.is_constant or _HERE in dependency.held for dependency in dependencies)
+            if task.function is None or not is_ready:
+                return None
+            inputs = [source.args[0] if source.is_constant else source.held[_HERE] for source in dependencies]
+            calls.append(partial(run_task, task.function, template, *inputs))
+        return list((map if self.get is dask.get else _thread_pool(n_cores).map)(operator.call, calls))
+
+    def pass_overhead(self, n_partitions: int) -> float:
+        """Return the seconds that spreading a pass adds to it. A pool of processes would copy the rows each time."""
+        return _THREAD_PASS_SECONDS + n_partitions * _THREAD_CALL_SECONDS if self._shares_memory else math.inf
+
+    @property
+    def _shares_memory(self) -> bool:
+        return self.get in (dask.get, dask.threaded.get)
 
 
 class TaskBackend(LocalBackend):
@@ -144,14 +172,26 @@ def compute_one(task: Task) -> Any:
     return compute([task])[0]
 
 
-def persist(tasks: Sequence[Task]) -> list[Task]:
+def call_directly(tasks: Sequence[Task]) -> list[Any] | None:
+    """Run a few tasks beside their persisted inputs, without a scheduler, and return their results.
+
+    None means that this is not possible, or that a worker failed. The caller should then `compute` the tasks.
+    """
+    dry_run.stop_if_training()
+    context.raise_if_stopped(context.stop_signals.get())
+    results = current_backend().call_directly(tasks) if tuning.direct_calls else None
+    return None if results is None else list(map(unwrap, results))
+
+
+def persist(tasks: Sequence[Task], reports: bool = False) -> list[Task]:
     """Keep the tasks' results where they are made, for as long as the tasks live. On a cluster this does not wait.
 
-    A task keeps its ancestors alive, persisted ones included.
+    A task keeps its ancestors alive, persisted ones included. With `reports`, a process that does wait shows progress.
     """
     dry_run.stop_if_training()
     if tasks:
-        current_backend().persist(tasks)
+        report = context.reporter(stage_name(tasks[-1]), len(tasks))
+        current_backend().persist(tasks, report if reports else lambda done: None)
     return list(tasks)
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dask.sizeof import sizeof
 from dask.task_spec import Alias, DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
 
 from dmlx.engine.aligned_result import AlignedResult, unwrap
 from dmlx.engine.blas import single_threaded_blas
 from dmlx.engine.context import backend
+from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation, require_same
 
 Key = Any
@@ -31,6 +33,16 @@ class Task:
     is_broadcast: bool = False  # many tasks need it, so they should not all run where it happens to be
     # What each backend keeps of the result while this task lives: the value, or a future.
     held: dict[object, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the task stands for a value that the driver has."""
+        return self.function is None and not isinstance(self, ForeignTask)
+
+    def split_arguments(self) -> tuple[tuple[Any, ...], list["Task"]]:
+        """Return the arguments with a placeholder for each task among them, and those tasks."""
+        dependencies: list[Task] = []
+        return _hollow(self.args, dependencies), dependencies
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "held": {}}
@@ -62,6 +74,11 @@ def broadcast(name: str, value: object) -> Task:
     return stage(name, broadcast=True)(None, value.frozen_copy() if hasattr(value, "frozen_copy") else value)
 
 
+def broadcast_if_large(name: str, value: Any) -> Any:
+    """Return `value` as an argument of many tasks: itself if it is small, and otherwise its `broadcast`."""
+    return value if sizeof(value) <= tuning.max_inline_bytes else broadcast(name, value)
+
+
 def stage_name(task: Task) -> str:
     return str(task.key[0] if isinstance(task.key, tuple) else task.key).rpartition("-")[0]
 
@@ -89,17 +106,17 @@ def _fill(value: Any, results: Sequence[Any]) -> Any:
     return value
 
 
-def _run(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> AlignedResult:
+def run_task(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> AlignedResult:
     """The body of every task. A fit that starts inside one stays inside it."""
     with single_threaded_blas(), backend.set_to("inline"):
         return AlignedResult(function(*_fill(template, results)))
 
 
-def _run_if_same(expected: str, *arguments: Any) -> AlignedResult:
+def run_task_if_same(expected: str, *arguments: Any) -> AlignedResult:
     """The body of a task that may go to a worker. Even one that has just joined gives no result with other versions."""
     if (actual := installation()) != expected:
         require_same(expected, {f"a worker of the host {socket.gethostname()}": actual})
-    return _run(*arguments)
+    return run_task(*arguments)
 
 
 def dask_graph(
@@ -111,7 +128,7 @@ def dask_graph(
     and its ancestors, or ``...`` if the scheduler already has the key. With `for_cluster`, each task first checks that
     its worker has this process's versions.
     """
-    body = (_run_if_same, installation()) if for_cluster else (_run,)
+    body = (run_task_if_same, installation()) if for_cluster else (run_task,)
     graph: dict[Key, Any] = {}
     seen, pending, foreign = set(), list(tasks), {}
     while pending:
@@ -129,8 +146,7 @@ def dask_graph(
         elif task.function is None:
             graph[key] = DataNode(key, AlignedResult(task.args[0]))
         else:
-            dependencies: list[Task] = []
-            template = _hollow(task.args, dependencies)
+            template, dependencies = task.split_arguments()
             # Dask runs a task beside one of its inputs, except that a "data producer" goes to the idlest worker.
             is_free = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
             references = (TaskRef(rename(dependency.key)) for dependency in dependencies)

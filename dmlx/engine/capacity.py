@@ -1,0 +1,63 @@
+"""What the workers have room for. An algorithm states its sizes, and these functions compare them with the cluster."""
+
+import math
+from typing import Literal, NamedTuple
+
+import dask
+from dask.utils import parse_bytes
+
+from dmlx import rules
+from dmlx.engine.caching import memory_budget
+from dmlx.engine.execution import cores, current_backend, worker_memory
+from dmlx.engine.memory import available_memory
+from dmlx.errors import DmlxError
+
+
+def requested_plan() -> Literal["auto", "replicated", "spread"]:
+    """Return the Dask setting ``dmlx.plan``, which can force one worker to hold all the rows, or forbid it."""
+    plan = dask.config.get("dmlx.plan", "auto")
+    rules.one_of("auto", "replicated", "spread").check("The Dask setting dmlx.plan", plan)
+    return plan
+
+
+def fits_in_cache(n_bytes: float) -> bool:
+    """Return whether the workers together can still hold `n_bytes` more in memory."""
+    return n_bytes <= memory_budget()
+
+
+def copies_per_worker(n_bytes: float) -> int:
+    """Return how many times the memory of the smallest worker holds `n_bytes`, which may be 0."""
+    return math.floor(worker_memory() / max(1, n_bytes))
+
+
+def require_on_worker(n_bytes: float, subject: str, advice: str) -> None:
+    """Refuse work that needs `n_bytes` in each worker, if the smallest has less. The message starts with `subject`."""
+    if n_bytes > (memory := worker_memory()):
+        sizes = f"{n_bytes / 1e9:.1f} GB in each worker, but the smallest has {memory / 1e9:.1f} GB"
+        raise DmlxError(f"{subject}: {sizes}. {advice}")
+
+
+def max_model_bytes() -> int:
+    """Return the size of the largest model, unless the Dask setting ``dmlx.max-model-size`` gives another.
+
+    A model is copied when it arrives or is sent out, so it may take half of the driver's free memory. Prediction takes
+    it to each worker, so it may take half of a worker's.
+    """
+    setting = dask.config.get("dmlx.max-model-size", None)
+    return min(available_memory(), worker_memory()) // 2 if setting is None else parse_bytes(setting)
+
+
+class WorkerCapacity(NamedTuple):
+    """The cluster's cores, and the threads and the part of the cache budget that its smallest worker has."""
+
+    cores: int
+    threads: int
+    cache_bytes: int
+
+    @classmethod
+    def current(cls) -> "WorkerCapacity":
+        """Return the capacity of the present workers."""
+        n_cores = cores()
+        limits = current_backend().memory_limits()
+        share = min(limits) / sum(limits)
+        return cls(n_cores, max(1, round(n_cores * share)), int(memory_budget() * share))

@@ -1,0 +1,132 @@
+"""Calling workers directly, for the short passes of an iterative fit.
+
+A task graph costs about 10 ms of scheduling, which is more than a level of a tree takes on a million rows. A direct
+call runs the same function on the worker that holds its input, in that worker's thread pool, and the scheduler keeps no
+record of it. There is no recovery here: on any failure, the caller computes the pass as a graph instead.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+import distributed
+from distributed.protocol import to_serialize
+from distributed.utils import set_thread_state
+
+from dmlx.engine import context
+from dmlx.engine.aligned_result import AlignedResult
+from dmlx.engine.connection import ask, raise_if_lost
+from dmlx.engine.graph import Key, Task, run_task_if_same
+from dmlx.engine.versions import installation
+
+_HANDLER = "dmlx_call"
+_POLL_SECONDS = 0.2
+_CENSUS_SECONDS = 1.0
+
+
+class _Stored(NamedTuple):
+    """Stands for a result in the worker's memory."""
+
+    key: Key
+
+
+class _Call(NamedTuple):
+    stored: Task  # the one persisted input
+    arguments: tuple[Any, ...]  # of `run_task_if_same`
+
+
+def call_workers(client: distributed.Client, tasks: Sequence[Task]) -> list[Any] | None:
+    """Return the results of tasks that each have one finished, persisted input, or None if that does not succeed."""
+    calls = []
+    for task in tasks:
+        template, dependencies = task.split_arguments()
+        stored = [dependency for dependency in dependencies if not dependency.is_constant]
+        if len(stored) != 1 or not _is_finished(stored[0], client):
+            return None
+        inputs = [source.args[0] if source.is_constant else _Stored(source.key) for source in dependencies]
+        calls.append(_Call(stored[0], (installation(), task.function, template, *inputs)))
+    raise_if_lost(client)
+    work = asyncio.run_coroutine_threadsafe(_call_all(client, calls), client.loop.asyncio_loop)
+    try:
+        results = _results_unless_lost(work, client, calls)
+    finally:
+        work.cancel()
+    if results is None:
+        for call in calls:
+            call.stored.held.pop(_address_key(client), None)
+    return results
+
+
+def _is_finished(task: Task, client: distributed.Client) -> bool:
+    return client.id in task.held and task.held[client.id].status == "finished"
+
+
+def _address_key(client: distributed.Client) -> tuple[str, str]:
+    """Return the key in `Task.held` of the address of the worker that holds a task's result."""
+    return client.id, "address"
+
+
+def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_Call]) -> list[Any] | None:
+    """A call to a dead host may never return, so the scheduler is asked now and then whether it has the workers."""
+    signals = context.stop_signals.get()
+    last_census = time.monotonic()
+    while not wait([work], _POLL_SECONDS).done:
+        context.raise_if_stopped(signals)
+        raise_if_lost(client)
+        if time.monotonic() - last_census > _CENSUS_SECONDS:
+            addresses = {call.stored.held.get(_address_key(client)) for call in calls}
+            if not addresses <= ask(client, "ncores").keys():
+                return None
+            last_census = time.monotonic()
+    return None if work.cancelled() or work.exception() or None in work.result() else work.result()
+
+
+async def _call_all(client: distributed.Client, calls: list[_Call]) -> list[Any]:
+    address_key = _address_key(client)
+    if unplaced := [call.stored for call in calls if address_key not in call.stored.held]:
+        holders = await client.scheduler.who_has(keys=[task.key for task in unplaced])
+        for task in unplaced:
+            task.held[address_key] = min(holders[task.key])
+        await client.run(_add_worker_handler, workers=list({task.held[address_key] for task in unplaced}))
+        await client.run_on_scheduler(_add_scheduler_handler)
+    messages = [(call.stored.held[address_key], to_serialize(AlignedResult(call.arguments))) for call in calls]
+    # Only the workers of a local cluster are sure to be within the client's reach.
+    if isinstance(client.cluster, distributed.LocalCluster) or client.direct_to_workers:
+        return await _send(client.rpc, messages)
+    return await getattr(client.scheduler, _HANDLER)(messages=messages)
+
+
+async def _send(connections: Any, messages: Sequence[tuple[str, Any]]) -> list[Any]:
+    calls = (getattr(connections(address), _HANDLER)(call=call) for address, call in messages)
+    return await asyncio.gather(*calls)
+
+
+def _add_scheduler_handler(dask_scheduler: distributed.Scheduler) -> None:
+    async def relay(messages: Sequence[tuple[str, Any]]) -> list[Any]:
+        try:
+            return await _send(dask_scheduler.rpc, messages)
+        except OSError:
+            return [None]
+
+    dask_scheduler.handlers[_HANDLER] = relay
+
+
+def _add_worker_handler(dask_worker: distributed.Worker) -> None:
+    def run(arguments: list[Any]) -> Any:
+        with set_thread_state(execution_state=dask_worker.execution_state):  # for `distributed.get_worker`
+            return run_task_if_same(*arguments)
+
+    async def handle(call: AlignedResult) -> Any:
+        """Return the result, or None. A worker that is paused for lack of memory, or is retiring, takes no calls."""
+        if dask_worker.status != distributed.Status.running:
+            return None
+        try:
+            arguments = [dask_worker.data[part.key] if isinstance(part, _Stored) else part for part in call.value]
+            result = await asyncio.get_running_loop().run_in_executor(dask_worker.executor, run, arguments)
+        except Exception:  # the same pass as a task will raise it in the usual way
+            return None
+        return to_serialize(result)
+
+    dask_worker.handlers[_HANDLER] = handle

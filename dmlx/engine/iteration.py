@@ -1,0 +1,331 @@
+"""The loops of iterative fits: where they run, their checkpoints and their progress.
+
+An algorithm writes its loop as ordinary code that makes passes with ``rows.aggregate``. `iterate` takes a generator
+that can continue from its earlier results, such as boosting rounds. `solve` takes a function that cannot, such as
+L-BFGS with its line search, and resumes it by replaying the results of its passes.
+
+Over one partition nothing could run in parallel, so the loop itself runs in a task beside the rows. Otherwise it runs
+in the driver, which is the process that called ``fit``. Neither choice changes a result.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from dask.sizeof import sizeof
+
+from dmlx.engine import context, dry_run
+from dmlx.engine.blocks import Blocks, Partition
+from dmlx.engine.caching import Overflow, cache
+from dmlx.engine.checkpoint import is_checkpointing, journal
+from dmlx.engine.execution import compute, compute_one, cores, persist
+from dmlx.engine.graph import Task, broadcast_if_large, stage
+from dmlx.engine.reduction import Reduction
+from dmlx.engine.shards import Shard, Shards
+from dmlx.engine.thresholds import tuning
+
+T = TypeVar("T")
+Steps = Callable[..., Iterator[T]]
+
+
+def iterate(
+    name: str,
+    steps: Steps[T],
+    rows: Any,
+    *args: Any,
+    total: int | None = None,
+    count: Callable[[list[T]], int] = len,
+    keep_all: bool = True,
+    chained_tasks: int = 0,
+) -> list[T]:
+    """Run a loop to its end, with checkpoints and progress, and return what its steps yielded.
+
+    Parameters
+    ----------
+    name : str
+        The loop's name in progress and checkpoints: words of letters, joined by hyphens. It must be unique in the fit.
+    steps : generator function
+        ``steps(rows, finished, *args)`` yields the result of each further step. `finished` lists the results so far,
+        and is empty at the start. The engine may drop the generator after any step and make a new one, so all that the
+        next step needs must be in `finished`. It must be importable. Points that it gives to `report_point` before a
+        ``yield`` are checkpointed with that step.
+    rows : Blocks, Shards, Task or any other value
+        What the loop passes over, usually from `cache` or `cache_shards`. With one partition, one shard or a task, the
+        loop runs in tasks beside the rows, and a task arrives as its result. Any other value is handed on as it is.
+    *args
+        Further arguments of `steps`.
+    total : int, optional
+        What `count` reaches at most, for the display of progress.
+    count : callable, default `len`
+        ``count(finished)`` says how far the loop is.
+    keep_all : bool, default True
+        If false, each result replaces those before it, so `finished` and the returned list hold only the latest.
+    chained_tasks : int, default 0
+        How many tasks each step persists for the next one to build on. The scheduler remembers such a chain, and redoes
+        all of it after a loss. So the engine then starts `steps` anew at growing intervals.
+
+    Returns
+    -------
+    list
+        The steps' results in order, with those that an interrupted run had checkpointed.
+    """
+    dry_run.stop_if_training()
+    history = _History[T](name, keep_all, total, count)
+    location = _single_location(rows)
+    is_done = False
+    while not is_done:
+        max_steps = _steps_until_restart(history.n_steps, chained_tasks) if chained_tasks else None
+        if location is None:
+            is_done = _run_on_driver(steps(rows, list(history.results), *args), max_steps, history)
+        else:
+            # Starting a chain anew is costly, so such a loop returns only when it must.
+            seconds = float("inf") if chained_tasks else tuning.seconds_per_task
+            finished = broadcast_if_large(f"{name}-finished", _Finished(history.results))
+            limits = (min(max_steps or tuning.max_steps_per_task, tuning.max_steps_per_task), seconds, keep_all)
+            batch = compute_one(stage(name)(_run_in_task, steps, location, finished, args, *limits))
+            history.add(batch.results, batch.n_steps, _repeat(batch.events))
+            is_done = batch.is_done
+    history.report_end()
+    return history.results
+
+
+class _History(Generic[T]):
+    """A loop's results so far. It reads them from the loop's checkpoint, adds to that, and reports the progress."""
+
+    def __init__(self, name: str, keep_all: bool, total: int | None, count: Callable[[list[T]], int]) -> None:
+        self.results: list[T] = []
+        self.n_steps = 0
+        self._points: list[context.Point] = []
+        self._keep_all = keep_all
+        self._total = total
+        self._count = count
+        self._report = context.reporter(name, total or 0)
+        self._checkpoint = journal(name)
+        for results, points, n_steps in self._checkpoint.entries:
+            self.n_steps = n_steps
+            self.results += results
+            self._points += _repeat(points)
+        self._n_results_written = len(self.results)
+        self._n_points_written = len(self._points)
+        self._report_progress()
+
+    def add(self, results: list[T], n_steps: int, points: list[context.Point]) -> None:
+        if self._keep_all:
+            self.results += results
+        elif results:
+            self.results = results[-1:]
+        self.n_steps += n_steps
+        self._points += points
+        if results and self._checkpoint.is_due:
+            self._write()
+        self._report_progress()
+
+    def _write(self) -> None:
+        if not self._keep_all:
+            self._checkpoint.replace((self.results, self._points, self.n_steps))
+            return
+        results = self.results[self._n_results_written :]
+        self._checkpoint.append((results, self._points[self._n_points_written :], self.n_steps))
+        self._n_results_written = len(self.results)
+        self._n_points_written = len(self._points)
+
+    def _report_progress(self) -> None:
+        if self._total:
+            self._report(self._count(self.results) if self.results else 0)
+
+    def report_end(self) -> None:
+        if self._total and self._count(self.results) < self._total:
+            self._report(self._total)
+
+
+def _steps_until_restart(n_finished: int, chained_tasks: int) -> int:
+    """Doubling the intervals keeps the restarts a small part of the work. The limit bounds the scheduler's memory."""
+    longest = min(tuning.max_restart_steps, max(tuning.min_restart_steps, tuning.max_chained_tasks // chained_tasks))
+    return min(longest, max(tuning.first_restart_steps, n_finished))
+
+
+def _run_on_driver(steps: Iterator[T], max_steps: int | None, history: _History[T]) -> bool:
+    """Take steps until the generator ends or `max_steps` are taken, and return whether it ended."""
+    scope = context.scope.get()
+    points: list[context.Point] = []
+
+    def collect(event: context.Event) -> None:
+        if isinstance(event, context.Point) and event.scope == scope:
+            points.append(event)
+
+    n_steps = 0
+    with context.listening(collect):
+        for result in islice(steps, max_steps):
+            n_steps += 1
+            history.add([result], 1, points)
+            points.clear()
+    return n_steps != max_steps
+
+
+class _Finished(NamedTuple):
+    """Keeps the graph from searching a long list of results for tasks."""
+
+    results: list[Any]
+
+
+class _Batch(NamedTuple):
+    """What a task returns of the steps that it took."""
+
+    results: list[Any]
+    n_steps: int
+    events: list[context.Event]
+    is_done: bool
+
+
+def _single_location(rows: Any) -> tuple[Any, ...] | None:
+    """Return a function and its arguments that make `rows` inside one task, or None if they are in several places."""
+    if isinstance(rows, Task):
+        return _itself, rows
+    if isinstance(rows, Shards) and len(rows.shards) == 1:
+        return _as_shards, rows.shards[0]
+    if isinstance(rows, Blocks) and len(rows.partitions) == 1:
+        return _as_blocks, *rows.partitions[0]
+    return None
+
+
+def _itself(rows: T) -> T:
+    return rows
+
+
+def _as_shards(shard: Shard) -> Shards:
+    return Shards([shard])
+
+
+def _as_blocks(first: int, produce: Callable[..., Iterable[Any]], args: tuple) -> Blocks:
+    return Blocks([Partition(first, produce, args)])
+
+
+def _run_in_task(
+    steps: Steps, location: tuple, finished: _Finished, args: tuple, max_steps: int, seconds: float, keep_all: bool
+) -> _Batch:
+    make_rows, *rows_args = location
+    deadline = time.monotonic() + seconds
+    results: list[Any] = []
+    n_steps = 0
+    with _recording() as events:
+        for result in steps(make_rows(*rows_args), list(finished.results), *args):
+            if not keep_all:
+                results.clear()
+            results.append(result)
+            n_steps += 1
+            if n_steps == max_steps or time.monotonic() > deadline:
+                return _Batch(results, n_steps, events, is_done=False)
+    return _Batch(results, n_steps, events, is_done=True)
+
+
+@contextmanager
+def _recording() -> Iterator[list[context.Event]]:
+    """Collect the points and notes that the block itself reports, since no listener can hear a worker."""
+    events: list[context.Event] = []
+
+    def collect(event: context.Event) -> None:
+        if not event.scope and not isinstance(event, context.Progress):
+            events.append(event)
+
+    with context.scope.set_to(()), context.listeners.set_to((collect,)):
+        yield events
+
+
+def _repeat(events: Iterable[context.Event]) -> list[context.Point]:
+    """Report recorded events in the present scope, and return the points among them."""
+    points = []
+    for event in events:
+        if isinstance(event, context.Point):
+            context.report_point(event.curve, event.step, event.value)
+            points.append(event)
+        elif isinstance(event, context.Note):
+            context.report_note(event.text)
+    return points
+
+
+def solve(
+    name: str, solver: Callable[..., T], blocks: Blocks, *args: Any, n_bytes: float, overflow: Overflow | None
+) -> T:
+    """Return ``solver(rows, *args)``, where `rows` are the cached `blocks`.
+
+    The results of ``rows.aggregate`` are checkpointed. A resumed solver starts from its beginning and gets them again
+    without reading a row, so its course must follow from those results and `args` alone.
+
+    Parameters
+    ----------
+    name : str
+        The solver's name in tasks and checkpoints. It must be unique in the fit.
+    solver : callable
+        An importable function.
+    blocks : Blocks
+        The blocks that it passes over.
+    *args
+        Further arguments of `solver`.
+    n_bytes : float
+        The size of all the blocks.
+    overflow : {"recompute", "spill"} or None
+        As for `cache`. None caches nothing, for a solver of one or two passes.
+    """
+    if len(blocks.partitions) == 1 and n_bytes <= tuning.max_solver_task_bytes:
+        result, events = compute_one(blocks.per_partition(name, _solve_in_task, solver, args)[0])
+        _repeat(events)
+        return result
+    if overflow:
+        blocks = cache(blocks, f"{name}-rows", n_bytes, overflow)
+    return solver(_ReplayedBlocks(blocks.partitions, _PassLog(name)), *args)
+
+
+def _solve_in_task(blocks: Iterable[Any], solver: Callable[..., T], args: tuple) -> tuple[T, list[context.Event]]:
+    with _recording() as events:
+        return solver(Blocks.of(blocks), *args), events
+
+
+class _PassLog:
+    """The results of a solver's passes, in its checkpoint."""
+
+    def __init__(self, name: str) -> None:
+        self._checkpoint = journal(name)
+        self.earlier = (result for entry in self._checkpoint.entries for result in entry)
+        self._unwritten: list[Any] = []
+        self._n_bytes = sum(map(sizeof, self._checkpoint.entries))
+
+    def add(self, result: Any) -> None:
+        if not self._checkpoint.is_on:
+            return
+        self._n_bytes += sizeof(result)
+        if self._n_bytes <= tuning.max_replayed_bytes:
+            self._unwritten.append(result)
+        if self._unwritten and self._checkpoint.is_due:
+            self._checkpoint.append(self._unwritten)
+            self._unwritten = []
+
+
+@dataclass(frozen=True)
+class _ReplayedBlocks(Blocks):
+    log: _PassLog
+
+    def aggregate(self, reduction: Reduction, *args: Any) -> Any:
+        for result in self.log.earlier:
+            return result
+        result = super().aggregate(reduction, *args)
+        self.log.add(result)
+        return result
+
+
+def compute_in_batches(tasks: Sequence[Task]) -> Iterator[list[Any]]:
+    """Yield the results of independent tasks in order, a batch at a time, for a loop whose steps are those batches.
+
+    The next batch is under way before the driver waits for one. Without checkpoints there is a single batch. The tasks
+    stay persisted, so later tasks can use their results.
+    """
+    size = tuning.batch_tasks_per_core * cores() if is_checkpointing() else max(1, len(tasks))
+    persist(tasks[:size], reports=size >= len(tasks))
+    for start in range(0, len(tasks), size):
+        persist(tasks[start + size : start + 2 * size])
+        # The loop's progress counts all of its steps, so that of one batch among several is not shown.
+        with context.listeners.set_to(() if size < len(tasks) else context.listeners.get()):
+            results = compute(tasks[start : start + size])
+        yield results

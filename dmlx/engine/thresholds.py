@@ -1,0 +1,69 @@
+"""The thresholds that choose how work is cut and placed, in one object.
+
+Unless a comment says otherwise, no value here changes a result. Tests lower them with `Tuning.override`, so that a
+small table takes the paths of a large one. An override holds in the calling process only, not on a cluster's workers.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Tuning:
+    """The thresholds. `tuning` is the only instance."""
+
+    # Passes and loops
+    direct_calls: bool = True  # whether a pass over few cached partitions may skip the scheduler
+    max_direct_calls: int = 8  # more partitions than this, and than the local threads, take a task graph
+    max_inline_bytes: int = 2**16  # a larger argument of a pass is sent to each worker once, not with each task
+    seconds_per_task: float = 0.5  # a loop that runs inside tasks returns to the driver this often
+    max_steps_per_task: int = 10_000
+    max_solver_task_bytes: int = 2**25  # a solver over one partition of at most this size runs in one task
+    max_replayed_bytes: int = 2**28  # of a solver's checkpointed passes; a resumed fit computes later ones again
+    first_restart_steps: int = 64  # a loop that chains its tasks starts anew after this many steps, then twice as many
+    min_restart_steps: int = 16
+    max_restart_steps: int = 256
+    max_chained_tasks: int = 4096
+    batch_tasks_per_core: int = 4  # independent tasks between two chances to write a checkpoint
+
+    # Shards
+    max_shard_rows: int = 2**30
+    shard_memory_share: float = 0.25  # of a worker's memory, for one shard
+    spilled_shard_memory_share: float = 0.04  # the same, if the shards do not all fit in memory
+
+    # Clusters, shuffles and spilling
+
+    # Reading and profiling tables
+
+    # Sampling
+
+    # Metrics and evaluation
+
+    # Trees
+
+    # Ensembles and groups of fits
+
+    # Linear models and rankers
+
+    # Clustering, neighbours and recommenders
+
+    # Pipeline files and export
+
+    @contextmanager
+    def override(self, **changes: Any) -> Iterator[None]:
+        """Replace some thresholds for the length of a ``with`` block, in every thread of this process."""
+        previous = {name: getattr(self, name) for name in changes}
+        try:
+            self._assign(changes)
+            yield
+        finally:
+            self._assign(previous)
+
+    def _assign(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self, name, value)
+
+
+tuning = Tuning()
