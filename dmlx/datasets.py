@@ -5,6 +5,8 @@ from dmlx.data.generated import generate_ratings
 from dmlx.data.inputs import as_table, read_parquet
 from dmlx.data.table import Table
 
+__all__ = ["flights", "make_ratings", "ratings"]
+
 _MOST_IDS = 10_000_000
 _MOST_RATINGS = 200_000_000
 
