@@ -24,7 +24,7 @@ def describe(data: Data, scheduler: Scheduler = None, as_json: Json = False, qui
     """Profile a table: each column's type, missing values, levels and range."""
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cli import summaries
-        from dmlx.pipeline.survey import survey
+        from dmlx.pipeline.advice.survey import survey
 
         table = dmlx.read_parquet(data)
         with _reading(table, scheduler, "describe"):
@@ -53,8 +53,8 @@ def init(
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cli import summaries
         from dmlx.data.publishing import new_file
-        from dmlx.pipeline.draft_text import CREDENTIALS_NOTE, draft_text
-        from dmlx.pipeline.drafting import draft
+        from dmlx.pipeline.advice.draft import draft
+        from dmlx.pipeline.advice.draft_text import CREDENTIALS_NOTE, draft_text
 
         _check_out(out, overwrite)
         table = dmlx.read_parquet(data)
@@ -84,7 +84,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 def _as_seen_from(file: Path, data: str) -> str:
     """A pipeline's relative paths start at its own folder."""
-    from dmlx.pipeline.building import is_local
+    from dmlx.pipeline.data_section import is_local
 
     if not is_local(data) or os.path.isabs(os.path.expanduser(data)):
         return data
@@ -104,15 +104,15 @@ def check(
     """Validate a pipeline file, show its plan, and point out doubtful features."""
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cli import summaries
-        from dmlx.pipeline import checking, preparing
+        from dmlx.pipeline import checks, preparation
 
         if quick and (strict or scheduler):
             raise DmlxError("--quick reads no rows, so it cannot go with --strict or --scheduler.")
-        run = preparing.prepare(file, settings)
-        found = checking.plan_of(run) | {"rows": None, "concerns": None}
+        run = preparation.prepare(file, settings)
+        found = checks.plan_of(run) | {"rows": None, "concerns": None}
         if not quick:
             with _reading(run.table, scheduler, "check"):
-                found |= {"concerns": checking.review(run), "rows": len(run.table)}
+                found |= {"concerns": checks.review(run), "rows": len(run.table)}
         if as_json:
             terminal.print_json(found)
         else:

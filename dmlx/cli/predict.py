@@ -40,7 +40,7 @@ def predict(
         from dmlx.models.adapting import as_estimator
         from dmlx.models.prediction import unseen_categories
         from dmlx.models.unknown_categories import unseen_sentences
-        from dmlx.pipeline.deriving import predict_with_file
+        from dmlx.pipeline.data_section import predict_with_file
         from dmlx.pipeline.file import read_pipeline
 
         fitted, table = as_estimator(dmlx.load(model)), dmlx.read_parquet(data)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from dmlx.pipeline.file import PipelineFile
     from dmlx.pipeline.findings import Findings
     from dmlx.pipeline.folder import RunFolder
-    from dmlx.pipeline.preparing import Run
+    from dmlx.pipeline.preparation import Run
 
 File = Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the folder's run, unless it has finished.")]
@@ -55,9 +55,9 @@ def run(
 ) -> None:
     """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
     with plain_errors(), terminal.speaking(quiet):
-        from dmlx.pipeline import folder, preparing, record
+        from dmlx.pipeline import folder, preparation, record
 
-        prepared = preparing.prepare(file, settings)
+        prepared = preparation.prepare(file, settings)
         computing = partial(cluster, scheduler, workers, threads, memory_limit)
         with folder.opened(prepared, out, overwrite, resume) as destination:
             if destination.is_finished:
@@ -125,14 +125,14 @@ def submit(
 
 def _portable(file: "PipelineFile") -> "PipelineFile":
     """With data paths that do not depend on this process's working folder."""
-    from dmlx.pipeline.building import data_paths
+    from dmlx.pipeline.data_section import data_paths
 
     data = file.spec.data.model_copy(update={"path": [_absolute(path) for path in data_paths(file)]})
     return replace(file, spec=file.spec.model_copy(update={"data": data}))
 
 
 def _absolute(path: str) -> str:
-    from dmlx.pipeline.building import is_local
+    from dmlx.pipeline.data_section import is_local
 
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
 
@@ -142,9 +142,9 @@ def _drive(
 ) -> None:
     """A submitted run, on the scheduler's machine."""
     from dmlx.cluster.runs import begin
-    from dmlx.pipeline import folder, preparing
+    from dmlx.pipeline import folder, preparation
 
-    prepared = preparing.prepare_file(file)
+    prepared = preparation.prepare_file(file)
     with folder.opened(prepared, out, overwrite, resume) as destination:
         begin(client, tracker, probe_of(prepared.table))
         if not destination.is_finished:

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from dmlx.cli import terminal
-from dmlx.pipeline.drafting import Draft
-from dmlx.pipeline.survey import Concern, Survey
+from dmlx.pipeline.advice.draft import Draft
+from dmlx.pipeline.advice.survey import Concern, Survey
 from dmlx.report.text import as_text, joined
 
 _MOST_NAMES_LISTED = 20

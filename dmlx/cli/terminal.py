@@ -83,7 +83,7 @@ def show_warning(message: Warning | str, *_: object) -> None:
 
 
 def print_json(content: Any) -> None:
-    from dmlx.pipeline.json_text import json_text
+    from dmlx.report.text import json_text
 
     print(json_text(content, ensure_ascii=True), end="", flush=True)
 

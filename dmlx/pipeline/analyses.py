@@ -16,9 +16,8 @@ from dmlx.evaluation.decomposition import decompose_loss
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, metrics_for
 from dmlx.models.base import Classifier, Supervised
-from dmlx.pipeline.estimators import Builder, check_keys
+from dmlx.pipeline.estimators import Builder, Setup, check_keys
 from dmlx.pipeline.file import PipelineFile
-from dmlx.pipeline.setup import Setup
 from dmlx.sampling.folds import TimeSeriesSplit
 from dmlx.sampling.holdout import USUAL_TEST_SIZE, hold_out
 from dmlx.sampling.streams import stream_key

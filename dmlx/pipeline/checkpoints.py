@@ -1,5 +1,6 @@
 """The journals of a run, as files in a folder."""
 
+import hashlib
 import pickle
 import threading
 from collections import defaultdict
@@ -7,11 +8,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import cloudpickle
+import numpy as np
+import pyarrow as pa
 from fsspec import AbstractFileSystem
+from sklearn.base import BaseEstimator
 
+from dmlx import engine
 from dmlx.data.files import storage_errors
+from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.publishing import remove_folder, whole_file
-from dmlx.pipeline.digests import digest_of
+from dmlx.data.sources import ComputedSource
+from dmlx.data.table import Table
 from dmlx.pipeline.entries import decode, encode
 
 _SUFFIX = ".entry"
@@ -76,3 +84,39 @@ def write_whole(filesystem: AbstractFileSystem, path: str, content: bytes) -> No
     """A kill leaves the file whole or absent."""
     with storage_errors("write", path, filesystem), whole_file(filesystem, path) as handle:
         handle.write(content)
+
+
+def digest_of(identity: object) -> str:
+    return _Digester({}).of(identity)
+
+
+class _Digester(cloudpickle.Pickler):
+    """Hashes a value by what it means: without the names of tasks, and whatever the sharing among its parts."""
+
+    def __init__(self, nodes: dict[engine.Task, str]) -> None:
+        self._hash, self._nodes = hashlib.sha256(), nodes
+        self.write = self._hash.update
+        super().__init__(self)
+        self.fast = True
+
+    def of(self, value: object) -> str:
+        self.dump(value)
+        return self._hash.hexdigest()[:20]
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, engine.Task):
+            if value not in self._nodes:
+                self._nodes[value] = _Digester(self._nodes).of((value.function, value.args))
+            return self._nodes[value]
+        if isinstance(value, Table):
+            return [value.plan, value.schema]
+        if isinstance(value, BaseEstimator) and "n_jobs" in vars(value):  # the number of threads changes no result
+            return [type(value), {name: part for name, part in vars(value).items() if name != "n_jobs"}]
+        if isinstance(value, ParquetSource):
+            return "the run's data"  # which a resumed run has checked
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()]
+        if isinstance(value, pa.Array):
+            return [value.type, value.to_pylist()]
+        # Held rows are cut to suit the cluster, so they go by where they came from.
+        return [value.origin] if isinstance(value, ComputedSource) and value.origin is not None else None

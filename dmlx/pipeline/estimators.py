@@ -4,18 +4,21 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sklearn.pipeline import Pipeline
 
 from dmlx import names
+from dmlx.data.dataset import Inputs
 from dmlx.errors import suggestion, unknown
-from dmlx.evaluation.trials import OWN_CV, count_folds
+from dmlx.evaluation.trials import OWN_CV, count_folds, inputs_for_fit
 from dmlx.models.adapting import as_estimator
+from dmlx.models.base import Classifier, Estimator
 from dmlx.models.nesting import work_of
 from dmlx.models.validation_rows import require_folds_in_time
 from dmlx.pipeline.document import Place
 from dmlx.pipeline.file import PipelineFile
+from dmlx.pipeline.schema import PipelineSpec
 from dmlx.sampling.folds import Splitter, TimeSeriesSplit
 
 _MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
@@ -146,3 +149,37 @@ def spec_of(value: Any) -> Any:
 def summary_of(model: Any) -> str:
     """The model on one line, with the parameters that differ from the defaults."""
     return " ".join(repr(model).split())
+
+
+class Setup(NamedTuple):
+    given: Any  # an estimator, or a scikit-learn `Pipeline`
+    inputs: Inputs  # with the time column, if only the splitter needs it
+    cv: int | Splitter
+
+    @property
+    def model(self) -> Estimator:
+        return as_estimator(self.given)
+
+    @property
+    def training(self) -> Inputs:
+        """What a fit outside the folds gets. With folds in time, a model that holds out rows is told the time."""
+        return inputs_for_fit(self.inputs, self.cv, self.model)
+
+    @property
+    def training_in_time(self) -> Inputs:
+        """As `training`, but with the time for any model: for a diagnostic that holds out rows itself."""
+        return inputs_for_fit(self.inputs, self.cv)
+
+    def arguments(self, spec: PipelineSpec) -> dict[str, Any]:
+        """The keywords that every evaluating function takes."""
+        return {
+            "y": self.inputs.target,
+            "sample_weight": self.inputs.weight,
+            "groups": self.inputs.groups,
+            "n_resamples": spec.evaluate.n_resamples,
+            "confidence_level": spec.evaluate.confidence_level,
+            "random_state": spec.seed,
+        }
+
+    def pos_label(self, spec: PipelineSpec) -> Any:
+        return spec.data.pos_label if isinstance(self.model.delegate(), Classifier) else None

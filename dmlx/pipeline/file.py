@@ -10,13 +10,13 @@ from pydantic import BaseModel, ValidationError
 
 from dmlx.errors import DmlxError, MissingPathError, ParameterError, RunError, suggestion
 from dmlx.pipeline.document import MOST_BYTES, MOST_SETTINGS, Document, LocatedError, Place, quoted
-from dmlx.pipeline.schema import MOST_ESTIMATORS, MOST_STEPS, Pipeline
+from dmlx.pipeline.schema import MOST_ESTIMATORS, MOST_STEPS, PipelineSpec
 
 
 @dataclass(frozen=True)
 class PipelineFile:
     path: Path
-    spec: Pipeline
+    spec: PipelineSpec
     document: Document
 
     @property
@@ -52,7 +52,7 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
         document.apply(setting)
     _check_estimator_counts(document)
     try:
-        return PipelineFile(path, Pipeline.model_validate(document.values), document)
+        return PipelineFile(path, PipelineSpec.model_validate(document.values), document)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing, and the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -105,7 +105,7 @@ def _hint(kind: str, given: Any) -> str:
 
 def _keys_at(place: Place) -> list[str]:
     """The keys that the section at `place` may have."""
-    section: type[BaseModel] = Pipeline
+    section: type[BaseModel] = PipelineSpec
     for key in place:
         if isinstance(key, str) and key in section.model_fields:
             section = next(_sections_in(section.model_fields[key].annotation), section)

@@ -14,9 +14,9 @@ from dmlx.evaluation.comparison import Comparison, kind_of
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.quantiles import predicted_quantile
 from dmlx.evaluation.results import Result, percent
+from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.estimators import summary_of
-from dmlx.pipeline.preparing import Run
-from dmlx.pipeline.survey import Concern
+from dmlx.pipeline.preparation import Run
 from dmlx.plots.specs import ChartSpec, Listing
 from dmlx.report import sections
 from dmlx.report.page import Report, Section

@@ -33,8 +33,8 @@ from dmlx.data.writing import check_outside
 from dmlx.errors import DmlxError, OutputExistsError, RunError, without_credentials
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole
-from dmlx.pipeline.json_text import json_text
-from dmlx.pipeline.preparing import Run
+from dmlx.pipeline.preparation import Run
+from dmlx.report.text import json_text
 
 RECORD = "run.json"
 _WORKING, _STATE = ".unfinished-", "state.json"

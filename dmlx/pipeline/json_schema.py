@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from dmlx import names, stats
 from dmlx.metrics.catalogue import METRICS
 from dmlx.pipeline.estimators import SPLITTERS
-from dmlx.pipeline.schema import Pipeline
+from dmlx.pipeline.schema import PipelineSpec
 from dmlx.rules import Rule
 from dmlx.sampling.folds import MOST_FOLDS
 
@@ -31,7 +31,7 @@ _NESTED = {"estimator": {"anyOf": [_ref("Model"), {"type": "null"}]}, "cv": _ref
 
 
 def json_schema() -> Schema:
-    schema = Pipeline.model_json_schema()
+    schema = PipelineSpec.model_json_schema()
     sections = schema.pop("$defs")
     sections["Evaluate"]["properties"]["cv"] |= _ref("Folds")
     # Rankers and recommenders have further metrics, such as ndcg@10.

@@ -11,12 +11,11 @@ import dmlx
 from dmlx.engine.checks import installation
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
-from dmlx.pipeline.building import data_paths
+from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.estimators import spec_of
 from dmlx.pipeline.findings import Findings, Outcome
-from dmlx.pipeline.json_text import json_text
-from dmlx.pipeline.preparing import Run
-from dmlx.report.text import flattened
+from dmlx.pipeline.preparation import Run
+from dmlx.report.text import flattened, json_text
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("dask", "distributed", "duckdb", "numba", "numpy", "pandas", "pyarrow", "scikit-learn", "scipy")

@@ -18,18 +18,16 @@ from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import is_scorable
 from dmlx.pipeline import record
+from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
-from dmlx.pipeline.checking import suspected_leaks
-from dmlx.pipeline.deriving import for_raw_rows
+from dmlx.pipeline.checks import check_models, suspected_leaks
+from dmlx.pipeline.data_section import for_raw_rows
 from dmlx.pipeline.findings import Findings, Outcome, profile_of
 from dmlx.pipeline.folder import RunFolder
-from dmlx.pipeline.json_text import json_text
-from dmlx.pipeline.preparing import Run, check_rows
-from dmlx.pipeline.refusals import check_models
-from dmlx.pipeline.survey import Concern
+from dmlx.pipeline.preparation import Run, check_rows
 from dmlx.plots.specs import ChartSpec
 from dmlx.report.page import render
-from dmlx.report.text import joined
+from dmlx.report.text import joined, json_text
 
 
 def execute(run: Run, folder: RunFolder) -> Findings:
@@ -133,7 +131,9 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> Outcome:
     def fit_and_save() -> tuple[Any, ...]:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
-            folder.save_model(f"models/{name}.dmlx", for_raw_rows(run, fitted.delegate()))
+            folder.save_model(
+                f"models/{name}.dmlx", for_raw_rows(run.file, run.raw_table, run.table, fitted.delegate())
+            )
             return fitted.report_items(), None if fitted.delegate() is fitted else fitted.summary
 
     def diagnose(kind: str) -> Result:

@@ -149,7 +149,7 @@ class Diagnostics(Section):
         return self.model_dump(exclude_none=True)
 
 
-class Pipeline(Section):
+class PipelineSpec(Section):
     """A table, some models, and how to score them."""
 
     name: Text | None = None

@@ -1,5 +1,6 @@
 """Figures and tables as text, the same in the terminal and in the report."""
 
+import json
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -79,3 +80,23 @@ def is_figure_column(values: pd.Series) -> bool:
 
 def is_figure(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
+
+
+def json_text(content: Any, ensure_ascii: bool = False) -> str:
+    return json.dumps(_plain(content), indent=2, ensure_ascii=ensure_ascii, default=str) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so an undefined figure is null."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = pd.Series([value]).iloc[0]
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    is_undefined = value is pd.NA or value is pd.NaT or (isinstance(value, float) and not math.isfinite(value))
+    return None if is_undefined else value

@@ -11,7 +11,7 @@ import pytest
 import dmlx
 from dmlx import engine
 from dmlx.cli import terminal
-from dmlx.pipeline.preparing import prepare
+from dmlx.pipeline.preparation import prepare
 from tests.helpers import mixed_table
 
 PIPELINE = """\

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from sklearn.pipeline import Pipeline
 
 import dmlx
-from dmlx.pipeline import checking, preparing
+from dmlx.pipeline import checks, preparation
 from tests.cli.calling import as_json, invoke
 
 DERIVE = {"side": "sqrt(area)", "area": "ln(area)", "rooms": "rooms + area", "dear": "price > 250000"}
@@ -126,4 +126,4 @@ def test_a_feature_that_is_derived_from_the_target_is_a_suspected_leak(tmp_path,
         "models: {line: {type: LinearRegression}}"
     )
     assert invoke("check", str(file)).stdout.startswith("Suspected leak: 'mix'.") == bool(leaks)
-    assert [leak.column for leak in checking.suspected_leaks(preparing.prepare(file))] == leaks
+    assert [leak.column for leak in checks.suspected_leaks(preparation.prepare(file))] == leaks

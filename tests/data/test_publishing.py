@@ -22,7 +22,7 @@ import dmlx
 from dmlx import engine
 from dmlx.data import files
 from dmlx.pipeline import folder as run_folder
-from dmlx.pipeline import preparing
+from dmlx.pipeline import preparation
 
 OLD, NEW, OTHER = list(range(30)), list(range(100, 66_100)), [-1, -2]
 FAILURES = {"Ctrl-C": KeyboardInterrupt(), "full disk": OSError(errno.ENOSPC, "No space left on device")}
@@ -219,7 +219,7 @@ def test_an_interrupted_model_file_is_old_or_new_and_two_savers_do_not_both_succ
 
 def test_an_interrupted_run_is_never_a_mix_and_resumes(place, tmp_path):
     Path(file := tmp_path / "p.yaml").write_text("data: {path: 'sample:ratings'}\nmodels: {m: {type: KMeans}}")
-    run = preparing.prepare(file)
+    run = preparation.prepare(file)
 
     def save_run(url, version, names, **options):
         with run_folder.opened(run, url, **options) as destination:

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 import dmlx
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.pipeline.analyses import run_diagnostic
-from dmlx.pipeline.preparing import prepare
+from dmlx.pipeline.preparation import prepare
 from tests.helpers import model_bytes
 
 RNG = np.random.default_rng(0)

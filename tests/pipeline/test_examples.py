@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import dmlx
-from dmlx.pipeline import folder, preparing, runner
+from dmlx.pipeline import folder, preparation, runner
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "pipelines").glob("*.yaml"))
 FEW_ROWS = {"sample:flights": "flight % 16 = 1", "sample:ratings": '"user" < 150'}
@@ -18,9 +18,9 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs(path, tmp_path, monkeypatch):
-    spec = preparing.prepare(path).file.spec
+    spec = preparation.prepare(path).file.spec
     few = f"({spec.data.filter or 'true'}) AND {FEW_ROWS[spec.data.path[0]]}"
-    run = preparing.prepare(path, [f"data.filter={few}", "evaluate.cv=2", "evaluate.n_resamples=50"])
+    run = preparation.prepare(path, [f"data.filter={few}", "evaluate.cv=2", "evaluate.n_resamples=50"])
     with monkeypatch.context() as patch:
         patch.setattr(runner, "render", lambda report: "")
         with pytest.raises(Killed), folder.opened(run, tmp_path) as destination:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from dmlx.errors import DmlxError
-from dmlx.pipeline.building import data_paths
+from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.document import MOST_BYTES, MOST_DEPTH, Document
 from dmlx.pipeline.file import read_pipeline
 

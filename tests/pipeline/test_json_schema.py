@@ -9,7 +9,7 @@ from dmlx import names
 from dmlx.errors import DmlxError
 from dmlx.pipeline.document import Document
 from dmlx.pipeline.json_schema import json_schema, schema_text
-from dmlx.pipeline.preparing import prepare
+from dmlx.pipeline.preparation import prepare
 from dmlx.pipeline.record import resolved_pipeline
 
 ROOT = Path(__file__).parents[2]

@@ -22,9 +22,8 @@ from benchmarks.suites.faults import disturbed_runs
 from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 from dmlx.errors import DmlxError
-from dmlx.pipeline import folder, preparing, runner
-from dmlx.pipeline.checkpoints import Checkpoints
-from dmlx.pipeline.digests import digest_of
+from dmlx.pipeline import folder, preparation, runner
+from dmlx.pipeline.checkpoints import Checkpoints, digest_of
 from tests.helpers import interrupted, mixed_table
 
 PIPELINE = """\
@@ -65,7 +64,7 @@ def run(out, file="pipeline.yaml", dies_at=None, **options):
             if event.done and event.scope[1:] == dies_at:
                 raise Killed
 
-    prepared = preparing.prepare(Path(file))
+    prepared = preparation.prepare(Path(file))
     with folder.opened(prepared, out, **options) as destination, engine.listening(listen):
         if not destination.is_finished:
             runner.execute(prepared, destination)
@@ -176,7 +175,7 @@ def test_without_a_folder_the_newest_unfinished_run_is_continued(unfinished):
 
 
 def test_a_run_that_was_taken_over_stops(unfinished):
-    prepared = preparing.prepare(Path("pipeline.yaml"))
+    prepared = preparation.prepare(Path("pipeline.yaml"))
     with pytest.raises(DmlxError, match="taken over"), folder.opened(prepared, "run", resume=True):
         run("run", resume=True)
     assert Path("run/metrics.json").exists()

@@ -5,7 +5,7 @@ import pytest
 
 import dmlx
 from dmlx.errors import DmlxError
-from dmlx.pipeline.survey import survey
+from dmlx.pipeline.advice.survey import survey
 
 RNG = np.random.default_rng(0)
 TIMES = pd.Timestamp("2019-01-01") + pd.to_timedelta(RNG.integers(0, 10**8, 300), unit="s")

@@ -5,8 +5,8 @@ import pytest
 import dmlx
 from dmlx import engine
 from dmlx.data.profile import profile
-from dmlx.pipeline import survey as surveying
-from dmlx.pipeline.survey import Target, sample_of, survey
+from dmlx.pipeline.advice import survey as surveying
+from dmlx.pipeline.advice.survey import Target, sample_of, survey
 
 N = 2000
 RNG = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import re
 import pyarrow.parquet as pq
 import pytest
 
-from dmlx.pipeline import folder, preparing, record, runner
+from dmlx.pipeline import folder, preparation, record, runner
 from tests.helpers import mixed_table
 
 PIPELINE = """\
@@ -27,7 +27,7 @@ def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("report")
     pq.write_table(mixed_table(800), root / "rows.parquet")
     (root / "pipeline.yaml").write_text(PIPELINE)
-    prepared = preparing.prepare(root / "pipeline.yaml", ["evaluate.cv=2"])
+    prepared = preparation.prepare(root / "pipeline.yaml", ["evaluate.cv=2"])
     with folder.opened(prepared, root / "run") as destination:
         runner.execute(prepared, destination)
     return root / "run"
@@ -61,6 +61,6 @@ def test_the_pipeline_on_the_page_is_the_one_that_ran(run, tmp_path):
     page, recorded = read(run, "report.html"), read(run, "run.json")
     _, pipeline = map(html.unescape, re.findall(r"<pre[^>]*>(.*?)</pre>", page, re.DOTALL))
     (tmp_path / "again.yaml").write_text(pipeline)
-    again = record.resolved_pipeline(preparing.prepare(tmp_path / "again.yaml"))
+    again = record.resolved_pipeline(preparation.prepare(tmp_path / "again.yaml"))
     assert again == recorded["pipeline"] and again["evaluate"]["cv"] == 2
     assert recorded["input"]["fingerprint"] in page and recorded["versions"]["numba"] in page

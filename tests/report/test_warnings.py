@@ -10,7 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import dmlx
-from dmlx.pipeline import folder, preparing, runner
+from dmlx.pipeline import folder, preparation, runner
 
 ODD_NAME = "x\u202e\x07\u2066"
 LEAKY = {
@@ -26,7 +26,7 @@ def run_in(root, pipeline):
     rows = pd.DataFrame({ODD_NAME: x, "day": rng.integers(0, 40, 400), "refund": 2 * (x + noise), "y": x + noise})
     rows.to_parquet(root / "rows.parquet")
     (root / "pipeline.yaml").write_text(json.dumps(pipeline))
-    prepared = preparing.prepare(root / "pipeline.yaml")
+    prepared = preparation.prepare(root / "pipeline.yaml")
     with folder.opened(prepared, root / "run") as destination:
         findings = runner.execute(prepared, destination)
     return findings, json.loads((root / "run/metrics.json").read_text()), (root / "run/report.html").read_text()

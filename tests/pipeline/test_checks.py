@@ -6,8 +6,8 @@ import pytest
 from dmlx.engine import dry_run
 from dmlx.errors import DmlxError
 from dmlx.models.base import Estimator
-from dmlx.pipeline.checking import review
-from dmlx.pipeline.preparing import prepare
+from dmlx.pipeline.checks import review
+from dmlx.pipeline.preparation import prepare
 
 TREE, LINEAR = "{type: DecisionTreeClassifier}", "{type: LogisticRegression}"
 SEARCH = "{type: GridSearchCV, estimator: %s, param_grid: {%s}}"

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 import dmlx
 from dmlx.errors import DmlxError
 from dmlx.metrics.measure import positive_class
-from dmlx.pipeline import survey
-from dmlx.pipeline.checking import review
+from dmlx.pipeline.advice import survey
+from dmlx.pipeline.advice.draft import draft
+from dmlx.pipeline.advice.draft_text import draft_text
+from dmlx.pipeline.checks import review
 from dmlx.pipeline.document import Document
-from dmlx.pipeline.draft_text import draft_text
-from dmlx.pipeline.drafting import draft
-from dmlx.pipeline.preparing import prepare
-from dmlx.pipeline.schema import Pipeline
+from dmlx.pipeline.preparation import prepare
+from dmlx.pipeline.schema import PipelineSpec
 
 N = 200
 NOISE = np.random.default_rng(0).standard_normal(N)
@@ -33,7 +33,7 @@ def drafted(target, task=None, **columns):
 
 
 def spec_of(found, name="name", path="path"):
-    return Pipeline.model_validate(Document.read("p", draft_text(found, name, path).encode()).values)
+    return PipelineSpec.model_validate(Document.read("p", draft_text(found, name, path).encode()).values)
 
 
 @settings(max_examples=30)

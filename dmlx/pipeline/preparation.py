@@ -16,10 +16,9 @@ from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
-from dmlx.pipeline.building import build_table, choose_features, read_table
-from dmlx.pipeline.estimators import Builder
+from dmlx.pipeline.data_section import build_table, choose_features, read_table
+from dmlx.pipeline.estimators import Builder, Setup
 from dmlx.pipeline.file import PipelineFile, read_pipeline
-from dmlx.pipeline.setup import Setup
 from dmlx.sampling.folds import Splitter
 
 _COLUMN_PARAMETERS = ("user", "item")

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dmlx.errors import without_credentials
-from dmlx.pipeline.drafting import Draft
-from dmlx.pipeline.offers import Offer
+from dmlx.pipeline.advice.draft import Draft, Offer
 
 CREDENTIALS_NOTE = (
     "The path's credentials were left out of the file. Put them in the environment, as with AWS_ACCESS_KEY_ID, or "

@@ -26,7 +26,7 @@ from dmlx.data.schemas import nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.trees.layout import MOST_BINS
-from dmlx.pipeline import identifiers, leaks, spellings
+from dmlx.pipeline.advice import identifiers, leaks, spellings
 from dmlx.sampling.streams import stream_key, uniforms
 
 Kind = Literal["unusable", "constant", "id", "many levels", "numbers as text", "dates as text", "leak"]
