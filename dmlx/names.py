@@ -47,7 +47,7 @@ PUBLIC = {
     **_at("sampling.holdout", "train_test_split"),
     **_at("models.trees.display", "export_text", "plot_tree"),
     **_at("persistence.model_file", "load", "save"),
-    **_at("models.prediction", "predict", "unseen_categories"),
+    **_at("models.predict", "predict", "unseen_categories"),
     **_at("export.api", "onnx_inputs", "to_onnx"),
     **_at("evaluation.cross_validation", "cross_validate"),
     **_at("evaluation.scoring", "evaluate"),

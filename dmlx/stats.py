@@ -17,7 +17,7 @@ from dmlx.evaluation.bootstrap.functions import Coefficients, OfPredictions, OfQ
 from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.metrics.catalogue import METRICS, is_metric, metric_named
 from dmlx.metrics.ranking_queries import RankMetric
-from dmlx.models.adapting import as_estimator
+from dmlx.models.pipeline import as_estimator
 
 __all__ = [
     "coefficients",

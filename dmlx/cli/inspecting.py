@@ -28,7 +28,7 @@ def inspect(
 ) -> None:
     """Show a saved model: its parameters, classes, columns and what it has learned."""
     with plain_errors(), terminal.speaking():
-        from dmlx.models.adapting import as_estimator
+        from dmlx.models.pipeline import as_estimator
         from dmlx.pipeline.estimators import spec_of, summary_of
 
         fitted = as_estimator(loaded := dmlx.load(model))

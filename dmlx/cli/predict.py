@@ -37,8 +37,8 @@ def predict(
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.data.writing import check_target
         from dmlx.engine import span
-        from dmlx.models.adapting import as_estimator
-        from dmlx.models.prediction import unseen_categories
+        from dmlx.models.pipeline import as_estimator
+        from dmlx.models.predict import unseen_categories
         from dmlx.models.unknown_categories import unseen_sentences
         from dmlx.pipeline.data_section import predict_with_file
         from dmlx.pipeline.file import read_pipeline

@@ -1,5 +1,7 @@
 """Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
 
+from dask.sizeof import sizeof
+
 from dmlx.engine.blocks import Blocks, Iteration, Partition, split_into_partitions
 from dmlx.engine.caching import Reservation, cache, reserve
 from dmlx.engine.capacity import (
@@ -85,6 +87,7 @@ __all__ = [
     "reserve",
     "resumable",
     "run_concurrently",
+    "sizeof",
     "solve",
     "span",
     "split_into_partitions",

@@ -13,8 +13,8 @@ from sklearn.model_selection import ParameterGrid, ParameterSampler
 
 from dmlx.errors import ParameterError, suggestion
 from dmlx.evaluation.scorer import metrics_for
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator
+from dmlx.models.pipeline import as_estimator
 from dmlx.rules import Rule
 
 MOST_CANDIDATES = 10_000

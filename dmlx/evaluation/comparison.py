@@ -17,9 +17,9 @@ from dmlx.evaluation.cross_validation import validate_all
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import Resampling, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores, evaluate_inputs
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.group_scores import ScoredByUnit
+from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Intervals
 from dmlx.rules import N_JOBS, whole
 

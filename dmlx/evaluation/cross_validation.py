@@ -14,7 +14,7 @@ from dmlx.data.table import Table
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import Options, Trial, Validation
-from dmlx.models.adapting import as_estimator, as_given
+from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.rules import BOOLEAN, N_JOBS
 
 

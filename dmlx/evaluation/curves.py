@@ -19,7 +19,7 @@ from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import Options, Outcome, Trial, Validation
-from dmlx.models.adapting import as_estimator
+from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Lines
 
 _WIDE_RANGE = 50  # from this ratio of the largest value to the smallest, the axis is logarithmic

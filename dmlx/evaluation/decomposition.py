@@ -23,9 +23,9 @@ from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES, percentile
 from dmlx.evaluation.bootstrap.sums import Tallies, Tally, resampled_sums
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.jobs import reseeded
+from dmlx.models.pipeline import as_estimator
 from dmlx.models.validation_rows import split_for_validation
 from dmlx.plots.specs import Bars, ChartSpec
 from dmlx.sampling.holdout import TEST_SIZE

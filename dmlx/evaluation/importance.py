@@ -22,9 +22,9 @@ from dmlx.errors import DmlxError
 from dmlx.evaluation.bootstrap.intervals import percentile
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, metrics_for, with_own_groups
-from dmlx.models.adapting import as_estimator
+from dmlx.models.inference import copy_columns, feature_table
 from dmlx.models.jobs import run_jobs
-from dmlx.models.prediction import copy_columns, feature_table
+from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import Bars, ChartSpec
 from dmlx.sampling.streams import permutation, stream_key
 

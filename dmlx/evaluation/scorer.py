@@ -26,7 +26,7 @@ from dmlx.metrics.catalogue import PINBALL_LOSSES, metric_named, pinball_name
 from dmlx.metrics.measure import Measurement, Score, ScoringTask, check_metrics, measured, positive_class
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit, UnitMetric, UnitScores
-from dmlx.models.prediction import copy_columns
+from dmlx.models.inference import copy_columns
 from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.streams import stream_key
 

@@ -18,7 +18,7 @@ from dmlx.metrics.catalogue import is_metric, metric_named
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
 from dmlx.metrics.residuals import residual_charts
-from dmlx.models.adapting import as_estimator
+from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing, Matrix
 
 _MOST_CURVES = 10

@@ -29,9 +29,9 @@ from dmlx.evaluation.scorer import Resampling, Scorer, shared_metrics
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation, count_folds, inputs_for_fit
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
-from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator, Regressor, is_state
 from dmlx.models.nesting import Work, work_of
+from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Facts, Listing
 from dmlx.sampling.folds import Splitter
 

@@ -10,7 +10,7 @@ from dmlx.data.inputs import as_table, has_column_names
 from dmlx.data.publishing import new_file
 from dmlx.errors import DmlxError
 from dmlx.export.signature import exportable, inputs_of
-from dmlx.models.prediction import feature_table
+from dmlx.models.inference import feature_table
 
 if TYPE_CHECKING:
     import onnx

@@ -9,10 +9,9 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx.data.columns import MISSING_INTEGER, Column
 from dmlx.data.embeddings import element_names, embeddings_among
 from dmlx.errors import DmlxError
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.linear.estimator import LinearModel
-from dmlx.models.pipeline import Chain
+from dmlx.models.pipeline import Chain, as_estimator
 from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.trees.estimator import BinnedModel
 

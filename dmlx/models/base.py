@@ -20,18 +20,29 @@ from dmlx.data.dataset import Dataset, Inputs, Roles, TargetUse, load_dataset, l
 from dmlx.data.identity import label_texts
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run
 from dmlx.engine.blas import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import ScoringTask, classes_of, measure
 from dmlx.metrics.saturation import ranking_scores
-from dmlx.models.prediction import feature_table, per_row
+from dmlx.models.inference import feature_table, per_row
 from dmlx.plots.specs import ChartSpec
 from dmlx.rules import Rule
 
+_fill_docstring = fill_docstring(
+    X_to_predict="""
+        X : table
+            Anything that `dmlx.as_table` takes. Columns are matched by name, and those that the model does not need
+            are ignored. If `X` or the training data is an array, they are matched by position.
+        """
+)
+
 
 class Estimator(BaseEstimator):
+    """The base class of every dmlx model and transformer."""
+
     _rules: ClassVar[dict[str, Rule]] = {}
     _target_use: ClassVar[TargetUse | None] = None
 
@@ -104,11 +115,11 @@ class Estimator(BaseEstimator):
         return frozen
 
     def delegate(self) -> "Estimator":
-        """The model that predicts, is scored and is saved: this one, unless it only chooses among others."""
+        """Return the model that predicts, is scored and is saved. It is `self`, except in a search."""
         return self
 
     def report_items(self) -> list[ChartSpec]:
-        """What a report shows of the fitted model."""
+        """Return the charts and tables that a report shows for the fitted model."""
         return []
 
     @property
@@ -147,9 +158,7 @@ class Estimator(BaseEstimator):
 
     def __sizeof__(self) -> int:
         """Dask spills and places results by their size, and cannot see into an object."""
-        from dask.sizeof import sizeof
-
-        return sum(sizeof(value) for name, value in vars(self).items() if is_state(name))
+        return sum(engine.sizeof(value) for name, value in vars(self).items() if is_state(name))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -170,18 +179,17 @@ def is_state(attribute: str) -> bool:
 class Supervised(Estimator):
     _default_score: ClassVar[str]
 
+    @fill_docstring()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fit the model on all the rows of `X`.
 
         Parameters
         ----------
-        X : table
-            Anything that `dmlx.as_table` takes. Every column that the other arguments do not name is a feature.
+        $X
         y : str or array-like
             The target: the name of a column of `X`, or an array beside in-memory `X`. If it is a Series that is
             named as a column of `X` and computed from it alone, that column is no feature.
-        sample_weight : str or array-like, optional
-            Each row's weight, given in the same way.
+        $sample_weight
         groups : str or array-like, optional
             Says which rows belong together. Early stopping holds out whole groups.
 
@@ -191,12 +199,35 @@ class Supervised(Estimator):
         """
         return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
 
+    @_fill_docstring
     def predict(self, X: Any) -> Any:
-        """An array for in-memory `X`, and otherwise a Dask array."""
+        """Predict the target of each row of `X`.
+
+        Parameters
+        ----------
+        $X_to_predict
+
+        Returns
+        -------
+        array of shape (n_rows,)
+            A NumPy array for in-memory `X`, and otherwise a lazy Dask array.
+        """
         return per_row(self, "_predict", X)
 
+    @_fill_docstring
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Accuracy for a classifier, and R² for a regressor."""
+        """Return the accuracy of a classifier, or the R² of a regressor. `dmlx.evaluate` gives more, with intervals.
+
+        Parameters
+        ----------
+        $X_to_predict
+        $y
+        $sample_weight
+
+        Returns
+        -------
+        float
+        """
         check_is_fitted(self)
         inputs = Inputs.to_score(X, y, sample_weight)
         task = ScoringTask.of(
@@ -266,8 +297,19 @@ class Classifier(ClassifierMixin, Supervised):
         return True
 
     @available_if(lambda self: self.has_probabilities)
+    @_fill_docstring
     def predict_proba(self, X: Any) -> Any:
-        """A column for each of `classes_`: an array for in-memory `X`, and otherwise a Dask array."""
+        """Predict the probability of each class for each row of `X`.
+
+        Parameters
+        ----------
+        $X_to_predict
+
+        Returns
+        -------
+        array of shape (n_rows, n_classes)
+            The columns follow `classes_`. It is a NumPy array for in-memory `X`, and otherwise a lazy Dask array.
+        """
         return per_row(self, "_class_scores", X)
 
     def _load(self, inputs: Inputs) -> Dataset:

@@ -23,10 +23,25 @@ from dmlx.errors import DmlxError
 from dmlx.metrics.measure import ScoringTask
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
+from dmlx.models.inference import copy_columns, feature_table, per_row, prediction_table
 from dmlx.models.nesting import profile_needs
-from dmlx.models.prediction import copy_columns, feature_table, per_row, predict
 from dmlx.models.preprocessing.base import Fields, Transformer
 from dmlx.plots.specs import ChartSpec
+
+
+def as_estimator(model: Any) -> Estimator:
+    """A dmlx estimator as it is, or a Pipeline of dmlx steps as an estimator of its final model's kind."""
+    if isinstance(model, Pipeline):
+        return chain_of(model)
+    if not isinstance(model, Estimator):
+        raise DmlxError(f"Expected a dmlx estimator, not a {type(model).__module__}.{type(model).__name__}.")
+    return model
+
+
+def as_given(model: Any) -> Any:
+    """The inverse of `as_estimator`: what a user should be handed."""
+    return model.to_pipeline() if isinstance(model, Chain) else model
+
 
 Steps = list[tuple[str, Any]]
 
@@ -172,7 +187,9 @@ class Chain(Estimator):
     def _predicted_table(self, table: Table, kept: list[str], fields: Fields) -> Table:
         """Kept columns travel under other names, so that they come out untransformed."""
         aliases = [table.unused_name(f"kept {at}") for at in range(len(kept))]
-        scored = predict(self.final, self._transformed(copy_columns(table, kept, aliases), True, aliases), aliases)
+        scored = prediction_table(
+            self.final, self._transformed(copy_columns(table, kept, aliases), True, aliases), aliases
+        )
         return copy_columns(scored, aliases, kept).select([*kept, *(name for name, _ in fields)])
 
     def report_items(self) -> list[ChartSpec]:

@@ -1,7 +1,7 @@
 """Categories that a model meets when it scores, but did not see when it was fitted."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -12,9 +12,6 @@ from dmlx.data.columns import Column
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 
-if TYPE_CHECKING:
-    from dmlx.models.base import Estimator
-
 _EXAMPLES = 5
 
 
@@ -23,7 +20,7 @@ class _Unseen(NamedTuple):
     examples: pa.Array  # the smallest values, which do not depend on the order of the rows
 
 
-def count_unseen(model: "Estimator", table: Table) -> pd.DataFrame:
+def count_unseen(model: Any, table: Table) -> pd.DataFrame:
     """One pass over the categorical columns of `table`, which must have the model's own names for them."""
     steps = [step for _, step in getattr(model, "steps_", [("", model)])]
     names = model.input_columns

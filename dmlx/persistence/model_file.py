@@ -22,10 +22,9 @@ from dmlx.data.identity import array_of, from_ipc, to_ipc
 from dmlx.data.publishing import new_file
 from dmlx.data.records import RECORDS
 from dmlx.errors import DmlxError, MissingPathError, without_credentials
-from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator, is_state
 from dmlx.models.parts import Parts
-from dmlx.models.pipeline import Chain
+from dmlx.models.pipeline import Chain, as_estimator, as_given
 from dmlx.persistence.validation import check_state
 
 FORMAT_VERSION = 2

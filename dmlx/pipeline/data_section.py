@@ -12,9 +12,10 @@ from dmlx.data.inputs import read_parquet
 from dmlx.data.samples import SAMPLE_PREFIX
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.models.adapting import as_estimator, as_given
 from dmlx.models.base import Estimator
-from dmlx.models.prediction import copy_columns, predict
+from dmlx.models.inference import copy_columns
+from dmlx.models.pipeline import as_estimator, as_given
+from dmlx.models.predict import predict
 from dmlx.models.preprocessing.derive import Derive, needed_expressions
 from dmlx.pipeline.file import PipelineFile
 

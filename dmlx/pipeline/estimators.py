@@ -12,9 +12,9 @@ from dmlx import names
 from dmlx.data.dataset import Inputs
 from dmlx.errors import suggestion, unknown
 from dmlx.evaluation.trials import OWN_CV, count_folds, inputs_for_fit
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.nesting import work_of
+from dmlx.models.pipeline import as_estimator
 from dmlx.models.validation_rows import require_folds_in_time
 from dmlx.pipeline.document import Place
 from dmlx.pipeline.file import PipelineFile

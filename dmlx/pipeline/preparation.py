@@ -12,9 +12,9 @@ from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.evaluation.scorer import is_scorable, metrics_for
 from dmlx.evaluation.trials import Validation
 from dmlx.metrics.measure import positive_class
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit
+from dmlx.models.pipeline import as_estimator
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
 from dmlx.pipeline.data_section import build_table, choose_features, read_table
 from dmlx.pipeline.estimators import Builder, Setup

@@ -6,7 +6,7 @@ from sklearn.pipeline import make_pipeline
 
 import dmlx
 from dmlx.errors import UnseenCategoryWarning
-from dmlx.models.prediction import unseen_categories
+from dmlx.models.predict import unseen_categories
 
 SEEN = pa.table({"city": ["a", "b", None, "b"], "zip": [1, 2, 1, 2], "x": [0.0, 1, 2, 3], "y": [0, 1, 0, 1]})
 NEW = pa.table({"x": [9.0] * 5, "zip": [1, 1, 7, None, 2], "city": ["z", "c", "z", None, "a"]})

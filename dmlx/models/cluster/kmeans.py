@@ -30,8 +30,8 @@ from dmlx.models.cluster.lloyd import Clustering, rounds
 from dmlx.models.cluster.picking import Picked, draw, merge_picked
 from dmlx.models.cluster.silhouette import mean_silhouette, silhouettes
 from dmlx.models.group_scores import UnitMetric, UnitScores
+from dmlx.models.inference import feature_table, per_row
 from dmlx.models.neighbors.scoring import ScoredByRow, positive_rows
-from dmlx.models.prediction import feature_table, per_row
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 from dmlx.sampling.streams import stream_key
 

@@ -13,7 +13,7 @@ from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.members import votes_of
 from dmlx.models.ensemble.rounds import Settings, boost
-from dmlx.models.prediction import per_row
+from dmlx.models.inference import per_row
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
 from dmlx.models.trees.weights import summarise_weights

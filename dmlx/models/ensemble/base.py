@@ -9,12 +9,11 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from dmlx import rules
 from dmlx.data.dataset import BINS, Dataset, Inputs, load_dataset
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.adapting import as_estimator
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.ensemble.members import Recipe, as_bins, recipe_for
 from dmlx.models.nesting import check_ensemble_size, profile_needs
-from dmlx.models.pipeline import Chain
+from dmlx.models.pipeline import Chain, as_estimator
 from dmlx.models.trees.estimator import TreeModel, shares
 from dmlx.plots.specs import Bars, ChartSpec
 

@@ -19,8 +19,8 @@ from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
 from dmlx.models.ensemble.base import Ensemble
 from dmlx.models.ensemble.members import Recipe, fit_concurrently
+from dmlx.models.inference import per_row
 from dmlx.models.nesting import check_ensemble_size
-from dmlx.models.prediction import per_row
 
 _NO_AND_YES = pa.array([False, True])
 

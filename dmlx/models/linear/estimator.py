@@ -19,7 +19,7 @@ from dmlx.data.records import has_form
 from dmlx.data.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.prediction import per_row
+from dmlx.models.inference import per_row
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.losses import Loss
 from dmlx.optimize.objective import Objective

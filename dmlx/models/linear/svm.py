@@ -13,8 +13,8 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
+from dmlx.models.inference import feature_table
 from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier
-from dmlx.models.prediction import feature_table
 from dmlx.optimize.losses import HINGE, SQUARED_HINGE
 
 MARGIN_LOSSES = {"squared_hinge": SQUARED_HINGE, "hinge": HINGE}

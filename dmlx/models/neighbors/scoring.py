@@ -13,7 +13,7 @@ from dmlx.data.roles import weights_of
 from dmlx.data.table import Table
 from dmlx.errors import unknown
 from dmlx.models.group_scores import ScoredByUnit, UnitMetric
-from dmlx.models.prediction import feature_table
+from dmlx.models.inference import feature_table
 
 
 class ScoredByRow(ScoredByUnit):

@@ -20,7 +20,7 @@ from dmlx.data.profile import ColumnProfile, Use
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.base import Estimator
-from dmlx.models.prediction import feature_table
+from dmlx.models.inference import feature_table
 
 Fields = list[tuple[str, pa.DataType]]
 

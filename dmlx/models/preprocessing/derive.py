@@ -21,7 +21,7 @@ from dmlx.data.profile import profile
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT, decimals_as_floats, is_number, nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
-from dmlx.models.prediction import feature_table
+from dmlx.models.inference import feature_table
 from dmlx.models.preprocessing.base import Transformer
 
 _MOST_SQL_DIGITS = 38  # of a decimal in DuckDB

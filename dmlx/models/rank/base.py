@@ -17,7 +17,7 @@ from dmlx.metrics.ranking import QueryRoles, ndcg_score
 from dmlx.metrics.ranking_queries import RankMetric, query_sums, sum_by_query
 from dmlx.models.base import Supervised
 from dmlx.models.group_scores import ScoredByUnit, UnitMetric, UnitScores
-from dmlx.models.prediction import feature_table, per_row
+from dmlx.models.inference import feature_table, per_row
 
 
 class Ranker(ScoredByUnit):

@@ -30,7 +30,8 @@ from dmlx.data.table import Table
 from dmlx.engine.execution import release
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
-from dmlx.models.prediction import feature_table, per_row, predict
+from dmlx.models.inference import feature_table, per_row
+from dmlx.models.predict import predict
 from dmlx.models.recommend import pairs, scoring
 from dmlx.models.recommend.biases import Biases, fit_biases, no_biases
 from dmlx.models.recommend.ids import UNKNOWN, Ids

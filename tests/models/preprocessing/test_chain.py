@@ -9,8 +9,8 @@ from sklearn.pipeline import Pipeline, make_pipeline
 
 import dmlx
 from dmlx.data.dataset import Inputs, load_dataset
-from dmlx.models.adapting import as_estimator
 from dmlx.models.group_scores import ScoredByUnit
+from dmlx.models.pipeline import as_estimator
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 ROWS = mixed_table(1200).select([*FEATURES, "label"])

@@ -11,7 +11,7 @@ from dmlx.data.dataset import Dataset, Inputs, load_roles
 from dmlx.data.profile import ColumnProfile
 from dmlx.errors import DmlxError
 from dmlx.models.base import Classifier, Regressor
-from dmlx.models.prediction import per_row
+from dmlx.models.inference import per_row
 from dmlx.models.trees.boosting.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT

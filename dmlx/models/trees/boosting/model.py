@@ -13,7 +13,7 @@ from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.prediction import feature_table, per_row
+from dmlx.models.inference import feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.fixed_point import scale_for
 from dmlx.models.trees.boosting.levels import Limits

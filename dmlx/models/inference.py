@@ -1,42 +1,49 @@
-"""Applying a fitted model to a table of any kind."""
+"""Applying a fitted model to a table of any kind: finding the model's columns in it, and predicting block by block.
+
+Hive keys need care, because a key's type is inferred from the folders that are read together. So ``zip=7`` alone is a
+number although beside ``zip=007`` it was text, ``month=01`` is text although ``month=10`` was a number, and the folder
+``lake/month=3`` has no column ``month`` at all. A model knows which columns it needs and what they held, which settles
+each of these cases.
+"""
 
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-from sklearn.pipeline import Pipeline
+import pyarrow.compute as pc
 
 from dmlx import engine
+from dmlx.data.columns import Column, holds
 from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
+from dmlx.data.parquet.hive import narrowest, parse_leniently
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
 from dmlx.engine.context import backend
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
-from dmlx.models.partition_keys import keys_losing_text, with_keys_for, with_keys_from_path
 from dmlx.models.unknown_categories import count_unseen, unseen_sentences
-
-if TYPE_CHECKING:
-    from dmlx.models.base import Estimator
 
 _FEWEST_ROWS_A_TASK = 1024
 
 
-def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
-    """A lazy table of the `keep` columns of `X`, `prediction` and, for a classifier, `proba_<class>`, in row order.
+class FittedModel(Protocol):
+    """What this module needs of a `models.base.Estimator`, which is built on it."""
 
-    A table has no index, so ``to_pandas()`` numbers its rows from 0. Before assigning the result to a DataFrame `X`
-    that has another index, call ``set_axis(X.index)`` on it.
-    """
-    if isinstance(model, Pipeline):
-        from dmlx.models.adapting import as_estimator  # which needs this module
+    columns_: list[Column]
+    has_names_: bool
 
-        model = as_estimator(model).delegate()
+    @property
+    def input_columns(self) -> list[str]: ...
+
+    def delegate(self) -> "FittedModel": ...
+
+
+def prediction_table(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
+    """Return what `dmlx.predict` does, for a model that is not a scikit-learn Pipeline."""
     if not hasattr(model, "_output_fields"):
         raise DmlxError(f"dmlx.predict needs a fitted dmlx model that predicts, not a {type(model).__name__}.")
     model = model.frozen_copy()  # some models build their own graph, and keep `self` in it
@@ -60,19 +67,8 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     return outputs.as_outputs_for(table, [*lists, *(name for name in needed if not embeddings_among([name]))])
 
 
-def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
-    """A row for each column of `X` with categories that the model has not seen: `rows`, their `share`, and `examples`.
-
-    This costs one pass over the categorical columns.
-    """
-    from dmlx.models.adapting import as_estimator  # which needs this module
-
-    model = as_estimator(model).delegate()
-    return count_unseen(model, feature_table(model, as_table(X), has_column_names(X)))
-
-
 def feature_table(
-    model: "Estimator", table: Table, has_names: bool, ignore: Sequence[str] = (), keep: Sequence[str] = ()
+    model: FittedModel, table: Table, has_names: bool, ignore: Sequence[str] = (), keep: Sequence[str] = ()
 ) -> Table:
     """`table` with the model's columns: by name or, if either side is an array, by position among all but `ignore`.
 
@@ -111,7 +107,7 @@ def copy_columns(table: Table, sources: list[str], names: list[str]) -> Table:
     return table.derive(zip(names, table.schema_of(sources).types, strict=True), _same_columns, sources)
 
 
-def per_row(model: "Estimator", method: str, X: Any) -> Any:
+def per_row(model: FittedModel, method: str, X: Any) -> Any:
     """``model.method(Arrow rows)`` over all of `X`: an array for in-memory `X`, and otherwise a Dask array.
 
     In-memory rows are scored on this process's cores even if there is a cluster, since the model is here too.
@@ -134,7 +130,7 @@ def per_row(model: "Estimator", method: str, X: Any) -> Any:
         )
 
 
-def _warn_of_unseen(model: "Estimator", table: Table) -> None:
+def _warn_of_unseen(model: FittedModel, table: Table) -> None:
     if backend.get() == "inline":  # inside a task, where the rows are only a part of what the user scores
         return
     with engine.inline():
@@ -146,9 +142,92 @@ def _same_columns(rows: pa.Table) -> list[pa.ChunkedArray]:
     return rows.columns
 
 
-def _call_on_rows(rows: pa.Table, model: "Estimator", method: str) -> Any:
+def _call_on_rows(rows: pa.Table, model: FittedModel, method: str) -> Any:
     return getattr(model, method)(rows)
 
 
-def _call_on_block(block: Block, model: "Estimator", method: str) -> Any:
+def _call_on_block(block: Block, model: FittedModel, method: str) -> Any:
     return getattr(model, method)(block.rows)
+
+
+def with_keys_from_path(table: Table, names: Sequence[str]) -> Table:
+    """Return `table` with those of `names` that it lacks and that its own path gives as ``key=value``."""
+    if (source := table.stored) is None:
+        return table
+    present = {*table.columns, *_derived_columns(table)}
+    for name in dict.fromkeys(names):
+        if name not in present and name in source.outer_keys:
+            value = narrowest(pa.array([source.outer_keys[name]], pa.string()))[0]
+            table = table.derive([(name, value.type)], _repeated, [], value)
+    return table
+
+
+def with_keys_for(table: Table, columns: Sequence[Column]) -> Table:
+    """Return `table` with each of a model's `columns` that is a hive key, holding what it held in training."""
+    if (source := table.stored) is None:
+        return table
+    derived = _derived_columns(table)
+    table = with_keys_from_path(table, [column.name for column in columns])
+    keys = {*source.keys, *source.outer_keys}.intersection(table.columns) - derived
+    for column in columns:
+        if column.name not in keys or holds(table.schema.field(column.name).type) == column.holds:
+            continue
+        if (texts := source.key_texts(column.name)) is not None:
+            table = _with_key_converted(table, column, texts)
+        elif column.holds == "text":  # the files store the key, as a number or a date
+            table = table.derive([(column.name, pa.string())], _as_text, [column.name])
+    return table
+
+
+def keys_losing_text(table: Table, columns: Sequence[Column]) -> list[str]:
+    """Return the keys that `with_keys_for` may turn from text into other values, as it turns ``007`` into 7."""
+    if (source := table.stored) is None:
+        return []
+    keys = {*source.keys, *source.outer_keys}.intersection(table.columns)
+    text_keys = {name for name in keys if holds(table.schema.field(name).type) == "text"}
+    return [column.name for column in columns if column.name in text_keys and column.holds != "text"]
+
+
+def _derived_columns(table: Table) -> set[str]:
+    """Return the columns that a step has added or replaced. They no longer hold the folders' values."""
+    steps = [step for step in table.plan.steps if step.function is not _repeated]
+    names = {name for step in steps if step.makes is not None for name in step.makes.names}
+    origin = getattr(table.plan.source, "origin", None)
+    return names | _derived_columns(origin) if isinstance(origin, Table) else names
+
+
+def _with_key_converted(table: Table, column: Column, texts: pa.Array) -> Table:
+    """No two of a key's `texts` were given the same value, so each value leads back to its folder's own spelling."""
+    texts = texts.unique().drop_null()
+    inferred = narrowest(texts)
+    converted = texts
+    if column.holds != "text":
+        # A folder that the model cannot use is an error only if its rows are scored.
+        is_usable = pa.array([_can_hold(text, column) for text in texts.to_pylist()], pa.bool_())
+        inferred = inferred.filter(is_usable)
+        converted = parse_leniently(texts.filter(is_usable).to_pylist())
+        if converted is None or not len(converted):
+            return table
+    return table.derive([(column.name, converted.type)], _looked_up, [column.name], inferred, converted, column.holds)
+
+
+def _can_hold(text: str, column: Column) -> bool:
+    value = parse_leniently([text])
+    return value is not None and (value.null_count == 1 or holds(value.type) == column.holds)
+
+
+def _looked_up(rows: pa.Table, inferred: pa.Array, converted: pa.Array, held: str) -> list[pa.ChunkedArray]:
+    values = rows.column(0)
+    positions = pc.index_in(values, inferred.cast(values.type))
+    if len(unusable := values.filter(positions.is_null()).drop_null()):
+        name = rows.column_names[0]
+        raise DmlxError(f"Column {name!r} held {held} when the model was fitted, but a folder is {name}={unusable[0]}.")
+    return [converted.take(positions)]
+
+
+def _repeated(rows: pa.Table, value: pa.Scalar) -> list[pa.Array]:
+    return [pa.repeat(value, rows.num_rows)]
+
+
+def _as_text(rows: pa.Table) -> list[pa.ChunkedArray]:
+    return [rows.column(0).cast(pa.string())]
