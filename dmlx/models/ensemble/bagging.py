@@ -29,8 +29,8 @@ from dmlx.models.pipeline import Chain
 from dmlx.models.trees.budget import check_model_size, room_for_model
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
-from dmlx.models.trees.growing import Bootstrap
 from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
+from dmlx.models.trees.training import RowSampler
 from dmlx.models.trees.weights import summarise_weights
 from dmlx.plots.specs import ChartSpec, Facts
 from dmlx.sampling.streams import permutation, stream_key
@@ -43,7 +43,7 @@ class Bag(NamedTuple):
     """One member's rows and features."""
 
     number: int
-    draws: Bootstrap  # without replacement, its rate is the chance that an observation is kept
+    draws: RowSampler  # without replacement, its rate is the chance that an observation is kept
     with_replacement: bool
     weight: str | None  # the column of the rows' own weights
     features: np.ndarray  # ascending positions
@@ -105,20 +105,20 @@ class _Bagging(Ensemble):
             raise ParameterError(message, "max_features")
         return int(asked) if isinstance(asked, Integral) else max(1, round(asked * n_features))
 
-    def _plan_draws(self, data: Dataset) -> Bootstrap:
+    def _plan_draws(self, data: Dataset) -> RowSampler:
         if self.bootstrap:
             return plan_bootstrap(data, self.max_samples, self.random_state, self.n_estimators)
         n_rows = len(data.table)
         n_draws = min(n_rows, count_draws(self.max_samples, n_rows))
         if self.max_samples is None or data.roles.weight is None or summarise_weights(data).highest <= 1:
-            return Bootstrap(self.random_state, n_rows, n_draws)  # no row stands for several observations
+            return RowSampler(self.random_state, n_rows, n_draws)  # no row stands for several observations
         n_ordinary, total_weight, _ = summarise_weights(data).ordinary()
         share = count_draws(self.max_samples, n_ordinary, total_weight) / max(n_ordinary, total_weight)
         if share >= 1:
-            return Bootstrap(self.random_state, n_rows, n_rows)
-        return Bootstrap(self.random_state, n_rows, min(n_rows, round(share * max(n_rows, total_weight))), rate=share)
+            return RowSampler(self.random_state, n_rows, n_rows)
+        return RowSampler(self.random_state, n_rows, min(n_rows, round(share * max(n_rows, total_weight))), rate=share)
 
-    def _bag(self, number: int, draws: Bootstrap, weight: str | None, n_features: int, n_seen: int) -> Bag:
+    def _bag(self, number: int, draws: RowSampler, weight: str | None, n_features: int, n_seen: int) -> Bag:
         features = permutation(stream_key(self.random_state, "features", number), np.arange(n_seen), n_features)
         return Bag(number, draws, bool(self.bootstrap), weight, np.sort(features))
 

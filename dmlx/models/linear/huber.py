@@ -9,8 +9,8 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset
-from dmlx.data.medians import middle_values
 from dmlx.data.plan import Block
+from dmlx.data.quantiles import middle_values
 from dmlx.data.table import Table
 from dmlx.optimize.losses import far_target
 from dmlx.optimize.objective import chunk_scores

@@ -17,9 +17,9 @@ from dmlx.data.columns import MISSING_INTEGER, Column
 from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.encoding import fit_encoding, variance_of, without_rounding
 from dmlx.data.identity import array_of, exactly_as, is_bytes
-from dmlx.data.medians import middle_values
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Use, profile
+from dmlx.data.quantiles import middle_values
 from dmlx.data.records import has_form
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.preprocessing.base import Transformer

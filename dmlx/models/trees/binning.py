@@ -17,7 +17,7 @@ from dmlx.data.dataset import BINS
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.sketch import Sketch, from_keys, to_keys
 from dmlx.errors import DmlxError
-from dmlx.models.trees.layout import MOST_BINS, MOST_FEATURES, Layout, interleave, lay_out, search_bins
+from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, BinLayout, interleave, lay_out, search_bins
 
 _FEATURES_AT_ONCE = 32
 # Values that lie within this share of each other differ only by rounding.
@@ -33,7 +33,7 @@ class Binner:
         self.columns, self.edges = list(columns), list(edges)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> BinLayout:
         pairs = zip(self.columns, self.edges, strict=True)
         n_bins = [len(edges) + 2 if column.levels is None else len(column.levels) + 1 for column, edges in pairs]
         return lay_out(n_bins, [column.levels is not None for column in self.columns])
@@ -43,7 +43,7 @@ class Binner:
         if any(column.holds == "text" and column.levels is None for column in self.columns):
             return False
         is_flat = all(edges.ndim == 1 and edges.dtype in (np.int64, np.float64) for edges in self.edges)
-        return is_flat and len(self.columns) <= MOST_FEATURES and int(self.layout.n_bins.max()) <= MOST_BINS + 1
+        return is_flat and len(self.columns) <= MAX_FEATURES and int(self.layout.n_bins.max()) <= MAX_BINS + 1
 
     def __call__(self, rows: pa.Table) -> np.ndarray:
         """uint8 (rows, stride). Rows that an ensemble has binned already are not copied."""
@@ -65,12 +65,12 @@ class Binner:
 
 
 def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
-    if len(features) > MOST_FEATURES:
-        raise DmlxError(f"Trees take at most {MOST_FEATURES:,} features, not {len(features):,}.")
+    if len(features) > MAX_FEATURES:
+        raise DmlxError(f"Trees take at most {MAX_FEATURES:,} features, not {len(features):,}.")
     for column in (feature.column for feature in features):
-        if column.levels is not None and len(column.levels) > MOST_BINS:
+        if column.levels is not None and len(column.levels) > MAX_BINS:
             raise DmlxError(
-                f"Column {column.name!r} has {len(column.levels):,} categories, and trees take at most {MOST_BINS:,}. "
+                f"Column {column.name!r} has {len(column.levels):,} categories, and trees take at most {MAX_BINS:,}. "
                 "If it is an id, leave it out of the features."
             )
     edges = [_edges(f.sketch, f.column.is_integer, max_bins) if f.sketch else np.empty(0) for f in features]

@@ -10,8 +10,8 @@ from dmlx.engine import caching as holding
 from dmlx.engine.execution import current_backend
 from dmlx.engine.memory import available_memory
 from dmlx.errors import DmlxError
-from dmlx.models.trees.grower import most_nodes
-from dmlx.models.trees.growing import Recipe
+from dmlx.models.trees.grower import max_nodes
+from dmlx.models.trees.training import TreeParams
 
 _SAMPLE_BYTES, _NODE_BYTES = 17, 90  # what growing and freezing touch for a row, and for a node
 _STATS_BYTES = 32  # a row's share of the copy in which a tree rounds its targets anew
@@ -52,19 +52,19 @@ class Workers(NamedTuple):
         part = min(limits) / sum(limits)
         return cls(cores, max(1, round(cores * part)), int(holding.memory_budget() * part))
 
-    def can_replicate(self, recipe: Recipe, row_bytes: int) -> bool:
+    def can_replicate(self, params: TreeParams, row_bytes: int) -> bool:
         """The table exists twice while it is joined or received, and once while each thread grows a tree."""
-        n_rows, n_busy = recipe.bootstrap.n_rows, min(self.threads, recipe.n_trees)
-        table, growing = n_rows * row_bytes, n_busy * _growing_bytes(recipe, recipe.bootstrap.n_draws or n_rows)
+        n_rows, n_busy = params.bootstrap.n_rows, min(self.threads, params.n_trees)
+        table, growing = n_rows * row_bytes, n_busy * _growing_bytes(params, params.bootstrap.n_draws or n_rows)
         return table + max(table, growing) <= _PEAK * max(self.room, _LEAST_SHARE)
 
-    def budget(self, recipe: Recipe, row_bytes: int) -> Budget:
-        n_rows, share = recipe.bootstrap.n_rows, max(_LEAST_SHARE, self.room // (_SHARES * self.threads))
+    def budget(self, params: TreeParams, row_bytes: int) -> Budget:
+        n_rows, share = params.bootstrap.n_rows, max(_LEAST_SHARE, self.room // (_SHARES * self.threads))
         # A subtree's rows exist twice: as they came from the shards, and joined.
         received = share // row_bytes
-        fitting = int(received * min(1, 3 * share / (2 * share + _growing_bytes(recipe, received))))
+        fitting = int(received * min(1, 3 * share / (2 * share + _growing_bytes(params, received))))
         # Even where one task could hold a whole tree's rows, there must be subtrees enough for every core.
-        task_rows = max(1, min(fitting, n_rows // max(_FEWEST_SUBTREES, self.cores // recipe.n_trees)))
+        task_rows = max(1, min(fitting, n_rows // max(_FEWEST_SUBTREES, self.cores // params.n_trees)))
         # Each wave reads all shards. So it carries a fixed part of the table, even if its rows must wait on disk.
         wave_rows = max(self.cores * share // row_bytes, n_rows // _MOST_WAVES)
         return Budget(
@@ -77,10 +77,10 @@ class Workers(NamedTuple):
         )
 
 
-def _growing_bytes(recipe: Recipe, n_rows: int) -> int:
-    nodes_a_row = _CLASS_NODES_A_ROW if recipe.n_classes else _REGRESSION_NODES_A_ROW
-    row_bytes = _SAMPLE_BYTES + _STATS_BYTES * bool(recipe.rules.target_unit)
-    return int(row_bytes * n_rows + _NODE_BYTES * min(most_nodes(n_rows, recipe.rules), nodes_a_row * n_rows))
+def _growing_bytes(params: TreeParams, n_rows: int) -> int:
+    nodes_a_row = _CLASS_NODES_A_ROW if params.n_classes else _REGRESSION_NODES_A_ROW
+    row_bytes = _SAMPLE_BYTES + _STATS_BYTES * bool(params.rules.target_unit)
+    return int(row_bytes * n_rows + _NODE_BYTES * min(max_nodes(n_rows, params.rules), nodes_a_row * n_rows))
 
 
 def room_for_model() -> int:

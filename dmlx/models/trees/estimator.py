@@ -13,13 +13,12 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
-from dmlx.models.trees.growing import Bootstrap, Grown, Recipe
-from dmlx.models.trees.histogram import MOST_ROWS
-from dmlx.models.trees.layout import MOST_BINS
-from dmlx.models.trees.plans import Plan, grow_trees, make_plan
+from dmlx.models.trees.histogram import MAX_ROWS
+from dmlx.models.trees.layout import MAX_BINS
+from dmlx.models.trees.plans import ForestPlan, grow_trees, make_plan
 from dmlx.models.trees.predictor import sum_trees
 from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
-from dmlx.models.trees.training import Scales, choose_scales
+from dmlx.models.trees.training import GrownTree, RowSampler, RowScales, TreeParams, choose_scales
 from dmlx.models.trees.tree import Tree, is_sound
 from dmlx.models.trees.weights import effective_share, narrow_weight_gaps, summarise_weights
 from dmlx.plots.specs import Bars, ChartSpec
@@ -46,7 +45,7 @@ class BinnedModel(Estimator):
         "max_leaf_nodes": rules.whole(2) | rules.NONE,
         "min_samples_leaf": rules.whole(1) | rules.FRACTION,
         "max_features": rules.one_of("sqrt", "log2") | rules.whole(1) | rules.FRACTION | rules.NONE,
-        "max_bins": rules.whole(2, MOST_BINS),
+        "max_bins": rules.whole(2, MAX_BINS),
         "categorical_features": rules.COLUMNS,
         "random_state": rules.SEED,
     }
@@ -136,14 +135,14 @@ class TreeModel(BinnedModel):
         plan, _ = self._prepare(data, n_trees=1)
         self._keep_trees(grow_trees(plan)[0])
 
-    def _bootstrap(self, data: Dataset) -> Bootstrap:
+    def _bootstrap(self, data: Dataset) -> RowSampler:
         """Say which rows each tree takes."""
-        return Bootstrap(self.random_state, len(data.table), None)
+        return RowSampler(self.random_state, len(data.table), None)
 
-    def _prepare(self, data: Dataset, n_trees: int) -> tuple[Plan, Scales]:
+    def _prepare(self, data: Dataset, n_trees: int) -> tuple[ForestPlan, RowScales]:
         """Bin the table, and say how to grow trees on it. All refusals come before the first pass."""
-        if (n_rows := len(data.table)) > MOST_ROWS:
-            raise DmlxError(f"Trees take at most {MOST_ROWS:,} rows, not {n_rows:,}.")
+        if (n_rows := len(data.table)) > MAX_ROWS:
+            raise DmlxError(f"Trees take at most {MAX_ROWS:,} rows, not {n_rows:,}.")
         binner = fit_binner(data.features, self.max_bins)
         n_tried = self._n_tried(len(data.features))
         bootstrap = self._bootstrap(data)
@@ -158,10 +157,10 @@ class TreeModel(BinnedModel):
             target_unit=scales.target_unit,
         )
         n_classes = 0 if data.roles.classes is None else len(data.roles.classes)
-        recipe = Recipe(binner.layout, growth, scales.of_leaves, n_classes, bootstrap, int(n_trees))
-        return make_plan(data, binner, scales, self.max_bins, recipe), scales
+        params = TreeParams(binner.layout, growth, scales.of_leaves, n_classes, bootstrap, int(n_trees))
+        return make_plan(data, binner, scales, self.max_bins, params), scales
 
-    def _split_rules(self, data: Dataset, scales: Scales, bootstrap: Bootstrap) -> SplitRules:
+    def _split_rules(self, data: Dataset, scales: RowScales, bootstrap: RowSampler) -> SplitRules:
         """The evidence for sorting categories is measured in distinct rows of a bootstrap sample."""
         weights, min_leaf = data.weights, self._min_leaf(data)
         has_class_weights = getattr(self, "class_weight", None) is not None
@@ -183,7 +182,7 @@ class TreeModel(BinnedModel):
         weight_worth = draw_worth / scales.weight
         return SplitRules(criterion, min_leaf, self._random_cuts, row_worth, weight_worth, scales.gain_to_squares)
 
-    def _keep_trees(self, grown: list[Grown]) -> None:
+    def _keep_trees(self, grown: list[GrownTree]) -> None:
         self.trees_ = [entry.tree for entry in grown]
         self.feature_importances_ = shares(sum(shares(entry.gains) for entry in grown))
 

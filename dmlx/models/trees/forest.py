@@ -18,11 +18,10 @@ from dmlx.errors import ParameterError
 from dmlx.models.trees import importance, out_of_bag
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel, TreeRegressor
-from dmlx.models.trees.growing import Bootstrap
 from dmlx.models.trees.out_of_bag import OutOfBag, Voting
 from dmlx.models.trees.plans import Analysis, grow_trees
 from dmlx.models.trees.resampling import check_max_samples, plan_bootstrap
-from dmlx.models.trees.training import Scales, bin_block
+from dmlx.models.trees.training import RowSampler, RowScales, bin_block
 from dmlx.models.trees.tree import Tree
 from dmlx.plots.specs import Bars, ChartSpec, Facts, Lines
 
@@ -53,10 +52,10 @@ class _Forest(TreeModel):
 
     def _fit(self, data: Dataset) -> None:
         plan, scales = self._prepare(data, self.n_estimators)
-        recipe, analyses = plan.recipe, dict[str, Analysis]()
-        voting = Voting(recipe.layout, recipe.bootstrap, recipe.n_classes, getattr(self, "_votes_hard", False))
+        params, analyses = plan.params, dict[str, Analysis]()
+        voting = Voting(params.layout, params.bootstrap, params.n_classes, getattr(self, "_votes_hard", False))
         if self.oob_importance:
-            analyses["rises"] = partial(importance.analyse, plan.blocks, recipe, plan.block_rows)
+            analyses["rises"] = partial(importance.analyse, plan.blocks, params, plan.block_rows)
         if self.oob_score and self.bootstrap:
             analyses["oob"] = partial(out_of_bag.analyse, plan.blocks, voting, not data.is_lazy)
         grown, found = grow_trees(plan, analyses)
@@ -68,7 +67,7 @@ class _Forest(TreeModel):
             lazy = partial(_lazy_out_of_bag, data, self._binner, scales, self.trees_, voting)
             self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(found["oob"].predictions))
 
-    def _bootstrap(self, data: Dataset) -> Bootstrap:
+    def _bootstrap(self, data: Dataset) -> RowSampler:
         if not self.bootstrap:
             return super()._bootstrap(data)
         check_max_samples(self.max_samples, data)
@@ -99,7 +98,7 @@ class _Forest(TreeModel):
         return shown
 
 
-def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: Scales, trees: list[Tree], voting: Voting) -> Any:
+def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: RowScales, trees: list[Tree], voting: Voting) -> Any:
     binned = data.blocks().map(bin_block, binner, data.roles, scales)
     arrays = binned.map(out_of_bag.predict_block, engine.broadcast("model", trees), voting)
     like = np.empty((0, voting.n_classes) if voting.n_classes else 0)
@@ -146,7 +145,7 @@ class RandomForestClassifier(TreeClassifier, _Forest):
     def _class_weight(self, inputs: Inputs) -> Any:
         return "balanced" if self.class_weight == "balanced_subsample" else self.class_weight
 
-    def _bootstrap(self, data: Dataset) -> Bootstrap:
+    def _bootstrap(self, data: Dataset) -> RowSampler:
         """With "balanced_subsample", rows are drawn by sample weight, and the class weights multiply their counts."""
         if self.class_weight != "balanced_subsample" or not self.bootstrap:
             return super()._bootstrap(data)

@@ -8,15 +8,15 @@ from dmlx.errors import DmlxError
 from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.grower import Workspace
 from dmlx.models.trees.histogram import VALUE, BinnedRows, is_regression, tally
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.rescaling import centre_and_reach, target_bounds
 from dmlx.models.trees.splitting import NO_MISSING
 from dmlx.models.trees.tree import (
     CATEGORY_SET,
     LEAF,
+    MAX_NODES,
     MISSING_LEFT,
     MISSING_RIGHT,
-    MOST_NODES,
     Tree,
     pack,
     set_length,
@@ -27,7 +27,7 @@ from dmlx.sampling.streams import word_at
 RECENT_LEAVES = 4096
 
 
-class TargetScale(NamedTuple):
+class LeafScale(NamedTuple):
     """A regression leaf's value is ``centre + unit × (sum of VALUE) / (sum of WEIGHT)``."""
 
     centre: float = 0.0
@@ -35,41 +35,41 @@ class TargetScale(NamedTuple):
     is_per_node: bool = False  # whether each leaf has a centre and a unit of its own instead: see `rescaling`
 
 
-class Frozen(NamedTuple):
+class FrozenTree(NamedTuple):
     tree: Tree
     gains: np.ndarray  # float64 (nodes,): 0 for a leaf
 
 
-def freeze(rows: BinnedRows, layout: Layout, n_nodes: int, scale: TargetScale, space: Workspace) -> Frozen:
+def freeze(rows: BinnedRows, layout: BinLayout, n_nodes: int, scale: LeafScale, space: Workspace) -> FrozenTree:
     """The tree in `space`."""
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
     check_tree_size(n_nodes, n_entries)
     nodes, sets, gains = _in_preorder(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
     n_entries = _write_leaves(rows, scale, space, np.zeros(RECENT_LEAVES, np.uint64), out)
-    return Frozen(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
+    return FrozenTree(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
 
 
 def check_tree_size(n_nodes: int, n_entries: int) -> None:
-    if max(n_nodes, n_entries) >= MOST_NODES:
-        raise DmlxError(f"A tree can have {MOST_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
+    if max(n_nodes, n_entries) >= MAX_NODES:
+        raise DmlxError(f"A tree can have {MAX_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
 
 
 def freeze_splits(
-    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: Layout
+    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The frozen nodes and sets, and each feature's summed gain. A leaf has one entry, its place in `grown`."""
     nodes, sets, gains = _in_preorder(grown, n_nodes, grown_sets, layout)
     return nodes, sets, gains_by_feature(nodes, gains, layout)
 
 
-def gains_by_feature(nodes: np.ndarray, gains: np.ndarray, layout: Layout) -> np.ndarray:
+def gains_by_feature(nodes: np.ndarray, gains: np.ndarray, layout: BinLayout) -> np.ndarray:
     """The gains of frozen nodes, summed in preorder."""
     return np.bincount(nodes.astype(np.uint16), gains, len(layout.n_bins))
 
 
 def _in_preorder(
-    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: Layout
+    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     nodes, sets, gains = np.empty(n_nodes, np.uint64), np.empty(grown_sets[0], np.uint32), np.zeros(n_nodes)
     n_sets = _write_preorder(grown, grown_sets, layout, np.empty((n_nodes, 2), np.int64), nodes, sets, gains)
@@ -80,7 +80,7 @@ def _in_preorder(
 def _write_preorder(
     grown: np.ndarray,
     grown_sets: np.ndarray,
-    layout: Layout,
+    layout: BinLayout,
     pending: np.ndarray,
     nodes: np.ndarray,
     sets: np.ndarray,
@@ -105,7 +105,7 @@ def _write_preorder(
 
 
 @kernel(writes=("space", "recent", "out"))
-def _write_leaves(rows: BinnedRows, scale: TargetScale, space: Workspace, recent: np.ndarray, out: Tree) -> int:
+def _write_leaves(rows: BinnedRows, scale: LeafScale, space: Workspace, recent: np.ndarray, out: Tree) -> int:
     """Give the leaves their entries, and return how many there are."""
     n_entries = 0
     for number in range(len(out.nodes)):
@@ -119,7 +119,7 @@ def _write_leaves(rows: BinnedRows, scale: TargetScale, space: Workspace, recent
 
 @helper
 def _write_split(
-    node: np.void, grown: np.ndarray, grown_sets: np.ndarray, layout: Layout, sets: np.ndarray, n_sets: int
+    node: np.void, grown: np.ndarray, grown_sets: np.ndarray, layout: BinLayout, sets: np.ndarray, n_sets: int
 ) -> tuple[int, int]:
     """The node's word, still without its right child, and the new length of `sets`."""
     kind, feature, cut = signed(node["kind"]), node["feature"], signed(node["cut"])
@@ -145,7 +145,7 @@ def _link_right_child(nodes: np.ndarray, sets: np.ndarray, parent: int, child: i
 
 @helper
 def _write_entries(
-    rows: BinnedRows, samples: np.ndarray, scale: TargetScale, space: Workspace, out: Tree, first: int
+    rows: BinnedRows, samples: np.ndarray, scale: LeafScale, space: Workspace, out: Tree, first: int
 ) -> int:
     """Write a leaf's entries from `first` on, the largest (of equals, the lowest class) in front. Returns how many."""
     scratch = space.histograms

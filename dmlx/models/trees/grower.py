@@ -22,7 +22,7 @@ from dmlx.models.trees.histogram import (
     row_of,
     span_of,
 )
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
 from dmlx.models.trees.rescaling import gain_factor, rescale, target_bounds
 from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_possible_gain, best_split
@@ -64,13 +64,13 @@ class Workspace(NamedTuple):
     stats: np.ndarray  # int64: if nodes round their targets anew, the memory of `BinnedRows.stats`, and otherwise empty
 
 
-def most_nodes(n_rows: int, rules: GrowthRules) -> int:
+def max_nodes(n_rows: int, rules: GrowthRules) -> int:
     return 2 * min(max(1, n_rows // rules.split.min_leaf), rules.max_leaves, 2 ** min(rules.max_depth, 62))
 
 
-def allocate_workspace(layout: Layout, n_rows: int, n_classes: int, rules: GrowthRules) -> Workspace:
+def allocate_workspace(layout: BinLayout, n_rows: int, n_classes: int, rules: GrowthRules) -> Workspace:
     """Most of this is never touched, and so never takes memory."""
-    n_features, n_nodes = len(layout.n_bins), most_nodes(n_rows, rules)
+    n_features, n_nodes = len(layout.n_bins), max_nodes(n_rows, rules)
     return Workspace(
         samples=np.empty(n_rows + 1, np.int64),
         spare=np.empty(n_rows + 1, np.int64),
@@ -99,7 +99,7 @@ def draw_samples(rows: BinnedRows, counts: np.ndarray, samples: np.ndarray) -> i
 
 
 @kernel(writes=("space",))
-def grow(rows: BinnedRows, layout: Layout, n_samples: int, key: int, rules: GrowthRules, space: Workspace) -> int:
+def grow(rows: BinnedRows, layout: BinLayout, n_samples: int, key: int, rules: GrowthRules, space: Workspace) -> int:
     """Grow a tree in `space.nodes` and return their number, or OUT_OF_SETS if `space.sets` is too short."""
     nodes, n_nodes, n_searched, n_waiting = space.nodes, 1, 0, 0
     open_node(nodes[0], key, 0, n_samples, 0)
@@ -119,7 +119,7 @@ def grow(rows: BinnedRows, layout: Layout, n_samples: int, key: int, rules: Grow
 
 
 @helper
-def _search(rows: BinnedRows, layout: Layout, index: int, rules: GrowthRules, space: Workspace) -> bool:
+def _search(rows: BinnedRows, layout: BinLayout, index: int, rules: GrowthRules, space: Workspace) -> bool:
     """Find a node's best split among its first `n_tried` features that are not constant, and say if it has one."""
     node, constants, scratch = space.nodes[index], space.constants[index], space.histograms
     samples = space.samples[node["start"] : node["stop"]]
@@ -188,7 +188,7 @@ def try_feature(
     node: np.void,
     feature: int,
     base: int,
-    layout: Layout,
+    layout: BinLayout,
     totals: NodeStats,
     rules: SplitRules,
     unbeatable: float,
@@ -208,7 +208,7 @@ def try_feature(
 
 
 @helper
-def _split(rows: BinnedRows, layout: Layout, index: int, left: int, space: Workspace) -> None:
+def _split(rows: BinnedRows, layout: BinLayout, index: int, left: int, space: Workspace) -> None:
     node = space.nodes[index]
     open_children(space.nodes, index, left, part_samples(rows, layout, node, space.sets, space))
     for word in range(space.constants.shape[1]):
@@ -216,7 +216,7 @@ def _split(rows: BinnedRows, layout: Layout, index: int, left: int, space: Works
 
 
 @helper
-def part_samples(rows: BinnedRows, layout: Layout, node: np.void, sets: np.ndarray, space: Workspace) -> int:
+def part_samples(rows: BinnedRows, layout: BinLayout, node: np.void, sets: np.ndarray, space: Workspace) -> int:
     """Part a node's samples, keeping their order and without branching on them. Returns where the right ones start."""
     samples, spare = space.samples[node["start"] : node["stop"]], space.spare
     offset, mask = layout.offset[node["feature"]], layout.mask[node["feature"]]

@@ -10,10 +10,10 @@ import numpy as np
 
 from dmlx.intrinsics import count_bits, load_uint16, lowest_bit, prefetch, take_marks
 from dmlx.jit import helper, signed, unsigned
-from dmlx.models.trees.layout import CACHE_LINE, Layout
+from dmlx.models.trees.layout import CACHE_LINE, BinLayout
 
 LOOKAHEAD = 24  # rows between asking memory for one and using it
-MOST_ROWS = 2**32 - 1
+MAX_ROWS = 2**32 - 1
 WEIGHT, VALUE, SQUARE, TARGET = range(4)  # fixed-point w, wy, wy² and y
 
 _CHUNK = 256  # rows that stay in cache while all of a batch's features are counted
@@ -70,7 +70,7 @@ class _Row(NamedTuple):
     form: _Form
 
 
-def allocate_histograms(layout: Layout, n_classes: int, n_features: int) -> Histograms:
+def allocate_histograms(layout: BinLayout, n_classes: int, n_features: int) -> Histograms:
     """Room for any `n_features` features at once."""
     n_slots, most_bins = max(2, n_classes), int(layout.n_bins.max())
     n_bins = int(np.sort(layout.n_bins)[-n_features:].sum()) + 64 * n_features
@@ -157,7 +157,7 @@ def _tally_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> 
 @helper
 def add_samples(
     rows: BinnedRows,
-    layout: Layout,
+    layout: BinLayout,
     samples: np.ndarray,
     batch: np.ndarray,
     n_slots: int,

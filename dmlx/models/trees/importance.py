@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.models.trees.growing import Grown, Recipe, trees_of
 from dmlx.models.trees.predictor import find_leaves, first_entries
-from dmlx.models.trees.training import TrainingRows
+from dmlx.models.trees.training import GrownTree, TrainingRows, TreeParams, trees_of
 from dmlx.models.trees.tree import Tree
 from dmlx.sampling.streams import permutation, stream_key
 
@@ -35,20 +34,20 @@ class Rises(NamedTuple):
         return rises.mean(axis=0), rises.std(axis=0)
 
 
-def analyse(blocks: engine.Blocks, recipe: Recipe, block_rows: int, batches: list[engine.Task]) -> engine.Task:
+def analyse(blocks: engine.Blocks, params: TreeParams, block_rows: int, batches: list[engine.Task]) -> engine.Task:
     """A node for the `Rises` of `blocks` of `TrainingRows`. Where runs are few, tasks divide the trees too."""
-    donors = _sample_rows(blocks, recipe, block_rows) if recipe.bootstrap.n_rows > block_rows else None
-    n_groups = min(recipe.n_trees, math.ceil(_TASKS_A_CORE * engine.cores() / len(blocks.partitions)))
-    ends = [recipe.n_trees * group // n_groups for group in range(n_groups + 1)]
+    donors = _sample_rows(blocks, params, block_rows) if params.bootstrap.n_rows > block_rows else None
+    n_groups = min(params.n_trees, math.ceil(_TASKS_A_CORE * engine.cores() / len(blocks.partitions)))
+    ends = [params.n_trees * group // n_groups for group in range(n_groups + 1)]
     groups = [
-        blocks.map(_block_rises, batches, numbers, donors, recipe).reduce("tree-importance", engine.add)
+        blocks.map(_block_rises, batches, numbers, donors, params).reduce("tree-importance", engine.add)
         for numbers in map(range, ends, ends[1:])
     ]
     return engine.stage("tree-importance-join")(_stacked, groups)
 
 
-def _sample_rows(blocks: engine.Blocks, recipe: Recipe, n_rows: int) -> engine.Task:
-    rows = permutation(stream_key(recipe.bootstrap.seed, "donors"), np.arange(n_rows), recipe.bootstrap.n_rows)
+def _sample_rows(blocks: engine.Blocks, params: TreeParams, n_rows: int) -> engine.Task:
+    rows = permutation(stream_key(params.bootstrap.seed, "donors"), np.arange(n_rows), params.bootstrap.n_rows)
     runs = blocks.map(_chosen_bins, engine.broadcast("tree-donor-rows", np.sort(rows))).per_partition("tree-donors")
     return engine.stage("tree-donors-join", broadcast=True)(_concatenated, runs)
 
@@ -67,25 +66,25 @@ def _stacked(groups: list[Rises]) -> Rises:
 
 
 def _block_rises(
-    rows: TrainingRows, batches: list[list[Grown]], numbers: range, donors: np.ndarray | None, recipe: Recipe
+    rows: TrainingRows, batches: list[list[GrownTree]], numbers: range, donors: np.ndarray | None, params: TreeParams
 ) -> Rises:
     trees = trees_of(batches)
-    return _stacked([_tree_rises(rows, trees[number], number, donors, recipe) for number in numbers])
+    return _stacked([_tree_rises(rows, trees[number], number, donors, params) for number in numbers])
 
 
-def _tree_rises(rows: TrainingRows, tree: Tree, number: int, donors: np.ndarray | None, recipe: Recipe) -> Rises:
-    held_out, layout = np.flatnonzero(recipe.bootstrap.counts_of(number, rows) == 0), recipe.layout
+def _tree_rises(rows: TrainingRows, tree: Tree, number: int, donors: np.ndarray | None, params: TreeParams) -> Rises:
+    held_out, layout = np.flatnonzero(params.bootstrap.counts_of(number, rows) == 0), params.layout
     bins, truth, positions = rows.binned.bins[held_out], rows.truth[held_out], np.arange(len(held_out))
     weights = rows.sample_weight[held_out] if len(rows.sample_weight) else np.ones(len(held_out))
 
     def loss() -> float:
         entries = first_entries(find_leaves(tree, layout, bins, positions))
         with np.errstate(over="ignore", invalid="ignore"):  # a target beyond 1e154 has no finite square
-            losses = tree.outputs[entries] != truth if recipe.n_classes else (tree.values[entries] - truth) ** 2
+            losses = tree.outputs[entries] != truth if params.n_classes else (tree.values[entries] - truth) ** 2
             return float((losses * weights).sum())
 
     donors = bins if donors is None else donors
-    key = stream_key(recipe.bootstrap.seed, "importance", number) ^ rows.start
+    key = stream_key(params.bootstrap.seed, "importance", number) ^ rows.start
     replacements, baseline, rises = donors[permutation(key, positions, len(donors))], loss(), []
     for offset, mask in zip(layout.offset, layout.mask, strict=True):
         own = np.s_[:, offset : offset + 1 + (mask > 255)]

@@ -9,14 +9,14 @@ from dmlx.intrinsics import load_uint16
 from dmlx.jit import helper, kernel
 
 MISSING_BIN = 0
-MOST_BINS = 65_535  # not counting the missing one
-MOST_FEATURES = 65_535
+MAX_BINS = 65_535  # not counting the missing one
+MAX_FEATURES = 65_535
 
 CACHE_LINE = 64
 _CHUNK = 512
 
 
-class Layout(NamedTuple):
+class BinLayout(NamedTuple):
     """A feature takes one byte, or two if it has more than 256 bins. Both are read as two bytes and a mask."""
 
     offset: np.ndarray  # uint32 (features,)
@@ -26,11 +26,11 @@ class Layout(NamedTuple):
     stride: int  # bytes a row
 
 
-def lay_out(n_bins: Sequence[int], is_category: Sequence[bool]) -> Layout:
+def lay_out(n_bins: Sequence[int], is_category: Sequence[bool]) -> BinLayout:
     widths = np.where(np.array(n_bins) > 256, 2, 1)
     stride = int(widths.sum()) + 1  # the spare byte makes the last two-byte read safe
     aligned = 1 << (stride - 1).bit_length()
-    return Layout(
+    return BinLayout(
         (np.cumsum(widths) - widths).astype(np.uint32),
         (256**widths - 1).astype(np.uint16),
         np.array(n_bins, np.uint32),
@@ -48,7 +48,7 @@ def join_aligned(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @helper
-def bin_at(bins: np.ndarray, layout: Layout, address: int, feature: int) -> int:
+def bin_at(bins: np.ndarray, layout: BinLayout, address: int, feature: int) -> int:
     """A feature's bin in the row that starts at byte `address`."""
     return load_uint16(bins, address + layout.offset[feature]) & layout.mask[feature]
 
@@ -75,7 +75,7 @@ def _search(keys: np.ndarray, edges: np.ndarray, found: np.ndarray) -> None:
 
 
 @kernel(writes=("bins",))
-def interleave(columns: np.ndarray, first: int, layout: Layout, bins: np.ndarray) -> None:
+def interleave(columns: np.ndarray, first: int, layout: BinLayout, bins: np.ndarray) -> None:
     """Copy `columns`, uint16 (features, rows) from feature `first` on, into `bins`, uint8 (rows, stride)."""
     for start in range(0, len(bins), _CHUNK // 4):
         rows = bins[start : start + _CHUNK // 4]

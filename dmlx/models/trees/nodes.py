@@ -7,7 +7,7 @@ import numpy as np
 
 from dmlx.jit import helper, signed, subroutine
 from dmlx.models.trees.histogram import NodeStats
-from dmlx.models.trees.layout import MISSING_BIN, Layout
+from dmlx.models.trees.layout import MISSING_BIN, BinLayout
 from dmlx.models.trees.splitting import NO_GAIN, SQUARED_ERROR, Histogram, Split
 from dmlx.models.trees.tree import (
     CATEGORY_SET,
@@ -49,7 +49,7 @@ def keep_if_better(
     histogram: Histogram,
     totals: NodeStats,
     criterion: int,
-    layout: Layout,
+    layout: BinLayout,
     sets: np.ndarray,
 ) -> None:
     """Make `split` the node's own if it gains more. A category set goes after those in use, until `settle`."""
@@ -61,7 +61,7 @@ def keep_if_better(
 
 
 @helper
-def settle(node: np.void, layout: Layout, sets: np.ndarray) -> None:
+def settle(node: np.void, layout: BinLayout, sets: np.ndarray) -> None:
     """End a node's search, and keep its category set if it has one."""
     if node["gain"] != NO_GAIN and node["kind"] == CATEGORY_SET:
         sets[0] += set_length(sets[node["cut"] + 1], layout.n_bins[node["feature"]])

@@ -1,6 +1,6 @@
 """Out-of-bag analysis: each row is predicted by the trees that did not draw it.
 
-A task takes a block of rows and all the trees, in order, and returns sums. Bootstrap counts are generated again, never
+A task takes a block of rows and all the trees, in order, and returns sums. RowSampler counts are generated again, never
 stored. Scores use the sample weights but not the class weights. Rows that no tree left out count for nothing.
 
 Strength and correlation follow Breiman (2001), from hard votes. A row's margin is the share of votes for its class
@@ -17,18 +17,17 @@ from dmlx import engine
 from dmlx.data.moments import Moments, merge_moments
 from dmlx.jit import kernel, signed, unsigned
 from dmlx.metrics.regression import r_squared
-from dmlx.models.trees.growing import Bootstrap, Grown, trees_of
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.predictor import add_leaf, find_leaves
-from dmlx.models.trees.training import TrainingRows
+from dmlx.models.trees.training import GrownTree, RowSampler, TrainingRows, trees_of
 from dmlx.models.trees.tree import Tree, unpack
 
 _RIGHT, _RIVAL, _HELD_OUT = range(3)
 
 
 class Voting(NamedTuple):
-    layout: Layout
-    bootstrap: Bootstrap
+    layout: BinLayout
+    bootstrap: RowSampler
     n_classes: int  # 0 for regression
     hard: bool
 
@@ -79,7 +78,7 @@ def _merge(first: OutOfBag, second: OutOfBag) -> OutOfBag:
     return engine.add(first, second)._replace(spread=merge_moments(first.spread, second.spread))
 
 
-def _analyse_block(rows: TrainingRows, batches: list[list[Grown]], voting: Voting, keep_rows: bool) -> OutOfBag:
+def _analyse_block(rows: TrainingRows, batches: list[list[GrownTree]], voting: Voting, keep_rows: bool) -> OutOfBag:
     return _analyse(rows, trees_of(batches), voting, keep_rows)
 
 

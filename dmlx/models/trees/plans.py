@@ -16,15 +16,22 @@ from dmlx.engine.caching import reserve
 from dmlx.engine.context import listeners, reporter
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.budget import Budget, Workers, asked_plan
-from dmlx.models.trees.growing import Grown, Recipe
 from dmlx.models.trees.replicated import grow_batches, whole_table
 from dmlx.models.trees.spread.driver import grow_spread
-from dmlx.models.trees.training import Scales, TrainingRows, bin_block, bytes_a_row, join_rows
+from dmlx.models.trees.training import (
+    GrownTree,
+    RowScales,
+    TrainingRows,
+    TreeParams,
+    bin_block,
+    bytes_per_row,
+    join_rows,
+)
 
 _TASKS_A_CORE = 4  # between two looks at the journal
 _RUNS_A_CORE = 16  # at most, in a pass over the whole table
 
-# Given nodes for all the trees, as lists of `Grown`, it makes a node for its result.
+# Given nodes for all the trees, as lists of `GrownTree`, it makes a node for its result.
 Analysis = Callable[[list[engine.Task]], engine.Task]
 
 
@@ -34,8 +41,8 @@ class Shards:
     first_blocks: list[int]
 
 
-class Plan(NamedTuple):
-    recipe: Recipe
+class ForestPlan(NamedTuple):
+    params: TreeParams
     table: engine.Task | Shards  # a node gives the whole table
     budget: Budget
     block_rows: int
@@ -49,7 +56,7 @@ class Plan(NamedTuple):
             return engine.Blocks(
                 [engine.Partition(at, _cut_shard, (run.produce, run.args, size)) for at, run in shards]
             )
-        n_blocks = -(-self.recipe.bootstrap.n_rows // size)
+        n_blocks = -(-self.params.bootstrap.n_rows // size)
         runs = engine.split_into_partitions(n_blocks, max_blocks=-(-n_blocks // (_RUNS_A_CORE * engine.cores())))
         return engine.Blocks([engine.Partition(run.start, _cut_whole, (self.table, run, size)) for run in runs])
 
@@ -63,12 +70,12 @@ def _cut_whole(whole: TrainingRows, blocks: range, size: int) -> Iterator[Traini
     return (whole.between(block * size, (block + 1) * size) for block in blocks)
 
 
-def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, recipe: Recipe) -> Plan:
+def make_plan(data: Dataset, binner: Binner, scales: RowScales, max_bins: int, params: TreeParams) -> ForestPlan:
     """Start binning the table. Fits that run side by side on the same rows and columns share the result."""
     n_rows = len(data.table)
-    asked, workers, row_bytes = asked_plan(), Workers.present(), bytes_a_row(binner.layout, data.roles, scales)
-    is_spread = asked == "spread" or (asked == "auto" and not workers.can_replicate(recipe, row_bytes))
-    budget, size = workers.budget(recipe, row_bytes), block_rows(len(data.column_names))
+    asked, workers, row_bytes = asked_plan(), Workers.present(), bytes_per_row(binner.layout, data.roles, scales)
+    is_spread = asked == "spread" or (asked == "auto" and not workers.can_replicate(params, row_bytes))
+    budget, size = workers.budget(params, row_bytes), block_rows(len(data.column_names))
 
     def make() -> engine.Task | Shards:
         blocks = data.blocks(max_blocks=max(1, budget.shard_rows // size) if is_spread else None)
@@ -82,7 +89,7 @@ def make_plan(data: Dataset, binner: Binner, scales: Scales, max_bins: int, reci
         engine.report_note(f"Plan: spread, with {binned} in {len(table.first_blocks):,} shard(s).")
     else:
         engine.report_note(f"Plan: replicated, with all {binned} on each worker.")
-    return Plan(recipe, table, budget, size)
+    return ForestPlan(params, table, budget, size)
 
 
 def _shards(binned: engine.Blocks, n_bytes: int) -> Shards:
@@ -92,27 +99,29 @@ def _shards(binned: engine.Blocks, n_bytes: int) -> Shards:
     return Shards(rows, [run.first for run in binned.partitions])
 
 
-def grow_trees(plan: Plan, analyses: Mapping[str, Analysis] | None = None) -> tuple[list[Grown], dict[str, Any]]:
+def grow_trees(
+    plan: ForestPlan, analyses: Mapping[str, Analysis] | None = None
+) -> tuple[list[GrownTree], dict[str, Any]]:
     """All the trees, of which an interrupted run may have grown the first, and the result of each analysis."""
-    recipe, analyses = plan.recipe, analyses or {}
-    journal = engine.journal("trees") if recipe.n_trees > 1 else engine.Checkpoint(None, "trees")
-    grown = [Grown(*own) for entry in journal.entries for own in entry]
-    numbers, uncollected = range(len(grown), recipe.n_trees), []
+    params, analyses = plan.params, analyses or {}
+    journal = engine.journal("trees") if params.n_trees > 1 else engine.Checkpoint(None, "trees")
+    grown = [GrownTree(*own) for entry in journal.entries for own in entry]
+    numbers, uncollected = range(len(grown), params.n_trees), []
     if isinstance(plan.table, Shards):
-        _collect(grow_spread(plan.table.rows, recipe, plan.budget, numbers), grown, journal, recipe.n_trees)
+        _collect(grow_spread(plan.table.rows, params, plan.budget, numbers), grown, journal, params.n_trees)
         batches = [engine.broadcast("tree-model", grown)]
     else:
-        uncollected = grow_batches(plan.table, recipe, numbers)
+        uncollected = grow_batches(plan.table, params, numbers)
         batches = [engine.broadcast("tree-model", list(grown)), *uncollected] if grown else uncollected
         if journal.is_on:
-            _collect(_in_turn(uncollected), grown, journal, recipe.n_trees)
+            _collect(_in_turn(uncollected), grown, journal, params.n_trees)
             uncollected = []
     results = engine.compute([*(analyse(batches) for analyse in analyses.values()), *uncollected])
     late = [own for batch in results[len(analyses) :] for own in batch]
     return grown + late, dict(zip(analyses, results, strict=False))
 
 
-def _in_turn(batches: list[engine.Task]) -> Iterator[list[Grown]]:
+def _in_turn(batches: list[engine.Task]) -> Iterator[list[GrownTree]]:
     """The batches' trees, a few at a time. The next few are under way before the client waits."""
     step = _TASKS_A_CORE * engine.cores()
     engine.persist(batches[:step])
@@ -123,7 +132,9 @@ def _in_turn(batches: list[engine.Task]) -> Iterator[list[Grown]]:
         yield [own for batch in arrived for own in batch]
 
 
-def _collect(arrivals: Iterable[list[Grown]], grown: list[Grown], journal: engine.Checkpoint, n_trees: int) -> None:
+def _collect(
+    arrivals: Iterable[list[GrownTree]], grown: list[GrownTree], journal: engine.Checkpoint, n_trees: int
+) -> None:
     """Add the arrivals to `grown`, and now and then to the journal."""
     n_written, report = len(grown), reporter("trees", n_trees)
     report(n_written)

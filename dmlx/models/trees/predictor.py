@@ -6,13 +6,13 @@ import numpy as np
 
 from dmlx.intrinsics import choose, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.trees.layout import Layout, bin_at
+from dmlx.models.trees.layout import BinLayout, bin_at
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, is_member, is_past_cut, unpack
 
 _WALKERS = 256
 
 
-def find_leaves(tree: Tree, layout: Layout, bins: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def find_leaves(tree: Tree, layout: BinLayout, bins: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The leaf, as its node word, that each of `rows` (int64) of `bins` reaches."""
     leaves = np.empty(len(rows), np.uint64)
     _walk(tree, layout, bins, rows, np.empty(_WALKERS, np.uint64), leaves)
@@ -21,7 +21,7 @@ def find_leaves(tree: Tree, layout: Layout, bins: np.ndarray, rows: np.ndarray) 
 
 @kernel(writes=("walkers", "leaves"))
 def _walk(
-    tree: Tree, layout: Layout, bins: np.ndarray, rows: np.ndarray, walkers: np.ndarray, leaves: np.ndarray
+    tree: Tree, layout: BinLayout, bins: np.ndarray, rows: np.ndarray, walkers: np.ndarray, leaves: np.ndarray
 ) -> None:
     """Many rows take one step each in turn. No step waits for the one before it, and none has a branch to guess."""
     for start in range(0, len(rows), _WALKERS):
@@ -43,7 +43,7 @@ def _walk(
 
 
 @helper
-def _step(tree: Tree, layout: Layout, bins: np.ndarray, row: int, node: int, word: int) -> int:
+def _step(tree: Tree, layout: BinLayout, bins: np.ndarray, row: int, node: int, word: int) -> int:
     """The next node. For a leaf, the result is meaningless."""
     kind, feature, cut, link = unpack(word)
     bin_ = bin_at(bins, layout, row * layout.stride, feature)
@@ -70,14 +70,14 @@ def add_leaves(tree: Tree, leaves: np.ndarray, hard: bool, totals: np.ndarray) -
         add_leaf(tree, leaves[row], hard, totals[row])
 
 
-def sum_trees(trees: Iterable[Tree], layout: Layout, bins: np.ndarray, n_outputs: int, hard: bool) -> np.ndarray:
+def sum_trees(trees: Iterable[Tree], layout: BinLayout, bins: np.ndarray, n_outputs: int, hard: bool) -> np.ndarray:
     """float64 (rows, outputs), summed in the trees' order."""
     totals = np.zeros((len(bins), n_outputs))
     add_trees(trees, layout, bins, hard, totals)
     return totals
 
 
-def add_trees(trees: Iterable[Tree], layout: Layout, bins: np.ndarray, hard: bool, totals: np.ndarray) -> None:
+def add_trees(trees: Iterable[Tree], layout: BinLayout, bins: np.ndarray, hard: bool, totals: np.ndarray) -> None:
     rows = np.arange(len(bins))
     for tree in trees:
         add_leaves(tree, find_leaves(tree, layout, bins, rows), hard, totals)

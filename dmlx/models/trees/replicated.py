@@ -10,8 +10,7 @@ from itertools import chain, pairwise
 
 from dmlx import engine
 from dmlx.models.trees.budget import check_model_size, room_for_model
-from dmlx.models.trees.growing import Grown, Recipe, grow_tree
-from dmlx.models.trees.training import TrainingRows, join_rows
+from dmlx.models.trees.training import GrownTree, TrainingRows, TreeParams, grow_tree, join_rows
 
 _VISITS_A_TASK = 3e6  # rows × features tried: about a tenth of a second
 _TASKS_A_CORE = 3  # at least, so that the cores finish together
@@ -26,23 +25,23 @@ def _join_runs(runs: list[list[TrainingRows]]) -> TrainingRows:
     return join_rows(chain.from_iterable(runs))
 
 
-def grow_batches(whole: engine.Task, recipe: Recipe, numbers: range) -> list[engine.Task]:
-    """Nodes that give the trees `numbers` as lists of `Grown`, in order."""
+def grow_batches(whole: engine.Task, params: TreeParams, numbers: range) -> list[engine.Task]:
+    """Nodes that give the trees `numbers` as lists of `GrownTree`, in order."""
     if not numbers:
         return []
-    visits = len(numbers) * (recipe.bootstrap.n_draws or recipe.bootstrap.n_rows) * recipe.rules.n_tried
+    visits = len(numbers) * (params.bootstrap.n_draws or params.bootstrap.n_rows) * params.rules.n_tried
     fewest = _TASKS_A_CORE * engine.cores() if visits > _VISITS_A_TASK / 10 else 1
     n_tasks = min(len(numbers), max(fewest, math.ceil(visits / _VISITS_A_TASK)))
     make, room = engine.stage("tree-grow", broadcast=True), room_for_model()
     ends = pairwise(len(numbers) * task // n_tasks for task in range(n_tasks + 1))
-    return [make(_grow_batch, whole, recipe, numbers[start:stop], room) for start, stop in ends]
+    return [make(_grow_batch, whole, params, numbers[start:stop], room) for start, stop in ends]
 
 
-def _grow_batch(whole: TrainingRows, recipe: Recipe, numbers: Sequence[int], room: int) -> list[Grown]:
-    space, grown = recipe.workspace(recipe.bootstrap.n_rows), []
+def _grow_batch(whole: TrainingRows, params: TreeParams, numbers: Sequence[int], room: int) -> list[GrownTree]:
+    space, grown = params.workspace(params.bootstrap.n_rows), []
     for number in numbers:
-        counts = recipe.bootstrap.counts_of(number, whole)
-        frozen = grow_tree(whole.binned, counts, recipe.root_key(number), recipe, space)
-        check_model_size(frozen.tree.nbytes, recipe.n_trees, room)
-        grown.append(Grown.of(frozen, recipe.layout))
+        counts = params.bootstrap.counts_of(number, whole)
+        frozen = grow_tree(whole.binned, counts, params.root_key(number), params, space)
+        check_model_size(frozen.tree.nbytes, params.n_trees, room)
+        grown.append(GrownTree.of(frozen, params.layout))
     return grown

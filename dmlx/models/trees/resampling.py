@@ -13,7 +13,7 @@ from dmlx.data.dataset import Dataset
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
 from dmlx.errors import ParameterError
-from dmlx.models.trees.growing import Bootstrap
+from dmlx.models.trees.training import RowSampler
 from dmlx.models.trees.weights import summarise_weights
 from dmlx.sampling.weighted import expected_draws
 
@@ -38,22 +38,22 @@ def count_draws(max_samples: float | None, n_rows: int, total_weight: float = 0.
     return max(1, round(max_samples * max(n_rows, total_weight)))
 
 
-def plan_bootstrap(data: Dataset, max_samples: float | None, seed: int, n_members: int) -> Bootstrap:
+def plan_bootstrap(data: Dataset, max_samples: float | None, seed: int, n_members: int) -> RowSampler:
     """Say how `n_members` members draw from `data` with replacement."""
     n_rows = len(data.table)
     if data.roles.weight is None:
-        return Bootstrap(seed, n_rows, count_draws(max_samples, n_rows))
+        return RowSampler(seed, n_rows, count_draws(max_samples, n_rows))
     summary = summarise_weights(data)
     # Outliers get their draws on top of these, since they would otherwise leave none to the other rows.
     n_ordinary, total_weight, _ = summary.ordinary()
     n_draws = count_draws(max_samples, n_ordinary, total_weight)
     if summary.lowest == summary.highest and n_draws <= n_ordinary == n_rows:
-        return Bootstrap(seed, n_rows, n_draws)
-    bootstrap = Bootstrap(seed, n_rows, min(n_draws, n_rows), rate=n_draws / total_weight)
+        return RowSampler(seed, n_rows, n_draws)
+    bootstrap = RowSampler(seed, n_rows, min(n_draws, n_rows), rate=n_draws / total_weight)
     return bootstrap if n_draws >= _NEVER_EMPTY else _without_empty_resamples(bootstrap, data, n_members)
 
 
-def _without_empty_resamples(bootstrap: Bootstrap, data: Dataset, n_members: int) -> Bootstrap:
+def _without_empty_resamples(bootstrap: RowSampler, data: Dataset, n_members: int) -> RowSampler:
     """Members that drew no row draw again, at one pass over the weights for each attempt."""
     name = str(data.roles.weight)
     attempts = np.zeros(n_members, np.uint8)
@@ -66,7 +66,7 @@ def _without_empty_resamples(bootstrap: Bootstrap, data: Dataset, n_members: int
     return bootstrap
 
 
-def _count_drawn(block: Block, name: str, bootstrap: Bootstrap, members: np.ndarray) -> np.ndarray:
+def _count_drawn(block: Block, name: str, bootstrap: RowSampler, members: np.ndarray) -> np.ndarray:
     weights = weights_of(block, name)
     assert weights is not None and bootstrap.rate is not None
     means, _ = expected_draws(weights, bootstrap.rate)

@@ -15,18 +15,22 @@ from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
 from dmlx.models.trees.binning import Binner
-from dmlx.models.trees.freezing import TargetScale
+from dmlx.models.trees.freezing import FrozenTree, LeafScale, freeze, gains_by_feature
+from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, allocate_workspace, draw_samples, grow
 from dmlx.models.trees.histogram import BinnedRows
-from dmlx.models.trees.layout import Layout, join_aligned
+from dmlx.models.trees.layout import BinLayout, join_aligned
 from dmlx.models.trees.targets import TargetSpread, target_spread
-from dmlx.sampling.weighted import expected_draws
+from dmlx.models.trees.tree import Tree
+from dmlx.sampling.bootstrap import Resample, bootstrap_counts
+from dmlx.sampling.streams import stream_key
+from dmlx.sampling.weighted import expected_draws, poisson_counts
 
 _TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
 _LEAST_WEIGHT = 2**12
 _MOST_SQUARED_STEPS = 2.0**48  # up to which the square of the target's finest step keeps four bits
 
 
-class Scales(NamedTuple):
+class RowScales(NamedTuple):
     """With z = round((y − centre)·target), a row adds w·weight, w·mean_weight·z and w·mean_weight·square·z²."""
 
     weight: float
@@ -36,11 +40,11 @@ class Scales(NamedTuple):
     square: float = 1.0
     target_unit: float = 0.0  # if positive, the target's finest step, and each node has its own scale instead
     rate: float | None = None  # if rows are drawn by weight, the bootstrap's rate, and w is the weight of one draw
-    is_by_sample_weight: bool = False  # as in `Bootstrap`. One draw then has its class's weight
+    is_by_sample_weight: bool = False  # as in `RowSampler`. One draw then has its class's weight
 
     @property
-    def of_leaves(self) -> TargetScale:
-        return TargetScale(self.centre, self.weight / self.mean_weight / self.target, self.target_unit > 0)
+    def of_leaves(self) -> LeafScale:
+        return LeafScale(self.centre, self.weight / self.mean_weight / self.target, self.target_unit > 0)
 
     @property
     def gain_to_squares(self) -> float:
@@ -53,25 +57,25 @@ def _power_of_two(total: float) -> float:
     return math.ldexp(1.0, min(1000, _TOTAL_BITS - math.frexp(total)[1])) if total else 1.0
 
 
-def choose_scales(data: Dataset, rate: float | None = None) -> Scales:
+def choose_scales(data: Dataset, rate: float | None = None) -> RowScales:
     """`rate` is that of the bootstrap, if it draws rows by weight."""
     total = data.weights.total if rate is None else max(rate * data.weights.total, data.weights.n_positive)
     weight = _power_of_two(total)
     if data.target is None or data.target.sketch is None:
-        return Scales(weight if data.roles.weight is not None else 1.0, rate=rate)
+        return RowScales(weight if data.roles.weight is not None else 1.0, rate=rate)
     spread = target_spread(data.target.sketch)
     # Weights of an ordinary size are used as they are. Others are brought near 1, to leave the target its bits.
     mean = total / data.weights.n_positive
     mean_weight = 1.0 if 1 <= mean <= 256 else math.ldexp(1.0, 1 - math.frexp(mean)[1])
     cell_weights = data.target.sketch.weight * (total / data.weights.total * mean_weight)
     if _is_too_wide(spread, cell_weights):
-        return Scales(weight, target_unit=float(spread.steps[0]), rate=rate)
+        return RowScales(weight, target_unit=float(spread.steps[0]), rate=rate)
     reach = spread.reach
     target = _power_of_two(max(float((cell_weights * reach).sum()), float(reach.max())))
     squares = float((cell_weights * (reach * target) ** 2).sum())
     if rate is not None:  # even the lightest row can be drawn, and then has a weight of 1
         squares = max(squares, float(reach.max() * target) ** 2)
-    return Scales(weight, spread.centre, target, mean_weight, _power_of_two(squares), rate=rate)
+    return RowScales(weight, spread.centre, target, mean_weight, _power_of_two(squares), rate=rate)
 
 
 def _is_too_wide(spread: TargetSpread, cell_weights: np.ndarray) -> bool:
@@ -102,7 +106,7 @@ class TrainingRows(NamedTuple):
         return self.start + len(self.truth)
 
 
-def bytes_a_row(layout: Layout, roles: Roles, scales: Scales) -> int:
+def bytes_per_row(layout: BinLayout, roles: Roles, scales: RowScales) -> int:
     """Of `TrainingRows`."""
     target_and_stats = 42 if roles.classes is None else 6 + 8 * (roles.weight is not None)
     return layout.stride + target_and_stats + 8 * (roles.sample_weight is not None) + 4 * (scales.rate is not None)
@@ -118,7 +122,7 @@ def join_binned(parts: Iterable[BinnedRows]) -> BinnedRows:
     return BinnedRows(join_aligned(bins), np.concatenate(classes), np.concatenate(stats))
 
 
-def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> TrainingRows:
+def bin_block(block: Block, binner: Binner, roles: Roles, scales: RowScales) -> TrainingRows:
     truth, weights, n_rows = roles.targets(block), roles.weights(block), block.rows.num_rows
     draw_means = np.empty(0, np.float32)
     own = weights_of(block, roles.sample_weight)
@@ -139,12 +143,12 @@ def bin_block(block: Block, binner: Binner, roles: Roles, scales: Scales) -> Tra
     return TrainingRows(block.start, binned, truth, np.empty(0) if own is None else own, draw_means)
 
 
-def _fixed_weights(weights: np.ndarray, scales: Scales) -> np.ndarray:
+def _fixed_weights(weights: np.ndarray, scales: RowScales) -> np.ndarray:
     """A positive weight never rounds to nothing, nor to so little that its target would."""
     return np.maximum(np.rint(weights * scales.weight), _LEAST_WEIGHT * (weights > 0)).astype(np.int64)
 
 
-def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: Scales) -> np.ndarray:
+def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: RowScales) -> np.ndarray:
     fixed = _fixed_weights(np.ones(len(targets)) if weights is None else weights, scales)
     if scales.target_unit:
         unset = np.zeros_like(fixed)
@@ -155,3 +159,75 @@ def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: S
     # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
     sums = [weights * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
     return np.column_stack([fixed, *(np.rint(part).astype(np.int64) for part in sums)])
+
+
+class RowSampler(NamedTuple):
+    """Each tree's resample of the table. With `n_draws` None, every tree takes every row once."""
+
+    seed: int
+    n_rows: int
+    n_draws: int | None  # with a `rate`, only a guide to how many distinct rows are drawn
+    rate: float | None = None  # the expected draws for each unit of weight, or None to draw rows evenly
+    attempts: bytes = b""  # for each tree, how many empty resamples it passes over
+    is_by_sample_weight: bool = False  # whether `rate` is for the sample weights alone, without the class weights
+
+    def counts(self, tree: int, start: int, stop: int, means: np.ndarray | None = None) -> np.ndarray:
+        """Return how often the rows [start, stop) are drawn. With a `rate`, `means` are their `expected_draws`."""
+        if self.n_draws is None:
+            return np.ones(stop - start, np.uint8)
+        if self.rate is None:
+            resample = Resample(stream_key(self.seed, "bootstrap", tree), self.n_rows, self.n_draws)
+            return bootstrap_counts(resample, start, stop)
+        assert means is not None
+        attempt = self.attempts[tree] if self.attempts else 0
+        return poisson_counts(stream_key(self.seed, f"weighted bootstrap {attempt}", tree), start, means)
+
+    def counts_of(self, tree: int, rows: TrainingRows) -> np.ndarray:
+        return self.counts(tree, rows.start, rows.stop, rows.draw_means)
+
+
+class TreeParams(NamedTuple):
+    """All that a task needs to know to grow any of the trees."""
+
+    layout: BinLayout
+    rules: GrowthRules
+    scale: LeafScale
+    n_classes: int  # 0 for regression
+    bootstrap: RowSampler
+    n_trees: int
+
+    def root_key(self, tree: int) -> int:
+        return stream_key(self.bootstrap.seed, "tree", tree)
+
+    def to_depth(self, max_depth: int) -> "TreeParams":
+        return self._replace(rules=self.rules._replace(max_depth=max_depth))
+
+    def workspace(self, n_rows: int) -> Workspace:
+        return allocate_workspace(self.layout, n_rows, self.n_classes, self.rules)
+
+
+class GrownTree(NamedTuple):
+    tree: Tree
+    gains: np.ndarray  # (features,)
+
+    @classmethod
+    def of(cls, frozen: FrozenTree, layout: BinLayout) -> "GrownTree":
+        return cls(frozen.tree, gains_by_feature(frozen.tree.nodes, frozen.gains, layout))
+
+
+def trees_of(batches: list[list[GrownTree]]) -> list[Tree]:
+    return [grown.tree for batch in batches for grown in batch]
+
+
+def grow_tree(rows: BinnedRows, counts: np.ndarray, key: int, params: TreeParams, space: Workspace) -> FrozenTree:
+    """The tree, or subtree, whose root has `key` and takes each row `counts` times."""
+    if not (n_samples := draw_samples(rows, counts, space.samples)):
+        # The resample holds only rows of weight 0, so all that this tree knows is the table's average.
+        return grow_tree(rows, np.ones_like(counts), key, params.to_depth(0), space)
+    if params.rules.target_unit:
+        rows = rows._replace(stats=rows.stats.copy())  # other trees share the original
+        space = space._replace(stats=rows.stats)
+    n_nodes = grow(rows, params.layout, n_samples, key, params.rules, space)
+    if n_nodes == OUT_OF_SETS:
+        return grow_tree(rows, counts, key, params, space._replace(sets=np.empty(16 * len(space.sets), np.uint32)))
+    return freeze(rows, params.layout, n_nodes, params.scale, space)

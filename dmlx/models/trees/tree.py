@@ -15,10 +15,10 @@ import numpy as np
 
 from dmlx.data.records import stored
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 
 MISSING_LEFT, MISSING_RIGHT, CATEGORY_SET, LEAF = range(4)
-MOST_NODES = 2**30
+MAX_NODES = 2**30
 SET_HEADER = 2
 
 
@@ -47,13 +47,13 @@ def pack(kind: int, feature: int, cut: int, link: int) -> int:
 def unpack(node: int) -> tuple[int, ...]:
     """(kind, feature, cut, link)."""
     word = signed(node)
-    return (word >> 62) & 3, word & 0xFFFF, (word >> 16) & 0xFFFF, (word >> 32) & (MOST_NODES - 1)
+    return (word >> 62) & 3, word & 0xFFFF, (word >> 16) & 0xFFFF, (word >> 32) & (MAX_NODES - 1)
 
 
 def fields_of(nodes: Any) -> tuple[Any, ...]:
     """`unpack` outside kernels, for one word or an array of them."""
     words = nodes.view(np.int64)
-    return (words >> 62) & 3, words & 0xFFFF, (words >> 16) & 0xFFFF, (words >> 32) & (MOST_NODES - 1)
+    return (words >> 62) & 3, words & 0xFFFF, (words >> 16) & 0xFFFF, (words >> 32) & (MAX_NODES - 1)
 
 
 @helper
@@ -98,7 +98,7 @@ def _depth(tree: Tree, depths: np.ndarray) -> int:
     return deepest
 
 
-def is_sound(tree: Tree, layout: Layout, n_outputs: int) -> bool:
+def is_sound(tree: Tree, layout: BinLayout, n_outputs: int) -> bool:
     """Whether every walk down `tree` stays within its arrays and ends at a leaf. Kernels check no bounds."""
     if [(array.dtype.str[1:], array.ndim) for array in tree] != [("u8", 1), ("u4", 1), ("u2", 1), ("f8", 1)]:
         return False

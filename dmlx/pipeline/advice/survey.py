@@ -25,7 +25,7 @@ from dmlx.data.roles import class_codes
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.models.trees.layout import MOST_BINS
+from dmlx.models.trees.layout import MAX_BINS
 from dmlx.pipeline.advice import identifiers, leaks, spellings
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -319,15 +319,15 @@ class _Judge:
         if not self._fits_a_vocabulary(name, values):
             return self._as_id(name, "It looks like an id or free text: no model can hold all its different values.")
         if self.is_beyond_trees(name):
-            return Concern(name, "many levels", f"It has over {MOST_BINS:,} different values, too many for trees.")
+            return Concern(name, "many levels", f"It has over {MAX_BINS:,} different values, too many for trees.")
         return None
 
     def is_beyond_trees(self, name: str) -> bool:
         """Near the limit, the description's count may be an estimate, so the levels are counted."""
         n_levels = self.levels.get(name, 0) if self._is_categorical(name) else 0
-        if abs(n_levels / MOST_BINS - 1) < 1 - _ESTIMATE_MARGIN:
+        if abs(n_levels / MAX_BINS - 1) < 1 - _ESTIMATE_MARGIN:
             n_levels = self._exact_levels(name)
-        return n_levels > MOST_BINS
+        return n_levels > MAX_BINS
 
     def _is_categorical(self, name: str) -> bool:
         field = self.table.schema.field(name)

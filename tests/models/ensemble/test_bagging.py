@@ -12,7 +12,7 @@ import dmlx
 from dmlx import engine
 from dmlx.models import jobs
 from dmlx.models.ensemble import members
-from dmlx.models.trees.growing import Bootstrap
+from dmlx.models.trees.training import RowSampler
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import stream_key
 from tests.helpers import FEATURES, mixed_table, model_bytes
@@ -79,7 +79,7 @@ def test_out_of_bag_classes_match_a_naive_count():
     model = dmlx.BaggingClassifier(SHALLOW, 4, class_weight={"mid": 3}).fit(CLASSES, "label", WEIGHTS)
     weights = WEIGHTS * np.where(CLASSES["label"].to_numpy() == "mid", 3, 1)
     means = (weights * np.count_nonzero(weights) / weights.sum()).astype(np.float32)
-    left_out = np.array([Bootstrap(0, N, N, rate=1.0).counts(number, 0, N, means) == 0 for number in range(4)])
+    left_out = np.array([RowSampler(0, N, N, rate=1.0).counts(number, 0, N, means) == 0 for number in range(4)])
     shares = np.array([member.predict_proba(CLASSES) for member in model.estimators_])
     with np.errstate(invalid="ignore"):
         expected = (shares * left_out[..., None]).sum(axis=0) / left_out.sum(axis=0)[:, None]

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from sklearn.metrics import r2_score, roc_auc_score, root_mean_squared_error
 
 import dmlx
-from dmlx.models.trees.growing import Bootstrap
+from dmlx.models.trees.training import RowSampler
 from dmlx.sampling.streams import permutation, stream_key
 from tests.helpers import FEATURES, every_fifth, mixed_table
 
@@ -27,7 +27,7 @@ def by_tree(forest, method, rows, weights):
         single.trees_ = [tree]
         outputs.append(getattr(single, method)(rows))
     rate = np.count_nonzero(weights) / weights.sum()
-    bootstrap, means = Bootstrap(forest.random_state, len(rows), len(rows), rate), (rate * weights).astype(np.float32)
+    bootstrap, means = RowSampler(forest.random_state, len(rows), len(rows), rate), (rate * weights).astype(np.float32)
     return np.array(outputs), np.array([bootstrap.counts(n, 0, len(rows), means) == 0 for n in range(len(outputs))])
 
 
@@ -122,7 +122,7 @@ def test_max_samples_sets_the_draws(max_samples, n_draws):
     assert (
         forest.trees_[0].n_leaves
         == forest.n_never_oob_
-        == np.count_nonzero(Bootstrap(0, 1000, n_draws).counts(0, 0, 1000))
+        == np.count_nonzero(RowSampler(0, 1000, n_draws).counts(0, 0, 1000))
     )
 
 

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import tree as peer
 
 import dmlx
-from dmlx.models.trees import estimator, grower, growing
+from dmlx.models.trees import estimator, grower
+from dmlx.models.trees import training as growing
 from dmlx.models.trees.tree import CATEGORY_SET
 from tests.helpers import FEATURES, mixed_table, model_bytes
 

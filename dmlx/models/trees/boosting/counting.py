@@ -13,7 +13,7 @@ from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.boosting.fixed_point import COUNT_BITS, PACKED_ROWS
 from dmlx.models.trees.boosting.shards import WORD, Shard
 from dmlx.models.trees.histogram import VALUE, WEIGHT
-from dmlx.models.trees.layout import CACHE_LINE, Layout
+from dmlx.models.trees.layout import CACHE_LINE, BinLayout
 from dmlx.models.trees.splitting import NEWTON_SLOTS, ROWS
 
 _CHUNK = 2048
@@ -29,7 +29,9 @@ class _Scratch(NamedTuple):
     first_packed: np.ndarray  # int64 (features,): where its pairs start
 
 
-def count_nodes(shard: Shard, pairs: np.ndarray, order: np.ndarray, ranges: np.ndarray, layout: Layout) -> np.ndarray:
+def count_nodes(
+    shard: Shard, pairs: np.ndarray, order: np.ndarray, ranges: np.ndarray, layout: BinLayout
+) -> np.ndarray:
     """int64 (nodes, NEWTON_SLOTS × all bins), of the nodes whose rows are these `ranges` of `order`."""
     n_bytes, wide_bins = len(shard.columns), np.where(layout.mask > 255, layout.n_bins, 0).astype(np.int64)
     after_bytes = n_bytes * _BYTE_BINS + np.cumsum(wide_bins)
@@ -48,7 +50,7 @@ def _count(
     pairs: np.ndarray,
     order: np.ndarray,
     ranges: np.ndarray,
-    layout: Layout,
+    layout: BinLayout,
     n_bytes: int,
     scratch: _Scratch,
     sums: np.ndarray,
@@ -107,7 +109,7 @@ def _add_lanes(first: int, n_lanes: int, n_rows: int, scratch: _Scratch) -> int:
 
 
 @helper
-def _add_wide_features(layout: Layout, n_rows: int, scratch: _Scratch) -> None:
+def _add_wide_features(layout: BinLayout, n_rows: int, scratch: _Scratch) -> None:
     """Their bytes were counted as well, into pairs that nothing reads."""
     for feature in range(len(layout.mask)):
         if layout.mask[feature] > 255:
@@ -122,7 +124,7 @@ def _add_wide_features(layout: Layout, n_rows: int, scratch: _Scratch) -> None:
 
 
 @helper
-def _unpack(layout: Layout, scratch: _Scratch, sums: np.ndarray) -> None:
+def _unpack(layout: BinLayout, scratch: _Scratch, sums: np.ndarray) -> None:
     """Move the packed pairs into `sums`."""
     for feature in range(len(layout.n_bins)):
         packed, n_bins = scratch.packed[2 * scratch.first_packed[feature] :], signed(layout.n_bins[feature])

@@ -20,7 +20,7 @@ _SLACK_BITS = 8  # that a sum may leave unused
 _MOST_REPEATS = 256
 
 
-class Sizes(NamedTuple):
+class GradientSums(NamedTuple):
     """Of the weighted slopes of some rows."""
 
     gradients: float  # the sum of their magnitudes
@@ -30,16 +30,16 @@ class Sizes(NamedTuple):
     largest_hessian: float
 
 
-class Scales(NamedTuple):
+class GradientScales(NamedTuple):
     gradient: float = 1.0
     hessian: float = 1.0
 
-    def suited_to(self, sizes: Sizes) -> "Scales":
+    def suited_to(self, sizes: GradientSums) -> "GradientScales":
         """These scales, or new ones if sums of these sizes could overflow or would waste bits."""
         require_finite(sizes.gradients + sizes.hessians)
         packed = min(sizes.hessians, PACKED_ROWS * sizes.largest_hessian)
         hessians = max(packed, math.ldexp(sizes.hessians, _HESSIAN_BITS - _GRADIENT_BITS))
-        return Scales(
+        return GradientScales(
             _suited(self.gradient, sizes.gradients, _GRADIENT_BITS), _suited(self.hessian, hessians, _HESSIAN_BITS)
         )
 
@@ -64,16 +64,16 @@ def quantise(
     gradients: np.ndarray,
     hessians: np.ndarray,
     weights: np.ndarray | None,
-    scales: Scales,
+    scales: GradientScales,
     pairs: np.ndarray,
     are_counts: bool,
-) -> Sizes:
+) -> GradientSums:
     """Fill `pairs`, int64 (rows, 2). A row of weight 0 gets zeros, and any other a hessian of at least 1.
 
     A small whole weight is so many observations. A large one is too if `are_counts`, and is otherwise one.
     """
     weights = np.empty(0) if weights is None else weights
-    return Sizes(*_quantise(gradients, hessians, weights, are_counts, scales, pairs.reshape(-1)))
+    return GradientSums(*_quantise(gradients, hessians, weights, are_counts, scales, pairs.reshape(-1)))
 
 
 @kernel(writes=("pairs",), reorder_sums=True)
@@ -82,7 +82,7 @@ def _quantise(
     hessians: np.ndarray,
     weights: np.ndarray,
     are_counts: bool,
-    scales: Scales,
+    scales: GradientScales,
     pairs: np.ndarray,
 ) -> tuple[float, ...]:
     if len(weights):
@@ -97,7 +97,7 @@ def _quantise_rows(
     weights: np.ndarray,
     weighted: bool,
     are_counts: bool,
-    scales: Scales,
+    scales: GradientScales,
     pairs: np.ndarray,
 ) -> tuple[float, ...]:
     gradient_sum, hessian_sum, squares, n_rows, largest = 0.0, 0.0, 0.0, 0.0, 0

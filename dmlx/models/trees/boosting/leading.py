@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.models.trees.boosting.fixed_point import Scales, Sizes, require_finite
+from dmlx.models.trees.boosting.fixed_point import GradientScales, GradientSums, require_finite
 from dmlx.models.trees.boosting.levels import Frozen, Growth, freeze_growth, grow_level, init_root, newton_steps
 from dmlx.models.trees.boosting.losses import Huber, Loss
 from dmlx.models.trees.boosting.messages import (
@@ -45,7 +45,7 @@ class Fitted(NamedTuple):
 class Progress(NamedTuple):
     request: Request
     growth: Growth
-    scales: tuple[Scales | None, ...]  # those that last suited each output
+    scales: tuple[GradientScales | None, ...]  # those that last suited each output
     newton: Newton = Newton(0.0, 0.0, 0.0, 0.0)  # for this tree, once its root is counted
     frozen: Frozen | None = None  # this tree, once it is complete
     trees: tuple[Fitted, ...] = ()  # since the client last took them
@@ -57,7 +57,7 @@ class Progress(NamedTuple):
 
 def begin(loss: Loss, recipe: Recipe) -> Progress:
     growth = init_root(0)
-    blank = Request(0, None, growth.splits, loss, Scales(), CountNodes(growth.wanted))
+    blank = Request(0, None, growth.splits, loss, GradientScales(), CountNodes(growth.wanted))
     return _open_tree(Progress(blank, growth, (None,) * recipe.n_outputs), 0, None, recipe)
 
 
@@ -110,7 +110,7 @@ def _take_root(counts: Counts, progress: Progress, recipe: Recipe) -> Progress:
         progress = _record_round(counts.losses, progress, recipe)
     if progress.is_done:
         return progress
-    sizes = Sizes._make([*_sum_parts(counts.sizes[:, :-1]).tolist(), float(counts.sizes[:, -1].max())])
+    sizes = GradientSums._make([*_sum_parts(counts.sizes[:, :-1]).tolist(), float(counts.sizes[:, -1].max())])
     if (scales := request.scales.suited_to(sizes)) != request.scales:
         return _ask(progress, request.question, scales=scales)
     kept = (*progress.scales[:output], scales, *progress.scales[output + 1 :])
@@ -134,7 +134,7 @@ def _record_round(losses: np.ndarray, progress: Progress, recipe: Recipe) -> Pro
     return progress._replace(history=history, best_round=best, is_done=is_done)
 
 
-def _newton(sizes: Sizes, request: Request, recipe: Recipe) -> Newton:
+def _newton(sizes: GradientSums, request: Request, recipe: Recipe) -> Newton:
     """The rules of this tree, in the units of its fixed-point sums."""
     scales, hessian = request.scales, max(1.0, sizes.hessians * request.scales.hessian)
     longest = min(_LONGEST_STEP, _LONGEST_MOVE / recipe.learning_rate) if request.loss.is_logarithmic else np.inf

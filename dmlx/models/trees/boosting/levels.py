@@ -14,7 +14,7 @@ from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.boosting.routing import Splits
 from dmlx.models.trees.freezing import freeze_splits
 from dmlx.models.trees.histogram import VALUE, WEIGHT, NodeStats
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
 from dmlx.models.trees.predictor import first_entries
 from dmlx.models.trees.splitting import (
@@ -70,7 +70,7 @@ def init_root(key: int) -> Growth:
     return Growth(Splits(nodes, np.ones(1, np.uint32), (0, 1)), totals, totals, np.zeros(1, np.int64), [])
 
 
-def grow_level(growth: Growth, counted: np.ndarray, layout: Layout, limits: Limits, newton: Newton) -> Growth:
+def grow_level(growth: Growth, counted: np.ndarray, layout: BinLayout, limits: Limits, newton: Newton) -> Growth:
     """Search the last level, given the histograms that `growth` wanted, and add the next."""
     old, wanted = growth.splits, growth.wanted
     nodes, totals, left_totals = old.nodes.copy(), growth.totals, growth.left_totals.copy()
@@ -150,7 +150,7 @@ def _search(
     indices: np.ndarray,
     histograms: np.ndarray,
     totals: np.ndarray,
-    layout: Layout,
+    layout: BinLayout,
     limits: Limits,
     newton: Newton,
     scratch: _Scratch,
@@ -199,7 +199,7 @@ def _add_left_side(node: np.void, sums: np.ndarray, n_bins: int, sets: np.ndarra
                 left[slot] += sums[NEWTON_SLOTS * bin_ + slot]
 
 
-def freeze_growth(growth: Growth, layout: Layout, max_leaves: int) -> Frozen:
+def freeze_growth(growth: Growth, layout: BinLayout, max_leaves: int) -> Frozen:
     grown, kept = growth.splits.nodes.copy(), _best_first(growth.splits.nodes, max_leaves)
     grown["left"] = 0
     grown["left"][kept] = growth.splits.nodes["left"][kept]

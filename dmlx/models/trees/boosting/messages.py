@@ -4,18 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.models.trees.boosting.fixed_point import Scales
+from dmlx.models.trees.boosting.fixed_point import GradientScales
 from dmlx.models.trees.boosting.levels import Limits
 from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.quantiles import Brackets, Buckets
 from dmlx.models.trees.boosting.routing import Splits
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 
 
 class Recipe(NamedTuple):
     """All that stays the same during a fit. Trees are numbered from 0, a round having one for each output."""
 
-    layout: Layout
+    layout: BinLayout
     limits: Limits
     baseline: np.ndarray  # float64 (outputs,)
     n_rounds: int
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 class Counts(NamedTuple):
     histograms: np.ndarray
     # Only for a root, and with a row for each part:
-    sizes: np.ndarray  # float64 (parts, the fields of Sizes)
+    sizes: np.ndarray  # float64 (parts, the fields of GradientSums)
     losses: (
         np.ndarray
     )  # float64 (parts, 3, 2): training, held out or as judged for stopping; loss or weight. Once a round
@@ -95,5 +95,5 @@ class Request(NamedTuple):
     previous: Finished | None  # the tree before, in the first request for this one
     splits: Splits
     loss: Loss
-    scales: Scales
+    scales: GradientScales
     question: Question

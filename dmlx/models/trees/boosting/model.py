@@ -27,7 +27,7 @@ from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.plots.specs import Bars, ChartSpec, Lines
 from dmlx.sampling.streams import stream_key
 
-MOST_ROUNDS = 1_000_000
+MAX_ROUNDS = 1_000_000
 _MOST_TREES = 10_000_000  # rounds times classes
 _WEIGHT_BITS = 52  # of the table's total weight, which float64 then holds exactly
 
@@ -39,11 +39,11 @@ class _WithValidation(Inputs):
 
 class BoostedModel(BinnedModel):
     _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {
-        "n_estimators": rules.whole(1, MOST_ROUNDS),
+        "n_estimators": rules.whole(1, MAX_ROUNDS),
         "learning_rate": rules.number(0, strict=True),
         "l2_regularization": rules.number(0),
         "subsample": rules.FRACTION | rules.whole(1, 1),
-        "n_iter_no_change": rules.whole(1, MOST_ROUNDS) | rules.NONE,
+        "n_iter_no_change": rules.whole(1, MAX_ROUNDS) | rules.NONE,
         "validation_fraction": rules.number(0, 1, strict=True),
         "tol": rules.number(0, 1),
     }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.nodes import is_sent_right
 
 
@@ -33,7 +33,7 @@ def at_the_root(n_rows: int) -> Placement:
     return Placement(np.arange(n_rows, dtype=np.uint32), np.array([[0, n_rows]]), 0)
 
 
-def follow(placement: Placement, splits: Splits, columns: np.ndarray, layout: Layout) -> Placement:
+def follow(placement: Placement, splits: Splits, columns: np.ndarray, layout: BinLayout) -> Placement:
     """Send the rows down to the last level of `splits`."""
     for depth in range(placement.depth + 1, splits.depth + 1):
         ranges = np.resize(placement.ranges, (splits.level_starts[depth + 1], 2))
@@ -49,7 +49,7 @@ def _descend(
     nodes: np.ndarray,
     sets: np.ndarray,
     columns: np.ndarray,
-    layout: Layout,
+    layout: BinLayout,
     sides: np.ndarray,
     moved: Placement,
 ) -> None:

@@ -10,7 +10,7 @@ from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
 from dmlx.jit import kernel
 from dmlx.models.trees.binning import Binner
-from dmlx.models.trees.layout import Layout, join_aligned
+from dmlx.models.trees.layout import BinLayout, join_aligned
 
 WORD = 8  # bytes
 _ROWS_AT_ONCE = 512
@@ -40,7 +40,7 @@ def bin_part(block: Block, binner: Binner, roles: Roles, is_held_out: bool) -> t
     return binner(block.rows), Part(block.start, target, None if weights is None else weights.copy(), is_held_out)
 
 
-def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: Layout) -> Shard | None:
+def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: BinLayout) -> Shard | None:
     """None if there are no parts."""
     padding, blocks, parts = -layout.stride % WORD, [], []
     for bins, part in binned:
@@ -56,7 +56,7 @@ def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: Layout) -> Sha
     return Shard(bins, columns, parts, places)
 
 
-def bytes_in_use(layout: Layout) -> int:
+def bytes_in_use(layout: BinLayout) -> int:
     return int(layout.offset[-1]) + 1 + int(layout.mask[-1] > 255)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from dmlx.data.sketch import to_keys
 from dmlx.engine.caching import Reservation
 from dmlx.models.trees.boosting.counting import count_nodes
-from dmlx.models.trees.boosting.fixed_point import Scales, Sizes, quantise
+from dmlx.models.trees.boosting.fixed_point import GradientScales, GradientSums, quantise
 from dmlx.models.trees.boosting.losses import Huber, Loss
 from dmlx.models.trees.boosting.messages import (
     Answer,
@@ -39,7 +39,7 @@ class State:
     normaliser: np.ndarray | None  # of the scores as they were when the round began
     placement: Placement
     pairs: np.ndarray | None = None
-    scales: Scales | None = None  # those of `pairs`
+    scales: GradientScales | None = None  # those of `pairs`
     residuals: tuple[np.ndarray, np.ndarray] | None = None  # float64, and their int64 weights
 
 
@@ -126,7 +126,7 @@ def _training_parts(shard: Shard, number: int, recipe: Recipe) -> Iterator[tuple
 
 
 def _count(shard: Shard, state: State, request: Request, nodes: np.ndarray, recipe: Recipe) -> tuple[State, Counts]:
-    sizes, losses = np.empty((0, len(Sizes._fields))), np.empty((0, 3, 2))
+    sizes, losses = np.empty((0, len(GradientSums._fields))), np.empty((0, 3, 2))
     is_root = len(request.splits.nodes) == 1
     if len(nodes) and (is_root or state.scales != request.scales):
         pairs, found = _pairs(shard, state, request, recipe)
@@ -152,7 +152,7 @@ def _pairs(shard: Shard, state: State, request: Request, recipe: Recipe) -> tupl
             part, score if state.normaliser is None else score - state.normaliser[place], output
         )
         sizes.append(quantise(*slopes, weights, request.scales, pairs[place], are_counts=recipe.limits.min_leaf == 1))
-    return pairs, np.reshape(sizes, (-1, len(Sizes._fields)))
+    return pairs, np.reshape(sizes, (-1, len(GradientSums._fields)))
 
 
 def _losses(shard: Shard, state: State, loss: Loss) -> np.ndarray:

@@ -12,12 +12,11 @@ import numpy as np
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.models.trees import histogram as histograms
 from dmlx.models.trees.grower import BATCH, Workspace
-from dmlx.models.trees.growing import Recipe
 from dmlx.models.trees.histogram import TARGET, BinnedRows, Histograms, is_regression, row_of, span_of
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.rescaling import rescale_nodes
 from dmlx.models.trees.spread.routing import Route, follow
-from dmlx.models.trees.training import TrainingRows
+from dmlx.models.trees.training import TrainingRows, TreeParams
 
 ROWS = -1
 _NEVER = 2**62
@@ -46,20 +45,20 @@ class Counts(NamedTuple):
     bounds: np.ndarray  # float64 (nodes, 2): as in the request, but of the rows that were counted
 
 
-def cell_width(recipe: Recipe) -> int:
-    return max(2, recipe.n_classes) + 1
+def cell_width(params: TreeParams) -> int:
+    return max(2, params.n_classes) + 1
 
 
-def cell_bytes(recipe: Recipe) -> int:
-    return 8 * cell_width(recipe) + 2
+def cell_bytes(params: TreeParams) -> int:
+    return 8 * cell_width(params) + 2
 
 
-def count(shard: TrainingRows, request: Request, recipe: Recipe) -> Counts:
+def count(shard: TrainingRows, request: Request, params: TreeParams) -> Counts:
     """Answer `request` for the rows of one shard."""
     rows = shard.binned
-    if recipe.rules.target_unit:
+    if params.rules.target_unit:
         rows = rows._replace(stats=rows.stats.copy())  # other tasks share the original
-    n_nodes, width, first = len(request.ends) - 1, cell_width(recipe), 0
+    n_nodes, width, first = len(request.ends) - 1, cell_width(params), 0
     out = Counts(
         totals=np.zeros((n_nodes, width), np.int64),
         squares=np.zeros(n_nodes, np.int64),
@@ -70,13 +69,13 @@ def count(shard: TrainingRows, request: Request, recipe: Recipe) -> Counts:
         cells=np.zeros((request.most_cells, width), np.int64),
         bounds=np.zeros((n_nodes, 2)),
     )
-    space = recipe.to_depth(0).workspace(len(rows.bins))
+    space = params.to_depth(0).workspace(len(rows.bins))
     space.histograms.class_of_slot[:2] = 0, 1  # regression's two slots never move
     for route in request.routes:
-        targets, _ = follow(route, shard, recipe, space)
-        if recipe.rules.target_unit:
+        targets, _ = follow(route, shard, params, space)
+        if params.rules.target_unit:
             rescale_nodes(rows.stats, space.samples, targets, request.bounds[first:], out.bounds[first:])
-        _count(rows, recipe.layout, targets, first, request.features, request.ends, space, out)
+        _count(rows, params.layout, targets, first, request.features, request.ends, space, out)
         first += len(targets)
     return _trimmed(out)
 
@@ -91,7 +90,7 @@ def _trimmed(counts: Counts) -> Counts:
 @kernel(writes=("space", "out"))
 def _count(
     rows: BinnedRows,
-    layout: Layout,
+    layout: BinLayout,
     targets: np.ndarray,
     first: int,
     features: np.ndarray,

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dmlx.models.trees.freezing import Frozen, freeze
+from dmlx.models.trees.freezing import FrozenTree, freeze
 from dmlx.models.trees.grower import draw_samples
-from dmlx.models.trees.growing import Recipe
 from dmlx.models.trees.histogram import TARGET, VALUE, WEIGHT, BinnedRows
 from dmlx.models.trees.nodes import NODE
 from dmlx.models.trees.rescaling import node_scale
@@ -23,6 +22,7 @@ from dmlx.models.trees.splitting import NO_GAIN
 from dmlx.models.trees.spread.counting import ROWS
 from dmlx.models.trees.spread.routing import Route
 from dmlx.models.trees.spread.searching import Answer, Fork, Question, order_features
+from dmlx.models.trees.training import TreeParams
 from dmlx.models.trees.tree import CATEGORY_SET
 
 _MORE_FEATURES = 3  # each further pass of a search asks for so many times more than it needs, as some will be constant
@@ -68,24 +68,24 @@ class Branch:
 class Crown:
     """`forks` are the nodes that split, and `waiting` those that need a pass. Both are set by `survey`."""
 
-    def __init__(self, number: int, recipe: Recipe) -> None:
-        self.number, self.recipe, self.is_resampled = number, recipe, True
-        most_rows, no_constants = np.array([recipe.bootstrap.n_rows]), np.empty(0, np.uint16)
-        self.root = Branch(recipe.root_key(number), 0, None, most_rows, recipe.rules.n_tried, no_constants)
+    def __init__(self, number: int, params: TreeParams) -> None:
+        self.number, self.params, self.is_resampled = number, params, True
+        most_rows, no_constants = np.array([params.bootstrap.n_rows]), np.empty(0, np.uint16)
+        self.root = Branch(params.root_key(number), 0, None, most_rows, params.rules.n_tried, no_constants)
         self.forks, self.waiting = list[Branch](), [self.root]
 
     def learn(self, branch: Branch, answer: Answer, n_passed: int) -> None:
         """Take in a pass that got `n_passed` far in the branch's features. If the search is over, open its children."""
         if not answer.totals[ROWS]:
             # The resample holds only rows of weight 0, so all that this tree knows is the table's average.
-            self.is_resampled, branch.depth = False, self.recipe.rules.max_depth
+            self.is_resampled, branch.depth = False, self.params.rules.max_depth
             return
-        if self.recipe.rules.target_unit and branch.bounds is None:
+        if self.params.rules.target_unit and branch.bounds is None:
             branch.bounds = answer.bounds
-            _, _, branch.gain_factor = node_scale(*answer.bounds, self.recipe.rules.target_unit)
+            _, _, branch.gain_factor = node_scale(*answer.bounds, self.params.rules.target_unit)
             return
         branch.totals, branch.fork, branch.n_passed = answer.totals, answer.fork or branch.fork, n_passed
-        branch.n_wanted = answer.n_wanted if n_passed < len(self.recipe.layout.n_bins) else 0
+        branch.n_wanted = answer.n_wanted if n_passed < len(self.params.layout.n_bins) else 0
         if len(answer.constants):
             branch.constants, branch.n_passes = np.append(branch.constants, answer.constants), branch.n_passes + 1
         if branch.fork and not branch.n_wanted:
@@ -94,8 +94,8 @@ class Crown:
 
     def _child(self, parent: Branch, key: int, totals: np.ndarray) -> Branch:
         """One that is plainly a leaf needs no pass."""
-        rules, depth = self.recipe.rules, parent.depth + 1
-        is_pure = self.recipe.n_classes and np.count_nonzero(totals[:ROWS]) < 2
+        rules, depth = self.params.rules, parent.depth + 1
+        is_pure = self.params.n_classes and np.count_nonzero(totals[:ROWS]) < 2
         is_leaf = is_pure or depth >= rules.max_depth or totals[ROWS] < rules.min_split
         n_wanted = 0 if is_leaf and not rules.target_unit else rules.n_tried
         return Branch(key, depth, parent, totals, n_wanted, parent.constants)
@@ -104,7 +104,7 @@ class Crown:
         """Split as the local kernel would, taking for leaves the nodes whose search is not over."""
         self.forks, self.waiting, frontier = [], [], list[tuple[float, int, Branch]]()
         reached: Iterable[Branch] = [self.root]
-        while len(self.forks) + 1 < self.recipe.rules.max_leaves:
+        while len(self.forks) + 1 < self.params.rules.max_leaves:
             for branch in reached:
                 if branch.n_wanted:
                     self.waiting.append(branch)
@@ -114,7 +114,7 @@ class Crown:
                 return
             self.forks.append(heapq.heappop(frontier)[-1])
             reached = self.forks[-1].children
-        if self.recipe.rules.target_unit:
+        if self.params.rules.target_unit:
             self.waiting += [branch for branch in reached if not branch.n_passed]
 
     def subtrees(self) -> list[Branch]:
@@ -147,21 +147,21 @@ class Crown:
         sets[0][0] = n_sets
         return nodes, np.concatenate(sets), places
 
-    def freeze(self) -> tuple[Frozen, dict[Branch, int]]:
+    def freeze(self) -> tuple[FrozenTree, dict[Branch, int]]:
         """The crown, with leaves in place of the subtrees, and each node's number in it."""
-        recipe, (nodes, sets, places) = self.recipe, self._as_nodes(set(self.forks))
+        params, (nodes, sets, places) = self.params, self._as_nodes(set(self.forks))
         totals = np.empty((len(nodes), len(self.root.totals) - 1), np.int64)
         totals[list(places.values())] = [branch.totals[:ROWS] for branch in places]
-        nodes["weight"] = totals.sum(axis=1) if recipe.n_classes else totals[:, WEIGHT]
-        rows, owners = _stand_ins(totals, recipe.n_classes)
-        if recipe.rules.target_unit:  # a leaf of one row takes that row's target as its value
+        nodes["weight"] = totals.sum(axis=1) if params.n_classes else totals[:, WEIGHT]
+        rows, owners = _stand_ins(totals, params.n_classes)
+        if params.rules.target_unit:  # a leaf of one row takes that row's target as its value
             values = np.array([_mean_target(branch) for branch in places])
             rows.stats[list(places.values()), TARGET] = values.view(np.int64)
         nodes["start"], nodes["stop"] = (np.searchsorted(owners, np.arange(len(nodes)), s) for s in ("left", "right"))
-        space = recipe.to_depth(0).workspace(len(owners))._replace(nodes=nodes, sets=sets)
+        space = params.to_depth(0).workspace(len(owners))._replace(nodes=nodes, sets=sets)
         nodes["stop"][0] = draw_samples(rows, np.ones(len(owners), np.uint8), space.samples)
         numbers = {branch: number for number, branch in enumerate(places)}
-        return freeze(rows, recipe.layout, len(nodes), recipe.scale, space), numbers
+        return freeze(rows, params.layout, len(nodes), params.scale, space), numbers
 
 
 def _mean_target(branch: Branch) -> float:

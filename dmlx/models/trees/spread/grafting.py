@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from dmlx.jit import kernel
-from dmlx.models.trees.freezing import RECENT_LEAVES, Frozen, check_tree_size, share_entries
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.freezing import RECENT_LEAVES, FrozenTree, check_tree_size, share_entries
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, pack, set_length, unpack
 
 _SETS, _ENTRIES = range(2)
 
 
-def graft(crown: Frozen, subtrees: Mapping[int, Frozen], layout: Layout) -> Frozen:
+def graft(crown: FrozenTree, subtrees: Mapping[int, FrozenTree], layout: BinLayout) -> FrozenTree:
     """`subtrees` replace the crown's leaves with those numbers."""
     sizes, trees = np.ones(len(crown.gains), np.int64), [own.tree for own in (crown, *subtrees.values())]
     sizes[list(subtrees)] = [len(own.gains) for own in subtrees.values()]
@@ -29,7 +29,7 @@ def graft(crown: Frozen, subtrees: Mapping[int, Frozen], layout: Layout) -> Froz
         gains[own], start = subtrees[leaf].gains, leaf + 1
     _copy_nodes(crown.tree, start, len(sizes), numbers, layout, recent, used, out)
     outputs, values = out.outputs[: used[_ENTRIES]].copy(), out.values[: used[_ENTRIES]].copy()
-    return Frozen(out._replace(outputs=outputs, values=values), gains)
+    return FrozenTree(out._replace(outputs=outputs, values=values), gains)
 
 
 @kernel()
@@ -48,7 +48,7 @@ def _copy_nodes(
     start: int,
     stop: int,
     numbers: np.ndarray,
-    layout: Layout,
+    layout: BinLayout,
     recent: np.ndarray,
     used: np.ndarray,
     out: Tree,

@@ -6,10 +6,9 @@ import numpy as np
 
 from dmlx.jit import kernel
 from dmlx.models.trees.grower import Workspace, draw_samples, part_samples
-from dmlx.models.trees.growing import Recipe
 from dmlx.models.trees.histogram import BinnedRows
-from dmlx.models.trees.layout import Layout
-from dmlx.models.trees.training import TrainingRows
+from dmlx.models.trees.layout import BinLayout
+from dmlx.models.trees.training import TrainingRows, TreeParams
 
 
 class Route(NamedTuple):
@@ -21,7 +20,7 @@ class Route(NamedTuple):
     targets: np.ndarray  # int64: places in `nodes`
 
 
-def follow(route: Route, shard: TrainingRows, recipe: Recipe, space: Workspace) -> tuple[np.ndarray, np.ndarray]:
+def follow(route: Route, shard: TrainingRows, params: TreeParams, space: Workspace) -> tuple[np.ndarray, np.ndarray]:
     """Sort the tree's samples among the shard's rows into `space.samples`.
 
     Returns the targets as nodes that own ranges of those, and each row's bootstrap count.
@@ -30,14 +29,14 @@ def follow(route: Route, shard: TrainingRows, recipe: Recipe, space: Workspace) 
     if route.number is None:
         counts = np.ones(len(rows.bins), np.uint8)
     else:
-        counts = recipe.bootstrap.counts_of(route.number, shard)
+        counts = params.bootstrap.counts_of(route.number, shard)
     nodes["stop"][0] = draw_samples(rows, counts, space.samples)
-    _deal(rows, recipe.layout, route.sets, nodes, space)
+    _deal(rows, params.layout, route.sets, nodes, space)
     return nodes[route.targets], counts
 
 
 @kernel(writes=("nodes", "space"))
-def _deal(rows: BinnedRows, layout: Layout, sets: np.ndarray, nodes: np.ndarray, space: Workspace) -> None:
+def _deal(rows: BinnedRows, layout: BinLayout, sets: np.ndarray, nodes: np.ndarray, space: Workspace) -> None:
     for index in range(len(nodes)):
         node = nodes[index]
         if node["left"]:

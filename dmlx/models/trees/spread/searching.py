@@ -11,12 +11,12 @@ import numpy as np
 
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.grower import GrowthRules, Workspace, draw_features, must_be_leaf, open_children, try_feature
-from dmlx.models.trees.growing import Recipe
 from dmlx.models.trees.histogram import WEIGHT, Histograms, NodeStats
-from dmlx.models.trees.layout import Layout
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.nodes import NODE, is_sent_right, open_node, settle
 from dmlx.models.trees.splitting import SQUARED_ERROR, best_possible_gain
 from dmlx.models.trees.spread.counting import ROWS, Counts, Request, add_cell
+from dmlx.models.trees.training import TreeParams
 
 
 class Question(NamedTuple):
@@ -65,13 +65,13 @@ def _shuffle(key: int, constants: np.ndarray, features: np.ndarray, batch: np.nd
     draw_features(key, 0, len(features), constants, features, batch)
 
 
-def search(counts: Counts, request: Request, questions: Sequence[Question], recipe: Recipe) -> list[Answer]:
-    space, answers = recipe.workspace(1)._replace(nodes=np.zeros(3, NODE)), []
+def search(counts: Counts, request: Request, questions: Sequence[Question], params: TreeParams) -> list[Answer]:
+    space, answers = params.workspace(1)._replace(nodes=np.zeros(3, NODE)), []
     space.histograms.class_of_slot[:2] = 0, 1  # regression's two slots never move
     for node, (question, first) in enumerate(zip(questions, request.ends.tolist(), strict=False)):
         features, totals = request.features[first : request.ends[node + 1]], np.array(counts.totals[node])
         found = _Findings(np.zeros(len(features), bool), np.zeros_like(totals))
-        n_wanted = _search(counts, node, first, features, question, recipe.layout, recipe.rules, space, found)
+        n_wanted = _search(counts, node, first, features, question, params.layout, params.rules, space, found)
         fork = _fork_of(space, found.right) if space.nodes["gain"][0] > question.gain else None
         answers.append(Answer(totals, n_wanted, features[found.is_constant], fork, tuple(counts.bounds[node].tolist())))
     return answers
@@ -90,7 +90,7 @@ def _search(
     first: int,
     features: np.ndarray,
     question: Question,
-    layout: Layout,
+    layout: BinLayout,
     rules: GrowthRules,
     space: Workspace,
     found: _Findings,
