@@ -53,8 +53,8 @@ PUBLIC = {
     **_at("evaluation.scoring", "evaluate"),
     **_at("evaluation.comparison", "compare"),
     **_at("evaluation.curves", "learning_curve", "validation_curve"),
-    **_at("evaluation.decomposition", "bias_variance"),
-    **_at("evaluation.importance", "permutation_importance"),
+    **_at("evaluation.diagnostics", "bias_variance"),
+    **_at("evaluation.diagnostics", "permutation_importance"),
     **_at("evaluation.bootstrap.api", "bootstrap"),
 }
 

@@ -11,10 +11,18 @@ import numpy as np
 
 from dmlx import rules
 from dmlx.errors import DmlxError, ParameterError, unknown
-from dmlx.evaluation.bootstrap import columns
-from dmlx.evaluation.bootstrap.columns import DifferenceOfMeans, OfSums, Quantiles, first_moments, second_moments
-from dmlx.evaluation.bootstrap.functions import Coefficients, OfPredictions, OfQueries
-from dmlx.evaluation.bootstrap.statistic import Statistic
+from dmlx.evaluation.bootstrap import statistic
+from dmlx.evaluation.bootstrap.statistic import (
+    Coefficients,
+    DifferenceOfMeans,
+    OfPredictions,
+    OfQueries,
+    OfSums,
+    Quantiles,
+    Statistic,
+    first_moments,
+    second_moments,
+)
 from dmlx.metrics.catalogue import METRICS, is_metric, metric_named
 from dmlx.metrics.ranking_queries import RankMetric
 from dmlx.models.pipeline import as_estimator
@@ -33,7 +41,7 @@ __all__ = [
     "variance",
 ]
 
-_MOST_QUANTILES = 10_000
+_MAX_QUANTILES = 10_000
 _NAME = rules.Rule("a column's name", lambda value: isinstance(value, str))
 
 
@@ -47,12 +55,12 @@ def _named(*names: Any, weight: Any = None) -> list[str]:
 def mean(column: str, *, sample_weight: str | None = None) -> Statistic:
     """Of a boolean column, this is the share that is true."""
     return OfSums(
-        f"mean({column})", _named(column, weight=sample_weight), first_moments, columns.mean_of, sample_weight
+        f"mean({column})", _named(column, weight=sample_weight), first_moments, statistic.mean_of, sample_weight
     )
 
 
 def sum(column: str) -> Statistic:
-    return OfSums(f"sum({column})", _named(column), first_moments, columns.sum_of, needs_single_groups=True)
+    return OfSums(f"sum({column})", _named(column), first_moments, statistic.sum_of, needs_single_groups=True)
 
 
 def variance(column: str, *, ddof: int = 1) -> Statistic:
@@ -67,7 +75,7 @@ def std(column: str, *, ddof: int = 1) -> Statistic:
 
 def _spread(name: str, column: str, ddof: int, power: float) -> Statistic:
     rules.whole(0).check("ddof", ddof)
-    finish = partial(columns.spread_of, ddof=ddof, power=power)
+    finish = partial(statistic.spread_of, ddof=ddof, power=power)
     return OfSums(f"{name}({column})", _named(column), second_moments, finish, is_anchored=True)
 
 
@@ -78,8 +86,8 @@ def median(column: str) -> Statistic:
 
 def quantile(column: str, q: float | Sequence[float]) -> Statistic:
     """One exact quantile or several, interpolated between neighbours as in NumPy."""
-    if isinstance(q, list | tuple | np.ndarray) and np.ndim(q) and len(q) > _MOST_QUANTILES:
-        raise ParameterError(f"q has {len(q):,} values, and the limit is {_MOST_QUANTILES:,}.", "q")
+    if isinstance(q, list | tuple | np.ndarray) and np.ndim(q) and len(q) > _MAX_QUANTILES:
+        raise ParameterError(f"q has {len(q):,} values, and the limit is {_MAX_QUANTILES:,}.", "q")
     shares = list(q) if isinstance(q, list | tuple | np.ndarray) and len(q) else [q]
     for share in shares:
         rules.number(0, 1).check("q", share)
@@ -90,12 +98,14 @@ def quantile(column: str, q: float | Sequence[float]) -> Statistic:
 
 def ratio(numerator: str, denominator: str) -> Statistic:
     """The sum of one column over the sum of another."""
-    return OfSums(f"ratio({numerator}, {denominator})", _named(numerator, denominator), first_moments, columns.ratio_of)
+    return OfSums(
+        f"ratio({numerator}, {denominator})", _named(numerator, denominator), first_moments, statistic.ratio_of
+    )
 
 
 def correlation(x: str, y: str) -> Statistic:
     """Pearson's. It is undefined where either column is constant."""
-    return OfSums(f"correlation({x}, {y})", _named(x, y), second_moments, columns.correlation_of, is_anchored=True)
+    return OfSums(f"correlation({x}, {y})", _named(x, y), second_moments, statistic.correlation_of, is_anchored=True)
 
 
 def difference_of_means(column: str, between: str, first: Any = None, second: Any = None) -> Statistic:

@@ -11,8 +11,8 @@ from rich.console import JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from dmlx.plots.labels import printable
 from dmlx.report.text import as_text, is_figure_column
+from dmlx.text import printable
 
 _GAP = 2
 _WIDEST_WORD = 32  # a longer one may be broken

@@ -17,7 +17,7 @@ from dmlx.models.base import Estimator
 from dmlx.models.pipeline import as_estimator
 from dmlx.rules import Rule
 
-MOST_CANDIDATES = 10_000
+MAX_CANDIDATES = 10_000
 _LARGEST = 2**62  # of a list's length, a number of combinations, or an end of a range, which NumPy must hold
 _RANGES = ("uniform", "loguniform", "randint")
 
@@ -63,8 +63,8 @@ def _count_combinations(spaces: list[Any]) -> int:
 
 def count_grid(grid: Any) -> int:
     """Return the number of candidates in `grid`, without building them. Too many are refused."""
-    if (count := _count_combinations(_spaces(grid))) > MOST_CANDIDATES:
-        message = f"param_grid has {count:,} candidates, and the limit is {MOST_CANDIDATES:,}."
+    if (count := _count_combinations(_spaces(grid))) > MAX_CANDIDATES:
+        message = f"param_grid has {count:,} candidates, and the limit is {MAX_CANDIDATES:,}."
         raise ParameterError(f"{message} Use RandomizedSearchCV.", "param_grid")
     return count
 

@@ -12,7 +12,7 @@ import pandas as pd
 from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.errors import DmlxError, unknown
-from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES
+from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
 from dmlx.evaluation.cross_validation import validate_all
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import Resampling, Scoring, shared_metrics
@@ -23,7 +23,7 @@ from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Intervals
 from dmlx.rules import N_JOBS, whole
 
-_MOST_CHARTS = 4
+_MAX_CHARTS = 4
 
 
 def compare(
@@ -50,9 +50,10 @@ def compare(
     if len(kinds := {kind_of(model): name for name, model in named.items()}) > 1:
         (one, first), (other, second), *_ = kinds.items()
         raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
-    whole(1, MOST_RESAMPLES).check("n_resamples", n_resamples)
+    whole(1, MAX_RESAMPLES).check("n_resamples", n_resamples)
     N_JOBS.check("n_jobs", n_jobs)
-    resampling, inputs = Resampling(n_resamples, confidence_level, random_state), Inputs.of(X, y, sample_weight, groups)
+    resampling = Resampling(n_resamples, confidence_level, random_state)
+    inputs = Inputs.of(X, y, sample_weight, groups)
     scoring = shared_metrics({repr(name): model for name, model in named.items()}, scoring)
     results: Sequence[Scores]
     with engine.limited_threads(n_jobs):
@@ -142,19 +143,17 @@ class Comparison(Result):
         return found if found["undefined"].any() else found.drop(columns="undefined")
 
     def _difference(self, name: str, against: str) -> pd.DataFrame:
-        first, second, metrics = self.results[name], self.results[against], self.metrics
-        by_fold, resampled = (
-            (first.scores - second.scores)[metrics],
-            (first.distribution - second.distribution)[metrics],
-        )
+        first = self.results[name]
+        second = self.results[against]
+        metrics = self.metrics
+        by_fold = (first.scores - second.scores)[metrics]
+        resampled = (first.distribution - second.distribution)[metrics]
         found = by_fold.mean(skipna=False).to_frame("difference")
         found[["low", "high"]] = [first.paired_interval(by_fold[metric], resampled[metric]) for metric in metrics]
         if len(by_fold) > 1:
             found["std"] = by_fold.std(skipna=False)
-        is_ahead, is_clear = (
-            (found["low"] > 0) == first.greater_is_better[metrics],
-            (found["low"] > 0) | (found["high"] < 0),
-        )
+        is_ahead = (found["low"] > 0) == first.greater_is_better[metrics]
+        is_clear = (found["low"] > 0) | (found["high"] < 0)
         found["better"] = pd.Series(np.where(is_ahead, name, against), metrics, object).where(is_clear, None)
         return found.assign(undefined=(~np.isfinite(resampled)).sum())
 
@@ -163,5 +162,5 @@ class Comparison(Result):
         differences = self.against(best)
         return [
             Intervals.of(f"{metric} against {best}", f"difference in {metric}", rows.droplevel([1, 2]), "difference", 0)
-            for metric, rows in list(differences.groupby(level="metric", sort=False))[:_MOST_CHARTS]
+            for metric, rows in list(differences.groupby(level="metric", sort=False))[:_MAX_CHARTS]
         ]

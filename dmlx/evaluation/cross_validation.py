@@ -13,7 +13,7 @@ from dmlx.data.dataset import Inputs
 from dmlx.data.table import Table
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import Options, Trial, Validation
+from dmlx.evaluation.trials import ModelTrial, Options, Validation
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.rules import BOOLEAN, N_JOBS
 
@@ -43,7 +43,8 @@ def cross_validate(
     """
     BOOLEAN.check("return_estimator", return_estimator)
     N_JOBS.check("n_jobs", n_jobs)
-    resampling, inputs = Resampling(n_resamples, confidence_level, random_state), Inputs.of(X, y, sample_weight, groups)
+    resampling = Resampling(n_resamples, confidence_level, random_state)
+    inputs = Inputs.of(X, y, sample_weight, groups)
     with engine.limited_threads(n_jobs):
         (result,) = validate_all([estimator], inputs, cv, scoring, pos_label, resampling, return_estimator)
     return replace(result, _index=X.index) if isinstance(X, pd.DataFrame) else result
@@ -60,7 +61,9 @@ def validate_all(
 ) -> list["CrossValidation"]:
     """On the folds that suit the first of them."""
     models = list(map(as_estimator, estimators))
-    trials = [Trial(m, Scorer.before_fitting(m, inputs, scoring, pos_label, resampling).with_curves(m)) for m in models]
+    trials = [
+        ModelTrial(m, Scorer.before_fitting(m, inputs, scoring, pos_label, resampling).with_curves(m)) for m in models
+    ]
     validation = Validation.of(models[0], inputs, cv, resampling.random_state)
     outcomes = validation.run(trials, Options(keeps_models))
     return [
@@ -102,11 +105,10 @@ class CrossValidation(Scores):
         """
         if not self.estimators:
             raise AttributeError("Out-of-fold predictions need return_estimator=True.")
-        (table, splits, n_repeats), classes = self._on.folds, self.scorer.task.classes
-        models, fold = (
-            [as_estimator(model).delegate() for model in self.estimators[: len(splits) // n_repeats]],
-            splits[0].column,
-        )
+        table, splits, n_repeats = self._on.folds
+        classes = self.scorer.task.classes
+        models = [as_estimator(model).delegate() for model in self.estimators[: len(splits) // n_repeats]]
+        fold = splits[0].column
         if not hasattr(models[0], "_output_fields"):
             raise AttributeError(f"A {type(models[0]).__name__} makes no prediction for a row.")
         table = table.select([*self._on.inputs.table.columns, fold])

@@ -14,17 +14,17 @@ import pandas as pd
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs
 from dmlx.errors import ParameterError
-from dmlx.evaluation.candidates import MOST_CANDIDATES, check_name, with_params
+from dmlx.evaluation.candidates import MAX_CANDIDATES, check_name, with_params
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import Options, Outcome, Trial, Validation
+from dmlx.evaluation.trials import ModelTrial, Options, TrialResult, Validation
 from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Lines
 
 _WIDE_RANGE = 50  # from this ratio of the largest value to the smallest, the axis is logarithmic
-_MOST_CHARTS = 4
-_MOST_SIZES = 1000
+_MAX_CHARTS = 4
+_MAX_SIZES = 1000
 
 
 def learning_curve(
@@ -42,27 +42,30 @@ def learning_curve(
     confidence_level: float = 0.95,
     random_state: int | None = 0,
     n_jobs: int | None = None,
-) -> "Curve":
+) -> "ScoreCurve":
     """Cross-validate on random parts of each fold's training rows: shares such as 0.5, or numbers of rows.
 
     A part keeps the classes' proportions, or whole `groups`. The rows that are scored are the same for every size.
     """
     check_sizes(train_sizes)
     rules.N_JOBS.check("n_jobs", n_jobs)
-    model, inputs = as_estimator(estimator), Inputs.of(X, y, sample_weight, groups)
+    model = as_estimator(estimator)
+    inputs = Inputs.of(X, y, sample_weight, groups)
     resampling = Resampling(n_resamples, confidence_level, random_state)
     scorer = Scorer.before_fitting(model, inputs, _first_or_named({"the model": model}, scoring), pos_label, resampling)
     with engine.span("learning curve"), engine.limited_threads(n_jobs):
         validation = Validation.of(model, inputs, cv, random_state)
-        trials = [Trial(model, scorer, share) for share in _shares(train_sizes, validation)]
+        trials = [ModelTrial(model, scorer, share) for share in _shares(train_sizes, validation)]
         outcomes = validation.run(trials, Options(scores_training=True))
-    return Curve.of("Learning curve", "training rows", [round(found.n_training_rows) for found in outcomes], outcomes)
+    return ScoreCurve.of(
+        "Learning curve", "training rows", [round(found.n_training_rows) for found in outcomes], outcomes
+    )
 
 
 def check_sizes(train_sizes: Any) -> None:
     if not isinstance(train_sizes, list | tuple | np.ndarray) or not len(train_sizes):
         raise ParameterError(f"train_sizes must be a list of shares or counts, not {train_sizes!r}.", "train_sizes")
-    _check_length(train_sizes, "train_sizes", _MOST_SIZES)
+    _check_length(train_sizes, "train_sizes", _MAX_SIZES)
     for size in train_sizes:
         (rules.FRACTION | rules.whole(1)).check("train_sizes", size)
 
@@ -98,17 +101,20 @@ def validation_curve(
     confidence_level: float = 0.95,
     random_state: int | None = 0,
     n_jobs: int | None = None,
-) -> "Curve":
+) -> "ScoreCurve":
     """Cross-validate with the parameter `param_name` set to each value of `param_range`."""
     rules.N_JOBS.check("n_jobs", n_jobs)
-    models, inputs = varied(estimator, param_name, param_range), Inputs.of(X, y, sample_weight, groups)
+    models = varied(estimator, param_name, param_range)
+    inputs = Inputs.of(X, y, sample_weight, groups)
     resampling = Resampling(n_resamples, confidence_level, random_state)
     described = [f"the model with {param_name}={value!r}" for value in param_range]
     scoring = _first_or_named(dict(zip(described, models, strict=True)), scoring)
-    trials = [Trial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling)) for model in models]
+    trials = [
+        ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling)) for model in models
+    ]
     with engine.span("validation curve"), engine.limited_threads(n_jobs):
         outcomes = Validation.of(models[0], inputs, cv, random_state).run(trials, Options(scores_training=True))
-    return Curve.of("Validation curve", param_name, list(param_range), outcomes)
+    return ScoreCurve.of("Validation curve", param_name, list(param_range), outcomes)
 
 
 def varied(estimator: Any, name: str, values: Any) -> list[Any]:
@@ -117,7 +123,7 @@ def varied(estimator: Any, name: str, values: Any) -> list[Any]:
     check_name(estimator, name, "param_name")
     if not isinstance(values, list | tuple | range | np.ndarray) or not len(values[:1]):
         raise ParameterError(f"param_range must be a list of values, not {values!r}.", "param_range")
-    _check_length(values, "param_range", MOST_CANDIDATES)
+    _check_length(values, "param_range", MAX_CANDIDATES)
     models = [with_params(estimator, {name: value}) for value in values]
     for model in models:
         model.check_params()
@@ -130,7 +136,7 @@ def _first_or_named(models: dict[str, Any], scoring: Scoring) -> Scoring:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Curve(Result):
+class ScoreCurve(Result):
     """For each of `values`, the scores on the rows that were trained on and on those that were held out."""
 
     kind: str
@@ -140,7 +146,7 @@ class Curve(Result):
     validation: list[Scores]
 
     @classmethod
-    def of(cls, kind: str, axis: str, values: list[Any], outcomes: list[Outcome]) -> "Curve":
+    def of(cls, kind: str, axis: str, values: list[Any], outcomes: list[TrialResult]) -> "ScoreCurve":
         return cls(
             kind, axis, values, [o.training for o in outcomes if o.training], [o.test for o in outcomes if o.test]
         )
@@ -166,7 +172,7 @@ class Curve(Result):
         order = np.argsort(x) if is_numeric else np.arange(len(x))
         log_x = is_numeric and bool(0 < _WIDE_RANGE * x.min() <= x.max())
         charts: list[ChartSpec] = []
-        for metric, rows in list(self.summary.groupby(level="metric", sort=False))[:_MOST_CHARTS]:
+        for metric, rows in list(self.summary.groupby(level="metric", sort=False))[:_MAX_CHARTS]:
             training, *validation = rows.filter(["training", "validation", "low", "high"]).to_numpy()[order].T
             curves = {"training": (x[order], training), "validation": (x[order], *validation)}
             charts.append(Lines(f"{self.kind}: {metric}", self.axis, str(metric), curves, log_x=log_x))

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.pipeline import Pipeline
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs
@@ -17,27 +18,29 @@ from dmlx.data.plan import Block
 from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation.bootstrap.draws import Draws
-from dmlx.evaluation.bootstrap.intervals import CONFIDENCE_LEVEL, MOST_RESAMPLES
+from dmlx.evaluation.bootstrap.intervals import CONFIDENCE_LEVEL, MAX_RESAMPLES
 from dmlx.evaluation.bootstrap.scores import sorted_scores, tallied_scores
-from dmlx.evaluation.bootstrap.sums import MOST_SUMS, Tallies, Tally, resampled_sums
-from dmlx.evaluation.quantiles import predicted_quantile
-from dmlx.metrics import roc, thresholds
+from dmlx.evaluation.bootstrap.sums import MAX_SUMS, SummandBlock, Summands, resampled_sums
+from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import PINBALL_LOSSES, metric_named, pinball_name
-from dmlx.metrics.measure import Measurement, Score, ScoringTask, check_metrics, measured, positive_class
+from dmlx.metrics.measure import Measurement, MetricValue, ScoringTask, check_metrics, measured, positive_class
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit, UnitMetric, UnitScores
 from dmlx.models.inference import copy_columns
+from dmlx.models.pipeline import Chain
+from dmlx.rules import number
 from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.streams import stream_key
 
 Scoring = str | Sequence[str] | None
 
 # Between these numbers of rows times curves, rows are sorted only if a few thresholds would miss an area by too much.
-_ALWAYS_SORTED, _MOST_SORTED = 2**15, 2**21
+_ALWAYS_SORTED = 2**15
+_MAX_SORTED = 2**21
 _AREA_TOLERANCE = 0.01
-_FEWEST_THRESHOLDS = 32
+_MIN_THRESHOLDS = 32
 _CALIBRATION_BINS = 10
-MOST_RESAMPLED_SCORES = 2**28
+MAX_RESAMPLED_SCORES = 2**28
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,16 @@ class Resampling:
     random_state: int | None = 0
 
     def __post_init__(self) -> None:
-        rules.whole(0, MOST_RESAMPLES).check("n_resamples", self.n_resamples)
+        rules.whole(0, MAX_RESAMPLES).check("n_resamples", self.n_resamples)
         CONFIDENCE_LEVEL.check("confidence_level", self.confidence_level)
         rules.SEED.check("random_state", self.random_state)
 
     def check_size(self, n_scores: int) -> None:
         """Raise if the resamples of `n_scores`, counted over all models, folds and repeats, are too many to keep."""
-        if n_scores * int(self.n_resamples) > MOST_RESAMPLED_SCORES:
+        if n_scores * int(self.n_resamples) > MAX_RESAMPLED_SCORES:
             raise ParameterError(
                 f"n_resamples is {self.n_resamples:,} for each of {n_scores:,} scores (metrics times folds, models or "
-                f"repeats), and the limit is {MOST_RESAMPLED_SCORES:,} in all. Ask for fewer.",
+                f"repeats), and the limit is {MAX_RESAMPLED_SCORES:,} in all. Ask for fewer.",
                 "n_resamples",
             )
 
@@ -68,7 +71,7 @@ class Resampling:
 
 
 class Assessment(NamedTuple):
-    scores: list[Score]
+    scores: list[MetricValue]
     greater_is_better: list[bool]
     resampled: np.ndarray  # (resamples, scores)
     trials: np.ndarray  # as in `Measurement`
@@ -116,7 +119,8 @@ def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tupl
         raise DmlxError(f"A {type(model).__name__} predicts nothing, so it has no score.")
     if not isinstance(scoring, str | list | tuple | None):
         raise DmlxError(f"scoring must be the name of a metric or a list of them, not {scoring!r}.")
-    model, named = model.delegate(), [scoring] if isinstance(scoring, str) else scoring
+    model = model.delegate()
+    named = [scoring] if isinstance(scoring, str) else scoring
     if isinstance(model, ScoredByUnit):
         metrics = model.default_metrics if named is None else named
         if not metrics:
@@ -152,7 +156,8 @@ class Scorer:
     ) -> "Scorer":
         """Checks all that can be checked before a fit, on the whole table, so that messages count its rows."""
         model.check_params()
-        metrics, scored = metrics_for(model, scoring), model.delegate()
+        metrics = metrics_for(model, scoring)
+        scored = model.delegate()
         assert isinstance(scored, Supervised | ScoredByUnit)
         return cls._of(ScoringTask(metrics, scored.check_roles(inputs)), pos_label, resampling)
 
@@ -160,7 +165,8 @@ class Scorer:
     def after_fitting(
         cls, model: Estimator, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling
     ) -> "Scorer":
-        metrics, scored = metrics_for(model, scoring), model.delegate()
+        metrics = metrics_for(model, scoring)
+        scored = model.delegate()
         if not len(inputs.table):
             raise DmlxError("There is nothing to score: no rows.")
         if isinstance(scored, ScoredByUnit):
@@ -200,7 +206,7 @@ class Scorer:
     def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
         """From blocks of `Scored`, with units."""
         if draws.n_resamples or self.task.takes_passes(n_rows):
-            blocks = blocks.map(reserve(n_rows * self.task.bytes_a_row)).persist("predict")
+            blocks = blocks.map(reserve(n_rows * self.task.bytes_per_row)).persist("predict")
         found = measured(blocks, self.task, n_rows)
         resampled = (
             self._resample(blocks, n_rows, draws, found) if draws.n_resamples else np.empty((0, len(found.scores)))
@@ -229,23 +235,26 @@ class Scorer:
 
     def _thresholds_to_tally(self, found: Measurement, n_rows: int, draws: Draws) -> list[np.ndarray] | None:
         """Ascending, for each ranked class; or None if the rows are to be sorted, which is exact but slower."""
-        n_scores, room = n_rows * len(found.curves), MOST_SUMS // (8 * len(found.curves) * draws.n_replicates)
-        if n_scores <= _ALWAYS_SORTED or room < _FEWEST_THRESHOLDS:
+        n_scores = n_rows * len(found.curves)
+        room = MAX_SUMS // (8 * len(found.curves) * draws.n_replicates)
+        if n_scores <= _ALWAYS_SORTED or room < _MIN_THRESHOLDS:
             return None
         sweeps = [sweep.thinned(room) for sweep in found.curves.values()]
-        areas = roc.Areas(*np.stack([sweep.areas() for sweep in sweeps], axis=-1))
+        areas = threshold_curves.Areas(*np.stack([sweep.areas() for sweep in sweeps], axis=-1))
         area_scores = [score for score in found.scores if metric_named(score.metric).summary == "score_counts"]
         task = replace(self.task, metrics=tuple(dict.fromkeys(score.metric for score in area_scores)))
         exact = np.array([score.value for score in area_scores])
         errors = np.abs(task.values({"score_counts": areas}) - exact)
         is_close = (errors <= _AREA_TOLERANCE * np.minimum(exact, 1 - exact)).all()
-        return [sweep.thresholds[:0:-1] for sweep in sweeps] if is_close or n_scores > _MOST_SORTED else None
+        return [sweep.thresholds[:0:-1] for sweep in sweeps] if is_close or n_scores > _MAX_SORTED else None
 
 
-def _probability_sums(counts: roc.ScoreCounts, place: roc.Place, positive: int) -> tuple[np.ndarray, np.ndarray]:
+def _probability_sums(
+    counts: threshold_curves.ScoreCounts, place: threshold_curves.Place, positive: int
+) -> tuple[np.ndarray, np.ndarray]:
     counts = counts._replace(scores=np.clip(counts.scores, 0, 1))  # saturated probabilities are ranked beyond these
-    by_threshold = thresholds.threshold_cells(counts, place, thresholds.THRESHOLDS, positive)
-    return thresholds.calibration_sums(counts, place, _CALIBRATION_BINS), by_threshold
+    by_threshold = threshold_curves.threshold_cells(counts, place, threshold_curves.THRESHOLDS, positive)
+    return threshold_curves.calibration_sums(counts, place, _CALIBRATION_BINS), by_threshold
 
 
 def assess_units(found: UnitScores, resampling: Resampling, fold: int = 0) -> Assessment:
@@ -257,19 +266,44 @@ def assess_units(found: UnitScores, resampling: Resampling, fold: int = 0) -> As
     (sums,) = engine.compute_one(resampled_sums(blocks, resampling.draws(n_units, fold)))
     totals = dict(zip(names, sums[:, 0, 0].T, strict=True))
     values = np.column_stack([_unit_values(metric, totals) for metric in found.metrics])
-    scores = [Score(metric.name, None, value) for metric, value in zip(found.metrics, values[0].tolist(), strict=True)]
+    scores = [
+        MetricValue(metric.name, None, value) for metric, value in zip(found.metrics, values[0].tolist(), strict=True)
+    ]
     # A mean over units that is exactly 0 or 1 in every resample is taken for a proportion, unless it is an error.
     is_share = [m.denominator is not None and m.greater_is_better for m in found.metrics]
     trials = np.where(is_share & (np.abs(values - values[0]) < 1e-12).all(axis=0), n_units, np.nan)
     return Assessment(scores, [metric.greater_is_better for metric in found.metrics], values[1:], trials, found.counts)
 
 
-def _tally_units(block: Block) -> Tallies:
+def _tally_units(block: Block) -> SummandBlock:
     units = np.arange(block.start, block.start + block.rows.num_rows)
-    return Tallies(units, [Tally([column.to_numpy() for column in block.rows.columns])])
+    return SummandBlock(units, [Summands([column.to_numpy() for column in block.rows.columns])])
 
 
 def _unit_values(metric: UnitMetric, totals: dict[str, np.ndarray]) -> np.ndarray:
     below = 1.0 if metric.denominator is None else totals[metric.denominator]
     values = totals[metric.numerator] / np.where(below != 0, below, np.nan)
     return np.sqrt(values) if metric.root else values
+
+
+def predicted_quantile(model: Any) -> float | None:
+    """Return the level of the quantile that `model` is fitted to predict, or None if it predicts something else.
+
+    A Pipeline predicts what its last step does, and an ensemble what its members do, which may be scikit-learn's.
+    A class can give its own answer in a method `_predicted_quantile`, as a search does.
+    """
+    if hasattr(type(model), "_predicted_quantile"):
+        return model._predicted_quantile()
+    if isinstance(model, Chain):
+        return predicted_quantile(model.final)
+    if isinstance(model, Pipeline):
+        return predicted_quantile(model.steps[-1][1])
+    params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
+    if params.get("estimator") is not None:
+        return predicted_quantile(params["estimator"])
+    if params.get("loss") == "quantile":
+        level = params.get("quantile", params.get("alpha"))
+    else:
+        level = params["quantile"] if type(model).__name__ == "QuantileRegressor" else None
+    # A level that is not valid is reported by the model's own checks.
+    return float(level) if level is not None and number(0, 1).accepts(level) else None

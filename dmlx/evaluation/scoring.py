@@ -13,15 +13,15 @@ from dmlx.data.dataset import Inputs
 from dmlx.evaluation.bootstrap.intervals import Interval, across_periods, percentile, wilson_if_extreme
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_own_groups
-from dmlx.metrics import thresholds
+from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import is_metric, metric_named
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
-from dmlx.metrics.residuals import residual_charts
+from dmlx.metrics.regression import residual_charts
 from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing, Matrix
 
-_MOST_CURVES = 10
+_MAX_CURVES = 10
 
 
 def evaluate(
@@ -115,7 +115,8 @@ class Scores(Result):
 
         If a score is undefined in some resamples, the column `undefined` counts them, and the interval is of the rest.
         """
-        summary, distribution = self.estimates.to_frame(self._value_name).rename_axis("metric"), self.distribution
+        summary = self.estimates.to_frame(self._value_name).rename_axis("metric")
+        distribution = self.distribution
         if len(distribution):
             summary[["low", "high"]] = self._intervals(distribution)
         if len(self.assessments) > 1:
@@ -129,7 +130,9 @@ class Scores(Result):
     def _intervals(self, distribution: pd.DataFrame) -> list[Interval]:
         level = self.scorer.resampling.confidence_level
         trials = np.sum([assessment.trials for assessment in self.assessments], axis=0) / self.n_repeats
-        by_fold, resampled, intervals = self.scores.to_numpy(), distribution.to_numpy(), []
+        by_fold = self.scores.to_numpy()
+        resampled = distribution.to_numpy()
+        intervals = []
         for at, estimate in enumerate(self.estimates):
             interval = wilson_if_extreme(percentile(resampled[:, at], level), estimate, trials[at], level)
             if self.is_in_time:
@@ -186,14 +189,14 @@ class Scores(Result):
         return confusion_frame(total, classes.to_pylist(), self.is_weighted)
 
     @property
-    def calibration(self) -> thresholds.Calibration:
+    def calibration(self) -> threshold_curves.Calibration:
         """The share of positives and the mean probability, in each tenth of [0, 1] that has rows."""
-        return thresholds.calibration(self._view(0))
+        return threshold_curves.calibration(self._view(0))
 
     @property
     def by_threshold(self) -> pd.DataFrame:
         """The scores that other thresholds on the probability would give. The columns' name says of which class."""
-        frame = thresholds.threshold_frame(self._view(1), thresholds.THRESHOLDS)
+        frame = threshold_curves.threshold_frame(self._view(1), threshold_curves.THRESHOLDS)
         return frame.rename_axis(columns=f"class {self.shown_class}")
 
     @property
@@ -220,7 +223,8 @@ class Scores(Result):
         ]
         if self.scorer.task.view is None:
             return [*shown]
-        label, (shares, means) = self.shown_class, self.calibration
+        label = self.shown_class
+        shares, means = self.calibration
         return [
             *shown,
             Lines(f"Calibration of class {label}", "mean probability", "share of rows", {"": (means, shares)}, True),
@@ -229,12 +233,15 @@ class Scores(Result):
 
     def _curves(self) -> list[Any]:
         """Curves are never pooled, since the folds' models score on different scales."""
-        first, n_folds = self._measurements[0].curves, len(self.assessments)
+        first = self._measurements[0].curves
+        n_folds = len(self.assessments)
         if len(first) == 1:
-            (label,), folds = first, enumerate(self._measurements[:_MOST_CURVES], 1)
-            about, sweeps = f" of class {label}", {f"fold {n}" * (n_folds > 1): m.curves[label] for n, m in folds}
+            (label,) = first
+            folds = enumerate(self._measurements[:_MAX_CURVES], 1)
+            about = f" of class {label}"
+            sweeps = {f"fold {n}" * (n_folds > 1): m.curves[label] for n, m in folds}
         else:
-            sweeps = {str(label): sweep for label, sweep in list(first.items())[:_MOST_CURVES]}
+            sweeps = {str(label): sweep for label, sweep in list(first.items())[:_MAX_CURVES]}
             about = f"s{' in fold 1' * (n_folds > 1)}, each class against the rest"
             about += f" (first {len(sweeps)} of {len(first)})" if len(sweeps) < len(first) else ""
         rocs = {name: sweep.roc()[:2] for name, sweep in sweeps.items()}

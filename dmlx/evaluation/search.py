@@ -23,11 +23,10 @@ from dmlx.data.dataset import Inputs
 from dmlx.engine import dry_run
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation import candidates
-from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES
-from dmlx.evaluation.quantiles import predicted_quantile
-from dmlx.evaluation.scorer import Resampling, Scorer, shared_metrics
+from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
+from dmlx.evaluation.scorer import Resampling, Scorer, predicted_quantile, shared_metrics
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import CV, Options, Outcome, Trial, Validation, count_folds, inputs_for_fit
+from dmlx.evaluation.trials import CV, ModelTrial, Options, TrialResult, Validation, count_folds, inputs_for_fit
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.models.base import Estimator, Regressor, is_state
 from dmlx.models.nesting import Work, work_of
@@ -35,7 +34,7 @@ from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Facts, Listing
 from dmlx.sampling.folds import Splitter
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 _TEXT = rules.Rule("a metric's name", lambda value: isinstance(value, str))
 _RULES = {
     "estimator": rules.Rule("a dmlx estimator", lambda value: hasattr(value, "get_params")),
@@ -43,7 +42,7 @@ _RULES = {
     "cv": CV,
     "refit": rules.BOOLEAN | _TEXT,
     "pos_label": rules.Rule("a class", np.isscalar) | rules.NONE,
-    "n_resamples": rules.whole(0, MOST_RESAMPLES),
+    "n_resamples": rules.whole(0, MAX_RESAMPLES),
     "n_jobs": rules.N_JOBS,
     "random_state": rules.SEED,
 }
@@ -147,7 +146,7 @@ class _Search(Estimator):
         self.__dict__.update(state)
         return self
 
-    def _try_all(self, models: list[Estimator | str], inputs: Inputs) -> tuple[list[Outcome], Splitter]:
+    def _try_all(self, models: list[Estimator | str], inputs: Inputs) -> tuple[list[TrialResult], Splitter]:
         """Return each candidate's outcome, and the splitter that `cv` stands for on `inputs`."""
         valid = [model for model in models if not isinstance(model, str)]
         resampling = Resampling(self.n_resamples, random_state=self.random_state)
@@ -162,8 +161,8 @@ class _Search(Estimator):
         if self.refit:
             refits = (partial(clone(m).fit_inputs, inputs_for_fit(inputs, validation.splitter, m)) for m in valid)
             dry_run.require_any(refits)
-        outcomes = iter(validation.run([Trial(model, scorer) for model in valid], Options(survives_failure=True)))
-        in_order = [Outcome(error=model) if isinstance(model, str) else next(outcomes) for model in models]
+        outcomes = iter(validation.run([ModelTrial(model, scorer) for model in valid], Options(survives_failure=True)))
+        in_order = [TrialResult(error=model) if isinstance(model, str) else next(outcomes) for model in models]
         return in_order, validation.splitter
 
     def _rankable(self, scorer: Scorer) -> list[tuple[str, int | None]]:
@@ -188,13 +187,13 @@ class _Search(Estimator):
                 return next((level for level in levels if level is not None), None if metric is None else 0.5)
         return predicted_quantile(self.delegate())
 
-    def _rank(self, settings: list[dict[str, Any]], outcomes: list[Outcome]) -> dict[str, Any]:
+    def _rank(self, settings: list[dict[str, Any]], outcomes: list[TrialResult]) -> dict[str, Any]:
         failures = [f"{params}: {found.error}" for params, found in zip(settings, outcomes, strict=True) if found.error]
         if not (scored := [found.test for found in outcomes if found.test]):
             raise DmlxError(f"Every candidate failed. The first, {failures[0]}")
         if failures:
             message = f"{len(failures)} of {len(settings)} candidates failed, and are ranked last.\n"
-            warnings.warn(message + "\n".join(failures[:_MOST_LISTED]), FitFailedWarning, stacklevel=4)
+            warnings.warn(message + "\n".join(failures[:_MAX_LISTED]), FitFailedWarning, stacklevel=4)
         metric = self._ranked_by if self._ranked_by in scored[0].names else scored[0].names[0]
         results = _results(settings, outcomes, scored[0], metric)
         best = int(np.argmin(results["rank_test_score"]))
@@ -228,11 +227,11 @@ class _Search(Estimator):
     def report_items(self) -> list[ChartSpec]:
         chosen = {name: "None" if value is None else value for name, value in self.best_params_.items()}
         chosen |= {f"{self.metric_} in the search (optimistic)": self.best_score_}
-        title = f"Candidates ({min(len(self.summary), _MOST_LISTED)} best of {len(self.summary):,})"
+        title = f"Candidates ({min(len(self.summary), _MAX_LISTED)} best of {len(self.summary):,})"
         own = self._best().report_items() if self.refit else []
         return [
             Facts("Chosen by the search", chosen),
-            Listing(title, self.summary.head(_MOST_LISTED).replace({None: "None"})),
+            Listing(title, self.summary.head(_MAX_LISTED).replace({None: "None"})),
             *own,
         ]
 
@@ -264,7 +263,8 @@ class _Search(Estimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> float:
         """The best model's score by the metric that chose it."""
-        model, inputs = self._best(), Inputs.to_score(X, y, sample_weight, groups)
+        model = self._best()
+        inputs = Inputs.to_score(X, y, sample_weight, groups)
         scorer = Scorer.after_fitting(model, inputs, self._ranked_by, self.pos_label, Resampling(0))
         return scorer.assess(model, inputs).scores[0].value
 
@@ -277,7 +277,9 @@ class _Search(Estimator):
         return get_tags(self.delegate())
 
 
-def _results(settings: list[dict[str, Any]], outcomes: list[Outcome], like: Scores, ranked_by: str) -> dict[str, Any]:
+def _results(
+    settings: list[dict[str, Any]], outcomes: list[TrialResult], like: Scores, ranked_by: str
+) -> dict[str, Any]:
     """scikit-learn's `cv_results_`. The metric that ranks goes by the name "score" as well as by its own."""
     results: dict[str, Any] = {"params": settings, "error": [found.error for found in outcomes]}
     for name in dict.fromkeys(name for params in settings for name in params):
@@ -330,7 +332,7 @@ class RandomizedSearchCV(_Search):
 
     _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {
         "param_distributions": candidates.DISTRIBUTIONS,
-        "n_iter": rules.whole(1, candidates.MOST_CANDIDATES),
+        "n_iter": rules.whole(1, candidates.MAX_CANDIDATES),
     }
     param_distributions: Any
     n_iter: int

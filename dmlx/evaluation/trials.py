@@ -28,19 +28,20 @@ from dmlx.models.jobs import run_jobs
 from dmlx.models.nesting import Work, holds_out_rows, work_of
 from dmlx.models.validation_rows import shuffled_folds, splitter_within
 from dmlx.rules import Rule, whole
-from dmlx.sampling.folds import MOST_FOLDS, Folds, LeaveOneOut, Split, Splitter
+from dmlx.sampling.folds import MAX_FOLDS, Fold, Folds, LeaveOneOut, Splitter
 from dmlx.sampling.given_folds import gives_positions
 from dmlx.sampling.holdout import hold_out
 from dmlx.sampling.streams import stream_key
 
-OWN_CV = whole(2, MOST_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
-CV = OWN_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
+DMLX_CV = whole(2, MAX_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
+CV = DMLX_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
 
-_MODELS_A_JOB, _MODELS_AT_ONCE = 16, 3
+_MODELS_PER_JOB = 16
+_MODELS_AT_ONCE = 3
 _ANALYSES = ("oob_score", "oob_importance")  # they change no prediction, so a model that is dropped skips them
 
 
-class Trial(NamedTuple):
+class ModelTrial(NamedTuple):
     model: Estimator
     scorer: Scorer
     share: float = 1.0  # of each fold's training rows
@@ -52,7 +53,7 @@ class Options(NamedTuple):
     survives_failure: bool = False
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """One trial, over all folds. One that failed in any fold has only its `error`."""
 
     test: Scores | None = None
@@ -84,8 +85,9 @@ class Validation(NamedTuple):
         """The kind of folds in words, such as "5 shuffled folds"."""
         return self.splitter.describe(self.inputs.groups)
 
-    def run(self, trials: Sequence[Trial], options: Options) -> list[Outcome]:
-        inputs, splits = self.inputs, self.folds.splits
+    def run(self, trials: Sequence[ModelTrial], options: Options) -> list[TrialResult]:
+        inputs = self.inputs
+        splits = self.folds.splits
         work = Work(*map(sum, zip(*(work_of(trial.model) for trial in trials), strict=True)))
         work.over_folds(len(splits)).check("This cross-validation")
         scorer = trials[0].scorer
@@ -94,7 +96,7 @@ class Validation(NamedTuple):
         names = ("target", "weight", "groups", "has_names", "in_time", "time")
         roles = partial(Inputs, **{name: getattr(inputs, name) for name in names})
         time = _time_of(self.splitter)
-        batches = [tuple(trials[start : start + _MODELS_A_JOB]) for start in range(0, len(trials), _MODELS_A_JOB)]
+        batches = [tuple(trials[start : start + _MODELS_PER_JOB]) for start in range(0, len(trials), _MODELS_PER_JOB)]
         jobs = [
             _Job(batch, n, s, roles, time, options, self.is_pooled) for batch in batches for n, s in enumerate(splits)
         ]
@@ -103,9 +105,9 @@ class Validation(NamedTuple):
         by_trial = (fits for batch in by_batch for fits in batch)
         return [self._outcome(trial.scorer, fits) for trial, fits in zip(trials, by_trial, strict=True)]
 
-    def _outcome(self, scorer: Scorer, fits: Sequence["_Fit"]) -> Outcome:
+    def _outcome(self, scorer: Scorer, fits: Sequence["_Fit"]) -> TrialResult:
         if errors := [fit.error for fit in fits if fit.error is not None]:
-            return Outcome(error=errors[0])
+            return TrialResult(error=errors[0])
         scores = partial(
             Scores,
             scorer,
@@ -113,8 +115,9 @@ class Validation(NamedTuple):
             is_weighted=self.inputs.weight is not None,
             is_in_time=self.splitter.in_time,
         )
-        tests, trainings = [fit.test for fit in fits], [fit.training for fit in fits if fit.training]
-        return Outcome(
+        tests = [fit.test for fit in fits]
+        trainings = [fit.training for fit in fits if fit.training]
+        return TrialResult(
             scores([_pool(scorer, tests)] if self.is_pooled else tests),
             scores(trainings) if trainings else None,
             [fit.model for fit in fits if fit.model is not None],
@@ -124,7 +127,7 @@ class Validation(NamedTuple):
 
 def splitter_for(model: Estimator, cv: int | Splitter, has_groups: bool, seed: int | None) -> Splitter:
     """A number gives shuffled folds: of groups if there are any, else stratified for a classifier."""
-    OWN_CV.check("cv", cv)
+    DMLX_CV.check("cv", cv)
     if isinstance(cv, Splitter):
         return cv
     return shuffled_folds(cv, seed, has_groups=has_groups, by_class=isinstance(model.delegate(), Classifier))
@@ -164,9 +167,9 @@ def _with_time(inputs: Inputs, time: _Time | None, is_needed: bool) -> Inputs:
 
 
 class _Job(NamedTuple):
-    trials: tuple[Trial, ...]
+    trials: tuple[ModelTrial, ...]
     number: int
-    split: Split
+    split: Fold
     roles: Callable[[Table], Inputs]
     time: _Time | None
     options: Options
@@ -201,7 +204,7 @@ def _sides_of(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
     return train, _with_time(job.roles(split.test(table)), job.time, is_needed=False)
 
 
-def _attempt(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
+def _attempt(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
     try:
         return _fit_and_score(trial, train, test, job)
     except (CancelledError, RunError):
@@ -212,7 +215,7 @@ def _attempt(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
         return _Fit(error=str(error) if isinstance(error, DmlxError) else f"{type(error).__name__}: {error}")
 
 
-def _fit_and_score(trial: Trial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
+def _fit_and_score(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
     scorer = trial.scorer
     model = clone(trial.model)
     if not job.options.keeps_models:

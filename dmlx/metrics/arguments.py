@@ -1,33 +1,35 @@
 """A metric's arguments, arrays or column names, as blocks of predictions."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from decimal import Decimal
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.identity import array_of, exactly_as, family_of, position_of
+from dmlx.data.identity import array_of, codes_in, exactly_as, family_of, label_texts, position_of, union
 from dmlx.data.inputs import is_lazy, with_roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored, metric_named
-from dmlx.metrics.class_columns import match_columns
 from dmlx.metrics.measure import (
     Measurement,
     ScoringTask,
     classes_of,
     is_average_precision,
     measured,
+    merged_classes,
     positive_class,
-    union,
 )
 
 
-class Numbers:
+class NumericArguments:
     """A metric function's arguments as columns of one table."""
 
     def __init__(self, truth: Any, outputs: Any, weight: Any, data: Any, labels: Any = None) -> None:
@@ -39,8 +41,10 @@ class Numbers:
             raise DmlxError("Pass in-memory arrays, or column names together with data=.")
         base = pa.table({"none": pa.nulls(len(truth))}) if data is None else data
         self.table, names = with_roles(base, y_true=truth, sample_weight=weight, **columns)
-        self.is_lazy, self.labels = is_lazy(base), labels
-        self.truth, self.weight = str(names["y_true"]), names["sample_weight"]
+        self.is_lazy = is_lazy(base)
+        self.labels = labels
+        self.truth = str(names["y_true"])
+        self.weight = names["sample_weight"]
         self.outputs = [str(names[role]) for role in columns]
         self.given_names = _given_names(outputs, given)
 
@@ -67,7 +71,9 @@ class Numbers:
     def blocks(self, task: ScoringTask, units: str | None = None) -> engine.Blocks:
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
         args = (self.truth, self._outputs_by_class(task), self.weight, task)
-        return self.table.blocks(list(names), kept_a_row=task.bytes_a_row).map(_with_units, self._scored, units, *args)
+        return self.table.blocks(list(names), kept_a_row=task.bytes_per_row).map(
+            _with_units, self._scored, units, *args
+        )
 
     def _computing(self) -> AbstractContextManager[None]:
         return nullcontext() if self.is_lazy else engine.in_this_process()
@@ -88,14 +94,15 @@ class Numbers:
 
     @staticmethod
     def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
-        actual, predicted = finite_numbers(block, truth, "target"), finite_numbers(block, outputs[0], "prediction")
+        actual = finite_numbers(block, truth, "target")
+        predicted = finite_numbers(block, outputs[0], "prediction")
         return Scored(actual, predicted, None, weights_of(block, weight))
 
 
-class Labels(Numbers):
+class LabelArguments(NumericArguments):
     def _classes(self, table: Table) -> pa.Array:
         self._expect_columns(1)
-        return _with_both_of_two(union(classes_of(table, self.truth), classes_of(table, self.outputs[0])))
+        return _with_both_of_two(merged_classes(classes_of(table, self.truth), classes_of(table, self.outputs[0])))
 
     @staticmethod
     def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
@@ -103,14 +110,16 @@ class Labels(Numbers):
         return Scored(actual, predicted, None, weights_of(block, weight))
 
 
-class Scores(Numbers):
+class ScoreArguments(NumericArguments):
     """A column of scores for each class or, of two classes, for one of them."""
 
     positions: list[int] | None = None  # the class of each column, if their names tell it
 
     def _classes(self, table: Table) -> pa.Array:
         classes = classes_of(table, self.truth)
-        classes = _with_both_of_two(classes if self.labels is None else union(classes, array_of(list(self.labels))))
+        classes = _with_both_of_two(
+            classes if self.labels is None else merged_classes(classes, array_of(list(self.labels)))
+        )
         classes, self.positions = match_columns(self.given_names, classes)
         self._expect_columns(len(classes), *([1] if len(classes) == 2 else []))
         return classes
@@ -145,7 +154,8 @@ class Scores(Numbers):
         columns = [cls._column(block, name) for name in outputs if name is not None]
         if None in outputs:
             columns.insert(0 if outputs[0] is None else 1, 1 - columns[0])
-        scores, actual = np.array(columns), class_codes(block, truth, task.classes)
+        scores = np.array(columns)
+        actual = class_codes(block, truth, task.classes)
         predicted = (scores[1] > scores[0]).astype(np.int32) if len(scores) == 2 else scores.argmax(axis=0)
         return Scored(actual, predicted, scores.T, weights_of(block, weight))
 
@@ -154,7 +164,7 @@ class Scores(Numbers):
         return finite_numbers(block, name, "score")
 
 
-class Probabilities(Scores):
+class ProbabilityArguments(ScoreArguments):
     @staticmethod
     def _column(block: Block, name: str) -> np.ndarray:
         values = finite_numbers(block, name, "probability")
@@ -185,12 +195,59 @@ def _given_names(outputs: Any, columns: Sequence[Any]) -> list[Any]:
     return [column if isinstance(column, str) else getattr(column, "name", None) for column in columns]
 
 
-def arguments_for(metric: str) -> type[Numbers]:
+def arguments_for(metric: str) -> type[NumericArguments]:
     """How the predictions for `metric` are read."""
-    kinds = {"errors": Numbers, "signed_errors": Numbers, "confusion": Labels, "score_counts": Scores}
-    return kinds.get(metric_named(metric).summary, Probabilities)
+    kinds = {
+        "errors": NumericArguments,
+        "signed_errors": NumericArguments,
+        "confusion": LabelArguments,
+        "score_counts": ScoreArguments,
+    }
+    return kinds.get(metric_named(metric).summary, ProbabilityArguments)
 
 
 def _with_units(block: Block, read: Any, units: str | None, *args: Any) -> Scored:
     scored = read(block, *args)
     return scored if units is None else scored._replace(units=block.rows[units].to_numpy())
+
+
+_NAME = re.compile(r"_*proba_(.*)", re.DOTALL)  # a name that is taken gets leading underscores
+_NUMBER = re.compile(r"-?\d{1,76}(\.\d{1,76})?")
+_BOOLEANS = {"False": 0, "false": 0, "True": 1, "true": 1}
+
+
+def match_columns(names: Sequence[Any], classes: pa.Array) -> tuple[pa.Array, list[int] | None]:
+    """Return the classes, and the position among them of the class that each column of scores is about.
+
+    The classes gain those that have a column but no row. The positions are None if the `names` do not tell them.
+    """
+    known = {text: at for at, text in enumerate(label_texts(classes))}
+    labels = [_label_in(name, classes, known) for name in names]
+    named = [label for label in labels if label is not None]
+    if len(named) == len(names):
+        extended = reduce(union, named, classes)
+        positions = [int(codes_in(label, extended)[0]) for label in named]
+        if len(set(positions)) == len(names) and len(extended) == max(2, len(names)):
+            return extended, positions
+    for at, (name, label) in enumerate(zip(names, labels, strict=True)):
+        if len(names) > 1 and label is not None and codes_in(label, classes)[0] not in (-1, at):
+            raise DmlxError(
+                f"The column {name!r} names a class, but the columns of scores do not match the {len(classes):,} "
+                "classes one to one. Give one column for each class, all called proba_<class> or all in sorted order."
+            )
+    return classes, None
+
+
+def _label_in(name: Any, classes: pa.Array, known: dict[str, int]) -> pa.Array | None:
+    """Return the label that a column's name holds, as an array of one value in the type of `classes`."""
+    if not isinstance(name, str) or not (match := _NAME.fullmatch(name)):
+        return None
+    text = match[1]
+    if text in known:
+        return classes.slice(known[text], 1)
+    value = text
+    if family_of(classes.type) == "numbers":
+        # The model may have learnt 1.0 or True where these labels are 1.
+        value = Decimal(text) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text, text)
+    label = exactly_as(array_of([value]), classes.type)
+    return None if label.null_count else label

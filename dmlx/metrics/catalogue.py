@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.metrics import confusion, regression, residuals, roc
-from dmlx.metrics.threshold_curves import Survey
+from dmlx.metrics import confusion, regression, threshold_curves
+from dmlx.metrics.threshold_curves import CurveSummary
 
 
 class Scored(NamedTuple):
@@ -51,7 +51,7 @@ class Classes(NamedTuple):
         return range(self.shown, self.shown + 1) if self.size == 2 and not self.ranks_both else range(self.size)
 
 
-class Summary(NamedTuple):
+class SummarySpec(NamedTuple):
     of_block: Callable[[Scored, Classes], Any]
     merge: Callable[[Any, Any], Any]
     finish: Callable[[Any], Any]  # gives what `Metric.value` takes
@@ -78,12 +78,12 @@ def _confusion(block: Scored, classes: Classes) -> confusion.Confusion:
     return confusion.confusion_of(block.truth, block.predicted, block.weights, classes.size)
 
 
-def _score_counts(block: Scored, classes: Classes) -> list[roc.ScoreCounts]:
+def _score_counts(block: Scored, classes: Classes) -> list[threshold_curves.ScoreCounts]:
     return [counts_of_class(block, at) for at in classes.ranked]
 
 
-def counts_of_class(block: Scored, at: int) -> roc.ScoreCounts:
-    return roc.count_scores(block.ranking_scores[:, at], block.truth == at, block.weights)
+def counts_of_class(block: Scored, at: int) -> threshold_curves.ScoreCounts:
+    return threshold_curves.count_scores(block.ranking_scores[:, at], block.truth == at, block.weights)
 
 
 def _log_losses(block: Scored) -> np.ndarray:
@@ -124,30 +124,32 @@ def _signed_error_sums(block: Scored, classes: Classes) -> np.ndarray:
     return np.array([part.sum() for part in signed_errors(block)])
 
 
-def _residuals(block: Scored, classes: Classes) -> residuals.Residuals:
-    return residuals.residuals_of(block.truth, block.predicted, block.weights)
+def _residuals(block: Scored, classes: Classes) -> regression.Residuals:
+    return regression.residuals_of(block.truth, block.predicted, block.weights)
 
 
-def _merge_score_counts(first: list[roc.ScoreCounts], second: list[roc.ScoreCounts]) -> list[roc.ScoreCounts]:
-    return list(map(roc.merge_counts, first, second))
+def _merge_score_counts(
+    first: list[threshold_curves.ScoreCounts], second: list[threshold_curves.ScoreCounts]
+) -> list[threshold_curves.ScoreCounts]:
+    return list(map(threshold_curves.merge_counts, first, second))
 
 
-def _areas(surveys: list[Survey]) -> roc.Areas:
+def _areas(surveys: list[CurveSummary]) -> threshold_curves.Areas:
     """Each class's merged counts have been surveyed by now."""
-    return roc.Areas(*roc.areas_of(np.stack([survey.sums for survey in surveys], axis=-1)))
+    return threshold_curves.Areas(*threshold_curves.areas_of(np.stack([survey.sums for survey in surveys], axis=-1)))
 
 
 SUMMARIES = {
-    "confusion": Summary(_confusion, engine.add, confusion.Confusion.outcomes),
-    "score_counts": Summary(_score_counts, _merge_score_counts, _areas),
-    "errors": Summary(_errors, regression.merge_errors, regression.Errors.sums),
-    "signed_errors": Summary(_signed_error_sums, engine.add, np.asarray),
-    "residuals": Summary(_residuals, residuals.merge_residuals, residuals.Residuals._make),
-    **{name: Summary(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
+    "confusion": SummarySpec(_confusion, engine.add, confusion.Confusion.outcomes),
+    "score_counts": SummarySpec(_score_counts, _merge_score_counts, _areas),
+    "errors": SummarySpec(_errors, regression.merge_errors, regression.Errors.sums),
+    "signed_errors": SummarySpec(_signed_error_sums, engine.add, np.asarray),
+    "residuals": SummarySpec(_residuals, regression.merge_residuals, regression.Residuals._make),
+    **{name: SummarySpec(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
 }
 
 
-def _mean_area(areas: roc.Areas, field: str, weighted: bool) -> np.ndarray:
+def _mean_area(areas: threshold_curves.Areas, field: str, weighted: bool) -> np.ndarray:
     """One against the rest, over the classes that occur."""
     values = getattr(areas, field)
     weights = ~np.isnan(values) * (areas.positives if weighted else 1.0)

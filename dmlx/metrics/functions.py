@@ -12,20 +12,20 @@ import numpy as np
 import pandas as pd
 
 from dmlx.errors import DmlxError
-from dmlx.metrics import thresholds as by_threshold
-from dmlx.metrics.arguments import Labels, Numbers, Probabilities, Scores
+from dmlx.metrics import threshold_curves
+from dmlx.metrics.arguments import LabelArguments, NumericArguments, ProbabilityArguments, ScoreArguments
 from dmlx.metrics.catalogue import pinball_name
 from dmlx.metrics.confusion import AVERAGES
 from dmlx.metrics.measure import ScoringTask
-from dmlx.metrics.roc import PrecisionRecall, Roc, Sweep
+from dmlx.metrics.threshold_curves import PrecisionRecall, Roc, Sweep
 from dmlx.rules import NONE, number, one_of, whole
 
-MOST_CURVE_POINTS = 2**20
+MAX_CURVE_POINTS = 2**20
 
 
 def confusion_matrix(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> pd.DataFrame:
     """Rows are the actual classes, and columns the predicted ones."""
-    found, task = Labels(y_true, y_pred, sample_weight, data).measure("accuracy")
+    found, task = LabelArguments(y_true, y_pred, sample_weight, data).measure("accuracy")
     assert found.confusion is not None and task.classes is not None
     return confusion_frame(found.confusion, task.classes.to_pylist(), is_weighted=sample_weight is not None)
 
@@ -36,17 +36,17 @@ def confusion_frame(matrix: np.ndarray, labels: list[Any], is_weighted: bool) ->
 
 
 def accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return Labels(y_true, y_pred, sample_weight, data).value("accuracy")
+    return LabelArguments(y_true, y_pred, sample_weight, data).value("accuracy")
 
 
 def balanced_accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """The mean of the classes' recalls."""
-    return Labels(y_true, y_pred, sample_weight, data).value("balanced_accuracy")
+    return LabelArguments(y_true, y_pred, sample_weight, data).value("balanced_accuracy")
 
 
 def matthews_corrcoef(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """The correlation between the actual and the predicted class, for any number of classes."""
-    return Labels(y_true, y_pred, sample_weight, data).value("mcc")
+    return LabelArguments(y_true, y_pred, sample_weight, data).value("mcc")
 
 
 def _rate_function(metric: str, name: str, meaning: str) -> Any:
@@ -62,7 +62,7 @@ def _rate_function(metric: str, name: str, meaning: str) -> Any:
         (one_of("binary", *AVERAGES) | NONE).check("average", average)
         if pos_label is not None and average != "binary":
             raise DmlxError(f"pos_label names one class, so it cannot go with average={average!r}.")
-        labels = Labels(y_true, y_pred, sample_weight, data)
+        labels = LabelArguments(y_true, y_pred, sample_weight, data)
         if average in AVERAGES:
             return labels.value(f"{metric}_{average}")
         found, task = labels.measure(metric, pos_label, has_positive=average is not None)
@@ -94,7 +94,7 @@ def log_loss(
     A column called ``proba_<label>`` is about that class, wherever it stands. Text labels and a lone column without
     such a name need `pos_label`. `labels` lists the classes, where `y_true` may lack some.
     """
-    return Probabilities(y_true, y_proba, sample_weight, data, labels).value("log_loss", pos_label)
+    return ProbabilityArguments(y_true, y_proba, sample_weight, data, labels).value("log_loss", pos_label)
 
 
 def roc_auc_score(
@@ -113,7 +113,7 @@ def roc_auc_score(
     """
     one_of("macro", "weighted").check("average", average)
     metric = "roc_auc" if average == "macro" else "roc_auc_ovr_weighted"
-    return Scores(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
+    return ScoreArguments(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
 
 
 def roc_curve(y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None) -> Roc:
@@ -121,19 +121,21 @@ def roc_curve(y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight
 
     Of a lazy table with over a million, it gives about a million of those points, spread evenly along the curve.
     """
-    return _curve(Scores(y_true, y_score, sample_weight, data), "roc_curve", pos_label).roc()
+    return _curve(ScoreArguments(y_true, y_score, sample_weight, data), "roc_curve", pos_label).roc()
 
 
 def precision_recall_curve(
     y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None
 ) -> PrecisionRecall:
     """(precisions, recalls, thresholds) for two classes, at the thresholds of `roc_curve`."""
-    return _curve(Scores(y_true, y_score, sample_weight, data), "precision_recall_curve", pos_label).precision_recall()
+    return _curve(
+        ScoreArguments(y_true, y_score, sample_weight, data), "precision_recall_curve", pos_label
+    ).precision_recall()
 
 
-def _curve(scores: Scores, function: str, pos_label: Any) -> Sweep:
+def _curve(scores: ScoreArguments, function: str, pos_label: Any) -> Sweep:
     task = _task_of_two(scores, function, pos_label)
-    found = scores.run(replace(task, curve_points=MOST_CURVE_POINTS if scores.is_lazy else None))
+    found = scores.run(replace(task, curve_points=MAX_CURVE_POINTS if scores.is_lazy else None))
     return next(iter(found.curves.values()))
 
 
@@ -150,14 +152,14 @@ def average_precision_score(
     """The precision at each positive's score, averaged. It is NaN without positives. See `roc_auc_score`."""
     one_of("macro", "weighted").check("average", average)
     metric = "average_precision" if average == "macro" else "average_precision_weighted"
-    return Scores(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
+    return ScoreArguments(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
 
 
 def brier_score_loss(
     y_true: Any, y_proba: Any, *, pos_label: Any = None, labels: Any = None, sample_weight: Any = None, data: Any = None
 ) -> float:
     """The mean squared error of the probabilities, with `y_proba` and `labels` as in `log_loss`."""
-    return Probabilities(y_true, y_proba, sample_weight, data, labels).value("brier_score", pos_label)
+    return ProbabilityArguments(y_true, y_proba, sample_weight, data, labels).value("brier_score", pos_label)
 
 
 def calibration_curve(
@@ -169,21 +171,21 @@ def calibration_curve(
     strategy: str = "uniform",
     sample_weight: Any = None,
     data: Any = None,
-) -> by_threshold.Calibration:
+) -> threshold_curves.Calibration:
     """(share of positives, mean probability) in each bin that has rows: of equal width, or by "quantile"."""
     whole(1, 100_000).check("n_bins", n_bins)
     one_of("uniform", "quantile").check("strategy", strategy)
-    view = partial(by_threshold.calibration_sums, n_bins=n_bins, by_quantile=strategy == "quantile")
-    probabilities = Probabilities(y_true, y_prob, sample_weight, data)
+    view = partial(threshold_curves.calibration_sums, n_bins=n_bins, by_quantile=strategy == "quantile")
+    probabilities = ProbabilityArguments(y_true, y_prob, sample_weight, data)
     task = _task_of_two(probabilities, "calibration_curve", pos_label)
-    return by_threshold.calibration(probabilities.run(replace(task, view=view)).view)
+    return threshold_curves.calibration(probabilities.run(replace(task, view=view)).view)
 
 
 def threshold_table(
     y_true: Any,
     y_score: Any,
     *,
-    thresholds: Any = by_threshold.THRESHOLDS,
+    thresholds: Any = threshold_curves.THRESHOLDS,
     pos_label: Any = None,
     sample_weight: Any = None,
     data: Any = None,
@@ -192,18 +194,18 @@ def threshold_table(
 
     As in `predict`, a row exactly at a threshold gets the first class, so it is positive only if that class is.
     """
-    if isinstance(thresholds, range) and len(thresholds[: MOST_CURVE_POINTS + 1]) > MOST_CURVE_POINTS:
-        raise DmlxError(f"thresholds is a range of more than {MOST_CURVE_POINTS:,} values.")
+    if isinstance(thresholds, range) and len(thresholds[: MAX_CURVE_POINTS + 1]) > MAX_CURVE_POINTS:
+        raise DmlxError(f"thresholds is a range of more than {MAX_CURVE_POINTS:,} values.")
     cuts = np.atleast_1d(thresholds)
     if cuts.ndim != 1 or cuts.dtype.kind not in "iuf" or np.isnan(cuts).any():
         raise DmlxError(f"thresholds must be a list of numbers, not {thresholds!r}.")
-    scores = Scores(y_true, y_score, sample_weight, data)
+    scores = ScoreArguments(y_true, y_score, sample_weight, data)
     task = _task_of_two(scores, "threshold_table", pos_label)
-    view = partial(by_threshold.threshold_cells, thresholds=cuts, positive=task.shape.shown)
-    return by_threshold.threshold_frame(scores.run(replace(task, view=view)).view, cuts)
+    view = partial(threshold_curves.threshold_cells, thresholds=cuts, positive=task.shape.shown)
+    return threshold_curves.threshold_frame(scores.run(replace(task, view=view)).view, cuts)
 
 
-def _task_of_two(scores: Scores, function: str, pos_label: Any) -> ScoringTask:
+def _task_of_two(scores: ScoreArguments, function: str, pos_label: Any) -> ScoringTask:
     task = scores.task("roc_auc", pos_label)
     if task.shape.size != 2 or task.positive is None:
         raise DmlxError(f"{function} needs two classes, and pos_label unless the positive one is true or 1.")
@@ -211,15 +213,15 @@ def _task_of_two(scores: Scores, function: str, pos_label: Any) -> ScoringTask:
 
 
 def mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return Numbers(y_true, y_pred, sample_weight, data).value("mse")
+    return NumericArguments(y_true, y_pred, sample_weight, data).value("mse")
 
 
 def root_mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return Numbers(y_true, y_pred, sample_weight, data).value("rmse")
+    return NumericArguments(y_true, y_pred, sample_weight, data).value("rmse")
 
 
 def mean_absolute_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return Numbers(y_true, y_pred, sample_weight, data).value("mae")
+    return NumericArguments(y_true, y_pred, sample_weight, data).value("mae")
 
 
 def mean_pinball_loss(
@@ -248,8 +250,8 @@ def mean_pinball_loss(
     0.45
     """
     number(0, 1).check("alpha", alpha)
-    return Numbers(y_true, y_pred, sample_weight, data).value(pinball_name(alpha))
+    return NumericArguments(y_true, y_pred, sample_weight, data).value(pinball_name(alpha))
 
 
 def r2_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
-    return Numbers(y_true, y_pred, sample_weight, data).value("r2")
+    return NumericArguments(y_true, y_pred, sample_weight, data).value("r2")

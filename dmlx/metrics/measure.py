@@ -16,27 +16,26 @@ from dmlx.data.columns import holds
 from dmlx.data.profile import profile
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
-from dmlx.metrics import roc
-from dmlx.metrics import threshold_curves as surveys
+from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored, counts_of_class, is_metric, metric_named
 from dmlx.metrics.confusion import Outcomes
-from dmlx.metrics.residuals import Residuals
+from dmlx.metrics.regression import Residuals
 from dmlx.sampling.ranges import range_starts, sampled_rows
 
 CURVE_POINTS = 400
 _MERGED_ROWS, _MERGED_SCORES = 2**20, 2**22  # up to these, one task ranks all the scores
 
 
-class Score(NamedTuple):
+class MetricValue(NamedTuple):
     metric: str
     label: Any  # the class that the score is about, if any
     value: float
 
 
 class Measurement(NamedTuple):
-    scores: list[Score]
+    scores: list[MetricValue]
     confusion: np.ndarray | None
-    curves: dict[Any, roc.Sweep]  # by class
+    curves: dict[Any, threshold_curves.Sweep]  # by class
     view: Any  # what the task's `view` gave
     trials: np.ndarray  # for each score that is a proportion, the effective number of rows behind it; else NaN
     residuals: Residuals | None = None
@@ -51,14 +50,14 @@ class ScoringTask:
     positive: int | None = None
     extras: tuple[str, ...] = ()
     curve_points: int | None = CURVE_POINTS
-    view: surveys.View | None = None  # a few sums, from the counts of the class that `Classes.shown` names
+    view: threshold_curves.View | None = None  # a few sums, from the counts of the class that `Classes.shown` names
 
     @classmethod
     def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "ScoringTask":
         """For a model that knows `classes`, on a table that may hold more."""
         if target is None:
             raise DmlxError("Scoring requires y to be passed, but the target y is None.")
-        return cls(tuple(metrics), None if classes is None else union(classes, classes_of(table, target)))
+        return cls(tuple(metrics), None if classes is None else merged_classes(classes, classes_of(table, target)))
 
     @property
     def shape(self) -> Classes:
@@ -72,7 +71,7 @@ class ScoringTask:
         return sorted({metric_named(metric).summary for metric in self.metrics} | set(self.extras))
 
     @property
-    def bytes_a_row(self) -> int:
+    def bytes_per_row(self) -> int:
         """Of `Scored`. A block with saturated probabilities holds its scores twice."""
         return 32 + 8 * self.shape.size
 
@@ -81,8 +80,8 @@ class ScoringTask:
         is_large = n_rows > _MERGED_ROWS or n_rows * len(self.shape.ranked) > _MERGED_SCORES
         return is_large and "score_counts" in self.summaries
 
-    def wanted(self, at: int) -> surveys.Wanted:
-        return surveys.Wanted(self.curve_points, self.view if at == self.shape.shown else None)
+    def wanted(self, at: int) -> threshold_curves.CurveRequest:
+        return threshold_curves.CurveRequest(self.curve_points, self.view if at == self.shape.shown else None)
 
     @property
     def outputs(self) -> list[tuple[str, int | None]]:
@@ -139,7 +138,7 @@ def classes_of(table: Table, column: str) -> pa.Array:
     return levels.values
 
 
-def union(first: pa.Array, second: pa.Array) -> pa.Array:
+def merged_classes(first: pa.Array, second: pa.Array) -> pa.Array:
     """The sorted classes of both."""
     if holds(first.type) != holds(second.type):
         raise DmlxError(f"The labels are {first.type} on one side and {second.type} on the other.")
@@ -171,13 +170,14 @@ def measured(blocks: engine.Blocks, task: ScoringTask, n_rows: int) -> Measureme
     if not task.takes_passes(n_rows):
         return engine.compute_one(measure(blocks, task))
     names = [name for name in task.summaries if name != "score_counts"]
-    first = blocks.numbered().map(_summarise_and_sample, names, task.shape, surveys.RANGE_ROWS)
+    first = blocks.numbered().map(_summarise_and_sample, names, task.shape, threshold_curves.RANGE_ROWS)
     (weights, summaries), samples = engine.compute_one(first.reduce("score", _merge_with_samples))
     _require_weight(weights)
     summaries["score_counts"] = []
     for at, sample in zip(task.shape.ranked, np.sort(samples, axis=0).T, strict=True):
-        counts, edges = blocks.map(counts_of_class, at), np.unique(sample[range_starts(len(sample))])
-        summaries["score_counts"].append(surveys.survey_in_ranges(counts, edges, n_rows, task.wanted(at)))
+        counts = blocks.map(counts_of_class, at)
+        edges = np.unique(sample[range_starts(len(sample))])
+        summaries["score_counts"].append(threshold_curves.survey_in_ranges(counts, edges, n_rows, task.wanted(at)))
     return _finish((weights, summaries), task)
 
 
@@ -216,7 +216,9 @@ def _survey_and_finish(total: _Partial, task: ScoringTask) -> Measurement:
     _require_weight(weights)
     if "score_counts" in summaries:
         pairs = zip(task.shape.ranked, summaries["score_counts"], strict=True)
-        summaries = summaries | {"score_counts": [surveys.survey_alone(own, task.wanted(at)) for at, own in pairs]}
+        summaries = summaries | {
+            "score_counts": [threshold_curves.survey_alone(own, task.wanted(at)) for at, own in pairs]
+        }
     return _finish((weights, summaries), task)
 
 
@@ -227,7 +229,7 @@ def _finish(total: _Partial, task: ScoringTask) -> Measurement:
     if "errors" in finished and weight * weight == squares and not finished["errors"].spread:
         finished["errors"] = finished["errors"]._replace(spread=np.nan)  # a single row has no spread, and so no R²
     values = zip(task.outputs, task.values(finished).tolist(), strict=True)
-    scores = [Score(name, None if at is None else labels[at], value) for (name, at), value in values]
+    scores = [MetricValue(name, None if at is None else labels[at], value) for (name, at), value in values]
     surveyed = summaries.get("score_counts", ())
     curves = {labels[at]: survey.points for at, survey in zip(task.shape.ranked, surveyed, strict=False)}
     view = surveyed[task.shape.ranked.index(task.shape.shown)].view if task.view and surveyed else None

@@ -133,7 +133,8 @@ def _measure(metric: RankMetric, y_true: Any, y_score: Any, groups: Any, sample_
     if data is None and any(isinstance(value, str) or hasattr(value, "dask") for value in given.values()):
         raise DmlxError("Give arrays that are in memory, or column names together with data=, the table.")
     table, names = with_roles(pa.table({"none": pa.nulls(len(y_true))}) if data is None else data, **given)
-    roles, score = QueryRoles(str(names["y_true"]), str(names["groups"]), names["sample_weight"]), str(names["y_score"])
+    roles = QueryRoles(str(names["y_true"]), str(names["groups"]), names["sample_weight"])
+    score = str(names["y_score"])
     with nullcontext() if is_lazy(data) else engine.in_this_process():
         roles.check(table, score)
         sums = grouped_blocks(table, roles.query, [*roles.columns, score]).map(_block_sums, metric, roles, score)

@@ -1,10 +1,14 @@
 """Sums behind the scores of numeric predictions."""
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlx.data.moments import Moments, merge_moments, moments_of
+from dmlx.data.sketch import Sketch, from_keys, merge_sketches, sketch_of, to_keys
+from dmlx.plots.specs import ChartSpec, HistogramChart, Lines
 
 
 class ErrorSums(NamedTuple):
@@ -36,7 +40,8 @@ def shortfalls_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray)
 
 def errors_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Errors:
     weights = np.ones(len(truth)) if weights is None else weights
-    counted, misses = weights > 0, np.abs(shortfalls_of(truth, predicted, weights))
+    counted = weights > 0
+    misses = np.abs(shortfalls_of(truth, predicted, weights))
     spread = moments_of(truth[counted], weights[counted])
     return Errors(float((weights * misses**2).sum()), float((weights * misses).sum()), spread)
 
@@ -53,3 +58,71 @@ def r_squared(squared_error: float, truth: Moments) -> float:
 def explained_share(sums: ErrorSums) -> np.ndarray:
     """R². For a constant target this is 1 if it is predicted exactly and otherwise 0, as in scikit-learn."""
     return np.where(sums.spread != 0, 1 - sums.squared / np.where(sums.spread != 0, sums.spread, 1), sums.squared == 0)
+
+
+_CELLS = 1024
+_GROUPS = 20
+_BINS = 40
+_TAIL = 0.005  # the histogram leaves this share out at each end, so that one outlier cannot flatten it
+
+
+class Residuals(NamedTuple):
+    residuals: Sketch
+    weights: Sketch  # this and the next two are of the predictions
+    sums: Sketch
+    squares: Sketch
+
+
+def residuals_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Residuals:
+    misses = truth - predicted
+    kept = np.isfinite(misses) if weights is None else np.isfinite(misses) & (weights > 0)
+    misses = misses[kept]
+    predicted = predicted[kept]
+    weights = None if weights is None else weights[kept]
+    cells = sketch_of(predicted, weights, _CELLS)
+    places = np.searchsorted(cells.high, to_keys(predicted))
+    weighted = misses if weights is None else weights * misses
+    totals = (np.bincount(places, part, len(cells.low)).astype(np.float64) for part in (weighted, weighted * misses))
+    return Residuals(sketch_of(misses, weights, _CELLS), cells, *(cells._replace(weight=total) for total in totals))
+
+
+def merge_residuals(first: Residuals, second: Residuals) -> Residuals:
+    return Residuals(*(merge_sketches(*pair, _CELLS) for pair in zip(first, second, strict=True)))
+
+
+def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[ChartSpec]:
+    """Of all `parts` together. `about` ends the titles."""
+    if not parts or not len((found := reduce(merge_residuals, parts)).weights.low):
+        return []
+    label = "actual less predicted"
+    shares, edges = _histogram(found.residuals)
+    by_prediction = {"": _by_prediction(found)}
+    return [
+        HistogramChart(f"Residuals{about}, the middle 99 %", label, "share of rows", shares, mark=0, edges=edges),
+        Lines(f"Residuals by prediction{about}", "prediction", f"{label}: mean ± std", by_prediction, reference=0),
+    ]
+
+
+def _histogram(sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
+    """Each bin's share of the weight, and the edges. A cell's weight is spread evenly over its range."""
+    low = from_keys(sketch.low, False)
+    high = from_keys(sketch.high, False)
+    shares = sketch.weight / sketch.weight.sum()
+    first, last = np.searchsorted(np.cumsum(shares), [_TAIL, 1 - _TAIL])
+    margin = 0.5 * max(abs(low[first]), 1) if low[first] == high[last] else 0
+    edges = np.linspace(low[first] - margin, high[last] + margin, _BINS + 1)[:, None]
+    below = np.where(high > low, np.clip((edges - low) / np.where(high > low, high - low, 1), 0, 1), edges > low)
+    below[-1] = np.where(high <= edges[-1], 1, below[-1])
+    return np.diff((below * shares).sum(axis=1)), edges[:, 0]
+
+
+def _by_prediction(found: Residuals) -> tuple[np.ndarray, ...]:
+    """For groups of about equal weight: the mean prediction, the mean residual, and one deviation either side of it."""
+    cells = found.weights
+    middles = from_keys(cells.low, False) / 2 + from_keys(cells.high, False) / 2
+    groups = ((np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum() * _GROUPS).astype(np.intp)
+    parts = cells.weight, cells.weight * middles, found.sums.weight, found.squares.weight
+    totals = np.array([np.bincount(groups, part) for part in parts])[:, np.unique(groups)]
+    prediction, mean, square = totals[1:] / totals[0]
+    deviation = np.sqrt(np.maximum(square - mean**2, 0))
+    return prediction, mean, mean - deviation, mean + deviation

@@ -11,7 +11,8 @@ import pyarrow as pa
 from scipy.special import logsumexp
 
 # Floats are dense near 0 and sparse near 1, so a probability loses its precision much sooner at the upper end.
-_LOWEST, _HIGHEST = 1e-300, 1 - 1e-9
+_LOWEST = 1e-300
+_HIGHEST = 1 - 1e-9
 _LARGEST_LOGIT = 1e300
 
 

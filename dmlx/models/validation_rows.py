@@ -17,9 +17,8 @@ from dmlx.data.table import Table
 from dmlx.errors import ParameterError
 from dmlx.sampling.folds import GroupKFold, KFold, LeaveOneOut, Splitter, StratifiedKFold, TimeSeriesSplit
 from dmlx.sampling.given_folds import GivenFolds
-from dmlx.sampling.holdout import mark_held_out, mark_latest, sides_of
+from dmlx.sampling.holdout import count_times, mark_held_out, mark_latest, sides_of
 from dmlx.sampling.sampling_units import SplitGroupError
-from dmlx.sampling.times import count_times
 
 
 def shuffled_folds(n_splits: int, seed: int | None, *, has_groups: bool, by_class: bool) -> Splitter:

@@ -12,14 +12,14 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, unknown
 from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.evaluation.curves import check_sizes, varied
-from dmlx.evaluation.decomposition import decompose_loss
+from dmlx.evaluation.diagnostics import decompose_loss
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, metrics_for
 from dmlx.models.base import Classifier, Supervised
 from dmlx.pipeline.estimators import Builder, Setup, check_keys
 from dmlx.pipeline.file import PipelineFile
 from dmlx.sampling.folds import TimeSeriesSplit
-from dmlx.sampling.holdout import USUAL_TEST_SIZE, hold_out
+from dmlx.sampling.holdout import DEFAULT_TEST_SIZE, hold_out
 from dmlx.sampling.streams import stream_key
 
 
@@ -109,6 +109,6 @@ def _held_out(setup: Setup, seed: int) -> tuple[Table, Table]:
     inputs = setup.inputs
     if not isinstance(setup.cv, TimeSeriesSplit):
         classes = inputs.target if inputs.groups is None and isinstance(setup.model.delegate(), Classifier) else None
-        return hold_out(inputs.table, USUAL_TEST_SIZE, stream_key(seed, "holdout"), classes, inputs.groups)
+        return hold_out(inputs.table, DEFAULT_TEST_SIZE, stream_key(seed, "holdout"), classes, inputs.groups)
     table, (*_, last), _ = setup.cv.folds(inputs.table, inputs.target)
     return last._replace(hidden=(last.column,)).train(table), last.test(table)

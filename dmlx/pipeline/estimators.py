@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from dmlx import names
 from dmlx.data.dataset import Inputs
 from dmlx.errors import suggestion, unknown
-from dmlx.evaluation.trials import OWN_CV, count_folds, inputs_for_fit
+from dmlx.evaluation.trials import DMLX_CV, count_folds, inputs_for_fit
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.nesting import work_of
 from dmlx.models.pipeline import as_estimator
@@ -48,7 +48,7 @@ class Builder:
         if _is_spec(cv):
             return self._splitter(("evaluate", "cv"), cv)
         with self.file.blaming("evaluate", "cv"):
-            OWN_CV.check("evaluate.cv", cv)
+            DMLX_CV.check("evaluate.cv", cv)
         return cv
 
     def model(self, place: Place, spec: Mapping[str, Any]) -> Any:
@@ -84,7 +84,7 @@ class Builder:
         with file.blaming(*place):
             (estimator := kind(**arguments)).check_params()
             if "cv" in arguments:
-                OWN_CV.check("cv", arguments["cv"])
+                DMLX_CV.check("cv", arguments["cv"])
             if isinstance(arguments.get("cv"), Splitter) and isinstance(self.cv(), TimeSeriesSplit):
                 require_folds_in_time(arguments["cv"])
         return estimator

@@ -12,8 +12,8 @@ from dmlx import engine
 from dmlx.errors import DmlxError
 from dmlx.evaluation.comparison import Comparison, kind_of
 from dmlx.evaluation.cross_validation import CrossValidation
-from dmlx.evaluation.quantiles import predicted_quantile
 from dmlx.evaluation.results import Result, percent
+from dmlx.evaluation.scorer import predicted_quantile
 from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.estimators import summary_of
 from dmlx.pipeline.preparation import Run

@@ -15,7 +15,7 @@ from dmlx.metrics.catalogue import METRICS
 from dmlx.pipeline.estimators import SPLITTERS
 from dmlx.pipeline.schema import PipelineSpec
 from dmlx.rules import Rule
-from dmlx.sampling.folds import MOST_FOLDS
+from dmlx.sampling.folds import MAX_FOLDS
 
 Schema = dict[str, Any]
 
@@ -40,7 +40,7 @@ def json_schema() -> Schema:
     sections |= {
         "Model": _one_of("type", list(names.ESTIMATORS)),
         "Splitter": _one_of("type", SPLITTERS),
-        "Folds": {"anyOf": [{"type": "integer", "minimum": 2, "maximum": MOST_FOLDS}, _ref("Splitter")]},
+        "Folds": {"anyOf": [{"type": "integer", "minimum": 2, "maximum": MAX_FOLDS}, _ref("Splitter")]},
         "Bootstrap": _one_of("statistic", stats.__all__)
         | {"properties": common | {"statistic": {"enum": stats.__all__}}},
     }

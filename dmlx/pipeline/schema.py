@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from dmlx.evaluation.bootstrap.intervals import MOST_RESAMPLES
-from dmlx.evaluation.decomposition import MOST_ROUNDS
-from dmlx.evaluation.importance import MOST_REPEATS
+from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
+from dmlx.evaluation.diagnostics import MAX_REPEATS, MAX_ROUNDS
 
 MOST_MODELS = 500
 MOST_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together
@@ -94,7 +93,7 @@ class Evaluate(Section):
     """A number of folds, or a splitter with a `type`."""
     metrics: Metrics | None = None
     """By default, each model's own. The first one ranks the models."""
-    n_resamples: Annotated[int, Field(ge=0, le=MOST_RESAMPLES)] = 1000
+    n_resamples: Annotated[int, Field(ge=0, le=MAX_RESAMPLES)] = 1000
     """For the intervals. 0 gives none."""
     confidence_level: Share = 0.95
 
@@ -111,7 +110,7 @@ class Bootstrap(Section):
     by: Names = []
     groups: Text | None = None
     stratify: Names = []
-    n_resamples: Annotated[int, Field(ge=2, le=MOST_RESAMPLES)] = 1000
+    n_resamples: Annotated[int, Field(ge=2, le=MAX_RESAMPLES)] = 1000
     method: Literal["percentile", "basic", "BCa", "bca"] = "percentile"
     confidence_level: Share = 0.95
 
@@ -129,11 +128,11 @@ class ValidationCurve(Section):
 
 class BiasVariance(Section):
     test_size: Share | None = None
-    n_rounds: Annotated[int, Field(ge=2, le=MOST_ROUNDS)] | None = None
+    n_rounds: Annotated[int, Field(ge=2, le=MAX_ROUNDS)] | None = None
 
 
 class PermutationImportance(Section):
-    n_repeats: Annotated[int, Field(ge=1, le=MOST_REPEATS)] | None = None
+    n_repeats: Annotated[int, Field(ge=1, le=MAX_REPEATS)] | None = None
     metric: Text | None = None
 
 

@@ -1,6 +1,7 @@
 """Charts as Matplotlib figures. Names and labels are users' text, so none is read as mathematics or as TeX."""
 
 import textwrap
+import unicodedata
 import warnings
 from functools import singledispatch
 from io import BytesIO, StringIO
@@ -13,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator
 
-from dmlx.plots.labels import printable, shortened, width_of
-from dmlx.plots.specs import Bars, Chart, Histogram, Intervals, Lines, Matrix, TreeDiagram
+from dmlx.plots.specs import Bars, Chart, HistogramChart, Intervals, Lines, Matrix, TreeDiagram
+from dmlx.text import printable
 
 _COLOURS = ("#2563a8", "#e07b22", "#2e9468", "#c8434f", "#8161b8", "#8a6240", "#d46aa9", "#66707e", "#2aa7bd")
 _INK, _FAINT = "#2b3440", "#9aa4b1"
@@ -34,9 +35,16 @@ _STYLE: Any = {
     "svg.hashsalt": "dmlx",
     "svg.fonttype": "none",  # the browser's fonts cover scripts that Matplotlib's does not
 }
-_MOST_BARS, _MOST_LEGEND_ENTRIES, _MOST_NAMED_CELLS, _MOST_WRITTEN_CELLS = 20, 20, 30, 10
-_MOST_INTERVALS, _MOST_HISTOGRAM_BINS = 30, 40
-_LONGEST_NAME, _LONGEST_LABEL, _BRANCH_WIDTH, _BRANCH_LINES = 28, 42, 30, 3
+_MAX_BARS = 20
+_MAX_LEGEND_ENTRIES = 20
+_MAX_NAMED_CELLS = 30
+_MAX_WRITTEN_CELLS = 10
+_MAX_INTERVALS = 30
+_MAX_HISTOGRAM_BINS = 40
+_LONGEST_NAME = 28
+_LONGEST_LABEL = 42
+_BRANCH_WIDTH = 30
+_BRANCH_LINES = 3
 _CHARACTER = 0.088  # inches that a digit takes, and most letters less
 
 
@@ -50,7 +58,8 @@ class _Figure(Figure):
 
 def draw(*charts: Chart) -> Figure:
     """One figure, with the charts two abreast."""
-    n_columns, n_rows = min(2, len(charts)), -(-len(charts) // 2)
+    n_columns = min(2, len(charts))
+    n_rows = -(-len(charts) // 2)
     width, height = np.max([size_of(chart) for chart in charts], axis=0)
     with mpl.rc_context(_STYLE):
         figure = _Figure(figsize=(width * n_columns, (height + 0.4) * n_rows), layout="constrained")
@@ -67,9 +76,9 @@ def size_of(chart: Chart) -> tuple[float, float]:
         ends = [branch for branch in chart.branches if branch.outcome is not None]
         return 0.4 + _tree_width(chart) * _BRANCH_WIDTH * _CHARACTER * 0.8, 0.3 + 0.5 * len(ends)
     if isinstance(chart, Intervals | Bars):
-        n_rows = min(len(chart.names), _MOST_BARS if isinstance(chart, Bars) else _MOST_INTERVALS)
+        n_rows = min(len(chart.names), _MAX_BARS if isinstance(chart, Bars) else _MAX_INTERVALS)
         return 5.0, 1.0 + min(0.3 * n_rows, 1.2 + 0.16 * n_rows)
-    return 5.0, 4.6 if isinstance(chart, Matrix) and len(chart.names) > _MOST_WRITTEN_CELLS else 3.4
+    return 5.0, 4.6 if isinstance(chart, Matrix) and len(chart.names) > _MAX_WRITTEN_CELLS else 3.4
 
 
 def to_svg(chart: Chart) -> str:
@@ -95,7 +104,8 @@ def _make_room_for_labels(axes: Axes, width: float, height: float) -> None:
         for axis in (axes.xaxis, axes.yaxis)
     )
     is_slanted = any(label.get_rotation() for label in axes.get_xticklabels()[:1])
-    left, bottom = beside + (0.42 if axes.get_ylabel() else 0.2), 0.45 + (0.72 * below if is_slanted else 0.1)
+    left = beside + (0.42 if axes.get_ylabel() else 0.2)
+    bottom = 0.45 + (0.72 * below if is_slanted else 0.1)
     axes.set_position((left / width, bottom / height, 1 - (left + 0.3) / width, 1 - (bottom + 0.18) / height))
     middle = min((left + width - 0.3) / 2, width - _CHARACTER * 0.5 * width_of(axes.get_xlabel()))
     axes.xaxis.set_label_coords(middle / width, 0.21 / height, axes.figure.transFigure)
@@ -144,14 +154,14 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
     named.pop("", None)
-    if 0 < len(named) <= _MOST_LEGEND_ENTRIES:
+    if 0 < len(named) <= _MAX_LEGEND_ENTRIES:
         labels = [f" {name}" for name in _names(named)]  # a leading underscore would hide an entry
         axes.legend(named.values(), labels, frameon=False, fontsize=9 if len(named) <= 8 else 7, labelspacing=0.3)
 
 
 @_draw_on.register
 def _draw_bars(chart: Bars, axes: Axes) -> None:
-    shown = np.argsort(-np.abs(chart.values), kind="stable")[:_MOST_BARS]
+    shown = np.argsort(-np.abs(chart.values), kind="stable")[:_MAX_BARS]
     shown = shown[np.argsort(chart.values[shown], kind="stable")]
     places = np.arange(len(shown))
     axes.barh(places, chart.values[shown], height=0.7)
@@ -163,7 +173,7 @@ def _draw_bars(chart: Bars, axes: Axes) -> None:
 @_draw_on.register
 def _draw_intervals(chart: Intervals, axes: Axes) -> None:
     order = np.arange(len(chart.values)) if chart.is_sorted else np.argsort(-chart.values, kind="stable")
-    shown = order[:_MOST_INTERVALS][::-1]
+    shown = order[:_MAX_INTERVALS][::-1]
     places = np.arange(len(shown))
     if chart.reference is not None:
         axes.axvline(chart.reference, linestyle="--", color=_FAINT, linewidth=1)
@@ -182,12 +192,13 @@ def _name_rows(chart: Bars | Intervals, shown: np.ndarray, axes: Axes) -> None:
 
 
 @_draw_on.register
-def _draw_histogram(chart: Histogram, axes: Axes) -> None:
-    heights, edges = chart.values, chart.edges
+def _draw_histogram(chart: HistogramChart, axes: Axes) -> None:
+    heights = chart.values
+    edges = chart.edges
     if edges is None:
         # Values that differ by rounding alone cannot be cut into bins.
         n_distinct = len(np.unique(np.round(chart.values / (np.abs(chart.values).max(initial=0) or 1), 12)))
-        heights, edges = np.histogram(chart.values, max(1, min(_MOST_HISTOGRAM_BINS, n_distinct)))
+        heights, edges = np.histogram(chart.values, max(1, min(_MAX_HISTOGRAM_BINS, n_distinct)))
     axes.stairs(heights, edges, fill=True)
     if chart.band is not None and np.isfinite(chart.band).all():
         axes.axvspan(*chart.band, color=_FAINT, alpha=0.25, linewidth=0, zorder=0)
@@ -200,18 +211,20 @@ def _draw_histogram(chart: Histogram, axes: Axes) -> None:
 @_draw_on.register
 def _draw_matrix(chart: Matrix, axes: Axes) -> None:
     """Shaded by the share of a row, so that a rare class's mistakes show too."""
-    size, names = len(chart.names), [shortened(name, _LONGEST_NAME // 2 + 2) for name in chart.names]
+    size = len(chart.names)
+    names = [shortened(name, _LONGEST_NAME // 2 + 2) for name in chart.names]
     totals = chart.values.sum(axis=1, keepdims=True)
     shares = chart.values / np.where(totals > 0, totals, 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
     _label(axes, chart.column_label, chart.row_label)
-    if size <= _MOST_NAMED_CELLS:
-        is_small, is_crowded = size > _MOST_WRITTEN_CELLS, size * max(map(width_of, names)) > 40
+    if size <= _MAX_NAMED_CELLS:
+        is_small = size > _MAX_WRITTEN_CELLS
+        is_crowded = size * max(map(width_of, names)) > 40
         slant = (90 if is_small else 45) * is_crowded
         axes.set_xticks(range(size), names, rotation=slant, ha="right" if slant == 45 else "center")
         axes.set_yticks(range(size), names)
         axes.tick_params(labelsize=7 if is_small else 10)
-    if size <= _MOST_WRITTEN_CELLS:
+    if size <= _MAX_WRITTEN_CELLS:
         for (row, column), value in np.ndenumerate(chart.values):
             colour = "white" if shares[row, column] > 0.6 else _INK
             text = f"{value:,.0f}" if value >= 100 or value % 1 == 0 else f"{value:.3g}"
@@ -231,7 +244,8 @@ def _outcome(text: str | None) -> str:
 def _draw_tree(chart: TreeDiagram, axes: Axes) -> None:
     """Leaves get a row each, from the bottom up, and a branch that forks lies midway between its two."""
     rows: list[float] = []  # of the branches whose parent is still to come
-    n_ends, lines = 0, []
+    n_ends = 0
+    lines = []
     for depth, condition, outcome in reversed(chart.branches):
         if outcome is None:
             fork = rows.pop(), rows.pop()
@@ -250,3 +264,17 @@ def _draw_tree(chart: TreeDiagram, axes: Axes) -> None:
         axes.plot(*zip(*line, strict=True), color=_FAINT, linewidth=1)
     axes.set(xlim=(-0.02, _tree_width(chart)), ylim=(-0.5, n_ends))
     axes.set_axis_off()
+
+
+def width_of(text: str) -> int:
+    """In narrow characters. Chinese, Japanese and Korean ones take two."""
+    return len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+
+
+def shortened(text: str, most: int) -> str:
+    """At most `most` wide. The middle goes, since long names often differ only at one end."""
+    text = printable(text)
+    if width_of(text) <= most:
+        return text
+    cuts = (f"{text[: n - n // 3]}…{text[len(text) - n // 3 :]}" for n in range(min(most, len(text)) - 1, 0, -1))
+    return next(cut for cut in cuts if width_of(cut) <= most)

@@ -55,7 +55,7 @@ class Intervals:
 
 
 @dataclass(frozen=True)
-class Histogram:
+class HistogramChart:
     """How finite `values` are spread, perhaps with a line at `mark` and a shaded `band`.
 
     With `edges`, the values have been counted already, and `values` holds the height of each bin.
@@ -81,7 +81,7 @@ class Matrix:
     values: np.ndarray
 
 
-class Branch(NamedTuple):
+class DiagramBranch(NamedTuple):
     depth: int  # 1 just below the root, and 0 if the root is a leaf
     condition: str
     outcome: str | None  # None if two more branches follow
@@ -92,7 +92,7 @@ class TreeDiagram:
     """A binary tree's branches, in preorder."""
 
     title: str
-    branches: Sequence[Branch]
+    branches: Sequence[DiagramBranch]
 
 
 @dataclass(frozen=True)
@@ -111,5 +111,5 @@ class Listing:
     frame: pd.DataFrame
 
 
-Chart = Lines | Bars | Intervals | Histogram | Matrix | TreeDiagram
+Chart = Lines | Bars | Intervals | HistogramChart | Matrix | TreeDiagram
 ChartSpec = Chart | Facts | Listing

@@ -8,8 +8,7 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import dmlx
-from dmlx.plots.drawing import size_of, to_svg
-from dmlx.plots.labels import width_of
+from dmlx.plots.drawing import size_of, to_svg, width_of
 from dmlx.plots.specs import Chart, ChartSpec
 from dmlx.report.text import as_text, is_figure, is_figure_column
 from dmlx.report.verdict import Answer

@@ -17,7 +17,7 @@ from dmlx.evaluation.comparison import Comparison
 from dmlx.evaluation.results import percent
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import pinball_level
-from dmlx.plots.specs import ChartSpec, Histogram, Intervals
+from dmlx.plots.specs import ChartSpec, HistogramChart, Intervals
 from dmlx.report.text import as_label, as_text, joined
 
 # A setting improves these scores whatever the data, so they rank models only if there is no other.
@@ -133,7 +133,9 @@ class Standing:
         if not self.leads or self._first.is_in_time or not (lead := self.leads[0]).resamples:
             return []
         title, label = f"Lead of {self.leader} over {lead.over}, in each resample", f"lead in {self.metric}"
-        return [Histogram(title, label, "resamples", self._resampled(lead.over), lead.margin, (lead.low, lead.high))]
+        return [
+            HistogramChart(title, label, "resamples", self._resampled(lead.over), lead.margin, (lead.low, lead.high))
+        ]
 
     @property
     def _first(self) -> Scores:

@@ -18,18 +18,17 @@ from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
 from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
 from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, table_to_split
-from dmlx.sampling.holdout import counts_before
+from dmlx.sampling.holdout import count_times, counts_before, with_spans
 from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.strata import Places, count_strata, with_combinations
 from dmlx.sampling.streams import permutation, stream_key, uniforms
-from dmlx.sampling.times import count_times, with_spans
 
-MOST_FOLDS = 1000
-MOST_LEFT_OUT = 10_000
+MAX_FOLDS = 1000
+MAX_LEFT_OUT = 10_000
 IN_TRAINING, IN_TEST = 1, 2  # the values in a column of sides, where 0 means neither
 
 
-class Split(NamedTuple):
+class Fold(NamedTuple):
     """One fold of a table whose `column` holds the number of the fold in which each row is held out."""
 
     column: str
@@ -68,12 +67,12 @@ class Folds(NamedTuple):
     """`table` has a column of fold numbers for each repeat. `splits` lists the folds, repeat by repeat."""
 
     table: Table
-    splits: list[Split]
+    splits: list[Fold]
     n_repeats: int = 1
 
     @classmethod
     def of(cls, table: Table, column: str, n_folds: int) -> "Folds":
-        return cls(table, [Split(column, fold, (column,)) for fold in range(n_folds)])
+        return cls(table, [Fold(column, fold, (column,)) for fold in range(n_folds)])
 
 
 class Splitter:
@@ -129,10 +128,12 @@ class KFold(Splitter):
     """`n_splits` folds whose sizes differ by at most one row. Without `shuffle`, each is a run of consecutive rows."""
 
     def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int | None = 0) -> None:
-        whole(2, MOST_FOLDS).check("n_splits", n_splits)
+        whole(2, MAX_FOLDS).check("n_splits", n_splits)
         BOOLEAN.check("shuffle", shuffle)
         SEED.check("random_state", random_state)
-        self.n_splits, self.shuffle, self.random_state = n_splits, shuffle, random_state
+        self.n_splits = n_splits
+        self.shuffle = shuffle
+        self.random_state = random_state
 
     def describe(self, groups: str | None = None) -> str:
         kind = "shuffled folds" if self.shuffle else "folds in row order"
@@ -193,8 +194,10 @@ class RepeatedKFold(Splitter):
 
     def __init__(self, n_splits: int = 5, n_repeats: int = 10, *, random_state: int | None = 0) -> None:
         self._single(n_splits, random_state=random_state)
-        whole(1, MOST_FOLDS // n_splits).check("n_repeats", n_repeats)
-        self.n_splits, self.n_repeats, self.random_state = n_splits, n_repeats, random_state
+        whole(1, MAX_FOLDS // n_splits).check("n_repeats", n_repeats)
+        self.n_splits = n_splits
+        self.n_repeats = n_repeats
+        self.random_state = random_state
 
     def describe(self, groups: str | None = None) -> str:
         return f"{self._single(self.n_splits).describe()}, repeated {self.n_repeats:,} times"
@@ -203,7 +206,7 @@ class RepeatedKFold(Splitter):
         return self.n_splits * self.n_repeats
 
     def _folds(self, table: Table, y: str | None) -> Folds:
-        splits: list[Split] = []
+        splits: list[Fold] = []
         for repeat in range(self.n_repeats):
             seed = stream_key(self.random_state, "repeats", repeat) % 2**63
             table, more, _ = self._single(self.n_splits, random_state=seed).folds(table, y)
@@ -229,9 +232,9 @@ class LeaveOneOut(Splitter):
         return "one fold for each row"
 
     def _folds(self, table: Table, y: str | None) -> Folds:
-        if not 2 <= len(table) <= MOST_LEFT_OUT:
+        if not 2 <= len(table) <= MAX_LEFT_OUT:
             raise DmlxError(
-                f"LeaveOneOut fits a model for each row, and takes 2 to {MOST_LEFT_OUT:,} rows, not {len(table):,}. "
+                f"LeaveOneOut fits a model for each row, and takes 2 to {MAX_LEFT_OUT:,} rows, not {len(table):,}. "
                 "Use KFold or RepeatedKFold."
             )
         return _deal_rows(table, len(table), None, None, table.source_batch_offsets()[:, None])
@@ -245,7 +248,9 @@ class GroupKFold(Splitter):
 
     def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int | None = 0) -> None:
         KFold(n_splits, shuffle=shuffle, random_state=random_state)
-        self.n_splits, self.shuffle, self.random_state = n_splits, shuffle, random_state
+        self.n_splits = n_splits
+        self.shuffle = shuffle
+        self.random_state = random_state
 
     def describe(self, groups: str | None = None) -> str:
         return f"{self.n_splits:,} folds of whole groups{'' if groups is None else f' of {groups!r}'}"
@@ -260,7 +265,8 @@ class GroupKFold(Splitter):
                 f"The column {groups!r} has {count} {'group' if count == 1 else 'groups'}, too few for "
                 f"{self.n_splits} folds. Use fewer folds."
             )
-        numbers, column = engine.broadcast("fold-numbers", self._deal(units.group_rows)), table.unused_name("fold")
+        numbers = engine.broadcast("fold-numbers", self._deal(units.group_rows))
+        column = table.unused_name("fold")
         numbered = units.table.derive([(column, pa.int32())], _look_up, [units.column], numbers)
         return Folds.of(numbered.drop(units.column), column, self.n_splits)
 
@@ -268,7 +274,8 @@ class GroupKFold(Splitter):
         # A random factor below 2 on each size lets the seed matter even when no two groups are equally large.
         factors = 1 + uniforms(stream_key(self.random_state, "folds"), 0, len(sizes)) if self.shuffle else 1
         order = np.argsort(-sizes * factors, kind="stable")
-        numbers, loads = np.empty(len(sizes), np.int32), [(0.0, fold) for fold in range(self.n_splits)]
+        numbers = np.empty(len(sizes), np.int32)
+        loads = [(0.0, fold) for fold in range(self.n_splits)]
         for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
             load, numbers[group] = loads[0]
             heapq.heapreplace(loads, (load + size, loads[0][1]))
@@ -285,10 +292,12 @@ class TimeSeriesSplit(Splitter):
     in_time = True
 
     def __init__(self, n_splits: int = 5, *, column: str | None = None, as_feature: bool = True) -> None:
-        whole(2, MOST_FOLDS).check("n_splits", n_splits)
+        whole(2, MAX_FOLDS).check("n_splits", n_splits)
         (Rule("a column name", lambda value: isinstance(value, str)) | NONE).check("column", column)
         BOOLEAN.check("as_feature", as_feature)
-        self.n_splits, self.column, self.as_feature = n_splits, column, as_feature
+        self.n_splits = n_splits
+        self.column = column
+        self.as_feature = as_feature
 
     @property
     def hidden(self) -> tuple[str, ...]:
@@ -307,7 +316,7 @@ class TimeSeriesSplit(Splitter):
             )
         starts = len(table) - len(table) // (self.n_splits + 1) * np.arange(self.n_splits, 0, -1)
         name = table.unused_name("fold")
-        splits = [Split(name, fold, (name, *self.hidden), True) for fold in range(self.n_splits)]
+        splits = [Fold(name, fold, (name, *self.hidden), True) for fold in range(self.n_splits)]
         return Folds(with_spans(table, name, self.column, starts), splits)
 
 
@@ -373,7 +382,8 @@ def _fold_numbers(
 @kernel(writes=("numbers",))
 def _find_folds(starts: np.ndarray, places: np.ndarray, positions: np.ndarray, numbers: np.ndarray) -> None:
     """Folds are almost equally large, so a guess by proportion is seldom off, and far quicker than a search."""
-    last, scale = len(starts) - 2, (len(starts) - 1) / starts[len(starts) - 1]
+    last = len(starts) - 2
+    scale = (len(starts) - 1) / starts[len(starts) - 1]
     for at in range(len(places)):
         fold = min(last, int(places[at] * scale))
         while places[at] < starts[unsigned(fold)]:

@@ -19,10 +19,10 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.sampling.folds import IN_TEST, IN_TRAINING, MOST_FOLDS, Folds, Split, Splitter
+from dmlx.sampling.folds import IN_TEST, IN_TRAINING, MAX_FOLDS, Fold, Folds, Splitter
 
-MOST_ROWS = 10_000_000
-MOST_CELLS = 200_000_000  # rows times folds
+MAX_ROWS = 10_000_000
+MAX_CELLS = 200_000_000  # rows times folds
 
 
 def gives_positions(cv: Any) -> bool:
@@ -42,8 +42,8 @@ class GivenFolds(Splitter):
     """The folds that `cv` gives for one table. Both sides keep the table's order, whatever the positions' order."""
 
     def __init__(self, cv: Any, table: Table, y: str | None, groups: str | None) -> None:
-        if len(table) > MOST_ROWS:
-            raise _refusal(f"takes at most {MOST_ROWS:,} rows, and the table has {len(table):,}")
+        if len(table) > MAX_ROWS:
+            raise _refusal(f"takes at most {MAX_ROWS:,} rows, and the table has {len(table):,}")
         self.origin = f"from {type(cv).__name__}" if hasattr(cv, "split") else "given as row positions"
         group_values = None if groups is None else _values_of(table, groups, "group")
         self.sides = _sides_of(_pairs_of(cv, table, y, group_values), len(table))  # uint8 (folds, rows)
@@ -63,7 +63,7 @@ class GivenFolds(Splitter):
         fields = [(column, pa.int32()), (sides_column, pa.binary(self.n_splits))]
         arguments = (engine.broadcast("fold-sides", self.sides), self.n_splits // n_repeats)
         table = table.derive(fields, _fold_columns, [], *arguments, per_source_batch=table.source_batch_offsets())
-        splits = [Split(column, fold, (column, sides_column), sides=sides_column) for fold in range(self.n_splits)]
+        splits = [Fold(column, fold, (column, sides_column), sides=sides_column) for fold in range(self.n_splits)]
         return Folds(table, splits, n_repeats)
 
     def _count_repeats(self) -> int:
@@ -111,17 +111,17 @@ def _pairs_of(cv: Any, table: Table, y: str | None, groups: np.ndarray | None) -
 
 
 def _as_frame(table: Table, y: str | None) -> pd.DataFrame:
-    if (n_cells := len(table) * len(table.columns)) > MOST_CELLS:
-        raise _refusal(f"can show a custom splitter at most {MOST_CELLS:,} values, and the table has {n_cells:,}")
+    if (n_cells := len(table) * len(table.columns)) > MAX_CELLS:
+        raise _refusal(f"can show a custom splitter at most {MAX_CELLS:,} values, and the table has {n_cells:,}")
     return table.drop([] if y is None else [y]).to_pandas()
 
 
 def _sides_of(pairs: Iterable[Any], n_rows: int) -> np.ndarray:
-    most_folds = min(MOST_FOLDS, MOST_CELLS // max(1, n_rows))
+    max_folds = min(MAX_FOLDS, MAX_CELLS // max(1, n_rows))
     folds = []
     for number, pair in enumerate(pairs, 1):
-        if number > most_folds:
-            raise _refusal(f"may give at most {most_folds:,} folds of {n_rows:,} rows")
+        if number > max_folds:
+            raise _refusal(f"may give at most {max_folds:,} folds of {n_rows:,} rows")
         if not _is_pair(pair):
             raise ParameterError(f"Fold {number} of cv must be a pair of training and test row positions.", "cv")
         in_training = _mask_of(pair[0], n_rows, f"training rows of fold {number}")
@@ -164,9 +164,9 @@ def _require_whole_groups(folds: np.ndarray, codes: np.ndarray, groups: str) -> 
             raise DmlxError(f"Fold {number} of cv puts rows of one group of {groups!r} on both sides. Use GroupKFold.")
 
 
-def _fold_columns(rows: pa.Table, first: int, folds: np.ndarray, folds_a_repeat: int) -> list[Any]:
+def _fold_columns(rows: pa.Table, first: int, folds: np.ndarray, folds_per_repeat: int) -> list[Any]:
     """Return the fold of the first repeat that tests each row, or -1, and each row's sides."""
     sides = np.ascontiguousarray(folds[:, first : first + rows.num_rows].T)
-    is_tested = sides[:, :folds_a_repeat] == IN_TEST
+    is_tested = sides[:, :folds_per_repeat] == IN_TEST
     numbers = np.where(is_tested.any(axis=1), is_tested.argmax(axis=1), -1).astype(np.int32)
     return [numbers, pa.Array.from_buffers(pa.binary(len(folds)), len(sides), [None, pa.py_buffer(sides.reshape(-1))])]

@@ -11,7 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse
 
+from dmlx.data.columns import Column
 from dmlx.data.inputs import is_lazy
+from dmlx.data.profile import ColumnProfile, profile
+from dmlx.data.sketch import to_keys
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
@@ -20,10 +23,9 @@ from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, tab
 from dmlx.sampling.sampling_units import has_few_strata, number_units
 from dmlx.sampling.strata import Places, count_strata
 from dmlx.sampling.streams import permutation, stream_key, uniforms
-from dmlx.sampling.times import with_spans
 
 TEST_SIZE = whole(1) | number(0, 1, strict=True)
-USUAL_TEST_SIZE = 0.25
+DEFAULT_TEST_SIZE = 0.25
 
 
 def train_test_split(
@@ -82,7 +84,7 @@ def train_test_split(
     table, roles = table_to_split(data, **strata_roles(data, stratify, "stratify"), groups=groups)
     groups = roles.pop("groups")
     strata = [str(name) for name in roles.values()]
-    size = USUAL_TEST_SIZE if test_size is None else test_size
+    size = DEFAULT_TEST_SIZE if test_size is None else test_size
     if train_size is not None:
         size = _size_of_the_rest(table, groups, train_size, test_size)
     marked, column = mark_held_out(table, size, stream_key(random_state, "holdout"), strata, groups, shuffle=shuffle)
@@ -219,9 +221,11 @@ def _is_held(rows: pa.Table, offsets: np.ndarray, quotas: np.ndarray, key: int |
 
 def shuffled_within(units: np.ndarray, offsets: np.ndarray, key: int) -> np.ndarray:
     """Where a keyed permutation of each stratum sends `units`. Stratum s has [offsets[s], offsets[s + 1])."""
-    strata, places = np.searchsorted(offsets, units, "right") - 1, np.empty(len(units), np.int64)
+    strata = np.searchsorted(offsets, units, "right") - 1
+    places = np.empty(len(units), np.int64)
     for stratum, members in pd.Series(strata).groupby(strata).indices.items():
-        first, size = offsets[stratum], offsets[stratum + 1] - offsets[stratum]
+        first = offsets[stratum]
+        size = offsets[stratum + 1] - offsets[stratum]
         places[members] = first + permutation(stream_key(key, "stratum", stratum), units[members] - first, size)
     return places
 
@@ -248,3 +252,52 @@ def _filterable(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+_TIME_BINS = 4096
+
+
+def count_times(table: Table, time: str | None) -> int:
+    """Return the number of different times. Beyond several thousand, times that are close together count as one."""
+    if time is None or not len(table):
+        return len(table)
+    sketch = _profile_time(table, time).sketch
+    assert sketch
+    return len(sketch.low)
+
+
+def with_spans(table: Table, name: str, time: str | None, starts: np.ndarray) -> Table:
+    """Return `table` with the int32 column `name`, which holds each row's span: -1 for the earliest, then 0, 1, ...
+
+    Span s starts after about ``starts[s]`` rows in time. There must be more different times than `starts`.
+    """
+    if time is None:
+        return table.derive(
+            [(name, pa.int32())], _span_by_row, [], starts, per_source_batch=table.source_batch_offsets()
+        )
+    found = _profile_time(table, time)
+    assert found.sketch
+    middles = np.cumsum(found.sketch.weight) - found.sketch.weight / 2
+    steps = np.arange(1, len(starts) + 1)
+    # However uneven the times are, every span gets at least one.
+    spare = np.clip(np.searchsorted(middles, starts) - steps, 0, len(middles) - 1 - len(starts))
+    first_times = found.sketch.low[np.maximum.accumulate(spare) + steps]
+    return table.derive([(name, pa.int32())], _span_by_time, [time], found.column, first_times)
+
+
+def _profile_time(table: Table, time: str) -> ColumnProfile:
+    if Column.of(table.schema_of([time])[0]).holds == "text":
+        raise DmlxError(f"The time column {time!r} is text. Cast it to a date, a timestamp or a number.")
+    found = profile(table, {time: "ordered"}, bins=_TIME_BINS).columns[0]
+    assert found.sketch
+    if missing := len(table) - round(found.sketch.weight.sum()):
+        raise DmlxError(f"The time column {time!r} is missing in {missing:,} rows. Filter them out.")
+    return found
+
+
+def _span_by_row(rows: pa.Table, first: int, starts: np.ndarray) -> list[np.ndarray]:
+    return [np.searchsorted(starts, first + np.arange(rows.num_rows), "right").astype(np.int32) - 1]
+
+
+def _span_by_time(rows: pa.Table, column: Column, first_times: np.ndarray) -> list[np.ndarray]:
+    return [np.searchsorted(first_times, to_keys(column.ordered(rows)), "right").astype(np.int32) - 1]

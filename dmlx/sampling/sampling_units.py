@@ -2,7 +2,7 @@
 
 A unit's number is a derived column. Each stratum's units are consecutive, so the number alone tells the stratum. Rows
 are numbered in order, which costs a counting pass if there are strata. Groups are numbered by a hash of their key, in
-one pass; past `MOST_GROUPS`, groups whose hashes start alike are pooled into one unit, so that memory stays bounded.
+one pass; past `MAX_GROUPS`, groups whose hashes start alike are pooled into one unit, so that memory stays bounded.
 """
 
 import math
@@ -25,8 +25,8 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
 
-MOST_STRATA = 10_000
-MOST_GROUPS = 2**18
+MAX_STRATA = 10_000
+MAX_GROUPS = 2**18
 _HASH_BITS = 48
 
 
@@ -56,8 +56,9 @@ def number_units(
     shape = _shape_of(strata)
     if not _are_few(shape):
         names = " and ".join(repr(column.name) for column in strata)
-        raise DmlxError(f"The values of {names} make more than {MOST_STRATA:,} groups. Round or merge them first.")
-    name, sketch = table.unused_name("unit"), None
+        raise DmlxError(f"The values of {names} make more than {MAX_STRATA:,} groups. Round or merge them first.")
+    name = table.unused_name("unit")
+    sketch = None
     if groups is None:
         numbered, sizes = _number_rows(table, name, strata, math.prod(shape))
     else:
@@ -93,7 +94,7 @@ def _shape_of(strata: list[Column]) -> tuple[int, ...]:
 
 
 def _are_few(shape: tuple[int, ...]) -> bool:
-    return math.prod(size - 1 or 1 for size in shape) <= MOST_STRATA and math.prod(shape) <= 2 ** (63 - _HASH_BITS)
+    return math.prod(size - 1 or 1 for size in shape) <= MAX_STRATA and math.prod(shape) <= 2 ** (63 - _HASH_BITS)
 
 
 def _strata_columns(table: Table, names: list[str]) -> list[Column]:
@@ -157,8 +158,8 @@ def _number(strata: np.ndarray, following: np.ndarray, numbers: np.ndarray) -> N
 
 def _number_groups(table: Table, name: str, strata: list[Column], groups: str) -> tuple[Table, Sketch]:
     needs = list(dict.fromkeys([groups, *(column.name for column in strata)]))
-    sketches = table.blocks(needs).map(_sketch_groups, groups, strata, MOST_GROUPS)
-    sketch = engine.compute_one(sketches.reduce("unit-count", partial(merge_sketches, capacity=MOST_GROUPS)))
+    sketches = table.blocks(needs).map(_sketch_groups, groups, strata, MAX_GROUPS)
+    sketch = engine.compute_one(sketches.reduce("unit-count", partial(merge_sketches, capacity=MAX_GROUPS)))
     lowest = engine.broadcast("unit-keys", sketch.low)
     return table.derive([(name, pa.int64())], _group_units, needs, groups, strata, lowest), sketch
 
@@ -181,14 +182,14 @@ def _repeats_a_group(sketch: Sketch, cells: np.ndarray) -> bool:
     return len(np.unique(keys)) < len(keys)
 
 
-def _has_split_group(table: Table, groups: str, strata: list[Column], strata_a_cell: int) -> bool:
+def _has_split_group(table: Table, groups: str, strata: list[Column], strata_per_cell: int) -> bool:
     """A sketch of pooled groups shows only some of them, so this brings each group's rows together to look at all."""
     blocks = grouped_blocks(table, groups, [column.name for column in strata])
-    return engine.compute_one(blocks.map(_mixes_strata, strata, strata_a_cell).reduce("unit-check", max))
+    return engine.compute_one(blocks.map(_mixes_strata, strata, strata_per_cell).reduce("unit-check", max))
 
 
-def _mixes_strata(groups: Groups, strata: list[Column], strata_a_cell: int) -> bool:
+def _mixes_strata(groups: Groups, strata: list[Column], strata_per_cell: int) -> bool:
     numbers = np.repeat(np.arange(len(groups.starts) - 1), np.diff(groups.starts))
     codes = _stratum_codes(groups.rows, strata)
-    pairs = pd.DataFrame({"group": numbers, "cell": codes // strata_a_cell, "stratum": codes}).drop_duplicates()
+    pairs = pd.DataFrame({"group": numbers, "cell": codes // strata_per_cell, "stratum": codes}).drop_duplicates()
     return bool(pairs.duplicated(["group", "cell"]).any())

@@ -22,9 +22,9 @@ from dmlx.engine.caching import reserve
 from dmlx.jit import kernel
 from dmlx.sampling.streams import permuted
 
-_ROWS_A_BUCKET = 2**18
-_BUCKETS_A_RUN = 4
-_PIECES_A_RUN = 16
+_ROWS_PER_BUCKET = 2**18
+_BUCKETS_PER_RUN = 4
+_PIECES_PER_RUN = 16
 _HASH_OF_MISSING = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -53,17 +53,17 @@ class CountedStrata(NamedTuple):
 
 def count_strata(table: Table, columns: Sequence[str], key: int) -> CountedStrata:
     """Count the strata of a table that has rows. A missing value is a level like any other."""
-    n_buckets = -(-len(table) // _ROWS_A_BUCKET)
+    n_buckets = -(-len(table) // _ROWS_PER_BUCKET)
     spill = reserve(len(table) * row_bytes(4))
     by_piece = table.source_batches(columns).numbered().map(_count_piece, key, n_buckets)
-    buckets = by_piece.shuffle_rows("strata-count", engine.split_into_partitions(n_buckets, _BUCKETS_A_RUN), spill)
+    buckets = by_piece.shuffle_rows("strata-count", engine.split_into_partitions(n_buckets, _BUCKETS_PER_RUN), spill)
     buckets = buckets.map(_sum_bucket).map(spill).persist("strata-sum")
     totals = [
         total for run in engine.compute(buckets.map(_bucket_totals).per_partition("strata-total")) for total in run
     ]
     n_rows, smallest = zip(*totals, strict=True)
 
-    runs = engine.split_into_partitions(table.plan.n_source_batches, _PIECES_A_RUN)
+    runs = engine.split_into_partitions(table.plan.n_source_batches, _PIECES_PER_RUN)
     addressed = buckets.numbered().map(_address_to_pieces, engine.broadcast("strata-offsets", offsets_of(n_rows)))
     pieces = addressed.shuffle_rows("strata-place", runs, spill).map(_in_order_of_appearance).map(spill)
     nodes = engine.persist(pieces.per_partition("strata-place"))
@@ -103,7 +103,7 @@ def _count_piece(numbered: tuple[int, pa.Table], key: int, n_buckets: int) -> en
     return engine.Addressed(buckets, (hashes, counts, np.full(len(hashes), piece), np.arange(len(hashes))))
 
 
-class _Sums(NamedTuple):
+class _StratumCounts(NamedTuple):
     """An entry for each stratum and piece that have rows in common."""
 
     piece: np.ndarray
@@ -113,21 +113,21 @@ class _Sums(NamedTuple):
     n_before: np.ndarray  # the rows of the bucket's earlier strata
 
 
-def _sum_bucket(bucket: tuple[np.ndarray, ...]) -> _Sums:
+def _sum_bucket(bucket: tuple[np.ndarray, ...]) -> _StratumCounts:
     order = np.argsort(bucket[0], kind="stable")  # the pieces arrive in order, and stay so within a stratum
     hashes, counts, pieces, codes = (column[order] for column in bucket)
     running = offsets_of(counts)
     n_before = running[np.searchsorted(hashes, hashes, "left")]
     sizes = running[np.searchsorted(hashes, hashes, "right")] - n_before
-    return _Sums(pieces, codes, running[:-1] - n_before, sizes, n_before)
+    return _StratumCounts(pieces, codes, running[:-1] - n_before, sizes, n_before)
 
 
-def _bucket_totals(sums: _Sums) -> tuple[int, int]:
+def _bucket_totals(sums: _StratumCounts) -> tuple[int, int]:
     """Return the rows in the bucket, and in its smallest stratum."""
     return int((sums.n_before + sums.size).max(initial=0)), int(sums.size.min(initial=np.iinfo(np.int64).max))
 
 
-def _address_to_pieces(numbered: tuple[int, _Sums], bucket_offsets: np.ndarray) -> engine.Addressed:
+def _address_to_pieces(numbered: tuple[int, _StratumCounts], bucket_offsets: np.ndarray) -> engine.Addressed:
     bucket, sums = numbered
     return engine.Addressed(sums.piece, (sums.code, sums.rank, sums.size, sums.n_before + bucket_offsets[bucket]))
 

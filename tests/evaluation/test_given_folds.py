@@ -86,6 +86,6 @@ def test_folds_that_cannot_be_used_are_explained(cv, groups, words):
 
 
 def test_a_table_too_long_for_row_positions_is_refused(monkeypatch):
-    monkeypatch.setattr(given_folds, "MOST_ROWS", 50)
+    monkeypatch.setattr(given_folds, "MAX_ROWS", 50)
     with pytest.raises(dmlx.DmlxError, match=r"at most 50 rows.*dmlx\.KFold"):
         dmlx.cross_validate(MODEL, X, Y, cv=peer.KFold(3))

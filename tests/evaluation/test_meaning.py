@@ -11,7 +11,7 @@ from sklearn.linear_model import QuantileRegressor
 from sklearn.pipeline import make_pipeline
 
 import dmlx
-from dmlx.evaluation.quantiles import predicted_quantile
+from dmlx.evaluation.scorer import predicted_quantile
 from dmlx.report.verdict import Standing
 
 RNG = np.random.default_rng(0)

@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dmlx.plots.drawing import draw
-from dmlx.plots.labels import shortened, width_of
-from dmlx.plots.specs import Bars, Branch, Facts, Histogram, Intervals, Lines, Listing, Matrix, TreeDiagram
+from dmlx.plots.drawing import draw, shortened, width_of
+from dmlx.plots.specs import Bars, DiagramBranch, Facts, HistogramChart, Intervals, Lines, Listing, Matrix, TreeDiagram
 from dmlx.report.page import Code, Report, Scoreboard, Section, render
 from dmlx.report.verdict import Answer
 
@@ -38,9 +37,9 @@ def charts_named(name):
         Lines(name, name, name, {name: (np.array([name]), one)}),
         Bars(name, name, [name], one),
         Intervals(name, name, [name], one, one - 1, one + 1),
-        Histogram(name, name, name, np.arange(5.0)),
+        HistogramChart(name, name, name, np.arange(5.0)),
         Matrix(name, name, name, [name], np.ones((1, 1))),
-        TreeDiagram(name, [Branch(1, name, name), Branch(1, name, name)]),
+        TreeDiagram(name, [DiagramBranch(1, name, name), DiagramBranch(1, name, name)]),
     ]
 
 

@@ -5,7 +5,7 @@ import pytest
 import dmlx
 from dmlx.evaluation.scorer import Assessment, Resampling, Scorer
 from dmlx.evaluation.scoring import Scores
-from dmlx.metrics.measure import Score, ScoringTask
+from dmlx.metrics.measure import MetricValue, ScoringTask
 from dmlx.report.verdict import Standing, Verdict
 from tests.helpers import mixed_table
 
@@ -14,7 +14,10 @@ def scores(noise=0.0, seed=0, n_resamples=400, **values):
     """One fold. All models share a large error, as they do on the same rows, and each has `noise` of its own."""
     shared, own = (np.random.default_rng(key).standard_normal((n_resamples, 1)) for key in (99, seed))
     resampled = np.array(list(values.values())) + shared + noise * own
-    named, greater = [Score(name, None, value) for name, value in values.items()], [name == "r2" for name in values]
+    named, greater = (
+        [MetricValue(name, None, value) for name, value in values.items()],
+        [name == "r2" for name in values],
+    )
     assessment = Assessment(named, greater, resampled, np.full(len(values), np.nan), {})
     return Scores(Scorer(ScoringTask(tuple(values)), Resampling(n_resamples)), [assessment], 1, False)
 

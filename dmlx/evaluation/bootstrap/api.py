@@ -17,17 +17,16 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation.bootstrap import intervals, samples
 from dmlx.evaluation.bootstrap.draws import Draws
-from dmlx.evaluation.bootstrap.functions import OfFrames
 from dmlx.evaluation.bootstrap.intervals import Interval
-from dmlx.evaluation.bootstrap.statistic import Design, Replicates, Statistic
+from dmlx.evaluation.bootstrap.statistic import OfFrames, Replicates, ResampleDesign, Statistic
 from dmlx.evaluation.results import Result, percent
-from dmlx.plots.specs import ChartSpec, Histogram, Intervals
-from dmlx.sampling.sampling_units import MOST_GROUPS, Units, number_units
+from dmlx.plots.specs import ChartSpec, HistogramChart, Intervals
+from dmlx.sampling.sampling_units import MAX_GROUPS, Units, number_units
 from dmlx.sampling.streams import stream_key
 
 METHODS = {"percentile": "percentile", "basic": "basic", "bca": "BCa"}
 _JACKKNIFE_SLOTS = 128
-_MOST_CHARTS = 4
+_MAX_CHARTS = 4
 
 
 def bootstrap(
@@ -78,7 +77,7 @@ def bootstrap(
     >>> bootstrap(([1.0, 2.0, 6.0],), np.mean).estimate
     3.0
     """
-    rules.whole(2, intervals.MOST_RESAMPLES).check("n_resamples", n_resamples)
+    rules.whole(2, intervals.MAX_RESAMPLES).check("n_resamples", n_resamples)
     intervals.CONFIDENCE_LEVEL.check("confidence_level", confidence_level)
     rules.SEED.check("random_state", random_state)
     rules.one_of(*METHODS).check("method", method := method.lower() if isinstance(method, str) else method)
@@ -91,11 +90,12 @@ def bootstrap(
     statistic.check(table)
     units = number_units(table, groups=groups, stratify=stratify, by=by)
     if units.is_pooled and statistic.needs_single_groups:
-        raise DmlxError(f"{statistic} can be resampled over at most {MOST_GROUPS:,} groups. Aggregate them first.")
+        raise DmlxError(f"{statistic} can be resampled over at most {MAX_GROUPS:,} groups. Aggregate them first.")
     _check_size(statistic, n_resamples, len(units.labels))
-    key, largest = stream_key(random_state, "resamples"), int(np.bincount(units.cells, units.sizes).max())
+    key = stream_key(random_state, "resamples")
+    largest = int(np.bincount(units.cells, units.sizes).max())
     draws = Draws(key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca"))
-    replicates = statistic.replicates(units.table, units.column, draws, Design([*by, *stratify], groups))
+    replicates = statistic.replicates(units.table, units.column, draws, ResampleDesign([*by, *stratify], groups))
     result = _conclude(replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level)
     if n_spoilt := int(np.max(result.n_undefined)):
         message = f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_spoilt:,} of {n_resamples:,}"
@@ -121,10 +121,10 @@ def _tabulated(data: Any, statistic: Any, paired: bool) -> tuple[Table, Statisti
 
 
 def _check_size(statistic: Statistic, n_resamples: int, n_cells: int) -> None:
-    if (n_values := int(n_resamples) * n_cells * statistic.n_results) > statistic.most_values:
+    if (n_values := int(n_resamples) * n_cells * statistic.n_results) > statistic.max_values:
         raise ParameterError(
             f"{n_resamples:,} resamples of {statistic} in {n_cells:,} group(s) make {n_values:,} values, and the limit "
-            f"is {statistic.most_values:,}. Ask for fewer resamples, or have fewer groups.",
+            f"is {statistic.max_values:,}. Ask for fewer resamples, or have fewer groups.",
             "n_resamples",
         )
 
@@ -157,9 +157,11 @@ def _index_level(labels: list[Any]) -> pd.Index:
 
 def _conclude(found: Replicates, draws: Draws, index: pd.Index, name: str, method: str, level: float) -> "Bootstrap":
     values = np.where(np.isfinite(found.values), found.values, np.nan)
-    estimates, resampled = values[0], values[1 : 1 + draws.n_resamples]
+    estimates = values[0]
+    resampled = values[1 : 1 + draws.n_resamples]
     distribution = pd.DataFrame(resampled.reshape(len(resampled), -1), columns=index).rename_axis("resample")
-    n_units, ends = np.diff(draws.cell_offsets), []
+    n_units = np.diff(draws.cell_offsets)
+    ends = []
     for cell, at in np.ndindex(estimates.shape):
         own = (
             _interval(values[:, cell, at], draws, cell, method, level)
@@ -174,7 +176,8 @@ def _conclude(found: Replicates, draws: Draws, index: pd.Index, name: str, metho
     n_units = np.repeat(n_units, len(found.names))
     summary["standard_error"] = np.where(n_units > 1, distribution.std(), np.nan)
     summary["bias"] = distribution.mean().to_numpy() - estimates.ravel()
-    summary["n"], summary["undefined"] = n_units, distribution.isna().sum().to_numpy()
+    summary["n"] = n_units
+    summary["undefined"] = distribution.isna().sum().to_numpy()
     name = found.names[0] if len(found.names) == 1 else name
     return Bootstrap(
         name, METHODS[method], level, summary, distribution, is_single=index.names == ["statistic"] and len(index) == 1
@@ -204,7 +207,8 @@ class Bootstrap(Result):
 
     @property
     def title(self) -> str:
-        count, level = len(self._distribution), percent(self.confidence_level)
+        count = len(self._distribution)
+        level = percent(self.confidence_level)
         return f"{self.name}: {level} {self.method} interval{'s' * (not self.is_single)} from {count:,} resamples"
 
     @property
@@ -246,9 +250,9 @@ class Bootstrap(Result):
         summary = self._summary
         if self.is_single:
             values = self._distribution.iloc[:, 0].dropna().to_numpy()
-            return [Histogram(self.name, self.name, "resamples", values, self.estimate, self.confidence_interval)]
+            return [HistogramChart(self.name, self.name, "resamples", values, self.estimate, self.confidence_interval)]
         if summary.index.nlevels == 1 or summary.index.names[-1] != "statistic":
             by = "" if summary.index.name == "statistic" else f" by {', '.join(map(str, summary.index.names))}"
             return [Intervals.of(f"{self.name}{by}", self.name, summary, "estimate")]
-        parts = list(summary.groupby(level=-1, sort=False))[:_MOST_CHARTS]
+        parts = list(summary.groupby(level=-1, sort=False))[:_MAX_CHARTS]
         return [Intervals.of(str(name), str(name), rows.droplevel(-1), "estimate") for name, rows in parts]

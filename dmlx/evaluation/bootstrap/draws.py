@@ -47,8 +47,10 @@ class Draws(NamedTuple):
 
     def slots_of(self, units: np.ndarray) -> np.ndarray:
         """Slots are runs of a cell's units, after each stratum has been shuffled."""
-        offsets, cells = self.cell_offsets, self.cells_of(units)
-        sizes, places = np.diff(offsets)[cells], shuffled_within(units, offsets_of(self.sizes), self.key)
+        offsets = self.cell_offsets
+        cells = self.cells_of(units)
+        sizes = np.diff(offsets)[cells]
+        places = shuffled_within(units, offsets_of(self.sizes), self.key)
         return (places - offsets[cells]) * np.minimum(sizes, self.n_slots) // sizes
 
     def slot_strata(self, cell: int) -> np.ndarray:
@@ -77,10 +79,12 @@ def window_of(units: np.ndarray, draws: Draws) -> tuple[Window, np.ndarray]:
     """The window for rows with these `units`, and each row's position in it."""
     offsets = offsets_of(draws.sizes)
     strata = _bins_of(units, offsets)
-    lowest, highest = offsets[1:].copy(), offsets[:-1] - 1
+    lowest = offsets[1:].copy()
+    highest = offsets[:-1] - 1
     np.minimum.at(lowest, strata, units)
     np.maximum.at(highest, strata, units)
-    occurs, first = lowest <= highest, (lowest - offsets[:-1]) // STRIPE
+    occurs = lowest <= highest
+    first = (lowest - offsets[:-1]) // STRIPE
     stops = np.minimum(draws.sizes, ((highest - offsets[:-1]) // STRIPE + 1) * STRIPE)
     ends = offsets_of(np.where(occurs, stops - first * STRIPE, 0))
     positions = units + (ends[:-1] - offsets[:-1] - first * STRIPE)[strata]
@@ -95,7 +99,8 @@ def counts_in(window: Window, draws: Draws, replicates: range) -> Iterator[np.nd
     """uint8 (some replicates, width), in batches that stay in cache. Each overwrites the one before."""
     size = max(1, _BATCH_BYTES // max(1, window.width))
     buffer = np.empty((min(size, len(replicates)), window.width), np.uint8)
-    dealt, first_slot = np.empty(window.width // STRIPE + 1, np.int64), 1 + draws.n_resamples
+    dealt = np.empty(window.width // STRIPE + 1, np.int64)
+    first_slot = 1 + draws.n_resamples
     for start in replicates[::size]:
         counts = buffer[: min(size, replicates.stop - start)]
         low, high = (min(max(edge - start, 0), len(counts)) for edge in (1, first_slot))
@@ -110,7 +115,10 @@ def counts_in(window: Window, draws: Draws, replicates: range) -> Iterator[np.nd
 def _draw(key: int, first_replicate: int, spans: np.ndarray, dealt: np.ndarray, counts: np.ndarray) -> None:
     for at in range(len(counts)):
         for span in spans:
-            stratum, size, first, own = span[0], span[1], span[2], counts[at][span[3] : span[4]]
+            stratum = span[0]
+            size = span[1]
+            first = span[2]
+            own = counts[at][span[3] : span[4]]
             resample = Resample(word_at(word_at(key, first_replicate + at), stratum), size, size)
             n_stripes = (len(own) + STRIPE - 1) // STRIPE
             deal_draws(resample, first, dealt[:n_stripes])

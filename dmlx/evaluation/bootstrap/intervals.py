@@ -7,7 +7,7 @@ from scipy.special import ndtr, ndtri, stdtrit
 
 from dmlx import rules
 
-MOST_RESAMPLES = 1_000_000
+MAX_RESAMPLES = 1_000_000
 CONFIDENCE_LEVEL = rules.number(0, 1, strict=True)
 
 
@@ -40,7 +40,8 @@ def bca(estimate: float, resampled: np.ndarray, level: float, acceleration: floa
 def acceleration_of(jackknife: np.ndarray, strata: np.ndarray) -> float:
     """A sixth of the skewness of the slots' influences, each measured from the mean of its stratum."""
     defined = np.isfinite(jackknife)
-    values, (_, strata, sizes) = jackknife[defined], np.unique(strata[defined], return_inverse=True, return_counts=True)
+    values = jackknife[defined]
+    _, strata, sizes = np.unique(strata[defined], return_inverse=True, return_counts=True)
     influences = (np.bincount(strata, values) / sizes)[strata] - values
     spread = float((influences**2).sum())
     return float((influences**3).sum()) / (6 * spread**1.5) if spread**1.5 else 0.0

@@ -11,10 +11,9 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.evaluation.bootstrap.draws import Draws
-from dmlx.evaluation.bootstrap.rank_statistics import walk_areas
-from dmlx.evaluation.bootstrap.ranks import Ranked, resampled_ranks
-from dmlx.evaluation.bootstrap.sums import Tallies, Tally, centred_squares, resampled_sums
-from dmlx.metrics import roc
+from dmlx.evaluation.bootstrap.rank_statistics import Ranked, resampled_ranks, walk_areas
+from dmlx.evaluation.bootstrap.sums import SummandBlock, Summands, centred_squares, resampled_sums
+from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.measure import ScoringTask
@@ -34,7 +33,7 @@ def sorted_scores(
     """The same for a task whose metrics are all areas, exactly."""
     walk = partial(walk_areas, with_precision=any("precision" in name for name in task.metrics))
     found = resampled_ranks(blocks.map(_rank, task.shape), draws, walk, n_rows, len(task.shape.ranked), is_paired)
-    return task.values({"score_counts": roc.Areas(*np.moveaxis(found, -1, 0))})
+    return task.values({"score_counts": threshold_curves.Areas(*np.moveaxis(found, -1, 0))})
 
 
 def _rank(block: Scored, classes: Classes) -> Ranked:
@@ -43,9 +42,10 @@ def _rank(block: Scored, classes: Classes) -> Ranked:
     return Ranked(block.units, -block.ranking_scores.T[classes.ranked], signs * block.row_weights)
 
 
-def _tally(block: Scored, names: list[str], classes: Classes, thresholds: list[np.ndarray]) -> Tallies:
+def _tally(block: Scored, names: list[str], classes: Classes, thresholds: list[np.ndarray]) -> SummandBlock:
     assert block.units is not None
-    weights, tallies = block.row_weights, []
+    weights = block.row_weights
+    tallies = []
     for name in names:
         if name == "confusion":
             tallies += _tally_outcomes(block, classes.size)
@@ -53,29 +53,33 @@ def _tally(block: Scored, names: list[str], classes: Classes, thresholds: list[n
             tallies += [_tally_between(block, *pair) for pair in zip(classes.ranked, thresholds, strict=True)]
         elif name == "errors":
             misses = np.abs(shortfalls_of(block.truth, block.predicted, weights))
-            tallies += [Tally([weights * misses**2, weights * misses]), Tally([weights, block.truth], is_anchored=True)]
+            tallies += [
+                Summands([weights * misses**2, weights * misses]),
+                Summands([weights, block.truth], is_anchored=True),
+            ]
         elif name == "signed_errors":
-            tallies.append(Tally(signed_errors(block)))
+            tallies.append(Summands(signed_errors(block)))
         else:
-            tallies.append(Tally([weights * ROW_LOSSES[name](block), weights]))
-    return Tallies(block.units, tallies)
+            tallies.append(Summands([weights * ROW_LOSSES[name](block), weights]))
+    return SummandBlock(block.units, tallies)
 
 
-def _tally_outcomes(block: Scored, n_classes: int) -> list[Tally]:
+def _tally_outcomes(block: Scored, n_classes: int) -> list[Summands]:
     """Hits and misses by actual class. With more than two classes, misses by predicted class too."""
     misses = block.row_weights * (block.truth != block.predicted)
-    by_actual = Tally([block.row_weights - misses, misses], block.truth, n_classes)
-    return [by_actual] if n_classes == 2 else [by_actual, Tally([misses], block.predicted, n_classes)]
+    by_actual = Summands([block.row_weights - misses, misses], block.truth, n_classes)
+    return [by_actual] if n_classes == 2 else [by_actual, Summands([misses], block.predicted, n_classes)]
 
 
-def _tally_between(block: Scored, positive: int, thresholds: np.ndarray) -> Tally:
+def _tally_between(block: Scored, positive: int, thresholds: np.ndarray) -> Summands:
     positives = block.row_weights * (block.truth == positive)
     bins = np.searchsorted(thresholds, block.ranking_scores[:, positive], "right")
-    return Tally([positives, block.row_weights - positives], bins, len(thresholds) + 1)
+    return Summands([positives, block.row_weights - positives], bins, len(thresholds) + 1)
 
 
 def _finish(sums: tuple[np.ndarray, ...], names: list[str], task: ScoringTask) -> np.ndarray:
-    parts, summaries = (np.moveaxis(part, -1, 0) for part in sums), dict[str, Any]()
+    parts = (np.moveaxis(part, -1, 0) for part in sums)
+    summaries = dict[str, Any]()
     with np.errstate(invalid="ignore", divide="ignore"):
         for name in names:
             if name == "confusion":
@@ -83,7 +87,9 @@ def _finish(sums: tuple[np.ndarray, ...], names: list[str], task: ScoringTask) -
                 mistaken = missed[..., ::-1] if task.shape.size == 2 else next(parts)[0]
                 summaries[name] = Outcomes(hits, mistaken, missed, hits + missed + mistaken > 0)
             elif name == "score_counts":
-                summaries[name] = roc.Areas(*np.stack([roc.areas(*next(parts)) for _ in task.shape.ranked], axis=-1))
+                summaries[name] = threshold_curves.Areas(
+                    *np.stack([threshold_curves.areas(*next(parts)) for _ in task.shape.ranked], axis=-1)
+                )
             elif name == "errors":
                 squared, absolute = next(parts)[..., 0]
                 weight, total, squares = next(parts)[..., 0]

@@ -20,13 +20,13 @@ from dmlx.errors import DmlxError
 from dmlx.evaluation.bootstrap.draws import Draws, counts_in, window_of
 from dmlx.jit import kernel, reordering_helper
 
-MOST_SUMS = 2**25
+MAX_SUMS = 2**25
 _FAN_IN = 4  # a partial can take megabytes
 _CHUNK_ROWS = 2048
 _ROUNDING = 1e-13
 
 
-class Tally(NamedTuple):
+class Summands(NamedTuple):
     """Columns to sum, separately in each of `n_bins` bins of rows.
 
     If `is_anchored`, the first column holds weights. The sums are then of the weights, of each other column's weighted
@@ -47,30 +47,30 @@ class Tally(NamedTuple):
         return len(self.values) + self.n_anchors * (self.n_anchors + 1) // 2
 
 
-class Tallies(NamedTuple):
+class SummandBlock(NamedTuple):
     units: np.ndarray  # int64 (rows,)
-    tallies: Sequence[Tally]
+    tallies: Sequence[Summands]
 
 
 def resampled_sums(blocks: engine.Blocks, draws: Draws) -> engine.Task:
-    """From blocks of `Tallies`, a node for a tuple with an array (replicates, cells, bins, columns) for each tally."""
+    """Return a task for the sums of `SummandBlock`s: an array (replicates, cells, bins, sums) for each `Summands`."""
     return blocks.map(_sum_block, draws).reduce("bootstrap-sums", _merge, _without_anchors, fan_in=_FAN_IN)
 
 
-class _Sums(NamedTuple):
+class _AnchoredSums(NamedTuple):
     sums: np.ndarray  # (replicates, cells, bins, sums)
     anchors: np.ndarray  # (replicates, cells, bins, anchors)
 
 
-def _merge(first: list[_Sums], second: list[_Sums]) -> list[_Sums]:
+def _merge(first: list[_AnchoredSums], second: list[_AnchoredSums]) -> list[_AnchoredSums]:
     return list(map(_merge_tally, first, second))
 
 
-def _merge_tally(first: _Sums, second: _Sums) -> _Sums:
+def _merge_tally(first: _AnchoredSums, second: _AnchoredSums) -> _AnchoredSums:
     """Add the sums, after moving those of `second` to the anchors of `first`."""
     merged = first.sums + second.sums
     if not (n_anchors := first.anchors.shape[-1]):
-        return _Sums(merged, first.anchors)
+        return _AnchoredSums(merged, first.anchors)
     anchors = np.where(first.sums[..., :1] > 0, first.anchors, second.anchors)
     weight = second.sums[..., :1]
     totals = second.sums[..., 1 : 1 + n_anchors]
@@ -79,10 +79,10 @@ def _merge_tally(first: _Sums, second: _Sums) -> _Sums:
     merged[..., 1 : 1 + n_anchors] += moved
     for at, (x, y) in enumerate(combinations_with_replacement(range(n_anchors), 2), 1 + n_anchors):
         merged[..., at] += shifts[..., x] * (totals[..., y] + moved[..., y]) + shifts[..., y] * totals[..., x]
-    return _Sums(merged, anchors)
+    return _AnchoredSums(merged, anchors)
 
 
-def _without_anchors(total: list[_Sums]) -> tuple[np.ndarray, ...]:
+def _without_anchors(total: list[_AnchoredSums]) -> tuple[np.ndarray, ...]:
     return tuple(part.sums for part in total)
 
 
@@ -92,16 +92,19 @@ def centred_squares(weight: np.ndarray, total: np.ndarray, squares: np.ndarray) 
     return np.where(spread <= _ROUNDING * squares, 0.0, spread)
 
 
-def _sum_block(block: Tallies, draws: Draws) -> list[_Sums]:
+def _sum_block(block: SummandBlock, draws: Draws) -> list[_AnchoredSums]:
     shapes = [(draws.n_replicates, draws.n_cells * tally.n_bins, tally.n_sums) for tally in block.tallies]
-    if (n_sums := sum(map(np.prod, shapes))) > MOST_SUMS:
+    if (n_sums := sum(map(np.prod, shapes))) > MAX_SUMS:
         raise DmlxError(
-            f"This takes {n_sums:,} running sums, and the limit is {MOST_SUMS:,}. "
+            f"This takes {n_sums:,} running sums, and the limit is {MAX_SUMS:,}. "
             "Ask for fewer resamples, or have fewer groups or classes."
         )
-    (window, positions), cells = window_of(block.units, draws), draws.cells_of(block.units)
+    window, positions = window_of(block.units, draws)
+    cells = draws.cells_of(block.units)
     arranged = [_arrange(tally, cells, positions, draws.n_cells) for tally in block.tallies]
-    sums, done, scratch = list(map(np.zeros, shapes)), 0, np.empty(_CHUNK_ROWS, np.uint8)
+    sums = list(map(np.zeros, shapes))
+    done = 0
+    scratch = np.empty(_CHUNK_ROWS, np.uint8)
     anchors = [np.zeros((*shape[:2], tally.n_anchors)) for shape, tally in zip(shapes, block.tallies, strict=True)]
     for counts in counts_in(window, draws, range(draws.n_replicates)):
         batch = slice(done, done + len(counts))
@@ -110,7 +113,7 @@ def _sum_block(block: Tallies, draws: Draws) -> list[_Sums]:
         done += len(counts)
     by_bin = [(draws.n_replicates, draws.n_cells, tally.n_bins) for tally in block.tallies]
     return [
-        _Sums(*(part.reshape(*shape, part.shape[-1]) for part in parts))
+        _AnchoredSums(*(part.reshape(*shape, part.shape[-1]) for part in parts))
         for shape, *parts in zip(by_bin, sums, anchors, strict=True)
     ]
 
@@ -124,17 +127,16 @@ class _Arranged(NamedTuple):
     values: np.ndarray  # float64 (columns, rows)
 
 
-def _arrange(tally: Tally, cells: np.ndarray, positions: np.ndarray, n_cells: int) -> _Arranged:
-    values, n_bins = np.array(tally.values, np.float64), n_cells * tally.n_bins
+def _arrange(tally: Summands, cells: np.ndarray, positions: np.ndarray, n_cells: int) -> _Arranged:
+    values = np.array(tally.values, np.float64)
+    n_bins = n_cells * tally.n_bins
     starts = np.array([0, len(positions)])
     if n_bins > 1:
         bins = cells * tally.n_bins + tally.bins
         order = np.argsort(bins.astype(np.min_scalar_type(n_bins)), kind="stable")
-        starts, positions, values = (
-            offsets_of(np.bincount(bins, minlength=n_bins)),
-            positions[order],
-            values.take(order, 1),
-        )
+        starts = offsets_of(np.bincount(bins, minlength=n_bins))
+        positions = positions[order]
+        values = values.take(order, 1)
     jumps = np.flatnonzero(np.diff(positions) != 1) + 1
     is_run = np.searchsorted(jumps, starts[:-1], "right") >= np.searchsorted(jumps, starts[1:])
     return _Arranged(starts, positions.astype(np.uint32), is_run, values)
@@ -194,7 +196,9 @@ def _anchored_sums(
     counts: np.ndarray, weights: np.ndarray, x: np.ndarray, y: np.ndarray, x_anchor: float, y_anchor: float
 ) -> tuple[float, float, float]:
     """Return the sums of the drawn weights, of those times x, and of those times x and y, measured from the anchors."""
-    weight, total, product = 0.0, 0.0, 0.0
+    weight = 0.0
+    total = 0.0
+    product = 0.0
     for row in range(len(weights)):
         drawn = counts[row] * weights[row]
         weighted = drawn * (x[row] - x_anchor)
@@ -207,7 +211,8 @@ def _anchored_sums(
 @reordering_helper
 def _add_dots(counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
     for column in range(len(out)):
-        own, total = values[column][start:stop], 0.0
+        own = values[column][start:stop]
+        total = 0.0
         for row in range(len(own)):
             total += counts[row] * own[row]
         out[column] += total

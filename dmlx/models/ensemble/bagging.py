@@ -33,8 +33,8 @@ from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bo
 from dmlx.models.trees.training import RowSampler
 from dmlx.models.trees.weights import summarise_weights
 from dmlx.plots.specs import ChartSpec, Facts
+from dmlx.sampling.bootstrap import expected_draws, thinned
 from dmlx.sampling.streams import permutation, stream_key
-from dmlx.sampling.weighted import expected_draws, thinned
 
 _NEEDS = "oob_score=True and members that leave rows out"
 

@@ -14,8 +14,8 @@ from dmlx.errors import DmlxError
 from dmlx.models.trees.estimator import BinnedModel, TreeClassifier, TreeModel
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, SET_HEADER, Tree, fields_of
-from dmlx.plots.labels import printable
-from dmlx.plots.specs import Branch, TreeDiagram
+from dmlx.plots.specs import DiagramBranch, TreeDiagram
+from dmlx.text import printable
 
 DRAWN_DEPTH, DRAWN_LEVELS = 3, 6
 _LIMIT = rules.whole(1) | rules.NONE
@@ -50,7 +50,7 @@ def plot_tree(
     return draw(TreeDiagram("", branches))
 
 
-def branches_of(model: Any, number: int, max_depth: int | None, max_levels: int | None) -> list[Branch]:
+def branches_of(model: Any, number: int, max_depth: int | None, max_levels: int | None) -> list[DiagramBranch]:
     model = model.delegate() if hasattr(model, "delegate") else model
     if not isinstance(model, BinnedModel):
         raise DmlxError(
@@ -76,17 +76,17 @@ class _Reader(NamedTuple):
     tree: Tree
     max_levels: int | None
 
-    def branches(self, max_depth: int | None) -> Iterator[Branch]:
+    def branches(self, max_depth: int | None) -> Iterator[DiagramBranch]:
         """With a stack of its own, since a tree can be deeper than Python's."""
         pending = [_Visit(range(len(self.tree.nodes)), 0, "", {})]
         while pending:
             nodes, depth, condition, _ = visit = pending.pop()
             if self._node(nodes.start)[0] == LEAF:
-                yield Branch(depth, condition, self._leaf(nodes.start))
+                yield DiagramBranch(depth, condition, self._leaf(nodes.start))
             elif depth == max_depth:
-                yield Branch(depth, condition, self._subtree(nodes))
+                yield DiagramBranch(depth, condition, self._subtree(nodes))
             else:
-                yield from [Branch(depth, condition, None)] if depth else []
+                yield from [DiagramBranch(depth, condition, None)] if depth else []
                 pending += reversed(self._children(visit))
 
     def _node(self, at: int) -> list[int]:

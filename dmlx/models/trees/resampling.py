@@ -15,7 +15,7 @@ from dmlx.data.roles import weights_of
 from dmlx.errors import ParameterError
 from dmlx.models.trees.training import RowSampler
 from dmlx.models.trees.weights import summarise_weights
-from dmlx.sampling.weighted import expected_draws
+from dmlx.sampling.bootstrap import expected_draws
 
 _NEVER_EMPTY = 40  # with so many expected draws, the chance of none is below 1e-17
 

@@ -21,9 +21,8 @@ from dmlx.models.trees.histogram import BinnedRows
 from dmlx.models.trees.layout import BinLayout, join_aligned
 from dmlx.models.trees.targets import TargetSpread, target_spread
 from dmlx.models.trees.tree import Tree
-from dmlx.sampling.bootstrap import Resample, bootstrap_counts
+from dmlx.sampling.bootstrap import Resample, bootstrap_counts, expected_draws, poisson_counts
 from dmlx.sampling.streams import stream_key
-from dmlx.sampling.weighted import expected_draws, poisson_counts
 
 _TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
 _LEAST_WEIGHT = 2**12

@@ -12,7 +12,7 @@ from sklearn import metrics as peer
 
 import dmlx
 from dmlx import stats
-from dmlx.evaluation.bootstrap import functions
+from dmlx.evaluation.bootstrap import statistic as functions
 from dmlx.sampling import sampling_units as units
 from tests.helpers import write_parts
 
@@ -126,7 +126,7 @@ def test_a_ranking_metric_is_a_mean_over_resampled_queries():
 def test_pooled_groups_keep_the_standard_error(monkeypatch):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"id": np.repeat(np.arange(4000), 5), "x": np.repeat(rng.standard_normal(4000), 5)})
-    monkeypatch.setattr(units, "MOST_GROUPS", 512)
+    monkeypatch.setattr(units, "MAX_GROUPS", 512)
     found = dmlx.bootstrap(frame, stats.mean("x"), groups="id")
     assert found.summary["n"].item() <= 512
     assert found.standard_error == pytest.approx(4000**-0.5, rel=0.12)
@@ -208,7 +208,7 @@ def test_results_plot_and_display(statistic, by, n_charts):
 
 
 def test_tables_past_a_limit_are_refused_with_the_way_out(monkeypatch):
-    monkeypatch.setattr(functions, "MOST_CELLS", 100)
+    monkeypatch.setattr(functions, "MAX_CELLS", 100)
     with pytest.raises(dmlx.DmlxError, match=r"Select only the columns.*dmlx\.stats"):
         dmlx.bootstrap(frame_of(50), len)
 

@@ -9,8 +9,8 @@ from sklearn import ensemble as peer
 from sklearn.base import clone
 
 import dmlx
+from dmlx.sampling.bootstrap import poisson_counts, thinned
 from dmlx.sampling.streams import uniforms
-from dmlx.sampling.weighted import poisson_counts, thinned
 
 
 def clicks(seed):

@@ -26,8 +26,8 @@ from dmlx.models.trees.boosting.routing import Placement, add_by_leaf, at_the_ro
 from dmlx.models.trees.boosting.shards import Part, Shard
 from dmlx.models.trees.predictor import find_leaves, first_entries
 from dmlx.models.trees.tree import Tree
+from dmlx.sampling.bootstrap import thinned
 from dmlx.sampling.streams import stream_key, uniforms
-from dmlx.sampling.weighted import thinned
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from pandas.testing import assert_frame_equal
 
 import dmlx
 from dmlx import stats
-from dmlx.evaluation.bootstrap import ranks
+from dmlx.evaluation.bootstrap import rank_statistics as ranks
 from dmlx.sampling import sampling_units as units
 from tests.evaluation.bootstrap.test_bootstrap import frame_of
 
@@ -21,10 +21,10 @@ STATISTICS = [
 ]
 
 
-def spread(monkeypatch, range_rows, most_units=2**18):
-    monkeypatch.setattr(ranks, "_MOST_IN_ONE_TASK", 0)
+def spread(monkeypatch, range_rows, max_units=2**18):
+    monkeypatch.setattr(ranks, "_MAX_IN_ONE_TASK", 0)
     monkeypatch.setattr(ranks, "_RANGE_ROWS", range_rows)
-    monkeypatch.setattr(ranks, "MOST_GROUPS", most_units)
+    monkeypatch.setattr(ranks, "MAX_GROUPS", max_units)
 
 
 @pytest.mark.parametrize("statistic", STATISTICS, ids=str)
@@ -44,7 +44,7 @@ def test_the_same_units_give_the_same_resamples(statistic, design, monkeypatch):
 def test_rows_that_are_numbered_again_or_pooled_keep_the_estimate_and_its_error(statistic, monkeypatch):
     rows, options = frame_of(6000).fillna(0), {"stratify": "site", "n_resamples": 600}
     expected = dmlx.bootstrap(rows, statistic, **options)
-    spread(monkeypatch, 1024, most_units=2048)
+    spread(monkeypatch, 1024, max_units=2048)
     found = dmlx.bootstrap(rows, statistic, **options)
     assert found.estimate == pytest.approx(expected.estimate, rel=1e-12)
     assert found.standard_error == pytest.approx(expected.standard_error, rel=0.15)
@@ -65,7 +65,7 @@ def test_a_tie_that_fills_several_ranges_is_one_tie_on_any_cluster(monkeypatch, 
 def test_pooled_queries_are_still_scored_one_by_one(monkeypatch):
     rows = frame_of(6000).assign(query=lambda f: f.index // 4, label=lambda f: f["flag"] * 1)
     expected = dmlx.bootstrap(rows, statistic := stats.metric("mrr", "label", "y"), groups="query")
-    monkeypatch.setattr(units, "MOST_GROUPS", 512)
+    monkeypatch.setattr(units, "MAX_GROUPS", 512)
     found = dmlx.bootstrap(rows, statistic, groups="query")
     assert found.estimate == pytest.approx(expected.estimate)
     assert found.standard_error == pytest.approx(expected.standard_error, rel=0.15)

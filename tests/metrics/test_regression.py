@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from dmlx.metrics.residuals import merge_residuals, residual_charts, residuals_of
+from dmlx.metrics.regression import merge_residuals, residual_charts, residuals_of
 
 
 def test_merged_blocks_stay_small_and_agree_with_numpy():
