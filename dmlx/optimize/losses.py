@@ -1,96 +1,420 @@
-"""The losses, with their first two derivatives by a row's scores. Every solver uses these definitions.
+"""The losses of gradient boosting and of the linear models.
 
-A row has one score for a number or for two classes, and otherwise one for each class. Softmax couples a row's scores.
-Under the other losses each score is a problem of its own: its class against the rest.
+A model gives each row raw scores: one for a number or for two classes, and otherwise one for each class. Softmax
+couples a row's scores. Under the other losses, each score is a problem of its own: its class against the rest.
+
+Each loss is a subclass of `Loss`. Boosting calls its methods on whole blocks of rows. The linear solvers work row by
+row inside kernels, which cannot call methods, so they take its `compiled` form and the formulas further down.
+
+To add a loss, subclass `Loss` here, and list it under the estimator's ``loss`` parameter.
+
+- For boosting, define `name`, `baseline`, `gradients_and_hessians` and `of_rows`. Define `outputs` too if predictions
+  are not the raw scores. `Poisson` is a short example.
+- For the linear models, give it a new `kind` and its `curvature`, and add a branch for that kind to `score_loss`.
+  `SquaredHinge` is a short example.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
+from scipy.special import expit, softmax, xlogy
 
+from dmlx.data.dataset import Dataset
+from dmlx.data.sketch import from_keys
+from dmlx.data.target_spread import target_spread
+from dmlx.errors import DmlxError
 from dmlx.jit import helper, kernel
 
 SQUARED, HUBER, LOGISTIC, SOFTMAX, HINGE, SQUARED_HINGE = range(6)
 
-# Huber's straight arms get this share of the curvature of reweighted least squares, so a Hessian is never zero.
-_ARM_CURVATURE = 1e-3
+_MIN_CLASS_SHARE = 1e-15  # stands for the share of a class without weight, so that its score is finite
+_MAX_EXPONENT = 700
+_MAX_RESIDUAL_RATIO = 2.0**50  # if all residuals add up to more typical ones than this, a typical one has no bits left
+_MIN_CHECKED_RANGE = 1e9  # in a smaller target, so wide a ratio is taken for rounding noise around zero
+_CLIP_SPANS = 100  # early stopping clips targets at this many times the span of the usual ones
+# Huber's linear tails get this share of the curvature of reweighted least squares, so that a Hessian is never zero.
+_TAIL_CURVATURE = 1e-3
 # Huber's loss leaves out the part of a target's size beyond this many widths, or units of the solver's target if those
 # are larger. That part is a constant, and one huge target would otherwise round away every other row's loss.
 _FAR_TARGET = 16.0
 
 
-class Loss(NamedTuple):
-    kind: int
-    n_scores: int = 1
-    width: float = 0.0  # where Huber's loss turns straight, or how far the hinge's corner is rounded
+class BlockTargets(NamedTuple):
+    """All that a loss needs to know of one block's rows, beside their scores."""
 
-    @property
-    def curvature(self) -> float:
-        """The most that the loss bends, which sets the scale of a step. For the hinge it is only typical."""
-        return {LOGISTIC: 0.25, SOFTMAX: 0.5, SQUARED_HINGE: 2.0}.get(self.kind, 1.0)
+    first_row: int  # in the table
+    target: np.ndarray  # int16 class codes, or float64
+    weights: np.ndarray | None
+    is_held_out: bool  # whether the rows only serve for early stopping
+    query_starts: np.ndarray | None = None  # for ranking
+
+
+class CompiledLoss(NamedTuple):
+    """A `Loss` in the form that kernels take."""
+
+    kind: int
+    n_scores: int
+    curvature: float
+    width: float = 0.0  # where Huber's loss turns linear, or how far the hinge's corner is rounded
 
     @property
     def n_coupled(self) -> int:
-        """How many scores share a block of the Hessian."""
+        """The number of scores that share a block of the Hessian."""
         return self.n_scores if self.kind == SOFTMAX else 1
 
 
+@dataclass(frozen=True)
+class Loss:
+    """The base of all losses. `scores` are lists with an array of raw scores for each output."""
+
+    name: ClassVar[str]  # of what `of_rows` returns, as charts show it
+    # Whether the scores are logarithms. A hessian can then be almost 0, so a Newton step needs a bound.
+    is_logarithmic: ClassVar[bool] = False
+    kind: ClassVar[int]  # selects the formula in `row_loss`
+    curvature: ClassVar[float] = 1.0  # the largest second derivative, which sets the scale of a gradient step
+
+    def compiled(self, n_scores: int = 1) -> CompiledLoss:
+        """Return the loss as the linear solvers take it."""
+        return CompiledLoss(self.kind, n_scores, self.curvature)
+
+    def baseline(self, data: Dataset) -> np.ndarray:
+        """Return the best constant score of each output."""
+        raise NotImplementedError
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's unweighted first and second derivative by one output's score, less any `normaliser`."""
+        raise NotImplementedError
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        """Return each row's unweighted loss."""
+        raise NotImplementedError
+
+    def outputs(self, scores: np.ndarray) -> np.ndarray:
+        """Return predictions or class probabilities, given scores of shape (rows, outputs)."""
+        return scores[:, 0]
+
+    def total(self, block: BlockTargets, scores: Sequence[np.ndarray]) -> tuple[float, float]:
+        """Return the weighted sum of the block's losses, and the sum of its weights."""
+        losses = self.of_rows(block.target, scores)
+        if block.weights is None:
+            return float(losses.sum()), len(losses)
+        weighted = np.where(block.weights > 0, losses, 0) * block.weights
+        return float(weighted.sum()), float(block.weights.sum())
+
+    def normaliser(self, scores: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return what to subtract from each output's score before taking derivatives, if the outputs are coupled."""
+        return None
+
+    @property
+    def leaf_quantile(self) -> float | None:
+        """The quantile of its residuals that a leaf takes, if the loss has no curvature for a Newton step."""
+        return None
+
+    def suited_to(self, data: Dataset) -> "Loss":
+        """Return the loss with whatever it needs to know of the training set."""
+        return self
+
+    def for_stopping(self, block: BlockTargets) -> BlockTargets:
+        """Return held-out rows as early stopping scores them."""
+        return block
+
+
+class Logistic(Loss):
+    """The log loss of two classes, whose score is the log-odds of the second."""
+
+    name = "log loss"
+    is_logarithmic = True
+    kind = LOGISTIC
+    curvature = 0.25
+
+    def baseline(self, data: Dataset) -> np.ndarray:
+        return np.diff(_log_class_shares(data))
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        gradients = np.empty(len(score))
+        hessians = _odds_of_the_unlikelier(score)
+        _fill_logistic_derivatives(block.target, score, gradients, hessians)
+        return gradients, hessians
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        return np.log1p(_odds_of_the_unlikelier(scores[0])) + np.maximum(scores[0], 0) - scores[0] * target
+
+    def outputs(self, scores: np.ndarray) -> np.ndarray:
+        return expit(np.hstack([-scores, scores]))
+
+
+class Softmax(Loss):
+    """The log loss of three or more classes."""
+
+    name = "log loss"
+    is_logarithmic = True
+    kind = SOFTMAX
+    curvature = 0.5
+
+    def baseline(self, data: Dataset) -> np.ndarray:
+        log_shares = _log_class_shares(data)
+        return log_shares - log_shares.mean()
+
+    def normaliser(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+        largest = np.max(scores, axis=0)
+        return largest + np.log(sum(np.exp(score - largest) for score in scores))
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        probability = np.exp(score)
+        return probability - (block.target == output), probability * (1 - probability)
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        return self.normaliser(scores) - np.array(scores)[target, np.arange(len(target))]
+
+    def outputs(self, scores: np.ndarray) -> np.ndarray:
+        return softmax(scores, axis=1)
+
+
+class Hinge(Loss):
+    """max(0, 1 − margin), for the linear models only. It has no largest curvature, so 1 stands for a typical one."""
+
+    kind = HINGE
+
+
+class SquaredHinge(Loss):
+    """max(0, 1 − margin)², for the linear models only."""
+
+    kind = SQUARED_HINGE
+    curvature = 2.0
+
+
+class Squared(Loss):
+    """The squared error. The derivatives are those of half of it."""
+
+    name = "mean squared error"
+    kind = SQUARED
+
+    def baseline(self, data: Dataset) -> np.ndarray:
+        return np.array([_checked_mean(data)])
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return score - block.target, np.ones(len(score))
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        return (scores[0] - target) ** 2
+
+
+class Poisson(Loss):
+    """The Poisson deviance of counts, whose score is the logarithm of the rate."""
+
+    name = "Poisson deviance"
+    is_logarithmic = True
+
+    def baseline(self, data: Dataset) -> np.ndarray:
+        mean = _checked_mean(data)
+        return np.array([math.log(mean) if mean else -_MAX_EXPONENT], np.float64)
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rate = self.outputs(score[:, None])
+        return rate - block.target, rate
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        return 2 * (xlogy(target, target) - target * (scores[0] + 1) + self.outputs(scores[0][:, None]))
+
+    def outputs(self, scores: np.ndarray) -> np.ndarray:
+        return np.exp(np.minimum(scores[:, 0], _MAX_EXPONENT))
+
+
+@dataclass(frozen=True)
+class Quantile(Loss):
+    """The pinball loss, which the `level`-quantile minimises."""
+
+    name = "pinball loss"
+    level: float = 0.5
+    stopping_range: tuple[float, float] = (-math.inf, math.inf)
+
+    @property
+    def leaf_quantile(self) -> float:
+        return self.level
+
+    def baseline(self, data: Dataset) -> np.ndarray:
+        assert data.target and data.target.sketch
+        cells = data.target.sketch
+        cumulative = np.cumsum(cells.weight)
+        return from_keys(cells.low[[np.searchsorted(cumulative, self.level * cumulative[-1])]], False)
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # An exact prediction has no gradient, or else a target that is mostly one value could never be split.
+        gradients = (score > block.target) * (1 - self.level) - (score < block.target) * self.level
+        return gradients, np.ones(len(score))
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        residuals = target - scores[0]
+        return residuals * (self.level - (residuals < 0))
+
+    def suited_to(self, data: Dataset) -> "Quantile":
+        assert data.target and data.target.sketch
+        spread = target_spread(data.target.sketch)
+        margin = _CLIP_SPANS * sum(spread.steps.tolist()) or math.inf
+        return replace(self, stopping_range=(spread.centre - margin, spread.centre + margin))
+
+    def for_stopping(self, block: BlockTargets) -> BlockTargets:
+        """Clip far targets. Each adds a constant to this loss, which would hide every relative improvement."""
+        low, high = self.stopping_range
+        is_inside = low <= block.target.min(initial=high) and block.target.max(initial=low) <= high
+        return block if is_inside else block._replace(target=np.clip(block.target, low, high))
+
+
+class Absolute(Quantile):
+    """The absolute error."""
+
+    name = "mean absolute error"
+
+    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+        return np.abs(target - scores[0])
+
+
+@dataclass(frozen=True)
+class Huber(Absolute):
+    """Huber's loss, which is squared for residuals within `delta` and linear beyond.
+
+    Boosting sets `delta` in each round to the `alpha`-quantile of the absolute residuals that are not 0. The loss thus
+    changes from round to round, so `of_rows` gives the absolute error instead.
+    """
+
+    kind = HUBER
+    alpha: float = 0.9
+    delta: float = 0.0
+
+    def compiled(self, n_scores: int = 1) -> CompiledLoss:
+        return super().compiled(n_scores)._replace(width=self.delta)
+
+    def gradients_and_hessians(
+        self, block: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return np.clip(score - block.target, -self.delta, self.delta), np.ones(len(score))
+
+
+def _log_class_shares(data: Dataset) -> np.ndarray:
+    assert data.target and data.target.levels and data.roles.classes is not None
+    levels = data.target.levels
+    shares = dict(zip(levels.values.to_pylist(), levels.weight / levels.weight.sum(), strict=True))
+    return np.log([shares.get(label, _MIN_CLASS_SHARE) for label in data.roles.classes.to_pylist()])
+
+
+def _checked_mean(data: Dataset) -> float:
+    """Return the target's mean. Refuse extremes that would round the other rows out of scores and gradient sums."""
+    assert data.target and data.target.sketch
+    moments = data.target.moments
+    spread = target_spread(data.target.sketch)
+    if len(spread.steps) and spread.reach.max() >= _MIN_CHECKED_RANGE:
+        mean_reach = float((data.target.sketch.weight / data.weights.total * spread.reach).sum())
+        median_step = float(spread.steps[(len(spread.steps) - 1) // 2])
+        if max(mean_reach * data.weights.n_positive, float(spread.reach.max())) > _MAX_RESIDUAL_RATIO * median_step:
+            raise DmlxError(
+                f"The target column {data.target.column.name!r} runs from {moments.low:g} to {moments.high:g}, but "
+                f"most of its values differ by about {median_step:.2g}. This loss fits means, in which the extreme "
+                "rows would round all others away. If they stand for missing values, filter them out. Otherwise use "
+                "loss='huber' or 'absolute_error', a forest, or the logarithm of the target."
+            )
+    return moments.low if moments.low == moments.high else moments.mean
+
+
+def _odds_of_the_unlikelier(score: np.ndarray) -> np.ndarray:
+    """Return exp(−|score|). NumPy's vectorised `exp` is faster than a kernel's."""
+    odds = np.copysign(score, -1.0)
+    return np.exp(odds, out=odds)
+
+
+@kernel(writes=("gradients", "hessians"))
+def _fill_logistic_derivatives(
+    target: np.ndarray, score: np.ndarray, gradients: np.ndarray, hessians: np.ndarray
+) -> None:
+    """On entry, `hessians` hold the odds of the unlikelier class."""
+    for row in range(len(score)):
+        sign = 2.0 * (target[row] == 1) - 1.0
+        descent, hessians[row] = _logistic_derivatives(sign * score[row], hessians[row])
+        gradients[row] = -sign * descent
+
+
+# The formulas for one row, which the linear solvers' kernels inline. A margin is the score, negated for a row outside
+# the score's class. A descent is minus the derivative by the margin.
+
+
 class Derivatives(NamedTuple):
-    """The weighted sum of some rows' losses, and its derivatives by each score, as (rows, scores)."""
+    """The weighted sum of some rows' losses, and its derivatives by each score, in the shape (rows, scores)."""
 
     value: float
-    slopes: np.ndarray
-    curvatures: np.ndarray  # under softmax: weight × probability, from which all second derivatives follow
+    gradients: np.ndarray
+    hessians: np.ndarray  # under softmax: weight × probability, from which all second derivatives follow
 
 
-def differentiate(loss: Loss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Derivatives:
-    """`targets` are float64 values or class codes. Empty `weights` stand for ones."""
-    slopes, curvatures = np.empty(scores.shape), np.empty(scores.shape)
-    return Derivatives(_differentiate(loss, scores, targets, weights, slopes, curvatures), slopes, curvatures)
+def differentiate(loss: CompiledLoss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Derivatives:
+    """Return the rows' loss and its derivatives. `targets` are float64, and empty `weights` stand for ones."""
+    gradients = np.empty(scores.shape)
+    hessians = np.empty(scores.shape)
+    value = _differentiate(loss, scores, targets, weights, gradients, hessians)
+    return Derivatives(value, gradients, hessians)
 
 
-@kernel(writes=("slopes", "curvatures"))
+@kernel(writes=("gradients", "hessians"))
 def _differentiate(
-    loss: Loss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray
+    loss: CompiledLoss,
+    scores: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    hessians: np.ndarray,
 ) -> float:
     total = 0.0
     for row in range(len(scores)):
         weight = weights[row] if len(weights) else 1.0
-        total += weight * row_loss(loss, scores[row], targets[row], weight, slopes[row], curvatures[row])
+        total += weight * row_loss(loss, scores[row], targets[row], weight, gradients[row], hessians[row])
     return total
 
 
 @helper
 def row_loss(
-    loss: Loss, scores: np.ndarray, target: float, weight: float, slopes: np.ndarray, curvatures: np.ndarray
+    loss: CompiledLoss, scores: np.ndarray, target: float, weight: float, gradients: np.ndarray, hessians: np.ndarray
 ) -> float:
-    """One row's loss. Its derivatives, times `weight`, go to `slopes` and `curvatures`."""
+    """Return one row's loss, and write its derivatives, times `weight`, to `gradients` and `hessians`."""
     if loss.kind == SOFTMAX:
-        return _softmax(scores, int(target), weight, slopes, curvatures)
+        return _softmax(scores, int(target), weight, gradients, hessians)
     total = 0.0
-    for at in range(len(scores)):
-        value, slope, curvature = score_loss(loss, scores[at], target, at + (len(scores) == 1))
-        total, slopes[at], curvatures[at] = total + value, weight * slope, weight * curvature
+    for output in range(len(scores)):
+        value, gradient, hessian = score_loss(loss, scores[output], target, output + (len(scores) == 1))
+        total += value
+        gradients[output] = weight * gradient
+        hessians[output] = weight * hessian
     return total
 
 
 @helper
-def score_loss(loss: Loss, score: float, target: float, positive: int) -> tuple[float, float, float]:
-    """(value, slope, curvature) of one score. For classes, it speaks for the class `positive`."""
+def score_loss(loss: CompiledLoss, score: float, target: float, positive: int) -> tuple[float, float, float]:
+    """Return the loss of one score and its two derivatives. A classifier's score is that of the class `positive`."""
     if loss.kind == SQUARED:
         return 0.5 * (score - target) ** 2, score - target, 1.0
     if loss.kind == HUBER:
         return _huber(score, target, loss.width)
     sign = 2.0 * (target == positive) - 1.0
     if loss.kind == LOGISTIC:
-        value, pull, curvature = _logistic(sign * score)
+        value, descent, hessian = _logistic(sign * score)
     elif loss.kind == HINGE:
-        value, pull, curvature = _hinge(1.0 - sign * score, loss.width)
-    else:
+        value, descent, hessian = _hinge(1.0 - sign * score, loss.width)
+    else:  # SQUARED_HINGE
         shortfall = max(1.0 - sign * score, 0.0)
-        value, pull, curvature = shortfall * shortfall, 2.0 * shortfall, 2.0 * (shortfall > 0)
-    return value, -sign * pull, curvature
+        value, descent, hessian = shortfall * shortfall, 2.0 * shortfall, 2.0 * (shortfall > 0)
+    return value, -sign * descent, hessian
 
 
 @helper
@@ -106,24 +430,30 @@ def _huber(score: float, target: float, width: float) -> tuple[float, float, flo
     excess = abs(target - clipped)
     if abs(residual) <= width:
         return 0.5 * residual * residual - width * excess, residual, 1.0
-    slope = math.copysign(width, residual)
+    gradient = math.copysign(width, residual)
     # While the score falls short of a far target, the excess cancels without being computed.
-    value = slope * (score - clipped) if slope * target < 0 else width * (abs(residual) - excess)
-    return value - 0.5 * width * width, slope, _ARM_CURVATURE * width / abs(residual)
+    value = gradient * (score - clipped) if gradient * target < 0 else width * (abs(residual) - excess)
+    return value - 0.5 * width * width, gradient, _TAIL_CURVATURE * width / abs(residual)
 
 
 @helper
 def _logistic(margin: float) -> tuple[float, float, float]:
     odds = math.exp(-abs(margin))
+    descent, hessian = _logistic_derivatives(margin, odds)
+    return _log_one_plus(odds) + 0.5 * (abs(margin) - margin), descent, hessian
+
+
+@helper
+def _logistic_derivatives(margin: float, odds: float) -> tuple[float, float]:
+    """Return the descent and the hessian, given exp(−|margin|). Nothing cancels, however sure the model is."""
     likelier = 1.0 / (1.0 + odds)
-    # The sign of the margin is a coin toss to a branch predictor, so it enters as a number.
-    pull = likelier * max(odds, 1.0 * (margin < 0))
-    return _log_one_plus(odds) + 0.5 * (abs(margin) - margin), pull, odds * likelier * likelier
+    # A branch predictor cannot guess the sign of the margin, so the sign enters as a number.
+    return likelier * max(odds, 1.0 * (margin < 0)), odds * likelier * likelier
 
 
 @helper
 def _log_one_plus(value: float) -> float:
-    """It is faster than `log1p`, and as exact for a tiny value, which matters in a row of huge weight."""
+    """Return log(1 + value). It is faster than `log1p`, and as exact for a tiny value in a row of huge weight."""
     rounded = 1.0 + value
     return math.log(rounded) + (value - (rounded - 1.0))
 
@@ -140,18 +470,19 @@ def _hinge(shortfall: float, width: float) -> tuple[float, float, float]:
 
 
 @helper
-def _softmax(scores: np.ndarray, target: int, weight: float, slopes: np.ndarray, shares: np.ndarray) -> float:
-    top, others = scores[0], 0.0
-    for at in range(len(scores)):
-        top = max(top, scores[at])
-    for at in range(len(scores)):
-        shares[at] = math.exp(scores[at] - top)
-        others += shares[at] * (at != target)
+def _softmax(scores: np.ndarray, target: int, weight: float, gradients: np.ndarray, shares: np.ndarray) -> float:
+    largest = scores[0]
+    others = 0.0
+    for output in range(len(scores)):
+        largest = max(largest, scores[output])
+    for output in range(len(scores)):
+        shares[output] = math.exp(scores[output] - largest)
+        others += shares[output] * (output != target)
     # The other classes are summed apart, since a row of huge weight is fitted until they vanish beside its own.
-    loss = _log_one_plus(others + (shares[target] - 1.0)) + (top - scores[target])
+    loss = _log_one_plus(others + (shares[target] - 1.0)) + (largest - scores[target])
     factor = weight / (others + shares[target])
-    for at in range(len(scores)):
-        shares[at] *= factor
-        slopes[at] = shares[at]
-    slopes[target] = -others * factor
+    for output in range(len(scores)):
+        shares[output] *= factor
+        gradients[output] = shares[output]
+    gradients[target] = -others * factor
     return loss

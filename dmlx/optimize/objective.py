@@ -13,7 +13,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.jit import kernel
 from dmlx.optimize.gram import gram
-from dmlx.optimize.losses import SOFTMAX, Derivatives, Loss, differentiate
+from dmlx.optimize.losses import SOFTMAX, CompiledLoss, Derivatives, differentiate
 from dmlx.optimize.problem import Design, Problem, Rows, chunks
 
 Curvature = Literal["none", "diagonal", "full"]
@@ -66,7 +66,7 @@ def chunk_scores(chunk: Rows, point: np.ndarray) -> np.ndarray:
     return scores
 
 
-def _block_sums(rows: Rows, point: np.ndarray, design: Design, loss: Loss, curvature: Curvature) -> Sums:
+def _block_sums(rows: Rows, point: np.ndarray, design: Design, loss: CompiledLoss, curvature: Curvature) -> Sums:
     n_terms, n_coupled = point.shape[1], loss.n_coupled
     full = (loss.n_scores // n_coupled, n_coupled, n_terms, n_coupled, n_terms)
     value, gradient = 0.0, np.zeros(point.shape)
@@ -74,7 +74,7 @@ def _block_sums(rows: Rows, point: np.ndarray, design: Design, loss: Loss, curva
     for chunk in chunks(rows, design):
         found = differentiate(loss, chunk_scores(chunk, point), chunk.targets, chunk.weights)
         value += found.value
-        _add_products(chunk, found.slopes, gradient)
+        _add_products(chunk, found.gradients, gradient)
         if curvature == "diagonal":
             _add_products(chunk._replace(values=np.square(chunk.values)), _own_curvatures(loss, found), second)
         elif curvature == "full":
@@ -90,20 +90,20 @@ def _add_products(chunk: Rows, by_row: np.ndarray, sums: np.ndarray) -> None:
         _scatter_levels(chunk.active, by_row, sums)
 
 
-def _own_curvatures(loss: Loss, found: Derivatives) -> np.ndarray:
+def _own_curvatures(loss: CompiledLoss, found: Derivatives) -> np.ndarray:
     """Each score's second derivative by itself."""
-    shares = found.curvatures
+    shares = found.hessians
     return shares * (1 - shares / shares.sum(axis=1, keepdims=True)) if loss.kind == SOFTMAX else shares
 
 
-def _add_hessian(chunk: Rows, loss: Loss, found: Derivatives, hessian: np.ndarray) -> None:
+def _add_hessian(chunk: Rows, loss: CompiledLoss, found: Derivatives, hessian: np.ndarray) -> None:
     """Under softmax only the blocks on and below the diagonal are filled."""
     own = np.ascontiguousarray(_own_curvatures(loss, found).T)
     for score in range(loss.n_scores):
         block, place = divmod(score, loss.n_coupled)
         hessian[block, place, :, place] += gram(chunk, own[score], hessian.shape[-1])
     if loss.kind == SOFTMAX:
-        roots = np.ascontiguousarray(found.curvatures.T) / np.sqrt(found.curvatures.sum(axis=1))
+        roots = np.ascontiguousarray(found.hessians.T) / np.sqrt(found.hessians.sum(axis=1))
         for first, second in zip(*np.tril_indices(loss.n_scores, -1), strict=True):
             hessian[0, first, :, second] -= gram(chunk, roots[first] * roots[second], hessian.shape[-1])
 

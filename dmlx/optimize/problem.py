@@ -17,7 +17,7 @@ from dmlx.data.dataset import Roles
 from dmlx.data.encoding import Encoding
 from dmlx.data.plan import Block
 from dmlx.jit import kernel
-from dmlx.optimize.losses import SOFTMAX, Loss
+from dmlx.optimize.losses import SOFTMAX, CompiledLoss
 
 ROLE_BYTES = 16  # a row's target and weight, at most
 
@@ -36,7 +36,7 @@ class Design(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    loss: Loss
+    loss: CompiledLoss
     design: Design
     level_shares: list[np.ndarray]  # for each categorical column, roughly the share of the weight that each level has
     l1: np.ndarray  # (terms,)

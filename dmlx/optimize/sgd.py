@@ -28,7 +28,7 @@ from dmlx.data.weighting import effective_rows
 from dmlx.engine.caching import reserve
 from dmlx.optimize.descent import promised_gain
 from dmlx.optimize.line_search import Solution, is_negligible
-from dmlx.optimize.losses import Loss, differentiate
+from dmlx.optimize.losses import CompiledLoss, differentiate
 from dmlx.optimize.objective import Objective, shipped
 from dmlx.optimize.problem import ROLE_BYTES, Problem, Reader
 from dmlx.optimize.schedule import Schedule
@@ -264,7 +264,12 @@ def _only(buckets: Iterable[list[Sample]]) -> list[Sample]:
 
 
 def _replica(
-    parts: list[Sample], key: int, pace: Pace | None, start: np.ndarray | _Outcome, loss: Loss, model: np.ndarray
+    parts: list[Sample],
+    key: int,
+    pace: Pace | None,
+    start: np.ndarray | _Outcome,
+    loss: CompiledLoss,
+    model: np.ndarray,
 ) -> _Outcome:
     point, passed, value = _point_of(start), np.zeros(model.shape), 0.0
     for number, sample in enumerate(_slices(parts)):

@@ -11,7 +11,7 @@ import numpy as np
 from dmlx.data.encoding import Terms
 from dmlx.intrinsics import prefetch
 from dmlx.jit import kernel, reordering_helper, unsigned
-from dmlx.optimize.losses import Loss, row_loss, score_loss
+from dmlx.optimize.losses import CompiledLoss, row_loss, score_loss
 from dmlx.optimize.scores import row_score
 from dmlx.sampling.streams import below, word_at
 
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 class Pace(NamedTuple):
     """How a replica steps. Arrays have an entry for each term."""
 
-    loss: Loss
+    loss: CompiledLoss
     batch_size: int
     settle_every: int  # rows between two applications of the penalty: a multiple of the batch size
     row_step: float  # what a row of weight 1 adds to a step, as a multiple of its gradient

@@ -21,7 +21,7 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.inference import per_row
 from dmlx.optimize.line_search import Solution
-from dmlx.optimize.losses import Loss
+from dmlx.optimize.losses import CompiledLoss, Loss
 from dmlx.optimize.objective import Objective
 from dmlx.optimize.problem import Design, Problem, Reader, read_rows
 from dmlx.optimize.schedule import Schedule
@@ -155,7 +155,7 @@ class LinearModel(Solved):
             return (0.5, 0.5) if self.penalty == "elasticnet" else (0.0, 1.0)
         return float(self.l1_ratio), 1 - float(self.l1_ratio)
 
-    def _problem(self, data: Dataset, loss: Loss, strength: float) -> Problem:
+    def _problem(self, data: Dataset, loss: CompiledLoss, strength: float) -> Problem:
         """Also sets `encoding_`, whose terms have unit size."""
         standard = fit_encoding(data.features, standardize=True)
         scales = standard.scales
@@ -309,8 +309,8 @@ class LinearClassifier(LinearModel, ScoreClassifier):
     }
     C: float
 
-    def _fit_classes(self, data: Dataset, loss_kind: int) -> None:
-        problem = self._problem(data, Loss(loss_kind, self._n_scores), 1 / (self.C * data.weights.total))
+    def _fit_classes(self, data: Dataset, loss: Loss) -> None:
+        problem = self._problem(data, loss.compiled(self._n_scores), 1 / (self.C * data.weights.total))
         reader = Reader(self.encoding_, data.roles)
         found = self._solve(data, problem, reader) if len(self.labels_) > 1 else self._only_class(problem)
         self._keep(*found, problem, reader)

@@ -22,7 +22,6 @@ from dmlx.data.records import has_form
 from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, Solved
 from dmlx.models.linear.kernels import Landmarks, draw_candidates, merge_candidates
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
-from dmlx.optimize.losses import Loss
 from dmlx.optimize.problem import Design, Problem, Reader, Rows
 from dmlx.optimize.schedule import Schedule
 from dmlx.optimize.scores import linear_scores
@@ -87,7 +86,7 @@ class KernelSVC(MarginClassifier, Solved):
         self.landmarks_ = self._draw_landmarks(data, reader)
         projection, design = _feature_map(self.landmarks_)
         l2 = np.concatenate([[0.0], design.factors**2 / (self.C * data.weights.total)])
-        loss = Loss(MARGIN_LOSSES[self.loss], self._n_scores)
+        loss = MARGIN_LOSSES[self.loss].compiled(self._n_scores)
         problem = Problem(loss, design, [], np.zeros(len(l2)), l2, data.weights.total, weight_ratio=weight_ratio)
         if len(self.labels_) > 1:
             tol = _TOLERANCE if self.tol is None else self.tol

@@ -10,7 +10,7 @@ from dmlx import rules
 from dmlx.data.dataset import Dataset
 from dmlx.errors import ParameterError
 from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier
-from dmlx.optimize.losses import LOGISTIC, SOFTMAX
+from dmlx.optimize.losses import Logistic, Softmax
 
 
 class LogisticRegression(LinearClassifier):
@@ -52,7 +52,7 @@ class LogisticRegression(LinearClassifier):
 
     def _fit(self, data: Dataset) -> None:
         self._check_threshold()
-        self._fit_classes(data, SOFTMAX if self._n_scores > 1 else LOGISTIC)
+        self._fit_classes(data, Softmax() if self._n_scores > 1 else Logistic())
 
     def _check_threshold(self) -> None:
         self._rules["threshold"].check("threshold", self.threshold)

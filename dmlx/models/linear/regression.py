@@ -12,7 +12,7 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
 from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel
 from dmlx.models.linear.huber import WIDTH_IN_MEDIANS, omitted_loss, robust_centre_and_scale, width_at
-from dmlx.optimize.losses import HUBER, SQUARED, Loss
+from dmlx.optimize.losses import Huber, Squared
 from dmlx.optimize.problem import Problem, Reader
 
 _MOST_REFITS, _SETTLED = 10, 0.8
@@ -67,7 +67,7 @@ class LinearRegression(Regressor, LinearModel):
 
     def _fit(self, data: Dataset) -> None:
         is_huber = self.loss == "huber"
-        problem = self._problem(data, Loss(HUBER if is_huber else SQUARED), self.alpha)
+        problem = self._problem(data, (Huber() if is_huber else Squared()).compiled(), self.alpha)
         centre, scale = (robust_centre_and_scale if is_huber else _mean_and_deviation)(data, self.fit_intercept)
         if not scale < 1e150:
             raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
@@ -83,7 +83,9 @@ class LinearRegression(Regressor, LinearModel):
         width = self.epsilon / reader.scale if self.epsilon else WIDTH_IN_MEDIANS
         for _ in range(_MOST_REFITS):
             self.epsilon_ = self.epsilon or width * reader.scale
-            problem = replace(problem, loss=Loss(HUBER, 1, width), omitted_loss=omitted_loss(data, reader, width))
+            problem = replace(
+                problem, loss=Huber(delta=width).compiled(), omitted_loss=omitted_loss(data, reader, width)
+            )
             solution, settings = self._solve(data, problem, reader)
             if self.epsilon:
                 break

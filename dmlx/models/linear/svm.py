@@ -15,9 +15,9 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.inference import feature_table
 from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier
-from dmlx.optimize.losses import HINGE, SQUARED_HINGE
+from dmlx.optimize.losses import Hinge, SquaredHinge
 
-MARGIN_LOSSES = {"squared_hinge": SQUARED_HINGE, "hinge": HINGE}
+MARGIN_LOSSES = {"squared_hinge": SquaredHinge(), "hinge": Hinge()}
 _ON_THE_MARGIN = 1 + 1e-4  # rows that lie on it come out a little to either side
 
 

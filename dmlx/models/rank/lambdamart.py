@@ -13,9 +13,8 @@ from dmlx.metrics.ranking_queries import RankMetric, query_sums
 from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import Queries, QueryBlock, lambda_slopes, query_blocks
 from dmlx.models.trees.binning import Binner
-from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.model import BoostedModel
-from dmlx.models.trees.boosting.shards import Part
+from dmlx.optimize.losses import BlockTargets, Loss
 
 _RECORDED = RankMetric("ndcg", 10)
 
@@ -28,23 +27,25 @@ class _Lambdas(Loss):
     def baseline(self, data: Dataset) -> np.ndarray:
         return np.zeros(1)
 
-    def slopes(self, part: Part, score: np.ndarray, output: int) -> tuple[np.ndarray, np.ndarray]:
+    def gradients_and_hessians(
+        self, part: BlockTargets, score: np.ndarray, output: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         return lambda_slopes(_queries_of(part), score, score, self.truncation)[1:]
 
-    def total(self, part: Part, scores: Sequence[np.ndarray]) -> tuple[float, float]:
+    def total(self, part: BlockTargets, scores: Sequence[np.ndarray]) -> tuple[float, float]:
         labels, starts, weights = _queries_of(part)
         ndcg, is_scored = query_sums(_RECORDED, labels, scores[0], starts)
         return float(((is_scored - ndcg) * weights).sum()), float((is_scored * weights).sum())
 
 
-def _queries_of(part: Part) -> Queries:
+def _queries_of(part: BlockTargets) -> Queries:
     assert part.query_starts is not None and part.weights is not None
     return Queries(part.target, part.query_starts, part.weights[part.query_starts[:-1]])
 
 
-def _bin_queries(block: QueryBlock, binner: Binner, is_held_out: bool) -> tuple[np.ndarray, Part]:
+def _bin_queries(block: QueryBlock, binner: Binner, is_held_out: bool) -> tuple[np.ndarray, BlockTargets]:
     labels, starts, weights = block.queries
-    return binner(block.rows), Part(block.first_row, labels, block.queries.by_row(weights), is_held_out, starts)
+    return binner(block.rows), BlockTargets(block.first_row, labels, block.queries.by_row(weights), is_held_out, starts)
 
 
 class LambdaMART(Ranker, BoostedModel):

@@ -16,6 +16,7 @@ from dmlx.data.columns import Column
 from dmlx.data.dataset import BINS
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.sketch import Sketch, from_keys, to_keys
+from dmlx.data.target_spread import capped_shares
 from dmlx.errors import DmlxError
 from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, BinLayout, interleave, lay_out, search_bins
 
@@ -134,13 +135,3 @@ def _choose_gaps(weight: np.ndarray, values: np.ndarray, n_edges: int) -> np.nda
     shares = capped_shares(np.sum([capped_shares(part, portion * n_edges) for part, portion in parts], axis=0), n_edges)
     reached = np.floor(np.cumsum(shares) + 0.5)
     return np.flatnonzero(np.diff(reached, prepend=0))[:n_edges]
-
-
-def capped_shares(claims: np.ndarray, total: float) -> np.ndarray:
-    """Shares in proportion to `claims` that add up to `total`, except that none exceeds 1."""
-    ascending = np.sort(claims)
-    n_capped = np.arange(int(np.ceil(total)))
-    # The largest `n_capped` claims get 1 each, and the others share what is left.
-    claim_per_share = np.cumsum(ascending)[-1 - n_capped] / (total - n_capped)
-    scale = claim_per_share[np.argmax(ascending[-1 - n_capped] <= claim_per_share)]
-    return np.minimum(1, claims / scale) if scale > 0 else (claims > 0).astype(np.float64)

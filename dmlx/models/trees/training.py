@@ -14,12 +14,12 @@ import numpy as np
 from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
+from dmlx.data.target_spread import TargetSpread, target_spread
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.freezing import FrozenTree, LeafScale, freeze, gains_by_feature
 from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, allocate_workspace, draw_samples, grow
 from dmlx.models.trees.histogram import BinnedRows
 from dmlx.models.trees.layout import BinLayout, join_aligned
-from dmlx.models.trees.targets import TargetSpread, target_spread
 from dmlx.models.trees.tree import Tree
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts, expected_draws, poisson_counts
 from dmlx.sampling.streams import stream_key

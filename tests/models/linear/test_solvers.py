@@ -15,7 +15,6 @@ from sklearn.exceptions import ConvergenceWarning
 import dmlx
 from dmlx.data.dataset import Inputs
 from dmlx.optimize import lbfgs, losses
-from dmlx.optimize.losses import Loss
 from dmlx.optimize.objective import Objective
 from dmlx.optimize.problem import Reader, read_rows
 from tests.helpers import FEATURES, mixed_table
@@ -46,19 +45,19 @@ def assert_same_line(ours, theirs):
 @pytest.mark.parametrize(
     ("loss", "target"),
     [
-        (Loss(losses.SQUARED), "amount"),
-        (Loss(losses.HUBER, 1, 0.7), "amount"),
-        (Loss(losses.LOGISTIC), "flag"),
-        (Loss(losses.SOFTMAX, 3), "label"),
-        (Loss(losses.HINGE, 1, 0.0), "flag"),
-        (Loss(losses.HINGE, 3, 0.05), "label"),
-        (Loss(losses.SQUARED_HINGE, 3), "label"),
+        (losses.Squared().compiled(), "amount"),
+        (losses.Huber(delta=0.7).compiled(), "amount"),
+        (losses.Logistic().compiled(), "flag"),
+        (losses.Softmax().compiled(3), "label"),
+        (losses.Hinge().compiled(), "flag"),
+        (losses.Hinge().compiled(3)._replace(width=0.05), "label"),
+        (losses.SquaredHinge().compiled(3), "label"),
     ],
 )
 def test_derivatives_match_finite_differences(loss, target):
     rng, model = np.random.default_rng(0), dmlx.LinearRegression() if target == "amount" else dmlx.LogisticRegression()
     data = model._load(Inputs.of(ROWS.select([*FEATURES, target])[:200], target, rng.uniform(0, 2, 200)))
-    problem = replace(model._problem(data, Loss(losses.SQUARED), 0.1), loss=loss)
+    problem = replace(model._problem(data, losses.Squared().compiled(), 0.1), loss=loss)
     objective = Objective(problem, data.blocks().map(read_rows, Reader(model.encoding_, data.roles, 100, 15)))
     point, move = 0.3 * rng.standard_normal((2, *problem.origin().shape))
     here, ahead, behind = objective(point, "full"), objective(point + 1e-6 * move), objective(point - 1e-6 * move)

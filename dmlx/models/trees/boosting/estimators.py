@@ -12,9 +12,9 @@ from dmlx.data.profile import ColumnProfile
 from dmlx.errors import DmlxError
 from dmlx.models.base import Classifier, Regressor
 from dmlx.models.inference import per_row
-from dmlx.models.trees.boosting.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT
+from dmlx.optimize.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
 
 
 class _Supervised(BoostedModel):

@@ -11,7 +11,6 @@ import numpy as np
 
 from dmlx.models.trees.boosting.fixed_point import GradientScales, GradientSums, require_finite
 from dmlx.models.trees.boosting.levels import Frozen, Growth, freeze_growth, grow_level, init_root, newton_steps
-from dmlx.models.trees.boosting.losses import Huber, Loss
 from dmlx.models.trees.boosting.messages import (
     CountNodes,
     Counts,
@@ -27,6 +26,7 @@ from dmlx.models.trees.boosting.messages import (
 from dmlx.models.trees.boosting.quantiles import Brackets, Buckets
 from dmlx.models.trees.splitting import Newton
 from dmlx.models.trees.tree import Tree
+from dmlx.optimize.losses import Huber, Loss
 from dmlx.sampling.streams import stream_key
 
 # Categories are sorted by their steps where the chi-squared statistic between them is this many times what noise gives.

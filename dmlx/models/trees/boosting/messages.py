@@ -6,10 +6,10 @@ import numpy as np
 
 from dmlx.models.trees.boosting.fixed_point import GradientScales
 from dmlx.models.trees.boosting.levels import Limits
-from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.quantiles import Brackets, Buckets
 from dmlx.models.trees.boosting.routing import Splits
 from dmlx.models.trees.layout import BinLayout
+from dmlx.optimize.losses import Loss
 
 
 class Recipe(NamedTuple):

@@ -17,13 +17,13 @@ from dmlx.models.inference import feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.fixed_point import scale_for
 from dmlx.models.trees.boosting.levels import Limits
-from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.messages import Recipe
 from dmlx.models.trees.boosting.plans import boost
 from dmlx.models.trees.boosting.shards import bin_part
 from dmlx.models.trees.estimator import BinnedModel, shares
 from dmlx.models.trees.predictor import add_trees
 from dmlx.models.validation_rows import split_for_early_stopping
+from dmlx.optimize.losses import Loss
 from dmlx.plots.specs import Bars, ChartSpec, Lines
 from dmlx.sampling.streams import stream_key
 

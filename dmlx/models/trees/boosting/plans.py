@@ -16,12 +16,12 @@ from dmlx import engine
 from dmlx.engine.context import reporter
 from dmlx.errors import DmlxError
 from dmlx.models.trees.boosting.leading import Fitted, Progress, begin, lead, rewound
-from dmlx.models.trees.boosting.losses import Loss
 from dmlx.models.trees.boosting.messages import Answer, Recipe
 from dmlx.models.trees.boosting.placing import step_seconds, worksites
 from dmlx.models.trees.boosting.working import Worksite
 from dmlx.models.trees.splitting import NEWTON_SLOTS
 from dmlx.models.trees.tree import Tree
+from dmlx.optimize.losses import Loss
 
 _TASK_SECONDS = 0.5
 _STEPS_A_GRAPH, _MOST_STEPS_A_TASK = 128, 512
@@ -43,7 +43,7 @@ class _Turn(NamedTuple):
 
 
 def boost(binned: Sequence[engine.Blocks], n_rows: int, loss: Loss, recipe: Recipe) -> Outcome:
-    """`binned` are the training blocks and any held-out ones, each block as its bins and its `Part`."""
+    """`binned` are the training blocks and any held-out ones, each block as its bins and its `BlockTargets`."""
     _check_histograms(n_rows, recipe, engine.worker_memory())
     journal, report = engine.journal("boost-rounds"), reporter("boost-rounds", recipe.n_rounds)
     trees = [fitted for entry in journal.entries for fitted in entry.trees]

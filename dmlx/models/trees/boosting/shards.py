@@ -11,36 +11,29 @@ from dmlx.data.plan import Block
 from dmlx.jit import kernel
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.layout import BinLayout, join_aligned
+from dmlx.optimize.losses import BlockTargets
 
 WORD = 8  # bytes
 _ROWS_AT_ONCE = 512
 
 
-class Part(NamedTuple):
-    """What losses know of one block. Floats are summed a part at a time, so their sums do not depend on the shards."""
-
-    first_row: int  # in the table
-    target: np.ndarray  # int16 class codes, or float64
-    weights: np.ndarray | None
-    is_held_out: bool
-    query_starts: np.ndarray | None = None
-
-
 class Shard(NamedTuple):
     bins: np.ndarray  # uint8 (rows, whole words): histograms read whole rows
     columns: np.ndarray  # uint8 (bytes, rows): a split reads one feature, which this keeps in cache
-    parts: list[Part]
+    parts: list[BlockTargets]
     places: list[slice]  # the parts' rows
 
 
-def bin_part(block: Block, binner: Binner, roles: Roles, is_held_out: bool) -> tuple[np.ndarray, Part]:
+def bin_part(block: Block, binner: Binner, roles: Roles, is_held_out: bool) -> tuple[np.ndarray, BlockTargets]:
     target = roles.targets(block).astype(np.float64 if roles.classes is None else np.int16)
     weights = roles.weights(block)
     # Copies, since a view would keep the raw block alive.
-    return binner(block.rows), Part(block.start, target, None if weights is None else weights.copy(), is_held_out)
+    return binner(block.rows), BlockTargets(
+        block.start, target, None if weights is None else weights.copy(), is_held_out
+    )
 
 
-def join_parts(binned: Iterable[tuple[np.ndarray, Part]], layout: BinLayout) -> Shard | None:
+def join_parts(binned: Iterable[tuple[np.ndarray, BlockTargets]], layout: BinLayout) -> Shard | None:
     """None if there are no parts."""
     padding, blocks, parts = -layout.stride % WORD, [], []
     for bins, part in binned:

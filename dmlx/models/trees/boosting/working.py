@@ -10,7 +10,6 @@ from dmlx.data.sketch import to_keys
 from dmlx.engine.caching import Reservation
 from dmlx.models.trees.boosting.counting import count_nodes
 from dmlx.models.trees.boosting.fixed_point import GradientScales, GradientSums, quantise
-from dmlx.models.trees.boosting.losses import Huber, Loss
 from dmlx.models.trees.boosting.messages import (
     Answer,
     CountNodes,
@@ -23,9 +22,10 @@ from dmlx.models.trees.boosting.messages import (
     Shifts,
 )
 from dmlx.models.trees.boosting.routing import Placement, add_by_leaf, at_the_root, follow
-from dmlx.models.trees.boosting.shards import Part, Shard
+from dmlx.models.trees.boosting.shards import Shard
 from dmlx.models.trees.predictor import find_leaves, first_entries
 from dmlx.models.trees.tree import Tree
+from dmlx.optimize.losses import BlockTargets, Huber, Loss
 from dmlx.sampling.bootstrap import thinned
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -110,7 +110,9 @@ def _normaliser(shard: Shard, scores: Sequence[np.ndarray], loss: Loss) -> np.nd
     return None if parts[0] is None else np.concatenate(parts)
 
 
-def _training_parts(shard: Shard, number: int, recipe: Recipe) -> Iterator[tuple[Part, slice, np.ndarray | None]]:
+def _training_parts(
+    shard: Shard, number: int, recipe: Recipe
+) -> Iterator[tuple[BlockTargets, slice, np.ndarray | None]]:
     """Each with its rows, and their weights in the round of tree `number`."""
     for part, place in zip(shard.parts, shard.places, strict=True):
         if part.is_held_out:
@@ -148,7 +150,7 @@ def _pairs(shard: Shard, state: State, request: Request, recipe: Recipe) -> tupl
             pairs[place] = 0
     for part, place, weights in _training_parts(shard, state.number, recipe):
         score = state.scores[output][place]
-        slopes = request.loss.slopes(
+        slopes = request.loss.gradients_and_hessians(
             part, score if state.normaliser is None else score - state.normaliser[place], output
         )
         sizes.append(quantise(*slopes, weights, request.scales, pairs[place], are_counts=recipe.limits.min_leaf == 1))
