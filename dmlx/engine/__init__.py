@@ -8,9 +8,11 @@ from dmlx.engine.capacity import (
     WorkerCapacity,
     copies_per_worker,
     fits_in_cache,
+    fits_in_model,
     max_model_bytes,
     requested_plan,
     require_on_worker,
+    slices_to_fit_worker,
 )
 from dmlx.engine.checkpoint import (
     Checkpoint,
@@ -32,6 +34,7 @@ from dmlx.engine.execution import (
     inline,
     limited_threads,
     persist,
+    release,
     worker_memory,
 )
 from dmlx.engine.graph import Task, broadcast, broadcast_if_large, stage
@@ -71,6 +74,7 @@ __all__ = [
     "copies_per_worker",
     "cores",
     "fits_in_cache",
+    "fits_in_model",
     "in_this_process",
     "inline",
     "is_checkpointing",
@@ -80,6 +84,7 @@ __all__ = [
     "listening",
     "max_model_bytes",
     "persist",
+    "release",
     "report_note",
     "report_point",
     "requested_plan",
@@ -88,6 +93,7 @@ __all__ = [
     "resumable",
     "run_concurrently",
     "sizeof",
+    "slices_to_fit_worker",
     "solve",
     "span",
     "split_into_partitions",

@@ -97,8 +97,9 @@ class Blocks:
         return Blocks([*replaced, *self.partitions[len(tasks) :]])
 
     def release(self) -> None:
-        """Free the memory of blocks that `persist` returned, although what was made from them lives on."""
-        release([partition.args[0] for partition in self.partitions])
+        """Free the memory of blocks that `cache` or `persist` returned, although what was made from them lives on."""
+        kept = [partition.args[0] for partition in self.partitions if partition.produce is iter]
+        release([task for task in kept if isinstance(task, Task)])
 
     def shuffle_rows(self, name: str, partitions: Sequence[range], spill: Spill = None) -> "Blocks":
         """Regroup `Addressed` rows: new block b holds the columns of bucket b's rows, in their present order.

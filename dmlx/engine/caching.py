@@ -68,7 +68,9 @@ def cache(blocks: Blocks, name: str, n_bytes: float, overflow: Overflow = "recom
         if n_bytes > (free := memory_budget()):
             n_cores = cores()  # each core should hold as many, or those that read would keep the others waiting
             tasks = tasks[: int(n_partitions * free / n_bytes) // n_cores * n_cores]
-        _claims.update(dict.fromkeys(tasks, n_bytes / n_partitions))
+        for task in tasks:
+            claim = task.held["claim"] = Reservation(spills=False, is_local=False)  # `release` drops it with the result
+            _claims[claim] = n_bytes / n_partitions
     if len(tasks) < n_partitions:
         held = f"{len(tasks) / n_partitions:.0%} of {format_bytes(int(n_bytes))}"
         context.report_note(f"Plan: the workers hold {held}, and each pass reads the rest again.")

@@ -30,6 +30,11 @@ def copies_per_worker(n_bytes: float) -> int:
     return math.floor(worker_memory() / max(1, n_bytes))
 
 
+def slices_to_fit_worker(n_bytes: int) -> int:
+    """Return into how many slices to cut `n_bytes`, so that each is smaller than the smallest worker's memory."""
+    return 1 + n_bytes // worker_memory()
+
+
 def require_on_worker(n_bytes: float, subject: str, advice: str) -> None:
     """Refuse work that needs `n_bytes` in each worker, if the smallest has less. The message starts with `subject`."""
     if n_bytes > (memory := worker_memory()):
@@ -45,6 +50,14 @@ def max_model_bytes() -> int:
     """
     setting = dask.config.get("dmlx.max-model-size", None)
     return min(available_memory(), worker_memory()) // 2 if setting is None else parse_bytes(setting)
+
+
+def fits_in_model(n_bytes: float, default_limit: str) -> bool:
+    """Return whether a model may keep `n_bytes` of training rows in the driver, instead of on the workers or in a file.
+
+    The limit is the Dask setting ``dmlx.rows-kept-in-model``, or else `default_limit`, such as "16 MiB".
+    """
+    return n_bytes <= parse_bytes(dask.config.get("dmlx.rows-kept-in-model", default_limit))
 
 
 class WorkerCapacity(NamedTuple):

@@ -169,3 +169,13 @@ def test_shards_survive_a_killed_worker(tune, path):
                 os.kill(victim, signal.SIGKILL)
 
         assert engine.iterate("toy", counting, shards, kill_once) == EXPECTED
+
+
+def test_releasing_a_partly_cached_table_returns_its_share_of_the_budget():
+    blocks = engine.Blocks([engine.Partition(number, range, (number, number + 1)) for number in range(4)])
+    with dask.config.set({"dmlx.memory-for-rows": 10**15, "scheduler": "synchronous"}):
+        cached = engine.cache(blocks, "toy", 1.6e15)
+        assert not engine.fits_in_cache(0.5e15)
+        cached.release()
+        assert engine.fits_in_cache(0.5e15)
+        assert cached.aggregate(engine.Reduction("toy", int)) == 6
