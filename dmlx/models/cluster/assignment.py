@@ -14,7 +14,7 @@ import numpy as np
 from dmlx.data.encoding import NO_TERM, Terms
 from dmlx.intrinsics import choose, count_bits, lowest_bit, prefetch
 from dmlx.jit import helper, kernel, subroutine, unsigned
-from dmlx.models.cluster.lanes import (
+from dmlx.models.cluster.simd import (
     LANES,
     least,
     lesser,
@@ -26,7 +26,7 @@ from dmlx.models.cluster.lanes import (
     store,
     total,
 )
-from dmlx.models.neighbors.space import LARGEST_ROUGH, SMALLEST_ROUGH
+from dmlx.models.neighbors.search import LARGEST_ROUGH, SMALLEST_ROUGH
 
 _PANEL, _TILE = 2 * LANES, 32  # the centres that share registers, and the rows that share the cache
 

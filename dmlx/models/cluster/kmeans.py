@@ -27,11 +27,9 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.cluster import seeding
 from dmlx.models.cluster.assignment import Narrow, Rows, nearest, squared_distances, totals_of
 from dmlx.models.cluster.lloyd import Clustering, rounds
-from dmlx.models.cluster.picking import Picked, draw, merge_picked
-from dmlx.models.cluster.silhouette import mean_silhouette, silhouettes
-from dmlx.models.group_scores import UnitMetric, UnitScores
+from dmlx.models.cluster.samples import Picked, draw, mean_silhouette, merge_picked, silhouettes
+from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
 from dmlx.models.inference import feature_table, per_row
-from dmlx.models.neighbors.scoring import ScoredByRow, positive_rows
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 from dmlx.sampling.streams import stream_key
 

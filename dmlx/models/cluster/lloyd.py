@@ -12,7 +12,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.models.cluster.assignment import Rows, Totals, nearest, totals_of
-from dmlx.models.cluster.picking import Picked, merge_picked, pick
+from dmlx.models.cluster.samples import Picked, merge_picked, pick
 
 _MOST_BYTES_INLINE, _ROUNDS_A_GRAPH = 2**16, 11
 

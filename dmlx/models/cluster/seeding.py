@@ -13,7 +13,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.models.cluster.assignment import Rows, nearest, squared_distances
 from dmlx.models.cluster.lloyd import Clustering, rounds, shipped
-from dmlx.models.cluster.picking import Picked, draw, merge_each
+from dmlx.models.cluster.samples import Picked, draw, merge_each
 from dmlx.sampling.streams import stream_key, uniforms
 
 NEAREST_BYTES = 24  # for each row and start: two passes' worth

@@ -26,12 +26,10 @@ from dmlx.errors import ParameterError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import ScoringTask
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised, score_block
-from dmlx.models.group_scores import UnitMetric, UnitScores
+from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
 from dmlx.models.inference import feature_table
 from dmlx.models.neighbors.queries import Search, answered_blocks, answers_here
-from dmlx.models.neighbors.scoring import ScoredByRow, positive_rows
-from dmlx.models.neighbors.search import Found, Reference
-from dmlx.models.neighbors.space import METRICS, Space
+from dmlx.models.neighbors.search import METRICS, Found, Reference, Space
 from dmlx.models.parts import Part, Parts
 from dmlx.plots.specs import ChartSpec, Facts
 

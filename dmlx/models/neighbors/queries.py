@@ -16,8 +16,7 @@ from dmlx.data.encoding import Terms
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.models.neighbors.search import Found, merge_found, search
-from dmlx.models.neighbors.space import Space
+from dmlx.models.neighbors.search import Found, Space, merge_found, search
 from dmlx.models.parts import Part, Parts
 
 _FEWEST_QUERIES, _MOST_LISTED = 512, 2**18

@@ -32,8 +32,7 @@ from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.inference import feature_table, per_row
 from dmlx.models.predict import predict
-from dmlx.models.recommend import pairs, scoring
-from dmlx.models.recommend.biases import Biases, fit_biases, no_biases
+from dmlx.models.recommend import scoring, seen
 from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.lists import (
     Lister,
@@ -47,7 +46,17 @@ from dmlx.models.recommend.lists import (
     list_with,
     same_scores,
 )
-from dmlx.models.recommend.ratings import BYTES_TO_COLLECT, Columns, Ratings, find_ids, load_ratings, require_room
+from dmlx.models.recommend.ratings import (
+    BYTES_TO_COLLECT,
+    Biases,
+    Columns,
+    Ratings,
+    find_ids,
+    fit_biases,
+    load_ratings,
+    no_biases,
+    require_room,
+)
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
 from dmlx.plots.specs import ChartSpec, Facts
@@ -112,7 +121,7 @@ class Recommender(ScoredByUnit):
         scored = predict(self, X)
         if not is_lazy(X):
             return scored.to_arrow().column(0).to_numpy()
-        return to_dask_array(scored.blocks().map(pairs.only_column), len(scored), 1, np.empty(0), "predict")
+        return to_dask_array(scored.blocks().map(seen.only_column), len(scored), 1, np.empty(0), "predict")
 
     def recommend(self, users: Any = None, n: int = 10, *, exclude_seen: bool = True) -> Table:
         """The `n` best items for each of `users`, or for all known users: columns user, item, score and rank.
@@ -179,7 +188,7 @@ class Recommender(ScoredByUnit):
         groups = grouped_blocks(table, columns.user, columns.names, "user", singly=self._is_spread)
         if self._is_spread:
             users = engine.broadcast("ids", self.users_)
-            paired = self._beside(judge, pairs.users_of, groups.persist("recommend-rows"), users, columns.user)
+            paired = self._beside(judge, seen.users_of, groups.persist("recommend-rows"), users, columns.user)
         else:
             paired = beside_shared(judge(self.frozen_copy()), groups)
         return scoring.score_by_user(paired, columns, list(dict.fromkeys(metrics)))
@@ -287,9 +296,9 @@ class Recommender(ScoredByUnit):
         if not self._keeps_values or not len(table):
             return predict(self._having_seen(), table, kept)
         ids, names = engine.broadcast("ids", (self.users_, self.items_)), ["user", "item"]
-        coded = table.derive([(name, pa.int32()) for name in names], pairs.coded, self.input_columns, ids)
+        coded = table.derive([(name, pa.int32()) for name in names], seen.coded, self.input_columns, ids)
         groups = grouped_blocks(coded, "user", names, singly=True).persist("recommend-rows")
-        scores = self._beside(attrgetter("_predict_codes"), pairs.coded_users, groups).map(pairs.scored)
+        scores = self._beside(attrgetter("_predict_codes"), seen.coded_users, groups).map(seen.scored)
         return with_placed(table, pa.schema(fields), scores).select([*kept, fields[0][0]])
 
     def _predict(self, rows: pa.Table) -> np.ndarray:

@@ -14,7 +14,7 @@ from dmlx.data.plan import Block
 from dmlx.data.sources import ComputedSource
 from dmlx.data.table import Table
 from dmlx.jit import kernel, unsigned
-from dmlx.models.neighbors.shortlist import NOBODY, empty_shortlists, offer
+from dmlx.models.neighbors.top_k import NOBODY, empty_shortlists, offer
 from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.sparse import Sparse, row_of
 

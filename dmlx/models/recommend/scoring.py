@@ -19,7 +19,7 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, suggestion
 from dmlx.metrics.ranking_queries import RankMetric, query_of_rows, query_sums, sum_by_query
 from dmlx.models.group_scores import UnitMetric, UnitScores
-from dmlx.models.neighbors.shortlist import NOBODY
+from dmlx.models.neighbors.top_k import NOBODY
 from dmlx.models.recommend.ids import UNKNOWN, Ids, ids_in, merge_tallies, tally
 from dmlx.models.recommend.lists import Lister
 from dmlx.models.recommend.ratings import Columns

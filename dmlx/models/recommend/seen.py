@@ -11,13 +11,17 @@ from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.grouping import Groups
+from dmlx.data.plan import Block
 from dmlx.data.records import stored
 from dmlx.data.sources import offsets_of, overlaps
 from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError
 from dmlx.models.parts import Part, Parts
+from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.ratings import BYTES_AN_ENTRY, BYTES_TO_COLLECT, Shards, even_edges, require_room
 from dmlx.models.recommend.sparse import Sparse, row_starts, stacked
 
@@ -120,3 +124,27 @@ def _as_matrix(entries: tuple[np.ndarray, ...], n_rows: int) -> Sparse:
     """The entries come in order."""
     rows, columns, *values = entries
     return Sparse(row_starts(rows, n_rows), columns, values[0] if values else np.empty(0, np.float32))
+
+
+def users_of(groups: Groups, users: Ids, column: str) -> np.ndarray:
+    return users.codes(Block(0, groups.rows), column, "user")
+
+
+def coded(rows: pa.Table, ids: tuple[Ids, Ids]) -> list[np.ndarray]:
+    """Unknown users get many negative codes, so that they make no single huge group."""
+    sides = zip(ids, rows.column_names, ("user", "item"), strict=True)
+    users, items = (own.codes(Block(0, rows), name, role) for own, name, role in sides)
+    return [np.where(users == UNKNOWN, UNKNOWN - np.arange(len(users), dtype=np.int32), users), items]
+
+
+def coded_users(groups: Groups) -> np.ndarray:
+    return np.maximum(groups.rows["user"].to_numpy(), UNKNOWN)
+
+
+def scored(paired: tuple[Groups, Callable[..., np.ndarray]]) -> tuple[pa.Table, np.ndarray]:
+    groups, predict = paired
+    return pa.table({"score": predict(coded_users(groups), groups.rows["item"].to_numpy())}), groups.row_numbers
+
+
+def only_column(block: Block) -> np.ndarray:
+    return block.rows.column(0).to_numpy()
