@@ -11,7 +11,7 @@ from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
 from dmlx.metrics.ranking_queries import RankMetric, query_sums
 from dmlx.models.rank.base import Ranker
-from dmlx.models.rank.queries import Queries, QueryBlock, lambda_slopes, query_blocks
+from dmlx.models.rank.queries import Queries, QueryBlock, lambdarank_derivatives, query_blocks
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.optimize.losses import BlockTargets, Loss
@@ -30,7 +30,7 @@ class _Lambdas(Loss):
     def gradients_and_hessians(
         self, part: BlockTargets, score: np.ndarray, output: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        return lambda_slopes(_queries_of(part), score, score, self.truncation)[1:]
+        return lambdarank_derivatives(_queries_of(part), score, score, self.truncation)[1:]
 
     def total(self, part: BlockTargets, scores: Sequence[np.ndarray]) -> tuple[float, float]:
         labels, starts, weights = _queries_of(part)

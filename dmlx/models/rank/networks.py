@@ -27,11 +27,11 @@ from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import (
     Queries,
     QueryBlock,
-    Slopes,
-    lambda_slopes,
-    listnet_slopes,
+    QueryDerivatives,
+    lambdarank_derivatives,
+    listnet_derivatives,
     query_blocks,
-    ranknet_slopes,
+    ranknet_derivatives,
 )
 from dmlx.optimize.lbfgs import minimize
 from dmlx.optimize.line_search import Solution
@@ -118,7 +118,7 @@ class _Network(Ranker):
 
     @property
     def _slopes(self) -> Any:
-        """An importable function from queries and their scores to `Slopes`."""
+        """An importable function from queries and their scores to `QueryDerivatives`."""
         raise NotImplementedError
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
@@ -159,7 +159,7 @@ def _block_sums(
     """The weighted loss, its gradient, and the queries' weight."""
     (scores, units), queries = _forward(rows.terms, weights, has_hidden), rows.queries
     ranking = () if ranked_by is None else (_forward(rows.terms, ranked_by, has_hidden)[0],)
-    found: Slopes = slopes(queries, scores, *ranking)
+    found: QueryDerivatives = slopes(queries, scores, *ranking)
     pulls, gradient = (found.gradients * queries.by_row(queries.weights))[:, None], np.zeros(weights.shape)
     if has_hidden:
         gradient[:, -1], pulls = (pulls * units).sum(axis=0), pulls * weights[:, -1] * (1 - units**2)
@@ -204,7 +204,7 @@ class RankNet(_Pairwise):
 
     @property
     def _slopes(self) -> Any:
-        return partial(ranknet_slopes, truncation=int(self.truncation))
+        return partial(ranknet_derivatives, truncation=int(self.truncation))
 
 
 class LambdaRank(_Pairwise):
@@ -212,7 +212,7 @@ class LambdaRank(_Pairwise):
 
     @property
     def _slopes(self) -> Any:
-        return partial(lambda_slopes, truncation=int(self.truncation))
+        return partial(lambdarank_derivatives, truncation=int(self.truncation))
 
     def _solve(self, passes: _Passes, start: np.ndarray, weight_ratio: float) -> Solution:
         """The weights of the pairs follow the ranking, which has no gradient. So it is held still for a few steps."""
@@ -245,4 +245,4 @@ class ListNet(_Network):
 
     @property
     def _slopes(self) -> Any:
-        return listnet_slopes
+        return listnet_derivatives

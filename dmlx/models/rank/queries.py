@@ -1,7 +1,7 @@
 """Training rows as whole queries, and the losses of their scores.
 
 A pair in which row i has the higher label costs weight × log(1 + exp(sⱼ − sᵢ)). With truncation t, a query of n rows
-has at most n × t pairs: see `ranknet_slopes` and `lambda_slopes`. The listwise loss has no pairs.
+has at most n × t pairs: see `ranknet_derivatives` and `lambdarank_derivatives`. The listwise loss has no pairs.
 """
 
 import math
@@ -36,7 +36,7 @@ class QueryBlock(NamedTuple):
     first_row: int  # a row number in the table, which no other block has
 
 
-class Slopes(NamedTuple):
+class QueryDerivatives(NamedTuple):
     """Before the queries' weights."""
 
     losses: np.ndarray  # (queries,)
@@ -59,14 +59,16 @@ def _shuffled(groups: Groups, roles: QueryRoles, key: int, n_rows: int) -> Query
     return QueryBlock(groups.rows.take(order), queries, int(groups.row_numbers.min(initial=n_rows)))
 
 
-def ranknet_slopes(queries: Queries, scores: np.ndarray, truncation: int) -> Slopes:
+def ranknet_derivatives(queries: Queries, scores: np.ndarray, truncation: int) -> QueryDerivatives:
     """Each row is paired with the `truncation` rows after it. A query's loss is the mean over its pairs."""
     found, n_pairs = _pair_slopes(queries.labels, queries.starts, scores, np.empty(0), len(scores), truncation)
     shares = 1 / np.maximum(n_pairs, 1)
-    return Slopes(found.losses * shares, *(sums * queries.by_row(shares) for sums in found[1:]))
+    return QueryDerivatives(found.losses * shares, *(sums * queries.by_row(shares) for sums in found[1:]))
 
 
-def lambda_slopes(queries: Queries, scores: np.ndarray, ranked_by: np.ndarray, truncation: int) -> Slopes:
+def lambdarank_derivatives(
+    queries: Queries, scores: np.ndarray, ranked_by: np.ndarray, truncation: int
+) -> QueryDerivatives:
     """Each of the top `truncation` rows is paired with all below it. A pair weighs what a swap would do to the NDCG."""
     labels, starts, _ = queries
     worth, order = gains(labels, starts), rank_rows(ranked_by, starts)[0]
@@ -76,13 +78,13 @@ def lambda_slopes(queries: Queries, scores: np.ndarray, ranked_by: np.ndarray, t
     found, _ = _pair_slopes(worth[order], starts, scores[order], discounts, truncation, len(scores))
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
-    return Slopes(found.losses, found.gradients[places], found.hessians[places])
+    return QueryDerivatives(found.losses, found.gradients[places], found.hessians[places])
 
 
 def _pair_slopes(
     worth: np.ndarray, starts: np.ndarray, scores: np.ndarray, discounts: np.ndarray, n_top: int, reach: int
-) -> tuple[Slopes, np.ndarray]:
-    out = Slopes(np.zeros(len(starts) - 1), np.zeros(len(scores)), np.zeros(len(scores)))
+) -> tuple[QueryDerivatives, np.ndarray]:
+    out = QueryDerivatives(np.zeros(len(starts) - 1), np.zeros(len(scores)), np.zeros(len(scores)))
     n_pairs = np.zeros(len(starts) - 1)
     _add_pairs(worth, starts, scores, discounts, n_top, reach, out, n_pairs)
     return out, n_pairs
@@ -96,7 +98,7 @@ def _add_pairs(
     discounts: np.ndarray,
     n_top: int,
     reach: int,
-    out: Slopes,
+    out: QueryDerivatives,
     n_pairs: np.ndarray,
 ) -> None:
     """Pair each query's first `n_top` rows with the `reach` rows after them. Without `discounts`, a pair weighs 1."""
@@ -113,7 +115,7 @@ def _add_pairs(
 
 
 @helper
-def _add_pair(better: int, worse: int, weight: float, scores: np.ndarray, out: Slopes) -> float:
+def _add_pair(better: int, worse: int, weight: float, scores: np.ndarray, out: QueryDerivatives) -> float:
     lead = scores[better] - scores[worse]
     odds = math.exp(-abs(lead))
     pull, bend = weight * (odds if lead > 0 else 1.0) / (1 + odds), weight * odds / (1 + odds) ** 2
@@ -124,11 +126,13 @@ def _add_pair(better: int, worse: int, weight: float, scores: np.ndarray, out: S
     return weight * (math.log1p(odds) + max(-lead, 0.0))
 
 
-def listnet_slopes(queries: Queries, scores: np.ndarray) -> Slopes:
+def listnet_derivatives(queries: Queries, scores: np.ndarray) -> QueryDerivatives:
     """The divergence of softmax(scores) from softmax(labels): each row's chance of coming first."""
     wanted, given = _log_softmax(queries.labels, queries.starts), _log_softmax(scores, queries.starts)
     target, chance = np.exp(wanted), np.exp(given)
-    return Slopes(sum_by_query(target * (wanted - given), queries.starts), chance - target, chance * (1 - chance))
+    return QueryDerivatives(
+        sum_by_query(target * (wanted - given), queries.starts), chance - target, chance * (1 - chance)
+    )
 
 
 def _log_softmax(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from dmlx.data.dataset import Inputs
 from dmlx.data.encoding import Terms
 from dmlx.metrics.ranking import inverted_pairs, ndcg_score
 from dmlx.models.rank import networks
-from dmlx.models.rank.queries import Queries, lambda_slopes, listnet_slopes, ranknet_slopes
+from dmlx.models.rank.queries import Queries, lambdarank_derivatives, listnet_derivatives, ranknet_derivatives
 from tests.helpers import interrupted, model_bytes, write_parts
 from tests.models.rank.tables import ranking_table
 
@@ -59,7 +59,9 @@ def test_ranknet_pairs_each_row_with_the_next_few(truncation):
     queries, scores = one_query()
     labels = queries.labels
     pairs = [(a, b) for a, b in combinations(range(9), 2) if labels[a] != labels[b] and b - a <= truncation]
-    assert_slopes(ranknet_slopes(queries, scores, truncation), scores, labels, dict.fromkeys(pairs, 1 / len(pairs)))
+    assert_slopes(
+        ranknet_derivatives(queries, scores, truncation), scores, labels, dict.fromkeys(pairs, 1 / len(pairs))
+    )
 
 
 @pytest.mark.parametrize("truncation", [2, 30])
@@ -75,12 +77,14 @@ def test_lambdas_weigh_a_pair_by_the_change_in_ndcg(truncation):
         swapped = ranked.copy()
         swapped[[upper, lower]] = ranked[[lower, upper]]
         weights[ranked[upper], ranked[lower]] = abs(dcg(swapped) - dcg(ranked)) / ideal
-    assert_slopes(lambda_slopes(queries, scores, scores, truncation), scores, labels, weights)
+    assert_slopes(lambdarank_derivatives(queries, scores, scores, truncation), scores, labels, weights)
 
 
 def test_listnet_is_the_divergence_between_two_softmaxes():
     queries, scores = one_query()
-    assert_allclose(listnet_slopes(queries, scores).losses, rel_entr(softmax(queries.labels), softmax(scores)).sum())
+    assert_allclose(
+        listnet_derivatives(queries, scores).losses, rel_entr(softmax(queries.labels), softmax(scores)).sum()
+    )
 
 
 @pytest.mark.parametrize("ranker", [dmlx.RankNet(), dmlx.LambdaRank(), dmlx.ListNet()], ids=repr)
