@@ -1,4 +1,4 @@
-"""Machine instructions that Numba has no words for, as portable LLVM. They work in compiled code only."""
+"""Machine instructions that Numba does not expose, written as portable LLVM. Only compiled code can call them."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 
 def item_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """The address of item args[1] of the flat array args[0]."""
+    """Return the address of item args[1] of the flat array args[0]."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
 
@@ -87,23 +87,28 @@ def _choose(typing_context: Any, condition: Any, if_true: Any, if_false: Any) ->
 def _add_pair(typing_context: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(64), 2)
-        address, pair = (
-            builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer()),
-            vector(None),
-        )
-        for lane, value in enumerate(args[2:]):
-            pair = builder.insert_element(pair, value, ir.IntType(32)(lane))
+        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
+        pair = vector(None)
+        for position, value in enumerate(args[2:]):
+            pair = builder.insert_element(pair, value, ir.IntType(32)(position))
         builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
         return context.get_dummy_value()
 
     return types.void(array, index, types.int64, types.int64), generate
 
 
-add_pair = cast(Callable[[np.ndarray, Any, Any, Any], None], _add_pair)  # to two neighbouring int64, as one vector
-choose = cast(Callable[[Any, Any, Any], int], _choose)  # `a if condition else b` for integers, never as a branch
-prefetch = cast(Callable[[np.ndarray, Any], None], _prefetch)  # start loading array.flat[index]; never faults
-load_uint16 = cast(Callable[[np.ndarray, Any], int], _load_uint16)  # two unaligned bytes of a uint8 array
-lowest_bit = cast(Callable[[Any], int], _lowest_bit)  # the position of a 64-bit word's lowest set bit
-bit_length = cast(Callable[[Any], int], _bit_length)  # the number of bits up to a 64-bit word's highest set one
-count_bits = cast(Callable[[Any], int], _count_bits)  # the number of set bits in a 64-bit word
-take_marks = cast(Callable[[np.ndarray, Any], np.uint64], _take_marks)  # zero 64 bytes; a bit for each that was not
+# add_pair(array, index, a, b) adds a and b to the int64 items at index and index + 1, in one vector instruction.
+add_pair = cast(Callable[[np.ndarray, Any, Any, Any], None], _add_pair)
+# choose(condition, a, b) returns the integer `a if condition else b` without a branch, which could be mispredicted.
+choose = cast(Callable[[Any, Any, Any], int], _choose)
+# prefetch(array, index) starts to load array.flat[index] into the processor's cache. Any index is safe.
+prefetch = cast(Callable[[np.ndarray, Any], None], _prefetch)
+# load_uint16(array, index) reads two bytes of a uint8 array as one number. They need not be aligned.
+load_uint16 = cast(Callable[[np.ndarray, Any], int], _load_uint16)
+# lowest_bit(word) returns the position of the lowest set bit of a 64-bit word.
+lowest_bit = cast(Callable[[Any], int], _lowest_bit)
+# bit_length(word) and count_bits(word) are Python's int.bit_length and int.bit_count, for a 64-bit word.
+bit_length = cast(Callable[[Any], int], _bit_length)
+count_bits = cast(Callable[[Any], int], _count_bits)
+# take_marks(array, index) sets 64 bytes to zero, and returns a word with a set bit for each byte that was not zero.
+take_marks = cast(Callable[[np.ndarray, Any], np.uint64], _take_marks)

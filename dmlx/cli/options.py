@@ -97,7 +97,7 @@ def probe_of(table: "Table | None") -> Callable[[], object] | None:
 def _checked(memory_limit: str | None) -> str:
     from dask.utils import parse_bytes
 
-    from dmlx.cluster.sizing import LEAST_MEMORY
+    from dmlx.cluster.clients import LEAST_MEMORY
 
     if memory_limit is None:
         return "auto"

@@ -2,23 +2,26 @@
 
 import logging
 import re
+import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import dask
 import distributed
-from dask.utils import parse_bytes
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes, parse_bytes
 
 from dmlx import jit
-from dmlx.cluster.shielding import shielded
-from dmlx.cluster.sizing import LocalSize, local_size
+from dmlx.engine import _dask_compat
 from dmlx.engine.caching import spill_folder
-from dmlx.engine.checks import check_scheduler, check_workers
-from dmlx.engine.connection import ask, connected, page_link
-from dmlx.errors import RunError
+from dmlx.engine.connection import ask, check_scheduler, check_workers, connected, page_link
+from dmlx.errors import DmlxError, RunError
 
 _COMPILE_TOPIC = "dmlx-compile"
 _DASHBOARD_PORT = 8787
@@ -31,6 +34,41 @@ _LOCAL_SETTINGS = {
     # This long after a death, Dask gives the worker up if it is absent, even if that is just another restart.
     "distributed.deploy.lost-worker-timeout": "365 days",
 }
+
+
+# The libraries and the compiler take about 500 MB of a worker, and Dask pauses it at 80% of its limit.
+LEAST_MEMORY = "800MB"
+_MACHINE_MEMORY = _dask_compat.process_memory_limit()
+
+
+class LocalSize(NamedTuple):
+    workers: int
+    threads: int  # in each worker
+    memory_limit: int  # bytes for each worker
+
+
+def local_size(
+    workers: int | None,
+    threads: int | None,
+    memory_limit: int | None,
+    cores: int = CPU_COUNT,
+    machine_memory: int = _MACHINE_MEMORY,
+) -> LocalSize:
+    """Fill in what the user left open.
+
+    By default there is a worker for each core, or fewer with more threads if the machine's memory would not suffice
+    for so many. Each gets an equal share of that memory.
+    """
+    least_memory = parse_bytes(LEAST_MEMORY)
+    most_workers = max(1, machine_memory // least_memory)
+    if workers is None:
+        workers = max(1, min(cores // (threads or 1), machine_memory // (memory_limit or least_memory)))
+    elif workers > most_workers:
+        raise DmlxError(
+            f"--workers must be at most {most_workers:,} here, not {workers:,}: each needs {LEAST_MEMORY} of memory, "
+            f"and the machine has {format_bytes(machine_memory)}. Use fewer workers, with more --threads."
+        )
+    return LocalSize(workers, threads or max(1, cores // workers), memory_limit or machine_memory // workers)
 
 
 @contextmanager
@@ -116,11 +154,8 @@ def profiling(save: Callable[[str], None]) -> Iterator[None]:
     """If the block succeeds, `save` Dask's performance report of it: a page that needs no network."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile.html")
-        # Entered by hand, since a failed run should not wait for a report, perhaps of a lost scheduler.
-        profiler = distributed.performance_report(str(path), mode="inline")
-        profiler.__enter__()
-        yield
-        distributed.get_client().sync(profiler.__aexit__, None, None, None, code="dmlx run --profile")
+        with _dask_compat.performance_report(str(path), "dmlx run --profile"):
+            yield
         save(re.sub(r'<link rel="shortcut icon" href="https:[^>]*>', "", path.read_text(), count=1))
 
 
@@ -143,3 +178,37 @@ def _forward_compiling() -> None:
 
 def _log_compiling(kernel_name: str) -> None:
     distributed.get_worker().log_event(_COMPILE_TOPIC, kernel_name)
+
+
+T = TypeVar("T", bound=Any)
+
+
+@contextmanager
+def shielded(start: Callable[[], T]) -> Iterator[T]:
+    """Give ``start()`` to the block, and then call its ``close``. An interruption waits for either call to end."""
+    with ExitStack() as closers:
+
+        def start_and_register() -> T:
+            resource = start()
+            closers.callback(_uninterrupted, resource.close)
+            return resource
+
+        yield _uninterrupted(start_and_register)
+
+
+def _uninterrupted(function: Callable[[], T]) -> T:
+    """Python raises KeyboardInterrupt in the main thread only, and leaving the pool waits for its thread."""
+    with ThreadPoolExecutor(1, initializer=_block_terminal_signals) as pool:
+        return pool.submit(function).result()
+
+
+def _block_terminal_signals() -> None:
+    """A terminal signals all its processes, but only the command should act on that, by closing the workers.
+
+    Threads and processes inherit the mask of the thread that starts them, so workers have it from their first moment.
+    """
+    if hasattr(signal, "pthread_sigmask"):
+        terminal_signals = {signal.SIGINT, signal.SIGHUP}
+        signal.pthread_sigmask(signal.SIG_BLOCK, terminal_signals)
+        resource_tracker.ensure_running()  # starting this process unblocks SIGINT, so it must not happen later
+        signal.pthread_sigmask(signal.SIG_BLOCK, terminal_signals)

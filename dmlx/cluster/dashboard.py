@@ -1,7 +1,6 @@
 """The page ``/dmlx`` of the scheduler's dashboard. It is rendered on the scheduler, and fetches itself every second."""
 
 import secrets
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +12,7 @@ import jinja2
 from tornado import web
 
 from dmlx.cluster.status import ACTIVE, Curve, Status
+from dmlx.engine import _dask_compat
 from dmlx.engine.connection import PAGE
 from dmlx.text import printable
 
@@ -28,11 +28,8 @@ class _Chart(NamedTuple):
 
 
 def serve_page(scheduler: distributed.Scheduler, statuses: Callable[[], list[Status]]) -> None:
-    # Any folder, since the dashboard may have a prefix.
-    scheduler.http_application.add_handlers(".*", [(rf"(?:/.*)?/{PAGE}", _Handler, {"statuses": statuses})])
-    # Dask has no interface for its navigation bar, but every page reads this one list.
-    if variables := getattr(sys.modules.get("distributed.dashboard.scheduler"), "template_variables", None):
-        variables(scheduler).get("pages", []).append(PAGE)
+    """Add the page to the scheduler's dashboard."""
+    _dask_compat.add_dashboard_page(scheduler, PAGE, _Handler, {"statuses": statuses})
 
 
 class _Handler(web.RequestHandler):

@@ -23,6 +23,7 @@ import distributed
 
 from dmlx.cluster.dashboard import serve_page
 from dmlx.cluster.status import ACTIVE, State, Status, fit_to_show
+from dmlx.engine import _dask_compat
 from dmlx.errors import DmlxError, unknown
 
 HANDLER = "dmlx_board"
@@ -189,8 +190,8 @@ class JobRegistry(distributed.SchedulerPlugin):
 
 
 def dask_setup(dask_scheduler: distributed.Scheduler) -> None:
-    if HANDLER not in dask_scheduler.handlers:
+    if not _dask_compat.has_handler(dask_scheduler, HANDLER):
         board = JobRegistry(dask_scheduler)
         dask_scheduler.add_plugin(board, name=HANDLER)
-        dask_scheduler.handlers[HANDLER] = board.handle
+        _dask_compat.add_handler(dask_scheduler, HANDLER, board.handle)
         serve_page(dask_scheduler, board.statuses)

@@ -18,9 +18,8 @@ import distributed
 from dmlx.cluster import registry as board
 from dmlx.cluster.status import ACTIVE, State, Status, Tracker, fit_to_show
 from dmlx.engine import context
-from dmlx.engine.checks import check_reading, check_workers
-from dmlx.engine.connection import SchedulerLostError, ask, while_connected
-from dmlx.engine.execution import cores
+from dmlx.engine.backends import cores
+from dmlx.engine.connection import SchedulerLostError, ask, check_reading, check_workers, while_connected
 from dmlx.errors import DmlxError, RunError
 
 _POST_SECONDS = 0.5

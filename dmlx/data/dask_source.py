@@ -21,8 +21,8 @@ from dmlx import engine
 from dmlx.data.identity import family_of, hashes_of
 from dmlx.data.schemas import conform, is_number_list, plain_type, unify
 from dmlx.data.sources import Stream, from_pandas, offsets_of, overlaps
+from dmlx.engine.backends import LocalBackend, current_backend
 from dmlx.engine.caching import Reservation, memory_budget, reserve
-from dmlx.engine.execution import LocalBackend, current_backend
 from dmlx.engine.graph import ForeignTask
 from dmlx.errors import DmlxError
 

@@ -2,6 +2,18 @@
 
 from dask.sizeof import sizeof
 
+from dmlx.engine.backends import (
+    compute,
+    compute_one,
+    cores,
+    in_this_process,
+    inline,
+    limited_threads,
+    persist,
+    release,
+    run_concurrently,
+    worker_memory,
+)
 from dmlx.engine.blocks import Blocks, Iteration, Partition, split_into_partitions
 from dmlx.engine.caching import Reservation, cache, reserve
 from dmlx.engine.capacity import (
@@ -24,19 +36,7 @@ from dmlx.engine.checkpoint import (
     resumable,
     without_checkpoints,
 )
-from dmlx.engine.concurrency import run_concurrently
 from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
-from dmlx.engine.execution import (
-    compute,
-    compute_one,
-    cores,
-    in_this_process,
-    inline,
-    limited_threads,
-    persist,
-    release,
-    worker_memory,
-)
 from dmlx.engine.graph import Task, broadcast, broadcast_if_large, stage
 from dmlx.engine.iteration import compute_in_batches, iterate, solve
 from dmlx.engine.reduction import Reduction, add

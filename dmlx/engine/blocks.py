@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.engine.execution import call_directly, compute_one, cores, persist, release
+from dmlx.engine.backends import call_directly, compute_one, cores, persist, release
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import FAN_IN, Combine, Reduction, combine_partition, finish, join_subtrees
 from dmlx.engine.shuffle import Addressed, Spill, by_bucket, exchange

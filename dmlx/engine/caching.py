@@ -14,9 +14,9 @@ import dask
 from dask.utils import format_bytes, parse_bytes
 
 from dmlx.engine import context
+from dmlx.engine.backends import LocalBackend, cores, current_backend, persist
 from dmlx.engine.blocks import Blocks
-from dmlx.engine.execution import LocalBackend, cores, current_backend, persist
-from dmlx.engine.forks import after_fork, fork_safe
+from dmlx.engine.process import after_fork, fork_safe
 from dmlx.errors import DmlxError
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ import dask
 from dask.utils import parse_bytes
 
 from dmlx import rules
+from dmlx.engine.backends import cores, current_backend, worker_memory
 from dmlx.engine.caching import memory_budget
-from dmlx.engine.execution import cores, current_backend, worker_memory
-from dmlx.engine.memory import available_memory
+from dmlx.engine.process import available_memory
 from dmlx.errors import DmlxError
 
 

@@ -15,7 +15,7 @@ import dask
 from dask.utils import parse_timedelta
 
 from dmlx.engine import context
-from dmlx.engine.forks import fork_safe
+from dmlx.engine.process import fork_safe
 
 T = TypeVar("T")
 _INTERVAL = "10 s"

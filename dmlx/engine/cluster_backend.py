@@ -1,12 +1,12 @@
 """Computing on a distributed client."""
 
-import asyncio
 import threading
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -15,19 +15,17 @@ import dask
 import distributed
 from dask.utils import parse_timedelta
 
-from dmlx.engine import context, direct_calls, spans
-from dmlx.engine.checks import check_workers
-from dmlx.engine.connection import ask, raise_if_lost, while_connected
-from dmlx.engine.forks import fork_safe
+from dmlx.engine import _dask_compat, context, direct_calls
+from dmlx.engine.connection import ask, check_workers, raise_if_lost, while_connected
 from dmlx.engine.graph import Task, dask_graph, stage
-from dmlx.engine.memory import available_memory
+from dmlx.engine.process import available_memory, fork_safe
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import RunError
 
 _POLL_SECONDS = 0.2
 _CENSUS_SECONDS = 2
 _NO_WORKERS = "5 minutes"  # long enough for an adaptive cluster to start some
-_GRAPHS_A_TRIM = 500
+_SPAN_PREFIX = "dmlx-"
 _PASS_SECONDS = 4e-3
 _CALL_SECONDS = 1.5e-3
 
@@ -73,9 +71,8 @@ class ClusterBackend:
             # Other clusters' workers may be out of the client's reach.
             is_local = isinstance(self.client.cluster, distributed.LocalCluster)
             # The gathering itself is watched, since a finished result can still be lost with the last worker.
-            gathering = asyncio.run_coroutine_threadsafe(
-                self.client.gather(futures, direct=is_local, asynchronous=True), self.client.loop.asyncio_loop
-            )
+            gather = self.client.gather(futures, direct=is_local, asynchronous=True)
+            gathering = _dask_compat.run_on_event_loop(self.client, gather)
             self._wait(gathering, lambda: report(sum(future.done() for future in futures)))
             results = gathering.result()
             report(len(futures))
@@ -102,7 +99,7 @@ class ClusterBackend:
             return None
         if not (workers := self._workers()):
             return f"The cluster has had no workers for {seconds:.0f} s. Start some, and run again."
-        if any(worker["metrics"].get("task_counts", {}).get("executing") for worker in workers):
+        if any(map(_dask_compat.is_executing, workers)):
             return None
         return (
             f"Every worker has been paused for {seconds:.0f} s, for lack of memory. Give each more, see that the disk "
@@ -137,9 +134,9 @@ class ClusterBackend:
             if ask(self.client, "ncores"):
                 check_workers(self.client)
             _checked_clients.add(self.client)
-        if next(_graph_numbers) % _GRAPHS_A_TRIM == 0:
-            self.client.run_on_scheduler(spans.trim_history, spans.MOST_GROUPS)
-        with _submitting, spans.within(context.scope.get(), self.client):
+        if next(_graph_numbers) % tuning.graphs_per_history_trim == 0:
+            self.client.run_on_scheduler(_dask_compat.trim_span_history, _SPAN_PREFIX, tuning.max_remembered_stages)
+        with _submitting, _within_spans(context.scope.get(), self.client):
             futures = {task: self._future(task) for task in tasks}
             if new := [task for task, future in futures.items() if future is None]:
                 graph = dask_graph(new, known, lambda key: key, for_cluster=True)
@@ -152,3 +149,17 @@ class ClusterBackend:
     def _future(self, task: Task) -> distributed.Future | None:
         future = task.held.get(self.client.id)
         return None if future is None or future.status == "cancelled" else future
+
+
+def _within_spans(scope: tuple[str, ...], client: distributed.Client) -> AbstractContextManager[object]:
+    """Put new tasks in the nested spans of `scope`, for the dashboard.
+
+    `distributed.span` would open new spans for every graph, and the scheduler keeps them all. Here a client's graphs
+    of one scope share their spans.
+    """
+
+    def make_ids(outer_ids: tuple) -> list[str]:
+        paths = (repr((client.id, outer_ids, scope[:depth])) for depth in range(1, len(scope) + 1))
+        return [f"{_SPAN_PREFIX}{uuid.uuid5(uuid.NAMESPACE_OID, path)}" for path in paths]
+
+    return _dask_compat.annotate_spans(scope, make_ids) if scope else nullcontext()

@@ -1,9 +1,11 @@
 """Reaching a scheduler, and asking it things in bounded time."""
 
+import asyncio
 import json
 import logging
+import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ import distributed
 from dask.utils import key_split, parse_timedelta
 from distributed.client import FutureCancelledError
 from distributed.comm import CommClosedError
-from distributed.utils import silence_logging_cmgr
 
-from dmlx.errors import DmlxError, RunError
+from dmlx.engine import _dask_compat
+from dmlx.engine.versions import dmlx_build, installation, require_same
+from dmlx.errors import DmlxError, RunError, without_credentials
 
 PAGE = "dmlx"
 _SCHEDULER_TIMEOUT = "5 minutes"  # a scheduler answers nothing while it takes in a large graph
@@ -32,7 +35,7 @@ def connected(scheduler: str) -> Iterator[distributed.Client]:
     """The current client, of the scheduler at an address or in a scheduler file. Dask's TLS settings apply."""
     is_file = "://" not in scheduler and (scheduler.endswith(".json") or "/" in scheduler or Path(scheduler).is_file())
     address = _address_in(Path(scheduler).expanduser()) if is_file else scheduler
-    with silence_logging_cmgr(logging.CRITICAL):  # Dask would log each failure's traceback beside its explanation
+    with _dask_compat.silenced_logs(logging.CRITICAL):  # Dask would log each failure's traceback beside its explanation
         client = _client_of(address)
         try:
             with client.as_current(), while_connected(client):
@@ -85,7 +88,7 @@ def ask(client: distributed.Client, operation: str, **arguments: Any) -> Any:
     with while_connected(client):
         raise_if_lost(client)
         try:
-            return client.sync(getattr(client.scheduler, operation), **arguments, callback_timeout=timeout)
+            return client.sync(_dask_compat.call_scheduler, client, operation, **arguments, callback_timeout=timeout)
         except TimeoutError as error:
             raise SchedulerLostError(f"The Dask scheduler has not answered for {timeout:.0f} s.") from error
         except OSError as error:
@@ -124,3 +127,48 @@ def while_connected(client: distributed.Client) -> Iterator[None]:
         if isinstance(error, FutureCancelledError):
             raise RunError(f"The Dask scheduler dropped the tasks, giving the reason {error.reason!r}.") from error
         raise
+
+
+_NO_DMLX = "no dmlx (or an older one)"
+
+
+def check_scheduler(client: distributed.Client) -> None:
+    """The scheduler needs dmlx too, since it unpickles the graphs. It computes nothing, so its libraries may differ."""
+    try:
+        build = client.run_on_scheduler(dmlx_build)
+    except ImportError:
+        build = _NO_DMLX
+    require_same(dmlx_build(), {"the scheduler": build})
+
+
+def check_workers(client: distributed.Client, workers: Sequence[str] | None = None, libraries: bool = True) -> None:
+    """Compare this process with these workers, or with all. Those that have left are passed over."""
+    describe = installation if libraries else dmlx_build
+    answers = client.run(describe, workers=workers, on_error="return")
+    installations = {
+        f"the worker {address}": answer if isinstance(answer, str) else _NO_DMLX
+        for address, answer in answers.items()
+        if isinstance(answer, str | ImportError)
+    }
+    require_same(describe(), installations)
+
+
+def check_reading(client: distributed.Client, probe: Callable[[], object]) -> None:
+    """Every worker must be able to call `probe`, which raises if it does not find the data as this process does."""
+    # Pickled apart, so that a worker without the storage's package can say so.
+    problems = client.run(_problem_with, pickle.dumps(probe), on_error="ignore")
+    if failed := [(worker, problem) for worker, problem in problems.items() if problem]:
+        worker, problem = failed[0]
+        raise RunError(
+            f"{len(failed)} of {len(problems)} workers cannot read the data. On {worker}: {problem.rstrip('.')}. "
+            "Put the data where every worker can read it: at the same path on a shared disk, or in object storage, "
+            "with its package and credentials on every worker."
+        )
+
+
+async def _problem_with(probe: bytes) -> str | None:
+    try:
+        await asyncio.to_thread(lambda: pickle.loads(probe)())
+    except Exception as error:  # Dask would log it, with the arguments
+        return without_credentials(str(error) or type(error).__name__)
+    return None

@@ -12,13 +12,10 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import distributed
-from distributed.protocol import to_serialize
-from distributed.utils import set_thread_state
 
-from dmlx.engine import context
-from dmlx.engine.aligned_result import AlignedResult
+from dmlx.engine import _dask_compat, context
 from dmlx.engine.connection import ask, raise_if_lost
-from dmlx.engine.graph import Key, Task, run_task_if_same
+from dmlx.engine.graph import AlignedResult, Key, Task, run_task_if_same
 from dmlx.engine.versions import installation
 
 _HANDLER = "dmlx_call"
@@ -48,7 +45,7 @@ def call_workers(client: distributed.Client, tasks: Sequence[Task]) -> list[Any]
         inputs = [source.args[0] if source.is_constant else _Stored(source.key) for source in dependencies]
         calls.append(_Call(stored[0], (installation(), task.function, template, *inputs)))
     raise_if_lost(client)
-    work = asyncio.run_coroutine_threadsafe(_call_all(client, calls), client.loop.asyncio_loop)
+    work = _dask_compat.run_on_event_loop(client, _call_all(client, calls))
     try:
         results = _results_unless_lost(work, client, calls)
     finally:
@@ -86,47 +83,45 @@ def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_
 async def _call_all(client: distributed.Client, calls: list[_Call]) -> list[Any]:
     address_key = _address_key(client)
     if unplaced := [call.stored for call in calls if address_key not in call.stored.held]:
-        holders = await client.scheduler.who_has(keys=[task.key for task in unplaced])
+        holders = await _dask_compat.call_scheduler(client, "who_has", keys=[task.key for task in unplaced])
         for task in unplaced:
             task.held[address_key] = min(holders[task.key])
         await client.run(_add_worker_handler, workers=list({task.held[address_key] for task in unplaced}))
         await client.run_on_scheduler(_add_scheduler_handler)
-    messages = [(call.stored.held[address_key], to_serialize(AlignedResult(call.arguments))) for call in calls]
+    messages = [
+        (call.stored.held[address_key], _dask_compat.as_payload(AlignedResult(call.arguments))) for call in calls
+    ]
     # Only the workers of a local cluster are sure to be within the client's reach.
     if isinstance(client.cluster, distributed.LocalCluster) or client.direct_to_workers:
-        return await _send(client.rpc, messages)
-    return await getattr(client.scheduler, _HANDLER)(messages=messages)
+        return await _send(client, messages)
+    return await _dask_compat.call_scheduler(client, _HANDLER, messages=messages)
 
 
-async def _send(connections: Any, messages: Sequence[tuple[str, Any]]) -> list[Any]:
-    calls = (getattr(connections(address), _HANDLER)(call=call) for address, call in messages)
+async def _send(caller: distributed.Client | distributed.Scheduler, messages: Sequence[tuple[str, Any]]) -> list[Any]:
+    calls = (_dask_compat.call_worker(caller, address, _HANDLER, call=call) for address, call in messages)
     return await asyncio.gather(*calls)
 
 
 def _add_scheduler_handler(dask_scheduler: distributed.Scheduler) -> None:
     async def relay(messages: Sequence[tuple[str, Any]]) -> list[Any]:
         try:
-            return await _send(dask_scheduler.rpc, messages)
+            return await _send(dask_scheduler, messages)
         except OSError:
             return [None]
 
-    dask_scheduler.handlers[_HANDLER] = relay
+    _dask_compat.add_handler(dask_scheduler, _HANDLER, relay)
 
 
 def _add_worker_handler(dask_worker: distributed.Worker) -> None:
-    def run(arguments: list[Any]) -> Any:
-        with set_thread_state(execution_state=dask_worker.execution_state):  # for `distributed.get_worker`
-            return run_task_if_same(*arguments)
-
     async def handle(call: AlignedResult) -> Any:
         """Return the result, or None. A worker that is paused for lack of memory, or is retiring, takes no calls."""
         if dask_worker.status != distributed.Status.running:
             return None
         try:
             arguments = [dask_worker.data[part.key] if isinstance(part, _Stored) else part for part in call.value]
-            result = await asyncio.get_running_loop().run_in_executor(dask_worker.executor, run, arguments)
+            result = await _dask_compat.run_in_thread_pool(dask_worker, run_task_if_same, *arguments)
         except Exception:  # the same pass as a task will raise it in the usual way
             return None
-        return to_serialize(result)
+        return _dask_compat.as_payload(result)
 
-    dask_worker.handlers[_HANDLER] = handle
+    _dask_compat.add_handler(dask_worker, _HANDLER, handle)

@@ -1,18 +1,21 @@
 """Lazy calls, and their translation into Dask tasks."""
 
+import pickle
 import socket
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import cloudpickle
+import numpy as np
 from dask.sizeof import sizeof
 from dask.task_spec import Alias, DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
 
-from dmlx.engine.aligned_result import AlignedResult, unwrap
-from dmlx.engine.blas import single_threaded_blas
+from dmlx.engine import _dask_compat
 from dmlx.engine.context import backend
+from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation, require_same
 
@@ -83,6 +86,55 @@ def stage_name(task: Task) -> str:
     return str(task.key[0] if isinstance(task.key, tuple) else task.key).rpartition("-")[0]
 
 
+_ALIGNMENT = 64  # a cache line, which binned rows should not straddle
+_LEAST_APART = 2**14  # bytes: a smaller buffer is quicker to copy than to send as a frame of its own
+
+
+class AlignedResult:
+    """Dask receives arrays at arbitrary addresses, and NumPy sums an unaligned array in another order. The arrays in a
+    parcel arrive aligned, so no result depends on where it has been.
+    """
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __sizeof__(self) -> int:
+        return sizeof(self.value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+
+        def is_copied(buffer: pickle.PickleBuffer) -> bool:
+            """Into the pickle, from which Python gives it back aligned."""
+            if protocol < 5 or buffer.raw().nbytes < _LEAST_APART:
+                return True
+            buffers.append(buffer)
+            return False
+
+        return _received, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=is_copied), buffers)
+
+
+def _received(pickled: bytes, buffers: list[Any]) -> AlignedResult:
+    return AlignedResult(pickle.loads(pickled, buffers=map(_aligned, buffers)))
+
+
+def _aligned(buffer: Any) -> Any:
+    content = np.frombuffer(pickle.PickleBuffer(buffer).raw(), np.uint8)
+    if not content.ctypes.data % _ALIGNMENT:
+        return buffer
+    room = np.empty(len(content) + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    (own := room[start : start + len(content)])[:] = content
+    return own
+
+
+def unwrap(result: Any) -> Any:
+    """The results of Dask's own collections come in no parcel."""
+    return result.value if isinstance(result, AlignedResult) else result
+
+
 class _Slot(NamedTuple):
     """Where the result of a dependency goes among a task's arguments."""
 
@@ -147,10 +199,12 @@ def dask_graph(
             graph[key] = DataNode(key, AlignedResult(task.args[0]))
         else:
             template, dependencies = task.split_arguments()
-            # Dask runs a task beside one of its inputs, except that a "data producer" goes to the idlest worker.
-            is_free = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
+            # Otherwise Dask would run all the tasks that share a broadcast value on the one worker that has it.
+            runs_anywhere = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
             references = (TaskRef(rename(dependency.key)) for dependency in dependencies)
-            graph[key] = DaskTask(key, *body, task.function, template, *references, _data_producer=is_free)
+            graph[key] = _dask_compat.make_task(
+                key, *body, task.function, template, *references, runs_anywhere=runs_anywhere
+            )
             pending += dependencies
     for foreign_graph in foreign.values():
         graph.update(foreign_graph)

@@ -18,10 +18,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from dask.sizeof import sizeof
 
 from dmlx.engine import context, dry_run
+from dmlx.engine.backends import compute, compute_one, cores, persist
 from dmlx.engine.blocks import Blocks, Partition
 from dmlx.engine.caching import Overflow, cache
 from dmlx.engine.checkpoint import is_checkpointing, journal
-from dmlx.engine.execution import compute, compute_one, cores, persist
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import Reduction
 from dmlx.engine.shards import Shard, Shards

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from dask.utils import format_bytes
 
 from dmlx.engine import context
+from dmlx.engine.backends import compute, cores, current_backend, persist, worker_memory
 from dmlx.engine.blocks import Blocks, Partition
 from dmlx.engine.caching import Reservation, reserve
 from dmlx.engine.capacity import requested_plan
-from dmlx.engine.execution import compute, cores, current_backend, persist, worker_memory
 from dmlx.engine.graph import Task, stage
 from dmlx.engine.reduction import Combine, Reduction
 from dmlx.engine.thresholds import tuning

@@ -22,7 +22,7 @@ from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run
-from dmlx.engine.blas import single_threaded_blas
+from dmlx.engine.process import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import ScoringTask, classes_of, measure

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from threadpoolctl import threadpool_info
 
-from dmlx.engine.blas import single_threaded_blas
+from dmlx.engine.process import single_threaded_blas
 
 
 def blas_threads():

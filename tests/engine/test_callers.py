@@ -17,10 +17,10 @@ from sklearn.model_selection import cross_val_score
 
 import dmlx
 from dmlx import engine, jit
-from dmlx.engine import blas
 from dmlx.engine import caching as holding
 from dmlx.engine import checkpoint as resuming
-from dmlx.engine.execution import current_backend
+from dmlx.engine import process as blas
+from dmlx.engine.backends import current_backend
 
 PATIENCE = 120  # seconds
 needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="there is no fork")

@@ -14,9 +14,9 @@ from distributed import Client, Status
 
 import dmlx
 from dmlx import engine
-from dmlx.cluster import clients as cluster
 from dmlx.cluster.clients import local_cluster, remote_cluster
-from dmlx.engine import checks, spans, versions
+from dmlx.engine import cluster_backend, versions
+from dmlx.engine import connection as checks
 from dmlx.errors import RunError
 from tests.helpers import mixed_table
 from tests.waiting import eventually
@@ -24,7 +24,7 @@ from tests.waiting import eventually
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(cluster, "_CENSUS_SECONDS", 0)
+    monkeypatch.setattr(cluster_backend, "_CENSUS_SECONDS", 0)
 
 
 def one_task():
@@ -158,9 +158,8 @@ def test_workers_that_do_not_find_the_same_data_are_refused(shared_scheduler, tm
             checks.check_reading(client, dmlx.read_parquet(private).stored.probe())
 
 
-def test_the_schedulers_history_stays_bounded(empty, monkeypatch):
-    monkeypatch.setattr(cluster, "_GRAPHS_A_TRIM", 1)
-    monkeypatch.setattr(spans, "MOST_GROUPS", 3)
+def test_the_schedulers_history_stays_bounded(empty, tune):
+    tune(graphs_per_history_trim=1, max_remembered_stages=3)
     add_worker(empty)
     scheduler = empty.workers.scheduler
     with engine.span("pipeline"), engine.span("model"):

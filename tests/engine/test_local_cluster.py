@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import dask
 import pytest
 
-from dmlx.cluster.clients import local_workers
-from dmlx.cluster.sizing import local_size
+from dmlx.cluster.clients import local_size, local_workers
 from dmlx.engine import worker_setup
 from dmlx.errors import DmlxError
 
@@ -49,14 +48,15 @@ def test_a_spill_folder_that_cannot_be_written_is_named(tmp_path):
 )
 def test_a_worker_stays_paused_only_while_that_can_free_memory(executing, in_memory, resumes):
     worker = SimpleNamespace(
-        memory_manager=SimpleNamespace(memory_pause_fraction=0.8),
+        nanny=None,
+        memory_manager=SimpleNamespace(memory_limit=GB, memory_target_fraction=False, memory_pause_fraction=0.8),
         monitor=SimpleNamespace(get_process_memory=lambda: 0.85 * GB),
         state=SimpleNamespace(executing=executing),
         data=SimpleNamespace(fast=in_memory),
         periodic_callbacks={},
     )
-    worker_setup._end_futile_pauses(worker, GB)
-    (periodic,) = worker.periodic_callbacks.values()
+    worker_setup.dask_setup(worker)
+    periodic = worker.periodic_callbacks["dmlx-resume"]
     periodic.callback()
     assert (worker.memory_manager.memory_pause_fraction > 0.85) == resumes
     worker.monitor.get_process_memory = lambda: 0.5 * GB

@@ -27,7 +27,7 @@ from dmlx.data.profile import ColumnProfile, Weights
 from dmlx.data.records import has_form
 from dmlx.data.schemas import conform, plain_type
 from dmlx.data.table import Table
-from dmlx.engine.execution import release
+from dmlx.engine.backends import release
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.inference import feature_table, per_row

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from dmlx import engine, rules
-from dmlx.engine.execution import release
+from dmlx.engine.backends import release
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.models.neighbors.top_k import NOBODY, empty_shortlists, offer
 from dmlx.models.recommend.estimator import MOST_LISTED, Recommender

@@ -7,8 +7,8 @@ from dask.utils import format_bytes, parse_bytes
 
 from dmlx import engine, rules
 from dmlx.engine import caching as holding
-from dmlx.engine.execution import current_backend
-from dmlx.engine.memory import available_memory
+from dmlx.engine.backends import current_backend
+from dmlx.engine.process import available_memory
 from dmlx.errors import DmlxError
 from dmlx.models.trees.grower import max_nodes
 from dmlx.models.trees.training import TreeParams

@@ -13,8 +13,8 @@ import dask.threaded
 from dask.utils import format_bytes
 
 from dmlx import engine
+from dmlx.engine.backends import LocalBackend, current_backend
 from dmlx.engine.caching import Reservation, reserve
-from dmlx.engine.execution import LocalBackend, current_backend
 from dmlx.errors import DmlxError
 from dmlx.models.trees.boosting.messages import Recipe
 from dmlx.models.trees.boosting.shards import join_parts

@@ -1,14 +1,35 @@
-"""Dask owns the threads, and a threaded BLAS sums in an order that depends on their number."""
+"""Keeping the engine usable in a forked child, which inherits its parent's locks and pools but none of its threads."""
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import psutil
 from threadpoolctl import ThreadpoolController
 
-from dmlx.engine.forks import fork_safe
+from dmlx.engine import _dask_compat
+
+Lock = TypeVar("Lock", bound=Any)
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Call `reset` in every child that this process forks. Windows has no fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+def fork_safe(lock: Lock) -> Lock:
+    """Return `lock`, which will start out free in a forked child, whichever thread holds it in the parent."""
+    after_fork(lambda: lock._at_fork_reinit())  # as the standard library does for its own locks
+    return lock
+
+
+for _dask_lock in _dask_compat.global_locks():
+    fork_safe(_dask_lock)
+
 
 _lock = fork_safe(threading.Lock())
 _limits: list[Any] = []
@@ -46,3 +67,11 @@ def _give_up_control() -> None:
     """Once a thread has set a limit, threadpoolctl ignores all others until that one leaves a ``with`` block."""
     with _pools().limit(limits=None):
         pass
+
+
+def available_memory() -> int:
+    """Bytes free on the machine, or within the container's limit if that is less."""
+    return min(psutil.virtual_memory().available, _memory_limit() - psutil.Process().memory_info().rss)
+
+
+_memory_limit = cache(_dask_compat.process_memory_limit)

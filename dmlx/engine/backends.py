@@ -1,24 +1,26 @@
 """Computing tasks: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
 
+import contextvars
 import math
+import multiprocessing
 import operator
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import dask
+import dask.multiprocessing
 import dask.threaded
+from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
-from dmlx.engine import context, dry_run
-from dmlx.engine.aligned_result import unwrap
-from dmlx.engine.forks import after_fork
-from dmlx.engine.graph import ForeignTask, Task, dask_graph, run_task, stage_name
-from dmlx.engine.memory import available_memory
-from dmlx.engine.schedulers import client_of, occupied_worker, usable_scheduler
+from dmlx.engine import _dask_compat, context, dry_run
+from dmlx.engine.graph import ForeignTask, Task, dask_graph, run_task, stage_name, unwrap
+from dmlx.engine.process import after_fork, available_memory
 from dmlx.engine.thresholds import tuning
 
 _HERE = "this process"
@@ -95,7 +97,7 @@ class TaskBackend(LocalBackend):
 
     def __init__(self, worker: Any) -> None:
         super().__init__(dask.get)
-        self._memory_limit = worker.memory_manager.memory_limit
+        self._memory_limit = _dask_compat.WorkerMemory(worker).limit
 
     def memory_limits(self) -> list[int]:
         return [self._memory_limit or available_memory()]
@@ -227,3 +229,78 @@ def limited_threads(n_jobs: int | None) -> AbstractContextManager[None]:
 def in_this_process() -> AbstractContextManager[None]:
     """Compute here even if there is a cluster: for work whose inputs and outputs are all in this process."""
     return context.backend.set_to("inline" if context.backend.get() == "inline" else "local")
+
+
+_forked = threading.Event()
+after_fork(_forked.set)
+
+
+def occupied_worker() -> Any:
+    """Return the distributed worker whose task is calling, or None.
+
+    A task that has given up its place on the worker, as ``distributed.worker_client`` does, occupies no worker.
+    """
+    from distributed import get_worker
+
+    if _dask_compat.has_seceded() or context.is_concurrent.get():
+        return None
+    try:
+        return get_worker()
+    except ValueError:
+        return None
+
+
+def usable_scheduler() -> Callable[..., Any]:
+    """Return the ``get`` function of Dask's current scheduler, or that of threads if waiting for it could hang."""
+    get = get_scheduler() or dask.threaded.get
+    if (client := client_of(get)) is not None:
+        return dask.threaded.get if _dask_compat.is_inherited_client(client) or _is_borrowed(client) else get
+    is_pool = get is dask.multiprocessing.get or isinstance(dask.config.get("scheduler", None), Executor)
+    return dask.threaded.get if is_pool and _may_be_in_pool() else get
+
+
+def client_of(get: Callable[..., Any]) -> Any:
+    """Return the distributed client that `get` is a method of, or None."""
+    from distributed import Client
+
+    owner = getattr(get, "__self__", None)
+    return owner if isinstance(owner, Client) else None
+
+
+def _is_borrowed(client: Any) -> bool:
+    """Return whether a thread that a task started has come upon the client that the worker keeps for its tasks."""
+    is_task_thread = _dask_compat.is_task_thread() or context.is_concurrent.get()
+    return _dask_compat.is_worker_client(client) and not is_task_thread
+
+
+def _may_be_in_pool() -> bool:
+    if _forked.is_set() or multiprocessing.parent_process() is not None:
+        return True
+    return threading.current_thread() is not threading.main_thread() and not context.is_concurrent.get()
+
+
+T = TypeVar("T")
+_AT_ONCE = 8
+
+
+def run_concurrently(jobs: Sequence[Callable[[], T]], at_once: int = _AT_ONCE) -> list[T]:
+    """The jobs' results, in order. The first failure, or Ctrl-C, stops the others at their next task."""
+    if dry_run.is_on():
+        return dry_run.try_each(jobs)
+    if len(jobs) <= 1 or is_inline():
+        return [job() for job in jobs]
+    stop = threading.Event()
+    with (
+        context.stop_signals.set_to((*context.stop_signals.get(), stop)),
+        context.is_concurrent.set_to(True),
+        ThreadPoolExecutor(at_once, thread_name_prefix="dmlx-driver") as pool,
+    ):
+        futures = [pool.submit(contextvars.copy_context().run, job) for job in jobs]
+        try:
+            for future in as_completed(futures):
+                future.result()
+        except BaseException:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+            raise
+    return [future.result() for future in futures]

@@ -1,0 +1,223 @@
+"""Every use that dmlx makes of a private or undocumented name of Dask.
+
+``tests/engine/test_dask_compat.py`` has a test for each, so an upgrade of Dask that changes one fails there by name.
+`distributed` is slow to import, so it is imported only inside the functions that need it.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import dask.config
+import dask.threaded
+from dask.task_spec import Task
+from dask.tokenize import tokenize_lock
+
+if TYPE_CHECKING:
+    from distributed import Client, Scheduler, Worker
+
+# Graphs and threads
+
+
+def global_locks() -> list[Any]:
+    """Return the locks that Dask takes while it computes, and does not reset in a forked child."""
+    return [dask.config.config_lock, dask.threaded.pools_lock, tokenize_lock]
+
+
+def make_task(key: Any, function: Callable[..., Any], *args: Any, runs_anywhere: bool) -> Task:
+    """Return a Dask task. It runs on a worker that has one of its inputs, or with `runs_anywhere` on the idlest."""
+    return Task(key, function, *args, _data_producer=runs_anywhere)
+
+
+def is_task_thread() -> bool:
+    """Return whether the calling thread belongs to a worker's thread pool, or did until it seceded."""
+    from distributed.threadpoolexecutor import thread_state
+
+    return hasattr(thread_state, "proceed")
+
+
+def has_seceded() -> bool:
+    """Return whether the calling task has left its worker's thread pool, as ``distributed.worker_client`` does."""
+    from distributed.threadpoolexecutor import thread_state
+
+    return not getattr(thread_state, "proceed", True)
+
+
+def process_memory_limit() -> int:
+    """Return the bytes that this process may use: the machine's memory, or its container's limit."""
+    from distributed.system import memory_limit
+
+    return memory_limit()
+
+
+# Clients
+
+
+def is_inherited_client(client: "Client") -> bool:
+    """Return whether the thread of the client's event loop is gone, as it is in a forked child."""
+    _, runner = client._loop_runner._all_loops.get(client.loop, (0, None))
+    loop_thread = runner and runner._loop_thread
+    return loop_thread is not None and not loop_thread._thread.is_alive()
+
+
+def is_worker_client(client: "Client") -> bool:
+    """Return whether this is the client that a worker keeps for its tasks."""
+    return client.id.startswith("Client-worker-")
+
+
+def run_on_event_loop(client: "Client", coroutine: Coroutine[Any, Any, Any]) -> Future:
+    """Start `coroutine` on the client's event loop, and return a future that any thread can wait for."""
+    return asyncio.run_coroutine_threadsafe(coroutine, client.loop.asyncio_loop)
+
+
+def call_scheduler(client: "Client", handler: str, **arguments: Any) -> Coroutine[Any, Any, Any]:
+    """Return a coroutine for the answer of one of the scheduler's handlers, such as ``ncores`` or ``who_has``."""
+    return getattr(client.scheduler, handler)(**arguments)
+
+
+def call_worker(caller: "Client | Scheduler", address: str, handler: str, **arguments: Any) -> Coroutine[Any, Any, Any]:
+    """Return a coroutine for the answer of a handler of the worker at `address`, over the caller's connections."""
+    return getattr(caller.rpc(address), handler)(**arguments)
+
+
+def as_payload(value: Any) -> Any:
+    """Mark a part of a message to be serialised like a task's result. The scheduler relays it without unpickling."""
+    from distributed.protocol import to_serialize
+
+    return to_serialize(value)
+
+
+def silenced_logs(level: int) -> AbstractContextManager[None]:
+    """Drop the log records of `distributed` below `level`, for the length of a ``with`` block."""
+    from distributed.utils import silence_logging_cmgr
+
+    return silence_logging_cmgr(level)
+
+
+@contextmanager
+def performance_report(path: str, title: str) -> Iterator[None]:
+    """Write Dask's performance report of the block to `path`, but only if the block succeeds.
+
+    Dask's own context manager also writes it after a failure, when the scheduler may be lost and never answer.
+    """
+    import distributed
+
+    report = distributed.performance_report(path, mode="inline")
+    report.__enter__()
+    yield
+    distributed.get_client().sync(report.__aexit__, None, None, None, code=title)
+
+
+def annotate_spans(names: Sequence[str], make_ids: Callable[[tuple], Sequence[str]]) -> AbstractContextManager[object]:
+    """Put new tasks in the nested spans `names`, whose ids are ``make_ids(the ids of the enclosing spans)``."""
+    outer = dask.get_annotations().get("span") or {"name": (), "ids": ()}
+    return dask.annotate(span={"name": (*outer["name"], *names), "ids": (*outer["ids"], *make_ids(outer["ids"]))})
+
+
+# Schedulers and workers
+
+
+def add_handler(server: "Scheduler | Worker", name: str, handler: Callable[..., Any]) -> None:
+    """Make a scheduler or a worker answer the message `name` with ``handler(**arguments)``."""
+    server.handlers[name] = handler
+
+
+def has_handler(server: "Scheduler | Worker", name: str) -> bool:
+    """Return whether a scheduler or a worker answers the message `name`."""
+    return name in server.handlers
+
+
+def add_dashboard_page(scheduler: "Scheduler", name: str, handler: type, arguments: dict[str, Any]) -> None:
+    """Serve ``/name`` with a Tornado request handler, and link it from the dashboard's navigation bar."""
+    # The pattern matches in any folder, since the dashboard may have a prefix.
+    scheduler.http_application.add_handlers(".*", [(rf"(?:/.*)?/{name}", handler, arguments)])
+    # Every page builds its navigation bar from this one list. The module is not loaded if there is no dashboard.
+    variables = getattr(sys.modules.get("distributed.dashboard.scheduler"), "template_variables", None)
+    if variables:
+        variables(scheduler).get("pages", []).append(name)
+
+
+def trim_span_history(id_prefix: str, max_groups: int, dask_scheduler: "Scheduler") -> None:
+    """Make the scheduler forget all but the latest `max_groups` finished task groups of the spans with `id_prefix`."""
+    all_spans = getattr(dask_scheduler.extensions.get("spans"), "spans", {})
+    spans = [span for span_id, span in all_spans.items() if span_id.startswith(id_prefix)]
+    active = dask_scheduler.task_groups
+    finished = [(group, span) for span in spans for group in span.groups if group.name not in active]
+    finished.sort(key=lambda pair: -pair[0].stop)
+    dropped = set()
+    for group, span in finished[max_groups:]:
+        if len(span.groups) > 1:  # a span without groups has no end time
+            span.groups.remove(group)
+            dropped.add(group)
+    for computation in dask_scheduler.computations:
+        computation.groups -= dropped
+    for span in spans:
+        if span.metadata:
+            del span.metadata["collections"][1:]
+
+
+async def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: Any) -> Any:
+    """Return ``function(*args)`` from the worker's pool of task threads, where ``distributed.get_worker`` works."""
+    from distributed.utils import set_thread_state
+
+    def run() -> Any:
+        with set_thread_state(execution_state=worker.execution_state):
+            return function(*args)
+
+    return await asyncio.get_running_loop().run_in_executor(worker.executor, run)
+
+
+def add_periodic_callback(worker: "Worker", name: str, callback: Callable[[], None], milliseconds: int) -> None:
+    """Have a worker that has not started yet call `callback` at intervals, until it closes."""
+    from tornado.ioloop import PeriodicCallback
+
+    worker.periodic_callbacks[name] = PeriodicCallback(callback, milliseconds)
+
+
+def is_executing(worker_info: dict[str, Any]) -> bool:
+    """Return whether a worker runs a task, given its entry in the scheduler's ``identity``."""
+    return bool(worker_info["metrics"].get("task_counts", {}).get("executing"))
+
+
+class WorkerMemory:
+    """A worker's use of memory, and the thresholds at which it spills and pauses."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+
+    @property
+    def limit(self) -> int | None:
+        """The worker's memory limit in bytes, if it has one."""
+        return self._worker.memory_manager.memory_limit
+
+    @property
+    def used_bytes(self) -> int:
+        """The size of the whole process, with its code and libraries."""
+        return self._worker.monitor.get_process_memory()
+
+    @property
+    def target_fraction(self) -> float:
+        """The share of the limit that results may take before they are spilled. It is false if they never are."""
+        return self._worker.memory_manager.memory_target_fraction
+
+    @property
+    def pause_fraction(self) -> float:
+        """The share of the limit above which the worker starts no tasks. It is false if the worker never pauses."""
+        return self._worker.memory_manager.memory_pause_fraction
+
+    @pause_fraction.setter
+    def pause_fraction(self, fraction: float) -> None:
+        self._worker.memory_manager.memory_pause_fraction = fraction
+
+    @property
+    def has_nothing_to_free(self) -> bool:
+        """Whether the worker runs no task and has no result left in memory."""
+        in_memory = getattr(self._worker.data, "fast", self._worker.data)
+        return not self._worker.state.executing and not in_memory
+
+    def spill_above(self, n_bytes: int) -> None:
+        """Make the worker spill results once they take more than `n_bytes`."""
+        self._worker.data.n = n_bytes

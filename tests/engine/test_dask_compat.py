@@ -1,0 +1,185 @@
+"""What dmlx relies on in Dask beyond its documented interface. A failure here means that Dask has changed it."""
+
+import asyncio
+import logging
+import threading
+import urllib.request
+
+import dask
+import distributed
+import numpy as np
+import pytest
+from dask.task_spec import DataNode, TaskRef
+from tornado import web
+
+from dmlx.engine import _dask_compat
+from tests.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def local():
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    size = {"n_workers": 1, "threads_per_worker": 1, "memory_limit": 2**40}
+    with distributed.LocalCluster(processes=False, protocol="tcp://", **addresses, **size) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(local):
+    with distributed.Client(local) as client:
+        yield client
+
+
+@pytest.fixture
+def worker(local):
+    return local.workers[0]
+
+
+def test_the_global_locks_can_be_reset_after_a_fork():
+    assert all(hasattr(lock, "_at_fork_reinit") for lock in _dask_compat.global_locks())
+
+
+@pytest.mark.parametrize("runs_anywhere", [False, True])
+def test_a_task_can_be_a_data_producer(runs_anywhere):
+    task = _dask_compat.make_task("task", abs, TaskRef("input"), runs_anywhere=runs_anywhere)
+    assert task.data_producer == runs_anywhere
+    assert dask.get({"input": DataNode("input", -1), "task": task}, "task") == 1
+
+
+def test_the_process_has_a_memory_limit():
+    assert _dask_compat.process_memory_limit() > 2**20
+
+
+def thread_and_client_states():
+    before = _dask_compat.is_task_thread(), _dask_compat.has_seceded()
+    with distributed.worker_client() as client:
+        return before, (_dask_compat.is_task_thread(), _dask_compat.has_seceded()), client.id
+
+
+def test_a_tasks_thread_and_client_can_be_recognised(cluster):
+    before, after, client_id = cluster.submit(thread_and_client_states, pure=False).result()
+    assert (before, after) == ((True, False), (True, True))
+    assert _dask_compat.is_worker_client(type("Client", (), {"id": client_id}))
+    assert not _dask_compat.is_worker_client(cluster)
+    assert not _dask_compat.is_task_thread()
+    assert not _dask_compat.has_seceded()
+
+
+def test_the_thread_of_a_clients_event_loop_can_be_found(cluster, monkeypatch):
+    assert not _dask_compat.is_inherited_client(cluster)
+    with monkeypatch.context() as after_fork:
+        after_fork.setattr(threading.Thread, "is_alive", lambda thread: False)
+        assert _dask_compat.is_inherited_client(cluster)
+
+
+def ask(client, handler, **arguments):
+    async def call():
+        return await _dask_compat.call_scheduler(client, handler, **arguments)
+
+    return _dask_compat.run_on_event_loop(client, call()).result(30)
+
+
+def test_the_scheduler_has_the_handlers_that_dmlx_calls(client, worker):
+    future = client.submit(abs, -1)
+    future.result()
+    assert ask(client, "ncores") == ask(client, "ncores_running") == {worker.address: 1}
+    assert list(ask(client, "who_has", keys=[future.key])[future.key]) == [worker.address]
+    assert {"memory_limit", "local_directory"} <= ask(client, "identity", n_workers=-1)["workers"][
+        worker.address
+    ].keys()
+
+
+def test_the_scheduler_knows_whether_a_worker_is_executing(client, worker):
+    def is_executing():
+        return _dask_compat.is_executing(ask(client, "identity", n_workers=-1)["workers"][worker.address])
+
+    finish = distributed.Event()
+    future = client.submit(finish.wait, 30)
+    eventually(lambda: worker.state.executing)
+    client.sync(worker.heartbeat)
+    assert eventually(is_executing)
+    finish.set()
+    future.result()
+
+
+def test_a_new_handler_takes_a_relayed_payload_and_runs_in_the_thread_pool(client, local, worker):
+    def describe(array):
+        return array.sum(), distributed.get_worker().address, _dask_compat.is_task_thread()
+
+    async def handle(array):
+        return _dask_compat.as_payload(await _dask_compat.run_in_thread_pool(worker, describe, array))
+
+    async def relay(array):
+        return await _dask_compat.call_worker(local.scheduler, worker.address, "test", array=array)
+
+    assert not _dask_compat.has_handler(worker, "test")
+    _dask_compat.add_handler(worker, "test", handle)
+    _dask_compat.add_handler(local.scheduler, "test", relay)
+    assert _dask_compat.has_handler(worker, "test")
+    assert ask(client, "test", array=_dask_compat.as_payload(np.arange(4))) == (6, worker.address, True)
+
+
+def test_logs_can_be_silenced():
+    handlers = logging.getLogger("distributed").handlers
+    with _dask_compat.silenced_logs(logging.CRITICAL):
+        assert {handler.level for handler in handlers if type(handler) is logging.StreamHandler} <= {logging.CRITICAL}
+
+
+@pytest.mark.slow
+def test_a_performance_report_is_written_only_after_a_success(client, tmp_path):
+    with pytest.raises(KeyError), _dask_compat.performance_report(str(tmp_path / "failed.html"), "a title"):
+        raise KeyError
+    with _dask_compat.performance_report(str(tmp_path / "done.html"), "a title"):
+        client.submit(abs, -2).result()
+    assert [path.name for path in tmp_path.iterdir()] == ["done.html"]
+    assert "a title" in (tmp_path / "done.html").read_text()
+
+
+def test_graphs_can_share_a_span_whose_history_can_be_trimmed(client, local):
+    for number in range(4):
+        with _dask_compat.annotate_spans(["name"], lambda outer_ids: ["test-id"]):
+            client.get({f"group{'x' * number}": (abs, -1)}, f"group{'x' * number}")
+    eventually(lambda: not any(name.startswith("group") for name in local.scheduler.task_groups))
+    span = local.scheduler.extensions["spans"].spans["test-id"]
+    assert (span.name, len(span.groups)) == (("name",), 4)
+    client.run_on_scheduler(_dask_compat.trim_span_history, "test-", 2)
+    assert {group.name for group in span.groups} == {"groupxx", "groupxxx"}
+
+
+def test_a_page_can_be_added_to_the_dashboard(local):
+    class Page(web.RequestHandler):
+        def get(self):
+            self.write("a new page")
+
+    _dask_compat.add_dashboard_page(local.scheduler, "test-page", Page, {})
+    root = local.dashboard_link.removesuffix("/status")
+    with urllib.request.urlopen(f"{root}/test-page") as page, urllib.request.urlopen(f"{root}/workers") as other:
+        assert page.read() == b"a new page"
+        assert b"test-page" in other.read()
+
+
+def test_a_workers_memory_thresholds_can_be_read_and_changed(worker):
+    memory = _dask_compat.WorkerMemory(worker)
+    assert 0 < memory.used_bytes < memory.limit
+    assert memory.target_fraction == dask.config.get("distributed.worker.memory.target")
+    assert memory.pause_fraction == dask.config.get("distributed.worker.memory.pause")
+    assert eventually(lambda: memory.has_nothing_to_free)
+    worker.data["result"] = np.zeros(1000)
+    assert not memory.has_nothing_to_free
+    memory.spill_above(100)
+    worker.data["next"] = np.zeros(1000)
+    assert set(worker.data.disk) == {"result", "next"}
+    worker.data.clear()
+    memory.spill_above(memory.limit)
+
+
+def test_a_preload_module_can_add_a_periodic_callback(local):
+    called = threading.Event()
+
+    async def start_and_close():
+        worker = distributed.Worker(local.scheduler_address, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+        _dask_compat.add_periodic_callback(worker, "test", called.set, 1)
+        async with worker:
+            return await asyncio.to_thread(called.wait, 30)
+
+    assert local.sync(start_and_close)
