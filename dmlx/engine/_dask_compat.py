@@ -161,11 +161,14 @@ def trim_span_history(id_prefix: str, max_groups: int, dask_scheduler: "Schedule
 
 async def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: Any) -> Any:
     """Return ``function(*args)`` from the worker's pool of task threads, where ``distributed.get_worker`` works."""
-    from distributed.utils import set_thread_state
+    from distributed.worker import _worker_cvar
 
     def run() -> Any:
-        with set_thread_state(execution_state=worker.execution_state):
+        token = _worker_cvar.set(worker)
+        try:
             return function(*args)
+        finally:
+            _worker_cvar.reset(token)
 
     return await asyncio.get_running_loop().run_in_executor(worker.executor, run)
 
