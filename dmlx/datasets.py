@@ -1,8 +1,8 @@
 """Sample tables."""
 
 from dmlx import rules
-from dmlx.data.generated import generate_ratings
 from dmlx.data.inputs import as_table, read_parquet
+from dmlx.data.samples import generate_ratings
 from dmlx.data.table import Table
 
 __all__ = ["flights", "make_ratings", "ratings"]

@@ -40,7 +40,7 @@ PUBLIC = {
     **SUBMODULES,
     **_at("errors", "DmlxError", "UnseenCategoryWarning"),
     **_at("data.table", "Table"),
-    **_at("data.publishing", "recover"),
+    **_at("data.publication", "recover"),
     **_at("data.inputs", "as_table", "read_parquet"),
     **_at("sampling.folds", "GroupKFold", "KFold", "LeaveOneOut", "StratifiedKFold", "TimeSeriesSplit"),
     **_at("sampling.folds", "RepeatedKFold", "RepeatedStratifiedKFold"),

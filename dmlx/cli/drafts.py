@@ -52,7 +52,7 @@ def init(
     """Write a commented pipeline file for a table, without its ids and leaks."""
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cli import summaries
-        from dmlx.data.publishing import new_file
+        from dmlx.data.publication import new_file
         from dmlx.pipeline.advice.draft import draft
         from dmlx.pipeline.advice.draft_text import CREDENTIALS_NOTE, draft_text
 

@@ -35,7 +35,6 @@ def predict(
 ) -> None:
     """Write a model's predictions as Parquet, in the order of the input's rows."""
     with plain_errors(), terminal.speaking(quiet):
-        from dmlx.data.writing import check_target
         from dmlx.engine import span
         from dmlx.models.pipeline import as_estimator
         from dmlx.models.predict import unseen_categories
@@ -48,7 +47,7 @@ def predict(
             predictions = dmlx.predict(fitted, table, keep=keep or ())
         else:
             predictions, table = predict_with_file(read_pipeline(pipeline), fitted, table, keep or ())
-        check_target(out, overwrite, predictions)
+        predictions.check_target(out, overwrite)
         with (
             cluster(scheduler, workers, threads, memory_limit, name="predict", reading=table, out=out),
             span("predict"),

@@ -29,7 +29,7 @@ def recommend(
 ) -> None:
     """List the best items for some users or, by default, for all that the model knows."""
     with plain_errors(), terminal.speaking(quiet):
-        from dmlx.data.writing import check_target
+        from dmlx.data.writer import check_target
         from dmlx.models.recommend.estimator import Recommender
 
         if user and users:
@@ -53,7 +53,10 @@ def recommend(
             else:
                 terminal.print_table("The best items", found.astype(dict.fromkeys(found.columns[:2], str)))
             return
-        check_target(out, overwrite, None if table is None else table.as_outputs_for(table))
+        if table is None:
+            check_target(out, overwrite)
+        else:
+            table.as_outputs_for(table).check_target(out, overwrite)
         with cluster(scheduler, workers, threads, memory_limit, name="recommend", reading=table, out=out):
             lists = fitted.recommend(asked, n, exclude_seen=not include_seen)
             lists.to_parquet(out, overwrite=overwrite)

@@ -15,10 +15,10 @@ from dmlx.data.columns import Column, holds, unusable
 from dmlx.data.embeddings import expand_embeddings
 from dmlx.data.identity import position_of
 from dmlx.data.inputs import has_column_names, is_lazy, with_roles
-from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
+from dmlx.data.schemas import ROLE_SOURCE, has_mark
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 

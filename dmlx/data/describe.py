@@ -4,7 +4,7 @@ A text column keeps the k smallest hashes of its values. Below k values that cou
 spread evenly over 2⁶⁴, so the k-th gives their number with a standard error of 1 / √k.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,11 @@ import pyarrow.compute as pc
 from dmlx import engine
 from dmlx.data.columns import MISSING_INTEGER, Column, holds
 from dmlx.data.identity import distinct_values, hashes_of
-from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.moments import Moments, merge_moments, moments_of
-from dmlx.data.schemas import is_number_list, nan_to_null
+from dmlx.data.plan import Plan
+from dmlx.data.schemas import CATEGORICAL, has_mark, is_number_list, nan_to_null
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
-
-if TYPE_CHECKING:
-    from dmlx.data.table import Table
 
 _HASHES = 65_536
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
@@ -34,13 +31,13 @@ class _Summary(NamedTuple):
     lengths: frozenset[int] = frozenset()  # of the shortest and the longest list
 
 
-def describe(table: "Table") -> pd.DataFrame:
-    described: dict[str, dict] = {field.name: {"type": str(field.type), "kind": "unusable"} for field in table.schema}
-    fields = [field for field in table.schema if _can_summarise(table, field)]
+def describe(plan: Plan, schema: pa.Schema) -> pd.DataFrame:
+    described: dict[str, dict] = {field.name: {"type": str(field.type), "kind": "unusable"} for field in schema}
+    fields = [field for field in schema if _can_summarise(plan, field)]
     n_rows, summaries = 0, [_Summary()] * len(fields)
-    if fields and table.plan.n_source_batches:
+    if fields and plan.n_source_batches:
         is_categorical = [has_mark(field, CATEGORICAL) for field in fields]
-        partials = table.source_batches([field.name for field in fields]).map(_summarise, is_categorical)
+        partials = plan.source_batches([field.name for field in fields]).map(_summarise, is_categorical)
         n_rows, summaries = engine.compute_one(partials.reduce("table-describe", _merge))
     for field, summary in zip(fields, summaries, strict=True):
         described[field.name] |= {"missing": summary.missing} | _description(field, summary, n_rows)
@@ -49,10 +46,10 @@ def describe(table: "Table") -> pd.DataFrame:
     return frame.astype({"missing": "Int64", "levels": "Int64"})
 
 
-def _can_summarise(table: "Table", field: pa.Field) -> bool:
-    if table.stored and table.stored.conflicts:
+def _can_summarise(plan: Plan, field: pa.Field) -> bool:
+    if plan.stored and plan.stored.conflicts:
         try:
-            table.plan.read(range(0), [field.name])
+            plan.read(range(0), [field.name])
         except DmlxError:
             return False
     return bool(holds(field.type)) or is_number_list(field.type)

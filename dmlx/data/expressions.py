@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from dmlx.data import sql_syntax
 from dmlx.data.schemas import decimals_as_floats, nan_to_null, plain_type
-from dmlx.data.sql_guards import guarded_sql
-from dmlx.data.sql_syntax import connection, deep_recursion, quoted, syntax_tree
+from dmlx.data.sql_syntax import connection, deep_recursion, guarded_sql, quoted, syntax_tree
 from dmlx.errors import DmlxError, unknown
 
 _INPUT_BYTES_AT_ONCE = 2**25  # so that long texts stay within DuckDB's memory limit

@@ -16,12 +16,21 @@ from dmlx.data.dask_source import DaskSource
 from dmlx.data.files import PathLike
 from dmlx.data.identity import comparable, family_of
 from dmlx.data.listing import find_files
-from dmlx.data.marks import CATEGORICAL, ROLE_SOURCE, categorical_names, with_categorical, with_mark
 from dmlx.data.memo import Memo
 from dmlx.data.origins import origins_of
 from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
-from dmlx.data.schemas import LARGEST_EXACT_FLOAT, check_width, plain_type, without_pandas_index
+from dmlx.data.schemas import (
+    CATEGORICAL,
+    LARGEST_EXACT_FLOAT,
+    ROLE_SOURCE,
+    categorical_names,
+    check_width,
+    plain_type,
+    with_categorical,
+    with_mark,
+    without_pandas_index,
+)
 from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError

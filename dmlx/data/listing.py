@@ -1,14 +1,16 @@
 """Finding the data files behind a path, a folder or a glob, so that no row is lost or read twice."""
 
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
@@ -25,12 +27,12 @@ from dmlx.data.files import (
     storage_errors,
     with_retries,
 )
-from dmlx.data.parquet.streaming_log import STREAMING_LOG, committed_paths, current_batches, paths_in_table
 from dmlx.errors import DmlxError, MissingPathError, without_credentials
 
 Entries = dict[str, dict[str, Any]]  # fsspec's details of each path
 T = TypeVar("T")
 
+STREAMING_LOG = "_spark_metadata"
 _GLOB = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(r"(readme|license|licence|notice)(\.(?!parq).*)?|.*\.(md|txt|json|ya?ml|crc|html|log)", re.I)
 _LOG_FOLDERS = ("_delta_log", ".hoodie", STREAMING_LOG)
@@ -316,3 +318,48 @@ def _is_hidden(name: str) -> bool:
 
 def _natural_order(path: str) -> list[Any]:
     return [(int(part), part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", path))]
+
+
+_BATCH_NAME = re.compile(r"([0-9]+)(\.compact)?")
+
+
+def current_batches(names: Iterable[str], log: object) -> list[str]:
+    """Return the names of the log's files that count, in order: the last compacted batch and all later ones."""
+    batches = {int(match[1]): match[0] for match in map(_BATCH_NAME.fullmatch, sorted(names)) if match}
+    first = max((number for number, name in batches.items() if name.endswith(".compact")), default=0)
+    numbers = sorted(number for number in batches if number >= first)
+    for expected, number in enumerate(numbers, first):
+        if number != expected:
+            raise DmlxError(f"Spark's log {log} lacks batch {expected}, so the table's files are not known.")
+    return [batches[number] for number in numbers]
+
+
+def committed_paths(batches: Iterable[bytes], log: object) -> set[str]:
+    """Return the paths that the batches add and do not delete again, as they were where Spark wrote them."""
+    paths: set[str] = set()
+    for content in batches:
+        try:
+            version, *lines = content.decode().splitlines()
+            if version != "v1":
+                raise ValueError(f"its version is {version[:20]!r}, not 'v1'")
+            for entry in map(json.loads, filter(None, lines)):
+                if entry.get("action") == "delete":
+                    paths.discard(unquote(entry["path"]))
+                elif not entry.get("isDir"):
+                    paths.add(unquote(entry["path"]))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DmlxError(f"Cannot read Spark's log {log}, which says which files are the table: {error}") from None
+    return paths
+
+
+def paths_in_table(logged_paths: Collection[str], listed_paths: Collection[str]) -> set[str]:
+    """Return `logged_paths` relative to the table's folder, which may have been moved or copied since.
+
+    All of a table's files lie equally deep, under one ``key=value`` folder for each key. Since the table's own folder
+    may have such a name too, `listed_paths`, which are relative to it, settle the depth.
+    """
+    for depth in sorted({path.count("/") for path in listed_paths}, reverse=True):
+        endings = {"/".join(path.split("/")[-depth - 1 :]) for path in logged_paths}
+        if not endings.isdisjoint(listed_paths):
+            return endings
+    return {re.sub(r"^.*?/(?=([^/=]*=[^/]*/)*[^/]*$)", "", path) for path in logged_paths}

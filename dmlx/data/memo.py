@@ -1,4 +1,4 @@
-"""Results that a table remembers."""
+"""The results that a table remembers, such as its profile, so that several fits compute them only once."""
 
 import os
 import threading
@@ -11,20 +11,27 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Computes each result once, even when fits that run side by side ask at the same time. A copy starts empty."""
+    """Computes each result once, even if concurrent fits ask for it at the same time. A copy starts empty.
 
-    def __init__(self) -> None:
+    With `keeps_last_shared`, the latest result of `share`, such as a binned table, stays alive between fits.
+    """
+
+    def __init__(self, *, keeps_last_shared: bool = False) -> None:
+        self._keeps_last_shared = keeps_last_shared
         self._kept: dict[Hashable, Any] = {}
         self._shared: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._locks: defaultdict[Hashable, threading.Lock] = defaultdict(threading.Lock)
 
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
-        """For small results: they live as long as the memo."""
+        """Return the result for `key`, and remember it for as long as the memo lives. It should be small."""
         return self._get(self._kept, key, make)
 
     def share(self, key: Hashable, make: Callable[[], T]) -> T:
-        """For results that hold workers' memory: they live only as long as someone uses them."""
-        return self._get(self._shared, key, make)
+        """Return the result for `key`, and remember it only while it is in use. It may occupy the workers' memory."""
+        result = self._get(self._shared, key, make)
+        if self._keeps_last_shared:
+            self._last_shared = result
+        return result
 
     def _get(self, store: MutableMapping[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:
         with self._locks[os.getpid(), key]:  # a forked child must not wait for a thread of its parent
@@ -35,11 +42,3 @@ class Memo:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
-
-
-class HoldingMemo(Memo):
-    """Keeps the last shared result, such as a binned table, alive between one model's fit and the next's."""
-
-    def share(self, key: Hashable, make: Callable[[], T]) -> T:
-        self._latest = result = super().share(key, make)
-        return result

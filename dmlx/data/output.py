@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import holds
-from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.plan import Block, block_rows
-from dmlx.data.schemas import is_utf8
+from dmlx.data.schemas import CATEGORICAL, has_mark, is_utf8
 from dmlx.engine.graph import export
 
 _ZONED_YEARS = range(2, 9999)  # Python cannot put a time in a zone beyond these

@@ -6,7 +6,7 @@ floats would round it, or that a tight cluster hides in one cell of its sketch.
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,19 +16,16 @@ from dmlx import engine
 from dmlx.data import sketch as sketches
 from dmlx.data.columns import Column
 from dmlx.data.identity import distinct_values, hashes_of, standard_numbers
-from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.plan import Block
-from dmlx.data.roles import MOST_CLASSES, finite_numbers, labels_of, weights_of
-from dmlx.data.schemas import decimals_as_floats
+from dmlx.data.roles import MAX_CLASSES, finite_numbers, labels_of, weights_of
+from dmlx.data.schemas import CATEGORICAL, decimals_as_floats, has_mark
 from dmlx.data.sketch import Sketch
+from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 
-if TYPE_CHECKING:
-    from dmlx.data.table import Table
-
-MOST_LEVELS = 1_000_000
-MOST_VOCABULARY_BYTES = 2**26
+MAX_LEVELS = 1_000_000
+MAX_VOCABULARY_BYTES = 2**26
 _FEW_ROWS = 2**21
 _MOST_RANKS = 2**16
 _CELLS_A_BIN, _MOST_CELLS = 32, 2**18
@@ -75,13 +72,13 @@ def default_use(field: pa.Field) -> Use:
     return "categorical" if Column.of(field).holds == "text" or has_mark(field, CATEGORICAL) else "ordered"
 
 
-def profile(table: "Table", uses: dict[str, Use], weight: str | None = None, bins: int = 0) -> Profile:
+def profile(table: Table, uses: dict[str, Use], weight: str | None = None, bins: int = 0) -> Profile:
     """The profiles of the columns in `uses`, in that order, with sketches fine enough for `bins` bins."""
     key = ("profile", tuple(uses.items()), weight, bins)
     return table.memo.keep(key, lambda: _profile(table, uses, weight, bins))
 
 
-def _profile(table: "Table", uses: dict[str, Use], weight: str | None, bins: int) -> Profile:
+def _profile(table: Table, uses: dict[str, Use], weight: str | None, bins: int) -> Profile:
     requests = [
         ColumnProfile(Column.of(field), uses[field.name], is_declared=has_mark(field, CATEGORICAL))
         for field in table.schema_of(list(uses))
@@ -111,7 +108,7 @@ def _with_vocabulary(entry: ColumnProfile) -> ColumnProfile:
     return entry._replace(column=column, levels=Levels(column.levels, entry.levels.weight[order]))
 
 
-def _wide_profile(table: "Table", as_floats: ColumnProfile, weight: str | None, bins: int) -> ColumnProfile:
+def _wide_profile(table: Table, as_floats: ColumnProfile, weight: str | None, bins: int) -> ColumnProfile:
     """Profile ordered numbers that neither float64 nor int64 holds. Bins use ranks if floats would merge values."""
     column = replace(as_floats.column, wide=True)
     if bins:
@@ -135,7 +132,7 @@ def _merge_samples(*samples: pa.Array) -> pa.Array:
     return distinct if len(distinct) <= _MOST_RANKS else distinct.take(np.argsort(hashes_of(distinct))[:_MOST_RANKS])
 
 
-def _scan(table: "Table", requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
+def _scan(table: Table, requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
     """A request that already has a sketch asks for the inside of its crowded cells."""
     names = dict.fromkeys([*(request.column.name for request in requests), *([] if weight is None else [weight])])
     # A partial can hold whole vocabularies. In a long table, each task then gives one partial, and takes few.
@@ -222,17 +219,17 @@ def _merge_levels(first: Levels, second: Levels, request: ColumnProfile) -> Leve
 
 def _check_levels(request: ColumnProfile, *distinct: pa.Array) -> None:
     name, count = request.column.name, sum(map(len, distinct))
-    if request.use == "classes" and count > MOST_CLASSES:
+    if request.use == "classes" and count > MAX_CLASSES:
         raise TooManyLevelsError(
-            f"The target column {name!r} has more than {MOST_CLASSES:,} classes. Is this a regression?"
+            f"The target column {name!r} has more than {MAX_CLASSES:,} classes. Is this a regression?"
         )
-    if count > MOST_LEVELS:
+    if count > MAX_LEVELS:
         raise TooManyLevelsError(
-            f"Column {name!r} has more than {MOST_LEVELS:,} different values. If it is an id, drop it."
+            f"Column {name!r} has more than {MAX_LEVELS:,} different values. If it is an id, drop it."
         )
-    if sum(part.nbytes for part in distinct) > MOST_VOCABULARY_BYTES:
+    if sum(part.nbytes for part in distinct) > MAX_VOCABULARY_BYTES:
         raise TooManyLevelsError(
-            f"Column {name!r} has more than {MOST_VOCABULARY_BYTES >> 20} MiB of different values. "
+            f"Column {name!r} has more than {MAX_VOCABULARY_BYTES >> 20} MiB of different values. "
             "If it is an id or free text, drop it."
         )
 

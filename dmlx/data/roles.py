@@ -9,7 +9,7 @@ from dmlx.data.identity import codes_in, comparable
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError
 
-MOST_CLASSES = 2000
+MAX_CLASSES = 2000
 
 
 def weights_of(block: Block, name: str | None) -> np.ndarray | None:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from dmlx.data.files import DataFile
-from dmlx.data.generated import generate_ratings
 from dmlx.data.listing import find_files
 from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.sources import MemorySource, Source
@@ -45,3 +46,33 @@ def sample_source(name: str) -> Source:
     if name not in _SAMPLES:
         raise unknown("sample", name, _SAMPLES)
     return _SAMPLES[name]()
+
+
+_TASTES, _CHOICES = 4, 4
+
+
+def generate_ratings(n_users: int, n_items: int, n_ratings: int, seed: int) -> pa.Table:
+    """`n_ratings` distinct (user, item, rating) rows in random order. They must be at most a tenth of all pairs.
+
+    A rating is 3 + two biases + the product of the user's and the item's tastes + noise, in half stars from 0.5 to 5.
+    Activity and popularity have long tails, and users lean towards items that suit them.
+    """
+    random = np.random.default_rng(seed)
+    users, items = random.standard_normal((n_users, _TASTES + 1)), random.standard_normal((n_items, _TASTES + 1))
+    activity, popularity = random.lognormal(0, 0.8, n_users), random.permutation(1 / (np.arange(n_items) + 30.0))
+
+    def affinity(user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        return np.einsum("...t,...t->...", users[user, 1:], items[item, 1:]) / _TASTES**0.5
+
+    pairs = np.empty(0, np.int64)
+    while (missing := n_ratings - len(pairs)) > 0:
+        size = min(2**20, 2 * missing)
+        user = random.choice(n_users, size, p=activity / activity.sum())
+        offered = random.choice(n_items, (size, _CHOICES), p=popularity / popularity.sum())
+        appeal = 1.5 * affinity(user[:, None], offered) + random.gumbel(size=offered.shape)
+        pairs = np.sort(np.append(pairs, user * n_items + offered[np.arange(size), appeal.argmax(axis=1)]))
+        pairs = pairs[np.append(True, pairs[1:] != pairs[:-1])]
+    user, item = np.divmod(random.permutation(pairs)[:n_ratings], n_items)
+    biases = 0.35 * (users[user, 0] + items[item, 0])
+    liking = 3.0 + biases + 0.7 * affinity(user, item) + 0.4 * random.standard_normal(n_ratings)
+    return pa.table({"user": user, "item": item, "rating": np.clip(np.round(2 * liking) / 2, 0.5, 5)})

@@ -5,16 +5,17 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
+
+# Importing this registers pandas' types with Arrow. Until then, Arrow reads a stored period as a bare number.
+import pandas.core.arrays.arrow.extension_types  # noqa: F401
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.extension_types import unwrapped, unwrapped_type
-from dmlx.data.marks import categorical_names, with_categorical
 from dmlx.errors import DmlxError
 
-MOST_COLUMNS = 100_000
+MAX_COLUMNS = 100_000
 LARGEST_EXACT_FLOAT = 2**53  # beyond it, float64 skips whole numbers
-MOST_DECIMAL128_DIGITS = 38
+MAX_DECIMAL128_DIGITS = 38
 _MOST_DECIMAL_DIGITS = 76
 
 
@@ -112,7 +113,7 @@ def _whole_digits(kind: pa.DataType) -> int:
 def _decimal_type(precision: int, scale: int) -> pa.DataType | None:
     if precision > _MOST_DECIMAL_DIGITS:
         return None
-    return pa.decimal128(precision, scale) if precision <= MOST_DECIMAL128_DIGITS else pa.decimal256(precision, scale)
+    return pa.decimal128(precision, scale) if precision <= MAX_DECIMAL128_DIGITS else pa.decimal256(precision, scale)
 
 
 def exact_type_for(low: int | Decimal, high: int | Decimal, scale: int | None) -> pa.DataType | None:
@@ -124,9 +125,9 @@ def exact_type_for(low: int | Decimal, high: int | Decimal, scale: int | None) -
         return pa.int64()
     if scale == 0 and low >= 0 and high < 2**64:
         return pa.uint64()
-    spare_digits = MOST_DECIMAL128_DIGITS - len(str(max(-int(low), int(high))))
+    spare_digits = MAX_DECIMAL128_DIGITS - len(str(max(-int(low), int(high))))
     scale = max(1, spare_digits) if scale is None else scale
-    return pa.decimal128(MOST_DECIMAL128_DIGITS, scale) if scale <= spare_digits else None
+    return pa.decimal128(MAX_DECIMAL128_DIGITS, scale) if scale <= spare_digits else None
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -139,8 +140,8 @@ def is_number_list(kind: pa.DataType) -> bool:
 
 
 def check_width(n_columns: int, where: object) -> None:
-    if n_columns > MOST_COLUMNS:
-        raise DmlxError(f"There are {n_columns:,} columns in {where}, and the limit is {MOST_COLUMNS:,}.")
+    if n_columns > MAX_COLUMNS:
+        raise DmlxError(f"There are {n_columns:,} columns in {where}, and the limit is {MAX_COLUMNS:,}.")
 
 
 def check_unique(names: Sequence[str], where: object) -> None:
@@ -236,3 +237,83 @@ def is_utf8(values: pa.Array | pa.ChunkedArray) -> bool:
 def nan_to_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """NaN and null both mean missing."""
     return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
+
+
+# The user declared the column categorical, with pandas' ``category`` type.
+CATEGORICAL = b"dmlx.categorical"
+# The target was computed from this column, so it must not be a feature.
+ROLE_SOURCE = b"dmlx.role_source"
+
+
+def has_mark(field: pa.Field, mark: bytes) -> bool:
+    return mark in (field.metadata or {})
+
+
+def with_mark(field: pa.Field, mark: bytes) -> pa.Field:
+    return field.with_metadata({**(field.metadata or {}), mark: b"true"})
+
+
+def categorical_names(schema: pa.Schema) -> set[str]:
+    """Return the columns that are marked as categorical, or that pandas stored from its ``category`` type."""
+    names = {field.name for field in schema if has_mark(field, CATEGORICAL)}
+    try:
+        stored = (schema.pandas_metadata or {}).get("columns", [])
+        return names | {
+            str(column.get("field_name", column.get("name")))
+            for column in stored
+            if column.get("pandas_type") == "categorical"
+        }
+    except (ValueError, TypeError, AttributeError):  # Damaged pandas metadata does not make the rows unreadable.
+        return names
+
+
+def with_categorical(schema: pa.Schema, names: set[str]) -> pa.Schema:
+    """Return `schema` with the columns in `names` marked as categorical."""
+    if not names:
+        return schema
+    return pa.schema([with_mark(field, CATEGORICAL) if field.name in names else field for field in schema])
+
+
+_PERIOD, _INTERVAL, _UUID, _BOOL8 = "pandas.period", "pandas.interval", "arrow.uuid", "arrow.bool8"
+_PLAIN_TYPES = {_PERIOD: pa.timestamp("us"), _INTERVAL: pa.string(), _UUID: pa.string(), _BOOL8: pa.bool_()}
+_UUID_DASH_POSITIONS = [8, 12, 16, 20]
+
+
+def unwrapped_type(extension: pa.BaseExtensionType) -> pa.DataType:
+    """Return the type of the values that `unwrapped` gives."""
+    return _PLAIN_TYPES.get(extension.extension_name, extension.storage_type)
+
+
+def unwrapped(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return a period as the time at which it starts, an interval or a UUID as text, and anything else as stored."""
+    return pa.chunked_array([_unwrapped_chunk(chunk) for chunk in column.chunks], unwrapped_type(column.type))
+
+
+def _unwrapped_chunk(values: pa.ExtensionArray) -> pa.Array:
+    name = values.type.extension_name
+    if name == _UUID:
+        return _uuid_texts(values.storage)
+    if name == _PERIOD:
+        periods = values.type.to_pandas_dtype().__from_arrow__(values)
+        return pa.array(periods.to_timestamp().as_unit("us"), from_pandas=True)
+    if name == _INTERVAL:
+        return _interval_texts(values)
+    return values.storage.cast(unwrapped_type(values.type))
+
+
+def _uuid_texts(stored: pa.FixedSizeBinaryArray) -> pa.Array:
+    content = stored.buffers()[1].slice(16 * stored.offset, 16 * len(stored)).to_pybytes() if len(stored) else b""
+    digits = np.frombuffer(content.hex().encode(), np.uint8).reshape(-1, 32)
+    characters = np.ascontiguousarray(np.insert(digits, _UUID_DASH_POSITIONS, ord("-"), axis=1))
+    texts = pa.array(characters.view("S36").ravel(), pa.binary(), mask=np.asarray(stored.is_null()))
+    return texts.cast(pa.string())
+
+
+def _interval_texts(values: pa.ExtensionArray) -> pa.Array:
+    """Missing intervals are set aside first, since beside them pandas would spell whole numbers as floats."""
+    is_present = np.asarray(values.storage.flatten()[0].is_valid())
+    present = values.filter(is_present)
+    codes, intervals = values.type.to_pandas_dtype().__from_arrow__(present).factorize()
+    positions = np.zeros(len(values), np.int64)
+    positions[is_present] = codes
+    return pa.array(list(map(str, intervals)), pa.string()).take(pa.array(positions, mask=~is_present))

@@ -1,6 +1,6 @@
 """Where a table's rows come from. A source can stream any range of its rows, numbered from 0."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.identity import array_of
-from dmlx.data.marks import with_categorical
-from dmlx.data.schemas import check_width, conform, unify
+from dmlx.data.schemas import check_width, conform, unify, with_categorical
 from dmlx.errors import DmlxError
 
 Stream = tuple[Callable[..., Iterator[pa.Table]], tuple[Any, ...]]  # a function that yields rows, and its arguments
@@ -36,6 +35,37 @@ def overlaps(offsets: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, 
 
 def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def window(tables: Iterable[pa.Table], skip: int, take: int) -> Iterator[pa.Table]:
+    """Yield the `take` rows that follow the first `skip`. No further table is read after the last of them."""
+    if not take:
+        return
+    for table in tables:
+        part = table.slice(min(skip, table.num_rows), take)
+        skip = max(0, skip - table.num_rows)
+        take -= part.num_rows
+        if part.num_rows:
+            yield part
+        if not take:
+            return
+
+
+def recut(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
+    """Yield the same rows in tables of `size` rows, of which the last may be shorter. Nothing is copied."""
+    pending: list[pa.Table] = []
+    n_missing = size
+    for table in tables:
+        while table.num_rows >= n_missing:
+            yield pa.concat_tables([*pending, table.slice(0, n_missing)])
+            table = table.slice(n_missing)
+            pending = []
+            n_missing = size
+        if table.num_rows:
+            pending.append(table)
+            n_missing -= table.num_rows
+    if pending:
+        yield pa.concat_tables(pending)
 
 
 class MemorySource:
@@ -90,8 +120,6 @@ def _read_slices(parts: list[tuple[_Slice, int, int]], schema: pa.Schema) -> Ite
 
 class ComputedSource:
     """Arrow tables that tasks make. If their `sizes` are not known, they are computed now and kept on the workers."""
-
-    origin: object = None  # the table whose very rows these are, if there is one
 
     def __init__(self, parts: Sequence[engine.Task], schema: pa.Schema, sizes: Sequence[int] | None = None) -> None:
         self.schema, self._parts = schema, list(parts)

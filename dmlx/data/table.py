@@ -13,22 +13,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
-from dmlx.data import expressions, output, writing
+from dmlx.data import expressions, output, writer
 from dmlx.data.describe import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
 from dmlx.data.origins import UnknownOrigin, note_origins
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.plan import Plan, Step, block_rows, read_blocks, read_source_batches
+from dmlx.data.plan import (
+    CachedSource,
+    FileSet,
+    Plan,
+    Step,
+    block_rows,
+    max_partition_blocks,
+    read_blocks,
+    read_source_batches,
+)
 from dmlx.data.schemas import check_unique
-from dmlx.data.sources import ComputedSource, Source, offsets_of, overlaps
+from dmlx.data.sources import ComputedSource, Source, offsets_of
+from dmlx.engine import dry_run
 from dmlx.errors import DmlxError, unknown
 from dmlx.rules import whole
 
-_RUN_CELLS = 2**25
-_MOST_BLOCKS_A_RUN = 64
-_KEPT_BYTES_A_RUN = 2**26
-_ROOM_A_HELD_CELL = 128  # bytes
+_MAX_KEPT_PARTITION_BYTES = 2**26
+_VARIABLE_WIDTH_BYTES = 16  # a guess at the size of a text or a list
+_SMALL_TABLE_COPIES = 16  # A table is small if a worker's memory could take it this many times, at 8 bytes a cell.
 
 
 class Table:
@@ -44,7 +53,7 @@ class Table:
         self._row_memo = row_memo  # shared by the tables that have these very rows
 
     @classmethod
-    def from_source(cls, source: Source, foreign_origins: tuple[Any, ...] = ()) -> "Table":
+    def from_source(cls, source: Source, foreign_origins: tuple[FileSet, ...] = ()) -> "Table":
         return cls(Plan(source, foreign_origins=foreign_origins), source.schema, Memo())
 
     @classmethod
@@ -93,7 +102,7 @@ class Table:
 
     def describe(self) -> pd.DataFrame:
         """One row a column: its type and kind, missing values, levels, mean, standard deviation and range."""
-        return self.memo.keep("description", lambda: describe(self)).copy()
+        return self.memo.keep("description", lambda: describe(self.plan, self.schema)).copy()
 
     def to_arrow(self) -> pa.Table:
         """All rows, in this process."""
@@ -106,7 +115,7 @@ class Table:
     def to_dask(self) -> Any:
         """A lazy Dask DataFrame. Integers and booleans get pandas' nullable types."""
         frame = output.to_dask(self.blocks(), self.schema)
-        note_origins(frame, self._origins)
+        note_origins(frame, self.plan.origins)
         return frame
 
     def to_parquet(
@@ -127,13 +136,13 @@ class Table:
         storage_options : dict, optional
             Options for fsspec, such as credentials.
         """
-        writing.to_parquet(self, path, overwrite, storage_options)
+        writer.to_parquet(self.plan, self.schema, path, overwrite, storage_options)
 
     def __len__(self) -> int:
         return int(self.source_batch_offsets()[-1])
 
     def __repr__(self) -> str:
-        size = "filtered" if self._is_filtered else f"{len(self):,} rows"
+        size = "filtered" if self.plan.is_filtered else f"{len(self):,} rows"
         return f"Table({size}; {', '.join(f'{field.name}: {field.type}' for field in self.schema)})"
 
     def _repr_html_(self) -> str:
@@ -161,24 +170,18 @@ class Table:
     @property
     def stored(self) -> ParquetSource | None:
         """The files that the rows come from, if they do."""
-        source = self.plan.source
-        if isinstance(origin := getattr(source, "origin", None), Table):
-            return origin.stored
-        return source if isinstance(source, ParquetSource) else None
+        return self.plan.stored
 
-    @property
-    def _origins(self) -> tuple[Any, ...]:
-        """The sets of files that the rows are known to come from, whichever library read them."""
-        if isinstance(origin := getattr(self.plan.source, "origin", None), Table):
-            return origin._origins
-        return (*self.plan.scored_sources, *self.plan.foreign_origins, *([] if self.stored is None else [self.stored]))
+    def check_target(self, path: PathLike, overwrite: bool) -> None:
+        """Raise the error with which `to_parquet` would refuse the folder `path`, before any work is done."""
+        writer.check_target(path, overwrite, self.plan, self.columns)
 
     def as_outputs_for(self, scored: "Table", needed: Sequence[str] = ()) -> "Table":
         """The same table, marked as a model's outputs for `scored`, so that it is never written over those files.
 
         If the files are not known, they are recognised by their number of rows and the model's `needed` columns.
         """
-        origins, unknowns = scored._origins, scored.plan.scored_unknown
+        origins, unknowns = scored.plan.origins, scored.plan.scored_unknown
         if needed and not origins:
             unknowns += (UnknownOrigin(scored.plan.source.n_rows, tuple(needed)),)
         return Table(replace(self.plan, scored_sources=origins, scored_unknown=unknowns), self.schema, self._row_memo)
@@ -187,17 +190,34 @@ class Table:
         """For messages: " in " and the first file that has `column`, or else all the files. Empty without files."""
         return "" if self.stored is None else f" in {self.stored.place_of(column)}"
 
-    def held(self) -> "Table":
-        """The same rows, read now and kept on the workers. Its pieces are its blocks."""
-        source = ComputedSource(
-            self.blocks().map(attrgetter("rows")).per_partition("table-hold", _concatenate), self.schema
-        )
-        source.origin = self
-        return Table.from_source(source)
+    def cached(self, *, only_if_small: bool = False) -> "Table":
+        """Return the same rows for many passes: in the workers' memory if they fit, and otherwise read in each pass.
 
-    def held_if_small(self) -> "Table":
-        """For a table that many passes will read: `held`, if that takes only a small part of a worker's memory."""
-        return self.held() if len(self) * len(self.schema) * _ROOM_A_HELD_CELL < engine.worker_memory() else self
+        Either way, the source batches of the result are its blocks, so `derive` can take one entry for each block.
+
+        Parameters
+        ----------
+        only_if_small : bool, default False
+            Return this very table unless it takes only a small part of one worker's memory. This leaves the memory
+            budget to the fits that follow, which cache their own encoding of the rows.
+
+        Returns
+        -------
+        Table
+            Its memory is freed when it, and every table made from it, is dropped.
+        """
+        if only_if_small and engine.copies_per_worker(8 * len(self) * len(self.schema)) < _SMALL_TABLE_COPIES:
+            return self
+        n_bytes = len(self) * sum(map(_value_bytes, self.schema.types))
+        if dry_run.is_on():  # caching would end the dry run before the fits that read this table are checked
+            blocks = None
+        elif engine.fits_in_cache(n_bytes):
+            blocks = engine.cache(self.blocks().map(attrgetter("rows")), "table-cache", n_bytes)
+        else:
+            # Caching a part of the rows would leave no memory for the fits that read them.
+            engine.report_note("Plan: the table does not fit in the workers' memory, so each fit reads it again.")
+            blocks = None
+        return Table.from_source(CachedSource(self.plan, self.schema, self.source_batch_offsets(), blocks))
 
     def unused_name(self, stem: str) -> str:
         """A name for a working column that hides none of the user's."""
@@ -236,33 +256,31 @@ class Table:
         self,
         columns: Sequence[str] | None = None,
         max_blocks: int | None = None,
-        kept_a_row: int = 0,
+        kept_bytes_per_row: int = 0,
         aligned: bool = False,
     ) -> engine.Blocks:
         """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else.
 
-        Runs are shorter if the task that consumes one keeps much: `kept_a_row` bytes for each row. `aligned` runs
+        Runs are shorter if their tasks keep `kept_bytes_per_row` bytes for each row. `aligned` runs
         are whole subtrees of a reduction, so each gives one partial, but they share the work less evenly.
         """
         schema = self.schema if columns is None else self.schema_of(columns)
-        size, offsets, runs = block_rows(len(schema)), self.source_batch_offsets(), []
-        most = min(max_blocks or _max_blocks(size, len(schema)), _KEPT_BYTES_A_RUN // max(1, size * kept_a_row))
-        cuts = engine.split_into_partitions(max(1, -(-len(self) // size)), max(1, most))
-        for run in _aligned(cuts) if aligned else cuts:
-            rows = range(run.start * size, min(len(self), run.stop * size))
-            parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
-            pieces = self.plan.read(range(parts[0][0], parts[-1][0] + 1), schema.names)
-            runs.append(engine.Partition(run.start, read_blocks, (pieces, parts[0][1], rows, size, schema)))
-        return engine.Blocks(runs)
+        size = block_rows(len(schema))
+        offsets = self.source_batch_offsets()
+        n_rows = int(offsets[-1])
+        max_blocks = max_blocks or max_partition_blocks(size, len(schema))
+        max_blocks = min(max_blocks, _MAX_KEPT_PARTITION_BYTES // max(1, size * kept_bytes_per_row))
+        ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max(1, max_blocks))
+        partitions = []
+        for numbers in _aligned(ranges) if aligned else ranges:
+            rows = range(numbers.start * size, min(n_rows, numbers.stop * size))
+            read_args, skip = self.plan.read_rows(rows, offsets, schema.names)
+            partitions.append(engine.Partition(numbers.start, read_blocks, (read_args, skip, rows, size, schema)))
+        return engine.Blocks(partitions)
 
     def source_batches(self, columns: Sequence[str]) -> engine.Blocks:
         """Arrow tables of `columns`. Unlike blocks they need no counting pass, and are shorter where lists are long."""
-        runs = engine.split_into_partitions(
-            max(1, self.plan.n_source_batches), _max_blocks(self.plan.source_batch_rows, len(columns))
-        )
-        return engine.Blocks(
-            [engine.Partition(run.start, read_source_batches, self.plan.read(run, columns)) for run in runs]
-        )
+        return self.plan.source_batches(columns)
 
     def per_source_batch(
         self, name: str, function: Callable[..., Any], columns: Sequence[str], *args: Any
@@ -275,7 +293,7 @@ class Table:
 
     def source_batch_offsets(self) -> np.ndarray:
         """The number of each piece's first row, and last the table's length. After a filter this costs one pass."""
-        if self._is_filtered:
+        if self.plan.is_filtered:
             return self._row_memo.keep("offsets", lambda: offsets_of(self.per_source_batch("table-count", len, [])))
         return np.minimum(
             np.arange(self.plan.n_source_batches + 1) * self.plan.source_batch_rows, self.plan.source.n_rows
@@ -293,10 +311,6 @@ class Table:
                     source = source.where(part.columns, part)
         return Table(replace(self.plan, source=source), self.schema, Memo())
 
-    @property
-    def _is_filtered(self) -> bool:
-        return any(step.makes is None for step in self.plan.steps)
-
 
 def _as_list(columns: str | Sequence[str]) -> list[str]:
     return [columns] if isinstance(columns, str) else list(columns)
@@ -306,8 +320,9 @@ def _as_entries(per_source_batch: Sequence[Any] | np.ndarray | None) -> Sequence
     return per_source_batch.tolist() if isinstance(per_source_batch, np.ndarray) else per_source_batch
 
 
-def _max_blocks(rows: int, n_columns: int) -> int:
-    return min(_MOST_BLOCKS_A_RUN, max(1, _RUN_CELLS // (rows * max(1, n_columns))))
+def _value_bytes(kind: pa.DataType) -> float:
+    has_fixed_width = pa.types.is_primitive(kind) or pa.types.is_fixed_size_binary(kind)
+    return kind.bit_width / 8 if has_fixed_width else _VARIABLE_WIDTH_BYTES
 
 
 def _aligned(runs: list[range]) -> list[range]:

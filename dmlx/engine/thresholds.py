@@ -38,6 +38,7 @@ class Tuning:
     graphs_per_history_trim: int = 500  # how often it is made to forget the older ones
 
     # Reading and profiling tables
+    max_blocks_per_read: int = 64  # of a table, in one task
 
     # Sampling
 

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs, Roles
-from dmlx.data.grouping import row_bytes, with_placed
+from dmlx.data.groups import row_bytes, with_placed
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
@@ -70,7 +70,7 @@ def permutation_importance(
                 f"permutation_importance needs one score, and {scoring!r} gives several. "
                 "Name one metric, and its class with pos_label."
             )
-        inputs = replace(inputs, table=inputs.table.held_if_small())
+        inputs = replace(inputs, table=inputs.table.cached(only_if_small=True))
         intact = scorer.assess(model, inputs)
         columns = model.input_columns
         copies = [inputs.table.unused_name(f"shuffled {name}") for name in columns]
@@ -105,7 +105,7 @@ def _score_swapped(model: Any, scorer: Scorer, roles: Any, kept: list[str], tabl
 
 
 def _beside_shuffled(table: Table, columns: list[str], copies: list[str], key: int) -> Table:
-    moved = table.blocks(columns, kept_a_row=row_bytes(len(columns))).map(_with_new_places, key, len(table))
+    moved = table.blocks(columns, kept_bytes_per_row=row_bytes(len(columns))).map(_with_new_places, key, len(table))
     return with_placed(table, pa.schema(zip(copies, table.schema_of(columns).types, strict=True)), moved)
 
 

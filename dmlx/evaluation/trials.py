@@ -17,7 +17,7 @@ from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.dataset import Inputs
-from dmlx.data.memo import HoldingMemo
+from dmlx.data.memo import Memo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, RunError
 from dmlx.evaluation.scorer import Assessment, Scorer
@@ -188,8 +188,8 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
     with engine.span(f"fold {job.number + 1}"):
         train, test = _sides_of(table, job)
         if len(job.trials) > 1:
-            train, test = (replace(side, table=side.table.held_if_small()) for side in (train, test))
-            train.table.memo = HoldingMemo()
+            train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
+            train.table.memo = Memo(keeps_last_shared=True)
         return engine.run_concurrently(
             [partial(_attempt, trial, train, test, job) for trial in job.trials], _MODELS_AT_ONCE
         )

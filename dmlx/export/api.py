@@ -7,7 +7,7 @@ import numpy as np
 
 from dmlx.data.files import PathLike
 from dmlx.data.inputs import as_table, has_column_names
-from dmlx.data.publishing import new_file
+from dmlx.data.publication import new_file
 from dmlx.errors import DmlxError
 from dmlx.export.signature import exportable, inputs_of
 from dmlx.models.inference import feature_table

@@ -71,7 +71,7 @@ class NumericArguments:
     def blocks(self, task: ScoringTask, units: str | None = None) -> engine.Blocks:
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
         args = (self.truth, self._outputs_by_class(task), self.weight, task)
-        return self.table.blocks(list(names), kept_a_row=task.bytes_per_row).map(
+        return self.table.blocks(list(names), kept_bytes_per_row=task.bytes_per_row).map(
             _with_units, self._scored, units, *args
         )
 

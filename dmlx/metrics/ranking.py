@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.groups import Groups, grouped_blocks
 from dmlx.data.inputs import is_lazy, with_roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import finite_numbers, labels_of, weights_of

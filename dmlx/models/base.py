@@ -244,7 +244,9 @@ class Supervised(Estimator):
     def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
         """The model's predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
         table, roles = self._table_to_score(inputs, task)
-        return table.blocks(kept_a_row=task.bytes_per_row).map(score_block, engine.broadcast("model", self), roles)
+        return table.blocks(kept_bytes_per_row=task.bytes_per_row).map(
+            score_block, engine.broadcast("model", self), roles
+        )
 
     def _table_to_score(self, inputs: Inputs, task: ScoringTask) -> tuple[Table, Roles]:
         roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)

@@ -117,7 +117,9 @@ def per_row(model: FittedModel, method: str, X: Any) -> Any:
     shipped = engine.broadcast("model", model)
     if is_lazy(X):
         like = getattr(model, method)(table.schema.empty_table())
-        arrays = table.blocks(kept_a_row=like.itemsize * math.prod(like.shape[1:])).map(_call_on_block, shipped, method)
+        arrays = table.blocks(kept_bytes_per_row=like.itemsize * math.prod(like.shape[1:])).map(
+            _call_on_block, shipped, method
+        )
         return to_dask_array(arrays, len(table), len(columns), like, "predict")
     with engine.inline():
         rows = table.to_arrow()

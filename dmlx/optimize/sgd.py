@@ -98,7 +98,7 @@ class Trainer:
         n_buckets = replicas * _n_rounds(n_rows, problem.terms_a_row, replicas)
         keep = reserve(n_rows * row_bytes)
         # A run's rows spill as one result, and come back twice their size for a moment.
-        blocks = data.table.blocks(data.column_names, kept_a_row=row_bytes if keep.spills else 0)
+        blocks = data.table.blocks(data.column_names, kept_bytes_per_row=row_bytes if keep.spills else 0)
         dealt = blocks.map(_deal, reader, problem.design.shifts, n_buckets, recipe.seed, visit_weight).map(keep)
         dealt = engine.Blocks(
             [engine.Partition(run.first, _then_release, (run.produce, run.args)) for run in dealt.partitions]

@@ -19,7 +19,7 @@ from dmlx import names
 from dmlx.data.archive import Archive, write_archive
 from dmlx.data.files import PathLike, details_of, locate, storage_errors
 from dmlx.data.identity import array_of, from_ipc, to_ipc
-from dmlx.data.publishing import new_file
+from dmlx.data.publication import new_file
 from dmlx.data.records import RECORDS
 from dmlx.errors import DmlxError, MissingPathError, without_credentials
 from dmlx.models.base import Estimator, is_state

@@ -17,8 +17,8 @@ from sklearn.base import BaseEstimator
 from dmlx import engine
 from dmlx.data.files import storage_errors
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.publishing import remove_folder, whole_file
-from dmlx.data.sources import ComputedSource
+from dmlx.data.plan import CachedSource
+from dmlx.data.publication import remove_folder, whole_file
 from dmlx.data.table import Table
 from dmlx.pipeline.entries import decode, encode
 
@@ -118,5 +118,5 @@ class _Digester(cloudpickle.Pickler):
             return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()]
         if isinstance(value, pa.Array):
             return [value.type, value.to_pylist()]
-        # Held rows are cut to suit the cluster, so they go by where they came from.
-        return [value.origin] if isinstance(value, ComputedSource) and value.origin is not None else None
+        # Cached rows are partitioned to suit the cluster, so they go by the plan that they came from.
+        return [value.plan, value.schema] if isinstance(value, CachedSource) else None

@@ -21,7 +21,7 @@ from typing import Any
 import dmlx
 from dmlx import engine, names
 from dmlx.data.files import PathLike, locate, storage_errors, with_retries
-from dmlx.data.publishing import (
+from dmlx.data.publication import (
     Changes,
     Destination,
     finish_abandoned,
@@ -29,7 +29,7 @@ from dmlx.data.publishing import (
     publish,
     remove_folder,
 )
-from dmlx.data.writing import check_outside
+from dmlx.data.writer import check_outside
 from dmlx.errors import DmlxError, OutputExistsError, RunError, without_credentials
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole

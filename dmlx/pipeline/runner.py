@@ -104,7 +104,9 @@ def _look_for_leaks(run: Run) -> list[Concern]:
 
 def _with_held_tables(run: Run) -> Run:
     """Every fold of every model makes several passes, so a small table is read, filtered and derived only once."""
-    held = {table: table.held_if_small() for table in dict.fromkeys(s.inputs.table for s in run.models.values())}
+    held = {
+        table: table.cached(only_if_small=True) for table in dict.fromkeys(s.inputs.table for s in run.models.values())
+    }
     inputs = {name: replace(setup.inputs, table=held[setup.inputs.table]) for name, setup in run.models.items()}
     return replace(run, models={name: setup._replace(inputs=inputs[name]) for name, setup in run.models.items()})
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import Column
-from dmlx.data.grouping import Groups, grouped_blocks, key_hashes
+from dmlx.data.groups import Groups, grouped_blocks, key_hashes
 from dmlx.data.plan import Block
 from dmlx.data.profile import TooManyLevelsError, profile
 from dmlx.data.sketch import Sketch, merge_sketches, sketch_of

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.grouping import key_hashes, row_bytes
+from dmlx.data.groups import key_hashes, row_bytes
 from dmlx.data.plan import Block
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.sources import offsets_of

@@ -64,18 +64,18 @@ class TestLimits:
             with pytest.raises(dmlx.DmlxError, match=words):
                 dmlx.DecisionTreeClassifier().fit(np.zeros((2001, 1)), target)
 
-    @pytest.mark.parametrize(("limit", "words"), [("MOST_LEVELS", "values"), ("MOST_VOCABULARY_BYTES", "MiB")])
+    @pytest.mark.parametrize(("limit", "words"), [("MAX_LEVELS", "values"), ("MAX_VOCABULARY_BYTES", "MiB")])
     def test_categories(self, monkeypatch, limit, words):
         monkeypatch.setattr(profile, limit, 1000)
         with pytest.raises(dmlx.DmlxError, match=f"'id' has more than .*{words}.*drop it"):
             dmlx.DecisionTreeRegressor().fit(pa.table({"id": list(map(str, range(1001))), "y": range(1001)}), "y")
 
     def test_columns(self, tmp_path, monkeypatch):
-        too_wide = np.zeros((2, schemas.MOST_COLUMNS + 1))
+        too_wide = np.zeros((2, schemas.MAX_COLUMNS + 1))
         for data in (too_wide, pa.table({"embedding": too_wide.tolist()})):
             with pytest.raises(dmlx.DmlxError, match=r"100,001 columns in .*, and the limit is 100,000"):
                 dmlx.KMeans(1).fit(data)
-        monkeypatch.setattr(schemas, "MOST_COLUMNS", 3)
+        monkeypatch.setattr(schemas, "MAX_COLUMNS", 3)
         pq.write_table(ROWS.slice(0, 1), tmp_path / "p")
         with pytest.raises(dmlx.DmlxError, match=f"9 columns in {tmp_path}/p"):
             dmlx.read_parquet(tmp_path)

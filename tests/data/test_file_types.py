@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data.marks import categorical_names
-from dmlx.data.parquet import file_types, scanning
+from dmlx.data.parquet import reader as scanning
+from dmlx.data.parquet import source as file_types
+from dmlx.data.schemas import categorical_names
 from tests.data.test_parquet import read
 
 BIG = 2**60
@@ -151,7 +152,7 @@ class TestDamage:
         damage(tmp_path / "0.parquet", b"\x26\x08\x1c", b"\x26\x0c\x1c")
         program = f"""
 import contextlib, dmlx, pyarrow
-from dmlx.data.parquet import scanning
+from dmlx.data.parquet import reader as scanning
 for scanning._BUFFER_BYTES in (1024, 2**18):
     with contextlib.suppress(dmlx.DmlxError):
         print(dmlx.read_parquet({str(tmp_path)!r}).to_arrow())

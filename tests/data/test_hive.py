@@ -95,7 +95,7 @@ class TestScoring:
         model = dmlx.DecisionTreeRegressor().fit(lake_of(tmp_path, spellings), "y")
         for number, text in enumerate(spellings):
             folder = f"{tmp_path}/k={text}"
-            for data in (folder, [folder], f"{folder}/*", f"{folder}/in/p", dmlx.read_parquet([folder]).held()):
+            for data in (folder, [folder], f"{folder}/*", f"{folder}/in/p", dmlx.read_parquet([folder]).cached()):
                 assert predictions(model, data) == {"prediction": [number] * 2}
 
     def test_padded_keys_are_numbers_for_a_model_that_learned_numbers_but_are_kept_as_spelt(self, tmp_path):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dmlx
 from dmlx.data import profile
 from dmlx.data.columns import Column
-from dmlx.data.grouping import grouped_blocks
+from dmlx.data.groups import grouped_blocks
 from dmlx.data.identity import codes_in, hashes_of, label_texts, position_of, union
 from dmlx.errors import UnseenCategoryWarning
 

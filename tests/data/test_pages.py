@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data import plan, table
-from dmlx.data.parquet import opening, scanning
+from dmlx.data import plan
+from dmlx.data.parquet import handles as opening
+from dmlx.data.parquet import reader as scanning
 from dmlx.data.parquet import source as parquet
 from tests.helpers import mixed_table
 
@@ -44,11 +45,11 @@ WRITERS = {
 
 
 @pytest.fixture(autouse=True)
-def short_runs(monkeypatch):
+def short_runs(monkeypatch, tune):
     """Twelve runs of a thousand rows."""
     monkeypatch.setattr(parquet, "_MOST_CELLS_SKIPPED", 0)
     monkeypatch.setattr(plan.Plan, "source_batch_rows", 1000)
-    monkeypatch.setattr(table, "_MOST_BLOCKS_A_RUN", 1)
+    tune(max_blocks_per_read=1)
 
 
 def in_pieces(rows):

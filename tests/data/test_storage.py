@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data.parquet import opening, scanning
+from dmlx.data.parquet import handles as opening
+from dmlx.data.parquet import reader as scanning
 from dmlx.errors import RunError
 from tests.helpers import FEATURES, mixed_table, model_bytes
 

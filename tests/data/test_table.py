@@ -9,7 +9,7 @@ import pytest
 
 import dmlx
 from dmlx import engine
-from dmlx.data.grouping import grouped_blocks
+from dmlx.data.groups import grouped_blocks
 from dmlx.data.inputs import with_roles
 from tests.helpers import mixed_table, write_parts
 

@@ -221,7 +221,7 @@ class TestMessages:
     def test_a_nested_feature(self, tmp_path):
         write(tmp_path, {"1": THIRDS[0], "2": THIRDS[1].append_column("home", [[{"zip": 1}] * 200])})
         with pytest.raises(dmlx.DmlxError, match=f"'home' in {tmp_path}/2 is struct"):
-            models(dmlx.read_parquet(tmp_path).held())
+            models(dmlx.read_parquet(tmp_path).cached())
 
     def test_a_feature_missing_at_prediction(self, tmp_path):
         model = dmlx.DecisionTreeClassifier().fit(CLEAN, "label")

@@ -223,8 +223,8 @@ def test_other_parameters_or_rows_never_read_a_journal(tmp_path):
     others = [dmlx.as_table(mixed_table(50, seed=1)), dmlx.KMeans(2), dmlx.KMeans(3)]
     assert len({store.digest(value) for value in [*tables, *others]}) == 8
     with dask.config.set(num_workers=1):
-        alone = store.digest(table.filter("age > 30").held())
-    assert alone == store.digest(dmlx.as_table(mixed_table(50)).filter("age > 30").held())
+        alone = store.digest(table.filter("age > 30").cached())
+    assert alone == store.digest(dmlx.as_table(mixed_table(50)).filter("age > 30").cached())
 
 
 def test_a_journal_does_not_depend_on_the_number_of_threads():

@@ -12,10 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dmlx.data.files import DataFile, Version, concurrently
-from dmlx.data.marks import categorical_names, with_categorical
+from dmlx.data.parquet.handles import OpenFile, changed, opened, version_of
 from dmlx.data.parquet.hive import keys_in
-from dmlx.data.parquet.opening import OpenFile, changed, opened, version_of
-from dmlx.data.schemas import plain_type, without_pandas_index
+from dmlx.data.schemas import categorical_names, plain_type, with_categorical, without_pandas_index
 from dmlx.errors import DmlxError
 
 _MAGIC = b"PAR1"

@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.schemas import MOST_DECIMAL128_DIGITS
+from dmlx.data.schemas import MAX_DECIMAL128_DIGITS
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _SQL_NULL = "NULL"  # as older DuckDB spells it. Among text, it is text.
@@ -114,7 +114,7 @@ def _decimals(spellings: list[str]) -> pa.Array | None:
         return None
     scale = scales.pop()
     precision = max(18, scale, *(len(number.as_tuple().digits) for number in numbers))
-    return pa.array(numbers, pa.decimal128(precision, scale)) if precision <= MOST_DECIMAL128_DIGITS else None
+    return pa.array(numbers, pa.decimal128(precision, scale)) if precision <= MAX_DECIMAL128_DIGITS else None
 
 
 def _cast_to_first(spellings: list[str], types: list[pa.DataType]) -> pa.Array | None:

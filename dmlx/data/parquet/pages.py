@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from dmlx.data.files import concurrently
 from dmlx.data.parquet.footers import Snapshot, byte_range, leaves_of, parquet_file, reopened
-from dmlx.data.parquet.opening import OpenFile, View
+from dmlx.data.parquet.handles import OpenFile, View
 from dmlx.data.parquet.thrift import Cursor
 
 # Field numbers in the format's FileMetaData, RowGroup, ColumnChunk, OffsetIndex and PageLocation ...

@@ -13,7 +13,7 @@ from sklearn.base import clone
 from dmlx import engine
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Inputs
-from dmlx.data.grouping import Groups, grouped_blocks, key_hashes
+from dmlx.data.groups import Groups, grouped_blocks, key_hashes
 from dmlx.data.identity import array_of, position_of
 from dmlx.data.output import concatenate, to_pandas
 from dmlx.data.plan import Block
@@ -219,7 +219,7 @@ class Quantiles(Statistic):
         _require_numbers(table, [self.column])
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: ResampleDesign) -> Replicates:
-        blocks = table.blocks([self.column, unit], kept_a_row=BYTES_PER_ROW).map(_ranked, self.column, unit)
+        blocks = table.blocks([self.column, unit], kept_bytes_per_row=BYTES_PER_ROW).map(_ranked, self.column, unit)
         walk = partial(walk_quantiles, shares=list(self.shares.values()))
         return Replicates(list(self.shares), resampled_ranks(blocks, draws, walk, len(table))[:, :, 0])
 

@@ -17,7 +17,6 @@ from dmlx.data.dataset import BINS, Dataset, Inputs, Roles
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.models.base import Classifier, Supervised
-from dmlx.models.ensemble.tables import for_many_passes
 from dmlx.models.jobs import MOST_AT_ONCE, is_small, reseeded, run_jobs
 from dmlx.models.nesting import holds_out_rows
 from dmlx.models.trees.binning import Binner, fit_binner
@@ -107,7 +106,7 @@ def fit_concurrently(
     n_written, n_left = len(members), len(jobs) - len(members)
     is_read_often = n_left > wave if in_tasks else recipe.is_binned and n_left > 0
     if is_read_often:
-        table = for_many_passes(table)
+        table = table.cached()
     while waiting := jobs[len(members) : len(members) + wave]:
         members += run_jobs("member-fit", table, fit, waiting, in_tasks=in_tasks, at_once=at_once)
         if journal.is_due:

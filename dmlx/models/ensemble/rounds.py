@@ -25,7 +25,6 @@ from dmlx.data.table import Table
 from dmlx.engine.caching import reserve
 from dmlx.models.ensemble.draws import deal, weighted_counts
 from dmlx.models.ensemble.members import Recipe, votes_of
-from dmlx.models.ensemble.tables import for_many_passes
 from dmlx.models.jobs import is_small, run_jobs
 from dmlx.sampling.streams import stream_key
 
@@ -59,7 +58,7 @@ def boost(data: Dataset, settings: Settings, n_rounds: int) -> tuple[list[Round]
     recipe, n_rows = settings.recipe, len(data.table)
     is_quick_tree = recipe.is_one_tree and n_rows <= _MOST_ROWS_IN_A_TASK and recipe.fits_at_once(n_rows) > 0
     in_tasks, record = is_small(data.table) or is_quick_tree, _Record()
-    rounds, table = list(record.earlier), for_many_passes(recipe.training_table(data))
+    rounds, table = list(record.earlier), recipe.training_table(data).cached()
     longest = min(_LONGEST_STINT, max(_SHORTEST_STINT, _RESULTS_A_STINT // len(table.blocks().partitions)))
     while len(rounds) < n_rounds:
         stop = min(n_rounds, len(rounds) + min(longest, max(_FIRST_STINT, len(rounds))))

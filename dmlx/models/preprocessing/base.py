@@ -14,9 +14,9 @@ from dmlx import engine, rules
 from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset, Inputs, Roles, feature_uses, load_roles
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
-from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.output import to_pandas
 from dmlx.data.profile import ColumnProfile, Use
+from dmlx.data.schemas import CATEGORICAL, has_mark
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.base import Estimator

@@ -16,9 +16,8 @@ from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Inputs, load_roles
 from dmlx.data.embeddings import element_names, embeddings_among
 from dmlx.data.inputs import as_table, has_column_names, with_roles
-from dmlx.data.marks import ROLE_SOURCE, has_mark
 from dmlx.data.profile import profile
-from dmlx.data.schemas import LARGEST_EXACT_FLOAT, decimals_as_floats, is_number, nan_to_null
+from dmlx.data.schemas import LARGEST_EXACT_FLOAT, ROLE_SOURCE, decimals_as_floats, has_mark, is_number, nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.inference import feature_table

@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
 from dmlx.data.dataset import Dataset, Inputs, load_roles
-from dmlx.data.grouping import Groups, grouped_blocks, row_bytes
+from dmlx.data.groups import Groups, grouped_blocks, row_bytes
 from dmlx.data.table import Table
 from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError

@@ -16,7 +16,7 @@ from scipy.special import ndtri
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset
 from dmlx.data.encoding import Encoding, Terms, fit_encoding
-from dmlx.data.grouping import row_bytes
+from dmlx.data.groups import row_bytes
 from dmlx.data.weighting import typical_weight_ratio, with_level_shares
 from dmlx.engine.caching import reserve
 from dmlx.engine.replay import Replay

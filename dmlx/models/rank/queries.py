@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.dataset import Dataset
-from dmlx.data.grouping import Groups, grouped_blocks
+from dmlx.data.groups import Groups, grouped_blocks
 from dmlx.jit import helper, kernel
 from dmlx.metrics.ranking import QueryRoles
 from dmlx.metrics.ranking_queries import gains, ideal_dcg, query_of_rows, rank_rows, sum_by_query

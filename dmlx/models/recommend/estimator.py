@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Dataset, Inputs, Roles
-from dmlx.data.grouping import grouped_blocks, with_placed
+from dmlx.data.groups import grouped_blocks, with_placed
 from dmlx.data.inputs import as_table, has_column_names, is_lazy, one_column
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block

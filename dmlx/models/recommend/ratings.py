@@ -91,7 +91,7 @@ def find_ids(table: Table, columns: Columns) -> list[tuple[Ids, np.ndarray]]:
     """The users and the items, each with their numbers of rows. This checks every value that a fit reads."""
     if not len(table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
-    runs = table.blocks(columns.names, kept_a_row=_BYTES_TO_TALLY).by_partition(_tally_run, columns)
+    runs = table.blocks(columns.names, kept_bytes_per_row=_BYTES_TO_TALLY).by_partition(_tally_run, columns)
     found = engine.compute_one(runs.reduce("ratings-ids", _merge_sides, _sorted_ids, fan_in=4))
     if not len(found[0][0]):
         raise DmlxError(f"Every amount in {columns.value!r} is zero, so there is nothing to fit on.")
@@ -111,7 +111,10 @@ def load_ratings(table: Table, columns: Columns, ids: list[tuple[Ids, np.ndarray
     (users, user_rows), (items, item_rows) = ids
     n_shards = engine.cores() * -(-len(table) // (_SHARD_RATINGS * engine.cores()))
     user_edges, item_edges = even_edges(user_rows, n_shards), even_edges(item_rows, n_shards)
-    blocks, spill = table.blocks(columns.names, kept_a_row=BYTES_AN_ENTRY), reserve(3 * BYTES_AN_ENTRY * len(table))
+    blocks, spill = (
+        table.blocks(columns.names, kept_bytes_per_row=BYTES_AN_ENTRY),
+        reserve(3 * BYTES_AN_ENTRY * len(table)),
+    )
     dealt = blocks.map(_deal, columns, engine.broadcast("ratings-ids", (users, items)), user_edges)
     by_user = _gather("ratings-by-user", dealt, user_edges, spill, _user_shard, len(items), not columns.is_implicit)
     runs = [engine.Partition(at, _turn, (node, user_edges[at], item_edges)) for at, node in enumerate(by_user.nodes)]

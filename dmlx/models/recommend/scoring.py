@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
-from dmlx.data.grouping import Groups
+from dmlx.data.groups import Groups
 from dmlx.data.plan import Block
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.grouping import Groups
+from dmlx.data.groups import Groups
 from dmlx.data.plan import Block
 from dmlx.data.records import stored
 from dmlx.data.sources import offsets_of, overlaps

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from dmlx import engine
 from dmlx.data.columns import holds
 from dmlx.data.identity import label_texts
-from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.profile import Levels, profile
+from dmlx.data.schemas import CATEGORICAL, has_mark
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, RunError
 from dmlx.pipeline.advice import identifiers

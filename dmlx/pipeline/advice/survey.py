@@ -18,11 +18,10 @@ from scipy.stats import rankdata
 
 from dmlx import engine
 from dmlx.data.columns import Column, codes_in, holds
-from dmlx.data.marks import CATEGORICAL, has_mark
 from dmlx.data.plan import Block
-from dmlx.data.profile import MOST_LEVELS, MOST_VOCABULARY_BYTES, Levels, TooManyLevelsError, profile
+from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, Levels, TooManyLevelsError, profile
 from dmlx.data.roles import class_codes
-from dmlx.data.schemas import nan_to_null
+from dmlx.data.schemas import CATEGORICAL, has_mark, nan_to_null
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.trees.layout import MAX_BINS
@@ -337,8 +336,8 @@ class _Judge:
         """The profile is asked only where the column may be near its limits."""
         n_levels = self.levels.get(name, 0)
         longest = (pc.max(pc.binary_length(values)).as_py() or 0) if holds(values.type) == "text" else 0
-        may_be_long = longest >= _LONGEST_TEXT or 2 * n_levels * longest > MOST_VOCABULARY_BYTES
-        if n_levels < _ESTIMATE_MARGIN * MOST_LEVELS and not may_be_long:
+        may_be_long = longest >= _LONGEST_TEXT or 2 * n_levels * longest > MAX_VOCABULARY_BYTES
+        if n_levels < _ESTIMATE_MARGIN * MAX_LEVELS and not may_be_long:
             return True
         try:
             self._exact_levels(name)

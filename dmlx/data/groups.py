@@ -39,7 +39,7 @@ def grouped_blocks(
     """
     names = list(dict.fromkeys([key, *columns]))
     n_buckets, size = max(1, -(-len(table) // block_rows(len(names)))), row_bytes(len(names))
-    dealt = table.blocks(names, kept_a_row=size).map(_deal, key, role, n_buckets)
+    dealt = table.blocks(names, kept_bytes_per_row=size).map(_deal, key, role, n_buckets)
     runs = engine.split_into_partitions(n_buckets, 1 if singly else _max_blocks(block_rows(len(names)), size))
     return dealt.shuffle_rows("table-group", runs, reserve(len(table) * size)).map(_gather, key)
 

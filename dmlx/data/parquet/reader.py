@@ -16,11 +16,10 @@ from dmlx.data.parquet.footers import (
     parquet_file,
     reopened,
 )
-from dmlx.data.parquet.opening import OpenFile
+from dmlx.data.parquet.handles import OpenFile
 from dmlx.data.parquet.pages import Pages, check_first_page, rotated
-from dmlx.data.plan import recut, window
 from dmlx.data.schemas import conform
-from dmlx.data.sources import offsets_of, overlaps
+from dmlx.data.sources import offsets_of, overlaps, recut, window
 from dmlx.errors import DmlxError, RunError
 
 _BATCH_CELLS = 2**22

@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,12 +25,10 @@ from dmlx.data.files import (
     make_folder,
     storage_errors,
 )
-from dmlx.data.listing import is_data, refuse_table_formats
-from dmlx.data.origins import ForeignFiles
+from dmlx.data.listing import STREAMING_LOG, is_data, refuse_table_formats
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.parquet.streaming_log import STREAMING_LOG
-from dmlx.data.plan import recut
-from dmlx.data.publishing import (
+from dmlx.data.plan import FileSet, Plan
+from dmlx.data.publication import (
     Changes,
     Destination,
     finish_abandoned,
@@ -40,30 +38,27 @@ from dmlx.data.publishing import (
     remove_folder,
     write_stamp,
 )
+from dmlx.data.sources import recut
 from dmlx.errors import DmlxError, OutputExistsError, RunError
-
-if TYPE_CHECKING:
-    from dmlx.data.table import Table
 
 _STAGING_PREFIX = ".writing-"
 _SUMMARIES = ("_metadata", "_common_metadata")  # other readers would look in vain for the files that these list
 
 
-def to_parquet(table: "Table", path: PathLike, overwrite: bool, options: dict[str, Any] | None) -> None:
-    """Write `table` to the folder `path`, which afterwards holds all of its old rows or all of the new ones."""
+def to_parquet(plan: Plan, schema: pa.Schema, path: PathLike, overwrite: bool, options: dict[str, Any] | None) -> None:
+    """Write the plan's rows to the folder `path`, which afterwards has all of its old rows or all of the new ones."""
     filesystem, folder = locate(path, options)
     destination = Destination.of_folder(filesystem, folder, path)
     staging = f"{destination.folder}/{_STAGING_PREFIX}{uuid.uuid4().hex}"
     with storage_errors("write to", path, filesystem):
-        old_files = _files_to_replace(table, destination, overwrite)
+        old_files = _files_to_replace(destination, overwrite, plan, schema.names)
         is_new = not filesystem.exists(folder)
         try:
             make_folder(filesystem, staging)
             target = DataFile(filesystem, staging, "")
-            pieces = table.source_batches(table.columns)
-            written = engine.compute(
-                pieces.per_partition("table-write", _write, table.plan.source_batch_rows, table.schema, target)
-            )
+            batches = plan.source_batches(schema.names)
+            tasks = batches.per_partition("table-write", _write, plan.source_batch_rows, schema, target)
+            written = engine.compute(tasks)
             publish(destination, lambda: _changes(destination, old_files, written))
         except BaseException as error:
             is_overtaken = False
@@ -79,14 +74,14 @@ def to_parquet(table: "Table", path: PathLike, overwrite: bool, options: dict[st
             raise
 
 
-def check_target(path: PathLike, overwrite: bool, table: "Table | None") -> None:
-    """Refuse what ``table.to_parquet(path, overwrite=overwrite)`` would refuse, before any work is done."""
+def check_target(path: PathLike, overwrite: bool, plan: Plan | None = None, columns: Sequence[str] = ()) -> None:
+    """Refuse what `to_parquet` would refuse, before any work is done. Without a plan, check only the folder."""
     filesystem, folder = locate(path)
     with storage_errors("write to", path, filesystem):
-        _files_to_replace(table, Destination.of_folder(filesystem, folder, path), overwrite)
+        _files_to_replace(Destination.of_folder(filesystem, folder, path), overwrite, plan, columns)
 
 
-def check_outside(destination: Destination, sources: Sequence[ParquetSource | ForeignFiles]) -> None:
+def check_outside(destination: Destination, sources: Sequence[FileSet]) -> None:
     """Refuse a folder whose new files would be read as rows of one of the `sources` from then on."""
     protocol, new_file = _resolved(destination.filesystem, f"{destination.folder}/part-00000.parquet")
     places = {(file.filesystem, file.found_under) for source in sources for file in source.files if file.found_under}
@@ -146,7 +141,9 @@ def _resolved(filesystem: Any, path: str) -> tuple[Any, str]:
     return filesystem.protocol, os.path.realpath(path) if isinstance(filesystem, LocalFileSystem) else path
 
 
-def _files_to_replace(table: "Table | None", destination: Destination, overwrite: bool) -> dict[str, Any]:
+def _files_to_replace(
+    destination: Destination, overwrite: bool, plan: Plan | None, columns: Sequence[str]
+) -> dict[str, Any]:
     filesystem, url = destination.filesystem, destination.url
     if not url:  # as from a shell variable that is not set
         raise OutputExistsError("The folder's name is empty. To write to the working folder, name it as '.'.")
@@ -157,8 +154,8 @@ def _files_to_replace(table: "Table | None", destination: Destination, overwrite
     listed = list_files(filesystem, destination.folder)
     names = [name for name in listed if not name.startswith(_STAGING_PREFIX)]
     old_files = _data_files(destination, listed)
-    if table is not None:
-        _check_inputs(table, destination, list(old_files))
+    if plan is not None:
+        _check_inputs(plan, columns, destination, list(old_files))
     if names and not overwrite:
         raise OutputExistsError(f"{url} is not empty. Choose another folder, or ask to overwrite it.")
     refuse_table_formats(url, names)
@@ -169,7 +166,7 @@ def _files_to_replace(table: "Table | None", destination: Destination, overwrite
     return old_files
 
 
-def _check_inputs(table: "Table", destination: Destination, old_names: Sequence[str]) -> None:
+def _check_inputs(plan: Plan, columns: Sequence[str], destination: Destination, old_names: Sequence[str]) -> None:
     """A table may replace the files that it is read from, unless it holds a model's outputs for their rows."""
     filesystem = destination.filesystem
     replaced = {_resolved(filesystem, f"{destination.folder}/{name}") for name in old_names}
@@ -177,20 +174,20 @@ def _check_inputs(table: "Table", destination: Destination, old_names: Sequence[
     def is_replaced(file: DataFile) -> bool:
         return _resolved(filesystem, file.path) in replaced
 
-    if replaced and any(is_replaced(file) for source in table.plan.scored_sources for file in source.files):
+    if replaced and any(is_replaced(file) for source in plan.scored_sources for file in source.files):
         raise OutputExistsError(f"Refusing to overwrite {destination.url}: the input data is there.")
-    sources = list(table.plan.scored_sources)
-    if table.stored is not None and not (replaced and any(map(is_replaced, table.stored.files))):
-        sources.append(table.stored)
+    sources = list(plan.scored_sources)
+    if plan.stored is not None and not (replaced and any(map(is_replaced, plan.stored.files))):
+        sources.append(plan.stored)
     check_outside(destination, sources)
-    if table.plan.scored_unknown and _resembles_input(table, destination, old_names):
+    if plan.scored_unknown and _resembles_input(plan, columns, destination, old_names):
         raise OutputExistsError(
             f"Refusing to overwrite {destination.url}: it seems that the input data is there, since that table has "
             "the input's number of rows and the model's columns. Choose another folder, or remove that table first."
         )
 
 
-def _resembles_input(table: "Table", destination: Destination, old_names: Sequence[str]) -> bool:
+def _resembles_input(plan: Plan, columns: Sequence[str], destination: Destination, old_names: Sequence[str]) -> bool:
     """Whether the old table looks like what was scored, and not like earlier predictions, and would lose columns."""
     names = [name for name in old_names if name.endswith(".parquet")]
     if not names:
@@ -199,12 +196,10 @@ def _resembles_input(table: "Table", destination: Destination, old_names: Sequen
         old = ParquetSource([DataFile(destination.filesystem, f"{destination.folder}/{name}", name) for name in names])
     except DmlxError:  # a table that cannot be read was not the input
         return False
-    columns = set(old.schema.names)
-    if "prediction" in columns or columns.issubset(table.columns):
+    old_columns = set(old.schema.names)
+    if "prediction" in old_columns or old_columns.issubset(columns):
         return False
-    return any(
-        old.n_rows == scored.n_rows and columns.issuperset(scored.columns) for scored in table.plan.scored_unknown
-    )
+    return any(old.n_rows == scored.n_rows and old_columns.issuperset(scored.columns) for scored in plan.scored_unknown)
 
 
 def _data_files(destination: Destination, listed: dict[str, Any] | None = None) -> dict[str, Any]:
