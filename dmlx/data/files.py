@@ -16,6 +16,7 @@ from urllib.parse import unquote
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from dmlx.engine import tuning
 from dmlx.errors import DmlxError, RunError, remember_credentials, without_credentials
 
 PathLike = str | os.PathLike[str]
@@ -23,10 +24,8 @@ T = TypeVar("T")
 
 PUBLISHING_RECORD = "dmlx-unfinished-write"  # a file in a table's top folder while the table is being replaced
 
-_REQUESTS_AT_ONCE = 16
 _LOCAL_THREADS = 2  # more would only take the GIL from each other
 
-_RETRY_SECONDS = (0.2, 0.6, 1.8)
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ESTALE, errno.ETIMEDOUT}
 # Each storage library has its own classes for these failures, and none of the libraries need be installed.
@@ -106,7 +105,7 @@ def with_retries(request: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     Timeouts, broken connections, server errors and throttling pass. Missing files and denied access do not.
     The request must be safe to repeat, since one that failed may still have taken effect.
     """
-    for seconds in _RETRY_SECONDS:
+    for seconds in tuning.storage_retry_seconds:
         try:
             return request(*args, **kwargs)
         except Exception as error:
@@ -163,7 +162,7 @@ def is_object_store(filesystem: Any) -> bool:
 
 def concurrently(function: Callable[[Any], T], items: Iterable[Any], is_local: bool = False) -> list[T]:
     """``function(item)`` for each item, from threads that wait for the storage together."""
-    pool = ThreadPoolExecutor(_LOCAL_THREADS if is_local else _REQUESTS_AT_ONCE)
+    pool = ThreadPoolExecutor(_LOCAL_THREADS if is_local else tuning.max_storage_requests)
     try:
         return list(pool.map(function, items))
     finally:

@@ -16,10 +16,10 @@ from dmlx import engine
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.sources import Source, Stream, overlaps, recut, window
+from dmlx.engine import tuning
 
 _BLOCK_CELLS = 2**24
 _MIN_BLOCK_ROWS = 4096
-_MAX_BLOCK_ROWS = 65_536
 _MAX_PARTITION_CELLS = 2**25
 
 FileSet = ParquetSource | ForeignFiles
@@ -39,13 +39,13 @@ def block_rows(n_columns: int) -> int:
     """
     n_rows = max(1, _BLOCK_CELLS // max(1, n_columns))
     power_of_two = 1 << (n_rows.bit_length() - 1)
-    return min(_MAX_BLOCK_ROWS, max(_MIN_BLOCK_ROWS, power_of_two))
+    return min(tuning.max_block_rows, max(_MIN_BLOCK_ROWS, power_of_two))
 
 
 def max_partition_blocks(rows_per_block: int, n_columns: int) -> int:
     """Return how many blocks of this shape one task should read at most."""
     n_blocks = _MAX_PARTITION_CELLS // (rows_per_block * max(1, n_columns))
-    return min(engine.tuning.max_blocks_per_read, max(1, n_blocks))
+    return min(tuning.max_blocks_per_read, max(1, n_blocks))
 
 
 @dataclass(frozen=True)

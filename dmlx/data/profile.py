@@ -22,12 +22,11 @@ from dmlx.data.roles import MAX_CLASSES, finite_numbers, labels_of, weights_of
 from dmlx.data.schemas import CATEGORICAL, decimals_as_floats, has_mark
 from dmlx.data.sketch import Sketch
 from dmlx.data.table import Table
+from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
 MAX_LEVELS = 1_000_000
 MAX_VOCABULARY_BYTES = 2**26
-_FEW_ROWS = 2**21
-_MOST_RANKS = 2**16
 _CELLS_A_BIN, _MOST_CELLS = 32, 2**18
 
 # "classes" and "response" are the targets of classifiers and regressors, in which nothing may be missing.
@@ -129,14 +128,18 @@ def _sample_block(block: Block, column: Column, weight: str | None) -> pa.Array:
 def _merge_samples(*samples: pa.Array) -> pa.Array:
     """Keep the distinct values with the smallest hashes, a sample that does not depend on the order of the rows."""
     distinct = pa.concat_arrays(samples).unique()
-    return distinct if len(distinct) <= _MOST_RANKS else distinct.take(np.argsort(hashes_of(distinct))[:_MOST_RANKS])
+    return (
+        distinct
+        if len(distinct) <= tuning.max_ranks
+        else distinct.take(np.argsort(hashes_of(distinct))[: tuning.max_ranks])
+    )
 
 
 def _scan(table: Table, requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
     """A request that already has a sketch asks for the inside of its crowded cells."""
     names = dict.fromkeys([*(request.column.name for request in requests), *([] if weight is None else [weight])])
     # A partial can hold whole vocabularies. In a long table, each task then gives one partial, and takes few.
-    is_heavy = len(table) > _FEW_ROWS and any(request.use == "categorical" for request in requests)
+    is_heavy = len(table) > tuning.long_profile_rows and any(request.use == "categorical" for request in requests)
     partials = table.blocks(list(names), aligned=is_heavy).map(_profile_block, requests, weight, bins)
     # Sketches make a run's partials about 15 MB, so a small worker cannot merge many of those either.
     reduce = partial(partials.reduce, fan_in=2 if is_heavy else 4) if is_heavy or bins else partials.reduce

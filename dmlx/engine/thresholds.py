@@ -38,6 +38,17 @@ class Tuning:
     graphs_per_history_trim: int = 500  # how often it is made to forget the older ones
 
     # Reading and profiling tables
+    max_block_rows: int = 65_536  # this one changes the last bits of floating-point models
+    long_profile_rows: int = 2**21  # the vocabularies of a longer table are merged two at a time
+    max_ranks: int = 2**16  # distinct values kept of a column that floats would merge; this changes tree models
+    storage_retry_seconds: tuple[float, ...] = (0.2, 0.6, 1.8)  # the pause before each further attempt
+    max_storage_requests: int = 16  # to remote storage at the same time
+    int96_sample_rows: int = 65_536  # these decide whether an INT96 column is read as nanoseconds
+    max_skipped_cells: int = 2**22  # decoding and dropping this many costs less than finding a row group's pages
+    parquet_batch_cells: int = 2**22  # decoded at a time
+    max_whole_row_group_cells: int = 2**23  # a larger row group is decoded in batches
+    parquet_buffer_bytes: int = 2**18  # of each column, so that a huge row group is never read whole
+    max_download_bytes: int = 2**26  # of all columns together, in one task's memory
     max_blocks_per_read: int = 64  # of a table, in one task
 
     # Sampling

@@ -13,8 +13,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data.parquet import reader as scanning
-from dmlx.data.parquet import source as file_types
 from dmlx.data.schemas import categorical_names
 from tests.data.test_parquet import read
 
@@ -115,10 +113,10 @@ class TestInt96:
         write_column(tmp_path, FAR[:1], self.FINE, **INT96)
         assert dmlx.read_parquet(tmp_path).to_arrow()["v"][1:].combine_chunks() == self.FINE
 
-    def test_a_far_year_among_nanoseconds_never_wraps_around(self, tmp_path, monkeypatch):
+    def test_a_far_year_among_nanoseconds_never_wraps_around(self, tmp_path, tune):
         write_column(tmp_path, self.FINE, FAR, **INT96)
         assert read(tmp_path)["v"][4:] == FAR
-        monkeypatch.setattr(file_types, "_INT96_ROWS_SAMPLED", 4)
+        tune(int96_sample_rows=4)
         with pytest.raises(dmlx.DmlxError, match=r"1\.parquet also a time outside"):
             read(tmp_path)
 
@@ -133,8 +131,8 @@ class TestDamage:
     VALUES = np.random.default_rng(0).random(2000)
 
     @pytest.mark.parametrize("buffer_bytes", [1024, 2**18])
-    def test_a_page_that_fails_its_checksum(self, tmp_path, monkeypatch, buffer_bytes):
-        monkeypatch.setattr(scanning, "_BUFFER_BYTES", buffer_bytes)
+    def test_a_page_that_fails_its_checksum(self, tmp_path, tune, buffer_bytes):
+        tune(parquet_buffer_bytes=buffer_bytes)
         write_column(tmp_path, self.VALUES, write_page_checksum=True, compression="none")
         damage(tmp_path / "0.parquet", self.VALUES[500].tobytes(), bytes(8))
         with pytest.raises(dmlx.DmlxError, match=r"0\.parquet.*checksum"):
@@ -152,8 +150,8 @@ class TestDamage:
         damage(tmp_path / "0.parquet", b"\x26\x08\x1c", b"\x26\x0c\x1c")
         program = f"""
 import contextlib, dmlx, pyarrow
-from dmlx.data.parquet import reader as scanning
-for scanning._BUFFER_BYTES in (1024, 2**18):
+from dmlx.engine import tuning
+for tuning.parquet_buffer_bytes in (1024, 2**18):
     with contextlib.suppress(dmlx.DmlxError):
         print(dmlx.read_parquet({str(tmp_path)!r}).to_arrow())
 print(pyarrow.default_memory_pool().max_memory())

@@ -122,8 +122,8 @@ def test_a_tree_parts_neighbouring_ordered_values(name, tmp_path):
     assert_allclose(model.predict(rows), EFFECTS[CODES], atol=1e-6)
 
 
-def test_ranks_of_a_sample_keep_the_order(monkeypatch):
-    monkeypatch.setattr(profile, "_MOST_RANKS", 50)
+def test_ranks_of_a_sample_keep_the_order(tune):
+    tune(max_ranks=50)
     rows = pa.table({"id": pa.array([Decimal(10**37 + step) for step in range(1000)])})
     column = profile.profile(dmlx.as_table(rows), {"id": "ordered"}, bins=255).columns[0].column
     expected = [sum(rank < value for rank in column.ranks.to_pylist()) for value in rows["id"].to_pylist()]

@@ -40,8 +40,8 @@ def top(request, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def no_waiting(monkeypatch):
-    monkeypatch.setattr(files, "_RETRY_SECONDS", (0, 0, 0))
+def no_waiting(tune):
+    tune(storage_retry_seconds=(0, 0, 0))
 
 
 @pytest.fixture

@@ -11,8 +11,6 @@ import pytest
 import dmlx
 from dmlx.data import plan
 from dmlx.data.parquet import handles as opening
-from dmlx.data.parquet import reader as scanning
-from dmlx.data.parquet import source as parquet
 from tests.helpers import mixed_table
 
 N_ROWS = 12_000
@@ -47,7 +45,7 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch, tune):
     """Twelve runs of a thousand rows."""
-    monkeypatch.setattr(parquet, "_MOST_CELLS_SKIPPED", 0)
+    tune(max_skipped_cells=0)
     monkeypatch.setattr(plan.Plan, "source_batch_rows", 1000)
     tune(max_blocks_per_read=1)
 
@@ -69,14 +67,14 @@ def test_on_a_cluster(tmp_path, cluster):
 
 @pytest.mark.parametrize("writer", ["headers", "index"])
 @pytest.mark.parametrize("column", ["size", "list"])
-def test_the_last_task_reads_little_more_than_its_share(tmp_path, monkeypatch, writer, column):
+def test_the_last_task_reads_little_more_than_its_share(tmp_path, monkeypatch, tune, writer, column):
     WRITERS[writer](path := tmp_path / "p")
     rows = dmlx.read_parquet(path)
     *_, last = rows.source_batches([column]).map(len).per_partition("test")
     sizes, read = [], opening.LocalFile.read
     monkeypatch.setattr(opening.LocalFile, "read", lambda *args: sizes.append(args[2] - args[1]) or read(*args))
-    monkeypatch.setattr(scanning, "_BUFFER_BYTES", 1024)
-    monkeypatch.setattr(scanning, "_BATCH_CELLS", 1)
+    tune(parquet_buffer_bytes=1024)
+    tune(parquet_batch_cells=1)
     with dask.config.set(scheduler="sync"):
         assert dmlx.engine.compute_one(last) == [1000]
     chunk = pq.read_metadata(path).row_group(0).column(ROWS.column_names.index(column))

@@ -54,11 +54,11 @@ def test_vocabularies_are_sorted_and_ignore_rows_of_weight_zero():
     assert (levels.values.to_pylist(), levels.weight.tolist()) == (["a", "b"], [2, 1.5])
 
 
-def test_a_long_tables_vocabulary_is_merged_with_the_same_sums(monkeypatch):
+def test_a_long_tables_vocabulary_is_merged_with_the_same_sums(tune):
     rng = np.random.default_rng(0)
     values, weights = rng.integers(0, 100_000, 400_000), rng.random(400_000)
     short = profiled(values, weights, "categorical").levels
-    monkeypatch.setattr("dmlx.data.profile._FEW_ROWS", 0)
+    tune(long_profile_rows=0)
     long = profiled(values, weights, "categorical").levels
     assert np.array_equal(long.values, np.unique(values))
     assert np.array_equal(long.weight, short.weight)

@@ -48,9 +48,10 @@ def intercepted(url, hook):
 
         return call
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_RETRY_SECONDS", ())
-        patch.setattr(files, "_REQUESTS_AT_ONCE", 1)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        engine.tuning.override(storage_retry_seconds=(), max_storage_requests=1),
+    ):
         if "://" in url:
             from s3fs import S3File
 

@@ -14,7 +14,6 @@ import pytest
 
 import dmlx
 from dmlx.data.parquet import handles as opening
-from dmlx.data.parquet import reader as scanning
 from dmlx.errors import RunError
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -65,9 +64,9 @@ def test_a_file_that_changes_is_an_error_that_names_it(folder, numbers):
     assert again.stored.fingerprint() != before
 
 
-def test_a_change_in_the_middle_of_a_read_lets_no_row_through(folder, monkeypatch):
-    monkeypatch.setattr(scanning, "_DOWNLOAD_BYTES", 1)
-    monkeypatch.setattr(scanning, "_WHOLE_CELLS", 0)
+def test_a_change_in_the_middle_of_a_read_lets_no_row_through(folder, tune):
+    tune(max_download_bytes=1)
+    tune(max_whole_row_group_cells=0)
     put_numbers(f"{folder}/a", np.arange(200_000))
     age(folder)
     table = dmlx.read_parquet(folder)
@@ -111,8 +110,8 @@ def test_a_cluster_reads_fits_and_writes_on_s3(s3, cluster):
     assert set(cluster.run(dmlx.read_parquet(f"{bucket}/rows").stored.probe()).values()) == {None}
 
 
-def test_keys_markers_globs_and_row_groups_on_s3(s3, monkeypatch):
-    monkeypatch.setattr(scanning, "_DOWNLOAD_BYTES", 40_000)
+def test_keys_markers_globs_and_row_groups_on_s3(s3, tune):
+    tune(max_download_bytes=40_000)
     bucket, rows = s3.bucket(), mixed_table(8000)
     put(f"{bucket}/t/year=2020/é 1.parquet", rows, row_group_size=500)
     put(f"{bucket}/t/year=2021/é 1.parquet", rows)

@@ -13,7 +13,6 @@ from sklearn.tree import DecisionTreeClassifier
 
 import dmlx
 from dmlx import engine
-from dmlx.data import plan
 from dmlx.engine import replay
 from dmlx.models import jobs
 from dmlx.models.cluster import lloyd
@@ -49,7 +48,7 @@ MODELS = {name: model for name, (model, _) in CASES.items()}
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
     """Six blocks stand for a large table."""
-    monkeypatch.setattr(plan, "_MOST_BLOCK_ROWS", 4096)
+    monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 4096)
     monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
     monkeypatch.setattr(kernel_svm, "_FEATURES_A_BLOCK", 8 * 1500)
     monkeypatch.setattr(lloyd, "_ROUNDS_A_GRAPH", 1)

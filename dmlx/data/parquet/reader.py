@@ -20,12 +20,8 @@ from dmlx.data.parquet.handles import OpenFile
 from dmlx.data.parquet.pages import Pages, check_first_page, rotated
 from dmlx.data.schemas import conform
 from dmlx.data.sources import offsets_of, overlaps, recut, window
+from dmlx.engine import tuning
 from dmlx.errors import DmlxError, RunError
-
-_BATCH_CELLS = 2**22
-_WHOLE_CELLS = 2**23
-_BUFFER_BYTES = 2**18  # of each column, so that a huge row group is never read whole
-_DOWNLOAD_BYTES = 2**26  # of all columns together
 
 
 class Segment(NamedTuple):
@@ -103,14 +99,16 @@ class _Scan:
     def __init__(self, handle: OpenFile, columns: list[str], row_cells: int, int96_unit: str = "us") -> None:
         self.handle = handle
         self.int96_unit = int96_unit
-        remote_bytes = min(_DOWNLOAD_BYTES // 8, _DOWNLOAD_BYTES // len(columns))
-        self.buffer_bytes = _BUFFER_BYTES if handle.file.is_local else max(_BUFFER_BYTES, remote_bytes)
+        remote_bytes = min(tuning.max_download_bytes // 8, tuning.max_download_bytes // len(columns))
+        self.buffer_bytes = (
+            tuning.parquet_buffer_bytes if handle.file.is_local else max(tuning.parquet_buffer_bytes, remote_bytes)
+        )
         self.parquet = parquet_file(handle.handle, 0, int96_unit)
         leaves, self.sizes = leaves_of(self.parquet), group_sizes(self.parquet)
         self.columns = [name for name in columns if name in leaves]
         self.leaves = [leaf for name in self.columns for leaf in leaves[name]]
-        self.batch_rows = min(65_536, max(1024, _BATCH_CELLS // row_cells))
-        self.medium = range(self.batch_rows, _WHOLE_CELLS // row_cells + 1)
+        self.batch_rows = min(65_536, max(1024, tuning.parquet_batch_cells // row_cells))
+        self.medium = range(self.batch_rows, tuning.max_whole_row_group_cells // row_cells + 1)
 
     def rows(self, skip: int, take: int, pages: dict[str, Pages] | None) -> Iterator[pa.Table]:
         if not self.columns:
@@ -152,9 +150,11 @@ class _Scan:
         ranges = {group: list(map(byte_range, self._chunks([group]))) for group in groups}
         sizes = {group: sum(stop - start for start, stop in own) for group, own in ranges.items()}
         while groups:
-            count = max(1, int(offsets_of([sizes[group] for group in groups]).searchsorted(_DOWNLOAD_BYTES // 2)) - 1)
+            count = max(
+                1, int(offsets_of([sizes[group] for group in groups]).searchsorted(tuning.max_download_bytes // 2)) - 1
+            )
             run, groups = groups[:count], groups[count:]
-            if sizes[run[0]] <= _DOWNLOAD_BYTES:
+            if sizes[run[0]] <= tuning.max_download_bytes:
                 self.handle.fetch(chain.from_iterable(ranges[group] for group in run))
             yield run
 

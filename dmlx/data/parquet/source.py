@@ -28,9 +28,8 @@ from dmlx.data.schemas import (
     with_categorical,
 )
 from dmlx.data.sources import Stream, offsets_of, overlaps
+from dmlx.engine import tuning
 from dmlx.errors import DmlxError
-
-_MOST_CELLS_SKIPPED = 2**22  # decoding these and throwing them away costs less than finding the pages
 
 
 class ParquetSource:
@@ -126,7 +125,7 @@ class ParquetSource:
         """The pages of the row group with file `at`'s `row`, if a task would spend most of its time getting there."""
         footer = self._footers[at]
         group, skip, _ = next(overlaps(offsets_of(footer.group_sizes), row, row + 1))
-        if skip <= 2 * n_rows or skip * row_cells <= _MOST_CELLS_SKIPPED:
+        if skip <= 2 * n_rows or skip * row_cells <= tuning.max_skipped_cells:
             return None
         if not (columns := tuple(name for name in schema.names if _stores(footer, name))):
             return None
@@ -160,9 +159,6 @@ def _check_files(snapshots: list[Snapshot]) -> None:
     for snapshot in snapshots:
         with reopened(snapshot) as (handle, _):
             handle.verify()
-
-
-_INT96_ROWS_SAMPLED = 65_536
 
 
 def table_schema(footers: Sequence[Footer]) -> tuple[pa.Schema, dict[str, str]]:
@@ -260,7 +256,7 @@ def _int96_with_nanoseconds(footers: Sequence[Footer]) -> set[str]:
     if not any(footer.int96_columns for footer in footers):
         return set()
     offsets = offsets_of([sum(footer.group_sizes) for footer in footers])
-    sampled = [(footers[at], take) for at, _, take in overlaps(offsets, 0, min(offsets[-1], _INT96_ROWS_SAMPLED))]
+    sampled = [(footers[at], take) for at, _, take in overlaps(offsets, 0, min(offsets[-1], tuning.int96_sample_rows))]
     samples = concurrently(lambda entry: _sample_int96(*entry), sampled, footers[0].snapshot.file.is_local)
     fine_columns = set[str]().union(*(fine for fine, _ in samples))
     return fine_columns.difference(*(far for _, far in samples))

@@ -10,7 +10,6 @@ from sklearn.base import clone, is_classifier
 
 import dmlx
 from dmlx import engine
-from dmlx.data import plan
 from dmlx.data.sketch import to_keys
 from dmlx.engine.graph import dask_graph, stage_name
 from dmlx.models.trees.boosting import plans, working
@@ -35,7 +34,7 @@ def test_every_plan_gives_the_same_bytes(model, monkeypatch):
     expected = fit(model, "replicated")
     monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 5)
     assert fit(model, "spread") == expected
-    monkeypatch.setattr(plan, "_MOST_BLOCK_ROWS", 8192)
+    monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 8192)
     monkeypatch.setattr(plans, "_FAN_IN", 2)
     with dask.config.set(num_workers=7):
         assert fit(model, "spread") == fit(model, "replicated")

@@ -13,7 +13,6 @@ from numpy.testing import assert_array_equal
 
 import dmlx
 from dmlx import engine
-from dmlx.data import plan as block_plan
 from dmlx.models.trees import budget, plans, replicated
 from dmlx.models.trees.spread import counting, driver, subtrees
 from dmlx.models.trees.tree import CATEGORY_SET
@@ -26,7 +25,7 @@ def taking(plan):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(block_plan, "_MOST_BLOCK_ROWS", 512)
+    monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 512)
 
 
 @pytest.fixture
