@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
     from dmlx.cluster.status import Tracker
     from dmlx.pipeline.file import PipelineFile
-    from dmlx.pipeline.findings import Findings
+    from dmlx.pipeline.findings import RunFindings
     from dmlx.pipeline.folder import RunFolder
     from dmlx.pipeline.preparation import Run
 
@@ -84,7 +84,7 @@ def _print_finished(destination: "RunFolder", as_json: bool) -> None:
         terminal.say(f"The run in {destination.name} has already finished: {', '.join(destination.files)}")
 
 
-def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "Findings":
+def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "RunFindings":
     from dmlx.cluster.clients import profiling
     from dmlx.pipeline import runner
 

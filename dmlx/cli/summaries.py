@@ -8,13 +8,13 @@ import pandas as pd
 
 from dmlx.cli import terminal
 from dmlx.pipeline.advice.draft import Draft
-from dmlx.pipeline.advice.survey import Concern, Survey
+from dmlx.pipeline.advice.survey import Concern, TableSurvey
 from dmlx.report.text import as_text, joined
 
 _MOST_NAMES_LISTED = 20
 
 
-def print_survey(name: str, found: Survey) -> None:
+def print_survey(name: str, found: TableSurvey) -> None:
     """Times get a table of their own, since they are as wide as several numbers."""
     frame, figures = found.description.drop(columns="kind").reset_index(), ["mean", "std", "min", "max"]
     is_time = pd.Series([not isinstance(end, float) and not pd.isna(end) for end in frame["min"]], dtype=bool)

@@ -21,7 +21,7 @@ from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, SET_HEADER
 
 _GROUP = 32  # a longer chain is cut into groups, each behind a test that can skip it
 _EXACT_BITS = 23  # one less than float32 has, which leaves room for the rounding of each tree's value
-_BYTES_A_NODE, _BYTES_AN_ENTRY, _MOST_BYTES = 40, 18, 2e9
+_BYTES_A_NODE, _BYTES_AN_ENTRY, _MAX_BYTES = 40, 18, 2e9
 
 
 class _Nodes(NamedTuple):
@@ -54,7 +54,7 @@ def summed_trees(graph: Graph, model: BinnedModel, values: dict[str, Values], ha
         leaves.append(_in_two_parts(_entries_of(tree, places, hard), unit, n_outputs))
         if (
             n_bytes := n_bytes + _BYTES_A_NODE * len(nodes.bins) + _BYTES_AN_ENTRY * len(leaves[-1].nodes)
-        ) > _MOST_BYTES:
+        ) > _MAX_BYTES:
             raise DmlxError("An ONNX file holds at most 2 GB, and these trees need more. Fit fewer or smaller trees.")
     pairs = list(zip(model.columns_, model.edges_, strict=True))
     features = graph.stack([_feature(graph, column, edges, tensor_for(column, values)) for column, edges in pairs])

@@ -9,21 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import dask
 import numpy as np
 from dask.utils import parse_bytes
 
 from dmlx import engine
-from dmlx.data.archive import Archive
 from dmlx.engine.caching import cache
-from dmlx.errors import DmlxError, without_credentials
+from dmlx.errors import DmlxError
 
 Part = tuple[np.ndarray, ...]
 
-# By default, up to this much is copied to the client at a fit, and read into it at a load.
-_KEPT_AT_FIT, _KEPT_AT_LOAD = "16 MiB", "1 GiB"
+_KEPT_AT_FIT = "16 MiB"  # by default, up to this much is copied to the client at a fit
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Parts:
         blocks = cache(blocks, name, n_bytes)
         runs = engine.compute(blocks.map(_measure).per_partition(f"{name}-measure"))
         sizes, widths, checksums = zip(*chain.from_iterable(runs), strict=True)
-        if sum(sizes) <= _limit(_KEPT_AT_FIT):
+        if sum(sizes) <= max_bytes_in_model(_KEPT_AT_FIT):
             return cls.of(list(chain.from_iterable(engine.compute(blocks.per_partition(f"{name}-collect")))))
         checked = [
             engine.Partition(
@@ -53,19 +50,6 @@ class Parts:
             for run, own in zip(blocks.partitions, runs, strict=True)
         ]
         return cls(engine.Blocks(checked), len(sizes), widths[0])
-
-    @classmethod
-    def in_archive(cls, archive: Archive, numbers: list[list[int]]) -> "Parts":
-        """The parts whose arrays have these `numbers` in a model file, which fsspec has opened."""
-        if len(set(map(len, numbers))) != 1:
-            raise ValueError("its rows are missing, or are in unlike parts")
-        members = [{number: archive.claim(number) for number in part} for part in numbers]
-        if sum(member.file_size for part in members for member in part.values()) <= _limit(_KEPT_AT_LOAD):
-            return cls.of([tuple(map(archive.read, part.values())) for part in members])
-        handle: Any = archive.handle
-        checksums = [{number: member.CRC for number, member in part.items()} for part in members]
-        runs = [engine.Partition(at, _from_file, (handle.fs, handle.path, own)) for at, own in enumerate(checksums)]
-        return cls(engine.Blocks(runs), len(numbers), len(numbers[0]))
 
     def __iter__(self) -> Iterator[Part]:
         """The parts in this process, one run at a time."""
@@ -81,7 +65,8 @@ class Parts:
         return sum(map(_size, self.held or ()))
 
 
-def _limit(default: str) -> int:
+def max_bytes_in_model(default: str) -> int:
+    """Return the size up to which a model holds its parts itself: the Dask setting, or else `default`."""
     return parse_bytes(dask.config.get("dmlx.rows-kept-in-model", default))
 
 
@@ -102,17 +87,3 @@ def _unchanged(produce: Callable[..., Iterable[Part]], args: tuple, checksums: t
         if _checksum(part) != checksum:
             raise DmlxError("The training rows have changed since the model was fitted on them. Fit it again.")
         yield part
-
-
-def _from_file(filesystem: Any, path: str, checksums: dict[int, int]) -> Iterator[Part]:
-    try:
-        with filesystem.open(path, "rb") as handle:
-            archive = Archive(handle)
-            members = list(map(archive.claim, checksums))
-            if [member.CRC for member in members] != list(checksums.values()):
-                raise ValueError("it has changed since it was loaded")
-            part = tuple(map(archive.read, members))
-    except Exception as error:  # as in `load`
-        reason = without_credentials(str(error), filesystem.storage_options)
-        raise DmlxError(f"The model's rows stay in {path}, which every worker must be able to read: {reason}") from None
-    yield part

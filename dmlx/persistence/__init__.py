@@ -1,1 +1,1 @@
-"""The model file: its codec, its archive and the validation of what it holds."""
+"""Model files and checkpoint files: their shared codec and archive, and the validation of a loaded model."""

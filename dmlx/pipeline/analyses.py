@@ -16,7 +16,7 @@ from dmlx.evaluation.diagnostics import decompose_loss
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, metrics_for
 from dmlx.models.base import Classifier, Supervised
-from dmlx.pipeline.estimators import Builder, Setup, check_keys
+from dmlx.pipeline.estimators import ModelBuilder, ModelSetup, check_keys
 from dmlx.pipeline.file import PipelineFile
 from dmlx.sampling.folds import TimeSeriesSplit
 from dmlx.sampling.holdout import DEFAULT_TEST_SIZE, hold_out
@@ -24,7 +24,7 @@ from dmlx.sampling.streams import stream_key
 
 
 def build_statistics(
-    builder: Builder, table: Table, features: list[str], models: Mapping[str, Setup]
+    builder: ModelBuilder, table: Table, features: list[str], models: Mapping[str, ModelSetup]
 ) -> dict[str, Statistic]:
     file, statistics = builder.file, {}
     for name, spec in file.spec.bootstrap.items():
@@ -65,7 +65,7 @@ def run_bootstrap(file: PipelineFile, name: str, statistic: Statistic, table: Ta
         return dmlx.bootstrap(table, statistic, groups=groups, random_state=file.spec.seed, **options)
 
 
-def check_diagnostics(file: PipelineFile, models: Mapping[str, Setup]) -> None:
+def check_diagnostics(file: PipelineFile, models: Mapping[str, ModelSetup]) -> None:
     for name, asked in file.spec.diagnostics.items():
         with file.blaming("diagnostics", name):
             if name not in models:
@@ -76,7 +76,7 @@ def check_diagnostics(file: PipelineFile, models: Mapping[str, Setup]) -> None:
                 _check_diagnostic(models[name], kind, options)
 
 
-def _check_diagnostic(setup: Setup, kind: str, options: dict[str, Any]) -> None:
+def _check_diagnostic(setup: ModelSetup, kind: str, options: dict[str, Any]) -> None:
     if kind == "learning_curve" and "train_sizes" in options:
         check_sizes(options["train_sizes"])
     elif kind == "validation_curve":
@@ -87,7 +87,7 @@ def _check_diagnostic(setup: Setup, kind: str, options: dict[str, Any]) -> None:
         metrics_for(setup.model, options["metric"])
 
 
-def run_diagnostic(file: PipelineFile, name: str, setup: Setup, kind: str) -> Result:
+def run_diagnostic(file: PipelineFile, name: str, setup: ModelSetup, kind: str) -> Result:
     spec, options = file.spec, file.spec.diagnostics[name].by_kind[kind]
     arguments = setup.arguments(spec)
     with file.blaming("diagnostics", name, kind):
@@ -104,7 +104,7 @@ def run_diagnostic(file: PipelineFile, name: str, setup: Setup, kind: str) -> Re
         return dmlx.permutation_importance(fitted, test, **arguments, **options)
 
 
-def _held_out(setup: Setup, seed: int) -> tuple[Table, Table]:
+def _held_out(setup: ModelSetup, seed: int) -> tuple[Table, Table]:
     """Rows to fit on, which keep a hidden time, and rows that are held out: the latest, with folds in time."""
     inputs = setup.inputs
     if not isinstance(setup.cv, TimeSeriesSplit):

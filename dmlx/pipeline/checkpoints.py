@@ -1,7 +1,6 @@
 """The journals of a run, as files in a folder."""
 
 import hashlib
-import pickle
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,7 +19,9 @@ from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.plan import CachedSource
 from dmlx.data.publication import remove_folder, whole_file
 from dmlx.data.table import Table
-from dmlx.pipeline.entries import decode, encode
+from dmlx.errors import DmlxError
+from dmlx.persistence.checkpoint_file import from_bytes, to_bytes
+from dmlx.persistence.codec import UnsupportedTypeError
 
 _SUFFIX = ".entry"
 
@@ -50,12 +51,12 @@ class Checkpoints:
             entries = sorted(self._entries.get(place, ()))
         paths = [self._path(place, entry) for entry in entries if entry[0] == entries[-1][0]]
         with self._explained():
-            return [decode(self._filesystem.cat_file(path), path) for path in paths]
+            return [_decode(self._filesystem.cat_file(path), path) for path in paths]
 
     def write(self, place: str, entry: Any, replaces: bool) -> bool:
         try:
-            content = encode(entry)
-        except pickle.PicklingError:
+            content = to_bytes(entry)
+        except UnsupportedTypeError:
             return False
         with self._lock, self._explained():
             self._before_writing()
@@ -78,6 +79,15 @@ class Checkpoints:
 
     def _path(self, place: str, entry: tuple[int, int]) -> str:
         return f"{self._root}/{place}{entry[0]}-{entry[1]}{_SUFFIX}"
+
+
+def _decode(content: bytes, path: str) -> Any:
+    try:
+        return from_bytes(content)
+    except MemoryError:
+        raise
+    except Exception as error:  # ZIP, JSON, NumPy and Arrow each have their own ways to fail
+        raise DmlxError(f"The checkpoint {path} is damaged ({error}). Start again with --overwrite.") from error
 
 
 def write_whole(filesystem: AbstractFileSystem, path: str, content: bytes) -> None:

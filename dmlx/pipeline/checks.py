@@ -27,7 +27,7 @@ from dmlx.models.preprocessing.derive import needed_expressions
 from dmlx.pipeline.advice.survey import Concern, Target, leaks_in, survey
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.data_section import data_paths
-from dmlx.pipeline.estimators import Setup, spec_of, summary_of
+from dmlx.pipeline.estimators import ModelSetup, spec_of, summary_of
 from dmlx.pipeline.preparation import Run, check_rows, reads_features
 
 
@@ -47,7 +47,7 @@ def plan_of(run: Run) -> dict[str, Any]:
     }
 
 
-def _model_plan(run: Run, name: str, setup: Setup) -> dict[str, Any]:
+def _model_plan(run: Run, name: str, setup: ModelSetup) -> dict[str, Any]:
     spec, model = run.file.spec, setup.model
     plan: dict[str, Any] = {
         "model": spec_of(setup.given),
@@ -148,7 +148,7 @@ def check_models(run: Run) -> None:
                     _dry_run(step, _FOLDS_OF_A_SMALL_TABLE if table in collected else 1)
 
 
-def _steps(run: Run, name: str, setup: Setup) -> list[Callable[[], Any]]:
+def _steps(run: Run, name: str, setup: ModelSetup) -> list[Callable[[], Any]]:
     spec = run.file.spec
     steps: list[Callable[[], Any]] = [partial(clone(setup.model).fit_inputs, setup.training)]
     if is_scorable(setup.model):

@@ -13,23 +13,23 @@ from dmlx.errors import DmlxError, without_credentials
 
 Place = tuple[str | int, ...]  # the keys and positions that lead to a value
 
-MOST_BYTES = 1_000_000
-MOST_DEPTH = 50
-MOST_VALUES = 200_000
-MOST_DIGITS = 100
-MOST_SETTINGS = 1000
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 50
+MAX_VALUES = 200_000
+MAX_DIGITS = 100
+MAX_SETTINGS = 1000
 
 _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}
 _TEXT = {_CORE + name for name in ("str", "timestamp", "value", "merge")}  # a date stays text, as in YAML 1.2
 _COLLECTIONS: dict[type, str] = {MappingNode: _CORE + "map", SequenceNode: _CORE + "seq"}
-_MOST_MESSAGE_CHARACTERS = 2000
-_MOST_QUOTED_CHARACTERS = 80
+_MAX_MESSAGE_CHARACTERS = 2000
+_MAX_QUOTED_CHARACTERS = 80
 _TOO_LARGE = (
     "with its aliases written out and its settings applied, the file passes the limit of "
-    f"{MOST_VALUES:,} values or {MOST_BYTES:,} characters."
+    f"{MAX_VALUES:,} values or {MAX_BYTES:,} characters."
 )
-_TOO_DEEP = f"the values are nested too deeply: the limit is {MOST_DEPTH} levels, with aliases written out."
+_TOO_DEEP = f"the values are nested too deeply: the limit is {MAX_DEPTH} levels, with aliases written out."
 # The YAML library lets these out for a bad escape, version or number.
 _MALFORMED = (YAMLError, ValueError, LookupError, AssertionError, OverflowError)
 
@@ -65,10 +65,10 @@ class Document:
 
     @classmethod
     def read(cls, name: str, text: bytes) -> "Document":
-        if len(text) > MOST_BYTES:
-            raise DmlxError(f"{name} is larger than {MOST_BYTES:,} bytes, the limit for a pipeline file.")
+        if len(text) > MAX_BYTES:
+            raise DmlxError(f"{name} is larger than {MAX_BYTES:,} bytes, the limit for a pipeline file.")
         document = cls(name)
-        document.values = _Reader(document).read(text, ())
+        document.values = _YamlReader(document).read(text, ())
         return document
 
     def has(self, place: Place) -> bool:
@@ -87,8 +87,8 @@ class Document:
 
     def apply(self, setting: str) -> None:
         """Replace or add the one value that ``KEY.KEY=VALUE`` names."""
-        if len(setting) > MOST_BYTES:
-            raise DmlxError(f"A --set is longer than {MOST_BYTES:,} characters, the limit for a pipeline file.")
+        if len(setting) > MAX_BYTES:
+            raise DmlxError(f"A --set is longer than {MAX_BYTES:,} characters, the limit for a pipeline file.")
         # The key is shown in messages, so it must not be the first part of a URL with a password.
         if not (match := _SETTING.fullmatch(setting)) or "://" in match[1]:
             raise DmlxError(
@@ -96,8 +96,8 @@ class Document:
                 f"{quoted(without_credentials(setting).partition('=')[0])} without a value or with an empty key."
             )
         place = tuple(key.strip('"') for key in re.findall(_KEY, match[1]))
-        reader, text = _Reader(self, f"--set {match[1]}"), match[2]
-        if len(place) >= MOST_DEPTH:
+        reader, text = _YamlReader(self, f"--set {match[1]}"), match[2]
+        if len(place) >= MAX_DEPTH:
             raise reader.error(0, _TOO_DEEP)
         self.origins = {known: origin for known, origin in self.origins.items() if known[: len(place)] != place}
         # Anything else, such as SQL with its own quotes, colons and hashes, is meant as it stands.
@@ -109,7 +109,7 @@ class Document:
 
 
 @dataclass
-class _Reader:
+class _YamlReader:
     document: Document
     setting: str = ""  # the origin of every value, if they do not come from the file
     yaml: YAML = field(default_factory=lambda: YAML(typ="safe", pure=True))
@@ -121,8 +121,8 @@ class _Reader:
         return _located(self.document.name, self.origin(line), message)
 
     def read(self, text: bytes | str, place: Place) -> Any:
-        self.yaml.max_depth, self.yaml.composer.warn_double_anchors = MOST_DEPTH + 1, False
-        if len(_VALUE_SIGN.findall(_roughly_decoded(text))) > MOST_VALUES:
+        self.yaml.max_depth, self.yaml.composer.warn_double_anchors = MAX_DEPTH + 1, False
+        if len(_VALUE_SIGN.findall(_roughly_decoded(text))) > MAX_VALUES:
             raise self.error(0, _TOO_LARGE)
         try:
             root = self.yaml.compose(text)
@@ -131,7 +131,7 @@ class _Reader:
         return None if root is None else self._value(root, place, len(place))
 
     def check_size(self, line: int) -> None:
-        if self.document.n_values > MOST_VALUES or self.document.n_characters > MOST_BYTES:
+        if self.document.n_values > MAX_VALUES or self.document.n_characters > MAX_BYTES:
             raise self.error(line, _TOO_LARGE)
 
     def _malformed(self, error: Any, text: bytes | str) -> DmlxError:
@@ -148,7 +148,7 @@ class _Reader:
     def _value(self, node: Node, place: Place, depth: int) -> Any:
         line = node.start_mark.line
         self.document.n_values += 1
-        if depth > MOST_DEPTH:
+        if depth > MAX_DEPTH:
             raise self.error(line, _TOO_DEEP)
         self.check_size(line)
         if isinstance(node, ScalarNode) and node.tag in _TYPED | _TEXT:
@@ -165,9 +165,9 @@ class _Reader:
 
     def _scalar(self, node: ScalarNode) -> Any:
         self.document.n_characters += len(node.value)
-        if node.tag in _TYPED and len(node.value) > MOST_DIGITS:
+        if node.tag in _TYPED and len(node.value) > MAX_DIGITS:
             problem = f"{quoted(node.value)} is no {str(node.tag).removeprefix(_CORE)} that dmlx can take"
-            raise self.error(node.start_mark.line, f"{problem}: the limit is {MOST_DIGITS} digits.")
+            raise self.error(node.start_mark.line, f"{problem}: the limit is {MAX_DIGITS} digits.")
         try:
             if node.tag in _TEXT:
                 # JSON spells a character beyond 16 bits as two escapes, which this joins. One alone is an error.
@@ -219,9 +219,9 @@ def quoted(value: object) -> str:
     """
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else f"a list of {len(value):,}"
-    if isinstance(value, str) and len(value) > _MOST_MESSAGE_CHARACTERS:
+    if isinstance(value, str) and len(value) > _MAX_MESSAGE_CHARACTERS:
         return f"a text of {len(value):,} characters"
-    return repr(_abridged(value, _MOST_QUOTED_CHARACTERS) if isinstance(value, str) else value)
+    return repr(_abridged(value, _MAX_QUOTED_CHARACTERS) if isinstance(value, str) else value)
 
 
 def _abridged(text: str, most: int) -> str:
@@ -231,7 +231,7 @@ def _abridged(text: str, most: int) -> str:
 
 
 def _located(name: str, origin: str, message: str) -> LocatedError:
-    return LocatedError(_abridged(f"{name}, {origin}: {message}", _MOST_MESSAGE_CHARACTERS))
+    return LocatedError(_abridged(f"{name}, {origin}: {message}", _MAX_MESSAGE_CHARACTERS))
 
 
 def _roughly_decoded(text: bytes | str) -> str:

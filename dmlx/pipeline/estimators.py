@@ -26,7 +26,7 @@ SPLITTERS = [name for name, module in names.PUBLIC.items() if module == Splitter
 
 
 @dataclass(frozen=True)
-class Builder:
+class ModelBuilder:
     file: PipelineFile
     seen_columns: Sequence[str]  # the features, and the columns that have a role
 
@@ -134,7 +134,7 @@ def check_keys(file: PipelineFile, place: Place, given: Mapping[str, Any], funct
 
 
 def spec_of(value: Any) -> Any:
-    """What `Builder` would make `value` from, with every default written out."""
+    """What `ModelBuilder` would make `value` from, with every default written out."""
     if isinstance(value, Pipeline):
         *steps, model = (spec_of(step) for _, step in value.steps)
         return model | {"steps": steps}
@@ -151,7 +151,7 @@ def summary_of(model: Any) -> str:
     return " ".join(repr(model).split())
 
 
-class Setup(NamedTuple):
+class ModelSetup(NamedTuple):
     given: Any  # an estimator, or a scikit-learn `Pipeline`
     inputs: Inputs  # with the time column, if only the splitter needs it
     cv: int | Splitter

@@ -9,8 +9,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from dmlx.errors import DmlxError, MissingPathError, ParameterError, RunError, suggestion
-from dmlx.pipeline.document import MOST_BYTES, MOST_SETTINGS, Document, LocatedError, Place, quoted
-from dmlx.pipeline.schema import MOST_ESTIMATORS, MOST_STEPS, PipelineSpec
+from dmlx.pipeline.document import MAX_BYTES, MAX_SETTINGS, Document, LocatedError, Place, quoted
+from dmlx.pipeline.schema import MAX_ESTIMATORS, MAX_STEPS, PipelineSpec
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
     if not path.is_file():
         raise MissingPathError(f"No such pipeline file: {path}")
     with path.open("rb") as handle:
-        document = Document.read(str(path), handle.read(MOST_BYTES + 1))
+        document = Document.read(str(path), handle.read(MAX_BYTES + 1))
     if not isinstance(document.values, dict):
         raise DmlxError(f"{path} must be a YAML mapping with the keys 'data' and 'models'.")
-    if len(settings or ()) > MOST_SETTINGS:
-        raise DmlxError(f"--set can be given at most {MOST_SETTINGS:,} times.")
+    if len(settings or ()) > MAX_SETTINGS:
+        raise DmlxError(f"--set can be given at most {MAX_SETTINGS:,} times.")
     for setting in settings or ():
         document.apply(setting)
     _check_estimator_counts(document)
@@ -62,12 +62,12 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
 def _check_estimator_counts(document: Document) -> None:
     """The schema does not look inside a model, where estimators can nest to any depth."""
     estimators = list(_typed_mappings(document.values.get("models"), ("models",)))
-    if len(estimators) > MOST_ESTIMATORS:
+    if len(estimators) > MAX_ESTIMATORS:
         counted = f"there are {len(estimators):,} models, steps and nested estimators"
-        raise document.error(("models",), f"{counted}, and the limit is {MOST_ESTIMATORS:,}.")
+        raise document.error(("models",), f"{counted}, and the limit is {MAX_ESTIMATORS:,}.")
     for place, estimator in estimators:
-        if isinstance(steps := estimator.get("steps"), list) and len(steps) > MOST_STEPS:
-            raise document.error((*place, "steps"), f"there are {len(steps):,} steps, and the limit is {MOST_STEPS}.")
+        if isinstance(steps := estimator.get("steps"), list) and len(steps) > MAX_STEPS:
+            raise document.error((*place, "steps"), f"there are {len(steps):,} steps, and the limit is {MAX_STEPS}.")
 
 
 def _typed_mappings(value: Any, place: Place) -> Iterator[tuple[Place, dict[Any, Any]]]:

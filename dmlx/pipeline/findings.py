@@ -21,11 +21,11 @@ from dmlx.plots.specs import ChartSpec, Listing
 from dmlx.report import sections
 from dmlx.report.page import Report, Section
 from dmlx.report.text import as_listing, joined, score_table
-from dmlx.report.verdict import Answer, Standing, Verdict
+from dmlx.report.verdict import Conclusion, Standing, Verdict
 
-_MOST_CANDIDATES_PRINTED = 10
-_MOST_COLUMNS_PROFILED = 100
-_MOST_LEAKS_EXPLAINED = 10
+_MAX_CANDIDATES_PRINTED = 10
+_MAX_COLUMNS_PROFILED = 100
+_MAX_LEAKS_EXPLAINED = 10
 _LEAK_ADVICE = (
     "A column that is not known at the time of prediction makes every score too good: drop it, and run again. If it "
     "is known by then, the scores stand."
@@ -36,7 +36,7 @@ _PAIRING = (
 )
 
 
-class Outcome(NamedTuple):
+class ModelOutcome(NamedTuple):
     """Of one model."""
 
     validation: CrossValidation | None  # None if the model has no score
@@ -53,7 +53,7 @@ def profile_of(run: Run) -> pd.DataFrame | None:
     features = run.features if tables else []  # an embedding is one of these, but many columns of a model's table
     used = [run.file.spec.data.target, *features, *(name for table in tables for name in table.columns), *arguments]
     known = set(run.table.columns)
-    names = [name for name in dict.fromkeys(used) if name in known][:_MOST_COLUMNS_PROFILED]
+    names = [name for name in dict.fromkeys(used) if name in known][:_MAX_COLUMNS_PROFILED]
     # A model's own table may be held on the workers already.
     table = next(table for table in [*tables, run.table] if set(names) <= set(table.columns))
     try:
@@ -69,9 +69,9 @@ def _names_in(options: dict[str, Any]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Findings:
+class RunFindings:
     run: Run
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, ModelOutcome]
     bootstraps: dict[str, Result]
     profile: pd.DataFrame | None  # from `profile_of`
     leaks: Sequence[Concern] = ()
@@ -104,13 +104,13 @@ class Findings:
         return list(dict.fromkeys(leak.column for leak in self.leaks))
 
     @property
-    def warnings(self) -> list[Answer]:
+    def warnings(self) -> list[Conclusion]:
         """What a reader must know before any score: the features that may give the target away."""
         if not self.leaks:
             return []
-        reasons = [f"{leak.column!r}: {leak.reason}" for leak in self.leaks[:_MOST_LEAKS_EXPLAINED]]
+        reasons = [f"{leak.column!r}: {leak.reason}" for leak in self.leaks[:_MAX_LEAKS_EXPLAINED]]
         reasons = reasons if len(self.leaks) > 1 else [self.leaks[0].reason]
-        return [Answer(f"Suspected leak: {joined(map(repr, self._leaking_columns))}.", [*reasons, _LEAK_ADVICE])]
+        return [Conclusion(f"Suspected leak: {joined(map(repr, self._leaking_columns))}.", [*reasons, _LEAK_ADVICE])]
 
     def preamble(self) -> list[str]:
         """Return the lines that the terminal prints before the tables: suspected leaks, and the kind of folds."""
@@ -146,7 +146,7 @@ class Findings:
             )
         for name, outcome in self.outcomes.items():
             if (candidates := outcome.candidates) is not None:
-                best = candidates[(candidates["rank"] <= _MOST_CANDIDATES_PRINTED) | (candidates["note"] != "")]
+                best = candidates[(candidates["rank"] <= _MAX_CANDIDATES_PRINTED) | (candidates["note"] != "")]
                 shown.append(
                     Listing(
                         f"{name}: the search's candidates. Its fair score is the one above.",

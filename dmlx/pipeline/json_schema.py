@@ -36,12 +36,12 @@ def json_schema() -> Schema:
     sections["Evaluate"]["properties"]["cv"] |= _ref("Folds")
     # Rankers and recommenders have further metrics, such as ndcg@10.
     sections["Evaluate"]["properties"]["metrics"]["examples"] = [[name] for name in METRICS]
-    common = sections["Bootstrap"]["properties"]
+    common = sections["BootstrapEntry"]["properties"]
     sections |= {
         "Model": _one_of("type", list(names.ESTIMATORS)),
         "Splitter": _one_of("type", SPLITTERS),
         "Folds": {"anyOf": [{"type": "integer", "minimum": 2, "maximum": MAX_FOLDS}, _ref("Splitter")]},
-        "Bootstrap": _one_of("statistic", stats.__all__)
+        "BootstrapEntry": _one_of("statistic", stats.__all__)
         | {"properties": common | {"statistic": {"enum": stats.__all__}}},
     }
     steps = {"type": ["array", "null"], "items": _ref("Model"), "description": "Transformers that run first."}

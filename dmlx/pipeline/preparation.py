@@ -17,7 +17,7 @@ from dmlx.models.group_scores import ScoredByUnit
 from dmlx.models.pipeline import as_estimator
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
 from dmlx.pipeline.data_section import build_table, choose_features, read_table
-from dmlx.pipeline.estimators import Builder, Setup
+from dmlx.pipeline.estimators import ModelBuilder, ModelSetup
 from dmlx.pipeline.file import PipelineFile, read_pipeline
 from dmlx.sampling.folds import Splitter
 
@@ -33,7 +33,7 @@ class Run:
     table: Table  # with every column
     features: list[str]
     cv: int | Splitter
-    models: dict[str, Setup]
+    models: dict[str, ModelSetup]
     statistics: dict[str, Statistic]
 
     @property
@@ -52,7 +52,7 @@ def prepare_file(file: PipelineFile) -> Run:
     raw_table = read_table(file)
     table = build_table(file, raw_table)
     features = choose_features(file, table)
-    builder = Builder(file, [*features, *file.spec.data.roles.values()])
+    builder = ModelBuilder(file, [*features, *file.spec.data.roles.values()])
     cv, selections = builder.cv(), dict[tuple[str, ...], Table]()
     if (time := getattr(cv, "column", None)) is not None:
         with file.blaming("evaluate", "cv", "column"):
@@ -63,7 +63,7 @@ def prepare_file(file: PipelineFile) -> Run:
         roles = _roles_for(file, model)
         columns = _columns_for(file, name, model, table, [*features, *roles.values(), *getattr(cv, "hidden", ())])
         # Models that get one table object share its profile and its bins.
-        models[name] = Setup(given, Inputs(selections.setdefault(columns, table.select(columns)), **roles), cv)
+        models[name] = ModelSetup(given, Inputs(selections.setdefault(columns, table.select(columns)), **roles), cv)
         if reads_features(model):
             with file.blaming("data", "features"):
                 feature_uses(models[name].training, ())

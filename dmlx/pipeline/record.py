@@ -13,7 +13,7 @@ from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.estimators import spec_of
-from dmlx.pipeline.findings import Findings, Outcome
+from dmlx.pipeline.findings import ModelOutcome, RunFindings
 from dmlx.pipeline.preparation import Run
 from dmlx.report.text import flattened, json_text
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _LIBRARIES = ("dask", "distributed", "duckdb", "numba", "numpy", "pandas", "pyarrow", "scikit-learn", "scipy")
 
 
-def metrics_of(findings: Findings) -> dict[str, Any]:
+def metrics_of(findings: RunFindings) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "name": findings.run.file.name,
@@ -33,7 +33,7 @@ def metrics_of(findings: Findings) -> dict[str, Any]:
     }
 
 
-def _model_metrics(outcome: Outcome) -> dict[str, Any]:
+def _model_metrics(outcome: ModelOutcome) -> dict[str, Any]:
     found = _validation_metrics(outcome.validation) if outcome.validation else {"scores": {}}
     if outcome.candidates is not None:
         found["candidates"] = _records(outcome.candidates)

@@ -22,7 +22,7 @@ from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.checks import check_models, suspected_leaks
 from dmlx.pipeline.data_section import for_raw_rows
-from dmlx.pipeline.findings import Findings, Outcome, profile_of
+from dmlx.pipeline.findings import ModelOutcome, RunFindings, profile_of
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.preparation import Run, check_rows
 from dmlx.plots.specs import ChartSpec
@@ -30,7 +30,7 @@ from dmlx.report.page import render
 from dmlx.report.text import joined, json_text
 
 
-def execute(run: Run, folder: RunFolder) -> Findings:
+def execute(run: Run, folder: RunFolder) -> RunFindings:
     """Do what is not yet done, and write the run's files."""
     started, clock = datetime.now(UTC), time.perf_counter()
     with engine.span(run.file.name):
@@ -44,7 +44,7 @@ def execute(run: Run, folder: RunFolder) -> Findings:
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.run_concurrently(jobs, at_once=2), strict=True))
         profile = profile_of(run)
-    findings = Findings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile, leaks)
+    findings = RunFindings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile, leaks)
     folder.write("metrics.json", json_text(record.metrics_of(findings)))
     seconds = {name: outcome.seconds for name, outcome in outcomes.items()}
     folder.record = {
@@ -116,7 +116,7 @@ def _run_bootstrap(run: Run, name: str) -> Result:
         return _step(partial(run_bootstrap, run.file, name, run.statistics[name], run.table), "bootstrap", name)
 
 
-def _run_model(run: Run, name: str, folder: RunFolder) -> Outcome:
+def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
     spec, setup, seconds = run.file.spec, run.models[name], dict[str, float]()
 
     def timed(step: str, job: Callable[[], Any]) -> Any:
@@ -147,4 +147,4 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> Outcome:
         validation, (report_items, candidates) = engine.run_concurrently(jobs)
         kinds = spec.diagnostics[name].by_kind if name in spec.diagnostics else {}
         diagnostics = {kind: timed(kind, partial(diagnose, kind)) for kind in kinds}
-    return Outcome(validation, report_items, candidates, diagnostics, dict(sorted(seconds.items())))
+    return ModelOutcome(validation, report_items, candidates, diagnostics, dict(sorted(seconds.items())))

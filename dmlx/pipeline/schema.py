@@ -7,12 +7,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
 from dmlx.evaluation.diagnostics import MAX_REPEATS, MAX_ROUNDS
 
-MOST_MODELS = 500
-MOST_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together
-MOST_STEPS = 100  # of one model
-MOST_DERIVES = 5000
-MOST_PATHS = 10_000
-MOST_ENTRIES = 500  # of metrics, of bootstrap statistics, and of the points of a curve
+MAX_MODELS = 500
+MAX_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together
+MAX_STEPS = 100  # of one model
+MAX_DERIVES = 5000
+MAX_PATHS = 10_000
+MAX_ENTRIES = 500  # of metrics, of bootstrap statistics, and of the points of a curve
 
 
 def _as_text(value: Any) -> Any:
@@ -35,29 +35,29 @@ Names = Annotated[list[Name], BeforeValidator(_as_list, list[Name] | Name)]
 DistinctNames = Annotated[Names, AfterValidator(lambda names: list(dict.fromkeys(names)))]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text, Annotated[str, Field(min_length=1)] | int)]
 _Texts = Annotated[list[Text], Field(min_length=1)]
-_Paths = Annotated[_Texts, Field(max_length=MOST_PATHS)]
+_Paths = Annotated[_Texts, Field(max_length=MAX_PATHS)]
 Paths = Annotated[_Paths, BeforeValidator(_as_list, _Paths | Text)]
-_Metrics = Annotated[_Texts, Field(max_length=MOST_ENTRIES)]
+_Metrics = Annotated[_Texts, Field(max_length=MAX_ENTRIES)]
 Metrics = Annotated[_Metrics, BeforeValidator(_as_list, _Metrics | Text)]
-Points = Annotated[list[Any], Field(max_length=MOST_ENTRIES)]
+Points = Annotated[list[Any], Field(max_length=MAX_ENTRIES)]
 
 
 def _optional(section: type[BaseModel]) -> BeforeValidator:
     return BeforeValidator(_as_options, section | bool | None)
 
 
-class Section(BaseModel):
+class StrictSection(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
 
 
-class Data(Section):
+class Data(StrictSection):
     """The table, and the roles of its columns."""
 
     path: Paths
     """A Parquet file, folder, glob or URL, a list of them, or sample:NAME. Local paths are relative to this file."""
     filter: Text | None = None
     """A SQL expression that rows must pass."""
-    derive: Annotated[dict[Name, Text], Field(max_length=MOST_DERIVES)] = {}
+    derive: Annotated[dict[Name, Text], Field(max_length=MAX_DERIVES)] = {}
     """New or replaced columns, each a SQL expression, in order."""
     target: Name | None = None
     """The column to predict."""
@@ -79,14 +79,14 @@ class Data(Section):
         return {key: name for key in ("target", "weight", "groups") if (name := getattr(self, key)) is not None}
 
 
-class Model(Section):
+class Model(StrictSection):
     """Every other key is a parameter of the estimator."""
 
     model_config = ConfigDict(extra="allow")
     type: Text
 
 
-class Evaluate(Section):
+class Evaluate(StrictSection):
     """Folds, metrics and intervals."""
 
     cv: Any = 5
@@ -102,7 +102,7 @@ class Evaluate(Section):
         return self.metrics[0] if self.metrics else None
 
 
-class Bootstrap(Section):
+class BootstrapEntry(StrictSection):
     """Every other key is an argument of the statistic."""
 
     model_config = ConfigDict(extra="allow")
@@ -115,28 +115,28 @@ class Bootstrap(Section):
     confidence_level: Share = 0.95
 
 
-class LearningCurve(Section):
+class LearningCurve(StrictSection):
     train_sizes: Points | None = None
     metric: Text | None = None
 
 
-class ValidationCurve(Section):
+class ValidationCurve(StrictSection):
     param_name: Text
     param_range: Points
     metric: Text | None = None
 
 
-class BiasVariance(Section):
+class BiasVariance(StrictSection):
     test_size: Share | None = None
     n_rounds: Annotated[int, Field(ge=2, le=MAX_ROUNDS)] | None = None
 
 
-class PermutationImportance(Section):
+class PermutationImportance(StrictSection):
     n_repeats: Annotated[int, Field(ge=1, le=MAX_REPEATS)] | None = None
     metric: Text | None = None
 
 
-class Diagnostics(Section):
+class Diagnostics(StrictSection):
     learning_curve: Annotated[LearningCurve | None, _optional(LearningCurve)] = None
     validation_curve: Annotated[ValidationCurve | None, _optional(ValidationCurve)] = None
     bias_variance: Annotated[BiasVariance | None, _optional(BiasVariance)] = None
@@ -148,7 +148,7 @@ class Diagnostics(Section):
         return self.model_dump(exclude_none=True)
 
 
-class PipelineSpec(Section):
+class PipelineSpec(StrictSection):
     """A table, some models, and how to score them."""
 
     name: Text | None = None
@@ -156,10 +156,10 @@ class PipelineSpec(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The random_state of everything that does not set its own."""
     data: Data
-    models: Annotated[dict[Text, Model], Field(max_length=MOST_MODELS)] = {}
+    models: Annotated[dict[Text, Model], Field(max_length=MAX_MODELS)] = {}
     """Models by name, each with a `type` and its parameters."""
     evaluate: Evaluate = Evaluate()
     diagnostics: dict[Text, Diagnostics] = {}
     """Curves and importances, by the model's name."""
-    bootstrap: Annotated[dict[Text, Bootstrap], Field(max_length=MOST_ENTRIES)] = {}
+    bootstrap: Annotated[dict[Text, BootstrapEntry], Field(max_length=MAX_ENTRIES)] = {}
     """Statistics of the table with intervals, by name."""

@@ -14,7 +14,7 @@ _ROWS, _RESAMPLES = 400, 20
 _ROWS_IN_SHARDS, _ROWS_IN_RANGES = 140_000, 2_200_000
 
 
-def rehearse() -> None:
+def compile_all_kernels() -> None:
     with engine.in_this_process(), warnings.catch_warnings(action="ignore"):
         for precision in (np.float32, np.float64):  # some kernels are compiled for each
             features, amount = _generated(precision)

@@ -11,10 +11,10 @@ import dmlx
 from dmlx.plots.drawing import size_of, to_svg, width_of
 from dmlx.plots.specs import Chart, ChartSpec
 from dmlx.report.text import as_text, is_figure, is_figure_column
-from dmlx.report.verdict import Answer
+from dmlx.report.verdict import Conclusion
 from dmlx.text import printable
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 _HALF_PAGE = 54  # characters
 _PIXELS_AN_INCH = 96
 
@@ -41,9 +41,9 @@ class Section(NamedTuple):
 class Report(NamedTuple):
     title: str
     subject: str
-    answers: Sequence[Answer]
+    answers: Sequence[Conclusion]
     sections: Sequence[Section]
-    warnings: Sequence[Answer] = ()  # they come before the answers
+    warnings: Sequence[Conclusion] = ()  # they come before the answers
 
 
 def render(report: Report) -> str:
@@ -56,7 +56,7 @@ def render(report: Report) -> str:
         "kind": _kind,
     }
     environment.tests |= {"figure": is_figure, "wide": _is_wide}
-    return environment.get_template("page.html").render(report=report, most_rows=_MOST_ROWS, version=dmlx.__version__)
+    return environment.get_template("page.html").render(report=report, max_rows=_MAX_ROWS, version=dmlx.__version__)
 
 
 def _text(value: Any) -> str:
@@ -67,8 +67,8 @@ def _lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def _kind(exhibit: object) -> str:
-    return "Chart" if isinstance(exhibit, Chart) else type(exhibit).__name__
+def _kind(item: object) -> str:
+    return "Chart" if isinstance(item, Chart) else type(item).__name__
 
 
 def _column_kinds(frame: pd.DataFrame) -> list[str]:
@@ -76,7 +76,7 @@ def _column_kinds(frame: pd.DataFrame) -> list[str]:
 
 
 def _is_wide(frame: pd.DataFrame) -> bool:
-    columns = ([str(name), *values] for name, values in frame.head(_MOST_ROWS).items())
+    columns = ([str(name), *values] for name, values in frame.head(_MAX_ROWS).items())
     return sum(2 + max(width_of(_text(value)) for value in column) for column in columns) > _HALF_PAGE
 
 

@@ -18,7 +18,7 @@ from dmlx.report.text import as_text, flattened
 from dmlx.report.verdict import Standing
 from dmlx.text import printable
 
-_MOST_SCORE_COLUMNS = 8
+_MAX_SCORE_COLUMNS = 8
 _FIRST_FOLD = "fold 1"
 
 
@@ -37,7 +37,7 @@ def scoreboard(standing: Standing) -> Scoreboard:
     grid = [[("", ""), *headings.values()]]
     for name, cells in rows.items():
         grid.append([(name, "winner" * (name == standing.winner)), *(cells.get(key, ("", "")) for key in headings)])
-    if len(headings) > max(_MOST_SCORE_COLUMNS, len(rows)):
+    if len(headings) > max(_MAX_SCORE_COLUMNS, len(rows)):
         grid = [list(column) for column in zip(*grid, strict=True)]
     return Scoreboard("Each score, with its interval below it" if interval else "Each score", grid, meanings(headings))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-_MOST_JOINED = 6
+_MAX_JOINED = 6
 
 
 def as_text(value: Any) -> str:
@@ -64,8 +64,8 @@ def as_label(value: Any) -> str:
 def joined(names: Iterable[str], word: str = "and") -> str:
     """As in "a, b and c". Of many, only the first few."""
     *first, last = listed = list(names)
-    if len(listed) > _MOST_JOINED:
-        first, last = listed[: _MOST_JOINED - 1], f"{len(listed) - _MOST_JOINED + 1:,} more"
+    if len(listed) > _MAX_JOINED:
+        first, last = listed[: _MAX_JOINED - 1], f"{len(listed) - _MAX_JOINED + 1:,} more"
     return f"{', '.join(first)} {word} {last}" if first else last
 
 

@@ -24,10 +24,10 @@ from dmlx.report.text import as_label, as_text, joined
 _FLATTERED = {"inertia": "more clusters", "neighbor_distance": "fewer neighbours"}
 
 
-class Answer(NamedTuple):
+class Conclusion(NamedTuple):
     headline: str
     details: Sequence[str] = ()
-    exhibits: Sequence[ChartSpec] = ()
+    report_items: Sequence[ChartSpec] = ()
 
     @property
     def text(self) -> str:
@@ -103,18 +103,18 @@ class Standing:
             "leads": [lead._asdict() for lead in self.leads],
         }
 
-    def answer(self) -> Answer:
+    def answer(self) -> Conclusion:
         mean, low, high = self.scores.iloc[0]
         if math.isnan(mean):
-            return Answer(f"No answer: {self.metric} is undefined in at least one fold for {joined(self.results)}.")
+            return Conclusion(f"No answer: {self.metric} is undefined in at least one fold for {joined(self.results)}.")
         score = f"{as_text(mean)} {self._metric_words}"
         caveats = [*self._baselines(), *self._misjudged_quantiles()]
         if not self.leads:
             alone = "There is no other model of its kind to compare it with."
-            return Answer(f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *caveats])
+            return Conclusion(f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *caveats])
         lead, caveats = self.leads[0], [*self._exceptions(), *caveats, *self._flattery(), *self._one_class()]
         if self.winner is None:
-            return Answer("No clear winner.", [*self._doubts(score), *caveats], self._charts())
+            return Conclusion("No clear winner.", [*self._doubts(score), *caveats], self._charts())
         headline = f"{self.leader} wins, {as_text(lead.margin)} ahead of {lead.over} in {self.metric}."
         # Resamples stay within their periods, so with folds in time their count would overstate the certainty.
         in_resamples = f"and in {lead.resamples_ahead:,} of {lead.resamples:,} resamples"
@@ -126,7 +126,7 @@ class Standing:
         ]
         if others := [other.over for other in self.leads[1:]]:
             details.append(f"It also clearly beats {joined(others)}.")
-        return Answer(headline, details + caveats, self._charts())
+        return Conclusion(headline, details + caveats, self._charts())
 
     def distribution(self) -> list[ChartSpec]:
         """Of the lead over the runner-up. With folds in time, the resamples show too little of its variation."""
@@ -253,20 +253,20 @@ def _interval(level: float, low: float, high: float) -> str:
     return f"{percent(level)} interval runs from {as_text(low)} to {as_text(high)}"
 
 
-def _estimates(name: str, summary: pd.DataFrame, level: float) -> Answer:
+def _estimates(name: str, summary: pd.DataFrame, level: float) -> Conclusion:
     rows = summary.dropna(subset="estimate").sort_values("estimate", kind="stable")
     if rows.empty:
-        return Answer(f"{name} is undefined.")
+        return Conclusion(f"{name} is undefined.")
 
     def interval(at: int) -> str:
         return _interval(level, rows["low"].iloc[at], rows["high"].iloc[at])
 
     lowest, highest = (as_text(rows["estimate"].iloc[at]) for at in (0, -1))
     if len(summary) == 1:
-        return Answer(f"{name} is {lowest}.", [f"Its {interval(0)}."])
+        return Conclusion(f"{name} is {lowest}.", [f"Its {interval(0)}."])
     first, last = as_label(rows.index[0]), as_label(rows.index[-1])
     details = [f"The lowest is for {first}, whose {interval(0)}.", f"The highest is for {last}, whose {interval(-1)}."]
-    return Answer(f"{name}: {len(rows):,} estimates, from {lowest} to {highest}.", details)
+    return Conclusion(f"{name}: {len(rows):,} estimates, from {lowest} to {highest}.", details)
 
 
 @dataclass(frozen=True)
@@ -278,10 +278,10 @@ class Verdict:
     leaking_columns: Sequence[str] = ()  # the features that are suspected of giving the target away
 
     @cached_property
-    def answers(self) -> list[Answer]:
+    def answers(self) -> list[Conclusion]:
         if not self.standings:
             estimates = [_estimates(name, *found) for name, found in self.bootstraps.items()]
-            return estimates or [Answer("No model has a score.", ["They were fitted on all the rows, and saved."])]
+            return estimates or [Conclusion("No model has a score.", ["They were fitted on all the rows, and saved."])]
         found = [standing.answer() for standing in self.standings]
         if len(found) > 1:
             apart = "Models of different kinds are scored differently, so no winner is named across kinds."

@@ -213,7 +213,7 @@ def test_refusals(model, columns, words):
 def test_an_unfitted_or_oversized_model_is_refused(training, monkeypatch):
     with pytest.raises(NotFittedError):
         dmlx.to_onnx(TREE)
-    monkeypatch.setattr(trees, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(trees, "_MAX_BYTES", 1000)
     with pytest.raises(dmlx.DmlxError, match="at most 2 GB"):
         dmlx.to_onnx(clone(TREE).fit(training, "amount"))
 

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from dmlx.errors import DmlxError
 from dmlx.pipeline.data_section import data_paths
-from dmlx.pipeline.document import MOST_BYTES, MOST_DEPTH, Document
+from dmlx.pipeline.document import MAX_BYTES, MAX_DEPTH, Document
 from dmlx.pipeline.file import read_pipeline
 
 PIPELINE = """\
@@ -100,10 +100,10 @@ def doubling(first, line, levels=40):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (PIPELINE + "#" * MOST_BYTES, "larger than 1,000,000 bytes"),
+        (PIPELINE + "#" * MAX_BYTES, "larger than 1,000,000 bytes"),
         ("a: " + "[" * 100_000, "line 1: the values are nested too deeply: the limit is 50"),
         ("a: &a {<<: *a}", "nested too deeply"),
-        (doubling("[]", "[@]", MOST_DEPTH + 1), "nested too deeply"),
+        (doubling("[]", "[@]", MAX_DEPTH + 1), "nested too deeply"),
         (doubling("[]", "[@, @]"), "limit of 200,000 values"),
         (doubling("{}", "{<<: [@, @]}"), "limit of 200,000 values"),
         (doubling("x" * 10_000, "[@, @]", 8), "1,000,000 characters"),
@@ -179,7 +179,7 @@ def test_no_refusal_shows_a_password(read, line, setting):
 def test_the_limits_leave_room_for_wide_tables_and_deep_models(read):
     names = [f"feature_{number}" for number in range(2000)]
     assert read(PIPELINE.replace("size, age", ", ".join(names))).spec.data.features == names
-    assert Document.read("p", b"[" * MOST_DEPTH + b"1" + b"]" * MOST_DEPTH).values
+    assert Document.read("p", b"[" * MAX_DEPTH + b"1" + b"]" * MAX_DEPTH).values
 
 
 def test_settings_replace_and_add_values_and_leave_aliases_alone(read):

@@ -6,14 +6,11 @@ import pickle
 import subprocess
 import sys
 import time
-import zlib
 from pathlib import Path
 
 import dask
 import fsspec
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -186,38 +183,15 @@ class Intruder:
         return os.mkdir, ("intruder",)
 
 
-@pytest.mark.parametrize("has_checksum", [False, True])
-def test_a_checkpoint_cannot_run_code(unfinished, has_checksum):
-    content = pickle.dumps(Intruder())
+def test_a_checkpoint_cannot_run_code(unfinished):
     for path in Path("run").rglob("*.entry"):
-        path.write_bytes((zlib.crc32(content) * has_checksum).to_bytes(4) + content)
+        path.write_bytes(pickle.dumps(Intruder()))
     with pytest.raises(DmlxError, match="is damaged"):
         run("run", resume=True)
     assert not Path("intruder").exists()
 
 
-def test_entries_come_back_as_they_were(tmp_path):
-    def store():
-        return Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
-
-    keys = pa.table({"when": pa.array([0, None], pa.timestamp("ms", "Europe/Paris")), "id": [2**60, None]})
-    frame = (
-        dmlx.as_table(keys)
-        .to_pandas()
-        .assign(name=["a", None], mixed=[1, "b"], wait=pd.to_timedelta([1, None]), value=[0.5, np.nan])
-    )
-    frames = [frame, frame.set_index(["when", "id", "name"]), frame.astype({"name": "category"}).set_index("name")]
-    first = store()
-    first.write("place/", "superseded", False)
-    first.write("place/", frames, True)
-    first.write("place/", (pa.array([1, None]), np.float32(2)), False)
-    found, second = store().read("place/")
-    assert second == (pa.array([1, None]), np.float32(2))
-    for ours, theirs in zip(found, frames, strict=True):
-        pd.testing.assert_frame_equal(ours, theirs)
-
-
-def test_other_parameters_or_rows_never_read_a_journal(tmp_path):
+def test_other_parameters_or_rows_never_read_a_checkpoint(tmp_path):
     store, table = Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None), dmlx.as_table(mixed_table(50))
     tables = [table, table.drop("age"), table.filter("age > 30"), table.filter("age > 31"), table.assign(age="age + 1")]
     others = [dmlx.as_table(mixed_table(50, seed=1)), dmlx.KMeans(2), dmlx.KMeans(3)]
@@ -227,7 +201,7 @@ def test_other_parameters_or_rows_never_read_a_journal(tmp_path):
     assert alone == store.digest(dmlx.as_table(mixed_table(50)).filter("age > 30").cached())
 
 
-def test_a_journal_does_not_depend_on_the_number_of_threads():
+def test_a_checkpoint_does_not_depend_on_the_number_of_threads():
     def digest(n_jobs, max_depth=3):
         forest = dmlx.RandomForestClassifier(max_depth=max_depth, n_jobs=n_jobs)
         return digest_of(dmlx.OneVsRestClassifier(forest, n_jobs=n_jobs))
@@ -240,10 +214,11 @@ def test_workers_that_are_killed_at_random_moments_change_nothing():
         assert disturbed_runs(client, ["spread forest", "parallel SGD"], seed=0) == [True, True]
 
 
-def test_an_entry_that_could_not_be_read_again_ends_its_journal(tmp_path):
+def test_a_result_that_could_not_be_read_again_ends_its_loops_checkpoints(tmp_path):
+    def steps(rows, finished):
+        yield from [dmlx.KMeans(2), Intruder(), dmlx.KMeans(3)][len(finished) :]
+
     store = Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
-    with engine.checkpointing(store):
-        journal = engine.journal("members")
-        for entry in (dmlx.KMeans(2), Intruder(), dmlx.KMeans(3)):
-            journal.append(entry)
-    assert [model.n_clusters for model in store.read("members/")] == [2]
+    with engine.checkpointing(store), dask.config.set({"dmlx.checkpoint-interval": 0}):
+        assert len(engine.iterate("members", steps, None)) == 3
+    assert [model.n_clusters for results, *_ in store.read("members/") for model in results] == [2]

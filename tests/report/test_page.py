@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dmlx.plots.drawing import draw, shortened, width_of
 from dmlx.plots.specs import Bars, DiagramBranch, Facts, HistogramChart, Intervals, Lines, Listing, Matrix, TreeDiagram
 from dmlx.report.page import Code, Report, Scoreboard, Section, render
-from dmlx.report.verdict import Answer
+from dmlx.report.verdict import Conclusion
 
 AWKWARD = ['"><script>', "{{ 7*7 }}", "$x^{$", "_a\x00\x1b\u202e", "价格 🙂", "long" * 300]
 
@@ -46,7 +46,7 @@ def charts_named(name):
 def page_named(name):
     board = Scoreboard(name, [[(name, name)] * 2] * 2, {name: "means"})
     tables = [Facts(name, {name: name}), Listing(name, pd.DataFrame({name: [name]})), board, Code(name, "<b>")]
-    return render(Report(name, name, [Answer(name, [name])], [Section(name, name, [*charts_named(name), *tables])]))
+    return render(Report(name, name, [Conclusion(name, [name])], [Section(name, name, [*charts_named(name), *tables])]))
 
 
 @pytest.fixture(scope="module")

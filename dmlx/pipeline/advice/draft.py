@@ -19,10 +19,10 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, RunError
 from dmlx.pipeline.advice import identifiers
 from dmlx.pipeline.advice.spellings import propose, quoted, try_on_all_rows
-from dmlx.pipeline.advice.survey import Concern, Survey, Target, numbers_of, sample_of, survey
+from dmlx.pipeline.advice.survey import Concern, TableSurvey, Target, numbers_of, sample_of, survey
 
 _ORIGIN_WORDS = {"birth", "birthday", "birthdate", "born", "dob", "built", "founded", "model", "renovated"}
-_FEWEST_TIMES, _FEWEST_GROUPS, _FEWEST_UNNAMED_GROUPS = 3, 10, 100
+_MIN_TIMES, _MIN_GROUPS, _MIN_UNNAMED_GROUPS = 3, 10, 100
 _ID_TEXT = r"^[\w-]*([A-Za-z][\w-]*\d|\d[\w-]*[A-Za-z])[\w-]*$"
 
 
@@ -42,7 +42,7 @@ class Offers(NamedTuple):
         return [offer for offer in self if offer]
 
 
-def offers_for(survey: Survey, features: Sequence[str], n_folds: int) -> Offers:
+def offers_for(survey: TableSurvey, features: Sequence[str], n_folds: int) -> Offers:
     """Offer folds in time, folds of whole groups, and categories for the numbers that are codes."""
     flags = {concern.column for concern in survey.concerns if concern.kind == "id"}
     names = set(survey.sample.column_names) - flags
@@ -50,7 +50,7 @@ def offers_for(survey: Survey, features: Sequence[str], n_folds: int) -> Offers:
     return Offers(_time(survey, columns, n_folds), _groups(survey, columns), _categorical(survey, columns))
 
 
-def _time(survey: Survey, columns: dict[str, pa.ChunkedArray], n_folds: int) -> Offer | None:
+def _time(survey: TableSurvey, columns: dict[str, pa.ChunkedArray], n_folds: int) -> Offer | None:
     times = [name for name, values in columns.items() if _holds_times(name, values)]
     if not times:
         return None
@@ -74,11 +74,11 @@ def _time(survey: Survey, columns: dict[str, pa.ChunkedArray], n_folds: int) -> 
 def _holds_times(name: str, values: pa.ChunkedArray) -> bool:
     """A year in which something was built or born says nothing of when its row was recorded."""
     if holds(values.type) == "numbers" and not _ORIGIN_WORDS.intersection(identifiers.words_of(name)):
-        return identifiers.are_times(name, numbers_of(values.drop_null())) and _n_distinct(values) >= _FEWEST_TIMES
-    return holds(values.type) == "timestamps" and _n_distinct(values) >= _FEWEST_TIMES
+        return identifiers.are_times(name, numbers_of(values.drop_null())) and _n_distinct(values) >= _MIN_TIMES
+    return holds(values.type) == "timestamps" and _n_distinct(values) >= _MIN_TIMES
 
 
-def _groups(survey: Survey, columns: dict[str, pa.ChunkedArray]) -> Offer | None:
+def _groups(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Offer | None:
     ids = [name for name, values in columns.items() if _holds_ids(name, values)]
     if not ids or len(columns) < 2:
         return None
@@ -99,13 +99,13 @@ def _groups(survey: Survey, columns: dict[str, pa.ChunkedArray]) -> Offer | None
 
 def _holds_ids(name: str, values: pa.ChunkedArray) -> bool:
     if identifiers.is_named_as_entity(name):
-        return (holds(values.type) == "text" or _holds_whole_numbers(values)) and _n_distinct(values) >= _FEWEST_GROUPS
-    if not pa.types.is_string(values.type) or _n_distinct(values) < _FEWEST_UNNAMED_GROUPS:
+        return (holds(values.type) == "text" or _holds_whole_numbers(values)) and _n_distinct(values) >= _MIN_GROUPS
+    if not pa.types.is_string(values.type) or _n_distinct(values) < _MIN_UNNAMED_GROUPS:
         return False
     return not identifiers.is_named_as_code(name) and pc.mean(pc.match_substring_regex(values, _ID_TEXT)).as_py() > 0.9
 
 
-def _categorical(survey: Survey, columns: dict[str, pa.ChunkedArray]) -> Offer | None:
+def _categorical(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Offer | None:
     codes = [
         name
         for name, values in columns.items()
@@ -120,14 +120,14 @@ def _categorical(survey: Survey, columns: dict[str, pa.ChunkedArray]) -> Offer |
     return Offer("data.categorical", codes, reason)
 
 
-def _remarks(survey: Survey, name: str, candidates: list[str]) -> str:
+def _remarks(survey: TableSurvey, name: str, candidates: list[str]) -> str:
     remarks = f" First filter the rows by {quoted(name)} IS NOT NULL." if _has_gaps(survey, name) else ""
     if others := [repr(other) for other in candidates if other != name]:
         remarks += f" Other such columns: {', '.join(others[:5])}."
     return remarks
 
 
-def _has_gaps(survey: Survey, name: str) -> bool:
+def _has_gaps(survey: TableSurvey, name: str) -> bool:
     return bool(survey.description.at[name, "missing"] or survey.sample[name].null_count)
 
 
@@ -141,9 +141,9 @@ def _n_distinct(values: pa.ChunkedArray) -> int:
 
 ProblemType = Literal["classification", "regression"]
 
-_FEWEST_ROWS = 10
-_MOST_NUMBERED_CLASSES, _MOST_BOOSTED_CLASSES = 20, 20
-_MOST_COEFFICIENTS = 1_000_000
+_MIN_ROWS = 10
+_MAX_NUMBERED_CLASSES, _MAX_BOOSTED_CLASSES = 20, 20
+_MAX_COEFFICIENTS = 1_000_000
 _LARGE_ROWS = 50_000
 _LARGEST_TO_SQUARE = 1e150
 
@@ -155,7 +155,7 @@ class Draft:
     n_unlabelled: int
     derives: dict[str, str]  # an expression for each column that is replaced
     features: list[str]
-    survey: Survey
+    survey: TableSurvey
 
     @property
     def dropped(self) -> list[Concern]:
@@ -229,7 +229,7 @@ class Draft:
                 return models
             steps["steps"] = [{"type": "Derive", "expressions": {}, "drop": hidden}]
         models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf} | steps
-        if self.n_classes <= _MOST_BOOSTED_CLASSES:
+        if self.n_classes <= _MAX_BOOSTED_CLASSES:
             models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1} | steps
         return models
 
@@ -250,7 +250,7 @@ class Draft:
         ends = [end for end in [*described["min"], *described["max"]] if isinstance(end, float)]
         n_terms = len(self.features) + sum(self._levels.values())
         n_scores = self.n_classes if self.n_classes > 2 else 1
-        return not any(abs(end) > _LARGEST_TO_SQUARE for end in ends) and n_terms * n_scores <= _MOST_COEFFICIENTS
+        return not any(abs(end) > _LARGEST_TO_SQUARE for end in ends) and n_terms * n_scores <= _MAX_COEFFICIENTS
 
 
 def draft(table: Table, target: str, task: ProblemType | None = None) -> Draft:
@@ -276,8 +276,8 @@ def _labelled(table: Table, name: str, task: ProblemType | None) -> tuple[Table,
     if facts["min"] == -np.inf or facts["max"] == np.inf:
         condition = f"isfinite({quoted(name)})"
     labelled = table.filter(condition) if condition else table
-    if len(labelled) < _FEWEST_ROWS:
-        raise DmlxError(f"A pipeline needs {_FEWEST_ROWS} rows with a value of {name!r}, not {len(labelled)}.")
+    if len(labelled) < _MIN_ROWS:
+        raise DmlxError(f"A pipeline needs {_MIN_ROWS} rows with a value of {name!r}, not {len(labelled)}.")
     field = table.schema.field(name)
     if holds(field.type) == "numbers":
         is_declared = has_mark(field, CATEGORICAL)
@@ -299,12 +299,12 @@ def _are_numbered_classes(table: Table, name: str) -> bool:
         raise
     except DmlxError:
         return False
-    return classes is not None and len(classes.values) <= _MOST_NUMBERED_CLASSES
+    return classes is not None and len(classes.values) <= _MAX_NUMBERED_CLASSES
 
 
 def _are_few_and_whole(numbers: np.ndarray) -> bool:
     distinct = np.unique(numbers)
-    return len(distinct) <= min(_MOST_NUMBERED_CLASSES, max(2, len(numbers) // 5)) and identifiers.are_whole(distinct)
+    return len(distinct) <= min(_MAX_NUMBERED_CLASSES, max(2, len(numbers) // 5)) and identifiers.are_whole(distinct)
 
 
 def _as_amounts(table: Table, name: str, task: ProblemType | None) -> str | None:

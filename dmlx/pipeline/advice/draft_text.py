@@ -16,7 +16,7 @@ CREDENTIALS_NOTE = (
 _WIDTH = 80
 _LONGEST_KEY = 1000  # YAML wants a mark before a key of more than 1,024 characters
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off|y|n)$)[A-Za-z/][\w./-]*", re.ASCII)
-_MOST_CLASSES_LISTED = 10
+_MAX_CLASSES_LISTED = 10
 _MODEL_COMMENTS = {
     "linear": "A baseline, whose coefficients can be read.",
     "forest": "Good with little tuning. A larger min_samples_leaf makes it smaller.",
@@ -85,8 +85,8 @@ def _target(draft: Draft) -> Iterator[str]:
         shares = sorted(
             zip(classes.weight / n_rows, classes.values.to_pylist(), strict=True), key=lambda pair: -pair[0]
         )
-        listed = ", ".join(f"{label!r} {100 * share:.3g}%" for share, label in shares[:_MOST_CLASSES_LISTED])
-        more = ", ..." if len(shares) > _MOST_CLASSES_LISTED else "."
+        listed = ", ".join(f"{label!r} {100 * share:.3g}%" for share, label in shares[:_MAX_CLASSES_LISTED])
+        more = ", ..." if len(shares) > _MAX_CLASSES_LISTED else "."
         yield from _comment(2, f"{len(shares):,} classes in {n_rows:,} rows: {listed}{more}")
     yield f"  target: {_yaml(draft.target.name)}"
     if draft.pos_label is not None:

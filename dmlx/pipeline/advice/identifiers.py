@@ -20,7 +20,7 @@ _AMOUNT_WORDS |= {"qty", "age", "weight", "height", "length", "distance", "durat
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "epoch", "at", "year", "yr"}
 
 _SIGNIFICANCE = 1e-4
-_FEWEST_ROWS = 50
+_MIN_ROWS = 50
 
 
 def words_of(name: str) -> list[str]:
@@ -89,7 +89,7 @@ def _look_like_codes(numbers: np.ndarray) -> bool:
     has_one_width = n_digits == len(str(int(high)))
     are_round = np.isin(distinct % 10, (0, 5, 9)).mean() >= 0.8
     are_years = low >= 1800 and high <= 2100
-    if len(numbers) < _FEWEST_ROWS or n_digits < (3 if has_one_width else 4) or are_round or are_years:
+    if len(numbers) < _MIN_ROWS or n_digits < (3 if has_one_width else 4) or are_round or are_years:
         return False
     if has_one_width and (n_digits >= 8 or (n_digits >= 5 and 3 * len(distinct) <= len(numbers))):
         return True
@@ -105,7 +105,7 @@ def _order_is_arbitrary(numbers: np.ndarray, outcomes: np.ndarray) -> bool:
     """Whether the target differs between adjacent values about as much as between any two (von Neumann's ratio)."""
     counts, means, noise = _means_by_value(numbers, outcomes)
     n_values = len(counts)
-    if n_values < 3 or len(numbers) < max(_FEWEST_ROWS, 4 * n_values):
+    if n_values < 3 or len(numbers) < max(_MIN_ROWS, 4 * n_values):
         return False
     pair_weights = 1 / (1 / counts[1:] + 1 / counts[:-1])
     steps = pair_weights @ (np.diff(means, axis=0) ** 2).sum(axis=1)

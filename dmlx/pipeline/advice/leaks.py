@@ -22,8 +22,8 @@ from dmlx.sampling.streams import stream_key, uniforms
 Leak = Literal["certain", "suspected"]
 
 _SKILL, _SKILL_WITHOUT_REPEATS, _SKILL_OF_A_COPY = 0.98, 0.9, 0.999
-_FEWEST_ROWS, _FEWEST_CHANCE_MISSES = 30, 15
-_MOST_BANDS, _MOST_RECODED_LEVELS = 50, 100
+_MIN_ROWS, _MIN_CHANCE_MISSES = 30, 15
+_MAX_BANDS, _MAX_RECODED_LEVELS = 50, 100
 _MISSING = -1e305
 
 
@@ -48,7 +48,7 @@ def marks_a_class(feature: pa.ChunkedArray, target: pa.ChunkedArray) -> bool:
         is_empty = places == 0
     for is_marked in (is_empty, ~is_empty):
         classes, counts = np.unique(truth[is_marked], return_counts=True)
-        if counts.sum() >= _FEWEST_ROWS and counts.max() >= 0.998 * counts.sum():
+        if counts.sum() >= _MIN_ROWS and counts.max() >= 0.998 * counts.sum():
             n_in_class = (truth == classes[counts.argmax()]).sum()
             if n_in_class <= min(2 * counts.max(), 0.6 * len(truth)):
                 return True
@@ -62,7 +62,7 @@ def _leak(places: np.ndarray, truth: np.ndarray, has_classes: bool, is_text: boo
         return None
     if is_text or is_id:
         # With many more levels than the target has values, this is an id whose rows share their target.
-        most_levels = len(np.unique(truth)) if is_id else max(_MOST_RECODED_LEVELS, 2 * len(np.unique(truth)))
+        most_levels = len(np.unique(truth)) if is_id else max(_MAX_RECODED_LEVELS, 2 * len(np.unique(truth)))
         is_recoding = len(np.unique(places)) <= most_levels and (has_classes or skill == 1)
         return "certain" if is_recoding else "suspected"
     # Where whole rows are repeated, any fine measurement finds the twin, and that is no fault of the column.
@@ -80,7 +80,7 @@ def _leak(places: np.ndarray, truth: np.ndarray, has_classes: bool, is_text: boo
 
 def _bands_of_target(places: np.ndarray, amounts: np.ndarray) -> Leak | None:
     """Whether the feature's few values are bands that were cut from the target, such as "cheap" and "dear"."""
-    if not 2 <= len(np.unique(places)) <= _MOST_BANDS or _skill(amounts, places, has_classes=True) != 1:
+    if not 2 <= len(np.unique(places)) <= _MAX_BANDS or _skill(amounts, places, has_classes=True) != 1:
         return None
     distinct, first_rows = np.unique(amounts, return_index=True)
     sparseness = _sparseness_between(distinct, places[first_rows])
@@ -115,7 +115,7 @@ def _places(values: pa.ChunkedArray) -> np.ndarray:
 
 def _skill(places: np.ndarray, truth: np.ndarray, has_classes: bool) -> float | None:
     """None if there are too few rows, or too few outside the commonest class, to tell."""
-    if (n_rows := len(places)) < _FEWEST_ROWS:
+    if (n_rows := len(places)) < _MIN_ROWS:
         return None
     # Ties are shuffled, or a table that is sorted by its target would make every feature look perfect.
     order = np.lexsort((uniforms(stream_key(0, "leaks"), 0, n_rows), places))
@@ -124,7 +124,7 @@ def _skill(places: np.ndarray, truth: np.ndarray, has_classes: bool) -> float | 
     if not has_classes:
         return 1 - np.mean((predicted - truth) ** 2) / (2 * truth.var()) if truth.var() else None
     counts = np.unique(truth, return_counts=True)[1]
-    if (chance_misses := n_rows - (counts**2).sum() / n_rows) < _FEWEST_CHANCE_MISSES:
+    if (chance_misses := n_rows - (counts**2).sum() / n_rows) < _MIN_CHANCE_MISSES:
         return None
     changes = truth[1:] != truth[:-1]
     if changes.sum() == len(counts) - 1 and gaps[1:-1][changes].all():

@@ -18,7 +18,7 @@ from dmlx.data import expressions
 from dmlx.data.table import Table
 
 _LEAST_SHARE_READ = 0.9
-_MOST_MARKS = 16
+_MAX_MARKS = 16
 
 _MISSING_MARK = (
     r"(?i)^ *(|#?n/?a|n\.a\.|nan|nat|<na>|null|\\n|nil|none|missing|unknown|not available|\?|-+|\.|0000-00-00[ 0:]*) *$"
@@ -87,7 +87,7 @@ class Spelling(NamedTuple):
         return self.template.replace("{}", source)
 
 
-class Trial(NamedTuple):
+class SpellingTrial(NamedTuple):
     """How some spellings fared on all the rows of a column."""
 
     unread: dict[Spelling, str | None]  # for each spelling, the first text that it cannot read
@@ -147,7 +147,7 @@ def _with_unbroken_years(spelling: Spelling, texts: pa.ChunkedArray) -> Spelling
     return spelling._replace(template=f"{date} - to_years(CASE WHEN year({date}) > {latest} THEN 100 ELSE 0 END)")
 
 
-def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, Trial]:
+def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, SpellingTrial]:
     """Try the spellings that are proposed for each column, in one pass."""
     if not proposed:
         return {}
@@ -155,7 +155,7 @@ def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) ->
     return engine.compute_one(trials.reduce("table-spellings", _merge))
 
 
-def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, Trial]:
+def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, SpellingTrial]:
     trials = {}
     for name, spellings in proposed.items():
         distinct = rows[name].unique().drop_null()
@@ -166,27 +166,27 @@ def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) ->
         written = texts.filter(pc.invert(is_mark))
         unread = {spelling: _first(written.filter(spelling.read(written).is_null())) for spelling in spellings}
         has_codes = _share(pc.match_substring_regex(written, _CODE)) > 0
-        trials[name] = _with_few_marks(Trial(unread, frozenset(texts.filter(is_mark).to_pylist()), has_codes))
+        trials[name] = _with_few_marks(SpellingTrial(unread, frozenset(texts.filter(is_mark).to_pylist()), has_codes))
     return trials
 
 
-def _merge(earlier: dict[str, Trial], later: dict[str, Trial]) -> dict[str, Trial]:
+def _merge(earlier: dict[str, SpellingTrial], later: dict[str, SpellingTrial]) -> dict[str, SpellingTrial]:
     merged = {}
     for name, first in earlier.items():
         second = later[name]
         unread = {key: second.unread[key] if text is None else text for key, text in first.unread.items()}
-        trial = Trial(unread, first.missing_marks | second.missing_marks, first.has_codes or second.has_codes)
+        trial = SpellingTrial(unread, first.missing_marks | second.missing_marks, first.has_codes or second.has_codes)
         merged[name] = _with_few_marks(trial)
     return merged
 
 
-def _with_few_marks(trial: Trial) -> Trial:
+def _with_few_marks(trial: SpellingTrial) -> SpellingTrial:
     """The SQL names each mark, so a mark beyond the first few counts as unread."""
     marks = sorted(trial.missing_marks)
-    if len(marks) <= _MOST_MARKS:
+    if len(marks) <= _MAX_MARKS:
         return trial
-    unread: dict[Spelling, str | None] = dict.fromkeys(trial.unread, marks[_MOST_MARKS])
-    return Trial(unread, frozenset(marks[: _MOST_MARKS + 1]), trial.has_codes)
+    unread: dict[Spelling, str | None] = dict.fromkeys(trial.unread, marks[_MAX_MARKS])
+    return SpellingTrial(unread, frozenset(marks[: _MAX_MARKS + 1]), trial.has_codes)
 
 
 def _number_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:

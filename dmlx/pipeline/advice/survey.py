@@ -30,14 +30,14 @@ from dmlx.sampling.streams import stream_key, uniforms
 
 Kind = Literal["unusable", "constant", "id", "many levels", "numbers as text", "dates as text", "leak"]
 
-SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 1000, 2**22
+SAMPLE_ROWS, _MIN_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 1000, 2**22
 _ROWS_A_CLASS = 200  # so that a rare class shows in the sample
 _LONGEST_TEXT = 200
-_FEWEST_ID_ROWS = 20
+_MIN_ID_ROWS = 20
 _ID_SHARE = 0.9  # of the rows, which an id's different values reach
 _ESTIMATE_MARGIN = 0.98  # five standard errors of an estimated number of levels
-_MOST_CLASSES_COMPARED = 10
-_MOST_BANDS = 10  # such as "1", "2" and "3+", which serve well as categories
+_MAX_CLASSES_COMPARED = 10
+_MAX_BANDS = 10  # such as "1", "2" and "3+", which serve well as categories
 
 
 class Alternative(NamedTuple):
@@ -63,7 +63,7 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class TableSurvey:
     n_rows: int
     description: pd.DataFrame  # as from `Table.describe`
     concerns: list[Concern]  # in the order of the columns, one at most for each
@@ -71,7 +71,9 @@ class Survey:
     sample: pa.Table  # of the flat columns, with those that can be cast as numbers or dates
 
 
-def survey(table: Table, features: Sequence[str], target: Target | None = None, stored: Table | None = None) -> Survey:
+def survey(
+    table: Table, features: Sequence[str], target: Target | None = None, stored: Table | None = None
+) -> TableSurvey:
     """Describe the features and judge each. The target must have no missing value.
 
     `stored` is the table before its rows without a target were left out. A model may be asked to score those, so a
@@ -81,7 +83,7 @@ def survey(table: Table, features: Sequence[str], target: Target | None = None, 
         description = table.select(features).describe()
     usable = [name for name in features if description.at[name, "kind"] in ("ordered", "categorical")]
     with engine.span("sample rows"):
-        sample = _Sample(sample_of(table, usable, target), target)
+        sample = _RowSample(sample_of(table, usable, target), target)
     with engine.span("verify on all rows"):
         proposed = {name: own for name in usable if (own := sample.spellings_of(name))}
         trials = spellings.try_on_all_rows(table if stored is None else stored, proposed)
@@ -96,14 +98,14 @@ def survey(table: Table, features: Sequence[str], target: Target | None = None, 
     columns = {name: sample.rows[name] for name in usable}
     for name in (concern.column for concern in concerns if concern.can_cast):
         columns[name] = trials[name].fitting[0].read(columns[name])
-    return Survey(len(table), description, concerns, beyond_trees, pa.table(columns))
+    return TableSurvey(len(table), description, concerns, beyond_trees, pa.table(columns))
 
 
 def leaks_in(table: Table, features: Sequence[str], target: Target) -> list[Concern]:
     """Return only the features that may give the target away. This takes one pass, for the sample."""
     flat = [field.name for field in table.schema_of(features) if holds(field.type)]
     with engine.span("look for leaks"):
-        sample = _Sample(sample_of(table, flat, target), target)
+        sample = _RowSample(sample_of(table, flat, target), target)
     return [concern for name in flat if (concern := sample.leak(name, sample.spellings_of(name)))]
 
 
@@ -111,7 +113,7 @@ def sample_of(table: Table, columns: Sequence[str], target: Target | None = None
     """About `SAMPLE_ROWS` rows, or fewer of a wide table, in their order. Long texts are cut short."""
     if not (names := [*columns, *([target.name] if target else [])]):
         return pa.table({})
-    size = min(SAMPLE_ROWS, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_CELLS // len(names)))
+    size = min(SAMPLE_ROWS, max(_MIN_SAMPLE_ROWS, _SAMPLE_CELLS // len(names)))
     rates = np.array([size / max(1, len(table))])
     if target and target.classes:
         counts = target.classes.weight
@@ -160,7 +162,7 @@ def _needs_count(table: Table, name: str, values: pa.ChunkedArray) -> bool:
 
 def _may_number_rows(name: str, values: pa.ChunkedArray, n_rows: int) -> bool:
     """Whether the sample holds whole numbers that look like an id of rows."""
-    if holds(values.type) != "numbers" or len(present := values.drop_null()) < _FEWEST_ID_ROWS:
+    if holds(values.type) != "numbers" or len(present := values.drop_null()) < _MIN_ID_ROWS:
         return False
     numbers = numbers_of(present)
     if not identifiers.are_whole(numbers) or identifiers.are_times(name, numbers):
@@ -184,7 +186,7 @@ def _as_texts(rows: pa.Table) -> list[pa.ChunkedArray]:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _RowSample:
     rows: pa.Table
     target: Target | None
 
@@ -197,7 +199,7 @@ class _Sample:
         if self.target.classes is None:
             return rankdata(numbers_of(values))[:, None]
         codes = codes_in(values, values.unique())
-        commonest = np.argsort(-np.bincount(codes), stable=True)[:_MOST_CLASSES_COMPARED]
+        commonest = np.argsort(-np.bincount(codes), stable=True)[:_MAX_CLASSES_COMPARED]
         return (codes[:, None] == commonest).astype(np.float64)
 
     def spellings_of(self, name: str) -> list[spellings.Spelling]:
@@ -234,8 +236,8 @@ class _Sample:
 @dataclass(frozen=True)
 class _Judge:
     table: Table
-    sample: _Sample
-    trials: dict[str, spellings.Trial]  # of the texts that may be numbers or dates
+    sample: _RowSample
+    trials: dict[str, spellings.SpellingTrial]  # of the texts that may be numbers or dates
     levels: dict[str, int]  # in all the rows: of each text, and of the numbers that may number the rows
 
     def concern(self, name: str, facts: dict) -> Concern | None:
@@ -284,7 +286,7 @@ class _Judge:
         likeliest = next(iter(trial.fitting or trial.unread))
         values = likeliest.read(texts)
         if likeliest.holds == "numbers":
-            most_categories = 2 if trial.fitting else _MOST_BANDS
+            most_categories = 2 if trial.fitting else _MAX_BANDS
             is_category = (
                 has_mark(field, CATEGORICAL) or self.levels[name] - len(trial.missing_marks) <= most_categories
             )
@@ -313,7 +315,7 @@ class _Judge:
     def _of_categories(self, name: str, n_present: int) -> Concern | None:
         values = self.sample.rows[name].drop_null()
         n_levels = self.levels.get(name, 0)
-        if n_present >= _FEWEST_ID_ROWS and n_levels >= _ID_SHARE * n_present:
+        if n_present >= _MIN_ID_ROWS and n_levels >= _ID_SHARE * n_present:
             return self._as_id(name, "It looks like an id or free text: nearly every row has its own value.")
         if not self._fits_a_vocabulary(name, values):
             return self._as_id(name, "It looks like an id or free text: no model can hold all its different values.")

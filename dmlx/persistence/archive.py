@@ -1,6 +1,7 @@
-"""The model file's container: an uncompressed ZIP of ``model.json`` and numbered NumPy arrays.
+"""The container of model files and checkpoints: an uncompressed ZIP of one JSON document and the arrays' bytes.
 
-Reading takes time and memory in proportion to the file's size, whatever its headers claim.
+A model file has a numbered NumPy file for each array, and a checkpoint has one member for all of them. ZIP keeps a
+checksum of each member. Reading takes time and memory in proportion to the file's size, whatever its headers claim.
 """
 
 import io
@@ -12,30 +13,44 @@ from typing import IO, Any
 import numpy as np
 
 _INDEX = "model.json"
+_BUFFERS = "buffers.bin"
 _ITEM_TYPES = {np.dtype(code) for code in "?bBhHiIqQfd"}
 
 
-def write_archive(handle: IO[bytes], index: Any, arrays: Sequence[np.ndarray | Callable[[], np.ndarray]]) -> None:
-    """An array that is given as a function is fetched only when its turn comes."""
+def write_archive(
+    handle: IO[bytes],
+    index: Any,
+    arrays: Sequence[np.ndarray | Callable[[], np.ndarray]] = (),
+    buffers: Sequence[np.ndarray] | None = None,
+) -> None:
+    """Write the JSON document `index`, a member for each of `arrays`, and the uint8 `buffers` end to end in another.
+
+    An array that is given as a function is fetched only when its turn comes.
+    """
     target: Any = _Unseekable(handle)
     with zipfile.ZipFile(target, "w") as archive:
         archive.writestr(_entry(_INDEX), json.dumps(index, allow_nan=False, separators=(",", ":")))
-        for number, held in enumerate(arrays):
-            array = held() if callable(held) else held
+        for number, source in enumerate(arrays):
+            array = source() if callable(source) else source
             with archive.open(_entry(_array_name(number)), "w", force_zip64=array.nbytes > 2**30) as member:
                 np.lib.format.write_array(member, np.ascontiguousarray(array), allow_pickle=False)
+        if buffers is not None:
+            with archive.open(_entry(_BUFFERS), "w", force_zip64=True) as member:
+                member.writelines(buffer.data for buffer in buffers)
 
 
 class _Unseekable:
     """ZIP headers differ with whether the target can seek. Hiding that gives the same bytes on any file system."""
 
     def __init__(self, handle: IO[bytes]) -> None:
-        self.write, self.flush = handle.write, handle.flush
+        self.write = handle.write
+        self.flush = handle.flush
 
 
 def _entry(name: str) -> zipfile.ZipInfo:
     info = zipfile.ZipInfo(name)  # dated 1980
-    info.create_system, info.external_attr = 3, 0o644 << 16
+    info.create_system = 3  # Unix, on any system
+    info.external_attr = 0o644 << 16
     return info
 
 
@@ -44,10 +59,12 @@ def _array_name(number: int) -> str:
 
 
 class Archive:
-    """Reads from `handle`, which must stay open. Each array can be claimed once, so none can be made to fill memory."""
+    """Reads an archive from `handle`, which must stay open."""
 
     def __init__(self, handle: IO[bytes]) -> None:
-        size, self.handle, self._zip = handle.seek(0, io.SEEK_END), handle, zipfile.ZipFile(handle)
+        size = handle.seek(0, io.SEEK_END)
+        self.handle = handle
+        self._zip = zipfile.ZipFile(handle)
         self._unclaimed = {member.filename: member for member in self._zip.infolist()}
         if any(member.compress_type != zipfile.ZIP_STORED for member in self._unclaimed.values()):
             raise ValueError("it is compressed")
@@ -55,14 +72,22 @@ class Archive:
             raise ValueError("its contents are said to be larger than it is")
 
     def index(self) -> Any:
+        """Return the JSON document."""
         return json.loads(self._zip.read(_INDEX))
 
+    def read_buffers(self) -> bytes:
+        """Return the bytes of all the buffers, and verify their checksum."""
+        return self._zip.read(_BUFFERS)
+
     def claim(self, number: int) -> zipfile.ZipInfo:
-        if (member := self._unclaimed.pop(_array_name(number), None)) is None:
+        """Return an array's member. Each can be claimed only once, so a small file cannot fill memory with copies."""
+        member = self._unclaimed.pop(_array_name(number), None)
+        if member is None:
             raise ValueError(f"array {number!r} is missing, or is used twice")
         return member
 
     def read(self, member: zipfile.ZipInfo) -> np.ndarray:
+        """Return the array in a claimed member, and verify its checksum."""
         with self._zip.open(member) as content:
             array = np.lib.format.read_array(content, allow_pickle=False)
             if content.read(1):  # reaching the end is also what verifies the checksum
