@@ -14,7 +14,7 @@ from dmlx.engine.backends import (
     run_concurrently,
     worker_memory,
 )
-from dmlx.engine.blocks import Blocks, Iteration, Partition, split_into_partitions
+from dmlx.engine.blocks import Blocks, Partition, split_into_partitions
 from dmlx.engine.caching import Reservation, cache, reserve
 from dmlx.engine.capacity import (
     WorkerCapacity,
@@ -49,7 +49,6 @@ __all__ = [
     "Blocks",
     "Checkpoint",
     "Event",
-    "Iteration",
     "Note",
     "Partition",
     "Point",

@@ -26,12 +26,6 @@ class Partition(NamedTuple):
     args: tuple[Any, ...]
 
 
-class Iteration(NamedTuple):  # PORT: delete with Blocks.iterate
-    partial: Callable[[Any, Any], Any]
-    merge: Combine
-    advance: Callable[[Any, Any], Any]
-
-
 def split_into_partitions(n_blocks: int, max_blocks: int) -> list[range]:
     """Return even ranges of at most `max_blocks` block numbers. Given blocks enough, each core gets equally many."""
     n_cores = cores()
@@ -149,11 +143,6 @@ class Blocks:
     def _combined_by_partition(self, name: str, combine: Combine) -> list[Task]:
         make = stage(name)
         return [make(combine_partition, combine, *partition) for partition in self.partitions]
-
-    def iterate(self, name: str, state: Task, iteration: Iteration, n_steps: int) -> Task:  # PORT: delete
-        for _ in range(n_steps):
-            state = self.map(iteration.partial, state).reduce(name, iteration.merge, iteration.advance, state)
-        return state
 
 
 def _mapped(function: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Iterator[Any]:

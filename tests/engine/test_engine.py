@@ -34,12 +34,6 @@ def test_the_merge_tree_is_the_same_for_any_runs(n_blocks):
     assert str(tree).replace("(", "").replace(")", "").split() == [str(block) for block in range(n_blocks)]
 
 
-@pytest.mark.parametrize("ends", [[], [2], [1, 2, 3, 4, 6]])
-def test_iterating_gives_the_same_states_among_few_runs_and_many(ends):
-    iteration = engine.Iteration(operator.mul, engine.add, operator.sub)
-    assert engine.compute_one(numbered(7, ends).iterate("test", engine.broadcast("test", 1), iteration, 3)) == 20**3
-
-
 def test_a_shuffle_gives_each_bucket_its_parts_in_block_order():
     shuffled = numbered(5, [2]).map(lambda block: [(block, bucket) for bucket in range(3)]).shuffle("test", 3)
     buckets = [bucket for run in engine.compute(shuffled.per_partition("test")) for bucket in run]

@@ -15,7 +15,6 @@ import dmlx
 from dmlx import engine
 from dmlx.engine import replay
 from dmlx.models import jobs
-from dmlx.models.cluster import lloyd
 from dmlx.models.ensemble import members, rounds
 from dmlx.models.linear import kernel_svm
 from dmlx.models.trees.boosting import placing, plans
@@ -37,7 +36,7 @@ CASES = {
     "hinge": (dmlx.LinearSVC(loss="hinge", solver="lbfgs", max_iter=6), "linear-pass-merge"),
     "sgd": (dmlx.LogisticRegression(solver="parallel_sgd", max_iter=3, n_replicas=2), "sgd-mix"),
     "kernel": (dmlx.KernelSVC(n_components=8), "linear-pass-merge"),
-    "kmeans": (dmlx.KMeans(4, max_iter=4, n_init=2, silhouette_size=50), "kmeans-round-merge"),
+    "kmeans": (dmlx.KMeans(4, max_iter=4, n_init=2, silhouette_size=50), "kmeans-round"),
     "bagging": (dmlx.BaggingClassifier(dmlx.LogisticRegression(), 2), "linear-pass-merge"),
     "bagged-trees": (dmlx.BaggingClassifier(STUMP, 3), "tree-grow"),
     "adaboost": (dmlx.AdaBoostRegressor(n_estimators=4), "adaboost-total-merge"),
@@ -51,7 +50,6 @@ def small_units(monkeypatch):
     monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 4096)
     monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
     monkeypatch.setattr(kernel_svm, "_FEATURES_A_BLOCK", 8 * 1500)
-    monkeypatch.setattr(lloyd, "_ROUNDS_A_GRAPH", 1)
     monkeypatch.setattr(members.Recipe, "fits_at_once", lambda *_: 0)
     monkeypatch.setattr(placing, "_SPILLED_SHARE", 1e-6)
     monkeypatch.setattr(plans, "_MOST_STEPS_A_TASK", 3)

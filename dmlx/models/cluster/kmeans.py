@@ -1,13 +1,14 @@
-"""k-means.
+"""The k-means estimator.
 
-A fit reads the table twice, to profile it and to encode it. The workers hold the encoded rows that fit, at 4 or 8
-bytes a number, and each pass reads the others again. `seeding` finds the starts and `lloyd` runs them.
-All starts, for every k of the elbow plot, share each pass.
+A fit reads the table twice, to profile it and to encode it. The encoded rows are cached, at 4 or 8 bytes a number.
+`seeding` finds the starting centres, and `lloyd` improves them. All starts, for every k of the elbow plot, share each
+pass over the rows.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from operator import attrgetter
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -22,22 +23,26 @@ from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.plan import Block
 from dmlx.data.records import has_form
 from dmlx.data.table import Table
-from dmlx.engine.caching import cache, memory_budget
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.cluster import seeding
-from dmlx.models.cluster.assignment import Narrow, Rows, nearest, squared_distances, totals_of
-from dmlx.models.cluster.lloyd import Clustering, rounds
-from dmlx.models.cluster.samples import Picked, draw, mean_silhouette, merge_picked, silhouettes
+from dmlx.models.cluster.assignment import Float32Terms, KMeansRows, cluster_totals, nearest_centres, squared_distances
+from dmlx.models.cluster.lloyd import Clustering, StoppingRule, count_rounds, kmeans_steps
+from dmlx.models.cluster.samples import SampleAndDistinctRows, draw_rows, mean_silhouette, merge_samples, silhouettes
 from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
 from dmlx.models.inference import feature_table, per_row
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 from dmlx.sampling.streams import stream_key
 
-_MOST_CLUSTERS_LISTED, _MOST_COLUMNS_LISTED = 30, 8
+_MAX_CLUSTERS_LISTED = 30
+_MAX_COLUMNS_LISTED = 8
 _OTHER_ROW_BYTES = 16  # a weight and a row number
-_MOST_STARTS, _MOST_CENTRES, _MOST_CENTRE_CELLS = 2000, 10**6, 2**28  # of all the starts together
+# These three limits count all the starts together.
+_MAX_STARTS = 2000
+_MAX_CENTRES = 10**6
+_MAX_CENTRE_CELLS = 2**28
 _RANDOM_STARTS = 10  # for n_init="auto", as in scikit-learn
-_N_CLUSTERS = rules.whole(1, _MOST_CENTRES)
+_N_CLUSTERS = rules.whole(1, _MAX_CENTRES)
 _UNIT_COLUMNS = ("square", "weight", "silhouette", "sampled")
 
 
@@ -52,24 +57,82 @@ def _is_matrix(value: Any) -> bool:
 def _is_list_of_sizes(value: Any) -> bool:
     return (
         isinstance(value, list | tuple | np.ndarray)
-        and 0 < len(value) <= _MOST_STARTS
+        and 0 < len(value) <= _MAX_STARTS
         and all(map(_N_CLUSTERS.accepts, value))
     )
 
 
+@fill_docstring()
 class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=None):  # type: ignore[call-arg]
-    """Lloyd's k-means over all rows. docs/clustering.md describes the parameters and attributes."""
+    """k-means clustering, by Lloyd's algorithm over all the rows.
+
+    Numbers are used as they are, and times as seconds. A missing number counts as its column's mean. A categorical
+    column is one-hot encoded. The columns of this encoding are called terms.
+
+    Parameters
+    ----------
+    n_clusters : int, default 8
+        The number of clusters. More than the table has distinct rows is an error.
+    init : {"k-means||", "k-means++", "random"} or array-like of shape (n_clusters, n_terms), default "k-means||"
+        The starting centres. "k-means++" means "k-means||", its parallel form. "random" draws rows by weight. A matrix
+        is laid out like `cluster_centers_`.
+    n_init : int or "auto", default 1
+        The number of starts, of which the one with the least inertia is kept. They share each pass over the rows.
+        "auto" means 10 for ``init="random"``, and otherwise 1.
+    max_iter : int, default 300
+        The most rounds that a start takes.
+    tol : float, default 1e-4
+        A start ends when its centres' squared moves sum to at most this share of the terms' mean variance.
+    standardize : bool, default False
+        Whether to scale each ordered column to variance 1. Set it unless the columns share a unit.
+    $categorical_features
+    elbow : list of int, optional
+        Further numbers of clusters to fit in the same passes, for `elbow_` and `plot_elbow`.
+    silhouette_size : int, default 1000
+        The number of rows sampled for silhouettes, up to 20,000. The cost grows as its square.
+    $random_state
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, n_terms)
+        The centres, in the columns' own units.
+    term_names_ : list of str
+        The names of the columns of `cluster_centers_`.
+    labels_ : ndarray or dask.array.Array of shape (n_rows,)
+        Each training row's cluster. It is not saved.
+    cluster_sizes_, cluster_weights_ : ndarray of shape (n_clusters,)
+        Each cluster's number of rows of positive weight, and their total weight.
+    inertia_ : float
+        The weighted sum of the rows' squared distances to their centres, after any standardising.
+    inertia_curve_ : ndarray
+        The inertia of the starting centres, and after each move.
+    n_iter_ : int
+        The number of rounds that the best start took.
+    silhouette_ : float
+        The mean silhouette within the sample. It is NaN if the sample lies in one cluster.
+    elbow_ : DataFrame
+        The inertia and the silhouette for `n_clusters` and for each number in `elbow`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.KMeans(2).fit([[0.0], [1.0], [10.0], [11.0]])
+    >>> sorted(model.cluster_centers_.tolist())
+    [[0.5], [10.5]]
+    >>> model.inertia_
+    1.0
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "n_clusters": _N_CLUSTERS,
         "init": rules.one_of("k-means||", "k-means++", "random") | rules.Rule("a matrix of finite centres", _is_matrix),
-        "n_init": rules.whole(1, _MOST_STARTS) | rules.one_of("auto"),
+        "n_init": rules.whole(1, _MAX_STARTS) | rules.one_of("auto"),
         "max_iter": rules.whole(1),
         "tol": rules.number(0),
         "standardize": rules.BOOLEAN,
         "categorical_features": rules.COLUMNS,
         "elbow": rules.Rule(
-            f"a list of at most {_MOST_STARTS:,} numbers of clusters, each up to {_MOST_CENTRES:,}", _is_list_of_sizes
+            f"a list of at most {_MAX_STARTS:,} numbers of clusters, each up to {_MAX_CENTRES:,}", _is_list_of_sizes
         )
         | rules.NONE,
         "silhouette_size": rules.whole(2, 20_000),
@@ -107,6 +170,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         self._set_arguments(locals())
 
     def check_params(self) -> None:
+        """Raise a `ParameterError` for a bad parameter, or for parameters that conflict. No data is needed."""
         super().check_params()
         if not isinstance(self.init, str):
             if len(self.init) != self.n_clusters:
@@ -114,11 +178,12 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
             for name, is_set in (("n_init", self._n_starts > 1), ("elbow", self.elbow is not None)):
                 if is_set:
                     raise ParameterError(f"{name} asks for several starts, but init gives the only one.", name)
-        n_starts, n_centres = self._n_starts * len(self._sizes), self._n_starts * sum(self._sizes)
-        if n_starts > _MOST_STARTS or n_centres > _MOST_CENTRES:
+        n_starts = self._n_starts * len(self._sizes)
+        n_centres = self._n_starts * sum(self._sizes)
+        if n_starts > _MAX_STARTS or n_centres > _MAX_CENTRES:
             raise ParameterError(
                 f"n_init, n_clusters and elbow ask for {n_starts:,} starts with {n_centres:,} centres in all. "
-                f"The limits are {_MOST_STARTS:,} and {_MOST_CENTRES:,}.",
+                f"The limits are {_MAX_STARTS:,} and {_MAX_CENTRES:,}.",
                 "n_init" if self._n_starts > 1 else "elbow",
             )
 
@@ -131,44 +196,63 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
 
     @property
     def _sizes(self) -> list[int]:
+        """The numbers of clusters to fit, in rising order."""
         return sorted({int(self.n_clusters), *map(int, () if self.elbow is None else self.elbow)})
 
+    @fill_docstring()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`y` is not used, except that a column which it names is no feature."""
+        """Cluster all the rows of `X`.
+
+        Parameters
+        ----------
+        $X
+        y : str or array-like, optional
+            It is not used, except that a column which it names is no feature.
+        $sample_weight
+
+        Returns
+        -------
+        self
+        """
         return self.fit_inputs(Inputs.of(X, y, sample_weight))
 
     def _fit(self, data: Dataset) -> None:
-        self.target_name_, data = data.roles.target, self._without_target(data)
+        self.target_name_ = data.roles.target
+        data = self._without_target(data)
+        n_rows = data.weights.n_positive
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
-        self._check_sizes(data.weights.n_positive)
-        sizes = self._sizes
-        n_bytes = data.weights.n_positive * (self.encoding_.row_bytes(data.table.schema) + _OTHER_ROW_BYTES)
-        spare = (memory_budget() - n_bytes) / data.weights.n_positive
-        encode = _encode_narrow if self.encoding_.is_narrow(data.table.schema) else _encode
-        blocks = cache(data.blocks().map(encode, self.encoding_, data.roles.weight), "kmeans-encode", n_bytes)
-        sample = self._survey(blocks, sizes[-1], data.weights.n_positive)
-        results = self._run(blocks, partial(self._starts, blocks, sizes, spare), _mean_variance(data, self.encoding_))
-        best = {k: min((r for r in results if len(r.centres) == k), key=lambda r: r.inertia) for k in sizes}
-        self._keep(best, sample)
-        features = data.table.select(self.input_columns)
-        if data.is_lazy:
-            self._keep_per_row("labels", partial(self.predict, features))
-        else:
-            with engine.inline():
-                rows = features.to_arrow()
-            self._keep_per_row("labels", self.predict(rows))
+        self._check_sizes(n_rows)
+        blocks = self._cache_rows(data)
+        sample = self._sample_and_check_distinct(blocks, n_rows)
+        stopping = StoppingRule(self.max_iter, self.tol * _mean_variance(data, self.encoding_))
+        reported_start = self._sizes.index(self.n_clusters) * self._n_starts
+        (clusterings,) = engine.iterate(
+            "kmeans-round",
+            kmeans_steps,
+            blocks,
+            self._initializer(n_rows),
+            stopping,
+            reported_start,
+            total=self.max_iter,
+            count=count_rounds,
+            keep_all=False,
+        )
+        self._set_results(clusterings, sample)
+        self._set_labels(data)
 
     def _check_sizes(self, n_rows: int) -> None:
         """Refuse what the profile rules out, before the rows are read again."""
         n_terms = self.encoding_.n_terms
         if self._sizes[-1] > n_rows:
             raise self._too_few_rows(f"{n_rows:,} rows", n_rows)
-        if not isinstance(self.init, str) and (n_columns := np.shape(self.init)[1]) != n_terms:
+        n_columns = n_terms if isinstance(self.init, str) else np.shape(self.init)[1]
+        if n_columns != n_terms:
             raise ParameterError(f"init has {n_columns} columns, but the features make {n_terms} terms.", "init")
-        if (n_centres := self._n_starts * sum(self._sizes)) * n_terms > _MOST_CENTRE_CELLS:
+        n_centres = self._n_starts * sum(self._sizes)
+        if n_centres * n_terms > _MAX_CENTRE_CELLS:
             raise ParameterError(
                 f"n_clusters, n_init and elbow ask for {n_centres:,} centres of {n_terms:,} terms each, which is over "
-                f"{_MOST_CENTRE_CELLS:,} numbers. Ask for fewer, or drop the columns that have the most levels.",
+                f"{_MAX_CENTRE_CELLS:,} numbers. Ask for fewer, or drop the columns that have the most levels.",
                 "n_clusters",
             )
 
@@ -178,52 +262,64 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         counts = f"only {available} of positive weight (n_samples={n_rows:,})"
         return ParameterError(f"{name} asks for {k:,} clusters, but the table has {counts}.", name)
 
-    def _survey(self, blocks: engine.Blocks, k: int, n_rows: int) -> Rows:
-        """Make sure of `k` distinct rows, and draw the sample for silhouettes."""
-        found = engine.compute_one(blocks.map(_survey, k, *self._sampling).reduce("kmeans-survey", _merge_surveys))
-        if len(found.distinct) < k:
-            raise self._too_few_rows(f"{len(found.distinct):,} distinct rows", n_rows)
-        return found.sample.rows
+    def _cache_rows(self, data: Dataset) -> engine.Blocks:
+        schema = data.table.schema
+        encode = _encode_as_float32 if self.encoding_.is_narrow(schema) else _encode
+        n_bytes = data.weights.n_positive * (self.encoding_.row_bytes(schema) + _OTHER_ROW_BYTES)
+        return engine.cache(data.blocks().map(encode, self.encoding_, data.roles.weight), "kmeans-encode", n_bytes)
 
-    def _run(self, blocks: engine.Blocks, starts: Callable[[], list[np.ndarray]], variance: float) -> list[Clustering]:
-        journal, n_reported = engine.journal("kmeans-rounds"), 0
-        begun = journal.entries[-1] if journal.entries else list(map(Clustering, starts()))
-        for results in rounds(blocks, begun, self.max_iter, self.tol * variance):
-            if journal.is_due:
-                journal.replace(results)
-            inertias = next(result.inertias for result in results if len(result.centres) == self.n_clusters)
-            for number, inertia in enumerate(inertias[n_reported:], n_reported):
-                engine.report_point("inertia", number, inertia)
-            n_reported = len(inertias)
-        return results
+    def _sample_and_check_distinct(self, blocks: engine.Blocks, n_rows: int) -> KMeansRows:
+        """Return the sample for silhouettes, and refuse a table with fewer distinct rows than clusters."""
+        k = self._sizes[-1]
+        reduction = engine.Reduction("kmeans-sample", SampleAndDistinctRows.of, SampleAndDistinctRows.merge)
+        sample, distinct, _ = blocks.aggregate(reduction, k, *self._sample_size_and_key)
+        if len(distinct) < k:
+            raise self._too_few_rows(f"{len(distinct):,} distinct rows", n_rows)
+        return sample.rows
 
     @property
-    def _sampling(self) -> tuple[int, int]:
+    def _sample_size_and_key(self) -> tuple[int, int]:
         return int(self.silhouette_size), stream_key(self.random_state, "silhouette")
 
-    def _starts(self, blocks: engine.Blocks, sizes: list[int], spare: float) -> list[np.ndarray]:
-        """The workers have room for `spare` more bytes a row."""
+    def _initializer(self, n_rows: int) -> Callable[[engine.Blocks], list[np.ndarray]]:
+        """Return the function that gives the starting centres: `_n_starts` sets for each of `_sizes` in turn."""
         encoding = self.encoding_
-        if isinstance(self.init, str):
-            keys = [stream_key(self.random_state, "kmeans", attempt) for attempt in range(self._n_starts)]
-            starts = [seeding.Start(k, key) for k in sizes for key in keys]
-            if self.init == "random":
-                return seeding.random_rows(blocks, starts, encoding.n_terms)
-            remembers = seeding.NEAREST_BYTES * len(starts) <= spare
-            return seeding.kmeans_parallel(blocks, starts, encoding.n_terms, remembers)
-        centres, n_dense = np.array(self.init, np.float64, order="C"), len(encoding.ordered)
-        centres[:, :n_dense] = (centres[:, :n_dense] - encoding.centres) * (1 / encoding.scales)
-        return [centres]
+        if not isinstance(self.init, str):
+            centres = np.array(self.init, np.float64, order="C")
+            n_dense = len(encoding.ordered)
+            centres[:, :n_dense] = (centres[:, :n_dense] - encoding.centres) * (1 / encoding.scales)
+            return partial(seeding.given_centres, centres=centres)
+        keys = [stream_key(self.random_state, "kmeans", attempt) for attempt in range(self._n_starts)]
+        starts = [seeding.Start(k, key) for k in self._sizes for key in keys]
+        if self.init == "random":
+            return partial(seeding.random_centres, starts=starts, n_terms=encoding.n_terms)
+        n_bytes = seeding.cacheable_distance_bytes(n_rows, len(starts))
+        return partial(seeding.kmeans_parallel_centres, starts=starts, n_terms=encoding.n_terms, distance_bytes=n_bytes)
 
-    def _keep(self, best: dict[int, Clustering], sample: Rows) -> None:
+    def _set_results(self, clusterings: list[Clustering], sample: KMeansRows) -> None:
+        best: dict[int, Clustering] = {}
+        for k in self._sizes:
+            best[k] = min((start for start in clusterings if len(start.centres) == k), key=attrgetter("inertia"))
+        scores = {k: mean_silhouette(sample, clustering.centres) for k, clustering in best.items()}
         chosen = best[self.n_clusters]
-        assert chosen.totals
-        scores = {k: mean_silhouette(sample, result.centres) for k, result in best.items()}
-        self.encoded_centers_, self.n_iter_ = chosen.centres, chosen.n_iter
-        self.cluster_sizes_, self.cluster_weights_ = chosen.totals.counts, chosen.totals.weights
-        self.inertia_, self.inertia_curve_ = chosen.inertia, np.array(chosen.inertias)
+        assert chosen.final_totals
+        self.encoded_centers_ = chosen.centres
+        self.n_iter_ = chosen.n_iter
+        self.cluster_sizes_ = chosen.final_totals.counts
+        self.cluster_weights_ = chosen.final_totals.weights
+        self.inertia_ = chosen.inertia
+        self.inertia_curve_ = np.array(chosen.inertias)
         self.silhouette_ = scores[self.n_clusters]
-        self.elbow_scores_ = np.array([(k, result.inertia, scores[k]) for k, result in best.items()])
+        self.elbow_scores_ = np.array([(k, clustering.inertia, scores[k]) for k, clustering in best.items()])
+
+    def _set_labels(self, data: Dataset) -> None:
+        features = data.table.select(self.input_columns)
+        if data.is_lazy:
+            self._keep_per_row("labels", partial(self.predict, features))
+            return
+        with engine.inline():
+            rows = features.to_arrow()
+        self._keep_per_row("labels", self.predict(rows))
 
     def _check_state(self) -> None:
         is_sound = has_form(self.encoded_centers_, np.float64, self.n_clusters, self.encoding_.n_terms)
@@ -232,9 +328,10 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
 
     @property
     def cluster_centers_(self) -> np.ndarray:
-        """(clusters, terms), in the columns' own units. A level's term is its share of the cluster."""
-        centres, encoding = self.encoded_centers_.copy(), self.encoding_
-        centres[:, : len(encoding.ordered)] = centres[:, : len(encoding.ordered)] * encoding.scales + encoding.centres
+        """The (clusters, terms) centres, in the columns' own units. A level's term is its share of the cluster."""
+        centres = self.encoded_centers_.copy()
+        n_dense = len(self.encoding_.ordered)
+        centres[:, :n_dense] = centres[:, :n_dense] * self.encoding_.scales + self.encoding_.centres
         return centres
 
     @property
@@ -254,46 +351,81 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return frame.astype({"n_clusters": int}).set_index("n_clusters")
 
     def plot_elbow(self, score: str = "inertia") -> Any:
-        """A Matplotlib figure of the "inertia" or the "silhouette" against the number of clusters."""
-        from dmlx.plots.drawing import draw as draw_chart
+        """Plot a score against the number of clusters. The model must have been fitted with `elbow`.
+
+        Parameters
+        ----------
+        score : {"inertia", "silhouette"}, default "inertia"
+            The score to plot.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from dmlx.plots.drawing import draw
 
         check_is_fitted(self)
         rules.one_of("inertia", "silhouette").check("score", score)
         if len(self.elbow_scores_) < 2:
             raise DmlxError("An elbow plot needs several numbers of clusters. Fit with, say, elbow=[2, 4, 8, 16].")
-        return draw_chart(self._elbow_chart(score))
+        return draw(self._elbow_chart(score))
 
     def _elbow_chart(self, score: str) -> Lines:
         curve = self.elbow_[score]
         return Lines(f"{score.capitalize()} by k", "clusters", score, {"": (curve.index.to_numpy(), curve.to_numpy())})
 
     def report_items(self) -> list[ChartSpec]:
+        """Return what a report shows: the scores, the largest clusters, the inertia by round and any elbow plots."""
         facts = {"inertia": self.inertia_, "sampled silhouette": self.silhouette_, "rounds": self.n_iter_}
         curve = {"": (np.arange(len(self.inertia_curve_)), self.inertia_curve_)}
-        shown = [Facts("Clustering", facts), self._listing(), Lines("Inertia by round", "round", "inertia", curve)]
-        return [*shown, *(map(self._elbow_chart, self.elbow_) if len(self.elbow_scores_) > 1 else ())]  # type: ignore[list-item]
+        items: list[ChartSpec] = [Facts("Clustering", facts), self._listing()]
+        items.append(Lines("Inertia by round", "round", "inertia", curve))
+        if len(self.elbow_scores_) > 1:
+            items += [self._elbow_chart("inertia"), self._elbow_chart("silhouette")]
+        return items
 
     def _listing(self) -> Listing:
-        """The largest clusters, and the terms in which the centres differ most."""
-        largest = np.argsort(-self.cluster_sizes_, kind="stable")[:_MOST_CLUSTERS_LISTED]
-        terms = np.sort(np.argsort(-self.encoded_centers_.var(axis=0), kind="stable")[:_MOST_COLUMNS_LISTED])
+        """Return the largest clusters, in the terms in which the centres differ most."""
+        largest = np.argsort(-self.cluster_sizes_, kind="stable")[:_MAX_CLUSTERS_LISTED]
+        terms = np.sort(np.argsort(-self.encoded_centers_.var(axis=0), kind="stable")[:_MAX_COLUMNS_LISTED])
         centres = pd.DataFrame(self.cluster_centers_[largest][:, terms], columns=np.array(self.term_names_)[terms])
         sizes = pd.DataFrame({"cluster": largest, "rows": self.cluster_sizes_[largest]})
         return Listing("Centres", pd.concat([sizes, centres], axis=1))
 
     def predict(self, X: Any) -> Any:
-        """Each row's nearest centre: an array for in-memory `X`, and otherwise a Dask array."""
+        """Return each row's nearest centre. Ties go to the first.
+
+        Parameters
+        ----------
+        X : table
+            Rows with the training features.
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (n_rows,)
+            An array for in-memory `X`, and otherwise a Dask array.
+        """
         return per_row(self, "_predict", X)
 
     def transform(self, X: Any) -> Any:
-        """The distance to each centre: a `Table` for lazy `X`, a DataFrame for a DataFrame, and otherwise an array.
+        """Return each row's distance to each centre.
 
-        A table or DataFrame keeps the column that was named as `y` at the fit, if it has it.
+        Parameters
+        ----------
+        X : table
+            Rows with the training features.
+
+        Returns
+        -------
+        Table, DataFrame or ndarray of shape (n_rows, n_clusters)
+            A `Table` for lazy `X`, a DataFrame for a DataFrame, and otherwise an array. A table or DataFrame keeps the
+            column that was named as `y` at the fit, if it has it.
         """
         names = self.get_feature_names_out().tolist()
         if is_lazy(X):
-            table, fields = feature_table(self, as_table(X), has_column_names(X)), [(n, pa.float64()) for n in names]
+            table = feature_table(self, as_table(X), has_column_names(X))
             kept = [name for name in table.columns if name == self.target_name_]
+            fields = [(name, pa.float64()) for name in names]
             table = table.derive(fields, _distance_columns, self.input_columns, engine.broadcast("model", self))
             return table.select([*names, *kept])
         distances = per_row(self, "_distances", X)
@@ -303,27 +435,44 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return pd.DataFrame(distances, X.index, names).assign(**{name: X[name].array for name in kept})
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of the columns of `transform`, which follow from no input's name."""
+        """Return the names of the columns of `transform`. They do not depend on `input_features`."""
         check_is_fitted(self)
         return np.array([f"kmeans{number}" for number in range(len(self.encoded_centers_))], object)
 
+    @fill_docstring()
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the inertia of `X`."""
+        """Return minus the inertia of `X`, so that greater is better.
+
+        Parameters
+        ----------
+        X : table
+            Rows with the training features.
+        y : str or array-like, optional
+            It is not used, except that a column which it names is no feature.
+        $sample_weight
+
+        Returns
+        -------
+        float
+        """
         blocks = self._encoded(Inputs.to_score(X, y, sample_weight))
-        totals = blocks.map(totals_of, engine.broadcast("kmeans-centres", self.encoded_centers_))
-        return -float(engine.compute_one(totals.reduce("kmeans-score", engine.add)).squares.sum())
+        totals = blocks.aggregate(engine.Reduction("kmeans-score", cluster_totals), self.encoded_centers_)
+        return -float(totals.squares.sum())
 
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
-        """Each row's squared distance to its centre and, for a sample of the rows, its silhouette among them."""
-        chosen, blocks = self._chosen(metrics), self._encoded(inputs)
-        numbers, values = np.empty(0, np.int64), np.empty(0)
+        """Return each row's squared distance to its centre and, for a sample of the rows, its silhouette among them."""
+        chosen = self._chosen(metrics)
+        blocks = self._encoded(inputs)
+        numbers = np.empty(0, np.int64)
+        values = np.empty(0)
         if "silhouette" in metrics:
-            sample = engine.compute_one(
-                blocks.map(draw, 1.0, *self._sampling).reduce("kmeans-sample", merge_picked)
-            ).rows
+            draw = engine.Reduction("kmeans-sample", draw_rows, merge_samples)
+            sample = blocks.aggregate(draw, 1.0, *self._sample_size_and_key).rows
             values = silhouettes(sample, self.encoded_centers_)
-            numbers, values = sample.numbers[~np.isnan(values)], values[~np.isnan(values)]
-        rows = blocks.map(_unit_rows, engine.broadcast("kmeans-centres", self.encoded_centers_), numbers, values)
+            is_defined = ~np.isnan(values)
+            numbers = sample.numbers[is_defined]
+            values = values[is_defined]
+        rows = blocks.map(_row_scores, engine.broadcast("kmeans-centres", self.encoded_centers_), numbers, values)
         schema = pa.schema([(name, pa.float64()) for name in _UNIT_COLUMNS])
         return UnitScores(Table.from_blocks("kmeans-score", rows, schema), chosen, {})
 
@@ -331,7 +480,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return self._scored_table(inputs).blocks().map(_encode, self.encoding_, inputs.weight)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
-        return nearest(self.encoding_(rows), self.encoded_centers_)[0]
+        return nearest_centres(self.encoding_(rows), self.encoded_centers_)[0]
 
     def _distances(self, rows: pa.Table) -> np.ndarray:
         return np.sqrt(squared_distances(self.encoding_(rows), self.encoded_centers_))
@@ -340,64 +489,42 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return [("prediction", pa.int32()), ("distance", pa.float64())]
 
     def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
-        labels, squares = nearest(self.encoding_(rows), self.encoded_centers_)
+        labels, squares = nearest_centres(self.encoding_(rows), self.encoded_centers_)
         return [labels, np.sqrt(squares)]
 
 
 def _mean_variance(data: Dataset, encoding: Encoding) -> float:
-    """Over the terms. It is the scale of `tol`."""
+    """Return the mean variance of the terms, which is the scale of `tol`."""
     ordered = [variance_of(feature) for feature in data.features if feature.levels is None]
     shares = [feature.levels.weight / data.weights.total for feature in data.features if feature.levels is not None]
-    total = np.sum(ordered / encoding.scales**2) + sum(np.sum(own * (1 - own)) for own in shares)
+    total = np.sum(ordered / encoding.scales**2) + sum(np.sum(share * (1 - share)) for share in shares)
     return float(total) / max(1, encoding.n_terms)
 
 
-def _encode(block: Block, encoding: Encoding, weight: str | None) -> Rows:
+def _encode(block: Block, encoding: Encoding, weight: str | None) -> KMeansRows:
     rows, kept, weights = positive_rows(block, weight)
-    return Rows(*encoding(rows), weights, block.start + kept)
+    return KMeansRows(*encoding(rows), weights, block.start + kept)
 
 
-def _encode_narrow(block: Block, encoding: Encoding, weight: str | None) -> Rows:
-    """For the rows of a fit, whose profile has shown that they are finite."""
+def _encode_as_float32(block: Block, encoding: Encoding, weight: str | None) -> KMeansRows:
+    """Encode in half the memory. This is only for the rows of a fit, whose profile has shown that they are finite."""
     rows, kept, weights = positive_rows(block, weight)
     if not rows.num_rows:
         return _encode(block, encoding, weight)
-    dense = Narrow(np.ascontiguousarray(encoding.values(rows).T), encoding.centres, 1 / encoding.scales)
-    return Rows(dense, encoding.active(rows), weights, block.start + kept)
-
-
-class _Survey(NamedTuple):
-    k: int
-    distinct: np.ndarray  # at most k rows
-    sample: Picked
-
-
-def _survey(rows: Rows, k: int, sample_size: int, key: int) -> _Survey:
-    # The first few rows nearly always settle it.
-    for stop in (2 * k, 64 * k, len(rows.dense)):
-        distinct = _distinct(np.hstack([rows.dense[:stop], rows.active[:stop]]), k)
-        if len(distinct) == k:
-            break
-    return _Survey(k, distinct, draw(rows, 1.0, sample_size, key))
-
-
-def _merge_surveys(earlier: _Survey, later: _Survey) -> _Survey:
-    distinct = _distinct(np.vstack([earlier.distinct, later.distinct]), earlier.k)
-    return _Survey(earlier.k, distinct, merge_picked(earlier.sample, later.sample))
-
-
-def _distinct(values: np.ndarray, most: int) -> np.ndarray:
-    as_bytes = np.ascontiguousarray(values + 0.0).view(f"V{8 * values.shape[1]}")  # adding zero turns -0.0 into 0.0
-    return values[np.unique(as_bytes, return_index=True)[1][:most]]
+    dense = Float32Terms(np.ascontiguousarray(encoding.values(rows).T), encoding.centres, 1 / encoding.scales)
+    return KMeansRows(dense, encoding.active(rows), weights, block.start + kept)
 
 
 def _distance_columns(rows: pa.Table, model: KMeans) -> list[np.ndarray]:
     return list(model._distances(rows).T)
 
 
-def _unit_rows(rows: Rows, centres: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> pa.Table:
-    _, here, there = np.intersect1d(rows.numbers, numbers, assume_unique=True, return_indices=True)
-    sampled, scores = np.zeros((2, len(rows.weights)))
-    sampled[here], scores[here] = rows.weights[here], values[there]
-    columns = [rows.weights * nearest(rows, centres)[1], rows.weights, sampled * scores, sampled]
+def _row_scores(rows: KMeansRows, centres: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> pa.Table:
+    """Return a block's `_UNIT_COLUMNS`. The sampled rows have these row `numbers` and silhouette `values`."""
+    _, in_block, in_sample = np.intersect1d(rows.numbers, numbers, assume_unique=True, return_indices=True)
+    sampled_weights, scores = np.zeros((2, len(rows.weights)))
+    sampled_weights[in_block] = rows.weights[in_block]
+    scores[in_block] = values[in_sample]
+    _, squares = nearest_centres(rows, centres)
+    columns = [rows.weights * squares, rows.weights, sampled_weights * scores, sampled_weights]
     return pa.table(columns, names=_UNIT_COLUMNS)

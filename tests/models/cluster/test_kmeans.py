@@ -14,7 +14,7 @@ from sklearn.metrics import silhouette_score
 import dmlx
 from dmlx.data.dataset import Inputs
 from dmlx.data.encoding import Terms
-from dmlx.models.cluster.assignment import nearest
+from dmlx.models.cluster.assignment import nearest_centres
 from tests.helpers import mixed_table
 
 
@@ -104,7 +104,7 @@ def test_float32_never_decides(scale, k, n_columns):
     points = rng.standard_normal((870 + k, n_columns)) + 1e6 * rng.integers(-1, 2, (870 + k, 1))
     rows, centres = np.split(scale * points, [870])
     centres[7] = centres[3]
-    labels, squares = nearest(Terms(rows, np.empty((870, 0), np.int32)), centres)
+    labels, squares = nearest_centres(Terms(rows, np.empty((870, 0), np.int32)), centres)
     assert_array_equal(labels, cdist(rows, centres).argmin(axis=1))
     assert_allclose(squares, cdist(rows, centres, "sqeuclidean").min(axis=1))
 
