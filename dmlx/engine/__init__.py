@@ -39,6 +39,7 @@ from dmlx.engine.checkpoint import (
 from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
 from dmlx.engine.graph import Task, broadcast, broadcast_if_large, stage
 from dmlx.engine.iteration import compute_in_batches, iterate, solve
+from dmlx.engine.jobs import JobInput, JobSize, iterate_fits, iterate_jobs, run_jobs
 from dmlx.engine.reduction import Reduction, add
 from dmlx.engine.shards import Shards, ShardSpec, cache_shards
 from dmlx.engine.shuffle import Addressed
@@ -49,6 +50,8 @@ __all__ = [
     "Blocks",
     "Checkpoint",
     "Event",
+    "JobInput",
+    "JobSize",
     "Note",
     "Partition",
     "Point",
@@ -78,6 +81,8 @@ __all__ = [
     "inline",
     "is_checkpointing",
     "iterate",
+    "iterate_fits",
+    "iterate_jobs",
     "journal",
     "limited_threads",
     "listening",
@@ -91,6 +96,7 @@ __all__ = [
     "reserve",
     "resumable",
     "run_concurrently",
+    "run_jobs",
     "sizeof",
     "slices_to_fit_worker",
     "solve",

@@ -58,6 +58,12 @@ class Tuning:
     # Trees
 
     # Ensembles and groups of fits
+    max_small_job_cells: int = 100_000  # rows times columns, up to which whole fits run inside tasks
+    max_serial_loop_rows: int = 500_000  # up to which a loop of serial fits, such as boosted trees, runs inside tasks
+    max_concurrent_jobs: int = 8  # fits that the driver runs at once
+    job_memory_share: float = 0.5  # of a worker's memory, for all the fits that run at once
+    job_tasks_per_core: int = 8  # many small fits are batched into about this many tasks
+    scikit_learn_memory_share: float = 0.7  # of a worker's memory, for the rows of a scikit-learn member
 
     # Linear models and rankers
 

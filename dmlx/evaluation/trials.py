@@ -100,7 +100,7 @@ class Validation(NamedTuple):
         jobs = [
             _Job(batch, n, s, roles, time, options, self.is_pooled) for batch in batches for n, s in enumerate(splits)
         ]
-        done = run_jobs("fold-fit", self.folds.table, _run_job, jobs, remembers=not options.keeps_models)
+        done = run_jobs("fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models)
         by_batch = (zip(*done[start : start + len(splits)], strict=True) for start in range(0, len(done), len(splits)))
         by_trial = (fits for batch in by_batch for fits in batch)
         return [self._outcome(trial.scorer, fits) for trial, fits in zip(trials, by_trial, strict=True)]

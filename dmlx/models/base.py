@@ -347,13 +347,13 @@ class Classifier(ClassifierMixin, Supervised):
         return self._decisions(rows) if hasattr(self, "_decisions") else None
 
     def _scored(self, block: Block, roles: Roles) -> Scored:
-        scores, places = self._class_scores(block.rows), self._places_in(roles.classes)
+        scores, places = self._class_scores(block.rows), self._positions_in(roles.classes)
         predicted = places[self._choose(scores)]
         scored = Scored(roles.targets(block), predicted, self._spread(scores, roles.classes), roles.weights(block))
         unsaturated = ranking_scores(scores, block.rows, self._logits) if self.has_probabilities else None
         return scored if unsaturated is None else scored._replace(unsaturated=self._spread(unsaturated, roles.classes))
 
-    def _places_in(self, classes: pa.Array) -> np.ndarray:
+    def _positions_in(self, classes: pa.Array) -> np.ndarray:
         """Where this model's classes are among `classes`, which may hold some that it never saw."""
         return Roles("label", classes, None, None, None).targets(Block(0, pa.table({"label": self.labels_})))
 
@@ -362,7 +362,7 @@ class Classifier(ClassifierMixin, Supervised):
         if len(classes) == len(self.labels_):
             return scores
         spread = np.full((len(scores), len(classes)), 0.0 if self.has_probabilities else -np.inf)
-        spread[:, self._places_in(classes)] = scores
+        spread[:, self._positions_in(classes)] = scores
         return spread
 
     def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:

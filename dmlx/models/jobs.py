@@ -1,8 +1,7 @@
-"""Running many fits on one table. The plan never changes a result, so the cheaper one is taken."""
+"""Many fits on one table, described as jobs. `dmlx.engine.jobs` decides where they run."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from sklearn.base import clone
@@ -12,65 +11,48 @@ from dmlx.data.inputs import as_table
 from dmlx.data.memo import Memo
 from dmlx.data.output import concatenate
 from dmlx.data.table import Table
-from dmlx.engine import dry_run
 from dmlx.sampling.streams import stream_key
 
-_SMALL_CELLS = 100_000
-_TASKS_A_CORE = 8
-MOST_AT_ONCE = 8
+T = TypeVar("T")
 
 
 def reseeded(model: Any, seed: int | None, number: int) -> Any:
-    """An unfitted copy for fit `number`, with its own seed at every depth. scikit-learn takes seeds of 32 bits."""
+    """Return an unfitted copy of `model` for fit `number`, with a new seed at every depth."""
     names = (name for name in model.get_params() if name.rpartition("__")[2] == "random_state")
-    return clone(model).set_params(**{name: stream_key(seed, name, number) % 2**32 for name in names})
+    seeds = {name: stream_key(seed, name, number) % 2**32 for name in names}  # scikit-learn takes seeds of 32 bits
+    return clone(model).set_params(**seeds)
 
 
 def is_small(table: Table) -> bool:
-    """Whether a fit's round trips would cost more than its work."""
-    return len(table) * len(table.columns) <= _SMALL_CELLS
+    """Return whether a fit on `table` would spend longer on round trips to a cluster than on its work."""
+    return _size_of(table).is_small
 
 
 def run_jobs(
-    name: str,
-    table: Table,
-    function: Callable[[Table, Any], Any],
-    jobs: Sequence[Any],
-    *,
-    in_tasks: bool | None = None,
-    at_once: int = MOST_AT_ONCE,
-    remembers: bool = False,
-) -> list[Any]:
-    """``function(table, job)`` for each job. `function` must be importable, and its results small enough to collect.
+    name: str, table: Table, function: Callable[[Table, Any], T], jobs: Sequence[Any], *, checkpoint: bool = False
+) -> list[T]:
+    """Return ``function(table, job)`` for each job. `engine.run_jobs` describes the arguments."""
+    return engine.run_jobs(name, function, job_input(table), jobs, _size_of(table), checkpoint=checkpoint)
 
-    With `in_tasks`, each worker gets the whole table and whole jobs run inside tasks: the default for several jobs on a
-    small table. Otherwise each job makes graphs of its own, and `at_once` of them overlap their waits. With
-    `remembers`, a resumed run skips the jobs that had finished.
-    """
-    if dry_run.is_on():
-        return dry_run.try_first(partial(function, table, job) for job in jobs)
 
-    def finished(compute: Callable[[], Any], work: Any) -> Callable[[], Any]:
-        return partial(engine.checkpointed, compute, table, function, work) if remembers else compute
+def job_input(table: Table, *, cache: bool = False) -> engine.JobInput:
+    """Return `table` as the input of jobs. With `cache`, jobs that do not run inside tasks get `Table.cached`."""
+    return engine.JobInput(table, _gather, _unpack, Table.cached if cache else None)
 
-    if not (len(jobs) > 1 and is_small(table) if in_tasks is None else in_tasks):
-        return engine.run_concurrently([finished(partial(function, table, job), job) for job in jobs], at_once)
+
+def _size_of(table: Table) -> engine.JobSize:
+    return engine.JobSize(len(table), len(table.columns))
+
+
+def _gather(table: Table) -> engine.Task:
     parts = table.blocks().per_partition("table-read", concatenate)
-    rows, make = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts), engine.stage(name)
-    batches = engine.split_into_partitions(len(jobs), max_blocks=max(1, len(jobs) // (_TASKS_A_CORE * engine.cores())))
-    shared = engine.broadcast("job", function)  # a partial may hold much
-    schema = engine.broadcast("table-schema", table.schema)
-    nodes = [make(_run_batch, rows, schema, shared, tuple(jobs[at] for at in batch)) for batch in batches]
-    if not (remembers and engine.is_checkpointing()):
-        return [result for results in engine.compute(nodes) for result in results]
-    # Each batch is kept as it ends.
-    engine.persist([rows])
-    steps = [finished(partial(engine.compute_one, node), node.args[-1]) for node in nodes]
-    return [result for results in engine.run_concurrently(steps, 2 * engine.cores()) for result in results]
+    return engine.stage("table-join", broadcast=True)(_join, parts, table.schema)
 
 
-def _run_batch(
-    rows: pa.Table, schema: pa.Schema, function: Callable[[Table, Any], Any], jobs: Sequence[Any]
-) -> list[Any]:
-    table = Table(as_table(rows).plan, schema, Memo())  # only the schema has the columns' marks
-    return [function(table, job) for job in jobs]
+def _join(parts: list[pa.Table], schema: pa.Schema) -> tuple[pa.Table, pa.Schema]:
+    return pa.concat_tables(parts), schema
+
+
+def _unpack(gathered: tuple[pa.Table, pa.Schema]) -> Table:
+    rows, schema = gathered
+    return Table(as_table(rows).plan, schema, Memo())  # only the schema has the columns' marks

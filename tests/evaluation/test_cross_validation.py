@@ -6,7 +6,6 @@ from sklearn import model_selection as peer
 from sklearn.metrics import confusion_matrix
 
 import dmlx
-from dmlx.models import jobs
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 FOREST = dmlx.RandomForestClassifier(5, max_depth=5)
@@ -30,8 +29,8 @@ def test_scores_are_means_of_scikit_learns_on_the_same_folds(model, target, spli
 
 
 @pytest.mark.parametrize("small_cells", [0, 10**9], ids=["as graphs", "inside tasks"])
-def test_a_folds_model_equals_one_fitted_on_its_rows_alone(small_cells, monkeypatch, cluster):
-    monkeypatch.setattr(jobs, "_SMALL_CELLS", small_cells)
+def test_a_folds_model_equals_one_fitted_on_its_rows_alone(small_cells, tune, cluster):
+    tune(max_small_job_cells=small_cells)
     rows = mixed_table(3000).select([*FEATURES, "label"]).append_column("w", pa.array(np.arange(3000) % 3 + 0.5))
     result = dmlx.cross_validate(FOREST, dmlx.as_table(rows), "label", cv=3, sample_weight="w")
     predictions = result.predictions.to_pandas()

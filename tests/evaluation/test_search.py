@@ -8,7 +8,6 @@ from sklearn.pipeline import Pipeline
 
 import dmlx
 from dmlx import engine
-from dmlx.models import jobs
 from dmlx.models.trees import replicated
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -60,8 +59,8 @@ def test_random_candidates_follow_the_seed_and_their_ranges():
 
 
 @pytest.mark.parametrize("small_cells", [0, 10**9], ids=["as graphs", "inside tasks"])
-def test_a_failed_candidate_is_reported_once(small_cells, monkeypatch, cluster):
-    monkeypatch.setattr(jobs, "_SMALL_CELLS", small_cells)
+def test_a_failed_candidate_is_reported_once(small_cells, tune, cluster):
+    tune(max_small_job_cells=small_cells)
     with pytest.warns(FitFailedWarning) as caught:
         search = dmlx.GridSearchCV(TREE, {"max_features": [99, 2, 0]}, cv=2).fit(ROWS, "flag")
     assert [str(warning.message).count("only 5 features") for warning in caught] == [1]
@@ -71,8 +70,8 @@ def test_a_failed_candidate_is_reported_once(small_cells, monkeypatch, cluster):
         dmlx.GridSearchCV(TREE, {"max_features": [99]}, cv=2).fit(ROWS, "flag")
 
 
-def test_candidates_share_the_reading_and_binning_of_a_fold(monkeypatch):
-    monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
+def test_candidates_share_the_reading_and_binning_of_a_fold(tune, monkeypatch):
+    tune(max_small_job_cells=0)
     joins, join, stages = [], replicated._join_runs, []
     monkeypatch.setattr(replicated, "_join_runs", lambda runs: joins.append(1) or join(runs))
     with engine.listening(lambda event: getattr(event, "done", True) or stages.append(event.stage)):

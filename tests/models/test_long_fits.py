@@ -14,8 +14,6 @@ from sklearn.tree import DecisionTreeClassifier
 import dmlx
 from dmlx import engine
 from dmlx.engine import replay
-from dmlx.models import jobs
-from dmlx.models.ensemble import members, rounds
 from dmlx.models.linear import kernel_svm
 from dmlx.models.trees.boosting import placing, plans
 from dmlx.optimize import sgd as stochastic
@@ -39,18 +37,18 @@ CASES = {
     "kmeans": (dmlx.KMeans(4, max_iter=4, n_init=2, silhouette_size=50), "kmeans-round"),
     "bagging": (dmlx.BaggingClassifier(dmlx.LogisticRegression(), 2), "linear-pass-merge"),
     "bagged-trees": (dmlx.BaggingClassifier(STUMP, 3), "tree-grow"),
-    "adaboost": (dmlx.AdaBoostRegressor(n_estimators=4), "adaboost-total-merge"),
+    "adaboost": (dmlx.AdaBoostRegressor(n_estimators=4), "adaboost-loss-merge"),
 }
 MODELS = {name: model for name, (model, _) in CASES.items()}
 
 
 @pytest.fixture(autouse=True)
-def small_units(monkeypatch):
+def small_units(tune, monkeypatch):
     """Six blocks stand for a large table."""
     monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 4096)
-    monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
+    tune(max_small_job_cells=0)
     monkeypatch.setattr(kernel_svm, "_FEATURES_A_BLOCK", 8 * 1500)
-    monkeypatch.setattr(members.Recipe, "fits_at_once", lambda *_: 0)
+    tune(job_memory_share=0)
     monkeypatch.setattr(placing, "_SPILLED_SHARE", 1e-6)
     monkeypatch.setattr(plans, "_MOST_STEPS_A_TASK", 3)
     monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 3)
@@ -143,8 +141,8 @@ def test_float32_columns_cluster_as_their_float64_copies_do():
     ],
     ids=["boosting", "sgd", "kmeans", "adaboost"],
 )
-def test_the_schedulers_tasks_do_not_grow_with_the_fit(model, length, cluster, monkeypatch):
-    monkeypatch.setattr(rounds, "_LONGEST_STINT", 2)
+def test_the_schedulers_tasks_do_not_grow_with_the_fit(model, length, cluster, tune):
+    tune(max_restart_steps=2)
     counts = []
 
     def count(event):

@@ -1,7 +1,7 @@
 """Bagging (Breiman 1996): the average, or the vote, of copies of one model that are each fitted on a resample.
 
 A resample is a weight column: how often each row of the whole table is drawn, where weights act as counts. Tasks make
-it from the seed, the row numbers and the weights, so it is never stored or sent. Members are fitted side by side. One
+it from the seed, the row numbers and the weights, so it is never stored or sent. Members are fitted concurrently. One
 more pass predicts each row by the members that did not draw it, and returns only sums.
 """
 
@@ -19,14 +19,14 @@ from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.metrics.regression import Errors, errors_of, merge_errors, r_squared
 from dmlx.models.base import Classifier, Regressor, Supervised
-from dmlx.models.ensemble.base import Ensemble
-from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
-from dmlx.models.ensemble.members import Recipe, fit_concurrently, votes_of
+from dmlx.models.ensemble.base import DOCSTRING_TEXTS, Ensemble, MemberSpec, fit_members, votes_of
+from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.pipeline import Chain
-from dmlx.models.trees.budget import check_model_size, room_for_model
+from dmlx.models.trees.budget import check_model_size
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
 from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
@@ -37,6 +37,30 @@ from dmlx.sampling.bootstrap import expected_draws, thinned
 from dmlx.sampling.streams import permutation, stream_key
 
 _NEEDS = "oob_score=True and members that leave rows out"
+
+_fill_docstring = fill_docstring(
+    **DOCSTRING_TEXTS,
+    resamples="""
+        n_estimators : int, default 10
+            The number of members, up to 100,000.
+        max_samples : int or float, optional
+            The draws for each member, as a number or as a fraction of the rows. The default is one draw for each row.
+        max_features : int or float, default 1.0
+            The features that each member sees, as a number or as a fraction.
+        bootstrap : bool, default True
+            Draw the rows with replacement.
+        """,
+    oob_score="""
+        oob_score : bool, default True
+            Predict each training row by the members that did not draw it, and score that. It costs one more pass.
+        """,
+    bagging_attributes="""
+        estimators_features_ : list of ndarray
+            The positions of the features that each member saw.
+        n_never_oob_ : int
+            The number of rows that every member drew, which `oob_score_` leaves out.
+        """,
+)
 
 
 class Bag(NamedTuple):
@@ -50,7 +74,9 @@ class Bag(NamedTuple):
 
     def resampled_weights(self, block: Block) -> np.ndarray:
         """Return the weight of each of the block's rows in this member. It is 0 for a row that is left out."""
-        draws, start, stop = self.draws, block.start, block.start + block.rows.num_rows
+        draws = self.draws
+        start = block.start
+        stop = start + block.rows.num_rows
         weights = weights_of(block, self.weight)
         key = stream_key(draws.seed, "bootstrap", self.number)
         if weights is not None and draws.rate is not None:
@@ -82,30 +108,33 @@ class _Bagging(Ensemble):
     oob_score: bool
 
     def _fit(self, data: Dataset) -> None:
-        n_rows, n_features = len(data.table), len(data.features)
+        n_rows = len(data.table)
+        n_features = len(data.features)
         check_max_samples(self.max_samples, data)
         n_seen = self._n_features_seen(n_features)
         draws = self._plan_draws(data)
         n_draws = draws.n_draws or n_rows
         bags = [self._bag(number, draws, data.roles.weight, n_features, n_seen) for number in range(self.n_estimators)]
-        recipe = self._recipe(data, all_features=n_seen == n_features)
-        n_held = n_draws if isinstance(recipe.member, ScikitLearnClassifier | ScikitLearnRegressor) else n_rows
-        fit = partial(_fit_member, recipe, len(bags), room_for_model())
-        members = fit_concurrently(data, recipe, fit, bags, n_held)
+        spec = self._member_spec(data, all_features=n_seen == n_features)
+        gathers_resample = isinstance(spec.member, ScikitLearnClassifier | ScikitLearnRegressor)
+        fit = partial(_fit_member, spec, len(bags), engine.max_model_bytes())
+        members = fit_members(data, spec, fit, bags, n_rows_in_memory=n_draws if gathers_resample else n_rows)
         self.estimators_ = [member for member in members if member is not None]
         if not self.estimators_:
             raise DmlxError("Every resample holds only rows of weight 0. Filter those rows out, or raise max_samples.")
-        if self.oob_score and (self.bootstrap or draws.rate is not None or n_draws < n_rows):
+        leaves_rows_out = self.bootstrap or draws.rate is not None or n_draws < n_rows
+        if self.oob_score and leaves_rows_out:
             self._score_out_of_bag(data, [bag for bag in bags if members[bag.number] is not None])
 
     def _n_features_seen(self, n_features: int) -> int:
-        asked = self.max_features
-        if asked > n_features:
-            message = f"max_features is {asked:,}, but there are only {n_features:,} features."
+        requested = self.max_features
+        if requested > n_features:
+            message = f"max_features is {requested:,}, but there are only {n_features:,} features."
             raise ParameterError(message, "max_features")
-        return int(asked) if isinstance(asked, Integral) else max(1, round(asked * n_features))
+        return int(requested) if isinstance(requested, Integral) else max(1, round(requested * n_features))
 
     def _plan_draws(self, data: Dataset) -> RowSampler:
+        """Return how rows are drawn. Without replacement, a row of weight 10 is ten observations to draw from."""
         if self.bootstrap:
             return plan_bootstrap(data, self.max_samples, self.random_state, self.n_estimators)
         n_rows = len(data.table)
@@ -136,22 +165,24 @@ class _Bagging(Ensemble):
         return [np.flatnonzero(np.isin(self.input_columns, member.input_columns)) for member in self.estimators_]
 
     def _average(self, rows: pa.Table) -> np.ndarray:
-        rows, total = self._for_members(rows), self._zeros(rows.num_rows)
+        total = self._zeros(rows.num_rows)
+        rows = self._rows_for_members(rows)
         for member in self.estimators_:
-            total += self._opinion(member, rows)
+            total += self._contribution(member, rows)
         return total / len(self.estimators_)
 
     def _zeros(self, n_rows: int) -> np.ndarray:
         raise NotImplementedError
 
-    def _opinion(self, member: Any, rows: pa.Table) -> np.ndarray:
-        """What one member adds to the average, shaped like `_zeros`."""
+    def _contribution(self, member: Any, rows: pa.Table) -> np.ndarray:
+        """Return what one member adds to the average, shaped like `_zeros`."""
         raise NotImplementedError
 
     def _score_of(self, errors: Errors) -> float:
         raise NotImplementedError
 
     def report_items(self) -> list[ChartSpec]:
+        """Return the charts and tables that a report shows for the fitted model."""
         if not hasattr(self, "oob_score_"):
             return super().report_items()
         score = "accuracy" if isinstance(self, Classifier) else "R²"
@@ -159,20 +190,23 @@ class _Bagging(Ensemble):
         return [*super().report_items(), facts]
 
 
-def _fit_member(recipe: Recipe, n_members: int, room: int, table: Table, bag: Bag) -> Supervised | None:
-    """None if the resample holds only rows of weight 0. All `n_members` like it must fit in `room` bytes."""
+def _fit_member(spec: MemberSpec, n_members: int, max_bytes: int, table: Table, bag: Bag) -> Supervised | None:
+    """Return the member for `bag`, or None if its resample holds only rows of weight 0.
+
+    A member is refused if `n_members` of its size would take more than `max_bytes`.
+    """
     name = table.unused_name("drawn")
     needs = [] if bag.weight is None else [bag.weight]
-    drawn = table.derive(
-        [(name, pa.float64())], _drawn_weights, needs, bag, per_source_batch=table.source_batch_offsets()
-    )
-    features, roles = [recipe.features[at] for at in bag.features], recipe.roles._replace(weight=name)
+    offsets = table.source_batch_offsets()
+    resample = table.derive([(name, pa.float64())], _drawn_weights, needs, bag, per_source_batch=offsets)
+    features = [spec.features[position] for position in bag.features]
     try:
-        member = recipe._replace(features=features, roles=roles).fit(drawn, bag.number)
+        member = spec._replace(features=features).with_roles(weight=name).fit(resample, bag.number)
     except NoWeightError:
         return None
-    if trees := getattr(member.final if isinstance(member, Chain) else member, "trees_", None):
-        check_model_size(sum(tree.nbytes for tree in trees) // len(trees), n_members * len(trees), room)
+    final = member.final if isinstance(member, Chain) else member
+    if trees := getattr(final, "trees_", None):
+        check_model_size(sum(tree.nbytes for tree in trees) // len(trees), n_members * len(trees), max_bytes)
     return member
 
 
@@ -182,11 +216,11 @@ def _drawn_weights(rows: pa.Table, start: int, bag: Bag) -> list[np.ndarray]:
 
 def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.ndarray:
     """Each row's average over the members that did not draw it, or NaN."""
-    rows, n_rows = model._for_members(block.rows).combine_chunks(), block.rows.num_rows
+    rows, n_rows = model._rows_for_members(block.rows).combine_chunks(), block.rows.num_rows
     totals, n_members = model._zeros(n_rows), np.zeros(n_rows)
     for member, bag in zip(model.estimators_, bags, strict=True):
         held_out = np.flatnonzero(bag.resampled_weights(block) == 0)
-        totals[held_out] += model._opinion(member, rows.take(held_out))
+        totals[held_out] += model._contribution(member, rows.take(held_out))
         n_members[held_out] += 1
     return (totals.T / np.where(n_members, n_members, np.nan)).T
 
@@ -194,7 +228,7 @@ def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.nd
 class _OutOfBag(NamedTuple):
     errors: Errors  # for a classifier, of predicting 1 for a wrong row where 0 is right
     n_never: int
-    predictions: list[np.ndarray]  # of each block, if asked for
+    predictions: list[np.ndarray]  # of each block, if requested for
 
 
 def _sum_out_of_bag(block: Block, model: _Bagging, bags: list[Bag], roles: Roles, keep_rows: bool) -> _OutOfBag:
@@ -218,8 +252,41 @@ def _lazy_out_of_bag(data: Dataset, model: _Bagging, bags: list[Bag]) -> Any:
     return to_dask_array(arrays, len(data.table), len(data.column_names), model._zeros(0), "out-of-bag")
 
 
+@_fill_docstring
 class BaggingClassifier(Classifier, _Bagging):
-    """Bagging of any classifier, by default a deep tree. docs/ensembles.md describes the parameters."""
+    """Bagging of any classifier: copies are fitted on resamples of the rows, and their predictions are averaged.
+
+    Parameters
+    ----------
+    estimator : classifier, optional
+        The member: a dmlx or scikit-learn classifier, a Pipeline or a search. The default is a fully grown tree.
+    $resamples
+    voting : {"soft", "hard"}, default "soft"
+        Average the members' probabilities, or count their votes. Members without probabilities always vote.
+    $oob_score
+    $class_weight
+    $categorical_features
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $member_attributes
+    $bagging_attributes
+    oob_score_ : float
+        The out-of-bag accuracy, weighted by `sample_weight`.
+    oob_decision_function_ : array of shape (n_rows, n_classes)
+        Each training row's out-of-bag class shares, or NaN. It is lazy for lazy data, and is never saved.
+    $classes_
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[x] for x in range(20)], ["low"] * 10 + ["high"] * 10
+    >>> model = dmlx.BaggingClassifier(n_estimators=5).fit(X, y)
+    >>> model.predict([[2], [17]]).tolist()
+    ['low', 'high']
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = _Bagging._rules | {
         "voting": rules.one_of("soft", "hard"),
@@ -259,30 +326,32 @@ class BaggingClassifier(Classifier, _Bagging):
         """Return the logarithms of the averaged probabilities, up to a constant, without rounding any to 0 or 1."""
         total = np.full((rows.num_rows, len(self.labels_)), -np.inf)
         for member in self.estimators_:
-            if not self._averages(member) or (logits := member._logits(rows)) is None:
+            logits = member._logits(rows) if self._votes_soft(member) else None
+            if logits is None:
                 return None
-            logits = np.column_stack([np.zeros_like(logits), logits]) if logits.ndim == 1 else logits
-            places = member._places_in(self.labels_)
-            if len(places) == 1:  # a member that was dealt one class is sure of it
+            if logits.ndim == 1:
+                logits = np.column_stack([np.zeros_like(logits), logits])
+            positions = member._positions_in(self.labels_)
+            if len(positions) == 1:  # a member that drew only one class is sure of it
                 logits = logits[:, :1]
-            total[:, places] = np.logaddexp(total[:, places], log_softmax(logits, axis=1))
+            total[:, positions] = np.logaddexp(total[:, positions], log_softmax(logits, axis=1))
         return total
 
     def _choose(self, scores: np.ndarray) -> np.ndarray:
-        """Averaged probabilities become a class as a member's own would, as by its threshold."""
+        """Choose from the averaged probabilities as a member does from its own, so that its threshold applies."""
         for member in self.estimators_:
-            if self._averages(member) and len(member.labels_) == len(self.labels_):
+            if self._votes_soft(member) and len(member.labels_) == len(self.labels_):
                 return member._choose(scores)
         return super()._choose(scores)
 
-    def _averages(self, member: Classifier) -> bool:
+    def _votes_soft(self, member: Classifier) -> bool:
         return self.voting == "soft" and member.has_probabilities
 
     def _zeros(self, n_rows: int) -> np.ndarray:
         return np.zeros((n_rows, len(self.labels_)))
 
-    def _opinion(self, member: Classifier, rows: pa.Table) -> np.ndarray:
-        if self._averages(member):
+    def _contribution(self, member: Classifier, rows: pa.Table) -> np.ndarray:
+        if self._votes_soft(member):
             return member._spread(member._class_scores(rows), self.labels_)
         return votes_of(member, rows, self.labels_)[:, None] == np.arange(len(self.labels_))
 
@@ -290,8 +359,37 @@ class BaggingClassifier(Classifier, _Bagging):
         return 1 - errors.mean_absolute
 
 
+@_fill_docstring
 class BaggingRegressor(Regressor, _Bagging):
-    """Bagging of any regressor, by default a deep tree. docs/ensembles.md describes the parameters."""
+    """Bagging of any regressor: copies are fitted on resamples of the rows, and their predictions are averaged.
+
+    Parameters
+    ----------
+    estimator : regressor, optional
+        The member: a dmlx or scikit-learn regressor, a Pipeline or a search. The default is a fully grown tree.
+    $resamples
+    $oob_score
+    $categorical_features
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $member_attributes
+    $bagging_attributes
+    oob_score_ : float
+        The out-of-bag R², weighted by `sample_weight`.
+    oob_prediction_ : array of shape (n_rows,)
+        Each training row's out-of-bag prediction, or NaN. It is lazy for lazy data, and is never saved.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[x] for x in range(20)], [0.0] * 10 + [5.0] * 10
+    >>> model = dmlx.BaggingRegressor(n_estimators=5).fit(X, y)
+    >>> model.predict([[2], [17]]).tolist()
+    [0.0, 5.0]
+    """
 
     def __init__(
         self,
@@ -322,7 +420,7 @@ class BaggingRegressor(Regressor, _Bagging):
     def _zeros(self, n_rows: int) -> np.ndarray:
         return np.zeros(n_rows)
 
-    def _opinion(self, member: Regressor, rows: pa.Table) -> np.ndarray:
+    def _contribution(self, member: Regressor, rows: pa.Table) -> np.ndarray:
         return member._predict(rows)
 
     def _score_of(self, errors: Errors) -> float:

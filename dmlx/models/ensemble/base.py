@@ -1,23 +1,136 @@
-"""What the ensembles share: the member, one profile for all its copies, and asking the fitted members."""
+"""What the ensembles share: fitting copies of one model, the members, and reading their votes.
 
-from typing import Any, ClassVar
+A member is an ordinary fit on the ensemble's table, with a weight or target column of its own. It takes the ensemble's
+profile of the features, and so profiles only its target. Trees that see every feature also take the ensemble's bins:
+the source is read and binned once, and they are fitted on that one column.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from sklearn.base import BaseEstimator, is_classifier, is_regressor
 
-from dmlx import rules
-from dmlx.data.dataset import BINS, Dataset, Inputs, load_dataset
+from dmlx import engine, rules
+from dmlx.data.dataset import BINS, Dataset, Inputs, Roles, load_dataset
+from dmlx.data.profile import ColumnProfile
+from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Regressor, Supervised
-from dmlx.models.ensemble.foreign import ScikitLearnClassifier, ScikitLearnRegressor
-from dmlx.models.ensemble.members import Recipe, as_bins, recipe_for
-from dmlx.models.nesting import check_ensemble_size, profile_needs
+from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
+from dmlx.models.jobs import job_input, reseeded
+from dmlx.models.nesting import check_ensemble_size, holds_out_rows, profile_needs
 from dmlx.models.pipeline import Chain, as_estimator
+from dmlx.models.trees.binning import Binner, fit_binner
+from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import TreeModel, shares
 from dmlx.plots.specs import Bars, ChartSpec
 
+# Roughly what a member's fit holds, copies included: for each row, and for each feature as a bin or as a number.
+_BYTES_PER_ROW = 100
+_BYTES_PER_BIN = 3
+_BYTES_PER_NUMBER = 16
+
 _ESTIMATOR = rules.Rule("a dmlx or scikit-learn estimator", lambda value: isinstance(value, BaseEstimator))
+
+DOCSTRING_TEXTS = {
+    "categorical_features": """
+        categorical_features : list of str or int, optional
+            The names or positions of numeric columns whose values are categories, beside those that `estimator` names.
+        """,
+    "random_state": """
+        random_state : int or None, default 0
+            The seed of every random choice. Each member gets a seed from it, in place of its own. None means 0.
+        """,
+    "member_attributes": """
+        estimators_ : list
+            The fitted members. Each takes the same tables as the ensemble.
+        feature_importances_ : ndarray of shape (n_features,)
+            The average of the members' importances, if they have any.
+        """,
+    "classes_": """
+        classes_ : ndarray of shape (n_classes,)
+            The class labels, in ascending order.
+        """,
+}
+
+
+class MemberSpec(NamedTuple):
+    """All that is needed to fit any of an ensemble's members, in the driver or in a task."""
+
+    member: Supervised  # unfitted
+    features: list[ColumnProfile]
+    roles: Roles
+    has_names: bool
+    is_binned: bool  # whether the features arrive as the one column `BINS`
+    seed: int
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that a member reads."""
+        features = [BINS] if self.is_binned else [feature.column.name for feature in self.features]
+        role_columns = (self.roles.target, self.roles.weight, self.roles.groups, self.roles.time)
+        return features + [name for name in dict.fromkeys(role_columns) if name is not None]
+
+    def training_table(self, data: Dataset) -> Table:
+        """Return the lazy table of the columns that members read."""
+        table = data.table
+        if self.is_binned:
+            binner = fit_binner(self.features, self.member.max_bins)
+            fields = [(BINS, pa.binary(binner.layout.stride))]
+            names = [column.name for column in data.columns]
+            table = table.derive(fields, _bins_column, names, engine.broadcast("tree-edges", binner))
+        return table.select(self.columns)
+
+    def job_size(self, data: Dataset, n_rows_in_memory: int) -> engine.JobSize:
+        """Return the size of one member's fit, which holds `n_rows_in_memory` of the rows."""
+        feature_bytes = _BYTES_PER_BIN if self.is_binned else _BYTES_PER_NUMBER
+        n_bytes = n_rows_in_memory * (_BYTES_PER_ROW + len(self.features) * feature_bytes)
+        is_one_tree = isinstance(self.member, DecisionTreeClassifier | DecisionTreeRegressor)
+        return engine.JobSize(len(data.table), len(data.table.columns), n_bytes, is_serial=is_one_tree)
+
+    def with_roles(self, **columns: str) -> "MemberSpec":
+        """Return a copy in which other columns have some roles, such as ``weight``."""
+        return self._replace(roles=self.roles._replace(**columns))  # type: ignore[arg-type]
+
+    def fit(self, table: Table, number: int) -> Any:
+        """Return member `number`, fitted on a table that is like `training_table`. A search gives its best model."""
+        member = reseeded(self.member, self.seed, number)
+        inputs = Inputs(
+            table.select(self.columns),
+            self.roles.target,
+            self.roles.weight,
+            self.roles.groups,
+            has_names=self.has_names,
+            shared_features=self.features,
+            is_binned=self.is_binned,
+            in_time=self.roles.in_time,
+            time=self.roles.time,
+        )
+        member.fit_inputs(inputs)
+        return copy.copy(member.delegate())  # without its per-row results, which would keep the table alive
+
+
+def fit_members(
+    data: Dataset, spec: MemberSpec, fit: Callable[[Table, Any], Any], jobs: Sequence[Any], n_rows_in_memory: int
+) -> list[Any]:
+    """Return ``fit(the training table, job)`` for each job. The fits are independent, and run concurrently."""
+    rows = job_input(spec.training_table(data), cache=spec.is_binned)
+    return engine.iterate_jobs("member-fit", fit, rows, jobs, spec.job_size(data, n_rows_in_memory))
+
+
+def votes_of(member: Classifier, rows: pa.Table, classes: pa.Array) -> np.ndarray:
+    """Return the class that `member` predicts for each row, as a position in `classes`, which it need not all know."""
+    chosen = member._choose(member._class_scores(rows))
+    return chosen if member.labels_.equals(classes) else member._positions_in(classes)[chosen]
+
+
+def _bins_column(rows: pa.Table, binner: Binner) -> list[pa.Array]:
+    """Return one column that holds all the bins of each row as a binary value of fixed size."""
+    bins = binner(rows)
+    return [pa.Array.from_buffers(pa.binary(bins.shape[1]), len(bins), [None, pa.py_buffer(bins.reshape(-1))])]
 
 
 class Ensemble(Supervised):
@@ -48,19 +161,23 @@ class Ensemble(Supervised):
         try:
             return as_estimator(self.estimator)
         except DmlxError:
-            return (ScikitLearnClassifier if isinstance(self, Classifier) else ScikitLearnRegressor)(self.estimator)
+            wrapper = ScikitLearnClassifier if isinstance(self, Classifier) else ScikitLearnRegressor
+            return wrapper(self.estimator)
 
     def check_params(self) -> None:
+        """Raise a `ParameterError` for the first bad parameter of the ensemble or its member. No data is needed."""
         super().check_params()
-        fits_role = is_classifier if isinstance(self, Classifier) else is_regressor
-        if self.estimator is not None and not fits_role(self.estimator):
-            kind, given = self._member_kind.__name__.lower(), type(self.estimator).__name__
+        is_right_kind = is_classifier if isinstance(self, Classifier) else is_regressor
+        if self.estimator is not None and not is_right_kind(self.estimator):
+            kind = self._member_kind.__name__.lower()
+            given = type(self.estimator).__name__
             raise ParameterError(f"estimator must be a {kind} for {type(self).__name__}, not a {given}.", "estimator")
         member = self._member
         member.check_params()
         check_ensemble_size(self)
         final = member.final if isinstance(member, Chain) else member
-        if final.delegate() is not final and not final.refit:
+        is_search = final.delegate() is not final
+        if is_search and not final.refit:
             raise ParameterError("estimator is a search with refit=False, which gives no model.", "estimator")
 
     def _load(self, inputs: Inputs) -> Dataset:
@@ -68,31 +185,37 @@ class Ensemble(Supervised):
         class_weight = getattr(self, "class_weight", None)
         return load_dataset(inputs, self._target_use, class_weight=class_weight, **profile_needs(self))
 
-    def _recipe(self, data: Dataset, all_features: bool = True) -> Recipe:
-        return recipe_for(self._member, data, self.has_names_, self.random_state, all_features)
+    def _member_spec(self, data: Dataset, all_features: bool = True) -> MemberSpec:
+        member = self._member
+        is_binned = all_features and isinstance(member, TreeModel) and BINS not in data.column_names
+        roles = data.roles if holds_out_rows(member) else data.roles._replace(groups=None, in_time=False, time=None)
+        return MemberSpec(member, data.features, roles, self.has_names_, is_binned, self.random_state)
 
     @property
     def _shares_bins(self) -> bool:
         n_features = len(self.columns_)
         return all(isinstance(member, TreeModel) and len(member.columns_) == n_features for member in self.estimators_)
 
-    def _for_members(self, rows: pa.Table) -> pa.Table:
-        """`rows` as the fitted members take them: binned once for all, if they can share that."""
-        return pa.table(as_bins(rows, self.estimators_[0]._binner), [BINS]) if self._shares_bins else rows
+    def _rows_for_members(self, rows: pa.Table) -> pa.Table:
+        """Return `rows` as the fitted members take them: binned once for all, if they share their bins."""
+        return pa.table(_bins_column(rows, self.estimators_[0]._binner), [BINS]) if self._shares_bins else rows
 
     @property
-    def _shares_of_vote(self) -> np.ndarray:
+    def _vote_shares(self) -> np.ndarray:
+        """Each member's part in the ensemble's vote, up to a common factor."""
         return np.ones(len(self.estimators_))
 
     @property
     def feature_importances_(self) -> np.ndarray:
         """The members' importances, if they have any, averaged by their votes."""
-        totals, places = np.zeros(self.n_features_in_), {name: at for at, name in enumerate(self.input_columns)}
-        for member, vote in zip(self.estimators_, self._shares_of_vote, strict=True):
-            totals[[places[name] for name in member.input_columns]] += vote * member.feature_importances_
+        totals = np.zeros(self.n_features_in_)
+        positions = {name: position for position, name in enumerate(self.input_columns)}
+        for member, vote in zip(self.estimators_, self._vote_shares, strict=True):
+            totals[[positions[name] for name in member.input_columns]] += vote * member.feature_importances_
         return shares(totals)
 
     def report_items(self) -> list[ChartSpec]:
+        """Return the charts and tables that a report shows for the fitted model."""
         if not hasattr(self, "feature_importances_"):
             return []
         return [Bars("Feature importance", "mean share in a member", self.input_columns, self.feature_importances_)]
@@ -103,11 +226,15 @@ class Ensemble(Supervised):
         return getattr(self, "labels_", None)
 
     def _check_state(self) -> None:
-        members, known = self.estimators_, set(self.input_columns)
-        if not members or not all(isinstance(m, self._member_kind) and set(m.input_columns) <= known for m in members):
+        members = self.estimators_
+        columns = set(self.input_columns)
+        if not members or not all(
+            isinstance(member, self._member_kind) and columns.issuperset(member.input_columns) for member in members
+        ):
             raise ValueError("its members are missing, or are not models of its columns")
-        classes = self._member_classes
-        if classes is not None and not all(set(m.labels_.to_pylist()) <= set(classes.to_pylist()) for m in members):
-            raise ValueError("its members have other classes than it has")
+        if self._member_classes is not None:
+            classes = set(self._member_classes.to_pylist())
+            if not all(classes.issuperset(member.labels_.to_pylist()) for member in members):
+                raise ValueError("its members have other classes than it has")
         if self._shares_bins and len({member._binner.layout.n_bins.tobytes() for member in members}) > 1:
             raise ValueError("its members' bins differ")

@@ -1,6 +1,6 @@
 """One binary classifier for each class, trained to tell it from all the others.
 
-A member's target is a derived column, true for its class. Members are fitted side by side on the same table and
+A member's target is a derived column, true for its class. Members are fitted concurrently, on the same table and
 profile. Two classes need only one member.
 """
 
@@ -16,17 +16,44 @@ from dmlx import names, rules
 from dmlx.data.dataset import Dataset, Roles
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.models.base import Classifier, Supervised
-from dmlx.models.ensemble.base import Ensemble
-from dmlx.models.ensemble.members import Recipe, fit_concurrently
+from dmlx.models.ensemble.base import DOCSTRING_TEXTS, Ensemble, MemberSpec, fit_members
 from dmlx.models.inference import per_row
 from dmlx.models.nesting import check_ensemble_size
 
-_NO_AND_YES = pa.array([False, True])
+_FALSE_AND_TRUE = pa.array([False, True])
 
 
+@fill_docstring(**DOCSTRING_TEXTS)
 class OneVsRestClassifier(Classifier, Ensemble):
-    """Any number of classes from a binary classifier, by default logistic regression. See docs/ensembles.md."""
+    """A classifier for any number of classes, made of binary classifiers that each tell one class from the rest.
+
+    The class with the highest score is predicted. `predict_proba` scales the members' probabilities to add up to 1.
+
+    Parameters
+    ----------
+    estimator : classifier, optional
+        The member: a dmlx or scikit-learn classifier, a Pipeline or a search. Its labels are false and true. The
+        default is `LogisticRegression`.
+    $class_weight
+    $categorical_features
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $member_attributes
+    $classes_
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[1], [2], [3], [4], [5], [6]], ["a", "a", "b", "b", "c", "c"]
+    >>> model = dmlx.OneVsRestClassifier(dmlx.DecisionTreeClassifier()).fit(X, y)
+    >>> len(model.estimators_), model.predict([[1], [4]]).tolist()
+    (3, ['a', 'b'])
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {
         "class_weight": rules.CLASS_WEIGHT,
@@ -46,31 +73,46 @@ class OneVsRestClassifier(Classifier, Ensemble):
 
     @property
     def has_probabilities(self) -> bool:
+        """Whether the members, and so the ensemble, give probabilities."""
         return self._member.delegate().has_probabilities
 
     @available_if(lambda self: not self.has_probabilities or hasattr(self._member.delegate(), "_decisions"))
     def decision_function(self, X: Any) -> Any:
-        """Each member's score for its class: a column for each of `classes_`, or for two classes one column."""
+        """Return each member's score for its class.
+
+        Parameters
+        ----------
+        X : table
+            The rows, as for `predict`.
+
+        Returns
+        -------
+        array of shape (n_rows, n_classes) or (n_rows,)
+            The columns follow `classes_`. For two classes there is one score for each row, that of the second class.
+        """
         return per_row(self, "_margins", X)
 
     def _default_member(self) -> Supervised:
         return names.resolve("LogisticRegression")()
 
     @property
-    def _targets(self) -> range:
-        """The classes that have a member."""
-        return range(len(self.labels_) == 2, len(self.labels_))
+    def _classes_with_member(self) -> range:
+        """The positions of the classes that have a member. Of two classes, only the second has."""
+        n_classes = len(self.labels_)
+        return range(1 if n_classes == 2 else 0, n_classes)
 
     def _fit(self, data: Dataset) -> None:
-        check_ensemble_size(self, len(self._targets))
-        recipe = self._recipe(data)
-        self.estimators_ = fit_concurrently(data, recipe, partial(_fit_member, recipe), self._targets, len(data.table))
+        check_ensemble_size(self, len(self._classes_with_member))
+        spec = self._member_spec(data)
+        self.estimators_ = fit_members(
+            data, spec, partial(_fit_member, spec), self._classes_with_member, len(data.table)
+        )
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
-        rows = self._for_members(rows)
+        rows = self._rows_for_members(rows)
         if len(self.labels_) == 2:
-            return _no_and_yes(self.estimators_[0], rows)
-        scores = np.column_stack([_no_and_yes(member, rows)[:, 1] for member in self.estimators_])
+            return _binary_scores(self.estimators_[0], rows)
+        scores = np.column_stack([_binary_scores(member, rows)[:, 1] for member in self.estimators_])
         if not self.has_probabilities:
             return scores
         scores[~scores.any(axis=1)] = 1  # no member claims the row
@@ -82,12 +124,12 @@ class OneVsRestClassifier(Classifier, Ensemble):
         return member._choose(scores) if len(self.labels_) == len(member.labels_) == 2 else super()._choose(scores)
 
     def _margins(self, rows: pa.Table) -> np.ndarray:
-        rows = self._for_members(rows)
+        rows = self._rows_for_members(rows)
         scores = np.column_stack([_margin(member, rows) for member in self.estimators_])
         return scores[:, 0] if len(self.labels_) == 2 else scores
 
     def _logits(self, rows: pa.Table) -> np.ndarray | None:
-        """Scores that still rank the rows where the probabilities have been rounded to 0 or 1."""
+        """Return scores that still rank the rows where the probabilities have been rounded to 0 or 1."""
         if not hasattr(self, "decision_function"):
             return None
         margins = self._margins(rows)
@@ -95,30 +137,32 @@ class OneVsRestClassifier(Classifier, Ensemble):
 
     @property
     def _member_classes(self) -> pa.Array:
-        return _NO_AND_YES
+        return _FALSE_AND_TRUE
 
     def _check_state(self) -> None:
         super()._check_state()
-        if [member.has_probabilities for member in self.estimators_] != [self.has_probabilities] * len(self._targets):
+        expected = [self.has_probabilities] * len(self._classes_with_member)
+        if [member.has_probabilities for member in self.estimators_] != expected:
             raise ValueError("its members do not match its classes")
 
 
-def _no_and_yes(member: Classifier, rows: pa.Table) -> np.ndarray:
-    return member._spread(member._class_scores(rows), _NO_AND_YES)
+def _binary_scores(member: Classifier, rows: pa.Table) -> np.ndarray:
+    """Return the member's scores for false and for true, even if it saw only one of them."""
+    return member._spread(member._class_scores(rows), _FALSE_AND_TRUE)
 
 
 def _margin(member: Any, rows: pa.Table) -> np.ndarray:
     if not member.has_probabilities:
-        return _no_and_yes(member, rows)[:, 1]
+        return _binary_scores(member, rows)[:, 1]
     if len(member.labels_) == 1:  # a class of weight 0, or the only one that has weight
         return np.full(rows.num_rows, np.inf if member.classes_[0] else -np.inf)
     return member._decisions(rows)
 
 
-def _fit_member(recipe: Recipe, table: Table, number: int) -> Supervised:
-    name, roles = table.unused_name("is_class"), recipe.roles
-    marked = table.derive([(name, pa.bool_())], _is_class, [str(roles.target)], roles, number)
-    return recipe._replace(roles=roles._replace(target=name)).fit(marked, number)
+def _fit_member(spec: MemberSpec, table: Table, number: int) -> Supervised:
+    name = table.unused_name("is_class")
+    marked = table.derive([(name, pa.bool_())], _is_class, [str(spec.roles.target)], spec.roles, number)
+    return spec.with_roles(target=name).fit(marked, number)
 
 
 def _is_class(rows: pa.Table, roles: Roles, number: int) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from dmlx import engine, rules
 from dmlx.data.dataset import Inputs
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
-from dmlx.models.ensemble.foreign import ScikitLearnRegressor
+from dmlx.models.ensemble.scikit_learn import ScikitLearnRegressor
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.rank.base import Ranker
 from dmlx.models.trees.boosting import GradientBoostingRegressor

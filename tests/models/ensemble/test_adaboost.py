@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,10 +9,10 @@ from sklearn import ensemble, metrics, tree
 from sklearn.base import clone
 
 import dmlx
-from dmlx import engine
-from dmlx.models.ensemble import rounds
-from dmlx.models.ensemble.draws import deal, weighted_counts
-from tests.helpers import FEATURES, mixed_table, model_bytes
+from dmlx import engine, rules
+from dmlx.models.base import Classifier
+from dmlx.models.ensemble.adaboost_rounds import draws_per_block, weighted_counts
+from tests.helpers import FEATURES, interrupted, mixed_table, model_bytes
 
 # Few distinct values, so that each has a bin and the trees are exact.
 RANDOM = np.random.default_rng(0)
@@ -58,6 +60,7 @@ def test_a_linear_member_starts_from_its_own_fit():
         assert not np.allclose(model.estimators_[0].coef_, model.estimators_[1].coef_)
 
 
+@pytest.mark.slow
 def test_adult_is_within_a_point_of_scikit_learn(reference_data):
     train, test = (pd.read_parquet(reference_data / "adult" / f"{part}.parquet") for part in ("train", "test"))
     matrix = pd.get_dummies(pd.concat([train, test]).drop(columns="income")).to_numpy(np.float32)
@@ -96,34 +99,73 @@ def test_a_huge_learning_rate_gives_a_finite_model():
 
 def test_draws_are_exact_and_follow_the_weights():
     totals = np.array([0, 3, 1e-300, 1, 0, 4.0])
-    dealt = np.array([deal(key, 80, totals) for key in range(300)])
-    assert (dealt.sum(axis=1) == 80).all() and not dealt[:, [0, 2, 4]].any()
-    assert_allclose(dealt[:, [1, 3, 5]].mean(axis=0), [30, 10, 40], rtol=0.05)
-    assert dealt[:, 5].var() == pytest.approx(20, rel=0.25)
-    assert deal(1, 10**10, totals).sum() == 10**10
+    draws = np.array([draws_per_block(key, 80, totals) for key in range(300)])
+    assert (draws.sum(axis=1) == 80).all() and not draws[:, [0, 2, 4]].any()
+    assert_allclose(draws[:, [1, 3, 5]].mean(axis=0), [30, 10, 40], rtol=0.05)
+    assert draws[:, 5].var() == pytest.approx(20, rel=0.25)
+    assert draws_per_block(1, 10**10, totals).sum() == 10**10
     weights = np.tile([0, 1, 2.5, 0], 250)
     counts = weighted_counts(7, 50_000, weights)
     assert counts.sum() == 50_000 and not counts[weights == 0].any()
     assert stats.chisquare(counts[weights > 0], weights[weights > 0] * 50_000 / weights.sum()).pvalue > 0.01
 
 
+class FixedStump(Classifier):
+    """A member whose threshold comes from its seed. It keeps the sums of its weights, and counts predictions."""
+
+    _rules: ClassVar = {"random_state": rules.SEED}
+    n_predictions = 0
+
+    def __init__(self, random_state=0):
+        self.random_state = random_state
+
+    def _fit(self, data):
+        self.weights_ = data.weights
+        rows = data.table.to_arrow()
+        weights = rows[data.roles.weight].to_numpy()
+        is_right = self._is_high(rows) == rows[data.roles.target].to_numpy()
+        self.high_class_ = weights[is_right].sum() > weights[~is_right].sum()
+
+    def _is_high(self, rows):
+        return self.columns_[0].numbers(rows) > self.random_state % 10_007 / 10_007
+
+    def _class_scores(self, rows):
+        FixedStump.n_predictions += 1
+        return np.eye(2)[(self._is_high(rows) == self.high_class_) * 1]
+
+
+def noisy_threshold(n_rows):
+    x, noise = np.random.default_rng(0).random((2, n_rows))
+    return x[:, None], x + noise > 1
+
+
 @pytest.mark.parametrize("resample", [False, True])
-def test_every_member_gets_the_same_total_weight(resample, monkeypatch):
-    seen, fit = [], dmlx.DecisionTreeClassifier._fit
-    monkeypatch.setattr(dmlx.DecisionTreeClassifier, "_fit", lambda m, data: seen.append(data.weights) or fit(m, data))
-    rows = mixed_table(70_000).select(["size", "flag"])
-    dmlx.AdaBoostClassifier(n_estimators=3, resample=resample).fit(rows, "flag")
-    assert_allclose([weights.total for weights in seen], [70_000] * 3, rtol=0 if resample else 1e-12)
-    assert (seen[-1].n_fractional == 0) == (seen[-1].n_positive < 70_000) == resample
+def test_every_member_gets_the_same_total_weight(resample):
+    model = dmlx.AdaBoostClassifier(FixedStump(), n_estimators=2, learning_rate=0.5, resample=resample)
+    first, last = (member.weights_ for member in model.fit(*noisy_threshold(70_000)).estimators_)
+    assert_allclose([first.total, last.total], 70_000, rtol=0 if resample else 1e-12)
+    assert (last.n_fractional == 0) == (last.n_positive < 70_000) == resample
 
 
-def test_a_round_costs_the_same_however_many_came_before(monkeypatch):
-    calls, row_errors = [], rounds._row_errors
-    monkeypatch.setattr(rounds, "_row_errors", lambda *args: calls.append(1) or row_errors(*args))
-    assert len(dmlx.AdaBoostClassifier(n_estimators=150).fit(X, Y > 10).estimators_) == 150
-    assert len(calls) == 150 + 64 + 128
+def test_a_round_predicts_the_rows_once_and_a_restart_replays_the_members(tune):
+    tune(first_restart_steps=4)
+    FixedStump.n_predictions = 0
+    model = dmlx.AdaBoostClassifier(FixedStump(), n_estimators=12, learning_rate=0.5).fit(*noisy_threshold(2000))
+    assert len(model.estimators_) == 12
+    assert FixedStump.n_predictions == 12 + 4 + 8
 
 
+@pytest.mark.parametrize("n_zeros", [50, 70], ids=["kept member", "dropped member"])
+def test_a_fit_that_had_stopped_stays_stopped_when_it_is_resumed(n_zeros, tune):
+    tune(max_steps_per_task=1)
+
+    def fit():
+        return model_bytes(dmlx.AdaBoostClassifier().fit(np.zeros((100, 1)), np.arange(100) >= n_zeros))
+
+    assert interrupted(fit, after=1 if n_zeros == 50 else 2) == fit()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "y"),
     [
@@ -131,11 +173,10 @@ def test_a_round_costs_the_same_however_many_came_before(monkeypatch):
         (dmlx.AdaBoostRegressor(n_estimators=5, loss="square"), "amount"),
     ],
 )
-def test_the_plan_and_the_stints_change_nothing(model, y, cluster, monkeypatch):
+def test_the_plan_and_the_restarts_change_nothing(model, y, cluster, tune):
     rows = mixed_table(70_000).select([*FEATURES, y])
     expected, stages = model_bytes(clone(model).fit(rows, y)), set()
-    monkeypatch.setattr(rounds, "_MOST_ROWS_IN_A_TASK", 0)
-    monkeypatch.setattr(rounds, "_FIRST_STINT", 3)
+    tune(max_serial_loop_rows=0, first_restart_steps=3)
     with engine.listening(lambda event: stages.add(getattr(event, "stage", None))):
         assert model_bytes(clone(model).fit(rows, y)) == expected
     assert "tree-grow" in stages

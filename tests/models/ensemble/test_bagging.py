@@ -1,7 +1,6 @@
 import dask
 import dask.array as da
 import numpy as np
-import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
@@ -10,12 +9,10 @@ from sklearn.pipeline import make_pipeline
 
 import dmlx
 from dmlx import engine
-from dmlx.models import jobs
-from dmlx.models.ensemble import members
 from dmlx.models.trees.training import RowSampler
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import stream_key
-from tests.helpers import FEATURES, mixed_table, model_bytes
+from tests.helpers import FEATURES, interrupted, mixed_table, model_bytes
 
 N = 600
 CLASSES, NUMBERS = (mixed_table(N).select([*FEATURES, target]) for target in ("label", "amount"))
@@ -140,6 +137,7 @@ def test_pipelines_and_searches_are_members_that_can_be_saved(kind, member, tmp_
     assert model.score(CLASSES, "label") > 0.6
 
 
+@pytest.mark.slow
 def test_bagging_cuts_a_deep_trees_variance_and_does_little_for_a_stump():
     random = np.random.default_rng(0)
     x = random.random((1200, 5))
@@ -164,16 +162,32 @@ def test_a_resample_without_weight_has_no_member():
         dmlx.BaggingRegressor(n_estimators=1, max_samples=1, bootstrap=False).fit(x[:, None], x, weights)
 
 
-def test_the_plan_and_shared_bins_change_nothing(cluster, monkeypatch):
-    rows, model = mixed_table(70_000).select([*FEATURES, "label"]), dmlx.BaggingClassifier(SHALLOW, 3)
-    in_tasks = model_bytes(model.fit(rows, "label"))
-    monkeypatch.setattr(members.Recipe, "fits_at_once", lambda *_: 1)
+def test_the_plan_changes_nothing(cluster, tune):
+    model = dmlx.BaggingClassifier(SHALLOW, 3)
     stages = set()
     with engine.listening(lambda event: stages.add(getattr(event, "stage", None))):
-        assert model_bytes(model.fit(rows, "label")) == in_tasks
-    assert "tree-grow" in stages and not jobs.is_small(dmlx.as_table(rows))
-    monkeypatch.setattr(members, "TreeModel", pa.Table)  # so that no member counts as one
-    assert model_bytes(model.fit(rows, "label")) == in_tasks
+        in_tasks = model_bytes(model.fit(CLASSES, "label"))
+        assert "member-fit" in stages and "tree-grow" not in stages
+        tune(max_small_job_cells=0, job_memory_share=0)
+        assert model_bytes(model.fit(CLASSES, "label")) == in_tasks
+        assert "tree-grow" in stages
+
+
+def test_shared_bins_change_nothing():
+    """The members of a Pipeline bin the rows themselves. With few distinct values, their bins are the same too."""
+    rows = CLASSES.select(["colour", "member", "label"])
+    shared, separate = (
+        dmlx.BaggingClassifier(member, 3).fit(rows, "label") for member in (SHALLOW, make_pipeline(SHALLOW))
+    )
+    assert_array_equal(shared.predict_proba(rows), separate.predict_proba(rows))
+
+
+def test_members_inside_tasks_are_resumed():
+    def fit():
+        with dask.config.set(num_workers=1):
+            return model_bytes(dmlx.BaggingClassifier(SHALLOW, 6).fit(CLASSES, "label"))
+
+    assert interrupted(fit, after=1) == fit()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from sklearn.svm import SVC
 
 import dmlx
 from dmlx import engine
-from dmlx.models import jobs
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts
 from dmlx.sampling.streams import stream_key
 from tests.helpers import FEATURES, mixed_table
@@ -31,11 +30,11 @@ def test_a_member_equals_a_fit_on_its_resample(member):
         assert_allclose(fitted.predict(X), clone(member).fit(X[drawn], Y[drawn]).predict(X))
 
 
-def test_raw_tables_work_on_a_cluster_by_either_plan(cluster, monkeypatch):
+def test_raw_tables_work_on_a_cluster_by_either_plan(cluster, tune):
     model = dmlx.BaggingClassifier(tree.ExtraTreeClassifier(min_samples_leaf=3), 6)
     in_tasks = model.fit(CLASSES, "label").predict_proba(CLASSES)
     assert len({member.model_.random_state for member in model.estimators_}) == 6 and model.oob_score_ > 0.5
-    monkeypatch.setattr(jobs, "_SMALL_CELLS", 0)
+    tune(max_small_job_cells=0)
     assert_array_equal(model.fit(CLASSES, "label").predict_proba(CLASSES), in_tasks)
     assert model.predict_proba(CLASSES.slice(0, 0)).shape == (0, 3)
 
@@ -47,7 +46,7 @@ def test_gaps_are_filled_and_a_pipeline_may_take_the_raw_columns():
     assert dmlx.BaggingRegressor(member, 3).fit(NUMBERS, "amount").score(NUMBERS, "amount") > 0.25
 
 
-def test_members_without_probabilities_vote_and_may_be_dealt_one_class():
+def test_members_without_probabilities_vote_and_may_draw_only_one_class():
     y = np.array(["a", "b", "c"])[np.digitize(Y, [-1, 1])]
     model = dmlx.BaggingClassifier(svm.SVC(), 20, max_samples=3).fit(X, y)
     assert {len(member.classes_) for member in model.estimators_} == {1, 2, 3}
@@ -71,8 +70,8 @@ def test_a_member_without_weights_is_boosted_by_resampling_only():
     assert model.set_params(resample=True).fit(X, Y > 0).score(X, Y > 0) > 0.8
 
 
-def test_a_resample_must_fit_a_worker(monkeypatch):
-    monkeypatch.setattr(engine, "worker_memory", lambda: 10_000)
+def test_a_resample_must_fit_a_worker(tune):
+    tune(scikit_learn_memory_share=7000 / engine.worker_memory())
     with pytest.raises(dmlx.DmlxError, match=r"Ridge is fitted in one task.*max_samples"):
         dmlx.BaggingRegressor(linear_model.Ridge()).fit(X, Y)
     assert dmlx.BaggingRegressor(linear_model.Ridge(), max_samples=50).fit(X, Y).oob_score_ > 0.7
