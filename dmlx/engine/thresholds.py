@@ -70,6 +70,8 @@ class Tuning:
     # Clustering, neighbours and recommenders
 
     # Pipeline files and export
+    survey_sample_rows: int = 20_000  # in which init and check look for ids and leaks; this can change their advice
+    max_onnx_bytes: int = 2 * 10**9  # the limit of ONNX's file format
 
     @contextmanager
     def override(self, **changes: Any) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""``dmlx.to_onnx`` and ``dmlx.onnx_inputs``, as in docs/export.md. Only the first needs the ``onnx`` package."""
+"""``dmlx.to_onnx`` and ``dmlx.onnx_inputs``. Only the first needs the ``onnx`` package. See docs/export.md."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ import numpy as np
 from dmlx.data.files import PathLike
 from dmlx.data.inputs import as_table, has_column_names
 from dmlx.data.publication import new_file
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
 from dmlx.export.signature import exportable, inputs_of
 from dmlx.models.inference import feature_table
@@ -16,12 +17,36 @@ if TYPE_CHECKING:
     import onnx
 
 
+@fill_docstring()
 def to_onnx(
     model: Any, path: PathLike | None = None, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
 ) -> "onnx.ModelProto":
-    """A fitted tree, forest, boosted or linear model, or a Pipeline that ends in one, as an ONNX model.
+    """Convert a fitted model to ONNX, so that it can score raw columns without dmlx.
 
-    With `path`, a path or fsspec URL, it is also written there.
+    This needs the ``onnx`` package.
+
+    Parameters
+    ----------
+    model : estimator or Pipeline
+        A fitted decision tree, forest, gradient boosting or linear model, or a Pipeline or search that ends in one.
+    path : str or path-like, optional
+        A local path or an fsspec URL to write the ONNX file to.
+    overwrite : bool, default False
+        Whether to replace an existing file at `path`.
+    $storage_options
+
+    Returns
+    -------
+    onnx.ModelProto
+        A graph with an input for each feature, and the output "prediction". A classifier also has "probabilities"
+        or "scores".
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.LinearRegression().fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> [output.name for output in dmlx.to_onnx(model).graph.output]
+    ['prediction']
     """
     if find_spec("onnx") is None:
         raise DmlxError("Exporting needs the onnx package. Install dmlx's extra [onnx], or run: pip install onnx")
@@ -35,7 +60,27 @@ def to_onnx(
 
 
 def onnx_inputs(model: Any, X: Any) -> dict[str, np.ndarray]:
-    """The rows of `X`, in memory, as the arrays that ``to_onnx(model)`` takes."""
+    """Convert rows to the arrays that the graph from `to_onnx` takes.
+
+    Parameters
+    ----------
+    model : estimator or Pipeline
+        The fitted model that was exported.
+    X : table
+        The rows to score, in any form that `dmlx.as_table` takes. They are read into memory.
+
+    Returns
+    -------
+    dict of str to ndarray
+        An array for each of the graph's inputs, with each null replaced by its type's stand-in.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.LinearRegression().fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> dmlx.onnx_inputs(model, [[4.0]])
+    {'X': array([[4.]])}
+    """
     model = exportable(model)
     rows = feature_table(model, as_table(X), has_column_names(X)).select(model.input_columns).to_arrow()
     return {entry.name: entry.array(rows) for entry in inputs_of(model)}

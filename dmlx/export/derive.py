@@ -26,12 +26,11 @@ from dmlx.data.sql_syntax import (
     syntax_tree,
 )
 from dmlx.errors import DmlxError
-from dmlx.export.columns import Values, is_missing
-from dmlx.export.graph import Graph, Tensor, text
+from dmlx.export.graph import Graph, Tensor, Values, is_missing, text
 from dmlx.export.signature import NULL_TEXT
 from dmlx.models.preprocessing.derive import Derive
 
-_MICROSECONDS_A_DAY = 86_400e6
+_MICROSECONDS_PER_DAY = 86_400e6
 _UNIT_TOLERANCE = 1e-4  # of a decimal's last digit
 _TIMES = ("timestamps", "durations")
 _SQL_TYPES = {
@@ -81,7 +80,7 @@ class _Operand(NamedTuple):
 
 
 class _UnsupportedError(Exception):
-    """Its message names a part of an expression."""
+    """A part of an expression has no ONNX equivalent. The message names that part."""
 
 
 def derived(graph: Graph, step: Derive, values: dict[str, Values]) -> dict[str, Values]:
@@ -100,7 +99,7 @@ def derived(graph: Graph, step: Derive, values: dict[str, Values]) -> dict[str, 
                 f"The derived column {name!r} cannot be exported to ONNX: {quoted(expression)} uses {error}. "
                 "Arithmetic, casts, comparisons, CASE, COALESCE and the common functions of numbers can be."
             ) from None
-    return {name: own for name, own in values.items() if name not in (step.drop or ())}
+    return {name: column for name, column in values.items() if name not in (step.drop or ())}
 
 
 def _holds(sql_type: str) -> Holds:
@@ -126,6 +125,8 @@ def _decimal_factor(sql_type: str) -> float | None:
 
 
 class _Converter:
+    """Translates DuckDB's syntax trees into operators of `graph`, and tracks each value's SQL type."""
+
     def __init__(self, graph: Graph, any_column: Tensor) -> None:
         self.graph = graph
         self.op = graph.op
@@ -144,24 +145,26 @@ class _Converter:
         sql_type = _SQL_TYPES.get(alias, "VARCHAR" if column.holds == "text" else "DOUBLE")
         if alias.startswith("decimal"):
             sql_type = alias.upper().replace(" ", "")
-        self.columns[name.lower()] = (
-            self.rounded(tensor, sql_type) if sql_type == "FLOAT" else _Operand(sql_type, tensor)
-        )
+        is_float32 = sql_type == "FLOAT"
+        self.columns[name.lower()] = self.rounded(tensor, sql_type) if is_float32 else _Operand(sql_type, tensor)
 
     def assign(self, name: str, tree: SyntaxTree) -> Values:
         """Compute a column, and return it as models read it."""
         result = self.convert(tree)
         column = Column(name, _holds(result.type))
         tensor = self.op("Expand", self.as_type(result, result.type), self.op("Shape", self.any_column))
-        stored_type = (
-            "DOUBLE" if result.type.startswith("DECIMAL") else "BIGINT" if _is_integer(result.type) else result.type
-        )
+        stored_type = result.type
+        if stored_type.startswith("DECIMAL"):
+            stored_type = "DOUBLE"
+        elif _is_integer(stored_type):
+            stored_type = "BIGINT"
         self.columns[name.lower()] = _Operand(stored_type, tensor)
         if column.holds in _TIMES:
             tensor = self.op("Where", self.op("IsNaN", tensor), MISSING_INTEGER, self.graph.cast(tensor, np.int64))
         return Values(tensor, column)
 
     def convert(self, node: SyntaxTree) -> _Operand:
+        """Translate one node of a syntax tree, with all its children."""
         if not column_names(node):
             constant = sql_of(node | {"alias": ""})
             return _Operand(sql.duckdb_type(constant), constant=constant)
@@ -176,6 +179,7 @@ class _Converter:
         return self.operator(node["type"], [self.convert(child) for child in children(node)])
 
     def operator(self, kind: str, operands: list[_Operand]) -> _Operand:
+        """Translate a comparison or a logical operator, which DuckDB's syntax tree calls `kind`."""
         if kind in _COMPARISONS:
             return self.compare(kind, operands)
         if kind == "CASE_EXPR":
@@ -207,28 +211,26 @@ class _Converter:
         raise _UnsupportedError(kind.removeprefix("OPERATOR_").replace("_", " ").lower())
 
     def call(self, name: str, operands: list[_Operand]) -> _Operand:
+        """Translate a call of a function or an arithmetic operator."""
         if name == "if":
             return self.case(operands[:1], operands[1:])
         if name == "ifnull":
             return self.operator("OPERATOR_COALESCE", operands)
         if name == "nullif":
-            return self.case(
-                [self.compare("COMPARE_EQUAL", operands)], [_Operand('"NULL"', constant="NULL"), operands[0]]
-            )
+            null = _Operand('"NULL"', constant="NULL")
+            return self.case([self.compare("COMPARE_EQUAL", operands)], [null, operands[0]])
         if name == "isnan":
             return self.operator("OPERATOR_IS_NULL", operands)
         if name in ("least", "greatest"):
-            return reduce(
-                partial(self.extreme, "COMPARE_LESSTHAN" if name == "least" else "COMPARE_GREATERTHAN"), operands
-            )
+            comparison = "COMPARE_LESSTHAN" if name == "least" else "COMPARE_GREATERTHAN"
+            return reduce(partial(self.extreme, comparison), operands)
         compute = self.arithmetic(name, len(operands))
         result_type = sql.duckdb_type(f'"{name}"({", ".join(operand.stand_in for operand in operands)})')
         kinds = {_holds(operand.type) for operand in operands if operand.constant is None or operand.type != "VARCHAR"}
         if name == "-" and kinds == {"timestamps"} and len(operands) == 2:
             difference = compute(*(self.as_type(operand, "TIMESTAMP") for operand in operands))
-            return _Operand(
-                result_type, self.op("Div", difference, 1.0 if result_type == "INTERVAL" else _MICROSECONDS_A_DAY)
-            )
+            unit = 1.0 if result_type == "INTERVAL" else _MICROSECONDS_PER_DAY
+            return _Operand(result_type, self.op("Div", difference, unit))
         if kinds != {"numbers"}:
             raise _UnsupportedError(f"{name} on {' and '.join(sorted(kinds))}")
         tensors = [self.as_type(operand, "FLOAT" if result_type == "FLOAT" else "DOUBLE") for operand in operands]
@@ -285,12 +287,9 @@ class _Converter:
         if _holds(operand.type) != _holds(target) or target in ("DATE", "TIMESTAMP_S", "TIMESTAMP_MS"):
             raise _UnsupportedError(f"a cast from {operand.type} to {target}")
         if target == "BOOLEAN":
-            return self.op(
-                "Where",
-                self.op("IsNaN", tensor),
-                np.nan,
-                self.graph.cast(self.op("Not", self.op("Equal", tensor, 0.0))),
-            )
+            is_null = self.op("IsNaN", tensor)
+            is_true = self.op("Not", self.op("Equal", tensor, 0.0))
+            return self.op("Where", is_null, np.nan, self.graph.cast(is_true))
         if _is_integer(target):  # DuckDB rounds a float's ties to the even number, and a decimal's away from zero
             return self.round_half_away(tensor) if operand.type.startswith("DECIMAL") else self.op("Round", tensor)
         return str(self.rounded(tensor, target).tensor)
@@ -314,7 +313,7 @@ class _Converter:
         return _Operand(sql_type, tensor)
 
     def in_units(self, tensor: Tensor, factor: float) -> Tensor:
-        """Count a decimal's last digit, without float64's error. An input with more digits than at `fit` keeps them."""
+        """Return a decimal in units of its last digit, without float64's error. Digits beyond those are kept."""
         units = self.op("Mul", tensor, factor)
         whole = self.op("Round", units)
         is_whole = self.op("Less", self.op("Abs", self.op("Sub", units, whole)), _UNIT_TOLERANCE)
@@ -347,13 +346,12 @@ class _Converter:
         return self.boolean(self.op("Not", is_true) if is_negated else is_true, is_null)
 
     def junction(self, operands: Sequence[_Operand], decisive: float) -> _Operand:
-        """AND, in which any 0 is `decisive`, or OR, in which any 1 is. Otherwise a null operand makes it null."""
+        """Return AND, which any 0 decides, or OR, which any 1 decides. If undecided, a null operand makes it null."""
         tensors = [self.as_type(operand, "BOOLEAN") for operand in operands]
         is_decided = reduce(partial(self.op, "Or"), [self.op("Equal", tensor, decisive) for tensor in tensors])
         has_null = reduce(partial(self.op, "Or"), [self.op("IsNaN", tensor) for tensor in tensors])
-        return _Operand(
-            "BOOLEAN", self.op("Where", is_decided, decisive, self.op("Where", has_null, np.nan, 1 - decisive))
-        )
+        otherwise = self.op("Where", has_null, np.nan, 1 - decisive)
+        return _Operand("BOOLEAN", self.op("Where", is_decided, decisive, otherwise))
 
     def case(self, conditions: Sequence[_Operand], results: Sequence[_Operand]) -> _Operand:
         """Take the result of the first true condition, or else the last result."""
@@ -363,6 +361,6 @@ class _Converter:
         return _Operand(common, chosen)
 
     def extreme(self, comparison: str, first: _Operand, second: _Operand) -> _Operand:
-        """``least`` and ``greatest`` pass over nulls."""
+        """Return the ``least`` or ``greatest`` of two operands, skipping a null."""
         conditions = [self.compare(comparison, [first, second]), self.operator("OPERATOR_IS_NULL", [second])]
         return self.case(conditions, [first, first, second])

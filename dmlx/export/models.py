@@ -11,9 +11,8 @@ import pyarrow as pa
 from dmlx.data.columns import Column
 from dmlx.data.identity import label_texts
 from dmlx.errors import DmlxError
-from dmlx.export.columns import Values, is_missing, level_numbers, numbers, tensor_for
 from dmlx.export.derive import derived
-from dmlx.export.graph import Graph, Tensor, text
+from dmlx.export.graph import Graph, Tensor, Values, is_missing, level_numbers, numbers, tensor_for, text
 from dmlx.export.signature import inputs_of, steps_of
 from dmlx.export.trees import summed_trees
 from dmlx.models.base import Classifier, Estimator
@@ -25,14 +24,16 @@ from dmlx.models.trees.estimator import TreeModel
 
 
 def convert(model: Estimator) -> onnx.ModelProto:
+    """Return the ONNX graph of a model that `exportable` has accepted."""
     steps = steps_of(model)
-    graph, final = Graph(type(steps[-1]).__name__), steps[-1]
+    final = steps[-1]
+    graph = Graph(type(final).__name__)
     values = _raw_columns(graph, model)
     for step in steps:
         if not step.has_names_:  # it takes its columns by position
             values = dict(zip(step.input_columns, values.values(), strict=True))
         if step is not final:
-            values = derived(graph, step, values) if isinstance(step, Derive) else transformed(graph, step, values)
+            values = derived(graph, step, values) if isinstance(step, Derive) else _transformed(graph, step, values)
     scores = _scores(graph, final, values)
     if isinstance(final, Classifier):
         _classify(graph, final, scores)
@@ -43,17 +44,18 @@ def convert(model: Estimator) -> onnx.ModelProto:
 
 
 def _raw_columns(graph: Graph, model: Estimator) -> dict[str, Values]:
-    inputs, values = inputs_of(model), {}
+    inputs = inputs_of(model)
+    values = {}
     for entry in inputs:
         graph.input(entry.name, entry.dtype, len(entry.columns) if entry.is_matrix else None, entry.description)
     for entry in inputs:
-        for at, column in enumerate(entry.columns):
-            values[column.name] = Values(graph.take(entry.name, at) if entry.is_matrix else entry.name, column)
+        for position, column in enumerate(entry.columns):
+            values[column.name] = Values(graph.take(entry.name, position) if entry.is_matrix else entry.name, column)
     return {name: values[name] for name in model.input_columns}
 
 
 def _scores(graph: Graph, model: Any, values: dict[str, Values]) -> Tensor:
-    """float64 (rows, scores). Those of a tree or forest are its prediction or probabilities already."""
+    """Return float64 (rows, scores). For a tree or forest these are already its predictions or probabilities."""
     if isinstance(model, LinearModel):
         return _linear_scores(graph, model, values)
     if isinstance(model, TreeModel):
@@ -63,30 +65,33 @@ def _scores(graph: Graph, model: Any, values: dict[str, Values]) -> Tensor:
 
 
 def _linear_scores(graph: Graph, model: LinearModel, values: dict[str, Values]) -> Tensor:
-    """A missing number is at its column's centre, and a category that training did not see is the typical one."""
-    encoding, parts = model.encoding_, []
+    """Return the linear scores. A missing number counts as its column's centre, and an unseen level as typical."""
+    encoding = model.encoding_
+    parts = []
     dense, *by_level, typical = np.split(encoding.with_typical_effects(model.weights_)[:, 1:].T, encoding.first_terms)
     if encoding.ordered:
         raw = graph.stack([numbers(graph, column, tensor_for(column, values)) for column in encoding.ordered])
         terms = graph.op("Mul", graph.op("Sub", raw, encoding.centres), 1 / encoding.scales)
         parts.append(graph.op("MatMul", graph.op("Where", graph.op("IsNaN", raw), 0.0, terms), dense))
-    for at, (column, weights) in enumerate(zip(encoding.categorical, by_level, strict=True)):
+    for position, (column, weights) in enumerate(zip(encoding.categorical, by_level, strict=True)):
         tensor = tensor_for(column, values)
-        found = level_numbers(graph, column, tensor)
+        levels = level_numbers(graph, column, tensor)
         effects = np.pad(weights, ((1, 1), (0, 0)))  # of an unseen level, of each level, and of a missing one
         if encoding.missing_shares is not None:  # in a model of format 1, an unseen level adds nothing
-            effects[0] = typical[at]
-            if encoding.missing_shares[at]:
-                found = graph.op("Where", is_missing(graph, column, tensor), len(effects) - 1, found)
-        parts.append(graph.op("Gather", effects, found))
+            effects[0] = typical[position]
+            if encoding.missing_shares[position]:
+                levels = graph.op("Where", is_missing(graph, column, tensor), len(effects) - 1, levels)
+        parts.append(graph.op("Gather", effects, levels))
     return graph.op("Add", reduce(partial(graph.op, "Add"), parts), model.weights_[:, 0])
 
 
 def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
+    """Add a classifier's outputs: the class, and the probabilities or scores."""
     labels = model.labels_
     if not (pa.types.is_integer(labels.type) or labels.type in (pa.bool_(), pa.float32(), pa.float64())):
         labels = pa.array(label_texts(labels))
-    classes, is_binary = labels.to_numpy(zero_copy_only=False), len(labels) == 2
+    classes = labels.to_numpy(zero_copy_only=False)
+    is_binary = len(labels) == 2
     if not isinstance(model, TreeModel):
         scores = graph.op("Concat", graph.op("Neg", scores), scores, axis=1) if is_binary else scores
         if model.has_probabilities:
@@ -101,18 +106,17 @@ def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
     graph.model.metadata_props.add(key="classes", value=json.dumps(labels.to_pylist(), ensure_ascii=False))
 
 
-def transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> dict[str, Values]:
-    """Each changed column gives way to what it becomes."""
+def _transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> dict[str, Values]:
+    """Return the columns after a transformer, in which each changed column is replaced by its outputs."""
     change: Any = {StandardScaler: _scaled, OneHotEncoder: _one_hot, SimpleImputer: _imputed}[type(step)]
     made = {}
     for number, column in enumerate(step._changed):
         names = [column.name + suffix for suffix in step._suffixes(column)]
-        made[column.name] = dict(
-            zip(names, change(graph, step, number, column, tensor_for(column, values)), strict=True)
-        )
+        outputs = change(graph, step, number, column, tensor_for(column, values))
+        made[column.name] = dict(zip(names, outputs, strict=True))
     given = list(values)
-    available = values | {name: own for outputs in made.values() for name, own in outputs.items()}
-    return {given[at] + suffix: available[given[at] + suffix] for at, suffix in step._layout(given)}
+    available = values | {name: output for outputs in made.values() for name, output in outputs.items()}
+    return {given[position] + suffix: available[given[position] + suffix] for position, suffix in step._layout(given)}
 
 
 def _floats(tensor: Tensor) -> Values:
@@ -127,8 +131,8 @@ def _scaled(graph: Graph, step: StandardScaler, number: int, column: Column, val
 def _one_hot(graph: Graph, step: OneHotEncoder, number: int, column: Column, values: Tensor) -> list[Values]:
     if step.handle_unknown == "error":
         raise DmlxError("An ONNX graph cannot refuse a row, so OneHotEncoder needs handle_unknown='ignore'.")
-    found = level_numbers(graph, column, values)
-    return [_floats(graph.cast(graph.op("Equal", found, level + 1))) for level in step._kept_levels(column)]
+    levels = level_numbers(graph, column, values)
+    return [_floats(graph.cast(graph.op("Equal", levels, level + 1))) for level in step._kept_levels(column)]
 
 
 def _imputed(graph: Graph, step: SimpleImputer, number: int, column: Column, values: Tensor) -> list[Values]:
@@ -136,6 +140,6 @@ def _imputed(graph: Graph, step: SimpleImputer, number: int, column: Column, val
         raise DmlxError(f"SimpleImputer fills the column {column.name!r}, whose values no ONNX tensor holds exactly.")
     fill: Any = step.fills_[number]
     constant = text(fill) if column.holds == "text" else np.int64(fill) if column.is_integer else np.float64(fill)
-    is_gap = is_missing(graph, column, values)
-    filled = Values(graph.op("Where", is_gap, constant, values), column)
-    return [filled, _floats(graph.cast(is_gap))] if column.name in step.flagged_ else [filled]
+    is_null = is_missing(graph, column, values)
+    filled = Values(graph.op("Where", is_null, constant, values), column)
+    return [filled, _floats(graph.cast(is_null))] if column.name in step.flagged_ else [filled]

@@ -37,7 +37,8 @@ class Input(NamedTuple):
         if first.holds == "text":
             return f"text; null is {NULL_TEXT}"
         if not first.is_integer:
-            return f"float64{f' × {len(self.columns)}' * self.is_matrix}; null is NaN"
+            width = f" × {len(self.columns)}" if self.is_matrix else ""
+            return f"float64{width}; null is NaN"
         unit = "" if first.holds == "numbers" else f" {'nano' if first.exact else 'micro'}seconds"
         return f"int64{unit}{_ORIGINS.get(first.holds, '')}; null is {MISSING_INTEGER}"
 
@@ -50,9 +51,11 @@ class Input(NamedTuple):
 
 
 def exportable(model: Any) -> Estimator:
-    """The estimator that predicts for `model`, if it can be exported."""
-    check_is_fitted(estimator := as_estimator(model))
-    check_is_fitted(estimator := estimator.delegate())
+    """Return the estimator that predicts for `model`, or raise if it cannot be exported."""
+    estimator = as_estimator(model)
+    check_is_fitted(estimator)
+    estimator = estimator.delegate()
+    check_is_fitted(estimator)
     final = steps_of(estimator)[-1]
     if not isinstance(final, Supervised) or not isinstance(final, BinnedModel | LinearModel):
         raise DmlxError(
@@ -63,16 +66,17 @@ def exportable(model: Any) -> Estimator:
 
 
 def steps_of(model: Estimator) -> list[Any]:
-    """Any transformers, and last the model."""
+    """Return any transformers, and last the model."""
     return [step for _, step in model.steps_] if isinstance(model, Chain) else [model]
 
 
 def inputs_of(model: Estimator) -> list[Input]:
-    """A column is passed as the first step that looks at its values reads it."""
+    """Return the graph's inputs. Each column has the type that the first step to read its values expects."""
     read: dict[str, Column] = {}
-    for at, step in enumerate(steps_of(model)):
-        if step.has_names_ or not at:
-            read = {c.name: c for c in (step._changed if isinstance(step, Transformer) else step.columns_)} | read
+    for position, step in enumerate(steps_of(model)):
+        if step.has_names_ or position == 0:
+            step_columns = step._changed if isinstance(step, Transformer) else step.columns_
+            read = {column.name: column for column in step_columns} | read
     columns = {column.name: read.get(column.name, column) for column in model.columns_}
     if "" in columns:
         raise DmlxError("One of the model's columns has an empty name, which an ONNX input cannot have.")

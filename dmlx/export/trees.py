@@ -1,9 +1,11 @@
-"""Frozen trees as one TreeEnsembleRegressor, in which every test is ``value <= threshold`` in float64.
+"""A model's trees as one TreeEnsembleRegressor, in which every test is ``value <= threshold`` in float64.
 
 A column of floats is tested as it is. Categories, times and large integers are binned first, since float64 would round
-the last two. A category set becomes a chain of tests, one at each end of each run of members, which share the two
-subtrees. The operator rounds its sums to float32, so a leaf's value is given as a whole number of a common unit, whose
-sum is exact, and as the rest.
+the last two. A split on a set of categories becomes a chain of tests, one at each end of each range of adjacent
+members. The tests of a chain share the split's two subtrees.
+
+The operator rounds its sums to float32. So a leaf's value is given in two parts: a whole number of a common unit, whose
+sum is exact, and the remainder.
 """
 
 import math
@@ -11,17 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.sources import offsets_of
 from dmlx.errors import DmlxError
-from dmlx.export.columns import Values, count_below, is_missing, level_numbers, tensor_for
-from dmlx.export.graph import Graph, Tensor
+from dmlx.export.graph import Graph, Tensor, Values, count_below, is_missing, level_numbers, tensor_for
 from dmlx.models.trees.estimator import BinnedModel
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, SET_HEADER, Tree, bit_set_words, unpack
 
 _GROUP = 32  # a longer chain is cut into groups, each behind a test that can skip it
 _EXACT_BITS = 23  # one less than float32 has, which leaves room for the rounding of each tree's value
-_BYTES_A_NODE, _BYTES_AN_ENTRY, _MAX_BYTES = 40, 18, 2e9
+_BYTES_PER_NODE = 40
+_BYTES_PER_ENTRY = 18
 
 
 class _Nodes(NamedTuple):
@@ -44,17 +47,20 @@ class _Entries(NamedTuple):
 
 
 def summed_trees(graph: Graph, model: BinnedModel, values: dict[str, Values], hard: bool = False) -> Tensor:
-    """float64 (rows, outputs): the sums of the leaves' values or, if `hard`, of their votes."""
-    n_bins, n_outputs = model._binner.layout.n_bins.astype(np.int64), model._n_outputs
-    unit = math.ldexp(1, math.frexp(sum(np.abs(tree.values).max() + hard for tree in model.trees_))[1] - _EXACT_BITS)
-    trees, leaves, n_bytes = [], [], 0
+    """Return float64 (rows, outputs): the sums of the leaves' values or, if `hard`, of their votes."""
+    n_bins = model._binner.layout.n_bins.astype(np.int64)
+    n_outputs = model._n_outputs
+    max_sum = sum(np.abs(tree.values).max() + hard for tree in model.trees_)
+    unit = math.ldexp(1, math.frexp(max_sum)[1] - _EXACT_BITS)
+    trees = []
+    leaves = []
+    n_bytes = 0
     for tree in model.trees_:
         nodes, places = _nodes_of(tree, n_bins)
         trees.append(nodes)
         leaves.append(_in_two_parts(_entries_of(tree, places, hard), unit, n_outputs))
-        if (
-            n_bytes := n_bytes + _BYTES_A_NODE * len(nodes.bins) + _BYTES_AN_ENTRY * len(leaves[-1].nodes)
-        ) > _MAX_BYTES:
+        n_bytes += _BYTES_PER_NODE * len(nodes.bins) + _BYTES_PER_ENTRY * len(leaves[-1].nodes)
+        if n_bytes > engine.tuning.max_onnx_bytes:
             raise DmlxError("An ONNX file holds at most 2 GB, and these trees need more. Fit fewer or smaller trees.")
     pairs = list(zip(model.columns_, model.edges_, strict=True))
     features = graph.stack([_feature(graph, column, edges, tensor_for(column, values)) for column, edges in pairs])
@@ -69,18 +75,20 @@ def _is_binned(column: Column) -> bool:
 
 
 def _feature(graph: Graph, column: Column, edges: np.ndarray, values: Tensor) -> Tensor:
-    """float64, with NaN for missing and unseen values."""
+    """Return the float64 value that the trees test, with NaN for missing and unseen values."""
     if not _is_binned(column):
         return values
     if column.levels is None:
-        bins, is_gap = graph.op("Add", count_below(graph, edges, values), 1), is_missing(graph, column, values)
+        bins = graph.op("Add", count_below(graph, edges, values), 1)
+        is_null = is_missing(graph, column, values)
     else:
-        is_gap = graph.op("Equal", bins := level_numbers(graph, column, values), 0)
-    return graph.op("Where", is_gap, np.nan, graph.cast(bins))
+        bins = level_numbers(graph, column, values)
+        is_null = graph.op("Equal", bins, 0)
+    return graph.op("Where", is_null, np.nan, graph.cast(bins))
 
 
 def _thresholds(column: Column, edges: np.ndarray, n_bins: int) -> np.ndarray:
-    """The largest value of `_feature` in each bin. No number is at most NaN, as none is in the missing bin."""
+    """Return the largest value of `_feature` in each bin. The missing bin gets NaN, so no number falls in it."""
     return np.arange(n_bins, dtype=np.float64) if _is_binned(column) else np.concatenate([[np.nan], edges, [np.inf]])
 
 
@@ -94,7 +102,7 @@ def _ensemble(
 ) -> Tensor:
     nodes = _Nodes(*map(np.concatenate, zip(*trees, strict=True)))
     entries = _Entries(*map(np.concatenate, zip(*leaves, strict=True)))
-    tree_of_node, node_ids = _spread([len(tree.bins) for tree in trees])
+    tree_of_node, node_ids = _owners_and_positions([len(tree.bins) for tree in trees])
     first_bins = offsets_of(list(map(len, thresholds)))
     return graph.ml_op(
         "TreeEnsembleRegressor",
@@ -108,26 +116,31 @@ def _ensemble(
         nodes_missing_value_tracks_true=nodes.is_true_for_missing.astype(int),
         nodes_truenodeids=np.where(nodes.is_leaf, 0, nodes.if_true),
         nodes_falsenodeids=np.where(nodes.is_leaf, 0, nodes.if_false),
-        target_treeids=_spread([len(own.nodes) for own in leaves])[0],
+        target_treeids=_owners_and_positions([len(tree_entries.nodes) for tree_entries in leaves])[0],
         target_nodeids=entries.nodes,
         target_ids=entries.outputs,
         target_weights=entries.values,
     )
 
 
-def _spread(lengths: np.ndarray | list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """For the items of lists of these lengths, one list after another: each one's list, and its place in that list."""
+def _owners_and_positions(lengths: np.ndarray | list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """For lists of these lengths laid end to end, return each item's list and its position in that list."""
     owners = np.repeat(np.arange(len(lengths)), lengths)
     return owners, np.arange(len(owners)) - offsets_of(lengths)[owners]
 
 
 def _nodes_of(tree: Tree, n_bins: np.ndarray) -> tuple[_Nodes, np.ndarray]:
-    """Also where each of the tree's own nodes starts. The order stays, so a chain runs on into its left subtree."""
+    """Return a tree's ONNX nodes, and the first ONNX node of each of its nodes.
+
+    The preorder is kept, so the node after a chain of tests is the root of its left subtree.
+    """
     kinds, features, cuts, links = unpack.py_func(tree.nodes)  # type: ignore[attr-defined]
-    sets, rights = np.flatnonzero(kinds == CATEGORY_SET), np.where(kinds == LEAF, 0, links)
+    sets = np.flatnonzero(kinds == CATEGORY_SET)
+    rights = np.where(kinds == LEAF, 0, links)
     rights[sets] = tree.sets[links[sets]]
-    owners, ends = _ends_of_runs(*_members(tree, links[sets], n_bins[features[sets]]))
-    n_tests, sizes = np.bincount(owners, minlength=len(sets)), np.ones(len(kinds), np.int64)
+    owners, ends = _ends_of_ranges(*_members(tree, links[sets], n_bins[features[sets]]))
+    n_tests = np.bincount(owners, minlength=len(sets))
+    sizes = np.ones(len(kinds), np.int64)  # the number of ONNX nodes that each node becomes
     n_skips = np.maximum(n_tests - 1, 0) // _GROUP
     sizes[sets] = np.maximum(n_tests + 2 * n_skips, 1)
     places = offsets_of(sizes)
@@ -135,46 +148,50 @@ def _nodes_of(tree: Tree, n_bins: np.ndarray) -> tuple[_Nodes, np.ndarray]:
     nodes = _Nodes(*(np.repeat(field, sizes) for field in (*fields, places[rights])))
 
     # A group that can be skipped takes two more nodes: the test before it, and after it a leaf that nothing reaches.
-    groups, within = np.divmod(_spread(n_tests)[1], _GROUP)
+    groups, within = np.divmod(_owners_and_positions(n_tests)[1], _GROUP)
     can_skip = groups < n_skips[owners]
     tests = places[sets[owners]] + groups * (_GROUP + 2) + can_skip + within
-    nodes.if_true[tests[1::2]] = nodes.if_false[tests[1::2]]  # the second end of each run leads to the right
-    nodes.bins[tests], nodes.if_false[tests] = ends, tests + 1
+    nodes.if_true[tests[1::2]] = nodes.if_false[tests[1::2]]  # the second end of each range leads to the right
+    nodes.bins[tests] = ends
+    nodes.if_false[tests] = tests + 1
     lasts = tests[can_skip & (within == _GROUP - 1)]
     skips = lasts - _GROUP
-    nodes.bins[skips], nodes.if_true[skips], nodes.if_false[skips] = nodes.bins[lasts], skips + 1, lasts + 2
+    nodes.bins[skips] = nodes.bins[lasts]
+    nodes.if_true[skips] = skips + 1
+    nodes.if_false[skips] = lasts + 2
     nodes.is_leaf[lasts + 1] = True
     return nodes, places[:-1]
 
 
 def _members(tree: Tree, links: np.ndarray, n_bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(set, bin) for all members of the sets at `links`, in that order."""
+    """Return (set, bin) for all the members of the sets at `links`, in that order."""
     n_listed = tree.sets[links + 1].astype(np.int64)
-    listed, places = _spread(n_listed)
-    packed, words = _spread(np.where(n_listed, 0, bit_set_words.py_func(n_bins)))  # type: ignore[attr-defined]
-    at, bits = np.nonzero(tree.sets[links[packed] + SET_HEADER + words, None] >> np.arange(32, dtype=np.uint32) & 1)
-    owners = np.concatenate([listed, packed[at]])
-    bins = np.concatenate([tree.sets[links[listed] + SET_HEADER + places], 32 * words[at] + bits])
+    listed, places = _owners_and_positions(n_listed)
+    packed, words = _owners_and_positions(np.where(n_listed, 0, bit_set_words.py_func(n_bins)))  # type: ignore[attr-defined]
+    word_values = tree.sets[links[packed] + SET_HEADER + words]
+    word_numbers, bits = np.nonzero(word_values[:, None] >> np.arange(32, dtype=np.uint32) & 1)
+    owners = np.concatenate([listed, packed[word_numbers]])
+    bins = np.concatenate([tree.sets[links[listed] + SET_HEADER + places], 32 * words[word_numbers] + bits])
     order = np.argsort(owners, stable=True)
     return owners[order], np.clip(bins, 1, n_bins[owners] - 1)[order]
 
 
-def _ends_of_runs(owners: np.ndarray, bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(set, bin) twice for each run of members: the bin before it, and its last."""
+def _ends_of_ranges(owners: np.ndarray, bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return (set, bin) twice for each range of adjacent members: the bin before it, and its last bin."""
     starts = (np.diff(bins, prepend=0) != 1) | (np.diff(owners, prepend=-1) != 0)
     return np.repeat(owners[starts], 2), np.column_stack([bins[starts] - 1, bins[np.roll(starts, -1)]]).ravel()
 
 
 def _entries_of(tree: Tree, places: np.ndarray, hard: bool) -> _Entries:
     kinds, _, counts, firsts = unpack.py_func(tree.nodes)  # type: ignore[attr-defined]
-    nodes, within = _spread((kinds == LEAF) * (1 if hard else counts))
+    nodes, within = _owners_and_positions((kinds == LEAF) * (1 if hard else counts))
     entries = firsts[nodes] + within
     values = np.ones(len(nodes)) if hard else tree.values[entries]
     return _Entries(places[nodes], tree.outputs[entries].astype(np.int64), values)
 
 
 def _in_two_parts(entries: _Entries, unit: float, n_outputs: int) -> _Entries:
-    """Whole units go to the entry's own output, and any rest to another, `n_outputs` further on."""
+    """Split each value into whole units, for the entry's output, and a remainder, for the output `n_outputs` later."""
     whole = np.round(entries.values / unit)
     parts = np.column_stack([whole, entries.values / unit - whole])
     kept, is_rest = np.nonzero((parts != 0) | [True, False])

@@ -22,7 +22,8 @@ def check_state(model: Estimator) -> None:
     """Raise a `ValueError` that says what is wrong. Nested estimators have been checked already."""
     state = {name: value for name, value in vars(model).items() if is_state(name)}
     required = ["columns_", "has_names_", *(["labels_"] if isinstance(model, Classifier) else [])]
-    if missing := [name for name in required if name not in state]:
+    missing = [name for name in required if name not in state]
+    if missing:
         raise ValueError(f"its {type(model).__name__} has no {missing[0]}")
     if model.delegate() is not model:
         raise ValueError("it holds a fitted search, in place of the best model")
@@ -44,12 +45,16 @@ def _check_types(owner: object, values: dict[str, Any]) -> None:
 
 
 def _annotations(kind: type) -> dict[str, Any]:
-    return {name: own for base in reversed(kind.__mro__) for name, own in inspect.get_annotations(base).items()}
+    return {name: hint for base in reversed(kind.__mro__) for name, hint in inspect.get_annotations(base).items()}
 
 
 def _conforms(value: Any, annotation: Any) -> bool:
-    """A file gives back every sequence as a list. An annotation that names no class accepts anything."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    """Return whether `value` has the annotated type.
+
+    A file gives back every sequence as a list. An annotation that names no class accepts anything.
+    """
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (Union, UnionType):
         return any(_conforms(value, option) for option in arguments)
     if origin is Literal:
@@ -75,6 +80,7 @@ def _records_in(value: Any) -> Iterator[Any]:
 
 
 def _encodes(encoding: Encoding, columns: list[Column]) -> bool:
+    """Return whether `encoding` covers exactly these columns."""
     ordered = [column for column in columns if column.levels is None and column.holds != "text"]
     categorical = [column for column in columns if column.levels is not None]
     is_whole = len(ordered) + len(categorical) == len(columns)
@@ -103,7 +109,7 @@ def _has_level_type(column: Column) -> bool:
 
 
 def _is_vocabulary(values: pa.Array) -> bool:
-    """Whether the values rise strictly."""
+    """Return whether the values are sorted, distinct and not null."""
     if values.null_count or holds(values.type) is None:
         return False
     return pc.all(pc.less(values[:-1], values[1:]), min_count=0).as_py()

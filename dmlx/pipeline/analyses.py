@@ -1,7 +1,6 @@
 """The pipeline file's `bootstrap` and `diagnostics` sections: checking them, and running them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from sklearn.base import clone
@@ -26,17 +25,26 @@ from dmlx.sampling.streams import stream_key
 def build_statistics(
     builder: ModelBuilder, table: Table, features: list[str], models: Mapping[str, ModelSetup]
 ) -> dict[str, Statistic]:
-    file, statistics = builder.file, {}
+    """Return the statistic of each entry under `bootstrap`, checked against the table's columns."""
+    file = builder.file
+    statistics = {}
     for name, spec in file.spec.bootstrap.items():
-        place, arguments = ("bootstrap", name), dict(spec.model_extra or {})
+        place = ("bootstrap", name)
+        arguments = dict(spec.model_extra or {})
         with file.blaming(*place, "statistic"):
             if spec.statistic not in stats.__all__:
                 raise unknown("statistic", spec.statistic, stats.__all__)
-        valid = check_keys(file, place, arguments, function := getattr(stats, spec.statistic))
+        function = getattr(stats, spec.statistic)
+        valid = check_keys(file, place, arguments, function)
         if function is stats.coefficients and "model" in arguments:
-            roles, strata = file.spec.data.roles, [*spec.by, *spec.stratify, spec.groups, arguments.get("y")]
-            usual = {"y": roles.get("target"), "sample_weight": roles.get("weight")}
-            arguments = usual | {"features": [column for column in features if column not in strata]} | arguments
+            roles = file.spec.data.roles
+            non_features = [*spec.by, *spec.stratify, spec.groups, arguments.get("y")]
+            defaults = {
+                "y": roles.get("target"),
+                "sample_weight": roles.get("weight"),
+                "features": [column for column in features if column not in non_features],
+            }
+            arguments = defaults | arguments
             with file.blaming(*place, "model"):
                 if not isinstance(arguments["model"], str) or arguments["model"] not in models:
                     raise unknown("model", arguments["model"], models)
@@ -44,11 +52,8 @@ def build_statistics(
         for key, parameter in valid.items():
             if parameter.default is parameter.empty and arguments.get(key) is None:
                 raise file.error(place, f"The key {key!r} is missing in {name!r}, and {spec.statistic} needs it.")
-        for key, columns in (
-            ("by", spec.by),
-            ("stratify", spec.stratify),
-            ("groups", [spec.groups] if spec.groups else []),
-        ):
+        groups = [spec.groups] if spec.groups else []
+        for key, columns in (("by", spec.by), ("stratify", spec.stratify), ("groups", groups)):
             with file.blaming(*place, key):
                 table.schema_of(columns)
         with file.blaming(*place):
@@ -58,6 +63,7 @@ def build_statistics(
 
 
 def run_bootstrap(file: PipelineFile, name: str, statistic: Statistic, table: Table) -> Result:
+    """Compute the bootstrap that the file calls `name`."""
     spec = file.spec.bootstrap[name]
     options = spec.model_dump(include={"by", "stratify", "n_resamples", "method", "confidence_level"})
     groups = spec.groups or file.spec.data.groups
@@ -66,6 +72,7 @@ def run_bootstrap(file: PipelineFile, name: str, statistic: Statistic, table: Ta
 
 
 def check_diagnostics(file: PipelineFile, models: Mapping[str, ModelSetup]) -> None:
+    """Raise if a diagnostic names an unknown model, or has options that do not suit its model."""
     for name, asked in file.spec.diagnostics.items():
         with file.blaming("diagnostics", name):
             if name not in models:
@@ -88,7 +95,9 @@ def _check_diagnostic(setup: ModelSetup, kind: str, options: dict[str, Any]) -> 
 
 
 def run_diagnostic(file: PipelineFile, name: str, setup: ModelSetup, kind: str) -> Result:
-    spec, options = file.spec, file.spec.diagnostics[name].by_kind[kind]
+    """Compute one kind of diagnostic for the model that the file calls `name`."""
+    spec = file.spec
+    options = spec.diagnostics[name].by_kind[kind]
     arguments = setup.arguments(spec)
     with file.blaming("diagnostics", name, kind):
         if kind == "bias_variance":
@@ -100,15 +109,16 @@ def run_diagnostic(file: PipelineFile, name: str, setup: ModelSetup, kind: str) 
             return getattr(dmlx, kind)(setup.given, setup.inputs.table, cv=setup.cv, **arguments, **options)
         train, test = _held_out(setup, spec.seed)
         with engine.span("fit for importance"):
-            fitted = clone(setup.model).fit_inputs(setup._replace(inputs=replace(setup.inputs, table=train)).training)
+            fitted = clone(setup.model).fit_inputs(setup.with_table(train).training)
         return dmlx.permutation_importance(fitted, test, **arguments, **options)
 
 
 def _held_out(setup: ModelSetup, seed: int) -> tuple[Table, Table]:
-    """Rows to fit on, which keep a hidden time, and rows that are held out: the latest, with folds in time."""
+    """Return training and test rows. With folds in time they are the last fold's, and the former keep the time."""
     inputs = setup.inputs
     if not isinstance(setup.cv, TimeSeriesSplit):
         classes = inputs.target if inputs.groups is None and isinstance(setup.model.delegate(), Classifier) else None
         return hold_out(inputs.table, DEFAULT_TEST_SIZE, stream_key(seed, "holdout"), classes, inputs.groups)
-    table, (*_, last), _ = setup.cv.folds(inputs.table, inputs.target)
+    table, folds, _ = setup.cv.folds(inputs.table, inputs.target)
+    *_, last = folds
     return last._replace(hidden=(last.column,)).train(table), last.test(table)

@@ -1,4 +1,8 @@
-"""The journals of a run, as files in a folder."""
+"""A run's checkpoints, as files in a folder.
+
+The engine names the place of each checkpoint with digests of the work that it belongs to. This module computes those
+digests, which are the same in any process and on any cluster, and keeps each entry in a file of its own.
+"""
 
 import hashlib
 import threading
@@ -27,10 +31,12 @@ _SUFFIX = ".entry"
 
 
 class Checkpoints:
-    """An `engine.Store`. `before_writing` may refuse by raising."""
+    """An `engine.Store` in the folder `root`. It calls `before_writing` before each write, which may raise."""
 
     def __init__(self, filesystem: AbstractFileSystem, root: str, before_writing: Callable[[], None]) -> None:
-        self._filesystem, self._root, self._before_writing = filesystem, root, before_writing
+        self._filesystem = filesystem
+        self._root = root
+        self._before_writing = before_writing
         self._lock = threading.Lock()
         # An entry's file is "PLACE/FIRST-NUMBER.entry": it supersedes the entries with a number below FIRST.
         self._entries: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
@@ -50,7 +56,7 @@ class Checkpoints:
         with self._lock:
             entries = sorted(self._entries.get(place, ()))
         paths = [self._path(place, entry) for entry in entries if entry[0] == entries[-1][0]]
-        with self._explained():
+        with self._storage_errors():
             return [_decode(self._filesystem.cat_file(path), path) for path in paths]
 
     def write(self, place: str, entry: Any, replaces: bool) -> bool:
@@ -58,7 +64,7 @@ class Checkpoints:
             content = to_bytes(entry)
         except UnsupportedTypeError:
             return False
-        with self._lock, self._explained():
+        with self._lock, self._storage_errors():
             self._before_writing()
             earlier = self._entries[place]
             first, last = max(earlier, default=(0, -1))
@@ -70,11 +76,14 @@ class Checkpoints:
         return True
 
     def clear(self, place: str) -> None:
-        with self._lock, self._explained():
-            if [self._entries.pop(inner) for inner in list(self._entries) if inner.startswith(place)]:
+        with self._lock, self._storage_errors():
+            inner_places = [inner for inner in self._entries if inner.startswith(place)]
+            for inner in inner_places:
+                del self._entries[inner]
+            if inner_places:
                 remove_folder(self._filesystem, f"{self._root}/{place}")
 
-    def _explained(self) -> AbstractContextManager[None]:
+    def _storage_errors(self) -> AbstractContextManager[None]:
         return storage_errors("use the checkpoints in", self._root, self._filesystem)
 
     def _path(self, place: str, entry: tuple[int, int]) -> str:
@@ -91,23 +100,25 @@ def _decode(content: bytes, path: str) -> Any:
 
 
 def write_whole(filesystem: AbstractFileSystem, path: str, content: bytes) -> None:
-    """A kill leaves the file whole or absent."""
+    """Write a file so that it is whole or absent if the process is killed."""
     with storage_errors("write", path, filesystem), whole_file(filesystem, path) as handle:
         handle.write(content)
 
 
 def digest_of(identity: object) -> str:
+    """Return a short hash of a value, such as an estimator's parameters with a table's plan."""
     return _Digester({}).of(identity)
 
 
 class _Digester(cloudpickle.Pickler):
-    """Hashes a value by what it means: without the names of tasks, and whatever the sharing among its parts."""
+    """Hashes a value's pickle, in which `persistent_id` replaces all that may differ between two runs of one job."""
 
-    def __init__(self, nodes: dict[engine.Task, str]) -> None:
-        self._hash, self._nodes = hashlib.sha256(), nodes
+    def __init__(self, task_digests: dict[engine.Task, str]) -> None:
+        self._hash = hashlib.sha256()
+        self._task_digests = task_digests
         self.write = self._hash.update
         super().__init__(self)
-        self.fast = True
+        self.fast = True  # no memo, so it does not matter which parts are the same object
 
     def of(self, value: object) -> str:
         self.dump(value)
@@ -115,9 +126,9 @@ class _Digester(cloudpickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, engine.Task):
-            if value not in self._nodes:
-                self._nodes[value] = _Digester(self._nodes).of((value.function, value.args))
-            return self._nodes[value]
+            if value not in self._task_digests:
+                self._task_digests[value] = _Digester(self._task_digests).of((value.function, value.args))
+            return self._task_digests[value]
         if isinstance(value, Table):
             return [value.plan, value.schema]
         if isinstance(value, BaseEstimator) and "n_jobs" in vars(value):  # the number of threads changes no result

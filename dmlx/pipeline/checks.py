@@ -1,4 +1,8 @@
-"""What ``dmlx check`` says of a prepared pipeline: its plan, and its doubtful features."""
+"""The checks that read rows but train nothing, for ``dmlx check`` and for the start of ``dmlx run``.
+
+No model's errors are listed here. A dry run executes each step's own code, and stops each fit where it would start to
+train. Doubtful features, such as ids and leaks, come from the survey in `advice`.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,7 +13,6 @@ from typing import Any
 import pyarrow as pa
 from sklearn.base import clone
 
-import dmlx
 from dmlx import engine
 from dmlx.data.expressions import is_bare_column
 from dmlx.data.inputs import as_table
@@ -32,7 +35,7 @@ from dmlx.pipeline.preparation import Run, check_rows, reads_features
 
 
 def plan_of(run: Run) -> dict[str, Any]:
-    """This reads no rows."""
+    """Return what the run will do, as plain values. This reads no rows."""
     spec = run.file.spec
     return {
         "name": run.file.name,
@@ -48,7 +51,8 @@ def plan_of(run: Run) -> dict[str, Any]:
 
 
 def _model_plan(run: Run, name: str, setup: ModelSetup) -> dict[str, Any]:
-    spec, model = run.file.spec, setup.model
+    spec = run.file.spec
+    model = setup.model
     plan: dict[str, Any] = {
         "model": spec_of(setup.given),
         "summary": summary_of(setup.given),
@@ -58,7 +62,7 @@ def _model_plan(run: Run, name: str, setup: ModelSetup) -> dict[str, Any]:
     if is_scorable(model):
         splitter = splitter_for(model, setup.cv, setup.inputs.groups is not None, spec.seed)
         plan |= {"cv": spec_of(splitter), "metrics": list(metrics_for(model, spec.evaluate.metrics))}
-    return plan | {"diagnostics": list(spec.diagnostics[name].by_kind) if name in spec.diagnostics else []}
+    return plan | {"diagnostics": spec.diagnostics_of(name)}
 
 
 def review(run: Run) -> list[Concern]:
@@ -70,14 +74,16 @@ def review(run: Run) -> list[Concern]:
     if not any(reads_features(setup.model) for setup in run.models.values()):
         return []
     with run.file.blaming("data", "features"):
-        concerns = survey(run.table, run.features, target := _target_of(run)).concerns
-        if unusable := [concern for concern in concerns if concern.kind == "unusable"]:
+        target = _target_of(run)
+        concerns = survey(run.table, run.features, target).concerns
+        unusable = [concern for concern in concerns if concern.kind == "unusable"]
+        if unusable:
             raise DmlxError(f"Drop the column {unusable[0].column!r}. {unusable[0].reason}")
-    return _after_derived_leaks(run, target, [concern for concern in concerns if not _is_settled(concern, run)])
+    return _with_derived_leaks(run, target, [concern for concern in concerns if not _is_settled(concern, run)])
 
 
 def _is_settled(concern: Concern, run: Run) -> bool:
-    """Every model has accepted its levels by now, and the file may say that a text is meant as categories."""
+    """Return whether the concern is moot: the models have accepted the levels, or the text is declared categorical."""
     is_text = concern.kind in ("numbers as text", "dates as text")
     return concern.kind == "many levels" or (is_text and concern.column in run.file.spec.data.categorical)
 
@@ -87,17 +93,21 @@ def suspected_leaks(run: Run) -> list[Concern]:
 
     The run must have passed `check_rows`. The sample is seeded, so the result is the same on any cluster.
     """
-    if not any(reads_features(setup.model) for setup in run.models.values()) or (target := _target_of(run)) is None:
+    if not any(reads_features(setup.model) for setup in run.models.values()):
+        return []
+    target = _target_of(run)
+    if target is None:
         return []
     with run.file.blaming("data", "features"):
-        return _after_derived_leaks(run, target, leaks_in(run.table, run.features, target))
+        return _with_derived_leaks(run, target, leaks_in(run.table, run.features, target))
 
 
-def _after_derived_leaks(run: Run, target: Target | None, concerns: list[Concern]) -> list[Concern]:
+def _with_derived_leaks(run: Run, target: Target | None, concerns: list[Concern]) -> list[Concern]:
     """Return a leak for each feature whose expression reads the target, and then the `concerns` of the others."""
     if target is None:
         return concerns
-    derive, stored = run.file.spec.data.derive, run.raw_table.columns
+    derive = run.file.spec.data.derive
+    stored = run.raw_table.columns
     names = {target.name}
     steps, sources = needed_expressions(derive, stored, [target.name])
     if all(map(is_bare_column, steps.values())):  # the target is a stored column under another name
@@ -115,17 +125,18 @@ def _after_derived_leaks(run: Run, target: Target | None, concerns: list[Concern
 
 
 def _target_of(run: Run) -> Target | None:
-    name, models = run.file.spec.data.target, [setup.model.delegate() for setup in run.models.values()]
-    if name is None or not any(
-        isinstance(model, Supervised) or getattr(model, "needs_groups", False) for model in models
-    ):
+    """Return the target with its classes, or None if no model predicts it."""
+    name = run.file.spec.data.target
+    models = [setup.model.delegate() for setup in run.models.values()]
+    is_predicted = any(isinstance(model, Supervised) or getattr(model, "needs_groups", False) for model in models)
+    if name is None or not is_predicted:
         return None
     has_classes = any(isinstance(model, Classifier) for model in models)
     return Target(name, profile(run.table, {name: "classes"}).columns[0].levels if has_classes else None)
 
 
 # In a small table one fold may lack a class, or have too few rows. In a large one, the first fold stands for all.
-_FOLDS_OF_A_SMALL_TABLE = 10
+_SMALL_TABLE_FOLDS = 10
 
 
 def check_models(run: Run) -> None:
@@ -142,20 +153,19 @@ def check_models(run: Run) -> None:
                 # Here the round trips to a cluster would cost more than the work.
                 if table not in collected:
                     collected[table] = as_table(pa.Table.from_arrays(table.to_arrow().columns, schema=table.schema))
-                setup = setup._replace(inputs=replace(setup.inputs, table=collected[table]))
+                setup = setup.with_table(collected[table])
             with engine.inline() if table in collected else nullcontext(), run.file.blaming("models", name):
                 for step in _steps(run, name, setup):
-                    _dry_run(step, _FOLDS_OF_A_SMALL_TABLE if table in collected else 1)
+                    _dry_run(step, _SMALL_TABLE_FOLDS if table in collected else 1)
 
 
 def _steps(run: Run, name: str, setup: ModelSetup) -> list[Callable[[], Any]]:
+    """Return a function for each step that a run takes with one model."""
     spec = run.file.spec
     steps: list[Callable[[], Any]] = [partial(clone(setup.model).fit_inputs, setup.training)]
     if is_scorable(setup.model):
-        options = {"scoring": spec.evaluate.metrics, "pos_label": setup.pos_label(spec), **setup.arguments(spec)}
-        steps.append(partial(dmlx.cross_validate, setup.model, setup.inputs.table, cv=setup.cv, **options))
-    kinds = spec.diagnostics[name].by_kind if name in spec.diagnostics else {}
-    return steps + [partial(run_diagnostic, run.file, name, setup, kind) for kind in kinds]
+        steps.append(partial(setup.cross_validate, spec))
+    return steps + [partial(run_diagnostic, run.file, name, setup, kind) for kind in spec.diagnostics_of(name)]
 
 
 def check_bootstraps(run: Run) -> None:
@@ -173,6 +183,6 @@ def check_bootstraps(run: Run) -> None:
 
 
 def _dry_run(step: Callable[[], Any], n_folds: int) -> None:
-    """Transformers are fitted, since the next step needs their output, and ensembles go on to their members."""
+    """Run a step up to its training. Transformers are fitted for the next step, and ensembles reach their members."""
     with engine.without_checkpoints(), dry_run.stopping_before_training((Transformer, Ensemble), n_folds):
         step()

@@ -1,4 +1,8 @@
-"""From a pipeline file to a table. This reads footers only, so mistakes show before a cluster starts."""
+"""What a pipeline file's `data` section means: the table, its filter, its derived columns and its features.
+
+Building the table reads only Parquet footers, so mistakes show before a cluster starts. The derived columns also have
+to be applied to new rows: by a step inside the saved model, or in front of a model that lacks that step.
+"""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +25,7 @@ from dmlx.pipeline.file import PipelineFile
 
 
 def data_paths(file: PipelineFile) -> list[str]:
-    """Local paths are relative to the pipeline file or, if ``--set`` gave them, to the working folder."""
+    """Return the data's paths. Local ones start at the file's folder or, if from ``--set``, at the working folder."""
     paths = []
     for position, path in enumerate(file.spec.data.path):
         folder = Path() if file.document.is_set(("data", "path", position)) else file.path.parent
@@ -34,14 +38,14 @@ def is_local(path: str) -> bool:
 
 
 def read_table(file: PipelineFile) -> Table:
-    """The table as it is stored."""
+    """Return the table as it is stored."""
     paths = data_paths(file)
     with file.blaming("data", "path"):
         return read_parquet(paths[0] if len(paths) == 1 else paths)
 
 
 def build_table(file: PipelineFile, table: Table) -> Table:
-    """The rows of the stored `table` that pass the filter, with the derived columns."""
+    """Return the rows of the stored `table` that pass the filter, with the derived columns."""
     data = file.spec.data
     # The filter comes first, so that it can guard the expressions, unless it names a column that they add.
     added = {name.lower() for name in data.derive} - {name.lower() for name in table.columns}
@@ -84,27 +88,32 @@ def choose_features(file: PipelineFile, table: Table) -> list[str]:
     features = [name for name in data.features or table.columns if name not in (*roles.values(), *data.drop)]
     with file.blaming("data", "features"):
         table.schema_of(features)
-    if strays := [name for name in data.categorical if name not in features]:
+    strays = [name for name in data.categorical if name not in features]
+    if strays:
         raise file.error(("data", "categorical"), f"The categorical column {strays[0]!r} is not among the features.")
     return features
 
 
 def for_raw_rows(file: PipelineFile, raw: Table, derived: Table, fitted: Estimator) -> Any:
-    """Return a run's fitted model behind a `Derive` of the columns that it needs, or as it is if it needs none."""
-    needed = _with_lists(fitted.input_columns, derived.columns)
+    """Return a fitted model behind a `Derive` of the columns that it needs, or as it is if it needs none.
+
+    `raw` is the stored table, and `derived` is what `build_table` made of it.
+    """
+    needed = _with_embeddings(fitted.input_columns, derived.columns)
     expressions, sources = needed_expressions(file.spec.data.derive, raw.columns, needed)
     if not expressions:
         return fitted
-    sources = list(dict.fromkeys([*(name for name in needed if name in sources), *sources]))  # an array's order
-    by_products = [name for name in dict.fromkeys([*sources, *expressions]) if name not in needed]
+    # The model's features keep their order, which matters if it is given an array.
+    sources = list(dict.fromkeys([*(name for name in needed if name in sources), *sources]))
+    unused = [name for name in dict.fromkeys([*sources, *expressions]) if name not in needed]
     # A table of constants alone would have no columns, and so no length.
-    derive = Derive(expressions, drop=by_products or None).fit(raw.select(sources or raw.columns[:1]))
+    derive = Derive(expressions, drop=unused or None).fit(raw.select(sources or raw.columns[:1]))
     model = as_given(fitted)
     steps = model.steps if isinstance(model, Pipeline) else [("model", model)]
     return as_estimator(Pipeline([("data.derive", derive), *steps]))
 
 
-def _with_lists(columns: Sequence[str], available: Sequence[str]) -> list[str]:
+def _with_embeddings(columns: Sequence[str], available: Sequence[str]) -> list[str]:
     """Return `columns` with each embedding in place of its elements."""
     present = set(available)
     names = [name if name in present else next(iter(embeddings_among([name])), name) for name in columns]
@@ -124,11 +133,13 @@ def predict_with_file(file: PipelineFile, model: Estimator, table: Table, keep: 
         What the model was given.
     """
     derive = file.spec.data.derive
-    features = [] if _holds_derives(file, model) else _with_lists(model.input_columns, [*table.columns, *derive])
+    features = (
+        [] if _contains_derives(file, model) else _with_embeddings(model.input_columns, [*table.columns, *derive])
+    )
     made_to_keep = [name for name in keep if name in derive and name not in table.columns]
-    # The derives may replace columns that the model or the user needs as they are, so those wait under other names.
+    # The derives may replace columns that the model or the user needs as they are, so those are copied to aliases.
     replaced = [name for name in derive if name in table.columns]
-    aliases = [table.unused_name(f"input {at}") for at in range(len(replaced))]
+    aliases = [table.unused_name(f"input {position}") for position in range(len(replaced))]
     derived = _with_derived(file, copy_columns(table, replaced, aliases), [*features, *made_to_keep])
     alias_of = dict(zip(replaced, aliases, strict=True))
     restored = [name for name in replaced if name not in features]
@@ -139,13 +150,15 @@ def predict_with_file(file: PipelineFile, model: Estimator, table: Table, keep: 
     return copy_columns(predictions, carried, list(keep)).select([*keep, *outputs]), scored
 
 
-def _holds_derives(file: PipelineFile, model: Estimator) -> bool:
+def _contains_derives(file: PipelineFile, model: Estimator) -> bool:
+    """Return whether the model starts with the file's derives, and raise if its expressions differ."""
     _, first = getattr(model, "steps_", [("", model)])[0]
     if not isinstance(first, Derive):
         return False
     derive = file.spec.data.derive
     shared = [column for column in first.expressions if column in derive]
-    if different := [column for column in shared if first.expressions[column] != derive[column]]:
+    different = [column for column in shared if first.expressions[column] != derive[column]]
+    if different:
         raise file.error(
             ("data", "derive", different[0]),
             f"The model derives {different[0]!r} by itself, as {first.expressions[different[0]]!r}, which differs from "
@@ -155,7 +168,7 @@ def _holds_derives(file: PipelineFile, model: Estimator) -> bool:
 
 
 def _with_derived(file: PipelineFile, table: Table, needed: Sequence[str]) -> Table:
-    """The table may lack the sources of derived columns that are not `needed`."""
+    """Add the file's derived columns. Those that are not `needed` are left out if the table lacks their sources."""
     for name, expression in file.spec.data.derive.items():
         try:
             with file.blaming("data", "derive", name):

@@ -1,23 +1,28 @@
-"""From the pipeline file's mappings with a `type` to estimators and splitters, and back."""
+"""The estimators and splitters of a pipeline file.
+
+`ModelBuilder` makes them from the file's mappings that have a `type`, and `spec_of` turns them back into mappings.
+`ModelSetup` holds one model of a run with the columns and the folds that it gets.
+"""
 
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from sklearn.pipeline import Pipeline
 
 from dmlx import names
 from dmlx.data.dataset import Inputs
+from dmlx.data.table import Table
 from dmlx.errors import suggestion, unknown
+from dmlx.evaluation.cross_validation import CrossValidation, cross_validate
 from dmlx.evaluation.trials import DMLX_CV, count_folds, inputs_for_fit
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.nesting import work_of
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.validation_rows import require_folds_in_time
-from dmlx.pipeline.document import Place
-from dmlx.pipeline.file import PipelineFile
+from dmlx.pipeline.file import PipelineFile, Place
 from dmlx.pipeline.schema import PipelineSpec
 from dmlx.sampling.folds import Splitter, TimeSeriesSplit
 
@@ -27,14 +32,16 @@ SPLITTERS = [name for name, module in names.PUBLIC.items() if module == Splitter
 
 @dataclass(frozen=True)
 class ModelBuilder:
+    """Builds the file's estimators and splitters. An error names the line of the parameter at fault."""
+
     file: PipelineFile
     seen_columns: Sequence[str]  # the features, and the columns that have a role
 
     def models(self) -> dict[str, Any]:
-        """A model with `steps` is a scikit-learn `Pipeline`."""
+        """Return the file's models by name."""
         models: dict[str, Any] = {}
         for name, spec in self.file.spec.models.items():
-            # The name becomes a file's, on file systems that may ignore case.
+            # The name becomes a file name, and some file systems ignore case.
             if not _MODEL_NAME.fullmatch(name) or name.casefold() in map(str.casefold, models):
                 message = "A model's name must be unique, and made of letters, digits, spaces and . + = - _"
                 raise self.file.error(("models", name), f"{message}, unlike {name!r}.")
@@ -44,6 +51,7 @@ class ModelBuilder:
         return models
 
     def cv(self) -> int | Splitter:
+        """Return the run's number of folds, or its splitter."""
         cv = self.file.spec.evaluate.cv
         if _is_spec(cv):
             return self._splitter(("evaluate", "cv"), cv)
@@ -52,6 +60,7 @@ class ModelBuilder:
         return cv
 
     def model(self, place: Place, spec: Mapping[str, Any]) -> Any:
+        """Return the estimator that `spec` describes, as a scikit-learn `Pipeline` if it has `steps`."""
         steps = spec.get("steps") or []
         if not isinstance(steps, list) or not all(map(_is_spec, steps)):
             raise self.file.error((*place, "steps"), "steps must be a list of transformers, each with a type.")
@@ -73,7 +82,8 @@ class ModelBuilder:
         return pipeline
 
     def _estimator(self, place: Place, spec: Mapping[str, Any]) -> Any:
-        kind, file = self._kind(place, spec, "model type", list(names.ESTIMATORS)), self.file
+        file = self.file
+        kind = self._kind(place, spec, "model type", list(names.ESTIMATORS))
         inherited: dict[str, Any] = {"categorical_features": file.spec.data.categorical or None}
         if "scoring" in kind._rules:
             # A search ranks by the run's first metric, and must not look ahead in time if the run does not.
@@ -82,7 +92,8 @@ class ModelBuilder:
             inherited |= {"cv": cv} if isinstance(cv, int | TimeSeriesSplit) else {}
         arguments = self._arguments(place, spec, kind, inherited)
         with file.blaming(*place):
-            (estimator := kind(**arguments)).check_params()
+            estimator = kind(**arguments)
+            estimator.check_params()
             if "cv" in arguments:
                 DMLX_CV.check("cv", arguments["cv"])
             if isinstance(arguments.get("cv"), Splitter) and isinstance(self.cv(), TimeSeriesSplit):
@@ -104,20 +115,22 @@ class ModelBuilder:
     def _arguments(
         self, place: Place, spec: Mapping[str, Any], kind: type, inherited: dict[str, Any]
     ) -> dict[str, Any]:
+        """Return the constructor's arguments: those in `spec`, and else the `inherited` ones that `kind` takes."""
         given = {key: value for key, value in spec.items() if key != "type"}
         valid = check_keys(self.file, place, given, kind)
-        defaults = {
-            key: value for key, value in (inherited | {"random_state": self.file.spec.seed}).items() if key in valid
-        }
+        inherited = inherited | {"random_state": self.file.spec.seed}
+        defaults = {key: value for key, value in inherited.items() if key in valid}
         return defaults | {key: self._value((*place, key), value) for key, value in given.items()}
 
     def _value(self, place: Place, value: Any) -> Any:
-        """A mapping with a `type` is a splitter under the key `cv`, and elsewhere an estimator."""
+        """Return a parameter's value. A mapping with a `type` is a splitter under `cv`, and elsewhere an estimator."""
         if _is_spec(value):
             return self._splitter(place, value) if place[-1] == "cv" else self.model(place, value)
         if isinstance(value, dict):
             return {key: self._value((*place, key), item) for key, item in value.items()}
-        return [self._value((*place, at), item) for at, item in enumerate(value)] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self._value((*place, position), item) for position, item in enumerate(value)]
+        return value
 
 
 def _is_spec(value: Any) -> bool:
@@ -125,7 +138,7 @@ def _is_spec(value: Any) -> bool:
 
 
 def check_keys(file: PipelineFile, place: Place, given: Mapping[str, Any], function: Any) -> Mapping[str, Any]:
-    """The parameters of `function`, once it is known to take all that are `given`."""
+    """Raise unless `function` takes every key in `given`, and return its parameters."""
     valid = inspect.signature(function).parameters
     for key in given:
         if key not in valid:
@@ -134,7 +147,7 @@ def check_keys(file: PipelineFile, place: Place, given: Mapping[str, Any], funct
 
 
 def spec_of(value: Any) -> Any:
-    """What `ModelBuilder` would make `value` from, with every default written out."""
+    """Return the mapping from which `ModelBuilder` would make `value`, with every default written out."""
     if isinstance(value, Pipeline):
         *steps, model = (spec_of(step) for _, step in value.steps)
         return model | {"steps": steps}
@@ -147,11 +160,13 @@ def spec_of(value: Any) -> Any:
 
 
 def summary_of(model: Any) -> str:
-    """The model on one line, with the parameters that differ from the defaults."""
+    """Return the model on one line, with the parameters that differ from the defaults."""
     return " ".join(repr(model).split())
 
 
 class ModelSetup(NamedTuple):
+    """One model of a run, with the columns and the folds that it gets."""
+
     given: Any  # an estimator, or a scikit-learn `Pipeline`
     inputs: Inputs  # with the time column, if only the splitter needs it
     cv: int | Splitter
@@ -162,16 +177,20 @@ class ModelSetup(NamedTuple):
 
     @property
     def training(self) -> Inputs:
-        """What a fit outside the folds gets. With folds in time, a model that holds out rows is told the time."""
+        """The inputs of a fit outside the folds. With folds in time, a model that holds out rows also gets the time."""
         return inputs_for_fit(self.inputs, self.cv, self.model)
 
     @property
     def training_in_time(self) -> Inputs:
-        """As `training`, but with the time for any model: for a diagnostic that holds out rows itself."""
+        """The same inputs, but with the time for any model. A diagnostic that holds out rows itself needs these."""
         return inputs_for_fit(self.inputs, self.cv)
 
+    def with_table(self, table: Table) -> "ModelSetup":
+        """Return the same setup on another table that has the same columns."""
+        return self._replace(inputs=replace(self.inputs, table=table))
+
     def arguments(self, spec: PipelineSpec) -> dict[str, Any]:
-        """The keywords that every evaluating function takes."""
+        """Return the keyword arguments that every evaluation function takes."""
         return {
             "y": self.inputs.target,
             "sample_weight": self.inputs.weight,
@@ -180,6 +199,11 @@ class ModelSetup(NamedTuple):
             "confidence_level": spec.evaluate.confidence_level,
             "random_state": spec.seed,
         }
+
+    def cross_validate(self, spec: PipelineSpec, **options: Any) -> CrossValidation:
+        """Cross-validate the model as the file's `evaluate` section says."""
+        options |= {"scoring": spec.evaluate.metrics, "pos_label": self.pos_label(spec), **self.arguments(spec)}
+        return cross_validate(self.model, self.inputs.table, cv=self.cv, **options)
 
     def pos_label(self, spec: PipelineSpec) -> Any:
         return spec.data.pos_label if isinstance(self.model.delegate(), Classifier) else None

@@ -1,4 +1,4 @@
-"""What a run found, and how the terminal and the report show it."""
+"""A run's results, and how the terminal and the report show them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,14 +30,14 @@ _LEAK_ADVICE = (
     "A column that is not known at the time of prediction makes every score too good: drop it, and run again. If it "
     "is known by then, the scores stand."
 )
-_PAIRING = (
+_PAIRING_NOTE = (
     "Models share their folds and resamples, so a difference can be clear even where their own intervals overlap. One "
     "is called better only if the difference's interval excludes 0."
 )
 
 
 class ModelOutcome(NamedTuple):
-    """Of one model."""
+    """The results of one model."""
 
     validation: CrossValidation | None  # None if the model has no score
     report_items: list[ChartSpec]  # of the fit on all rows
@@ -47,14 +47,14 @@ class ModelOutcome(NamedTuple):
 
 
 def profile_of(run: Run) -> pd.DataFrame | None:
-    """The first columns that the run reads, described in one pass. None if one is past a profile's limits."""
+    """Describe the first columns that the run reads, in one pass. Return None if one is past a profile's limits."""
     tables = [setup.inputs.table for setup in run.models.values()]
     arguments = [value for spec in run.file.spec.bootstrap.values() for value in _names_in(spec.model_dump())]
     features = run.features if tables else []  # an embedding is one of these, but many columns of a model's table
     used = [run.file.spec.data.target, *features, *(name for table in tables for name in table.columns), *arguments]
     known = set(run.table.columns)
     names = [name for name in dict.fromkeys(used) if name in known][:_MAX_COLUMNS_PROFILED]
-    # A model's own table may be held on the workers already.
+    # A model's table is preferred, since it may be cached already.
     table = next(table for table in [*tables, run.table] if set(names) <= set(table.columns))
     try:
         with engine.span("the data's profile"):
@@ -70,6 +70,8 @@ def _names_in(options: dict[str, Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class RunFindings:
+    """All the results of a run."""
+
     run: Run
     outcomes: dict[str, ModelOutcome]
     bootstraps: dict[str, Result]
@@ -86,12 +88,12 @@ class RunFindings:
 
     @cached_property
     def verdict(self) -> Verdict:
-        """Models are compared if they are of one kind, and have the same first score."""
+        """Which model won. Models are compared if they are of one kind and have the same first metric."""
         kinds: dict[tuple[str, str], dict[str, CrossValidation]] = defaultdict(dict)
         for name, validation in self.validations.items():
             kinds[kind_of(self.run.models[name].model), validation.names[0]][name] = validation
-        asked = self.run.file.spec.bootstrap
-        estimates = {name: (found.summary, asked[name].confidence_level) for name, found in self.bootstraps.items()}
+        entries = self.run.file.spec.bootstrap
+        estimates = {name: (result.summary, entries[name].confidence_level) for name, result in self.bootstraps.items()}
         standings = [Standing(results, self._quantiles_of(results)) for results in kinds.values()]
         return Verdict(standings, estimates, self._leaking_columns)
 
@@ -127,41 +129,40 @@ class RunFindings:
 
     @property
     def comparisons(self) -> list[Comparison]:
-        return [Comparison(standing.results) for standing in self._contests]
+        return [Comparison(standing.results) for standing in self._compared_standings]
 
     @property
-    def _contests(self) -> list[Standing]:
+    def _compared_standings(self) -> list[Standing]:
+        """The standings that have several models, and intervals to compare them with."""
         has_intervals = self.run.file.spec.evaluate.n_resamples > 0
         return [standing for standing in self.verdict.standings if standing.leads and has_intervals]
 
     def tables(self) -> list[Listing]:
-        """What the terminal prints."""
-        shown, validations = [], self.validations
+        """Return the tables that the terminal prints."""
+        shown = []
+        validations = self.validations
         if validations:
             title = f"{self.run.file.name}: {next(iter(validations.values())).title}"
-            shown += [Listing(title, score_table(self.summaries)), *map(_differences, self._contests)]
-        if counts := [(name, *pair) for name, found in validations.items() for pair in found.counts.items()]:
-            shown.append(
-                Listing("Counted while scoring, all folds", pd.DataFrame(counts, columns=["model", "of", "count"]))
-            )
+            shown += [Listing(title, score_table(self.summaries)), *map(_differences, self._compared_standings)]
+        counts = [(name, *pair) for name, validation in validations.items() for pair in validation.counts.items()]
+        if counts:
+            frame = pd.DataFrame(counts, columns=["model", "of", "count"])
+            shown.append(Listing("Counted while scoring, all folds", frame))
         for name, outcome in self.outcomes.items():
-            if (candidates := outcome.candidates) is not None:
+            candidates = outcome.candidates
+            if candidates is not None:
                 best = candidates[(candidates["rank"] <= _MAX_CANDIDATES_PRINTED) | (candidates["note"] != "")]
-                shown.append(
-                    Listing(
-                        f"{name}: the search's candidates. Its fair score is the one above.",
-                        best.replace({None: "None"}),
-                    )
-                )
-            shown += [_listing(f"{name}: {found.title}", found) for found in outcome.diagnostics.values()]
-        return shown + [_listing(f"{name}. {found.title}", found) for name, found in self.bootstraps.items()]
+                title = f"{name}: the search's candidates. Its fair score is the one above."
+                shown.append(Listing(title, best.replace({None: "None"})))
+            shown += [_listing(f"{name}: {result.title}", result) for result in outcome.diagnostics.values()]
+        return shown + [_listing(f"{name}. {result.title}", result) for name, result in self.bootstraps.items()]
 
     def report(self, record: Mapping[str, Any]) -> Report:
-        """`record` is what ``run.json`` holds."""
+        """Return the contents of the HTML report. `record` is what ``run.json`` holds."""
         scoring = {name: validation.report_items() for name, validation in self.validations.items()}
         together = [
-            *map(_differences, self._contests),
-            *(chart for standing in self._contests for chart in standing.distribution()),
+            *map(_differences, self._compared_standings),
+            *(chart for standing in self._compared_standings for chart in standing.distribution()),
             *sections.scoring_overlays(scoring),
             *sections.overlays({name: outcome.report_items for name, outcome in self.outcomes.items()}),
         ]
@@ -169,11 +170,11 @@ class RunFindings:
         shown = [
             self._data_section(),
             Section("Scores", self._method(), list(map(sections.scoreboard, self.verdict.standings))),
-            Section("The models together", _PAIRING if self._contests else "", together),
+            Section("The models together", _PAIRING_NOTE if self._compared_standings else "", together),
             *(self._model_section(name, scoring.get(name, [])) for name in dict.fromkeys([*ranked, *self.outcomes])),
             *(
-                Section(name, found.title, [*found.report_items(), _listing("Estimates", found)])
-                for name, found in self.bootstraps.items()
+                Section(name, result.title, [*result.report_items(), _listing("Estimates", result)])
+                for name, result in self.bootstraps.items()
             ),
             sections.reproduction(record),
         ]
@@ -182,7 +183,8 @@ class RunFindings:
         return Report(self.run.file.name, subject, self.verdict.answers, filled, self.warnings)
 
     def _data_section(self) -> Section:
-        run, data = self.run, self.run.file.spec.data
+        run = self.run
+        data = run.file.spec.data
         facts = {"rows": len(run.table), "kept where": data.filter, **data.roles}
         facts |= {"features": len(run.features) if run.models else None}
         facts |= {f"{name} is": expression for name, expression in data.derive.items()}
@@ -190,19 +192,22 @@ class RunFindings:
 
     def _model_section(self, name: str, scoring: list[ChartSpec]) -> Section:
         shown = [*scoring, *self.outcomes[name].report_items]
-        for found in self.outcomes[name].diagnostics.values():
-            shown += [*found.report_items(), _listing(found.title, found)]
+        for result in self.outcomes[name].diagnostics.values():
+            shown += [*result.report_items(), _listing(result.title, result)]
         return Section(name, summary_of(self.run.models[name].given), shown)
 
     def _subject(self) -> str:
-        run, target = self.run, self.run.file.spec.data.target
+        run = self.run
+        target = run.file.spec.data.target
         if not run.models:
             return f"Estimates from {len(run.table):,} rows."
         what = "Learning" if target is None else f"Predicting {target}"
         return f"{what} from {len(run.features):,} feature{'s' * (len(run.features) != 1)} of {len(run.table):,} rows."
 
     def _method(self) -> str:
-        if not (validations := list(self.validations.values())):
+        """Return a paragraph that says how the scores and their intervals were computed."""
+        validations = list(self.validations.values())
+        if not validations:
             return ""
         evaluate = self.run.file.spec.evaluate
         level = percent(evaluate.confidence_level)
@@ -221,7 +226,8 @@ class RunFindings:
             )
         if any(outcome.candidates is not None for outcome in self.outcomes.values()):
             sentences.append("A search is run again inside each fold, so its score here is fair.")
-        if any(found.scorer.task.shape.size == 2 and found.scorer.task.positive is None for found in validations):
+        tasks = [validation.scorer.task for validation in validations]
+        if any(task.shape.size == 2 and task.positive is None for task in tasks):
             sentences.append("No class is the positive one, so each chart names its own. Set data.pos_label.")
         return " ".join(sentences)
 
@@ -231,6 +237,7 @@ def _listing(title: str, result: Result) -> Listing:
 
 
 def _differences(standing: Standing) -> Listing:
+    """Return each model's paired difference from the best one."""
     differences = Comparison(standing.results).against(standing.leader).droplevel("against")
-    title = f"Each model less {standing.leader}, paired"
+    title = f"Difference from the best model ({standing.leader})"
     return Listing(title, as_listing(differences.drop(columns="std", errors="ignore")))

@@ -37,15 +37,16 @@ from dmlx.pipeline.preparation import Run
 from dmlx.report.text import json_text
 
 RECORD = "run.json"
-_WORKING, _STATE = ".unfinished-", "state.json"
+_WORKING = ".unfinished-"  # the start of the hidden folder's name
+_STATE = "state.json"  # in the hidden folder: the run's identity, its owner, and the files that it will replace
 _RUNS = Path("runs")
 
 
 @contextmanager
 def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool = False) -> Iterator["RunFolder"]:
-    """The folder for `run`, which keeps the journals of the block's work and is published if the block succeeds.
+    """Yield the folder for `run`. It keeps the block's checkpoints, and is published if the block succeeds.
 
-    With `resume`, the folder may hold this very run, finished. Then `is_finished` is true, and there is nothing to do.
+    With `resume`, the folder may hold this same run, finished. Then `is_finished` is true, and there is nothing to do.
     """
     if overwrite and resume:
         raise DmlxError("--overwrite starts again and --resume continues, so they cannot go together.")
@@ -73,12 +74,14 @@ class RunFolder:
         self.record: dict[str, Any] = {}
         self.files: list[str] = []  # once the run has finished
         self.is_finished = False
-        self._url, self._root = url.rstrip("/"), root.rstrip("/")
+        self._url = url.rstrip("/")
+        self._root = root.rstrip("/")
         self._destination = Destination.of_folder(self._filesystem, root, self.name)
-        with self._explained():
+        with self._storage_errors():
             self._claim(run, overwrite, resume)
 
     def _claim(self, run: Run, overwrite: bool, resume: bool) -> None:
+        """Start a new run or take over the unfinished one, and become its owner. A previous owner then stops."""
         if self._filesystem.isfile(self._root):
             raise OutputExistsError(f"{self.name} is a file, but a run needs a folder.")
         check_outside(self._destination, [] if run.table.stored is None else [run.table.stored])
@@ -87,19 +90,19 @@ class RunFolder:
         unfinished = [name.partition("/")[0] for name in present if re.fullmatch(rf"{_WORKING}\w+/{_STATE}", name)]
         if resume and unfinished:
             self._working = f"{self._root}/{unfinished[0]}"
-            self._state = self._continued(record.identity_of(run))
+            self._state = self._resumed_state(record.identity_of(run))
         elif resume and RECORD in present:
             self._accept_finished(run, present)
             return
         else:
             self._working = f"{self._root}/{_WORKING}{uuid.uuid4().hex[:12]}"
-            self._state = self._started(record.identity_of(run), present, bool(unfinished), overwrite)
+            self._state = self._new_state(record.identity_of(run), present, bool(unfinished), overwrite)
         self._state["owner"] = uuid.uuid4().hex
         self._save_state()
         self.checkpoints = Checkpoints(self._filesystem, f"{self._working}/checkpoints", self._check_owner)
 
     def _accept_finished(self, run: Run, present: list[str]) -> None:
-        """A retry succeeds, but results for another pipeline or other data must not pass for this run's."""
+        """Accept a finished run, so that a retry succeeds, unless its pipeline or data differ or a file is missing."""
         try:
             self.record = self._read_json(f"{self._root}/{RECORD}")
             changed = _changed_since(self.record, run)
@@ -114,7 +117,7 @@ class RunFolder:
         self.files = sorted([*self.record["files"], RECORD])
         self.is_finished = True
 
-    def _explained(self) -> AbstractContextManager[None]:
+    def _storage_errors(self) -> AbstractContextManager[None]:
         return storage_errors("use the run folder", self.name, self._filesystem)
 
     @property
@@ -123,18 +126,19 @@ class RunFolder:
 
     def metrics(self) -> dict[str, Any]:
         """Read a finished run's ``metrics.json``."""
-        with self._explained():
+        with self._storage_errors():
             return self._read_json(f"{self._root}/metrics.json")
 
     def write(self, name: str, text: str) -> None:
+        """Write one of the run's files. It stays hidden until `publish`."""
         write_whole(self._filesystem, f"{self._working}/files/{name}", text.encode())
 
     def save_model(self, name: str, model: Any) -> None:
         dmlx.save(model, f"{self._url}{self._working.removeprefix(self._root)}/files/{name}", overwrite=True)
 
     def publish(self) -> None:
-        """Give the run's files their names, and last the record, which shows that they belong together."""
-        with self._explained():
+        """Move the run's files into place. The record goes last, since it shows that the others belong together."""
+        with self._storage_errors():
             self._check_owner()
             files = [name for name in self._written() if name != RECORD]
             self.write(RECORD, json_text(self.record | {"files": files}))
@@ -147,18 +151,21 @@ class RunFolder:
         return {name: listed[name]["size"] for name in sorted(listed) if "/." not in f"/{name}"}
 
     def _changes(self) -> Changes:
+        """Return the moves and removals that publish the run, or raise if the folder has changed meanwhile."""
         self._check_owner()
         present = list_files(self._filesystem, self._root)
         if self._digest_of_record() != self._state["earlier record"]:
             raise OutputExistsError(f"Another run has finished in {self.name} meanwhile. Choose another folder.")
         sizes = self._written()
-        if others := sorted(set(sizes) & set(present) - set(self._state["replaces"])):
+        others = sorted(set(sizes) & set(present) - set(self._state["replaces"]))
+        if others:
             raise OutputExistsError(
                 f"{self.name} holds a file {others[0]} that no run wrote. Move it, and continue with --resume."
             )
         files_folder = f"{self._working.removeprefix(f'{self._root}/')}/files"
+        record_last = sorted(sizes, key=lambda name: name == RECORD)
         return Changes(
-            moves=[(f"{files_folder}/{name}", name, sizes[name]) for name in sorted(sizes, key=RECORD.__eq__)],
+            moves=[(f"{files_folder}/{name}", name, sizes[name]) for name in record_last],
             removals=sorted(set(self._state["replaces"]) - set(sizes)),
             hidden_folders=sorted({name.partition("/")[0] for name in present if name.startswith(_WORKING)}),
             last_marks_completion=True,
@@ -170,16 +177,16 @@ class RunFolder:
         return None
 
     def abandon(self) -> None:
-        """A run that has finished nothing leaves nothing."""
+        """Remove the hidden folder of a failed run, unless it has checkpoints to resume from."""
         if self.checkpoints:
             return
-        with suppress(DmlxError), self._explained():
+        with suppress(DmlxError), self._storage_errors():
             self._check_owner()
             remove_folder(self._filesystem, self._working)
             if "file" in self._filesystem.protocol:  # elsewhere this might remove a bucket
                 self._filesystem.rmdir(self._root)
 
-    def _started(
+    def _new_state(
         self, identity: dict[str, Any], present: list[str], has_unfinished: bool, overwrite: bool
     ) -> dict[str, Any]:
         """Return a new run's state. `identity` is what must not change if the run is to be continued."""
@@ -197,7 +204,7 @@ class RunFolder:
         }
 
     def _earlier_files(self, present: list[str], overwrite: bool) -> list[str]:
-        """The files of the run that is to be replaced. Anything else in its folder stays."""
+        """Return the files of the run that is to be replaced. Anything else in its folder stays."""
         if not present:
             return []
         if not overwrite:
@@ -210,7 +217,8 @@ class RunFolder:
             ) from error
         return [name for name in present if name in listed or name == RECORD]
 
-    def _continued(self, identity: dict[str, Any]) -> dict[str, Any]:
+    def _resumed_state(self, identity: dict[str, Any]) -> dict[str, Any]:
+        """Return the unfinished run's state, or raise if the pipeline, the data or dmlx has changed."""
         try:
             state = self._read_json(f"{self._working}/{_STATE}")
             changed = [f"the {part}" for part, now in identity.items() if state["identity"][part] != now]
@@ -251,12 +259,13 @@ def _changed_since(recorded: dict[str, Any], run: Run) -> list[str]:
 
 
 def _is_same_spec(then: Any, now: Any) -> bool:
-    """Parameters that an estimator has gained since the record was written must be at their defaults."""
+    """Compare two pipelines. Parameters that an estimator has gained since `then` must be at their defaults."""
     if isinstance(then, list) and isinstance(now, list):
         return len(then) == len(now) and all(map(_is_same_spec, then, now))
     if not (isinstance(then, dict) and isinstance(now, dict)):
         return then == now
-    if isinstance(kind := now.get("type"), str) and kind in names.PUBLIC:
+    kind = now.get("type")
+    if isinstance(kind, str) and kind in names.PUBLIC:
         parameters = inspect.signature(names.resolve(kind)).parameters
         then = {key: parameters[key].default for key in now if key in parameters} | then
     return then.keys() == now.keys() and all(_is_same_spec(then[key], now[key]) for key in now)
@@ -267,7 +276,7 @@ def _stem(name: str) -> str:
 
 
 def _new_folder(name: str) -> Path:
-    """``runs/NAME-DATE-TIME`` below the working folder, created here so that no other run takes it."""
+    """Create and return ``runs/NAME-DATE-TIME`` in the working folder. Creating it keeps other runs from taking it."""
     stem = f"{_stem(name)}-{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in count(1):
         folder = _RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")

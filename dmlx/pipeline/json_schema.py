@@ -19,7 +19,7 @@ from dmlx.sampling.folds import MAX_FOLDS
 
 Schema = dict[str, Any]
 
-_LEVELS_SPREAD = 4  # deeper ones share a line, which gives each parameter one
+_INDENTED_LEVELS = 4  # deeper levels are not broken into lines, so each parameter takes one line
 
 
 def _ref(name: str) -> Schema:
@@ -31,6 +31,7 @@ _NESTED = {"estimator": {"anyOf": [_ref("Model"), {"type": "null"}]}, "cv": _ref
 
 
 def json_schema() -> Schema:
+    """Return the schema: that of the file's sections, and a definition for each estimator, splitter and statistic."""
     schema = PipelineSpec.model_json_schema()
     sections = schema.pop("$defs")
     sections["Evaluate"]["properties"]["cv"] |= _ref("Folds")
@@ -57,17 +58,22 @@ def json_schema() -> Schema:
 
 
 def _one_of(key: str, kinds: list[str]) -> Schema:
-    """Conditions rather than alternatives, so that an editor blames the parameter and not the whole mapping."""
+    """Return the schema of a mapping whose `key` names one of `kinds`.
+
+    It uses conditions and not alternatives, so that an editor marks the wrong parameter and not the whole mapping.
+    """
     cases = [{"if": {"properties": {key: {"const": kind}}, "required": [key]}, "then": _ref(kind)} for kind in kinds]
     return {"type": "object", "required": [key], "properties": {key: {"enum": kinds}}, "allOf": cases}
 
 
 def _call_of(function: Callable[..., Any], others: Schema) -> Schema:
+    """Return the schema of a mapping that holds the parameters of `function` and the keys in `others`."""
     rules = getattr(function, "_rules", {})
     parameters = inspect.signature(function).parameters
-    own = {name: _parameter(parameter, rules.get(name)) for name, parameter in parameters.items()}
+    properties = {name: _parameter(parameter, rules.get(name)) for name, parameter in parameters.items()}
     summary = " ".join((function.__doc__ or "").partition("\n\n")[0].split())
-    return ({"description": summary} if summary else {}) | {"properties": others | own, "additionalProperties": False}
+    description = {"description": summary} if summary else {}
+    return description | {"properties": others | properties, "additionalProperties": False}
 
 
 def _parameter(parameter: inspect.Parameter, rule: Rule | None) -> Schema:
@@ -79,22 +85,25 @@ def _parameter(parameter: inspect.Parameter, rule: Rule | None) -> Schema:
         schema = dict(rule.schemas[0]) if len(rule.schemas) == 1 else {"anyOf": list(rule.schemas)}
     if rule:
         schema["description"] = rule.words.replace("None", "null")
-    # A model's seed is by default the file's.
+    # The default of random_state is the file's seed, not the signature's.
     has_default = parameter.default is not parameter.empty and parameter.name != "random_state"
     return schema | ({"default": parameter.default} if has_default else {})
 
 
 def schema_text() -> str:
-    return _spread(json_schema(), 0) + "\n"
+    """Return the schema as ``dmlx schema`` prints it."""
+    return _indented(json_schema(), 0) + "\n"
 
 
-def _spread(value: Any, level: int) -> str:
+def _indented(value: Any, level: int) -> str:
     is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
-    if level == _LEVELS_SPREAD or not is_nested or not value:
+    if level == _INDENTED_LEVELS or not is_nested or not value:
         return json.dumps(value)
     if isinstance(value, dict):
-        ends, items = "{}", [f"{json.dumps(key)}: {_spread(item, level + 1)}" for key, item in value.items()]
+        ends = "{}"
+        items = [f"{json.dumps(key)}: {_indented(item, level + 1)}" for key, item in value.items()]
     else:
-        ends, items = "[]", [_spread(item, level + 1) for item in value]
+        ends = "[]"
+        items = [_indented(item, level + 1) for item in value]
     margin = "\n" + "  " * level
     return ends[0] + ",".join(f"{margin}  {item}" for item in items) + margin + ends[1]

@@ -1,4 +1,4 @@
-"""A pipeline file, checked as far as it can be before any model is trained."""
+"""From a pipeline file to a `Run`: its table, models and statistics, checked before any model is trained."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,28 +38,33 @@ class Run:
 
     @property
     def stored_rows(self) -> int:
-        """Before the filter, in the files that it skips too."""
+        """The number of rows before the filter, including those in files that the filter skips."""
         return len(self.raw_table)
 
 
 def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
+    """Read a pipeline file, and return its run. `settings` are the ``KEY=VALUE`` of ``--set``."""
     return prepare_file(read_pipeline(path, settings))
 
 
 def prepare_file(file: PipelineFile) -> Run:
+    """Build the run's table, models and statistics, and make every check that needs no rows."""
     if not file.spec.models and not file.spec.bootstrap:
         raise file.error(("models",), "There is nothing to run: the file needs 'models', or 'bootstrap'.")
     raw_table = read_table(file)
     table = build_table(file, raw_table)
     features = choose_features(file, table)
     builder = ModelBuilder(file, [*features, *file.spec.data.roles.values()])
-    cv, selections = builder.cv(), dict[tuple[str, ...], Table]()
-    if (time := getattr(cv, "column", None)) is not None:
+    cv = builder.cv()
+    time_column = getattr(cv, "column", None)
+    if time_column is not None:
         with file.blaming("evaluate", "cv", "column"):
-            table.schema_of([time])
+            table.schema_of([time_column])
     models = {}
+    selections: dict[tuple[str, ...], Table] = {}
     for name, given in builder.models().items():
-        _check_model(file, name, model := as_estimator(given))
+        model = as_estimator(given)
+        _check_model(file, name, model)
         roles = _roles_for(file, model)
         columns = _columns_for(file, name, model, table, [*features, *roles.values(), *getattr(cv, "hidden", ())])
         # Models that get one table object share its profile and its bins.
@@ -72,7 +77,7 @@ def prepare_file(file: PipelineFile) -> Run:
 
 
 def reads_features(model: Estimator) -> bool:
-    """A recommender reads only the columns that its parameters name."""
+    """Return whether the model reads the features. A recommender reads only the columns that its parameters name."""
     return not any(key.rpartition("__")[2] in _COLUMN_PARAMETERS for key in model.get_params())
 
 
@@ -83,7 +88,9 @@ def _check_model(file: PipelineFile, name: str, model: Estimator) -> None:
         raise file.error(("data",), f"The key 'groups' is missing in 'data', and the model {name!r} needs one.")
     if getattr(model, "refit", True) is False:
         raise file.error(("models", name, "refit"), "A run scores and saves a search's best model, so it must refit.")
-    for position, metric in enumerate(file.spec.evaluate.metrics or () if is_scorable(model) else ()):
+    if not is_scorable(model):
+        return
+    for position, metric in enumerate(file.spec.evaluate.metrics or ()):
         with file.blaming("evaluate", "metrics", position):
             metrics_for(model, metric)
 
@@ -94,8 +101,9 @@ def _roles_for(file: PipelineFile, model: Estimator) -> dict[str, Any]:
 
 
 def _columns_for(file: PipelineFile, name: str, model: Estimator, table: Table, usual: list[str]) -> tuple[str, ...]:
-    params, named = model.get_params(), list(getattr(getattr(model, "cv", None), "hidden", ()))
-    for key, column in params.items():
+    """Return the `usual` columns and those that the model's parameters name, such as a recommender's user."""
+    named = list(getattr(getattr(model, "cv", None), "hidden", ()))
+    for key, column in model.get_params().items():
         if key.rpartition("__")[2] in _COLUMN_PARAMETERS:
             with file.blaming("models", name, *key.split("__")):
                 named += table.schema_of([column]).names
@@ -104,13 +112,15 @@ def _columns_for(file: PipelineFile, name: str, model: Estimator, table: Table, 
 
 
 def check_rows(run: Run) -> None:
-    """The checks that read the columns with a role."""
-    file, data = run.file, run.file.spec.data
+    """Raise if the table is empty, or if its target, weights or groups do not suit a model or the folds."""
+    file = run.file
+    data = file.spec.data
     with file.blaming("data", "filter" if data.filter and run.stored_rows else "path"):
         if not len(run.table):
             raise DmlxError("The table has no rows." if data.filter is None else "No rows are left by the filter.")
     for setup in run.models.values():
-        model, inputs = setup.model.delegate(), setup.inputs
+        model = setup.model.delegate()
+        inputs = setup.inputs
         if not isinstance(model, Supervised | ScoredByUnit):
             continue
         with file.blaming("data", "target"):

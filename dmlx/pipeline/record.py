@@ -22,6 +22,7 @@ _LIBRARIES = ("dask", "distributed", "duckdb", "numba", "numpy", "pandas", "pyar
 
 
 def metrics_of(findings: RunFindings) -> dict[str, Any]:
+    """Return the contents of ``metrics.json``."""
     return {
         "format_version": FORMAT_VERSION,
         "name": findings.run.file.name,
@@ -34,23 +35,25 @@ def metrics_of(findings: RunFindings) -> dict[str, Any]:
 
 
 def _model_metrics(outcome: ModelOutcome) -> dict[str, Any]:
-    found = _validation_metrics(outcome.validation) if outcome.validation else {"scores": {}}
+    metrics = _validation_metrics(outcome.validation) if outcome.validation else {"scores": {}}
     if outcome.candidates is not None:
-        found["candidates"] = _records(outcome.candidates)
-    return found | {kind: _records(result.summary) for kind, result in outcome.diagnostics.items()}
+        metrics["candidates"] = _records(outcome.candidates)
+    return metrics | {kind: _records(result.summary) for kind, result in outcome.diagnostics.items()}
 
 
 def _validation_metrics(result: CrossValidation) -> dict[str, Any]:
-    by_fold, summary = result.scores, result.summary.to_dict("index")
-    ends = dict.fromkeys(("mean", "low", "high"))
-    found: dict[str, Any] = {"scores": {n: ends | row | {"folds": by_fold[n].tolist()} for n, row in summary.items()}}
-    found["folds"] = {"description": result.folds_description, "in_time": result.is_in_time}
+    defaults = dict.fromkeys(("mean", "low", "high"))  # a run without resamples has no intervals
+    by_fold = result.scores
+    rows = result.summary.to_dict("index")
+    scores = {metric: defaults | row | {"folds": by_fold[metric].tolist()} for metric, row in rows.items()}
+    metrics: dict[str, Any] = {"scores": scores}
+    metrics["folds"] = {"description": result.folds_description, "in_time": result.is_in_time}
     if result.counts:
-        found["counts"] = result.counts
+        metrics["counts"] = result.counts
     if result.scorer.task.classes is not None:
         matrix = result.confusion_matrix
-        found["confusion_matrix"] = {"classes": matrix.index.tolist(), "counts": matrix.to_numpy()}
-    return found
+        metrics["confusion_matrix"] = {"classes": matrix.index.tolist(), "counts": matrix.to_numpy()}
+    return metrics
 
 
 def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
@@ -58,7 +61,7 @@ def _records(frame: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def resolved_pipeline(run: Run) -> dict[str, Any]:
-    """The pipeline with every model's defaults written out. It is a valid pipeline file itself."""
+    """Return the pipeline with every model's defaults written out. It is itself a valid pipeline file."""
     file = run.file
     spec = file.spec.model_copy(update={"name": file.name}).model_dump()
     spec["data"] |= {
@@ -71,8 +74,9 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
 
 
 def identity_of(run: Run) -> dict[str, Any]:
-    """What a run's results follow from. Files count by their fingerprint, whatever path leads to them."""
-    pipeline, source = resolved_pipeline(run), run.table.stored
+    """Return all that a run's results depend on. Files count by their fingerprint, whatever path leads to them."""
+    pipeline = resolved_pipeline(run)
+    source = run.table.stored
     if source is not None:
         del pipeline["data"]["path"]
     return {
@@ -83,11 +87,12 @@ def identity_of(run: Run) -> dict[str, Any]:
 
 
 def input_of(run: Run, fingerprint: str | None) -> dict[str, Any]:
-    counts, source = {"rows": len(run.table), "stored_rows": run.stored_rows}, run.table.stored
+    """Return the `input` entry of ``run.json``."""
+    counts = {"rows": len(run.table), "stored_rows": run.stored_rows}
+    source = run.table.stored
     return counts if source is None else counts | {"files": len(source.files), "fingerprint": fingerprint}
 
 
 def versions() -> dict[str, str]:
-    return {"dmlx": dmlx.__version__, "python": platform.python_version()} | {
-        name: version(name) for name in _LIBRARIES
-    }
+    libraries = {name: version(name) for name in _LIBRARIES}
+    return {"dmlx": dmlx.__version__, "python": platform.python_version()} | libraries

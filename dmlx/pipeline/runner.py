@@ -1,4 +1,8 @@
-"""Running a pipeline: each model is cross-validated, and beside that fitted on all the rows and saved."""
+"""Running a pipeline: its checks, then its bootstraps, then its models, and last the files of the run folder.
+
+Each model is cross-validated and, at the same time, fitted on all the rows and saved. Its diagnostics follow. Every
+finished step is checkpointed, so a resumed run skips it.
+"""
 
 import time
 from collections.abc import Callable
@@ -11,7 +15,6 @@ from typing import Any
 import pandas as pd
 from sklearn.base import clone
 
-import dmlx
 from dmlx import engine
 from dmlx.errors import RunError, without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
@@ -32,19 +35,22 @@ from dmlx.report.text import joined, json_text
 
 def execute(run: Run, folder: RunFolder) -> RunFindings:
     """Do what is not yet done, and write the run's files."""
-    started, clock = datetime.now(UTC), time.perf_counter()
+    started = datetime.now(UTC)
+    clock = time.perf_counter()
     with engine.span(run.file.name):
         if folder.checkpoints:
             engine.report_note(f"Continuing the unfinished run in {folder.name}.")
         check_rows(run)
-        source, run = record.input_of(run, folder.fingerprint), _with_held_tables(run)
+        source = record.input_of(run, folder.fingerprint)
+        run = _with_cached_tables(run)
         check_models(run)
         leaks = _look_for_leaks(run)
-        bootstraps = engine.run_concurrently([partial(_run_bootstrap, run, name) for name in run.statistics], at_once=2)
+        bootstrap_jobs = [partial(_run_bootstrap, run, name) for name in run.statistics]
+        bootstraps = dict(zip(run.statistics, engine.run_concurrently(bootstrap_jobs, at_once=2), strict=True))
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.run_concurrently(jobs, at_once=2), strict=True))
         profile = profile_of(run)
-    findings = RunFindings(run, outcomes, dict(zip(run.statistics, bootstraps, strict=True)), profile, leaks)
+    findings = RunFindings(run, outcomes, bootstraps, profile, leaks)
     folder.write("metrics.json", json_text(record.metrics_of(findings)))
     seconds = {name: outcome.seconds for name, outcome in outcomes.items()}
     folder.record = {
@@ -61,7 +67,7 @@ def execute(run: Run, folder: RunFolder) -> RunFindings:
 
 
 @dataclass(frozen=True, repr=False)
-class Shown(Result):
+class StoredResult(Result):
     """What a run needs of a result, as plain values that a checkpoint can hold."""
 
     heading: str
@@ -80,12 +86,14 @@ class Shown(Result):
         return self.charts
 
 
-def _step(compute: Callable[[], Result], *name: str) -> Result:
-    def shown() -> Shown:
-        result = compute()
-        return Shown(result.title, result.summary, result.report_items())
+def _checkpointed_result(compute: Callable[[], Result], *name: str) -> Result:
+    """Return ``compute()``, or the result that an interrupted run has checkpointed under `name`."""
 
-    return engine.checkpointed(shown, *name)
+    def stored() -> StoredResult:
+        result = compute()
+        return StoredResult(result.title, result.summary, result.report_items())
+
+    return engine.checkpointed(stored, *name)
 
 
 def _look_for_leaks(run: Run) -> list[Concern]:
@@ -102,49 +110,51 @@ def _look_for_leaks(run: Run) -> list[Concern]:
     return leaks
 
 
-def _with_held_tables(run: Run) -> Run:
-    """Every fold of every model makes several passes, so a small table is read, filtered and derived only once."""
-    held = {
-        table: table.cached(only_if_small=True) for table in dict.fromkeys(s.inputs.table for s in run.models.values())
-    }
-    inputs = {name: replace(setup.inputs, table=held[setup.inputs.table]) for name, setup in run.models.items()}
-    return replace(run, models={name: setup._replace(inputs=inputs[name]) for name, setup in run.models.items()})
+def _with_cached_tables(run: Run) -> Run:
+    """Cache small tables, so that they are read, filtered and derived once and not in each pass of each fold."""
+    tables = dict.fromkeys(setup.inputs.table for setup in run.models.values())
+    cached = {table: table.cached(only_if_small=True) for table in tables}
+    return replace(
+        run, models={name: setup.with_table(cached[setup.inputs.table]) for name, setup in run.models.items()}
+    )
 
 
 def _run_bootstrap(run: Run, name: str) -> Result:
     with engine.span(name):
-        return _step(partial(run_bootstrap, run.file, name, run.statistics[name], run.table), "bootstrap", name)
+        return _checkpointed_result(
+            partial(run_bootstrap, run.file, name, run.statistics[name], run.table), "bootstrap", name
+        )
 
 
 def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
-    spec, setup, seconds = run.file.spec, run.models[name], dict[str, float]()
+    """Cross-validate, fit, save and diagnose one model."""
+    spec = run.file.spec
+    setup = run.models[name]
+    seconds: dict[str, float] = {}
 
     def timed(step: str, job: Callable[[], Any]) -> Any:
-        start, result = time.perf_counter(), job()
+        start = time.perf_counter()
+        result = job()
         seconds[step] = round(time.perf_counter() - start, 3)
         return result
 
     def validate() -> CrossValidation | None:
-        if not is_scorable(setup.model):
-            return None
-        options = {"scoring": spec.evaluate.metrics, "pos_label": setup.pos_label(spec), **setup.arguments(spec)}
-        return dmlx.cross_validate(setup.model, setup.inputs.table, cv=setup.cv, return_estimator=False, **options)
+        return setup.cross_validate(spec, return_estimator=False) if is_scorable(setup.model) else None
 
     def fit_and_save() -> tuple[Any, ...]:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
-            folder.save_model(
-                f"models/{name}.dmlx", for_raw_rows(run.file, run.raw_table, run.table, fitted.delegate())
-            )
-            return fitted.report_items(), None if fitted.delegate() is fitted else fitted.summary
+            best = fitted.delegate()  # differs from `fitted` only for a search
+            folder.save_model(f"models/{name}.dmlx", for_raw_rows(run.file, run.raw_table, run.table, best))
+            candidates = None if best is fitted else fitted.summary
+            return fitted.report_items(), candidates
 
     def diagnose(kind: str) -> Result:
-        return _step(partial(run_diagnostic, run.file, name, setup, kind), kind)
+        return _checkpointed_result(partial(run_diagnostic, run.file, name, setup, kind), kind)
 
     with engine.span(name), engine.resumable("model", name), run.file.blaming("models", name):
         fit = partial(engine.checkpointed, fit_and_save, "all rows")
         jobs = [partial(timed, "cross_validation", validate), partial(timed, "fit", fit)]
         validation, (report_items, candidates) = engine.run_concurrently(jobs)
-        kinds = spec.diagnostics[name].by_kind if name in spec.diagnostics else {}
-        diagnostics = {kind: timed(kind, partial(diagnose, kind)) for kind in kinds}
+        diagnostics = {kind: timed(kind, partial(diagnose, kind)) for kind in spec.diagnostics_of(name)}
     return ModelOutcome(validation, report_items, candidates, diagnostics, dict(sorted(seconds.items())))

@@ -16,7 +16,7 @@ MAX_ENTRIES = 500  # of metrics, of bootstrap statistics, and of the points of a
 
 
 def _as_text(value: Any) -> Any:
-    """YAML reads a column called 2020 as a number."""
+    """Return an integer as text, since YAML reads a column called 2020 as a number."""
     return str(value) if type(value) is int else value
 
 
@@ -25,8 +25,10 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_options(value: Any) -> Any:
-    """A key with nothing after it, or with `true`, asks for the defaults."""
-    return None if value is False else {} if value is None or value is True else value
+    """Return a diagnostic's options. A key with nothing after it, or with `true`, asks for the defaults."""
+    if value is None or value is True:
+        return {}
+    return None if value is False else value
 
 
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -76,7 +78,9 @@ class Data(StrictSection):
 
     @property
     def roles(self) -> dict[str, str]:
-        return {key: name for key in ("target", "weight", "groups") if (name := getattr(self, key)) is not None}
+        """The columns that are named as the target, the weight and the groups, by role."""
+        roles = {"target": self.target, "weight": self.weight, "groups": self.groups}
+        return {role: name for role, name in roles.items() if name is not None}
 
 
 class Model(StrictSection):
@@ -144,7 +148,7 @@ class Diagnostics(StrictSection):
 
     @property
     def by_kind(self) -> dict[str, dict[str, Any]]:
-        """Those that are asked for, each with the options that are given."""
+        """The diagnostics that the file asks for, each with the options that it gives."""
         return self.model_dump(exclude_none=True)
 
 
@@ -163,3 +167,7 @@ class PipelineSpec(StrictSection):
     """Curves and importances, by the model's name."""
     bootstrap: Annotated[dict[Text, BootstrapEntry], Field(max_length=MAX_ENTRIES)] = {}
     """Statistics of the table with intervals, by name."""
+
+    def diagnostics_of(self, model: str) -> list[str]:
+        """Return the kinds of diagnostic that the file asks for on one model."""
+        return list(self.diagnostics[model].by_kind) if model in self.diagnostics else []

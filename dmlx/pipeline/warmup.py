@@ -1,4 +1,4 @@
-"""Every algorithm once, on generated rows, in this process. That leaves all the kernels in the cache."""
+"""The work of ``dmlx compile``: every algorithm runs once on generated rows, which puts all kernels in the cache."""
 
 import warnings
 from itertools import product
@@ -10,11 +10,14 @@ import pandas as pd
 import dmlx
 from dmlx import engine
 
-_ROWS, _RESAMPLES = 400, 20
-_ROWS_IN_SHARDS, _ROWS_IN_RANGES = 140_000, 2_200_000
+_ROWS = 400
+_RESAMPLES = 20
+_ROWS_IN_SHARDS = 140_000  # enough for several shards
+_ROWS_IN_RANGES = 2_200_000  # enough for a sort by ranges
 
 
 def compile_all_kernels() -> None:
+    """Call every kernel with each of its signatures, in this process."""
     with engine.in_this_process(), warnings.catch_warnings(action="ignore"):
         for precision in (np.float32, np.float64):  # some kernels are compiled for each
             features, amount = _generated(precision)
@@ -23,7 +26,7 @@ def compile_all_kernels() -> None:
         _resample(features.assign(amount=amount))
         _recommend()
         _handle_extremes(features, amount)
-        _spread_out()
+        _handle_large_tables()
         dmlx.as_table(features).describe()
 
 
@@ -62,7 +65,8 @@ def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
 
 def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
     dmlx.KMeans(2).fit(features).transform(features)
-    relevance, query = np.digitize(amount, [0, 1]), np.arange(_ROWS) // 20
+    relevance = np.digitize(amount, [0, 1])
+    query = np.arange(_ROWS) // 20
     for ranker in (dmlx.RankNet(max_iter=2), dmlx.LambdaMART(2)):
         ranker.fit(features, relevance, groups=query)
         dmlx.evaluate(ranker, features, relevance, groups=query, scoring=["ndcg@10", "map", "inverted_share"])
@@ -71,7 +75,9 @@ def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
 def _resample(rows: pd.DataFrame) -> None:
     for statistic, by in product([dmlx.stats.mean("amount"), dmlx.stats.median("amount")], [(), "kind"]):
         dmlx.bootstrap(rows, statistic, by=by, method="BCa", n_resamples=_RESAMPLES)
-    features, is_high, scoring = rows.drop(columns="amount"), rows["amount"] > 0, ["accuracy", "roc_auc"]
+    features = rows.drop(columns="amount")
+    is_high = rows["amount"] > 0
+    scoring = ["accuracy", "roc_auc"]
     dmlx.cross_validate(dmlx.LogisticRegression(), features, is_high, cv=2, scoring=scoring, n_resamples=_RESAMPLES)
 
 
@@ -84,14 +90,14 @@ def _recommend() -> None:
 
 
 def _handle_extremes(features: pd.DataFrame, amount: np.ndarray) -> None:
-    """A huge target, and very many strata, have kernels of their own."""
+    """Reach the kernels for a huge target and for very many strata."""
     with dask.config.set({"dmlx.plan": "spread"}):
         dmlx.DecisionTreeRegressor(max_leaf_nodes=3).fit(features, np.append(amount[1:], 1e30))
     dmlx.train_test_split(pd.DataFrame({"stratum": np.arange(_ROWS_IN_SHARDS) // 4}), stratify="stratum")
 
 
-def _spread_out() -> None:
-    """Only larger tables have their histograms merged, and are sorted range by range."""
+def _handle_large_tables() -> None:
+    """Reach the kernels that merge histograms and that sort range by range."""
     rows = pd.DataFrame({"size": np.random.default_rng(0).random(_ROWS_IN_RANGES)})
     dmlx.bootstrap(rows, dmlx.stats.median("size"), n_resamples=2)
     with dask.config.set({"dmlx.plan": "spread"}):

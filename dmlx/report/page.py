@@ -1,4 +1,4 @@
-"""One HTML file that needs no network and runs no script. Charts are images, so no text in them can be markup."""
+"""The report as one HTML file that needs no network and runs no script. Charts are images, so hold no markup."""
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ from dmlx.text import printable
 
 _MAX_ROWS = 200
 _HALF_PAGE = 54  # characters
-_PIXELS_AN_INCH = 96
+_PIXELS_PER_INCH = 96
 
 
 class Scoreboard(NamedTuple):
-    """A cell is its text and a remark. The first row and the first column are headings."""
+    """A table of scores. Each cell is a text and a remark. The first row and the first column are headings."""
 
     title: str
     grid: Sequence[Sequence[tuple[str, str]]]
@@ -47,6 +47,7 @@ class Report(NamedTuple):
 
 
 def render(report: Report) -> str:
+    """Return the report as HTML, from the template ``page.html``."""
     environment = Environment(loader=PackageLoader("dmlx.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters |= {
         "text": _text,
@@ -81,6 +82,6 @@ def _is_wide(frame: pd.DataFrame) -> bool:
 
 
 def _image(chart: Chart) -> dict[str, Any]:
-    width, height = (round(inches * _PIXELS_AN_INCH) for inches in size_of(chart))
+    width, height = (round(inches * _PIXELS_PER_INCH) for inches in size_of(chart))
     source = f"data:image/svg+xml;base64,{b64encode(to_svg(chart).encode()).decode()}"
     return {"alt": _text(chart.title), "width": width, "height": height, "src": source}

@@ -23,12 +23,14 @@ _FIRST_FOLD = "fold 1"
 
 
 def scoreboard(standing: Standing) -> Scoreboard:
-    """Models are rows, the best first, unless there are too many scores to fit across."""
+    """Return the table of scores. Models are rows, the best first, unless there are too many scores to fit across."""
     summaries = {name: standing.results[name].summary for name in standing.scores.index}
-    headings, rows = {}, {name: dict[str, tuple[str, str]]() for name in summaries}
+    headings = {}
+    rows: dict[str, dict[str, tuple[str, str]]] = {name: {} for name in summaries}
     for name, summary in summaries.items():
         for metric, row in zip(summary.index, summary.to_dict("records"), strict=True):
-            is_greater, label = standing.results[name].greater_is_better[metric], row.get("class")
+            is_greater = standing.results[name].greater_is_better[metric]
+            label = row.get("class")
             about = "" if label is None or metric.endswith("]") else f"class {label}, "
             headings[metric] = (metric, f"{about}{'higher' if is_greater else 'lower'} is better")
             interval = f"{as_text(row['low'])} to {as_text(row['high'])}" if "low" in row else ""
@@ -36,17 +38,18 @@ def scoreboard(standing: Standing) -> Scoreboard:
             rows[name][metric] = (as_text(row["mean"]), interval + left_out)
     grid = [[("", ""), *headings.values()]]
     for name, cells in rows.items():
-        grid.append([(name, "winner" * (name == standing.winner)), *(cells.get(key, ("", "")) for key in headings)])
+        remark = "winner" if name == standing.winner else ""
+        grid.append([(name, remark), *(cells.get(key, ("", "")) for key in headings)])
     if len(headings) > max(_MAX_SCORE_COLUMNS, len(rows)):
         grid = [list(column) for column in zip(*grid, strict=True)]
     return Scoreboard("Each score, with its interval below it" if interval else "Each score", grid, meanings(headings))
 
 
-def scoring_overlays(exhibits: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
-    """`overlays` of the curves that scoring gave. Of those that are drawn for each fold, it takes the first."""
+def scoring_overlays(items_by_model: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
+    """Return `overlays` of the curves from scoring. Of a chart with a curve for each fold, the first is taken."""
     single: dict[str, list[ChartSpec]] = defaultdict(list)
-    for name, own in exhibits.items():
-        for chart in (exhibit for exhibit in own if isinstance(exhibit, Lines)):
+    for name, items in items_by_model.items():
+        for chart in (item for item in items if isinstance(item, Lines)):
             if _FIRST_FOLD in chart.curves:
                 first = {"": chart.curves[_FIRST_FOLD]}
                 single[name].append(replace(chart, title=f"{chart.title}, {_FIRST_FOLD}", curves=first))
@@ -55,11 +58,11 @@ def scoring_overlays(exhibits: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]
     return overlays(single)
 
 
-def overlays(exhibits: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
-    """One chart for each title under which several models have curves."""
+def overlays(items_by_model: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
+    """Return one combined chart for each title under which several models have curves."""
     by_title: dict[str, dict[str, Lines]] = defaultdict(dict)
-    for name, own in exhibits.items():
-        for chart in own:
+    for name, items in items_by_model.items():
+        for chart in items:
             if isinstance(chart, Lines):
                 by_title[chart.title][name] = chart
     return [_overlay(charts) for charts in by_title.values() if len(charts) > 1]
@@ -80,10 +83,11 @@ def _overlay(charts: dict[str, Lines]) -> Lines:
 
 
 def data_section(facts: Mapping[str, Any], profile: pd.DataFrame | None, scored: Sequence[Scores]) -> Section:
-    """`profile` is from `Table.describe`."""
+    """Return the section about the data. `profile` is from `Table.describe`."""
     shown: list[ChartSpec] = [Facts("The table", {name: value for name, value in facts.items() if value is not None})]
     note = ""
-    if classified := [found for found in scored if found.scorer.task.classes is not None]:
+    classified = [scores for scores in scored if scores.scorer.task.classes is not None]
+    if classified:
         totals = classified[0].confusion_matrix.sum(axis=1)
         shares = totals / totals.sum()
         shown.append(Bars("Classes", "share of the scored rows", list(map(str, shares.index)), shares.to_numpy()))
@@ -102,7 +106,7 @@ def _profile_cell(value: Any) -> Any:
 
 
 def reproduction(record: Mapping[str, Any]) -> Section:
-    """From the contents of ``run.json``, which hold no credentials."""
+    """Return the section on how to repeat the run, from the contents of ``run.json``, which hold no credentials."""
     note = (
         "The same rows, pipeline and versions give the same scores and models on any number of workers. Save the "
         "pipeline below as pipeline.yaml, in the folder from which this run was started, and run the command."
@@ -125,7 +129,8 @@ class _QuotingRepresenter(SafeRepresenter):
 
 
 def _as_yaml(content: Any) -> str:
-    writer, text = YAML(typ="safe", pure=True), StringIO()
+    writer = YAML(typ="safe", pure=True)
+    text = StringIO()
     writer.Representer = _QuotingRepresenter
     writer.representer.sort_base_mapping_type_on_output = False
     writer.representer.ignore_aliases = lambda value: True
@@ -134,6 +139,7 @@ def _as_yaml(content: Any) -> str:
     return text.getvalue()
 
 
+# What the usual scores mean, for a reader who does not work with them.
 _MEANINGS = {
     "accuracy": "the share of rows that get the right class",
     "balanced_accuracy": "the share of a class's rows that are found, averaged over the classes",
@@ -162,7 +168,7 @@ _MEANINGS = {
 
 
 def meanings(metrics: Iterable[str]) -> dict[str, str]:
-    """Of those among `metrics` that have one. ``f1[a]`` and ``f1[b]`` share the entry ``f1``."""
+    """Return the meaning of each metric that has one. ``f1[a]`` and ``f1[b]`` share the entry ``f1``."""
     names = (metric.partition("[")[0] for metric in metrics)
     stems = {name: re.sub(r"(?<=@)[\d.]+$|_(macro|micro|weighted)$", "", name) for name in names}
     return {name: _MEANINGS[stem] for name, stem in stems.items() if stem in _MEANINGS}

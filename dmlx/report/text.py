@@ -1,4 +1,4 @@
-"""Figures and tables as text, the same in the terminal and in the report."""
+"""Figures and tables as text and as JSON, the same in the terminal, the report and the run folder."""
 
 import json
 import math
@@ -13,6 +13,7 @@ _MAX_JOINED = 6
 
 
 def as_text(value: Any) -> str:
+    """Return a value as a table shows it. A number gets separators, and decimals to suit its size."""
     if value is None or value is pd.NA:
         return ""
     if isinstance(value, np.datetime64):
@@ -29,16 +30,17 @@ def as_text(value: Any) -> str:
         return "undefined"
     if size >= 1e12 or 0 < size < 1e-4:
         return f"{value:.3e}"
-    return f"{value:,.{4 if size < 10 else 2 if size < 1000 else 0}f}"
+    n_decimals = 4 if size < 10 else 2 if size < 1000 else 0
+    return f"{value:,.{n_decimals}f}"
 
 
 def flattened(frame: pd.DataFrame) -> pd.DataFrame:
-    """With the index as columns. A user's column that is named like one of the others gets a leading underscore."""
+    """Return the frame with its index as columns. An index name that a column has too gets a leading underscore."""
     return frame.rename_axis([f"_{name}" if name in frame else name for name in frame.index.names]).reset_index()
 
 
 def as_listing(summary: pd.DataFrame) -> pd.DataFrame:
-    """A result's summary, as it is shown."""
+    """Return a result's summary as it is shown."""
     if "undefined" in summary:
         counts = summary["undefined"].fillna(0).astype(int)
         summary = summary.assign(undefined=counts) if counts.any() else summary.drop(columns="undefined")
@@ -51,26 +53,27 @@ def as_listing(summary: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_label(value: Any) -> str:
-    """A year or a level is no amount, so it gets neither separators nor decimals."""
+    """Return a key, such as a year or a category, as text without separators or added decimals."""
     if isinstance(value, tuple):
         return ", ".join(map(as_label, value))
     if pd.isna(value) is True:
         return "(none)"
-    if isinstance(value, float) and float(short := f"{value:.12g}") == value:
-        return short
+    if isinstance(value, float) and float(f"{value:.12g}") == value:
+        return f"{value:.12g}"
     return str(value)
 
 
 def joined(names: Iterable[str], word: str = "and") -> str:
-    """As in "a, b and c". Of many, only the first few."""
-    *first, last = listed = list(names)
+    """Return the names as in "a, b and c". Of many, only the first few are given."""
+    listed = list(names)
     if len(listed) > _MAX_JOINED:
-        first, last = listed[: _MAX_JOINED - 1], f"{len(listed) - _MAX_JOINED + 1:,} more"
+        listed = [*listed[: _MAX_JOINED - 1], f"{len(listed) - _MAX_JOINED + 1:,} more"]
+    *first, last = listed
     return f"{', '.join(first)} {word} {last}" if first else last
 
 
 def score_table(summaries: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """The models' summaries as one table."""
+    """Return the models' summaries as one table."""
     return as_listing(pd.concat(summaries, names=["model", "metric"])).rename(columns={"std": "std between folds"})
 
 
@@ -83,11 +86,12 @@ def is_figure(value: Any) -> bool:
 
 
 def json_text(content: Any, ensure_ascii: bool = False) -> str:
+    """Return results as strict JSON, for the run folder and for ``--json``."""
     return json.dumps(_plain(content), indent=2, ensure_ascii=ensure_ascii, default=str) + "\n"
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so an undefined figure is null."""
+    """Return the value in JSON's types. JSON has no NaN or infinity, so an undefined figure becomes None."""
     if isinstance(value, np.datetime64 | np.timedelta64):
         value = pd.Series([value]).iloc[0]
     if isinstance(value, np.ndarray | np.generic):

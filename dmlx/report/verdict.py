@@ -21,10 +21,12 @@ from dmlx.plots.specs import ChartSpec, HistogramChart, Intervals
 from dmlx.report.text import as_label, as_text, joined
 
 # A setting improves these scores whatever the data, so they rank models only if there is no other.
-_FLATTERED = {"inertia": "more clusters", "neighbor_distance": "fewer neighbours"}
+_IMPROVED_BY_A_SETTING = {"inertia": "more clusters", "neighbor_distance": "fewer neighbours"}
 
 
 class Conclusion(NamedTuple):
+    """A headline, the sentences that support it, and any charts that go with it."""
+
     headline: str
     details: Sequence[str] = ()
     report_items: Sequence[ChartSpec] = ()
@@ -49,22 +51,23 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True)
 class Standing:
-    """One or more models that were scored on the same folds and resamples."""
+    """The ranking of one or more models that were scored on the same folds and resamples."""
 
     results: Mapping[str, Scores]
     quantiles: Mapping[str, float] = field(default_factory=dict)  # the level of each model that predicts one
 
     @cached_property
     def metric(self) -> str:
+        """The metric that ranks the models."""
         shared = Comparison(self.results).metrics
-        return next((name for name in shared if name not in _FLATTERED), shared[0])
+        return next((name for name in shared if name not in _IMPROVED_BY_A_SETTING), shared[0])
 
     @cached_property
     def scores(self) -> pd.DataFrame:
         """`mean`, `low` and `high` by model: the best first, and undefined ones last."""
         rows = [
-            [found.estimates[self.metric], *found.summary.reindex(columns=["low", "high"]).loc[self.metric]]
-            for found in self.results.values()
+            [result.estimates[self.metric], *result.summary.reindex(columns=["low", "high"]).loc[self.metric]]
+            for result in self.results.values()
         ]
         frame = pd.DataFrame(rows, list(self.results), ["mean", "low", "high"])
         frame = frame.where(np.isfinite(frame))
@@ -76,11 +79,12 @@ class Standing:
 
     @cached_property
     def leads(self) -> list[Lead]:
-        """The runner-up comes first."""
+        """The leader's lead over each rival, starting with the runner-up."""
         return [self._lead_over(rival) for rival in self.scores.index[1:]]
 
     @property
     def winner(self) -> str | None:
+        """The leader, if it is clearly ahead of every rival."""
         is_clear = bool(self.leads) and all(lead.is_clear for lead in self.leads)
         return self.leader if is_clear and not self._classes_disagree else None
 
@@ -88,9 +92,9 @@ class Standing:
     def _classes_disagree(self) -> bool:
         """Whether the ranking metric is given for each class, and the leader is not the best in all of them."""
         names = self._first.scores_of_metric(self.metric)
-        own = self.results[self.leader].estimates[names]
-        rivals = (found.estimates.reindex(names) for found in self.results.values())
-        return len(names) > 1 and any((self._sign * (rival - own) > 0).any() for rival in rivals)
+        best = self.results[self.leader].estimates[names]
+        rivals = (result.estimates.reindex(names) for result in self.results.values())
+        return len(names) > 1 and any((self._sign * (rival - best) > 0).any() for rival in rivals)
 
     def as_data(self) -> dict[str, Any]:
         is_defined = not math.isnan(self.scores["mean"].iloc[0])
@@ -104,15 +108,17 @@ class Standing:
         }
 
     def answer(self) -> Conclusion:
+        """Return the ranking in words."""
         mean, low, high = self.scores.iloc[0]
         if math.isnan(mean):
             return Conclusion(f"No answer: {self.metric} is undefined in at least one fold for {joined(self.results)}.")
         score = f"{as_text(mean)} {self._metric_words}"
-        caveats = [*self._baselines(), *self._misjudged_quantiles()]
+        caveats = [*self._baseline_caveats(), *self._quantile_caveats()]
         if not self.leads:
             alone = "There is no other model of its kind to compare it with."
             return Conclusion(f"{self.leader} scores {score}.", [*self._interval("Its", low, high), alone, *caveats])
-        lead, caveats = self.leads[0], [*self._exceptions(), *caveats, *self._flattery(), *self._one_class()]
+        lead = self.leads[0]
+        caveats = [*self._lost_metric_caveats(), *caveats, *self._setting_caveats(), *self._class_caveats()]
         if self.winner is None:
             return Conclusion("No clear winner.", [*self._doubts(score), *caveats], self._charts())
         headline = f"{self.leader} wins, {as_text(lead.margin)} ahead of {lead.over} in {self.metric}."
@@ -124,15 +130,18 @@ class Standing:
             *self._interval("The lead's", lead.low, lead.high),
             f"It was ahead in {lead.folds_ahead:,} of {len(self._first.assessments):,} {counted}.",
         ]
-        if others := [other.over for other in self.leads[1:]]:
+        others = [other.over for other in self.leads[1:]]
+        if others:
             details.append(f"It also clearly beats {joined(others)}.")
         return Conclusion(headline, details + caveats, self._charts())
 
     def distribution(self) -> list[ChartSpec]:
-        """Of the lead over the runner-up. With folds in time, the resamples show too little of its variation."""
-        if not self.leads or self._first.is_in_time or not (lead := self.leads[0]).resamples:
+        """Return a histogram of the lead over the runner-up. Folds in time get none: it would understate the spread."""
+        if not self.leads or self._first.is_in_time or not self.leads[0].resamples:
             return []
-        title, label = f"Lead of {self.leader} over {lead.over}, in each resample", f"lead in {self.metric}"
+        lead = self.leads[0]
+        title = f"Lead of {self.leader} over {lead.over}, in each resample"
+        label = f"lead in {self.metric}"
         return [
             HistogramChart(title, label, "resamples", self._resampled(lead.over), lead.margin, (lead.low, lead.high))
         ]
@@ -150,8 +159,8 @@ class Standing:
         return self._first.scorer.resampling.confidence_level
 
     @property
-    def _fewest_resamples(self) -> int:
-        """With fewer, an interval's ends lie beyond the most extreme resamples, and it comes out too narrow."""
+    def _min_resamples(self) -> int:
+        """The fewest resamples for an interval. With fewer, its ends would lie beyond the most extreme resamples."""
         return math.ceil(round(2 / (1 - self._level), 6)) - 1
 
     @property
@@ -161,65 +170,83 @@ class Standing:
         return f"in {self.metric}{about} ({'higher' if self._sign > 0 else 'lower'} is better)"
 
     def _resampled(self, rival: str) -> np.ndarray:
-        own, other = (self.results[name].distribution[self.metric].to_numpy() for name in (self.leader, rival))
-        return (leads := self._sign * (own - other))[np.isfinite(leads)]
+        """Return the lead over `rival` in each resample where it is defined."""
+        best, other = (self.results[name].distribution[self.metric].to_numpy() for name in (self.leader, rival))
+        leads = self._sign * (best - other)
+        return leads[np.isfinite(leads)]
 
     def _lead_over(self, rival: str) -> Lead:
         by_fold = self._sign * (self.results[self.leader].scores - self.results[rival].scores)[self.metric]
-        margin, resampled = float(by_fold.mean(skipna=False)) + 0.0, self._resampled(rival)
+        resampled = self._resampled(rival)
+        margin = float(by_fold.mean(skipna=False)) + 0.0
         margin = margin if math.isfinite(margin) else math.nan
         interval = self._first.paired_interval(by_fold, pd.Series(resampled))
         low, high = (end + 0.0 for end in interval)  # adding zero turns -0.0 into 0.0
-        is_clear = margin > 0 and low > 0 and len(resampled) >= self._fewest_resamples
-        n_ahead = int((by_fold > 0).sum()), int((resampled > 0).sum())
-        return Lead(rival, margin, low, high, is_clear, *n_ahead, len(resampled))
+        is_clear = margin > 0 and low > 0 and len(resampled) >= self._min_resamples
+        folds_ahead = int((by_fold > 0).sum())
+        resamples_ahead = int((resampled > 0).sum())
+        return Lead(rival, margin, low, high, is_clear, folds_ahead, resamples_ahead, len(resampled))
 
     def _interval(self, whose: str, low: float, high: float) -> list[str]:
         return [] if math.isnan(low) else [f"{whose} {_interval(self._level, low, high)}."]
 
     def _doubts(self, score: str) -> list[str]:
+        """Return the sentences that say why no model has won."""
         undefined = [lead.over for lead in self.leads if math.isnan(lead.margin)]
         unclear = [lead for lead in self.leads if not lead.is_clear and lead.over not in undefined]
-        said = [f"{self.leader} scores {score}, which no other model exceeds."]
-        if unclear and (lead := unclear[0]).resamples < self._fewest_resamples:
-            said.append(
+        sentences = [f"{self.leader} scores {score}, which no other model exceeds."]
+        lead = unclear[0] if unclear else None
+        if lead and lead.resamples < self._min_resamples:
+            sentences.append(
                 f"It leads {lead.over} by {as_text(lead.margin)}, but {lead.resamples:,} resamples cannot tell that "
-                f"from chance: a {percent(self._level)} interval needs n_resamples of {self._fewest_resamples} or more."
+                f"from chance: a {percent(self._level)} interval needs n_resamples of {self._min_resamples} or more."
             )
-        elif unclear:
+        elif lead:
             interval = _interval(self._level, lead.low, lead.high)
-            said.append(f"Its lead of {as_text(lead.margin)} over {lead.over} may be chance: the {interval}.")
+            sentences.append(f"Its lead of {as_text(lead.margin)} over {lead.over} may be chance: the {interval}.")
         if unclear[1:]:
-            said.append(f"Nor can it be told from {joined([lead.over for lead in unclear[1:]], 'or')}.")
-        if beaten := [lead.over for lead in self.leads if lead.is_clear]:
-            said.append(f"It clearly beats {joined(beaten)}.")
+            sentences.append(f"Nor can it be told from {joined([lead.over for lead in unclear[1:]], 'or')}.")
+        beaten = [lead.over for lead in self.leads if lead.is_clear]
+        if beaten:
+            sentences.append(f"It clearly beats {joined(beaten)}.")
         if undefined:
-            said.append(f"The score of {joined(undefined)} is undefined, and cannot be compared.")
-        return said
+            sentences.append(f"The score of {joined(undefined)} is undefined, and cannot be compared.")
+        return sentences
 
-    def _exceptions(self) -> list[str]:
-        """The other metrics in which the leader is clearly beaten."""
-        if self.leads[0].resamples < self._fewest_resamples:
+    def _lost_metric_caveats(self) -> list[str]:
+        """Say which rivals clearly beat the leader in other metrics."""
+        if self.leads[0].resamples < self._min_resamples:
             return []
         better = Comparison(self.results).against(self.leader)["better"].dropna()
-        lost = [name for name in better[better != self.leader].index.unique("metric") if name not in _FLATTERED]
-        if self.leader in self.quantiles and pinball_level(self.metric) is not None:
-            lost = [name for name in lost if pinball_level(name) is not None]  # the others do not judge a quantile
-        return [f"Another model is clearly better than {self.leader} in {joined(lost)}."] if lost else []
+        losses = better[better != self.leader]
+        judges_quantile = self.leader in self.quantiles and pinball_level(self.metric) is not None
+        metrics_by_rival: dict[str, list[str]] = {}
+        for metric, rival in zip(losses.index.get_level_values("metric"), losses, strict=True):
+            # Only a pinball loss says how well a quantile is predicted.
+            if metric not in _IMPROVED_BY_A_SETTING and not (judges_quantile and pinball_level(metric) is None):
+                metrics_by_rival.setdefault(rival, []).append(metric)
+        rivals_by_metrics: dict[str, list[str]] = {}
+        for rival, metrics in metrics_by_rival.items():
+            rivals_by_metrics.setdefault(joined(metrics), []).append(rival)
+        return [
+            f"{joined(rivals)} {'is' if len(rivals) == 1 else 'are'} clearly better than {self.leader} in {metrics}."
+            for metrics, rivals in rivals_by_metrics.items()
+        ]
 
-    def _baselines(self) -> list[str]:
-        """A recommender's scores have baselines beside them, named like ``rmse (biases)``, from the same resamples."""
-        found, unbeaten = self.results[self.leader], []
-        for name in found.names:
+    def _baseline_caveats(self) -> list[str]:
+        """Say which baselines a recommender does not clearly beat. Their scores are named like ``rmse (biases)``."""
+        result = self.results[self.leader]
+        unbeaten = []
+        for name in result.names:
             metric, _, baseline = name.partition(" (")
-            if baseline and metric in found.names:
-                sign = 1 if found.greater_is_better[metric] else -1
-                gains = (sign * (frame[metric] - frame[name]) for frame in (found.scores, found.distribution))
-                if found.paired_interval(*gains).low <= 0:
+            if baseline and metric in result.names:
+                sign = 1 if result.greater_is_better[metric] else -1
+                gains = (sign * (frame[metric] - frame[name]) for frame in (result.scores, result.distribution))
+                if result.paired_interval(*gains).low <= 0:
                     unbeaten.append(name)
         return [f"{self.leader} does not clearly beat the simple baseline in {joined(unbeaten)}."] if unbeaten else []
 
-    def _misjudged_quantiles(self) -> list[str]:
+    def _quantile_caveats(self) -> list[str]:
         """Say which models predict a quantile that the ranking metric does not measure."""
         measured = 0.5 if self.metric in ("mae", "neg_mean_absolute_error") else pinball_level(self.metric)
         return [
@@ -228,13 +255,14 @@ class Standing:
             if level != measured
         ]
 
-    def _one_class(self) -> list[str]:
+    def _class_caveats(self) -> list[str]:
         if len(self._first.scores_of_metric(self.metric)) == 1:
             return []
         return [f"Note that {self.metric} is about one class, and none was chosen: set data.pos_label, or an average."]
 
-    def _flattery(self) -> list[str]:
-        if (setting := _FLATTERED.get(self.metric)) is None:
+    def _setting_caveats(self) -> list[str]:
+        setting = _IMPROVED_BY_A_SETTING.get(self.metric)
+        if setting is None:
             return []
         return [f"Note that {self.metric} always falls with {setting}, and depends on how the columns are scaled."]
 
@@ -258,20 +286,21 @@ def _estimates(name: str, summary: pd.DataFrame, level: float) -> Conclusion:
     if rows.empty:
         return Conclusion(f"{name} is undefined.")
 
-    def interval(at: int) -> str:
-        return _interval(level, rows["low"].iloc[at], rows["high"].iloc[at])
+    def interval(row: int) -> str:
+        return _interval(level, rows["low"].iloc[row], rows["high"].iloc[row])
 
-    lowest, highest = (as_text(rows["estimate"].iloc[at]) for at in (0, -1))
+    lowest, highest = (as_text(rows["estimate"].iloc[row]) for row in (0, -1))
     if len(summary) == 1:
         return Conclusion(f"{name} is {lowest}.", [f"Its {interval(0)}."])
-    first, last = as_label(rows.index[0]), as_label(rows.index[-1])
+    first = as_label(rows.index[0])
+    last = as_label(rows.index[-1])
     details = [f"The lowest is for {first}, whose {interval(0)}.", f"The highest is for {last}, whose {interval(-1)}."]
     return Conclusion(f"{name}: {len(rows):,} estimates, from {lowest} to {highest}.", details)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Bootstraps are the answer only if no model has a score."""
+    """The conclusions of a whole run: one for each kind of model or, if no model has a score, for each bootstrap."""
 
     standings: Sequence[Standing]
     bootstraps: Mapping[str, tuple[pd.DataFrame, float]]  # each one's summary and confidence level
@@ -280,16 +309,16 @@ class Verdict:
     @cached_property
     def answers(self) -> list[Conclusion]:
         if not self.standings:
-            estimates = [_estimates(name, *found) for name, found in self.bootstraps.items()]
+            estimates = [_estimates(name, summary, level) for name, (summary, level) in self.bootstraps.items()]
             return estimates or [Conclusion("No model has a score.", ["They were fitted on all the rows, and saved."])]
-        found = [standing.answer() for standing in self.standings]
-        if len(found) > 1:
+        answers = [standing.answer() for standing in self.standings]
+        if len(answers) > 1:
             apart = "Models of different kinds are scored differently, so no winner is named across kinds."
-            found[-1] = found[-1]._replace(details=[*found[-1].details, apart])
+            answers[-1] = answers[-1]._replace(details=[*answers[-1].details, apart])
         if self.leaking_columns:
             doubt = f"The scores may be too good, since {joined(map(repr, self.leaking_columns))} may leak the target."
-            found[0] = found[0]._replace(details=[doubt, *found[0].details])
-        return found
+            answers[0] = answers[0]._replace(details=[doubt, *answers[0].details])
+        return answers
 
     @property
     def sentence(self) -> str:

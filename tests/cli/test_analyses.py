@@ -65,7 +65,14 @@ def run(dmlx_command):
 
 def test_every_analysis_is_shown_equals_the_python_api_and_runs_again(run):
     output, metrics, report = run(PIPELINE)
-    titles = ["Each model less", "optimistic", "Learning curve", "Validation curve", "Bias and variance", "Permutation"]
+    titles = [
+        "from the best model",
+        "optimistic",
+        "Learning curve",
+        "Validation curve",
+        "Bias and variance",
+        "Permutation",
+    ]
     assert all(title in output and title in report for title in [*titles, "median(size)"])
     assert report.count("<figcaption>Out-of-bag error") == 3  # each forest's, and the two overlaid
     assert output.count("Warning: 1 of 3 candidates failed") == 1

@@ -17,7 +17,6 @@ from typer.testing import CliRunner
 
 import dmlx
 from dmlx.cli.main import app
-from dmlx.export import trees
 from tests.helpers import FEATURES, mixed_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*new categories")
@@ -210,10 +209,10 @@ def test_refusals(model, columns, words):
         dmlx.to_onnx(fitted)
 
 
-def test_an_unfitted_or_oversized_model_is_refused(training, monkeypatch):
+def test_an_unfitted_or_oversized_model_is_refused(training, tune):
     with pytest.raises(NotFittedError):
         dmlx.to_onnx(TREE)
-    monkeypatch.setattr(trees, "_MAX_BYTES", 1000)
+    tune(max_onnx_bytes=1000)
     with pytest.raises(dmlx.DmlxError, match="at most 2 GB"):
         dmlx.to_onnx(clone(TREE).fit(training, "amount"))
 

@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 import dmlx
 from dmlx.errors import DmlxError
 from dmlx.metrics.measure import positive_class
-from dmlx.pipeline.advice import survey
 from dmlx.pipeline.advice.draft import draft
 from dmlx.pipeline.advice.draft_text import draft_text
 from dmlx.pipeline.checks import review
-from dmlx.pipeline.document import Document
+from dmlx.pipeline.file import Document
 from dmlx.pipeline.preparation import prepare
 from dmlx.pipeline.schema import PipelineSpec
 
@@ -42,6 +41,7 @@ def spec_of(found, name="name", path="path"):
 @example(AWKWARD[5:10])
 @example(AWKWARD[10:])
 @example(["a", "b", "é" * 1100, "c", "d"])
+@pytest.mark.slow
 def test_any_name_or_label_reads_back(names):
     target, row, text, rare, common = names
     columns = {target: [rare, common, common, common] * (N // 4), row: np.arange(N), text: NOISE.round().astype(str)}
@@ -94,8 +94,8 @@ def test_the_folds_and_the_models_suit_the_table():
     assert list(drafted([f"c{n}" for n in range(25)] * 8).models) == ["linear", "forest"]
 
 
-def test_the_task_follows_all_the_rows(monkeypatch):
-    monkeypatch.setattr(survey, "SAMPLE_ROWS", 1000)
+def test_the_task_follows_all_the_rows(tune):
+    tune(survey_sample_rows=1000)
     target = np.append(np.arange(50_000) % 3, 0.5)
     table = dmlx.as_table(pa.table({"x": np.arange(len(target)) % 7, "y": target}))
     assert draft(table, "y").task == "regression"
@@ -145,6 +145,7 @@ def test_the_offered_lines_work_as_they_are(tmp_path):
     assert drafted([0, 1] * 100, year_built=1900 + np.arange(N) % 50).offers.made == []
 
 
+@pytest.mark.slow
 def test_an_id_with_too_many_levels_for_trees_stays_for_the_linear_model(tmp_path):
     rng = np.random.default_rng(0)
     users = np.tile(np.arange(66_000), 2).astype(str)

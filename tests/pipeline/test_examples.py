@@ -9,6 +9,7 @@ import dmlx
 from dmlx.pipeline import folder, preparation, runner
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "pipelines").glob("*.yaml"))
+QUICK = {"regression", "delays-by-carrier", "clustering"}
 FEW_ROWS = {"sample:flights": "flight % 16 = 1", "sample:ratings": '"user" < 150'}
 
 
@@ -16,7 +17,10 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, id=path.stem, marks=() if path.stem in QUICK else pytest.mark.slow) for path in EXAMPLES],
+)
 def test_an_example_runs(path, tmp_path, monkeypatch):
     spec = preparation.prepare(path).file.spec
     few = f"({spec.data.filter or 'true'}) AND {FEW_ROWS[spec.data.path[0]]}"

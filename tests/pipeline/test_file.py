@@ -8,8 +8,7 @@ from ruamel.yaml import YAML
 
 from dmlx.errors import DmlxError
 from dmlx.pipeline.data_section import data_paths
-from dmlx.pipeline.document import MAX_BYTES, MAX_DEPTH, Document
-from dmlx.pipeline.file import read_pipeline
+from dmlx.pipeline.file import MAX_BYTES, MAX_DEPTH, Document, read_pipeline
 
 PIPELINE = """\
 data:

@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from dmlx import names
 from dmlx.errors import DmlxError
-from dmlx.pipeline.document import Document
+from dmlx.pipeline.file import Document
 from dmlx.pipeline.json_schema import json_schema, schema_text
 from dmlx.pipeline.preparation import prepare
 from dmlx.pipeline.record import resolved_pipeline

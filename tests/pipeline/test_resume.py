@@ -98,6 +98,7 @@ def unfinished(tmp_path, monkeypatch):
         run("run", dies_at=("size",))
 
 
+@pytest.mark.slow
 def test_a_killed_client_is_continued_to_the_same_bytes(undisturbed, shared_scheduler, tmp_path):
     home, expected = undisturbed
     command = [sys.executable, "-m", "dmlx", "run", home / "pipeline.yaml", "--scheduler", shared_scheduler]
@@ -114,6 +115,7 @@ def test_a_killed_client_is_continued_to_the_same_bytes(undisturbed, shared_sche
     assert results(out) == expected
 
 
+@pytest.mark.slow
 def test_finished_steps_and_folds_are_not_done_again(undisturbed, s3):
     (home, expected), out = undisturbed, f"{s3.bucket()}/run"
     with pytest.raises(Killed):
@@ -209,6 +211,7 @@ def test_a_checkpoint_does_not_depend_on_the_number_of_threads():
     assert digest(None) == digest(1) == digest(-1) != digest(None, max_depth=4)
 
 
+@pytest.mark.slow
 def test_workers_that_are_killed_at_random_moments_change_nothing():
     with local_cluster(workers=2, threads=1) as client:
         assert disturbed_runs(client, ["spread forest", "parallel SGD"], seed=0) == [True, True]

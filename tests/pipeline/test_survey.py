@@ -5,7 +5,6 @@ import pytest
 import dmlx
 from dmlx import engine
 from dmlx.data.profile import profile
-from dmlx.pipeline.advice import survey as surveying
 from dmlx.pipeline.advice.survey import Target, sample_of, survey
 
 N = 2000
@@ -58,8 +57,8 @@ def test_ids_are_told_from_measurements():
     assert kinds(ids | others) == dict.fromkeys(ids, "id")
 
 
-def test_an_id_is_one_of_rows_only_if_all_the_rows_say_so(monkeypatch):
-    monkeypatch.setattr(surveying, "SAMPLE_ROWS", 1000)
+def test_an_id_is_one_of_rows_only_if_all_the_rows_say_so(tune):
+    tune(survey_sample_rows=1000)
     row = np.arange(100_000)
     assert kinds({"order_id": row // 2, "line_id": row}) == {"line_id": "id"}
 
@@ -117,8 +116,8 @@ def test_numbers_as_text_are_told_from_codes(seed):
     assert kinds(columns | {"amount": target}, "amount") == dict.fromkeys(amounts, "numbers as text (cast)")
 
 
-def test_one_row_outside_the_sample_can_rule_out_a_cast(monkeypatch):
-    monkeypatch.setattr(surveying, "SAMPLE_ROWS", 1000)
+def test_one_row_outside_the_sample_can_rule_out_a_cast(tune):
+    tune(survey_sample_rows=1000)
     numbers = texts("{}", np.arange(70_000) % 97)
     days = texts("{}/1/2020", 1 + np.arange(70_000) % 12)
     last_rows = {"stray": ">100", "padded": "007", "marked": "N/A"}
@@ -184,8 +183,8 @@ def test_small_tables_of_noise_raise_no_alarm(n_rows):
     assert kinds(columns | {"flag": rng.random(n_rows) < 0.3}, "flag") == {}
 
 
-def test_the_sample_is_bounded_keeps_a_rare_class_and_is_the_same_on_a_cluster(cluster, monkeypatch):
-    monkeypatch.setattr(surveying, "SAMPLE_ROWS", 2000)
+def test_the_sample_is_bounded_keeps_a_rare_class_and_is_the_same_on_a_cluster(cluster, tune):
+    tune(survey_sample_rows=2000)
     row = np.arange(150_000)
     table = dmlx.as_table(pa.table({"row": row, "flag": row >= len(row) - 50, "cause": np.maximum(row, len(row) - 51)}))
     target = target_of(table, "flag")

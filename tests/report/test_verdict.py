@@ -59,7 +59,7 @@ def test_no_winner_without_evidence(first, second, n_resamples, words):
 def test_a_metric_that_the_winner_loses_is_named():
     standing = Standing({"a": scores(rmse=1.0, mae=0.9), "b": scores(rmse=2.0, mae=0.8)})
     assert standing.winner == "a"
-    assert standing.answer().details[-1] == "Another model is clearly better than a in mae."
+    assert standing.answer().details[-1] == "b is clearly better than a in mae."
 
 
 def test_a_baseline_that_is_not_beaten_is_named():

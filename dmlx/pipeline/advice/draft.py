@@ -1,4 +1,7 @@
-"""A first pipeline for a table and a target: what ``dmlx init`` decides. `draft_text.py` writes it down."""
+"""What ``dmlx init`` decides for a table and a target: the task, the features, the models and the folds.
+
+`draft` makes the decisions from a survey of the table, and `draft_text` writes them as a pipeline file.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,11 +25,15 @@ from dmlx.pipeline.advice.spellings import propose, quoted, try_on_all_rows
 from dmlx.pipeline.advice.survey import Concern, TableSurvey, Target, numbers_of, sample_of, survey
 
 _ORIGIN_WORDS = {"birth", "birthday", "birthdate", "born", "dob", "built", "founded", "model", "renovated"}
-_MIN_TIMES, _MIN_GROUPS, _MIN_UNNAMED_GROUPS = 3, 10, 100
+_MIN_TIMES = 3
+_MIN_GROUPS = 10
+_MIN_UNNAMED_GROUPS = 100
 _ID_TEXT = r"^[\w-]*([A-Za-z][\w-]*\d|\d[\w-]*[A-Za-z])[\w-]*$"
 
 
 class Offer(NamedTuple):
+    """A setting that the file suggests in a comment, since only the user knows whether it fits the question."""
+
     key: str  # as for --set
     value: Any
     reason: str
@@ -51,6 +58,7 @@ def offers_for(survey: TableSurvey, features: Sequence[str], n_folds: int) -> Of
 
 
 def _time(survey: TableSurvey, columns: dict[str, pa.ChunkedArray], n_folds: int) -> Offer | None:
+    """Offer folds in time, if some column holds times."""
     times = [name for name, values in columns.items() if _holds_times(name, values)]
     if not times:
         return None
@@ -58,7 +66,7 @@ def _time(survey: TableSurvey, columns: dict[str, pa.ChunkedArray], n_folds: int
     def drawbacks(name: str) -> tuple[float, ...]:
         is_origin = bool(_ORIGIN_WORDS.intersection(identifiers.words_of(name)))
         is_number = holds(columns[name].type) == "numbers"
-        # Of several years, the latest is the likeliest to be the row's own.
+        # Of several years, the latest is the likeliest to be when the row was recorded.
         earliness = -numbers_of(columns[name].drop_null()).mean() if is_number else 0.0
         return is_origin, _has_gaps(survey, name), is_number, earliness
 
@@ -72,20 +80,26 @@ def _time(survey: TableSurvey, columns: dict[str, pa.ChunkedArray], n_folds: int
 
 
 def _holds_times(name: str, values: pa.ChunkedArray) -> bool:
-    """A year in which something was built or born says nothing of when its row was recorded."""
+    """Return whether the column may say when a row was recorded. A year of birth or construction does not."""
     if holds(values.type) == "numbers" and not _ORIGIN_WORDS.intersection(identifiers.words_of(name)):
         return identifiers.are_times(name, numbers_of(values.drop_null())) and _n_distinct(values) >= _MIN_TIMES
     return holds(values.type) == "timestamps" and _n_distinct(values) >= _MIN_TIMES
 
 
 def _groups(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Offer | None:
+    """Offer folds of whole groups, if some feature is an id that repeats."""
     ids = [name for name, values in columns.items() if _holds_ids(name, values)]
     if not ids or len(columns) < 2:
         return None
 
     def drawbacks(name: str) -> tuple[int, ...]:
         is_unnamed = not identifiers.is_named_as_entity(name)
-        return is_unnamed, not identifiers.names_a_subject(name), _has_gaps(survey, name), -_n_distinct(columns[name])
+        return (
+            is_unnamed,
+            not identifiers.is_named_as_subject(name),
+            _has_gaps(survey, name),
+            -_n_distinct(columns[name]),
+        )
 
     name = min(ids, key=drawbacks)
     reason = (
@@ -106,6 +120,7 @@ def _holds_ids(name: str, values: pa.ChunkedArray) -> bool:
 
 
 def _categorical(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Offer | None:
+    """Offer to treat as categories the numeric features that are named like codes."""
     codes = [
         name
         for name, values in columns.items()
@@ -122,7 +137,8 @@ def _categorical(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Of
 
 def _remarks(survey: TableSurvey, name: str, candidates: list[str]) -> str:
     remarks = f" First filter the rows by {quoted(name)} IS NOT NULL." if _has_gaps(survey, name) else ""
-    if others := [repr(other) for other in candidates if other != name]:
+    others = [repr(other) for other in candidates if other != name]
+    if others:
         remarks += f" Other such columns: {', '.join(others[:5])}."
     return remarks
 
@@ -142,7 +158,8 @@ def _n_distinct(values: pa.ChunkedArray) -> int:
 ProblemType = Literal["classification", "regression"]
 
 _MIN_ROWS = 10
-_MAX_NUMBERED_CLASSES, _MAX_BOOSTED_CLASSES = 20, 20
+_MAX_NUMBERED_CLASSES = 20
+_MAX_BOOSTED_CLASSES = 20
 _MAX_COEFFICIENTS = 1_000_000
 _LARGE_ROWS = 50_000
 _LARGEST_TO_SQUARE = 1e150
@@ -150,6 +167,8 @@ _LARGEST_TO_SQUARE = 1e150
 
 @dataclass(frozen=True)
 class Draft:
+    """A first pipeline for a table."""
+
     target: Target
     filter: str | None  # which keeps the rows that have a target
     n_unlabelled: int
@@ -167,7 +186,7 @@ class Draft:
 
     @property
     def tolerated(self) -> list[Concern]:
-        """About features that stay as they are."""
+        """The concerns about features that stay as they are."""
         return [concern for concern in self.survey.concerns if not concern.drop and not concern.derive]
 
     @cached_property
@@ -184,8 +203,9 @@ class Draft:
 
     @property
     def pos_label(self) -> Any:
-        """The rarer of two classes or, if they are as common, the later."""
-        if (classes := self.target.classes) is None or self.n_classes != 2:
+        """The rarer of two classes or, if they are equally common, the later one."""
+        classes = self.target.classes
+        if classes is None or self.n_classes != 2:
             return None
         rarer = int(classes.weight[1] <= classes.weight[0])
         label = classes.values[rarer].as_py()
@@ -195,7 +215,7 @@ class Draft:
 
     @property
     def rarest(self) -> int:
-        """The rows of the rarest class, or all the rows of a regression."""
+        """The number of rows in the rarest class, or in the whole table for a regression."""
         return int(self.target.classes.weight.min()) if self.target.classes else self.survey.n_rows
 
     @property
@@ -215,7 +235,7 @@ class Draft:
 
     @property
     def models(self) -> dict[str, dict[str, Any]]:
-        """Those that suit the table's size. A forest's leaves grow with the rows, which bounds the model's."""
+        """The models that suit the table's size. A forest's leaves grow with the rows, which bounds its size."""
         kind = "Classifier" if self.n_classes else "Regressor"
         leaf = max(1, self.survey.n_rows // (2 * _LARGE_ROWS))
         models: dict[str, dict[str, Any]] = {}
@@ -224,7 +244,8 @@ class Draft:
             ridge = {"type": "LinearRegression", "alpha": 0.001}
             models["linear"] = {"type": "LogisticRegression"} if self.n_classes else ridge
         steps = {}
-        if hidden := self.hidden_from_trees:
+        hidden = self.hidden_from_trees
+        if hidden:
             if models and len(hidden) == len(self.features):
                 return models
             steps["steps"] = [{"type": "Derive", "expressions": {}, "drop": hidden}]
@@ -254,23 +275,25 @@ class Draft:
 
 
 def draft(table: Table, target: str, task: ProblemType | None = None) -> Draft:
-    """Without a `task`, text, booleans and a few whole numbers are classes, and other numbers are amounts."""
-    if holds(kind := table.schema_of([target])[0].type) not in ("text", "numbers"):
+    """Draft a pipeline. Without a `task`, text, booleans and a few whole numbers are taken as classes."""
+    kind = table.schema_of([target])[0].type
+    if holds(kind) not in ("text", "numbers"):
         raise DmlxError(f"The target column {target!r} is {kind}. Choose one of text, booleans or numbers.")
     with engine.span("read target"):
-        labelled, condition, derives, found = _labelled(table, target, task)
+        labelled, condition, derives, target_info = _labelled(table, target, task)
     candidates = [name for name in table.columns if name != target]
-    looked = survey(labelled, candidates, found, stored=table)
-    derives |= {concern.column: concern.derive for concern in looked.concerns if concern.derive}
-    dropped = {concern.column: concern.reason for concern in looked.concerns if concern.drop}
-    if not (features := [name for name in candidates if name not in dropped]):
+    surveyed = survey(labelled, candidates, target_info, stored=table)
+    derives |= {concern.column: concern.derive for concern in surveyed.concerns if concern.derive}
+    dropped = {concern.column: concern.reason for concern in surveyed.concerns if concern.drop}
+    features = [name for name in candidates if name not in dropped]
+    if not features:
         reasons = "".join(f"\n  {name!r}: {reason}" for name, reason in list(dropped.items())[:10])
         raise DmlxError(f"No column is left to predict {target!r} from.{reasons}")
-    return Draft(found, condition, len(table) - len(labelled), derives, features, looked)
+    return Draft(target_info, condition, len(table) - len(labelled), derives, features, surveyed)
 
 
 def _labelled(table: Table, name: str, task: ProblemType | None) -> tuple[Table, str | None, dict[str, str], Target]:
-    """The rows that have a target, the filter and the derive that give them, and the target."""
+    """Return the rows that have a target, the filter and the derive that give them, and the target."""
     facts = table.select(name).describe().iloc[0]
     condition = f"{quoted(name)} IS NOT NULL" if facts["kind"] != "unusable" and facts["missing"] else None
     if facts["min"] == -np.inf or facts["max"] == np.inf:
@@ -283,14 +306,15 @@ def _labelled(table: Table, name: str, task: ProblemType | None) -> tuple[Table,
         is_declared = has_mark(field, CATEGORICAL)
         has_classes = task == "classification" if task else is_declared or _are_numbered_classes(labelled, name)
         return labelled, condition, {}, Target(name, _classes(labelled, name) if has_classes else None)
-    if task == "classification" or (derive := _as_amounts(labelled, name, task)) is None:
+    derive = None if task == "classification" else _as_amounts(labelled, name, task)
+    if derive is None:
         return labelled, condition, {}, Target(name, _classes(labelled, name))
     condition = f"{derive} IS NOT NULL"
     return table.filter(condition).assign(**{name: derive}), condition, {name: derive}, Target(name, None)
 
 
 def _are_numbered_classes(table: Table, name: str) -> bool:
-    """The sample can rule classes out. That they are few and whole must then hold for all the rows."""
+    """Return whether the target has a few whole values. The sample is tested first, and then all the rows."""
     if not _are_few_and_whole(numbers_of(sample_of(table, [name])[name])):
         return False
     try:
@@ -308,9 +332,10 @@ def _are_few_and_whole(numbers: np.ndarray) -> bool:
 
 
 def _as_amounts(table: Table, name: str, task: ProblemType | None) -> str | None:
-    """SQL that reads a text target as numbers, or None if it holds classes."""
+    """Return SQL that reads a text target as numbers, or None if it holds classes."""
     texts = sample_of(table, [name])[name]
-    proposed = [own for own in propose(texts) if own.holds == "numbers"] if pa.types.is_string(texts.type) else []
+    spellings = propose(texts) if pa.types.is_string(texts.type) else []
+    proposed = [spelling for spelling in spellings if spelling.holds == "numbers"]
     if not proposed:
         if task:
             raise DmlxError(f"The target column {name!r} holds text that is no number, so it cannot be a regression's.")

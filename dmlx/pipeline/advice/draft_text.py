@@ -14,7 +14,7 @@ CREDENTIALS_NOTE = (
 )
 
 _WIDTH = 80
-_LONGEST_KEY = 1000  # YAML wants a mark before a key of more than 1,024 characters
+_MAX_KEY_LENGTH = 1000  # YAML wants a mark before a key of more than 1,024 characters
 _PLAIN = re.compile(r"(?!(?i:null|true|false|yes|no|on|off|y|n)$)[A-Za-z/][\w./-]*", re.ASCII)
 _MAX_CLASSES_LISTED = 10
 _MODEL_COMMENTS = {
@@ -25,6 +25,7 @@ _MODEL_COMMENTS = {
 
 
 def draft_text(draft: Draft, name: str, path: str) -> str:
+    """Return the text of the pipeline file called `name`, whose data is at `path`."""
     lines = [
         "# Written by dmlx init.",
         "# `dmlx check FILE` shows what this will do, and `dmlx run FILE` does it.",
@@ -74,17 +75,17 @@ def _rows(draft: Draft) -> Iterator[str]:
 
 def _entry(column: str, expression: str) -> list[str]:
     key = _yaml(column)
-    return [f"{key}: {_yaml(expression)}"] if len(key) < _LONGEST_KEY else [f"? {key}", f": {_yaml(expression)}"]
+    return [f"{key}: {_yaml(expression)}"] if len(key) < _MAX_KEY_LENGTH else [f"? {key}", f": {_yaml(expression)}"]
 
 
 def _target(draft: Draft) -> Iterator[str]:
     n_rows = draft.survey.n_rows
-    if (classes := draft.target.classes) is None:
+    classes = draft.target.classes
+    if classes is None:
         yield from _comment(2, f"An amount, in {n_rows:,} rows, so this is a regression.")
     else:
-        shares = sorted(
-            zip(classes.weight / n_rows, classes.values.to_pylist(), strict=True), key=lambda pair: -pair[0]
-        )
+        pairs = zip(classes.weight / n_rows, classes.values.to_pylist(), strict=True)
+        shares = sorted(pairs, key=lambda pair: -pair[0])
         listed = ", ".join(f"{label!r} {100 * share:.3g}%" for share, label in shares[:_MAX_CLASSES_LISTED])
         more = ", ..." if len(shares) > _MAX_CLASSES_LISTED else "."
         yield from _comment(2, f"{len(shares):,} classes in {n_rows:,} rows: {listed}{more}")
@@ -142,6 +143,7 @@ def _comment(indent: int, text: str) -> list[str]:
 
 
 def _yaml(value: Any) -> str:
+    """Return a value as YAML on one line, with quotes wherever YAML would misread it."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
@@ -156,5 +158,5 @@ def _yaml(value: Any) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Python's escapes are YAML's too."""
+    """Escape unprintable characters as Python does, which YAML reads in the same way."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -29,7 +29,7 @@ def words_of(name: str) -> list[str]:
 
 
 def is_named_as_id(name: str) -> bool:
-    """Whether the name is like ``order_id``, ``id_order``, ``userid`` or ``row``."""
+    """Return whether the name is like ``order_id``, ``id_order``, ``userid`` or ``row``."""
     words = words_of(name)
     if _ROW_NAME.fullmatch(name):
         return True
@@ -40,25 +40,25 @@ def is_named_as_id(name: str) -> bool:
 
 
 def is_named_as_entity(name: str) -> bool:
-    """Whether the name is that of an id, or of something that may have many rows, such as ``patient``."""
+    """Return whether the name is that of an id, or of something that may have many rows, such as ``patient``."""
     words = [word for word in words_of(name) if word not in ("no", "nr", "number", "name")]
     return is_named_as_id(name) or (len(words) == 1 and words[0] in _ENTITY_WORDS)
 
 
-def names_a_subject(name: str) -> bool:
-    """Whether the name speaks of whom the rows are about, such as a user or a patient."""
+def is_named_as_subject(name: str) -> bool:
+    """Return whether the name speaks of whom the rows are about, such as a user or a patient."""
     return any(word.removesuffix("id") in _ENTITY_WORDS for word in words_of(name))
 
 
 def is_named_as_code(name: str) -> bool:
-    """Whether the name is that of an id, or is like ``zip`` or ``invoice_no``, and unlike ``zip_population``."""
+    """Return whether the name is that of an id, or is like ``zip`` or ``invoice_no``, and unlike ``zip_population``."""
     words = words_of(name)
     is_numbered = len(words) > 1 and words[-1] in ("no", "nr", "number")
     return is_named_as_id(name) or is_numbered or bool(_CODE_WORDS.intersection(words[-1:]))
 
 
 def are_times(name: str, numbers: np.ndarray) -> bool:
-    """Whether the name says that these are times, and they are years, days such as 20240131, or ticks since 1970."""
+    """Return whether the name suggests times, and the numbers are years, days like 20240131, or ticks since 1970."""
     if not len(numbers) or not any(word in _TIME_WORDS or word.startswith("year") for word in words_of(name)):
         return False
     ranges = [(1800, 2100), (19000101, 21000101), *((3e8 * 1000**power, 4e9 * 1000**power) for power in range(4))]
@@ -70,7 +70,7 @@ def are_whole(numbers: np.ndarray) -> bool:
 
 
 def are_codes(name: str, numbers: np.ndarray, outcomes: np.ndarray | None) -> bool:
-    """Whether numbers that were written as text name things, as postcodes do. None of them is missing."""
+    """Return whether numbers that were written as text name things, as postcodes do. None of them is missing."""
     last_word = words_of(name)[-1:]
     if not are_whole(numbers):
         return bool(_CODE_WORDS.intersection(last_word))  # such as the diagnosis 250.01
@@ -84,7 +84,8 @@ def are_codes(name: str, numbers: np.ndarray, outcomes: np.ndarray | None) -> bo
 def _look_like_codes(numbers: np.ndarray) -> bool:
     """Codes have several digits and end in any of them. They are long, or repeat more than amounts would by chance."""
     distinct = np.unique(numbers)
-    low, high = distinct[0], distinct[-1]
+    low = distinct[0]
+    high = distinct[-1]
     n_digits = len(str(int(low)))
     has_one_width = n_digits == len(str(int(high)))
     are_round = np.isin(distinct % 10, (0, 5, 9)).mean() >= 0.8
@@ -102,7 +103,7 @@ def _look_like_codes(numbers: np.ndarray) -> bool:
 
 
 def _order_is_arbitrary(numbers: np.ndarray, outcomes: np.ndarray) -> bool:
-    """Whether the target differs between adjacent values about as much as between any two (von Neumann's ratio)."""
+    """Return whether the target differs as much between adjacent values as between any two (von Neumann's ratio)."""
     counts, means, noise = _means_by_value(numbers, outcomes)
     n_values = len(counts)
     if n_values < 3 or len(numbers) < max(_MIN_ROWS, 4 * n_values):
@@ -120,7 +121,7 @@ def _order_is_arbitrary(numbers: np.ndarray, outcomes: np.ndarray) -> bool:
 
 
 def explains_target(groups: np.ndarray, outcomes: np.ndarray | None) -> bool:
-    """Whether the target clearly differs between a few groups of rows, by an analysis of variance."""
+    """Return whether the target clearly differs between a few groups of rows, by an analysis of variance."""
     if outcomes is None:
         return False
     counts, means, noise = _means_by_value(groups, outcomes)
@@ -129,18 +130,19 @@ def explains_target(groups: np.ndarray, outcomes: np.ndarray | None) -> bool:
 
 
 def _means_by_value(values: np.ndarray, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """The rows and the mean outcomes of each value in ascending order, and the variance within values."""
+    """Return the row count and mean outcomes of each value in ascending order, and the variance within values."""
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     means = np.column_stack([np.bincount(codes, output) / counts for output in outcomes.T])
     return counts, means, ((outcomes - means[codes]) ** 2).sum() / max(1, len(values) - len(counts))
 
 
 def _exceeds_noise(squares: float, noise: float, degrees_of_freedom: float) -> bool:
+    """Return whether a sum of squares is significant in a chi-squared test, given the variance `noise`."""
     return bool(squares > noise * chi2.isf(_SIGNIFICANCE, degrees_of_freedom))
 
 
 def are_serial(numbers: np.ndarray, n_rows: int) -> bool:
-    """Whether distinct whole numbers from `n_rows` rows are too dense, too orderly or too large to be measurements."""
+    """Return whether distinct whole numbers from `n_rows` rows are too dense, orderly or large to be measurements."""
     span = np.ptp(numbers) + 1
     count = len(numbers)
     chance_repeats = count**2 / (2 * span)

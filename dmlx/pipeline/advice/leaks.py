@@ -1,11 +1,12 @@
-"""Whether one feature alone gives the target away.
+"""The test of whether one feature alone gives the target away.
 
-Rows are sorted by the feature, and each is predicted by its nearest other row. The skill is the share of a random
-row's loss that this avoids: of wrong classes, or of squared differences in rank. It finds copies, thresholds,
-recodings, smooth functions and telling gaps alike. An id has no skill, since no row predicts itself.
+Rows are sorted by the feature, and each is predicted by its nearest other row (leave-one-out 1-NN). The skill is the
+share of the loss that this avoids, compared with predicting by a random row. The loss counts wrong classes, or squared
+differences in rank. The test finds copies, thresholds, recodings, smooth functions and telling gaps alike. An id has no
+skill, since no row predicts itself.
 
-An honest feature can have much skill too. So a leak is "certain" only if it also bears the marks of a computed column:
-no noise, or a sharp cut through values that are otherwise smoothly spread. Any other is "suspected".
+A legitimate feature can have much skill too. So a leak is "certain" only if it also looks like a computed column: it
+has no noise, or makes a sharp cut through values that are otherwise smoothly spread. Any other is "suspected".
 """
 
 from itertools import pairwise
@@ -21,31 +22,37 @@ from dmlx.sampling.streams import stream_key, uniforms
 
 Leak = Literal["certain", "suspected"]
 
-_SKILL, _SKILL_WITHOUT_REPEATS, _SKILL_OF_A_COPY = 0.98, 0.9, 0.999
-_MIN_ROWS, _MIN_CHANCE_MISSES = 30, 15
-_MAX_BANDS, _MAX_RECODED_LEVELS = 50, 100
+_SKILL = 0.98
+_SKILL_WITHOUT_REPEATS = 0.9
+_SKILL_OF_A_COPY = 0.999
+_MIN_ROWS = 30
+_MIN_CHANCE_MISSES = 15
+_MAX_BANDS = 50
+_MAX_RECODED_LEVELS = 100
 _MISSING = -1e305
 
 
 def gives_away(feature: pa.ChunkedArray, target: pa.ChunkedArray, has_classes: bool, is_id: bool) -> Leak | None:
-    """Whether the feature predicts the target almost perfectly, in all the rows or in those where it has a value."""
-    places, truth = _places(feature), _places(target)
+    """Return the kind of leak if the feature predicts the target almost perfectly, in all rows or where present."""
+    keys = _sort_keys(feature)
+    truth = _sort_keys(target)
     is_text = holds(feature.type) == "text"
-    leak = _leak(places, truth, has_classes, is_text, is_id)
+    leak = _leak(keys, truth, has_classes, is_text, is_id)
     is_present = feature.is_valid().to_numpy()
     if leak is None and 0.1 <= is_present.mean() < 1:
-        leak = _leak(places[is_present], truth[is_present], has_classes, is_text, is_id)
+        leak = _leak(keys[is_present], truth[is_present], has_classes, is_text, is_id)
     if leak != "certain" and not has_classes:
-        leak = _bands_of_target(places[is_present], truth[is_present]) or leak
+        leak = _bands_of_target(keys[is_present], truth[is_present]) or leak
     return leak
 
 
 def marks_a_class(feature: pa.ChunkedArray, target: pa.ChunkedArray) -> bool:
-    """Whether the feature is filled in, or left empty, for most of one class and for no other, as a refund would be."""
-    places, truth = _places(feature), _places(target)
+    """Return whether the feature is filled in, or empty, for most of one class and no other, like a refund."""
+    keys = _sort_keys(feature)
+    truth = _sort_keys(target)
     is_empty = feature.is_null().to_numpy()
     if not is_empty.any() and holds(feature.type) == "numbers":
-        is_empty = places == 0
+        is_empty = keys == 0
     for is_marked in (is_empty, ~is_empty):
         classes, counts = np.unique(truth[is_marked], return_counts=True)
         if counts.sum() >= _MIN_ROWS and counts.max() >= 0.998 * counts.sum():
@@ -55,78 +62,81 @@ def marks_a_class(feature: pa.ChunkedArray, target: pa.ChunkedArray) -> bool:
     return False
 
 
-def _leak(places: np.ndarray, truth: np.ndarray, has_classes: bool, is_text: bool, is_id: bool) -> Leak | None:
+def _leak(keys: np.ndarray, truth: np.ndarray, has_classes: bool, is_text: bool, is_id: bool) -> Leak | None:
     truth = truth if has_classes else rankdata(truth)
-    skill = _skill(places, truth, has_classes) or 0
+    skill = _skill(keys, truth, has_classes) or 0
     if skill < _SKILL:
         return None
     if is_text or is_id:
         # With many more levels than the target has values, this is an id whose rows share their target.
-        most_levels = len(np.unique(truth)) if is_id else max(_MAX_RECODED_LEVELS, 2 * len(np.unique(truth)))
-        is_recoding = len(np.unique(places)) <= most_levels and (has_classes or skill == 1)
+        max_levels = len(np.unique(truth)) if is_id else max(_MAX_RECODED_LEVELS, 2 * len(np.unique(truth)))
+        is_recoding = len(np.unique(keys)) <= max_levels and (has_classes or skill == 1)
         return "certain" if is_recoding else "suspected"
-    # Where whole rows are repeated, any fine measurement finds the twin, and that is no fault of the column.
-    distinct = np.unique(np.column_stack([places, truth]), axis=0)
+    # If whole rows are repeated, any precise measurement predicts a row from its duplicate, which is no leak.
+    distinct = np.unique(np.column_stack([keys, truth]), axis=0)
     skill_without_repeats = _skill(distinct[:, 0], distinct[:, 1], has_classes)
     if skill_without_repeats is not None and skill_without_repeats < _SKILL_WITHOUT_REPEATS:
         return None
     if not has_classes:
         is_monotone = (np.diff(distinct[:, 1]) >= 0).all() or (np.diff(distinct[:, 1]) <= 0).all()
         return "certain" if skill >= _SKILL_OF_A_COPY or is_monotone else "suspected"
-    # Classes that a measurement parts are clusters with sparse ground between, but are no mere points.
-    sparseness = _sparseness_between(places, truth)
+    # A real measurement separates classes as clusters: values are sparser between them, but not by too much.
+    sparseness = _sparseness_between(keys, truth)
     return "suspected" if ((sparseness > 2) & (sparseness < 20)).all() else "certain"
 
 
-def _bands_of_target(places: np.ndarray, amounts: np.ndarray) -> Leak | None:
-    """Whether the feature's few values are bands that were cut from the target, such as "cheap" and "dear"."""
-    if not 2 <= len(np.unique(places)) <= _MAX_BANDS or _skill(amounts, places, has_classes=True) != 1:
+def _bands_of_target(keys: np.ndarray, amounts: np.ndarray) -> Leak | None:
+    """Return the kind of leak if the feature's few values are bands of the target, such as "cheap" and "dear"."""
+    if not 2 <= len(np.unique(keys)) <= _MAX_BANDS or _skill(amounts, keys, has_classes=True) != 1:
         return None
     distinct, first_rows = np.unique(amounts, return_index=True)
-    sparseness = _sparseness_between(distinct, places[first_rows])
+    sparseness = _sparseness_between(distinct, keys[first_rows])
     if (sparseness <= 2).mean() > 0.5:
         return "certain"
     return "suspected" if np.isinf(sparseness).any() else None
 
 
 def _sparseness_between(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each border between labels, how many times sparser the values are there than on its sparser side.
+    """Return, for each border between labels, how many times sparser the values are there than on its sparser side.
 
     This is infinite if the values on one side are too few to tell, or all alike.
     """
     groups = sorted((values[labels == label] for label in np.unique(labels)), key=np.median)
     ratios = np.full(len(groups) - 1, np.inf)
-    for at, (lower, upper) in enumerate(pairwise(groups)):
+    for border, (lower, upper) in enumerate(pairwise(groups)):
         step = min(len(lower), len(upper)) // 4
         joined = np.sort(np.concatenate([lower, upper]))
         below, across, above = np.diff(joined[len(lower) + step * np.array([-3, -1, 1, 3])])
         if below > 0 and above > 0:
-            ratios[at] = across / max(below, above)
+            ratios[border] = across / max(below, above)
     return ratios
 
 
-def _places(values: pa.ChunkedArray) -> np.ndarray:
-    """Finite float64 that sort like the values. Missing ones lie together, far from the rest."""
+def _sort_keys(values: pa.ChunkedArray) -> np.ndarray:
+    """Return finite float64 that sort like the values. Missing ones lie together, far from the rest."""
     if holds(values.type) == "text":
         return codes_in(values, pc.unique(values.drop_null())).astype(np.float64)
     numbers = Column.of(pa.field("values", values.type)).numbers(pa.table({"values": values})).astype(np.float64)
     return np.nan_to_num(np.clip(numbers, -1e300, 1e300), nan=_MISSING)
 
 
-def _skill(places: np.ndarray, truth: np.ndarray, has_classes: bool) -> float | None:
-    """None if there are too few rows, or too few outside the commonest class, to tell."""
-    if (n_rows := len(places)) < _MIN_ROWS:
+def _skill(keys: np.ndarray, truth: np.ndarray, has_classes: bool) -> float | None:
+    """Return the skill, or None if there are too few rows, or too few outside the commonest class, to tell."""
+    n_rows = len(keys)
+    if n_rows < _MIN_ROWS:
         return None
     # Ties are shuffled, or a table that is sorted by its target would make every feature look perfect.
-    order = np.lexsort((uniforms(stream_key(0, "leaks"), 0, n_rows), places))
-    gaps, truth = np.diff(places[order], prepend=-np.inf, append=np.inf), truth[order]
+    order = np.lexsort((uniforms(stream_key(0, "leaks"), 0, n_rows), keys))
+    gaps = np.diff(keys[order], prepend=-np.inf, append=np.inf)
+    truth = truth[order]
     predicted = np.where(gaps[:-1] <= gaps[1:], np.roll(truth, 1), np.roll(truth, -1))
     if not has_classes:
         return 1 - np.mean((predicted - truth) ** 2) / (2 * truth.var()) if truth.var() else None
     counts = np.unique(truth, return_counts=True)[1]
-    if (chance_misses := n_rows - (counts**2).sum() / n_rows) < _MIN_CHANCE_MISSES:
+    chance_misses = n_rows - (counts**2).sum() / n_rows
+    if chance_misses < _MIN_CHANCE_MISSES:
         return None
     changes = truth[1:] != truth[:-1]
     if changes.sum() == len(counts) - 1 and gaps[1:-1][changes].all():
-        return 1.0  # thresholds part the classes cleanly, and only the rows beside them could miss
+        return 1.0  # thresholds separate the classes cleanly, and only the rows beside them could miss
     return 1 - (predicted != truth).sum() / chance_misses

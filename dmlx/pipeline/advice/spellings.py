@@ -1,7 +1,7 @@
 """Numbers and dates that are written as text: their common spellings, and the SQL that reads each.
 
 A sample proposes spellings for a column, and one pass tries them on all its rows. The SQL is strict: it turns the
-column's own marks for a missing value into null, and fails on any other text that it cannot read.
+column's marks for a missing value into null, and fails on any other text that it cannot read.
 """
 
 import re
@@ -17,7 +17,7 @@ from dmlx import engine
 from dmlx.data import expressions
 from dmlx.data.table import Table
 
-_LEAST_SHARE_READ = 0.9
+_MIN_SHARE_READ = 0.9
 _MAX_MARKS = 16
 
 _MISSING_MARK = (
@@ -117,7 +117,7 @@ def without_missing_marks(texts: pa.ChunkedArray) -> pa.ChunkedArray:
 def propose(texts: pa.ChunkedArray) -> list[Spelling]:
     """Return the spellings to try on a column, the likeliest first, or none unless they read most of these texts."""
     written = without_missing_marks(texts).drop_null()
-    if _share(pc.match_substring_regex(written, r"\d")) < _LEAST_SHARE_READ:
+    if _share(pc.match_substring_regex(written, r"\d")) < _MIN_SHARE_READ:
         return []
     distinct = pa.chunked_array([written.unique()])
     for spellings in (_date_spellings(distinct), _number_spellings(distinct)):
@@ -127,14 +127,17 @@ def propose(texts: pa.ChunkedArray) -> list[Spelling]:
             if _share(_matches(distinct, spelling.pattern))
         }
         readable = pa.chunked_array([chunk for texts in read.values() for chunk in texts.chunks], pa.string())
-        if _share(pc.is_in(written, readable)) >= _LEAST_SHARE_READ:
+        if _share(pc.is_in(written, readable)) >= _MIN_SHARE_READ:
             ranked = sorted((spelling for spelling in read if len(read[spelling])), key=lambda key: -len(read[key]))
-            return [_with_unbroken_years(spelling, read[spelling]) for spelling in ranked]
+            return [_with_fitted_century(spelling, read[spelling]) for spelling in ranked]
     return []
 
 
-def _with_unbroken_years(spelling: Spelling, texts: pa.ChunkedArray) -> Spelling:
-    """`strptime` reads 69 as 1969 and 68 as 2068, which tears dates of birth apart. Cut at the widest gap instead."""
+def _with_fitted_century(spelling: Spelling, texts: pa.ChunkedArray) -> Spelling:
+    """Return the spelling with the change of century at the widest gap between the two-digit years.
+
+    `strptime` reads 69 as 1969 and 68 as 2068, which would put some dates of birth in the future.
+    """
     if "%y" not in spelling.template or _share(pc.match_substring_regex(texts, r"(^|[^-+\d]|\w-)\d{4}")):
         return spelling
     years = np.unique(pc.year(spelling.read(texts)))
@@ -151,11 +154,12 @@ def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) ->
     """Try the spellings that are proposed for each column, in one pass."""
     if not proposed:
         return {}
-    trials = table.source_batches(list(proposed)).map(_try_on_piece, proposed)
+    trials = table.source_batches(list(proposed)).map(_try_on_batch, proposed)
     return engine.compute_one(trials.reduce("table-spellings", _merge))
 
 
-def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, SpellingTrial]:
+def _try_on_batch(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, SpellingTrial]:
+    """Worker code: try the proposed spellings on the distinct texts of one source batch."""
     trials = {}
     for name, spellings in proposed.items():
         distinct = rows[name].unique().drop_null()
@@ -181,7 +185,7 @@ def _merge(earlier: dict[str, SpellingTrial], later: dict[str, SpellingTrial]) -
 
 
 def _with_few_marks(trial: SpellingTrial) -> SpellingTrial:
-    """The SQL names each mark, so a mark beyond the first few counts as unread."""
+    """Limit the marks for a missing value, since the SQL names each. A further mark counts as unread text."""
     marks = sorted(trial.missing_marks)
     if len(marks) <= _MAX_MARKS:
         return trial
@@ -190,7 +194,7 @@ def _with_few_marks(trial: SpellingTrial) -> SpellingTrial:
 
 
 def _number_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
-    """Plain numbers, and those with grouped digits, a decimal comma, or one sign of a currency or of per cent."""
+    """Yield plain numbers, and those with grouped digits, a decimal comma, or a currency or per cent sign."""
     points_group_digits = _points_group_digits(texts)
     if not points_group_digits:
         yield Spelling("numbers", _PLAIN_NUMBER, "CAST({} AS DOUBLE)")
@@ -211,7 +215,7 @@ def _number_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
 
 
 def _points_group_digits(texts: pa.ChunkedArray) -> bool:
-    """Whether these are like 950 and 1.200. Fractions would all have a point, or some would have fewer digits."""
+    """Return whether these are like 950 and 1.200. Fractions would all have a point, or vary in their digits."""
     digits = pc.replace_substring_regex(texts, f"[-+ {_UNITS}]", "")
     n_grouped, n_hundreds, n_small = (
         pc.sum(_matches(digits, pattern)).as_py() for pattern in (r"[1-9]\d{0,2}(\.\d{3})+", r"[1-9]\d\d", r"\d\d?")
@@ -246,7 +250,7 @@ def _date_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
 
 
 def _date_formats(texts: pa.ChunkedArray) -> Iterator[tuple[str, list[str]]]:
-    """Each spelling of a day as `strptime` formats, with the order of its fields if there could be another."""
+    """Yield each spelling of a day as `strptime` formats, with the order of its fields if that is ambiguous."""
     yield "", ["%Y%m%d"]
     for date in _NAMED_MONTH_DATES + _WEEKDAY_DATES:
         yield "", _variants(date)
@@ -259,37 +263,39 @@ def _date_formats(texts: pa.ChunkedArray) -> Iterator[tuple[str, list[str]]]:
 
 
 def _variants(date: str) -> list[str]:
-    """The format with short and long years and months. %Y would read 20 as the year 20, so %y comes before it."""
+    """Return the format with short and long years and months. %y comes first, since %Y reads 20 as the year 20."""
     has_short_year = "%d" in date and date.endswith("%Y")
     by_year = [date.replace("%Y", "%y"), date] if has_short_year else [date]
-    return list(dict.fromkeys(variant for own in by_year for variant in (own, own.replace("%b", "%B"))))
+    return list(dict.fromkeys(variant for short in by_year for variant in (short, short.replace("%b", "%B"))))
 
 
 def _could_start_with_short_year(texts: pa.ChunkedArray, gap: str) -> bool:
-    """Nearly any 24/01/15 reads in two ways, but a table rarely has more years than days of the month."""
+    """Return whether texts like 24/01/15 may start with the year. A table rarely has more years than days."""
     fields = pc.extract_regex(texts, rf"^ *(?P<first>\d\d)[{gap}]\d\d[{gap}](?P<last>\d\d)(?:[ ,]|$)").drop_null()
     n_first, n_last = (pc.count_distinct(field).as_py() for field in fields.flatten())
     return n_first < n_last
 
 
 def _by_formats(formats: list[str], order: str = "") -> Spelling:
-    listed = ", ".join(f"'{own}'" for own in formats)
+    listed = ", ".join(f"'{date_format}'" for date_format in formats)
     template = f"strptime({{}}, {listed if len(formats) == 1 else f'[{listed}]'})"
-    has_time = any("%M" in own for own in formats)
+    has_time = any("%M" in date_format for date_format in formats)
     return Spelling("dates", _pattern_of(formats), template if has_time else f"CAST({template} AS DATE)", order)
 
 
 def _pattern_of(formats: Sequence[str]) -> str:
-    """Where digits could be something else, such as a code or a version, the pattern is stricter than `strptime`."""
+    """Return a regular expression for the formats. It is stricter than `strptime` where digits could be a code."""
     patterns = []
-    for own in formats:
+    for date_format in formats:
         fields = dict(_FIELD_PATTERNS)
-        if "%m%d" in own or "%d" not in own or ".%y" in own:
+        if "%m%d" in date_format or "%d" not in date_format or ".%y" in date_format:
             fields |= {**dict.fromkeys("dm", r"\d\d"), "Y": r"(19|20)\d\d"}
-        if "%H%M" in own:
+        if "%H%M" in date_format:
             fields["H"] = r"\d\d"
-        parts = re.split("%(.)", own)
-        patterns.append("".join(fields[part] if at % 2 else part.replace(".", r"\.") for at, part in enumerate(parts)))
+        parts = re.split("%(.)", date_format)  # literal text and the letters of fields, in turn
+        parts[::2] = [literal.replace(".", r"\.") for literal in parts[::2]]
+        parts[1::2] = [fields[letter] for letter in parts[1::2]]
+        patterns.append("".join(parts))
     return "|".join(patterns)
 
 

@@ -1,4 +1,4 @@
-"""A look over a table for columns that would spoil a model: ids, numbers and dates as text, and leaks of the target.
+"""The survey of a table for columns that would spoil a model: ids, numbers and dates as text, and leaks of the target.
 
 One pass describes every column exactly, and another draws a seeded sample of bounded size from all the rows. The sample
 only raises suspicions: a text's spelling, and that an id never repeats, are then verified on all the rows. Only
@@ -30,11 +30,12 @@ from dmlx.sampling.streams import stream_key, uniforms
 
 Kind = Literal["unusable", "constant", "id", "many levels", "numbers as text", "dates as text", "leak"]
 
-SAMPLE_ROWS, _MIN_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 1000, 2**22
-_ROWS_A_CLASS = 200  # so that a rare class shows in the sample
-_LONGEST_TEXT = 200
+_MIN_SAMPLE_ROWS = 1000
+_MAX_SAMPLE_CELLS = 2**22
+_ROWS_PER_CLASS = 200  # so that a rare class shows in the sample
+_MAX_TEXT_LENGTH = 200
 _MIN_ID_ROWS = 20
-_ID_SHARE = 0.9  # of the rows, which an id's different values reach
+_ID_SHARE = 0.9  # a column is an id if its distinct values number at least this share of the rows
 _ESTIMATE_MARGIN = 0.98  # five standard errors of an estimated number of levels
 _MAX_CLASSES_COMPARED = 10
 _MAX_BANDS = 10  # such as "1", "2" and "3+", which serve well as categories
@@ -48,6 +49,8 @@ class Alternative(NamedTuple):
 
 
 class Concern(NamedTuple):
+    """A problem with one column, and what to do about it."""
+
     column: str
     kind: Kind
     reason: str  # a sentence about the column, without its name
@@ -64,6 +67,8 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class TableSurvey:
+    """What `survey` learned about a table."""
+
     n_rows: int
     description: pd.DataFrame  # as from `Table.describe`
     concerns: list[Concern]  # in the order of the columns, one at most for each
@@ -85,16 +90,19 @@ def survey(
     with engine.span("sample rows"):
         sample = _RowSample(sample_of(table, usable, target), target)
     with engine.span("verify on all rows"):
-        proposed = {name: own for name in usable if (own := sample.spellings_of(name))}
+        proposals = {name: sample.spellings_of(name) for name in usable}
+        proposed = {name: candidates for name, candidates in proposals.items() if candidates}
         trials = spellings.try_on_all_rows(table if stored is None else stored, proposed)
         levels = description["levels"].dropna().to_dict()
         uncounted = [name for name in usable if name not in levels]
         levels |= _count_distinct(table, [name for name in uncounted if _needs_count(table, name, sample.rows[name])])
-        judge = _Judge(table, sample, trials, levels)
-        judged = (judge.concern(name, facts) for name, facts in description.to_dict("index").items() if len(table))
-        concerns = [concern for concern in judged if concern]
+        checker = _ColumnChecker(table, sample, trials, levels)
+        all_concerns = (
+            checker.concern(name, facts) for name, facts in description.to_dict("index").items() if len(table)
+        )
+        concerns = [concern for concern in all_concerns if concern]
         as_stored = [concern.column for concern in concerns if not concern.drop and not concern.derive]
-        beyond_trees = set(filter(judge.is_beyond_trees, as_stored))
+        beyond_trees = set(filter(checker.is_beyond_trees, as_stored))
     columns = {name: sample.rows[name] for name in usable}
     for name in (concern.column for concern in concerns if concern.can_cast):
         columns[name] = trials[name].fitting[0].read(columns[name])
@@ -106,24 +114,27 @@ def leaks_in(table: Table, features: Sequence[str], target: Target) -> list[Conc
     flat = [field.name for field in table.schema_of(features) if holds(field.type)]
     with engine.span("look for leaks"):
         sample = _RowSample(sample_of(table, flat, target), target)
-    return [concern for name in flat if (concern := sample.leak(name, sample.spellings_of(name)))]
+    concerns = (sample.leak(name, sample.spellings_of(name)) for name in flat)
+    return [concern for concern in concerns if concern]
 
 
 def sample_of(table: Table, columns: Sequence[str], target: Target | None = None) -> pa.Table:
-    """About `SAMPLE_ROWS` rows, or fewer of a wide table, in their order. Long texts are cut short."""
-    if not (names := [*columns, *([target.name] if target else [])]):
+    """Return a seeded sample of the rows, in their order. A wide table gives fewer, and long texts are cut short."""
+    names = [*columns, target.name] if target else list(columns)
+    if not names:
         return pa.table({})
-    size = min(SAMPLE_ROWS, max(_MIN_SAMPLE_ROWS, _SAMPLE_CELLS // len(names)))
+    size = min(engine.tuning.survey_sample_rows, max(_MIN_SAMPLE_ROWS, _MAX_SAMPLE_CELLS // len(names)))
     rates = np.array([size / max(1, len(table))])
     if target and target.classes:
         counts = target.classes.weight
-        rates = np.maximum(rates, min(_ROWS_A_CLASS, size / len(counts)) / counts)
+        rates = np.maximum(rates, min(_ROWS_PER_CLASS, size / len(counts)) / counts)
     drawn = table.blocks(names).map(_draw, rates, target)
     rows = engine.compute_one(drawn.reduce("table-sample", _joined))
     return pa.Table.from_arrays([_decoded(values) for values in rows.columns], rows.column_names)
 
 
 def _draw(block: Block, rates: np.ndarray, target: Target | None) -> pa.Table:
+    """Worker code: sample one block. `rates` has a sampling rate for each class, or one for all the rows."""
     rows = block.rows
     if target and target.classes:
         rates = rates[class_codes(block, target.name, target.classes.values)]
@@ -135,8 +146,8 @@ def _shortened(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if holds(values.type) != "text":
         return nan_to_null(values)
     if pa.types.is_string(values.type):
-        return pc.utf8_slice_codeunits(values, 0, _LONGEST_TEXT)
-    return pc.binary_slice(values.cast(pa.binary()), 0, _LONGEST_TEXT)
+        return pc.utf8_slice_codeunits(values, 0, _MAX_TEXT_LENGTH)
+    return pc.binary_slice(values.cast(pa.binary()), 0, _MAX_TEXT_LENGTH)
 
 
 def _joined(earlier: pa.Table, later: pa.Table) -> pa.Table:
@@ -144,7 +155,7 @@ def _joined(earlier: pa.Table, later: pa.Table) -> pa.Table:
 
 
 def _decoded(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Some writers store text as bytes."""
+    """Return bytes as text if they are valid UTF-8, since some writers store text that way."""
     try:
         return values.cast(pa.string()) if pa.types.is_binary(values.type) else values
     except pa.ArrowInvalid:
@@ -161,8 +172,9 @@ def _needs_count(table: Table, name: str, values: pa.ChunkedArray) -> bool:
 
 
 def _may_number_rows(name: str, values: pa.ChunkedArray, n_rows: int) -> bool:
-    """Whether the sample holds whole numbers that look like an id of rows."""
-    if holds(values.type) != "numbers" or len(present := values.drop_null()) < _MIN_ID_ROWS:
+    """Return whether the sample holds whole numbers that look like an id of rows."""
+    present = values.drop_null()
+    if holds(values.type) != "numbers" or len(present) < _MIN_ID_ROWS:
         return False
     numbers = numbers_of(present)
     if not identifiers.are_whole(numbers) or identifiers.are_times(name, numbers):
@@ -174,7 +186,7 @@ def _may_number_rows(name: str, values: pa.ChunkedArray, n_rows: int) -> bool:
 
 
 def _count_distinct(table: Table, names: list[str]) -> dict[str, int]:
-    """The number of different values in each column of numbers. A description counts them only for text."""
+    """Return the number of distinct values in each numeric column. `Table.describe` counts them only for text."""
     if not names:
         return {}
     texts = table.derive([(name, pa.string()) for name in names], _as_texts, names).select(names)
@@ -187,6 +199,8 @@ def _as_texts(rows: pa.Table) -> list[pa.ChunkedArray]:
 
 @dataclass(frozen=True)
 class _RowSample:
+    """The sampled rows, and the tests that need only them."""
+
     rows: pa.Table
     target: Target | None
 
@@ -234,14 +248,16 @@ class _RowSample:
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _ColumnChecker:
+    """Decides each column's concern from its description, the sample and the trials on all the rows."""
+
     table: Table
     sample: _RowSample
     trials: dict[str, spellings.SpellingTrial]  # of the texts that may be numbers or dates
     levels: dict[str, int]  # in all the rows: of each text, and of the numbers that may number the rows
 
     def concern(self, name: str, facts: dict) -> Concern | None:
-        """`facts` is the column's row of the description."""
+        """Return the column's most important concern, if any. `facts` is its row of the description."""
         if facts["kind"] == "unusable":
             is_flat = holds(self.table.schema.field(name).type)
             cause = "its type differs between files" if is_flat else f"it is {facts['type']}"
@@ -251,9 +267,8 @@ class _Judge:
         n_present = len(self.table) - facts["missing"]
         if not n_present:
             return Concern(name, "constant", "It has no values.", drop=True)
-        if not facts["missing"] and (
-            facts["levels"] == 1 or (facts["levels"] is None and facts["min"] == facts["max"])
-        ):
+        has_one_value = facts["levels"] == 1 or (facts["levels"] is None and facts["min"] == facts["max"])
+        if has_one_value and not facts["missing"]:
             return Concern(name, "constant", "It has the same value in every row.", drop=True)
         concern = self._of_values(name, n_present)
         leak = self.sample.leak(name, list(self.trials[name].unread) if name in self.trials else [])
@@ -264,42 +279,44 @@ class _Judge:
         return concern._replace(kind="leak", reason=f"{leak.reason} {concern.reason}")
 
     def _of_values(self, name: str, n_present: int) -> Concern | None:
+        """Return the concern that follows from the column's own values, as opposed to a leak."""
         if not self._is_categorical(name):
-            return self._row_number(name, self.sample.rows[name], n_present) if name in self.levels else None
-        spelt = self._spelt(name)
-        if spelt and spelt.can_cast:
+            return self._of_row_numbers(name, self.sample.rows[name], n_present) if name in self.levels else None
+        as_text = self._of_text(name)
+        if as_text and as_text.can_cast:
             numbers = self.trials[name].fitting[0].read(self.sample.rows[name])
             may_number_rows = _may_number_rows(name, numbers, len(self.table))
-            return (self._row_number(name, numbers, n_present) if may_number_rows else None) or spelt
+            return (self._of_row_numbers(name, numbers, n_present) if may_number_rows else None) or as_text
         as_categories = self._of_categories(name, n_present)
-        if spelt and as_categories:
-            return spelt._replace(
-                drop=True, reason=f"{spelt.reason} As categories, it has too many values to be of use."
+        if as_text and as_categories:
+            return as_text._replace(
+                drop=True, reason=f"{as_text.reason} As categories, it has too many values to be of use."
             )
-        return spelt or as_categories
+        return as_text or as_categories
 
-    def _spelt(self, name: str) -> Concern | None:
-        """The concern of a text that holds amounts or dates."""
-        if (trial := self.trials.get(name)) is None:
+    def _of_text(self, name: str) -> Concern | None:
+        """Return the concern of a text column that holds amounts or dates."""
+        trial = self.trials.get(name)
+        if trial is None:
             return None
-        field, texts = self.table.schema.field(name), self.sample.rows[name]
+        field = self.table.schema.field(name)
+        texts = self.sample.rows[name]
         likeliest = next(iter(trial.fitting or trial.unread))
         values = likeliest.read(texts)
         if likeliest.holds == "numbers":
-            most_categories = 2 if trial.fitting else _MAX_BANDS
-            is_category = (
-                has_mark(field, CATEGORICAL) or self.levels[name] - len(trial.missing_marks) <= most_categories
-            )
+            max_categories = 2 if trial.fitting else _MAX_BANDS
+            n_levels = self.levels[name] - len(trial.missing_marks)
+            is_category = has_mark(field, CATEGORICAL) or n_levels <= max_categories
             if is_category or trial.has_codes or self.sample.holds_codes(name, likeliest):
                 return None
         elif likeliest.is_all_digits and identifiers.is_named_as_code(name):
             return None
         kind: Kind = "numbers as text" if likeliest.holds == "numbers" else "dates as text"
         opening = f"It holds {kind}, such as {texts.filter(values.is_valid())[0].as_py()!r}"
-        options = [Alternative(own.order, own.sql(field, trial.missing_marks)) for own in trial.fitting]
+        options = [Alternative(spelling.order, spelling.sql(field, trial.missing_marks)) for spelling in trial.fitting]
         if not options:
             lenient = Alternative("makes all such text missing", f"TRY({likeliest.sql(field, ())})")
-            stray = str(trial.unread[likeliest])[:_LONGEST_TEXT]
+            stray = str(trial.unread[likeliest])[:_MAX_TEXT_LENGTH]
             reason = f"{opening}, but also {stray!r}, which is not written that way."
             return Concern(name, kind, reason, alternatives=(lenient,))
         if len(options) > 1:
@@ -309,7 +326,9 @@ class _Judge:
         if not self._can_derive(name, options[0].derive):
             return Concern(name, kind, f"{opening}, but SQL cannot name it. Rename it in the table.")
         marks = ", ".join(map(repr, sorted(trial.missing_marks)))
-        reason = f"{opening}, and a model takes text for categories." + f" It marks gaps with {marks}." * bool(marks)
+        reason = f"{opening}, and a model takes text for categories."
+        if marks:
+            reason += f" It marks gaps with {marks}."
         return Concern(name, kind, reason, can_cast=True, derive=options[0].derive)
 
     def _of_categories(self, name: str, n_present: int) -> Concern | None:
@@ -324,7 +343,7 @@ class _Judge:
         return None
 
     def is_beyond_trees(self, name: str) -> bool:
-        """Near the limit, the description's count may be an estimate, so the levels are counted."""
+        """Return whether a tree cannot take all the levels. Near the limit they are counted, and not estimated."""
         n_levels = self.levels.get(name, 0) if self._is_categorical(name) else 0
         if abs(n_levels / MAX_BINS - 1) < 1 - _ESTIMATE_MARGIN:
             n_levels = self._exact_levels(name)
@@ -335,10 +354,10 @@ class _Judge:
         return holds(field.type) == "text" or has_mark(field, CATEGORICAL)
 
     def _fits_a_vocabulary(self, name: str, values: pa.ChunkedArray) -> bool:
-        """The profile is asked only where the column may be near its limits."""
+        """Return whether a profile can hold the column's levels. It is tried only if they may be near its limits."""
         n_levels = self.levels.get(name, 0)
         longest = (pc.max(pc.binary_length(values)).as_py() or 0) if holds(values.type) == "text" else 0
-        may_be_long = longest >= _LONGEST_TEXT or 2 * n_levels * longest > MAX_VOCABULARY_BYTES
+        may_be_long = longest >= _MAX_TEXT_LENGTH or 2 * n_levels * longest > MAX_VOCABULARY_BYTES
         if n_levels < _ESTIMATE_MARGIN * MAX_LEVELS and not may_be_long:
             return True
         try:
@@ -352,18 +371,18 @@ class _Judge:
         assert levels
         return len(levels.values)
 
-    def _row_number(self, name: str, values: pa.ChunkedArray, n_present: int) -> Concern | None:
-        """Without the name of an id, numbers that predict the target stay: they may count days, or be ranks."""
+    def _of_row_numbers(self, name: str, values: pa.ChunkedArray, n_present: int) -> Concern | None:
+        """Return a concern if the numbers hardly repeat, unless they predict the target and lack an id's name."""
         is_named = identifiers.is_named_as_id(name)
         if self.levels[name] < (_ID_SHARE if is_named else _ESTIMATE_MARGIN) * n_present:
             return None
-        tenths = 10 * rankdata(np.nan_to_num(numbers_of(values), nan=-np.inf), "min") // (len(values) + 1)
-        if not is_named and identifiers.explains_target(tenths, self.sample.outcomes):
+        deciles = 10 * rankdata(np.nan_to_num(numbers_of(values), nan=-np.inf), "min") // (len(values) + 1)
+        if not is_named and identifiers.explains_target(deciles, self.sample.outcomes):
             return None
         return self._as_id(name, "It looks like an id: its whole numbers hardly ever repeat.")
 
     def _as_id(self, name: str, reason: str) -> Concern:
-        """An id says nothing, but whether a row has one may."""
+        """Return the concern of an id. It is dropped, unless whether it is missing predicts the target."""
         is_missing = self.sample.rows[name].is_null().to_numpy()
         derive = f"{spellings.quoted(name)} IS NULL"
         if identifiers.explains_target(is_missing, self.sample.outcomes) and self._can_derive(name, derive):
@@ -371,7 +390,7 @@ class _Judge:
         return Concern(name, "id", reason, drop=True)
 
     def _can_derive(self, name: str, expression: str) -> bool:
-        """SQL cannot name some columns, such as one that has a twin in another case."""
+        """Return whether the SQL works. It cannot name some columns, such as two that differ only in case."""
         try:
             self.table.assign(**{name: expression})
         except DmlxError:
