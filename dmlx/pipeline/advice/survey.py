@@ -88,7 +88,7 @@ def survey(
         description = table.select(features).describe()
     usable = [name for name in features if description.at[name, "kind"] in ("ordered", "categorical")]
     with engine.span("sample rows"):
-        sample = _RowSample(sample_of(table, usable, target), target)
+        sample = _SurveySample(sample_of(table, usable, target), target)
     with engine.span("verify on all rows"):
         proposals = {name: sample.spellings_of(name) for name in usable}
         proposed = {name: candidates for name, candidates in proposals.items() if candidates}
@@ -113,7 +113,7 @@ def leaks_in(table: Table, features: Sequence[str], target: Target) -> list[Conc
     """Return only the features that may give the target away. This takes one pass, for the sample."""
     flat = [field.name for field in table.schema_of(features) if holds(field.type)]
     with engine.span("look for leaks"):
-        sample = _RowSample(sample_of(table, flat, target), target)
+        sample = _SurveySample(sample_of(table, flat, target), target)
     concerns = (sample.leak(name, sample.spellings_of(name)) for name in flat)
     return [concern for concern in concerns if concern]
 
@@ -198,7 +198,7 @@ def _as_texts(rows: pa.Table) -> list[pa.ChunkedArray]:
 
 
 @dataclass(frozen=True)
-class _RowSample:
+class _SurveySample:
     """The sampled rows, and the tests that need only them."""
 
     rows: pa.Table
@@ -252,7 +252,7 @@ class _ColumnChecker:
     """Decides each column's concern from its description, the sample and the trials on all the rows."""
 
     table: Table
-    sample: _RowSample
+    sample: _SurveySample
     trials: dict[str, spellings.SpellingTrial]  # of the texts that may be numbers or dates
     levels: dict[str, int]  # in all the rows: of each text, and of the numbers that may number the rows
 
