@@ -52,8 +52,22 @@ class Tuning:
     max_blocks_per_read: int = 64  # of a table, in one task
 
     # Sampling
+    max_listed_strata: int = 10_000  # more strata are counted by a shuffle, which changes the rows that a seed picks
+    max_listed_groups: int = 2**18  # more groups are pooled at random, which changes splits and resamples
+    strata_bucket_rows: int = 2**18  # rows whose strata one block of that shuffle counts
+    max_given_fold_rows: int = 10_000_000  # folds that are given as row positions are refused beyond this
 
-    # Metrics and evaluation
+    # Metrics and evaluation. The sizes of sorts set the order of sums, and so the last bits of a score.
+    max_local_score_rows: int = 2**20  # one task ranks the scores of this many rows; more take a distributed sort
+    score_range_rows: int = 2**18  # rows in a range of that sort
+    max_curve_points: int = 2**20  # a lazy table's ROC or precision-recall curve is thinned to this
+    max_local_rank_values: int = (
+        2**22
+    )  # rows × (1 + sort orders) that the bootstrap sorts in one task, at 48 bytes each
+    rank_range_rows: int = 2**19  # rows in a range of the bootstrap's distributed sort
+    max_rank_results: int = 2**21  # replicates × segments that one pass over those ranges returns
+    max_always_sorted_scores: int = 2**15  # with more, an area's resamples may use binned scores, which moves intervals
+    max_function_cells: int = 20_000_000  # the bootstrap of a Python function refuses a larger table
 
     # Trees
 

@@ -18,12 +18,12 @@ from dmlx.models.pipeline import as_estimator
 from dmlx.rules import Rule
 
 MAX_CANDIDATES = 10_000
-_LARGEST = 2**62  # of a list's length, a number of combinations, or an end of a range, which NumPy must hold
+_MAX_INTEGER = 2**62  # of a list's length, a number of combinations, or an end of a range, which NumPy must hold
 _RANGES = ("uniform", "loguniform", "randint")
 
 
 def _is_list(values: Any) -> bool:
-    if isinstance(values, range) and values[_LARGEST:]:
+    if isinstance(values, range) and values[_MAX_INTEGER:]:
         return False
     is_vector = isinstance(values, np.ndarray) and values.ndim > 0
     return (is_vector or isinstance(values, list | tuple | range)) and len(values) > 0
@@ -33,9 +33,9 @@ def _is_range(value: Any) -> bool:
     if not isinstance(value, Mapping) or len(value) != 1:
         return False
     ((kind, ends),) = value.items()
-    wanted = Integral if kind == "randint" else Real
-    is_pair = kind in _RANGES and _is_list(ends) and len(ends) == 2 and all(isinstance(end, wanted) for end in ends)
-    largest = _LARGEST if kind == "randint" else sys.float_info.max / 2
+    end_type = Integral if kind == "randint" else Real
+    is_pair = kind in _RANGES and _is_list(ends) and len(ends) == 2 and all(isinstance(end, end_type) for end in ends)
+    largest = _MAX_INTEGER if kind == "randint" else sys.float_info.max / 2
     return is_pair and -largest <= ends[0] < ends[1] <= largest and (kind != "loguniform" or ends[0] > 0)
 
 
@@ -70,16 +70,20 @@ def count_grid(grid: Any) -> int:
 
 
 def from_grid(estimator: Any, grid: Any) -> list[dict[str, Any]]:
+    """Return every combination in `grid`."""
     _check_names(estimator, grid, "param_grid")
     count_grid(grid)
     return list(map(_plain, ParameterGrid(_spaces(grid))))
 
 
 def from_distributions(estimator: Any, space: Any, n_draws: int, seed: int | None) -> list[dict[str, Any]]:
-    """If every parameter has a list, no candidate is drawn twice, so there may be fewer than `n_draws`."""
+    """Return `n_draws` random settings. If all parameters have lists, none repeats, so there may be fewer."""
     _check_names(estimator, space, "param_distributions")
     spaces = [{name: _distribution(value) for name, value in part.items()} for part in _spaces(space)]
-    if all(_is_list(values) for part in spaces for values in part.values()) and _count_combinations(spaces) > _LARGEST:
+    if (
+        all(_is_list(values) for part in spaces for values in part.values())
+        and _count_combinations(spaces) > _MAX_INTEGER
+    ):
         # Too many to number, and so many that no two draws will be the same.
         spaces = [{name: _Choice(values) for name, values in part.items()} for part in spaces]
     sampler = ParameterSampler(spaces, n_draws, random_state=np.random.RandomState(np.random.PCG64(seed or 0)))
@@ -110,6 +114,7 @@ def _plain(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_name(estimator: Any, name: Any, argument: str) -> None:
+    """Raise unless `estimator` has the parameter `name`, which came from `argument`."""
     if name not in (valid := estimator.get_params()):
         message = f"{argument} names {name!r}, which {type(estimator).__name__} does not have."
         raise ParameterError(f"{message} {suggestion(name, valid)}", argument)
@@ -124,6 +129,7 @@ def _check_names(estimator: Any, space: Any, argument: str) -> None:
 
 
 def with_params(estimator: Any, params: dict[str, Any]) -> Estimator:
+    """Return an unfitted copy of `estimator` with these parameters."""
     return as_estimator(clone(estimator).set_params(**clone(params, safe=False)))
 
 
@@ -143,9 +149,10 @@ def _can_change_loss(name: str, value: Any) -> bool:
 
 
 def configured(estimator: Any, params: dict[str, Any], metrics: tuple[str, ...]) -> Estimator | str:
-    """`with_params`, or why that model is refused."""
+    """Return the model with these parameters, or the reason why they are refused."""
     try:
-        (model := with_params(estimator, params)).check_params()
+        model = with_params(estimator, params)
+        model.check_params()
         metrics_for(model, metrics)
     except ValueError as error:
         return str(error)

@@ -15,7 +15,7 @@ from dmlx.errors import DmlxError, unknown
 from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
 from dmlx.evaluation.cross_validation import validate_all
 from dmlx.evaluation.results import Result, percent
-from dmlx.evaluation.scorer import Resampling, Scoring, shared_metrics
+from dmlx.evaluation.scorer import Resampling, Scoring, shared_metrics, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores, evaluate_inputs
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.group_scores import ScoredByUnit
@@ -26,6 +26,7 @@ from dmlx.rules import N_JOBS, whole
 _MAX_CHARTS = 4
 
 
+@with_evaluation_parameters
 def compare(
     models: Mapping[str, Any] | Sequence[Any],
     X: Any,
@@ -41,13 +42,44 @@ def compare(
     random_state: int | None = 0,
     n_jobs: int | None = None,
 ) -> "Comparison":
-    """Cross-validate `models`, a list or a mapping by name, and give the difference of each pair with its interval.
+    """Cross-validate several models, and give the difference of each pair with its interval.
 
-    With ``cv="prefit"`` the models are already fitted, and are scored on all of `X`. Models that predict different
-    quantiles, or a quantile and a mean, need `scoring`. `n_jobs` limits the threads of this process.
+    All models get the same folds and resamples, so a difference is usually much surer than the separate intervals
+    suggest. Models that predict different quantiles, or a quantile and a mean, need `scoring`.
+
+    Parameters
+    ----------
+    models : list or dict of estimators
+        Two or more models of one kind. A dict gives their names.
+    $X
+    $y
+    cv : int, splitter, list of (train, test) or "prefit", default 5
+        The folds, as in `cross_validate`. With "prefit" the models are fitted already, and are scored on all of `X`.
+    $scoring
+    $sample_weight
+    $groups
+    $pos_label
+    $required_resamples
+    $confidence_level
+    $random_state
+    $n_jobs
+
+    Returns
+    -------
+    Comparison
+        Has `summary`, `best`, `against` and each model's own `results`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> models = {"line": dmlx.LinearRegression(), "stump": dmlx.DecisionTreeRegressor(max_depth=1)}
+    >>> dmlx.compare(models, X, y, cv=2).best
+    'line'
     """
     named = _by_name(models)
-    if len(kinds := {kind_of(model): name for name, model in named.items()}) > 1:
+    kinds = {kind_of(model): name for name, model in named.items()}
+    if len(kinds) > 1:
         (one, first), (other, second), *_ = kinds.items()
         raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
     whole(1, MAX_RESAMPLES).check("n_resamples", n_resamples)
@@ -71,12 +103,12 @@ def _by_name(models: Any) -> dict[str, Estimator]:
     if isinstance(models, Mapping):
         return {name: as_estimator(model) for name, model in models.items()}
     names = [type(model).__name__ for model in models]
-    unique = [f"{name} {at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
+    unique = [f"{name} {number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
     return dict(zip(unique, map(as_estimator, models), strict=True))
 
 
 def kind_of(model: Estimator) -> str:
-    """Models of one kind get the same folds and resamples."""
+    """Return the model's kind in words. Only models of one kind can share folds and resamples."""
     model = model.delegate()
     if isinstance(model, ScoredByUnit):
         return f"scored by {model.unit}"
@@ -85,7 +117,21 @@ def kind_of(model: Estimator) -> str:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Result):
-    """`results` holds each model's own scores."""
+    """The result of `compare`.
+
+    Attributes
+    ----------
+    summary : DataFrame
+        For each pair of models and each metric, the `difference`, its interval, and the model that is clearly `better`.
+    best : str or None
+        The model with the best first score.
+    results : dict of Scores
+        Each model's own result, by name.
+    scores : DataFrame
+        Their summaries, one after another.
+    metrics : list of str
+        The scores that are compared.
+    """
 
     results: Mapping[str, Scores]
 
@@ -99,10 +145,12 @@ class Comparison(Result):
 
     @property
     def metrics(self) -> list[str]:
-        """The scores that every model has, less the baselines, which no model changes."""
+        """The scores that every model has, without the baselines, which no model changes."""
         asked = self._first.scorer.task.metrics
-        own = zip(self._first.names, self._first.assessments[0].scores, strict=True)
-        shared = [(name, score) for name, score in own if all(name in found.names for found in self.results.values())]
+        named = zip(self._first.names, self._first.assessments[0].scores, strict=True)
+        shared = [
+            (name, score) for name, score in named if all(name in result.names for result in self.results.values())
+        ]
         return [name for name, score in shared if score.metric in asked] or [name for name, _ in shared]
 
     @property
@@ -128,19 +176,19 @@ class Comparison(Result):
 
     @property
     def summary(self) -> pd.DataFrame:
-        """For each pair and metric, `model` less `against`. `better` names a model only if the interval excludes 0."""
+        """For each pair and metric, `model` minus `against`. `better` names one only if the interval excludes 0."""
         return self._differences(list(combinations(self.results, 2)))
 
     def against(self, name: str) -> pd.DataFrame:
-        """As `summary`, for each other model less the one called `name`."""
+        """Return a table like `summary`, of each other model minus the one called `name`."""
         if name not in self.results:
             raise unknown("model", name, self.results)
         return self._differences([(other, name) for other in self.results if other != name])
 
     def _differences(self, pairs: list[tuple[str, str]]) -> pd.DataFrame:
         frames = {pair: self._difference(*pair) for pair in pairs}
-        found = pd.concat(frames, names=["model", "against", "metric"])
-        return found if found["undefined"].any() else found.drop(columns="undefined")
+        frame = pd.concat(frames, names=["model", "against", "metric"])
+        return frame if frame["undefined"].any() else frame.drop(columns="undefined")
 
     def _difference(self, name: str, against: str) -> pd.DataFrame:
         first = self.results[name]
@@ -148,14 +196,14 @@ class Comparison(Result):
         metrics = self.metrics
         by_fold = (first.scores - second.scores)[metrics]
         resampled = (first.distribution - second.distribution)[metrics]
-        found = by_fold.mean(skipna=False).to_frame("difference")
-        found[["low", "high"]] = [first.paired_interval(by_fold[metric], resampled[metric]) for metric in metrics]
+        frame = by_fold.mean(skipna=False).to_frame("difference")
+        frame[["low", "high"]] = [first.paired_interval(by_fold[metric], resampled[metric]) for metric in metrics]
         if len(by_fold) > 1:
-            found["std"] = by_fold.std(skipna=False)
-        is_ahead = (found["low"] > 0) == first.greater_is_better[metrics]
-        is_clear = (found["low"] > 0) | (found["high"] < 0)
-        found["better"] = pd.Series(np.where(is_ahead, name, against), metrics, object).where(is_clear, None)
-        return found.assign(undefined=(~np.isfinite(resampled)).sum())
+            frame["std"] = by_fold.std(skipna=False)
+        is_ahead = (frame["low"] > 0) == first.greater_is_better[metrics]
+        is_clear = (frame["low"] > 0) | (frame["high"] < 0)
+        frame["better"] = pd.Series(np.where(is_ahead, name, against), metrics, object).where(is_clear, None)
+        return frame.assign(undefined=(~np.isfinite(resampled)).sum())
 
     def report_items(self) -> list[ChartSpec]:
         best = next(iter(self.results)) if self.best is None else self.best

@@ -11,13 +11,14 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.data.table import Table
-from dmlx.evaluation.scorer import Resampling, Scorer, Scoring
+from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import ModelTrial, Options, Validation
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.rules import BOOLEAN, N_JOBS
 
 
+@with_evaluation_parameters
 def cross_validate(
     estimator: Any,
     X: Any,
@@ -34,12 +35,38 @@ def cross_validate(
     random_state: int | None = 0,
     n_jobs: int | None = None,
 ) -> "CrossValidation":
-    """Fit a copy of `estimator` for each fold, side by side, and score it on the rows that the fold holds out.
+    """Fit a copy of `estimator` for each fold, and score it on the rows that the fold holds out.
 
-    A number for `cv` gives shuffled folds from `random_state`: of whole `groups` if there are any, and otherwise
-    stratified for a classifier. `sample_weight` weighs both the fits and the scores. Without `return_estimator` each
-    model is dropped once it is scored, which saves memory but leaves no out-of-fold predictions. `n_jobs` limits the
-    threads of this process.
+    The folds run concurrently. `sample_weight` applies to both the fits and the scores.
+
+    Parameters
+    ----------
+    $estimator
+    $X
+    $y
+    $cv
+    $scoring
+    $sample_weight
+    $groups
+    $pos_label
+    return_estimator : bool, default True
+        Whether to keep each fold's model. Dropping them saves memory, but leaves no out-of-fold predictions.
+    $n_resamples
+    $confidence_level
+    $random_state
+    $n_jobs
+
+    Returns
+    -------
+    CrossValidation
+        Has what `evaluate` gives, averaged over the folds, and `estimators` and `predictions`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> dmlx.cross_validate(dmlx.LinearRegression(), X, y, cv=2).scores["r2"].round(2).tolist()
+    [1.0, 1.0]
     """
     BOOLEAN.check("return_estimator", return_estimator)
     N_JOBS.check("n_jobs", n_jobs)
@@ -59,37 +86,51 @@ def validate_all(
     resampling: Resampling,
     keeps_models: bool,
 ) -> list["CrossValidation"]:
-    """On the folds that suit the first of them."""
+    """Cross-validate `estimators`, all on the folds that suit the first of them."""
     models = list(map(as_estimator, estimators))
     trials = [
-        ModelTrial(m, Scorer.before_fitting(m, inputs, scoring, pos_label, resampling).with_curves(m)) for m in models
+        ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model))
+        for model in models
     ]
     validation = Validation.of(models[0], inputs, cv, resampling.random_state)
     outcomes = validation.run(trials, Options(keeps_models))
     return [
-        CrossValidation(**vars(found.test), estimators=list(map(as_given, found.models)), _on=validation)
-        for found in outcomes
+        CrossValidation(**vars(outcome.test), estimators=list(map(as_given, outcome.models)), _validation=validation)
+        for outcome in outcomes
     ]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CrossValidation(Scores):
-    """What `cross_validate` found. `estimators` holds each fold's model."""
+    """The result of `cross_validate`. It has all the attributes of `Scores` too.
+
+    Attributes
+    ----------
+    estimators : list
+        Each fold's fitted model, unless `return_estimator` was false.
+    predictions : Table or DataFrame
+        Each row's prediction by the model that held it out.
+    n_folds : int
+        The number of folds, over all repeats.
+    folds_description : str
+        The kind of folds, in words.
+    """
 
     estimators: list[Any]
-    _on: Validation
+    _validation: Validation
     _index: pd.Index | None = None  # of the input, if that was a pandas DataFrame
 
     _value_name = "mean"
 
     @property
     def n_folds(self) -> int:
-        return len(self._on.folds.splits)
+        """The number of folds, over all repeats."""
+        return len(self._validation.folds.splits)
 
     @property
     def folds_description(self) -> str:
         """What kind of folds were used, such as "5 shuffled folds, stratified by class"."""
-        return self._on.description
+        return self._validation.description
 
     @property
     def title(self) -> str:
@@ -105,13 +146,13 @@ class CrossValidation(Scores):
         """
         if not self.estimators:
             raise AttributeError("Out-of-fold predictions need return_estimator=True.")
-        table, splits, n_repeats = self._on.folds
+        table, splits, n_repeats = self._validation.folds
         classes = self.scorer.task.classes
         models = [as_estimator(model).delegate() for model in self.estimators[: len(splits) // n_repeats]]
         fold = splits[0].column
         if not hasattr(models[0], "_output_fields"):
             raise AttributeError(f"A {type(models[0]).__name__} makes no prediction for a row.")
-        table = table.select([*self._on.inputs.table.columns, fold])
+        table = table.select([*self._validation.inputs.table.columns, fold])
         index = self._index
         if splits[0].leaves_rows_untested:
             index = None if index is None else index[_is_held_out(table.select([fold]).to_arrow())]
@@ -119,10 +160,10 @@ class CrossValidation(Scores):
         given = () if classes is None else (classes,)
         fields = [(table.unused_name(name), kind) for name, kind in models[0]._output_fields(*given)]
         needs = list(dict.fromkeys([fold, *(name for model in models for name in model.input_columns)]))
-        shipped = [engine.broadcast("model", model) for model in models]
-        scored = table.derive([(fold, pa.int32()), *fields], _out_of_fold, needs, shipped, given)
-        if self._on.inputs.is_lazy:
-            return scored.as_outputs_for(self._on.inputs.table)
+        shared_models = [engine.broadcast("model", model) for model in models]
+        scored = table.derive([(fold, pa.int32()), *fields], _out_of_fold, needs, shared_models, given)
+        if self._validation.inputs.is_lazy:
+            return scored.as_outputs_for(self._validation.inputs.table)
         return scored.to_pandas() if index is None else scored.to_pandas().set_axis(index)
 
 
@@ -131,6 +172,7 @@ def _is_held_out(rows: pa.Table) -> np.ndarray:
 
 
 def _out_of_fold(rows: pa.Table, models: list[Any], classes: tuple[Any, ...]) -> list[Any]:
+    """Return each row's fold, counted from 1, and the outputs of that fold's model."""
     folds = rows.column(0).to_numpy()
     by_fold = [model._outputs(rows.filter(folds == fold), *classes) for fold, model in enumerate(models)]
     places = np.argsort(np.argsort(folds, kind="stable"))

@@ -16,7 +16,7 @@ from dmlx.data.dataset import Inputs
 from dmlx.errors import ParameterError
 from dmlx.evaluation.candidates import MAX_CANDIDATES, check_name, with_params
 from dmlx.evaluation.results import Result
-from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics
+from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import ModelTrial, Options, TrialResult, Validation
 from dmlx.models.pipeline import as_estimator
@@ -27,6 +27,7 @@ _MAX_CHARTS = 4
 _MAX_SIZES = 1000
 
 
+@with_evaluation_parameters
 def learning_curve(
     estimator: Any,
     X: Any,
@@ -43,9 +44,38 @@ def learning_curve(
     random_state: int | None = 0,
     n_jobs: int | None = None,
 ) -> "ScoreCurve":
-    """Cross-validate on random parts of each fold's training rows: shares such as 0.5, or numbers of rows.
+    """Cross-validate on growing random parts of each fold's training rows.
 
     A part keeps the classes' proportions, or whole `groups`. The rows that are scored are the same for every size.
+
+    Parameters
+    ----------
+    $estimator
+    $X
+    $y
+    train_sizes : list of float or int, default (0.1, 0.325, 0.55, 0.775, 1.0)
+        Up to 1,000 sizes: shares of the training rows, or counts of the first fold's.
+    $cv
+    $first_scoring
+    $sample_weight
+    $groups
+    $pos_label
+    $n_resamples
+    $confidence_level
+    $random_state
+    $n_jobs
+
+    Returns
+    -------
+    ScoreCurve
+        Has the training and validation scores in `summary`, and `plot`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> dmlx.learning_curve(dmlx.LinearRegression(), X, y, train_sizes=[0.5, 1.0], cv=2).values
+    [5, 10]
     """
     check_sizes(train_sizes)
     rules.N_JOBS.check("n_jobs", n_jobs)
@@ -58,11 +88,12 @@ def learning_curve(
         trials = [ModelTrial(model, scorer, share) for share in _shares(train_sizes, validation)]
         outcomes = validation.run(trials, Options(scores_training=True))
     return ScoreCurve.of(
-        "Learning curve", "training rows", [round(found.n_training_rows) for found in outcomes], outcomes
+        "Learning curve", "training rows", [round(outcome.n_training_rows) for outcome in outcomes], outcomes
     )
 
 
 def check_sizes(train_sizes: Any) -> None:
+    """Raise unless `train_sizes` is a list of shares or counts."""
     if not isinstance(train_sizes, list | tuple | np.ndarray) or not len(train_sizes):
         raise ParameterError(f"train_sizes must be a list of shares or counts, not {train_sizes!r}.", "train_sizes")
     _check_length(train_sizes, "train_sizes", _MAX_SIZES)
@@ -70,12 +101,13 @@ def check_sizes(train_sizes: Any) -> None:
         (rules.FRACTION | rules.whole(1)).check("train_sizes", size)
 
 
-def _check_length(values: Sequence[Any] | np.ndarray, argument: str, most: int) -> None:
-    if len(values[: most + 1]) > most:  # the length of a huge range overflows
-        raise ParameterError(f"{argument} has more than {most:,} values.", argument)
+def _check_length(values: Sequence[Any] | np.ndarray, argument: str, max_length: int) -> None:
+    if len(values[: max_length + 1]) > max_length:  # the length of a huge range overflows
+        raise ParameterError(f"{argument} has more than {max_length:,} values.", argument)
 
 
 def _shares(sizes: Sequence[float], validation: Validation) -> list[float]:
+    """Return `sizes` as ascending shares. A count is taken as a share of the first fold's training rows."""
     if all(map(rules.FRACTION.accepts, sizes)):
         return sorted(set(sizes))
     table, splits, _ = validation.folds
@@ -85,6 +117,7 @@ def _shares(sizes: Sequence[float], validation: Validation) -> list[float]:
     return sorted({size if rules.FRACTION.accepts(size) else size / n_rows for size in sizes})
 
 
+@with_evaluation_parameters
 def validation_curve(
     estimator: Any,
     X: Any,
@@ -102,7 +135,41 @@ def validation_curve(
     random_state: int | None = 0,
     n_jobs: int | None = None,
 ) -> "ScoreCurve":
-    """Cross-validate with the parameter `param_name` set to each value of `param_range`."""
+    """Cross-validate with one parameter set to each of several values.
+
+    Parameters
+    ----------
+    $estimator
+    $X
+    $y
+    param_name : str
+        The parameter to vary.
+    param_range : list
+        Its values, at most 10,000.
+    $cv
+    $first_scoring
+    $sample_weight
+    $groups
+    $pos_label
+    $n_resamples
+    $confidence_level
+    $random_state
+    $n_jobs
+
+    Returns
+    -------
+    ScoreCurve
+        Has the training and validation scores in `summary`, and `plot`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> tree = dmlx.DecisionTreeRegressor()
+    >>> curve = dmlx.validation_curve(tree, X, y, param_name="max_depth", param_range=[1, 3], cv=2)
+    >>> curve.summary["training"].is_monotonic_decreasing
+    True
+    """
     rules.N_JOBS.check("n_jobs", n_jobs)
     models = varied(estimator, param_name, param_range)
     inputs = Inputs.of(X, y, sample_weight, groups)
@@ -118,7 +185,7 @@ def validation_curve(
 
 
 def varied(estimator: Any, name: str, values: Any) -> list[Any]:
-    """A checked copy of `estimator` for each value."""
+    """Return a checked copy of `estimator` for each of `values` of the parameter `name`."""
     as_estimator(estimator)
     check_name(estimator, name, "param_name")
     if not isinstance(values, list | tuple | range | np.ndarray) or not len(values[:1]):
@@ -137,7 +204,19 @@ def _first_or_named(models: dict[str, Any], scoring: Scoring) -> Scoring:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ScoreCurve(Result):
-    """For each of `values`, the scores on the rows that were trained on and on those that were held out."""
+    """The result of `learning_curve` or `validation_curve`.
+
+    Attributes
+    ----------
+    summary : DataFrame
+        The `training` and the `validation` score for each value and metric, with the latter's interval.
+    values : list
+        The numbers of training rows, or the parameter's values.
+    training, validation : list of Scores
+        For each value, the scores on the rows that were trained on, and on those that were held out.
+    kind, axis : str
+        The curve's title, and what `values` are.
+    """
 
     kind: str
     axis: str
@@ -148,7 +227,11 @@ class ScoreCurve(Result):
     @classmethod
     def of(cls, kind: str, axis: str, values: list[Any], outcomes: list[TrialResult]) -> "ScoreCurve":
         return cls(
-            kind, axis, values, [o.training for o in outcomes if o.training], [o.test for o in outcomes if o.test]
+            kind,
+            axis,
+            values,
+            [outcome.training for outcome in outcomes if outcome.training],
+            [outcome.test for outcome in outcomes if outcome.test],
         )
 
     @property

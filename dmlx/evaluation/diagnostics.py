@@ -1,7 +1,12 @@
-"""Permutation importance: how much worse a fitted model scores when one column is shuffled.
+"""Two diagnostics of a model: permutation importance, and the decomposition of its loss into bias and variance.
 
-The shuffle is over the whole table, so sorted files hide nothing. One shuffle a repeat serves every column: it puts a
-second, permuted copy of the features beside the first, and each column in turn is swapped for its copy.
+Permutation importance shuffles over the whole table, so sorted files hide nothing. Each repeat takes one shuffle, which
+puts a permuted copy of the features beside the originals. Each column in turn is then swapped for its copy.
+
+For bias and variance, the model is fitted on many bootstrap resamples of the training rows, and every fit predicts the
+same held-out rows. A row's main prediction is the fits' mean for squared loss, and their most frequent class for 0-1
+loss (Domingos's definition). Bias is the main prediction's loss, which includes the noise. Variance is the fits' mean
+loss against the main prediction.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +29,14 @@ from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES, percentile
 from dmlx.evaluation.bootstrap.statistic import fit_replicates
 from dmlx.evaluation.bootstrap.sums import SummandBlock, Summands, resampled_sums
 from dmlx.evaluation.results import Result
-from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, metrics_for, with_own_groups
+from dmlx.evaluation.scorer import (
+    Assessment,
+    Resampling,
+    Scorer,
+    metrics_for,
+    with_evaluation_parameters,
+    with_own_groups,
+)
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.inference import copy_columns, feature_table
 from dmlx.models.jobs import reseeded, run_jobs
@@ -38,6 +50,7 @@ from dmlx.sampling.streams import permutation, stream_key
 MAX_REPEATS = 1000
 
 
+@with_evaluation_parameters
 def permutation_importance(
     model: Any,
     X: Any,
@@ -53,50 +66,88 @@ def permutation_importance(
     random_state: int | None = 0,
     n_jobs: int | None = None,
 ) -> "Importances":
-    """For each of the model's columns, the loss in one score when it is shuffled. `X` should be held-out rows."""
+    """Measure how much worse a fitted model scores when each of its columns is shuffled.
+
+    `X` should be rows that the model was not fitted on. Correlated columns can cover for each other.
+
+    Parameters
+    ----------
+    $model
+    $X
+    $y
+    scoring : str, optional
+        One metric. The default is the first of those that `evaluate` gives.
+    n_repeats : int, default 5
+        The number of shuffles, at most 1,000.
+    $sample_weight
+    $groups
+    $pos_label
+    $n_resamples
+    $confidence_level
+    $random_state
+    $n_jobs
+
+    Returns
+    -------
+    Importances
+        Has `summary`, `importances`, `importances_mean`, `importances_std` and `plot`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row % 3, row] for row in range(20)], [2.0 * row for row in range(20)]
+    >>> model = dmlx.LinearRegression().fit(X[::2], y[::2])
+    >>> dmlx.permutation_importance(model, X[1::2], y[1::2], n_repeats=2).summary.index.tolist()
+    ['x1', 'x0']
+    """
     rules.whole(1, MAX_REPEATS).check("n_repeats", n_repeats)
     rules.N_JOBS.check("n_jobs", n_jobs)
     resampling = Resampling(n_resamples, confidence_level, random_state)
-    check_is_fitted(model := as_estimator(model))
+    model = as_estimator(model)
+    check_is_fitted(model)
     metrics = metrics_for(model, scoring)
     resampling.check_size(int(n_repeats) * len(model.input_columns))
-    model, inputs = model.delegate(), _needed(model, Inputs.to_score(X, y, sample_weight, groups))
+    inputs = _only_needed_columns(model, Inputs.to_score(X, y, sample_weight, groups))
+    model = model.delegate()
     with engine.span("permutation importance"), engine.limited_threads(n_jobs):
         scorer = Scorer.after_fitting(model, inputs, metrics[:1], pos_label, resampling)
-        if (scoring is not None and len(metrics) > 1) or (
-            len(scorer.task.classes or ()) and len(scorer.task.outputs) > 1
-        ):
+        is_by_class = len(scorer.task.classes or ()) and len(scorer.task.outputs) > 1
+        if (scoring is not None and len(metrics) > 1) or is_by_class:
             raise DmlxError(
                 f"permutation_importance needs one score, and {scoring!r} gives several. "
                 "Name one metric, and its class with pos_label."
             )
         inputs = replace(inputs, table=inputs.table.cached(only_if_small=True))
-        intact = scorer.assess(model, inputs)
+        baseline = scorer.assess(model, inputs)
         columns = model.input_columns
         copies = [inputs.table.unused_name(f"shuffled {name}") for name in columns]
         roles = partial(Inputs, target=inputs.target, weight=inputs.weight, groups=inputs.groups)
         score = partial(_score_swapped, model, scorer, roles, inputs.table.columns)
         repeats = []
         for repeat in range(n_repeats):
-            table = _beside_shuffled(inputs.table, columns, copies, stream_key(random_state, "permutations", repeat))
+            table = _with_shuffled_copies(
+                inputs.table, columns, copies, stream_key(random_state, "permutations", repeat)
+            )
             repeats.append(run_jobs("importance-score", table, score, list(zip(columns, copies, strict=True))))
-    sign = 1 if intact.greater_is_better[0] else -1
-    losses = sign * (_first_score(intact) - np.array([list(map(_first_score, found)) for found in repeats]))
+    sign = 1 if baseline.greater_is_better[0] else -1
+    losses = sign * (
+        _first_score(baseline) - np.array([list(map(_first_score, assessments)) for assessments in repeats])
+    )
     return Importances(
-        intact.scores[0].metric, columns, losses[..., 0].T, losses[..., 1:].mean(axis=0), confidence_level
+        baseline.scores[0].metric, columns, losses[..., 0].T, losses[..., 1:].mean(axis=0), confidence_level
     )
 
 
-def _needed(model: Any, inputs: Inputs) -> Inputs:
+def _only_needed_columns(model: Any, inputs: Inputs) -> Inputs:
     inputs = with_own_groups(model, inputs)
     roles = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
     table = feature_table(model, inputs.table, inputs.has_names, ignore=roles)
     return replace(inputs, table=table.select(list(dict.fromkeys([*model.input_columns, *roles]))), has_names=True)
 
 
-def _first_score(found: Assessment) -> np.ndarray:
-    """On the rows themselves, and then on each resample."""
-    return np.append(found.scores[0].value, found.resampled[:, 0])
+def _first_score(assessment: Assessment) -> np.ndarray:
+    """Return the first score of the rows themselves, followed by that of each resample."""
+    return np.append(assessment.scores[0].value, assessment.resampled[:, 0])
 
 
 def _score_swapped(model: Any, scorer: Scorer, roles: Any, kept: list[str], table: Table, job: Any) -> Assessment:
@@ -104,18 +155,32 @@ def _score_swapped(model: Any, scorer: Scorer, roles: Any, kept: list[str], tabl
     return scorer.assess(model, roles(copy_columns(table, [copy], [name]).select(kept)))
 
 
-def _beside_shuffled(table: Table, columns: list[str], copies: list[str], key: int) -> Table:
-    moved = table.blocks(columns, kept_bytes_per_row=row_bytes(len(columns))).map(_with_new_places, key, len(table))
+def _with_shuffled_copies(table: Table, columns: list[str], copies: list[str], key: int) -> Table:
+    moved = table.blocks(columns, kept_bytes_per_row=row_bytes(len(columns))).map(_with_new_positions, key, len(table))
     return with_placed(table, pa.schema(zip(copies, table.schema_of(columns).types, strict=True)), moved)
 
 
-def _with_new_places(block: Block, key: int, n_rows: int) -> tuple[pa.Table, np.ndarray]:
+def _with_new_positions(block: Block, key: int, n_rows: int) -> tuple[pa.Table, np.ndarray]:
     return block.rows, permutation(key, np.arange(block.start, block.start + block.rows.num_rows), n_rows)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Importances(Result):
-    """A positive importance means a worse score, whichever way the metric runs."""
+    """The result of `permutation_importance`. A positive importance means a worse score, for any metric.
+
+    Attributes
+    ----------
+    summary : DataFrame
+        Each column's importance and interval, the most important first.
+    importances : ndarray of shape (columns, repeats)
+        How much worse the score was in each shuffle.
+    importances_mean, importances_std : ndarray of shape (columns,)
+        Their mean and standard deviation over the shuffles.
+    columns : list of str
+        The model's columns, in the order of those arrays.
+    metric : str
+        The metric that was scored.
+    """
 
     metric: str
     columns: list[str]
@@ -157,6 +222,7 @@ MAX_ROUNDS = 1000
 _PARTS = ["loss", "bias", "variance"]
 
 
+@with_evaluation_parameters
 def bias_variance(
     estimator: Any,
     X: Any,
@@ -170,9 +236,38 @@ def bias_variance(
     confidence_level: float = 0.95,
     random_state: int | None = 0,
 ) -> "Decomposition":
-    """Decompose a regressor's squared loss, or a classifier's 0-1 loss, over `n_rounds` bootstrap fits.
+    """Decompose a regressor's squared loss, or a classifier's 0-1 loss, into bias and variance.
 
-    `test_size` of the rows are held out. With `groups`, whole groups are held out and resampled.
+    The model is fitted on bootstrap resamples of the training rows, and every fit predicts the same held-out rows.
+
+    Parameters
+    ----------
+    $estimator
+    $X
+    y : str or array-like
+        The target: the name of a column of `X`, or an array beside in-memory `X`.
+    test_size : float or int, default 0.25
+        The share or the number of the rows, or of the `groups`, to hold out.
+    n_rounds : int, default 50
+        The number of fits, from 2 to 1,000. All their models are in memory at once.
+    $sample_weight
+    $groups
+    $required_resamples
+    $confidence_level
+    $random_state
+
+    Returns
+    -------
+    Decomposition
+        Has `loss`, `bias`, `variance`, `summary` and `plot`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> parts = dmlx.bias_variance(dmlx.DecisionTreeRegressor(), X, y, n_rounds=3)
+    >>> abs(parts.bias + parts.variance - parts.loss) < 1e-9
+    True
     """
     resampling = Resampling(n_resamples, confidence_level, random_state)
     inputs = Inputs.of(X, y, sample_weight, groups)
@@ -187,7 +282,8 @@ def decompose_loss(
     rules.whole(2, MAX_ROUNDS).check("n_rounds", n_rounds)
     rules.whole(1, MAX_RESAMPLES).check("n_resamples", resampling.n_resamples)
     model.check_params()
-    if not isinstance(scored := model.delegate(), Supervised):
+    scored = model.delegate()
+    if not isinstance(scored, Supervised):
         raise DmlxError(f"bias_variance needs a classifier or a regressor, not a {type(model).__name__}.")
     classes = scored.check_roles(inputs)
     seed = resampling.random_state or 0
@@ -204,22 +300,22 @@ def decompose_loss(
 
 
 def _fit_round(model: Estimator, seed: int, inputs: Inputs, replicate: int) -> Estimator:
-    """A model's own randomness is part of its variance, so each round has another seed."""
+    """Fit one round. A model's own randomness is part of its variance, so each round has another seed."""
     return reseeded(model, seed, replicate).fit_inputs(inputs).delegate()
 
 
 def _decompose(models: list[Any], test: Inputs, classes: pa.Array | None, resampling: Resampling) -> np.ndarray:
-    """(replicates, parts), over resamples of the held-out rows."""
+    """Return the loss, the bias and the variance, as (replicates, 3), over resamples of the held-out rows."""
     units = number_units(test.table, groups=test.groups)
     roles = Roles(test.target, classes, test.weight, test.weight, units.column)
-    shipped = [engine.broadcast("model", model) for model in models]
-    blocks = units.table.blocks().map(_tally_parts, shipped, roles)
+    shared_models = [engine.broadcast("model", model) for model in models]
+    blocks = units.table.blocks().map(_loss_summands, shared_models, roles)
     (sums,) = engine.compute_one(resampled_sums(blocks, resampling.draws(int(units.sizes[0]))))
     with np.errstate(invalid="ignore"):
         return sums[:, 0, 0, 1:] / sums[:, 0, 0, :1]
 
 
-def _tally_parts(block: Block, models: list[Supervised], roles: Roles) -> SummandBlock:
+def _loss_summands(block: Block, models: list[Supervised], roles: Roles) -> SummandBlock:
     truth = roles.targets(block)
     weights = roles.weights(block)
     rows = np.arange(block.rows.num_rows)
@@ -243,8 +339,23 @@ def _tally_parts(block: Block, models: list[Supervised], roles: Roles) -> Summan
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Decomposition(Result):
-    """Squared loss is `bias` plus `variance`. In 0-1 loss, variance adds where the main prediction is right, and can
+    """The result of `bias_variance`.
+
+    Squared loss is `bias` plus `variance`. In 0-1 loss, variance adds where the main prediction is right, and can
     subtract where it is wrong.
+
+    Attributes
+    ----------
+    loss : float
+        The mean loss of the fits on the held-out rows.
+    bias : float
+        The loss of the main prediction, which is the fits' mean or most frequent class. It includes the noise.
+    variance : float
+        The mean loss of the fits against the main prediction.
+    summary : DataFrame
+        All three, with intervals.
+    loss_name : str
+        "squared loss" or "0-1 loss".
     """
 
     loss_name: str
@@ -256,7 +367,7 @@ class Decomposition(Result):
 
     @property
     def summary(self) -> pd.DataFrame:
-        """The intervals are from resampling the held-out rows."""
+        """The loss, the bias and the variance, with intervals from resampling the held-out rows."""
         return self._parts.copy()
 
     @property

@@ -1,4 +1,4 @@
-"""What every result of an evaluation has: a `summary` table, exhibits for a report, and a plot."""
+"""The base class of the results of an evaluation."""
 
 from html import escape
 from typing import Any
@@ -10,22 +10,28 @@ from dmlx.plots.specs import Chart, ChartSpec
 
 
 class Result:
+    """A result with a `summary` table, charts and tables for a report, and a plot."""
+
     @property
     def title(self) -> str:
+        """What the result is, in one line."""
         raise NotImplementedError
 
     @property
     def summary(self) -> pd.DataFrame:
+        """The main figures."""
         raise NotImplementedError
 
     def report_items(self) -> list[ChartSpec]:
+        """Return the charts and tables that a report shows beside the summary."""
         raise NotImplementedError
 
     def plot(self) -> Any:
-        """A Matplotlib figure of the charts among `report_items`."""
+        """Return a Matplotlib figure of the charts among `report_items`."""
         from dmlx.plots.drawing import draw
 
-        if not (charts := [exhibit for exhibit in self.report_items() if isinstance(exhibit, Chart)]):
+        charts = [item for item in self.report_items() if isinstance(item, Chart)]
+        if not charts:
             raise DmlxError("This result has nothing to plot. See its summary.")
         return draw(*charts)
 
@@ -37,4 +43,5 @@ class Result:
 
 
 def percent(level: float) -> str:
+    """Return a share as text, such as "95 %"."""
     return f"{100 * level:g} %"

@@ -15,11 +15,11 @@ from sklearn.pipeline import Pipeline
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs
 from dmlx.data.plan import Block
-from dmlx.engine.caching import reserve
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation.bootstrap.draws import Draws
 from dmlx.evaluation.bootstrap.intervals import CONFIDENCE_LEVEL, MAX_RESAMPLES
-from dmlx.evaluation.bootstrap.scores import sorted_scores, tallied_scores
+from dmlx.evaluation.bootstrap.scores import sorted_scores, summed_scores
 from dmlx.evaluation.bootstrap.sums import MAX_SUMS, SummandBlock, Summands, resampled_sums
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import PINBALL_LOSSES, metric_named, pinball_name
@@ -34,13 +34,61 @@ from dmlx.sampling.streams import stream_key
 
 Scoring = str | Sequence[str] | None
 
-# Between these numbers of rows times curves, rows are sorted only if a few thresholds would miss an area by too much.
-_ALWAYS_SORTED = 2**15
-_MAX_SORTED = 2**21
-_AREA_TOLERANCE = 0.01
+_MAX_SORTED_SCORES = 2**21  # rows times curves; with more, the resamples of an area always use binned scores
+_AREA_TOLERANCE = (
+    0.01  # with fewer, they do if binning moves the area by at most this share of its distance from 0 or 1
+)
 _MIN_THRESHOLDS = 32
 _CALIBRATION_BINS = 10
 MAX_RESAMPLED_SCORES = 2**28
+
+
+# The descriptions of the parameters that the evaluation functions share.
+with_evaluation_parameters = fill_docstring(
+    estimator="""
+        estimator : estimator
+            A dmlx model, a scikit-learn Pipeline of dmlx steps, or a search. Copies of it are fitted.
+        """,
+    model="""
+        model : estimator
+            A fitted dmlx model, a fitted scikit-learn Pipeline of dmlx steps, or a fitted search.
+        """,
+    y="""
+        y : str or array-like, optional
+            The target: the name of a column of `X`, or an array beside in-memory `X`. Clusterings, and recommenders on
+            bare events, need none.
+        """,
+    cv="""
+        cv : int, splitter or list of (train, test), default 5
+            A splitter of dmlx or scikit-learn, pairs of row positions, or a number of shuffled folds. Those keep
+            `groups` whole if there are any, and are otherwise stratified for a classifier.
+        """,
+    scoring="""
+        scoring : str or list of str, optional
+            The metrics, such as "roc_auc". By default they are accuracy and ROC AUC for a classifier, and RMSE, MAE and
+            R² for a regressor, after the pinball loss if it predicts a quantile.
+        """,
+    first_scoring="""
+        scoring : str or list of str, optional
+            The metrics, such as "roc_auc". The default is the first of those that `evaluate` gives.
+        """,
+    pos_label="""
+        pos_label : label, optional
+            The positive class, by default true or 1. Without one, metrics such as precision are given for each class.
+        """,
+    n_resamples="""
+        n_resamples : int, default 1000
+            The number of bootstrap resamples of the scored rows behind each interval. 0 gives no intervals.
+        """,
+    required_resamples="""
+        n_resamples : int, default 1000
+            The number of bootstrap resamples of the scored rows behind each interval, at least 1.
+        """,
+    confidence_level="""
+        confidence_level : float, default 0.95
+            The level of the intervals.
+        """,
+)
 
 
 @dataclass(frozen=True)
@@ -66,11 +114,14 @@ class Resampling:
             )
 
     def draws(self, n_units: int, fold: int = 0) -> Draws:
+        """Return the resamples of one fold's `n_units` rows or groups."""
         key = stream_key(self.random_state, "intervals", fold)
         return Draws(key, int(self.n_resamples), np.array([n_units]), np.zeros(1, np.int64))
 
 
 class Assessment(NamedTuple):
+    """One model's scores on one table, and on each resample of it."""
+
     scores: list[MetricValue]
     greater_is_better: list[bool]
     resampled: np.ndarray  # (resamples, scores)
@@ -80,13 +131,15 @@ class Assessment(NamedTuple):
 
 
 def is_scorable(model: Estimator) -> bool:
+    """Return whether `model` has any score."""
     return isinstance(model.delegate(), Supervised | ScoredByUnit)
 
 
 def metrics_for(model: Estimator, scoring: Scoring) -> tuple[str, ...]:
-    """The metrics that `scoring` names, or the model's usual ones. No data is needed.
+    """Return the metrics that `scoring` names, or the model's default ones. No data is needed.
 
-    A quantile model's first is the pinball loss. A pinball loss that names no level gets the model's own, or else 0.5.
+    A quantile model's first is the pinball loss. A pinball loss that names no level gets the model's own, or else
+    0.5.
     """
     return _metrics_at(predicted_quantile(model), model, scoring)
 
@@ -138,7 +191,7 @@ def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tupl
 
 
 def with_own_groups(model: Estimator, inputs: Inputs) -> Inputs:
-    """A fitted model may read the column that the rows are grouped by. The groups then get a copy of it."""
+    """Return `inputs`, with a copy of the groups' column as the groups if the model reads that column too."""
     if inputs.groups is None or inputs.groups not in model.input_columns:
         return inputs
     copy = inputs.table.unused_name("groups")
@@ -147,6 +200,8 @@ def with_own_groups(model: Estimator, inputs: Inputs) -> Inputs:
 
 @dataclass(frozen=True)
 class Scorer:
+    """What to measure, and how to resample it."""
+
     task: ScoringTask
     resampling: Resampling
 
@@ -154,7 +209,7 @@ class Scorer:
     def before_fitting(
         cls, model: Estimator, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling
     ) -> "Scorer":
-        """Checks all that can be checked before a fit, on the whole table, so that messages count its rows."""
+        """Return a scorer for an unfitted model. It checks the whole table, so messages give true row numbers."""
         model.check_params()
         metrics = metrics_for(model, scoring)
         scored = model.delegate()
@@ -165,6 +220,7 @@ class Scorer:
     def after_fitting(
         cls, model: Estimator, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling
     ) -> "Scorer":
+        """Return a scorer for a fitted model. `inputs` may have classes that the model has not seen."""
         metrics = metrics_for(model, scoring)
         scored = model.delegate()
         if not len(inputs.table):
@@ -183,17 +239,18 @@ class Scorer:
         return cls(task, resampling)
 
     def with_curves(self, model: Estimator) -> "Scorer":
-        """Also measure what the exhibits show."""
+        """Return a scorer that also measures what the charts show."""
         if self.task.classes is None:
             return replace(self, task=replace(self.task, extras=("residuals",)))
         is_calibrated = self.task.shape.size == 2 and getattr(model.delegate(), "has_probabilities", False)
-        view = partial(_probability_sums, positive=self.task.shape.shown) if is_calibrated else None
-        return replace(self, task=replace(self.task, extras=("confusion", "score_counts"), view=view))
+        extra_sums = partial(_probability_sums, positive=self.task.shape.shown) if is_calibrated else None
+        return replace(self, task=replace(self.task, extras=("confusion", "score_counts"), extra_sums=extra_sums))
 
     def without_intervals(self) -> "Scorer":
         return replace(self, resampling=replace(self.resampling, n_resamples=0))
 
     def assess(self, model: Estimator, inputs: Inputs, fold: int = 0) -> Assessment:
+        """Score a fitted model on `inputs`. Each `fold` has its own resamples."""
         model = model.delegate()
         if isinstance(model, ScoredByUnit):
             return assess_units(model.unit_scores(inputs, self.task.metrics), self.resampling, fold)
@@ -204,85 +261,105 @@ class Scorer:
         return self.assess_blocks(blocks, len(table), self.resampling.draws(int(units.sizes[0]), fold))
 
     def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
-        """From blocks of `Scored`, with units."""
-        if draws.n_resamples or self.task.takes_passes(n_rows):
-            blocks = blocks.map(reserve(n_rows * self.task.bytes_per_row)).persist("predict")
-        found = measured(blocks, self.task, n_rows)
+        """Score blocks of `Scored` that have units."""
+        if draws.n_resamples or self.task.needs_distributed_sort(n_rows):
+            blocks = engine.cache(blocks, "predict", n_rows * self.task.bytes_per_row, overflow="spill")
+        measurement = measured(blocks, self.task, n_rows)
         resampled = (
-            self._resample(blocks, n_rows, draws, found) if draws.n_resamples else np.empty((0, len(found.scores)))
+            self._resample(blocks, n_rows, draws, measurement)
+            if draws.n_resamples
+            else np.empty((0, len(measurement.scores)))
         )
-        greater = [metric_named(score.metric).greater_is_better for score in found.scores]
-        return Assessment(found.scores, greater, resampled, np.minimum(found.trials, draws.sizes[0]), {}, found)
+        greater = [metric_named(score.metric).greater_is_better for score in measurement.scores]
+        return Assessment(
+            measurement.scores, greater, resampled, np.minimum(measurement.trials, draws.sizes[0]), {}, measurement
+        )
 
-    def _resample(self, blocks: engine.Blocks, n_rows: int, draws: Draws, found: Measurement) -> np.ndarray:
+    def _resample(self, blocks: engine.Blocks, n_rows: int, draws: Draws, measurement: Measurement) -> np.ndarray:
+        """Return the scores of each resample, as (resamples, scores)."""
         task = self.task
-        is_area = np.array([metric_named(score.metric).summary == "score_counts" for score in found.scores])
+        is_area = np.array([_is_area(score.metric) for score in measurement.scores])
         if not is_area.any():
-            return tallied_scores(blocks, task, draws, [])[1:, 0]
-        if (cuts := self._thresholds_to_tally(found, n_rows, draws)) is not None:
-            replicates = tallied_scores(blocks, task, draws, cuts)[:, 0]
+            return summed_scores(blocks, task, draws, [])[1:, 0]
+        thresholds = self._bin_thresholds(measurement, n_rows, draws)
+        if thresholds is not None:
+            replicates = summed_scores(blocks, task, draws, thresholds)[:, 0]
             # Rows between two thresholds count as tied, which shifts the sample and its resamples alike.
-            shifted = np.clip(replicates + ([score.value for score in found.scores] - replicates[0]), 0, 1)
-            return np.where(is_area, shifted, replicates)[1:]
+            binning_errors = [score.value for score in measurement.scores] - replicates[0]
+            return np.where(is_area, np.clip(replicates + binning_errors, 0, 1), replicates)[1:]
         resampled = np.empty((draws.n_resamples, len(is_area)))
-        areas = tuple(name for name in task.metrics if metric_named(name).summary == "score_counts")
-        resampled[:, is_area] = sorted_scores(blocks, replace(task, metrics=areas), draws, n_rows, is_paired=True)[
-            1:, 0
-        ]
-        if others := tuple(name for name in task.metrics if name not in areas):
-            resampled[:, ~is_area] = tallied_scores(blocks, replace(task, metrics=others), draws, [])[1:, 0]
+        area_task = replace(task, metrics=tuple(filter(_is_area, task.metrics)))
+        resampled[:, is_area] = sorted_scores(blocks, area_task, draws, n_rows, is_paired=True)[1:, 0]
+        if others := tuple(name for name in task.metrics if not _is_area(name)):
+            resampled[:, ~is_area] = summed_scores(blocks, replace(task, metrics=others), draws, [])[1:, 0]
         return resampled
 
-    def _thresholds_to_tally(self, found: Measurement, n_rows: int, draws: Draws) -> list[np.ndarray] | None:
-        """Ascending, for each ranked class; or None if the rows are to be sorted, which is exact but slower."""
-        n_scores = n_rows * len(found.curves)
-        room = MAX_SUMS // (8 * len(found.curves) * draws.n_replicates)
-        if n_scores <= _ALWAYS_SORTED or room < _MIN_THRESHOLDS:
+    def _bin_thresholds(self, measurement: Measurement, n_rows: int, draws: Draws) -> list[np.ndarray] | None:
+        """Return ascending thresholds for each ranked class, or None to sort the rows, which is exact but slower."""
+        n_curves = len(measurement.curves)
+        n_scores = n_rows * n_curves
+        max_thresholds = MAX_SUMS // (8 * n_curves * draws.n_replicates)
+        if n_scores <= engine.tuning.max_always_sorted_scores or max_thresholds < _MIN_THRESHOLDS:
             return None
-        sweeps = [sweep.thinned(room) for sweep in found.curves.values()]
-        areas = threshold_curves.Areas(*np.stack([sweep.areas() for sweep in sweeps], axis=-1))
-        area_scores = [score for score in found.scores if metric_named(score.metric).summary == "score_counts"]
+        curves = [curve.thinned(max_thresholds) for curve in measurement.curves.values()]
+        areas = threshold_curves.Areas(*np.stack([curve.areas() for curve in curves], axis=-1))
+        area_scores = [score for score in measurement.scores if _is_area(score.metric)]
         task = replace(self.task, metrics=tuple(dict.fromkeys(score.metric for score in area_scores)))
         exact = np.array([score.value for score in area_scores])
         errors = np.abs(task.values({"score_counts": areas}) - exact)
         is_close = (errors <= _AREA_TOLERANCE * np.minimum(exact, 1 - exact)).all()
-        return [sweep.thresholds[:0:-1] for sweep in sweeps] if is_close or n_scores > _MAX_SORTED else None
+        return [curve.thresholds[:0:-1] for curve in curves] if is_close or n_scores > _MAX_SORTED_SCORES else None
+
+
+def _is_area(metric: str) -> bool:
+    return metric_named(metric).summary == "score_counts"
 
 
 def _probability_sums(
-    counts: threshold_curves.ScoreCounts, place: threshold_curves.Place, positive: int
+    counts: threshold_curves.ScoreCounts, context: threshold_curves.RangeContext, positive: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sums behind the calibration curve, and those behind the scores by threshold."""
     counts = counts._replace(scores=np.clip(counts.scores, 0, 1))  # saturated probabilities are ranked beyond these
-    by_threshold = threshold_curves.threshold_cells(counts, place, threshold_curves.THRESHOLDS, positive)
-    return threshold_curves.calibration_sums(counts, place, _CALIBRATION_BINS), by_threshold
+    by_threshold = threshold_curves.threshold_cells(counts, context, threshold_curves.THRESHOLDS, positive)
+    return threshold_curves.calibration_sums(counts, context, _CALIBRATION_BINS), by_threshold
 
 
-def assess_units(found: UnitScores, resampling: Resampling, fold: int = 0) -> Assessment:
-    """Each score is a ratio of sums over units, so a resample of the units gives it too."""
-    if not (n_units := len(found.table)):
+def assess_units(unit_scores: UnitScores, resampling: Resampling, fold: int = 0) -> Assessment:
+    """Score a ranker, a recommender or a clustering, whose scores are ratios of sums over queries, users or rows."""
+    if not (n_units := len(unit_scores.table)):
         raise DmlxError("There is nothing to score: no rows.")
-    names = list(dict.fromkeys(n for m in found.metrics for n in (m.numerator, m.denominator) if n is not None))
-    blocks = found.table.blocks(names).map(_tally_units)
+    names = list(
+        dict.fromkeys(
+            name
+            for metric in unit_scores.metrics
+            for name in (metric.numerator, metric.denominator)
+            if name is not None
+        )
+    )
+    blocks = unit_scores.table.blocks(names).map(_unit_summands)
     (sums,) = engine.compute_one(resampled_sums(blocks, resampling.draws(n_units, fold)))
     totals = dict(zip(names, sums[:, 0, 0].T, strict=True))
-    values = np.column_stack([_unit_values(metric, totals) for metric in found.metrics])
+    values = np.column_stack([_unit_values(metric, totals) for metric in unit_scores.metrics])
     scores = [
-        MetricValue(metric.name, None, value) for metric, value in zip(found.metrics, values[0].tolist(), strict=True)
+        MetricValue(metric.name, None, value)
+        for metric, value in zip(unit_scores.metrics, values[0].tolist(), strict=True)
     ]
     # A mean over units that is exactly 0 or 1 in every resample is taken for a proportion, unless it is an error.
-    is_share = [m.denominator is not None and m.greater_is_better for m in found.metrics]
+    is_share = [metric.denominator is not None and metric.greater_is_better for metric in unit_scores.metrics]
     trials = np.where(is_share & (np.abs(values - values[0]) < 1e-12).all(axis=0), n_units, np.nan)
-    return Assessment(scores, [metric.greater_is_better for metric in found.metrics], values[1:], trials, found.counts)
+    return Assessment(
+        scores, [metric.greater_is_better for metric in unit_scores.metrics], values[1:], trials, unit_scores.counts
+    )
 
 
-def _tally_units(block: Block) -> SummandBlock:
+def _unit_summands(block: Block) -> SummandBlock:
     units = np.arange(block.start, block.start + block.rows.num_rows)
     return SummandBlock(units, [Summands([column.to_numpy() for column in block.rows.columns])])
 
 
 def _unit_values(metric: UnitMetric, totals: dict[str, np.ndarray]) -> np.ndarray:
-    below = 1.0 if metric.denominator is None else totals[metric.denominator]
-    values = totals[metric.numerator] / np.where(below != 0, below, np.nan)
+    denominator = 1.0 if metric.denominator is None else totals[metric.denominator]
+    values = totals[metric.numerator] / np.where(denominator != 0, denominator, np.nan)
     return np.sqrt(values) if metric.root else values
 
 

@@ -12,7 +12,7 @@ from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.evaluation.bootstrap.intervals import Interval, across_periods, percentile, wilson_if_extreme
 from dmlx.evaluation.results import Result, percent
-from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_own_groups
+from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_evaluation_parameters, with_own_groups
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import is_metric, metric_named
 from dmlx.metrics.functions import confusion_frame
@@ -24,6 +24,7 @@ from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing, Matrix
 _MAX_CURVES = 10
 
 
+@with_evaluation_parameters
 def evaluate(
     model: Any,
     X: Any,
@@ -37,13 +38,46 @@ def evaluate(
     confidence_level: float = 0.95,
     random_state: int | None = 0,
 ) -> "Scores":
-    """Score a fitted model on `X`. Each score's interval comes from resampling the rows, or else whole `groups`."""
+    """Score a fitted model, with a bootstrap interval for each score.
+
+    The intervals come from resampling the rows of `X`, or else whole `groups`. They do not cover refitting.
+
+    Parameters
+    ----------
+    $model
+    $X
+    $y
+    $scoring
+    $sample_weight
+    $groups
+    $pos_label
+    $n_resamples
+    $confidence_level
+    $random_state
+
+    Returns
+    -------
+    Scores
+        Has `summary`, `estimates` and `plot`, and for a classifier `confusion_matrix`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> model = dmlx.LinearRegression().fit(X[:15], y[:15])
+    >>> dmlx.evaluate(model, X[15:], y[15:], scoring="mae").summary.round(2)
+            score  low  high
+    metric
+    mae       0.0  0.0   0.0
+    """
     resampling = Resampling(n_resamples, confidence_level, random_state)
     return evaluate_inputs(model, Inputs.to_score(X, y, sample_weight, groups), scoring, pos_label, resampling)
 
 
 def evaluate_inputs(model: Any, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling) -> "Scores":
-    check_is_fitted(model := as_estimator(model))
+    """Do the work of `evaluate`."""
+    model = as_estimator(model)
+    check_is_fitted(model)
     with engine.span("evaluate"):
         scorer = Scorer.after_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model)
         return Scores(scorer, [scorer.assess(model, with_own_groups(model, inputs))], 1, inputs.weight is not None)
@@ -51,7 +85,25 @@ def evaluate_inputs(model: Any, inputs: Inputs, scoring: Scoring, pos_label: Any
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Scores(Result):
-    """The mean of `assessments`: one, or one for each fold of each repeat."""
+    """The result of `evaluate`: scores with intervals, on one table or averaged over folds.
+
+    Attributes
+    ----------
+    summary : DataFrame
+        A row for each score, with its interval from `low` to `high`.
+    estimates : Series
+        The scores alone.
+    scores, distribution : DataFrame
+        The scores in each fold, and in each resample.
+    counts : dict
+        What the model counted while it was scored, such as unknown users.
+    confusion_matrix : DataFrame
+        For a classifier: the rows of each actual and predicted class.
+    calibration, by_threshold : Calibration, DataFrame
+        For probabilities of two classes: the calibration curve of `shown_class`, and its scores by threshold.
+    assessments : list of Assessment
+        The raw results, one for each fold of each of `n_repeats` repeats.
+    """
 
     scorer: Scorer
     assessments: list[Assessment]
@@ -72,10 +124,10 @@ class Scores(Result):
 
     @property
     def names(self) -> list[str]:
-        """A metric that is given for each class appears as ``f1[label]``."""
+        """The name of each score. A metric that is given for each class appears as ``f1[label]``."""
         scores = self.assessments[0].scores
         times = Counter(score.metric for score in scores)
-        return [f"{s.metric}[{s.label}]" if times[s.metric] > 1 else s.metric for s in scores]
+        return [f"{score.metric}[{score.label}]" if times[score.metric] > 1 else score.metric for score in scores]
 
     def scores_of_metric(self, name: str) -> list[str]:
         """Return the `names` that come from the same metric as `name`: one, or one for each class."""
@@ -84,6 +136,7 @@ class Scores(Result):
 
     @property
     def greater_is_better(self) -> pd.Series:
+        """Whether a higher value is better, for each score."""
         return pd.Series(self.assessments[0].greater_is_better, self.names)
 
     @property
@@ -94,6 +147,7 @@ class Scores(Result):
 
     @property
     def estimates(self) -> pd.Series:
+        """Each score's mean over the folds."""
         return self.scores.mean(skipna=False)
 
     @property
@@ -104,9 +158,10 @@ class Scores(Result):
             return pd.DataFrame(resampled.mean(axis=0), columns=self.names)
         # Repeats score the same rows again, so they add no evidence: each resample varies as one repeat does.
         repeats = np.split(resampled - self.scores.to_numpy()[:, None], self.n_repeats)
-        turns = np.arange(resampled.shape[1])
+        resamples = np.arange(resampled.shape[1])
         return (
-            pd.DataFrame(np.mean(repeats, axis=1)[turns % self.n_repeats, turns], columns=self.names) + self.estimates
+            pd.DataFrame(np.mean(repeats, axis=1)[resamples % self.n_repeats, resamples], columns=self.names)
+            + self.estimates
         )
 
     @property
@@ -124,7 +179,9 @@ class Scores(Result):
         if (undefined := (~np.isfinite(distribution)).sum()).any():
             summary["undefined"] = undefined
         if self.scorer.task.classes is not None:
-            summary.insert(0, "class", pd.Series([s.label for s in self.assessments[0].scores], summary.index, object))
+            summary.insert(
+                0, "class", pd.Series([score.label for score in self.assessments[0].scores], summary.index, object)
+            )
         return summary
 
     def _intervals(self, distribution: pd.DataFrame) -> list[Interval]:
@@ -133,22 +190,22 @@ class Scores(Result):
         by_fold = self.scores.to_numpy()
         resampled = distribution.to_numpy()
         intervals = []
-        for at, estimate in enumerate(self.estimates):
-            interval = wilson_if_extreme(percentile(resampled[:, at], level), estimate, trials[at], level)
+        for position, estimate in enumerate(self.estimates):
+            interval = wilson_if_extreme(percentile(resampled[:, position], level), estimate, trials[position], level)
             if self.is_in_time:
-                widened = across_periods(interval, by_fold[:, at], level)
-                interval = Interval(*np.clip(widened, *self._bounds(at, interval)).tolist())
+                widened = across_periods(interval, by_fold[:, position], level)
+                interval = Interval(*np.clip(widened, *self._bounds(position, interval)).tolist())
             intervals.append(interval)
         return intervals
 
-    def _bounds(self, at: int, within: Interval) -> tuple[float, float]:
-        """Return the lowest and the highest value that the score at position `at` can take."""
+    def _bounds(self, position: int, within: Interval) -> tuple[float, float]:
+        """Return the lowest and the highest value that the score at `position` can take."""
         first = self.assessments[0]
-        name = first.scores[at].metric
+        name = first.scores[position].metric
         if is_metric(name):
             return metric_named(name).bounds
         # The others are sums over queries, users or rows: losses, or shares of which only a silhouette can be negative.
-        is_share = first.greater_is_better[at] and within.high <= 1
+        is_share = first.greater_is_better[position] and within.high <= 1
         return -1.0 if name == "silhouette" else min(0.0, within.low), 1.0 if is_share else np.inf
 
     def paired_interval(self, by_fold: pd.Series, resampled: pd.Series) -> Interval:
@@ -185,18 +242,20 @@ class Scores(Result):
         """The folds' matrices added up, with actual classes as rows."""
         if (classes := self.scorer.task.classes) is None:
             raise AttributeError("Only classifiers have a confusion matrix.")
-        total = np.sum([found.confusion for found in self._measurements if found.confusion is not None], axis=0)
+        total = np.sum(
+            [measurement.confusion for measurement in self._measurements if measurement.confusion is not None], axis=0
+        )
         return confusion_frame(total, classes.to_pylist(), self.is_weighted)
 
     @property
     def calibration(self) -> threshold_curves.Calibration:
         """The share of positives and the mean probability, in each tenth of [0, 1] that has rows."""
-        return threshold_curves.calibration(self._view(0))
+        return threshold_curves.calibration(self._extra_sums(0))
 
     @property
     def by_threshold(self) -> pd.DataFrame:
         """The scores that other thresholds on the probability would give. The columns' name says of which class."""
-        frame = threshold_curves.threshold_frame(self._view(1), threshold_curves.THRESHOLDS)
+        frame = threshold_curves.threshold_frame(self._extra_sums(1), threshold_curves.THRESHOLDS)
         return frame.rename_axis(columns=f"class {self.shown_class}")
 
     @property
@@ -205,15 +264,17 @@ class Scores(Result):
         task = self.scorer.task
         return task.classes[task.shape.shown].as_py() if task.classes is not None and task.shape.size == 2 else None
 
-    def _view(self, part: int) -> np.ndarray:
-        if self.scorer.task.view is None:
+    def _extra_sums(self, part: int) -> np.ndarray:
+        if self.scorer.task.extra_sums is None:
             raise AttributeError("This needs a classifier that gives probabilities for two classes.")
-        return np.sum([found.view[part] for found in self._measurements], axis=0)
+        return np.sum([measurement.extra_sums[part] for measurement in self._measurements], axis=0)
 
     def report_items(self) -> list[ChartSpec]:
         of_folds = ", all folds" if len(self.assessments) > 1 else ""
         if self.scorer.task.classes is None:
-            charts = residual_charts([found.residuals for found in self._measurements if found.residuals], of_folds)
+            charts = residual_charts(
+                [measurement.residuals for measurement in self._measurements if measurement.residuals], of_folds
+            )
             return [*charts, *([Facts(f"Counted while scoring{of_folds}", self.counts)] if self.counts else [])]
         matrix = self.confusion_matrix
         names = list(map(str, matrix.index))
@@ -221,7 +282,7 @@ class Scores(Result):
             Matrix(f"Confusion matrix{of_folds}", "actual", "predicted", names, matrix.to_numpy()),
             *self._curves(),
         ]
-        if self.scorer.task.view is None:
+        if self.scorer.task.extra_sums is None:
             return [*shown]
         label = self.shown_class
         shares, means = self.calibration
@@ -232,14 +293,14 @@ class Scores(Result):
         ]
 
     def _curves(self) -> list[Any]:
-        """Curves are never pooled, since the folds' models score on different scales."""
+        """Return the ROC and precision-recall charts. Folds are not pooled, as their models' scales differ."""
         first = self._measurements[0].curves
         n_folds = len(self.assessments)
         if len(first) == 1:
             (label,) = first
             folds = enumerate(self._measurements[:_MAX_CURVES], 1)
             about = f" of class {label}"
-            sweeps = {f"fold {n}" * (n_folds > 1): m.curves[label] for n, m in folds}
+            sweeps = {f"fold {fold}" * (n_folds > 1): measurement.curves[label] for fold, measurement in folds}
         else:
             sweeps = {str(label): sweep for label, sweep in list(first.items())[:_MAX_CURVES]}
             about = f"s{' in fold 1' * (n_folds > 1)}, each class against the rest"

@@ -1,4 +1,4 @@
-"""Choosing parameters by cross-validation. Candidates and folds run side by side, as `trials` describes.
+"""Choosing parameters by cross-validation. Candidates and folds run concurrently, as `trials` describes.
 
 The best of many noisy scores is too good on average, so `best_score_` is optimistic. For a fair figure, pass the search
 itself to `cross_validate`: each outer fold then runs a search of its own.
@@ -20,6 +20,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs
+from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.evaluation import candidates
@@ -48,12 +49,46 @@ _RULES = {
 }
 
 
+# The descriptions that both searches share.
+_with_parameters = fill_docstring(
+    search_options="""
+        scoring : str or list of str, optional
+            The metrics. The first ranks the candidates, unless `refit` names another. By default it is the one that the
+            model's `score` gives, or the pinball loss for quantile models. Losses are minimised.
+        cv : int, splitter or list of (train, test), default 5
+            The folds, as in `cross_validate`.
+        refit : bool or str, default True
+            Whether to fit the best candidate on all the rows. A metric's name also says to rank by that metric.
+        pos_label : label, optional
+            The positive class, by default true or 1.
+        n_resamples : int, default 200
+            The number of bootstrap resamples behind each candidate's interval. 0 gives no intervals.
+        """,
+    search_attributes="""
+        cv_results_ : dict
+            Each candidate's parameters, scores, intervals, rank and error, under scikit-learn's keys.
+        summary : DataFrame
+            The candidates, best first.
+        metric_ : str
+            The metric that ranked them.
+        best_index_ : int
+            The best candidate's position in `cv_results_`.
+        best_params_ : dict
+            Its parameters.
+        best_score_ : float
+            Its mean score over the folds. This is optimistic, since it was chosen for being the best.
+        best_estimator_ : estimator
+            That candidate, fitted on all the rows. It exists only with `refit`.
+        """,
+)
+
+
 def _offers(method: str) -> Any:
     return available_if(lambda search: hasattr(search.delegate(), method))
 
 
 class _Search(Estimator):
-    """A fitted search stands for its best model: what it lacks itself, it takes from `best_estimator_`."""
+    """The base of the searches. A fitted one takes any attribute that it lacks from `best_estimator_`."""
 
     estimator: Any
     scoring: Any
@@ -78,6 +113,7 @@ class _Search(Estimator):
         return Work(one_fit.n_kept, trials.n_fitted + one_fit.n_fitted, trials.n_fold_fits + one_fit.n_fold_fits)
 
     def check_params(self) -> None:
+        """Raise if a parameter is invalid, if every candidate is, or if the search would be too large."""
         super().check_params()
         as_estimator(self.estimator)
         self._check_nested_searches()
@@ -102,7 +138,7 @@ class _Search(Estimator):
         return self._metrics_of(self.scoring)
 
     def _metrics_of(self, scoring: Any) -> tuple[str, ...]:
-        """The candidates decide, since their parameters can make them predict a quantile."""
+        """Return the metrics. They depend on the candidates, whose parameters can make them predict a quantile."""
         model = as_estimator(self.estimator)
         models = self._models_by_loss()
         if scoring is None and any(predicted_quantile(candidate) is not None for candidate in models.values()):
@@ -115,23 +151,40 @@ class _Search(Estimator):
         return (candidates.by_loss(self.estimator, self._candidates()) if is_regressor else {}) or {"estimator": model}
 
     def _models_or_errors(self, settings: list[dict[str, Any]]) -> list[Estimator | str]:
-        """Each candidate's model, or why its parameters are refused."""
+        """Return each candidate's model, or the reason why its parameters are refused."""
         metrics = self._metrics
-        found: list[Estimator | str] = []
+        models: list[Estimator | str] = []
         work = Work(0, 0, 0)
         for params in settings:
-            found.append(model := candidates.configured(self.estimator, params, metrics))
+            model = candidates.configured(self.estimator, params, metrics)
+            models.append(model)
             if not isinstance(model, str):  # its own parameters may make it larger than `estimator`
                 work = engine.add(work, work_of(model).over_folds(count_folds(self.cv)))
-                work.check(f"The first {len(found):,} of the {len(settings):,} candidates")
-        if all(isinstance(entry, str) for entry in found):
-            raise ParameterError(f"Every candidate is refused. The first, {settings[0]}: {found[0]}")
-        return found
+                work.check(f"The first {len(models):,} of the {len(settings):,} candidates")
+        if all(isinstance(entry, str) for entry in models):
+            raise ParameterError(f"Every candidate is refused. The first, {settings[0]}: {models[0]}")
+        return models
 
+    @_with_parameters
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Cross-validate every candidate and, with `refit`, fit the best one on all the rows.
+
+        Parameters
+        ----------
+        $X
+        $y
+        $sample_weight
+        $groups
+
+        Returns
+        -------
+        self
+            The fitted search.
+        """
         return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
 
     def fit_inputs(self, inputs: Inputs) -> Self:
+        """Do the work of `fit`, on inputs that are parsed already."""
         self.check_params()
         settings = self._candidates()
         models = self._models_or_errors(settings)
@@ -159,7 +212,9 @@ class _Search(Estimator):
             )
         validation = Validation.of(valid[0], inputs, self.cv, self.random_state)
         if self.refit:
-            refits = (partial(clone(m).fit_inputs, inputs_for_fit(inputs, validation.splitter, m)) for m in valid)
+            refits = (
+                partial(clone(model).fit_inputs, inputs_for_fit(inputs, validation.splitter, model)) for model in valid
+            )
             dry_run.require_any(refits)
         outcomes = iter(validation.run([ModelTrial(model, scorer) for model in valid], Options(survives_failure=True)))
         in_order = [TrialResult(error=model) if isinstance(model, str) else next(outcomes) for model in models]
@@ -188,8 +243,11 @@ class _Search(Estimator):
         return predicted_quantile(self.delegate())
 
     def _rank(self, settings: list[dict[str, Any]], outcomes: list[TrialResult]) -> dict[str, Any]:
-        failures = [f"{params}: {found.error}" for params, found in zip(settings, outcomes, strict=True) if found.error]
-        if not (scored := [found.test for found in outcomes if found.test]):
+        """Return the fitted attributes, and warn of the candidates that failed."""
+        failures = [
+            f"{params}: {outcome.error}" for params, outcome in zip(settings, outcomes, strict=True) if outcome.error
+        ]
+        if not (scored := [outcome.test for outcome in outcomes if outcome.test]):
             raise DmlxError(f"Every candidate failed. The first, {failures[0]}")
         if failures:
             message = f"{len(failures)} of {len(settings)} candidates failed, and are ranked last.\n"
@@ -213,29 +271,33 @@ class _Search(Estimator):
     def summary(self) -> pd.DataFrame:
         """The candidates, best first. The first one's score is optimistic, since it was chosen for being the best."""
         check_is_fitted(self)
-        found = self.cv_results_
-        params = {name.removeprefix("param_"): values for name, values in found.items() if name.startswith("param_")}
-        figures = {self.metric_: found["mean_test_score"]}
-        figures |= {name: found[key] for name in ("low", "high", "std") if (key := f"{name}_test_score") in found}
-        notes = ["" if error is None else f"failed: {error}" for error in found["error"]]
-        for candidate in np.flatnonzero(~np.isfinite(found["mean_test_score"])):
+        results = self.cv_results_
+        params = {name.removeprefix("param_"): values for name, values in results.items() if name.startswith("param_")}
+        statistics = {self.metric_: results["mean_test_score"]}
+        statistics |= {
+            name: results[key] for name in ("low", "high", "std") if (key := f"{name}_test_score") in results
+        }
+        notes = ["" if error is None else f"failed: {error}" for error in results["error"]]
+        for candidate in np.flatnonzero(~np.isfinite(results["mean_test_score"])):
             notes[candidate] = notes[candidate] or "its score is undefined in some fold"
         notes[self.best_index_] = "chosen; its score is optimistic"
-        frame = pd.DataFrame({"rank": found["rank_test_score"], **params, **figures, "note": notes})
+        frame = pd.DataFrame({"rank": results["rank_test_score"], **params, **statistics, "note": notes})
         return frame.sort_values("rank", kind="stable").rename_axis("candidate")
 
     def report_items(self) -> list[ChartSpec]:
+        """Return the chosen parameters, the best candidates, and the best model's charts and tables."""
         chosen = {name: "None" if value is None else value for name, value in self.best_params_.items()}
         chosen |= {f"{self.metric_} in the search (optimistic)": self.best_score_}
         title = f"Candidates ({min(len(self.summary), _MAX_LISTED)} best of {len(self.summary):,})"
-        own = self._best().report_items() if self.refit else []
+        model_items = self._best().report_items() if self.refit else []
         return [
             Facts("Chosen by the search", chosen),
             Listing(title, self.summary.head(_MAX_LISTED).replace({None: "None"})),
-            *own,
+            *model_items,
         ]
 
     def delegate(self) -> Estimator:
+        """Return the model that the search stands for: the best one or, before a fit, a copy of `estimator`."""
         return as_estimator(
             self.best_estimator_ if "best_estimator_" in vars(self) else clone(self.estimator)
         ).delegate()
@@ -251,18 +313,21 @@ class _Search(Estimator):
 
     @_offers("predict")
     def predict(self, X: Any) -> Any:
+        """Return the best model's predictions for `X`."""
         return self._best().predict(X)
 
     @_offers("predict_proba")
     def predict_proba(self, X: Any) -> Any:
+        """Return the best model's class probabilities for `X`."""
         return self._best().predict_proba(X)
 
     @_offers("decision_function")
     def decision_function(self, X: Any) -> Any:
+        """Return the best model's decision values for `X`."""
         return self._best().decision_function(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> float:
-        """The best model's score by the metric that chose it."""
+        """Return the best model's score by the metric that chose it. The arguments are as in `fit`."""
         model = self._best()
         inputs = Inputs.to_score(X, y, sample_weight, groups)
         scorer = Scorer.after_fitting(model, inputs, self._ranked_by, self.pos_label, Resampling(0))
@@ -280,13 +345,13 @@ class _Search(Estimator):
 def _results(
     settings: list[dict[str, Any]], outcomes: list[TrialResult], like: Scores, ranked_by: str
 ) -> dict[str, Any]:
-    """scikit-learn's `cv_results_`. The metric that ranks goes by the name "score" as well as by its own."""
-    results: dict[str, Any] = {"params": settings, "error": [found.error for found in outcomes]}
+    """Return scikit-learn's `cv_results_`. The metric that ranks appears as "score" and under its own name."""
+    results: dict[str, Any] = {"params": settings, "error": [outcome.error for outcome in outcomes]}
     for name in dict.fromkeys(name for params in settings for name in params):
         results[f"param_{name}"] = np.fromiter((params.get(name) for params in settings), object)
-    figures = [_figures(found.test) if found.test else _figures(like) * np.nan for found in outcomes]
+    statistics = [_statistics(outcome.test) if outcome.test else _statistics(like) * np.nan for outcome in outcomes]
     for suffix, metric in [("score", ranked_by), *zip(like.names, like.names, strict=True)]:
-        columns = pd.DataFrame([frame.loc[metric] for frame in figures])
+        columns = pd.DataFrame([frame.loc[metric] for frame in statistics])
         defined = columns["mean"].where(np.isfinite(columns["mean"]))
         ranks = defined.rank(method="min", ascending=not like.greater_is_better[metric], na_option="bottom")
         results |= {f"{name}_test_{suffix}": values.to_numpy() for name, values in columns.items()}
@@ -294,13 +359,39 @@ def _results(
     return results
 
 
-def _figures(scores: Scores) -> pd.DataFrame:
+def _statistics(scores: Scores) -> pd.DataFrame:
     summary = scores.summary.rename(columns={"score": "mean"}).filter(["mean", "low", "high", "std"])
     return summary.join(scores.scores.T.rename(columns=lambda fold: f"split{fold - 1}"))
 
 
+@_with_parameters
 class GridSearchCV(_Search):
-    """Tries every combination in `param_grid`: a mapping from parameter to a list of values, or a list of those."""
+    """Choose parameters by cross-validating every combination of the given values.
+
+    A fitted search predicts as its best model does. A candidate that fails is ranked last, with a warning.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A dmlx model, or a scikit-learn Pipeline of dmlx steps, whose parameters are searched.
+    param_grid : dict or list of dict
+        A list of values for each parameter. There may be at most 10,000 combinations.
+    $search_options
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $search_attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> search = dmlx.GridSearchCV(dmlx.DecisionTreeRegressor(), {"max_depth": [1, 3]}, cv=2)
+    >>> search.fit(X, y).best_params_
+    {'max_depth': 3}
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {"param_grid": candidates.GRID}
     param_grid: Any
@@ -327,8 +418,38 @@ class GridSearchCV(_Search):
         return candidates.count_grid(self.param_grid)
 
 
+@_with_parameters
 class RandomizedSearchCV(_Search):
-    """Tries `n_iter` draws from `param_distributions`: lists, SciPy distributions, or ``{"loguniform": [a, b]}``."""
+    """Choose parameters by cross-validating random draws of them.
+
+    A fitted search predicts as its best model does. A candidate that fails is ranked last, with a warning.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A dmlx model, or a scikit-learn Pipeline of dmlx steps, whose parameters are searched.
+    param_distributions : dict or list of dict
+        For each parameter a list of values, a SciPy distribution, or ``{"uniform": [low, high]}``, and likewise
+        "loguniform" and "randint". Both ends are included.
+    n_iter : int, default 10
+        The number of candidates. If every parameter has a list, none is drawn twice, so there may be fewer.
+    $search_options
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $search_attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(20)], [2.0 * row + 1 for row in range(20)]
+    >>> depths = {"max_depth": {"randint": [1, 5]}}
+    >>> search = dmlx.RandomizedSearchCV(dmlx.DecisionTreeRegressor(), depths, n_iter=3, cv=2)
+    >>> len(search.fit(X, y).summary)
+    3
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {
         "param_distributions": candidates.DISTRIBUTIONS,

@@ -1,6 +1,6 @@
 """Fitting and scoring many models on the same folds: what cross-validation, searches and curves all do.
 
-A job is one fold and a batch of models. Its models run side by side on one training table, so they share its rows, its
+A job is one fold and a batch of models. Its models run concurrently on one training table, so they share its rows, its
 profile and its bins. Only a few jobs run at a time, and a model is dropped once it is scored unless it is asked for.
 """
 
@@ -37,24 +37,28 @@ DMLX_CV = whole(2, MAX_FOLDS) | Rule("one of dmlx's splitters", lambda value: is
 CV = DMLX_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
 
 _MODELS_PER_JOB = 16
-_MODELS_AT_ONCE = 3
-_ANALYSES = ("oob_score", "oob_importance")  # they change no prediction, so a model that is dropped skips them
+_CONCURRENT_MODELS = 3
+_OUT_OF_BAG_OPTIONS = ("oob_score", "oob_importance")  # they change no prediction, so a dropped model skips them
 
 
 class ModelTrial(NamedTuple):
+    """A model to fit and score on every fold."""
+
     model: Estimator
     scorer: Scorer
     share: float = 1.0  # of each fold's training rows
 
 
 class Options(NamedTuple):
+    """What to keep of each trial, and whether its failure is recorded instead of raised."""
+
     keeps_models: bool = False
     scores_training: bool = False
     survives_failure: bool = False
 
 
 class TrialResult(NamedTuple):
-    """One trial, over all folds. One that failed in any fold has only its `error`."""
+    """The result of one trial over all the folds. One that failed in any fold has only its `error`."""
 
     test: Scores | None = None
     training: Scores | None = None
@@ -73,6 +77,7 @@ class Validation(NamedTuple):
 
     @classmethod
     def of(cls, model: Estimator, inputs: Inputs, cv: Any, seed: int | None) -> "Validation":
+        """Cut `inputs` into the folds that `cv` means for this model."""
         CV.check("cv", cv)
         splitter = splitter_within(inputs, cv, seed, by_class=isinstance(model.delegate(), Classifier))
         is_pooled = isinstance(splitter, LeaveOneOut)
@@ -86,6 +91,7 @@ class Validation(NamedTuple):
         return self.splitter.describe(self.inputs.groups)
 
     def run(self, trials: Sequence[ModelTrial], options: Options) -> list[TrialResult]:
+        """Fit and score every trial on every fold, and return a result for each trial."""
         inputs = self.inputs
         splits = self.folds.splits
         work = Work(*map(sum, zip(*(work_of(trial.model) for trial in trials), strict=True)))
@@ -98,10 +104,14 @@ class Validation(NamedTuple):
         time = _time_of(self.splitter)
         batches = [tuple(trials[start : start + _MODELS_PER_JOB]) for start in range(0, len(trials), _MODELS_PER_JOB)]
         jobs = [
-            _Job(batch, n, s, roles, time, options, self.is_pooled) for batch in batches for n, s in enumerate(splits)
+            _Job(batch, number, split, roles, time, options, self.is_pooled)
+            for batch in batches
+            for number, split in enumerate(splits)
         ]
-        done = run_jobs("fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models)
-        by_batch = (zip(*done[start : start + len(splits)], strict=True) for start in range(0, len(done), len(splits)))
+        results = run_jobs("fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models)
+        by_batch = (
+            zip(*results[start : start + len(splits)], strict=True) for start in range(0, len(results), len(splits))
+        )
         by_trial = (fits for batch in by_batch for fits in batch)
         return [self._outcome(trial.scorer, fits) for trial, fits in zip(trials, by_trial, strict=True)]
 
@@ -126,7 +136,7 @@ class Validation(NamedTuple):
 
 
 def splitter_for(model: Estimator, cv: int | Splitter, has_groups: bool, seed: int | None) -> Splitter:
-    """A number gives shuffled folds: of groups if there are any, else stratified for a classifier."""
+    """Return the splitter that `cv` means. A number gives shuffled folds: by group if any, else by class."""
     DMLX_CV.check("cv", cv)
     if isinstance(cv, Splitter):
         return cv
@@ -167,6 +177,8 @@ def _with_time(inputs: Inputs, time: _Time | None, is_needed: bool) -> Inputs:
 
 
 class _Job(NamedTuple):
+    """One fold and a batch of trials."""
+
     trials: tuple[ModelTrial, ...]
     number: int
     split: Fold
@@ -177,6 +189,8 @@ class _Job(NamedTuple):
 
 
 class _Fit(NamedTuple):
+    """The result of one trial on one fold."""
+
     test: Any = None  # an `Assessment` or, if folds are pooled, `Scored`
     training: Assessment | None = None
     model: Estimator | None = None
@@ -185,18 +199,19 @@ class _Fit(NamedTuple):
 
 
 def _run_job(table: Table, job: _Job) -> list[_Fit]:
+    """Fit and score a job's trials. This runs on the driver or, for a small table, inside one task."""
     with engine.span(f"fold {job.number + 1}"):
         train, test = _sides_of(table, job)
         if len(job.trials) > 1:
             train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
             train.table.memo = Memo(keeps_last_shared=True)
         return engine.run_concurrently(
-            [partial(_attempt, trial, train, test, job) for trial in job.trials], _MODELS_AT_ONCE
+            [partial(_attempt, trial, train, test, job) for trial in job.trials], _CONCURRENT_MODELS
         )
 
 
 def _sides_of(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
-    """The split leaves a hidden time column in place here, so that the training rows can keep it as their time."""
+    """Return the training and the test rows. A hidden time column stays, as the time of the training rows."""
     time_column = job.time.column if job.time else None
     split = job.split._replace(hidden=tuple(name for name in job.split.hidden if name != time_column))
     needs_time = any(holds_out_rows(trial.model) for trial in job.trials)
@@ -219,7 +234,7 @@ def _fit_and_score(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) ->
     scorer = trial.scorer
     model = clone(trial.model)
     if not job.options.keeps_models:
-        model.set_params(**{name: False for name in _ANALYSES if name in model.get_params(deep=False)})
+        model.set_params(**{name: False for name in _OUT_OF_BAG_OPTIONS if name in model.get_params(deep=False)})
     part = f"{trial.share * 100:.3g}% of " if trial.share < 1 else ""
     with _naming_rows(f"{part}the training rows of fold {job.number + 1}"):
         if trial.share < 1:
@@ -253,6 +268,7 @@ def _naming_rows(rows: str) -> Iterator[None]:
 
 
 def _pool(scorer: Scorer, rows: list[Scored]) -> Assessment:
+    """Score the predictions of all the single-row folds together."""
     rows = [row if row.scores is None else row._replace(unsaturated=row.ranking_scores) for row in rows]
     fields: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*rows, strict=True)]
     pooled = engine.broadcast("predictions", [Scored(*fields)._replace(units=np.arange(len(rows)))])

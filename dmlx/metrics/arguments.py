@@ -1,4 +1,8 @@
-"""A metric's arguments, arrays or column names, as blocks of predictions."""
+"""Reading a metric function's arguments, which are arrays or column names, as blocks of predictions.
+
+There is a class for each kind of prediction: numbers, labels, scores and probabilities. Columns of scores that are
+called ``proba_<label>``, as `dmlx.predict` writes them, are matched to their classes by name.
+"""
 
 import re
 from collections.abc import Sequence
@@ -30,14 +34,12 @@ from dmlx.metrics.measure import (
 
 
 class NumericArguments:
-    """A metric function's arguments as columns of one table."""
+    """A metric function's arguments as columns of one table. The predictions are numbers."""
 
     def __init__(self, truth: Any, outputs: Any, weight: Any, data: Any, labels: Any = None) -> None:
         given = _split_columns(outputs, data)
-        columns = {f"prediction{at or ''}": column for at, column in enumerate(given)}
-        if data is None and any(
-            isinstance(v, str) or (is_lazy(v) and not isinstance(v, list | tuple)) for v in (truth, outputs)
-        ):
+        columns = {f"prediction{position or ''}": column for position, column in enumerate(given)}
+        if data is None and (_needs_data(truth) or _needs_data(outputs)):
             raise DmlxError("Pass in-memory arrays, or column names together with data=.")
         base = pa.table({"none": pa.nulls(len(truth))}) if data is None else data
         self.table, names = with_roles(base, y_true=truth, sample_weight=weight, **columns)
@@ -60,6 +62,7 @@ class NumericArguments:
             return measured(self.blocks(task), task, len(self.table))
 
     def task(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> ScoringTask:
+        """Return the task for `metric`. For classes, this reads the labels."""
         with self._computing():
             if not len(self.table):
                 raise DmlxError("There is nothing to score: no rows.")
@@ -69,6 +72,7 @@ class NumericArguments:
         return ScoringTask((metric,), classes, self._positive(metric, classes, pos_label))
 
     def blocks(self, task: ScoringTask, units: str | None = None) -> engine.Blocks:
+        """Return blocks of `Scored`. `units` names a column of sampling units, for the bootstrap."""
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
         args = (self.truth, self._outputs_by_class(task), self.weight, task)
         return self.table.blocks(list(names), kept_bytes_per_row=task.bytes_per_row).map(
@@ -100,9 +104,13 @@ class NumericArguments:
 
 
 class LabelArguments(NumericArguments):
+    """The predictions are classes."""
+
     def _classes(self, table: Table) -> pa.Array:
         self._expect_columns(1)
-        return _with_both_of_two(merged_classes(classes_of(table, self.truth), classes_of(table, self.outputs[0])))
+        return _with_both_binary_classes(
+            merged_classes(classes_of(table, self.truth), classes_of(table, self.outputs[0]))
+        )
 
     @staticmethod
     def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
@@ -111,13 +119,13 @@ class LabelArguments(NumericArguments):
 
 
 class ScoreArguments(NumericArguments):
-    """A column of scores for each class or, of two classes, for one of them."""
+    """The predictions are a column of scores for each class or, with two classes, for one of them."""
 
     positions: list[int] | None = None  # the class of each column, if their names tell it
 
     def _classes(self, table: Table) -> pa.Array:
         classes = classes_of(table, self.truth)
-        classes = _with_both_of_two(
+        classes = _with_both_binary_classes(
             classes if self.labels is None else merged_classes(classes, array_of(list(self.labels)))
         )
         classes, self.positions = match_columns(self.given_names, classes)
@@ -143,11 +151,11 @@ class ScoreArguments(NumericArguments):
         )
 
     def _outputs_by_class(self, task: ScoringTask) -> Sequence[str | None]:
-        """Of two classes, one may have no column."""
+        """Return each class's column. One of two classes may have None."""
         unnamed = [task.shape.shown] if len(self.outputs) < task.shape.size else range(task.shape.size)
         positions = unnamed if self.positions is None else self.positions
         by_class = dict(zip(positions, self.outputs, strict=True))
-        return [by_class.get(at) for at in range(task.shape.size)]
+        return [by_class.get(position) for position in range(task.shape.size)]
 
     @classmethod
     def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
@@ -165,6 +173,8 @@ class ScoreArguments(NumericArguments):
 
 
 class ProbabilityArguments(ScoreArguments):
+    """The predictions are scores between 0 and 1."""
+
     @staticmethod
     def _column(block: Block, name: str) -> np.ndarray:
         values = finite_numbers(block, name, "probability")
@@ -173,7 +183,12 @@ class ProbabilityArguments(ScoreArguments):
         return values
 
 
-def _with_both_of_two(classes: pa.Array) -> pa.Array:
+def _needs_data(argument: Any) -> bool:
+    """Return whether `argument` is a column's name or is lazy. A list of strings holds labels here, not paths."""
+    return isinstance(argument, str) or (is_lazy(argument) and not isinstance(argument, list | tuple))
+
+
+def _with_both_binary_classes(classes: pa.Array) -> pa.Array:
     """Labels that are all false or all true, or all 0 or all 1, are still a two-class problem."""
     if classes.to_pylist() not in ([0], [1]):
         return classes
@@ -196,7 +211,7 @@ def _given_names(outputs: Any, columns: Sequence[Any]) -> list[Any]:
 
 
 def arguments_for(metric: str) -> type[NumericArguments]:
-    """How the predictions for `metric` are read."""
+    """Return the class that reads the predictions for `metric`."""
     kinds = {
         "errors": NumericArguments,
         "signed_errors": NumericArguments,
@@ -221,7 +236,7 @@ def match_columns(names: Sequence[Any], classes: pa.Array) -> tuple[pa.Array, li
 
     The classes gain those that have a column but no row. The positions are None if the `names` do not tell them.
     """
-    known = {text: at for at, text in enumerate(label_texts(classes))}
+    known = {text: position for position, text in enumerate(label_texts(classes))}
     labels = [_label_in(name, classes, known) for name in names]
     named = [label for label in labels if label is not None]
     if len(named) == len(names):
@@ -229,8 +244,8 @@ def match_columns(names: Sequence[Any], classes: pa.Array) -> tuple[pa.Array, li
         positions = [int(codes_in(label, extended)[0]) for label in named]
         if len(set(positions)) == len(names) and len(extended) == max(2, len(names)):
             return extended, positions
-    for at, (name, label) in enumerate(zip(names, labels, strict=True)):
-        if len(names) > 1 and label is not None and codes_in(label, classes)[0] not in (-1, at):
+    for position, (name, label) in enumerate(zip(names, labels, strict=True)):
+        if len(names) > 1 and label is not None and codes_in(label, classes)[0] not in (-1, position):
             raise DmlxError(
                 f"The column {name!r} names a class, but the columns of scores do not match the {len(classes):,} "
                 "classes one to one. Give one column for each class, all called proba_<class> or all in sorted order."

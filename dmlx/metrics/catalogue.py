@@ -21,7 +21,7 @@ class Scored(NamedTuple):
     predicted: np.ndarray  # the same
     scores: np.ndarray | None  # (rows, classes): probabilities, or anything that is higher for a likelier class
     weights: np.ndarray | None
-    units: np.ndarray | None = None  # what a resample draws each row with
+    units: np.ndarray | None = None  # the number of each row's sampling unit, which the bootstrap draws
     unsaturated: np.ndarray | None = None  # from `saturation.ranking_scores`
 
     @property
@@ -36,6 +36,8 @@ class Scored(NamedTuple):
 
 
 class Classes(NamedTuple):
+    """The number of classes, and the position of the positive one."""
+
     size: int
     positive: int | None
     ranks_both: bool = False  # whether each of two classes gets its own curves
@@ -52,12 +54,16 @@ class Classes(NamedTuple):
 
 
 class SummarySpec(NamedTuple):
+    """How to compute a summary of predictions, such as a confusion matrix, that several metrics can share."""
+
     of_block: Callable[[Scored, Classes], Any]
     merge: Callable[[Any, Any], Any]
     finish: Callable[[Any], Any]  # gives what `Metric.value` takes
 
 
 class Metric(NamedTuple):
+    """A metric. `summary` is a key of `SUMMARIES`, and `value` turns the finished summary into the score."""
+
     summary: str
     value: Callable[[Any], Any]  # one number or, if `by_class`, one for each class; leading axes are kept
     greater_is_better: bool = True
@@ -79,22 +85,23 @@ def _confusion(block: Scored, classes: Classes) -> confusion.Confusion:
 
 
 def _score_counts(block: Scored, classes: Classes) -> list[threshold_curves.ScoreCounts]:
-    return [counts_of_class(block, at) for at in classes.ranked]
+    return [counts_of_class(block, code) for code in classes.ranked]
 
 
-def counts_of_class(block: Scored, at: int) -> threshold_curves.ScoreCounts:
-    return threshold_curves.count_scores(block.ranking_scores[:, at], block.truth == at, block.weights)
+def counts_of_class(block: Scored, code: int) -> threshold_curves.ScoreCounts:
+    """Return the score counts of one class against the rest."""
+    return threshold_curves.count_scores(block.ranking_scores[:, code], block.truth == code, block.weights)
 
 
 def _log_losses(block: Scored) -> np.ndarray:
-    """Probabilities are clipped as in scikit-learn, so a sure mistake costs 36."""
+    """Return each row's loss. Probabilities are clipped as in scikit-learn, so a sure mistake costs 36."""
     assert block.scores is not None
     tiny = np.finfo(np.float64).eps
     return -np.log(np.clip(block.scores[np.arange(len(block.truth)), block.truth], tiny, 1 - tiny))
 
 
 def _brier_losses(block: Scored) -> np.ndarray:
-    """Summed over the classes, and halved if there are two, as in scikit-learn."""
+    """Return each row's squared errors, summed over the classes, and halved for two, as in scikit-learn."""
     assert block.scores is not None
     n_classes = block.scores.shape[1]
     misses = block.scores - (block.truth[:, None] == np.arange(n_classes))
@@ -105,7 +112,7 @@ ROW_LOSSES = {"log_loss": _log_losses, "brier": _brier_losses}
 
 
 def _loss_sums(block: Scored, classes: Classes, name: str) -> np.ndarray:
-    """(summed loss, summed weight)."""
+    """Return the weighted sum of the losses, and the sum of the weights."""
     return np.array([(block.row_weights * ROW_LOSSES[name](block)).sum(), block.row_weights.sum()])
 
 
@@ -134,9 +141,11 @@ def _merge_score_counts(
     return list(map(threshold_curves.merge_counts, first, second))
 
 
-def _areas(surveys: list[CurveSummary]) -> threshold_curves.Areas:
-    """Each class's merged counts have been surveyed by now."""
-    return threshold_curves.Areas(*threshold_curves.areas_of(np.stack([survey.sums for survey in surveys], axis=-1)))
+def _areas(summaries: list[CurveSummary]) -> threshold_curves.Areas:
+    """Return the areas, given a summary for each ranked class."""
+    return threshold_curves.Areas(
+        *threshold_curves.areas_of(np.stack([summary.sums for summary in summaries], axis=-1))
+    )
 
 
 SUMMARIES = {
@@ -150,7 +159,7 @@ SUMMARIES = {
 
 
 def _mean_area(areas: threshold_curves.Areas, field: str, weighted: bool) -> np.ndarray:
-    """One against the rest, over the classes that occur."""
+    """Return the mean area of each class against the rest, over the classes that occur."""
     values = getattr(areas, field)
     weights = ~np.isnan(values) * (areas.positives if weighted else 1.0)
     total = weights.sum(axis=-1)

@@ -47,7 +47,8 @@ class Confusion(NamedTuple):
     occurrences: np.ndarray  # int64 (classes,): as actual or as predicted, whatever the weight
 
     def outcomes(self) -> Outcomes:
-        misses = self.matrix - np.diag(hits := np.diag(self.matrix))
+        hits = np.diag(self.matrix)
+        misses = self.matrix - np.diag(hits)
         return Outcomes(hits, misses.sum(axis=0), misses.sum(axis=1), self.occurrences > 0)
 
 
@@ -69,17 +70,17 @@ AVERAGES = ("macro", "micro", "weighted")
 
 
 def rate(outcomes: Outcomes, name: str, average: str | None) -> np.ndarray:
-    """One value for each class against the rest, or their `average` over the classes that occur."""
-    above, below = RATES[name](*outcomes.cells)
+    """Return the rate of each class against the rest, or their `average` over the classes that occur."""
+    numerator, denominator = RATES[name](*outcomes.cells)
     if average is None:
-        return ratio(above, below)
+        return ratio(numerator, denominator)
     if average == "micro":
-        return ratio((above * outcomes.occurs).sum(axis=-1), (below * outcomes.occurs).sum(axis=-1))
-    return _average(ratio(above, below), outcomes.actual if average == "weighted" else outcomes.occurs)
+        return ratio((numerator * outcomes.occurs).sum(axis=-1), (denominator * outcomes.occurs).sum(axis=-1))
+    return _average(ratio(numerator, denominator), outcomes.actual if average == "weighted" else outcomes.occurs)
 
 
 def rate_trials(outcomes: Outcomes, name: str, average: str | None) -> np.ndarray:
-    """The weight of the rows that `rate` is a proportion of."""
+    """Return the weight of the rows that `rate` is a proportion of."""
     if average is not None:
         return outcomes.rarest if average == "macro" else outcomes.total
     return outcomes.actual + outcomes.false_positives if name == "f1" else RATES[name](*outcomes.cells)[1]
@@ -90,12 +91,12 @@ def accuracy(outcomes: Outcomes) -> np.ndarray:
 
 
 def balanced_accuracy(outcomes: Outcomes) -> np.ndarray:
-    """The mean recall of the classes that have weight."""
+    """Return the mean recall of the classes that have weight."""
     return _average(ratio(outcomes.hits, outcomes.actual), outcomes.actual > 0)
 
 
 def matthews(outcomes: Outcomes) -> np.ndarray:
-    """The correlation between the actual and the predicted class."""
+    """Return the correlation between the actual and the predicted class."""
     tp, fp, fn, tn = (ratio(cell, outcomes.total[..., None]) for cell in outcomes.cells)
     actual, predicted = ((side * _sum_of_others(side)).sum(axis=-1) for side in (tp + fn, tp + fp))
     return np.clip(ratio((tp * tn - fp * fn).sum(axis=-1), np.sqrt(actual * predicted)), -1, 1)
@@ -105,5 +106,6 @@ def _average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return ratio((values * weights).sum(axis=-1), weights.sum(axis=-1))
 
 
-def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return np.where(below > 0, above / np.where(below > 0, below, 1), 0.0)
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Return the quotient, or 0 where the denominator is 0."""
+    return np.where(denominator > 0, numerator / np.where(denominator > 0, denominator, 1), 0.0)

@@ -1,6 +1,8 @@
-"""Several metrics from one pass over blocks of predictions. Only scores and small exhibits reach the client.
+"""Several metrics from one pass over blocks of predictions.
 
-Scores too many for one task to rank take one more pass for each class: see `surveys`.
+Each block gives the summaries that the metrics need, such as a confusion matrix, and a reduction merges them. Only the
+scores and small charts reach the driver. If there are too many scores for one task to rank, areas and curves take a
+distributed sort for each class: see `threshold_curves`.
 """
 
 from collections.abc import Sequence
@@ -15,52 +17,61 @@ from dmlx.data import identity
 from dmlx.data.columns import holds
 from dmlx.data.profile import profile
 from dmlx.data.table import Table
+from dmlx.engine.sort import range_bounds, sample_positions
 from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored, counts_of_class, is_metric, metric_named
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.regression import Residuals
-from dmlx.sampling.ranges import range_starts, sampled_rows
 
 CURVE_POINTS = 400
-_MERGED_ROWS, _MERGED_SCORES = 2**20, 2**22  # up to these, one task ranks all the scores
+_MAX_LOCAL_SCORES = 2**22  # rows times classes that one task ranks
 
 
 class MetricValue(NamedTuple):
+    """One score."""
+
     metric: str
     label: Any  # the class that the score is about, if any
     value: float
 
 
 class Measurement(NamedTuple):
+    """The scores of some predictions, and what their charts need."""
+
     scores: list[MetricValue]
     confusion: np.ndarray | None
-    curves: dict[Any, threshold_curves.Sweep]  # by class
-    view: Any  # what the task's `view` gave
+    curves: dict[Any, threshold_curves.CurvePoints]  # by class
+    extra_sums: Any  # the result of `ScoringTask.extra_sums`
     trials: np.ndarray  # for each score that is a proportion, the effective number of rows behind it; else NaN
     residuals: Residuals | None = None
 
 
 @dataclass(frozen=True)
 class ScoringTask:
-    """What to measure. `classes` is None for numeric targets. `extras` are summaries that are wanted for exhibits."""
+    """What to measure.
+
+    `classes` is None for numeric targets, and `positive` is a position in it. `extras` names the summaries that only
+    charts need.
+    """
 
     metrics: tuple[str, ...]
     classes: pa.Array | None = None
     positive: int | None = None
     extras: tuple[str, ...] = ()
     curve_points: int | None = CURVE_POINTS
-    view: threshold_curves.View | None = None  # a few sums, from the counts of the class that `Classes.shown` names
+    extra_sums: threshold_curves.ExtraSums | None = None  # computed for the class that `Classes.shown` names
 
     @classmethod
     def of(cls, table: Table, target: str | None, metrics: Sequence[str], classes: pa.Array | None) -> "ScoringTask":
-        """For a model that knows `classes`, on a table that may hold more."""
+        """Return the task for a model that knows `classes`, on a table that may have more."""
         if target is None:
             raise DmlxError("Scoring requires y to be passed, but the target y is None.")
         return cls(tuple(metrics), None if classes is None else merged_classes(classes, classes_of(table, target)))
 
     @property
     def shape(self) -> Classes:
+        """The number of classes, and which of them get curves."""
         size = 0 if self.classes is None else len(self.classes)
         # Unlike the AUC, average precision differs between two classes, so without a positive one each gets its own.
         ranks_both = size == 2 and self.positive is None and any(map(is_average_precision, self.metrics))
@@ -68,25 +79,27 @@ class ScoringTask:
 
     @property
     def summaries(self) -> list[str]:
+        """The keys of `SUMMARIES` that the task needs."""
         return sorted({metric_named(metric).summary for metric in self.metrics} | set(self.extras))
 
     @property
     def bytes_per_row(self) -> int:
-        """Of `Scored`. A block with saturated probabilities holds its scores twice."""
+        """Roughly the size of a row of `Scored`. A block with saturated probabilities holds its scores twice."""
         return 32 + 8 * self.shape.size
 
-    def takes_passes(self, n_rows: int) -> bool:
-        """Whether `measured` reads the predictions more than once."""
-        is_large = n_rows > _MERGED_ROWS or n_rows * len(self.shape.ranked) > _MERGED_SCORES
+    def needs_distributed_sort(self, n_rows: int) -> bool:
+        """Return whether `measured` must sort the scores, and so reads the predictions more than once."""
+        n_scores = n_rows * len(self.shape.ranked)
+        is_large = n_rows > engine.tuning.max_local_score_rows or n_scores > _MAX_LOCAL_SCORES
         return is_large and "score_counts" in self.summaries
 
-    def wanted(self, at: int) -> threshold_curves.CurveRequest:
-        return threshold_curves.CurveRequest(self.curve_points, self.view if at == self.shape.shown else None)
+    def curve_request(self, code: int) -> threshold_curves.CurveRequest:
+        return threshold_curves.CurveRequest(self.curve_points, self.extra_sums if code == self.shape.shown else None)
 
     @property
     def outputs(self) -> list[tuple[str, int | None]]:
         """The metric of each score, and the class that it is about."""
-        return [(name, at) for name in self.metrics for at in self._classes_of(name)]
+        return [(name, code) for name in self.metrics for code in self._classes_of(name)]
 
     def _classes_of(self, name: str) -> Sequence[int | None]:
         if self._is_by_class(name):
@@ -97,7 +110,7 @@ class ScoringTask:
         return metric_named(name).by_class or (self.shape.ranks_both and is_average_precision(name))
 
     def values(self, summaries: dict[str, Any]) -> np.ndarray:
-        """The scores on a last axis, from finished summaries."""
+        """Return the scores on a last axis, given finished summaries."""
         return self._by_output({name: self._value(name, summaries) for name in self.metrics})
 
     def _value(self, name: str, summaries: dict[str, Any]) -> Any:
@@ -106,12 +119,15 @@ class ScoringTask:
         return summary.precision if self._is_by_class(name) and not metric.by_class else metric.value(summary)
 
     def trials(self, outcomes: Outcomes) -> np.ndarray:
+        """Return the weight of the rows behind each score that is a proportion, and NaN for the others."""
         counters = {name: metric_named(name).trials for name in self.metrics}
         return self._by_output({name: count(outcomes) if count else np.nan for name, count in counters.items()})
 
-    def _by_output(self, found: dict[str, Any]) -> np.ndarray:
-        is_split = {name: self._is_by_class(name) and np.ndim(found[name]) > 0 for name in self.metrics}
-        return np.stack([found[name][..., at] if is_split[name] else found[name] for name, at in self.outputs], -1)
+    def _by_output(self, by_metric: dict[str, Any]) -> np.ndarray:
+        is_split = {name: self._is_by_class(name) and np.ndim(by_metric[name]) > 0 for name in self.metrics}
+        return np.stack(
+            [by_metric[name][..., code] if is_split[name] else by_metric[name] for name, code in self.outputs], -1
+        )
 
 
 def is_average_precision(name: str) -> bool:
@@ -119,6 +135,7 @@ def is_average_precision(name: str) -> bool:
 
 
 def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True) -> None:
+    """Raise unless all `metrics` are known, and suit this kind of model."""
     if not metrics:
         raise DmlxError("Name at least one metric.")
     fitting = [name for name, metric in METRICS.items() if metric.is_for_classes == for_classes]
@@ -133,20 +150,21 @@ def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: 
 
 
 def classes_of(table: Table, column: str) -> pa.Array:
+    """Return the sorted labels in `column`."""
     levels = profile(table, {column: "classes"}).columns[0].levels
     assert levels
     return levels.values
 
 
 def merged_classes(first: pa.Array, second: pa.Array) -> pa.Array:
-    """The sorted classes of both."""
+    """Return the sorted classes of both, which must be of one kind."""
     if holds(first.type) != holds(second.type):
         raise DmlxError(f"The labels are {first.type} on one side and {second.type} on the other.")
     return identity.union(first, second)
 
 
 def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
-    """The position of `pos_label`. Without it, that of true or 1 if the only other class is false, 0 or -1."""
+    """Return the position of `pos_label`. By default it is true or 1, if the other class is false, 0 or -1."""
     labels = classes.to_pylist()
     if pos_label is None:
         return labels.index(1) if labels in ([0, 1], [-1, 1], [1]) else None
@@ -161,23 +179,24 @@ def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
 
 
 def measure(blocks: engine.Blocks, task: ScoringTask) -> engine.Task:
-    """A node for the `Measurement` of `blocks` of `Scored`, in one pass. For areas and curves, use `measured`."""
-    return blocks.map(_summarise, task.summaries, task.shape).reduce("score", _merge, _survey_and_finish, task)
+    """Return a task that measures blocks of `Scored` in one pass. For areas and curves, use `measured`."""
+    return blocks.map(_summarise, task.summaries, task.shape).reduce("score", _merge, _rank_and_finish, task)
 
 
 def measured(blocks: engine.Blocks, task: ScoringTask, n_rows: int) -> Measurement:
-    """The `Measurement` of any number of rows."""
-    if not task.takes_passes(n_rows):
+    """Return the `Measurement` of blocks of `Scored`, for any number of rows."""
+    if not task.needs_distributed_sort(n_rows):
         return engine.compute_one(measure(blocks, task))
     names = [name for name in task.summaries if name != "score_counts"]
-    first = blocks.numbered().map(_summarise_and_sample, names, task.shape, threshold_curves.RANGE_ROWS)
-    (weights, summaries), samples = engine.compute_one(first.reduce("score", _merge_with_samples))
+    first_pass = blocks.numbered().map(_summarise_and_sample, names, task.shape, engine.tuning.score_range_rows)
+    (weights, summaries), samples = engine.compute_one(first_pass.reduce("score", _merge_with_samples))
     _require_weight(weights)
     summaries["score_counts"] = []
-    for at, sample in zip(task.shape.ranked, np.sort(samples, axis=0).T, strict=True):
-        counts = blocks.map(counts_of_class, at)
-        edges = np.unique(sample[range_starts(len(sample))])
-        summaries["score_counts"].append(threshold_curves.survey_in_ranges(counts, edges, n_rows, task.wanted(at)))
+    for code, sample in zip(task.shape.ranked, samples.T, strict=True):
+        counts = blocks.map(counts_of_class, code)
+        bounds = range_bounds(sample[:, None])
+        summary = threshold_curves.summarise_blocks(counts, bounds, n_rows, task.curve_request(code))
+        summaries["score_counts"].append(summary)
     return _finish((weights, summaries), task)
 
 
@@ -185,8 +204,10 @@ _Partial = tuple[np.ndarray, dict[str, Any]]  # the sums of the weights and of t
 
 
 def _summarise(block: Scored, names: list[str], classes: Classes) -> _Partial:
-    own = block.weights
-    weights = np.full(2, float(len(block.truth))) if own is None else np.array([own.sum(), (own**2).sum()])
+    if block.weights is None:
+        weights = np.full(2, float(len(block.truth)))
+    else:
+        weights = np.array([block.weights.sum(), (block.weights**2).sum()])
     return weights, {name: SUMMARIES[name].of_block(block, classes) for name in names}
 
 
@@ -198,7 +219,7 @@ def _summarise_and_sample(
     numbered: tuple[int, Scored], names: list[str], classes: Classes, range_rows: int
 ) -> tuple[_Partial, np.ndarray]:
     number, block = numbered
-    sample = block.ranking_scores[sampled_rows(number, len(block.truth), range_rows)][:, classes.ranked]
+    sample = block.ranking_scores[sample_positions(number, len(block.truth), range_rows)][:, classes.ranked]
     return _summarise(block, names, classes), sample
 
 
@@ -211,14 +232,13 @@ def _require_weight(weights: np.ndarray) -> None:
         raise DmlxError("There is nothing to score: no rows, or only rows of weight 0.")
 
 
-def _survey_and_finish(total: _Partial, task: ScoringTask) -> Measurement:
+def _rank_and_finish(total: _Partial, task: ScoringTask) -> Measurement:
     weights, summaries = total
     _require_weight(weights)
     if "score_counts" in summaries:
         pairs = zip(task.shape.ranked, summaries["score_counts"], strict=True)
-        summaries = summaries | {
-            "score_counts": [threshold_curves.survey_alone(own, task.wanted(at)) for at, own in pairs]
-        }
+        curves = [threshold_curves.summarise_counts(counts, task.curve_request(code)) for code, counts in pairs]
+        summaries = summaries | {"score_counts": curves}
     return _finish((weights, summaries), task)
 
 
@@ -229,12 +249,16 @@ def _finish(total: _Partial, task: ScoringTask) -> Measurement:
     if "errors" in finished and weight * weight == squares and not finished["errors"].spread:
         finished["errors"] = finished["errors"]._replace(spread=np.nan)  # a single row has no spread, and so no R²
     values = zip(task.outputs, task.values(finished).tolist(), strict=True)
-    scores = [MetricValue(name, None if at is None else labels[at], value) for (name, at), value in values]
-    surveyed = summaries.get("score_counts", ())
-    curves = {labels[at]: survey.points for at, survey in zip(task.shape.ranked, surveyed, strict=False)}
-    view = surveyed[task.shape.ranked.index(task.shape.shown)].view if task.view and surveyed else None
+    scores = [MetricValue(name, None if code is None else labels[code], value) for (name, code), value in values]
+    curve_summaries = summaries.get("score_counts", ())
+    curves = {labels[code]: summary.points for code, summary in zip(task.shape.ranked, curve_summaries, strict=False)}
+    extra_sums = (
+        curve_summaries[task.shape.ranked.index(task.shape.shown)].extra_sums
+        if task.extra_sums and curve_summaries
+        else None
+    )
     if "confusion" not in summaries:
-        return Measurement(scores, None, curves, view, np.full(len(scores), np.nan), summaries.get("residuals"))
+        return Measurement(scores, None, curves, extra_sums, np.full(len(scores), np.nan), summaries.get("residuals"))
     # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.
     trials = task.trials(finished["confusion"]) * (weight / squares)
-    return Measurement(scores, summaries["confusion"].matrix, curves, view, trials)
+    return Measurement(scores, summaries["confusion"].matrix, curves, extra_sums, trials)

@@ -16,11 +16,46 @@ from dmlx.data.inputs import is_lazy, with_roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import finite_numbers, labels_of, weights_of
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
 from dmlx.metrics.ranking_queries import RankMetric, query_sums
 from dmlx.rules import NONE, one_of, whole
 
+# The descriptions of the parameters that these functions share.
+_with_parameters = fill_docstring(
+    y_true="""
+        y_true : array-like or str
+            Each row's relevance, 0 or more: an array, or the name of a column of `data`. A row is relevant if it is
+            positive.
+        """,
+    y_score="""
+        y_score : array-like or str
+            The scores that rank each query's rows, highest first. Tied rows count as the mean over all their orders.
+        """,
+    groups="""
+        groups : array-like or str, optional
+            Each row's query. Without it, `y_true` and `y_score` are 2-d arrays with a row for each query.
+        """,
+    k="""
+        k : int, optional
+            Only the top `k` rows of each query count. By default all do.
+        """,
+    required_k="""
+        k : int
+            The number of top rows to look at in each query. It must be given.
+        """,
+    sample_weight="""
+        sample_weight : array-like or str, optional
+            Each row's weight, which must be the same throughout a query. With 2-d arrays, each query's weight.
+        """,
+    data="""
+        data : table, optional
+            The table that has the named columns. It can be of any size.
+        """,
+)
 
+
+@_with_parameters
 def ndcg_score(
     y_true: Any,
     y_score: Any,
@@ -31,12 +66,38 @@ def ndcg_score(
     sample_weight: Any = None,
     data: Any = None,
 ) -> float:
-    """Normalised discounted cumulative gain of the top `k`. The gain is 2^label − 1 or, if "linear", the label."""
+    """Return the normalised discounted cumulative gain (NDCG) of the top `k` rows.
+
+    Parameters
+    ----------
+    $y_true
+    $y_score
+    $groups
+    $k
+    gain : {"exponential", "linear"}, default "exponential"
+        Whether a row's gain is 2^label − 1, or the label itself.
+    $sample_weight
+    $data
+
+    Returns
+    -------
+    float
+        The mean over the queries that have a relevant row, from 0 to 1.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> round(dmlx.metrics.ndcg_score([[0, 1, 0]], [[0.9, 0.5, 0.1]]), 3)
+    0.631
+    """
     one_of("exponential", "linear").check("gain", gain)
     return _measure(RankMetric("ndcg", k, gain == "linear"), y_true, y_score, groups, sample_weight, data)
 
 
-def _top_function(kind: str, name: str, meaning: str) -> Any:
+def _top_function(kind: str, name: str, summary: str, example: float) -> Any:
+    """Return the public function `name` for a metric of the top rows. `example` is what its docstring's call gives."""
+    requires_k = kind in ("precision", "recall")
+
     def function(
         y_true: Any,
         y_score: Any,
@@ -46,21 +107,51 @@ def _top_function(kind: str, name: str, meaning: str) -> Any:
         sample_weight: Any = None,
         data: Any = None,
     ) -> float:
-        if kind in ("precision", "recall"):
+        if requires_k:
             whole(1).check("k", k)
         return _measure(RankMetric(kind, k), y_true, y_score, groups, sample_weight, data)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{meaning}, averaged over the queries that have a relevant row."
-    return function
+    function.__doc__ = f"""{summary}
+
+    Parameters
+    ----------
+    $y_true
+    $y_score
+    $groups
+    {"$required_k" if requires_k else "$k"}
+    $sample_weight
+    $data
+
+    Returns
+    -------
+    float
+        The mean over the queries that have a relevant row, from 0 to 1.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> dmlx.metrics.{name}([[0, 1, 0, 1]], [[0.9, 0.7, 0.5, 0.1]], k=4)
+    {example}
+    """
+    return _with_parameters(function)
 
 
-mean_average_precision = _top_function("map", "mean_average_precision", "The mean precision at the relevant rows")
-mean_reciprocal_rank = _top_function("mrr", "mean_reciprocal_rank", "One over the rank of the first relevant row")
-precision_at_k = _top_function("precision", "precision_at_k", "The relevant rows in the top `k`, divided by `k`")
-recall_at_k = _top_function("recall", "recall_at_k", "The share of the relevant rows that are in the top `k`")
+mean_average_precision = _top_function(
+    "map", "mean_average_precision", "Return the mean precision at the ranks of the relevant rows.", 0.5
+)
+mean_reciprocal_rank = _top_function(
+    "mrr", "mean_reciprocal_rank", "Return one over the rank of the first relevant row.", 0.5
+)
+precision_at_k = _top_function(
+    "precision", "precision_at_k", "Return the number of relevant rows in the top `k`, divided by `k`.", 0.5
+)
+recall_at_k = _top_function(
+    "recall", "recall_at_k", "Return the share of the relevant rows that are in the top `k`.", 1.0
+)
 
 
+@_with_parameters
 def inverted_pairs(
     y_true: Any,
     y_score: Any,
@@ -70,9 +161,28 @@ def inverted_pairs(
     sample_weight: Any = None,
     data: Any = None,
 ) -> float:
-    """Pairs of one query in which the lower label has the higher score. A tie in the scores counts half.
+    """Count the pairs of rows of one query in which the lower label has the higher score.
 
-    With `normalize`, their share of all the pairs that have different labels.
+    Parameters
+    ----------
+    $y_true
+    $y_score
+    $groups
+    normalize : bool, default False
+        Whether to divide by the number of pairs that have different labels.
+    $sample_weight
+    $data
+
+    Returns
+    -------
+    float
+        The count or the share. A tie in the scores counts half.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> dmlx.metrics.inverted_pairs([[0, 1, 0]], [[0.9, 0.5, 0.1]])
+    1.0
     """
     metric = RankMetric("inverted_share" if normalize else "inverted_pairs")
     return _measure(metric, y_true, y_score, groups, sample_weight, data)
@@ -98,11 +208,13 @@ class QueryRoles(NamedTuple):
         return finite_numbers(Block(0, queries.rows), self.label, "label")
 
     def weights(self, queries: Groups) -> np.ndarray:
-        """One for each query."""
-        if (by_row := weights_of(Block(0, queries.rows), self.weight)) is None:
+        """Return each query's weight, which all its rows must share."""
+        by_row = weights_of(Block(0, queries.rows), self.weight)
+        if by_row is None:
             return np.ones(len(queries.starts) - 1)
         weights = by_row[queries.starts[:-1]]
-        if (differs := by_row != np.repeat(weights, np.diff(queries.starts))).any():
+        differs = by_row != np.repeat(weights, np.diff(queries.starts))
+        if differs.any():
             raise DmlxError(
                 f"The weight column {self.weight!r} varies within query "
                 f"{queries.rows[self.query][int(differs.argmax())].as_py()!r}. In ranking, whole queries have weights."

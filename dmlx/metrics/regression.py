@@ -1,4 +1,9 @@
-"""Sums behind the scores of numeric predictions."""
+"""The sums behind the scores of numeric predictions, and charts of the residuals (actual minus predicted).
+
+The charts come from sketches of a fixed size, and cost two sorts for each block. A sketch's cells depend on its values
+alone. So three sketches of the predictions, weighted by w, w·r and w·r², share their cells, and give the mean and the
+spread of the residuals r in any range of predictions.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -21,6 +26,8 @@ class ErrorSums(NamedTuple):
 
 
 class Errors(NamedTuple):
+    """The weighted sums of the squared and the absolute errors, and the moments of the target."""
+
     squared: float
     absolute: float
     truth: Moments
@@ -41,9 +48,9 @@ def shortfalls_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray)
 def errors_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Errors:
     weights = np.ones(len(truth)) if weights is None else weights
     counted = weights > 0
-    misses = np.abs(shortfalls_of(truth, predicted, weights))
+    errors = np.abs(shortfalls_of(truth, predicted, weights))
     spread = moments_of(truth[counted], weights[counted])
-    return Errors(float((weights * misses**2).sum()), float((weights * misses).sum()), spread)
+    return Errors(float((weights * errors**2).sum()), float((weights * errors).sum()), spread)
 
 
 def merge_errors(first: Errors, second: Errors) -> Errors:
@@ -56,7 +63,7 @@ def r_squared(squared_error: float, truth: Moments) -> float:
 
 
 def explained_share(sums: ErrorSums) -> np.ndarray:
-    """R². For a constant target this is 1 if it is predicted exactly and otherwise 0, as in scikit-learn."""
+    """Return R². For a constant target it is 1 if predicted exactly and otherwise 0, as in scikit-learn."""
     return np.where(sums.spread != 0, 1 - sums.squared / np.where(sums.spread != 0, sums.spread, 1), sums.squared == 0)
 
 
@@ -67,6 +74,8 @@ _TAIL = 0.005  # the histogram leaves this share out at each end, so that one ou
 
 
 class Residuals(NamedTuple):
+    """The sketches that the charts of the residuals need."""
+
     residuals: Sketch
     weights: Sketch  # this and the next two are of the predictions
     sums: Sketch
@@ -74,16 +83,16 @@ class Residuals(NamedTuple):
 
 
 def residuals_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Residuals:
-    misses = truth - predicted
-    kept = np.isfinite(misses) if weights is None else np.isfinite(misses) & (weights > 0)
-    misses = misses[kept]
+    errors = truth - predicted
+    kept = np.isfinite(errors) if weights is None else np.isfinite(errors) & (weights > 0)
+    errors = errors[kept]
     predicted = predicted[kept]
     weights = None if weights is None else weights[kept]
     cells = sketch_of(predicted, weights, _CELLS)
     places = np.searchsorted(cells.high, to_keys(predicted))
-    weighted = misses if weights is None else weights * misses
-    totals = (np.bincount(places, part, len(cells.low)).astype(np.float64) for part in (weighted, weighted * misses))
-    return Residuals(sketch_of(misses, weights, _CELLS), cells, *(cells._replace(weight=total) for total in totals))
+    weighted = errors if weights is None else weights * errors
+    totals = (np.bincount(places, part, len(cells.low)).astype(np.float64) for part in (weighted, weighted * errors))
+    return Residuals(sketch_of(errors, weights, _CELLS), cells, *(cells._replace(weight=total) for total in totals))
 
 
 def merge_residuals(first: Residuals, second: Residuals) -> Residuals:
@@ -91,12 +100,15 @@ def merge_residuals(first: Residuals, second: Residuals) -> Residuals:
 
 
 def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[ChartSpec]:
-    """Of all `parts` together. `about` ends the titles."""
-    if not parts or not len((found := reduce(merge_residuals, parts)).weights.low):
+    """Return the charts of all `parts` together. `about` ends their titles."""
+    if not parts:
+        return []
+    sketches = reduce(merge_residuals, parts)
+    if not len(sketches.weights.low):
         return []
     label = "actual less predicted"
-    shares, edges = _histogram(found.residuals)
-    by_prediction = {"": _by_prediction(found)}
+    shares, edges = _histogram(sketches.residuals)
+    by_prediction = {"": _by_prediction(sketches)}
     return [
         HistogramChart(f"Residuals{about}, the middle 99 %", label, "share of rows", shares, mark=0, edges=edges),
         Lines(f"Residuals by prediction{about}", "prediction", f"{label}: mean ± std", by_prediction, reference=0),
@@ -104,7 +116,7 @@ def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[ChartSp
 
 
 def _histogram(sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
-    """Each bin's share of the weight, and the edges. A cell's weight is spread evenly over its range."""
+    """Return each bin's share of the weight, and the edges. A cell's weight is spread evenly over its range."""
     low = from_keys(sketch.low, False)
     high = from_keys(sketch.high, False)
     shares = sketch.weight / sketch.weight.sum()
@@ -116,12 +128,12 @@ def _histogram(sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
     return np.diff((below * shares).sum(axis=1)), edges[:, 0]
 
 
-def _by_prediction(found: Residuals) -> tuple[np.ndarray, ...]:
-    """For groups of about equal weight: the mean prediction, the mean residual, and one deviation either side of it."""
-    cells = found.weights
+def _by_prediction(sketches: Residuals) -> tuple[np.ndarray, ...]:
+    """Return the mean prediction, the mean residual and that ± one deviation, in groups of about equal weight."""
+    cells = sketches.weights
     middles = from_keys(cells.low, False) / 2 + from_keys(cells.high, False) / 2
     groups = ((np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum() * _GROUPS).astype(np.intp)
-    parts = cells.weight, cells.weight * middles, found.sums.weight, found.squares.weight
+    parts = cells.weight, cells.weight * middles, sketches.sums.weight, sketches.squares.weight
     totals = np.array([np.bincount(groups, part) for part in parts])[:, np.unique(groups)]
     prediction, mean, square = totals[1:] / totals[0]
     deviation = np.sqrt(np.maximum(square - mean**2, 0))

@@ -18,7 +18,8 @@ from dmlx.plots.specs import Bars, Chart, HistogramChart, Intervals, Lines, Matr
 from dmlx.text import printable
 
 _COLOURS = ("#2563a8", "#e07b22", "#2e9468", "#c8434f", "#8161b8", "#8a6240", "#d46aa9", "#66707e", "#2aa7bd")
-_INK, _FAINT = "#2b3440", "#9aa4b1"
+_INK = "#2b3440"
+_FAINT = "#9aa4b1"
 _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -41,11 +42,11 @@ _MAX_NAMED_CELLS = 30
 _MAX_WRITTEN_CELLS = 10
 _MAX_INTERVALS = 30
 _MAX_HISTOGRAM_BINS = 40
-_LONGEST_NAME = 28
-_LONGEST_LABEL = 42
+_MAX_NAME_WIDTH = 28
+_MAX_LABEL_WIDTH = 42
 _BRANCH_WIDTH = 30
 _BRANCH_LINES = 3
-_CHARACTER = 0.088  # inches that a digit takes, and most letters less
+_CHARACTER_INCHES = 0.088  # inches that a digit takes, and most letters less
 
 
 class _Figure(Figure):
@@ -57,7 +58,7 @@ class _Figure(Figure):
 
 
 def draw(*charts: Chart) -> Figure:
-    """One figure, with the charts two abreast."""
+    """Return one figure with all the charts, in two columns."""
     n_columns = min(2, len(charts))
     n_rows = -(-len(charts) // 2)
     width, height = np.max([size_of(chart) for chart in charts], axis=0)
@@ -66,15 +67,15 @@ def draw(*charts: Chart) -> Figure:
         for place, chart in enumerate(charts, 1):
             axes = figure.add_subplot(n_rows, n_columns, place)
             _draw_on(chart, axes)
-            axes.set_title(textwrap.fill(shortened(chart.title, 2 * _LONGEST_LABEL), _LONGEST_LABEL + 6))
+            axes.set_title(textwrap.fill(shortened(chart.title, 2 * _MAX_LABEL_WIDTH), _MAX_LABEL_WIDTH + 6))
     return figure
 
 
 def size_of(chart: Chart) -> tuple[float, float]:
-    """Width and height in inches, without the title."""
+    """Return a chart's width and height in inches, without the title."""
     if isinstance(chart, TreeDiagram):
         ends = [branch for branch in chart.branches if branch.outcome is not None]
-        return 0.4 + _tree_width(chart) * _BRANCH_WIDTH * _CHARACTER * 0.8, 0.3 + 0.5 * len(ends)
+        return 0.4 + _tree_width(chart) * _BRANCH_WIDTH * _CHARACTER_INCHES * 0.8, 0.3 + 0.5 * len(ends)
     if isinstance(chart, Intervals | Bars):
         n_rows = min(len(chart.names), _MAX_BARS if isinstance(chart, Bars) else _MAX_INTERVALS)
         return 5.0, 1.0 + min(0.3 * n_rows, 1.2 + 0.16 * n_rows)
@@ -82,24 +83,25 @@ def size_of(chart: Chart) -> tuple[float, float]:
 
 
 def to_svg(chart: Chart) -> str:
-    """The chart without its title."""
+    """Return the chart as SVG, without its title."""
     text = StringIO()
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure(figsize=size_of(chart))
-        _draw_on(chart, axes := figure.add_axes((0.15, 0.15, 0.8, 0.8)))
-        _make_room_for_labels(axes, *size_of(chart))
+        axes = figure.add_axes((0.15, 0.15, 0.8, 0.8))
+        _draw_on(chart, axes)
+        _set_margins(axes, *size_of(chart))
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return text.getvalue()
 
 
-def _make_room_for_labels(axes: Axes, width: float, height: float) -> None:
-    """By counting characters. Matplotlib's layout draws everything twice, and cannot measure what its font lacks."""
+def _set_margins(axes: Axes, width: float, height: float) -> None:
+    """Fit the labels by counting characters. Matplotlib's layout draws twice, and cannot measure missing glyphs."""
     if not axes.axison:
         axes.set_position((0.01, 0.01, 0.98, 0.98))
         return
     below, beside = (
-        _CHARACTER
+        _CHARACTER_INCHES
         * max(map(width_of, axis.get_major_formatter().format_ticks(list(axis.get_majorticklocs()))), default=0)
         for axis in (axes.xaxis, axes.yaxis)
     )
@@ -107,17 +109,17 @@ def _make_room_for_labels(axes: Axes, width: float, height: float) -> None:
     left = beside + (0.42 if axes.get_ylabel() else 0.2)
     bottom = 0.45 + (0.72 * below if is_slanted else 0.1)
     axes.set_position((left / width, bottom / height, 1 - (left + 0.3) / width, 1 - (bottom + 0.18) / height))
-    middle = min((left + width - 0.3) / 2, width - _CHARACTER * 0.5 * width_of(axes.get_xlabel()))
+    middle = min((left + width - 0.3) / 2, width - _CHARACTER_INCHES * 0.5 * width_of(axes.get_xlabel()))
     axes.xaxis.set_label_coords(middle / width, 0.21 / height, axes.figure.transFigure)
     axes.yaxis.set_label_coords(0.2 / width, (bottom + height) / 2 / height, axes.figure.transFigure)
 
 
 def _label(axes: Axes, x: str, y: str = "", note: str = "") -> None:
-    axes.set(xlabel=shortened(x, _LONGEST_LABEL) + note, ylabel=shortened(y, _LONGEST_LABEL))
+    axes.set(xlabel=shortened(x, _MAX_LABEL_WIDTH) + note, ylabel=shortened(y, _MAX_LABEL_WIDTH))
 
 
 def _names(names: Any) -> list[str]:
-    return [shortened(str(name), _LONGEST_NAME) for name in names]
+    return [shortened(str(name), _MAX_NAME_WIDTH) for name in names]
 
 
 def _left_out(n_shown: int, total: int) -> str:
@@ -138,7 +140,8 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
     axes.locator_params(nbins=5)
     named = {}
     for place, (name, (x, y, *band)) in enumerate(chart.curves.items()):
-        if (kind := np.asarray(x).dtype.kind) in "OU":
+        kind = np.asarray(x).dtype.kind
+        if kind in "OU":
             axes.set_xticks(range(len(x)), [shortened(str(value), 48 // len(x) + 3) for value in x])
             x = np.arange(len(x))
         elif kind in "iu":
@@ -185,7 +188,7 @@ def _draw_intervals(chart: Intervals, axes: Axes) -> None:
 
 
 def _name_rows(chart: Bars | Intervals, shown: np.ndarray, axes: Axes) -> None:
-    axes.set_yticks(range(len(shown)), _names(chart.names[at] for at in shown))
+    axes.set_yticks(range(len(shown)), _names(chart.names[position] for position in shown))
     axes.set_ylim(-0.7, len(shown) - 0.3)
     axes.locator_params(axis="x", nbins=5)
     _label(axes, chart.value_label, note=_left_out(len(shown), len(chart.values)))
@@ -210,9 +213,9 @@ def _draw_histogram(chart: HistogramChart, axes: Axes) -> None:
 
 @_draw_on.register
 def _draw_matrix(chart: Matrix, axes: Axes) -> None:
-    """Shaded by the share of a row, so that a rare class's mistakes show too."""
+    """Shade each cell by its share of the row, so that a rare class's mistakes show too."""
     size = len(chart.names)
-    names = [shortened(name, _LONGEST_NAME // 2 + 2) for name in chart.names]
+    names = [shortened(name, _MAX_NAME_WIDTH // 2 + 2) for name in chart.names]
     totals = chart.values.sum(axis=1, keepdims=True)
     shares = chart.values / np.where(totals > 0, totals, 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
@@ -232,7 +235,7 @@ def _draw_matrix(chart: Matrix, axes: Axes) -> None:
 
 
 def _tree_width(chart: TreeDiagram) -> float:
-    """In branches, the outcomes included."""
+    """Return the diagram's width, with the leaves' texts, in units of one branch."""
     return max(depth + width_of(_outcome(outcome)) / _BRANCH_WIDTH + 0.3 for depth, _, outcome in chart.branches)
 
 
@@ -267,14 +270,14 @@ def _draw_tree(chart: TreeDiagram, axes: Axes) -> None:
 
 
 def width_of(text: str) -> int:
-    """In narrow characters. Chinese, Japanese and Korean ones take two."""
+    """Return the width of `text` in narrow characters. Chinese, Japanese and Korean ones count as two."""
     return len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text)
 
 
-def shortened(text: str, most: int) -> str:
-    """At most `most` wide. The middle goes, since long names often differ only at one end."""
+def shortened(text: str, max_width: int) -> str:
+    """Return printable `text`, at most `max_width` wide. The middle is cut, as long names often differ at an end."""
     text = printable(text)
-    if width_of(text) <= most:
+    if width_of(text) <= max_width:
         return text
-    cuts = (f"{text[: n - n // 3]}…{text[len(text) - n // 3 :]}" for n in range(min(most, len(text)) - 1, 0, -1))
-    return next(cut for cut in cuts if width_of(cut) <= most)
+    cuts = (f"{text[: n - n // 3]}…{text[len(text) - n // 3 :]}" for n in range(min(max_width, len(text)) - 1, 0, -1))
+    return next(cut for cut in cuts if width_of(cut) <= max_width)

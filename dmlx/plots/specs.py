@@ -1,4 +1,4 @@
-"""Things to show, as plain values. Models and results make them, and reports and `plot` methods draw them."""
+"""Charts and tables as plain values. Models and results make them, and reports and `plot` methods draw them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Bars:
-    """One value a name, drawn from the largest down, with an optional interval."""
+    """A value for each name, drawn from the largest down, with an optional interval."""
 
     title: str
     value_label: str
@@ -48,7 +48,7 @@ class Intervals:
 
     @classmethod
     def of(cls, title: str, label: str, rows: pd.DataFrame, column: str, reference: float | None = None) -> "Intervals":
-        """From a frame that has `column`, "low" and "high", and names in its index."""
+        """Return the chart of a frame that has `column`, "low" and "high", and names in its index."""
         names = [", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in rows.index]
         values, low, high = rows[[column, "low", "high"]].to_numpy(np.float64).T
         return cls(title, label, names, values, low, high, reference)
@@ -82,6 +82,8 @@ class Matrix:
 
 
 class DiagramBranch(NamedTuple):
+    """One branch of a `TreeDiagram`."""
+
     depth: int  # 1 just below the root, and 0 if the root is a leaf
     condition: str
     outcome: str | None  # None if two more branches follow

@@ -24,7 +24,7 @@ _ARRAYS = (
 
 
 def is_indexable(data: Any) -> bool:
-    """Whether `data` is an array, a sparse matrix, a pandas object, or a list of anything but paths."""
+    """Return whether `data` is an array, a sparse matrix, a pandas object, or a list of anything but paths."""
     if isinstance(data, list | tuple):
         return not is_lazy(data)
     return isinstance(data, _ARRAYS) or scipy.sparse.issparse(data)
@@ -47,7 +47,7 @@ def as_splittable(data: Any, *others: Any) -> Any:
 
 
 def table_to_split(data: Any, reads_columns: bool = False, **roles: Any) -> tuple[Table, dict[str, str | None]]:
-    """As `with_roles`. But where no column of in-memory `data` is read, it may have any shape and hold anything."""
+    """Return what `with_roles` does. If no column of in-memory `data` is read, it may have any shape and type."""
     if is_indexable(data) and not reads_columns and not any(isinstance(role, str) for role in roles.values()):
         data = pa.table({"row": np.zeros(count_rows(data), bool)})
     return with_roles(data, **roles)
@@ -67,7 +67,7 @@ def strata_roles(data: Any, stratify: Any, role: str) -> dict[str, Any]:
 
 
 def _names_columns(data: Any, stratify: Any) -> bool:
-    """A list of strings could also hold a label for each row."""
+    """Return whether `stratify` lists column names. A list of strings could also hold a label for each row."""
     if not isinstance(stratify, list | tuple) or not all(isinstance(entry, str) for entry in stratify):
         return False
     if is_lazy(data):

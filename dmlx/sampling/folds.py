@@ -14,6 +14,7 @@ from dmlx.data.profile import TooManyLevelsError, profile
 from dmlx.data.roles import class_codes
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
 from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
@@ -25,7 +26,26 @@ from dmlx.sampling.streams import permutation, stream_key, uniforms
 
 MAX_FOLDS = 1000
 MAX_LEFT_OUT = 10_000
-IN_TRAINING, IN_TEST = 1, 2  # the values in a column of sides, where 0 means neither
+# The values in a column of sides, where 0 means neither.
+IN_TRAINING = 1
+IN_TEST = 2
+
+
+# The descriptions of the parameters that the splitters share.
+_with_parameters = fill_docstring(
+    n_splits="""
+        n_splits : int, default 5
+            The number of folds, from 2 to 1,000.
+        """,
+    n_repeats="""
+        n_repeats : int, default 10
+            The number of shuffles. There may be at most 1,000 folds in all.
+        """,
+    shuffle="""
+        shuffle : bool, default True
+            Whether rows go to the folds at random. Otherwise they go in their order, as scikit-learn's do by default.
+        """,
+)
 
 
 class Fold(NamedTuple):
@@ -43,9 +63,11 @@ class Fold(NamedTuple):
         return self.is_forward or self.sides is not None
 
     def holds_out(self, rows: pa.Table) -> np.ndarray:
+        """Return a mask of the test rows."""
         return rows[self.column].to_numpy() == self.fold if self.sides is None else self._side_of(rows) == IN_TEST
 
     def trains_on(self, rows: pa.Table) -> np.ndarray:
+        """Return a mask of the training rows."""
         if self.sides is not None:
             return self._side_of(rows) == IN_TRAINING
         return rows[self.column].to_numpy() < self.fold if self.is_forward else ~self.holds_out(rows)
@@ -76,6 +98,8 @@ class Folds(NamedTuple):
 
 
 class Splitter:
+    """The base of the splitters. A subclass adds a column of fold numbers to a table, in `folds` or `_folds`."""
+
     n_splits: int
     in_time = False  # whether every fold trains only on rows that are earlier than its test rows
     _reads_target = False
@@ -93,12 +117,25 @@ class Splitter:
         return f"folds from {type(self).__name__}"
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+        """Return the number of folds. The arguments are those of `split`, and only `LeaveOneOut` needs `X`."""
         return self.n_splits
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[Any, Any]]:
-        """(train, test) for each fold: tables for lazy `X`, and row positions for in-memory `X`.
+        """Yield the training rows and the test rows of each fold.
 
-        A stratified splitter takes several columns as `y`, and then each combination of their values is a class.
+        Parameters
+        ----------
+        X : table or array-like
+            The rows to split.
+        y : str, list of str or array-like, optional
+            The classes, for a stratified splitter. With several columns, each combination of their values is a class.
+        groups : str or array-like, optional
+            Says which rows belong together, for `GroupKFold`.
+
+        Returns
+        -------
+        iterator of (train, test)
+            Tables if `X` is lazy, and arrays of row positions if it is in memory.
         """
         X = as_splittable(X, y, groups)
         reads_columns = getattr(self, "column", None) is not None
@@ -116,6 +153,7 @@ class Splitter:
         return ((np.flatnonzero(split.trains_on(rows)), np.flatnonzero(split.holds_out(rows))) for split in splits)
 
     def folds(self, table: Table, y: str | None, groups: str | None = None) -> Folds:
+        """Return `table` with its folds. `y` and `groups` are column names."""
         if groups is not None:
             raise DmlxError(f"{type(self).__name__} would put rows of one group on both sides. Use GroupKFold.")
         return self._folds(table, y)
@@ -124,8 +162,22 @@ class Splitter:
         raise NotImplementedError
 
 
+@_with_parameters
 class KFold(Splitter):
-    """`n_splits` folds whose sizes differ by at most one row. Without `shuffle`, each is a run of consecutive rows."""
+    """Split rows into folds whose sizes differ by at most one row.
+
+    Parameters
+    ----------
+    $n_splits
+    $shuffle
+    $random_state
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> [test.tolist() for train, test in dmlx.KFold(2, shuffle=False).split(range(4))]
+    [[0, 1], [2, 3]]
+    """
 
     def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int | None = 0) -> None:
         whole(2, MAX_FOLDS).check("n_splits", n_splits)
@@ -142,7 +194,7 @@ class KFold(Splitter):
     def _folds(self, table: Table, y: str | None) -> Folds:
         if len(table) < self.n_splits:
             raise DmlxError(f"Cannot make {self.n_splits} folds from {len(table)} rows.")
-        return _deal_rows(table, self.n_splits, self._seed, None, table.source_batch_offsets()[:, None])
+        return _assign_rows(table, self.n_splits, self._seed, None, table.source_batch_offsets()[:, None])
 
     @property
     def _seed(self) -> int | None:
@@ -150,8 +202,25 @@ class KFold(Splitter):
         return (self.random_state or 0) if self.shuffle else None
 
 
+@_with_parameters
 class StratifiedKFold(KFold):
-    """Folds in which each class's count, too, differs by at most one row. The seed picks the larger folds."""
+    """Split rows into folds in which each class's count differs by at most one row.
+
+    The seed picks the folds that get a class's spare rows. A class with fewer rows than folds is an error.
+
+    Parameters
+    ----------
+    $n_splits
+    $shuffle
+    $random_state
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> folds = dmlx.StratifiedKFold(2, shuffle=False).split(range(4), [0, 0, 1, 1])
+    >>> [test.tolist() for train, test in folds]
+    [[0, 2], [1, 3]]
+    """
 
     _reads_target = True
 
@@ -169,7 +238,7 @@ class StratifiedKFold(KFold):
             raise self._too_rare(f"Class {levels.values[int(levels.weight.argmin())].as_py()!r} of {y!r}", count)
         counts = table.per_source_batch("fold-count", _count_classes, [y], levels.values)
         ranks = np.cumsum([np.zeros_like(counts[0]), *counts], axis=0)
-        return _deal_rows(table, self.n_splits, self._seed, (y, levels.values), ranks)
+        return _assign_rows(table, self.n_splits, self._seed, (y, levels.values), ranks)
 
     def _folds_of_many_classes(self, table: Table, y: str) -> Folds:
         counted = count_strata(table, [y], stream_key(self._seed, "folds"))
@@ -187,8 +256,22 @@ class StratifiedKFold(KFold):
         )
 
 
+@_with_parameters
 class RepeatedKFold(Splitter):
-    """`KFold`, `n_repeats` times, each with another shuffle."""
+    """Repeat `KFold`, each time with another shuffle.
+
+    Parameters
+    ----------
+    $n_splits
+    $n_repeats
+    $random_state
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> [len(test) for train, test in dmlx.RepeatedKFold(2, n_repeats=2).split(range(6))]
+    [3, 3, 3, 3]
+    """
 
     _single = KFold
 
@@ -215,15 +298,37 @@ class RepeatedKFold(Splitter):
         return Folds(table, [split._replace(hidden=hidden) for split in splits], self.n_repeats)
 
 
+@_with_parameters
 class RepeatedStratifiedKFold(RepeatedKFold):
-    """`StratifiedKFold`, `n_repeats` times, each with another shuffle."""
+    """Repeat `StratifiedKFold`, each time with another shuffle.
+
+    Parameters
+    ----------
+    $n_splits
+    $n_repeats
+    $random_state
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> folds = dmlx.RepeatedStratifiedKFold(2, n_repeats=2).split(range(4), [0, 0, 1, 1])
+    >>> [len(test) for train, test in folds]
+    [2, 2, 2, 2]
+    """
 
     _single = StratifiedKFold
     _reads_target = True
 
 
 class LeaveOneOut(Splitter):
-    """A fold for each row, of at most 10,000."""
+    """Make a fold for each row, of at most 10,000. Cross-validation scores all their predictions together.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> [test.tolist() for train, test in dmlx.LeaveOneOut().split(range(3))]
+    [[0], [1], [2]]
+    """
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         return count_rows(as_splittable(X, y))
@@ -237,13 +342,28 @@ class LeaveOneOut(Splitter):
                 f"LeaveOneOut fits a model for each row, and takes 2 to {MAX_LEFT_OUT:,} rows, not {len(table):,}. "
                 "Use KFold or RepeatedKFold."
             )
-        return _deal_rows(table, len(table), None, None, table.source_batch_offsets()[:, None])
+        return _assign_rows(table, len(table), None, None, table.source_batch_offsets()[:, None])
 
 
+@_with_parameters
 class GroupKFold(Splitter):
-    """Folds that keep each group whole. The largest groups go first, each to the fold with the fewest rows so far.
+    """Split rows into folds that keep each group whole.
 
-    With `shuffle`, the seed disturbs that order.
+    The largest groups go first, each to the fold with the fewest rows so far.
+
+    Parameters
+    ----------
+    $n_splits
+    shuffle : bool, default True
+        Whether the seed disturbs the order in which the groups go.
+    $random_state
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> folds = dmlx.GroupKFold(2).split(range(4), groups=["a", "b", "a", "b"])
+    >>> sorted(test.tolist() for train, test in folds)
+    [[0, 2], [1, 3]]
     """
 
     def __init__(self, n_splits: int = 5, *, shuffle: bool = True, random_state: int | None = 0) -> None:
@@ -265,12 +385,13 @@ class GroupKFold(Splitter):
                 f"The column {groups!r} has {count} {'group' if count == 1 else 'groups'}, too few for "
                 f"{self.n_splits} folds. Use fewer folds."
             )
-        numbers = engine.broadcast("fold-numbers", self._deal(units.group_rows))
+        numbers = engine.broadcast("fold-numbers", self._assign_groups(units.group_rows))
         column = table.unused_name("fold")
         numbered = units.table.derive([(column, pa.int32())], _look_up, [units.column], numbers)
         return Folds.of(numbered.drop(units.column), column, self.n_splits)
 
-    def _deal(self, sizes: np.ndarray) -> np.ndarray:
+    def _assign_groups(self, sizes: np.ndarray) -> np.ndarray:
+        """Return each group's fold. The largest go first, each to the fold with the fewest rows so far."""
         # A random factor below 2 on each size lets the seed matter even when no two groups are equally large.
         factors = 1 + uniforms(stream_key(self.random_state, "folds"), 0, len(sizes)) if self.shuffle else 1
         order = np.argsort(-sizes * factors, kind="stable")
@@ -282,11 +403,26 @@ class GroupKFold(Splitter):
         return numbers
 
 
+@_with_parameters
 class TimeSeriesSplit(Splitter):
-    """Time is cut into `n_splits` + 1 spans of about equally many rows. Each but the first is a test set for a model
-    of all earlier ones. Time is `column`, whose equal values are never parted, or else the order of the rows.
+    """Split rows into folds that each train on the past and test on the period after it.
 
-    Without `as_feature`, the models do not see `column`.
+    Time is cut into ``n_splits + 1`` spans of about equally many rows. Each span but the first is the test set of one
+    fold, which trains on all the earlier spans.
+
+    Parameters
+    ----------
+    $n_splits
+    column : str, optional
+        The column of times. Rows with equal times stay together. By default, time is the order of the rows.
+    as_feature : bool, default True
+        Whether the models see `column`.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> [(train.tolist(), test.tolist()) for train, test in dmlx.TimeSeriesSplit(2).split(range(6))]
+    [([0, 1], [2, 3]), ([0, 1, 2, 3], [4, 5])]
     """
 
     in_time = True
@@ -324,10 +460,13 @@ def _look_up(rows: pa.Table, numbers: np.ndarray) -> list[np.ndarray]:
     return [numbers[rows.column(0).to_numpy()]]
 
 
-def _deal_rows(
+def _assign_rows(
     table: Table, n_folds: int, seed: int | None, strata: tuple[str, pa.Array] | None, ranks: np.ndarray
 ) -> Folds:
-    """`ranks[piece, stratum]` counts the stratum's rows before the piece, and its last row counts them all."""
+    """Return folds of almost equal size, within each stratum. `strata` is a column and its classes.
+
+    ``ranks[batch, stratum]`` counts the stratum's rows before a source batch, and its last row counts them all.
+    """
     sizes = ranks[-1]
     spare_folds = offsets_of(sizes)[:-1]
     if strata and seed is not None:
@@ -341,15 +480,15 @@ def _deal_rows(
 
 
 def _first_spare_fold(seed: int | None, n_folds: int) -> int:
-    """Rows that do not divide evenly go to the folds in turn, stratum after stratum, starting with this fold."""
+    """Return the fold that gets the first spare row. The rest follow in turn, stratum after stratum."""
     return 0 if seed is None else stream_key(seed, "spare rows") % n_folds
 
 
 def _fold_numbers_among_many(places: Places, n_folds: int, first_spare_fold: int) -> np.ndarray:
-    """Counted from the fold that takes a stratum's first spare row, the larger folds come first."""
+    """Return each row's fold. From the fold with a stratum's first spare row on, the larger come first."""
     smaller, n_larger = np.divmod(places.size, n_folds)
-    turns = np.maximum(places.place // (smaller + 1), (places.place - n_larger) // smaller)
-    return ((turns + places.n_before + first_spare_fold) % n_folds).astype(np.int32)
+    offsets = np.maximum(places.place // (smaller + 1), (places.place - n_larger) // smaller)
+    return ((offsets + places.n_before + first_spare_fold) % n_folds).astype(np.int32)
 
 
 def _count_classes(rows: pa.Table, classes: pa.Array) -> np.ndarray:
@@ -381,13 +520,13 @@ def _fold_numbers(
 
 @kernel(writes=("numbers",))
 def _find_folds(starts: np.ndarray, places: np.ndarray, positions: np.ndarray, numbers: np.ndarray) -> None:
-    """Folds are almost equally large, so a guess by proportion is seldom off, and far quicker than a search."""
+    """Find the fold that each place lies in. Folds are almost equal, so a guess by proportion beats a search."""
     last = len(starts) - 2
     scale = (len(starts) - 1) / starts[len(starts) - 1]
-    for at in range(len(places)):
-        fold = min(last, int(places[at] * scale))
-        while places[at] < starts[unsigned(fold)]:
+    for i in range(len(places)):
+        fold = min(last, int(places[i] * scale))
+        while places[i] < starts[unsigned(fold)]:
             fold -= 1
-        while places[at] >= starts[unsigned(fold + 1)]:
+        while places[i] >= starts[unsigned(fold + 1)]:
             fold += 1
-        numbers[unsigned(positions[at])] = fold
+        numbers[unsigned(positions[i])] = fold

@@ -1,6 +1,6 @@
 """Folds that are given as row positions: by one of scikit-learn's splitters, or as a list of (train, test) pairs.
 
-The positions are in the client's memory, so their number is limited. They become a column with one byte for each fold,
+The positions are in the driver's memory, so their number is limited. They become a column with one byte for each fold,
 which says on which side of it the row is. From there on, a fold is a filter like any other.
 """
 
@@ -21,12 +21,11 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.sampling.folds import IN_TEST, IN_TRAINING, MAX_FOLDS, Fold, Folds, Splitter
 
-MAX_ROWS = 10_000_000
 MAX_CELLS = 200_000_000  # rows times folds
 
 
 def gives_positions(cv: Any) -> bool:
-    """Whether `cv` is a splitter in scikit-learn's style, or could be an iterable of (train, test) pairs."""
+    """Return whether `cv` is a splitter in scikit-learn's style, or could be an iterable of (train, test) pairs."""
     if isinstance(cv, Splitter | str | bytes | Mapping | type):
         return False
     if isinstance(cv, list | tuple):
@@ -42,8 +41,9 @@ class GivenFolds(Splitter):
     """The folds that `cv` gives for one table. Both sides keep the table's order, whatever the positions' order."""
 
     def __init__(self, cv: Any, table: Table, y: str | None, groups: str | None) -> None:
-        if len(table) > MAX_ROWS:
-            raise _refusal(f"takes at most {MAX_ROWS:,} rows, and the table has {len(table):,}")
+        max_rows = engine.tuning.max_given_fold_rows
+        if len(table) > max_rows:
+            raise _refusal(f"takes at most {max_rows:,} rows, and the table has {len(table):,}")
         self.origin = f"from {type(cv).__name__}" if hasattr(cv, "split") else "given as row positions"
         group_values = None if groups is None else _values_of(table, groups, "group")
         self.sides = _sides_of(_pairs_of(cv, table, y, group_values), len(table))  # uint8 (folds, rows)

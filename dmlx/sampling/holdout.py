@@ -1,4 +1,8 @@
-"""Holding out part of one table. Both sides are filters on it, so features and targets cannot come apart."""
+"""Holding out part of one table, at random or by time.
+
+Both sides are filters on the table, so features and targets cannot come apart. Time is a column, whose equal values
+stay together, or else the order of the rows.
+"""
 
 import math
 from collections.abc import Sequence
@@ -66,8 +70,11 @@ def train_test_split(
 
     Examples
     --------
-    >>> train, test = dmlx.train_test_split(flights, test_size=0.2, stratify=["carrier", "month"])
+    >>> import dmlx
+    >>> X, y = [[row] for row in range(8)], [0, 1] * 4
     >>> X_train, X_test, y_train, y_test = dmlx.train_test_split(X, y, stratify=y)
+    >>> len(X_train), sorted(y_test)
+    (6, [0, 1])
     """
     (TEST_SIZE | NONE).check("test_size", test_size)
     (TEST_SIZE | NONE).check("train_size", train_size)
@@ -171,7 +178,7 @@ def mark_held_out(
 
 
 def mark_latest(table: Table, size: float, time: str | None) -> tuple[Table, str]:
-    """As `mark_held_out`, for the latest rows by `time` or else by their order. There must be two or more times."""
+    """Do as `mark_held_out`, for the latest rows by `time` or else by their order. There must be two or more times."""
     column = table.unused_name("held")
     start = len(table) - _count_to_hold(size, len(table), "rows", may_take_all=False)
     spans = with_spans(table, column, time, np.array([start]))
@@ -220,7 +227,7 @@ def _is_held(rows: pa.Table, offsets: np.ndarray, quotas: np.ndarray, key: int |
 
 
 def shuffled_within(units: np.ndarray, offsets: np.ndarray, key: int) -> np.ndarray:
-    """Where a keyed permutation of each stratum sends `units`. Stratum s has [offsets[s], offsets[s + 1])."""
+    """Return where a keyed permutation of each stratum sends `units`. Stratum s starts at ``offsets[s]``."""
     strata = np.searchsorted(offsets, units, "right") - 1
     places = np.empty(len(units), np.int64)
     for stratum, members in pd.Series(strata).groupby(strata).indices.items():
@@ -230,8 +237,8 @@ def shuffled_within(units: np.ndarray, offsets: np.ndarray, key: int) -> np.ndar
     return places
 
 
-def _is(rows: pa.Table, wanted: bool) -> np.ndarray:
-    return rows.column(0).to_numpy() == wanted
+def _is(rows: pa.Table, side: bool) -> np.ndarray:
+    return rows.column(0).to_numpy() == side
 
 
 def _take(data: Any, mask: np.ndarray) -> Any:
@@ -248,7 +255,7 @@ def _take(data: Any, mask: np.ndarray) -> Any:
 
 
 def _filterable(kind: pa.DataType) -> pa.DataType:
-    """Arrow cannot filter views, in which Polars keeps text and bytes."""
+    """Return a type that Arrow can filter. It cannot filter views, in which Polars keeps text and bytes."""
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
@@ -275,24 +282,24 @@ def with_spans(table: Table, name: str, time: str | None, starts: np.ndarray) ->
         return table.derive(
             [(name, pa.int32())], _span_by_row, [], starts, per_source_batch=table.source_batch_offsets()
         )
-    found = _profile_time(table, time)
-    assert found.sketch
-    middles = np.cumsum(found.sketch.weight) - found.sketch.weight / 2
+    time_profile = _profile_time(table, time)
+    assert time_profile.sketch
+    middles = np.cumsum(time_profile.sketch.weight) - time_profile.sketch.weight / 2
     steps = np.arange(1, len(starts) + 1)
     # However uneven the times are, every span gets at least one.
     spare = np.clip(np.searchsorted(middles, starts) - steps, 0, len(middles) - 1 - len(starts))
-    first_times = found.sketch.low[np.maximum.accumulate(spare) + steps]
-    return table.derive([(name, pa.int32())], _span_by_time, [time], found.column, first_times)
+    first_times = time_profile.sketch.low[np.maximum.accumulate(spare) + steps]
+    return table.derive([(name, pa.int32())], _span_by_time, [time], time_profile.column, first_times)
 
 
 def _profile_time(table: Table, time: str) -> ColumnProfile:
     if Column.of(table.schema_of([time])[0]).holds == "text":
         raise DmlxError(f"The time column {time!r} is text. Cast it to a date, a timestamp or a number.")
-    found = profile(table, {time: "ordered"}, bins=_TIME_BINS).columns[0]
-    assert found.sketch
-    if missing := len(table) - round(found.sketch.weight.sum()):
+    time_profile = profile(table, {time: "ordered"}, bins=_TIME_BINS).columns[0]
+    assert time_profile.sketch
+    if missing := len(table) - round(time_profile.sketch.weight.sum()):
         raise DmlxError(f"The time column {time!r} is missing in {missing:,} rows. Filter them out.")
-    return found
+    return time_profile
 
 
 def _span_by_row(rows: pa.Table, first: int, starts: np.ndarray) -> list[np.ndarray]:

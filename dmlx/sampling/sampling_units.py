@@ -2,7 +2,7 @@
 
 A unit's number is a derived column. Each stratum's units are consecutive, so the number alone tells the stratum. Rows
 are numbered in order, which costs a counting pass if there are strata. Groups are numbered by a hash of their key, in
-one pass; past `MAX_GROUPS`, groups whose hashes start alike are pooled into one unit, so that memory stays bounded.
+one pass. If there are too many to list, those whose hashes start alike are pooled into one unit, to bound memory.
 """
 
 import math
@@ -25,8 +25,6 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
 
-MAX_STRATA = 10_000
-MAX_GROUPS = 2**18
 _HASH_BITS = 48
 
 
@@ -49,14 +47,18 @@ class Units(NamedTuple):
 def number_units(
     table: Table, *, groups: str | None = None, stratify: Sequence[str] = (), by: Sequence[str] = ()
 ) -> Units:
-    """Strata are the combinations of `by` and `stratify` that occur. A missing value is a level like any other."""
+    """Number the rows of `table`, or its `groups`, stratum by stratum.
+
+    The strata are the combinations of `by` and `stratify` that occur. A missing value is a level like any other.
+    """
     if not len(table):
         raise DmlxError("The table has no rows.")
     strata = _strata_columns(table, list(dict.fromkeys([*by, *stratify])))
     shape = _shape_of(strata)
     if not _are_few(shape):
         names = " and ".join(repr(column.name) for column in strata)
-        raise DmlxError(f"The values of {names} make more than {MAX_STRATA:,} groups. Round or merge them first.")
+        limit = engine.tuning.max_listed_strata
+        raise DmlxError(f"The values of {names} make more than {limit:,} groups. Round or merge them first.")
     name = table.unused_name("unit")
     sketch = None
     if groups is None:
@@ -82,7 +84,7 @@ def number_units(
 
 
 def has_few_strata(table: Table, names: list[str]) -> bool:
-    """Whether `number_units` can stratify by these columns. It then reuses the pass that this takes."""
+    """Return whether `number_units` can stratify by these columns. It then reuses the pass that this takes."""
     try:
         return _are_few(_shape_of(_strata_columns(table, names)))
     except TooManyLevelsError:
@@ -90,11 +92,13 @@ def has_few_strata(table: Table, names: list[str]) -> bool:
 
 
 def _shape_of(strata: list[Column]) -> tuple[int, ...]:
+    """Return each column's number of levels, with one more for missing values."""
     return tuple(len(column.levels or ()) + 1 for column in strata)
 
 
 def _are_few(shape: tuple[int, ...]) -> bool:
-    return math.prod(size - 1 or 1 for size in shape) <= MAX_STRATA and math.prod(shape) <= 2 ** (63 - _HASH_BITS)
+    n_strata = math.prod(size - 1 or 1 for size in shape)  # not counting missing values
+    return n_strata <= engine.tuning.max_listed_strata and math.prod(shape) <= 2 ** (63 - _HASH_BITS)
 
 
 def _strata_columns(table: Table, names: list[str]) -> list[Column]:
@@ -143,23 +147,24 @@ def _row_units(rows: pa.Table, firsts: np.ndarray, strata: list[Column]) -> list
 
 
 def numbered_within(strata: np.ndarray, firsts: np.ndarray) -> np.ndarray:
-    """Each stratum's rows are numbered in order, from its entry of `firsts`."""
+    """Number each stratum's rows in order, starting from its entry of `firsts`."""
     numbers = np.empty(len(strata), np.int64)
     _number(strata.astype(np.int64, copy=False), np.array(firsts, np.int64), numbers)
     return numbers
 
 
-@kernel(writes=("following", "numbers"))
-def _number(strata: np.ndarray, following: np.ndarray, numbers: np.ndarray) -> None:
+@kernel(writes=("next_numbers", "numbers"))
+def _number(strata: np.ndarray, next_numbers: np.ndarray, numbers: np.ndarray) -> None:
     for row in range(len(numbers)):
-        numbers[row] = following[unsigned(strata[row])]
-        following[unsigned(strata[row])] += 1
+        numbers[row] = next_numbers[unsigned(strata[row])]
+        next_numbers[unsigned(strata[row])] += 1
 
 
 def _number_groups(table: Table, name: str, strata: list[Column], groups: str) -> tuple[Table, Sketch]:
     needs = list(dict.fromkeys([groups, *(column.name for column in strata)]))
-    sketches = table.blocks(needs).map(_sketch_groups, groups, strata, MAX_GROUPS)
-    sketch = engine.compute_one(sketches.reduce("unit-count", partial(merge_sketches, capacity=MAX_GROUPS)))
+    capacity = engine.tuning.max_listed_groups
+    sketches = table.blocks(needs).map(_sketch_groups, groups, strata, capacity)
+    sketch = engine.compute_one(sketches.reduce("unit-count", partial(merge_sketches, capacity=capacity)))
     lowest = engine.broadcast("unit-keys", sketch.low)
     return table.derive([(name, pa.int64())], _group_units, needs, groups, strata, lowest), sketch
 
@@ -183,7 +188,7 @@ def _repeats_a_group(sketch: Sketch, cells: np.ndarray) -> bool:
 
 
 def _has_split_group(table: Table, groups: str, strata: list[Column], strata_per_cell: int) -> bool:
-    """A sketch of pooled groups shows only some of them, so this brings each group's rows together to look at all."""
+    """Return whether a group spans strata. A sketch of pooled groups lists only some, so this shuffles the rows."""
     blocks = grouped_blocks(table, groups, [column.name for column in strata])
     return engine.compute_one(blocks.map(_mixes_strata, strata, strata_per_cell).reduce("unit-check", max))
 

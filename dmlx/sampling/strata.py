@@ -1,11 +1,12 @@
-"""Finding each row's place in its stratum, when there are too many strata to list them on the client.
+"""Finding each row's place in its stratum, when there are too many strata to list them on the driver.
 
-One pass counts the rows of each stratum in each piece. The counts are shuffled by a hash of the stratum, summed up, and
-sent back to their pieces, where they stay. Only counts move, so neither many strata nor one huge stratum can fill a
-worker. Strata are ordered by their keyed hash, which is a random order that depends on no file or worker.
+One pass counts the rows of each stratum in each source batch. The counts are shuffled by a hash of the stratum, summed
+up, and sent back to their batches, where they stay. Only counts move, so neither many strata nor one huge stratum can
+fill a worker. Strata are ordered by their keyed hash, which is a random order that depends on no file or worker.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +19,11 @@ from dmlx.data.plan import Block
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
-from dmlx.engine.caching import reserve
 from dmlx.jit import kernel
 from dmlx.sampling.streams import permuted
 
-_ROWS_PER_BUCKET = 2**18
-_BUCKETS_PER_RUN = 4
-_PIECES_PER_RUN = 16
+_BUCKETS_PER_TASK = 4
+_BATCHES_PER_TASK = 16
 _HASH_OF_MISSING = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -42,7 +41,7 @@ class CountedStrata(NamedTuple):
     table: Table
     columns: list[str]
     key: int
-    counts: list[tuple[engine.Task, int]]  # for each piece, the node of its run and its position in that
+    counts: list[tuple[engine.Task, int]]  # for each source batch, its partition's task and its position in that
     smallest: int  # the rows in the smallest stratum
 
     def derive(self, field: tuple[str, pa.DataType], shuffle: bool, function: Callable[..., Any], *args: Any) -> Table:
@@ -53,21 +52,25 @@ class CountedStrata(NamedTuple):
 
 def count_strata(table: Table, columns: Sequence[str], key: int) -> CountedStrata:
     """Count the strata of a table that has rows. A missing value is a level like any other."""
-    n_buckets = -(-len(table) // _ROWS_PER_BUCKET)
-    spill = reserve(len(table) * row_bytes(4))
-    by_piece = table.source_batches(columns).numbered().map(_count_piece, key, n_buckets)
-    buckets = by_piece.shuffle_rows("strata-count", engine.split_into_partitions(n_buckets, _BUCKETS_PER_RUN), spill)
-    buckets = buckets.map(_sum_bucket).map(spill).persist("strata-sum")
-    totals = [
-        total for run in engine.compute(buckets.map(_bucket_totals).per_partition("strata-total")) for total in run
-    ]
-    n_rows, smallest = zip(*totals, strict=True)
+    n_buckets = -(-len(table) // engine.tuning.strata_bucket_rows)
+    # The counts pass through two shuffles, and one reservation covers them in all their forms.
+    reservation = engine.reserve(len(table) * row_bytes(4))
+    by_batch = table.source_batches(columns).numbered().map(_count_batch, key, n_buckets)
+    bucket_partitions = engine.split_into_partitions(n_buckets, _BUCKETS_PER_TASK)
+    buckets = by_batch.shuffle_rows("strata-count", bucket_partitions, reservation)
+    buckets = buckets.map(_sum_bucket).map(reservation).persist("strata-sum")
+    totals = engine.compute(buckets.map(_bucket_totals).per_partition("strata-total"))
+    n_rows, smallest = zip(*chain(*totals), strict=True)
 
-    runs = engine.split_into_partitions(table.plan.n_source_batches, _PIECES_PER_RUN)
-    addressed = buckets.numbered().map(_address_to_pieces, engine.broadcast("strata-offsets", offsets_of(n_rows)))
-    pieces = addressed.shuffle_rows("strata-place", runs, spill).map(_in_order_of_appearance).map(spill)
-    nodes = engine.persist(pieces.per_partition("strata-place"))
-    counts = [(node, position) for node, run in zip(nodes, runs, strict=True) for position in range(len(run))]
+    partitions = engine.split_into_partitions(table.plan.n_source_batches, _BATCHES_PER_TASK)
+    addressed = buckets.numbered().map(_address_to_batches, engine.broadcast("strata-offsets", offsets_of(n_rows)))
+    batches = addressed.shuffle_rows("strata-place", partitions, reservation).map(_in_order_of_appearance)
+    tasks = engine.persist(batches.map(reservation).per_partition("strata-place"))
+    counts = [
+        (task, position)
+        for task, partition in zip(tasks, partitions, strict=True)
+        for position in range(len(partition))
+    ]
     return CountedStrata(table, list(columns), key, counts, min(smallest))
 
 
@@ -93,33 +96,33 @@ def stratum_hashes(rows: pa.Table, key: int) -> np.ndarray:
     return combined
 
 
-def _count_piece(numbered: tuple[int, pa.Table], key: int, n_buckets: int) -> engine.Addressed:
-    """A stratum's code is its position among those of the piece, in the order in which they first appear."""
-    piece, rows = numbered
+def _count_batch(numbered: tuple[int, pa.Table], key: int, n_buckets: int) -> engine.Addressed:
+    """Count each stratum's rows. A stratum's code is its position among the batch's, in order of appearance."""
+    batch, rows = numbered
     codes, hashes = pd.factorize(stratum_hashes(rows, key))
     # Buckets are ranges of hashes, so the strata's order does not depend on the number of buckets.
     buckets = ((hashes >> np.uint64(32)) * np.uint64(n_buckets) >> np.uint64(32)).astype(np.intp)
     counts = np.bincount(codes, minlength=len(hashes))
-    return engine.Addressed(buckets, (hashes, counts, np.full(len(hashes), piece), np.arange(len(hashes))))
+    return engine.Addressed(buckets, (hashes, counts, np.full(len(hashes), batch), np.arange(len(hashes))))
 
 
 class _StratumCounts(NamedTuple):
-    """An entry for each stratum and piece that have rows in common."""
+    """An entry for each stratum and batch that have rows in common."""
 
-    piece: np.ndarray
+    batch: np.ndarray
     code: np.ndarray
-    rank: np.ndarray  # the stratum's rows in earlier pieces
+    rank: np.ndarray  # the stratum's rows in earlier batches
     size: np.ndarray
     n_before: np.ndarray  # the rows of the bucket's earlier strata
 
 
 def _sum_bucket(bucket: tuple[np.ndarray, ...]) -> _StratumCounts:
-    order = np.argsort(bucket[0], kind="stable")  # the pieces arrive in order, and stay so within a stratum
-    hashes, counts, pieces, codes = (column[order] for column in bucket)
+    order = np.argsort(bucket[0], kind="stable")  # the batches arrive in order, and stay so within a stratum
+    hashes, counts, batches, codes = (column[order] for column in bucket)
     running = offsets_of(counts)
     n_before = running[np.searchsorted(hashes, hashes, "left")]
     sizes = running[np.searchsorted(hashes, hashes, "right")] - n_before
-    return _StratumCounts(pieces, codes, running[:-1] - n_before, sizes, n_before)
+    return _StratumCounts(batches, codes, running[:-1] - n_before, sizes, n_before)
 
 
 def _bucket_totals(sums: _StratumCounts) -> tuple[int, int]:
@@ -127,22 +130,22 @@ def _bucket_totals(sums: _StratumCounts) -> tuple[int, int]:
     return int((sums.n_before + sums.size).max(initial=0)), int(sums.size.min(initial=np.iinfo(np.int64).max))
 
 
-def _address_to_pieces(numbered: tuple[int, _StratumCounts], bucket_offsets: np.ndarray) -> engine.Addressed:
+def _address_to_batches(numbered: tuple[int, _StratumCounts], bucket_offsets: np.ndarray) -> engine.Addressed:
     bucket, sums = numbered
-    return engine.Addressed(sums.piece, (sums.code, sums.rank, sums.size, sums.n_before + bucket_offsets[bucket]))
+    return engine.Addressed(sums.batch, (sums.code, sums.rank, sums.size, sums.n_before + bucket_offsets[bucket]))
 
 
-def _in_order_of_appearance(piece: tuple[np.ndarray, ...]) -> np.ndarray:
-    """Return int64 (3, strata in the piece): the rank, size and rows before, by the stratum's code."""
-    codes, *columns = piece
+def _in_order_of_appearance(batch: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Return int64 (3, strata in the batch): the rank, size and rows before, by the stratum's code."""
+    codes, *columns = batch
     return np.stack(columns)[:, np.argsort(codes)]
 
 
 def _derive_from_places(
     rows: pa.Table, counts: tuple[list[np.ndarray], int], key: int, shuffle: bool, function: Callable, args: tuple
 ) -> list[np.ndarray]:
-    run, position = counts
-    ranks, sizes, n_before = run[position]
+    partition, position = counts
+    ranks, sizes, n_before = partition[position]
     hashes = stratum_hashes(rows, key)
     codes = pd.factorize(hashes)[0]
     places = Places(np.empty(len(codes), np.int64), sizes[codes], n_before[codes])

@@ -8,7 +8,6 @@ from sklearn import linear_model
 from sklearn import model_selection as peer
 
 import dmlx
-from dmlx.sampling import given_folds
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 2))
@@ -85,7 +84,7 @@ def test_folds_that_cannot_be_used_are_explained(cv, groups, words):
         dmlx.cross_validate(MODEL, X, Y, cv=cv, groups=groups)
 
 
-def test_a_table_too_long_for_row_positions_is_refused(monkeypatch):
-    monkeypatch.setattr(given_folds, "MAX_ROWS", 50)
+def test_a_table_too_long_for_row_positions_is_refused(tune):
+    tune(max_given_fold_rows=50)
     with pytest.raises(dmlx.DmlxError, match=r"at most 50 rows.*dmlx\.KFold"):
         dmlx.cross_validate(MODEL, X, Y, cv=peer.KFold(3))

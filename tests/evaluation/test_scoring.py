@@ -58,21 +58,21 @@ def test_an_accuracys_interval_is_the_binomial_one(forest):
         assert (low, high) == pytest.approx(expected, abs=0.001)
 
 
-def test_streamed_areas_agree_with_sorted_ones(forest, monkeypatch):
+def test_streamed_areas_agree_with_sorted_ones(forest, tune):
     rows, options = rows_of("flag", 20_000, 1), {"scoring": ["roc_auc", "f1", "average_precision"], "n_resamples": 50}
     exact = dmlx.evaluate(forest, rows, "flag", **options).distribution
-    monkeypatch.setattr(scorer, "_ALWAYS_SORTED", 0)
+    tune(max_always_sorted_scores=0)
     streamed = dmlx.evaluate(forest, rows, "flag", **options).distribution
     assert ((streamed - exact).abs().max() < 0.05 * exact.std()).all()
     assert not streamed.equals(exact)
 
 
-def test_a_nearly_perfect_area_is_not_coarsened(monkeypatch):
+def test_a_nearly_perfect_area_is_not_coarsened(tune):
     y = np.arange(20_000) % 2
     X = (np.random.default_rng(0).standard_normal(20_000) + 6 * y)[:, None]
     model, options = dmlx.LogisticRegression().fit(X, y), {"scoring": "roc_auc", "n_resamples": 20}
     exact = dmlx.evaluate(model, X, y, **options).distribution
-    monkeypatch.setattr(scorer, "_ALWAYS_SORTED", 0)
+    tune(max_always_sorted_scores=0)
     assert_frame_equal(dmlx.evaluate(model, X, y, **options).distribution, exact, check_exact=True)
 
 

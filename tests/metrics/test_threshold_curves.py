@@ -11,14 +11,13 @@ from sklearn.calibration import calibration_curve
 
 import dmlx
 from dmlx import metrics
-from dmlx.metrics import functions, measure, threshold_curves
 from tests.helpers import FEATURES, mixed_table
 
 
 @pytest.fixture
-def in_ranges(monkeypatch):
-    monkeypatch.setattr(measure, "_MERGED_ROWS", 0)
-    monkeypatch.setattr(threshold_curves, "RANGE_ROWS", 128)
+def in_ranges(tune):
+    tune(max_local_score_rows=0)
+    tune(score_range_rows=128)
 
 
 def scored(n_rows, shape="distinct"):
@@ -40,8 +39,8 @@ def test_areas_and_curves_equal_scikit_learns(shape, in_ranges):
     assert_allclose(metrics.threshold_table(y, p, thresholds=0.5)["recall"], peer.recall_score(y, p > 0.5))
 
 
-def test_a_long_curve_of_a_lazy_table_is_exact_points_spread_evenly(in_ranges, monkeypatch, tmp_path):
-    monkeypatch.setattr(functions, "MAX_CURVE_POINTS", 50)
+def test_a_long_curve_of_a_lazy_table_is_exact_points_spread_evenly(in_ranges, tune, tmp_path):
+    tune(max_curve_points=50)
     (rows := scored(2000)).to_parquet(path := tmp_path / "scored.parquet")
     found, whole = np.array(metrics.roc_curve("y", "p", data=path)), np.array(metrics.roc_curve(rows.y, rows.p))
     assert_allclose(found, whole[:, np.isin(whole[2], found[2])])
@@ -56,8 +55,8 @@ def test_evaluation_of_several_classes_agrees(request):
     assert_frame_equal(dmlx.evaluate(model, rows, "label", **options).summary, expected)
 
 
-def test_the_last_bits_are_the_same_anywhere(in_ranges, monkeypatch, cluster, tmp_path):
-    monkeypatch.setattr(threshold_curves, "RANGE_ROWS", 2**14)
+def test_the_last_bits_are_the_same_anywhere(in_ranges, tune, cluster, tmp_path):
+    tune(score_range_rows=2**14)
     scored(150_000).to_parquet(path := tmp_path / "scored.parquet")
     expected = metrics.average_precision_score("y", "p", sample_weight="w", data=path)
     with dask.config.set({"scheduler": "synchronous", "dmlx.memory-for-rows": 0}):

@@ -5,8 +5,6 @@ import pytest
 import scipy.sparse
 
 import dmlx
-from dmlx.sampling import sampling_units as units
-from dmlx.sampling import strata
 from tests.helpers import write_parts
 
 FRAME = pd.DataFrame({"n": np.arange(140_000), "y": np.repeat(["a", "b", "c"], [100_000, 39_990, 10])})
@@ -55,8 +53,8 @@ def test_bad_arguments_are_named(args, options, words):
 
 
 @pytest.mark.parametrize("max_strata", [10_000, 0], ids=["listed strata", "shuffled strata"])
-def test_every_row_has_the_same_chance_of_being_tested(max_strata, monkeypatch):
-    monkeypatch.setattr(units, "MAX_STRATA", max_strata)
+def test_every_row_has_the_same_chance_of_being_tested(max_strata, tune):
+    tune(max_listed_strata=max_strata)
     labels = np.repeat(np.arange(7), [1, 1, 2, 2, 3, 4, 7])
     times_tested = np.zeros(20)
     for seed in range(200):
@@ -67,7 +65,7 @@ def test_every_row_has_the_same_chance_of_being_tested(max_strata, monkeypatch):
     assert times_tested / 200 == pytest.approx(0.3, abs=0.11)
 
 
-def test_many_strata_of_two_columns_get_their_shares_whatever_the_files(tmp_path, monkeypatch, cluster):
+def test_many_strata_of_two_columns_get_their_shares_whatever_the_files(tmp_path, tune, cluster):
     rng = np.random.default_rng(0)
     users = rng.integers(0, 15_000, 140_000).astype(np.uint64) + np.uint64(2**63)
     rows = pa.table(
@@ -84,13 +82,13 @@ def test_many_strata_of_two_columns_get_their_shares_whatever_the_files(tmp_path
     assert (counts["tested_sum"] - 0.2 * counts["tested_count"]).abs().max() < 1
     assert np.mean(test["n"]) == pytest.approx(70_000, rel=0.02)
 
-    monkeypatch.setattr(strata, "_ROWS_PER_BUCKET", 20_000)
+    tune(strata_bucket_rows=20_000)
     lazy = dmlx.train_test_split(write_parts(rows, tmp_path / "parts", 7), test_size=0.2, stratify=["user", "kind"])
     assert lazy[1].to_arrow().equals(test)
 
 
-def test_a_group_in_two_strata_is_found_among_pooled_groups(monkeypatch):
-    monkeypatch.setattr(units, "MAX_GROUPS", 16)
+def test_a_group_in_two_strata_is_found_among_pooled_groups(tune):
+    tune(max_listed_groups=16)
     frame = pd.DataFrame({"id": np.arange(2000) // 2, "y": np.arange(2000) // 2 % 2})
     train, test = dmlx.train_test_split(frame, groups="id", stratify="y")
     assert not set(train["id"]) & set(test["id"])

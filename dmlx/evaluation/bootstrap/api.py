@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dmlx import rules
+from dmlx import engine, rules
 from dmlx.data.identity import array_of
 from dmlx.data.inputs import as_table
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT
@@ -21,7 +21,7 @@ from dmlx.evaluation.bootstrap.intervals import Interval
 from dmlx.evaluation.bootstrap.statistic import OfFrames, Replicates, ResampleDesign, Statistic
 from dmlx.evaluation.results import Result, percent
 from dmlx.plots.specs import ChartSpec, HistogramChart, Intervals
-from dmlx.sampling.sampling_units import MAX_GROUPS, Units, number_units
+from dmlx.sampling.sampling_units import Units, number_units
 from dmlx.sampling.streams import stream_key
 
 METHODS = {"percentile": "percentile", "basic": "basic", "bca": "BCa"}
@@ -42,7 +42,7 @@ def bootstrap(
     confidence_level: float = 0.95,
     random_state: int | None = 0,
 ) -> "Bootstrap":
-    """The standard error, bias and interval of a statistic from `dmlx.stats`, or of a function of a DataFrame.
+    """Estimate a statistic's standard error, bias and confidence interval, by resampling rows with replacement.
 
     Parameters
     ----------
@@ -51,7 +51,7 @@ def bootstrap(
     statistic : Statistic or callable
         A function takes a DataFrame or, if `data` is a tuple, an array for each sample. A statistic from `dmlx.stats`
         knows a tuple's samples as the paired columns x0, x1 and so on.
-    n_resamples : int, default=1000
+    n_resamples : int, default 1000
         How many resamples to draw.
     by : str or list of str, optional
         Gives a result for each group, from resamples of its own rows.
@@ -59,28 +59,32 @@ def bootstrap(
         Draws whole clusters of rows instead of single ones.
     stratify : str or list of str, optional
         Keeps each stratum's size.
-    paired : bool, default=False
+    paired : bool, default False
         Whether a function gets the same positions of every sample. Otherwise each sample is resampled on its own.
-    method : {"percentile", "basic", "BCa"}, default="percentile"
+    method : {"percentile", "basic", "BCa"}, default "percentile"
         How the interval is made.
-    confidence_level : float, default=0.95
+    confidence_level : float, default 0.95
         The level of the interval.
-    random_state : int or None, default=0
+    random_state : int or None, default 0
         Seeds the resamples. None means 0.
 
     Returns
     -------
     Bootstrap
+        Has `estimate`, `standard_error`, `bias`, `confidence_interval`, `distribution`, `summary` and `plot`.
 
     Examples
     --------
-    >>> bootstrap(([1.0, 2.0, 6.0],), np.mean).estimate
+    >>> import dmlx
+    >>> import numpy as np
+    >>> dmlx.bootstrap(([1.0, 2.0, 6.0],), np.mean).estimate
     3.0
     """
     rules.whole(2, intervals.MAX_RESAMPLES).check("n_resamples", n_resamples)
     intervals.CONFIDENCE_LEVEL.check("confidence_level", confidence_level)
     rules.SEED.check("random_state", random_state)
-    rules.one_of(*METHODS).check("method", method := method.lower() if isinstance(method, str) else method)
+    method = method.lower() if isinstance(method, str) else method
+    rules.one_of(*METHODS).check("method", method)
     rules.BOOLEAN.check("paired", paired)
     if not isinstance(groups, str | None):
         raise ParameterError(f"groups must be a column's name, not a {type(groups).__name__}.", "groups")
@@ -90,15 +94,21 @@ def bootstrap(
     statistic.check(table)
     units = number_units(table, groups=groups, stratify=stratify, by=by)
     if units.is_pooled and statistic.needs_single_groups:
-        raise DmlxError(f"{statistic} can be resampled over at most {MAX_GROUPS:,} groups. Aggregate them first.")
+        limit = engine.tuning.max_listed_groups
+        raise DmlxError(f"{statistic} can be resampled over at most {limit:,} groups. Aggregate them first.")
     _check_size(statistic, n_resamples, len(units.labels))
     key = stream_key(random_state, "resamples")
-    largest = int(np.bincount(units.cells, units.sizes).max())
-    draws = Draws(key, int(n_resamples), units.sizes, units.cells, min(largest, _JACKKNIFE_SLOTS) * (method == "bca"))
+    largest_cell = int(np.bincount(units.cells, units.sizes).max())
+    n_slots = min(largest_cell, _JACKKNIFE_SLOTS) if method == "bca" else 0
+    draws = Draws(key, int(n_resamples), units.sizes, units.cells, n_slots)
     replicates = statistic.replicates(units.table, units.column, draws, ResampleDesign([*by, *stratify], groups))
-    result = _conclude(replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level)
-    if n_spoilt := int(np.max(result.n_undefined)):
-        message = f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_spoilt:,} of {n_resamples:,}"
+    result = _summarise(
+        replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level
+    )
+    if n_undefined := int(np.max(result.n_undefined)):
+        message = (
+            f"{statistic} is undefined in {'up to ' * (len(result.summary) > 1)}{n_undefined:,} of {n_resamples:,}"
+        )
         warnings.warn(f"{message} resamples. The figures describe the others.", RuntimeWarning, stacklevel=2)
     return result
 
@@ -113,11 +123,11 @@ def _tabulated(data: Any, statistic: Any, paired: bool) -> tuple[Table, Statisti
     if not samples.is_samples(data):
         return as_table(samples.as_rows(data)), OfFrames(statistic) if is_function else statistic, []
     if not is_function:
-        return as_table(samples.run_concurrently(data)), statistic, []
-    of_frames = OfFrames(samples.taking_frame(statistic, len(data)))
+        return as_table(samples.paired_table(data)), statistic, []
+    of_frames = OfFrames(samples.as_frame_function(statistic, len(data)))
     if paired or len(data) == 1:
-        return as_table(samples.run_concurrently(data)), of_frames, []
-    return as_table(samples.end_to_end(data)), of_frames, [samples.SAMPLE_NUMBER]
+        return as_table(samples.paired_table(data)), of_frames, []
+    return as_table(samples.stacked_table(data)), of_frames, [samples.SAMPLE_NUMBER]
 
 
 def _check_size(statistic: Statistic, n_resamples: int, n_cells: int) -> None:
@@ -137,7 +147,7 @@ def _names(columns: Any, argument: str) -> list[str]:
 
 
 def _index(units: Units, by: list[str], names: Sequence[str]) -> pd.Index:
-    """A label for each cell and result: the values of `by`, and the result's name unless `by` tells them all apart."""
+    """Return a label for each cell and result: the values of `by`, and the result's name if that is needed."""
     is_named = len(names) > 1 or not by
     labels = [(*cell, name) if is_named else cell for cell in units.labels for name in names]
     levels = [*by, "statistic"] if is_named else by
@@ -155,30 +165,33 @@ def _index_level(labels: list[Any]) -> pd.Index:
     return pd.Index(labels, {pa.int64(): "Int64", pa.uint64(): "UInt64"}.get(kind, object))
 
 
-def _conclude(found: Replicates, draws: Draws, index: pd.Index, name: str, method: str, level: float) -> "Bootstrap":
-    values = np.where(np.isfinite(found.values), found.values, np.nan)
+def _summarise(
+    replicates: Replicates, draws: Draws, index: pd.Index, name: str, method: str, level: float
+) -> "Bootstrap":
+    """Return the estimates, errors and intervals that follow from the replicates."""
+    values = np.where(np.isfinite(replicates.values), replicates.values, np.nan)
     estimates = values[0]
     resampled = values[1 : 1 + draws.n_resamples]
     distribution = pd.DataFrame(resampled.reshape(len(resampled), -1), columns=index).rename_axis("resample")
     n_units = np.diff(draws.cell_offsets)
     ends = []
-    for cell, at in np.ndindex(estimates.shape):
-        own = (
-            _interval(values[:, cell, at], draws, cell, method, level)
+    for cell, column in np.ndindex(estimates.shape):
+        interval = (
+            _interval(values[:, cell, column], draws, cell, method, level)
             if n_units[cell] > 1
             else Interval(np.nan, np.nan)
         )
-        trials = np.nan if found.trials is None else float(min(found.trials[cell, at], n_units[cell]))
-        ends.append(intervals.wilson_if_extreme(own, estimates[cell, at], trials, level))
+        trials = np.nan if replicates.trials is None else float(min(replicates.trials[cell, column], n_units[cell]))
+        ends.append(intervals.wilson_if_extreme(interval, estimates[cell, column], trials, level))
     summary = pd.DataFrame({"estimate": estimates.ravel()}, index)
     summary[["low", "high"]] = ends
     # Every resample of a single unit is that unit, which says nothing of its error.
-    n_units = np.repeat(n_units, len(found.names))
+    n_units = np.repeat(n_units, len(replicates.names))
     summary["standard_error"] = np.where(n_units > 1, distribution.std(), np.nan)
     summary["bias"] = distribution.mean().to_numpy() - estimates.ravel()
     summary["n"] = n_units
     summary["undefined"] = distribution.isna().sum().to_numpy()
-    name = found.names[0] if len(found.names) == 1 else name
+    name = replicates.names[0] if len(replicates.names) == 1 else name
     return Bootstrap(
         name, METHODS[method], level, summary, distribution, is_single=index.names == ["statistic"] and len(index) == 1
     )
@@ -196,7 +209,31 @@ def _interval(replicates: np.ndarray, draws: Draws, cell: int, method: str, leve
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Bootstrap(Result):
-    """Each figure is a number or, with `by` or a statistic of several numbers, a Series."""
+    """The result of `bootstrap`.
+
+    Each figure is a number or, with `by` or a statistic of several numbers, a Series.
+
+    Attributes
+    ----------
+    estimate : float or Series
+        The statistic of the data itself.
+    standard_error, bias : float or Series
+        The resamples' standard deviation, and their mean minus the estimate.
+    confidence_interval : Interval
+        Its ends are `low` and `high`.
+    n_undefined : int or Series
+        The number of resamples in which the statistic is NaN or infinite.
+    distribution : ndarray or DataFrame
+        The statistic of each resample.
+    summary : DataFrame
+        All the figures, with a row for each result.
+    name, method : str
+        The names of the statistic, and of the kind of interval.
+    confidence_level : float
+        The level of the interval.
+    is_single : bool
+        Whether the figures are numbers.
+    """
 
     name: str
     method: str
@@ -213,33 +250,36 @@ class Bootstrap(Result):
 
     @property
     def summary(self) -> pd.DataFrame:
-        """`n` counts the rows or groups that were drawn, and `undefined` the resamples that gave no finite value."""
+        """All the figures. `n` counts the rows or groups, and `undefined` the resamples without a finite value."""
         return self._summary.copy()
 
-    def _figure(self, name: str) -> Any:
+    def _summary_column(self, name: str) -> Any:
         return self._summary[name].item() if self.is_single else self._summary[name]
 
     @property
     def estimate(self) -> Any:
         """The statistic of the data itself."""
-        return self._figure("estimate")
+        return self._summary_column("estimate")
 
     @property
     def standard_error(self) -> Any:
-        return self._figure("standard_error")
+        """The standard deviation of the resamples."""
+        return self._summary_column("standard_error")
 
     @property
     def bias(self) -> Any:
-        """The resamples' mean, less the estimate."""
-        return self._figure("bias")
+        """The mean of the resamples, minus the estimate."""
+        return self._summary_column("bias")
 
     @property
     def confidence_interval(self) -> Interval:
-        return Interval(self._figure("low"), self._figure("high"))
+        """The `low` and `high` ends of the interval."""
+        return Interval(self._summary_column("low"), self._summary_column("high"))
 
     @property
     def n_undefined(self) -> Any:
-        return self._figure("undefined")
+        """The number of resamples in which the statistic is NaN or infinite."""
+        return self._summary_column("undefined")
 
     @property
     def distribution(self) -> np.ndarray | pd.DataFrame:

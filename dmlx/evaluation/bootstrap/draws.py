@@ -1,7 +1,9 @@
-"""How often each unit counts in each replicate of a statistic.
+"""How often each sampling unit, a row or a group of rows, counts in each replicate of a statistic.
 
 Replicate 0 is the sample itself. The next `n_resamples` each draw every stratum's N units N times. The last `n_slots`
-are a jackknife: each leaves out one slot of every cell, a single unit where the cell has no more units than slots.
+are a grouped jackknife. A *cell* is one combination of the values of ``by``, and gets a result of its own. Its units
+are divided into *slots*, and each of those replicates leaves out one slot of every cell.
+
 Counts depend on the key and the unit's number alone, so every block, task and model sees the same resamples.
 """
 
@@ -20,10 +22,12 @@ _BATCH_BYTES = 2**20
 
 
 class Draws(NamedTuple):
+    """All that defines the replicates."""
+
     key: int
     n_resamples: int
-    sizes: np.ndarray  # as in `Units`
-    cells: np.ndarray
+    sizes: np.ndarray  # int64 (strata,): the units in each
+    cells: np.ndarray  # int64 (strata,), ascending: the cell of each
     n_slots: int = 0
 
     @property
@@ -46,7 +50,7 @@ class Draws(NamedTuple):
         return _bins_of(units, offsets_of(self.sizes))
 
     def slots_of(self, units: np.ndarray) -> np.ndarray:
-        """Slots are runs of a cell's units, after each stratum has been shuffled."""
+        """Return each unit's slot. A slot is consecutive units of a cell, once each stratum is shuffled."""
         offsets = self.cell_offsets
         cells = self.cells_of(units)
         sizes = np.diff(offsets)[cells]
@@ -54,7 +58,7 @@ class Draws(NamedTuple):
         return (places - offsets[cells]) * np.minimum(sizes, self.n_slots) // sizes
 
     def slot_strata(self, cell: int) -> np.ndarray:
-        """The stratum in which each of the cell's slots starts."""
+        """Return the stratum in which each of the cell's slots starts."""
         first, stop = self.cell_offsets[cell : cell + 2]
         n_used = min(stop - first, self.n_slots)
         return self.strata_of(first - (-np.arange(n_used) * (stop - first) // n_used))
@@ -65,7 +69,7 @@ def _bins_of(units: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 class Window(NamedTuple):
-    """The whole stripes that some rows' units lie in, laid end to end."""
+    """The units whose counts a task must generate for its rows: the whole stripes that they lie in, end to end."""
 
     spans: np.ndarray  # int64 (strata that occur, 5): the stratum, its size, its first stripe, and [start, stop) here
     slots: np.ndarray  # int16 (width,), or empty without a jackknife
@@ -76,7 +80,7 @@ class Window(NamedTuple):
 
 
 def window_of(units: np.ndarray, draws: Draws) -> tuple[Window, np.ndarray]:
-    """The window for rows with these `units`, and each row's position in it."""
+    """Return the window for rows with these `units`, and each row's position in it."""
     offsets = offsets_of(draws.sizes)
     strata = _bins_of(units, offsets)
     lowest = offsets[1:].copy()
@@ -96,37 +100,43 @@ def window_of(units: np.ndarray, draws: Draws) -> tuple[Window, np.ndarray]:
 
 
 def counts_in(window: Window, draws: Draws, replicates: range) -> Iterator[np.ndarray]:
-    """uint8 (some replicates, width), in batches that stay in cache. Each overwrites the one before."""
+    """Yield uint8 (some replicates, width), in batches that fit the CPU's cache. Each overwrites the one before."""
     size = max(1, _BATCH_BYTES // max(1, window.width))
     buffer = np.empty((min(size, len(replicates)), window.width), np.uint8)
-    dealt = np.empty(window.width // STRIPE + 1, np.int64)
+    stripe_draws = np.empty(window.width // STRIPE + 1, np.int64)
     first_slot = 1 + draws.n_resamples
     for start in replicates[::size]:
         counts = buffer[: min(size, replicates.stop - start)]
+        # Before `low` is the sample itself, and from `high` on the jackknife.
         low, high = (min(max(edge - start, 0), len(counts)) for edge in (1, first_slot))
         counts[:low] = 1
-        _draw(draws.key, start + low, window.spans, dealt, counts[low:high])
-        for at in range(high, len(counts)):
-            counts[at] = window.slots != start + at - first_slot
+        _draw(draws.key, start + low, window.spans, stripe_draws, counts[low:high])
+        for i in range(high, len(counts)):
+            counts[i] = window.slots != start + i - first_slot
         yield counts
 
 
-@kernel(writes=("dealt", "counts"))
-def _draw(key: int, first_replicate: int, spans: np.ndarray, dealt: np.ndarray, counts: np.ndarray) -> None:
-    for at in range(len(counts)):
+@kernel(writes=("stripe_draws", "counts"))
+def _draw(key: int, first_replicate: int, spans: np.ndarray, stripe_draws: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(counts)):
         for span in spans:
             stratum = span[0]
             size = span[1]
             first = span[2]
-            own = counts[at][span[3] : span[4]]
-            resample = Resample(word_at(word_at(key, first_replicate + at), stratum), size, size)
-            n_stripes = (len(own) + STRIPE - 1) // STRIPE
-            deal_draws(resample, first, dealt[:n_stripes])
+            span_counts = counts[i][span[3] : span[4]]
+            resample = Resample(word_at(word_at(key, first_replicate + i), stratum), size, size)
+            n_stripes = (len(span_counts) + STRIPE - 1) // STRIPE
+            deal_draws(resample, first, stripe_draws[:n_stripes])
             for stripe in range(n_stripes):
-                count_stripe(resample.key, first + stripe, dealt[stripe], own[stripe * STRIPE : (stripe + 1) * STRIPE])
+                count_stripe(
+                    resample.key,
+                    first + stripe,
+                    stripe_draws[stripe],
+                    span_counts[stripe * STRIPE : (stripe + 1) * STRIPE],
+                )
 
 
 def replicate_counts(units: np.ndarray, draws: Draws, replicate: int) -> np.ndarray:
-    """How often each row counts in one replicate."""
+    """Return how often each row counts in one replicate."""
     window, positions = window_of(units, draws)
     return next(counts_in(window, draws, range(replicate, replicate + 1)))[0][positions]

@@ -12,22 +12,25 @@ CONFIDENCE_LEVEL = rules.number(0, 1, strict=True)
 
 
 class Interval(NamedTuple):
+    """The ends of a confidence interval."""
+
     low: Any
     high: Any
 
 
 def percentile(resampled: np.ndarray, level: float) -> Interval:
+    """Return the interval between two quantiles of the resamples."""
     return _quantiles(resampled, np.array([1 - level, 1 + level]) / 2)
 
 
 def basic(estimate: float, resampled: np.ndarray, level: float) -> Interval:
-    """The percentile interval, mirrored about the estimate."""
+    """Return the percentile interval, mirrored about the estimate."""
     low, high = percentile(resampled, level)
     return Interval(2 * estimate - high, 2 * estimate - low)
 
 
 def bca(estimate: float, resampled: np.ndarray, level: float, acceleration: float) -> Interval:
-    """Efron's interval: percentiles that are moved for the resamples' median bias and for skewness."""
+    """Return Efron's interval: percentiles that are corrected for the resamples' median bias and for skewness."""
     defined = resampled[np.isfinite(resampled)]
     if not len(defined) or not np.isfinite(estimate):
         return Interval(np.nan, np.nan)
@@ -38,7 +41,7 @@ def bca(estimate: float, resampled: np.ndarray, level: float, acceleration: floa
 
 
 def acceleration_of(jackknife: np.ndarray, strata: np.ndarray) -> float:
-    """A sixth of the skewness of the slots' influences, each measured from the mean of its stratum."""
+    """Return a sixth of the skewness of the jackknife's influences, each measured from its stratum's mean."""
     defined = np.isfinite(jackknife)
     values = jackknife[defined]
     _, strata, sizes = np.unique(strata[defined], return_inverse=True, return_counts=True)
@@ -48,15 +51,15 @@ def acceleration_of(jackknife: np.ndarray, strata: np.ndarray) -> float:
 
 
 def wilson_if_extreme(interval: Interval, estimate: float, trials: float, level: float) -> Interval:
-    """Every resample of a proportion of 0 or 1 gives the same value, so it gets Wilson's interval instead.
+    """Return Wilson's interval for a proportion of 0 or 1, which no resample changes, and else `interval`.
 
     `trials` is NaN for anything but a proportion.
     """
     if np.isnan(trials) or not min(abs(estimate), abs(1 - estimate)) < 1e-12:
         return interval
     squared = float(ndtri((1 + level) / 2)) ** 2
-    reach = squared / (trials + squared)
-    return Interval(0.0, reach) if estimate < 0.5 else Interval(1 - reach, 1.0)
+    margin = squared / (trials + squared)
+    return Interval(0.0, margin) if estimate < 0.5 else Interval(1 - margin, 1.0)
 
 
 def across_periods(within: Interval, by_period: np.ndarray, level: float) -> Interval:
@@ -64,9 +67,9 @@ def across_periods(within: Interval, by_period: np.ndarray, level: float) -> Int
     if len(by_period) < 2 or not np.isfinite([*by_period, *within]).all():
         return within
     standard_error = by_period.std(ddof=1) / np.sqrt(len(by_period))
-    reach = float(stdtrit(len(by_period) - 1, (1 + level) / 2) * standard_error)
+    margin = float(stdtrit(len(by_period) - 1, (1 + level) / 2) * standard_error)
     mean = float(by_period.mean())
-    return Interval(min(within.low, mean - reach), max(within.high, mean + reach))
+    return Interval(min(within.low, mean - margin), max(within.high, mean + margin))
 
 
 def _quantiles(resampled: np.ndarray, shares: np.ndarray) -> Interval:

@@ -1,10 +1,17 @@
-"""Quantiles and areas, by walking up sorted rows with each replicate's counts.
+"""Exact quantiles, and areas under the ROC and precision-recall curves, for every bootstrap replicate.
 
-The sorted rows come in segments, which may lie in different tasks. A walk asks for a step over all of them, combines
-what they give, and asks again if a segment has to know what came before it.
+The rows are sorted once. A replicate is then one *scan* up the sorted rows, in which each row counts as often as it was
+drawn. Up to two million rows, one task sorts them, each worker holds them once, and a task scans a batch of replicates.
+More rows take a distributed sort, at 26 bytes a row, and a task scans a few ranges for all the replicates.
+
+The sorted rows come in *segments*, which may lie in different tasks. A scan runs a step on all of them and combines the
+results. It runs a second step if a segment has to know what came before it.
+
+A range must regenerate its rows' counts without those of all the others, so the rows are numbered again, by rank. That
+is still N draws from N. Where several sort orders must share their resamples, random pools of rows are drawn instead.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,18 +21,21 @@ import numpy as np
 from dmlx import engine
 from dmlx.data.sketch import MISSING_KEY, to_keys
 from dmlx.data.sources import offsets_of
-from dmlx.engine.caching import reserve
+from dmlx.engine.sort import KeyedRows, range_bounds, sample_positions, sort_by_range
 from dmlx.evaluation.bootstrap.draws import Draws, Window, counts_in, window_of
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.metrics.confusion import ratio
 from dmlx.sampling.holdout import shuffled_within
-from dmlx.sampling.ranges import range_starts, sampled_rows
-from dmlx.sampling.sampling_units import MAX_GROUPS, numbered_within
+from dmlx.sampling.sampling_units import numbered_within
 
+BYTES_PER_ROW = 32
+_ROW_VISITS_PER_TASK = 2**29  # rows × sort orders × replicates
+_RANGES_PER_TASK = 2
+_MIN_POOLS = 1024  # in a stratum, so that a small one keeps its variance
 _AS_FLOAT = np.arange(256.0)  # a look-up is quicker than converting one count at a time
 
 
-class Order(NamedTuple):
+class SortedRows(NamedTuple):
     """Rows sorted by cell and then by key, with NaN last."""
 
     starts: np.ndarray  # int64 (segments + 1,)
@@ -35,11 +45,11 @@ class Order(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Each (segments,). A segment lies in one cell, and is either whole ties or a piece of a single tie."""
+    """Arrays of shape (segments,). A segment lies in one cell, and holds either whole ties or part of one tie."""
 
     cells: np.ndarray
     is_tie: np.ndarray
-    continues: np.ndarray  # whether it is a further piece of the tie before
+    continues: np.ndarray  # whether it is a further part of the tie in the segment before
 
     @classmethod
     def whole_cells(cls, n_cells: int) -> "Segments":
@@ -50,54 +60,60 @@ class Segments(NamedTuple):
         return len(self.cells) == self.cells[-1] + 1
 
 
-# Arrays are (replicates, segments, any). A step takes counts, an order, and what was given with the request.
-Step = Callable[[np.ndarray, Order, Any], np.ndarray]
-Ask = Callable[[Step, np.ndarray | None], np.ndarray]
-Walk = Callable[[Ask, Segments], np.ndarray]  # gives (replicates, cells, results)
+# A step takes the counts, some sorted rows and its input. Its input and its result are (replicates, segments, any).
+ScanStep = Callable[[np.ndarray, SortedRows, Any], np.ndarray]
+RunStep = Callable[[ScanStep, np.ndarray | None], np.ndarray]  # runs a step with this input on all the segments
+Scan = Callable[[RunStep, Segments], np.ndarray]  # gives (replicates, cells, results)
 
 
-def _by_cell(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+def _sum_by_cell(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values, np.flatnonzero(np.diff(cells, prepend=-1)), axis=1)
 
 
-def _before(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """For each segment, the sum of the earlier ones in its cell."""
+def _sum_before(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Return, for each segment, the sum of the earlier ones in its cell."""
     sums = np.zeros_like(values)
-    for at in np.flatnonzero(cells[1:] == cells[:-1]):
-        sums[:, at + 1] = sums[:, at] + values[:, at]
+    for segment in np.flatnonzero(cells[1:] == cells[:-1]):
+        sums[:, segment + 1] = sums[:, segment] + values[:, segment]
     return sums
 
 
-def walk_areas(ask: Ask, segments: Segments, with_precision: bool) -> np.ndarray:
-    """The fields of `Areas`. Keys are negated scores, and values are weights, negated for the negatives."""
+def scan_areas(run_step: RunStep, segments: Segments, with_precision: bool) -> np.ndarray:
+    """Return the fields of `Areas`. Keys are negated scores, and values are weights, negated for the negatives."""
     if segments.are_cells:
-        sums = ask(partial(_area_sums, with_precision=with_precision), None)
+        sums = run_step(partial(_area_sums, with_precision=with_precision), None)
     else:
-        sums = _joined_area_sums(ask, segments, with_precision)
-    area, precision, found, mistaken = np.moveaxis(sums, -1, 0)
+        sums = _joined_area_sums(run_step, segments, with_precision)
+    area, precision, true_positives, false_positives = np.moveaxis(sums, -1, 0)
     with np.errstate(invalid="ignore", divide="ignore"):
-        return np.stack([area / (2 * found * mistaken), precision / found, found], axis=-1)
+        return np.stack(
+            [area / (2 * true_positives * false_positives), precision / true_positives, true_positives], axis=-1
+        )
 
 
-def _joined_area_sums(ask: Ask, segments: Segments, with_precision: bool) -> np.ndarray:
-    """The pieces of a tie are first added up. What lies above only adds to an area, but precision is walked again."""
-    alone = ask(partial(_area_sums, with_precision=False), None)
+def _joined_area_sums(run_step: RunStep, segments: Segments, with_precision: bool) -> np.ndarray:
+    """Return what `_area_sums` would for whole cells, when a cell has several segments.
+
+    The parts of a tie are added up first. The weight above a segment adds a simple term to its area, but its precision
+    needs a second step.
+    """
+    alone = run_step(partial(_area_sums, with_precision=False), None)
     heads = np.flatnonzero(~segments.continues)
     weights = np.add.reduceat(alone[..., 2:], heads, 1)
     is_tie = segments.is_tie[heads]
     cells = segments.cells[heads]
-    above = _before(weights, cells)
+    above = _sum_before(weights, cells)
     positive, negative = np.moveaxis(weights, -1, 0)
     area = 2 * above[..., 0] * negative + np.where(is_tie, positive * negative, alone[:, heads, 0])
     precision = positive * ratio(above[..., 0] + positive, (above + weights).sum(axis=-1))
     if with_precision:
-        walked = ask(partial(_area_sums, with_precision=True), above[:, np.cumsum(~segments.continues) - 1])
-        precision = np.where(is_tie, precision, walked[:, heads, 1])
-    return _by_cell(np.stack([area, precision, positive, negative], axis=-1), cells)
+        in_context = run_step(partial(_area_sums, with_precision=True), above[:, np.cumsum(~segments.continues) - 1])
+        precision = np.where(is_tie, precision, in_context[:, heads, 1])
+    return _sum_by_cell(np.stack([area, precision, positive, negative], axis=-1), cells)
 
 
-def _area_sums(counts: np.ndarray, order: Order, above: np.ndarray | None, with_precision: bool) -> np.ndarray:
-    """Twice the area, the summed precision, and the weights of positives and negatives, which start from `above`."""
+def _area_sums(counts: np.ndarray, order: SortedRows, above: np.ndarray | None, with_precision: bool) -> np.ndarray:
+    """Return twice the area, the summed precision, and the weights of positives and negatives, from `above` on."""
     out = np.zeros((len(counts), len(order.starts) - 1, 4))
     out[..., 2:] = 0 if above is None else above
     _fill_areas(counts, order, with_precision, out)
@@ -105,98 +121,102 @@ def _area_sums(counts: np.ndarray, order: Order, above: np.ndarray | None, with_
 
 
 @kernel(writes=("out",))
-def _fill_areas(counts: np.ndarray, order: Order, with_precision: bool, out: np.ndarray) -> None:
-    for at in range(len(counts)):
+def _fill_areas(counts: np.ndarray, order: SortedRows, with_precision: bool, out: np.ndarray) -> None:
+    for replicate in range(len(counts)):
         for segment in range(len(order.starts) - 1):
             rows = slice(order.starts[segment], order.starts[segment + 1])
-            own = Order(order.starts, order.positions[rows], order.values[rows], order.ends_tie[rows])
-            # With a constant flag, the walk that needs no precision is compiled without its division.
+            segment_rows = SortedRows(order.starts, order.positions[rows], order.values[rows], order.ends_tie[rows])
+            # With a constant flag, the scan that needs no precision is compiled without its division.
             if with_precision:
-                _walk_segment(counts[at], own, True, out[at, segment])
+                _scan_segment(counts[replicate], segment_rows, True, out[replicate, segment])
             else:
-                _walk_segment(counts[at], own, False, out[at, segment])
+                _scan_segment(counts[replicate], segment_rows, False, out[replicate, segment])
 
 
 @helper
-def _walk_segment(counts: np.ndarray, rows: Order, with_precision: bool, out: np.ndarray) -> None:
+def _scan_segment(counts: np.ndarray, rows: SortedRows, with_precision: bool, out: np.ndarray) -> None:
     area = 0.0
     precision = 0.0
-    found = out[2]
-    mistaken = out[3]
-    found_before = found
-    mistaken_before = mistaken
+    true_positives = out[2]
+    false_positives = out[3]
+    true_before = true_positives
+    false_before = false_positives
     for row in range(len(rows.positions)):
         weight = _AS_FLOAT[counts[rows.positions[row]]] * rows.values[row]
-        found = found + 0.5 * (abs(weight) + weight)
-        mistaken = mistaken + 0.5 * (abs(weight) - weight)
+        true_positives = true_positives + 0.5 * (abs(weight) + weight)
+        false_positives = false_positives + 0.5 * (abs(weight) - weight)
         if rows.ends_tie[row]:
-            area += (mistaken - mistaken_before) * (found + found_before)
-            if with_precision and found > 0:
-                precision += (found - found_before) * found / (found + mistaken)
-            found_before = found
-            mistaken_before = mistaken
+            area += (false_positives - false_before) * (true_positives + true_before)
+            if with_precision and true_positives > 0:
+                precision += (true_positives - true_before) * true_positives / (true_positives + false_positives)
+            true_before = true_positives
+            false_before = false_positives
     out[0] = area
     out[1] = precision
-    out[2] = found
-    out[3] = mistaken
+    out[2] = true_positives
+    out[3] = false_positives
 
 
-def walk_quantiles(ask: Ask, segments: Segments, shares: Sequence[float]) -> np.ndarray:
-    """Quantiles of the values that are not NaN, interpolated as in NumPy. `shares` must ascend."""
-    drawn = ask(_count_drawn, None)
+def scan_quantiles(run_step: RunStep, segments: Segments, shares: Sequence[float]) -> np.ndarray:
+    """Return quantiles of the values that are not NaN, interpolated as in NumPy. `shares` must ascend."""
+    drawn = run_step(_count_drawn, None)
     cells = segments.cells
-    last = _by_cell(drawn, cells) - 1
+    last = _sum_by_cell(drawn, cells) - 1
     places = np.array(shares) * last
     lower = places.astype(np.int64)
     ranks = np.stack([lower, np.minimum(lower + 1, last)], axis=-1).reshape(*lower.shape[:2], -1)
-    own = ranks[:, cells] - _before(drawn, cells)
-    values = _by_cell(ask(_values_at, np.where(own < drawn, own, -1)), cells)
+    local_ranks = ranks[:, cells] - _sum_before(drawn, cells)
+    values = _sum_by_cell(run_step(_values_at, np.where(local_ranks < drawn, local_ranks, -1)), cells)
     low = values[..., ::2]
     high = values[..., 1::2]
     return np.where(last < 0, np.nan, low + (places - lower) * (high - low))
 
 
-def _count_drawn(counts: np.ndarray, order: Order, given: None) -> np.ndarray:
+def _count_drawn(counts: np.ndarray, order: SortedRows, inputs: None) -> np.ndarray:
+    """Return the number of draws in each segment, not counting values that are NaN."""
     out = np.empty((len(counts), len(order.starts) - 1, 1), np.int64)
     _fill_drawn(counts, order, out)
     return out
 
 
 @kernel(writes=("out",))
-def _fill_drawn(counts: np.ndarray, order: Order, out: np.ndarray) -> None:
-    for at in range(len(counts)):
+def _fill_drawn(counts: np.ndarray, order: SortedRows, out: np.ndarray) -> None:
+    for replicate in range(len(counts)):
         for segment in range(len(order.starts) - 1):
             rows = slice(order.starts[segment], order.starts[segment + 1])
-            own = counts[at]
+            row_counts = counts[replicate]
             positions = order.positions[rows]
             values = order.values[rows]
             total = 0
             for row in range(len(positions)):
-                total += own[positions[row]] * (values[row] == values[row])
-            out[at, segment, 0] = total
+                total += row_counts[positions[row]] * (values[row] == values[row])
+            out[replicate, segment, 0] = total
 
 
-def _values_at(counts: np.ndarray, order: Order, ranks: np.ndarray) -> np.ndarray:
-    """The value at each rank among a segment's draws, or 0 for a negative rank."""
+def _values_at(counts: np.ndarray, order: SortedRows, ranks: np.ndarray) -> np.ndarray:
+    """Return the value at each rank among a segment's draws, or 0 for a negative rank."""
     out = np.zeros(ranks.shape)
     _fill_values(counts, order, ranks, out)
     return out
 
 
 @kernel(writes=("out",))
-def _fill_values(counts: np.ndarray, order: Order, ranks: np.ndarray, out: np.ndarray) -> None:
-    for at in range(len(counts)):
+def _fill_values(counts: np.ndarray, order: SortedRows, ranks: np.ndarray, out: np.ndarray) -> None:
+    for replicate in range(len(counts)):
         for segment in range(len(order.starts) - 1):
-            own, row, passed = counts[at], order.starts[segment], 0  # `passed` counts the draws before `row`
-            for which in range(ranks.shape[2]):
-                rank = ranks[at, segment, which]
+            row_counts = counts[replicate]
+            row = order.starts[segment]
+            passed = 0  # the draws before `row`
+            for column in range(ranks.shape[2]):
+                rank = ranks[replicate, segment, column]
                 if rank >= 0:
-                    row, passed = _row_at(own, order.positions, rank, row, passed)
-                    out[at, segment, which] = order.values[row]
+                    row, passed = _row_at(row_counts, order.positions, rank, row, passed)
+                    out[replicate, segment, column] = order.values[row]
 
 
 @helper
 def _row_at(counts: np.ndarray, positions: np.ndarray, rank: int, row: int, passed: int) -> tuple[int, int]:
+    """Move from `row` to the row of the draw with this rank. Return it, and the number of draws before it."""
     while passed <= rank:
         passed += signed(counts[positions[unsigned(row)]])
         row += 1
@@ -206,87 +226,83 @@ def _row_at(counts: np.ndarray, positions: np.ndarray, rank: int, row: int, pass
     return row, passed
 
 
-BYTES_PER_ROW = 32
-_MAX_IN_ONE_TASK = 2**22  # rows × (1 + orders), which take 48 bytes each at the peak of sorting
-_STEPS_PER_TASK = 2**29
-_RANGE_ROWS = 2**19
-_RANGES_PER_TASK = 2
-_RESULTS_AT_ONCE = 2**21  # replicates × segments
-_MIN_POOLS = 1024  # in a stratum, so that a small one keeps its variance
-
-
 class Ranked(NamedTuple):
-    """A block's rows, for one or more orders."""
+    """A block's rows, for one or more sort orders, such as one for each class."""
 
     units: np.ndarray  # int64 (rows,)
     keys: np.ndarray  # float64 (orders, rows): what to sort by
-    values: np.ndarray  # float64 (orders, rows): what the walk reads
+    values: np.ndarray  # float64 (orders, rows): what the scan reads
 
 
 def resampled_ranks(
-    blocks: engine.Blocks, draws: Draws, walk: Walk, n_rows: int, n_orders: int = 1, is_paired: bool = False
+    blocks: engine.Blocks, draws: Draws, scan: Scan, n_rows: int, n_orders: int = 1, is_paired: bool = False
 ) -> np.ndarray:
-    """From blocks of `Ranked`, (replicates, cells, orders, results).
+    """Return the results of `scan` on blocks of `Ranked`, as (replicates, cells, sort orders, results).
 
-    With `is_paired`, other keys for the same rows get the same resamples.
+    With `is_paired`, another call with other keys for the same rows gets the same resamples.
     """
-    if n_rows * (1 + n_orders) <= _MAX_IN_ONE_TASK:
-        whole = engine.stage("bootstrap-sort", broadcast=True)(_sort, blocks.per_partition("bootstrap-read"), draws)
-        batches = engine.split_into_partitions(draws.n_replicates, max(1, _STEPS_PER_TASK // (n_rows * n_orders)))
+    if n_rows * (1 + n_orders) <= engine.tuning.max_local_rank_values:
+        all_rows = engine.stage("bootstrap-sort", broadcast=True)(_sort, blocks.per_partition("bootstrap-read"), draws)
+        batch_size = max(1, _ROW_VISITS_PER_TASK // (n_rows * n_orders))
+        batches = engine.split_into_partitions(draws.n_replicates, batch_size)
         make = engine.stage("bootstrap-ranks")
-        return np.concatenate(engine.compute([make(_walk_batch, whole, draws, batch, walk) for batch in batches]))
-    renumbers = draws.sizes.sum() > MAX_GROUPS
+        return np.concatenate(engine.compute([make(_scan_batch, all_rows, draws, batch, scan) for batch in batches]))
+
+    max_units = engine.tuning.max_listed_groups
+    renumbers = draws.sizes.sum() > max_units
     if renumbers and (n_orders > 1 or is_paired):
-        pools = np.minimum(draws.sizes, np.maximum(_MIN_POOLS, draws.sizes * MAX_GROUPS // draws.sizes.sum()))
-        blocks = blocks.map(_pool, draws, pools)
-        draws = draws._replace(sizes=pools)
+        n_pools = np.minimum(draws.sizes, np.maximum(_MIN_POOLS, draws.sizes * max_units // draws.sizes.sum()))
+        blocks = blocks.map(_pool, draws, n_pools)
+        draws = draws._replace(sizes=n_pools)
         renumbers = False
-    in_ranges = partial(_walk_in_ranges, blocks.numbered(), draws, walk, n_rows, renumbers)
-    return np.stack(engine.run_concurrently([partial(in_ranges, order) for order in range(n_orders)], 2), axis=2)
+    scans = [partial(_scan_ranges, blocks, draws, scan, n_rows, renumbers, order) for order in range(n_orders)]
+    return np.stack(engine.run_concurrently(scans, 2), axis=2)
 
 
-def _sort(runs: list[list[Ranked]], draws: Draws) -> tuple[Window, list[Order]]:
-    units, keys, values = (np.concatenate(parts, axis=-1) for parts in zip(*chain(*runs), strict=True))
+def _sort(partitions: list[list[Ranked]], draws: Draws) -> tuple[Window, list[SortedRows]]:
+    """Sort all the rows in one task, once for each sort order."""
+    units, keys, values = (np.concatenate(parts, axis=-1) for parts in zip(*chain(*partitions), strict=True))
     window, positions = window_of(units, draws)
     cells = draws.cells_of(units).astype(np.uint16)
     starts = offsets_of(np.bincount(cells, minlength=draws.n_cells))
     orders = []
-    for own_keys, own_values in zip(keys, values, strict=True):
-        order, ends_tie = _in_order(cells, own_keys)
-        orders.append(Order(starts, positions[order].astype(np.uint32), own_values[order], ends_tie))
+    for order_keys, order_values in zip(keys, values, strict=True):
+        order, ends_tie = _in_order(cells, order_keys)
+        orders.append(SortedRows(starts, positions[order].astype(np.uint32), order_values[order], ends_tie))
     return window, orders
 
 
 def _in_order(cells: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order of the rows and, in it, whether each ends a tie."""
+    """Return the order of the rows and, in that order, whether each row ends a tie."""
     order = np.lexsort((keys, cells))
     cells = cells[order]
     keys = keys[order]
     return order, np.append((keys[1:] != keys[:-1]) | (cells[1:] != cells[:-1]), True)[: len(order)]
 
 
-def _walk_batch(whole: tuple[Window, list[Order]], draws: Draws, batch: range, walk: Walk) -> np.ndarray:
-    window, orders = whole
+def _scan_batch(all_rows: tuple[Window, list[SortedRows]], draws: Draws, batch: range, scan: Scan) -> np.ndarray:
+    window, orders = all_rows
     segments = Segments.whole_cells(draws.n_cells)
-    found = [
-        np.stack([walk(partial(_ask_here, counts, order), segments) for order in orders], 2)
+    results = [
+        np.stack([scan(partial(_run_step_here, counts, rows), segments) for rows in orders], 2)
         for counts in counts_in(window, draws, batch)
     ]
-    return np.concatenate(found)
+    return np.concatenate(results)
 
 
-def _ask_here(counts: np.ndarray, order: Order, step: Step, given: np.ndarray | None) -> np.ndarray:
-    return step(counts, order, given)
+def _run_step_here(counts: np.ndarray, order: SortedRows, step: ScanStep, inputs: np.ndarray | None) -> np.ndarray:
+    return step(counts, order, inputs)
 
 
 def _pool(block: Ranked, draws: Draws, pools: np.ndarray) -> Ranked:
+    """Replace each row's unit by a random pool of its stratum, which has `pools[stratum]` of them."""
     strata = draws.strata_of(block.units)
     places = shuffled_within(block.units, offsets_of(draws.sizes), draws.key)
     return block._replace(units=offsets_of(pools)[strata] + places % pools[strata])
 
 
 class _Range(NamedTuple):
-    """Sorted rows, as in `Order`."""
+    """One range of the distributed sort. Its fields are as in `SortedRows`."""
 
     starts: np.ndarray
     units: np.ndarray
@@ -295,83 +311,89 @@ class _Range(NamedTuple):
     bounds: np.ndarray  # int64 (segments, 3): the cell, the first key and the last
 
 
-def _walk_in_ranges(
-    numbered: engine.Blocks, draws: Draws, walk: Walk, n_rows: int, renumbers: bool, order: int
+def _scan_ranges(
+    blocks: engine.Blocks, draws: Draws, scan: Scan, n_rows: int, renumbers: bool, order: int
 ) -> np.ndarray:
-    shared = engine.broadcast("bootstrap-draws", draws)
-    ranges = _sorted_ranges(numbered, shared, order, n_rows)
-    outlines = engine.compute(ranges.map(_outline, shared).per_partition("bootstrap-outline"))
-    bounds, counts = zip(*chain(*outlines), strict=True)
-    firsts = np.cumsum([offsets_of(draws.sizes)[:-1], *counts], axis=0) if renumbers else [None] * len(counts)
+    """Sort the rows by the keys of one sort order, and scan the ranges for a batch of replicates at a time."""
+    shared_draws = engine.broadcast("bootstrap-draws", draws)
+    ranges = _sorted_ranges(blocks.numbered(), shared_draws, order, n_rows)
+    outlines = engine.compute(ranges.map(_outline, shared_draws).per_partition("bootstrap-outline"))
+    bounds, stratum_sizes = zip(*chain(*outlines), strict=True)
+    first_units: Any = [None] * len(bounds)
+    if renumbers:
+        first_units = np.cumsum([offsets_of(draws.sizes)[:-1], *stratum_sizes], axis=0)[:-1]
     cells, lowest, highest = np.concatenate(bounds).T
     continues = np.append(False, (cells[1:] == cells[:-1]) & (lowest[1:] == highest[:-1]))
-    ends = offsets_of(list(map(len, bounds)))
-    size = max(1, _RESULTS_AT_ONCE // len(cells))
-
-    def ask(batch: range, step: Step, given: np.ndarray | None) -> np.ndarray:
-        parts = [None] * len(bounds) if given is None else np.split(given, ends[1:-1], axis=1)
-        make = engine.stage("bootstrap-ranks")
-        requests = list(zip(firsts, parts, strict=False))
-        nodes = [
-            make(_step_ranges, run.args[0], requests[run.first : run.first + len(own)], shared, batch, step)
-            for run, own in zip(ranges.partitions, outlines, strict=True)
-        ]
-        return np.concatenate(list(chain(*engine.compute(nodes))), axis=1)
-
-    batches = (range(draws.n_replicates)[start : start + size] for start in range(0, draws.n_replicates, size))
     segments = Segments(cells, lowest == highest, continues)
-    return np.concatenate([walk(partial(ask, batch), segments) for batch in batches])
+    first_segments = offsets_of(list(map(len, bounds)))
+
+    def run_step(batch: range, step: ScanStep, inputs: np.ndarray | None) -> np.ndarray:
+        by_range = [None] * len(bounds) if inputs is None else np.split(inputs, first_segments[1:-1], axis=1)
+        requests = list(zip(first_units, by_range, strict=True))
+        # Each task is sent only the requests of its own ranges.
+        partitions = [
+            engine.Partition(partition.first, iter, (requests[partition.first :][: len(outline)],))
+            for partition, outline in zip(ranges.partitions, outlines, strict=True)
+        ]
+        stepped = ranges.zip(engine.Blocks(partitions)).map(_run_step_on_range, shared_draws, batch, step)
+        results = chain(*engine.compute(stepped.per_partition("bootstrap-ranks")))
+        return np.concatenate([result for result in results if result is not None], axis=1)
+
+    replicates = range(draws.n_replicates)
+    size = max(1, engine.tuning.max_rank_results // len(cells))
+    batches = (replicates[start : start + size] for start in replicates[::size])
+    return np.concatenate([scan(partial(run_step, batch), segments) for batch in batches])
+
+
+def _run_step_on_range(pair: tuple[_Range, tuple], draws: Draws, batch: range, step: ScanStep) -> np.ndarray | None:
+    """Run a step on one range. `first_units` has its first unit in each stratum, if the rows are numbered again."""
+    rows, (first_units, inputs) = pair
+    if not len(rows.units):
+        return None
+    units = rows.units if first_units is None else numbered_within(draws.strata_of(rows.units), first_units)
+    window, positions = window_of(units, draws)
+    sorted_rows = SortedRows(rows.starts, positions.astype(np.uint32), rows.values, rows.ends_tie)
+    results = []
+    n_done = 0
+    for counts in counts_in(window, draws, batch):
+        results.append(step(counts, sorted_rows, None if inputs is None else inputs[n_done : n_done + len(counts)]))
+        n_done += len(counts)
+    return np.concatenate(results)
 
 
 def _sorted_ranges(numbered: engine.Blocks, draws: engine.Task, order: int, n_rows: int) -> engine.Blocks:
-    """Ranges are cut by cell, key and block, so that even one long tie is spread."""
-    sample = np.concatenate(
-        engine.compute(numbered.map(_sample, draws, order, _RANGE_ROWS).per_partition("bootstrap-sample", _stacked))
+    """Return blocks of `_Range`. The block's number is the last field of the key, so even one long tie is spread."""
+    samples = numbered.map(_sample_keys, draws, order, engine.tuning.rank_range_rows)
+    sample = np.concatenate(list(chain(*engine.compute(samples.per_partition("bootstrap-sample")))))
+    return sort_by_range(
+        numbered.map(_keyed_rows, draws, order),
+        "bootstrap",
+        range_bounds(sample),
+        _sort_range,
+        draws,
+        n_bytes=n_rows * BYTES_PER_ROW,
+        ranges_per_task=_RANGES_PER_TASK,
     )
-    edges = sample[np.lexsort(sample.T[::-1])[range_starts(len(sample))]]
-    dealt = numbered.map(_deal, draws, order, engine.broadcast("edges", edges))
-    spill = reserve(n_rows * BYTES_PER_ROW)
-    shuffled = dealt.shuffle_rows("bootstrap", engine.split_into_partitions(len(edges) + 1, _RANGES_PER_TASK), spill)
-    return shuffled.map(_sort_range, draws).map(spill).persist("bootstrap-sort")
 
 
-def _stacked(samples: Iterable[np.ndarray]) -> np.ndarray:
-    return np.concatenate(list(samples))
+def _sample_keys(numbered: tuple[int, Ranked], draws: Draws, order: int, range_rows: int) -> np.ndarray:
+    number, block = numbered
+    rows = sample_positions(number, len(block.units), range_rows)
+    sample = Ranked(block.units[rows], block.keys[:, rows], block.values[:, rows])
+    return _keyed_rows((number, sample), draws, order).keys
+
+
+def _keyed_rows(numbered: tuple[int, Ranked], draws: Draws, order: int) -> KeyedRows:
+    number, block = numbered
+    keys = _sort_keys(block.keys[order])
+    fields = np.column_stack([draws.cells_of(block.units), keys, np.full(len(keys), number)])
+    return KeyedRows(fields, (block.units, keys, block.values[order]))
 
 
 def _sort_keys(values: np.ndarray) -> np.ndarray:
+    """Return int64 keys that sort as `values` do, with NaN last."""
     keys = to_keys(values)
     return np.where(keys == MISSING_KEY, np.iinfo(np.int64).max, keys)
-
-
-def _sample(numbered: tuple[int, Ranked], draws: Draws, order: int, range_rows: int) -> np.ndarray:
-    number, block = numbered
-    rows = sampled_rows(number, len(block.units), range_rows)
-    cells = draws.cells_of(block.units[rows])
-    keys = _sort_keys(block.keys[order, rows])
-    return np.column_stack([cells, keys, np.full(len(rows), number)])
-
-
-def _deal(numbered: tuple[int, Ranked], draws: Draws, order: int, edges: np.ndarray) -> engine.Addressed:
-    number, block = numbered
-    keys = _sort_keys(block.keys[order])
-    ranges = np.empty(len(block.units), np.int64)
-    _find_ranges(edges, draws.cells_of(block.units), keys, number, ranges)
-    return engine.Addressed(ranges, (block.units, keys, block.values[order]))
-
-
-@kernel(writes=("ranges",))
-def _find_ranges(edges: np.ndarray, cells: np.ndarray, keys: np.ndarray, block: int, ranges: np.ndarray) -> None:
-    for row in range(len(ranges)):
-        low = 0
-        high = len(edges)
-        while low < high:
-            middle = (low + high) // 2
-            if (edges[middle, 0], edges[middle, 1], edges[middle, 2]) <= (cells[row], keys[row], block):
-                low = middle + 1
-            else:
-                high = middle
-        ranges[row] = low
 
 
 def _sort_range(columns: tuple[np.ndarray, ...], draws: Draws) -> _Range:
@@ -388,23 +410,5 @@ def _sort_range(columns: tuple[np.ndarray, ...], draws: Draws) -> _Range:
 
 
 def _outline(rows: _Range, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-    """The bounds of its segments, and its rows in each stratum."""
+    """Return the bounds of a range's segments, and its number of rows in each stratum."""
     return rows.bounds, np.bincount(draws.strata_of(rows.units), minlength=len(draws.sizes)).astype(np.int32)
-
-
-def _step_ranges(ranges: list[_Range], requests: list[tuple], draws: Draws, batch: range, step: Step) -> list:
-    """A request has the range's first unit in each stratum if rows are numbered again, and what `step` is given."""
-    found = []
-    for rows, (firsts, given) in zip(ranges, requests, strict=True):
-        if not len(rows.units):
-            continue
-        units = rows.units if firsts is None else numbered_within(draws.strata_of(rows.units), firsts)
-        window, positions = window_of(units, draws)
-        parts = []
-        done = 0
-        order = Order(rows.starts, positions.astype(np.uint32), rows.values, rows.ends_tie)
-        for counts in counts_in(window, draws, batch):
-            parts.append(step(counts, order, None if given is None else given[done : done + len(counts)]))
-            done += len(counts)
-        found.append(np.concatenate(parts))
-    return found

@@ -38,11 +38,11 @@ def as_rows(data: Any) -> Any:
         return data.to_frame()
     is_list = isinstance(data, list | tuple | range) and not is_lazy(data)
     if is_list and all(value is None or pd.api.types.is_scalar(value) for value in data[:1]):
-        return run_concurrently([data])
-    return run_concurrently([data]) if isinstance(data, _ARRAYS) and getattr(data, "ndim", 1) == 1 else data
+        return paired_table([data])
+    return paired_table([data]) if isinstance(data, _ARRAYS) and getattr(data, "ndim", 1) == 1 else data
 
 
-def run_concurrently(samples: Sequence[Any]) -> pa.Table:
+def paired_table(samples: Sequence[Any]) -> pa.Table:
     """Return paired samples as the columns x0, x1, ... of one table."""
     columns = _columns(samples)
     if len(lengths := {len(column) for column in columns}) > 1:
@@ -52,7 +52,7 @@ def run_concurrently(samples: Sequence[Any]) -> pa.Table:
     return pa.table(columns, array_names(len(columns)))
 
 
-def end_to_end(samples: Sequence[Any]) -> pa.Table:
+def stacked_table(samples: Sequence[Any]) -> pa.Table:
     """Return independent samples as one table, in which each has its own column and its own rows.
 
     In the rows of other samples a column repeats a value of its own, since nulls would turn integers into floats.
@@ -75,8 +75,8 @@ def _columns(samples: Sequence[Any]) -> list[pa.ChunkedArray]:
     return columns
 
 
-def taking_frame(function: Callable[..., Any], n_samples: int) -> Callable[[pd.DataFrame], Any]:
-    """Turn a function of `n_samples` arrays into one of a table from `run_concurrently` or `end_to_end`."""
+def as_frame_function(function: Callable[..., Any], n_samples: int) -> Callable[[pd.DataFrame], Any]:
+    """Turn a function of `n_samples` arrays into one of a table from `paired_table` or `stacked_table`."""
     options = {"axis": -1} if _requires_axis(function) else {}
     names = array_names(n_samples)
 

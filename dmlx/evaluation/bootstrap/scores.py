@@ -1,7 +1,7 @@
-"""Metrics over every replicate. Sums take the place of the metrics' own summaries, and the same formulas finish them.
+"""Metrics for every bootstrap replicate. Resampled sums replace the metrics' summaries, and the same formulas apply.
 
-An area under a curve depends on ranks. Given each curve's thresholds, rows are tallied between them in the same pass
-as everything else, which streams, and is exact when every distinct score is a threshold. Otherwise the rows are sorted.
+An area under a curve depends on ranks. Given thresholds for each curve, the rows are binned between them, in the same
+pass as everything else. That is exact when every distinct score is a threshold. Otherwise the rows can be sorted.
 """
 
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.evaluation.bootstrap.draws import Draws
-from dmlx.evaluation.bootstrap.rank_statistics import Ranked, resampled_ranks, walk_areas
+from dmlx.evaluation.bootstrap.rank_statistics import Ranked, resampled_ranks, scan_areas
 from dmlx.evaluation.bootstrap.sums import SummandBlock, Summands, centred_squares, resampled_sums
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
@@ -20,20 +20,23 @@ from dmlx.metrics.measure import ScoringTask
 from dmlx.metrics.regression import ErrorSums, shortfalls_of
 
 
-def tallied_scores(blocks: engine.Blocks, task: ScoringTask, draws: Draws, thresholds: list[np.ndarray]) -> np.ndarray:
-    """(replicates, cells, scores) from blocks of `Scored` with units. `thresholds` ascend, for each ranked class."""
+def summed_scores(blocks: engine.Blocks, task: ScoringTask, draws: Draws, thresholds: list[np.ndarray]) -> np.ndarray:
+    """Return (replicates, cells, scores) from one pass over blocks of `Scored` that have units.
+
+    `thresholds` has an ascending array for each ranked class, if any metric is an area.
+    """
     names = sorted({metric_named(metric).summary for metric in task.metrics})
-    sums = resampled_sums(blocks.map(_tally, names, task.shape, thresholds), draws)
+    sums = resampled_sums(blocks.map(_summands_of, names, task.shape, thresholds), draws)
     return engine.compute_one(engine.stage("bootstrap-score")(_finish, sums, names, task))
 
 
 def sorted_scores(
     blocks: engine.Blocks, task: ScoringTask, draws: Draws, n_rows: int, is_paired: bool = False
 ) -> np.ndarray:
-    """The same for a task whose metrics are all areas, exactly."""
-    walk = partial(walk_areas, with_precision=any("precision" in name for name in task.metrics))
-    found = resampled_ranks(blocks.map(_rank, task.shape), draws, walk, n_rows, len(task.shape.ranked), is_paired)
-    return task.values({"score_counts": threshold_curves.Areas(*np.moveaxis(found, -1, 0))})
+    """Return (replicates, cells, scores) exactly, by sorting the rows. All the task's metrics must be areas."""
+    scan = partial(scan_areas, with_precision=any("precision" in name for name in task.metrics))
+    areas = resampled_ranks(blocks.map(_rank, task.shape), draws, scan, n_rows, len(task.shape.ranked), is_paired)
+    return task.values({"score_counts": threshold_curves.Areas(*np.moveaxis(areas, -1, 0))})
 
 
 def _rank(block: Scored, classes: Classes) -> Ranked:
@@ -42,42 +45,43 @@ def _rank(block: Scored, classes: Classes) -> Ranked:
     return Ranked(block.units, -block.ranking_scores.T[classes.ranked], signs * block.row_weights)
 
 
-def _tally(block: Scored, names: list[str], classes: Classes, thresholds: list[np.ndarray]) -> SummandBlock:
+def _summands_of(block: Scored, names: list[str], classes: Classes, thresholds: list[np.ndarray]) -> SummandBlock:
     assert block.units is not None
     weights = block.row_weights
-    tallies = []
+    summands = []
     for name in names:
         if name == "confusion":
-            tallies += _tally_outcomes(block, classes.size)
+            summands += _confusion_summands(block, classes.size)
         elif name == "score_counts":
-            tallies += [_tally_between(block, *pair) for pair in zip(classes.ranked, thresholds, strict=True)]
+            summands += [_binned_scores(block, *pair) for pair in zip(classes.ranked, thresholds, strict=True)]
         elif name == "errors":
             misses = np.abs(shortfalls_of(block.truth, block.predicted, weights))
-            tallies += [
+            summands += [
                 Summands([weights * misses**2, weights * misses]),
                 Summands([weights, block.truth], is_anchored=True),
             ]
         elif name == "signed_errors":
-            tallies.append(Summands(signed_errors(block)))
+            summands.append(Summands(signed_errors(block)))
         else:
-            tallies.append(Summands([weights * ROW_LOSSES[name](block), weights]))
-    return SummandBlock(block.units, tallies)
+            summands.append(Summands([weights * ROW_LOSSES[name](block), weights]))
+    return SummandBlock(block.units, summands)
 
 
-def _tally_outcomes(block: Scored, n_classes: int) -> list[Summands]:
-    """Hits and misses by actual class. With more than two classes, misses by predicted class too."""
+def _confusion_summands(block: Scored, n_classes: int) -> list[Summands]:
+    """Return hits and misses by actual class and, with more than two classes, misses by predicted class."""
     misses = block.row_weights * (block.truth != block.predicted)
     by_actual = Summands([block.row_weights - misses, misses], block.truth, n_classes)
     return [by_actual] if n_classes == 2 else [by_actual, Summands([misses], block.predicted, n_classes)]
 
 
-def _tally_between(block: Scored, positive: int, thresholds: np.ndarray) -> Summands:
+def _binned_scores(block: Scored, positive: int, thresholds: np.ndarray) -> Summands:
     positives = block.row_weights * (block.truth == positive)
     bins = np.searchsorted(thresholds, block.ranking_scores[:, positive], "right")
     return Summands([positives, block.row_weights - positives], bins, len(thresholds) + 1)
 
 
 def _finish(sums: tuple[np.ndarray, ...], names: list[str], task: ScoringTask) -> np.ndarray:
+    """Return the scores. `sums` are in the order in which `_summands_of` lists them."""
     parts = (np.moveaxis(part, -1, 0) for part in sums)
     summaries = dict[str, Any]()
     with np.errstate(invalid="ignore", divide="ignore"):

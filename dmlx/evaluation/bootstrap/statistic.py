@@ -1,4 +1,10 @@
-"""What the bootstrap asks of a statistic."""
+"""The statistics that the bootstrap can compute, each for all the replicates at once.
+
+Functions of sums take one pass (`sums`), and quantiles and areas a sort (`rank_statistics`). A model's coefficients
+take a weighted fit for each replicate. Only a Python function needs each resample to be built.
+
+As in SQL, a row in which one of a statistic's numeric columns is missing takes no part in it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,8 +29,8 @@ from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, suggestion
 from dmlx.evaluation.bootstrap.draws import Draws, counts_in, replicate_counts, window_of
-from dmlx.evaluation.bootstrap.rank_statistics import BYTES_PER_ROW, Ranked, resampled_ranks, walk_quantiles
-from dmlx.evaluation.bootstrap.scores import sorted_scores, tallied_scores
+from dmlx.evaluation.bootstrap.rank_statistics import BYTES_PER_ROW, Ranked, resampled_ranks, scan_quantiles
+from dmlx.evaluation.bootstrap.scores import sorted_scores, summed_scores
 from dmlx.evaluation.bootstrap.sums import SummandBlock, Summands, centred_squares, resampled_sums
 from dmlx.metrics.arguments import arguments_for
 from dmlx.metrics.catalogue import metric_named
@@ -42,20 +48,24 @@ class ResampleDesign(NamedTuple):
 
 
 class Replicates(NamedTuple):
+    """A statistic's results in every replicate."""
+
     names: Sequence[str]
     values: np.ndarray  # (replicates, cells, names), with NaN where undefined
     trials: np.ndarray | None = None  # (cells, names), for proportions: the rows behind each
 
     @classmethod
-    def of_named(cls, found: Sequence[Sequence[Mapping[str, float]]]) -> "Replicates":
-        """From values by name for each replicate and cell. The names are the sample's; one that is absent is NaN."""
-        names = list(dict.fromkeys(name for cell in found[0] for name in cell))
-        values = pd.DataFrame([cell for replicate in found for cell in replicate], columns=names, dtype=np.float64)
-        return cls(names, values.to_numpy().reshape(len(found), -1, len(names)))
+    def of_named(cls, by_replicate: Sequence[Sequence[Mapping[str, float]]]) -> "Replicates":
+        """Collect values by name for each replicate and cell. The sample gives the names. An absent one is NaN."""
+        names = list(dict.fromkeys(name for cell in by_replicate[0] for name in cell))
+        values = pd.DataFrame(
+            [cell for replicate in by_replicate for cell in replicate], columns=names, dtype=np.float64
+        )
+        return cls(names, values.to_numpy().reshape(len(by_replicate), -1, len(names)))
 
 
 class Statistic:
-    """Made by the functions of `dmlx.stats`."""
+    """A statistic for `dmlx.bootstrap`. The functions of `dmlx.stats` make them."""
 
     name: str
     needs_single_groups = False  # as a sum does: pooling groups into larger units would change its spread
@@ -66,7 +76,7 @@ class Statistic:
         """Raise a `DmlxError` if `table` does not suit. No rows are read."""
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: ResampleDesign) -> Replicates:
-        """`unit` is the column of unit numbers."""
+        """Compute the statistic for every replicate. `unit` is the column of sampling units' numbers."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -88,7 +98,7 @@ def _numbers(block: Block, name: str) -> np.ndarray:
 
 @dataclass(frozen=True, repr=False)
 class OfSums(Statistic):
-    """``finish(*sums of terms(weights, *columns))``. A row with a gap has weight 0 and values of 0."""
+    """The statistic ``finish(*sums of terms(weights, *columns))``. A row with a missing value has weight 0."""
 
     name: str
     columns: Sequence[str]
@@ -99,31 +109,32 @@ class OfSums(Statistic):
     needs_single_groups: bool = False
 
     @property
-    def _needs(self) -> list[str]:
+    def _input_columns(self) -> list[str]:
         return list(dict.fromkeys(name for name in (*self.columns, self.weight) if name is not None))
 
     def check(self, table: Table) -> None:
-        _require_numbers(table, self._needs)
+        _require_numbers(table, self._input_columns)
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: ResampleDesign) -> Replicates:
-        blocks = table.blocks([*self._needs, unit])
-        (sums,) = engine.compute_one(resampled_sums(blocks.map(self._tally, unit), draws))
+        blocks = table.blocks([*self._input_columns, unit])
+        (sums,) = engine.compute_one(resampled_sums(blocks.map(self._summands, unit), draws))
         with np.errstate(invalid="ignore", divide="ignore"):
             values = self.finish(*np.moveaxis(sums, -1, 0))
         is_share = self.finish is mean_of and pa.types.is_boolean(table.schema.field(self.columns[0]).type)
         return Replicates([self.name], values, sums[0, ..., 0] if is_share and self.weight is None else None)
 
-    def _tally(self, block: Block, unit: str) -> SummandBlock:
+    def _summands(self, block: Block, unit: str) -> SummandBlock:
         units = block.rows[unit].to_numpy()
         values = np.array([_numbers(block, name) for name in self.columns])
-        has_gap = np.isnan(values).any(axis=0)
-        own = weights_of(block, self.weight)
-        values[:, has_gap] = 0.0
-        terms = self.terms(~has_gap * (1.0 if own is None else own), *values)
+        is_missing = np.isnan(values).any(axis=0)
+        weights = weights_of(block, self.weight)
+        values[:, is_missing] = 0.0
+        terms = self.terms(~is_missing * (1.0 if weights is None else weights), *values)
         return SummandBlock(units, [Summands(terms, is_anchored=self.is_anchored)])
 
 
 def first_moments(weights: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
+    """Return the columns whose sums are the total weight and each column's weighted total."""
     return [weights, *(weights * column for column in values)]
 
 
@@ -140,8 +151,8 @@ def sum_of(weight: np.ndarray, total: np.ndarray) -> np.ndarray:
     return total
 
 
-def ratio_of(weight: np.ndarray, above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return above / below
+def ratio_of(weight: np.ndarray, numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return numerator / denominator
 
 
 def spread_of(count: np.ndarray, total: np.ndarray, squares: np.ndarray, ddof: int, power: float) -> np.ndarray:
@@ -156,6 +167,8 @@ def correlation_of(*sums: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, repr=False)
 class DifferenceOfMeans(Statistic):
+    """The difference between the means of `column` at two levels of `between`."""
+
     column: str
     between: str
     levels: tuple[Any, Any] | None
@@ -193,8 +206,8 @@ class DifferenceOfMeans(Statistic):
 
 
 def _sides(rows: pa.Table, between: Column, codes: tuple[int, int]) -> list[np.ndarray]:
-    found = between.codes(rows)
-    return [np.select([found == codes[0], found == codes[1]], [1.0, 0.0], np.nan)]
+    row_codes = between.codes(rows)
+    return [np.select([row_codes == codes[0], row_codes == codes[1]], [1.0, 0.0], np.nan)]
 
 
 def _by_side(weights: np.ndarray, values: np.ndarray, is_first: np.ndarray) -> list[np.ndarray]:
@@ -207,6 +220,8 @@ def _difference_of(*sums: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, repr=False)
 class Quantiles(Statistic):
+    """One or more exact quantiles of a column."""
+
     name: str
     column: str
     shares: dict[str, float]  # by the name of each result, ascending
@@ -220,8 +235,8 @@ class Quantiles(Statistic):
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: ResampleDesign) -> Replicates:
         blocks = table.blocks([self.column, unit], kept_bytes_per_row=BYTES_PER_ROW).map(_ranked, self.column, unit)
-        walk = partial(walk_quantiles, shares=list(self.shares.values()))
-        return Replicates(list(self.shares), resampled_ranks(blocks, draws, walk, len(table))[:, :, 0])
+        scan = partial(scan_quantiles, shares=list(self.shares.values()))
+        return Replicates(list(self.shares), resampled_ranks(blocks, draws, scan, len(table))[:, :, 0])
 
 
 def _ranked(block: Block, column: str, unit: str) -> Ranked:
@@ -229,12 +244,13 @@ def _ranked(block: Block, column: str, unit: str) -> Ranked:
     return Ranked(block.rows[unit].to_numpy(), values, values)
 
 
-MAX_CELLS = 20_000_000
 _CELLS_PER_TASK = 2**26
 
 
 @dataclass(frozen=True, repr=False)
 class OfPredictions(Statistic):
+    """A metric of a classifier or a regressor, from columns of predictions."""
+
     name: str
     truth: str
     predictions: Sequence[str]
@@ -251,9 +267,11 @@ class OfPredictions(Statistic):
         if metric_named(self.name).summary == "score_counts":
             values = sorted_scores(blocks, task, draws, len(table))
         else:
-            values = tallied_scores(blocks, task, draws, [])
+            values = summed_scores(blocks, task, draws, [])
         labels = [] if task.classes is None else task.classes.to_pylist()
-        return Replicates([name if at is None else f"{name}[{labels[at]}]" for name, at in task.outputs], values)
+        return Replicates(
+            [name if position is None else f"{name}[{labels[position]}]" for name, position in task.outputs], values
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -273,11 +291,13 @@ class OfQueries(OfPredictions):
         key = table.unused_name("query")
         table = table.derive([(key, pa.int64())], _query_keys, [design.groups, unit])
         queries = grouped_blocks(table, key, [*roles.columns, *self.predictions, unit])
-        (sums,) = engine.compute_one(resampled_sums(queries.map(self._tally, metric, roles, unit), draws))
-        above, below = np.moveaxis(sums, -1, 0)
-        return Replicates([self.name], above if metric.is_count else above / np.where(below > 0, below, np.nan))
+        (sums,) = engine.compute_one(resampled_sums(queries.map(self._summands, metric, roles, unit), draws))
+        numerator, denominator = np.moveaxis(sums, -1, 0)
+        return Replicates(
+            [self.name], numerator if metric.is_count else numerator / np.where(denominator > 0, denominator, np.nan)
+        )
 
-    def _tally(self, queries: Groups, metric: RankMetric, roles: QueryRoles, unit: str) -> SummandBlock:
+    def _summands(self, queries: Groups, metric: RankMetric, roles: QueryRoles, unit: str) -> SummandBlock:
         scores = finite_numbers(Block(0, queries.rows), self.predictions[0], "score")
         sums = query_sums(metric, roles.labels(queries), scores, queries.starts)
         weights = roles.weights(queries)
@@ -287,13 +307,13 @@ class OfQueries(OfPredictions):
 
 
 def _query_keys(rows: pa.Table) -> list[np.ndarray]:
-    """A unit may pool several queries, and a query is another unit in each cell."""
+    """Return a key for each pair of query and unit. A unit may pool queries, and a query may span cells."""
     return [key_hashes(Block(0, rows), rows.column_names[0]).view(np.int64) + rows.column(1).to_numpy()]
 
 
 @dataclass(frozen=True, repr=False)
 class Coefficients(Statistic):
-    """The features are all the columns but the target, the weight and those that shape the resamples."""
+    """A linear model's coefficients. By default the features are all the columns that have no other role."""
 
     model: Estimator
     target: str
@@ -347,18 +367,20 @@ class OfFrames(Statistic):
         return name if name.isidentifier() else "statistic"
 
     def replicates(self, table: Table, unit: str, draws: Draws, design: ResampleDesign) -> Replicates:
-        if (n_cells := len(table) * (len(table.columns) - 1)) > MAX_CELLS:
+        n_cells = len(table) * (len(table.columns) - 1)
+        max_cells = engine.tuning.max_function_cells
+        if n_cells > max_cells:
             raise DmlxError(
                 f"A Python function needs each resample whole in one task, and this table has {n_cells:,} cells; the "
-                f"limit is {MAX_CELLS:,}. Select only the columns that the function reads, filter the rows, or use "
+                f"limit is {max_cells:,}. Select only the columns that the function reads, filter the rows, or use "
                 "a statistic from dmlx.stats, which makes no resample."
             )
         parts = table.blocks().per_partition("table-read", concatenate)
         make = engine.stage("bootstrap-function")
         rows = engine.stage("table-join", broadcast=True)(pa.concat_tables, parts)
         batches = engine.split_into_partitions(draws.n_replicates, min(100, max(1, _CELLS_PER_TASK // max(1, n_cells))))
-        found = engine.compute([make(self._on_batch, rows, unit, draws, batch) for batch in batches])
-        return Replicates.of_named([replicate for batch in found for replicate in batch])
+        results = engine.compute([make(self._on_batch, rows, unit, draws, batch) for batch in batches])
+        return Replicates.of_named([replicate for batch in results for replicate in batch])
 
     def _on_batch(self, rows: pa.Table, unit: str, draws: Draws, batch: range) -> list[list[dict[str, float]]]:
         units = rows[unit].to_numpy()
@@ -367,9 +389,9 @@ class OfFrames(Statistic):
         cells = draws.cells_of(units)
         members = np.split(np.argsort(cells, kind="stable"), offsets_of(np.bincount(cells))[1:-1])
         return [
-            [self._on_resample(frame, np.repeat(own, counts[positions[own]])) for own in members]
-            for several in counts_in(window, draws, batch)
-            for counts in several
+            [self._on_resample(frame, np.repeat(cell_rows, counts[positions[cell_rows]])) for cell_rows in members]
+            for batch_counts in counts_in(window, draws, batch)
+            for counts in batch_counts
         ]
 
     def _on_resample(self, frame: pd.DataFrame, drawn: np.ndarray) -> dict[str, float]:
@@ -380,7 +402,11 @@ class OfFrames(Statistic):
         if isinstance(result, Mapping | pd.Series):
             named = {str(name): value for name, value in result.items()}
         else:
-            named = {f"{self.name}[{at}]": v for at, v in enumerate(result)} if np.ndim(result) else {self.name: result}
+            named = (
+                {f"{self.name}[{position}]": value for position, value in enumerate(result)}
+                if np.ndim(result)
+                else {self.name: result}
+            )
         try:
             return {name: np.nan if pd.isna(value) else float(value) for name, value in named.items()}
         except (TypeError, ValueError) as error:
@@ -392,7 +418,10 @@ class OfFrames(Statistic):
 def fit_replicates(
     inputs: Inputs, unit: str, draws: Draws, replicates: range, fit: Callable[[Inputs, int], Any]
 ) -> list[list[Any]]:
-    """``fit(weighted inputs, replicate)`` for each replicate and cell. The column `unit` is hidden from it."""
+    """Return ``fit(weighted inputs, replicate)`` for each replicate and cell. The column `unit` is hidden.
+
+    A replicate is a column of weights over the same table, so no row is copied.
+    """
     roles = partial(
         Inputs,
         target=inputs.target,
@@ -402,8 +431,8 @@ def fit_replicates(
         time=inputs.time,
     )
     jobs = [(replicate, cell) for replicate in replicates for cell in range(draws.n_cells)]
-    found = run_jobs("bootstrap-fit", inputs.table, partial(_fit, fit, roles, unit, inputs.weight, draws), jobs)
-    return [found[start : start + draws.n_cells] for start in range(0, len(found), draws.n_cells)]
+    results = run_jobs("bootstrap-fit", inputs.table, partial(_fit, fit, roles, unit, inputs.weight, draws), jobs)
+    return [results[start : start + draws.n_cells] for start in range(0, len(results), draws.n_cells)]
 
 
 def _fit(fit: Callable, roles: Callable, unit: str, weight: str | None, draws: Draws, table: Table, job: Any) -> Any:
@@ -421,5 +450,5 @@ def _in_cell(rows: pa.Table, draws: Draws, cell: int) -> np.ndarray:
 
 def _weights(rows: pa.Table, weight: str | None, draws: Draws, replicate: int) -> list[np.ndarray]:
     counts = replicate_counts(rows.column(0).to_numpy(), draws, replicate)
-    own = weights_of(Block(0, rows), weight)
-    return [counts * (1.0 if own is None else own)]
+    weights = weights_of(Block(0, rows), weight)
+    return [counts * (1.0 if weights is None else weights)]

@@ -1,7 +1,7 @@
 """Sums over every replicate in one pass, for statistics that are functions of sums.
 
 A block regenerates its rows' counts for a few replicates at a time, and takes their dot products with its values. It
-costs about a nanosecond for each row and replicate, and its partial has a sum for each replicate, cell and column.
+costs about a nanosecond for each row and replicate, and gives a sum for each replicate, cell and column.
 
 Variances need sums of products, which cancel unless the values are measured from a point near their mean. No one point
 suits all replicates, since only some of them draw an outlier. So each replicate measures from its *anchor*: the values
@@ -21,7 +21,7 @@ from dmlx.evaluation.bootstrap.draws import Draws, counts_in, window_of
 from dmlx.jit import kernel, reordering_helper
 
 MAX_SUMS = 2**25
-_FAN_IN = 4  # a partial can take megabytes
+_FAN_IN = 4  # a partial result can take megabytes
 _CHUNK_ROWS = 2048
 _ROUNDING = 1e-13
 
@@ -48,8 +48,10 @@ class Summands(NamedTuple):
 
 
 class SummandBlock(NamedTuple):
+    """A block's rows: the sampling unit of each, and the columns to sum."""
+
     units: np.ndarray  # int64 (rows,)
-    tallies: Sequence[Summands]
+    summands: Sequence[Summands]
 
 
 def resampled_sums(blocks: engine.Blocks, draws: Draws) -> engine.Task:
@@ -63,10 +65,10 @@ class _AnchoredSums(NamedTuple):
 
 
 def _merge(first: list[_AnchoredSums], second: list[_AnchoredSums]) -> list[_AnchoredSums]:
-    return list(map(_merge_tally, first, second))
+    return list(map(_merge_sums, first, second))
 
 
-def _merge_tally(first: _AnchoredSums, second: _AnchoredSums) -> _AnchoredSums:
+def _merge_sums(first: _AnchoredSums, second: _AnchoredSums) -> _AnchoredSums:
     """Add the sums, after moving those of `second` to the anchors of `first`."""
     merged = first.sums + second.sums
     if not (n_anchors := first.anchors.shape[-1]):
@@ -77,8 +79,8 @@ def _merge_tally(first: _AnchoredSums, second: _AnchoredSums) -> _AnchoredSums:
     shifts = np.where(weight > 0, second.anchors - anchors, 0.0)
     moved = weight * shifts
     merged[..., 1 : 1 + n_anchors] += moved
-    for at, (x, y) in enumerate(combinations_with_replacement(range(n_anchors), 2), 1 + n_anchors):
-        merged[..., at] += shifts[..., x] * (totals[..., y] + moved[..., y]) + shifts[..., y] * totals[..., x]
+    for column, (x, y) in enumerate(combinations_with_replacement(range(n_anchors), 2), 1 + n_anchors):
+        merged[..., column] += shifts[..., x] * (totals[..., y] + moved[..., y]) + shifts[..., y] * totals[..., x]
     return _AnchoredSums(merged, anchors)
 
 
@@ -87,13 +89,13 @@ def _without_anchors(total: list[_AnchoredSums]) -> tuple[np.ndarray, ...]:
 
 
 def centred_squares(weight: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """The sum of squared distances from a replicate's own mean. What is only rounding error becomes 0."""
+    """Return the sum of squared distances from a replicate's mean. What is only rounding error becomes 0."""
     spread = squares - total**2 / weight
     return np.where(spread <= _ROUNDING * squares, 0.0, spread)
 
 
 def _sum_block(block: SummandBlock, draws: Draws) -> list[_AnchoredSums]:
-    shapes = [(draws.n_replicates, draws.n_cells * tally.n_bins, tally.n_sums) for tally in block.tallies]
+    shapes = [(draws.n_replicates, draws.n_cells * summands.n_bins, summands.n_sums) for summands in block.summands]
     if (n_sums := sum(map(np.prod, shapes))) > MAX_SUMS:
         raise DmlxError(
             f"This takes {n_sums:,} running sums, and the limit is {MAX_SUMS:,}. "
@@ -101,63 +103,76 @@ def _sum_block(block: SummandBlock, draws: Draws) -> list[_AnchoredSums]:
         )
     window, positions = window_of(block.units, draws)
     cells = draws.cells_of(block.units)
-    arranged = [_arrange(tally, cells, positions, draws.n_cells) for tally in block.tallies]
-    sums = list(map(np.zeros, shapes))
-    done = 0
+    arranged = [_arrange(summands, cells, positions, draws.n_cells) for summands in block.summands]
+    results = [
+        _AnchoredSums(np.zeros(shape), np.zeros((*shape[:2], summands.n_anchors)))
+        for shape, summands in zip(shapes, block.summands, strict=True)
+    ]
     scratch = np.empty(_CHUNK_ROWS, np.uint8)
-    anchors = [np.zeros((*shape[:2], tally.n_anchors)) for shape, tally in zip(shapes, block.tallies, strict=True)]
+    n_done = 0
     for counts in counts_in(window, draws, range(draws.n_replicates)):
-        batch = slice(done, done + len(counts))
-        for rows, out, own_anchors in zip(arranged, sums, anchors, strict=True):
-            _add_products(counts, rows, scratch, out[batch], own_anchors[batch])
-        done += len(counts)
-    by_bin = [(draws.n_replicates, draws.n_cells, tally.n_bins) for tally in block.tallies]
+        batch = slice(n_done, n_done + len(counts))
+        for rows, result in zip(arranged, results, strict=True):
+            _add_products(counts, rows, scratch, result.sums[batch], result.anchors[batch])
+        n_done += len(counts)
     return [
-        _AnchoredSums(*(part.reshape(*shape, part.shape[-1]) for part in parts))
-        for shape, *parts in zip(by_bin, sums, anchors, strict=True)
+        _AnchoredSums(
+            *(part.reshape(draws.n_replicates, draws.n_cells, summands.n_bins, part.shape[-1]) for part in result)
+        )
+        for summands, result in zip(block.summands, results, strict=True)
     ]
 
 
 class _Arranged(NamedTuple):
-    """A tally's rows, sorted by cell and bin."""
+    """The rows of one `Summands`, sorted by cell and bin."""
 
     starts: np.ndarray  # int64 (cells × bins + 1,)
     positions: np.ndarray  # uint32 (rows,): in the window
-    is_run: np.ndarray  # bool (cells × bins,): whether the positions are consecutive, so that no gather is needed
+    is_contiguous: (
+        np.ndarray
+    )  # bool (cells × bins,): whether the positions are consecutive, so that no gather is needed
     values: np.ndarray  # float64 (columns, rows)
 
 
-def _arrange(tally: Summands, cells: np.ndarray, positions: np.ndarray, n_cells: int) -> _Arranged:
-    values = np.array(tally.values, np.float64)
-    n_bins = n_cells * tally.n_bins
+def _arrange(summands: Summands, cells: np.ndarray, positions: np.ndarray, n_cells: int) -> _Arranged:
+    values = np.array(summands.values, np.float64)
+    n_bins = n_cells * summands.n_bins
     starts = np.array([0, len(positions)])
     if n_bins > 1:
-        bins = cells * tally.n_bins + tally.bins
+        bins = cells * summands.n_bins + summands.bins
         order = np.argsort(bins.astype(np.min_scalar_type(n_bins)), kind="stable")
         starts = offsets_of(np.bincount(bins, minlength=n_bins))
         positions = positions[order]
         values = values.take(order, 1)
     jumps = np.flatnonzero(np.diff(positions) != 1) + 1
-    is_run = np.searchsorted(jumps, starts[:-1], "right") >= np.searchsorted(jumps, starts[1:])
-    return _Arranged(starts, positions.astype(np.uint32), is_run, values)
+    is_contiguous = np.searchsorted(jumps, starts[:-1], "right") >= np.searchsorted(jumps, starts[1:])
+    return _Arranged(starts, positions.astype(np.uint32), is_contiguous, values)
 
 
 @kernel(writes=("scratch", "out", "anchors"), reorder_sums=True)
 def _add_products(
     counts: np.ndarray, rows: _Arranged, scratch: np.ndarray, out: np.ndarray, anchors: np.ndarray
 ) -> None:
-    for bin_ in range(len(rows.is_run)):
+    """Add each replicate's counts times the values to `out`, a chunk of rows at a time, which stays in cache."""
+    for bin_ in range(len(rows.is_contiguous)):
         for start in range(rows.starts[bin_], rows.starts[bin_ + 1], _CHUNK_ROWS):
             stop = min(start + _CHUNK_ROWS, rows.starts[bin_ + 1])
             positions = rows.positions[start:stop]
-            for at in range(len(counts)):
-                own = counts[at]
-                if rows.is_run[bin_]:
-                    _add_chunk(own[positions[0] :], rows.values, start, stop, out[at, bin_], anchors[at, bin_])
+            for replicate in range(len(counts)):
+                row_counts = counts[replicate]
+                if rows.is_contiguous[bin_]:
+                    _add_chunk(
+                        row_counts[positions[0] :],
+                        rows.values,
+                        start,
+                        stop,
+                        out[replicate, bin_],
+                        anchors[replicate, bin_],
+                    )
                 else:
                     for row in range(len(positions)):
-                        scratch[row] = own[positions[row]]
-                    _add_chunk(scratch, rows.values, start, stop, out[at, bin_], anchors[at, bin_])
+                        scratch[row] = row_counts[positions[row]]
+                    _add_chunk(scratch, rows.values, start, stop, out[replicate, bin_], anchors[replicate, bin_])
 
 
 @reordering_helper
@@ -170,7 +185,7 @@ def _add_chunk(
     if out[0] == 0:
         _set_anchors(counts, values, start, stop, anchors)
     weights = values[0][start:stop]
-    product_at = 1 + len(anchors)
+    product_column = 1 + len(anchors)
     for x in range(len(anchors)):
         for y in range(x, len(anchors)):
             weight, total, product = _anchored_sums(
@@ -178,8 +193,8 @@ def _add_chunk(
             )
             out[0] += weight if y == 0 else 0.0
             out[1 + x] += total if y == x else 0.0
-            out[product_at] += product
-            product_at += 1
+            out[product_column] += product
+            product_column += 1
 
 
 @reordering_helper
@@ -211,8 +226,8 @@ def _anchored_sums(
 @reordering_helper
 def _add_dots(counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
     for column in range(len(out)):
-        own = values[column][start:stop]
+        chunk = values[column][start:stop]
         total = 0.0
-        for row in range(len(own)):
-            total += counts[row] * own[row]
+        for row in range(len(chunk)):
+            total += counts[row] * chunk[row]
         out[column] += total

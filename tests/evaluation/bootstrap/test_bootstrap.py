@@ -12,8 +12,6 @@ from sklearn import metrics as peer
 
 import dmlx
 from dmlx import stats
-from dmlx.evaluation.bootstrap import statistic as functions
-from dmlx.sampling import sampling_units as units
 from tests.helpers import write_parts
 
 
@@ -123,10 +121,10 @@ def test_a_ranking_metric_is_a_mean_over_resampled_queries():
     assert_allclose([ours.estimate, *ours.distribution], [plain.estimate, *plain.distribution])
 
 
-def test_pooled_groups_keep_the_standard_error(monkeypatch):
+def test_pooled_groups_keep_the_standard_error(tune):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"id": np.repeat(np.arange(4000), 5), "x": np.repeat(rng.standard_normal(4000), 5)})
-    monkeypatch.setattr(units, "MAX_GROUPS", 512)
+    tune(max_listed_groups=512)
     found = dmlx.bootstrap(frame, stats.mean("x"), groups="id")
     assert found.summary["n"].item() <= 512
     assert found.standard_error == pytest.approx(4000**-0.5, rel=0.12)
@@ -207,8 +205,8 @@ def test_results_plot_and_display(statistic, by, n_charts):
     assert "95 % percentile" in repr(found) and "standard_error" in found._repr_html_()
 
 
-def test_tables_past_a_limit_are_refused_with_the_way_out(monkeypatch):
-    monkeypatch.setattr(functions, "MAX_CELLS", 100)
+def test_tables_past_a_limit_are_refused_with_the_way_out(tune):
+    tune(max_function_cells=100)
     with pytest.raises(dmlx.DmlxError, match=r"Select only the columns.*dmlx\.stats"):
         dmlx.bootstrap(frame_of(50), len)
 

@@ -8,8 +8,6 @@ from pandas.testing import assert_frame_equal
 
 import dmlx
 from dmlx import stats
-from dmlx.evaluation.bootstrap import rank_statistics as ranks
-from dmlx.sampling import sampling_units as units
 from tests.evaluation.bootstrap.test_bootstrap import frame_of
 
 AUC = stats.metric("roc_auc", "flag", "score", sample_weight="w")
@@ -21,18 +19,18 @@ STATISTICS = [
 ]
 
 
-def spread(monkeypatch, range_rows, max_units=2**18):
-    monkeypatch.setattr(ranks, "_MAX_IN_ONE_TASK", 0)
-    monkeypatch.setattr(ranks, "_RANGE_ROWS", range_rows)
-    monkeypatch.setattr(ranks, "MAX_GROUPS", max_units)
+def sort_in_ranges(tune, range_rows, max_units=2**18):
+    tune(max_local_rank_values=0)
+    tune(rank_range_rows=range_rows)
+    tune(max_listed_groups=max_units)
 
 
 @pytest.mark.parametrize("statistic", STATISTICS, ids=str)
 @pytest.mark.parametrize("design", [{"by": "kind", "method": "BCa"}, {"groups": "cluster"}], ids=str)
-def test_the_same_units_give_the_same_resamples(statistic, design, monkeypatch):
+def test_the_same_units_give_the_same_resamples(statistic, design, tune):
     expected = dmlx.bootstrap(rows := frame_of(600), statistic, n_resamples=30, **design)
-    spread(monkeypatch, 64)
-    monkeypatch.setattr(ranks, "_RESULTS_AT_ONCE", 2000)
+    sort_in_ranges(tune, 64)
+    tune(max_rank_results=2000)
     found = dmlx.bootstrap(rows, statistic, n_resamples=30, **design)
     assert_allclose(found.distribution, expected.distribution, rtol=1e-12)
     assert_allclose(found.estimate, expected.estimate, rtol=1e-12)
@@ -41,31 +39,31 @@ def test_the_same_units_give_the_same_resamples(statistic, design, monkeypatch):
 @pytest.mark.parametrize(
     "statistic", [stats.median("y"), AUC, stats.metric("roc_auc", "kind", ["score", "y", "near"])], ids=str
 )
-def test_rows_that_are_numbered_again_or_pooled_keep_the_estimate_and_its_error(statistic, monkeypatch):
+def test_rows_that_are_numbered_again_or_pooled_keep_the_estimate_and_its_error(statistic, tune):
     rows, options = frame_of(6000).fillna(0), {"stratify": "site", "n_resamples": 600}
     expected = dmlx.bootstrap(rows, statistic, **options)
-    spread(monkeypatch, 1024, max_units=2048)
+    sort_in_ranges(tune, 1024, max_units=2048)
     found = dmlx.bootstrap(rows, statistic, **options)
     assert found.estimate == pytest.approx(expected.estimate, rel=1e-12)
     assert found.standard_error == pytest.approx(expected.standard_error, rel=0.15)
     assert not np.array_equal(found.distribution, expected.distribution)
 
 
-def test_a_tie_that_fills_several_ranges_is_one_tie_on_any_cluster(monkeypatch, cluster):
+def test_a_tie_that_fills_several_ranges_is_one_tie_on_any_cluster(tune, cluster):
     rows = frame_of(200_000).assign(score=lambda f: f["score"].clip(upper=0.2))
     statistic = stats.metric("average_precision", "flag", "score", sample_weight="w")
     expected = dmlx.bootstrap(rows, statistic, n_resamples=5)
-    spread(monkeypatch, 2**15)
+    sort_in_ranges(tune, 2**15)
     found = dmlx.bootstrap(rows, statistic, n_resamples=5)
     assert_allclose(found.distribution, expected.distribution, rtol=1e-10)
     with dask.config.set({"scheduler": "synchronous", "dmlx.memory-for-rows": 0}):
         assert_frame_equal(dmlx.bootstrap(rows, statistic, n_resamples=5).summary, found.summary, check_exact=True)
 
 
-def test_pooled_queries_are_still_scored_one_by_one(monkeypatch):
+def test_pooled_queries_are_still_scored_one_by_one(tune):
     rows = frame_of(6000).assign(query=lambda f: f.index // 4, label=lambda f: f["flag"] * 1)
     expected = dmlx.bootstrap(rows, statistic := stats.metric("mrr", "label", "y"), groups="query")
-    monkeypatch.setattr(units, "MAX_GROUPS", 512)
+    tune(max_listed_groups=512)
     found = dmlx.bootstrap(rows, statistic, groups="query")
     assert found.estimate == pytest.approx(expected.estimate)
     assert found.standard_error == pytest.approx(expected.standard_error, rel=0.15)
