@@ -115,7 +115,8 @@ def _plain(params: dict[str, Any]) -> dict[str, Any]:
 
 def check_name(estimator: Any, name: Any, argument: str) -> None:
     """Raise unless `estimator` has the parameter `name`, which came from `argument`."""
-    if name not in (valid := estimator.get_params()):
+    valid = estimator.get_params()
+    if name not in valid:
         message = f"{argument} names {name!r}, which {type(estimator).__name__} does not have."
         raise ParameterError(f"{message} {suggestion(name, valid)}", argument)
 

@@ -255,7 +255,8 @@ class _Search(Estimator):
         metric = self._ranked_by if self._ranked_by in scored[0].names else scored[0].names[0]
         results = _results(settings, outcomes, scored[0], metric)
         best = int(np.argmin(results["rank_test_score"]))
-        if not np.isfinite(score := float(results["mean_test_score"][best])):
+        score = float(results["mean_test_score"][best])
+        if not np.isfinite(score):
             raise DmlxError(
                 f"Every candidate's {metric} is undefined in some fold. Use fewer folds, or another metric."
             )

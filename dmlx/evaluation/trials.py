@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.jobs import run_jobs
-from dmlx.models.nesting import Work, holds_out_rows, work_of
+from dmlx.models.nesting import holds_out_rows, work_of
 from dmlx.models.validation_rows import shuffled_folds, splitter_within
 from dmlx.rules import Rule, whole
 from dmlx.sampling.folds import MAX_FOLDS, Fold, Folds, LeaveOneOut, Splitter
@@ -94,7 +94,7 @@ class Validation(NamedTuple):
         """Fit and score every trial on every fold, and return a result for each trial."""
         inputs = self.inputs
         splits = self.folds.splits
-        work = Work(*map(sum, zip(*(work_of(trial.model) for trial in trials), strict=True)))
+        work = reduce(engine.add, (work_of(trial.model) for trial in trials))
         work.over_folds(len(splits)).check("This cross-validation")
         scorer = trials[0].scorer
         n_scores = len(scorer.task.metrics if scorer.task.classes is None else scorer.task.outputs)
@@ -109,13 +109,13 @@ class Validation(NamedTuple):
             for number, split in enumerate(splits)
         ]
         results = run_jobs("fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models)
-        by_batch = (
-            zip(*results[start : start + len(splits)], strict=True) for start in range(0, len(results), len(splits))
-        )
-        by_trial = (fits for batch in by_batch for fits in batch)
-        return [self._outcome(trial.scorer, fits) for trial, fits in zip(trials, by_trial, strict=True)]
+        # Each job gave a fit for each of its trials. Regroup them as each trial's fits over the folds.
+        by_trial: list[Sequence[_Fit]] = []
+        for start in range(0, len(results), len(splits)):
+            by_trial += zip(*results[start : start + len(splits)], strict=True)
+        return [self._trial_result(trial.scorer, fits) for trial, fits in zip(trials, by_trial, strict=True)]
 
-    def _outcome(self, scorer: Scorer, fits: Sequence["_Fit"]) -> TrialResult:
+    def _trial_result(self, scorer: Scorer, fits: Sequence["_Fit"]) -> TrialResult:
         if errors := [fit.error for fit in fits if fit.error is not None]:
             return TrialResult(error=errors[0])
         scores = partial(

@@ -255,7 +255,8 @@ def match_columns(names: Sequence[Any], classes: pa.Array) -> tuple[pa.Array, li
 
 def _label_in(name: Any, classes: pa.Array, known: dict[str, int]) -> pa.Array | None:
     """Return the label that a column's name holds, as an array of one value in the type of `classes`."""
-    if not isinstance(name, str) or not (match := _NAME.fullmatch(name)):
+    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if not match:
         return None
     text = match[1]
     if text in known:

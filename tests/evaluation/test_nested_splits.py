@@ -1,5 +1,7 @@
 """The rows that a model holds out for itself respect the groups and the time of the folds around it."""
 
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import dmlx
 from dmlx.models.trees.boosting.model import BoostedModel
+from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.pipeline.analyses import run_diagnostic
 from dmlx.pipeline.preparation import prepare
 from tests.helpers import model_bytes
@@ -30,15 +33,15 @@ WRAPPED = {
 
 @pytest.fixture
 def splits(monkeypatch):
-    """The training rows, the validation rows and the roles of every boosted fit."""
+    """The training rows and the validation rows of every boosted fit."""
     seen = []
-    fit = BoostedModel._fit
 
-    def recording_fit(model, data):
-        seen.append((data.table.to_pandas(), model._validation.table.to_pandas(), data.roles))
-        fit(model, data)
+    def recording_split(*args, **kwargs):
+        training, validation = split_for_early_stopping(*args, **kwargs)
+        seen.append((training.table.to_pandas(), validation.table.to_pandas()))
+        return training, validation
 
-    monkeypatch.setattr(BoostedModel, "_fit", recording_fit)
+    monkeypatch.setattr(inspect.getmodule(BoostedModel), "split_for_early_stopping", recording_split)
     return seen
 
 
@@ -46,7 +49,7 @@ def splits(monkeypatch):
 def test_early_stopping_holds_out_whole_groups(name, splits):
     WRAPPED[name].fit(ROWS, "y", groups="group")
     assert splits
-    assert not any(set(training["group"]) & set(validation["group"]) for training, validation, _ in splits)
+    assert not any(set(training["group"]) & set(validation["group"]) for training, validation in splits)
 
 
 @pytest.mark.parametrize("name", WRAPPED)
@@ -57,7 +60,7 @@ def test_early_stopping_holds_out_the_latest_rows(name, time, splits):
     cv = dmlx.TimeSeriesSplit(2, column=None if time == "row order" else "t", as_feature=time != "hidden")
     result = dmlx.cross_validate(WRAPPED[name], rows, "y", cv=cv, n_resamples=0)
     assert splits
-    assert all(training["x"].max() < validation["x"].min() for training, validation, _ in splits)
+    assert all(training["x"].max() < validation["x"].min() for training, validation in splits)
     features = ["x", "group"] if time == "hidden" else ["x", "t", "group"]
     assert all(model.input_columns == features for model in result.estimators)
 
@@ -96,7 +99,7 @@ diagnostics:
     for kind in run.file.spec.diagnostics["boost"].by_kind:
         run_diagnostic(run.file, "boost", setup, kind)
     assert len(splits) == 6
-    assert all(training["x"].max() < validation["x"].min() for training, validation, _ in splits)
+    assert all(training["x"].max() < validation["x"].min() for training, validation in splits)
 
 
 def test_a_class_is_never_held_out_whole(splits):

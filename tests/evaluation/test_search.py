@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import scipy.stats
+from dask.utils import key_split
+from distributed import get_task_stream
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import model_selection as peer
 from sklearn.exceptions import FitFailedWarning, NotFittedError
@@ -8,7 +10,6 @@ from sklearn.pipeline import Pipeline
 
 import dmlx
 from dmlx import engine
-from dmlx.models.trees import replicated
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 TREE = dmlx.DecisionTreeClassifier()
@@ -70,13 +71,15 @@ def test_a_failed_candidate_is_reported_once(small_cells, tune, cluster):
         dmlx.GridSearchCV(TREE, {"max_features": [99]}, cv=2).fit(ROWS, "flag")
 
 
-def test_candidates_share_the_reading_and_binning_of_a_fold(tune, monkeypatch):
+def test_candidates_share_the_reading_and_binning_of_a_fold(tune, cluster):
     tune(max_small_job_cells=0)
-    joins, join, stages = [], replicated._join_runs, []
-    monkeypatch.setattr(replicated, "_join_runs", lambda runs: joins.append(1) or join(runs))
-    with engine.listening(lambda event: getattr(event, "done", True) or stages.append(event.stage)):
+    stages = []
+    with (
+        engine.listening(lambda event: getattr(event, "done", True) or stages.append(event.stage)),
+        get_task_stream() as stream,
+    ):
         dmlx.GridSearchCV(TREE, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
-    assert len(joins) == 2
+    assert sum(key_split(task["key"]) == "tree-table" for task in stream.data) == 2
     assert stages.count("table-profile-merge") <= 3
 
 
@@ -88,6 +91,7 @@ def test_a_pipelines_steps_are_searched_and_it_is_handed_back():
     assert isinstance(dmlx.cross_validate(pipeline, ROWS, "flag", cv=2).estimators[0], Pipeline)
 
 
+@pytest.mark.slow
 def test_a_nested_search_is_not_fooled_by_noise():
     rng = np.random.default_rng(0)
     X, y = rng.random((80, 8)), np.arange(80) % 2

@@ -34,6 +34,7 @@ def agree(name, *args, theirs=(), **options):
     assert_allclose(getattr(metrics, name)(*args, **options), expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @given(problems(), st.sampled_from([None, "macro", "micro", "weighted"]))
 def test_label_metrics_equal_scikit_learns(problem, average):
     truth, shares, weights = problem

@@ -65,6 +65,7 @@ def test_every_row_has_the_same_chance_of_being_tested(max_strata, tune):
     assert times_tested / 200 == pytest.approx(0.3, abs=0.11)
 
 
+@pytest.mark.slow
 def test_many_strata_of_two_columns_get_their_shares_whatever_the_files(tmp_path, tune, cluster):
     rng = np.random.default_rng(0)
     users = rng.integers(0, 15_000, 140_000).astype(np.uint64) + np.uint64(2**63)

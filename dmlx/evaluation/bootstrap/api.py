@@ -198,7 +198,8 @@ def _summarise(
 
 
 def _interval(replicates: np.ndarray, draws: Draws, cell: int, method: str, level: float) -> Interval:
-    estimate, resampled, jackknife = replicates[0], *np.split(replicates[1:], [draws.n_resamples])
+    estimate = replicates[0]
+    resampled, jackknife = np.split(replicates[1:], [draws.n_resamples])
     if method == "percentile":
         return intervals.percentile(resampled, level)
     if method == "basic":

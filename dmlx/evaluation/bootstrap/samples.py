@@ -45,7 +45,8 @@ def as_rows(data: Any) -> Any:
 def paired_table(samples: Sequence[Any]) -> pa.Table:
     """Return paired samples as the columns x0, x1, ... of one table."""
     columns = _columns(samples)
-    if len(lengths := {len(column) for column in columns}) > 1:
+    lengths = {len(column) for column in columns}
+    if len(lengths) > 1:
         raise DmlxError(
             f"Paired samples must be equally long, but these have {min(lengths):,} to {max(lengths):,} values."
         )

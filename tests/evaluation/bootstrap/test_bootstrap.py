@@ -84,6 +84,7 @@ def test_quantiles_of_tiny_tables_are_exact(values, share):
     assert_allclose(ours.distribution, plain.distribution, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", [{}, {"by": "site", "stratify": "kind"}, {"groups": "cluster"}], ids=str)
 def test_many_blocks_give_one_answer_on_any_cluster_and_files(design, cluster, tmp_path):
     rows = pa.table(frame_of(140_000)[["x", "site", "kind", "cluster"]])

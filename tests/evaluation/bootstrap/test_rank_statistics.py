@@ -49,6 +49,7 @@ def test_rows_that_are_numbered_again_or_pooled_keep_the_estimate_and_its_error(
     assert not np.array_equal(found.distribution, expected.distribution)
 
 
+@pytest.mark.slow
 def test_a_tie_that_fills_several_ranges_is_one_tie_on_any_cluster(tune, cluster):
     rows = frame_of(200_000).assign(score=lambda f: f["score"].clip(upper=0.2))
     statistic = stats.metric("average_precision", "flag", "score", sample_weight="w")
