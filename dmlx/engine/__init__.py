@@ -15,9 +15,10 @@ from dmlx.engine.backends import (
     worker_memory,
 )
 from dmlx.engine.blocks import Blocks, Partition, split_into_partitions
-from dmlx.engine.caching import Reservation, cache, reserve
+from dmlx.engine.caching import Allowance, Reservation, cache, exportable, reserve
 from dmlx.engine.capacity import (
     WorkerCapacity,
+    blocks_per_task,
     copies_per_worker,
     fits_in_cache,
     fits_in_model,
@@ -37,7 +38,7 @@ from dmlx.engine.checkpoint import (
     without_checkpoints,
 )
 from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
-from dmlx.engine.graph import Task, broadcast, broadcast_if_large, stage
+from dmlx.engine.graph import Task, broadcast, broadcast_if_large, partitions_of, stage
 from dmlx.engine.iteration import compute_in_batches, iterate, solve
 from dmlx.engine.jobs import JobInput, JobSize, iterate_fits, iterate_jobs, run_jobs
 from dmlx.engine.reduction import Reduction, add
@@ -47,6 +48,7 @@ from dmlx.engine.thresholds import tuning
 
 __all__ = [
     "Addressed",
+    "Allowance",
     "Blocks",
     "Checkpoint",
     "Event",
@@ -64,6 +66,7 @@ __all__ = [
     "Task",
     "WorkerCapacity",
     "add",
+    "blocks_per_task",
     "broadcast",
     "broadcast_if_large",
     "cache",
@@ -75,6 +78,7 @@ __all__ = [
     "compute_one",
     "copies_per_worker",
     "cores",
+    "exportable",
     "fits_in_cache",
     "fits_in_model",
     "in_this_process",
@@ -87,6 +91,7 @@ __all__ = [
     "limited_threads",
     "listening",
     "max_model_bytes",
+    "partitions_of",
     "persist",
     "release",
     "report_note",

@@ -6,7 +6,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ import dask.config
 import dask.threaded
 from dask.task_spec import Task
 from dask.tokenize import tokenize_lock
+from dask.utils import key_split
 
 if TYPE_CHECKING:
     from distributed import Client, Scheduler, Worker
@@ -30,6 +31,11 @@ def global_locks() -> list[Any]:
 def make_task(key: Any, function: Callable[..., Any], *args: Any, runs_anywhere: bool) -> Task:
     """Return a Dask task. It runs on a worker that has one of its inputs, or with `runs_anywhere` on the idlest."""
     return Task(key, function, *args, _data_producer=runs_anywhere)
+
+
+def has_shuffle(graph: Iterable[Any]) -> bool:
+    """Return whether the graph of a DataFrame has a shuffle, which only the names of its keys show."""
+    return any("shuffle" in key_split(key) for key in graph)
 
 
 def is_task_thread() -> bool:
@@ -51,6 +57,41 @@ def process_memory_limit() -> int:
     from distributed.system import memory_limit
 
     return memory_limit()
+
+
+# Collections
+
+_NOTES = "_dmlx_notes"
+
+
+def is_collection(value: Any) -> bool:
+    """Return whether `value` is a Dask collection. Unlike Dask's own test, this never builds a graph."""
+    return hasattr(type(value), "__dask_graph__")
+
+
+def attach_notes(frame: Any, notes: Sequence[Any]) -> None:
+    """Attach values to a DataFrame, so that `notes_of` finds them in it and in every frame that is made from it."""
+    vars(frame.expr)[_NOTES] = notes
+
+
+def notes_of(frame: Any) -> list[Any]:
+    """Return all that `attach_notes` attached to a DataFrame, or to the frames that it was made from."""
+    return [note for step in frame.expr.walk() for note in vars(step).get(_NOTES, ())]
+
+
+def parquet_reads(frame: Any) -> Iterator[tuple[Any, Sequence[str], Any]]:
+    """Yield the file system, the files and the path argument of each ``read_parquet`` behind a DataFrame.
+
+    The file system is Arrow's or fsspec's. A read whose files Dask does not reveal is left out.
+    """
+    for step in frame.expr.walk():
+        if not type(step).__name__.startswith("ReadParquet"):
+            continue
+        info = getattr(step, "_dataset_info", {})
+        if "all_files" in info:
+            yield getattr(step, "fs", None), [file.path for file in info["all_files"]], step.path
+        elif info.get("fs") is not None:
+            yield info["fs"], getattr(info.get("ds"), "files", ()), step.path
 
 
 # Clients

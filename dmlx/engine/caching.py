@@ -4,7 +4,7 @@ import mmap
 import pickle
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, TypeVar
@@ -14,8 +14,9 @@ import dask
 from dask.utils import format_bytes, parse_bytes
 
 from dmlx.engine import context
-from dmlx.engine.backends import LocalBackend, cores, current_backend, persist
+from dmlx.engine.backends import LocalBackend, compute, cores, current_backend, persist
 from dmlx.engine.blocks import Blocks
+from dmlx.engine.graph import Task, broadcast
 from dmlx.engine.process import after_fork, fork_safe
 from dmlx.errors import DmlxError
 
@@ -99,6 +100,40 @@ def reserve(n_bytes: float) -> Reservation:
     if keep.spills:
         context.report_note(f"Plan: {format_bytes(int(n_bytes))} may not fit in memory, and can spill to disk.")
     return keep
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The memory that each of several results may take, where only the task that computes one learns its size."""
+
+    max_bytes: float
+    spill: Reservation | None
+
+    @classmethod
+    def for_results(cls, n_results: int, overflow: Overflow) -> "Allowance":
+        """Share out half of the free memory budget. The fit that reads the results needs the rest for its own cache."""
+        spill = Reservation(True, isinstance(current_backend(), LocalBackend)) if overflow == "spill" else None
+        return cls(memory_budget() / 2 / n_results, spill)
+
+    def keep(self, value: T, n_bytes: int) -> T | None:
+        """Return, inside a task, the value to keep. It is None if the value is too large and must be recomputed."""
+        if n_bytes <= self.max_bytes:
+            return value
+        return None if self.spill is None else self.spill(value)
+
+    def reserve(self, sizes: Iterable[int]) -> Reservation:
+        """Reserve the memory of the results that were kept, given their sizes."""
+        return reserve(sum(min(size, self.max_bytes) for size in sizes))
+
+
+def exportable(name: str, tasks: Sequence[Task]) -> list[Task]:
+    """Return persisted tasks in a form that the graph of a lazy output, such as a Dask array, does not compute again.
+
+    Such a graph cannot refer to results that were persisted in this process, so they become constants.
+    """
+    if isinstance(current_backend(), LocalBackend):
+        return [broadcast(name, result) for result in compute(tasks)]
+    return list(tasks)
 
 
 def spill_folder() -> str:

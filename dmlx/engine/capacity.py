@@ -10,6 +10,7 @@ from dmlx import rules
 from dmlx.engine.backends import cores, current_backend, worker_memory
 from dmlx.engine.caching import memory_budget
 from dmlx.engine.process import available_memory
+from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
 
@@ -33,6 +34,11 @@ def copies_per_worker(n_bytes: float) -> int:
 def slices_to_fit_worker(n_bytes: int) -> int:
     """Return into how many slices to cut `n_bytes`, so that each is smaller than the smallest worker's memory."""
     return 1 + n_bytes // worker_memory()
+
+
+def blocks_per_task(block_bytes: int) -> int:
+    """Return how many blocks of this size one task may have in memory at once, which is at least 1."""
+    return max(1, tuning.max_task_bytes // max(1, block_bytes))
 
 
 def require_on_worker(n_bytes: float, subject: str, advice: str) -> None:

@@ -58,6 +58,15 @@ class ForeignTask(Task):
     graph: Mapping[Key, Any] = field(default_factory=dict, repr=False)
 
 
+def partitions_of(name: str, frame: Any) -> tuple[list[Task], bool]:
+    """Return a task for each partition of a Dask DataFrame, and whether computing them takes a shuffle."""
+    partitions = frame.to_delayed()
+    graph = dict(partitions[0].__dask_graph__())
+    make = stage(name)
+    tasks: list[Task] = [ForeignTask(make(None).key, None, (part.key,), graph=graph) for part in partitions]
+    return tasks, _dask_compat.has_shuffle(graph)
+
+
 def stage(name: str, broadcast: bool = False) -> Callable[..., Task]:
     """A maker of tasks that the dashboard groups as `name`, which must be words of letters joined by hyphens.
 

@@ -49,6 +49,7 @@ class Tuning:
     max_whole_row_group_cells: int = 2**23  # a larger row group is decoded in batches
     parquet_buffer_bytes: int = 2**18  # of each column, so that a huge row group is never read whole
     max_download_bytes: int = 2**26  # of all columns together, in one task's memory
+    max_task_bytes: int = 2**26  # of the blocks that one task has in memory at once
     max_blocks_per_read: int = 64  # of a table, in one task
 
     # Sampling

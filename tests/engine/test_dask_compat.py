@@ -6,6 +6,7 @@ import threading
 import urllib.request
 
 import dask
+import dask.dataframe as dd
 import distributed
 import numpy as np
 import pytest
@@ -33,6 +34,26 @@ def client(local):
 @pytest.fixture
 def worker(local):
     return local.workers[0]
+
+
+def test_a_shuffle_shows_in_the_keys_of_a_graph():
+    frame = dd.from_dict({"x": range(10)}, npartitions=2)
+    assert _dask_compat.is_collection(frame)
+    assert not _dask_compat.has_shuffle(frame.to_delayed()[0].__dask_graph__())
+    assert _dask_compat.has_shuffle(frame.shuffle("x").to_delayed()[0].__dask_graph__())
+
+
+def test_notes_follow_a_dataframe():
+    frame = dd.from_dict({"noted": range(10)}, npartitions=2)
+    _dask_compat.attach_notes(frame, ["note"])
+    assert _dask_compat.notes_of(frame[frame["noted"] > 3]) == ["note"]
+
+
+@pytest.mark.parametrize("filesystem", ["fsspec", "arrow"])
+def test_read_parquet_reveals_its_files(tmp_path, filesystem):
+    dd.from_dict({"x": range(10)}, npartitions=1).to_parquet(tmp_path)
+    [(_, paths, _)] = _dask_compat.parquet_reads(dd.read_parquet(tmp_path, filesystem=filesystem) + 1)
+    assert list(paths) == [f"{tmp_path}/part.0.parquet"]
 
 
 def test_the_global_locks_can_be_reset_after_a_fork():
