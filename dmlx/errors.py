@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 from urllib.parse import quote, unquote
 
-_MOST_NAMES_LISTED = 25
+_MAX_NAMES_LISTED = 25
 
 # A login is "user:password@" or "token@". A password may hold any character, so it ends at the last @ of its word.
 _LOGIN = re.compile(
@@ -32,14 +32,14 @@ _QUERY = re.compile(
 )
 _SECRET_NAME = re.compile(r"(?:^|_)key(?:_id)?$|secret|token|passw|credential|authorization|connection_string", re.I)
 _STORAGE_VARIABLE = re.compile(r"(?:AWS|AZURE|FSSPEC)_(?!.*_(?:FILE|URI|PATH)$)")
-_SHORTEST_SECRET = 8  # a shorter one could be any word
+_MIN_SECRET_LENGTH = 8  # a shorter one could be any word
 
 # What to show in place of each credential that this process was given.
 _replacements: dict[str, str] = {}
 
 
 class DmlxError(ValueError):
-    """Bad input or a refused request. The message names the cause, and holds no credentials."""
+    """Bad input or a refused request. The message names the cause, and contains no credentials."""
 
     def __init__(self, message: str) -> None:
         super().__init__(without_credentials(message))
@@ -66,7 +66,16 @@ class ParameterError(DmlxError):
 
 
 class UnseenCategoryWarning(UserWarning):
-    """Rows were scored that hold categories which the model did not see when it was fitted."""
+    """The rows that were scored have categories which the model did not see in training, and treats as missing.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> import warnings
+    >>> model = dmlx.OneHotEncoder().fit({"carrier": ["UA", "AA"]})
+    >>> with warnings.catch_warnings(action="ignore", category=dmlx.UnseenCategoryWarning):
+    ...     encoded = model.transform({"carrier": ["DL"]})
+    """
 
 
 def remember_credentials(url: str, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -80,18 +89,25 @@ def remember_credentials(url: str, storage_options: Mapping[str, Any] | None = N
         user, colon, after_user = rest.partition(":")
         after_user = re.sub(r"[\s:]", "_", after_user)  # in a sentence, these could end the URL
         if (span := _login_in(f"{scheme}://{user}{colon}{after_user}")) is not None:
-            login, rest = link[span.start : span.stop - 1], link[span.stop :]
+            login = link[span.start : span.stop - 1]
+            rest = link[span.stop :]
             _remember(f"://{login}@", "://")
             secrets.append(login.partition(":")[2])
             # A library that ends the password at its first @ takes the remainder for part of the path.
-            for at in re.finditer("@", login):
-                _remember(f"://{login[at.end() :]}@", "://")
-                secrets.append(login[at.end() :])
-        if scheme in ("http", "https") and len(query := rest.partition("?")[2]) >= _SHORTEST_SECRET:
+            for at_sign in re.finditer("@", login):
+                _remember(f"://{login[at_sign.end() :]}@", "://")
+                secrets.append(login[at_sign.end() :])
+        query = rest.partition("?")[2]
+        if scheme in ("http", "https") and len(query) >= _MIN_SECRET_LENGTH:
             _remember(f"?{query}", "")
     for secret in secrets:
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _MIN_SECRET_LENGTH:
             _remember(secret, "***")
+
+
+def forget_credentials() -> None:
+    """Forget all that `remember_credentials` has noted."""
+    _replacements.clear()
 
 
 def _remember(credential: str, replacement: str) -> None:
@@ -100,7 +116,10 @@ def _remember(credential: str, replacement: str) -> None:
 
 
 def without_credentials(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
-    """`text` less each URL's user, password and query, and with the secrets of the environment and options masked."""
+    """Return `text` without each URL's user, password and query, and with the secrets of the environment masked.
+
+    The secrets of `storage_options`, and all that `remember_credentials` has seen, are masked too.
+    """
     environment = {name: value for name, value in os.environ.items() if _STORAGE_VARIABLE.match(name)}
     secrets = dict.fromkeys([*_secrets(environment), *_secrets(storage_options or {})], "***")
     replacements = secrets | _replacements.copy()
@@ -135,12 +154,13 @@ def _is_host_after(login: re.Match[str]) -> bool:
 
 def _end_before_query(login: re.Match[str], start: int) -> int:
     """Return where the host begins. That is before the match's last @, if that one belongs to the URL's query."""
-    is_web, ends_at_host = login["scheme"].startswith("http"), _HOST_AND_PATH.match(login.string, login.end())
-    for found in _HOST_AND_QUERY.finditer(login.string, start, login.end()):
-        is_surely_host = "." in found["host"] or found["host"].startswith("localhost")
-        may_be_host = found.start() > start and (found["port"] or not ends_at_host)
-        if (is_surely_host and (is_web or found["name"])) or (may_be_host and is_web and found["name"]):
-            return found.start()
+    is_web = login["scheme"].startswith("http")
+    ends_at_host = _HOST_AND_PATH.match(login.string, login.end())
+    for match in _HOST_AND_QUERY.finditer(login.string, start, login.end()):
+        is_surely_host = "." in match["host"] or match["host"].startswith("localhost")
+        may_be_host = match.start() > start and (match["port"] or not ends_at_host)
+        if (is_surely_host and (is_web or match["name"])) or (may_be_host and is_web and match["name"]):
+            return match.start()
     return login.end()
 
 
@@ -148,20 +168,20 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)
-        elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(str(name)):
+        elif isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(str(name)):
             yield value
 
 
 def suggestion(name: object, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, or lists the choices."""
+    """Return a sentence that offers the nearest valid name, or lists the choices."""
     choices = list(valid)
     by_folded = {choice.casefold(): choice for choice in choices}
     if nearest := get_close_matches(str(name).casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[nearest[0]]!r}?"
-    listed = ", ".join(map(repr, choices[:_MOST_NAMES_LISTED]))
-    return f"Choose from: {listed}{', ...' if len(choices) > _MOST_NAMES_LISTED else '.'}"
+    listed = ", ".join(map(repr, choices[:_MAX_NAMES_LISTED]))
+    return f"Choose from: {listed}{', ...' if len(choices) > _MAX_NAMES_LISTED else '.'}"
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> DmlxError:
-    """The error for a name that is not among `valid`."""
+    """Return the error for a name that is not among `valid`."""
     return DmlxError(f"Unknown {what} {name!r}. {suggestion(name, valid)}")

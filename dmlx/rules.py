@@ -20,10 +20,12 @@ class Rule:
     schemas: tuple[dict[str, Any], ...] = field(default=({},), compare=False)
 
     def __or__(self, other: "Rule") -> "Rule":
-        words, schemas = f"{self.words} or {other.words}", self.schemas + other.schemas
+        words = f"{self.words} or {other.words}"
+        schemas = self.schemas + other.schemas
         return Rule(words, lambda value: self.accepts(value) or other.accepts(value), schemas)
 
     def check(self, name: str, value: object) -> None:
+        """Raise a `ParameterError` about the parameter `name` unless the rule accepts `value`."""
         if not self.accepts(value):
             raise ParameterError(f"{name} must be {self.words}, not {value!r}.", name)
 
@@ -45,12 +47,13 @@ def _between(kind: str, low: float, high: float, strict: bool = False) -> tuple[
 
 
 def whole(low: int, high: float = math.inf) -> Rule:
+    """Return the rule for a whole number in [low, high]."""
     words = f"a whole number of at least {low}" if high == math.inf else f"a whole number from {low} to {high:,}"
     return Rule(words, lambda value: _is(value, Integral) and low <= value <= high, _between("integer", low, high))
 
 
 def number(low: float, high: float = math.inf, *, strict: bool = False) -> Rule:
-    """A finite number in [low, high], or with `strict` in (low, high)."""
+    """Return the rule for a finite number in [low, high], or with `strict` in (low, high)."""
     if high == math.inf:
         words = f"a number {'above' if strict else 'of at least'} {low}"
     else:
@@ -64,6 +67,7 @@ def number(low: float, high: float = math.inf, *, strict: bool = False) -> Rule:
 
 
 def one_of(*choices: str) -> Rule:
+    """Return the rule for one of some texts."""
     words = " or ".join(map(repr, choices))
     return Rule(words, lambda value: isinstance(value, str) and value in choices, ({"enum": list(choices)},))
 

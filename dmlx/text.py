@@ -6,7 +6,7 @@ _JOINERS = "\u200c\u200d"  # part of the spelling in Persian, and of emoji
 
 
 def printable(text: str) -> str:
-    """Control characters, and those that change the direction of writing, become escapes such as ``\\x1b``."""
+    """Return `text` with escapes such as ``\\x1b`` for control characters and those that change its direction."""
     if text.isprintable():
         return text
     return "".join(c if _is_harmless(c) else c.encode("unicode_escape").decode() for c in text)

@@ -1,12 +1,20 @@
 import pickle
-from unittest.mock import patch
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dmlx import errors
-from dmlx.errors import MissingPathError, remember_credentials, without_credentials
+from dmlx.errors import MissingPathError, forget_credentials, remember_credentials, without_credentials
+
+
+@contextmanager
+def no_known_credentials():
+    forget_credentials()
+    try:
+        yield
+    finally:
+        forget_credentials()
 
 
 @pytest.mark.parametrize(
@@ -53,7 +61,7 @@ def test_secrets_of_the_environment_and_of_options_are_masked(monkeypatch):
 @given(st.text("ab17/+=@:?#&% '\"\\é", min_size=1, max_size=6), st.text("ab17/+=@:?#&% '\"\\é", max_size=6))
 def test_no_part_of_a_password_shows_whatever_its_characters(scheme, start, end):
     url = f"{scheme}://someone:{start}HIDDEN{end}SECRET@store.example.com/table"
-    with patch.dict(errors._replacements, clear=True):
+    with no_known_credentials():
         remember_credentials(url)
         assert (
             without_credentials(f"No such file: {url}, or {url!r}.").count(f"{scheme}://store.example.com/table") == 2
@@ -86,7 +94,7 @@ def test_a_password_is_found_in_a_url_that_was_never_opened(password):
     ],
 )
 def test_rare_forms_of_urls_lose_only_their_credentials(url, shown, is_opened):
-    with patch.dict(errors._replacements, clear=True):
+    with no_known_credentials():
         if is_opened:
             remember_credentials(url)
         assert without_credentials(f"Cannot read {url}: gone") == f"Cannot read {shown}: gone"

@@ -37,11 +37,12 @@ _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
 def holds(kind: pa.DataType) -> Holds | None:
-    """What a column of this type holds, or None if no model can use it."""
+    """Return the family of values that a column of this type has, or None if no model can use it."""
     return cast(Holds | None, family_of(kind))
 
 
 def unusable(field: pa.Field, place: str = "") -> DmlxError:
+    """Return the error for a column whose type no model can use."""
     cause = ", and its lists are empty or differ in length" if is_number_list(field.type) else ""
     return DmlxError(
         f"Column {field.name!r}{place} is {field.type}{cause}. Models use numbers, booleans, text, times, and lists of "
@@ -71,12 +72,14 @@ class Column:
 
     @classmethod
     def of(cls, field: pa.Field) -> "Column":
-        if (held := holds(field.type)) is None:
+        """Return the column of a field, or refuse its type."""
+        if (family := holds(field.type)) is None:
             raise unusable(field)
-        return cls(field.name, held)
+        return cls(field.name, family)
 
     @property
     def kind(self) -> str:
+        """Either "ordered" or "categorical"."""
         return "ordered" if self.levels is None else "categorical"
 
     @property
@@ -85,7 +88,7 @@ class Column:
         return self.exact or self.ranks is not None or self.holds != "numbers"
 
     def ordered(self, rows: pa.Table) -> np.ndarray:
-        """Values that sort like the column's: floats with NaN for missing, or int64 with MISSING_INTEGER."""
+        """Return values that sort like the column's: floats with NaN for missing, or int64 with MISSING_INTEGER."""
         values = self._values(rows)
         if self.holds != "numbers":
             return _ticks(values, 1 if self.exact else 1000)
@@ -100,18 +103,18 @@ class Column:
         return _as_written(self.ranks[min(int(value), len(self.ranks) - 1)].as_py())
 
     def numbers(self, rows: pa.Table) -> np.ndarray:
-        """Floats of 32 or 64 bits, with NaN for missing. Times are in seconds, since 1970 for timestamps."""
+        """Return float32 or float64 values, with NaN for missing. Times are in seconds, since 1970 for timestamps."""
         if self.holds == "numbers":
             return _floats(self._values(rows))
         ticks = self.ordered(rows)
         return np.where(ticks == MISSING_INTEGER, np.nan, ticks / (1e9 if self.exact else 1e6))
 
     def identities(self, rows: pa.Table) -> pa.ChunkedArray:
-        """The values in the type that stores them, with null for missing."""
+        """Return the values in the type that stores them, with null for missing."""
         return comparable(self._values(rows))
 
     def categories(self, rows: pa.Table) -> pa.Array | pa.ChunkedArray:
-        """The values as text, float64 or int64, with null for missing. Those of a wide column are not converted."""
+        """Return the values as text, float64 or int64, with null for missing. A wide column is not converted."""
         if self.wide:
             return self.identities(rows)
         if self.holds == "text":
@@ -140,7 +143,7 @@ class Column:
         return column
 
     def codes(self, rows: pa.Table) -> np.ndarray:
-        """Positions in `levels` as int32, with -1 for missing and unseen values."""
+        """Return each value's position in `levels` as int32, with -1 for missing and unseen values."""
         assert self.levels is not None
         if not self.by_identity:
             return np.asarray(pc.index_in(self.categories(rows), value_set=self.levels).fill_null(-1))
@@ -150,7 +153,7 @@ class Column:
         return codes_in(self._values(rows), self.levels.cast(time_type("ns" if self.exact else "us")))
 
     def level_values(self) -> list[Any]:
-        """The levels as people would write them: 7 rather than 7.0, and times as times."""
+        """Return the levels as people would write them: 7 rather than 7.0, and times as times."""
         assert self.levels is not None
         if self.holds in ("text", "numbers"):
             return [_as_written(value) for value in self.levels.to_pylist()]
@@ -158,7 +161,7 @@ class Column:
         return self.levels.cast(pa.timestamp(unit) if self.holds == "timestamps" else pa.duration(unit)).to_pylist()
 
     def would_round(self, rows: pa.Table) -> bool:
-        """Whether floats or microseconds would change some value. For an `exact` column, whether int64 would."""
+        """Return whether floats or microseconds would change some value or, for an `exact` column, int64 would."""
         values = self._values(rows)
         if pa.types.is_decimal(values.type):
             return not (_fits_int64(values) if self.exact else _decimals_fit_floats(values))
@@ -245,7 +248,7 @@ def _integers(values: pa.ChunkedArray) -> np.ndarray:
 
 
 def _ticks(values: pa.ChunkedArray, tick_nanoseconds: int) -> np.ndarray:
-    """Times as whole ticks. Zones do not matter, since Arrow stores UTC. Values beyond int64 saturate."""
+    """Return times as whole ticks. Zones do not matter, since Arrow stores UTC. Values beyond int64 saturate."""
     if pa.types.is_date(values.type):
         values = values.cast(pa.timestamp("ms"))
     elif pa.types.is_time32(values.type):

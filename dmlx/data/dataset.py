@@ -1,4 +1,4 @@
-"""From what `fit` is given to a profiled training set."""
+"""The arguments of `fit`, first as `Inputs` and then, checked and profiled, as a `Dataset`."""
 
 import sys
 import warnings
@@ -41,7 +41,7 @@ class Inputs:
     target: str | None = None
     weight: str | None = None
     groups: str | None = None
-    is_lazy: bool = True  # whether per-row results should be
+    is_lazy: bool = True  # whether results with a row for each input row should be lazy too
     has_names: bool = True  # false for an array
     # An ensemble sets this so that its members use its label-free profile, and only these features.
     shared_features: Sequence[ColumnProfile] | None = None
@@ -67,7 +67,7 @@ class Inputs:
 
     @classmethod
     def to_score(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
-        """As `of`, but without the warning, since a fitted model has chosen its features."""
+        """Return the same as `of`, but without the warning, since a fitted model has already chosen its features."""
         table, roles = with_roles(X, y=y, sample_weight=sample_weight, groups=groups)
         return cls(table, roles["y"], roles["sample_weight"], roles["groups"], is_lazy(X), has_column_names(X))
 
@@ -78,6 +78,7 @@ class Inputs:
 
     @property
     def feature_names(self) -> list[str]:
+        """The columns that a model learns from."""
         if self.shared_features is not None:
             return [feature.column.name for feature in self.shared_features]
         with_role = self.role_columns
@@ -107,9 +108,11 @@ class Inputs:
 
 def _level_of_caller() -> int:
     """Return the `stacklevel` at which a warning points at the first line outside dmlx."""
-    level, frame = 1, sys._getframe(1)
+    level = 1
+    frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("dmlx."):
-        level, frame = level + 1, frame.f_back
+        level += 1
+        frame = frame.f_back
     return level
 
 
@@ -125,18 +128,21 @@ class Roles(NamedTuple):
     time: str | None = None
 
     def targets(self, block: Block) -> np.ndarray:
-        """Class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
+        """Return class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
         assert self.target is not None
         if self.classes is None:
             return finite_numbers(block, self.target, "target")
         return class_codes(block, self.target, self.classes)
 
     def weights(self, block: Block) -> np.ndarray | None:
+        """Return the rows' weights for training, or None if they are all 1."""
         return weights_of(block, self.weight)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A training set: the table, how to read its target and weights, and the profile of each column."""
+
     table: Table
     roles: Roles
     features: list[ColumnProfile]
@@ -147,6 +153,7 @@ class Dataset:
 
     @property
     def columns(self) -> list[Column]:
+        """How to read each feature."""
         return [feature.column for feature in self.features]
 
     @property
@@ -155,9 +162,10 @@ class Dataset:
         roles = self.roles
         with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups)
         features = [BINS] if self.is_binned else [column.name for column in self.columns]
-        return features + [n for n in dict.fromkeys(with_role) if n is not None]
+        return features + [name for name in dict.fromkeys(with_role) if name is not None]
 
     def blocks(self, max_blocks: int | None = None) -> engine.Blocks:
+        """Return the blocks of the features and of the columns that have a role."""
         return self.table.blocks(self.column_names, max_blocks)
 
 
@@ -171,32 +179,34 @@ def load_dataset(
 ) -> Dataset:
     """Check and profile `inputs` in one pass, or two with class weights. `bins` asks for value sketches."""
     uses = feature_uses(inputs, () if categorical is None else categorical)
-    weighted, classes = inputs, None
+    weighted = inputs
+    classes = None
     if class_weight is not None:
         weighted, classes = _with_class_weights(inputs, class_weight)
-    found = load_roles(weighted, target_use, uses, bins)
-    target = found.columns[-1] if target_use else None
+    profiles = load_roles(weighted, target_use, uses, bins)
+    target = profiles.columns[-1] if target_use else None
     if classes is None and target and target.levels:
         classes = target.levels.values
     roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
-    features = list(inputs.shared_features or found.columns[: len(uses)])
-    return Dataset(weighted.table, roles, features, target, found.weights, inputs.is_lazy, inputs.is_binned)
+    features = list(inputs.shared_features or profiles.columns[: len(uses)])
+    return Dataset(weighted.table, roles, features, target, profiles.weights, inputs.is_lazy, inputs.is_binned)
 
 
 def load_roles(
     inputs: Inputs, target_use: TargetUse | None, uses: dict[str, Use] | None = None, bins: int = 0
 ) -> Profile:
-    """The profile of the columns in `uses`, and last of the target."""
+    """Return the profiles of the columns in `uses`, followed by the target's. Refuse a table with nothing to fit on."""
     if not len(inputs.table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
     target_uses: dict[str, Use] = {inputs.target: target_use} if inputs.target is not None and target_use else {}
-    found = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins)
-    if not found.weights.n_positive:
+    profiles = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins)
+    if not profiles.weights.n_positive:
         raise NoWeightError("Every sample weight is zero, so there is nothing to fit on.")
-    return found
+    return profiles
 
 
 def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, Use]:
+    """Return whether each feature is ordered or categorical. `categorical` has the names or positions to override."""
     names = inputs.feature_names
     if not names:
         raise DmlxError("The table has no feature columns: 0 feature(s) remain beside the columns that have a role.")
@@ -225,7 +235,8 @@ def _with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) ->
     else:
         factors = _factors_by_class(class_weight, levels.values, inputs.target)
     roles = Roles(inputs.target, levels.values, inputs.weight, inputs.weight, None)
-    name, needs = inputs.table.unused_name("weight"), [n for n in (inputs.target, inputs.weight) if n is not None]
+    name = inputs.table.unused_name("weight")
+    needs = [column for column in (inputs.target, inputs.weight) if column is not None]
     table = inputs.table.derive([(name, pa.float64())], _combined_weights, needs, roles, factors)
     return replace(inputs, table=table, weight=name), levels.values
 
@@ -234,13 +245,15 @@ def _factors_by_class(class_weight: dict[Any, float], classes: pa.Array, target:
     positions = {key: position_of(key, classes) for key in class_weight}
     named = {position: class_weight[key] for key, position in positions.items() if position >= 0}
     # A fold may lack a rare class, so a key for no class is an error only where it could be a misspelling.
-    if (strange := [key for key, position in positions.items() if position < 0]) and len(named) < len(classes):
-        message = f"class_weight names {strange[0]!r}, but the classes of {target!r} are {classes.to_pylist()}."
+    unmatched = [key for key, position in positions.items() if position < 0]
+    if unmatched and len(named) < len(classes):
+        message = f"class_weight names {unmatched[0]!r}, but the classes of {target!r} are {classes.to_pylist()}."
         raise ParameterError(message, "class_weight")
     return np.array([named.get(position, 1.0) for position in range(len(classes))], np.float64)
 
 
 def _combined_weights(rows: pa.Table, roles: Roles, factors: np.ndarray) -> list[np.ndarray]:
     block = Block(0, rows)
-    by_class, own = np.append(factors, 0.0)[roles.targets(block)], roles.weights(block)
-    return [by_class if own is None else by_class * own]
+    class_weights = np.append(factors, 0.0)[roles.targets(block)]  # the code -1 picks the appended 0
+    sample_weights = roles.weights(block)
+    return [class_weights if sample_weights is None else class_weights * sample_weights]

@@ -24,7 +24,7 @@ _HASHES = 65_536
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
 
 
-class _Summary(NamedTuple):
+class _ColumnStatistics(NamedTuple):
     missing: int = 0
     moments: Moments = Moments()  # of times in microseconds, with an exact range; of all the elements of lists
     hashes: np.ndarray = np.empty(0, np.uint64)  # ascending
@@ -32,9 +32,11 @@ class _Summary(NamedTuple):
 
 
 def describe(plan: Plan, schema: pa.Schema) -> pd.DataFrame:
+    """Return a summary of each column of `schema`, as `Table.describe` does."""
     described: dict[str, dict] = {field.name: {"type": str(field.type), "kind": "unusable"} for field in schema}
     fields = [field for field in schema if _can_summarise(plan, field)]
-    n_rows, summaries = 0, [_Summary()] * len(fields)
+    n_rows = 0
+    summaries = [_ColumnStatistics()] * len(fields)
     if fields and plan.n_source_batches:
         is_categorical = [has_mark(field, CATEGORICAL) for field in fields]
         partials = plan.source_batches([field.name for field in fields]).map(_summarise, is_categorical)
@@ -55,43 +57,43 @@ def _can_summarise(plan: Plan, field: pa.Field) -> bool:
     return bool(holds(field.type)) or is_number_list(field.type)
 
 
-def _summarise(rows: pa.Table, is_categorical: list[bool]) -> tuple[int, list[_Summary]]:
+def _summarise(rows: pa.Table, is_categorical: list[bool]) -> tuple[int, list[_ColumnStatistics]]:
     summaries = list(map(_summary_of, rows.columns))
-    for at, values in enumerate(rows.columns):
-        if is_categorical[at] and holds(values.type) not in ("text", None):
-            summaries[at] = summaries[at]._replace(hashes=_smallest(hashes_of(distinct_values(values)[0])))
+    for position, values in enumerate(rows.columns):
+        if is_categorical[position] and holds(values.type) not in ("text", None):
+            summaries[position] = summaries[position]._replace(hashes=_smallest(hashes_of(distinct_values(values)[0])))
     return rows.num_rows, summaries
 
 
-def _summary_of(values: pa.ChunkedArray) -> _Summary:
+def _summary_of(values: pa.ChunkedArray) -> _ColumnStatistics:
     if is_number_list(values.type):
         lengths = frozenset(pc.min_max(pc.list_value_length(values)).as_py().values()) - {None}
         return _summary_of(pc.list_flatten(values))._replace(missing=values.null_count, lengths=lengths)
     column, rows = Column.of(pa.field("value", values.type)), pa.table({"value": values})
-    found = _Summary(nan_to_null(values).null_count)
+    summary = _ColumnStatistics(nan_to_null(values).null_count)
     if column.holds == "numbers":
-        return found._replace(moments=moments_of(column.numbers(rows)))
-    if found.missing == len(values):
-        return found
+        return summary._replace(moments=moments_of(column.numbers(rows)))
+    if summary.missing == len(values):
+        return summary
     if column.holds == "text":
         distinct = values.unique().drop_null().cast(pa.binary())
         _, offsets, content = distinct.buffers()
         hashes = np.empty(len(distinct), np.uint64)
         _hash_texts(np.frombuffer(offsets, np.int32)[distinct.offset :], np.frombuffer(content, np.uint8), hashes)
-        return found._replace(hashes=_smallest(hashes))
+        return summary._replace(hashes=_smallest(hashes))
     ticks = column.ordered(rows)
     ticks = ticks[ticks != MISSING_INTEGER]
     moments = moments_of(ticks.astype(np.float64))
-    return found._replace(moments=moments._replace(low=int(ticks.min()), high=int(ticks.max())))
+    return summary._replace(moments=moments._replace(low=int(ticks.min()), high=int(ticks.max())))
 
 
 @kernel(writes=("hashes",))
 def _hash_texts(offsets: np.ndarray, content: np.ndarray, hashes: np.ndarray) -> None:
-    """Each byte is mixed into all 64 bits, since ids differ in few places and weaker hashes of them collide."""
+    """Hash each text. Every byte is mixed into all 64 bits, since weaker hashes collide on similar ids."""
     for row in range(len(hashes)):
         state = np.uint64(offsets[row + 1] - offsets[row])
-        for at in range(offsets[row], offsets[row + 1]):
-            state = (state * _MULTIPLIER) ^ np.uint64(content[at])
+        for byte in range(offsets[row], offsets[row + 1]):
+            state = (state * _MULTIPLIER) ^ np.uint64(content[byte])
             state ^= state >> np.uint64(29)
         state *= _MULTIPLIER
         hashes[row] = (state ^ (state >> np.uint64(29))) * _MULTIPLIER
@@ -102,12 +104,14 @@ def _smallest(*hashes: np.ndarray) -> np.ndarray:
     return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))[:_HASHES].copy()
 
 
-def _merge(earlier: tuple[int, list[_Summary]], later: tuple[int, list[_Summary]]) -> tuple[int, list[_Summary]]:
+def _merge(
+    earlier: tuple[int, list[_ColumnStatistics]], later: tuple[int, list[_ColumnStatistics]]
+) -> tuple[int, list[_ColumnStatistics]]:
     return earlier[0] + later[0], list(map(_merge_summaries, earlier[1], later[1]))
 
 
-def _merge_summaries(first: _Summary, second: _Summary) -> _Summary:
-    return _Summary(
+def _merge_summaries(first: _ColumnStatistics, second: _ColumnStatistics) -> _ColumnStatistics:
+    return _ColumnStatistics(
         first.missing + second.missing,
         merge_moments(first.moments, second.moments),
         _smallest(first.hashes, second.hashes) if len(second.hashes) else first.hashes,
@@ -115,25 +119,28 @@ def _merge_summaries(first: _Summary, second: _Summary) -> _Summary:
     )
 
 
-def _description(field: pa.Field, summary: _Summary, n_rows: int) -> dict[str, Any]:
-    held, hashes = holds(field.type), summary.hashes
-    if held == "text" or (held and has_mark(field, CATEGORICAL)):
+def _description(field: pa.Field, summary: _ColumnStatistics, n_rows: int) -> dict[str, Any]:
+    family = holds(field.type)
+    hashes = summary.hashes
+    if family == "text" or (family and has_mark(field, CATEGORICAL)):
         count = len(hashes) if len(hashes) < _HASHES else round((_HASHES - 1) * 2.0**64 / float(hashes[-1]))
         return {"kind": "categorical", "levels": min(count, n_rows - summary.missing)}
-    if held:
-        return {"kind": "ordered"} | _figures(summary.moments, held)
+    if family:
+        return {"kind": "ordered"} | _figures(summary.moments, family)
     if len(summary.lengths) != 1 or 0 in summary.lengths:
         return {}
     return {"kind": "embedding", "levels": min(summary.lengths)} | _figures(summary.moments, "numbers")
 
 
-def _figures(moments: Moments, held: str) -> dict[str, Any]:
+def _figures(moments: Moments, family: str) -> dict[str, Any]:
     if not moments.weight:
         return {}
-    mean, std, low, high = moments.mean, moments.variance**0.5, moments.low, moments.high
-    if held == "numbers":
+    mean = moments.mean
+    std = moments.variance**0.5
+    low, high = moments.low, moments.high
+    if family == "numbers":
         return {"mean": mean, "std": std, "min": low, "max": high}
-    time: Any = np.datetime64 if held == "timestamps" else np.timedelta64
+    time: Any = np.datetime64 if family == "timestamps" else np.timedelta64
     ticks = {"mean": min(max(round(mean), low), high), "min": low, "max": high}
     spread = np.timedelta64(min(round(std), -MISSING_INTEGER - 1), "us")
     return {name: time(tick, "us") for name, tick in ticks.items()} | {"std": spread}

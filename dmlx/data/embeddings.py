@@ -18,25 +18,26 @@ _LISTS_SAMPLED = 1000
 
 
 class _Expanded(Table):
-    """Remembers how long its lists were, since a model that needs fewer elements would not miss the others."""
+    """A table that remembers its lists' lengths, so that a model fitted on shorter lists can refuse it."""
 
     lengths: dict[str, int]
 
 
 def element_names(name: str, length: int) -> list[str]:
+    """Return the names of the columns that the list column `name` expands to."""
     return [f"{name}[{position}]" for position in range(length)]
 
 
 def embeddings_among(names: Iterable[str]) -> dict[str, int | None]:
-    """The lists that `names` has elements of, and the length of each. That is None if there are gaps."""
+    """Return the length of each list that has elements among `names`, or None for one with gaps."""
     positions = defaultdict[str, set[int]](set)
     for match in filter(None, map(_ELEMENT.fullmatch, names)):
         positions[match[1]].add(int(match[2]))
-    return {name: len(own) if max(own) < len(own) else None for name, own in positions.items()}
+    return {name: len(present) if max(present) < len(present) else None for name, present in positions.items()}
 
 
 def expand_embeddings(table: Table, keep: Sequence[str | None] = ()) -> Table:
-    """`table` with each embedding that is not in `keep` replaced by its elements. Other lists stay as they are."""
+    """Return `table` with each embedding that is not in `keep` replaced by its elements. Other lists stay."""
     names = tuple(field.name for field in table.schema if is_number_list(field.type) and field.name not in keep)
     return table.memo.keep(("embeddings", names), lambda: _expand(table, names)) if names else table
 
@@ -51,12 +52,14 @@ def _expand(table: Table, names: Sequence[str]) -> Table:
 
 
 def with_elements_for(table: Table, needed: Sequence[str], keep: Sequence[str]) -> Table:
-    """`table` with the elements of the lists that a model's `needed` columns come from. Those in `keep` also stay."""
-    lengths, present = {}, set(table.columns)
+    """Return `table` with the lists expanded that a model's `needed` columns come from. Lists in `keep` also stay."""
+    lengths = {}
+    present = set(table.columns)
     for name, fitted in embeddings_among(needed).items():
         if isinstance(table, _Expanded) and name in table.lengths:
             _check_length(table, name, table.lengths[name], fitted)
-        elif name in present and f"{name}[0]" not in present and is_number_list(kind := table.schema.field(name).type):
+        elif name in present and f"{name}[0]" not in present and is_number_list(table.schema.field(name).type):
+            kind = table.schema.field(name).type
             length = getattr(kind, "list_size", None) or fitted or _length_of(table, name) or 0
             _check_length(table, name, length, fitted)
             lengths[name] = length
@@ -68,13 +71,14 @@ def _check_length(table: Table, name: str, length: int, fitted: int | None) -> N
         raise _wrong_length(f"{name!r}{table.place_of(name)}", length, fitted)
 
 
-def _wrong_length(column: str, found: int, expected: int | None) -> DmlxError:
-    return DmlxError(f"Column {column} holds a list of {found:,} numbers, but the model takes lists of {expected:,}.")
+def _wrong_length(column: str, actual: int, expected: int | None) -> DmlxError:
+    return DmlxError(f"Column {column} holds a list of {actual:,} numbers, but the model takes lists of {expected:,}.")
 
 
 def _length_of(table: Table, name: str) -> int | None:
-    """The one length of the column's first lists. The others are checked when they are read."""
-    if pa.types.is_fixed_size_list(kind := table.schema.field(name).type):
+    """Return the length of the column's first lists, or None if they differ. The others are checked when read."""
+    kind = table.schema.field(name).type
+    if pa.types.is_fixed_size_list(kind):
         return kind.list_size
     first = table.keep_rows(_is_present, [name]).select(name).first_rows(_LISTS_SAMPLED)
     lengths = pc.list_value_length(first[name]).unique().to_pylist()
@@ -88,7 +92,9 @@ def _is_present(rows: pa.Table) -> pa.ChunkedArray:
 def _with_elements(table: Table, lengths: dict[str, int], keep: Sequence[str] = ()) -> Table:
     columns = []
     for name in table.columns:
-        columns += [name] * (name in keep or name not in lengths) + element_names(name, lengths.get(name, 0))
+        if name in keep or name not in lengths:
+            columns.append(name)
+        columns += element_names(name, lengths.get(name, 0))
     check_unique(columns, "the table with its lists' elements")
     for name, length in lengths.items():
         kind = table.schema.field(name).type.value_type
@@ -98,10 +104,11 @@ def _with_elements(table: Table, lengths: dict[str, int], keep: Sequence[str] = 
 
 
 def _elements(rows: pa.Table, length: int, column: str) -> list[pa.Array]:
-    """A missing list is missing in every element."""
+    """Return a column for each element. A missing list is missing in every element."""
     lists = rows.column(0).combine_chunks()
-    if other := [found for found in pc.list_value_length(lists).unique().to_pylist() if found not in (None, length)]:
-        raise _wrong_length(column, other[0], length)
+    for actual in pc.list_value_length(lists).unique().to_pylist():
+        if actual not in (None, length):
+            raise _wrong_length(column, actual, length)
     values = lists.flatten()  # without the missing lists
     if not (lists.null_count or values.null_count or pa.types.is_decimal(values.type)):
         matrix = values.to_numpy(zero_copy_only=False).reshape(-1, length)

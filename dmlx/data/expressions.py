@@ -17,14 +17,14 @@ from dmlx.errors import DmlxError, unknown
 
 _INPUT_BYTES_AT_ONCE = 2**25  # so that long texts stay within DuckDB's memory limit
 _ROWS_AT_ONCE = 2048  # of a result that could be large
-_MOST_RESULT_BYTES = 2**28  # for a piece of the table, on top of four times its input
+_MAX_RESULT_BYTES = 2**28  # for one source batch, on top of four times its input
 _FLOAT_DIGITS = 15
 _REAL_FUNCTIONS = (
     *("+", "-", "*", "/", "%", "**", "^", "abs", "ceil", "cos", "exp", "floor", "ln", "log", "log2", "log10", "pow"),
     *("power", "round", "sign", "sin", "sqrt", "greatest", "least", "if", "ifnull", "nullif", "isnan"),
 )
 _NUMBER_TYPE = re.compile(r"\w*INT\w*(?<!INTERVAL)|DOUBLE|FLOAT\d?|REAL|DECIMAL|NUMERIC|BOOL(EAN)?", re.IGNORECASE)
-_MICROSECONDS_A_DAY = 86_400 * 10**6
+_MICROSECONDS_PER_DAY = 86_400 * 10**6
 _INTERVAL = np.dtype([("months", np.int32), ("days", np.int32), ("nanoseconds", np.int64)])  # Arrow's layout
 
 
@@ -39,15 +39,16 @@ class Expression:
 
     def __call__(self, rows: pa.Table) -> pa.ChunkedArray:
         rows_at_once = max(1, rows.num_rows * _INPUT_BYTES_AT_ONCE // max(1, rows.nbytes))
-        most_bytes = _MOST_RESULT_BYTES + 4 * rows.nbytes
+        max_bytes = _MAX_RESULT_BYTES + 4 * rows.nbytes
         has_fixed_width = pa.types.is_primitive(self.type)
-        parts, n_bytes = [], 0
+        parts = []
+        n_bytes = 0
         try:
             for start in range(0, rows.num_rows, rows_at_once):
                 relation = _relation(self.guarded_text, rows.slice(start, rows_at_once))
                 for batch in relation.to_arrow_reader(rows_at_once if has_fixed_width else _ROWS_AT_ONCE):
                     n_bytes += batch.nbytes
-                    if n_bytes > most_bytes:
+                    if n_bytes > max_bytes:
                         raise _too_large(self.text)
                     parts += _from_duckdb(pa.chunked_array(batch.columns), self.type, self.text).chunks
         except (duckdb.Error, OSError) as error:  # Arrow's reader turns DuckDB's errors into OSError
@@ -97,12 +98,12 @@ def parse(text: str, schema: pa.Schema) -> Expression:
 
 
 def is_bare_column(text: str) -> bool:
-    """Whether a checked expression only names a column."""
+    """Return whether a checked expression only names a column."""
     return _syntax(text).is_bare_column
 
 
 def conjuncts(expression: Expression, schema: pa.Schema) -> list[Expression]:
-    """The conditions that `expression` joins with AND, or else itself."""
+    """Return the conditions that `expression` joins with AND, or else the expression itself."""
     with deep_recursion(expression.text):
         tree = syntax_tree(expression.text)
         if tree["type"] != "CONJUNCTION_AND":
@@ -112,7 +113,7 @@ def conjuncts(expression: Expression, schema: pa.Schema) -> list[Expression]:
 
 
 def is_real_arithmetic(text: str) -> bool:
-    """Whether a checked expression gives the same values for integers as for equal floats. ``//`` and ``||`` do not."""
+    """Return whether a checked expression treats integers like equal floats, which ``//`` and ``||`` do not."""
     return _syntax(text).is_real_arithmetic
 
 
@@ -149,7 +150,7 @@ def _is_real_arithmetic(node: sql_syntax.SyntaxTree) -> bool:
 
 @lru_cache(maxsize=4096)
 def _bound(text: str, inputs: pa.Schema) -> Expression:
-    """This is cached, since a model with derived columns parses them again for each block that it scores."""
+    """Bind an expression to its input types. A model with derived columns does so for each block, hence the cache."""
     syntax = _syntax(text)
     try:
         for check in syntax.constant_checks:
@@ -196,7 +197,7 @@ def _to_duckdb(rows: pa.Table) -> pa.Table:
 
 
 def _column_to_duckdb(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
-    """In DuckDB, ``int8 * int8`` overflows and NaN is greater than any number."""
+    """Widen integers and replace NaN, since in DuckDB ``int8 * int8`` overflows and NaN exceeds every number."""
     if pa.types.is_integer(column.type) and column.type.bit_width < 64:
         return column.cast(pa.int64())
     return _durations_as_intervals(column) if pa.types.is_duration(column.type) else nan_to_null(column)
@@ -213,9 +214,9 @@ def _from_duckdb(result: pa.ChunkedArray, kind: pa.DataType, text: str) -> pa.Ch
 def _durations_as_intervals(durations: pa.ChunkedArray) -> pa.Array:
     """Count whole days apart, as a difference of timestamps does. Otherwise ``day(duration)`` would always be 0."""
     microseconds = durations.cast(pa.duration("us"), safe=False).cast(pa.int64()).fill_null(0).to_numpy()
-    within_day = np.fmod(microseconds, _MICROSECONDS_A_DAY)
+    within_day = np.fmod(microseconds, _MICROSECONDS_PER_DAY)
     fields = np.zeros(len(durations), _INTERVAL)
-    fields["days"] = (microseconds - within_day) // _MICROSECONDS_A_DAY
+    fields["days"] = (microseconds - within_day) // _MICROSECONDS_PER_DAY
     fields["nanoseconds"] = within_day * 1000
     is_valid = np.packbits(durations.is_valid().to_numpy(), bitorder="little")
     buffers = [pa.py_buffer(is_valid), pa.py_buffer(fields.view(np.uint8))]
@@ -230,5 +231,5 @@ def _intervals_as_durations(intervals: pa.Array, text: str) -> pa.Array:
             f"The expression {quoted(text)} gives an interval with months, which have no fixed length. "
             "Subtract the two times, or count with date_diff('month', start, stop)."
         )
-    microseconds = fields["days"].astype(np.int64) * _MICROSECONDS_A_DAY + fields["nanoseconds"] // 1000
+    microseconds = fields["days"].astype(np.int64) * _MICROSECONDS_PER_DAY + fields["nanoseconds"] // 1000
     return pa.array(microseconds, pa.duration("us"), mask=is_null)

@@ -26,10 +26,10 @@ PUBLISHING_RECORD = "dmlx-unfinished-write"  # a file in a table's top folder wh
 
 _LOCAL_THREADS = 2  # more would only take the GIL from each other
 
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_PASSING_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ESTALE, errno.ETIMEDOUT}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ESTALE, errno.ETIMEDOUT}
 # Each storage library has its own classes for these failures, and none of the libraries need be installed.
-_PASSING_CLASS = re.compile(
+_TRANSIENT_CLASS = re.compile(
     r"Timeout|BrokenPipe|Connection(Reset|Aborted|Closed|Error$)|Disconnected|IncompleteRead|Payload|ResponseStreaming"
 )
 
@@ -47,12 +47,15 @@ class Version(NamedTuple):
 
     @classmethod
     def of(cls, details: dict[str, Any]) -> "Version":
+        """Return the version in fsspec's details of a file."""
         stamp = next((details[name] for name in _STAMPS if details.get(name) not in (None, "")), None)
         return cls(details["size"], stamp.timestamp() if isinstance(stamp, datetime) else stamp)
 
 
 @dataclass(frozen=True, repr=False)
 class DataFile:
+    """One file of a table, in an fsspec file system."""
+
     filesystem: Any
     path: str
     relative: str  # the part of the path that can hold hive keys
@@ -70,15 +73,18 @@ class DataFile:
 
 
 def locate(url: PathLike, storage_options: dict[str, Any] | None = None) -> tuple[Any, str]:
-    """The fsspec file system of a path or URL, and the path within it."""
-    url, options = os.fspath(url), storage_options or {}
+    """Return the fsspec file system of a path or URL, and the path within it."""
+    url = os.fspath(url)
+    options = storage_options or {}
     remember_credentials(url, options)
     if login := _S3_LOGIN.fullmatch(url):
-        url, options = login[1] + login[4], {"key": unquote(login[2]), "secret": unquote(login[3])} | options
+        url = login[1] + login[4]
+        options = {"key": unquote(login[2]), "secret": unquote(login[3])} | options
     try:
         filesystem, path = fsspec.url_to_fs(url, **options)
     except (ImportError, OSError, TypeError, ValueError) as error:
-        protocol, cause = url.partition("://")[0], without_credentials(str(error), options)
+        protocol = url.partition("://")[0]
+        cause = without_credentials(str(error), options)
         if isinstance(error, ImportError) and protocol in ("s3", "s3a"):
             cause = "they need s3fs, here and on every worker. Install dmlx's s3 extra, or run: pip install s3fs"
         raise DmlxError(f"Cannot open {protocol}:// paths: {cause}") from None
@@ -100,29 +106,29 @@ def storage_errors(action: str, url: object, filesystem: Any) -> Iterator[None]:
 
 
 def with_retries(request: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    """Return ``request(*args, **kwargs)``. After a passing storage error, wait and try again, up to three times.
+    """Return ``request(*args, **kwargs)``. After a transient storage error, wait and try again, up to three times.
 
-    Timeouts, broken connections, server errors and throttling pass. Missing files and denied access do not.
+    Timeouts, broken connections, server errors and throttling are transient. Missing files and denied access are not.
     The request must be safe to repeat, since one that failed may still have taken effect.
     """
     for seconds in tuning.storage_retry_seconds:
         try:
             return request(*args, **kwargs)
         except Exception as error:
-            if not _is_passing(error):
+            if not _is_transient(error):
                 raise
         time.sleep(seconds * random.SystemRandom().uniform(0.5, 1.5))  # so that throttled tasks do not return together
     return request(*args, **kwargs)
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, DmlxError | ConnectionRefusedError):
         return False
-    if _PASSING_CLASS.search(type(error).__name__):
+    if _TRANSIENT_CLASS.search(type(error).__name__):
         return True
     if status := _http_status(error) or _http_status(error.__cause__):
-        return status in _PASSING_STATUSES or "RequestTimeout" in str(error.__cause__)  # for which S3 answers 400
-    return getattr(error, "errno", None) in _PASSING_ERRNOS
+        return status in _TRANSIENT_STATUSES or "RequestTimeout" in str(error.__cause__)  # for which S3 answers 400
+    return getattr(error, "errno", None) in _TRANSIENT_ERRNOS
 
 
 def _http_status(error: BaseException | None) -> int | None:
@@ -134,7 +140,7 @@ def _http_status(error: BaseException | None) -> int | None:
 
 
 def details_of(filesystem: Any, path: str) -> dict[str, Any] | None:
-    """What is at `path` now, if anything. Unlike fsspec's ``exists``, this does not take a refusal for an absence."""
+    """Return fsspec's details of `path`, or None if it is absent. Unlike ``exists``, this raises on a refusal."""
 
     def request() -> dict[str, Any] | None:
         filesystem.invalidate_cache(path)
@@ -142,7 +148,7 @@ def details_of(filesystem: Any, path: str) -> dict[str, Any] | None:
             return filesystem.info(path)
         except (FileNotFoundError, NotADirectoryError) as error:
             # fsspec reports every failure of a web server as a missing file.
-            if error.__cause__ is not None and _is_passing(error.__cause__):
+            if error.__cause__ is not None and _is_transient(error.__cause__):
                 raise error.__cause__ from None
             return None
 
@@ -150,18 +156,19 @@ def details_of(filesystem: Any, path: str) -> dict[str, Any] | None:
 
 
 def make_folder(filesystem: Any, path: str) -> None:
-    """An object store needs no folders, and ``makedirs`` there would create a bucket whose name was mistyped."""
+    """Create a folder, except on an object store, where ``makedirs`` would create a bucket with a mistyped name."""
     if not is_object_store(filesystem):
         filesystem.makedirs(path, exist_ok=True)
 
 
 def is_object_store(filesystem: Any) -> bool:
+    """Return whether the file system is one like S3, which has no real folders and no rename."""
     protocols = [filesystem.protocol] if isinstance(filesystem.protocol, str) else filesystem.protocol
     return not _OBJECT_STORES.isdisjoint(protocols)
 
 
 def concurrently(function: Callable[[Any], T], items: Iterable[Any], is_local: bool = False) -> list[T]:
-    """``function(item)`` for each item, from threads that wait for the storage together."""
+    """Return ``function(item)`` for each item, from threads that wait for the storage at the same time."""
     pool = ThreadPoolExecutor(_LOCAL_THREADS if is_local else tuning.max_storage_requests)
     try:
         return list(pool.map(function, items))

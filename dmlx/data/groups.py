@@ -1,4 +1,4 @@
-"""Bringing the rows of each group together, wherever in the table they are, and putting results back in place.
+"""Shuffles that bring the rows of each group together, and that put per-row results back in the table's order.
 
 Rows go to buckets by a hash of their key. The number of buckets follows from the number of rows, and a bucket is sorted
 by key and then by row number, so the result depends on no file, worker or storage type. A group must fit one task.
@@ -17,9 +17,6 @@ from dmlx.data.identity import comparable, hashes_of
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
-from dmlx.engine.caching import reserve
-
-_RUN_BYTES = 2**26
 
 
 class Groups(NamedTuple):
@@ -33,54 +30,58 @@ class Groups(NamedTuple):
 def grouped_blocks(
     table: Table, key: str, columns: Sequence[str], role: str = "group", *, singly: bool = False
 ) -> engine.Blocks:
-    """`Groups` of `key` and `columns`, some perhaps empty. A missing key is an error that names its `role`.
+    """Return the rows of `key` and `columns` as blocks of `Groups`, some of which may be empty.
 
-    With `singly`, each is a run of its own: for tasks that need much more than the rows.
+    A missing key is an error, whose message calls the column by its `role`. With `singly`, each block is a partition by
+    itself, which suits tasks that need much more memory than their rows take.
     """
     names = list(dict.fromkeys([key, *columns]))
-    n_buckets, size = max(1, -(-len(table) // block_rows(len(names)))), row_bytes(len(names))
-    dealt = table.blocks(names, kept_bytes_per_row=size).map(_deal, key, role, n_buckets)
-    runs = engine.split_into_partitions(n_buckets, 1 if singly else _max_blocks(block_rows(len(names)), size))
-    return dealt.shuffle_rows("table-group", runs, reserve(len(table) * size)).map(_gather, key)
+    bucket_rows = block_rows(len(names))
+    bytes_per_row = row_bytes(len(names))
+    n_buckets = max(1, -(-len(table) // bucket_rows))
+    addressed = table.blocks(names, kept_bytes_per_row=bytes_per_row).map(_address_by_key, key, role, n_buckets)
+    max_buckets = 1 if singly else engine.blocks_per_task(bucket_rows * bytes_per_row)
+    partitions = engine.split_into_partitions(n_buckets, max_buckets)
+    reservation = engine.reserve(len(table) * bytes_per_row)
+    return addressed.shuffle_rows("table-group", partitions, reservation).map(_sort_into_groups, key)
 
 
 def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table:
-    """`table` with the columns of `schema`, from blocks of (Arrow rows, the number in `table` that each is to have).
+    """Return `table` with the new columns of `schema`, whose values come from `blocks` in any order.
 
-    The new columns are computed now and kept on the workers. The others are read where they are.
+    Each block is a pair: an Arrow table, and the number in `table` of each of its rows. The new columns are computed
+    now and kept on the workers. The table's other columns are still read from their source.
     """
-    offsets, size = table.source_batch_offsets(), row_bytes(len(schema))
-    runs = engine.split_into_partitions(len(offsets) - 1, _max_blocks(table.plan.source_batch_rows, size))
-    dealt, spill = blocks.map(_address, engine.broadcast("table-pieces", offsets)), reserve(len(table) * size)
-    held = engine.persist(
-        dealt.shuffle_rows("table-place", runs, spill).map(_in_place).map(spill).per_partition("table-place")
-    )
-    pieces = [(node, at) for node, run in zip(held, runs, strict=True) for at in range(len(run))]
-    return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_source_batch=pieces)
+    offsets = table.source_batch_offsets()
+    bytes_per_row = row_bytes(len(schema))
+    max_batches = engine.blocks_per_task(table.plan.source_batch_rows * bytes_per_row)
+    partitions = engine.split_into_partitions(len(offsets) - 1, max_batches)
+    addressed = blocks.map(_address_by_row_number, engine.broadcast("table-offsets", offsets))
+    # The shuffle's rows are freed as the result is made, so one reservation covers both.
+    reservation = engine.reserve(len(table) * bytes_per_row)
+    batches = addressed.shuffle_rows("table-place", partitions, reservation).map(_in_row_order).map(reservation)
+    tasks = engine.persist(batches.per_partition("table-place"))
+    entries = [(task, index) for task, part in zip(tasks, partitions, strict=True) for index in range(len(part))]
+    return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_source_batch=entries)
 
 
 def row_bytes(n_columns: int) -> int:
-    """About what a row takes in a shuffle, with its number."""
+    """Return roughly how many bytes a row takes in a shuffle, together with its row number."""
     return 8 * (n_columns + 1)
 
 
-def _max_blocks(n_rows: int, size: int) -> int:
-    """A task holds its whole run of shuffled blocks at once."""
-    return max(1, _RUN_BYTES // (n_rows * size))
-
-
 def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
-    """uint64 hashes that are the same in every process, and equal for 7 and 7.0."""
+    """Return a uint64 hash of each row's key. It is the same in every process, and equal for 7 and 7.0."""
     Column.of(block.rows.schema.field(key))  # This refuses a type that cannot be a key.
     return hashes_of(labels_of(block, key, role))
 
 
-def _deal(block: Block, key: str, role: str, n_buckets: int) -> engine.Addressed:
+def _address_by_key(block: Block, key: str, role: str, n_buckets: int) -> engine.Addressed:
     buckets = (key_hashes(block, key, role) % np.uint64(n_buckets)).astype(np.intp)
     return engine.Addressed(buckets, (block.rows, np.arange(block.start, block.start + len(buckets))))
 
 
-def _gather(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:
+def _sort_into_groups(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:
     rows, numbers = bucket
     keys = comparable(rows[key])
     order = pc.sort_indices(keys).to_numpy()  # stable, and the rows come in order
@@ -90,14 +91,16 @@ def _gather(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:
     return Groups(rows, numbers[order], np.unique([0, *changes, len(rows)]).astype(np.int64))
 
 
-def _address(block: tuple[pa.Table, np.ndarray], offsets: np.ndarray) -> engine.Addressed:
-    return engine.Addressed(np.searchsorted(offsets, block[1], "right") - 1, block)
+def _address_by_row_number(block: tuple[pa.Table, np.ndarray], offsets: np.ndarray) -> engine.Addressed:
+    _, row_numbers = block
+    return engine.Addressed(np.searchsorted(offsets, row_numbers, "right") - 1, block)
 
 
-def _in_place(piece: tuple[pa.Table, np.ndarray]) -> pa.Table:
-    return piece[0].take(np.argsort(piece[1]))
+def _in_row_order(batch: tuple[pa.Table, np.ndarray]) -> pa.Table:
+    rows, row_numbers = batch
+    return rows.take(np.argsort(row_numbers))
 
 
-def _placed_columns(rows: pa.Table, piece: tuple[list[pa.Table], int]) -> list[pa.ChunkedArray]:
-    run, at = piece
-    return run[at].columns
+def _placed_columns(rows: pa.Table, entry: tuple[list[pa.Table], int]) -> list[pa.ChunkedArray]:
+    batches, index = entry
+    return batches[index].columns

@@ -23,7 +23,7 @@ from dmlx.errors import DmlxError
 
 Values: TypeAlias = pa.Array | pa.ChunkedArray
 
-_MOST_DIGITS = 76  # of a decimal256
+_MAX_DIGITS = 76  # of a decimal256
 
 
 def family_of(kind: pa.DataType) -> str | None:
@@ -40,6 +40,7 @@ def family_of(kind: pa.DataType) -> str | None:
 
 
 def is_bytes(kind: pa.DataType) -> bool:
+    """Return whether `kind` is a binary type."""
     return pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind)
 
 
@@ -49,7 +50,7 @@ def comparable(values: Values) -> Values:
     if pa.types.is_floating(kind):
         return nan_to_null(pc.add(values, pa.scalar(0.0, kind)))
     if pa.types.is_decimal(kind) and kind.scale < 0:
-        return values.cast(pa.decimal256(min(_MOST_DIGITS, kind.precision - kind.scale), 0))
+        return values.cast(pa.decimal256(min(_MAX_DIGITS, kind.precision - kind.scale), 0))
     return values
 
 
@@ -129,7 +130,7 @@ def standard_numbers(values: pa.Array) -> pa.Array:
     for kind, limit in ((pa.float64(), LARGEST_EXACT_FLOAT), (pa.int64(), 2**63 - 1)):
         if largest <= limit and not (converted := exactly_as(values, kind)).null_count:
             return converted
-    return exactly_as(values, pa.decimal256(_MOST_DIGITS, _scale_of(numbers)))
+    return exactly_as(values, pa.decimal256(_MAX_DIGITS, _scale_of(numbers)))
 
 
 def exact_numbers(values: pa.Array) -> list[Any]:
@@ -206,11 +207,11 @@ def _large_numbers(values: Any) -> pa.Array:
     """Convert Python numbers that neither int64 nor float64 holds."""
     plain = (value.item() if isinstance(value, np.generic) else value for value in values)
     numbers = [None if pd.isna(value) else _exact_number(value) for value in plain]
-    for kind in (pa.int64(), pa.uint64(), pa.decimal256(_MOST_DIGITS, _scale_of(numbers))):
-        held = [_number_as(number, kind) for number in numbers]
-        if held.count(None) == numbers.count(None):
-            return pa.array(held, kind)
-    raise pa.ArrowInvalid(f"its numbers need more than {_MOST_DIGITS} digits")
+    for kind in (pa.int64(), pa.uint64(), pa.decimal256(_MAX_DIGITS, _scale_of(numbers))):
+        converted = [_number_as(number, kind) for number in numbers]
+        if converted.count(None) == numbers.count(None):
+            return pa.array(converted, kind)
+    raise pa.ArrowInvalid(f"its numbers need more than {_MAX_DIGITS} digits")
 
 
 def _without_zone(kind: pa.DataType) -> pa.DataType:
@@ -243,16 +244,16 @@ def _without_float32_error(values: pa.Array) -> pa.Array:
 
 def _common_types(first: pa.Array, second: pa.Array) -> list[pa.DataType]:
     """Return the types that might hold both arrays, best first."""
-    own = [first.type, second.type]
+    given = [first.type, second.type]
     family = family_of(first.type)
     if first.type == second.type or family != family_of(second.type):
-        return own[:1]
+        return given[:1]
     if family != "numbers":
-        return [*own, pa.binary(), pa.timestamp("us")]
-    usual = pa.float64() if any(map(pa.types.is_floating, own)) else pa.int64()
+        return [*given, pa.binary(), pa.timestamp("us")]
+    usual = pa.float64() if any(map(pa.types.is_floating, given)) else pa.int64()
     preferred = [first.type, usual] if pa.types.is_decimal(first.type) else [usual, first.type]
     scale = _scale_of(exact_numbers(first) + exact_numbers(second))
-    return [*preferred, second.type, pa.uint64(), pa.decimal256(_MOST_DIGITS, scale)]
+    return [*preferred, second.type, pa.uint64(), pa.decimal256(_MAX_DIGITS, scale)]
 
 
 def _exact_number(value: Any) -> Any:
@@ -264,7 +265,7 @@ def _exact_number(value: Any) -> Any:
 def _scale_of(numbers: list[Any]) -> int:
     """Return the most digits that one of the numbers needs after the decimal point."""
     fractions = (format(number, "f").partition(".")[2] for number in numbers if isinstance(number, Decimal))
-    return min(_MOST_DIGITS, max((len(digits.rstrip("0")) for digits in fractions), default=0))
+    return min(_MAX_DIGITS, max((len(digits.rstrip("0")) for digits in fractions), default=0))
 
 
 def _numbers_as(values: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -1,4 +1,4 @@
-"""Everything that dmlx accepts as a table."""
+"""Conversions of everything that dmlx accepts as a table, and of the target, weights and groups beside it."""
 
 import os
 import sys
@@ -33,6 +33,8 @@ from dmlx.data.schemas import (
 )
 from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
+from dmlx.engine._dask_compat import is_collection
 from dmlx.errors import DmlxError
 
 _ROWS_COMPARED = 100_000
@@ -40,10 +42,28 @@ _ROWS_COMPARED = 100_000
 _ROWS_OF_READERS: WeakKeyDictionary[pa.RecordBatchReader, pa.Table] = WeakKeyDictionary()
 
 
+@fill_docstring()
 def read_parquet(path: PathLike | Sequence[PathLike], *, storage_options: dict[str, Any] | None = None) -> Table:
-    """A table from a Parquet file, folder, glob, list of these, fsspec URL or ``sample:NAME``. Reads footers only.
+    """Open Parquet files as a lazy table. Only their footers are read now.
 
-    Folders named ``key=value`` become columns. `storage_options` go to fsspec.
+    Folders named ``key=value`` become columns.
+
+    Parameters
+    ----------
+    path : str, path-like or list of these
+        A file, a folder, a glob or an fsspec URL. ``"sample:NAME"`` names a table that ships with dmlx.
+    $storage_options
+
+    Returns
+    -------
+    Table
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> dmlx.as_table({"carrier": ["UA", "AA"], "distance": [1400, 733]}).to_parquet("trips")
+    >>> dmlx.read_parquet("trips")
+    Table(2 rows; carrier: string, distance: int64)
     """
     if isinstance(path, str) and path.startswith(SAMPLE_PREFIX):
         return Table.from_source(sample_source(path.removeprefix(SAMPLE_PREFIX)))
@@ -67,6 +87,7 @@ def as_table(data: Any) -> Table:
 
     Examples
     --------
+    >>> import dmlx
     >>> len(dmlx.as_table([{"carrier": "UA", "distance": 1400}, {"carrier": "AA"}]))
     2
     """
@@ -74,7 +95,7 @@ def as_table(data: Any) -> Table:
         return data
     if _is_paths(data):
         return read_parquet(data)
-    if _is_dask(data):
+    if is_collection(data):
         frame = _dask_frame(data)
         return Table.from_source(DaskSource(frame), origins_of(frame))
     owner = data.copy(deep=False) if isinstance(data, pd.DataFrame) else None
@@ -82,12 +103,13 @@ def as_table(data: Any) -> Table:
 
 
 def is_lazy(data: Any) -> bool:
-    """Whether results with a row for each of `data`'s should be lazy too."""
-    return isinstance(data, Table) or _is_paths(data) or _is_dask(data)
+    """Return whether results with a row for each row of `data` should be lazy."""
+    return isinstance(data, Table) or _is_paths(data) or is_collection(data)
 
 
 def has_column_names(data: Any) -> bool:
-    if _is_dask(data) or isinstance(data, pd.DataFrame):
+    """Return whether `data` names its columns. An array does not, so its columns match by position."""
+    if is_collection(data) or isinstance(data, pd.DataFrame):
         return not all(isinstance(name, Integral) for name in getattr(data, "columns", ()))
     if isinstance(data, pd.Series):
         return isinstance(data.name, str)
@@ -95,6 +117,7 @@ def has_column_names(data: Any) -> bool:
 
 
 def in_memory_rows(data: Any) -> pa.Table:
+    """Return any in-memory data as an Arrow table."""
     if isinstance(data, pd.Series) and has_column_names(data):
         data = data.to_frame()
     if isinstance(data, pd.DataFrame):
@@ -113,7 +136,7 @@ def in_memory_rows(data: Any) -> pa.Table:
 
 
 def rows_to_pair(data: Any) -> pa.Table:
-    """As `in_memory_rows`, for rows that are matched with other data by position. A query must keep its order."""
+    """Return `in_memory_rows` for rows that are matched with other data by position. A query must keep its order."""
     rows = in_memory_rows(data)
     if _is_query(data):
         again = in_memory_rows(data)
@@ -127,7 +150,7 @@ def rows_to_pair(data: Any) -> pa.Table:
 
 
 def _is_query(data: Any) -> bool:
-    """Whether `data` is a Polars LazyFrame or a DuckDB relation."""
+    """Return whether `data` is a Polars LazyFrame or a DuckDB relation."""
     return _is_arrow_like(data) and hasattr(type(data), "explain")
 
 
@@ -229,14 +252,15 @@ def _array_from_lists(rows: Sequence[Any]) -> np.ndarray:
 
 
 def array_names(n_columns: int) -> list[str]:
+    """Return the names that the columns of an array get."""
     return [f"x{position}" for position in range(n_columns)]
 
 
 def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
-    """`data` as a table, and the column of each role. A role is a column name, or an array beside in-memory data."""
+    """Return `data` as a table, and each role's column. A role is a column name, or an array beside in-memory data."""
     arrays = {role: value for role, value in roles.items() if value is not None and not isinstance(value, str)}
     names = {role: value if isinstance(value, str) else None for role, value in roles.items()}
-    if arrays and (is_lazy(data) or any(map(_is_dask, arrays.values()))):
+    if arrays and (is_lazy(data) or any(map(is_collection, arrays.values()))):
         raise DmlxError(
             f"With lazy data, {next(iter(arrays))} must be the name of one of its columns: "
             "nothing would keep two separate collections in the same row order."
@@ -260,6 +284,7 @@ def _with_marks(table: Table, marked: pa.Schema) -> Table:
 
 
 def _attach(rows: pa.Table, role: str, values: Any) -> tuple[pa.Table, str]:
+    """Return `rows` with `values` as a column, and that column's name."""
     if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
         values = values.iloc[:, 0]
     elif _is_arrow_like(values) and hasattr(type(values), "to_series") and values.width == 1:
@@ -268,15 +293,15 @@ def _attach(rows: pa.Table, role: str, values: Any) -> tuple[pa.Table, str]:
     if len(column) != rows.num_rows:
         raise DmlxError(f"{role} has {len(column):,} values, but the table has {rows.num_rows:,} rows.")
     # ``fit(frame, frame["late"])`` gives that column a role, so it must not stay among the features.
-    own_name = getattr(values, "name", None)
-    if isinstance(own_name, str) and rows.column_names.count(own_name) == 1:
-        position = rows.schema.get_field_index(own_name)
-        if _has_same_values(rows[own_name], column):
-            return rows.set_column(position, _field_for(own_name, column, values), column), own_name
+    series_name = getattr(values, "name", None)
+    if isinstance(series_name, str) and rows.column_names.count(series_name) == 1:
+        position = rows.schema.get_field_index(series_name)
+        if _has_same_values(rows[series_name], column):
+            return rows.set_column(position, _field_for(series_name, column, values), column), series_name
         # The same goes for ``frame["delay"] > 15``. The column stays in the table, as a fitted model may need it.
         # Weights or groups such as ``1 / frame["x"]`` give nothing away, so there the column stays a feature.
-        if role == "y" and _is_function_of(column, rows[own_name]):
-            rows = rows.set_column(position, with_mark(rows.field(position), ROLE_SOURCE), rows[own_name])
+        if role == "y" and _is_function_of(column, rows[series_name]):
+            rows = rows.set_column(position, with_mark(rows.field(position), ROLE_SOURCE), rows[series_name])
     while role in rows.column_names:
         role = f"_{role}"
     return rows.append_column(_field_for(role, column, values), column), role
@@ -321,7 +346,7 @@ def _field_for(name: str, column: pa.Array | pa.ChunkedArray, values: Any) -> pa
 
 
 def one_column(values: Any, role: str) -> pa.ChunkedArray:
-    """A one-dimensional array-like as an Arrow column."""
+    """Return a one-dimensional array-like as an Arrow column. `role` names it in messages."""
     if _is_arrow_like(values) and not isinstance(values, pa.ChunkedArray):
         columns = (rows_to_pair(values) if _is_query(values) else _from_arrow_like(values)).columns
         if len(columns) != 1:
@@ -346,10 +371,6 @@ def one_column(values: Any, role: str) -> pa.ChunkedArray:
 def _is_paths(data: Any) -> bool:
     entries = data if isinstance(data, list | tuple) and data else [data]
     return all(isinstance(entry, str | os.PathLike) for entry in entries)
-
-
-def _is_dask(data: Any) -> bool:
-    return hasattr(type(data), "__dask_graph__")
 
 
 def _dask_frame(collection: Any) -> Any:

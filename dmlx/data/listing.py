@@ -44,15 +44,16 @@ _TABLE_FORMATS = {
 
 
 def find_files(paths: PathLike | Sequence[PathLike], storage_options: dict[str, Any] | None) -> list[DataFile]:
-    """A list's entries in their own order, and each folder or glob in natural order: ``part.2`` before ``part.10``."""
+    """Return the data files. A list keeps its order, and a folder or glob has ``part.2`` before ``part.10``."""
     finder = _FileFinder(storage_options)
     if isinstance(paths, str | os.PathLike):
         return finder.expand(os.fspath(paths))
-    if not (entries := [os.fspath(path) for path in paths]):
+    entries = [os.fspath(path) for path in paths]
+    if not entries:
         raise DmlxError("The list of paths is empty.")
-    found = concurrently(finder.expand, entries, "://" not in entries[0])
+    file_lists = concurrently(finder.expand, entries, "://" not in entries[0])
     # Listed files get the hive keys of the folders that they sit in directly, as they would from a glob.
-    return [replace(file, relative=_from_first_key(file.path, file.relative)) for files in found for file in files]
+    return [replace(file, relative=_from_first_key(file.path, file.relative)) for files in file_lists for file in files]
 
 
 def _from_first_key(path: str, relative: str) -> str:
@@ -77,6 +78,7 @@ class _FileFinder:
         self._logged_paths = cache(_read_streaming_log)
 
     def expand(self, url: str) -> list[DataFile]:
+        """Return the files of one file name, folder or glob."""
         filesystem, path = locate(url, self._storage_options)
         with storage_errors("read", url, filesystem):
             details = details_of(filesystem, path)
@@ -120,7 +122,8 @@ class _FileFinder:
             path = top + relative
             if path.startswith(root) and is_selected(path.removeprefix(root)):
                 # A stream that is still running may have committed the file after the folder was listed.
-                if not (details := entries.get(path) or details_of(filesystem, path)):
+                details = entries.get(path) or details_of(filesystem, path)
+                if not details:
                     raise MissingPathError(
                         f"{_shown(filesystem, path)} is missing, but Spark's log {STREAMING_LOG} lists it as part of "
                         "the table. Restore it, or name only the partitions that are whole."
@@ -269,7 +272,8 @@ def _is_folder(filesystem: Any, path: str, details: dict[str, Any]) -> bool:
         return details["type"] == "directory"
     if not isinstance(filesystem, LocalFileSystem):
         return filesystem.isdir(path)
-    if (target := details_of(filesystem, path)) is None and is_data(_name_of(path)):
+    target = details_of(filesystem, path)
+    if target is None and is_data(_name_of(path)):
         raise MissingPathError(f"{path} is a link to {os.readlink(path)}, which does not exist. Repair or remove it.")
     if target is None or target["type"] != "directory":
         return False
@@ -297,6 +301,7 @@ def _shown(filesystem: Any, path: str) -> str:
 
 
 def refuse_table_formats(url: PathLike, paths: Sequence[str]) -> None:
+    """Refuse a Delta, Iceberg or Hudi table, if one of `paths` shows that `url` is one."""
     for kind, marker in _TABLE_FORMATS.items():
         if any(map(marker.search, paths)):
             raise DmlxError(
@@ -306,7 +311,7 @@ def refuse_table_formats(url: PathLike, paths: Sequence[str]) -> None:
 
 
 def is_data(relative_path: str) -> bool:
-    """False for writers' markers, hidden files and notes. ``_year=2020/`` is a hive key, not a marker."""
+    """Return false for writers' markers, hidden files and notes. ``_year=2020/`` is a hive key, not a marker."""
     *folders, name = relative_path.split("/")
     hidden = any(map(_is_hidden, [*folders, name]))
     return name not in ("", PUBLISHING_RECORD) and not hidden and not _NOT_DATA.fullmatch(name)
@@ -317,8 +322,13 @@ def _is_hidden(name: str) -> bool:
 
 
 def _natural_order(path: str) -> list[Any]:
-    return [(int(part), part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", path))]
+    parts = re.split(r"([0-9]+)", path)  # the numbers are at the odd positions
+    return [(int(part), part) if position % 2 else part for position, part in enumerate(parts)]
 
+
+# Spark's streaming file sink keeps a log in ``_spark_metadata/``, and the table is the files that this log lists. The
+# folder also has the files of failed batches, which repeat rows. The log has one file for each batch, named by the
+# batch's number. Now and then Spark writes ``N.compact`` instead, which also lists the files of all earlier batches.
 
 _BATCH_NAME = re.compile(r"([0-9]+)(\.compact)?")
 

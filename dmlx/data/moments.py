@@ -14,7 +14,7 @@ _VALUES_AT_ONCE = 256
 
 
 class Moments(NamedTuple):
-    """Of the values that are not missing. An infinite value shows in `low` or `high`, and spoils the rest."""
+    """Statistics of the values that are not missing. An infinity shows in `low` or `high`, and spoils the rest."""
 
     weight: float = 0.0
     mean: float = 0.0
@@ -46,7 +46,7 @@ class Moments(NamedTuple):
 
 
 def moments_of(values: np.ndarray, weights: np.ndarray | None = None) -> Moments:
-    """`values` are floats with NaN for missing, and `weights` are positive."""
+    """Return the moments of float `values`, in which NaN means missing. `weights` must be positive."""
     if not len(values):
         return Moments()
     weight, mean, squares = _centred_sums(values, np.empty(0) if weights is None else weights)
@@ -59,7 +59,10 @@ def moments_of(values: np.ndarray, weights: np.ndarray | None = None) -> Moments
 
 @kernel()
 def _used_bits(values: np.ndarray, last_bits: int) -> tuple[int, bool]:
-    """It stops once it has seen a fraction and one of `last_bits`, which for most floats is at once."""
+    """Return the union of the fraction bits, and whether some value is not whole.
+
+    The scan stops once it has seen a fraction and one of `last_bits`, which for most floats happens at once.
+    """
     used_bits, has_fractions = np.int64(0), False
     for start in range(0, len(values), _VALUES_AT_ONCE):
         part = values[start : start + _VALUES_AT_ONCE]
@@ -95,9 +98,11 @@ def _centred_sums(values: np.ndarray, weights: np.ndarray) -> tuple[float, float
 
 
 def merge_moments(first: Moments, second: Moments) -> Moments:
+    """Return the moments of the values of both, by the pairwise update of Chan, Golub and LeVeque."""
     if not first.weight or not second.weight:
         return first if first.weight else second
-    weight, step = first.weight + second.weight, second.mean - first.mean
+    weight = first.weight + second.weight
+    step = second.mean - first.mean
     # Starting from the heavier side keeps its mean exact, however far off the lighter one is.
     if first.weight >= second.weight:
         mean = first.mean + step * (second.weight / weight)

@@ -6,20 +6,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from dmlx.data.files import DataFile
 from dmlx.data.listing import is_data
-
-_NOTE = "_dmlx_origins"
+from dmlx.engine import _dask_compat
 
 
 class ForeignFiles(NamedTuple):
+    """The files that one read of another library covers."""
+
     files: Sequence[DataFile]
 
 
 class UnknownOrigin(NamedTuple):
-    """What can be said of scored rows whose files are not known, such as those of a pandas DataFrame."""
+    """What is known of scored rows whose files are not known, such as those of a pandas DataFrame."""
 
     n_rows: int
     columns: Sequence[str]  # those that the model reads
@@ -27,29 +29,25 @@ class UnknownOrigin(NamedTuple):
 
 def note_origins(frame: Any, origins: tuple[Any, ...]) -> None:
     """Let `origins_of` find `origins` behind the Dask DataFrame `frame`, and behind those that are made from it."""
-    vars(frame.expr)[_NOTE] = origins
+    _dask_compat.attach_notes(frame, origins)
 
 
 def origins_of(data: Any) -> tuple[Any, ...]:
     """Return the sets of files that a Dask DataFrame or an Arrow dataset reads, as far as it tells."""
-    if hasattr(type(data), "__dask_graph__"):
-        return tuple(origin for step in data.expr.walk() for origin in _read_by(step))
+    if _dask_compat.is_collection(data):
+        return (*_dask_compat.notes_of(data), *_files_read_by_dask(data))
     if hasattr(type(data), "files") and hasattr(type(data), "filesystem"):
         return tuple(_arrow_files(data.filesystem, data.files))
     return ()
 
 
-def _read_by(step: Any) -> Iterator[Any]:
-    yield from vars(step).get(_NOTE, ())
-    if not type(step).__name__.startswith("ReadParquet"):
-        return
-    found = getattr(step, "_dataset_info", {})  # which is private to Dask, so any part may be missing
-    if "all_files" in found:
-        yield from _arrow_files(getattr(step, "fs", None), [file.path for file in found["all_files"]])
-    elif (filesystem := found.get("fs")) is not None:
-        place = filesystem._strip_protocol(step.path) if isinstance(step.path, str | os.PathLike) else None
-        paths = getattr(found.get("ds"), "files", ())
-        yield ForeignFiles([DataFile(filesystem, path, "", found_under=place) for path in paths])
+def _files_read_by_dask(frame: Any) -> Iterator[ForeignFiles]:
+    for filesystem, paths, named_path in _dask_compat.parquet_reads(frame):
+        if isinstance(filesystem, AbstractFileSystem):
+            place = filesystem._strip_protocol(named_path) if isinstance(named_path, str | os.PathLike) else None
+            yield ForeignFiles([DataFile(filesystem, path, "", found_under=place) for path in paths])
+        else:
+            yield from _arrow_files(filesystem, paths)
 
 
 def _arrow_files(filesystem: Any, paths: Sequence[str]) -> Iterator[ForeignFiles]:

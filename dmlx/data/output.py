@@ -1,4 +1,4 @@
-"""Blocks leaving dmlx: as pandas and as Dask collections."""
+"""Conversions of a table's blocks to pandas and to Dask collections."""
 
 import uuid
 from collections.abc import Iterable
@@ -22,18 +22,17 @@ _NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {
 
 
 def concatenate(blocks: Iterable[Block]) -> pa.Table:
+    """Return the rows of consecutive blocks as one Arrow table."""
     return pa.concat_tables(block.rows for block in blocks)
 
 
 def to_pandas(rows: pa.Table) -> pd.DataFrame:
-    """Arrow's default would turn integers with nulls into floats, which rounds large ids."""
-    columns = zip(rows.column_names, rows.columns, strict=True)
-    return pd.DataFrame(
-        {
-            name: c.to_pandas(date_as_object=False, types_mapper=_NULLABLE.get if c.null_count else None)
-            for name, c in columns
-        }
-    )
+    """Convert `rows` with nullable types where needed. Arrow's default of floats would round large ids."""
+    columns = {}
+    for name, column in zip(rows.column_names, rows.columns, strict=True):
+        types_mapper = _NULLABLE.get if column.null_count else None
+        columns[name] = column.to_pandas(date_as_object=False, types_mapper=types_mapper)
+    return pd.DataFrame(columns)
 
 
 def with_categories(frame: pd.DataFrame, schema: pa.Schema) -> pd.DataFrame:
@@ -43,46 +42,50 @@ def with_categories(frame: pd.DataFrame, schema: pa.Schema) -> pd.DataFrame:
 
 
 def printable(rows: pa.Table) -> pa.Table:
-    """What pandas would fail to show: text that is not UTF-8 becomes bytes, and a far time in a zone plain UTC."""
-    for at, column in enumerate(rows.columns):
+    """Convert what pandas cannot show: text that is not UTF-8 to bytes, and far times in a zone to plain UTC."""
+    for position, column in enumerate(rows.columns):
         if pa.types.is_string(column.type) and not is_utf8(column):
-            rows = rows.set_column(at, rows.field(at).name, column.cast(pa.binary()))
+            rows = rows.set_column(position, rows.field(position).name, column.cast(pa.binary()))
         elif getattr(column.type, "tz", None):
             plain = column.cast(pa.timestamp(column.type.unit))
             years = plain.drop_null().to_numpy().astype("datetime64[Y]").astype(np.int64) + 1970
             if not all(year in _ZONED_YEARS for year in np.unique(years).tolist()):
-                rows = rows.set_column(at, rows.field(at).name, plain)
+                rows = rows.set_column(position, rows.field(position).name, plain)
     return rows
 
 
 def to_dask(blocks: engine.Blocks, schema: pa.Schema) -> Any:
+    """Return a Dask DataFrame with one partition for each partition of `blocks`."""
     import dask.dataframe as dd
     from dask.delayed import Delayed
 
-    nodes = blocks.per_partition("table-read", _partition, schema)
-    keys = [(f"table-partition-0{uuid.uuid4().hex}", 0) for _ in nodes]
-    graph = export(nodes, keys)
+    tasks = blocks.per_partition("table-read", _partition, schema)
+    keys = [(f"table-partition-0{uuid.uuid4().hex}", 0) for _ in tasks]
+    graph = export(tasks, keys)
     meta = _partition([Block(0, schema.empty_table())], schema)
     meta = dd.utils.clear_known_categories(meta)
     return dd.from_delayed([Delayed(key, graph) for key in keys], meta=meta, verify_meta=False)
 
 
 def _partition(blocks: Iterable[Block], schema: pa.Schema) -> pd.DataFrame:
-    held = list(blocks)
-    frame = concatenate(held).to_pandas(date_as_object=False, types_mapper=_NULLABLE.get)
-    return with_categories(frame, schema).set_axis(frame.index + held[0].start)
+    all_blocks = list(blocks)
+    frame = concatenate(all_blocks).to_pandas(date_as_object=False, types_mapper=_NULLABLE.get)
+    return with_categories(frame, schema).set_axis(frame.index + all_blocks[0].start)
 
 
 def to_dask_array(arrays: engine.Blocks, n_rows: int, n_columns: int, like: np.ndarray, name: str) -> Any:
-    """`arrays`, made from the blocks of `n_columns` columns, as a Dask array whose rows are shaped `like` those."""
+    """Return `arrays` as a Dask array whose rows have the shape and type of those of `like`.
+
+    There must be one array for each block of a table of `n_rows` rows and `n_columns` columns.
+    """
     import dask.array as da
 
-    nodes = arrays.per_partition(name, _stack)
-    ends = [*(run.first * block_rows(n_columns) for run in arrays.partitions), n_rows]
+    tasks = arrays.per_partition(name, _stack)
+    ends = [*(partition.first * block_rows(n_columns) for partition in arrays.partitions), n_rows]
     name = f"{name}-0{uuid.uuid4().hex}"
-    keys = [(name, run, *(0,) * (like.ndim - 1)) for run in range(len(nodes))]
+    keys = [(name, number, *(0,) * (like.ndim - 1)) for number in range(len(tasks))]
     chunks = (tuple(np.diff(ends).tolist()), *((size,) for size in like.shape[1:]))
-    return da.Array(export(nodes, keys), name, chunks, meta=like[:0])
+    return da.Array(export(tasks, keys), name, chunks, meta=like[:0])
 
 
 def _stack(arrays: Iterable[np.ndarray]) -> np.ndarray:

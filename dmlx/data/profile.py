@@ -23,11 +23,13 @@ from dmlx.data.schemas import CATEGORICAL, decimals_as_floats, has_mark
 from dmlx.data.sketch import Sketch
 from dmlx.data.table import Table
 from dmlx.engine import tuning
+from dmlx.engine.reduction import FAN_IN
 from dmlx.errors import DmlxError
 
 MAX_LEVELS = 1_000_000
 MAX_VOCABULARY_BYTES = 2**26
-_CELLS_A_BIN, _MOST_CELLS = 32, 2**18
+_SKETCH_CELLS_PER_BIN = 32
+_MAX_SKETCH_CELLS = 2**18
 
 # "classes" and "response" are the targets of classifiers and regressors, in which nothing may be missing.
 Use = Literal["ordered", "categorical", "classes", "response"]
@@ -38,6 +40,8 @@ class TooManyLevelsError(DmlxError):
 
 
 class Levels(NamedTuple):
+    """The categories or classes of a column, and the total weight of each one's rows."""
+
     values: pa.Array  # distinct, and in a finished profile sorted
     weight: np.ndarray  # float64 (levels,)
 
@@ -56,6 +60,8 @@ class ColumnProfile(NamedTuple):
 
 
 class Weights(NamedTuple):
+    """How many rows have a positive and a fractional weight, and the sums of the weights and of their squares."""
+
     n_positive: int
     n_fractional: int
     total: float
@@ -63,16 +69,19 @@ class Weights(NamedTuple):
 
 
 class Profile(NamedTuple):
+    """The result of the pass: the totals of the weights, and a profile of each column."""
+
     weights: Weights
     columns: list[ColumnProfile]
 
 
 def default_use(field: pa.Field) -> Use:
+    """Return how a model uses a feature unless it is told otherwise."""
     return "categorical" if Column.of(field).holds == "text" or has_mark(field, CATEGORICAL) else "ordered"
 
 
 def profile(table: Table, uses: dict[str, Use], weight: str | None = None, bins: int = 0) -> Profile:
-    """The profiles of the columns in `uses`, in that order, with sketches fine enough for `bins` bins."""
+    """Return the profiles of the columns in `uses`, in that order, with sketches fine enough for `bins` bins."""
     key = ("profile", tuple(uses.items()), weight, bins)
     return table.memo.keep(key, lambda: _profile(table, uses, weight, bins))
 
@@ -82,19 +91,24 @@ def _profile(table: Table, uses: dict[str, Use], weight: str | None, bins: int) 
         ColumnProfile(Column.of(field), uses[field.name], is_declared=has_mark(field, CATEGORICAL))
         for field in table.schema_of(list(uses))
     ]
-    whole = _scan(table, requests, weight, bins)
-    found = {entry.column.name: entry for entry in whole.columns}
-    if rounded := [entry for entry in whole.columns if entry.would_round]:
+    first_pass = _scan(table, requests, weight, bins)
+    by_name = {entry.column.name: entry for entry in first_pass.columns}
+    # Columns that floats would round are read again, as integers.
+    rounded = [entry for entry in first_pass.columns if entry.would_round]
+    if rounded:
         exact = [ColumnProfile(replace(entry.column, exact=True), entry.use) for entry in rounded]
         for as_floats, as_integers in zip(rounded, _scan(table, exact, weight, bins).columns, strict=True):
             entry = _wide_profile(table, as_floats, weight, bins) if as_integers.would_round else as_integers
-            found[entry.column.name] = entry
-    while coarse := [entry for entry in found.values() if entry.sketch and sketches.crowded(entry.sketch, bins).any()]:
+            by_name[entry.column.name] = entry
+    # Each further pass looks inside the sketch cells that hide too many values.
+    while coarse := [
+        entry for entry in by_name.values() if entry.sketch and sketches.crowded(entry.sketch, bins).any()
+    ]:
         for entry, detail in zip(coarse, _scan(table, coarse, weight, bins).columns, strict=True):
             assert entry.sketch and detail.sketch
             finer = sketches.refined(entry.sketch, sketches.crowded(entry.sketch, bins), detail.sketch)
-            found[entry.column.name] = entry._replace(sketch=finer)
-    return whole._replace(columns=[_with_vocabulary(entry) for entry in found.values()])
+            by_name[entry.column.name] = entry._replace(sketch=finer)
+    return first_pass._replace(columns=[_with_vocabulary(entry) for entry in by_name.values()])
 
 
 def _with_vocabulary(entry: ColumnProfile) -> ColumnProfile:
@@ -136,18 +150,19 @@ def _merge_samples(*samples: pa.Array) -> pa.Array:
 
 
 def _scan(table: Table, requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
-    """A request that already has a sketch asks for the inside of its crowded cells."""
+    """Make one pass. For a request that already has a sketch, sketch only the values in its crowded cells."""
     names = dict.fromkeys([*(request.column.name for request in requests), *([] if weight is None else [weight])])
-    # A partial can hold whole vocabularies. In a long table, each task then gives one partial, and takes few.
-    is_heavy = len(table) > tuning.long_profile_rows and any(request.use == "categorical" for request in requests)
+    # A partial result can contain whole vocabularies. For a long table, each task therefore returns only one, and they
+    # are merged in pairs. With sketches, a partition's partial results take about 15 MB, so few are merged at a time.
+    has_vocabularies = any(request.use == "categorical" for request in requests)
+    is_heavy = has_vocabularies and len(table) > tuning.long_profile_rows
     partials = table.blocks(list(names), aligned=is_heavy).map(_profile_block, requests, weight, bins)
-    # Sketches make a run's partials about 15 MB, so a small worker cannot merge many of those either.
-    reduce = partial(partials.reduce, fan_in=2 if is_heavy else 4) if is_heavy or bins else partials.reduce
-    return engine.compute_one(reduce("table-profile", partial(_merge, bins=bins)))
+    fan_in = 2 if is_heavy else 4 if bins else FAN_IN
+    return engine.compute_one(partials.reduce("table-profile", partial(_merge, bins=bins), fan_in=fan_in))
 
 
 def _capacity(bins: int) -> int:
-    return min(_MOST_CELLS, _CELLS_A_BIN * max(bins, 256))
+    return min(_MAX_SKETCH_CELLS, _SKETCH_CELLS_PER_BIN * max(bins, 256))
 
 
 def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | None, bins: int) -> Profile:
@@ -158,7 +173,8 @@ def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | No
             finite_numbers(block, request.column.name, "target")
     weights = weights_of(block, weight)
     if weights is not None and not weights.all():
-        block, weights = Block(block.start, block.rows.filter(weights > 0)), weights[weights > 0]
+        block = Block(block.start, block.rows.filter(weights > 0))
+        weights = weights[weights > 0]
     n_rows = block.rows.num_rows
     if weights is None:
         totals = Weights(n_rows, 0, float(n_rows), float(n_rows))
@@ -172,34 +188,38 @@ def _profile_block(block: Block, requests: list[ColumnProfile], weight: str | No
 def _check_classes(block: Block, request: ColumnProfile) -> None:
     name = request.column.name
     labels = labels_of(block, name)
-    may_be_continuous = pa.types.is_floating(labels.type) and not request.is_declared
-    if may_be_continuous and not (whole := labels.to_numpy() % 1 == 0).all():
+    if not pa.types.is_floating(labels.type) or request.is_declared:
+        return
+    is_whole = labels.to_numpy() % 1 == 0
+    if not is_whole.all():
         raise DmlxError(
-            f"Unknown label type: continuous. The target column {name!r} holds {labels[int(np.argmin(whole))]}, "
+            f"Unknown label type: continuous. The target column {name!r} holds {labels[int(np.argmin(is_whole))]}, "
             "which is no class. Use a regressor, or derive classes from the column."
         )
 
 
 def _profile_column(block: Block, request: ColumnProfile, weights: np.ndarray | None, bins: int) -> ColumnProfile:
-    column, rows = request.column, block.rows
+    column = request.column
+    rows = block.rows
     if request.use == "classes":
         return _with_levels(request, labels_of(block, column.name), weights)
     if request.use == "categorical" and column.holds in ("numbers", "text"):
         return _with_levels(request, column.identities(rows), weights)
-    found = request._replace(would_round=request.use != "response" and not column.wide and column.would_round(rows))
+    result = request._replace(would_round=request.use != "response" and not column.wide and column.would_round(rows))
     if request.use == "categorical":
-        return _with_levels(found, column.categories(rows), weights)
+        return _with_levels(result, column.categories(rows), weights)
     numbers = column.numbers(rows)
     moments = moments_of(numbers, weights)
-    found = found._replace(moments=moments, has_values=bool(moments.weight or not np.isnan(numbers).all()))
+    result = result._replace(moments=moments, has_values=bool(moments.weight or not np.isnan(numbers).all()))
     if not bins:
-        return found
+        return result
     values = column.ordered(rows) if column.is_integer else numbers
     if request.sketch:
         cells = sketches.crowded(request.sketch, bins)
         inside = sketches.within(values, request.sketch.low[cells], request.sketch.high[cells])
-        values, weights = values[inside], None if weights is None else weights[inside]
-    return found._replace(sketch=sketches.sketch_of(values, weights, _capacity(bins)))
+        values = values[inside]
+        weights = None if weights is None else weights[inside]
+    return result._replace(sketch=sketches.sketch_of(values, weights, _capacity(bins)))
 
 
 def _with_levels(
@@ -214,14 +234,16 @@ def _with_levels(
 def _merge_levels(first: Levels, second: Levels, request: ColumnProfile) -> Levels:
     places = np.asarray(pc.index_in(second.values, value_set=first.values).fill_null(-1))
     is_new = places < 0
-    _check_levels(request, first.values, new := second.values.filter(is_new))
+    new = second.values.filter(is_new)
+    _check_levels(request, first.values, new)
     weight = np.concatenate([first.weight, second.weight[is_new]])
     weight[places[~is_new]] += second.weight[~is_new]
     return Levels(pa.concat_arrays([first.values, new]) if len(new) else first.values, weight)
 
 
 def _check_levels(request: ColumnProfile, *distinct: pa.Array) -> None:
-    name, count = request.column.name, sum(map(len, distinct))
+    name = request.column.name
+    count = sum(map(len, distinct))
     if request.use == "classes" and count > MAX_CLASSES:
         raise TooManyLevelsError(
             f"The target column {name!r} has more than {MAX_CLASSES:,} classes. Is this a regression?"

@@ -34,10 +34,11 @@ from dmlx.data.files import (
     storage_errors,
     with_retries,
 )
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, MissingPathError, OutputExistsError, RunError
 
-# The ids of the records that threads of this process hold. A record of this process with another id is abandoned.
-_held_here: set[str] = set()
+# The ids of the records of this process's writes in progress. Any other record of this process is abandoned.
+_active_records: set[str] = set()
 
 
 class Changes(NamedTuple):
@@ -58,10 +59,12 @@ class Destination(NamedTuple):
 
     @classmethod
     def of_folder(cls, filesystem: Any, path: str, url: PathLike) -> "Destination":
+        """Return the destination of a folder, whose record lies inside it."""
         return cls(filesystem, f"{path.rstrip('/')}/{PUBLISHING_RECORD}", os.fspath(url))
 
     @classmethod
     def of_file(cls, filesystem: Any, path: str, url: PathLike) -> "Destination":
+        """Return the destination of a single file, whose record is hidden beside it."""
         return cls(filesystem, _hidden_beside(path, PUBLISHING_RECORD), os.fspath(url))
 
     @property
@@ -69,6 +72,7 @@ class Destination(NamedTuple):
         return self.record.rpartition("/")[0]
 
     def changed_meanwhile(self) -> OutputExistsError:
+        """Return the error for a writer that another one has overtaken."""
         return OutputExistsError(f"Another job has written {self.url} meanwhile, so this one's output was not saved.")
 
 
@@ -80,19 +84,19 @@ def publish(destination: Destination, plan: Callable[[], Changes]) -> None:
     """
     filesystem = destination.filesystem
     record_id = uuid.uuid4().hex
-    holder = {
+    writer = {
         "id": record_id,
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "started": psutil.Process().create_time(),
     }
-    _held_here.add(record_id)
+    _active_records.add(record_id)
     try:
-        with_retries(_create_record, destination, holder)
+        with_retries(_create_record, destination, writer)
         changes = plan()
         if len(changes.moves) > 1 or changes.removals:  # a single move cannot be half done
             with whole_file(filesystem, destination.record) as handle:
-                handle.write(json.dumps(holder | {"changes": changes._asdict()}).encode())
+                handle.write(json.dumps(writer | {"changes": changes._asdict()}).encode())
         _finish(destination, changes)
     except _RecordExistsError:
         raise _in_use(destination) from None
@@ -108,11 +112,11 @@ def publish(destination: Destination, plan: Callable[[], Changes]) -> None:
                 raise OSError(f"{error}. Once that is solved, run: dmlx recover {destination.url}") from None
         raise
     finally:
-        _held_here.discard(record_id)
+        _active_records.discard(record_id)
 
 
 def is_pending(destination: Destination) -> bool:
-    """Whether a writer has begun to change the files and has not finished."""
+    """Return whether a writer has begun to change the files and has not finished."""
     return "changes" in (_read_record(destination) or {})
 
 
@@ -131,6 +135,7 @@ def finish_abandoned(destination: Destination, *, is_abandoned: bool = False) ->
     return True
 
 
+@fill_docstring()
 def recover(path: PathLike, *, storage_options: dict[str, Any] | None = None) -> bool:
     """Finish a write that was killed while its files were taking their names.
 
@@ -141,8 +146,7 @@ def recover(path: PathLike, *, storage_options: dict[str, Any] | None = None) ->
     ----------
     path : str or path-like
         The folder or file that the error message named. It may be an fsspec URL.
-    storage_options : dict, optional
-        Options for fsspec, such as credentials.
+    $storage_options
 
     Returns
     -------
@@ -151,8 +155,10 @@ def recover(path: PathLike, *, storage_options: dict[str, Any] | None = None) ->
 
     Examples
     --------
-    >>> dmlx.recover("scored/")  # doctest: +SKIP
-    True
+    >>> import dmlx
+    >>> dmlx.as_table({"x": [1, 2]}).to_parquet("scored")
+    >>> dmlx.recover("scored")  # this write was not interrupted
+    False
     """
     filesystem, target = locate(path, storage_options)
     with storage_errors("recover", path, filesystem):
@@ -211,10 +217,10 @@ def write_stamp(details: dict[str, Any]) -> tuple[Any, ...]:
 def list_files(filesystem: Any, folder: str) -> dict[str, dict[str, Any]]:
     """Return fsspec's details of each file below `folder`, by its relative path."""
     filesystem.invalidate_cache()
-    found = with_retries(filesystem.find, folder, detail=True)
+    entries = with_retries(filesystem.find, folder, detail=True)
     return {
         path.removeprefix(f"{folder}/"): details
-        for path, details in found.items()
+        for path, details in entries.items()
         if path.startswith(f"{folder}/") and not path.endswith("/")
     }
 
@@ -230,20 +236,20 @@ def remove_folder(filesystem: Any, folder: str) -> None:
 
 
 class _RecordExistsError(Exception):
-    """Another writer holds the record."""
+    """Another writer has created the record."""
 
 
-def _create_record(destination: Destination, holder: dict[str, Any]) -> None:
+def _create_record(destination: Destination, writer: dict[str, Any]) -> None:
     try:
         with destination.filesystem.open(destination.record, "xb") as handle:
-            handle.write(json.dumps(holder).encode())
+            handle.write(json.dumps(writer).encode())
     except FileExistsError:
-        if _read_record(destination) != holder:  # or else an earlier attempt succeeded, and only its answer was lost
+        if _read_record(destination) != writer:  # or else an earlier attempt succeeded, and only its answer was lost
             raise _RecordExistsError from None
 
 
 def _read_record(destination: Destination) -> dict[str, Any] | None:
-    """A record whose writer was stopped while it created the file is empty."""
+    """Return the record, or None if there is none. It is empty if its writer was stopped while creating the file."""
     try:
         content = with_retries(destination.filesystem.cat_file, destination.record)
     except (FileNotFoundError, NotADirectoryError):
@@ -278,7 +284,8 @@ def _finish_recorded(destination: Destination, record: dict[str, Any]) -> None:
 
 
 def _finish(destination: Destination, changes: Changes) -> None:
-    filesystem, folder = destination.filesystem, destination.folder
+    filesystem = destination.filesystem
+    folder = destination.folder
 
     def move(entry: tuple[str, str, int]) -> None:
         hidden, final, size = entry
@@ -361,7 +368,7 @@ def _is_alive(record: dict[str, Any]) -> bool | None:
         return False
     except (psutil.Error, ValueError):
         return None
-    return pid != os.getpid() or record.get("id") in _held_here
+    return pid != os.getpid() or record.get("id") in _active_records
 
 
 def _in_use(destination: Destination) -> OutputExistsError:

@@ -1,4 +1,4 @@
-"""Reading the columns that have a role: weights, class labels and numeric targets. Bad values are errors here."""
+"""Readers of the columns that have a role: weights, class labels and numeric targets. They refuse bad values."""
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ MAX_CLASSES = 2000
 
 
 def weights_of(block: Block, name: str | None) -> np.ndarray | None:
-    """Finite float64 weights of at least 0, or None if there is no weight column."""
+    """Return the block's weights, which are finite float64 of at least 0, or None if there is no weight column."""
     if name is None:
         return None
     weights = finite_numbers(block, name, "weight")
@@ -24,11 +24,13 @@ def weights_of(block: Block, name: str | None) -> np.ndarray | None:
 
 
 def finite_numbers(block: Block, name: str, role: str) -> np.ndarray:
-    """A column as float64."""
-    if holds(kind := block.rows[name].type) != "numbers":
+    """Return a column as float64. A missing or infinite value is an error that names the column's `role`."""
+    kind = block.rows[name].type
+    if holds(kind) != "numbers":
         raise DmlxError(f"The {role} column {name!r} must hold numbers, but it is {kind}.")
     values = Column(name, "numbers").numbers(block.rows).astype(np.float64, copy=False)
-    if not (finite := np.isfinite(values)).all():
+    finite = np.isfinite(values)
+    if not finite.all():
         row = int(np.argmin(finite))
         if np.isnan(values[row]):
             raise _missing(role, name, block.start + row)
@@ -37,7 +39,7 @@ def finite_numbers(block: Block, name: str, role: str) -> np.ndarray:
 
 
 def labels_of(block: Block, name: str, role: str = "target") -> pa.ChunkedArray:
-    """A column of labels or ids, none missing, in its own type."""
+    """Return a column of labels or ids in its stored type. A missing value is an error."""
     labels = block.rows[name]
     if pa.types.is_floating(labels.type):
         finite_numbers(block, name, role)
@@ -48,7 +50,7 @@ def labels_of(block: Block, name: str, role: str = "target") -> pa.ChunkedArray:
 
 
 def class_codes(block: Block, name: str, classes: pa.Array) -> np.ndarray:
-    """Each row's position in `classes` as int32, or -1."""
+    """Return each row's position in `classes` as int32, or -1 if its label is not among them."""
     labels = labels_of(block, name)
     if holds(labels.type) != holds(classes.type) and len(labels):
         raise DmlxError(f"The target column {name!r} is {labels.type}, but the classes are {classes.type}.")

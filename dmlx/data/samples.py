@@ -15,6 +15,8 @@ from dmlx.data.sources import MemorySource, Source
 from dmlx.errors import unknown
 
 SAMPLE_PREFIX = "sample:"
+_TASTES = 4  # the rank of the generated ratings
+_CHOICES = 4  # a generated user rates the most appealing of this many items
 _FOLDER = Path(__file__).parent / "sample_files"
 
 
@@ -43,23 +45,23 @@ _SAMPLES: dict[str, Callable[[], Source]] = {"flights": _flights, "ratings": _ra
 
 
 def sample_source(name: str) -> Source:
+    """Return the source of the sample table `name`."""
     if name not in _SAMPLES:
         raise unknown("sample", name, _SAMPLES)
     return _SAMPLES[name]()
 
 
-_TASTES, _CHOICES = 4, 4
-
-
 def generate_ratings(n_users: int, n_items: int, n_ratings: int, seed: int) -> pa.Table:
-    """`n_ratings` distinct (user, item, rating) rows in random order. They must be at most a tenth of all pairs.
+    """Return `n_ratings` distinct (user, item, rating) rows in random order: at most a tenth of all pairs.
 
     A rating is 3 + two biases + the product of the user's and the item's tastes + noise, in half stars from 0.5 to 5.
     Activity and popularity have long tails, and users lean towards items that suit them.
     """
     random = np.random.default_rng(seed)
-    users, items = random.standard_normal((n_users, _TASTES + 1)), random.standard_normal((n_items, _TASTES + 1))
-    activity, popularity = random.lognormal(0, 0.8, n_users), random.permutation(1 / (np.arange(n_items) + 30.0))
+    users = random.standard_normal((n_users, _TASTES + 1))  # column 0 is the bias
+    items = random.standard_normal((n_items, _TASTES + 1))
+    activity = random.lognormal(0, 0.8, n_users)
+    popularity = random.permutation(1 / (np.arange(n_items) + 30.0))
 
     def affinity(user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return np.einsum("...t,...t->...", users[user, 1:], items[item, 1:]) / _TASTES**0.5

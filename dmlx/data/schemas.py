@@ -1,4 +1,8 @@
-"""One type for each column, whatever the files or partitions store."""
+"""Column types: one plain type for each column, whatever the files or partitions store, and exact casts to it.
+
+A *mark* is a fact about a column that its type cannot express. It is kept in the metadata of the column's field.
+Arrow's extension types, such as UUIDs and pandas' periods, are read as the plain types that have the same values.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,11 +20,22 @@ from dmlx.errors import DmlxError
 MAX_COLUMNS = 100_000
 LARGEST_EXACT_FLOAT = 2**53  # beyond it, float64 skips whole numbers
 MAX_DECIMAL128_DIGITS = 38
-_MOST_DECIMAL_DIGITS = 76
+_MAX_DECIMAL_DIGITS = 76
+
+# Marks. CATEGORICAL says that the user gave the column pandas' ``category`` type. ROLE_SOURCE says that the target was
+# computed from the column, which therefore must not be a feature.
+CATEGORICAL = b"dmlx.categorical"
+ROLE_SOURCE = b"dmlx.role_source"
+
+_PERIOD = "pandas.period"
+_INTERVAL = "pandas.interval"
+_UUID = "arrow.uuid"
+_PLAIN_TYPES = {_PERIOD: pa.timestamp("us"), _INTERVAL: pa.string(), _UUID: pa.string(), "arrow.bool8": pa.bool_()}
+_UUID_DASH_POSITIONS = [8, 12, 16, 20]
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
-    """The type without the details of its storage: dictionaries, extension types, offset widths and views."""
+    """Return the type without the details of its storage: dictionaries, extension types, offset widths and views."""
     if isinstance(stored, pa.BaseExtensionType):
         return plain_type(unwrapped_type(stored))
     if pa.types.is_decimal(stored):
@@ -37,7 +52,7 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
 
 
 def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[str, str]]:
-    """The union of the schemas' columns, and for each column without a common type the reason, which names two places.
+    """Return the union of the schemas' columns, and an error message for each column that has no common type.
 
     The first of the widest schemas gives the order, so a column keeps its place although the first file lacks it.
     """
@@ -45,14 +60,16 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
     conflicts: dict[str, str] = {}
     categorical: set[str] = set()
     uuids: dict[str, object] = {}
-    previous, order = None, list[str]()
+    previous = None
+    order: list[str] = []
     for where, schema in schemas:
         if schema is previous:
             continue
         categorical |= categorical_names(schema)
         if previous is not None and schema.equals(previous):
             continue
-        previous, order = schema, max(order, schema.names, key=len)
+        previous = schema
+        order = max(order, schema.names, key=len)
         check_width(len(schema), where)
         check_unique(schema.names, where)
         for field in schema:
@@ -81,7 +98,8 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if all(map(is_number, both)):
         return _common_number_type(first, second)
     if all(map(is_number_list, both)):
-        sizes, element = {getattr(kind, "list_size", -1) for kind in both}, common_type(*(k.value_type for k in both))
+        sizes = {getattr(kind, "list_size", -1) for kind in both}
+        element = common_type(first.value_type, second.value_type)
         return element and pa.list_(element, sizes.pop() if len(sizes) == 1 else -1)
     stamps = [kind for kind in both if pa.types.is_timestamp(kind)]
     if stamps and len(stamps) + sum(map(pa.types.is_date, both)) == 2:  # without a zone, a time counts as UTC
@@ -111,7 +129,7 @@ def _whole_digits(kind: pa.DataType) -> int:
 
 
 def _decimal_type(precision: int, scale: int) -> pa.DataType | None:
-    if precision > _MOST_DECIMAL_DIGITS:
+    if precision > _MAX_DECIMAL_DIGITS:
         return None
     return pa.decimal128(precision, scale) if precision <= MAX_DECIMAL128_DIGITS else pa.decimal256(precision, scale)
 
@@ -131,35 +149,40 @@ def exact_type_for(low: int | Decimal, high: int | Decimal, scale: int | None) -
 
 
 def is_number(kind: pa.DataType) -> bool:
+    """Return whether `kind` is an integer, float or decimal type."""
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
 def is_number_list(kind: pa.DataType) -> bool:
+    """Return whether `kind` is a list of numbers or booleans, as an embedding is."""
     is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
     return is_list and (is_number(kind.value_type) or pa.types.is_boolean(kind.value_type))
 
 
 def check_width(n_columns: int, where: object) -> None:
+    """Refuse a table with too many columns. `where` names it in the message."""
     if n_columns > MAX_COLUMNS:
         raise DmlxError(f"There are {n_columns:,} columns in {where}, and the limit is {MAX_COLUMNS:,}.")
 
 
 def check_unique(names: Sequence[str], where: object) -> None:
+    """Refuse a repeated column name. `where` names the table in the message."""
     if len(set(names)) < len(names):
         repeated = next(name for name, count in Counter(names).items() if count > 1)
         raise DmlxError(f"Column {repeated!r} appears twice in {where}. Columns match by name, so names must differ.")
 
 
 def without_pandas_index(schema: pa.Schema) -> pa.Schema:
-    """The schema less a stored, unnamed pandas index, which is row bookkeeping and no feature."""
+    """Return the schema without a stored, unnamed pandas index, which must not become a feature."""
     return pa.schema([field for field in schema if not field.name.startswith(("__index_level_", "__null_dask_index"))])
 
 
 def conform(rows: pa.Table, schema: pa.Schema, where: object) -> pa.Table:
-    """`rows` with exactly the columns and types of `schema`. An absent column is null."""
+    """Return `rows` with exactly the columns and types of `schema`. An absent column becomes null."""
     if rows.schema.equals(schema):
         return rows.replace_schema_metadata()
-    present, columns = set(rows.schema.names), []
+    present = set(rows.schema.names)
+    columns = []
     for field in schema:
         column = rows.column(field.name) if field.name in present else None
         if column is None or column.null_count == len(column):
@@ -196,7 +219,7 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
             raise pa.ArrowInvalid("floats cannot tell apart numbers beyond 2**53")
         return floats
     if pa.types.is_integer(stored) and pa.types.is_decimal(kind):
-        # From an integer, Arrow demands room for any value of its type. From a decimal, it looks at the values.
+        # From an integer, Arrow demands digits for any value of its type. From a decimal, it looks at the values.
         column = column.cast(pa.decimal128(_whole_digits(stored), 0))
     return column.cast(kind)
 
@@ -221,12 +244,12 @@ def _floats_as_decimals(floats: pa.ChunkedArray, kind: pa.DataType) -> pa.Chunke
 
 
 def decimals_as_floats(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Through text, because Arrow's direct cast is not correctly rounded: 0.3 would become 0.30000000000000004."""
+    """Convert decimals by way of text. Arrow's direct cast would turn 0.3 into 0.30000000000000004."""
     return column.cast(pa.string()).cast(pa.float64())
 
 
 def is_utf8(values: pa.Array | pa.ChunkedArray) -> bool:
-    """Of bytes, and of text too, which Parquet's readers and some of its writers take on trust."""
+    """Return whether bytes or text are valid UTF-8. Parquet's readers and some writers do not check text."""
     try:
         values.cast(pa.binary()).cast(pa.string())
     except pa.ArrowInvalid:
@@ -235,21 +258,20 @@ def is_utf8(values: pa.Array | pa.ChunkedArray) -> bool:
 
 
 def nan_to_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """NaN and null both mean missing."""
+    """Replace NaN by null, since both mean missing."""
     return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
 
 
-# The user declared the column categorical, with pandas' ``category`` type.
-CATEGORICAL = b"dmlx.categorical"
-# The target was computed from this column, so it must not be a feature.
-ROLE_SOURCE = b"dmlx.role_source"
+# Marks
 
 
 def has_mark(field: pa.Field, mark: bytes) -> bool:
+    """Return whether the column has `mark`."""
     return mark in (field.metadata or {})
 
 
 def with_mark(field: pa.Field, mark: bytes) -> pa.Field:
+    """Return the field with `mark` added."""
     return field.with_metadata({**(field.metadata or {}), mark: b"true"})
 
 
@@ -274,9 +296,7 @@ def with_categorical(schema: pa.Schema, names: set[str]) -> pa.Schema:
     return pa.schema([with_mark(field, CATEGORICAL) if field.name in names else field for field in schema])
 
 
-_PERIOD, _INTERVAL, _UUID, _BOOL8 = "pandas.period", "pandas.interval", "arrow.uuid", "arrow.bool8"
-_PLAIN_TYPES = {_PERIOD: pa.timestamp("us"), _INTERVAL: pa.string(), _UUID: pa.string(), _BOOL8: pa.bool_()}
-_UUID_DASH_POSITIONS = [8, 12, 16, 20]
+# Extension types
 
 
 def unwrapped_type(extension: pa.BaseExtensionType) -> pa.DataType:

@@ -17,6 +17,8 @@ _MAGNITUDE = np.iinfo(np.int64).max
 
 
 class Sketch(NamedTuple):
+    """Cells of neighbouring keys, each with its range and its total weight."""
+
     low: np.ndarray  # int64 (cells,), ascending: each cell's smallest key
     high: np.ndarray  # int64 (cells,): its largest
     weight: np.ndarray  # float64 (cells,)
@@ -24,7 +26,7 @@ class Sketch(NamedTuple):
 
 
 def to_keys(values: np.ndarray) -> np.ndarray:
-    """int64 keys that sort like `values`. NaN becomes MISSING_KEY, and int64 values are their own keys."""
+    """Return int64 keys that sort like `values`. NaN becomes MISSING_KEY, and int64 values are their own keys."""
     if values.dtype == np.int64:
         return values
     keys = np.empty(len(values), np.int64)
@@ -37,27 +39,33 @@ def _float_keys(values: np.ndarray, keys: np.ndarray) -> None:
     for row in range(len(values)):
         value = np.float64(values[row]) + 0.0  # adding zero turns -0.0 into 0.0
         bits = np.float64(value).view(np.int64)
+        # Flipping all but the sign bit of a negative float makes its bits sort as the float does.
         keys[row] = bits ^ ((bits >> 63) & _MAGNITUDE) if value == value else MISSING_KEY
 
 
 def from_keys(keys: np.ndarray, is_integer: bool) -> np.ndarray:
+    """Return the values that `to_keys` turned into `keys`."""
     return keys if is_integer else (keys ^ ((keys >> 63) & _MAGNITUDE)).view(np.float64)
 
 
 def sketch_of(values: np.ndarray, weights: np.ndarray | None, capacity: int) -> Sketch:
-    """`values` are floats or int64. Missing ones are left out, and `weights` must be positive."""
+    """Return the sketch of float or int64 `values`. Missing ones are left out, and `weights` must be positive."""
     if weights is None:
-        keys, weights = to_keys(np.sort(values)), np.empty(0)
+        keys = to_keys(np.sort(values))
+        weights = np.empty(0)
     else:
         order = np.argsort(to_keys(values))
-        keys, weights = to_keys(values)[order], weights[order]
+        keys = to_keys(values)[order]
+        weights = weights[order]
     if len(keys) and MISSING_KEY in (keys[0], keys[-1]):
         present = keys != MISSING_KEY
-        keys, weights = keys[present], weights[present[: len(weights)]]
+        keys = keys[present]
+        weights = weights[present[: len(weights)]]
     return _collapse(Sketch(keys, keys, weights, 0), capacity)
 
 
 def merge_sketches(first: Sketch, second: Sketch, capacity: int) -> Sketch:
+    """Return the sketch of the values of both."""
     return _collapse(_interleave(first, second), capacity)
 
 
@@ -68,19 +76,19 @@ def _interleave(first: Sketch, second: Sketch) -> Sketch:
 
 
 def crowded(sketch: Sketch, n_bins: int) -> np.ndarray:
-    """A mask of the cells that hide several values and outweigh a bin. A tight cluster far from zero makes one."""
+    """Return a mask of the cells with several values and more weight than a bin, as a tight cluster makes them."""
     return (sketch.low < sketch.high) & (sketch.weight * n_bins > sketch.weight.sum())
 
 
 def within(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """A mask of the values that fall into one of the cells [low, high]."""
+    """Return a mask of the values that fall into one of the cells [low, high]."""
     keys = to_keys(values)
     cell = np.searchsorted(low, keys, "right") - 1
     return (cell >= 0) & (keys <= high[cell])
 
 
 def refined(sketch: Sketch, replaced: np.ndarray, detail: Sketch) -> Sketch:
-    """`sketch` with `detail`, a sketch of the values in the `replaced` cells, in their place."""
+    """Return `sketch` with its `replaced` cells exchanged for `detail`, which is a sketch of the values in them."""
     kept = ~replaced
     return _interleave(Sketch(sketch.low[kept], sketch.high[kept], sketch.weight[kept], sketch.shift), detail)
 
@@ -97,13 +105,15 @@ def _collapse(sketch: Sketch, capacity: int) -> Sketch:
 def _group_cells(sketch: Sketch, capacity: int, boundaries: np.ndarray, out: Sketch) -> tuple[int, int]:
     low, high, weight, shift = sketch
     # Two neighbours are in different cells for every shift below their highest differing bit.
-    for at in range(1, len(low)):
-        if low[at] != low[at - 1]:
-            boundaries[bit_length(low[at] ^ low[at - 1])] += 1
+    for cell in range(1, len(low)):
+        if low[cell] != low[cell - 1]:
+            boundaries[bit_length(low[cell] ^ low[cell - 1])] += 1
+    # Find the smallest shift that leaves at most `capacity` cells.
     n_cells, smallest = 1, 64
     while smallest > shift and n_cells + boundaries[smallest] <= capacity:
         n_cells += boundaries[smallest]
         smallest -= 1
+    # Merge the neighbours that agree after that shift.
     n_cells, start = 0, 0
     while start < len(low):
         stop, top, total = start, high[start], 0.0

@@ -1,4 +1,4 @@
-"""Where a table's rows come from. A source can stream any range of its rows, numbered from 0."""
+"""Sources, from which a table's rows come. A source can stream any range of its rows, which are numbered from 0."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -18,22 +18,29 @@ _MEMORY_PART_ROWS = 65_536
 
 
 class Source(Protocol):
+    """What a plan reads: rows in a fixed order, whose number and types are known."""
+
     schema: pa.Schema
     n_rows: int
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
-        """How a task reads rows [start, stop) of the columns in `schema`."""
+        """Return the call with which a task reads rows [start, stop) of the columns in `schema`."""
 
 
 def overlaps(offsets: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """(part, rows to skip, rows to take) for each part with rows in [start, stop). Part i starts at offsets[i]."""
+    """Yield (part, rows to skip, rows to take) for each part that has rows in [start, stop).
+
+    Part i starts at row ``offsets[i]``.
+    """
     for part in range(int(np.searchsorted(offsets, start, "right")) - 1, int(np.searchsorted(offsets, stop))):
-        low, high = max(start, int(offsets[part])), min(stop, int(offsets[part + 1]))
+        low = max(start, int(offsets[part]))
+        high = min(stop, int(offsets[part + 1]))
         if low < high:
             yield part, low - int(offsets[part]), high - low
 
 
 def offsets_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Return the number of each part's first row, and then the total, given the parts' sizes."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
@@ -82,7 +89,7 @@ class MemorySource:
         starts = range(0, self.n_rows, _MEMORY_PART_ROWS)
         self._offsets = np.array([*starts, self.n_rows])
         self._parts = [
-            engine.broadcast("table-in-memory", _Slice(self.rows.slice(s, starts.step), owner)) for s in starts
+            engine.broadcast("table-in-memory", _Slice(self.rows.slice(start, starts.step), owner)) for start in starts
         ]
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
@@ -122,7 +129,8 @@ class ComputedSource:
     """Arrow tables that tasks make. If their `sizes` are not known, they are computed now and kept on the workers."""
 
     def __init__(self, parts: Sequence[engine.Task], schema: pa.Schema, sizes: Sequence[int] | None = None) -> None:
-        self.schema, self._parts = schema, list(parts)
+        self.schema = schema
+        self._parts = list(parts)
         if sizes is None:
             count = engine.stage("table-count")
             sizes = engine.compute([count(len, part) for part in engine.persist(parts)])
@@ -139,7 +147,7 @@ def _read_computed(parts: list[tuple[pa.Table, int, int]], schema: pa.Schema) ->
 
 
 def from_pandas(frame: pd.DataFrame) -> pa.Table:
-    """The frame's columns, without its index."""
+    """Return the frame's columns as an Arrow table, without its index."""
     check_width(frame.shape[1], "the DataFrame")
     rows = pa.Table.from_arrays([to_arrow(values, name) for name, values in frame.items()], list(map(str, frame)))
     declared = {str(name) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)}
@@ -147,7 +155,7 @@ def from_pandas(frame: pd.DataFrame) -> pa.Table:
 
 
 def columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:
-    """The transpose, contiguous. Copying in bands of rows stays in cache, and is several times faster."""
+    """Return the transpose as a contiguous array. Copying bands of rows stays in cache, and is several times faster."""
     if array.flags.f_contiguous:
         return array.T
     columns = np.empty(array.shape[::-1], array.dtype)
@@ -157,7 +165,7 @@ def columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:
 
 
 def to_arrow(values: Any, name: object) -> pa.Array | pa.ChunkedArray:
-    """One column of Python, NumPy or pandas values."""
+    """Return one column of Python, NumPy or pandas values as an Arrow array."""
     kind = getattr(values, "dtype", None)
     if isinstance(kind, pd.SparseDtype):
         values = np.asarray(values)

@@ -1,4 +1,4 @@
-"""DuckDB's syntax trees: making them from SQL and back, and checking that an expression needs only its own row.
+"""DuckDB's syntax trees: parsing and writing SQL, checking that an expression needs only its row, and guarding it.
 
 Nothing here evaluates an expression, so these checks are safe on text from a model file.
 """
@@ -34,8 +34,8 @@ _CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime"
 # (name, number of arguments or None for any) of functions that DuckDB's catalogue does not give away.
 _REFUSED_FUNCTIONS = {("unnest", None), ("unlist", None), ("getvariable", None), ("in_search_path", None), ("age", 1)}
 _RECURSION_LIMIT = 8000  # DuckDB allows 1,000 levels, and each takes several frames here
-_DEEPEST_JSON = 200  # DuckDB reads 256 levels
-_LONGEST_QUOTE = 200
+_MAX_JSON_DEPTH = 200  # DuckDB reads 256 levels
+_MAX_QUOTE_LENGTH = 200
 _threads = threading.local()
 
 
@@ -59,15 +59,15 @@ def connection() -> duckdb.DuckDBPyConnection:
 
 def quoted(text: str) -> str:
     """Return an expression as messages show it, without the middle of a long one."""
-    half = _LONGEST_QUOTE // 2
-    return repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:half]} ... {text[-half:]}")
+    half = _MAX_QUOTE_LENGTH // 2
+    return repr(text if len(text) <= _MAX_QUOTE_LENGTH else f"{text[:half]} ... {text[-half:]}")
 
 
 @contextmanager
 def deep_recursion(text: str) -> Iterator[None]:
     """Let the block walk the tree of `text`. A sum of n columns is n levels deep, which Python's default forbids."""
     # The limit is never lowered again, since another thread may be deep in a tree.
-    if len(text) > _LONGEST_QUOTE and sys.getrecursionlimit() < _RECURSION_LIMIT:
+    if len(text) > _MAX_QUOTE_LENGTH and sys.getrecursionlimit() < _RECURSION_LIMIT:
         sys.setrecursionlimit(_RECURSION_LIMIT)
     try:
         yield
@@ -97,7 +97,7 @@ def sql_of(tree: SyntaxTree) -> str:
             return [upper_part(item, depth + 1) for item in value]
         if not isinstance(value, dict):
             return value
-        if depth > _DEEPEST_JSON and value.get("class") in ("FUNCTION", "OPERATOR", "CASE", "CAST", "CONJUNCTION"):
+        if depth > _MAX_JSON_DEPTH and value.get("class") in ("FUNCTION", "OPERATOR", "CASE", "CAST", "CONJUNCTION"):
             placeholder = f"branch_{uuid.uuid4().hex}"
             branches[placeholder] = sql_of(value | {"alias": ""})
             return syntax_tree(placeholder) | {"alias": value["alias"]}
@@ -135,7 +135,7 @@ def function_name(node: SyntaxTree) -> str | None:
 
 
 def is_lambda(node: SyntaxTree) -> bool:
-    """Whether `node` is ``lambda x: ...``. JSON's operator ``->`` has the same class."""
+    """Return whether `node` is ``lambda x: ...``. JSON's operator ``->`` has the same class."""
     return node["class"] == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD"
 
 
@@ -193,8 +193,12 @@ def catalogue() -> Catalogue:
     return functions
 
 
+# Guards: an expression is rewritten before DuckDB evaluates it, so that NaN is null inside it and no value grows
+# without bound. In DuckDB, 0/0 is NaN, and NaN is greater than every number. Arithmetic passes NaN on just as it passes
+# null on, so a value is tested only where something else takes it: a comparison, a cast or any other function.
+
 MAX_REPEATS = 10_000
-_MOST_REPEATS_IN_A_LAMBDA = 100  # which itself runs once for each element of a list
+_MAX_REPEATS_IN_LAMBDA = 100  # which itself runs once for each element of a list
 _TOO_LARGE = "{}() is asked for a size above {:,}, which is the limit"
 
 _PASS_NAN_ON = {"+", "-", "*", "/", "%", "abs", "exp", "ln", "log", "log2", "log10", "sqrt"}
@@ -234,6 +238,8 @@ def guarded_sql(tree: SyntaxTree) -> tuple[str | None, list[str]]:
 
 
 class _Rewriter:
+    """Walks a syntax tree, and adds the guards against NaN and against huge values."""
+
     def __init__(self) -> None:
         self.has_changed = False
         self.constant_checks: list[str] = []
@@ -248,7 +254,7 @@ class _Rewriter:
         for child in children(node):
             self.visit(child, name in _PASS_NAN_ON, lambda_parameters)
         if name is not None:
-            self._limit_size(node, name, _MOST_REPEATS_IN_A_LAMBDA if lambda_parameters else MAX_REPEATS)
+            self._limit_size(node, name, _MAX_REPEATS_IN_LAMBDA if lambda_parameters else MAX_REPEATS)
         if name in _ANSWER_FOR_NULL:
             self._replace(node, f"coalesce($1, {_ANSWER_FOR_NULL[name]})", dict(node))
         elif may_be_nan and not passes_nan_on:

@@ -1,4 +1,4 @@
-"""The lazy table."""
+"""`Table`, the lazy table that every algorithm reads. `dmlx.data.plan` describes how tasks compute its rows."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -31,93 +31,185 @@ from dmlx.data.plan import (
 )
 from dmlx.data.schemas import check_unique
 from dmlx.data.sources import ComputedSource, Source, offsets_of
+from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run
 from dmlx.errors import DmlxError, unknown
 from dmlx.rules import whole
 
-_MAX_KEPT_PARTITION_BYTES = 2**26
 _VARIABLE_WIDTH_BYTES = 16  # a guess at the size of a text or a list
 _SMALL_TABLE_COPIES = 16  # A table is small if a worker's memory could take it this many times, at 8 bytes a cell.
 
 
 class Table:
-    """Rows in a fixed order, as a plan: nothing is read until a result is asked for.
+    """A lazy table: rows in a fixed order, of which nothing is read until you ask for a result.
 
-    Make one with `dmlx.read_parquet` or `dmlx.as_table`. Every method leaves the table as it is and returns a new one.
+    Make one with `dmlx.read_parquet` or `dmlx.as_table`. No method changes a table: each returns a new one.
+
+    Attributes
+    ----------
+    columns : list of str
+        The names of the columns.
+    schema : pyarrow.Schema
+        Their names and types.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> table = dmlx.as_table({"carrier": ["UA", "AA", "UA"], "delay": [30, 5, None]})
+    >>> table.filter("delay IS NOT NULL").assign(late="delay > 15").drop("delay").to_pandas()
+      carrier   late
+    0      UA   True
+    1      AA  False
     """
 
     def __init__(self, plan: Plan, schema: pa.Schema, row_memo: Memo) -> None:
         self.plan = plan
         self.schema = schema
         self.memo = Memo()
-        self._row_memo = row_memo  # shared by the tables that have these very rows
+        self._row_memo = row_memo  # shared by all tables with the same rows, whatever their columns
 
     @classmethod
     def from_source(cls, source: Source, foreign_origins: tuple[FileSet, ...] = ()) -> "Table":
+        """Return the table of all the rows of `source`. `foreign_origins` are the files behind it, if known."""
         return cls(Plan(source, foreign_origins=foreign_origins), source.schema, Memo())
 
     @classmethod
     def from_blocks(cls, name: str, blocks: engine.Blocks, schema: pa.Schema) -> "Table":
-        """The Arrow tables in `blocks`, one after another. They are computed now, and kept on the workers."""
+        """Return the table of the Arrow tables in `blocks`, which are computed now and kept on the workers."""
         return cls.from_source(ComputedSource(blocks.per_partition(name, _concatenate), schema))
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns."""
         return self.schema.names
 
     def select(self, columns: str | Sequence[str]) -> "Table":
-        """Only `columns`, in that order."""
+        """Keep only some columns.
+
+        Parameters
+        ----------
+        columns : str or list of str
+            The columns to keep, in their new order.
+
+        Returns
+        -------
+        Table
+        """
         return Table(self.plan, self.schema_of(_as_list(columns)), self._row_memo)
 
     def drop(self, columns: str | Sequence[str]) -> "Table":
-        """All but `columns`."""
+        """Leave out some columns.
+
+        Parameters
+        ----------
+        columns : str or list of str
+            The columns to leave out.
+
+        Returns
+        -------
+        Table
+        """
         dropped = set(self.schema_of(_as_list(columns)).names)
         return self.select([name for name in self.columns if name not in dropped])
 
     def filter(self, condition: str) -> "Table":
-        """The rows for which the SQL expression `condition` is true. Null counts as false."""
+        """Keep the rows that meet a condition.
+
+        Parameters
+        ----------
+        condition : str
+            A DuckDB SQL expression over one row, such as ``"distance > 500"``. Null counts as false.
+
+        Returns
+        -------
+        Table
+        """
         expression = expressions.parse(condition, self.schema)
         if not pa.types.is_boolean(expression.type):
             raise DmlxError(f"The filter {condition!r} gives {expression.type}, not true or false.")
         return self._without_other_files(expression).keep_rows(expression, expression.columns)
 
     def assign(self, /, **columns: str) -> "Table":
-        """Add or replace columns by SQL expressions. Each can use the ones before it."""
+        """Add or replace columns.
+
+        Parameters
+        ----------
+        **columns : str
+            A DuckDB SQL expression for each column, such as ``late="delay > 15"``. Each can use those before it.
+
+        Returns
+        -------
+        Table
+        """
         table = self
         for name, text in columns.items():
             expression = expressions.parse(text, table.schema)
-            is_copy = (
-                expressions.is_bare_column(text) and table.schema.field(expression.columns[0]).type == expression.type
-            )
-            marks = table.schema.field(expression.columns[0]).metadata if is_copy else None
-            table = table.derive(
-                [pa.field(name, expression.type, metadata=marks)], _one_column, expression.columns, expression
-            )
+            field = pa.field(name, expression.type)
+            if expressions.is_bare_column(text):
+                original = table.schema.field(expression.columns[0])
+                if original.type == expression.type:  # a copy of a categorical column stays categorical
+                    field = original.with_name(name)
+            table = table.derive([field], _one_column, expression.columns, expression)
         return table
 
     def head(self, n: int = 5) -> pd.DataFrame:
-        """The first `n` rows. Only as much is read as that takes."""
+        """Return the first rows, and read no more than that takes.
+
+        Parameters
+        ----------
+        n : int, default 5
+            The number of rows.
+
+        Returns
+        -------
+        pandas.DataFrame
+        """
         whole(0).check("n", n)
         return output.to_pandas(output.printable(self.first_rows(n)))
 
     def describe(self) -> pd.DataFrame:
-        """One row a column: its type and kind, missing values, levels, mean, standard deviation and range."""
+        """Summarise every column in one pass.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each column, with its ``type``, ``kind``, ``missing``, ``levels``, ``mean``, ``std``, ``min`` and
+            ``max``. ``levels`` is an embedding's length or the number of categories, which is an estimate from 65,536.
+        """
         return self.memo.keep("description", lambda: describe(self.plan, self.schema)).copy()
 
     def to_arrow(self) -> pa.Table:
-        """All rows, in this process."""
+        """Read all the rows into this process.
+
+        Returns
+        -------
+        pyarrow.Table
+        """
         return pa.concat_tables(engine.compute(self.blocks().per_partition("table-read", output.concatenate)))
 
     def to_pandas(self) -> pd.DataFrame:
-        """All rows, in this process. Integers and booleans with nulls get pandas' nullable types."""
+        """Read all the rows into this process.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Integer and boolean columns with missing values have pandas' nullable types.
+        """
         return output.with_categories(output.to_pandas(self.to_arrow()), self.schema)
 
     def to_dask(self) -> Any:
-        """A lazy Dask DataFrame. Integers and booleans get pandas' nullable types."""
+        """Convert the table to a lazy Dask DataFrame.
+
+        Returns
+        -------
+        dask.dataframe.DataFrame
+            Integer and boolean columns have pandas' nullable types.
+        """
         frame = output.to_dask(self.blocks(), self.schema)
         note_origins(frame, self.plan.origins)
         return frame
 
+    @fill_docstring()
     def to_parquet(
         self, path: PathLike, *, overwrite: bool = False, storage_options: dict[str, Any] | None = None
     ) -> None:
@@ -133,8 +225,7 @@ class Table:
             A new or empty folder. It may be an fsspec URL.
         overwrite : bool, default False
             Replace the Parquet files in the folder. Predictions never replace their own input.
-        storage_options : dict, optional
-            Options for fsspec, such as credentials.
+        $storage_options
         """
         writer.to_parquet(self.plan, self.schema, path, overwrite, storage_options)
 
@@ -149,9 +240,10 @@ class Table:
         types = pd.DataFrame({"type": map(str, self.schema.types)}, index=self.columns)
         return f"<p>{escape(repr(self).partition(';')[0])})</p>{types.to_html()}"
 
-    # The rest is for algorithms.
+    # The remaining methods are for those who write algorithms.
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
+        """Return the schema of `columns`, in that order. An unknown or repeated name is an error."""
         known = set(self.columns)
         for name in columns:
             if name not in known:
@@ -160,16 +252,22 @@ class Table:
         return pa.schema([self.schema.field(name) for name in columns])
 
     def first_rows(self, n: int) -> pa.Table:
-        make, found, first = engine.stage("table-head"), [self.schema.empty_table()], 0
-        while first < self.plan.n_source_batches and (missing := n - sum(map(len, found))) > 0:
-            pieces = range(first, min(self.plan.n_source_batches, 2 * first + 1))
-            found += engine.compute_one(make(_first_rows, self.plan.read(pieces, self.columns), missing))
-            first = pieces.stop
-        return pa.concat_tables(found)
+        """Return the first `n` rows as an Arrow table, and read no more source batches than that takes."""
+        make = engine.stage("table-head")
+        parts = [self.schema.empty_table()]
+        n_missing = n
+        start = 0
+        while start < self.plan.n_source_batches and n_missing > 0:
+            # Each attempt reads twice as many source batches, in case a filter drops most rows.
+            batches = range(start, min(self.plan.n_source_batches, 2 * start + 1))
+            parts += engine.compute_one(make(_first_rows, self.plan.read(batches, self.columns), n_missing))
+            n_missing = n - sum(map(len, parts))
+            start = batches.stop
+        return pa.concat_tables(parts)
 
     @property
     def stored(self) -> ParquetSource | None:
-        """The files that the rows come from, if they do."""
+        """The Parquet files that the rows are read from, if there are any."""
         return self.plan.stored
 
     def check_target(self, path: PathLike, overwrite: bool) -> None:
@@ -177,17 +275,18 @@ class Table:
         writer.check_target(path, overwrite, self.plan, self.columns)
 
     def as_outputs_for(self, scored: "Table", needed: Sequence[str] = ()) -> "Table":
-        """The same table, marked as a model's outputs for `scored`, so that it is never written over those files.
+        """Return this table marked as a model's outputs for `scored`, so that it never replaces that table's files.
 
         If the files are not known, they are recognised by their number of rows and the model's `needed` columns.
         """
-        origins, unknowns = scored.plan.origins, scored.plan.scored_unknown
+        origins = scored.plan.origins
+        unknowns = scored.plan.scored_unknown
         if needed and not origins:
             unknowns += (UnknownOrigin(scored.plan.source.n_rows, tuple(needed)),)
         return Table(replace(self.plan, scored_sources=origins, scored_unknown=unknowns), self.schema, self._row_memo)
 
     def place_of(self, column: str | None = None) -> str:
-        """For messages: " in " and the first file that has `column`, or else all the files. Empty without files."""
+        """Return " in FILE" for a message, with the first file that has `column`. Without files, return ""."""
         return "" if self.stored is None else f" in {self.stored.place_of(column)}"
 
     def cached(self, *, only_if_small: bool = False) -> "Table":
@@ -220,7 +319,7 @@ class Table:
         return Table.from_source(CachedSource(self.plan, self.schema, self.source_batch_offsets(), blocks))
 
     def unused_name(self, stem: str) -> str:
-        """A name for a working column that hides none of the user's."""
+        """Return a name for a temporary column that replaces none of the table's."""
         return stem if stem not in self.columns else self.unused_name(f"_{stem}")
 
     def derive(
@@ -231,10 +330,25 @@ class Table:
         *args: Any,
         per_source_batch: Sequence[Any] | np.ndarray | None = None,
     ) -> "Table":
-        """Add or replace `fields`: ``function(rows with the columns in needs, *args)`` gives an array for each.
+        """Return the table with columns that a Python function computes from each source batch.
 
-        Nodes among `args` arrive as their results. With `per_source_batch`, the piece's entry comes before `args`: pass
-        ``source_batch_offsets()`` to learn the number of the first row. A row's result must not depend on other rows.
+        Parameters
+        ----------
+        fields : iterable of pyarrow.Field or of (name, type)
+            The columns to add or replace.
+        function : callable
+            ``function(rows, *args)`` returns an array for each field. A row's result must not depend on other rows.
+        needs : list of str
+            The columns of `rows`, which is an Arrow table.
+        *args
+            Further arguments. Tasks among them arrive as their results.
+        per_source_batch : sequence, optional
+            One entry for each source batch, which `function` gets before `args`. Pass `source_batch_offsets` to give it
+            the number of the batch's first row.
+
+        Returns
+        -------
+        Table
         """
         makes = pa.schema(list(fields))
         step = Step(function, tuple(self.schema_of(needs).names), makes, args, _as_entries(per_source_batch))
@@ -248,7 +362,7 @@ class Table:
         *args: Any,
         per_source_batch: Sequence[Any] | np.ndarray | None = None,
     ) -> "Table":
-        """Filter by the mask that `function` gives when it is called as in `derive`."""
+        """Return the rows for which `function` gives true. It is called as in `derive`, and returns a mask."""
         step = Step(function, tuple(self.schema_of(needs).names), None, args, _as_entries(per_source_batch))
         return Table(self.plan.then(step), self.schema, Memo())
 
@@ -259,18 +373,32 @@ class Table:
         kept_bytes_per_row: int = 0,
         aligned: bool = False,
     ) -> engine.Blocks:
-        """The `Block`s of `columns`. They depend on the rows and on the number of columns, and on nothing else.
+        """Return the rows as lazy blocks, whose bounds depend only on the numbers of rows and columns.
 
-        Runs are shorter if their tasks keep `kept_bytes_per_row` bytes for each row. `aligned` runs
-        are whole subtrees of a reduction, so each gives one partial, but they share the work less evenly.
+        Parameters
+        ----------
+        columns : list of str, optional
+            The columns to read. By default, all.
+        max_blocks : int, optional
+            The most blocks in a partition. By default, this follows from the number of columns.
+        kept_bytes_per_row : int, default 0
+            How much a task keeps in memory for each row that it has read. More makes the partitions shorter.
+        aligned : bool, default False
+            Make each partition a whole subtree of a reduction. Each task then returns a single partial result, but the
+            tasks share the work less evenly.
+
+        Returns
+        -------
+        engine.Blocks
+            Each is a `Block`: the number of its first row, and an Arrow table.
         """
         schema = self.schema if columns is None else self.schema_of(columns)
         size = block_rows(len(schema))
         offsets = self.source_batch_offsets()
         n_rows = int(offsets[-1])
         max_blocks = max_blocks or max_partition_blocks(size, len(schema))
-        max_blocks = min(max_blocks, _MAX_KEPT_PARTITION_BYTES // max(1, size * kept_bytes_per_row))
-        ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max(1, max_blocks))
+        max_blocks = min(max_blocks, engine.blocks_per_task(size * kept_bytes_per_row))
+        ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max_blocks)
         partitions = []
         for numbers in _aligned(ranges) if aligned else ranges:
             rows = range(numbers.start * size, min(n_rows, numbers.stop * size))
@@ -279,31 +407,34 @@ class Table:
         return engine.Blocks(partitions)
 
     def source_batches(self, columns: Sequence[str]) -> engine.Blocks:
-        """Arrow tables of `columns`. Unlike blocks they need no counting pass, and are shorter where lists are long."""
+        """Return an Arrow table of `columns` for each source batch.
+
+        Unlike blocks, source batches need no pass to count a filter's rows, and they are shorter where lists are long.
+        """
         return self.plan.source_batches(columns)
 
     def per_source_batch(
         self, name: str, function: Callable[..., Any], columns: Sequence[str], *args: Any
     ) -> list[Any]:
-        """``function(rows, *args)`` for each piece, computed now. The results should be small."""
-        nodes = (
-            self.source_batches(columns).map(function, *args).per_partition(name) if self.plan.n_source_batches else []
-        )
-        return [result for run in engine.compute(nodes) for result in run]
+        """Compute ``function(rows, *args)`` for each source batch now, and return the results. They should be small."""
+        if not self.plan.n_source_batches:
+            return []
+        tasks = self.source_batches(columns).map(function, *args).per_partition(name)
+        return [result for results in engine.compute(tasks) for result in results]
 
     def source_batch_offsets(self) -> np.ndarray:
-        """The number of each piece's first row, and last the table's length. After a filter this costs one pass."""
+        """Return each source batch's first row number, and then the table's length. A filter makes this cost a pass."""
         if self.plan.is_filtered:
             return self._row_memo.keep("offsets", lambda: offsets_of(self.per_source_batch("table-count", len, [])))
-        return np.minimum(
-            np.arange(self.plan.n_source_batches + 1) * self.plan.source_batch_rows, self.plan.source.n_rows
-        )
+        starts = np.arange(self.plan.n_source_batches + 1) * self.plan.source_batch_rows
+        return np.minimum(starts, self.plan.source.n_rows)
 
     def _without_other_files(self, condition: expressions.Expression) -> "Table":
         """Leave out the files whose hive keys fail one of the conditions that `condition` joins with AND."""
-        source, steps = self.plan.source, self.plan.steps
+        source = self.plan.source
+        steps = self.plan.steps
         if not isinstance(source, ParquetSource) or any(step.per_source_batch is not None for step in steps):
-            return self  # such a step knows rows by their place in the source
+            return self  # leaving out files would give the source batches other entries
         keys = set(source.keys).difference(source.conflicts, *(step.makes.names for step in steps if step.makes))
         for part in expressions.conjuncts(condition, self.schema) if keys & set(condition.columns) else ():
             if part.columns and keys.issuperset(part.columns) and pa.types.is_boolean(part.type):
@@ -325,8 +456,10 @@ def _value_bytes(kind: pa.DataType) -> float:
     return kind.bit_width / 8 if has_fixed_width else _VARIABLE_WIDTH_BYTES
 
 
-def _aligned(runs: list[range]) -> list[range]:
-    length, stop = 1 << (len(runs[0]).bit_length() - 1), runs[-1].stop
+def _aligned(partitions: list[range]) -> list[range]:
+    """Return partitions of the same blocks whose length is a power of two."""
+    length = 1 << (len(partitions[0]).bit_length() - 1)
+    stop = partitions[-1].stop
     return [range(start, min(stop, start + length)) for start in range(0, stop, length)]
 
 
@@ -338,11 +471,12 @@ def _one_column(rows: pa.Table, expression: expressions.Expression) -> list[pa.C
     return [expression(rows)]
 
 
-def _first_rows(pieces: tuple, n: int) -> list[pa.Table]:
-    found = []
-    for rows in read_source_batches(*pieces):
-        # Unlike a slice, this does not carry the whole piece to the client.
-        found.append(pc.take(rows, np.arange(min(n, rows.num_rows))))
-        if not (n := n - found[-1].num_rows):
+def _first_rows(read_args: tuple, n: int) -> list[pa.Table]:
+    parts = []
+    for rows in read_source_batches(*read_args):
+        # Unlike a slice, this does not carry the whole source batch to the driver.
+        parts.append(pc.take(rows, np.arange(min(n, rows.num_rows))))
+        n -= parts[-1].num_rows
+        if not n:
             break
-    return found
+    return parts

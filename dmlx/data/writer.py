@@ -1,4 +1,4 @@
-"""Writing a table as a folder of Parquet files. Workers write into a hidden folder, and the client publishes it."""
+"""The writer of Parquet folders. Workers write into a hidden folder, and the driver then publishes the files."""
 
 import glob
 import os
@@ -120,12 +120,13 @@ def _spellings(path: str, links: Iterable[str]) -> Iterator[str]:
     """Yield the resolved `path`, and then its name through each of the `links` that leads to it."""
     yield path
     for link in links:
-        if path.startswith(f"{(target := os.path.realpath(link))}/"):
+        target = os.path.realpath(link)
+        if path.startswith(f"{target}/"):
             yield link + path.removeprefix(target)
 
 
 def _is_found(path: str, place: str) -> bool:
-    """Whether reading the folder or glob `place` would find the file `path`."""
+    """Return whether reading the folder or glob `place` would find the file `path`."""
     if path.startswith(f"{place}/"):
         return is_data(path.removeprefix(f"{place}/"))
     matches = any(re.match(glob_translate(pattern), path) for pattern in (place, f"{place}/**"))
@@ -144,7 +145,9 @@ def _resolved(filesystem: Any, path: str) -> tuple[Any, str]:
 def _files_to_replace(
     destination: Destination, overwrite: bool, plan: Plan | None, columns: Sequence[str]
 ) -> dict[str, Any]:
-    filesystem, url = destination.filesystem, destination.url
+    """Refuse a destination that must not be written, and return the stamp of each old file to replace."""
+    filesystem = destination.filesystem
+    url = destination.url
     if not url:  # as from a shell variable that is not set
         raise OutputExistsError("The folder's name is empty. To write to the working folder, name it as '.'.")
     details = details_of(filesystem, destination.folder)
@@ -167,7 +170,7 @@ def _files_to_replace(
 
 
 def _check_inputs(plan: Plan, columns: Sequence[str], destination: Destination, old_names: Sequence[str]) -> None:
-    """A table may replace the files that it is read from, unless it holds a model's outputs for their rows."""
+    """Refuse to damage the input. A table may replace its own files, unless it has a model's outputs for their rows."""
     filesystem = destination.filesystem
     replaced = {_resolved(filesystem, f"{destination.folder}/{name}") for name in old_names}
 
@@ -188,7 +191,7 @@ def _check_inputs(plan: Plan, columns: Sequence[str], destination: Destination, 
 
 
 def _resembles_input(plan: Plan, columns: Sequence[str], destination: Destination, old_names: Sequence[str]) -> bool:
-    """Whether the old table looks like what was scored, and not like earlier predictions, and would lose columns."""
+    """Return whether the old table looks like the scored one, not like earlier predictions, and would lose columns."""
     names = [name for name in old_names if name.endswith(".parquet")]
     if not names:
         return False
@@ -209,7 +212,7 @@ def _data_files(destination: Destination, listed: dict[str, Any] | None = None) 
 
 
 def _changes(destination: Destination, old_files: dict[str, Any], written: list[tuple[str, int]]) -> Changes:
-    """`written` has each new file and its number of rows. A table of no rows keeps one file, for its columns."""
+    """Return what to publish. `written` has each new file and its number of rows. An empty table keeps one file."""
     listed = list_files(destination.filesystem, destination.folder)
     if _data_files(destination, listed) != old_files:
         raise destination.changed_meanwhile()
@@ -225,7 +228,7 @@ def _changes(destination: Destination, old_files: dict[str, Any], written: list[
     return Changes(moves, sorted(set(old_files) - {final for _, final, _ in moves}), hidden_folders)
 
 
-def _write(pieces: Iterable[pa.Table], group_rows: int, schema: pa.Schema, folder: DataFile) -> tuple[str, int]:
+def _write(batches: Iterable[pa.Table], group_rows: int, schema: pa.Schema, folder: DataFile) -> tuple[str, int]:
     # A task that is run again never shares a file with its first attempt. The file gets its extension only when it is
     # published, so that no other reader's glob, such as **/*.parquet, finds it.
     path = f"{folder.path}/{uuid.uuid4().hex}"
@@ -235,7 +238,7 @@ def _write(pieces: Iterable[pa.Table], group_rows: int, schema: pa.Schema, folde
         folder.filesystem.open(path, "wb") as handle,
         pq.ParquetWriter(handle, schema, write_page_checksum=True) as writer,
     ):
-        for rows in recut(pieces, group_rows):
+        for rows in recut(batches, group_rows):
             writer.write_table(rows)
             n_rows += rows.num_rows
     return path, n_rows

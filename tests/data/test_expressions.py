@@ -155,7 +155,11 @@ def test_absurd_sizes_are_refused_before_any_row_is_read(expression):
 
 @pytest.mark.parametrize(
     "expression",
-    ["repeat(text, views * 100000000)", "range(views * 100000000)", "repeat(repeat(repeat(text, 9000), 9000), 9)"],
+    [
+        "repeat(text, views * 100000000)",
+        "range(views * 100000000)",
+        pytest.param("repeat(repeat(repeat(text, 9000), 9000), 9)", marks=pytest.mark.slow),
+    ],
 )
 def test_absurd_sizes_that_follow_from_the_rows_are_refused(expression):
     with pytest.raises(dmlx.DmlxError, match=r"the limit|too large"):

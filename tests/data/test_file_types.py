@@ -144,6 +144,7 @@ class TestDamage:
         with pytest.raises(dmlx.DmlxError, match="976 rows for 2,000 values"):
             dmlx.read_parquet(tmp_path)
 
+    @pytest.mark.slow
     def test_a_wrong_offset_costs_no_memory(self, tmp_path):
         """A new process has its own peak. The wrong offset makes a checksum look like a page's size."""
         write_column(tmp_path, np.random.default_rng(0).standard_normal(2000, "f4"), write_page_checksum=True)

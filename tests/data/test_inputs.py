@@ -277,7 +277,8 @@ def test_a_dask_frame_that_is_computed_again_must_not_change():
 def test_kept_partitions_on_a_cluster_are_checked_when_lost(cluster):
     table = dmlx.as_table(dd.from_pandas(FRAME, 3).map_partitions(lambda rows: rows.sample(frac=1), meta=FRAME))
     assert table.to_arrow().equals(table.to_arrow())
-    engine.execution.release(table.plan.source._parts)
+    _, (parts, _) = table.plan.source.stream(0, len(table), table.schema)
+    engine.release([task for task, *_ in parts])
     with pytest.raises(dmlx.DmlxError, match="another order of rows"), engine.in_this_process():
         table.to_arrow()
 

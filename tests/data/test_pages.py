@@ -10,7 +10,7 @@ import pytest
 
 import dmlx
 from dmlx.data import plan
-from dmlx.data.parquet import handles as opening
+from dmlx.data.parquet import handles
 from tests.helpers import mixed_table
 
 N_ROWS = 12_000
@@ -43,26 +43,26 @@ WRITERS = {
 
 
 @pytest.fixture(autouse=True)
-def short_runs(monkeypatch, tune):
-    """Twelve runs of a thousand rows."""
+def short_partitions(monkeypatch, tune):
+    """Twelve partitions of a thousand rows."""
     tune(max_skipped_cells=0)
     monkeypatch.setattr(plan.Plan, "source_batch_rows", 1000)
     tune(max_blocks_per_read=1)
 
 
-def in_pieces(rows):
+def in_source_batches(rows):
     return pa.concat_tables(rows.per_source_batch("test", pa.table, rows.columns))
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_tasks_that_start_inside_a_row_group_get_their_own_rows(tmp_path, writer):
     WRITERS[writer](tmp_path / "p")
-    assert in_pieces(dmlx.read_parquet(tmp_path)).equals(ROWS)
+    assert in_source_batches(dmlx.read_parquet(tmp_path)).equals(ROWS)
 
 
 def test_on_a_cluster(tmp_path, cluster):
     WRITERS["headers"](tmp_path / "p")
-    assert in_pieces(dmlx.read_parquet(tmp_path)).equals(ROWS)
+    assert in_source_batches(dmlx.read_parquet(tmp_path)).equals(ROWS)
 
 
 @pytest.mark.parametrize("writer", ["headers", "index"])
@@ -71,8 +71,8 @@ def test_the_last_task_reads_little_more_than_its_share(tmp_path, monkeypatch, t
     WRITERS[writer](path := tmp_path / "p")
     rows = dmlx.read_parquet(path)
     *_, last = rows.source_batches([column]).map(len).per_partition("test")
-    sizes, read = [], opening.LocalFile.read
-    monkeypatch.setattr(opening.LocalFile, "read", lambda *args: sizes.append(args[2] - args[1]) or read(*args))
+    sizes, read = [], handles.LocalFile.read
+    monkeypatch.setattr(handles.LocalFile, "read", lambda *args: sizes.append(args[2] - args[1]) or read(*args))
     tune(parquet_buffer_bytes=1024)
     tune(parquet_batch_cells=1)
     with dask.config.set(scheduler="sync"):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data.parquet import handles as opening
+from dmlx.data.files import locate
 from dmlx.errors import RunError
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -96,6 +96,7 @@ def test_a_task_holds_only_its_own_files(tmp_path):
     assert [number for number in range(30) if f"file-{number:02}".encode() in sent] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_cluster_reads_fits_and_writes_on_s3(s3, cluster):
     bucket = s3.bucket()
     dmlx.as_table(ROWS).to_parquet(f"{bucket}/rows")
@@ -122,12 +123,15 @@ def test_keys_markers_globs_and_row_groups_on_s3(s3, tune):
         assert dmlx.read_parquet(f"{bucket}/{path}").to_arrow().equals(expected)
 
 
-def test_footers_are_read_side_by_side_with_one_request_each(s3, monkeypatch):
-    bucket, all_four, download = s3.bucket(), threading.Barrier(4, timeout=60), opening.RemoteFile._download
+def test_footers_are_read_concurrently_with_one_request_each(s3, monkeypatch):
+    bucket = s3.bucket()
     for number in range(4):
         put(f"{bucket}/{number}", {"n": [number]})
+    filesystem, _ = locate(bucket)
+    cat_ranges = filesystem.cat_ranges
+    all_four = threading.Barrier(4, timeout=60)
     waits = []
-    monkeypatch.setattr(opening.RemoteFile, "_download", lambda *args: waits.append(all_four.wait()) or download(*args))
+    monkeypatch.setattr(filesystem, "cat_ranges", lambda *args: waits.append(all_four.wait()) or cat_ranges(*args))
     assert (len(dmlx.read_parquet(bucket)), len(waits)) == (4, 4)
 
 

@@ -1,3 +1,6 @@
+import gc
+
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -17,7 +20,45 @@ ROWS = mixed_table(150_000)
 
 
 def blocks_of(blocks):
-    return [block for run in engine.compute(blocks.per_partition("test")) for block in run]
+    return [block for partition in engine.compute(blocks.per_partition("test")) for block in partition]
+
+
+class TestCached:
+    ROWS = pa.table({"x": np.arange(30_000), "y": np.arange(30_000) / 2})
+
+    @pytest.fixture(autouse=True)
+    def small_blocks(self, tune):
+        tune(max_block_rows=4096, max_blocks_per_read=2)
+
+    @pytest.mark.parametrize("budget", ["1GB", 1])
+    @pytest.mark.parametrize("condition", ["x % 3 > 0", "x < 0"])
+    def test_the_source_batches_are_the_blocks(self, budget, condition):
+        table = dmlx.as_table(self.ROWS).filter(condition)
+        with dask.config.set({"dmlx.memory-for-rows": budget}):
+            cached = table.cached()
+        assert cached.to_arrow() == table.to_arrow()
+        assert cached.select("y").to_arrow() == table.select("y").to_arrow()
+        sizes = [len(block.rows) for block in blocks_of(table.blocks()) if len(block.rows)]
+        assert cached.per_source_batch("test", len, ["x"]) == sizes
+
+    def test_rows_that_fit_are_read_once_and_count_against_the_budget(self, tmp_path):
+        pq.write_table(self.ROWS, tmp_path / "rows")
+        gc.collect()
+        with dask.config.set({"dmlx.memory-for-rows": "1GB"}):
+            free = engine.WorkerCapacity.current().cache_bytes
+            cached = dmlx.read_parquet(tmp_path).cached()
+            assert not engine.fits_in_cache(free)
+            (tmp_path / "rows").unlink()
+            assert cached.to_arrow() == self.ROWS
+            del cached
+            gc.collect()
+            assert engine.fits_in_cache(free)
+
+    def test_only_if_small_leaves_a_large_table_alone(self, monkeypatch):
+        table = dmlx.as_table(self.ROWS)
+        assert table.cached(only_if_small=True) is not table
+        monkeypatch.setattr(engine, "copies_per_worker", lambda n_bytes: 2)
+        assert table.cached(only_if_small=True) is table
 
 
 @pytest.mark.parametrize("n_files", [1, 7, 50])

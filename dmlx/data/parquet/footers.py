@@ -37,6 +37,8 @@ class Snapshot(NamedTuple):
 
 
 class Footer(NamedTuple):
+    """What planning needs to know of one file."""
+
     snapshot: Snapshot
     group_sizes: tuple[int, ...]
     schema: pa.Schema
@@ -53,11 +55,12 @@ class ColumnSummary(NamedTuple):
 
 
 def read_footers(files: Sequence[DataFile]) -> list[Footer]:
-    """Files of no bytes are left out: Hive writes one for a task that had no rows."""
-    latest = [_Layout(None, pa.schema([]), set(), pa.schema([]), False, ())]
+    """Read all the footers concurrently. Files of no bytes are left out: Hive writes one for a task without rows."""
+    latest = [_FileSchema(None, pa.schema([]), set(), pa.schema([]), False, ())]
 
     def read(file: DataFile) -> Footer | None:
-        if not (version := file.listed or version_of(file)).size:
+        version = file.listed or version_of(file)
+        if not version.size:
             return None
         with opened(file, version) as handle:
             raw = raw_footer(handle)
@@ -65,21 +68,22 @@ def read_footers(files: Sequence[DataFile]) -> list[Footer]:
                 handle.verify()
             parquet = parquet_file(pa.BufferReader(_MAGIC + raw))
             # Most files are like the one before. Sharing its schema saves time and memory.
-            layout = latest[0] = _layout_of(parquet, latest[0])
+            file_schema = latest[0] = _file_schema_of(parquet, latest[0])
             _check_row_counts(file, parquet)
-        row_cells = _row_cells(parquet) if layout.is_nested else len(layout.schema)
+        row_cells = _row_cells(parquet) if file_schema.is_nested else len(file_schema.schema)
         snapshot = Snapshot(file, version, _digest(raw))
-        true_keys = _true_keys(file, parquet, layout.schema)
+        true_keys = _true_keys(file, parquet, file_schema.schema)
         # Spark's times are whole microseconds.
-        int96_columns = () if layout.int96_columns and b"org.apache.spark." in raw else layout.int96_columns
-        return Footer(snapshot, group_sizes(parquet), layout.schema, row_cells, true_keys, int96_columns)
+        int96_columns = () if file_schema.int96_columns and b"org.apache.spark." in raw else file_schema.int96_columns
+        return Footer(snapshot, group_sizes(parquet), file_schema.schema, row_cells, true_keys, int96_columns)
 
-    if not (footers := list(filter(None, concurrently(read, files, files[0].is_local)))):
+    footers = list(filter(None, concurrently(read, files, files[0].is_local)))
+    if not footers:
         raise DmlxError(f"{files[0]} is empty: it has no bytes, and no other file gives the table's columns.")
     return footers
 
 
-class _Layout(NamedTuple):
+class _FileSchema(NamedTuple):
     """All that follows from a file's schema."""
 
     physical: pq.ParquetSchema | None
@@ -90,7 +94,7 @@ class _Layout(NamedTuple):
     int96_columns: tuple[str, ...]
 
 
-def _layout_of(parquet: pq.ParquetFile, previous: _Layout) -> _Layout:
+def _file_schema_of(parquet: pq.ParquetFile, previous: _FileSchema) -> _FileSchema:
     stored = parquet.schema_arrow
     # pandas' metadata is slow to parse. A column is categorical if any file says so, so the others need not be asked.
     may_have_categories = b'"categorical"' in (stored.metadata or {}).get(b"pandas", b"")
@@ -101,7 +105,7 @@ def _layout_of(parquet: pq.ParquetFile, previous: _Layout) -> _Layout:
     schema = without_pandas_index(with_categorical(stored, categorical))
     is_nested = any(pa.types.is_nested(plain_type(kind)) for kind in stored.types)
     int96_columns = tuple(name for name in int96_columns_of(parquet) if schema.get_field_index(name) >= 0)
-    return _Layout(parquet.schema, stored, categorical, schema, is_nested, int96_columns)
+    return _FileSchema(parquet.schema, stored, categorical, schema, is_nested, int96_columns)
 
 
 def int96_columns_of(parquet: pq.ParquetFile) -> list[str]:
@@ -112,7 +116,7 @@ def int96_columns_of(parquet: pq.ParquetFile) -> list[str]:
 
 
 def _check_row_counts(file: DataFile, parquet: pq.ParquetFile) -> None:
-    """A wrong number of rows would drop some without a word, or plan for billions. The first column counts them too."""
+    """Compare each row group's length with its first column's. A wrong one would drop rows, or plan for billions."""
     if not parquet.metadata.num_columns:
         return
     is_repeated = parquet.schema.column(0).max_repetition_level > 0
@@ -124,15 +128,16 @@ def _check_row_counts(file: DataFile, parquet: pq.ParquetFile) -> None:
 
 @contextmanager
 def reopened(snapshot: Snapshot) -> Iterator[tuple[OpenFile, bytes]]:
-    """The file and its footer, if that is still the same."""
+    """Open the file again, and give it with its raw footer. A footer that has changed is an error."""
     with opened(snapshot.file, snapshot.version) as handle:
-        if _digest(raw := raw_footer(handle)) != snapshot.digest:
+        raw = raw_footer(handle)
+        if _digest(raw) != snapshot.digest:
             raise changed(snapshot.file)
         yield handle, raw
 
 
 def raw_footer(handle: OpenFile) -> bytes:
-    """With the eight bytes that end a file: the footer's length, and the format's mark."""
+    """Return the footer's bytes, and the eight that end the file: the footer's length and the magic number."""
     size = handle.version.size
     handle.fetch([(max(0, size - _TAIL_BYTES), size)])
     end = handle.read(max(0, size - 8), size)
@@ -173,12 +178,13 @@ def parquet_file(
 
 
 def group_sizes(parquet: pq.ParquetFile) -> tuple[int, ...]:
+    """Return the number of rows in each row group."""
     metadata = parquet.metadata
     return tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
 
 
 def leaves_of(parquet: pq.ParquetFile) -> dict[str, list[int]]:
-    """The numbers of the stored columns that make up each of the table's. Only a nested column has several."""
+    """Return the numbers of the stored columns behind each of the table's. Only a nested column has several."""
     leaves: dict[str, list[int]] = {}
     for leaf, path in enumerate(parquet.reader.column_paths):
         leaves.setdefault(path[0], []).append(leaf)
@@ -186,6 +192,7 @@ def leaves_of(parquet: pq.ParquetFile) -> dict[str, list[int]]:
 
 
 def byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    """Return where a column chunk starts and stops in its file."""
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     return start, start + chunk.total_compressed_size
 
@@ -225,15 +232,19 @@ def _row_cells(parquet: pq.ParquetFile) -> int:
 
 
 def _true_keys(file: DataFile, parquet: pq.ParquetFile, schema: pa.Schema) -> frozenset[str]:
-    def is_only(text: str | None, found: pq.Statistics | None) -> bool:
-        if not (found and found.has_min_max and found.has_null_count) or found.null_count:
+    """Return the hive keys that the file also stores, where its statistics show the folder's value in every row."""
+
+    def is_only(text: str | None, statistics: pq.Statistics | None) -> bool:
+        if not (statistics and statistics.has_min_max and statistics.has_null_count) or statistics.null_count:
             return False
-        low = found.min
+        low = statistics.min
         spelt = str(low).lower() if isinstance(low, bool) else str(low)
-        return type(low) in (bool, int, str, date) and low == found.max and spelt == text
+        return type(low) in (bool, int, str, date) and low == statistics.max and spelt == text
 
     stored = {name: text for name, text in keys_in(file.relative).items() if schema.get_field_index(name) >= 0}
     leaves = leaves_of(parquet) if stored else {}
     return frozenset(
-        name for name, text in stored.items() if all(is_only(text, s) for s in _statistics(parquet, leaves[name][0]))
+        name
+        for name, text in stored.items()
+        if all(is_only(text, group) for group in _statistics(parquet, leaves[name][0]))
     )

@@ -1,4 +1,4 @@
-"""Reading ranges of one version of a file.
+"""Open files, local or remote, that read byte ranges of one version of their content.
 
 A reader calls `verify` after it has read and before it passes rows on, so no row of another version gets out. That
 costs one ``stat`` locally, and on an object store one request for each round of downloads.
@@ -22,7 +22,9 @@ class View(io.RawIOBase):
     """A file for Arrow, whose bytes come from ``read_range(start, stop)``."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
-        self._read_range, self._size, self._position = read_range, size, 0
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -32,13 +34,17 @@ class View(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        start, self._position = self._position, self._size if size < 0 else min(self._size, self._position + size)
+        start = self._position
+        self._position = self._size if size < 0 else min(self._size, start + size)
         return self._read_range(start, self._position)
 
 
 class LocalFile:
+    """An open file on a local disk. It has the same methods as `RemoteFile`."""
+
     def __init__(self, file: DataFile, version: Version) -> None:
-        self.file, self.version = file, version
+        self.file = file
+        self.version = version
         self.handle = pa.OSFile(file.path)  # Arrow reads its own files without the GIL
 
     def read(self, start: int, stop: int) -> bytes:
@@ -55,8 +61,11 @@ class LocalFile:
 
 
 class RemoteFile:
+    """An open file in remote storage, which is read by range requests."""
+
     def __init__(self, file: DataFile, version: Version) -> None:
-        self.file, self.version = file, version
+        self.file = file
+        self.version = version
         self._fetched: list[tuple[int, bytes]] = []
         self._is_verified = True
 
@@ -65,20 +74,27 @@ class RemoteFile:
         return View(self.read, self.version.size)
 
     def read(self, start: int, stop: int) -> bytes:
-        for first, content in self._fetched:
-            if first <= start and stop <= first + len(content):
-                return content[start - first : stop - first]
+        """Return the bytes [start, stop), and download them unless `fetch` has."""
+        fetched = self._from_fetched(start, stop)
+        if fetched is not None:
+            return bytes(fetched)
         return self._download([(start, stop)])[0] if start < stop else b""
 
     def fetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Download, side by side, the ranges that will be read next. They replace those that were fetched before."""
+        """Download concurrently the ranges that will be read next. They replace those that were fetched before."""
         joined: list[tuple[int, int]] = []
         for start, stop in sorted(ranges):
             is_near = bool(joined) and start - joined[-1][1] < _GAP_BYTES and stop - joined[-1][0] < _REQUEST_BYTES
             joined.append((joined.pop()[0] if is_near else start, stop))
-        if not all(any(at <= a and b <= at + len(held) for at, held in self._fetched) for a, b in joined):
-            self._fetched = []
-            self._fetched = [(start, held) for (start, _), held in zip(joined, self._download(joined), strict=True)]
+        if any(self._from_fetched(start, stop) is None for start, stop in joined):
+            self._fetched = []  # free the old bytes before the new ones arrive
+            self._fetched = list(zip([start for start, _ in joined], self._download(joined), strict=True))
+
+    def _from_fetched(self, start: int, stop: int) -> memoryview | None:
+        for first, content in self._fetched:
+            if first <= start and stop <= first + len(content):
+                return memoryview(content)[start - first : stop - first]
+        return None
 
     def _download(self, ranges: list[tuple[int, int]]) -> list[bytes]:
         self._is_verified = False
@@ -106,6 +122,7 @@ class RemoteFile:
             raise failures[0]
 
     def verify(self) -> None:
+        """Raise an error if the file has changed, unless nothing was downloaded since the last check."""
         if not self._is_verified:
             check_version(self.file, self.version)
             self._is_verified = True
@@ -119,6 +136,7 @@ OpenFile = LocalFile | RemoteFile
 
 @contextmanager
 def opened(file: DataFile, version: Version) -> Iterator[OpenFile]:
+    """Open a file. If reading it fails because it is no longer `version`, the error says so."""
     with storage_errors("read", file, file.filesystem):
         try:
             with closing(LocalFile(file, version) if file.is_local else RemoteFile(file, version)) as handle:
@@ -151,6 +169,7 @@ def _count_bytes(file: DataFile) -> int:
 
 
 def check_version(file: DataFile, version: Version) -> None:
+    """Raise an error unless the file is still `version`."""
     stated = _stated_version(file)
     is_size_known = bool(stated.size) or file.is_local
     if stated.stamp != version.stamp or (is_size_known and stated.size != version.size):
@@ -158,5 +177,6 @@ def check_version(file: DataFile, version: Version) -> None:
 
 
 def changed(file: DataFile) -> RunError:
+    """Return the error for a file that has changed since its table was opened."""
     copies = " If each machine has its own copy, they must have the same modification time." if file.is_local else ""
     return RunError(f"{file} has changed since the table was opened. Open the table again, or run again.{copies}")

@@ -28,13 +28,14 @@ _ANY_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,3})?", 
 
 
 def hive_texts(relative_paths: Sequence[str]) -> dict[str, pa.Array]:
-    """Each key's value in each file, as text."""
+    """Return each key's value in each file, as text."""
     keys = [keys_in(path) for path in relative_paths]
-    names = dict.fromkeys(name for found in keys for name in found)
-    return {name: pa.array([found.get(name) for found in keys], pa.string()) for name in names}
+    names = dict.fromkeys(name for file_keys in keys for name in file_keys)
+    return {name: pa.array([file_keys.get(name) for file_keys in keys], pa.string()) for name in names}
 
 
 def keys_in(path: str) -> dict[str, str | None]:
+    """Return the keys and values in the folder names of one path."""
     pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
     return {_unescaped(name): None if value == _NULL else _unescaped(value) for name, value in pairs}
 
@@ -45,7 +46,7 @@ def _unescaped(text: str) -> str:
 
 
 def narrowest(texts: pa.Array) -> pa.Array:
-    """The narrowest type that loses nothing: ``007`` and ``7`` are different keys, so they stay text."""
+    """Return the keys in the narrowest type that loses nothing. ``007`` and ``7`` differ, so they stay text."""
     spellings = [text for text in texts.unique().to_pylist() if text not in (None, _SQL_NULL)]
     if not spellings and texts.null_count < len(texts):
         return texts

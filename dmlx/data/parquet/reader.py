@@ -1,4 +1,4 @@
-"""How a task reads its rows from Parquet files, in batches whose size does not follow the files' row groups."""
+"""Task code that reads rows from Parquet files, in batches whose size does not depend on the files' row groups."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -24,7 +24,7 @@ from dmlx.engine import tuning
 from dmlx.errors import DmlxError, RunError
 
 
-class Segment(NamedTuple):
+class FileSlice(NamedTuple):
     """Consecutive rows of one file."""
 
     snapshot: Snapshot
@@ -33,18 +33,18 @@ class Segment(NamedTuple):
     keys: dict[str, pa.Scalar]  # the hive keys that the file does not store
 
 
-def read_segments(
-    segments: list[Segment], schema: pa.Schema, row_cells: int, pages: dict[str, Pages] | None
+def read_file_slices(
+    file_slices: list[FileSlice], schema: pa.Schema, row_cells: int, pages: dict[str, Pages] | None
 ) -> Iterator[pa.Table]:
-    """`pages` are those of the row group in which the first segment begins, if it begins far into it."""
+    """Yield the rows of `file_slices`. `pages` are those of the first row group, if reading starts far into it."""
     in_nanoseconds = [field.name for field in schema if pa.types.is_timestamp(field.type) and field.type.unit == "ns"]
-    for segment in segments:
-        columns = [name for name in schema.names if name not in segment.keys]
-        stored = _read_stored(segment, columns, row_cells, pages, in_nanoseconds)
-        for rows in stored if columns else _placeholder(segment.take):
-            for name, value in segment.keys.items():
+    for file_slice in file_slices:
+        columns = [name for name in schema.names if name not in file_slice.keys]
+        stored = _read_stored(file_slice, columns, row_cells, pages, in_nanoseconds)
+        for rows in stored if columns else _placeholder(file_slice.take):
+            for name, value in file_slice.keys.items():
                 rows = rows.append_column(name, pa.repeat(value, rows.num_rows))
-            yield conform(rows, schema, segment.snapshot.file)
+            yield conform(rows, schema, file_slice.snapshot.file)
         pages = None
 
 
@@ -62,21 +62,22 @@ def read_stored_columns(
 
 
 def _read_stored(
-    segment: Segment, columns: list[str], row_cells: int, pages: dict[str, Pages] | None, in_nanoseconds: list[str]
+    file_slice: FileSlice, columns: list[str], row_cells: int, pages: dict[str, Pages] | None, in_nanoseconds: list[str]
 ) -> Iterator[pa.Table]:
-    left = segment.take
-    with reopened(segment.snapshot) as (handle, _):
+    n_unread = file_slice.take
+    with reopened(file_slice.snapshot) as (handle, _):
         scan = _Scan(handle, columns, row_cells)
-        batches = scan.rows(segment.skip, segment.take, pages)
-        if in_nanoseconds and (int96 := [name for name in int96_columns_of(scan.parquet) if name in in_nanoseconds]):
-            fine_batches = _Scan(handle, int96, row_cells, "ns").rows(segment.skip, segment.take, pages)
+        batches = scan.rows(file_slice.skip, file_slice.take, pages)
+        int96 = [name for name in int96_columns_of(scan.parquet) if name in in_nanoseconds] if in_nanoseconds else []
+        if int96:
+            fine_batches = _Scan(handle, int96, row_cells, "ns").rows(file_slice.skip, file_slice.take, pages)
             pairs = zip(recut(batches, scan.batch_rows), recut(fine_batches, scan.batch_rows), strict=False)
             batches = (_with_nanoseconds(coarse, fine, handle.file) for coarse, fine in pairs)
         for rows in batches:
             handle.verify()
-            left -= rows.num_rows
+            n_unread -= rows.num_rows
             yield rows
-        if left:
+        if n_unread:
             raise RunError(f"{handle.file} is damaged: it has fewer rows than its footer says.")
 
 
@@ -94,23 +95,24 @@ def _with_nanoseconds(coarse: pa.Table, fine: pa.Table, file: object) -> pa.Tabl
 
 
 class _Scan:
-    """Those of `columns` that one open file has."""
+    """A reader of those of `columns` that one open file has."""
 
     def __init__(self, handle: OpenFile, columns: list[str], row_cells: int, int96_unit: str = "us") -> None:
         self.handle = handle
         self.int96_unit = int96_unit
         remote_bytes = min(tuning.max_download_bytes // 8, tuning.max_download_bytes // len(columns))
-        self.buffer_bytes = (
-            tuning.parquet_buffer_bytes if handle.file.is_local else max(tuning.parquet_buffer_bytes, remote_bytes)
-        )
+        self.buffer_bytes = max(tuning.parquet_buffer_bytes, 0 if handle.file.is_local else remote_bytes)
         self.parquet = parquet_file(handle.handle, 0, int96_unit)
-        leaves, self.sizes = leaves_of(self.parquet), group_sizes(self.parquet)
+        leaves = leaves_of(self.parquet)
+        self.sizes = group_sizes(self.parquet)
         self.columns = [name for name in columns if name in leaves]
         self.leaves = [leaf for name in self.columns for leaf in leaves[name]]
         self.batch_rows = min(65_536, max(1024, tuning.parquet_batch_cells // row_cells))
+        # Row groups of these sizes are read whole, column by column. Smaller and larger ones are read in batches.
         self.medium = range(self.batch_rows, tuning.max_whole_row_group_cells // row_cells + 1)
 
     def rows(self, skip: int, take: int, pages: dict[str, Pages] | None) -> Iterator[pa.Table]:
+        """Yield `take` rows after the first `skip`."""
         if not self.columns:
             return _placeholder(take)
         (first, skip, first_take), *others = overlaps(offsets_of(self.sizes), skip, skip + take)
@@ -127,8 +129,8 @@ class _Scan:
                 if is_medium:
                     yield from map(self._column_by_column, alike)
                 else:
-                    run = list(alike)
-                    yield from self._batches(self._reader_of(run), run, self.columns)
+                    consecutive = list(alike)
+                    yield from self._batches(self._reader_of(consecutive), consecutive, self.columns)
 
     def _reader_of(self, groups: list[int]) -> pq.ParquetFile:
         """Return a reader that buffers, if some column of `groups` is too large to be read whole.
@@ -146,17 +148,18 @@ class _Scan:
         return [group.column(leaf) for group in map(self.parquet.metadata.row_group, groups) for leaf in self.leaves]
 
     def _downloads(self, groups: list[int]) -> Iterator[list[int]]:
-        """Runs of groups whose bytes have been fetched. A group too large for that is downloaded as it is read."""
+        """Yield lists of row groups whose bytes have been fetched. A group too large for that is downloaded as it is
+        read.
+        """
         ranges = {group: list(map(byte_range, self._chunks([group]))) for group in groups}
-        sizes = {group: sum(stop - start for start, stop in own) for group, own in ranges.items()}
+        sizes = {group: sum(stop - start for start, stop in group_ranges) for group, group_ranges in ranges.items()}
         while groups:
-            count = max(
-                1, int(offsets_of([sizes[group] for group in groups]).searchsorted(tuning.max_download_bytes // 2)) - 1
-            )
-            run, groups = groups[:count], groups[count:]
-            if sizes[run[0]] <= tuning.max_download_bytes:
-                self.handle.fetch(chain.from_iterable(ranges[group] for group in run))
-            yield run
+            offsets = offsets_of([sizes[group] for group in groups])
+            count = max(1, int(offsets.searchsorted(tuning.max_download_bytes // 2)) - 1)
+            fetched, groups = groups[:count], groups[count:]
+            if sizes[fetched[0]] <= tuning.max_download_bytes:
+                self.handle.fetch(chain.from_iterable(ranges[group] for group in fetched))
+            yield fetched
 
     def _batches(self, parquet: pq.ParquetFile, groups: Iterable[int], columns: list[str]) -> Iterator[pa.Table]:
         batches = parquet.iter_batches(self.batch_rows, list(groups), columns, use_threads=False)
@@ -169,16 +172,16 @@ class _Scan:
         return pa.table(parts, self.columns)
 
     def _from_pages(self, group: int, skip: int, take: int, pages: dict[str, Pages]) -> Iterator[pa.Table]:
-        """Each column's pages begin at other rows, so each is read by itself."""
+        """Yield rows from the middle of a row group. Each column's pages begin at other rows, so each is read by
+        itself.
+        """
         for chunk in self._chunks([group]):
             check_first_page(self.handle, chunk)
         view, first_rows = rotated(self.handle, pages, skip)
         parquet = parquet_file(view, self.buffer_bytes, self.int96_unit, self.parquet.metadata)
-        streams = [
-            recut(
-                window(self._batches(parquet, [group], [name]), skip - first_rows.get(name, 0), take), self.batch_rows
-            )
-            for name in self.columns
-        ]
+        streams = []
+        for name in self.columns:
+            batches = self._batches(parquet, [group], [name])
+            streams.append(recut(window(batches, skip - first_rows.get(name, 0), take), self.batch_rows))
         for parts in zip(*streams, strict=False):
             yield pa.table([part[name] for part, name in zip(parts, self.columns, strict=True)], self.columns)

@@ -16,7 +16,7 @@ from dmlx.data.memo import Memo
 from dmlx.data.parquet.footers import ColumnSummary, Footer, Snapshot, read_footers, reopened, summarize_columns
 from dmlx.data.parquet.hive import hive_texts, keys_in, narrowest, parse_leniently
 from dmlx.data.parquet.pages import find_pages
-from dmlx.data.parquet.reader import Segment, read_segments, read_stored_columns
+from dmlx.data.parquet.reader import FileSlice, read_file_slices, read_stored_columns
 from dmlx.data.schemas import (
     LARGEST_EXACT_FLOAT,
     categorical_names,
@@ -33,7 +33,11 @@ from dmlx.errors import DmlxError
 
 
 class ParquetSource:
-    """`conflicts` gives the reason for each column that cannot be read. `row_cells` counts lists by their elements."""
+    """The rows of Parquet files, with their hive keys as columns.
+
+    `conflicts` has an error message for each column that cannot be read. `row_cells` is the number of values in a row,
+    with each element of a list counted.
+    """
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         self._footers = read_footers(files)
@@ -51,7 +55,9 @@ class ParquetSource:
         self._memo = Memo()
 
     def _add_key(self, name: str, texts: pa.Array, stored: pa.DataType) -> pa.DataType:
-        """A key that some files store takes their type. In those files, the stored values count."""
+        """Record a hive key's values, and return its type. If some files store the key too, their type and values
+        count.
+        """
         is_known = np.array([not _stores(footer, name) or name in footer.true_keys for footer in self._footers])
         texts = texts.take(pa.array(np.arange(len(texts)), mask=~is_known))
         try:
@@ -82,7 +88,7 @@ class ParquetSource:
         return hive_texts([file.relative for file in self.files])[name]
 
     def where(self, keys: Sequence[str], condition: Callable[[pa.Table], pa.ChunkedArray]) -> "ParquetSource":
-        """The same source, less the rows of the files whose `keys` show that none of them meets `condition`."""
+        """Return the source without the files whose `keys` show that none of their rows meets `condition`."""
         is_met = condition(pa.table({name: self.keys[name] for name in keys})).fill_null(False).to_numpy()
         may_be_met = is_met | ~np.all([self._is_known[name] for name in keys], axis=0)
         narrowed = copy.copy(self)
@@ -91,12 +97,12 @@ class ParquetSource:
         return narrowed
 
     def fingerprint(self) -> str:
-        """A digest of all the files as they were opened: names within the table, sizes, footers, and times or ETags."""
+        """Return a digest of the files as they were opened: relative names, sizes, footers, and times or ETags."""
         entries = [(file.relative, *version, digest) for file, version, digest in (f.snapshot for f in self._footers)]
         return hashlib.sha256(repr(entries).encode()).hexdigest()
 
     def place_of(self, column: str | None) -> str:
-        """For messages: the first file that stores `column`, or else all the files."""
+        """Return, for a message, the first file that stores `column`, or else all the files."""
         for footer in self._footers:
             if column is not None and _stores(footer, column):
                 return str(footer.snapshot.file)
@@ -104,33 +110,35 @@ class ParquetSource:
         return f"{self.files[0]}" + (f" and {others:,} more {'file' if others == 1 else 'files'}" if others else "")
 
     def probe(self) -> Callable[[], None]:
-        """A call to send to a worker. It raises a `RunError` unless that sees the first, middle and last file."""
+        """Return a call for a worker, which raises a `RunError` unless it sees the first, middle and last file."""
         chosen = sorted({0, len(self.files) // 2, len(self.files) - 1})
-        return partial(_check_files, [self._footers[at].snapshot for at in chosen])
+        return partial(_check_files, [self._footers[number].snapshot for number in chosen])
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         if conflicting := [name for name in schema.names if name in self.conflicts]:
             raise DmlxError(self.conflicts[conflicting[0]])
         keys = [name for name in schema.names if name in self.keys]
-        parts, segments = list(overlaps(self._offsets, start, stop)), []
-        for at, skip, take in parts:
-            own = {name: self.keys[name][at] for name in keys if not _stores(self._footers[at], name)}
-            segments.append(Segment(self._footers[at].snapshot, skip, take, own))
+        parts = list(overlaps(self._offsets, start, stop))
+        file_slices = []
+        for number, skip, take in parts:
+            key_values = {name: self.keys[name][number] for name in keys if not _stores(self._footers[number], name)}
+            file_slices.append(FileSlice(self._footers[number].snapshot, skip, take, key_values))
         in_lists = self.row_cells - len(self.schema)
         row_cells = len(schema) + (in_lists if in_lists and any(map(pa.types.is_nested, schema.types)) else 0)
         pages = self._pages(*parts[0][:2], stop - start, schema, row_cells) if parts else None
-        return read_segments, (segments, schema, row_cells, pages)
+        return read_file_slices, (file_slices, schema, row_cells, pages)
 
-    def _pages(self, at: int, row: int, n_rows: int, schema: pa.Schema, row_cells: int) -> engine.Task | None:
-        """The pages of the row group with file `at`'s `row`, if a task would spend most of its time getting there."""
-        footer = self._footers[at]
+    def _pages(self, number: int, row: int, n_rows: int, schema: pa.Schema, row_cells: int) -> engine.Task | None:
+        """Return a task for the pages of the row group with `row` of file `number`, if skipping to that row is slow."""
+        footer = self._footers[number]
         group, skip, _ = next(overlaps(offsets_of(footer.group_sizes), row, row + 1))
         if skip <= 2 * n_rows or skip * row_cells <= tuning.max_skipped_cells:
             return None
-        if not (columns := tuple(name for name in schema.names if _stores(footer, name))):
+        columns = tuple(name for name in schema.names if _stores(footer, name))
+        if not columns:
             return None
-        node = engine.stage("parquet-pages", broadcast=True)(find_pages, footer.snapshot, group, columns)
-        return self._memo.keep((at, group, columns), lambda: engine.persist([node])[0])
+        task = engine.stage("parquet-pages", broadcast=True)(find_pages, footer.snapshot, group, columns)
+        return self._memo.keep((number, group, columns), lambda: engine.persist([task])[0])
 
 
 def _stores(footer: Footer, name: str) -> bool:
@@ -161,6 +169,9 @@ def _check_files(snapshots: list[Snapshot]) -> None:
             handle.verify()
 
 
+# The types of the columns, where the files' schemas alone do not settle them
+
+
 def table_schema(footers: Sequence[Footer]) -> tuple[pa.Schema, dict[str, str]]:
     """Return one schema for all the files, and for each column without a common type the reason."""
     # An empty file's types are often guesses, so they count only where no file has rows.
@@ -175,7 +186,8 @@ def table_schema(footers: Sequence[Footer]) -> tuple[pa.Schema, dict[str, str]]:
         (footer.snapshot.file, _without_guesses(footer.schema, summary)) for footer, summary in summarized
     )
     for name in disputed.difference(conflicts):
-        if is_number(common := schema.field(name).type):
+        common = schema.field(name).type
+        if is_number(common):
             stored = [(footer, summary[name]) for footer, summary in summarized if name in summary]
             schema = _with_type(schema, name, _number_type(name, common, stored))
     for name in _int96_with_nanoseconds(footers).difference(conflicts):
@@ -244,7 +256,8 @@ def _stored_floats(footers: list[Footer], name: str) -> Iterator[np.ndarray]:
     for footer in footers:
         for rows in read_stored_columns(footer.snapshot, [name], sum(footer.group_sizes)):
             floats = rows[name].cast(pa.float64()).to_numpy()
-            if (present := floats[~np.isnan(floats)]).size:
+            present = floats[~np.isnan(floats)]
+            if present.size:
                 yield present
 
 
@@ -256,7 +269,9 @@ def _int96_with_nanoseconds(footers: Sequence[Footer]) -> set[str]:
     if not any(footer.int96_columns for footer in footers):
         return set()
     offsets = offsets_of([sum(footer.group_sizes) for footer in footers])
-    sampled = [(footers[at], take) for at, _, take in overlaps(offsets, 0, min(offsets[-1], tuning.int96_sample_rows))]
+    sampled = [
+        (footers[number], take) for number, _, take in overlaps(offsets, 0, min(offsets[-1], tuning.int96_sample_rows))
+    ]
     samples = concurrently(lambda entry: _sample_int96(*entry), sampled, footers[0].snapshot.file.is_local)
     fine_columns = set[str]().union(*(fine for fine, _ in samples))
     return fine_columns.difference(*(far for _, far in samples))

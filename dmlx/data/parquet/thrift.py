@@ -1,31 +1,55 @@
-"""A reader of Thrift's compact protocol, for the parts of Parquet's metadata that Arrow does not show."""
+"""A reader of Thrift's compact protocol, for the parts of Parquet's metadata that Arrow does not show.
+
+A struct is a sequence of fields that ends with a zero byte. A field starts with a byte whose low four bits give its
+type, and whose high four bits give the step from the previous field's number. If they are 0, the number itself follows.
+"""
 
 from typing import Any
 
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _STRUCT = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12
+# The protocol's type codes. A boolean field has its value in its type code.
+_TRUE = 1
+_FALSE = 2
+_BYTE = 3
+_INTEGERS = (4, 5, 6)  # of 16, 32 and 64 bits
+_DOUBLE = 7
+_BINARY = 8
+_LIST = 9
+_SET = 10
+_STRUCT = 12
+
+_LONG_LIST = 15  # in a list's header, in place of a length that follows as a varint
 
 
 class Cursor:
-    """Raises `IndexError` if the bytes end before the value does."""
+    """Reads values from bytes, one after another. It raises `IndexError` if the bytes end before the value does."""
 
     def __init__(self, content: bytes) -> None:
-        self.content, self.position = content, 0
+        self.content = content
+        self.position = 0
 
     def struct(self) -> dict[int, Any]:
-        """The fields by their numbers. Numbers are ints, lists are lists, and anything else stays bytes."""
-        fields, number = dict[int, Any](), 0
+        """Return a struct's fields by their numbers. Doubles and strings stay bytes."""
+        fields: dict[int, Any] = {}
+        number = 0
         while header := self._byte():
-            number, kind = number + (header >> 4) if header >> 4 else self._integer(), header & 15
+            step, kind = divmod(header, 16)
+            number = number + step if step else self._integer()
             fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else self._value(kind)
         return fields
 
     def varint(self) -> int:
-        value = shift = 0
-        while (byte := self._byte()) & 128:
-            value, shift = value | (byte & 127) << shift, shift + 7
-        return value | byte << shift
+        """Return an unsigned integer that is stored seven bits to a byte. A set high bit means that more follow."""
+        value = 0
+        shift = 0
+        while True:
+            byte = self._byte()
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+            shift += 7
 
     def take(self, size: int) -> bytes:
+        """Return the next `size` bytes."""
         self.position += size
         return self.content[self.position - size : self.position]
 
@@ -34,19 +58,22 @@ class Cursor:
         return self.content[self.position - 1]
 
     def _integer(self) -> int:
+        """Return a signed integer. The zigzag encoding stores 0, -1, 1, -2, ... as 0, 1, 2, 3, ..."""
         zigzag = self.varint()
         return (zigzag >> 1) ^ -(zigzag & 1)
 
     def _value(self, kind: int) -> Any:
-        if _I16 <= kind <= _I64:
+        if kind in _INTEGERS:
             return self._integer()
         if kind == _STRUCT:
             return self.struct()
         if kind in (_BINARY, _DOUBLE):
             return self.take(8 if kind == _DOUBLE else self.varint())
         if kind in (_LIST, _SET):
-            header = self._byte()
-            return [self._value(header & 15) for _ in range(self.varint() if header >> 4 == 15 else header >> 4)]
+            length, element_kind = divmod(self._byte(), 16)
+            if length == _LONG_LIST:
+                length = self.varint()
+            return [self._value(element_kind) for _ in range(length)]
         if kind in (_TRUE, _FALSE, _BYTE):
             return self._byte()
         raise OSError(f"its metadata holds a value of the unknown kind {kind}")

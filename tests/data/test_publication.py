@@ -103,7 +103,7 @@ def write(url, numbers, overwrite=True):
     dmlx.as_table(pa.table({"n": numbers})).to_parquet(url, overwrite=overwrite)
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
     return f"{tmp_path}/t[1]" if request.param == "local" else request.getfixturevalue("s3").bucket() + "/t[1]"
 
@@ -163,6 +163,7 @@ def test_of_two_overlapping_writers_one_is_refused(place, overwrite):
     assert step > 4
 
 
+@pytest.mark.slow
 def test_a_process_that_was_killed_is_finished_for_and_a_distant_one_is_not(tmp_path):
     put_old_table(url := str(tmp_path))
     script = """if True:
