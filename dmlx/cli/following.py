@@ -12,8 +12,8 @@ from dmlx.cli.scripting import Json, Quiet
 from dmlx.errors import DmlxError
 
 if TYPE_CHECKING:
-    from dmlx.cluster.runs import Runs
-    from dmlx.cluster.status import Status, Step
+    from dmlx.cluster.runs import RegistryClient
+    from dmlx.cluster.status import RunStatus, StepStatus
 
 Wait = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and fail unless it is done.")]
 
@@ -54,7 +54,7 @@ def cancel(
             terminal.say(f"The run {run_id} had already ended, as {ended['state']!r}.")
 
 
-def after_submitting(runs: "Runs", run_id: str, wait: bool, as_json: bool) -> None:
+def after_submitting(runs: "RegistryClient", run_id: str, wait: bool, as_json: bool) -> None:
     """Stay until the run has passed its checks or, with `wait`, has ended."""
     from dmlx.cluster.status import ACTIVE
     from dmlx.engine.connection import page_link
@@ -75,12 +75,12 @@ def after_submitting(runs: "Runs", run_id: str, wait: bool, as_json: bool) -> No
 
 
 @contextmanager
-def _runs_of(scheduler: str) -> Iterator["Runs"]:
-    from dmlx.cluster.runs import Runs
+def _runs_of(scheduler: str) -> Iterator["RegistryClient"]:
+    from dmlx.cluster.runs import RegistryClient
     from dmlx.engine.connection import connected
 
     with connected(scheduler) as client:
-        yield Runs(client)
+        yield RegistryClient(client)
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def _only_watching(run_id: str) -> Iterator[None]:
         raise
 
 
-def _followed(runs: "Runs", run_id: str) -> "Status":
+def _followed(runs: "RegistryClient", run_id: str) -> "RunStatus":
     """The run's last status. Until then, a line for each note and finished step."""
     said = set[str]()
     with _only_watching(run_id):
@@ -106,7 +106,7 @@ def _followed(runs: "Runs", run_id: str) -> "Status":
     return run
 
 
-def _conclude(run: "Status", as_json: bool) -> None:
+def _conclude(run: "RunStatus", as_json: bool) -> None:
     if as_json:
         terminal.print_json(run)
     elif run["state"] == "done":
@@ -116,12 +116,12 @@ def _conclude(run: "Status", as_json: bool) -> None:
     _raise_unless_done(run)
 
 
-def _raise_unless_done(run: "Status") -> None:
+def _raise_unless_done(run: "RunStatus") -> None:
     if run["state"] != "done":
         raise DmlxError(f"The run {run['id']} on {run['host']} ended as {run['state']!r}. {run['error'] or ''}".strip())
 
 
-def _list(runs: list["Status"]) -> None:
+def _list(runs: list["RunStatus"]) -> None:
     if not runs:
         terminal.say("This scheduler has had no runs since it started.")
     _print_rows(
@@ -129,7 +129,7 @@ def _list(runs: list["Status"]) -> None:
     )
 
 
-def _show(run: "Status") -> None:
+def _show(run: "RunStatus") -> None:
     terminal.say(f"Run {run['id']} of {run['name']}: {run['state']}, after {run['seconds']:,.0f} s")
     if run["out"]:
         terminal.say(f"Folder: {_folder(run)}")
@@ -141,16 +141,16 @@ def _show(run: "Status") -> None:
         terminal.say_message(f"Error: {run['error']}")
 
 
-def _row(step: "Step") -> dict[str, Any]:
+def _row(step: "StepStatus") -> dict[str, Any]:
     stage = f"{step['stage']} {step['done']}/{step['total']}" if step["stage"] else ""
     return {"step": _label(step), "state": step["state"], "stage": stage, "seconds": step["seconds"]}
 
 
-def _label(step: "Step") -> str:
+def _label(step: "StepStatus") -> str:
     return ", ".join(step["path"]) or "whole run"
 
 
-def _folder(run: "Status") -> str:
+def _folder(run: "RunStatus") -> str:
     out = str(run["out"])
     return out if "://" in out else f"{out} on {run['host']}"
 

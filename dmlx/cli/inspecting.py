@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from dmlx.models.base import Estimator
 
-_MOST_ROWS = 20
+_MAX_ROWS = 20
 
 
 def inspect(
@@ -43,8 +43,8 @@ def inspect(
         for title, detail in ({"Columns that it needs": columns} | details).items():
             if isinstance(detail, dict):
                 terminal.print_facts(title, detail)
-            elif len(detail) > 2 * _MOST_ROWS:
-                terminal.print_table(f"{title} ({_MOST_ROWS} of {len(detail):,}; --json has all)", detail[:_MOST_ROWS])
+            elif len(detail) > 2 * _MAX_ROWS:
+                terminal.print_table(f"{title} ({_MAX_ROWS} of {len(detail):,}; --json has all)", detail[:_MAX_ROWS])
             else:
                 terminal.print_table(title, detail)
         for line in rules.split("\n") if rules else ():

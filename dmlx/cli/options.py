@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dmlx.data.table import Table
 
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output in that folder.")]
 Scheduler = Annotated[
@@ -33,7 +33,7 @@ RequiredScheduler = Annotated[
 Workers = Annotated[int | None, typer.Option(min=1, help="Local worker processes.", show_default="one a core")]
 Threads = Annotated[
     int | None,
-    typer.Option(min=1, max=_MOST_THREADS, help="Threads in each local worker.", show_default="cores/workers"),
+    typer.Option(min=1, max=_MAX_THREADS, help="Threads in each local worker.", show_default="cores/workers"),
 ]
 MemoryLimit = Annotated[
     str | None,
@@ -75,16 +75,16 @@ def cluster(
         )
     from dmlx.cli import terminal
     from dmlx.cluster.clients import describe, local_cluster, remote_cluster, reporting_compiles
-    from dmlx.cluster.runs import Runs, begin
+    from dmlx.cluster.runs import RegistryClient, wait_until_ready
 
     is_local = scheduler is None
     starting = (
         local_cluster(workers, threads, _checked(memory_limit)) if scheduler is None else remote_cluster(scheduler)
     )
-    with starting as client, (runs := Runs(client)).driving(runs.enter(name, out)) as tracker:
+    with starting as client, (runs := RegistryClient(client)).driving(runs.enter(name, out)) as tracker:
         terminal.note(describe(client))
         with terminal.progress() as display:
-            begin(client, tracker, None if is_local else probe_of(reading))
+            wait_until_ready(client, tracker, None if is_local else probe_of(reading))
             with reporting_compiles(client, display.compiling):
                 yield tracker
 
@@ -97,14 +97,16 @@ def probe_of(table: "Table | None") -> Callable[[], object] | None:
 def _checked(memory_limit: str | None) -> str:
     from dask.utils import parse_bytes
 
-    from dmlx.cluster.clients import LEAST_MEMORY
+    from dmlx.cluster.clients import MIN_WORKER_MEMORY
 
     if memory_limit is None:
         return "auto"
     try:
-        is_enough = parse_bytes(memory_limit) >= parse_bytes(LEAST_MEMORY)
+        is_enough = parse_bytes(memory_limit) >= parse_bytes(MIN_WORKER_MEMORY)
     except (ValueError, OverflowError):
         is_enough = False
     if not is_enough:
-        raise DmlxError(f"--memory-limit must be a size of at least {LEAST_MEMORY}, such as 4GB, not {memory_limit!r}.")
+        raise DmlxError(
+            f"--memory-limit must be a size of at least {MIN_WORKER_MEMORY}, such as 4GB, not {memory_limit!r}."
+        )
     return memory_limit

@@ -111,12 +111,12 @@ def submit(
     """Hand a pipeline to a cluster, which runs it with no client. Prints the run's id."""
     with plain_errors(), terminal.speaking(quiet):
         from dmlx.cluster.clients import remote_cluster
-        from dmlx.cluster.runs import Runs
+        from dmlx.cluster.runs import RegistryClient
         from dmlx.pipeline.file import read_pipeline
 
         pipeline, out = _portable(read_pipeline(file, settings)), _absolute(out)
         with remote_cluster(scheduler, libraries=False) as client:
-            runs = Runs(client)
+            runs = RegistryClient(client)
             run_id = runs.submit(pipeline.name, out, partial(_drive, pipeline, out, overwrite, resume, profile))
             if not as_json:
                 terminal.say(run_id)
@@ -141,12 +141,12 @@ def _drive(
     file: "PipelineFile", out: str, overwrite: bool, resume: bool, profile: bool, client: "Client", tracker: "Tracker"
 ) -> None:
     """A submitted run, on the scheduler's machine."""
-    from dmlx.cluster.runs import begin
+    from dmlx.cluster.runs import wait_until_ready
     from dmlx.pipeline import folder, preparation
 
     prepared = preparation.prepare_file(file)
     with folder.opened(prepared, out, overwrite, resume) as destination:
-        begin(client, tracker, probe_of(prepared.table))
+        wait_until_ready(client, tracker, probe_of(prepared.table))
         if not destination.is_finished:
             _execute(prepared, destination, tracker, profile)
             return

@@ -11,7 +11,7 @@ from dmlx.pipeline.advice.draft import Draft
 from dmlx.pipeline.advice.survey import Concern, TableSurvey
 from dmlx.report.text import as_text, joined
 
-_MOST_NAMES_LISTED = 20
+_MAX_NAMES_LISTED = 20
 
 
 def print_survey(name: str, found: TableSurvey) -> None:
@@ -92,8 +92,8 @@ def _print_concerns(title: str, concerns: Sequence[Concern]) -> None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = ", ..." if len(names) > _MOST_NAMES_LISTED else ""
-    return f"{len(names):,}: {', '.join(names[:_MOST_NAMES_LISTED])}{more}"
+    more = ", ..." if len(names) > _MAX_NAMES_LISTED else ""
+    return f"{len(names):,}: {', '.join(names[:_MAX_NAMES_LISTED])}{more}"
 
 
 def _counted(count: int, noun: str) -> str:

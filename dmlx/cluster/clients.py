@@ -1,4 +1,4 @@
-"""Starting a local cluster, or joining a running one."""
+"""Starting a local cluster or connecting to a running one, and watching it compile kernels and run tasks."""
 
 import logging
 import re
@@ -23,6 +23,8 @@ from dmlx.engine.caching import spill_folder
 from dmlx.engine.connection import ask, check_scheduler, check_workers, connected, page_link
 from dmlx.errors import DmlxError, RunError
 
+T = TypeVar("T", bound=Any)
+
 _COMPILE_TOPIC = "dmlx-compile"
 _DASHBOARD_PORT = 8787
 _LOCAL_SETTINGS = {
@@ -31,17 +33,19 @@ _LOCAL_SETTINGS = {
     # With one allocator, what Arrow has freed serves NumPy.
     "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     "distributed.worker.profile.interval": "100ms",  # sampling stacks every 10 ms takes CPU from the tasks
-    # This long after a death, Dask gives the worker up if it is absent, even if that is just another restart.
+    # Dask gives up on a worker that is absent this long after it died, even if it is only restarting once more.
     "distributed.deploy.lost-worker-timeout": "365 days",
 }
 
 
 # The libraries and the compiler take about 500 MB of a worker, and Dask pauses it at 80% of its limit.
-LEAST_MEMORY = "800MB"
+MIN_WORKER_MEMORY = "800MB"
 _MACHINE_MEMORY = _dask_compat.process_memory_limit()
 
 
 class LocalSize(NamedTuple):
+    """The size of a local cluster."""
+
     workers: int
     threads: int  # in each worker
     memory_limit: int  # bytes for each worker
@@ -54,18 +58,18 @@ def local_size(
     cores: int = CPU_COUNT,
     machine_memory: int = _MACHINE_MEMORY,
 ) -> LocalSize:
-    """Fill in what the user left open.
+    """Return the size of a local cluster, with defaults for what the user left open.
 
     By default there is a worker for each core, or fewer with more threads if the machine's memory would not suffice
     for so many. Each gets an equal share of that memory.
     """
-    least_memory = parse_bytes(LEAST_MEMORY)
-    most_workers = max(1, machine_memory // least_memory)
+    min_memory = parse_bytes(MIN_WORKER_MEMORY)
+    max_workers = max(1, machine_memory // min_memory)
     if workers is None:
-        workers = max(1, min(cores // (threads or 1), machine_memory // (memory_limit or least_memory)))
-    elif workers > most_workers:
+        workers = max(1, min(cores // (threads or 1), machine_memory // (memory_limit or min_memory)))
+    elif workers > max_workers:
         raise DmlxError(
-            f"--workers must be at most {most_workers:,} here, not {workers:,}: each needs {LEAST_MEMORY} of memory, "
+            f"--workers must be at most {max_workers:,} here, not {workers:,}: each needs {MIN_WORKER_MEMORY} of memory, "
             f"and the machine has {format_bytes(machine_memory)}. Use fewer workers, with more --threads."
         )
     return LocalSize(workers, threads or max(1, cores // workers), memory_limit or machine_memory // workers)
@@ -75,10 +79,10 @@ def local_size(
 def local_cluster(
     workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
 ) -> Iterator[distributed.Client]:
-    """The current client, of `local_workers`."""
+    """Start `local_workers`, and make a client of them the current one."""
     with (
         local_workers(workers, threads, memory_limit) as cluster,
-        shielded(lambda: distributed.Client(cluster)) as client,
+        _shielded(lambda: distributed.Client(cluster)) as client,
         client,
     ):
         yield client
@@ -88,9 +92,9 @@ def local_cluster(
 def local_workers(
     workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
 ) -> Iterator[distributed.LocalCluster]:
-    """Worker processes on this machine, as `local_size` has them. Everything listens on loopback only."""
+    """Start worker processes on this machine, sized by `local_size`. Everything listens on loopback only."""
     size = local_size(workers, threads, None if memory_limit == "auto" else parse_bytes(memory_limit))
-    with dask.config.set(_LOCAL_SETTINGS), shielded(lambda: _start_workers(size)) as cluster:
+    with dask.config.set(_LOCAL_SETTINGS), _shielded(lambda: _start_workers(size)) as cluster:
         yield cluster
 
 
@@ -109,7 +113,7 @@ def _start_workers(size: LocalSize) -> distributed.LocalCluster:
 
 
 def _check_spill_folder() -> None:
-    """Dask's own error for a full or unwritable folder does not name it."""
+    """Raise if the spill folder is full or cannot be written. Dask's own error would not name it."""
     folder = Path(spill_folder())
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -133,9 +137,9 @@ def _is_free(port: int) -> bool:
 
 @contextmanager
 def remote_cluster(scheduler: str, libraries: bool = True) -> Iterator[distributed.Client]:
-    """The current client, of the scheduler at an address or in a scheduler file, if its cluster has this very dmlx.
+    """Connect to a scheduler's address or file, and check that its cluster has the same dmlx as this process.
 
-    The workers must also have this process's `libraries`, unless it only hands a run over and computes nothing.
+    With `libraries`, the workers must also have the same libraries. A process that only submits a run needs no match.
     """
     with connected(scheduler) as client:
         check_scheduler(client)
@@ -144,9 +148,16 @@ def remote_cluster(scheduler: str, libraries: bool = True) -> Iterator[distribut
 
 
 def describe(client: distributed.Client) -> str:
+    """Return a line with the cluster's size and the address of its dashboard."""
     threads = ask(client, "ncores").values()
-    size = f"{len(threads)} workers, {sum(threads)} threads" if threads else "waiting for a worker"
+    size = "waiting for a worker"
+    if threads:
+        size = f"{_counted(len(threads), 'worker')}, {_counted(sum(threads), 'thread')} in all"
     return f"Dask cluster: {size}. Dashboard: {page_link(client)}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @contextmanager
@@ -180,12 +191,9 @@ def _log_compiling(kernel_name: str) -> None:
     distributed.get_worker().log_event(_COMPILE_TOPIC, kernel_name)
 
 
-T = TypeVar("T", bound=Any)
-
-
 @contextmanager
-def shielded(start: Callable[[], T]) -> Iterator[T]:
-    """Give ``start()`` to the block, and then call its ``close``. An interruption waits for either call to end."""
+def _shielded(start: Callable[[], T]) -> Iterator[T]:
+    """Yield ``start()``, and then call its ``close``. Ctrl-C waits for either call, so no process is left behind."""
     with ExitStack() as closers:
 
         def start_and_register() -> T:
@@ -197,15 +205,15 @@ def shielded(start: Callable[[], T]) -> Iterator[T]:
 
 
 def _uninterrupted(function: Callable[[], T]) -> T:
-    """Python raises KeyboardInterrupt in the main thread only, and leaving the pool waits for its thread."""
+    """Call `function` in another thread and wait for it. Python raises KeyboardInterrupt in the main one only."""
     with ThreadPoolExecutor(1, initializer=_block_terminal_signals) as pool:
         return pool.submit(function).result()
 
 
 def _block_terminal_signals() -> None:
-    """A terminal signals all its processes, but only the command should act on that, by closing the workers.
+    """Keep Ctrl-C and SIGHUP from the workers that this thread starts, which inherit its signal mask.
 
-    Threads and processes inherit the mask of the thread that starts them, so workers have it from their first moment.
+    A terminal signals all its processes, but only the command should act on that, by closing the workers.
     """
     if hasattr(signal, "pthread_sigmask"):
         terminal_signals = {signal.SIGINT, signal.SIGHUP}

@@ -11,33 +11,37 @@ import distributed
 import jinja2
 from tornado import web
 
-from dmlx.cluster.status import ACTIVE, Curve, Status
+from dmlx.cluster.status import ACTIVE, CurveStatus, RunStatus
 from dmlx.engine import _dask_compat
 from dmlx.engine.connection import PAGE
 from dmlx.text import printable
 
-_ENDED_IN_FULL = 3
-_WIDTH, _HEIGHT = 300, 110  # of a chart's plotting area
+_ENDED_IN_FULL = 3  # older runs that have ended get one line each
+
+# The size of a chart's plotting area
+_WIDTH = 300
+_HEIGHT = 110
 
 
-class _Chart(NamedTuple):
+class _CurveChart(NamedTuple):
     title: str
     lines: list[tuple[str, str, float]]  # label, SVG points, last value
     steps: tuple[int, int]  # the least and the greatest
     values: tuple[float, float]
 
 
-def serve_page(scheduler: distributed.Scheduler, statuses: Callable[[], list[Status]]) -> None:
+def serve_page(scheduler: distributed.Scheduler, statuses: Callable[[], list[RunStatus]]) -> None:
     """Add the page to the scheduler's dashboard."""
-    _dask_compat.add_dashboard_page(scheduler, PAGE, _Handler, {"statuses": statuses})
+    _dask_compat.add_dashboard_page(scheduler, PAGE, _PageHandler, {"statuses": statuses})
 
 
-class _Handler(web.RequestHandler):
-    def initialize(self, statuses: Callable[[], list[Status]]) -> None:
+class _PageHandler(web.RequestHandler):
+    def initialize(self, statuses: Callable[[], list[RunStatus]]) -> None:
         self._statuses = statuses
 
     def get(self) -> None:
-        runs, nonce = self._statuses(), secrets.token_hex()
+        runs = self._statuses()
+        nonce = secrets.token_hex()
         ended = [run["id"] for run in runs if run["state"] not in ACTIVE]
         brief = set(ended[_ENDED_IN_FULL:]) - set(self.get_arguments("run"))
         runs.sort(key=lambda run: run["state"] not in ACTIVE)
@@ -54,29 +58,32 @@ def _template() -> jinja2.Template:
 
 
 def _visible(value: object) -> object:
-    """Every text on the page passes through here, so that no character in it can hide or reorder the others."""
+    """Escape the control characters in a text of the page, so that none can hide or reorder the others."""
     return "\n".join(map(printable, value.split("\n"))) if isinstance(value, str) else value
 
 
-def _charts(curves: list[Curve]) -> list[_Chart]:
-    """One for each model and measure, with a line for each fold."""
+def _charts(curves: list[CurveStatus]) -> list[_CurveChart]:
+    """Return a chart for each model and measure, with a line for each fold."""
     groups = defaultdict(list)
     for curve in curves:
         groups[": ".join([*curve["path"][:1], curve["name"]])].append(curve)
     return [_chart(title, group) for title, group in groups.items()]
 
 
-def _chart(title: str, curves: list[Curve]) -> _Chart:
+def _chart(title: str, curves: list[CurveStatus]) -> _CurveChart:
     steps, values = zip(*(point for curve in curves for point in curve["points"]), strict=True)
-    (first, last), (low, high) = (min(steps), max(steps)), (min(values), max(values))
+    first, last = min(steps), max(steps)
+    low, high = min(values), max(values)
 
-    def place(step: int, value: float) -> str:
-        return f"{_WIDTH * (step - first) / (last - first or 1):.1f},{_HEIGHT * (high - value) / (high - low or 1):.1f}"
+    def svg_point(step: int, value: float) -> str:
+        x = _WIDTH * (step - first) / (last - first or 1)
+        y = _HEIGHT * (high - value) / (high - low or 1)
+        return f"{x:.1f},{y:.1f}"
 
-    lines = [
-        # A line of one point would not show, so the first comes twice.
-        (", ".join(curve["path"][1:]), " ".join(place(*point) for point in [points[0], *points]), points[-1][1])
-        for curve in curves
-        if (points := curve["points"])
-    ]
-    return _Chart(title, lines, (first, last), (low, high))
+    lines = []
+    for curve in curves:
+        if points := curve["points"]:
+            # A line of one point would not show, so the first comes twice.
+            polyline = " ".join(svg_point(*point) for point in [points[0], *points])
+            lines.append((", ".join(curve["path"][1:]), polyline, points[-1][1]))
+    return _CurveChart(title, lines, (first, last), (low, high))

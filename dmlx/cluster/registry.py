@@ -1,9 +1,9 @@
-"""The board of runs, which lives on the scheduler. It lists them, passes on cancellations and starts submitted ones.
+"""The job registry: a scheduler plugin that lists runs, starts the submitted ones and passes on cancellations.
 
-Every run's driver posts its status here, and learns from the answer whether to stop. A submitted run's driver is a
-child process of the scheduler, so it depends on no client and on no worker.
+A run's driver is the process that builds its graphs. Every driver posts its status here, and learns from the answer
+whether to stop. A submitted run's driver is a child process of the scheduler, so it depends on no client or worker.
 
-dmlx's commands add the board to any scheduler. ``dask scheduler --preload dmlx.engine.board`` has it from the start.
+dmlx's commands add the registry to any scheduler. With ``--preload dmlx.engine.board``, it is there from the start.
 """
 
 import json
@@ -22,19 +22,19 @@ import dask
 import distributed
 
 from dmlx.cluster.dashboard import serve_page
-from dmlx.cluster.status import ACTIVE, State, Status, fit_to_show
+from dmlx.cluster.status import ACTIVE, RunStatus, State, safe_text
 from dmlx.engine import _dask_compat
 from dmlx.errors import DmlxError, unknown
 
-HANDLER = "dmlx_board"
-MOST_ENDED = 50
-MOST_SUBMITTED = 16  # under way at once: each is a process beside the scheduler
+HANDLER = "dmlx_registry"
+MAX_ENDED = 50
+MAX_SUBMITTED = 16  # under way at once: each is a process beside the scheduler
 GRACE_SECONDS = 30  # for a cancelled driver to stop by itself
 
 
 @dataclass
-class _Run:
-    status: Status
+class _RegisteredRun:
+    status: RunStatus
     started: float = field(default_factory=time.monotonic)
     client: str | None = None
     process: subprocess.Popen | None = None
@@ -44,21 +44,24 @@ class _Run:
     def is_active(self) -> bool:
         return self.status["state"] in ACTIVE
 
-    def current(self) -> Status:
+    def current(self) -> RunStatus:
         if self.is_active:
             self.status["seconds"] = round(time.monotonic() - self.started, 1)
         return self.status
 
 
 class JobRegistry(distributed.SchedulerPlugin):
-    """All its methods run on the scheduler's event loop."""
+    """The runs of one scheduler. Its methods run on the scheduler's event loop, so they need no lock."""
 
     def __init__(self, scheduler: distributed.Scheduler) -> None:
         self._scheduler = scheduler
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _RegisteredRun] = {}
 
     def handle(self, request: str) -> str:
-        """Call a method. JSON both ways, since Dask's messages turn lists into tuples and give some keys a meaning."""
+        """Call the method that a `RegistryClient` asks for.
+
+        Both directions use JSON, since Dask's own messages turn lists into tuples and give some keys a meaning.
+        """
         action, arguments = json.loads(request)
         try:
             return json.dumps({"answer": getattr(self, action)(**arguments)})
@@ -66,8 +69,8 @@ class JobRegistry(distributed.SchedulerPlugin):
             return json.dumps({"refusal": str(error)})
 
     def enter(self, name: str, out: str | None, host: str) -> str:
-        """List a new run, and give its id."""
-        status = Status(
+        """List a new run, and return its id."""
+        status = RunStatus(
             id=uuid.uuid4().hex[:8],
             name=name,
             state="starting",
@@ -79,21 +82,22 @@ class JobRegistry(distributed.SchedulerPlugin):
             steps=[],
             curves=[],
             notes=[],
+            plans=[],
             scores=[],
             error=None,
         )
-        self._runs[status["id"]] = _Run(status)
+        self._runs[status["id"]] = _RegisteredRun(status)
         return status["id"]
 
     def submit(self, name: str, out: str, job: str, settings: dict[str, Any]) -> str:
-        """Start a driver for `job`, which only passes through: it may hold credentials."""
+        """Start a driver for `job`, and return the run's id. The job is not kept, since it may hold credentials."""
         if self._scheduler.address.startswith("inproc://"):
             raise DmlxError("This scheduler has no network address, so it cannot take a submitted run.")
-        if sum(run.is_active and run.status["submitted"] for run in self._runs.values()) >= MOST_SUBMITTED:
-            raise DmlxError(f"The scheduler has {MOST_SUBMITTED} submitted runs under way. Wait for one to end.")
+        if sum(run.is_active and run.status["submitted"] for run in self._runs.values()) >= MAX_SUBMITTED:
+            raise DmlxError(f"The scheduler has {MAX_SUBMITTED} submitted runs under way. Wait for one to end.")
         run = self._runs[self.enter(name, out, socket.gethostname())]
         run.status["submitted"] = True
-        order = {
+        instructions = {
             "id": run.status["id"],
             "scheduler": self._scheduler.address,
             "job": job,
@@ -109,33 +113,35 @@ class JobRegistry(distributed.SchedulerPlugin):
         except OSError as error:
             self._end(run, "failed", f"The scheduler cannot start the run's driver: {error}")
         else:
-            threading.Thread(target=self._follow, args=(run, run.process, order), daemon=True).start()
+            threading.Thread(target=self._supervise, args=(run, run.process, instructions), daemon=True).start()
         return run.status["id"]
 
     def _driver_settings(self) -> dict[str, Any]:
-        """The driver connects as the scheduler does to its workers, so no client's key ever travels."""
+        """Return a driver's Dask settings. It uses the scheduler's certificate, so no client's key is ever sent."""
         security = self._scheduler.security
         tls = {"ca-file": security.tls_ca_file, "ciphers": security.tls_ciphers}
         tls["client"] = {"cert": security.tls_scheduler_cert, "key": security.tls_scheduler_key}
         comm = {"require-encryption": security.require_encryption, "tls": tls}
         return {"distributed": {"comm": comm}, "dmlx": dask.config.get("dmlx", {})}
 
-    def _follow(self, run: _Run, process: subprocess.Popen, order: dict[str, Any]) -> None:
-        """In a thread of its own."""
-        process.communicate(json.dumps(order).encode())
+    def _supervise(self, run: _RegisteredRun, process: subprocess.Popen, instructions: dict[str, Any]) -> None:
+        """Send a driver its instructions and wait for it to end. This runs in a thread of its own."""
+        process.communicate(json.dumps(instructions).encode())
         code = process.returncode
         how = f"was killed by signal {-code}, perhaps for lack of memory" if code < 0 else f"ended with status {code}"
         error = f"The run's driver {how}. The scheduler's log may say more. Continue with --resume."
-        self._scheduler.loop.add_callback(self._lose, run, error)
+        self._scheduler.loop.add_callback(self._mark_lost, run, error)
 
     def attach(self, run_id: str, client: str) -> None:
+        """Note which Dask client drives a run, so that the run counts as lost if that client leaves."""
         self._run(run_id).client = client
 
     def post(self, run_id: str, summary: dict[str, Any]) -> dict[str, Any]:
-        """Take a driver's news, and give it the scheduler's."""
+        """Update a run's status, and return whether it is cancelled and which workers there are."""
         run = self._run(run_id)
         if run.is_active:
-            state, error = summary.pop("state"), summary.pop("error", None)
+            state = summary.pop("state")
+            error = summary.pop("error", None)
             run.status.update(summary)  # type: ignore[typeddict-item]
             if state in ACTIVE:
                 run.status["state"] = state
@@ -143,45 +149,47 @@ class JobRegistry(distributed.SchedulerPlugin):
                 self._end(run, state, error)
         return {"is_cancelled": run.is_cancelled, "workers": list(self._scheduler.workers)}
 
-    def statuses(self) -> list[Status]:
-        """The newest first."""
+    def statuses(self) -> list[RunStatus]:
+        """Return the status of every run, the newest first."""
         return [run.current() for run in reversed(self._runs.values())]
 
-    def status(self, run_id: str) -> Status:
+    def status(self, run_id: str) -> RunStatus:
+        """Return the status of one run."""
         return self._run(run_id).current()
 
     def cancel(self, run_id: str) -> None:
+        """Ask a run's driver to stop. That of a submitted run is killed if it has not stopped in time."""
         run = self._run(run_id)
         run.is_cancelled = True
         if run.is_active and run.process is not None:
             self._scheduler.loop.call_later(GRACE_SECONDS, run.process.kill)
 
-    def _run(self, run_id: str) -> _Run:
+    def _run(self, run_id: str) -> _RegisteredRun:
         if run_id not in self._runs:
             if not self._runs:
                 raise DmlxError(f"Unknown run {run_id!r}. This scheduler has had no runs since it started.")
             raise unknown("run", run_id, reversed(self._runs))
         return self._runs[run_id]
 
-    def _lose(self, run: _Run, error: str) -> None:
+    def _mark_lost(self, run: _RegisteredRun, error: str) -> None:
         if run.is_active and run.is_cancelled:
             self._end(run, "cancelled", None)
         elif run.is_active:
             self._end(run, "lost", error)
 
-    def _end(self, run: _Run, state: State, error: str | None) -> None:
-        run.current().update({"state": state, "error": error and fit_to_show(error)})
+    def _end(self, run: _RegisteredRun, state: State, error: str | None) -> None:
+        run.current().update({"state": state, "error": error and safe_text(error)})
         for step in run.status["steps"]:
             if step["state"] == "running":
                 step["state"] = "done" if state == "done" else "stopped"
         ended = [other for other in self._runs.values() if not other.is_active]
-        for old in sorted(ended, key=lambda other: other.started + other.status["seconds"])[:-MOST_ENDED]:
+        for old in sorted(ended, key=lambda other: other.started + other.status["seconds"])[:-MAX_ENDED]:
             del self._runs[old.status["id"]]
 
     def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
         for run in list(self._runs.values()):
             if run.client == client and run.process is None:
-                self._lose(run, "The client went away before the run ended. Continue with --resume.")
+                self._mark_lost(run, "The client went away before the run ended. Continue with --resume.")
 
     async def before_close(self) -> None:
         for run in self._runs.values():
@@ -190,8 +198,9 @@ class JobRegistry(distributed.SchedulerPlugin):
 
 
 def dask_setup(dask_scheduler: distributed.Scheduler) -> None:
+    """Add the job registry and its dashboard page to a scheduler, unless it has them."""
     if not _dask_compat.has_handler(dask_scheduler, HANDLER):
-        board = JobRegistry(dask_scheduler)
+        registry = JobRegistry(dask_scheduler)
         dask_scheduler.add_plugin(board, name=HANDLER)
-        _dask_compat.add_handler(dask_scheduler, HANDLER, board.handle)
-        serve_page(dask_scheduler, board.statuses)
+        _dask_compat.add_handler(dask_scheduler, HANDLER, registry.handle)
+        serve_page(dask_scheduler, registry.statuses)

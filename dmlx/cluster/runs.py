@@ -1,4 +1,4 @@
-"""The clients' side of the board: showing a run on it, and submitting, following and cancelling runs."""
+"""The client's side of the job registry: reporting a run to it, and submitting, following and cancelling runs."""
 
 import base64
 import json
@@ -15,8 +15,8 @@ from typing import Any
 import dask
 import distributed
 
-from dmlx.cluster import registry as board
-from dmlx.cluster.status import ACTIVE, State, Status, Tracker, fit_to_show
+from dmlx.cluster import registry
+from dmlx.cluster.status import ACTIVE, RunStatus, State, Tracker, safe_text
 from dmlx.engine import context
 from dmlx.engine.backends import cores
 from dmlx.engine.connection import SchedulerLostError, ask, check_reading, check_workers, while_connected
@@ -32,51 +32,55 @@ class RunCancelledError(RunError):
     """Somebody asked the scheduler to end the run."""
 
 
-class Runs:
-    """The runs of a client's scheduler."""
+class RegistryClient:
+    """Talks to the job registry of a client's scheduler, and installs it there if need be."""
 
     def __init__(self, client: distributed.Client) -> None:
         self.client = client
         try:
-            client.run_on_scheduler(board.dask_setup)
+            client.run_on_scheduler(registry.dask_setup)
         except ImportError as error:
             raise DmlxError("There is no dmlx on the scheduler, so it has no runs.") from error
 
     def call(self, action: str, **arguments: Any) -> Any:
-        """The answer of one of the board's methods."""
-        reply = ask(self.client, board.HANDLER, request=json.dumps([action, arguments]))
+        """Return the answer of one of the methods of `JobRegistry`."""
+        reply = ask(self.client, registry.HANDLER, request=json.dumps([action, arguments]))
         if reply is None:
             raise SchedulerLostError("The Dask scheduler was lost, and the one that replaced it has no runs.")
-        if "refusal" in (reply := json.loads(reply)):
+        reply = json.loads(reply)
+        if "refusal" in reply:
             raise DmlxError(reply["refusal"])
         return reply["answer"]
 
     def enter(self, name: str, out: str | None) -> str:
-        """The id of a new run, driven from this process."""
-        return self.call("enter", name=fit_to_show(name), out=out and fit_to_show(out), host=socket.gethostname())
+        """List a new run that this process drives, and return its id."""
+        return self.call("enter", name=safe_text(name), out=out and safe_text(out), host=socket.gethostname())
 
     def submit(self, name: str, out: str, job: Job) -> str:
-        """The id of a new run, driven from beside the scheduler. This process's ``dmlx.*`` settings go with it."""
-        pickled, settings = base64.b64encode(pickle.dumps(job)).decode(), dask.config.get("dmlx", {})
-        return self.call("submit", name=fit_to_show(name), out=fit_to_show(out), job=pickled, settings=settings)
+        """Start a run beside the scheduler, and return its id. This process's ``dmlx.*`` settings go with it."""
+        pickled = base64.b64encode(pickle.dumps(job)).decode()
+        settings = dask.config.get("dmlx", {})
+        return self.call("submit", name=safe_text(name), out=safe_text(out), job=pickled, settings=settings)
 
-    def statuses(self) -> list[Status]:
+    def statuses(self) -> list[RunStatus]:
+        """Return the status of every run, the newest first."""
         return self.call("statuses")
 
-    def status(self, run_id: str) -> Status:
+    def status(self, run_id: str) -> RunStatus:
+        """Return the status of one run."""
         return self.call("status", run_id=run_id)
 
-    def follow(self, run_id: str) -> Iterator[Status]:
-        """The run's status every now and then, the last being that of its end."""
+    def follow(self, run_id: str) -> Iterator[RunStatus]:
+        """Yield the run's status at intervals, up to and including that of its end."""
         while (status := self.status(run_id))["state"] in ACTIVE:
             yield status
             time.sleep(_POST_SECONDS)
         yield status
 
-    def cancel(self, run_id: str) -> Status:
-        """The run's status once it has ended, which for one that ended earlier stays what it was."""
+    def cancel(self, run_id: str) -> RunStatus:
+        """Stop a run, and return its status once it has ended. A run that ended earlier keeps its status."""
         self.call("cancel", run_id=run_id)
-        deadline = time.monotonic() + 2 * board.GRACE_SECONDS
+        deadline = time.monotonic() + 2 * registry.GRACE_SECONDS
         for status in self.follow(run_id):
             if time.monotonic() > deadline:
                 raise DmlxError(f"The run {run_id} has not stopped yet. End its process on {status['host']}.")
@@ -84,9 +88,9 @@ class Runs:
 
     @contextmanager
     def driving(self, run_id: str) -> Iterator[Tracker]:
-        """Post the block's progress, warnings and end as the run's, and stop the block if the run is cancelled."""
+        """Report the block's progress, warnings and outcome as the run's. Cancelling the run stops the block."""
         self.call("attach", run_id=run_id, client=self.client.id)
-        poster = _Poster(self, run_id)
+        poster = _StatusPoster(self, run_id)
         with (
             context.stop_signals.set_to((*context.stop_signals.get(), poster.stop)),
             context.listening(poster.tracker.update),
@@ -104,7 +108,7 @@ class Runs:
             poster.finish(None)
 
 
-def _ending_of(error: BaseException | None) -> tuple[State, str | None]:
+def _final_state(error: BaseException | None) -> tuple[State, str | None]:
     if error is None:
         return "done", None
     if isinstance(error, RunCancelledError | KeyboardInterrupt):
@@ -112,36 +116,39 @@ def _ending_of(error: BaseException | None) -> tuple[State, str | None]:
     return "failed", str(error) if isinstance(error, DmlxError | OSError) else f"{type(error).__name__}: {error}"
 
 
-class _Poster(threading.Thread):
-    """Keeps the board up to date. It sets `stop` if the run is cancelled, or if a worker joins with another dmlx."""
+class _StatusPoster(threading.Thread):
+    """Keeps the registry up to date. It sets `stop` if the run is cancelled, or a worker joins with other versions."""
 
-    def __init__(self, runs: Runs, run_id: str) -> None:
+    def __init__(self, runs: RegistryClient, run_id: str) -> None:
         super().__init__(name="dmlx-poster", daemon=True)
-        self.tracker, self.stop = Tracker(), threading.Event()
+        self.tracker = Tracker()
+        self.stop = threading.Event()
         self.cause: DmlxError | None = None
-        self._runs, self._run_id, self._finished = runs, run_id, threading.Event()
+        self._runs = runs
+        self._run_id = run_id
+        self._finished = threading.Event()
 
     def run(self) -> None:
         checked = set[str]()
         try:
             while not self._finished.wait(_POST_SECONDS):
-                news = self._runs.call("post", run_id=self._run_id, summary=self.tracker.summary())
-                if news["is_cancelled"]:
+                answer = self._runs.call("post", run_id=self._run_id, summary=self.tracker.summary())
+                if answer["is_cancelled"]:
                     raise RunCancelledError("The run was cancelled.")
-                if joined := set(news["workers"]) - checked:
+                if joined := set(answer["workers"]) - checked:
                     with while_connected(self._runs.client):
                         check_workers(self._runs.client, list(joined))
-                checked = set(news["workers"])
+                checked = set(answer["workers"])
         except DmlxError as error:
             self.cause = error
             self.stop.set()
 
     def finish(self, error: BaseException | None) -> None:
-        """The run's own result stands, also if the scheduler never hears of it."""
+        """Post the run's outcome. A failure to post it does not change the outcome."""
         self._finished.set()
         if not any(isinstance(cause, SchedulerLostError) for cause in (error, self.cause)):
-            state, message = _ending_of(error)
-            summary = self.tracker.summary() | {"state": state, "error": message and fit_to_show(message)}
+            state, message = _final_state(error)
+            summary = self.tracker.summary() | {"state": state, "error": message and safe_text(message)}
             with suppress(DmlxError):
                 self._runs.call("post", run_id=self._run_id, summary=summary)
 
@@ -159,8 +166,8 @@ def _noting_warnings(tracker: Tracker) -> Iterator[None]:
         yield
 
 
-def begin(client: distributed.Client, tracker: Tracker, probe: Callable[[], object] | None) -> None:
-    """Count the run as running, once there are workers and they can read the data."""
+def wait_until_ready(client: distributed.Client, tracker: Tracker, probe: Callable[[], object] | None) -> None:
+    """Wait for a worker, check that the workers can read the data, and mark the run as running."""
     if not ask(client, "ncores"):
         tracker.state = "waiting"
         cores()  # which waits for the first

@@ -1,4 +1,7 @@
-"""A run's status: plain values of bounded size, made from its events, which the dashboard and ``dmlx status`` show."""
+"""A run's status, as the dashboard and ``dmlx status`` show it.
+
+A `Tracker` makes it from the engine's events. It holds only plain values, and its size is bounded.
+"""
 
 import math
 import threading
@@ -13,13 +16,20 @@ from dmlx.errors import without_credentials
 State = Literal["starting", "waiting", "running", "done", "failed", "cancelled", "lost"]
 ACTIVE = ("starting", "waiting", "running")
 
-MOST_STEPS, MOST_CURVES, MOST_POINTS, MOST_NOTES, MOST_SCORES = 200, 36, 100, 30, 200
-MOST_CHARACTERS, _NAME_CHARACTERS = 2000, 120
-_STEP_DEPTH = 3  # of spans: pipeline, model, fold
+MAX_STEPS = 200
+MAX_CURVES = 36
+MAX_POINTS = 100
+MAX_NOTES = 30
+MAX_SCORES = 200
+MAX_CHARACTERS = 2000
+_NAME_CHARACTERS = 120
+_STEP_DEPTH = 3  # a step is named by this many nested spans: pipeline, model and fold
 _NO_STAGE = ("", 0, 0)
 
 
-class Step(TypedDict):
+class StepStatus(TypedDict):
+    """The progress of one model or fold."""
+
     path: list[str]  # the model, and then its fold. Empty for the run's own work
     state: Literal["running", "done", "stopped"]
     stage: str  # empty while the work is that of the steps within
@@ -28,13 +38,17 @@ class Step(TypedDict):
     seconds: float
 
 
-class Curve(TypedDict):
+class CurveStatus(TypedDict):
+    """A loss or a score over the trees, rounds or epochs of one fit."""
+
     path: list[str]
     name: str
     points: list[tuple[int, float]]
 
 
-class Score(TypedDict):
+class ScoreStatus(TypedDict):
+    """A cross-validated score with its interval."""
+
     model: str
     metric: str
     mean: float | None
@@ -42,7 +56,9 @@ class Score(TypedDict):
     high: float | None
 
 
-class Status(TypedDict):
+class RunStatus(TypedDict):
+    """All that the job registry knows of a run. docs/clusters.md describes the keys."""
+
     id: str
     name: str
     state: State
@@ -51,33 +67,34 @@ class Status(TypedDict):
     out: str | None
     started: str
     seconds: float
-    steps: list[Step]
-    curves: list[Curve]
+    steps: list[StepStatus]
+    curves: list[CurveStatus]
     notes: list[str]
-    scores: list[Score]
+    plans: list[str]  # those of the notes that only say how the work is laid out
+    scores: list[ScoreStatus]
     error: str | None
 
 
-def fit_to_show(text: str, most: int = MOST_CHARACTERS) -> str:
-    """Without credentials, not too long, and valid Unicode although a file's name may not be."""
+def safe_text(text: str, max_length: int = MAX_CHARACTERS) -> str:
+    """Return `text` without credentials, cut to `max_length`, and as valid Unicode, which a file name may not be."""
     text = without_credentials(text).encode(errors="backslashreplace").decode()
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return text if len(text) <= max_length else f"{text[: max_length - 1]}…"
 
 
 def _path(scope: tuple[str, ...]) -> list[str]:
-    return [fit_to_show(name, _NAME_CHARACTERS) for name in scope[1:_STEP_DEPTH]]
+    return [safe_text(name, _NAME_CHARACTERS) for name in scope[1:_STEP_DEPTH]]
 
 
 @dataclass
-class _OpenStep:
+class _TrackedStep:
     path: list[str]
     started: float = field(default_factory=time.monotonic)
     ended: float | None = None
     progress: tuple[str, int, int] = _NO_STAGE
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepStatus:
         stage, done, total = self.progress
-        return Step(
+        return StepStatus(
             path=self.path,
             state="running" if self.ended is None else "done",
             stage=stage,
@@ -87,18 +104,23 @@ class _OpenStep:
         )
 
 
-class _Thinned:
+class _ThinnedCurve:
     """The last point of a curve, and every `stride`-th before it. The stride doubles as they grow too many."""
 
     def __init__(self, first: tuple[int, float]) -> None:
-        self.kept, self.last, self.stride, self.count = list[tuple[int, float]](), first, 1, 0
+        self.kept: list[tuple[int, float]] = []
+        self.last = first
+        self.stride = 1
+        self.count = 0
 
     def add(self, point: tuple[int, float]) -> None:
         if self.count % self.stride == 0:
             self.kept.append(self.last)
-        self.last, self.count = point, self.count + 1
-        if len(self.kept) >= MOST_POINTS:
-            self.kept, self.stride = self.kept[::2], 2 * self.stride
+        self.last = point
+        self.count += 1
+        if len(self.kept) >= MAX_POINTS:
+            self.kept = self.kept[::2]
+            self.stride *= 2
 
 
 class Tracker:
@@ -106,71 +128,85 @@ class Tracker:
 
     def __init__(self) -> None:
         self.state: State = "starting"
-        self._steps: dict[tuple[str, ...], _OpenStep] = {}
-        self._curves: dict[tuple[tuple[str, ...], str, int], _Thinned] = {}
-        self._notes = deque[str](maxlen=MOST_NOTES)
-        self._scores = deque[Score](maxlen=MOST_SCORES)
+        self._steps: dict[tuple[str, ...], _TrackedStep] = {}
+        self._curves: dict[tuple[tuple[str, ...], str, int], _ThinnedCurve] = {}
+        self._notes = deque[Note](maxlen=MAX_NOTES)
+        self._scores = deque[ScoreStatus](maxlen=MAX_SCORES)
         self._lock = threading.Lock()
 
     def update(self, event: Event) -> None:
+        """Take one of the engine's events into account."""
         with self._lock:
             if isinstance(event, Progress):
                 self._advance(event)
             elif isinstance(event, Point):
-                self._draw(event)
+                self._add_point(event)
             else:
-                self._note(event)
+                self._add_note(event)
 
     def add_score(self, model: str, metric: str, *figures: float | None) -> None:
-        """`figures` are the mean, and the ends of its interval."""
+        """Record a score. `figures` are its mean and the two ends of its interval."""
         mean, low, high = (None if value is None or not math.isfinite(value) else float(value) for value in figures)
-        model, metric = (fit_to_show(name, _NAME_CHARACTERS) for name in (model, metric))
+        model, metric = (safe_text(name, _NAME_CHARACTERS) for name in (model, metric))
         with self._lock:
-            self._scores.append(Score(model=model, metric=metric, mean=mean, low=low, high=high))
+            self._scores.append(ScoreStatus(model=model, metric=metric, mean=mean, low=low, high=high))
 
     def _advance(self, event: Progress) -> None:
         key = event.scope[:_STEP_DEPTH]
-        if event.is_span and key != event.scope:
+        is_inner = key != event.scope if event.is_span else event.is_covered(_STEP_DEPTH)
+        if is_inner:
             return
         if key not in self._steps:
-            self._steps[key] = _OpenStep(_path(key))
-            if len(self._steps) > MOST_STEPS:
-                del self._steps[min(self._steps, key=lambda other: self._steps[other].ended or math.inf)]
+            self._steps[key] = _TrackedStep(_path(key))
+            if len(self._steps) > MAX_STEPS:
+                first_ended = min(self._steps, key=lambda other: self._steps[other].ended or math.inf)
+                del self._steps[first_ended]
         if step := self._steps.get(key):
             step.ended = time.monotonic() if event.is_span and event.done else None
             step.progress = _NO_STAGE if event.is_span else (event.stage, event.done, event.total)
-        if (outer := self._steps.get(key[:-1])) and outer is not step:
+        outer = self._steps.get(key[:-1])
+        if outer and outer is not step:
             outer.progress = _NO_STAGE
 
-    def _draw(self, event: Point) -> None:
+    def _add_point(self, event: Point) -> None:
         if not math.isfinite(event.value):
             return
         # A search's candidates share a scope. They have a thread each, or follow one another.
-        key, point = (event.scope, event.curve, threading.get_ident()), (event.step, event.value)
+        key = (event.scope, event.curve, threading.get_ident())
+        point = (event.step, event.value)
         if key in self._curves and event.step > self._curves[key].last[0]:
             self._curves[key].add(point)
         else:
-            self._curves[key] = _Thinned(point)
-        self._curves[key] = self._curves.pop(key)
-        if len(self._curves) > MOST_CURVES:
+            self._curves[key] = _ThinnedCurve(point)
+        self._curves[key] = self._curves.pop(key)  # the dict is ordered by last use
+        if len(self._curves) > MAX_CURVES:
             del self._curves[next(iter(self._curves))]
 
-    def _note(self, event: Note) -> None:
-        """A model's folds mostly say the same, so a note names only the model."""
-        text = fit_to_show(": ".join([*_path(event.scope)[:1], event.text]))
-        if text not in self._notes:
-            self._notes.append(text)
+    def _add_note(self, event: Note) -> None:
+        """Keep a note under its model's name. A model's folds mostly say the same, so the fold is left out."""
+        note = Note(tuple(_path(event.scope)[:1]), safe_text(event.text))
+        if note not in self._notes:
+            self._notes.append(note)
 
     def summary(self) -> dict[str, Any]:
-        """The part of a `Status` that the driver knows."""
+        """Return the part of a `RunStatus` that the driver knows."""
         with self._lock:
             steps = [step.as_step() for key, step in self._steps.items() if key]
             curves = [
-                Curve(path=_path(scope), name=name, points=[*curve.kept, curve.last])
+                CurveStatus(path=_path(scope), name=name, points=[*curve.kept, curve.last])
                 for (scope, name, _), curve in self._curves.items()
             ]
-            notes, scores = list(self._notes), list(self._scores)
+            notes = {safe_text(": ".join([*note.scope, note.text])): note for note in self._notes}
+            scores = list(self._scores)
         models = list(dict.fromkeys(tuple(step["path"][:1]) for step in steps))
         steps.sort(key=lambda step: models.index(tuple(step["path"][:1])))
         curves.sort(key=lambda curve: curve["path"])
-        return {"state": self.state, "steps": steps, "curves": curves, "notes": notes, "scores": scores}
+        plans = [line for line, note in notes.items() if note.is_plan]
+        return {
+            "state": self.state,
+            "steps": steps,
+            "curves": curves,
+            "notes": list(notes),
+            "plans": plans,
+            "scores": scores,
+        }

@@ -1,4 +1,9 @@
-"""Computing tasks: on the current Dask client, on Dask's configured scheduler, or inline within one task."""
+"""Computing tasks, and choosing where: on the current Dask client, on Dask's local scheduler, or inline in one task.
+
+`compute`, `persist` and `call_directly` hand their tasks to `current_backend`. That choice also prevents deadlocks. A
+task must not wait for the pool or cluster that runs it, since no thread would be left to do the work. A forked child
+must not wait for its parent's client or pool, whose threads it does not have.
+"""
 
 import contextvars
 import math
@@ -23,18 +28,36 @@ from dmlx.engine.graph import ForeignTask, Task, dask_graph, run_task, stage_nam
 from dmlx.engine.process import after_fork, available_memory
 from dmlx.engine.thresholds import tuning
 
-_HERE = "this process"
+T = TypeVar("T")
+
+_HERE = "this process"  # the key in `Task.held` of a result that this process keeps
 _THREAD_PASS_SECONDS = 5e-4
 _THREAD_CALL_SECONDS = 1e-4
 
+_forked = threading.Event()
+after_fork(_forked.set)
+
 
 class Backend(Protocol):
-    def cores(self) -> int: ...
-    def memory_limits(self) -> list[int]: ...
-    def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]: ...
-    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None: ...
-    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None: ...
-    def pass_overhead(self, n_partitions: int) -> float: ...
+    """A place where tasks run. `report` is called with the number of tasks that have finished."""
+
+    def cores(self) -> int:
+        """Return how many tasks can run at once."""
+
+    def memory_limits(self) -> list[int]:
+        """Return the bytes of memory of each worker."""
+
+    def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
+        """Return the tasks' results, still wrapped as `AlignedResult`."""
+
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
+        """Compute the tasks, and keep each result, or a future of it, in `Task.held`."""
+
+    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
+        """Return the tasks' results without using a scheduler, or None if that is not possible."""
+
+    def pass_overhead(self, n_partitions: int) -> float:
+        """Return the seconds that spreading a pass over `n_partitions` adds to it."""
 
 
 class LocalBackend:
@@ -53,7 +76,8 @@ class LocalBackend:
 
     def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
         keys = [task.key for task in tasks]
-        waiting, signals = set(keys), context.stop_signals.get()
+        waiting = set(keys)
+        signals = context.stop_signals.get()
 
         def after_task(key: Any, *_: Any) -> None:
             context.raise_if_stopped(signals)
@@ -62,7 +86,7 @@ class LocalBackend:
                 report(len(keys) - len(waiting))
 
         graph = dask_graph(tasks, _held_here, lambda key: key)
-        # Fits that run side by side share one pool, so that together they use each core once.
+        # Concurrent fits share one pool, so that together they use each core once.
         pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
         return list(self.get(graph, keys, callbacks=[(None, None, None, after_task, None)], **pool))
 
@@ -71,7 +95,8 @@ class LocalBackend:
             task.held[_HERE] = value
 
     def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
-        if not self._shares_memory or len(tasks) > max(tuning.max_direct_calls, n_cores := self.cores()):
+        n_cores = self.cores()
+        if not self._shares_memory or len(tasks) > max(tuning.max_direct_calls, n_cores):
             return None
         calls = []
         for task in tasks:
@@ -81,10 +106,12 @@ class LocalBackend:
                 return None
             inputs = [source.args[0] if source.is_constant else source.held[_HERE] for source in dependencies]
             calls.append(partial(run_task, task.function, template, *inputs))
-        return list((map if self.get is dask.get else _thread_pool(n_cores).map)(operator.call, calls))
+        if self.get is dask.get:
+            return [call() for call in calls]
+        return list(_thread_pool(n_cores).map(operator.call, calls))
 
     def pass_overhead(self, n_partitions: int) -> float:
-        """Return the seconds that spreading a pass adds to it. A pool of processes would copy the rows each time."""
+        # A pool of processes would copy the rows for every pass.
         return _THREAD_PASS_SECONDS + n_partitions * _THREAD_CALL_SECONDS if self._shares_memory else math.inf
 
     @property
@@ -109,7 +136,7 @@ class TaskBackend(LocalBackend):
 
         from dmlx.engine.cluster_backend import ClusterBackend
 
-        # A Dask DataFrame's partitions may exist only on the cluster. The task gives up its place while it waits.
+        # A Dask DataFrame's partitions may exist only on the cluster. The task frees its thread while it waits.
         with worker_client() as client:
             return ClusterBackend(client).compute(tasks, report)
 
@@ -139,13 +166,14 @@ after_fork(_thread_pool.cache_clear)
 
 
 def current_backend() -> Backend:
+    """Return the backend that the calling thread should compute on."""
     where = context.backend.get()
     if where == "inline":
         return LocalBackend(dask.get)
-    if (worker := occupied_worker()) is not None:
+    if (worker := _occupied_worker()) is not None:
         return TaskBackend(worker)
-    get = usable_scheduler()
-    if (client := client_of(get)) is None:
+    get = _usable_scheduler()
+    if (client := _client_of(get)) is None:
         return LocalBackend(get)
     if where == "local":
         return LocalBackend(dask.threaded.get)
@@ -155,12 +183,12 @@ def current_backend() -> Backend:
 
 
 def is_inline() -> bool:
-    """Whether the caller is inside a task, dmlx's or a user's own, and so should keep to its one thread."""
-    return context.backend.get() == "inline" or occupied_worker() is not None
+    """Return whether the caller is inside a task, dmlx's or a user's, and so should keep to its one thread."""
+    return context.backend.get() == "inline" or _occupied_worker() is not None
 
 
 def compute(tasks: Sequence[Task]) -> list[Any]:
-    """The tasks' results, in one round trip. A persisted task is not computed again."""
+    """Return the tasks' results, in one round trip to the scheduler. A persisted task is not computed again."""
     dry_run.stop_if_training()
     context.raise_if_stopped(context.stop_signals.get())
     if not tasks:
@@ -171,6 +199,7 @@ def compute(tasks: Sequence[Task]) -> list[Any]:
 
 
 def compute_one(task: Task) -> Any:
+    """Return the result of one task."""
     return compute([task])[0]
 
 
@@ -204,12 +233,12 @@ def release(tasks: Sequence[Task]) -> None:
 
 
 def cores() -> int:
-    """How many tasks can run at once. It may shape graphs, but never results."""
+    """Return how many tasks can run at once. This number may shape a graph, but never a result."""
     return current_backend().cores()
 
 
 def worker_memory() -> int:
-    """Bytes of memory in the smallest worker."""
+    """Return the bytes of memory of the smallest worker."""
     return min(current_backend().memory_limits())
 
 
@@ -227,18 +256,14 @@ def limited_threads(n_jobs: int | None) -> AbstractContextManager[None]:
 
 
 def in_this_process() -> AbstractContextManager[None]:
-    """Compute here even if there is a cluster: for work whose inputs and outputs are all in this process."""
+    """Compute here even if there is a cluster. This suits work whose inputs and outputs are all in this process."""
     return context.backend.set_to("inline" if context.backend.get() == "inline" else "local")
 
 
-_forked = threading.Event()
-after_fork(_forked.set)
-
-
-def occupied_worker() -> Any:
+def _occupied_worker() -> Any:
     """Return the distributed worker whose task is calling, or None.
 
-    A task that has given up its place on the worker, as ``distributed.worker_client`` does, occupies no worker.
+    A task that has left the worker's thread pool, as ``distributed.worker_client`` does, occupies no worker.
     """
     from distributed import get_worker
 
@@ -250,16 +275,16 @@ def occupied_worker() -> Any:
         return None
 
 
-def usable_scheduler() -> Callable[..., Any]:
+def _usable_scheduler() -> Callable[..., Any]:
     """Return the ``get`` function of Dask's current scheduler, or that of threads if waiting for it could hang."""
     get = get_scheduler() or dask.threaded.get
-    if (client := client_of(get)) is not None:
+    if (client := _client_of(get)) is not None:
         return dask.threaded.get if _dask_compat.is_inherited_client(client) or _is_borrowed(client) else get
     is_pool = get is dask.multiprocessing.get or isinstance(dask.config.get("scheduler", None), Executor)
     return dask.threaded.get if is_pool and _may_be_in_pool() else get
 
 
-def client_of(get: Callable[..., Any]) -> Any:
+def _client_of(get: Callable[..., Any]) -> Any:
     """Return the distributed client that `get` is a method of, or None."""
     from distributed import Client
 
@@ -274,17 +299,18 @@ def _is_borrowed(client: Any) -> bool:
 
 
 def _may_be_in_pool() -> bool:
+    """Return whether the caller could be a process or a thread of the pool that Dask is set to use."""
     if _forked.is_set() or multiprocessing.parent_process() is not None:
         return True
     return threading.current_thread() is not threading.main_thread() and not context.is_concurrent.get()
 
 
-T = TypeVar("T")
-_AT_ONCE = 8
+def run_concurrently(jobs: Sequence[Callable[[], T]], at_once: int = 8) -> list[T]:
+    """Call up to `at_once` jobs at a time, such as the fits of several folds, and return their results in order.
 
-
-def run_concurrently(jobs: Sequence[Callable[[], T]], at_once: int = _AT_ONCE) -> list[T]:
-    """The jobs' results, in order. The first failure, or Ctrl-C, stops the others at their next task."""
+    A fit is ordinary blocking code that calls `compute`. Each job gets a thread, so that their waits overlap. The
+    threads do no heavy work, which is in the tasks. The first failure, or Ctrl-C, stops the others at their next task.
+    """
     if dry_run.is_on():
         return dry_run.try_each(jobs)
     if len(jobs) <= 1 or is_inline():

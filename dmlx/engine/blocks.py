@@ -15,7 +15,7 @@ import numpy as np
 from dmlx.engine.backends import call_directly, compute_one, cores, persist, release
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import FAN_IN, Combine, Reduction, combine_partition, finish, join_subtrees
-from dmlx.engine.shuffle import Addressed, Spill, by_bucket, exchange
+from dmlx.engine.shuffle import Addressed, Spill, by_bucket, route_rows
 
 
 class Partition(NamedTuple):
@@ -102,7 +102,7 @@ class Blocks:
         if need be. A single process spills only with `spill`, from `reserve`. Cache the result to use it twice.
         """
         sources = [(partition.produce, partition.args) for partition in self.partitions]
-        received = zip(partitions, exchange(name, sources, partitions, spill), strict=True)
+        received = zip(partitions, route_rows(name, sources, partitions, spill), strict=True)
         return Blocks([Partition(buckets.start, by_bucket, (*rows, buckets)) for buckets, rows in received])
 
     def shuffle(self, name: str, n_buckets: int, max_blocks: int = 16) -> "Blocks":

@@ -1,4 +1,8 @@
-"""Computing on a distributed client."""
+"""The backend that computes on a distributed client.
+
+Beyond submitting graphs, it makes sure that every wait ends: with the result, or with an error that says what is wrong
+with the cluster. This module imports `distributed`, which is slow, so the engine loads it only when there is a client.
+"""
 
 import threading
 import time
@@ -23,8 +27,7 @@ from dmlx.engine.thresholds import tuning
 from dmlx.errors import RunError
 
 _POLL_SECONDS = 0.2
-_CENSUS_SECONDS = 2
-_NO_WORKERS = "5 minutes"  # long enough for an adaptive cluster to start some
+_NO_WORKERS_TIMEOUT = "5 minutes"  # long enough for an adaptive cluster to start some
 _SPAN_PREFIX = "dmlx-"
 _PASS_SECONDS = 4e-3
 _CALL_SECONDS = 1.5e-3
@@ -58,7 +61,7 @@ class ClusterBackend:
         return list(ask(self.client, "identity", n_workers=-1)["workers"].values())
 
     def _wait_for_workers(self) -> None:
-        """It takes a waiting task to make an adaptive cluster start one."""
+        """Compute a trivial task, since an adaptive cluster starts a worker only when a task is waiting."""
         self.compute([stage("wait-for-workers")(int)], lambda done: None)
 
     def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
@@ -79,22 +82,26 @@ class ClusterBackend:
             return results
 
     def _wait(self, work: Future, on_poll: Callable[[], None]) -> None:
-        signals, counted = context.stop_signals.get(), time.monotonic()
-        had_workers = counted
+        """Wait for `work`. Raise if the run is stopped, the scheduler is lost, or no worker runs for too long."""
+        signals = context.stop_signals.get()
+        last_check = time.monotonic()
+        last_active = last_check
         while not wait([work], _POLL_SECONDS).done:
             context.raise_if_stopped(signals)
             raise_if_lost(self.client)
             on_poll()
-            if time.monotonic() - counted > _CENSUS_SECONDS:
-                counted = time.monotonic()
-                problem = self._why_idle(counted - had_workers)
-                if problem is None:
-                    had_workers = counted
-                elif counted - had_workers > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS)):
-                    raise RunError(problem)
+            if time.monotonic() - last_check <= tuning.cluster_check_seconds:
+                continue
+            last_check = time.monotonic()
+            idle_seconds = last_check - last_active
+            problem = self._why_idle(idle_seconds)
+            if problem is None:
+                last_active = last_check
+            elif idle_seconds > parse_timedelta(dask.config.get("dmlx.no-workers-timeout", _NO_WORKERS_TIMEOUT)):
+                raise RunError(problem)
 
     def _why_idle(self, seconds: float) -> str | None:
-        """None if some worker can make progress. Otherwise the error for a wait of `seconds`."""
+        """Return None if some worker can make progress, and otherwise the error message for a wait of `seconds`."""
         if ask(self.client, "ncores_running"):
             return None
         if not (workers := self._workers()):
@@ -114,12 +121,13 @@ class ClusterBackend:
         return _PASS_SECONDS + n_partitions * _CALL_SECONDS
 
     def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
-        """This does not wait for the tasks, so there is no progress to `report`."""
+        """Submit the tasks and keep their futures. This does not wait, so there is no progress to `report`."""
         with while_connected(self.client):
             for task, future in zip(tasks, self._submit(tasks), strict=True):
                 task.held[self.client.id] = future
 
     def _submit(self, tasks: Sequence[Task]) -> list[distributed.Future]:
+        """Return a future for each task. Persisted tasks, and constants that were sent before, are not sent again."""
         constants: list[Task] = []
 
         def known(task: Task) -> Any:
@@ -138,10 +146,12 @@ class ClusterBackend:
             self.client.run_on_scheduler(_dask_compat.trim_span_history, _SPAN_PREFIX, tuning.max_remembered_stages)
         with _submitting, _within_spans(context.scope.get(), self.client):
             futures = {task: self._future(task) for task in tasks}
-            if new := [task for task, future in futures.items() if future is None]:
-                graph = dask_graph(new, known, lambda key: key, for_cluster=True)
-                wanted = [*new, *constants]
-                futures.update(zip(wanted, self.client.get(graph, [n.key for n in wanted], sync=False), strict=True))
+            new_tasks = [task for task, future in futures.items() if future is None]
+            if new_tasks:
+                graph = dask_graph(new_tasks, known, lambda key: key, for_cluster=True)
+                requested = [*new_tasks, *constants]
+                keys = [task.key for task in requested]
+                futures.update(zip(requested, self.client.get(graph, keys, sync=False), strict=True))
                 for task in constants:
                     task.held[self.client.id] = futures[task]
         return [futures[task] for task in tasks]

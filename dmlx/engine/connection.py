@@ -1,4 +1,7 @@
-"""Reaching a scheduler, and asking it things in bounded time."""
+"""Connecting to a scheduler, asking it questions with a timeout, and checking that its cluster can take a run.
+
+A cluster can take a run if it has the same dmlx and libraries everywhere, and its workers can read the data.
+"""
 
 import asyncio
 import json
@@ -20,10 +23,11 @@ from dmlx.engine import _dask_compat
 from dmlx.engine.versions import dmlx_build, installation, require_same
 from dmlx.errors import DmlxError, RunError, without_credentials
 
-PAGE = "dmlx"
+PAGE = "dmlx"  # the path of dmlx's page on the dashboard
 _SCHEDULER_TIMEOUT = "5 minutes"  # a scheduler answers nothing while it takes in a large graph
 _FILE_POLL_SECONDS = 0.2
 _CLOSING_SECONDS = 10
+_NO_DMLX = "no dmlx (or an older one)"
 
 
 class SchedulerLostError(RunError):
@@ -32,11 +36,11 @@ class SchedulerLostError(RunError):
 
 @contextmanager
 def connected(scheduler: str) -> Iterator[distributed.Client]:
-    """The current client, of the scheduler at an address or in a scheduler file. Dask's TLS settings apply."""
+    """Connect to a scheduler's address or file, and make that client the current one. Dask's TLS settings apply."""
     is_file = "://" not in scheduler and (scheduler.endswith(".json") or "/" in scheduler or Path(scheduler).is_file())
     address = _address_in(Path(scheduler).expanduser()) if is_file else scheduler
     with _dask_compat.silenced_logs(logging.CRITICAL):  # Dask would log each failure's traceback beside its explanation
-        client = _client_of(address)
+        client = _connect(address)
         try:
             with client.as_current(), while_connected(client):
                 yield client
@@ -45,7 +49,7 @@ def connected(scheduler: str) -> Iterator[distributed.Client]:
                 client.close(timeout=_CLOSING_SECONDS)
 
 
-def _client_of(address: str) -> distributed.Client:
+def _connect(address: str) -> distributed.Client:
     try:
         return _new_client(address)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -59,7 +63,7 @@ def _client_of(address: str) -> distributed.Client:
 
 
 def _new_client(address: str) -> distributed.Client:
-    """A client that fails to connect is closed at once. Left to the garbage collector, its closing can deadlock."""
+    """Return a new client. One that fails to connect is closed now, since garbage collection could deadlock on it."""
     client = distributed.Client.__new__(distributed.Client)
     try:
         client.__init__(address, set_as_default=False)  # or one that fails to connect would stay the default
@@ -71,7 +75,7 @@ def _new_client(address: str) -> distributed.Client:
 
 
 def _address_in(file: Path) -> str:
-    """A batch job starts the scheduler and its clients together, so the file gets as long as a connection does."""
+    """Return the address in a scheduler file. Wait for it, since a batch job starts everything at the same time."""
     deadline = time.monotonic() + parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     while True:
         with suppress(OSError, ValueError, LookupError, TypeError):
@@ -83,7 +87,7 @@ def _address_in(file: Path) -> str:
 
 
 def ask(client: distributed.Client, operation: str, **arguments: Any) -> Any:
-    """The answer of one of the scheduler's handlers."""
+    """Return the answer of one of the scheduler's handlers."""
     timeout = parse_timedelta(dask.config.get("dmlx.scheduler-timeout", _SCHEDULER_TIMEOUT))
     with while_connected(client):
         raise_if_lost(client)
@@ -96,11 +100,12 @@ def ask(client: distributed.Client, operation: str, **arguments: Any) -> Any:
 
 
 def page_link(client: distributed.Client) -> str:
-    """Where the dashboard shows dmlx's runs."""
+    """Return the URL of the dashboard's page of dmlx runs."""
     return f"{client.dashboard_link.removesuffix('/status').rstrip('/')}/{PAGE}"
 
 
 def raise_if_lost(client: distributed.Client) -> None:
+    """Raise `SchedulerLostError` if the client is no longer connected."""
     if client.status != "running":
         raise _lost()
 
@@ -111,7 +116,7 @@ def _lost() -> SchedulerLostError:
 
 @contextmanager
 def while_connected(client: distributed.Client) -> Iterator[None]:
-    """Explain the failures that are the cluster's, and let those of a task through."""
+    """Turn the cluster's failures in the block into plain errors. A task's own exception passes unchanged."""
     try:
         yield
     except DmlxError:
@@ -129,11 +134,8 @@ def while_connected(client: distributed.Client) -> Iterator[None]:
         raise
 
 
-_NO_DMLX = "no dmlx (or an older one)"
-
-
 def check_scheduler(client: distributed.Client) -> None:
-    """The scheduler needs dmlx too, since it unpickles the graphs. It computes nothing, so its libraries may differ."""
+    """Require the same dmlx on the scheduler, which unpickles graphs. Its libraries may differ: it computes nothing."""
     try:
         build = client.run_on_scheduler(dmlx_build)
     except ImportError:
@@ -142,7 +144,7 @@ def check_scheduler(client: distributed.Client) -> None:
 
 
 def check_workers(client: distributed.Client, workers: Sequence[str] | None = None, libraries: bool = True) -> None:
-    """Compare this process with these workers, or with all. Those that have left are passed over."""
+    """Require this process's versions on `workers`, or on all of them. Workers that have left are skipped."""
     describe = installation if libraries else dmlx_build
     answers = client.run(describe, workers=workers, on_error="return")
     installations = {
@@ -154,10 +156,11 @@ def check_workers(client: distributed.Client, workers: Sequence[str] | None = No
 
 
 def check_reading(client: distributed.Client, probe: Callable[[], object]) -> None:
-    """Every worker must be able to call `probe`, which raises if it does not find the data as this process does."""
-    # Pickled apart, so that a worker without the storage's package can say so.
+    """Require that every worker can call `probe`, which raises unless it finds the same data as this process."""
+    # The probe is pickled separately, so that a worker without the storage's package can say so.
     problems = client.run(_problem_with, pickle.dumps(probe), on_error="ignore")
-    if failed := [(worker, problem) for worker, problem in problems.items() if problem]:
+    failed = [(worker, problem) for worker, problem in problems.items() if problem]
+    if failed:
         worker, problem = failed[0]
         raise RunError(
             f"{len(failed)} of {len(problems)} workers cannot read the data. On {worker}: {problem.rstrip('.')}. "

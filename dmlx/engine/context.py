@@ -1,4 +1,7 @@
-"""What surrounds the running code: where it computes, what it is part of, who listens, and whether to stop."""
+"""The context of the running code: where it computes, which spans it is in, who listens, and whether to stop.
+
+The engine reports events (`Progress`, `Point` and `Note`) to listeners, such as the terminal and the dashboard.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -35,11 +38,19 @@ class Progress(NamedTuple):
     stage: str
     done: int
     total: int
+    loop_scope: tuple[str, ...] | None = None  # that of the innermost enclosing loop that reports its own progress
 
     @property
     def is_span(self) -> bool:
         """A span is reported as 0 of 1 when it opens, and as 1 of 1 when it closes."""
         return not self.stage
+
+    def is_covered(self, depth: int) -> bool:
+        """Return whether an enclosing loop has the same row, in a display with a row for each `depth` outer spans.
+
+        The display should then ignore this event, or the loop's progress would alternate with that of its passes.
+        """
+        return self.loop_scope is not None and self.loop_scope[:depth] == self.scope[:depth]
 
 
 class Point(NamedTuple):
@@ -57,6 +68,11 @@ class Note(NamedTuple):
     scope: tuple[str, ...]
     text: str
 
+    @property
+    def is_plan(self) -> bool:
+        """Whether the note only says how the work is laid out. The terminal shows those with ``--verbose``."""
+        return self.text.startswith("Plan: ")
+
 
 Event = Progress | Point | Note
 
@@ -64,6 +80,7 @@ backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
 is_concurrent = Setting[bool]("is_concurrent", False)  # true in the threads that `run_concurrently` starts
 scope = Setting[tuple[str, ...]]("scope", ())
+loop_scope = Setting[tuple[str, ...] | None]("loop_scope", None)
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())
 
@@ -74,25 +91,28 @@ def listening(listener: Callable[[Event], None]) -> AbstractContextManager[None]
 
 
 def reporter(stage: str, total: int) -> Callable[[int], None]:
-    """A function that tells the present listeners how many of `total` tasks are done. Any thread may call it."""
-    where, audience = scope.get(), listeners.get()
+    """Return a function that tells the listeners how many of `total` tasks are done. Any thread may call it."""
+    start = Progress(scope.get(), stage, 0, total, loop_scope.get())
+    current_listeners = listeners.get()
 
     def report(done: int) -> None:
-        for listener in audience:
-            listener(Progress(where, stage, done, total))
+        for listener in current_listeners:
+            listener(start._replace(done=done))
 
     return report
 
 
 def report_point(curve: str, step: int, value: float) -> None:
-    _tell(Point(scope.get(), curve, int(step), float(value)))
+    """Tell the listeners the `value` of a `curve`, such as a loss, after `step` trees, rounds or epochs."""
+    _send(Point(scope.get(), curve, int(step), float(value)))
 
 
 def report_note(text: str) -> None:
-    _tell(Note(scope.get(), text))
+    """Tell the listeners something for the user. A note on how the work is laid out must start with "Plan: "."""
+    _send(Note(scope.get(), text))
 
 
-def _tell(event: Event) -> None:
+def _send(event: Event) -> None:
     for listener in listeners.get():
         listener(event)
 
@@ -108,5 +128,6 @@ def span(name: str) -> Iterator[None]:
 
 
 def raise_if_stopped(signals: tuple[threading.Event, ...]) -> None:
+    """Raise `CancelledError` if any of `signals`, which come from `stop_signals`, is set."""
     if any(signal.is_set() for signal in signals):
         raise CancelledError

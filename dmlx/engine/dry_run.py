@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class TrainingReachedError(CancelledError):
-    """A fit in a dry run has passed its checks. As with any cancellation, no caller takes this for a failed fit."""
+    """A fit in a dry run has passed its checks. This is a cancellation, so no caller takes it for a failure."""
 
 
 class _DryRun(NamedTuple):
@@ -33,8 +33,8 @@ _current = context.Setting[_DryRun | None]("dry_run", None)
 def stopping_before_training(fitted_in_full: tuple[type, ...], n_jobs_tried: int) -> Iterator[None]:
     """Run the block without progress events, and leave it quietly when a model would start to train.
 
-    Models of the types `fitted_in_full` are not stopped, so that the models after them or inside them are reached. Of a
-    series of like jobs, such as folds, only the first `n_jobs_tried` run, and only the first of each series in those.
+    Models of the types `fitted_in_full` are not stopped, so that the models after them or inside them are reached. Of
+    similar jobs, such as folds, only the first `n_jobs_tried` run. Of a series inside those, only the first job runs.
     """
     with (
         _current.set_to(_DryRun(fitted_in_full, n_jobs_tried)),
@@ -45,7 +45,7 @@ def stopping_before_training(fitted_in_full: tuple[type, ...], n_jobs_tried: int
 
 
 def is_on() -> bool:
-    """Whether this code is part of a dry run."""
+    """Return whether this code is part of a dry run."""
     return _current.get() is not None
 
 
@@ -79,7 +79,7 @@ def try_each(jobs: Iterable[Callable[[], T]], n_tried: int | None = None) -> lis
 
 
 def try_first(jobs: Iterable[Callable[[], T]]) -> list[T]:
-    """`try_each` for a series of like jobs, such as folds or an ensemble's members, of which the first few suffice."""
+    """Call `try_each` on similar jobs, such as folds or an ensemble's members, of which the first few are enough."""
     state = _current.get()
     assert state
     with _current.set_to(state._replace(n_jobs_tried=1)):

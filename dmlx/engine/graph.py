@@ -1,4 +1,8 @@
-"""Lazy calls, and their translation into Dask tasks."""
+"""Lazy calls, and their translation into Dask's task graphs.
+
+`stage` makes `Task` objects, which refer to each other through their arguments. `dask_graph` turns them into a graph in
+which every task runs through `run_task`, and so returns its value inside an `AlignedResult`.
+"""
 
 import pickle
 import socket
@@ -21,11 +25,16 @@ from dmlx.engine.versions import installation, require_same
 
 Key = Any
 
+_ALIGNMENT = 64  # a cache line, which binned rows should not straddle
+_MIN_OUT_OF_BAND_BYTES = 2**14  # a smaller buffer is quicker to copy into the pickle than to send apart
+
 
 @dataclass(eq=False)
 class Task:
-    """``function(*args)``, to be computed later. Tasks among the arguments, also inside lists and plain tuples, arrive
-    as their results. Without a function, the task stands for the constant ``args[0]``.
+    """The call ``function(*args)``, to be computed later.
+
+    Tasks among the arguments, also inside lists and plain tuples, arrive as their results. Without a function, the
+    task stands for the constant ``args[0]``.
 
     Functions must be importable, must not change their arguments, and must give the same result when run again.
     """
@@ -34,7 +43,7 @@ class Task:
     function: Callable[..., Any] | None
     args: tuple[Any, ...]
     is_broadcast: bool = False  # many tasks need it, so they should not all run where it happens to be
-    # What each backend keeps of the result while this task lives: the value, or a future.
+    # The persisted result, by backend: the value itself, or a future. It is freed with this task.
     held: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -45,7 +54,7 @@ class Task:
     def split_arguments(self) -> tuple[tuple[Any, ...], list["Task"]]:
         """Return the arguments with a placeholder for each task among them, and those tasks."""
         dependencies: list[Task] = []
-        return _hollow(self.args, dependencies), dependencies
+        return _with_placeholders(self.args, dependencies), dependencies
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "held": {}}
@@ -68,20 +77,21 @@ def partitions_of(name: str, frame: Any) -> tuple[list[Task], bool]:
 
 
 def stage(name: str, broadcast: bool = False) -> Callable[..., Task]:
-    """A maker of tasks that the dashboard groups as `name`, which must be words of letters joined by hyphens.
+    """Return a function that makes tasks, which the dashboard groups as `name`: words of letters, joined by hyphens.
 
     ``grow = stage("forest-grow"); tasks = [grow(function, binned, tree) for tree in range(10)]``
     """
     # The dashboard ends a name at the first word with a digit. Keys are never reused: a live one returns old results.
-    group, numbers = f"{name}-0{uuid.uuid4().hex[:15]}", iter(range(2**62))
+    group = f"{name}-0{uuid.uuid4().hex[:15]}"
+    numbers = iter(range(2**62))
     return lambda function, *args: Task((group, next(numbers)), function, args, broadcast)
 
 
 def broadcast(name: str, value: object) -> Task:
-    """A large argument. It travels to each worker once, however many tasks use it, and it outlives lost workers.
+    """Return a task for a large argument. It travels once to each worker that needs it, and survives lost workers.
 
-    A value that its owner may change later, such as an estimator, has a method ``frozen_copy``.
-    The graph holds that copy.
+    If `value` has a method ``frozen_copy``, the graph holds that copy. This is for values that their owner may change
+    later, such as estimators.
     """
     return stage(name, broadcast=True)(None, value.frozen_copy() if hasattr(value, "frozen_copy") else value)
 
@@ -92,16 +102,15 @@ def broadcast_if_large(name: str, value: Any) -> Any:
 
 
 def stage_name(task: Task) -> str:
+    """Return the name that was given to the `stage` that made `task`."""
     return str(task.key[0] if isinstance(task.key, tuple) else task.key).rpartition("-")[0]
 
 
-_ALIGNMENT = 64  # a cache line, which binned rows should not straddle
-_LEAST_APART = 2**14  # bytes: a smaller buffer is quicker to copy than to send as a frame of its own
-
-
 class AlignedResult:
-    """Dask receives arrays at arbitrary addresses, and NumPy sums an unaligned array in another order. The arrays in a
-    parcel arrive aligned, so no result depends on where it has been.
+    """A value whose arrays are aligned again after it has been sent to another process or spilled to disk.
+
+    Dask receives arrays at arbitrary addresses, and NumPy sums an unaligned array in another order. Without this
+    wrapper, the last bits of a result would depend on where its inputs had been.
     """
 
     __slots__ = ("value",)
@@ -115,17 +124,17 @@ class AlignedResult:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         buffers: list[pickle.PickleBuffer] = []
 
-        def is_copied(buffer: pickle.PickleBuffer) -> bool:
-            """Into the pickle, from which Python gives it back aligned."""
-            if protocol < 5 or buffer.raw().nbytes < _LEAST_APART:
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            """Return whether to copy the buffer into the pickle, from which Python loads it aligned."""
+            if protocol < 5 or buffer.raw().nbytes < _MIN_OUT_OF_BAND_BYTES:
                 return True
             buffers.append(buffer)
             return False
 
-        return _received, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=is_copied), buffers)
+        return _load_aligned, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=is_in_band), buffers)
 
 
-def _received(pickled: bytes, buffers: list[Any]) -> AlignedResult:
+def _load_aligned(pickled: bytes, buffers: list[Any]) -> AlignedResult:
     return AlignedResult(pickle.loads(pickled, buffers=map(_aligned, buffers)))
 
 
@@ -133,48 +142,49 @@ def _aligned(buffer: Any) -> Any:
     content = np.frombuffer(pickle.PickleBuffer(buffer).raw(), np.uint8)
     if not content.ctypes.data % _ALIGNMENT:
         return buffer
-    room = np.empty(len(content) + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    (own := room[start : start + len(content)])[:] = content
-    return own
+    padded = np.empty(len(content) + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    aligned = padded[start : start + len(content)]
+    aligned[:] = content
+    return aligned
 
 
 def unwrap(result: Any) -> Any:
-    """The results of Dask's own collections come in no parcel."""
+    """Return the value of a task's result. The results of Dask's own collections are not wrapped."""
     return result.value if isinstance(result, AlignedResult) else result
 
 
-class _Slot(NamedTuple):
+class _Placeholder(NamedTuple):
     """Where the result of a dependency goes among a task's arguments."""
 
     position: int
 
 
-def _hollow(value: Any, dependencies: list[Task]) -> Any:
+def _with_placeholders(value: Any, dependencies: list[Task]) -> Any:
     if isinstance(value, Task):
         dependencies.append(value)
-        return _Slot(len(dependencies) - 1)
+        return _Placeholder(len(dependencies) - 1)
     if type(value) in (list, tuple):
-        return type(value)(_hollow(item, dependencies) for item in value)
+        return type(value)(_with_placeholders(item, dependencies) for item in value)
     return value
 
 
-def _fill(value: Any, results: Sequence[Any]) -> Any:
-    if isinstance(value, _Slot):
+def _with_results(value: Any, results: Sequence[Any]) -> Any:
+    if isinstance(value, _Placeholder):
         return unwrap(results[value.position])
     if type(value) in (list, tuple):
-        return type(value)(_fill(item, results) for item in value)
+        return type(value)(_with_results(item, results) for item in value)
     return value
 
 
 def run_task(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> AlignedResult:
-    """The body of every task. A fit that starts inside one stays inside it."""
+    """Run a task's function. Whatever that computes in turn, such as a nested fit, runs inline in this thread."""
     with single_threaded_blas(), backend.set_to("inline"):
-        return AlignedResult(function(*_fill(template, results)))
+        return AlignedResult(function(*_with_results(template, results)))
 
 
 def run_task_if_same(expected: str, *arguments: Any) -> AlignedResult:
-    """The body of a task that may go to a worker. Even one that has just joined gives no result with other versions."""
+    """Call `run_task` if this process has the `expected` versions. This also catches a worker that joined late."""
     if (actual := installation()) != expected:
         require_same(expected, {f"a worker of the host {socket.gethostname()}": actual})
     return run_task(*arguments)
@@ -183,15 +193,17 @@ def run_task_if_same(expected: str, *arguments: Any) -> AlignedResult:
 def dask_graph(
     tasks: Iterable[Task], known: Callable[[Task], Any], rename: Callable[[Key], Key], for_cluster: bool = False
 ) -> dict[Key, Any]:
-    """The Dask graph behind `tasks`.
+    """Return the Dask graph that computes `tasks`.
 
-    `known(task)` gives None for a task that has to be computed. Otherwise it gives a task that stands in for the task
-    and its ancestors, or ``...`` if the scheduler already has the key. With `for_cluster`, each task first checks that
-    its worker has this process's versions.
+    ``known(task)`` returns None for a task that has to be computed. Otherwise it returns a Dask node that replaces the
+    task and its ancestors, or ``...`` if the scheduler already has the key. `rename` gives each key's name in the
+    graph. With `for_cluster`, each task first checks that its worker has this process's versions.
     """
     body = (run_task_if_same, installation()) if for_cluster else (run_task,)
     graph: dict[Key, Any] = {}
-    seen, pending, foreign = set(), list(tasks), {}
+    seen = set()
+    pending = list(tasks)
+    foreign_graphs = {}
     while pending:
         task = pending.pop()
         if task in seen:
@@ -202,7 +214,7 @@ def dask_graph(
             if stand_in is not ...:
                 graph[key] = stand_in
         elif isinstance(task, ForeignTask):
-            foreign[id(task.graph)] = task.graph
+            foreign_graphs[id(task.graph)] = task.graph
             graph[key] = Alias(key, task.args[0])
         elif task.function is None:
             graph[key] = DataNode(key, AlignedResult(task.args[0]))
@@ -215,13 +227,13 @@ def dask_graph(
                 key, *body, task.function, template, *references, runs_anywhere=runs_anywhere
             )
             pending += dependencies
-    for foreign_graph in foreign.values():
+    for foreign_graph in foreign_graphs.values():
         graph.update(foreign_graph)
     return graph
 
 
 def export(tasks: Sequence[Task], keys: Sequence[Key]) -> dict[Key, Any]:
-    """A self-contained graph that gives `tasks` as `keys`, for a Dask collection that users compute themselves."""
+    """Return a self-contained graph with `tasks` under `keys`, for a Dask collection that users compute."""
     suffix = uuid.uuid4().hex[:8]
 
     def rename(key: Key) -> Key:

@@ -1,4 +1,7 @@
-"""Keeping the engine usable in a forked child, which inherits its parent's locks and pools but none of its threads."""
+"""What the engine must manage for the whole process: its locks across a fork, its BLAS threads and its free memory.
+
+A forked child inherits its parent's locks and pools but none of its threads, so they are reset in the child.
+"""
 
 import os
 import threading
@@ -13,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 from dmlx.engine import _dask_compat
 
 Lock = TypeVar("Lock", bound=Any)
+_memory_limit = cache(_dask_compat.process_memory_limit)
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -31,12 +35,12 @@ for _dask_lock in _dask_compat.global_locks():
     fork_safe(_dask_lock)
 
 
-_lock = fork_safe(threading.Lock())
-_limits: list[Any] = []
+_blas_lock = fork_safe(threading.Lock())
+_blas_limits: list[Any] = []  # the same limit, once for each thread that is inside `single_threaded_blas`
 
 
 @cache
-def _pools() -> ThreadpoolController:
+def _blas_pools() -> ThreadpoolController:
     import scipy.linalg  # noqa: F401  SciPy brings a BLAS of its own, and only loaded libraries can be limited.
 
     return ThreadpoolController().select(user_api="blas")
@@ -44,34 +48,35 @@ def _pools() -> ThreadpoolController:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """OpenBLAS has one limit for the process, so the first thread in sets it and the last one out lifts it."""
-    with _lock:
-        if _limits:
-            _limits.append(_limits[0])
+    """Limit BLAS to one thread while the block runs, since a threaded BLAS sums in an order that depends on the count.
+
+    OpenBLAS has one limit for the whole process, so the first thread to enter sets it and the last to leave lifts it.
+    """
+    with _blas_lock:
+        if _blas_limits:
+            _blas_limits.append(_blas_limits[0])
         else:
-            _limits.append(_pools().limit(limits=1))
-            _give_up_control()
+            _blas_limits.append(_blas_pools().limit(limits=1))
+            _let_other_threads_set_limits()
     try:
-        has_own_limit = any(pool.num_threads != 1 for pool in _pools().lib_controllers)  # as MKL has for each thread
-        with _pools().limit(limits=1) if has_own_limit else nullcontext():
+        # MKL has a limit for each thread, so this one may still need its own.
+        is_threaded = any(pool.num_threads != 1 for pool in _blas_pools().lib_controllers)
+        with _blas_pools().limit(limits=1) if is_threaded else nullcontext():
             yield
     finally:
-        with _lock:
-            limit = _limits.pop()
-            if not _limits:
+        with _blas_lock:
+            limit = _blas_limits.pop()
+            if not _blas_limits:
                 limit.restore_original_limits()
-                _give_up_control()
+                _let_other_threads_set_limits()
 
 
-def _give_up_control() -> None:
+def _let_other_threads_set_limits() -> None:
     """Once a thread has set a limit, threadpoolctl ignores all others until that one leaves a ``with`` block."""
-    with _pools().limit(limits=None):
+    with _blas_pools().limit(limits=None):
         pass
 
 
 def available_memory() -> int:
-    """Bytes free on the machine, or within the container's limit if that is less."""
+    """Return the bytes that are free on the machine, or within the container's limit if that is less."""
     return min(psutil.virtual_memory().available, _memory_limit() - psutil.Process().memory_info().rss)
-
-
-_memory_limit = cache(_dask_compat.process_memory_limit)

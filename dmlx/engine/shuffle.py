@@ -1,8 +1,11 @@
-"""The shuffle: every row goes to the task that takes its bucket, and a bucket's rows keep their order.
+"""The shuffle: every row goes to the partition that takes its bucket, and a bucket's rows keep their order.
 
-A source task cuts its rows into parcels, and a small task for each parcel hands it on alone. Up to 32 runs send to each
-other directly. More pass their rows through relays, as in a butterfly: a stage moves all rows once, in at most 33 tasks
-a run, and multiplies the runs that can be reached by up to 32. Every result knows its size, so Dask can spill it.
+A map task splits the rows of one source partition into chunks, one for each output. A small task for each chunk then
+selects it, so that only that chunk travels to its target. With up to 32 sources or up to 32 targets, there is an output
+for each target. Otherwise the rows pass through several stages, as in Dask's task-based shuffle. Each stage moves all
+rows once, takes at most 33 tasks for each partition, and multiplies the number of reachable targets by up to 32.
+
+Every intermediate result knows its size, so that Dask can spill it.
 """
 
 import math
@@ -17,9 +20,9 @@ import pyarrow as pa
 from dask.sizeof import sizeof
 
 from dmlx.engine.graph import Task, stage
+from dmlx.engine.thresholds import tuning
 
-_MOST_LANES = 32
-_FEW_PARCELS = 16
+_MAX_CHUNKS_WITHOUT_BARRIER = 16
 
 Columns = tuple[Any, ...]  # Arrow tables, and arrays whose first axis runs over the rows
 
@@ -32,12 +35,14 @@ class Addressed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _ShuffleChunk:
+    """The rows that one map task sends to one of its outputs."""
+
     rows: Addressed
 
     @cached_property
     def nbytes(self) -> int:
-        return self.rows.buckets.nbytes + sum(map(_size, self.rows.columns))
+        return self.rows.buckets.nbytes + sum(map(_column_bytes, self.rows.columns))
 
     def __sizeof__(self) -> int:
         return self.nbytes
@@ -45,84 +50,111 @@ class _Parcel:
 
 @dataclass(frozen=True)
 class _MapOutput:
-    """Dask would size a list by a sample of its items, and one parcel may hold nearly all the rows."""
+    """A map task's chunks. Dask would size a plain list from a sample, but one chunk may hold nearly all the rows."""
 
-    parcels: list[_Parcel]
+    chunks: list[_ShuffleChunk]
 
     def __sizeof__(self) -> int:
-        return sum(parcel.nbytes for parcel in self.parcels)
+        return sum(chunk.nbytes for chunk in self.chunks)
 
 
 Source = tuple[Callable[..., Iterable[Addressed]], tuple[Any, ...]]  # a function that yields rows, and its arguments
 Spill = Callable[[Any], Any] | None
 
 
-def exchange(name: str, sources: Sequence[Source], targets: Sequence[range], spill: Spill) -> list[Source]:
-    """For each target, which is a run of buckets, how a task gets its rows, which `by_bucket` parts."""
-    n_lanes = _count_lanes(len(sources), len(targets))
-    # Neighbouring targets take different lanes, so that sorted rows do not all meet in one relay.
-    firsts, make = np.array([target.start for target in targets] + [targets[-1].stop]), stage(f"{name}-split")
-    outboxes = [make(_split, produce, args, firsts, n_lanes, spill) for produce, args in sources]
-    # A stage each: Dask takes many tasks with few inputs for roots, and runs them away from those inputs.
-    picks = [stage(f"{name}-send") for _ in range(n_lanes)]
-    lanes = [[pick(_pick, outbox, lane) for outbox in outboxes] for lane, pick in enumerate(picks)]
-    sent = _all_sent(name, lanes) if len(sources) * n_lanes > _FEW_PARCELS else None
-    if n_lanes == len(targets):
-        return [(_unpacked, (parcels, sent)) for parcels in lanes]
-    received: list[Any] = [None] * len(targets)
-    for lane, parcels in enumerate(lanes):
-        relays = [(_unpacked, (parcels[at : at + n_lanes], sent)) for at in range(0, len(parcels), n_lanes)]
-        received[lane::n_lanes] = exchange(name, relays, targets[lane::n_lanes], spill)
-    return received
+def route_rows(name: str, sources: Sequence[Source], targets: Sequence[range], spill: Spill) -> list[Source]:
+    """Build the shuffle's tasks, and return for each target a source that yields its rows.
+
+    A target is a range of buckets. `by_bucket` groups the rows that it receives.
+    """
+    n_outputs = _count_outputs(len(sources), len(targets))
+    bounds = np.array([target.start for target in targets] + [targets[-1].stop])
+    make_split = stage(f"{name}-split")
+    map_outputs = [make_split(_split, produce, args, bounds, n_outputs, spill) for produce, args in sources]
+
+    chunks_by_output = []
+    for output in range(n_outputs):
+        # Each output needs a stage of its own. Dask takes a large group of tasks with few inputs for root tasks, and
+        # runs those away from their inputs.
+        make_send = stage(f"{name}-send")
+        chunks_by_output.append([make_send(_select_chunk, map_output, output) for map_output in map_outputs])
+    needs_barrier = len(sources) * n_outputs > _MAX_CHUNKS_WITHOUT_BARRIER
+    barrier = _barrier(name, chunks_by_output) if needs_barrier else None
+    if n_outputs == len(targets):
+        return [(_rows_of, (chunks, barrier)) for chunks in chunks_by_output]
+
+    # Output i holds the rows of every n_outputs-th target from i on. A further stage routes them among those targets.
+    routed: list[Any] = [None] * len(targets)
+    for output, chunks in enumerate(chunks_by_output):
+        starts = range(0, len(chunks), n_outputs)
+        next_sources = [(_rows_of, (chunks[start : start + n_outputs], barrier)) for start in starts]
+        routed[output::n_outputs] = route_rows(name, next_sources, targets[output::n_outputs], spill)
+    return routed
 
 
 def by_bucket(produce: Callable[..., Iterable[Addressed]], args: tuple, buckets: range) -> Iterator[Columns]:
-    """The columns of each of a target's buckets. Only one bucket is copied at a time."""
-    parcels = list(produce(*args))
-    members = [_members(rows.buckets - buckets.start, len(buckets)) for rows in parcels]
-    for own in zip(*members, strict=True):
-        yield _joined([_taken(rows.columns, places) for rows, places in zip(parcels, own, strict=True)])
+    """Yield the columns of each of a target's buckets. Only one bucket is copied at a time."""
+    chunks = list(produce(*args))
+    indices_by_chunk = [_group_indices(chunk.buckets - buckets.start, len(buckets)) for chunk in chunks]
+    for bucket_indices in zip(*indices_by_chunk, strict=True):
+        pairs = zip(chunks, bucket_indices, strict=True)
+        yield _concatenate([_take(chunk.columns, indices) for chunk, indices in pairs])
 
 
-def _count_lanes(n_sources: int, n_targets: int) -> int:
-    fewer = min(n_sources, n_targets)
-    if fewer <= _MOST_LANES:
+def _count_outputs(n_sources: int, n_targets: int) -> int:
+    """Return into how many chunks a map task splits its rows. Several stages share the fan-out evenly."""
+    n_fewer = min(n_sources, n_targets)
+    if n_fewer <= tuning.max_shuffle_fan_out:
         return n_targets
-    return math.ceil(fewer ** (1 / math.ceil(math.log(fewer, _MOST_LANES))))
+    n_stages = math.ceil(math.log(n_fewer, tuning.max_shuffle_fan_out))
+    return math.ceil(n_fewer ** (1 / n_stages))
 
 
-def _all_sent(name: str, lanes: list[list[Task]]) -> Task:
-    """Dask would pick target by target, and read a spilled outbox back for each. A task that needs all of one outbox's
-    parcels makes it pick them at once.
+def _barrier(name: str, chunks_by_output: list[list[Task]]) -> Task:
+    """Return a task that finishes once every chunk is selected.
+
+    Dask would otherwise work target by target, and read each spilled map output back once for every target. A task
+    that needs all the chunks of one map output makes Dask select them together.
     """
     make = stage(f"{name}-sent")
-    return stage(f"{name}-wait")(len, [make(len, parcels) for parcels in zip(*lanes, strict=True)])
+    return stage(f"{name}-wait")(len, [make(len, chunks) for chunks in zip(*chunks_by_output, strict=True)])
 
 
 def _split(
-    produce: Callable[..., Iterable[Addressed]], args: tuple, firsts: np.ndarray, n_lanes: int, spill: Spill
+    produce: Callable[..., Iterable[Addressed]], args: tuple, bounds: np.ndarray, n_outputs: int, spill: Spill
 ) -> _MapOutput:
-    lane_of = np.repeat(np.arange(-1, len(firsts) - 1) % n_lanes, np.diff(firsts, prepend=0))
-    lane_of, bucket_type = lane_of.astype(np.min_scalar_type(n_lanes)), np.min_scalar_type(firsts[-1])
-    lanes: list[list[Columns]] = [[] for _ in range(n_lanes)]
+    """The map task. Target t has the buckets from ``bounds[t]`` up to ``bounds[t + 1]``."""
+    # Neighbouring targets use different outputs, so that sorted rows do not all meet in one task of the next stage.
+    target_of_bucket = np.repeat(np.arange(-1, len(bounds) - 1), np.diff(bounds, prepend=0))
+    output_of_bucket = (target_of_bucket % n_outputs).astype(np.min_scalar_type(n_outputs))
+    bucket_type = np.min_scalar_type(bounds[-1])
+
+    parts_by_output: list[list[Columns]] = [[] for _ in range(n_outputs)]
     for buckets, columns in produce(*args):
-        whole = (buckets.astype(bucket_type, copy=False), *map(_in_one_piece, columns))
-        for pieces, places in zip(lanes, _members(lane_of[buckets], n_lanes), strict=True):
-            pieces.append(_taken(whole, places))
-    joined = (_joined(lanes.pop(0)) for _ in range(n_lanes))  # each lane's pieces are freed before the next is copied
-    return _MapOutput([_Parcel(Addressed(own[0], own[1:])) for own in (map(spill, joined) if spill else joined)])
+        block = (buckets.astype(bucket_type, copy=False), *map(_contiguous, columns))
+        for parts, indices in zip(parts_by_output, _group_indices(output_of_bucket[buckets], n_outputs), strict=True):
+            parts.append(_take(block, indices))
+
+    chunks = []
+    while parts_by_output:
+        joined = _concatenate(parts_by_output.pop(0))  # popping frees one output's parts before the next is copied
+        if spill:
+            joined = spill(joined)
+        chunks.append(_ShuffleChunk(Addressed(joined[0], joined[1:])))
+    return _MapOutput(chunks)
 
 
-def _pick(outbox: _MapOutput, lane: int) -> _Parcel:
-    return outbox.parcels[lane]
+def _select_chunk(map_output: _MapOutput, output: int) -> _ShuffleChunk:
+    return map_output.chunks[output]
 
 
-def _unpacked(parcels: list[_Parcel], sent: int | None) -> Iterator[Addressed]:
-    return (parcel.rows for parcel in parcels)
+def _rows_of(chunks: list[_ShuffleChunk], barrier: int | None) -> Iterator[Addressed]:
+    """Yield the chunks' rows. `barrier` is there only to make the task wait."""
+    return (chunk.rows for chunk in chunks)
 
 
-def _members(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | slice]:
-    """The places of each code, ascending."""
+def _group_indices(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | slice]:
+    """Return the ascending positions of each code. If the codes are sorted, the positions are slices."""
     codes = codes.astype(np.min_scalar_type(n_codes), copy=False)
     if (codes[1:] >= codes[:-1]).all():
         starts = np.searchsorted(codes, np.arange(n_codes + 1, dtype=codes.dtype)).tolist()
@@ -130,31 +162,31 @@ def _members(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | slice]:
     return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes, minlength=n_codes))[:-1])
 
 
-def _taken(columns: Columns, places: np.ndarray | slice) -> Columns:
-    return tuple(_rows_at(column, places) for column in columns)
+def _take(columns: Columns, indices: np.ndarray | slice) -> Columns:
+    return tuple(_take_rows(column, indices) for column in columns)
 
 
-def _rows_at(column: Any, places: np.ndarray | slice) -> Any:
-    """A slice of an array is a view, which `_joined` copies. It would not copy a lone slice of a table."""
-    if not isinstance(places, slice):
-        return column.take(places) if isinstance(column, pa.Table) else column.take(places, axis=0)
-    if isinstance(column, pa.Table) and places.stop - places.start < len(column):
-        return column.take(np.arange(places.start, places.stop))
-    return column[places]
+def _take_rows(column: Any, indices: np.ndarray | slice) -> Any:
+    if not isinstance(indices, slice):
+        return column.take(indices) if isinstance(column, pa.Table) else column.take(indices, axis=0)
+    # A slice keeps its whole parent alive. `_concatenate` copies an array's slice, but not a table's only slice.
+    if isinstance(column, pa.Table) and indices.stop - indices.start < len(column):
+        return column.take(np.arange(indices.start, indices.stop))
+    return column[indices]
 
 
-def _joined(pieces: list[Columns]) -> Columns:
+def _concatenate(parts: list[Columns]) -> Columns:
     return tuple(
-        pa.concat_tables(own).combine_chunks() if isinstance(own[0], pa.Table) else np.concatenate(own)
-        for own in zip(*pieces, strict=True)
+        pa.concat_tables(same).combine_chunks() if isinstance(same[0], pa.Table) else np.concatenate(same)
+        for same in zip(*parts, strict=True)
     )
 
 
-def _in_one_piece(column: Any) -> Any:
+def _contiguous(column: Any) -> Any:
     return column.combine_chunks() if isinstance(column, pa.Table) else column
 
 
-def _size(column: Any) -> int:
+def _column_bytes(column: Any) -> int:
     if isinstance(column, pa.Table):
         return column.get_total_buffer_size()
     return column.nbytes + (sum(map(sizeof, column)) if column.dtype == object else 0)

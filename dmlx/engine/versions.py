@@ -31,14 +31,14 @@ def dmlx_build() -> str:
 def installation() -> str:
     """Return `dmlx_build`, followed by the versions of Python and the libraries.
 
-    Python's patch releases compute alike. Those of a library need not: they fix its wrong answers.
+    Python's patch release is left out, since it changes no result. A library's can: it may fix a wrong answer.
     """
     python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
     return _SEPARATOR.join([dmlx_build(), python, *(f"{package} {_version(package)}" for package in _LIBRARIES)])
 
 
 def _version(package: str) -> str:
-    """The version that is loaded, or else the one that would be. Importing a library only to ask would be slow."""
+    """Return the loaded version, or else the installed one. Importing a library only to ask would be slow."""
     return getattr(sys.modules.get(_LIBRARIES[package]), "__version__", None) or _installed_version(package)
 
 

@@ -5,7 +5,7 @@ from tests.cli.calling import invoke
 
 @pytest.fixture
 def dmlx_command(folder, shared_scheduler):
-    """Runs a command in the `folder` that the test's module provides, and gives (status, output)."""
+    """RegistryClient a command in the `folder` that the test's module provides, and gives (status, output)."""
 
     def call(*args):
         result = invoke(*args, "--scheduler", shared_scheduler)

@@ -52,7 +52,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(dmlx_command):
-    """Runs a pipeline that must succeed, and gives (output, metrics, report)."""
+    """RegistryClient a pipeline that must succeed, and gives (output, metrics, report)."""
 
     def call(text, out="run"):
         Path("pipeline.yaml").write_text(text)

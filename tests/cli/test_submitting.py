@@ -17,7 +17,7 @@ from distributed import Client, Security
 from typer.testing import CliRunner
 
 from dmlx.cli.main import app
-from dmlx.cluster.runs import Runs
+from dmlx.cluster.runs import RegistryClient
 from tests.helpers import mixed_table
 from tests.waiting import eventually, fetch
 
@@ -131,7 +131,7 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
         True,
     )
     with Client(shared_scheduler) as client:
-        run_id = Runs(client).submit("killed", "run", print)
+        run_id = RegistryClient(client).submit("killed", "run", print)
         client.run_on_scheduler(
             lambda dask_scheduler: dask_scheduler.plugins["dmlx_board"]._runs[run_id].process.kill()
         )

@@ -1,4 +1,4 @@
-"""Runs as the scheduler lists them, and as its dashboard shows them."""
+"""RegistryClient as the scheduler lists them, and as its dashboard shows them."""
 
 import json
 import math
@@ -14,10 +14,9 @@ from distributed import Client
 
 import dmlx
 from dmlx import engine
-from dmlx.cluster import registry as board
-from dmlx.cluster import status
+from dmlx.cluster import registry, status
 from dmlx.cluster.clients import profiling
-from dmlx.cluster.runs import RunCancelledError, Runs
+from dmlx.cluster.runs import RegistryClient, RunCancelledError
 from dmlx.engine.connection import page_link
 from dmlx.errors import RunError
 from tests.waiting import eventually, fetch
@@ -75,15 +74,15 @@ def test_a_status_stays_small():
             engine.report_point("loss", step, -step)
     summary = tracker.summary()
     sizes = [len(summary[part]) for part in ("steps", "curves", "notes")]
-    assert sizes == [status.MOST_STEPS, status.MOST_CURVES, status.MOST_NOTES]
+    assert sizes == [status.MAX_STEPS, status.MAX_CURVES, status.MAX_NOTES]
     assert len(json.dumps(summary)) < 100_000
     *spaced, last = (step for step, _ in summary["curves"][0]["points"])
     assert (spaced, last) == (list(range(0, 10_000, 128)), 9999)
 
 
 def test_only_the_latest_ended_runs_are_kept(empty, monkeypatch):
-    monkeypatch.setattr(board, "MOST_ENDED", 2)
-    runs = Runs(empty)
+    monkeypatch.setattr(registry, "MAX_ENDED", 2)
+    runs = RegistryClient(empty)
     long = runs.enter("long", None)
     for name in "abcd":
         with runs.driving(runs.enter(name, None)):
@@ -94,7 +93,7 @@ def test_only_the_latest_ended_runs_are_kept(empty, monkeypatch):
 
 
 def test_cancelling_stops_one_run_and_its_tasks(empty):
-    runs = Runs(empty)
+    runs = RegistryClient(empty)
     first, second = runs.enter("twin", None), runs.enter("twin", None)
 
     def drive(run_id):
@@ -112,7 +111,7 @@ def test_cancelling_stops_one_run_and_its_tasks(empty):
 
 
 def test_a_run_whose_client_goes_away_is_lost(empty):
-    runs = Runs(empty)
+    runs = RegistryClient(empty)
     run_id = runs.enter("orphan", None)
     with Client(empty.scheduler.address) as other:
         runs.call("attach", run_id=run_id, client=other.id)
@@ -121,7 +120,7 @@ def test_a_run_whose_client_goes_away_is_lost(empty):
 
 
 def test_a_worker_that_joins_with_another_dmlx_stops_the_run(cluster, monkeypatch):
-    runs = Runs(cluster)
+    runs = RegistryClient(cluster)
     with pytest.raises(RunError, match="Install dmlx 99"), runs.driving(run_id := runs.enter("mixed", None)):
         monkeypatch.setattr(dmlx, "__version__", "99")
         eventually(lambda: engine.compute([]))
@@ -131,7 +130,7 @@ def test_a_worker_that_joins_with_another_dmlx_stops_the_run(cluster, monkeypatc
 @pytest.mark.filterwarnings("always")
 def test_no_credentials_reach_the_board(empty, monkeypatch, recwarn):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "swordfish-1")
-    runs, url = Runs(empty), "s3://me:swordfish-2@bucket/run?token=swordfish-3"
+    runs, url = RegistryClient(empty), "s3://me:swordfish-2@bucket/run?token=swordfish-3"
     with pytest.raises(KeyError), runs.driving(runs.enter(url, url)), engine.span("run"), engine.span(url):
         engine.report_note(url)
         warnings.warn(f"slow {url}", stacklevel=1)
@@ -142,7 +141,7 @@ def test_no_credentials_reach_the_board(empty, monkeypatch, recwarn):
 
 
 def test_the_page_shows_control_characters_as_escapes(empty):
-    runs = Runs(empty)
+    runs = RegistryClient(empty)
     text = "left\u202eright\x1b"
     with pytest.raises(dmlx.DmlxError), runs.driving(runs.enter(text, text)), engine.span("run"), engine.span(text):
         engine.report_point(text, 0, 1.0)
@@ -153,7 +152,7 @@ def test_the_page_shows_control_characters_as_escapes(empty):
 
 
 def test_the_page_is_linked_and_live_and_keeps_text_as_text(empty, browser):
-    runs = Runs(empty)
+    runs = RegistryClient(empty)
     assert '<a href="dmlx">' in fetch(empty.dashboard_link)
     with (
         pytest.raises(dmlx.DmlxError),
@@ -167,7 +166,7 @@ def test_the_page_is_linked_and_live_and_keeps_text_as_text(empty, browser):
             engine.report_point(HOSTILE, step, 1 / 2**step)
         raise dmlx.DmlxError(HOSTILE)
     # Each request finds a new run, so a page that shows two has fetched itself again.
-    handler = empty.workers.scheduler.plugins[board.HANDLER]
+    handler = empty.workers.scheduler.plugins[registry.HANDLER]
     empty.workers.scheduler.http_application.log_request = lambda _: handler.enter("later run", None, "host")
     page = browser(page_link(empty))
     assert page.count("later run") >= 2
