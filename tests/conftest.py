@@ -5,6 +5,7 @@ from pathlib import Path
 
 import dask
 import pytest
+from distributed import Client, LocalCluster
 from distributed.utils import get_mp_context
 from hypothesis import settings
 
@@ -47,7 +48,17 @@ def shared_scheduler():
 @pytest.fixture
 def cluster(shared_scheduler):
     """A client of that cluster, which is the current one for the length of the test."""
-    from distributed import Client
-
     with Client(shared_scheduler) as client:
+        yield client
+
+
+@pytest.fixture
+def empty():
+    """The current client, of a scheduler of its own. Scaling its `workers` adds some, as threads."""
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=0, processes=False, protocol="tcp://", memory_limit=0, **options) as workers,
+        Client(workers.scheduler_address) as client,
+    ):
+        client.workers = workers
         yield client

@@ -12,28 +12,29 @@ import typer
 
 import dmlx
 from dmlx.cli import terminal
-from dmlx.cli.options import Scheduler, cluster, plain_errors
-from dmlx.cli.scripting import Data, Json, Quiet, Settings
+from dmlx.cli.options import Data, File, Json, Quiet, Scheduler, Settings, Verbose, on_cluster, plain_errors
 from dmlx.errors import DmlxError, OutputExistsError, without_credentials
 
 if TYPE_CHECKING:
     from dmlx.data.table import Table
 
 
-def describe(data: Data, scheduler: Scheduler = None, as_json: Json = False, quiet: Quiet = False) -> None:
-    """Profile a table: each column's type, missing values, levels and range."""
-    with plain_errors(), terminal.speaking(quiet):
+def describe(
+    data: Data, scheduler: Scheduler = None, as_json: Json = False, quiet: Quiet = False, verbose: Verbose = False
+) -> None:
+    """Summarise a table: each column's type, missing values, categories and range."""
+    with plain_errors(), terminal.verbosity(quiet, verbose):
         from dmlx.cli import summaries
         from dmlx.pipeline.advice.survey import survey
 
         table = dmlx.read_parquet(data)
         with _reading(table, scheduler, "describe"):
-            found = survey(table, table.columns)
+            summary = survey(table, table.columns)
         if as_json:
-            columns = found.description.reset_index().to_dict("records")
-            terminal.print_json({"rows": found.n_rows, "columns": columns, "concerns": found.concerns})
+            columns = summary.description.reset_index().to_dict("records")
+            terminal.print_json({"rows": summary.n_rows, "columns": columns, "concerns": summary.concerns})
         else:
-            summaries.print_survey(without_credentials(data), found)
+            summaries.print_survey(without_credentials(data), summary)
 
 
 def init(
@@ -42,15 +43,16 @@ def init(
     out: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")] = Path("pipeline.yaml"),
     task: Annotated[
         Literal["classification", "regression"] | None,
-        typer.Option(help="classification or regression.", metavar="TASK", show_default="by the target's values"),
+        typer.Option(help="classification or regression.", metavar="TASK", show_default="inferred from the target"),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the --out file if it exists.")] = False,
     scheduler: Scheduler = None,
     as_json: Json = False,
     quiet: Quiet = False,
+    verbose: Verbose = False,
 ) -> None:
-    """Write a commented pipeline file for a table, without its ids and leaks."""
-    with plain_errors(), terminal.speaking(quiet):
+    """Write a first pipeline file for a table, leaving out ids and columns that leak the target."""
+    with plain_errors(), terminal.verbosity(quiet, verbose):
         from dmlx.cli import summaries
         from dmlx.data.publication import new_file
         from dmlx.pipeline.advice.draft import draft
@@ -72,7 +74,7 @@ def init(
             terminal.print_json({"file": out, **chosen, **advice})
         else:
             summaries.print_draft(drafted)
-            terminal.say(f"Wrote {out}. Look it over, then: dmlx run {shlex.quote(str(out))}")
+            terminal.print_line(f"Wrote {out}. Look it over, then: dmlx run {shlex.quote(str(out))}")
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -83,7 +85,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 
 def _as_seen_from(file: Path, data: str) -> str:
-    """A pipeline's relative paths start at its own folder."""
+    """Return `data` as the pipeline `file` must name it. Its relative paths start at its own folder."""
     from dmlx.pipeline.data_section import is_local
 
     if not is_local(data) or os.path.isabs(os.path.expanduser(data)):
@@ -93,31 +95,34 @@ def _as_seen_from(file: Path, data: str) -> str:
 
 
 def check(
-    file: Annotated[Path, typer.Argument(help="A pipeline file.", metavar="FILE")],
+    file: File,
     settings: Settings = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Read the data's footers only, and no rows.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail if a feature looks doubtful.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Read only the Parquet metadata, and no rows.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if a feature looks like an id, a leak or another mistake.")
+    ] = False,
     scheduler: Scheduler = None,
     as_json: Json = False,
     quiet: Quiet = False,
+    verbose: Verbose = False,
 ) -> None:
-    """Validate a pipeline file, show its plan, and point out doubtful features."""
-    with plain_errors(), terminal.speaking(quiet):
+    """Validate a pipeline file without training, show what it would do, and point out doubtful features."""
+    with plain_errors(), terminal.verbosity(quiet, verbose):
         from dmlx.cli import summaries
         from dmlx.pipeline import checks, preparation
 
         if quick and (strict or scheduler):
             raise DmlxError("--quick reads no rows, so it cannot go with --strict or --scheduler.")
         run = preparation.prepare(file, settings)
-        found = checks.plan_of(run) | {"rows": None, "concerns": None}
+        plan = checks.plan_of(run) | {"rows": None, "concerns": None}
         if not quick:
             with _reading(run.table, scheduler, "check"):
-                found |= {"concerns": checks.review(run), "rows": len(run.table)}
+                plan |= {"concerns": checks.review(run), "rows": len(run.table)}
         if as_json:
-            terminal.print_json(found)
+            terminal.print_json(plan)
         else:
-            summaries.print_plan(found)
-        if strict and found["concerns"]:
+            summaries.print_plan(plan)
+        if strict and plan["concerns"]:
             raise DmlxError("Some features look doubtful, and --strict allows none.")
 
 
@@ -130,9 +135,11 @@ def schema() -> None:
 
 @contextmanager
 def _reading(table: "Table", scheduler: str | None, name: str) -> Iterator[None]:
-    """A few passes are not worth starting a cluster for, so without a scheduler they run in this process's threads."""
+    """Compute on `scheduler`, or else in this process's threads, since a few passes are not worth a new cluster."""
     from dmlx import engine
 
-    computing = terminal.progress() if scheduler is None else cluster(scheduler, None, None, name=name, reading=table)
+    computing = (
+        terminal.progress() if scheduler is None else on_cluster(scheduler, None, None, name=name, reading=table)
+    )
     with computing, engine.span(name):
         yield

@@ -5,15 +5,12 @@ from typing import Annotated
 import typer
 
 import dmlx
-from dmlx.cli.compiling import compile_kernels
+from dmlx.cli import terminal
 from dmlx.cli.drafts import check, describe, init, schema
-from dmlx.cli.export import export
-from dmlx.cli.following import cancel, status
-from dmlx.cli.inspecting import inspect
-from dmlx.cli.predict import predict
-from dmlx.cli.recommend import recommend
-from dmlx.cli.recover import recover
-from dmlx.cli.running import run, submit
+from dmlx.cli.models import export, inspect, predict, recommend
+from dmlx.cli.options import plain_errors
+from dmlx.cli.runs import cancel, run, status, submit
+from dmlx.errors import without_credentials
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -28,20 +25,42 @@ def _print_version(asked: bool) -> None:
 def main(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Train and evaluate classical machine-learning models on Parquet, with Dask."""
+    """Train and evaluate classical machine-learning models on Parquet, with Dask.
+
+    Start with `dmlx init DATA --target COLUMN`, and then `dmlx run pipeline.yaml`.
+    """
 
 
-app.command()(describe)
-app.command()(init)
-app.command()(check)
-app.command()(run)
-app.command()(submit)
-app.command()(status)
-app.command()(cancel)
-app.command()(inspect)
-app.command()(predict)
-app.command()(recommend)
-app.command()(recover)
-app.command()(export)
-app.command()(schema)
-app.command("compile")(compile_kernels)
+def recover(
+    path: Annotated[str, typer.Argument(help="The folder or file that an error named.", metavar="PATH")],
+) -> None:
+    """Finish a write that was killed at its last step. Use it when an error tells you to."""
+    with plain_errors():
+        was_unfinished = dmlx.recover(path)
+        name = without_credentials(path)
+        terminal.print_line(f"{name} is whole again." if was_unfinished else f"{name} has no unfinished write.")
+
+
+def compile_kernels() -> None:
+    """Compile all algorithms for this machine now, so that no run has to. It takes a few minutes."""
+    with plain_errors():
+        from dmlx import jit
+        from dmlx.pipeline.warmup import compile_all_kernels
+
+        jit.compile_listeners.append(lambda name: terminal.show_note(f"Compiling {name.lstrip('_')}"))
+        compile_all_kernels()
+        for folder, cause in jit.cache_failures.items():
+            terminal.show_warning(f"Some kernels were not saved in {folder}, so runs will compile them again: {cause}")
+        terminal.print_line("The kernels are compiled.")
+
+
+_COMMANDS = {
+    "Train": [describe, init, check, run],
+    "Use a saved model": [inspect, predict, recommend, export],
+    "Work with a running cluster": [submit, status, cancel],
+    "Set up and repair": [schema, recover],
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+app.command("compile", rich_help_panel="Set up and repair")(compile_kernels)

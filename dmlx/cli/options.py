@@ -1,61 +1,85 @@
-"""What the commands share: their cluster options, and how they fail."""
+"""What the commands share: their arguments and options, their handling of errors, and their cluster."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dmlx.cli import terminal
 from dmlx.cli.signals import interruptible
 from dmlx.errors import DmlxError, without_credentials
 
 if TYPE_CHECKING:
+    from distributed import Client
+
     from dmlx.cluster.status import Tracker
     from dmlx.data.table import Table
 
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
 _MAX_THREADS = 1024
 
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output in that folder.")]
+Data = Annotated[str, typer.Argument(help="A Parquet file, folder, glob or URL, or sample:NAME.", metavar="DATA")]
+Model = Annotated[str, typer.Argument(help="A saved model, such as RUN/models/NAME.dmlx.", metavar="MODEL")]
+File = Annotated[Path, typer.Argument(help="A pipeline file, such as `dmlx init` writes.", metavar="FILE")]
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the file, as in evaluate.cv=3. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show only results, warnings and errors.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Also show how the data is spread and cached, and what is compiled.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier output in the --out folder.")]
 Scheduler = Annotated[
     str | None,
-    typer.Option(*_SCHEDULER_NAMES, help="Run on this Dask scheduler: an address or a file.", metavar="ADDRESS"),
+    typer.Option(
+        *_SCHEDULER_NAMES, help="Use a running Dask cluster: its scheduler's address or file.", metavar="ADDRESS"
+    ),
 ]
 RequiredScheduler = Annotated[
     str,
     typer.Option(
         *_SCHEDULER_NAMES,
-        help="The Dask scheduler: an address or a file.",
+        help="The Dask cluster: its scheduler's address or file.",
         metavar="ADDRESS",
         envvar="DASK_SCHEDULER_ADDRESS",
     ),
 ]
-Workers = Annotated[int | None, typer.Option(min=1, help="Local worker processes.", show_default="one a core")]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="Worker processes to start on this machine.", metavar="N", show_default="one for each core"
+    ),
+]
 Threads = Annotated[
     int | None,
-    typer.Option(min=1, max=_MAX_THREADS, help="Threads in each local worker.", show_default="cores/workers"),
+    typer.Option(
+        min=1, max=_MAX_THREADS, help="Threads in each of those workers.", metavar="N", show_default="cores / workers"
+    ),
 ]
 MemoryLimit = Annotated[
     str | None,
-    typer.Option(help="Memory for each local worker, as in 4GB.", metavar="SIZE", show_default="its share of all"),
+    typer.Option(help="Memory for each of those workers, such as 4GB.", metavar="SIZE", show_default="an equal share"),
 ]
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """End with one message and a non-zero status for anything that is not a fault in dmlx."""
+    """Turn a user's error or a signal into one message and a non-zero status. A bug keeps its traceback."""
     try:
         with interruptible():
             yield
     except (DmlxError, OSError) as error:
-        from dmlx.cli import terminal
-
-        terminal.complain(without_credentials(str(error)))
+        terminal.show_error(without_credentials(str(error)))
         raise typer.Exit(1) from error
 
 
 @contextmanager
-def cluster(
+def on_cluster(
     scheduler: str | None,
     workers: int | None,
     threads: int | None,
@@ -73,28 +97,37 @@ def cluster(
         raise DmlxError(
             "--workers, --threads and --memory-limit size a local cluster, so they cannot go with --scheduler."
         )
-    from dmlx.cli import terminal
-    from dmlx.cluster.clients import describe, local_cluster, remote_cluster, reporting_compiles
+    from dmlx.cluster.clients import local_cluster, remote_cluster, reporting_compiles
     from dmlx.cluster.runs import RegistryClient, wait_until_ready
 
-    is_local = scheduler is None
-    starting = (
-        local_cluster(workers, threads, _checked(memory_limit)) if scheduler is None else remote_cluster(scheduler)
-    )
-    with starting as client, (runs := RegistryClient(client)).driving(runs.enter(name, out)) as tracker:
-        terminal.note(describe(client))
-        with terminal.progress() as display:
-            wait_until_ready(client, tracker, None if is_local else probe_of(reading))
-            with reporting_compiles(client, display.compiling):
-                yield tracker
+    if scheduler is None:
+        connection = local_cluster(workers, threads, _checked_memory_limit(memory_limit))
+    else:
+        connection = remote_cluster(scheduler)
+    with connection as client:
+        registry = RegistryClient(client)
+        with registry.driving(registry.enter(name, out)) as tracker:
+            terminal.show_note(_describe_cluster(client))
+            with terminal.progress() as display:
+                wait_until_ready(client, tracker, None if scheduler is None else probe_of(reading))
+                with reporting_compiles(client, display.compiling):
+                    yield tracker
+
+
+def _describe_cluster(client: "Client") -> str:
+    from dmlx.engine.connection import ask, page_link
+
+    threads = ask(client, "ncores").values()
+    size = f"{terminal.counted(len(threads), 'worker')}, {terminal.counted(sum(threads), 'thread')} in all"
+    return f"Dask cluster: {size if threads else 'waiting for a worker'}. Dashboard: {page_link(client)}"
 
 
 def probe_of(table: "Table | None") -> Callable[[], object] | None:
-    """What tells whether a worker can read the table's files, if it has any."""
+    """Return a function that raises on a worker that cannot read the table's files, or None if it has no files."""
     return None if table is None or table.stored is None else table.stored.probe()
 
 
-def _checked(memory_limit: str | None) -> str:
+def _checked_memory_limit(memory_limit: str | None) -> str:
     from dask.utils import parse_bytes
 
     from dmlx.cluster.clients import MIN_WORKER_MEMORY

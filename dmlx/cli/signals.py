@@ -52,11 +52,11 @@ def interruptible() -> Iterator[None]:
 
 
 def _install(handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
-    """Return the handlers that were replaced. A signal that is ignored, as under ``nohup``, stays so."""
+    """Install `handler`, and return the handlers that it replaced. An ignored signal, as under ``nohup``, stays so."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    heeded = [number for number in _SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
-    return {number: signal.signal(number, handler) for number in heeded}
+    handled = [number for number in _SIGNALS if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    return {number: signal.signal(number, handler) for number in handled}
 
 
 class _Interrupter:
@@ -95,7 +95,7 @@ class _Interrupter:
         raise KeyboardInterrupt
 
     def _handle_unraisable(self, unraisable: Any) -> None:
-        """In a finalizer or a callback from C, Python would print the KeyboardInterrupt and carry on."""
+        """Retry an interruption that hit a finalizer or a callback from C, where Python would only print it."""
         if self.received is None:
             self._report_unraisable(unraisable)
         elif isinstance(unraisable.exc_value, KeyboardInterrupt):
@@ -113,7 +113,7 @@ class _Interrupter:
 
 
 def _signal_main_thread(number: int) -> None:
-    """Only a signal that is sent to the main thread itself wakes it from a wait."""
+    """Send a signal to the main thread itself, since no other signal wakes it from a wait."""
     if hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, number)
     else:

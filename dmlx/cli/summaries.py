@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dmlx.cli import terminal
+from dmlx.cli.terminal import counted
 from dmlx.pipeline.advice.draft import Draft
 from dmlx.pipeline.advice.survey import Concern, TableSurvey
 from dmlx.report.text import as_text, joined
@@ -14,17 +15,18 @@ from dmlx.report.text import as_text, joined
 _MAX_NAMES_LISTED = 20
 
 
-def print_survey(name: str, found: TableSurvey) -> None:
-    """Times get a table of their own, since they are as wide as several numbers."""
-    frame, figures = found.description.drop(columns="kind").reset_index(), ["mean", "std", "min", "max"]
+def print_survey(name: str, survey: TableSurvey) -> None:
+    """Print what ``describe`` found. Times get a table of their own, since each is as wide as several numbers."""
+    frame = survey.description.drop(columns="kind").reset_index()
+    figures = ["mean", "std", "min", "max"]
     is_time = pd.Series([not isinstance(end, float) and not pd.isna(end) for end in frame["min"]], dtype=bool)
     frame[figures] = frame[figures].map(_figure)
-    title = f"{name}: {_counted(found.n_rows, 'row')}, {_counted(len(frame), 'column')}"
+    title = f"{name}: {counted(survey.n_rows, 'row')}, {counted(len(frame), 'column')}"
     shown = frame.assign(**{key: frame[key].mask(is_time, "") for key in figures})
     terminal.print_table(title, shown if frame["levels"].notna().any() else shown.drop(columns="levels"), figures)
     if is_time.any():
         terminal.print_table("Times", frame.loc[is_time, ["column", "min", "mean", "max"]], figures)
-    _print_concerns("Worth a look before training", found.concerns)
+    _print_concerns("Worth a look before training", survey.concerns)
 
 
 def _figure(value: Any) -> str:
@@ -39,6 +41,7 @@ def _figure(value: Any) -> str:
 
 
 def print_draft(draft: Draft) -> None:
+    """Print what ``init`` chose, and why."""
     classes = f"{draft.n_classes:,} classes" + (f", positive {draft.pos_label!r}" if draft.n_classes == 2 else "")
     unlabelled = f", and {draft.n_unlabelled:,} more that have no target" if draft.n_unlabelled else ""
     facts = {
@@ -56,9 +59,10 @@ def print_draft(draft: Draft) -> None:
 
 
 def print_plan(plan: dict[str, Any]) -> None:
+    """Print what ``check`` found: the data, the models and any doubtful features."""
     if leaks := [concern.column for concern in plan["concerns"] or () if concern.kind == "leak"]:
-        terminal.say(f"Suspected leak: {joined(map(repr, leaks))}.")
-    stored = _counted(plan["stored_rows"], "row")
+        terminal.print_line(f"Suspected leak: {joined(map(repr, leaks))}.")
+    stored = counted(plan["stored_rows"], "row")
     facts = {
         "data": f"{', '.join(plan['paths'])} ({stored})",
         "filter": plan["filter"] and plan["filter"] + (f" (keeps {plan['rows']:,})" if plan["rows"] else ""),
@@ -72,10 +76,10 @@ def print_plan(plan: dict[str, Any]) -> None:
         terminal.print_facts(f"Bootstrap {name}", entry)
     _print_concerns("Doubtful features", plan["concerns"] or [])
     if plan["concerns"] is None:
-        terminal.say("The file is valid. No rows were read.")
+        terminal.print_line("The file is valid. No rows were read.")
     else:
-        doubts = f", but has {_counted(len(plan['concerns']), 'doubtful feature')}" if plan["concerns"] else ""
-        terminal.say(f"The file is valid{doubts}.")
+        doubts = f", but has {counted(len(plan['concerns']), 'doubtful feature')}" if plan["concerns"] else ""
+        terminal.print_line(f"The file is valid{doubts}.")
 
 
 def _steps(model: dict[str, Any]) -> dict[str, str]:
@@ -94,7 +98,3 @@ def _print_concerns(title: str, concerns: Sequence[Concern]) -> None:
 def _listed(names: Sequence[str]) -> str:
     more = ", ..." if len(names) > _MAX_NAMES_LISTED else ""
     return f"{len(names):,}: {', '.join(names[:_MAX_NAMES_LISTED])}{more}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

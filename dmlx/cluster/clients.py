@@ -20,7 +20,7 @@ from dask.utils import format_bytes, parse_bytes
 from dmlx import jit
 from dmlx.engine import _dask_compat
 from dmlx.engine.caching import spill_folder
-from dmlx.engine.connection import ask, check_scheduler, check_workers, connected, page_link
+from dmlx.engine.connection import check_scheduler, check_workers, connected
 from dmlx.errors import DmlxError, RunError
 
 T = TypeVar("T", bound=Any)
@@ -69,8 +69,8 @@ def local_size(
         workers = max(1, min(cores // (threads or 1), machine_memory // (memory_limit or min_memory)))
     elif workers > max_workers:
         raise DmlxError(
-            f"--workers must be at most {max_workers:,} here, not {workers:,}: each needs {MIN_WORKER_MEMORY} of memory, "
-            f"and the machine has {format_bytes(machine_memory)}. Use fewer workers, with more --threads."
+            f"--workers must be at most {max_workers:,} here, not {workers:,}: each needs {MIN_WORKER_MEMORY} of "
+            f"memory, and the machine has {format_bytes(machine_memory)}. Use fewer workers, with more --threads."
         )
     return LocalSize(workers, threads or max(1, cores // workers), memory_limit or machine_memory // workers)
 
@@ -145,19 +145,6 @@ def remote_cluster(scheduler: str, libraries: bool = True) -> Iterator[distribut
         check_scheduler(client)
         check_workers(client, libraries=libraries)
         yield client
-
-
-def describe(client: distributed.Client) -> str:
-    """Return a line with the cluster's size and the address of its dashboard."""
-    threads = ask(client, "ncores").values()
-    size = "waiting for a worker"
-    if threads:
-        size = f"{_counted(len(threads), 'worker')}, {_counted(sum(threads), 'thread')} in all"
-    return f"Dask cluster: {size}. Dashboard: {page_link(client)}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @contextmanager

@@ -201,6 +201,6 @@ def dask_setup(dask_scheduler: distributed.Scheduler) -> None:
     """Add the job registry and its dashboard page to a scheduler, unless it has them."""
     if not _dask_compat.has_handler(dask_scheduler, HANDLER):
         registry = JobRegistry(dask_scheduler)
-        dask_scheduler.add_plugin(board, name=HANDLER)
+        dask_scheduler.add_plugin(registry, name=HANDLER)
         _dask_compat.add_handler(dask_scheduler, HANDLER, registry.handle)
         serve_page(dask_scheduler, registry.statuses)

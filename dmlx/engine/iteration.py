@@ -76,18 +76,21 @@ def iterate(
     history = _History[T](name, keep_all, total, count)
     location = _single_location(rows)
     is_done = False
-    while not is_done:
-        max_steps = _steps_until_restart(history.n_steps, chained_tasks) if chained_tasks else None
-        if location is None:
-            is_done = _run_on_driver(steps(rows, list(history.results), *args), max_steps, history)
-        else:
-            # Starting a chain anew is costly, so such a loop returns only when it must.
-            seconds = float("inf") if chained_tasks else tuning.seconds_per_task
-            finished = broadcast_if_large(f"{name}-finished", _Finished(history.results))
-            limits = (min(max_steps or tuning.max_steps_per_task, tuning.max_steps_per_task), seconds, keep_all)
-            batch = compute_one(stage(name)(_run_in_task, steps, location, finished, args, *limits))
-            history.add(batch.results, batch.n_steps, _repeat(batch.events))
-            is_done = batch.is_done
+    # If the loop reports its own progress, displays leave out that of its passes.
+    with context.loop_scope.set_to(context.scope.get() if total else context.loop_scope.get()):
+        while not is_done:
+            max_steps = _steps_until_restart(history.n_steps, chained_tasks) if chained_tasks else None
+            if location is None:
+                is_done = _run_on_driver(steps(rows, list(history.results), *args), max_steps, history)
+            else:
+                # Starting a chain anew is costly, so such a loop returns only when it must.
+                seconds = float("inf") if chained_tasks else tuning.seconds_per_task
+                finished = broadcast_if_large(f"{name}-finished", _Finished(history.results))
+                n_steps = min(max_steps or tuning.max_steps_per_task, tuning.max_steps_per_task)
+                limits = (n_steps, seconds, keep_all)
+                batch = compute_one(stage(name)(_run_in_task, steps, location, finished, args, *limits))
+                history.add(batch.results, batch.n_steps, _repeat(batch.events))
+                is_done = batch.is_done
     history.report_end()
     return history.results
 

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx import engine
 from dmlx.cli import terminal
 from dmlx.pipeline.preparation import prepare
 from tests.helpers import mixed_table
@@ -63,6 +62,7 @@ def run(dmlx_command):
     return call
 
 
+@pytest.mark.slow
 def test_every_analysis_is_shown_equals_the_python_api_and_runs_again(run):
     output, metrics, report = run(PIPELINE)
     titles = [
@@ -115,6 +115,7 @@ def test_models_without_a_target_or_without_a_score(run):
     assert dmlx.load("run/models/z.dmlx").input_columns == ["age", "amount"]
 
 
+@pytest.mark.slow
 def test_a_recommender_keeps_its_id_columns_and_shows_baselines_and_counts(run):
     output, metrics, report = run(
         "data: {path: rows.parquet, target: amount, features: [size]}\n"
@@ -159,20 +160,6 @@ def test_mistakes_name_their_line_before_any_row_is_read(folder, old, new, words
     with pytest.raises(dmlx.DmlxError) as caught:
         prepare(Path("pipeline.yaml"))
     assert words in str(caught.value)
-
-
-def test_the_display_shows_only_what_is_running():
-    display = terminal.ProgressDisplay()
-
-    def visible():
-        return [task.description for task in display._bars.tasks if task.visible]
-
-    with engine.listening(display.update), engine.span("run"), engine.span("forest"):
-        display.update(engine.Progress(("run", "forest"), "fold-count", 2, 2))
-        with engine.span("fold 1"):
-            display.update(engine.Progress(("run", "forest", "fold 1"), "tree-grow", 0, 2))
-            assert visible() == ["forest, fold 1"]
-        assert visible() == []
 
 
 def test_a_name_beyond_the_locale_is_escaped(monkeypatch):

@@ -41,6 +41,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_main_job(tmp_path):
     pipeline = Path(__file__).parents[2] / "pipelines" / "flights.yaml"
     done = subprocess.run([sys.executable, "-m", "dmlx", "run", pipeline], cwd=tmp_path, capture_output=True, text=True)
@@ -55,6 +56,7 @@ def test_the_main_job(tmp_path):
     assert all(title in page for title in ("Confusion matrix", "ROC curve", "Feature importance"))
 
 
+@pytest.mark.slow
 def test_a_run_equals_the_python_api_and_its_record_runs_again(dmlx_command, folder):
     assert dmlx_command("run", "pipeline.yaml", "--out", "first")[0] == 0
     table = dmlx.read_parquet("rows.parquet").filter("age > 20").assign(good="amount > 100")
@@ -70,6 +72,7 @@ def test_a_run_equals_the_python_api_and_its_record_runs_again(dmlx_command, fol
         assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
 
 
+@pytest.mark.slow
 def test_each_kind_of_model_gets_an_answer_on_its_own_line(dmlx_command):
     models = "models={tree: {type: DecisionTreeClassifier}, groups: {type: KMeans, n_clusters: 2}}"
     output = dmlx_command("run", "pipeline.yaml", "--set", models, "--set", "evaluate.metrics=null")[1]

@@ -190,6 +190,7 @@ def test_init_keeps_every_good_column_of_real_tables(folder, reference_data, pat
     assert list(as_json("check", "pipeline.yaml", "--quick")["models"]) == ["linear", "forest", "boosting"]
 
 
+@pytest.mark.slow
 def test_init_then_run_on_penguins(folder, reference_data, dmlx_command):
     invoke("init", str(reference_data / "penguins"), "--target", "species")
     assert dmlx_command("run", "pipeline.yaml", "--out", "run", *SMALL)[0] == 0

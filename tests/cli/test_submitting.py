@@ -86,6 +86,7 @@ def end(process):
         process.wait()
 
 
+@pytest.mark.slow
 def test_submitted_runs_share_a_cluster_and_outlive_clients_and_workers(folder, start, shared_scheduler):
     scheduler = start("scheduler", "--port", "0")
     assert command("status")[:2] == (0, "This scheduler has had no runs since it started.\n")
@@ -112,6 +113,9 @@ def test_submitted_runs_share_a_cluster_and_outlive_clients_and_workers(folder, 
     assert re.search(rf"{dropped['id']} +example +cancelled.*\n.*{kept} +example +done", command("status")[1])
     assert eventually(lambda: not scheduler.children())
 
+    assert "Plan: " not in command("status", kept)[1]
+    assert "Plan: " in command("status", kept, "--verbose")[1]
+
     status, printed, _ = command(
         "run", "project/pipeline.yaml", "--out", "plain", "--json", "--scheduler", shared_scheduler
     )
@@ -133,7 +137,7 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
     with Client(shared_scheduler) as client:
         run_id = RegistryClient(client).submit("killed", "run", print)
         client.run_on_scheduler(
-            lambda dask_scheduler: dask_scheduler.plugins["dmlx_board"]._runs[run_id].process.kill()
+            lambda dask_scheduler: dask_scheduler.plugins["dmlx_registry"]._runs[run_id].process.kill()
         )
     status, printed, said = command("status", run_id, "--wait", "--json", *options)
     assert (status, json.loads(printed)["state"], "killed by signal 9" in said) == (1, "lost", True)
@@ -153,6 +157,7 @@ def test_bad_cluster_options_are_refused(folder, options, words):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_leaves_no_process_behind(folder, number):
     Path("project/pipeline.yaml").write_text(PIPELINE.replace("n_estimators: 5", "n_estimators: 10000"))
     arguments = ["run", "project/pipeline.yaml", "--workers", "1", "--memory-limit", "900MB"]

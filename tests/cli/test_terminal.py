@@ -6,6 +6,7 @@ import warnings
 import pandas as pd
 import pytest
 from rich.cells import cell_len
+from rich.progress import Progress
 
 from dmlx import engine
 from dmlx.cli import terminal
@@ -40,19 +41,19 @@ def test_no_commands_help_loads_anything_heavy():
 
 
 def test_markup_and_control_characters_stay_text(screen):
-    terminal.say(HOSTILE)
-    terminal.note(HOSTILE)
+    terminal.print_line(HOSTILE)
+    terminal.show_note(HOSTILE)
     terminal.print_facts(HOSTILE, {HOSTILE: 1})
     terminal.print_table("", pd.DataFrame({HOSTILE: [HOSTILE]}))
     assert screen().count(SHOWN) == 6
-    terminal.complain(HOSTILE)
+    terminal.show_error(HOSTILE)
     assert screen() == "Error: " + SHOWN.replace(r"\n", "\n  ") + "\n"
     terminal.print_json([HOSTILE])
     assert screen().replace("\n", "").isprintable()
 
 
 def test_a_wide_table_keeps_its_figures_whole_within_the_terminal(screen):
-    figures = {f"figure number {at}": [1_234_567 + at, 7_654_321 + at] for at in range(12)}
+    figures = {f"figure number {number}": [1_234_567 + number, 7_654_321 + number] for number in range(12)}
     terminal.print_table("", pd.DataFrame({"model": ["森林", "森林"], "metric": ["x" * 90, "y"]} | figures))
     lines = screen().split("\n")
     assert max(map(cell_len, lines)) <= 80
@@ -63,7 +64,7 @@ def test_a_wide_table_keeps_its_figures_whole_within_the_terminal(screen):
 
 @pytest.mark.parametrize("quiet", [False, True])
 def test_a_models_note_is_shown_once_and_its_points_never(capsys, quiet):
-    with terminal.speaking(quiet), terminal.progress(), engine.span("run"), engine.span(HOSTILE):
+    with terminal.verbosity(quiet), terminal.progress(), engine.span("run"), engine.span(HOSTILE):
         for fold in ("fold 1", "fold 2"):
             with engine.span(fold):
                 engine.report_note(f"{fold} stays spread")
@@ -76,11 +77,62 @@ def test_a_models_note_is_shown_once_and_its_points_never(capsys, quiet):
 
 
 def test_quiet_keeps_warnings(screen):
-    with terminal.speaking(quiet=True), terminal.progress():
+    with terminal.verbosity(quiet=True), terminal.progress():
         warnings.warn("no convergence", stacklevel=1)
     assert screen() == "Warning: no convergence\n"
 
 
 def test_a_sentence_wraps_between_its_words(screen):
-    terminal.say("1,000 " * 20 + "a-" * 50)
+    terminal.print_line("1,000 " * 20 + "a-" * 50)
     assert [line.split() for line in screen().splitlines()] == [["1,000"] * 13, ["1,000"] * 7, ["a-" * 50]]
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_plans_and_the_names_of_kernels_need_verbose(capsys, verbose):
+    with terminal.verbosity(verbose=verbose), terminal.progress() as display, engine.span("run"):
+        for kernel in ("_first", "second", "_first"):
+            display.compiling(kernel)
+        engine.report_note("Plan: spread.")
+        engine.report_note("Suspected leak: 'x'.")
+    first, *details, last = capsys.readouterr().err.splitlines()
+    assert first.startswith("Compiling the algorithms")
+    assert details == (["  compiling first", "  compiling second", "run: Plan: spread."] if verbose else [])
+    assert last == "run: Suspected leak: 'x'."
+
+
+@pytest.fixture
+def bars(monkeypatch):
+    """A function that returns the label and the stage of each progress bar that is visible."""
+    displays = []
+    monkeypatch.setattr(Progress, "start", lambda display: displays.append(display))
+    return lambda: [(task.description, task.fields["stage"]) for task in displays[-1].tasks if task.visible]
+
+
+def one_pass():
+    return engine.compute_one(engine.stage("one-pass")(abs, -1))
+
+
+def test_the_display_shows_only_what_is_running(bars):
+    with terminal.progress(), engine.span("run"), engine.span("forest"):
+        one_pass()
+        with engine.span("fold 1"):
+            one_pass()
+            assert bars() == [("forest, fold 1", "one pass 1/1")]
+        assert bars() == []
+
+
+def test_a_loop_keeps_its_bar_during_its_passes_but_a_fold_inside_it_gets_another(bars):
+    def rounds(rows, finished, inner_span):
+        for _ in range(2):
+            with engine.span(inner_span):
+                one_pass()
+                shown = bars()
+            yield shown
+
+    with terminal.progress(), engine.span("run"), engine.span("model"):
+        assert engine.iterate("search", rounds, None, "fold 1", total=2) == [[("model, fold 1", "one pass 1/1")]] * 2
+        with engine.span("all rows"):
+            shown = engine.iterate("rounds", rounds, None, "member", total=2)
+            assert shown == [[("model, all rows", "rounds 0/2")], [("model, all rows", "rounds 1/2")]]
+            one_pass()
+            assert bars() == [("model, all rows", "one pass 1/1")]

@@ -40,7 +40,7 @@ def network(hosts, folder):
     made = Network(f"dmlx-{uuid.uuid4().hex[:8]}", folder)
     addresses = {host: f"192.0.2.{number}" for number, host in enumerate(hosts, 1)}  # a range that is never routed
     (folder / "hosts").write_text(
-        "".join(f"{at} {host}\n" for host, at in {"localhost": "127.0.0.1", **addresses}.items())
+        "".join(f"{address} {host}\n" for host, address in {"localhost": "127.0.0.1", **addresses}.items())
     )
     (folder / "resolv.conf").write_text("")
     with ExitStack() as removals:

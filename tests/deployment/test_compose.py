@@ -104,17 +104,18 @@ class Deployment:
         return self.hosts.folder / f"{host}.log"
 
 
+@pytest.mark.slow
 def test_its_commands_fit_the_same_models_on_four_hosts(tmp_path):
     table = write_parts(mixed_table(70_000).select([*FEATURES, "label"]), tmp_path / "data" / "table", n_files=3)
     (tmp_path / "hosts.yaml").write_text(PIPELINE)
     services = resolved(DMLX_DATA=str(table.parent), DMLX_PIPELINES=str(tmp_path), DMLX_PIPELINE="hosts.yaml")
     with network(list(HOSTS), tmp_path) as hosts, ExitStack() as running:
         deployment = Deployment(services, hosts, running)
-        for wave in (["scheduler"], ["worker-1", "worker-2"]):
-            for host in wave:
+        for group in (["scheduler"], ["worker-1", "worker-2"]):
+            for host in group:
                 assert not deployment.is_healthy(host)
                 deployment.start(host)
-            for host in wave:
+            for host in group:
                 deployment.wait_until_healthy(host)
         deployment.start("submit")
         assert deployment.processes["submit"].wait(PATIENCE) == 0, deployment.logs()

@@ -3,18 +3,28 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import dmlx
 
-# A kernel gets its dispatcher when it is first called, whether or not the cache has it.
+# A kernel's source is passed to Numba when it is first called, whether or not the cache has it.
 SCRIPT = """
-from dmlx import jit
+import numba
 from dmlx.cli.main import app
-dispatcher = jit._dispatcher
-jit._dispatcher = lambda function, *rest: print(function.__module__, function.__name__) or dispatcher(function, *rest)
+
+def noting_kernels(njit):
+    def decorator(*args, **options):
+        if not options.get("nogil"):
+            return njit(*args, **options)
+        return lambda function: print(function.__module__, function.__name__) or njit(**options)(function)
+    return decorator
+
+numba.njit = noting_kernels(numba.njit)
 app(["compile"])
 """
 
 
+@pytest.mark.slow
 def test_dmlx_compile_calls_every_kernel():
     """A new kernel needs a model or a call in dmlx/pipeline/warmup.py that reaches it."""
     root = Path(dmlx.__file__).parent.parent

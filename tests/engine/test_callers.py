@@ -17,9 +17,7 @@ from sklearn.model_selection import cross_val_score
 
 import dmlx
 from dmlx import engine, jit
-from dmlx.engine import caching as holding
-from dmlx.engine import checkpoint as resuming
-from dmlx.engine import process as blas
+from dmlx.engine import caching, checkpoint, process
 from dmlx.engine.backends import current_backend
 
 PATIENCE = 120  # seconds
@@ -36,11 +34,12 @@ def predictions(frame):
 
 
 def fit_and_validate(seed):
-    frame = rows(seed, 40_000)  # large enough for the folds to run side by side
+    frame = rows(seed, 40_000)  # large enough for the folds to run concurrently
     scores = dmlx.cross_validate(dmlx.LinearRegression(), frame, "y", cv=2, n_resamples=0).summary["mean"]
     return np.concatenate([predictions(frame), scores])
 
 
+@pytest.mark.slow
 def test_more_fits_than_the_cluster_has_threads(cluster):
     futures = cluster.map(fit_and_validate, range(3))
     assert_array_equal([future.result(PATIENCE) for future in futures], list(map(fit_and_validate, range(3))))
@@ -119,7 +118,7 @@ def test_a_child_forked_while_another_thread_holds_every_lock():
 
     def hold_locks():
         with ExitStack() as held:
-            for lock in (blas._lock, holding._lock, resuming._claiming, dask.threaded.pools_lock):
+            for lock in (process._blas_lock, caching._lock, checkpoint._claiming, dask.threaded.pools_lock):
                 held.enter_context(lock)
             with jit._compiling:
                 is_holding.set()
@@ -161,12 +160,12 @@ def test_a_forked_child_leaves_its_parents_executor_alone():
 
 @needs_fork
 def test_a_forked_child_spills_to_a_file_of_its_own():
-    spill = holding.Reservation(is_needed=True, is_local=True)
+    spill = caching.Reservation(is_needed=True, is_local=True)
     first = spill(np.zeros(8))
-    parents_file = holding._Segment._latest()
+    parents_file = caching._Segment._latest()
 
     def spills_apart():
         kept = spill(np.ones(8))
-        return holding._Segment._latest() is not parents_file, kept.sum(), first.sum()
+        return caching._Segment._latest() is not parents_file, kept.sum(), first.sum()
 
     assert in_forked_child(spills_apart) == (True, 8, 0)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import threading
-import urllib.request
 
 import dask
 import dask.dataframe as dd
@@ -14,7 +13,7 @@ from dask.task_spec import DataNode, TaskRef
 from tornado import web
 
 from dmlx.engine import _dask_compat
-from tests.waiting import eventually
+from tests.waiting import eventually, fetch
 
 
 @pytest.fixture(scope="module")
@@ -174,9 +173,8 @@ def test_a_page_can_be_added_to_the_dashboard(local):
 
     _dask_compat.add_dashboard_page(local.scheduler, "test-page", Page, {})
     root = local.dashboard_link.removesuffix("/status")
-    with urllib.request.urlopen(f"{root}/test-page") as page, urllib.request.urlopen(f"{root}/workers") as other:
-        assert page.read() == b"a new page"
-        assert b"test-page" in other.read()
+    assert fetch(f"{root}/test-page") == "a new page"
+    assert "test-page" in fetch(f"{root}/workers")
 
 
 def test_a_workers_memory_thresholds_can_be_read_and_changed(worker):

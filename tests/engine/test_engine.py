@@ -27,7 +27,7 @@ def bracket(earlier, later):
 
 
 @pytest.mark.parametrize("n_blocks", [1, 2, 7, 64, 301])
-def test_the_merge_tree_is_the_same_for_any_runs(n_blocks):
+def test_the_merge_tree_is_the_same_for_any_partitions(n_blocks):
     rng = np.random.default_rng(0)
     cuts = [sorted(rng.permutation(np.arange(1, n_blocks))[:size].tolist()) for size in (0, 1, 3, 40, n_blocks)]
     (tree,) = {engine.compute_one(numbered(n_blocks, ends).reduce("test", bracket)) for ends in cuts}
@@ -36,11 +36,11 @@ def test_the_merge_tree_is_the_same_for_any_runs(n_blocks):
 
 def test_a_shuffle_gives_each_bucket_its_parts_in_block_order():
     shuffled = numbered(5, [2]).map(lambda block: [(block, bucket) for bucket in range(3)]).shuffle("test", 3)
-    buckets = [bucket for run in engine.compute(shuffled.per_partition("test")) for bucket in run]
+    buckets = [bucket for partition in engine.compute(shuffled.per_partition("test")) for bucket in partition]
     assert buckets == [[(block, bucket) for block in range(5)] for bucket in range(3)]
 
 
-def test_nodes_inside_lists_and_tuples_arrive_as_results(cluster):
+def test_tasks_inside_lists_and_tuples_arrive_as_results(cluster):
     make = engine.stage("test")
     three = make(operator.add, 1, engine.broadcast("test", 2))
     assert engine.compute_one(make(repr, [three, ("text", [three])])) == "[3, ('text', [3])]"
@@ -114,12 +114,12 @@ def test_a_configured_scheduler_wins_over_a_client(cluster):
 
 
 def test_a_local_cluster_has_the_size_asked_for_and_listens_on_loopback_only():
-    def thrift(dask_worker):
+    def memory_settings(dask_worker):
         return dask_worker.data.n, dask_worker.periodic_callbacks["dmlx-trim"].is_running()
 
     with local_cluster(workers=1, threads=2, memory_limit="1GB") as client:
         assert (engine.cores(), engine.worker_memory()) == (2, 10**9)
-        assert list(client.run(thrift).values()) == [(250e6, True)]
+        assert list(client.run(memory_settings).values()) == [(250e6, True)]
         processes = [psutil.Process(), *map(psutil.Process, client.run(lambda: psutil.Process().pid).values())]
         listening = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert len(listening) >= 4

@@ -2,29 +2,38 @@
 
 import os
 import re
+import shutil
+import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
 
 import dask
+import numpy as np
 import pytest
-from distributed import Client, Status
+from dask.utils import key_split
+from distributed import Client, Status, get_task_stream
 
 import dmlx
 from dmlx import engine
-from dmlx.cluster.clients import local_cluster, remote_cluster
-from dmlx.engine import cluster_backend, versions
-from dmlx.engine import connection as checks
+from dmlx.cluster.clients import local_cluster, local_workers, remote_cluster
+from dmlx.engine import versions
+from dmlx.engine.connection import check_reading
 from dmlx.errors import RunError
 from tests.helpers import mixed_table
 from tests.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(cluster_backend, "_CENSUS_SECONDS", 0)
+def impatient(tune):
+    tune(cluster_check_seconds=0)
 
 
 def one_task():
@@ -37,6 +46,7 @@ def add_worker(client):
     return client.workers.workers[0]
 
 
+@pytest.mark.slow
 def test_a_task_that_ends_every_worker():
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
@@ -44,6 +54,84 @@ def test_a_task_that_ends_every_worker():
         pytest.raises(RunError, match="'fatal-work' ended every worker"),
     ):
         engine.compute_one(engine.stage("fatal-work")(os._exit, 1))
+
+
+class KillSwitch(NamedTuple):
+    """Ends the first worker process that makes the pass of `step`, in the middle of that pass."""
+
+    marker: Path
+    step: int
+
+    def pull(self, step):
+        with suppress(FileExistsError):
+            if step == self.step:
+                self.marker.touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def join(blocks):
+    return np.concatenate(list(blocks))
+
+
+def add_one(rows, state):
+    return state + 1
+
+
+def block_sum(block, step, switch):
+    switch.pull(step)
+    return int((block + step).sum())
+
+
+def state_sum(rows, state, step, switch):
+    switch.pull(step)
+    return int(state.sum()), state
+
+
+def sums_of_blocks(rows, finished, switch):
+    for step in range(len(finished), 5):
+        yield rows.aggregate(engine.Reduction("doomed-pass", block_sum), step, switch)
+
+
+def sums_of_shards(shards, finished, switch):
+    for _ in finished:
+        shards.update(add_one)
+    for step in range(len(finished), 5):
+        yield shards.aggregate(engine.Reduction("doomed-pass", state_sum), step, switch)
+        shards.update(add_one)
+
+
+@pytest.fixture(scope="module")
+def restarting_workers():
+    """Two worker processes, each of which is started again when it dies."""
+    with local_workers(workers=2, threads=1) as workers:
+        yield workers
+
+
+@pytest.mark.parametrize("kind", [pytest.param("blocks", marks=pytest.mark.slow), "shards"])
+@pytest.mark.parametrize(
+    ("path", "n_partitions"),
+    [("direct calls", 2), ("relayed calls", 2), ("graph", 2), ("graph", 20)],
+)
+def test_a_worker_that_dies_in_a_pass_changes_no_result(restarting_workers, tune, tmp_path, kind, path, n_partitions):
+    """Twenty partitions take task graphs unasked, as on a real cluster, and their reduction has two levels."""
+    tune(direct_calls=(path, n_partitions) != ("graph", 2), max_shard_rows=120 // n_partitions)
+    numbers = np.arange(120).reshape(n_partitions, -1)
+    blocks = engine.Blocks([engine.Partition(first, iter, ([block],)) for first, block in enumerate(numbers)])
+    switch = KillSwitch(tmp_path / "killed", step=2)
+    # A client that has only the scheduler's address does not call the workers itself.
+    with Client(restarting_workers.scheduler_address if path == "relayed calls" else restarting_workers) as client:
+        client.wait_for_workers(2)
+        with dask.config.set({"dmlx.plan": "spread"}), get_task_stream() as stream:
+            if kind == "blocks":
+                totals = engine.iterate("doomed", sums_of_blocks, engine.cache(blocks, "rows", 1000), switch)
+            else:
+                shards = engine.cache_shards([blocks], "rows", engine.ShardSpec(join, np.copy, 120, 2000, 0.0))
+                assert len(shards.shards) == n_partitions
+                totals = engine.iterate("doomed", sums_of_shards, shards, switch)
+    assert switch.marker.exists()
+    assert totals == [numbers.sum() + 120 * step for step in range(5)]
+    passes_as_graphs = {task["key"][0] for task in stream.data if key_split(task["key"]) == "doomed-pass"}
+    assert len(passes_as_graphs) >= 5 if path == "graph" else 1 <= len(passes_as_graphs) < 5
 
 
 @pytest.mark.parametrize("work", [one_task, engine.cores, engine.worker_memory])
@@ -54,12 +142,12 @@ def test_no_workers(empty, work):
 
 def test_a_result_that_is_lost_with_the_last_worker(empty):
     add_worker(empty)
-    (node,) = engine.persist([engine.stage("test")(abs, -1)])
-    assert engine.compute_one(node) == 1
+    (task,) = engine.persist([engine.stage("test")(abs, -1)])
+    assert engine.compute_one(task) == 1
     empty.workers.scale(0)
     eventually(lambda: not empty.nthreads())
     with dask.config.set({"dmlx.no-workers-timeout": "0s"}), pytest.raises(RunError, match="no workers"):
-        engine.compute_one(node)
+        engine.compute_one(task)
 
 
 def test_workers_that_are_all_paused(empty):
@@ -120,11 +208,23 @@ def test_ctrl_c_cancels_the_tasks(empty):
     assert eventually(lambda: not empty.workers.scheduler.tasks)
 
 
-@pytest.mark.parametrize(("owner", "name", "value"), [(dmlx, "__version__", "99"), (versions, "_source_digest", str)])
-def test_workers_with_another_dmlx_are_refused(shared_scheduler, monkeypatch, owner, name, value):
-    monkeypatch.setattr(owner, name, value)
+def test_workers_with_another_dmlx_are_refused(shared_scheduler, monkeypatch):
+    monkeypatch.setattr(dmlx, "__version__", "99")
     with pytest.raises(RunError, match=r"on the worker tcp.*Install dmlx"), remote_cluster(shared_scheduler):
         pytest.fail("connected")
+
+
+@pytest.mark.slow
+def test_the_build_tells_apart_two_installations_of_one_version(tmp_path):
+    def build():
+        command = [sys.executable, "-c", "from versions import dmlx_build; print(dmlx_build())"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout.strip()
+
+    shutil.copytree(Path(dmlx.__file__).parent, tmp_path / "dmlx", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(versions.__file__, tmp_path)  # outside the package, it loads without the whole engine
+    assert build() == versions.dmlx_build()
+    (tmp_path / "dmlx" / "patch.py").write_text("FIXED = True")
+    assert build() != versions.dmlx_build()
 
 
 @pytest.mark.parametrize("module", ["duckdb", "pyarrow", "numba", "numpy", "scipy", "pandas", "sklearn"])
@@ -153,9 +253,9 @@ def test_workers_that_do_not_find_the_same_data_are_refused(shared_scheduler, tm
     rows.to_parquet(private)
     rows.to_parquet(tmp_path / "shared")
     with Client(shared_scheduler) as client:
-        checks.check_reading(client, dmlx.read_parquet(tmp_path / "shared").stored.probe())
+        check_reading(client, dmlx.read_parquet(tmp_path / "shared").stored.probe())
         with pytest.raises(RunError, match=r"2 of 2 workers cannot read.*part-00000.*Put the data where"):
-            checks.check_reading(client, dmlx.read_parquet(private).stored.probe())
+            check_reading(client, dmlx.read_parquet(private).stored.probe())
 
 
 def test_the_schedulers_history_stays_bounded(empty, tune):

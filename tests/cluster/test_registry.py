@@ -10,7 +10,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from distributed import Client
+from distributed import Client, LocalCluster
 
 import dmlx
 from dmlx import engine
@@ -61,6 +61,29 @@ def test_a_status_has_steps_curves_and_notes():
     ]
     assert [curve["points"] for curve in summary["curves"]] == [[(0, 0.7), (2, 0.5)]] * 2
     assert summary["notes"] == ["boosted: One plan."]
+
+
+def test_a_status_marks_plans_and_shows_a_loop_in_place_of_its_passes():
+    tracker = status.Tracker()
+
+    def rounds(rows, finished):
+        engine.report_note("Plan: spread.")
+        engine.report_note("Suspected leak.")
+        engine.compute([engine.stage("one-pass")(abs, 1)])
+        yield tracker.summary()
+
+    with engine.listening(tracker.update), engine.span("pipeline"), engine.span("model"):
+        (summary,) = engine.iterate("rounds", rounds, None, total=5)
+    assert (summary["steps"][-1]["stage"], summary["steps"][-1]["total"]) == ("rounds", 5)
+    assert summary["notes"] == ["model: Plan: spread.", "model: Suspected leak."]
+    assert summary["plans"] == ["model: Plan: spread."]
+
+
+def test_the_preload_module_adds_the_page_before_any_command():
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    options = {"preload": ["dmlx.engine.board"]}
+    with LocalCluster(n_workers=0, processes=False, scheduler_kwargs=options, **addresses) as cluster:
+        assert "<title>dmlx runs</title>" in fetch(cluster.dashboard_link.replace("/status", "/dmlx"))
 
 
 def test_a_status_stays_small():
@@ -128,7 +151,7 @@ def test_a_worker_that_joins_with_another_dmlx_stops_the_run(cluster, monkeypatc
 
 
 @pytest.mark.filterwarnings("always")
-def test_no_credentials_reach_the_board(empty, monkeypatch, recwarn):
+def test_no_credentials_reach_the_registry(empty, monkeypatch, recwarn):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "swordfish-1")
     runs, url = RegistryClient(empty), "s3://me:swordfish-2@bucket/run?token=swordfish-3"
     with pytest.raises(KeyError), runs.driving(runs.enter(url, url)), engine.span("run"), engine.span(url):
@@ -151,6 +174,7 @@ def test_the_page_shows_control_characters_as_escapes(empty):
     assert "left\\u202eright\\x1b\nsecond line" in page
 
 
+@pytest.mark.slow
 def test_the_page_is_linked_and_live_and_keeps_text_as_text(empty, browser):
     runs = RegistryClient(empty)
     assert '<a href="dmlx">' in fetch(empty.dashboard_link)
@@ -175,6 +199,7 @@ def test_the_page_is_linked_and_live_and_keeps_text_as_text(empty, browser):
     assert 'points="0.0,0.0 0.0,0.0 150.0,73.3 300.0,110.0"' in page
 
 
+@pytest.mark.slow
 def test_the_performance_report_draws_itself_offline(empty, browser, tmp_path):
     empty.workers.scale(1)
     with profiling((tmp_path / "profile.html").write_text):
