@@ -82,7 +82,9 @@ def test_a_status_marks_plans_and_shows_a_loop_in_place_of_its_passes():
 def test_the_preload_module_adds_the_page_before_any_command():
     addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     options = {"preload": ["dmlx.engine.board"]}
-    with LocalCluster(n_workers=0, processes=False, scheduler_kwargs=options, **addresses) as cluster:
+    with LocalCluster(
+        n_workers=0, processes=False, protocol="tcp://", scheduler_kwargs=options, **addresses
+    ) as cluster:
         assert "<title>dmlx runs</title>" in fetch(cluster.dashboard_link.replace("/status", "/dmlx"))
 
 

@@ -107,10 +107,18 @@ def restarting_workers():
         yield workers
 
 
-@pytest.mark.parametrize("kind", [pytest.param("blocks", marks=pytest.mark.slow), "shards"])
 @pytest.mark.parametrize(
-    ("path", "n_partitions"),
-    [("direct calls", 2), ("relayed calls", 2), ("graph", 2), ("graph", 20)],
+    ("kind", "path", "n_partitions"),
+    [
+        ("shards", "direct calls", 2),
+        ("shards", "graph", 20),
+        pytest.param("shards", "relayed calls", 2, marks=pytest.mark.slow),
+        pytest.param("shards", "graph", 2, marks=pytest.mark.slow),
+        pytest.param("blocks", "direct calls", 2, marks=pytest.mark.slow),
+        pytest.param("blocks", "relayed calls", 2, marks=pytest.mark.slow),
+        pytest.param("blocks", "graph", 2, marks=pytest.mark.slow),
+        pytest.param("blocks", "graph", 20, marks=pytest.mark.slow),
+    ],
 )
 def test_a_worker_that_dies_in_a_pass_changes_no_result(restarting_workers, tune, tmp_path, kind, path, n_partitions):
     """Twenty partitions take task graphs unasked, as on a real cluster, and their reduction has two levels."""
