@@ -1,5 +1,6 @@
 """The ``dmlx`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -54,7 +55,7 @@ def compile_kernels() -> None:
         terminal.print_line("The kernels are compiled.")
 
 
-_COMMANDS = {
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Train": [describe, init, check, run],
     "Use a saved model": [inspect, predict, recommend, export],
     "Work with a running cluster": [submit, status, cancel],
