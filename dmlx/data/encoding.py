@@ -24,10 +24,14 @@ NO_TERM = -1
 _ROWS_AT_ONCE = 256
 _ROUNDINGS_IN_A_CONSTANT = 8  # the widest range of a constant column, in multiples of its values' rounding
 # What a subtraction of larger numbers leaves of their rounding: a range between these bounds, with so few bits.
-_LEAST_RESIDUE, _MOST_RESIDUE, _RESIDUE_BITS = 2.0**-64, 2.0**-24, 8
+_MIN_RESIDUE = 2.0**-64
+_MAX_RESIDUE = 2.0**-24
+_RESIDUE_BITS = 8
 
 
 class Terms(NamedTuple):
+    """Encoded rows."""
+
     dense: np.ndarray  # (rows, ordered columns), C-contiguous: the first terms
     active: np.ndarray  # int32 (rows, categorical columns): the number of the term that is 1, or NO_TERM
 
@@ -35,7 +39,10 @@ class Terms(NamedTuple):
 @stored
 @dataclass(frozen=True)
 class Encoding:
-    """A missing or unseen category has no term. Dense terms are always centred, which keeps large offsets harmless."""
+    """How raw columns become terms. Calling it encodes rows.
+
+    A missing or unseen category has no term. Dense terms are always centred, which keeps large offsets harmless.
+    """
 
     ordered: list[Column]
     categorical: list[Column]
@@ -64,14 +71,14 @@ class Encoding:
         return [*(column.name for column in self.ordered), *levels]
 
     def is_sound(self) -> bool:
-        """Whether the fields, perhaps from a file, agree with each other."""
-        is_alike = all(has_form(own, np.float64, len(self.ordered)) for own in (self.centres, self.scales))
+        """Return whether the fields, perhaps from a file, agree with each other."""
+        agree = all(has_form(field, np.float64, len(self.ordered)) for field in (self.centres, self.scales))
         if self.tolerances is not None:
-            is_alike &= has_form(self.tolerances, np.float64, len(self.ordered))
+            agree &= has_form(self.tolerances, np.float64, len(self.ordered))
         if self.level_shares is not None or self.missing_shares is not None:
-            is_alike &= has_form(self.level_shares, np.float64, self.n_terms - len(self.ordered))
-            is_alike &= has_form(self.missing_shares, np.float64, len(self.categorical))
-        return is_alike and bool((self.scales > 0).all())
+            agree &= has_form(self.level_shares, np.float64, self.n_terms - len(self.ordered))
+            agree &= has_form(self.missing_shares, np.float64, len(self.categorical))
+        return agree and bool((self.scales > 0).all())
 
     def shares_by_column(self) -> list[np.ndarray]:
         """Return `level_shares` as an array for each categorical column, or an empty list if there are none."""
@@ -87,14 +94,14 @@ class Encoding:
         terms = self(rows)
         if self.level_shares is None or self.missing_shares is None:
             return terms
-        for at, (column, shares) in enumerate(zip(self.categorical, self.shares_by_column(), strict=True)):
-            active = terms.active[:, at]
+        for index, (column, shares) in enumerate(zip(self.categorical, self.shares_by_column(), strict=True)):
+            active = terms.active[:, index]
             is_new = active == NO_TERM
-            if self.missing_shares[at] and is_new.any():
+            if self.missing_shares[index] and is_new.any():
                 is_new &= np.asarray(column.identities(rows).is_valid())
             if not shares.all():  # an ensemble's member also knows the levels that only other members saw
-                is_new |= np.isin(active, self.first_terms[at] + np.flatnonzero(shares == 0))
-            active[is_new] = self.n_terms + at
+                is_new |= np.isin(active, self.first_terms[index] + np.flatnonzero(shares == 0))
+            active[is_new] = self.n_terms + index
         return terms
 
     def with_typical_effects(self, weights: np.ndarray) -> np.ndarray:
@@ -107,42 +114,48 @@ class Encoding:
 
     def __call__(self, rows: pa.Table, dtype: DTypeLike = np.float64) -> Terms:
         dense = np.empty((rows.num_rows, len(self.ordered)), dtype)
-        if self.ordered and (infinite := _standardise(self.values(rows), self.centres, 1 / self.scales, dense)) >= 0:
+        infinite = _standardise(self.values(rows), self.centres, 1 / self.scales, dense) if self.ordered else -1
+        if infinite >= 0:
             raise _infinite(self.ordered[infinite])
         return Terms(dense, self.active(rows))
 
     def values(self, rows: pa.Table) -> np.ndarray:
-        """The ordered columns as they are: floats of 32 or 64 bits, (columns, rows), with NaN for missing."""
+        """Return the ordered columns unscaled: floats of 32 or 64 bits, (columns, rows), with NaN for missing."""
         values = np.empty((len(self.ordered), rows.num_rows), np.float32)
-        for at, column in enumerate(self.ordered):
-            if (numbers := column.numbers(rows)).itemsize > values.itemsize:
-                values, narrow = np.empty(values.shape), values
-                values[:at] = narrow[:at]
-            values[at] = numbers
+        for index, column in enumerate(self.ordered):
+            numbers = column.numbers(rows)
+            if numbers.itemsize > values.itemsize:
+                narrow = values
+                values = np.empty(narrow.shape)
+                values[:index] = narrow[:index]
+            values[index] = numbers
         if self.tolerances is not None:
-            for at in np.flatnonzero(self.tolerances).tolist():
-                values[at] = without_rounding(values[at], self.centres[at], self.tolerances[at])
+            for index in np.flatnonzero(self.tolerances).tolist():
+                values[index] = without_rounding(values[index], self.centres[index], self.tolerances[index])
         return values
 
     def is_narrow(self, schema: pa.Schema) -> bool:
-        """Whether there are `values`, and they have 32 bits, for a table with this schema."""
+        """Return whether there are `values`, and they have 32 bits, for a table with this schema."""
         return bool(self.ordered) and self.values(schema.empty_table()).itemsize == 4
 
     def row_bytes(self, schema: pa.Schema) -> int:
-        """What `values` and `active` take for a row of a table with this schema."""
+        """Return the bytes that `values` and `active` take for a row of a table with this schema."""
         return (4 if self.is_narrow(schema) else 8) * len(self.ordered) + 4 * len(self.categorical)
 
     def active(self, rows: pa.Table) -> np.ndarray:
-        """`Terms.active` alone."""
+        """Return `Terms.active` alone."""
         active = np.empty((rows.num_rows, len(self.categorical)), np.int32)
-        for at, (column, first) in enumerate(zip(self.categorical, self.first_terms, strict=False)):
+        for index, (column, first) in enumerate(zip(self.categorical, self.first_terms, strict=False)):
             codes = column.codes(rows)
-            active[:, at] = np.where(codes < 0, NO_TERM, codes + first)
+            active[:, index] = np.where(codes < 0, NO_TERM, codes + first)
         return active
 
 
 def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encoding:
-    """With `standardize`, each dense term that varies has a weighted variance of 1, missing values aside."""
+    """Return the encoding of profiled columns.
+
+    With `standardize`, each dense term that varies has a weighted variance of 1, missing values aside.
+    """
     ordered = [feature for feature in features if feature.column.levels is None]
     for feature in ordered:
         if feature.moments.has_infinity:
@@ -177,7 +190,8 @@ def without_rounding(values: np.ndarray, centre: float, tolerance: float) -> np.
 
 def _tolerance(feature: ColumnProfile) -> float:
     """Return how far rounding can move the values of a column that varies by no more than that, and otherwise 0."""
-    low, high = feature.moments.low, feature.moments.high
+    low = feature.moments.low
+    high = feature.moments.high
     tolerance = _ROUNDINGS_IN_A_CONSTANT * feature.moments.precision * max(-low, high)
     if _is_residue(feature):
         tolerance = max(tolerance, _ROUNDINGS_IN_A_CONSTANT * (high - low))
@@ -191,14 +205,14 @@ def _is_residue(feature: ColumnProfile) -> bool:
     """
     span = feature.moments.high - feature.moments.low
     is_float32 = feature.moments.precision >= np.finfo(np.float32).eps
-    if is_float32 or not _LEAST_RESIDUE <= span < _MOST_RESIDUE:
+    if is_float32 or not _MIN_RESIDUE <= span < _MAX_RESIDUE:
         return False
     mantissa, _ = math.frexp(span)
     return math.ldexp(mantissa, _RESIDUE_BITS).is_integer()
 
 
 def _centre(feature: ColumnProfile) -> float:
-    """A constant's centre is one of its values, since its mean can be off by a rounding error or need more bits."""
+    """Return the mean, or for a constant one of its values, since its mean can be off by a rounding error."""
     return feature.moments.mean if variance_of(feature) or not feature.moments.weight else feature.moments.low
 
 
@@ -208,14 +222,17 @@ def _infinite(column: Column) -> DmlxError:
 
 @kernel(writes=("dense",))
 def _standardise(values: np.ndarray, centres: np.ndarray, factors: np.ndarray, dense: np.ndarray) -> int:
-    """Transpose `values`, (columns, rows), into `dense`. Returns a column that holds infinity, or -1."""
+    """Transpose `values`, (columns, rows), into `dense`. Return a column that holds infinity, or -1."""
     infinite = -1
     for start in range(0, len(dense), _ROWS_AT_ONCE):
         out = dense[start : start + _ROWS_AT_ONCE]
         for column in range(len(values)):
-            own, centre, factor, n_infinite = values[column, start:], centres[column], factors[column], 0
+            source = values[column, start:]
+            centre = centres[column]
+            factor = factors[column]
+            n_infinite = 0
             for row in range(len(out)):
-                n_infinite += abs(own[row]) == np.inf
-                out[row, column] = (own[row] - centre) * factor if own[row] == own[row] else 0.0
+                n_infinite += abs(source[row]) == np.inf
+                out[row, column] = (source[row] - centre) * factor if source[row] == source[row] else 0.0
             infinite = column if n_infinite else infinite
     return infinite

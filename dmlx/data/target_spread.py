@@ -1,4 +1,4 @@
-"""How far a regression target's values lie apart, from its sketch."""
+"""How far a regression target's values lie apart, by measures that a few huge values cannot distort."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,22 @@ _ROUNDING = 1e-14  # values that differ by a smaller share than this count as on
 
 
 class TargetSpread(NamedTuple):
+    """The centre of a target, its extremes, and the typical differences between its values."""
+
     centre: float  # the weighted median
     reach: np.ndarray  # float64 (cells,): how far each cell of the sketch extends from the centre
-    steps: np.ndarray  # float64, ascending: the distances between 16 quantiles, of which no value takes two
+    steps: np.ndarray  # float64, ascending: the distances between 16 quantiles, which are all different values
 
 
 def target_spread(cells: Sketch) -> TargetSpread:
-    low, high = from_keys(cells.low, False), from_keys(cells.high, False)
+    """Return the spread of the target that `cells` sketch."""
+    low = from_keys(cells.low, False)
+    high = from_keys(cells.high, False)
     centre = float(low[np.searchsorted(np.cumsum(cells.weight), cells.weight.sum() / 2)])
     points = low
     if len(low) > _N_STEPS:
-        reached = np.cumsum(capped_shares(cells.weight, _N_STEPS))
-        points = low[np.searchsorted(reached[:-1], np.arange(_N_STEPS) + 0.5)]
+        cumulative = np.cumsum(capped_shares(cells.weight, _N_STEPS))
+        points = low[np.searchsorted(cumulative[:-1], np.arange(_N_STEPS) + 0.5)]
     with np.errstate(over="ignore"):
         reach = np.maximum(np.abs(low - centre), np.abs(high - centre))
         steps = np.diff(points)
@@ -31,7 +35,7 @@ def target_spread(cells: Sketch) -> TargetSpread:
 
 
 def capped_shares(claims: np.ndarray, total: float) -> np.ndarray:
-    """Shares in proportion to `claims` that add up to `total`, except that none exceeds 1."""
+    """Return shares in proportion to `claims` that add up to `total`, except that none exceeds 1."""
     ascending = np.sort(claims)
     n_capped = np.arange(int(np.ceil(total)))
     # The largest `n_capped` claims get 1 each, and the others share what is left.

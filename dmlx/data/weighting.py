@@ -14,8 +14,10 @@ from dmlx.data.roles import weights_of
 
 # Weights count as uneven once the effective number of rows is below this share of the rows.
 _EVEN_SHARE = 0.3
-_FEW_ROWS, _DOMINANT_SHARE = 100, 0.1
-_LEAST_ORDINARY_RATIO = 1e-3
+# A few rows dominate once the effective number is below both this number and this share of the rows.
+_FEW_ROWS = 100
+_DOMINANT_SHARE = 0.1
+_MIN_ORDINARY_RATIO = 1e-3
 # The profile's sums of fractional weights can differ by this share through rounding alone.
 _SUM_ROUNDING = 1e-10
 
@@ -41,7 +43,7 @@ def typical_weight_ratio(data: Dataset) -> float:
     sums = data.table.blocks([data.roles.weight]).map(_sum_log_weights, data.roles.weight)
     mean_log = engine.compute_one(sums.reduce("weights-typical", engine.add)) / weights.n_positive
     ratio = math.exp(mean_log) * weights.n_positive / weights.total
-    return ratio if ratio < _LEAST_ORDINARY_RATIO else 1.0
+    return ratio if ratio < _MIN_ORDINARY_RATIO else 1.0
 
 
 def _sum_log_weights(block: Block, name: str) -> float:

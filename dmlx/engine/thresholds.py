@@ -83,6 +83,8 @@ class Tuning:
     scikit_learn_memory_share: float = 0.7  # of a worker's memory, for the rows of a scikit-learn member
 
     # Linear models and rankers
+    sgd_slice_cells: int = 2**21  # a replica steps through its bucket in slices of this size; it changes results
+    kernel_cells_per_block: int = 2**24  # of a kernel SVM's features; it changes the last bits of results
 
     # Clustering, neighbours and recommenders
 

@@ -1,21 +1,30 @@
 """Limited-memory BFGS for any smooth function, and its orthant-wise form (OWL-QN) for an added L1 penalty.
 
-It runs in the caller, and calls the function about once a step. Its own work is a few dozen vector operations a step.
+It runs in the caller, and calls the function about once per step. Its own work is a few dozen vector operations.
 """
 
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.optimize.line_search import AT_THE_OPTIMUM, Solution, backtrack, is_negligible, soft_threshold
+from dmlx.optimize.line_search import ROUNDING_TOL, Solution, backtrack, is_negligible, soft_threshold
 
 ValueAndGradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
-Scaling = Callable[[np.ndarray], np.ndarray]
+Preconditioner = Callable[[np.ndarray], np.ndarray]
 
 _MEMORY = 20
-_CALM_STEPS = 3  # one small step may only mean that the memory has not yet found a flat direction
+_PATIENCE = 3  # one small step may only mean that the memory has not yet found a flat direction
+
+
+class _Correction(NamedTuple):
+    """One remembered step, which textbooks write as s, y and sᵀy."""
+
+    move: np.ndarray
+    gradient_change: np.ndarray
+    curvature: float
 
 
 def minimize(
@@ -25,42 +34,48 @@ def minimize(
     max_iter: int,
     tol: float,
     l1: np.ndarray | None = None,
-    scaling_at: Callable[[np.ndarray], Scaling] | None = None,
+    preconditioner_at: Callable[[np.ndarray], Preconditioner] | None = None,
     weight_ratio: float = 1.0,
 ) -> Solution:
     """Minimise ``value(x) + sum(l1 * abs(x))`` over arrays shaped like `start`.
 
-    It stops when the gain that it expects from a step stays below `tol` of the objective. ``scaling_at(x)``, called
-    once a step, gives a linear map that is roughly the inverse Hessian there. `weight_ratio` is for `is_negligible`.
+    It stops when the gain that it expects from a step stays below `tol` of the objective. ``preconditioner_at(x)``,
+    called once per step, gives a linear map that is roughly the inverse Hessian. `weight_ratio` is for `is_negligible`.
     """
     point = np.array(start, np.float64)
     value, gradient = value_and_gradient(point)
-    history, n_calm = [float(value) + _penalty(point, l1)], 0
-    memory: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
+    history = [float(value) + _penalty(point, l1)]
+    memory: deque[_Correction] = deque(maxlen=_MEMORY)
+    n_small_steps = 0
     is_at_optimum = False
     while True:
         steepest = gradient if l1 is None else _least_subgradient(point, gradient, l1)
-        direction = -_apply_inverse(memory, steepest, scaling_at(point) if scaling_at else None)
+        direction = -_apply_inverse_hessian(memory, steepest, preconditioner_at(point) if preconditioner_at else None)
         if l1 is not None:
             direction[(point == 0) & (l1 > 0) & (direction * steepest >= 0)] = 0
         slope = float(np.vdot(steepest, direction))
-        n_calm = n_calm + 1 if is_negligible(abs(slope), history, tol, weight_ratio) else 0
-        if n_calm >= _CALM_STEPS or len(history) > max_iter:
-            return Solution(point, history, n_calm > 0)
-        found = backtrack(partial(_attempt, value_and_gradient, point, direction, l1), history[-1], slope)
-        if found is None:
-            is_at_optimum |= is_negligible(abs(slope), history, max(tol, AT_THE_OPTIMUM), weight_ratio)
+        n_small_steps = n_small_steps + 1 if is_negligible(abs(slope), history, tol, weight_ratio) else 0
+        if n_small_steps >= _PATIENCE or len(history) > max_iter:
+            return Solution(point, history, n_small_steps > 0)
+
+        accepted = backtrack(partial(_attempt, value_and_gradient, point, direction, l1), history[-1], slope)
+        if accepted is None:
+            is_at_optimum |= is_negligible(abs(slope), history, max(tol, ROUNDING_TOL), weight_ratio)
             if not memory:
                 return Solution(point, history, is_at_optimum)
             memory.clear()
             continue
-        value, (reached, new_gradient) = found
-        moved, turned = reached - point, new_gradient - gradient
+
+        value, (new_point, new_gradient) = accepted
+        move = new_point - point
+        gradient_change = new_gradient - gradient
         if l1 is not None:
-            turned[(moved == 0) & (reached == 0)] = 0  # the curvature that matters is that among the free coordinates
-        if (bend := float(np.vdot(moved, turned))) > 0:
-            memory.append((moved, turned, bend))
-        point, gradient = reached, new_gradient
+            gradient_change[(move == 0) & (new_point == 0)] = 0  # only curvature among the free coordinates matters
+        curvature = float(np.vdot(move, gradient_change))
+        if curvature > 0:
+            memory.append(_Correction(move, gradient_change, curvature))
+        point = new_point
+        gradient = new_gradient
         history.append(value)
         is_at_optimum = False
 
@@ -76,24 +91,27 @@ def _least_subgradient(point: np.ndarray, gradient: np.ndarray, l1: np.ndarray) 
 def _attempt(
     function: ValueAndGradient, point: np.ndarray, direction: np.ndarray, l1: np.ndarray | None, step: float
 ) -> tuple[float, tuple[np.ndarray, np.ndarray]]:
-    reached = point + step * direction
+    new_point = point + step * direction
     if l1 is not None:
-        reached[(reached * point < 0) & (l1 > 0)] = 0
-    value, gradient = function(reached)
-    return float(value) + _penalty(reached, l1), (reached, gradient)
+        new_point[(new_point * point < 0) & (l1 > 0)] = 0  # a penalised coordinate stops at 0
+    value, gradient = function(new_point)
+    return float(value) + _penalty(new_point, l1), (new_point, gradient)
 
 
-def _apply_inverse(memory: deque, gradient: np.ndarray, scaling: Scaling | None) -> np.ndarray:
-    """The two-loop recursion: the remembered steps' estimate of the inverse Hessian, times `gradient`."""
+def _apply_inverse_hessian(
+    memory: deque[_Correction], gradient: np.ndarray, precondition: Preconditioner | None
+) -> np.ndarray:
+    """Return the remembered steps' estimate of the inverse Hessian times `gradient`, by the two-loop recursion."""
     if not memory:
-        return scaling(gradient) if scaling else gradient / (np.linalg.norm(gradient) or 1.0)
-    scaling = scaling or np.asarray
-    result, shares = np.array(gradient), []
-    for moved, turned, bend in reversed(memory):
-        shares.append(np.vdot(moved, result) / bend)
-        result -= shares[-1] * turned
-    _, turned, bend = memory[-1]
-    result = scaling(result) * (bend / np.vdot(turned, scaling(turned)))
-    for (moved, turned, bend), share in zip(memory, reversed(shares), strict=True):
-        result += (share - np.vdot(turned, result) / bend) * moved
+        return precondition(gradient) if precondition else gradient / (np.linalg.norm(gradient) or 1.0)
+    precondition = precondition or np.asarray
+    result = np.array(gradient)
+    alphas = []
+    for move, gradient_change, curvature in reversed(memory):
+        alphas.append(np.vdot(move, result) / curvature)
+        result -= alphas[-1] * gradient_change
+    _, gradient_change, curvature = memory[-1]
+    result = precondition(result) * (curvature / np.vdot(gradient_change, precondition(gradient_change)))
+    for (move, gradient_change, curvature), alpha in zip(memory, reversed(alphas), strict=True):
+        result += (alpha - np.vdot(gradient_change, result) / curvature) * move
     return result

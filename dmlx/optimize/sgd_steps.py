@@ -12,16 +12,19 @@ from dmlx.data.encoding import Terms
 from dmlx.intrinsics import prefetch
 from dmlx.jit import kernel, reordering_helper, unsigned
 from dmlx.optimize.losses import CompiledLoss, row_loss, score_loss
-from dmlx.optimize.scores import row_score
+from dmlx.optimize.problem import row_score
 from dmlx.sampling.streams import below, word_at
 
 _ROWS_AHEAD = 8
-_FLOATS_A_LINE, _MOST_PREFETCHED = 16, 64
+_FLOATS_PER_LINE = 16
+_MAX_PREFETCHED = 64
 
 
-class Sample(NamedTuple):
+class SGDRows(NamedTuple):
+    """Encoded rows, stored row by row since SGD visits them in a random order."""
+
     dense: np.ndarray  # float32 (rows, ordered columns)
-    active: np.ndarray
+    active: np.ndarray  # as in `Terms`
     targets: np.ndarray
     weights: np.ndarray  # empty if all are 1
 
@@ -30,22 +33,22 @@ class Sample(NamedTuple):
         return Terms(self.dense, self.active)
 
 
-class Pace(NamedTuple):
+class StepParams(NamedTuple):
     """How a replica steps. Arrays have an entry for each term."""
 
     loss: CompiledLoss
     batch_size: int
-    settle_every: int  # rows between two applications of the penalty: a multiple of the batch size
+    penalty_interval: int  # rows between two applications of the penalty: a multiple of the batch size
     row_step: float  # what a row of weight 1 adds to a step, as a multiple of its gradient
-    per_weight: float  # one over the mean weight
-    most_reach: float  # a row's step is cut so that step × ‖x‖² stays below this
+    weight_scale: float  # one over the mean weight
+    max_change: float  # a row's step is shortened so that step × ‖x‖² stays below this
     speeds: np.ndarray  # the step of each term, relative to a dense one
     l1: np.ndarray
     l2: np.ndarray
 
 
 def shuffled(key: int, n: int) -> np.ndarray:
-    """range(n) in a keyed random order."""
+    """Return range(n) in a keyed random order."""
     order = np.empty(n, np.uint32)
     _shuffle(key, order)
     return order
@@ -53,100 +56,109 @@ def shuffled(key: int, n: int) -> np.ndarray:
 
 @kernel(writes=("order",))
 def _shuffle(key: int, order: np.ndarray) -> None:
-    for at in range(len(order)):
-        other = unsigned(below(word_at(key, at), at + 1))
-        order[at] = order[other]
-        order[other] = at
+    for index in range(len(order)):
+        other = unsigned(below(word_at(key, index), index + 1))
+        order[index] = order[other]
+        order[other] = index
 
 
-def take_steps(sample: Sample, key: int, pace: Pace, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Visit each row once in a random order. Returns the last point, and the sum over the rows of the points passed."""
-    point, passed = np.array(start), np.zeros(start.shape)
-    scratch = np.empty((min(pace.batch_size, len(sample.targets)) + 2, len(point)))
-    _take_steps(sample, shuffled(key, len(sample.targets)), pace, point, passed, scratch)
-    return point, passed
+def take_steps(rows: SGDRows, key: int, params: StepParams, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Visit each row once in a random order. Return the last point, and the sum over the rows of the points passed."""
+    point = np.array(start)
+    point_sum = np.zeros(start.shape)
+    scratch = np.empty((min(params.batch_size, len(rows.targets)) + 2, len(point)))
+    _take_steps(rows, shuffled(key, len(rows.targets)), params, point, point_sum, scratch)
+    return point, point_sum
 
 
-@kernel(writes=("point", "passed", "scratch"), reorder_sums=True)
+@kernel(writes=("point", "point_sum", "scratch"), reorder_sums=True)
 def _take_steps(
-    sample: Sample, order: np.ndarray, pace: Pace, point: np.ndarray, passed: np.ndarray, scratch: np.ndarray
+    rows: SGDRows, order: np.ndarray, params: StepParams, point: np.ndarray, point_sum: np.ndarray, scratch: np.ndarray
 ) -> None:
-    scores, spare, moves = scratch[0], scratch[1], scratch[2:]
-    for first in range(0, len(order), pace.settle_every):
-        last = min(len(order), first + pace.settle_every)
-        if pace.batch_size == 1 and len(point) == 1:
-            for at in range(first, last):
-                row = _visit(sample, order, at)
-                _move(sample, row, _row_step(sample, row, pace) * _slope(sample, row, pace, point, 0), pace, point[0])
+    scores, hessians, moves = scratch[0], scratch[1], scratch[2:]  # a move is a row's step size times its gradient
+    for first in range(0, len(order), params.penalty_interval):
+        last = min(len(order), first + params.penalty_interval)
+        if params.batch_size == 1 and len(point) == 1:  # plain SGD on one score needs no scratch space
+            for index in range(first, last):
+                row = _visit(rows, order, index)
+                move = _row_step(rows, row, params) * _gradient(rows, row, params, point, 0)
+                _move(rows, row, move, params, point[0])
         else:
-            for start in range(first, last, pace.batch_size):
-                size = min(pace.batch_size, last - start)
-                for at in range(size):
-                    _plan_moves(sample, _visit(sample, order, start + at), pace, point, scores, spare, moves[at])
-                for at in range(size):
+            for start in range(first, last, params.batch_size):
+                size = min(params.batch_size, last - start)
+                for index in range(size):
+                    _plan_moves(rows, _visit(rows, order, start + index), params, point, scores, hessians, moves[index])
+                for index in range(size):
                     for score in range(len(point)):
-                        _move(sample, order[start + at], moves[at, score], pace, point[score])
-        _settle(pace, last - first, point, passed)
+                        _move(rows, order[start + index], moves[index, score], params, point[score])
+        _penalise_and_sum(params, last - first, point, point_sum)
 
 
 @reordering_helper
-def _visit(sample: Sample, order: np.ndarray, at: int) -> int:
-    """The row at place `at`. One further on starts its way into the cache."""
-    ahead, width = np.int64(order[min(at + _ROWS_AHEAD, len(order) - 1)]), sample.dense.shape[1]
-    for offset in range(0, min(width, _MOST_PREFETCHED) + _FLOATS_A_LINE - 1, _FLOATS_A_LINE):
-        prefetch(sample.dense, ahead * width + offset)
-    prefetch(sample.active, ahead * sample.active.shape[1])
-    prefetch(sample.targets, ahead)
-    prefetch(sample.weights, ahead * (len(sample.weights) > 0))
-    return order[at]
+def _visit(rows: SGDRows, order: np.ndarray, index: int) -> int:
+    """Return the row at `index` in the order, and prefetch one that comes a little later."""
+    ahead, width = np.int64(order[min(index + _ROWS_AHEAD, len(order) - 1)]), rows.dense.shape[1]
+    for offset in range(0, min(width, _MAX_PREFETCHED) + _FLOATS_PER_LINE - 1, _FLOATS_PER_LINE):
+        prefetch(rows.dense, ahead * width + offset)
+    prefetch(rows.active, ahead * rows.active.shape[1])
+    prefetch(rows.targets, ahead)
+    prefetch(rows.weights, ahead * (len(rows.weights) > 0))
+    return order[index]
 
 
 @reordering_helper
-def _row_step(sample: Sample, row: int, pace: Pace) -> float:
-    dense, reach = sample.dense[row], np.float32(1.0)
+def _row_step(rows: SGDRows, row: int, params: StepParams) -> float:
+    """Return the step size for one row, which grows with its weight."""
+    dense, squared_norm = rows.dense[row], np.float32(1.0)
     for term in range(len(dense)):
-        reach += dense[term] * dense[term]
+        squared_norm += dense[term] * dense[term]
     levels = 0.0
-    for level in sample.active[row]:
+    for level in rows.active[row]:
         if level >= 0:
-            levels += pace.speeds[level + 1]
-    weight = sample.weights[row] * pace.per_weight if len(sample.weights) else 1.0
-    return min(pace.row_step * weight, pace.most_reach / (float(reach) + levels))
+            levels += params.speeds[level + 1]
+    weight = rows.weights[row] * params.weight_scale if len(rows.weights) else 1.0
+    return min(params.row_step * weight, params.max_change / (float(squared_norm) + levels))
 
 
 @reordering_helper
-def _slope(sample: Sample, row: int, pace: Pace, point: np.ndarray, score: int) -> float:
-    own = row_score(sample.dense[row], sample.active[row], point[score])
-    return score_loss(pace.loss, own, sample.targets[row], score + (len(point) == 1))[1]
+def _gradient(rows: SGDRows, row: int, params: StepParams, point: np.ndarray, score: int) -> float:
+    value = row_score(rows.dense[row], rows.active[row], point[score])
+    return score_loss(params.loss, value, rows.targets[row], score + (len(point) == 1))[1]
 
 
 @reordering_helper
 def _plan_moves(
-    sample: Sample, row: int, pace: Pace, point: np.ndarray, scores: np.ndarray, spare: np.ndarray, moves: np.ndarray
+    rows: SGDRows,
+    row: int,
+    params: StepParams,
+    point: np.ndarray,
+    scores: np.ndarray,
+    hessians: np.ndarray,
+    moves: np.ndarray,
 ) -> None:
     for score in range(len(point)):
-        scores[score] = row_score(sample.dense[row], sample.active[row], point[score])
-    row_loss(pace.loss, scores, sample.targets[row], _row_step(sample, row, pace), moves, spare)
+        scores[score] = row_score(rows.dense[row], rows.active[row], point[score])
+    row_loss(params.loss, scores, rows.targets[row], _row_step(rows, row, params), moves, hessians)
 
 
 @reordering_helper
-def _move(sample: Sample, row: int, by: float, pace: Pace, weights: np.ndarray) -> None:
-    dense, slopes = sample.dense[row], weights[1:]
-    weights[0] -= by * pace.speeds[0]
+def _move(rows: SGDRows, row: int, by: float, params: StepParams, weights: np.ndarray) -> None:
+    dense, coefficients = rows.dense[row], weights[1:]
+    weights[0] -= by * params.speeds[0]
     for term in range(len(dense)):
-        slopes[term] -= by * dense[term]
-    for level in sample.active[row]:
+        coefficients[term] -= by * dense[term]
+    for level in rows.active[row]:
         if level >= 0:
-            slopes[level] -= by * pace.speeds[level + 1]
+            coefficients[level] -= by * params.speeds[level + 1]
 
 
 @reordering_helper
-def _settle(pace: Pace, n_rows: int, point: np.ndarray, passed: np.ndarray) -> None:
-    """Take the penalty's proximal step for `n_rows` rows at once, and count the point for as many."""
+def _penalise_and_sum(params: StepParams, n_rows: int, point: np.ndarray, point_sum: np.ndarray) -> None:
+    """Take the penalty's proximal step for `n_rows` rows at once, and add the point as often to `point_sum`."""
     for score in range(len(point)):
-        own, sums = point[score], passed[score]
-        for term in range(len(own)):
-            step = n_rows * pace.row_step * pace.speeds[term]
-            cut = step * pace.l1[term]
-            own[term] = (own[term] - min(max(own[term], -cut), cut)) / (1.0 + step * pace.l2[term])
-            sums[term] += n_rows * own[term]
+        weights, sums = point[score], point_sum[score]
+        for term in range(len(weights)):
+            step = n_rows * params.row_step * params.speeds[term]
+            cut = step * params.l1[term]
+            weights[term] = (weights[term] - min(max(weights[term], -cut), cut)) / (1.0 + step * params.l2[term])
+            sums[term] += n_rows * weights[term]

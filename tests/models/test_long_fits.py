@@ -13,10 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import dmlx
 from dmlx import engine
-from dmlx.engine import replay
-from dmlx.models.linear import kernel_svm
 from dmlx.models.trees.boosting import placing, plans
-from dmlx.optimize import sgd as stochastic
 from tests.helpers import interrupted, mixed_table, model_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -47,12 +44,16 @@ def small_units(tune, monkeypatch):
     """Six blocks stand for a large table."""
     monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 4096)
     tune(max_small_job_cells=0)
-    monkeypatch.setattr(kernel_svm, "_FEATURES_A_BLOCK", 8 * 1500)
     tune(job_memory_share=0)
     monkeypatch.setattr(placing, "_SPILLED_SHARE", 1e-6)
     monkeypatch.setattr(plans, "_MOST_STEPS_A_TASK", 3)
     monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 3)
-    monkeypatch.setattr(stochastic, "_SLICE_CELLS", 4000)
+
+
+@pytest.fixture(autouse=True)
+def solvers_on_the_driver(tune):
+    """Each pass of a solver is a task graph, which the tests can count."""
+    tune(max_solver_task_bytes=0, direct_calls=False, kernel_cells_per_block=8 * 1500, sgd_slice_cells=4000)
 
 
 def fit(model):
@@ -108,9 +109,9 @@ def test_inertia_and_an_exact_solvers_loss_are_reported():
     assert_allclose(points[-1].value, model.history_[-1])
 
 
-def test_passes_beyond_the_journals_limit_are_taken_again(monkeypatch):
+def test_passes_beyond_the_checkpoints_limit_are_taken_again(tune):
     job = partial(fit, MODELS["hinge"])
-    monkeypatch.setattr(replay, "_MOST_BYTES", 1500)
+    tune(max_replayed_bytes=1500)
     assert model_bytes(interrupted(job, after=2)) == model_bytes(job())
 
 

@@ -1,1 +1,1 @@
-"""Linear and margin models: one set of losses, one set of solvers, and the estimators that combine them."""
+"""Linear models and SVMs: the estimators that state a problem for the solvers of `dmlx.optimize`."""

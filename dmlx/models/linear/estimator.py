@@ -1,4 +1,8 @@
-"""What the linear estimators share: from a table to a problem, and from its solution to coefficients."""
+"""What the linear estimators share: from a table to a problem, and from its solution to coefficients.
+
+A fit encodes the columns as terms of unit size, states a `Problem` and hands it to a solver of `dmlx.optimize`. The
+model keeps the weights of the encoded terms, and converts them to the columns' own units for `coef_`.
+"""
 
 import math
 import warnings
@@ -17,17 +21,16 @@ from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.encoding import Encoding, fit_encoding, precision_of, variance_of
 from dmlx.data.records import has_form
 from dmlx.data.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.inference import per_row
+from dmlx.optimize import sgd
+from dmlx.optimize.descent import StepSchedule
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.losses import CompiledLoss, Loss
-from dmlx.optimize.objective import Objective
-from dmlx.optimize.problem import Design, Problem, Reader, read_rows
-from dmlx.optimize.schedule import Schedule
-from dmlx.optimize.scores import predicted_scores
-from dmlx.optimize.sgd import Recipe, Trainer
-from dmlx.optimize.solvers import MOST_COEFFICIENTS, STOCHASTIC, Settings, settings_for, solve
+from dmlx.optimize.problem import Design, Problem, RowReader, predicted_scores, read_rows
+from dmlx.optimize.solvers import MAX_COEFFICIENTS, STOCHASTIC, SolverSettings, settings_for, solve
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 
 POSITIVE = rules.number(0, strict=True)
@@ -39,7 +42,87 @@ SOLVER = rules.one_of("auto", "direct", "newton", "lbfgs", "gd", *STOCHASTIC)
 # scikit-learn's selectors need the `l1_ratio` of a LogisticRegression to be a number. Negative zero equals their
 # default, and can still be told from a given 0, as `penalty="elasticnet"` needs.
 UNSET_L1_RATIO = -0.0
-_MOST_LISTED, _MOST_CLASSES_LISTED = 20, 5
+_MAX_LISTED_TERMS = 20
+_MAX_LISTED_CLASSES = 5
+
+fill_linear_docstring = fill_docstring(
+    penalty="""
+        penalty : {"l2", "l1", "elasticnet"} or None, default "l2"
+            The penalty on the coefficients β: ‖β‖² / 2, ‖β‖₁, a mix of both, or none. The intercept has no penalty.
+        """,
+    C="""
+        C : float, default 1.0
+            The weight of the loss against the penalty. Smaller values penalise more, and ``np.inf`` not at all.
+        """,
+    l1_ratio="""
+        l1_ratio : float, optional
+            The L1 share of the penalty, from 0 (ridge) to 1 (lasso). Beside the default `penalty` it alone decides the
+            mix. "elasticnet" without it takes 0.5.
+        """,
+    fit_intercept="""
+        fit_intercept : bool, default True
+            Whether the model has an intercept.
+        """,
+    standardize="""
+        standardize : bool, default True
+            Whether to penalise the coefficients of standardised columns. False gives scikit-learn's objective. Either
+            way, `coef_` is in the columns' own units.
+        """,
+    margin_loss="""
+        loss : {"squared_hinge", "hinge"}, default "squared_hinge"
+            The loss of a row inside the margin. The hinge takes about ten times as many passes.
+        """,
+    solver="""
+        solver : {"auto", "direct", "newton", "lbfgs", "gd", "sgd", "minibatch", "parallel_sgd"}, default "auto"
+            "direct" (QR, for least squares and ridge only), "newton" and "lbfgs" are exact, and "auto" takes the one
+            that suits the problem's size. "gd" is gradient descent on all the rows. The stochastic solvers take a step
+            for each row, for each batch, or for each row in several replicas at once.
+        """,
+    max_iter="""
+        max_iter : int, optional
+            The most epochs: by default 500 for "newton", 5,000 for "lbfgs", 2,000 for "gd" and otherwise 1,000.
+        """,
+    tol_and_steps="""
+        tol : float, optional
+            The solver stops when an epoch gains less than this share of the objective: by default 1e-10 for "newton",
+            1e-13 for "lbfgs", 1e-6 for "gd" and otherwise 1e-4.
+        learning_rate : {"adaptive", "invscaling", "constant"}, default "adaptive"
+            How the step size of "gd" and the stochastic solvers changes: it is halved when an epoch gains too little,
+            divided by the root of the epoch's number, or kept.
+        eta0 : float, optional
+            Their first step size, on standardised terms. By default it follows from the loss and the table.
+        batch_size : int, default 32
+            The rows in a step of "minibatch".
+        n_replicas : int, default 8
+            The number of replicas that "parallel_sgd" averages. It changes the model, and is the most cores in use.
+        """,
+    classes_="""
+        classes_ : ndarray of shape (n_classes,)
+            The sorted classes.
+        """,
+    class_coefficients="""
+        coef_ : ndarray of shape (1, n_terms) or (n_classes, n_terms)
+            The coefficients, in the columns' own units. With two classes there is one row, for the second class.
+        intercept_ : ndarray of shape (1,) or (n_classes,)
+            The intercepts.
+        """,
+    terms="""
+        term_names_ : ndarray of shape (n_terms,)
+            What each coefficient multiplies: a numeric column, or one level of a categorical column.
+        summary : DataFrame
+            The intercept and the coefficients, by term.
+        """,
+    solver_record="""
+        solver_ : str
+            The solver that was used.
+        history_ : ndarray of shape (n_iter_,)
+            The objective after each epoch, as a mean over the rows.
+        n_iter_ : int
+            The number of epochs.
+        converged_ : bool
+            Whether the solver met `tol`. If not, `fit` gave a `ConvergenceWarning`.
+        """,
+)
 
 
 def warn_unless_converged(model: Estimator, solution: Solution, max_iter: int, steps: str) -> None:
@@ -57,7 +140,7 @@ def warn_unless_converged(model: Estimator, solution: Solution, max_iter: int, s
     warnings.warn(f"{type(model).__name__} did not converge{cause}", ConvergenceWarning, stacklevel=3)
 
 
-class Solved(Estimator):
+class SolverModel(Estimator):
     """A model that a solver fitted, with the record of how that went."""
 
     _rules: ClassVar[dict[str, rules.Rule]] = {
@@ -79,22 +162,30 @@ class Solved(Estimator):
         self._shares_profile = inputs.shared_features is not None
         return super()._load(inputs)
 
-    def _study_weights(self, data: Dataset) -> float:
+    def _profile_weights(self, data: Dataset) -> float:
         """Give `encoding_` the shares of the levels, and return the `typical_weight_ratio`."""
         weight_ratio = typical_weight_ratio(data)
-        self.encoding_ = with_level_shares(self.encoding_, data, recount=self._shares_profile or weight_ratio < 1)
+        recount = self._shares_profile or weight_ratio < 1
+        self.encoding_ = with_level_shares(self.encoding_, data, recount)
         return weight_ratio
 
-    def _keep_record(self, solution: Solution, settings: Settings, reported: Callable[[float], float]) -> None:
+    def _keep_record(self, solution: Solution, settings: SolverSettings, reported: Callable[[float], float]) -> None:
+        """Store how the solver did. `reported` turns its objective into the one that users see."""
         if not np.isfinite(solution.point).all():
             raise DmlxError(f"solver={settings.solver!r} overflowed. Look for extreme values or weights in the table.")
-        self.solver_, self.converged_ = settings.solver, bool(solution.converged)
+        self.solver_ = settings.solver
+        self.converged_ = bool(solution.converged)
         self.history_ = np.array([reported(value) for value in solution.history[1:]])
         self.n_iter_ = len(self.history_)
         warn_unless_converged(self, solution, settings.max_iter, f"epochs of solver={settings.solver!r}")
 
     def plot_history(self) -> Any:
-        """A Matplotlib figure of `history_`."""
+        """Plot the objective after each epoch.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         from dmlx.plots.drawing import draw
 
         check_is_fitted(self)
@@ -106,14 +197,16 @@ class Solved(Estimator):
 
     def report_items(self) -> list[ChartSpec]:
         facts = {"solver": self.solver_, "epochs": self.n_iter_, "converged": "yes" if self.converged_ else "no"}
-        facts |= {"final loss": float(self.history_.min())} if self.n_iter_ else {}
-        return [*([self._history_chart()] if self.n_iter_ > 1 else []), Facts("Training", facts)]
+        if self.n_iter_:
+            facts["final loss"] = float(self.history_.min())
+        charts = [self._history_chart()] if self.n_iter_ > 1 else []
+        return [*charts, Facts("Training", facts)]
 
 
-class LinearModel(Solved):
-    """A subclass's `_fit` calls `_problem`, `_solve` and `_keep` in turn."""
+class LinearModel(SolverModel):
+    """A model that is linear in its terms. A subclass's `_fit` calls `_problem`, `_solve` and `_keep` in turn."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = Solved._rules | {
+    _rules: ClassVar[dict[str, rules.Rule]] = SolverModel._rules | {
         "penalty": rules.one_of("l2", "l1", "elasticnet") | rules.NONE,
         "l1_ratio": rules.number(0, 1) | rules.NONE,
         "fit_intercept": rules.BOOLEAN,
@@ -156,60 +249,60 @@ class LinearModel(Solved):
         return float(self.l1_ratio), 1 - float(self.l1_ratio)
 
     def _problem(self, data: Dataset, loss: CompiledLoss, strength: float) -> Problem:
-        """Also sets `encoding_`, whose terms have unit size."""
+        """Set `encoding_`, whose terms have unit size, and return the problem with a penalty of this strength."""
         standard = fit_encoding(data.features, standardize=True)
-        scales = standard.scales
         ordered = [feature for feature in data.features if feature.column.levels is None]
+        scales = standard.scales
         if not self.fit_intercept:
-            spreads = [variance_of(feature) ** 0.5 for feature in ordered]
-            scales = np.where((sizes := np.hypot(standard.centres, spreads)) > 0, sizes, 1.0)
+            # The terms are not centred then, so their size is the root of their mean square.
+            sizes = np.hypot(standard.centres, [variance_of(feature) ** 0.5 for feature in ordered])
+            scales = np.where(sizes > 0, sizes, 1.0)
         self.encoding_ = replace(standard, scales=scales)
         shifts = standard.centres / scales * (not self.fit_intercept)
-        design = Design(float(self.fit_intercept), standard.centres, 1 / scales, shifts)
-        levels = [feature.levels.weight for feature in data.features if feature.levels is not None]
-        # How many of the penalty's units one of the solver's is. The intercept has none.
+        level_weights = [feature.levels.weight for feature in data.features if feature.levels is not None]
+        # A solver's coefficient times its unit is the coefficient that is penalised. The intercept's unit is 0.
         dense_units = (standard.scales if self.standardize else 1.0) / scales
-        units = np.concatenate([[0.0], dense_units, np.ones(sum(map(len, levels)))])
-        l1, l2 = self._penalty_shares
+        units = np.concatenate([[0.0], dense_units, np.ones(sum(map(len, level_weights)))])
+        l1_share, l2_share = self._penalty_shares
         problem = Problem(
-            loss,
-            design,
-            [own / own.sum() for own in levels],
-            strength * l1 * units,
-            strength * l2 * units**2,
-            data.weights.total,
+            loss=loss,
+            design=Design(float(self.fit_intercept), standard.centres, 1 / scales, shifts),
+            level_shares=[weights / weights.sum() for weights in level_weights],
+            l1=strength * l1_share * units,
+            l2=strength * l2_share * units**2,
+            total_weight=data.weights.total,
             # Even an exact column has a rounded mean, which stands in for its missing values.
             precisions=np.maximum([precision_of(feature) for feature in ordered], 2.0**-53),
         )
         self._settings(problem, data)  # refuses what is too large, before any further pass
-        weight_ratio = self._study_weights(data)
+        weight_ratio = self._profile_weights(data)
         redundant = _redundant_levels(self.encoding_) if self.fit_intercept and not problem.l1.any() else []
         return replace(problem, weight_ratio=weight_ratio, redundant_levels=redundant)
 
-    def _settings(self, problem: Problem, data: Dataset) -> Settings:
+    def _settings(self, problem: Problem, data: Dataset) -> SolverSettings:
         n_coefficients = problem.loss.n_scores * problem.n_terms
-        if self.solver == "parallel_sgd" and int(self.n_replicas) * n_coefficients > 10 * MOST_COEFFICIENTS:
+        if self.solver == "parallel_sgd" and int(self.n_replicas) * n_coefficients > 10 * MAX_COEFFICIENTS:
             message = f"n_replicas={self.n_replicas:,} copies of {n_coefficients:,} coefficients are too many."
             raise ParameterError(message, "n_replicas")
         # A subclass may also accept the names of scikit-learn's solvers, which all seek the optimum that "auto" finds.
         solver = self.solver if SOLVER.accepts(self.solver) else "auto"
         if solver in STOCHASTIC and has_dominant_rows(data.weights):
-            solver = "lbfgs"  # steps short enough for those rows would leave all the others unheard
-        schedule = Schedule(self.learning_rate, None if self.eta0 is None else float(self.eta0))
+            solver = "lbfgs"  # steps short enough for those rows would learn nothing from the others
+        schedule = StepSchedule(self.learning_rate, None if self.eta0 is None else float(self.eta0))
         return settings_for(problem, solver, self.max_iter, self.tol, schedule)
 
-    def _solve(self, data: Dataset, problem: Problem, reader: Reader) -> tuple[Solution, Settings]:
+    def _solve(self, data: Dataset, problem: Problem, reader: RowReader) -> tuple[Solution, SolverSettings]:
         settings = self._settings(problem, data)
+        if settings.solver in STOCHASTIC:
+            n_replicas = int(self.n_replicas) if settings.solver == "parallel_sgd" else 1
+            batch_size = int(self.batch_size) if settings.solver == "minibatch" else 1
+            params = sgd.SGDParams(n_replicas, batch_size, self.random_state)
+            return sgd.minimize(problem, data, reader, settings, params), settings
         blocks = data.blocks().map(read_rows, reader)
-        if settings.solver not in STOCHASTIC:
-            return solve(problem, blocks, settings, data, self.encoding_.row_bytes(data.table.schema)), settings
-        n_replicas = int(self.n_replicas) if self.solver == "parallel_sgd" else 1
-        batch_size = int(self.batch_size) if self.solver == "minibatch" else 1
-        recipe = Recipe(n_replicas, batch_size, settings.schedule, self.random_state)
-        trainer = Trainer.of(problem, recipe, data, reader)
-        return trainer.minimize(Objective(problem, blocks), max_iter=settings.max_iter, tol=settings.tol), settings
+        return solve(problem, blocks, settings, len(data.table), self.encoding_.row_bytes(data.table.schema)), settings
 
-    def _keep(self, solution: Solution, settings: Settings, problem: Problem, reader: Reader) -> None:
+    def _keep(self, solution: Solution, settings: SolverSettings, problem: Problem, reader: RowReader) -> None:
+        """Store the solution as weights of the encoded terms, in the target's own units."""
         self._keep_record(solution, settings, problem.reported)
         self.weights_ = solution.point * reader.scale
         self.weights_[:, 0] += reader.centre + self.weights_[:, 1 : problem.n_dense] @ problem.design.shifts
@@ -224,19 +317,19 @@ class LinearModel(Solved):
         return ["coefficient"]
 
     def _coefficients(self) -> np.ndarray:
-        """(scores, terms) in the columns' own units and order."""
+        """Return the coefficients, (scores, terms), in the columns' own units and order."""
         check_is_fitted(self)
         scales = np.ones(self.encoding_.n_terms)
         scales[: len(self.encoding_.scales)] = self.encoding_.scales
         return (self.weights_[:, 1:] / scales)[:, self._term_order()]
 
     def _term_order(self) -> np.ndarray:
-        """The encoding puts dense terms first, and users see them in the order of their columns."""
-        places, encoding = {name: at for at, name in enumerate(self.input_columns)}, self.encoding_
-        owners = [places[column.name] for column in (*encoding.ordered, *encoding.categorical)]
-        return np.argsort(
-            np.repeat(owners, np.diff([*range(len(encoding.ordered)), *encoding.first_terms])), stable=True
-        )
+        """Return the terms in the order of their columns, as users see them. The encoding puts dense terms first."""
+        encoding = self.encoding_
+        position_of = {name: position for position, name in enumerate(self.input_columns)}
+        positions = [position_of[column.name] for column in (*encoding.ordered, *encoding.categorical)]
+        terms_per_column = np.diff([*range(len(encoding.ordered)), *encoding.first_terms])
+        return np.argsort(np.repeat(positions, terms_per_column), stable=True)
 
     @property
     def term_names_(self) -> np.ndarray:
@@ -251,17 +344,19 @@ class LinearModel(Solved):
         return pd.DataFrame(np.vstack([self.intercepts_, self._coefficients().T]), index, self._score_names)
 
     def report_items(self) -> list[ChartSpec]:
-        if len(self.weights_) > _MOST_CLASSES_LISTED:
+        if len(self.weights_) > _MAX_LISTED_CLASSES:
             return super().report_items()
-        summary, strengths = self.summary, np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
-        shown = np.sort(np.argsort(-strengths, stable=True)[:_MOST_LISTED])
-        title = "Coefficients" + (f" (strongest {len(shown)} of {len(strengths):,})" * (len(shown) < len(strengths)))
-        return [*super().report_items(), Listing(title, summary.iloc[[0, *(shown + 1)]].reset_index())]
+        strengths = np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
+        shown = np.sort(np.argsort(-strengths, stable=True)[:_MAX_LISTED_TERMS])
+        title = "Coefficients"
+        if len(shown) < len(strengths):
+            title += f" (strongest {len(shown)} of {len(strengths):,})"
+        return [*super().report_items(), Listing(title, self.summary.iloc[[0, *(shown + 1)]].reset_index())]
 
     def _check_state(self) -> None:
         shape = (len(self._score_names), 1 + self.encoding_.n_terms)
-        is_alike = has_form(self.weights_, np.float64, *shape) and has_form(self.intercepts_, np.float64, shape[0])
-        if not is_alike or not self.encoding_.is_sound():
+        fits = has_form(self.weights_, np.float64, *shape) and has_form(self.intercepts_, np.float64, shape[0])
+        if not fits or not self.encoding_.is_sound():
             raise ValueError("the coefficients do not fit the columns")
 
 
@@ -274,10 +369,21 @@ def _redundant_levels(encoding: Encoding) -> list[np.ndarray]:
 
 
 class ScoreClassifier(Classifier):
-    """A classifier with one score for two classes, which speaks for the second, and otherwise one for each class."""
+    """A classifier with one score for two classes, that of the second, and otherwise one for each class."""
 
     def decision_function(self, X: Any) -> Any:
-        """(rows,) for two classes, and otherwise (rows, classes). It is a Dask array for lazy `X`."""
+        """Return the raw scores of each row of `X`.
+
+        Parameters
+        ----------
+        X : table
+            Anything that `dmlx.as_table` takes, with the model's columns.
+
+        Returns
+        -------
+        array of shape (n_rows,) or (n_rows, n_classes)
+            With two classes, a positive score favours the second. It is a Dask array for lazy `X`.
+        """
         return per_row(self, "_decisions", X)
 
     @property
@@ -295,14 +401,16 @@ class ScoreClassifier(Classifier):
         scores = self._scores(rows)
         return np.hstack([-scores, scores]) if len(self.labels_) == 2 else scores
 
-    def _only_class(self, problem: Problem) -> tuple[Solution, Settings]:
-        """An ensemble's member that is dealt a single class has nothing to solve."""
+    def _only_class(self, problem: Problem) -> tuple[Solution, SolverSettings]:
+        """Return a constant solution, for an ensemble's member whose rows have a single class."""
         point = problem.origin()
         point[:, 0] = 1.0
-        return Solution(point, [0.0], True), Settings("none", 0, 0.0, Schedule("constant", None))
+        return Solution(point, [0.0], True), SolverSettings("none", 0, 0.0, StepSchedule())
 
 
 class LinearClassifier(LinearModel, ScoreClassifier):
+    """A linear model that minimises C × Σ weight × loss + penalty."""
+
     _rules: ClassVar[dict[str, rules.Rule]] = LinearModel._rules | {
         "C": INVERSE_PENALTY,
         "class_weight": rules.CLASS_WEIGHT,
@@ -311,9 +419,9 @@ class LinearClassifier(LinearModel, ScoreClassifier):
 
     def _fit_classes(self, data: Dataset, loss: Loss) -> None:
         problem = self._problem(data, loss.compiled(self._n_scores), 1 / (self.C * data.weights.total))
-        reader = Reader(self.encoding_, data.roles)
-        found = self._solve(data, problem, reader) if len(self.labels_) > 1 else self._only_class(problem)
-        self._keep(*found, problem, reader)
+        reader = RowReader(self.encoding_, data.roles)
+        solution, settings = self._solve(data, problem, reader) if len(self.labels_) > 1 else self._only_class(problem)
+        self._keep(solution, settings, problem, reader)
 
     @property
     def _score_names(self) -> list[str]:
@@ -321,9 +429,10 @@ class LinearClassifier(LinearModel, ScoreClassifier):
 
     @property
     def coef_(self) -> np.ndarray:
-        """(1, terms) for two classes, and otherwise (classes, terms), in the columns' own units."""
+        """The coefficients in the columns' own units: (1, terms) for two classes, and otherwise (classes, terms)."""
         return self._coefficients()
 
     @property
     def intercept_(self) -> np.ndarray:
+        """The intercept of each row of `coef_`."""
         return self.intercepts_

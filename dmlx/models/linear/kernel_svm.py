@@ -4,49 +4,221 @@ m rows are drawn as landmarks. With U Λ Uᵀ their own kernel matrix, a row's f
 inner products that approximate the kernel, and a linear SVM is fitted on those. Where every row is a landmark, that is
 the exact SVM. Making a row's features costs 2 m² operations, and they stay on the workers, at 4 m bytes a row, if they
 fit. A pass then costs 4 m operations a row and score. The model is a weight for each landmark.
+
+The kernels act on the encoded terms. Two rows' one-hot terms have an inner product of 1 for each level that they share,
+so categories stay codes here too.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from scipy.linalg import eigh
+from scipy.special import logsumexp
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset
-from dmlx.data.encoding import Terms, fit_encoding, variance_of
+from dmlx.data.encoding import Encoding, Terms, fit_encoding, variance_of
 from dmlx.data.plan import Block, block_rows
-from dmlx.data.records import has_form
-from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, Solved
-from dmlx.models.linear.kernels import Landmarks, draw_candidates, merge_candidates
+from dmlx.data.records import has_form, stored
+from dmlx.errors import DmlxError
+from dmlx.jit import kernel
+from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, SolverModel, fill_linear_docstring
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
-from dmlx.optimize.problem import Design, Problem, Reader, Rows
-from dmlx.optimize.schedule import Schedule
-from dmlx.optimize.scores import linear_scores
+from dmlx.optimize.descent import StepSchedule
+from dmlx.optimize.problem import Design, Problem, ProblemRows, RowReader, linear_scores
 from dmlx.optimize.solvers import settings_for, solve
-from dmlx.sampling.streams import stream_key
+from dmlx.sampling.streams import stream_key, uniforms
 
-MOST_LANDMARKS = 10_000
-_FEATURES_A_BLOCK = 2**24
-_LEAST_EIGENVALUE = 1e-10  # as a share of the largest
-_TOLERANCE = 1e-5  # the approximation errs by far more
+_MAX_LANDMARKS = 10_000
+_CELLS_AT_ONCE = 2**18
+_MIN_EIGENVALUE = 1e-10  # as a share of the largest
+_DEFAULT_TOL = 1e-5  # the approximation errs by far more
 
 
-class KernelSVC(MarginClassifier, Solved):
-    """An SVM with an RBF or polynomial kernel, approximated through `n_components` landmarks.
+@stored
+@dataclass(frozen=True)
+class Landmarks:
+    """The landmarks l, and the kernel: exp(−gamma ‖x − l‖²) or, with a degree, (gamma x·l + coef0) ** degree."""
 
-    docs/linear-models.md describes the parameters.
+    dense: np.ndarray  # float64 (ordered columns, landmarks)
+    active: np.ndarray  # int32 (categorical columns, landmarks)
+    # float64 (ordered columns,): added to all dense terms, since inner products depend on the origin
+    shifts: np.ndarray
+    gamma: float
+    degree: int | None
+    coef0: float
+
+    def __len__(self) -> int:
+        return self.dense.shape[1]
+
+    def typical_levels(self, encoding: Encoding) -> dict[int, np.ndarray]:
+        """Return what each typical level of `Encoding.typical_terms` adds to a row's comparison with each landmark.
+
+        `_fill_comparisons` takes it for a level that no landmark has. Under the RBF kernel, the additions make a row's
+        decision value the mean of those that it would have with each training row's level. A polynomial kernel gets
+        the mean inner product.
+        """
+        if encoding.level_shares is None or encoding.missing_shares is None:
+            return {}
+        term_shares = np.concatenate([np.zeros(len(encoding.ordered)), encoding.level_shares, [0.0]])  # last: NO_TERM
+        additions = {}
+        for column, (levels, missing) in enumerate(zip(self.active, encoding.missing_shares, strict=True)):
+            same = term_shares.take(levels, mode="wrap")
+            if self.degree is None:
+                # Against another level, a missing value is 1 nearer and the same level is 2 nearer. Against a landmark
+                # without a level, a missing value is 1 nearer too.
+                shares = np.stack([np.maximum(1 - same - missing, 0), np.full(len(same), missing), same])
+                exponents = np.where(shares > 0, self.gamma * np.arange(3.0)[:, None], -np.inf)
+                additions[encoding.n_terms + column] = -logsumexp(exponents, axis=0, b=shares) / self.gamma
+            else:
+                additions[encoding.n_terms + column] = same
+        return additions
+
+    def similarities(
+        self, terms: Terms, typical: dict[int, np.ndarray] | None = None
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield the kernel's values, (rows, landmarks), a few rows at a time. No row's depend on the others."""
+        size = max(16, _CELLS_AT_ONCE // len(self))
+        landmarks = self.dense + self.shifts[:, None]
+        for start in range(0, len(terms.dense), size):
+            part = slice(start, start + size)
+            dense = terms.dense[part] + self.shifts
+            values = np.empty((len(dense), len(self)))
+            _fill_comparisons(dense, terms.active[part], landmarks, self.active, self.degree is None, values)
+            for column, (term, addition) in enumerate((typical or {}).items()):
+                values[terms.active[part, column] == term] += addition
+            yield part, np.exp(-self.gamma * values) if self.degree is None else self._polynomial(values)
+
+    def _polynomial(self, products: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            values = result = self.gamma * products + self.coef0
+            for _ in range((self.degree or 1) - 1):
+                result = result * values
+        if not np.abs(result).max() < 1e30:
+            raise DmlxError("The polynomial kernel overflows on these rows. Lower degree or gamma, or standardize.")
+        return result
+
+
+@kernel(writes=("out",))
+def _fill_comparisons(
+    dense: np.ndarray,
+    active: np.ndarray,
+    landmark_dense: np.ndarray,
+    landmark_active: np.ndarray,
+    as_distance: bool,
+    out: np.ndarray,
+) -> None:
+    """Fill `out` with each row's squared distance to each landmark, or else with their inner product."""
+    for row in range(len(out)):
+        sums = out[row]
+        for landmark in range(len(sums)):
+            sums[landmark] = 0.0
+        for column in range(len(landmark_dense)):
+            value = dense[row, column]
+            values = landmark_dense[column]
+            for landmark in range(len(sums)):
+                sums[landmark] += (value - values[landmark]) ** 2 if as_distance else value * values[landmark]
+        for column in range(len(landmark_active)):
+            level = active[row, column]
+            levels = landmark_active[column]
+            for landmark in range(len(sums)):
+                shared = 1.0 * ((levels[landmark] == level) & (level >= 0))
+                distance = 1.0 * (level >= 0) + 1.0 * (levels[landmark] >= 0) - 2.0 * shared
+                sums[landmark] += distance if as_distance else shared
+
+
+class _LandmarkCandidates(NamedTuple):
+    """A weighted sample: the rows with the least of exponential random times whose rates are their weights."""
+
+    times: np.ndarray
+    dense: np.ndarray
+    active: np.ndarray
+
+
+def _draw_candidates(block: Block, reader: RowReader, key: int, n_landmarks: int) -> _LandmarkCandidates:
+    times = -np.log(uniforms(key, block.start, block.start + block.rows.num_rows))
+    weights = reader.roles.weights(block)
+    eligible = np.arange(len(times)) if weights is None else np.flatnonzero(weights)
+    times = times if weights is None else times[eligible] / weights[eligible]
+    first = np.argsort(times, stable=True)[:n_landmarks]
+    return _LandmarkCandidates(times[first], *reader.encoding(block.rows.take(eligible[first])))
+
+
+def _merge_candidates(
+    earlier: _LandmarkCandidates, later: _LandmarkCandidates, n_landmarks: int
+) -> _LandmarkCandidates:
+    both = [np.concatenate(pair) for pair in zip(earlier, later, strict=True)]
+    first = np.argsort(both[0], stable=True)[:n_landmarks]
+    return _LandmarkCandidates(*(part[first] for part in both))
+
+
+@fill_linear_docstring
+class KernelSVC(MarginClassifier, SolverModel):
+    """A support vector classifier with an RBF or polynomial kernel, approximated by Nyström's method.
+
+    It draws `n_components` training rows as landmarks, and fits a linear SVM on the features that they span. With more
+    than two classes, each is set against the rest. It gives `decision_function` and no probabilities.
+
+    Parameters
+    ----------
+    $C
+    kernel : {"rbf", "poly"}, default "rbf"
+        exp(−gamma ‖x − l‖²) or (gamma x·l + coef0) ** degree, for a row x and a landmark l.
+    degree : int, default 3
+        The degree of the polynomial kernel, at most 20.
+    gamma : {"scale", "auto"} or float, default "scale"
+        The kernel's scale. "scale" is one over the terms' total variance, and "auto" one over the number of columns.
+    coef0 : float, default 1.0
+        The constant of the polynomial kernel. With 0, as in scikit-learn, the lower powers are left out.
+    n_components : int, default 1000
+        The number of landmarks, at most 10,000. More give a closer approximation. They are saved with the model.
+    $margin_loss
+    standardize : bool, default True
+        Whether to standardise numeric columns before the kernel sees them.
+    $class_weight
+    $categorical_features
+    solver : {"auto", "newton", "lbfgs", "gd"}, default "auto"
+        The solver of the linear SVM. "auto" takes Newton's method for few landmarks, and otherwise L-BFGS.
+    max_iter : int, optional
+        The most epochs: by default 500 for "newton", 5,000 for "lbfgs" and 2,000 for "gd".
+    tol : float, optional
+        The solver stops when an epoch gains less than this share of the objective, by default 1e-5.
+    $random_state
+
+    Attributes
+    ----------
+    $classes_
+    dual_coef_ : ndarray of shape (1, n_landmarks) or (n_classes, n_landmarks)
+        The weight of each landmark's kernel value in the decision function.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The intercepts.
+    gamma_ : float
+        The value of `gamma` that was used.
+    $solver_record
+
+    Examples
+    --------
+    No single threshold separates these classes.
+
+    >>> import dmlx
+    >>> X = [[-3.0], [-2.5], [-0.5], [0.5], [2.5], [3.0]]
+    >>> model = dmlx.KernelSVC().fit(X, [1, 1, 0, 0, 1, 1])
+    >>> model.predict([[-2.8], [0.0], [2.8]]).tolist()
+    [1, 0, 1]
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = Solved._rules | {
+    _rules: ClassVar[dict[str, rules.Rule]] = SolverModel._rules | {
         "C": INVERSE_PENALTY,
         "kernel": rules.one_of("rbf", "poly"),
         "degree": rules.whole(1, 20),
         "gamma": rules.one_of("scale", "auto") | POSITIVE,
         "coef0": rules.number(0),
-        "n_components": rules.whole(1, MOST_LANDMARKS),
+        "n_components": rules.whole(1, _MAX_LANDMARKS),
         "loss": rules.one_of(*MARGIN_LOSSES),
         "class_weight": rules.CLASS_WEIGHT,
         "solver": rules.one_of("auto", "newton", "lbfgs", "gd"),
@@ -81,28 +253,30 @@ class KernelSVC(MarginClassifier, Solved):
 
     def _fit(self, data: Dataset) -> None:
         self.encoding_ = fit_encoding(data.features, self.standardize)
-        weight_ratio = self._study_weights(data)
-        reader = Reader(self.encoding_, data.roles)
+        weight_ratio = self._profile_weights(data)
+        reader = RowReader(self.encoding_, data.roles)
         self.landmarks_ = self._draw_landmarks(data, reader)
         projection, design = _feature_map(self.landmarks_)
         l2 = np.concatenate([[0.0], design.factors**2 / (self.C * data.weights.total)])
         loss = MARGIN_LOSSES[self.loss].compiled(self._n_scores)
         problem = Problem(loss, design, [], np.zeros(len(l2)), l2, data.weights.total, weight_ratio=weight_ratio)
         if len(self.labels_) > 1:
-            tol = _TOLERANCE if self.tol is None else self.tol
-            settings = settings_for(problem, self.solver, self.max_iter, tol, Schedule("adaptive", None))
+            tol = _DEFAULT_TOL if self.tol is None else self.tol
+            settings = settings_for(problem, self.solver, self.max_iter, tol, StepSchedule())
             blocks = _feature_blocks(data, reader, self.landmarks_, projection)
-            solution = solve(problem, blocks, settings, data, 4 * len(projection))
+            solution = solve(problem, blocks, settings, len(data.table), 4 * len(projection))
         else:
             solution, settings = self._only_class(problem)
         self._keep_record(solution, settings, problem.reported)
-        slopes = solution.point[:, 1:] * design.factors
-        self.dual_coef_, self.intercept_ = slopes @ projection, solution.point[:, 0] - slopes @ design.centres
+        coefficients = solution.point[:, 1:] * design.factors
+        self.dual_coef_ = coefficients @ projection
+        self.intercept_ = solution.point[:, 0] - coefficients @ design.centres
 
-    def _draw_landmarks(self, data: Dataset, reader: Reader) -> Landmarks:
-        n_wanted = int(self.n_components)
-        drawn = data.blocks().map(draw_candidates, reader, stream_key(self.random_state, "landmarks"), n_wanted)
-        chosen = engine.compute_one(drawn.reduce("svm-landmarks", partial(merge_candidates, n_wanted=n_wanted)))
+    def _draw_landmarks(self, data: Dataset, reader: RowReader) -> Landmarks:
+        n_landmarks = int(self.n_components)
+        key = stream_key(self.random_state, "landmarks")
+        drawn = data.blocks().map(_draw_candidates, reader, key, n_landmarks)
+        chosen = engine.compute_one(drawn.reduce("svm-landmarks", partial(_merge_candidates, n_landmarks=n_landmarks)))
         degree = int(self.degree) if self.kernel == "poly" else None
         shifts = self.encoding_.centres * (degree is not None and not self.standardize)
         return Landmarks(
@@ -110,59 +284,66 @@ class KernelSVC(MarginClassifier, Solved):
         )
 
     def _gamma(self, data: Dataset) -> float:
-        """By default, one over the terms' total variance, so that two typical rows are at a kernel value of e⁻²."""
+        """Return `gamma` as a number. The default gives two typical rows an RBF kernel value of e⁻²."""
         if not isinstance(self.gamma, str):
             return float(self.gamma)
         if self.gamma == "auto":
             return 1 / len(data.features)
         variances = [variance_of(feature) for feature in data.features if feature.levels is None]
-        shares = [feature.levels.weight / feature.levels.weight.sum() for feature in data.features if feature.levels]
-        return 1 / (float(np.sum(variances / self.encoding_.scales**2) + sum(own @ (1 - own) for own in shares)) or 1.0)
+        columns = [feature.levels.weight / feature.levels.weight.sum() for feature in data.features if feature.levels]
+        level_variance = sum(shares @ (1 - shares) for shares in columns)
+        return 1 / (float(np.sum(variances / self.encoding_.scales**2) + level_variance) or 1.0)
 
     @property
     def gamma_(self) -> float:
+        """The value of `gamma` that the kernel uses."""
         return self.landmarks_.gamma
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
-        point, scores = np.column_stack([self.intercept_, self.dual_coef_]), np.empty((rows.num_rows, self._n_scores))
+        point = np.column_stack([self.intercept_, self.dual_coef_])
+        scores = np.empty((rows.num_rows, self._n_scores))
         typical = self.landmarks_.typical_levels(self.encoding_)
         for part, values in self.landmarks_.similarities(self.encoding_.typical_terms(rows), typical):
             scores[part] = linear_scores(Terms(values, np.empty((len(values), 0), np.int32)), point)
         return scores
 
     def _check_state(self) -> None:
-        marks, encoding = self.landmarks_, self.encoding_
+        landmarks = self.landmarks_
+        encoding = self.encoding_
         if not (
             encoding.is_sound()
-            and len(marks)
-            and (marks.degree is None or self._rules["degree"].accepts(marks.degree))
-            and has_form(marks.dense, np.float64, len(encoding.ordered), len(marks))
-            and has_form(marks.active, np.int32, len(encoding.categorical), len(marks))
-            and has_form(marks.shifts, np.float64, len(encoding.ordered))
-            and has_form(self.dual_coef_, np.float64, self._n_scores, len(marks))
+            and len(landmarks)
+            and (landmarks.degree is None or self._rules["degree"].accepts(landmarks.degree))
+            and has_form(landmarks.dense, np.float64, len(encoding.ordered), len(landmarks))
+            and has_form(landmarks.active, np.int32, len(encoding.categorical), len(landmarks))
+            and has_form(landmarks.shifts, np.float64, len(encoding.ordered))
+            and has_form(self.dual_coef_, np.float64, self._n_scores, len(landmarks))
             and has_form(self.intercept_, np.float64, self._n_scores)
         ):
             raise ValueError("the landmarks do not fit the columns")
 
 
 def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design]:
-    """The projection, (features, landmarks), and the features' centres and scales among the landmarks themselves."""
-    own = np.vstack([values for _, values in landmarks.similarities(Terms(landmarks.dense.T, landmarks.active.T))])
-    eigenvalues, vectors = eigh(own, driver="evd", overwrite_a=True)
-    kept = eigenvalues > _LEAST_EIGENVALUE * eigenvalues[-1]
-    roots, vectors = np.sqrt(eigenvalues[kept]), vectors[:, kept]
+    """Return the projection, (features, landmarks), and the features' centres and scales among the landmarks."""
+    batches = landmarks.similarities(Terms(landmarks.dense.T, landmarks.active.T))
+    kernel_matrix = np.vstack([values for _, values in batches])
+    eigenvalues, vectors = eigh(kernel_matrix, driver="evd", overwrite_a=True)
+    kept = eigenvalues > _MIN_EIGENVALUE * eigenvalues[-1]
+    roots = np.sqrt(eigenvalues[kept])
+    vectors = vectors[:, kept]
     design = Design(1.0, vectors.mean(axis=0) * roots, len(landmarks) ** 0.5 / roots, np.zeros(len(roots)))
     return np.ascontiguousarray((vectors / roots).T), design
 
 
-def _feature_blocks(data: Dataset, reader: Reader, landmarks: Landmarks, projection: np.ndarray) -> engine.Blocks:
-    """Features are far wider than rows, so each block is cut into as many smaller ones as that takes."""
-    size = _FEATURES_A_BLOCK // len(projection)
-    n_cuts = -(-min(len(data.table), block_rows(len(data.column_names))) // size)
-    runs = [
-        engine.Partition(run.first * n_cuts, _cut, (run.produce, run.args, size)) for run in data.blocks().partitions
+def _feature_blocks(data: Dataset, reader: RowReader, landmarks: Landmarks, projection: np.ndarray) -> engine.Blocks:
+    """Return the rows' features. They are far wider than the rows, so each block is cut into smaller ones."""
+    size = engine.tuning.kernel_cells_per_block // len(projection)
+    n_cuts = math.ceil(min(len(data.table), block_rows(len(data.column_names))) / size)
+    partitions = [
+        engine.Partition(first * n_cuts, _cut, (produce, args, size))
+        for first, produce, args in data.blocks().partitions
     ]
-    return engine.Blocks(runs).map(_features, reader, engine.broadcast("svm-landmarks", (landmarks, projection)))
+    return engine.Blocks(partitions).map(_features, reader, engine.broadcast("svm-landmarks", (landmarks, projection)))
 
 
 def _cut(produce: Callable[..., Iterable[Block]], args: tuple, size: int) -> Iterator[Block]:
@@ -170,9 +351,10 @@ def _cut(produce: Callable[..., Iterable[Block]], args: tuple, size: int) -> Ite
         yield from (Block(start + first, rows.slice(first, size)) for first in range(0, len(rows), size))
 
 
-def _features(block: Block, reader: Reader, feature_map: tuple[Landmarks, np.ndarray]) -> Rows:
-    (landmarks, projection), (rows, targets, weights) = feature_map, reader.weighted_rows(block)
+def _features(block: Block, reader: RowReader, feature_map: tuple[Landmarks, np.ndarray]) -> ProblemRows:
+    landmarks, projection = feature_map
+    rows, targets, weights = reader.weighted_rows(block)
     features = np.empty((len(projection), len(targets)), np.float32)
     for part, values in landmarks.similarities(reader.encoding(rows)):
         features[:, part] = projection @ values.T
-    return Rows(features, np.empty((len(targets), 0), np.int32), targets, weights)
+    return ProblemRows(features, np.empty((len(targets), 0), np.int32), targets, weights)

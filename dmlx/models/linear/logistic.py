@@ -9,15 +9,53 @@ from scipy.special import expit, softmax
 from dmlx import rules
 from dmlx.data.dataset import Dataset
 from dmlx.errors import ParameterError
-from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier
+from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier, fill_linear_docstring
 from dmlx.optimize.losses import Logistic, Softmax
 
 
+@fill_linear_docstring
 class LogisticRegression(LinearClassifier):
-    """Minimises C × Σ weight × log loss + penalty, with a softmax for more than two classes.
+    """Logistic regression, with a softmax for more than two classes.
 
-    With two classes, `predict` gives the second where its probability is above `threshold`, which can be set after
-    fitting. docs/linear-models.md describes the other parameters.
+    It minimises C × Σ weight × log loss + penalty. Missing numbers count as their column's mean, and each level of a
+    categorical column has a coefficient. The solver names "newton-cholesky", "newton-cg", "liblinear", "sag" and "saga"
+    of scikit-learn mean "auto".
+
+    Parameters
+    ----------
+    $penalty
+    $C
+    l1_ratio : float or None, default -0.0
+        The L1 share of the penalty, from 0 (ridge) to 1 (lasso). Beside the default `penalty` it alone decides the mix.
+        The default and None mean that it is not set, and "elasticnet" then takes 0.5.
+    threshold : float, default 0.5
+        With two classes, `predict` gives the second where its probability is above this. It can be set after fitting.
+    $fit_intercept
+    $standardize
+    $class_weight
+    $categorical_features
+    $solver
+    $max_iter
+    $tol_and_steps
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $classes_
+    $class_coefficients
+    $terms
+    $solver_record
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[1.0], [2.0], [3.0], [6.0], [7.0], [8.0]]
+    >>> model = dmlx.LogisticRegression().fit(X, [0, 0, 0, 1, 1, 1])
+    >>> model.predict([[2.5], [6.5]]).tolist()
+    [0, 1]
+    >>> model.predict_proba([[4.5]]).round(2).tolist()
+    [[0.5, 0.5]]
     """
 
     _rules: ClassVar[dict[str, rules.Rule]] = LinearClassifier._rules | {

@@ -1,4 +1,8 @@
-"""Linear regression: least squares or Huber's robust loss, with or without a penalty."""
+"""Linear regression: least squares or Huber's robust loss, with or without a penalty.
+
+The solvers see a centred target of unit size. Huber's loss takes further passes: for the target's median and median
+distance, since the mean and the variance follow a single huge target, and for the loss's width after each solve.
+"""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -6,22 +10,70 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from dmlx import rules
+from dmlx import engine, rules
+from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset
+from dmlx.data.plan import Block
+from dmlx.data.quantiles import middle_values
+from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
-from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel
-from dmlx.models.linear.huber import WIDTH_IN_MEDIANS, omitted_loss, robust_centre_and_scale, width_at
-from dmlx.optimize.losses import Huber, Squared
-from dmlx.optimize.problem import Problem, Reader
+from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel, fill_linear_docstring
+from dmlx.optimize.losses import Huber, Squared, far_target
+from dmlx.optimize.problem import Design, Problem, ProblemRows, RowReader, chunk_scores, chunks, read_rows
 
-_MOST_REFITS, _SETTLED = 10, 0.8
+_MAX_REFITS = 10
+_SETTLED = 0.8  # Huber's width has settled once a refit changes it by less than this factor
+# 1.345 standard deviations keep 95 % of least squares' efficiency on normal noise, whose median size is 0.6745.
+_WIDTH_IN_MEDIANS = 1.345 / 0.6745
+_RESIDUAL_SIZES = 2.0 ** np.arange(-30, 10, 1 / 16)  # the edges of a histogram, in units of the target's scale
 
 
+@fill_linear_docstring
 class LinearRegression(Regressor, LinearModel):
-    """Minimises the weighted mean of half the squared error, or of Huber's loss, plus alpha × penalty.
+    """Linear regression: least squares, ridge, the lasso, the elastic net or Huber's robust regression.
 
-    By default that is ordinary least squares. docs/linear-models.md describes the parameters.
+    It minimises the weighted mean loss + alpha × penalty, which by default is ordinary least squares. Missing numbers
+    count as their column's mean, and each level of a categorical column has a coefficient. The solver names "svd",
+    "cholesky", "lsqr", "sparse_cg", "sag" and "saga" of scikit-learn mean "auto".
+
+    Parameters
+    ----------
+    loss : {"squared_error", "huber"}, default "squared_error"
+        Half the squared error, or Huber's loss, which grows only linearly for outliers.
+    epsilon : float, optional
+        The residual at which Huber's loss turns linear, in the target's units. By default the model is refitted until
+        that settles near twice the median absolute residual.
+    $penalty
+    alpha : float, default 0.0
+        The strength of the penalty. scikit-learn's ``Ridge(alpha=a)`` corresponds to a divided by the total weight.
+    $l1_ratio
+    $fit_intercept
+    $standardize
+    $categorical_features
+    $solver
+    $max_iter
+    $tol_and_steps
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_terms,)
+        The coefficients, in the columns' own units.
+    intercept_ : float
+        The intercept.
+    $terms
+    epsilon_ : float
+        Only for Huber's loss: the residual at which it turns linear.
+    $solver_record
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.LinearRegression().fit([[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0])
+    >>> model.coef_.round(2).tolist(), round(model.intercept_, 2)
+    ([2.0], 1.0)
     """
 
     _rules: ClassVar[dict[str, rules.Rule]] = LinearModel._rules | {
@@ -68,34 +120,35 @@ class LinearRegression(Regressor, LinearModel):
     def _fit(self, data: Dataset) -> None:
         is_huber = self.loss == "huber"
         problem = self._problem(data, (Huber() if is_huber else Squared()).compiled(), self.alpha)
-        centre, scale = (robust_centre_and_scale if is_huber else _mean_and_deviation)(data, self.fit_intercept)
+        centre, scale = (_robust_centre_and_scale if is_huber else _mean_and_deviation)(data, self.fit_intercept)
         if not scale < 1e150:
             raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
         problem = problem.with_target_scale(scale)
-        reader = Reader(self.encoding_, data.roles, centre, scale)
+        reader = RowReader(self.encoding_, data.roles, centre, scale)
         if is_huber:
             self._fit_huber(data, problem, reader)
         else:
             self._keep(*self._solve(data, problem, reader), problem, reader)
 
-    def _fit_huber(self, data: Dataset, problem: Problem, reader: Reader) -> None:
-        """Without `epsilon`, the width follows the median residual: fit, measure and fit again, until it settles."""
-        width = self.epsilon / reader.scale if self.epsilon else WIDTH_IN_MEDIANS
-        for _ in range(_MOST_REFITS):
+    def _fit_huber(self, data: Dataset, problem: Problem, reader: RowReader) -> None:
+        """Solve once or, without `epsilon`, refit until the width agrees with the median residual."""
+        width = self.epsilon / reader.scale if self.epsilon else _WIDTH_IN_MEDIANS
+        for refit in range(_MAX_REFITS):
             self.epsilon_ = self.epsilon or width * reader.scale
-            problem = replace(
-                problem, loss=Huber(delta=width).compiled(), omitted_loss=omitted_loss(data, reader, width)
-            )
-            solution, settings = self._solve(data, problem, reader)
+            loss = Huber(delta=width).compiled()
+            problem = replace(problem, loss=loss, omitted_loss=_omitted_loss(data, reader, width))
+            with engine.resumable("refit", refit):  # the solver's name would otherwise not be unique in the fit
+                solution, settings = self._solve(data, problem, reader)
             if self.epsilon:
                 break
-            suited, largest_residual = width_at(solution.point, data, problem, reader)
-            if largest_residual <= min(width, suited):  # no row is on a straight arm, so a refit would change nothing
-                self.epsilon_ = suited * reader.scale
+            next_width, largest_residual = _width_at(solution.point, data, problem, reader)
+            if largest_residual <= min(width, next_width):
+                # No row is in a linear tail, so a refit would change nothing.
+                self.epsilon_ = next_width * reader.scale
                 break
-            if _SETTLED * width < suited < width / _SETTLED:
+            if _SETTLED * width < next_width < width / _SETTLED:
                 break
-            width = suited
+            width = next_width
         self._keep(solution, settings, problem, reader)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
@@ -103,16 +156,83 @@ class LinearRegression(Regressor, LinearModel):
 
     @property
     def coef_(self) -> np.ndarray:
-        """(terms,), in the columns' own units."""
+        """The coefficient of each term, in the columns' own units."""
         return self._coefficients()[0]
 
     @property
     def intercept_(self) -> float:
+        """The prediction where all terms are 0."""
         return float(self.intercepts_[0])
 
 
 def _mean_and_deviation(data: Dataset, is_centred: bool) -> tuple[float, float]:
+    """Return the target's mean, or 0, and its root-mean-square distance from that."""
     assert data.target is not None
     moments = data.target.moments
     centre = moments.mean if is_centred else 0.0
     return centre, float(np.hypot(moments.variance**0.5, moments.mean - centre)) or 1.0
+
+
+def _robust_centre_and_scale(data: Dataset, is_centred: bool) -> tuple[float, float]:
+    """Return the target's weighted median, or 0, and the median distance from that of the targets that differ."""
+    assert data.target is not None
+    target = str(data.roles.target)
+    moments = data.target.moments
+    centre = _median(data.table, target, data.roles.weight) if is_centred else 0.0
+    if moments.low == moments.high == centre:
+        return centre, 1.0
+    name = data.table.unused_name("distance")
+    table = data.table.derive([(name, pa.float64())], _distances, [target], target, centre)
+    return centre, _median(table, name, data.roles.weight)
+
+
+def _median(table: Table, name: str, weight: str | None) -> float:
+    return float(middle_values(table, [Column(name, "numbers")], weight)[name][0])
+
+
+def _distances(rows: pa.Table, target: str, centre: float) -> list[np.ndarray]:
+    distances = np.abs(Column(target, "numbers").numbers(rows).astype(np.float64) - centre)
+    return [np.where(distances > 0, distances, np.nan)]
+
+
+def _omitted_loss(data: Dataset, reader: RowReader, width: float) -> float:
+    """Return the constant that Huber's loss leaves out of the objective. It takes a pass only if a target is far."""
+    assert data.target is not None
+    moments = data.target.moments
+    far = far_target.py_func(width)  # type: ignore[attr-defined]
+    if max(moments.high - reader.centre, reader.centre - moments.low) <= far * reader.scale:
+        return 0.0
+    names = [name for name in (data.roles.target, data.roles.weight) if name is not None]
+    sums = data.table.blocks(names).map(_sum_excess, reader, far)
+    return width * engine.compute_one(sums.reduce("linear-far-targets", engine.add)) / data.weights.total
+
+
+def _sum_excess(block: Block, reader: RowReader, far: float) -> float:
+    _, targets, weights = reader.weighted_rows(block)
+    excess = np.maximum(np.abs(targets) - far, 0)
+    with np.errstate(over="ignore"):
+        return float((excess * weights if len(weights) else excess).sum())
+
+
+def _width_at(point: np.ndarray, data: Dataset, problem: Problem, reader: RowReader) -> tuple[float, float]:
+    """Return the width that suits the median residual at `point`, and a bound on the largest residual.
+
+    Rows of huge weight are fitted exactly and say nothing of the noise, so where they dominate every row counts once.
+    """
+    rows = data.blocks().map(read_rows, reader)
+    counts = rows.map(_count_residuals, problem.design, point, problem.weight_ratio == 1)
+    totals = engine.compute_one(counts.reduce("linear-residuals", engine.add))
+    cumulative = np.cumsum(totals)
+    median = _RESIDUAL_SIZES[np.searchsorted(cumulative, cumulative[-1] / 2)]
+    largest = np.inf if totals[-1] else _RESIDUAL_SIZES[np.flatnonzero(totals)[-1]]
+    return float(_WIDTH_IN_MEDIANS * median), float(largest)
+
+
+def _count_residuals(rows: ProblemRows, design: Design, point: np.ndarray, is_weighted: bool) -> np.ndarray:
+    """Return the weight of the rows whose residual rounds up to each of `_RESIDUAL_SIZES`."""
+    counts = np.zeros(len(_RESIDUAL_SIZES))
+    for chunk in chunks(rows, design):
+        residuals = np.abs(chunk_scores(chunk, point)[:, 0] - chunk.targets)
+        weights = chunk.weights if is_weighted and len(chunk.weights) else None
+        counts += np.bincount(np.searchsorted(_RESIDUAL_SIZES[:-1], residuals), weights, len(counts))
+    return counts

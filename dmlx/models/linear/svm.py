@@ -14,7 +14,7 @@ from dmlx.data.roles import class_codes
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.inference import feature_table
-from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier
+from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier, fill_linear_docstring
 from dmlx.optimize.losses import Hinge, SquaredHinge
 
 MARGIN_LOSSES = {"squared_hinge": SquaredHinge(), "hinge": Hinge()}
@@ -22,29 +22,46 @@ _ON_THE_MARGIN = 1 + 1e-4  # rows that lie on it come out a little to either sid
 
 
 class MarginClassifier(ScoreClassifier):
+    """An SVM. It gives decision values and no probabilities."""
+
     @property
     def has_probabilities(self) -> bool:
         return False
 
+    @fill_linear_docstring
     def margin_rows(self, X: Any, y: Any) -> Table | pd.DataFrame:
-        """The rows on or inside the margin, or on its wrong side: of the training rows, the support vectors.
+        """Return the rows on or inside the margin, or on its wrong side. Among training rows, the support vectors.
 
-        They keep their columns, and gain `row`, their position in `X`, and `margin`: the decision value, signed so that
-        the right side is positive. With more than two classes it is the least of a row's. Lazy `X` gives a lazy table.
+        Parameters
+        ----------
+        X : table
+            Anything that `dmlx.as_table` takes, with the model's columns.
+        $y
+
+        Returns
+        -------
+        DataFrame, or Table for lazy `X`
+            The rows keep their columns and gain two. `row` is their position in `X`. `margin` is the decision value,
+            signed so that the correct side is positive. With more than two classes it is the least of a row's values.
         """
-        needs, inputs = self.input_columns, Inputs.to_score(X, y)
+        features = self.input_columns
+        inputs = Inputs.to_score(X, y)
         if inputs.target is None:
             raise DmlxError("margin_rows requires y to be passed, but the target y is None.")
         table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target])
-        fields = [(table.unused_name("row"), pa.int64()), (table.unused_name("margin"), pa.float64())]
-        model, starts = engine.broadcast("model", self), table.source_batch_offsets()
-        table = table.derive(fields, _margins, [*needs, inputs.target], model, inputs.target, per_source_batch=starts)
-        inside = table.keep_rows(_is_inside, [fields[1][0]]).select([*inputs.table.columns, *dict(fields)])
+        margin = table.unused_name("margin")
+        fields = [(table.unused_name("row"), pa.int64()), (margin, pa.float64())]
+        model = engine.broadcast("model", self)
+        starts = table.source_batch_offsets()
+        needs = [*features, inputs.target]
+        table = table.derive(fields, _margins, needs, model, inputs.target, per_source_batch=starts)
+        inside = table.keep_rows(_is_inside, [margin]).select([*inputs.table.columns, *dict(fields)])
         return inside if inputs.is_lazy else inside.to_pandas()
 
 
 def _margins(rows: pa.Table, start: int, model: MarginClassifier, target: str) -> list[np.ndarray]:
-    scores, codes = model._class_scores(rows), class_codes(Block(start, rows), target, model.labels_)
+    scores = model._class_scores(rows)
+    codes = class_codes(Block(start, rows), target, model.labels_)
     if (codes < 0).any():
         label = rows[target][int(codes.argmin())].as_py()
         raise DmlxError(f"The target column {target!r} holds {label!r}, which is not one of the model's classes.")
@@ -56,8 +73,45 @@ def _is_inside(rows: pa.Table) -> pa.ChunkedArray:
     return pc.less_equal(rows.column(0), _ON_THE_MARGIN)
 
 
+@fill_linear_docstring
 class LinearSVC(MarginClassifier, LinearClassifier):
-    """Minimises C × Σ weight × (squared) hinge loss + penalty. docs/linear-models.md describes the parameters."""
+    """A linear support vector classifier.
+
+    It minimises C × Σ weight × (squared) hinge loss + penalty. With more than two classes, each is set against the
+    rest. It gives `decision_function` and no probabilities.
+
+    Parameters
+    ----------
+    $penalty
+    $margin_loss
+    $C
+    $l1_ratio
+    $fit_intercept
+    $standardize
+    $class_weight
+    $categorical_features
+    $solver
+    $max_iter
+    $tol_and_steps
+    $random_state
+
+    Attributes
+    ----------
+    $classes_
+    $class_coefficients
+    $terms
+    $solver_record
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X, y = [[1.0], [2.0], [3.0], [6.0], [7.0], [8.0]], [0, 0, 0, 1, 1, 1]
+    >>> model = dmlx.LinearSVC(C=100).fit(X, y)
+    >>> model.predict([[2.5], [6.5]]).tolist()
+    [0, 1]
+    >>> model.margin_rows(X, y)["row"].tolist()
+    [2, 3]
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = LinearClassifier._rules | {"loss": rules.one_of(*MARGIN_LOSSES)}
     loss: str

@@ -20,7 +20,32 @@ _REGRESSOR = rules.Rule("a regressor", lambda value: isinstance(value, BaseEstim
 
 
 class PointwiseRanker(Ranker):
-    """Orders rows by any regressor's prediction of their label. The default is `GradientBoostingRegressor`."""
+    """A ranker that orders rows by a regressor's prediction of their label. Its loss ignores the queries.
+
+    Parameters
+    ----------
+    estimator : regressor, optional
+        A regressor of dmlx or scikit-learn, or a search or a pipeline that ends in one. The default is
+        `GradientBoostingRegressor`.
+    categorical_features : list of str or int, optional
+        The names or positions of numeric columns whose values are categories. If given, it replaces the regressor's.
+    random_state : int, optional
+        If given, it replaces the regressor's seed.
+
+    Attributes
+    ----------
+    estimator_ : regressor
+        The fitted regressor. Of a search, it is the best model.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[0.1], [0.5], [0.9], [0.2], [0.8]]
+    >>> ranker = dmlx.PointwiseRanker(dmlx.LinearRegression())
+    >>> ranker = ranker.fit(X, [0, 1, 2, 0, 1], groups=["a", "a", "a", "b", "b"])
+    >>> int(ranker.predict([[0.3], [0.7], [0.4]]).argmax())
+    1
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "estimator": _REGRESSOR | rules.NONE,
@@ -36,14 +61,15 @@ class PointwiseRanker(Ranker):
         self._set_arguments(locals())
 
     def _new_regressor(self) -> Any:
-        """`categorical_features` and `random_state`, where they are given, replace the regressor's own."""
+        """Return an unfitted regressor, with the ranker's `categorical_features` and `random_state` where given."""
         given = GradientBoostingRegressor() if self.estimator is None else clone(self.estimator)
         try:
             regressor: Any = as_estimator(given)  # a dmlx regressor, search or Pipeline
         except DmlxError:
             regressor = ScikitLearnRegressor(given)
         for name in ("categorical_features", "random_state"):
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 paths = [path for path in regressor.get_params() if path.rpartition("__")[2] == name]
                 if not paths and name == "categorical_features":
                     raise ParameterError(f"A {type(given).__name__} takes no categorical_features.", name)
@@ -62,7 +88,8 @@ class PointwiseRanker(Ranker):
         with engine.span(type(self).__name__):
             self.check_roles(inputs)
             self.estimator_ = self._new_regressor().fit_inputs(inputs).delegate()
-        self.columns_, self.has_names_ = self.estimator_.columns_, self.estimator_.has_names_
+        self.columns_ = self.estimator_.columns_
+        self.has_names_ = self.estimator_.has_names_
         return self
 
     def _predict(self, rows: pa.Table) -> np.ndarray:

@@ -112,7 +112,7 @@ def test_class_weights_are_sample_weights(model):
 
 
 @pytest.mark.parametrize("model", [*CLASSIFIERS, dmlx.LogisticRegression(solver="parallel_sgd")])
-def test_a_member_may_be_dealt_one_class_or_few_rows(model):
+def test_a_member_may_get_one_class_or_few_rows(model):
     features = load_dataset(Inputs.of(table_for("label"), "label"), "classes").features
     table = dmlx.as_table(table_for("label")).assign(low="(label = 'low')::INT", few="(age = 20)::INT")
     model.set_params(class_weight=None).fit_inputs(Inputs(table, "label", "low", shared_features=features))
@@ -204,12 +204,14 @@ def test_adult(reference_data, solver):
     assert roc_auc_score(test["income"], scores) >= (0.903 if solver in ("newton", "lbfgs") else 0.9)
 
 
+@pytest.mark.slow
 def test_letters(reference_data):
     letters = pd.read_parquet(reference_data / "letters")
     assert dmlx.KernelSVC(C=10).fit(letters[:15_000], "lettr").score(letters[15_000:], "lettr") >= 0.96
 
 
 @pytest.mark.parametrize(("name", "strongest"), [("adult", "capital_gain"), ("flights", "sched_dep_time")])
+@pytest.mark.slow
 def test_parallel_sgd_reaches_the_optimum_in_any_row_order(reference_data, cluster, name, strongest):
     if name == "adult":
         rows = dmlx.read_parquet(reference_data / "adult" / "train.parquet").assign(y="income").drop("income")

@@ -13,11 +13,12 @@ from sklearn import linear_model, svm
 from sklearn.exceptions import ConvergenceWarning
 
 import dmlx
+from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.optimize import lbfgs, losses
 from dmlx.optimize.objective import Objective
-from dmlx.optimize.problem import Reader, read_rows
-from tests.helpers import FEATURES, mixed_table
+from dmlx.optimize.problem import RowReader, read_rows
+from tests.helpers import FEATURES, interrupted, mixed_table, model_bytes
 
 EXACT = ["newton", "lbfgs"]
 GRADIENT = ["gd", "sgd", "minibatch", "parallel_sgd"]
@@ -58,7 +59,7 @@ def test_derivatives_match_finite_differences(loss, target):
     rng, model = np.random.default_rng(0), dmlx.LinearRegression() if target == "amount" else dmlx.LogisticRegression()
     data = model._load(Inputs.of(ROWS.select([*FEATURES, target])[:200], target, rng.uniform(0, 2, 200)))
     problem = replace(model._problem(data, losses.Squared().compiled(), 0.1), loss=loss)
-    objective = Objective(problem, data.blocks().map(read_rows, Reader(model.encoding_, data.roles, 100, 15)))
+    objective = Objective(problem, data.blocks().map(read_rows, RowReader(model.encoding_, data.roles, 100, 15)))
     point, move = 0.3 * rng.standard_normal((2, *problem.origin().shape))
     here, ahead, behind = objective(point, "full"), objective(point + 1e-6 * move), objective(point - 1e-6 * move)
     assert np.vdot(here.gradient, move) == pytest.approx((ahead.value - behind.value) / 2e-6, rel=1e-6)
@@ -69,11 +70,42 @@ def test_derivatives_match_finite_differences(loss, target):
 
 
 def test_lbfgs_minimises_a_plain_function():
-    found = lbfgs.minimize(lambda x: (rosen(x), rosen_der(x)), np.full(6, -1.2), max_iter=500, tol=1e-14)
-    assert found.converged
-    assert_allclose(found.point, 1, atol=1e-5)
-    assert (np.diff(found.history) < 0).all()
+    solution = lbfgs.minimize(lambda x: (rosen(x), rosen_der(x)), np.full(6, -1.2), max_iter=500, tol=1e-14)
+    assert solution.converged
+    assert_allclose(solution.point, 1, atol=1e-5)
+    assert (np.diff(solution.history) < 0).all()
     assert not lbfgs.minimize(lambda x: (rosen(x), rosen_der(x)), np.full(6, -1.2), max_iter=3, tol=1e-14).converged
+
+
+@pytest.mark.parametrize("solver", ["direct", *EXACT, "gd"])
+def test_a_small_table_is_solved_in_one_task(data, solver, tune):
+    frame, _, _, targets = data
+    model = dmlx.LinearRegression(solver=solver, alpha=0.1)
+    events = []
+    with engine.listening(events.append):
+        in_one_task = model_bytes(model.fit(frame, targets[1]))
+    started = [event for event in events if isinstance(event, engine.Progress) and not event.done]
+    assert [(event.stage, event.total) for event in started if "linear" in event.stage] == [("linear", 1)]
+    tune(max_solver_task_bytes=0)
+    assert model_bytes(model.fit(frame, targets[1])) == in_one_task
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"solver": "direct"}, {"solver": "newton"}, {"loss": "huber"}, {"loss": "huber", "solver": "sgd"}],
+    ids=str,
+)
+def test_collinear_columns_and_hubers_refits_resume_to_the_same_bytes(options, tune):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((300, 12), np.float32)
+    X[:, 1] = X[:, 0] + 2
+    y = 10 * X[:, 0] + X[:, 2] + rng.standard_normal(300)
+
+    def fit():
+        return model_bytes(dmlx.LinearRegression(**options).fit(X, y))
+
+    tune(max_solver_task_bytes=0)
+    assert interrupted(fit, after=2) == fit()
 
 
 def test_longley_matches_the_certified_coefficients(reference_data):
@@ -276,7 +308,7 @@ def test_each_stochastic_setting_has_an_effect(data):
     assert_array_equal(serial.coef_, one.coef_)
 
 
-@pytest.mark.parametrize("solver", ["sgd", "parallel_sgd"])
+@pytest.mark.parametrize("solver", [pytest.param("sgd", marks=pytest.mark.slow), "parallel_sgd"])
 def test_several_rounds_an_epoch(solver):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((70_000, 60), np.float32)

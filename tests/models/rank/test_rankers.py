@@ -1,5 +1,6 @@
-"""The rankers' slopes against their definitions, and the fitted rankers against peers and published figures."""
+"""The rankers' derivatives against their definitions, and the fitted rankers against peers and published figures."""
 
+from functools import partial
 from itertools import combinations
 
 import dask
@@ -15,10 +16,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 
 import dmlx
+from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.data.encoding import Terms
 from dmlx.metrics.ranking import inverted_pairs, ndcg_score
-from dmlx.models.rank import networks
+from dmlx.models.rank.networks import EncodedQueries, NetworkObjective, NetworkParams
 from dmlx.models.rank.queries import Queries, lambdarank_derivatives, listnet_derivatives, ranknet_derivatives
 from tests.helpers import interrupted, model_bytes, write_parts
 from tests.models.rank.tables import ranking_table
@@ -42,7 +44,7 @@ def one_query(n_rows=9):
     return Queries(rng.integers(0, 4, n_rows).astype(float), np.array([0, n_rows]), np.ones(1)), rng.normal(size=n_rows)
 
 
-def assert_slopes(found, scores, labels, weights):
+def assert_pair_derivatives(derivatives, scores, labels, weights):
     """`weights` maps each pair to its weight."""
     loss, gradients, hessians = 0, np.zeros(len(scores)), np.zeros(len(scores))
     for pair, weight in weights.items():
@@ -51,7 +53,7 @@ def assert_slopes(found, scores, labels, weights):
         loss -= weight * np.log(1 - wrong)
         gradients[pair] += weight * wrong * np.array([-1, 1])
         hessians[pair] += weight * wrong * (1 - wrong)
-    assert_allclose(np.concatenate(found), [loss, *gradients, *hessians], atol=1e-12)
+    assert_allclose(np.concatenate(derivatives), [loss, *gradients, *hessians], atol=1e-12)
 
 
 @pytest.mark.parametrize("truncation", [2, 30])
@@ -59,7 +61,7 @@ def test_ranknet_pairs_each_row_with_the_next_few(truncation):
     queries, scores = one_query()
     labels = queries.labels
     pairs = [(a, b) for a, b in combinations(range(9), 2) if labels[a] != labels[b] and b - a <= truncation]
-    assert_slopes(
+    assert_pair_derivatives(
         ranknet_derivatives(queries, scores, truncation), scores, labels, dict.fromkeys(pairs, 1 / len(pairs))
     )
 
@@ -77,7 +79,7 @@ def test_lambdas_weigh_a_pair_by_the_change_in_ndcg(truncation):
         swapped = ranked.copy()
         swapped[[upper, lower]] = ranked[[lower, upper]]
         weights[ranked[upper], ranked[lower]] = abs(dcg(swapped) - dcg(ranked)) / ideal
-    assert_slopes(lambdarank_derivatives(queries, scores, scores, truncation), scores, labels, weights)
+    assert_pair_derivatives(lambdarank_derivatives(queries, scores, scores, truncation), scores, labels, weights)
 
 
 def test_listnet_is_the_divergence_between_two_softmaxes():
@@ -87,19 +89,20 @@ def test_listnet_is_the_divergence_between_two_softmaxes():
     )
 
 
-@pytest.mark.parametrize("ranker", [dmlx.RankNet(), dmlx.LambdaRank(), dmlx.ListNet()], ids=repr)
+@pytest.mark.parametrize("derivatives", [ranknet_derivatives, lambdarank_derivatives, listnet_derivatives])
 @pytest.mark.parametrize("shape", [(1, 6), (3, 7)], ids=["linear", "hidden"])
-def test_gradients_equal_finite_differences(ranker, shape):
+def test_gradients_equal_finite_differences(derivatives, shape):
     rng = np.random.default_rng(0)
     terms = Terms(rng.normal(size=(20, 2)), rng.choice([-1, 2, 3, 4], (20, 1)).astype(np.int32))
-    rows = networks._Rows(terms, Queries(rng.integers(0, 3, 20).astype(float), np.array([0, 1, 8, 20]), rng.random(3)))
+    queries = Queries(rng.integers(0, 3, 20).astype(float), np.array([0, 1, 8, 20]), rng.random(3))
     weights = rng.normal(size=shape)
-    ranked_by = weights if isinstance(ranker, dmlx.LambdaRank) else None
-
-    def sums(flat):
-        return networks._block_sums(rows, flat.reshape(shape), ranked_by, ranker._slopes, shape[0] > 1)
-
-    assert_allclose(sums(weights)[1].ravel(), approx_fprime(weights.ravel(), lambda flat: sums(flat)[0]), atol=1e-6)
+    ranked_by = weights if derivatives is lambdarank_derivatives else None
+    if derivatives is not listnet_derivatives:
+        derivatives = partial(derivatives, truncation=30)
+    params = NetworkParams(derivatives, has_hidden=shape[0] > 1, alpha=0.5, max_iter=1, tol=0)
+    objective = NetworkObjective(engine.Blocks.of([EncodedQueries(terms, queries)]), params)
+    expected = approx_fprime(weights.ravel(), lambda flat: objective(flat.reshape(shape), ranked_by)[0])
+    assert_allclose(objective(weights, ranked_by)[1].ravel(), expected, atol=1e-6)
 
 
 def test_ranknet_on_pairs_is_logistic_regression_on_their_differences():
@@ -172,6 +175,7 @@ def test_a_long_sorted_query_is_truncated_and_still_teaches(ranker):
     assert model.predict([[0.2], [0.97]]).argmax() == 1
 
 
+@pytest.mark.slow
 def test_lambdamart_is_the_same_on_every_plan_and_stops_early(cluster, tmp_path):
     rows, model = ranking_table(80_000), dmlx.LambdaMART(40, learning_rate=1, max_depth=2, n_iter_no_change=1, tol=0.05)
     with dask.config.set({"dmlx.plan": "spread"}):
@@ -247,6 +251,7 @@ def test_bad_input_is_named(ranker, column, values, words):
         clone(ranker).fit(pa.table(rows), "relevance")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "least"),
     [
@@ -261,10 +266,18 @@ def test_lightgbms_ranking_example(reference_data, kind, least):
 
 
 @pytest.mark.parametrize("model", [dmlx.LambdaRank(max_iter=25), dmlx.ListNet(hidden_units=2, max_iter=15)], ids=repr)
-def test_an_interrupted_fit_repeats_no_pass_and_gives_the_same_bytes(model, monkeypatch):
-    rows, passes, sums = ranking_table(600), [], networks._block_sums
-    monkeypatch.setattr(networks, "_block_sums", lambda *args: passes.append(1) or sums(*args))
-    expected, n_passes = model_bytes(clone(model).fit(rows, **ROLES)), len(passes)
-    with dask.config.set({"dmlx.memory-for-rows": 0}):
-        assert model_bytes(interrupted(lambda: clone(model).fit(rows, **ROLES), after=12)) == expected
-    assert len(passes) == 2 * n_passes
+def test_an_interrupted_fit_repeats_no_pass_and_gives_the_same_bytes(model, tune):
+    rows = ranking_table(600)
+    in_one_task = model_bytes(clone(model).fit(rows, **ROLES))
+    tune(max_solver_task_bytes=0, direct_calls=False)  # each pass is then a graph, which reports its progress
+    events = []
+
+    def n_passes():
+        return sum(isinstance(e, engine.Progress) and e.stage == "rank-pass-merge" and not e.done for e in events)
+
+    with engine.listening(events.append):
+        assert model_bytes(clone(model).fit(rows, **ROLES)) == in_one_task
+        n_uninterrupted = n_passes()
+        with dask.config.set({"dmlx.memory-for-rows": 0}):
+            assert model_bytes(interrupted(lambda: clone(model).fit(rows, **ROLES), after=12)) == in_one_task
+    assert n_passes() == 2 * n_uninterrupted > 24
