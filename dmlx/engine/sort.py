@@ -31,6 +31,7 @@ class KeyedRows(NamedTuple):
 
     keys: np.ndarray  # (rows, fields), without NaN: compared field by field
     columns: tuple[np.ndarray, ...]  # what is sent to the ranges, which do not receive `keys`
+    is_sorted: bool = False  # whether the keys have a single field, and ascend within the block
 
 
 def sample_positions(block_number: int, n_rows: int, range_rows: int) -> np.ndarray:
@@ -86,8 +87,12 @@ def sort_by_range(
 
 
 def _address(rows: KeyedRows, bounds: np.ndarray) -> Addressed:
-    ranges = np.empty(len(rows.keys), np.int32)
-    _find_ranges(bounds, np.ascontiguousarray(rows.keys), ranges)
+    if rows.is_sorted:  # a search for each bound is far cheaper than one for each row
+        sizes = np.diff(np.searchsorted(rows.keys[:, 0], bounds[:, 0]), prepend=0, append=len(rows.keys))
+        ranges = np.repeat(np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes))), sizes)
+    else:
+        ranges = np.empty(len(rows.keys), np.int32)
+        _find_ranges(bounds, np.ascontiguousarray(rows.keys), ranges)
     return Addressed(ranges, rows.columns)
 
 

@@ -254,7 +254,8 @@ def summarise_blocks(counts: engine.Blocks, bounds: np.ndarray, n_rows: int, req
 
 
 def _keyed_by_score(counts: ScoreCounts) -> KeyedRows:
-    return KeyedRows(counts.scores[:, None], (counts.scores, _narrowed(counts.positive), _narrowed(counts.negative)))
+    columns = (counts.scores, _narrowed(counts.positive), _narrowed(counts.negative))
+    return KeyedRows(counts.scores[:, None], columns, is_sorted=True)
 
 
 def _sort_range(columns: tuple[np.ndarray, ...]) -> ScoreCounts:
