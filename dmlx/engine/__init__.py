@@ -37,10 +37,21 @@ from dmlx.engine.checkpoint import (
     resumable,
     without_checkpoints,
 )
-from dmlx.engine.context import Event, Note, Point, Progress, listening, report_note, report_point, span
+from dmlx.engine.context import (
+    Event,
+    Note,
+    Point,
+    Progress,
+    is_part_of_task,
+    listening,
+    report_note,
+    report_point,
+    span,
+)
 from dmlx.engine.graph import Task, broadcast, broadcast_if_large, partitions_of, stage
 from dmlx.engine.iteration import compute_in_batches, iterate, solve
 from dmlx.engine.jobs import JobInput, JobSize, iterate_fits, iterate_jobs, run_jobs
+from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.reduction import Reduction, add
 from dmlx.engine.shards import Shards, ShardSpec, cache_shards
 from dmlx.engine.shuffle import Addressed
@@ -84,6 +95,7 @@ __all__ = [
     "in_this_process",
     "inline",
     "is_checkpointing",
+    "is_part_of_task",
     "iterate",
     "iterate_fits",
     "iterate_jobs",
@@ -102,6 +114,7 @@ __all__ = [
     "resumable",
     "run_concurrently",
     "run_jobs",
+    "single_threaded_blas",
     "sizeof",
     "slices_to_fit_worker",
     "solve",

@@ -85,6 +85,11 @@ listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())
 
 
+def is_part_of_task() -> bool:
+    """Return whether the caller runs inside one of dmlx's tasks, and so sees only a part of the user's rows."""
+    return backend.get() == "inline"
+
+
 def listening(listener: Callable[[Event], None]) -> AbstractContextManager[None]:
     """Send progress events to `listener`, possibly from several threads, while the block runs."""
     return listeners.set_to((*listeners.get(), listener))

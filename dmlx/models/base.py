@@ -22,7 +22,6 @@ from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run
-from dmlx.engine.process import single_threaded_blas
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import ScoringTask, classes_of, measure
@@ -59,7 +58,7 @@ class Estimator(BaseEstimator):
             self._rules[name].check(name, value)
 
     def fit_inputs(self, inputs: Inputs) -> Self:
-        """`fit`, for callers that already have `Inputs`. A fit that fails leaves the estimator as it was."""
+        """Fit on `inputs`, which bundle the arguments of `fit`. A fit that fails leaves the estimator as it was."""
         self.check_params()
         self._require_target(inputs)
         fitted = type(self)(**self.get_params(deep=False))
@@ -67,10 +66,11 @@ class Estimator(BaseEstimator):
             engine.span(type(self).__name__),
             engine.resumable(fitted, inputs),
             engine.limited_threads(getattr(self, "n_jobs", None)),
-            single_threaded_blas(),
+            engine.single_threaded_blas(),
         ):
             data = fitted._load(inputs)
-            fitted.columns_, fitted.has_names_ = data.columns, inputs.has_names
+            fitted.columns_ = data.columns
+            fitted.has_names_ = inputs.has_names
             with dry_run.training(fitted):
                 fitted._fit(data)
         for stale in [name for name in vars(self) if is_state(name) or name == "_per_row"]:
@@ -83,7 +83,7 @@ class Estimator(BaseEstimator):
             raise DmlxError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
 
     def _load(self, inputs: Inputs) -> Dataset:
-        """The parameters `max_bins`, `categorical_features` and `class_weight` take effect here, in every model."""
+        """Profile the table. The parameters `max_bins`, `categorical_features` and `class_weight` take effect here."""
         params = self.get_params(deep=False)
         return load_dataset(
             inputs,
@@ -94,6 +94,7 @@ class Estimator(BaseEstimator):
         )
 
     def _fit(self, data: Dataset) -> None:
+        """Train on `data`, and set the attributes whose names end in an underscore."""
         raise NotImplementedError
 
     def _check_state(self) -> None:
@@ -130,10 +131,12 @@ class Estimator(BaseEstimator):
 
     @property
     def n_features_in_(self) -> int:
+        """The number of features."""
         return len(self.input_columns)
 
     @property
     def feature_names_in_(self) -> np.ndarray:
+        """The names of the features. A model that was fitted on an array lacks this attribute."""
         if not self.has_names_:
             raise AttributeError("The model was fitted on an array, which has no feature names.")
         return np.array(self.input_columns, object)
@@ -144,12 +147,14 @@ class Estimator(BaseEstimator):
         return pd.Series([column.kind for column in self.columns_], self.input_columns, name="kind")
 
     def _keep_per_row(self, name: str, result: np.ndarray | Callable[[], Any]) -> None:
-        """Keep a result with a row for each training row, or a maker of a lazy one. It is never saved or pickled."""
+        """Keep a result for each training row, or a function that makes a lazy one. It is never saved or pickled."""
         self.__dict__.setdefault("_per_row", {})[name] = result
 
     def _get_per_row(self, name: str, attribute: str, needs: str) -> Any:
+        """Return what `_keep_per_row` kept as `name`. The error names the public `attribute`, and what it `needs`."""
         check_is_fitted(self)
-        if (result := vars(self).get("_per_row", {}).get(name)) is None:
+        result = vars(self).get("_per_row", {}).get(name)
+        if result is None:
             raise AttributeError(f"{attribute} needs {needs}, and is not kept when a model is saved or copied.")
         return result() if callable(result) else result
 
@@ -173,10 +178,13 @@ def _frozen(value: Any) -> Any:
 
 
 def is_state(attribute: str) -> bool:
+    """Return whether an attribute of this name is part of a fitted model, and so is saved."""
     return attribute.endswith("_") and not attribute.startswith("_")
 
 
 class Supervised(Estimator):
+    """A model that predicts a target, and is scored by comparing its predictions with that."""
+
     _default_score: ClassVar[str]
 
     @fill_docstring()
@@ -236,32 +244,32 @@ class Supervised(Estimator):
         return engine.compute_one(measure(self.scored_blocks(inputs, task), task)).scores[0].value
 
     def check_roles(self, inputs: Inputs) -> pa.Array | None:
-        """Raise what `fit` would for a bad target or weight, without reading the features. Returns the classes."""
+        """Raise what `fit` would for a bad target or weight, without reading features. Return any classes."""
         self._require_target(inputs)
         load_roles(inputs, self._target_use)
         return None
 
     def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
-        """The model's predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
+        """Return the predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
         table, roles = self._table_to_score(inputs, task)
-        return table.blocks(kept_bytes_per_row=task.bytes_per_row).map(
-            score_block, engine.broadcast("model", self), roles
-        )
+        blocks = table.blocks(kept_bytes_per_row=task.bytes_per_row)
+        return blocks.map(score_block, engine.broadcast("model", self), roles)
 
     def _table_to_score(self, inputs: Inputs, task: ScoringTask) -> tuple[Table, Roles]:
         roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)
-        with_role = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
-        table = feature_table(self, inputs.table, inputs.has_names, ignore=with_role)
-        return table.select(list(dict.fromkeys([*self.input_columns, *with_role]))), roles
+        role_columns = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
+        table = feature_table(self, inputs.table, inputs.has_names, ignore=role_columns)
+        return table.select(list(dict.fromkeys([*self.input_columns, *role_columns]))), roles
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         raise NotImplementedError
 
     def _scored(self, block: Block, roles: Roles) -> Scored:
+        """Return what the metrics need of one block."""
         return Scored(roles.targets(block), self._predict(block.rows), None, roles.weights(block))
 
     def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
-        """The columns that `dmlx.predict` adds, for `classes` or else the model's own. `_outputs` fills them."""
+        """Return the columns that `dmlx.predict` adds, for `classes` or else the model's. `_outputs` fills them."""
         return [("prediction", pa.float64())]
 
     def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
@@ -269,12 +277,13 @@ class Supervised(Estimator):
 
 
 def score_block(block: Block, model: Supervised, roles: Roles) -> Scored:
+    """Return what the metrics need of one block, with its groups as the units to resample."""
     scored = model._scored(block, roles)
     return scored if roles.groups is None else scored._replace(units=block.rows[roles.groups].to_numpy())
 
 
 class Regressor(RegressorMixin, Supervised):
-    """Implement `_predict`, giving float64 (rows,)."""
+    """A model of a numeric target. A subclass implements `_fit` and `_predict`, which gives float64 (rows,)."""
 
     _target_use = "response"
     _default_score = "r2"
@@ -282,7 +291,7 @@ class Regressor(RegressorMixin, Supervised):
 
 
 class Classifier(ClassifierMixin, Supervised):
-    """Implement `_class_scores`, giving float64 (rows, classes): probabilities, unless `has_probabilities` is false."""
+    """A model of classes. A subclass implements `_fit` and `_class_scores`."""
 
     _target_use = "classes"
     _default_score = "accuracy"
@@ -292,10 +301,12 @@ class Classifier(ClassifierMixin, Supervised):
 
     @property
     def classes_(self) -> np.ndarray:
+        """The class labels, in ascending order."""
         return self.labels_.to_numpy(zero_copy_only=False)
 
     @property
     def has_probabilities(self) -> bool:
+        """Whether the class scores are probabilities, so that the model has `predict_proba`."""
         return True
 
     @available_if(lambda self: self.has_probabilities)
@@ -318,22 +329,24 @@ class Classifier(ClassifierMixin, Supervised):
         data = super()._load(inputs)
         assert data.roles.classes is not None
         self.labels_ = data.roles.classes
-        # An ensemble's member may be dealt a single class, and must cope.
+        # An ensemble's member may draw a single class, and must cope with that.
         if inputs.shared_features is None:
-            _require_two(self.labels_, inputs.target)
+            _require_two_classes(self.labels_, inputs.target)
         return data
 
     def check_roles(self, inputs: Inputs) -> pa.Array:
+        """Raise what `fit` would for a bad target or weight, without reading features. Return the classes."""
         super().check_roles(inputs)
         classes = classes_of(inputs.table, str(inputs.target))
-        _require_two(classes, inputs.target)
+        _require_two_classes(classes, inputs.target)
         return classes
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
+        """Return float64 (rows, classes): probabilities or, without `has_probabilities`, any other scores."""
         raise NotImplementedError
 
     def _choose(self, scores: np.ndarray) -> np.ndarray:
-        """Each row's class, as a position in `classes_`. Ties go to the first."""
+        """Return each row's class, as a position in `classes_`. Ties go to the first."""
         return scores.argmax(axis=1)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
@@ -347,23 +360,27 @@ class Classifier(ClassifierMixin, Supervised):
         return self._decisions(rows) if hasattr(self, "_decisions") else None
 
     def _scored(self, block: Block, roles: Roles) -> Scored:
-        scores, places = self._class_scores(block.rows), self._positions_in(roles.classes)
-        predicted = places[self._choose(scores)]
-        scored = Scored(roles.targets(block), predicted, self._spread(scores, roles.classes), roles.weights(block))
+        scores = self._class_scores(block.rows)
+        predicted = self._positions_in(roles.classes)[self._choose(scores)]
+        scored = Scored(roles.targets(block), predicted, self._for_classes(scores, roles.classes), roles.weights(block))
         unsaturated = ranking_scores(scores, block.rows, self._logits) if self.has_probabilities else None
-        return scored if unsaturated is None else scored._replace(unsaturated=self._spread(unsaturated, roles.classes))
+        return (
+            scored
+            if unsaturated is None
+            else scored._replace(unsaturated=self._for_classes(unsaturated, roles.classes))
+        )
 
     def _positions_in(self, classes: pa.Array) -> np.ndarray:
-        """Where this model's classes are among `classes`, which may hold some that it never saw."""
+        """Return the positions of this model's classes among `classes`, which may hold some that it never saw."""
         return Roles("label", classes, None, None, None).targets(Block(0, pa.table({"label": self.labels_})))
 
-    def _spread(self, scores: np.ndarray, classes: pa.Array) -> np.ndarray:
-        """`scores` with a column for each of `classes`."""
+    def _for_classes(self, scores: np.ndarray, classes: pa.Array) -> np.ndarray:
+        """Return `scores` with a column for each of `classes`. One that the model never saw gets 0 or −∞."""
         if len(classes) == len(self.labels_):
             return scores
-        spread = np.full((len(scores), len(classes)), 0.0 if self.has_probabilities else -np.inf)
-        spread[:, self._positions_in(classes)] = scores
-        return spread
+        padded = np.full((len(scores), len(classes)), 0.0 if self.has_probabilities else -np.inf)
+        padded[:, self._positions_in(classes)] = scores
+        return padded
 
     def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
         labels = label_texts(self.labels_ if classes is None else classes) if self.has_probabilities else []
@@ -371,11 +388,12 @@ class Classifier(ClassifierMixin, Supervised):
 
     def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
         scores = self._class_scores(rows)
-        shown = scores if classes is None else self._spread(scores, classes)
-        return [self.labels_.take(self._choose(scores)), *(shown.T if self.has_probabilities else ())]
+        padded = scores if classes is None else self._for_classes(scores, classes)
+        probability_columns = padded.T if self.has_probabilities else ()
+        return [self.labels_.take(self._choose(scores)), *probability_columns]
 
 
-def _require_two(classes: pa.Array, target: str | None) -> None:
+def _require_two_classes(classes: pa.Array, target: str | None) -> None:
     if len(classes) < 2:
         raise DmlxError(
             f"The target column {target!r} has only one class, {classes[0].as_py()!r}, and needs two or more."

@@ -21,7 +21,10 @@ from dmlx.models.inference import feature_table
 
 
 class UnitMetric(NamedTuple):
-    """sum(numerator) / sum(denominator), or the bare sum without a denominator; with `root`, its square root."""
+    """A score that is the sum of the column `numerator`, divided by that of `denominator` if there is one.
+
+    With `root`, the score is the square root of that.
+    """
 
     name: str
     numerator: str
@@ -31,7 +34,10 @@ class UnitMetric(NamedTuple):
 
 
 class UnitScores(NamedTuple):
-    """For the same rows and metrics, every model of a family lists the same units in the same order."""
+    """A table with a row for each unit, and the metrics that its columns give.
+
+    For the same rows and metrics, every model of a family lists the same units in the same order.
+    """
 
     table: Table  # float64 columns, none missing
     metrics: list[UnitMetric]  # those asked for, and any baselines beside them
@@ -39,6 +45,8 @@ class UnitScores(NamedTuple):
 
 
 class ScoredByUnit(Estimator):
+    """A model that is scored by units, which are queries, users or rows."""
+
     default_metrics: ClassVar[Sequence[str]]
     unit: ClassVar[str]  # "query", "user" or "row"
     takes_target: ClassVar[bool] = True  # if so, it may still be optional
@@ -58,17 +66,22 @@ class ScoredByUnit(Estimator):
 
 
 class ScoredByRow(ScoredByUnit):
+    """A model without a target, whose `_metrics` are sums over rows."""
+
     unit = "row"
     takes_target = False
     _metrics: ClassVar[Sequence[UnitMetric]]
 
     def check_metrics(self, metrics: Sequence[Any]) -> None:
+        """Raise a `DmlxError` for a metric that this model cannot give. No data is needed."""
         self._chosen(metrics)
 
     def check_roles(self, inputs: Inputs) -> None:
+        """Raise what `fit` would for a bad weight, without reading the features."""
         load_roles(inputs, None)
 
     def _chosen(self, metrics: Sequence[Any]) -> list[UnitMetric]:
+        """Return the metrics of these names, and refuse an unknown name."""
         known = {metric.name: metric for metric in self._metrics}
         for name in metrics:
             if not isinstance(name, str) or name not in known:
@@ -77,19 +90,21 @@ class ScoredByRow(ScoredByUnit):
 
     @staticmethod
     def _without_target(data: Dataset) -> Dataset:
-        """A column that is named as the target is no feature, and is not read."""
+        """Return `data` without its target and groups. Such columns are no features, and are not read."""
         return replace(data, roles=data.roles._replace(target=None, groups=None))
 
     def _scored_table(self, inputs: Inputs) -> Table:
-        """The features and the weight."""
-        with_role = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
-        table = feature_table(self, inputs.table, inputs.has_names, ignore=with_role)
-        return table.select(list(dict.fromkeys([*self.input_columns, *filter(None, [inputs.weight])])))
+        """Return a table of the features and the weight."""
+        role_columns = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
+        table = feature_table(self, inputs.table, inputs.has_names, ignore=role_columns)
+        weight = [inputs.weight] if inputs.weight else []
+        return table.select(list(dict.fromkeys([*self.input_columns, *weight])))
 
 
 def positive_rows(block: Block, weight: str | None) -> tuple[pa.Table, np.ndarray, np.ndarray]:
-    """The rows whose weight is not 0, their places in the block, and their weights."""
+    """Return the rows whose weight is not 0, their positions in the block, and their weights."""
     if (weights := weights_of(block, weight)) is None:
         return block.rows, np.arange(block.rows.num_rows), np.ones(block.rows.num_rows)
     kept = np.flatnonzero(weights)
-    return block.rows if weights.all() else block.rows.take(kept), kept, weights[kept]
+    rows = block.rows if weights.all() else block.rows.take(kept)
+    return rows, kept, weights[kept]

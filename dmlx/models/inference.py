@@ -21,13 +21,12 @@ from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_eleme
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
 from dmlx.data.parquet.hive import narrowest, parse_leniently
-from dmlx.data.plan import Block, block_rows
+from dmlx.data.plan import Block, CachedSource, Plan, block_rows
 from dmlx.data.table import Table
-from dmlx.engine.context import backend
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
 from dmlx.models.unknown_categories import count_unseen, unseen_sentences
 
-_FEWEST_ROWS_A_TASK = 1024
+_MIN_ROWS_PER_TASK = 1024
 
 
 class FittedModel(Protocol):
@@ -49,13 +48,16 @@ def prediction_table(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Tabl
     model = model.frozen_copy()  # some models build their own graph, and keep `self` in it
     needed = model.input_columns  # which raises if the model is not fitted
     keep = [keep] if isinstance(keep, str) else list(keep)
-    table = with_keys_from_path(as_table(X), keep)
-    # A kept key travels under another name, so that it comes out as its folder spells it.
-    keys = [name for name in keys_losing_text(table, model.delegate().columns_) if name in keep] if table.stored else []
+    table = _with_keys_from_path(as_table(X), keep)
+    # A kept hive key travels under another name, so that it comes out as its folder spells it.
+    keys = (
+        [name for name in _keys_losing_text(table, model.delegate().columns_) if name in keep] if table.stored else []
+    )
     aliases = [table.unused_name(f"key {name}") for name in keys]
     carried = [aliases[keys.index(name)] if name in keys else name for name in keep]
     table = feature_table(model, copy_columns(table, keys, aliases), has_column_names(X), keep=carried)
-    kept, fields = table.select(carried).columns, model._output_fields()
+    kept = table.select(carried).columns
+    fields = model._output_fields()
     if clashes := [name for name, _ in fields if name in kept]:
         raise DmlxError(f"Cannot keep the column {clashes[0]!r}: the predictions have a column of that name.")
     if hasattr(model, "_predicted_table"):  # the model has a graph of its own
@@ -63,24 +65,25 @@ def prediction_table(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Tabl
     else:
         scored = table.derive(fields, _call_on_rows, needed, engine.broadcast("model", model), "_outputs")
     outputs = copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
-    lists = embeddings_among(needed)
-    return outputs.as_outputs_for(table, [*lists, *(name for name in needed if not embeddings_among([name]))])
+    scalars = [name for name in needed if not embeddings_among([name])]
+    return outputs.as_outputs_for(table, [*embeddings_among(needed), *scalars])
 
 
 def feature_table(
     model: FittedModel, table: Table, has_names: bool, ignore: Sequence[str] = (), keep: Sequence[str] = ()
 ) -> Table:
-    """`table` with the model's columns: by name or, if either side is an array, by position among all but `ignore`.
+    """Return `table` with the columns that the model needs, under the model's names for them.
 
-    An embedding gives way to its elements, unless it is in `keep`.
+    Columns are matched by name. If the table or the training data was an array, they are matched by position among all
+    the columns but `ignore`. An embedding is replaced by its elements, unless it is in `keep`.
     """
     needed = model.input_columns
-    keyed = table if table.stored is None else with_keys_for(table, model.delegate().columns_)
+    keyed = table if table.stored is None else _with_keys_for(table, model.delegate().columns_)
     matched = with_elements_for(keyed, needed, keep)
     if has_names and set(matched.columns).issuperset(needed):
         return matched
     if has_names and model.has_names_:
-        raise _lacking(matched, needed, ignore)
+        raise _missing_column_error(matched, needed, ignore)
     table = expand_embeddings(table, keep=ignore)
     given = [name for name in table.columns if name not in ignore]
     if len(given) != len(needed):
@@ -89,7 +92,7 @@ def feature_table(
     return copy_columns(table, given, needed)
 
 
-def _lacking(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxError:
+def _missing_column_error(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxError:
     present = set(table.columns)
     name = next(name for name in needed if name not in present)
     name = next(iter(embeddings_among([name])), name)
@@ -101,39 +104,39 @@ def _lacking(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxErro
 
 
 def copy_columns(table: Table, sources: list[str], names: list[str]) -> Table:
-    """`table` with each of `sources` also under its entry of `names`."""
+    """Return `table` with each of `sources` also under its entry of `names`."""
     if sources == names:
         return table
     return table.derive(zip(names, table.schema_of(sources).types, strict=True), _same_columns, sources)
 
 
 def per_row(model: FittedModel, method: str, X: Any) -> Any:
-    """``model.method(Arrow rows)`` over all of `X`: an array for in-memory `X`, and otherwise a Dask array.
+    """Return ``model.method(Arrow rows)`` over all of `X`: an array for in-memory `X`, and otherwise a Dask array.
 
     In-memory rows are scored on this process's cores even if there is a cluster, since the model is here too.
     """
     columns = model.input_columns
     table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
-    shipped = engine.broadcast("model", model)
+    shared_model = engine.broadcast("model", model)
     if is_lazy(X):
-        like = getattr(model, method)(table.schema.empty_table())
-        arrays = table.blocks(kept_bytes_per_row=like.itemsize * math.prod(like.shape[1:])).map(
-            _call_on_block, shipped, method
-        )
-        return to_dask_array(arrays, len(table), len(columns), like, "predict")
+        empty_result = getattr(model, method)(table.schema.empty_table())
+        bytes_per_row = empty_result.itemsize * math.prod(empty_result.shape[1:])
+        arrays = table.blocks(kept_bytes_per_row=bytes_per_row).map(_call_on_block, shared_model, method)
+        return to_dask_array(arrays, len(table), len(columns), empty_result, "predict")
     with engine.inline():
         rows = table.to_arrow()
     _warn_of_unseen(model, table)
     with engine.in_this_process(), engine.limited_threads(getattr(model, "n_jobs", None)):
-        size = min(block_rows(len(columns)), max(_FEWEST_ROWS_A_TASK, -(-len(rows) // engine.cores())))
-        make, starts = engine.stage("predict"), range(0, max(1, len(rows)), size)
-        return np.concatenate(
-            engine.compute([make(_call_on_rows, rows.slice(s, size), shipped, method) for s in starts])
-        )
+        rows_per_core = math.ceil(len(rows) / engine.cores())
+        size = min(block_rows(len(columns)), max(_MIN_ROWS_PER_TASK, rows_per_core))
+        make = engine.stage("predict")
+        starts = range(0, max(1, len(rows)), size)
+        tasks = [make(_call_on_rows, rows.slice(start, size), shared_model, method) for start in starts]
+        return np.concatenate(engine.compute(tasks))
 
 
 def _warn_of_unseen(model: FittedModel, table: Table) -> None:
-    if backend.get() == "inline":  # inside a task, where the rows are only a part of what the user scores
+    if engine.is_part_of_task():  # where the counts would be of one block only
         return
     with engine.inline():
         for sentence in unseen_sentences(count_unseen(model, table)):
@@ -152,11 +155,11 @@ def _call_on_block(block: Block, model: FittedModel, method: str) -> Any:
     return getattr(model, method)(block.rows)
 
 
-def with_keys_from_path(table: Table, names: Sequence[str]) -> Table:
+def _with_keys_from_path(table: Table, names: Sequence[str]) -> Table:
     """Return `table` with those of `names` that it lacks and that its own path gives as ``key=value``."""
     if (source := table.stored) is None:
         return table
-    present = {*table.columns, *_derived_columns(table)}
+    present = {*table.columns, *_derived_columns(table.plan)}
     for name in dict.fromkeys(names):
         if name not in present and name in source.outer_keys:
             value = narrowest(pa.array([source.outer_keys[name]], pa.string()))[0]
@@ -164,12 +167,12 @@ def with_keys_from_path(table: Table, names: Sequence[str]) -> Table:
     return table
 
 
-def with_keys_for(table: Table, columns: Sequence[Column]) -> Table:
-    """Return `table` with each of a model's `columns` that is a hive key, holding what it held in training."""
+def _with_keys_for(table: Table, columns: Sequence[Column]) -> Table:
+    """Return `table` with each of a model's `columns` that is a hive key, with the type that it had in training."""
     if (source := table.stored) is None:
         return table
-    derived = _derived_columns(table)
-    table = with_keys_from_path(table, [column.name for column in columns])
+    derived = _derived_columns(table.plan)
+    table = _with_keys_from_path(table, [column.name for column in columns])
     keys = {*source.keys, *source.outer_keys}.intersection(table.columns) - derived
     for column in columns:
         if column.name not in keys or holds(table.schema.field(column.name).type) == column.holds:
@@ -181,8 +184,8 @@ def with_keys_for(table: Table, columns: Sequence[Column]) -> Table:
     return table
 
 
-def keys_losing_text(table: Table, columns: Sequence[Column]) -> list[str]:
-    """Return the keys that `with_keys_for` may turn from text into other values, as it turns ``007`` into 7."""
+def _keys_losing_text(table: Table, columns: Sequence[Column]) -> list[str]:
+    """Return the keys that `_with_keys_for` may turn from text into other values, as it turns ``007`` into 7."""
     if (source := table.stored) is None:
         return []
     keys = {*source.keys, *source.outer_keys}.intersection(table.columns)
@@ -190,16 +193,18 @@ def keys_losing_text(table: Table, columns: Sequence[Column]) -> list[str]:
     return [column.name for column in columns if column.name in text_keys and column.holds != "text"]
 
 
-def _derived_columns(table: Table) -> set[str]:
+def _derived_columns(plan: Plan) -> set[str]:
     """Return the columns that a step has added or replaced. They no longer hold the folders' values."""
-    steps = [step for step in table.plan.steps if step.function is not _repeated]
+    steps = [step for step in plan.steps if step.function is not _repeated]
     names = {name for step in steps if step.makes is not None for name in step.makes.names}
-    origin = getattr(table.plan.source, "origin", None)
-    return names | _derived_columns(origin) if isinstance(origin, Table) else names
+    return names | _derived_columns(plan.source.plan) if isinstance(plan.source, CachedSource) else names
 
 
 def _with_key_converted(table: Table, column: Column, texts: pa.Array) -> Table:
-    """No two of a key's `texts` were given the same value, so each value leads back to its folder's own spelling."""
+    """Return `table` with the key `column` parsed anew from the folders' `texts`.
+
+    No two texts were given the same inferred value, so each value leads back to its folder's spelling.
+    """
     texts = texts.unique().drop_null()
     inferred = narrowest(texts)
     converted = texts
@@ -218,12 +223,15 @@ def _can_hold(text: str, column: Column) -> bool:
     return value is not None and (value.null_count == 1 or holds(value.type) == column.holds)
 
 
-def _looked_up(rows: pa.Table, inferred: pa.Array, converted: pa.Array, held: str) -> list[pa.ChunkedArray]:
+def _looked_up(rows: pa.Table, inferred: pa.Array, converted: pa.Array, fitted_kind: str) -> list[pa.ChunkedArray]:
     values = rows.column(0)
     positions = pc.index_in(values, inferred.cast(values.type))
-    if len(unusable := values.filter(positions.is_null()).drop_null()):
+    unusable = values.filter(positions.is_null()).drop_null()
+    if len(unusable):
         name = rows.column_names[0]
-        raise DmlxError(f"Column {name!r} held {held} when the model was fitted, but a folder is {name}={unusable[0]}.")
+        raise DmlxError(
+            f"Column {name!r} held {fitted_kind} when the model was fitted, but a folder is {name}={unusable[0]}."
+        )
     return [converted.take(positions)]
 
 

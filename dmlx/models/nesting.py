@@ -1,4 +1,4 @@
-"""What a model and the models inside it need together: of a profile, of the roles, and of time and memory."""
+"""Models that hold other models, such as ensembles and searches: what they need of the data, and their total work."""
 
 from collections.abc import Iterator
 from numbers import Integral
@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 from dmlx.errors import ParameterError
 from dmlx.models.base import Estimator
 
-MOST_KEPT = 1_000_000
-MOST_FOLD_FITS = 1_000_000
-MOST_FITTED = 100_000_000
+_MAX_KEPT = 1_000_000
+_MAX_FOLD_FITS = 1_000_000
+_MAX_FITTED = 100_000_000
 
 
 def profile_needs(model: Estimator) -> dict[str, Any]:
-    """The arguments `bins` and `categorical` of `load_dataset`."""
+    """Return the arguments `bins` and `categorical` of `load_dataset` that suit `model` and the models inside it."""
     models = list(_with_nested(model))
-    declared = (getattr(own, "categorical_features", None) for own in models)
+    declared = (getattr(nested, "categorical_features", None) for nested in models)
     return {
-        "bins": max(getattr(own, "max_bins", 0) for own in models),
+        "bins": max(getattr(nested, "max_bins", 0) for nested in models),
         "categorical": [entry for entries in declared if entries is not None for entry in entries],
     }
 
 
 def holds_out_rows(model: Any) -> bool:
-    """Whether `model`, or a model inside it, may set rows aside to stop early or to cross-validate.
+    """Return whether `model`, or a model inside it, may set rows aside to stop early or to cross-validate.
 
     Only such a model needs to know the groups and the time. It may be one of scikit-learn's.
     """
@@ -38,51 +38,58 @@ class Work(NamedTuple):
     n_fitted: int = 1  # base models in all, with those that searches try and drop
     n_fold_fits: int = 0  # fits on a fold, at any depth
 
+    def times(self, n_copies: int) -> "Work":
+        """Return the work of doing this fit `n_copies` times, and keeping the results."""
+        return Work(*(n_copies * count for count in self))
+
     def over_folds(self, n_fits: int) -> "Work":
         """Return the work of doing this fit `n_fits` times on folds, and dropping the results."""
         return Work(0, n_fits * self.n_fitted, n_fits * (1 + self.n_fold_fits))
 
     def check(self, subject: str, parameter: str = "") -> None:
         """Refuse work that could never finish."""
-        if self.n_fold_fits > MOST_FOLD_FITS:
+        if self.n_fold_fits > _MAX_FOLD_FITS:
             raise ParameterError(
                 f"{subject} would take {self.n_fold_fits:,} fits on folds, nested searches included, and the limit is "
-                f"{MOST_FOLD_FITS:,}. Use fewer candidates or folds.",
+                f"{_MAX_FOLD_FITS:,}. Use fewer candidates or folds.",
                 parameter,
             )
-        if self.n_fitted > MOST_FITTED:
+        if self.n_fitted > _MAX_FITTED:
             raise ParameterError(
                 f"{subject} would fit {self.n_fitted:,} trees or other models in all, and the limit is "
-                f"{MOST_FITTED:,}. Use fewer candidates or folds, or lower n_estimators.",
+                f"{_MAX_FITTED:,}. Use fewer candidates or folds, or lower n_estimators.",
                 parameter,
             )
 
 
 def work_of(model: Any) -> Work:
-    """Count from the parameters alone, without building anything. One-vs-rest counts as one member."""
+    """Return the work of fitting `model`, from its parameters alone. One-vs-rest counts as one member."""
     if hasattr(type(model), "_work"):  # a search
         return model._work()
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
     inner = params["steps"][-1][1] if params.get("steps") else params.get("estimator")
     n_copies = int(params["n_estimators"]) if isinstance(params.get("n_estimators"), Integral) else 1
-    return Work(*(n_copies * count for count in (Work() if inner is None else work_of(inner))))
+    return (Work() if inner is None else work_of(inner)).times(n_copies)
 
 
 def check_ensemble_size(ensemble: Estimator, n_copies: int = 1) -> None:
     """Refuse an ensemble whose nested `n_estimators`, times `n_copies`, multiply to an absurd number."""
     name = type(ensemble).__name__
-    work = Work(*(n_copies * count for count in work_of(ensemble)))
-    if work.n_kept >= MOST_KEPT:
+    work = work_of(ensemble).times(n_copies)
+    if work.n_kept >= _MAX_KEPT:
         raise ParameterError(
             f"This {name} would hold {work.n_kept:,} trees or other models, those inside its members included, and "
-            f"must hold fewer than {MOST_KEPT:,}. Lower n_estimators.",
+            f"must hold fewer than {_MAX_KEPT:,}. Lower n_estimators.",
             "n_estimators" if hasattr(ensemble, "n_estimators") else "estimator",
         )
     work.check(f"This {name}", "estimator")
 
 
 def _with_nested(model: Estimator) -> Iterator[Estimator]:
-    """An ensemble has a `_member`, and a search an `estimator`. A Pipeline profiles what its own steps make."""
+    """Yield `model`, its member if it is an ensemble, its `estimator` if it is a search, and so on inwards.
+
+    The steps of a Pipeline are left out, since each profiles what the step before it makes.
+    """
     yield model
     inner = getattr(model, "_member", getattr(model, "estimator", None))
     if isinstance(inner, Estimator):

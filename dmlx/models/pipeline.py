@@ -28,52 +28,59 @@ from dmlx.models.nesting import profile_needs
 from dmlx.models.preprocessing.base import Fields, Transformer
 from dmlx.plots.specs import ChartSpec
 
+Steps = list[tuple[str, Any]]
+
 
 def as_estimator(model: Any) -> Estimator:
-    """A dmlx estimator as it is, or a Pipeline of dmlx steps as an estimator of its final model's kind."""
+    """Return a dmlx estimator as it is, and a Pipeline of dmlx steps as an estimator of its final model's kind."""
     if isinstance(model, Pipeline):
-        return chain_of(model)
+        return _chain_of(model)
     if not isinstance(model, Estimator):
         raise DmlxError(f"Expected a dmlx estimator, not a {type(model).__module__}.{type(model).__name__}.")
     return model
 
 
 def as_given(model: Any) -> Any:
-    """The inverse of `as_estimator`: what a user should be handed."""
+    """Return `model` as a user should get it. This is the inverse of `as_estimator`."""
     return model.to_pipeline() if isinstance(model, Chain) else model
 
 
-Steps = list[tuple[str, Any]]
-
-
-def chain_of(pipeline: Pipeline) -> "Chain":
-    """It is fitted if the pipeline is."""
-    steps = [(name, step) for name, step in pipeline.steps if not _is_skipped(step)]
+def _chain_of(pipeline: Pipeline) -> "Chain":
+    """Return `pipeline` as a `Chain` of its final model's kind. It is fitted if the pipeline is."""
+    steps = _without_skipped(pipeline.steps)
     _check_steps(steps)
     kinds = ((Classifier, ClassifierChain), (Regressor, RegressorChain), (ScoredByUnit, UnitChain), (Estimator, Chain))
-    chain = next(own for kind, own in kinds if isinstance(steps[-1][1], kind))(list(pipeline.steps))
+    chain_class = next(chain_class for kind, chain_class in kinds if isinstance(steps[-1][1], kind))
+    chain = chain_class(list(pipeline.steps))
     if all(hasattr(step, "columns_") for _, step in steps):
-        chain._keep(steps)
+        chain._set_fitted_steps(steps)
     return chain
 
 
-def _is_skipped(step: Any) -> bool:
-    return step is None or (isinstance(step, str) and step == "passthrough")
+def _without_skipped(steps: Steps) -> Steps:
+    def is_skipped(step: Any) -> bool:
+        return step is None or (isinstance(step, str) and step == "passthrough")
+
+    return [(name, step) for name, step in steps if not is_skipped(step)]
 
 
 def _check_steps(steps: Steps) -> None:
     if not steps:
         raise DmlxError("The Pipeline has no steps.")
-    for at, (name, step) in enumerate(steps, 1):
-        if not isinstance(step, Estimator if at == len(steps) else Transformer):
+    for number, (name, step) in enumerate(steps, 1):
+        is_last = number == len(steps)
+        if not isinstance(step, Estimator if is_last else Transformer):
             raise DmlxError(
                 f"The Pipeline's step {name!r} is a {type(step).__module__}.{type(step).__name__}. It must be a dmlx "
-                + ("estimator." if at == len(steps) else "Derive, OneHotEncoder, SimpleImputer or StandardScaler.")
+                + ("estimator." if is_last else "Derive, OneHotEncoder, SimpleImputer or StandardScaler.")
             )
 
 
 class Chain(Estimator):
-    """Its parameters are those of the Pipeline, such as ``model__C``. `steps_` holds the fitted copies of `steps`."""
+    """A Pipeline as a dmlx estimator.
+
+    Its parameters are those of the Pipeline, such as ``model__C``. `steps_` holds the fitted copies of `steps`.
+    """
 
     steps_: Steps
 
@@ -82,7 +89,8 @@ class Chain(Estimator):
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         names = {"steps", *(name for name, _ in self.steps)}
-        return {k: v for k, v in Pipeline(self.steps).get_params(deep).items() if k.partition("__")[0] in names}
+        params = Pipeline(self.steps).get_params(deep)
+        return {key: value for key, value in params.items() if key.partition("__")[0] in names}
 
     def set_params(self, **params: Any) -> Self:
         self.steps = Pipeline(list(self.steps)).set_params(**params).steps
@@ -95,7 +103,8 @@ class Chain(Estimator):
 
     @property
     def _active(self) -> Steps:
-        return getattr(self, "steps_", None) or [(name, step) for name, step in self.steps if not _is_skipped(step)]
+        """The fitted steps or, before a fit, those that are not skipped."""
+        return getattr(self, "steps_", None) or _without_skipped(self.steps)
 
     @property
     def final(self) -> Any:
@@ -104,9 +113,10 @@ class Chain(Estimator):
 
     def delegate(self) -> Estimator:
         *transformers, (name, final) = self._active
-        return self if final.delegate() is final else chain_of(Pipeline([*transformers, (name, final.delegate())]))
+        return self if final.delegate() is final else _chain_of(Pipeline([*transformers, (name, final.delegate())]))
 
     def to_pipeline(self) -> Pipeline:
+        """Return a scikit-learn Pipeline of the same steps, which are fitted if the chain is."""
         return Pipeline(list(getattr(self, "steps_", self.steps)))
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -114,50 +124,54 @@ class Chain(Estimator):
 
     def fit_inputs(self, inputs: Inputs) -> Self:
         self.check_params()
-        *transformers, (last, model) = [(name, clone(step)) for name, step in self.steps if not _is_skipped(step)]
+        steps = [(name, clone(step)) for name, step in _without_skipped(self.steps)]
+        *transformers, (_, model) = steps
         roles = [name for name in (inputs.weight, inputs.groups) if name is not None]
-        is_member, encoded = inputs.shared_features is not None, set[str]()
+        is_member = inputs.shared_features is not None  # of an ensemble
         if is_member:
             inputs = replace(inputs, table=inputs.table.select([*inputs.feature_names, *inputs.role_columns]))
         inputs = replace(inputs, shared_features=None)
+        encoded: set[str] = set()
         for _, step in transformers:
-            passed = list(dict.fromkeys([*(step.passthrough or ()), *roles, *_ids(model)])) or None
-            _without_categorical(step, encoded).set_params(passthrough=passed).fit_inputs(inputs)
+            passthrough = list(dict.fromkeys([*(step.passthrough or ()), *roles, *_id_columns(model)])) or None
+            _without_categorical(step, encoded).set_params(passthrough=passthrough).fit_inputs(inputs)
             table = step.transform_table(inputs.table, ignore=inputs.role_columns)
             encoded |= set(inputs.table.columns) - set(table.columns)
             inputs = replace(inputs, table=table, has_names=True)
         _without_categorical(model, encoded)
-        if is_member:  # shared features are what lets a member have a single class
+        if is_member:  # only a model with shared features may be fitted on a single class
             inputs = replace(inputs, shared_features=load_dataset(inputs, None, **profile_needs(model)).features)
-        self._keep([*transformers, (last, model.fit_inputs(inputs))])
+        model.fit_inputs(inputs)
+        self._set_fitted_steps(steps)
         return self
 
-    def _keep(self, steps: Steps) -> None:
-        """The chain needs each column that a step reads and no earlier step made."""
+    def _set_fitted_steps(self, steps: Steps) -> None:
+        """Keep the steps, and find the chain's input: each column that a step reads and no earlier step made."""
         needed: dict[str, Column] = {}
         made: set[str] = set()
-        for at, (_, step) in enumerate(steps):
-            if step.has_names_ or not at:
-                needed |= {
-                    c.name: c for c in step.columns_ if {c.name, _list_of(c)}.isdisjoint(made) and c.name not in needed
-                }
+        for number, (_, step) in enumerate(steps):
+            if step.has_names_ or number == 0:
+                for column in step.columns_:
+                    if made.isdisjoint((column.name, _list_of(column))):
+                        needed.setdefault(column.name, column)
             made.update(getattr(step, "made_columns", ()))
-        # A list whose elements are needed too gives way to them, and Derive joins them again.
-        places = {name: at for at, name in enumerate(needed)}
+        # If a list's elements are needed too, they take its position, and Derive joins them again.
+        positions = {name: position for position, name in enumerate(needed)}
         lists = embeddings_among(needed)
         columns = [column for column in needed.values() if column.name not in lists or column.holds != "nested values"]
-        columns.sort(key=lambda column: places.get(_list_of(column), places[column.name]))
-        self.steps_, self.columns_, self.has_names_ = steps, columns, steps[0][1].has_names_
+        columns.sort(key=lambda column: positions.get(_list_of(column), positions[column.name]))
+        self.steps_ = steps
+        self.columns_ = columns
+        self.has_names_ = steps[0][1].has_names_
 
     def _transformed(self, table: Table, has_names: bool = True, carried: Sequence[str] = ()) -> Table:
-        """The final model's columns, and the `carried` ones."""
-        table = feature_table(self, table, has_names, carried).select(
-            list(dict.fromkeys([*self.input_columns, *carried]))
-        )
-        for at, (_, step) in enumerate(self.steps_):
-            if at and not step.has_names_:  # it was fitted on the array that the step before gave
+        """Return a table of the final model's columns, and of the `carried` ones."""
+        columns = list(dict.fromkeys([*self.input_columns, *carried]))
+        table = feature_table(self, table, has_names, carried).select(columns)
+        for number, (_, step) in enumerate(self.steps_):
+            if number > 0 and not step.has_names_:  # it was fitted on the array that the step before gave
                 table = feature_table(step, table, False, carried).select([*step.input_columns, *carried])
-            if at < len(self.steps_) - 1:
+            if number < len(self.steps_) - 1:
                 table = step.transform_table(table, ignore=carried)
         return with_elements_for(table, self.final.input_columns, carried)
 
@@ -185,15 +199,15 @@ class Chain(Estimator):
         return self.final._outputs(self._final_rows(rows), classes)
 
     def _predicted_table(self, table: Table, kept: list[str], fields: Fields) -> Table:
-        """Kept columns travel under other names, so that they come out untransformed."""
-        aliases = [table.unused_name(f"kept {at}") for at in range(len(kept))]
+        """Return the `kept` columns and the predictions. Kept ones travel under other names, to stay raw."""
+        aliases = [table.unused_name(f"kept {number}") for number in range(len(kept))]
         scored = prediction_table(
             self.final, self._transformed(copy_columns(table, kept, aliases), True, aliases), aliases
         )
         return copy_columns(scored, aliases, kept).select([*kept, *(name for name, _ in fields)])
 
     def report_items(self) -> list[ChartSpec]:
-        return [exhibit for _, step in reversed(self.steps_) for exhibit in step.report_items()]
+        return [item for _, step in reversed(self.steps_) for item in step.report_items()]
 
 
 def _list_of(column: Column) -> str:
@@ -201,14 +215,17 @@ def _list_of(column: Column) -> str:
     return next(iter(embeddings_among([column.name])), column.name)
 
 
-def _ids(model: Estimator) -> list[str]:
-    """A recommender's parameters name columns that have a role too."""
+def _id_columns(model: Estimator) -> list[str]:
+    """Return the columns that a recommender's parameters name as its users and items."""
     params = model.get_params(deep=False)
     return [params[role] for role in ("user", "item") if role in params]
 
 
 def _without_categorical(step: Estimator, encoded: set[str]) -> Any:
-    """A pipeline file names its categorical columns to every step, but an encoder has replaced those in `encoded`."""
+    """Remove the `encoded` columns from every `categorical_features` of `step`, and return it.
+
+    A pipeline file names its categorical columns to every step, but an earlier encoder has replaced these.
+    """
     for key, named in step.get_params().items():
         if key.rpartition("__")[2] == "categorical_features" and named is not None and encoded & set(named):
             step.set_params(**{key: [entry for entry in named if entry not in encoded] or None})
@@ -228,8 +245,10 @@ class RegressorChain(_SupervisedChain, Regressor):
 
 
 class ClassifierChain(_SupervisedChain, Classifier):
-    def _keep(self, steps: Steps) -> None:
-        super()._keep(steps)
+    """A chain that ends in a classifier."""
+
+    def _set_fitted_steps(self, steps: Steps) -> None:
+        super()._set_fitted_steps(steps)
         self.labels_ = self.final.labels_
 
     @property
@@ -259,6 +278,8 @@ def _of_final(name: str) -> Any:
 
 
 class UnitChain(Chain, ScoredByUnit):
+    """A chain that ends in a model which is scored by query, user or row."""
+
     default_metrics = _of_final("default_metrics")
     unit = _of_final("unit")
     takes_target = _of_final("takes_target")

@@ -12,7 +12,7 @@ from dmlx.data.columns import Column
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 
-_EXAMPLES = 5
+_MAX_EXAMPLES = 5
 
 
 class _Unseen(NamedTuple):
@@ -21,26 +21,28 @@ class _Unseen(NamedTuple):
 
 
 def count_unseen(model: Any, table: Table) -> pd.DataFrame:
-    """One pass over the categorical columns of `table`, which must have the model's own names for them."""
-    steps = [step for _, step in getattr(model, "steps_", [("", model)])]
+    """Return what `dmlx.unseen_categories` does. `table` must have the model's names for its columns."""
+    steps = [step for _, step in model.steps_] if hasattr(model, "steps_") else [model]
     names = model.input_columns
     while len(steps) > 1 and hasattr(steps[0], "expressions"):  # the vocabularies after a Derive are of its results
-        table = steps[0].transform_table(table)
-        names = [*names, *steps.pop(0).made_columns]
-    columns, found = _with_vocabulary(steps, list(dict.fromkeys(names))), list[_Unseen]()
+        derive = steps.pop(0)
+        table = derive.transform_table(table)
+        names = [*names, *derive.made_columns]
+    columns = _with_vocabulary(steps, list(dict.fromkeys(names)))
+    counts: list[_Unseen] = []
     if columns:
         partials = table.blocks([column.name for column in columns]).map(_count, engine.broadcast("levels", columns))
-        found = engine.compute_one(partials.reduce("unseen-count", _merge))
-    described = {
-        column.name: (own.n_rows, own.n_rows / len(table), _as_written(column, own.examples))
-        for column, own in zip(columns, found, strict=True)
-        if own.n_rows
+        counts = engine.compute_one(partials.reduce("unseen-count", _merge))
+    summary = {
+        column.name: (unseen.n_rows, unseen.n_rows / len(table), column.with_levels(unseen.examples).level_values())
+        for column, unseen in zip(columns, counts, strict=True)
+        if unseen.n_rows
     }
-    return pd.DataFrame(described.values(), pd.Index(described, name="column"), ["rows", "share", "examples"])
+    return pd.DataFrame(summary.values(), pd.Index(summary, name="column"), ["rows", "share", "examples"])
 
 
 def unseen_sentences(counts: pd.DataFrame) -> list[str]:
-    """What `count_unseen` found, for people."""
+    """Return a warning's text for each column in the result of `count_unseen`."""
     return [
         f"Column {name!r} has new categories in {n_rows:,} {'row' if n_rows == 1 else 'rows'} ({100 * share:.3g}%), "
         f"such as {', '.join(map(repr, examples))}. They count as missing, or in a linear model as the typical row."
@@ -49,7 +51,10 @@ def unseen_sentences(counts: pd.DataFrame) -> list[str]:
 
 
 def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]:
-    """An input's vocabulary is that of the first step that has one, unless a Derive replaces the input before that."""
+    """Return the categorical columns among `names`, each as the first step that has a vocabulary for it knows it.
+
+    A column that a Derive replaces before that step is left out.
+    """
     known: dict[str, Column] = {}
     for step in steps[::-1]:
         known = {name: column for name, column in known.items() if name not in getattr(step, "expressions", ())}
@@ -58,13 +63,13 @@ def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]
 
 
 def _count(block: Block, columns: Sequence[Column]) -> list[_Unseen]:
-    found = []
+    counts = []
     for column in columns:
         is_new = column.codes(block.rows) < 0
         values = column.identities(block.rows) if column.holds in ("numbers", "text") else column.categories(block.rows)
         new = values.filter(is_new).drop_null()
-        found.append(_Unseen(len(new), _smallest(new)))
-    return found
+        counts.append(_Unseen(len(new), _smallest(new)))
+    return counts
 
 
 def _merge(earlier: list[_Unseen], later: list[_Unseen]) -> list[_Unseen]:
@@ -76,8 +81,4 @@ def _merge(earlier: list[_Unseen], later: list[_Unseen]) -> list[_Unseen]:
 
 def _smallest(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     distinct = values.unique()
-    return distinct.take(pc.sort_indices(distinct)[:_EXAMPLES])
-
-
-def _as_written(column: Column, values: pa.Array) -> list[Any]:
-    return column.with_levels(values).level_values()
+    return distinct.take(pc.sort_indices(distinct)[:_MAX_EXAMPLES])

@@ -22,9 +22,10 @@ from dmlx.sampling.sampling_units import SplitGroupError
 
 
 def shuffled_folds(n_splits: int, seed: int | None, *, has_groups: bool, by_class: bool) -> Splitter:
-    """Return the splitter that a number stands for: of groups if there are any, or else stratified `by_class`."""
-    kind = GroupKFold if has_groups else StratifiedKFold if by_class else KFold
-    return kind(int(n_splits), random_state=seed)
+    """Return the splitter that a number of folds stands for. It keeps groups whole, or else stratifies `by_class`."""
+    if has_groups:
+        return GroupKFold(int(n_splits), random_state=seed)
+    return (StratifiedKFold if by_class else KFold)(int(n_splits), random_state=seed)
 
 
 def splitter_within(inputs: Inputs, cv: Any, seed: int | None, *, by_class: bool) -> Splitter:
@@ -77,7 +78,7 @@ def split_for_validation(inputs: Inputs, size: float, key: int, *, by_class: boo
 
 
 def split_for_early_stopping(inputs: Inputs, size: float, key: int, *, by_class: bool) -> tuple[Inputs, Inputs]:
-    """As `split_for_validation`, but rows of weight 0 are on neither side, and training keeps every class.
+    """Split as `split_for_validation` does, but leave out rows of weight 0 and keep every class in training.
 
     A resample is a column of weights, so a row that it draws several times stays on one side.
     """

@@ -114,6 +114,7 @@ class TestScoring:
         alone = dmlx.read_parquet(tmp_path / "lake/k=1")
         assert alone.columns == ["x", "y"]
         assert predictions(model, alone.assign(k="3")) == {"prediction": [2, 2]}
+        assert predictions(model, alone.assign(k="3").cached()) == {"prediction": [2, 2]}
         stored = dmlx.read_parquet(write(tmp_path / "k=1/table", {"p": {"x": [0.0], "k": [2]}}))
         assert predictions(model, stored) == {"prediction": [1]}
         with pytest.raises(dmlx.DmlxError, match="needs the column 'k'"):

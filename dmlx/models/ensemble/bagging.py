@@ -352,7 +352,7 @@ class BaggingClassifier(Classifier, _Bagging):
 
     def _contribution(self, member: Classifier, rows: pa.Table) -> np.ndarray:
         if self._votes_soft(member):
-            return member._spread(member._class_scores(rows), self.labels_)
+            return member._for_classes(member._class_scores(rows), self.labels_)
         return votes_of(member, rows, self.labels_)[:, None] == np.arange(len(self.labels_))
 
     def _score_of(self, errors: Errors) -> float:

@@ -148,7 +148,7 @@ class OneVsRestClassifier(Classifier, Ensemble):
 
 def _binary_scores(member: Classifier, rows: pa.Table) -> np.ndarray:
     """Return the member's scores for false and for true, even if it saw only one of them."""
-    return member._spread(member._class_scores(rows), _FALSE_AND_TRUE)
+    return member._for_classes(member._class_scores(rows), _FALSE_AND_TRUE)
 
 
 def _margin(member: Any, rows: pa.Table) -> np.ndarray:

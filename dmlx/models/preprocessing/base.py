@@ -18,6 +18,7 @@ from dmlx.data.output import to_pandas
 from dmlx.data.profile import ColumnProfile, Use
 from dmlx.data.schemas import CATEGORICAL, has_mark
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.base import Estimator
 from dmlx.models.inference import feature_table
@@ -40,13 +41,38 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     passthrough: Sequence[str] | None
     changed_: np.ndarray  # positions in `columns_`
 
+    @fill_docstring()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Nothing is learned from `y`. If it is a column of `X`, that column passes through."""
+        """Learn the statistics of the columns that this step changes.
+
+        Parameters
+        ----------
+        $X
+        y : str or array-like, optional
+            Nothing is learned from it. If it is a column of `X`, that column passes through, and `transform` does not
+            need it.
+        $sample_weight
+
+        Returns
+        -------
+        self
+        """
         is_column = isinstance(y, str | pd.Series) or (isinstance(y, pd.DataFrame) and y.shape[1] == 1)
         return self.fit_inputs(Inputs.of(X, y if is_column else None, sample_weight))
 
     def transform(self, X: Any) -> Any:
-        """A lazy `Table` for lazy `X`, and otherwise the kind of thing that `X` is."""
+        """Return `X` with each changed column replaced by what it becomes.
+
+        Parameters
+        ----------
+        X : table
+            Anything that `dmlx.as_table` takes, with the columns that the step was fitted on.
+
+        Returns
+        -------
+        Table, DataFrame, Arrow table or ndarray
+            A lazy `Table` for lazy `X`. A DataFrame, an Arrow table or an array keeps its kind.
+        """
         has_names = has_column_names(X)
         table = self.transform_table(as_table(X), has_names)
         if is_lazy(X):
@@ -63,7 +89,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         return rows if has_names else _as_array(rows)
 
     def transform_table(self, table: Table, has_names: bool = True, ignore: Sequence[str] = ()) -> Table:
-        """Each changed column gives way to what it becomes."""
+        """Return the transformed table, lazily. The columns in `ignore` are no features, and pass through."""
         matched = feature_table(self, table, has_names, ignore)
         by_name = matched is table or (has_names and self.has_names_)
         table = matched if by_name else matched.select([*self.input_columns, *ignore])
@@ -73,22 +99,33 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             field for column in self._changed for field in self._fields_of(column, table.schema.field(column.name))
         ]
         given = table.columns
-        names = [given[at] + suffix for at, suffix in self._layout(given)]
+        names = [given[position] + suffix for position, suffix in self._layout(given)]
         if len(set(names)) < len(names):
-            twice = pd.Index(names)[pd.Index(names).duplicated()][0]
+            index = pd.Index(names)
+            twice = index[index.duplicated()][0]
             raise DmlxError(f"{type(self).__name__} would make a second column called {twice!r}. Rename one of them.")
         needs = [column.name for column in self._changed]
         return table.derive(fields, _changed_columns, needs, engine.broadcast("transformer", self)).select(names)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """What the features become. Columns that have a role, or are in `passthrough`, are not listed."""
+        """Return the names of the output's features. Columns that have a role, or are in `passthrough`, are left out.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            Names for the input's features. If the step was fitted with names, they must be those.
+
+        Returns
+        -------
+        ndarray of str
+        """
         names = self.input_columns
         if input_features is not None:
             given = list(input_features)
             if len(given) != len(names) or (self.has_names_ and given != names):
                 raise DmlxError(f"input_features is not equal to feature_names_in_, which is {names}.")
             names = given
-        return np.array([names[at] + suffix for at, suffix in self._layout(self.input_columns)], object)
+        return np.array([names[position] + suffix for position, suffix in self._layout(self.input_columns)], object)
 
     @property
     def made_columns(self) -> list[str]:
@@ -97,53 +134,63 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         return [column.name + suffix for column in self._changed for suffix in self._suffixes(column)]
 
     def _load(self, inputs: Inputs) -> Dataset:
-        passed = list(dict.fromkeys(self.passthrough or ()))
-        if strange := [name for name in passed if name not in inputs.table.columns]:
-            message = f"passthrough names {strange[0]!r}, which is no column."
-            raise ParameterError(f"{message} {suggestion(strange[0], inputs.table.columns)}", "passthrough")
-        roles = (inputs.target, inputs.weight, inputs.groups)
-        own = replace(inputs, table=inputs.table.drop([n for n in passed if n not in roles]), shared_features=None)
-        asked = () if self.categorical_features is None else self.categorical_features
-        uses = feature_uses(own, [entry for entry in asked if entry not in passed])
-        found = load_roles(own, None, {name: use for name, use in uses.items() if self._changes(use)})
-        profiles = {entry.column.name: entry for entry in found.columns}
-        fields = own.table.schema_of(list(uses))
-        features = [profiles.get(f.name) or ColumnProfile(Column.of(f), uses[f.name]) for f in fields]
+        """Profile only the columns that this step changes, and set `changed_`."""
+        self._require_columns("passthrough", inputs.table)
+        passthrough = list(dict.fromkeys(self.passthrough or ()))
+        role_columns = (inputs.target, inputs.weight, inputs.groups)
+        table = inputs.table.drop([name for name in passthrough if name not in role_columns])
+        inputs = replace(inputs, table=table, shared_features=None)
+        categorical = () if self.categorical_features is None else self.categorical_features
+        uses = feature_uses(inputs, [entry for entry in categorical if entry not in passthrough])
+        summary = load_roles(inputs, None, {name: use for name, use in uses.items() if self._transforms_use(use)})
+        profiles = {profile.column.name: profile for profile in summary.columns}
+        features = [
+            profiles.get(field.name) or ColumnProfile(Column.of(field), uses[field.name])
+            for field in table.schema_of(list(uses))
+        ]
         self.changed_ = np.flatnonzero([name in profiles for name in uses])
-        weight = inputs.weight
-        return Dataset(
-            own.table, Roles(None, None, weight, weight, None), features, None, found.weights, inputs.is_lazy
-        )
+        roles = Roles(None, None, inputs.weight, inputs.weight, None)
+        return Dataset(table, roles, features, None, summary.weights, inputs.is_lazy)
+
+    def _require_columns(self, parameter: str, table: Table) -> None:
+        """Raise a `ParameterError` if `parameter`, a list of names, has one that is no column of `table`."""
+        for name in getattr(self, parameter) or ():
+            if name not in table.columns:
+                message = f"{parameter} names {name!r}, which is no column."
+                raise ParameterError(f"{message} {suggestion(name, table.columns)}", parameter)
 
     @property
     def _changed(self) -> list[Column]:
-        return [self.columns_[at] for at in self.changed_]
+        """The columns that this step changes."""
+        return [self.columns_[position] for position in self.changed_]
 
-    def _changes(self, use: Use) -> bool:
+    def _transforms_use(self, use: Use) -> bool:
+        """Return whether this step changes the columns that are used as `use`: as ordered or as categorical."""
         raise NotImplementedError
 
     def _suffixes(self, column: Column) -> list[str]:
-        """What each of the columns that `column` becomes adds to its name."""
+        """Return the suffix that each of the outputs of `column` adds to its name."""
         return [""]
 
     def _layout(self, names: Sequence[str]) -> list[tuple[int, str]]:
         """Return the output's columns in order, each as a position in `names` and a suffix.
 
-        What a column becomes stands in that column's place.
+        The outputs of a column stand in that column's place.
         """
         suffixes = {column.name: self._suffixes(column) for column in self._changed}
-        return [(at, suffix) for at, name in enumerate(names) for suffix in suffixes.get(name, [""])]
+        return [(position, suffix) for position, name in enumerate(names) for suffix in suffixes.get(name, [""])]
 
-    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+    def _output_types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+        """Return the type of each of the outputs of `column`, which the table stores as `stored_as`."""
         raise NotImplementedError
 
-    def _change(self, at: int, rows: pa.Table) -> list[Any]:
-        """What the feature at position `at` becomes."""
+    def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
+        """Return the outputs of the feature at `position` in `columns_`, each as an array."""
         raise NotImplementedError
 
     def _fields_of(self, column: Column, stored: pa.Field) -> list[pa.Field]:
-        """A column that keeps its name also keeps its marks, so a declared category stays one."""
-        pairs = zip(self._suffixes(column), self._types(column, stored.type), strict=True)
+        """Return the outputs' fields. One that keeps its name keeps its marks, so a declared category stays one."""
+        pairs = zip(self._suffixes(column), self._output_types(column, stored.type), strict=True)
         return [pa.field(column.name + suffix, kind) if suffix else stored.with_type(kind) for suffix, kind in pairs]
 
     def _check_state(self) -> None:
@@ -153,13 +200,13 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
 
 
 def _changed_columns(rows: pa.Table, transformer: Transformer) -> list[Any]:
-    return [values for at in transformer.changed_ for values in transformer._change(at, rows)]
+    return [values for position in transformer.changed_ for values in transformer._transform_column(position, rows)]
 
 
 def _as_array(rows: pa.Table) -> np.ndarray:
     columns = [column.to_numpy() for column in rows.columns]
     is_numeric = all(column.dtype.kind in "biuf" for column in columns)
     array = np.empty((rows.num_rows, len(columns)), np.float64 if is_numeric else object)
-    for at, column in enumerate(columns):
-        array[:, at] = column
+    for position, column in enumerate(columns):
+        array[:, position] = column
     return array

@@ -19,11 +19,12 @@ from dmlx.data.inputs import as_table, has_column_names, with_roles
 from dmlx.data.profile import profile
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT, ROLE_SOURCE, decimals_as_floats, has_mark, is_number, nan_to_null
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError, ParameterError, suggestion
+from dmlx.docstrings import fill_docstring
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_table
 from dmlx.models.preprocessing.base import Transformer
 
-_MOST_SQL_DIGITS = 38  # of a decimal in DuckDB
+_MAX_SQL_DIGITS = 38  # of a decimal in DuckDB
 _EXPRESSIONS = rules.Rule(
     "a mapping from column names to SQL expressions",
     lambda value: isinstance(value, dict) and all(isinstance(text, str) for pair in value.items() for text in pair),
@@ -55,6 +56,7 @@ class Derive(Transformer):
 
     Examples
     --------
+    >>> import dmlx
     >>> import pandas as pd
     >>> rows = pd.DataFrame({"price": [10.0, 30.0], "area": [5, 10]})
     >>> dmlx.Derive({"rate": "price / area"}, drop=["area"]).fit_transform(rows)
@@ -78,6 +80,7 @@ class Derive(Transformer):
         self._set_arguments(locals())
 
     def check_params(self) -> None:
+        """Raise a `ParameterError` for the first bad parameter or expression. No data is needed."""
         super().check_params()
         for text in self.expressions.values():
             try:
@@ -85,55 +88,62 @@ class Derive(Transformer):
             except DmlxError as error:
                 raise ParameterError(str(error), "expressions") from error
 
+    @fill_docstring()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Check the expressions against the columns of `X`. If `y` is one of those, it passes through."""
+        """Check the expressions against the columns of `X`, and note the types of those that they read.
+
+        Parameters
+        ----------
+        $X
+        y : str or array-like, optional
+            The target. If it is a column of `X`, it passes through, and no expression may read or replace it.
+        $sample_weight
+
+        Returns
+        -------
+        self
+        """
         table, names = with_roles(X, y=y if isinstance(y, str | pd.Series) else None, sample_weight=sample_weight)
         # `Inputs` would split lists into their elements, although an expression can take lists of any length.
-        with_role = table.select(list(dict.fromkeys(name for name in names.values() if name is not None)))
-        return self._fit_table(
-            table, Inputs(with_role, names["y"], names["sample_weight"], has_names=has_column_names(X))
-        )
+        role_table = table.select(list(dict.fromkeys(name for name in names.values() if name is not None)))
+        roles = Inputs(role_table, names["y"], names["sample_weight"], has_names=has_column_names(X))
+        return self._fit_table(table, roles)
 
     def fit_inputs(self, inputs: Inputs) -> Self:
+        """Fit on `inputs`, which bundle the arguments of `fit`."""
         return self._fit_table(inputs.table, inputs)
 
     def _fit_table(self, table: Table, roles: Inputs) -> Self:
         self.check_params()
-        has_names, with_role = roles.has_names, roles.role_columns
         if roles.weight is not None or not len(table):
             load_roles(roles, None)  # which refuses bad weights, and a table of no rows
         joined = self._with_lists(table)
         derived = joined.assign(**self.expressions)
         for parameter in ("drop", "passthrough"):
-            if strange := [name for name in getattr(self, parameter) or () if name not in derived.columns]:
-                message = f"{parameter} names {strange[0]!r}, which is no column."
-                raise ParameterError(f"{message} {suggestion(strange[0], derived.columns)}", parameter)
+            self._require_columns(parameter, derived)
         read = self._columns_read(joined.columns)
         role_sources = [field.name for field in table.schema if has_mark(field, ROLE_SOURCE)]
-        if telling := [name for name in read if name == roles.target or name in role_sources]:
-            raise DmlxError(f"Derive reads the target {telling[0]!r}, which would give the answer away to the model.")
-        if replaced := [name for name in with_role if name in self.expressions]:
+        if leaking := [name for name in read if name == roles.target or name in role_sources]:
+            raise DmlxError(f"Derive reads the target {leaking[0]!r}, which would give the answer away to the model.")
+        if replaced := [name for name in roles.role_columns if name in self.expressions]:
             raise DmlxError(
                 f"Derive replaces {replaced[0]!r}, which is the target, the weights, the groups or the time. "
                 "Derive that column with Table.assign instead."
             )
-        unused = {
-            *with_role,
-            *role_sources,
-            *(self.passthrough or ()),
-            *([*self.expressions, *(self.drop or ())] if has_names else ()),
-        }
+        # `transform` needs none of these columns, unless an expression reads it.
+        optional = {*roles.role_columns, *role_sources, *(self.passthrough or ())}
+        if roles.has_names:
+            optional.update(self.expressions, self.drop or ())
+        optional.difference_update(read)
         lists = _lists_among(table.columns, joined.columns)
-        fields = [
-            field for field in table.schema if (name := lists.get(field.name, field.name)) in read or name not in unused
-        ]
+        fields = [field for field in table.schema if lists.get(field.name, field.name) not in optional]
         if not fields:
             raise DmlxError(
                 "The table has no feature columns: 0 feature(s) remain beside the columns that have a role."
             )
         self.columns_ = _columns_of(table, fields, read)
         self.changed_ = np.flatnonzero([lists.get(field.name, field.name) in read for field in fields])
-        self.has_names_ = has_names
+        self.has_names_ = roles.has_names
         self.input_types_ = {field.name: _type_to_keep(field.type) for field in joined.schema_of(read)}
         return self
 
@@ -147,7 +157,8 @@ class Derive(Transformer):
             column for column in self.columns_ if column.name not in split or column.name in table.columns
         ]
         matched = feature_table(matching, table, has_names, ignore)
-        if not (has_names and (self.has_names_ or set(table.columns).issuperset(self.input_columns))):
+        by_name = has_names and (self.has_names_ or set(table.columns).issuperset(self.input_columns))
+        if not by_name:
             matched = matched.select([*self.input_columns, *ignore])
         joined = self._with_lists(matched)
         # The results come from a table of their own, so that the columns which pass through keep their types.
@@ -168,7 +179,8 @@ class Derive(Transformer):
 
     def input_type(self, column: str) -> pa.DataType | None:
         """Return the type that an input column is converted to, or None if it is never converted."""
-        return _type_for(alias) if (alias := self.input_types_[column]) else None
+        alias = self.input_types_[column]
+        return _type_for(alias) if alias else None
 
     def _results(self, inputs: Table) -> Table:
         return self._as_fitted(inputs).assign(**self.expressions).select(list(self.expressions))
@@ -184,9 +196,11 @@ class Derive(Transformer):
 
     @property
     def made_columns(self) -> list[str]:
+        """The columns that the expressions make."""
         return list(self.expressions)
 
     def _columns_read(self, available: Sequence[str], results: Collection[str] | None = None) -> list[str]:
+        """Return the `available` columns that the `results`, or else all the expressions, depend on."""
         return needed_expressions(self.expressions, available, results or self.expressions)[1]
 
     def _list_names(self, columns: Sequence[str]) -> dict[str, int]:
@@ -212,7 +226,8 @@ class Derive(Transformer):
         other_results = [name for name, text in self.expressions.items() if not sql.is_real_arithmetic(text)]
         need_integers = self._columns_read(table.columns, other_results) if other_results else []
         for field in table.schema_of(list(self.input_types_)):
-            if not (alias := self.input_types_[field.name]) or _type_to_keep(field.type) == alias:
+            alias = self.input_types_[field.name]
+            if not alias or _type_to_keep(field.type) == alias:
                 continue
             fitted = _type_for(alias)
             if pa.types.is_decimal(fitted) and not fitted.scale and pa.types.is_integer(field.type):
@@ -229,7 +244,7 @@ class Derive(Transformer):
         """Find the rows whose floats are values of the integer or decimal types that their columns had at `fit`.
 
         SQL computes with those types exactly, so that ``floor(19.99 * 100)`` is 1999, but with floats it is 1998.
-        Returns a mask of those rows, and the rows with the fitted types, or None if there are none.
+        Return a mask of those rows, and the rows with the fitted types, or None if there are none.
         """
         exact_types = {
             name: _type_for(alias)
@@ -238,8 +253,9 @@ class Derive(Transformer):
         }
         is_exact = np.full(rows.num_rows, bool(exact_types))
         for name, kind in exact_types.items():
-            values, scale = rows[name].fill_null(0).to_numpy(), getattr(kind, "scale", 0)
-            limit = min(LARGEST_EXACT_FLOAT, 10 ** getattr(kind, "precision", _MOST_SQL_DIGITS)) / 10**scale
+            values = rows[name].fill_null(0).to_numpy()
+            scale = getattr(kind, "scale", 0)
+            limit = min(LARGEST_EXACT_FLOAT, 10 ** getattr(kind, "precision", _MAX_SQL_DIGITS)) / 10**scale
             with np.errstate(over="ignore", invalid="ignore"):
                 is_exact &= (np.abs(values) < limit) & (values.round(scale) == values)
         if not is_exact.any():
@@ -270,26 +286,31 @@ def needed_expressions(
     columns : list of str
         Those of the `available` columns that the results depend on, in order.
     """
-    names, reads = dict.fromkeys(available), {}
+    names = dict.fromkeys(available)
+    reads = {}
     for name, text in expressions.items():
         reads[name] = sql.columns_read(text, list(names))
         names[name] = None
-    pending, kept = set(results), set()
+    pending = set(results)
+    kept = set()
     for name in reversed(list(expressions)):
         if name in pending:
             kept.add(name)
-            pending = pending - {name} | set(reads[name])
-    return {name: text for name, text in expressions.items() if name in kept}, [n for n in available if n in pending]
+            pending = (pending - {name}) | set(reads[name])
+    needed = {name: text for name, text in expressions.items() if name in kept}
+    return needed, [name for name in available if name in pending]
 
 
 def _lists_among(elements: Sequence[str], lists: Collection[str]) -> dict[str, str]:
     """Return the name of the list that each of `elements` belongs to, for those of `lists`."""
     lengths = embeddings_among(elements).items()
-    return {element: name for name, n in lengths if n and name in lists for element in element_names(name, n)}
+    return {
+        element: name for name, length in lengths if length and name in lists for element in element_names(name, length)
+    }
 
 
 def _columns_of(table: Table, fields: Sequence[pa.Field], read: Collection[str]) -> list[Column]:
-    """One pass finds whether float64 would round a column that is read, since ONNX computes in float64."""
+    """Describe the `fields`. One pass finds whether float64, in which ONNX computes, would round one that is read."""
     columns = {field.name: Column(field.name, holds(field.type) or "nested values") for field in fields}
     may_round = [
         field.name
@@ -297,8 +318,8 @@ def _columns_of(table: Table, fields: Sequence[pa.Field], read: Collection[str])
         if field.name in read and (field.type in (pa.int64(), pa.uint64()) or getattr(field.type, "unit", "") == "ns")
     ]
     if may_round and len(table):
-        for found in profile(table, dict.fromkeys(may_round, "ordered")).columns:
-            columns[found.column.name] = replace(found.column, ranks=None)
+        for feature in profile(table, dict.fromkeys(may_round, "ordered")).columns:
+            columns[feature.column.name] = replace(feature.column, ranks=None)
     return list(columns.values())
 
 
@@ -310,21 +331,22 @@ def _type_to_keep(kind: pa.DataType) -> str:
         return "timestamp[us]" if pa.types.is_timestamp(kind) else "duration[us]"
     if pa.types.is_date(kind):
         return "date32"
-    if pa.types.is_decimal(kind) and 0 <= kind.scale <= kind.precision <= _MOST_SQL_DIGITS:
+    if pa.types.is_decimal(kind) and 0 <= kind.scale <= kind.precision <= _MAX_SQL_DIGITS:
         return f"decimal({kind.precision}, {kind.scale})"
     return str(kind) if kind in (pa.float32(), pa.float64(), pa.bool_(), pa.string()) else ""
 
 
 def _type_for(alias: str) -> pa.DataType:
-    """Arrow has no alias for decimals."""
+    """Return the type that `_type_to_keep` wrote as `alias`. Arrow itself has no alias for decimals."""
     if decimal := re.fullmatch(r"decimal\((\d\d?), (\d\d?)\)", alias):
         return pa.decimal128(int(decimal[1]), int(decimal[2]))
     return pa.type_for_alias(alias)
 
 
 def _converted(rows: pa.Table, fitted: pa.DataType) -> list[Any]:
-    name, values = rows.column_names[0], nan_to_null(rows.column(0))
-    if values.null_count == len(values):  # such a column has no telling type
+    name = rows.column_names[0]
+    values = nan_to_null(rows.column(0))
+    if values.null_count == len(values):  # the type of such a column means nothing
         return [pa.nulls(len(values), fitted)]
     if holds(values.type) != holds(fitted):
         raise DmlxError(f"Column {name!r} held {holds(fitted)} when the model was fitted, but now is {values.type}.")
@@ -339,6 +361,7 @@ def _converted(rows: pa.Table, fitted: pa.DataType) -> list[Any]:
 
 
 def _results_for(rows: pa.Table, step: Derive) -> list[pa.ChunkedArray]:
+    """Return the derived columns of `rows`. The rows that `_exact_rows` finds get their exact results."""
     with engine.inline():
         rows = step._as_fitted(as_table(rows)).to_arrow()
         results = step._results(as_table(rows)).to_arrow().columns
@@ -346,15 +369,18 @@ def _results_for(rows: pa.Table, step: Derive) -> list[pa.ChunkedArray]:
             return results
         is_exact, exact_rows = exact
         exact_results = step._results(as_table(exact_rows)).to_arrow().columns
-    places = np.where(is_exact, rows.num_rows + is_exact.cumsum() - 1, np.arange(rows.num_rows))
+    # Each row's position among all the results, followed by the exact ones.
+    positions = np.where(is_exact, rows.num_rows + is_exact.cumsum() - 1, np.arange(rows.num_rows))
     return [
-        pa.chunked_array([*rounded.chunks, *precise.cast(rounded.type, safe=False).chunks], rounded.type).take(places)
+        pa.chunked_array([*rounded.chunks, *precise.cast(rounded.type, safe=False).chunks], rounded.type).take(
+            positions
+        )
         for rounded, precise in zip(results, exact_results, strict=True)
     ]
 
 
 def _joined_elements(rows: pa.Table) -> list[pa.Array]:
-    """A row whose elements are all missing had no list."""
+    """Return the columns of `rows` as one column of lists. A row whose elements are all missing has no list."""
     n_rows, length = rows.shape
     by_element = pa.concat_arrays([column.combine_chunks() for column in rows.columns])
     by_row = by_element.take(np.arange(n_rows * length).reshape(length, n_rows).T.ravel())

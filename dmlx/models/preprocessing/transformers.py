@@ -1,4 +1,4 @@
-"""Scaling, imputing and one-hot encoding as steps of their own. docs/features.md describes them."""
+"""Scaling, imputing and one-hot encoding as steps of their own. Models need none of them, and take raw columns."""
 
 import math
 from collections.abc import Sequence
@@ -21,12 +21,13 @@ from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Use, profile
 from dmlx.data.quantiles import middle_values
 from dmlx.data.records import has_form
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.preprocessing.base import Transformer
 from dmlx.plots.specs import ChartSpec, Listing
 
-MOST_ONE_HOT_COLUMNS = 5000
-_MOST_LISTED = 30
+_MAX_ONE_HOT_COLUMNS = 5000
+_MAX_LISTED = 30  # columns in a report's table
 _INDICATOR = " is missing"
 _FILL = rules.Rule(
     "a finite number or a text",
@@ -36,9 +37,45 @@ _FILL = rules.Rule(
 _DENSE = rules.Rule("False, since dmlx makes no sparse matrices", lambda value: value is False, ({"const": False},))
 _NAN = rules.Rule("NaN", lambda value: isinstance(value, float) and math.isnan(value), ())
 
+_fill_docstring = fill_docstring(
+    passthrough="""
+        passthrough : list of str, optional
+            Columns to leave as they are, such as the weights. `transform` does not need them.
+        """
+)
 
+
+@_fill_docstring
 class StandardScaler(Transformer):
-    """Gives each ordered column a weighted mean of 0 and a variance of 1. Missing values stay missing."""
+    """Scale each ordered column to a weighted mean of 0 and a variance of 1.
+
+    Numbers, booleans and times become float64. Missing values stay missing, and categorical columns pass through.
+
+    Parameters
+    ----------
+    with_mean : bool, default True
+        Subtract the mean.
+    with_std : bool, default True
+        Divide by the standard deviation.
+    $categorical_features
+    $passthrough
+
+    Attributes
+    ----------
+    mean_, var_ : ndarray of shape (n_ordered_columns,)
+        Each ordered column's mean and variance.
+    scale_ : ndarray of shape (n_ordered_columns,)
+        What each is divided by. It is 1 for a column that is constant, or constant up to rounding.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> import pandas as pd
+    >>> dmlx.StandardScaler().fit_transform(pd.DataFrame({"age": [20, 40], "city": ["Oslo", "Rome"]}))
+       age  city
+    0 -1.0  Oslo
+    1  1.0  Rome
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | dict.fromkeys(
         ("with_mean", "with_std"), rules.BOOLEAN
@@ -56,13 +93,14 @@ class StandardScaler(Transformer):
     ) -> None:
         self._set_arguments(locals())
 
-    def _changes(self, use: Use) -> bool:
+    def _transforms_use(self, use: Use) -> bool:
         return use == "ordered"
 
     def _fit(self, data: Dataset) -> None:
-        features = [data.features[at] for at in self.changed_]
+        features = [data.features[position] for position in self.changed_]
         encoding = fit_encoding(features, standardize=self.with_std)
-        self.mean_, self.scale_ = encoding.centres, encoding.scales
+        self.mean_ = encoding.centres
+        self.scale_ = encoding.scales
         self.var_ = np.array([variance_of(feature) for feature in features])
         self.tolerances_ = np.zeros(len(features)) if encoding.tolerances is None else encoding.tolerances
 
@@ -72,28 +110,59 @@ class StandardScaler(Transformer):
 
     def _check_state(self) -> None:
         super()._check_state()
-        is_alike = all(
-            has_form(own, np.float64, len(self.changed_)) for own in (self.mean_, self.scale_, self.tolerances_)
-        )
-        if not is_alike or any(column.holds == "text" for column in self._changed):
+        arrays = (self.mean_, self.scale_, self.tolerances_)
+        is_well_formed = all(has_form(array, np.float64, len(self.changed_)) for array in arrays)
+        if not is_well_formed or any(column.holds == "text" for column in self._changed):
             raise ValueError("its means and scales do not match its columns")
 
-    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+    def _output_types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         return [pa.float64()]
 
-    def _change(self, at: int, rows: pa.Table) -> list[Any]:
-        own, values = np.searchsorted(self.changed_, at), self.columns_[at].numbers(rows).astype(np.float64)
-        if self.tolerances_[own]:  # a later step would magnify the rounding errors of a constant column
-            values = without_rounding(values, self.mean_[own], self.tolerances_[own])
-        return [pa.array((values - self.mean_[own] * self.with_mean) / self.scale_[own], from_pandas=True)]
+    def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
+        index = np.searchsorted(self.changed_, position)  # among the changed columns
+        values = self.columns_[position].numbers(rows).astype(np.float64)
+        if self.tolerances_[index]:  # a later step would magnify the rounding errors of a constant column
+            values = without_rounding(values, self.mean_[index], self.tolerances_[index])
+        return [pa.array((values - self.mean_[index] * self.with_mean) / self.scale_[index], from_pandas=True)]
 
     def report_items(self) -> list[ChartSpec]:
-        frame = pd.DataFrame({"column": [c.name for c in self._changed], "mean": self.mean_, "scale": self.scale_})
-        return [Listing("Scaled columns", frame.head(_MOST_LISTED))] if len(frame) else []
+        """Return the charts and tables that a report shows for the fitted step."""
+        names = [column.name for column in self._changed]
+        frame = pd.DataFrame({"column": names, "mean": self.mean_, "scale": self.scale_})
+        return [Listing("Scaled columns", frame.head(_MAX_LISTED))] if len(frame) else []
 
 
+@_fill_docstring
 class OneHotEncoder(Transformer):
-    """Replaces each categorical column by a column of 0 and 1 for each level, named like ``carrier=UA``."""
+    """Replace each categorical column by a column of 0 and 1 for each level, named like ``carrier=UA``.
+
+    It makes at most 5,000 columns. dmlx's models take categories as they are, which is far cheaper.
+
+    Parameters
+    ----------
+    drop : {"first", "if_binary"}, optional
+        Leave out the first level of every column, or only of the columns that have two levels.
+    handle_unknown : {"ignore", "error"}, default "ignore"
+        What an unseen level gives: all zeros, as a missing value does, or an error.
+    sparse_output : bool, default False
+        Only False is allowed. The parameter exists so that code for scikit-learn can pass it.
+    $categorical_features
+    $passthrough
+
+    Attributes
+    ----------
+    categories_ : list of ndarray
+        The sorted levels of each encoded column.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> import pandas as pd
+    >>> dmlx.OneHotEncoder().fit_transform(pd.DataFrame({"age": [20, 40], "city": ["Oslo", "Rome"]}))
+       age  city=Oslo  city=Rome
+    0   20          1          0
+    1   40          0          1
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | {
         "drop": rules.one_of("first", "if_binary") | rules.NONE,
@@ -114,15 +183,15 @@ class OneHotEncoder(Transformer):
     ) -> None:
         self._set_arguments(locals())
 
-    def _changes(self, use: Use) -> bool:
+    def _transforms_use(self, use: Use) -> bool:
         return use == "categorical"
 
     def _fit(self, data: Dataset) -> None:
         sizes = {column.name: len(column.levels or ()) for column in self._changed}
-        if sum(sizes.values()) > MOST_ONE_HOT_COLUMNS:
+        if sum(sizes.values()) > _MAX_ONE_HOT_COLUMNS:
             widest = max(sizes, key=sizes.__getitem__)
             raise DmlxError(
-                f"OneHotEncoder makes at most {MOST_ONE_HOT_COLUMNS:,} columns, and {widest!r} alone has "
+                f"OneHotEncoder makes at most {_MAX_ONE_HOT_COLUMNS:,} columns, and {widest!r} alone has "
                 f"{sizes[widest]:,} levels. Put it in passthrough: dmlx's models take categories as they are."
             )
 
@@ -139,24 +208,60 @@ class OneHotEncoder(Transformer):
 
     def _kept_levels(self, column: Column) -> range:
         n_levels = len(column.levels or ())
-        return range(self.drop == "first" or (self.drop == "if_binary" and n_levels == 2), n_levels)
+        drops_first = self.drop == "first" or (self.drop == "if_binary" and n_levels == 2)
+        return range(int(drops_first), n_levels)
 
     def _suffixes(self, column: Column) -> list[str]:
         return [f"={level}" for level in column.level_values()[self._kept_levels(column).start :]]
 
-    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+    def _output_types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         return [pa.int8()] * len(self._kept_levels(column))
 
-    def _change(self, at: int, rows: pa.Table) -> list[Any]:
-        column = self.columns_[at]
+    def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
+        column = self.columns_[position]
         codes = column.codes(rows)
-        if self.handle_unknown == "error" and len(unseen := column.identities(rows).filter(codes < 0).drop_null()):
-            raise DmlxError(f"Column {column.name!r} holds {unseen[0].as_py()!r}, which the encoder has not seen.")
+        if self.handle_unknown == "error":
+            unseen = column.identities(rows).filter(codes < 0).drop_null()
+            if len(unseen):
+                raise DmlxError(f"Column {column.name!r} holds {unseen[0].as_py()!r}, which the encoder has not seen.")
         return [(codes == level).view(np.int8) for level in self._kept_levels(column)]
 
 
+@_fill_docstring
 class SimpleImputer(Transformer):
-    """Fills missing values. A category has no mean or median, so there it takes its commonest level."""
+    """Fill the missing values of every feature.
+
+    Parameters
+    ----------
+    strategy : {"mean", "median", "most_frequent", "constant"}, default "mean"
+        The weighted statistic that fills a column. Under the first three, a categorical column takes its commonest
+        level. The median is exact, and costs a few more passes.
+    fill_value : float or str, optional
+        The value for ``strategy="constant"``. A number fills the numeric columns, and a text the text columns. The
+        others take 0 or "missing", as does a column with no values.
+    add_indicator : bool, default False
+        Add a column ``NAME is missing`` for each feature that had missing values. It costs one more pass.
+    missing_values : NaN or None, default None
+        NaN and null always both mean missing. The parameter exists so that code for scikit-learn can pass it.
+    $categorical_features
+    $passthrough
+
+    Attributes
+    ----------
+    statistics_ : ndarray of shape (n_features,)
+        The value that fills each feature.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> import pandas as pd
+    >>> rows = pd.DataFrame({"age": [20, None, 40], "city": ["Oslo", "Oslo", None]})
+    >>> dmlx.SimpleImputer().fit_transform(rows)
+        age  city
+    0  20.0  Oslo
+    1  30.0  Oslo
+    2  40.0  Oslo
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = Transformer._rules | {
         "strategy": rules.one_of("mean", "median", "most_frequent", "constant"),
@@ -167,8 +272,8 @@ class SimpleImputer(Transformer):
     strategy: str
     fill_value: float | str | None
     add_indicator: bool
-    fills_: list[str | bytes | float | Decimal]
-    flagged_: list[str]
+    fills_: list[str | bytes | float | Decimal]  # for each column, as `Column.categories` spells its values
+    flagged_: list[str]  # the columns that get an indicator
     indicators_last_: bool  # In format 1, each indicator follows its own column.
 
     def __init__(
@@ -184,18 +289,19 @@ class SimpleImputer(Transformer):
         self._set_arguments(locals())
 
     def check_params(self) -> None:
+        """Raise a `ParameterError` for the first bad parameter. No data is needed."""
         super().check_params()
         if self.fill_value is not None and self.strategy != "constant":
             raise ParameterError("fill_value needs strategy='constant'.", "fill_value")
 
-    def _changes(self, use: Use) -> bool:
+    def _transforms_use(self, use: Use) -> bool:
         return True
 
     def _fit(self, data: Dataset) -> None:
         fills = self._constants(data) if self.strategy == "constant" else self._statistics(data)
         self.columns_ = [replace(column, levels=None) for column in self.columns_]
-        self.fills_ = [fills.get(c.name, "missing" if c.holds == "text" else 0) for c in self.columns_]
-        self.flagged_ = _columns_with_gaps(data) if self.add_indicator else []
+        self.fills_ = [fills.get(column.name, "missing" if column.holds == "text" else 0) for column in self.columns_]
+        self.flagged_ = _columns_with_missing(data) if self.add_indicator else []
         self.indicators_last_ = True
 
     def _upgrade_state(self, format_version: int) -> None:
@@ -204,23 +310,23 @@ class SimpleImputer(Transformer):
     def _check_state(self) -> None:
         super()._check_state()
         is_text = [column.holds == "text" for column in self.columns_]
-        if [isinstance(fill, str | bytes) for fill in self.fills_] != is_text or set(self.flagged_) - set(
-            self.input_columns
-        ):
+        has_text_fill = [isinstance(fill, str | bytes) for fill in self.fills_]
+        if has_text_fill != is_text or not set(self.flagged_).issubset(self.input_columns):
             raise ValueError("its fill values do not match its columns")
 
     def _constants(self, data: Dataset) -> dict[str, Any]:
         if self.fill_value is None:
             return {}
         holds = "text" if isinstance(self.fill_value, str) else "numbers"
-        if not (names := [column.name for column in data.columns if column.holds == holds]):
+        names = [column.name for column in data.columns if column.holds == holds]
+        if not names:
             raise ParameterError(f"fill_value is {self.fill_value!r}, but no feature holds {holds}.", "fill_value")
         return dict.fromkeys(names, self.fill_value)
 
     def _statistics(self, data: Dataset) -> dict[str, Any]:
-        """Values are as `Column.categories` spells them. A column with no values has no entry."""
+        """Return each column's fill, as `Column.categories` spells it. A column with no values has no entry."""
         ordered = [feature for feature in data.features if feature.moments.weight]
-        counted = [feature for feature in data.features if feature.levels and len(feature.levels.values)]
+        categorical = [feature for feature in data.features if feature.levels and len(feature.levels.values)]
         fills: dict[str, Any] = {}
         if self.strategy == "most_frequent" and ordered:
             uses: dict[str, Use] = {feature.column.name: "categorical" for feature in ordered}
@@ -228,19 +334,22 @@ class SimpleImputer(Transformer):
             for feature, counts in zip(ordered, as_categories, strict=True):
                 level = _commonest(counts)
                 # The level is the shortest spelling of a float32, but an ordered column keeps its binary values.
-                is_narrow = data.table.schema.field(feature.column.name).type == pa.float32()
-                fills[feature.column.name] = float(np.float32(level)) if is_narrow else level
+                is_float32 = data.table.schema.field(feature.column.name).type == pa.float32()
+                fills[feature.column.name] = float(np.float32(level)) if is_float32 else level
         elif self.strategy == "median":
             middles = middle_values(data.table, [feature.column for feature in ordered], data.roles.weight)
             fills = {name: _halfway(*pair.tolist()) for name, pair in middles.items()}
         else:
             means = fit_encoding(ordered, standardize=False).centres.tolist()
-            fills = {f.column.name: _from_number(f.column, mean) for f, mean in zip(ordered, means, strict=True)}
-        return fills | {feature.column.name: _commonest(feature) for feature in counted}
+            fills = {
+                feature.column.name: _from_number(feature.column, mean)
+                for feature, mean in zip(ordered, means, strict=True)
+            }
+        return fills | {feature.column.name: _commonest(feature) for feature in categorical}
 
     @property
     def statistics_(self) -> np.ndarray:
-        """What fills each feature."""
+        """The value that fills each feature."""
         check_is_fitted(self)
         pairs = zip(self.columns_, self.fills_, strict=True)
         values = [
@@ -257,11 +366,14 @@ class SimpleImputer(Transformer):
         layout = super()._layout(names)
         return sorted(layout, key=lambda entry: entry[1] == _INDICATOR) if self.indicators_last_ else layout
 
-    def _types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
+    def _output_types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         return [self._output_type(column, stored_as), pa.bool_()][: len(self._suffixes(column))]
 
     def _output_type(self, column: Column, stored_as: pa.DataType) -> pa.DataType:
-        """Wide numbers keep their type if the fill fits it, since float64 and int64 would merge some."""
+        """Return the filled column's type.
+
+        A `Column.wide` column has numbers that float64 and int64 would merge, so it keeps its type if the fill fits.
+        """
         if not (column.wide and column.holds == "numbers"):
             return _filled_type(column, stored_as)
         is_exact = pa.types.is_integer(stored_as) or pa.types.is_decimal(stored_as)
@@ -269,19 +381,20 @@ class SimpleImputer(Transformer):
         options = [stored_as, pa.decimal256(76, getattr(stored_as, "scale", 0))] if is_exact else []
         return next((kind for kind in options if _fill_as(fill, column, kind).is_valid), pa.float64())
 
-    def _change(self, at: int, rows: pa.Table) -> list[Any]:
-        column = self.columns_[at]
+    def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
+        column = self.columns_[position]
         kind = self._output_type(column, rows[column.name].type)
         if column.wide or pa.types.is_binary(kind):
             values = column.identities(rows).cast(kind, safe=False)
         else:
             values = column.categories(rows)
-        filled = values.fill_null(_fill_as(self.fills_[at], column, values.type)).cast(kind)
+        filled = values.fill_null(_fill_as(self.fills_[position], column, values.type)).cast(kind)
         return [filled, values.is_null()][: len(self._suffixes(column))]
 
     def report_items(self) -> list[ChartSpec]:
+        """Return the charts and tables that a report shows for the fitted step."""
         frame = pd.DataFrame({"column": self.input_columns, "filled with": self.statistics_})
-        return [Listing("Imputed values", frame.head(_MOST_LISTED))]
+        return [Listing("Imputed values", frame.head(_MAX_LISTED))]
 
 
 def _halfway(lower: Any, upper: Any) -> Any:
@@ -291,20 +404,20 @@ def _halfway(lower: Any, upper: Any) -> Any:
 
 
 def _from_number(column: Column, number: float) -> float | int:
-    """The inverse of `Column.numbers`."""
+    """Return the value for which `Column.numbers` gives `number`."""
     if column.holds != "numbers":
         return round(number * (1e9 if column.exact else 1e6))
     return min(round(number), -(MISSING_INTEGER + 1)) if column.exact else number
 
 
 def _commonest(feature: ColumnProfile) -> Any:
-    """Ties go to the smallest."""
+    """Return the level with the most weight. Ties go to the smallest."""
     assert feature.levels
     return feature.levels.values[int(feature.levels.weight.argmax())].as_py()
 
 
 def _fill_as(fill: Any, column: Column, kind: pa.DataType) -> pa.Scalar:
-    """A wide column's fill is rounded to the digits of `kind`, and is null if it is out of range."""
+    """Return `fill` as a `kind`. That of a wide column is rounded to the type's digits, or null if out of range."""
     if not (column.wide and column.holds == "numbers"):
         return pa.scalar(fill).cast(kind, safe=False)
     if pa.types.is_floating(kind):
@@ -325,13 +438,13 @@ def _filled_type(column: Column, stored_as: pa.DataType) -> pa.DataType:
     }[column.holds]
 
 
-def _columns_with_gaps(data: Dataset) -> list[str]:
-    partials = data.blocks().map(_count_gaps, data.columns, data.roles)
-    counts = engine.compute_one(partials.reduce("imputer-gaps", engine.add))
+def _columns_with_missing(data: Dataset) -> list[str]:
+    partials = data.blocks().map(_count_missing, data.columns, data.roles)
+    counts = engine.compute_one(partials.reduce("imputer-missing", engine.add))
     return [column.name for column, count in zip(data.columns, counts, strict=True) if count]
 
 
-def _count_gaps(block: Block, columns: list[Column], roles: Roles) -> np.ndarray:
+def _count_missing(block: Block, columns: list[Column], roles: Roles) -> np.ndarray:
     weights = roles.weights(block)
     rows = block.rows if weights is None else block.rows.filter(weights > 0)
     return np.array([column.identities(rows).null_count for column in columns])
