@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import dask
@@ -144,6 +145,19 @@ def test_passes_over_few_cached_partitions_skip_the_scheduler(cluster):
     with get_task_stream() as stream:
         assert engine.iterate("toy", counting, shards) == EXPECTED
     assert not [task for task in stream.data if "toy-state" in str(task["key"])]
+
+
+@pytest.mark.slow
+def test_a_scheduler_with_an_idle_timeout_outlasts_a_loop_of_direct_calls(tune):
+    tune(keep_alive_seconds=0.2)
+    with local_cluster(2, 1) as client:
+        rows = engine.cache(numbers(2), "toy-rows", 1000)
+        rows.aggregate(SUM, 0)
+        client.cluster.scheduler.idle_timeout = 1
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline:
+            assert rows.aggregate(SUM, 0) == EXPECTED[0]
+            client.cluster.scheduler.loop.add_callback(client.cluster.scheduler.check_idle)
 
 
 def fail(block):
