@@ -1,7 +1,7 @@
 """Model state that may be too large for any one process: a sequence of parts, each a tuple of arrays.
 
-Small parts live in the model. Large ones stay on the workers or in the model file, and the model holds only the way to
-make them again. Checksums then make sure that a source which has changed is an error, never another answer.
+Small parts live in the model. Large ones stay on the workers or in the model file, and the model holds only the tasks
+that make them again. Checksums then turn a source that has changed into an error, so that it never changes an answer.
 """
 
 import zlib
@@ -9,65 +9,62 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Literal
 
-import dask
 import numpy as np
-from dask.utils import parse_bytes
 
 from dmlx import engine
-from dmlx.engine.caching import cache
 from dmlx.errors import DmlxError
 
 Part = tuple[np.ndarray, ...]
 
-_KEPT_AT_FIT = "16 MiB"  # by default, up to this much is copied to the client at a fit
+_MAX_SIZE_AFTER_FIT = "16 MiB"  # by default, parts up to this size in all are copied into the model
 
 
 @dataclass(frozen=True)
 class Parts:
+    """`count` parts of `width` arrays each, as blocks. `held` lists them if they are in this process."""
+
     blocks: engine.Blocks
     count: int
-    width: int  # arrays in a part
-    held: list[Part] | None = None  # if this object holds them itself
+    width: int
+    held: list[Part] | None = None
 
     @classmethod
     def of(cls, parts: list[Part]) -> "Parts":
-        runs = [engine.Partition(at, iter, (engine.broadcast("model-part", [part]),)) for at, part in enumerate(parts)]
-        return cls(engine.Blocks(runs), len(parts), len(parts[0]), parts)
+        """Return parts that are in this process's memory."""
+        shipped = [engine.broadcast("model-part", [part]) for part in parts]
+        partitions = [engine.Partition(number, iter, (task,)) for number, task in enumerate(shipped)]
+        return cls(engine.Blocks(partitions), len(parts), len(parts[0]), parts)
 
     @classmethod
-    def computed(cls, name: str, blocks: engine.Blocks, n_bytes: float) -> "Parts":
-        """The parts in `blocks`, of about `n_bytes` in all. They are computed now, and held as far as they fit."""
-        blocks = cache(blocks, name, n_bytes)
-        runs = engine.compute(blocks.map(_measure).per_partition(f"{name}-measure"))
-        sizes, widths, checksums = zip(*chain.from_iterable(runs), strict=True)
-        if sum(sizes) <= max_bytes_in_model(_KEPT_AT_FIT):
+    def computed(
+        cls, name: str, blocks: engine.Blocks, n_bytes: float, overflow: Literal["recompute", "spill"] = "recompute"
+    ) -> "Parts":
+        """Compute the parts in `blocks` now, and cache them. The arguments are those of `engine.cache`."""
+        blocks = engine.cache(blocks, name, n_bytes, overflow)
+        measured = engine.compute(blocks.map(_measure).per_partition(f"{name}-measure"))
+        sizes, widths, _ = zip(*chain.from_iterable(measured), strict=True)
+        if engine.fits_in_model(sum(sizes), _MAX_SIZE_AFTER_FIT):
             return cls.of(list(chain.from_iterable(engine.compute(blocks.per_partition(f"{name}-collect")))))
-        checked = [
-            engine.Partition(
-                run.first, _unchanged, (run.produce, run.args, checksums[run.first : run.first + len(own)])
-            )
-            for run, own in zip(blocks.partitions, runs, strict=True)
-        ]
+        checked = []
+        for (first, produce, args), measures in zip(blocks.partitions, measured, strict=True):
+            checksums = tuple(checksum for _, _, checksum in measures)
+            checked.append(engine.Partition(first, _verified, (produce, args, checksums)))
         return cls(engine.Blocks(checked), len(sizes), widths[0])
 
     def __iter__(self) -> Iterator[Part]:
-        """The parts in this process, one run at a time."""
+        """Bring the parts to this process, one partition at a time."""
         if self.held:
             return iter(self.held)
         return chain.from_iterable(map(engine.compute_one, self.blocks.per_partition("model-part-fetch")))
 
     def suppliers(self) -> list[Callable[[], np.ndarray]]:
-        """A function for each array of each part. They must be called once each, in order."""
+        """Return a function that fetches each array of each part. They must be called once each, in order."""
         return [partial(next, chain.from_iterable(self))] * (self.count * self.width)
 
     def __sizeof__(self) -> int:
         return sum(map(_size, self.held or ()))
-
-
-def max_bytes_in_model(default: str) -> int:
-    """Return the size up to which a model holds its parts itself: the Dask setting, or else `default`."""
-    return parse_bytes(dask.config.get("dmlx.rows-kept-in-model", default))
 
 
 def _size(part: Part) -> int:
@@ -82,7 +79,7 @@ def _measure(part: Part) -> tuple[int, int, tuple[int, ...]]:
     return _size(part), len(part), _checksum(part)
 
 
-def _unchanged(produce: Callable[..., Iterable[Part]], args: tuple, checksums: tuple) -> Iterator[Part]:
+def _verified(produce: Callable[..., Iterable[Part]], args: tuple, checksums: tuple) -> Iterator[Part]:
     for part, checksum in zip(produce(*args), checksums, strict=True):
         if _checksum(part) != checksum:
             raise DmlxError("The training rows have changed since the model was fitted on them. Fit it again.")

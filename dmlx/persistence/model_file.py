@@ -24,7 +24,7 @@ from dmlx.data.records import RECORDS
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, MissingPathError, without_credentials
 from dmlx.models.base import Estimator, is_state
-from dmlx.models.parts import Part, Parts, max_bytes_in_model
+from dmlx.models.parts import Part, Parts
 from dmlx.models.pipeline import Chain, as_estimator, as_given
 from dmlx.persistence.archive import Archive, write_archive
 from dmlx.persistence.codec import Decoder, Encoder, UnsupportedTypeError
@@ -226,7 +226,7 @@ def _parts_in(archive: Archive, numbers: list[list[int]]) -> Parts:
         raise ValueError("its rows are missing, or are in unlike parts")
     members = [{number: archive.claim(number) for number in part} for part in numbers]
     n_bytes = sum(member.file_size for part in members for member in part.values())
-    if n_bytes <= max_bytes_in_model(_MAX_LOADED_ROWS_SIZE):
+    if engine.fits_in_model(n_bytes, _MAX_LOADED_ROWS_SIZE):
         return Parts.of([tuple(map(archive.read, part.values())) for part in members])
     handle: Any = archive.handle  # fsspec opened it, so it knows its file system and path
     partitions = []

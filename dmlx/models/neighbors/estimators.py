@@ -1,13 +1,14 @@
 """Exact k nearest neighbours, and the classifier and regressor that vote with them.
 
 A fit reads the table twice, to profile it and to encode it. The encoded rows are the model: unless they are few, they
-stay on the workers. `queries` has the graph of a search, and `search` the work of one task.
+stay on the workers. `queries` has the task graph of a search, and `search` has the work of one task.
 """
 
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -22,19 +23,57 @@ from dmlx.data.plan import Block, block_rows
 from dmlx.data.records import has_form
 from dmlx.data.sources import ComputedSource
 from dmlx.data.table import Table
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import ParameterError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import ScoringTask
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised, score_block
 from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
 from dmlx.models.inference import feature_table
-from dmlx.models.neighbors.queries import Search, answered_blocks, answers_here
-from dmlx.models.neighbors.search import METRICS, Found, Reference, Space
+from dmlx.models.neighbors.queries import Answered, NeighborSearch, Summarize, search_rows, search_table
+from dmlx.models.neighbors.search import METRICS, MetricSpace, NeighborLists, TrainingPart
 from dmlx.models.parts import Part, Parts
 from dmlx.plots.specs import ChartSpec, Facts
 
+_fill_docstring = fill_docstring(
+    n_neighbors="""
+        n_neighbors : int, default 5
+            The number of neighbours. More than a million, or than there are training rows, is an error.
+        """,
+    weights="""
+        weights : {"uniform", "distance"}, default "uniform"
+            With "distance", a vote counts 1 / distance, and neighbours at distance 0 alone decide. A sample weight
+            multiplies a row's vote, and a row of weight 0 is never a neighbour.
+        """,
+    distance="""
+        metric : {"minkowski", "euclidean", "manhattan", "cosine"}, default "minkowski"
+            The distance. A zero vector is at cosine distance 1 from everything.
+        p : {1, 2}, default 2
+            The power of the Minkowski distance: 1 is Manhattan, and 2 is Euclidean.
+        standardize : bool, default False
+            Whether to centre each ordered column and scale it to variance 1. Set it unless the columns share a unit.
+        """,
+    attributes="""
+        n_samples_fit_ : int
+            The number of training rows of positive weight.
+        n_features_in_ : int
+            The number of features.
+        """,
+    notes="""
+        Every query is compared with every training row, and ties go to the lower row number. A missing number counts as
+        its column's mean, and a categorical column is one-hot encoded. A saved model contains all the training rows, so
+        treat its file as you would the data.
+        """,
+    queries="""
+        X : table
+            Rows with the training features.
+        """,
+)
 
-class _Neighbors(Estimator):
+
+class _NeighborsBase(Estimator):
+    """What the three estimators share. A subclass says in `_summary` what it makes of a query's neighbours."""
+
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "n_neighbors": rules.whole(1, 10**6),
         "metric": rules.one_of("minkowski", *METRICS),
@@ -51,7 +90,7 @@ class _Neighbors(Estimator):
     standardize: bool
     n_jobs: int | None
     n_samples_fit_: int
-    _given: np.ndarray | None = None  # see `_knowing`
+    _precomputed: np.ndarray | None = None  # see `_with_answers`
 
     def _fit(self, data: Dataset) -> None:
         self.n_samples_fit_ = data.weights.n_positive
@@ -62,40 +101,55 @@ class _Neighbors(Estimator):
         self._keep_per_row("training", lambda: (data.table, data.is_lazy))
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
-        """(distances, row numbers in the training table), each (rows, neighbours) and nearest first.
+        """Find the training rows that are nearest to each query.
 
-        They are arrays for in-memory `X`, and otherwise Dask arrays. Without `X` the queries are the training rows,
-        and none is its own neighbour.
+        Parameters
+        ----------
+        X : table, optional
+            The queries. Without it they are the training rows, and none is its own neighbour.
+        n_neighbors : int, optional
+            The number of neighbours, if not the model's.
+        return_distance : bool, default True
+            If false, only `row_numbers` is returned.
+
+        Returns
+        -------
+        distances, row_numbers : ndarray or dask.array.Array of shape (n_queries, n_neighbors)
+            The neighbours' distances and their positions in the training table, nearest first. They are arrays for
+            in-memory `X`, and otherwise Dask arrays.
         """
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         self._rules["n_neighbors"].check("n_neighbors", k)
         if X is None:
             table, lazy = self._get_per_row("training", "kneighbors() without X", "the training table")
-            both = self._collect(table, lazy, self._search(k + 1, _pairs), _without_self)
+            both = self._collect(table, lazy, self._search(k + 1, _distances_and_numbers), _without_self)
         else:
-            both = self._collect(self._features(X), is_lazy(X), self._search(k, _pairs), _answers_alone)
+            both = self._collect(self._features(X), is_lazy(X), self._search(k, _distances_and_numbers), _only_answers)
         numbers = both[:, 1].astype(np.int64)
         return (both[:, 0], numbers) if return_distance else numbers
 
     def report_items(self) -> list[ChartSpec]:
+        """Return what a report shows: the model's size and its metric."""
         facts = {"training rows": self.n_samples_fit_, "terms": self.encoding_.n_terms, "metric": self._metric}
         return [Facts("Neighbours", facts | {"neighbours": self.n_neighbors})]
 
     def _check_state(self) -> None:
-        if not self.encoding_.is_sound() or self.rows_.width != len(Reference._fields):
+        if not self.encoding_.is_sound() or self.rows_.width != len(TrainingPart._fields):
             raise ValueError("its rows or its encoding are malformed")
-        held = [Reference(*part) for part in self.rows_.held or ()]  # `search` checks the shapes of the others
+        # Parts that stay in the file are checked when they are searched.
+        held = [TrainingPart(*part) for part in self.rows_.held or ()]
         n_rows = sum(len(part.numbers) for part in held) if held else int(self.n_samples_fit_)
-        if n_rows != self.n_samples_fit_ or not all(map(self._is_sound, held)):
+        if n_rows != self.n_samples_fit_ or not all(map(self._is_valid_part, held)):
             raise ValueError("its rows do not match its columns or classes")
 
-    def _is_sound(self, part: Reference) -> bool:
-        n_rows, is_classifier = len(part.numbers), isinstance(self, Classifier)
+    def _is_valid_part(self, part: TrainingPart) -> bool:
+        n_rows = len(part.numbers)
+        n_targets = n_rows if isinstance(self, Supervised) else 0
         return (
             has_form(part.dense, part.dense.dtype, n_rows, len(self.encoding_.ordered))
             and has_form(part.active, np.int32, n_rows, len(self.encoding_.categorical))
             and has_form(part.numbers, np.int64, n_rows)
-            and has_form(part.targets, np.int32 if is_classifier else np.float64, n_rows * isinstance(self, Supervised))
+            and has_form(part.targets, np.int32 if isinstance(self, Classifier) else np.float64, n_targets)
             and has_form(part.weights, np.float64, n_rows if len(part.weights) else 0)
             and (not isinstance(self, Classifier) or bool(np.isin(part.targets, range(len(self.labels_))).all()))
         )
@@ -115,92 +169,117 @@ class _Neighbors(Estimator):
         return "manhattan" if self.p == 1 else "euclidean"
 
     @property
-    def _space(self) -> Space:
-        return Space(self.encoding_, METRICS.index(self._metric), bool(self.standardize))
+    def _space(self) -> MetricSpace:
+        return MetricSpace(self.encoding_, METRICS.index(self._metric), bool(self.standardize))
 
-    def _answer(self) -> Callable[[Found], np.ndarray]:
-        """How neighbours become the array that this model's predictions are made of."""
-        return _pairs
+    def _summary(self) -> Summarize:
+        """Return the function that turns neighbour lists into the array that this model predicts from."""
+        return _distances_and_numbers
 
-    def _search(self, k: int | None = None, answer: Callable[[Found], np.ndarray] | None = None) -> Search:
+    def _search(self, k: int | None = None, summarize: Summarize | None = None) -> NeighborSearch:
         self.check_params()
-        self._check_enough_rows(k := int(k or self.n_neighbors))
-        return Search(self._space, k, answer or self._answer())
+        k = int(k or self.n_neighbors)
+        self._check_enough_rows(k)
+        return NeighborSearch(self._space, k, summarize or self._summary())
 
     def _features(self, X: Any) -> Table:
         return feature_table(self, as_table(X), has_column_names(X))
 
     def _answers(self, rows: pa.Table) -> np.ndarray:
-        return answers_here(rows, self.rows_, self._search()) if self._given is None else self._given
+        return search_rows(rows, self.rows_, self._search()) if self._precomputed is None else self._precomputed
 
-    def _knowing(self, answers: np.ndarray | None) -> Self:
-        """A copy without the training rows, for which a graph has done the search."""
+    def _with_answers(self, answers: np.ndarray | None) -> Self:
+        """Return a copy without the training rows, whose row-wise methods use `answers` instead of searching."""
         light = copy.copy(self)
         light.__dict__.pop("rows_", None)
-        light._given = answers
+        light._precomputed = answers
         return light
 
-    def _collect(self, table: Table, lazy: bool, asked: Search, finish: Callable[..., np.ndarray], *args: Any) -> Any:
+    def _collect(self, table: Table, lazy: bool, search: NeighborSearch, finish: Callable, *args: Any) -> Any:
+        """Return ``finish(answered block, *args)`` for all of `table`, as one array, or a Dask array if `lazy`."""
         table = table.select(self.input_columns)
-        with (
-            engine.in_this_process() if self.rows_.held and not lazy else nullcontext(),
-            engine.limited_threads(self.n_jobs),
-        ):
-            arrays = answered_blocks(table, self.rows_, asked).map(finish, *args)
+        is_all_local = self.rows_.held and not lazy
+        with engine.in_this_process() if is_all_local else nullcontext(), engine.limited_threads(self.n_jobs):
+            arrays = search_table(table, self.rows_, search).map(finish, *args)
             if not lazy:
-                return np.concatenate(
-                    [array for run in engine.compute(arrays.per_partition("predict")) for array in run]
-                )
+                return np.concatenate(list(chain.from_iterable(engine.compute(arrays.per_partition("predict")))))
         empty = table.schema.empty_table()
-        like = finish((Block(0, empty), answers_here(empty, self.rows_, asked)), *args)
+        like = finish((Block(0, empty), search_rows(empty, self.rows_, search)), *args)
         return to_dask_array(arrays, len(table), len(table.columns), like, "predict")
 
-    def _per_row_by_graph(self, method: str, X: Any) -> Any:
-        return self._collect(self._features(X), is_lazy(X), self._search(), _call, self._knowing(None), method)
+    def _search_and_call(self, method: str, X: Any) -> Any:
+        """Return the result of a row-wise `method` for all of `X`, with the search spread over the workers."""
+        model = self._with_answers(None)
+        return self._collect(self._features(X), is_lazy(X), self._search(), _call_with_answers, model, method)
 
     def _predicted_table(self, table: Table, kept: list[str], fields: list[tuple[str, pa.DataType]]) -> Table:
-        """What `dmlx.predict` gives."""
+        """Return the table for `dmlx.predict`."""
         schema = pa.schema([*table.schema_of(kept), *fields])
         table = table.select(list(dict.fromkeys([*self.input_columns, *kept])))
-        answered = answered_blocks(table, self.rows_, self._search())
-        parts = answered.map(_output_rows, self._knowing(None), kept, schema).per_partition("predict", pa.concat_tables)
-        starts = [run.first * block_rows(len(table.columns)) for run in answered.partitions]
-        return Table.from_source(ComputedSource(parts, schema, np.diff([*starts, len(table)]).tolist()))
+        answered = search_table(table, self.rows_, self._search())
+        outputs = answered.map(_output_rows, self._with_answers(None), kept, schema)
+        starts = [partition.first * block_rows(len(table.columns)) for partition in answered.partitions]
+        lengths = np.diff([*starts, len(table)]).tolist()
+        return Table.from_source(ComputedSource(outputs.per_partition("predict", pa.concat_tables), schema, lengths))
 
 
-def _encode(block: Block, space: Space, roles: Roles) -> Part:
+def _encode(block: Block, space: MetricSpace, roles: Roles) -> Part:
     rows, kept, weights = positive_rows(block, roles.weight)
     targets = np.empty(0) if roles.target is None else roles.targets(block)[kept]
     return (*space.terms(rows), block.start + kept, targets, np.empty(0) if roles.weight is None else weights)
 
 
-def _pairs(found: Found) -> np.ndarray:
-    """(queries, 2, k): distances, then row numbers, which float64 holds exactly."""
-    return np.stack([found.keys, found.numbers], axis=1)
+def _distances_and_numbers(neighbors: NeighborLists) -> np.ndarray:
+    """Return an array of shape (queries, 2, k). Its float64 holds the row numbers exactly."""
+    return np.stack([neighbors.keys, neighbors.numbers], axis=1)
 
 
-def _answers_alone(answered: tuple[Block, np.ndarray]) -> np.ndarray:
+def _only_answers(answered: Answered) -> np.ndarray:
     return answered[1]
 
 
-def _without_self(answered: tuple[Block, np.ndarray]) -> np.ndarray:
+def _without_self(answered: Answered) -> np.ndarray:
     """Drop each row from its own list or, if earlier copies have crowded it out, the last neighbour."""
     block, pairs = answered
     is_self = pairs[:, 1] == block.start + np.arange(len(pairs))[:, None]
-    return np.take_along_axis(pairs, np.argsort(is_self, axis=1, kind="stable")[:, None, :-1], axis=2)
+    self_last = np.argsort(is_self, axis=1, kind="stable")
+    return np.take_along_axis(pairs, self_last[:, None, :-1], axis=2)
 
 
-def _call(answered: tuple[Block, np.ndarray], model: _Neighbors, method: str) -> Any:
-    return getattr(model._knowing(answered[1]), method)(answered[0].rows)
+def _call_with_answers(answered: Answered, model: _NeighborsBase, method: str) -> Any:
+    block, answers = answered
+    return getattr(model._with_answers(answers), method)(block.rows)
 
 
-def _output_rows(answered: tuple[Block, np.ndarray], model: _Neighbors, kept: list[str], schema: pa.Schema) -> pa.Table:
-    columns = [*answered[0].rows.select(kept).columns, *_call(answered, model, "_outputs")]
+def _output_rows(answered: Answered, model: _NeighborsBase, kept: list[str], schema: pa.Schema) -> pa.Table:
+    columns = [*answered[0].rows.select(kept).columns, *_call_with_answers(answered, model, "_outputs")]
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-class NearestNeighbors(_Neighbors, ScoredByRow):
-    """Finds the training rows nearest to a query, exactly. docs/neighbors.md describes the parameters."""
+@_fill_docstring
+class NearestNeighbors(_NeighborsBase, ScoredByRow):
+    """Exact search for the training rows that are nearest to a query.
+
+    $notes
+
+    Parameters
+    ----------
+    $n_neighbors
+    $distance
+    $categorical_features
+    $n_jobs
+
+    Attributes
+    ----------
+    $attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.NearestNeighbors(2).fit([[0.0], [1.0], [5.0]])
+    >>> model.kneighbors([[4.0]])
+    (array([[1., 3.]]), array([[2, 1]]))
+    """
 
     default_metrics = ("neighbor_distance",)
     _metrics = (UnitMetric("neighbor_distance", "distance", "weight", greater_is_better=False),)
@@ -217,17 +296,29 @@ class NearestNeighbors(_Neighbors, ScoredByRow):
     ) -> None:
         self._set_arguments(locals())
 
+    @_fill_docstring
     def fit(self, X: Any, y: Any = None) -> Self:
-        """`y` is not used, except that a column which it names is no feature."""
+        """Encode and keep all the rows of `X`.
+
+        Parameters
+        ----------
+        $X
+        y : str or array-like, optional
+            It is not used, except that a column which it names is no feature.
+
+        Returns
+        -------
+        self
+        """
         return self.fit_inputs(Inputs.of(X, y))
 
     def _load(self, inputs: Inputs) -> Dataset:
         return self._without_target(super()._load(inputs))
 
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
-        """Each row's mean distance to its neighbours."""
+        """Return each row's mean distance to its neighbours."""
         chosen = self._chosen(metrics)
-        answered = answered_blocks(self._scored_table(inputs), self.rows_, self._search())
+        answered = search_table(self._scored_table(inputs), self.rows_, self._search())
         schema = pa.schema([("distance", pa.float64()), ("weight", pa.float64())])
         rows = answered.map(_mean_distances, inputs.weight)
         return UnitScores(Table.from_blocks("neighbors-score", rows, schema), chosen, {})
@@ -241,13 +332,14 @@ class NearestNeighbors(_Neighbors, ScoredByRow):
         return [*pairs[:, 1].T.astype(np.int64), *pairs[:, 0].T]
 
 
-def _mean_distances(answered: tuple[Block, np.ndarray], weight: str | None) -> pa.Table:
-    _, kept, weights = positive_rows(answered[0], weight)
-    return pa.table({"distance": weights * answered[1][kept, 0].mean(axis=1), "weight": weights})
+def _mean_distances(answered: Answered, weight: str | None) -> pa.Table:
+    block, pairs = answered
+    _, kept, weights = positive_rows(block, weight)
+    return pa.table({"distance": weights * pairs[kept, 0].mean(axis=1), "weight": weights})
 
 
-class _Voting(_Neighbors, Supervised):
-    _rules: ClassVar[dict[str, rules.Rule]] = _Neighbors._rules | {"weights": rules.one_of("uniform", "distance")}
+class _KNeighborsPredictor(_NeighborsBase, Supervised):
+    _rules: ClassVar[dict[str, rules.Rule]] = _NeighborsBase._rules | {"weights": rules.one_of("uniform", "distance")}
     weights: str
 
     def __init__(
@@ -263,56 +355,130 @@ class _Voting(_Neighbors, Supervised):
     ) -> None:
         self._set_arguments(locals())
 
+    @_fill_docstring
     def predict(self, X: Any) -> Any:
-        """An array for in-memory `X`, and otherwise a Dask array."""
-        return self._per_row_by_graph("_predict", X)
+        """Predict each row's target from its neighbours.
+
+        Parameters
+        ----------
+        $queries
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (n_rows,)
+            An array for in-memory `X`, and otherwise a Dask array.
+        """
+        return self._search_and_call("_predict", X)
 
     def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
+        """Return lazy blocks of the predictions for `inputs`, beside the true targets."""
         table, roles = self._table_to_score(inputs, task)
-        return answered_blocks(table, self.rows_, self._search()).map(_scored, self._knowing(None), roles)
+        return search_table(table, self.rows_, self._search()).map(_scored, self._with_answers(None), roles)
 
 
-def _scored(answered: tuple[Block, np.ndarray], model: _Voting, roles: Roles) -> Scored:
-    return score_block(answered[0], model._knowing(answered[1]), roles)
+def _scored(answered: Answered, model: _KNeighborsPredictor, roles: Roles) -> Scored:
+    block, answers = answered
+    return score_block(block, model._with_answers(answers), roles)
 
 
-def _votes(found: Found, weights: str) -> np.ndarray:
-    """Each neighbour's weight. By distance, those at distance 0 leave nothing for the others."""
+def _votes(neighbors: NeighborLists, weights: str) -> np.ndarray:
+    """Return each neighbour's vote. By distance, neighbours at distance 0 leave nothing for the others."""
     if weights == "uniform":
-        return found.weights
-    return found.weights * np.divide(found.keys[:, :1], found.keys, out=np.ones_like(found.keys), where=found.keys > 0)
+        return neighbors.weights
+    distances = neighbors.keys
+    closeness = np.divide(distances[:, :1], distances, out=np.ones_like(distances), where=distances > 0)
+    return neighbors.weights * closeness
 
 
-def _class_shares(found: Found, weights: str, n_classes: int) -> np.ndarray:
-    totals = np.zeros((len(found.keys), n_classes))
-    for codes, votes in zip(found.targets.T.astype(np.intp), _votes(found, weights).T, strict=True):
+def _class_shares(neighbors: NeighborLists, weights: str, n_classes: int) -> np.ndarray:
+    totals = np.zeros((len(neighbors.keys), n_classes))
+    for codes, votes in zip(neighbors.targets.T.astype(np.intp), _votes(neighbors, weights).T, strict=True):
         totals[np.arange(len(totals)), codes] += votes
     return totals / totals.sum(axis=1, keepdims=True)
 
 
-def _mean_target(found: Found, weights: str) -> np.ndarray:
-    votes = _votes(found, weights)
-    return (votes * found.targets).sum(axis=1) / votes.sum(axis=1)
+def _mean_target(neighbors: NeighborLists, weights: str) -> np.ndarray:
+    votes = _votes(neighbors, weights)
+    return (votes * neighbors.targets).sum(axis=1) / votes.sum(axis=1)
 
 
-class KNeighborsClassifier(_Voting, Classifier):
-    """The vote of the nearest training rows. docs/neighbors.md describes the parameters."""
+@_fill_docstring
+class KNeighborsClassifier(_KNeighborsPredictor, Classifier):
+    """A classifier that takes the vote of the nearest training rows. A tied vote goes to the first class.
 
+    $notes
+
+    Parameters
+    ----------
+    $n_neighbors
+    $weights
+    $distance
+    $categorical_features
+    $n_jobs
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The sorted classes.
+    $attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.KNeighborsClassifier(3).fit([[0], [1], [2], [8], [9]], ["a", "a", "a", "b", "b"])
+    >>> model.predict([[1], [7]]).tolist()
+    ['a', 'b']
+    """
+
+    @_fill_docstring
     def predict_proba(self, X: Any) -> Any:
-        """A column for each of `classes_`: an array for in-memory `X`, and otherwise a Dask array."""
-        return self._per_row_by_graph("_class_scores", X)
+        """Return each class's share of the neighbours' votes.
 
-    def _answer(self) -> Callable[[Found], np.ndarray]:
+        Parameters
+        ----------
+        $queries
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (n_rows, n_classes)
+            A column for each of `classes_`. It is an array for in-memory `X`, and otherwise a Dask array.
+        """
+        return self._search_and_call("_class_scores", X)
+
+    def _summary(self) -> Summarize:
         return partial(_class_shares, weights=self.weights, n_classes=len(self.labels_))
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         return self._answers(rows)
 
 
-class KNeighborsRegressor(_Voting, Regressor):
-    """The mean target of the nearest training rows. docs/neighbors.md describes the parameters."""
+@_fill_docstring
+class KNeighborsRegressor(_KNeighborsPredictor, Regressor):
+    """A regressor that predicts the mean target of the nearest training rows.
 
-    def _answer(self) -> Callable[[Found], np.ndarray]:
+    $notes
+
+    Parameters
+    ----------
+    $n_neighbors
+    $weights
+    $distance
+    $categorical_features
+    $n_jobs
+
+    Attributes
+    ----------
+    $attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> model = dmlx.KNeighborsRegressor(2).fit([[0], [1], [9]], [10.0, 20.0, 90.0])
+    >>> model.predict([[2]])
+    array([15.])
+    """
+
+    def _summary(self) -> Summarize:
         return partial(_mean_target, weights=self.weights)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:

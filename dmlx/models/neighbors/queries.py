@@ -1,12 +1,13 @@
-"""The graph of a neighbour search: every batch of queries against every run of training parts.
+"""The task graph of a neighbour search: every batch of queries against every partition of the training rows.
 
-A task keeps k rows for each query of its batch, and the lists are merged up a tree. Batches travel to the training
-rows, so a search moves the queries once a worker, and 32 k bytes a query for each run.
+A task keeps k rows for each query of its batch, and the lists are merged up a tree. The batches travel to the training
+rows, so a search sends the queries once to each worker, and gets back 32 × k bytes a query from each partition.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,70 +17,84 @@ from dmlx.data.encoding import Terms
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.models.neighbors.search import Found, Space, merge_found, search
+from dmlx.models.neighbors.search import MetricSpace, NeighborLists, merge_neighbors, search_part
 from dmlx.models.parts import Part, Parts
 
-_FEWEST_QUERIES, _MOST_LISTED = 512, 2**18
+_MIN_BATCH_QUERIES = 512
+_MAX_BATCH_NEIGHBORS = 2**18  # queries × k
+
+Answered = tuple[Block, np.ndarray]  # a block of queries, and a row of results for each
+Summarize = Callable[[NeighborLists], np.ndarray]
 
 
-class Search(NamedTuple):
-    """`answer` turns `Found`, whose keys are now distances, into an array with a row for each query."""
+class NeighborSearch(NamedTuple):
+    """A search for `k` neighbours. `summarize` turns the lists, whose keys are then distances, into a row a query."""
 
-    space: Space
+    space: MetricSpace
     k: int
-    answer: Callable[[Found], np.ndarray]
+    summarize: Summarize
 
 
-def answered_blocks(table: Table, training: Parts, asked: Search) -> engine.Blocks:
-    """(block, its answers) for the blocks of `table`."""
-    blocks, size, n_rows = table.blocks(), block_rows(len(table.columns)), len(table)
-    batch = _batch_rows(asked.k, -(-n_rows // engine.cores()))
-    encode, gather = engine.stage("neighbors-batch", broadcast=True), engine.stage("neighbors-answer")
-    ends, runs = [*(run.first for run in blocks.partitions[1:]), max(1, -(-n_rows // size))], []
-    for run, end, queries in zip(blocks.partitions, ends, blocks.per_partition("neighbors-read"), strict=True):
+def search_table(table: Table, training: Parts, search: NeighborSearch) -> engine.Blocks:
+    """Return lazy `Answered` blocks for the queries in `table`."""
+    blocks = table.blocks()
+    n_rows = len(table)
+    rows_per_block = block_rows(len(table.columns))
+    batch_size = _batch_size(search.k, math.ceil(n_rows / engine.cores()))
+    encode = engine.stage("neighbors-batch", broadcast=True)
+    gather = engine.stage("neighbors-answer")
+    firsts = [partition.first for partition in blocks.partitions]
+    stops = [*firsts[1:], max(1, math.ceil(n_rows / rows_per_block))]
+    partitions = []
+    for first, stop, queries in zip(firsts, stops, blocks.per_partition("neighbors-read"), strict=True):
         answers = []
-        for number in range(run.first, end):
-            starts = range(0, max(1, min(size, n_rows - number * size)), batch)
-            batches = [encode(_batch_of, queries, number - run.first, start, batch, asked.space) for start in starts]
-            answers.append([_search_everywhere(terms, training, asked) for terms in batches])
-        runs.append(engine.Partition(run.first, iter, (gather(_with_answers, queries, answers),)))
-    return engine.Blocks(runs)
+        for number in range(first, stop):
+            n_queries = min(rows_per_block, n_rows - number * rows_per_block)
+            batches = [
+                encode(_encode_batch, queries, number - first, start, batch_size, search.space)
+                for start in range(0, max(1, n_queries), batch_size)
+            ]
+            answers.append([_search_all_partitions(batch, training, search) for batch in batches])
+        partitions.append(engine.Partition(first, iter, (gather(_with_answers, queries, answers),)))
+    return engine.Blocks(partitions)
 
 
-def answers_here(rows: pa.Table, training: Parts, asked: Search) -> np.ndarray:
-    """The same answers within one task, through which the training parts stream."""
+def search_rows(rows: pa.Table, training: Parts, search: NeighborSearch) -> np.ndarray:
+    """Return the same answers as `search_table`, within one task, through which the training parts stream."""
     if not rows.num_rows:
-        return asked.answer(Found(*np.ones((4, 0, asked.k))))
-    answers, batch = [], _batch_rows(asked.k, rows.num_rows)
-    for start in range(0, rows.num_rows, batch):
-        terms = asked.space.terms(rows.slice(start, batch))
-        answers.append(_answer(_search_parts(training, terms, asked), asked))
+        return search.summarize(NeighborLists(*np.ones((4, 0, search.k))))
+    batch_size = _batch_size(search.k, rows.num_rows)
+    answers = []
+    for start in range(0, rows.num_rows, batch_size):
+        batch = search.space.terms(rows.slice(start, batch_size))
+        answers.append(_summarize(_search_parts(training, batch, search), search))
     return np.concatenate(answers)
 
 
-def _batch_rows(k: int, wanted: int) -> int:
-    return max(1, min(_MOST_LISTED // k, max(_FEWEST_QUERIES, wanted)))
+def _batch_size(k: int, preferred: int) -> int:
+    return max(1, min(_MAX_BATCH_NEIGHBORS // k, max(_MIN_BATCH_QUERIES, preferred)))
 
 
-def _batch_of(blocks: list[Block], at: int, start: int, length: int, space: Space) -> Terms:
-    return space.terms(blocks[at].rows.slice(start, length))
+def _encode_batch(blocks: list[Block], position: int, start: int, length: int, space: MetricSpace) -> Terms:
+    return space.terms(blocks[position].rows.slice(start, length))
 
 
-def _search_everywhere(terms: engine.Task, training: Parts, asked: Search) -> engine.Task:
-    """Lists merge alike in any grouping, so a task keeps one, and not one for each level of the engine's tree."""
-    found = training.blocks.by_partition(_search_parts, terms, asked)
-    return found.reduce("neighbors-search", merge_found, _answer, asked)
+def _search_all_partitions(batch: engine.Task, training: Parts, search: NeighborSearch) -> engine.Task:
+    # The lists merge to the same result in any grouping. So a task can keep one running list for its whole partition,
+    # instead of one for each level of the engine's tree over the blocks.
+    lists = training.blocks.by_partition(_search_parts, batch, search)
+    return lists.reduce("neighbors-search", merge_neighbors, _summarize, search)
 
 
-def _search_parts(parts: Iterable[Part], terms: Terms, asked: Search) -> Found:
-    return reduce(merge_found, (search(part, terms, asked.space, asked.k) for part in parts))
+def _search_parts(parts: Iterable[Part], batch: Terms, search: NeighborSearch) -> NeighborLists:
+    return reduce(merge_neighbors, (search_part(part, batch, search.space, search.k) for part in parts))
 
 
-def _answer(found: Found, asked: Search) -> np.ndarray:
-    if not np.isfinite(found.keys).all():
+def _summarize(neighbors: NeighborLists, search: NeighborSearch) -> np.ndarray:
+    if not np.isfinite(neighbors.keys).all():
         raise DmlxError("Some values are so large that distances between rows overflow. Scale their columns down.")
-    return asked.answer(found._replace(keys=asked.space.distances(found.keys)))
+    return search.summarize(neighbors._replace(keys=search.space.distances(neighbors.keys)))
 
 
-def _with_answers(blocks: list[Block], answers: list[list[np.ndarray]]) -> list[tuple[Block, Any]]:
+def _with_answers(blocks: list[Block], answers: list[list[np.ndarray]]) -> list[Answered]:
     return list(zip(blocks, map(np.concatenate, answers), strict=True))

@@ -14,13 +14,13 @@ from dmlx.data.plan import Block
 from dmlx.data.sources import ComputedSource
 from dmlx.data.table import Table
 from dmlx.jit import kernel, unsigned
-from dmlx.models.neighbors.top_k import NOBODY, empty_shortlists, offer
+from dmlx.models.neighbors.top_k import NO_LABEL, empty_top_k, insert_sorted
 from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.sparse import Sparse, row_of
 
 _CELLS_AT_ONCE, _MOST_LISTED_A_TASK, _FEWEST_A_TASK = 2**19, 2**19, 256
 
-Lists = tuple[np.ndarray, np.ndarray]  # (rows, n): codes, padded with NOBODY, and falling scores
+Lists = tuple[np.ndarray, np.ndarray]  # (rows, n): codes, padded with NO_LABEL, and falling scores
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TopScores:
     excluded: Sparse | None
 
     def __call__(self, rows: np.ndarray, n: int) -> Lists:
-        keys, ranks = empty_shortlists(len(rows), n)
+        keys, ranks = empty_top_k(len(rows), n)
         rank_of, size = np.empty_like(self.preference), max(1, _CELLS_AT_ONCE // len(self.preference))
         rank_of[self.preference] = np.arange(len(rank_of))
         for band in (slice(start, start + size) for start in range(0, len(rows), size)):
@@ -40,7 +40,7 @@ class TopScores:
             if self.excluded is not None:
                 _exclude(self.excluded, rows[band], scores)
             _select(scores, rank_of, keys[band], ranks[band])
-        return np.where(ranks == NOBODY, NOBODY, self.preference[ranks]), -keys
+        return np.where(ranks == NO_LABEL, NO_LABEL, self.preference[ranks]), -keys
 
 
 class Lister(NamedTuple):
@@ -117,7 +117,7 @@ def codes_of(ids: Ids, asked: pa.Array, role: str) -> np.ndarray:
 def _list_rows(paired: tuple[Request, Lister], ids: Ids, n: int, schema: pa.Schema) -> pa.Table:
     (asked, codes), lister = paired
     listed, scores = lister(codes, n)
-    rows, places = np.nonzero(listed != NOBODY)
+    rows, places = np.nonzero(listed != NO_LABEL)
     columns = [asked.take(rows), ids.values.take(listed[rows, places]), scores[rows, places], places + 1]
     return pa.Table.from_arrays(columns, schema=schema)
 
@@ -135,5 +135,5 @@ def _select(scores: np.ndarray, rank_of: np.ndarray, keys: np.ndarray, ranks: np
         own, least = scores[row], -np.inf
         for column in range(len(own)):
             if own[column] >= least:
-                offer(keys[row], ranks[row], -own[column], rank_of[column])
+                insert_sorted(keys[row], ranks[row], -own[column], rank_of[column])
                 least = -keys[row, -1]

@@ -18,7 +18,7 @@ import numpy as np
 from dmlx import engine, rules
 from dmlx.engine.backends import release
 from dmlx.jit import helper, kernel, unsigned
-from dmlx.models.neighbors.top_k import NOBODY, empty_shortlists, offer
+from dmlx.models.neighbors.top_k import NO_LABEL, empty_top_k, insert_sorted
 from dmlx.models.recommend.estimator import MOST_LISTED, Recommender
 from dmlx.models.recommend.lists import Lists
 from dmlx.models.recommend.ratings import Biases, Ratings, Shards, even_edges, residuals
@@ -70,7 +70,7 @@ def most_similar(
 
     `so_far` are the lists from among other rows than those of `everyone`.
     """
-    keys, labels = empty_shortlists(len(codes), k, limit=0.0) if so_far is None else (-so_far[1], so_far[0].copy())
+    keys, labels = empty_top_k(len(codes), k, limit=0.0) if so_far is None else (-so_far[1], so_far[0].copy())
     cells = np.zeros((len(everyone.squares), 4 if everyone.over_shared else 2))
     _most_similar(matrix, first, everyone, codes, cells, keys, labels)
     return labels, -keys
@@ -78,7 +78,7 @@ def most_similar(
 
 def as_neighbors(lists: Lists, n_columns: int) -> Sparse:
     labels, scores = lists
-    rows, places = np.nonzero(labels != NOBODY)
+    rows, places = np.nonzero(labels != NO_LABEL)
     entries = labels[rows, places].astype(np.int32), rows.astype(np.int32), scores[rows, places].astype(np.float32)
     return by_row(*entries, n_columns).transposed(len(labels))
 
@@ -148,7 +148,7 @@ def _consider(
     if above * abs(above) > (keys[len(keys) - 1] * below) ** 2 * squares * (1 - _NOISE) and squares > 0:
         similarity = above / (below * np.sqrt(squares))
         if similarity > _NOISE:
-            offer(keys, labels, -min(similarity, 1.0), np.int64(other))
+            insert_sorted(keys, labels, -min(similarity, 1.0), np.int64(other))
 
 
 _ROOM_A_BANDED_ENTRY = 96  # bytes of a worker
@@ -289,7 +289,7 @@ def _extend(shard: Sparse, first: int, so_far: Lists | None, biases: Biases, eve
 
 
 def _kept_neighbors(neighbors: Sparse, codes: np.ndarray, n: int) -> Lists:
-    labels, scores = np.full((len(codes), n), NOBODY), np.zeros((len(codes), n))
+    labels, scores = np.full((len(codes), n), NO_LABEL), np.zeros((len(codes), n))
     for at, code in enumerate(codes.tolist()):
         _, others, similarities = neighbors.rows(code, code + 1)
         best = np.argsort(-similarities, kind="stable")[:n]

@@ -19,7 +19,7 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, suggestion
 from dmlx.metrics.ranking_queries import RankMetric, query_of_rows, query_sums, sum_by_query
 from dmlx.models.group_scores import UnitMetric, UnitScores
-from dmlx.models.neighbors.top_k import NOBODY
+from dmlx.models.neighbors.top_k import NO_LABEL
 from dmlx.models.recommend.ids import UNKNOWN, Ids, ids_in, merge_tallies, tally
 from dmlx.models.recommend.lists import Lister
 from dmlx.models.recommend.ratings import Columns
@@ -112,7 +112,7 @@ class _Wanted(NamedTuple):
 
     def queries(self, listed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """(labels, scores, starts): each user's list, followed by the relevant items that it misses."""
-        hits = (listed != NOBODY) & np.isin(np.arange(len(listed))[:, None] * self.n_items + listed, self.pairs)
+        hits = (listed != NO_LABEL) & np.isin(np.arange(len(listed))[:, None] * self.n_items + listed, self.pairs)
         starts = offsets_of(listed.shape[1] + self.counts - hits.sum(axis=1))
         labels, scores = np.ones(starts[-1]), np.full(starts[-1], -np.inf)
         ranks = np.arange(listed.shape[1])
