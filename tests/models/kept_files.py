@@ -4,13 +4,13 @@
 """
 
 from pathlib import Path
-from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from sklearn.pipeline import make_pipeline
 
 import dmlx
+from dmlx import engine
 from dmlx.persistence.model_file import FORMAT_VERSION
 
 EXPECTED = "expected: "
@@ -30,10 +30,7 @@ def outputs(model, rows):
 
 def _fit_as_if_large(model, rows):
     """A recommender of many ratings keeps them in another record."""
-    with (
-        patch("dmlx.models.recommend.estimator._MOST_COLLECTED", 0),
-        patch("dmlx.models.recommend.seen._PART_ENTRIES", 20),
-    ):
+    with engine.tuning.override(max_collected_ratings=0, ratings_per_model_part=20):
         return model.fit(rows, "rating")
 
 

@@ -33,7 +33,10 @@ _CHUNK_ROWS = 128  # one vectorised test can rule out this many rows of a tile
 
 
 class Points(NamedTuple):
-    """For any two points, ``bound_terms[a] + bound_terms[b] - 2 × (their rough product)`` is i most their exact key."""
+    """Rows, prepared for comparison.
+
+    For any two points, ``bound_terms[a] + bound_terms[b] - 2 × (their rough product)`` is at most their exact key.
+    """
 
     exact: np.ndarray  # float64 (rows, ordered columns); for the cosine, part of a vector of length 1
     active: np.ndarray  # int32 (categorical columns, rows)
@@ -210,7 +213,7 @@ def _update_top_k(
             if _all_beyond(bound_terms, chunk_products, limit):
                 continue
             for i in range(len(chunk_products)):
-                # This is no <=, because a bound that is NaN must rule nothing out.
+                # The test is negated so that a bound that is NaN rules nothing out.
                 if not bound_terms[i] - np.float32(2) * chunk_products[i] > limit:
                     key = _exact_key(queries, query, tile, start + i, factors, metric)
                     insert_sorted(keys[query], positions[query], key, tile_positions[start + i])

@@ -2,13 +2,14 @@
 
     score(u, i) = mean + user's bias + item's bias + user's factors · item's factors
 
-Ratings stay where they are, in shards by user and by item. In each half of a round, one side's factors go to every
-worker, and `least_squares` solves the other side shard by shard. A round moves 4 × factors bytes a user and item to
-each worker. A graph holds as many rounds as take some seconds, so the workers seldom wait for the client. Between
-graphs the factors go to the client, which ends their lineage and can write them to the journal.
+The ratings stay where they are, in shards by user and by item. In each half of a round, one side's factors go to every
+worker, and `least_squares` solves the other side shard by shard. So a round moves 4 × factors bytes for each user and
+item to each worker. A step of the loop is one task graph of as many rounds as take some seconds, so that the workers
+seldom wait for the driver. Between steps the factors return to the driver, where the engine can checkpoint them.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
@@ -17,46 +18,69 @@ import numpy as np
 
 from dmlx import engine, rules
 from dmlx.data.records import has_form
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
-from dmlx.models.recommend.estimator import Recommender
-from dmlx.models.recommend.least_squares import Fixed, Problem, Solved, fix, solve
+from dmlx.models.recommend.estimator import RECOMMENDER_TEXTS, Recommender
+from dmlx.models.recommend.least_squares import ALSParams, FixedSide, SolvedRows, fixed_side, solve_rows
 from dmlx.models.recommend.lists import Lists, TopScores, by_popularity
-from dmlx.models.recommend.ratings import Ratings, Shards
+from dmlx.models.recommend.ratings import Ratings, ShardedMatrix
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
 from dmlx.plots.specs import ChartSpec, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
-_START_SIZE, _VECTOR_TERMS, _COLUMNS_AT_ONCE = 0.1, 8, 1024
-_RATINGS_A_CORE, _MOST_ROUNDS = 2**26, 50  # in one graph
-_COPIES = 6  # of the factors, in a worker: solved, joined and in transit
+_INITIAL_SCALE = 0.1
+_SIMD_WIDTH = 8  # a row's unknowns are padded to a multiple of this
+_COLUMNS_PER_CHUNK = 1024
+_FACTOR_COPIES = 6  # in a worker: solved, joined and in transit
 
 
-@dataclass(frozen=True)
-class _Factors:
-    """score = offset + row's bias + column's bias + row · column, with the product summed in float32, term by term."""
-
-    offset: float
-    rows: np.ndarray  # float32 (rows, factors)
-    row_biases: np.ndarray  # float64 (rows,)
-    columns: np.ndarray  # float32 (factors, columns)
-    column_biases: np.ndarray
-
-    def __call__(self, codes: np.ndarray) -> np.ndarray:
-        scores = (self.offset + self.row_biases[codes])[:, None] + self.column_biases
-        _add_products(self.rows[codes], self.columns, np.empty(_COLUMNS_AT_ONCE, np.float32), scores)
-        return scores
-
-
-class _Progress(NamedTuple):
-    losses: list[float]  # after each round
-    users: np.ndarray  # the unknowns
-    items: np.ndarray
-
-
+@fill_docstring(**RECOMMENDER_TEXTS)
 class ALSRecommender(Recommender):
-    """Matrix factorisation for explicit or implicit feedback. docs/recommenders.md describes the parameters."""
+    """Matrix factorisation by alternating least squares, for ratings or for implicit feedback.
+
+    A score is the mean, plus the user's and the item's biases, plus the product of their factors. For ratings, the loss
+    is the squared error of the known ones. For implicit feedback it covers all pairs: a seen pair should score 1, with
+    weight 1 + `alpha` × amount, and any other pair 0, with weight 1.
+
+    Parameters
+    ----------
+    n_factors : int, default 32
+        The number of factors of each user and item, up to 4,096.
+    $id_columns
+    regularization : float, optional
+        The penalty on the squared factors. The default is 12 for ratings, which are first scaled to variance 1, and 60
+        for implicit feedback. Tune it first: too high a value leaves only the biases.
+    $bias_regularization
+    $implicit
+    alpha : float, default 3.0
+        For implicit feedback, how much each unit of amount adds to a seen pair's weight.
+    max_iter : int, default 15
+        The number of rounds. Each solves all the users and then all the items.
+    cg_steps : int, default 3
+        The conjugate-gradient steps for each user or item in a round. ``n_factors + 1`` steps solve it exactly.
+    $min_relevant
+    $random_state
+
+    Attributes
+    ----------
+    user_factors_, item_factors_ : ndarray of shape (n_users, n_factors) and (n_items, n_factors)
+        The factors.
+    user_biases_, item_biases_ : ndarray of shape (n_users,) and (n_items,)
+        The biases.
+    loss_curve_ : ndarray of shape (max_iter,)
+        The penalised squared error after each round.
+    $attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> ratings = {"user": [1, 1, 2, 2, 3], "item": ["a", "b", "a", "c", "b"], "stars": [5, 3, 4, 1, 2]}
+    >>> model = dmlx.ALSRecommender(2, max_iter=3).fit(ratings, "stars")
+    >>> model.recommend(3, n=2).to_pandas()["item"].tolist()
+    ['a', 'c']
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = Recommender._rules | {
         "n_factors": rules.whole(1, 4096),
@@ -91,54 +115,59 @@ class ALSRecommender(Recommender):
     ) -> None:
         self._set_arguments(locals())
 
-    def _bytes_held(self, n_users: int, n_items: int) -> int:
-        return _COPIES * 4 * (self.n_factors + 1) * max(n_users, n_items)
+    def _bytes_per_worker(self, n_users: int, n_items: int) -> int:
+        return _FACTOR_COPIES * 4 * (self.n_factors + 1) * max(n_users, n_items)
 
     def _learn(self, ratings: Ratings) -> None:
-        problem, key, journal = (
-            self._problem(ratings),
-            stream_key(self.random_state, "als"),
-            engine.journal("als-rounds"),
+        params = self._params(ratings)
+        key = stream_key(self.random_state, "als")
+        (state,) = engine.iterate(
+            "als-round",
+            _als_steps,
+            ratings,
+            params,
+            key,
+            self.max_iter,
+            total=self.max_iter,
+            count=_count_rounds,
+            keep_all=False,
         )
-        at_once = min(_MOST_ROUNDS, max(1, _RATINGS_A_CORE * engine.cores() // int(ratings.user_counts.sum())))
-        done = journal.entries[-1] if journal.entries else None
-        while (n_done := len(done.losses) if done else 0) < self.max_iter:
-            done = _advance(ratings, problem, key, done, 1 if journal.is_due else min(at_once, self.max_iter - n_done))
-            if not np.isfinite(done.losses).all():
-                raise DmlxError("The factors overflowed. Lower alpha, or compress the amounts, as with ln(1 + amount).")
-            for step, loss in enumerate(done.losses[n_done:], n_done + 1):
-                engine.report_point("training loss", step, loss)
-            if journal.is_due:
-                journal.replace(done)
-        assert done
-        self.loss_curve_ = np.array(done.losses)
-        self.user_factors_, self.user_biases_ = _unscaled(done.users, problem)
-        self.item_factors_, self.item_biases_ = _unscaled(done.items, problem)
+        self.loss_curve_ = np.array(state.losses)
+        self.user_factors_, self.user_biases_ = _in_rating_units(state.users, params)
+        self.item_factors_, self.item_biases_ = _in_rating_units(state.items, params)
         if ratings.matrix is None:
-            self.seen_ = SpreadMatrix.of(ratings.by_user, ratings.user_counts, len(ratings.items), has_values=False)
+            counts = ratings.summary.user_counts
+            self.seen_ = SpreadMatrix.of(ratings.by_user, counts, len(ratings.items), has_values=False)
         else:
             self.seen_ = ratings.matrix._replace(values=np.empty(0, np.float32))
 
-    def _problem(self, ratings: Ratings) -> Problem:
-        n_factors, penalty = int(self.n_factors), self.regularization or (60.0 if self.is_implicit_ else 12.0)
-        penalties = np.full(-(-(n_factors + 1) // _VECTOR_TERMS) * _VECTOR_TERMS, penalty, np.float32)
+    def _params(self, ratings: Ratings) -> ALSParams:
+        n_factors = int(self.n_factors)
+        width = math.ceil((n_factors + 1) / _SIMD_WIDTH) * _SIMD_WIDTH
+        penalties = np.full(width, self.regularization or (60.0 if self.is_implicit_ else 12.0), np.float32)
         penalties[n_factors] = self.bias_regularization
-        spread = 1.0 if self.is_implicit_ else ratings.spread or 1.0
-        options = self.is_implicit_, float(self.alpha), self.baseline_.mean, spread, int(self.cg_steps)
-        return Problem(penalties, n_factors, *options)
+        return ALSParams(
+            penalties,
+            n_factors,
+            is_implicit=self.is_implicit_,
+            alpha=float(self.alpha),
+            mean=self.baseline_.mean,
+            scale=1.0 if self.is_implicit_ else ratings.summary.std or 1.0,
+            cg_steps=int(self.cg_steps),
+        )
 
     def _check_state(self) -> None:
         super()._check_state()
         sides = (
-            (self.users_, self.user_factors_, self.user_biases_),
-            (self.items_, self.item_factors_, self.item_biases_),
+            (len(self.users_), self.user_factors_, self.user_biases_),
+            (len(self.items_), self.item_factors_, self.item_biases_),
         )
-        for ids, factors, biases in sides:
-            n_ids = len(ids)
+        for n_ids, factors, biases in sides:
             if not has_form(factors, np.float32, n_ids, self.n_factors) or not has_form(biases, np.float64, n_ids):
                 raise ValueError("its factors do not match its ids")
 
     def report_items(self) -> list[ChartSpec]:
+        """Return what a report shows: the size of the training data, and the loss by round."""
         curve = {"": (np.arange(1, len(self.loss_curve_) + 1), self.loss_curve_)}
         return [*super().report_items(), Lines("Training objective", "round", "penalised squared error", curve)]
 
@@ -147,106 +176,164 @@ class ALSRecommender(Recommender):
         _add_pair_products(self.user_factors_, self.item_factors_, users, items, scores)
         return scores
 
-    def _row_scores(self) -> Callable[[np.ndarray], np.ndarray]:
+    def _row_scorer(self) -> Callable[[np.ndarray], np.ndarray]:
         columns = np.ascontiguousarray(self.item_factors_.T)
-        return _Factors(self.baseline_.mean, self.user_factors_, self.user_biases_, columns, self.item_biases_)
+        return _FactorScorer(self.baseline_.mean, self.user_factors_, self.user_biases_, columns, self.item_biases_)
 
     def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
-        """By the cosine of the factors."""
+        """Similarity is the cosine of the factors."""
         is_user = role == "user"
         factors = self.user_factors_ if is_user else self.item_factors_
+        n_ids = len(factors)
         lengths = np.linalg.norm(factors.astype(np.float64), axis=1, keepdims=True)
-        directions, zeros = (factors / np.where(lengths > 0, lengths, 1)).astype(np.float32), np.zeros(len(factors))
-        itself = Sparse(np.arange(len(zeros) + 1), np.arange(len(zeros), dtype=np.int32), np.empty(0, np.float32))
-        preference = by_popularity(np.diff(self.seen_.starts) if is_user else self.item_counts_)
-        return TopScores(
-            _Factors(0.0, directions, zeros, np.ascontiguousarray(directions.T), zeros), preference, itself
-        )
+        directions = (factors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
+        no_biases = np.zeros(n_ids)
+        cosines = _FactorScorer(0.0, directions, no_biases, np.ascontiguousarray(directions.T), no_biases)
+        diagonal = Sparse(np.arange(n_ids + 1), np.arange(n_ids, dtype=np.int32), np.empty(0, np.float32))
+        tie_order = by_popularity(np.diff(self.seen_.starts) if is_user else self.item_counts_)
+        return TopScores(cosines, tie_order, excluded=diagonal)
+
+
+class _ALSState(NamedTuple):
+    losses: list[float]  # after each round so far
+    users: np.ndarray  # `SolvedRows.unknowns` of all the users
+    items: np.ndarray
 
 
 @dataclass(frozen=True)
-class _Shared:
-    """Every worker needs this. Dask cannot see its size, and so does not draw the shards to the worker that made it."""
+class _HiddenSize:
+    """Every worker needs this value. Dask cannot see its size, and so does not move the shards to where it is."""
 
-    fixed: Fixed
+    side: FixedSide
 
 
-def _advance(ratings: Ratings, problem: Problem, key: int, done: _Progress | None, n_rounds: int) -> _Progress:
-    """`n_rounds` more, in one graph."""
-    if done is None:
-        users = ratings.by_user.map("als-start", _start, problem, None)
-        items = ratings.by_item.map("als-start", _start, problem, key)
+def _als_steps(
+    ratings: Ratings, finished: list[_ALSState], params: ALSParams, key: int, max_iter: int
+) -> Iterator[_ALSState]:
+    """Yield the state after each graph of rounds. This is for `engine.iterate`."""
+    work_per_round = int(ratings.summary.user_counts.sum()) * len(params.penalties) * (params.cg_steps + 1)
+    rounds_per_step = max(1, engine.tuning.als_work_per_step * engine.cores() // work_per_round)
+    rounds_per_step = min(rounds_per_step, engine.tuning.max_als_rounds_per_step)
+    state = finished[-1] if finished else None
+    for n_done in range(_count_rounds(finished), max_iter, rounds_per_step):
+        state = _run_rounds(ratings, params, key, state, min(rounds_per_step, max_iter - n_done))
+        if not np.isfinite(state.losses).all():
+            raise DmlxError("The factors overflowed. Lower alpha, or compress the amounts, as with ln(1 + amount).")
+        for number, loss in enumerate(state.losses[n_done:], n_done + 1):
+            engine.report_point("training loss", number, loss)
+        yield state
+
+
+def _count_rounds(finished: list[_ALSState]) -> int:
+    return len(finished[-1].losses) if finished else 0
+
+
+def _run_rounds(ratings: Ratings, params: ALSParams, key: int, state: _ALSState | None, n_rounds: int) -> _ALSState:
+    """Return the state after `n_rounds` more rounds, which are one task graph."""
+    if state is None:
+        users = ratings.by_user.map("als-start", _initial_rows, params, None)
+        items = ratings.by_item.map("als-start", _initial_rows, params, key)
     else:
-        users, items = _dealt(done.users, ratings.by_user), _dealt(done.items, ratings.by_item)
-    join, measure, losses = engine.stage("als-join", broadcast=True), engine.stage("als-round"), []
+        users = _send_to_shards(state.users, ratings.by_user)
+        items = _send_to_shards(state.items, ratings.by_item)
+    join = engine.stage("als-join", broadcast=True)
+    measure = engine.stage("als-loss")
+    losses = []
     for _ in range(n_rounds):
-        users = _solve_side("als-users", ratings.by_user, users, join(_share, items, problem), problem)
-        fixed = join(_share, users, problem)
-        items = _solve_side("als-items", ratings.by_item, items, fixed, problem)
-        losses.append(measure(_objective, items, fixed))
+        fixed_items = join(_fix, items, params)
+        users = _solve_side("als-users", ratings.by_user, users, fixed_items, params)
+        fixed_users = join(_fix, users, params)
+        items = _solve_side("als-items", ratings.by_item, items, fixed_users, params)
+        losses.append(measure(_objective, items, fixed_users))
     results = engine.compute([*users, *items, *losses])
-    sides = results[: len(users)], results[len(users) : -n_rounds]
-    unknowns = (np.concatenate([part.unknowns for part in side]) for side in sides)
-    return _Progress([*(done.losses if done else ()), *results[-n_rounds:]], *unknowns)
+    return _ALSState(
+        losses=[*(state.losses if state else ()), *results[-n_rounds:]],
+        users=np.concatenate([shard.unknowns for shard in results[: len(users)]]),
+        items=np.concatenate([shard.unknowns for shard in results[len(users) : -n_rounds]]),
+    )
 
 
-def _dealt(unknowns: np.ndarray, shards: Shards) -> list[engine.Task]:
-    return [engine.broadcast("als-factors", Solved(unknowns[a:b], np.empty(0))) for a, b in pairwise(shards.edges)]
-
-
-def _share(parts: list[Solved], problem: Problem) -> _Shared:
-    return _Shared(fix(parts, problem))
-
-
-def _start(shard: Sparse, first: int, problem: Problem, key: int | None) -> Solved:
-    """Small random factors or, without a key, zeros."""
-    unknowns, n = np.zeros((shard.n_rows, len(problem.penalties)), np.float32), problem.n_factors
+def _initial_rows(shard: Sparse, first: int, params: ALSParams, key: int | None) -> SolvedRows:
+    """Return small random factors or, without a key, zeros."""
+    unknowns = np.zeros((shard.n_rows, len(params.penalties)), np.float32)
     if key is not None:
-        unknowns[:, :n] = _START_SIZE * (2 * uniforms(key, first * n, (first + shard.n_rows) * n).reshape(-1, n) - 1)
-    return Solved(unknowns, np.zeros(shard.n_rows))
+        n_factors = params.n_factors
+        draws = uniforms(key, first * n_factors, (first + shard.n_rows) * n_factors).reshape(-1, n_factors)
+        unknowns[:, :n_factors] = _INITIAL_SCALE * (2 * draws - 1)
+    return SolvedRows(unknowns, np.zeros(shard.n_rows))
+
+
+def _send_to_shards(unknowns: np.ndarray, shards: ShardedMatrix) -> list[engine.Task]:
+    by_shard = (unknowns[start:stop] for start, stop in pairwise(shards.edges))
+    return [engine.broadcast("als-factors", SolvedRows(rows, np.empty(0))) for rows in by_shard]
+
+
+def _fix(shards: list[SolvedRows], params: ALSParams) -> _HiddenSize:
+    return _HiddenSize(fixed_side(shards, params))
 
 
 def _solve_side(
-    name: str, shards: Shards, last: list[engine.Task], fixed: engine.Task, problem: Problem
+    name: str, shards: ShardedMatrix, previous: list[engine.Task], fixed: engine.Task, params: ALSParams
 ) -> list[engine.Task]:
     make = engine.stage(name)
-    return [make(_solve, shard, own, fixed, problem) for shard, own in zip(shards.nodes, last, strict=True)]
+    return [make(_solve_shard, shard, rows, fixed, params) for shard, rows in zip(shards.tasks, previous, strict=True)]
 
 
-def _solve(shard: Sparse, last: Solved, other: _Shared, problem: Problem) -> Solved:
-    return solve(shard, last, other.fixed, problem)
+def _solve_shard(shard: Sparse, previous: SolvedRows, fixed: _HiddenSize, params: ALSParams) -> SolvedRows:
+    return solve_rows(shard, previous, fixed.side, params)
 
 
-def _objective(solved: list[Solved], other: _Shared) -> float:
-    return float(np.concatenate([part.losses for part in solved]).sum()) + other.fixed.penalty
+def _objective(shards: list[SolvedRows], fixed: _HiddenSize) -> float:
+    return float(np.concatenate([shard.losses for shard in shards]).sum()) + fixed.side.penalty
 
 
-def _unscaled(unknowns: np.ndarray, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """(factors, biases) in the ratings' own units."""
-    n = problem.n_factors
-    return unknowns[:, :n] * np.float32(problem.spread**0.5), unknowns[:, n].astype(np.float64) * problem.spread
+def _in_rating_units(unknowns: np.ndarray, params: ALSParams) -> tuple[np.ndarray, np.ndarray]:
+    """Return the factors and the biases, with the ratings' scaling undone."""
+    factors = unknowns[:, : params.n_factors] * np.float32(params.scale**0.5)
+    biases = unknowns[:, params.n_factors].astype(np.float64) * params.scale
+    return factors, biases
+
+
+@dataclass(frozen=True)
+class _FactorScorer:
+    """Scores some rows against all columns: offset + row's bias + column's bias + row · column."""
+
+    offset: float
+    rows: np.ndarray  # float32 (rows, factors)
+    row_biases: np.ndarray  # float64 (rows,)
+    columns: np.ndarray  # float32 (factors, columns)
+    column_biases: np.ndarray  # float64 (columns,)
+
+    def __call__(self, codes: np.ndarray) -> np.ndarray:
+        scores = (self.offset + self.row_biases[codes])[:, None] + self.column_biases
+        _add_products(self.rows[codes], self.columns, np.empty(_COLUMNS_PER_CHUNK, np.float32), scores)
+        return scores
 
 
 @kernel(writes=("scores",))
 def _add_pair_products(
-    rows: np.ndarray, columns: np.ndarray, users: np.ndarray, items: np.ndarray, scores: np.ndarray
+    user_factors: np.ndarray, item_factors: np.ndarray, users: np.ndarray, items: np.ndarray, scores: np.ndarray
 ) -> None:
     for pair in range(len(scores)):
-        first, second, total = rows[users[pair]], columns[items[pair]], np.float32(0)
-        for term in range(len(first)):
-            total += first[term] * second[term]
+        user = user_factors[users[pair]]
+        item = item_factors[items[pair]]
+        total = np.float32(0)
+        for term in range(len(user)):
+            total += user[term] * item[term]
         scores[pair] += total
 
 
 @kernel(writes=("totals", "scores"))
 def _add_products(rows: np.ndarray, columns: np.ndarray, totals: np.ndarray, scores: np.ndarray) -> None:
-    """Unlike BLAS, this gives a row the same sums whichever rows are beside it."""
+    """Add rows × columns to `scores`. Unlike BLAS, this gives a row the same sums whichever rows are beside it."""
     for start in range(0, scores.shape[1], len(totals)):
         for row in range(len(rows)):
-            own, totals[:] = scores[row, start : start + len(totals)], 0
+            chunk = scores[row, start : start + len(totals)]
+            totals[:] = 0
             for term in range(len(columns)):
-                factor, others = rows[row, term], columns[term, start:]
-                for column in range(len(own)):
+                factor = rows[row, term]
+                others = columns[term, start:]
+                for column in range(len(chunk)):
                     totals[column] += factor * others[column]
-            for column in range(len(own)):
-                own[column] += totals[column]
+            for column in range(len(chunk)):
+                chunk[column] += totals[column]

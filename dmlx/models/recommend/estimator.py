@@ -1,11 +1,11 @@
-"""What the recommenders share: their input, the fallback for unknown ids, lists, and scoring.
+"""The base class of the recommenders: their input, the fallback for unknown ids, their lists and their scoring.
 
-A recommender implements `_learn`, and then works on codes of known users and items alone. Past eight
-million rows, what the users have seen is a `SpreadMatrix`. A task then works with a copy of the model that has only the
-rows of its own users.
+A subclass implements `_learn`, and then works only on the codes of known users and items. Beyond eight million rows,
+what the users have seen is a `SpreadMatrix`. Each task then works with a copy of the model that has only the rows of
+that task's users.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import partial
 from operator import attrgetter, methodcaller
@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Dataset, Inputs, Roles
-from dmlx.data.groups import grouped_blocks, with_placed
+from dmlx.data.groups import Groups, grouped_blocks, with_placed
 from dmlx.data.inputs import as_table, has_column_names, is_lazy, one_column
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
@@ -27,58 +27,92 @@ from dmlx.data.profile import ColumnProfile, Weights
 from dmlx.data.records import has_form
 from dmlx.data.schemas import conform, plain_type
 from dmlx.data.table import Table
-from dmlx.engine.backends import release
+from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.inference import feature_table, per_row
 from dmlx.models.predict import predict
-from dmlx.models.recommend import scoring, seen
+from dmlx.models.recommend import scoring
 from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.lists import (
-    Lister,
+    ListFormat,
+    ListMaker,
+    ListRequest,
     Lists,
-    Request,
     TopScores,
-    beside_shared,
     by_popularity,
-    codes_of,
-    list_table,
-    list_with,
+    lists_from,
+    lists_on_workers,
     same_scores,
+    zip_with_value,
 )
 from dmlx.models.recommend.ratings import (
-    BYTES_TO_COLLECT,
+    COLLECTED_BYTES_PER_RATING,
+    USE_LARGER_WORKERS,
     Biases,
-    Columns,
+    RatingColumns,
     Ratings,
     find_ids,
     fit_biases,
     load_ratings,
-    no_biases,
-    require_room,
+    zero_biases,
 )
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
 from dmlx.plots.specs import ChartSpec, Facts
 
-MOST_LISTED = 10_000_000  # entries in one list of recommendations or neighbours
-_NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
-_MOST_COLLECTED = 2**23  # rows. It decides the form of the saved model, so it cannot follow the cluster
-_NOTHING = Sparse(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
+MAX_LIST_LENGTH = 10_000_000  # of recommendations or neighbours
+_COLUMN_NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
+_NOTHING_SEEN = Sparse(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
+
+RECOMMENDER_TEXTS = {
+    "id_columns": """
+        user : str, default "user"
+            The column of user ids, which may be numbers, text, bytes, UUIDs or times.
+        item : str, default "item"
+            The column of item ids.
+        """,
+    "bias_regularization": """
+        bias_regularization : float, default 3.0
+            The penalty on the squared biases. Each is shrunk as if by this many further ratings at the mean.
+        """,
+    "implicit": """
+        implicit : bool, default False
+            Whether `y` holds amounts of use, such as plays, instead of ratings. A fit without `y` is always implicit.
+        """,
+    "min_relevant": """
+        min_relevant : float, optional
+            For ranking metrics, the lowest held-out rating or amount at which an item counts as relevant.
+        """,
+    "attributes": """
+        user_ids_, item_ids_ : ndarray
+            The known ids, sorted. They give the order of the rows of every other attribute.
+        baseline_ : Biases
+            The `mean` rating, and the biases of the `users` and the `items`. All are zero for implicit feedback.
+        is_implicit_ : bool
+            Whether the model was fitted on implicit feedback.
+        """,
+    "n": """
+        n : int, default 10
+            The length of each list. A list is shorter if there are too few candidates.
+        """,
+}
 
 
 class Recommender(ScoredByUnit):
+    """What the recommenders share."""
+
     _rules: ClassVar[dict[str, rules.Rule]] = {
-        "user": _NAME,
-        "item": _NAME,
+        "user": _COLUMN_NAME,
+        "item": _COLUMN_NAME,
         "implicit": rules.BOOLEAN,
         "bias_regularization": rules.number(0),
         "min_relevant": rules.Rule("a number", rules.number(-1e300).accepts) | rules.NONE,
     }
     default_metrics = ("precision@10", "recall@10", "ndcg@10")
     unit = "user"
-    _keeps_values: ClassVar[bool]  # whether scores are computed from `seen_`
-    _can_spread: ClassVar[bool] = True  # whether they need no more of it than the user's own row
+    _keeps_values: ClassVar[bool]  # whether scores are computed from the values in `seen_`
+    _can_spread: ClassVar[bool] = True  # whether a user's scores need no other user's row of `seen_`
     user: str
     item: str
     implicit: bool
@@ -113,150 +147,227 @@ class Recommender(ScoredByUnit):
         return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
 
     def predict(self, X: Any) -> Any:
-        """The rating, or for implicit feedback a score, of each (user, item) row. It is a Dask array for lazy `X`."""
+        """Predict the rating, or for implicit feedback a score, of each (user, item) row.
+
+        Parameters
+        ----------
+        X : table
+            Rows with the user column and the item column. An unknown id gets the baseline or the item's popularity.
+
+        Returns
+        -------
+        ndarray or dask.array.Array of shape (n_rows,)
+            An array for in-memory `X`, and otherwise a Dask array. Ratings lie within the range seen in training.
+        """
         if not self._is_spread:
             return per_row(self, "_predict", X)
         if not self._keeps_values:
-            return per_row(self._having_seen(), "_predict", X)
+            return per_row(self._with_seen(), "_predict", X)
         scored = predict(self, X)
         if not is_lazy(X):
             return scored.to_arrow().column(0).to_numpy()
-        return to_dask_array(scored.blocks().map(seen.only_column), len(scored), 1, np.empty(0), "predict")
+        return to_dask_array(scored.blocks().map(_first_column), len(scored), 1, np.empty(0), "predict")
 
+    @fill_docstring(**RECOMMENDER_TEXTS)
     def recommend(self, users: Any = None, n: int = 10, *, exclude_seen: bool = True) -> Table:
-        """The `n` best items for each of `users`, or for all known users: columns user, item, score and rank.
+        """Return the best items for each user. Ties go to the more popular item.
 
-        `users` is one id, a sequence of them, or a table with the user column.
+        Parameters
+        ----------
+        users : id, sequence of ids or table, optional
+            The users, or a table with the user column. The default is all known users.
+        $n
+        exclude_seen : bool, default True
+            Whether to leave out the items that the user had in the training data.
+
+        Returns
+        -------
+        Table
+            The columns user, item, score and rank. The scores are not clipped to the range of the ratings.
         """
         check_is_fitted(self)
         rules.BOOLEAN.check("exclude_seen", exclude_seen)
-        model = self.frozen_copy()  # The lists may be computed again after a later fit.
-        if not self._is_spread:
-            return self._lists(list_with, model._recommender(exclude_seen), users, "user", self.items_, n, "item")
-        pair = partial(model._beside, methodcaller("_recommender", exclude_seen), attrgetter("codes"))
-        return self._lists(list_table, pair, users, "user", self.items_, n, "item")
+        model = self.frozen_copy()  # the lists may be computed again after a later fit
+        if self._is_spread:
+            make_maker = methodcaller("_list_maker", exclude_seen)
+            make_lists = partial(lists_on_workers, partial(model._zip_with_models, make_maker, attrgetter("codes")))
+        else:
+            make_lists = partial(lists_from, model._list_maker(exclude_seen))
+        return self._lists(make_lists, users, ListFormat(self.items_, n, ("user", "item")))
 
+    @fill_docstring(**RECOMMENDER_TEXTS)
     def similar_items(self, items: Any = None, n: int = 10) -> Table:
-        """The `n` items most like each of `items`, or each known item: columns item, similar_item, score and rank."""
-        check_is_fitted(self)
-        lister = Lister(
-            self.frozen_copy()._similar("item"), np.zeros(len(self.items_)), by_popularity(self.item_counts_)
-        )
-        return self._lists(list_with, lister, items, "item", self.items_, n, "similar_item")
+        """Return the items that are most like each item. An unknown item gets the most popular ones, with score 0.
 
+        Parameters
+        ----------
+        items : id, sequence of ids or table, optional
+            The items, or a table with the item column. The default is all known items.
+        $n
+
+        Returns
+        -------
+        Table
+            The columns item, similar_item, score and rank.
+        """
+        check_is_fitted(self)
+        similar = self.frozen_copy()._similar("item")
+        maker = ListMaker(similar, np.zeros(len(self.items_)), by_popularity(self.item_counts_))
+        return self._lists(partial(lists_from, maker), items, ListFormat(self.items_, n, ("item", "similar_item")))
+
+    @fill_docstring(**RECOMMENDER_TEXTS)
     def similar_users(self, users: Any = None, n: int = 10) -> Table:
-        """The `n` users most like each of `users`, or each known user: columns user, similar_user, score and rank."""
+        """Return the users who are most like each user. An unknown user gets the most active ones, with score 0.
+
+        Parameters
+        ----------
+        users : id, sequence of ids or table, optional
+            The users, or a table with the user column. The default is all known users.
+        $n
+
+        Returns
+        -------
+        Table
+            The columns user, similar_user, score and rank.
+        """
         check_is_fitted(self)
         similar = self.frozen_copy()._similar("user")
-        lister = Lister(similar, np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
-        return self._lists(list_with, lister, users, "user", self.users_, n, "similar_user")
+        maker = ListMaker(similar, np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
+        return self._lists(partial(lists_from, maker), users, ListFormat(self.users_, n, ("user", "similar_user")))
 
     @property
     def user_ids_(self) -> np.ndarray:
-        """The known users, sorted: the rows of every attribute by user."""
+        """The known users, sorted. They give the order of the rows of every attribute by user."""
         return self.users_.values.to_numpy(zero_copy_only=False)
 
     @property
     def item_ids_(self) -> np.ndarray:
-        """The known items, sorted: the rows of every attribute by item."""
+        """The known items, sorted. They give the order of the rows of every attribute by item."""
         return self.items_.values.to_numpy(zero_copy_only=False)
 
     def check_params(self) -> None:
+        """Raise a `ParameterError` for the first bad parameter. No data is needed."""
         super().check_params()
         if self.user == self.item:
             raise ParameterError(f"user and item both name the column {self.item!r}.", "item")
 
     def check_metrics(self, metrics: Sequence[Any]) -> None:
+        """Raise a `DmlxError` for a metric that this model cannot give. No data is needed."""
         for name in metrics:
             scoring.check_metric(name)
-            if self.implicit and name in scoring.ERRORS:
+            if self.implicit and name in scoring.ERROR_METRICS:
                 raise _needs_ratings(name)
 
     def check_roles(self, inputs: Inputs) -> None:
+        """Raise what `fit` would for a bad id or rating. This takes one pass."""
         find_ids(inputs.table, self._columns(inputs))
 
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
+        """Return each held-out user's sums for `metrics`, for the model and for its baseline."""
         check_is_fitted(self)
         self.check_metrics(metrics)
-        if (errors := [name for name in metrics if name in scoring.ERRORS]) and (
-            self.is_implicit_ or not inputs.target
-        ):
-            raise _needs_ratings(errors[0])
+        error_metrics = [name for name in metrics if name in scoring.ERROR_METRICS]
+        if error_metrics and (self.is_implicit_ or not inputs.target):
+            raise _needs_ratings(error_metrics[0])
         table = feature_table(self, inputs.table, inputs.has_names, ignore=[inputs.target] if inputs.target else [])
         columns = self._columns(Inputs(table, inputs.target, inputs.weight))._replace(is_implicit=self.is_implicit_)
-        judge = methodcaller("_judged", len(errors) < len(metrics))
+        for_scoring = methodcaller("_for_scoring", with_lists=len(error_metrics) < len(metrics))
         groups = grouped_blocks(table, columns.user, columns.names, "user", singly=self._is_spread)
         if self._is_spread:
+            groups = groups.persist("recommend-rows")
             users = engine.broadcast("ids", self.users_)
-            paired = self._beside(judge, seen.users_of, groups.persist("recommend-rows"), users, columns.user)
+            paired = self._zip_with_models(for_scoring, _user_codes, groups, users, columns.user)
         else:
-            paired = beside_shared(judge(self.frozen_copy()), groups)
+            paired = zip_with_value(for_scoring(self.frozen_copy()), groups)
         return scoring.score_by_user(paired, columns, list(dict.fromkeys(metrics)))
 
     def report_items(self) -> list[ChartSpec]:
-        n_users, n_items, n_pairs = len(self.users_), len(self.items_), int(self.seen_.starts[-1])
-        facts = {"feedback": "implicit" if self.is_implicit_ else "explicit", "users": n_users, "items": n_items}
-        sizes = {"distinct pairs": n_pairs, "density": n_pairs / (n_users * n_items)}
-        return [Facts("Training data", facts | sizes)]
+        """Return what a report shows: the size of the training data."""
+        n_pairs = int(self.seen_.starts[-1])
+        facts: dict[str, Any] = {
+            "feedback": "implicit" if self.is_implicit_ else "explicit",
+            "users": len(self.users_),
+            "items": len(self.items_),
+            "distinct pairs": n_pairs,
+            "density": n_pairs / (len(self.users_) * len(self.items_)),
+        }
+        return [Facts("Training data", facts)]
 
-    # What each recommender adds.
+    # What each recommender implements
 
-    def _bytes_held(self, n_users: int, n_items: int) -> int:
-        """About what each worker needs for the model's own state."""
+    def _bytes_per_worker(self, n_users: int, n_items: int) -> int:
+        """Return roughly how much memory each worker needs for the subclass's state."""
         raise NotImplementedError
 
     def _learn(self, ratings: Ratings) -> None:
-        """Set the model's own state, and `seen_`."""
+        """Set the subclass's state, and `seen_`."""
         raise NotImplementedError
 
     def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return the score of each pair of a known user and a known item."""
         raise NotImplementedError
 
-    def _row_scores(self) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from users to their `_pair_scores` with every item."""
+    def _row_scorer(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Return a function from some users to their `_pair_scores` with every item."""
         raise NotImplementedError
 
     def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
+        """Return a function that lists the n most similar others of some known "user" or "item" codes."""
         raise NotImplementedError
 
-    # Fitting.
+    # Fitting
 
-    def _columns(self, inputs: Inputs) -> Columns:
+    def _columns(self, inputs: Inputs) -> RatingColumns:
         if inputs.weight is not None:
             raise DmlxError(f"{type(self).__name__} takes no sample weights. For amounts of use, pass implicit=True.")
         if self.min_relevant is not None and inputs.target is None:
             raise ParameterError("min_relevant needs a column of ratings or amounts.", "min_relevant")
-        offered = [name for name in inputs.table.columns if name != inputs.target]
+        available = [name for name in inputs.table.columns if name != inputs.target]
         for role, name in (("user", self.user), ("item", self.item)):
-            if name not in offered:
-                hint = f"Name the {role} column with {role}=. {suggestion(name, offered)}"
+            if name not in available:
+                hint = f"Name the {role} column with {role}=. {suggestion(name, available)}"
                 raise ParameterError(f"The data has no column {name!r} of {role}s. {hint}", role)
-        return Columns(self.user, self.item, inputs.target, bool(self.implicit) or inputs.target is None)
+        return RatingColumns(self.user, self.item, inputs.target, bool(self.implicit) or inputs.target is None)
 
     def _load(self, inputs: Inputs) -> Dataset:
-        """Ids need no profile, and may have more levels than a feature may."""
-        fields, n = inputs.table.schema_of(self._columns(inputs).names[:2]), len(inputs.table)
+        """Skip the profile. Ids need none, and may have more levels than a feature may."""
+        fields = inputs.table.schema_of(self._columns(inputs).names[:2])
+        n_rows = len(inputs.table)
         ids = [ColumnProfile(Column(field.name, holds(field.type) or "text"), "categorical") for field in fields]
         roles = Roles(inputs.target, None, None, None, None)
-        return Dataset(inputs.table, roles, ids, None, Weights(n, 0, n, n), inputs.is_lazy)
+        return Dataset(inputs.table, roles, ids, None, Weights(n_rows, 0, n_rows, n_rows), inputs.is_lazy)
 
     def _fit(self, data: Dataset) -> None:
         columns = self._columns(Inputs(data.table, data.roles.target))
-        if not self._can_spread:
-            subject = f"A {type(self).__name__} holds all {len(data.table):,} ratings"
-            require_room(BYTES_TO_COLLECT * len(data.table), subject, ", or ALSRecommender or ItemBasedRecommender")
-        ids = find_ids(data.table, columns)
-        n_users, n_items = (len(own) for own, _ in ids)
-        require_room(self._bytes_held(n_users, n_items), f"The model holds {n_users:,} users and {n_items:,} items")
-        ratings = load_ratings(data.table, columns, ids, not self._can_spread or len(data.table) <= _MOST_COLLECTED)
-        self.users_, self.items_, self.is_implicit_ = ratings.users, ratings.items, columns.is_implicit
-        self.item_counts_, self.rating_range_ = ratings.item_counts, ratings.range
-        self.baseline_ = no_biases(ratings) if self.is_implicit_ else fit_biases(ratings, self.bias_regularization)
+        ratings = self._load_ratings(data.table, columns)
+        self.is_implicit_ = columns.is_implicit
+        self.users_ = ratings.users
+        self.items_ = ratings.items
+        self.item_counts_ = ratings.summary.item_counts
+        self.rating_range_ = ratings.summary.range
+        self.baseline_ = zero_biases(ratings) if self.is_implicit_ else fit_biases(ratings, self.bias_regularization)
         self._learn(ratings)
-        release([*ratings.by_user.nodes, *ratings.by_item.nodes])  # the parts of a spread matrix would keep them
+        # The parts of a spread matrix descend from the shards, and would keep them in memory.
+        engine.release([*ratings.by_user.tasks, *ratings.by_item.tasks])
+
+    def _load_ratings(self, table: Table, columns: RatingColumns) -> Ratings:
+        """Return the rating matrix, unless its sizes show that the model cannot fit a worker."""
+        if not self._can_spread:
+            engine.require_on_worker(
+                COLLECTED_BYTES_PER_RATING * len(table),
+                f"A {type(self).__name__} holds all {len(table):,} ratings",
+                "Use fewer, larger workers, or ALSRecommender or ItemBasedRecommender.",
+            )
+        ids = find_ids(table, columns)
+        n_users, n_items = (len(side) for side, _ in ids)
+        subject = f"The model holds {n_users:,} users and {n_items:,} items"
+        engine.require_on_worker(self._bytes_per_worker(n_users, n_items), subject, USE_LARGER_WORKERS)
+        collect = not self._can_spread or len(table) <= engine.tuning.max_collected_ratings
+        return load_ratings(table, columns, ids, collect)
 
     def _check_state(self) -> None:
-        n_users, n_items = len(self.users_), len(self.items_)
+        n_users = len(self.users_)
+        n_items = len(self.items_)
         if not (
             (len(self.columns_), len(self.rating_range_), type(self.is_implicit_)) == (2, 2, bool)
             and self.users_.is_sound()
@@ -268,7 +379,7 @@ class Recommender(ScoredByUnit):
         ):
             raise ValueError("its ratings do not match its ids")
 
-    # What the users have seen.
+    # What the users have seen
 
     @property
     def _is_spread(self) -> bool:
@@ -276,37 +387,41 @@ class Recommender(ScoredByUnit):
 
     @property
     def _seen(self) -> Sparse:
-        return self.seen_.whole if isinstance(self.seen_, SpreadMatrix) else self.seen_
+        return self.seen_.collected if isinstance(self.seen_, SpreadMatrix) else self.seen_
 
-    def _having_seen(self, seen: Sparse = _NOTHING) -> Self:
-        (model := copy(self)).seen_ = seen
+    def _with_seen(self, seen: Sparse = _NOTHING_SEEN) -> Self:
+        model = copy(self)
+        model.seen_ = seen
         return model
 
-    def _beside(self, make: Callable, users_of: Callable, blocks: engine.Blocks, *args: Any) -> engine.Blocks:
-        """(block, ``make(a model that has the rows of users_of(block, *args))``) for each."""
+    def _zip_with_models(self, make: Callable, users_of: Callable, blocks: engine.Blocks, *args: Any) -> engine.Blocks:
+        """Pair each block with ``make(model)``, where the model has seen only the users ``users_of(block, *args)``."""
         assert isinstance(self.seen_, SpreadMatrix)
-        model = engine.broadcast("model", self._having_seen())
-        return self.seen_.beside(blocks, users_of, *args).map(_made, make, model)
+        model = engine.broadcast("model", self._with_seen())
+        return self.seen_.zip_rows(blocks, users_of, *args).map(_with_local_model, make, model)
 
-    # Predicting.
+    # Predicting
 
     @available_if(attrgetter("_is_spread"))
     def _predicted_table(self, table: Table, kept: list[str], fields: list[tuple[str, pa.DataType]]) -> Table:
-        """For `dmlx.predict`. The rows go to their users' ratings, and the scores come back."""
+        """Return the table for `dmlx.predict`. The rows are shuffled to their users' ratings, and the scores back."""
         if not self._keeps_values or not len(table):
-            return predict(self._having_seen(), table, kept)
-        ids, names = engine.broadcast("ids", (self.users_, self.items_)), ["user", "item"]
-        coded = table.derive([(name, pa.int32()) for name in names], seen.coded, self.input_columns, ids)
+            return predict(self._with_seen(), table, kept)
+        ids = engine.broadcast("ids", (self.users_, self.items_))
+        names = ["user", "item"]
+        coded = table.derive([(name, pa.int32()) for name in names], _code_pairs, self.input_columns, ids)
         groups = grouped_blocks(coded, "user", names, singly=True).persist("recommend-rows")
-        scores = self._beside(attrgetter("_predict_codes"), seen.coded_users, groups).map(seen.scored)
+        scores = self._zip_with_models(attrgetter("_predict_codes"), _coded_users, groups).map(_predict_groups)
         return with_placed(table, pa.schema(fields), scores).select([*kept, fields[0][0]])
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
-        block, (user, item) = Block(0, rows), self.input_columns
+        block = Block(0, rows)
+        user, item = self.input_columns
         return self._predict_codes(self.users_.codes(block, user, "user"), self.items_.codes(block, item, "item"))
 
     def _predict_codes(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        scores, is_known = self._fallback(users, items), (users != UNKNOWN) & (items != UNKNOWN)
+        scores = self._fallback(users, items)
+        is_known = (users != UNKNOWN) & (items != UNKNOWN)
         scores[is_known] = self._pair_scores(users[is_known], items[is_known])
         return scores if self.is_implicit_ else scores.clip(*self.rating_range_)
 
@@ -314,7 +429,7 @@ class Recommender(ScoredByUnit):
         return self.baseline_.predict(users, items).clip(*self.rating_range_)
 
     def _fallback(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """The biases or, for implicit feedback, the share of users who have the item."""
+        """Return the baseline or, for implicit feedback, the share of the users who have the item."""
         if self.is_implicit_:
             return np.where(items == UNKNOWN, 0, self.item_counts_[items]) / len(self.users_)
         return self.baseline_.predict(users, items)
@@ -325,60 +440,94 @@ class Recommender(ScoredByUnit):
     def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
         return [self._predict(rows)]
 
-    def _recommender(self, exclude_seen: bool = True) -> Lister:
-        items, preference = np.arange(len(self.items_)), by_popularity(self.item_counts_)
-        best = TopScores(self._row_scores(), preference, self._seen if exclude_seen else None)
-        return Lister(best, self._fallback(np.full_like(items, UNKNOWN), items), preference)
+    # Lists
 
-    def _judged(self, with_lists: bool) -> scoring.Judged:
-        listers = (self._recommender(), self._popular()) if with_lists else ()
+    def _list_maker(self, exclude_seen: bool = True) -> ListMaker:
+        items = np.arange(len(self.items_))
+        tie_order = by_popularity(self.item_counts_)
+        best = TopScores(self._row_scorer(), tie_order, self._seen if exclude_seen else None)
+        return ListMaker(best, self._fallback(np.full_like(items, UNKNOWN), items), tie_order)
+
+    def _popularity_list_maker(self) -> ListMaker:
+        counts = self.item_counts_.astype(np.float64)
+        tie_order = by_popularity(self.item_counts_)
+        return ListMaker(TopScores(partial(same_scores, counts), tie_order, self._seen), counts, tie_order)
+
+    def _for_scoring(self, with_lists: bool) -> scoring.ModelAndBaseline:
+        makers = (self._list_maker(), self._popularity_list_maker()) if with_lists else ()
         predictors = self._predict_codes, self._predict_baseline
-        return scoring.Judged(self.users_, self.items_, self._seen, predictors, listers, self.min_relevant)
+        return scoring.ModelAndBaseline(self.users_, self.items_, self._seen, predictors, makers, self.min_relevant)
 
-    def _popular(self) -> Lister:
-        counts, preference = self.item_counts_.astype(np.float64), by_popularity(self.item_counts_)
-        return Lister(TopScores(partial(same_scores, counts), preference, self._seen), counts, preference)
-
-    def _lists(
-        self, make: Callable[..., Table], lister: Any, asked: Any, role: str, listed: Ids, n: int, listed_name: str
-    ) -> Table:
-        rules.whole(1, MOST_LISTED).check("n", n)
+    def _lists(self, make_lists: Callable[[ListRequest, ListFormat], Table], given: Any, form: ListFormat) -> Table:
+        """Return the lists for the ids that the caller has `given`, or for all known ones if that is None."""
+        rules.whole(1, MAX_LIST_LENGTH).check("n", form.n)
+        role = form.names[0]
         known = self.users_ if role == "user" else self.items_
-        asked = as_table(asked) if _is_table(asked) else asked
-        ids = known.values if asked is None else _as_ids(asked, getattr(self, role), role, known.values.type)
+        given = as_table(given) if _is_table(given) else given
+        ids = known.values if given is None else _as_ids(given, getattr(self, role), role, known.values.type)
         with engine.span(type(self).__name__):
-            lists = make(Request(ids, codes_of(known, ids, role)), lister, listed, int(n), (role, listed_name))
-        return lists.as_outputs_for(asked) if isinstance(asked, Table) else lists
-
-
-def _made(paired: tuple[Any, Sparse], make: Callable[[Recommender], Any], model: Recommender) -> tuple[Any, Any]:
-    return paired[0], make(model._having_seen(paired[1]))
-
-
-def _is_table(asked: Any) -> bool:
-    """A text or a sequence is taken for ids, never for paths."""
-    if isinstance(asked, str | list | tuple) or getattr(asked, "ndim", 2) != 2:
-        return False
-    return not isinstance(asked, pa.ChunkedArray) and not hasattr(type(asked), "to_frame") and has_column_names(asked)
-
-
-def _as_ids(asked: Any, column: str, role: str, kind: pa.DataType) -> pa.Array:
-    """One id, a sequence of ids, or a table's distinct ids in the order in which they first come."""
-    if isinstance(asked, Table):
-        runs = engine.compute(asked.blocks([column]).per_partition("recommend-ids", _distinct, column))
-        return pa.chunked_array(runs).unique()
-    if not hasattr(asked, "__len__") or isinstance(asked, str | bytes):
-        asked = [asked]
-    values = one_column(sorted(asked) if isinstance(asked, set) else asked, f"{role}s")
-    if not len(values):
-        return pa.array([], kind)
-    schema = pa.schema([(role, plain_type(values.type))])
-    return conform(pa.table({role: values}), schema, f"the {role}s")[role].combine_chunks()
-
-
-def _distinct(blocks: Any, column: str) -> pa.Array:
-    return pa.chunked_array([block.rows[column].unique() for block in blocks]).unique()
+            codes = known.codes(Block(0, pa.table({role: ids})), role, role)
+            lists = make_lists(ListRequest(ids, codes), form._replace(n=int(form.n)))
+        return lists.as_outputs_for(given) if isinstance(given, Table) else lists
 
 
 def _needs_ratings(metric: str) -> DmlxError:
     return DmlxError(f"{metric} needs explicit ratings, in training and in the scored rows. Use ndcg@10 or the like.")
+
+
+def _is_table(given: Any) -> bool:
+    """A string or a sequence is taken for ids, never for paths."""
+    if isinstance(given, str | list | tuple) or getattr(given, "ndim", 2) != 2:
+        return False
+    return not isinstance(given, pa.ChunkedArray) and not hasattr(type(given), "to_frame") and has_column_names(given)
+
+
+def _as_ids(given: Any, column: str, role: str, id_type: pa.DataType) -> pa.Array:
+    """Convert one id, a sequence of ids, or a table. A table gives its distinct ids, in order of first appearance."""
+    if isinstance(given, Table):
+        by_partition = engine.compute(given.blocks([column]).per_partition("recommend-ids", _distinct_ids, column))
+        return pa.chunked_array(by_partition).unique()
+    if not hasattr(given, "__len__") or isinstance(given, str | bytes):
+        given = [given]
+    values = one_column(sorted(given) if isinstance(given, set) else given, f"{role}s")
+    if not len(values):
+        return pa.array([], id_type)
+    schema = pa.schema([(role, plain_type(values.type))])
+    return conform(pa.table({role: values}), schema, f"the {role}s")[role].combine_chunks()
+
+
+def _distinct_ids(blocks: Iterable[Block], column: str) -> pa.Array:
+    return pa.chunked_array([block.rows[column].unique() for block in blocks]).unique()
+
+
+# Tasks for a model with a spread matrix
+
+
+def _with_local_model(paired: tuple[Any, Sparse], make: Callable, model: Recommender) -> tuple[Any, Any]:
+    block, seen = paired
+    return block, make(model._with_seen(seen))
+
+
+def _user_codes(groups: Groups, users: Ids, column: str) -> np.ndarray:
+    return users.codes(Block(0, groups.rows), column, "user")
+
+
+def _code_pairs(rows: pa.Table, ids: tuple[Ids, Ids]) -> list[np.ndarray]:
+    """Return the user and item codes. Unknown users get many negative codes, so that they make no single huge group."""
+    user_column, item_column = rows.column_names
+    users = ids[0].codes(Block(0, rows), user_column, "user")
+    items = ids[1].codes(Block(0, rows), item_column, "item")
+    return [np.where(users == UNKNOWN, UNKNOWN - np.arange(len(users), dtype=np.int32), users), items]
+
+
+def _coded_users(groups: Groups) -> np.ndarray:
+    return np.maximum(groups.rows["user"].to_numpy(), UNKNOWN)
+
+
+def _predict_groups(paired: tuple[Groups, Callable[..., np.ndarray]]) -> tuple[pa.Table, np.ndarray]:
+    groups, predict_codes = paired
+    return pa.table({"score": predict_codes(_coded_users(groups), groups.rows["item"].to_numpy())}), groups.row_numbers
+
+
+def _first_column(block: Block) -> np.ndarray:
+    return block.rows.column(0).to_numpy()

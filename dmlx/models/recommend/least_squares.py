@@ -17,149 +17,179 @@ from dmlx.intrinsics import prefetch
 from dmlx.jit import kernel, reordering_helper, subroutine, unsigned
 from dmlx.models.recommend.sparse import Sparse, row_of
 
-_CHUNK, _LINE, _AHEAD = 64, 16, 12
+_CHUNK_ENTRIES = 64  # a row's entries are taken in chunks, whose factors stay in the processor's cache
+_FLOATS_PER_CACHE_LINE = 16
+_PREFETCH_ROWS = 12
+_GRAM_CHUNK_ROWS = 4096
 
 
-class Problem(NamedTuple):
+class ALSParams(NamedTuple):
+    """The settings of a fit. A row's unknowns are padded to `width`, which suits SIMD instructions."""
+
     penalties: np.ndarray  # float32 (width,)
-    n_factors: int  # also the place of the bias; zeros pad the rest of the width
+    n_factors: int  # also the position of the bias; zeros pad the rest of the width
     is_implicit: bool
     alpha: float
-    mean: float  # ratings are solved for as (rating − mean) / spread
-    spread: float
-    steps: int
+    mean: float  # ratings are solved for as (rating − mean) / scale
+    scale: float
+    cg_steps: int
 
 
-class Solved(NamedTuple):
+class SolvedRows(NamedTuple):
+    """The solution for the users or the items of one shard."""
+
     unknowns: np.ndarray  # float32 (rows, width)
     losses: np.ndarray  # float64 (rows,): each row's objective
 
 
-class Fixed(NamedTuple):
-    """One side, as the other sees it."""
+class FixedSide(NamedTuple):
+    """All the users or all the items, prepared for solving the other side."""
 
     design: np.ndarray  # float32 (rows, width): y
     biases: np.ndarray  # float32 (rows,)
     gram: np.ndarray  # float32 (width, width): Σ y yᵀ, for implicit feedback, and otherwise zero
-    pull: np.ndarray  # float32 (width,): likewise Σ bias × y
+    bias_products: np.ndarray  # float32 (width,): likewise Σ bias × y
     bias_squares: float  # likewise Σ bias²
     mean_squares: np.ndarray  # float32 (width,), of y
-    penalty: float  # this side's share of the objective
+    penalty: float  # this side's regularisation term in the objective
 
 
-def fix(parts: list[Solved], problem: Problem) -> Fixed:
-    design = np.concatenate([part.unknowns for part in parts])
-    width, biases = design.shape[1], design[:, problem.n_factors].copy()
+def fixed_side(shards: list[SolvedRows], params: ALSParams) -> FixedSide:
+    """Join one side's solved shards, and compute the sums that every row of the other side needs."""
+    design = np.concatenate([shard.unknowns for shard in shards])
+    n_rows, width = design.shape
+    biases = design[:, params.n_factors].copy()
     squares = np.einsum("ij,ij->j", design, design).astype(np.float64)
-    penalty = float(squares @ problem.penalties)
-    design[:, problem.n_factors], squares[problem.n_factors] = 1, len(design)
-    gram, pull, bias_squares = np.zeros((width, width)), np.zeros(width), 0.0
-    if problem.is_implicit:
-        for start in range(0, len(design), 4096):  # short float32 sums, added up in float64
-            rows, own = design[start : start + 4096], biases[start : start + 4096]
-            gram, pull, bias_squares = gram + rows.T @ rows, pull + own @ rows, bias_squares + float(own @ own)
-    gram32, pull32, mean_squares = (array.astype(np.float32) for array in (gram, pull, squares / len(design)))
-    return Fixed(design, biases, gram32, pull32, bias_squares, mean_squares, penalty)
+    penalty = float(squares @ params.penalties)
+    design[:, params.n_factors] = 1
+    squares[params.n_factors] = n_rows
+    gram = np.zeros((width, width))
+    bias_products = np.zeros(width)
+    bias_squares = 0.0
+    if params.is_implicit:
+        for start in range(0, n_rows, _GRAM_CHUNK_ROWS):  # short float32 sums, added up in float64
+            rows = design[start : start + _GRAM_CHUNK_ROWS]
+            row_biases = biases[start : start + _GRAM_CHUNK_ROWS]
+            gram += rows.T @ rows
+            bias_products += row_biases @ rows
+            bias_squares += float(row_biases @ row_biases)
+    mean_squares = (squares / n_rows).astype(np.float32)
+    return FixedSide(
+        design, biases, gram.astype(np.float32), bias_products.astype(np.float32), bias_squares, mean_squares, penalty
+    )
 
 
-def solve(shard: Sparse, last: Solved, fixed: Fixed, problem: Problem) -> Solved:
-    solved, width = Solved(last.unknowns.copy(), np.empty(shard.n_rows)), len(problem.penalties)
-    scratch = np.empty((5, max(width, _CHUNK)), np.float32)
-    _solve_rows(shard, fixed, problem, np.arange(width, dtype=np.int32), scratch, solved)
+def solve_rows(shard: Sparse, previous: SolvedRows, fixed: FixedSide, params: ALSParams) -> SolvedRows:
+    """Return the new solution for the rows of `shard`, starting from the `previous` one."""
+    solved = SolvedRows(previous.unknowns.copy(), np.empty(shard.n_rows))
+    width = len(params.penalties)
+    scratch = np.empty((5, max(width, _CHUNK_ENTRIES)), np.float32)
+    _solve_rows(shard, fixed, params, np.arange(width, dtype=np.int32), scratch, solved)
     return solved
 
 
 @kernel(writes=("scratch", "solved"), reorder_sums=True)
 def _solve_rows(
-    shard: Sparse, fixed: Fixed, problem: Problem, terms: np.ndarray, scratch: np.ndarray, solved: Solved
+    shard: Sparse, fixed: FixedSide, params: ALSParams, terms: np.ndarray, scratch: np.ndarray, solved: SolvedRows
 ) -> None:
+    """Improve each row's unknowns in place, by preconditioned conjugate gradients."""
     width = len(terms)
-    gradient, direction, image, scaling = scratch[0, :width], scratch[1, :width], scratch[2, :width], scratch[3, :width]
+    gradient = scratch[0, :width]
+    direction = scratch[1, :width]
+    product = scratch[2, :width]
+    preconditioner = scratch[3, :width]
     for row in range(len(solved.losses)):
-        x, (columns, values) = solved.unknowns[row], row_of(shard, row)
-        loss = _multiply(columns, values, fixed, problem, terms, x, True, scratch[4], gradient)
-        _fill_scaling(values, fixed, problem, scaling)
-        direction[:], size = 0, np.float32(1)
-        for _ in range(problem.steps):
-            last_size, size = size, np.float32(0)
+        x = solved.unknowns[row]
+        columns, values = row_of(shard, row)
+        loss = _multiply(columns, values, fixed, params, terms, x, True, scratch[4], gradient)
+        _fill_preconditioner(values, fixed, params, preconditioner)
+        direction[:] = 0
+        norm = np.float32(1)  # the gradient's squared norm, under the preconditioner
+        for _ in range(params.cg_steps):
+            last_norm = norm
+            norm = np.float32(0)
             for term in range(width):
-                size += gradient[term] * gradient[term] * scaling[term]
-            if not size > 1e-20:
+                norm += gradient[term] * gradient[term] * preconditioner[term]
+            if not norm > 1e-20:
                 break
             for term in range(width):
-                direction[term] = direction[term] * (size / last_size) - gradient[term] * scaling[term]
-            _multiply(columns, values, fixed, problem, terms, direction, False, scratch[4], image)
-            curvature = _dot(direction, image)
+                direction[term] = direction[term] * (norm / last_norm) - gradient[term] * preconditioner[term]
+            _multiply(columns, values, fixed, params, terms, direction, False, scratch[4], product)
+            curvature = _dot(direction, product)
             if not curvature > 0:
                 break
-            length = size / curvature
+            step_size = norm / curvature
             for term in range(width):
-                x[term] += length * direction[term]
-                gradient[term] += length * image[term]
-            loss -= length * size
+                x[term] += step_size * direction[term]
+                gradient[term] += step_size * product[term]
+            loss -= step_size * norm
         solved.losses[row] = loss
 
 
 @reordering_helper
-def _fill_scaling(values: np.ndarray, fixed: Fixed, problem: Problem, scaling: np.ndarray) -> None:
-    """The inverse of the diagonal that a typical row of this weight has. It puts the bias on the factors' footing."""
+def _fill_preconditioner(values: np.ndarray, fixed: FixedSide, params: ALSParams, preconditioner: np.ndarray) -> None:
+    """Invert the diagonal of a typical row's equations at this weight, so that bias and factors converge alike."""
     weight = np.float32(len(values))
-    if problem.is_implicit:
+    if params.is_implicit:
         weight = np.float32(len(fixed.design))
         for value in values:
-            weight += np.float32(problem.alpha) * value
-    for term in range(len(scaling)):
-        scaling[term] = np.float32(1) / (problem.penalties[term] + weight * fixed.mean_squares[term])
+            weight += np.float32(params.alpha) * value
+    for term in range(len(preconditioner)):
+        preconditioner[term] = np.float32(1) / (params.penalties[term] + weight * fixed.mean_squares[term])
 
 
 @subroutine
 def _multiply(
     columns: np.ndarray,
     values: np.ndarray,
-    fixed: Fixed,
-    problem: Problem,
+    fixed: FixedSide,
+    params: ALSParams,
     terms: np.ndarray,
     vector: np.ndarray,
     is_gradient: bool,
     scratch: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    """A × `vector`, for the row's normal equations A x = b. `is_gradient` subtracts b, and gives the objective."""
+    """Set `out` to A × `vector`, for the row's normal equations A x = b.
+
+    With `is_gradient`, also subtract b, and return the row's objective at `vector`.
+    """
     for term in range(len(out)):
-        out[term] = problem.penalties[term] * vector[term]
-    if problem.is_implicit:
+        out[term] = params.penalties[term] * vector[term]
+    if params.is_implicit:
         _add_rows(fixed.gram, terms, vector, out)
     loss = 0.0
     if is_gradient:
-        loss = _dot(vector, out) + 2 * _dot(vector, fixed.pull) + fixed.bias_squares
+        loss = _dot(vector, out) + 2 * _dot(vector, fixed.bias_products) + fixed.bias_squares
         for term in range(len(out)):
-            out[term] += fixed.pull[term]
-    for start in range(0, len(columns), _CHUNK):
-        chunk, own = columns[start : start + _CHUNK], values[start : start + _CHUNK]
+            out[term] += fixed.bias_products[term]
+    for start in range(0, len(columns), _CHUNK_ENTRIES):
+        chunk = columns[start : start + _CHUNK_ENTRIES]
+        chunk_values = values[start : start + _CHUNK_ENTRIES]
         _dot_rows(fixed.design, columns[start:], vector, scratch[: len(chunk)])
         if is_gradient:
-            loss += _to_errors(chunk, own, fixed.biases, problem, scratch)
-        elif problem.is_implicit:
-            for at in range(len(own)):
-                scratch[at] *= np.float32(problem.alpha) * own[at]
+            loss += _to_errors(chunk, chunk_values, fixed.biases, params, scratch)
+        elif params.is_implicit:
+            for i in range(len(chunk_values)):
+                scratch[i] *= np.float32(params.alpha) * chunk_values[i]
         _add_rows(fixed.design, chunk, scratch, out)
     return loss
 
 
 @reordering_helper
 def _to_errors(
-    columns: np.ndarray, values: np.ndarray, biases: np.ndarray, problem: Problem, dots: np.ndarray
+    columns: np.ndarray, values: np.ndarray, biases: np.ndarray, params: ALSParams, dots: np.ndarray
 ) -> float:
-    """Turn each y·x into its weight in the gradient. Returns these columns' share of the objective."""
+    """Turn each y·x into its weight in the gradient, and return these columns' share of the objective."""
     loss = 0.0
-    for at in range(len(columns)):
-        score = dots[at] + biases[unsigned(columns[at])]
-        if problem.is_implicit:
-            confidence = 1 + problem.alpha * values[at]
-            dots[at] = confidence * (score - 1) - score
+    for i in range(len(columns)):
+        score = dots[i] + biases[unsigned(columns[i])]
+        if params.is_implicit:
+            confidence = 1 + params.alpha * values[i]
+            dots[i] = confidence * (score - 1) - score
             loss += confidence * (score - 1) ** 2 - score**2
         else:
-            dots[at] = error = score - (values[at] - problem.mean) / problem.spread
+            dots[i] = error = score - (values[i] - params.mean) / params.scale
             loss += error**2
     return loss
 
@@ -174,28 +204,28 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
 
 @reordering_helper
 def _dot_rows(matrix: np.ndarray, rows: np.ndarray, vector: np.ndarray, dots: np.ndarray) -> None:
-    """For the first of `rows`. The rest are only fetched."""
-    for at in range(len(dots)):
-        ahead = np.int64(rows[unsigned(min(at + _AHEAD, len(rows) - 1))]) * len(vector)
-        for term in range(0, len(vector), _LINE):
+    """Fill `dots` with the products of `vector` and the first of `rows`. The later rows are only prefetched."""
+    for i in range(len(dots)):
+        ahead = np.int64(rows[unsigned(min(i + _PREFETCH_ROWS, len(rows) - 1))]) * len(vector)
+        for term in range(0, len(vector), _FLOATS_PER_CACHE_LINE):
             prefetch(matrix, ahead + term)
-        dots[at] = _dot(vector, matrix[unsigned(rows[at])])
+        dots[i] = _dot(vector, matrix[unsigned(rows[i])])
 
 
 @reordering_helper
 def _add_rows(matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Four rows at a time, so that `out` is loaded and stored less often."""
+    """Add the weighted `rows` of `matrix` to `out`, four at a time, so that `out` is loaded and stored less often."""
     for group in range(len(rows) // 4):
-        own, (p, q, r, s) = rows[4 * group :], weights[4 * group : 4 * group + 4]
-        a, b, c, d = (
-            matrix[unsigned(own[0])],
-            matrix[unsigned(own[1])],
-            matrix[unsigned(own[2])],
-            matrix[unsigned(own[3])],
-        )
+        four_rows = rows[4 * group :]
+        p, q, r, s = weights[4 * group : 4 * group + 4]
+        a = matrix[unsigned(four_rows[0])]
+        b = matrix[unsigned(four_rows[1])]
+        c = matrix[unsigned(four_rows[2])]
+        d = matrix[unsigned(four_rows[3])]
         for term in range(len(out)):
             out[term] += p * a[term] + q * b[term] + r * c[term] + s * d[term]
-    for at in range(len(rows) - len(rows) % 4, len(rows)):
-        a, p = matrix[unsigned(rows[at])], weights[at]
+    for i in range(len(rows) - len(rows) % 4, len(rows)):
+        a = matrix[unsigned(rows[i])]
+        p = weights[i]
         for term in range(len(out)):
             out[term] += p * a[term]

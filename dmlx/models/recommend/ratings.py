@@ -1,10 +1,11 @@
-"""From a table to the rating matrix, in shards of users and again in shards of items.
+"""The rating matrix of a fit, in shards of users and again in shards of items, and its baseline of biases.
 
-One pass finds the ids. A second codes the rows and shuffles them to their users' shards, and one more shuffle turns
-those into shards of items. Each moves 12 bytes a rating. Shards follow the cluster's size, so whatever is computed from
-them must be computed row by row.
+One pass over the table finds the ids. A second codes the rows and shuffles them to their users' shards, and one more
+shuffle turns those into shards of items. Each shuffle moves 12 bytes a rating. The shards follow the cluster's size, so
+whatever is computed from them must be computed row by row.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,18 +18,23 @@ from dmlx.data.records import stored
 from dmlx.data.roles import finite_numbers
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
-from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
-from dmlx.models.recommend.ids import Ids, ids_in, merge_tallies, sort_tally, tally
-from dmlx.models.recommend.sparse import Sparse, by_row, row_of, stacked, without_repeats
+from dmlx.models.recommend.ids import IdCounts, Ids, count_ids, id_column, merge_id_counts, sort_id_counts
+from dmlx.models.recommend.sparse import Sparse, from_entries, merge_duplicates, row_of, stack_rows
 
-_SHARD_RATINGS, _LARGEST_RATING = 4_000_000, 1e15
-BYTES_AN_ENTRY, _BYTES_TO_TALLY = 12, 24
-BYTES_TO_COLLECT = 32  # an entry: 8 in the matrix, and room for copies of it in transit
+SHUFFLED_BYTES_PER_RATING = 12
+COLLECTED_BYTES_PER_RATING = 32  # 8 in the matrix, and the rest for its copies in transit
+USE_LARGER_WORKERS = "Use fewer, larger workers."
+
+_ID_BYTES_PER_ROW = 24  # while the ids are counted
+_MAX_RATING = 1e15
+_N_BIAS_SWEEPS = 5
 
 
-class Columns(NamedTuple):
+class RatingColumns(NamedTuple):
+    """The columns that a recommender reads. Without a `value` column, each row is one event."""
+
     user: str
     item: str
     value: str | None
@@ -39,166 +45,155 @@ class Columns(NamedTuple):
         return [name for name in (self.user, self.item, self.value) if name is not None]
 
     def values(self, block: Block) -> np.ndarray:
-        """float64 ratings or, for implicit feedback, amounts: 1 for a bare event."""
+        """Return the float64 ratings or, for implicit feedback, the amounts. A bare event has the amount 1."""
         if self.value is None:
             return np.ones(block.rows.num_rows)
         values = finite_numbers(block, self.value, "target")
-        if (is_bad := (values > _LARGEST_RATING) | (values < (0 if self.is_implicit else -_LARGEST_RATING))).any():
+        is_bad = (values > _MAX_RATING) | (values < (0 if self.is_implicit else -_MAX_RATING))
+        if is_bad.any():
             row = int(np.argmax(is_bad))
             needs = "amounts from 0 to" if self.is_implicit else "ratings no larger than"
-            found = f"{values[row]:g} in row {block.start + row:,}"
-            raise DmlxError(f"The target column {self.value!r} must hold {needs} {_LARGEST_RATING:g}, but has {found}.")
+            actual = f"{values[row]:g} in row {block.start + row:,}"
+            raise DmlxError(f"The target column {self.value!r} must hold {needs} {_MAX_RATING:g}, but has {actual}.")
         return values
 
-    def counted(self, block: Block) -> tuple[Block, np.ndarray]:
-        """The rows that count, and their values. An amount of 0 is no event."""
+    def used_rows(self, block: Block) -> tuple[Block, np.ndarray]:
+        """Return the rows that a fit uses, and their values. An amount of 0 is no event."""
         values = self.values(block)
         if not self.is_implicit or values.all():
             return block, values
-        ids_in(block, self.user, "user"), ids_in(block, self.item, "item")  # while row numbers are still the table's
+        # The ids are checked before rows are dropped, so that an error names the row's number in the table.
+        id_column(block, self.user, "user")
+        id_column(block, self.item, "item")
         return Block(block.start, block.rows.filter(values > 0)), values[values > 0]
 
 
-class Shards(NamedTuple):
-    """Shard s is a `Sparse` of the rows [edges[s], edges[s + 1]), on some worker."""
+class ShardedMatrix(NamedTuple):
+    """A matrix on the workers. ``tasks[s]`` gives the `Sparse` of the rows from ``edges[s]`` up to ``edges[s + 1]``."""
 
-    nodes: list[engine.Task]
+    tasks: list[engine.Task]
     edges: list[int]
 
     def map(self, name: str, function: Callable[..., Any], *args: Any) -> list[engine.Task]:
-        """``function(shard, the number of its first row, *args)``"""
+        """Return a task for ``function(shard, the number of its first row, *args)`` for each shard."""
         make = engine.stage(name)
-        return [make(function, node, first, *args) for node, first in zip(self.nodes, self.edges, strict=False)]
+        return [make(function, shard, first, *args) for shard, first in zip(self.tasks, self.edges[:-1], strict=True)]
 
-    def mapped(self, name: str, function: Callable[..., Sparse], *args: Any) -> "Shards":
-        return Shards(self.map(name, function, *args), self.edges)
+
+class RatingSummary(NamedTuple):
+    """Statistics of the matrix, in which repeated (user, item) rows are one entry."""
+
+    user_counts: np.ndarray  # int64 (users,): distinct items
+    item_counts: np.ndarray  # int64 (items,): distinct users
+    mean: float
+    std: float
+    range: tuple[float, float]
 
 
 class Ratings(NamedTuple):
+    """The training data of a recommender."""
+
     users: Ids
     items: Ids
-    by_user: Shards
-    by_item: Shards
-    user_counts: np.ndarray  # int64: distinct items
-    item_counts: np.ndarray  # int64: distinct users
-    mean: float
-    spread: float  # the standard deviation
-    range: tuple[float, float]
+    by_user: ShardedMatrix
+    by_item: ShardedMatrix  # the transpose
+    summary: RatingSummary
     matrix: Sparse | None  # (users, items), if it has been collected in this process
 
 
-def find_ids(table: Table, columns: Columns) -> list[tuple[Ids, np.ndarray]]:
-    """The users and the items, each with their numbers of rows. This checks every value that a fit reads."""
+def find_ids(table: Table, columns: RatingColumns) -> list[tuple[Ids, np.ndarray]]:
+    """Return the users and the items, each with their numbers of rows. This checks every value that a fit reads."""
     if not len(table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
-    runs = table.blocks(columns.names, kept_bytes_per_row=_BYTES_TO_TALLY).by_partition(_tally_run, columns)
-    found = engine.compute_one(runs.reduce("ratings-ids", _merge_sides, _sorted_ids, fan_in=4))
-    if not len(found[0][0]):
+    counts = table.blocks(columns.names, kept_bytes_per_row=_ID_BYTES_PER_ROW).by_partition(_count_both_sides, columns)
+    sides = engine.compute_one(counts.reduce("ratings-ids", _merge_both_sides, _sort_both_sides, fan_in=4))
+    users, _ = sides[0]
+    if not len(users):
         raise DmlxError(f"Every amount in {columns.value!r} is zero, so there is nothing to fit on.")
-    return found
+    return sides
 
 
-def require_room(needed: int, subject: str, advice: str = "") -> None:
-    if needed > (memory := engine.worker_memory()):
-        raise DmlxError(
-            f"{subject}: {needed / 1e9:.1f} GB in each worker, but the smallest has {memory / 1e9:.1f} GB. "
-            f"Use fewer, larger workers{advice}."
-        )
-
-
-def load_ratings(table: Table, columns: Columns, ids: list[tuple[Ids, np.ndarray]], collects: bool) -> Ratings:
-    """`ids` are from `find_ids`. The shards wait on the workers, which spill them if need be."""
-    (users, user_rows), (items, item_rows) = ids
-    n_shards = engine.cores() * -(-len(table) // (_SHARD_RATINGS * engine.cores()))
-    user_edges, item_edges = even_edges(user_rows, n_shards), even_edges(item_rows, n_shards)
-    blocks, spill = (
-        table.blocks(columns.names, kept_bytes_per_row=BYTES_AN_ENTRY),
-        reserve(3 * BYTES_AN_ENTRY * len(table)),
-    )
-    dealt = blocks.map(_deal, columns, engine.broadcast("ratings-ids", (users, items)), user_edges)
-    by_user = _gather("ratings-by-user", dealt, user_edges, spill, _user_shard, len(items), not columns.is_implicit)
-    runs = [engine.Partition(at, _turn, (node, user_edges[at], item_edges)) for at, node in enumerate(by_user.nodes)]
-    by_item = _gather("ratings-by-item", engine.Blocks(runs), item_edges, spill, by_row)
-    sides = by_user.map("ratings-measure", _measure_users), by_item.map("ratings-measure", _count_entries)
-    summary, *shards = engine.compute([engine.stage("ratings-summary")(_summary, *sides), *by_user.nodes * collects])
-    return Ratings(users, items, by_user, by_item, *summary, stacked(shards) if collects else None)  # type: ignore[call-arg]
-
-
-def _count_entries(shard: Sparse, first: int) -> np.ndarray:
-    return np.diff(shard.starts)
-
-
-def _measure_users(shard: Sparse, first: int) -> np.ndarray:
-    """(5, users): the count, the sum, the squared distances from the user's own mean, the lowest and the highest."""
-    measures = np.empty((5, shard.n_rows))
-    _fill_measures(shard, measures)
-    return measures
-
-
-@kernel(writes=("measures",))
-def _fill_measures(shard: Sparse, measures: np.ndarray) -> None:
-    for row in range(measures.shape[1]):
-        values, total, squares, low, high = row_of(shard, row)[1], 0.0, 0.0, np.inf, -np.inf
-        for value in values:
-            total, low, high = total + value, min(low, value), max(high, value)
-        for value in values:
-            squares += (value - total / len(values)) ** 2
-        measures[0, row], measures[1, row], measures[2, row] = len(values), total, squares
-        measures[3, row], measures[4, row] = low, high
-
-
-def _summary(by_user: list[np.ndarray], item_counts: list[np.ndarray]) -> tuple[Any, ...]:
-    """The fields of `Ratings` from `user_counts` to `range`."""
-    counts, sums, squares, low, high = np.concatenate(by_user, axis=1)
-    mean = sums.sum() / counts.sum()
-    spread = np.sqrt((squares + counts * (sums / counts - mean) ** 2).sum() / counts.sum())
-    extremes = float(low.min()), float(high.max())
-    return counts.astype(np.int64), np.concatenate(item_counts), float(mean), float(spread), extremes
-
-
-def _tally_run(blocks: Iterable[Block], columns: Columns) -> list[tuple[pa.Array, np.ndarray]]:
-    tallies: tuple[list, list] = [], []
+def _count_both_sides(blocks: Iterable[Block], columns: RatingColumns) -> list[IdCounts]:
+    users = []
+    items = []
     for block in blocks:
-        counted = columns.counted(block)[0]
-        for own, name, role in zip(tallies, columns, ("user", "item"), strict=False):
-            own.append(ids_in(counted, str(name), role))
-    return [tally(pa.chunked_array([chunk for ids in own for chunk in ids.chunks], own[0].type)) for own in tallies]
+        used, _ = columns.used_rows(block)
+        users.append(id_column(used, columns.user, "user"))
+        items.append(id_column(used, columns.item, "item"))
+    return [count_ids(_concatenated(users)), count_ids(_concatenated(items))]
 
 
-def _merge_sides(*runs: list[tuple[pa.Array, np.ndarray]]) -> list[tuple[pa.Array, np.ndarray]]:
-    return [merge_tallies(list(side)) for side in zip(*runs, strict=True)]
+def _concatenated(columns: list[pa.ChunkedArray]) -> pa.ChunkedArray:
+    return pa.chunked_array([chunk for column in columns for chunk in column.chunks], columns[0].type)
 
 
-def _sorted_ids(sides: list[tuple[pa.Array, np.ndarray]]) -> list[tuple[Ids, np.ndarray]]:
-    return [sort_tally(*side) for side in sides]
+def _merge_both_sides(earlier: list[IdCounts], later: list[IdCounts]) -> list[IdCounts]:
+    return list(map(merge_id_counts, earlier, later))
+
+
+def _sort_both_sides(sides: list[IdCounts]) -> list[tuple[Ids, np.ndarray]]:
+    return list(map(sort_id_counts, sides))
+
+
+def load_ratings(table: Table, columns: RatingColumns, ids: list[tuple[Ids, np.ndarray]], collect: bool) -> Ratings:
+    """Build the shards, which stay on the workers and may spill. `ids` are from `find_ids`.
+
+    With `collect`, the whole matrix is also brought to this process.
+    """
+    (users, rows_per_user), (items, rows_per_item) = ids
+    n_cores = engine.cores()
+    n_shards = n_cores * math.ceil(len(table) / (engine.tuning.ratings_per_shard * n_cores))
+    user_edges = even_edges(rows_per_user, n_shards)
+    item_edges = even_edges(rows_per_item, n_shards)
+    blocks = table.blocks(columns.names, kept_bytes_per_row=SHUFFLED_BYTES_PER_RATING)
+    reservation = engine.reserve(3 * SHUFFLED_BYTES_PER_RATING * len(table))  # one shuffle, and both sets of shards
+
+    entries = blocks.map(_address_to_users, columns, engine.broadcast("ratings-ids", (users, items)), user_edges)
+    average = not columns.is_implicit
+    by_user = _shuffle_to_shards("ratings-by-user", entries, user_edges, reservation, _user_shard, len(items), average)
+    transposed = [
+        engine.Partition(number, _address_to_items, (shard, user_edges[number], item_edges))
+        for number, shard in enumerate(by_user.tasks)
+    ]
+    by_item = _shuffle_to_shards("ratings-by-item", engine.Blocks(transposed), item_edges, reservation, from_entries)
+
+    statistics = by_user.map("ratings-measure", _row_statistics)
+    item_counts = by_item.map("ratings-measure", _row_lengths)
+    summarize = engine.stage("ratings-summary")(_summarize, statistics, item_counts)
+    summary, *shards = engine.compute([summarize, *(by_user.tasks if collect else ())])
+    return Ratings(users, items, by_user, by_item, summary, stack_rows(shards) if collect else None)
 
 
 def even_edges(counts: np.ndarray, n_shards: int) -> list[int]:
-    """Ranges of rows with about equally many ratings, none empty."""
+    """Return the bounds of ranges of rows that have about equally many entries. No range is empty."""
     ends = offsets_of(counts.astype(np.int64))
     return np.unique(np.searchsorted(ends, np.linspace(0, ends[-1], n_shards + 1))).tolist()
 
 
-def _deal(block: Block, columns: Columns, ids: tuple[Ids, Ids], edges: list[int]) -> engine.Addressed:
-    block, values = columns.counted(block)
-    users, items = ids[0].codes(block, columns.user, "user"), ids[1].codes(block, columns.item, "item")
+def _address_to_users(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids], edges: list[int]) -> engine.Addressed:
+    block, values = columns.used_rows(block)
+    users = ids[0].codes(block, columns.user, "user")
+    items = ids[1].codes(block, columns.item, "item")
     if min(users.min(initial=0), items.min(initial=0)) < 0:
         raise DmlxError("The table gave other rows when it was read again.")
     return engine.Addressed(np.searchsorted(edges[1:], users, "right"), (users, items, values.astype(np.float32)))
 
 
-def _turn(shard: Sparse, first: int, edges: list[int]) -> Iterator[engine.Addressed]:
-    shard_of = np.repeat(np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges))), np.diff(edges))
-    yield engine.Addressed(shard_of[shard.columns], (shard.columns, shard.row_of_entries(first), shard.values))
+def _address_to_items(shard: Sparse, first: int, edges: list[int]) -> Iterator[engine.Addressed]:
+    shard_of_item = np.repeat(np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges))), np.diff(edges))
+    yield engine.Addressed(shard_of_item[shard.columns], (shard.columns, shard.row_of_entries(first), shard.values))
 
 
-def _gather(name: str, dealt: engine.Blocks, edges: list[int], spill: Callable, build: Callable, *args: Any) -> Shards:
-    """Each shard is ``build(its rows, columns, values, number of rows, *args)``."""
-    entries = dealt.shuffle_rows(name, engine.split_into_partitions(len(edges) - 1, 1), spill).numbered()
-    return Shards(engine.persist(entries.map(_build, edges, build, args).map(spill).per_partition(name, next)), edges)
+def _shuffle_to_shards(
+    name: str, entries: engine.Blocks, edges: list[int], reservation: engine.Reservation, build: Callable, *args: Any
+) -> ShardedMatrix:
+    """Shuffle addressed entries, and keep ``build(rows, columns, values, number of rows, *args)`` for each shard."""
+    received = entries.shuffle_rows(name, engine.split_into_partitions(len(edges) - 1, 1), reservation)
+    shards = received.numbered().map(_build_shard, edges, build, args).map(reservation)
+    return ShardedMatrix(engine.persist(shards.per_partition(name, next)), edges)
 
 
-def _build(numbered: tuple[int, tuple], edges: list[int], build: Callable[..., Sparse], args: tuple) -> Sparse:
+def _build_shard(numbered: tuple[int, tuple], edges: list[int], build: Callable[..., Sparse], args: tuple) -> Sparse:
     shard, (rows, columns, values) = numbered
     return build(rows - edges[shard], columns, values, edges[shard + 1] - edges[shard], *args)
 
@@ -206,65 +201,111 @@ def _build(numbered: tuple[int, tuple], edges: list[int], build: Callable[..., S
 def _user_shard(
     users: np.ndarray, items: np.ndarray, values: np.ndarray, n_users: int, n_items: int, average: bool
 ) -> Sparse:
-    return without_repeats(by_row(items, users, values, n_items).transposed(n_users), average)
+    # Grouping by item and then transposing sorts each user's entries by item, which puts duplicates side by side.
+    return merge_duplicates(from_entries(items, users, values, n_items).transposed(n_users), average)
 
 
-_SWEEPS = 5
+def _row_lengths(shard: Sparse, first: int) -> np.ndarray:
+    return np.diff(shard.starts)
+
+
+def _row_statistics(shard: Sparse, first: int) -> np.ndarray:
+    """Return each row's count, sum, sum of squares about its mean, minimum and maximum, as a (5, rows) array."""
+    statistics = np.empty((5, shard.n_rows))
+    _fill_row_statistics(shard, statistics)
+    return statistics
+
+
+@kernel(writes=("statistics",))
+def _fill_row_statistics(shard: Sparse, statistics: np.ndarray) -> None:
+    for row in range(statistics.shape[1]):
+        _, values = row_of(shard, row)
+        total = squares = 0.0
+        low = np.inf
+        high = -np.inf
+        for value in values:
+            total += value
+            low = min(low, value)
+            high = max(high, value)
+        for value in values:
+            squares += (value - total / len(values)) ** 2
+        statistics[0, row] = len(values)
+        statistics[1, row] = total
+        statistics[2, row] = squares
+        statistics[3, row] = low
+        statistics[4, row] = high
+
+
+def _summarize(user_statistics: list[np.ndarray], item_counts: list[np.ndarray]) -> RatingSummary:
+    counts, sums, squares, low, high = np.concatenate(user_statistics, axis=1)
+    mean = sums.sum() / counts.sum()
+    std = np.sqrt((squares + counts * (sums / counts - mean) ** 2).sum() / counts.sum())
+    extremes = float(low.min()), float(high.max())
+    return RatingSummary(counts.astype(np.int64), np.concatenate(item_counts), float(mean), float(std), extremes)
 
 
 @stored
 class Biases(NamedTuple):
+    """The baseline for ratings: mean + user's bias + item's bias."""
+
     mean: float
     users: np.ndarray  # float64 (users,)
     items: np.ndarray  # float64 (items,)
 
     def predict(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """An unknown user or item has no bias."""
+        """Return the baseline of each pair of codes. An unknown user or item has no bias."""
         return self.mean + np.where(users < 0, 0, self.users[users]) + np.where(items < 0, 0, self.items[items])
 
-    @property
-    def turned(self) -> "Biases":
-        """For the matrix whose rows are items."""
+    def transposed(self) -> "Biases":
+        """Return the baseline of the matrix whose rows are the items."""
         return Biases(self.mean, self.items, self.users)
 
 
-def no_biases(ratings: Ratings) -> Biases:
+def zero_biases(ratings: Ratings) -> Biases:
+    """Return the baseline for implicit feedback."""
     return Biases(0.0, np.zeros(len(ratings.users)), np.zeros(len(ratings.items)))
 
 
 def fit_biases(ratings: Ratings, penalty: float) -> Biases:
-    mean, join = ratings.mean, engine.stage("biases-join", broadcast=True)
+    """Fit the baseline by ridge regression. Each sweep solves all the items with the users fixed, then all the users.
+
+    The sweeps are one task graph, in which only the biases move between workers.
+    """
+    mean = ratings.summary.mean
+    join = engine.stage("biases-join", broadcast=True)
     users = join(np.zeros, len(ratings.users))
-    for _ in range(_SWEEPS):
-        items = join(np.concatenate, ratings.by_item.map("biases-items", _solve, users, mean, penalty))
-        users = join(np.concatenate, ratings.by_user.map("biases-users", _solve, items, mean, penalty))
+    for _ in range(_N_BIAS_SWEEPS):
+        items = join(np.concatenate, ratings.by_item.map("biases-items", _solve_biases, users, mean, penalty))
+        users = join(np.concatenate, ratings.by_user.map("biases-users", _solve_biases, items, mean, penalty))
     return Biases(mean, *engine.compute([users, items]))
 
 
 def residuals(shard: Sparse, first: int, biases: Biases) -> Sparse:
-    """The ratings less the baseline, whose `users` are the rows from number `first` on."""
+    """Return the ratings less the baseline. The shard's rows are those of `biases.users` from number `first` on."""
     values = np.empty_like(shard.values)
-    _subtract(shard, biases.mean + biases.users[first:], biases.items, values)
+    _subtract_biases(shard, biases.mean + biases.users[first:], biases.items, values)
     return shard._replace(values=values)
 
 
-def _solve(shard: Sparse, first: int, others: np.ndarray, mean: float, penalty: float) -> np.ndarray:
-    sums, counts = np.empty(shard.n_rows), np.diff(shard.starts)
-    _sum_differences(shard, others, sums)
+def _solve_biases(shard: Sparse, first: int, column_biases: np.ndarray, mean: float, penalty: float) -> np.ndarray:
+    sums = np.empty(shard.n_rows)
+    counts = np.diff(shard.starts)
+    _sum_differences(shard, column_biases, sums)
     return (sums - mean * counts) / (counts + penalty)
 
 
 @kernel(writes=("sums",))
-def _sum_differences(shard: Sparse, others: np.ndarray, sums: np.ndarray) -> None:
+def _sum_differences(shard: Sparse, column_biases: np.ndarray, sums: np.ndarray) -> None:
     for row in range(len(sums)):
-        (columns, values), total = row_of(shard, row), 0.0
-        for at in range(len(columns)):
-            total += values[at] - others[unsigned(columns[at])]
+        columns, values = row_of(shard, row)
+        total = 0.0
+        for entry in range(len(columns)):
+            total += values[entry] - column_biases[unsigned(columns[entry])]
         sums[row] = total
 
 
 @kernel(writes=("out",))
-def _subtract(shard: Sparse, own: np.ndarray, others: np.ndarray, out: np.ndarray) -> None:
+def _subtract_biases(shard: Sparse, row_biases: np.ndarray, column_biases: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(shard.starts) - 1):
         for entry in range(unsigned(shard.starts[row]), unsigned(shard.starts[row + 1])):
-            out[entry] = shard.values[entry] - own[row] - others[unsigned(shard.columns[entry])]
+            out[entry] = shard.values[entry] - row_biases[row] - column_biases[unsigned(shard.columns[entry])]

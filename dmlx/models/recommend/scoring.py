@@ -1,10 +1,12 @@
 """Scoring a recommender on held-out rows, user by user.
 
 The rows are shuffled so that each user's come together. Errors are summed over a user's rows. Ranking metrics compare
-the user's top k, among all items not seen in training, with the held-out items.
+the user's top k, among all the items not seen in training, with the held-out items. Each metric is also computed for a
+baseline: the biases alone for errors, and the most popular items for rankings.
 """
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,113 +22,139 @@ from dmlx.errors import DmlxError, suggestion
 from dmlx.metrics.ranking_queries import RankMetric, query_of_rows, query_sums, sum_by_query
 from dmlx.models.group_scores import UnitMetric, UnitScores
 from dmlx.models.neighbors.top_k import NO_LABEL
-from dmlx.models.recommend.ids import UNKNOWN, Ids, ids_in, merge_tallies, tally
-from dmlx.models.recommend.lists import Lister
-from dmlx.models.recommend.ratings import Columns
+from dmlx.models.recommend.ids import UNKNOWN, IdCounts, Ids, count_ids, id_column, merge_id_counts
+from dmlx.models.recommend.lists import ListMaker
+from dmlx.models.recommend.ratings import RatingColumns
 from dmlx.models.recommend.sparse import Sparse, has_entries
 
-ERRORS = ("rmse", "mae")
-_SPELLINGS = (*ERRORS, "precision@10", "recall@10", "ndcg@10", "map@10", "mrr@10")
+ERROR_METRICS = ("rmse", "mae")
+_SUGGESTED_METRICS = (*ERROR_METRICS, "precision@10", "recall@10", "ndcg@10", "map@10", "mrr@10")
 
 
-class Judged(NamedTuple):
-    """A model, then its baseline, as functions of codes."""
+class ModelAndBaseline(NamedTuple):
+    """What scoring needs of a recommender. `predictors` and `list_makers` are the model's and then its baseline's."""
 
     users: Ids
     items: Ids
     seen: Sparse
     predictors: tuple[Callable[[np.ndarray, np.ndarray], np.ndarray], ...]
-    listers: tuple[Lister, ...]
+    list_makers: tuple[ListMaker, ...]
     min_relevant: float | None
 
 
-class _Part(NamedTuple):
-    units: pa.Table
-    counts: np.ndarray  # unknown users, and rows with an unknown user or item
-    unknown_items: tuple[pa.Array, np.ndarray]
+class _UnknownIds(NamedTuple):
+    """How much of the held-out data has ids that the model does not know."""
+
+    n_users: int
+    n_rows: int
+    items: IdCounts
+
+    def merge(self, later: "_UnknownIds") -> "_UnknownIds":
+        items = merge_id_counts(self.items, later.items)
+        return _UnknownIds(self.n_users + later.n_users, self.n_rows + later.n_rows, items)
+
+
+class _ScoredUsers(NamedTuple):
+    sums: pa.Table  # a row for each user, with each metric's numerator and denominator
+    unknown: _UnknownIds
 
 
 def check_metric(name: Any) -> None:
+    """Raise a `DmlxError` unless `name` is a metric for recommenders."""
     try:
-        is_known = name in ERRORS or RankMetric.named(name).k is not None
+        is_known = name in ERROR_METRICS or RankMetric.named(name).k is not None
     except DmlxError:
         is_known = False
     if not is_known:
-        raise DmlxError(f"Unknown recommender metric {name!r}. {suggestion(name, _SPELLINGS)}")
+        raise DmlxError(f"Unknown recommender metric {name!r}. {suggestion(name, _SUGGESTED_METRICS)}")
 
 
-def score_by_user(paired: engine.Blocks, columns: Columns, names: Sequence[str]) -> UnitScores:
-    """From blocks of (`Groups` by user, `Judged`)."""
+def score_by_user(paired: engine.Blocks, columns: RatingColumns, names: Sequence[str]) -> UnitScores:
+    """Return each user's scores. Each block of `paired` is the pair of `Groups` by user and a `ModelAndBaseline`."""
     metrics = [metric for name in names for metric in _with_baseline(name)]
-    schema = pa.schema([(name, pa.float64()) for m in metrics for name in (m.numerator, m.denominator)])
-    parts = paired.map(_score, columns, list(names), schema).persist("recommend-score")
-    counts, unknown_items = engine.compute_one(parts.map(_counts).reduce("recommend-count", _merge_counts))
-    reported = {
-        "unknown users": int(counts[0]),
-        "unknown items": len(unknown_items[0]),
-        "rows with an unknown user or item": int(counts[1]),
+    schema = pa.schema([(name, pa.float64()) for metric in metrics for name in (metric.numerator, metric.denominator)])
+    scored = paired.map(_score_users, columns, list(names), schema).persist("recommend-score")
+    unknown = engine.compute_one(scored.map(attrgetter("unknown")).reduce("recommend-count", _UnknownIds.merge))
+    counts = {
+        "unknown users": unknown.n_users,
+        "unknown items": len(unknown.items.ids),
+        "rows with an unknown user or item": unknown.n_rows,
     }
-    return UnitScores(Table.from_blocks("recommend-units", parts.map(_units), schema), metrics, reported)
+    return UnitScores(Table.from_blocks("recommend-units", scored.map(attrgetter("sums")), schema), metrics, counts)
 
 
 def _with_baseline(name: str) -> list[UnitMetric]:
-    both = name, f"{name} ({'biases' if name in ERRORS else 'popularity'})"
-    return [UnitMetric(own, f"{own} sum", f"{own} count", name not in ERRORS, name == "rmse") for own in both]
+    is_error = name in ERROR_METRICS
+    return [
+        UnitMetric(label, f"{label} sum", f"{label} count", greater_is_better=not is_error, root=name == "rmse")
+        for label in (name, f"{name} ({'biases' if is_error else 'popularity'})")
+    ]
 
 
-def _score(paired: tuple[Groups, Judged], columns: Columns, names: list[str], schema: pa.Schema) -> _Part:
-    groups, judged = paired
-    block, starts = Block(0, groups.rows), groups.starts
-    users, items = judged.users.codes(block, columns.user, "user"), judged.items.codes(block, columns.item, "item")
-    values, item_ids, sums = columns.values(block), ids_in(block, columns.item, "item"), {}
-    if errors := [name for name in names if name in ERRORS]:
-        misses = [np.abs(predict(users, items) - values) for predict in judged.predictors]
-        for name in errors:
-            sums[name] = [(sum_by_query(own ** (1 + (name == "rmse")), starts), np.diff(starts)) for own in misses]
-    if ranked := {name: RankMetric.named(name) for name in names if name not in ERRORS}:
-        is_relevant = (values > 0 if columns.is_implicit else True) & ~has_entries(judged.seen, users, items)
-        if judged.min_relevant is not None:
-            is_relevant &= values >= judged.min_relevant
-        wanted = _Wanted.of(starts, items, item_ids, is_relevant, len(judged.items))
-        longest = max(metric.k or 0 for metric in ranked.values())
-        queries = [wanted.queries(lister(users[starts[:-1]], longest)[0]) for lister in judged.listers]
-        sums |= {name: [query_sums(metric, *own) for own in queries] for name, metric in ranked.items()}
+def _score_users(
+    paired: tuple[Groups, ModelAndBaseline], columns: RatingColumns, names: list[str], schema: pa.Schema
+) -> _ScoredUsers:
+    groups, model = paired
+    block = Block(0, groups.rows)
+    starts = groups.starts
+    users = model.users.codes(block, columns.user, "user")
+    items = model.items.codes(block, columns.item, "item")
+    values = columns.values(block)
+    item_ids = id_column(block, columns.item, "item")
+    distinct_users = users[starts[:-1]]
+    sums = {}  # for each metric, the model's and the baseline's (numerators, denominators)
+    if error_names := [name for name in names if name in ERROR_METRICS]:
+        all_errors = [np.abs(predict(users, items) - values) for predict in model.predictors]
+        for name in error_names:
+            power = 2 if name == "rmse" else 1
+            sums[name] = [(sum_by_query(errors**power, starts), np.diff(starts)) for errors in all_errors]
+    if rank_metrics := {name: RankMetric.named(name) for name in names if name not in ERROR_METRICS}:
+        is_relevant = ~has_entries(model.seen, users, items)
+        if columns.is_implicit:
+            is_relevant &= values > 0
+        if model.min_relevant is not None:
+            is_relevant &= values >= model.min_relevant
+        relevant = _RelevantItems.of(starts, items, item_ids, is_relevant, len(model.items))
+        longest = max(metric.k or 0 for metric in rank_metrics.values())
+        all_queries = [relevant.as_queries(maker(distinct_users, longest)[0]) for maker in model.list_makers]
+        for name, metric in rank_metrics.items():
+            sums[name] = [query_sums(metric, *queries) for queries in all_queries]
     arrays = [np.asarray(array, np.float64) for name in names for pair in sums[name] for array in pair]
-    counts = np.array([np.sum(users[starts[:-1]] == UNKNOWN), np.sum((users == UNKNOWN) | (items == UNKNOWN))])
-    return _Part(pa.Table.from_arrays(arrays, schema=schema), counts, tally(pc.filter(item_ids, items == UNKNOWN)))
+    unknown = _UnknownIds(
+        n_users=int(np.sum(distinct_users == UNKNOWN)),
+        n_rows=int(np.sum((users == UNKNOWN) | (items == UNKNOWN))),
+        items=count_ids(pc.filter(item_ids, items == UNKNOWN)),
+    )
+    return _ScoredUsers(pa.Table.from_arrays(arrays, schema=schema), unknown)
 
 
-class _Wanted(NamedTuple):
-    """Each user's distinct relevant items."""
+class _RelevantItems(NamedTuple):
+    """Each user's distinct relevant items. The users are numbered within the block."""
 
     pairs: np.ndarray  # user × n_items + item, for the items that the model knows
-    counts: np.ndarray  # (users,), unknown items included
+    counts: np.ndarray  # (users,), with unknown items included
     n_items: int
 
     @classmethod
-    def of(cls, starts: np.ndarray, items: np.ndarray, ids: Any, is_relevant: np.ndarray, n_items: int) -> "_Wanted":
-        users, distinct = query_of_rows(starts), ids.combine_chunks().dictionary_encode().indices.to_numpy()
-        owners = np.unique((users * len(users) + distinct)[is_relevant]) // max(1, len(users))
-        pairs = (users * n_items + items)[is_relevant & (items != UNKNOWN)]
-        return cls(pairs, np.bincount(owners, minlength=len(starts) - 1), n_items)
+    def of(
+        cls, starts: np.ndarray, items: np.ndarray, item_ids: pa.ChunkedArray, is_relevant: np.ndarray, n_items: int
+    ) -> "_RelevantItems":
+        users = query_of_rows(starts)
+        n_rows = len(users)
+        # Unknown items all have the same code, so the ids are coded again within the block to tell them apart.
+        local_items = item_ids.combine_chunks().dictionary_encode().indices.to_numpy()
+        distinct_pairs = np.unique((users * n_rows + local_items)[is_relevant])
+        counts = np.bincount(distinct_pairs // max(1, n_rows), minlength=len(starts) - 1)
+        return cls((users * n_items + items)[is_relevant & (items != UNKNOWN)], counts, n_items)
 
-    def queries(self, listed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """(labels, scores, starts): each user's list, followed by the relevant items that it misses."""
-        hits = (listed != NO_LABEL) & np.isin(np.arange(len(listed))[:, None] * self.n_items + listed, self.pairs)
-        starts = offsets_of(listed.shape[1] + self.counts - hits.sum(axis=1))
-        labels, scores = np.ones(starts[-1]), np.full(starts[-1], -np.inf)
+    def as_queries(self, listed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return (labels, scores, starts) of a query for each user: the list, then the relevant items that it lacks."""
+        listed_pairs = np.arange(len(listed))[:, None] * self.n_items + listed
+        is_hit = (listed != NO_LABEL) & np.isin(listed_pairs, self.pairs)
+        starts = offsets_of(listed.shape[1] + self.counts - is_hit.sum(axis=1))
+        labels = np.ones(starts[-1])
+        scores = np.full(starts[-1], -np.inf)
         ranks = np.arange(listed.shape[1])
-        labels[starts[:-1, None] + ranks], scores[starts[:-1, None] + ranks] = hits, -ranks
+        labels[starts[:-1, None] + ranks] = is_hit
+        scores[starts[:-1, None] + ranks] = -ranks
         return labels, scores, starts
-
-
-def _units(part: _Part) -> pa.Table:
-    return part.units
-
-
-def _counts(part: _Part) -> tuple[Any, ...]:
-    return part[1:]
-
-
-def _merge_counts(earlier: tuple[Any, ...], later: tuple[Any, ...]) -> tuple[Any, ...]:
-    return earlier[0] + later[0], merge_tallies([earlier[1], later[1]])

@@ -1,37 +1,37 @@
-"""What every user has seen, where that is too much for one process.
+"""The matrix of what every user has seen, for models in which it is too large for one process.
 
 It is cut into parts by user, which stay on the workers and stream into the model file. A job that needs some users'
-rows gets them by one shuffle, of 12 bytes an entry, from the parts that hold them.
+rows gets them from the parts in one shuffle, of 12 bytes an entry.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.groups import Groups
-from dmlx.data.plan import Block
 from dmlx.data.records import stored
 from dmlx.data.sources import offsets_of, overlaps
-from dmlx.engine.caching import reserve
 from dmlx.errors import DmlxError
 from dmlx.models.parts import Part, Parts
-from dmlx.models.recommend.ids import UNKNOWN, Ids
-from dmlx.models.recommend.ratings import BYTES_AN_ENTRY, BYTES_TO_COLLECT, Shards, even_edges, require_room
-from dmlx.models.recommend.sparse import Sparse, row_starts, stacked
-
-_PART_ENTRIES = 2**22
+from dmlx.models.recommend.ratings import (
+    COLLECTED_BYTES_PER_RATING,
+    SHUFFLED_BYTES_PER_RATING,
+    USE_LARGER_WORKERS,
+    ShardedMatrix,
+    even_edges,
+)
+from dmlx.models.recommend.sparse import Sparse, row_starts, stack_rows
 
 
 @stored
 @dataclass(frozen=True)
 class SpreadMatrix:
-    """A `Sparse` whose rows [edges[p], edges[p + 1]) have their columns and values in part p."""
+    """A `Sparse` whose rows from ``edges[p]`` up to ``edges[p + 1]`` have their columns and values in part p."""
 
     starts: np.ndarray
     edges: np.ndarray
@@ -40,19 +40,22 @@ class SpreadMatrix:
     has_values: bool
 
     @classmethod
-    def of(cls, shards: Shards, counts: np.ndarray, n_columns: int, has_values: bool) -> "SpreadMatrix":
-        """`counts` are the rows' numbers of entries. Unlike the shards, the parts follow from them alone."""
+    def of(cls, shards: ShardedMatrix, counts: np.ndarray, n_columns: int, has_values: bool) -> "SpreadMatrix":
+        """Cut `shards` into parts. Unlike the shards, these follow from the rows' `counts` of entries alone."""
         starts = offsets_of(counts)
-        edges, runs = even_edges(counts, -(-int(starts[-1]) // _PART_ENTRIES)), []
-        for number, ends in enumerate(pairwise(edges)):
-            pieces = [(shards.nodes[at], *rows) for at, *rows in overlaps(np.array(shards.edges), *ends)]
-            runs.append(engine.Partition(number, iter, ([pieces],)))
-        parts = engine.Blocks(runs).map(_cut, has_values).map(reserve(starts[-1] * BYTES_AN_ENTRY))
-        held = Parts.computed("recommend-seen", parts, n_bytes=0)  # all, since making one again takes a whole shuffle
-        return cls(starts, np.array(edges), held, n_columns, has_values)
+        n_entries = int(starts[-1])
+        edges = even_edges(counts, math.ceil(n_entries / engine.tuning.ratings_per_model_part))
+        partitions = []
+        for number, (start, stop) in enumerate(pairwise(edges)):
+            slices = [(shards.tasks[shard], *rows) for shard, *rows in overlaps(np.array(shards.edges), start, stop)]
+            partitions.append(engine.Partition(number, iter, ([slices],)))
+        blocks = engine.Blocks(partitions).map(_join_slices, has_values)
+        # The parts spill, because making one again would take a whole shuffle.
+        parts = Parts.computed("recommend-seen", blocks, n_entries * SHUFFLED_BYTES_PER_RATING, overflow="spill")
+        return cls(starts, np.array(edges), parts, n_columns, has_values)
 
     def is_sound(self, n_rows: int, n_columns: int, has_values: bool = True) -> bool:
-        """A part is checked when it is read."""
+        """Return whether the fields, perhaps from a file, fit a matrix of this shape. A part is checked when read."""
         forms = [(array.dtype, array.shape) for array in (self.starts, self.edges)]
         return (
             forms == [(np.int64, (n_rows + 1,)), (np.int64, (self.parts.count + 1,))]
@@ -62,89 +65,83 @@ class SpreadMatrix:
         )
 
     @cached_property
-    def whole(self) -> Sparse:
-        """In this process."""
-        require_room(BYTES_TO_COLLECT * int(self.starts[-1]), "This needs what every user has seen")
-        return stacked([_checked(part, number, *self._shape) for number, part in enumerate(self.parts)])
+    def collected(self) -> Sparse:
+        """The whole matrix, in this process."""
+        n_bytes = COLLECTED_BYTES_PER_RATING * int(self.starts[-1])
+        engine.require_on_worker(n_bytes, "This needs what every user has seen", USE_LARGER_WORKERS)
+        return stack_rows([self._layout.matrix_of(part, number) for number, part in enumerate(self.parts)])
 
-    def beside(self, blocks: engine.Blocks, rows_of: Callable[..., np.ndarray], *args: Any) -> engine.Blocks:
-        """(block, a `Sparse` that is empty but for the rows ``rows_of(block, *args)``). This reads `blocks` twice."""
-        runs = engine.compute(blocks.map(rows_of, *args).map(_distinct).per_partition("recommend-users"))
-        wanted = list(chain.from_iterable(runs))
-        rows, askers = np.concatenate(wanted), np.repeat(np.arange(len(wanted)), list(map(len, wanted)))
+    def zip_rows(self, blocks: engine.Blocks, rows_of: Callable[..., np.ndarray], *args: Any) -> engine.Blocks:
+        """Pair each block with a `Sparse` that is empty but for the rows ``rows_of(block, *args)``.
+
+        This reads `blocks` twice.
+        """
+        by_partition = engine.compute(blocks.map(rows_of, *args).map(_distinct_known).per_partition("recommend-users"))
+        by_block = list(chain.from_iterable(by_partition))
+        rows = np.concatenate(by_block)
+        destinations = np.repeat(np.arange(len(by_block)), list(map(len, by_block)))
         order = np.argsort(rows, kind="stable")
-        requests = engine.broadcast("recommend-requests", (rows[order], askers[order], *self._shape))
-        needed = np.unique(np.searchsorted(self.edges, rows, "right") - 1).tolist() or [0]
-        dealt = (
-            engine.Blocks([self.parts.blocks.partitions[number] for number in needed]).numbered().map(_deal, requests)
-        )
-        targets = [range(run.first, run.first + len(own)) for run, own in zip(blocks.partitions, runs, strict=True)]
-        spill = reserve(int(np.diff(self.starts)[rows].sum()) * BYTES_AN_ENTRY)
-        return blocks.zip(dealt.shuffle_rows("recommend-seen", targets, spill).map(_as_matrix, len(self.starts) - 1))
+        requests = engine.broadcast("recommend-requests", (rows[order], destinations[order], self._layout))
+        needed_parts = np.unique(np.searchsorted(self.edges, rows, "right") - 1).tolist() or [0]
+        parts = engine.Blocks([self.parts.blocks.partitions[number] for number in needed_parts])
+        targets = [
+            range(partition.first, partition.first + len(requested))
+            for partition, requested in zip(blocks.partitions, by_partition, strict=True)
+        ]
+        reservation = engine.reserve(int(np.diff(self.starts)[rows].sum()) * SHUFFLED_BYTES_PER_RATING)
+        received = parts.numbered().map(_address_rows, requests).shuffle_rows("recommend-seen", targets, reservation)
+        return blocks.zip(received.map(_as_matrix, len(self.starts) - 1))
 
     @property
-    def _shape(self) -> tuple[Any, ...]:
-        return self.starts, self.edges, self.n_columns, self.has_values
+    def _layout(self) -> "_PartLayout":
+        return _PartLayout(self.starts, self.edges, self.n_columns, self.has_values)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Leave the cached `collected` out of a pickle."""
         return SpreadMatrix, (self.starts, self.edges, self.parts, self.n_columns, self.has_values)
 
 
-def _cut(pieces: list[tuple[Sparse, int, int]], has_values: bool) -> Part:
-    _, columns, values = stacked([shard.rows(skip, skip + take) for shard, skip, take in pieces])
+class _PartLayout(NamedTuple):
+    """A `SpreadMatrix` without its parts, for the tasks that read one part."""
+
+    starts: np.ndarray
+    edges: np.ndarray
+    n_columns: int
+    has_values: bool
+
+    def matrix_of(self, part: Part, number: int) -> Sparse:
+        starts = self.starts[self.edges[number] : self.edges[number + 1] + 1]
+        matrix = Sparse(starts - starts[0], *part)
+        if not matrix.is_sound(len(starts) - 1, self.n_columns, self.has_values):
+            raise DmlxError("The model's file is damaged: its ratings do not match its ids.")
+        return matrix
+
+
+def _join_slices(slices: list[tuple[Sparse, int, int]], has_values: bool) -> Part:
+    _, columns, values = stack_rows([shard.rows(start, start + length) for shard, start, length in slices])
     return columns, values if has_values else np.empty(0, np.float32)
 
 
-def _checked(part: Part, number: int, starts: np.ndarray, edges: np.ndarray, *form: Any) -> Sparse:
-    own = starts[edges[number] : edges[number + 1] + 1]
-    if not (matrix := Sparse(own - own[0], *part)).is_sound(len(own) - 1, *form):
-        raise DmlxError("The model's file is damaged: its ratings do not match its ids.")
-    return matrix
-
-
-def _distinct(rows: np.ndarray) -> np.ndarray:
+def _distinct_known(rows: np.ndarray) -> np.ndarray:
     return np.unique(rows[rows >= 0])
 
 
-def _deal(numbered: tuple[int, Part], requests: tuple[Any, ...]) -> engine.Addressed:
-    (number, part), (rows, askers, starts, edges, *form) = numbered, requests
-    matrix, own = (
-        _checked(part, number, starts, edges, *form),
-        slice(*np.searchsorted(rows, edges[number : number + 2])),
-    )
-    firsts, sizes = (of_rows[rows[own] - edges[number]] for of_rows in (matrix.starts, np.diff(matrix.starts)))
-    entries = np.arange(sizes.sum()) + np.repeat(firsts - offsets_of(sizes)[:-1], sizes)
+def _address_rows(numbered: tuple[int, Part], requests: tuple[np.ndarray, np.ndarray, _PartLayout]) -> engine.Addressed:
+    """Return the entries of one part's requested rows, each addressed to the block that asked for it."""
+    number, part = numbered
+    all_rows, destinations, layout = requests
+    matrix = layout.matrix_of(part, number)
+    in_part = slice(*np.searchsorted(all_rows, layout.edges[number : number + 2]))
+    rows = all_rows[in_part]
+    local_rows = rows - layout.edges[number]
+    lengths = np.diff(matrix.starts)[local_rows]
+    entries = np.arange(lengths.sum()) + np.repeat(matrix.starts[local_rows] - offsets_of(lengths)[:-1], lengths)
     values = (matrix.values[entries],) if len(matrix.values) else ()
-    return engine.Addressed(
-        np.repeat(askers[own], sizes), (np.repeat(rows[own], sizes), matrix.columns[entries], *values)
-    )
+    columns = (np.repeat(rows, lengths), matrix.columns[entries], *values)
+    return engine.Addressed(np.repeat(destinations[in_part], lengths), columns)
 
 
 def _as_matrix(entries: tuple[np.ndarray, ...], n_rows: int) -> Sparse:
-    """The entries come in order."""
+    """Return the matrix of entries that are already sorted by row and column."""
     rows, columns, *values = entries
     return Sparse(row_starts(rows, n_rows), columns, values[0] if values else np.empty(0, np.float32))
-
-
-def users_of(groups: Groups, users: Ids, column: str) -> np.ndarray:
-    return users.codes(Block(0, groups.rows), column, "user")
-
-
-def coded(rows: pa.Table, ids: tuple[Ids, Ids]) -> list[np.ndarray]:
-    """Unknown users get many negative codes, so that they make no single huge group."""
-    sides = zip(ids, rows.column_names, ("user", "item"), strict=True)
-    users, items = (own.codes(Block(0, rows), name, role) for own, name, role in sides)
-    return [np.where(users == UNKNOWN, UNKNOWN - np.arange(len(users), dtype=np.int32), users), items]
-
-
-def coded_users(groups: Groups) -> np.ndarray:
-    return np.maximum(groups.rows["user"].to_numpy(), UNKNOWN)
-
-
-def scored(paired: tuple[Groups, Callable[..., np.ndarray]]) -> tuple[pa.Table, np.ndarray]:
-    groups, predict = paired
-    return pa.table({"score": predict(coded_users(groups), groups.rows["item"].to_numpy())}), groups.row_numbers
-
-
-def only_column(block: Block) -> np.ndarray:
-    return block.rows.column(0).to_numpy()

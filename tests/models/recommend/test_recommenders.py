@@ -130,7 +130,7 @@ def test_lists_that_are_computed_again_ignore_a_later_fit(model, small):
     lists = fitted.recommend(list(range(2000)), 2)
     expected = lists.to_arrow()
     fitted.fit(small[::2])
-    dmlx.engine.execution.release(getattr(lists.plan.source, "_parts", []))
+    engine.release(getattr(lists.plan.source, "_parts", []))
     assert lists.to_arrow().equals(expected)
 
 
@@ -193,7 +193,7 @@ def test_scores_equal_a_naive_count(min_relevant, small):
     }
 
 
-def test_bad_input_is_named(small, monkeypatch):
+def test_bad_input_is_named(small):
     model, events = dmlx.ALSRecommender(max_iter=1), dmlx.ItemBasedRecommender().fit(small)
     gap = small.astype({"user": "Int64"})
     gap.loc[3, "user"] = None
@@ -220,9 +220,12 @@ def test_bad_input_is_named(small, monkeypatch):
     ]:
         with pytest.raises(dmlx.DmlxError, match=words):
             call()
-    monkeypatch.setattr(engine, "worker_memory", lambda: 1000)
-    with pytest.raises(dmlx.DmlxError, match="larger workers"):
-        model.fit(small)
+
+
+def test_a_model_that_no_worker_could_hold_is_refused():
+    rows = pd.DataFrame({"user": 0, "item": np.arange(10**6)})
+    with pytest.raises(dmlx.DmlxError, match=r"1,000,000 items: 32000.0 GB in each worker.* larger workers"):
+        dmlx.ItemBasedRecommender(10**6).fit(rows)
 
 
 @each_model

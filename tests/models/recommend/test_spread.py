@@ -9,7 +9,6 @@ from sklearn.base import clone
 
 import dmlx
 from dmlx import engine
-from dmlx.models.recommend import als, estimator, neighborhood, ratings, seen
 from tests.helpers import every_fifth, interrupted, model_bytes
 
 MODELS = [dmlx.ItemBasedRecommender(10), dmlx.ALSRecommender(4, max_iter=3)]
@@ -23,10 +22,8 @@ def split():
 
 
 @pytest.fixture
-def spread(monkeypatch):
-    monkeypatch.setattr(estimator, "_MOST_COLLECTED", 0)
-    monkeypatch.setattr(seen, "_PART_ENTRIES", 1000)
-    monkeypatch.setattr(ratings, "_SHARD_RATINGS", 800)
+def spread(tune):
+    tune(max_collected_ratings=0, ratings_per_model_part=1000, ratings_per_shard=800)
     with dask.config.set({"dmlx.rows-kept-in-model": 0, "dmlx.memory-for-rows": 0}):
         yield
 
@@ -68,9 +65,9 @@ def test_a_spread_model_has_the_same_bytes_on_a_cluster(model, split, spread, cl
 
 @pytest.mark.parametrize("kind", [dmlx.ItemBasedRecommender, dmlx.UserBasedRecommender])
 @pytest.mark.parametrize(("similarity", "target"), [("cosine", None), ("pearson", None), ("pearson", "rating")])
-def test_bands_change_no_neighbour(kind, similarity, target, split, monkeypatch):
+def test_bands_change_no_neighbour(kind, similarity, target, split, tune):
     expected = model_bytes((model := kind(5, similarity=similarity)).fit(split[0], target))
-    monkeypatch.setattr(neighborhood, "_ROOM_A_BANDED_ENTRY", engine.worker_memory() // 1000)
+    tune(band_bytes_per_rating=engine.worker_memory() // 1000)
     assert model_bytes(model.fit(split[0], target)) == expected
 
 
@@ -82,13 +79,13 @@ def test_a_part_with_entries_outside_the_matrix_is_refused(split, spread):
         model.recommend(0)
 
 
-def test_als_gives_the_same_bytes_in_short_graphs_and_after_an_interruption(split, monkeypatch):
+def test_als_gives_the_same_bytes_in_short_graphs_and_after_an_interruption(split, tune):
     def fit():
         return dmlx.ALSRecommender(4, max_iter=5).fit(split[0], "rating")
 
     events, expected = [], fit()
+    tune(max_als_rounds_per_step=2)
     with engine.listening(events.append):
-        assert model_bytes(interrupted(fit, after=2)) == model_bytes(expected)
+        assert model_bytes(interrupted(fit, after=1)) == model_bytes(expected)
     assert_allclose([event.value for event in events if isinstance(event, engine.Point)][-5:], expected.loss_curve_)
-    monkeypatch.setattr(als, "_MOST_ROUNDS", 2)
     assert model_bytes(fit()) == model_bytes(expected)
