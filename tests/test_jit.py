@@ -1,6 +1,8 @@
 """A kernel's cache only saves time: whatever is wrong with it, the kernel still runs."""
 
 import errno
+import sys
+from importlib import import_module
 
 import numba
 import numpy as np
@@ -10,14 +12,18 @@ from numba.core.caching import IndexDataCacheFile
 from dmlx import jit
 
 
-def double(value):
-    return 2 * value
+@pytest.fixture
+def double(tmp_path, monkeypatch):
+    """A function in a new file, so that no cache folder has been chosen for it yet."""
+    (tmp_path / "doubling.py").write_text("def double(value):\n    return 2 * value\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield import_module("doubling").double
+    del sys.modules["doubling"]
 
 
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("DMLX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(jit, "_cache_folder", jit._cache_folder.__wrapped__)
     monkeypatch.setattr(jit, "cache_failures", {})
 
 
@@ -29,7 +35,7 @@ def fail_as_a_full_disk(*_):
     ("owner", "name"),
     [(IndexDataCacheFile, "_save_index"), (IndexDataCacheFile, "_save_data"), (jit, "FileLock")],
 )
-def test_a_full_folder(tmp_path, monkeypatch, owner, name):
+def test_a_full_folder(tmp_path, monkeypatch, double, owner, name):
     monkeypatch.setattr(owner, name, fail_as_a_full_disk)
     kernel = jit.kernel()(double)
     assert (kernel(2), kernel(0.25)) == (4, 0.5)
@@ -38,7 +44,7 @@ def test_a_full_folder(tmp_path, monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
-def test_a_file_that_was_cut_short_is_made_again(tmp_path, monkeypatch, pattern):
+def test_a_file_that_was_cut_short_is_made_again(tmp_path, monkeypatch, double, pattern):
     jit.kernel()(double)(1)
     (file,) = tmp_path.rglob(pattern)
     file.write_bytes(file.read_bytes()[:40])

@@ -38,6 +38,14 @@ def has_shuffle(graph: Iterable[Any]) -> bool:
     return any("shuffle" in key_split(key) for key in graph)
 
 
+def after_each_task(callback: Callable[[Any], None]) -> list[tuple]:
+    """Return the ``callbacks`` argument with which a local scheduler calls ``callback(key)`` as each task finishes.
+
+    Dask's `Callback` class would register it for every thread of the process.
+    """
+    return [(None, None, None, lambda key, *_: callback(key), None)]
+
+
 def is_task_thread() -> bool:
     """Return whether the calling thread belongs to a worker's thread pool, or did until it seceded."""
     from distributed.threadpoolexecutor import thread_state

@@ -79,7 +79,7 @@ class LocalBackend:
         waiting = set(keys)
         signals = context.stop_signals.get()
 
-        def after_task(key: Any, *_: Any) -> None:
+        def after_task(key: Any) -> None:
             context.raise_if_stopped(signals)
             if key in waiting:
                 waiting.remove(key)
@@ -88,7 +88,7 @@ class LocalBackend:
         graph = dask_graph(tasks, _held_here, lambda key: key)
         # Concurrent fits share one pool, so that together they use each core once.
         pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
-        return list(self.get(graph, keys, callbacks=[(None, None, None, after_task, None)], **pool))
+        return list(self.get(graph, keys, callbacks=_dask_compat.after_each_task(after_task), **pool))
 
     def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
         for task, value in zip(tasks, self.compute(tasks, report), strict=True):

@@ -122,9 +122,9 @@ def test_a_recommender_keeps_its_id_columns_and_shows_baselines_and_counts(run):
         "models: {items: {type: ItemBasedRecommender, user: age, item: group}}\n"
         "evaluate: {cv: 2, metrics: rmse}"
     )
-    found = metrics["models"]["items"]
-    assert list(found["scores"]) == ["rmse", "rmse (biases)"]
-    assert found["counts"] and all(name in output and name in report for name in found["counts"])
+    items = metrics["models"]["items"]
+    assert list(items["scores"]) == ["rmse", "rmse (biases)"]
+    assert items["counts"] and all(name in output and name in report for name in items["counts"])
 
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[2] / "pipelines").glob("*.yaml")), ids=lambda p: p.name)

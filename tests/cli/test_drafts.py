@@ -29,18 +29,18 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def kinds(found):
-    return {concern["column"]: concern["kind"] for concern in found["concerns"]}
+def kinds(answer):
+    return {concern["column"]: concern["kind"] for concern in answer["concerns"]}
 
 
 def test_describe_agrees_with_pandas(folder, shared_scheduler):
-    found, frame = as_json("describe", "data"), pd.read_parquet("data")
-    columns = {column["column"]: column for column in found["columns"]}
-    assert (found["rows"], [column["missing"] for column in columns.values()]) == (400, frame.isna().sum().tolist())
+    answer, frame = as_json("describe", "data"), pd.read_parquet("data")
+    columns = {column["column"]: column for column in answer["columns"]}
+    assert (answer["rows"], [column["missing"] for column in columns.values()]) == (400, frame.isna().sum().tolist())
     assert columns["age"]["mean"] == pytest.approx(frame["age"].mean())
     assert (columns["colour"]["levels"], columns["day"]["min"][:10]) == (5, str(frame["day"].min()))
-    assert kinds(found) == {"size": "numbers as text", "id": "id", HOSTILE: "constant"}
-    assert as_json("describe", "data", "--scheduler", shared_scheduler) == found
+    assert kinds(answer) == {"size": "numbers as text", "id": "id", HOSTILE: "constant"}
+    assert as_json("describe", "data", "--scheduler", shared_scheduler) == answer
     printed = invoke("describe", "data").stdout
     assert re.search(r"\nage +int64 +0 +[\d.]+ +[\d.]+ +18 +89\n", printed)
     assert re.search(rf"\nday +{frame['day'].min()} ", printed)
@@ -60,9 +60,9 @@ def test_names_stay_text_in_every_command(folder):
 
 
 def test_from_init_to_predictions(folder, dmlx_command):
-    found = as_json(*INIT, "--out", "work/first.yaml")
-    assert kinds(found) == {"size": "numbers as text", "amount": "leak", "id": "id", HOSTILE: "constant"}
-    assert found["features"] == ["size", "age", "colour", "member", "day"]
+    answer = as_json(*INIT, "--out", "work/first.yaml")
+    assert kinds(answer) == {"size": "numbers as text", "amount": "leak", "id": "id", HOSTILE: "constant"}
+    assert answer["features"] == ["size", "age", "colour", "member", "day"]
     assert re.search(r"# It gives the target away.*\n(.*#.*\n)? +- amount\n", Path("work/first.yaml").read_text())
     assert as_json("check", "work/first.yaml", "--strict")["concerns"] == []
 
@@ -70,7 +70,7 @@ def test_from_init_to_predictions(folder, dmlx_command):
     scores = [
         model["scores"]["roc_auc"] for model in json.loads(Path("run/metrics.json").read_text())["models"].values()
     ]
-    assert [(score["class"], 0.8 < score["mean"] < 0.99) for score in scores] == [(found["pos_label"], True)] * 3
+    assert [(score["class"], 0.8 < score["mean"] < 0.99) for score in scores] == [(answer["pos_label"], True)] * 3
 
     predict = ("predict", "run/models/linear.dmlx", "data", "--out", "scored")
     assert dmlx_command(*predict)[0] == 0
@@ -88,16 +88,18 @@ def test_predict_counts_new_categories_and_needs_only_the_derived_columns_of_its
     options = ("--pipeline", "p.yaml", "--out", "scored", "--scheduler", shared_scheduler)
     assert "p.yaml, line 1: In the expression 'age > 50'" in invoke("predict", "model.dmlx", "ageless", *options).stderr
     result = invoke("predict", "model.dmlx", "new", *options, "--json", "--quiet")
-    found = json.loads(result.stdout)
-    assert (found["rows"], found["unseen_categories"]["colour"]["rows"]) == (400, len(table.filter("colour = 'red'")))
+    answer = json.loads(result.stdout)
+    assert (answer["rows"], answer["unseen_categories"]["colour"]["rows"]) == (400, len(table.filter("colour = 'red'")))
     assert result.stderr.startswith("Warning: Column 'colour' has new categories")
 
 
 def test_a_setting_reaches_the_record_of_a_run(folder, shared_scheduler):
     Path("p.yaml").write_text("data: {path: data}\nbootstrap: {b: {statistic: mean, column: age, n_resamples: 10}}")
-    found = as_json("run", "p.yaml", "--set", "bootstrap.b.column=amount", "--scheduler", shared_scheduler)
-    assert found["bootstrap"]["b"][0]["estimate"] == pytest.approx(pd.read_parquet("data")["amount"].mean())
-    assert json.loads(Path(found["folder"], "run.json").read_text())["pipeline"]["bootstrap"]["b"]["column"] == "amount"
+    answer = as_json("run", "p.yaml", "--set", "bootstrap.b.column=amount", "--scheduler", shared_scheduler)
+    assert answer["bootstrap"]["b"][0]["estimate"] == pytest.approx(pd.read_parquet("data")["amount"].mean())
+    assert (
+        json.loads(Path(answer["folder"], "run.json").read_text())["pipeline"]["bootstrap"]["b"]["column"] == "amount"
+    )
     assert "Bootstrap b" in invoke("check", "p.yaml").stdout
 
 
@@ -107,9 +109,9 @@ def test_init_points_out_a_time_and_a_repeated_id(folder):
     columns = {"sold": days.strftime("%d/%m/%Y"), "user_id": [f"u{row % 70}" for row in rows], "y": rows % 11 < 4}
     pd.DataFrame(columns).to_parquet("sales.parquet")
     assert kinds(as_json("describe", "sales.parquet")) == {"sold": "dates as text"}
-    found = as_json("init", "sales.parquet", "--target", "y")
-    assert found["features"] == ["sold", "user_id"]
-    assert {offer["key"]: offer["value"] for offer in found["offers"]} == {
+    answer = as_json("init", "sales.parquet", "--target", "y")
+    assert answer["features"] == ["sold", "user_id"]
+    assert {offer["key"]: offer["value"] for offer in answer["offers"]} == {
         "evaluate.cv": {"type": "TimeSeriesSplit", "column": "sold", "n_splits": 5},
         "data.groups": "user_id",
     }
@@ -146,10 +148,13 @@ def test_check_shows_the_plan_and_the_doubts(folder):
         "data: {path: data, target: flag, filter: age > 50, features: [size, amount, id, age]}\n"
         "models: {tree: {type: DecisionTreeClassifier, max_depth: 2}}\n"
     )
-    found = as_json("check", "p.yaml", "--set", "evaluate.cv=3")
-    assert kinds(found) == {"size": "numbers as text", "amount": "leak", "id": "id"}
-    assert (found["rows"], found["stored_rows"]) == ((pd.read_parquet("data")["age"] > 50).sum(), 400)
-    assert (found["models"]["tree"]["cv"]["type"], found["models"]["tree"]["cv"]["n_splits"]) == ("StratifiedKFold", 3)
+    answer = as_json("check", "p.yaml", "--set", "evaluate.cv=3")
+    assert kinds(answer) == {"size": "numbers as text", "amount": "leak", "id": "id"}
+    assert (answer["rows"], answer["stored_rows"]) == ((pd.read_parquet("data")["age"] > 50).sum(), 400)
+    assert (answer["models"]["tree"]["cv"]["type"], answer["models"]["tree"]["cv"]["n_splits"]) == (
+        "StratifiedKFold",
+        3,
+    )
     assert kinds(as_json("check", "p.yaml", "--set", "data.filter=null", "--set", "data.categorical=size")) == {
         "amount": "leak",
         "id": "id",
@@ -184,9 +189,9 @@ def test_check_takes_a_recommenders_ids_for_what_they_are(folder):
     ],
 )
 def test_init_keeps_every_good_column_of_real_tables(folder, reference_data, path, target, task, pos_label):
-    found = as_json("init", str(reference_data / path), "--target", target)
-    assert (found["task"], found["pos_label"]) == (task, pos_label)
-    assert {concern["kind"] for concern in found["concerns"]} <= {"constant"}
+    answer = as_json("init", str(reference_data / path), "--target", target)
+    assert (answer["task"], answer["pos_label"]) == (task, pos_label)
+    assert {concern["kind"] for concern in answer["concerns"]} <= {"constant"}
     assert list(as_json("check", "pipeline.yaml", "--quick")["models"]) == ["linear", "forest", "boosting"]
 
 

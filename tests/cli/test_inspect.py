@@ -19,11 +19,11 @@ def saved(tmp_path):
 
 def test_a_tree_is_printed_with_its_columns_and_importances(saved):
     path = saved(tree := dmlx.DecisionTreeClassifier(max_depth=5).fit(ROWS, "label"))
-    found = as_json("inspect", path, "--depth", "2")
-    assert (found["model"]["max_depth"], found["classes"]) == (5, ["high", "low", "mid"])
-    assert found["columns"][2] == {"column": "colour", "holds": "text", "kind": "categorical", "levels": 5}
-    assert found["details"]["Feature importance"][0]["name"] == FEATURES[tree.feature_importances_.argmax()]
-    assert found["tree"] == dmlx.export_text(tree, max_depth=2)
+    printed = as_json("inspect", path, "--depth", "2")
+    assert (printed["model"]["max_depth"], printed["classes"]) == (5, ["high", "low", "mid"])
+    assert printed["columns"][2] == {"column": "colour", "holds": "text", "kind": "categorical", "levels": 5}
+    assert printed["details"]["Feature importance"][0]["name"] == FEATURES[tree.feature_importances_.argmax()]
+    assert printed["tree"] == dmlx.export_text(tree, max_depth=2)
     printed = invoke("inspect", path).stdout
     assert "DecisionTreeClassifier(max_depth=5)" in printed
     assert dmlx.export_text(tree, max_depth=4) in printed
@@ -47,9 +47,9 @@ def test_one_tree_of_many_is_printed_if_it_is_asked_for(saved):
 )
 def test_other_families(saved, fit, words):
     path = saved(model := fit())
-    found = as_json("inspect", path)
-    assert [column["column"] for column in found["columns"]] == model.input_columns
-    assert (found["classes"] is None) == (not hasattr(model, "classes_"))
+    printed = as_json("inspect", path)
+    assert [column["column"] for column in printed["columns"]] == model.input_columns
+    assert (printed["classes"] is None) == (not hasattr(model, "classes_"))
     assert words in invoke("inspect", path).stdout
     assert "no trees" in invoke("inspect", path, "--tree", "0").stderr
 

@@ -66,6 +66,16 @@ def test_a_task_can_be_a_data_producer(runs_anywhere):
     assert dask.get({"input": DataNode("input", -1), "task": task}, "task") == 1
 
 
+def test_a_local_scheduler_calls_back_after_each_task():
+    finished = []
+    dask.get(
+        {"first": (abs, -1), "second": (abs, "first")},
+        "second",
+        callbacks=_dask_compat.after_each_task(finished.append),
+    )
+    assert finished == ["first", "second"]
+
+
 def test_the_process_has_a_memory_limit():
     assert _dask_compat.process_memory_limit() > 2**20
 
