@@ -135,9 +135,10 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
         True,
     )
     with Client(shared_scheduler) as client:
+        earlier = psutil.Process().children()
         run_id = RegistryClient(client).submit("killed", "run", print)
         # The shared scheduler runs in this process, so the driver is one of its children.
-        (driver,) = [child for child in psutil.Process().children() if is_driver(child)]
+        (driver,) = [child for child in psutil.Process().children() if child not in earlier]
         driver.kill()
     status, printed, said = command("status", run_id, "--wait", "--json", *options)
     assert (status, json.loads(printed)["state"], "killed by signal 9" in said) == (1, "lost", True)
@@ -177,10 +178,6 @@ def test_a_signal_leaves_no_process_behind(folder, number):
         end(process)
     assert (process.returncode, said.splitlines()[-1], "Traceback" in said) == (128 + number, "Interrupted.", False)
     assert eventually(lambda: not any(map(is_alive, children)))
-
-
-def is_driver(process):
-    return is_alive(process) and "dmlx.cluster.driver" in process.cmdline()
 
 
 def is_alive(process):

@@ -160,7 +160,7 @@ def test_a_forked_child_leaves_its_parents_executor_alone():
 
 @needs_fork
 def test_a_forked_child_spills_to_a_file_of_its_own():
-    spill = caching.Reservation(is_needed=True, is_local=True)
+    spill = caching.Reservation(spills=True, is_local=True)
     first = spill(np.zeros(8))
     parents_file = caching._Segment._latest()
 
