@@ -403,10 +403,8 @@ def _insert_if_similar(
     numerator = (cell[_PRODUCT] - index.offsets[code] * index.offsets[other]) * cell[_COUNT]
     shrunk_count = cell[_COUNT] + index.shrinkage
     # This compares the squared similarity with the list's last. Most rows fail it, and so need no root or division.
-    if (
-        numerator * abs(numerator) > (keys[len(keys) - 1] * shrunk_count) ** 2 * squares * (1 - _ROUNDING_NOISE)
-        and squares > 0
-    ):
+    threshold = (keys[len(keys) - 1] * shrunk_count) ** 2 * squares * (1 - _ROUNDING_NOISE)
+    if numerator * abs(numerator) > threshold and squares > 0:
         similarity = numerator / (shrunk_count * np.sqrt(squares))
         if similarity > _ROUNDING_NOISE:
             insert_sorted(keys, labels, -min(similarity, 1.0), np.int64(other))

@@ -12,10 +12,11 @@ from sklearn.datasets import make_blobs
 from sklearn.metrics import silhouette_score
 
 import dmlx
+from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.data.encoding import Terms
 from dmlx.models.cluster.assignment import nearest_centres
-from tests.helpers import mixed_table
+from tests.helpers import interrupted, mixed_table, model_bytes
 
 
 def blobs(n_rows=3000, k=6, spread=2.0, seed=0):
@@ -35,6 +36,7 @@ def test_the_same_start_gives_scikit_learns_centres(options):
     assert_same_fit(*(m.KMeans(8, init=rows[:8], n_init=1, **options).fit(rows) for m in (dmlx, peers)))
 
 
+@pytest.mark.slow
 def test_weights_over_several_blocks_on_a_cluster(cluster):
     rows, weights = blobs(140_000), np.random.default_rng(0).integers(0, 4, 140_000)
     models = [m.KMeans(6, init=rows[:6], n_init=1, max_iter=4).fit(rows, sample_weight=weights) for m in (dmlx, peers)]
@@ -52,26 +54,28 @@ def test_an_empty_cluster_takes_the_furthest_row():
 
 
 @pytest.mark.parametrize(("k", "spread"), [(5, 3.0), (30, 0.5), (30, 3.0)])
-def test_its_own_start_is_as_good_as_scikit_learns(k, spread):
+def test_the_default_start_is_as_good_as_scikit_learns(k, spread):
     rows = blobs(5000, k, spread)
     rows = rows[np.argsort(rows[:, 0])]
     assert dmlx.KMeans(k).fit(rows).inertia_ <= 1.02 * peers.KMeans(k, random_state=0).fit(rows).inertia_
 
 
+@pytest.mark.slow
 def test_letters(reference_data):
     rows = dmlx.read_parquet(reference_data / "letters").drop("lettr").to_pandas()
     ours, theirs = ([m.KMeans(26, random_state=s).fit(rows).inertia_ for s in range(3)] for m in (dmlx, peers))
     assert np.mean(ours) <= 1.02 * np.mean(theirs)
 
 
-def test_more_starts_do_better_in_the_same_passes():
-    rows, inertias, n_tasks = blobs(k=12, spread=0.5), [], []
+def test_more_starts_do_better_in_the_same_passes(tune):
+    tune(max_block_rows=4096)  # over one partition, the whole fit would be a single task
+    rows, inertias, n_tasks = blobs(5000, k=12, spread=0.5), [], []
     for options in [{}, {"n_init": 8}, {"random_state": 1}]:
         tasks, model = [], dmlx.KMeans(12, init="random", max_iter=2, **options)
         get = partial(recording_get, tasks)
-        with dask.config.set(scheduler=get):
+        with dask.config.set(scheduler=get, num_workers=2):
             inertias.append(model.fit(rows).inertia_)
-        n_tasks.append(len(tasks))
+        n_tasks.append(sum(name.startswith(("kmeans-start", "kmeans-round")) for name, _ in tasks))
     assert inertias[1] < inertias[0] != inertias[2]
     assert n_tasks[0] == n_tasks[1] > 0
 
@@ -81,6 +85,25 @@ def test_scikit_learns_names_for_the_starts(init, meant, n_init):
     rows = blobs(500, k=12, spread=0.5)
     model = dmlx.KMeans(12, init=init, n_init="auto", random_state=None).fit(rows)
     assert_array_equal(model.cluster_centers_, dmlx.KMeans(12, init=meant, n_init=n_init).fit(rows).cluster_centers_)
+
+
+@pytest.mark.parametrize("n_rows", [1000, 9000], ids=["in-a-task", "on-the-driver"])
+def test_a_resumed_fit_skips_the_seeding_and_reports_the_whole_curve(n_rows, tune):
+    tune(max_block_rows=4096, max_steps_per_task=2)
+    fit = partial(dmlx.KMeans(6, elbow=[2], max_iter=5, tol=0, silhouette_size=50).fit, blobs(n_rows, spread=4))
+    events = []
+
+    def resume():
+        with engine.listening(events.append):
+            return fit()
+
+    with dask.config.set(num_workers=2):
+        expected = model_bytes(fit())
+        model = interrupted(fit, after=2, again=resume)
+    assert model_bytes(model) == expected
+    assert not any(event.stage.startswith("kmeans-start") for event in events if isinstance(event, engine.Progress))
+    points = [(event.step, event.value) for event in events if isinstance(event, engine.Point)]
+    assert points == list(enumerate(model.inertia_curve_))
 
 
 def recording_get(tasks, graph, keys, **options):
@@ -116,13 +139,13 @@ def test_raw_columns_act_as_imputed_scaled_and_one_hot():
     levels = [pd.get_dummies(frame[name]) for name in ("colour", "member")]
     matrix = np.hstack([((numbers - mean) / deviation).fillna(0), *levels]).astype(float)
 
-    def in_own_units(terms):
+    def in_column_units(terms):
         return np.hstack([terms[:, :2] * deviation + mean, terms[:, 2:]])
 
     options = {"standardize": True, "categorical_features": ["member"]}
-    ours = dmlx.KMeans(5, init=in_own_units(matrix[:5]), **options).fit(frame)
+    ours = dmlx.KMeans(5, init=in_column_units(matrix[:5]), **options).fit(frame)
     theirs = peers.KMeans(5, init=matrix[:5], n_init=1).fit(matrix)
-    assert_allclose(ours.cluster_centers_, in_own_units(theirs.cluster_centers_), atol=1e-9)
+    assert_allclose(ours.cluster_centers_, in_column_units(theirs.cluster_centers_), atol=1e-9)
     assert_allclose(ours.transform(frame), theirs.transform(matrix), atol=1e-6)
     assert ours.term_names_[:4] == ["size", "age", "colour=", "colour=blue"]
 

@@ -27,17 +27,17 @@ def brute_force(queries, rows, k, metric="euclidean"):
     return np.take_along_axis(distances, order, axis=1), order
 
 
-def assert_same_neighbours(found, expected):
-    assert_array_equal(found[1], expected[1])
-    assert_allclose(found[0], expected[0], rtol=1e-9, atol=1e-12)
+def assert_same_neighbours(actual, expected):
+    assert_array_equal(actual[1], expected[1])
+    assert_allclose(actual[0], expected[0], rtol=1e-9, atol=1e-12)
 
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("n_columns", [2, 70])
 def test_neighbours_equal_brute_force(metric, n_columns):
     rows, queries = np.split(np.random.default_rng(0).standard_normal((3100, n_columns)), [2500])
-    found = dmlx.NearestNeighbors(7, metric=metric).fit(rows).kneighbors(queries)
-    assert_same_neighbours(found, brute_force(queries, rows, 7, metric))
+    actual = dmlx.NearestNeighbors(7, metric=metric).fit(rows).kneighbors(queries)
+    assert_same_neighbours(actual, brute_force(queries, rows, 7, metric))
 
 
 @given(
@@ -45,8 +45,8 @@ def test_neighbours_equal_brute_force(metric, n_columns):
 )
 def test_ties_go_by_row_number(seed, k, metric, offset):
     rows, queries = np.split(np.random.default_rng(seed).integers(0, 4, (70, 3)) + offset, [40])
-    found = dmlx.NearestNeighbors(k, metric=metric).fit(rows).kneighbors(queries)
-    assert_same_neighbours(found, brute_force(queries, rows, k, metric))
+    actual = dmlx.NearestNeighbors(k, metric=metric).fit(rows).kneighbors(queries)
+    assert_same_neighbours(actual, brute_force(queries, rows, k, metric))
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
@@ -132,6 +132,7 @@ def three_blocks(tmp_path_factory):
     return path, matrix
 
 
+@pytest.mark.slow
 def test_rows_that_stay_on_the_workers(cluster, three_blocks, tmp_path):
     path, matrix = three_blocks
     queries = pd.DataFrame(matrix[:60] + 0.5, columns=["a", "b"])
@@ -143,12 +144,13 @@ def test_rows_that_stay_on_the_workers(cluster, three_blocks, tmp_path):
     assert max(len(pickle.dumps(model)), len(pickle.dumps(loaded))) < 50_000 < len(pickle.dumps(small))
     assert model_bytes(small) == model_bytes(loaded) == (tmp_path / "model.dmlx").read_bytes()
     expected = brute_force(queries, matrix, 5)
-    for own in (model, loaded):
-        assert_same_neighbours(own.kneighbors(queries), expected)
-        in_a_task = cluster.submit(type(own)._class_scores, own, pa.table(queries), pure=False)
+    for fitted in (model, loaded):
+        assert_same_neighbours(fitted.kneighbors(queries), expected)
+        in_a_task = cluster.submit(type(fitted)._class_scores, fitted, pa.table(queries), pure=False)
         assert_array_equal(in_a_task.result(), small.predict_proba(queries))
 
 
+@pytest.mark.slow
 def test_many_queries_keep_their_order(cluster, three_blocks):
     path, matrix = three_blocks
     train = pd.DataFrame({"a": [0, 299, 150], "b": [0, 0, 299], "y": ["x", "y", "z"]})

@@ -61,10 +61,10 @@ def test_similarities_and_predictions(kind, similarity, implicit, density):
     by_user = similarities(values, is_rated, similarity, implicit, 4)
     by_item = similarities(values.T, is_rated.T, similarity, implicit, 4)
     for lists, expected in ((model.similar_users(n=99), by_user), (model.similar_items(n=99), by_item)):
-        asked, listed, scores, _ = lists.to_pandas().to_numpy().T
-        found = np.zeros_like(expected)
-        found[asked.astype(int), listed.astype(int)] = scores
-        assert_allclose(found, expected, atol=1e-6)
+        given, listed, scores, _ = lists.to_pandas().to_numpy().T
+        actual = np.zeros_like(expected)
+        actual[given.astype(int), listed.astype(int)] = scores
+        assert_allclose(actual, expected, atol=1e-6)
 
     is_user_based = kind is dmlx.UserBasedRecommender
     expected, nearest = by_user if is_user_based else by_item, model.neighbors_
@@ -73,7 +73,7 @@ def test_similarities_and_predictions(kind, similarity, implicit, density):
     assert_allclose(kept, expected * (kept > 0), atol=1e-6)
     assert_allclose(np.sort(kept)[:, -7:], np.sort(expected)[:, -7:], atol=1e-6)
     assert np.diff(nearest.starts).max() <= 7
-    sums, weights = (kept @ own if is_user_based else own @ kept.T for own in (values, is_rated))
+    sums, weights = (kept @ side if is_user_based else side @ kept.T for side in (values, is_rated))
     predicted = sums if implicit else (baseline + sums / (weights + 0.3)).clip(*rows["rating"].agg(["min", "max"]))
     assert_allclose(model.predict(all_pairs(matrix.shape)), predicted.ravel(), atol=1e-5)
 

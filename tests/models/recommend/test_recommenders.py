@@ -26,11 +26,12 @@ def small():
 
 
 def scores_of(model, rows, target, metrics):
-    found = model.unit_scores(Inputs.of(rows, target), metrics)
-    sums = found.table.to_pandas().sum()
-    return {m.name: (sums[m.numerator] / sums[m.denominator]) ** (0.5 if m.root else 1) for m in found.metrics}, found
+    actual = model.unit_scores(Inputs.of(rows, target), metrics)
+    sums = actual.table.to_pandas().sum()
+    return {m.name: (sums[m.numerator] / sums[m.denominator]) ** (0.5 if m.root else 1) for m in actual.metrics}, actual
 
 
+@pytest.mark.slow
 @each_model
 def test_on_generated_data_it_beats_the_baselines(model):
     train, test = every_fifth(dmlx.datasets.ratings().to_pandas())
@@ -58,13 +59,16 @@ def test_lists_hold_the_best_unseen_items(model, target, small):
     is_seen = ranked.set_index(["user", "item"]).index.isin(small.set_index(["user", "item"]).index)
     for exclude_seen, allowed in ((True, ranked[~is_seen]), (False, ranked)):
         expected = allowed.groupby("user").head(4)
-        found = model.recommend(n=4, exclude_seen=exclude_seen).to_pandas()
-        assert_array_equal(found[["user", "item", "score"]], expected[["user", "item", "score"]])
-        assert found["rank"].tolist() == [1, 2, 3, 4] * len(model.user_ids_)
+        actual = model.recommend(n=4, exclude_seen=exclude_seen).to_pandas()
+        assert_array_equal(actual[["user", "item", "score"]], expected[["user", "item", "score"]])
+        assert actual["rank"].tolist() == [1, 2, 3, 4] * len(model.user_ids_)
 
 
 @each_model
-def test_lists_for_all_users_on_a_cluster(model, small, cluster):
+@pytest.mark.parametrize("on_cluster", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_lists_for_all_users(model, small, on_cluster, request):
+    if on_cluster:
+        request.getfixturevalue("cluster")
     model = clone(model).fit(small, "rating")
     everyone = model.recommend(n=1000).to_pandas()
     assert len(everyone) == len(model.user_ids_) * len(model.item_ids_) - len(small)
@@ -118,7 +122,7 @@ def test_ids_of_any_type(as_id, small, tmp_path):
 
 def test_a_uuid_is_the_same_id_as_its_bytes(small):
     ids = pa.array([uuid.UUID(int=int(user)).bytes for user in small["user"]], pa.uuid())
-    forms = [pa.table(small).set_column(0, "user", own) for own in (ids, ids.storage)]
+    forms = [pa.table(small).set_column(0, "user", column) for column in (ids, ids.storage)]
     expected = dmlx.ItemBasedRecommender().fit(small, "rating").predict(small)
     for fitted, given in (forms, forms[::-1]):
         assert_array_equal(dmlx.ItemBasedRecommender().fit(fitted, "rating").predict(given), expected)
@@ -171,19 +175,23 @@ def test_scores_equal_a_naive_count(min_relevant, small):
     strangers = pd.DataFrame({"user": [900, 900, 1, 1], "item": [3, 800, 800, 801], "rating": 4.0})
     test = pd.concat([test, strangers, test[:9], train[:9]])
     model = dmlx.ItemBasedRecommender(min_relevant=min_relevant).fit(train, "rating")
-    found, units = scores_of(model, test, "rating", ["rmse", "mae", "precision@5", "recall@5", "ndcg@5"])
+    actual, units = scores_of(model, test, "rating", ["rmse", "mae", "precision@5", "recall@5", "ndcg@5"])
     misses, per_user = np.abs(model.predict(test) - test["rating"]), {"": [], " (popularity)": []}
     popular = train["item"].value_counts().sort_index().sort_values(ascending=False, kind="stable").index
     lists, discounts = model.recommend(test, 5).to_pandas().groupby("user")["item"], 1 / np.log2(np.arange(2, 7))
     for user, rows in test[test["rating"] >= (min_relevant or 0)].groupby("user"):
         seen = set(train["item"][train["user"] == user])
-        if wanted := set(rows["item"]) - seen:
-            for own, listed in zip(per_user.values(), [lists.get_group(user), popular.drop(seen)[:5]], strict=True):
-                hits = listed.isin(wanted)
-                own.append([hits.mean(), hits.sum() / len(wanted), hits @ discounts / discounts[: len(wanted)].sum()])
-    assert (found["rmse"], found["mae"]) == pytest.approx((np.sqrt(np.mean(misses**2)), misses.mean()))
-    for suffix, own in per_user.items():
-        assert_allclose([found[f"{name}@5{suffix}"] for name in ("precision", "recall", "ndcg")], np.mean(own, axis=0))
+        if relevant := set(rows["item"]) - seen:
+            for scores, listed in zip(per_user.values(), [lists.get_group(user), popular.drop(seen)[:5]], strict=True):
+                hits = listed.isin(relevant)
+                scores.append(
+                    [hits.mean(), hits.sum() / len(relevant), hits @ discounts / discounts[: len(relevant)].sum()]
+                )
+    assert (actual["rmse"], actual["mae"]) == pytest.approx((np.sqrt(np.mean(misses**2)), misses.mean()))
+    for suffix, scores in per_user.items():
+        assert_allclose(
+            [actual[f"{name}@5{suffix}"] for name in ("precision", "recall", "ndcg")], np.mean(scores, axis=0)
+        )
     new_user, new_item = (~test[name].isin(train[name]) for name in ("user", "item"))
     assert len(units.table) == test["user"].nunique()
     assert units.counts == {
@@ -223,8 +231,8 @@ def test_bad_input_is_named(small):
 
 
 def test_a_model_that_no_worker_could_hold_is_refused():
-    rows = pd.DataFrame({"user": 0, "item": np.arange(10**6)})
-    with pytest.raises(dmlx.DmlxError, match=r"1,000,000 items: 32000.0 GB in each worker.* larger workers"):
+    rows = pd.DataFrame({"user": 0, "item": np.arange(300_000)})
+    with pytest.raises(dmlx.DmlxError, match=r"300,000 items: 2880.0 GB in each worker.* larger workers"):
         dmlx.ItemBasedRecommender(10**6).fit(rows)
 
 

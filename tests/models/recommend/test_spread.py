@@ -40,19 +40,20 @@ def test_a_spread_model_answers_as_a_whole_one(model, target, split, request, tm
     assert_array_equal(loaded.predict(test), whole.predict(test))
     assert_array_equal(loaded.predict(dmlx.as_table(test)).compute(), whole.predict(test))
     for ask in (
-        lambda own: own.recommend(n=3),
-        lambda own: own.recommend([299, -7, 0, 299], exclude_seen=False),
-        lambda own: own.recommend(-7),
-        lambda own: own.similar_items(n=3),
-        lambda own: own.similar_users(5),
-        lambda own: dmlx.predict(own, test, keep="user"),
-        lambda own: dmlx.predict(own, dmlx.as_table(test).filter("user < -7")),
+        lambda fitted: fitted.recommend(n=3),
+        lambda fitted: fitted.recommend([299, -7, 0, 299], exclude_seen=False),
+        lambda fitted: fitted.recommend(-7),
+        lambda fitted: fitted.similar_items(n=3),
+        lambda fitted: fitted.similar_users(5),
+        lambda fitted: dmlx.predict(fitted, test, keep="user"),
+        lambda fitted: dmlx.predict(fitted, dmlx.as_table(test).filter("user < -7")),
     ):
         assert_frame_equal(ask(loaded).to_pandas(), ask(whole).to_pandas())
     scoring = ["ndcg@5", *["rmse"] * bool(target)]
-    assert_frame_equal(*(dmlx.evaluate(own, test, target, scoring=scoring).summary for own in (loaded, whole)))
+    assert_frame_equal(*(dmlx.evaluate(fitted, test, target, scoring=scoring).summary for fitted in (loaded, whole)))
 
 
+@pytest.mark.slow
 @each_model
 def test_a_spread_model_has_the_same_bytes_on_a_cluster(model, split, spread, cluster):
     fitted = clone(model).fit(split[0], "rating")
