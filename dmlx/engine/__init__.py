@@ -1,6 +1,7 @@
 """Graphs, reductions, progress and clusters. Everything above this package is the same code wherever it runs."""
 
 from dask.sizeof import sizeof
+from dask.utils import format_bytes
 
 from dmlx.engine.backends import (
     compute,
@@ -92,6 +93,7 @@ __all__ = [
     "exportable",
     "fits_in_cache",
     "fits_in_model",
+    "format_bytes",
     "in_this_process",
     "inline",
     "is_checkpointing",

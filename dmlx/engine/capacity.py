@@ -13,6 +13,9 @@ from dmlx.engine.process import available_memory
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
+_CHUNKS_PER_THREAD = 5
+_PEAK_FACTOR = 1.5  # the cache budget leaves memory for scratch space, so a peak that counts it may be larger
+
 
 def requested_plan() -> Literal["auto", "replicated", "spread"]:
     """Return the Dask setting ``dmlx.plan``, which can force one worker to hold all the rows, or forbid it."""
@@ -80,3 +83,16 @@ class WorkerCapacity(NamedTuple):
         limits = current_backend().memory_limits()
         share = min(limits) / sum(limits)
         return cls(n_cores, max(1, round(n_cores * share)), int(memory_budget() * share))
+
+    @property
+    def chunk_bytes(self) -> int:
+        """A safe size for one input or result of a task, if each thread runs a task that holds about three."""
+        return max(tuning.min_chunk_bytes, self.cache_bytes // (_CHUNKS_PER_THREAD * self.threads))
+
+    def allows_peak(self, n_bytes: float) -> bool:
+        """Return whether every worker can afford a peak of `n_bytes`, which counts scratch space as well as rows."""
+        return n_bytes <= _PEAK_FACTOR * max(self.cache_bytes, tuning.min_chunk_bytes)
+
+    def would_spill(self, n_bytes: float) -> bool:
+        """Return whether `n_bytes`, spread evenly over the cores, are more than the smallest worker can cache."""
+        return n_bytes > self.cache_bytes * self.cores / self.threads

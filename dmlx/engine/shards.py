@@ -82,6 +82,8 @@ class Shard:
             return _MissedUpdates
         for function, update_args in updates[n_applied - first :]:
             state = function(self._rows, state, *update_args)
+        # Dropping the earlier state frees what it remembered, before the pass allocates more.
+        self._latest = latest = (first + len(updates), state)
         result, state = chunk(self._rows, state, *args)
         self._latest = (first + len(updates), self._reservation(state))
         return result

@@ -74,6 +74,13 @@ class Tuning:
     max_function_cells: int = 20_000_000  # the bootstrap of a Python function refuses a larger table
 
     # Trees
+    tree_visits_per_task: float = 3e6  # rows × features tried, in a task of whole trees: about a tenth of a second
+    trees_per_pass: int = 32  # of a spread forest; enough for counting to outweigh reading a spilled shard
+    max_histogram_bytes: int = 2**26  # from one shard in one pass of a spread forest
+    min_chunk_bytes: int = 2**22  # see `WorkerCapacity.chunk_bytes`
+    forest_shard_rows: int | None = None  # None derives this size and the next two from the workers' memory
+    subtree_task_rows: int | None = None
+    subtree_tasks_per_batch: int | None = None
 
     # Ensembles and groups of fits
     max_small_job_cells: int = 100_000  # rows times columns, up to which whole fits run inside tasks
