@@ -13,7 +13,6 @@ from sklearn.tree import DecisionTreeClassifier
 
 import dmlx
 from dmlx import engine
-from dmlx.models.trees.boosting import placing, plans
 from tests.helpers import interrupted, mixed_table, model_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -25,8 +24,8 @@ NO_ROOM = {"dmlx.memory-for-rows": 0}
 STUMP = dmlx.DecisionTreeClassifier(max_depth=1)
 # Each with the stage that one of its steps ends in.
 CASES = {
-    "boosting": (dmlx.GradientBoostingClassifier(4, max_depth=2, subsample=0.8, n_iter_no_change=2), "boost-grow"),
-    "huber": (dmlx.GradientBoostingRegressor(3, loss="huber", max_depth=2), "boost-grow"),
+    "boosting": (dmlx.GradientBoostingClassifier(4, max_depth=2, subsample=0.8, n_iter_no_change=2), "boost-rounds"),
+    "huber": (dmlx.GradientBoostingRegressor(3, loss="huber", max_depth=2), "boost-rounds"),
     "newton": (dmlx.LogisticRegression(), "linear-pass-merge"),
     "hinge": (dmlx.LinearSVC(loss="hinge", solver="lbfgs", max_iter=6), "linear-pass-merge"),
     "sgd": (dmlx.LogisticRegression(solver="parallel_sgd", max_iter=3, n_replicas=2), "sgd-mix"),
@@ -45,9 +44,7 @@ def small_units(tune, monkeypatch):
     monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 4096)
     tune(max_small_job_cells=0)
     tune(job_memory_share=0)
-    monkeypatch.setattr(placing, "_SPILLED_SHARE", 1e-6)
-    monkeypatch.setattr(plans, "_MOST_STEPS_A_TASK", 3)
-    monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 3)
+    tune(spilled_shard_memory_share=1e-6, max_steps_per_task=1)
 
 
 @pytest.fixture(autouse=True)

@@ -18,39 +18,44 @@ from dmlx.data.profile import ColumnProfile
 from dmlx.data.sketch import Sketch, from_keys, to_keys
 from dmlx.data.target_spread import capped_shares
 from dmlx.errors import DmlxError
-from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, BinLayout, interleave, lay_out, search_bins
+from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, BinLayout, interleave, make_layout, search_bins
 
 _FEATURES_AT_ONCE = 32
 # Values that lie within this share of each other differ only by rounding.
-_ROUNDING_64, _ROUNDING_32 = 16 * 2.0**-52, 8 * 2.0**-23
+_ROUNDING_64 = 16 * 2.0**-52
+_ROUNDING_32 = 8 * 2.0**-23
 
 
 class Binner:
-    """`edges[f]` holds raw values: bin b ≥ 1 of an ordered feature is (edges[b - 2], edges[b - 1]]. A category's bin is
+    """Turns rows into bins.
+
+    `edges[f]` holds raw values: bin b ≥ 1 of an ordered feature is (edges[b - 2], edges[b - 1]]. A category's bin is
     its code plus one. Missing and unseen values get bin 0.
     """
 
     def __init__(self, columns: Sequence[Column], edges: Sequence[np.ndarray]) -> None:
-        self.columns, self.edges = list(columns), list(edges)
+        self.columns = list(columns)
+        self.edges = list(edges)
 
     @cached_property
     def layout(self) -> BinLayout:
         pairs = zip(self.columns, self.edges, strict=True)
         n_bins = [len(edges) + 2 if column.levels is None else len(column.levels) + 1 for column, edges in pairs]
-        return lay_out(n_bins, [column.levels is not None for column in self.columns])
+        return make_layout(n_bins, [column.levels is not None for column in self.columns])
 
     def is_sound(self) -> bool:
-        """Whether the columns and edges, perhaps from a file, are within what the kernels can take."""
+        """Return whether the columns and edges, perhaps from a file, are within what the kernels can take."""
         if any(column.holds == "text" and column.levels is None for column in self.columns):
             return False
         is_flat = all(edges.ndim == 1 and edges.dtype in (np.int64, np.float64) for edges in self.edges)
         return is_flat and len(self.columns) <= MAX_FEATURES and int(self.layout.n_bins.max()) <= MAX_BINS + 1
 
     def __call__(self, rows: pa.Table) -> np.ndarray:
-        """uint8 (rows, stride). Rows that an ensemble has binned already are not copied."""
-        if BINS in rows.column_names and rows[BINS].type == pa.binary(stride := self.layout.stride):
-            held = rows[BINS].chunk(0) if rows[BINS].num_chunks == 1 else rows[BINS].combine_chunks()
-            flat = np.frombuffer(held.buffers()[1] or b"", np.uint8, len(held) * stride, held.offset * stride)
+        """Return the bins, as uint8 (rows, stride). Rows that an ensemble has binned already are not copied."""
+        stride = self.layout.stride
+        if BINS in rows.column_names and rows[BINS].type == pa.binary(stride):
+            binned = rows[BINS].chunk(0) if rows[BINS].num_chunks == 1 else rows[BINS].combine_chunks()
+            flat = np.frombuffer(binned.buffers()[1] or b"", np.uint8, len(binned) * stride, binned.offset * stride)
             return flat.reshape(-1, stride)
         bins = np.zeros((rows.num_rows, self.layout.stride), np.uint8)
         for first in range(0, len(self.columns), _FEATURES_AT_ONCE):
@@ -66,6 +71,7 @@ class Binner:
 
 
 def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
+    """Choose the bin edges of each feature from its profile."""
     if len(features) > MAX_FEATURES:
         raise DmlxError(f"Trees take at most {MAX_FEATURES:,} features, not {len(features):,}.")
     for column in (feature.column for feature in features):
@@ -81,10 +87,12 @@ def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
 def _edges(sketch: Sketch, is_integer: bool, max_bins: int) -> np.ndarray:
     if not is_integer:
         sketch = _without_rounding_gaps(sketch)
-    below, above = from_keys(sketch.high[:-1], is_integer), from_keys(sketch.low[1:], is_integer)
+    below = from_keys(sketch.high[:-1], is_integer)
+    above = from_keys(sketch.low[1:], is_integer)
     if len(below) >= max_bins:
         chosen = _choose_gaps(sketch.weight, from_keys(sketch.low, is_integer), max_bins - 1)
-        below, above = below[chosen], above[chosen]
+        below = below[chosen]
+        above = above[chosen]
     if is_integer:
         return (below >> 1) + (above >> 1) + (below & above & 1)
     with np.errstate(invalid="ignore"):
@@ -93,10 +101,11 @@ def _edges(sketch: Sketch, is_integer: bool, max_bins: int) -> np.ndarray:
 
 
 def _without_rounding_gaps(sketch: Sketch) -> Sketch:
-    """Merge each run of cells that is no wider than rounding. Whole numbers, such as microseconds, are exact."""
+    """Merge each sequence of cells that is no wider than rounding. Whole numbers, such as microseconds, are exact."""
     if len(sketch.low) < 2:
         return sketch
-    low, high = from_keys(sketch.low, False), from_keys(sketch.high, False)
+    low = from_keys(sketch.low, False)
+    high = from_keys(sketch.high, False)
     with np.errstate(over="ignore"):
         is_float32 = (low.astype(np.float32) == low).all()
     # Real float32 values are often neighbours, so their wider margin applies only to the column as a whole.
@@ -104,10 +113,10 @@ def _without_rounding_gaps(sketch: Sketch) -> Sketch:
         is_joined = np.ones(len(low) - 1, bool)
     else:
         is_joined = _are_equal_but_for_rounding(high[:-1], low[1:], _ROUNDING_64)
-        firsts, lasts = _runs(is_joined)
+        firsts, lasts = _joined_ranges(is_joined)
         is_narrow = _are_equal_but_for_rounding(low[firsts], high[lasts], _ROUNDING_64)
         is_joined &= np.repeat(is_narrow, lasts - firsts + 1)[1:]
-    firsts, lasts = _runs(is_joined)
+    firsts, lasts = _joined_ranges(is_joined)
     return Sketch(sketch.low[firsts], sketch.high[lasts], np.add.reduceat(sketch.weight, firsts), sketch.shift)
 
 
@@ -117,14 +126,17 @@ def _are_equal_but_for_rounding(low: np.ndarray, high: np.ndarray, tolerance: fl
         return (high - low <= tolerance * np.minimum(np.abs(low), np.abs(high))) & ~are_exact
 
 
-def _runs(is_joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first and the last cell of each run, given whether each gap joins its two cells."""
+def _joined_ranges(is_joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first and the last cell of each sequence, given whether each gap joins its two cells."""
     breaks = np.flatnonzero(~is_joined)
     return np.append(0, breaks + 1), np.append(breaks, len(is_joined))
 
 
 def _choose_gaps(weight: np.ndarray, values: np.ndarray, n_edges: int) -> np.ndarray:
-    """Which gaps between cells get an edge. Each gap gets a share of at most one edge, and each whole one places it."""
+    """Return which gaps between cells get an edge.
+
+    Each gap gets a share of at most one edge, and an edge goes wherever the running total completes a whole one.
+    """
     mass = (weight[:-1] + weight[1:]) / weight.sum()
     tail = np.minimum(np.cumsum(weight)[:-1], np.cumsum(weight[::-1])[-2::-1]) / weight.sum()
     finite = values[np.isfinite(values)]

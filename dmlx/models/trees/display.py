@@ -17,15 +17,40 @@ from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, SET_HEADER
 from dmlx.plots.specs import DiagramBranch, TreeDiagram
 from dmlx.text import printable
 
-DRAWN_DEPTH, DRAWN_LEVELS = 3, 6
+DRAWN_DEPTH = 3
+DRAWN_LEVELS = 6
 _LIMIT = rules.whole(1) | rules.NONE
-_MOST_ENDS_DRAWN, _MOST_SHARES = 256, 3
+_MAX_LEAVES_DRAWN = 256
+_MAX_SHARES = 3
 
 
 def export_text(model: Any, *, tree: int = 0, max_depth: int | None = 10, max_levels: int | None = 10) -> str:
-    """A decision tree's rules, or those of tree number `tree` of a forest or a boosted model.
+    """Return a tree's rules as text, in the table's own names and values.
 
-    Branches below `max_depth` are summed up, and a condition lists at most `max_levels` categories. None lifts a limit.
+    Parameters
+    ----------
+    model : estimator
+        A fitted decision tree, forest or boosted model.
+    tree : int, default 0
+        Which of the model's trees to show.
+    max_depth : int or None, default 10
+        Deeper branches are summarised by their number of leaves. None shows all.
+    max_levels : int or None, default 10
+        The most categories that a condition lists. None lists all.
+
+    Returns
+    -------
+    str
+        One line for each branch.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> import pandas as pd
+    >>> model = dmlx.DecisionTreeRegressor().fit(pd.DataFrame({"age": [20.0, 30.0, 50.0]}), [1, 1, 5])
+    >>> print(dmlx.export_text(model))
+    ├─ age ≤ 40 → 1
+    └─ age > 40 → 5
     """
     lines: list[str] = []
     is_second: list[bool] = []  # for each branch on the way to this one
@@ -41,16 +66,42 @@ def export_text(model: Any, *, tree: int = 0, max_depth: int | None = 10, max_le
 def plot_tree(
     model: Any, *, tree: int = 0, max_depth: int | None = DRAWN_DEPTH, max_levels: int | None = DRAWN_LEVELS
 ) -> Any:
-    """What `export_text` says, as a Matplotlib figure with the root on the left."""
+    """Draw a tree's rules, with the root on the left.
+
+    Parameters
+    ----------
+    model : estimator
+        A fitted decision tree, forest or boosted model.
+    tree : int, default 0
+        Which of the model's trees to show.
+    max_depth : int or None, default 3
+        Deeper branches are summarised by their number of leaves. None shows all, up to 256 leaves.
+    max_levels : int or None, default 6
+        The most categories that a condition lists. None lists all.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        The picture.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> import pandas as pd
+    >>> model = dmlx.DecisionTreeRegressor().fit(pd.DataFrame({"age": [20.0, 30.0, 50.0]}), [1, 1, 5])
+    >>> dmlx.plot_tree(model).savefig("tree.png")
+    """
     from dmlx.plots.drawing import draw
 
     branches = branches_of(model, tree, max_depth, max_levels)
-    if (n_ends := sum(branch.outcome is not None for branch in branches)) > _MOST_ENDS_DRAWN:
-        raise DmlxError(f"A picture holds {_MOST_ENDS_DRAWN} leaves, and this has {n_ends:,}. Lower max_depth.")
+    n_leaves = sum(branch.outcome is not None for branch in branches)
+    if n_leaves > _MAX_LEAVES_DRAWN:
+        raise DmlxError(f"A picture holds {_MAX_LEAVES_DRAWN} leaves, and this has {n_leaves:,}. Lower max_depth.")
     return draw(TreeDiagram("", branches))
 
 
 def branches_of(model: Any, number: int, max_depth: int | None, max_levels: int | None) -> list[DiagramBranch]:
+    """Return the branches of the model's tree `number`, in preorder."""
     model = model.delegate() if hasattr(model, "delegate") else model
     if not isinstance(model, BinnedModel):
         raise DmlxError(
@@ -61,7 +112,7 @@ def branches_of(model: Any, number: int, max_depth: int | None, max_levels: int 
     rules.whole(0, len(model.trees_) - 1).check("tree", number)
     _LIMIT.check("max_depth", max_depth)
     _LIMIT.check("max_levels", max_levels)
-    return list(_Reader(model, model.trees_[number], max_levels).branches(max_depth))
+    return list(_TreeReader(model, model.trees_[number], max_levels).branches(max_depth))
 
 
 class _Visit(NamedTuple):
@@ -71,13 +122,13 @@ class _Visit(NamedTuple):
     reaching: dict[int, np.ndarray]  # for each feature that was tested above, a mask of the bins that get this far
 
 
-class _Reader(NamedTuple):
+class _TreeReader(NamedTuple):
     model: Any
     tree: Tree
     max_levels: int | None
 
     def branches(self, max_depth: int | None) -> Iterator[DiagramBranch]:
-        """With a stack of its own, since a tree can be deeper than Python's."""
+        """Yield the branches. This keeps a stack of its own, since a tree can be deeper than Python's."""
         pending = [_Visit(range(len(self.tree.nodes)), 0, "", {})]
         while pending:
             nodes, depth, condition, _ = visit = pending.pop()
@@ -89,17 +140,20 @@ class _Reader(NamedTuple):
                 yield from [DiagramBranch(depth, condition, None)] if depth else []
                 pending += reversed(self._children(visit))
 
-    def _node(self, at: int) -> list[int]:
-        return list(map(int, fields_of(self.tree.nodes[at])))
+    def _node(self, number: int) -> list[int]:
+        return list(map(int, fields_of(self.tree.nodes[number])))
 
     def _children(self, visit: _Visit) -> list[_Visit]:
         kind, feature, cut, link = self._node(visit.nodes.start)
-        column, edges = self.model.columns_[feature], self.model.edges_[feature]
+        column = self.model.columns_[feature]
+        edges = self.model.edges_[feature]
         bins = np.arange(len(edges) + 2 if column.levels is None else len(column.levels) + 1)
         if kind == CATEGORY_SET:
-            right, goes_right = int(self.tree.sets[link]), _members(self.tree.sets, link, bins)
+            right = int(self.tree.sets[link])
+            goes_right = _members(self.tree.sets, link, bins)
         else:
-            right, goes_right = link, np.where(bins == MISSING_BIN, kind == MISSING_RIGHT, bins > cut)
+            right = link
+            goes_right = np.where(bins == MISSING_BIN, kind == MISSING_RIGHT, bins > cut)
         if right not in visit.nodes:
             raise DmlxError("The tree is damaged: its nodes are not in preorder.")
         sides = [visit.reaching.get(feature, True) & side for side in (~goes_right, goes_right)]
@@ -114,24 +168,25 @@ class _Reader(NamedTuple):
         ]
 
     def _subtree(self, nodes: range) -> str:
-        """How many leaves it has, and what they predict."""
+        """Describe a subtree by how many leaves it has, and what they predict."""
         kinds, _, _, links = fields_of(self.tree.nodes[nodes.start : nodes.stop])
         entries = links[kinds == LEAF]
         if isinstance(self.model, TreeClassifier):
             labels = self.model.labels_.take(np.unique(self.tree.outputs[entries])).to_pylist()
-            predicted = " or ".join(map(str, labels)) if len(labels) <= _MOST_SHARES else f"{len(labels):,} classes"
+            predicted = " or ".join(map(str, labels)) if len(labels) <= _MAX_SHARES else f"{len(labels):,} classes"
         else:
             values = self.tree.values[entries]
             predicted = f"{_number(values.min())} to {_number(values.max())}"
         return printable(f"… {len(entries):,} leaves: {predicted}")
 
-    def _leaf(self, at: int) -> str:
-        _, _, n_entries, first = self._node(at)
-        outputs, values = self.tree.outputs[first : first + n_entries], self.tree.values[first : first + n_entries]
+    def _leaf(self, number: int) -> str:
+        _, _, n_entries, first = self._node(number)
+        outputs = self.tree.outputs[first : first + n_entries]
+        values = self.tree.values[first : first + n_entries]
         if isinstance(self.model, TreeClassifier):
-            largest = np.argsort(-values, kind="stable")[:_MOST_SHARES]
+            largest = np.argsort(-values, kind="stable")[:_MAX_SHARES]
             shares = [f"{self.model.labels_[outputs[entry]].as_py()} {100 * values[entry]:.3g} %" for entry in largest]
-            return printable(", ".join(shares + ["…"] * (n_entries > _MOST_SHARES)))
+            return printable(", ".join(shares + ["…"] * (n_entries > _MAX_SHARES)))
         if isinstance(self.model, TreeModel):
             return _number(values[0])
         labels = getattr(self.model, "labels_", None)  # of two classes, the one score is the second's
@@ -140,7 +195,8 @@ class _Reader(NamedTuple):
 
 
 def _members(sets: np.ndarray, link: int, bins: np.ndarray) -> np.ndarray:
-    n_listed, members = sets[link + 1], sets[link + SET_HEADER :]
+    n_listed = sets[link + 1]
+    members = sets[link + SET_HEADER :]
     return np.isin(bins, members[:n_listed]) if n_listed else (members[bins >> 5] >> (bins & 31)) & 1 == 1
 
 
@@ -162,7 +218,7 @@ def _number(value: float) -> str:
 
 
 def _categories(column: Column, sides: list[np.ndarray], with_missing: int, max_levels: int | None) -> list[str]:
-    """Unseen levels go the way of missing ones, so the side that takes them can only be named by what it is not."""
+    """Describe both sides. Unseen levels go the way of missing ones, so that side is named by what it is not."""
     codes = np.flatnonzero(sides[1 - with_missing]) - 1
     assert column.levels is not None
     shown = replace(column, levels=column.levels.take(codes[:max_levels])).level_values()

@@ -12,13 +12,14 @@ from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
 from dmlx.models.trees.binning import Binner, fit_binner
+from dmlx.models.trees.fixed_point import RowScales, choose_scales
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
 from dmlx.models.trees.histogram import MAX_ROWS
 from dmlx.models.trees.layout import MAX_BINS
-from dmlx.models.trees.plans import ForestPlan, grow_trees, make_plan
+from dmlx.models.trees.plans import ForestPlan, grow_one_tree, make_plan
 from dmlx.models.trees.predictor import sum_trees
 from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
-from dmlx.models.trees.training import GrownTree, RowSampler, RowScales, TreeParams, choose_scales
+from dmlx.models.trees.training import GrownTree, RowSampler, TreeParams
 from dmlx.models.trees.tree import Tree, is_sound
 from dmlx.models.trees.weights import effective_share, narrow_weight_gaps, summarise_weights
 from dmlx.plots.specs import Bars, ChartSpec
@@ -82,10 +83,10 @@ class BinnedModel(Estimator):
         return getattr(self, "class_weight", None)
 
     def _size_limits(self) -> tuple[int, int]:
-        """The greatest depth and number of leaves."""
-        return int(min(self.max_depth or _UNLIMITED, _UNLIMITED)), int(
-            min(self.max_leaf_nodes or _UNLIMITED, _UNLIMITED)
-        )
+        """Return the limits on the depth and on the leaves."""
+        max_depth = min(self.max_depth or _UNLIMITED, _UNLIMITED)
+        max_leaves = min(self.max_leaf_nodes or _UNLIMITED, _UNLIMITED)
+        return int(max_depth), int(max_leaves)
 
     def _min_leaf(self, data: Dataset) -> int:
         return _as_rows(self.min_samples_leaf, data)
@@ -95,12 +96,17 @@ class BinnedModel(Estimator):
         return max(_as_rows(getattr(self, "min_samples_split", 2), data), 2 * self._min_leaf(data))
 
     def _n_tried(self, n_features: int) -> int:
-        asked = self.max_features
-        if asked is None or isinstance(asked, str):
-            return max(1, int({None: n_features, "sqrt": math.sqrt(n_features), "log2": math.log2(n_features)}[asked]))
-        if asked > n_features:
-            raise ParameterError(f"max_features is {asked}, but there are only {n_features} features.", "max_features")
-        return int(asked) if isinstance(asked, Integral) else max(1, int(asked * n_features))
+        """Return how many features each node tries."""
+        requested = self.max_features
+        if requested is None or isinstance(requested, str):
+            return max(
+                1, int({None: n_features, "sqrt": math.sqrt(n_features), "log2": math.log2(n_features)}[requested])
+            )
+        if requested > n_features:
+            raise ParameterError(
+                f"max_features is {requested}, but there are only {n_features} features.", "max_features"
+            )
+        return int(requested) if isinstance(requested, Integral) else max(1, int(requested * n_features))
 
     def _sum_trees(self, rows: pa.Table, hard: bool = False) -> np.ndarray:
         binner = self._binner
@@ -114,7 +120,9 @@ class BinnedModel(Estimator):
             raise ValueError("one of its trees is malformed")
 
     def report_items(self) -> list[ChartSpec]:
-        title, label = "Feature importance", "share of the fall in impurity"
+        """Return the charts for the report."""
+        title = "Feature importance"
+        label = "share of the fall in impurity"
         return [Bars(title, label, self.input_columns, self.feature_importances_)]
 
 
@@ -133,7 +141,7 @@ class TreeModel(BinnedModel):
 
     def _fit_one_tree(self, data: Dataset) -> None:
         plan, _ = self._prepare(data, n_trees=1)
-        self._keep_trees(grow_trees(plan)[0])
+        self._keep_trees(grow_one_tree(plan))
 
     def _bootstrap(self, data: Dataset) -> RowSampler:
         """Say which rows each tree takes."""
@@ -141,7 +149,8 @@ class TreeModel(BinnedModel):
 
     def _prepare(self, data: Dataset, n_trees: int) -> tuple[ForestPlan, RowScales]:
         """Bin the table, and say how to grow trees on it. All refusals come before the first pass."""
-        if (n_rows := len(data.table)) > MAX_ROWS:
+        n_rows = len(data.table)
+        if n_rows > MAX_ROWS:
             raise DmlxError(f"Trees take at most {MAX_ROWS:,} rows, not {n_rows:,}.")
         binner = fit_binner(data.features, self.max_bins)
         n_tried = self._n_tried(len(data.features))
@@ -161,12 +170,14 @@ class TreeModel(BinnedModel):
         return make_plan(data, binner, scales, self.max_bins, params), scales
 
     def _split_rules(self, data: Dataset, scales: RowScales, bootstrap: RowSampler) -> SplitRules:
-        """The evidence for sorting categories is measured in distinct rows of a bootstrap sample."""
-        weights, min_leaf = data.weights, self._min_leaf(data)
+        """Return the rules for splits. Evidence for sorting categories is in distinct rows of a bootstrap sample."""
+        weights = data.weights
+        min_leaf = self._min_leaf(data)
         has_class_weights = getattr(self, "class_weight", None) is not None
         # Larger leaves are counted in rows, which suggests that each row is one observation, however it is weighted.
         are_counts = not weights.n_fractional and min_leaf == 1
-        row_worth, draw_worth = 0.0, 0.0
+        row_worth = 0.0
+        draw_worth = 0.0
         if bootstrap.rate is not None and not bootstrap.is_by_sample_weight:
             # Drawing one observation several times adds no evidence. `repeats` is how often that is expected.
             n_ordinary, total, n_effective = summarise_weights(data).ordinary()
@@ -188,6 +199,7 @@ class TreeModel(BinnedModel):
 
 
 def shares(amounts: Any) -> np.ndarray:
+    """Return `amounts` divided by their sum, unless that is 0."""
     return amounts / (amounts.sum() or 1.0)
 
 

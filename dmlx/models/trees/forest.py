@@ -2,7 +2,7 @@
 
 Each tree takes its own bootstrap sample of the whole table, and tries m of the p features at each node. A fit reads the
 table twice, to profile it and to bin it. The trees are then grown by one of two plans, and scored out of bag in one
-pass over the binned rows. The client holds the trees, and never a row.
+pass over the binned rows. The driver holds the trees, and never a row.
 """
 
 from dataclasses import replace
@@ -17,11 +17,13 @@ from dmlx.data.output import to_dask_array
 from dmlx.errors import ParameterError
 from dmlx.models.trees import importance, out_of_bag
 from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.docs import fill_tree_docstring
 from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel, TreeRegressor
+from dmlx.models.trees.fixed_point import RowScales
 from dmlx.models.trees.out_of_bag import OutOfBag, Voting
-from dmlx.models.trees.plans import Analysis, grow_trees
+from dmlx.models.trees.plans import grow_forest
 from dmlx.models.trees.resampling import check_max_samples, plan_bootstrap
-from dmlx.models.trees.training import RowSampler, RowScales, bin_block
+from dmlx.models.trees.training import RowSampler, bin_block
 from dmlx.models.trees.tree import Tree
 from dmlx.plots.specs import Bars, ChartSpec, Facts, Lines
 
@@ -45,6 +47,7 @@ class _Forest(TreeModel):
     oob_importance: bool
 
     def check_params(self) -> None:
+        """Check the parameters, and that those which need `bootstrap` have it."""
         super().check_params()
         for name in ("max_samples", "oob_importance"):
             if getattr(self, name) and not self.bootstrap:
@@ -52,20 +55,23 @@ class _Forest(TreeModel):
 
     def _fit(self, data: Dataset) -> None:
         plan, scales = self._prepare(data, self.n_estimators)
-        params, analyses = plan.params, dict[str, Analysis]()
+        trees, tree_tasks = grow_forest(plan)
+        self._keep_trees(trees)
+
+        params = plan.params
         voting = Voting(params.layout, params.bootstrap, params.n_classes, getattr(self, "_votes_hard", False))
+        analyses = {}
         if self.oob_importance:
-            analyses["rises"] = partial(importance.analyse, plan.blocks, params, plan.block_rows)
+            analyses["importance"] = importance.analyse(plan.blocks, params, plan.block_rows, tree_tasks)
         if self.oob_score and self.bootstrap:
-            analyses["oob"] = partial(out_of_bag.analyse, plan.blocks, voting, not data.is_lazy)
-        grown, found = grow_trees(plan, analyses)
-        self._keep_trees(grown)
-        if "rises" in found:
-            self.oob_importances_, self.oob_importances_std_ = found["rises"].mean_and_spread()
-        if "oob" in found:
-            self._keep_out_of_bag(found["oob"])
+            analyses["oob"] = out_of_bag.analyse(plan.blocks, voting, not data.is_lazy, tree_tasks)
+        results = dict(zip(analyses, engine.compute(list(analyses.values())), strict=True))
+        if "importance" in results:
+            self.oob_importances_, self.oob_importances_std_ = results["importance"].mean_and_spread()
+        if "oob" in results:
+            self._keep_out_of_bag(results["oob"])
             lazy = partial(_lazy_out_of_bag, data, self._binner, scales, self.trees_, voting)
-            self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(found["oob"].predictions))
+            self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(results["oob"].predictions))
 
     def _bootstrap(self, data: Dataset) -> RowSampler:
         if not self.bootstrap:
@@ -73,29 +79,30 @@ class _Forest(TreeModel):
         check_max_samples(self.max_samples, data)
         return plan_bootstrap(data, self.max_samples, self.random_state, self.n_estimators)
 
-    def _keep_out_of_bag(self, found: OutOfBag) -> None:
-        self.oob_score_ = found.score(isinstance(self, TreeClassifier))
-        self.oob_errors_, self.n_never_oob_ = found.errors, found.n_never
+    def _keep_out_of_bag(self, sums: OutOfBag) -> None:
+        self.oob_score_ = sums.score(isinstance(self, TreeClassifier))
+        self.oob_errors_ = sums.errors
+        self.n_never_oob_ = sums.n_never
         for n_trees in np.unique(np.linspace(1, self.n_estimators, _CURVE_POINTS).round().astype(int)):
-            if np.isfinite(error := self.oob_errors_[n_trees - 1]):
+            error = self.oob_errors_[n_trees - 1]
+            if np.isfinite(error):
                 engine.report_point("out-of-bag error", n_trees, error)
 
     def _oob_facts(self) -> dict[str, Any]:
         return {"R²": self.oob_score_}
 
     def report_items(self) -> list[ChartSpec]:
-        shown, error = (
-            super().report_items(),
-            "error rate" if isinstance(self, TreeClassifier) else "mean squared error",
-        )
+        """Return the charts for the report: the features' importances, and the out-of-bag figures."""
+        items = super().report_items()
+        error = "error rate" if isinstance(self, TreeClassifier) else "mean squared error"
         if hasattr(self, "oob_importances_"):
             label = f"rise in a tree's out-of-bag {error}"
-            shown.append(Bars("Permutation importance", label, self.input_columns, self.oob_importances_))
+            items.append(Bars("Permutation importance", label, self.input_columns, self.oob_importances_))
         if hasattr(self, "oob_score_"):
             curve = {"": (np.arange(1, len(self.oob_errors_) + 1), self.oob_errors_)}
-            shown.append(Lines("Out-of-bag error", "trees", error, curve))
-            shown.append(Facts("Out of bag", self._oob_facts() | {"rows never out of bag": self.n_never_oob_}))
-        return shown
+            items.append(Lines("Out-of-bag error", "trees", error, curve))
+            items.append(Facts("Out of bag", self._oob_facts() | {"rows never out of bag": self.n_never_oob_}))
+        return items
 
 
 def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: RowScales, trees: list[Tree], voting: Voting) -> Any:
@@ -105,8 +112,46 @@ def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: RowScales, trees: li
     return to_dask_array(arrays, len(data.table), len(data.column_names), like, "tree-out-of-bag")
 
 
+@fill_tree_docstring
 class RandomForestClassifier(TreeClassifier, _Forest):
-    """Breiman's random forest for classes. docs/trees.md describes the parameters and the out-of-bag attributes."""
+    """Breiman's random forest for classification.
+
+    Each tree takes its own bootstrap sample of the whole table, however the table is partitioned.
+
+    Parameters
+    ----------
+    $n_estimators
+    $class_criterion
+    $max_depth
+    $max_leaf_nodes
+    $min_samples_split
+    $min_samples_leaf
+    $forest_class_max_features
+    $bootstrap
+    $max_bins
+    $forest_class_weight
+    $categorical_features
+    $voting
+    $out_of_bag
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $classes_
+    $feature_importances_
+    $out_of_bag_attributes
+    $forest_class_attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[x] for x in range(100)]
+    >>> y = ['low'] * 50 + ['high'] * 50
+    >>> model = dmlx.RandomForestClassifier(10).fit(X, y)
+    >>> model.predict([[10], [90]]).tolist()
+    ['low', 'high']
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = (
         TreeClassifier._rules
@@ -166,9 +211,9 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         """Breiman's bound on the generalisation error, ρ(1 − s²)/s². It is NaN unless the strength s is positive."""
         return self.correlation_ * (1 - self.strength_**2) / self.strength_**2 if self.strength_ > 0 else np.nan
 
-    def _keep_out_of_bag(self, found: OutOfBag) -> None:
-        super()._keep_out_of_bag(found)
-        self.strength_, self.correlation_ = found.strength_and_correlation()
+    def _keep_out_of_bag(self, sums: OutOfBag) -> None:
+        super()._keep_out_of_bag(sums)
+        self.strength_, self.correlation_ = sums.strength_and_correlation()
 
     def _oob_facts(self) -> dict[str, Any]:
         return {
@@ -179,8 +224,43 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         }
 
 
+@fill_tree_docstring
 class RandomForestRegressor(TreeRegressor, _Forest):
-    """Breiman's random forest for numbers. docs/trees.md describes the parameters and the out-of-bag attributes."""
+    """Breiman's random forest for regression.
+
+    Each tree takes its own bootstrap sample of the whole table, however the table is partitioned.
+
+    Parameters
+    ----------
+    $n_estimators
+    $regression_criterion
+    $max_depth
+    $max_leaf_nodes
+    $min_samples_split
+    $min_samples_leaf
+    $forest_regression_max_features
+    $bootstrap
+    $max_bins
+    $categorical_features
+    $out_of_bag
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $feature_importances_
+    $out_of_bag_attributes
+    $oob_prediction_
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[x] for x in range(100)]
+    >>> y = [0.0] * 50 + [10.0] * 50
+    >>> model = dmlx.RandomForestRegressor(10).fit(X, y)
+    >>> model.predict([[10], [90]]).round().tolist()
+    [0.0, 10.0]
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = TreeRegressor._rules | _FOREST_RULES
 
@@ -211,13 +291,88 @@ class RandomForestRegressor(TreeRegressor, _Forest):
         return self._get_per_row("oob", "oob_prediction_", _NEEDS)
 
 
+@fill_tree_docstring
 class ExtraTreesClassifier(RandomForestClassifier):
-    """A forest that draws one random threshold for each feature that it tries, and keeps the best of those."""
+    """Extremely randomised trees for classification.
+
+    A node draws one random threshold for each feature that it tries, and keeps the best of those. Unlike
+    scikit-learn's, the trees take bootstrap samples by default.
+
+    Parameters
+    ----------
+    $n_estimators
+    $class_criterion
+    $max_depth
+    $max_leaf_nodes
+    $min_samples_split
+    $min_samples_leaf
+    $forest_class_max_features
+    $bootstrap
+    $max_bins
+    $forest_class_weight
+    $categorical_features
+    $voting
+    $out_of_bag
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $classes_
+    $feature_importances_
+    $out_of_bag_attributes
+    $forest_class_attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[x] for x in range(100)]
+    >>> y = ['low'] * 50 + ['high'] * 50
+    >>> model = dmlx.ExtraTreesClassifier(10).fit(X, y)
+    >>> model.predict([[10], [90]]).tolist()
+    ['low', 'high']
+    """
 
     _random_cuts = True
 
 
+@fill_tree_docstring
 class ExtraTreesRegressor(RandomForestRegressor):
-    """A forest that draws one random threshold for each feature that it tries, and keeps the best of those."""
+    """Extremely randomised trees for regression.
+
+    A node draws one random threshold for each feature that it tries, and keeps the best of those. Unlike
+    scikit-learn's, the trees take bootstrap samples by default.
+
+    Parameters
+    ----------
+    $n_estimators
+    $regression_criterion
+    $max_depth
+    $max_leaf_nodes
+    $min_samples_split
+    $min_samples_leaf
+    $forest_regression_max_features
+    $bootstrap
+    $max_bins
+    $categorical_features
+    $out_of_bag
+    $n_jobs
+    $random_state
+
+    Attributes
+    ----------
+    $feature_importances_
+    $out_of_bag_attributes
+    $oob_prediction_
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[x] for x in range(100)]
+    >>> y = [0.0] * 50 + [10.0] * 50
+    >>> model = dmlx.ExtraTreesRegressor(10).fit(X, y)
+    >>> model.predict([[10], [90]]).round().tolist()
+    [0.0, 10.0]
+    """
 
     _random_cuts = True

@@ -1,5 +1,9 @@
-"""Turning a grown tree into its frozen form. Everything happens in preorder, so the order of growth leaves no trace."""
+"""Turning a grown tree into a `Tree`, and grafting subtrees onto the top of one.
 
+Everything happens in preorder, so the order of growth leaves no trace in the bytes.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -7,9 +11,8 @@ import numpy as np
 from dmlx.errors import DmlxError
 from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.grower import Workspace
-from dmlx.models.trees.histogram import VALUE, BinnedRows, is_regression, tally
+from dmlx.models.trees.histogram import VALUE, BinnedRows, centre_and_reach, is_regression, sum_node, target_bounds
 from dmlx.models.trees.layout import BinLayout
-from dmlx.models.trees.rescaling import centre_and_reach, target_bounds
 from dmlx.models.trees.splitting import NO_MISSING
 from dmlx.models.trees.tree import (
     CATEGORY_SET,
@@ -24,7 +27,8 @@ from dmlx.models.trees.tree import (
 )
 from dmlx.sampling.streams import word_at
 
-RECENT_LEAVES = 4096
+_RECENT_LEAVES = 4096  # entries in the hash table through which equal leaves share their values
+_SETS, _ENTRIES = range(2)  # positions in `used`, while grafting
 
 
 class LeafScale(NamedTuple):
@@ -32,7 +36,7 @@ class LeafScale(NamedTuple):
 
     centre: float = 0.0
     unit: float = 1.0
-    is_per_node: bool = False  # whether each leaf has a centre and a unit of its own instead: see `rescaling`
+    is_per_node: bool = False  # whether each leaf has a centre and a unit of its own instead: see `histogram`
 
 
 class FrozenTree(NamedTuple):
@@ -41,16 +45,16 @@ class FrozenTree(NamedTuple):
 
 
 def freeze(rows: BinnedRows, layout: BinLayout, n_nodes: int, scale: LeafScale, space: Workspace) -> FrozenTree:
-    """The tree in `space`."""
+    """Return the tree in `space`, whose leaves take their values from their samples."""
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
-    check_tree_size(n_nodes, n_entries)
+    _check_tree_size(n_nodes, n_entries)
     nodes, sets, gains = _in_preorder(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
-    n_entries = _write_leaves(rows, scale, space, np.zeros(RECENT_LEAVES, np.uint64), out)
+    n_entries = _write_leaves(rows, scale, space, np.zeros(_RECENT_LEAVES, np.uint64), out)
     return FrozenTree(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
 
 
-def check_tree_size(n_nodes: int, n_entries: int) -> None:
+def _check_tree_size(n_nodes: int, n_entries: int) -> None:
     if max(n_nodes, n_entries) >= MAX_NODES:
         raise DmlxError(f"A tree can have {MAX_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
 
@@ -58,20 +62,22 @@ def check_tree_size(n_nodes: int, n_entries: int) -> None:
 def freeze_splits(
     grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The frozen nodes and sets, and each feature's summed gain. A leaf has one entry, its place in `grown`."""
+    """Return the frozen nodes and sets, and each feature's gain. A leaf's one entry is its index in `grown`."""
     nodes, sets, gains = _in_preorder(grown, n_nodes, grown_sets, layout)
     return nodes, sets, gains_by_feature(nodes, gains, layout)
 
 
 def gains_by_feature(nodes: np.ndarray, gains: np.ndarray, layout: BinLayout) -> np.ndarray:
-    """The gains of frozen nodes, summed in preorder."""
+    """Return each feature's total gain, summed in preorder."""
     return np.bincount(nodes.astype(np.uint16), gains, len(layout.n_bins))
 
 
 def _in_preorder(
     grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    nodes, sets, gains = np.empty(n_nodes, np.uint64), np.empty(grown_sets[0], np.uint32), np.zeros(n_nodes)
+    nodes = np.empty(n_nodes, np.uint64)
+    sets = np.empty(grown_sets[0], np.uint32)
+    gains = np.zeros(n_nodes)
     n_sets = _write_preorder(grown, grown_sets, layout, np.empty((n_nodes, 2), np.int64), nodes, sets, gains)
     return nodes, sets[:n_sets].copy(), gains
 
@@ -86,15 +92,19 @@ def _write_preorder(
     sets: np.ndarray,
     gains: np.ndarray,
 ) -> int:
-    """`pending` is a stack of (right child, the parent's new number). Returns the length of the sets."""
-    index, n_pending, n_sets = 0, 0, 0
+    """Write the nodes, and return the length of the sets. `pending` is a stack of (right child, parent's number)."""
+    index = 0
+    n_pending = 0
+    n_sets = 0
     for number in range(len(nodes)):
         node = grown[index]
         if node["left"]:
             gains[number] = node["gain"]
             nodes[number], n_sets = _write_split(node, grown, grown_sets, layout, sets, n_sets)
-            pending[n_pending, 0], pending[n_pending, 1] = node["left"] + 1, number
-            index, n_pending = signed(node["left"]), n_pending + 1
+            pending[n_pending, 0] = node["left"] + 1
+            pending[n_pending, 1] = number
+            index = signed(node["left"])
+            n_pending += 1
             continue
         nodes[number] = pack(LEAF, 0, 1, index)
         if n_pending:
@@ -113,7 +123,7 @@ def _write_leaves(rows: BinnedRows, scale: LeafScale, space: Workspace, recent: 
         if kind == LEAF:
             node = space.nodes[index]
             n_new = _write_entries(rows, space.samples[node["start"] : node["stop"]], scale, space, out, n_entries)
-            out.nodes[number], n_entries = share_entries(out, n_entries, n_new, recent)
+            out.nodes[number], n_entries = _share_entries(out, n_entries, n_new, recent)
     return n_entries
 
 
@@ -121,12 +131,14 @@ def _write_leaves(rows: BinnedRows, scale: LeafScale, space: Workspace, recent: 
 def _write_split(
     node: np.void, grown: np.ndarray, grown_sets: np.ndarray, layout: BinLayout, sets: np.ndarray, n_sets: int
 ) -> tuple[int, int]:
-    """The node's word, still without its right child, and the new length of `sets`."""
-    kind, feature, cut = signed(node["kind"]), node["feature"], signed(node["cut"])
+    """Return the node's word, still without its right child, and the new length of `sets`."""
+    kind = signed(node["kind"])
+    feature = node["feature"]
+    cut = signed(node["cut"])
     if kind == CATEGORY_SET:
         length = set_length(grown_sets[cut + 1], layout.n_bins[feature])
-        for at in range(length):
-            sets[n_sets + at] = grown_sets[cut + at]
+        for i in range(length):
+            sets[n_sets + i] = grown_sets[cut + i]
         return pack(kind, feature, 0, n_sets), n_sets + length
     if kind == NO_MISSING:
         is_right_heavier = grown[node["left"] + 1]["weight"] > grown[node["left"]]["weight"]
@@ -149,9 +161,12 @@ def _write_entries(
 ) -> int:
     """Write a leaf's entries from `first` on, the largest (of equals, the lowest class) in front. Returns how many."""
     scratch = space.histograms
-    totals, outputs, values = tally(rows, samples, scratch), out.outputs[first:], out.values[first:]
+    totals = sum_node(rows, samples, scratch)
+    outputs = out.outputs[first:]
+    values = out.values[first:]
     if is_regression(rows):
-        centre, unit = scale.centre, scale.unit
+        centre = scale.centre
+        unit = scale.unit
         if scale.is_per_node:
             low, high = target_bounds(rows.stats, samples)
             centre, unit = centre_and_reach(low, high)
@@ -167,17 +182,87 @@ def _write_entries(
 
 
 @helper
-def share_entries(out: Tree, first: int, n_new: int, recent: np.ndarray) -> tuple[int, int]:
-    """The word of the leaf just written, or of a recent one with the same entries, and the entries now in use."""
+def _share_entries(out: Tree, first: int, n_new: int, recent: np.ndarray) -> tuple[int, int]:
+    """Return the word of the leaf just written, or of a recent equal one, and the number of entries now in use."""
     digest = 0
-    for at in range(first, first + n_new):
-        digest = word_at(digest + out.outputs[at], np.float64(out.values[at]).view(np.int64))
-    place = digest & (RECENT_LEAVES - 1)
+    for i in range(first, first + n_new):
+        digest = word_at(digest + out.outputs[i], np.float64(out.values[i]).view(np.int64))
+    place = digest & (_RECENT_LEAVES - 1)
     _, _, n_old, old = unpack(recent[place])
     is_same = n_old == n_new
-    for at in range(n_new if is_same else 0):
-        is_same &= out.outputs[old + at] == out.outputs[first + at] and out.values[old + at] == out.values[first + at]
+    for i in range(n_new if is_same else 0):
+        is_same &= out.outputs[old + i] == out.outputs[first + i] and out.values[old + i] == out.values[first + i]
     if is_same:
         return recent[place], first
     recent[place] = pack(LEAF, 0, n_new, first)
     return recent[place], first + n_new
+
+
+def graft(top: FrozenTree, subtrees: Mapping[int, FrozenTree], layout: BinLayout) -> FrozenTree:
+    """Replace the numbered leaves of `top` by subtrees. The bytes are those of freezing the whole tree at once."""
+    trees = [frozen.tree for frozen in (top, *subtrees.values())]
+    sizes = np.ones(len(top.gains), np.int64)  # how many nodes each node of the top becomes
+    sizes[list(subtrees)] = [len(subtree.gains) for subtree in subtrees.values()]
+    numbers = np.cumsum(sizes) - sizes
+    n_nodes = int(sizes.sum())
+    n_entries = sum(map(_count_entries, trees))
+    _check_tree_size(n_nodes, n_entries)
+    sets = np.empty(sum(len(tree.sets) for tree in trees), np.uint32)
+    out = Tree(np.empty(n_nodes, np.uint64), sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
+    recent = np.zeros(_RECENT_LEAVES, np.uint64)
+    used = np.zeros(2, np.int64)
+    gains = np.empty(n_nodes)
+    gains[numbers] = top.gains
+    start = 0
+    for leaf in sorted(subtrees):
+        subtree_numbers = np.arange(numbers[leaf], numbers[leaf] + sizes[leaf])
+        _copy_nodes(top.tree, start, leaf, numbers, layout, recent, used, out)
+        _copy_nodes(subtrees[leaf].tree, 0, len(subtree_numbers), subtree_numbers, layout, recent, used, out)
+        gains[subtree_numbers] = subtrees[leaf].gains
+        start = leaf + 1
+    _copy_nodes(top.tree, start, len(sizes), numbers, layout, recent, used, out)
+    outputs = out.outputs[: used[_ENTRIES]].copy()
+    values = out.values[: used[_ENTRIES]].copy()
+    return FrozenTree(out._replace(outputs=outputs, values=values), gains)
+
+
+@kernel()
+def _count_entries(tree: Tree) -> int:
+    """Return the entries that the leaves would have if none shared theirs."""
+    total = 0
+    for i in range(len(tree.nodes)):
+        kind, _, cut, _ = unpack(tree.nodes[i])
+        total += cut * (kind == LEAF)
+    return total
+
+
+@kernel(writes=("recent", "used", "out"))
+def _copy_nodes(
+    tree: Tree,
+    start: int,
+    stop: int,
+    numbers: np.ndarray,
+    layout: BinLayout,
+    recent: np.ndarray,
+    used: np.ndarray,
+    out: Tree,
+) -> None:
+    """Give a range of nodes their new `numbers` in `out`, and add their sets and entries after the `used` ones."""
+    for i in range(start, stop):
+        kind, feature, cut, link = unpack(tree.nodes[i])
+        if kind == LEAF:
+            first = used[_ENTRIES]
+            for entry in range(cut):
+                out.outputs[first + entry] = tree.outputs[link + entry]
+                out.values[first + entry] = tree.values[link + entry]
+            out.nodes[numbers[i]], used[_ENTRIES] = _share_entries(out, first, cut, recent)
+        elif kind == CATEGORY_SET:
+            first = used[_SETS]
+            length = set_length(tree.sets[link + 1], layout.n_bins[feature])
+            for word in range(length):
+                out.sets[first + word] = tree.sets[link + word]
+            out.sets[first] = numbers[tree.sets[link]]
+            out.nodes[numbers[i]] = pack(kind, feature, cut, first)
+            used[_SETS] = first + length
+        else:
+            out.nodes[numbers[i]] = pack(kind, feature, cut, numbers[link])

@@ -18,13 +18,15 @@ from dmlx.models.trees.histogram import (
     BinnedRows,
     Histograms,
     NodeStats,
+    gain_factor,
     make_sample,
+    rescale,
     row_of,
     span_of,
+    target_bounds,
 )
 from dmlx.models.trees.layout import BinLayout
-from dmlx.models.trees.nodes import NODE, is_sent_right, keep_if_better, open_node, settle
-from dmlx.models.trees.rescaling import gain_factor, rescale, target_bounds
+from dmlx.models.trees.nodes import NODE, finish_search, is_sent_right, keep_if_better, open_children, open_node
 from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_possible_gain, best_split
 from dmlx.models.trees.tree import SET_HEADER, bit_set_words
 from dmlx.sampling.streams import below, word_at
@@ -33,8 +35,8 @@ DEPTH_FIRST, BREADTH_FIRST, BEST_FIRST = range(3)
 OUT_OF_SETS = -1
 
 BATCH = 32  # features whose histograms share one pass over a node's rows
-_TINY = 6  # a node of so few rows counts one feature at a time, since the first often parts it cleanly
-_LEFT, _RIGHT, _FIRST_DRAW = 0, 1, 2  # positions in a node's random stream
+_TINY = 6  # a node of so few rows counts one feature at a time, since the first often splits it cleanly
+_FIRST_DRAW = 2  # a position in a node's random stream, after the keys of its children
 
 
 class GrowthRules(NamedTuple):
@@ -65,12 +67,14 @@ class Workspace(NamedTuple):
 
 
 def max_nodes(n_rows: int, rules: GrowthRules) -> int:
+    """Return an upper bound on the nodes of a tree."""
     return 2 * min(max(1, n_rows // rules.split.min_leaf), rules.max_leaves, 2 ** min(rules.max_depth, 62))
 
 
 def allocate_workspace(layout: BinLayout, n_rows: int, n_classes: int, rules: GrowthRules) -> Workspace:
-    """Most of this is never touched, and so never takes memory."""
-    n_features, n_nodes = len(layout.n_bins), max_nodes(n_rows, rules)
+    """Return a workspace for the largest possible tree. Most of it is never touched, and so takes no memory."""
+    n_features = len(layout.n_bins)
+    n_nodes = max_nodes(n_rows, rules)
     return Workspace(
         samples=np.empty(n_rows + 1, np.int64),
         spare=np.empty(n_rows + 1, np.int64),
@@ -101,7 +105,10 @@ def draw_samples(rows: BinnedRows, counts: np.ndarray, samples: np.ndarray) -> i
 @kernel(writes=("space",))
 def grow(rows: BinnedRows, layout: BinLayout, n_samples: int, key: int, rules: GrowthRules, space: Workspace) -> int:
     """Grow a tree in `space.nodes` and return their number, or OUT_OF_SETS if `space.sets` is too short."""
-    nodes, n_nodes, n_searched, n_waiting = space.nodes, 1, 0, 0
+    nodes = space.nodes
+    n_nodes = 1
+    n_searched = 0
+    n_waiting = 0
     open_node(nodes[0], key, 0, n_samples, 0)
     for word in range(space.constants.shape[1]):
         space.constants[0, word] = 0
@@ -115,38 +122,44 @@ def grow(rows: BinnedRows, layout: BinLayout, n_samples: int, key: int, rules: G
         if n_waiting == 0 or (n_nodes + 1) // 2 >= rules.max_leaves:
             return n_nodes
         _split(rows, layout, _pop(space.frontier, n_waiting, nodes, rules.order), n_nodes, space)
-        n_searched, n_nodes, n_waiting = n_nodes, n_nodes + 2, n_waiting - 1
+        n_searched = n_nodes
+        n_nodes += 2
+        n_waiting -= 1
 
 
 @helper
 def _search(rows: BinnedRows, layout: BinLayout, index: int, rules: GrowthRules, space: Workspace) -> bool:
     """Find a node's best split among its first `n_tried` features that are not constant, and say if it has one."""
-    node, constants, scratch = space.nodes[index], space.constants[index], space.histograms
+    node = space.nodes[index]
+    constants = space.constants[index]
+    scratch = space.histograms
     samples = space.samples[node["start"] : node["stop"]]
     reach = 0.0
     if rules.target_unit:
         low, high = target_bounds(space.stats, samples)
         reach = rescale(space.stats, samples, low, high)
-    totals = histograms.tally(rows, samples, scratch)
+    totals = histograms.sum_node(rows, samples, scratch)
     node["weight"] = totals.weight
     if must_be_leaf(node, totals, rules):
         return False
     unbeatable = best_possible_gain(scratch.totals, totals, rules.split.criterion)
-    n_drawn, n_tried = 0, 0
+    n_drawn = 0
+    n_tried = 0
     while n_tried < rules.n_tried and n_drawn < len(space.features) and node["gain"] != unbeatable:
-        wanted = 1 if len(samples) <= _TINY else min(BATCH, rules.n_tried - n_tried)
-        n_drawn, n_batch = draw_features(node["key"], n_drawn, wanted, constants, space.features, space.batch)
-        batch, base = space.batch[:n_batch], 0
+        batch_size = 1 if len(samples) <= _TINY else min(BATCH, rules.n_tried - n_tried)
+        n_drawn, n_batch = draw_features(node["key"], n_drawn, batch_size, constants, space.features, space.batch)
+        batch = space.batch[:n_batch]
+        base = 0
         histograms.add_samples(rows, layout, samples, batch, totals.n_slots, rules.split.min_leaf > 1, scratch)
-        for at in range(n_batch):
-            feature = space.batch[at]
+        for i in range(n_batch):
+            feature = space.batch[i]
             if try_feature(node, feature, base, layout, totals, rules.split, unbeatable, space):
                 n_tried += 1
             else:
                 constants[feature >> 6] |= unsigned(1) << unsigned(feature & 63)
             base += span_of(layout.n_bins[feature])
     _return_features(n_drawn, space.features)
-    settle(node, layout, space.sets)
+    finish_search(node, layout, space.sets)
     if rules.target_unit and node["gain"] != NO_GAIN:
         node["gain"] *= gain_factor(reach, rules.target_unit)
     return node["gain"] != NO_GAIN
@@ -159,15 +172,17 @@ def must_be_leaf(node: np.void, totals: NodeStats, rules: GrowthRules) -> bool:
 
 @helper
 def draw_features(
-    key: int, n_drawn: int, wanted: int, constants: np.ndarray, features: np.ndarray, batch: np.ndarray
+    key: int, n_drawn: int, batch_size: int, constants: np.ndarray, features: np.ndarray, batch: np.ndarray
 ) -> tuple[int, int]:
-    """Continue the node's Fisher–Yates shuffle until the batch has `wanted` features not known to be constant."""
+    """Continue the node's Fisher–Yates shuffle until the batch has `batch_size` features not known to be constant."""
     n_batch = 0
-    while n_batch < wanted and n_drawn < len(features):
+    while n_batch < batch_size and n_drawn < len(features):
         here = unsigned(n_drawn)
         other = here + unsigned(below(word_at(key, _FIRST_DRAW + n_drawn), len(features) - n_drawn))
         feature = features[other]
-        features[other], features[here], batch[unsigned(n_batch)] = features[here], feature, feature
+        features[other] = features[here]
+        features[here] = feature
+        batch[unsigned(n_batch)] = feature
         n_batch += 1 - (signed(constants[feature >> 6] >> unsigned(feature & 63)) & 1)
         n_drawn += 1
     return n_drawn, n_batch
@@ -175,11 +190,11 @@ def draw_features(
 
 @helper
 def _return_features(n_drawn: int, features: np.ndarray) -> None:
-    """Undo a partial shuffle. Beyond its first `n_drawn` places, it disturbed only the drawn features' homes."""
-    for at in range(n_drawn):
-        drawn = features[at]
-        home = unsigned(drawn if drawn >= n_drawn else at)
-        features[at] = at
+    """Undo a partial shuffle. Beyond its first `n_drawn` places, it changed only those of the drawn features."""
+    for i in range(n_drawn):
+        drawn = features[i]
+        home = unsigned(drawn if drawn >= n_drawn else i)
+        features[i] = i
         features[home] = home
 
 
@@ -197,7 +212,8 @@ def try_feature(
     """Keep the feature's split in `node` if it is the best so far, empty its histogram, and say whether it varies."""
     scratch = space.histograms
     occupied = scratch.occupied[: histograms.list_occupied(base, layout.n_bins[feature], scratch)]
-    sums, counts = scratch.sums[base * totals.n_slots :], scratch.counts[base:]
+    sums = scratch.sums[base * totals.n_slots :]
+    counts = scratch.counts[base:]
     if len(occupied) > 1 and node["gain"] != unbeatable:
         histogram = Histogram(occupied, sums, counts, scratch.totals, space.left, space.scores)
         word = word_at(node["key"], -1 - signed(feature)) if rules.random_cuts else 0
@@ -210,37 +226,34 @@ def try_feature(
 @helper
 def _split(rows: BinnedRows, layout: BinLayout, index: int, left: int, space: Workspace) -> None:
     node = space.nodes[index]
-    open_children(space.nodes, index, left, part_samples(rows, layout, node, space.sets, space))
+    open_children(space.nodes, index, left, partition_samples(rows, layout, node, space.sets, space))
     for word in range(space.constants.shape[1]):
         space.constants[left, word] = space.constants[left + 1, word] = space.constants[index, word]
 
 
 @helper
-def part_samples(rows: BinnedRows, layout: BinLayout, node: np.void, sets: np.ndarray, space: Workspace) -> int:
-    """Part a node's samples, keeping their order and without branching on them. Returns where the right ones start."""
-    samples, spare = space.samples[node["start"] : node["stop"]], space.spare
-    offset, mask = layout.offset[node["feature"]], layout.mask[node["feature"]]
-    cut, kind = signed(node["cut"]), node["kind"]
-    n_left, n_right = unsigned(0), unsigned(0)
-    for at in range(len(samples)):
-        if at + LOOKAHEAD < len(samples):
-            prefetch(rows.bins, row_of(samples[at + LOOKAHEAD]) * layout.stride + offset)
-        sample = samples[at]
+def partition_samples(rows: BinnedRows, layout: BinLayout, node: np.void, sets: np.ndarray, space: Workspace) -> int:
+    """Move a node's left samples before its right ones, stably and without branches. Return where those start."""
+    samples = space.samples[node["start"] : node["stop"]]
+    spare = space.spare
+    offset = layout.offset[node["feature"]]
+    mask = layout.mask[node["feature"]]
+    cut = signed(node["cut"])
+    kind = node["kind"]
+    n_left = unsigned(0)
+    n_right = unsigned(0)
+    for i in range(len(samples)):
+        if i + LOOKAHEAD < len(samples):
+            prefetch(rows.bins, row_of(samples[i + LOOKAHEAD]) * layout.stride + offset)
+        sample = samples[i]
         bin_ = load_uint16(rows.bins, row_of(sample) * layout.stride + offset) & mask
         goes_right = is_sent_right(bin_, kind, cut, sets)
         samples[n_left] = spare[n_right] = sample
-        n_left, n_right = n_left + unsigned(not goes_right), n_right + unsigned(goes_right)
+        n_left += unsigned(not goes_right)
+        n_right += unsigned(goes_right)
     for moved in range(n_right):
         samples[n_left + moved] = spare[moved]
     return node["start"] + signed(n_left)
-
-
-@helper
-def open_children(nodes: np.ndarray, index: int, left: int, middle: int) -> None:
-    node = nodes[index]
-    node["left"] = left
-    open_node(nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
-    open_node(nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
 
 
 @helper
@@ -252,11 +265,12 @@ def _goes_first(nodes: np.ndarray, first: int, second: int, order: int) -> bool:
 
 @helper
 def _push(heap: np.ndarray, size: int, node: int, nodes: np.ndarray, order: int) -> int:
-    """Depth first, the frontier is a plain stack. Otherwise it is a heap."""
-    at = size
-    while order != DEPTH_FIRST and at and _goes_first(nodes, node, heap[(at - 1) >> 1], order):
-        heap[at], at = heap[(at - 1) >> 1], (at - 1) >> 1
-    heap[at] = node
+    """Add a node to the frontier, and return its new size. Depth first, it is a stack, and otherwise a heap."""
+    position = size
+    while order != DEPTH_FIRST and position and _goes_first(nodes, node, heap[(position - 1) >> 1], order):
+        heap[position] = heap[(position - 1) >> 1]
+        position = (position - 1) >> 1
+    heap[position] = node
     return size + 1
 
 
@@ -266,11 +280,15 @@ def _pop(heap: np.ndarray, size: int, nodes: np.ndarray, order: int) -> int:
     moved = heap[size - 1]
     if order == DEPTH_FIRST:
         return moved
-    taken, at, child = heap[0], 0, 1
+    taken = heap[0]
+    position = 0
+    child = 1
     while child < size - 1:
         child += child + 1 < size - 1 and _goes_first(nodes, heap[child + 1], heap[child], order)
         if not _goes_first(nodes, heap[child], moved, order):
             break
-        heap[at], at, child = heap[child], child, 2 * child + 1
-    heap[at] = moved
+        heap[position] = heap[child]
+        position = child
+        child = 2 * child + 1
+    heap[position] = moved
     return taken

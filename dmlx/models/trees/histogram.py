@@ -1,7 +1,12 @@
-"""A node's rows, their totals, and their histograms over a feature's bins. Every sum is an integer.
+"""A forest node's samples, their totals, and their histograms over a feature's bins. Every sum is an integer.
 
 A sample is one word: row (32 bits), class (16) and bootstrap count (16). A histogram cell has a slot for each class
-that occurs in the node, which deep in a tree is two or three; for regression, the weight and the weighted target.
+that occurs in the node, which deep in a tree is two or three. For regression it has the weight and the weighted target.
+
+If the targets span more orders of magnitude than one int64 scale can, each node rounds its targets anew. A row's TARGET
+then holds the bits of its float64 target. Before a node is counted, `rescale` sets its rows' VALUE and SQUARE from
+t = (target − centre) / reach, which lies in [−1, 1]. The centre and the reach follow from the node's lowest and highest
+target alone, so every plan and every order of growth rounds alike.
 """
 
 from typing import NamedTuple
@@ -9,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import count_bits, load_uint16, lowest_bit, prefetch, take_marks
-from dmlx.jit import helper, signed, unsigned
+from dmlx.jit import helper, kernel, signed, subroutine, unsigned
 from dmlx.models.trees.layout import CACHE_LINE, BinLayout
 
 LOOKAHEAD = 24  # rows between asking memory for one and using it
@@ -20,6 +25,7 @@ _CHUNK = 256  # rows that stay in cache while all of a batch's features are coun
 _LANES = 8  # features that are counted in one visit to a row
 _LANE = np.dtype([("offset", np.int64), ("mask", np.int64), ("base", np.int64)])
 _UNROLLED = 4
+_MAX_UNITS = 2.0**400  # keeps gains finite
 
 
 class BinnedRows(NamedTuple):
@@ -51,8 +57,8 @@ class Histograms(NamedTuple):
     lanes: np.ndarray  # _LANE: where each feature of the batch is in a row, and in the first three arrays
 
 
-class _Form(NamedTuple):
-    """Which of the work of counting a row is needed."""
+class _RowForm(NamedTuple):
+    """Which parts of the work of counting a row are needed."""
 
     n_slots: int
     regression: bool
@@ -60,25 +66,26 @@ class _Form(NamedTuple):
     plain: bool  # no weights, features of one byte, and rows of one cache line
 
 
-class _Row(NamedTuple):
+class _RowUpdate(NamedTuple):
     """What one sample adds to each histogram."""
 
     address: int
     slot: int
     weight: int
     value: int
-    form: _Form
+    form: _RowForm
 
 
 def allocate_histograms(layout: BinLayout, n_classes: int, n_features: int) -> Histograms:
-    """Room for any `n_features` features at once."""
-    n_slots, most_bins = max(2, n_classes), int(layout.n_bins.max())
+    """Return scratch space for any `n_features` features at once."""
+    n_slots = max(2, n_classes)
+    max_bins = int(layout.n_bins.max())
     n_bins = int(np.sort(layout.n_bins)[-n_features:].sum()) + 64 * n_features
     return Histograms(
         sums=np.zeros(n_bins * n_slots, np.int64),
         counts=np.zeros(n_bins, np.uint32),
         marks=np.zeros(n_bins, np.uint8),
-        occupied=np.zeros(most_bins + _UNROLLED, np.uint16),
+        occupied=np.zeros(max_bins + _UNROLLED, np.uint16),
         totals=np.zeros(n_slots, np.int64),
         class_totals=np.zeros(n_slots, np.int64),
         slot_of_class=np.zeros(n_slots, np.uint16),
@@ -118,39 +125,52 @@ def is_regression(rows: BinnedRows) -> bool:
 
 
 @helper
-def tally(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> NodeStats:
+def sum_node(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> NodeStats:
+    """Return the totals of `samples`. Give each class that occurs a slot, and put the slots' totals in `space`."""
     if is_regression(rows):
-        return _tally_targets(rows, samples, space)
+        return _sum_targets(rows, samples, space)
     if len(space.class_totals) == 2:
         # The same sums as below, in a form that vectorises.
-        weight, second = 0, 0
-        for at in range(len(samples)):
-            own = _weight_of(rows, samples[at])
-            weight, second = weight + own, second + (own & -_class_of(samples[at]))
-        space.class_totals[0], space.class_totals[1] = weight - second, second
+        weight = 0
+        second = 0
+        for i in range(len(samples)):
+            row_weight = _weight_of(rows, samples[i])
+            weight += row_weight
+            second += row_weight & -_class_of(samples[i])
+        space.class_totals[0] = weight - second
+        space.class_totals[1] = second
     else:
-        for at in range(len(samples)):
-            space.class_totals[_class_of(samples[at])] += _weight_of(rows, samples[at])
-    n_slots, weight = unsigned(0), 0
+        for i in range(len(samples)):
+            space.class_totals[_class_of(samples[i])] += _weight_of(rows, samples[i])
+    n_slots = unsigned(0)
+    weight = 0
     for class_ in range(len(space.class_totals)):
         total = space.class_totals[class_]
-        space.slot_of_class[class_], space.class_of_slot[n_slots], space.totals[n_slots] = n_slots, class_, total
+        space.slot_of_class[class_] = n_slots
+        space.class_of_slot[n_slots] = class_
+        space.totals[n_slots] = total
         space.class_totals[class_] = 0
-        n_slots, weight = n_slots + unsigned(total > 0), weight + total
+        n_slots += unsigned(total > 0)
+        weight += total
     return NodeStats(len(samples), weight, signed(n_slots), 0)
 
 
 @helper
-def _tally_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> NodeStats:
-    weight, value, square, differences = 0, 0, 0, 0
+def _sum_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> NodeStats:
+    weight = 0
+    value = 0
+    square = 0
+    differences = 0
     first = rows.stats[row_of(samples[0]), TARGET]
-    for at in range(len(samples)):
-        stats, count = rows.stats[row_of(samples[at])], _count_of(samples[at])
+    for i in range(len(samples)):
+        stats = rows.stats[row_of(samples[i])]
+        count = _count_of(samples[i])
         weight += count * stats[WEIGHT]
         value += count * stats[VALUE]
         square += count * stats[SQUARE]
         differences |= stats[TARGET] ^ first
-    space.totals[WEIGHT], space.totals[VALUE] = weight, value
+    space.totals[WEIGHT] = weight
+    space.totals[VALUE] = value
     return NodeStats(len(samples), weight, 2 if differences else 1, square)
 
 
@@ -165,27 +185,30 @@ def add_samples(
     space: Histograms,
 ) -> None:
     """Add `samples` to the histograms of the features in `batch`, which lie one after another from bin 0."""
-    base, is_plain = 0, rows.stats.shape[1] == 0 and layout.stride <= CACHE_LINE
-    for at in range(len(batch)):
-        lane, feature = space.lanes[at], batch[at]
+    base = 0
+    is_plain = rows.stats.shape[1] == 0 and layout.stride <= CACHE_LINE
+    for i in range(len(batch)):
+        lane = space.lanes[i]
+        feature = batch[i]
         lane["offset"], lane["mask"], lane["base"] = layout.offset[feature], layout.mask[feature], base
         is_plain &= layout.mask[feature] == 255
         base += span_of(layout.n_bins[feature])
     for start in range(0, len(samples), _CHUNK):
-        ahead, n_rows = samples[start:], min(_CHUNK, len(samples) - start)
+        ahead = samples[start:]
+        n_rows = min(_CHUNK, len(samples) - start)
         for first in range(0, len(batch), _LANES):
             lanes = space.lanes[first : min(first + _LANES, len(batch))]
             # Each call is compiled for its own constant form.
             if is_regression(rows):
-                _add_rows(rows, ahead, n_rows, lanes, _Form(2, True, counted, False), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(2, True, counted, False), space)
             elif counted:
-                _add_rows(rows, ahead, n_rows, lanes, _Form(n_slots, False, True, False), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, True, False), space)
             elif not is_plain:
-                _add_rows(rows, ahead, n_rows, lanes, _Form(n_slots, False, False, False), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, False), space)
             elif n_slots == 2:
-                _add_rows(rows, ahead, n_rows, lanes, _Form(2, False, False, True), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(2, False, False, True), space)
             else:
-                _add_rows(rows, ahead, n_rows, lanes, _Form(n_slots, False, False, True), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, True), space)
 
 
 @helper
@@ -194,19 +217,20 @@ def _add_rows(
     samples: np.ndarray,
     n_rows: int,
     lanes: np.ndarray,
-    form: _Form,
+    form: _RowForm,
     space: Histograms,
 ) -> None:
     """Add the first `n_rows` samples to at most _LANES histograms, and start fetching the rows after them."""
-    stride, n_lanes = rows.bins.shape[1], len(lanes)
-    for at in range(n_rows):
-        if at + LOOKAHEAD < len(samples):
-            _prefetch_row(rows, row_of(samples[at + LOOKAHEAD]), lanes, form)
-        sample = samples[at]
+    stride = rows.bins.shape[1]
+    n_lanes = len(lanes)
+    for i in range(n_rows):
+        if i + LOOKAHEAD < len(samples):
+            _prefetch_row(rows, row_of(samples[i + LOOKAHEAD]), lanes, form)
+        sample = samples[i]
         slot = 0 if form.regression else signed(space.slot_of_class[_class_of(sample)])
         value = _count_of(sample) * rows.stats[row_of(sample), VALUE] if form.regression else 0
         weight = _count_of(sample) if form.plain else _weight_of(rows, sample)
-        row = _Row(row_of(sample) * stride, slot, weight, value, form)
+        row = _RowUpdate(row_of(sample) * stride, slot, weight, value, form)
         # Written out, because a loop over so few lanes costs more than their work.
         _add_to_lane(rows, row, lanes[0], space)
         if n_lanes > 1:
@@ -226,7 +250,7 @@ def _add_rows(
 
 
 @helper
-def _add_to_lane(rows: BinnedRows, row: _Row, lane: np.void, space: Histograms) -> None:
+def _add_to_lane(rows: BinnedRows, row: _RowUpdate, lane: np.void, space: Histograms) -> None:
     mask = 255 if row.form.plain else lane["mask"]
     bin_ = unsigned(lane["base"] + (load_uint16(rows.bins, row.address + lane["offset"]) & mask))
     cell = unsigned(signed(bin_) * row.form.n_slots + row.slot)
@@ -239,7 +263,7 @@ def _add_to_lane(rows: BinnedRows, row: _Row, lane: np.void, space: Histograms) 
 
 
 @helper
-def _prefetch_row(rows: BinnedRows, row: int, lanes: np.ndarray, form: _Form) -> None:
+def _prefetch_row(rows: BinnedRows, row: int, lanes: np.ndarray, form: _RowForm) -> None:
     stride = rows.bins.shape[1]
     if form.plain:
         prefetch(rows.bins, row * stride)
@@ -254,7 +278,7 @@ def _prefetch_row(rows: BinnedRows, row: int, lanes: np.ndarray, form: _Form) ->
 
 @helper
 def span_of(n_bins: int) -> int:
-    """The bins that a feature's histogram takes up."""
+    """Return the bins that a feature's histogram takes up: a multiple of 64."""
     return (n_bins + 63) & ~63
 
 
@@ -264,13 +288,14 @@ def list_occupied(base: int, n_bins: int, space: Histograms) -> int:
     n_occupied = 0
     for first in range(0, n_bins, 64):
         marked = take_marks(space.marks, base + first)
-        at, n_occupied = n_occupied, n_occupied + count_bits(marked)
+        position = n_occupied
+        n_occupied += count_bits(marked)
         # Writing a few entries too many spares small nodes a loop whose length cannot be guessed.
         while True:
             for ahead in range(_UNROLLED):
-                space.occupied[unsigned(at + ahead)] = first + lowest_bit(marked)
+                space.occupied[unsigned(position + ahead)] = first + lowest_bit(marked)
                 marked &= marked - unsigned(1)
-            at += _UNROLLED
+            position += _UNROLLED
             if not marked:
                 break
     return n_occupied
@@ -278,10 +303,75 @@ def list_occupied(base: int, n_bins: int, space: Histograms) -> int:
 
 @helper
 def clear(occupied: np.ndarray, sums: np.ndarray, counts: np.ndarray, n_slots: int) -> None:
+    """Set the occupied cells of a histogram back to zero."""
     if n_slots == 2:
-        for at in range(len(occupied)):
-            sums[2 * occupied[at]] = sums[2 * occupied[at] + 1] = counts[occupied[at]] = 0
+        for i in range(len(occupied)):
+            sums[2 * occupied[i]] = sums[2 * occupied[i] + 1] = counts[occupied[i]] = 0
     else:
         for slot in range(n_slots):
-            for at in range(len(occupied)):
-                sums[unsigned(occupied[at] * n_slots + slot)] = counts[occupied[at]] = 0
+            for i in range(len(occupied)):
+                sums[unsigned(occupied[i] * n_slots + slot)] = counts[occupied[i]] = 0
+
+
+# Rounding targets anew in each node
+
+
+@subroutine
+def target_bounds(stats: np.ndarray, samples: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest target of `samples`."""
+    low = np.inf
+    high = -np.inf
+    for i in range(len(samples)):
+        target = _target_of(stats, row_of(samples[i]))
+        low = min(low, target)
+        high = max(high, target)
+    return low, high
+
+
+@helper
+def _target_of(stats: np.ndarray, row: int) -> float:
+    return np.int64(stats[row, TARGET]).view(np.float64)
+
+
+@helper
+def centre_and_reach(low: float, high: float) -> tuple[float, float]:
+    """Return the point of [low, high] nearest to zero, from which no distance overflows, and the largest distance."""
+    centre = min(max(0.0, low), high)
+    return centre, max(high - centre, centre - low)
+
+
+@helper
+def gain_factor(reach: float, unit: float) -> float:
+    """Return what turns a node's gain into units that all nodes share."""
+    n_units = min(reach / unit, _MAX_UNITS)
+    return n_units * n_units
+
+
+@subroutine
+def rescale(stats: np.ndarray, samples: np.ndarray, low: float, high: float) -> float:
+    """Round the targets of `samples` for a node with these bounds, and return its reach."""
+    centre, reach = centre_and_reach(low, high)
+    for i in range(len(samples)):
+        row = row_of(samples[i])
+        scaled = (_target_of(stats, row) - centre) / reach if reach else 0.0
+        stats[row, VALUE] = signed(np.rint(stats[row, WEIGHT] * scaled))
+        stats[row, SQUARE] = signed(np.rint(stats[row, WEIGHT] * scaled * scaled))
+    return reach
+
+
+@kernel(writes=("stats", "measured"))
+def rescale_nodes(
+    stats: np.ndarray, samples: np.ndarray, nodes: np.ndarray, bounds: np.ndarray, measured: np.ndarray
+) -> None:
+    """Rescale a shard's rows of `nodes` to `bounds`, float64 (nodes, 2), and put their own bounds in `measured`."""
+    for i in range(len(nodes)):
+        node_samples = samples[nodes[i]["start"] : nodes[i]["stop"]]
+        measured[i, 0], measured[i, 1] = target_bounds(stats, node_samples)
+        rescale(stats, node_samples, bounds[i, 0], bounds[i, 1])
+
+
+@kernel()
+def node_scale(low: float, high: float, unit: float) -> tuple[float, float, float]:
+    """Return the centre, the reach and the gain factor of a node, for callers outside kernels."""
+    centre, reach = centre_and_reach(low, high)
+    return centre, reach, gain_factor(reach, unit)

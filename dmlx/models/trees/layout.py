@@ -23,10 +23,10 @@ class BinLayout(NamedTuple):
     mask: np.ndarray  # uint16 (features,)
     n_bins: np.ndarray  # uint32 (features,), the missing bin included
     is_category: np.ndarray  # bool (features,)
-    stride: int  # bytes a row
+    stride: int  # bytes per row
 
 
-def lay_out(n_bins: Sequence[int], is_category: Sequence[bool]) -> BinLayout:
+def make_layout(n_bins: Sequence[int], is_category: Sequence[bool]) -> BinLayout:
     widths = np.where(np.array(n_bins) > 256, 2, 1)
     stride = int(widths.sum()) + 1  # the spare byte makes the last two-byte read safe
     aligned = 1 << (stride - 1).bit_length()
@@ -40,7 +40,7 @@ def lay_out(n_bins: Sequence[int], is_category: Sequence[bool]) -> BinLayout:
 
 
 def join_aligned(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """The concatenation of binned rows, starting on a cache line."""
+    """Return the concatenation of binned rows, starting on a cache line."""
     n_bytes = sum(part.nbytes for part in parts)
     memory = np.empty(n_bytes + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
@@ -49,24 +49,27 @@ def join_aligned(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 @helper
 def bin_at(bins: np.ndarray, layout: BinLayout, address: int, feature: int) -> int:
-    """A feature's bin in the row that starts at byte `address`."""
+    """Return a feature's bin in the row that starts at byte `address`."""
     return load_uint16(bins, address + layout.offset[feature]) & layout.mask[feature]
 
 
 def search_bins(keys: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """One plus the number of `edges` below each int64 key, or MISSING_BIN for the least int64."""
+    """Return one plus the number of `edges` below each int64 key, or MISSING_BIN for the least int64."""
     padded = np.full(1 << (len(edges) + 1).bit_length(), np.iinfo(np.int64).max)
-    padded[0], padded[1 : len(edges) + 1] = np.iinfo(np.int64).min, edges
-    found = np.zeros(len(keys), np.uint16)
-    _search(keys, padded, found)
-    return found
+    padded[0] = np.iinfo(np.int64).min
+    padded[1 : len(edges) + 1] = edges
+    bins = np.zeros(len(keys), np.uint16)
+    _search(keys, padded, bins)
+    return bins
 
 
-@kernel(writes=("found",))
-def _search(keys: np.ndarray, edges: np.ndarray, found: np.ndarray) -> None:
-    """Binary searches without branches, a step at a time for many keys, so that none waits for its own last step."""
+@kernel(writes=("bins_out",))
+def _search(keys: np.ndarray, edges: np.ndarray, bins_out: np.ndarray) -> None:
+    """Do binary searches without branches, a step at a time for many keys, so that no step waits for the last."""
     for start in range(0, len(keys), _CHUNK):
-        chunk, positions, step = keys[start : start + _CHUNK], found[start : start + _CHUNK], len(edges) // 2
+        chunk = keys[start : start + _CHUNK]
+        positions = bins_out[start : start + _CHUNK]
+        step = len(edges) // 2
         while step:
             middles = edges[step - 1 :: 2 * step]
             for row in range(len(chunk)):
@@ -80,7 +83,8 @@ def interleave(columns: np.ndarray, first: int, layout: BinLayout, bins: np.ndar
     for start in range(0, len(bins), _CHUNK // 4):
         rows = bins[start : start + _CHUNK // 4]
         for feature in range(len(columns)):
-            offset, values = layout.offset[first + feature], columns[feature, start : start + _CHUNK // 4]
+            offset = layout.offset[first + feature]
+            values = columns[feature, start : start + _CHUNK // 4]
             for row in range(len(rows)):
                 # A one-byte feature's high byte is zero, and the next feature overwrites it.
                 rows[row, offset], rows[row, offset + 1] = values[row] & 255, values[row] >> 8

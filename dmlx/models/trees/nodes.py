@@ -18,6 +18,9 @@ from dmlx.models.trees.tree import (
     is_past_cut,
     set_length,
 )
+from dmlx.sampling.streams import word_at
+
+_LEFT, _RIGHT = 0, 1  # where a node's random stream has the keys of its children
 
 NODE = np.dtype(
     [
@@ -37,8 +40,21 @@ NODE = np.dtype(
 
 @helper
 def open_node(node: np.void, key: int, start: int, stop: int, depth: int) -> None:
-    node["key"], node["start"], node["stop"], node["depth"] = key, start, stop, depth
-    node["left"], node["gain"] = 0, NO_GAIN
+    node["key"] = key
+    node["start"] = start
+    node["stop"] = stop
+    node["depth"] = depth
+    node["left"] = 0
+    node["gain"] = NO_GAIN
+
+
+@helper
+def open_children(nodes: np.ndarray, index: int, left: int, middle: int) -> None:
+    """Give a node the children `left` and `left + 1`, whose samples meet at `middle`."""
+    node = nodes[index]
+    node["left"] = left
+    open_node(nodes[left], word_at(node["key"], _LEFT), node["start"], middle, node["depth"] + 1)
+    open_node(nodes[left + 1], word_at(node["key"], _RIGHT), middle, node["stop"], node["depth"] + 1)
 
 
 @helper
@@ -52,16 +68,19 @@ def keep_if_better(
     layout: BinLayout,
     sets: np.ndarray,
 ) -> None:
-    """Make `split` the node's own if it gains more. A category set goes after those in use, until `settle`."""
+    """Give the node `split` if it gains more. A category set waits after those in use, until `finish_search`."""
     if split.gain > node["gain"]:
-        node["gain"], node["kind"], node["cut"], node["feature"] = split.gain, split.kind, split.cut, feature
+        node["gain"] = split.gain
+        node["kind"] = split.kind
+        node["cut"] = split.cut
+        node["feature"] = feature
         if split.kind == CATEGORY_SET:
             node["cut"] = sets[0]
             _write_set(histogram, split, totals, criterion, layout.n_bins[feature], sets[sets[0] :])
 
 
 @helper
-def settle(node: np.void, layout: BinLayout, sets: np.ndarray) -> None:
+def finish_search(node: np.void, layout: BinLayout, sets: np.ndarray) -> None:
     """End a node's search, and keep its category set if it has one."""
     if node["gain"] != NO_GAIN and node["kind"] == CATEGORY_SET:
         sets[0] += set_length(sets[node["cut"] + 1], layout.n_bins[node["feature"]])
@@ -78,24 +97,28 @@ def is_sent_right(bin_: int, kind: int, cut: int, sets: np.ndarray) -> bool:
 def _write_set(
     histogram: Histogram, split: Split, totals: NodeStats, criterion: int, n_bins: int, out: np.ndarray
 ) -> None:
-    """The members are the side without missing values or, if the node has none, the lighter side."""
-    occupied, first_weight, missing_at = histogram.occupied, 0, -1
-    for at in range(len(occupied)):
-        missing_at = at if occupied[at] == MISSING_BIN else missing_at
-        for slot in range(0 if at >= split.cut else 1 if criterion == SQUARED_ERROR else totals.n_slots):
-            first_weight += histogram.sums[occupied[at] * totals.n_slots + slot]
+    """Write a category set. Its members are the side without missing values or, if there are none, the lighter side."""
+    occupied = histogram.occupied
+    first_weight = 0
+    missing_at = -1
+    for position in range(len(occupied)):
+        missing_at = position if occupied[position] == MISSING_BIN else missing_at
+        for slot in range(0 if position >= split.cut else 1 if criterion == SQUARED_ERROR else totals.n_slots):
+            first_weight += histogram.sums[occupied[position] * totals.n_slots + slot]
     first_is_default = missing_at < split.cut if missing_at >= 0 else 2 * first_weight >= totals.weight
-    members, payload = occupied[split.cut :] if first_is_default else occupied[: split.cut], out[SET_HEADER:]
+    members = occupied[split.cut :] if first_is_default else occupied[: split.cut]
+    payload = out[SET_HEADER:]
     if len(members) < bit_set_words(n_bins):
         out[1] = len(members)
         for n_sorted in range(len(members)):
-            at = n_sorted
-            while at and payload[at - 1] > members[n_sorted]:
-                payload[at], at = payload[at - 1], at - 1
-            payload[at] = members[n_sorted]
+            position = n_sorted
+            while position and payload[position - 1] > members[n_sorted]:
+                payload[position] = payload[position - 1]
+                position -= 1
+            payload[position] = members[n_sorted]
     else:
         out[1] = 0
         for word in range(bit_set_words(n_bins)):
             payload[word] = 0
-        for at in range(len(members)):
-            payload[members[at] >> 5] |= 1 << (members[at] & 31)
+        for position in range(len(members)):
+            payload[members[position] >> 5] |= 1 << (members[position] & 31)

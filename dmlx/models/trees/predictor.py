@@ -13,7 +13,7 @@ _WALKERS = 256
 
 
 def find_leaves(tree: Tree, layout: BinLayout, bins: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The leaf, as its node word, that each of `rows` (int64) of `bins` reaches."""
+    """Return the leaf, as its node word, that each of `rows` (int64) of `bins` reaches."""
     leaves = np.empty(len(rows), np.uint64)
     _walk(tree, layout, bins, rows, np.empty(_WALKERS, np.uint64), leaves)
     return leaves
@@ -25,17 +25,19 @@ def _walk(
 ) -> None:
     """Many rows take one step each in turn. No step waits for the one before it, and none has a branch to guess."""
     for start in range(0, len(rows), _WALKERS):
-        own_rows, own_leaves = rows[start : start + _WALKERS], leaves[start : start + _WALKERS]
-        n_walking = len(own_rows)
+        chunk_rows = rows[start : start + _WALKERS]
+        chunk_leaves = leaves[start : start + _WALKERS]
+        n_walking = len(chunk_rows)
         for walker in range(n_walking):
             walkers[walker] = walker << 32  # and in the low half its node, the root
-            prefetch(bins, own_rows[walker] * layout.stride)
+            prefetch(bins, chunk_rows[walker] * layout.stride)
         while n_walking:
             n_kept = unsigned(0)
-            for at in range(n_walking):
-                walker, node = walkers[at] >> 32, signed(walkers[at] & 0xFFFFFFFF)
-                word = own_leaves[walker] = tree.nodes[node]
-                node = _step(tree, layout, bins, own_rows[walker], node, word)
+            for i in range(n_walking):
+                walker = walkers[i] >> 32
+                node = signed(walkers[i] & 0xFFFFFFFF)
+                word = chunk_leaves[walker] = tree.nodes[node]
+                node = _step(tree, layout, bins, chunk_rows[walker], node, word)
                 prefetch(tree.nodes, node)
                 walkers[n_kept] = walker << 32 | unsigned(node)
                 n_kept += unsigned(unpack(word)[0] != LEAF)
@@ -44,13 +46,15 @@ def _walk(
 
 @helper
 def _step(tree: Tree, layout: BinLayout, bins: np.ndarray, row: int, node: int, word: int) -> int:
-    """The next node. For a leaf, the result is meaningless."""
+    """Return the next node. For a leaf, the result is meaningless."""
     kind, feature, cut, link = unpack(word)
     bin_ = bin_at(bins, layout, row * layout.stride, feature)
     if kind == CATEGORY_SET:
-        right, goes_right = signed(tree.sets[link]), is_member(tree.sets, link, bin_)
+        right = signed(tree.sets[link])
+        goes_right = is_member(tree.sets, link, bin_)
     else:
-        right, goes_right = link, is_past_cut(bin_, cut, kind)
+        right = link
+        goes_right = is_past_cut(bin_, cut, kind)
     return choose(goes_right, right, node + 1)
 
 
@@ -71,18 +75,19 @@ def add_leaves(tree: Tree, leaves: np.ndarray, hard: bool, totals: np.ndarray) -
 
 
 def sum_trees(trees: Iterable[Tree], layout: BinLayout, bins: np.ndarray, n_outputs: int, hard: bool) -> np.ndarray:
-    """float64 (rows, outputs), summed in the trees' order."""
+    """Return the trees' outputs, summed in order, as float64 (rows, outputs)."""
     totals = np.zeros((len(bins), n_outputs))
     add_trees(trees, layout, bins, hard, totals)
     return totals
 
 
 def add_trees(trees: Iterable[Tree], layout: BinLayout, bins: np.ndarray, hard: bool, totals: np.ndarray) -> None:
+    """Add the trees' outputs or, if `hard`, their votes to `totals`."""
     rows = np.arange(len(bins))
     for tree in trees:
         add_leaves(tree, find_leaves(tree, layout, bins, rows), hard, totals)
 
 
 def first_entries(leaves: np.ndarray) -> np.ndarray:
-    """Where each leaf keeps its vote, or its only value."""
+    """Return the index of each leaf's first entry, which is its vote or its only value."""
     return (leaves << 2 >> 34).astype(np.intp)

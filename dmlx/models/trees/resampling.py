@@ -22,7 +22,8 @@ _NEVER_EMPTY = 40  # with so many expected draws, the chance of none is below 1e
 
 def check_max_samples(max_samples: float | None, data: Dataset) -> None:
     """Refuse more draws than there are observations, be they rows or units of weight."""
-    n_rows, total = len(data.table), data.weights.total
+    n_rows = len(data.table)
+    total = data.weights.total
     if isinstance(max_samples, Integral) and max_samples > max(n_rows, total):
         weight = f", of total weight {total:,.0f}" if total > n_rows else ""
         message = f"max_samples is {max_samples:,}, but there are only {n_rows:,} rows{weight}."
@@ -54,7 +55,7 @@ def plan_bootstrap(data: Dataset, max_samples: float | None, seed: int, n_member
 
 
 def _without_empty_resamples(bootstrap: RowSampler, data: Dataset, n_members: int) -> RowSampler:
-    """Members that drew no row draw again, at one pass over the weights for each attempt."""
+    """Let members that drew no row draw again. Each attempt takes one pass over the weights."""
     name = str(data.roles.weight)
     attempts = np.zeros(n_members, np.uint8)
     pending = np.arange(n_members)

@@ -4,7 +4,7 @@ A sweep moves the occupied bins to the left side one at a time. The first of equ
 on the left, alone, and on the right. Categories are swept in the order of their codes, which cannot overfit, unless
 their targets differ clearly more than chance explains: only then are they sorted by target.
 
-Boosting passes `Newton` rules. A forest passes None, for which Numba drops their branches before it compiles.
+Boosting passes `NewtonRules`. A forest passes None, for which Numba drops their branches before it compiles.
 """
 
 import math
@@ -42,7 +42,7 @@ class SplitRules(NamedTuple):
     square_scale: float  # turns gains into the units of NodeStats.squares
 
 
-class Newton(NamedTuple):
+class NewtonRules(NamedTuple):
     """How boosting weighs a node whose three slots hold its hessians H, its gradients G and its rows."""
 
     l2: float  # the node's step is −G / (H + l2)
@@ -70,66 +70,79 @@ class Split(NamedTuple):
 
 @helper
 def best_split(
-    histogram: Histogram, node: NodeStats, is_category: bool, rules: SplitRules, word: int, newton: Newton | None
+    histogram: Histogram, node: NodeStats, is_category: bool, rules: SplitRules, word: int, newton: NewtonRules | None
 ) -> Split:
-    """`histogram` has at least two occupied bins. `word` is random, for random cuts."""
-    occupied, last = histogram.occupied, len(histogram.occupied) - 2
+    """Return the best split of a histogram with at least two occupied bins. `word` is random, for random cuts."""
+    occupied = histogram.occupied
+    last = len(histogram.occupied) - 2
     if newton is None:
         is_sorted = is_category and last > 0 and _sort_by_target(histogram, node, rules)
     else:
         is_sorted = is_category and last > 0 and _sort_by_step(histogram, node, newton)
     has_missing = not is_sorted and occupied[0] == MISSING_BIN
-    low, high, random_cut = 0, last, -1
+    low = 0
+    high = last
+    random_cut = -1
     if rules.random_cuts:
         low, random_cut = _random_cut(occupied, has_missing, is_category, word)
         high = low
-    gain, position, kind = NO_GAIN, 0, MISSING_LEFT if has_missing else NO_MISSING
+    gain = NO_GAIN
+    position = 0
+    kind = MISSING_LEFT if has_missing else NO_MISSING
     for skipped in range(1 + has_missing):
         if newton is not None:
-            found, at = _sweep_steps(histogram, node, rules, newton, skipped)
+            sweep_gain, sweep_position = _sweep_steps(histogram, node, rules, newton, skipped)
         elif node.n_slots == 2 and rules.criterion != ENTROPY:
-            found, at = _sweep_pairs(histogram, node, rules, skipped, low, high)
+            sweep_gain, sweep_position = _sweep_pairs(histogram, node, rules, skipped, low, high)
         else:
-            found, at = _sweep_classes(histogram, node, rules, skipped, low, high)
-        if skipped == 0 or found > gain:
-            gain, position, kind = found, at, MISSING_RIGHT if skipped else kind
+            sweep_gain, sweep_position = _sweep_classes(histogram, node, rules, skipped, low, high)
+        if skipped == 0 or sweep_gain > gain:
+            gain = sweep_gain
+            position = sweep_position
+            kind = MISSING_RIGHT if skipped else kind
     if is_sorted:
         return Split(gain, CATEGORY_SET, position + 1)
-    below_gap, above_gap = signed(occupied[position]), signed(occupied[position + 1])
+    below_gap = signed(occupied[position])
+    above_gap = signed(occupied[position + 1])
     cut = random_cut if random_cut >= 0 else (below_gap + above_gap - 1) >> 1
     return Split(gain, kind, MISSING_BIN if below_gap == MISSING_BIN else cut)
 
 
 @helper
 def pair_gain(left_weight: int, left_sum: int, weight: int, total: int) -> float:
-    """The fall in the sum of squares, times the node's weight. For a 0/1 target that is half the fall in Gini."""
+    """Return the fall in the sum of squares, times the node's weight. For a 0/1 target it is half that in Gini."""
     imbalance = np.float64(left_sum) * np.float64(weight - left_weight) - np.float64(total - left_sum) * left_weight
     return imbalance * imbalance / (np.float64(left_weight) * np.float64(weight - left_weight))
 
 
 @helper
 def class_gain(left: np.ndarray, left_weight: int, totals: np.ndarray, node: NodeStats, criterion: int) -> float:
-    """The fall in weight × Gini impurity, times the node's weight; or in weight × entropy, in nats."""
-    weight, right_weight, gain = np.float64(node.weight), np.float64(node.weight - left_weight), 0.0
+    """Return the fall in weight × Gini impurity, times the node's weight, or that in weight × entropy, in nats."""
+    weight = np.float64(node.weight)
+    right_weight = np.float64(node.weight - left_weight)
+    gain = 0.0
     if criterion == GINI:
         for slot in range(node.n_slots):
             imbalance = left[slot] * right_weight - np.float64(totals[slot] - left[slot]) * left_weight
             gain += imbalance * imbalance
         return gain / (left_weight * right_weight)
     for slot in range(node.n_slots):
-        share, right = totals[slot] / weight, totals[slot] - left[slot]
-        gain += _surprise(left[slot], share * left_weight) + _surprise(right, share * right_weight)
+        share = totals[slot] / weight
+        right = totals[slot] - left[slot]
+        gain += _log_likelihood_ratio(left[slot], share * left_weight) + _log_likelihood_ratio(
+            right, share * right_weight
+        )
     return max(gain, 0.0)
 
 
 @helper
-def _surprise(observed: int, expected: float) -> float:
+def _log_likelihood_ratio(observed: int, expected: float) -> float:
     return observed * math.log(observed / expected) if observed else 0.0
 
 
 @helper
 def best_possible_gain(totals: np.ndarray, node: NodeStats, criterion: int) -> float:
-    """The gain of parting two classes cleanly, which no later feature can beat. Otherwise unreachable."""
+    """Return the gain of separating two classes cleanly, which no feature can beat. Otherwise return infinity."""
     if node.n_slots != 2 or criterion != GINI:
         return math.inf
     return pair_gain(totals[1], totals[1], node.weight, totals[1]) * (2.0 / node.weight)
@@ -139,17 +152,26 @@ def best_possible_gain(totals: np.ndarray, node: NodeStats, criterion: int) -> f
 def _sweep_pairs(
     histogram: Histogram, node: NodeStats, rules: SplitRules, skipped: int, low: int, high: int
 ) -> tuple[float, int]:
-    """The best gain and position in [low, high], for two classes or regression. The first `skipped` bins stay right."""
-    occupied, sums, total = histogram.occupied, histogram.sums, histogram.totals[1]
+    """Return the best gain and position in [low, high], for two classes or regression.
+
+    The first `skipped` bins stay on the right.
+    """
+    occupied = histogram.occupied
+    sums = histogram.sums
+    total = histogram.totals[1]
     second_is_weight = -signed(rules.criterion == GINI)
-    best, best_position, weight, value, n_rows = signed(np.float64(NO_GAIN).view(np.int64)), 0, 0, 0, 0
+    best = signed(np.float64(NO_GAIN).view(np.int64))
+    best_position = 0
+    weight = 0
+    value = 0
+    n_rows = 0
     for position in range(unsigned(skipped), unsigned(high + 1)):
         bin_ = occupied[position]
         weight += sums[2 * bin_] + (sums[2 * bin_ + 1] & second_is_weight)
         value += sums[2 * bin_ + 1]
         if rules.min_leaf > 1 or low > 0:
             n_rows += histogram.counts[bin_]
-            if signed(position) < low or not _has_rows_enough(n_rows, node, rules):
+            if signed(position) < low or not _has_enough_rows(n_rows, node, rules):
                 continue
         # Gains are not negative, so their bits sort as they do, and integers are chosen between without a branch.
         gain = np.float64(pair_gain(weight, value, node.weight, total)).view(np.int64)
@@ -166,7 +188,10 @@ def _sweep_classes(
     left = histogram.left
     for slot in range(node.n_slots):
         left[slot] = 0
-    best, best_position, weight, n_rows = NO_GAIN, 0, 0, 0
+    best = NO_GAIN
+    best_position = 0
+    weight = 0
+    n_rows = 0
     for position in range(skipped, high + 1):
         bin_ = histogram.occupied[position]
         cell = histogram.sums[bin_ * node.n_slots :]
@@ -174,34 +199,41 @@ def _sweep_classes(
             left[slot] += cell[slot]
             weight += cell[slot]
         n_rows += histogram.counts[bin_]
-        if position >= low and _has_rows_enough(n_rows, node, rules):
+        if position >= low and _has_enough_rows(n_rows, node, rules):
             gain = class_gain(left, weight, histogram.totals, node, rules.criterion)
             if gain > best:
-                best, best_position = gain, position
+                best = gain
+                best_position = position
     return best / node.weight if rules.criterion == GINI and best >= 0 else best, best_position
 
 
 @helper
-def regularized_hessian(hessian: int, gradient: int, newton: Newton) -> float:
-    """What a node's gradient is divided by."""
+def regularized_hessian(hessian: int, gradient: int, newton: NewtonRules) -> float:
+    """Return H + λ, floored so that the leaf value −G / (H + λ) stays bounded."""
     return max(np.float64(hessian) + newton.l2, newton.damping * abs(np.float64(gradient)))
 
 
 @helper
 def _sweep_steps(
-    histogram: Histogram, node: NodeStats, rules: SplitRules, newton: Newton, skipped: int
+    histogram: Histogram, node: NodeStats, rules: SplitRules, newton: NewtonRules, skipped: int
 ) -> tuple[float, int]:
     """As `_sweep_pairs`, for boosting. The gain is the rise in the sum of G² / regularized_hessian."""
-    occupied, sums, total = histogram.occupied, histogram.sums, histogram.totals[VALUE]
-    best, best_position, hessian, gradient, n_rows = 0, 0, 0, 0, 0
+    occupied = histogram.occupied
+    sums = histogram.sums
+    total = histogram.totals[VALUE]
+    best = 0
+    best_position = 0
+    hessian = 0
+    gradient = 0
+    n_rows = 0
     for position in range(unsigned(skipped), unsigned(len(occupied) - 1)):
         cell = sums[unsigned(NEWTON_SLOTS * occupied[position]) :]
-        hessian, gradient, n_rows = hessian + cell[WEIGHT], gradient + cell[VALUE], n_rows + cell[ROWS]
-        if _has_rows_enough(n_rows, node, rules):
-            left, right = (
-                regularized_hessian(hessian, gradient, newton),
-                regularized_hessian(node.weight - hessian, total - gradient, newton),
-            )
+        hessian += cell[WEIGHT]
+        gradient += cell[VALUE]
+        n_rows += cell[ROWS]
+        if _has_enough_rows(n_rows, node, rules):
+            left = regularized_hessian(hessian, gradient, newton)
+            right = regularized_hessian(node.weight - hessian, total - gradient, newton)
             both = (np.float64(gradient) ** 2 * right + np.float64(total - gradient) ** 2 * left) / (left * right)
             score = np.float64(both).view(np.int64)
             best, best_position = choose(score > best, score, best), choose(score > best, position, best_position)
@@ -211,17 +243,18 @@ def _sweep_steps(
 
 
 @helper
-def _has_rows_enough(n_left: int, node: NodeStats, rules: SplitRules) -> bool:
+def _has_enough_rows(n_left: int, node: NodeStats, rules: SplitRules) -> bool:
     return rules.min_leaf == 1 or min(n_left, node.n_rows - n_left) >= rules.min_leaf
 
 
 @subroutine
 def _random_cut(occupied: np.ndarray, has_missing: bool, is_category: bool, word: int) -> tuple[int, int]:
-    """A position and its cut: uniform over the bins that the node's values span, or over its categories."""
+    """Return a position and its cut, drawn uniformly from the bins that the node spans, or from its categories."""
     first = signed(has_missing)
     if is_category or first == len(occupied) - 1:
         return below(word, len(occupied) - 1), -1
-    cut, position = occupied[first] + below(word, signed(occupied[-1]) - occupied[first]), first
+    cut = occupied[first] + below(word, signed(occupied[-1]) - occupied[first])
+    position = first
     while occupied[position + 1] <= cut:
         position += 1
     return position, cut
@@ -239,12 +272,17 @@ def _sort_by_target(histogram: Histogram, node: NodeStats, rules: SplitRules) ->
 
 @subroutine
 def _sort_if_explained(histogram: Histogram, node: NodeStats, rules: SplitRules, needed_share: float) -> bool:
-    """With many classes, the target is the class whose share differs most between the categories."""
-    between, slot = -1.0, 1
+    """Sort the categories if they explain `needed_share` of the target's variance, and say whether they do.
+
+    With many classes, the target is the class whose share differs most between the categories.
+    """
+    between = -1.0
+    slot = 1
     for candidate in range(1 if node.n_slots == 2 else 0, node.n_slots):
-        found = _score_categories(histogram, node, rules.criterion, candidate)
-        if found > between:
-            between, slot = found, candidate
+        candidate_between = _score_categories(histogram, node, rules.criterion, candidate)
+        if candidate_between > between:
+            between = candidate_between
+            slot = candidate
     total = np.float64(histogram.totals[slot])
     if rules.criterion == SQUARED_ERROR:
         scatter = node.squares / rules.square_scale - total * (total / node.weight)
@@ -258,13 +296,13 @@ def _sort_if_explained(histogram: Histogram, node: NodeStats, rules: SplitRules,
 
 
 @subroutine
-def _sort_by_step(histogram: Histogram, node: NodeStats, newton: Newton) -> bool:
+def _sort_by_step(histogram: Histogram, node: NodeStats, newton: NewtonRules) -> bool:
     """As `_sort_by_target`, for boosting. Rare categories are pulled to the middle of the order."""
     if _score_categories(histogram, node, SQUARED_ERROR, VALUE) < newton.noise * (len(histogram.occupied) - 1):
         return False
     mean = histogram.totals[VALUE] / node.weight
-    for at in range(len(histogram.occupied)):
-        bin_ = histogram.occupied[at]
+    for i in range(len(histogram.occupied)):
+        bin_ = histogram.occupied[i]
         hessian = histogram.sums[bin_ * NEWTON_SLOTS + WEIGHT]
         histogram.scores[bin_] = (histogram.scores[bin_] - mean) * (hessian / (hessian + newton.prior))
     _shell_sort(histogram.occupied, histogram.scores)
@@ -274,10 +312,12 @@ def _sort_by_step(histogram: Histogram, node: NodeStats, newton: Newton) -> bool
 @helper
 def _score_categories(histogram: Histogram, node: NodeStats, criterion: int, slot: int) -> float:
     """Put each category's mean of `slot` into `scores`, and return the sum of squares between the categories."""
-    mean, between = histogram.totals[slot] / node.weight, 0.0
-    for at in range(len(histogram.occupied)):
-        bin_ = histogram.occupied[at]
-        cell, weight = histogram.sums[bin_ * node.n_slots :], 0
+    mean = histogram.totals[slot] / node.weight
+    between = 0.0
+    for i in range(len(histogram.occupied)):
+        bin_ = histogram.occupied[i]
+        cell = histogram.sums[bin_ * node.n_slots :]
+        weight = 0
         for other in range(1 if criterion == SQUARED_ERROR else node.n_slots):
             weight += cell[other]
         histogram.scores[bin_] = cell[slot] / weight
@@ -292,7 +332,9 @@ def _shell_sort(bins: np.ndarray, scores: np.ndarray) -> None:
     while gap > 1:
         gap = max(1, gap * 4 // 9)
         for start in range(gap, len(bins)):
-            moved, at = bins[start], start
-            while at >= gap and (scores[bins[at - gap]], bins[at - gap]) > (scores[moved], moved):
-                bins[at], at = bins[at - gap], at - gap
-            bins[at] = moved
+            moved = bins[start]
+            position = start
+            while position >= gap and (scores[bins[position - gap]], bins[position - gap]) > (scores[moved], moved):
+                bins[position] = bins[position - gap]
+                position -= gap
+            bins[position] = moved

@@ -1,21 +1,19 @@
-"""A training set as the tree kernels see it: bins, class codes, and weights and targets in fixed point.
+"""What a task needs to grow a forest's trees, the rows and the parameters, and growing one tree from them.
 
-Weights and centred targets are rounded once, on scales that hold for the whole table. Sums of them are then integers,
-which no order of addition can change. The scales are powers of two, so a whole-number weight equals repeating the row.
-Where a few huge targets would leave the others too few bits, each node rounds its targets anew: see `rescaling`.
+Rows are bins and class codes, with weights and targets in fixed point. A tree's bootstrap counts and random streams
+follow from the seed and the tree's number, so they are never sent to a task.
 """
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.data.dataset import Dataset, Roles
+from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
-from dmlx.data.target_spread import TargetSpread, target_spread
 from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.fixed_point import TOTAL_BITS, RowScales
 from dmlx.models.trees.freezing import FrozenTree, LeafScale, freeze, gains_by_feature
 from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, allocate_workspace, draw_samples, grow
 from dmlx.models.trees.histogram import BinnedRows
@@ -24,66 +22,7 @@ from dmlx.models.trees.tree import Tree
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts, expected_draws, poisson_counts
 from dmlx.sampling.streams import stream_key
 
-_TOTAL_BITS = 52  # of a table's total, which leaves room for bootstrap counts and keeps float64 products exact
-_LEAST_WEIGHT = 2**12
-_MOST_SQUARED_STEPS = 2.0**48  # up to which the square of the target's finest step keeps four bits
-
-
-class RowScales(NamedTuple):
-    """With z = round((y − centre)·target), a row adds w·weight, w·mean_weight·z and w·mean_weight·square·z²."""
-
-    weight: float
-    centre: float = 0.0
-    target: float = 1.0
-    mean_weight: float = 1.0
-    square: float = 1.0
-    target_unit: float = 0.0  # if positive, the target's finest step, and each node has its own scale instead
-    rate: float | None = None  # if rows are drawn by weight, the bootstrap's rate, and w is the weight of one draw
-    is_by_sample_weight: bool = False  # as in `RowSampler`. One draw then has its class's weight
-
-    @property
-    def of_leaves(self) -> LeafScale:
-        return LeafScale(self.centre, self.weight / self.mean_weight / self.target, self.target_unit > 0)
-
-    @property
-    def gain_to_squares(self) -> float:
-        """Turns (sum of VALUE)² / (sum of WEIGHT) into the units of SQUARE."""
-        return 1.0 if self.target_unit else self.weight / self.mean_weight * self.square
-
-
-def _power_of_two(total: float) -> float:
-    """The scale that brings `total` just below 2**_TOTAL_BITS."""
-    return math.ldexp(1.0, min(1000, _TOTAL_BITS - math.frexp(total)[1])) if total else 1.0
-
-
-def choose_scales(data: Dataset, rate: float | None = None) -> RowScales:
-    """`rate` is that of the bootstrap, if it draws rows by weight."""
-    total = data.weights.total if rate is None else max(rate * data.weights.total, data.weights.n_positive)
-    weight = _power_of_two(total)
-    if data.target is None or data.target.sketch is None:
-        return RowScales(weight if data.roles.weight is not None else 1.0, rate=rate)
-    spread = target_spread(data.target.sketch)
-    # Weights of an ordinary size are used as they are. Others are brought near 1, to leave the target its bits.
-    mean = total / data.weights.n_positive
-    mean_weight = 1.0 if 1 <= mean <= 256 else math.ldexp(1.0, 1 - math.frexp(mean)[1])
-    cell_weights = data.target.sketch.weight * (total / data.weights.total * mean_weight)
-    if _is_too_wide(spread, cell_weights):
-        return RowScales(weight, target_unit=float(spread.steps[0]), rate=rate)
-    reach = spread.reach
-    target = _power_of_two(max(float((cell_weights * reach).sum()), float(reach.max())))
-    squares = float((cell_weights * (reach * target) ** 2).sum())
-    if rate is not None:  # even the lightest row can be drawn, and then has a weight of 1
-        squares = max(squares, float(reach.max() * target) ** 2)
-    return RowScales(weight, spread.centre, target, mean_weight, _power_of_two(squares), rate=rate)
-
-
-def _is_too_wide(spread: TargetSpread, cell_weights: np.ndarray) -> bool:
-    """Say whether one scale for the whole table would blur the target's finest step."""
-    if not len(spread.steps):
-        return False
-    with np.errstate(over="ignore", invalid="ignore"):
-        squares = (spread.reach / spread.steps[0]) ** 2
-        return not max(squares.max(), (cell_weights * squares).sum()) <= _MOST_SQUARED_STEPS
+_MIN_WEIGHT = 2**12
 
 
 class TrainingRows(NamedTuple):
@@ -106,7 +45,7 @@ class TrainingRows(NamedTuple):
 
 
 def bytes_per_row(layout: BinLayout, roles: Roles, scales: RowScales) -> int:
-    """Of `TrainingRows`."""
+    """Return the size of one row of `TrainingRows`."""
     target_and_stats = 42 if roles.classes is None else 6 + 8 * (roles.weight is not None)
     return layout.stride + target_and_stats + 8 * (roles.sample_weight is not None) + 4 * (scales.rate is not None)
 
@@ -122,32 +61,39 @@ def join_binned(parts: Iterable[BinnedRows]) -> BinnedRows:
 
 
 def bin_block(block: Block, binner: Binner, roles: Roles, scales: RowScales) -> TrainingRows:
-    truth, weights, n_rows = roles.targets(block), roles.weights(block), block.rows.num_rows
+    """Return a block of the dataset as the kernels take it."""
+    truth = roles.targets(block)
+    weights = roles.weights(block)
+    n_rows = block.rows.num_rows
     draw_means = np.empty(0, np.float32)
-    own = weights_of(block, roles.sample_weight)
+    sample_weights = weights_of(block, roles.sample_weight)
     if weights is not None and scales.rate is not None:
-        if own is not None and scales.is_by_sample_weight:
-            class_weights = weights / np.where(own > 0, own, 1.0)
-            draw_means, weights = expected_draws(own, scales.rate)
+        if sample_weights is not None and scales.is_by_sample_weight:
+            class_weights = weights / np.where(sample_weights > 0, sample_weights, 1.0)
+            draw_means, weights = expected_draws(sample_weights, scales.rate)
             # A class that is hardly ever drawn has a huge weight, which must not overflow the sums when it is.
-            weights = np.minimum(weights * class_weights, 2.0**_TOTAL_BITS / scales.weight)
+            weights = np.minimum(weights * class_weights, 2.0**TOTAL_BITS / scales.weight)
         else:
             draw_means, weights = expected_draws(weights, scales.rate)
     if roles.classes is None:
-        classes, stats = np.zeros(n_rows, np.uint16), _regression_stats(truth, weights, scales)
+        classes = np.zeros(n_rows, np.uint16)
+        stats = _regression_stats(truth, weights, scales)
     else:
         classes = np.maximum(truth, 0).astype(np.uint16)
         stats = np.empty((n_rows, 0), np.int64) if weights is None else _fixed_weights(weights, scales)[:, None]
     binned = BinnedRows(binner(block.rows), classes, stats)
-    return TrainingRows(block.start, binned, truth, np.empty(0) if own is None else own, draw_means)
+    return TrainingRows(
+        block.start, binned, truth, np.empty(0) if sample_weights is None else sample_weights, draw_means
+    )
 
 
 def _fixed_weights(weights: np.ndarray, scales: RowScales) -> np.ndarray:
-    """A positive weight never rounds to nothing, nor to so little that its target would."""
-    return np.maximum(np.rint(weights * scales.weight), _LEAST_WEIGHT * (weights > 0)).astype(np.int64)
+    """Return weights in fixed point. A positive one never rounds to so little that its target would round to 0."""
+    return np.maximum(np.rint(weights * scales.weight), _MIN_WEIGHT * (weights > 0)).astype(np.int64)
 
 
 def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: RowScales) -> np.ndarray:
+    """Return each row's WEIGHT, VALUE, SQUARE and TARGET."""
     fixed = _fixed_weights(np.ones(len(targets)) if weights is None else weights, scales)
     if scales.target_unit:
         unset = np.zeros_like(fixed)
@@ -186,7 +132,7 @@ class RowSampler(NamedTuple):
 
 
 class TreeParams(NamedTuple):
-    """All that a task needs to know to grow any of the trees."""
+    """Everything that a task needs to know to grow any of a forest's trees."""
 
     layout: BinLayout
     rules: GrowthRules
@@ -206,6 +152,8 @@ class TreeParams(NamedTuple):
 
 
 class GrownTree(NamedTuple):
+    """A finished tree, with the gain of each feature."""
+
     tree: Tree
     gains: np.ndarray  # (features,)
 
@@ -219,7 +167,7 @@ def trees_of(batches: list[list[GrownTree]]) -> list[Tree]:
 
 
 def grow_tree(rows: BinnedRows, counts: np.ndarray, key: int, params: TreeParams, space: Workspace) -> FrozenTree:
-    """The tree, or subtree, whose root has `key` and takes each row `counts` times."""
+    """Return the tree, or subtree, whose root has `key` and takes each row `counts` times."""
     if not (n_samples := draw_samples(rows, counts, space.samples)):
         # The resample holds only rows of weight 0, so all that this tree knows is the table's average.
         return grow_tree(rows, np.ones_like(counts), key, params.to_depth(0), space)

@@ -45,26 +45,28 @@ def pack(kind: int, feature: int, cut: int, link: int) -> int:
 
 @helper
 def unpack(node: int) -> tuple[int, ...]:
-    """(kind, feature, cut, link)."""
+    """Return a node's kind, feature, cut and link."""
     word = signed(node)
     return (word >> 62) & 3, word & 0xFFFF, (word >> 16) & 0xFFFF, (word >> 32) & (MAX_NODES - 1)
 
 
 def fields_of(nodes: Any) -> tuple[Any, ...]:
-    """`unpack` outside kernels, for one word or an array of them."""
+    """Do what `unpack` does outside kernels, for one word or an array of them."""
     words = nodes.view(np.int64)
     return (words >> 62) & 3, words & 0xFFFF, (words >> 16) & 0xFFFF, (words >> 32) & (MAX_NODES - 1)
 
 
 @helper
 def is_past_cut(bin_: int, cut: int, kind: int) -> bool:
-    """Whether a bin goes right. For MISSING_RIGHT, subtracting 1 wraps the missing bin round to the largest."""
+    """Return whether a bin goes right. For MISSING_RIGHT, subtracting 1 wraps the missing bin to the largest."""
     return ((bin_ - kind) & 0xFFFF) > cut - kind
 
 
 @helper
 def is_member(sets: np.ndarray, link: int, bin_: int) -> bool:
-    first, n = link + SET_HEADER, signed(sets[link + 1])
+    """Return whether the category set at `link` has this bin."""
+    first = link + SET_HEADER
+    n = signed(sets[link + 1])
     if n == 0:
         return (sets[first + (bin_ >> 5)] >> (bin_ & 31)) & 1 == 1
     while n > 1:
@@ -90,25 +92,27 @@ def depth_of(tree: Tree) -> int:
 @kernel(writes=("depths",))
 def _depth(tree: Tree, depths: np.ndarray) -> int:
     deepest = 0
-    for at in range(len(tree.nodes)):
-        kind, _, _, link = unpack(tree.nodes[at])
-        deepest = max(deepest, depths[at])
+    for i in range(len(tree.nodes)):
+        kind, _, _, link = unpack(tree.nodes[i])
+        deepest = max(deepest, depths[i])
         if kind != LEAF:
-            depths[at + 1] = depths[tree.sets[link] if kind == CATEGORY_SET else link] = depths[at] + 1
+            depths[i + 1] = depths[tree.sets[link] if kind == CATEGORY_SET else link] = depths[i] + 1
     return deepest
 
 
 def is_sound(tree: Tree, layout: BinLayout, n_outputs: int) -> bool:
-    """Whether every walk down `tree` stays within its arrays and ends at a leaf. Kernels check no bounds."""
+    """Return whether every walk down `tree` stays within its arrays and ends at a leaf. Kernels check no bounds."""
     if [(array.dtype.str[1:], array.ndim) for array in tree] != [("u8", 1), ("u4", 1), ("u2", 1), ("f8", 1)]:
         return False
     if not len(tree.nodes) or len(tree.outputs) != len(tree.values) or (tree.outputs >= n_outputs).any():
         return False
     kind, feature, cut, link = fields_of(tree.nodes)
-    is_leaf, is_set = kind == LEAF, kind == CATEGORY_SET
+    is_leaf = kind == LEAF
+    is_set = kind == CATEGORY_SET
     if (feature >= len(layout.n_bins)).any() or (link[is_set] + SET_HEADER > len(tree.sets)).any():
         return False
-    listed, words = tree.sets[link[is_set] + 1], (layout.n_bins[feature[is_set]] + 31) // 32
+    listed = tree.sets[link[is_set] + 1]
+    words = (layout.n_bins[feature[is_set]] + 31) // 32
     right = link.copy()
     right[is_set] = tree.sets[link[is_set]]
     return bool(

@@ -17,7 +17,8 @@ from dmlx.data.roles import weights_of
 
 _EXPONENTS = np.arange(-1074, 1025)
 _GAP_BITS = 10  # weights that are 2**10 times apart are of another order
-_FEW, _FEW_ROWS = 0.05, 10  # as a share of the rows, and as a number
+_FEW = 0.05  # a small share of the rows
+_FEW_ROWS = 10
 _RANGE_BITS = 32  # the total may be 2**32 times a light row's weight, which leaves that row some bits in every sum
 
 
@@ -75,7 +76,8 @@ def _merge(first: WeightSummary, second: WeightSummary) -> WeightSummary:
 
 def effective_share(data: Dataset) -> float:
     """Return Kish's effective sample size as a share of the rows. Outliers are left out, if they would decide it."""
-    if (share := _plain_effective_share(data)) >= _FEW:
+    share = _plain_effective_share(data)
+    if share >= _FEW:
         return share
     n_rows, _, n_effective = summarise_weights(data).ordinary()
     return n_effective / n_rows
@@ -98,9 +100,13 @@ def narrow_weight_gaps(data: Dataset, inputs: Inputs, max_bins: int) -> Dataset:
     # An ensemble fits many members, so these save the pass unless their own profile shows outliers.
     shows_outliers = not _plain_effective_share(data) >= max(_FEW, _FEW_ROWS / weights.n_positive)
     is_plain_member = inputs.shared_features is not None and not shows_outliers
-    if are_small_counts or is_plain_member or not (shifts := _shifts(summarise_weights(data))).any():
+    if are_small_counts or is_plain_member:
         return data
-    name, old_name = data.table.unused_name("weight"), str(data.roles.weight)
+    shifts = _shifts(summarise_weights(data))
+    if not shifts.any():
+        return data
+    name = data.table.unused_name("weight")
+    old_name = str(data.roles.weight)
     table = data.table.derive([(name, pa.float64())], _shifted_weights, [old_name], old_name, shifts)
     target_use = data.target.use if data.target else None
     profile = load_roles(replace(inputs, table=table, weight=name), target_use, bins=max_bins)  # type: ignore[arg-type]

@@ -227,10 +227,10 @@ def test_bad_input_is_named(model, options, words):
         model.fit(**{"X": [[1], [2], [3]], "y": [1, 2, 3]} | options)
 
 
-def test_levels_that_outgrow_a_worker_are_refused(monkeypatch):
-    monkeypatch.setattr(dmlx.engine, "worker_memory", lambda: 10**7)
+def test_levels_that_outgrow_a_worker_are_refused():
+    X = np.random.default_rng(0).random((60_000, 4))
     with pytest.raises(dmlx.DmlxError, match="Lower max_depth"):
-        Regressor(max_depth=None, min_samples_leaf=1).fit(*problem())
+        Regressor(max_depth=None, min_samples_leaf=1, max_bins=65_535).fit(X, X[:, 0])
     with dask.config.set({"dmlx.plan": "fast"}), pytest.raises(dmlx.DmlxError, match=r"dmlx\.plan"):
         Regressor().fit(*problem())
 
@@ -250,6 +250,7 @@ def test_a_malformed_baseline_does_not_load(tmp_path):
         dmlx.load(tmp_path / "model.dmlx")
 
 
+@pytest.mark.slow
 def test_flights(reference_data):
     table = dmlx.read_parquet(reference_data / "flights").filter("arr_delay IS NOT NULL").assign(late="arr_delay > 15")
     columns = ["late", "month", "day", "sched_dep_time", "sched_arr_time", "carrier", "origin", "dest", "distance"]

@@ -1,92 +1,118 @@
-"""Every plan boosts the same trees, also when the shards forget all but their rows."""
+"""Every plan boosts the same trees, also when shards forget all but their rows, or their worker dies."""
 
 import dask
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from dask.utils import key_split
+from distributed import get_task_stream
 from numpy.testing import assert_equal
 from sklearn.base import clone, is_classifier
 
 import dmlx
 from dmlx import engine
-from dmlx.data.sketch import to_keys
-from dmlx.engine.graph import dask_graph, stage_name
-from dmlx.models.trees.boosting import plans, working
-from dmlx.models.trees.boosting.quantiles import Brackets
-from dmlx.models.trees.boosting.working import Worksite
+from dmlx.cluster.clients import local_cluster
+from dmlx.models.trees.boosting import shards
+from dmlx.models.trees.partition import RowPartition
+from tests.contract.test_one_answer import Saboteur
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 MODELS = [
     dmlx.GradientBoostingClassifier(2, max_depth=3, subsample=0.8, n_iter_no_change=1),
     dmlx.GradientBoostingRegressor(2, loss="huber", max_leaf_nodes=5, subsample=0.8),
 ]
+for_models = pytest.mark.parametrize("model", MODELS, ids=["softmax", "huber"])
 
 
-def fit(model, where, n_rows=80_000):
+@pytest.fixture(autouse=True)
+def small_blocks(tune):
+    tune(max_block_rows=256)
+
+
+def fit(model, plan, n_rows=2000):
     target = "label" if is_classifier(model) else "amount"
-    with dask.config.set({"dmlx.plan": where}):
+    with dask.config.set({"dmlx.plan": plan}):
         return model_bytes(clone(model).fit(mixed_table(n_rows).select([*FEATURES, target]), target))
 
 
-@pytest.mark.parametrize("model", MODELS, ids=["softmax", "huber"])
-def test_every_plan_gives_the_same_bytes(model, monkeypatch):
+@for_models
+def test_every_plan_gives_the_same_bytes(model, tune):
     expected = fit(model, "replicated")
-    monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 5)
     assert fit(model, "spread") == expected
-    monkeypatch.setattr(dmlx.engine.tuning, "max_block_rows", 8192)
-    monkeypatch.setattr(plans, "_FAN_IN", 2)
+    tune(max_steps_per_task=1, direct_calls=False)
+    assert fit(model, "replicated") == expected
     with dask.config.set(num_workers=7):
-        assert fit(model, "spread") == fit(model, "replicated")
+        assert fit(model, "spread") == expected
 
 
-@pytest.mark.parametrize("model", MODELS, ids=["softmax", "huber"])
-def test_a_shard_gives_the_same_answer_from_any_state(model, monkeypatch):
-    steps, answer = [], Worksite.answer
+@for_models
+def test_a_pass_gives_the_same_result_whatever_the_shard_remembers(model, monkeypatch):
+    """A shard that was lost remembers nothing, and one whose task is repeated remembers later passes."""
+    passes = []
+    aggregate = engine.Shards.aggregate
 
-    def record(site, request, trees):
-        steps.append((site, request, trees, answer(site, request, trees), site.latest))
-        return steps[-1][3]
+    def recording_aggregate(self, reduction, *args):
+        def chunk(rows, state, *_):
+            result, state = reduction.chunk(rows, state, *args)
+            passes.append((reduction.chunk, rows, state, args, result))
+            return result, state
 
-    monkeypatch.setattr(Worksite, "answer", record)
-    fit(model, "replicated", n_rows=2000)
-    for site, request, trees, expected, _ in steps:
-        for site.latest in [None, *(step[-1] for step in steps)]:
-            assert_equal(tuple(answer(site, request, trees)), tuple(expected))
+        return aggregate(self, reduction._replace(chunk=chunk), *args)
 
-
-def test_a_cluster_takes_few_round_trips_and_chains_no_batches(cluster, monkeypatch):
-    model, n_tasks = dmlx.GradientBoostingRegressor(16, max_depth=3), []
-    monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 10)
-    compute_one = engine.compute_one
-
-    def count_ancestors(node):
-        if stage_name(node) == "boost-lead":
-            n_tasks.append(len(dask_graph([node], lambda node: None, lambda key: key)))
-        return compute_one(node)
-
-    monkeypatch.setattr(engine, "compute_one", count_ancestors)
-    assert fit(model, "spread") == fit(model, "replicated")
-    assert len(n_tasks) == 5 and max(n_tasks) == n_tasks[0]
+    monkeypatch.setattr(engine.Shards, "aggregate", recording_aggregate)
+    fit(model, "replicated")
+    assert len(passes) > 10
+    for chunk, rows, state, args, expected in passes:
+        blank = shards.ShardState(state.n_trees, state.scores, state.normaliser, RowPartition.at_root(len(rows.bins)))
+        for other in [blank, *(other for _, _, other, _, _ in passes if other.n_trees == state.n_trees)]:
+            assert_equal(chunk(rows, other, *args)[0], expected)
 
 
-def test_an_undisturbed_shard_walks_no_trees(monkeypatch):
-    monkeypatch.setattr(plans, "_STEPS_A_GRAPH", 4)
-    expected = fit(MODELS[0], "spread")
-    monkeypatch.setattr(working, "find_leaves", None)
-    assert fit(MODELS[0], "spread") == expected
+@pytest.mark.parametrize("plan", ["replicated", "spread"])
+def test_an_undisturbed_shard_walks_no_trees(plan, monkeypatch, tune):
+    expected = fit(MODELS[0], plan)
+    tune(max_steps_per_task=1)
+    monkeypatch.setattr(shards, "find_leaves", None)
+    assert fit(MODELS[0], plan) == expected
 
 
-@given(
-    st.lists(st.tuples(st.floats(allow_nan=False), st.integers(0, 3), st.integers(0, 1)), min_size=1),
-    st.sampled_from([0.125, 0.5, 0.75]),
-)
-def test_brackets_close_on_numpys_weighted_quantiles(rows, level):
-    values, weights, groups = map(np.array, zip(*rows, strict=True))
-    order, middle = np.argsort(groups).astype(np.uint32), np.sum(groups == 0)
-    brackets, ranges = Brackets.around_all(level, 2), np.array([[0, middle], [middle, len(rows)]])
-    for _ in range(8):
-        brackets = brackets.narrowed(brackets.buckets(to_keys(values), weights, order, ranges))
-    for group, found in enumerate(brackets.quantiles):
-        own = np.repeat(values, weights * (groups == group))
-        assert found == (np.quantile(own, level, method="inverted_cdf") if len(own) else 0)
+def test_the_passes_over_few_shards_skip_the_scheduler(cluster):
+    model = dmlx.GradientBoostingRegressor(8, max_depth=3)
+    with get_task_stream() as stream:
+        spread = fit(model, "spread")
+    stages = {key_split(task["key"]) for task in stream.data}
+    assert "boost-shard" in stages and "boost-count" not in stages
+    assert spread == fit(model, "replicated")
+
+
+@pytest.mark.slow
+@for_models
+def test_many_shards_in_task_graphs_survive_a_killed_worker(model, tmp_path, tune):
+    model = clone(model).set_params(max_depth=2)
+    expected = fit(model, "replicated", n_rows=5000)
+    tune(max_shard_rows=250)
+    events = []
+    with (
+        local_cluster(workers=2, threads=1) as client,
+        dask.config.set({"dmlx.memory-for-rows": 0}),
+        engine.listening(events.append),
+    ):
+        client.register_plugin(Saboteur(tmp_path, fatal=250))
+        assert fit(model, "spread", n_rows=5000) == expected
+    assert (tmp_path / "killed").exists()
+    (plan,) = (event.text for event in events if isinstance(event, engine.Note) and "shards" in event.text)
+    assert int(plan.split()[-2]) > 16 > engine.tuning.max_direct_calls  # so results are merged in two stages
+
+
+@pytest.mark.slow
+def test_direct_calls_survive_a_worker_that_is_lost_between_rounds():
+    model = dmlx.GradientBoostingClassifier(4, max_depth=3, subsample=0.8)
+    expected = fit(model, "replicated")
+    restarted = []
+    with local_cluster(workers=2, threads=1) as client:
+
+        def restart_a_worker(event):
+            if isinstance(event, engine.Point) and event.step == 2:
+                restarted.append(client.restart_workers([min(client.nthreads())]))
+
+        with engine.listening(restart_a_worker):
+            assert fit(model, "spread") == expected
+    assert restarted

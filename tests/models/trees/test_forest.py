@@ -154,6 +154,7 @@ def auc(train, test, target, **params):
     return roc_auc_score(test[target], forest.predict_proba(test)[:, 1])
 
 
+@pytest.mark.slow
 def test_flights_and_the_cost_of_tail_numbers():
     columns = ["late", "month", "day", "sched_dep_time", "sched_arr_time", "carrier", "origin", "dest", "distance"]
     flights = dmlx.datasets.flights().filter("arr_delay IS NOT NULL").assign(late="arr_delay > 15").to_pandas()
@@ -162,6 +163,7 @@ def test_flights_and_the_cost_of_tail_numbers():
     assert auc(*every_fifth(flights[[*columns, "tailnum"]]), "late", min_samples_leaf=5) >= plain - 0.005
 
 
+@pytest.mark.slow
 def test_adult_and_the_cost_of_a_random_column(reference_data):
     parts = [pd.read_parquet(reference_data / "adult" / f"{part}.parquet") for part in ("train", "test")]
     plain, rng = auc(*parts, "income"), np.random.default_rng(0)
@@ -172,6 +174,7 @@ def test_adult_and_the_cost_of_a_random_column(reference_data):
     )
 
 
+@pytest.mark.slow
 def test_covertype(reference_data):
     train, test = every_fifth(pd.read_parquet(reference_data / "covertype"))
     assert dmlx.RandomForestClassifier().fit(train, "Cover_Type").score(test, "Cover_Type") >= 0.925

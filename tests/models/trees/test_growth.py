@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import tree as peer
 
 import dmlx
-from dmlx.models.trees import estimator, grower
-from dmlx.models.trees import training as growing
+from dmlx.models.trees import estimator, grower, training
 from dmlx.models.trees.tree import CATEGORY_SET
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -96,10 +95,10 @@ def test_the_order_of_growth_changes_no_byte(model, target, order, monkeypatch):
     assert model_bytes(model.fit(rows, target)) == depth_first
 
 
-def test_running_out_of_room_for_category_sets_changes_nothing(monkeypatch):
+def test_running_out_of_space_for_category_sets_changes_nothing(monkeypatch):
     rows, model = mixed_table(6000).select([*FEATURES, "flag"]), dmlx.RandomForestClassifier(2)
-    expected, allocate = model_bytes(model.fit(rows, "flag")), growing.allocate_workspace
-    monkeypatch.setattr(growing, "allocate_workspace", lambda *a: allocate(*a)._replace(sets=np.empty(2, np.uint32)))
+    expected, allocate = model_bytes(model.fit(rows, "flag")), training.allocate_workspace
+    monkeypatch.setattr(training, "allocate_workspace", lambda *a: allocate(*a)._replace(sets=np.empty(2, np.uint32)))
     assert model_bytes(model.fit(rows, "flag")) == expected
 
 

@@ -1,12 +1,14 @@
 """Second-order gradient boosting over histograms.
 
-A round fits a tree to the loss's gradients g and hessians h. A leaf takes the Newton step −G / (H + λ), times the
-learning rate, and a split gains the rise in G² / (H + λ). Every sum is in fixed point, so no plan can change it.
+A round fits a tree to the loss's gradients g and hessians h. A leaf whose rows sum to G and H takes the Newton step
+−G / (H + λ), times the learning rate, and a split gains the rise in G² / (H + λ). The sums are integers, so they do not
+depend on how the rows are sharded.
 
-A fit is a chain of steps, one for each level of a tree. In a step, every shard of rows answers a request (`working`),
-and the merged answers give the next request (`leading`). A step reads each row's bin of one feature, and all bins of
-at most half the rows. It sends 24 bytes a bin for half the level's nodes. `placing` makes the shards, and
-`plans` the graphs.
+`model` has the loop over rounds, and `grower` fits one tree. Both run in the driver or, if there is only one shard,
+beside it. `shards` is the workers' code, and `histogram` has its main kernel.
+
+A round makes one pass for each level of each tree, and one for the losses. A level reads each row's bin of one feature,
+and all the bins of at most half the rows. Each shard sends 24 bytes per bin for half of the level's nodes.
 """
 
 from dmlx.models.trees.boosting.estimators import GradientBoostingClassifier, GradientBoostingRegressor

@@ -1,4 +1,4 @@
-"""Gradient boosting for classes and for numbers. docs/boosting.md describes the parameters."""
+"""The gradient-boosted classifier and regressor."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -13,13 +13,15 @@ from dmlx.errors import DmlxError
 from dmlx.models.base import Classifier, Regressor
 from dmlx.models.inference import per_row
 from dmlx.models.trees.boosting.model import BoostedModel
+from dmlx.models.trees.docs import fill_boosting_docstring
 from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT
 from dmlx.optimize.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
 
 
-class _Supervised(BoostedModel):
+class _GradientBoosting(BoostedModel):
     _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {"min_samples_split": MIN_SAMPLES_SPLIT}
 
+    @fill_boosting_docstring
     def fit(
         self,
         X: Any,
@@ -35,16 +37,14 @@ class _Supervised(BoostedModel):
 
         Parameters
         ----------
-        X : table
-            Anything that `dmlx.as_table` takes. Every column that the other arguments do not name is a feature.
-        y, sample_weight : str or array-like
-            The target and the rows' weights: names of columns of `X`, or arrays beside in-memory `X`.
+        $X
+        $y
+        $sample_weight
         groups : str or array-like, optional
             Says which rows belong together. Early stopping holds out whole groups.
-        X_val : table, optional
-            A validation table. Its columns have the same roles as those of `X`.
+        $X_val
         y_val, sample_weight_val : str or array-like, optional
-            The target and the weights of `X_val`, where they differ.
+            The target and the weights of `X_val`, if they are not in the same columns as in `X`.
 
         Returns
         -------
@@ -53,14 +53,52 @@ class _Supervised(BoostedModel):
         return self._fit_with_validation(Inputs.of(X, y, sample_weight, groups), X_val, y_val, sample_weight_val, None)
 
 
-class GradientBoostingClassifier(Classifier, _Supervised):
-    """Boosted trees on the log loss: one a round for two classes, and otherwise one for each class."""
+@fill_boosting_docstring
+class GradientBoostingClassifier(Classifier, _GradientBoosting):
+    """Gradient-boosted trees for classification.
 
-    _rules: ClassVar[dict[str, rules.Rule]] = _Supervised._rules | {
+    A round fits one tree for two classes, and otherwise one for each class.
+
+    Parameters
+    ----------
+    $n_estimators
+    loss : {"log_loss"}, default "log_loss"
+        The logistic loss for two classes, and the softmax loss for more.
+    $learning_rate
+    $max_depth
+    $max_leaf_nodes
+    $min_samples_split
+    $min_samples_leaf
+    $l2_regularization
+    $subsample
+    $max_features
+    $early_stopping
+    $max_bins
+    $class_weight
+    $categorical_features
+    $random_state
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    $attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[x] for x in range(100)]
+    >>> y = ['low'] * 50 + ['high'] * 50
+    >>> model = dmlx.GradientBoostingClassifier(10).fit(X, y)
+    >>> model.predict([[10], [90]]).tolist()
+    ['low', 'high']
+    """
+
+    _rules: ClassVar[dict[str, rules.Rule]] = _GradientBoosting._rules | {
         "loss": rules.one_of("log_loss"),
         "class_weight": rules.CLASS_WEIGHT,
     }
-    fit = _Supervised.fit
+    fit = _GradientBoosting.fit
 
     def __init__(
         self,
@@ -93,22 +131,27 @@ class GradientBoostingClassifier(Classifier, _Supervised):
         return 1 if len(self.labels_) == 2 else len(self.labels_)
 
     def _check_validation(self, inputs: Inputs) -> None:
-        known, levels = set(self.labels_.to_pylist()), load_roles(inputs, "classes").columns[0].levels
+        known = set(self.labels_.to_pylist())
+        levels = load_roles(inputs, "classes").columns[0].levels
         assert levels
-        if strange := [label for label in levels.values.to_pylist() if label not in known]:
-            raise DmlxError(f"The class {strange[0]!r} is not among the training rows.")
+        unknown = [label for label in levels.values.to_pylist() if label not in known]
+        if unknown:
+            raise DmlxError(f"The class {unknown[0]!r} is not among the training rows.")
 
     def decision_function(self, X: Any) -> Any:
-        """Raw scores: for two classes the log odds of the second, and otherwise a column for each class."""
+        """Return the raw scores: for two classes the log-odds of the second, and otherwise a column for each class."""
         return per_row(self, "_decisions", X)
 
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
+        """Yield the result of `decision_function` after each round."""
         return self._staged("_decisions", self._as_decisions, X)
 
     def staged_predict_proba(self, X: Any) -> Iterator[Any]:
+        """Yield the result of `predict_proba` after each round."""
         return self._staged("_class_scores", lambda scores: self._loss.outputs(scores), X)
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
+        """Yield the result of `predict` after each round."""
         return self._staged("_predict", lambda scores: self.classes_[self._choose(self._loss.outputs(scores))], X)
 
     def _decisions(self, rows: pa.Table) -> np.ndarray:
@@ -121,14 +164,49 @@ class GradientBoostingClassifier(Classifier, _Supervised):
         return self._loss.outputs(self._raw_scores(rows))
 
 
-class GradientBoostingRegressor(Regressor, _Supervised):
-    """Boosted trees on the squared, absolute, Huber, quantile or Poisson loss."""
+@fill_boosting_docstring
+class GradientBoostingRegressor(Regressor, _GradientBoosting):
+    """Gradient-boosted trees for regression.
 
-    _rules: ClassVar[dict[str, rules.Rule]] = _Supervised._rules | {
+    Parameters
+    ----------
+    $n_estimators
+    loss : {"squared_error", "absolute_error", "huber", "quantile", "poisson"}, default "squared_error"
+        The loss to minimise. "poisson" needs targets of at least 0.
+    alpha : float, default 0.9
+        The quantile to predict or, for "huber", that of the absolute residuals at which the loss turns linear.
+    $learning_rate
+    $max_depth
+    $max_leaf_nodes
+    $min_samples_split
+    $min_samples_leaf
+    $l2_regularization
+    $subsample
+    $max_features
+    $early_stopping
+    $max_bins
+    $categorical_features
+    $random_state
+
+    Attributes
+    ----------
+    $attributes
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> X = [[x] for x in range(100)]
+    >>> y = [0.0] * 50 + [10.0] * 50
+    >>> model = dmlx.GradientBoostingRegressor(10, learning_rate=0.5).fit(X, y)
+    >>> model.predict([[10], [90]]).round().tolist()
+    [0.0, 10.0]
+    """
+
+    _rules: ClassVar[dict[str, rules.Rule]] = _GradientBoosting._rules | {
         "loss": rules.one_of("squared_error", "absolute_error", "huber", "quantile", "poisson"),
         "alpha": rules.number(0, 1, strict=True),
     }
-    fit = _Supervised.fit
+    fit = _GradientBoosting.fit
     loss: str
     alpha: float
 
@@ -166,6 +244,7 @@ class GradientBoostingRegressor(Regressor, _Supervised):
         }[self.loss]
 
     def check_roles(self, inputs: Inputs) -> None:
+        """Check the target and the weights. The Poisson loss also refuses negative targets."""
         super().check_roles(inputs)
         self._check_target(load_roles(inputs, "response").columns[0])
 
@@ -183,7 +262,7 @@ class GradientBoostingRegressor(Regressor, _Supervised):
             )
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
-        """The predictions after each round."""
+        """Yield the result of `predict` after each round."""
         return self._staged("_predict", self._loss.outputs, X)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:

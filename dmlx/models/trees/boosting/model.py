@@ -1,9 +1,10 @@
-"""What the boosted models share: parameters, the held-out rows, the fit and its staged scores."""
+"""Boosting's loop over rounds, and what the boosted models share: held-out rows, the fit and staged predictions."""
 
+import math
 from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,21 +16,96 @@ from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
-from dmlx.models.trees.boosting.fixed_point import scale_for
-from dmlx.models.trees.boosting.levels import Limits
-from dmlx.models.trees.boosting.messages import Recipe
-from dmlx.models.trees.boosting.plans import boost
-from dmlx.models.trees.boosting.shards import bin_part
+from dmlx.models.trees.boosting.grower import BoostedTree, compute_gradients, fit_tree
+from dmlx.models.trees.boosting.shards import (
+    MEAN_LOSSES,
+    BoostingParams,
+    TreeLimits,
+    add_frozen_tree,
+    add_tree,
+    bin_with_targets,
+    shard_spec,
+)
 from dmlx.models.trees.estimator import BinnedModel, shares
+from dmlx.models.trees.fixed_point import TOTAL_BITS, GradientScales, require_finite, scale_for
 from dmlx.models.trees.predictor import add_trees
+from dmlx.models.trees.splitting import NEWTON_SLOTS
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.optimize.losses import Loss
 from dmlx.plots.specs import Bars, ChartSpec, Lines
 from dmlx.sampling.streams import stream_key
 
 MAX_ROUNDS = 1_000_000
-_MOST_TREES = 10_000_000  # rounds times classes
-_WEIGHT_BITS = 52  # of the table's total weight, which float64 then holds exactly
+_MAX_TREES = 10_000_000  # rounds times classes
+_HISTOGRAM_HEADROOM = 5  # a worker must have this many times the size of a level's histograms
+
+
+class _EarlyStopping(NamedTuple):
+    """The rounds so far, and the best of them by the loss on held-out rows."""
+
+    n_rounds: int = 0
+    best_round: int = 0  # counted from 1
+    best_loss: float = math.inf
+
+    def after_round(self, loss: float, params: BoostingParams) -> "_EarlyStopping":
+        n_rounds = self.n_rounds + 1
+        if params.patience is None or n_rounds == 1 or loss < self.best_loss * (1 - params.tol):
+            return _EarlyStopping(n_rounds, n_rounds, loss)
+        return self._replace(n_rounds=n_rounds)
+
+    def is_done(self, params: BoostingParams) -> bool:
+        return self.n_rounds == params.n_rounds or self.n_rounds - self.best_round == params.patience
+
+
+class _BoostingRound(NamedTuple):
+    """The result of one round. A fit can continue from a list of these."""
+
+    trees: list[BoostedTree]  # one for each output
+    training_loss: float
+    validation_loss: float  # NaN without validation rows
+    stopping: _EarlyStopping
+
+
+def _boost(shards: engine.Shards, finished: list[_BoostingRound], params: BoostingParams) -> Iterator[_BoostingRound]:
+    """Yield the rounds after the `finished` ones. This is the loop that `engine.iterate` runs."""
+    trees = [fitted for earlier in finished for fitted in earlier.trees]
+    for fitted in trees:
+        shards.update(add_frozen_tree, fitted.tree)
+    stopping = finished[-1].stopping if finished else _EarlyStopping()
+
+    while not stopping.is_done(params):
+        for _ in range(params.n_outputs):
+            gradients = compute_gradients(shards, _guess_scales(trees, params.n_outputs), params)
+            fitted, update = fit_tree(shards, gradients, len(trees), params)
+            shards.update(add_tree, *update)
+            trees.append(fitted)
+
+        training_loss, validation_loss, stopping_loss = shards.aggregate(MEAN_LOSSES)
+        require_finite(training_loss)
+        stopping = stopping.after_round(stopping_loss, params)
+
+        engine.report_point("training loss", stopping.n_rounds, training_loss)
+        if not math.isnan(validation_loss):
+            engine.report_point("validation loss", stopping.n_rounds, validation_loss)
+        yield _BoostingRound(trees[-params.n_outputs :], training_loss, validation_loss, stopping)
+
+
+def _guess_scales(trees: list[BoostedTree], n_outputs: int) -> GradientScales:
+    """Return the scales of the same output's last tree or, in the first round, those of the tree before."""
+    if len(trees) >= n_outputs:
+        return trees[-n_outputs].scales
+    return trees[-1].scales if trees else GradientScales()
+
+
+def _check_histogram_size(n_rows: int, params: BoostingParams) -> None:
+    limits = params.limits
+    n_nodes = min(2 ** min(limits.max_depth - 1, 62), 2 * limits.max_leaves, n_rows // limits.min_leaf)
+    n_bytes = n_nodes * int(params.layout.n_bins.sum()) * NEWTON_SLOTS * 8
+    engine.require_on_worker(
+        _HISTOGRAM_HEADROOM * n_bytes,
+        f"A level of up to {n_nodes:,} nodes needs {n_bytes / 1e9:.1f} GB of histograms, and memory to sum them",
+        "Lower max_depth, max_leaf_nodes or max_bins, or raise min_samples_leaf.",
+    )
 
 
 @dataclass(frozen=True)
@@ -38,6 +114,8 @@ class _WithValidation(Inputs):
 
 
 class BoostedModel(BinnedModel):
+    """The base of the boosted models. A subclass gives the loss, and may bin its blocks in its own way."""
+
     _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {
         "n_estimators": rules.whole(1, MAX_ROUNDS),
         "learning_rate": rules.number(0, strict=True),
@@ -67,19 +145,26 @@ class BoostedModel(BinnedModel):
         raise NotImplementedError
 
     def _fit_with_validation(self, inputs: Inputs, X_val: Any, *roles: Any) -> Self:
-        """`roles` are the validation target, weights and groups. Any that is None is the column that `inputs` use."""
+        """Fit with the validation table `X_val`, if there is one.
+
+        `roles` are its target, weights and groups. For any that is None, it has the column that `inputs` use.
+        """
         if X_val is None:
             if any(role is not None for role in roles):
                 raise DmlxError("A target, weights or groups for validation need X_val, the validation table.")
             return self.fit_inputs(inputs)
-        columns, own = as_table(X_val).columns, (inputs.target, inputs.weight, inputs.groups)
-        named = [name if role is None and name in columns else role for role, name in zip(roles, own, strict=False)]
-        if (validation := Inputs.to_score(X_val, *named)).target is None:
+        columns = as_table(X_val).columns
+        defaults = (inputs.target, inputs.weight, inputs.groups)
+        named = [
+            name if role is None and name in columns else role for role, name in zip(roles, defaults, strict=False)
+        ]
+        validation = Inputs.to_score(X_val, *named)
+        if validation.target is None:
             raise DmlxError(f"X_val has no column {inputs.target!r}. Give its target as y_val.")
         return self.fit_inputs(_WithValidation(**vars(inputs), validation=validation))
 
     def _load(self, inputs: Inputs) -> Dataset:
-        """Rows are held out before anything is learned, bins and vocabularies included."""
+        """Load the training rows. Rows are held out before anything is learned, bins and vocabularies included."""
         self._validation = getattr(inputs, "validation", None)
         if self._validation is None and self.n_iter_no_change is not None:
             self.check_roles(inputs)  # so that an error names its row in the whole table
@@ -91,46 +176,56 @@ class BoostedModel(BinnedModel):
         return super()._load(inputs)
 
     def _fit(self, data: Dataset) -> None:
-        binner, validation = fit_binner(data.features, self.max_bins), self.__dict__.pop("_validation")
-        if (n_trees := self.n_estimators * self._expected_outputs()) > _MOST_TREES:
-            raise ParameterError(
-                f"{self.n_estimators:,} rounds of a tree for each class make {n_trees:,} trees, and the limit is "
-                f"{_MOST_TREES:,}. Lower n_estimators.",
-                "n_estimators",
-            )
-        n_tried = self._n_tried(len(data.features))
-        limits = Limits(*self._size_limits(), self._min_leaf(data), n_tried, self._min_split(data))
-        self.edges_, self.baseline_ = binner.edges, self._loss.baseline(data)
+        validation = self.__dict__.pop("_validation")
+        binner = fit_binner(data.features, self.max_bins)
+        params = self._boosting_params(data, binner)
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
-        shipped = engine.broadcast("tree-edges", binner)
-        binned = [self._binned(table, shipped, is_held_out=table is not data) for table in tables]
-        loss = self._loss.suited_to(data)
-        outcome = boost(binned, sum(len(table.table) for table in tables), loss, self._recipe(data, binner, limits))
-        self.trees_, self.history_ = [fitted.tree for fitted in outcome.trees], outcome.history[:, 0]
-        self.validation_history_ = np.empty(0) if validation is None else outcome.history[:, 1]
-        self.feature_importances_ = shares(sum(fitted.gains for fitted in outcome.trees))
+        n_rows = sum(len(table.table) for table in tables)
+        _check_histogram_size(n_rows, params)
+
+        shared_binner = engine.broadcast("tree-edges", binner)
+        binned = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
+        shards = engine.cache_shards(binned, "boost-shard", shard_spec(n_rows, params))
+        rounds = engine.iterate("boost-rounds", _boost, shards, params, total=params.n_rounds)
+
+        kept = [fitted for result in rounds[: rounds[-1].stopping.best_round] for fitted in result.trees]
+        self.edges_ = binner.edges
+        self.baseline_ = params.baseline
+        self.trees_ = [fitted.tree for fitted in kept]
+        self.history_ = np.array([result.training_loss for result in rounds])
+        self.validation_history_ = np.array([] if validation is None else [result.validation_loss for result in rounds])
+        self.feature_importances_ = shares(sum(fitted.gains for fitted in kept))
 
     def _load_validation(self, inputs: Inputs, data: Dataset) -> Dataset:
         try:
             table = feature_table(self, inputs.table, inputs.has_names, inputs.role_columns)
             inputs = replace(inputs, table=table, shared_features=data.features)
             self._check_validation(inputs)
-            found = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
+            validation = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
         except DmlxError as error:
             raise DmlxError(f"In the validation rows: {error}") from error
-        return replace(found, roles=found.roles._replace(classes=data.roles.classes))
+        return replace(validation, roles=validation.roles._replace(classes=data.roles.classes))
 
     def _check_validation(self, inputs: Inputs) -> None:
         self.check_roles(inputs)
 
     def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
-        return data.blocks().map(bin_part, binner, data.roles, is_held_out)
+        return data.blocks().map(bin_with_targets, binner, data.roles, is_held_out)
 
-    def _recipe(self, data: Dataset, binner: Binner, limits: Limits) -> Recipe:
-        return Recipe(
+    def _boosting_params(self, data: Dataset, binner: Binner) -> BoostingParams:
+        n_trees = self.n_estimators * self._expected_outputs()
+        if n_trees > _MAX_TREES:
+            raise ParameterError(
+                f"{self.n_estimators:,} rounds of a tree for each class make {n_trees:,} trees, and the limit is "
+                f"{_MAX_TREES:,}. Lower n_estimators.",
+                "n_estimators",
+            )
+        n_tried = self._n_tried(len(data.features))
+        return BoostingParams(
+            baseline=self._loss.baseline(data),
+            loss=self._loss.suited_to(data),
             layout=binner.layout,
-            limits=limits,
-            baseline=self.baseline_,
+            limits=TreeLimits(*self._size_limits(), self._min_leaf(data), self._min_split(data), n_tried),
             n_rounds=int(self.n_estimators),
             learning_rate=float(self.learning_rate),
             l2=float(self.l2_regularization),
@@ -138,7 +233,7 @@ class BoostedModel(BinnedModel):
             patience=self.n_iter_no_change,
             tol=float(self.tol),
             seed=self.random_state,
-            weight_scale=scale_for(data.weights.total, _WEIGHT_BITS),
+            weight_scale=scale_for(data.weights.total, TOTAL_BITS),
         )
 
     @property
@@ -147,18 +242,19 @@ class BoostedModel(BinnedModel):
 
     @property
     def n_estimators_(self) -> int:
-        """The rounds that the model keeps: with early stopping, up to the best."""
+        """The number of rounds that the model keeps: with early stopping, those up to the best."""
         return len(self.trees_) // self._n_outputs
 
     def _raw_scores(self, rows: pa.Table) -> np.ndarray:
-        binner, scores = self._binner, np.tile(self.baseline_, (len(rows), 1))
+        binner = self._binner
+        scores = np.tile(self.baseline_, (len(rows), 1))
         add_trees(self.trees_, binner.layout, binner(rows), False, scores)
         return scores
 
     def _staged(self, method: str, from_scores: Callable[[np.ndarray], np.ndarray], X: Any) -> Iterator[Any]:
-        """What `method` gives for `X` after each round, which `from_scores` gives from the raw scores.
+        """Yield what `method` gives for `X` after each round. `from_scores` computes that from the raw scores.
 
-        In memory a round costs its own trees, and lazily all so far.
+        In memory, a round walks only its own trees. For lazy `X`, it walks all the trees so far.
         """
         check_is_fitted(self)
         if is_lazy(X):
@@ -174,7 +270,8 @@ class BoostedModel(BinnedModel):
 
     def _staged_scores(self, rows: pa.Table) -> Iterator[np.ndarray]:
         binner = self._binner
-        bins, scores = binner(rows), np.tile(self.baseline_, (len(rows), 1))
+        bins = binner(rows)
+        scores = np.tile(self.baseline_, (len(rows), 1))
         for first in range(0, len(self.trees_), self._n_outputs):
             add_trees(self.trees_[first : first + self._n_outputs], binner.layout, bins, False, scores)
             yield scores.copy()
@@ -189,6 +286,7 @@ class BoostedModel(BinnedModel):
         return 1
 
     def report_items(self) -> list[ChartSpec]:
+        """Return the charts for the report: the features' importances, and the loss by round."""
         histories = {"training": self.history_, "validation": self.validation_history_}
         curves = {name: (np.arange(len(losses)) + 1, losses) for name, losses in histories.items() if len(losses)}
         return [

@@ -1,0 +1,158 @@
+"""The descriptions of parameters and attributes that several tree models share."""
+
+from dmlx.docstrings import fill_docstring
+
+_COMMON = {
+    "max_leaf_nodes": """
+        max_leaf_nodes : int, optional
+            The most leaves of a tree. With a limit, the leaf with the largest gain splits first.
+        """,
+    "min_samples_split": """
+        min_samples_split : int or float, default 2
+            The fewest distinct rows of a node that may split, or a fraction of the table.
+        """,
+    "max_bins": """
+        max_bins : int, default 255
+            The most bins of an ordered column, up to 65,535. Above 255, a value takes two bytes instead of one.
+        """,
+}
+
+fill_tree_docstring = fill_docstring(
+    **_COMMON,
+    class_criterion="""
+        criterion : {"gini", "entropy", "log_loss"}, default "gini"
+            The impurity that splits reduce. "log_loss" is another name for "entropy".
+        """,
+    regression_criterion="""
+        criterion : {"squared_error", "friedman_mse"}, default "squared_error"
+            The impurity that splits reduce. Both give the same trees.
+        """,
+    max_depth="""
+        max_depth : int, optional
+            The greatest depth of a tree. By default there is no limit.
+        """,
+    min_samples_leaf="""
+        min_samples_leaf : int or float, default 1
+            The fewest distinct rows of a leaf, or a fraction of the table.
+        """,
+    max_features="""
+        max_features : int, float, "sqrt" or "log2", optional
+            How many features a node tries, or what fraction of them. Constant ones do not count. None tries all.
+        """,
+    forest_class_max_features="""
+        max_features : int, float, "sqrt", "log2" or None, default "sqrt"
+            How many features a node tries, or what fraction of them. Constant ones do not count. None tries all.
+        """,
+    forest_regression_max_features="""
+        max_features : int, float, "sqrt", "log2" or None, default 1.0
+            How many features a node tries, or what fraction of them. Constant ones do not count. None tries all.
+        """,
+    n_estimators="""
+        n_estimators : int, default 100
+            The number of trees, at most 100,000.
+        """,
+    bootstrap="""
+        bootstrap : bool, default True
+            Whether each tree draws its rows with replacement, in proportion to their weights. Otherwise every tree
+            takes all the rows, and none is out of bag.
+        max_samples : int or float, optional
+            How many rows each tree draws, or what fraction. By default, as many as there are rows with weight.
+        """,
+    forest_class_weight="""
+        class_weight : dict, "balanced" or "balanced_subsample", optional
+            A factor on the weight of each class's rows. "balanced" gives every class the same total weight.
+            "balanced_subsample" uses the same factors, but applies them after the rows are drawn.
+        """,
+    voting="""
+        voting : {"soft", "hard"}, default "soft"
+            Whether to average the leaves' class shares, or to count the trees' votes.
+        """,
+    out_of_bag="""
+        oob_score : bool, default True
+            Whether to score each row with the trees that did not draw it.
+        oob_importance : bool, default False
+            Whether to measure permutation importance on those rows, at one prediction per feature and tree.
+        """,
+    classes_="""
+        classes_ : ndarray of shape (n_classes,)
+            The class labels, sorted.
+        """,
+    feature_importances_="""
+        feature_importances_ : ndarray of shape (n_features,)
+            Each feature's share of the fall in impurity.
+        """,
+    out_of_bag_attributes="""
+        oob_score_ : float
+            The out-of-bag accuracy, or R² for a regressor. It and all that follow need `bootstrap`, and `oob_score` or
+            `oob_importance`.
+        oob_errors_ : ndarray of shape (n_estimators,)
+            The out-of-bag error rate or mean squared error of the first 1, 2, ... trees.
+        n_never_oob_ : int
+            The number of rows that every tree drew. The out-of-bag figures leave them out.
+        oob_importances_, oob_importances_std_ : ndarray of shape (n_features,)
+            The rise in a tree's error when a feature is shuffled: its mean and standard deviation over the trees.
+        """,
+    forest_class_attributes="""
+        oob_decision_function_ : array of shape (n_rows, n_classes)
+            Each training row's out-of-bag class shares, or NaN. It is lazy for lazy input, and is not saved.
+        strength_, correlation_, error_bound_ : float
+            Breiman's mean margin s, the trees' mean correlation ρ, and his bound ρ(1 − s²)/s² on the error.
+        """,
+    oob_prediction_="""
+        oob_prediction_ : array of shape (n_rows,)
+            Each training row's out-of-bag prediction, or NaN. It is lazy for lazy input, and is not saved.
+        """,
+)
+
+fill_boosting_docstring = fill_docstring(
+    **_COMMON,
+    n_estimators="""
+        n_estimators : int, default 100
+            The number of rounds, at most 1,000,000.
+        """,
+    learning_rate="""
+        learning_rate : float, default 0.1
+            The factor on every leaf's value.
+        """,
+    max_depth="""
+        max_depth : int or None, default 6
+            The greatest depth of a tree.
+        """,
+    min_samples_leaf="""
+        min_samples_leaf : int or float, default 20
+            The fewest distinct rows of the round's sample in a leaf, or a fraction of the table.
+        """,
+    l2_regularization="""
+        l2_regularization : float, default 0
+            λ in a leaf's Newton step, −G / (H + λ).
+        """,
+    subsample="""
+        subsample : float, default 1
+            Each row's chance of being in a round's sample.
+        """,
+    max_features="""
+        max_features : int, float, "sqrt" or "log2", optional
+            How many features a node tries, or what fraction of them. None tries all.
+        """,
+    early_stopping="""
+        n_iter_no_change : int, optional
+            Stop after this many rounds without a better validation loss, and keep the rounds up to the best.
+        validation_fraction : float, default 0.1
+            The share of the rows that early stopping holds out, unless `fit` gets `X_val`.
+        tol : float, default 1e-4
+            The share by which the validation loss must fall to count as better.
+        """,
+    X_val="""
+        X_val : table, optional
+            A validation table, which is scored after each round. Its columns have the same roles as those of `X`.
+        """,
+    attributes="""
+        n_estimators_ : int
+            The number of rounds that the model keeps.
+        history_, validation_history_ : ndarray
+            The mean loss on the training and the validation rows after each round that was run. Without validation
+            rows, the second is empty.
+        feature_importances_ : ndarray of shape (n_features,)
+            Each feature's share of the gain.
+        """,
+)
