@@ -100,7 +100,7 @@ def test_members_get_their_own_features_and_seeds():
     model = dmlx.BaggingClassifier(SHALLOW, 8, max_features=0.4).fit(CLASSES, "label")
     assert len({tuple(positions) for positions in model.estimators_features_}) > 3
     for member, positions in zip(model.estimators_, model.estimators_features_, strict=True):
-        assert member.input_columns == [FEATURES[at] for at in positions] and len(positions) == 2
+        assert member.input_columns == [FEATURES[position] for position in positions] and len(positions) == 2
     assert FEATURES[model.feature_importances_.argmax()] in ("size", "colour")
     other = clone(model).set_params(random_state=1).fit(CLASSES, "label")
     assert len({member.random_state for member in model.estimators_ + other.estimators_}) == 16

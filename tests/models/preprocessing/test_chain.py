@@ -123,9 +123,9 @@ def test_a_member_may_be_dealt_one_class():
 
 def test_each_fold_learns_its_own_scales():
     frame = pd.DataFrame({"x": np.arange(100.0) ** 2, "y": np.arange(100.0)})
-    found = dmlx.cross_validate(make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression()), frame, "y")
-    folds = found.predictions["fold"]
-    means = [as_estimator(model).steps_[0][1].mean_[0] for model in found.estimators]
+    result = dmlx.cross_validate(make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression()), frame, "y")
+    folds = result.predictions["fold"]
+    means = [as_estimator(model).steps_[0][1].mean_[0] for model in result.estimators]
     assert_allclose(means, [frame.x[folds != fold].mean() for fold in range(1, 6)])
 
 

@@ -53,9 +53,9 @@ def test_a_saved_pipeline_takes_raw_rows_of_any_kind(tmp_path):
 
 def test_folds_give_the_prepared_tables_scores():
     rows = sales(300, 0)
-    found = dmlx.cross_validate(pipeline(), rows, "y", n_resamples=0).scores
+    result = dmlx.cross_validate(pipeline(), rows, "y", n_resamples=0).scores
     pd.testing.assert_frame_equal(
-        found, dmlx.cross_validate(dmlx.LinearRegression(), prepared(rows), "y", n_resamples=0).scores
+        result, dmlx.cross_validate(dmlx.LinearRegression(), prepared(rows), "y", n_resamples=0).scores
     )
 
 
@@ -83,9 +83,9 @@ def test_unseen_categories_are_those_of_the_derived_values():
 )
 def test_the_type_that_stores_a_value_does_not_change_its_result(expression, fitted, given, expected):
     step = dmlx.Derive({"result": expression}).fit(pa.table({"x": fitted}))
-    found = step.transform(rows := pa.table({"x": given}))
-    assert found["result"].to_pylist() == expected
-    assert found["x"].type == rows["x"].type
+    result = step.transform(rows := pa.table({"x": given}))
+    assert result["result"].to_pylist() == expected
+    assert result["x"].type == rows["x"].type
 
 
 @pytest.mark.parametrize(("fitted", "given", "words"), [([7], [7.5], "its SQL needs that"), (["07"], [7], "held text")])

@@ -74,8 +74,8 @@ def test_unseen_and_missing_levels():
 @given(st.lists(st.tuples(st.floats(-1e300, 1e300), st.integers(0, 3)), min_size=1).filter(lambda rows: rows[0][1]))
 def test_the_weighted_median_is_that_of_repeated_rows(rows):
     values, weights = map(np.array, zip(*rows, strict=True))
-    found = dmlx.SimpleImputer(strategy="median").fit(values[:, None], sample_weight=weights).statistics_[0]
-    assert found == pytest.approx(np.median(np.repeat(values, weights)), rel=1e-15, abs=1e-300)
+    result = dmlx.SimpleImputer(strategy="median").fit(values[:, None], sample_weight=weights).statistics_[0]
+    assert result == pytest.approx(np.median(np.repeat(values, weights)), rel=1e-15, abs=1e-300)
 
 
 @pytest.mark.parametrize("n_rows", [140_000, 140_001])
@@ -83,8 +83,8 @@ def test_the_median_of_many_values_is_exact(n_rows, cluster):
     rng = np.random.default_rng(0)
     columns = {"wide": rng.standard_cauchy(n_rows), "tight": 1e9 + 1e-2 * rng.random(n_rows)}
     columns["tight"][:20_000] = rng.standard_normal(20_000) * 10.0 ** rng.integers(-200, 200, 20_000)
-    found = dmlx.SimpleImputer(strategy="median").fit(pa.table(columns)).statistics_
-    assert_array_equal(found, [np.median(values) for values in columns.values()])
+    result = dmlx.SimpleImputer(strategy="median").fit(pa.table(columns)).statistics_
+    assert_array_equal(result, [np.median(values) for values in columns.values()])
 
 
 def test_imputer_fills_every_kind_of_column():
