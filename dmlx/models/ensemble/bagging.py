@@ -15,13 +15,12 @@ from scipy.special import log_softmax
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, NoWeightError, Roles
-from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.metrics.regression import Errors, errors_of, merge_errors, r_squared
+from dmlx.metrics.regression import errors_of
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import DOCSTRING_TEXTS, Ensemble, MemberSpec, fit_members, votes_of
 from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
@@ -29,10 +28,11 @@ from dmlx.models.pipeline import Chain
 from dmlx.models.trees.budget import check_model_size
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
+from dmlx.models.trees.out_of_bag import OutOfBagMixin, OutOfBagScore, mean_predictions
 from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
 from dmlx.models.trees.training import RowSampler
 from dmlx.models.trees.weights import summarise_weights
-from dmlx.plots.specs import ChartSpec, Facts
+from dmlx.plots.specs import ChartSpec
 from dmlx.sampling.bootstrap import expected_draws, thinned
 from dmlx.sampling.streams import permutation, stream_key
 
@@ -91,7 +91,7 @@ class Bag(NamedTuple):
         return counts.astype(np.float64) if weights is None else counts * weights
 
 
-class _Bagging(Ensemble):
+class _Bagging(OutOfBagMixin, Ensemble):
     _rules: ClassVar[dict[str, rules.Rule]] = Ensemble._rules | {
         "n_estimators": N_ESTIMATORS,
         "max_samples": rules.whole(1) | rules.FRACTION | rules.NONE,
@@ -152,12 +152,9 @@ class _Bagging(Ensemble):
         return Bag(number, draws, bool(self.bootstrap), weight, np.sort(features))
 
     def _score_out_of_bag(self, data: Dataset, bags: list[Bag]) -> None:
-        model = engine.broadcast("model", self)
-        sums = data.blocks().map(_sum_out_of_bag, model, bags, data.roles, not data.is_lazy)
-        errors, self.n_never_oob_, predictions = engine.compute_one(sums.reduce("out-of-bag", _merge))
-        self.oob_score_ = self._score_of(errors) if errors.truth.weight else np.nan
-        lazy = partial(_lazy_out_of_bag, data, self, bags)
-        self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(predictions))
+        sums = data.blocks().map(_score_block, engine.broadcast("model", self), bags, data.roles, not data.is_lazy)
+        score = engine.compute_one(sums.reduce("out-of-bag", OutOfBagScore.merge))
+        self._keep_out_of_bag_score(score, data, partial(_predict_blocks, data, self, bags))
 
     @property
     def estimators_features_(self) -> list[np.ndarray]:
@@ -178,16 +175,10 @@ class _Bagging(Ensemble):
         """Return what one member adds to the average, shaped like `_zeros`."""
         raise NotImplementedError
 
-    def _score_of(self, errors: Errors) -> float:
-        raise NotImplementedError
-
     def report_items(self) -> list[ChartSpec]:
         """Return the charts and tables that a report shows for the fitted model."""
-        if not hasattr(self, "oob_score_"):
-            return super().report_items()
-        score = "accuracy" if isinstance(self, Classifier) else "R²"
-        facts = Facts("Out of bag", {score: self.oob_score_, "rows never out of bag": self.n_never_oob_})
-        return [*super().report_items(), facts]
+        items = super().report_items()
+        return [*items, self._out_of_bag_facts()] if hasattr(self, "oob_score_") else items
 
 
 def _fit_member(spec: MemberSpec, n_members: int, max_bytes: int, table: Table, bag: Bag) -> Supervised | None:
@@ -215,41 +206,33 @@ def _drawn_weights(rows: pa.Table, start: int, bag: Bag) -> list[np.ndarray]:
 
 
 def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.ndarray:
-    """Each row's average over the members that did not draw it, or NaN."""
-    rows, n_rows = model._rows_for_members(block.rows).combine_chunks(), block.rows.num_rows
-    totals, n_members = model._zeros(n_rows), np.zeros(n_rows)
+    """Return each row's average over the members that did not draw it, or NaN."""
+    rows = model._rows_for_members(block.rows).combine_chunks()
+    totals = model._zeros(block.rows.num_rows)
+    n_members = np.zeros(block.rows.num_rows)
     for member, bag in zip(model.estimators_, bags, strict=True):
         held_out = np.flatnonzero(bag.resampled_weights(block) == 0)
         totals[held_out] += model._contribution(member, rows.take(held_out))
         n_members[held_out] += 1
-    return (totals.T / np.where(n_members, n_members, np.nan)).T
+    return mean_predictions(totals, n_members)
 
 
-class _OutOfBag(NamedTuple):
-    errors: Errors  # for a classifier, of predicting 1 for a wrong row where 0 is right
-    n_never: int
-    predictions: list[np.ndarray]  # of each block, if requested for
+def _predict_blocks(data: Dataset, model: _Bagging, bags: list[Bag]) -> engine.Blocks:
+    return data.blocks().map(_predict_out_of_bag, engine.broadcast("model", model), bags)
 
 
-def _sum_out_of_bag(block: Block, model: _Bagging, bags: list[Bag], roles: Roles, keep_rows: bool) -> _OutOfBag:
-    averages = _predict_out_of_bag(block, model, bags)
-    is_scored = ~np.isnan(averages if averages.ndim == 1 else averages[:, 0])
-    truth, predicted = roles.targets(block)[is_scored], averages[is_scored]
-    if isinstance(model, Classifier):
-        truth, predicted = np.zeros(len(truth)), model._choose(predicted) != truth
+def _score_block(block: Block, model: _Bagging, bags: list[Bag], roles: Roles, keep_rows: bool) -> OutOfBagScore:
+    means = _predict_out_of_bag(block, model, bags)
+    is_scored = ~np.isnan(means if means.ndim == 1 else means[:, 0])
+    truth = roles.targets(block)[is_scored]
+    predicted = means[is_scored]
+    if isinstance(model, Classifier):  # a wrong class is an error of 1, so the squared errors count the wrong rows
+        predicted = model._choose(predicted) != truth
+        truth = np.zeros(len(truth))
     weights = weights_of(block, roles.sample_weight)
     with np.errstate(over="ignore"):  # a target beyond 1e154 has no finite square
         errors = errors_of(truth, predicted, None if weights is None else weights[is_scored])
-    return _OutOfBag(errors, int((~is_scored).sum()), [averages] if keep_rows else [])
-
-
-def _merge(first: _OutOfBag, second: _OutOfBag) -> _OutOfBag:
-    return engine.add(first, second)._replace(errors=merge_errors(first.errors, second.errors))
-
-
-def _lazy_out_of_bag(data: Dataset, model: _Bagging, bags: list[Bag]) -> Any:
-    arrays = data.blocks().map(_predict_out_of_bag, engine.broadcast("model", model), bags)
-    return to_dask_array(arrays, len(data.table), len(data.column_names), model._zeros(0), "out-of-bag")
+    return OutOfBagScore(errors.squared, errors.truth, int((~is_scored).sum()), [means] if keep_rows else [])
 
 
 @_fill_docstring
@@ -355,9 +338,6 @@ class BaggingClassifier(Classifier, _Bagging):
             return member._for_classes(member._class_scores(rows), self.labels_)
         return votes_of(member, rows, self.labels_)[:, None] == np.arange(len(self.labels_))
 
-    def _score_of(self, errors: Errors) -> float:
-        return 1 - errors.mean_absolute
-
 
 @_fill_docstring
 class BaggingRegressor(Regressor, _Bagging):
@@ -422,7 +402,3 @@ class BaggingRegressor(Regressor, _Bagging):
 
     def _contribution(self, member: Regressor, rows: pa.Table) -> np.ndarray:
         return member._predict(rows)
-
-    def _score_of(self, errors: Errors) -> float:
-        with np.errstate(invalid="ignore"):
-            return r_squared(errors.squared, errors.truth)

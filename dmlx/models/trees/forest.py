@@ -13,19 +13,18 @@ import numpy as np
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
-from dmlx.data.output import to_dask_array
 from dmlx.errors import ParameterError
 from dmlx.models.trees import importance, out_of_bag
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.docs import fill_tree_docstring
 from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel, TreeRegressor
 from dmlx.models.trees.fixed_point import RowScales
-from dmlx.models.trees.out_of_bag import OutOfBag, Voting
+from dmlx.models.trees.out_of_bag import ForestOutOfBag, ForestVoting, OutOfBagMixin
 from dmlx.models.trees.plans import grow_forest
 from dmlx.models.trees.resampling import check_max_samples, plan_bootstrap
 from dmlx.models.trees.training import RowSampler, bin_block
 from dmlx.models.trees.tree import Tree
-from dmlx.plots.specs import Bars, ChartSpec, Facts, Lines
+from dmlx.plots.specs import Bars, ChartSpec, Lines
 
 _FOREST_RULES = {
     "n_estimators": N_ESTIMATORS,
@@ -39,7 +38,7 @@ _CURVE_POINTS = 100
 _NEEDS = "bootstrap=True and oob_score=True"
 
 
-class _Forest(TreeModel):
+class _Forest(OutOfBagMixin, TreeModel):
     n_estimators: int
     bootstrap: bool
     max_samples: int | float | None
@@ -59,7 +58,7 @@ class _Forest(TreeModel):
         self._keep_trees(trees)
 
         params = plan.params
-        voting = Voting(params.layout, params.bootstrap, params.n_classes, getattr(self, "_votes_hard", False))
+        voting = ForestVoting(params.layout, params.bootstrap, params.n_classes, getattr(self, "_votes_hard", False))
         analyses = {}
         if self.oob_importance:
             analyses["importance"] = importance.analyse(plan.blocks, params, plan.block_rows, tree_tasks)
@@ -69,9 +68,9 @@ class _Forest(TreeModel):
         if "importance" in results:
             self.oob_importances_, self.oob_importances_std_ = results["importance"].mean_and_spread()
         if "oob" in results:
+            predict_blocks = partial(_predict_out_of_bag, data, self._binner, scales, self.trees_, voting)
+            self._keep_out_of_bag_score(results["oob"].score, data, predict_blocks)
             self._keep_out_of_bag(results["oob"])
-            lazy = partial(_lazy_out_of_bag, data, self._binner, scales, self.trees_, voting)
-            self._keep_per_row("oob", lazy if data.is_lazy else np.concatenate(results["oob"].predictions))
 
     def _bootstrap(self, data: Dataset) -> RowSampler:
         if not self.bootstrap:
@@ -79,17 +78,16 @@ class _Forest(TreeModel):
         check_max_samples(self.max_samples, data)
         return plan_bootstrap(data, self.max_samples, self.random_state, self.n_estimators)
 
-    def _keep_out_of_bag(self, sums: OutOfBag) -> None:
-        self.oob_score_ = sums.score(isinstance(self, TreeClassifier))
+    def _keep_out_of_bag(self, sums: ForestOutOfBag) -> None:
         self.oob_errors_ = sums.errors
-        self.n_never_oob_ = sums.n_never
         for n_trees in np.unique(np.linspace(1, self.n_estimators, _CURVE_POINTS).round().astype(int)):
             error = self.oob_errors_[n_trees - 1]
             if np.isfinite(error):
                 engine.report_point("out-of-bag error", n_trees, error)
 
     def _oob_facts(self) -> dict[str, Any]:
-        return {"R²": self.oob_score_}
+        """Return the out-of-bag figures that a report shows beside the score."""
+        return {}
 
     def report_items(self) -> list[ChartSpec]:
         """Return the charts for the report: the features' importances, and the out-of-bag figures."""
@@ -101,15 +99,15 @@ class _Forest(TreeModel):
         if hasattr(self, "oob_score_"):
             curve = {"": (np.arange(1, len(self.oob_errors_) + 1), self.oob_errors_)}
             items.append(Lines("Out-of-bag error", "trees", error, curve))
-            items.append(Facts("Out of bag", self._oob_facts() | {"rows never out of bag": self.n_never_oob_}))
+            items.append(self._out_of_bag_facts(self._oob_facts()))
         return items
 
 
-def _lazy_out_of_bag(data: Dataset, binner: Binner, scales: RowScales, trees: list[Tree], voting: Voting) -> Any:
+def _predict_out_of_bag(
+    data: Dataset, binner: Binner, scales: RowScales, trees: list[Tree], voting: ForestVoting
+) -> engine.Blocks:
     binned = data.blocks().map(bin_block, binner, data.roles, scales)
-    arrays = binned.map(out_of_bag.predict_block, engine.broadcast("model", trees), voting)
-    like = np.empty((0, voting.n_classes) if voting.n_classes else 0)
-    return to_dask_array(arrays, len(data.table), len(data.column_names), like, "tree-out-of-bag")
+    return binned.map(out_of_bag.predict_block, engine.broadcast("model", trees), voting)
 
 
 @fill_tree_docstring
@@ -211,13 +209,12 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         """Breiman's bound on the generalisation error, ρ(1 − s²)/s². It is NaN unless the strength s is positive."""
         return self.correlation_ * (1 - self.strength_**2) / self.strength_**2 if self.strength_ > 0 else np.nan
 
-    def _keep_out_of_bag(self, sums: OutOfBag) -> None:
+    def _keep_out_of_bag(self, sums: ForestOutOfBag) -> None:
         super()._keep_out_of_bag(sums)
         self.strength_, self.correlation_ = sums.strength_and_correlation()
 
     def _oob_facts(self) -> dict[str, Any]:
         return {
-            "accuracy": self.oob_score_,
             "strength": self.strength_,
             "correlation": self.correlation_,
             "Breiman's bound on the error": self.error_bound_,
