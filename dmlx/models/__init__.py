@@ -1,1 +1,1 @@
-"""Estimators by family, their common base, and the model file."""
+"""Estimators by family, and what they share: the base classes, prediction and pipelines."""
