@@ -209,7 +209,7 @@ class ProgressDisplay:
     def _advance(self, event: "engine.Progress") -> None:
         if not event.is_span:
             if not event.is_covered(_ROW_DEPTH):
-                self._move_bar(event.scope[:_ROW_DEPTH], event.stage.replace("-", " "), event.done, event.total)
+                self._move_bar(event.scope[:_ROW_DEPTH], event.stage, event.done, event.total)
         elif event.done:
             if event.scope in self._bars:
                 self._finish(event.scope)
@@ -226,8 +226,10 @@ class ProgressDisplay:
         for depth in range(len(scope)):
             if outer := self._bars.get(scope[:depth]):
                 self._progress.update(outer.task, visible=False)  # its last stage is over
+        # A whole reduction is reported as its last task, so "score-merge 0/1" is shown as "score".
+        name = stage.removesuffix("-merge").replace("-", " ")
+        text = name if total == 1 else f"{name} {done}/{total}"
         # A bar that is never quite complete keeps its clock running until its span ends.
-        text = f"{stage} {done}/{total}"
         self._progress.update(self._bar(scope).task, completed=done, total=total + 0.01, stage=text, visible=True)
 
     def _finish(self, scope: tuple[str, ...]) -> None:

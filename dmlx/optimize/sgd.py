@@ -87,7 +87,9 @@ def minimize(
 ) -> Solution:
     """Minimise until a few epochs in a row each gain less than `settings.tol` of the objective."""
     trainer = _SGDTrainer.of(problem, data, reader, settings, params)
-    (state,) = engine.iterate("sgd-epoch", _epochs, trainer, keep_all=False)
+    (state,) = engine.iterate(
+        "sgd-epoch", _epochs, trainer, total=settings.max_iter, count=_count_epochs, keep_all=False
+    )
     history = list(state.history)
     settings.schedule.check([history[0], *np.minimum.accumulate(history[1:])], is_final=True)
 
@@ -111,6 +113,11 @@ def _epochs(trainer: "_SGDTrainer", finished: list[SGDState]) -> Iterator[SGDSta
         state = trainer.next_state(state)
         engine.report_point("training loss", len(state.history) - 1, trainer.problem.reported(state.history[-1]))
         yield state
+
+
+def _count_epochs(finished: list[SGDState]) -> int:
+    """Return how many epochs are done. The history also has the starting point's loss."""
+    return len(finished[-1].history) - 1 if finished else 0
 
 
 def _with_exact_zeros(point: np.ndarray, objective: Objective, tol: float) -> np.ndarray:

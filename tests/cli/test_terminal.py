@@ -117,7 +117,7 @@ def test_the_display_shows_only_what_is_running(bars):
         one_pass()
         with engine.span("fold 1"):
             one_pass()
-            assert bars() == [("forest, fold 1", "one pass 1/1")]
+            assert bars() == [("forest, fold 1", "one pass")]
         assert bars() == []
 
 
@@ -130,9 +130,9 @@ def test_a_loop_keeps_its_bar_during_its_passes_but_a_fold_inside_it_gets_anothe
             yield shown
 
     with terminal.progress(), engine.span("run"), engine.span("model"):
-        assert engine.iterate("search", rounds, None, "fold 1", total=2) == [[("model, fold 1", "one pass 1/1")]] * 2
+        assert engine.iterate("search", rounds, None, "fold 1", total=2) == [[("model, fold 1", "one pass")]] * 2
         with engine.span("all rows"):
             shown = engine.iterate("rounds", rounds, None, "member", total=2)
             assert shown == [[("model, all rows", "rounds 0/2")], [("model, all rows", "rounds 1/2")]]
             one_pass()
-            assert bars() == [("model, all rows", "one pass 1/1")]
+            assert bars() == [("model, all rows", "one pass")]
