@@ -27,7 +27,7 @@ from dmlx.cluster.clients import local_cluster, local_workers, remote_cluster
 from dmlx.engine import versions
 from dmlx.engine.connection import check_reading
 from dmlx.errors import RunError
-from tests.helpers import mixed_table
+from tests.helpers import FEATURES, mixed_table, model_bytes
 from tests.waiting import eventually
 
 
@@ -140,6 +140,30 @@ def test_a_worker_that_dies_in_a_pass_changes_no_result(restarting_workers, tune
     assert totals == [numbers.sum() + 120 * step for step in range(5)]
     passes_as_graphs = {task["key"][0] for task in stream.data if key_split(task["key"]) == "doomed-pass"}
     assert len(passes_as_graphs) >= 5 if path == "graph" else 1 <= len(passes_as_graphs) < 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_shards", [2, 12])
+def test_boosting_gives_the_same_model_when_a_worker_dies_among_few_shards_or_many(restarting_workers, tune, n_shards):
+    tune(max_block_rows=200, max_blocks_per_read=1, max_shard_rows=2400 // n_shards)
+    rows = mixed_table(2400).select([*FEATURES, "flag"])
+    model = dmlx.GradientBoostingClassifier(n_estimators=4, max_depth=2)
+    expected = model_bytes(model.fit(rows, "flag"))
+    with Client(restarting_workers) as client:
+        client.wait_for_workers(2)
+        victims = [min(client.run(os.getpid).values())]
+        notes = []
+
+        def kill_after_two_rounds(event):
+            if isinstance(event, engine.Note):
+                notes.append(event.text)
+            elif isinstance(event, engine.Progress) and (event.stage, event.done) == ("boost-rounds", 2) and victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        with engine.listening(kill_after_two_rounds), dask.config.set({"dmlx.plan": "spread"}):
+            assert model_bytes(model.fit(rows, "flag")) == expected
+    assert not victims
+    assert f"over {n_shards} shards" in " ".join(notes)
 
 
 @pytest.mark.parametrize("work", [one_task, engine.cores, engine.worker_memory])
