@@ -49,7 +49,7 @@ def export_text(model: Any, *, tree: int = 0, max_depth: int | None = 10, max_le
     >>> import pandas as pd
     >>> model = dmlx.DecisionTreeRegressor().fit(pd.DataFrame({"age": [20.0, 30.0, 50.0]}), [1, 1, 5])
     >>> print(dmlx.export_text(model))
-    ├─ age ≤ 40 → 1
+    ├─ age ≤ 40 or missing → 1
     └─ age > 40 → 5
     """
     lines: list[str] = []

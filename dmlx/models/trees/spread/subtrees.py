@@ -114,7 +114,7 @@ def _grow_subtrees(
 ) -> list[FrozenTree]:
     (received,) = produce(*args)
     by_shard = (task_rows.subtrees for task_rows in received)
-    return [_grow_subtree(*root, parts, params) for root, *parts in zip(roots, *by_shard, strict=True)]
+    return [_grow_subtree(key, depth, parts, params) for (key, depth), *parts in zip(roots, *by_shard, strict=True)]
 
 
 def _grow_subtree(key: int, depth: int, parts: list[_SubtreeRows], params: TreeParams) -> FrozenTree:
