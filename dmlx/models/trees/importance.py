@@ -50,9 +50,8 @@ def analyse(blocks: engine.Blocks, params: TreeParams, block_rows: int, batches:
 def _sample_rows(blocks: engine.Blocks, params: TreeParams, n_rows: int) -> engine.Task:
     """Return a task for the bins of `n_rows` random rows of the table, which supply the shuffled values."""
     rows = permutation(stream_key(params.bootstrap.seed, "donors"), np.arange(n_rows), params.bootstrap.n_rows)
-    partitions = blocks.map(_chosen_bins, engine.broadcast("tree-donor-rows", np.sort(rows))).per_partition(
-        "tree-donors"
-    )
+    chosen = engine.broadcast("tree-donor-rows", np.sort(rows))
+    partitions = blocks.map(_chosen_bins, chosen).per_partition("tree-donors")
     return engine.stage("tree-donors-join", broadcast=True)(_concatenated, partitions)
 
 

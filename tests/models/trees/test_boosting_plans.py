@@ -99,7 +99,7 @@ def test_many_shards_in_task_graphs_survive_a_killed_worker(model, tmp_path, tun
         assert fit(model, "spread", n_rows=5000) == expected
     assert (tmp_path / "killed").exists()
     (plan,) = (event.text for event in events if isinstance(event, engine.Note) and "shards" in event.text)
-    assert int(plan.split()[-2]) > 16 > engine.tuning.max_direct_calls  # so results are merged in two stages
+    assert int(plan.split()[-2]) > 2 * engine.tuning.max_direct_calls  # so results are also merged in stages
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ from dmlx.sampling.bootstrap import thinned
 from dmlx.sampling.streams import stream_key, uniforms
 
 _SECONDS_PER_CELL = 3e-10  # roughly what a pass takes for each row and feature
+_HISTOGRAM_FAN_IN = 8
 _TRAINING, _VALIDATION, _STOPPING = range(3)  # the losses that a round measures
 
 
@@ -224,8 +225,9 @@ def _count_nodes(
     return build_histograms(shard.bins, gradients, order, ranges[nodes], shard.params.layout), state
 
 
-ROOT_HISTOGRAM = engine.Reduction("boost-count", _count_root)  # adding the lists of block sums joins them
-NODE_HISTOGRAMS = engine.Reduction("boost-count", _count_nodes)
+# Adding the lists of block sums joins them.
+ROOT_HISTOGRAM = engine.Reduction("boost-count", _count_root, fan_in=_HISTOGRAM_FAN_IN)
+NODE_HISTOGRAMS = engine.Reduction("boost-count", _count_nodes, fan_in=_HISTOGRAM_FAN_IN)
 
 
 # Losses
