@@ -14,9 +14,10 @@ from distributed import get_task_stream
 import dmlx
 from benchmarks import workloads
 from benchmarks.harness import Benchmark, Job, Target
+from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 
-# A block for each of six threads: more than four runs, so that fits take the plans that large clusters get.
+# A block, and so a partition, for each of six threads.
 WORKERS, THREADS, BLOCK_ROWS = 2, 3, 65_536
 R = WORKERS * THREADS
 N, D, P, BINS = R * BLOCK_ROWS, 28, 29, 255
@@ -102,7 +103,8 @@ def compare(path: Any) -> float:
     print("| Work | Tasks, model | Measured | Bytes, model | Measured |\n|---|--:|--:|--:|--:|")
     factors = []
     for fit, costs in CASES:
-        with get_task_stream() as stream:
+        # Large clusters take task graphs, and direct calls would not show in the task stream.
+        with get_task_stream() as stream, engine.tuning.override(direct_calls=False):
             fit(dmlx.read_parquet(path))
         tasks, sizes = Counter[str](), Counter[str]()
         for task in stream.data:
