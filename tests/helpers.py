@@ -64,8 +64,8 @@ class _Killed(BaseException):
 
 
 def interrupted(fit, after, again=None):
-    """Stop `fit()` after so many journal entries. Gives what `again()`, or else `fit()`, makes of them."""
-    filesystem, root = fsspec.url_to_fs(f"memory://journals/{uuid.uuid4().hex}")
+    """Stop `fit()` after so many checkpoint entries. Gives what `again()`, or else `fit()`, makes of them."""
+    filesystem, root = fsspec.url_to_fs(f"memory://checkpoints/{uuid.uuid4().hex}")
     found = []
 
     class Dying(Checkpoints):

@@ -12,8 +12,7 @@ from dmlx.cli.signals import interruptible
 from dmlx.errors import DmlxError, without_credentials
 
 if TYPE_CHECKING:
-    from distributed import Client
-
+    from dmlx.cluster.clients import Client
     from dmlx.cluster.status import Tracker
     from dmlx.data.table import Table
 

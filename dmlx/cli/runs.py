@@ -29,8 +29,7 @@ from dmlx.cli.options import (
 from dmlx.errors import DmlxError
 
 if TYPE_CHECKING:
-    from distributed import Client
-
+    from dmlx.cluster.clients import Client
     from dmlx.cluster.runs import RegistryClient
     from dmlx.cluster.status import RunStatus, StepStatus, Tracker
     from dmlx.pipeline.file import PipelineFile

@@ -16,6 +16,7 @@ import dask
 import distributed
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
+from distributed import Client
 
 from dmlx import jit
 from dmlx.engine import _dask_compat
@@ -78,11 +79,11 @@ def local_size(
 @contextmanager
 def local_cluster(
     workers: int | None = None, threads: int | None = None, memory_limit: str = "auto"
-) -> Iterator[distributed.Client]:
+) -> Iterator[Client]:
     """Start `local_workers`, and make a client of them the current one."""
     with (
         local_workers(workers, threads, memory_limit) as cluster,
-        _shielded(lambda: distributed.Client(cluster)) as client,
+        _shielded(lambda: Client(cluster)) as client,
         client,
     ):
         yield client
@@ -136,7 +137,7 @@ def _is_free(port: int) -> bool:
 
 
 @contextmanager
-def remote_cluster(scheduler: str, libraries: bool = True) -> Iterator[distributed.Client]:
+def remote_cluster(scheduler: str, libraries: bool = True) -> Iterator[Client]:
     """Connect to a scheduler's address or file, and check that its cluster has the same dmlx as this process.
 
     With `libraries`, the workers must also have the same libraries. A process that only submits a run needs no match.
@@ -158,7 +159,7 @@ def profiling(save: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def reporting_compiles(client: distributed.Client, listener: Callable[[str], None]) -> Iterator[None]:
+def reporting_compiles(client: Client, listener: Callable[[str], None]) -> Iterator[None]:
     """Call `listener` with a kernel's name whenever this process or one of the present workers compiles it."""
     client.subscribe_topic(_COMPILE_TOPIC, lambda event: listener(event[1]))
     client.run(_forward_compiling, on_error="ignore")

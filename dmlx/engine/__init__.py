@@ -29,12 +29,10 @@ from dmlx.engine.capacity import (
     slices_to_fit_worker,
 )
 from dmlx.engine.checkpoint import (
-    Checkpoint,
     Store,
     checkpointed,
     checkpointing,
     is_checkpointing,
-    journal,
     resumable,
     without_checkpoints,
 )
@@ -62,7 +60,6 @@ __all__ = [
     "Addressed",
     "Allowance",
     "Blocks",
-    "Checkpoint",
     "Event",
     "JobInput",
     "JobSize",
@@ -101,7 +98,6 @@ __all__ = [
     "iterate",
     "iterate_fits",
     "iterate_jobs",
-    "journal",
     "limited_threads",
     "listening",
     "max_model_bytes",

@@ -21,7 +21,7 @@ from dmlx.engine import context, dry_run
 from dmlx.engine.backends import compute, compute_one, cores, persist
 from dmlx.engine.blocks import Blocks, Partition
 from dmlx.engine.caching import Overflow, cache
-from dmlx.engine.checkpoint import is_checkpointing, journal
+from dmlx.engine.checkpoint import Checkpoint, is_checkpointing
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import Reduction
 from dmlx.engine.shards import Shard, Shards
@@ -46,7 +46,7 @@ def iterate(
     Parameters
     ----------
     name : str
-        The loop's name in progress and checkpoints: words of letters, joined by hyphens. It must be unique in the fit.
+        The loop's name in progress and checkpoints: words of letters, joined by hyphens.
     steps : generator function
         ``steps(rows, finished, *args)`` yields the result of each further step. `finished` lists the results so far,
         and is empty at the start. The engine may drop the generator after any step and make a new one, so all that the
@@ -106,7 +106,7 @@ class _History(Generic[T]):
         self._total = total
         self._count = count
         self._report = context.reporter(name, total or 0)
-        self._checkpoint = journal(name)
+        self._checkpoint = Checkpoint.open(name)
         for results, points, n_steps in self._checkpoint.entries:
             self.n_steps = n_steps
             self.results += results
@@ -260,7 +260,7 @@ def solve(
     Parameters
     ----------
     name : str
-        The solver's name in tasks and checkpoints. It must be unique in the fit.
+        The solver's name in tasks and checkpoints.
     solver : callable
         An importable function.
     blocks : Blocks
@@ -290,7 +290,7 @@ class _PassLog:
     """The results of a solver's passes, in its checkpoint."""
 
     def __init__(self, name: str) -> None:
-        self._checkpoint = journal(name)
+        self._checkpoint = Checkpoint.open(name)
         self.earlier = (result for entry in self._checkpoint.entries for result in entry)
         self._unwritten: list[Any] = []
         self._n_bytes = sum(map(sizeof, self._checkpoint.entries))

@@ -112,7 +112,7 @@ def test_passes_beyond_the_checkpoints_limit_are_taken_again(tune):
     assert model_bytes(interrupted(job, after=2)) == model_bytes(job())
 
 
-def test_members_that_no_journal_can_hold_are_fitted_again():
+def test_members_that_no_checkpoint_can_hold_are_fitted_again():
     bagging = dmlx.BaggingClassifier(DecisionTreeClassifier(max_depth=1), 2)
 
     def job():

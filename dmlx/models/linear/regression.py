@@ -133,12 +133,11 @@ class LinearRegression(Regressor, LinearModel):
     def _fit_huber(self, data: Dataset, problem: Problem, reader: RowReader) -> None:
         """Solve once or, without `epsilon`, refit until the width agrees with the median residual."""
         width = self.epsilon / reader.scale if self.epsilon else _WIDTH_IN_MEDIANS
-        for refit in range(_MAX_REFITS):
+        for _ in range(_MAX_REFITS):
             self.epsilon_ = self.epsilon or width * reader.scale
             loss = Huber(delta=width).compiled()
             problem = replace(problem, loss=loss, omitted_loss=_omitted_loss(data, reader, width))
-            with engine.resumable("refit", refit):  # the solver's name would otherwise not be unique in the fit
-                solution, settings = self._solve(data, problem, reader)
+            solution, settings = self._solve(data, problem, reader)
             if self.epsilon:
                 break
             next_width, largest_residual = _width_at(solution.point, data, problem, reader)
