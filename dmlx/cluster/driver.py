@@ -18,7 +18,7 @@ from dmlx.errors import DmlxError, without_credentials
 
 
 def drive(instructions: dict[str, Any]) -> int:
-    """Run the job that `JobRegistry.submit` sent, and return the exit status."""
+    """Run the job that `RunRegistry.submit` sent, and return the exit status."""
     dask.config.update(dask.config.config, instructions["settings"])
     try:
         with (

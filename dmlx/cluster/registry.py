@@ -1,4 +1,4 @@
-"""The job registry: a scheduler plugin that lists runs, starts the submitted ones and passes on cancellations.
+"""The run registry: a scheduler plugin that lists runs, starts the submitted ones and passes on cancellations.
 
 A run's driver is the process that builds its graphs. Every driver posts its status here, and learns from the answer
 whether to stop. A submitted run's driver is a child process of the scheduler, so it depends on no client or worker.
@@ -50,7 +50,7 @@ class _RegisteredRun:
         return self.status
 
 
-class JobRegistry(distributed.SchedulerPlugin):
+class RunRegistry(distributed.SchedulerPlugin):
     """The runs of one scheduler. Its methods run on the scheduler's event loop, so they need no lock."""
 
     def __init__(self, scheduler: distributed.Scheduler) -> None:
@@ -198,9 +198,9 @@ class JobRegistry(distributed.SchedulerPlugin):
 
 
 def dask_setup(dask_scheduler: distributed.Scheduler) -> None:
-    """Add the job registry and its dashboard page to a scheduler, unless it has them."""
+    """Add the run registry and its dashboard page to a scheduler, unless it has them."""
     if not _dask_compat.has_handler(dask_scheduler, HANDLER):
-        registry = JobRegistry(dask_scheduler)
+        registry = RunRegistry(dask_scheduler)
         dask_scheduler.add_plugin(registry, name=HANDLER)
         _dask_compat.add_handler(dask_scheduler, HANDLER, registry.handle)
         serve_page(dask_scheduler, registry.statuses)

@@ -1,4 +1,4 @@
-"""The client's side of the job registry: reporting a run to it, and submitting, following and cancelling runs."""
+"""The client's side of the run registry: reporting a run to it, and submitting, following and cancelling runs."""
 
 import base64
 import json
@@ -33,7 +33,7 @@ class RunCancelledError(RunError):
 
 
 class RegistryClient:
-    """Talks to the job registry of a client's scheduler, and installs it there if need be."""
+    """Talks to the run registry of a client's scheduler, and installs it there if need be."""
 
     def __init__(self, client: distributed.Client) -> None:
         self.client = client
@@ -43,7 +43,7 @@ class RegistryClient:
             raise DmlxError("There is no dmlx on the scheduler, so it has no runs.") from error
 
     def call(self, action: str, **arguments: Any) -> Any:
-        """Return the answer of one of the methods of `JobRegistry`."""
+        """Return the answer of one of the methods of `RunRegistry`."""
         reply = ask(self.client, registry.HANDLER, request=json.dumps([action, arguments]))
         if reply is None:
             raise SchedulerLostError("The Dask scheduler was lost, and the one that replaced it has no runs.")

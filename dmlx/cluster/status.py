@@ -57,7 +57,7 @@ class ScoreStatus(TypedDict):
 
 
 class RunStatus(TypedDict):
-    """All that the job registry knows of a run. docs/clusters.md describes the keys."""
+    """All that the run registry knows of a run. docs/clusters.md describes the keys."""
 
     id: str
     name: str

@@ -1,4 +1,4 @@
-"""``dask scheduler --preload dmlx.engine.board`` gives a scheduler the job registry and its page from the start."""
+"""``dask scheduler --preload dmlx.engine.board`` gives a scheduler the run registry and its page from the start."""
 
 from dmlx.cluster.registry import dask_setup
 

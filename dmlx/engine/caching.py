@@ -18,6 +18,7 @@ from dmlx.engine.backends import LocalBackend, compute, cores, current_backend, 
 from dmlx.engine.blocks import Blocks
 from dmlx.engine.graph import Task, broadcast
 from dmlx.engine.process import after_fork, fork_safe
+from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
 T = TypeVar("T")
@@ -25,10 +26,10 @@ Overflow = Literal["recompute", "spill"]
 
 _RESERVE = 600e6  # bytes of a worker that Python, the libraries and a running task take
 _SHARE, _LEAST_SHARE = 0.5, 0.05  # of the rest, and of the whole
-_SEGMENT_BYTES, _ALIGNMENT = 2**30, 64
+_ALIGNMENT = 64
 
 _lock = fork_safe(threading.RLock())
-_claims: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # bytes, so that fits side by side share the room
+_claims: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # bytes, so that concurrent fits share the budget
 
 
 def memory_budget() -> int:
@@ -172,7 +173,7 @@ class _Segment(mmap.mmap):
         segment = cls._latest()
         if segment is None or segment.used + size > len(segment):
             file = tempfile.TemporaryFile(buffering=0, dir=spill_folder())  # noqa: SIM115
-            file.truncate(max(size, _SEGMENT_BYTES))
+            file.truncate(max(size, tuning.spill_file_bytes))
             segment = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
             segment.used, segment.file, cls._latest = 0, file, ref(segment)
             finalize(segment, file.close)

@@ -65,7 +65,7 @@ def iterate(
         If false, each result replaces those before it, so `finished` and the returned list hold only the latest.
     chained_tasks : int, default 0
         How many tasks each step persists for the next one to build on. The scheduler remembers such a chain, and redoes
-        all of it after a loss. So the engine then starts `steps` anew at growing intervals.
+        all of it after a worker fails. So the engine then starts `steps` anew at growing intervals.
 
     Returns
     -------

@@ -1,7 +1,7 @@
 """Rows in a few large shards, each with a state that stays on its worker from one pass to the next.
 
 The state only saves work. The driver keeps a log of all updates, so a shard that was lost, and has been read from the
-source again, applies the log to a new state and goes on. Between losses, a pass sends only the latest updates.
+source again, applies the log to a new state and goes on. Otherwise a pass sends only the latest updates.
 
 Shard bounds follow the cluster, so a reduction over shards must be exact: it should add integers, or list its floats
 by block.
@@ -109,7 +109,7 @@ class Shards:
     def aggregate(self, reduction: Reduction, *args: Any) -> Any:
         """Make one pass now. ``reduction.chunk(rows, state, *args)`` gives the pair of a partial result and a state.
 
-        That state may remember work for later passes. No pass may rely on it, since a loss redoes only the updates.
+        That state may remember work for later passes. No pass may rely on it, since a rebuilt shard lacks it.
         """
         total = self._total(reduction, self._n_sent, args)
         if total is _MissedUpdates:
@@ -142,7 +142,8 @@ def cache_shards(sources: Sequence[Blocks], name: str, spec: ShardSpec) -> Shard
     make = stage(name)
     shards = persist([make(_build, blocks, spec, spec.n_bytes // len(dealt), reservation) for blocks in dealt])
     if len(shards) > 1:
-        # Dask places a task by counting each worker's tasks, so other tasks now could put two shards on one worker.
+        # Wait for the shards, and drop the empty ones. Dask places a task by counting each worker's tasks, so
+        # submitting other tasks now could put two shards on one worker.
         wait = stage(f"{name}-ready")
         has_rows = compute([wait(bool, shard) for shard in shards])
         shards = [shard for shard, is_used in zip(shards, has_rows, strict=True) if is_used]

@@ -35,6 +35,7 @@ class Tuning:
     spilled_shard_memory_share: float = 0.04  # the same, if the shards do not all fit in memory
 
     # Clusters, shuffles and spilling
+    spill_file_bytes: int = 2**30  # of one sparse file, which many spilled values share
     max_shuffle_fan_out: int = 32  # with more sources and targets than this, a shuffle takes several stages
     cluster_check_seconds: float = 2.0  # how often a waiting driver asks whether any worker can make progress
     max_remembered_stages: int = 2000  # finished stages that the scheduler keeps for the dashboard

@@ -13,7 +13,7 @@ from dmlx.data.dataset import Inputs
 from dmlx.data.table import Table
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import ModelTrial, Options, Validation
+from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.rules import BOOLEAN, N_JOBS
 
@@ -92,7 +92,7 @@ def validate_all(
         ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model))
         for model in models
     ]
-    validation = Validation.of(models[0], inputs, cv, resampling.random_state)
+    validation = FoldRunner.of(models[0], inputs, cv, resampling.random_state)
     outcomes = validation.run(trials, Options(keeps_models))
     return [
         CrossValidation(**vars(outcome.test), estimators=list(map(as_given, outcome.models)), _validation=validation)
@@ -117,7 +117,7 @@ class CrossValidation(Scores):
     """
 
     estimators: list[Any]
-    _validation: Validation
+    _validation: FoldRunner
     _index: pd.Index | None = None  # of the input, if that was a pandas DataFrame
 
     _value_name = "mean"

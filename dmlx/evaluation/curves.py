@@ -18,7 +18,7 @@ from dmlx.evaluation.candidates import MAX_CANDIDATES, check_name, with_params
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import ModelTrial, Options, TrialResult, Validation
+from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options, TrialResult
 from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Lines
 
@@ -84,7 +84,7 @@ def learning_curve(
     resampling = Resampling(n_resamples, confidence_level, random_state)
     scorer = Scorer.before_fitting(model, inputs, _first_or_named({"the model": model}, scoring), pos_label, resampling)
     with engine.span("learning curve"), engine.limited_threads(n_jobs):
-        validation = Validation.of(model, inputs, cv, random_state)
+        validation = FoldRunner.of(model, inputs, cv, random_state)
         trials = [ModelTrial(model, scorer, share) for share in _shares(train_sizes, validation)]
         outcomes = validation.run(trials, Options(scores_training=True))
     return ScoreCurve.of(
@@ -106,7 +106,7 @@ def _check_length(values: Sequence[Any] | np.ndarray, argument: str, max_length:
         raise ParameterError(f"{argument} has more than {max_length:,} values.", argument)
 
 
-def _shares(sizes: Sequence[float], validation: Validation) -> list[float]:
+def _shares(sizes: Sequence[float], validation: FoldRunner) -> list[float]:
     """Return `sizes` as ascending shares. A count is taken as a share of the first fold's training rows."""
     if all(map(rules.FRACTION.accepts, sizes)):
         return sorted(set(sizes))
@@ -180,7 +180,7 @@ def validation_curve(
         ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling)) for model in models
     ]
     with engine.span("validation curve"), engine.limited_threads(n_jobs):
-        outcomes = Validation.of(models[0], inputs, cv, random_state).run(trials, Options(scores_training=True))
+        outcomes = FoldRunner.of(models[0], inputs, cv, random_state).run(trials, Options(scores_training=True))
     return ScoreCurve.of("Validation curve", param_name, list(param_range), outcomes)
 
 

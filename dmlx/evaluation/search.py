@@ -27,7 +27,7 @@ from dmlx.evaluation import candidates
 from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
 from dmlx.evaluation.scorer import Resampling, Scorer, predicted_quantile, shared_metrics
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import CV, ModelTrial, Options, TrialResult, Validation, count_folds, inputs_for_fit
+from dmlx.evaluation.trials import CV, FoldRunner, ModelTrial, Options, TrialResult, count_folds, inputs_for_fit
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.models.base import Estimator, Regressor, is_state
 from dmlx.models.nesting import Work, work_of
@@ -210,7 +210,7 @@ class _Search(Estimator):
                 "Name the class with pos_label, or use an average such as f1_macro.",
                 "scoring",
             )
-        validation = Validation.of(valid[0], inputs, self.cv, self.random_state)
+        validation = FoldRunner.of(valid[0], inputs, self.cv, self.random_state)
         if self.refit:
             refits = (
                 partial(clone(model).fit_inputs, inputs_for_fit(inputs, validation.splitter, model)) for model in valid

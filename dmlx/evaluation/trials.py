@@ -67,7 +67,7 @@ class TrialResult(NamedTuple):
     error: str | None = None
 
 
-class Validation(NamedTuple):
+class FoldRunner(NamedTuple):
     """A table that is cut into folds."""
 
     inputs: Inputs
@@ -76,7 +76,7 @@ class Validation(NamedTuple):
     splitter: Splitter
 
     @classmethod
-    def of(cls, model: Estimator, inputs: Inputs, cv: Any, seed: int | None) -> "Validation":
+    def of(cls, model: Estimator, inputs: Inputs, cv: Any, seed: int | None) -> "FoldRunner":
         """Cut `inputs` into the folds that `cv` means for this model."""
         CV.check("cv", cv)
         splitter = splitter_within(inputs, cv, seed, by_class=isinstance(model.delegate(), Classifier))
@@ -201,7 +201,7 @@ class _Fit(NamedTuple):
 def _run_job(table: Table, job: _Job) -> list[_Fit]:
     """Fit and score a job's trials. This runs on the driver or, for a small table, inside one task."""
     with engine.span(f"fold {job.number + 1}"):
-        train, test = _sides_of(table, job)
+        train, test = _train_and_test(table, job)
         if len(job.trials) > 1:
             train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
             train.table.memo = Memo(keeps_last_shared=True)
@@ -210,7 +210,7 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
         )
 
 
-def _sides_of(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
+def _train_and_test(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
     """Return the training and the test rows. A hidden time column stays, as the time of the training rows."""
     time_column = job.time.column if job.time else None
     split = job.split._replace(hidden=tuple(name for name in job.split.hidden if name != time_column))

@@ -20,6 +20,7 @@ from dmlx.models.linear.estimator import LinearModel
 from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.preprocessing.derive import Derive
 from dmlx.models.preprocessing.transformers import OneHotEncoder, SimpleImputer, StandardScaler
+from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.estimator import TreeModel
 
 
@@ -38,7 +39,8 @@ def convert(model: Estimator) -> onnx.ModelProto:
     if isinstance(final, Classifier):
         _classify(graph, final, scores)
     else:
-        amounts = graph.op("Exp", scores) if getattr(final, "loss", None) == "poisson" else scores
+        has_log_link = isinstance(final, BoostedModel) and final._loss.has_log_link
+        amounts = graph.op("Exp", scores) if has_log_link else scores
         graph.output("prediction", graph.take(amounts, 0), np.float64, None, "float64")
     return graph.model
 

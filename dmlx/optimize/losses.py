@@ -6,10 +6,12 @@ couples a row's scores. Under the other losses, each score is a problem of its o
 Each loss is a subclass of `Loss`. Boosting calls its methods on whole blocks of rows. The linear solvers work row by
 row inside kernels, which cannot call methods, so they take its `compiled` form and the formulas further down.
 
-To add a loss, subclass `Loss` here, and list it under the estimator's ``loss`` parameter.
+To add a loss, subclass `Loss` here, list it under the estimator's ``loss`` parameter, and regenerate the JSON
+Schema with ``dmlx schema``.
 
-- For boosting, define `name`, `baseline`, `gradients_and_hessians` and `of_rows`. Define `outputs` too if predictions
-  are not the raw scores. `Poisson` is a short example.
+- For boosting, define `name`, `baseline`, `gradients_and_hessians` and `loss_per_row`. `Poisson` is a short example.
+  Set `has_log_link` and `is_logarithmic` if a prediction is the exponential of its score, and `leaf_quantile` if the
+  loss has no curvature. Name it in the `_rules` and `_loss` of ``models/trees/boosting/estimators.py``.
 - For the linear models, give it a new `kind` and its `curvature`, and add a branch for that kind to `score_loss`.
   `SquaredHinge` is a short example.
 """
@@ -70,9 +72,10 @@ class CompiledLoss(NamedTuple):
 class Loss:
     """The base of all losses. `scores` are lists with an array of raw scores for each output."""
 
-    name: ClassVar[str]  # of what `of_rows` returns, as charts show it
+    name: ClassVar[str]  # of what `loss_per_row` returns, as charts show it
     # Whether the scores are logarithms. A hessian can then be almost 0, so a Newton step needs a bound.
     is_logarithmic: ClassVar[bool] = False
+    has_log_link: ClassVar[bool] = False  # whether a prediction is the exponential of its score, in ONNX too
     kind: ClassVar[int]  # selects the formula in `row_loss`
     curvature: ClassVar[float] = 1.0  # the largest second derivative, which sets the scale of a gradient step
 
@@ -87,20 +90,23 @@ class Loss:
     def gradients_and_hessians(
         self, block: BlockTargets, score: np.ndarray, output: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's unweighted first and second derivative by one output's score, less any `normaliser`."""
+        """Return each row's unweighted first and second derivative by one output's score.
+
+        Any `normaliser` has already been subtracted from `score`.
+        """
         raise NotImplementedError
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's unweighted loss."""
         raise NotImplementedError
 
     def outputs(self, scores: np.ndarray) -> np.ndarray:
         """Return predictions or class probabilities, given scores of shape (rows, outputs)."""
-        return scores[:, 0]
+        return np.exp(np.minimum(scores[:, 0], _MAX_EXPONENT)) if self.has_log_link else scores[:, 0]
 
     def total(self, block: BlockTargets, scores: Sequence[np.ndarray]) -> tuple[float, float]:
         """Return the weighted sum of the block's losses, and the sum of its weights."""
-        losses = self.of_rows(block.target, scores)
+        losses = self.loss_per_row(block.target, scores)
         if block.weights is None:
             return float(losses.sum()), len(losses)
         weighted = np.where(block.weights > 0, losses, 0) * block.weights
@@ -143,7 +149,7 @@ class Logistic(Loss):
         _fill_logistic_derivatives(block.target, score, gradients, hessians)
         return gradients, hessians
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         return np.log1p(_odds_of_the_unlikelier(scores[0])) + np.maximum(scores[0], 0) - scores[0] * target
 
     def outputs(self, scores: np.ndarray) -> np.ndarray:
@@ -172,7 +178,7 @@ class Softmax(Loss):
         probability = np.exp(score)
         return probability - (block.target == output), probability * (1 - probability)
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         return self.normaliser(scores) - np.array(scores)[target, np.arange(len(target))]
 
     def outputs(self, scores: np.ndarray) -> np.ndarray:
@@ -206,7 +212,7 @@ class Squared(Loss):
     ) -> tuple[np.ndarray, np.ndarray]:
         return score - block.target, np.ones(len(score))
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         return (scores[0] - target) ** 2
 
 
@@ -214,6 +220,7 @@ class Poisson(Loss):
     """The Poisson deviance of counts, whose score is the logarithm of the rate."""
 
     name = "Poisson deviance"
+    has_log_link = True
     is_logarithmic = True
 
     def baseline(self, data: Dataset) -> np.ndarray:
@@ -226,11 +233,8 @@ class Poisson(Loss):
         rate = self.outputs(score[:, None])
         return rate - block.target, rate
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         return 2 * (xlogy(target, target) - target * (scores[0] + 1) + self.outputs(scores[0][:, None]))
-
-    def outputs(self, scores: np.ndarray) -> np.ndarray:
-        return np.exp(np.minimum(scores[:, 0], _MAX_EXPONENT))
 
 
 @dataclass(frozen=True)
@@ -258,7 +262,7 @@ class Quantile(Loss):
         gradients = (score > block.target) * (1 - self.level) - (score < block.target) * self.level
         return gradients, np.ones(len(score))
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         residuals = target - scores[0]
         return residuals * (self.level - (residuals < 0))
 
@@ -280,7 +284,7 @@ class Absolute(Quantile):
 
     name = "mean absolute error"
 
-    def of_rows(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
         return np.abs(target - scores[0])
 
 
@@ -289,7 +293,7 @@ class Huber(Absolute):
     """Huber's loss, which is squared for residuals within `delta` and linear beyond.
 
     Boosting sets `delta` in each round to the `alpha`-quantile of the absolute residuals that are not 0. The loss thus
-    changes from round to round, so `of_rows` gives the absolute error instead.
+    changes from round to round, so `loss_per_row` gives the absolute error instead.
     """
 
     kind = HUBER

@@ -57,7 +57,7 @@ def profile_of(run: Run) -> pd.DataFrame | None:
     # A model's table is preferred, since it may be cached already.
     table = next(table for table in [*tables, run.table] if set(names) <= set(table.columns))
     try:
-        with engine.span("the data's profile"):
+        with engine.span("describe the data"):
             return table.select(names).describe()
     except DmlxError:
         return None

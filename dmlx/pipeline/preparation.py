@@ -10,7 +10,7 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.evaluation.bootstrap.statistic import Statistic
 from dmlx.evaluation.scorer import is_scorable, metrics_for
-from dmlx.evaluation.trials import Validation
+from dmlx.evaluation.trials import FoldRunner
 from dmlx.metrics.measure import positive_class
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit
@@ -131,4 +131,4 @@ def check_rows(run: Run) -> None:
             with file.blaming("data", "pos_label"):
                 positive_class(classes, data.pos_label)
         with file.blaming("evaluate", "cv"):
-            Validation.of(model, inputs, setup.cv, file.spec.seed)
+            FoldRunner.of(model, inputs, setup.cv, file.spec.seed)

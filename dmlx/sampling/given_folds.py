@@ -46,7 +46,7 @@ class GivenFolds(Splitter):
             raise _refusal(f"takes at most {max_rows:,} rows, and the table has {len(table):,}")
         self.origin = f"from {type(cv).__name__}" if hasattr(cv, "split") else "given as row positions"
         group_values = None if groups is None else _values_of(table, groups, "group")
-        self.sides = _sides_of(_pairs_of(cv, table, y, group_values), len(table))  # uint8 (folds, rows)
+        self.sides = _train_and_test(_pairs_of(cv, table, y, group_values), len(table))  # uint8 (folds, rows)
         self.n_splits = len(self.sides)
         self.in_time = self.n_splits > 1 and all(map(_tests_later_rows, self.sides))
         if group_values is not None and not self.in_time:
@@ -116,7 +116,7 @@ def _as_frame(table: Table, y: str | None) -> pd.DataFrame:
     return table.drop([] if y is None else [y]).to_pandas()
 
 
-def _sides_of(pairs: Iterable[Any], n_rows: int) -> np.ndarray:
+def _train_and_test(pairs: Iterable[Any], n_rows: int) -> np.ndarray:
     max_folds = min(MAX_FOLDS, MAX_CELLS // max(1, n_rows))
     folds = []
     for number, pair in enumerate(pairs, 1):

@@ -100,8 +100,8 @@ def test_lazy_input_gives_the_same_outputs(case):
 
 @for_cases()
 def test_exhibits_render(case):
-    exhibits = case.fitted(case.rows(SMALL)).report_items()
-    assert render(Report("title", "", {}, [Section(case.name, "", exhibits)])).count("<figure>") == len(exhibits)
+    items = case.fitted(case.rows(SMALL)).report_items()
+    assert render(Report("title", "", {}, [Section(case.name, "", items)])).count("<figure>") == len(items)
 
 
 @for_cases(is_standard)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_equal
 
 from dmlx import engine
-from dmlx.engine import caching as holding
+from dmlx.engine import caching
 from dmlx.errors import DmlxError
 
 
@@ -23,7 +23,7 @@ def test_the_runs_that_fit_are_made_once_and_the_others_in_each_pass(budget, n_h
     made = []
     with dask.config.set({"dmlx.memory-for-rows": budget, "num_workers": 2}):
         gc.collect()
-        blocks = holding.cache(counted_blocks(made), "test-rows", 800)
+        blocks = caching.cache(counted_blocks(made), "test-rows", 800)
         assert [engine.compute_one(blocks.reduce("test-sum", engine.add)) for _ in range(3)] == [28] * 3
     assert np.bincount(made).tolist() == [1] * n_held + [3] * (8 - n_held)
 
@@ -31,23 +31,23 @@ def test_the_runs_that_fit_are_made_once_and_the_others_in_each_pass(budget, n_h
 def test_fits_share_the_room_until_they_drop_their_blocks():
     with dask.config.set({"dmlx.memory-for-rows": "1 TB"}):
         gc.collect()
-        before = holding.memory_budget()
-        blocks = holding.cache(counted_blocks([]), "test-rows", 800)
-        assert holding.memory_budget() == before - 800
+        before = caching.memory_budget()
+        blocks = caching.cache(counted_blocks([]), "test-rows", 800)
+        assert caching.memory_budget() == before - 800
         del blocks
-        assert holding.memory_budget() == before
+        assert caching.memory_budget() == before
 
 
-def test_a_single_process_spills_to_files_that_go_with_their_arrays(monkeypatch, tmp_path):
-    monkeypatch.setattr(holding, "_SEGMENT_BYTES", 4096)
+def test_a_single_process_spills_to_files_that_go_with_their_arrays(tune, tmp_path):
+    tune(spill_file_bytes=4096)
     values = [(np.arange(3, dtype=np.int8), np.empty((0, 2)), {"rows": np.arange(n) / 7}) for n in (5, 300, 300, 900)]
-    assert holding.reserve(100)(values) is values
+    assert caching.reserve(100)(values) is values
     with dask.config.set({"dmlx.memory-for-rows": 0}):
-        spilled = list(map(holding.reserve(100), values))
+        spilled = list(map(caching.reserve(100), values))
         assert_equal(spilled, values)
         assert all(own[2]["rows"].flags.aligned and not own[2]["rows"].flags.writeable for own in spilled)
-        file = holding._Segment._latest().file
+        file = caching._Segment._latest().file
         del spilled
         assert file.closed
         with dask.config.set(temporary_directory=tmp_path / "absent"), pytest.raises(DmlxError, match=r"in .*absent:"):
-            holding.reserve(100)(values)
+            caching.reserve(100)(values)

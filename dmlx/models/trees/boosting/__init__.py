@@ -5,7 +5,7 @@ A round fits a tree to the loss's gradients g and hessians h. A leaf whose rows 
 depend on how the rows are sharded.
 
 `model` has the loop over rounds, and `grower` fits one tree. Both run in the driver or, if there is only one shard,
-beside it. `shards` is the workers' code, and `histogram` has its main kernel.
+on its worker. `shards` is the workers' code, and `histogram` has its main kernel.
 
 A round makes one pass for each level of each tree, and one for the losses. A level reads each row's bin of one feature,
 and all the bins of at most half the rows. Each shard sends 24 bytes per bin for half of the level's nodes.

@@ -1,7 +1,8 @@
 """Fitting one boosted tree: the gradients, the splits and the leaves' values.
 
-This is driver code, and each ``shards.aggregate`` is one pass over the rows. Of two children, only the smaller is
-counted. The other's histogram is their parent's less that one.
+This code runs in the driver or, with one shard, on that shard's worker. Each ``shards.aggregate`` is one pass over the
+rows. Of two children, only the smaller gets a histogram from the rows. The other's is their parent's minus that one.
+In a histogram, the slot `WEIGHT` holds the hessians and the slot `VALUE` the gradients.
 """
 
 from dataclasses import replace
@@ -49,7 +50,7 @@ _MAX_SHRUNK_STEP = 2.0
 _FEATURE_ORDER = 2  # a position in a node's random stream, after the keys of its children
 
 
-class Gradients(NamedTuple):
+class GradientSummary(NamedTuple):
     """What the driver knows of one tree's gradients. The gradients themselves stay on the shards."""
 
     loss: Loss  # for Huber's loss, with this tree's delta
@@ -72,8 +73,8 @@ class TreeUpdate(NamedTuple):
     values: np.ndarray
 
 
-def compute_gradients(shards: engine.Shards, scales: GradientScales, params: BoostingParams) -> Gradients:
-    """Have the shards compute their gradients and hessians, and count the root.
+def compute_gradients(shards: engine.Shards, scales: GradientScales, params: BoostingParams) -> GradientSummary:
+    """Have the shards compute their gradients and hessians, and build the root's histogram.
 
     `scales` are a guess. If the sums show that they could overflow or would waste bits, the pass is repeated.
     """
@@ -87,7 +88,7 @@ def compute_gradients(shards: engine.Shards, scales: GradientScales, params: Boo
         sums = GradientSums._make([*passes.sum_over_blocks(by_block[:, :-1]).tolist(), float(by_block[:, -1].max())])
         suitable = scales.suited_to(sums)
         if suitable == scales:
-            return Gradients(loss, scales, _newton_rules(sums, scales, params), histogram)
+            return GradientSummary(loss, scales, _newton_rules(sums, scales, params), histogram)
         scales = suitable
 
 
@@ -104,7 +105,7 @@ def _newton_rules(sums: GradientSums, scales: GradientScales, params: BoostingPa
 
 
 def fit_tree(
-    shards: engine.Shards, gradients: Gradients, number: int, params: BoostingParams
+    shards: engine.Shards, gradients: GradientSummary, number: int, params: BoostingParams
 ) -> tuple[BoostedTree, TreeUpdate]:
     """Fit the model's tree `number`. Return it for the model, and as the shards will add it to their scores."""
     key = stream_key(params.seed, "tree", number)
@@ -130,7 +131,7 @@ def _number_leaves(positions: np.ndarray, nodes: np.ndarray) -> None:
         nodes[positions[leaf]] = pack(LEAF, 0, 1, leaf)
 
 
-def _leaf_steps(shards: engine.Shards, top: TopTree, leaves: np.ndarray, gradients: Gradients) -> np.ndarray:
+def _leaf_steps(shards: engine.Shards, top: TopTree, leaves: np.ndarray, gradients: GradientSummary) -> np.ndarray:
     """Return each leaf's value before the learning rate: a Newton step, or a quantile of its residuals."""
     loss = gradients.loss
     if loss.leaf_quantile is None:
@@ -164,7 +165,9 @@ class _SearchScratch(NamedTuple):
 class _GradientStatistics:
     """The `Statistics` of boosting: dense histograms of hessians, gradients and rows, over all the features."""
 
-    def __init__(self, tree: TopTree, shards: engine.Shards, gradients: Gradients, params: BoostingParams) -> None:
+    def __init__(
+        self, tree: TopTree, shards: engine.Shards, gradients: GradientSummary, params: BoostingParams
+    ) -> None:
         self._tree = tree
         self._shards = shards
         self._gradients = gradients

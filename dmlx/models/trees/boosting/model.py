@@ -21,9 +21,9 @@ from dmlx.models.trees.boosting.shards import (
     MEAN_LOSSES,
     BoostingParams,
     TreeLimits,
-    add_frozen_tree,
     add_tree,
     bin_with_targets,
+    replay_tree,
     shard_spec,
 )
 from dmlx.models.trees.estimator import BinnedModel, shares
@@ -70,7 +70,7 @@ def _boost(shards: engine.Shards, finished: list[_BoostingRound], params: Boosti
     """Yield the rounds after the `finished` ones. This is the loop that `engine.iterate` runs."""
     trees = [fitted for earlier in finished for fitted in earlier.trees]
     for fitted in trees:
-        shards.update(add_frozen_tree, fitted.tree)
+        shards.update(replay_tree, fitted.tree)
     stopping = finished[-1].stopping if finished else _EarlyStopping()
 
     while not stopping.is_done(params):

@@ -1,6 +1,6 @@
 """Worker code: a shard's binned rows, its scores, and the passes over them.
 
-The state of a shard is its raw scores after the trees so far, which only `add_tree` and `add_frozen_tree` change. A
+The state of a shard is its raw scores after the trees so far, which only `add_tree` and `replay_tree` change. A
 pass also leaves its gradients, residuals and row partition there for the next pass, but can compute them all again.
 Floats are summed a block at a time, so that their sums do not depend on how the blocks are sharded.
 """
@@ -141,7 +141,7 @@ def add_tree(
     return _with_score(shard, state, add_by_leaf(_current_score(state), partition, leaves, values))
 
 
-def add_frozen_tree(shard: BinnedShard, state: ShardState, tree: Tree) -> ShardState:
+def replay_tree(shard: BinnedShard, state: ShardState, tree: Tree) -> ShardState:
     """Add a tree from a checkpoint, by walking the rows down it. The scores are exactly those of `add_tree`."""
     layout = shard.params.layout._replace(stride=shard.bins.shape[1])
     leaves = find_leaves(tree, layout, shard.bins, np.arange(len(shard.bins)))
@@ -189,7 +189,7 @@ def _compute_gradients(
 ) -> tuple[np.ndarray, list[GradientSums]]:
     """Return the rows' gradients and hessians in fixed point, and the sums of each training block."""
     output = state.n_trees % shard.params.n_outputs
-    are_counts = shard.params.limits.min_leaf == 1
+    weights_are_counts = shard.params.limits.min_leaf == 1
     fixed = np.empty((len(shard.bins), 2), np.int64)
     for block, rows in zip(shard.blocks, shard.block_rows, strict=True):
         if block.is_held_out:
@@ -200,7 +200,7 @@ def _compute_gradients(
         if state.normaliser is not None:
             score = score - state.normaliser[rows]
         gradients, hessians = loss.gradients_and_hessians(block, score, output)
-        block_sums.append(quantise_gradients(gradients, hessians, weights, scales, fixed[rows], are_counts))
+        block_sums.append(quantise_gradients(gradients, hessians, weights, scales, fixed[rows], weights_are_counts))
     return fixed, block_sums
 
 
