@@ -6,6 +6,7 @@ record of it. There is no recovery here: on any failure, the caller computes the
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -16,9 +17,11 @@ import distributed
 from dmlx.engine import _dask_compat, context
 from dmlx.engine.connection import ask, raise_if_lost
 from dmlx.engine.graph import AlignedResult, Key, Task, run_task_if_same
+from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation
 
 _HANDLER = "dmlx_call"
+_BUSY_HANDLER = "dmlx_busy"
 _POLL_SECONDS = 0.2
 _CENSUS_SECONDS = 1.0
 
@@ -53,6 +56,8 @@ def call_workers(client: distributed.Client, tasks: Sequence[Task]) -> list[Any]
     if results is None:
         for call in calls:
             call.stored.held.pop(_address_key(client), None)
+    else:
+        _report_busy_workers(client, calls)
     return results
 
 
@@ -63,6 +68,21 @@ def _is_finished(task: Task, client: distributed.Client) -> bool:
 def _address_key(client: distributed.Client) -> tuple[str, str]:
     """Return the key in `Task.held` of the address of the worker that holds a task's result."""
     return client.id, "address"
+
+
+def _report_busy_workers(client: distributed.Client, calls: list[_Call]) -> None:
+    """Tell the scheduler now and then which workers are being called. They have no tasks, so they look idle to it."""
+    now = time.monotonic()
+    report_key = (client.id, "last report")
+    addresses = []
+    for call in calls:
+        held = call.stored.held
+        address = held.get(_address_key(client))
+        if address is not None and now - held.get(report_key, -math.inf) > tuning.keep_alive_seconds:
+            held[report_key] = now
+            addresses.append(address)
+    if addresses:
+        ask(client, _BUSY_HANDLER, addresses=addresses, seconds=tuning.busy_worker_seconds)
 
 
 def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_Call]) -> list[Any] | None:
@@ -76,6 +96,7 @@ def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_
             addresses = {call.stored.held.get(_address_key(client)) for call in calls}
             if not addresses <= ask(client, "ncores").keys():
                 return None
+            _report_busy_workers(client, calls)
             last_census = time.monotonic()
     return None if work.cancelled() or work.exception() or None in work.result() else work.result()
 
@@ -83,11 +104,11 @@ def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_
 async def _call_all(client: distributed.Client, calls: list[_Call]) -> list[Any]:
     address_key = _address_key(client)
     if unplaced := [call.stored for call in calls if address_key not in call.stored.held]:
+        await client.run_on_scheduler(_add_scheduler_handlers)  # first, so that a known address implies them
         holders = await _dask_compat.call_scheduler(client, "who_has", keys=[task.key for task in unplaced])
         for task in unplaced:
             task.held[address_key] = min(holders[task.key])
         await client.run(_add_worker_handler, workers=list({task.held[address_key] for task in unplaced}))
-        await client.run_on_scheduler(_add_scheduler_handler)
     messages = [
         (call.stored.held[address_key], _dask_compat.as_payload(AlignedResult(call.arguments))) for call in calls
     ]
@@ -102,7 +123,24 @@ async def _send(caller: distributed.Client | distributed.Scheduler, messages: Se
     return await asyncio.gather(*calls)
 
 
-def _add_scheduler_handler(dask_scheduler: distributed.Scheduler) -> None:
+class _BusyWorkers(distributed.SchedulerPlugin):
+    """Keeps an adaptive cluster from closing the workers that are being called."""
+
+    def __init__(self) -> None:
+        self._busy_until: dict[str, float] = {}
+
+    def add(self, addresses: Sequence[str], seconds: float) -> None:
+        self._busy_until.update(dict.fromkeys(addresses, time.monotonic() + seconds))
+
+    def remove_worker(self, scheduler: distributed.Scheduler, worker: str, **details: Any) -> None:
+        self._busy_until.pop(worker, None)
+
+    def valid_workers_downscaling(self, scheduler: distributed.Scheduler, workers: list[Any]) -> list[Any]:
+        now = time.monotonic()
+        return [worker for worker in workers if self._busy_until.get(worker.address, now) <= now]
+
+
+def _add_scheduler_handlers(dask_scheduler: distributed.Scheduler) -> None:
     async def relay(messages: Sequence[tuple[str, Any]]) -> list[Any]:
         try:
             return await _send(dask_scheduler, messages)
@@ -110,6 +148,10 @@ def _add_scheduler_handler(dask_scheduler: distributed.Scheduler) -> None:
             return [None]
 
     _dask_compat.add_handler(dask_scheduler, _HANDLER, relay)
+    if _BUSY_HANDLER not in dask_scheduler.plugins:
+        busy_workers = _BusyWorkers()
+        dask_scheduler.add_plugin(busy_workers, name=_BUSY_HANDLER)
+        _dask_compat.add_handler(dask_scheduler, _BUSY_HANDLER, busy_workers.add)
 
 
 def _add_worker_handler(dask_worker: distributed.Worker) -> None:

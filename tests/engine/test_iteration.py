@@ -160,6 +160,21 @@ def test_a_scheduler_with_an_idle_timeout_outlasts_a_loop_of_direct_calls(tune):
             client.cluster.scheduler.loop.add_callback(client.cluster.scheduler.check_idle)
 
 
+def test_an_adaptive_cluster_keeps_the_workers_of_direct_calls_for_a_while(cluster, tune):
+    def idle_workers():
+        return cluster.run_on_scheduler(lambda dask_scheduler: dask_scheduler.workers_to_close(n=100))
+
+    shards = shards_of_numbers("spread")
+    holders = cluster.who_has([shard.held[cluster.id] for shard in shards.shards])
+    addresses = {min(workers) for workers in holders.values()}
+    reduction = engine.Reduction("toy-state", state_sum)
+    shards.aggregate(reduction)
+    assert addresses.isdisjoint(idle_workers())
+    tune(keep_alive_seconds=0, busy_worker_seconds=0)
+    shards.aggregate(reduction)
+    assert addresses.issubset(idle_workers())
+
+
 def fail(block):
     raise ZeroDivisionError("on purpose")
 
