@@ -23,8 +23,8 @@ PUBLIC_NAMES = [
 
 
 def skip_inherited_plumbing(app, what, name, member, skip, options):
-    """Leave out the methods that scikit-learn adds for its metadata routing."""
-    return True if name.endswith("_request") or name == "get_metadata_routing" else None
+    """Leave out the methods that scikit-learn adds for metadata routing and output formats."""
+    return True if name.endswith("_request") or name in ("get_metadata_routing", "set_output") else None
 
 
 def write_reference(app):

@@ -115,7 +115,7 @@ fill_linear_docstring = fill_docstring(
     solver_record="""
         solver_ : str
             The solver that was used.
-        history_ : ndarray of shape (n_iter_,)
+        history_ : ndarray of shape ``(n_iter_,)``
             The objective after each epoch, as a mean over the rows.
         n_iter_ : int
             The number of epochs.

@@ -55,7 +55,7 @@ _fill_docstring = fill_docstring(
             The fit ends when a step gains less than this share of the loss.
         """,
     attributes="""
-        history_ : ndarray of shape (n_iter_,)
+        history_ : ndarray of shape ``(n_iter_,)``
             The mean loss of a query, plus the penalty, after each step.
         n_iter_ : int
             The number of steps.
