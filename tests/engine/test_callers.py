@@ -118,7 +118,7 @@ def test_a_child_forked_while_another_thread_holds_every_lock():
 
     def hold_locks():
         with ExitStack() as held:
-            for lock in (process._blas_lock, caching._lock, checkpoint._claiming, dask.threaded.pools_lock):
+            for lock in (process._blas_lock, caching._lock, checkpoint._open_places_lock, dask.threaded.pools_lock):
                 held.enter_context(lock)
             with jit._compiling:
                 is_holding.set()
@@ -126,7 +126,7 @@ def test_a_child_forked_while_another_thread_holds_every_lock():
             may_release.wait()
 
     threading.Thread(target=hold_locks).start()
-    is_holding.wait()
+    assert is_holding.wait(PATIENCE)
     try:
         values, is_compiling = in_forked_child(lambda: (fit_and_validate(4), jit._compiling.locked()))
     finally:

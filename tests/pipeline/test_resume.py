@@ -224,4 +224,4 @@ def test_a_result_that_could_not_be_read_again_ends_its_loops_checkpoints(tmp_pa
     store = Checkpoints(fsspec.filesystem("file"), str(tmp_path), lambda: None)
     with engine.checkpointing(store), dask.config.set({"dmlx.checkpoint-interval": 0}):
         assert len(engine.iterate("members", steps, None)) == 3
-    assert [model.n_clusters for results, *_ in store.read("members/") for model in results] == [2]
+    assert [model.n_clusters for results, *_ in store.read("members-1/") for model in results] == [2]
