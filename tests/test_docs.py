@@ -58,6 +58,7 @@ def test_the_examples_run(page, empty_folder):
     follow(page)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_scored_table(empty_folder, shared_scheduler):
     def run_commands(script):
         for _, command, *arguments in (shlex.split(line) for line in script.splitlines() if line.startswith("dmlx ")):

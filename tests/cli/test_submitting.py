@@ -126,6 +126,7 @@ def test_submitted_runs_share_a_cluster_and_outlive_clients_and_workers(folder, 
     assert not Path("dropped").exists()
 
 
+@pytest.mark.slow
 def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_scheduler):
     options = ("--scheduler", shared_scheduler)
     status, _, said = command("submit", "project/pipeline.yaml", "--out", "run", "--set", "data.path=nowhere", *options)

@@ -41,6 +41,7 @@ def test_every_parameter_has_a_rule(case):
 
 @for_cases(lambda case: case.sklearn_checks)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_scikit_learn_protocol(case):
     model = clone(case.model if case.sklearn_model is None else case.sklearn_model)
     results = check_estimator(model, expected_failed_checks=case.sklearn_failures, on_fail=None)
@@ -57,6 +58,7 @@ def test_a_loaded_model_predicts_and_saves_the_same(case, tmp_path):
     assert model_bytes(loaded) == (tmp_path / "model.dmlx").read_bytes()
 
 
+@pytest.mark.slow
 def test_models_predict_in_a_new_process(tmp_path):
     expected = {}
     for case in filter(is_standard, all_cases()):
@@ -99,7 +101,7 @@ def test_lazy_input_gives_the_same_outputs(case):
 
 
 @for_cases()
-def test_exhibits_render(case):
+def test_report_items_render(case):
     items = case.fitted(case.rows(SMALL)).report_items()
     assert render(Report("title", "", {}, [Section(case.name, "", items)])).count("<figure>") == len(items)
 

@@ -35,6 +35,7 @@ def test_in_one_thread_from_memory(case, prepared):
         assert model_bytes(case.fitted(case.rows())) == prepared(case)[1]
 
 
+@pytest.mark.slow
 class TestOnWorkerProcesses:
     @pytest.fixture(scope="class", params=[(1, 7), (3, 50)], ids=["1-worker-7-files", "3-workers-50-files"])
     @classmethod
@@ -65,6 +66,7 @@ class Saboteur(WorkerPlugin):
                     os._exit(1)
 
 
+@pytest.mark.slow
 class TestOnTwoWorkers:
     @pytest.fixture(scope="class")
     @classmethod

@@ -274,6 +274,7 @@ def test_a_dask_frame_that_is_computed_again_must_not_change():
                 table.select(column).to_arrow()
 
 
+@pytest.mark.slow
 def test_kept_partitions_on_a_cluster_are_checked_when_lost(cluster):
     table = dmlx.as_table(dd.from_pandas(FRAME, 3).map_partitions(lambda rows: rows.sample(frac=1), meta=FRAME))
     assert table.to_arrow().equals(table.to_arrow())

@@ -187,6 +187,7 @@ def test_an_error_in_a_direct_call_reaches_the_caller(cluster):
 
 
 @pytest.mark.parametrize("path", ["direct", "relayed", "graph"])
+@pytest.mark.slow
 def test_shards_survive_a_killed_worker(tune, path):
     tune(direct_calls=path != "graph")
     with local_cluster(2, 1) as owner, Client(owner.scheduler.address if path == "relayed" else owner.cluster):

@@ -139,6 +139,7 @@ def test_float32_columns_cluster_as_their_float64_copies_do():
     ],
     ids=["boosting", "sgd", "kmeans", "adaboost"],
 )
+@pytest.mark.slow
 def test_the_schedulers_tasks_do_not_grow_with_the_fit(model, length, cluster, tune):
     tune(max_restart_steps=2)
     counts = []
