@@ -54,6 +54,8 @@ class TopTree:
         The sums over each node's rows, and over those that its split sends left.
     chosen : ndarray of int
         The nodes that split, as far as the gains are known, in ascending order.
+    last_split : int or None
+        The node whose split reaches the limit on the leaves, if one does. Its children can never split.
     """
 
     def __init__(self, key: int, n_slots: int, n_weight_slots: int, max_leaves: int, larger_key_first: bool) -> None:
@@ -64,6 +66,7 @@ class TopTree:
         self.totals = np.zeros((1, n_slots), np.int64)
         self.left_totals = np.zeros((1, n_slots), np.int64)
         self.chosen = np.empty(0, np.intp)
+        self.last_split: int | None = None
         self._n_weight_slots = n_weight_slots
         self._max_leaves = max_leaves
         self._tie_sign = -1 if larger_key_first else 1
@@ -99,7 +102,7 @@ class TopTree:
 
     def _choose_best_first(self) -> np.ndarray:
         splittable = np.flatnonzero(self.nodes["gain"] != NO_GAIN)
-        if len(splittable) < self._max_leaves:
+        if len(splittable) + 1 < self._max_leaves:
             return splittable
         gains, keys, lefts = (self.nodes[field].tolist() for field in ("gain", "key", "left"))
         frontier = [(-gains[0], 0, 0)]
@@ -111,6 +114,7 @@ class TopTree:
             for child in children:
                 if gains[child] != NO_GAIN:
                     heapq.heappush(frontier, (-gains[child], self._tie_sign * keys[child], child))
+        self.last_split = chosen[-1]
         return np.sort(chosen)
 
 

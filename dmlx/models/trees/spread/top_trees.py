@@ -263,6 +263,9 @@ class ForestStatistics:
             n_to_try = self._params.rules.n_tried if is_open and not is_subtree else 0
             tree.progress.append(_NodeProgress(n_to_try, tree.progress[parent].constants, is_subtree=is_subtree))
         tree.open_nodes = [node for node in (0, *tree.chosen_children()) if tree.progress[node].n_to_try]
+        if tree.last_split is not None and not self._params.rules.target_unit:
+            left = int(tree.nodes["left"][tree.last_split])
+            tree.open_nodes = [node for node in tree.open_nodes if node not in (left, left + 1)]
 
     def _needs_search(self, tree: ForestTopTree, node: int) -> bool:
         rules = self._params.rules
