@@ -8,10 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sklearn
+from packaging.version import Version
 
 import dmlx
 from dmlx import engine
 from dmlx.pipeline.checkpoints import Checkpoints
+
+needs_new_scikit_learn = pytest.mark.skipif(
+    Version(sklearn.__version__) < Version("1.9"), reason="the expected behaviour is that of scikit-learn 1.9"
+)
 
 
 def mixed_table(n_rows, seed=0):

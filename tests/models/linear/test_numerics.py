@@ -14,6 +14,7 @@ from dmlx.data.dataset import Inputs, load_dataset
 from dmlx.data.moments import moments_of
 from dmlx.optimize import lbfgs
 from dmlx.optimize.objective import Objective
+from tests.helpers import needs_new_scikit_learn
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::dmlx.errors.UnseenCategoryWarning")
 
@@ -329,6 +330,7 @@ def test_a_ranker_warns_when_it_stops_short(kind):
         {"C": np.inf, "solver": "newton-cg", "random_state": None},
     ],
 )
+@needs_new_scikit_learn
 def test_scikit_learns_arguments_give_its_coefficients(options):
     X, y = make_rows()
     matrix = X[["a", "b", "c"]].to_numpy()

@@ -11,6 +11,7 @@ from sklearn.base import clone
 import dmlx
 from dmlx.sampling.bootstrap import poisson_counts, thinned
 from dmlx.sampling.streams import uniforms
+from tests.helpers import needs_new_scikit_learn
 
 
 def clicks(seed):
@@ -63,6 +64,7 @@ def test_counts_give_the_model_of_the_repeated_rows(model, tolerance, seed):
     ],
     ids=str,
 )
+@needs_new_scikit_learn
 def test_weights_move_predictions_as_in_scikit_learn(name, params):
     X, y, unseen, _ = imbalanced()
     weights = None if params else np.where(y, 10, 1)
