@@ -54,6 +54,7 @@ def empty_folder(tmp_path, monkeypatch):
     [page for page in PAGES if page != TUTORIAL and "```python" in page.read_text(encoding="utf-8")],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_the_examples_run(page, empty_folder):
     follow(page)
 

@@ -30,6 +30,7 @@ def prepared(tmp_path_factory):
 
 
 @for_cases()
+@pytest.mark.slow
 def test_in_one_thread_from_memory(case, prepared):
     with dask.config.set(scheduler="synchronous"):
         assert model_bytes(case.fitted(case.rows())) == prepared(case)[1]
