@@ -32,7 +32,6 @@ from dmlx.engine.checkpoint import (
     Store,
     checkpointed,
     checkpointing,
-    is_checkpointing,
     resumable,
     without_checkpoints,
 )
@@ -93,7 +92,6 @@ __all__ = [
     "format_bytes",
     "in_this_process",
     "inline",
-    "is_checkpointing",
     "is_part_of_task",
     "iterate",
     "iterate_fits",

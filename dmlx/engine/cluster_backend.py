@@ -13,7 +13,7 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import dask
 import distributed
@@ -36,7 +36,6 @@ _CALL_SECONDS = 1.5e-3
 _submitting = fork_safe(threading.Lock())
 _graph_numbers = count(1)
 _checked_clients: WeakSet[distributed.Client] = WeakSet()
-_last_activity: WeakKeyDictionary[distributed.Client, float] = WeakKeyDictionary()
 
 # Models and in-memory tables go into graphs on purpose: scattered data would not survive a worker.
 warnings.filterwarnings("ignore", message="Sending large graph", module="distributed.client")
@@ -117,15 +116,7 @@ class ClusterBackend:
     def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
         if len(tasks) > tuning.max_direct_calls:
             return None
-        self._show_activity()
         return direct_calls.call_workers(self.client, tasks)
-
-    def _show_activity(self) -> None:
-        """Submit an empty task now and then. The scheduler sees no direct call, and may shut down when it is idle."""
-        now = time.monotonic()
-        if now - _last_activity.setdefault(self.client, now) > tuning.keep_alive_seconds:
-            _last_activity[self.client] = now
-            distributed.fire_and_forget(self._submit([stage("keep-alive")(int)]))
 
     def pass_overhead(self, n_partitions: int) -> float:
         """Return the seconds that spreading a pass adds to it."""

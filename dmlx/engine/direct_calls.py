@@ -71,7 +71,10 @@ def _address_key(client: distributed.Client) -> tuple[str, str]:
 
 
 def _report_busy_workers(client: distributed.Client, calls: list[_Call]) -> None:
-    """Tell the scheduler now and then which workers are being called. They have no tasks, so they look idle to it."""
+    """Tell the scheduler now and then which workers are being called. They have no tasks, so they look idle to it.
+
+    The report keeps an adaptive cluster from closing them, and an empty task keeps an idle scheduler from closing.
+    """
     now = time.monotonic()
     report_key = (client.id, "last report")
     addresses = []
@@ -83,6 +86,11 @@ def _report_busy_workers(client: distributed.Client, calls: list[_Call]) -> None
             addresses.append(address)
     if addresses:
         ask(client, _BUSY_HANDLER, addresses=addresses, seconds=tuning.busy_worker_seconds)
+        distributed.fire_and_forget(client.submit(_keep_alive, pure=False))
+
+
+def _keep_alive() -> None:
+    """Do nothing, as a task."""
 
 
 def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_Call]) -> list[Any] | None:

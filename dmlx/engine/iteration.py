@@ -328,7 +328,4 @@ def compute_in_batches(tasks: Sequence[Task]) -> Iterator[list[Any]]:
     persist(tasks[:size], reports=size >= len(tasks))
     for start in range(0, len(tasks), size):
         persist(tasks[start + size : start + 2 * size])
-        # The loop's progress counts all of its steps, so that of one batch among several is not shown.
-        with context.listeners.set_to(() if size < len(tasks) else context.listeners.get()):
-            results = compute(tasks[start : start + size])
-        yield results
+        yield compute(tasks[start : start + size])

@@ -17,7 +17,7 @@ class Tuning:
     # Passes and loops
     direct_calls: bool = True  # whether a pass over few cached partitions may skip the scheduler
     max_direct_calls: int = 8  # more partitions than this, and than the local threads, take a task graph
-    keep_alive_seconds: float = 2.0  # between two tasks that tell the scheduler that direct calls are going on
+    keep_alive_seconds: float = 2.0  # between two reports to the scheduler that direct calls are going on
     busy_worker_seconds: float = 10.0  # an adaptive cluster keeps a worker this long after such a call
     max_inline_bytes: int = 2**16  # a larger argument of a pass is sent to each worker once, not with each task
     seconds_per_task: float = 0.5  # a loop that runs inside tasks returns to the driver this often

@@ -32,10 +32,6 @@ class Errors(NamedTuple):
     absolute: float
     truth: Moments
 
-    @property
-    def mean_absolute(self) -> float:
-        return self.absolute / self.truth.weight
-
     def sums(self) -> ErrorSums:
         return ErrorSums(self.truth.weight, self.squared, self.absolute, self.truth.variance * self.truth.weight)
 
