@@ -4,26 +4,26 @@ A `kernel` is called from Python, and a `helper` only from compiled code. Neithe
 outputs and any scratch space. This turns off Numba's reference counting, which makes array views and NamedTuples of
 arrays free to pass around.
 
-A kernel is compiled on its first call and cached on disk. The cache's key covers the kernel's file and every dmlx file
-that it imports, so an edit to any of them compiles the kernel again.
+A kernel is compiled on its first call and cached on disk. The cache's key covers the kernel's code and all the helpers
+and constants that it reaches, so only a change to one of those compiles the kernel again.
 """
 
 import hashlib
 import inspect
 import os
 import pickle
-import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, wraps
+from functools import wraps
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import numba
 import numpy as np
 from filelock import FileLock
-from numba.core import event
+from numba.core import caching, event
 from platformdirs import user_cache_path
 
 # These are called with a kernel's name when it is compiled, but not when it is loaded from the cache.
@@ -38,8 +38,7 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _REORDERING = {"reassoc", "contract"}
-_IMPORT = re.compile(r"^from dmlx\.([\w.]+) import ([\w, ]*)", re.MULTILINE)
-_PACKAGE = Path(__file__).parent
+_LIBRARIES = ("numba", "numpy", "llvmlite")
 _CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError)  # a full or unreadable folder, or a truncated file
 
 _compiling = threading.Lock()
@@ -109,15 +108,14 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     """Return a Numba dispatcher that compiles under a file lock, so that a machine compiles each kernel once."""
     fastmath = _REORDERING if reorder_sums else False
     dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
-    folder = _cache_folder(Path(inspect.getfile(function)))
-    is_cached = folder is not None and _enable_caching(dispatcher, folder)
+    folder = _enable_caching(dispatcher)
     compile_or_load = dispatcher.compile
 
     def compile_once(signature: Any) -> Any:
         with _compiling, event.install_listener("numba:compile", _CompileListener(dispatcher)):
-            if folder is not None and is_cached:
+            if folder is not None:
                 try:
-                    with FileLock(folder / f"{function.__name__}.lock"):
+                    with FileLock(folder / "lock"):
                         return compile_or_load(signature)
                 except _CACHE_ERRORS as error:
                     _disable_caching(dispatcher, folder, error)
@@ -127,19 +125,81 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     return dispatcher
 
 
-def _enable_caching(dispatcher: Any, folder: Path) -> bool:
-    """Cache the dispatcher's kernel in `folder`, and return whether that is possible."""
-    # Numba reads its global cache folder at this moment only.
-    previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)
-    with suppress(RuntimeError):  # no folder at all can be written
-        dispatcher.enable_caching()
-    numba.config.CACHE_DIR = previous
-    # If Numba cannot write there, it takes a folder of its own, where it would miss edits to callees.
-    if not Path(dispatcher.stats.cache_path or "").is_relative_to(folder):
-        _disable_caching(dispatcher, folder, "it cannot be written")
-        return False
-    return True
+def _enable_caching(dispatcher: Any) -> Path | None:
+    """Cache the dispatcher's kernel in a folder of its own and return that, or None if it cannot be written."""
+    description = repr([numba.__version__, np.__version__, *_describe(dispatcher, set())])
+    root = Path(os.environ.get("DMLX_CACHE_DIR") or user_cache_path("dmlx"))
+    folder = root / f"{dispatcher.__name__}-{hashlib.sha256(description.encode()).hexdigest()[:16]}"
+
+    class Locator(caching._CacheLocator):
+        """Numba's own locators go by the time of the kernel's file, and so miss changes to its helpers."""
+
+        @classmethod
+        def from_function(cls, function: Callable, file: str) -> "Locator":
+            return cls()
+
+        def get_cache_path(self) -> str:
+            return str(folder)
+
+        def get_source_stamp(self) -> str:
+            return folder.name
+
+        def get_disambiguator(self) -> str:
+            return "kernel"
+
+    class Storage(caching.CompileResultCacheImpl):
+        _locator_classes = (Locator,)
+
+    class Cache(caching.FunctionCache):
+        _impl_class = Storage
+
+    try:
+        Locator().ensure_cache_path()
+    except OSError as error:
+        cache_failures[root] = str(error)
+        return None
+    dispatcher._cache = Cache(dispatcher.py_func)
+    return folder
+
+
+def _describe(value: Any, visited: set[int]) -> Iterator[Any]:
+    """Yield plain values that stand for `value` and for all that its code reaches, but not for its place in a file."""
+    if isinstance(value, tuple | list):
+        yield len(value)
+        for item in value:
+            yield from _describe(item, visited)
+    elif isinstance(value, CodeType):
+        yield value.co_code, value.co_names
+        yield from _describe(value.co_consts, visited)
+    elif isinstance(value, np.ndarray):
+        yield value.dtype, value.shape, value.tobytes()
+    elif isinstance(value, type):
+        yield value.__module__, value.__qualname__, getattr(value, "_fields", None)
+    elif isinstance(value, ModuleType):
+        yield value.__name__
+    elif isinstance(value, set | frozenset):
+        yield sorted(value)
+    elif isinstance(value, FunctionType):
+        yield value.__module__, value.__qualname__
+        if id(value) not in visited and not value.__module__.startswith(_LIBRARIES):
+            visited.add(id(value))
+            yield from _describe([value.__code__, value.__defaults__, *_referenced_values(value)], visited)
+    elif hasattr(value, "__wrapped__"):  # a helper or an intrinsic
+        yield from _describe([value.__wrapped__, sorted(getattr(value, "targetoptions", {}).items())], visited)
+    else:
+        yield str(value)
+
+
+def _referenced_values(function: FunctionType) -> list[Any]:
+    """Return the values that a function can name: in its closure, its module, and the dmlx modules that it names."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    names = sorted({name for code in codes for name in code.co_names})
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = [value for value in values if isinstance(value, ModuleType) and value.__name__.startswith("dmlx")]
+    values += (vars(module)[name] for module in modules for name in names if name in vars(module))
+    return [*values, *(cell.cell_contents for cell in function.__closure__ or ())]
 
 
 def _disable_caching(dispatcher: Any, folder: Path, cause: object) -> None:
@@ -147,7 +207,7 @@ def _disable_caching(dispatcher: Any, folder: Path, cause: object) -> None:
     cache_failures[folder.parent] = str(cause)
     dispatcher._cache.disable()
     with suppress(OSError):
-        for index in folder.glob(f"*/*.{dispatcher.__name__}-*.nbi"):
+        for index in folder.glob("*.nbi"):
             index.unlink()
 
 
@@ -164,33 +224,3 @@ class _CompileListener(event.Listener):
 
     def on_end(self, ended: Any) -> None:
         """Do nothing. Numba requires this method."""
-
-
-@cache
-def _cache_folder(source: Path) -> Path | None:
-    """Return a folder keyed by `source` and all that it imports from dmlx, since Numba misses edits to callees."""
-    digest = hashlib.sha256(numba.__version__.encode())
-    for path in sorted(_imported_sources(source)):
-        digest.update(path.read_bytes())
-    root = Path(os.environ.get("DMLX_CACHE_DIR") or user_cache_path("dmlx"))
-    folder = root / f"{source.stem}-{digest.hexdigest()[:16]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        cache_failures[root] = str(error)
-        return None
-    return folder
-
-
-def _imported_sources(source: Path) -> set[Path]:
-    """Return `source` and the dmlx files that it imports, directly or through others."""
-    sources = set()
-    pending = [source]
-    while pending:
-        path = pending.pop()
-        if path not in sources and path.is_file():
-            sources.add(path)
-            for module, names in _IMPORT.findall(path.read_text(encoding="utf-8")):
-                base = _PACKAGE.joinpath(*module.split("."))
-                pending += [base.with_suffix(".py"), *(base / f"{name.strip()}.py" for name in names.split(","))]
-    return sources

@@ -3,6 +3,7 @@
 import errno
 import sys
 from importlib import import_module
+from types import ModuleType
 
 import numba
 import numpy as np
@@ -65,3 +66,41 @@ def test_a_helper_gives_the_same_bits_whichever_caller_is_compiled_first():
     values = np.random.default_rng(0).standard_normal(10_000)
     numba.njit(fastmath=True)(lambda values: total(values))(values)
     assert numba.njit(lambda values: total(values))(values) == np.cumsum(values)[-1]
+
+
+SCALING = """
+from dmlx import jit
+
+FACTOR = 2
+UNUSED = 7
+
+@jit.helper
+def scaled(value):
+    return FACTOR * value
+
+@jit.kernel()
+def compute(value):
+    return scaled(value) + 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "result", "n_compiled"),
+    [
+        ("FACTOR = 2", "FACTOR = 3", 31, 2),
+        ("FACTOR * value", "FACTOR + value", 13, 2),
+        ("@jit.helper", "@jit.reordering_helper", 21, 2),
+        ("UNUSED = 7", "\n\nUNUSED = 8", 21, 1),
+    ],
+)
+def test_only_a_change_that_a_kernel_reaches_compiles_it_again(tmp_path, monkeypatch, old, new, result, n_compiled):
+    compiled = []
+    monkeypatch.setattr(jit, "compile_listeners", [compiled.append])
+    results = []
+    for source in (SCALING, SCALING.replace(old, new)):
+        module = ModuleType("scaling")
+        monkeypatch.setitem(sys.modules, "scaling", module)
+        exec(compile(source, tmp_path / "scaling.py", "exec"), vars(module))
+        results.append(module.compute(10))
+    assert results == [21, result]
+    assert len(compiled) == n_compiled

@@ -40,13 +40,6 @@ def test_kernels_work_without_a_cache_folder(tmp_path):
     assert python(KERNEL, DMLX_CACHE_DIR=str(tmp_path / "file" / "cache")) == "_fill_uniforms"
 
 
-def test_the_cache_key_covers_the_files_that_a_kernel_calls_into():
-    from dmlx.models.trees import grower
-
-    names = {path.name for path in jit._imported_sources(jit.Path(grower.__file__))}
-    assert {"grower.py", "histogram.py", "splitting.py", "streams.py", "intrinsics.py"} <= names
-
-
 def test_layout_and_flags_make_no_new_signature(monkeypatch):
     from dmlx.data.sketch import to_keys
 
