@@ -141,7 +141,7 @@ class Tracker:
                 self._advance(event)
             elif isinstance(event, Point):
                 self._add_point(event)
-            else:
+            elif isinstance(event, Note):
                 self._add_note(event)
 
     def add_score(self, model: str, metric: str, *figures: float | None) -> None:

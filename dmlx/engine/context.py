@@ -1,6 +1,6 @@
 """The context of the running code: where it computes, which spans it is in, who listens, and whether to stop.
 
-The engine reports events (`Progress`, `Point` and `Note`) to listeners, such as the terminal and the dashboard.
+The engine reports events (`Progress`, `Point`, `Note` and `Shares`) to listeners, such as the terminal.
 """
 
 import threading
@@ -74,7 +74,14 @@ class Note(NamedTuple):
         return self.text.startswith("Plan: ")
 
 
-Event = Progress | Point | Note
+class Shares(NamedTuple):
+    """The share of a fit's cached rows that each worker holds, by its address. It is sent again when it changes."""
+
+    scope: tuple[str, ...]
+    by_worker: dict[str, float]
+
+
+Event = Progress | Point | Note | Shares
 
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
@@ -115,6 +122,11 @@ def report_point(curve: str, step: int, value: float) -> None:
 def report_note(text: str) -> None:
     """Tell the listeners something for the user. A note on how the work is laid out must start with "Plan: "."""
     _send(Note(scope.get(), text))
+
+
+def report_shares(by_worker: dict[str, float]) -> None:
+    """Tell the listeners which share of the cached rows each worker holds."""
+    _send(Shares(scope.get(), by_worker))
 
 
 def _send(event: Event) -> None:

@@ -24,7 +24,8 @@ from dmlx.engine.caching import Overflow, cache
 from dmlx.engine.checkpoint import Checkpoint, is_checkpointing
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import Reduction
-from dmlx.engine.shards import Shard, Shards
+from dmlx.engine.shard_state import Shard
+from dmlx.engine.shards import Shards
 from dmlx.engine.thresholds import tuning
 
 T = TypeVar("T")

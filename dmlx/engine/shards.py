@@ -22,10 +22,10 @@ from dmlx.engine.caching import Reservation, reserve
 from dmlx.engine.capacity import requested_plan
 from dmlx.engine.graph import Task, stage
 from dmlx.engine.reduction import Combine, Reduction
+from dmlx.engine.shard_state import MissedUpdates, Shard, Update
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
-_Update = tuple[Callable[..., Any], tuple]
 _BlockSource = tuple[Callable[..., Iterable[Any]], tuple]  # a function that yields blocks, and its arguments
 
 
@@ -53,49 +53,13 @@ class ShardSpec(NamedTuple):
     seconds_per_pass: float
 
 
-class _MissedUpdates:
-    """The partial result of a shard that needs the whole log."""
-
-
-class Shard:
-    """One shard's rows and latest state, on a worker. States are immutable, so concurrent calls are safe."""
-
-    def __init__(self, rows: Any, init: Callable[[Any], Any], n_bytes: int, reservation: Reservation) -> None:
-        self._rows = reservation(rows)
-        self._init = init
-        self._n_bytes = n_bytes
-        self._reservation = reservation
-        self._latest: tuple[int, Any] | None = None  # the number of updates applied, and the state
-
-    def __sizeof__(self) -> int:
-        return self._n_bytes
-
-    def call(self, chunk: Callable[..., Any], first: int, updates: Sequence[_Update], *args: Any) -> Any:
-        """Apply those of `updates`, which are the log from position `first` on, that are new. Then run `chunk`."""
-        latest = self._latest
-        if latest is None or latest[0] > first + len(updates):
-            if first > 0:
-                return _MissedUpdates
-            latest = (0, self._init(self._rows))
-        n_applied, state = latest
-        if n_applied < first:
-            return _MissedUpdates
-        for function, update_args in updates[n_applied - first :]:
-            state = function(self._rows, state, *update_args)
-        # Dropping the earlier state frees what it remembered, before the pass allocates more.
-        self._latest = latest = (first + len(updates), state)
-        result, state = chunk(self._rows, state, *args)
-        self._latest = (first + len(updates), self._reservation(state))
-        return result
-
-
 class Shards:
     """The driver's handle on the shards. Build it with `cache_shards`."""
 
     def __init__(self, shards: Sequence[Task] | Sequence[Shard]) -> None:
         self.shards = shards
         self._blocks = Blocks([Partition(number, iter, ([shard],)) for number, shard in enumerate(shards)])
-        self._log: list[_Update] = []
+        self._log: list[Update] = []
         self._n_sent = 0
 
     def update(self, function: Callable[..., Any], *args: Any) -> None:
@@ -110,9 +74,11 @@ class Shards:
         """Make one pass now. ``reduction.chunk(rows, state, *args)`` gives the pair of a partial result and a state.
 
         That state may remember work for later passes. No pass may rely on it, since a rebuilt shard lacks it.
+        Updates and passes may change the state's arrays in place, but a pass may be run twice, and its partial result
+        must not share memory with the state.
         """
         total = self._total(reduction, self._n_sent, args)
-        if total is _MissedUpdates:
+        if total is MissedUpdates:
             total = self._total(reduction, 0, args)
         self._n_sent = len(self._log)
         return total if reduction.finalize is None else reduction.finalize(total, *args)
@@ -128,7 +94,7 @@ class Shards:
 
 
 def _combine_unless_missed(combine: Combine, earlier: Any, later: Any) -> Any:
-    return _MissedUpdates if earlier is _MissedUpdates or later is _MissedUpdates else combine(earlier, later)
+    return MissedUpdates if earlier is MissedUpdates or later is MissedUpdates else combine(earlier, later)
 
 
 def cache_shards(sources: Sequence[Blocks], name: str, spec: ShardSpec) -> Shards:
