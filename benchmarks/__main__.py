@@ -1,11 +1,16 @@
 """``python -m benchmarks [NAME ...]`` runs the benchmarks whose names start so, in that order, and prints Markdown."""
 
 import argparse
+import os
 import sys
 import traceback
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
+
+# These pin OpenBLAS to older kernels, which slows the peers. It reads them when NumPy is imported.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 from benchmarks.harness import Benchmark, Result, run_benchmark
 from benchmarks.workloads import UnavailableError

@@ -1,17 +1,24 @@
 """Running contenders in turn, each in a fresh process, and judging them against targets."""
 
 import multiprocessing
+import os
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import psutil
 
+from benchmarks.workloads import source_at
+
 CORES = 2
+RELEASE = "3dede15"
 _SAMPLING_SECONDS = 0.05
 
 
@@ -24,6 +31,26 @@ class Job(NamedTuple):
 
 # An importable function, or a partial of one, whose context sets up and warms what it needs and gives the job.
 Contender = Callable[[], AbstractContextManager[Job]]
+
+
+class _OnOtherCode(NamedTuple):
+    contender: Contender
+    source: Path  # the folder that holds the package dmlx
+
+    def __call__(self) -> AbstractContextManager[Job]:
+        import dmlx
+
+        if not Path(dmlx.__file__).is_relative_to(self.source):
+            raise RuntimeError(f"dmlx was imported from {dmlx.__file__}, not from {self.source}")
+        return self.contender()
+
+
+def at_commit(contender: Contender, commit: str = RELEASE) -> Contender:
+    """Return `contender` with the dmlx of another commit, in its own process and in all that it starts.
+
+    The benchmark's code is still today's, so its module may import only what that commit has too.
+    """
+    return _OnOtherCode(contender, source_at(commit))
 
 
 class Result(NamedTuple):
@@ -64,7 +91,10 @@ class Benchmark(NamedTuple):
 @contextmanager
 def warm_cluster(warm_up: Callable[[], Any], workers: int = CORES, memory_limit: str = "auto") -> Iterator[Any]:
     """Worker processes that have run `warm_up`, so that their imports and kernels are loaded."""
-    from dmlx.cluster.clients import local_cluster
+    try:
+        from dmlx.cluster.clients import local_cluster
+    except ModuleNotFoundError:  # under `at_commit`
+        from dmlx.engine.cluster import local_cluster
 
     with local_cluster(workers, 1, memory_limit) as client:
         warm_up()
@@ -82,8 +112,20 @@ def run_benchmark(benchmark: Benchmark, repeats: int) -> dict[str, Result]:
 
 
 def _in_new_process(contender: Contender) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    code = _first_on_path(contender.source) if isinstance(contender, _OnOtherCode) else nullcontext()
+    with code, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, contender).result()
+
+
+@contextmanager
+def _first_on_path(folder: Path) -> Iterator[None]:
+    """Make new processes import from `folder` first. Spawned ones copy `sys.path`, and commands read the variables."""
+    search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    with (
+        mock.patch.object(sys, "path", [str(folder), *sys.path]),
+        mock.patch.dict(os.environ, PYTHONPATH=search_path, PYTHONSAFEPATH="1"),
+    ):
+        yield
 
 
 def _measure(contender: Contender) -> Result:

@@ -1,8 +1,11 @@
 """The benchmarks' data, written once as Parquet below ``benchmarks/data`` (or ``DMLX_BENCHMARK_DATA``)."""
 
 import gzip
+import io
 import os
 import shutil
+import subprocess
+import tarfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +38,20 @@ def cached(name: str, make_files: Callable[[], Iterable[pa.Table]]) -> Path:
         unfinished.mkdir(parents=True)
         for number, rows in enumerate(make_files()):
             pq.write_table(rows, unfinished / f"part-{number}.parquet")
+        unfinished.rename(folder)
+    return folder
+
+
+def source_at(commit: str) -> Path:
+    """Return a folder that holds the package dmlx as it was at `commit`."""
+    folder = (ROOT / f"source-{commit}").resolve()
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", commit, "dmlx"], cwd=Path(__file__).parents[1], capture_output=True)
+        if archive.returncode:
+            raise UnavailableError(f"git cannot export commit {commit}: {archive.stderr.decode().strip()}")
+        unfinished = folder.with_name(f"{folder.name}.unfinished")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(unfinished, filter="data")
         unfinished.rename(folder)
     return folder
 

@@ -95,6 +95,6 @@ def fitting(n_rows: int, on_cluster: bool, speed_up: float) -> Benchmark:
 
 
 BENCHMARKS = {
-    "boosting-threads": lambda: fitting(1_000_000, on_cluster=False, speed_up=1.5),
+    "boosting-threads": lambda: fitting(1_000_000, on_cluster=False, speed_up=2.5),
     "boosting-cluster": lambda: fitting(5_000_000, on_cluster=True, speed_up=1.2),
 }

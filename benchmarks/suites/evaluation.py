@@ -146,7 +146,7 @@ def cross_validation(n_rows: int = 1_000_000, n_trees: int = 20) -> Benchmark:
 
 
 BENCHMARKS = {
-    "bootstrap-mean": lambda: speed("mean", 1_000_000, "SciPy", scipy_mean, 10),
+    "bootstrap-mean": lambda: speed("mean", 1_000_000, "SciPy", scipy_mean, 25),
     "bootstrap-auc": lambda: speed("AUC", 200_000, "scikit-learn", looped_auc, 30),
     "bootstrap-memory": memory,
     "bootstrap-coverage": coverage,

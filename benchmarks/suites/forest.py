@@ -154,7 +154,7 @@ def spreading(n_rows: int = 4_000_000) -> Benchmark:
 
 BENCHMARKS = {
     "forest-fit-dense": lambda: fitting(
-        "1M dense rows", workloads.dense(1_000_000), 20, {"oneDAL": 3, "scikit-learn": 15}
+        "1M dense rows", workloads.dense(1_000_000), 20, {"oneDAL": 7, "scikit-learn": 15}
     ),
     "forest-fit-covertype": lambda: fitting("covertype", workloads.covertype(), 100, {"oneDAL": 2}),
     "forest-fit-fashion": lambda: fitting("Fashion-MNIST", workloads.fashion_mnist(), 100, {"oneDAL": 2}),

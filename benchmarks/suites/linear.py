@@ -83,7 +83,7 @@ def stochastic(n_rows: int) -> Benchmark:
     data = workloads.dense(n_rows)
     peer = linear_model.SGDClassifier(loss="log_loss", max_iter=5, tol=None, random_state=0)
     contenders = {"dmlx": partial(dmlx_fit, data, FIVE_EPOCHS), "scikit-learn": partial(sklearn_fit, data, peer)}
-    targets = [faster_than("scikit-learn", 2), loss_against("scikit-learn", 0), memory(n_rows)]
+    targets = [faster_than("scikit-learn", 3), loss_against("scikit-learn", 0), memory(n_rows)]
     return Benchmark(f"five epochs of SGD on {n_rows:,} dense rows", "Test log loss", contenders, targets)
 
 
