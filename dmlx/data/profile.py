@@ -28,6 +28,7 @@ from dmlx.errors import DmlxError
 
 MAX_LEVELS = 1_000_000
 MAX_VOCABULARY_BYTES = 2**26
+_MAX_SPARSE_SHARE = 0.1
 _SKETCH_CELLS_PER_BIN = 32
 _MAX_SKETCH_CELLS = 2**18
 
@@ -57,6 +58,13 @@ class ColumnProfile(NamedTuple):
     would_round: bool = False
     has_values: bool = False
     is_declared: bool = False  # whether the user declared the column categorical
+    nonzero_share: float = 1.0  # of the rows of positive weight; a missing value counts as not zero
+    n_zeros: int = 0
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the column is ordered and mostly zeros."""
+        return self.nonzero_share <= _MAX_SPARSE_SHARE
 
 
 class Weights(NamedTuple):
@@ -108,7 +116,9 @@ def _profile(table: Table, uses: dict[str, Use], weight: str | None, bins: int) 
             assert entry.sketch and detail.sketch
             finer = sketches.refined(entry.sketch, sketches.crowded(entry.sketch, bins), detail.sketch)
             by_name[entry.column.name] = entry._replace(sketch=finer)
-    return first_pass._replace(columns=[_with_vocabulary(entry) for entry in by_name.values()])
+    n_rows = max(1, first_pass.weights.n_positive)
+    entries = [entry._replace(nonzero_share=1 - entry.n_zeros / n_rows) for entry in by_name.values()]
+    return first_pass._replace(columns=[_with_vocabulary(entry) for entry in entries])
 
 
 def _with_vocabulary(entry: ColumnProfile) -> ColumnProfile:
@@ -211,6 +221,8 @@ def _profile_column(block: Block, request: ColumnProfile, weights: np.ndarray | 
     numbers = column.numbers(rows)
     moments = moments_of(numbers, weights)
     result = result._replace(moments=moments, has_values=bool(moments.weight or not np.isnan(numbers).all()))
+    if not column.is_integer:
+        result = result._replace(n_zeros=len(numbers) - np.count_nonzero(numbers))
     if not bins:
         return result
     values = column.ordered(rows) if column.is_integer else numbers
@@ -269,6 +281,7 @@ def _merge_column(first: ColumnProfile, second: ColumnProfile, bins: int) -> Col
         moments=merge_moments(first.moments, second.moments),
         would_round=first.would_round or second.would_round,
         has_values=first.has_values or second.has_values,
+        n_zeros=first.n_zeros + second.n_zeros,
     )
     if first.levels and second.levels:
         return merged._replace(levels=_merge_levels(first.levels, second.levels, first))

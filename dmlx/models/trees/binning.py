@@ -8,12 +8,14 @@ differ only by rounding, such as sums of shares that should all be 1, get no edg
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dmlx.data.columns import Column
 from dmlx.data.dataset import BINS
+from dmlx.data.matrices import MatrixReader
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.sketch import Sketch, from_keys, to_keys
 from dmlx.data.target_spread import capped_shares
@@ -24,6 +26,14 @@ _FEATURES_AT_ONCE = 32
 # Values that lie within this share of each other differ only by rounding.
 _ROUNDING_64 = 16 * 2.0**-52
 _ROUNDING_32 = 8 * 2.0**-23
+
+
+class SparseBins(NamedTuple):
+    """The bins that differ from their feature's bin of zero, as compressed sparse rows."""
+
+    starts: np.ndarray  # int64 (rows + 1,)
+    features: np.ndarray  # int32 (entries,), ascending within a row
+    bins: np.ndarray  # uint16 (entries,)
 
 
 class Binner:
@@ -42,6 +52,29 @@ class Binner:
         pairs = zip(self.columns, self.edges, strict=True)
         n_bins = [len(edges) + 2 if column.levels is None else len(column.levels) + 1 for column, edges in pairs]
         return make_layout(n_bins, [column.levels is not None for column in self.columns])
+
+    @cached_property
+    def zero_bins(self) -> np.ndarray:
+        """The bin of 0 for each feature, as uint16. For categories and times it is the missing bin."""
+        pairs = zip(self.columns, self.edges, strict=True)
+        bins = [0 if c.levels is not None or c.is_integer else 1 + np.searchsorted(edges, 0) for c, edges in pairs]
+        return np.array(bins, np.uint16)
+
+    def select(self, features: Sequence[int] | np.ndarray) -> "Binner":
+        """Return the binner of some of the features."""
+        return Binner([self.columns[feature] for feature in features], [self.edges[feature] for feature in features])
+
+    def sparse(self, rows: pa.Table, features: np.ndarray) -> SparseBins:
+        """Return the bins of the ascending `features`, which must be read as floats, without those of zero."""
+        matrix = MatrixReader(self.select(features).columns).sparse(rows, "csc")
+        for index, feature in enumerate(features):
+            values = matrix.data[matrix.indptr[index] : matrix.indptr[index + 1]]
+            bins = search_bins(to_keys(values), to_keys(self.edges[feature]))
+            values[:] = np.where(bins == self.zero_bins[feature], 0, bins + 1.0)
+        matrix.eliminate_zeros()
+        matrix = matrix.tocsr()
+        numbers = np.asarray(features, np.int32)[matrix.indices]
+        return SparseBins(matrix.indptr.astype(np.int64), numbers, (matrix.data - 1).astype(np.uint16))
 
     def is_sound(self) -> bool:
         """Return whether the columns and edges, perhaps from a file, are within what the kernels can take."""
