@@ -23,8 +23,11 @@ from typing import Any, cast
 import numba
 import numpy as np
 from filelock import FileLock
-from numba.core import caching, event
+from numba.core import event
 from platformdirs import user_cache_path
+
+from dmlx import _numba_compat
+from dmlx.garbage import collection_paused
 
 # These are called with a kernel's name when it is compiled, but not when it is loaded from the cache.
 compile_listeners: list[Callable[[str], None]] = []
@@ -55,12 +58,17 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     ``fastmath=False`` must be explicit. Numba would otherwise take the setting of whichever caller it compiles first,
     and a model's last bits would depend on what had been compiled before.
     """
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)(function)
+    return _inlined(function, fastmath=False)
 
 
 def reordering_helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` like a `helper`, but its float sums may be vectorised, as with `reorder_sums`."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, fastmath=_REORDERING, **_OPTIONS)(function)
+    return _inlined(function, fastmath=_REORDERING)
+
+
+def _inlined(function: Callable[..., Any], fastmath: bool | set[str]) -> Callable[..., Any]:
+    dispatcher = numba.njit(forceinline=True, no_cpython_wrapper=True, fastmath=fastmath, **_OPTIONS)(function)
+    return _numba_compat.share_among_constants(dispatcher)
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,7 +117,11 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     fastmath = _REORDERING if reorder_sums else False
     dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
     folder = _enable_caching(dispatcher)
-    compile_or_load = dispatcher.compile
+    compile_with_numba = dispatcher.compile
+
+    def compile_or_load(signature: Any) -> Any:
+        with _numba_compat.generating_only_kernels(dispatcher), collection_paused():
+            return compile_with_numba(signature)
 
     def compile_once(signature: Any) -> Any:
         with _compiling, event.install_listener("numba:compile", _CompileListener(dispatcher)):
@@ -130,35 +142,11 @@ def _enable_caching(dispatcher: Any) -> Path | None:
     description = repr([numba.__version__, np.__version__, *_describe(dispatcher, set())])
     root = Path(os.environ.get("DMLX_CACHE_DIR") or user_cache_path("dmlx"))
     folder = root / f"{dispatcher.__name__}-{hashlib.sha256(description.encode()).hexdigest()[:16]}"
-
-    class Locator(caching._CacheLocator):
-        """Numba's own locators go by the time of the kernel's file, and so miss changes to its helpers."""
-
-        @classmethod
-        def from_function(cls, function: Callable, file: str) -> "Locator":
-            return cls()
-
-        def get_cache_path(self) -> str:
-            return str(folder)
-
-        def get_source_stamp(self) -> str:
-            return folder.name
-
-        def get_disambiguator(self) -> str:
-            return "kernel"
-
-    class Storage(caching.CompileResultCacheImpl):
-        _locator_classes = (Locator,)
-
-    class Cache(caching.FunctionCache):
-        _impl_class = Storage
-
     try:
-        Locator().ensure_cache_path()
+        _numba_compat.cache_in(dispatcher, folder)
     except OSError as error:
         cache_failures[root] = str(error)
         return None
-    dispatcher._cache = Cache(dispatcher.py_func)
     return folder
 
 
@@ -205,7 +193,7 @@ def _referenced_values(function: FunctionType) -> list[Any]:
 def _disable_caching(dispatcher: Any, folder: Path, cause: object) -> None:
     """Stop caching a kernel and delete its index, which may be damaged or point to an older kernel."""
     cache_failures[folder.parent] = str(cause)
-    dispatcher._cache.disable()
+    _numba_compat.stop_caching(dispatcher)
     with suppress(OSError):
         for index in folder.glob("*.nbi"):
             index.unlink()

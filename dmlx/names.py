@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from dmlx.garbage import collection_paused
+
 
 def _at(module: str, *names: str) -> dict[str, str]:
     return dict.fromkeys(names, f"dmlx.{module}")
@@ -61,5 +63,6 @@ PUBLIC = {
 
 def resolve(name: str) -> Any:
     """Import and return the public object called `name`."""
-    module = import_module(PUBLIC[name])
+    with collection_paused():
+        module = import_module(PUBLIC[name])
     return module if name in SUBMODULES else getattr(module, name)

@@ -104,3 +104,23 @@ def test_only_a_change_that_a_kernel_reaches_compiles_it_again(tmp_path, monkeyp
         results.append(module.compute(10))
     assert results == [21, result]
     assert len(compiled) == n_compiled
+
+
+def test_a_helper_is_compiled_once_for_all_constants_and_gets_no_machine_code_of_its_own():
+    @jit.helper
+    def larger(value, other):
+        return max(value, other)
+
+    @jit.helper
+    def item(pair, position):
+        return pair[position]  # the types differ, so this needs the constant
+
+    @jit.kernel()
+    def compute(value):
+        return larger(value, 1) + larger(value, 5) + item((value, 0.5), 1)
+
+    assert compute(3) == 8.5
+    (compiled,) = larger.overloads.values()
+    assert compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name) == 0
+    # A user's own function is compiled as usual, and can call what was compiled for a kernel.
+    assert numba.njit(lambda value, other: larger(value, other) + max(value, other))(3, 4) == 8

@@ -31,8 +31,9 @@ assert 0 < uniforms(1, 0, 1)[0] < 1
 """
 
 
-def test_a_kernel_is_compiled_once_and_says_so(tmp_path):
-    assert [python(KERNEL, DMLX_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["_fill_uniforms", ""]
+def test_a_kernel_is_compiled_once_and_then_loaded_without_the_rest_of_the_compiler(tmp_path):
+    script = f"{KERNEL}import sys; print('numba.np.linalg' in sys.modules)"
+    assert [python(script, DMLX_CACHE_DIR=str(tmp_path)) for _ in range(2)] == ["_fill_uniforms\nTrue", "False"]
 
 
 def test_kernels_work_without_a_cache_folder(tmp_path):
