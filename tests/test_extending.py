@@ -57,7 +57,7 @@ def test_it_runs_out_of_core(fit):
     events = []
     with dask.config.set({"dmlx.memory-for-rows": 0}), engine.listening(events.append):
         coef = fit()
-    assert any("reads the rest again" in event.text for event in events if isinstance(event, engine.Note))
+    assert any("the rest on local disk" in event.text for event in events if isinstance(event, engine.Note))
     assert_array_equal(coef, fit())
 
 

@@ -20,8 +20,8 @@ from distributed import Client
 
 from dmlx import jit
 from dmlx.engine import _dask_compat
-from dmlx.engine.caching import spill_folder
 from dmlx.engine.connection import check_scheduler, check_workers, connected
+from dmlx.engine.storage import spill_folder
 from dmlx.errors import DmlxError, RunError
 
 T = TypeVar("T", bound=Any)

@@ -8,6 +8,7 @@ The first pass also takes a checksum of each column of each partition. A partiti
 whatever reason, must match it.
 """
 
+import math
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,10 +28,10 @@ class _PartitionSummary(NamedTuple):
     n_rows: int
     schema: pa.Schema
     checksums: dict[str, int]
-    kept_bytes: int | None  # None if the rows were not kept
+    is_kept: bool
 
 
-_Kept = tuple[_PartitionSummary, pa.Table | None]
+_Kept = engine.StoredList[Any]  # a `_PartitionSummary`, and the rows or None
 
 
 class DaskSource:
@@ -38,17 +39,18 @@ class DaskSource:
 
     def __init__(self, frame: Any) -> None:
         computed, has_shuffle = engine.partitions_of("dataframe-partition", frame)
-        allowance = engine.Allowance.for_results(len(computed), "spill" if has_shuffle else "recompute")
+        # Half of the budget is left for the fits that read the frame.
+        max_bytes = math.inf if has_shuffle else engine.memory_budget() / 2 / len(computed)
+        budget = engine.Budget.current()
         keep = engine.stage("dataframe-keep")
-        kept = engine.persist([keep(_keep, part, allowance) for part in computed])
+        kept = engine.persist([keep(_keep, part, max_bytes, budget) for part in computed])
         measure = engine.stage("dataframe-measure")
         self._summaries: list[_PartitionSummary] = engine.compute([measure(_summary_of, part) for part in kept])
         kept = engine.exportable("dataframe-rows", kept)
         self._parts = [
-            recomputed if summary.kept_bytes is None else part
+            recomputed if not summary.is_kept else part
             for summary, part, recomputed in zip(self._summaries, kept, computed, strict=True)
         ]
-        self._reservation = allowance.reserve(summary.kept_bytes or 0 for summary in self._summaries)
         schemas = ((f"partition {number}", summary.schema) for number, summary in enumerate(self._summaries))
         self.schema, conflicts = unify(schemas)
         if conflicts:
@@ -64,10 +66,10 @@ class DaskSource:
         return _read_partitions, (parts, schema)
 
 
-def _keep(partition: pd.DataFrame, allowance: engine.Allowance) -> _Kept:
+def _keep(partition: pd.DataFrame, max_bytes: float, budget: engine.Budget) -> _Kept:
     rows = from_pandas(partition)
-    kept = allowance.keep(rows, rows.nbytes)
-    return _PartitionSummary(rows.num_rows, rows.schema, _checksums(rows), None if kept is None else rows.nbytes), kept
+    summary = _PartitionSummary(rows.num_rows, rows.schema, _checksums(rows), rows.nbytes <= max_bytes)
+    return engine.StoredList([summary, rows if summary.is_kept else None], budget)
 
 
 def _summary_of(kept: _Kept) -> _PartitionSummary:

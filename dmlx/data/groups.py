@@ -42,8 +42,7 @@ def grouped_blocks(
     addressed = table.blocks(names, kept_bytes_per_row=bytes_per_row).map(_address_by_key, key, role, n_buckets)
     max_buckets = 1 if singly else engine.blocks_per_task(bucket_rows * bytes_per_row)
     partitions = engine.split_into_partitions(n_buckets, max_buckets)
-    reservation = engine.reserve(len(table) * bytes_per_row)
-    return addressed.shuffle_rows("table-group", partitions, reservation).map(_sort_into_groups, key)
+    return addressed.shuffle_rows("table-group", partitions).map(_sort_into_groups, key)
 
 
 def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table:
@@ -57,10 +56,8 @@ def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table
     max_batches = engine.blocks_per_task(table.plan.source_batch_rows * bytes_per_row)
     partitions = engine.split_into_partitions(len(offsets) - 1, max_batches)
     addressed = blocks.map(_address_by_row_number, engine.broadcast("table-offsets", offsets))
-    # The shuffle's rows are freed as the result is made, so one reservation covers both.
-    reservation = engine.reserve(len(table) * bytes_per_row)
-    batches = addressed.shuffle_rows("table-place", partitions, reservation).map(_in_row_order).map(reservation)
-    tasks = engine.persist(batches.per_partition("table-place"))
+    batches = addressed.shuffle_rows("table-place", partitions).map(_in_row_order)
+    tasks = batches.persist("table-place").results
     entries = [(task, index) for task, part in zip(tasks, partitions, strict=True) for index in range(len(part))]
     return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_source_batch=entries)
 
@@ -101,6 +98,6 @@ def _in_row_order(batch: tuple[pa.Table, np.ndarray]) -> pa.Table:
     return rows.take(np.argsort(row_numbers))
 
 
-def _placed_columns(rows: pa.Table, entry: tuple[list[pa.Table], int]) -> list[pa.ChunkedArray]:
+def _placed_columns(rows: pa.Table, entry: tuple[Sequence[pa.Table], int]) -> list[pa.ChunkedArray]:
     batches, index = entry
     return batches[index].columns

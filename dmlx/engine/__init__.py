@@ -16,7 +16,7 @@ from dmlx.engine.backends import (
     worker_memory,
 )
 from dmlx.engine.blocks import Blocks, Partition, split_into_partitions
-from dmlx.engine.caching import Allowance, Reservation, cache, exportable, reserve
+from dmlx.engine.caching import cache, exportable, memory_budget
 from dmlx.engine.capacity import (
     WorkerCapacity,
     blocks_per_task,
@@ -53,12 +53,13 @@ from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.reduction import Reduction, add
 from dmlx.engine.shards import Shards, ShardSpec, cache_shards
 from dmlx.engine.shuffle import Addressed
+from dmlx.engine.storage import Budget, StoredList
 from dmlx.engine.thresholds import tuning
 
 __all__ = [
     "Addressed",
-    "Allowance",
     "Blocks",
+    "Budget",
     "Event",
     "JobInput",
     "JobSize",
@@ -67,10 +68,10 @@ __all__ = [
     "Point",
     "Progress",
     "Reduction",
-    "Reservation",
     "ShardSpec",
     "Shards",
     "Store",
+    "StoredList",
     "Task",
     "WorkerCapacity",
     "add",
@@ -99,6 +100,7 @@ __all__ = [
     "limited_threads",
     "listening",
     "max_model_bytes",
+    "memory_budget",
     "partitions_of",
     "persist",
     "release",
@@ -106,7 +108,6 @@ __all__ = [
     "report_point",
     "requested_plan",
     "require_on_worker",
-    "reserve",
     "resumable",
     "run_concurrently",
     "run_jobs",

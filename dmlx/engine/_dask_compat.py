@@ -6,7 +6,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -223,10 +223,26 @@ async def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *ar
 
 
 def add_periodic_callback(worker: "Worker", name: str, callback: Callable[[], None], milliseconds: int) -> None:
-    """Have a worker that has not started yet call `callback` at intervals, until it closes."""
+    """Have a worker call `callback` at intervals, until it closes. Call this on its event loop."""
     from tornado.ioloop import PeriodicCallback
 
     worker.periodic_callbacks[name] = PeriodicCallback(callback, milliseconds)
+    if _has_started(worker):  # any other starts its callbacks by itself
+        worker.periodic_callbacks[name].start()
+
+
+def workers_in_process() -> list["Worker"]:
+    """Return the workers that run in this process. There are none unless `distributed` has been imported."""
+    worker_type = getattr(sys.modules.get("distributed.worker"), "Worker", None)
+    if worker_type is None:
+        return []
+    references = worker_type._instances.data.copy()  # another thread may be adding to the set
+    workers = (reference() for reference in references)
+    return [worker for worker in workers if worker and _has_started(worker)]
+
+
+def _has_started(worker: "Worker") -> bool:
+    return worker.status.name in ("running", "paused", "closing_gracefully")
 
 
 def is_executing(worker_info: dict[str, Any]) -> bool:
@@ -244,6 +260,11 @@ class WorkerMemory:
     def limit(self) -> int | None:
         """The worker's memory limit in bytes, if it has one."""
         return self._worker.memory_manager.memory_limit
+
+    @property
+    def folder(self) -> str:
+        """The worker's own folder on local disk."""
+        return self._worker.local_directory
 
     @property
     def used_bytes(self) -> int:
@@ -273,3 +294,54 @@ class WorkerMemory:
     def spill_above(self, n_bytes: int) -> None:
         """Make the worker spill results once they take more than `n_bytes`."""
         self._worker.data.n = n_bytes
+
+    def delegate_spilling(self, find: Callable[[Any], Any]) -> None:
+        """Have the worker spill a result by ``find(result).move_to_disk()``, unless `find` gives None.
+
+        Such a result is never pickled for spilling, and only its ``resident_bytes`` count towards the target.
+        """
+        from distributed.spill import SpillBuffer
+
+        results: Any = self._worker.data
+        if not isinstance(results, SpillBuffer):
+            return
+        usual_weight = results.weight
+
+        def weight(key: Any, result: Any) -> float:
+            return usual_weight(key, result) if (stored := find(result)) is None else stored.resident_bytes
+
+        results.weight = weight
+        results.fast.weight = weight
+        results.slow = _DelegatingSpill(results.slow, find)
+
+
+class _DelegatingSpill(MutableMapping):
+    """The results that a worker has evicted. Those that move themselves to disk are kept here as they are."""
+
+    def __init__(self, pickled: Any, find: Callable[[Any], Any]) -> None:
+        self.data = pickled.data  # the worker reads the size of its spill files from this
+        self._pickled = pickled
+        self._find = find
+        self._moved: dict[Any, Any] = {}
+
+    def __setitem__(self, key: Any, result: Any) -> None:
+        if (stored := self._find(result)) is None:
+            self._pickled[key] = result
+        else:
+            stored.move_to_disk()
+            self._moved[key] = result
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._moved[key] if key in self._moved else self._pickled[key]
+
+    def __delitem__(self, key: Any) -> None:
+        del (self._moved if key in self._moved else self._pickled)[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._moved or key in self._pickled
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([*self._moved, *self._pickled])
+
+    def __len__(self) -> int:
+        return len(self._moved) + len(self._pickled)

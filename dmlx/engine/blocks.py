@@ -15,7 +15,8 @@ import numpy as np
 from dmlx.engine.backends import call_directly, compute_one, cores, persist, release
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import FAN_IN, Combine, Reduction, combine_partition, finish, join_subtrees
-from dmlx.engine.shuffle import Addressed, Spill, by_bucket, route_rows
+from dmlx.engine.shuffle import Addressed, by_bucket, route_rows
+from dmlx.engine.storage import Budget, StoredList
 
 
 class Partition(NamedTuple):
@@ -80,9 +81,9 @@ class Blocks:
     def persist(self, name: str) -> "Blocks":
         """Keep the blocks on the workers for as long as the result, or anything made from it, lives.
 
-        This takes no account of memory. For blocks that may be large, use `cache`.
+        Those beyond the memory budget go to local disk. Unlike `cache`, this does not affect the plans of other fits.
         """
-        return self.with_results(persist(self.per_partition(name)))
+        return self.with_results(persist(self.per_partition(name, StoredList, Budget.current())))
 
     def with_results(self, tasks: Sequence[Task]) -> "Blocks":
         """Return the same blocks, with the first partitions taken from `tasks`, each of which gives a list."""
@@ -90,19 +91,27 @@ class Blocks:
         replaced = [Partition(partition.first, iter, (task,)) for partition, task in pairs]
         return Blocks([*replaced, *self.partitions[len(tasks) :]])
 
+    @property
+    def results(self) -> list[Task]:
+        """The task that holds each partition of blocks that `cache` or `persist` returned.
+
+        A result can be iterated. Unless it comes from `cache` with ``overflow="recompute"``, it can be indexed too.
+        """
+        return [partition.args[0] for partition in self.partitions]
+
     def release(self) -> None:
         """Free the memory of blocks that `cache` or `persist` returned, although what was made from them lives on."""
         kept = [partition.args[0] for partition in self.partitions if partition.produce is iter]
         release([task for task in kept if isinstance(task, Task)])
 
-    def shuffle_rows(self, name: str, partitions: Sequence[range], spill: Spill = None) -> "Blocks":
+    def shuffle_rows(self, name: str, partitions: Sequence[range]) -> "Blocks":
         """Regroup `Addressed` rows: new block b holds the columns of bucket b's rows, in their present order.
 
-        `partitions` are the new ones, as from `split_into_partitions`. The rows wait on the workers, which spill them
-        if need be. A single process spills only with `spill`, from `reserve`. Cache the result to use it twice.
+        `partitions` are the new ones, as from `split_into_partitions`. The rows wait on the workers, on local disk
+        if need be. Cache the result to use it twice.
         """
         sources = [(partition.produce, partition.args) for partition in self.partitions]
-        received = zip(partitions, route_rows(name, sources, partitions, spill), strict=True)
+        received = zip(partitions, route_rows(name, sources, partitions, Budget.current()), strict=True)
         return Blocks([Partition(buckets.start, by_bucket, (*rows, buckets)) for buckets, rows in received])
 
     def shuffle(self, name: str, n_buckets: int, max_blocks: int = 16) -> "Blocks":

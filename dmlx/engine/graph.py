@@ -22,6 +22,7 @@ from dmlx.engine.context import backend
 from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation, require_same
+from dmlx.engine.worker_setup import set_up_workers
 
 Key = Any
 
@@ -187,6 +188,7 @@ def run_task_if_same(expected: str, *arguments: Any) -> AlignedResult:
     """Call `run_task` if this process has the `expected` versions. This also catches a worker that joined late."""
     if (actual := installation()) != expected:
         require_same(expected, {f"a worker of the host {socket.gethostname()}": actual})
+    set_up_workers()
     return run_task(*arguments)
 
 

@@ -18,11 +18,12 @@ from dask.utils import format_bytes
 from dmlx.engine import context
 from dmlx.engine.backends import compute, cores, current_backend, persist, worker_memory
 from dmlx.engine.blocks import Blocks, Partition
-from dmlx.engine.caching import Reservation, reserve
+from dmlx.engine.caching import plan_use, tie_to_results
 from dmlx.engine.capacity import requested_plan
 from dmlx.engine.graph import Task, stage
 from dmlx.engine.reduction import Combine, Reduction
 from dmlx.engine.shard_state import MissedUpdates, Shard, Update
+from dmlx.engine.storage import Budget
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
@@ -103,10 +104,12 @@ def cache_shards(sources: Sequence[Blocks], name: str, spec: ShardSpec) -> Shard
     Shards that fit in memory are few, since each adds to the cost of a pass. Otherwise they are small, and each pass
     brings them from disk in turn, which costs far less than reading the source and applying every update again.
     """
-    reservation = reserve(spec.n_bytes)
-    dealt = _deal(sources, name, _count_shards(spec, reservation.spills), reservation.spills)
+    use = plan_use(spec.n_bytes)
+    budget = Budget.current()
+    dealt = _deal(sources, name, _count_shards(spec, not use.fits), not use.fits)
     make = stage(name)
-    shards = persist([make(_build, blocks, spec, spec.n_bytes // len(dealt), reservation) for blocks in dealt])
+    shards = persist([make(_build, blocks, spec, spec.n_bytes // len(dealt), budget) for blocks in dealt])
+    tie_to_results(use, shards)
     if len(shards) > 1:
         # Wait for the shards, and drop the empty ones. Dask places a task by counting each worker's tasks, so
         # submitting other tasks now could put two shards on one worker.
@@ -162,8 +165,8 @@ def _every_nth(blocks: list[Any], first: int, stride: int) -> list[Any]:
     return blocks[first::stride]
 
 
-def _build(sources: list[_BlockSource], spec: ShardSpec, n_bytes: int, reservation: Reservation) -> Shard | None:
+def _build(sources: list[_BlockSource], spec: ShardSpec, n_bytes: int, budget: Budget) -> Shard | None:
     blocks = chain.from_iterable(produce(*args) for produce, args in sources)
     if (first := next(blocks, None)) is None:
         return None
-    return Shard(spec.join(chain([first], blocks)), spec.init, n_bytes, reservation)
+    return Shard(spec.join(chain([first], blocks)), spec.init, n_bytes, budget)

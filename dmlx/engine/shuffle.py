@@ -5,21 +5,19 @@ selects it, so that only that chunk travels to its target. With up to 32 sources
 for each target. Otherwise the rows pass through several stages, as in Dask's task-based shuffle. Each stage moves all
 rows once, takes at most 33 tasks for each partition, and multiplies the number of reachable targets by up to 32.
 
-Every intermediate result knows its size, so that Dask can spill it.
+The chunks count against the memory budget, and those beyond it wait on local disk.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from dask.sizeof import sizeof
 
 from dmlx.engine.graph import Task, stage
+from dmlx.engine.storage import Budget, Stored, StoredList
 from dmlx.engine.thresholds import tuning
 
 _MAX_CHUNKS_WITHOUT_BARRIER = 16
@@ -34,35 +32,10 @@ class Addressed(NamedTuple):
     columns: Columns
 
 
-@dataclass(frozen=True)
-class _ShuffleChunk:
-    """The rows that one map task sends to one of its outputs."""
-
-    rows: Addressed
-
-    @cached_property
-    def nbytes(self) -> int:
-        return self.rows.buckets.nbytes + sum(map(_column_bytes, self.rows.columns))
-
-    def __sizeof__(self) -> int:
-        return self.nbytes
-
-
-@dataclass(frozen=True)
-class _MapOutput:
-    """A map task's chunks. Dask would size a plain list from a sample, but one chunk may hold nearly all the rows."""
-
-    chunks: list[_ShuffleChunk]
-
-    def __sizeof__(self) -> int:
-        return sum(chunk.nbytes for chunk in self.chunks)
-
-
 Source = tuple[Callable[..., Iterable[Addressed]], tuple[Any, ...]]  # a function that yields rows, and its arguments
-Spill = Callable[[Any], Any] | None
 
 
-def route_rows(name: str, sources: Sequence[Source], targets: Sequence[range], spill: Spill) -> list[Source]:
+def route_rows(name: str, sources: Sequence[Source], targets: Sequence[range], budget: Budget) -> list[Source]:
     """Build the shuffle's tasks, and return for each target a source that yields its rows.
 
     A target is a range of buckets. `by_bucket` groups the rows that it receives.
@@ -70,7 +43,7 @@ def route_rows(name: str, sources: Sequence[Source], targets: Sequence[range], s
     n_outputs = _count_outputs(len(sources), len(targets))
     bounds = np.array([target.start for target in targets] + [targets[-1].stop])
     make_split = stage(f"{name}-split")
-    map_outputs = [make_split(_split, produce, args, bounds, n_outputs, spill) for produce, args in sources]
+    map_outputs = [make_split(_split, produce, args, bounds, n_outputs, budget) for produce, args in sources]
 
     chunks_by_output = []
     for output in range(n_outputs):
@@ -88,7 +61,7 @@ def route_rows(name: str, sources: Sequence[Source], targets: Sequence[range], s
     for output, chunks in enumerate(chunks_by_output):
         starts = range(0, len(chunks), n_outputs)
         next_sources = [(_rows_of, (chunks[start : start + n_outputs], barrier)) for start in starts]
-        routed[output::n_outputs] = route_rows(name, next_sources, targets[output::n_outputs], spill)
+        routed[output::n_outputs] = route_rows(name, next_sources, targets[output::n_outputs], budget)
     return routed
 
 
@@ -121,8 +94,8 @@ def _barrier(name: str, chunks_by_output: list[list[Task]]) -> Task:
 
 
 def _split(
-    produce: Callable[..., Iterable[Addressed]], args: tuple, bounds: np.ndarray, n_outputs: int, spill: Spill
-) -> _MapOutput:
+    produce: Callable[..., Iterable[Addressed]], args: tuple, bounds: np.ndarray, n_outputs: int, budget: Budget
+) -> StoredList[Addressed]:
     """The map task. Target t has the buckets from ``bounds[t]`` up to ``bounds[t + 1]``."""
     # Neighbouring targets use different outputs, so that sorted rows do not all meet in one task of the next stage.
     target_of_bucket = np.repeat(np.arange(-1, len(bounds) - 1), np.diff(bounds, prepend=0))
@@ -135,22 +108,20 @@ def _split(
         for parts, indices in zip(parts_by_output, _group_indices(output_of_bucket[buckets], n_outputs), strict=True):
             parts.append(_take(block, indices))
 
-    chunks = []
-    while parts_by_output:
-        joined = _concatenate(parts_by_output.pop(0))  # popping frees one output's parts before the next is copied
-        if spill:
-            joined = spill(joined)
-        chunks.append(_ShuffleChunk(Addressed(joined[0], joined[1:])))
-    return _MapOutput(chunks)
+    # Popping frees one output's parts before the next is copied.
+    joined = (_concatenate(parts_by_output.pop(0)) for _ in range(n_outputs))
+    return StoredList((Addressed(columns[0], columns[1:]) for columns in joined), budget)
 
 
-def _select_chunk(map_output: _MapOutput, output: int) -> _ShuffleChunk:
-    return map_output.chunks[output]
+def _select_chunk(map_output: StoredList[Addressed], output: int) -> Stored[Addressed]:
+    return map_output.items[output]
 
 
-def _rows_of(chunks: list[_ShuffleChunk], barrier: int | None) -> Iterator[Addressed]:
+def _rows_of(chunks: list[Stored[Addressed]], barrier: int | None) -> Iterator[Addressed]:
     """Yield the chunks' rows. `barrier` is there only to make the task wait."""
-    return (chunk.rows for chunk in chunks)
+    for chunk in chunks:
+        chunk.read_ahead()
+    return (chunk.load() for chunk in chunks)
 
 
 def _group_indices(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | slice]:
@@ -184,9 +155,3 @@ def _concatenate(parts: list[Columns]) -> Columns:
 
 def _contiguous(column: Any) -> Any:
     return column.combine_chunks() if isinstance(column, pa.Table) else column
-
-
-def _column_bytes(column: Any) -> int:
-    if isinstance(column, pa.Table):
-        return column.get_total_buffer_size()
-    return column.nbytes + (sum(map(sizeof, column)) if column.dtype == object else 0)

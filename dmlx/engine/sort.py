@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx.engine.blocks import Blocks, split_into_partitions
-from dmlx.engine.caching import reserve
+from dmlx.engine.caching import cache
 from dmlx.engine.graph import broadcast
 from dmlx.engine.shuffle import Addressed
 from dmlx.jit import helper, kernel
@@ -80,10 +80,9 @@ def sort_by_range(
         What `sort_range` gave for each range, from the lowest keys to the highest.
     """
     partitions = split_into_partitions(len(bounds) + 1, ranges_per_task)
-    reservation = reserve(n_bytes)  # serves the rows in the shuffle, and then the sorted ones that replace them
     addressed = blocks.map(_address, broadcast(f"{name}-bounds", bounds))
-    ranges = addressed.shuffle_rows(name, partitions, reservation)
-    return ranges.map(sort_range, *args).map(reservation).persist(f"{name}-sort")
+    ranges = addressed.shuffle_rows(name, partitions)
+    return cache(ranges.map(sort_range, *args), f"{name}-sort", n_bytes, overflow="spill")
 
 
 def _address(rows: KeyedRows, bounds: np.ndarray) -> Addressed:

@@ -37,6 +37,7 @@ class Tuning:
 
     # Clusters, shuffles and spilling
     spill_file_bytes: int = 2**30  # of one sparse file, which many spilled values share
+    min_free_disk_bytes: int = 2**30  # blocks that can be computed again leave this much of the local disk
     max_shuffle_fan_out: int = 32  # with more sources and targets than this, a shuffle takes several stages
     cluster_check_seconds: float = 2.0  # how often a waiting driver asks whether any worker can make progress
     max_remembered_stages: int = 2000  # finished stages that the scheduler keeps for the dashboard

@@ -138,7 +138,7 @@ class _SGDTrainer:
     settings: SolverSettings
     params: SGDParams
     weights: Weights  # of the visits to rows in one epoch
-    buckets: list[engine.Task]  # each gives a list of `SGDRows`, one from each block
+    buckets: list[engine.Task]  # each gives one block: a list of `SGDRows`, one from each of the table's blocks
 
     @classmethod
     def of(
@@ -150,14 +150,15 @@ class _SGDTrainer:
         params = params._replace(n_replicas=min(params.n_replicas, n_rows), batch_size=min(params.batch_size, n_rows))
         n_buckets = params.n_replicas * _n_rounds(n_rows, problem.terms_per_row, params.n_replicas)
         row_bytes = 4 * problem.terms_per_row + TARGET_AND_WEIGHT_BYTES
-        reservation = engine.reserve(n_rows * row_bytes)
-        # A partition's rows spill as one result, and come back twice their size for a moment.
-        blocks = data.table.blocks(data.column_names, kept_bytes_per_row=row_bytes if reservation.spills else 0)
+        spills = not engine.fits_in_cache(n_rows * row_bytes)
+        # A task holds all the parts of its partition until they are grouped by bucket.
+        blocks = data.table.blocks(data.column_names, kept_bytes_per_row=row_bytes if spills else 0)
         parts = blocks.map(_split_block, reader, problem.design.shifts, n_buckets, params.seed, visit_weight)
-        partitions = parts.map(reservation).partitions
+        partitions = parts.partitions
         parts = engine.Blocks([engine.Partition(first, _then_release, tuple(source)) for first, *source in partitions])
-        buckets = parts.shuffle("sgd-shuffle", n_buckets, max_blocks=1).per_partition("sgd-bucket", _only_bucket)
-        return cls(problem, settings, params, weights, engine.persist(buckets))
+        buckets = parts.shuffle("sgd-shuffle", n_buckets, max_blocks=1)
+        cached = engine.cache(buckets, "sgd-bucket", n_rows * row_bytes, overflow="spill")
+        return cls(problem, settings, params, weights, cached.results)
 
     def next_state(self, state: SGDState) -> SGDState:
         """Run one epoch, and adapt the step size to what it measured. The last epoch only measures."""
@@ -295,13 +296,8 @@ def _then_release(produce: Callable[..., Iterable[list[SGDRows]]], args: tuple) 
     pa.default_memory_pool().release_unused()
 
 
-def _only_bucket(buckets: Iterable[list[SGDRows]]) -> list[SGDRows]:
-    (parts,) = buckets
-    return parts
-
-
 def _run_replica(
-    parts: list[SGDRows],
+    bucket: Iterable[list[SGDRows]],
     key: int,
     step: StepParams | None,
     start: np.ndarray | _RoundResult,
@@ -309,6 +305,7 @@ def _run_replica(
     measured: np.ndarray,
 ) -> _RoundResult:
     """Worker code: sum the loss at `measured` over one bucket and, given `step`, step through it from `start`."""
+    (parts,) = bucket
     point = _point_of(start)
     point_sum = np.zeros(measured.shape)
     total_loss = 0.0

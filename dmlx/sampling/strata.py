@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.groups import key_hashes, row_bytes
+from dmlx.data.groups import key_hashes
 from dmlx.data.plan import Block
 from dmlx.data.schemas import nan_to_null
 from dmlx.data.sources import offsets_of
@@ -53,19 +53,17 @@ class CountedStrata(NamedTuple):
 def count_strata(table: Table, columns: Sequence[str], key: int) -> CountedStrata:
     """Count the strata of a table that has rows. A missing value is a level like any other."""
     n_buckets = -(-len(table) // engine.tuning.strata_bucket_rows)
-    # The counts pass through two shuffles, and one reservation covers them in all their forms.
-    reservation = engine.reserve(len(table) * row_bytes(4))
     by_batch = table.source_batches(columns).numbered().map(_count_batch, key, n_buckets)
     bucket_partitions = engine.split_into_partitions(n_buckets, _BUCKETS_PER_TASK)
-    buckets = by_batch.shuffle_rows("strata-count", bucket_partitions, reservation)
-    buckets = buckets.map(_sum_bucket).map(reservation).persist("strata-sum")
+    buckets = by_batch.shuffle_rows("strata-count", bucket_partitions)
+    buckets = buckets.map(_sum_bucket).persist("strata-sum")
     totals = engine.compute(buckets.map(_bucket_totals).per_partition("strata-total"))
     n_rows, smallest = zip(*chain(*totals), strict=True)
 
     partitions = engine.split_into_partitions(table.plan.n_source_batches, _BATCHES_PER_TASK)
     addressed = buckets.numbered().map(_address_to_batches, engine.broadcast("strata-offsets", offsets_of(n_rows)))
-    batches = addressed.shuffle_rows("strata-place", partitions, reservation).map(_in_order_of_appearance)
-    tasks = engine.persist(batches.map(reservation).per_partition("strata-place"))
+    batches = addressed.shuffle_rows("strata-place", partitions).map(_in_order_of_appearance)
+    tasks = batches.persist("strata-place").results
     counts = [
         (task, position)
         for task, partition in zip(tasks, partitions, strict=True)

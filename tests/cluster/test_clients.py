@@ -47,8 +47,9 @@ def test_a_spill_folder_that_cannot_be_written_is_named(tmp_path):
     ("executing", "in_memory", "resumes"), [((), {}, True), (("task",), {}, False), ((), {"result": 1}, False)]
 )
 def test_a_worker_stays_paused_only_while_that_can_free_memory(executing, in_memory, resumes):
-    worker = SimpleNamespace(
+    worker = type("Worker", (SimpleNamespace,), {"__hash__": object.__hash__})(
         nanny=None,
+        status=SimpleNamespace(name="init"),
         memory_manager=SimpleNamespace(memory_limit=GB, memory_target_fraction=False, memory_pause_fraction=0.8),
         monitor=SimpleNamespace(get_process_memory=lambda: 0.85 * GB),
         state=SimpleNamespace(executing=executing),

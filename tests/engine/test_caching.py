@@ -3,11 +3,9 @@ import gc
 import dask
 import numpy as np
 import pytest
-from numpy.testing import assert_equal
 
 from dmlx import engine
 from dmlx.engine import caching
-from dmlx.errors import DmlxError
 
 
 def counted_blocks(made):
@@ -18,14 +16,14 @@ def counted_blocks(made):
     return engine.Blocks([engine.Partition(number, produce, (number,)) for number in range(8)])
 
 
-@pytest.mark.parametrize(("budget", "n_held"), [(800, 8), (799, 6), (450, 4), (0, 0)])
-def test_the_runs_that_fit_are_made_once_and_the_others_in_each_pass(budget, n_held):
+@pytest.mark.parametrize(("budget", "free_disk", "n_made"), [("1 GB", 2**62, 1), (0, 0, 1), (0, 2**62, 4)])
+def test_blocks_are_made_once_unless_memory_and_disk_are_full(budget, free_disk, n_made, tune):
+    tune(min_free_disk_bytes=free_disk)
     made = []
-    with dask.config.set({"dmlx.memory-for-rows": budget, "num_workers": 2}):
-        gc.collect()
+    with dask.config.set({"dmlx.memory-for-rows": budget}):
         blocks = caching.cache(counted_blocks(made), "test-rows", 800)
         assert [engine.compute_one(blocks.reduce("test-sum", engine.add)) for _ in range(3)] == [28] * 3
-    assert np.bincount(made).tolist() == [1] * n_held + [3] * (8 - n_held)
+    assert np.bincount(made).tolist() == [n_made] * 8
 
 
 def test_fits_share_the_room_until_they_drop_their_blocks():
@@ -36,18 +34,3 @@ def test_fits_share_the_room_until_they_drop_their_blocks():
         assert caching.memory_budget() == before - 800
         del blocks
         assert caching.memory_budget() == before
-
-
-def test_a_single_process_spills_to_files_that_go_with_their_arrays(tune, tmp_path):
-    tune(spill_file_bytes=4096)
-    values = [(np.arange(3, dtype=np.int8), np.empty((0, 2)), {"rows": np.arange(n) / 7}) for n in (5, 300, 300, 900)]
-    assert caching.reserve(100)(values) is values
-    with dask.config.set({"dmlx.memory-for-rows": 0}):
-        spilled = list(map(caching.reserve(100), values))
-        assert_equal(spilled, values)
-        assert all(own[2]["rows"].flags.aligned and not own[2]["rows"].flags.writeable for own in spilled)
-        file = caching._Segment._latest().file
-        del spilled
-        assert file.closed
-        with dask.config.set(temporary_directory=tmp_path / "absent"), pytest.raises(DmlxError, match=r"in .*absent:"):
-            caching.reserve(100)(values)

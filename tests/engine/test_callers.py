@@ -159,13 +159,12 @@ def test_a_forked_child_leaves_its_parents_executor_alone():
 
 
 @needs_fork
-def test_a_forked_child_spills_to_a_file_of_its_own():
-    spill = caching.Reservation(spills=True, is_local=True)
-    first = spill(np.zeros(8))
-    parents_file = caching._Segment._latest()
+def test_a_forked_child_leaves_the_rows_on_its_parents_disk_alone():
+    stored = engine.StoredList([np.ones(10_000)], engine.Budget(0))
 
-    def spills_apart():
-        kept = spill(np.ones(8))
-        return caching._Segment._latest() is not parents_file, kept.sum(), first.sum()
+    def drop_and_write():
+        stored.items.clear()
+        return engine.StoredList([np.full(10_000, 2.0)], engine.Budget(0))[0].sum()
 
-    assert in_forked_child(spills_apart) == (True, 8, 0)
+    assert in_forked_child(drop_and_write) == 20_000
+    assert stored[0].sum() == 10_000

@@ -30,7 +30,6 @@ from dmlx.sampling.streams import stream_key, uniforms, unit, word_at
 StopReason = Literal["n_estimators", "perfect member", "useless member", "vanished weights"]
 _WeightsAndErrors = tuple[np.ndarray, np.ndarray]  # of a block's rows
 
-_BYTES_PER_ROW = 24  # a row's weight, its error and its next weight
 _TOLERANCE = 1e-12  # reweighting leaves the last member at chance, and it must not pass for better by a rounding error
 
 
@@ -78,12 +77,10 @@ def _boost(table: Table, finished: list[AdaBoostRound], params: AdaBoostParams) 
     rounds = list(finished)
     roles = params.spec.roles
     blocks = table.blocks()
-    # One reservation serves all the rounds, since each frees the arrays of the one before.
-    reservation = engine.reserve(_BYTES_PER_ROW * len(table))
     next_weights = blocks.map(_weights_after, engine.broadcast("model", finished), roles, params.loss)
     previous_arrays: list[engine.Blocks] = []
     for number in range(len(finished), params.n_rounds):
-        weights = next_weights.map(reservation).persist("adaboost-weights")
+        weights = next_weights.persist("adaboost-weights")
         total, block_totals = weights.aggregate(engine.Reduction("adaboost-total", _sum_weights))
         for arrays in previous_arrays:  # which the graph would keep alive
             arrays.release()
@@ -94,7 +91,7 @@ def _boost(table: Table, finished: list[AdaBoostRound], params: AdaBoostParams) 
 
         member = _fit_member(params, table, number, weights, scale, block_totals)
         errors = blocks.map(_row_errors, engine.broadcast("model", member), roles)
-        errors = errors.map(reservation).persist("adaboost-errors")
+        errors = errors.persist("adaboost-errors")
         max_row_error, loss = _measure_loss(weights.zip(errors), roles, params.loss)
         result = _with_vote(AdaBoostRound(member, loss / total, 0.0, max_row_error, scale), rounds, params)
         if result.member is not None:

@@ -9,7 +9,7 @@ seldom wait for the driver. Between steps the factors return to the driver, wher
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
@@ -279,8 +279,8 @@ def _solve_side(
     return [make(_solve_shard, shard, rows, fixed, params) for shard, rows in zip(shards.tasks, previous, strict=True)]
 
 
-def _solve_shard(shard: Sparse, previous: SolvedRows, fixed: _HiddenSize, params: ALSParams) -> SolvedRows:
-    return solve_rows(shard, previous, fixed.side, params)
+def _solve_shard(stored: Sequence[Sparse], previous: SolvedRows, fixed: _HiddenSize, params: ALSParams) -> SolvedRows:
+    return solve_rows(stored[0], previous, fixed.side, params)
 
 
 def _objective(shards: list[SolvedRows], fixed: _HiddenSize) -> float:

@@ -14,7 +14,7 @@ a dense accumulator, so memory is linear in the number of rows, however popular 
 the sum of the columns' squared lengths.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
@@ -117,7 +117,9 @@ class _NeighborhoodRecommender(Recommender):
             by_item = engine.broadcast("biases", self.baseline_.transposed())
             self.neighbors_ = self._find_neighbors(ratings.by_item, ratings.by_user, self.item_counts_, by_item)
         if ratings.matrix is None:
-            shards = ratings.by_user._replace(tasks=ratings.by_user.map("neighborhood-residuals", residuals, baseline))
+            shards = ratings.by_user._replace(
+                tasks=ratings.by_user.map("neighborhood-residuals", _shard_of_residuals, baseline)
+            )
             self.seen_ = SpreadMatrix.of(shards, user_counts, len(ratings.items), has_values=True)
         else:
             self.seen_ = residuals(ratings.matrix, 0, self.baseline_)
@@ -261,6 +263,10 @@ class UserBasedRecommender(_NeighborhoodRecommender):
 # Finding the neighbours
 
 
+def _shard_of_residuals(shard: Sparse, first: int, biases: Biases) -> list[Sparse]:
+    return [residuals(shard, first, biases)]
+
+
 def _residual_moments(shard: Sparse, first: int, biases: Biases) -> np.ndarray:
     return _row_moments(shard.row_of_entries(), residuals(shard, first, biases).values, shard.n_rows)
 
@@ -279,8 +285,9 @@ def _index_of_band(transposed: list[Sparse], moments: np.ndarray, options: tuple
 
 
 def _extend_lists(
-    shard: Sparse, first: int, earlier: Lists | None, biases: Biases, index: _SimilarityIndex, k: int
+    stored: Sequence[Sparse], first: int, earlier: Lists | None, biases: Biases, index: _SimilarityIndex, k: int
 ) -> Lists:
+    (shard,) = stored
     codes = np.arange(first, first + shard.n_rows, dtype=np.int32)
     return _most_similar(residuals(shard, first, biases), first, index, codes, k, earlier)
 

@@ -6,7 +6,7 @@ whatever is computed from them must be computed row by row.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,15 +69,19 @@ class RatingColumns(NamedTuple):
 
 
 class ShardedMatrix(NamedTuple):
-    """A matrix on the workers. ``tasks[s]`` gives the `Sparse` of the rows from ``edges[s]`` up to ``edges[s + 1]``."""
+    """A matrix on the workers. Shard s is the `Sparse` of the rows from ``edges[s]`` up to ``edges[s + 1]``."""
 
-    tasks: list[engine.Task]
+    tasks: list[engine.Task]  # each gives a sequence of one shard, which may be on disk
     edges: list[int]
 
     def map(self, name: str, function: Callable[..., Any], *args: Any) -> list[engine.Task]:
         """Return a task for ``function(shard, the number of its first row, *args)`` for each shard."""
         make = engine.stage(name)
-        return [make(function, shard, first, *args) for shard, first in zip(self.tasks, self.edges[:-1], strict=True)]
+        return [make(_on_shard, function, *shard, args) for shard in zip(self.tasks, self.edges[:-1], strict=True)]
+
+
+def _on_shard(function: Callable[..., Any], stored: Sequence[Sparse], first: int, args: tuple) -> Any:
+    return function(stored[0], first, *args)
 
 
 class RatingSummary(NamedTuple):
@@ -146,21 +150,21 @@ def load_ratings(table: Table, columns: RatingColumns, ids: list[tuple[Ids, np.n
     user_edges = even_edges(rows_per_user, n_shards)
     item_edges = even_edges(rows_per_item, n_shards)
     blocks = table.blocks(columns.names, kept_bytes_per_row=SHUFFLED_BYTES_PER_RATING)
-    reservation = engine.reserve(3 * SHUFFLED_BYTES_PER_RATING * len(table))  # one shuffle, and both sets of shards
 
     entries = blocks.map(_address_to_users, columns, engine.broadcast("ratings-ids", (users, items)), user_edges)
     average = not columns.is_implicit
-    by_user = _shuffle_to_shards("ratings-by-user", entries, user_edges, reservation, _user_shard, len(items), average)
+    by_user = _shuffle_to_shards("ratings-by-user", entries, user_edges, _user_shard, len(items), average)
     transposed = [
         engine.Partition(number, _address_to_items, (shard, user_edges[number], item_edges))
         for number, shard in enumerate(by_user.tasks)
     ]
-    by_item = _shuffle_to_shards("ratings-by-item", engine.Blocks(transposed), item_edges, reservation, from_entries)
+    by_item = _shuffle_to_shards("ratings-by-item", engine.Blocks(transposed), item_edges, from_entries)
 
     statistics = by_user.map("ratings-measure", _row_statistics)
     item_counts = by_item.map("ratings-measure", _row_lengths)
     summarize = engine.stage("ratings-summary")(_summarize, statistics, item_counts)
-    summary, *shards = engine.compute([summarize, *(by_user.tasks if collect else ())])
+    summary, *stored = engine.compute([summarize, *(by_user.tasks if collect else ())])
+    shards = [shard for (shard,) in stored]
     return Ratings(users, items, by_user, by_item, summary, stack_rows(shards) if collect else None)
 
 
@@ -179,18 +183,19 @@ def _address_to_users(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids]
     return engine.Addressed(np.searchsorted(edges[1:], users, "right"), (users, items, values.astype(np.float32)))
 
 
-def _address_to_items(shard: Sparse, first: int, edges: list[int]) -> Iterator[engine.Addressed]:
+def _address_to_items(stored: Sequence[Sparse], first: int, edges: list[int]) -> Iterator[engine.Addressed]:
+    (shard,) = stored
     shard_of_item = np.repeat(np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges))), np.diff(edges))
     yield engine.Addressed(shard_of_item[shard.columns], (shard.columns, shard.row_of_entries(first), shard.values))
 
 
 def _shuffle_to_shards(
-    name: str, entries: engine.Blocks, edges: list[int], reservation: engine.Reservation, build: Callable, *args: Any
+    name: str, entries: engine.Blocks, edges: list[int], build: Callable, *args: Any
 ) -> ShardedMatrix:
     """Shuffle addressed entries, and keep ``build(rows, columns, values, number of rows, *args)`` for each shard."""
-    received = entries.shuffle_rows(name, engine.split_into_partitions(len(edges) - 1, 1), reservation)
-    shards = received.numbered().map(_build_shard, edges, build, args).map(reservation)
-    return ShardedMatrix(engine.persist(shards.per_partition(name, next)), edges)
+    received = entries.shuffle_rows(name, engine.split_into_partitions(len(edges) - 1, 1))
+    shards = received.numbered().map(_build_shard, edges, build, args)
+    return ShardedMatrix(shards.persist(name).results, edges)
 
 
 def _build_shard(numbered: tuple[int, tuple], edges: list[int], build: Callable[..., Sparse], args: tuple) -> Sparse:

@@ -5,7 +5,7 @@ rows gets them from the parts in one shuffle, of 12 bytes an entry.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
@@ -88,8 +88,7 @@ class SpreadMatrix:
             range(partition.first, partition.first + len(requested))
             for partition, requested in zip(blocks.partitions, by_partition, strict=True)
         ]
-        reservation = engine.reserve(int(np.diff(self.starts)[rows].sum()) * SHUFFLED_BYTES_PER_RATING)
-        received = parts.numbered().map(_address_rows, requests).shuffle_rows("recommend-seen", targets, reservation)
+        received = parts.numbered().map(_address_rows, requests).shuffle_rows("recommend-seen", targets)
         return blocks.zip(received.map(_as_matrix, len(self.starts) - 1))
 
     @property
@@ -117,8 +116,8 @@ class _PartLayout(NamedTuple):
         return matrix
 
 
-def _join_slices(slices: list[tuple[Sparse, int, int]], has_values: bool) -> Part:
-    _, columns, values = stack_rows([shard.rows(start, start + length) for shard, start, length in slices])
+def _join_slices(slices: list[tuple[Sequence[Sparse], int, int]], has_values: bool) -> Part:
+    _, columns, values = stack_rows([shard.rows(start, start + length) for (shard,), start, length in slices])
     return columns, values if has_values else np.empty(0, np.float32)
 
 

@@ -65,9 +65,8 @@ def _grow_batch(
 ) -> dict[ForestNode, FrozenTree]:
     """Grow the subtrees of `batch`, which lists the roots of each task."""
     roots = [root for task_roots in batch for root in task_roots]
-    n_bytes = sizes.row_bytes * sum(tree.n_rows(node) for tree, node in roots)
     packed = shards.map(_pack_rows, engine.broadcast("tree-routes", routes_to(roots)), list(map(len, batch)), params)
-    received = packed.map(engine.reserve(n_bytes)).shuffle("tree-rows", len(batch), max_blocks=1)
+    received = packed.shuffle("tree-rows", len(batch), max_blocks=1)
     make = engine.stage("tree-subtrees")
     tasks = []
     for partition, task_roots in zip(received.partitions, batch, strict=True):
