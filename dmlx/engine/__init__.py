@@ -46,6 +46,7 @@ from dmlx.engine.context import (
     report_point,
     span,
 )
+from dmlx.engine.disk import prepare_to_write
 from dmlx.engine.graph import Task, broadcast, broadcast_if_large, partitions_of, stage
 from dmlx.engine.iteration import compute_in_batches, iterate, solve
 from dmlx.engine.jobs import JobInput, JobSize, iterate_fits, iterate_jobs, run_jobs
@@ -103,6 +104,7 @@ __all__ = [
     "memory_budget",
     "partitions_of",
     "persist",
+    "prepare_to_write",
     "release",
     "report_note",
     "report_point",

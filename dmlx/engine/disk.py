@@ -28,6 +28,7 @@ from dmlx.engine.thresholds import tuning
 _MIN_MAPPED_BYTES = 2**15  # a smaller array is quicker to copy out of the pickle than to map
 _HUGE_PAGE_BYTES = 2**21  # one fault can map this much, so it can reach as far into a neighbouring extent
 _READ_AHEAD_STEP = 2**18  # Linux cuts a longer request down to the size of one request to the device
+_MADV_POPULATE_WRITE = 23
 _IS_LINUX = sys.platform == "linux"
 
 _lock = fork_safe(threading.RLock())
@@ -65,6 +66,18 @@ class DiskCopy:
         for extent in (self._pickled, *self._extents):
             if isinstance(extent, _Extent):
                 extent.read_ahead()
+
+
+def prepare_to_write(array: np.ndarray) -> None:
+    """Announce that most of a whole array in a shard's state is about to be read and then changed in place.
+
+    This does nothing to an array in memory. One on disk is mapped for writing in a single step, which is about ten
+    times as fast as a fault for each page that was first mapped for reading.
+    """
+    extent = _Extent.at(array.__array_interface__["data"][0])
+    if extent is not None and _IS_LINUX:
+        with suppress(OSError):  # before Linux 5.14
+            extent.file.map.madvise(_MADV_POPULATE_WRITE, extent.start, min(array.nbytes, extent.n_bytes))
 
 
 class _CompactingPickler(cloudpickle.Pickler):
@@ -131,9 +144,14 @@ class _Extent:
         finalize(self, _free_space, file, start, n_bytes).atexit = False
 
     @classmethod
+    def at(cls, address: int) -> "_Extent | None":
+        """Return the extent that starts at an address in memory, if there is one."""
+        return cls._by_address.get(address)
+
+    @classmethod
     def holding(cls, content: memoryview, folder: str) -> "_Extent":
         """Return the extent that `content` is a view of, or else write it to a new one."""
-        extent = cls._by_address.get(_address_of(content))
+        extent = cls.at(_address_of(content))
         if extent is not None and extent.n_bytes == len(content):
             return extent
         with _lock:
