@@ -6,9 +6,10 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
 import dask.config
@@ -18,7 +19,9 @@ from dask.tokenize import tokenize_lock
 from dask.utils import key_split
 
 if TYPE_CHECKING:
+    import distributed
     from distributed import Client, Scheduler, Worker
+    from distributed.comm import Comm
 
 # Graphs and threads
 
@@ -127,16 +130,40 @@ def call_scheduler(client: "Client", handler: str, **arguments: Any) -> Coroutin
     return getattr(client.scheduler, handler)(**arguments)
 
 
-def call_worker(caller: "Client | Scheduler", address: str, handler: str, **arguments: Any) -> Coroutine[Any, Any, Any]:
-    """Return a coroutine for the answer of a handler of the worker at `address`, over the caller's connections."""
-    return getattr(caller.rpc(address), handler)(**arguments)
+def call_on_event_loop(client: "Client", callback: Callable[[], None]) -> None:
+    """Have the client's event loop call `callback` soon, unless it has closed. Any thread may call this."""
+    with suppress(RuntimeError):
+        client.loop.asyncio_loop.call_soon_threadsafe(callback)
 
 
-def as_payload(value: Any) -> Any:
-    """Mark a part of a message to be serialised like a task's result. The scheduler relays it without unpickling."""
-    from distributed.protocol import to_serialize
+async def wait_until_done(futures: Iterable["distributed.Future"]) -> None:
+    """Wait until each future has finished, failed or been cancelled. Run this on their client's event loop."""
+    for future in futures:
+        await future._state.wait()
 
-    return to_serialize(value)
+
+async def connect(caller: "Client | Scheduler | Worker", address: str) -> "Comm":
+    """Open a connection with the caller's TLS settings. Payloads that arrive on it are left as they are."""
+    from distributed import comm
+
+    return await comm.connect(address, deserialize=False, **caller.connection_args)
+
+
+async def open_stream(comm: "Comm", name: str) -> None:
+    """Hand the other end of a connection to the function that `add_stream_handler` was given."""
+    await comm.write({"op": name, "reply": False})
+
+
+def as_raw_payload(frames: Sequence[Any]) -> Any:
+    """Return buffers as a part of a message. Dask neither copies nor unpickles them."""
+    from distributed.protocol import Serialized
+
+    return Serialized({}, [frame.raw() if isinstance(frame, PickleBuffer) else frame for frame in frames])
+
+
+def frames_of(payload: Any) -> list[Any]:
+    """Return the buffers that `as_raw_payload` was given."""
+    return payload.frames
 
 
 def silenced_logs(level: int) -> AbstractContextManager[None]:
@@ -174,6 +201,40 @@ def add_handler(server: "Scheduler | Worker", name: str, handler: Callable[..., 
     server.handlers[name] = handler
 
 
+def add_stream_handler(server: "Scheduler | Worker", name: str, serve: Callable[["Comm"], Awaitable[None]]) -> None:
+    """Make a scheduler or a worker give a connection to `serve` on the message `name`, and close it afterwards."""
+
+    async def handle(comm: "Comm") -> None:
+        comm.deserialize = False
+        try:
+            await serve(comm)
+        finally:
+            comm.abort()
+
+    add_handler(server, name, handle)
+
+
+def raise_adaptive_target(scheduler: "Scheduler", min_workers: Callable[[], int]) -> None:
+    """Make an adaptive cluster aim for at least ``min_workers()``, within its own limits."""
+    usual_target = scheduler.handlers["adaptive_target"]
+
+    def target(target_duration: float | None = None) -> int:
+        return max(usual_target(target_duration=target_duration), min_workers())
+
+    add_handler(scheduler, "adaptive_target", target)
+
+
+async def move_results(moves: dict[str, Sequence[tuple[Any, str]]], dask_scheduler: "Scheduler") -> None:
+    """Move results to the workers in `moves`, which lists each one's new keys and where those are now."""
+
+    async def move_to(target: str) -> None:
+        for key, holder in moves[target]:
+            if not await dask_scheduler.gather_on_worker(target, {key: [holder]}):  # it returns the failures
+                await dask_scheduler.delete_worker_data(holder, [key], "dmlx-move")
+
+    await asyncio.gather(*map(move_to, moves))
+
+
 def has_handler(server: "Scheduler | Worker", name: str) -> bool:
     """Return whether a scheduler or a worker answers the message `name`."""
     return name in server.handlers
@@ -208,8 +269,22 @@ def trim_span_history(id_prefix: str, max_groups: int, dask_scheduler: "Schedule
             del span.metadata["collections"][1:]
 
 
-async def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: Any) -> Any:
-    """Return ``function(*args)`` from the worker's pool of task threads, where ``distributed.get_worker`` works."""
+def n_threads(worker: "Worker") -> int:
+    """Return how many tasks a worker runs at once."""
+    return worker.state.nthreads
+
+
+def held_results(worker: "Worker", keys: Sequence[Any]) -> list[Any]:
+    """Return some of a worker's results. Raise `KeyError` if it lacks one, or would have to unpickle it from disk."""
+    spilled = getattr(worker.data, "slow", ())
+    pickled = spilled._pickled if isinstance(spilled, _DelegatingSpill) else spilled
+    if any(key in pickled for key in keys):
+        raise KeyError(keys)
+    return [worker.data[key] for key in keys]
+
+
+def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: Any) -> asyncio.Future:
+    """Start ``function(*args)`` in the worker's pool of task threads, where ``distributed.get_worker`` works."""
     from distributed.worker import _worker_cvar
 
     def run() -> Any:
@@ -219,7 +294,7 @@ async def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *ar
         finally:
             _worker_cvar.reset(token)
 
-    return await asyncio.get_running_loop().run_in_executor(worker.executor, run)
+    return asyncio.get_running_loop().run_in_executor(worker.executor, run)
 
 
 def add_periodic_callback(worker: "Worker", name: str, callback: Callable[[], None], milliseconds: int) -> None:

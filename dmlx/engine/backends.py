@@ -1,6 +1,6 @@
 """Computing tasks, and choosing where: on the current Dask client, on Dask's local scheduler, or inline in one task.
 
-`compute`, `persist` and `call_directly` hand their tasks to `current_backend`. That choice also prevents deadlocks. A
+`compute`, `persist` and `pass_directly` hand their tasks to `current_backend`. That choice also prevents deadlocks. A
 task must not wait for the pool or cluster that runs it, since no thread would be left to do the work. A forked child
 must not wait for its parent's client or pool, whose threads it does not have.
 """
@@ -8,12 +8,11 @@ must not wait for its parent's client or pool, whose threads it does not have.
 import contextvars
 import math
 import multiprocessing
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import dask
@@ -24,14 +23,16 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
 from dmlx.engine import _dask_compat, context, dry_run
-from dmlx.engine.graph import ForeignTask, Task, dask_graph, run_task, stage_name, unwrap
+from dmlx.engine.graph import ForeignTask, Task, dask_graph, split_arguments, stage_name, unwrap
+from dmlx.engine.passes import HeldPartition, Pass, PassConnections, run_share, split_evenly
 from dmlx.engine.process import after_fork, available_memory
+from dmlx.engine.reduction import Subtree
 from dmlx.engine.thresholds import tuning
 
 T = TypeVar("T")
 
 _HERE = "this process"  # the key in `Task.held` of a result that this process keeps
-_THREAD_PASS_SECONDS = 5e-4
+_THREAD_PASS_SECONDS = 1e-4
 _THREAD_CALL_SECONDS = 1e-4
 
 _forked = threading.Event()
@@ -41,8 +42,13 @@ after_fork(_forked.set)
 class Backend(Protocol):
     """A place where tasks run. `report` is called with the number of tasks that have finished."""
 
+    is_elastic: bool  # whether its number of cores can change
+
     def cores(self) -> int:
         """Return how many tasks can run at once."""
+
+    def request_cores(self, loop: str, n_cores: int) -> None:
+        """Tell an adaptive cluster how many cores a loop could use. With 0, the loop has ended."""
 
     def memory_limits(self) -> list[int]:
         """Return the bytes of memory of each worker."""
@@ -50,11 +56,11 @@ class Backend(Protocol):
     def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
         """Return the tasks' results, still wrapped as `AlignedResult`."""
 
-    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None], in_order: bool) -> None:
         """Compute the tasks, and keep each result, or a future of it, in `Task.held`."""
 
-    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
-        """Return the tasks' results without using a scheduler, or None if that is not possible."""
+    def pass_directly(self, step: Pass, partitions: Sequence[Any], kept: PassConnections) -> list[Subtree] | None:
+        """Return the merged results of a pass without using a scheduler, or None if that is not possible."""
 
     def pass_overhead(self, n_partitions: int) -> float:
         """Return the seconds that spreading a pass over `n_partitions` adds to it."""
@@ -63,6 +69,8 @@ class Backend(Protocol):
 class LocalBackend:
     """One of Dask's single-machine schedulers. Persisted results stay in this process."""
 
+    is_elastic = False
+
     def __init__(self, get: Callable[..., Any]) -> None:
         self.get = get
 
@@ -70,6 +78,9 @@ class LocalBackend:
         available = 1 if self.get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
         n_jobs = context.n_jobs.get() or available
         return min(available, n_jobs) if n_jobs > 0 else max(1, available + 1 + n_jobs)
+
+    def request_cores(self, loop: str, n_cores: int) -> None:
+        """Do nothing, since a machine cannot grow."""
 
     def memory_limits(self) -> list[int]:
         return [available_memory()]
@@ -90,25 +101,33 @@ class LocalBackend:
         pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
         return list(self.get(graph, keys, callbacks=_dask_compat.after_each_task(after_task), **pool))
 
-    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None], in_order: bool) -> None:
         for task, value in zip(tasks, self.compute(tasks, report), strict=True):
             task.held[_HERE] = value
 
-    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
-        n_cores = self.cores()
-        if not self._shares_memory or len(tasks) > max(tuning.max_direct_calls, n_cores):
+    def pass_directly(self, step: Pass, partitions: Sequence[Any], kept: PassConnections) -> list[Subtree] | None:
+        if not self._shares_memory:
             return None
-        calls = []
-        for task in tasks:
-            template, dependencies = task.split_arguments()
-            is_ready = all(dependency.is_constant or _HERE in dependency.held for dependency in dependencies)
-            if task.function is None or not is_ready:
+        n_cores = self.cores()
+        held = []
+        for first, produce, args in partitions:
+            template, tasks = split_arguments(args)
+            if not all(task.is_constant or _HERE in task.held for task in tasks):
                 return None
-            inputs = [source.args[0] if source.is_constant else source.held[_HERE] for source in dependencies]
-            calls.append(partial(run_task, task.function, template, *inputs))
-        if self.get is dask.get:
-            return [call() for call in calls]
-        return list(_thread_pool(n_cores).map(operator.call, calls))
+            if len(partitions) > n_cores and all(task.is_constant for task in tasks):
+                return None  # a long pass over the source, whose graph reports its progress
+            inputs = [task.args[0] if task.is_constant else task.held[_HERE] for task in tasks]
+            held.append(HeldPartition(first, produce, template, inputs))
+        shares = split_evenly(held, n_cores)
+        # The calling thread takes the first share, unless it is one of several that together would exceed the cores.
+        n_own = int(self.get is dask.get or not context.is_concurrent.get())
+        stop = threading.Event()
+        try:
+            others = [_thread_pool(n_cores).submit(run_share, step, share, stop) for share in shares[n_own:]]
+            partials = [run_share(step, share, stop) for share in shares[:n_own]]
+            return step.merge([*partials, *(future.result() for future in others)])
+        finally:
+            stop.set()
 
     def pass_overhead(self, n_partitions: int) -> float:
         # A pool of processes would copy the rows for every pass.
@@ -203,26 +222,26 @@ def compute_one(task: Task) -> Any:
     return compute([task])[0]
 
 
-def call_directly(tasks: Sequence[Task]) -> list[Any] | None:
-    """Run a few tasks beside their persisted inputs, without a scheduler, and return their results.
+def pass_directly(step: Pass, partitions: Sequence[Any], kept: PassConnections) -> list[Subtree] | None:
+    """Make a pass beside the partitions' persisted inputs, without a scheduler, and return its merged results.
 
-    None means that this is not possible, or that a worker failed. The caller should then `compute` the tasks.
+    None means that this is not possible, or that a worker failed. The caller should then compute the pass as a graph.
     """
     dry_run.stop_if_training()
     context.raise_if_stopped(context.stop_signals.get())
-    results = current_backend().call_directly(tasks) if tuning.direct_calls else None
-    return None if results is None else list(map(unwrap, results))
+    return current_backend().pass_directly(step, partitions, kept) if tuning.direct_calls else None
 
 
-def persist(tasks: Sequence[Task], reports: bool = False) -> list[Task]:
+def persist(tasks: Sequence[Task], reports: bool = False, in_order: bool = False) -> list[Task]:
     """Keep the tasks' results where they are made, for as long as the tasks live. On a cluster this does not wait.
 
     A task keeps its ancestors alive, persisted ones included. With `reports`, a process that does wait shows progress.
+    With `in_order`, the tasks are the partitions of a table, and each worker gets a consecutive range of them.
     """
     dry_run.stop_if_training()
     if tasks:
         report = context.reporter(stage_name(tasks[-1]), len(tasks))
-        current_backend().persist(tasks, report if reports else lambda done: None)
+        current_backend().persist(tasks, report if reports else lambda done: None, in_order)
     return list(tasks)
 
 

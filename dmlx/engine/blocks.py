@@ -6,14 +6,15 @@ task handles, and its bounds follow the cluster's size. Results are defined on b
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.engine.backends import call_directly, compute_one, cores, persist, release
+from dmlx.engine.backends import compute_one, cores, pass_directly, persist, release
 from dmlx.engine.graph import Task, broadcast_if_large, stage
+from dmlx.engine.passes import Pass, PassConnections
 from dmlx.engine.reduction import FAN_IN, Combine, Reduction, combine_partition, finish, join_subtrees
 from dmlx.engine.shuffle import Addressed, by_bucket, route_rows
 from dmlx.engine.storage import Budget, StoredList
@@ -40,6 +41,13 @@ class Blocks:
     """At least one block. `map` and `zip` add no tasks: they run inside whichever task consumes the blocks."""
 
     partitions: list[Partition]
+    _connections: PassConnections = field(default_factory=PassConnections, init=False, repr=False, compare=False)
+
+    @property
+    def is_persisted(self) -> bool:
+        """Whether these are the very blocks that `cache` or `persist` returned."""
+        inputs = [args[0] if len(args) == 1 else None for _, _, args in self.partitions]
+        return all(isinstance(task, Task) and not task.is_constant and task.held for task in inputs)
 
     @staticmethod
     def of(blocks: Iterable[Any]) -> "Blocks":
@@ -83,7 +91,7 @@ class Blocks:
 
         Those beyond the memory budget go to local disk. Unlike `cache`, this does not affect the plans of other fits.
         """
-        return self.with_results(persist(self.per_partition(name, StoredList, Budget.current())))
+        return self.with_results(persist(self.per_partition(name, StoredList, Budget.current()), in_order=True))
 
     def with_results(self, tasks: Sequence[Task]) -> "Blocks":
         """Return the same blocks, with the first partitions taken from `tasks`, each of which gives a list."""
@@ -103,6 +111,12 @@ class Blocks:
         """Free the memory of blocks that `cache` or `persist` returned, although what was made from them lives on."""
         kept = [partition.args[0] for partition in self.partitions if partition.produce is iter]
         release([task for task in kept if isinstance(task, Task)])
+
+    def replace_partitions(self, partitions: Sequence[Partition]) -> None:
+        """Hold the same cached blocks in other `partitions` from now on, and free the present ones."""
+        self.release()
+        self.partitions[:] = partitions
+        self._connections.idle.clear()
 
     def shuffle_rows(self, name: str, partitions: Sequence[range]) -> "Blocks":
         """Regroup `Addressed` rows: new block b holds the columns of bucket b's rows, in their present order.
@@ -126,7 +140,8 @@ class Blocks:
         self, name: str, combine: Combine, finalize: Callable[..., Any] | None = None, *args: Any, fan_in: int = FAN_IN
     ) -> Task:
         """Return a task for ``finalize(all the blocks combined, *args)``. `Reduction` describes the arguments."""
-        tasks = self._combined_by_partition(name, combine)
+        make = stage(name)
+        tasks = [make(combine_partition, combine, *partition) for partition in self.partitions]
         make = stage(f"{name}-merge")
         while len(tasks) > fan_in:
             starts = range(0, len(tasks), fan_in)
@@ -136,22 +151,17 @@ class Blocks:
     def aggregate(self, reduction: Reduction, *args: Any) -> Any:
         """Make one pass over the blocks now, and return the reduction's result. This is the step of an iterative fit.
 
-        A few cached partitions are called directly, which spares the pass a round trip through the scheduler.
-        Otherwise, or if such a call fails, the pass is a task graph, which recomputes whatever was lost.
+        Cached partitions are called directly, which spares the pass a round trip through the scheduler. Otherwise, or
+        if such a call fails, the pass is a task graph, which recomputes whatever was lost.
         `args` go to `Reduction.chunk` and `Reduction.finalize`. They must be values, not tasks.
         """
-        name, chunk, combine, finalize, fan_in = reduction
-        if len(self.partitions) <= fan_in:
-            subtrees = call_directly(self.map(chunk, *args)._combined_by_partition(name, combine))
-            if subtrees is not None:
-                return finish(combine, subtrees, finalize, args)
+        name, chunk, combine, finalize, fan_in, is_exact = reduction
+        subtrees = pass_directly(Pass(chunk, args, combine, is_exact), self.partitions, self._connections)
+        if subtrees is not None:
+            return finish(combine, [subtrees], finalize, args)
         shared = [broadcast_if_large(f"{name}-argument", argument) for argument in args]
         final_args = shared if finalize else []
         return compute_one(self.map(chunk, *shared).reduce(name, combine, finalize, *final_args, fan_in=fan_in))
-
-    def _combined_by_partition(self, name: str, combine: Combine) -> list[Task]:
-        make = stage(name)
-        return [make(combine_partition, combine, *partition) for partition in self.partitions]
 
 
 def _mapped(function: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Iterator[Any]:

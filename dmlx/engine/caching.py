@@ -85,7 +85,7 @@ def cache(blocks: Blocks, name: str, n_bytes: float, overflow: Overflow = "recom
     make = stage(name)
     tasks = [make(_store, partition.produce, partition.args, budget, overflow) for partition in blocks.partitions]
     tie_to_results(use, tasks)
-    return blocks.with_results(persist(tasks))
+    return blocks.with_results(persist(tasks, in_order=True))
 
 
 class _Recomputed:

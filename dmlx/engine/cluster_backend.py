@@ -4,10 +4,12 @@ Beyond submitting graphs, it makes sure that every wait ends: with the result, o
 with the cluster. This module imports `distributed`, which is slow, so the engine loads it only when there is a client.
 """
 
+import math
 import threading
 import time
 import uuid
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -19,18 +21,19 @@ import dask
 import distributed
 from dask.utils import parse_timedelta
 
-from dmlx.engine import _dask_compat, context, direct_calls
+from dmlx.engine import _dask_compat, adaptive, context, direct_calls, placement
 from dmlx.engine.connection import ask, check_workers, raise_if_lost, while_connected
-from dmlx.engine.graph import Task, dask_graph, stage
+from dmlx.engine.graph import Task, dask_graph, split_arguments, stage
+from dmlx.engine.passes import HeldPartition, Pass, PassConnections
 from dmlx.engine.process import available_memory, fork_safe
+from dmlx.engine.reduction import Subtree
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import RunError
 
 _POLL_SECONDS = 0.2
 _NO_WORKERS_TIMEOUT = "5 minutes"  # long enough for an adaptive cluster to start some
 _SPAN_PREFIX = "dmlx-"
-_PASS_SECONDS = 4e-3
-_CALL_SECONDS = 1.5e-3
+_SECONDS_PER_LEVEL = 4e-4  # of the tree of workers, in a direct pass
 
 # Two threads that share a constant must not both send it.
 _submitting = fork_safe(threading.Lock())
@@ -44,6 +47,8 @@ warnings.filterwarnings("ignore", message="Sending large graph", module="distrib
 class ClusterBackend:
     """A distributed client. Persisted results stay on the workers, and the scheduler recomputes the lost ones."""
 
+    is_elastic = True
+
     def __init__(self, client: distributed.Client) -> None:
         self.client = client
 
@@ -51,6 +56,10 @@ class ClusterBackend:
         while not (threads := ask(self.client, "ncores")):
             self._wait_for_workers()
         return sum(threads.values())
+
+    def request_cores(self, loop: str, n_cores: int) -> None:
+        with while_connected(self.client):
+            adaptive.request_cores(self.client, loop, n_cores)
 
     def memory_limits(self) -> list[int]:
         while not (workers := self._workers()):
@@ -113,20 +122,61 @@ class ClusterBackend:
             f"of its spill folder is not full (such as {workers[0]['local_directory']}), and run again."
         )
 
-    def call_directly(self, tasks: Sequence[Task]) -> list[Any] | None:
-        if len(tasks) > tuning.max_direct_calls:
+    def pass_directly(self, step: Pass, partitions: Sequence[Any], kept: PassConnections) -> list[Subtree] | None:
+        if time.monotonic() < kept.retry_time:
             return None
-        return direct_calls.call_workers(self.client, tasks)
+        try:
+            calls = kept.idle.pop()
+        except IndexError:
+            calls = None
+        if calls is None or calls.client is not self.client:
+            calls = self._new_calls(partitions)
+        if calls is None:
+            return None
+        try:
+            with while_connected(self.client):
+                subtrees = calls.run(step)
+        except direct_calls.DirectPassError:
+            kept.retry_time = time.monotonic() + tuning.direct_retry_seconds
+            return None
+        kept.idle.append(calls)
+        return subtrees
+
+    def _new_calls(self, partitions: Sequence[Any]) -> direct_calls.DirectCalls | None:
+        """Wait for the partitions' inputs. Return None unless they are all persisted, and succeed."""
+        held = []
+        futures: list[Any] = []
+        for first, produce, args in partitions:
+            template, tasks = split_arguments(args)
+            futures += (None if task.is_constant else self._future(task) for task in tasks)
+            if not tasks or not all(future is not None for future in futures[-len(tasks) :]):
+                return None
+            held.append(HeldPartition(first, produce, template, [task.key for task in tasks]))
+        with while_connected(self.client):
+            self._wait(_dask_compat.run_on_event_loop(self.client, _dask_compat.wait_until_done(futures)), lambda: None)
+        is_ready = all(future.status == "finished" for future in futures)
+        return direct_calls.DirectCalls(self.client, held) if is_ready else None
 
     def pass_overhead(self, n_partitions: int) -> float:
-        """Return the seconds that spreading a pass adds to it."""
-        return _PASS_SECONDS + n_partitions * _CALL_SECONDS
+        return _SECONDS_PER_LEVEL * (1 + math.log2(n_partitions))
 
-    def persist(self, tasks: Sequence[Task], report: Callable[[int], None]) -> None:
+    def persist(self, tasks: Sequence[Task], report: Callable[[int], None], in_order: bool) -> None:
         """Submit the tasks and keep their futures. This does not wait, so there is no progress to `report`."""
-        with while_connected(self.client):
+        with while_connected(self.client), self._placed_in_order(tasks) if in_order else nullcontext():
             for task, future in zip(tasks, self._submit(tasks), strict=True):
                 task.held[self.client.id] = future
+
+    def _placed_in_order(self, tasks: Sequence[Task]) -> AbstractContextManager[object]:
+        """Prefer a worker for each task, unless it should follow its inputs, or Dask should pick the idlest worker."""
+        inputs = (source for task in tasks for source in split_arguments(task.args)[1] if not source.is_constant)
+        if direct_calls.is_restricted() or any(self._future(source) is not None for source in inputs):
+            return nullcontext()
+        threads = ask(self.client, "ncores_running")
+        if not 1 < len(threads) <= sum(threads.values()) <= len(tasks):
+            return nullcontext()
+        workers = zip(tasks, placement.deal(len(tasks), threads), strict=True)
+        preferred = defaultdict(list, {task.key: [worker] for task, worker in workers})
+        return dask.annotate(workers=preferred.__getitem__, allow_other_workers=True)
 
     def _submit(self, tasks: Sequence[Task]) -> list[distributed.Future]:
         """Return a future for each task. Persisted tasks, and constants that were sent before, are not sent again."""

@@ -1,177 +1,184 @@
-"""Calling workers directly, for the short passes of an iterative fit.
+"""The driver's side of direct passes on a cluster: where the partitions are, and the connections to their workers.
 
 A task graph costs about 10 ms of scheduling, which is more than a level of a tree takes on a million rows. A direct
-call runs the same function on the worker that holds its input, in that worker's thread pool, and the scheduler keeps no
-record of it. There is no recovery here: on any failure, the caller computes the pass as a graph instead.
+pass goes down a tree of workers (`worker_tree`), and the scheduler keeps no record of it. The partitions stay ordinary
+task results. So there is no recovery here: on any failure the caller computes the pass as a graph, and Dask computes
+again just the partitions that were lost.
 """
 
 import asyncio
-import math
 import time
-from collections.abc import Sequence
-from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+import zlib
+from collections import defaultdict
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import CancelledError, Future
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
+import dask
 import distributed
 
-from dmlx.engine import _dask_compat, context
+from dmlx.engine import _dask_compat, context, placement, worker_tree
 from dmlx.engine.connection import ask, raise_if_lost
-from dmlx.engine.graph import AlignedResult, Key, Task, run_task_if_same
+from dmlx.engine.graph import Key
+from dmlx.engine.passes import HeldPartition, Pass
+from dmlx.engine.reduction import Subtree
 from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation
 
-_HANDLER = "dmlx_call"
-_BUSY_HANDLER = "dmlx_busy"
 _POLL_SECONDS = 0.2
-_CENSUS_SECONDS = 1.0
+_PROBE_SECONDS = 1.0
+
+_reaches_workers: WeakKeyDictionary[distributed.Client, bool] = WeakKeyDictionary()
+_prepared_workers: WeakKeyDictionary[distributed.Client, set[str]] = WeakKeyDictionary()
 
 
-class _Stored(NamedTuple):
-    """Stands for a result in the worker's memory."""
-
-    key: Key
+class DirectPassError(Exception):
+    """A direct pass cannot be completed."""
 
 
-class _Call(NamedTuple):
-    stored: Task  # the one persisted input
-    arguments: tuple[Any, ...]  # of `run_task_if_same`
+class DirectCalls:
+    """Makes passes over some persisted partitions, one at a time. The partitions' inputs are given as keys."""
+
+    def __init__(self, client: distributed.Client, partitions: Sequence[HeldPartition]) -> None:
+        self.client = client
+        self._partitions = partitions
+        self._is_restricted = is_restricted()
+        self._children = worker_tree.Children(client)
+        self._holders: list[str] = []  # of each partition; empty until the connections are open
+        self._threads: dict[str, int] = {}  # of the running workers, when the partitions were placed
+        self._latest_threads: dict[str, int] = {}
+        self._census_time = time.monotonic()
+        finalize(self, _dask_compat.call_on_event_loop, client, self._children.close).atexit = False
+
+    def run(self, step: Pass) -> list[Subtree]:
+        """Return the merged results of a pass. After a `DirectPassError`, this object must be dropped."""
+        raise_if_lost(self.client)
+        if self._holders:
+            self._take_census_if_due()
+        if not self._holders or self._latest_threads != self._threads:
+            self._open()
+        results = self._wait(self._exchange(worker_tree.pack(step)))
+        return step.merge(map(worker_tree.unpack, results))
+
+    async def _exchange(self, request: Any) -> list[Any]:
+        await self._children.send(request)
+        return await self._children.receive()
+
+    def _open(self) -> None:
+        """Spread the partitions evenly over the running workers, and connect to those."""
+        self._wait(self._place_and_connect())
+        shares = {worker: self._holders.count(worker) / len(self._holders) for worker in set(self._holders)}
+        context.report_shares(dict(sorted(shares.items())))
+
+    async def _place_and_connect(self) -> None:
+        client = self.client
+        keys = [key for partition in self._partitions for key in partition.inputs]
+        replicas, threads = await asyncio.gather(
+            _dask_compat.call_scheduler(client, "who_has", keys=keys),
+            _dask_compat.call_scheduler(client, "ncores_running"),
+        )
+        self._threads = self._latest_threads = threads
+        holders = [_holder(partition, replicas, threads) for partition in self._partitions]
+        targets = holders if self._is_restricted else placement.rebalance(holders, _rotated(threads, keys[0]))
+        by_worker = defaultdict(list)
+        moves = defaultdict[str, list[tuple[Key, str]]](list)
+        for partition, holder, target in zip(self._partitions, holders, targets, strict=True):
+            by_worker[target].append(partition)
+            if target != holder:
+                moves[target] += [(key, holder) for key in partition.inputs]
+        if moves:
+            await client.run_on_scheduler(_dask_compat.move_results, dict(moves))
+        if targets != self._holders:
+            self._children.close()
+            self._holders = targets
+            await self._children.connect(await _first_nodes(client, by_worker), installation())
+
+    def _wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        work = _dask_compat.run_on_event_loop(self.client, coroutine)
+        try:
+            while not _ends_within(work, _POLL_SECONDS):
+                context.raise_if_stopped(context.stop_signals.get())
+                raise_if_lost(self.client)
+                self._take_census_if_due()
+            if work.cancelled() or work.exception():
+                _prepared_workers.pop(self.client, None)  # a new worker may have the address of an old one
+                raise DirectPassError
+            return work.result()
+        finally:
+            work.cancel()
+
+    def _take_census_if_due(self) -> None:
+        """Ask the scheduler now and then for its workers, since a call to a dead host may never return."""
+        if time.monotonic() - self._census_time < tuning.census_seconds:
+            return
+        self._census_time = time.monotonic()
+        self._latest_threads = ask(self.client, "ncores_running")
+        not_running = set(self._holders or self._threads) - self._latest_threads.keys()
+        if not_running and not not_running <= ask(self.client, "ncores").keys():
+            raise DirectPassError
+        # A scheduler with an idle timeout would close if it saw no tasks.
+        distributed.fire_and_forget(self.client.submit(_keep_alive, pure=False))
 
 
-def call_workers(client: distributed.Client, tasks: Sequence[Task]) -> list[Any] | None:
-    """Return the results of tasks that each have one finished, persisted input, or None if that does not succeed."""
-    calls = []
-    for task in tasks:
-        template, dependencies = task.split_arguments()
-        stored = [dependency for dependency in dependencies if not dependency.is_constant]
-        if len(stored) != 1 or not _is_finished(stored[0], client):
-            return None
-        inputs = [source.args[0] if source.is_constant else _Stored(source.key) for source in dependencies]
-        calls.append(_Call(stored[0], (installation(), task.function, template, *inputs)))
-    raise_if_lost(client)
-    work = _dask_compat.run_on_event_loop(client, _call_all(client, calls))
-    try:
-        results = _results_unless_lost(work, client, calls)
-    finally:
-        work.cancel()
-    if results is None:
-        for call in calls:
-            call.stored.held.pop(_address_key(client), None)
-    else:
-        _report_busy_workers(client, calls)
-    return results
-
-
-def _is_finished(task: Task, client: distributed.Client) -> bool:
-    return client.id in task.held and task.held[client.id].status == "finished"
-
-
-def _address_key(client: distributed.Client) -> tuple[str, str]:
-    """Return the key in `Task.held` of the address of the worker that holds a task's result."""
-    return client.id, "address"
-
-
-def _report_busy_workers(client: distributed.Client, calls: list[_Call]) -> None:
-    """Tell the scheduler now and then which workers are being called. They have no tasks, so they look idle to it.
-
-    The report keeps an adaptive cluster from closing them, and an empty task keeps an idle scheduler from closing.
-    """
-    now = time.monotonic()
-    report_key = (client.id, "last report")
-    addresses = []
-    for call in calls:
-        held = call.stored.held
-        address = held.get(_address_key(client))
-        if address is not None and now - held.get(report_key, -math.inf) > tuning.keep_alive_seconds:
-            held[report_key] = now
-            addresses.append(address)
-    if addresses:
-        ask(client, _BUSY_HANDLER, addresses=addresses, seconds=tuning.busy_worker_seconds)
-        distributed.fire_and_forget(client.submit(_keep_alive, pure=False))
+def is_restricted() -> bool:
+    """Return whether the user's ``dask.annotate`` says where tasks must run. Then dmlx places and moves nothing."""
+    return not {"workers", "resources"}.isdisjoint(dask.get_annotations())
 
 
 def _keep_alive() -> None:
     """Do nothing, as a task."""
 
 
-def _results_unless_lost(work: Future, client: distributed.Client, calls: list[_Call]) -> list[Any] | None:
-    """A call to a dead host may never return, so the scheduler is asked now and then whether it has the workers."""
-    signals = context.stop_signals.get()
-    last_census = time.monotonic()
-    while not wait([work], _POLL_SECONDS).done:
-        context.raise_if_stopped(signals)
-        raise_if_lost(client)
-        if time.monotonic() - last_census > _CENSUS_SECONDS:
-            addresses = {call.stored.held.get(_address_key(client)) for call in calls}
-            if not addresses <= ask(client, "ncores").keys():
-                return None
-            _report_busy_workers(client, calls)
-            last_census = time.monotonic()
-    return None if work.cancelled() or work.exception() or None in work.result() else work.result()
+def _ends_within(work: Future, seconds: float) -> bool:
+    try:
+        work.exception(seconds)
+    except TimeoutError:
+        return False
+    except CancelledError:
+        pass
+    return True
 
 
-async def _call_all(client: distributed.Client, calls: list[_Call]) -> list[Any]:
-    address_key = _address_key(client)
-    if unplaced := [call.stored for call in calls if address_key not in call.stored.held]:
-        await client.run_on_scheduler(_add_scheduler_handlers)  # first, so that a known address implies them
-        holders = await _dask_compat.call_scheduler(client, "who_has", keys=[task.key for task in unplaced])
-        for task in unplaced:
-            task.held[address_key] = min(holders[task.key])
-        await client.run(_add_worker_handler, workers=list({task.held[address_key] for task in unplaced}))
-    messages = [
-        (call.stored.held[address_key], _dask_compat.as_payload(AlignedResult(call.arguments))) for call in calls
-    ]
-    # Only the workers of a local cluster are sure to be within the client's reach.
-    if isinstance(client.cluster, distributed.LocalCluster) or client.direct_to_workers:
-        return await _send(client, messages)
-    return await _dask_compat.call_scheduler(client, _HANDLER, messages=messages)
+def _holder(partition: HeldPartition, replicas: dict[Key, Sequence[str]], running: dict[str, int]) -> str:
+    """Return a worker that has all the inputs of a partition, and if possible one that is running."""
+    candidates = set.intersection(*(set(replicas[key]) for key in partition.inputs))
+    if not candidates:
+        raise DirectPassError
+    return min(candidates & running.keys() or candidates)
 
 
-async def _send(caller: distributed.Client | distributed.Scheduler, messages: Sequence[tuple[str, Any]]) -> list[Any]:
-    calls = (_dask_compat.call_worker(caller, address, _HANDLER, call=call) for address, call in messages)
-    return await asyncio.gather(*calls)
+def _rotated(threads: dict[str, int], key: Key) -> dict[str, int]:
+    """Start the workers' order at a place that depends on `key`, so that concurrent fits choose different idle ones."""
+    workers = list(threads.items())
+    start = zlib.crc32(repr(key).encode()) % len(workers)
+    return dict(workers[start:] + workers[:start])
 
 
-class _BusyWorkers(distributed.SchedulerPlugin):
-    """Keeps an adaptive cluster from closing the workers that are being called."""
-
-    def __init__(self) -> None:
-        self._busy_until: dict[str, float] = {}
-
-    def add(self, addresses: Sequence[str], seconds: float) -> None:
-        self._busy_until.update(dict.fromkeys(addresses, time.monotonic() + seconds))
-
-    def remove_worker(self, scheduler: distributed.Scheduler, worker: str, **details: Any) -> None:
-        self._busy_until.pop(worker, None)
-
-    def valid_workers_downscaling(self, scheduler: distributed.Scheduler, workers: list[Any]) -> list[Any]:
-        now = time.monotonic()
-        return [worker for worker in workers if self._busy_until.get(worker.address, now) <= now]
+async def _first_nodes(client: distributed.Client, partitions: dict[str, list[HeldPartition]]) -> list[Any]:
+    """Prepare the workers, and return the nodes that the driver connects to: the tree's top, or the scheduler."""
+    prepared = _prepared_workers.setdefault(client, set())
+    if unprepared := partitions.keys() - prepared:
+        await client.run(worker_tree.add_worker_handler, workers=list(unprepared))
+        prepared |= unprepared
+    nodes = worker_tree.build_tree(partitions)
+    if client not in _reaches_workers:
+        is_reachable = await _can_reach(client, nodes[0].address)
+        if not is_reachable:
+            await client.run_on_scheduler(worker_tree.add_relay_handler)
+        _reaches_workers[client] = is_reachable
+    return nodes if _reaches_workers[client] else [worker_tree.WorkerNode(client.scheduler.address, None, nodes)]
 
 
-def _add_scheduler_handlers(dask_scheduler: distributed.Scheduler) -> None:
-    async def relay(messages: Sequence[tuple[str, Any]]) -> list[Any]:
-        try:
-            return await _send(dask_scheduler, messages)
-        except OSError:
-            return [None]
-
-    _dask_compat.add_handler(dask_scheduler, _HANDLER, relay)
-    if _BUSY_HANDLER not in dask_scheduler.plugins:
-        busy_workers = _BusyWorkers()
-        dask_scheduler.add_plugin(busy_workers, name=_BUSY_HANDLER)
-        _dask_compat.add_handler(dask_scheduler, _BUSY_HANDLER, busy_workers.add)
-
-
-def _add_worker_handler(dask_worker: distributed.Worker) -> None:
-    async def handle(call: AlignedResult) -> Any:
-        """Return the result, or None. A worker that is paused for lack of memory, or is retiring, takes no calls."""
-        if dask_worker.status != distributed.Status.running:
-            return None
-        try:
-            arguments = [dask_worker.data[part.key] if isinstance(part, _Stored) else part for part in call.value]
-            result = await _dask_compat.run_in_thread_pool(dask_worker, run_task_if_same, *arguments)
-        except Exception:  # the same pass as a task will raise it in the usual way
-            return None
-        return _dask_compat.as_payload(result)
-
-    _dask_compat.add_handler(dask_worker, _HANDLER, handle)
+async def _can_reach(client: distributed.Client, address: str) -> bool:
+    """Return whether the client can connect to workers. Through a tunnel or a firewall, it has only the scheduler."""
+    if client.direct_to_workers is not None:
+        return client.direct_to_workers
+    if isinstance(client.cluster, distributed.LocalCluster):
+        return True
+    try:
+        comm = await asyncio.wait_for(_dask_compat.connect(client, address), _PROBE_SECONDS)
+    except OSError:
+        return False
+    comm.abort()
+    return True

@@ -52,11 +52,6 @@ class Task:
         """Whether the task stands for a value that the driver has."""
         return self.function is None and not isinstance(self, ForeignTask)
 
-    def split_arguments(self) -> tuple[tuple[Any, ...], list["Task"]]:
-        """Return the arguments with a placeholder for each task among them, and those tasks."""
-        dependencies: list[Task] = []
-        return _with_placeholders(self.args, dependencies), dependencies
-
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "held": {}}
 
@@ -123,20 +118,30 @@ class AlignedResult:
         return sizeof(self.value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        buffers: list[pickle.PickleBuffer] = []
-
-        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-            """Return whether to copy the buffer into the pickle, from which Python loads it aligned."""
-            if protocol < 5 or buffer.raw().nbytes < _MIN_OUT_OF_BAND_BYTES:
-                return True
-            buffers.append(buffer)
-            return False
-
-        return _load_aligned, (cloudpickle.dumps(self.value, protocol=5, buffer_callback=is_in_band), buffers)
+        return _load_aligned, (dump_frames(self.value, in_band=protocol < 5),)
 
 
-def _load_aligned(pickled: bytes, buffers: list[Any]) -> AlignedResult:
-    return AlignedResult(pickle.loads(pickled, buffers=map(_aligned, buffers)))
+def _load_aligned(frames: Sequence[Any]) -> AlignedResult:
+    return AlignedResult(load_frames(frames))
+
+
+def dump_frames(value: Any, in_band: bool = False) -> list[Any]:
+    """Return the pickle of `value`, followed by the buffers of its large arrays, which are not copied."""
+    buffers: list[pickle.PickleBuffer] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        """Return whether to copy the buffer into the pickle, from which Python loads it aligned."""
+        if in_band or buffer.raw().nbytes < _MIN_OUT_OF_BAND_BYTES:
+            return True
+        buffers.append(buffer)
+        return False
+
+    return [cloudpickle.dumps(value, protocol=5, buffer_callback=is_in_band), *buffers]
+
+
+def load_frames(frames: Sequence[Any]) -> Any:
+    """Return the value that `dump_frames` was given, with its arrays aligned."""
+    return pickle.loads(frames[0], buffers=map(_aligned, frames[1:]))
 
 
 def _aligned(buffer: Any) -> Any:
@@ -161,6 +166,12 @@ class _Placeholder(NamedTuple):
     position: int
 
 
+def split_arguments(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Task]]:
+    """Return the arguments with a placeholder for each task among them, and those tasks."""
+    dependencies: list[Task] = []
+    return _with_placeholders(args, dependencies), dependencies
+
+
 def _with_placeholders(value: Any, dependencies: list[Task]) -> Any:
     if isinstance(value, Task):
         dependencies.append(value)
@@ -170,18 +181,19 @@ def _with_placeholders(value: Any, dependencies: list[Task]) -> Any:
     return value
 
 
-def _with_results(value: Any, results: Sequence[Any]) -> Any:
+def with_results(value: Any, results: Sequence[Any]) -> Any:
+    """Undo `split_arguments`, given the results of its tasks."""
     if isinstance(value, _Placeholder):
         return unwrap(results[value.position])
     if type(value) in (list, tuple):
-        return type(value)(_with_results(item, results) for item in value)
+        return type(value)(with_results(item, results) for item in value)
     return value
 
 
 def run_task(function: Callable[..., Any], template: tuple[Any, ...], *results: Any) -> AlignedResult:
     """Run a task's function. Whatever that computes in turn, such as a nested fit, runs inline in this thread."""
     with single_threaded_blas(), backend.set_to("inline"):
-        return AlignedResult(function(*_with_results(template, results)))
+        return AlignedResult(function(*with_results(template, results)))
 
 
 def run_task_if_same(expected: str, *arguments: Any) -> AlignedResult:
@@ -221,7 +233,7 @@ def dask_graph(
         elif task.function is None:
             graph[key] = DataNode(key, AlignedResult(task.args[0]))
         else:
-            template, dependencies = task.split_arguments()
+            template, dependencies = split_arguments(task.args)
             # Otherwise Dask would run all the tasks that share a broadcast value on the one worker that has it.
             runs_anywhere = bool(dependencies) and all(dependency.is_broadcast for dependency in dependencies)
             references = (TaskRef(rename(dependency.key)) for dependency in dependencies)

@@ -22,6 +22,7 @@ from dmlx.engine.backends import compute, compute_one, cores, persist
 from dmlx.engine.blocks import Blocks, Partition
 from dmlx.engine.caching import Overflow, cache
 from dmlx.engine.checkpoint import Checkpoint, is_checkpointing
+from dmlx.engine.elasticity import Elasticity
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.reduction import Reduction
 from dmlx.engine.shard_state import Shard
@@ -75,14 +76,15 @@ def iterate(
     """
     dry_run.stop_if_training()
     history = _History[T](name, keep_all, total, count)
-    location = _single_location(rows)
     is_done = False
     # If the loop reports its own progress, displays leave out that of its passes.
-    with context.loop_scope.set_to(context.scope.get() if total else context.loop_scope.get()):
+    loop_scope = context.scope.get() if total else context.loop_scope.get()
+    with context.loop_scope.set_to(loop_scope), Elasticity(name, rows) as elasticity:
         while not is_done:
             max_steps = _steps_until_restart(history.n_steps, chained_tasks) if chained_tasks else None
+            location = _single_location(rows)
             if location is None:
-                is_done = _run_on_driver(steps(rows, list(history.results), *args), max_steps, history)
+                is_done = _run_on_driver(steps(rows, list(history.results), *args), max_steps, history, elasticity)
             else:
                 # Starting a chain anew is costly, so such a loop returns only when it must.
                 seconds = float("inf") if chained_tasks else tuning.seconds_per_task
@@ -92,6 +94,8 @@ def iterate(
                 batch = compute_one(stage(name)(_run_in_task, steps, location, finished, args, *limits))
                 history.add(batch.results, batch.n_steps, _repeat(batch.events))
                 is_done = batch.is_done
+                if not is_done:
+                    elasticity.adapt()
     history.report_end()
     return history.results
 
@@ -151,7 +155,7 @@ def _steps_until_restart(n_finished: int, chained_tasks: int) -> int:
     return min(longest, max(tuning.first_restart_steps, n_finished))
 
 
-def _run_on_driver(steps: Iterator[T], max_steps: int | None, history: _History[T]) -> bool:
+def _run_on_driver(steps: Iterator[T], max_steps: int | None, history: _History[T], elasticity: Elasticity) -> bool:
     """Take steps until the generator ends or `max_steps` are taken, and return whether it ended."""
     scope = context.scope.get()
     points: list[context.Point] = []
@@ -166,6 +170,7 @@ def _run_on_driver(steps: Iterator[T], max_steps: int | None, history: _History[
             n_steps += 1
             history.add([result], 1, points)
             points.clear()
+            elasticity.adapt()
     return n_steps != max_steps
 
 
@@ -279,7 +284,8 @@ def solve(
         return result
     if overflow:
         blocks = cache(blocks, f"{name}-rows", n_bytes, overflow)
-    return solver(_ReplayedBlocks(blocks.partitions, _PassLog(name)), *args)
+    with Elasticity(name, blocks) as elasticity:
+        return solver(_ReplayedBlocks(blocks.partitions, blocks, _PassLog(name), elasticity), *args)
 
 
 def _solve_in_task(blocks: Iterable[Any], solver: Callable[..., T], args: tuple) -> tuple[T, list[context.Event]]:
@@ -309,12 +315,17 @@ class _PassLog:
 
 @dataclass(frozen=True)
 class _ReplayedBlocks(Blocks):
+    """The `cached` blocks, with which it shares the list of partitions, as a solver sees them."""
+
+    cached: Blocks
     log: _PassLog
+    elasticity: Elasticity
 
     def aggregate(self, reduction: Reduction, *args: Any) -> Any:
         for result in self.log.earlier:
             return result
-        result = super().aggregate(reduction, *args)
+        self.elasticity.adapt()
+        result = self.cached.aggregate(reduction, *args)
         self.log.add(result)
         return result
 

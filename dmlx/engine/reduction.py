@@ -34,7 +34,9 @@ class Reduction(NamedTuple):
     finalize : callable, optional
         ``finalize(total, *args)`` gives the result. Without it, the result is the total.
     fan_in : int, default 16
-        The most partitions whose results one process holds at once. Lower it for large results.
+        The most partitions whose results one merging task holds at once. Lower it for large results.
+    is_exact : bool, default False
+        Whether partial results may be combined in any order, as integer sums may. Fewer of them then travel.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Reduction(NamedTuple):
     combine: Combine = add
     finalize: Callable[..., Any] | None = None
     fan_in: int = FAN_IN
+    is_exact: bool = False
 
 
 class Subtree(NamedTuple):
@@ -82,4 +85,4 @@ def _combine_siblings(combine: Combine, subtrees: Iterable[Subtree]) -> list[Sub
 
 
 def _are_siblings(left: Subtree, right: Subtree) -> bool:
-    return left.size == right.size and left.first % (2 * left.size) == 0
+    return left.size == right.size == right.first - left.first and left.first % (2 * left.size) == 0

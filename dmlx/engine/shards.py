@@ -9,16 +9,17 @@ by block.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
 
 from dmlx.engine import context
-from dmlx.engine.backends import compute, cores, current_backend, persist, worker_memory
+from dmlx.engine.backends import compute, cores, current_backend, persist, release, worker_memory
 from dmlx.engine.blocks import Blocks, Partition
-from dmlx.engine.caching import plan_use, tie_to_results
+from dmlx.engine.caching import PlannedUse, plan_use
 from dmlx.engine.capacity import requested_plan
 from dmlx.engine.graph import Task, stage
 from dmlx.engine.reduction import Combine, Reduction
@@ -28,6 +29,7 @@ from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
 _BlockSource = tuple[Callable[..., Iterable[Any]], tuple]  # a function that yields blocks, and its arguments
+_MIN_WORK_PER_OVERHEAD = 2
 
 
 class ShardSpec(NamedTuple):
@@ -57,11 +59,41 @@ class ShardSpec(NamedTuple):
 class Shards:
     """The driver's handle on the shards. Build it with `cache_shards`."""
 
-    def __init__(self, shards: Sequence[Task] | Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[Task] | Sequence[Shard], source: "_ShardSource | None" = None) -> None:
+        self._source = source
+        self._log: list[Update] = []
+        self._hold(shards)
+
+    def _hold(self, shards: Sequence[Task] | Sequence[Shard]) -> None:
         self.shards = shards
         self._blocks = Blocks([Partition(number, iter, ([shard],)) for number, shard in enumerate(shards)])
-        self._log: list[Update] = []
         self._n_sent = 0
+
+    @property
+    def partitions(self) -> list[Partition]:
+        """A partition for each shard."""
+        return self._blocks.partitions
+
+    def useful_cores(self) -> int:
+        """Return on how many cores a pass would still be mostly computing."""
+        assert self._source is not None
+        seconds = self._source.spec.seconds_per_pass
+        overhead = current_backend().pass_overhead
+        n_cores = 1
+        while seconds / (2 * n_cores) > _MIN_WORK_PER_OVERHEAD * overhead(2 * n_cores):
+            n_cores *= 2
+        return n_cores
+
+    def best_count(self) -> int:
+        """Return how many shards suit the present cluster."""
+        assert self._source is not None
+        return self._source.best_count()
+
+    def rebuild(self, n_shards: int) -> None:
+        """Read the rows again as `n_shards` shards, whose states follow from the log."""
+        assert self._source is not None
+        release([shard for shard in self.shards if isinstance(shard, Task)])
+        self._hold(self._source.build(n_shards))
 
     def update(self, function: Callable[..., Any], *args: Any) -> None:
         """Replace each state by ``function(rows, state, *args)``, at the start of the next pass.
@@ -89,9 +121,8 @@ class Shards:
         if isinstance(only := self.shards[0], Shard):  # the whole loop runs in the shard's task
             return only.call(*call_args)
         combine = partial(_combine_unless_missed, reduction.combine)
-        return self._blocks.aggregate(
-            Reduction(reduction.name, Shard.call, combine, None, reduction.fan_in), *call_args
-        )
+        calling = reduction._replace(chunk=Shard.call, combine=combine, finalize=None, is_exact=True)
+        return self._blocks.aggregate(calling, *call_args)
 
 
 def _combine_unless_missed(combine: Combine, earlier: Any, later: Any) -> Any:
@@ -104,21 +135,32 @@ def cache_shards(sources: Sequence[Blocks], name: str, spec: ShardSpec) -> Shard
     Shards that fit in memory are few, since each adds to the cost of a pass. Otherwise they are small, and each pass
     brings them from disk in turn, which costs far less than reading the source and applying every update again.
     """
-    use = plan_use(spec.n_bytes)
-    budget = Budget.current()
-    dealt = _deal(sources, name, _count_shards(spec, not use.fits), not use.fits)
-    make = stage(name)
-    shards = persist([make(_build, blocks, spec, spec.n_bytes // len(dealt), budget) for blocks in dealt])
-    tie_to_results(use, shards)
-    if len(shards) > 1:
-        # Wait for the shards, and drop the empty ones. Dask places a task by counting each worker's tasks, so
-        # submitting other tasks now could put two shards on one worker.
-        wait = stage(f"{name}-ready")
-        has_rows = compute([wait(bool, shard) for shard in shards])
-        shards = [shard for shard, is_used in zip(shards, has_rows, strict=True) if is_used]
-    plan = "one worker holds all the binned rows" if len(shards) == 1 else f"spread, over {len(shards):,} shards"
-    context.report_note(f"Plan: {plan}.")
-    return Shards(shards)
+    source = _ShardSource(sources, name, spec, plan_use(spec.n_bytes))
+    return Shards(source.build(source.best_count()), source)
+
+
+class _ShardSource(NamedTuple):
+    tables: Sequence[Blocks]
+    name: str
+    spec: ShardSpec
+    use: PlannedUse
+
+    def best_count(self) -> int:
+        return _count_shards(self.spec, spills=not self.use.fits)
+
+    def build(self, n_shards: int) -> list[Task]:
+        """Return persisted tasks for at most `n_shards` shards."""
+        by_table = [_deal(blocks, self.name, n_shards) for blocks in self.tables]
+        make = stage(self.name)
+        arguments = (self.spec, self.spec.n_bytes // n_shards, Budget.current())
+        shards = [make(_build, list(chain(*sources)), *arguments) for sources in zip(*by_table, strict=True)]
+        persist(shards, in_order=True)
+        if all(n_shards > len(blocks.partitions) for blocks in self.tables):  # some may have got no block
+            wait = stage(f"{self.name}-ready")
+            shards = list(compress(shards, compute([wait(bool, shard) for shard in shards])))
+        plan = "one worker holds all the binned rows" if len(shards) == 1 else f"spread, over {len(shards):,} shards"
+        context.report_note(f"Plan: {plan}.")
+        return shards
 
 
 def _count_shards(spec: ShardSpec, spills: bool) -> int:
@@ -132,7 +174,8 @@ def _count_shards(spec: ShardSpec, spills: bool) -> int:
             )
         return 1
     share = tuning.spilled_shard_memory_share if spills else tuning.shard_memory_share
-    fewest = math.ceil(max(spec.n_bytes / (share * memory), spec.n_rows / tuning.max_shard_rows))
+    max_rows = min(tuning.max_shard_rows, tuning.movable_shard_rows)
+    fewest = math.ceil(max(spec.n_bytes / (share * memory), spec.n_rows / max_rows))
     n_cores = cores()
     if fewest > n_cores:
         return n_cores * math.ceil(fewest / n_cores)
@@ -142,27 +185,27 @@ def _count_shards(spec: ShardSpec, spills: bool) -> int:
     return min(range(fewest, n_cores + 1), key=lambda n: spec.seconds_per_pass / n + (overhead(n) if n > 1 else 0))
 
 
-def _deal(sources: Sequence[Blocks], name: str, n_shards: int, spills: bool) -> list[list[_BlockSource]]:
-    """Return what each shard reads. A shard may get no blocks."""
-    n_partitions = max(len(blocks.partitions) for blocks in sources)
-    if n_shards == 1 or (spills and n_shards > n_partitions):
-        tasks = [task for blocks in sources for task in blocks.per_partition(f"{name}-read")]
-        if n_shards == 1:
-            return [[(iter, (task,)) for task in tasks]]
-        stride = math.ceil(n_shards / n_partitions)
-        return [[(_every_nth, (task, first, stride))] for task in tasks for first in range(stride)]
-    # Each shard reads its own partitions, so that no rows travel between workers.
-    n_shards = min(n_shards, n_partitions)
-    dealt: list[list[_BlockSource]] = [[] for _ in range(n_shards)]
-    for blocks in sources:
-        bounds = pairwise(len(blocks.partitions) * number // n_shards for number in range(n_shards + 1))
-        for shard_sources, (start, stop) in zip(dealt, bounds, strict=True):
-            shard_sources += [(partition.produce, partition.args) for partition in blocks.partitions[start:stop]]
+def _deal(blocks: Blocks, name: str, n_shards: int) -> list[list[_BlockSource]]:
+    """Return what each shard reads: an equal range of the partitions, which may start or end inside one.
+
+    A shard reads its whole partitions itself, so that no rows travel, unless that would leave cores idle.
+    """
+    reads = blocks.per_partition(f"{name}-read")
+    reads_itself = n_shards >= cores()
+    bounds = (Fraction(len(reads) * number, n_shards) for number in range(n_shards + 1))
+    dealt = []
+    for start, stop in pairwise(bounds):
+        sources: list[_BlockSource] = []
+        for number in range(math.floor(start), math.ceil(stop)):
+            part = (max(start - number, Fraction(0)), min(stop - number, Fraction(1)))
+            _, produce, args = blocks.partitions[number]
+            sources.append((produce, args) if reads_itself and part == (0, 1) else (_part_of, (reads[number], *part)))
+        dealt.append(sources)
     return dealt
 
 
-def _every_nth(blocks: list[Any], first: int, stride: int) -> list[Any]:
-    return blocks[first::stride]
+def _part_of(blocks: list[Any], start: Fraction, stop: Fraction) -> list[Any]:
+    return blocks[math.floor(start * len(blocks)) : math.floor(stop * len(blocks))]
 
 
 def _build(sources: list[_BlockSource], spec: ShardSpec, n_bytes: int, budget: Budget) -> Shard | None:

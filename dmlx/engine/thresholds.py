@@ -15,10 +15,10 @@ class Tuning:
     """The thresholds. `tuning` is the only instance."""
 
     # Passes and loops
-    direct_calls: bool = True  # whether a pass over few cached partitions may skip the scheduler
-    max_direct_calls: int = 8  # more partitions than this, and than the local threads, take a task graph
-    keep_alive_seconds: float = 2.0  # between two reports to the scheduler that direct calls are going on
-    busy_worker_seconds: float = 10.0  # an adaptive cluster keeps a worker this long after such a call
+    direct_calls: bool = True  # whether a pass over cached partitions may skip the scheduler
+    direct_retry_seconds: float = 0.25  # after a direct pass has failed, passes are task graphs for this long
+    census_seconds: float = 1.0  # how often a loop looks for workers that have joined or left
+    min_blocks_per_core: int = 2  # a loop asks an adaptive cluster for no more cores than leave each this many
     max_inline_bytes: int = 2**16  # a larger argument of a pass is sent to each worker once, not with each task
     seconds_per_task: float = 0.5  # a loop that runs inside tasks returns to the driver this often
     max_steps_per_task: int = 10_000
@@ -32,6 +32,7 @@ class Tuning:
 
     # Shards
     max_shard_rows: int = 2**30
+    movable_shard_rows: int = 2**21  # the most that the engine chooses, since whole shards move to new workers
     shard_memory_share: float = 0.25  # of a worker's memory, for one shard
     spilled_shard_memory_share: float = 0.04  # the same, if the shards do not all fit in memory
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from pickle import PickleBuffer
 
 import dask
 import dask.dataframe as dd
@@ -132,21 +133,55 @@ def test_the_scheduler_knows_whether_a_worker_is_executing(client, worker):
     future.result()
 
 
-def test_a_new_handler_takes_a_relayed_payload_and_runs_in_the_thread_pool(client, local, worker):
-    def describe(array):
-        return array.sum(), distributed.get_worker().address, _dask_compat.is_task_thread()
+def test_a_worker_can_serve_a_stream_of_raw_payloads_from_its_thread_pool(client, worker):
+    def describe(frames):
+        return bytes(frames[1]), distributed.get_worker().address, _dask_compat.is_task_thread()
 
-    async def handle(array):
-        return _dask_compat.as_payload(await _dask_compat.run_in_thread_pool(worker, describe, array))
+    async def serve(comm):
+        frames = _dask_compat.frames_of(await comm.read())
+        await comm.write(await _dask_compat.run_in_thread_pool(worker, describe, frames))
 
-    async def relay(array):
-        return await _dask_compat.call_worker(local.scheduler, worker.address, "test", array=array)
+    async def call():
+        comm = await _dask_compat.connect(client, worker.address)
+        await _dask_compat.open_stream(comm, "test")
+        await comm.write(_dask_compat.as_raw_payload([b"first", PickleBuffer(b"second")]))
+        answer = await comm.read()
+        with pytest.raises(OSError, match="closed"):
+            await comm.read()
+        return answer
 
     assert not _dask_compat.has_handler(worker, "test")
-    _dask_compat.add_handler(worker, "test", handle)
-    _dask_compat.add_handler(local.scheduler, "test", relay)
+    _dask_compat.add_stream_handler(worker, "test", serve)
     assert _dask_compat.has_handler(worker, "test")
-    assert ask(client, "test", array=_dask_compat.as_payload(np.arange(4))) == (6, worker.address, True)
+    assert client.sync(call) == (b"second", worker.address, True)
+
+
+def test_a_result_can_be_awaited_and_found_on_its_worker(client, worker):
+    future = client.submit(abs, -3, pure=False)
+    client.sync(_dask_compat.wait_until_done, [future])
+    assert _dask_compat.held_results(worker, [future.key]) == [3]
+    assert _dask_compat.n_threads(worker) == 1
+
+
+def test_a_result_can_be_moved(empty):
+    empty.workers.scale(2)
+    empty.wait_for_workers(2)
+    source, target = empty.nthreads()
+    future = empty.submit(abs, -3, workers=[source], allow_other_workers=True)
+    distributed.wait(future)
+    empty.run_on_scheduler(_dask_compat.move_results, {target: [(future.key, source)]})
+    assert list(empty.who_has([future])[future.key]) == [target]
+
+
+def test_the_target_of_an_adaptive_cluster_can_be_raised(empty):
+    _dask_compat.raise_adaptive_target(empty.workers.scheduler, lambda: 7)
+    assert ask(empty, "adaptive_target", target_duration=1) == 7
+
+
+def test_any_thread_can_have_the_event_loop_call_a_function(client):
+    called = threading.Event()
+    _dask_compat.call_on_event_loop(client, called.set)
+    assert called.wait(30)
 
 
 def test_logs_can_be_silenced():

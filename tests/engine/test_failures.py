@@ -110,7 +110,7 @@ def restarting_workers():
 @pytest.mark.parametrize(
     ("kind", "path", "n_partitions"),
     [
-        ("shards", "direct calls", 2),
+        ("shards", "direct calls", 20),
         ("shards", "graph", 20),
         pytest.param("shards", "relayed calls", 2, marks=pytest.mark.slow),
         pytest.param("shards", "graph", 2, marks=pytest.mark.slow),
@@ -121,13 +121,12 @@ def restarting_workers():
     ],
 )
 def test_a_worker_that_dies_in_a_pass_changes_no_result(restarting_workers, tune, tmp_path, kind, path, n_partitions):
-    """Twenty partitions take task graphs unasked, as on a real cluster, and their reduction has two levels."""
-    tune(direct_calls=(path, n_partitions) != ("graph", 2), max_shard_rows=120 // n_partitions)
+    """The graph of twenty partitions has two levels of merging tasks."""
+    tune(direct_calls=path != "graph", direct_retry_seconds=0, max_shard_rows=120 // n_partitions)
     numbers = np.arange(120).reshape(n_partitions, -1)
     blocks = engine.Blocks([engine.Partition(first, iter, ([block],)) for first, block in enumerate(numbers)])
     switch = KillSwitch(tmp_path / "killed", step=2)
-    # A client that has only the scheduler's address does not call the workers itself.
-    with Client(restarting_workers.scheduler_address if path == "relayed calls" else restarting_workers) as client:
+    with Client(restarting_workers.scheduler_address, direct_to_workers=path != "relayed calls") as client:
         client.wait_for_workers(2)
         with dask.config.set({"dmlx.plan": "spread"}), get_task_stream() as stream:
             if kind == "blocks":

@@ -1,15 +1,13 @@
 """`iterate`, `solve` and shards, on toy algorithms whose results can be worked out by hand."""
 
 import copy
-import os
-import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import dask
 import numpy as np
 import pytest
-from distributed import Client, get_task_stream
+from distributed import get_task_stream
 from distributed.utils import get_mp_context
 
 from dmlx import engine
@@ -140,7 +138,7 @@ def test_shards_apply_each_update_once(tune, plan, scheduler):
         scheduler.shutdown()
 
 
-def test_passes_over_few_cached_partitions_skip_the_scheduler(cluster):
+def test_passes_over_cached_partitions_skip_the_scheduler(cluster):
     shards = shards_of_numbers("spread")
     with get_task_stream() as stream:
         assert engine.iterate("toy", counting, shards) == EXPECTED
@@ -149,7 +147,7 @@ def test_passes_over_few_cached_partitions_skip_the_scheduler(cluster):
 
 @pytest.mark.slow
 def test_a_scheduler_with_an_idle_timeout_outlasts_a_loop_of_direct_calls(tune):
-    tune(keep_alive_seconds=0.2)
+    tune(census_seconds=0.2)
     with local_cluster(2, 1) as client:
         rows = engine.cache(numbers(2), "toy-rows", 1000)
         rows.aggregate(SUM, 0)
@@ -158,21 +156,6 @@ def test_a_scheduler_with_an_idle_timeout_outlasts_a_loop_of_direct_calls(tune):
         while time.monotonic() < deadline:
             assert rows.aggregate(SUM, 0) == EXPECTED[0]
             client.cluster.scheduler.loop.add_callback(client.cluster.scheduler.check_idle)
-
-
-def test_an_adaptive_cluster_keeps_the_workers_of_direct_calls_for_a_while(cluster, tune):
-    def idle_workers():
-        return cluster.run_on_scheduler(lambda dask_scheduler: dask_scheduler.workers_to_close(n=100))
-
-    shards = shards_of_numbers("spread")
-    holders = cluster.who_has([shard.held[cluster.id] for shard in shards.shards])
-    addresses = {min(workers) for workers in holders.values()}
-    reduction = engine.Reduction("toy-state", state_sum)
-    shards.aggregate(reduction)
-    assert addresses.isdisjoint(idle_workers())
-    tune(keep_alive_seconds=0, busy_worker_seconds=0)
-    shards.aggregate(reduction)
-    assert addresses.issubset(idle_workers())
 
 
 def fail(block):
@@ -184,21 +167,6 @@ def test_an_error_in_a_direct_call_reaches_the_caller(cluster):
     assert rows.aggregate(SUM, 0) == EXPECTED[0]
     with pytest.raises(ZeroDivisionError, match="on purpose"):
         rows.aggregate(engine.Reduction("toy-fail", fail))
-
-
-@pytest.mark.parametrize("path", ["direct", "relayed", "graph"])
-@pytest.mark.slow
-def test_shards_survive_a_killed_worker(tune, path):
-    tune(direct_calls=path != "graph")
-    with local_cluster(2, 1) as owner, Client(owner.scheduler.address if path == "relayed" else owner.cluster):
-        victim = min(owner.run(os.getpid).values())
-        shards = shards_of_numbers("spread")
-
-        def kill_once(number):
-            if number == 2:
-                os.kill(victim, signal.SIGKILL)
-
-        assert engine.iterate("toy", counting, shards, kill_once) == EXPECTED
 
 
 def test_releasing_a_partly_cached_table_returns_its_share_of_the_budget():

@@ -88,7 +88,7 @@ def test_the_passes_over_few_shards_skip_the_scheduler(cluster):
 def test_many_shards_in_task_graphs_survive_a_killed_worker(model, tmp_path, tune):
     model = clone(model).set_params(max_depth=2)
     expected = fit(model, "replicated", n_rows=5000)
-    tune(max_shard_rows=250)
+    tune(max_shard_rows=250, direct_calls=False)
     events = []
     with (
         local_cluster(workers=2, threads=1) as client,
@@ -99,7 +99,7 @@ def test_many_shards_in_task_graphs_survive_a_killed_worker(model, tmp_path, tun
         assert fit(model, "spread", n_rows=5000) == expected
     assert (tmp_path / "killed").exists()
     (plan,) = (event.text for event in events if isinstance(event, engine.Note) and "shards" in event.text)
-    assert int(plan.split()[-2]) > 2 * engine.tuning.max_direct_calls  # so results are also merged in stages
+    assert int(plan.split()[-2]) > 16
 
 
 @pytest.mark.slow

@@ -1,0 +1,162 @@
+"""Direct passes on clusters of many workers, and on clusters that grow and shrink."""
+
+import time
+from collections import Counter
+from itertools import pairwise
+
+import dask
+import numpy as np
+import pytest
+from distributed import get_task_stream, get_worker
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dmlx import engine
+from dmlx.engine import placement
+from dmlx.engine.context import Shares
+from tests.waiting import eventually
+
+# Their sum depends on the order of its terms.
+VALUES = np.random.default_rng(0).standard_normal((24, 5)) * 10.0 ** np.arange(24)[:, None]
+
+
+def blocks_of_values(n_partitions):
+    starts = [len(VALUES) * number // n_partitions for number in range(n_partitions + 1)]
+    return engine.Blocks([engine.Partition(a, iter, (list(VALUES[a:b]),)) for a, b in pairwise(starts)])
+
+
+def resize(client, n_workers, threads=1):
+    client.workers.new_spec["options"]["nthreads"] = threads
+    client.workers.scale(n_workers)
+    eventually(lambda: len(client.nthreads()) == n_workers)
+
+
+def sum_and_place(block):
+    return block, Counter([get_worker().address])
+
+
+SUM_AND_PLACES = engine.Reduction("toy-sum", sum_and_place)
+TOTAL = blocks_of_values(1).aggregate(engine.Reduction("toy-sum", np.copy))
+
+
+@pytest.mark.parametrize("is_relayed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_tree_of_workers_gives_the_bits_of_one_thread_without_tasks(empty, is_relayed):
+    empty.direct_to_workers = not is_relayed
+    resize(empty, 5, threads=2)
+    rows = engine.cache(blocks_of_values(20), "toy-rows", 1000)
+    with get_task_stream() as stream:
+        total, places = rows.aggregate(SUM_AND_PLACES)
+    assert total.tobytes() == TOTAL.tobytes()
+    assert len(places) == 5
+    assert not [task for task in stream.data if "toy-sum" in str(task["key"])]
+
+
+def join(blocks):
+    return np.array(list(blocks))
+
+
+def zeros(rows):
+    return np.zeros(len(rows), int)
+
+
+def add_one(rows, state):
+    state += 1
+    return state
+
+
+def count_and_place(rows, state):
+    return (int(state.sum()), Counter({get_worker().address: len(rows)})), state
+
+
+def until_shared(rows, finished, n_workers):
+    """Make passes until `n_workers` have equal shares."""
+    for _ in finished if isinstance(rows, engine.Shards) else ():
+        rows.update(add_one)
+    for step in range(len(finished), 2000):
+        if isinstance(rows, engine.Shards):
+            count, places = rows.aggregate(engine.Reduction("toy-count", count_and_place))
+            assert count == step * len(VALUES)
+            rows.update(add_one)
+        else:
+            total, places = rows.aggregate(SUM_AND_PLACES)
+            assert total.tobytes() == TOTAL.tobytes()
+        yield places
+        if list(places.values()) == [len(VALUES) // n_workers] * n_workers:
+            return
+        time.sleep(0.01)
+
+
+def cached(kind, n_partitions):
+    if kind == "blocks":
+        return engine.cache(blocks_of_values(n_partitions), "toy-rows", 1000)
+    with engine.tuning.override(movable_shard_rows=len(VALUES) // n_partitions):
+        spec = engine.ShardSpec(join, zeros, len(VALUES), 2000, seconds_per_pass=1.0)
+        return engine.cache_shards([blocks_of_values(n_partitions)], "toy-shard", spec)
+
+
+def once_running(action):
+    """Call `action` after the loop's first step."""
+    pending = [action]
+
+    def listener(event):
+        if isinstance(event, engine.Progress) and event.stage == "toy" and event.total > 1 and event.done and pending:
+            pending.pop()()
+
+    return engine.listening(listener)
+
+
+@pytest.mark.parametrize("kind", ["shards", pytest.param("blocks", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n_partitions", [1, pytest.param(6, marks=pytest.mark.slow)])
+def test_workers_that_join_take_equal_shares(empty, tune, kind, n_partitions):
+    tune(census_seconds=0.02, seconds_per_task=0.02)
+    resize(empty, 1)
+    rows = cached(kind, n_partitions)
+    events = []
+    with once_running(lambda: resize(empty, 3)), engine.listening(events.append):
+        places = engine.iterate("toy", until_shared, rows, 3, total=2000)[-1]
+    assert list(places.values()) == [8, 8, 8]
+    assert [event.by_worker for event in events if isinstance(event, Shares)][-1] == dict.fromkeys(places, 1 / 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["shards", "blocks"])
+def test_a_retiring_worker_hands_its_share_over_and_nothing_is_read_again(empty, tune, kind):
+    tune(census_seconds=0.02, direct_retry_seconds=0)
+    resize(empty, 3)
+    rows = cached(kind, 6)
+    with get_task_stream() as stream, once_running(lambda: empty.retire_workers([min(empty.nthreads())])):
+        places = engine.iterate("toy", until_shared, rows, 2, total=2000)[-1]
+    assert list(places.values()) == [12, 12]
+    built = Counter(task["key"] for task in stream.data if task["key"][0].startswith(("toy-rows", "toy-shard")))
+    assert max(built.values(), default=1) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["shards", "blocks"])
+def test_an_adaptive_cluster_grows_for_a_loop_and_shrinks_after_it(empty, tune, kind):
+    tune(census_seconds=0.05, seconds_per_task=0.05)
+    empty.workers.new_spec["options"]["nthreads"] = 1
+    empty.workers.adapt(minimum=0, maximum=3, interval="50ms")
+    rows = cached(kind, 1)
+    assert len(engine.iterate("toy", until_shared, rows, 3)[-1]) == 3
+    del rows
+    eventually(lambda: not empty.nthreads())
+
+
+def test_the_workers_that_a_user_names_keep_the_rows(empty):
+    resize(empty, 2)
+    chosen = min(empty.nthreads())
+    with dask.annotate(workers=[chosen]):
+        _, places = engine.cache(blocks_of_values(4), "toy-rows", 1000).aggregate(SUM_AND_PLACES)
+    assert places == {chosen: len(VALUES)}
+
+
+@given(st.lists(st.sampled_from("abcz"), min_size=1, max_size=30), st.lists(st.integers(1, 4), min_size=4, max_size=4))
+def test_rebalancing_gives_the_shortest_pass_and_then_moves_nothing(holders, n_threads):
+    threads = dict(zip("abcd", n_threads, strict=True))
+    workers = placement.rebalance(holders, threads)
+    longest = max(-(-count // threads[worker]) for worker, count in Counter(workers).items())
+    assert longest == -(-len(holders) // sum(n_threads))
+    assert placement.rebalance(workers, threads) == workers
+    moves = [(old, new) for old, new in zip(holders, workers, strict=True) if old != new]
+    assert {old for old, _ in moves}.isdisjoint(new for _, new in moves)
