@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -84,6 +85,18 @@ class Inputs:
         with_role = self.role_columns
         names = (field.name for field in self.table.schema if not has_mark(field, ROLE_SOURCE))
         return [name for name in names if name not in with_role]
+
+    def decoded_once(self) -> AbstractContextManager[None]:
+        """Return a context in which a fit's profile and its encoding share one decoding of the table's files.
+
+        A table remembers its profile, so only its first fit needs that.
+        """
+        if self.shared_features is not None or self.table.stored is None:
+            return nullcontext()
+        columns = (*self.feature_names, *self.role_columns)
+        token = object()
+        is_first = self.table.memo.keep(("first fit", columns), lambda: token) is token
+        return self.table.decoded_once(columns) if is_first else nullcontext()
 
     def ordered_in_time(self, column: str | None, *, is_feature: bool) -> "Inputs":
         """Return these inputs with `column`, or else the present time or the order of the rows, as their time.

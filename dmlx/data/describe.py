@@ -15,6 +15,7 @@ from dmlx import engine
 from dmlx.data.columns import MISSING_INTEGER, Column, holds
 from dmlx.data.identity import distinct_values, hashes_of
 from dmlx.data.moments import Moments, merge_moments, moments_of
+from dmlx.data.pieces import fold_pieces
 from dmlx.data.plan import Plan
 from dmlx.data.schemas import CATEGORICAL, has_mark, is_number_list, nan_to_null
 from dmlx.errors import DmlxError
@@ -39,7 +40,7 @@ def describe(plan: Plan, schema: pa.Schema) -> pd.DataFrame:
     summaries = [_ColumnStatistics()] * len(fields)
     if fields and plan.n_source_batches:
         is_categorical = [has_mark(field, CATEGORICAL) for field in fields]
-        partials = plan.source_batches([field.name for field in fields]).map(_summarise, is_categorical)
+        partials = plan.pieces([field.name for field in fields]).map(fold_pieces, _summarise, _merge, is_categorical)
         n_rows, summaries = engine.compute_one(partials.reduce("table-describe", _merge))
     for field, summary in zip(fields, summaries, strict=True):
         described[field.name] |= {"missing": summary.missing} | _description(field, summary, n_rows)

@@ -5,7 +5,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ T = TypeVar("T")
 PUBLISHING_RECORD = "dmlx-unfinished-write"  # a file in a table's top folder while the table is being replaced
 
 _LOCAL_THREADS = 2  # more would only take the GIL from each other
+_MIN_LOCAL_ITEMS = 64  # fewer local requests take less time than starting the threads
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _TRANSIENT_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.ECONNRESET, errno.EIO, errno.ESTALE, errno.ETIMEDOUT}
@@ -167,8 +168,10 @@ def is_object_store(filesystem: Any) -> bool:
     return not _OBJECT_STORES.isdisjoint(protocols)
 
 
-def concurrently(function: Callable[[Any], T], items: Iterable[Any], is_local: bool = False) -> list[T]:
+def concurrently(function: Callable[[Any], T], items: Sequence[Any], is_local: bool = False) -> list[T]:
     """Return ``function(item)`` for each item, from threads that wait for the storage at the same time."""
+    if len(items) < (_MIN_LOCAL_ITEMS if is_local else 2):
+        return list(map(function, items))
     pool = ThreadPoolExecutor(_LOCAL_THREADS if is_local else tuning.max_storage_requests)
     try:
         return list(pool.map(function, items))

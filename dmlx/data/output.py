@@ -1,7 +1,7 @@
 """Conversions of a table's blocks to pandas and to Dask collections."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import holds
+from dmlx.data.pieces import joined
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.schemas import CATEGORICAL, has_mark, is_utf8
 from dmlx.engine.graph import export
@@ -24,6 +25,11 @@ _NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {
 def concatenate(blocks: Iterable[Block]) -> pa.Table:
     """Return the rows of consecutive blocks as one Arrow table."""
     return pa.concat_tables(block.rows for block in blocks)
+
+
+def all_rows(batches: Iterable[Iterable[pa.Table]], schema: pa.Schema) -> pa.Table:
+    """Return the pieces of consecutive source batches as one Arrow table."""
+    return joined([rows for pieces in batches for rows in pieces if rows.num_rows] or [schema.empty_table()])
 
 
 def to_pandas(rows: pa.Table) -> pd.DataFrame:
@@ -54,23 +60,23 @@ def printable(rows: pa.Table) -> pa.Table:
     return rows
 
 
-def to_dask(blocks: engine.Blocks, schema: pa.Schema) -> Any:
-    """Return a Dask DataFrame with one partition for each partition of `blocks`."""
+def to_dask(pieces: engine.Blocks, offsets: np.ndarray, schema: pa.Schema) -> Any:
+    """Return a Dask DataFrame with the partitions of `pieces`. `offsets` has each source batch's first row number."""
     import dask.dataframe as dd
     from dask.delayed import Delayed
 
-    tasks = blocks.per_partition("table-read", _partition, schema)
+    make = engine.stage("table-read")
+    tasks = [make(_partition, produce, args, int(offsets[first]), schema) for first, produce, args in pieces.partitions]
     keys = [(f"table-partition-0{uuid.uuid4().hex}", 0) for _ in tasks]
     graph = export(tasks, keys)
-    meta = _partition([Block(0, schema.empty_table())], schema)
+    meta = _partition(list, (), 0, schema)
     meta = dd.utils.clear_known_categories(meta)
     return dd.from_delayed([Delayed(key, graph) for key in keys], meta=meta, verify_meta=False)
 
 
-def _partition(blocks: Iterable[Block], schema: pa.Schema) -> pd.DataFrame:
-    all_blocks = list(blocks)
-    frame = concatenate(all_blocks).to_pandas(date_as_object=False, types_mapper=_NULLABLE.get)
-    return with_categories(frame, schema).set_axis(frame.index + all_blocks[0].start)
+def _partition(produce: Callable[..., Any], args: tuple, start: int, schema: pa.Schema) -> pd.DataFrame:
+    frame = all_rows(produce(*args), schema).to_pandas(date_as_object=False, types_mapper=_NULLABLE.get)
+    return with_categories(frame, schema).set_axis(frame.index + start)
 
 
 def to_dask_array(arrays: engine.Blocks, n_rows: int, n_columns: int, like: np.ndarray, name: str) -> Any:

@@ -1,12 +1,16 @@
 """The plan behind a table, and the task code that turns it into blocks.
 
 A plan is a source and a list of steps, each of which derives columns or filters rows. A task reads the source in
-*source batches* of a fixed number of rows. It runs the steps on one batch at a time, and skips the columns and steps
-that the result does not need. The rows that pass the filters are then cut into blocks by their new row numbers.
+*source batches* of a fixed number of rows, and a batch of long values in several pieces. It runs the steps on one piece
+at a time, and skips the columns and steps that the result does not need. The rows that pass the filters are then cut
+into blocks by their new row numbers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +19,15 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.sources import Source, Stream, overlaps, recut, window
+from dmlx.data.pieces import gathered, joined, value_sizes, variable_columns
+from dmlx.data.sources import Source, Stream, overlaps, selected, window
 from dmlx.engine import tuning
+from dmlx.errors import DmlxError
 
 _BLOCK_CELLS = 2**24
-_MIN_BLOCK_ROWS = 4096
+_WIDE_BLOCK_ROWS = 4096  # Wide blocks keep this many rows, which spread each column's cost, up to a partition.
 _MAX_PARTITION_CELLS = 2**25
+_MAX_PARTITION_BYTES = 2**28
 
 FileSet = ParquetSource | ForeignFiles
 
@@ -37,9 +44,13 @@ def block_rows(n_columns: int) -> int:
 
     Changing this function changes the last bits of floating-point models.
     """
-    n_rows = max(1, _BLOCK_CELLS // max(1, n_columns))
-    power_of_two = 1 << (n_rows.bit_length() - 1)
-    return min(tuning.max_block_rows, max(_MIN_BLOCK_ROWS, power_of_two))
+    n_columns = max(1, n_columns)
+    n_rows = max(_BLOCK_CELLS // n_columns, min(_WIDE_BLOCK_ROWS, _MAX_PARTITION_CELLS // n_columns))
+    return min(tuning.max_block_rows, _power_of_two_within(n_rows))
+
+
+def _power_of_two_within(limit: float) -> int:
+    return 1 << (max(1, int(limit)).bit_length() - 1)
 
 
 def max_partition_blocks(rows_per_block: int, n_columns: int) -> int:
@@ -74,8 +85,14 @@ class Plan:
 
     @property
     def source_batch_rows(self) -> int:
-        """The number of rows in a source batch. It is smaller than a block's if the rows hold long lists."""
-        return block_rows(getattr(self.source, "row_cells", len(self.source.schema)))
+        """The number of rows in a source batch. It is smaller than a block's if files hold long texts or lists."""
+        row_bytes = sum(self.source.value_bytes.values()) if isinstance(self.source, ParquetSource) else 0
+        n_rows = _power_of_two_within(tuning.max_source_batch_bytes / max(1, row_bytes))
+        return min(block_rows(len(self.source.schema)), n_rows)
+
+    def row_bytes(self, schema: pa.Schema) -> float:
+        """Return roughly the decoded size of a row of `schema`."""
+        return sum(value_sizes(schema, {} if self.stored is None else self.stored.value_bytes))
 
     @property
     def n_source_batches(self) -> int:
@@ -107,103 +124,178 @@ class Plan:
 
     def source_batches(self, columns: Sequence[str]) -> engine.Blocks:
         """Return an Arrow table of `columns` for each source batch, after the steps."""
-        max_batches = max_partition_blocks(self.source_batch_rows, len(columns))
-        partitions = engine.split_into_partitions(max(1, self.n_source_batches), max_batches)
-        return engine.Blocks(
-            [engine.Partition(part.start, read_source_batches, self.read(part, columns)) for part in partitions]
-        )
+        return self.pieces(columns).map(joined)
 
-    def read(self, batches: range, columns: Sequence[str]) -> tuple[Any, ...]:
-        """Return the arguments with which `read_source_batches` yields `columns` of the source batches `batches`."""
+    def pieces(self, columns: Sequence[str], row_bytes: float = 0) -> engine.Blocks:
+        """Return for each source batch an iterator of at least one piece, which together are its rows after the steps.
+
+        Each iterator must be used before the next is asked for. Give `row_bytes` if a task will keep all its rows.
+        """
+        max_batches = max_partition_blocks(self.source_batch_rows, len(columns))
+        n_fitting = max(1, int(_MAX_PARTITION_BYTES / max(1, row_bytes * self.source_batch_rows)))
+        parts = engine.split_into_partitions(max(1, self.n_source_batches), min(max_batches, n_fitting))
+        return engine.Blocks([engine.Partition(part.start, read_pieces, self.read(part, columns)) for part in parts])
+
+    def source_schema(self, columns: Sequence[str]) -> pa.Schema:
+        """Return the schema of the source's columns that it takes to compute `columns`."""
+        return self._fields(self._calls(range(0), columns)[1])
+
+    def _fields(self, names: list[str]) -> pa.Schema:
+        schema = self.source.schema
+        return schema if names == schema.names else pa.schema(map(schema.field, names))
+
+    def _calls(self, batches: range, columns: Sequence[str]) -> tuple[list[tuple[Any, ...]], list[str]]:
+        """Return the steps that `columns` need, as calls for the source batches `batches`, and the columns to read."""
         # Going backwards through the steps shows which columns each must pass on. The calls are plain tuples, since
         # the engine looks for tasks in those.
         needed = list(columns)
         calls: list[tuple[Any, ...]] = []
         for step in reversed(self.steps):
             made = set(() if step.makes is None else step.makes.names)
-            if step.makes is None or made & set(needed):
+            if step.makes is None or not made.isdisjoint(needed):
                 entries = step.per_source_batch
                 entries = None if entries is None else list(entries[batches.start : batches.stop])
-                calls.insert(0, (step.function, step.needs, step.makes, step.args, entries, needed))
+                calls.insert(0, (step.function, _Names(step.needs), step.makes, step.args, entries, _Names(needed)))
                 passed_through = [name for name in needed if name not in made]
                 needed = list(dict.fromkeys([*passed_through, *step.needs]))
-        start = min(batches.start * self.source_batch_rows, self.source.n_rows)
-        stop = min(batches.stop * self.source_batch_rows, self.source.n_rows)
-        schema = pa.schema([self.source.schema.field(name) for name in needed])
-        stream = self.source.stream(start, stop, schema) if needed else (_no_columns, (stop - start,))
-        return (*stream, self.source_batch_rows, calls)
+        return calls, needed
+
+    def read(self, batches: range, columns: Sequence[str]) -> tuple[Any, ...]:
+        """Return the arguments with which `read_pieces` yields `columns` of the source batches `batches`."""
+        calls, needed = self._calls(batches, columns)
+        rows = self.source_rows(batches)
+        stream = self.source.stream(rows.start, rows.stop, self._fields(needed)) if needed else None
+        return (*(stream or (_no_columns, (len(rows),))), self.source_batch_rows, calls)
+
+    def source_rows(self, batches: range) -> range:
+        """Return the numbers of the source's rows in the source batches `batches`."""
+        size = self.source_batch_rows
+        return range(min(batches.start * size, self.source.n_rows), min(batches.stop * size, self.source.n_rows))
 
     def read_rows(self, rows: range, offsets: np.ndarray, columns: Sequence[str]) -> tuple[tuple[Any, ...], int]:
         """Return `read` for the source batches that contain `rows`, and how many rows in them come before `rows`.
 
         Rows are numbered after the filters, and `offsets` has the number of each source batch's first row.
         """
-        parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
-        first, skip, _ = parts[0]
-        last = parts[-1][0]
-        return self.read(range(first, last + 1), columns), skip
+        batches = batches_with(rows, offsets)
+        return self.read(batches, columns), rows.start - int(offsets[batches.start])
+
+
+class _Names(list[str]):
+    """Column names. The engine would search a plain list for tasks, name by name."""
+
+
+def batches_with(rows: range, offsets: np.ndarray) -> range:
+    """Return the numbers of the source batches that contain `rows`, given the number of each batch's first row."""
+    parts = list(overlaps(offsets, rows.start, rows.stop)) or [(0, 0, 0)]
+    return range(parts[0][0], parts[-1][0] + 1)
 
 
 class CachedSource:
     """The result of another plan, as a source. `Table.cached` makes it.
 
-    `blocks` are that result's cached blocks. If there are none, each task runs the plan again for its rows.
+    `kept` has a list of tables for each partition, whose first rows are `starts`. If it is None, each task runs the
+    plan again for its rows.
     """
 
-    def __init__(self, plan: Plan, schema: pa.Schema, offsets: np.ndarray, blocks: engine.Blocks | None) -> None:
+    def __init__(
+        self, plan: Plan, schema: pa.Schema, offsets: np.ndarray, kept: engine.Blocks | None, starts: Sequence[int]
+    ) -> None:
         self.plan = plan
         self.schema = schema
         self.n_rows = int(offsets[-1])
         self._batch_offsets = offsets
-        self._blocks = blocks
+        self._kept = kept
+        self._partition_offsets = np.array([*starts, self.n_rows])
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         """Return the call with which a task reads rows [start, stop) of the columns in `schema`."""
-        if self._blocks is None:
+        if self._kept is None:
             read_args, skip = self.plan.read_rows(range(start, stop), self._batch_offsets, schema.names)
-            return _read_parts, ([(read_source_batches, read_args, skip, stop - start)], schema)
-        partitions = self._blocks.partitions
-        first_rows = [partition.first * block_rows(len(self.schema)) for partition in partitions]
+            return _read_parts, ([(read_rows, read_args, skip, stop - start)], schema)
         parts = [
-            (partitions[number].produce, partitions[number].args, skip, take)
-            for number, skip, take in overlaps(np.array([*first_rows, self.n_rows]), start, stop)
+            (_kept_tables, tuple(self._kept.partitions[number][1:]), skip, take)
+            for number, skip, take in overlaps(self._partition_offsets, start, stop)
         ]
         return _read_parts, (parts, schema)
+
+
+def _kept_tables(produce: Callable[..., Any], args: tuple) -> Iterator[pa.Table]:
+    return chain.from_iterable(produce(*args))
 
 
 def _read_parts(parts: list[tuple[Callable[..., Any], tuple, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
     for produce, args, skip, take in parts:
         for rows in window(produce(*args), skip, take):
-            yield rows.select(schema.names)
+            yield selected(rows, schema.names)
 
 
-def read_source_batches(
+def read_pieces(
+    stream: Callable[..., Any], args: tuple, source_batch_rows: int, calls: list[tuple]
+) -> Iterator[Iterator[pa.Table]]:
+    """Yield the pieces of each source batch after the steps. `Plan.read` gives the arguments."""
+    for number, batch in groupby(gathered(stream(*args), source_batch_rows, tuning.max_piece_bytes), itemgetter(0)):
+        pieces: Iterator[pa.Table] = map(itemgetter(1), batch)
+        for function, needs, makes, step_args, entries, outputs in calls:
+            if entries is not None:  # the entry is for the whole batch
+                pieces = iter([joined(pieces)])
+                step_args = (entries[number], *step_args)
+            pieces = map(partial(_run_step, function, needs, makes, step_args, outputs), pieces)
+        yield pieces
+
+
+def _run_step(
+    function: Callable[..., Any],
+    needs: list[str],
+    makes: pa.Schema | None,
+    args: tuple,
+    outputs: list[str],
+    rows: pa.Table,
+) -> pa.Table:
+    result = function(_select(rows, needs), *args)
+    if makes is None:
+        return _select(rows, outputs).filter(result)
+    made = dict(zip(makes.names, pa.Table.from_arrays(list(result), schema=makes).columns, strict=True))
+    return pa.Table.from_arrays([made[name] if name in made else rows[name] for name in outputs], outputs)
+
+
+def read_rows(
     stream: Callable[..., Any], args: tuple, source_batch_rows: int, calls: list[tuple]
 ) -> Iterator[pa.Table]:
-    """Yield each source batch after the steps. `Plan.read` gives the arguments."""
-    for number, rows in enumerate(recut(stream(*args), source_batch_rows)):
-        for function, needs, makes, step_args, entries, outputs in calls:
-            entry = () if entries is None else (entries[number],)
-            result = function(_select(rows, needs), *entry, *step_args)
-            if makes is None:
-                rows = _select(rows, outputs).filter(result)
-            else:
-                made = dict(zip(makes.names, pa.Table.from_arrays(list(result), schema=makes).columns, strict=True))
-                rows = pa.table({name: made[name] if name in made else rows[name] for name in outputs})
-        yield rows
+    """Yield the rows after the steps, in pieces that need not end where source batches do."""
+    return chain.from_iterable(read_pieces(stream, args, source_batch_rows, calls)) if calls else stream(*args)
 
 
-def read_blocks(read_args: tuple, skip: int, rows: range, size: int, schema: pa.Schema) -> Iterator[Block]:
-    """Yield `rows` in blocks of `size` rows. `Plan.read_rows` gives the first two arguments."""
+def read_blocks(
+    read_args: tuple, skip: int, rows: range, size: int, schema: pa.Schema, max_bytes: float
+) -> Iterator[Block]:
+    """Yield `rows` in blocks of `size` rows. `Plan.read_rows` gives the first two arguments.
+
+    A block whose texts and lists take more than `max_bytes` is refused, before it can end the worker.
+    """
     if not rows:
         yield Block(0, schema.empty_table())
         return
-    tables = window(read_source_batches(*read_args), skip, len(rows))
-    yield from map(Block, rows[::size], recut(tables, size))
+    tables = window(read_rows(*read_args), skip, len(rows))
+    for number, parts in groupby(gathered(tables, size, max_bytes), itemgetter(0)):
+        _, block = next(parts)
+        if block.num_rows < min(size, len(rows) - number * size):
+            raise _too_long(block, size)
+        yield Block(rows[number * size], block)
 
 
-def _select(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
-    return rows.select(columns) if columns else next(_no_columns(rows.num_rows))
+def _too_long(rows: pa.Table, size: int) -> DmlxError:
+    position = max(variable_columns(rows.schema), key=lambda position: rows.column(position).nbytes)
+    value_bytes = engine.format_bytes(rows.column(position).nbytes // rows.num_rows)
+    return DmlxError(
+        f"Column {rows.field(position).name!r} takes about {value_bytes} a row, and a block of {size:,} such rows does "
+        "not fit in a worker's memory. If it is free text, drop it. Otherwise derive a shorter value from it, such as "
+        "its md5, or give the workers more memory."
+    )
+
+
+def _select(rows: pa.Table, columns: list[str]) -> pa.Table:
+    return selected(rows, columns) if columns else next(_no_columns(rows.num_rows))
 
 
 def _no_columns(n_rows: int) -> Iterator[pa.Table]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.identity import array_of
+from dmlx.data.pieces import gathered, sliced
 from dmlx.data.schemas import check_width, conform, unify, with_categorical
 from dmlx.errors import DmlxError
 
@@ -49,30 +50,20 @@ def window(tables: Iterable[pa.Table], skip: int, take: int) -> Iterator[pa.Tabl
     if not take:
         return
     for table in tables:
-        part = table.slice(min(skip, table.num_rows), take)
-        skip = max(0, skip - table.num_rows)
+        if skip >= table.num_rows:
+            skip -= table.num_rows
+            continue
+        part = sliced(table, skip, take)
+        skip = 0
         take -= part.num_rows
-        if part.num_rows:
-            yield part
+        yield part
         if not take:
             return
 
 
 def recut(tables: Iterable[pa.Table], size: int) -> Iterator[pa.Table]:
     """Yield the same rows in tables of `size` rows, of which the last may be shorter. Nothing is copied."""
-    pending: list[pa.Table] = []
-    n_missing = size
-    for table in tables:
-        while table.num_rows >= n_missing:
-            yield pa.concat_tables([*pending, table.slice(0, n_missing)])
-            table = table.slice(n_missing)
-            pending = []
-            n_missing = size
-        if table.num_rows:
-            pending.append(table)
-            n_missing -= table.num_rows
-    if pending:
-        yield pa.concat_tables(pending)
+    return (rows for _, rows in gathered(tables, size))
 
 
 class MemorySource:
@@ -122,7 +113,12 @@ def _slice_from_stream(stream: pa.Buffer) -> _Slice:
 
 
 def _read_slices(parts: list[tuple[_Slice, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
-    return (part.rows.select(schema.names).slice(skip, take) for part, skip, take in parts)
+    return (sliced(selected(part.rows, schema.names), skip, take) for part, skip, take in parts)
+
+
+def selected(rows: pa.Table, names: list[str]) -> pa.Table:
+    """Return the columns `names`, at less cost than Arrow's select if those are all the columns."""
+    return rows if rows.column_names == names else rows.select(names)
 
 
 class ComputedSource:

@@ -1,10 +1,10 @@
 """`Table`, the lazy table that every algorithm reads. `dmlx.data.plan` describes how tasks compute its rows."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from html import escape
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,24 +19,25 @@ from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
 from dmlx.data.origins import UnknownOrigin, note_origins
 from dmlx.data.parquet.source import ParquetSource
+from dmlx.data.pieces import cache_pieces, variable_columns
 from dmlx.data.plan import (
     CachedSource,
     FileSet,
     Plan,
     Step,
+    batches_with,
     block_rows,
     max_partition_blocks,
     read_blocks,
-    read_source_batches,
+    read_rows,
 )
 from dmlx.data.schemas import check_unique
-from dmlx.data.sources import ComputedSource, Source, offsets_of
+from dmlx.data.sources import ComputedSource, Source, offsets_of, window
 from dmlx.docstrings import fill_docstring
-from dmlx.engine import dry_run
+from dmlx.engine import dry_run, tuning
 from dmlx.errors import DmlxError, unknown
 from dmlx.rules import whole
 
-_VARIABLE_WIDTH_BYTES = 16  # a guess at the size of a text or a list
 _SMALL_TABLE_COPIES = 16  # A table is small if a worker's memory could take it this many times, at 8 bytes a cell.
 
 
@@ -185,7 +186,8 @@ class Table:
         -------
         pyarrow.Table
         """
-        return pa.concat_tables(engine.compute(self.blocks().per_partition("table-read", output.concatenate)))
+        tasks = self.plan.pieces(self.columns).per_partition("table-read", output.all_rows, self.schema)
+        return pa.concat_tables(engine.compute(tasks))
 
     def to_pandas(self) -> pd.DataFrame:
         """Read all the rows into this process.
@@ -205,7 +207,8 @@ class Table:
         dask.dataframe.DataFrame
             Integer and boolean columns have pandas' nullable types.
         """
-        frame = output.to_dask(self.blocks(), self.schema)
+        pieces = self.plan.pieces(self.columns, self.plan.row_bytes(self.schema))
+        frame = output.to_dask(pieces, self.source_batch_offsets(), self.schema)
         note_origins(frame, self.plan.origins)
         return frame
 
@@ -244,6 +247,8 @@ class Table:
 
     def schema_of(self, columns: Sequence[str]) -> pa.Schema:
         """Return the schema of `columns`, in that order. An unknown or repeated name is an error."""
+        if list(columns) == self.columns:
+            return self.schema
         known = set(self.columns)
         for name in columns:
             if name not in known:
@@ -305,18 +310,42 @@ class Table:
         Table
             Its memory is freed when it, and every table made from it, is dropped.
         """
-        if only_if_small and engine.copies_per_worker(8 * len(self) * len(self.schema)) < _SMALL_TABLE_COPIES:
+        n_bytes = len(self) * self.plan.row_bytes(self.schema)
+        small_bytes = max(n_bytes, 8 * len(self) * len(self.schema))
+        if only_if_small and engine.copies_per_worker(small_bytes) < _SMALL_TABLE_COPIES:
             return self
-        n_bytes = len(self) * sum(map(_value_bytes, self.schema.types))
-        if dry_run.is_on():  # caching would end the dry run before the fits that read this table are checked
-            blocks = None
-        elif engine.fits_in_cache(n_bytes):
-            blocks = engine.cache(self.blocks().map(attrgetter("rows")), "table-cache", n_bytes)
-        else:
-            # Caching a part of the rows would leave no memory for the fits that read them.
+        offsets = self.source_batch_offsets()
+        kept = None
+        starts = []
+        # Caching would end a dry run before the fits that read this table are checked. Caching only a part of the rows
+        # would leave no memory for those fits.
+        if not dry_run.is_on() and engine.fits_in_cache(n_bytes):
+            ranges = self._partition_rows(len(self.schema))
+            starts = [rows.start for rows in ranges]
+            with self.decoded_once(self.columns) if engine.shares_memory() else nullcontext():
+                reads = [(*self.plan.read_rows(rows, offsets, self.columns), len(rows)) for rows in ranges]
+                pieces = engine.Blocks(
+                    [engine.Partition(number, _read_range, read) for number, read in enumerate(reads)]
+                )
+                kept = cache_pieces(pieces, "table-cache", n_bytes, is_guess=bool(variable_columns(self.schema)))
+        if kept is None and not dry_run.is_on():
             engine.report_note("Plan: the table does not fit in the workers' memory, so each fit reads it again.")
-            blocks = None
-        return Table.from_source(CachedSource(self.plan, self.schema, self.source_batch_offsets(), blocks))
+        return Table.from_source(CachedSource(self.plan, self.schema, offsets, kept, starts))
+
+    def decoded_once(self, columns: Sequence[str]) -> AbstractContextManager[None]:
+        """Return a context in which all passes share one decoding of the files' rows for `columns`, if there is room.
+
+        Unlike `cached`, this changes no table, and what it keeps is freed when the context ends.
+        """
+        source = self.plan.source
+        if not isinstance(source, ParquetSource) or dry_run.is_on():
+            return nullcontext()
+
+        def ranges_of_tasks() -> list[range]:
+            offsets = self.source_batch_offsets()
+            return [self.plan.source_rows(batches_with(rows, offsets)) for rows in self._partition_rows(len(columns))]
+
+        return source.decoded_once(self.plan.source_schema(columns), ranges_of_tasks)
 
     def unused_name(self, stem: str) -> str:
         """Return a name for a temporary column that replaces none of the table's."""
@@ -395,21 +424,30 @@ class Table:
         schema = self.schema if columns is None else self.schema_of(columns)
         size = block_rows(len(schema))
         offsets = self.source_batch_offsets()
-        n_rows = int(offsets[-1])
-        max_blocks = max_blocks or max_partition_blocks(size, len(schema))
+        has_long_values = bool(variable_columns(schema)) and self.stored is not None
+        max_bytes = tuning.block_memory_share * engine.worker_memory() if has_long_values else math.inf
+        partitions = []
+        for rows in self._partition_rows(len(schema), max_blocks, kept_bytes_per_row, aligned):
+            args = (*self.plan.read_rows(rows, offsets, schema.names), rows, size, schema, max_bytes)
+            partitions.append(engine.Partition(rows.start // size, read_blocks, args))
+        return engine.Blocks(partitions)
+
+    def _partition_rows(
+        self, n_columns: int, max_blocks: int | None = None, kept_bytes_per_row: int = 0, aligned: bool = False
+    ) -> list[range]:
+        """Return the numbers of the rows in each partition of `blocks`."""
+        size = block_rows(n_columns)
+        n_rows = len(self)
+        max_blocks = max_blocks or max_partition_blocks(size, n_columns)
         max_blocks = min(max_blocks, engine.blocks_per_task(size * kept_bytes_per_row))
         ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max_blocks)
-        partitions = []
-        for numbers in _aligned(ranges) if aligned else ranges:
-            rows = range(numbers.start * size, min(n_rows, numbers.stop * size))
-            read_args, skip = self.plan.read_rows(rows, offsets, schema.names)
-            partitions.append(engine.Partition(numbers.start, read_blocks, (read_args, skip, rows, size, schema)))
-        return engine.Blocks(partitions)
+        ranges = _aligned(ranges) if aligned else ranges
+        return [range(numbers.start * size, min(n_rows, numbers.stop * size)) for numbers in ranges]
 
     def source_batches(self, columns: Sequence[str]) -> engine.Blocks:
         """Return an Arrow table of `columns` for each source batch.
 
-        Unlike blocks, source batches need no pass to count a filter's rows, and they are shorter where lists are long.
+        Unlike blocks, source batches need no pass to count a filter's rows, and they are shorter where values are long.
         """
         return self.plan.source_batches(columns)
 
@@ -451,9 +489,8 @@ def _as_entries(per_source_batch: Sequence[Any] | np.ndarray | None) -> Sequence
     return per_source_batch.tolist() if isinstance(per_source_batch, np.ndarray) else per_source_batch
 
 
-def _value_bytes(kind: pa.DataType) -> float:
-    has_fixed_width = pa.types.is_primitive(kind) or pa.types.is_fixed_size_binary(kind)
-    return kind.bit_width / 8 if has_fixed_width else _VARIABLE_WIDTH_BYTES
+def _read_range(read_args: tuple, skip: int, take: int) -> Iterator[pa.Table]:
+    return window(read_rows(*read_args), skip, take)
 
 
 def _aligned(partitions: list[range]) -> list[range]:
@@ -473,7 +510,7 @@ def _one_column(rows: pa.Table, expression: expressions.Expression) -> list[pa.C
 
 def _first_rows(read_args: tuple, n: int) -> list[pa.Table]:
     parts = []
-    for rows in read_source_batches(*read_args):
+    for rows in read_rows(*read_args):
         # Unlike a slice, this does not carry the whole source batch to the driver.
         parts.append(pc.take(rows, np.arange(min(n, rows.num_rows))))
         n -= parts[-1].num_rows

@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -27,7 +28,8 @@ from dmlx.data.files import (
 )
 from dmlx.data.listing import STREAMING_LOG, is_data, refuse_table_formats
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.plan import FileSet, Plan
+from dmlx.data.pieces import gathered
+from dmlx.data.plan import FileSet, Plan, block_rows
 from dmlx.data.publication import (
     Changes,
     Destination,
@@ -38,7 +40,7 @@ from dmlx.data.publication import (
     remove_folder,
     write_stamp,
 )
-from dmlx.data.sources import recut
+from dmlx.engine import tuning
 from dmlx.errors import DmlxError, OutputExistsError, RunError
 
 _STAGING_PREFIX = ".writing-"
@@ -56,8 +58,8 @@ def to_parquet(plan: Plan, schema: pa.Schema, path: PathLike, overwrite: bool, o
         try:
             make_folder(filesystem, staging)
             target = DataFile(filesystem, staging, "")
-            batches = plan.source_batches(schema.names)
-            tasks = batches.per_partition("table-write", _write, plan.source_batch_rows, schema, target)
+            pieces = plan.pieces(schema.names)
+            tasks = pieces.per_partition("table-write", _write, schema, target)
             written = engine.compute(tasks)
             publish(destination, lambda: _changes(destination, old_files, written))
         except BaseException as error:
@@ -228,7 +230,7 @@ def _changes(destination: Destination, old_files: dict[str, Any], written: list[
     return Changes(moves, sorted(set(old_files) - {final for _, final, _ in moves}), hidden_folders)
 
 
-def _write(batches: Iterable[pa.Table], group_rows: int, schema: pa.Schema, folder: DataFile) -> tuple[str, int]:
+def _write(batches: Iterable[Iterable[pa.Table]], schema: pa.Schema, folder: DataFile) -> tuple[str, int]:
     # A task that is run again never shares a file with its first attempt. The file gets its extension only when it is
     # published, so that no other reader's glob, such as **/*.parquet, finds it.
     path = f"{folder.path}/{uuid.uuid4().hex}"
@@ -238,7 +240,7 @@ def _write(batches: Iterable[pa.Table], group_rows: int, schema: pa.Schema, fold
         folder.filesystem.open(path, "wb") as handle,
         pq.ParquetWriter(handle, schema, write_page_checksum=True) as writer,
     ):
-        for rows in recut(batches, group_rows):
+        for _, rows in gathered(chain.from_iterable(batches), block_rows(len(schema)), tuning.max_piece_bytes):
             writer.write_table(rows)
             n_rows += rows.num_rows
     return path, n_rows

@@ -13,6 +13,7 @@ from dmlx.engine.backends import (
     persist,
     release,
     run_concurrently,
+    shares_memory,
     worker_memory,
 )
 from dmlx.engine.blocks import Blocks, Partition, split_into_partitions
@@ -113,6 +114,7 @@ __all__ = [
     "resumable",
     "run_concurrently",
     "run_jobs",
+    "shares_memory",
     "single_threaded_blas",
     "sizeof",
     "slices_to_fit_worker",

@@ -256,6 +256,12 @@ def cores() -> int:
     return current_backend().cores()
 
 
+def shares_memory() -> bool:
+    """Return whether all tasks run in this process, so that a task can use any result without a copy."""
+    backend = current_backend()
+    return isinstance(backend, LocalBackend) and backend._shares_memory
+
+
 def worker_memory() -> int:
     """Return the bytes of memory of the smallest worker."""
     return min(current_backend().memory_limits())

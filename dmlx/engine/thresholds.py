@@ -51,9 +51,13 @@ class Tuning:
     storage_retry_seconds: tuple[float, ...] = (0.2, 0.6, 1.8)  # the pause before each further attempt
     max_storage_requests: int = 16  # to remote storage at the same time
     int96_sample_rows: int = 65_536  # these decide whether an INT96 column is read as nanoseconds
-    max_skipped_cells: int = 2**22  # decoding and dropping this many costs less than finding a row group's pages
-    parquet_batch_cells: int = 2**22  # decoded at a time
-    max_whole_row_group_cells: int = 2**23  # a larger row group is decoded in batches
+    max_skipped_bytes: int = 2**24  # decoding and dropping this many costs less than finding a row group's pages
+    max_piece_bytes: int = 2**25  # of the rows that stream through a task at a time
+    max_window_bytes: int = 2**28  # of the rows of a wide table that are decoded a group of columns at a time
+    max_source_batch_bytes: int = 2**26  # of texts and lists, by the footers' mean
+    block_memory_share: float = 0.3  # of a worker's memory; a block whose texts and lists take more is refused
+    min_decoded_bytes: int = 2**20  # a fit decodes less than this again in each pass, which costs less than caching
+    max_quickly_decoded_bytes: int = 2**28  # and also more than this, if they are lightly compressed local numbers
     parquet_buffer_bytes: int = 2**18  # of each column, so that a huge row group is never read whole
     max_download_bytes: int = 2**26  # of all columns together, in one task's memory
     max_task_bytes: int = 2**26  # of the blocks that one task has in memory at once

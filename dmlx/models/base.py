@@ -5,6 +5,7 @@ Arrow rows to an array. Attributes whose names end in an underscore are its stat
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -44,6 +45,7 @@ class Estimator(BaseEstimator):
 
     _rules: ClassVar[dict[str, Rule]] = {}
     _target_use: ClassVar[TargetUse | None] = None
+    _encodes_rows: ClassVar[bool] = True  # whether a fit reads all the features again after it has profiled them
 
     columns_: list[Column]
     has_names_: bool
@@ -67,6 +69,7 @@ class Estimator(BaseEstimator):
             engine.resumable(fitted, inputs),
             engine.limited_threads(getattr(self, "n_jobs", None)),
             engine.single_threaded_blas(),
+            inputs.decoded_once() if self._encodes_rows else nullcontext(),
         ):
             data = fitted._load(inputs)
             fitted.columns_ = data.columns

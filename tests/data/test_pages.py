@@ -45,7 +45,7 @@ WRITERS = {
 @pytest.fixture(autouse=True)
 def short_partitions(monkeypatch, tune):
     """Twelve partitions of a thousand rows."""
-    tune(max_skipped_cells=0)
+    tune(max_skipped_bytes=0)
     monkeypatch.setattr(plan.Plan, "source_batch_rows", 1000)
     tune(max_blocks_per_read=1)
 
@@ -74,7 +74,6 @@ def test_the_last_task_reads_little_more_than_its_share(tmp_path, monkeypatch, t
     sizes, read = [], handles.LocalFile.read
     monkeypatch.setattr(handles.LocalFile, "read", lambda *args: sizes.append(args[2] - args[1]) or read(*args))
     tune(parquet_buffer_bytes=1024)
-    tune(parquet_batch_cells=1)
     with dask.config.set(scheduler="sync"):
         assert dmlx.engine.compute_one(last) == [1000]
     chunk = pq.read_metadata(path).row_group(0).column(ROWS.column_names.index(column))

@@ -66,7 +66,7 @@ def test_a_file_that_changes_is_an_error_that_names_it(folder, numbers):
 
 def test_a_change_in_the_middle_of_a_read_lets_no_row_through(folder, tune):
     tune(max_download_bytes=1)
-    tune(max_whole_row_group_cells=0)
+    tune(max_piece_bytes=2**16, max_window_bytes=2**16)
     put_numbers(f"{folder}/a", np.arange(200_000))
     age(folder)
     table = dmlx.read_parquet(folder)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,11 +15,14 @@ import pyarrow.parquet as pq
 from dmlx.data.files import DataFile, Version, concurrently
 from dmlx.data.parquet.handles import OpenFile, changed, opened, version_of
 from dmlx.data.parquet.hive import keys_in
-from dmlx.data.schemas import categorical_names, plain_type, with_categorical, without_pandas_index
+from dmlx.data.pieces import variable_columns
+from dmlx.data.schemas import categorical_names, with_categorical, without_pandas_index
 from dmlx.errors import DmlxError
 
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 2**16  # most footers are in here, and Arrow reads as much
+_MAX_REMEMBERED_BYTES = 2**22  # of a footer that stays parsed, which makes it several times larger
+_VALUE_BYTES = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8, "INT96": 8}  # other types take at least 4 bytes
 _DELIMITED = re.compile(r"\.[ct]sv(\.\w+)?$", re.I)
 # DuckDB keeps leading zeros. Left alone, it would guess the order of day and month, and write long ids as floats.
 _CSV_CONVERSION = (
@@ -42,7 +46,8 @@ class Footer(NamedTuple):
     snapshot: Snapshot
     group_sizes: tuple[int, ...]
     schema: pa.Schema
-    row_cells: int  # values in a row, those inside lists included
+    variable_bytes: dict[str, int]  # roughly the decoded size of each text or list column
+    codec: str  # of the first column
     true_keys: frozenset[str]  # the hive keys that the file also stores, with its folder's value in every row
     int96_columns: tuple[str, ...]  # the columns stored as INT96 that may hold nanoseconds
 
@@ -56,7 +61,7 @@ class ColumnSummary(NamedTuple):
 
 def read_footers(files: Sequence[DataFile]) -> list[Footer]:
     """Read all the footers concurrently. Files of no bytes are left out: Hive writes one for a task without rows."""
-    latest = [_FileSchema(None, pa.schema([]), set(), pa.schema([]), False, ())]
+    latest = [_FileSchema(None, pa.schema([]), set(), pa.schema([]), {}, ())]
 
     def read(file: DataFile) -> Footer | None:
         version = file.listed or version_of(file)
@@ -66,16 +71,23 @@ def read_footers(files: Sequence[DataFile]) -> list[Footer]:
             raw = raw_footer(handle)
             if file.is_local:  # elsewhere this costs a request, and so waits until rows are read
                 handle.verify()
-            parquet = parquet_file(pa.BufferReader(_MAGIC + raw))
+            metadata = parse_footer(raw)
+            reader = parquet_reader(pa.BufferReader(b""), metadata)
             # Most files are like the one before. Sharing its schema saves time and memory.
-            file_schema = latest[0] = _file_schema_of(parquet, latest[0])
-            _check_row_counts(file, parquet)
-        row_cells = _row_cells(parquet) if file_schema.is_nested else len(file_schema.schema)
+            file_schema = latest[0] = _file_schema_of(reader, latest[0])
+            _check_row_counts(file, metadata)
+        groups = list(_groups_with_rows(metadata))
+        variable_bytes = {
+            name: sum(decoded_bytes(group.column(leaf)) for group in groups for leaf in leaves)
+            for name, leaves in file_schema.variable_leaves.items()
+        }
+        codec = groups[0].column(0).compression if groups and metadata.num_columns else "UNCOMPRESSED"
         snapshot = Snapshot(file, version, _digest(raw))
-        true_keys = _true_keys(file, parquet, file_schema.schema)
+        true_keys = _true_keys(file, reader, file_schema.schema)
         # Spark's times are whole microseconds.
         int96_columns = () if file_schema.int96_columns and b"org.apache.spark." in raw else file_schema.int96_columns
-        return Footer(snapshot, group_sizes(parquet), file_schema.schema, row_cells, true_keys, int96_columns)
+        sizes = group_sizes(metadata)
+        return Footer(snapshot, sizes, file_schema.schema, variable_bytes, codec, true_keys, int96_columns)
 
     footers = list(filter(None, concurrently(read, files, files[0].is_local)))
     if not footers:
@@ -90,50 +102,55 @@ class _FileSchema(NamedTuple):
     stored: pa.Schema
     categorical: set[str]
     schema: pa.Schema
-    is_nested: bool
+    variable_leaves: dict[str, list[int]]  # of the texts and lists
     int96_columns: tuple[str, ...]
 
 
-def _file_schema_of(parquet: pq.ParquetFile, previous: _FileSchema) -> _FileSchema:
-    stored = parquet.schema_arrow
+def _file_schema_of(reader: pq.ParquetReader, previous: _FileSchema) -> _FileSchema:
+    stored = reader.schema_arrow
+    physical = reader.metadata.schema
     # pandas' metadata is slow to parse. A column is categorical if any file says so, so the others need not be asked.
     may_have_categories = b'"categorical"' in (stored.metadata or {}).get(b"pandas", b"")
-    is_alike = previous.physical is not None and stored.equals(previous.stored) and parquet.schema == previous.physical
+    is_alike = previous.physical is not None and stored.equals(previous.stored) and physical == previous.physical
     categorical = categorical_names(stored) if may_have_categories or not is_alike else previous.categorical
     if is_alike and categorical == previous.categorical:
         return previous
     schema = without_pandas_index(with_categorical(stored, categorical))
-    is_nested = any(pa.types.is_nested(plain_type(kind)) for kind in stored.types)
-    int96_columns = tuple(name for name in int96_columns_of(parquet) if schema.get_field_index(name) >= 0)
-    return _FileSchema(parquet.schema, stored, categorical, schema, is_nested, int96_columns)
+    variable = [stored.field(position).name for position in variable_columns(stored)]
+    leaves = leaves_of(reader) if variable else {}
+    variable_leaves = {name: leaves.get(name, []) for name in variable}
+    has_times = any(isinstance(kind, pa.TimestampType) for kind in stored.types)
+    int96_columns = int96_columns_of(reader) if has_times else []
+    visible_int96 = tuple(name for name in int96_columns if schema.get_field_index(name) >= 0)
+    return _FileSchema(physical, stored, categorical, schema, variable_leaves, visible_int96)
 
 
-def int96_columns_of(parquet: pq.ParquetFile) -> list[str]:
+def int96_columns_of(reader: pq.ParquetReader) -> list[str]:
     """Return the columns that are stored in the INT96 timestamp format, but not those inside lists and structs."""
-    paths = parquet.reader.column_paths
-    leaves = (parquet.schema.column(leaf) for leaf, path in enumerate(paths) if len(path) == 1)
+    physical = reader.metadata.schema
+    leaves = (physical.column(leaf) for leaf, path in enumerate(reader.column_paths) if len(path) == 1)
     return [leaf.name for leaf in leaves if leaf.physical_type == "INT96" and not leaf.max_repetition_level]
 
 
-def _check_row_counts(file: DataFile, parquet: pq.ParquetFile) -> None:
+def _check_row_counts(file: DataFile, metadata: pq.FileMetaData) -> None:
     """Compare each row group's length with its first column's. A wrong one would drop rows, or plan for billions."""
-    if not parquet.metadata.num_columns:
+    if not metadata.num_columns:
         return
-    is_repeated = parquet.schema.column(0).max_repetition_level > 0
-    for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+    is_repeated = metadata.schema.column(0).max_repetition_level > 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
         n_values = group.column(0).num_values
         if not (0 <= group.num_rows <= n_values if is_repeated else 0 <= group.num_rows == n_values):
             raise DmlxError(f"{file} is damaged: its footer gives {group.num_rows:,} rows for {n_values:,} values.")
 
 
 @contextmanager
-def reopened(snapshot: Snapshot) -> Iterator[tuple[OpenFile, bytes]]:
-    """Open the file again, and give it with its raw footer. A footer that has changed is an error."""
+def reopened(snapshot: Snapshot) -> Iterator[tuple[OpenFile, pq.FileMetaData]]:
+    """Open the file again, and give it with its footer. A footer that has changed is an error."""
     with opened(snapshot.file, snapshot.version) as handle:
         raw = raw_footer(handle)
         if _digest(raw) != snapshot.digest:
             raise changed(snapshot.file)
-        yield handle, raw
+        yield handle, parse_footer(raw)
 
 
 def raw_footer(handle: OpenFile) -> bytes:
@@ -163,32 +180,57 @@ def _not_parquet(file: DataFile, start: bytes) -> DmlxError:
     return DmlxError(f"{file} is not a Parquet file. Move it, or choose the others with a glob such as *.parquet.")
 
 
-def parquet_file(
-    source: Any, buffer_bytes: int = 0, int96_unit: str = "us", metadata: pq.FileMetaData | None = None
-) -> pq.ParquetFile:
-    """Open a file so that page checksums are verified. As nanoseconds, INT96 times outside 1678-2261 wrap around."""
-    return pq.ParquetFile(
+def parse_footer(raw: bytes) -> pq.FileMetaData:
+    """Return a raw footer's metadata. The latest are remembered, since each task of each pass needs them again."""
+    return _parsed(raw) if len(raw) <= _MAX_REMEMBERED_BYTES else _parsed.__wrapped__(raw)
+
+
+@lru_cache(maxsize=4)
+def _parsed(raw: bytes) -> pq.FileMetaData:
+    return parquet_reader(pa.BufferReader(_MAGIC + raw), None).metadata
+
+
+def parquet_reader(
+    source: Any,
+    metadata: pq.FileMetaData | None,
+    buffer_bytes: int = 0,
+    int96_unit: str = "us",
+    dictionaries: Sequence[int] = (),
+) -> pq.ParquetReader:
+    """Open a file so that page checksums are verified. The leaves in `dictionaries` stay dictionary-encoded.
+
+    As nanoseconds, INT96 times outside 1678-2261 wrap around.
+    """
+    reader = pq.ParquetReader()
+    reader.open(
         source,
         metadata=metadata,
+        read_dictionary=dictionaries or None,
         buffer_size=buffer_bytes,
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,
+        arrow_extensions_enabled=True,
     )
+    return reader
 
 
-def group_sizes(parquet: pq.ParquetFile) -> tuple[int, ...]:
+def group_sizes(metadata: pq.FileMetaData) -> tuple[int, ...]:
     """Return the number of rows in each row group."""
-    metadata = parquet.metadata
     return tuple(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
 
 
-def leaves_of(parquet: pq.ParquetFile) -> dict[str, list[int]]:
+def leaves_of(reader: pq.ParquetReader) -> dict[str, list[int]]:
     """Return the numbers of the stored columns behind each of the table's. Only a nested column has several."""
     leaves: dict[str, list[int]] = {}
-    for leaf, path in enumerate(parquet.reader.column_paths):
+    for leaf, path in enumerate(reader.column_paths):
         leaves.setdefault(path[0], []).append(leaf)
     return leaves
+
+
+def decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    """Return roughly a column chunk's size in memory. A text is larger if the file stores a repeated value once."""
+    return max(chunk.total_uncompressed_size, chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 4))
 
 
 def byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -199,12 +241,12 @@ def byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
 
 def summarize_columns(snapshot: Snapshot, names: Collection[str]) -> dict[str, ColumnSummary]:
     """Return a summary of each of `names` that the file stores, unless it is nested."""
-    with reopened(snapshot) as (_, raw):
-        parquet = parquet_file(pa.BufferReader(_MAGIC + raw))
-    schema = parquet.schema_arrow
+    with reopened(snapshot) as (_, metadata):
+        reader = parquet_reader(pa.BufferReader(b""), metadata)
+    schema = reader.schema_arrow
     return {
-        name: _summary(list(_statistics(parquet, leaves[0])), schema.field(name).type)
-        for name, leaves in leaves_of(parquet).items()
+        name: _summary(list(_statistics(metadata, leaves[0])), schema.field(name).type)
+        for name, leaves in leaves_of(reader).items()
         if name in names and schema.get_field_index(name) >= 0 and not pa.types.is_nested(schema.field(name).type)
     }
 
@@ -217,21 +259,15 @@ def _summary(groups: list[pq.Statistics | None], kind: pa.DataType) -> ColumnSum
     return ColumnSummary(not filled, None)
 
 
-def _groups_with_rows(parquet: pq.ParquetFile) -> Iterator[pq.RowGroupMetaData]:
-    return (group for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)) if group.num_rows)
+def _groups_with_rows(metadata: pq.FileMetaData) -> Iterator[pq.RowGroupMetaData]:
+    return (group for group in map(metadata.row_group, range(metadata.num_row_groups)) if group.num_rows)
 
 
-def _statistics(parquet: pq.ParquetFile, leaf: int) -> Iterator[pq.Statistics | None]:
-    return (group.column(leaf).statistics for group in _groups_with_rows(parquet))
+def _statistics(metadata: pq.FileMetaData, leaf: int) -> Iterator[pq.Statistics | None]:
+    return (group.column(leaf).statistics for group in _groups_with_rows(metadata))
 
 
-def _row_cells(parquet: pq.ParquetFile) -> int:
-    if (group := next(_groups_with_rows(parquet), None)) is None:
-        return 0
-    return sum(group.column(leaf).num_values for leaf in range(group.num_columns)) // group.num_rows
-
-
-def _true_keys(file: DataFile, parquet: pq.ParquetFile, schema: pa.Schema) -> frozenset[str]:
+def _true_keys(file: DataFile, reader: pq.ParquetReader, schema: pa.Schema) -> frozenset[str]:
     """Return the hive keys that the file also stores, where its statistics show the folder's value in every row."""
 
     def is_only(text: str | None, statistics: pq.Statistics | None) -> bool:
@@ -242,9 +278,9 @@ def _true_keys(file: DataFile, parquet: pq.ParquetFile, schema: pa.Schema) -> fr
         return type(low) in (bool, int, str, date) and low == statistics.max and spelt == text
 
     stored = {name: text for name, text in keys_in(file.relative).items() if schema.get_field_index(name) >= 0}
-    leaves = leaves_of(parquet) if stored else {}
+    leaves = leaves_of(reader) if stored else {}
     return frozenset(
         name
         for name, text in stored.items()
-        if all(is_only(text, group) for group in _statistics(parquet, leaves[name][0]))
+        if all(is_only(text, group) for group in _statistics(reader.metadata, leaves[name][0]))
     )

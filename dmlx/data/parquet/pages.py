@@ -17,9 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dmlx.data.files import concurrently
-from dmlx.data.parquet.footers import Snapshot, byte_range, leaves_of, parquet_file, reopened
+from dmlx.data.parquet.footers import Snapshot, byte_range, leaves_of, parquet_reader, raw_footer, reopened
 from dmlx.data.parquet.handles import OpenFile, View
 from dmlx.data.parquet.thrift import Cursor
+from dmlx.engine import tuning
 
 # Field numbers of the structs in the format's parquet.thrift.
 _GROUPS = 4  # FileMetaData.row_groups
@@ -42,6 +43,7 @@ _RUN_LENGTH_ENCODING = 3
 _HEADER_BYTES = 256  # the first guess at a page header's size
 _MAX_HEADER_BYTES = 2**24  # as in Arrow
 _UNCOUNTED_BYTES = 100  # old versions of parquet-mr left a dictionary's header out of a column's size
+_PAGE_SEARCH_COLUMNS = 128  # beyond this many, the search for pages grows with the columns as decoding does
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "BROTLI", "ZSTD")
 
 
@@ -53,30 +55,41 @@ class Pages(NamedTuple):
     end: int  # the offset after the last page
 
 
+def is_worth_seeking(skip: int, take: int, row_bytes: float, n_columns: int) -> bool:
+    """Return whether to find a row group's pages, instead of decoding and dropping its first `skip` rows."""
+    skipped_bytes = skip * row_bytes * min(1, _PAGE_SEARCH_COLUMNS / n_columns)
+    return skip > 2 * take and skipped_bytes > tuning.max_skipped_bytes
+
+
 def find_pages(snapshot: Snapshot, group: int, columns: Sequence[str]) -> dict[str, Pages]:
+    """Open a file, and return its `pages_in`."""
+    with reopened(snapshot) as (handle, metadata):
+        pages = pages_in(handle, metadata, group, columns)
+        handle.verify()
+    return pages
+
+
+def pages_in(handle: OpenFile, metadata: pq.FileMetaData, group: int, columns: Sequence[str]) -> dict[str, Pages]:
     """Return the pages of `columns` in one row group.
 
     Structs, maps and lists of lists may be left out. They are then read from the group's first row.
     """
-    with reopened(snapshot) as (handle, raw):
-        parquet = parquet_file(handle.handle)
-        chunks = parquet.metadata.row_group(group)
-        leaves = leaves_of(parquet)
-        leaf_by_name = {name: leaves[name][0] for name in columns if len(leaves.get(name, ())) == 1}
-        is_indexed = any(chunks.column(leaf).has_offset_index for leaf in leaf_by_name.values())
-        entries = Cursor(raw).struct()[_GROUPS][group][_CHUNKS] if is_indexed else []
+    chunks = metadata.row_group(group)
+    leaves = leaves_of(parquet_reader(handle.handle, metadata))
+    leaf_by_name = {name: leaves[name][0] for name in columns if len(leaves.get(name, ())) == 1}
+    is_indexed = any(chunks.column(leaf).has_offset_index for leaf in leaf_by_name.values())
+    entries = Cursor(raw_footer(handle)).struct()[_GROUPS][group][_CHUNKS] if is_indexed else []
 
-        def pages_of(leaf: int) -> Pages | None:
-            chunk = chunks.column(leaf)
-            if chunk.has_offset_index:
-                starts = list(_starts_from_index(handle, entries[leaf]))
-            else:
-                starts = list(_starts_from_headers(handle, chunk, parquet.schema.column(leaf).max_repetition_level))
-            first_rows, offsets = np.array(starts, np.int64).reshape(-1, 2).T
-            return Pages(first_rows, offsets, byte_range(chunk)[1]) if starts else None
+    def pages_of(leaf: int) -> Pages | None:
+        chunk = chunks.column(leaf)
+        if chunk.has_offset_index:
+            starts = list(_starts_from_index(handle, entries[leaf]))
+        else:
+            starts = list(_starts_from_headers(handle, chunk, metadata.schema.column(leaf).max_repetition_level))
+        first_rows, offsets = np.array(starts, np.int64).reshape(-1, 2).T
+        return Pages(first_rows, offsets, byte_range(chunk)[1]) if starts else None
 
-        results = concurrently(pages_of, list(leaf_by_name.values()), snapshot.file.is_local)
-        handle.verify()
+    results = concurrently(pages_of, list(leaf_by_name.values()), handle.file.is_local)
     return {name: pages for name, pages in zip(leaf_by_name, results, strict=True) if pages}
 
 

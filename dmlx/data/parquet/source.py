@@ -2,10 +2,13 @@
 
 import copy
 import hashlib
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from decimal import Decimal
 from functools import cached_property, partial
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +16,12 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.files import DataFile, concurrently
 from dmlx.data.memo import Memo
+from dmlx.data.parquet.decoded import DecodedRows, tiles_for_threads
 from dmlx.data.parquet.footers import ColumnSummary, Footer, Snapshot, read_footers, reopened, summarize_columns
 from dmlx.data.parquet.hive import hive_texts, keys_in, narrowest, parse_leniently
-from dmlx.data.parquet.pages import find_pages
+from dmlx.data.parquet.pages import find_pages, is_worth_seeking
 from dmlx.data.parquet.reader import FileSlice, read_file_slices, read_stored_columns
+from dmlx.data.pieces import value_sizes, variable_columns
 from dmlx.data.schemas import (
     LARGEST_EXACT_FLOAT,
     categorical_names,
@@ -31,12 +36,15 @@ from dmlx.data.sources import Stream, offsets_of, overlaps
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
+_QUICK_CODECS = ("UNCOMPRESSED", "SNAPPY", "LZ4")
+_ROOM_FOR_ENCODING = 4  # times the decoded rows' size: for them, for the fit's own encoding of them, and to spare
+
 
 class ParquetSource:
     """The rows of Parquet files, with their hive keys as columns.
 
-    `conflicts` has an error message for each column that cannot be read. `row_cells` is the number of values in a row,
-    with each element of a list counted.
+    `conflicts` has an error message for each column that cannot be read. `value_bytes` has roughly the mean size
+    of each text or list column's values.
     """
 
     def __init__(self, files: Sequence[DataFile]) -> None:
@@ -51,7 +59,11 @@ class ParquetSource:
         for name, texts in hive_texts([file.relative for file in self.files]).items():
             types[name] = self._add_key(name, texts, types.get(name, pa.null()))
         self.schema = with_categorical(pa.schema(types), categorical_names(stored))
-        self.row_cells = len(self.schema) + max(0, *(f.row_cells - len(f.schema) for f in self._footers))
+        totals = Counter[str]()
+        for footer in self._footers:
+            totals.update(footer.variable_bytes)
+        self.value_bytes = {name: n_bytes / max(1, self.n_rows) for name, n_bytes in totals.items()}
+        self._decoded = _DecodedSets()
         self._memo = Memo()
 
     def _add_key(self, name: str, texts: pa.Array, stored: pa.DataType) -> pa.DataType:
@@ -94,6 +106,7 @@ class ParquetSource:
         narrowed = copy.copy(self)
         narrowed._offsets = offsets_of(np.diff(self._offsets) * may_be_met)
         narrowed.n_rows = int(narrowed._offsets[-1])
+        narrowed._decoded = _DecodedSets()
         return narrowed
 
     def fingerprint(self) -> str:
@@ -114,7 +127,51 @@ class ParquetSource:
         chosen = sorted({0, len(self.files) // 2, len(self.files) - 1})
         return partial(_check_files, [self._footers[number].snapshot for number in chosen])
 
+    @contextmanager
+    def decoded_once(self, schema: pa.Schema, ranges_of_tasks: Callable[[], list[range]]) -> Iterator[None]:
+        """Keep the columns of `schema` decoded within the ``with`` block, if that saves time and there is room.
+
+        `ranges_of_tasks` gives the rows that each task of a pass will read. Concurrent fits share the decoded rows.
+        """
+        with self._decoded.lock:
+            shared = (decoded for decoded in self._decoded.sets if decoded.has(schema.names))
+            decoded = next(shared, None) or self._decode(schema, ranges_of_tasks)
+            if decoded:
+                self._decoded.sets = [decoded, *(other for other in self._decoded.sets if other is not decoded)]
+                decoded.n_users += 1
+        try:
+            yield
+        finally:
+            if decoded:
+                self._decoded.leave(decoded)
+
+    def _decode(self, schema: pa.Schema, ranges_of_tasks: Callable[[], list[range]]) -> DecodedRows | None:
+        value_bytes = value_sizes(schema, self.value_bytes)
+        n_bytes = self.n_rows * sum(value_bytes)
+        if n_bytes < tuning.min_decoded_bytes or not self.conflicts.keys().isdisjoint(schema.names):
+            return None
+        # Such numbers are decoded about as fast as they are written to new memory.
+        is_quick = self.files[0].is_local and self._footers[0].codec in _QUICK_CODECS and not variable_columns(schema)
+        if is_quick and n_bytes > tuning.max_quickly_decoded_bytes:
+            return None
+        if not engine.fits_in_cache(_ROOM_FOR_ENCODING * n_bytes):
+            return None
+        if engine.shares_memory():
+            has_rows = np.diff(self._offsets) > 0
+            sizes = [size for footer in compress(self._footers, has_rows) for size in footer.group_sizes if size]
+            ranges, column_groups = tiles_for_threads(offsets_of(sizes), schema, value_bytes)
+        else:
+            ranges = list(filter(None, ranges_of_tasks()))
+            column_groups = [schema]
+        return (
+            DecodedRows.compute(partial(self._read, is_kept=True), ranges, column_groups, n_bytes) if ranges else None
+        )
+
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
+        streams = (decoded.stream(start, stop, schema) for decoded in self._decoded.sets if start < stop)
+        return next(filter(None, streams), None) or self._read(start, stop, schema)
+
+    def _read(self, start: int, stop: int, schema: pa.Schema, is_kept: bool = False) -> Stream:
         if conflicting := [name for name in schema.names if name in self.conflicts]:
             raise DmlxError(self.conflicts[conflicting[0]])
         keys = [name for name in schema.names if name in self.keys]
@@ -123,22 +180,39 @@ class ParquetSource:
         for number, skip, take in parts:
             key_values = {name: self.keys[name][number] for name in keys if not _stores(self._footers[number], name)}
             file_slices.append(FileSlice(self._footers[number].snapshot, skip, take, key_values))
-        in_lists = self.row_cells - len(self.schema)
-        row_cells = len(schema) + (in_lists if in_lists and any(map(pa.types.is_nested, schema.types)) else 0)
-        pages = self._pages(*parts[0][:2], stop - start, schema, row_cells) if parts else None
-        return read_file_slices, (file_slices, schema, row_cells, pages)
+        pages = self._pages(*parts[0][:2], stop - start, schema) if parts else None
+        return read_file_slices, (file_slices, schema, pages, is_kept)
 
-    def _pages(self, number: int, row: int, n_rows: int, schema: pa.Schema, row_cells: int) -> engine.Task | None:
+    def _pages(self, number: int, row: int, n_rows: int, schema: pa.Schema) -> engine.Task | None:
         """Return a task for the pages of the row group with `row` of file `number`, if skipping to that row is slow."""
         footer = self._footers[number]
         group, skip, _ = next(overlaps(offsets_of(footer.group_sizes), row, row + 1))
-        if skip <= 2 * n_rows or skip * row_cells <= tuning.max_skipped_cells:
+        if not skip or not is_worth_seeking(skip, n_rows, sum(value_sizes(schema, self.value_bytes)), len(schema)):
             return None
         columns = tuple(name for name in schema.names if _stores(footer, name))
         if not columns:
             return None
         task = engine.stage("parquet-pages", broadcast=True)(find_pages, footer.snapshot, group, columns)
         return self._memo.keep((number, group, columns), lambda: engine.persist([task])[0])
+
+
+class _DecodedSets:
+    """The decoded rows that the running fits of one source use. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.sets: list[DecodedRows] = []  # replaced and never changed, so that it can be read without the lock
+
+    def leave(self, decoded: DecodedRows) -> None:
+        """End one fit's use of `decoded`, and free its memory if that was the last."""
+        with self.lock:
+            decoded.n_users -= 1
+            if not decoded.n_users:
+                self.sets = [other for other in self.sets if other is not decoded]
+                decoded.tiles.release()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _DecodedSets, ()
 
 
 def _stores(footer: Footer, name: str) -> bool:
@@ -196,8 +270,9 @@ def table_schema(footers: Sequence[Footer]) -> tuple[pa.Schema, dict[str, str]]:
 
 
 def _disputed_columns(footers: Sequence[Footer]) -> set[str]:
+    schemas = {id(footer.schema): footer.schema for footer in footers}.values()
     types = defaultdict[str, set[pa.DataType]](set)
-    for schema in {id(footer.schema): footer.schema for footer in footers}.values():
+    for schema in schemas if len(schemas) > 1 else ():
         for field in schema:
             types[field.name].add(plain_type(field.type))
     return {name for name, stored_types in types.items() if len(stored_types - {pa.null()}) > 1}

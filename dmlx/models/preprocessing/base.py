@@ -37,6 +37,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         "categorical_features": rules.COLUMNS,
         "passthrough": _NAMES | rules.NONE,
     }
+    _encodes_rows = False
     categorical_features: Any
     passthrough: Sequence[str] | None
     changed_: np.ndarray  # positions in `columns_`

@@ -102,6 +102,7 @@ RECOMMENDER_TEXTS = {
 class Recommender(ScoredByUnit):
     """What the recommenders share."""
 
+    _encodes_rows = False
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "user": _COLUMN_NAME,
         "item": _COLUMN_NAME,

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import expressions
+from dmlx.data.pieces import fold_pieces
 from dmlx.data.table import Table
 
 _MIN_SHARE_READ = 0.9
@@ -154,12 +155,12 @@ def try_on_all_rows(table: Table, proposed: Mapping[str, Sequence[Spelling]]) ->
     """Try the spellings that are proposed for each column, in one pass."""
     if not proposed:
         return {}
-    trials = table.source_batches(list(proposed)).map(_try_on_batch, proposed)
+    trials = table.plan.pieces(list(proposed)).map(fold_pieces, _try_on_piece, _merge, proposed)
     return engine.compute_one(trials.reduce("table-spellings", _merge))
 
 
-def _try_on_batch(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, SpellingTrial]:
-    """Worker code: try the proposed spellings on the distinct texts of one source batch."""
+def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) -> dict[str, SpellingTrial]:
+    """Worker code: try the proposed spellings on the distinct texts of one piece."""
     trials = {}
     for name, spellings in proposed.items():
         distinct = rows[name].unique().drop_null()

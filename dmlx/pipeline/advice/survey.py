@@ -5,7 +5,7 @@ only raises suspicions: a text's spelling, and that an id never repeats, are the
 summaries and the sample reach the client.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -128,13 +128,29 @@ def sample_of(table: Table, columns: Sequence[str], target: Target | None = None
     if target and target.classes:
         counts = target.classes.weight
         rates = np.maximum(rates, min(_ROWS_PER_CLASS, size / len(counts)) / counts)
-    drawn = table.blocks(names).map(_draw, rates, target)
-    rows = engine.compute_one(drawn.reduce("table-sample", _joined))
+    rows = table.schema_of(names).empty_table()
+    if len(table):
+        offsets = engine.broadcast_if_large("table-offsets", table.source_batch_offsets())
+        drawn = table.plan.pieces(names).numbered().map(_draw_from_batch, offsets, rates, target)
+        rows = engine.compute_one(drawn.reduce("table-sample", _joined))
     return pa.Table.from_arrays([_decoded(values) for values in rows.columns], rows.column_names)
 
 
+def _draw_from_batch(
+    batch: tuple[int, Iterable[pa.Table]], offsets: np.ndarray, rates: np.ndarray, target: Target | None
+) -> pa.Table:
+    """Worker code: sample a numbered source batch, one piece at a time."""
+    number, pieces = batch
+    start = int(offsets[number])
+    samples = []
+    for rows in pieces:
+        samples.append(_draw(Block(start, rows), rates, target))
+        start += rows.num_rows
+    return _joined(*samples)
+
+
 def _draw(block: Block, rates: np.ndarray, target: Target | None) -> pa.Table:
-    """Worker code: sample one block. `rates` has a sampling rate for each class, or one for all the rows."""
+    """Sample consecutive rows. `rates` has a sampling rate for each class, or one for all the rows."""
     rows = block.rows
     if target and target.classes:
         rates = rates[class_codes(block, target.name, target.classes.values)]
@@ -150,8 +166,8 @@ def _shortened(values: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.binary_slice(values.cast(pa.binary()), 0, _MAX_TEXT_LENGTH)
 
 
-def _joined(earlier: pa.Table, later: pa.Table) -> pa.Table:
-    return pa.concat_tables([earlier, later]).combine_chunks()
+def _joined(*samples: pa.Table) -> pa.Table:
+    return pa.concat_tables(samples).combine_chunks()
 
 
 def _decoded(values: pa.ChunkedArray) -> pa.ChunkedArray:

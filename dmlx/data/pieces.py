@@ -1,0 +1,166 @@
+"""Pieces: Arrow tables of consecutive rows whose size is bounded by bytes, however long the values are.
+
+Rows stream from a source in pieces. Unlike the bounds of blocks, those of pieces may follow the files, so no result may
+depend on them.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, reduce
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dmlx import engine
+from dmlx.engine import tuning
+
+T = TypeVar("T")
+
+_GUESSED_VALUE_BYTES = 16  # of a text or a list
+_MAX_UNDERESTIMATE = 16  # rows are not cached if they turn out to be more than this many times their estimated size
+
+
+@lru_cache(maxsize=256)
+def fixed_bytes(kind: pa.DataType) -> float | None:
+    """Return the size of each value of this type, or None if values can be of any length."""
+    is_fixed = pa.types.is_primitive(kind) or pa.types.is_fixed_size_binary(kind) or pa.types.is_decimal(kind)
+    return 0 if pa.types.is_null(kind) else kind.bit_width / 8 if is_fixed else None
+
+
+def value_sizes(schema: pa.Schema, measured: dict[str, float]) -> list[float]:
+    """Return the bytes of a value in each column. `measured` has those that are known of the texts and lists."""
+    sizes = zip(schema.names, map(fixed_bytes, schema.types), strict=True)
+    return [max(_GUESSED_VALUE_BYTES, measured.get(name, 0)) if size is None else size for name, size in sizes]
+
+
+def variable_columns(schema: pa.Schema) -> list[int]:
+    """Return the positions of the columns whose values can be of any length."""
+    return [position for position, kind in enumerate(schema.types) if fixed_bytes(kind) is None]
+
+
+def joined(tables: Iterable[pa.Table]) -> pa.Table:
+    """Return one table of all the rows. Nothing is copied."""
+    parts = list(tables)
+    return parts[0] if len(parts) == 1 else pa.concat_tables(parts)
+
+
+def sliced(rows: pa.Table, start: int, n_rows: int) -> pa.Table:
+    """Return `n_rows` from `start` on. Unlike Arrow's slice, this costs nothing for each column if that is all rows."""
+    return rows if start == 0 and n_rows >= rows.num_rows else rows.slice(start, n_rows)
+
+
+def _cut(tables: Iterable[pa.Table], size: int) -> Iterator[tuple[int, pa.Table]]:
+    """Yield the rows, cut after every `size` of them. Each part comes with the number of cuts before it."""
+    n_before = 0
+    for rows in tables:
+        start = 0
+        while start < rows.num_rows:
+            number, n_filled = divmod(n_before + start, size)
+            yield number, sliced(rows, start, size - n_filled)
+            start += size - n_filled
+        n_before += rows.num_rows
+
+
+def gathered(tables: Iterable[pa.Table], size: int, max_bytes: float = math.inf) -> Iterator[tuple[int, pa.Table]]:
+    """Yield the rows in tables of `size` rows, each with its number. Nothing is copied.
+
+    A table whose texts and lists exceed `max_bytes` comes in several parts, which all have its number.
+    """
+    pending: list[pa.Table] = []
+    n_rows = 0
+    n_bytes = 0
+    variable = [] if max_bytes == math.inf else None
+    for number, rows in _cut(tables, size):
+        pending.append(rows)
+        n_rows += rows.num_rows
+        if n_rows % size:
+            variable = variable_columns(rows.schema) if variable is None else variable
+            n_bytes += rows.select(variable).nbytes if variable else 0
+        if n_rows % size == 0 or n_bytes >= max_bytes:
+            yield number, joined(pending)
+            pending = []
+            n_bytes = 0
+    if pending:
+        yield n_rows // size, joined(pending)
+
+
+def fold_pieces(pieces: Iterable[pa.Table], chunk: Callable[..., T], combine: Callable[[T, T], T], *args: Any) -> T:
+    """Return ``chunk(piece, *args)`` combined over all the pieces, in order."""
+    return reduce(combine, (chunk(rows, *args) for rows in pieces))
+
+
+def side_by_side(streams: Sequence[Iterable[pa.Table]]) -> Iterator[pa.Table]:
+    """Yield the columns of several streams of the same rows together. The streams' tables may differ in length."""
+    if len(streams) == 1:
+        yield from streams[0]
+        return
+    iterators = [filter(len, stream) for stream in streams]
+    heads = [next(iterator, None) for iterator in iterators]
+    schema = pa.schema([field for head in heads if head is not None for field in head.schema])
+    while all(head is not None for head in heads):
+        n_rows = min(map(len, heads))
+        columns = [column for head in heads for column in sliced(head, 0, n_rows).columns]
+        yield pa.Table.from_arrays(columns, schema=schema)
+        pairs = zip(heads, iterators, strict=True)
+        heads = [head.slice(n_rows) if len(head) > n_rows else next(iterator, None) for head, iterator in pairs]
+
+
+def cut_before_expansion(rows: pa.Table, variable: Sequence[str]) -> Iterator[pa.Table]:
+    """Yield `rows` in parts that will fit a piece when the dictionaries among the columns `variable` are decoded."""
+    encoded = [column for column in map(rows.column, variable) if pa.types.is_dictionary(column.type)]
+    longest = [max((_lengths(chunk).max(initial=0) for chunk in column.chunks), default=0) for column in encoded]
+    if rows.num_rows * sum(map(int, longest)) <= tuning.max_piece_bytes:
+        yield rows
+        return
+    row_bytes = np.zeros(rows.num_rows, np.int64)
+    for column in encoded:
+        lengths = pa.chunked_array([pc.take(_lengths(chunk), chunk.indices) for chunk in column.chunks])
+        row_bytes += lengths.fill_null(0).to_numpy()
+    piece_of_row = np.cumsum(row_bytes) // tuning.max_piece_bytes
+    _, starts, sizes = np.unique(piece_of_row, return_index=True, return_counts=True)
+    yield from map(rows.slice, starts, sizes)
+
+
+def _lengths(values: pa.DictionaryArray) -> np.ndarray:
+    """Return the bytes of each entry of a dictionary."""
+    entries = values.dictionary
+    if (size := fixed_bytes(entries.type)) is not None:
+        return np.full(len(entries), int(size), np.int32)
+    if entries.type not in (pa.string(), pa.binary()):
+        entries = entries.cast(pa.large_binary())
+    return pc.binary_length(entries).to_numpy(zero_copy_only=False)
+
+
+def cache_pieces(pieces: engine.Blocks, name: str, n_bytes: float, *, is_guess: bool) -> engine.Blocks | None:
+    """Cache Arrow tables of about `n_bytes`, as one list for each partition. Return None if they prove too large.
+
+    A guess at the size of texts or lists can be far too low, since a file may store a repeated value only once.
+    """
+    if not is_guess:
+        return engine.cache(pieces.by_partition(list), name, n_bytes)
+    margin = 2
+    while margin < _MAX_UNDERESTIMATE and engine.fits_in_cache(4 * margin * n_bytes):
+        margin *= 2
+    max_bytes = max(tuning.min_chunk_bytes, margin * n_bytes / len(pieces.partitions))
+    cached = engine.cache(pieces.by_partition(_list_within, max_bytes), name, n_bytes)
+    if cached.aggregate(engine.Reduction(name, _count_missing)):
+        cached.release()
+        return None
+    return cached
+
+
+def _list_within(pieces: Iterable[pa.Table], max_bytes: float) -> list[pa.Table] | None:
+    kept = []
+    n_bytes = 0
+    for rows in pieces:
+        kept.append(rows)
+        n_bytes += rows.nbytes
+        if n_bytes > max_bytes:
+            return None
+    return kept
+
+
+def _count_missing(kept: list[pa.Table] | None) -> int:
+    return int(kept is None)

@@ -1,0 +1,111 @@
+"""Long values and wide tables are read in bounded memory, whatever the footers suggest."""
+
+import dask
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dmlx
+from dmlx import engine
+from dmlx.data.plan import block_rows
+from dmlx.pipeline.advice.survey import sample_of
+from tests.helpers import mixed_table
+
+N_ROWS = 3000
+PIECE_BYTES = 2**17
+LONG = "lorem ipsum " * 80
+DISTINCT = [f"{LONG}{row}" for row in range(N_ROWS)]
+REPEATED = [f"{LONG}{row % 3}" if row % 7 else None for row in range(N_ROWS)]
+LATE = [LONG if row > N_ROWS // 2 else "" for row in range(N_ROWS)]
+CASES = {
+    "distinct": (pa.array(DISTINCT), {}),
+    "plain": (pa.array(DISTINCT), {"use_dictionary": False}),
+    "prefixes": (pa.array(DISTINCT), {"use_dictionary": False, "column_encoding": {"body": "DELTA_BYTE_ARRAY"}}),
+    "binary": (pa.array(REPEATED, pa.binary()), {}),
+    "repeated": (pa.array(REPEATED), {}),
+    "small groups": (pa.array(REPEATED), {"row_group_size": 70}),
+    "late": (pa.array(LATE), {}),
+    "declared": (pa.array(REPEATED).dictionary_encode(), {}),
+    "numbers": (pa.array([[0.5] * 120] * N_ROWS), {}),
+    "list of texts": (pa.array([[LONG]] * N_ROWS), {}),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(tune):
+    tune(max_piece_bytes=PIECE_BYTES, min_chunk_bytes=PIECE_BYTES)
+
+
+def write_case(folder, case):
+    body, options = CASES[case]
+    pq.write_table(pa.table({"n": np.arange(N_ROWS), "body": body}), folder / "rows", **options)
+    table = dmlx.read_parquet(folder / "rows")
+    return table, pa.table({"n": np.arange(N_ROWS), "body": body.cast(table.schema.field("body").type)})
+
+
+def pieces_of(table):
+    partitions = engine.compute(table.plan.pieces(table.columns).map(list).per_partition("test"))
+    return [rows for batches in partitions for pieces in batches for rows in pieces]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_pieces_are_bounded_by_bytes(tmp_path, case):
+    table, expected = write_case(tmp_path, case)
+    pieces = pieces_of(table.filter("n >= 0"))
+    assert pa.concat_tables(pieces) == expected
+    assert max(rows.nbytes for rows in pieces) < 2.5 * PIECE_BYTES
+
+
+def test_written_row_groups_are_bounded_too(tmp_path):
+    table, expected = write_case(tmp_path, "repeated")
+    table.to_parquet(tmp_path / "out")
+    assert pq.read_table(tmp_path / "out") == expected
+    [file] = map(pq.ParquetFile, (tmp_path / "out").iterdir())
+    assert max(file.read_row_group(group).nbytes for group in range(file.num_row_groups)) < 2.5 * PIECE_BYTES
+
+
+@pytest.mark.slow
+def test_pieces_change_no_split_sample_or_count(tmp_path, tune):
+    tune(max_source_batch_bytes=2**20, survey_sample_rows=1000)
+    table, rows = write_case(tmp_path, "distinct")
+    in_memory = dmlx.as_table(rows)
+    assert table.plan.n_source_batches > in_memory.plan.n_source_batches
+    train, _ = dmlx.train_test_split(table, random_state=0)
+    assert train.to_arrow() == dmlx.train_test_split(in_memory, random_state=0)[0].to_arrow()
+    assert sample_of(table, table.columns) == sample_of(in_memory, table.columns)
+    assert table.describe().loc["body", "levels"] == N_ROWS
+    assert table.to_dask().compute().index.tolist() == list(range(N_ROWS))
+
+
+def test_rows_far_above_their_footers_size_are_not_cached(tmp_path):
+    table, expected = write_case(tmp_path, "repeated")
+    with dask.config.set({"dmlx.memory-for-rows": expected.nbytes // 2}):
+        cached = table.cached()
+    assert cached.to_arrow() == expected
+    (tmp_path / "rows").unlink()
+    with pytest.raises(dmlx.DmlxError, match="is gone"):
+        cached.to_arrow()
+
+
+def test_a_block_that_would_end_the_worker_is_refused(tmp_path, tune):
+    table, _ = write_case(tmp_path, "distinct")
+    tune(block_memory_share=1e-7)
+    with pytest.raises(dmlx.DmlxError, match=r"'body' takes about .* a row"):
+        dmlx.LinearRegression().fit(table, "n")
+
+
+@pytest.mark.parametrize("skipped_bytes", [0, 2**30])
+def test_a_wide_table_is_read_in_windows(tmp_path, tune, skipped_bytes):
+    tune(max_piece_bytes=2**12, max_window_bytes=2**14, max_skipped_bytes=skipped_bytes)
+    rows = mixed_table(N_ROWS)
+    pq.write_table(rows, tmp_path / "rows", data_page_size=500, write_batch_size=100)
+    table = dmlx.read_parquet(tmp_path)
+    read, arguments = table.stored.stream(100, N_ROWS, table.schema)
+    windows = list(read(*arguments))
+    assert pa.concat_tables(windows) == rows.slice(100)
+    assert max(window.nbytes for window in windows) < 2**15
+
+
+def test_a_block_of_the_widest_table_fits_a_small_worker():
+    assert [block_rows(n_columns) for n_columns in (28, 3000, 10_000, 100_000)] == [65_536, 4096, 2048, 256]
