@@ -360,7 +360,8 @@ def _selection(dice: Dice, shape: Shape, task: str, model: str) -> Draw:
         repeats = dice.whole(2, 10)
         a_row = 50 + shape.columns + 15 * fit.settings.get("n_estimators", 1) * fit.shape.outputs
         nanoseconds = fit.nanoseconds + repeats * shape.columns * (2e6 + shape.rows * a_row)
-        return Draw(replace(fit.shape, density=1.0), fit.settings | {"n_repeats": repeats}, nanoseconds)
+        levels = 0 if model == "logistic" else fit.shape.levels  # scikit-learn cannot permute a sparse matrix
+        return Draw(replace(fit.shape, density=1.0, levels=levels), fit.settings | {"n_repeats": repeats}, nanoseconds)
     settings = {"folds": dice.whole(3, 10), "candidates": dice.whole(2, 12) if task == "search" else 0}
     fits = settings["folds"] * max(settings["candidates"], 1)
     return Draw(fit.shape, fit.settings | settings, fits * (fit.nanoseconds + 1e7))

@@ -95,11 +95,16 @@ class Stopwatch:
             raise ValueError(f"the score is {score}")
         del result
         times = [first] if first > _LONG and not may_compile else []
-        while sum(times) < _REPEAT_SECONDS and len(times) < _MOST_REPEATS:
+        while self._needs_another_run(times):
             start = self.clock()
             job.run()
             times.append(self.clock() - start)
         return Timing(statistics.median(times), score)
+
+    def _needs_another_run(self, times: list[float]) -> bool:
+        if self.has_cluster and len(times) < 3 and sum(times) < 2 * _LONG:
+            return True  # the first run may have warmed up only one worker, and a median of three ignores the other
+        return sum(times) < _REPEAT_SECONDS and len(times) < _MOST_REPEATS
 
     def close(self) -> None:
         self.cluster.close()
