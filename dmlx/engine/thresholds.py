@@ -106,6 +106,7 @@ class Tuning:
     ratings_per_shard: int = 4_000_000
     max_collected_ratings: int = 2**23  # a model of more rows keeps them in parts; this changes the form of its file
     ratings_per_model_part: int = 2**22  # this too changes the form of the file, but no prediction
+    max_gathered_ratings: int = 2**21  # of their neighbours, for one batch of users of a spread user-based model
     band_bytes_per_rating: int = 96  # a worker's memory for each rating in one band of a neighbourhood fit
     als_work_per_step: int = 2**33  # ratings × factors × passes for each core between checkpoints: about five seconds
     max_als_rounds_per_step: int = 50

@@ -2,7 +2,7 @@
 
 A subclass implements `_learn`, and then works only on the codes of known users and items. Beyond eight million rows,
 what the users have seen is a `SpreadMatrix`. Each task then works with a copy of the model that has only the rows of
-that task's users.
+that task's users. A user-based model also reads other users' rows, from parts that may be on the worker's disk.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -47,7 +47,6 @@ from dmlx.models.recommend.lists import (
     zip_with_value,
 )
 from dmlx.models.recommend.ratings import (
-    COLLECTED_BYTES_PER_RATING,
     USE_LARGER_WORKERS,
     Biases,
     RatingColumns,
@@ -57,7 +56,7 @@ from dmlx.models.recommend.ratings import (
     load_ratings,
     zero_biases,
 )
-from dmlx.models.recommend.seen import SpreadMatrix
+from dmlx.models.recommend.seen import SpreadMatrix, StoredRows
 from dmlx.models.recommend.sparse import Sparse
 from dmlx.plots.specs import ChartSpec, Facts
 
@@ -113,7 +112,8 @@ class Recommender(ScoredByUnit):
     default_metrics = ("precision@10", "recall@10", "ndcg@10")
     unit = "user"
     _keeps_values: ClassVar[bool]  # whether scores are computed from the values in `seen_`
-    _can_spread: ClassVar[bool] = True  # whether a user's scores need no other user's row of `seen_`
+    _reads_other_users: ClassVar[bool] = False  # whether a user's scores need other users' rows of `seen_`
+    _all_seen: StoredRows | None = None  # those rows, in a task's copy of a model with a `SpreadMatrix`
     user: str
     item: str
     implicit: bool
@@ -353,17 +353,11 @@ class Recommender(ScoredByUnit):
 
     def _load_ratings(self, table: Table, columns: RatingColumns) -> Ratings:
         """Return the rating matrix, unless its sizes show that the model cannot fit a worker."""
-        if not self._can_spread:
-            engine.require_on_worker(
-                COLLECTED_BYTES_PER_RATING * len(table),
-                f"A {type(self).__name__} holds all {len(table):,} ratings",
-                "Use fewer, larger workers, or ALSRecommender or ItemBasedRecommender.",
-            )
         ids = find_ids(table, columns)
         n_users, n_items = (len(side) for side, _ in ids)
         subject = f"The model holds {n_users:,} users and {n_items:,} items"
         engine.require_on_worker(self._bytes_per_worker(n_users, n_items), subject, USE_LARGER_WORKERS)
-        collect = not self._can_spread or len(table) <= engine.tuning.max_collected_ratings
+        collect = len(table) <= engine.tuning.max_collected_ratings
         return load_ratings(table, columns, ids, collect)
 
     def _check_state(self) -> None:
@@ -399,7 +393,9 @@ class Recommender(ScoredByUnit):
         """Pair each block with ``make(model)``, where the model has seen only the users ``users_of(block, *args)``."""
         assert isinstance(self.seen_, SpreadMatrix)
         model = engine.broadcast("model", self._with_seen())
-        return self.seen_.zip_rows(blocks, users_of, *args).map(_with_local_model, make, model)
+        paired = self.seen_.zip_rows(blocks, users_of, *args)
+        with_all_rows = self.seen_.zip_all_rows(paired) if self._reads_other_users else zip_with_value(None, paired)
+        return with_all_rows.map(_with_local_model, make, model)
 
     # Predicting
 
@@ -504,9 +500,13 @@ def _distinct_ids(blocks: Iterable[Block], column: str) -> pa.Array:
 # Tasks for a model with a spread matrix
 
 
-def _with_local_model(paired: tuple[Any, Sparse], make: Callable, model: Recommender) -> tuple[Any, Any]:
-    block, seen = paired
-    return block, make(model._with_seen(seen))
+def _with_local_model(
+    paired: tuple[tuple[Any, Sparse], StoredRows | None], make: Callable, model: Recommender
+) -> tuple[Any, Any]:
+    (block, seen), all_seen = paired
+    local_model = model._with_seen(seen)
+    local_model._all_seen = all_seen
+    return block, make(local_model)
 
 
 def _user_codes(groups: Groups, users: Ids, column: str) -> np.ndarray:

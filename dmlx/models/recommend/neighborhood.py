@@ -27,9 +27,17 @@ from dmlx.jit import helper, kernel, unsigned
 from dmlx.models.neighbors.top_k import NO_LABEL, empty_top_k, insert_sorted
 from dmlx.models.recommend.estimator import MAX_LIST_LENGTH, RECOMMENDER_TEXTS, Recommender
 from dmlx.models.recommend.lists import Lists
+from dmlx.models.recommend.neighbor_scores import (
+    Batches,
+    ScoreRule,
+    add_pair_scores,
+    gathered_batches,
+    one_batch,
+    row_scores,
+)
 from dmlx.models.recommend.ratings import Biases, Ratings, ShardedMatrix, even_edges, residuals
 from dmlx.models.recommend.seen import SpreadMatrix
-from dmlx.models.recommend.sparse import Sparse, from_entries, position_of, row_of, stack_rows
+from dmlx.models.recommend.sparse import Sparse, from_entries, row_of, stack_rows
 from dmlx.plots.specs import ChartSpec, Facts
 
 # An accumulator's cell has the sums over the columns that two rows share. Only `over_shared` needs the last two.
@@ -49,14 +57,6 @@ _fill_docstring = fill_docstring(
         """,
     **RECOMMENDER_TEXTS,
 )
-
-
-class _ScoreRule(NamedTuple):
-    """How the neighbours' residuals or amounts make up a score."""
-
-    is_user_based: bool
-    is_implicit: bool
-    damping: float
 
 
 class _SimilarityIndex(NamedTuple):
@@ -165,22 +165,29 @@ class _NeighborhoodRecommender(Recommender):
         return self.similarity, self.shrinkage, self.is_implicit_
 
     @property
-    def _score_rule(self) -> _ScoreRule:
-        return _ScoreRule(self._is_user_based, bool(self.is_implicit_), float(self.damping))
+    def _score_rule(self) -> ScoreRule:
+        return ScoreRule(self._is_user_based, bool(self.is_implicit_), float(self.damping))
 
     def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         scores = self.baseline_.predict(users, items)
-        _add_pair_scores(self.neighbors_, self._seen, self._score_rule, users, items, scores)
+        add_pair_scores(self._batches(self.neighbors_, self._seen), self._score_rule, users, items, scores)
         return scores
 
     def _row_scorer(self) -> Callable[[np.ndarray], np.ndarray]:
         if self._is_user_based:
-            return partial(_row_scores, self.neighbors_, self._seen, self._score_rule, self.baseline_)
-        listed_by = self.neighbors_.transposed(len(self.items_))
-        return partial(_row_scores, self._seen, listed_by, self._score_rule, self.baseline_)
+            batches = self._batches(self.neighbors_, self._seen)
+        else:
+            batches = self._batches(self._seen, self.neighbors_.transposed(len(self.items_)))
+        return partial(row_scores, batches, self._score_rule, self.baseline_)
+
+    def _batches(self, left: Sparse, right: Sparse) -> Batches:
+        """Return how to find the two matrices of some users' scores. Spread ratings take the place of `right`."""
+        if self._all_seen is None:
+            return partial(one_batch, left, right)
+        return partial(gathered_batches, left, self._all_seen)
 
     def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
-        if role == "item" and isinstance(self.seen_, SpreadMatrix):
+        if (role == "user") == self._is_user_based and isinstance(self.seen_, SpreadMatrix):
             return partial(_stored_neighbors, self.neighbors_)
         by_item = self._seen.transposed(len(self.items_))
         matrix, transposed = (self._seen, by_item) if role == "user" else (by_item, self._seen)
@@ -228,8 +235,7 @@ class UserBasedRecommender(_NeighborhoodRecommender):
     """User-based collaborative filtering: "users like you also liked".
 
     A rating is the baseline plus the mean of the residuals of the user's neighbours on the item, weighted by
-    similarity. For implicit feedback, the score is the sum of similarity × amount. Each worker must be able to hold all
-    the ratings, at 32 bytes each.
+    similarity. For implicit feedback, the score is the sum of similarity × amount.
 
     Parameters
     ----------
@@ -257,10 +263,7 @@ class UserBasedRecommender(_NeighborhoodRecommender):
     """
 
     _is_user_based = True
-    _can_spread = False  # a score reads the ratings of any other users
-
-
-# Finding the neighbours
+    _reads_other_users = True
 
 
 def _shard_of_residuals(shard: Sparse, first: int, biases: Biases) -> list[Sparse]:
@@ -427,55 +430,3 @@ def _stored_neighbors(neighbors: Sparse, codes: np.ndarray, n: int) -> Lists:
         labels[i, : len(best)] = others[best]
         scores[i, : len(best)] = similarities[best]
     return labels, scores
-
-
-# Scoring
-
-
-def _row_scores(left: Sparse, right: Sparse, rule: _ScoreRule, biases: Biases, users: np.ndarray) -> np.ndarray:
-    scores = (biases.mean + biases.users[users])[:, None] + biases.items
-    _add_row_scores(left, right, rule, users, np.zeros((len(biases.items), 2)), scores)
-    return scores
-
-
-@helper
-def _score_from_sums(total: float, weight: float, rule: _ScoreRule) -> float:
-    return total if rule.is_implicit or weight == 0 else total / (weight + rule.damping)
-
-
-@kernel(writes=("scores",))
-def _add_pair_scores(
-    neighbors: Sparse, seen: Sparse, rule: _ScoreRule, users: np.ndarray, items: np.ndarray, scores: np.ndarray
-) -> None:
-    for pair in range(len(users)):
-        user = users[pair]
-        item = items[pair]
-        total = weight = 0.0
-        others, similarities = row_of(neighbors, user if rule.is_user_based else item)
-        for i in range(len(others)):
-            rated, values = row_of(seen, others[i] if rule.is_user_based else user)
-            position = position_of(rated, item if rule.is_user_based else others[i])
-            if position >= 0:
-                total += np.float64(similarities[i]) * values[position]
-                weight += similarities[i]
-        scores[pair] += _score_from_sums(total, weight, rule)
-
-
-@kernel(writes=("sums", "scores"))
-def _add_row_scores(
-    left: Sparse, right: Sparse, rule: _ScoreRule, users: np.ndarray, sums: np.ndarray, scores: np.ndarray
-) -> None:
-    """Add the scores from the users' rows of left × right: similarities × residuals, or residuals × similaritiesᵀ."""
-    for row in range(len(users)):
-        inner, factors = row_of(left, users[row])
-        for i in range(len(inner)):
-            items, values = row_of(right, inner[i])
-            for entry in range(len(items)):
-                cell = sums[unsigned(items[entry])]
-                cell[0] += np.float64(factors[i]) * values[entry]
-                cell[1] += factors[i] if rule.is_user_based else values[entry]
-        for i in range(len(inner)):
-            for item in row_of(right, inner[i])[0]:
-                cell = sums[unsigned(item)]
-                scores[row, unsigned(item)] += _score_from_sums(cell[0], cell[1], rule)
-                cell[0] = cell[1] = 0

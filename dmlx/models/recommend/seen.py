@@ -1,7 +1,8 @@
 """The matrix of what every user has seen, for models in which it is too large for one process.
 
 It is cut into parts by user, which stay on the workers and stream into the model file. A job that needs some users'
-rows gets them from the parts in one shuffle, of 12 bytes an entry.
+rows gets them from the parts in one shuffle, of 12 bytes an entry. A job that may need any row sends all the parts to
+each worker, which keeps those that exceed its memory budget on local disk.
 """
 
 import math
@@ -91,6 +92,14 @@ class SpreadMatrix:
         received = parts.numbered().map(_address_rows, requests).shuffle_rows("recommend-seen", targets)
         return blocks.zip(received.map(_as_matrix, len(self.starts) - 1))
 
+    def zip_all_rows(self, blocks: engine.Blocks) -> engine.Blocks:
+        """Pair each block with the whole matrix, as `StoredRows`."""
+        layout = engine.broadcast("recommend-layout", self._layout)
+        parts = self.parts.blocks.numbered().map(_matrix_of_part, layout).persist("recommend-ratings").results
+        for part in parts:
+            part.is_broadcast = True
+        return blocks.map(_pair_with_rows, parts, layout)
+
     @property
     def _layout(self) -> "_PartLayout":
         return _PartLayout(self.starts, self.edges, self.n_columns, self.has_values)
@@ -116,6 +125,33 @@ class _PartLayout(NamedTuple):
         return matrix
 
 
+class StoredRows(NamedTuple):
+    """A whole `SpreadMatrix` inside a task. Its parts may be on disk, so only one of them is read at a time."""
+
+    parts: list[Sequence[Sparse]]  # each holds one matrix
+    layout: _PartLayout
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return how many entries each of the given rows has."""
+        return self.layout.starts[rows + 1] - self.layout.starts[rows]
+
+    def take(self, rows: np.ndarray) -> Sparse:
+        """Return the matrix of the given rows, which must ascend."""
+        edges = self.layout.edges
+        bounds = np.searchsorted(rows, edges)
+        used = np.flatnonzero(np.diff(bounds)).tolist() or [0]
+        return stack_rows([self.parts[p][0].take(rows[bounds[p] : bounds[p + 1]] - edges[p]) for p in used])
+
+
+def _matrix_of_part(numbered: tuple[int, Part], layout: _PartLayout) -> Sparse:
+    number, part = numbered
+    return layout.matrix_of(part, number)
+
+
+def _pair_with_rows(block: Any, parts: list[Sequence[Sparse]], layout: _PartLayout) -> tuple[Any, StoredRows]:
+    return block, StoredRows(parts, layout)
+
+
 def _join_slices(slices: list[tuple[Sequence[Sparse], int, int]], has_values: bool) -> Part:
     _, columns, values = stack_rows([shard.rows(start, start + length) for (shard,), start, length in slices])
     return columns, values if has_values else np.empty(0, np.float32)
@@ -132,12 +168,10 @@ def _address_rows(numbered: tuple[int, Part], requests: tuple[np.ndarray, np.nda
     matrix = layout.matrix_of(part, number)
     in_part = slice(*np.searchsorted(all_rows, layout.edges[number : number + 2]))
     rows = all_rows[in_part]
-    local_rows = rows - layout.edges[number]
-    lengths = np.diff(matrix.starts)[local_rows]
-    entries = np.arange(lengths.sum()) + np.repeat(matrix.starts[local_rows] - offsets_of(lengths)[:-1], lengths)
-    values = (matrix.values[entries],) if len(matrix.values) else ()
-    columns = (np.repeat(rows, lengths), matrix.columns[entries], *values)
-    return engine.Addressed(np.repeat(destinations[in_part], lengths), columns)
+    starts, columns, values = matrix.take(rows - layout.edges[number])
+    lengths = np.diff(starts)
+    entries = (np.repeat(rows, lengths), columns, *([values] if layout.has_values else []))
+    return engine.Addressed(np.repeat(destinations[in_part], lengths), entries)
 
 
 def _as_matrix(entries: tuple[np.ndarray, ...], n_rows: int) -> Sparse:

@@ -30,6 +30,14 @@ class Sparse(NamedTuple):
         entries = slice(self.starts[start], self.starts[stop])
         return Sparse(self.starts[start : stop + 1] - entries.start, self.columns[entries], self.values[entries])
 
+    def take(self, rows: np.ndarray) -> "Sparse":
+        """Return the matrix of the given rows, in that order."""
+        lengths = self.starts[rows + 1] - self.starts[rows]
+        starts = offsets_of(lengths)
+        entries = np.arange(starts[-1]) + np.repeat(self.starts[rows] - starts[:-1], lengths)
+        values = self.values[entries] if len(self.values) else np.empty(0, np.float32)
+        return Sparse(starts, self.columns[entries], values)
+
     def transposed(self, n_columns: int) -> "Sparse":
         return from_entries(self.columns, self.row_of_entries(), self.values, n_columns)
 

@@ -11,7 +11,7 @@ import dmlx
 from dmlx import engine
 from tests.helpers import every_fifth, interrupted, model_bytes
 
-MODELS = [dmlx.ItemBasedRecommender(10), dmlx.ALSRecommender(4, max_iter=3)]
+MODELS = [dmlx.ItemBasedRecommender(10), dmlx.ALSRecommender(4, max_iter=3), dmlx.UserBasedRecommender(10)]
 each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
 
 
@@ -23,7 +23,7 @@ def split():
 
 @pytest.fixture
 def spread(tune):
-    tune(max_collected_ratings=0, ratings_per_model_part=1000, ratings_per_shard=800)
+    tune(max_collected_ratings=0, ratings_per_model_part=1000, ratings_per_shard=800, max_gathered_ratings=2000)
     with dask.config.set({"dmlx.rows-kept-in-model": 0, "dmlx.memory-for-rows": 0}):
         yield
 
