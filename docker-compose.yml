@@ -9,11 +9,6 @@ x-node: &node
   volumes: # a path must mean the same to every service
     - ${DMLX_DATA:-data}:/srv/data
     - ${DMLX_PIPELINES:-./pipelines}:/srv/pipelines:ro
-  environment:
-    # With Dask's own allocator setting, every large NumPy array is mapped and unmapped afresh.
-    MALLOC_MMAP_THRESHOLD_: "33554432"
-    MALLOC_TRIM_THRESHOLD_: "67108864"
-    ARROW_DEFAULT_MEMORY_POOL: system
 
 x-healthcheck: &healthcheck
   test:
@@ -43,7 +38,7 @@ services:
   worker:
     <<: *node
     command: >-
-      dask worker tcp://scheduler:8786 --dashboard-address :8787 --preload dmlx.engine.worker_setup
+      dask worker tcp://scheduler:8786 --dashboard-address :8787
       --nthreads ${DMLX_WORKER_THREADS:-1} --memory-limit ${DMLX_WORKER_MEMORY:-2GB}
     healthcheck: *healthcheck
     restart: unless-stopped

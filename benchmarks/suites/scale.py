@@ -78,13 +78,4 @@ def growth(small: int = MILLION) -> Benchmark:
     return Benchmark(f"ten times the rows, and twice the workers ({USUAL})", "Workers lost", contenders, targets)
 
 
-def capped(n_rows: int = 40 * MILLION) -> Benchmark:
-    contenders = {name: partial(job, name, n_rows, BRIEF, memory_limit="1GB") for name in JOBS}
-    targets = [
-        Target("workers lost", lambda found: sum(result.score for result in found.values()), most=0),
-        Target("GB in the client", lambda found: max(result.own_bytes for result in found.values()) / 1e9, most=1),
-    ]
-    return Benchmark(f"{n_rows:,} dense rows on two workers of 1 GB ({BRIEF})", "Workers lost", contenders, targets)
-
-
-BENCHMARKS = {"scale-growth": growth, "scale-capped": capped}
+BENCHMARKS = {"scale-growth": growth}

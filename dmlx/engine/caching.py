@@ -4,7 +4,6 @@ The workers themselves decide what stays in memory (see `storage`). The estimate
 shards. Nothing here changes a result.
 """
 
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -15,6 +14,7 @@ from dask.utils import format_bytes
 from dmlx.engine import context
 from dmlx.engine.backends import LocalBackend, compute, current_backend, persist
 from dmlx.engine.blocks import Blocks
+from dmlx.engine.disk import free_disk_bytes
 from dmlx.engine.graph import Task, broadcast, stage
 from dmlx.engine.process import fork_safe
 from dmlx.engine.storage import Budget, DiskFullError, StoredList, budget_setting, default_budget, local_folder, size_of
@@ -112,13 +112,8 @@ def _store(produce: Callable[..., Iterable[Any]], args: tuple, budget: Budget, o
 def _if_there_is_room(block: Any, budget: Budget) -> Any:
     """Return `block`, unless it would take the last of the disk, which is left for what cannot be computed again."""
     n_bytes = size_of(block)
-    if budget.claim(n_bytes) is None:
-        try:
-            free_bytes = shutil.disk_usage(local_folder()).free
-        except OSError:
-            free_bytes = 0
-        if free_bytes - n_bytes < tuning.min_free_disk_bytes:
-            raise DiskFullError("The local disk is nearly full.")
+    if budget.claim(n_bytes) is None and free_disk_bytes(local_folder()) - n_bytes < tuning.min_free_disk_bytes:
+        raise DiskFullError("The local disk is nearly full.")
     return block
 
 

@@ -10,16 +10,20 @@ import io
 import mmap
 import os
 import pickle
+import shutil
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary, finalize, ref
 
 import cloudpickle
 import numpy as np
+import psutil
 import pyarrow as pa
 
 from dmlx.engine.process import fork_safe
@@ -78,6 +82,21 @@ def prepare_to_write(array: np.ndarray) -> None:
     if extent is not None and _IS_LINUX:
         with suppress(OSError):  # before Linux 5.14
             extent.file.map.madvise(_MADV_POPULATE_WRITE, extent.start, min(array.nbytes, extent.n_bytes))
+
+
+def free_disk_bytes(folder: str) -> int:
+    """Return the free space of a folder. It counts as 0 if the folder is missing, or keeps its files in memory."""
+    try:
+        return 0 if _is_in_memory(folder) else shutil.disk_usage(folder).free
+    except OSError:
+        return 0
+
+
+@lru_cache(maxsize=8)
+def _is_in_memory(folder: str) -> bool:
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = Path(folder).resolve()
+    return next((mounts[parent] for parent in (path, *path.parents) if parent in mounts), None) in ("tmpfs", "ramfs")
 
 
 class _CompactingPickler(cloudpickle.Pickler):

@@ -237,6 +237,30 @@ def test_a_workers_memory_thresholds_can_be_read_and_changed(worker):
     memory.spill_above(memory.limit)
 
 
+def test_the_running_workers_of_this_process_can_be_listed(worker):
+    assert worker in _dask_compat.workers_in_process()
+    assert _dask_compat.WorkerMemory(worker).folder == worker.local_directory
+
+
+def test_a_result_can_move_itself_to_disk_in_place_of_being_spilled(worker):
+    class Rows:
+        resident_bytes = 2000
+
+        def move_to_disk(self):
+            self.resident_bytes = 0
+
+    memory = _dask_compat.WorkerMemory(worker)
+    memory.delegate_spilling(lambda result: result if isinstance(result, Rows) else None)
+    memory.spill_above(3000)
+    first, second = Rows(), Rows()
+    worker.data.update(first=first, second=second)
+    assert (first.resident_bytes, second.resident_bytes) == (0, 2000)
+    assert set(worker.data) >= {"first", "second"} and worker.data.spilled_total.disk == 0
+    assert worker.data["first"] is first and second.resident_bytes == 2000
+    del worker.data["first"], worker.data["second"]
+    memory.spill_above(memory.limit)
+
+
 def test_a_preload_module_can_add_a_periodic_callback(local):
     called = threading.Event()
 

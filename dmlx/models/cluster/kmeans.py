@@ -293,8 +293,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         starts = [seeding.Start(k, key) for k in self._sizes for key in keys]
         if self.init == "random":
             return partial(seeding.random_centres, starts=starts, n_terms=encoding.n_terms)
-        n_bytes = seeding.cacheable_distance_bytes(n_rows, len(starts))
-        return partial(seeding.kmeans_parallel_centres, starts=starts, n_terms=encoding.n_terms, distance_bytes=n_bytes)
+        return partial(seeding.kmeans_parallel_centres, starts=starts, n_terms=encoding.n_terms, n_rows=n_rows)
 
     def _set_results(self, clusterings: list[Clustering], sample: KMeansRows) -> None:
         best: dict[int, Clustering] = {}

@@ -51,27 +51,18 @@ def random_centres(blocks: engine.Blocks, starts: list[Start], n_terms: int) -> 
     return [rows.as_centres(n_terms) for rows in _draw_by_weight(blocks, starts)]
 
 
-def cacheable_distance_bytes(n_rows: int, n_starts: int) -> int | None:
-    """Return the size of all rows' nearest candidates, or None if the cache cannot hold those of two passes."""
-    n_bytes = _NEAREST_BYTES * n_rows * n_starts
-    return n_bytes if engine.fits_in_cache(2 * n_bytes) else None
-
-
-def kmeans_parallel_centres(
-    blocks: engine.Blocks, starts: list[Start], n_terms: int, distance_bytes: int | None
-) -> list[np.ndarray]:
+def kmeans_parallel_centres(blocks: engine.Blocks, starts: list[Start], n_terms: int, n_rows: int) -> list[np.ndarray]:
     """Return each start's centres from k-means||.
 
-    `distance_bytes` is from `cacheable_distance_bytes`. With it, a pass measures each row against the new candidates
-    alone. With None, it measures each row against all of them again.
+    Each row's nearest candidate is cached, so that a pass measures it against the new candidates alone.
     """
+    distance_bytes = _NEAREST_BYTES * n_rows * len(starts)
     candidates = _draw_by_weight(blocks, [Start(1, start.key) for start in starts])
     measured = _add_candidates(blocks.map(_unmeasured, len(starts)), candidates, candidates, n_terms)
     cached: list[engine.Blocks] = []
     for pass_number in range(_N_PASSES):
-        if distance_bytes is not None:
-            cached.append(engine.cache(measured.map(_without_rows), "kmeans-start-measure", distance_bytes))
-            measured = blocks.zip(cached[-1])
+        cached.append(engine.cache(measured.map(_without_rows), "kmeans-start-measure", distance_bytes))
+        measured = blocks.zip(cached[-1])
         draw = engine.Reduction("kmeans-start-draw", _draw_by_distance, _merge_for_each_start)
         drawn = [sample.rows for sample in measured.aggregate(draw, starts, pass_number)]
         if len(cached) > 1:
