@@ -79,6 +79,9 @@ def _boosting(case: Case, threads: int) -> dict[str, Model]:
     xgboost = {"max_depth": depth or 0, "max_leaves": leaves or 0, "max_bin": 255, "enable_categorical": True}
     xgboost["grow_policy"] = "lossguide" if leaves else "depthwise"
     xgboost["min_child_weight"] = 20 if role == "Regressor" else 1  # a regressor's weight is its count of rows
+    if shape.classes > 2:  # they scale up the Hessian, so these rates take the steps that 0.1 does in dmlx
+        lightgbm["learning_rate"] = 0.1 * shape.classes / (shape.classes - 1)
+        xgboost["learning_rate"] = 0.2
     models = {
         OURS: Model("dmlx.LambdaMART" if is_ranker else f"dmlx.GradientBoosting{role}", ours),
         "LightGBM": Model(f"lightgbm.LGBM{role}", shared | lightgbm | {"verbose": -1}),

@@ -42,8 +42,11 @@ class Outcome:
         return {name: timing for name, timing in self.timings.items() if name != OURS and timing.score is not None}
 
     def peers_as_good_as(self, score: float) -> dict[str, Timing]:
-        bar = score - TOLERANCE if FAMILIES[self.case.family].is_scored else -float("inf")
-        return {name: timing for name, timing in self.finished_peers.items() if timing.score >= bar}
+        """All peers count where no fit is timed, since a lower score then saves them no work."""
+        case = self.case
+        if not FAMILIES[case.family].is_scored or case.family == "predict" or case.task == "importance":
+            return self.finished_peers
+        return {name: timing for name, timing in self.finished_peers.items() if timing.score >= score - TOLERANCE}
 
     @property
     def rival(self) -> str | None:
@@ -78,7 +81,7 @@ class Outcome:
 
 
 def case_table(outcomes: list[Outcome]) -> str:
-    lines = ["| Ratio | Case | Job | dmlx, s | Peer, s | Peer | Flag |", "|--:|--:|---|--:|--:|---|---|"]
+    lines = ["| Ratio | Case | Job | dmlx, s | Peer, s | Peer | Notes |", "|--:|--:|---|--:|--:|---|---|"]
     for outcome in sorted(outcomes, key=lambda outcome: outcome.ratio or 0):
         ratio, times = "", " | | "
         if outcome.rival:
@@ -86,7 +89,9 @@ def case_table(outcomes: list[Outcome]) -> str:
             ratio = f"{'over ' if peer.score is None else ''}{outcome.ratio:.3g}"
             times = f"{outcome.ours.seconds:.3g} | {peer.seconds:.3g} | {outcome.rival}"
         case = outcome.case
-        lines.append(f"| {ratio} | {case.seed}/{case.number} | {case} | {times} | {outcome.flag} |")
+        failures = [f"{name} failed" for name, timing in outcome.timings.items() if name != OURS and timing.error]
+        notes = "; ".join(filter(None, [outcome.flag, *failures]))
+        lines.append(f"| {ratio} | {case.seed}/{case.number} | {case} | {times} | {notes} |")
     return "\n".join(lines)
 
 
