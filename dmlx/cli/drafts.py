@@ -137,9 +137,8 @@ def schema() -> None:
 def _reading(table: "Table", scheduler: str | None, name: str) -> Iterator[None]:
     """Compute on `scheduler`, or else in this process's threads, since a few passes are not worth a new cluster."""
     from dmlx import engine
+    from dmlx.cli.progress import showing_progress
 
-    computing = (
-        terminal.progress() if scheduler is None else on_cluster(scheduler, None, None, name=name, reading=table)
-    )
+    computing = showing_progress() if scheduler is None else on_cluster(scheduler, None, None, name=name, reading=table)
     with computing, engine.span(name):
         yield

@@ -96,6 +96,7 @@ def on_cluster(
         raise DmlxError(
             "--workers, --threads and --memory-limit size a local cluster, so they cannot go with --scheduler."
         )
+    from dmlx.cli.progress import showing_progress
     from dmlx.cluster.clients import local_cluster, remote_cluster, reporting_compiles
     from dmlx.cluster.runs import RegistryClient, wait_until_ready
 
@@ -107,7 +108,7 @@ def on_cluster(
         registry = RegistryClient(client)
         with registry.driving(registry.enter(name, out)) as tracker:
             terminal.show_note(_describe_cluster(client))
-            with terminal.progress() as display:
+            with showing_progress(tracker) as display:
                 wait_until_ready(client, tracker, None if scheduler is None else probe_of(reading))
                 with reporting_compiles(client, display.compiling):
                     yield tracker

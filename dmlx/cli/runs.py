@@ -31,7 +31,8 @@ from dmlx.errors import DmlxError
 if TYPE_CHECKING:
     from dmlx.cluster.clients import Client
     from dmlx.cluster.runs import RegistryClient
-    from dmlx.cluster.status import RunStatus, StepStatus, Tracker
+    from dmlx.cluster.status import RunStatus, Tracker
+    from dmlx.cluster.steps import StepStatus
     from dmlx.pipeline.file import PipelineFile
     from dmlx.pipeline.findings import RunFindings
     from dmlx.pipeline.folder import RunFolder
@@ -99,9 +100,7 @@ def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", prof
 
     with profiling(partial(destination.write, "profile.html")) if profile else nullcontext():
         findings = runner.execute(prepared, destination)
-    for model, outcome in findings.outcomes.items():
-        for metric, row in outcome.validation.summary.iterrows() if outcome.validation else ():
-            tracker.add_score(model, str(metric), row.get("mean"), row.get("low"), row.get("high"))
+    tracker.order_scores(list(findings.outcomes))
     return findings
 
 
@@ -255,7 +254,7 @@ def _follow(runs: "RegistryClient", run_id: str) -> "RunStatus":
         for run in runs.follow(run_id):
             done = [step for step in run["steps"] if step["path"] and step["state"] == "done"]
             done.sort(key=lambda step: -len(step["path"]))
-            for line in [*_notes(run), *(f"{_label(step)}: done in {step['seconds']} s" for step in done)]:
+            for line in [*_notes(run), *map(_end_text, done)]:
                 if line not in shown:
                     shown.add(line)
                     terminal.show_note(line)
@@ -302,9 +301,17 @@ def _notes(run: "RunStatus") -> list[str]:
     return [note for note in run["notes"] if note not in hidden]
 
 
+def _end_text(step: "StepStatus") -> str:
+    from dmlx.cluster.steps import score_text
+
+    return ", ".join(filter(None, [f"{_label(step)}: done in {step['seconds']} s", score_text(step)]))
+
+
 def _row(step: "StepStatus") -> dict[str, Any]:
-    stage = f"{step['stage']} {step['done']}/{step['total']}" if step["stage"] else ""
-    return {"step": _label(step), "state": step["state"], "stage": stage, "seconds": step["seconds"]}
+    from dmlx.cluster.steps import score_text, speed_text, stage_text, time_left_text
+
+    progress = ", ".join(filter(None, [stage_text(step), speed_text(step), time_left_text(step), score_text(step)]))
+    return {"step": _label(step), "state": step["state"], "progress": progress, "seconds": step["seconds"]}
 
 
 def _label(step: "StepStatus") -> str:

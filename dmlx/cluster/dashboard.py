@@ -11,6 +11,7 @@ import distributed
 import jinja2
 from tornado import web
 
+from dmlx.cluster import steps
 from dmlx.cluster.status import ACTIVE, CurveStatus, RunStatus
 from dmlx.engine import _dask_compat
 from dmlx.engine.connection import PAGE
@@ -53,7 +54,7 @@ class _PageHandler(web.RequestHandler):
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
-    environment.globals |= {"charts": _charts, "width": _WIDTH, "height": _HEIGHT}
+    environment.globals |= {"charts": _charts, "texts": steps, "width": _WIDTH, "height": _HEIGHT}
     return environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
 
 
@@ -71,8 +72,8 @@ def _charts(curves: list[CurveStatus]) -> list[_CurveChart]:
 
 
 def _chart(title: str, curves: list[CurveStatus]) -> _CurveChart:
-    steps, values = zip(*(point for curve in curves for point in curve["points"]), strict=True)
-    first, last = min(steps), max(steps)
+    numbers, values = zip(*(point for curve in curves for point in curve["points"]), strict=True)
+    first, last = min(numbers), max(numbers)
     low, high = min(values), max(values)
 
     def svg_point(step: int, value: float) -> str:

@@ -14,6 +14,8 @@ import sys
 import threading
 import time
 import uuid
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -27,7 +29,8 @@ from dmlx.engine import _dask_compat
 from dmlx.errors import DmlxError, unknown
 
 HANDLER = "dmlx_registry"
-MAX_ENDED = 50
+MAX_ENDED = 50  # of commands, and as many of calls from Python
+_MAX_STAGES = 2000  # the latest of a run, whose tasks count towards its workers' shares
 MAX_SUBMITTED = 16  # under way at once: each is a process beside the scheduler
 GRACE_SECONDS = 30  # for a cancelled driver to stop by itself
 
@@ -39,6 +42,9 @@ class _RegisteredRun:
     client: str | None = None
     process: subprocess.Popen | None = None
     is_cancelled: bool = False
+    is_call: bool = False  # a call from Python, and no command
+    stages: dict[str, None] = field(default_factory=dict)  # the groups of its tasks, the oldest first
+    task_seconds: Counter[str] = field(default_factory=Counter)  # by worker
 
     @property
     def is_active(self) -> bool:
@@ -47,6 +53,8 @@ class _RegisteredRun:
     def current(self) -> RunStatus:
         if self.is_active:
             self.status["seconds"] = round(time.monotonic() - self.started, 1)
+            total = self.task_seconds.total()
+            self.status["shares"] = {worker: round(seconds / total, 4) for worker, seconds in self.task_seconds.items()}
         return self.status
 
 
@@ -68,8 +76,8 @@ class RunRegistry(distributed.SchedulerPlugin):
         except DmlxError as error:
             return json.dumps({"refusal": str(error)})
 
-    def enter(self, name: str, out: str | None, host: str) -> str:
-        """List a new run, and return its id."""
+    def enter(self, name: str, out: str | None, host: str, call_seconds: float | None = None) -> str:
+        """List a new run, and return its id. A call from Python is listed when it has run for `call_seconds`."""
         status = RunStatus(
             id=uuid.uuid4().hex[:8],
             name=name,
@@ -84,9 +92,11 @@ class RunRegistry(distributed.SchedulerPlugin):
             notes=[],
             plans=[],
             scores=[],
+            shares={},
             error=None,
         )
-        self._runs[status["id"]] = _RegisteredRun(status)
+        started = time.monotonic() - (call_seconds or 0)
+        self._runs[status["id"]] = _RegisteredRun(status, started, is_call=call_seconds is not None)
         return status["id"]
 
     def submit(self, name: str, out: str, job: str, settings: dict[str, Any]) -> str:
@@ -137,7 +147,7 @@ class RunRegistry(distributed.SchedulerPlugin):
         self._run(run_id).client = client
 
     def post(self, run_id: str, summary: dict[str, Any]) -> dict[str, Any]:
-        """Update a run's status, and return whether it is cancelled and which workers there are."""
+        """Update a run's status, and return whether it is cancelled, which workers there are and their shares."""
         run = self._run(run_id)
         if run.is_active:
             state = summary.pop("state")
@@ -147,7 +157,11 @@ class RunRegistry(distributed.SchedulerPlugin):
                 run.status["state"] = state
             else:
                 self._end(run, state, error)
-        return {"is_cancelled": run.is_cancelled, "workers": list(self._scheduler.workers)}
+        return {
+            "is_cancelled": run.is_cancelled,
+            "workers": list(self._scheduler.workers),
+            "shares": run.current()["shares"],
+        }
 
     def statuses(self) -> list[RunStatus]:
         """Return the status of every run, the newest first."""
@@ -182,9 +196,28 @@ class RunRegistry(distributed.SchedulerPlugin):
         for step in run.status["steps"]:
             if step["state"] == "running":
                 step["state"] = "done" if state == "done" else "stopped"
-        ended = [other for other in self._runs.values() if not other.is_active]
+        ended = [other for other in self._runs.values() if not other.is_active and other.is_call == run.is_call]
+        run.stages.clear()
         for old in sorted(ended, key=lambda other: other.started + other.status["seconds"])[:-MAX_ENDED]:
             del self._runs[old.status["id"]]
+
+    def update_graph(self, scheduler: distributed.Scheduler, *, client: str, tasks: Iterable[Any], **_: Any) -> None:
+        """Note which run the tasks of a new graph belong to."""
+        for run in self._runs.values():
+            if run.client == client and run.is_active:
+                run.stages.update(dict.fromkeys(key[0] for key in tasks if isinstance(key, tuple)))
+                while len(run.stages) > _MAX_STAGES:
+                    del run.stages[next(iter(run.stages))]
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
+        """Add the time of a task that has finished to its worker's share of its run."""
+        if (start, finish) != ("processing", "memory") or not isinstance(key, tuple):
+            return
+        spells = details.get("startstops") or ()
+        seconds = sum(spell["stop"] - spell["start"] for spell in spells if spell["action"] == "compute")
+        for run in self._runs.values():
+            if seconds > 0 and key[0] in run.stages:
+                run.task_seconds[details["worker"]] += seconds
 
     def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
         for run in list(self._runs.values()):

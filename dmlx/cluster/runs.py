@@ -20,9 +20,8 @@ from dmlx.cluster.status import ACTIVE, RunStatus, State, Tracker, safe_text
 from dmlx.engine import context
 from dmlx.engine.backends import cores
 from dmlx.engine.connection import SchedulerLostError, ask, check_reading, check_workers, while_connected
+from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError, RunError
-
-_POST_SECONDS = 0.5
 
 # What a submitted run does, given the driver's client and its tracker. It must be picklable.
 Job = Callable[[distributed.Client, Tracker], None]
@@ -52,9 +51,10 @@ class RegistryClient:
             raise DmlxError(reply["refusal"])
         return reply["answer"]
 
-    def enter(self, name: str, out: str | None) -> str:
+    def enter(self, name: str, out: str | None, call_seconds: float | None = None) -> str:
         """List a new run that this process drives, and return its id."""
-        return self.call("enter", name=safe_text(name), out=out and safe_text(out), host=socket.gethostname())
+        out = out and safe_text(out)
+        return self.call("enter", name=safe_text(name), out=out, host=socket.gethostname(), call_seconds=call_seconds)
 
     def submit(self, name: str, out: str, job: Job) -> str:
         """Start a run beside the scheduler, and return its id. This process's ``dmlx.*`` settings go with it."""
@@ -74,7 +74,7 @@ class RegistryClient:
         """Yield the run's status at intervals, up to and including that of its end."""
         while (status := self.status(run_id))["state"] in ACTIVE:
             yield status
-            time.sleep(_POST_SECONDS)
+            time.sleep(tuning.post_seconds)
         yield status
 
     def cancel(self, run_id: str) -> RunStatus:
@@ -90,22 +90,33 @@ class RegistryClient:
     def driving(self, run_id: str) -> Iterator[Tracker]:
         """Report the block's progress, warnings and outcome as the run's. Cancelling the run stops the block."""
         self.call("attach", run_id=run_id, client=self.client.id)
-        poster = _StatusPoster(self, run_id)
-        with (
-            context.stop_signals.set_to((*context.stop_signals.get(), poster.stop)),
-            context.listening(poster.tracker.update),
-            _noting_warnings(poster.tracker),
-        ):
-            poster.start()
-            try:
-                yield poster.tracker
-            except BaseException as error:
-                cause = poster.cause if poster.cause and isinstance(error, CancelledError) else error
-                poster.finish(cause)
-                if cause is error:
-                    raise
-                raise cause from None
-            poster.finish(None)
+        poster = _StatusPoster(lambda: (self, run_id))
+        poster.connect()
+        with context.listening(poster.tracker.update), _noting_warnings(poster.tracker), poster.posting():
+            yield poster.tracker
+
+
+@contextmanager
+def listing_if_slow(client: distributed.Client, name: str, outer_spans: tuple[str, ...]) -> Iterator[None]:
+    """List a call from Python, such as a fit, as the run `name`. A call that ends before its first post sends nothing.
+
+    The block's spans are shown as models or, within `outer_spans`, as folds.
+    """
+    started = time.monotonic()
+
+    def enter() -> tuple[RegistryClient, str]:
+        runs = RegistryClient(client)
+        run_id = runs.enter(name, None, time.monotonic() - started)
+        runs.call("attach", run_id=run_id, client=client.id)
+        return runs, run_id
+
+    poster = _StatusPoster(enter, is_essential=False)
+    poster.tracker.state = "running"
+    with (
+        context.listening(lambda event: poster.tracker.update(context.nested(event, (name, *outer_spans)))),
+        poster.posting(),
+    ):
+        yield
 
 
 def _final_state(error: BaseException | None) -> tuple[State, str | None]:
@@ -117,40 +128,84 @@ def _final_state(error: BaseException | None) -> tuple[State, str | None]:
 
 
 class _StatusPoster(threading.Thread):
-    """Keeps the registry up to date. It sets `stop` if the run is cancelled, or a worker joins with other versions."""
+    """Keeps the registry up to date, and stops the run if it is cancelled.
 
-    def __init__(self, runs: RegistryClient, run_id: str) -> None:
+    `enter` gives the registry and the run's id. If the posts are essential, the run also stops when one fails, or when
+    a worker joins with other versions.
+    """
+
+    def __init__(self, enter: Callable[[], tuple[RegistryClient, str]], is_essential: bool = True) -> None:
         super().__init__(name="dmlx-poster", daemon=True)
         self.tracker = Tracker()
-        self.stop = threading.Event()
-        self.cause: DmlxError | None = None
-        self._runs = runs
-        self._run_id = run_id
+        self._enter = enter
+        self._is_essential = is_essential
+        self._entry: tuple[RegistryClient, str] | None = None
+        self._entering = threading.Lock()
+        self._cause: DmlxError | None = None
+        self._stop_run = threading.Event()
         self._finished = threading.Event()
+
+    def connect(self) -> None:
+        """Enter the run in the registry, unless it is there or has already ended."""
+        with self._entering:
+            if self._entry is None and not self._finished.is_set():
+                self._entry = self._enter()
+
+    @contextmanager
+    def posting(self) -> Iterator[None]:
+        """Post the status while the block runs, and then its outcome."""
+        self.start()
+        try:
+            with context.stop_signals.set_to((*context.stop_signals.get(), self._stop_run)):
+                yield
+        except BaseException as error:
+            cause = self._cause if self._cause and isinstance(error, CancelledError) else error
+            self._finish(cause)
+            if cause is error:
+                raise
+            raise cause from None
+        self._finish(None)
 
     def run(self) -> None:
         checked = set[str]()
         try:
-            while not self._finished.wait(_POST_SECONDS):
-                answer = self._runs.call("post", run_id=self._run_id, summary=self.tracker.summary())
-                if answer["is_cancelled"]:
-                    raise RunCancelledError("The run was cancelled.")
-                if joined := set(answer["workers"]) - checked:
-                    with while_connected(self._runs.client):
-                        check_workers(self._runs.client, list(joined))
-                checked = set(answer["workers"])
-        except DmlxError as error:
-            self.cause = error
-            self.stop.set()
+            while not self._finished.wait(tuning.post_seconds):
+                self.connect()
+                checked = self._post_and_check(checked)
+        except Exception as error:
+            if isinstance(error, RunCancelledError) or (self._is_essential and isinstance(error, DmlxError)):
+                self._cause = error
+                self._stop_run.set()
+            elif self._is_essential:
+                raise
 
-    def finish(self, error: BaseException | None) -> None:
+    def _post_and_check(self, checked: set[str]) -> set[str]:
+        """Post the status, check the workers that are not among the `checked`, and return all that there are."""
+        if self._entry is None:
+            return checked
+        runs, run_id = self._entry
+        answer = runs.call("post", run_id=run_id, summary=self.tracker.summary())
+        self.tracker.task_shares = answer["shares"]
+        if answer["is_cancelled"]:
+            raise RunCancelledError("The run was cancelled.")
+        if self._is_essential and (joined := set(answer["workers"]) - checked):
+            with while_connected(runs.client):
+                check_workers(runs.client, list(joined))
+        return set(answer["workers"])
+
+    def _finish(self, error: BaseException | None) -> None:
         """Post the run's outcome. A failure to post it does not change the outcome."""
         self._finished.set()
-        if not any(isinstance(cause, SchedulerLostError) for cause in (error, self.cause)):
-            state, message = _final_state(error)
-            summary = self.tracker.summary() | {"state": state, "error": message and safe_text(message)}
-            with suppress(DmlxError):
-                self._runs.call("post", run_id=self._run_id, summary=summary)
+        if any(isinstance(cause, SchedulerLostError) for cause in (error, self._cause)):
+            return
+        with self._entering:
+            if self._entry is None:
+                return
+        runs, run_id = self._entry
+        state, message = _final_state(error)
+        summary = self.tracker.summary() | {"state": state, "error": message and safe_text(message)}
+        with suppress(DmlxError):
+            runs.call("post", run_id=run_id, summary=summary)
 
 
 @contextmanager

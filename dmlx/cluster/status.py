@@ -7,10 +7,10 @@ import math
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from dmlx.engine.context import Event, Note, Point, Progress
+from dmlx.cluster.steps import StepStatus, TrackedStep
+from dmlx.engine.context import Event, Note, Point, Progress, Rows, Score, Shares, reporting_thread
 from dmlx.errors import without_credentials
 
 State = Literal["starting", "waiting", "running", "done", "failed", "cancelled", "lost"]
@@ -23,19 +23,8 @@ MAX_NOTES = 30
 MAX_SCORES = 200
 MAX_CHARACTERS = 2000
 _NAME_CHARACTERS = 120
+MODEL_DEPTH = 2  # a model is named by this many nested spans: pipeline and model
 _STEP_DEPTH = 3  # a step is named by this many nested spans: pipeline, model and fold
-_NO_STAGE = ("", 0, 0)
-
-
-class StepStatus(TypedDict):
-    """The progress of one model or fold."""
-
-    path: list[str]  # the model, and then its fold. Empty for the run's own work
-    state: Literal["running", "done", "stopped"]
-    stage: str  # empty while the work is that of the steps within
-    done: int  # of the stage's tasks
-    total: int
-    seconds: float
 
 
 class CurveStatus(TypedDict):
@@ -72,6 +61,7 @@ class RunStatus(TypedDict):
     notes: list[str]
     plans: list[str]  # those of the notes that only say how the work is laid out
     scores: list[ScoreStatus]
+    shares: dict[str, float]  # of the time that the run's tasks have taken, by worker
     error: str | None
 
 
@@ -85,23 +75,8 @@ def _path(scope: tuple[str, ...]) -> list[str]:
     return [safe_text(name, _NAME_CHARACTERS) for name in scope[1:_STEP_DEPTH]]
 
 
-@dataclass
-class _TrackedStep:
-    path: list[str]
-    started: float = field(default_factory=time.monotonic)
-    ended: float | None = None
-    progress: tuple[str, int, int] = _NO_STAGE
-
-    def as_step(self) -> StepStatus:
-        stage, done, total = self.progress
-        return StepStatus(
-            path=self.path,
-            state="running" if self.ended is None else "done",
-            stage=stage,
-            done=done,
-            total=total,
-            seconds=round((self.ended or time.monotonic()) - self.started, 1),
-        )
+def _finite(value: float | None) -> float | None:
+    return None if value is None or not math.isfinite(value) else float(value)
 
 
 class _ThinnedCurve:
@@ -128,7 +103,8 @@ class Tracker:
 
     def __init__(self) -> None:
         self.state: State = "starting"
-        self._steps: dict[tuple[str, ...], _TrackedStep] = {}
+        self.task_shares: dict[str, float] = {}  # which only the scheduler knows
+        self._steps: dict[tuple[str, ...], TrackedStep] = {}
         self._curves: dict[tuple[tuple[str, ...], str, int], _ThinnedCurve] = {}
         self._notes = deque[Note](maxlen=MAX_NOTES)
         self._scores = deque[ScoreStatus](maxlen=MAX_SCORES)
@@ -143,13 +119,39 @@ class Tracker:
                 self._add_point(event)
             elif isinstance(event, Note):
                 self._add_note(event)
+            elif isinstance(event, Score) and len(event.scope) == MODEL_DEPTH:
+                self._add_score(event.scope[-1], event.metric, event.value, event.low, event.high)
+            elif step := self._steps.get(event.scope[:_STEP_DEPTH]):
+                self._describe(step, event)
+
+    def _describe(self, step: TrackedStep, event: Rows | Shares | Score) -> None:
+        if isinstance(event, Rows):
+            step.n_rows = event.n_rows
+        elif isinstance(event, Shares):
+            step.shares = event.by_worker
+        elif len(event.scope) == _STEP_DEPTH and math.isfinite(event.value):  # and so not of a search's inner fold
+            step.scores[safe_text(event.metric, _NAME_CHARACTERS)] = event.value
+
+    def step(self, scope: tuple[str, ...]) -> StepStatus | None:
+        """Return the step that `scope` names, or None if it is no model or fold."""
+        with self._lock:
+            return self._steps[scope].status() if scope in self._steps else None
 
     def add_score(self, model: str, metric: str, *figures: float | None) -> None:
         """Record a score. `figures` are its mean and the two ends of its interval."""
-        mean, low, high = (None if value is None or not math.isfinite(value) else float(value) for value in figures)
-        model, metric = (safe_text(name, _NAME_CHARACTERS) for name in (model, metric))
         with self._lock:
-            self._scores.append(ScoreStatus(model=model, metric=metric, mean=mean, low=low, high=high))
+            self._add_score(model, metric, *figures)
+
+    def _add_score(self, model: str, metric: str, *figures: float | None) -> None:
+        mean, low, high = map(_finite, figures)
+        model, metric = (safe_text(name, _NAME_CHARACTERS) for name in (model, metric))
+        self._scores.append(ScoreStatus(model=model, metric=metric, mean=mean, low=low, high=high))
+
+    def order_scores(self, models: list[str]) -> None:
+        """Put the scores, which came as their models ended, in the order of `models`."""
+        places = {safe_text(model, _NAME_CHARACTERS): place for place, model in enumerate(models)}
+        with self._lock:
+            self._scores = deque(sorted(self._scores, key=lambda score: places.get(score["model"], 0)), MAX_SCORES)
 
     def _advance(self, event: Progress) -> None:
         key = event.scope[:_STEP_DEPTH]
@@ -157,22 +159,28 @@ class Tracker:
         if is_inner:
             return
         if key not in self._steps:
-            self._steps[key] = _TrackedStep(_path(key))
+            self._steps[key] = TrackedStep(_path(key))
             if len(self._steps) > MAX_STEPS:
                 first_ended = min(self._steps, key=lambda other: self._steps[other].ended or math.inf)
                 del self._steps[first_ended]
         if step := self._steps.get(key):
             step.ended = time.monotonic() if event.is_span and event.done else None
-            step.progress = _NO_STAGE if event.is_span else (event.stage, event.done, event.total)
+            if event.is_span:
+                step.leave_stage()
+                step.shares = {}
+            else:
+                step.advance(event)
         outer = self._steps.get(key[:-1])
         if outer and outer is not step:
-            outer.progress = _NO_STAGE
+            outer.leave_stage()
 
     def _add_point(self, event: Point) -> None:
+        if step := self._steps.get(event.scope[:_STEP_DEPTH]):
+            step.add_point(event)
         if not math.isfinite(event.value):
             return
         # A search's candidates share a scope. They have a thread each, or follow one another.
-        key = (event.scope, event.curve, threading.get_ident())
+        key = (event.scope, event.curve, reporting_thread.get() or threading.get_ident())
         point = (event.step, event.value)
         if key in self._curves and event.step > self._curves[key].last[0]:
             self._curves[key].add(point)
@@ -191,7 +199,7 @@ class Tracker:
     def summary(self) -> dict[str, Any]:
         """Return the part of a `RunStatus` that the driver knows."""
         with self._lock:
-            steps = [step.as_step() for key, step in self._steps.items() if key]
+            steps = [step.status() for key, step in self._steps.items() if key]
             curves = [
                 CurveStatus(path=_path(scope), name=name, points=[*curve.kept, curve.last])
                 for (scope, name, _), curve in self._curves.items()

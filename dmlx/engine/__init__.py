@@ -45,7 +45,8 @@ from dmlx.engine.context import (
     listening,
     report_note,
     report_point,
-    span,
+    report_rows,
+    report_score,
 )
 from dmlx.engine.disk import prepare_to_write
 from dmlx.engine.graph import Task, broadcast, broadcast_if_large, partitions_of, stage
@@ -55,6 +56,7 @@ from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.reduction import Reduction, add
 from dmlx.engine.shards import Shards, ShardSpec, cache_shards
 from dmlx.engine.shuffle import Addressed
+from dmlx.engine.spans import listed_as, span
 from dmlx.engine.storage import Budget, StoredList
 from dmlx.engine.thresholds import tuning
 
@@ -100,6 +102,7 @@ __all__ = [
     "iterate_fits",
     "iterate_jobs",
     "limited_threads",
+    "listed_as",
     "listening",
     "max_model_bytes",
     "memory_budget",
@@ -109,6 +112,8 @@ __all__ = [
     "release",
     "report_note",
     "report_point",
+    "report_rows",
+    "report_score",
     "requested_plan",
     "require_on_worker",
     "resumable",

@@ -203,7 +203,8 @@ class ClusterBackend:
                 graph = dask_graph(new_tasks, known, lambda key: key, for_cluster=True)
                 requested = [*new_tasks, *constants]
                 keys = [task.key for task in requested]
-                futures.update(zip(requested, self.client.get(graph, keys, sync=False), strict=True))
+                submitted = self.client.get(graph, keys, sync=False, priority=-context.jobs_ahead.get()())
+                futures.update(zip(requested, submitted, strict=True))
                 for task in constants:
                     task.held[self.client.id] = futures[task]
         return [futures[task] for task in tasks]

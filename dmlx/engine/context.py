@@ -1,6 +1,6 @@
 """The context of the running code: where it computes, which spans it is in, who listens, and whether to stop.
 
-The engine reports events (`Progress`, `Point`, `Note` and `Shares`) to listeners, such as the terminal.
+The engine reports events (`Progress`, `Point`, `Note` and others) to listeners, such as the terminal.
 """
 
 import threading
@@ -39,6 +39,7 @@ class Progress(NamedTuple):
     done: int
     total: int
     loop_scope: tuple[str, ...] | None = None  # that of the innermost enclosing loop that reports its own progress
+    is_loop: bool = False  # it counts trees, rounds or passes over all the rows, and a `total` of 0 means unknown
 
     @property
     def is_span(self) -> bool:
@@ -81,7 +82,24 @@ class Shares(NamedTuple):
     by_worker: dict[str, float]
 
 
-Event = Progress | Point | Note | Shares
+class Rows(NamedTuple):
+    """The number of rows that a fit trains on."""
+
+    scope: tuple[str, ...]
+    n_rows: int
+
+
+class Score(NamedTuple):
+    """The score of a fold or, with the ends of its interval, of a whole cross-validation."""
+
+    scope: tuple[str, ...]
+    metric: str
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+Event = Progress | Point | Note | Shares | Rows | Score
 
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
@@ -89,6 +107,8 @@ is_concurrent = Setting[bool]("is_concurrent", False)  # true in the threads tha
 scope = Setting[tuple[str, ...]]("scope", ())
 loop_scope = Setting[tuple[str, ...] | None]("loop_scope", None)
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
+reporting_thread = Setting[int | None]("reporting_thread", None)  # the one that relayed events belong to
+jobs_ahead = Setting[Callable[[], int]]("jobs_ahead", lambda: 0)  # counts the running jobs whose tasks should go first
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())
 
 
@@ -102,9 +122,9 @@ def listening(listener: Callable[[Event], None]) -> AbstractContextManager[None]
     return listeners.set_to((*listeners.get(), listener))
 
 
-def reporter(stage: str, total: int) -> Callable[[int], None]:
+def reporter(stage: str, total: int, is_loop: bool = False) -> Callable[[int], None]:
     """Return a function that tells the listeners how many of `total` tasks are done. Any thread may call it."""
-    start = Progress(scope.get(), stage, 0, total, loop_scope.get())
+    start = Progress(scope.get(), stage, 0, total, loop_scope.get(), is_loop)
     current_listeners = listeners.get()
 
     def report(done: int) -> None:
@@ -116,32 +136,41 @@ def reporter(stage: str, total: int) -> Callable[[int], None]:
 
 def report_point(curve: str, step: int, value: float) -> None:
     """Tell the listeners the `value` of a `curve`, such as a loss, after `step` trees, rounds or epochs."""
-    _send(Point(scope.get(), curve, int(step), float(value)))
+    send(Point(scope.get(), curve, int(step), float(value)))
 
 
 def report_note(text: str) -> None:
     """Tell the listeners something for the user. A note on how the work is laid out must start with "Plan: "."""
-    _send(Note(scope.get(), text))
+    send(Note(scope.get(), text))
 
 
 def report_shares(by_worker: dict[str, float]) -> None:
     """Tell the listeners which share of the cached rows each worker holds."""
-    _send(Shares(scope.get(), by_worker))
+    send(Shares(scope.get(), by_worker))
 
 
-def _send(event: Event) -> None:
+def report_rows(n_rows: int) -> None:
+    """Tell the listeners how many rows the fit trains on."""
+    send(Rows(scope.get(), int(n_rows)))
+
+
+def report_score(metric: str, value: float, low: float | None = None, high: float | None = None) -> None:
+    """Tell the listeners a score as soon as it is known."""
+    send(Score(scope.get(), metric, float(value), low, high))
+
+
+def send(event: Event) -> None:
+    """Give an event to every listener."""
     for listener in listeners.get():
         listener(event)
 
 
-@contextmanager
-def span(name: str) -> Iterator[None]:
-    """Label the work in the block, for progress events and the dashboard's spans."""
-    with scope.set_to((*scope.get(), name)):
-        report = reporter("", 1)
-        report(0)
-        yield
-        report(1)
+def nested(event: Event, outer_scope: tuple[str, ...], outer_loop_scope: tuple[str, ...] | None = None) -> Event:
+    """Return `event` as it would be if it had happened within the spans of `outer_scope`."""
+    if isinstance(event, Progress):
+        within = outer_loop_scope if event.loop_scope is None else outer_scope + event.loop_scope
+        event = event._replace(loop_scope=within)
+    return event._replace(scope=outer_scope + event.scope)
 
 
 def raise_if_stopped(signals: tuple[threading.Event, ...]) -> None:

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from dask.sizeof import sizeof
 
-from dmlx.engine import context, dry_run
+from dmlx.engine import context, dry_run, relay
 from dmlx.engine.backends import compute, compute_one, cores, persist
 from dmlx.engine.blocks import Blocks, Partition
 from dmlx.engine.caching import Overflow, cache
@@ -91,8 +91,10 @@ def iterate(
                 finished = broadcast_if_large(f"{name}-finished", _Finished(history.results))
                 n_steps = min(max_steps or tuning.max_steps_per_task, tuning.max_steps_per_task)
                 limits = (n_steps, seconds, keep_all)
-                batch = compute_one(stage(name)(_run_in_task, steps, location, finished, args, *limits))
-                history.add(batch.results, batch.n_steps, _repeat(batch.events))
+                with relay.receiving() as receiver:
+                    task = stage(name)(_run_in_task, receiver.address, steps, location, finished, args, *limits)
+                    batch = compute_one(task)
+                history.add(batch.results, batch.n_steps, _repeat(batch.events, receiver.n_recorded))
                 is_done = batch.is_done
                 if not is_done:
                     elasticity.adapt()
@@ -110,7 +112,7 @@ class _History(Generic[T]):
         self._keep_all = keep_all
         self._total = total
         self._count = count
-        self._report = context.reporter(name, total or 0)
+        self._report = context.reporter(name, total or 0, is_loop=True)
         self._checkpoint = Checkpoint.open(name)
         for results, points, n_steps in self._checkpoint.entries:
             self.n_steps = n_steps
@@ -213,13 +215,20 @@ def _as_blocks(first: int, produce: Callable[..., Iterable[Any]], args: tuple) -
 
 
 def _run_in_task(
-    steps: Steps, location: tuple, finished: _Finished, args: tuple, max_steps: int, seconds: float, keep_all: bool
+    address: str | None,
+    steps: Steps,
+    location: tuple,
+    finished: _Finished,
+    args: tuple,
+    max_steps: int,
+    seconds: float,
+    keep_all: bool,
 ) -> _Batch:
     make_rows, *rows_args = location
     deadline = time.monotonic() + seconds
     results: list[Any] = []
     n_steps = 0
-    with _recording() as events:
+    with _recording(address) as events:
         for result in steps(make_rows(*rows_args), list(finished.results), *args):
             if not keep_all:
                 results.clear()
@@ -231,28 +240,26 @@ def _run_in_task(
 
 
 @contextmanager
-def _recording() -> Iterator[list[context.Event]]:
-    """Collect the points and notes that the block itself reports, since no listener can hear a worker."""
+def _recording(address: str | None) -> Iterator[list[context.Event]]:
+    """Collect the points and notes that the block itself reports, and relay its progress to `address` meanwhile."""
     events: list[context.Event] = []
 
     def collect(event: context.Event) -> None:
-        if not event.scope and not isinstance(event, context.Progress):
+        if relay.is_recorded(event):
             events.append(event)
 
-    with context.scope.set_to(()), context.listeners.set_to((collect,)):
+    with context.scope.set_to(()), context.listeners.set_to(()), relay.sending(address), context.listening(collect):
         yield events
 
 
-def _repeat(events: Iterable[context.Event]) -> list[context.Point]:
-    """Report recorded events in the present scope, and return the points among them."""
-    points = []
-    for event in events:
+def _repeat(events: Sequence[context.Event], n_relayed: int = 0) -> list[context.Point]:
+    """Report recorded events in the present scope, but for the first `n_relayed`, and return the points among them."""
+    for event in events[n_relayed:]:
         if isinstance(event, context.Point):
             context.report_point(event.curve, event.step, event.value)
-            points.append(event)
         elif isinstance(event, context.Note):
             context.report_note(event.text)
-    return points
+    return [event for event in events if isinstance(event, context.Point)]
 
 
 def solve(
@@ -278,18 +285,25 @@ def solve(
     overflow : {"recompute", "spill"} or None
         As for `cache`. None caches nothing, for a solver of one or two passes.
     """
-    if len(blocks.partitions) == 1 and n_bytes <= tuning.max_solver_task_bytes:
-        result, events = compute_one(blocks.per_partition(name, _solve_in_task, solver, args)[0])
-        _repeat(events)
-        return result
-    if overflow:
-        blocks = cache(blocks, f"{name}-rows", n_bytes, overflow)
-    with Elasticity(name, blocks) as elasticity:
-        return solver(_ReplayedBlocks(blocks.partitions, blocks, _PassLog(name), elasticity), *args)
+    # The solver's points count its passes.
+    context.reporter(f"{name}-passes", 0, is_loop=True)(0)
+    with context.loop_scope.set_to(context.scope.get()):
+        if len(blocks.partitions) == 1 and n_bytes <= tuning.max_solver_task_bytes:
+            with relay.receiving() as receiver:
+                (task,) = blocks.per_partition(name, _solve_in_task, receiver.address, solver, args)
+                result, events = compute_one(task)
+            _repeat(events, receiver.n_recorded)
+            return result
+        if overflow:
+            blocks = cache(blocks, f"{name}-rows", n_bytes, overflow)
+        with Elasticity(name, blocks) as elasticity:
+            return solver(_ReplayedBlocks(blocks.partitions, blocks, _PassLog(name), elasticity), *args)
 
 
-def _solve_in_task(blocks: Iterable[Any], solver: Callable[..., T], args: tuple) -> tuple[T, list[context.Event]]:
-    with _recording() as events:
+def _solve_in_task(
+    blocks: Iterable[Any], address: str | None, solver: Callable[..., T], args: tuple
+) -> tuple[T, list[context.Event]]:
+    with _recording(address) as events:
         return solver(Blocks.of(blocks), *args), events
 
 
@@ -337,7 +351,14 @@ def compute_in_batches(tasks: Sequence[Task]) -> Iterator[list[Any]]:
     stay persisted, so later tasks can use their results.
     """
     size = tuning.batch_tasks_per_core * cores() if is_checkpointing() else max(1, len(tasks))
-    persist(tasks[:size], reports=size >= len(tasks))
+    if size >= len(tasks):
+        # The loop has a single step, so displays should show the progress of its tasks.
+        is_own_loop = context.loop_scope.get() == context.scope.get()
+        with context.loop_scope.set_to(None if is_own_loop else context.loop_scope.get()):
+            results = compute(persist(tasks, reports=True))
+        yield from [results] if tasks else []
+        return
+    persist(tasks[:size])
     for start in range(0, len(tasks), size):
         persist(tasks[start + size : start + 2 * size])
         yield compute(tasks[start : start + size])

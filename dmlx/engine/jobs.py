@@ -1,16 +1,20 @@
 """Jobs: whole fits on the same rows, such as folds or an ensemble's members. This module decides where they run.
 
 A job is ordinary code that computes graphs, and it can run in two ways. In the driver, its graphs spread over the whole
-cluster, and several jobs overlap their waits. Inside a task, it has all the rows in one worker and makes no round trip
+cluster, and a few jobs overlap their waits. Inside a task, it has all the rows in one worker and makes no round trip
 through the scheduler, which is faster for small jobs. The choice never changes a result.
+
+Folds in the driver end one after another, so that their scores come early: only enough of them run at once to keep the
+cores busy, and the tasks of an earlier one go first.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from dmlx.engine import dry_run
+from dmlx.engine import context, dry_run, relay
 from dmlx.engine.backends import compute, compute_one, cores, persist, run_concurrently, worker_memory
 from dmlx.engine.blocks import split_into_partitions
 from dmlx.engine.checkpoint import checkpointed, is_checkpointing, without_checkpoints
@@ -100,16 +104,43 @@ def run_jobs(
     if len(jobs) <= 1 or not _runs_in_tasks(size):
         rows = data.for_driver()
         calls = [checkpoint_if_asked(partial(function, rows, job), job) for job in jobs]
-        return run_concurrently(calls, max(1, _jobs_per_worker(size)))
+        return _run_in_order(calls, max(1, min(_jobs_per_worker(size), _jobs_to_fill_cores(size))))
     gathered = data.gather(data.rows)
     batches = _split_into_batches(jobs)
-    tasks = _batch_tasks(name, function, gathered, data.unpack, batches)
-    if not (checkpoint and is_checkpointing()):
-        return list(chain.from_iterable(compute(tasks)))
-    # Each task gets a graph of its own, so that its results are checkpointed as soon as it ends.
-    persist([gathered])
-    calls = [checkpoint_if_asked(partial(compute_one, task), batch) for task, batch in zip(tasks, batches, strict=True)]
-    return list(chain.from_iterable(run_concurrently(calls, 2 * cores())))
+    with relay.receiving() as receiver:
+        tasks = _batch_tasks(name, function, gathered, data.unpack, batches, receiver.address)
+        if not (checkpoint and is_checkpointing()):
+            return list(chain.from_iterable(compute(tasks)))
+        # Each task gets a graph of its own, so that its results are checkpointed as soon as it ends.
+        persist([gathered])
+        pairs = zip(tasks, batches, strict=True)
+        calls = [checkpoint_if_asked(partial(compute_one, task), batch) for task, batch in pairs]
+        return list(chain.from_iterable(run_concurrently(calls, 2 * cores())))
+
+
+def _jobs_to_fill_cores(size: JobSize) -> int:
+    """Return how many such jobs keep all the cores busy. One more than that fills their waits."""
+    cores_per_job = 1 if size.is_serial else max(1, size.n_rows // tuning.job_rows_per_core)
+    return math.ceil(cores() / cores_per_job) + 1
+
+
+def _run_in_order(calls: Sequence[Callable[[], T]], at_once: int) -> list[T]:
+    """Call `run_concurrently`, and give each call's tasks a lower priority than those of the calls before it."""
+    running: set[int] = set()
+    count_outer_jobs = context.jobs_ahead.get()
+
+    def run(number: int) -> T:
+        def count_jobs_ahead() -> int:
+            return count_outer_jobs() + sum(other < number for other in running.copy())
+
+        running.add(number)
+        try:
+            with context.jobs_ahead.set_to(count_jobs_ahead):
+                return calls[number]()
+        finally:
+            running.remove(number)
+
+    return run_concurrently([partial(run, number) for number in range(len(calls))], at_once)
 
 
 def iterate_jobs(name: str, function: JobFunction[T], data: JobInput, jobs: Sequence[Any], size: JobSize) -> list[T]:
@@ -166,16 +197,24 @@ def _split_into_batches(jobs: Sequence[Any]) -> list[tuple[Any, ...]]:
 
 
 def _batch_tasks(
-    name: str, function: JobFunction, gathered: Task, unpack: Callable[[Any], Any], batches: list[tuple[Any, ...]]
+    name: str,
+    function: JobFunction,
+    gathered: Task,
+    unpack: Callable[[Any], Any],
+    batches: list[tuple[Any, ...]],
+    address: str | None = None,
 ) -> list[Task]:
     make = stage(name)
     shared_function = broadcast("job", function)  # a partial may be large
-    return [make(_run_batch, shared_function, gathered, unpack, batch) for batch in batches]
+    return [make(_run_batch, shared_function, gathered, unpack, batch, address) for batch in batches]
 
 
-def _run_batch(function: JobFunction[T], gathered: Any, unpack: Callable[[Any], Any], jobs: Sequence[Any]) -> list[T]:
+def _run_batch(
+    function: JobFunction[T], gathered: Any, unpack: Callable[[Any], Any], jobs: Sequence[Any], address: str | None
+) -> list[T]:
     rows = unpack(gathered)
-    return [function(rows, job) for job in jobs]
+    with relay.sending(address):
+        return [function(rows, job) for job in jobs]
 
 
 def _count_results(batches: list[list[Any]]) -> int:

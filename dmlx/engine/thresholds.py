@@ -44,6 +44,10 @@ class Tuning:
     max_remembered_stages: int = 2000  # finished stages that the scheduler keeps for the dashboard
     graphs_per_history_trim: int = 500  # how often it is made to forget the older ones
 
+    # Progress
+    relay_seconds: float = 0.25  # a task sends its progress to the driver at most this often
+    post_seconds: float = 0.5  # between two reports to the dashboard; a quicker call from Python is not listed there
+
     # Reading and profiling tables
     max_block_rows: int = 65_536  # this one changes the last bits of floating-point models
     long_profile_rows: int = 2**21  # the vocabularies of a longer table are merged two at a time
@@ -94,6 +98,7 @@ class Tuning:
     max_small_job_cells: int = 100_000  # rows times columns, up to which whole fits run inside tasks
     max_serial_loop_rows: int = 500_000  # up to which a loop of serial fits, such as boosted trees, runs inside tasks
     max_concurrent_jobs: int = 8  # fits that the driver runs at once
+    job_rows_per_core: int = 2**17  # a fit is taken to keep a core busy for each so many rows
     job_memory_share: float = 0.5  # of a worker's memory, for all the fits that run at once
     job_tasks_per_core: int = 8  # many small fits are batched into about this many tasks
     scikit_learn_memory_share: float = 0.7  # of a worker's memory, for the rows of a scikit-learn member

@@ -72,7 +72,7 @@ def cross_validate(
     N_JOBS.check("n_jobs", n_jobs)
     resampling = Resampling(n_resamples, confidence_level, random_state)
     inputs = Inputs.of(X, y, sample_weight, groups)
-    with engine.limited_threads(n_jobs):
+    with engine.limited_threads(n_jobs), engine.listed_as("cross-validation"):
         (result,) = validate_all([estimator], inputs, cv, scoring, pos_label, resampling, return_estimator)
     return replace(result, _index=X.index) if isinstance(X, pd.DataFrame) else result
 

@@ -249,6 +249,8 @@ def _fit_and_score(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) ->
             ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_partition("predict"))
         else:
             scored = scorer.assess(model, test, job.number)
+            if len(job.trials) == 1:
+                engine.report_score(scored.scores[0].metric, scored.scores[0].value)
     return _Fit(scored, training, model if job.options.keeps_models else None, len(train.table))
 
 

@@ -72,6 +72,7 @@ class Estimator(BaseEstimator):
             inputs.decoded_once() if self._encodes_rows else nullcontext(),
         ):
             data = fitted._load(inputs)
+            engine.report_rows(len(data.table))
             fitted.columns_ = data.columns
             fitted.has_names_ = inputs.has_names
             with dry_run.training(fitted):

@@ -139,7 +139,12 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
         return result
 
     def validate() -> CrossValidation | None:
-        return setup.cross_validate(spec, return_estimator=False) if is_scorable(setup.model) else None
+        if not is_scorable(setup.model):
+            return None
+        validation = setup.cross_validate(spec, return_estimator=False)
+        for metric, row in validation.summary.iterrows():
+            engine.report_score(str(metric), row["mean"], row.get("low"), row.get("high"))
+        return validation
 
     def fit_and_save() -> tuple[Any, ...]:
         with engine.span("all rows"):

@@ -2,14 +2,18 @@ import re
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 from rich.cells import cell_len
-from rich.progress import Progress
+from rich.console import Console
 
 from dmlx import engine
 from dmlx.cli import terminal
+from dmlx.cli.progress import showing_progress
+from dmlx.cluster import status, steps
+from dmlx.engine import context
 
 HOSTILE = "[bold]:smile:{0}\x1b[2J\r\n\x9b\u202e"
 SHOWN = r"[bold]:smile:{0}\x1b[2J\r\n\x9b\u202e"
@@ -64,20 +68,18 @@ def test_a_wide_table_keeps_its_figures_whole_within_the_terminal(screen):
 
 @pytest.mark.parametrize("quiet", [False, True])
 def test_a_models_note_is_shown_once_and_its_points_never(capsys, quiet):
-    with terminal.verbosity(quiet), terminal.progress(), engine.span("run"), engine.span(HOSTILE):
+    with terminal.verbosity(quiet), showing_progress(), engine.span("run"), engine.span(HOSTILE):
         for fold in ("fold 1", "fold 2"):
             with engine.span(fold):
                 engine.report_note(f"{fold} stays spread")
                 engine.report_point("training loss", 1, 0.5)
     out, err = capsys.readouterr()
-    assert (out, re.sub(r"[\d.]+ s\n", "", err)) == (
-        "",
-        "" if quiet else f"{SHOWN}: fold 1 stays spread\n{SHOWN}: done in ",
-    )
+    ends = f"{SHOWN}, fold 1: done in {SHOWN}, fold 2: done in {SHOWN}: done in "
+    assert (out, re.sub(r"[\d.]+ s\n", "", err)) == ("", "" if quiet else f"{SHOWN}: fold 1 stays spread\n{ends}")
 
 
 def test_quiet_keeps_warnings(screen):
-    with terminal.verbosity(quiet=True), terminal.progress():
+    with terminal.verbosity(quiet=True), showing_progress():
         warnings.warn("no convergence", stacklevel=1)
     assert screen() == "Warning: no convergence\n"
 
@@ -89,7 +91,7 @@ def test_a_sentence_wraps_between_its_words(screen):
 
 @pytest.mark.parametrize("verbose", [False, True])
 def test_plans_and_the_names_of_kernels_need_verbose(capsys, verbose):
-    with terminal.verbosity(verbose=verbose), terminal.progress() as display, engine.span("run"):
+    with terminal.verbosity(verbose=verbose), showing_progress() as display, engine.span("run"):
         for kernel in ("_first", "second", "_first"):
             display.compiling(kernel)
         engine.report_note("Plan: spread.")
@@ -100,39 +102,63 @@ def test_plans_and_the_names_of_kernels_need_verbose(capsys, verbose):
     assert last == "run: Suspected leak: 'x'."
 
 
-@pytest.fixture
-def bars(monkeypatch):
-    """A function that returns the label and the stage of each progress bar that is visible."""
-    displays = []
-    monkeypatch.setattr(Progress, "start", lambda display: displays.append(display))
-    return lambda: [(task.description, task.fields["stage"]) for task in displays[-1].tasks if task.visible]
+def live_lines(display):
+    """Return the lines at the foot of the terminal, with a bar in place of each gap or progress bar."""
+    console = Console(width=80, color_system=None)
+    with console.capture() as captured:
+        console.print(display.running_fits())
+    return [re.sub(r" [ ━╸╺]+ ", " | ", line.strip()) for line in captured.get().splitlines()]
 
 
 def one_pass():
     return engine.compute_one(engine.stage("one-pass")(abs, -1))
 
 
-def test_the_display_shows_only_what_is_running(bars):
-    with terminal.progress(), engine.span("run"), engine.span("forest"):
+def test_the_display_shows_only_what_is_running():
+    with showing_progress() as display, engine.span("run"), engine.span("forest"):
         one_pass()
         with engine.span("fold 1"):
             one_pass()
-            assert bars() == [("forest, fold 1", "one pass")]
-        assert bars() == []
+            assert live_lines(display) == ["forest, fold 1 | one pass"]
+        assert live_lines(display) == []
 
 
-def test_a_loop_keeps_its_bar_during_its_passes_but_a_fold_inside_it_gets_another(bars):
+def test_a_loop_keeps_its_bar_during_its_passes_but_a_fold_inside_it_gets_another():
     def rounds(rows, finished, inner_span):
         for _ in range(2):
             with engine.span(inner_span):
                 one_pass()
-                shown = bars()
+                shown = live_lines(display)
             yield shown
 
-    with terminal.progress(), engine.span("run"), engine.span("model"):
-        assert engine.iterate("search", rounds, None, "fold 1", total=2) == [[("model, fold 1", "one pass")]] * 2
+    with showing_progress() as display, engine.span("run"), engine.span("model"):
+        assert engine.iterate("search", rounds, None, "fold 1", total=2) == [["model, fold 1 | one pass"]] * 2
         with engine.span("all rows"):
             shown = engine.iterate("rounds", rounds, None, "member", total=2)
-            assert shown == [[("model, all rows", "rounds 0/2")], [("model, all rows", "rounds 1/2")]]
+            assert shown == [["model, all rows | rounds 0/2"], ["model, all rows | rounds 1/2"]]
             one_pass()
-            assert bars() == [("model, all rows", "one pass")]
+            assert live_lines(display) == ["model, all rows | one pass"]
+
+
+def test_a_fit_shows_its_rounds_speed_time_left_curve_and_shares_and_then_its_score(screen, monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(steps, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(status, "time", steps.time)
+
+    def rounds(rows, finished):
+        context.report_shares({"b": 0.75, "a": 0.25})
+        for number in range(1, 5):
+            clock.now += 2
+            engine.report_point("loss", number, 8 - 2 * number)
+            yield live_lines(display)
+
+    with showing_progress() as display, engine.span("run"), engine.span("model"), engine.span("fold 1"):
+        engine.report_rows(3_000_000)
+        *_, last = engine.iterate("rounds", rounds, None, total=10)
+        engine.report_score("f1", 0.123456)
+    assert last == [
+        "model, fold 1 | rounds 4/10, 1.5M rows/s, 12 s left",
+        "loss 0 █▆▃▁",
+        "workers' shares of rows: 25% 75%",
+    ]
+    assert "model, fold 1: done in 8.0 s, f1 0.1235\n" in screen()

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,3 +211,34 @@ def test_the_performance_report_draws_itself_offline(empty, browser, tmp_path):
     assert '<div class="bk-Tabs' in page
     assert "some-work" in page
     assert not re.search(r'<(script|link)[^<>]* (src|href)="http', page)
+
+
+def test_a_slow_call_from_python_is_listed_with_its_workers_shares_and_a_quick_one_is_not(cluster):
+    runs = RegistryClient(cluster)
+
+    def listed(name):
+        return [run for run in runs.statuses() if run["name"] == name]
+
+    def is_shared():
+        engine.compute([engine.stage("some-work")(time.sleep, 0.005) for _ in range(8)])
+        return [run for run in listed("slow") if len(run["shares"]) == 2]
+
+    with engine.tuning.override(post_seconds=60), engine.span("quick"):
+        engine.report_point("loss", 1, 0.5)
+    with engine.tuning.override(post_seconds=0.01), engine.listed_as("slow"), engine.span("fold 1"):
+        engine.report_score("f1", 0.5)
+        eventually(is_shared)
+    (run,) = listed("slow")
+    assert (run["state"], listed("quick")) == ("done", [])
+    assert (run["steps"][-1]["path"], run["steps"][-1]["scores"]) == (["slow", "fold 1"], {"f1": 0.5})
+    assert run["shares"].keys() == cluster.nthreads().keys()
+    assert sum(run["shares"].values()) == pytest.approx(1, abs=1e-3)
+
+
+def test_calls_from_python_do_not_displace_ended_commands(empty, monkeypatch):
+    monkeypatch.setattr(registry, "MAX_ENDED", 1)
+    runs = RegistryClient(empty)
+    for name, call_seconds in [("command", None), ("first", 0.0), ("second", 0.0)]:
+        with runs.driving(runs.enter(name, None, call_seconds)):
+            pass
+    assert [run["name"] for run in runs.statuses()] == ["second", "command"]

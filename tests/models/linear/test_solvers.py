@@ -85,7 +85,9 @@ def test_a_small_table_is_solved_in_one_task(data, solver, tune):
     with engine.listening(events.append):
         in_one_task = model_bytes(model.fit(frame, targets[1]))
     started = [event for event in events if isinstance(event, engine.Progress) and not event.done]
-    assert [(event.stage, event.total) for event in started if "linear" in event.stage] == [("linear", 1)]
+    assert [(event.stage, event.total) for event in started if event.total and "linear" in event.stage] == [
+        ("linear", 1)
+    ]
     tune(max_solver_task_bytes=0)
     assert model_bytes(model.fit(frame, targets[1])) == in_one_task
 
