@@ -95,20 +95,23 @@ def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Calla
                 with _compiling:
                     if dispatcher is None:  # another thread may have been first
                         dispatcher = _dispatcher(function, reorder_sums)
-            return dispatcher(*(arg if out else _read_only(arg) for arg, out in zip(args, is_written, strict=True)))
+            return dispatcher(*(arg if out else read_only(arg) for arg, out in zip(args, is_written, strict=True)))
 
         return call
 
     return decorate
 
 
-def _read_only(value: Any) -> Any:
+def read_only(value: Any) -> Any:
+    """Return an array, or a tuple of them, as kernels read it. Doing this once makes many small calls quicker."""
     if isinstance(value, np.ndarray):
+        if not value.flags.writeable and value.flags.c_contiguous and value.ndim:
+            return value
         view = np.ascontiguousarray(value).view()
         view.flags.writeable = False
         return view
     if isinstance(value, tuple):
-        return getattr(type(value), "_make", tuple)(map(_read_only, value))
+        return getattr(type(value), "_make", tuple)(map(read_only, value))
     return value
 
 

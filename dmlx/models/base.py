@@ -110,6 +110,14 @@ class Estimator(BaseEstimator):
         This runs before the state is checked. Any exception marks the file as damaged.
         """
 
+    def _takes_plain_rows(self) -> bool:
+        """Return whether the methods that predict from Arrow rows also take `PlainRows`, with the same results."""
+        return False
+
+    def _nanoseconds_per_row(self) -> float:
+        """Return roughly how long a row takes to predict. That decides how many rows are worth a second thread."""
+        return 1000.0
+
     def frozen_copy(self) -> Self:
         """Return a copy that a later `fit` or `set_params` on this estimator cannot change. It shares the arrays.
 

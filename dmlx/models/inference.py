@@ -8,7 +8,8 @@ each of these cases.
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,12 +22,16 @@ from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_eleme
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
 from dmlx.data.parquet.hive import narrowest, parse_leniently
+from dmlx.data.plain_rows import PlainReader, PlainRows
 from dmlx.data.plan import Block, CachedSource, Plan, block_rows
+from dmlx.data.sources import MemorySource
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
-from dmlx.models.unknown_categories import count_unseen, unseen_sentences
+from dmlx.models.compiled import compiled
+from dmlx.models.unknown_categories import unseen_sentences_for
 
-_MIN_ROWS_PER_TASK = 1024
+_MIN_ROWS_PER_THREAD = 256
+_MIN_NANOSECONDS_PER_THREAD = 200_000
 
 
 class FittedModel(Protocol):
@@ -39,6 +44,10 @@ class FittedModel(Protocol):
     def input_columns(self) -> list[str]: ...
 
     def delegate(self) -> "FittedModel": ...
+
+    def _takes_plain_rows(self) -> bool: ...
+
+    def _nanoseconds_per_row(self) -> float: ...
 
 
 def prediction_table(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
@@ -113,34 +122,72 @@ def copy_columns(table: Table, sources: list[str], names: list[str]) -> Table:
 def per_row(model: FittedModel, method: str, X: Any) -> Any:
     """Return ``model.method(Arrow rows)`` over all of `X`: an array for in-memory `X`, and otherwise a Dask array.
 
-    In-memory rows are scored on this process's cores even if there is a cluster, since the model is here too.
+    In-memory rows need no graph. They are scored on this process's cores even if there is a cluster, since the model is
+    here too. Lazy ones are scored by the same method, a block at a time.
     """
+    predict = getattr(model, method)
+    if (plain := _plain_rows(model, X)) is not None:
+        if len(plain) < _MIN_ROWS_PER_THREAD:
+            return predict(plain.slice(0, len(plain)))
+        return _joined(_map_pieces(predict, plain, model))
+    if is_lazy(X):
+        return _lazily(model, method, X)
+    rows = feature_rows(model, X)
+    if not engine.is_part_of_task():  # where the counts would be of one block only
+        for sentence in unseen_sentences_for(model, rows, partial(_map_pieces, model=model)):
+            warnings.warn(sentence, UnseenCategoryWarning, stacklevel=3)
+    with engine.single_threaded_blas():
+        return _joined(_map_pieces(predict, rows, model))
+
+
+def feature_rows(model: FittedModel, X: Any) -> pa.Table:
+    """Return the model's columns of in-memory `X`."""
+    columns = model.input_columns
+    return rows_in_memory(feature_table(model, as_table(X), has_column_names(X)).select(columns))
+
+
+def rows_in_memory(table: Table) -> pa.Table:
+    """Return the rows of a table that was made from in-memory data, without leaving this thread."""
+    if type(table.plan.source) is MemorySource and not table.plan.steps and table.columns:
+        return table.plan.source.rows.select(table.columns)
+    with engine.inline():
+        return table.to_arrow()
+
+
+def _plain_rows(model: FittedModel, X: Any) -> PlainRows | None:
+    if not hasattr(model, "columns_") or not model._takes_plain_rows():
+        return None
+    return compiled(model, PlainReader, model.columns_).read(X)
+
+
+def _lazily(model: FittedModel, method: str, X: Any) -> Any:
     columns = model.input_columns
     table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
-    shared_model = engine.broadcast("model", model)
-    if is_lazy(X):
-        empty_result = getattr(model, method)(table.schema.empty_table())
-        bytes_per_row = empty_result.itemsize * math.prod(empty_result.shape[1:])
-        arrays = table.blocks(kept_bytes_per_row=bytes_per_row).map(_call_on_block, shared_model, method)
-        return to_dask_array(arrays, len(table), len(columns), empty_result, "predict")
-    with engine.inline():
-        rows = table.to_arrow()
-    _warn_of_unseen(model, table)
+    empty_result = getattr(model, method)(table.schema.empty_table())
+    bytes_per_row = empty_result.itemsize * math.prod(empty_result.shape[1:])
+    blocks = table.blocks(kept_bytes_per_row=bytes_per_row)
+    arrays = blocks.map(_call_on_block, engine.broadcast("model", model), method)
+    return to_dask_array(arrays, len(table), len(columns), empty_result, "predict")
+
+
+def _map_pieces(function: Callable[[Any], Any], rows: pa.Table | PlainRows, model: FittedModel) -> list[Any]:
+    """Return `function` of consecutive pieces of `rows`, on several threads if the rows are worth that."""
+    n_rows = len(rows)
+    max_rows = block_rows(len(model.columns_))
+    min_rows = max(_MIN_ROWS_PER_THREAD, _MIN_NANOSECONDS_PER_THREAD / model._nanoseconds_per_row())
+    if n_rows < min(max_rows, 2 * min_rows):
+        with engine.inline():
+            return [function(rows.slice(0, n_rows))]
     with engine.in_this_process(), engine.limited_threads(getattr(model, "n_jobs", None)):
-        rows_per_core = math.ceil(len(rows) / engine.cores())
-        size = min(block_rows(len(columns)), max(_MIN_ROWS_PER_TASK, rows_per_core))
-        make = engine.stage("predict")
-        starts = range(0, max(1, len(rows)), size)
-        tasks = [make(_call_on_rows, rows.slice(start, size), shared_model, method) for start in starts]
-        return np.concatenate(engine.compute(tasks))
+        n_threads = max(1, min(engine.cores(), int(n_rows / min_rows)))
+        size = math.ceil(n_rows / (n_threads * math.ceil(n_rows / (n_threads * max_rows))))
+        return engine.map_on_threads(lambda start: function(rows.slice(start, size)), range(0, n_rows, size))
 
 
-def _warn_of_unseen(model: FittedModel, table: Table) -> None:
-    if engine.is_part_of_task():  # where the counts would be of one block only
-        return
-    with engine.inline():
-        for sentence in unseen_sentences(count_unseen(model, table)):
-            warnings.warn(sentence, UnseenCategoryWarning, stacklevel=4)
+def _joined(results: list[np.ndarray]) -> np.ndarray:
+    """Return an array of its own. A single result that is one already is not copied."""
+    is_own = len(results) == 1 and results[0].flags.owndata and results[0].flags.c_contiguous
+    return results[0] if is_own else np.concatenate(results)
 
 
 def _same_columns(rows: pa.Table) -> list[pa.ChunkedArray]:

@@ -1,6 +1,7 @@
 """Categories that a model meets when it scores, but did not see when it was fitted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.inputs import as_table
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 
@@ -22,19 +24,43 @@ class _Unseen(NamedTuple):
 
 def count_unseen(model: Any, table: Table) -> pd.DataFrame:
     """Return what `dmlx.unseen_categories` does. `table` must have the model's names for its columns."""
-    steps = [step for _, step in model.steps_] if hasattr(model, "steps_") else [model]
-    names = model.input_columns
-    while len(steps) > 1 and hasattr(steps[0], "expressions"):  # the vocabularies after a Derive are of its results
-        derive = steps.pop(0)
-        table = derive.transform_table(table)
-        names = [*names, *derive.made_columns]
-    columns = _with_vocabulary(steps, list(dict.fromkeys(names)))
+    derives, columns = _vocabularies(model)
     counts: list[_Unseen] = []
+    for derive in derives:
+        table = derive.transform_table(table)
     if columns:
-        partials = table.blocks([column.name for column in columns]).map(_count, engine.broadcast("levels", columns))
+        blocks = table.blocks([column.name for column in columns])
+        partials = blocks.map(_count_block, engine.broadcast("levels", columns))
         counts = engine.compute_one(partials.reduce("unseen-count", _merge))
+    return _summary(columns, counts, table)
+
+
+def unseen_sentences_for(model: Any, rows: pa.Table, map_pieces: Callable[..., list[Any]]) -> list[str]:
+    """Return `unseen_sentences` for rows in memory. ``map_pieces(function, rows)`` may spread the work over threads."""
+    derives, columns = _vocabularies(model)
+    if derives:
+        with engine.inline():
+            return unseen_sentences(count_unseen(model, as_table(rows)))
+    if not columns:
+        return []
+    counts = reduce(_merge, map_pieces(partial(_count, columns=columns), rows))
+    return unseen_sentences(_summary(columns, counts, rows)) if any(unseen.n_rows for unseen in counts) else []
+
+
+def _vocabularies(model: Any) -> tuple[list[Any], list[Column]]:
+    """Return the Derive steps that a Pipeline starts with, and the categorical columns of their results."""
+    steps = [step for _, step in model.steps_] if hasattr(model, "steps_") else [model]
+    names = [column.name for column in model.columns_]
+    derives = []
+    while len(steps) > 1 and hasattr(steps[0], "expressions"):
+        derives.append(steps.pop(0))
+        names += derives[-1].made_columns
+    return derives, _with_vocabulary(steps, list(dict.fromkeys(names)))
+
+
+def _summary(columns: list[Column], counts: list[_Unseen], rows: Sized) -> pd.DataFrame:
     summary = {
-        column.name: (unseen.n_rows, unseen.n_rows / len(table), column.with_levels(unseen.examples).level_values())
+        column.name: (unseen.n_rows, unseen.n_rows / len(rows), column.with_levels(unseen.examples).level_values())
         for column, unseen in zip(columns, counts, strict=True)
         if unseen.n_rows
     }
@@ -62,11 +88,15 @@ def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]
     return [known[name] for name in names if name in known]
 
 
-def _count(block: Block, columns: Sequence[Column]) -> list[_Unseen]:
+def _count_block(block: Block, columns: Sequence[Column]) -> list[_Unseen]:
+    return _count(block.rows, columns)
+
+
+def _count(rows: pa.Table, columns: Sequence[Column]) -> list[_Unseen]:
     counts = []
     for column in columns:
-        is_new = column.codes(block.rows) < 0
-        values = column.identities(block.rows) if column.holds in ("numbers", "text") else column.categories(block.rows)
+        is_new = column.codes(rows) < 0
+        values = column.identities(rows) if column.holds in ("numbers", "text") else column.categories(rows)
         new = values.filter(is_new).drop_null()
         counts.append(_Unseen(len(new), _smallest(new)))
     return counts

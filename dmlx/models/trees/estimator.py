@@ -11,13 +11,14 @@ from dmlx import rules
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
+from dmlx.models.compiled import compiled
 from dmlx.models.trees.binning import Binner, fit_binner
+from dmlx.models.trees.compiled import CompiledTrees
 from dmlx.models.trees.fixed_point import RowScales, choose_scales
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
 from dmlx.models.trees.histogram import MAX_ROWS
 from dmlx.models.trees.layout import MAX_BINS
 from dmlx.models.trees.plans import ForestPlan, grow_one_tree, make_plan
-from dmlx.models.trees.predictor import sum_trees
 from dmlx.models.trees.splitting import ENTROPY, GINI, SQUARED_ERROR, SplitRules
 from dmlx.models.trees.training import GrownTree, RowSampler, TreeParams
 from dmlx.models.trees.tree import Tree, is_sound
@@ -108,9 +109,22 @@ class BinnedModel(Estimator):
             )
         return int(requested) if isinstance(requested, Integral) else max(1, int(requested * n_features))
 
-    def _sum_trees(self, rows: pa.Table, hard: bool = False) -> np.ndarray:
-        binner = self._binner
-        return sum_trees(self.trees_, binner.layout, binner(rows), self._n_outputs, hard)
+    @property
+    def _compiled(self) -> CompiledTrees:
+        return compiled(self, CompiledTrees, self.columns_, self.edges_, self.trees_)
+
+    def _takes_plain_rows(self) -> bool:
+        return True
+
+    def _nanoseconds_per_row(self) -> float:
+        return self._compiled.nanoseconds_per_row
+
+    def _sum_trees(self, rows: pa.Table, hard: bool = False, baseline: np.ndarray | None = None) -> np.ndarray:
+        """Return the trees' outputs or, if `hard`, their votes, added in order to `baseline`, as (rows, outputs)."""
+        trees = self._compiled
+        totals = np.zeros((len(rows), self._n_outputs)) if baseline is None else baseline[None].repeat(len(rows), 0)
+        trees.add(trees.bins(rows), hard, totals)
+        return totals
 
     def _check_state(self) -> None:
         binner = self._binner

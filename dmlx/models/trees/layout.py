@@ -41,10 +41,14 @@ def make_layout(n_bins: Sequence[int], is_category: Sequence[bool]) -> BinLayout
 
 def join_aligned(parts: Sequence[np.ndarray]) -> np.ndarray:
     """Return the concatenation of binned rows, starting on a cache line."""
-    n_bytes = sum(part.nbytes for part in parts)
-    memory = np.empty(n_bytes + CACHE_LINE, np.uint8)
+    return np.concatenate(parts, out=empty_aligned(sum(map(len, parts)), parts[0].shape[1]))
+
+
+def empty_aligned(n_rows: int, stride: int) -> np.ndarray:
+    """Return an uninitialised uint8 (rows, stride) that starts on a cache line."""
+    memory = np.empty(n_rows * stride + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
-    return np.concatenate(parts, out=memory[start : start + n_bytes].reshape(-1, parts[0].shape[1]))
+    return memory[start : start + n_rows * stride].reshape(n_rows, stride)
 
 
 @helper

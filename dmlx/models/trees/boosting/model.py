@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
-from dmlx.data.inputs import as_table, has_column_names, is_lazy
+from dmlx.data.inputs import as_table, is_lazy
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.inference import feature_table, per_row
+from dmlx.models.inference import feature_rows, feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.grower import BoostedTree, compute_gradients, fit_tree
 from dmlx.models.trees.boosting.shards import (
@@ -28,7 +28,7 @@ from dmlx.models.trees.boosting.shards import (
 )
 from dmlx.models.trees.estimator import BinnedModel, shares
 from dmlx.models.trees.fixed_point import TOTAL_BITS, GradientScales, require_finite, scale_for
-from dmlx.models.trees.predictor import add_trees
+from dmlx.models.trees.predictor import add_tree_outputs
 from dmlx.models.trees.splitting import NEWTON_SLOTS
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.optimize.losses import Loss
@@ -246,10 +246,7 @@ class BoostedModel(BinnedModel):
         return len(self.trees_) // self._n_outputs
 
     def _raw_scores(self, rows: pa.Table) -> np.ndarray:
-        binner = self._binner
-        scores = np.tile(self.baseline_, (len(rows), 1))
-        add_trees(self.trees_, binner.layout, binner(rows), False, scores)
-        return scores
+        return self._sum_trees(rows, baseline=self.baseline_)
 
     def _staged(self, method: str, from_scores: Callable[[np.ndarray], np.ndarray], X: Any) -> Iterator[Any]:
         """Yield what `method` gives for `X` after each round. `from_scores` computes that from the raw scores.
@@ -259,9 +256,7 @@ class BoostedModel(BinnedModel):
         check_is_fitted(self)
         if is_lazy(X):
             return (per_row(self._first_rounds(n + 1), method, X) for n in range(self.n_estimators_))
-        with engine.inline():
-            rows = feature_table(self, as_table(X), has_column_names(X)).select(self.input_columns).to_arrow()
-        return map(from_scores, self._staged_scores(rows))
+        return map(from_scores, self._staged_scores(feature_rows(self, X)))
 
     def _first_rounds(self, n_rounds: int) -> Self:
         model = copy(self)
@@ -273,7 +268,8 @@ class BoostedModel(BinnedModel):
         bins = binner(rows)
         scores = np.tile(self.baseline_, (len(rows), 1))
         for first in range(0, len(self.trees_), self._n_outputs):
-            add_trees(self.trees_[first : first + self._n_outputs], binner.layout, bins, False, scores)
+            for tree in self.trees_[first : first + self._n_outputs]:
+                add_tree_outputs(tree, binner.layout, bins, scores)
             yield scores.copy()
 
     def _check_state(self) -> None:
