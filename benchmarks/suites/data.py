@@ -1,17 +1,22 @@
-"""The data layer: planning many files, and reading a file that is one huge row group."""
+"""The data layer: planning many files, reading one huge row group, and wide tables and long texts on small workers."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
 import dmlx
 from benchmarks import workloads
-from benchmarks.harness import Benchmark, Job, Target, warm_cluster
+from benchmarks.harness import Benchmark, Job, Result, Target, warm_cluster
+from dmlx.pipeline.advice.survey import survey
+
+SMALL_WORKER_BYTES = 2 * 10**9
 
 
 def dmlx_rows(folder: Path) -> int:
@@ -54,4 +59,64 @@ def one_row_group(n_rows: int = 10_000_000) -> Benchmark:
     return Benchmark(f"describe {n_rows:,} dense rows", "Mean label", contenders, [share])
 
 
-BENCHMARKS = {"plan-many-files": many_files, "read-one-row-group": one_row_group}
+@contextmanager
+def on_a_small_worker(run: Callable[[Path], float], folder: Path) -> Iterator[Job]:
+    with warm_cluster(lambda: dmlx.read_parquet(folder).head(0), 1, str(SMALL_WORKER_BYTES)):
+        yield Job(partial(run, folder), float)
+
+
+def small_worker_benchmark(title: str, folder: Path, runs: dict[str, Callable[[Path], float]]) -> Benchmark:
+    """The worker's peak is taken as that of all processes less the driver's, so it counts the nanny's helpers too."""
+
+    def worker_gigabytes(name: str, results: dict[str, Result]) -> float:
+        return (results[name].peak_bytes - results[name].own_bytes) / 1e9
+
+    contenders = {name: partial(on_a_small_worker, run, folder) for name, run in runs.items()}
+    targets = [Target(f"GB of the worker in {name}", partial(worker_gigabytes, name), most=1.6) for name in runs]
+    return Benchmark(f"{title}, on one worker of 2 GB", "Count", contenders, targets)
+
+
+def tree_leaves(folder: Path) -> int:
+    return dmlx.DecisionTreeClassifier(max_depth=2).fit(folder, "y").get_n_leaves()
+
+
+def surveyed_rows(folder: Path) -> int:
+    """The passes of ``dmlx init``."""
+    table = dmlx.read_parquet(folder)
+    return survey(table, table.drop("y").columns).n_rows
+
+
+def scored_rows(folder: Path) -> int:
+    model = dmlx.LinearRegression().fit(dmlx.read_parquet(folder).drop("body"), "y")
+    with tempfile.TemporaryDirectory() as output:
+        dmlx.predict(model, folder, keep="body").to_parquet(output)
+        return len(dmlx.read_parquet(output))
+
+
+def wide_table(n_rows: int = 10_000, n_columns: int = 10_000) -> Benchmark:
+    def rows() -> list[pa.Table]:
+        columns = np.random.default_rng(0).standard_normal((n_columns, n_rows), np.float32)
+        return [pa.table({f"x{number}": column for number, column in enumerate(columns)} | {"y": columns[0] > 0})]
+
+    folder = workloads.cached(f"wide-{n_rows}-{n_columns}", rows)
+    runs = {"a fit": tree_leaves, "the survey": surveyed_rows}
+    return small_worker_benchmark(f"{n_rows:,} rows of {n_columns:,} columns", folder, runs)
+
+
+def long_texts(n_files: int = 14, rows_per_file: int = 10_000) -> Benchmark:
+    def rows(seed: int) -> pa.Table:
+        x, y = np.random.default_rng(seed).random((2, rows_per_file))
+        bodies = [f"{seed}-{row} " + "lorem ipsum " * 1000 for row in range(rows_per_file)]
+        return pa.table({"x": x, "y": y, "body": bodies})
+
+    folder = workloads.cached(f"texts-{n_files}-{rows_per_file}", lambda: map(rows, range(n_files)))
+    runs = {"prediction": scored_rows, "the survey": surveyed_rows}
+    return small_worker_benchmark(f"{n_files * rows_per_file:,} texts of 12 kB", folder, runs)
+
+
+BENCHMARKS = {
+    "plan-many-files": many_files,
+    "read-one-row-group": one_row_group,
+    "read-wide-table": wide_table,
+    "read-long-texts": long_texts,
+}

@@ -32,6 +32,8 @@ def family_of(kind: pa.DataType) -> str | None:
         return "numbers"
     if pa.types.is_string(kind) or is_bytes(kind):
         return "text"
+    if pa.types.is_dictionary(kind):  # as a block holds very long texts
+        return family_of(kind.value_type)
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return "timestamps"
     if pa.types.is_duration(kind):
@@ -60,6 +62,10 @@ def distinct_values(values: Values) -> tuple[pa.Array, np.ndarray]:
     A missing row gets the position after the last value.
     """
     values = comparable(values)
+    if pa.types.is_dictionary(values.type):
+        encoded = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        used, positions = distinct_values(encoded.indices)
+        return encoded.dictionary.take(used), positions
     if pa.types.is_null(values.type):
         values = values.cast(pa.float64())
     encoded = pc.dictionary_encode(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)

@@ -6,7 +6,7 @@ depend on them.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,11 +22,11 @@ _GUESSED_VALUE_BYTES = 16  # of a text or a list
 _MAX_UNDERESTIMATE = 16  # rows are not cached if they turn out to be more than this many times their estimated size
 
 
-@lru_cache(maxsize=256)
 def fixed_bytes(kind: pa.DataType) -> float | None:
     """Return the size of each value of this type, or None if values can be of any length."""
-    is_fixed = pa.types.is_primitive(kind) or pa.types.is_fixed_size_binary(kind) or pa.types.is_decimal(kind)
-    return 0 if pa.types.is_null(kind) else kind.bit_width / 8 if is_fixed else None
+    if pa.types.is_primitive(kind) or isinstance(kind, pa.FixedSizeBinaryType):  # which decimals are too
+        return 0 if pa.types.is_null(kind) else kind.bit_width / 8
+    return None
 
 
 def value_sizes(schema: pa.Schema, measured: dict[str, float]) -> list[float]:
@@ -131,6 +131,18 @@ def _lengths(values: pa.DictionaryArray) -> np.ndarray:
     if entries.type not in (pa.string(), pa.binary()):
         entries = entries.cast(pa.large_binary())
     return pc.binary_length(entries).to_numpy(zero_copy_only=False)
+
+
+def compacted(pieces: Iterable[pa.Table], columns: Sequence[str], max_bytes: float) -> pa.Table | None:
+    """Return one table of the rows, with the text `columns` as dictionaries, or None if that exceeds `max_bytes`."""
+
+    def encoded(batch: pa.RecordBatch) -> pa.Table:
+        named = zip(batch.column_names, batch.columns, strict=True)
+        arrays = [values.dictionary_encode() if name in columns else values for name, values in named]
+        return pa.Table.from_arrays(arrays, batch.column_names)
+
+    kept = _list_within((encoded(batch) for rows in pieces for batch in rows.to_batches()), max_bytes)
+    return None if kept is None else joined(kept).unify_dictionaries()
 
 
 def cache_pieces(pieces: engine.Blocks, name: str, n_bytes: float, *, is_guess: bool) -> engine.Blocks | None:

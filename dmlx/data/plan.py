@@ -19,7 +19,7 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.pieces import gathered, joined, value_sizes, variable_columns
+from dmlx.data.pieces import compacted, gathered, joined, value_sizes
 from dmlx.data.sources import Source, Stream, overlaps, selected, window
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
@@ -28,6 +28,7 @@ _BLOCK_CELLS = 2**24
 _WIDE_BLOCK_ROWS = 4096  # Wide blocks keep this many rows, which spread each column's cost, up to a partition.
 _MAX_PARTITION_CELLS = 2**25
 _MAX_PARTITION_BYTES = 2**28
+_LONG_TEXT_BYTES = 256
 
 FileSet = ParquetSource | ForeignFiles
 
@@ -271,26 +272,33 @@ def read_blocks(
 ) -> Iterator[Block]:
     """Yield `rows` in blocks of `size` rows. `Plan.read_rows` gives the first two arguments.
 
-    A block whose texts and lists take more than `max_bytes` is refused, before it can end the worker.
+    If a block's texts and lists take more than `max_bytes`, its long texts become dictionaries. If that does not help,
+    the block is refused, before it can end the worker.
     """
     if not rows:
         yield Block(0, schema.empty_table())
         return
     tables = window(read_rows(*read_args), skip, len(rows))
-    for number, parts in groupby(gathered(tables, size, max_bytes), itemgetter(0)):
-        _, block = next(parts)
+    for number, numbered in groupby(gathered(tables, size, max_bytes), itemgetter(0)):
+        parts = map(itemgetter(1), numbered)
+        block = next(parts)
         if block.num_rows < min(size, len(rows) - number * size):
-            raise _too_long(block, size)
+            block = _with_dictionaries(block, parts, size, max_bytes / 2)
         yield Block(rows[number * size], block)
 
 
-def _too_long(rows: pa.Table, size: int) -> DmlxError:
-    position = max(variable_columns(rows.schema), key=lambda position: rows.column(position).nbytes)
-    value_bytes = engine.format_bytes(rows.column(position).nbytes // rows.num_rows)
-    return DmlxError(
-        f"Column {rows.field(position).name!r} takes about {value_bytes} a row, and a block of {size:,} such rows does "
-        "not fit in a worker's memory. If it is free text, drop it. Otherwise derive a shorter value from it, such as "
-        "its md5, or give the workers more memory."
+def _with_dictionaries(first: pa.Table, others: Iterator[pa.Table], size: int, max_bytes: float) -> pa.Table:
+    """Join the parts of a block of `size` rows in at most `max_bytes`, with each long text stored once."""
+    value_bytes = {name: first[name].nbytes // first.num_rows for name in first.column_names}
+    texts = [field.name for field in first.schema if field.type in (pa.string(), pa.binary())]
+    long_texts = [name for name in texts if value_bytes[name] >= _LONG_TEXT_BYTES]
+    if (block := compacted(chain([first], others), long_texts, max_bytes)) is not None:
+        return block
+    longest = max(value_bytes, key=value_bytes.__getitem__)
+    raise DmlxError(
+        f"Column {longest!r} takes about {engine.format_bytes(value_bytes[longest])} a row, and a block of {size:,} "
+        "such rows does not fit in a worker's memory. If it is an id or free text, drop it. Otherwise derive a shorter "
+        "value from it, or give the workers more memory."
     )
 
 

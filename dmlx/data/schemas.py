@@ -36,6 +36,8 @@ _UUID_DASH_POSITIONS = [8, 12, 16, 20]
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
     """Return the type without the details of its storage: dictionaries, extension types, offset widths and views."""
+    if pa.types.is_primitive(stored):
+        return pa.float32() if pa.types.is_float16(stored) else stored
     if isinstance(stored, pa.BaseExtensionType):
         return plain_type(unwrapped_type(stored))
     if pa.types.is_decimal(stored):
@@ -48,7 +50,7 @@ def plain_type(stored: pa.DataType) -> pa.DataType:
         return pa.binary()
     if is_number_list(stored):
         return pa.list_(plain_type(stored.value_type), getattr(stored, "list_size", -1))
-    return pa.float32() if pa.types.is_float16(stored) else stored
+    return stored
 
 
 def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[str, str]]:

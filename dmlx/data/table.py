@@ -19,7 +19,7 @@ from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
 from dmlx.data.origins import UnknownOrigin, note_origins
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.pieces import cache_pieces, variable_columns
+from dmlx.data.pieces import cache_pieces, joined, variable_columns
 from dmlx.data.plan import (
     CachedSource,
     FileSet,
@@ -186,8 +186,9 @@ class Table:
         -------
         pyarrow.Table
         """
-        tasks = self.plan.pieces(self.columns).per_partition("table-read", output.all_rows, self.schema)
-        return pa.concat_tables(engine.compute(tasks))
+        with self._decoded_by_threads():
+            tasks = self.plan.pieces(self.columns).per_partition("table-read", output.all_rows, self.schema)
+            return joined(engine.compute(tasks))
 
     def to_pandas(self) -> pd.DataFrame:
         """Read all the rows into this process.
@@ -322,7 +323,7 @@ class Table:
         if not dry_run.is_on() and engine.fits_in_cache(n_bytes):
             ranges = self._partition_rows(len(self.schema))
             starts = [rows.start for rows in ranges]
-            with self.decoded_once(self.columns) if engine.shares_memory() else nullcontext():
+            with self._decoded_by_threads():
                 reads = [(*self.plan.read_rows(rows, offsets, self.columns), len(rows)) for rows in ranges]
                 pieces = engine.Blocks(
                     [engine.Partition(number, _read_range, read) for number, read in enumerate(reads)]
@@ -346,6 +347,11 @@ class Table:
             return [self.plan.source_rows(batches_with(rows, offsets)) for rows in self._partition_rows(len(columns))]
 
         return source.decoded_once(self.plan.source_schema(columns), ranges_of_tasks)
+
+    def _decoded_by_threads(self) -> AbstractContextManager[None]:
+        """Return the context for one pass that keeps all its rows, so that threads share even a single row group."""
+        is_worthwhile = self.stored is not None and engine.shares_memory() and engine.cores() > 1
+        return self.decoded_once(self.columns) if is_worthwhile else nullcontext()
 
     def unused_name(self, stem: str) -> str:
         """Return a name for a temporary column that replaces none of the table's."""

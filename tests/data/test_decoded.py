@@ -67,7 +67,7 @@ def test_the_rows_are_shared_until_the_last_user_leaves(tmp_path):
             assert table.to_arrow() == ROWS
             assert not engine.fits_in_cache(free)
             with pytest.raises(dmlx.DmlxError, match="is gone"):
-                pickle.loads(pickle.dumps(table)).to_arrow()
+                pickle.loads(pickle.dumps(table)).head()
         assert engine.fits_in_cache(free)
     with pytest.raises(dmlx.DmlxError, match="is gone"):
         table.to_arrow()

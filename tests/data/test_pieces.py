@@ -5,12 +5,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sklearn.base import clone
 
 import dmlx
 from dmlx import engine
 from dmlx.data.plan import block_rows
 from dmlx.pipeline.advice.survey import sample_of
-from tests.helpers import mixed_table
+from tests.helpers import mixed_table, model_bytes
 
 N_ROWS = 3000
 PIECE_BYTES = 2**17
@@ -93,6 +94,19 @@ def test_a_block_that_would_end_the_worker_is_refused(tmp_path, tune):
     tune(block_memory_share=1e-7)
     with pytest.raises(dmlx.DmlxError, match=r"'body' takes about .* a row"):
         dmlx.LinearRegression().fit(table, "n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", [dmlx.LinearRegression(), dmlx.DecisionTreeRegressor(max_depth=2)], ids=repr)
+def test_long_categories_give_the_same_model_in_little_memory(tmp_path, tune, estimator):
+    table, rows = write_case(tmp_path, "repeated")
+    table = table.assign(weight="CASE WHEN body LIKE '%2' THEN 0 ELSE 1 END")
+    expected = clone(estimator).fit(table.to_arrow(), "n", "weight")
+    tune(block_memory_share=rows.nbytes / 4 / engine.worker_memory())
+    [[block]] = engine.compute(table.blocks().per_partition("test"))
+    assert block.rows.nbytes < rows.nbytes / 10
+    assert model_bytes(clone(estimator).fit(table, "n", "weight")) == model_bytes(expected)
+    assert np.array_equal(expected.predict(table).compute(), expected.predict(dmlx.as_table(rows)).compute())
 
 
 @pytest.mark.parametrize("skipped_bytes", [0, 2**30])

@@ -36,6 +36,7 @@ from dmlx.data.sources import Stream, offsets_of, overlaps
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
+_NARROW_COLUMNS = 128
 _QUICK_CODECS = ("UNCOMPRESSED", "SNAPPY", "LZ4")
 _ROOM_FOR_ENCODING = 4  # times the decoded rows' size: for them, for the fit's own encoding of them, and to spare
 
@@ -150,9 +151,7 @@ class ParquetSource:
         n_bytes = self.n_rows * sum(value_bytes)
         if n_bytes < tuning.min_decoded_bytes or not self.conflicts.keys().isdisjoint(schema.names):
             return None
-        # Such numbers are decoded about as fast as they are written to new memory.
-        is_quick = self.files[0].is_local and self._footers[0].codec in _QUICK_CODECS and not variable_columns(schema)
-        if is_quick and n_bytes > tuning.max_quickly_decoded_bytes:
+        if n_bytes > tuning.max_quickly_decoded_bytes and self._is_quick_to_decode(schema, sum(value_bytes)):
             return None
         if not engine.fits_in_cache(_ROOM_FOR_ENCODING * n_bytes):
             return None
@@ -166,6 +165,16 @@ class ParquetSource:
         return (
             DecodedRows.compute(partial(self._read, is_kept=True), ranges, column_groups, n_bytes) if ranges else None
         )
+
+    def _is_quick_to_decode(self, schema: pa.Schema, row_bytes: float) -> bool:
+        """Return whether a pass decodes the rows about as fast as it could write them to new memory.
+
+        Tasks that share a large row group of a wide table do not, since each decodes a whole page of every column.
+        """
+        first = self._footers[0]
+        group_bytes = max(first.group_sizes, default=0) * row_bytes
+        is_streamed = len(schema) <= _NARROW_COLUMNS or group_bytes <= tuning.max_window_bytes // 2
+        return is_streamed and self.files[0].is_local and first.codec in _QUICK_CODECS and not variable_columns(schema)
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         streams = (decoded.stream(start, stop, schema) for decoded in self._decoded.sets if start < stop)
