@@ -70,11 +70,12 @@ def fits_in_model(n_bytes: float, default_limit: str) -> bool:
 
 
 class WorkerCapacity(NamedTuple):
-    """The cluster's cores, and the threads and the part of the cache budget that its smallest worker has."""
+    """The cluster's cores, and the threads, the part of the cache budget and the memory that its smallest worker has."""
 
     cores: int
     threads: int
     cache_bytes: int
+    memory_bytes: int
 
     @classmethod
     def current(cls) -> "WorkerCapacity":
@@ -82,12 +83,14 @@ class WorkerCapacity(NamedTuple):
         n_cores = cores()
         limits = current_backend().memory_limits()
         share = min(limits) / sum(limits)
-        return cls(n_cores, max(1, round(n_cores * share)), int(memory_budget() * share))
+        return cls(n_cores, max(1, round(n_cores * share)), int(memory_budget() * share), min(limits))
 
     @property
     def chunk_bytes(self) -> int:
         """A safe size for one input or result of a task, if each thread runs a task that holds about three."""
-        return max(tuning.min_chunk_bytes, self.cache_bytes // (_CHUNKS_PER_THREAD * self.threads))
+        # The budget leaves room for tasks, even where it is small or used up.
+        per_worker = max(self.cache_bytes // _CHUNKS_PER_THREAD, int(tuning.chunk_memory_share * self.memory_bytes))
+        return max(tuning.min_chunk_bytes, per_worker // self.threads)
 
     def allows_peak(self, n_bytes: float) -> bool:
         """Return whether every worker can afford a peak of `n_bytes`, which counts scratch space as well as rows."""

@@ -90,6 +90,7 @@ class Tuning:
     trees_per_pass: int = 32  # of a spread forest; enough for counting to outweigh reading a spilled shard
     max_histogram_bytes: int = 2**26  # from one shard in one pass of a spread forest
     min_chunk_bytes: int = 2**22  # see `WorkerCapacity.chunk_bytes`
+    chunk_memory_share: float = 0.035  # of a worker's memory, the least that its threads' chunks take together
     forest_shard_rows: int | None = None  # None derives this size and the next two from the workers' memory
     subtree_task_rows: int | None = None
     subtree_tasks_per_batch: int | None = None

@@ -36,6 +36,7 @@ def spread(**thresholds):
         if isinstance(event, engine.Progress) and event.done == 0:
             steps[{"tree-count-merge": "passes", "tree-subtrees": "batches"}.get(event.stage)] += 1
 
+    thresholds.setdefault("direct_calls", False)  # only a pass that is a task graph reports its progress
     with engine.tuning.override(**thresholds), taking("spread"), engine.listening(count):
         yield steps
 
@@ -245,7 +246,7 @@ class TestTheChoiceOfPlan:
     def test_it_follows_the_memory_and_is_announced(self, tune):
         assert self.events(engine.Note)[0].text.startswith("Plan: replicated")
         expected = model_bytes(self.forest)
-        tune(min_chunk_bytes=30_000)
+        tune(min_chunk_bytes=30_000, chunk_memory_share=0)
         with dask.config.set({"dmlx.memory-for-rows": 0}):  # so the shards and the subtrees' rows go to disk
             assert any(note.text.startswith("Plan: spread") for note in self.events(engine.Note))
             assert model_bytes(self.forest) == expected

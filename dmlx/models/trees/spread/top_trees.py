@@ -227,13 +227,10 @@ class ForestStatistics:
             max_cells=sum(search.max_cells for search in searches),
             bounds=np.array([tree.progress[node].bounds or (0.0, 0.0) for tree, node in nodes]),
         )
-        shared = engine.broadcast("tree-request", request)
-        queries = [tree.query(node) for tree, node in nodes]
-        histograms = self._shards.map(count_shard, shared, self._params)
-        task = histograms.reduce(
-            "tree-count", merge_histograms, find_splits, shared, queries, self._params, fan_in=_FAN_IN
-        )
-        for search, result in zip(searches, engine.compute_one(task), strict=True):
+        count = engine.Reduction("tree-count", count_shard, merge_histograms, fan_in=_FAN_IN, is_exact=True)
+        histograms = self._shards.aggregate(count, request, self._params)
+        results = find_splits(histograms, request, [tree.query(node) for tree, node in nodes], self._params)
+        for search, result in zip(searches, results, strict=True):
             search.node.tree.record(search.node.number, result, search.position)
         return list(dict.fromkeys(node.tree for node in nodes))
 
