@@ -97,6 +97,22 @@ def _add_pair(typing_context: Any, array: Any, index: Any, first: Any, second: A
     return types.void(array, index, types.int64, types.int64), generate
 
 
+@intrinsic
+def _count_less(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(args[2].type, 16)
+        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
+        single = builder.insert_element(vector(None), args[2], ir.IntType(32)(0))
+        repeated = builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), 16)(None))
+        compare = builder.icmp_signed if isinstance(array.dtype, types.Integer) else builder.fcmp_ordered
+        is_less = builder.bitcast(compare("<", builder.load(address, align=1), repeated), ir.IntType(16))
+        return builder.ctpop(builder.zext(is_less, ir.IntType(64)))
+
+    return types.int64(array, index, array.dtype), generate
+
+
+# count_less(array, index, value) returns how many of the 16 items from `index` on are less than `value`.
+count_less = cast(Callable[[np.ndarray, Any, Any], int], _count_less)
 # add_pair(array, index, a, b) adds a and b to the int64 items at index and index + 1, in one vector instruction.
 add_pair = cast(Callable[[np.ndarray, Any, Any, Any], None], _add_pair)
 # choose(condition, a, b) returns the integer `a if condition else b` without a branch, which could be mispredicted.

@@ -17,6 +17,7 @@ from dmlx.data.identity import (
     family_of,
     standard_numbers,
 )
+from dmlx.data.packed import packed_column
 from dmlx.data.schemas import (
     LARGEST_EXACT_FLOAT,
     decimals_as_floats,
@@ -122,7 +123,7 @@ class Column:
                 return self._values(rows).cast(pa.string())
             except pa.ArrowInvalid as error:
                 raise DmlxError(f"Column {self.name!r} holds bytes that are not UTF-8 text.") from error
-        if self.by_identity and not self.is_integer and rows[self.name].type == pa.float32():
+        if self.by_identity and not self.is_integer and self._values(rows).type == pa.float32():
             return widen_floats(self.identities(rows))
         values = self.ordered(rows)
         if self.is_integer:
@@ -172,7 +173,8 @@ class Column:
         return bool((values.cast(pa.int64()).drop_null().to_numpy() % 1000).any())
 
     def _values(self, rows: pa.Table) -> pa.ChunkedArray:
-        values = rows[self.name]
+        packed = packed_column(rows, self.name)
+        values = rows[self.name] if packed is None else pa.chunked_array([pa.array(packed, from_pandas=True)])
         if holds(values.type) == self.holds and not pa.types.is_null(values.type):
             return values
         # A column with no values has no telling type: pandas makes it float, and Arrow null.

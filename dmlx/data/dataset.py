@@ -16,7 +16,8 @@ from dmlx.data.columns import Column, holds, unusable
 from dmlx.data.embeddings import expand_embeddings
 from dmlx.data.identity import position_of
 from dmlx.data.inputs import has_column_names, is_lazy, with_roles
-from dmlx.data.plan import Block
+from dmlx.data.matrix_source import block_width, feature_blocks, unpacked_fields
+from dmlx.data.plan import Block, block_rows
 from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
 from dmlx.data.schemas import ROLE_SOURCE, has_mark
@@ -58,7 +59,7 @@ class Inputs:
     def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
         """Return the arguments of a call as inputs, and warn of a column that the target takes from the features."""
         inputs = cls.to_score(X, y, sample_weight, groups)
-        for name in [field.name for field in inputs.table.schema if has_mark(field, ROLE_SOURCE)]:
+        for name in inputs._role_sources:
             warnings.warn(
                 f"Column {name!r} is left out of the features, since the target is a Series of "
                 "that name and so seems to be computed from it. To keep the column, rename the Series.",
@@ -82,9 +83,13 @@ class Inputs:
         """The columns that a model learns from."""
         if self.shared_features is not None:
             return [feature.column.name for feature in self.shared_features]
-        with_role = self.role_columns
-        names = (field.name for field in self.table.schema if not has_mark(field, ROLE_SOURCE))
-        return [name for name in names if name not in with_role]
+        excluded = {*self.role_columns, *self._role_sources}
+        return [name for name in self.table.columns if name not in excluded]
+
+    @property
+    def _role_sources(self) -> list[str]:
+        fields = (field for field in unpacked_fields(self.table) if has_mark(field, ROLE_SOURCE))
+        return [field.name for field in fields]
 
     def decoded_once(self) -> AbstractContextManager[None]:
         """Return a context in which a fit's profile and its encoding share one decoding of the table's files.
@@ -163,6 +168,7 @@ class Dataset:
     weights: Weights
     is_lazy: bool
     is_binned: bool = False  # whether the table holds the features as the column BINS
+    stays_sparse: bool = False  # whether the model never densifies all of a sparse matrix's columns
 
     @property
     def columns(self) -> list[Column]:
@@ -177,9 +183,27 @@ class Dataset:
         features = [BINS] if self.is_binned else [column.name for column in self.columns]
         return features + [name for name in dict.fromkeys(with_role) if name is not None]
 
-    def blocks(self, max_blocks: int | None = None) -> engine.Blocks:
-        """Return the blocks of the features and of the columns that have a role."""
-        return self.table.blocks(self.column_names, max_blocks)
+    @property
+    def block_rows(self) -> int:
+        """The number of rows in each of `blocks` but the last."""
+        return block_rows(block_width(self.table, len(self.column_names), self.stays_sparse))
+
+    def blocks(self, max_blocks: int | None = None, kept_bytes_per_row: int = 0) -> engine.Blocks:
+        """Return the blocks of the features and of the columns that have a role. `Table.blocks` has the arguments.
+
+        Ordered features may be packed into one column, so read them with `MatrixReader` or `Column`, not by name.
+        """
+        names = self.column_names
+        n_features = 1 if self.is_binned else len(self.features)
+        categorical = [feature.column.name for feature in self.features if feature.levels and not self.is_binned]
+        return feature_blocks(
+            self.table,
+            names[:n_features],
+            categorical + names[n_features:],
+            stays_sparse=self.stays_sparse,
+            max_blocks=max_blocks,
+            kept_bytes_per_row=kept_bytes_per_row,
+        )
 
 
 def load_dataset(
@@ -189,30 +213,41 @@ def load_dataset(
     bins: int = 0,
     categorical: Sequence[str | int] | None = None,
     class_weight: str | dict[Any, float] | None = None,
+    keeps_sketches: bool = False,
+    stays_sparse: bool = False,
 ) -> Dataset:
-    """Check and profile `inputs` in one pass, or two with class weights. `bins` asks for value sketches."""
+    """Check and profile `inputs` in one pass, or two with class weights.
+
+    `bins` asks for the features' bin edges or, with `keeps_sketches`, for sketches that also serve fewer bins.
+    """
     uses = feature_uses(inputs, () if categorical is None else categorical)
     weighted = inputs
     classes = None
     if class_weight is not None:
         weighted, classes = _with_class_weights(inputs, class_weight)
-    profiles = load_roles(weighted, target_use, uses, bins)
+    profiles = load_roles(weighted, target_use, uses, bins, keeps_sketches)
     target = profiles.columns[-1] if target_use else None
     if classes is None and target and target.levels:
         classes = target.levels.values
     roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
     features = list(inputs.shared_features or profiles.columns[: len(uses)])
-    return Dataset(weighted.table, roles, features, target, profiles.weights, inputs.is_lazy, inputs.is_binned)
+    return Dataset(
+        weighted.table, roles, features, target, profiles.weights, inputs.is_lazy, inputs.is_binned, stays_sparse
+    )
 
 
 def load_roles(
-    inputs: Inputs, target_use: TargetUse | None, uses: dict[str, Use] | None = None, bins: int = 0
+    inputs: Inputs,
+    target_use: TargetUse | None,
+    uses: dict[str, Use] | None = None,
+    bins: int = 0,
+    keeps_sketches: bool = True,
 ) -> Profile:
     """Return the profiles of the columns in `uses`, followed by the target's. Refuse a table with nothing to fit on."""
     if not len(inputs.table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
     target_uses: dict[str, Use] = {inputs.target: target_use} if inputs.target is not None and target_use else {}
-    profiles = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins)
+    profiles = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins, keeps_sketches)
     if not profiles.weights.n_positive:
         raise NoWeightError("Every sample weight is zero, so there is nothing to fit on.")
     return profiles
@@ -225,11 +260,12 @@ def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, 
         raise DmlxError("The table has no feature columns: 0 feature(s) remain beside the columns that have a role.")
     if inputs.shared_features is not None:
         return {}
-    fields = inputs.table.schema_of(names)
-    for field in fields:
-        if not holds(field.type):
-            raise unusable(field, inputs.table.place_of(field.name))
-    uses = {field.name: default_use(field) for field in fields}
+    uses: dict[str, Use] = dict.fromkeys(names, "ordered")
+    for field in unpacked_fields(inputs.table):
+        if field.name in uses:
+            if not holds(field.type):
+                raise unusable(field, inputs.table.place_of(field.name))
+            uses[field.name] = default_use(field)
     for entry in categorical:
         if entry not in (uses if isinstance(entry, str) else range(len(names))):
             message = f"categorical_features names {entry!r}, which is not a feature. {suggestion(entry, names)}"

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dmlx.data.matrix_source import unpacked_fields
 from dmlx.data.schemas import check_unique, check_width, is_number_list
 from dmlx.data.sources import columns_of
 from dmlx.data.table import Table
@@ -31,14 +32,16 @@ def element_names(name: str, length: int) -> list[str]:
 def embeddings_among(names: Iterable[str]) -> dict[str, int | None]:
     """Return the length of each list that has elements among `names`, or None for one with gaps."""
     positions = defaultdict[str, set[int]](set)
-    for match in filter(None, map(_ELEMENT.fullmatch, names)):
+    for match in filter(None, (_ELEMENT.fullmatch(name) for name in names if name[-1:] == "]")):
         positions[match[1]].add(int(match[2]))
     return {name: len(present) if max(present) < len(present) else None for name, present in positions.items()}
 
 
 def expand_embeddings(table: Table, keep: Sequence[str | None] = ()) -> Table:
     """Return `table` with each embedding that is not in `keep` replaced by its elements. Other lists stay."""
-    names = tuple(field.name for field in table.schema if is_number_list(field.type) and field.name not in keep)
+    names = tuple(
+        field.name for field in unpacked_fields(table) if is_number_list(field.type) and field.name not in keep
+    )
     return table.memo.keep(("embeddings", names), lambda: _expand(table, names)) if names else table
 
 

@@ -1,6 +1,7 @@
 """Conversions of everything that dmlx accepts as a table, and of the target, weights and groups beside it."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -16,8 +17,10 @@ from dmlx.data.dask_source import DaskSource
 from dmlx.data.files import PathLike
 from dmlx.data.identity import comparable, family_of
 from dmlx.data.listing import find_files
+from dmlx.data.matrix_source import has_sparse_columns, matrix_table, packed_rows
 from dmlx.data.memo import Memo
 from dmlx.data.origins import origins_of
+from dmlx.data.packed import MATRIX, array_names, is_plain_matrix, is_sparse
 from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.samples import SAMPLE_PREFIX, sample_source
 from dmlx.data.schemas import (
@@ -98,6 +101,8 @@ def as_table(data: Any) -> Table:
     if is_collection(data):
         frame = _dask_frame(data)
         return Table.from_source(DaskSource(frame), origins_of(frame))
+    if has_sparse_columns(data):
+        return _packed_table(data, {})[0]
     owner = data.copy(deep=False) if isinstance(data, pd.DataFrame) else None
     return Table.from_source(MemorySource(in_memory_rows(data), owner), origins_of(data))
 
@@ -235,6 +240,7 @@ def _from_array(data: Any) -> pa.Table:
 
     try:
         values = _array_from_lists(data) if isinstance(data, list | tuple) else data
+        values = values.toarray() if is_sparse(values) else values
         array = check_array(values, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
     except (ValueError, TypeError) as error:
         raise DmlxError(f"This {type(data).__name__} cannot be read as a table. {error}") from error
@@ -251,11 +257,6 @@ def _array_from_lists(rows: Sequence[Any]) -> np.ndarray:
     return np.array(rows, dtype=object) if array.dtype.kind in "SU" or may_round else array
 
 
-def array_names(n_columns: int) -> list[str]:
-    """Return the names that the columns of an array get."""
-    return [f"x{position}" for position in range(n_columns)]
-
-
 def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
     """Return `data` as a table, and each role's column. A role is a column name, or an array beside in-memory data."""
     arrays = {role: value for role, value in roles.items() if value is not None and not isinstance(value, str)}
@@ -265,20 +266,43 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
             f"With lazy data, {next(iter(arrays))} must be the name of one of its columns: "
             "nothing would keep two separate collections in the same row order."
         )
-    if arrays:
+    if has_sparse_columns(data) or (is_plain_matrix(data) and not any(map(_is_named_as_element, arrays.values()))):
+        table, attached = _packed_table(data, arrays)
+        names.update(attached)
+    elif arrays:
         rows = rows_to_pair(data)
         for role, values in arrays.items():
             rows, names[role] = _attach(rows, role, values)
-        data = rows
-    table = as_table(data)
-    if arrays:
-        table = _with_marks(table, rows.schema)
+        table = _with_marks(as_table(rows), rows.schema)
+    else:
+        table = as_table(data)
     table.schema_of(list(dict.fromkeys(name for name in names.values() if name is not None)))
     return table, names
 
 
+def _is_named_as_element(values: Any) -> bool:
+    """Return whether `values` is a Series that may be one of an array's columns."""
+    return re.fullmatch(r"x\d+", str(getattr(values, "name", None))) is not None
+
+
+def _packed_table(data: Any, arrays: dict[str, Any]) -> tuple[Table, dict[str, str]]:
+    """Return the table of a matrix and of the `arrays` that have a role, and each role's column."""
+    if isinstance(data, pd.DataFrame) and not has_column_names(data):
+        data = data.set_axis(array_names(data.shape[1]), axis=1)
+    reserved = {*arrays, *(str(getattr(values, "name", "")).lstrip("_") for values in arrays.values())}
+    rows, schema = packed_rows(data, reserved)
+    roles = {}
+    for role, values in arrays.items():
+        rows, roles[role] = _attach(rows, role, values)
+    if MATRIX not in rows.column_names:
+        return _with_marks(as_table(rows), rows.schema), roles
+    return matrix_table(rows, schema), roles
+
+
 def _with_marks(table: Table, marked: pa.Schema) -> Table:
     """Return `table` with the marks that its columns have in `marked`."""
+    if table.schema.equals(marked, check_metadata=True):
+        return table
     fields = [field.with_type(table.schema.field(field.name).type) for field in marked]
     return Table(table.plan, pa.schema(fields), Memo())
 

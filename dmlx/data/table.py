@@ -311,6 +311,8 @@ class Table:
         Table
             Its memory is freed when it, and every table made from it, is dropped.
         """
+        if only_if_small and not getattr(self.plan.source, "packed_names", frozenset()).isdisjoint(self.columns):
+            return self  # The rows are a matrix in memory already, which a copy would unpack.
         n_bytes = len(self) * self.plan.row_bytes(self.schema)
         small_bytes = max(n_bytes, 8 * len(self) * len(self.schema))
         if only_if_small and engine.copies_per_worker(small_bytes) < _SMALL_TABLE_COPIES:
@@ -407,6 +409,7 @@ class Table:
         max_blocks: int | None = None,
         kept_bytes_per_row: int = 0,
         aligned: bool = False,
+        width: int | None = None,
     ) -> engine.Blocks:
         """Return the rows as lazy blocks, whose bounds depend only on the numbers of rows and columns.
 
@@ -421,6 +424,8 @@ class Table:
         aligned : bool, default False
             Make each partition a whole subtree of a reduction. Each task then returns a single partial result, but the
             tasks share the work less evenly.
+        width : int, optional
+            Cut the rows as for this many columns, and not for the number that are read.
 
         Returns
         -------
@@ -428,12 +433,13 @@ class Table:
             Each is a `Block`: the number of its first row, and an Arrow table.
         """
         schema = self.schema if columns is None else self.schema_of(columns)
-        size = block_rows(len(schema))
+        width = width or len(schema)
+        size = block_rows(width)
         offsets = self.source_batch_offsets()
         has_long_values = bool(variable_columns(schema)) and self.stored is not None
         max_bytes = tuning.block_memory_share * engine.worker_memory() if has_long_values else math.inf
         partitions = []
-        for rows in self._partition_rows(len(schema), max_blocks, kept_bytes_per_row, aligned):
+        for rows in self._partition_rows(width, max_blocks, kept_bytes_per_row, aligned):
             args = (*self.plan.read_rows(rows, offsets, schema.names), rows, size, schema, max_bytes)
             partitions.append(engine.Partition(rows.start // size, read_blocks, args))
         return engine.Blocks(partitions)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx.data.edges import capped_shares
 from dmlx.data.sketch import Sketch, from_keys
 
 _N_STEPS = 16
@@ -32,13 +33,3 @@ def target_spread(cells: Sketch) -> TargetSpread:
         steps = np.diff(points)
     is_real = steps > _ROUNDING * np.abs(points[1:])
     return TargetSpread(centre, reach, np.sort(steps[is_real if is_real.any() else steps > 0]))
-
-
-def capped_shares(claims: np.ndarray, total: float) -> np.ndarray:
-    """Return shares in proportion to `claims` that add up to `total`, except that none exceeds 1."""
-    ascending = np.sort(claims)
-    n_capped = np.arange(int(np.ceil(total)))
-    # The largest `n_capped` claims get 1 each, and the others share what is left.
-    claim_per_share = np.cumsum(ascending)[-1 - n_capped] / (total - n_capped)
-    scale = claim_per_share[np.argmax(ascending[-1 - n_capped] <= claim_per_share)]
-    return np.minimum(1, claims / scale) if scale > 0 else (claims > 0).astype(np.float64)

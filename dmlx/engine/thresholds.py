@@ -51,6 +51,7 @@ class Tuning:
     # Reading and profiling tables
     max_block_rows: int = 65_536  # this one changes the last bits of floating-point models
     long_profile_rows: int = 2**21  # the vocabularies of a longer table are merged two at a time
+    min_profile_task_cells: int = 2**17  # rows × columns that are worth a task of their own in a profile
     max_ranks: int = 2**16  # distinct values kept of a column that floats would merge; this changes tree models
     storage_retry_seconds: tuple[float, ...] = (0.2, 0.6, 1.8)  # the pause before each further attempt
     max_storage_requests: int = 16  # to remote storage at the same time

@@ -19,6 +19,7 @@ from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset, Inputs, Roles, TargetUse, load_dataset, load_roles
 from dmlx.data.identity import label_texts
+from dmlx.data.matrix_source import feature_blocks
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
@@ -46,6 +47,9 @@ class Estimator(BaseEstimator):
     _rules: ClassVar[dict[str, Rule]] = {}
     _target_use: ClassVar[TargetUse | None] = None
     _encodes_rows: ClassVar[bool] = True  # whether a fit reads all the features again after it has profiled them
+    # Whether prediction reads features only through `MatrixReader`, `Binner` or `Column`, so that they can stay packed.
+    _reads_matrix: ClassVar[bool] = False
+    _stays_sparse: ClassVar[bool] = False  # whether, besides, it never densifies all the columns of a sparse matrix
 
     columns_: list[Column]
     has_names_: bool
@@ -95,6 +99,7 @@ class Estimator(BaseEstimator):
             bins=params.get("max_bins", 0),
             categorical=params.get("categorical_features"),
             class_weight=params.get("class_weight"),
+            stays_sparse=self._stays_sparse,
         )
 
     def _fit(self, data: Dataset) -> None:
@@ -179,7 +184,7 @@ class Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         return tags
 
 
@@ -264,7 +269,15 @@ class Supervised(Estimator):
     def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
         """Return the predictions for `inputs`, beside the truth. The groups, if any, become `Scored.units`."""
         table, roles = self._table_to_score(inputs, task)
-        blocks = table.blocks(kept_bytes_per_row=task.bytes_per_row)
+        features = self.input_columns if self._reads_matrix else []
+        packable = set(features).difference(inputs.role_columns)
+        blocks = feature_blocks(
+            table,
+            features,
+            [name for name in table.columns if name not in packable],
+            stays_sparse=self._stays_sparse,
+            kept_bytes_per_row=task.bytes_per_row,
+        )
         return blocks.map(score_block, engine.broadcast("model", self), roles)
 
     def _table_to_score(self, inputs: Inputs, task: ScoringTask) -> tuple[Table, Roles]:

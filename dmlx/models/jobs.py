@@ -8,8 +8,10 @@ from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.inputs import as_table
+from dmlx.data.matrix_source import feature_blocks, matrix_table
 from dmlx.data.memo import Memo
 from dmlx.data.output import concatenate
+from dmlx.data.packed import MATRIX
 from dmlx.data.table import Table
 from dmlx.sampling.streams import stream_key
 
@@ -45,7 +47,7 @@ def _size_of(table: Table) -> engine.JobSize:
 
 
 def _gather(table: Table) -> engine.Task:
-    parts = table.blocks().per_partition("table-read", concatenate)
+    parts = feature_blocks(table, table.columns, []).per_partition("table-read", concatenate)
     return engine.stage("table-join", broadcast=True)(_join, parts, table.schema)
 
 
@@ -55,4 +57,5 @@ def _join(parts: list[pa.Table], schema: pa.Schema) -> tuple[pa.Table, pa.Schema
 
 def _unpack(gathered: tuple[pa.Table, pa.Schema]) -> Table:
     rows, schema = gathered
-    return Table(as_table(rows).plan, schema, Memo())  # only the schema has the columns' marks
+    table = matrix_table(rows, schema) if MATRIX in rows.column_names else as_table(rows)
+    return Table(table.plan, schema, Memo())  # only the schema has the columns' marks

@@ -13,11 +13,14 @@ _MAX_FITTED = 100_000_000
 
 
 def profile_needs(model: Estimator) -> dict[str, Any]:
-    """Return the arguments `bins` and `categorical` of `load_dataset` that suit `model` and the models inside it."""
+    """Return the arguments of `load_dataset` that suit `model` and the models inside it."""
     models = list(_with_nested(model))
+    bins = {getattr(nested, "max_bins", 0) for nested in models}
     declared = (getattr(nested, "categorical_features", None) for nested in models)
     return {
-        "bins": max(getattr(nested, "max_bins", 0) for nested in models),
+        "bins": max(bins),
+        # Bin edges serve only one number of bins, and a search, which has `cv`, may try several.
+        "keeps_sketches": len(bins - {0}) > 1 or any(hasattr(nested, "cv") for nested in models),
         "categorical": [entry for entries in declared if entries is not None for entry in entries],
     }
 

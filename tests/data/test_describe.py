@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dmlx
-from dmlx.data import profile, schemas
+from dmlx.data import column_profile, schemas
 from tests.helpers import mixed_table
 
 ROWS = mixed_table(150_000)
@@ -66,7 +66,7 @@ class TestLimits:
 
     @pytest.mark.parametrize(("limit", "words"), [("MAX_LEVELS", "values"), ("MAX_VOCABULARY_BYTES", "MiB")])
     def test_categories(self, monkeypatch, limit, words):
-        monkeypatch.setattr(profile, limit, 1000)
+        monkeypatch.setattr(column_profile, limit, 1000)
         with pytest.raises(dmlx.DmlxError, match=f"'id' has more than .*{words}.*drop it"):
             dmlx.DecisionTreeRegressor().fit(pa.table({"id": list(map(str, range(1001))), "y": range(1001)}), "y")
 

@@ -84,7 +84,7 @@ def test_python_values_are_not_rounded(values):
         ([{"a": 1}, [1]], "Row 1 is a list"),
         ([{"a": 1}, {"a": "x"}], "'a' must hold values of one type"),
         (pd.DataFrame({"a": [1j]}), "'a' has the type complex128"),
-        (scipy.sparse.eye(2).todok(), "Sparse data"),
+        (scipy.sparse.coo_array(np.ones(3)), "rows and columns"),
         (None, "NoneType cannot be read as a table"),
     ],
 )

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dmlx.data.inputs import array_names, is_lazy, one_column
+from dmlx.data.inputs import is_lazy, one_column
+from dmlx.data.packed import array_names
 from dmlx.data.sources import offsets_of
 from dmlx.errors import DmlxError
 

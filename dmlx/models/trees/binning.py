@@ -1,39 +1,25 @@
-"""Bin edges from a column's sketch, and rows as bins.
-
-A column with few distinct values gets a bin for each. Otherwise three quarters of the edges follow the weight, as
-quantiles do. An eighth crowd towards both tails, and an eighth follow the distance between values, which isolates
-sentinels and outliers however rare they are. No value gets more edges than the two that isolate it. Values that
-differ only by rounding, such as sums of shares that should all be 1, get no edge between them.
-"""
+"""Rows as bins, dense or sparse. `dmlx.data.edges` chooses the edges, and `bin_search` finds a value's bin."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dmlx.data.columns import Column
 from dmlx.data.dataset import BINS
+from dmlx.data.edges import Edges, choose_edges
 from dmlx.data.matrices import MatrixReader
 from dmlx.data.profile import ColumnProfile
-from dmlx.data.sketch import Sketch, from_keys, to_keys
-from dmlx.data.target_spread import capped_shares
+from dmlx.data.sketch import Sketches
 from dmlx.errors import DmlxError
-from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, BinLayout, interleave, make_layout, search_bins
+from dmlx.models.trees.bin_search import SearchTables, SparseBins, search_entries, search_matrix, search_tables
+from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, MISSING_BIN, BinLayout, make_layout
 
-_FEATURES_AT_ONCE = 32
-# Values that lie within this share of each other differ only by rounding.
-_ROUNDING_64 = 16 * 2.0**-52
-_ROUNDING_32 = 8 * 2.0**-23
-
-
-class SparseBins(NamedTuple):
-    """The bins that differ from their feature's bin of zero, as compressed sparse rows."""
-
-    starts: np.ndarray  # int64 (rows + 1,)
-    features: np.ndarray  # int32 (entries,), ascending within a row
-    bins: np.ndarray  # uint16 (entries,)
+# Values are read in rectangles that stay in the processor's cache. The least width fills a cache line of bins.
+_CELLS_AT_ONCE = 2**19
+_MIN_FEATURES_AT_ONCE = 64
 
 
 class Binner:
@@ -46,6 +32,10 @@ class Binner:
     def __init__(self, columns: Sequence[Column], edges: Sequence[np.ndarray]) -> None:
         self.columns = list(columns)
         self.edges = list(edges)
+        self._search_tables: dict[np.dtype, SearchTables] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binner, (self.columns, self.edges)
 
     @cached_property
     def layout(self) -> BinLayout:
@@ -56,9 +46,9 @@ class Binner:
     @cached_property
     def zero_bins(self) -> np.ndarray:
         """The bin of 0 for each feature, as uint16. For categories and times it is the missing bin."""
-        pairs = zip(self.columns, self.edges, strict=True)
-        bins = [0 if c.levels is not None or c.is_integer else 1 + np.searchsorted(edges, 0) for c, edges in pairs]
-        return np.array(bins, np.uint16)
+        edges = self._joined_edges(is_integer=False)
+        n_negative = np.diff(np.append(0, np.cumsum(edges.values < 0))[edges.starts])
+        return np.where(self._is_float, 1 + n_negative, MISSING_BIN).astype(np.uint16)
 
     def select(self, features: Sequence[int] | np.ndarray) -> "Binner":
         """Return the binner of some of the features."""
@@ -66,15 +56,12 @@ class Binner:
 
     def sparse(self, rows: pa.Table, features: np.ndarray) -> SparseBins:
         """Return the bins of the ascending `features`, which must be read as floats, without those of zero."""
-        matrix = MatrixReader(self.select(features).columns).sparse(rows, "csc")
-        for index, feature in enumerate(features):
-            values = matrix.data[matrix.indptr[index] : matrix.indptr[index + 1]]
-            bins = search_bins(to_keys(values), to_keys(self.edges[feature]))
-            values[:] = np.where(bins == self.zero_bins[feature], 0, bins + 1.0)
-        matrix.eliminate_zeros()
-        matrix = matrix.tocsr()
-        numbers = np.asarray(features, np.int32)[matrix.indices]
-        return SparseBins(matrix.indptr.astype(np.int64), numbers, (matrix.data - 1).astype(np.uint16))
+        features = np.asarray(features, np.int64)
+        matrix = self._reader.select(features).sparse(rows)
+        entries = (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False), matrix.data)
+        out = SparseBins(np.zeros_like(entries[0]), np.empty(matrix.nnz, np.int32), np.empty(matrix.nnz, np.uint16))
+        search_entries(entries, features, self.search_tables(matrix.dtype), self.zero_bins, out)
+        return SparseBins(out.starts, out.features[: out.starts[-1]], out.bins[: out.starts[-1]])
 
     def is_sound(self) -> bool:
         """Return whether the columns and edges, perhaps from a file, are within what the kernels can take."""
@@ -90,21 +77,56 @@ class Binner:
             binned = rows[BINS].chunk(0) if rows[BINS].num_chunks == 1 else rows[BINS].combine_chunks()
             flat = np.frombuffer(binned.buffers()[1] or b"", np.uint8, len(binned) * stride, binned.offset * stride)
             return flat.reshape(-1, stride)
-        bins = np.zeros((rows.num_rows, self.layout.stride), np.uint8)
-        for first in range(0, len(self.columns), _FEATURES_AT_ONCE):
-            features = range(len(self.columns))[first : first + _FEATURES_AT_ONCE]
-            interleave(np.stack([self._bin(rows, feature) for feature in features]), first, self.layout, bins)
+        bins = np.zeros((rows.num_rows, stride), np.uint8)
+        if not rows.num_rows:
+            return bins
+        floats = np.flatnonzero(self._is_float)
+        width = max(_MIN_FEATURES_AT_ONCE, _CELLS_AT_ONCE >> rows.num_rows.bit_length())
+        for first in range(0, len(floats), width):
+            features = floats[first : first + width]
+            reader = self._reader.select(features)
+            for start, values in reader.dense_parts(rows, max(1, _CELLS_AT_ONCE // len(features))):
+                self.bin_matrix(values, features, bins[start : start + len(values)])
+        for feature in np.flatnonzero(~self._is_float).tolist():
+            column = self.columns[feature]
+            if column.levels is None:
+                self.bin_matrix(column.ordered(rows)[:, None], np.array([feature]), bins)
+            else:
+                dtype = np.uint16 if self.layout.n_bins[feature] > 256 else np.uint8
+                place = np.ndarray(len(bins), dtype, bins, int(self.layout.offset[feature]), (stride,))
+                place[:] = column.codes(rows) + 1
         return bins
 
-    def _bin(self, rows: pa.Table, feature: int) -> np.ndarray:
-        column = self.columns[feature]
-        if column.levels is not None:
-            return (column.codes(rows) + 1).astype(np.uint16)
-        return search_bins(to_keys(column.ordered(rows)), to_keys(self.edges[feature]))
+    def bin_matrix(self, values: np.ndarray, features: np.ndarray, bins: np.ndarray) -> None:
+        """Write into `bins` those of the ordered `features`, given as `Column.ordered` reads them: (rows, features)."""
+        is_by_row = not values.flags.f_contiguous
+        flat = values.ravel("C" if is_by_row else "F")
+        search_matrix(flat, is_by_row, features, self.search_tables(values.dtype), self.layout, bins.reshape(-1))
+
+    def search_tables(self, dtype: np.dtype) -> SearchTables:
+        """Return the tables in which `bin_search` looks up float32, float64 or int64 values."""
+        if dtype not in self._search_tables:
+            self._search_tables[dtype] = search_tables(self._joined_edges(is_integer=dtype.kind == "i"), dtype)
+        return self._search_tables[dtype]
+
+    @cached_property
+    def _reader(self) -> MatrixReader:
+        return MatrixReader(self.columns)
+
+    @cached_property
+    def _is_float(self) -> np.ndarray:
+        return np.array([column.levels is None and not column.is_integer for column in self.columns], bool)
+
+    def _joined_edges(self, is_integer: bool) -> Edges:
+        """Return the edges of the features that are read as integers, or as floats. The others get none."""
+        none = np.empty(0, np.int64 if is_integer else np.float64)
+        pairs = zip(self.edges, self._is_float.tolist(), strict=True)
+        edges = [none, *(none if is_float == is_integer else edges for edges, is_float in pairs)]
+        return Edges(np.concatenate(edges, dtype=none.dtype, casting="unsafe"), np.cumsum(list(map(len, edges))))
 
 
 def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
-    """Choose the bin edges of each feature from its profile."""
+    """Return the binner of profiled features. A profile that has edges must have been made for `max_bins`."""
     if len(features) > MAX_FEATURES:
         raise DmlxError(f"Trees take at most {MAX_FEATURES:,} features, not {len(features):,}.")
     for column in (feature.column for feature in features):
@@ -113,70 +135,10 @@ def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
                 f"Column {column.name!r} has {len(column.levels):,} categories, and trees take at most {MAX_BINS:,}. "
                 "If it is an id, leave it out of the features."
             )
-    edges = [_edges(f.sketch, f.column.is_integer, max_bins) if f.sketch else np.empty(0) for f in features]
-    return Binner([feature.column for feature in features], edges)
+    return Binner([feature.column for feature in features], [_edges(feature, max_bins) for feature in features])
 
 
-def _edges(sketch: Sketch, is_integer: bool, max_bins: int) -> np.ndarray:
-    if not is_integer:
-        sketch = _without_rounding_gaps(sketch)
-    below = from_keys(sketch.high[:-1], is_integer)
-    above = from_keys(sketch.low[1:], is_integer)
-    if len(below) >= max_bins:
-        chosen = _choose_gaps(sketch.weight, from_keys(sketch.low, is_integer), max_bins - 1)
-        below = below[chosen]
-        above = above[chosen]
-    if is_integer:
-        return (below >> 1) + (above >> 1) + (below & above & 1)
-    with np.errstate(invalid="ignore"):
-        middle = below / 2 + above / 2
-    return np.where((below <= middle) & (middle < above), middle, below)
-
-
-def _without_rounding_gaps(sketch: Sketch) -> Sketch:
-    """Merge each sequence of cells that is no wider than rounding. Whole numbers, such as microseconds, are exact."""
-    if len(sketch.low) < 2:
-        return sketch
-    low = from_keys(sketch.low, False)
-    high = from_keys(sketch.high, False)
-    with np.errstate(over="ignore"):
-        is_float32 = (low.astype(np.float32) == low).all()
-    # Real float32 values are often neighbours, so their wider margin applies only to the column as a whole.
-    if is_float32 and _are_equal_but_for_rounding(low[0], high[-1], _ROUNDING_32):
-        is_joined = np.ones(len(low) - 1, bool)
-    else:
-        is_joined = _are_equal_but_for_rounding(high[:-1], low[1:], _ROUNDING_64)
-        firsts, lasts = _joined_ranges(is_joined)
-        is_narrow = _are_equal_but_for_rounding(low[firsts], high[lasts], _ROUNDING_64)
-        is_joined &= np.repeat(is_narrow, lasts - firsts + 1)[1:]
-    firsts, lasts = _joined_ranges(is_joined)
-    return Sketch(sketch.low[firsts], sketch.high[lasts], np.add.reduceat(sketch.weight, firsts), sketch.shift)
-
-
-def _are_equal_but_for_rounding(low: np.ndarray, high: np.ndarray, tolerance: float) -> np.ndarray:
-    are_exact = (low == np.floor(low)) & (high == np.floor(high))
-    with np.errstate(over="ignore", invalid="ignore"):
-        return (high - low <= tolerance * np.minimum(np.abs(low), np.abs(high))) & ~are_exact
-
-
-def _joined_ranges(is_joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first and the last cell of each sequence, given whether each gap joins its two cells."""
-    breaks = np.flatnonzero(~is_joined)
-    return np.append(0, breaks + 1), np.append(breaks, len(is_joined))
-
-
-def _choose_gaps(weight: np.ndarray, values: np.ndarray, n_edges: int) -> np.ndarray:
-    """Return which gaps between cells get an edge.
-
-    Each gap gets a share of at most one edge, and an edge goes wherever the running total completes a whole one.
-    """
-    mass = (weight[:-1] + weight[1:]) / weight.sum()
-    tail = np.minimum(np.cumsum(weight)[:-1], np.cumsum(weight[::-1])[-2::-1]) / weight.sum()
-    finite = values[np.isfinite(values)]
-    places = np.nan_to_num(values.astype(np.float64), posinf=finite.max(), neginf=finite.min())
-    distance = np.diff(places / np.abs(places).max())
-    distance[np.isinf(values[:-1]) | np.isinf(values[1:])] = 2
-    parts = [(mass, 0.75), (mass / tail, 0.125), (distance, 0.125)]
-    shares = capped_shares(np.sum([capped_shares(part, portion * n_edges) for part, portion in parts], axis=0), n_edges)
-    reached = np.floor(np.cumsum(shares) + 0.5)
-    return np.flatnonzero(np.diff(reached, prepend=0))[:n_edges]
+def _edges(feature: ColumnProfile, max_bins: int) -> np.ndarray:
+    if feature.sketch is not None:
+        return choose_edges(Sketches.of(feature.sketch), feature.column.is_integer, max_bins).values
+    return np.empty(0) if feature.edges is None else feature.edges

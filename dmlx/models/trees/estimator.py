@@ -63,6 +63,8 @@ class BinnedModel(Estimator):
     trees_: list[Tree]
     feature_importances_: np.ndarray
 
+    _reads_matrix = True
+
     @property
     def _binner(self) -> Binner:
         return Binner(self.columns_, self.edges_)

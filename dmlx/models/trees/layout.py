@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import load_uint16
-from dmlx.jit import helper, kernel
+from dmlx.jit import helper
 
 MISSING_BIN = 0
 MAX_BINS = 65_535  # not counting the missing one
 MAX_FEATURES = 65_535
 
 CACHE_LINE = 64
-_CHUNK = 512
 
 
 class BinLayout(NamedTuple):
@@ -55,40 +54,3 @@ def empty_aligned(n_rows: int, stride: int) -> np.ndarray:
 def bin_at(bins: np.ndarray, layout: BinLayout, address: int, feature: int) -> int:
     """Return a feature's bin in the row that starts at byte `address`."""
     return load_uint16(bins, address + layout.offset[feature]) & layout.mask[feature]
-
-
-def search_bins(keys: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Return one plus the number of `edges` below each int64 key, or MISSING_BIN for the least int64."""
-    padded = np.full(1 << (len(edges) + 1).bit_length(), np.iinfo(np.int64).max)
-    padded[0] = np.iinfo(np.int64).min
-    padded[1 : len(edges) + 1] = edges
-    bins = np.zeros(len(keys), np.uint16)
-    _search(keys, padded, bins)
-    return bins
-
-
-@kernel(writes=("bins_out",))
-def _search(keys: np.ndarray, edges: np.ndarray, bins_out: np.ndarray) -> None:
-    """Do binary searches without branches, a step at a time for many keys, so that no step waits for the last."""
-    for start in range(0, len(keys), _CHUNK):
-        chunk = keys[start : start + _CHUNK]
-        positions = bins_out[start : start + _CHUNK]
-        step = len(edges) // 2
-        while step:
-            middles = edges[step - 1 :: 2 * step]
-            for row in range(len(chunk)):
-                positions[row] = 2 * positions[row] + (middles[positions[row]] < chunk[row])
-            step //= 2
-
-
-@kernel(writes=("bins",))
-def interleave(columns: np.ndarray, first: int, layout: BinLayout, bins: np.ndarray) -> None:
-    """Copy `columns`, uint16 (features, rows) from feature `first` on, into `bins`, uint8 (rows, stride)."""
-    for start in range(0, len(bins), _CHUNK // 4):
-        rows = bins[start : start + _CHUNK // 4]
-        for feature in range(len(columns)):
-            offset = layout.offset[first + feature]
-            values = columns[feature, start : start + _CHUNK // 4]
-            for row in range(len(rows)):
-                # A one-byte feature's high byte is zero, and the next feature overwrites it.
-                rows[row, offset], rows[row, offset + 1] = values[row] & 255, values[row] >> 8

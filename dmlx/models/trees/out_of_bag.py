@@ -20,7 +20,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.data.dataset import Dataset
-from dmlx.data.moments import Moments, merge_moments
+from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.output import to_dask_array
 from dmlx.jit import kernel, signed, unsigned
 from dmlx.metrics.regression import r_squared
@@ -184,22 +184,11 @@ def _analyse(rows: TrainingRows, trees: list[Tree], voting: ForestVoting, keep_r
         predictions.append(means if n_classes else means[:, 0])
     score = OutOfBagScore(
         loss=float((weights * state.loss).sum()),
-        moments=_moments_in_fixed_order(values[counted], weights[counted]),
+        moments=moments_of(values[counted], weights[counted]),
         n_never=int((state.n_trees == 0).sum()),
         predictions=predictions,
     )
     return ForestOutOfBag(score, steps[:, 0], steps[:, 1], votes)
-
-
-def _moments_in_fixed_order(values: np.ndarray, weights: np.ndarray) -> Moments:
-    """Return what `moments_of` does, without its vectorised sums, whose last bits differ between processors."""
-    if not len(values):
-        return Moments()
-    with np.errstate(over="ignore"):
-        weight = float(weights.sum())
-        mean = float((weights * values).sum()) / weight
-        squares = float((weights * (values - mean) ** 2).sum())
-    return Moments(weight, mean, squares, float(values.min()), float(values.max()))
 
 
 @kernel(writes=("state", "choices"))

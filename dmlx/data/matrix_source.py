@@ -1,0 +1,203 @@
+"""Tables whose features are an array or a sparse matrix in memory.
+
+Such a table has a column for each of the matrix's, like any other, and a task that asks for some gets a dense copy of
+its own rows. Code that reads features through `MatrixReader` or `Column` can take `feature_blocks` instead, whose rows
+hold the matrix as it is. `dmlx.data.packed` describes that form.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.identity import array_of
+from dmlx.data.memo import Memo
+from dmlx.data.packed import (
+    MATRIX,
+    array_names,
+    is_sparse,
+    is_sparse_field,
+    matrix_rows,
+    names_key,
+    packed_columns,
+    positions_in,
+    value_type,
+)
+from dmlx.data.plan import Block, Plan, block_rows
+from dmlx.data.schemas import check_unique, check_width
+from dmlx.data.sources import MemorySource, Stream, columns_of, from_pandas
+from dmlx.data.table import Table
+
+# The dense blocks of more columns than this are too short for sparse rows, so those are cut as for fewer columns.
+_MAX_EQUAL_WIDTH = 8192
+_WIDE_SPARSE_WIDTH = 1024
+
+
+class MatrixSource:
+    """Rows in this process, with the column `MATRIX`. The source has both that and the columns that are packed in it.
+
+    `schema` has the table's columns in their order, without `MATRIX`. Further columns of `rows` follow those.
+    """
+
+    def __init__(self, rows: pa.Table, schema: pa.Schema) -> None:
+        self._stored = MemorySource(rows)
+        self.n_rows = rows.num_rows
+        self.field = rows.schema.field(MATRIX)
+        self.packed_names = frozenset(schema.names).difference(rows.column_names)
+        for marked, kind in zip(rows.schema, self._stored.schema.types, strict=True):
+            if marked.name != MATRIX:
+                position = schema.get_field_index(marked.name)
+                field = marked.with_type(kind)
+                schema = schema.append(field) if position < 0 else schema.set(position, field)
+        self.table_schema = schema
+        self.schema = schema.append(self._stored.schema.field(MATRIX))
+
+    def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
+        unpacked = [name for name in schema.names if name in self.packed_names]
+        if not unpacked:
+            return self._stored.stream(start, stop, schema)
+        stored = dict.fromkeys([MATRIX, *(name for name in schema.names if name not in self.packed_names)])
+        stream = self._stored.stream(start, stop, pa.schema(map(self._stored.schema.field, stored)))
+        is_unpacked = np.array([name in self.packed_names for name in schema.names])
+        return _unpacked, (*stream, schema, is_unpacked, positions_in(self.field, unpacked))
+
+
+def _unpacked(
+    stream: Callable[..., Iterator[pa.Table]],
+    args: tuple,
+    schema: pa.Schema,
+    is_unpacked: np.ndarray,
+    positions: np.ndarray,
+) -> Iterator[pa.Table]:
+    size = block_rows(len(positions))
+    for part in stream(*args):
+        for start in range(0, part.num_rows, size):
+            rows = part.slice(start, size)
+            values = packed_columns(rows, positions)
+            dense = map(array_of, columns_of(values if isinstance(values, np.ndarray) else values.toarray("F")))
+            pairs = zip(schema.names, is_unpacked.tolist(), strict=True)
+            yield pa.Table.from_arrays([next(dense) if is_new else rows[name] for name, is_new in pairs], schema=schema)
+
+
+def has_sparse_columns(data: Any) -> bool:
+    """Return whether `data` is a sparse matrix, or a DataFrame with sparse columns that `packed_rows` can pack."""
+    return any(map(_is_packable, set(data.dtypes.tolist()))) if isinstance(data, pd.DataFrame) else is_sparse(data)
+
+
+def _is_packable(kind: Any) -> bool:
+    is_sparse_number = isinstance(kind, pd.SparseDtype) and kind.subtype.char in "?bhilqBHILQfd"
+    return is_sparse_number and bool(pd.notna(kind.fill_value) and not kind.fill_value)
+
+
+def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa.Schema]:
+    """Return the arguments of `matrix_table` for an array, a sparse matrix, or a DataFrame with sparse columns.
+
+    A DataFrame's columns stay unpacked if their names, without leading underscores, are `reserved`.
+    """
+    if not isinstance(data, pd.DataFrame):
+        if isinstance(data, np.ndarray):
+            check_width(data.shape[1], "the array")
+        rows = matrix_rows(data)
+        kind = value_type(rows.schema.field(0))
+        return rows, pa.schema([pa.field(name, kind) for name in array_names(data.shape[1])])
+    names = list(map(str, data))
+    check_unique(names, "the DataFrame")
+    is_packed = np.array([_is_packable(kind) for kind in data.dtypes])
+    is_packed &= [name.lstrip("_") not in reserved for name in names]
+    is_packed[is_packed] = [_fits_float64(values.array.sp_values) for _, values in data.loc[:, is_packed].items()]
+    rows = from_pandas(data.loc[:, ~is_packed])
+    if not is_packed.any():
+        return rows, rows.schema
+    packed = data.loc[:, is_packed]
+    matrix = matrix_rows(packed.sparse.to_coo(), list(map(str, packed)))
+    kinds = {str(name): pa.from_numpy_dtype(kind.subtype) for name, kind in packed.dtypes.items()}
+    joined = pa.Table.from_arrays(matrix.columns + rows.columns, schema=pa.schema([*matrix.schema, *rows.schema]))
+    return joined, pa.schema([(name, kinds.get(name, pa.null())) for name in names])
+
+
+def _fits_float64(values: np.ndarray) -> bool:
+    """Columns of several types may be packed together, as floats."""
+    return values.dtype.kind in "bf" or bool((np.abs(values.astype(np.float64)) < 2**53).all())
+
+
+def matrix_table(rows: pa.Table, schema: pa.Schema) -> Table:
+    """Return the table of `MatrixSource`."""
+    source = MatrixSource(rows, schema)
+    return Table(Plan(source), source.table_schema, Memo())
+
+
+def unpacked_fields(table: Table) -> list[pa.Field]:
+    """Return the fields that are not packed. Only those can have a mark, or a type other than a number's."""
+
+    def find() -> list[pa.Field]:
+        names = table.columns
+        packed = packed_among(table, names)
+        return [table.schema.field(name) for name in names if name not in packed] if packed else list(table.schema)
+
+    return table.memo.keep("unpacked fields", find)
+
+
+def packed_among(table: Table, names: Sequence[str]) -> frozenset[str]:
+    """Return those of `names` that `with_packed` would pack. There are none if a step replaces a packed column."""
+    source = table.plan.source
+    if not isinstance(source, MatrixSource):
+        return frozenset()
+    made = (step.makes.names for step in table.plan.steps if step.makes is not None)
+    return source.packed_names.intersection(names) if all(map(source.packed_names.isdisjoint, made)) else frozenset()
+
+
+def is_stored_sparse(table: Table) -> bool:
+    """Return whether the source of `table` is a sparse matrix."""
+    source = table.plan.source
+    return isinstance(source, MatrixSource) and is_sparse_field(source.field)
+
+
+def with_packed(table: Table, features: Sequence[str], others: Sequence[str]) -> Table:
+    """Return the table of `features` and `others`, with `MATRIX` in place of the features that it holds."""
+    packed = packed_among(table, features)
+    named = list(dict.fromkeys([*(name for name in features if name not in packed), *others]))
+    if not packed:
+        return table.select(named)
+    source = table.plan.source
+    assert isinstance(source, MatrixSource)
+    return Table(table.plan, pa.schema([source.field, *map(table.schema.field, named)]), table._row_memo)
+
+
+def block_width(table: Table, n_columns: int, stays_sparse: bool) -> int:
+    """Return the number of dense columns whose blocks suit `n_columns` of `table`, for a reader that `stays_sparse`."""
+    is_too_wide = stays_sparse and is_stored_sparse(table) and n_columns > _MAX_EQUAL_WIDTH
+    return _WIDE_SPARSE_WIDTH if is_too_wide else n_columns
+
+
+def feature_blocks(
+    table: Table,
+    features: Sequence[str],
+    others: Sequence[str],
+    *,
+    stays_sparse: bool = False,
+    width: int | None = None,
+    **options: Any,
+) -> engine.Blocks:
+    """Return `Table.blocks` of `features`, packed where they can be, and of `others`, which keep their own columns.
+
+    The blocks are cut as for `width` dense columns or else by `block_width`, whether or not anything is packed.
+    """
+    selected = with_packed(table, features, others)
+    width = width or block_width(table, len({*features, *others}), stays_sparse)
+    if selected.columns[:1] != [MATRIX]:
+        return selected.blocks(width=width, **options)
+    if stays_sparse and is_stored_sparse(table):
+        options["max_blocks"] = options.get("max_blocks") or engine.tuning.max_blocks_per_read
+    return selected.blocks(width=width, **options).map(_with_field, selected.schema.field(0))
+
+
+def _with_field(block: Block, field: pa.Field) -> Block:
+    """Sources and steps drop the metadata of fields, which here names the packed columns."""
+    if names_key(field) is None:
+        return block
+    return Block(
+        block.start, block.rows.set_column(block.rows.schema.get_field_index(MATRIX), field, block.rows[MATRIX])
+    )
