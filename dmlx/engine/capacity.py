@@ -70,7 +70,7 @@ def fits_in_model(n_bytes: float, default_limit: str) -> bool:
 
 
 class WorkerCapacity(NamedTuple):
-    """The cluster's cores, and the threads, the part of the cache budget and the memory that its smallest worker has."""
+    """The cluster's cores, and its smallest worker's threads, part of the cache budget and memory."""
 
     cores: int
     threads: int

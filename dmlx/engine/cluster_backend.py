@@ -174,8 +174,10 @@ class ClusterBackend:
         threads = ask(self.client, "ncores_running")
         if not 1 < len(threads) <= sum(threads.values()) <= len(tasks):
             return nullcontext()
-        workers = zip(tasks, placement.deal(len(tasks), threads), strict=True)
-        preferred = defaultdict(list, {task.key: [worker] for task, worker in workers})
+        preferred = defaultdict(list)
+        for task, worker in zip(tasks, placement.deal(len(tasks), threads), strict=True):
+            own_inputs = [source for source in split_arguments(task.args)[1] if not source.is_broadcast]
+            preferred.update({placed.key: [worker] for placed in (task, *own_inputs)})
         return dask.annotate(workers=preferred.__getitem__, allow_other_workers=True)
 
     def _submit(self, tasks: Sequence[Task]) -> list[distributed.Future]:

@@ -24,7 +24,7 @@ from dmlx.engine.capacity import requested_plan
 from dmlx.engine.graph import Task, stage
 from dmlx.engine.reduction import Combine, Reduction
 from dmlx.engine.shard_state import MissedUpdates, Shard, Update
-from dmlx.engine.storage import Budget
+from dmlx.engine.storage import Budget, StoredList
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import DmlxError
 
@@ -190,7 +190,7 @@ def _deal(blocks: Blocks, name: str, n_shards: int) -> list[list[_BlockSource]]:
 
     A shard reads its whole partitions itself, so that no rows travel, unless that would leave cores idle.
     """
-    reads = blocks.per_partition(f"{name}-read")
+    reads = blocks.per_partition(f"{name}-read", StoredList, Budget.current())
     reads_itself = n_shards >= cores()
     bounds = (Fraction(len(reads) * number, n_shards) for number in range(n_shards + 1))
     dealt = []
@@ -204,8 +204,8 @@ def _deal(blocks: Blocks, name: str, n_shards: int) -> list[list[_BlockSource]]:
     return dealt
 
 
-def _part_of(blocks: list[Any], start: Fraction, stop: Fraction) -> list[Any]:
-    return blocks[math.floor(start * len(blocks)) : math.floor(stop * len(blocks))]
+def _part_of(blocks: Sequence[Any], start: Fraction, stop: Fraction) -> Iterable[Any]:
+    return map(blocks.__getitem__, range(math.floor(start * len(blocks)), math.floor(stop * len(blocks))))
 
 
 def _build(sources: list[_BlockSource], spec: ShardSpec, n_bytes: int, budget: Budget) -> Shard | None:
