@@ -6,6 +6,7 @@ depend on them.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -18,15 +19,18 @@ from dmlx.engine import tuning
 
 T = TypeVar("T")
 
+_PRIMITIVES = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 date32 date64 time32[s] time64[us] timestamp[s] duration[s]"
+_FIXED_BYTES = {kind.id: kind.bit_width / 8 for kind in map(pa.type_for_alias, _PRIMITIVES.split())} | {pa.null().id: 0}
 _GUESSED_VALUE_BYTES = 16  # of a text or a list
 _MAX_UNDERESTIMATE = 16  # rows are not cached if they turn out to be more than this many times their estimated size
 
 
 def fixed_bytes(kind: pa.DataType) -> float | None:
     """Return the size of each value of this type, or None if values can be of any length."""
-    if pa.types.is_primitive(kind) or isinstance(kind, pa.FixedSizeBinaryType):  # which decimals are too
-        return 0 if pa.types.is_null(kind) else kind.bit_width / 8
-    return None
+    type_id = kind.id
+    if type_id not in _FIXED_BYTES and isinstance(kind, pa.FixedSizeBinaryType):  # which decimals are too
+        return kind.byte_width
+    return _FIXED_BYTES.get(type_id)
 
 
 def value_sizes(schema: pa.Schema, measured: dict[str, float]) -> list[float]:
@@ -141,38 +145,60 @@ def compacted(pieces: Iterable[pa.Table], columns: Sequence[str], max_bytes: flo
         arrays = [values.dictionary_encode() if name in columns else values for name, values in named]
         return pa.Table.from_arrays(arrays, batch.column_names)
 
-    kept = _list_within((encoded(batch) for rows in pieces for batch in rows.to_batches()), max_bytes)
-    return None if kept is None else joined(kept).unify_dictionaries()
+    kept = _keep_within((encoded(batch) for rows in pieces for batch in rows.to_batches()), max_bytes)
+    return None if kept is None else joined(kept.tables).unify_dictionaries()
+
+
+@dataclass(frozen=True)
+class KeptPieces:
+    """The pieces of one cached partition. Their size is recorded, since Arrow visits every column to tell it."""
+
+    tables: list[pa.Table]
+    n_bytes: int
+
+    def __sizeof__(self) -> int:
+        return self.n_bytes
 
 
 def cache_pieces(pieces: engine.Blocks, name: str, n_bytes: float, *, is_guess: bool) -> engine.Blocks | None:
-    """Cache Arrow tables of about `n_bytes`, as one list for each partition. Return None if they prove too large.
+    """Cache Arrow tables of about `n_bytes`, as one `KeptPieces` for each partition. Return None if they prove larger.
 
     A guess at the size of texts or lists can be far too low, since a file may store a repeated value only once.
     """
     if not is_guess:
-        return engine.cache(pieces.by_partition(list), name, n_bytes)
+        return engine.cache(pieces.by_partition(_keep_within, math.inf), name, n_bytes)
     margin = 2
     while margin < _MAX_UNDERESTIMATE and engine.fits_in_cache(4 * margin * n_bytes):
         margin *= 2
     max_bytes = max(tuning.min_chunk_bytes, margin * n_bytes / len(pieces.partitions))
-    cached = engine.cache(pieces.by_partition(_list_within, max_bytes), name, n_bytes)
+    cached = engine.cache(pieces.by_partition(_keep_within, max_bytes), name, n_bytes)
     if cached.aggregate(engine.Reduction(name, _count_missing)):
         cached.release()
         return None
     return cached
 
 
-def _list_within(pieces: Iterable[pa.Table], max_bytes: float) -> list[pa.Table] | None:
-    kept = []
-    n_bytes = 0
+def _keep_within(pieces: Iterable[pa.Table], max_bytes: float) -> KeptPieces | None:
+    """Collect the pieces, which have one schema, or give up as soon as they exceed `max_bytes`."""
+    tables: list[pa.Table] = []
+    n_bytes = 0.0
     for rows in pieces:
-        kept.append(rows)
-        n_bytes += rows.nbytes
+        if not tables:
+            sizes = list(map(fixed_bytes, rows.schema.types))
+            row_bytes = sum(filter(None, sizes))
+            variable = [position for position, size in enumerate(sizes) if size is None]
+        tables.append(rows)
+        n_bytes += rows.num_rows * row_bytes + rows.select(variable).nbytes
         if n_bytes > max_bytes:
             return None
-    return kept
+    return KeptPieces(tables, int(n_bytes))
 
 
-def _count_missing(kept: list[pa.Table] | None) -> int:
+def _count_missing(kept: KeptPieces | None) -> int:
     return int(kept is None)
+
+
+def kept_tables(produce: Callable[..., Iterable[KeptPieces]], args: tuple) -> list[pa.Table]:
+    """Worker code: return the tables of a partition from `cache_pieces`."""
+    [kept] = produce(*args)
+    return kept.tables

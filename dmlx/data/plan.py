@@ -19,7 +19,7 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.pieces import compacted, gathered, joined, value_sizes
+from dmlx.data.pieces import compacted, gathered, joined, kept_tables, value_sizes
 from dmlx.data.sources import Source, Stream, overlaps, selected, window
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
@@ -29,6 +29,7 @@ _WIDE_BLOCK_ROWS = 4096  # Wide blocks keep this many rows, which spread each co
 _MAX_PARTITION_CELLS = 2**25
 _MAX_PARTITION_BYTES = 2**28
 _LONG_TEXT_BYTES = 256
+_PLAIN_TEXT_COPIES = 2  # A pass copies a block's text together, unless it is a dictionary.
 
 FileSet = ParquetSource | ForeignFiles
 
@@ -195,7 +196,7 @@ def batches_with(rows: range, offsets: np.ndarray) -> range:
 class CachedSource:
     """The result of another plan, as a source. `Table.cached` makes it.
 
-    `kept` has a list of tables for each partition, whose first rows are `starts`. If it is None, each task runs the
+    `kept` has the pieces of each partition, whose first rows are `starts`. If it is None, each task runs the
     plan again for its rows.
     """
 
@@ -215,14 +216,10 @@ class CachedSource:
             read_args, skip = self.plan.read_rows(range(start, stop), self._batch_offsets, schema.names)
             return _read_parts, ([(read_rows, read_args, skip, stop - start)], schema)
         parts = [
-            (_kept_tables, tuple(self._kept.partitions[number][1:]), skip, take)
+            (kept_tables, tuple(self._kept.partitions[number][1:]), skip, take)
             for number, skip, take in overlaps(self._partition_offsets, start, stop)
         ]
         return _read_parts, (parts, schema)
-
-
-def _kept_tables(produce: Callable[..., Any], args: tuple) -> Iterator[pa.Table]:
-    return chain.from_iterable(produce(*args))
 
 
 def _read_parts(parts: list[tuple[Callable[..., Any], tuple, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
@@ -272,19 +269,18 @@ def read_blocks(
 ) -> Iterator[Block]:
     """Yield `rows` in blocks of `size` rows. `Plan.read_rows` gives the first two arguments.
 
-    If a block's texts and lists take more than `max_bytes`, its long texts become dictionaries. If that does not help,
-    the block is refused, before it can end the worker.
+    If a block's texts and lists come near `max_bytes`, its long texts become dictionaries. If they still exceed it, the
+    block is refused, before it can end the worker.
     """
     if not rows:
         yield Block(0, schema.empty_table())
         return
     tables = window(read_rows(*read_args), skip, len(rows))
-    for number, numbered in groupby(gathered(tables, size, max_bytes), itemgetter(0)):
-        parts = map(itemgetter(1), numbered)
-        block = next(parts)
-        if block.num_rows < min(size, len(rows) - number * size):
-            block = _with_dictionaries(block, parts, size, max_bytes / 2)
-        yield Block(rows[number * size], block)
+    parts = map(itemgetter(1), gathered(tables, size, max_bytes / _PLAIN_TEXT_COPIES))
+    for start, block in zip(rows[::size], parts, strict=False):
+        if n_missing := min(size, rows.stop - start) - block.num_rows:
+            block = _with_dictionaries(block, window(parts, 0, n_missing), size, max_bytes)
+        yield Block(start, block)
 
 
 def _with_dictionaries(first: pa.Table, others: Iterator[pa.Table], size: int, max_bytes: float) -> pa.Table:

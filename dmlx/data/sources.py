@@ -118,7 +118,7 @@ def _read_slices(parts: list[tuple[_Slice, int, int]], schema: pa.Schema) -> Ite
 
 def selected(rows: pa.Table, names: list[str]) -> pa.Table:
     """Return the columns `names`, at less cost than Arrow's select if those are all the columns."""
-    return rows if rows.column_names == names else rows.select(names)
+    return rows if rows.schema.names == names else rows.select(names)
 
 
 class ComputedSource:

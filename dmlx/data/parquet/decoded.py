@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.pieces import cache_pieces, side_by_side, variable_columns
+from dmlx.data.pieces import cache_pieces, kept_tables, side_by_side, variable_columns
 from dmlx.data.sources import Stream, selected, window
 from dmlx.engine import tuning
 
 _MAX_IMBALANCE = 1.25  # of the longest range of rows over the mean, beyond which the columns are shared out too
 
-Tile = tuple[Callable[..., Any], tuple[Any, ...]]  # the call that yields a cached tile's one list of tables
+Tile = tuple[Callable[..., Any], tuple[Any, ...]]  # the arguments of `kept_tables`
 
 
 class DecodedRows:
@@ -97,8 +97,8 @@ def _read_tiles(parts: list[tuple[list[Tile], int, int]], schema: pa.Schema) -> 
     for tiles, skip, take in parts:
         streams = []
         for produce, args in tiles:
-            [tables] = produce(*args)
-            stored = tables[0].column_names
+            tables = kept_tables(produce, args)
+            stored = tables[0].schema.names
             kept = [position for position, name in enumerate(stored) if name in needed]
             narrowed = tables if len(kept) == len(stored) else [rows.select(kept) for rows in tables]
             streams.append(window(narrowed, skip, take))

@@ -1,14 +1,14 @@
 """Task code that reads rows from Parquet files, in the table's types and in pieces of bounded size."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from dmlx.data.parquet.footers import Snapshot, int96_columns_of, reopened
 from dmlx.data.parquet.pages import Pages
 from dmlx.data.parquet.scan import Scan
-from dmlx.data.pieces import cut_before_expansion, fixed_bytes, side_by_side
+from dmlx.data.pieces import cut_before_expansion, fixed_bytes, gathered, side_by_side
 from dmlx.data.schemas import conform
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError, RunError
@@ -45,6 +45,12 @@ def read_file_slices(
                     piece = piece.append_column(name, pa.repeat(value, piece.num_rows))
                 yield conform(piece, schema, file_slice.snapshot.file)
         pages = None
+
+
+def read_and_join(*arguments: Any) -> Iterator[pa.Table]:
+    """Yield what `read_file_slices` does, with the rows of small files copied together, which each pass would do."""
+    parts = gathered(read_file_slices(*arguments), tuning.max_block_rows, tuning.max_piece_bytes)
+    return (rows.combine_chunks() for _, rows in parts)
 
 
 def _placeholder(n_rows: int, size: int = 65_536) -> Iterator[pa.Table]:

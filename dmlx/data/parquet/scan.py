@@ -28,6 +28,8 @@ _GROUP_COLUMNS = 64  # that are decoded by one call, at most
 _OPEN_COLUMN_COPIES = 3  # An open column holds its stored bytes, its dictionary and a decompressed page ...
 _MAX_PAGE_BYTES = 2**20  # ... each of which writers keep to about this size.
 _MAX_INDEX_BYTES = 3  # for a row of a text that is stored as a dictionary alone
+_HEADER_BYTES = 256
+_WORST_CASE_PIECES = 8
 _FIRST_BATCH_ROWS = 64
 _BATCH_GROWTH = 8
 _MAX_BATCH_ROWS = 65_536
@@ -67,6 +69,7 @@ class Scan:
         self.reader = parquet_reader(handle.handle, metadata, int96_unit=int96_unit)
         self.leaves = leaves_of(self.reader)
         self.widths = {name: width for name, width in widths.items() if name in self.leaves}
+        self.variable = [name for name, width in self.widths.items() if width is None]
         self.sizes = group_sizes(metadata)
 
     def rows(self, skip: int, take: int, pages: dict[str, Pages] | None = None) -> Iterator[pa.Table]:
@@ -86,11 +89,10 @@ class Scan:
         """Yield lists of row groups: a large one by itself, and small ones together up to the size of a piece."""
         max_bytes = self.whole_bytes if self.handle.file.is_local else tuning.max_download_bytes // 2
         fixed_width = sum(filter(None, self.widths.values()))
-        variable = [name for name, width in self.widths.items() if width is None]
         pending: list[int] = []
         n_bytes = np.inf if is_first_alone else 0
         for group in groups:
-            size = fixed_width * self.sizes[group] + sum(map(decoded_bytes, self._chunks([group], variable)))
+            size = fixed_width * self.sizes[group] + sum(map(decoded_bytes, self._chunks([group], self.variable)))
             if pending and n_bytes + size > max_bytes:
                 yield pending
                 pending = []
@@ -113,6 +115,8 @@ class Scan:
 
     def _span_of(self, groups: list[int]) -> _Span:
         span = _Span(groups, sum(self.sizes[group] for group in groups), {}, [], set())
+        # A text needs no care if even the worst case, a dictionary of one long value, stays within this share.
+        harmless_bytes = _WORST_CASE_PIECES * tuning.max_piece_bytes / max(1, len(self.variable))
         for name, width in self.widths.items():
             if width is not None:
                 span.column_bytes[name] = width * span.n_rows
@@ -122,7 +126,11 @@ class Scan:
             if span.column_bytes[name] > self.whole_bytes:
                 span.unbounded.add(name)
             elif any(map(_can_expand, chunks)):
-                if self._is_flat_text(name) and all(map(_is_all_dictionary, chunks)):
+                if not all(map(_is_all_dictionary, chunks)):
+                    span.unbounded.add(name)
+                elif sum(map(_largest_expansion, chunks)) <= harmless_bytes:
+                    continue
+                elif self._is_flat_text(name):
                     span.dictionaries.extend(self.leaves[name])
                 else:
                     span.unbounded.add(name)
@@ -212,10 +220,20 @@ def _can_expand(chunk: pq.ColumnChunkMetaData) -> bool:
     return chunk.physical_type == "BYTE_ARRAY" and not _EXPANDING_ENCODINGS.isdisjoint(chunk.encodings)
 
 
+def _data_page_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    return byte_range(chunk)[1] - chunk.data_page_offset
+
+
 def _is_all_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
     """Return whether the data pages are small enough to hold only indices. Writers give up a dictionary that grows."""
-    data_bytes = byte_range(chunk)[1] - chunk.data_page_offset
-    return "DELTA_BYTE_ARRAY" not in chunk.encodings and data_bytes <= _MAX_INDEX_BYTES * chunk.num_values + 256
+    max_bytes = _MAX_INDEX_BYTES * chunk.num_values + _HEADER_BYTES
+    return "DELTA_BYTE_ARRAY" not in chunk.encodings and _data_page_bytes(chunk) <= max_bytes
+
+
+def _largest_expansion(chunk: pq.ColumnChunkMetaData) -> int:
+    """Return the decoded size of a chunk if each value were as long as its whole dictionary."""
+    has_offset = chunk.has_dictionary_page and chunk.dictionary_page_offset  # some writers count it as a data page
+    return chunk.num_values * (chunk.total_uncompressed_size - (_data_page_bytes(chunk) if has_offset else 0))
 
 
 def _rows_in_a_piece(row_bytes: float) -> int:

@@ -20,7 +20,7 @@ from dmlx.data.parquet.decoded import DecodedRows, tiles_for_threads
 from dmlx.data.parquet.footers import ColumnSummary, Footer, Snapshot, read_footers, reopened, summarize_columns
 from dmlx.data.parquet.hive import hive_texts, keys_in, narrowest, parse_leniently
 from dmlx.data.parquet.pages import find_pages, is_worth_seeking
-from dmlx.data.parquet.reader import FileSlice, read_file_slices, read_stored_columns
+from dmlx.data.parquet.reader import FileSlice, read_and_join, read_file_slices, read_stored_columns
 from dmlx.data.pieces import value_sizes, variable_columns
 from dmlx.data.schemas import (
     LARGEST_EXACT_FLOAT,
@@ -37,6 +37,7 @@ from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
 _NARROW_COLUMNS = 128
+_SMALL_FILE_ROWS = 8192
 _QUICK_CODECS = ("UNCOMPRESSED", "SNAPPY", "LZ4")
 _ROOM_FOR_ENCODING = 4  # times the decoded rows' size: for them, for the fit's own encoding of them, and to spare
 
@@ -190,7 +191,8 @@ class ParquetSource:
             key_values = {name: self.keys[name][number] for name in keys if not _stores(self._footers[number], name)}
             file_slices.append(FileSlice(self._footers[number].snapshot, skip, take, key_values))
         pages = self._pages(*parts[0][:2], stop - start, schema) if parts else None
-        return read_file_slices, (file_slices, schema, pages, is_kept)
+        has_small_files = is_kept and len(parts) > 1 and stop - start < len(parts) * _SMALL_FILE_ROWS
+        return read_and_join if has_small_files else read_file_slices, (file_slices, schema, pages, is_kept)
 
     def _pages(self, number: int, row: int, n_rows: int, schema: pa.Schema) -> engine.Task | None:
         """Return a task for the pages of the row group with `row` of file `number`, if skipping to that row is slow."""
