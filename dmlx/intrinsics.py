@@ -29,6 +29,15 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def _load_word(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(item_address(context, builder, signature, args), ir.IntType(64).as_pointer())
+        return builder.load(address, align=1)
+
+    return types.int64(array, index), generate
+
+
+@intrinsic
 def _load_uint16(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(item_address(context, builder, signature, args), ir.IntType(16).as_pointer())
@@ -121,6 +130,8 @@ choose = cast(Callable[[Any, Any, Any], int], _choose)
 prefetch = cast(Callable[[np.ndarray, Any], None], _prefetch)
 # load_uint16(array, index) reads two bytes of a uint8 array as one number. They need not be aligned.
 load_uint16 = cast(Callable[[np.ndarray, Any], int], _load_uint16)
+# load_word(array, index) reads eight bytes in the same way, as an int64.
+load_word = cast(Callable[[np.ndarray, Any], int], _load_word)
 # lowest_bit(word) returns the position of the lowest set bit of a 64-bit word.
 lowest_bit = cast(Callable[[Any], int], _lowest_bit)
 # bit_length(word) and count_bits(word) are Python's int.bit_length and int.bit_count, for a 64-bit word.

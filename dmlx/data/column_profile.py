@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.columns import Column
-from dmlx.data.identity import distinct_values
+from dmlx.data.identity import distinct_values, small_integers
 from dmlx.data.moments import Moments
 from dmlx.data.plan import Block
 from dmlx.data.roles import MAX_CLASSES, labels_of
@@ -59,7 +59,8 @@ def check_classes(block: Block, request: ColumnProfile) -> None:
     labels = labels_of(block, name)
     if not pa.types.is_floating(labels.type) or request.is_declared:
         return
-    is_whole = labels.to_numpy() % 1 == 0
+    numbers = labels.to_numpy()
+    is_whole = numbers == np.floor(numbers)
     if not is_whole.all():
         raise DmlxError(
             f"Unknown label type: continuous. The target column {name!r} holds {labels[int(np.argmin(is_whole))]}, "
@@ -77,9 +78,15 @@ def count_levels(block: Block, request: ColumnProfile, weights: np.ndarray | Non
     else:
         values = column.categories(block.rows)
         request = request._replace(would_round=not column.wide and column.would_round(block.rows))
-    distinct, positions = distinct_values(values)
+    if (small := small_integers(values)) is not None:
+        positions, candidates = small
+        totals = np.bincount(positions, weights)
+        distinct = candidates.filter(totals > 0)
+        totals = totals[totals > 0]
+    else:
+        distinct, positions = distinct_values(values)
+        totals = np.bincount(positions, weights, len(distinct))[: len(distinct)]
     _check_levels(request, distinct)
-    totals = np.bincount(positions, weights, len(distinct))[: len(distinct)]
     return request._replace(levels=Levels(distinct, totals.astype(np.float64)), has_values=len(distinct) > 0)
 
 

@@ -188,7 +188,7 @@ class Dataset:
         """The number of rows in each of `blocks` but the last."""
         return block_rows(block_width(self.table, len(self.column_names), self.stays_sparse))
 
-    def blocks(self, max_blocks: int | None = None, kept_bytes_per_row: int = 0) -> engine.Blocks:
+    def blocks(self, max_blocks: int | None = None, **options: Any) -> engine.Blocks:
         """Return the blocks of the features and of the columns that have a role. `Table.blocks` has the arguments.
 
         Ordered features may be packed into one column, so read them with `MatrixReader` or `Column`, not by name.
@@ -202,7 +202,7 @@ class Dataset:
             categorical + names[n_features:],
             stays_sparse=self.stays_sparse,
             max_blocks=max_blocks,
-            kept_bytes_per_row=kept_bytes_per_row,
+            **options,
         )
 
 

@@ -19,11 +19,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT, is_number, is_utf8, nan_to_null, widen_floats
+from dmlx.data.text_codes import encode_texts, is_long_text, text_positions
 from dmlx.errors import DmlxError
 
 Values: TypeAlias = pa.Array | pa.ChunkedArray
 
 _MAX_DIGITS = 76  # of a decimal256
+_MAX_CANDIDATES = 2048
+_ROWS_PER_CANDIDATE = 4
 
 
 def family_of(kind: pa.DataType) -> str | None:
@@ -68,12 +71,41 @@ def distinct_values(values: Values) -> tuple[pa.Array, np.ndarray]:
         return encoded.dictionary.take(used), positions
     if pa.types.is_null(values.type):
         values = values.cast(pa.float64())
-    encoded = pc.dictionary_encode(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    if isinstance(values, pa.Array) and is_long_text(values):
+        distinct, codes = encode_texts(values)
+        return distinct, np.where(codes < 0, np.int32(len(distinct)), codes) if values.null_count else codes
+    encoded = pc.dictionary_encode(values)
     return encoded.dictionary, encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+
+
+def small_integers(values: Values) -> tuple[np.ndarray, pa.Array] | None:
+    """Return each row's position among a short range of whole numbers, and that range, if all the values are in one.
+
+    Counting and looking up such values, as most class labels are, needs no hash table.
+    """
+    kind = values.type
+    is_number_type = pa.types.is_integer(kind) or pa.types.is_boolean(kind) or kind in (pa.float32(), pa.float64())
+    if len(values) < _ROWS_PER_CANDIDATE * _MAX_CANDIDATES or values.null_count or not is_number_type:
+        return None
+    numbers = np.asarray(values)
+    low = numbers.min().item()
+    high = numbers.max().item()
+    if not (high - low < _MAX_CANDIDATES and -(2**24) < low <= high < 2**24):
+        return None
+    offsets = numbers.astype(np.intp, copy=False)
+    if pa.types.is_floating(kind) and (offsets != numbers).any():
+        return None
+    candidates = np.arange(int(low), int(high) + 1).astype(numbers.dtype)
+    return offsets - int(low) if low else offsets, pa.array(candidates)
 
 
 def codes_in(values: Values, levels: pa.Array) -> np.ndarray:
     """Return each value's position in `levels` as int32, or -1 if it is missing or absent. The types may differ."""
+    if (small := small_integers(values)) is not None:
+        offsets, candidates = small
+        return codes_in(candidates, levels).take(offsets)
     values = comparable(values)
     if values.type == levels.type and not pa.types.is_floating(values.type):
         return _positions(values, levels)
@@ -177,6 +209,9 @@ def array_of(values: Any) -> Values:
         values = values.astype(object)  # Arrow would cut each value at its first zero byte.
     elif isinstance(values, np.ndarray) and not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.char in "fd" and len(values):
+        # NumPy finds a NaN several times as fast as Arrow does, and a minimum is NaN if any value is.
+        return pa.array(values, from_pandas=bool(np.isnan(values.min())))
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowInvalid, OverflowError):
@@ -230,6 +265,8 @@ def _widened(values: pa.Array) -> pa.Array:
 
 
 def _positions(values: Values, levels: pa.Array) -> np.ndarray:
+    if is_long_text(values) and values.type == levels.type:
+        return text_positions(values, levels)
     return np.asarray(pc.index_in(values, value_set=levels, skip_nulls=True).fill_null(-1))
 
 

@@ -1,5 +1,6 @@
 """Sources, from which a table's rows come. A source can stream any range of its rows, which are numbered from 0."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from dmlx.errors import DmlxError
 Stream = tuple[Callable[..., Iterator[pa.Table]], tuple[Any, ...]]  # a function that yields rows, and its arguments
 
 _MEMORY_PART_ROWS = 65_536
+_SHORT_FRAME_ROWS = 16_384
 
 
 class Source(Protocol):
@@ -145,9 +147,32 @@ def _read_computed(parts: list[tuple[pa.Table, int, int]], schema: pa.Schema) ->
 def from_pandas(frame: pd.DataFrame) -> pa.Table:
     """Return the frame's columns as an Arrow table, without its index."""
     check_width(frame.shape[1], "the DataFrame")
-    rows = pa.Table.from_arrays([to_arrow(values, name) for name, values in frame.items()], list(map(str, frame)))
-    declared = {str(name) for name, kind in frame.dtypes.items() if isinstance(kind, pd.CategoricalDtype)}
+    names = frame.columns.tolist()
+    kinds = frame.dtypes.tolist()
+    rows = pa.Table.from_arrays(_frame_columns(frame, names, kinds), list(map(str, names)))
+    declared = {str(name) for name, kind in zip(names, kinds, strict=True) if isinstance(kind, pd.CategoricalDtype)}
     return pa.Table.from_arrays(rows.columns, schema=with_categorical(rows.schema, declared)) if declared else rows
+
+
+def _frame_columns(frame: pd.DataFrame, names: list[Any], kinds: list[Any]) -> list[pa.Array | pa.ChunkedArray]:
+    """Making a Series costs as much as copying thousands of numbers, so a short frame's are taken a type at a time."""
+    by_kind = defaultdict[Any, list[int]](list)
+    for position, kind in enumerate(kinds):
+        by_kind[kind if isinstance(kind, np.dtype) and kind.kind in "fiub" else None].append(position)
+    columns: list[Any] = [None] * len(names)
+    for kind, positions in by_kind.items():
+        if kind is not None and len(frame) <= _SHORT_FRAME_ROWS and (len(by_kind) == 1 or len(positions) > 4):
+            numbers = columns_of((frame if len(by_kind) == 1 else frame.take(positions, axis=1)).to_numpy())
+            for position, values in zip(positions, numbers, strict=True):
+                columns[position] = array_of(values)
+    if any(column is None for column in columns):
+        is_done = [column is not None for column in columns]
+        rest = np.flatnonzero(np.logical_not(is_done)).tolist()
+        series = (frame.iloc[:, position] for position in rest) if any(is_done) else (item for _, item in frame.items())
+        for position, values in zip(rest, series, strict=True):
+            is_numpy_float = isinstance(kinds[position], np.dtype) and kinds[position].kind == "f"
+            columns[position] = to_arrow(values.to_numpy() if is_numpy_float else values, names[position])
+    return columns
 
 
 def columns_of(array: np.ndarray, band: int = 256) -> np.ndarray:

@@ -5,11 +5,12 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dmlx
-from dmlx.data import profile
+from dmlx.data import identity, profile
 from dmlx.data.columns import Column
 from dmlx.data.groups import grouped_blocks
 from dmlx.data.identity import codes_in, hashes_of, label_texts, position_of, union
@@ -213,3 +214,26 @@ def test_a_column_without_values_may_hold_anything_later(empty, later):
     model = dmlx.LinearRegression().fit(pa.table({"x": X, "note": empty}), EFFECTS[CODES])
     expected = model.predict(pa.table({"x": X, "note": empty}))
     assert_allclose(model.predict(pa.table({"x": X, "note": later.take(CODES)})), expected)
+
+
+@pytest.mark.parametrize("n_distinct", [40, 9000])
+def test_long_columns_of_text_get_the_codes_that_arrow_gives(n_distinct):
+    rng = np.random.default_rng(0)
+    stems = ["", "a", "a\0", "12345678", "same start {} same ending", "é{}", "{}", "a long beginning, then {}"]
+    texts = [None, *dict.fromkeys(stems[number % 8].format(number) for number in range(n_distinct))]
+    values = pa.array(texts).take(rng.integers(0, len(texts), 20_000)).slice(3)
+    distinct, positions = identity.distinct_values(values)
+    expected = values.dictionary_encode()
+    assert distinct.equals(expected.dictionary)
+    assert np.array_equal(positions, expected.indices.fill_null(len(distinct)))
+    for levels in (distinct[::2], distinct[:0], pa.array([None, "a", "a", ""])):
+        codes = identity.codes_in(pa.chunked_array([values[:5], values[:0], values[5:]]), levels)
+        assert np.array_equal(codes, pc.index_in(values, levels, skip_nulls=True).fill_null(-1))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint64, np.float32])
+def test_long_columns_of_small_numbers_get_the_codes_of_short_ones(dtype):
+    short = np.array([-100, 0, 1, 100, 3]).astype(dtype)
+    levels = pa.array([100.0, 1.0, 0.5, -100.0])
+    expected = np.tile(identity.codes_in(pa.array(short), levels), 2000)
+    assert np.array_equal(identity.codes_in(pa.array(np.tile(short, 2000)), levels), expected)

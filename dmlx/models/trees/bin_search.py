@@ -18,7 +18,7 @@ from dmlx.models.trees.layout import MISSING_BIN, BinLayout
 _NODE_BITS = 4
 _NODE = 2**_NODE_BITS
 _MAX_LEVELS = 4
-_ROWS_AT_ONCE = 128
+ROWS_AT_ONCE = 128  # that stay in cache while their features are binned one after another
 
 
 class SearchTables(NamedTuple):
@@ -27,7 +27,6 @@ class SearchTables(NamedTuple):
     entries: np.ndarray  # float32, float64 or int64
     starts: np.ndarray  # int64 (features,): where each tree's root is in `entries`
     n_edges: np.ndarray  # int64 (features,)
-    missing: np.ndarray  # (1,), like `entries`: the value that stands for a missing one
 
 
 def search_tables(edges: Edges, dtype: np.dtype) -> SearchTables:
@@ -42,9 +41,9 @@ def search_tables(edges: Edges, dtype: np.dtype) -> SearchTables:
     feature = level // _MAX_LEVELS
     edge = (np.arange(len(level)) - firsts[level] + 1 << shifts[level % _MAX_LEVELS]) - 1
     source = np.where(edge < n_edges[feature], edges.starts[feature] + edge, -1)
-    greatest, missing = (np.inf, np.nan) if dtype.kind == "f" else (np.iinfo(np.int64).max, MISSING_KEY)
+    greatest = np.inf if dtype.kind == "f" else np.iinfo(np.int64).max
     values = np.append(_rounded_down(edges.values, dtype), np.array(greatest, dtype))
-    return SearchTables(values[source], firsts[::_MAX_LEVELS].copy(), n_edges, np.array([missing], dtype))
+    return SearchTables(values[source], firsts[::_MAX_LEVELS].copy(), n_edges)
 
 
 def _rounded_down(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -57,28 +56,47 @@ def _rounded_down(edges: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 @helper
-def bin_of(tables: SearchTables, feature: int, value: float) -> int:
-    """Return one plus the number of the feature's edges below `value`, or MISSING_BIN."""
-    n_edges = tables.n_edges[feature]
-    level = tables.starts[feature]
+def _bin_of(tree: np.ndarray, n_edges: int, value: float) -> int:
+    """Return one plus the number of edges below `value`, or MISSING_BIN."""
+    level = 0
     position = 0
     for shift in range(_NODE_BITS * (_MAX_LEVELS - 1), 0, -_NODE_BITS):
         if n_edges >> shift:
-            position = _child(tables.entries, level, position, value)
+            position = _child(tree, level, position, value)
             level += _NODE * ((n_edges >> shift + _NODE_BITS) + 1)
-    return _bin_at(_child(tables.entries, level, position, value), value, tables.missing[0])
+    return _bin_at(_child(tree, level, position, value), value)
 
 
 @helper
-def _child(entries: np.ndarray, level: int, node: int, value: float) -> int:
-    return _NODE * node + count_less(entries, level + _NODE * node, value)
+def _child(tree: np.ndarray, level: int, node: int, value: float) -> int:
+    return _NODE * node + count_less(tree, level + _NODE * node, value)
 
 
 @helper
-def _bin_at(position: int, value: float, missing: float) -> int:
+def _bin_at(position: int, value: float) -> int:
     """No entry is less than a missing value, so that has position 0."""
-    is_present = value > missing if isinstance(value, np.int64) else value == value
+    is_present = value != MISSING_KEY if isinstance(value, np.int64) else value == value
     return position + is_present + MISSING_BIN
+
+
+@helper
+def bin_column(
+    tree: np.ndarray, n_edges: int, values: np.ndarray, step: int, n_rows: int, bins: np.ndarray, stride: int
+) -> None:
+    """Write one feature's bins, reading every `step`-th of `values` and writing every `stride`-th of `bins`."""
+    if n_edges < _NODE:
+        for row in range(n_rows):
+            value = values[unsigned(row * step)]
+            bins[unsigned(row * stride)] = _bin_at(_child(tree, 0, 0, value), value)
+    elif n_edges + 2 <= 256:
+        for row in range(n_rows):
+            value = values[unsigned(row * step)]
+            bins[unsigned(row * stride)] = _bin_at(_child(tree, _NODE, _child(tree, 0, 0, value), value), value)
+    else:
+        for row in range(n_rows):
+            wide_bin = _bin_of(tree, n_edges, values[row * step])
+            bins[row * stride] = wide_bin & 255
+            bins[row * stride + 1] = wide_bin >> 8
 
 
 @kernel(writes=("bins",))
@@ -90,28 +108,13 @@ def search_matrix(
     n_rows = len(bins) // stride
     row_step = len(features) if is_by_row else 1
     column_step = 1 if is_by_row else n_rows
-    missing = tables.missing[0]
-    for first in range(0, n_rows, _ROWS_AT_ONCE):
-        rows = range(min(_ROWS_AT_ONCE, n_rows - first))
+    for first in range(0, n_rows, ROWS_AT_ONCE):
         for column in range(len(features)):
             feature = features[column]
             source = values[first * row_step + column * column_step :]
             out = bins[first * stride + layout.offset[feature] :]
             tree = tables.entries[tables.starts[feature] :]
-            if tables.n_edges[feature] < _NODE:
-                for row in rows:
-                    value = source[unsigned(row * row_step)]
-                    out[unsigned(row * stride)] = _bin_at(_child(tree, 0, 0, value), value, missing)
-            elif layout.n_bins[feature] <= 256:
-                for row in rows:
-                    value = source[unsigned(row * row_step)]
-                    position = _child(tree, _NODE, _child(tree, 0, 0, value), value)
-                    out[unsigned(row * stride)] = _bin_at(position, value, missing)
-            else:
-                for row in rows:
-                    wide_bin = bin_of(tables, feature, source[row * row_step])
-                    out[row * stride] = wide_bin & 255
-                    out[row * stride + 1] = wide_bin >> 8
+            bin_column(tree, tables.n_edges[feature], source, row_step, min(ROWS_AT_ONCE, n_rows - first), out, stride)
 
 
 class SparseBins(NamedTuple):
@@ -137,6 +140,6 @@ def search_entries(
         for entry in range(starts[row], starts[row + 1]):
             feature = features[columns[entry]]
             out.features[n_kept] = feature
-            out.bins[n_kept] = bin_of(tables, feature, values[entry])
+            out.bins[n_kept] = _bin_of(tables.entries[tables.starts[feature] :], tables.n_edges[feature], values[entry])
             n_kept += out.bins[n_kept] != zero_bins[feature]
         out.starts[row + 1] = n_kept

@@ -12,7 +12,6 @@ from numba.extending import intrinsic, models, register_model
 from dmlx.intrinsics import item_address
 
 TILE = 512  # rows that are tested at once: eight registers of AVX-512
-GROUP = 16  # edges that are compared at once
 
 _INT = ir.IntType(32)
 _BYTES = ir.VectorType(ir.IntType(8), TILE)
@@ -66,19 +65,6 @@ def move_right(typing: Any, array: Any, index: Any, tile: Any, test: Any) -> Any
         return builder.select(builder.and_(is_past, builder.icmp_unsigned("==", args[2], old)), new, args[2])
 
     return tile(array, types.int64, tile, types.UniTuple(types.uint8, 5)), generate
-
-
-@intrinsic
-def count_less(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Return how many of the GROUP floats from array[index] on are less than `value`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(args[2].type, GROUP)
-        floats = builder.load(_vector_at(context, builder, signature, args, vector), align=1)
-        are_less = builder.fcmp_ordered("<", floats, _in_all_lanes(builder, args[2], GROUP))
-        return builder.ctpop(builder.zext(builder.bitcast(are_less, ir.IntType(GROUP)), ir.IntType(64)))
-
-    return types.int64(array, types.int64, array.dtype), generate
 
 
 @intrinsic
