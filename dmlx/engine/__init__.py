@@ -59,6 +59,7 @@ from dmlx.engine.shards import Shards, ShardSpec, cache_shards
 from dmlx.engine.shuffle import Addressed
 from dmlx.engine.spans import listed_as, span
 from dmlx.engine.storage import Budget, StoredList
+from dmlx.engine.thread_team import ThreadTeam, thread_team
 from dmlx.engine.thresholds import tuning
 
 __all__ = [
@@ -78,6 +79,7 @@ __all__ = [
     "Store",
     "StoredList",
     "Task",
+    "ThreadTeam",
     "WorkerCapacity",
     "add",
     "blocks_per_task",
@@ -129,6 +131,7 @@ __all__ = [
     "span",
     "split_into_partitions",
     "stage",
+    "thread_team",
     "tuning",
     "without_checkpoints",
     "worker_memory",

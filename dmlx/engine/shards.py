@@ -47,6 +47,8 @@ class ShardSpec(NamedTuple):
         The size of all their rows and states.
     seconds_per_pass : float
         Roughly how long a pass over all the rows takes on one core.
+    sharding_seconds : float, default 0
+        Roughly what having several shards adds to a pass, such as the time to send and merge large partial results.
     """
 
     join: Callable[[Iterable[Any]], Any]
@@ -54,6 +56,7 @@ class ShardSpec(NamedTuple):
     n_rows: int
     n_bytes: int
     seconds_per_pass: float
+    sharding_seconds: float = 0.0
 
 
 class Shards:
@@ -182,7 +185,11 @@ def _count_shards(spec: ShardSpec, spills: bool) -> int:
     if plan == "spread":
         return max(2, n_cores)
     overhead = current_backend().pass_overhead
-    return min(range(fewest, n_cores + 1), key=lambda n: spec.seconds_per_pass / n + (overhead(n) if n > 1 else 0))
+
+    def seconds(n_shards: int) -> float:
+        return spec.seconds_per_pass / n_shards + (overhead(n_shards) + spec.sharding_seconds if n_shards > 1 else 0)
+
+    return min(range(fewest, n_cores + 1), key=seconds)
 
 
 def _deal(blocks: Blocks, name: str, n_shards: int) -> list[list[_BlockSource]]:

@@ -128,8 +128,15 @@ def _merge(scores: np.ndarray, rows: np.ndarray, middle: int, spare: np.ndarray)
     return n_swaps
 
 
-def _top_sums(kind: str, row_gains: np.ndarray, scores: np.ndarray, starts: np.ndarray, k: int) -> np.ndarray:
-    order = rank_rows(scores, starts)[0]
+def dcg(row_gains: np.ndarray, scores: np.ndarray, starts: np.ndarray, k: int, order: np.ndarray) -> np.ndarray:
+    """Return each query's discounted cumulative gain at `k`, given the `order` that `rank_rows` found."""
+    return _top_sums("ndcg", row_gains, scores, starts, k, order)
+
+
+def _top_sums(
+    kind: str, row_gains: np.ndarray, scores: np.ndarray, starts: np.ndarray, k: int, order: np.ndarray | None = None
+) -> np.ndarray:
+    order = rank_rows(scores, starts)[0] if order is None else order
     sums = np.zeros((len(starts) - 1, 4))
     _add_top_rows(row_gains[order], scores[order], starts, k, sums)
     return sums[:, min(3, _TOP_METRICS.index(kind))]

@@ -9,7 +9,7 @@ row inside kernels, which cannot call methods, so they take its `compiled` form 
 To add a loss, subclass `Loss` here, list it under the estimator's ``loss`` parameter, and regenerate the JSON
 Schema with ``dmlx schema``.
 
-- For boosting, define `name`, `baseline`, `gradients_and_hessians` and `loss_per_row`. `Poisson` is a short example.
+- For boosting, define `name`, `baseline`, `fill_derivatives` and `loss_per_row`. `Poisson` is a short example.
   Set `has_log_link` and `is_logarithmic` if a prediction is the exponential of its score, and `leaf_quantile` if the
   loss has no curvature. Name it in the `_rules` and `_loss` of ``models/trees/boosting/estimators.py``.
 - For the linear models, give it a new `kind` and its `curvature`, and add a branch for that kind to `score_loss`.
@@ -17,18 +17,18 @@ Schema with ``dmlx schema``.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax, xlogy
+from scipy.special import expit, xlogy
 
 from dmlx.data.dataset import Dataset
 from dmlx.data.sketch import from_keys
 from dmlx.data.target_spread import target_spread
 from dmlx.errors import DmlxError
 from dmlx.jit import helper, kernel
+from dmlx.optimize.elementary import exp_of_negative, log_one_plus_share
 
 SQUARED, HUBER, LOGISTIC, SOFTMAX, HINGE, SQUARED_HINGE = range(6)
 
@@ -52,6 +52,28 @@ class BlockTargets(NamedTuple):
     weights: np.ndarray | None
     is_held_out: bool  # whether the rows only serve for early stopping
     query_starts: np.ndarray | None = None  # for ranking
+    ideal_dcg: np.ndarray | None = None  # of each query
+
+
+class BlockScores(NamedTuple):
+    """The raw scores of one block's rows."""
+
+    by_output: np.ndarray  # float64 (outputs, rows)
+    normalisers: np.ndarray  # if the outputs are coupled, what `fill_normalisers` gave at the start of the round
+
+    @property
+    def first(self) -> np.ndarray:
+        return self.by_output[0]
+
+
+class BlockDerivatives(NamedTuple):
+    """Room for each row's unweighted first and second derivative by one output's score."""
+
+    gradients: np.ndarray
+    hessians: np.ndarray
+
+
+Total = tuple[float, float]  # the weighted sum of some rows' losses, and the sum of their weights
 
 
 class CompiledLoss(NamedTuple):
@@ -70,12 +92,15 @@ class CompiledLoss(NamedTuple):
 
 @dataclass(frozen=True)
 class Loss:
-    """The base of all losses. `scores` are lists with an array of raw scores for each output."""
+    """The base of all losses."""
 
     name: ClassVar[str]  # of what `loss_per_row` returns, as charts show it
     # Whether the scores are logarithms. A hessian can then be almost 0, so a Newton step needs a bound.
     is_logarithmic: ClassVar[bool] = False
     has_log_link: ClassVar[bool] = False  # whether a prediction is the exponential of its score, in ONNX too
+    has_bounded_gradients: ClassVar[bool] = False  # whether no row's gradient can dwarf those of the rest
+    has_normalisers: ClassVar[bool] = False  # whether a row's outputs are coupled
+    is_costly: ClassVar[bool] = False  # whether boosting should keep the derivatives rather than compute them twice
     kind: ClassVar[int]  # selects the formula in `row_loss`
     curvature: ClassVar[float] = 1.0  # the largest second derivative, which sets the scale of a gradient step
 
@@ -87,16 +112,13 @@ class Loss:
         """Return the best constant score of each output."""
         raise NotImplementedError
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's unweighted first and second derivative by one output's score.
-
-        Any `normaliser` has already been subtracted from `score`.
-        """
+    def fill_derivatives(
+        self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives
+    ) -> Total | None:
+        """Write the derivatives by one output's score to `out`. A loss may also return its `total`, to save work."""
         raise NotImplementedError
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
+    def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
         """Return each row's unweighted loss."""
         raise NotImplementedError
 
@@ -104,7 +126,7 @@ class Loss:
         """Return predictions or class probabilities, given scores of shape (rows, outputs)."""
         return np.exp(np.minimum(scores[:, 0], _MAX_EXPONENT)) if self.has_log_link else scores[:, 0]
 
-    def total(self, block: BlockTargets, scores: Sequence[np.ndarray]) -> tuple[float, float]:
+    def total(self, block: BlockTargets, scores: BlockScores) -> Total:
         """Return the weighted sum of the block's losses, and the sum of its weights."""
         losses = self.loss_per_row(block.target, scores)
         if block.weights is None:
@@ -112,9 +134,9 @@ class Loss:
         weighted = np.where(block.weights > 0, losses, 0) * block.weights
         return float(weighted.sum()), float(block.weights.sum())
 
-    def normaliser(self, scores: Sequence[np.ndarray]) -> np.ndarray | None:
-        """Return what to subtract from each output's score before taking derivatives, if the outputs are coupled."""
-        return None
+    def fill_normalisers(self, scores: BlockScores) -> None:
+        """Write what the derivatives need to know of all of a row's scores, if the loss `has_normalisers`."""
+        raise NotImplementedError
 
     @property
     def leaf_quantile(self) -> float | None:
@@ -135,22 +157,20 @@ class Logistic(Loss):
 
     name = "log loss"
     is_logarithmic = True
+    has_bounded_gradients = True
     kind = LOGISTIC
     curvature = 0.25
 
     def baseline(self, data: Dataset) -> np.ndarray:
         return np.diff(_log_class_shares(data))
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        gradients = np.empty(len(score))
-        hessians = _odds_of_the_unlikelier(score)
-        _fill_logistic_derivatives(block.target, score, gradients, hessians)
-        return gradients, hessians
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> None:
+        _fill_logistic_derivatives(block.target, scores.first, out)
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
-        return np.log1p(_odds_of_the_unlikelier(scores[0])) + np.maximum(scores[0], 0) - scores[0] * target
+    def total(self, block: BlockTargets, scores: BlockScores) -> Total:
+        if block.weights is None:
+            return _sum_logistic_losses(block.target, scores.first, np.empty(0)), len(block.target)
+        return _sum_logistic_losses(block.target, scores.first, block.weights), float(block.weights.sum())
 
     def outputs(self, scores: np.ndarray) -> np.ndarray:
         return expit(np.hstack([-scores, scores]))
@@ -161,6 +181,8 @@ class Softmax(Loss):
 
     name = "log loss"
     is_logarithmic = True
+    has_bounded_gradients = True
+    has_normalisers = True
     kind = SOFTMAX
     curvature = 0.5
 
@@ -168,21 +190,22 @@ class Softmax(Loss):
         log_shares = _log_class_shares(data)
         return log_shares - log_shares.mean()
 
-    def normaliser(self, scores: Sequence[np.ndarray]) -> np.ndarray:
-        largest = np.max(scores, axis=0)
-        return largest + np.log(sum(np.exp(score - largest) for score in scores))
+    def fill_normalisers(self, scores: BlockScores) -> None:
+        largest = scores.by_output.max(axis=0)
+        sums = np.zeros(len(largest))
+        for score in scores.by_output:
+            _add_exponentials(score, largest, sums)
+        np.add(largest, np.log(sums), out=scores.normalisers)
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        probability = np.exp(score)
-        return probability - (block.target == output), probability * (1 - probability)
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> None:
+        _fill_softmax_derivatives(block.target, output, scores.by_output[output], scores.normalisers, out)
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
-        return self.normaliser(scores) - np.array(scores)[target, np.arange(len(target))]
+    def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
+        return scores.normalisers - scores.by_output[target, np.arange(len(target))]
 
     def outputs(self, scores: np.ndarray) -> np.ndarray:
-        return softmax(scores, axis=1)
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
 
 
 class Hinge(Loss):
@@ -207,13 +230,12 @@ class Squared(Loss):
     def baseline(self, data: Dataset) -> np.ndarray:
         return np.array([_checked_mean(data)])
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return score - block.target, np.ones(len(score))
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> None:
+        np.subtract(scores.first, block.target, out=out.gradients)
+        out.hessians.fill(1)
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
-        return (scores[0] - target) ** 2
+    def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
+        return (scores.first - target) ** 2
 
 
 class Poisson(Loss):
@@ -227,14 +249,12 @@ class Poisson(Loss):
         mean = _checked_mean(data)
         return np.array([math.log(mean) if mean else -_MAX_EXPONENT], np.float64)
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        rate = self.outputs(score[:, None])
-        return rate - block.target, rate
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> None:
+        rate = np.exp(np.minimum(scores.first, _MAX_EXPONENT), out=out.hessians)
+        np.subtract(rate, block.target, out=out.gradients)
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
-        return 2 * (xlogy(target, target) - target * (scores[0] + 1) + self.outputs(scores[0][:, None]))
+    def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
+        return 2 * (xlogy(target, target) - target * (scores.first + 1) + self.outputs(scores.by_output.T))
 
 
 @dataclass(frozen=True)
@@ -242,6 +262,7 @@ class Quantile(Loss):
     """The pinball loss, which the `level`-quantile minimises."""
 
     name = "pinball loss"
+    has_bounded_gradients = True
     level: float = 0.5
     stopping_range: tuple[float, float] = (-math.inf, math.inf)
 
@@ -255,15 +276,14 @@ class Quantile(Loss):
         cumulative = np.cumsum(cells.weight)
         return from_keys(cells.low[[np.searchsorted(cumulative, self.level * cumulative[-1])]], False)
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> None:
         # An exact prediction has no gradient, or else a target that is mostly one value could never be split.
-        gradients = (score > block.target) * (1 - self.level) - (score < block.target) * self.level
-        return gradients, np.ones(len(score))
+        score = scores.first
+        out.gradients[:] = (score > block.target) * (1 - self.level) - (score < block.target) * self.level
+        out.hessians.fill(1)
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
-        residuals = target - scores[0]
+    def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
+        residuals = target - scores.first
         return residuals * (self.level - (residuals < 0))
 
     def suited_to(self, data: Dataset) -> "Quantile":
@@ -284,8 +304,8 @@ class Absolute(Quantile):
 
     name = "mean absolute error"
 
-    def loss_per_row(self, target: np.ndarray, scores: Sequence[np.ndarray]) -> np.ndarray:
-        return np.abs(target - scores[0])
+    def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
+        return np.abs(target - scores.first)
 
 
 @dataclass(frozen=True)
@@ -296,6 +316,7 @@ class Huber(Absolute):
     changes from round to round, so `loss_per_row` gives the absolute error instead.
     """
 
+    has_bounded_gradients = False  # since delta may be huge
     kind = HUBER
     alpha: float = 0.9
     delta: float = 0.0
@@ -303,10 +324,9 @@ class Huber(Absolute):
     def compiled(self, n_scores: int = 1) -> CompiledLoss:
         return super().compiled(n_scores)._replace(width=self.delta)
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return np.clip(score - block.target, -self.delta, self.delta), np.ones(len(score))
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> None:
+        np.clip(scores.first - block.target, -self.delta, self.delta, out=out.gradients)
+        out.hessians.fill(1)
 
 
 def _log_class_shares(data: Dataset) -> np.ndarray:
@@ -334,21 +354,39 @@ def _checked_mean(data: Dataset) -> float:
     return moments.low if moments.low == moments.high else moments.mean
 
 
-def _odds_of_the_unlikelier(score: np.ndarray) -> np.ndarray:
-    """Return exp(−|score|). NumPy's vectorised `exp` is faster than a kernel's."""
-    odds = np.copysign(score, -1.0)
-    return np.exp(odds, out=odds)
-
-
-@kernel(writes=("gradients", "hessians"))
-def _fill_logistic_derivatives(
-    target: np.ndarray, score: np.ndarray, gradients: np.ndarray, hessians: np.ndarray
-) -> None:
-    """On entry, `hessians` hold the odds of the unlikelier class."""
+@kernel(writes=("out",))
+def _fill_logistic_derivatives(target: np.ndarray, score: np.ndarray, out: BlockDerivatives) -> None:
     for row in range(len(score)):
         sign = 2.0 * (target[row] == 1) - 1.0
-        descent, hessians[row] = _logistic_derivatives(sign * score[row], hessians[row])
-        gradients[row] = -sign * descent
+        descent, out.hessians[row] = _logistic_derivatives(sign * score[row], exp_of_negative(-abs(score[row])))
+        out.gradients[row] = -sign * descent
+
+
+@kernel(reorder_sums=True)
+def _sum_logistic_losses(target: np.ndarray, score: np.ndarray, weights: np.ndarray) -> float:
+    """Empty `weights` stand for ones."""
+    total = 0.0
+    for row in range(len(score)):
+        margin = score[row] if target[row] == 1 else -score[row]
+        loss = log_one_plus_share(exp_of_negative(-abs(margin))) + max(-margin, 0.0)
+        total += loss * weights[row] if len(weights) else loss
+    return total
+
+
+@kernel(writes=("sums",))
+def _add_exponentials(score: np.ndarray, largest: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(score)):
+        sums[row] += exp_of_negative(score[row] - largest[row])
+
+
+@kernel(writes=("out",))
+def _fill_softmax_derivatives(
+    target: np.ndarray, output: int, score: np.ndarray, normalisers: np.ndarray, out: BlockDerivatives
+) -> None:
+    for row in range(len(score)):
+        probability = exp_of_negative(score[row] - normalisers[row])
+        out.gradients[row] = probability - (target[row] == output)
+        out.hessians[row] = probability * (1 - probability)
 
 
 # The formulas for one row, which the linear solvers' kernels inline. A margin is the score, negated for a row outside

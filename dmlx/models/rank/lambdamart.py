@@ -1,6 +1,6 @@
 """LambdaMART: gradient boosting on LambdaRank's gradients, over blocks of whole queries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,45 +9,115 @@ import pyarrow as pa
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
-from dmlx.metrics.ranking_queries import RankMetric, query_sums
+from dmlx.jit import kernel, reordering_helper
+from dmlx.metrics.ranking_queries import dcg, gains, ideal_dcg, rank_rows
 from dmlx.models.rank.base import Ranker
-from dmlx.models.rank.queries import Queries, QueryBlock, lambdarank_derivatives, query_blocks
-from dmlx.models.trees.binning import Binner
+from dmlx.models.rank.queries import QueryBlock, query_blocks
+from dmlx.models.trees.boosting.bins import BlockBins, ColumnBinner
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.docs import fill_boosting_docstring
-from dmlx.optimize.losses import BlockTargets, Loss
+from dmlx.optimize.elementary import exp_of_negative
+from dmlx.optimize.losses import BlockDerivatives, BlockScores, BlockTargets, Loss, Total
 
-_RECORDED = RankMetric("ndcg", 10)
+_RECORDED_ROWS = 10  # the k of the recorded NDCG
+_MAX_SCORE_GAP = 300.0  # scores further than this below their query's best count as equal, so that no odds vanish
 
 
 @dataclass(frozen=True)
 class _LambdaRankLoss(Loss):
+    """A block's targets are the rows' gains over their query's ideal DCG at the truncation."""
+
     name = "1 − NDCG@10"
     is_logarithmic = True
+    has_bounded_gradients = True
+    is_costly = True
     truncation: int
 
     def baseline(self, data: Dataset) -> np.ndarray:
         return np.zeros(1)
 
-    def gradients_and_hessians(
-        self, block: BlockTargets, score: np.ndarray, output: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return lambdarank_derivatives(_queries_of(block), score, score, self.truncation)[1:]
+    def fill_derivatives(self, block: BlockTargets, scores: BlockScores, output: int, out: BlockDerivatives) -> Total:
+        assert block.query_starts is not None
+        order, _ = rank_rows(scores.first, block.query_starts)
+        longest = np.diff(block.query_starts).max(initial=1)
+        discounts = 1 / np.log2(np.arange(longest) + 2)
+        ranked = (block.target, scores.first, order, block.query_starts)
+        _fill_lambdas(*ranked, discounts, self.truncation, np.empty((4, longest)), out)
+        return _ndcg_shortfall(block, scores, order)
 
-    def total(self, block: BlockTargets, scores: Sequence[np.ndarray]) -> tuple[float, float]:
-        labels, starts, weights = _queries_of(block)
-        ndcg, is_scored = query_sums(_RECORDED, labels, scores[0], starts)
-        return float(((is_scored - ndcg) * weights).sum()), float((is_scored * weights).sum())
-
-
-def _queries_of(block: BlockTargets) -> Queries:
-    assert block.query_starts is not None and block.weights is not None
-    return Queries(block.target, block.query_starts, block.weights[block.query_starts[:-1]])
+    def total(self, block: BlockTargets, scores: BlockScores) -> Total:
+        assert block.query_starts is not None
+        return _ndcg_shortfall(block, scores, rank_rows(scores.first, block.query_starts)[0])
 
 
-def _bin_queries(block: QueryBlock, binner: Binner, is_held_out: bool) -> tuple[np.ndarray, BlockTargets]:
+def _ndcg_shortfall(block: BlockTargets, scores: BlockScores, order: np.ndarray) -> Total:
+    assert block.query_starts is not None and block.weights is not None and block.ideal_dcg is not None
+    is_scored = block.ideal_dcg > 0
+    achieved = dcg(block.target, scores.first, block.query_starts, _RECORDED_ROWS, order)[is_scored]
+    weights = block.weights[block.query_starts[:-1][is_scored]]
+    return float(((1 - achieved / block.ideal_dcg[is_scored]) * weights).sum()), float(weights.sum())
+
+
+@kernel(writes=("scratch", "out"), reorder_sums=True)
+def _fill_lambdas(
+    row_gains: np.ndarray,
+    scores: np.ndarray,
+    order: np.ndarray,
+    starts: np.ndarray,
+    discounts: np.ndarray,
+    truncation: int,
+    scratch: np.ndarray,
+    out: BlockDerivatives,
+) -> None:
+    """Pair each of a query's top `truncation` rows with all below it. A pair weighs what a swap does to the NDCG."""
+    ranked_gains, odds, gradients, hessians = scratch[0], scratch[1], scratch[2], scratch[3]
+    for query in range(len(starts) - 1):
+        rows = order[starts[query] : starts[query + 1]]
+        for rank in range(len(rows)):
+            ranked_gains[rank] = row_gains[rows[rank]]
+            odds[rank] = max(scores[rows[rank]] - scores[rows[0]], -_MAX_SCORE_GAP)
+        for rank in range(len(rows)):
+            odds[rank] = exp_of_negative(odds[rank])
+            gradients[rank] = hessians[rank] = 0.0
+        for rank in range(min(len(rows), truncation)):
+            _add_pairs(ranked_gains[rank : len(rows)], odds[rank:], discounts[rank:], gradients[rank:], hessians[rank:])
+        for rank in range(len(rows)):
+            out.gradients[rows[rank]] = gradients[rank]
+            out.hessians[rows[rank]] = hessians[rank]
+
+
+@reordering_helper
+def _add_pairs(
+    row_gains: np.ndarray, odds: np.ndarray, discounts: np.ndarray, gradients: np.ndarray, hessians: np.ndarray
+) -> None:
+    """Pair the first row with each row. `odds` are the scores' exponentials, so that a pair needs none of its own."""
+    first_gain = row_gains[0]
+    first_odds = odds[0]
+    first_discount = discounts[0]
+    first_gradient = first_hessian = 0.0
+    for row in range(len(row_gains)):
+        change = (first_gain - row_gains[row]) * (first_discount - discounts[row])
+        inverse = 1.0 / (first_odds + odds[row])
+        gradient = change * (odds[row] if change > 0 else first_odds) * inverse
+        hessian = abs(change) * (first_odds * inverse) * (odds[row] * inverse)
+        gradients[row] += gradient
+        hessians[row] += hessian
+        first_gradient -= gradient
+        first_hessian += hessian
+    gradients[0] += first_gradient
+    hessians[0] += first_hessian
+
+
+def _bin_queries(
+    block: QueryBlock, binner: ColumnBinner, truncation: int, is_held_out: bool
+) -> tuple[BlockBins, BlockTargets]:
     labels, starts, weights = block.queries
-    return binner(block.rows), BlockTargets(block.first_row, labels, block.queries.by_row(weights), is_held_out, starts)
+    row_gains = gains(labels, starts)
+    ideal = block.queries.by_row(ideal_dcg(row_gains, starts, truncation))
+    target = np.divide(row_gains, ideal, out=np.zeros(len(ideal)), where=ideal > 0)
+    recorded_ideal = ideal_dcg(target, starts, _RECORDED_ROWS)
+    targets = BlockTargets(block.first_row, target, block.queries.by_row(weights), is_held_out, starts, recorded_ideal)
+    return binner(block.rows), targets
 
 
 @fill_boosting_docstring
@@ -104,6 +174,7 @@ class LambdaMART(Ranker, BoostedModel):
         l2_regularization: float = 0.0,
         subsample: float = 1.0,
         max_features: int | float | str | None = None,
+        max_features_per_tree: int | float | str | None = None,
         n_iter_no_change: int | None = None,
         validation_fraction: float = 0.1,
         tol: float = 1e-4,
@@ -153,7 +224,7 @@ class LambdaMART(Ranker, BoostedModel):
         return _LambdaRankLoss(int(self.truncation))
 
     def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
-        return query_blocks(data, self.random_state).map(_bin_queries, binner, is_held_out)
+        return query_blocks(data, self.random_state).map(_bin_queries, binner, int(self.truncation), is_held_out)
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """Yield the result of `predict` after each round."""

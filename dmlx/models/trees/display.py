@@ -190,6 +190,10 @@ class _TreeReader(NamedTuple):
         if isinstance(self.model, TreeModel):
             return _number(values[0])
         labels = getattr(self.model, "labels_", None)  # of two classes, the one score is the second's
+        if labels is not None and n_entries > 1:
+            largest = np.argsort(-values, kind="stable")[:_MAX_SHARES]
+            steps = [f"{values[entry]:+.4g} for {labels[outputs[entry]].as_py()}" for entry in largest]
+            return printable(", ".join(steps + ["…"] * (n_entries > _MAX_SHARES)))
         about = "" if labels is None else f" for {labels[1 if len(labels) == 2 else outputs[0]].as_py()}"
         return printable(f"{values[0]:+.4g}{about}")
 

@@ -132,7 +132,9 @@ fill_boosting_docstring = fill_docstring(
         """,
     max_features="""
         max_features : int, float, "sqrt" or "log2", optional
-            How many features a node tries, or what fraction of them. None tries all.
+            How many of its tree's features a node tries, or what fraction of them. None tries all.
+        max_features_per_tree : int, float, "sqrt" or "log2", optional
+            How many features each tree draws, or what fraction of them. The others cost it no time. None takes all.
         """,
     early_stopping="""
         n_iter_no_change : int, optional

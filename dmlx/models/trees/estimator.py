@@ -98,17 +98,15 @@ class BinnedModel(Estimator):
         """Return the fewest rows of a node that may split."""
         return max(_as_rows(getattr(self, "min_samples_split", 2), data), 2 * self._min_leaf(data))
 
-    def _n_tried(self, n_features: int) -> int:
-        """Return how many features each node tries."""
-        requested = self.max_features
+    def _n_tried(self, n_features: int, parameter: str = "max_features") -> int:
+        """Return how many features each node tries, or how many another such `parameter` asks for."""
+        requested = getattr(self, parameter)
         if requested is None or isinstance(requested, str):
             return max(
                 1, int({None: n_features, "sqrt": math.sqrt(n_features), "log2": math.log2(n_features)}[requested])
             )
         if requested > n_features:
-            raise ParameterError(
-                f"max_features is {requested}, but there are only {n_features} features.", "max_features"
-            )
+            raise ParameterError(f"{parameter} is {requested}, but there are only {n_features} features.", parameter)
         return int(requested) if isinstance(requested, Integral) else max(1, int(requested * n_features))
 
     @property

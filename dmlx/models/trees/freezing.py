@@ -48,7 +48,7 @@ def freeze(rows: BinnedRows, layout: BinLayout, n_nodes: int, scale: LeafScale, 
     """Return the tree in `space`, whose leaves take their values from their samples."""
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
     _check_tree_size(n_nodes, n_entries)
-    nodes, sets, gains = _in_preorder(space.nodes, n_nodes, space.sets, layout)
+    nodes, sets, gains = freeze_splits(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
     n_entries = _write_leaves(rows, scale, space, np.zeros(_RECENT_LEAVES, np.uint64), out)
     return FrozenTree(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
@@ -59,22 +59,15 @@ def _check_tree_size(n_nodes: int, n_entries: int) -> None:
         raise DmlxError(f"A tree can have {MAX_NODES:,} nodes. Set min_samples_leaf, max_depth or max_leaf_nodes.")
 
 
-def freeze_splits(
-    grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the frozen nodes and sets, and each feature's gain. A leaf's one entry is its index in `grown`."""
-    nodes, sets, gains = _in_preorder(grown, n_nodes, grown_sets, layout)
-    return nodes, sets, gains_by_feature(nodes, gains, layout)
-
-
 def gains_by_feature(nodes: np.ndarray, gains: np.ndarray, layout: BinLayout) -> np.ndarray:
     """Return each feature's total gain, summed in preorder."""
     return np.bincount(nodes.astype(np.uint16), gains, len(layout.n_bins))
 
 
-def _in_preorder(
+def freeze_splits(
     grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the frozen nodes and sets, and each node's gain. A leaf's one entry is its index in `grown`."""
     nodes = np.empty(n_nodes, np.uint64)
     sets = np.empty(grown_sets[0], np.uint32)
     gains = np.zeros(n_nodes)

@@ -118,10 +118,10 @@ def grow(rows: BinnedRows, layout: BinLayout, n_samples: int, key: int, rules: G
             if space.sets[0] + SET_HEADER + bit_set_words(len(space.scores)) > len(space.sets):
                 return OUT_OF_SETS
             if _search(rows, layout, node, rules, space):
-                n_waiting = _push(space.frontier, n_waiting, node, nodes, rules.order)
+                n_waiting = push_node(space.frontier, n_waiting, node, nodes, rules.order)
         if n_waiting == 0 or (n_nodes + 1) // 2 >= rules.max_leaves:
             return n_nodes
-        _split(rows, layout, _pop(space.frontier, n_waiting, nodes, rules.order), n_nodes, space)
+        _split(rows, layout, pop_node(space.frontier, n_waiting, nodes, rules.order), n_nodes, space)
         n_searched = n_nodes
         n_nodes += 2
         n_waiting -= 1
@@ -217,7 +217,7 @@ def try_feature(
     if len(occupied) > 1 and node["gain"] != unbeatable:
         histogram = Histogram(occupied, sums, counts, scratch.totals, space.left, space.scores)
         word = word_at(node["key"], -1 - signed(feature)) if rules.random_cuts else 0
-        split = best_split(histogram, totals, layout.is_category[feature], rules, word, None)
+        split = best_split(histogram, totals, layout.is_category[feature], rules, word)
         keep_if_better(node, split, feature, histogram, totals, rules.criterion, layout, space.sets)
     histograms.clear(occupied, sums, counts, totals.n_slots)
     return len(occupied) > 1
@@ -264,7 +264,7 @@ def _goes_first(nodes: np.ndarray, first: int, second: int, order: int) -> bool:
 
 
 @helper
-def _push(heap: np.ndarray, size: int, node: int, nodes: np.ndarray, order: int) -> int:
+def push_node(heap: np.ndarray, size: int, node: int, nodes: np.ndarray, order: int) -> int:
     """Add a node to the frontier, and return its new size. Depth first, it is a stack, and otherwise a heap."""
     position = size
     while order != DEPTH_FIRST and position and _goes_first(nodes, node, heap[(position - 1) >> 1], order):
@@ -275,7 +275,7 @@ def _push(heap: np.ndarray, size: int, node: int, nodes: np.ndarray, order: int)
 
 
 @helper
-def _pop(heap: np.ndarray, size: int, nodes: np.ndarray, order: int) -> int:
+def pop_node(heap: np.ndarray, size: int, nodes: np.ndarray, order: int) -> int:
     """Take the next node from a frontier of `size` nodes."""
     moved = heap[size - 1]
     if order == DEPTH_FIRST:

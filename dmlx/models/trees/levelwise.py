@@ -1,21 +1,20 @@
-"""Growing trees a level at a time, over rows that are spread across workers. Forests and boosting share this.
+"""Growing a forest's trees a level at a time, over rows that are spread across workers.
 
 The driver holds each tree's nodes, as a `TopTree`, and never a row. A step makes one pass over the rows, which sums
 histograms for the open nodes and finds their best splits. The best nodes then get children, which the next pass serves.
-What the histograms hold and how they are searched is up to the `Statistics`: class weights or targets in a forest (see
-`spread`), gradients and hessians in boosting.
+What the histograms hold and how they are searched is up to the `Statistics`: see `spread`.
 
 With a limit on the leaves, the result is the tree that best-first growth gives. One split a pass would be slow, so a
 step splits every node that would be split if it had no better descendants. Splits that later lose out are pruned.
 """
 
-import heapq
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from dmlx.jit import kernel
+from dmlx.jit import helper, kernel, signed
+from dmlx.models.trees.grower import BEST_FIRST, pop_node, push_node
 from dmlx.models.trees.nodes import NODE, open_children
 from dmlx.models.trees.splitting import NO_GAIN, NO_MISSING
 from dmlx.models.trees.tree import MISSING_LEFT, MISSING_RIGHT
@@ -41,8 +40,6 @@ class TopTree:
         How many of the first sums add up to the rows' weight.
     max_leaves : int
         The limit on the leaves.
-    larger_key_first : bool
-        Which of two nodes with equal gains splits first.
 
     Attributes
     ----------
@@ -58,7 +55,7 @@ class TopTree:
         The node whose split reaches the limit on the leaves, if one does. Its children can never split.
     """
 
-    def __init__(self, key: int, n_slots: int, n_weight_slots: int, max_leaves: int, larger_key_first: bool) -> None:
+    def __init__(self, key: int, n_slots: int, n_weight_slots: int, max_leaves: int) -> None:
         self.nodes = np.zeros(1, NODE)
         self.nodes["key"] = key
         self.nodes["gain"] = NO_GAIN
@@ -69,7 +66,6 @@ class TopTree:
         self.last_split: int | None = None
         self._n_weight_slots = n_weight_slots
         self._max_leaves = max_leaves
-        self._tie_sign = -1 if larger_key_first else 1
 
     @property
     def splits(self) -> Splits:
@@ -104,23 +100,32 @@ class TopTree:
         splittable = np.flatnonzero(self.nodes["gain"] != NO_GAIN)
         if len(splittable) + 1 < self._max_leaves:
             return splittable
-        gains, keys, lefts = (self.nodes[field].tolist() for field in ("gain", "key", "left"))
-        frontier = [(-gains[0], 0, 0)]
-        chosen: list[int] = []
-        while frontier and len(chosen) + 1 < self._max_leaves:
-            node = heapq.heappop(frontier)[-1]
-            chosen.append(node)
-            children = (lefts[node], lefts[node] + 1) if lefts[node] else ()
-            for child in children:
-                if gains[child] != NO_GAIN:
-                    heapq.heappush(frontier, (-gains[child], self._tie_sign * keys[child], child))
-        self.last_split = chosen[-1]
-        return np.sort(chosen)
+        chosen = np.empty(self._max_leaves, np.int64)
+        n_chosen = _list_best_first(self.nodes, self._max_leaves, np.empty(self._max_leaves + 1, np.int64), chosen)
+        self.last_split = int(chosen[n_chosen - 1])
+        return np.sort(chosen[:n_chosen])
 
 
-def sibling(nodes: np.ndarray) -> np.ndarray:
-    """Return the other child of each node's parent. Left children have odd indices, and right ones follow them."""
-    return ((nodes - 1) ^ 1) + 1
+@helper
+def list_best_first(nodes: np.ndarray, max_leaves: int, heap: np.ndarray, chosen: np.ndarray) -> int:
+    """List the nodes that best-first growth would split, as far as the gains are known, and return their number."""
+    heap[0] = 0
+    n_waiting = signed(nodes[0]["gain"] != NO_GAIN)
+    n_chosen = 0
+    while n_waiting and n_chosen + 1 < max_leaves:
+        node = chosen[n_chosen] = pop_node(heap, n_waiting, nodes, BEST_FIRST)
+        n_waiting -= 1
+        n_chosen += 1
+        left = signed(nodes[node]["left"])
+        for child in range(left, left + 2 if left else 0):
+            if nodes[child]["gain"] != NO_GAIN:
+                n_waiting = push_node(heap, n_waiting, child, nodes, BEST_FIRST)
+    return n_chosen
+
+
+@kernel(writes=("heap", "chosen"))
+def _list_best_first(nodes: np.ndarray, max_leaves: int, heap: np.ndarray, chosen: np.ndarray) -> int:
+    return list_best_first(nodes, max_leaves, heap, chosen)
 
 
 def _extended(array: np.ndarray, length: int) -> np.ndarray:
@@ -141,7 +146,6 @@ def _add_children(
         for slot in range(totals.shape[1]):
             totals[left, slot] = left_totals[parent, slot]
             totals[right, slot] = totals[parent, slot] - left_totals[parent, slot]
-        # Boosting also sends rows outside its sample down the tree, so the rule for missing values is needed now.
         if nodes[parent]["kind"] == NO_MISSING:
             right_excess = 0
             for slot in range(n_weight_slots):

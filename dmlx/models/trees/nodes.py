@@ -107,6 +107,12 @@ def _write_set(
             first_weight += histogram.sums[occupied[position] * totals.n_slots + slot]
     first_is_default = missing_at < split.cut if missing_at >= 0 else 2 * first_weight >= totals.weight
     members = occupied[split.cut :] if first_is_default else occupied[: split.cut]
+    write_members(members, n_bins, out)
+
+
+@subroutine
+def write_members(members: np.ndarray, n_bins: int, out: np.ndarray) -> None:
+    """Write the category set of these bins, as a list or as a bit set."""
     payload = out[SET_HEADER:]
     if len(members) < bit_set_words(n_bins):
         out[1] = len(members)

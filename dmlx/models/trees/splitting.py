@@ -1,10 +1,8 @@
-"""The best split of one feature, from its histogram.
+"""A forest's best split of one feature, from its histogram.
 
 A sweep moves the occupied bins to the left side one at a time. The first of equal gains wins. Missing values are tried
 on the left, alone, and on the right. Categories are swept in the order of their codes, which cannot overfit, unless
 their targets differ clearly more than chance explains: only then are they sorted by target.
-
-Boosting passes `NewtonRules`. A forest passes None, for which Numba drops their branches before it compiles.
 """
 
 import math
@@ -14,7 +12,7 @@ import numpy as np
 
 from dmlx.intrinsics import choose
 from dmlx.jit import helper, signed, subroutine, unsigned
-from dmlx.models.trees.histogram import VALUE, WEIGHT, NodeStats
+from dmlx.models.trees.histogram import NodeStats
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
 from dmlx.sampling.streams import below
@@ -22,14 +20,12 @@ from dmlx.sampling.streams import below
 GINI, ENTROPY, SQUARED_ERROR = range(3)
 NO_MISSING = 4  # the kind of a split that saw no missing value; freezing sends them to the heavier child
 NO_GAIN = -1.0
-ROWS, NEWTON_SLOTS = 2, 3  # boosting has a slot for the rows, after WEIGHT and VALUE
 
 # Categories are sorted by target where the chi-squared statistic between them is large for its df degrees of freedom.
 _NOISE = 1.26  # what noise gives for each df in a bootstrap sample, give or take 1.8 × √df in all
 _SURE_EVIDENCE = 10.0  # for each df. This is enough, however weak the effect
 _SIGNAL, _MARGIN = 1.6, 8.0  # _SIGNAL × df + _MARGIN × √df is enough if the effect is strong
 _STRONG_SHARE = 0.03  # of the target's variance, beyond what noise explains
-_ROUNDING = 1e-14  # the share of a float64 that a few operations can spoil
 
 
 class SplitRules(NamedTuple):
@@ -40,15 +36,6 @@ class SplitRules(NamedTuple):
     row_worth: float
     weight_worth: float
     square_scale: float  # turns gains into the units of NodeStats.squares
-
-
-class NewtonRules(NamedTuple):
-    """How boosting weighs a node whose three slots hold its hessians H, its gradients G and its rows."""
-
-    l2: float  # the node's step is −G / (H + l2)
-    damping: float  # except that H + l2 counts as at least damping × |G|, which bounds the step
-    noise: float  # what chance alone adds to the gain for each category
-    prior: float  # the hessian that pulls a category towards its node when they are sorted
 
 
 class Histogram(NamedTuple):
@@ -69,16 +56,11 @@ class Split(NamedTuple):
 
 
 @helper
-def best_split(
-    histogram: Histogram, node: NodeStats, is_category: bool, rules: SplitRules, word: int, newton: NewtonRules | None
-) -> Split:
+def best_split(histogram: Histogram, node: NodeStats, is_category: bool, rules: SplitRules, word: int) -> Split:
     """Return the best split of a histogram with at least two occupied bins. `word` is random, for random cuts."""
     occupied = histogram.occupied
     last = len(histogram.occupied) - 2
-    if newton is None:
-        is_sorted = is_category and last > 0 and _sort_by_target(histogram, node, rules)
-    else:
-        is_sorted = is_category and last > 0 and _sort_by_step(histogram, node, newton)
+    is_sorted = is_category and last > 0 and _sort_by_target(histogram, node, rules)
     has_missing = not is_sorted and occupied[0] == MISSING_BIN
     low = 0
     high = last
@@ -90,9 +72,7 @@ def best_split(
     position = 0
     kind = MISSING_LEFT if has_missing else NO_MISSING
     for skipped in range(1 + has_missing):
-        if newton is not None:
-            sweep_gain, sweep_position = _sweep_steps(histogram, node, rules, newton, skipped)
-        elif node.n_slots == 2 and rules.criterion != ENTROPY:
+        if node.n_slots == 2 and rules.criterion != ENTROPY:
             sweep_gain, sweep_position = _sweep_pairs(histogram, node, rules, skipped, low, high)
         else:
             sweep_gain, sweep_position = _sweep_classes(histogram, node, rules, skipped, low, high)
@@ -208,41 +188,6 @@ def _sweep_classes(
 
 
 @helper
-def regularized_hessian(hessian: int, gradient: int, newton: NewtonRules) -> float:
-    """Return H + λ, floored so that the leaf value −G / (H + λ) stays bounded."""
-    return max(np.float64(hessian) + newton.l2, newton.damping * abs(np.float64(gradient)))
-
-
-@helper
-def _sweep_steps(
-    histogram: Histogram, node: NodeStats, rules: SplitRules, newton: NewtonRules, skipped: int
-) -> tuple[float, int]:
-    """As `_sweep_pairs`, for boosting. The gain is the rise in the sum of G² / regularized_hessian."""
-    occupied = histogram.occupied
-    sums = histogram.sums
-    total = histogram.totals[VALUE]
-    best = 0
-    best_position = 0
-    hessian = 0
-    gradient = 0
-    n_rows = 0
-    for position in range(unsigned(skipped), unsigned(len(occupied) - 1)):
-        cell = sums[unsigned(NEWTON_SLOTS * occupied[position]) :]
-        hessian += cell[WEIGHT]
-        gradient += cell[VALUE]
-        n_rows += cell[ROWS]
-        if _has_enough_rows(n_rows, node, rules):
-            left = regularized_hessian(hessian, gradient, newton)
-            right = regularized_hessian(node.weight - hessian, total - gradient, newton)
-            both = (np.float64(gradient) ** 2 * right + np.float64(total - gradient) ** 2 * left) / (left * right)
-            score = np.float64(both).view(np.int64)
-            best, best_position = choose(score > best, score, best), choose(score > best, position, best_position)
-    unsplit = np.float64(total) ** 2 / regularized_hessian(node.weight, total, newton)
-    gain = np.int64(best).view(np.float64) - unsplit
-    return gain if gain > _ROUNDING * unsplit else NO_GAIN, best_position
-
-
-@helper
 def _has_enough_rows(n_left: int, node: NodeStats, rules: SplitRules) -> bool:
     return rules.min_leaf == 1 or min(n_left, node.n_rows - n_left) >= rules.min_leaf
 
@@ -293,20 +238,6 @@ def _sort_if_explained(histogram: Histogram, node: NodeStats, rules: SplitRules,
         _score_categories(histogram, node, rules.criterion, slot)
         _shell_sort(histogram.occupied, histogram.scores)
     return bool(explained)
-
-
-@subroutine
-def _sort_by_step(histogram: Histogram, node: NodeStats, newton: NewtonRules) -> bool:
-    """As `_sort_by_target`, for boosting. Rare categories are pulled to the middle of the order."""
-    if _score_categories(histogram, node, SQUARED_ERROR, VALUE) < newton.noise * (len(histogram.occupied) - 1):
-        return False
-    mean = histogram.totals[VALUE] / node.weight
-    for i in range(len(histogram.occupied)):
-        bin_ = histogram.occupied[i]
-        hessian = histogram.sums[bin_ * NEWTON_SLOTS + WEIGHT]
-        histogram.scores[bin_] = (histogram.scores[bin_] - mean) * (hessian / (hessian + newton.prior))
-    _shell_sort(histogram.occupied, histogram.scores)
-    return True
 
 
 @helper

@@ -1,5 +1,7 @@
 """Every plan boosts the same trees, also when shards forget all but their rows, or their worker dies."""
 
+from copy import deepcopy
+
 import dask
 import pytest
 from dask.utils import key_split
@@ -11,7 +13,7 @@ import dmlx
 from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 from dmlx.models.trees.boosting import shards
-from dmlx.models.trees.partition import RowPartition
+from dmlx.models.trees.boosting.partition import Splits
 from tests.contract.test_one_answer import Saboteur
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -52,7 +54,7 @@ def test_a_pass_gives_the_same_result_whatever_the_shard_remembers(model, monkey
     def recording_aggregate(self, reduction, *args):
         def chunk(rows, state, *_):
             result, state = reduction.chunk(rows, state, *args)
-            passes.append((reduction.chunk, rows, state, args, result))
+            passes.append((reduction.chunk, rows, deepcopy(state), deepcopy(args), as_arrays(result)))
             return result, state
 
         return aggregate(self, reduction._replace(chunk=chunk), *args)
@@ -61,16 +63,23 @@ def test_a_pass_gives_the_same_result_whatever_the_shard_remembers(model, monkey
     fit(model, "replicated")
     assert len(passes) > 10
     for chunk, rows, state, args, expected in passes:
-        blank = shards.ShardState(state.n_trees, state.scores, state.normaliser, RowPartition.at_root(len(rows.bins)))
+        blank = shards.ShardState(rows)
+        blank.n_trees, blank.scores, blank.normalisers = state.n_trees, state.scores, state.normalisers
         for other in [blank, *(other for _, _, other, _, _ in passes if other.n_trees == state.n_trees)]:
-            assert_equal(chunk(rows, other, *args)[0], expected)
+            assert_equal(as_arrays(chunk(rows, deepcopy(other), *args)[0]), expected)
+
+
+def as_arrays(result):
+    if isinstance(result, tuple):
+        return list(map(as_arrays, result))
+    return deepcopy(getattr(result, "sums", result))
 
 
 @pytest.mark.parametrize("plan", ["replicated", "spread"])
 def test_an_undisturbed_shard_walks_no_trees(plan, monkeypatch, tune):
     expected = fit(MODELS[0], plan)
     tune(max_steps_per_task=1)
-    monkeypatch.setattr(shards, "find_leaves", None)
+    monkeypatch.setattr(Splits, "of_tree", None)
     assert fit(MODELS[0], plan) == expected
 
 

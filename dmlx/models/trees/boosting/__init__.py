@@ -4,11 +4,13 @@ A round fits a tree to the loss's gradients g and hessians h. A leaf whose rows 
 −G / (H + λ), times the learning rate, and a split gains the rise in G² / (H + λ). The sums are integers, so they do not
 depend on how the rows are sharded.
 
-`model` has the loop over rounds, and `grower` fits one tree. Both run in the driver or, if there is only one shard,
-on its worker. `shards` is the workers' code, and `histogram` has its main kernel.
+`model` has the loop over rounds. `grower` fits one tree, whose nodes are in `frontier` and are searched by `splitting`.
+These run in the driver or, if there is only one shard, on its worker. The workers' code is `passes` over `shards`,
+which keep their `bins` and a `partition` of their rows, and count `histogram`s. `packing` says how sums become
+integers.
 
-A round makes one pass for each level of each tree, and one for the losses. A level reads each row's bin of one feature,
-and all the bins of at most half the rows. Each shard sends 24 bytes per bin for half of the level's nodes.
+A tree takes one pass for each level and one for its leaves' values. A level reads each row's bin of one feature, and
+all the bins of at most half the rows. Each worker sends about six bytes per bin for half of the level's nodes.
 """
 
 from dmlx.models.trees.boosting.estimators import GradientBoostingClassifier, GradientBoostingRegressor

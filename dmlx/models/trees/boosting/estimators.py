@@ -57,13 +57,16 @@ class _GradientBoosting(BoostedModel):
 class GradientBoostingClassifier(Classifier, _GradientBoosting):
     """Gradient-boosted trees for classification.
 
-    A round fits one tree for two classes, and otherwise one for each class.
+    A round fits one tree for two classes, and otherwise by default one for each class.
 
     Parameters
     ----------
     $n_estimators
     loss : {"log_loss"}, default "log_loss"
         The logistic loss for two classes, and the softmax loss for more.
+    multi_strategy : {"one_output_per_tree", "multi_output_tree"}, default "one_output_per_tree"
+        For three or more classes: whether a round fits a tree for each class, or one tree whose leaves have a value for
+        each. The second makes a round much faster if the classes are many, but needs more rounds or larger trees.
     $learning_rate
     $max_depth
     $max_leaf_nodes
@@ -96,15 +99,18 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
 
     _rules: ClassVar[dict[str, rules.Rule]] = _GradientBoosting._rules | {
         "loss": rules.one_of("log_loss"),
+        "multi_strategy": rules.one_of("one_output_per_tree", "multi_output_tree"),
         "class_weight": rules.CLASS_WEIGHT,
     }
     fit = _GradientBoosting.fit
+    multi_strategy: str
 
     def __init__(
         self,
         n_estimators: int = 100,
         *,
         loss: str = "log_loss",
+        multi_strategy: str = "one_output_per_tree",
         learning_rate: float = 0.1,
         max_depth: int | None = 6,
         max_leaf_nodes: int | None = None,
@@ -113,6 +119,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
         l2_regularization: float = 0.0,
         subsample: float = 1.0,
         max_features: int | float | str | None = None,
+        max_features_per_tree: int | float | str | None = None,
         n_iter_no_change: int | None = None,
         validation_fraction: float = 0.1,
         tol: float = 1e-4,
@@ -129,6 +136,9 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
 
     def _expected_outputs(self) -> int:
         return 1 if len(self.labels_) == 2 else len(self.labels_)
+
+    def _planned_trees_per_round(self) -> int:
+        return 1 if self.multi_strategy == "multi_output_tree" else self._expected_outputs()
 
     def _check_validation(self, inputs: Inputs) -> None:
         known = set(self.labels_.to_pylist())
@@ -224,6 +234,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
         l2_regularization: float = 0.0,
         subsample: float = 1.0,
         max_features: int | float | str | None = None,
+        max_features_per_tree: int | float | str | None = None,
         n_iter_no_change: int | None = None,
         validation_fraction: float = 0.1,
         tol: float = 1e-4,

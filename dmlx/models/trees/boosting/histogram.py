@@ -1,171 +1,300 @@
-"""Boosting's histograms: for each bin of each feature, the sums of hessians, gradients and rows.
+"""Boosting's histograms: for each bin of each feature, the packed sums of rows, hessians and gradients.
 
-A chunk of a node's rows is gathered, word by word. Each word's eight bytes then go into eight histograms of 256 pairs,
-which together fit the first-level cache, at one vector addition each. Two-byte features are counted one at a time.
+A row adds its word to one cell of each feature of a panel, at about one processor cycle a feature. Those cells are in a
+scratch area that stays in the cache, and are moved to the result when a node ends or before they could overflow. The
+cell of a sparse feature's zeros is left empty: the search finds it by subtraction.
+
+Between processes, each run of 256 cells travels in the fewest bytes that hold it, which is usually four to seven a
+cell.
 """
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.intrinsics import add_pair, prefetch
+from dmlx import engine
+from dmlx.intrinsics import bit_length, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.trees.fixed_point import COUNT_BITS, PACKED_ROWS
-from dmlx.models.trees.histogram import VALUE, WEIGHT
-from dmlx.models.trees.layout import CACHE_LINE, BinLayout
-from dmlx.models.trees.splitting import NEWTON_SLOTS, ROWS
+from dmlx.models.trees.boosting.bins import BYTE_BINS, QUAD, Panels, RowBins, SparseRows
+from dmlx.models.trees.boosting.buffers import Buffer
+from dmlx.models.trees.boosting.packing import (
+    GUARD_BITS,
+    Packing,
+    Rounding,
+    count_of,
+    gradient_of,
+    hessian_of,
+    magnitudes,
+    pack_word,
+    widened,
+)
 
-WORD = 8  # bytes
+SECONDS_PER_BIN = 2.5e-10  # roughly what it takes to count one feature of one row, or to write one cell
+SECONDS_PER_SPARSE_BIN = 1.5e-9
 
-_CHUNK = 2048  # rows that are gathered at once
-_LOOKAHEAD = 32  # rows between asking memory for one and using it
-_BYTE_BINS = 256
-_TRANSPOSED_ROWS = 512
-
-
-class _CountScratch(NamedTuple):
-    words: np.ndarray  # uint64 (words per row, _CHUNK and a spare line, so that they fall into different cache sets)
-    bytes: np.ndarray  # uint8: the same memory
-    pairs: np.ndarray  # int64 (2 * _CHUNK,)
-    packed: np.ndarray  # int64: a pair for each value of each byte, then for each bin of each two-byte feature
-    first_packed: np.ndarray  # int64 (features,): where its pairs start
+_LOOKAHEAD = 24  # rows between asking memory for one and using it
+_RUN = 256  # cells that travel at one width
 
 
-def build_histograms(
-    bins: np.ndarray, pairs: np.ndarray, order: np.ndarray, ranges: np.ndarray, layout: BinLayout
-) -> np.ndarray:
-    """Return int64 (nodes, NEWTON_SLOTS × all bins), for the nodes whose rows are these `ranges` of `order`.
+class Histograms:
+    """The histograms of some nodes, as a partial result. `sums` is int64 (nodes, planes, cells)."""
 
-    `bins` has rows of whole words, and `pairs` is from `quantise_gradients`.
-    """
-    n_bytes = _bytes_in_use(layout)
-    wide_bins = np.where(layout.mask > 255, layout.n_bins, 0).astype(np.int64)
-    wide_ends = n_bytes * _BYTE_BINS + np.cumsum(wide_bins)
-    first_packed = np.where(wide_bins, wide_ends - wide_bins, layout.offset.astype(np.int64) * _BYTE_BINS)
-    words = np.empty((math.ceil(n_bytes / WORD), _CHUNK + CACHE_LINE // WORD), np.uint64)
-    packed = np.zeros(2 * wide_ends[-1], np.int64)
-    scratch = _CountScratch(words, words.view(np.uint8), np.empty(2 * _CHUNK, np.int64), packed, first_packed)
-    sums = np.zeros((len(ranges), NEWTON_SLOTS * int(layout.n_bins.sum())), np.int64)
-    _count(bins.view(np.uint64), pairs, order, ranges, layout, n_bytes, scratch, sums)
-    return sums
+    def __init__(self, n_nodes: int, n_cells: int, packing: Packing) -> None:
+        self._buffer = Buffer((n_nodes, packing.n_planes, n_cells), np.int64)
+        self.sums = self._buffer.array
+        self.packing = packing
+
+    def __add__(self, other: "Histograms") -> "Histograms":
+        total = Histograms(len(self.sums), self.sums.shape[2], self.packing)
+        np.add(self.sums, other.sums, out=total.sums)
+        return total
+
+    def __sizeof__(self) -> int:
+        return self.sums.nbytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        n_nodes, _, n_cells = self.sums.shape
+        widths = np.empty((n_nodes, -(-n_cells // _RUN), 3), np.uint8)
+        scratch = Buffer((self.sums.nbytes,), np.uint8)
+        n_bytes = _compress(self.sums, self.packing, np.empty(_RUN, np.int64), widths, scratch.array)
+        return _decompressed, (scratch.array[:n_bytes].copy(), widths, n_cells, tuple(self.packing))
+
+
+class NodeRows(NamedTuple):
+    """The rows to count. Node i has those in ``order[ranges[nodes[i], 0] : ranges[nodes[i], 1]]``."""
+
+    words: np.ndarray  # int64 (planes, rows)
+    order: np.ndarray
+    ranges: np.ndarray
+    nodes: np.ndarray
+
+
+def build_histograms(bins: RowBins, rows: NodeRows, rounding: Rounding, team: engine.ThreadTeam) -> Histograms:
+    """Count the rows of each node. Idle threads take some of the panels or, of sparse features, some of the nodes."""
+    result = Histograms(len(rows.nodes), bins.n_cells, rounding.cells)
+    n_jobs = _count_jobs(bins, rows, team)
+    jobs: list[Callable[[], None]] = []
+    for panels in bins.panels:
+        n_parts = min(n_jobs, len(panels.bins))
+        jobs += (partial(_count_part, panels, first, n_parts, rows, result) for first in range(n_parts))
+    if bins.sparse is not None:
+        n_parts = min(n_jobs, len(rows.nodes))
+        shared = (rows, result.packing, result.sums)
+        jobs += (partial(_count_sparse, bins.sparse, first, n_parts, *shared) for first in range(n_parts))
+    (team if n_jobs > 1 else engine.ThreadTeam()).run(jobs)
+    return result
+
+
+def _count_jobs(bins: RowBins, rows: NodeRows, team: engine.ThreadTeam) -> int:
+    """Return among how many jobs to divide the work. Below the root, a pass counts about a third of the rows."""
+    n_rows = len(rows.order)
+    n_dense = sum(len(panels.bins) * panels.n_lanes for panels in bins.panels)
+    n_sparse = 0 if bins.sparse is None else len(bins.sparse.cells)
+    seconds = (n_rows * n_dense * SECONDS_PER_BIN + n_sparse * SECONDS_PER_SPARSE_BIN) / 3
+    return team.n_jobs_for(seconds + len(rows.nodes) * bins.n_cells * SECONDS_PER_BIN)
+
+
+def _count_part(panels: Panels, first: int, step: int, rows: NodeRows, result: Histograms) -> None:
+    scratch = Buffer((panels.bins.shape[2] * panels.max_bins,), np.int64)
+    _count_panels(panels, first, step, rows, result.packing, scratch.array, result.sums)
 
 
 @kernel(writes=("scratch", "sums"))
-def _count(
-    words: np.ndarray,
-    pairs: np.ndarray,
-    order: np.ndarray,
-    ranges: np.ndarray,
-    layout: BinLayout,
-    n_bytes: int,
-    scratch: _CountScratch,
-    sums: np.ndarray,
+def _count_panels(
+    panels: Panels, first: int, step: int, rows: NodeRows, cells: Packing, scratch: np.ndarray, sums: np.ndarray
 ) -> None:
-    for node in range(len(ranges)):
-        rows = order[ranges[node, 0] : ranges[node, 1]]
-        for first in range(0, len(rows), PACKED_ROWS):
-            for start in range(first, min(len(rows), first + PACKED_ROWS), _CHUNK):
-                n_rows = _gather(words, pairs, rows[start:], scratch)
-                _add_bytes(n_bytes, n_rows, scratch)
-                _add_wide_features(layout, n_rows, scratch)
-            _unpack(layout, scratch, sums[node])
+    """Count every `step`-th panel from number `first` on."""
+    is_widened = len(rows.words) < cells.n_planes
+    n_lanes = panels.first_cells.shape[1] - 1
+    for cell in range(len(scratch)):
+        scratch[cell] = 0
+    for panel in range(first, len(panels.bins), step):
+        for index in range(len(rows.nodes)):
+            node = rows.nodes[index]
+            for plane in range(len(rows.words)):
+                waiting = rows.order[rows.ranges[node, 0] : rows.ranges[node, 1]]
+                is_first = True
+                while is_first or len(waiting):
+                    arguments = (panels.bins[panel], n_lanes, rows.words[plane], waiting, is_widened, scratch)
+                    # The first call is compiled for its own spacing, which makes each address a constant.
+                    if panels.max_bins == BYTE_BINS:
+                        waiting = waiting[_add_rows(BYTE_BINS, *arguments) :]
+                    else:
+                        waiting = waiting[_add_rows(panels.max_bins, *arguments) :]
+                    for lane in range(n_lanes):
+                        start = panels.first_cells[panel, lane]
+                        counted = scratch[lane * panels.max_bins :][: panels.first_cells[panel, lane + 1] - start]
+                        _move_cells(counted, plane, is_widened, is_first, cells, sums[index], start)
+                    is_first = False
 
 
 @helper
-def _gather(words: np.ndarray, pairs: np.ndarray, rows: np.ndarray, scratch: _CountScratch) -> int:
-    """Copy those of the first _CHUNK `rows` that have weight, and return their number."""
-    n_kept = unsigned(0)
-    for i in range(min(_CHUNK, len(rows))):
+def _add_rows(
+    spacing: int,
+    bins: np.ndarray,
+    n_lanes: int,
+    words: np.ndarray,
+    rows: np.ndarray,
+    is_guarded: bool,
+    scratch: np.ndarray,
+) -> int:
+    """Add rows to the scratch cells until one of those could overflow, and return how many were added."""
+    guard_bits = GUARD_BITS if is_guarded else 0
+    n_quads = (n_lanes + QUAD - 1) // QUAD
+    used = 0
+    for i in range(len(rows)):
         ahead = signed(rows[unsigned(min(i + _LOOKAHEAD, len(rows) - 1))])
-        prefetch(words, ahead * words.shape[1])
-        prefetch(pairs, 2 * ahead)
-        row = rows[i]
-        for word in range(len(scratch.words)):
-            scratch.words[word, n_kept] = words[row, word]
-        counted = pairs[row, 0]
-        gradient = pairs[row, 1]
-        scratch.pairs[n_kept + n_kept] = counted
-        scratch.pairs[n_kept + n_kept + unsigned(1)] = gradient
-        n_kept += unsigned(counted & 1)
-    return signed(n_kept)
+        prefetch(bins, ahead * bins.shape[1])
+        prefetch(words, ahead)
+        word = words[rows[i]]
+        row = bins[rows[i]]
+        for quad in range(n_quads):
+            for lane in range(QUAD):
+                scratch[unsigned(spacing * (QUAD * quad + lane) + row[unsigned(QUAD * quad + lane)])] += word
+        used += magnitudes(word)
+        if used & guard_bits:
+            return i + 1
+    return len(rows)
 
 
 @helper
-def _add_bytes(n_bytes: int, n_rows: int, scratch: _CountScratch) -> None:
-    first = 0
-    while first < n_bytes:
-        # Each call is compiled for its own number of lanes.
-        if n_bytes - first >= 8:
-            first += _add_lanes(first, 8, n_rows, scratch)
-        elif n_bytes - first >= 4:
-            first += _add_lanes(first, 4, n_rows, scratch)
-        elif n_bytes - first >= 2:
-            first += _add_lanes(first, 2, n_rows, scratch)
-        else:
-            first += _add_lanes(first, 1, n_rows, scratch)
+def _move_cells(
+    counted: np.ndarray, plane: int, is_widened: bool, is_first: bool, cells: Packing, sums: np.ndarray, start: int
+) -> None:
+    """Add one feature's scratch cells to a node's `sums` or, if they are the first, put them there. Then clear them."""
+    kept_bits = signed(is_first) - 1
+    if is_widened:
+        for wide_plane in range(cells.n_planes):
+            out = sums[wide_plane, start:]
+            for bin_ in range(len(counted)):
+                out[bin_] = (out[bin_] & kept_bits) + widened(counted[bin_], wide_plane, cells)
+    else:
+        out = sums[plane, start:]
+        for bin_ in range(len(counted)):
+            out[bin_] = counted[bin_]
+    for bin_ in range(len(counted)):
+        counted[bin_] = 0
+
+
+@kernel(writes=("sums",))
+def _count_sparse(bins: SparseRows, first: int, step: int, rows: NodeRows, cells: Packing, sums: np.ndarray) -> None:
+    """Count the sparse features of every `step`-th node from number `first` on."""
+    is_widened = len(rows.words) < cells.n_planes
+    for index in range(first, len(rows.nodes), step):
+        node = rows.nodes[index]
+        for plane in range(cells.n_planes):
+            sparse_cells = sums[index, plane, bins.first_cell :]
+            for cell in range(len(sparse_cells)):
+                sparse_cells[cell] = 0
+        members = rows.order[rows.ranges[node, 0] : rows.ranges[node, 1]]
+        last = len(members) - 1
+        for i in range(len(members)):
+            far = members[unsigned(min(i + _LOOKAHEAD, last))]
+            prefetch(bins.starts, far)
+            prefetch(rows.words, far)
+            prefetch(bins.cells, bins.starts[members[unsigned(min(i + _LOOKAHEAD // 2, last))]])
+            row = members[i]
+            entries = bins.cells[bins.starts[row] : bins.starts[row + 1]]
+            for plane in range(cells.n_planes):
+                word = widened(rows.words[0, row], plane, cells) if is_widened else rows.words[plane, row]
+                out = sums[index, plane]
+                for entry in range(len(entries)):
+                    out[entries[entry]] += word
+
+
+# Travelling between processes. For each run, `widths` has the bits of its counts, hessians and gradients. If they fit
+# one word they are packed so, and otherwise the planes go as they are. Words travel a byte position at a time.
+
+
+@kernel(writes=("words", "widths", "out"))
+def _compress(sums: np.ndarray, packing: Packing, words: np.ndarray, widths: np.ndarray, out: np.ndarray) -> int:
+    """Return how many bytes of `out` were written."""
+    end = 0
+    for node in range(len(sums)):
+        for run in range(widths.shape[1]):
+            counts, hessians, gradients = _planes_of_run(sums[node], run, packing)
+            count_bits = hessian_bits = gradient_bits = 0
+            for cell in range(len(counts)):
+                count_bits |= count_of(counts[cell], packing)
+                hessian_bits |= hessian_of(hessians[cell], packing)
+                gradient_bits |= abs(gradient_of(gradients[cell], packing))
+            widths[node, run, 0] = bit_length(count_bits)
+            widths[node, run, 1] = bit_length(hessian_bits)
+            widths[node, run, 2] = bit_length(gradient_bits) + (gradient_bits != 0)
+            narrow, n_bytes = _packing_of_run(widths[node, run], packing)
+            if n_bytes > 8:
+                for plane in range(packing.n_planes):
+                    end += _write_bytes(sums[node, plane, _RUN * run :][:_RUN], 8, out[end:])
+                continue
+            for cell in range(len(counts)):
+                count = count_of(counts[cell], packing)
+                hessian = hessian_of(hessians[cell], packing)
+                words[cell] = pack_word(count, hessian, gradient_of(gradients[cell], packing), 0, narrow)
+            end += _write_bytes(words[: len(counts)], n_bytes, out[end:])
+    return end
+
+
+def _decompressed(content: np.ndarray, widths: np.ndarray, n_cells: int, packing: tuple[int, ...]) -> Histograms:
+    result = Histograms(len(widths), n_cells, Packing(*packing))
+    _decompress(content, widths, result.packing, np.empty(_RUN, np.int64), result.sums)
+    return result
+
+
+@kernel(writes=("words", "sums"))
+def _decompress(content: np.ndarray, widths: np.ndarray, packing: Packing, words: np.ndarray, sums: np.ndarray) -> None:
+    start = 0
+    for node in range(len(sums)):
+        for run in range(widths.shape[1]):
+            narrow, n_bytes = _packing_of_run(widths[node, run], packing)
+            if n_bytes <= 8:
+                start += _read_bytes(content[start:], n_bytes, words[: sums.shape[2] - _RUN * run])
+            for plane in range(packing.n_planes):
+                out = sums[node, plane, _RUN * run :][:_RUN]
+                if n_bytes > 8:
+                    start += _read_bytes(content[start:], 8, out)
+                    continue
+                for cell in range(len(out)):
+                    count = count_of(words[cell], narrow)
+                    hessian = hessian_of(words[cell], narrow)
+                    out[cell] = pack_word(count, hessian, gradient_of(words[cell], narrow), plane, packing)
 
 
 @helper
-def _add_lanes(first: int, n_lanes: int, n_rows: int, scratch: _CountScratch) -> int:
-    """Count `n_lanes` bytes of one word."""
-    values = scratch.bytes[first // WORD, first % WORD :]
-    packed = scratch.packed[2 * _BYTE_BINS * first :]
-    for row in range(n_rows):
-        counted = scratch.pairs[unsigned(2 * row)]
-        gradient = scratch.pairs[unsigned(2 * row + 1)]
-        for lane in range(n_lanes):
-            add_pair(packed, 2 * (_BYTE_BINS * lane + values[unsigned(WORD * row + lane)]), counted, gradient)
-    return n_lanes
+def _planes_of_run(sums: np.ndarray, run: int, packing: Packing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    start = _RUN * run
+    return sums[0, start:][:_RUN], sums[packing.hessian_plane, start:], sums[packing.gradient_plane, start:]
 
 
 @helper
-def _add_wide_features(layout: BinLayout, n_rows: int, scratch: _CountScratch) -> None:
-    """Count the two-byte features. Their single bytes were counted too, into pairs that nothing reads."""
-    for feature in range(len(layout.mask)):
-        if layout.mask[feature] > 255:
-            byte = signed(layout.offset[feature])
-            first = scratch.first_packed[feature]
-            low = scratch.bytes[byte // WORD, byte % WORD :]
-            high = scratch.bytes[(byte + 1) // WORD, (byte + 1) % WORD :]
-            for row in range(n_rows):
-                bin_ = signed(low[WORD * row]) | signed(high[WORD * row]) << 8
-                add_pair(scratch.packed, 2 * (first + bin_), scratch.pairs[2 * row], scratch.pairs[2 * row + 1])
+def _packing_of_run(widths: np.ndarray, packing: Packing) -> tuple[Packing, int]:
+    """Return the run's own packing, and its bytes for each cell. More than 8 mean that it has none."""
+    count_bits = signed(widths[0])
+    gradient_shift = count_bits + signed(widths[1])
+    n_bits = gradient_shift + max(signed(widths[2]), signed(gradient_shift > 0))
+    has_further_gradients = packing.n_planes > packing.gradient_plane + 1
+    narrow = Packing(count_bits, 0, count_bits, signed(widths[1]), 0, gradient_shift, 1)
+    return narrow, 9 if has_further_gradients else (n_bits + 7) // 8
 
 
 @helper
-def _unpack(layout: BinLayout, scratch: _CountScratch, sums: np.ndarray) -> None:
-    """Move the packed pairs into `sums`."""
-    for feature in range(len(layout.n_bins)):
-        packed = scratch.packed[2 * scratch.first_packed[feature] :]
-        n_bins = signed(layout.n_bins[feature])
-        for bin_ in range(n_bins):
-            counted = packed[unsigned(2 * bin_)]
-            gradient = packed[unsigned(2 * bin_ + 1)]
-            cell = NEWTON_SLOTS * bin_
-            sums[unsigned(cell + WEIGHT)] += counted >> COUNT_BITS
-            sums[unsigned(cell + VALUE)] += gradient
-            sums[unsigned(cell + ROWS)] += counted & (2**COUNT_BITS - 1)
-            packed[unsigned(2 * bin_)] = packed[unsigned(2 * bin_ + 1)] = 0
-        sums = sums[NEWTON_SLOTS * n_bins :]
+def _write_bytes(words: np.ndarray, n_bytes: int, out: np.ndarray) -> int:
+    for byte in range(n_bytes):
+        part = out[byte * len(words) :]
+        for cell in range(len(words)):
+            part[cell] = words[cell] >> 8 * byte
+    return n_bytes * len(words)
 
 
-def transpose_bins(bins: np.ndarray, layout: BinLayout) -> np.ndarray:
-    """Return the bins as uint8 (bytes per row, rows), without the padding."""
-    columns = np.empty((_bytes_in_use(layout), len(bins)), np.uint8)
-    _transpose(bins, columns)
-    return columns
-
-
-def _bytes_in_use(layout: BinLayout) -> int:
-    return int(layout.offset[-1]) + 1 + int(layout.mask[-1] > 255)
-
-
-@kernel(writes=("columns",))
-def _transpose(bins: np.ndarray, columns: np.ndarray) -> None:
-    for start in range(0, len(bins), _TRANSPOSED_ROWS):
-        rows = bins[start : start + _TRANSPOSED_ROWS]
-        for byte in range(len(columns)):
-            column = columns[byte, start:]
-            for row in range(len(rows)):
-                column[row] = rows[row, byte]
+@helper
+def _read_bytes(content: np.ndarray, n_bytes: int, words: np.ndarray) -> int:
+    """Read signed words, from their highest byte down."""
+    for cell in range(len(words)):
+        words[cell] = 0
+    for byte in range(n_bytes - 1, -1, -1):
+        part = content[byte * len(words) :]
+        sign_bit = 128 * (byte == n_bytes - 1)
+        for cell in range(len(words)):
+            words[cell] = (words[cell] << 8) + (signed(part[cell]) ^ sign_bit) - sign_bit
+    return n_bytes * len(words)

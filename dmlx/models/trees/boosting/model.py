@@ -15,21 +15,20 @@ from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.inputs import as_table, is_lazy
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_rows, feature_table, per_row
-from dmlx.models.trees.binning import Binner, fit_binner
-from dmlx.models.trees.boosting.grower import BoostedTree, compute_gradients, fit_tree
-from dmlx.models.trees.boosting.shards import (
-    MEAN_LOSSES,
-    BoostingParams,
-    TreeLimits,
-    add_tree,
-    bin_with_targets,
-    replay_tree,
-    shard_spec,
-)
+from dmlx.models.trees.binning import fit_binner
+from dmlx.models.trees.boosting.bins import SPARSE, ColumnBinner, FeatureTable, describe_features
+from dmlx.models.trees.boosting.frontier import count_slots
+from dmlx.models.trees.boosting.grower import BoostedTree, TreeGrower
+from dmlx.models.trees.boosting.packing import require_finite
+from dmlx.models.trees.boosting.params import BoostingParams, TreeLimits
+from dmlx.models.trees.boosting.passes import LOSSES, mean_losses
+from dmlx.models.trees.boosting.shards import add_tree, bin_with_targets, shard_spec
 from dmlx.models.trees.estimator import BinnedModel, shares
-from dmlx.models.trees.fixed_point import TOTAL_BITS, GradientScales, require_finite, scale_for
+from dmlx.models.trees.fixed_point import TOTAL_BITS, scale_for
+from dmlx.models.trees.freezing import gains_by_feature
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.predictor import add_tree_outputs
-from dmlx.models.trees.splitting import NEWTON_SLOTS
+from dmlx.models.trees.tree import fields_of
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.optimize.losses import Loss
 from dmlx.plots.specs import Bars, ChartSpec, Lines
@@ -60,47 +59,53 @@ class _EarlyStopping(NamedTuple):
 class _BoostingRound(NamedTuple):
     """The result of one round. A fit can continue from a list of these."""
 
-    trees: list[BoostedTree]  # one for each output
+    trees: list[BoostedTree]  # one for each output, or one for them all
     training_loss: float
     validation_loss: float  # NaN without validation rows
     stopping: _EarlyStopping
 
 
-def _boost(shards: engine.Shards, finished: list[_BoostingRound], params: BoostingParams) -> Iterator[_BoostingRound]:
+def _boost(
+    shards: engine.Shards, finished: list[_BoostingRound], layout: BinLayout, params: BoostingParams
+) -> Iterator[_BoostingRound]:
     """Yield the rounds after the `finished` ones. This is the loop that `engine.iterate` runs."""
     trees = [fitted for earlier in finished for fitted in earlier.trees]
     for fitted in trees:
-        shards.update(replay_tree, fitted.tree)
+        shards.update(add_tree, fitted.tree)
     stopping = finished[-1].stopping if finished else _EarlyStopping()
+    grower = TreeGrower(shards, layout, params)
+    root = None
 
     while not stopping.is_done(params):
-        for _ in range(params.n_outputs):
-            gradients = compute_gradients(shards, _guess_scales(trees, params.n_outputs), params)
-            fitted, update = fit_tree(shards, gradients, len(trees), params)
-            shards.update(add_tree, *update)
-            trees.append(fitted)
+        for _ in range(params.trees_per_round):
+            previous = _most_alike(trees, params)
+            trees.append(grower.fit_tree(len(trees), root or grower.count_root(previous), previous))
+            shards.update(add_tree, trees[-1].tree)
+            root = None
 
-        training_loss, validation_loss, stopping_loss = shards.aggregate(MEAN_LOSSES)
+        # The first pass of the next round also measures the losses of this one.
+        if stopping.n_rounds + 1 < params.n_rounds:
+            root = grower.count_root(_most_alike(trees, params))
+        training_loss, validation_loss, stopping_loss = mean_losses(root.losses if root else shards.aggregate(LOSSES))
         require_finite(training_loss)
         stopping = stopping.after_round(stopping_loss, params)
 
         engine.report_point("training loss", stopping.n_rounds, training_loss)
         if not math.isnan(validation_loss):
             engine.report_point("validation loss", stopping.n_rounds, validation_loss)
-        yield _BoostingRound(trees[-params.n_outputs :], training_loss, validation_loss, stopping)
+        yield _BoostingRound(trees[-params.trees_per_round :], training_loss, validation_loss, stopping)
 
 
-def _guess_scales(trees: list[BoostedTree], n_outputs: int) -> GradientScales:
-    """Return the scales of the same output's last tree or, in the first round, those of the tree before."""
-    if len(trees) >= n_outputs:
-        return trees[-n_outputs].scales
-    return trees[-1].scales if trees else GradientScales()
+def _most_alike(trees: list[BoostedTree], params: BoostingParams) -> BoostedTree | None:
+    """Return the last tree of the next tree's output or, in the first round, the tree before."""
+    if len(trees) >= params.trees_per_round:
+        return trees[-params.trees_per_round]
+    return trees[-1] if trees else None
 
 
-def _check_histogram_size(n_rows: int, params: BoostingParams) -> None:
-    limits = params.limits
-    n_nodes = min(2 ** min(limits.max_depth - 1, 62), 2 * limits.max_leaves, n_rows // limits.min_leaf)
-    n_bytes = n_nodes * int(params.layout.n_bins.sum()) * NEWTON_SLOTS * 8
+def _check_histogram_size(params: BoostingParams) -> None:
+    n_nodes = count_slots(params.limits)
+    n_bytes = n_nodes * params.max_cells * 8 * (1 + params.n_gradients)
     engine.require_on_worker(
         _HISTOGRAM_HEADROOM * n_bytes,
         f"A level of up to {n_nodes:,} nodes needs {n_bytes / 1e9:.1f} GB of histograms, and memory to sum them",
@@ -121,6 +126,7 @@ class BoostedModel(BinnedModel):
         "learning_rate": rules.number(0, strict=True),
         "l2_regularization": rules.number(0),
         "subsample": rules.FRACTION | rules.whole(1, 1),
+        "max_features_per_tree": BinnedModel._rules["max_features"],
         "n_iter_no_change": rules.whole(1, MAX_ROUNDS) | rules.NONE,
         "validation_fraction": rules.number(0, 1, strict=True),
         "tol": rules.number(0, 1),
@@ -130,6 +136,7 @@ class BoostedModel(BinnedModel):
     learning_rate: float
     l2_regularization: float
     subsample: float
+    max_features_per_tree: Any
     n_iter_no_change: int | None
     validation_fraction: float
     tol: float
@@ -177,16 +184,17 @@ class BoostedModel(BinnedModel):
 
     def _fit(self, data: Dataset) -> None:
         validation = self.__dict__.pop("_validation")
-        binner = fit_binner(data.features, self.max_bins)
-        params = self._boosting_params(data, binner)
+        binner, features = describe_features(data, fit_binner(data.features, self.max_bins), self._min_leaf(data))
+        params = self._boosting_params(data, features)
+        _check_histogram_size(params)
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
         n_rows = sum(len(table.table) for table in tables)
-        _check_histogram_size(n_rows, params)
+        sparse_per_row = sum(data.features[feature].nonzero_share for feature in features.stored_as(SPARSE))
 
-        shared_binner = engine.broadcast("tree-edges", binner)
+        shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
         binned = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
-        shards = engine.cache_shards(binned, "boost-shard", shard_spec(n_rows, params))
-        rounds = engine.iterate("boost-rounds", _boost, shards, params, total=params.n_rounds)
+        shards = engine.cache_shards(binned, "boost-shard", shard_spec(n_rows, sparse_per_row, params))
+        rounds = engine.iterate("boost-rounds", _boost, shards, binner.layout, params, total=params.n_rounds)
 
         kept = [fitted for result in rounds[: rounds[-1].stopping.best_round] for fitted in result.trees]
         self.edges_ = binner.edges
@@ -194,7 +202,9 @@ class BoostedModel(BinnedModel):
         self.trees_ = [fitted.tree for fitted in kept]
         self.history_ = np.array([result.training_loss for result in rounds])
         self.validation_history_ = np.array([] if validation is None else [result.validation_loss for result in rounds])
-        self.feature_importances_ = shares(sum(fitted.gains for fitted in kept))
+        nodes = np.concatenate([tree.nodes for tree in self.trees_])
+        gains = np.concatenate([fitted.gains for fitted in kept])
+        self.feature_importances_ = shares(gains_by_feature(nodes, gains, binner.layout))
 
     def _load_validation(self, inputs: Inputs, data: Dataset) -> Dataset:
         try:
@@ -212,21 +222,26 @@ class BoostedModel(BinnedModel):
     def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
         return data.blocks().map(bin_with_targets, binner, data.roles, is_held_out)
 
-    def _boosting_params(self, data: Dataset, binner: Binner) -> BoostingParams:
-        n_trees = self.n_estimators * self._expected_outputs()
+    def _boosting_params(self, data: Dataset, features: FeatureTable) -> BoostingParams:
+        trees_per_round = self._planned_trees_per_round()
+        n_trees = self.n_estimators * trees_per_round
         if n_trees > _MAX_TREES:
             raise ParameterError(
                 f"{self.n_estimators:,} rounds of a tree for each class make {n_trees:,} trees, and the limit is "
                 f"{_MAX_TREES:,}. Lower n_estimators.",
                 "n_estimators",
             )
-        n_tried = self._n_tried(len(data.features))
+        n_features = len(data.features)
+        features_per_tree = self._n_tried(n_features, "max_features_per_tree")
         return BoostingParams(
             baseline=self._loss.baseline(data),
             loss=self._loss.suited_to(data),
-            layout=binner.layout,
-            limits=TreeLimits(*self._size_limits(), self._min_leaf(data), self._min_split(data), n_tried),
+            features=features,
+            limits=self._tree_limits(data),
             n_rounds=int(self.n_estimators),
+            trees_per_round=trees_per_round,
+            features_per_tree=features_per_tree,
+            features_per_node=self._n_tried(features_per_tree),
             learning_rate=float(self.learning_rate),
             l2=float(self.l2_regularization),
             subsample=float(self.subsample),
@@ -234,7 +249,23 @@ class BoostedModel(BinnedModel):
             tol=float(self.tol),
             seed=self.random_state,
             weight_scale=scale_for(data.weights.total, TOTAL_BITS),
+            team=engine.thread_team(),
         )
+
+    def _tree_limits(self, data: Dataset) -> TreeLimits:
+        max_depth, max_leaves = self._size_limits()
+        min_leaf = self._min_leaf(data)
+        possible = max(1, min(2 ** min(max_depth, 62), int(data.weights.n_positive) // min_leaf))
+        return TreeLimits(max_depth, min(max_leaves, possible), min_leaf, self._min_split(data), max_leaves < possible)
+
+    def _planned_trees_per_round(self) -> int:
+        return 1
+
+    @property
+    def _trees_per_round(self) -> int:
+        """One if each leaf has a value for every output. A tree's last node is a leaf."""
+        _, _, n_entries, _ = fields_of(self.trees_[0].nodes[-1])
+        return self._n_outputs if n_entries == 1 else 1
 
     @property
     def _n_outputs(self) -> int:
@@ -243,7 +274,7 @@ class BoostedModel(BinnedModel):
     @property
     def n_estimators_(self) -> int:
         """The number of rounds that the model keeps: with early stopping, those up to the best."""
-        return len(self.trees_) // self._n_outputs
+        return len(self.trees_) // self._trees_per_round
 
     def _raw_scores(self, rows: pa.Table) -> np.ndarray:
         return self._sum_trees(rows, baseline=self.baseline_)
@@ -260,15 +291,15 @@ class BoostedModel(BinnedModel):
 
     def _first_rounds(self, n_rounds: int) -> Self:
         model = copy(self)
-        model.trees_ = self.trees_[: n_rounds * self._n_outputs]
+        model.trees_ = self.trees_[: n_rounds * self._trees_per_round]
         return model
 
     def _staged_scores(self, rows: pa.Table) -> Iterator[np.ndarray]:
         binner = self._binner
         bins = binner(rows)
         scores = np.tile(self.baseline_, (len(rows), 1))
-        for first in range(0, len(self.trees_), self._n_outputs):
-            for tree in self.trees_[first : first + self._n_outputs]:
+        for first in range(0, len(self.trees_), self._trees_per_round):
+            for tree in self.trees_[first : first + self._trees_per_round]:
                 add_tree_outputs(tree, binner.layout, bins, scores)
             yield scores.copy()
 

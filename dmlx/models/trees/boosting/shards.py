@@ -1,95 +1,93 @@
-"""Worker code: a shard's binned rows, its scores, and the passes over them.
+"""Worker code: a shard's rows, its scores, and how a tree is added to them.
 
-The state of a shard is its raw scores after the trees so far, which only `add_tree` and `replay_tree` change. A
-pass also leaves its gradients, residuals and row partition there for the next pass, but can compute them all again.
-Floats are summed a block at a time, so that their sums do not depend on how the blocks are sharded.
+The state of a shard is its raw scores after the trees so far, which only `add_tree` changes. A pass also leaves there
+what it worked out for the next tree, but any pass can work all that out again.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dmlx import engine
 from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
-from dmlx.data.quantiles import KeyRanges, RangeCells, count_cells, merge_cells
-from dmlx.data.sketch import to_keys
-from dmlx.models.trees.binning import Binner
-from dmlx.models.trees.boosting.histogram import WORD, build_histograms, transpose_bins
-from dmlx.models.trees.fixed_point import GradientScales, GradientSums, quantise_gradients
-from dmlx.models.trees.layout import BinLayout, join_aligned
-from dmlx.models.trees.levelwise import Splits
-from dmlx.models.trees.partition import RowPartition, add_by_leaf, apply_splits
-from dmlx.models.trees.predictor import find_leaves, first_entries
+from dmlx.jit import kernel, unsigned
+from dmlx.models.trees.boosting.bins import (
+    PANEL_BYTES,
+    SPARSE,
+    BlockBins,
+    ColumnBinner,
+    Columns,
+    RowBins,
+    arrange_by_row,
+)
+from dmlx.models.trees.boosting.buffers import shared_pool
+from dmlx.models.trees.boosting.histogram import SECONDS_PER_BIN, SECONDS_PER_SPARSE_BIN
+from dmlx.models.trees.boosting.packing import Rounding
+from dmlx.models.trees.boosting.params import BoostingParams
+from dmlx.models.trees.boosting.partition import RowPartition, Splits
 from dmlx.models.trees.tree import Tree
-from dmlx.optimize.losses import BlockTargets, Loss
+from dmlx.optimize.losses import BlockScores, BlockTargets
 from dmlx.sampling.bootstrap import thinned
 from dmlx.sampling.streams import stream_key, uniforms
 
-_SECONDS_PER_CELL = 3e-10  # roughly what a pass takes for each row and feature
-_HISTOGRAM_FAN_IN = 8
-_TRAINING, _VALIDATION, _STOPPING = range(3)  # the losses that a round measures
-
-
-class TreeLimits(NamedTuple):
-    max_depth: int
-    max_leaves: int
-    min_leaf: int  # the fewest rows of a leaf
-    min_split: int  # the fewest rows of a node that may split, at least twice `min_leaf`
-    n_tried: int  # features per node
-
-
-class BoostingParams(NamedTuple):
-    """Everything that stays the same during a fit."""
-
-    loss: Loss
-    layout: BinLayout
-    limits: TreeLimits
-    baseline: np.ndarray  # float64 (outputs,)
-    n_rounds: int
-    learning_rate: float
-    l2: float
-    subsample: float
-    patience: int | None
-    tol: float
-    seed: int
-    weight_scale: float  # turns sample weights into fixed point
-
-    @property
-    def n_outputs(self) -> int:
-        """The number of raw scores of a row, and so of trees in a round."""
-        return len(self.baseline)
+_SECONDS_PER_ROW = 2e-9  # roughly what a pass takes for each row, beside its bins
+_SECONDS_PER_SHARED_CELL = 3e-9  # to write a cell once more, send it and add it
+_COUNTED_SHARE = 0.4  # of the rows, in an average pass
+_PASSES_PER_DOUBLING = 1.2  # of a tree's leaves
 
 
 class BinnedShard(NamedTuple):
-    """A shard's rows, which never change. The bins are kept in both orders."""
+    """A shard's rows, which never change."""
 
-    bins: np.ndarray  # uint8 (rows, whole words): histograms read whole rows
-    columns: np.ndarray  # uint8 (bytes per row, rows): a split reads one feature
+    columns: Columns
+    row_bins: RowBins | None  # unless each tree has features of its own
     blocks: list[BlockTargets]
     block_rows: list[slice]
     params: BoostingParams
 
 
-class ShardState(NamedTuple):
-    """A shard's scores after `n_trees` trees, and what it remembers of the next tree. Its arrays are never changed."""
+class ShardState:
+    """A shard's scores after `n_trees` trees, and what it remembers of the next tree. It is changed in place."""
 
-    n_trees: int
-    scores: tuple[np.ndarray, ...]  # float64 (rows,) for each output
-    normaliser: np.ndarray | None  # of the scores at the start of the round
-    partition: RowPartition
-    gradients: np.ndarray | None = None  # int64 (rows, 2), from `quantise_gradients`
-    scales: GradientScales | None = None  # those of `gradients`
-    residuals: tuple[np.ndarray, np.ndarray] | None = None  # float64 (rows,), and their int64 weights
+    def __init__(self, shard: BinnedShard) -> None:
+        params = shard.params
+        n_rows = shard.columns.n_rows
+        self.n_trees = 0
+        self.scores = np.repeat(params.baseline[:, None], n_rows, axis=1)  # float64 (outputs, rows)
+        self.normalisers = np.empty(n_rows if params.loss.has_normalisers else 0)  # from the start of the round
+        _update_normalisers(shard, self)
+
+        self.sampled_round = -1  # the round of the next two, which are empty if they are not needed
+        self.weights = np.empty(n_rows if params.subsample < 1 else 0)
+        has_unsampled = params.subsample < 1 or any(b.is_held_out or b.weights is not None for b in shard.blocks)
+        self.is_sampled = np.zeros(n_rows if has_unsampled else 0, np.uint8)
+
+        self.partition = RowPartition(n_rows)
+        self.words = np.empty((0, n_rows), np.int64)  # the packed rows
+        self.derivatives = np.empty((2, n_rows if params.loss.is_costly else 0))
+        self.leaves = np.empty(n_rows, np.uint16 if params.limits.max_leaves <= 2**16 else np.uint32)
+        self._pool = shared_pool()  # which lasts as long as something refers to it
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all that is known of the next tree."""
+        self.is_started = False  # whether the sample and `partition` are that tree's
+        self.rounding: Rounding | None = None  # that of `words`, if they and any `derivatives` are that tree's
+        self.has_leaves = False
+        self.row_bins: RowBins | None = None
+        self.residuals: tuple[np.ndarray, np.ndarray] | None = None  # float64 (rows,), and their int64 weights
+
+    def block_scores(self, rows: slice) -> BlockScores:
+        return BlockScores(self.scores[:, rows], self.normalisers[rows])
 
 
-# Building shards
-
-
-def bin_with_targets(block: Block, binner: Binner, roles: Roles, is_held_out: bool) -> tuple[np.ndarray, BlockTargets]:
+def bin_with_targets(
+    block: Block, binner: ColumnBinner, roles: Roles, is_held_out: bool
+) -> tuple[BlockBins, BlockTargets]:
     """Return a block's bins and targets. They are copies, since a view would keep the raw block alive."""
     target = roles.targets(block).astype(np.float64 if roles.classes is None else np.int16)
     weights = roles.weights(block)
@@ -97,214 +95,118 @@ def bin_with_targets(block: Block, binner: Binner, roles: Roles, is_held_out: bo
     return binner(block.rows), targets
 
 
-def shard_spec(n_rows: int, params: BoostingParams) -> engine.ShardSpec:
+def shard_spec(n_rows: int, sparse_per_row: float, params: BoostingParams) -> engine.ShardSpec:
     """Return how to build shards from blocks of bins and targets, and what they cost."""
-    # A row has its bins twice and its scores. Its target, weight, gradients and place in the partition take the rest.
-    bytes_per_row = 2 * params.layout.stride + 8 * params.n_outputs + 48
-    seconds_per_pass = n_rows * (len(params.layout.n_bins) + 8) * _SECONDS_PER_CELL
-    return engine.ShardSpec(
-        partial(_join_blocks, params), _init_state, n_rows, n_rows * bytes_per_row, seconds_per_pass
-    )
+    table = params.features
+    share = params.features_per_tree / len(table.n_bins)
+    n_dense = int((table.storage != SPARSE).sum())
+    dense_bytes = int((table.storage + 1)[table.storage != SPARSE].sum())
+    bin_bytes = dense_bytes * (1 + share) + sparse_per_row * (6 + 4 * share) + 8 * bool(sparse_per_row)
+    # Its target, weight, packed words, leaf and place in the partition take the rest.
+    other_bytes = 32 + 8 * (len(params.baseline) + params.n_gradients + (params.subsample < 1) + params.loss.is_costly)
+
+    counting = _COUNTED_SHARE * n_rows * share * (n_dense * SECONDS_PER_BIN + sparse_per_row * SECONDS_PER_SPARSE_BIN)
+    n_leaves = params.limits.max_leaves
+    nodes_per_pass = n_leaves / (2 - params.limits.is_best_first) / (_PASSES_PER_DOUBLING * n_leaves.bit_length())
+    sharding_seconds = nodes_per_pass * share * int(table.n_bins[table.usable].sum()) * _SECONDS_PER_SHARED_CELL
+    if share * dense_bytes >= 2 * PANEL_BYTES * params.team.size:
+        sharding_seconds += counting * (1 - 1 / params.team.size)  # idle threads would have saved this for one shard
+    n_bytes = int(n_rows * (bin_bytes + other_bytes))
+    seconds = counting + n_rows * _SECONDS_PER_ROW
+    return engine.ShardSpec(partial(_join_blocks, params), ShardState, n_rows, n_bytes, seconds, sharding_seconds)
 
 
-def _join_blocks(params: BoostingParams, binned: Iterable[tuple[np.ndarray, BlockTargets]]) -> BinnedShard:
-    padding = -params.layout.stride % WORD
-    block_bins = []
-    blocks = []
-    for bins, targets in binned:
-        block_bins.append(np.pad(bins, [(0, 0), (0, padding)]) if padding else bins)
-        blocks.append(targets)
-    block_rows = [slice(*ends) for ends in pairwise(accumulate(map(len, block_bins), initial=0))]
-    bins = join_aligned(block_bins)
-    del block_bins  # before the second copy is made
-    return BinnedShard(bins, transpose_bins(bins, params.layout), blocks, block_rows, params)
+def _join_blocks(params: BoostingParams, binned: Iterable[tuple[BlockBins, BlockTargets]]) -> BinnedShard:
+    block_bins, blocks = zip(*binned, strict=True)
+    columns = Columns.joined(block_bins)
+    del block_bins  # before the copy by row is made
+    block_rows = [slice(*ends) for ends in pairwise(accumulate((len(block.target) for block in blocks), initial=0))]
+    row_bins = None if params.samples_features else arrange_by_row(columns, params.features, params.features_of(0))
+    return BinnedShard(columns, row_bins, list(blocks), block_rows, params)
 
 
-def _init_state(shard: BinnedShard) -> ShardState:
-    scores = tuple(np.full(len(shard.bins), baseline) for baseline in shard.params.baseline)
-    return ShardState(0, scores, _normaliser(shard, scores), RowPartition.at_root(len(shard.bins)))
-
-
-def _normaliser(shard: BinnedShard, scores: Sequence[np.ndarray]) -> np.ndarray | None:
-    by_block: list[Any] = [shard.params.loss.normaliser([score[rows] for score in scores]) for rows in shard.block_rows]
-    return None if by_block[0] is None else np.concatenate(by_block)
-
-
-# Updates
-
-
-def add_tree(
-    shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray, values: np.ndarray
-) -> ShardState:
-    """Add the tree that has just been grown. The row partition usually lacks only its last level."""
-    partition = _partitioned(shard, state, splits).partition
-    return _with_score(shard, state, add_by_leaf(_current_score(state), partition, leaves, values))
-
-
-def replay_tree(shard: BinnedShard, state: ShardState, tree: Tree) -> ShardState:
-    """Add a tree from a checkpoint, by walking the rows down it. The scores are exactly those of `add_tree`."""
-    layout = shard.params.layout._replace(stride=shard.bins.shape[1])
-    leaves = find_leaves(tree, layout, shard.bins, np.arange(len(shard.bins)))
-    return _with_score(shard, state, _current_score(state) + tree.values[first_entries(leaves)])
-
-
-def _current_score(state: ShardState) -> np.ndarray:
-    """Return the scores of the output that the next tree belongs to."""
-    return state.scores[state.n_trees % len(state.scores)]
-
-
-def _with_score(shard: BinnedShard, state: ShardState, score: np.ndarray) -> ShardState:
-    output = state.n_trees % len(state.scores)
-    scores = (*state.scores[:output], score, *state.scores[output + 1 :])
-    is_end_of_round = output + 1 == len(scores)
-    normaliser = _normaliser(shard, scores) if is_end_of_round else state.normaliser
-    return ShardState(state.n_trees + 1, scores, normaliser, RowPartition.at_root(len(score)))
-
-
-def _partitioned(shard: BinnedShard, state: ShardState, splits: Splits) -> ShardState:
-    return state._replace(partition=apply_splits(state.partition, splits, shard.columns, shard.params.layout))
-
-
-# Gradients and histograms
-
-
-def _sampled_blocks(shard: BinnedShard, state: ShardState) -> Iterator[tuple[BlockTargets, slice, np.ndarray | None]]:
-    """Yield each training block, its rows in the shard, and their weights in this round's subsample."""
+def start_tree(shard: BinnedShard, state: ShardState) -> None:
+    """Draw the round's sample and put all the rows in the root, unless that has been done for the next tree."""
+    if state.is_started:
+        return
     params = shard.params
+    round_ = state.n_trees // params.trees_per_round if params.subsample < 1 else 0
+    if len(state.is_sampled) and round_ != state.sampled_round:
+        for block, rows in zip(shard.blocks, shard.block_rows, strict=True):
+            if not block.is_held_out:
+                weights = block.weights
+                if params.subsample < 1:
+                    weights = state.weights[rows] = _subsample(block, round_, params)
+                state.is_sampled[rows] = True if weights is None else weights > 0
+        state.sampled_round = round_
+    state.partition.restart(state.is_sampled)
+    state.is_started = True
+
+
+def _subsample(block: BlockTargets, round_: int, params: BoostingParams) -> np.ndarray:
+    key = stream_key(params.seed, f"subsample-{round_}", block.first_row)
+    if block.weights is None:
+        return uniforms(key, 0, len(block.target)) < params.subsample
+    return thinned(key, 0, block.weights, params.subsample)
+
+
+def training_blocks(shard: BinnedShard, state: ShardState) -> Iterator[tuple[BlockTargets, slice, np.ndarray]]:
+    """Yield each training block, its rows in the shard, and their weights in the round's sample, or none for ones."""
+    start_tree(shard, state)
     for block, rows in zip(shard.blocks, shard.block_rows, strict=True):
-        if block.is_held_out:
-            continue
-        weights = block.weights
-        if params.subsample < 1:
-            key = stream_key(params.seed, f"subsample-{state.n_trees // params.n_outputs}", block.first_row)
-            if weights is None:
-                weights = (uniforms(key, 0, len(block.target)) < params.subsample).astype(np.float64)
-            else:
-                weights = thinned(key, 0, weights, params.subsample)
-        yield block, rows, weights
+        if not block.is_held_out:
+            is_as_given = block.weights is not None and shard.params.subsample == 1
+            yield block, rows, block.weights if is_as_given else state.weights[rows]  # type: ignore[misc]
 
 
-def _compute_gradients(
-    shard: BinnedShard, state: ShardState, loss: Loss, scales: GradientScales
-) -> tuple[np.ndarray, list[GradientSums]]:
-    """Return the rows' gradients and hessians in fixed point, and the sums of each training block."""
-    output = state.n_trees % shard.params.n_outputs
-    weights_are_counts = shard.params.limits.min_leaf == 1
-    fixed = np.empty((len(shard.bins), 2), np.int64)
-    for block, rows in zip(shard.blocks, shard.block_rows, strict=True):
-        if block.is_held_out:
-            fixed[rows] = 0
-    block_sums = []
-    for block, rows, weights in _sampled_blocks(shard, state):
-        score = state.scores[output][rows]
-        if state.normaliser is not None:
-            score = score - state.normaliser[rows]
-        gradients, hessians = loss.gradients_and_hessians(block, score, output)
-        block_sums.append(quantise_gradients(gradients, hessians, weights, scales, fixed[rows], weights_are_counts))
-    return fixed, block_sums
+def row_bins(shard: BinnedShard, state: ShardState) -> RowBins:
+    """Return the bins that the next tree's histograms are counted from."""
+    bins = shard.row_bins or state.row_bins
+    if bins is None:
+        params = shard.params
+        bins = state.row_bins = arrange_by_row(shard.columns, params.features, params.features_of(state.n_trees))
+    return bins
 
 
-def _count_root(
-    shard: BinnedShard, state: ShardState, loss: Loss, scales: GradientScales
-) -> tuple[tuple[np.ndarray, list[GradientSums]], ShardState]:
-    gradients, block_sums = _compute_gradients(shard, state, loss, scales)
-    order, ranges = state.partition
-    histogram = build_histograms(shard.bins, gradients, order, ranges[:1], shard.params.layout)
-    return (histogram, block_sums), state._replace(gradients=gradients, scales=scales)
+def apply_splits(shard: BinnedShard, state: ShardState, splits: Splits) -> None:
+    start_tree(shard, state)
+    state.partition.apply(splits, shard.columns, shard.params.features)
 
 
-def _count_nodes(
-    shard: BinnedShard, state: ShardState, loss: Loss, scales: GradientScales, splits: Splits, nodes: np.ndarray
-) -> tuple[np.ndarray, ShardState]:
-    state = _partitioned(shard, state, splits)
-    gradients = state.gradients
-    if gradients is None or state.scales != scales:
-        gradients, _ = _compute_gradients(shard, state, loss, scales)
-        state = state._replace(gradients=gradients, scales=scales)
-    order, ranges = state.partition
-    return build_histograms(shard.bins, gradients, order, ranges[nodes], shard.params.layout), state
+def find_leaves(shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray) -> None:
+    """Set `state.leaves` to the position of each row's node in `leaves`, which are the finished tree's in preorder."""
+    apply_splits(shard, state, splits)
+    if not state.has_leaves:
+        state.partition.number_rows(leaves, state.leaves)
+        state.has_leaves = True
 
 
-# Adding the lists of block sums joins them.
-ROOT_HISTOGRAM = engine.Reduction("boost-count", _count_root, fan_in=_HISTOGRAM_FAN_IN)
-NODE_HISTOGRAMS = engine.Reduction("boost-count", _count_nodes, fan_in=_HISTOGRAM_FAN_IN)
+def add_tree(shard: BinnedShard, state: ShardState, tree: Tree) -> ShardState:
+    """Add a tree's values to the scores. The rows' leaves are known, unless the shard is new or was lost."""
+    params = shard.params
+    if not state.has_leaves:
+        state.partition.restart(np.empty(0, np.uint8))
+        state.is_started = True
+        find_leaves(shard, state, *Splits.of_tree(tree))
+    outputs = params.outputs_of(state.n_trees)
+    scores = state.scores[outputs.start : outputs.stop]
+    engine.prepare_to_write(scores)
+    _add_values(state.leaves, tree.values, scores)
+    state.n_trees += 1
+    state.forget()
+    if state.n_trees % params.trees_per_round == 0:
+        _update_normalisers(shard, state)
+    return state
 
 
-# Losses
+@kernel(writes=("scores",))
+def _add_values(leaves: np.ndarray, values: np.ndarray, scores: np.ndarray) -> None:
+    """`values` has an entry for each of the outputs in `scores`, leaf by leaf."""
+    for output in range(len(scores)):
+        for row in range(len(leaves)):
+            scores[output, row] += values[unsigned(leaves[row] * len(scores) + output)]
 
 
-def sum_over_blocks(by_block: np.ndarray) -> np.ndarray:
-    """Sum along the first axis. The values are sorted first, because their order depends on the sharding."""
-    return np.sort(by_block, axis=0).sum(axis=0)
-
-
-def _block_losses(shard: BinnedShard, state: ShardState) -> tuple[list[np.ndarray], ShardState]:
-    loss = shard.params.loss
-    totals = np.zeros((len(shard.blocks), 3, 2))  # for each block and kind of loss, its sum and its weight
-    for block, rows, out in zip(shard.blocks, shard.block_rows, totals, strict=True):
-        scores = [score[rows] for score in state.scores]
-        out[_VALIDATION if block.is_held_out else _TRAINING] = loss.total(block, scores)
-        if block.is_held_out:
-            clipped = loss.for_stopping(block)
-            out[_STOPPING] = out[_VALIDATION] if clipped is block else loss.total(clipped, scores)
-    return [totals], state
-
-
-def _mean_losses(by_shard: list[np.ndarray]) -> list[float]:
-    """Return the mean training loss, validation loss and loss for early stopping. Without such rows, one is NaN."""
-    totals = sum_over_blocks(np.concatenate(by_shard))
-    return [total / weight if weight else np.nan for total, weight in totals.tolist()]
-
-
-MEAN_LOSSES = engine.Reduction("boost-loss", _block_losses, finalize=_mean_losses)
-
-
-# Residuals, for the losses whose leaves take quantiles
-
-
-def _residuals(shard: BinnedShard, state: ShardState) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's residual, and its weight in fixed point. Rows outside the sample have weight 0."""
-    if state.residuals:
-        return state.residuals
-    residuals = np.zeros(len(shard.bins))
-    fixed_weights = np.zeros(len(shard.bins), np.int64)
-    for block, rows, weights in _sampled_blocks(shard, state):
-        residuals[rows] = block.target - state.scores[0][rows]
-        fixed_weights[rows] = np.ceil(shard.params.weight_scale * (1 if weights is None else weights))
-    return residuals, fixed_weights
-
-
-def _absolute_residual_cells(shard: BinnedShard, state: ShardState, bounds: KeyRanges) -> tuple[RangeCells, ShardState]:
-    residuals, weights = _residuals(shard, state)
-    order, ranges = state.partition
-    cells = count_cells(bounds, to_keys(np.abs(residuals)), weights * (residuals != 0), order, ranges[:1])
-    return cells, state._replace(residuals=(residuals, weights))
-
-
-def _leaf_residual_cells(
-    shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray, bounds: KeyRanges
-) -> tuple[RangeCells, ShardState]:
-    state = _partitioned(shard, state, splits)
-    residuals, weights = _residuals(shard, state)
-    order, ranges = state.partition
-    cells = count_cells(bounds, to_keys(residuals), weights, order, ranges[leaves[bounds.groups]])
-    return cells, state._replace(residuals=(residuals, weights))
-
-
-def _huber_sums(
-    shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray, medians: np.ndarray, delta: float
-) -> tuple[np.ndarray, ShardState]:
-    """Return each leaf's weight, and its weighted sum of clipped distances from its median in units of `delta`."""
-    state = _partitioned(shard, state, splits)
-    residuals, weights = _residuals(shard, state)
-    order, ranges = state.partition
-    distances = add_by_leaf(residuals, state.partition, leaves, -medians)
-    weighted = np.rint(np.clip(distances, -delta, delta) / delta * weights).astype(np.int64)
-    starts, stops = ranges[leaves].T
-    running_sums = (np.append(0, np.cumsum(values[order])) for values in (weights, weighted))
-    return np.array([running[stops] - running[starts] for running in running_sums]), state
-
-
-ABSOLUTE_RESIDUAL_CELLS = engine.Reduction("boost-delta", _absolute_residual_cells, merge_cells)
-LEAF_RESIDUAL_CELLS = engine.Reduction("boost-quantiles", _leaf_residual_cells, merge_cells)
-HUBER_SUMS = engine.Reduction("boost-huber", _huber_sums)
+def _update_normalisers(shard: BinnedShard, state: ShardState) -> None:
+    for rows in shard.block_rows if len(state.normalisers) else ():
+        shard.params.loss.fill_normalisers(state.block_scores(rows))

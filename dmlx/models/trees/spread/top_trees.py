@@ -71,7 +71,7 @@ class ForestTopTree(TopTree):
 
     def __init__(self, number: int, params: TreeParams) -> None:
         n_weight_slots = params.n_classes or 1
-        super().__init__(params.root_key(number), cell_width(params), n_weight_slots, params.rules.max_leaves, True)
+        super().__init__(params.root_key(number), cell_width(params), n_weight_slots, params.rules.max_leaves)
         self.totals[0, ROWS] = params.bootstrap.n_rows  # an upper bound, until the first pass
         self.progress = [_NodeProgress(params.rules.n_tried, np.empty(0, np.uint16))]
         self.open_nodes = [0]

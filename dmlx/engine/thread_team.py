@@ -1,0 +1,52 @@
+"""Sharing the work of one call with this process's idle threads.
+
+A pass over several partitions already uses every core. This is for work that does not divide by rows, such as the
+columns of a short and wide table. The caller takes jobs itself and never waits for a thread that has not started, so
+it is safe inside a task, and costs little when the other threads are busy.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dmlx.engine.backends import LocalBackend, _thread_pool, current_backend
+from dmlx.engine.thresholds import tuning
+
+
+class ThreadTeam(NamedTuple):
+    """The threads that one call may use. Get it from `thread_team` in the driver, and hand it to the tasks."""
+
+    size: int = 1
+
+    def n_jobs_for(self, seconds: float) -> int:
+        """Return into how many jobs to divide work that takes one thread about `seconds`."""
+        if self.size == 1:
+            return 1
+        return max(1, int(min(2 * self.size, seconds / tuning.min_thread_job_seconds)))
+
+    def run(self, jobs: Sequence[Callable[[], Any]]) -> None:
+        """Call each job once, in any order. The jobs should spend their time in kernels."""
+        waiting = deque(jobs)
+        helpers = [_thread_pool(self.size).submit(_take_jobs, waiting) for _ in range(min(self.size, len(jobs)) - 1)]
+        try:
+            _take_jobs(waiting)
+        finally:
+            waiting.clear()
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+
+
+def _take_jobs(waiting: deque[Callable[[], Any]]) -> None:
+    while True:
+        try:
+            job = waiting.popleft()
+        except IndexError:
+            return
+        job()
+
+
+def thread_team() -> ThreadTeam:
+    """Return the threads of the local scheduler. On a cluster, whose workers' threads are for tasks, it is one."""
+    backend = current_backend()
+    return ThreadTeam(backend.cores() if isinstance(backend, LocalBackend) and backend._shares_memory else 1)
