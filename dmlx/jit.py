@@ -14,7 +14,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -50,6 +50,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
     )
+
+
+@contextmanager
+def notifying(listener: Callable[[str], None]) -> Iterator[None]:
+    """Keep `listener` among the `compile_listeners` while the block runs."""
+    compile_listeners.append(listener)
+    try:
+        yield
+    finally:
+        compile_listeners.remove(listener)
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,18 +133,23 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     compile_with_numba = dispatcher.compile
 
     def compile_or_load(signature: Any) -> Any:
-        with _numba_compat.generating_only_kernels(dispatcher), collection_paused():
+        with (
+            _compiling,
+            event.install_listener("numba:compile", _CompileListener(dispatcher)),
+            _numba_compat.generating_only_kernels(dispatcher),
+            collection_paused(),
+        ):
             return compile_with_numba(signature)
 
     def compile_once(signature: Any) -> Any:
-        with _compiling, event.install_listener("numba:compile", _CompileListener(dispatcher)):
-            if folder is not None:
-                try:
-                    with FileLock(folder / "lock"):
-                        return compile_or_load(signature)
-                except _CACHE_ERRORS as error:
-                    _disable_caching(dispatcher, folder, error)
-            return compile_or_load(signature)  # this does not compile again if only the saving failed
+        if folder is not None:
+            try:
+                # While this thread waits for another process, the other threads can compile other kernels.
+                with FileLock(folder / "lock"):
+                    return compile_or_load(signature)
+            except _CACHE_ERRORS as error:
+                _disable_caching(dispatcher, folder, error)
+        return compile_or_load(signature)  # this does not compile again if only the saving failed
 
     dispatcher.compile = compile_once
     return dispatcher

@@ -12,7 +12,18 @@ import typer
 
 import dmlx
 from dmlx.cli import terminal
-from dmlx.cli.options import Data, File, Json, Quiet, Scheduler, Settings, Verbose, on_cluster, plain_errors
+from dmlx.cli.options import (
+    Data,
+    File,
+    Json,
+    Quiet,
+    Scheduler,
+    Settings,
+    Verbose,
+    in_this_process,
+    on_cluster,
+    plain_errors,
+)
 from dmlx.errors import DmlxError, OutputExistsError, without_credentials
 
 if TYPE_CHECKING:
@@ -137,8 +148,7 @@ def schema() -> None:
 def _reading(table: "Table", scheduler: str | None, name: str) -> Iterator[None]:
     """Compute on `scheduler`, or else in this process's threads, since a few passes are not worth a new cluster."""
     from dmlx import engine
-    from dmlx.cli.progress import showing_progress
 
-    computing = showing_progress() if scheduler is None else on_cluster(scheduler, None, None, name=name, reading=table)
+    computing = in_this_process() if scheduler is None else on_cluster(scheduler, None, None, name=name, reading=table)
     with computing, engine.span(name):
         yield

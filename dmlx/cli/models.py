@@ -18,10 +18,12 @@ from dmlx.cli.options import (
     Threads,
     Verbose,
     Workers,
+    in_this_process,
     on_cluster,
     plain_errors,
 )
 from dmlx.errors import DmlxError, without_credentials
+from dmlx.garbage import lasting_imports
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -152,24 +154,27 @@ def predict(
 ) -> None:
     """Write a model's predictions as Parquet, in the order of the input's rows."""
     with plain_errors(), terminal.verbosity(quiet, verbose):
-        from dmlx.engine import span
-        from dmlx.models.pipeline import as_estimator
-        from dmlx.models.predict import unseen_categories
-        from dmlx.models.unknown_categories import unseen_sentences
-        from dmlx.pipeline.data_section import predict_with_file
-        from dmlx.pipeline.file import read_pipeline
+        with lasting_imports():
+            from dmlx.engine import span, tuning
+            from dmlx.models.pipeline import as_estimator
+            from dmlx.models.predict import unseen_categories
+            from dmlx.models.unknown_categories import unseen_sentences
 
         fitted = as_estimator(dmlx.load(model))
         table = dmlx.read_parquet(data)
         if pipeline is None:
             predictions = dmlx.predict(fitted, table, keep=keep or ())
         else:
+            from dmlx.pipeline.data_section import predict_with_file
+            from dmlx.pipeline.file import read_pipeline
+
             predictions, table = predict_with_file(read_pipeline(pipeline), fitted, table, keep or ())
         predictions.check_target(out, overwrite)
-        with (
-            on_cluster(scheduler, workers, threads, memory_limit, name="predict", reading=table, out=out),
-            span("predict"),
-        ):
+        options = (scheduler, workers, threads, memory_limit)
+        is_small = len(table) * len(table.columns) <= tuning.max_cells_without_cluster
+        needs_cluster = not is_small or any(option is not None for option in options)
+        computing = on_cluster(*options, name="predict", reading=table, out=out) if needs_cluster else in_this_process()
+        with computing, span("predict"):
             predictions.to_parquet(out, overwrite=overwrite)
             unseen = unseen_categories(fitted, table)
         for sentence in unseen_sentences(unseen):

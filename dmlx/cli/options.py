@@ -10,6 +10,7 @@ import typer
 from dmlx.cli import terminal
 from dmlx.cli.signals import interruptible
 from dmlx.errors import DmlxError, without_credentials
+from dmlx.garbage import lasting_imports
 
 if TYPE_CHECKING:
     from dmlx.cluster.clients import Client
@@ -51,7 +52,7 @@ RequiredScheduler = Annotated[
 Workers = Annotated[
     int | None,
     typer.Option(
-        min=1, help="Worker processes to start on this machine.", metavar="N", show_default="one for each core"
+        min=1, help="Worker processes to start on this machine.", metavar="N", show_default="one for every four cores"
     ),
 ]
 Threads = Annotated[
@@ -87,18 +88,21 @@ def on_cluster(
     name: str = "dmlx",
     reading: "Table | None" = None,
     out: str | None = None,
+    on_compile: Callable[[], None] = lambda: None,
 ) -> Iterator["Tracker"]:
     """Compute on the cluster that the options ask for, and show progress, while the block runs.
 
     The dashboard lists the block as the run `name`, which writes to `out`. Workers must be able to read `reading`.
+    `on_compile` is called whenever a kernel has to be compiled.
     """
     if scheduler is not None and (workers or threads or memory_limit):
         raise DmlxError(
             "--workers, --threads and --memory-limit size a local cluster, so they cannot go with --scheduler."
         )
-    from dmlx.cli.progress import showing_progress
-    from dmlx.cluster.clients import local_cluster, remote_cluster, reporting_compiles
-    from dmlx.cluster.runs import RegistryClient, wait_until_ready
+    with lasting_imports():
+        from dmlx.cli.progress import showing_progress
+        from dmlx.cluster.clients import local_cluster, remote_cluster, reporting_compiles
+        from dmlx.cluster.runs import RegistryClient, wait_until_ready
 
     if scheduler is None:
         connection = local_cluster(workers, threads, _checked_memory_limit(memory_limit))
@@ -110,8 +114,18 @@ def on_cluster(
             terminal.show_note(_describe_cluster(client))
             with showing_progress(tracker) as display:
                 wait_until_ready(client, tracker, None if scheduler is None else probe_of(reading))
-                with reporting_compiles(client, display.compiling):
+                with reporting_compiles(client, display.compiling, lambda kernel: on_compile()):
                     yield tracker
+
+
+@contextmanager
+def in_this_process() -> Iterator[None]:
+    """Compute in this process's threads, and show progress, while the block runs. This suits a few quick passes."""
+    from dmlx import jit
+    from dmlx.cli.progress import showing_progress
+
+    with showing_progress() as display, jit.notifying(display.compiling):
+        yield
 
 
 def _describe_cluster(client: "Client") -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,6 +27,7 @@ from dmlx.cli.options import (
     probe_of,
 )
 from dmlx.errors import DmlxError
+from dmlx.garbage import lasting_imports
 
 if TYPE_CHECKING:
     from dmlx.cluster.clients import Client
@@ -64,16 +65,20 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
-    with plain_errors(), terminal.verbosity(quiet, verbose):
-        from dmlx.pipeline import folder, preparation, record
+    with plain_errors(), terminal.verbosity(quiet, verbose), _preparing_workers(scheduler):
+        with lasting_imports():
+            from dmlx.pipeline import compiling, folder, preparation, record
 
         prepared = preparation.prepare(file, settings)
-        computing = partial(on_cluster, scheduler, workers, threads, memory_limit)
+        computing = partial(on_cluster, scheduler, workers, threads, memory_limit, name=prepared.file.name)
         with folder.opened(prepared, out, overwrite, resume) as destination:
             if destination.is_finished:
                 _print_finished(destination, as_json)
                 return
-            with computing(name=prepared.file.name, reading=prepared.table, out=destination.name) as tracker:
+            with (
+                compiling.compiling_ahead(prepared, is_local=scheduler is None) as compile_ahead,
+                computing(reading=prepared.table, out=destination.name, on_compile=compile_ahead) as tracker,
+            ):
                 findings = _execute(prepared, destination, tracker, profile)
         if as_json:
             terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
@@ -87,6 +92,15 @@ def run(
         terminal.print_line(f"Wrote {destination.name}: {', '.join(destination.files)}")
 
 
+def _preparing_workers(scheduler: str | None) -> AbstractContextManager[None]:
+    """Have a local cluster's imports made on another core, while this process makes its own."""
+    if scheduler is not None:
+        return nullcontext()
+    from dmlx.cluster.processes import forking_workers
+
+    return forking_workers("dmlx.cli.worker_imports")
+
+
 def _print_finished(destination: "RunFolder", as_json: bool) -> None:
     if as_json:
         terminal.print_json({"folder": destination.name, "files": destination.files} | destination.metrics())
@@ -95,8 +109,9 @@ def _print_finished(destination: "RunFolder", as_json: bool) -> None:
 
 
 def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "RunFindings":
-    from dmlx.cluster.clients import profiling
-    from dmlx.pipeline import runner
+    with lasting_imports():
+        from dmlx.cluster.clients import profiling
+        from dmlx.pipeline import runner
 
     with profiling(partial(destination.write, "profile.html")) if profile else nullcontext():
         findings = runner.execute(prepared, destination)

@@ -1,16 +1,14 @@
 """Starting a local cluster or connecting to a running one, and watching it compile kernels and run tasks."""
 
 import logging
+import math
 import re
-import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from multiprocessing import resource_tracker
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import dask
 import distributed
@@ -19,20 +17,15 @@ from dask.utils import format_bytes, parse_bytes
 from distributed import Client
 
 from dmlx import jit
+from dmlx.cluster.processes import shielded, worker_settings
 from dmlx.engine import _dask_compat
 from dmlx.engine.connection import check_scheduler, check_workers, connected
 from dmlx.engine.storage import spill_folder
 from dmlx.errors import DmlxError, RunError
 
-T = TypeVar("T", bound=Any)
-
 _COMPILE_TOPIC = "dmlx-compile"
 _DASHBOARD_PORT = 8787
 _LOCAL_SETTINGS = {
-    # The nanny's default returns freed memory to the system at once, which makes allocating NumPy code far slower.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
-    # With one allocator, what Arrow has freed serves NumPy.
-    "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     "distributed.worker.profile.interval": "100ms",  # sampling stacks every 10 ms takes CPU from the tasks
     # Dask gives up on a worker that is absent this long after it died, even if it is only restarting once more.
     "distributed.deploy.lost-worker-timeout": "365 days",
@@ -41,6 +34,9 @@ _LOCAL_SETTINGS = {
 
 # The libraries and the compiler take about 500 MB of a worker, and Dask pauses it at 80% of its limit.
 MIN_WORKER_MEMORY = "800MB"
+# Threads share their worker's libraries, cached rows and models, and merge their results without sending them. But they
+# take turns in the Python code between kernels, which holds the GIL.
+_THREADS_PER_WORKER = 4
 _MACHINE_MEMORY = _dask_compat.process_memory_limit()
 
 
@@ -61,13 +57,16 @@ def local_size(
 ) -> LocalSize:
     """Return the size of a local cluster, with defaults for what the user left open.
 
-    By default there is a worker for each core, or fewer with more threads if the machine's memory would not suffice
-    for so many. Each gets an equal share of that memory.
+    By default each worker has up to four threads, and an equal share of the machine's memory. Under a `memory_limit`,
+    it has no more threads than get 800 MB each, unless the machine's memory would not suffice for so many workers.
     """
     min_memory = parse_bytes(MIN_WORKER_MEMORY)
     max_workers = max(1, machine_memory // min_memory)
     if workers is None:
-        workers = max(1, min(cores // (threads or 1), machine_memory // (memory_limit or min_memory)))
+        usual_threads = min(_THREADS_PER_WORKER, max(1, (memory_limit or machine_memory) // min_memory))
+        n_busy = cores // threads if threads else math.ceil(cores / usual_threads)
+        workers = max(1, min(n_busy, machine_memory // (memory_limit or min_memory)))
+        threads = threads or math.ceil(cores / workers)
     elif workers > max_workers:
         raise DmlxError(
             f"--workers must be at most {max_workers:,} here, not {workers:,}: each needs {MIN_WORKER_MEMORY} of "
@@ -83,7 +82,7 @@ def local_cluster(
     """Start `local_workers`, and make a client of them the current one."""
     with (
         local_workers(workers, threads, memory_limit) as cluster,
-        _shielded(lambda: Client(cluster)) as client,
+        shielded(lambda: Client(cluster)) as client,
         client,
     ):
         yield client
@@ -95,7 +94,7 @@ def local_workers(
 ) -> Iterator[distributed.LocalCluster]:
     """Start worker processes on this machine, sized by `local_size`. Everything listens on loopback only."""
     size = local_size(workers, threads, None if memory_limit == "auto" else parse_bytes(memory_limit))
-    with dask.config.set(_LOCAL_SETTINGS), _shielded(lambda: _start_workers(size)) as cluster:
+    with dask.config.set(_LOCAL_SETTINGS | worker_settings()), shielded(lambda: _start_workers(size)) as cluster:
         yield cluster
 
 
@@ -159,15 +158,17 @@ def profiling(save: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def reporting_compiles(client: Client, listener: Callable[[str], None]) -> Iterator[None]:
-    """Call `listener` with a kernel's name whenever this process or one of the present workers compiles it."""
-    client.subscribe_topic(_COMPILE_TOPIC, lambda event: listener(event[1]))
+def reporting_compiles(client: Client, *listeners: Callable[[str], None]) -> Iterator[None]:
+    """Call `listeners` with a kernel's name whenever this process or one of the present workers compiles it."""
+
+    def notify(kernel_name: str) -> None:
+        for listener in listeners:
+            listener(kernel_name)
+
+    client.subscribe_topic(_COMPILE_TOPIC, lambda event: notify(event[1]))
     client.run(_forward_compiling, on_error="ignore")
-    jit.compile_listeners.append(listener)
-    try:
+    with jit.notifying(notify):
         yield
-    finally:
-        jit.compile_listeners.remove(listener)
 
 
 def _forward_compiling() -> None:
@@ -177,34 +178,3 @@ def _forward_compiling() -> None:
 
 def _log_compiling(kernel_name: str) -> None:
     distributed.get_worker().log_event(_COMPILE_TOPIC, kernel_name)
-
-
-@contextmanager
-def _shielded(start: Callable[[], T]) -> Iterator[T]:
-    """Yield ``start()``, and then call its ``close``. Ctrl-C waits for either call, so no process is left behind."""
-    with ExitStack() as closers:
-
-        def start_and_register() -> T:
-            resource = start()
-            closers.callback(_uninterrupted, resource.close)
-            return resource
-
-        yield _uninterrupted(start_and_register)
-
-
-def _uninterrupted(function: Callable[[], T]) -> T:
-    """Call `function` in another thread and wait for it. Python raises KeyboardInterrupt in the main one only."""
-    with ThreadPoolExecutor(1, initializer=_block_terminal_signals) as pool:
-        return pool.submit(function).result()
-
-
-def _block_terminal_signals() -> None:
-    """Keep Ctrl-C and SIGHUP from the workers that this thread starts, which inherit its signal mask.
-
-    A terminal signals all its processes, but only the command should act on that, by closing the workers.
-    """
-    if hasattr(signal, "pthread_sigmask"):
-        terminal_signals = {signal.SIGINT, signal.SIGHUP}
-        signal.pthread_sigmask(signal.SIG_BLOCK, terminal_signals)
-        resource_tracker.ensure_running()  # starting this process unblocks SIGINT, so it must not happen later
-        signal.pthread_sigmask(signal.SIG_BLOCK, terminal_signals)

@@ -5,11 +5,10 @@ A `Tracker` makes it from the engine's events. It holds only plain values, and i
 
 import math
 import threading
-import time
 from collections import deque
 from typing import Any, Literal, TypedDict
 
-from dmlx.cluster.steps import StepStatus, TrackedStep
+from dmlx.cluster.steps import StepStatus, TrackedStep, event_time
 from dmlx.engine.context import Event, Note, Point, Progress, Rows, Score, Shares, reporting_thread
 from dmlx.errors import without_credentials
 
@@ -164,7 +163,7 @@ class Tracker:
                 first_ended = min(self._steps, key=lambda other: self._steps[other].ended or math.inf)
                 del self._steps[first_ended]
         if step := self._steps.get(key):
-            step.ended = time.monotonic() if event.is_span and event.done else None
+            step.ended = event_time() if event.is_span and event.done else None
             if event.is_span:
                 step.leave_stage()
                 step.shares = {}

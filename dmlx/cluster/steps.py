@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Literal, TypedDict
 
-from dmlx.engine.context import Point, Progress
+from dmlx.engine.context import Point, Progress, event_age
 
 _SAMPLE_SECONDS = 0.5
 _N_SAMPLES = 20  # so the speed is that of about the last ten seconds
@@ -26,12 +26,17 @@ class StepStatus(TypedDict):
     scores: dict[str, float]  # of a finished fold, by metric
 
 
+def event_time() -> float:
+    """Return when the event that is being reported happened. That is now, unless it was relayed from a task."""
+    return time.monotonic() - event_age.get()
+
+
 class TrackedStep:
     """Sums up the events of one step."""
 
     def __init__(self, path: list[str]) -> None:
         self.path = path
-        self.started = time.monotonic()
+        self.started = event_time()
         self.ended: float | None = None
         self.n_rows = 0
         self.shares: dict[str, float] = {}
@@ -46,7 +51,7 @@ class TrackedStep:
 
     def advance(self, event: Progress) -> None:
         """Note how far a stage is."""
-        now = time.monotonic()
+        now = event_time()
         before = self._progress
         self._progress = event
         if before is None or (before.stage, before.total) != (event.stage, event.total) or event.done < before.done:
@@ -73,7 +78,7 @@ class TrackedStep:
             stage=progress.stage,
             done=progress.done,
             total=progress.total,
-            seconds=round((self.ended or time.monotonic()) - self.started, 1),
+            seconds=round((self.ended or event_time()) - self.started, 1),
             seconds_left=round((progress.total - progress.done) / speed, 1) if speed and progress.total else None,
             rows_per_second=round(speed * self.n_rows) if speed and self.n_rows and progress.is_loop else None,
             shares=self.shares,

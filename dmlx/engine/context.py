@@ -107,7 +107,9 @@ is_concurrent = Setting[bool]("is_concurrent", False)  # true in the threads tha
 scope = Setting[tuple[str, ...]]("scope", ())
 loop_scope = Setting[tuple[str, ...] | None]("loop_scope", None)
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())
-reporting_thread = Setting[int | None]("reporting_thread", None)  # the one that relayed events belong to
+# While an event from a task is relayed: the thread that waits for the task, and the seconds since the event happened
+reporting_thread = Setting[int | None]("reporting_thread", None)
+event_age = Setting[float]("event_age", 0.0)
 jobs_ahead = Setting[Callable[[], int]]("jobs_ahead", lambda: 0)  # counts the running jobs whose tasks should go first
 stop_signals = Setting[tuple[threading.Event, ...]]("stop_signals", ())
 

@@ -47,15 +47,15 @@ class Receiver:
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def receive(self, events: list[context.Event]) -> None:
-        """Report events, unless the receiver is closed. Any thread may call this."""
+    def receive(self, events: list[tuple[float, context.Event]]) -> None:
+        """Report events with their ages, unless the receiver is closed. Any thread may call this."""
         with self._lock:
-            for event in () if self._is_closed else events:
+            for age, event in () if self._is_closed else events:
                 self.n_recorded += is_recorded(event)
                 if isinstance(event, context.Progress) and event.is_span:
                     self._open_spans = [span for span in self._open_spans if span.scope != event.scope]
                     self._open_spans += [] if event.done else [event]
-                self._context.run(_report_in_scope, event)
+                self._context.run(_report_in_scope, event, age)
 
     def close(self, has_succeeded: bool) -> None:
         """Ignore all later events. A task's result can overtake its last ones, so this ends the spans that it left."""
@@ -70,8 +70,9 @@ def is_recorded(event: context.Event) -> bool:
     return not event.scope and not isinstance(event, context.Progress)
 
 
-def _report_in_scope(event: context.Event) -> None:
-    context.send(context.nested(event, context.scope.get(), context.loop_scope.get()))
+def _report_in_scope(event: context.Event, age: float = 0.0) -> None:
+    with context.event_age.set_to(age):
+        context.send(context.nested(event, context.scope.get(), context.loop_scope.get()))
 
 
 @contextmanager
@@ -98,7 +99,7 @@ def receiving() -> Iterator[Receiver]:
 def _receive_logged(entry: tuple[float, str]) -> None:
     address, events = json.loads(entry[1])
     if receiver := _receivers.get(address):
-        receiver.receive([_decoded(kind, fields) for kind, fields in events])
+        receiver.receive([(age, _decoded(kind, fields)) for age, kind, fields in events])
 
 
 def _decoded(kind: str, fields: list[Any]) -> context.Event:
@@ -124,13 +125,13 @@ class _Sender:
     def __init__(self, address: str) -> None:
         self.has_sent = False
         self._address = address
-        self._events: list[context.Event] = []
+        self._events: list[tuple[float, context.Event]] = []  # with their times
         self._span_starts: dict[tuple[str, ...], int] = {}  # positions in `_events`
         self._last_sent = time.monotonic()
 
     def add(self, event: context.Event) -> None:
         if not isinstance(event, context.Progress) or event.is_loop:
-            self._events.append(event)
+            self._events.append((time.monotonic(), event))
         elif event.is_span:
             self._add_span(event)
         if time.monotonic() - self._last_sent >= tuning.relay_seconds:
@@ -139,21 +140,21 @@ class _Sender:
     def _add_span(self, span: context.Progress) -> None:
         if not span.done:
             self._span_starts[span.scope] = len(self._events)
-        self._events.append(span)
+        self._events.append((time.monotonic(), span))
         if span.done and span.scope in self._span_starts:
             del self._events[self._span_starts.pop(span.scope) :]
 
     def send(self) -> None:
-        events = self._events
+        self._last_sent = time.monotonic()
+        events = [(self._last_sent - happened, event) for happened, event in self._events]
         self._events = []
         self._span_starts.clear()
-        self._last_sent = time.monotonic()
         self.has_sent = True
         if receiver := _receivers.get(self._address):
             receiver.receive(events)
         elif events and "distributed" in sys.modules:
             from distributed import get_worker
 
-            message = json.dumps([self._address, [(type(event).__name__, event) for event in events]])
+            message = json.dumps([self._address, [(age, type(event).__name__, event) for age, event in events]])
             with suppress(ValueError):  # a process of a pool, which is no worker
                 get_worker().log_event(_TOPIC, message)

@@ -12,7 +12,7 @@ from rich.console import Console
 from dmlx import engine
 from dmlx.cli import terminal
 from dmlx.cli.progress import showing_progress
-from dmlx.cluster import status, steps
+from dmlx.cluster import steps
 from dmlx.engine import context
 
 HOSTILE = "[bold]:smile:{0}\x1b[2J\r\n\x9b\u202e"
@@ -143,7 +143,6 @@ def test_a_loop_keeps_its_bar_during_its_passes_but_a_fold_inside_it_gets_anothe
 def test_a_fit_shows_its_rounds_speed_time_left_curve_and_shares_and_then_its_score(screen, monkeypatch):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(steps, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(status, "time", steps.time)
 
     def rounds(rows, finished):
         context.report_shares({"b": 0.75, "a": 0.25})

@@ -15,7 +15,10 @@ GB = 10**9
 @pytest.mark.parametrize(
     ("options", "machine_memory", "expected"),
     [
-        ((None, None, None), 32 * GB, (8, 1, 4 * GB)),
+        ((None, None, None), 32 * GB, (2, 4, 16 * GB)),
+        ((8, None, None), 32 * GB, (8, 1, 4 * GB)),
+        ((None, 1, None), 32 * GB, (8, 1, 4 * GB)),
+        ((None, None, GB), 32 * GB, (8, 1, GB)),
         ((2, 8, None), 32 * GB, (2, 8, 16 * GB)),
         ((1, 1, None), 32 * GB, (1, 1, 32 * GB)),
         ((None, 4, None), 32 * GB, (2, 4, 16 * GB)),
@@ -26,6 +29,11 @@ GB = 10**9
 )
 def test_the_workers_share_eight_cores_and_the_memory(options, machine_memory, expected):
     assert local_size(*options, cores=8, machine_memory=machine_memory) == expected
+
+
+@pytest.mark.parametrize(("cores", "expected"), [(1, (1, 1)), (2, (1, 2)), (4, (1, 4)), (6, (2, 3)), (16, (4, 4))])
+def test_a_worker_has_up_to_four_threads(cores, expected):
+    assert local_size(None, None, None, cores, 64 * GB)[:2] == expected
 
 
 def test_more_workers_than_the_memory_can_hold_are_refused():
