@@ -42,16 +42,18 @@ def forking_workers(preload: str) -> Iterator[None]:
 
     Where that is not safe or not possible, workers start as new processes, as they do outside the block.
     """
-    server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+    server: Any = forkserver._forkserver
     if sys.platform != "linux" or server._forkserver_pid is not None:
         yield
         return
+    usual_preload = server._preload_modules
     try:
         with suppress(OSError):  # such as a temporary folder whose path is too long for a socket
             uninterrupted(lambda: _start_fork_server(preload))
         with dask.config.set({} if server._forkserver_pid is None else {_METHOD: "forkserver"}):
             yield
     finally:
+        forkserver.set_forkserver_preload(usual_preload)
         if server._forkserver_pid is not None:
             os.kill(server._forkserver_pid, signal.SIGKILL)  # or an early error would wait for its imports
             with suppress(OSError):

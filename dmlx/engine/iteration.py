@@ -10,7 +10,7 @@ in the driver, which is the process that called ``fit``. Neither choice changes 
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -79,7 +79,7 @@ def iterate(
     is_done = False
     # If the loop reports its own progress, displays leave out that of its passes.
     loop_scope = context.scope.get() if total else context.loop_scope.get()
-    with context.loop_scope.set_to(loop_scope), Elasticity(name, rows) as elasticity:
+    with context.loop_scope.set_to(loop_scope), _current_history.set_to(history), Elasticity(name, rows) as elasticity:
         while not is_done:
             max_steps = _steps_until_restart(history.n_steps, chained_tasks) if chained_tasks else None
             location = _single_location(rows)
@@ -112,6 +112,7 @@ class _History(Generic[T]):
         self._keep_all = keep_all
         self._total = total
         self._count = count
+        self._n_reported = 0
         self._report = context.reporter(name, total or 0, is_loop=True)
         self._checkpoint = Checkpoint.open(name)
         for results, points, n_steps in self._checkpoint.entries:
@@ -144,11 +145,27 @@ class _History(Generic[T]):
 
     def _report_progress(self) -> None:
         if self._total:
-            self._report(self._count(self.results) if self.results else 0)
+            self._report_at_least(self.n_done)
+
+    @property
+    def n_done(self) -> int:
+        return self._count(self.results) if self.results else 0
+
+    def report_share(self, n_done_before: int, share: float) -> None:
+        """Report that a `share` is done of what remained after `n_done_before`, though no step has yielded it yet."""
+        if self._total:
+            self._report_at_least(n_done_before + int(share * (self._total - n_done_before)))
+
+    def _report_at_least(self, n_done: int) -> None:
+        self._n_reported = max(self._n_reported, n_done)
+        self._report(self._n_reported)
 
     def report_end(self) -> None:
         if self._total and self._count(self.results) < self._total:
             self._report(self._total)
+
+
+_current_history = context.Setting[_History | None]("current_history", None)
 
 
 def _steps_until_restart(n_finished: int, chained_tasks: int) -> int:
@@ -351,14 +368,23 @@ def compute_in_batches(tasks: Sequence[Task]) -> Iterator[list[Any]]:
     stay persisted, so later tasks can use their results.
     """
     size = tuning.batch_tasks_per_core * cores() if is_checkpointing() else max(1, len(tasks))
-    if size >= len(tasks):
-        # The loop has a single step, so displays should show the progress of its tasks.
-        is_own_loop = context.loop_scope.get() == context.scope.get()
-        with context.loop_scope.set_to(None if is_own_loop else context.loop_scope.get()):
-            results = compute(persist(tasks, reports=True))
-        yield from [results] if tasks else []
-        return
-    persist(tasks[:size])
+    history = _current_history.get()
+    n_done_before = history.n_done if history else 0
+    is_single = size >= len(tasks)
+
+    def counting_tasks(n_earlier: int) -> AbstractContextManager[None]:
+        """Report each task that ends as progress of the loop, since a batch can be long."""
+
+        def report(event: context.Event) -> None:
+            if history and isinstance(event, context.Progress) and not event.is_loop and event.done:
+                history.report_share(n_done_before, (n_earlier + event.done) / len(tasks))
+
+        return context.listening(report)
+
+    with counting_tasks(0):
+        persist(tasks[:size], reports=is_single)
     for start in range(0, len(tasks), size):
         persist(tasks[start + size : start + 2 * size])
-        yield compute(tasks[start : start + size])
+        with counting_tasks(start):
+            results = compute(tasks[start : start + size])
+        yield results

@@ -1,17 +1,25 @@
 import base64
 import json
+import multiprocessing
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import dask
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import dmlx
+from dmlx.pipeline.compiling import compiling_ahead
+from dmlx.pipeline.preparation import prepare
+from tests.cli.calling import invoke
 from tests.helpers import mixed_table
+from tests.waiting import eventually, fetch
 
 PIPELINE = """\
 name: example
@@ -105,6 +113,58 @@ def test_predictions_keep_ids_and_order(dmlx_command):
     dmlx.as_table(rows).to_parquet("input")
     status, output = dmlx_command("predict", "model.dmlx", "input", "--out", "input", "--overwrite")
     assert (status, "input data is there" in output) == (1, True)
+
+
+def test_a_prediction_starts_a_cluster_only_for_a_large_table_or_if_asked(folder, monkeypatch, tune):
+    dmlx.save(
+        dmlx.DecisionTreeClassifier(max_depth=1).fit(mixed_table(50).select(["size", "label"]), "label"), "m.dmlx"
+    )
+    command = ("predict", "m.dmlx", "rows.parquet", "--out", "scored", "--overwrite")
+    # No cluster can start with this spill folder.
+    with dask.config.set(temporary_directory=str(folder / "rows.parquet" / "spill")):
+        assert invoke(*command).output.startswith(("Wrote 600 rows", "Compiling"))
+        assert "spill folder" in invoke(*command, "--threads", "1").output
+        tune(max_cells_without_cluster=600)
+        assert "spill folder" in invoke(*command).output
+    assert pq.read_table("scored").num_rows == 600
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.cpu_count() < 2, reason="one core compiles in one process")
+def test_other_processes_compile_what_a_run_will_need(folder, monkeypatch):
+    monkeypatch.setenv("DMLX_CACHE_DIR", str(folder / "kernels"))
+    Path("pipeline.yaml").write_text(
+        PIPELINE.replace("RandomForestClassifier\n    n_estimators: 5", "LogisticRegression")
+    )
+    earlier = set(multiprocessing.active_children())
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "spawn"}),
+        compiling_ahead(prepare(Path("pipeline.yaml")), is_local=True) as start,
+    ):
+        start()
+        (process,) = eventually(lambda: set(multiprocessing.active_children()) - earlier)
+        process.join()
+    compiled = list((folder / "kernels").iterdir())
+    command = [sys.executable, "-m", "dmlx", "run", "pipeline.yaml", "--verbose"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert len(compiled) > 2 * len(re.findall("  compiling ", done.stderr))
+
+
+@pytest.mark.slow
+def test_a_run_outlives_its_only_worker_and_leaves_no_process(folder):
+    command = [sys.executable, "-m", "dmlx", "run", "pipeline.yaml", "--workers", "1"]
+    subprocess.run([*command, "--out", "calm"], check=True, capture_output=True)
+    with psutil.Popen([*command, "--out", "disturbed"], stderr=subprocess.PIPE, text=True) as process:
+        port = int(re.search(r"127.0.0.1:(\d+)/dmlx", process.stderr.readline())[1])
+        workers = json.loads(fetch(f"http://127.0.0.1:{port}/json/identity.json"))["workers"]
+        ports = {int(address.rpartition(":")[2]) for address in workers}
+        children = process.children(recursive=True)
+        (worker,) = [child for child in children if ports & {link.laddr.port for link in child.net_connections()}]
+        worker.kill()
+        said = process.communicate()[1]
+    assert process.returncode == 0, said
+    assert Path("disturbed/models/forest.dmlx").read_bytes() == Path("calm/models/forest.dmlx").read_bytes()
+    assert eventually(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
 
 
 def test_users_text_stays_text(dmlx_command):

@@ -93,3 +93,13 @@ def test_few_large_jobs_run_at_once_and_the_tasks_of_an_earlier_one_go_first(clu
     assert engine.run_jobs("fold-fit", job, data, range(5), engine.JobSize(10**7, 10)) == [0, 1, 2, 3, 4]
     assert max(most_running) == 2
     assert priorities[0] < priorities[1]
+
+
+def test_a_loop_whose_one_step_is_many_tasks_advances_with_each():
+    def batches(rows, finished):
+        yield from engine.compute_in_batches([engine.stage("some-work")(abs, number) for number in range(4)])
+
+    events = []
+    with engine.listening(events.append):
+        engine.iterate("trees", batches, None, total=100, count=lambda finished: 25 * len(finished[0]))
+    assert list(dict.fromkeys(event.done for event in events if event.is_loop)) == [0, 25, 50, 75, 100]
