@@ -20,11 +20,11 @@ _PYTHON_WRAPPER = "_ZN7cpython"
 _ENVIRONMENT = "_ZN08NumbaEnv"
 
 
-def cache_in(dispatcher: Any, folder: Path) -> None:
-    """Keep the dispatcher's machine code in `folder`, whose name must change whenever the code does.
-
-    This raises `OSError` if the folder cannot be written.
-    """
+def cache_in(dispatcher: Any, folder: Path | None) -> None:
+    """Keep the dispatcher's machine code in `folder`, whose name must change whenever the code does, or nowhere."""
+    if folder is None:
+        dispatcher._cache = caching.NullCache()
+        return
 
     class Locator(caching._CacheLocator):
         """Numba's own locators go by the time of the kernel's file, and so miss changes to its helpers."""
@@ -52,13 +52,7 @@ def cache_in(dispatcher: Any, folder: Path) -> None:
             """Load a kernel without first importing all that Numba can compile, which takes a third of a second."""
             return self._load_overload(signature, target_context)
 
-    Locator().ensure_cache_path()
     dispatcher._cache = Cache(dispatcher.py_func)
-
-
-def stop_caching(dispatcher: Any) -> None:
-    """Make the dispatcher neither read nor write its cache."""
-    dispatcher._cache.disable()
 
 
 def share_among_constants(dispatcher: Any) -> Any:

@@ -5,7 +5,7 @@ outputs and any scratch space. This turns off Numba's reference counting, which 
 arrays free to pass around.
 
 A kernel is compiled on its first call and cached on disk. The cache's key covers the kernel's code and all the helpers
-and constants that it reaches, so only a change to one of those compiles the kernel again.
+and constants that it reaches, and the fields of its NamedTuples, so only a change to one of those compiles it again.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ import inspect
 import os
 import pickle
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
@@ -42,7 +42,8 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _REORDERING = {"reassoc", "contract"}
 _LIBRARIES = ("numba", "numpy", "llvmlite")
-_CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError)  # a full or unreadable folder, or a truncated file
+# A full or unreadable folder, a truncated file, or one that names a module of another version
+_CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError, ImportError)
 
 _compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -129,43 +130,50 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     """Return a Numba dispatcher that compiles under a file lock, so that a machine compiles each kernel once."""
     fastmath = _REORDERING if reorder_sums else False
     dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
-    folder = _enable_caching(dispatcher)
+    description = [numba.__version__, np.__version__, *_describe(dispatcher, set())]
     compile_with_numba = dispatcher.compile
 
-    def compile_or_load(signature: Any) -> Any:
+    def compile_or_load(signature: Any, folder: Path | None) -> Any:
         with (
             _compiling,
             event.install_listener("numba:compile", _CompileListener(dispatcher)),
             _numba_compat.generating_only_kernels(dispatcher),
             collection_paused(),
         ):
+            _numba_compat.cache_in(dispatcher, folder)
             return compile_with_numba(signature)
 
     def compile_once(signature: Any) -> Any:
-        if folder is not None:
-            try:
-                # While this thread waits for another process, the other threads can compile other kernels.
-                with FileLock(folder / "lock"):
-                    return compile_or_load(signature)
-            except _CACHE_ERRORS as error:
-                _disable_caching(dispatcher, folder, error)
-        return compile_or_load(signature)  # this does not compile again if only the saving failed
+        folder = _cache_folder(function.__name__, [*description, *_describe_named_tuples(signature)])
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # While this thread waits for another process, the other threads can compile other kernels.
+            with FileLock(folder / "lock"):
+                return compile_or_load(signature, folder)
+        except _CACHE_ERRORS as error:
+            _give_up_cache(folder, error)
+        return compile_or_load(signature, None)  # this does not compile again if only the saving failed
 
     dispatcher.compile = compile_once
     return dispatcher
 
 
-def _enable_caching(dispatcher: Any) -> Path | None:
-    """Cache the dispatcher's kernel in a folder of its own and return that, or None if it cannot be written."""
-    description = repr([numba.__version__, np.__version__, *_describe(dispatcher, set())])
+def _cache_folder(name: str, description: list[Any]) -> Path:
     root = Path(os.environ.get("DMLX_CACHE_DIR") or user_cache_path("dmlx"))
-    folder = root / f"{dispatcher.__name__}-{hashlib.sha256(description.encode()).hexdigest()[:16]}"
-    try:
-        _numba_compat.cache_in(dispatcher, folder)
-    except OSError as error:
-        cache_failures[root] = str(error)
-        return None
-    return folder
+    return root / f"{name}-{hashlib.sha256(repr(description).encode()).hexdigest()[:16]}"
+
+
+def _describe_named_tuples(argument_types: Iterable[Any]) -> Iterator[Any]:
+    """Yield the names and fields of the NamedTuples among Numba's types.
+
+    Numba's own index goes by the class's name alone. It would miss that two fields have changed places, and could not
+    be read once a class has moved.
+    """
+    for kind in argument_types:
+        if isinstance(kind, numba.types.BaseNamedTuple):
+            yield from _describe(kind.instance_class, set())
+        if isinstance(kind, numba.types.BaseTuple):
+            yield from _describe_named_tuples(kind.types)
 
 
 def _describe(value: Any, visited: set[int]) -> Iterator[Any]:
@@ -208,10 +216,9 @@ def _referenced_values(function: FunctionType) -> list[Any]:
     return [*values, *(cell.cell_contents for cell in function.__closure__ or ())]
 
 
-def _disable_caching(dispatcher: Any, folder: Path, cause: object) -> None:
-    """Stop caching a kernel and delete its index, which may be damaged or point to an older kernel."""
+def _give_up_cache(folder: Path, cause: object) -> None:
+    """Note why a kernel's cache failed, and delete its index, which may be damaged or point to an older kernel."""
     cache_failures[folder.parent] = str(cause)
-    _numba_compat.stop_caching(dispatcher)
     with suppress(OSError):
         for index in folder.glob("*.nbi"):
             index.unlink()

@@ -124,3 +124,26 @@ def test_a_helper_is_compiled_once_for_all_constants_and_gets_no_machine_code_of
     assert compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name) == 0
     # A user's own function is compiled as usual, and can call what was compiled for a kernel.
     assert numba.njit(lambda value, other: larger(value, other) + max(value, other))(3, 4) == 8
+
+
+DIFFERENCE = """
+from typing import NamedTuple
+from dmlx import jit
+
+class Pair(NamedTuple):
+    {first}: int
+    {second}: int
+
+@jit.kernel()
+def difference(pairs):
+    return pairs[0].high - pairs[0].low
+"""
+
+
+def test_a_named_tuple_may_reorder_its_fields(tmp_path, monkeypatch):
+    for first, second in [("low", "high"), ("high", "low")]:
+        module = ModuleType("pairs")
+        monkeypatch.setitem(sys.modules, "pairs", module)
+        exec(compile(DIFFERENCE.format(first=first, second=second), tmp_path / "pairs.py", "exec"), vars(module))
+        assert module.difference((module.Pair(low=1, high=5),)) == 4
+    assert not jit.cache_failures
