@@ -6,22 +6,27 @@ a term for each level, of which a row has one. That stays a code, so 4,000 level
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from dmlx.data.columns import Column
+from dmlx.data.matrices import MatrixReader
+from dmlx.data.plain_rows import PlainRows
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.records import has_form, stored
 from dmlx.errors import DmlxError
-from dmlx.jit import kernel
+from dmlx.jit import helper, kernel, unsigned
+
+Rows = pa.Table | PlainRows
 
 NO_TERM = -1
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 64
 _ROUNDINGS_IN_A_CONSTANT = 8  # the widest range of a constant column, in multiples of its values' rounding
 # What a subtraction of larger numbers leaves of their rounding: a range between these bounds, with so few bits.
 _MIN_RESIDUE = 2.0**-64
@@ -56,7 +61,22 @@ class Encoding:
     level_shares: np.ndarray | None = None
     missing_shares: np.ndarray | None = None
 
-    @property
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached properties, so that equal encodings have equal pickles."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def reader(self) -> MatrixReader:
+        """The reader of the ordered columns."""
+        return MatrixReader(self.ordered)
+
+    def select(self, positions: np.ndarray) -> "Encoding":
+        """Return the encoding of only the ordered columns at these positions."""
+        ordered = [self.ordered[position] for position in positions.tolist()]
+        tolerances = None if self.tolerances is None else self.tolerances[positions]
+        return Encoding(ordered, [], self.centres[positions], self.scales[positions], tolerances)
+
+    @cached_property
     def first_terms(self) -> np.ndarray:
         """The number of each categorical column's first term, and last the number of all terms."""
         return np.cumsum([len(self.ordered), *(len(column.levels or ()) for column in self.categorical)])
@@ -86,23 +106,37 @@ class Encoding:
             return []
         return [self.level_shares[start:stop] for start, stop in pairwise(self.first_terms - len(self.ordered))]
 
-    def typical_terms(self, rows: pa.Table) -> Terms:
-        """Return the terms of `rows`, with the term ``n_terms + c`` for the typical level of categorical column c.
+    def typical_terms(self, rows: Rows) -> Terms:
+        """Return the terms of `rows`, with the levels of `typical_active`."""
+        return Terms(self.dense(rows), self.typical_active(rows))
+
+    def typical_active(self, rows: Rows) -> np.ndarray:
+        """Return `active`, with the term ``n_terms + c`` for the typical level of categorical column c.
 
         That stands for any level, and for a missing value, that no training row had.
         """
-        terms = self(rows)
-        if self.level_shares is None or self.missing_shares is None:
-            return terms
-        for index, (column, shares) in enumerate(zip(self.categorical, self.shares_by_column(), strict=True)):
-            active = terms.active[:, index]
-            is_new = active == NO_TERM
-            if self.missing_shares[index] and is_new.any():
-                is_new &= np.asarray(column.identities(rows).is_valid())
-            if not shares.all():  # an ensemble's member also knows the levels that only other members saw
-                is_new |= np.isin(active, self.first_terms[index] + np.flatnonzero(shares == 0))
-            active[is_new] = self.n_terms + index
-        return terms
+        if self.missing_shares is None or not self.categorical:
+            return self.active(rows)
+        codes = self._codes(rows)
+        terms, offsets = self._typical_terms_by_code
+        if isinstance(rows, PlainRows):  # which have no unseen levels
+            return terms[codes + offsets]
+        for index in np.flatnonzero(self.missing_shares).tolist():
+            if (has_no_level := codes[:, index] < 0).any():
+                codes[:, index] -= has_no_level & np.asarray(self.categorical[index].identities(rows).is_valid())
+        return terms[codes + offsets]
+
+    @cached_property
+    def _typical_terms_by_code(self) -> tuple[np.ndarray, np.ndarray]:
+        """The term of each code of each column, and where its code 0 is. -1 is missing, and -2 unseen."""
+        assert self.missing_shares is not None
+        terms = []
+        for index, shares in enumerate(self.shares_by_column()):
+            typical = self.n_terms + index
+            # An ensemble's member also knows the levels that only other members saw.
+            levels = np.where(shares > 0, self.first_terms[index] + np.arange(len(shares)), typical)
+            terms.append(np.concatenate([[typical, NO_TERM if self.missing_shares[index] else typical], levels]))
+        return np.concatenate(terms).astype(np.int32), np.cumsum([2, *map(len, terms[:-1])])
 
     def with_typical_effects(self, weights: np.ndarray) -> np.ndarray:
         """Extend `weights`, (scores, 1 + terms), for `typical_terms`: by each column's mean effect over the rows."""
@@ -110,45 +144,59 @@ class Encoding:
             (weights[:, 1 + first : 1 + first + len(shares)] * shares).sum(axis=1)
             for first, shares in zip(self.first_terms, self.shares_by_column(), strict=False)
         ]
-        return np.column_stack([weights, *effects])
+        return np.column_stack([weights, *effects]) if effects else weights
 
-    def __call__(self, rows: pa.Table, dtype: DTypeLike = np.float64) -> Terms:
-        dense = np.empty((rows.num_rows, len(self.ordered)), dtype)
-        infinite = _standardise(self.values(rows), self.centres, 1 / self.scales, dense) if self.ordered else -1
-        if infinite >= 0:
-            raise _infinite(self.ordered[infinite])
-        return Terms(dense, self.active(rows))
+    def __call__(self, rows: Rows, dtype: DTypeLike = np.float64) -> Terms:
+        return Terms(self.dense(rows, dtype), self.active(rows))
 
-    def values(self, rows: pa.Table) -> np.ndarray:
-        """Return the ordered columns unscaled: floats of 32 or 64 bits, (columns, rows), with NaN for missing."""
-        values = np.empty((len(self.ordered), rows.num_rows), np.float32)
-        for index, column in enumerate(self.ordered):
-            numbers = column.numbers(rows)
-            if numbers.itemsize > values.itemsize:
-                narrow = values
-                values = np.empty(narrow.shape)
-                values[:index] = narrow[:index]
-            values[index] = numbers
+    def dense(self, rows: Rows, dtype: DTypeLike = np.float64) -> np.ndarray:
+        """Return `Terms.dense` alone."""
+        values = self.matrix(rows)
+        dense = np.empty(values.shape, dtype)
+        is_by_row = values.flags.c_contiguous
+        if _standardise(values if is_by_row else values.T, is_by_row, self.centres, 1 / self.scales, dense):
+            self.refuse_infinity(np.isinf(values).any(axis=0))
+        return dense
+
+    def refuse_infinity(self, is_infinite: np.ndarray) -> None:
+        """Raise an error that names the first ordered column that is marked as holding infinity, if there is one."""
+        if is_infinite.any():
+            raise _infinite(self.ordered[int(is_infinite.argmax())])
+
+    def matrix(self, rows: Rows, order: Literal["C", "F"] | None = None) -> np.ndarray:
+        """Return the ordered columns unscaled, as `MatrixReader.dense` does. The result must not be changed."""
+        is_plain = isinstance(rows, PlainRows)
+        values = np.asarray(rows.numbers, order=order) if is_plain else self.reader.dense(rows, order=order)
         if self.tolerances is not None:
+            values = np.array(values)
             for index in np.flatnonzero(self.tolerances).tolist():
-                values[index] = without_rounding(values[index], self.centres[index], self.tolerances[index])
+                values[:, index] = without_rounding(values[:, index], self.centres[index], self.tolerances[index])
         return values
+
+    def values(self, rows: Rows) -> np.ndarray:
+        """Return the `matrix` in the shape (columns, rows)."""
+        return self.matrix(rows, "F").T
 
     def is_narrow(self, schema: pa.Schema) -> bool:
         """Return whether there are `values`, and they have 32 bits, for a table with this schema."""
-        return bool(self.ordered) and self.values(schema.empty_table()).itemsize == 4
+        return bool(self.ordered) and self.reader.dtype(schema).itemsize == 4
 
     def row_bytes(self, schema: pa.Schema) -> int:
         """Return the bytes that `values` and `active` take for a row of a table with this schema."""
         return (4 if self.is_narrow(schema) else 8) * len(self.ordered) + 4 * len(self.categorical)
 
-    def active(self, rows: pa.Table) -> np.ndarray:
+    def active(self, rows: Rows) -> np.ndarray:
         """Return `Terms.active` alone."""
-        active = np.empty((rows.num_rows, len(self.categorical)), np.int32)
-        for index, (column, first) in enumerate(zip(self.categorical, self.first_terms, strict=False)):
-            codes = column.codes(rows)
-            active[:, index] = np.where(codes < 0, NO_TERM, codes + first)
-        return active
+        codes = self._codes(rows)
+        return np.where(codes < 0, NO_TERM, codes + self.first_terms[:-1].astype(np.int32)) if codes.size else codes
+
+    def _codes(self, rows: Rows) -> np.ndarray:
+        if isinstance(rows, PlainRows):
+            return rows.codes if self.categorical else rows.codes[:, :0]
+        codes = np.empty((rows.num_rows, len(self.categorical)), np.int32)
+        for index, column in enumerate(self.categorical):
+            codes[:, index] = column.codes(rows)
+        return codes
 
 
 def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encoding:
@@ -221,18 +269,30 @@ def _infinite(column: Column) -> DmlxError:
 
 
 @kernel(writes=("dense",))
-def _standardise(values: np.ndarray, centres: np.ndarray, factors: np.ndarray, dense: np.ndarray) -> int:
-    """Transpose `values`, (columns, rows), into `dense`. Return a column that holds infinity, or -1."""
-    infinite = -1
+def _standardise(
+    values: np.ndarray, is_by_row: bool, centres: np.ndarray, factors: np.ndarray, dense: np.ndarray
+) -> bool:
+    """Fill `dense` from `values`, which are (columns, rows) unless `is_by_row`. Return whether any is infinite."""
+    n_infinite = 0
+    if is_by_row:
+        for row in range(len(dense)):
+            source = values[row]
+            out = dense[row]
+            for column in range(len(out)):
+                n_infinite += abs(source[column]) == np.inf
+                out[column] = _term(source[column], centres[column], factors[column])
+        return n_infinite > 0
     for start in range(0, len(dense), _ROWS_AT_ONCE):
-        out = dense[start : start + _ROWS_AT_ONCE]
         for column in range(len(values)):
-            source = values[column, start:]
+            source = values[column, start : start + _ROWS_AT_ONCE]
             centre = centres[column]
             factor = factors[column]
-            n_infinite = 0
-            for row in range(len(out)):
+            for row in range(len(source)):
                 n_infinite += abs(source[row]) == np.inf
-                out[row, column] = (source[row] - centre) * factor if source[row] == source[row] else 0.0
-            infinite = column if n_infinite else infinite
-    return infinite
+                dense[unsigned(start + row), unsigned(column)] = _term(source[row], centre, factor)
+    return n_infinite > 0
+
+
+@helper
+def _term(value: float, centre: float, factor: float) -> float:
+    return (value - centre) * factor if value == value else 0.0

@@ -410,6 +410,8 @@ class Table:
         kept_bytes_per_row: int = 0,
         aligned: bool = False,
         width: int | None = None,
+        rows_per_block: int | None = None,
+        n_partitions: int | None = None,
     ) -> engine.Blocks:
         """Return the rows as lazy blocks, whose bounds depend only on the numbers of rows and columns.
 
@@ -426,6 +428,10 @@ class Table:
             tasks share the work less evenly.
         width : int, optional
             Cut the rows as for this many columns, and not for the number that are read.
+        rows_per_block : int, optional
+            A smaller size of block than the usual one. It must follow from the data and the parameters alone.
+        n_partitions : int, optional
+            Make this many partitions, given blocks enough, whatever the cluster.
 
         Returns
         -------
@@ -434,25 +440,31 @@ class Table:
         """
         schema = self.schema if columns is None else self.schema_of(columns)
         width = width or len(schema)
-        size = block_rows(width)
+        size = rows_per_block or block_rows(width)
         offsets = self.source_batch_offsets()
         has_long_values = bool(variable_columns(schema)) and self.stored is not None
         max_bytes = tuning.block_memory_share * engine.worker_memory() if has_long_values else math.inf
         partitions = []
-        for rows in self._partition_rows(width, max_blocks, kept_bytes_per_row, aligned):
+        for rows in self._partition_rows(width, max_blocks, kept_bytes_per_row, aligned, size, n_partitions):
             args = (*self.plan.read_rows(rows, offsets, schema.names), rows, size, schema, max_bytes)
             partitions.append(engine.Partition(rows.start // size, read_blocks, args))
         return engine.Blocks(partitions)
 
     def _partition_rows(
-        self, n_columns: int, max_blocks: int | None = None, kept_bytes_per_row: int = 0, aligned: bool = False
+        self,
+        n_columns: int,
+        max_blocks: int | None = None,
+        kept_bytes_per_row: int = 0,
+        aligned: bool = False,
+        size: int | None = None,
+        n_partitions: int | None = None,
     ) -> list[range]:
         """Return the numbers of the rows in each partition of `blocks`."""
-        size = block_rows(n_columns)
+        size = size or block_rows(n_columns)
         n_rows = len(self)
         max_blocks = max_blocks or max_partition_blocks(size, n_columns)
         max_blocks = min(max_blocks, engine.blocks_per_task(size * kept_bytes_per_row))
-        ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max_blocks)
+        ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max_blocks, n_partitions)
         ranges = _aligned(ranges) if aligned else ranges
         return [range(numbers.start * size, min(n_rows, numbers.stop * size)) for numbers in ranges]
 

@@ -28,10 +28,13 @@ class Partition(NamedTuple):
     args: tuple[Any, ...]
 
 
-def split_into_partitions(n_blocks: int, max_blocks: int) -> list[range]:
-    """Return even ranges of at most `max_blocks` block numbers. Given blocks enough, each core gets equally many."""
+def split_into_partitions(n_blocks: int, max_blocks: int, n_partitions: int | None = None) -> list[range]:
+    """Return even ranges of at most `max_blocks` block numbers. Given blocks enough, each core gets equally many.
+
+    With `n_partitions`, there are that many ranges instead, or one for each block.
+    """
     n_cores = cores()
-    n_partitions = min(n_blocks, n_cores * math.ceil(n_blocks / (max_blocks * n_cores)))
+    n_partitions = min(n_blocks, n_partitions or n_cores * math.ceil(n_blocks / (max_blocks * n_cores)))
     bounds = (n_blocks * number // n_partitions for number in range(n_partitions + 1))
     return [range(start, stop) for start, stop in pairwise(bounds)]
 

@@ -107,7 +107,8 @@ class Tuning:
     scikit_learn_memory_share: float = 0.7  # of a worker's memory, for the rows of a scikit-learn member
 
     # Linear models and rankers
-    sgd_slice_cells: int = 2**21  # a replica steps through its bucket in slices of this size; it changes results
+    sgd_task_cells: int = 2**19  # SGD on a table of at most this size runs inside tasks; it changes results
+    min_solver_block_cells: int = 2**21  # a linear solver cuts a short table no finer; it changes the last bits
     kernel_cells_per_block: int = 2**24  # of a kernel SVM's features; it changes the last bits of results
 
     # Clustering, neighbours and recommenders

@@ -49,14 +49,14 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
     is_automatic = schedule == StepSchedule()
     automatic_step = safe_step
     point = start
-    value, gradient, _ = objective(point)
+    value, gradient = objective(point)[:2]
     history = [value + problem.lasso(point)]
     n_halvings = 0
     is_flat = False
     while len(history) <= max_iter and not is_flat and n_halvings < _MAX_HALVINGS:
         step = schedule.step(automatic_step, len(history) - 1, n_halvings)
         new_point = soft_threshold(point - step * gradient / scales, step * problem.l1 / scales)
-        value, new_gradient, _ = objective(new_point)
+        value, new_gradient = objective(new_point)[:2]
         value += problem.lasso(new_point)
         if not value <= history[-1]:
             n_halvings += schedule.learning_rate == "adaptive"

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.blas import daxpy, ddot
 
 from dmlx.optimize.line_search import ROUNDING_TOL, Solution, backtrack, is_negligible, soft_threshold
 
@@ -17,6 +18,7 @@ Preconditioner = Callable[[np.ndarray], np.ndarray]
 
 _MEMORY = 20
 _PATIENCE = 3  # one small step may only mean that the memory has not yet found a flat direction
+_EARLIER_TOL = 1e-9  # under a smaller `tol`, this is enough for the steps before the last
 
 
 class _Correction(NamedTuple):
@@ -34,29 +36,31 @@ def minimize(
     max_iter: int,
     tol: float,
     l1: np.ndarray | None = None,
-    preconditioner_at: Callable[[np.ndarray], Preconditioner] | None = None,
+    precondition: Preconditioner | None = None,
     weight_ratio: float = 1.0,
 ) -> Solution:
     """Minimise ``value(x) + sum(l1 * abs(x))`` over arrays shaped like `start`.
 
-    It stops when the gain that it expects from a step stays below `tol` of the objective. ``preconditioner_at(x)``,
-    called once per step, gives a linear map that is roughly the inverse Hessian. `weight_ratio` is for `is_negligible`.
+    It stops when the gain that it expects from a step stays below `tol` of the objective. `precondition` is a linear
+    map that is roughly the inverse Hessian, and may change between steps. `weight_ratio` is for `is_negligible`.
     """
     point = np.array(start, np.float64)
     value, gradient = value_and_gradient(point)
     history = [float(value) + _penalty(point, l1)]
     memory: deque[_Correction] = deque(maxlen=_MEMORY)
-    n_small_steps = 0
+    recent_gains: deque[float] = deque(maxlen=_PATIENCE)  # as expected before each step
     is_at_optimum = False
     while True:
         steepest = gradient if l1 is None else _least_subgradient(point, gradient, l1)
-        direction = -_apply_inverse_hessian(memory, steepest, preconditioner_at(point) if preconditioner_at else None)
+        direction = -_apply_inverse_hessian(memory, steepest, precondition)
         if l1 is not None:
             direction[(point == 0) & (l1 > 0) & (direction * steepest >= 0)] = 0
         slope = float(np.vdot(steepest, direction))
-        n_small_steps = n_small_steps + 1 if is_negligible(abs(slope), history, tol, weight_ratio) else 0
-        if n_small_steps >= _PATIENCE or len(history) > max_iter:
-            return Solution(point, history, n_small_steps > 0)
+        recent_gains.append(abs(slope))
+        is_small = is_negligible(abs(slope), history, tol, weight_ratio)
+        was_small = is_negligible(max(recent_gains), history, max(tol, _EARLIER_TOL), weight_ratio)
+        if (is_small and was_small and len(recent_gains) == _PATIENCE) or len(history) > max_iter:
+            return Solution(point, history, is_small)
 
         accepted = backtrack(partial(_attempt, value_and_gradient, point, direction, l1), history[-1], slope)
         if accepted is None:
@@ -73,7 +77,7 @@ def minimize(
             gradient_change[(move == 0) & (new_point == 0)] = 0  # only curvature among the free coordinates matters
         curvature = float(np.vdot(move, gradient_change))
         if curvature > 0:
-            memory.append(_Correction(move, gradient_change, curvature))
+            memory.append(_Correction(move.ravel(), gradient_change.ravel(), curvature))
         point = new_point
         gradient = new_gradient
         history.append(value)
@@ -105,13 +109,14 @@ def _apply_inverse_hessian(
     if not memory:
         return precondition(gradient) if precondition else gradient / (np.linalg.norm(gradient) or 1.0)
     precondition = precondition or np.asarray
-    result = np.array(gradient)
+    result = gradient.flatten()
     alphas = []
     for move, gradient_change, curvature in reversed(memory):
-        alphas.append(np.vdot(move, result) / curvature)
-        result -= alphas[-1] * gradient_change
+        alphas.append(ddot(move, result) / curvature)
+        result = daxpy(gradient_change, result, a=-alphas[-1])
     _, gradient_change, curvature = memory[-1]
-    result = precondition(result) * (curvature / np.vdot(gradient_change, precondition(gradient_change)))
+    scale = curvature / np.vdot(gradient_change, precondition(gradient_change.reshape(gradient.shape)))
+    result = precondition(result.reshape(gradient.shape)).ravel() * scale
     for (move, gradient_change, curvature), alpha in zip(memory, reversed(alphas), strict=True):
-        result += (alpha - np.vdot(gradient_change, result) / curvature) * move
-    return result
+        result = daxpy(move, result, a=alpha - ddot(gradient_change, result) / curvature)
+    return result.reshape(gradient.shape)

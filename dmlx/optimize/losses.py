@@ -12,8 +12,8 @@ Schema with ``dmlx schema``.
 - For boosting, define `name`, `baseline`, `fill_derivatives` and `loss_per_row`. `Poisson` is a short example.
   Set `has_log_link` and `is_logarithmic` if a prediction is the exponential of its score, and `leaf_quantile` if the
   loss has no curvature. Name it in the `_rules` and `_loss` of ``models/trees/boosting/estimators.py``.
-- For the linear models, give it a new `kind` and its `curvature`, and add a branch for that kind to `score_loss`.
-  `SquaredHinge` is a short example.
+- For the linear models, give it a new `kind` and its `curvature`, and add a branch for that kind to `score_loss`
+  and to `derivatives.fill_derivatives`. `SquaredHinge` is a short example.
 """
 
 import math
@@ -101,7 +101,7 @@ class Loss:
     has_bounded_gradients: ClassVar[bool] = False  # whether no row's gradient can dwarf those of the rest
     has_normalisers: ClassVar[bool] = False  # whether a row's outputs are coupled
     is_costly: ClassVar[bool] = False  # whether boosting should keep the derivatives rather than compute them twice
-    kind: ClassVar[int]  # selects the formula in `row_loss`
+    kind: ClassVar[int]  # selects the formula in `score_loss`
     curvature: ClassVar[float] = 1.0  # the largest second derivative, which sets the scale of a gradient step
 
     def compiled(self, n_scores: int = 1) -> CompiledLoss:
@@ -393,66 +393,18 @@ def _fill_softmax_derivatives(
 # the score's class. A descent is minus the derivative by the margin.
 
 
-class Derivatives(NamedTuple):
-    """The weighted sum of some rows' losses, and its derivatives by each score, in the shape (rows, scores)."""
-
-    value: float
-    gradients: np.ndarray
-    hessians: np.ndarray  # under softmax: weight × probability, from which all second derivatives follow
-
-
-def differentiate(loss: CompiledLoss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Derivatives:
-    """Return the rows' loss and its derivatives. `targets` are float64, and empty `weights` stand for ones."""
-    gradients = np.empty(scores.shape)
-    hessians = np.empty(scores.shape)
-    value = _differentiate(loss, scores, targets, weights, gradients, hessians)
-    return Derivatives(value, gradients, hessians)
-
-
-@kernel(writes=("gradients", "hessians"))
-def _differentiate(
-    loss: CompiledLoss,
-    scores: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-    gradients: np.ndarray,
-    hessians: np.ndarray,
-) -> float:
-    total = 0.0
-    for row in range(len(scores)):
-        weight = weights[row] if len(weights) else 1.0
-        total += weight * row_loss(loss, scores[row], targets[row], weight, gradients[row], hessians[row])
-    return total
-
-
 @helper
-def row_loss(
-    loss: CompiledLoss, scores: np.ndarray, target: float, weight: float, gradients: np.ndarray, hessians: np.ndarray
-) -> float:
-    """Return one row's loss, and write its derivatives, times `weight`, to `gradients` and `hessians`."""
-    if loss.kind == SOFTMAX:
-        return _softmax(scores, int(target), weight, gradients, hessians)
-    total = 0.0
-    for output in range(len(scores)):
-        value, gradient, hessian = score_loss(loss, scores[output], target, output + (len(scores) == 1))
-        total += value
-        gradients[output] = weight * gradient
-        hessians[output] = weight * hessian
-    return total
-
-
-@helper
-def score_loss(loss: CompiledLoss, score: float, target: float, positive: int) -> tuple[float, float, float]:
+def score_loss(kind: int, width: float, score: float, target: float, positive: int) -> tuple[float, float, float]:
     """Return the loss of one score and its two derivatives. A classifier's score is that of the class `positive`."""
-    if loss.kind == SQUARED:
+    if kind == SQUARED:
         return 0.5 * (score - target) ** 2, score - target, 1.0
-    if loss.kind == HUBER:
-        return _huber(score, target, loss.width)
+    if kind == HUBER:
+        return _huber(score, target, width)
     sign = 2.0 * (target == positive) - 1.0
-    if loss.kind == LOGISTIC:
+    if kind == LOGISTIC:
         value, descent, hessian = _logistic(sign * score)
-    elif loss.kind == HINGE:
-        value, descent, hessian = _hinge(1.0 - sign * score, loss.width)
+    elif kind == HINGE:
+        value, descent, hessian = _hinge(1.0 - sign * score, width)
     else:  # SQUARED_HINGE
         shortfall = max(1.0 - sign * score, 0.0)
         value, descent, hessian = shortfall * shortfall, 2.0 * shortfall, 2.0 * (shortfall > 0)
@@ -480,9 +432,9 @@ def _huber(score: float, target: float, width: float) -> tuple[float, float, flo
 
 @helper
 def _logistic(margin: float) -> tuple[float, float, float]:
-    odds = math.exp(-abs(margin))
+    odds = exp_of_negative(-abs(margin))
     descent, hessian = _logistic_derivatives(margin, odds)
-    return _log_one_plus(odds) + 0.5 * (abs(margin) - margin), descent, hessian
+    return log_one_plus_share(odds) + 0.5 * (abs(margin) - margin), descent, hessian
 
 
 @helper
@@ -494,13 +446,6 @@ def _logistic_derivatives(margin: float, odds: float) -> tuple[float, float]:
 
 
 @helper
-def _log_one_plus(value: float) -> float:
-    """Return log(1 + value). It is faster than `log1p`, and as exact for a tiny value in a row of huge weight."""
-    rounded = 1.0 + value
-    return math.log(rounded) + (value - (rounded - 1.0))
-
-
-@helper
 def _hinge(shortfall: float, width: float) -> tuple[float, float, float]:
     """A width rounds the corner into a hyperbola, which lies above the hinge by at most that width."""
     if width == 0:
@@ -509,22 +454,3 @@ def _hinge(shortfall: float, width: float) -> tuple[float, float, float]:
     root = math.sqrt(width * width + half * half)
     value = max(shortfall, 0.0) + width * width / (root + half)
     return value, 0.5 * value / root, 0.25 * width * width / root**3
-
-
-@helper
-def _softmax(scores: np.ndarray, target: int, weight: float, gradients: np.ndarray, shares: np.ndarray) -> float:
-    largest = scores[0]
-    others = 0.0
-    for output in range(len(scores)):
-        largest = max(largest, scores[output])
-    for output in range(len(scores)):
-        shares[output] = math.exp(scores[output] - largest)
-        others += shares[output] * (output != target)
-    # The other classes are summed apart, since a row of huge weight is fitted until they vanish beside its own.
-    loss = _log_one_plus(others + (shares[target] - 1.0)) + (largest - scores[target])
-    factor = weight / (others + shares[target])
-    for output in range(len(scores)):
-        shares[output] *= factor
-        gradients[output] = shares[output]
-    gradients[target] = -others * factor
-    return loss

@@ -1,8 +1,7 @@
 """The objective and its derivatives, from one pass over the rows.
 
-The workers sum over their blocks, and the caller adds the penalty. With d dense terms and c categorical columns, a row
-costs about 4 (d + c) operations per score for the gradient, and (d + c)² per pair of coupled scores for the Hessian.
-Dense terms go through BLAS a chunk at a time, and levels stay codes. A partition sends back one gradient or Hessian.
+The workers sum over their blocks, and the caller adds the penalty. A partition sends back one gradient, and whatever
+was asked for of the Hessian. `costs` estimates what each kind of pass takes.
 """
 
 import math
@@ -12,14 +11,28 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.jit import kernel, reordering_helper
-from dmlx.optimize.losses import SOFTMAX, CompiledLoss, Derivatives, differentiate
-from dmlx.optimize.problem import Design, Problem, ProblemRows, chunk_scores, chunks
+from dmlx.optimize.gradients import add_gradient, weighted_squares
+from dmlx.optimize.gram import gram, sampled
+from dmlx.optimize.losses import SOFTMAX, CompiledLoss
+from dmlx.optimize.problem import Design, Problem
+from dmlx.optimize.rows import ProblemRows
 
-Curvature = Literal["none", "diagonal", "full"]
-Four = tuple[float, float, float, float]
+_MAX_KEPT_DERIVATIVES = 2**20  # rows × scores whose second derivatives a task holds at once
 
-_MAX_TILED_TERMS = 80  # for so few dense terms, BLAS spends longer on packing than on multiplying
+
+class Curvature(NamedTuple):
+    """What a pass measures of the Hessian."""
+
+    diagonal: bool = False
+    # "coupled" is the Hessian itself. "by score" leaves out what softmax has between different scores.
+    blocks: Literal["none", "coupled", "by score"] = "none"
+    terms: np.ndarray | None = None  # the ascending terms that the blocks cover; None means all
+    share: float = 1.0  # of the rows, from which the blocks are estimated; it must be 1 where scores are coupled
+
+
+NO_CURVATURE = Curvature()
+DIAGONAL = Curvature(diagonal=True)
+HESSIAN = Curvature(blocks="coupled")
 
 
 class ObjectiveValue(NamedTuple):
@@ -27,8 +40,8 @@ class ObjectiveValue(NamedTuple):
 
     value: float
     gradient: np.ndarray  # (scores, terms)
-    # Empty, or the Hessian's diagonal like `gradient`, or its blocks: (blocks, coupled scores × terms, the same).
-    curvature: np.ndarray
+    diagonal: np.ndarray  # empty, or the Hessian's diagonal, like `gradient`
+    blocks: np.ndarray  # empty, or (blocks, scores in a block × terms, the same), with only the lower triangles filled
 
 
 @dataclass
@@ -41,19 +54,22 @@ class Objective:
     _n_passes: int = 0
     _lowest: float = math.inf
 
-    def __call__(self, point: np.ndarray, curvature: Curvature = "none") -> ObjectiveValue:
+    def __call__(self, point: np.ndarray, curvature: Curvature = NO_CURVATURE) -> ObjectiveValue:
         problem = self.problem
         reduction = engine.Reduction("linear-pass", _block_sums)
         sums = self.rows.aggregate(reduction, point, problem.design, problem.loss, curvature)
-        mean_loss, gradient, hessian = (part / problem.total_weight for part in sums)
-        if curvature == "diagonal":
-            hessian += problem.l2
-        elif curvature == "full":
-            _add_ridge_hessian(problem, hessian)
+        mean_loss, gradient, diagonal, blocks = (part / problem.total_weight for part in sums)
+        if diagonal.size:
+            diagonal += problem.l2
+        if blocks.size:
+            terms = slice(None) if curvature.terms is None else curvature.terms
+            if curvature.share < 1:
+                _allow_for_sampling(problem, terms, curvature.share, blocks)
+            _add_ridge_hessian(problem, terms, blocks)
         value = mean_loss + problem.ridge(point)
         if self.reports_loss:
             self._report(value + problem.lasso(point))
-        return ObjectiveValue(value, gradient + problem.ridge_gradient(point), hessian)
+        return ObjectiveValue(value, gradient + problem.ridge_gradient(point), diagonal, blocks)
 
     def _report(self, value: float) -> None:
         """Report the lowest objective so far, since a line search also tries points that it rejects."""
@@ -62,131 +78,71 @@ class Objective:
         self._n_passes += 1
 
 
-def _add_ridge_hessian(problem: Problem, hessian: np.ndarray) -> None:
-    diagonal = np.arange(hessian.shape[1])
-    hessian[:, diagonal, diagonal] += np.tile(problem.l2, problem.loss.n_coupled)
+def _allow_for_sampling(problem: Problem, terms: np.ndarray | slice, share: float, blocks: np.ndarray) -> None:
+    """Add curvature to the diagonal for what a sample may have missed, which would make steps far too long.
+
+    That is the few rows in which a term is large, or in which it differs from another rare term.
+    """
+    mean_squares = problem.mean_squares[terms]
+    n_sampled = np.maximum(share * problem.n_rows * problem.nonzero_shares[terms], 1.0)
+    for block in blocks:
+        diagonal = block.diagonal()
+        expected = mean_squares * (diagonal.sum() / mean_squares.sum())
+        np.fill_diagonal(block, diagonal + (1 - share) * np.maximum(expected / 4 - diagonal, expected / n_sampled))
+
+
+def _add_ridge_hessian(problem: Problem, terms: np.ndarray | slice, blocks: np.ndarray) -> None:
+    l2 = problem.l2[terms]
+    n_coupled = blocks.shape[1] // len(l2)
+    diagonal = np.arange(blocks.shape[1])
+    blocks[:, diagonal, diagonal] += np.tile(l2, n_coupled)
     if problem.rounding_directions is not None:
-        projection = problem.rounding_directions.T @ problem.rounding_directions
-        hessian += np.kron(np.eye(problem.loss.n_coupled), projection)
+        directions = problem.rounding_directions[:, terms]
+        blocks += np.kron(np.eye(n_coupled), directions.T @ directions)
 
 
 def _block_sums(
     rows: ProblemRows, point: np.ndarray, design: Design, loss: CompiledLoss, curvature: Curvature
 ) -> ObjectiveValue:
     """Worker code: return the weighted sum of one block's losses, and its derivatives."""
-    n_terms = point.shape[1]
-    n_coupled = loss.n_coupled
-    full_shape = (loss.n_scores // n_coupled, n_coupled, n_terms, n_coupled, n_terms)
-    value = 0.0
+    n_scores, n_terms = point.shape
     gradient = np.zeros(point.shape)
-    hessian = np.zeros({"none": (0,), "diagonal": point.shape, "full": full_shape}[curvature])
-    for chunk in chunks(rows, design):
-        derivatives = differentiate(loss, chunk_scores(chunk, point), chunk.targets, chunk.weights)
-        value += derivatives.value
-        _add_products(chunk, derivatives.gradients, gradient)
-        if curvature == "diagonal":
-            squares = chunk._replace(values=np.square(chunk.values))
-            _add_products(squares, _second_derivatives(loss, derivatives), hessian)
-        elif curvature == "full":
-            _add_hessian(chunk, loss, derivatives, hessian)
-    if curvature == "full":
-        hessian = hessian.reshape(-1, n_coupled * n_terms, n_coupled * n_terms)
-    return ObjectiveValue(value, gradient, hessian)
+    nothing = np.empty(0)
+    if not curvature.diagonal and curvature.blocks == "none":
+        return ObjectiveValue(add_gradient(rows, point, design, loss, gradient, nothing), gradient, nothing, nothing)
+
+    terms = np.arange(n_terms) if curvature.terms is None else curvature.terms
+    n_coupled = loss.n_coupled if curvature.blocks == "coupled" else 1
+    n_blocks = 0 if curvature.blocks == "none" else n_scores // n_coupled
+    diagonal = np.zeros(point.shape) if curvature.diagonal else nothing
+    blocks = np.zeros((n_blocks, n_coupled, len(terms), n_coupled, len(terms)))
+    value = 0.0
+    for _, part in rows.split(_MAX_KEPT_DERIVATIVES // n_scores):
+        hessians = np.empty((n_scores, part.n_rows))
+        value += add_gradient(part, point, design, loss, gradient, hessians)
+        by_score = hessians * (1 - hessians / hessians.sum(axis=0)) if loss.kind == SOFTMAX else hessians
+        if curvature.diagonal:
+            diagonal += weighted_squares(part, design, by_score, n_terms)
+        for score in range(n_blocks * n_coupled):
+            block, index = divmod(score, n_coupled)
+            weights = sampled(by_score[score], curvature.share)
+            blocks[block, index, :, index] += gram(part, design, weights, terms, n_terms)
+        if n_coupled > 1:
+            _subtract_coupling(part, design, hessians, terms, n_terms, blocks[0])
+    size = n_coupled * len(terms)
+    return ObjectiveValue(value, gradient, diagonal, blocks.reshape(n_blocks, size, size))
 
 
-def _add_products(chunk: ProblemRows, factors: np.ndarray, sums: np.ndarray) -> None:
-    """Add Σᵢ factorsᵢ xᵢ to `sums`. `factors` has the shape (rows, scores)."""
-    sums[:, : len(chunk.values)] += (chunk.values @ factors).T
-    if chunk.active.size:
-        _scatter_levels(chunk.active, factors, sums)
+def _subtract_coupling(
+    rows: ProblemRows, design: Design, shares: np.ndarray, terms: np.ndarray, n_terms: int, hessian: np.ndarray
+) -> None:
+    """Complete softmax's Hessian below its diagonal, given each row's weight × probability of each class."""
+    roots = shares / np.sqrt(shares.sum(axis=0))
+    for first in range(len(shares)):
+        for second in range(first):
+            hessian[first, :, second] -= symmetric(gram(rows, design, roots[first] * roots[second], terms, n_terms))
 
 
-@kernel(writes=("sums",))
-def _scatter_levels(active: np.ndarray, factors: np.ndarray, sums: np.ndarray) -> None:
-    for score in range(len(sums)):
-        for row in range(len(active)):
-            for level in active[row]:
-                if level >= 0:
-                    sums[score, level + 1] += factors[row, score]
-
-
-def _second_derivatives(loss: CompiledLoss, derivatives: Derivatives) -> np.ndarray:
-    """Return each row's second derivative by each single score."""
-    hessians = derivatives.hessians
-    return hessians * (1 - hessians / hessians.sum(axis=1, keepdims=True)) if loss.kind == SOFTMAX else hessians
-
-
-def _add_hessian(chunk: ProblemRows, loss: CompiledLoss, derivatives: Derivatives, hessian: np.ndarray) -> None:
-    """Add the chunk's Hessian. Under softmax, only the pairs of scores on and below the diagonal are filled."""
-    n_terms = hessian.shape[-1]
-    by_score = np.ascontiguousarray(_second_derivatives(loss, derivatives).T)
-    for score in range(loss.n_scores):
-        block, index = divmod(score, loss.n_coupled)
-        hessian[block, index, :, index] += _gram(chunk, by_score[score], n_terms)
-    if loss.kind == SOFTMAX:
-        roots = np.ascontiguousarray(derivatives.hessians.T) / np.sqrt(derivatives.hessians.sum(axis=1))
-        for first, second in zip(*np.tril_indices(loss.n_scores, -1), strict=True):
-            hessian[0, first, :, second] -= _gram(chunk, roots[first] * roots[second], n_terms)
-
-
-def _gram(chunk: ProblemRows, weights: np.ndarray, n_terms: int) -> np.ndarray:
-    """Return Σᵢ weightsᵢ xᵢ xᵢᵀ, which is most of the cost of a Hessian."""
-    n_dense = len(chunk.values)
-    sums = np.zeros((n_terms, n_terms))
-    if n_terms > n_dense:
-        _add_level_products(chunk.values, chunk.active, weights, sums)
-        sums[:n_dense, n_dense:] = sums[n_dense:, :n_dense].T
-    if n_dense <= _MAX_TILED_TERMS:
-        _fill_dense_products(chunk.values, weights, sums)
-    else:
-        # Under the squared hinge, only the rows inside the margin have any curvature.
-        curved = slice(None) if weights.all() else weights > 0
-        scaled = chunk.values[:, curved] * np.sqrt(weights[curved])
-        sums[:n_dense, :n_dense] = scaled @ scaled.T
-    return sums
-
-
-@kernel(writes=("sums",), reorder_sums=True)
-def _fill_dense_products(dense: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Fill the dense terms' part of `sums` in tiles of 4 × 4, whose sums stay in registers while the rows go by."""
-    last = len(dense) - 1
-    for top in range(0, len(dense), 4):
-        for left in range(0, top + 1, 4):
-            down, across = _four_terms(dense, top), _four_terms(dense, left)
-            first = second = third = fourth = (0.0, 0.0, 0.0, 0.0)
-            for row in range(len(weights)):
-                weight, values = weights[row], (across[0][row], across[1][row], across[2][row], across[3][row])
-                first = _plus(first, weight * down[0][row], values)
-                second = _plus(second, weight * down[1][row], values)
-                third = _plus(third, weight * down[2][row], values)
-                fourth = _plus(fourth, weight * down[3][row], values)
-            for term, tile_row in enumerate((first, second, third, fourth)):
-                for other in range(4):
-                    one, another = min(top + term, last), min(left + other, last)
-                    sums[one, another] = sums[another, one] = tile_row[other]
-
-
-@reordering_helper
-def _four_terms(dense: np.ndarray, first: int) -> tuple[np.ndarray, ...]:
-    """Return four terms from `first` on. Past the end, the last term repeats."""
-    last = len(dense) - 1
-    return dense[first], dense[min(first + 1, last)], dense[min(first + 2, last)], dense[min(first + 3, last)]
-
-
-@reordering_helper
-def _plus(sums: Four, by: float, values: Four) -> Four:
-    return sums[0] + by * values[0], sums[1] + by * values[1], sums[2] + by * values[2], sums[3] + by * values[3]
-
-
-@kernel(writes=("sums",))
-def _add_level_products(dense: np.ndarray, active: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
-    """Fill the rows of `sums` that belong to levels."""
-    for row in range(len(active)):
-        for level in active[row]:
-            if level >= 0 and weights[row] > 0:
-                out = sums[level + 1]
-                for term in range(len(dense)):
-                    out[term] += weights[row] * dense[term, row]
-                for other in active[row]:
-                    if other >= 0:
-                        out[other + 1] += weights[row]
+def symmetric(lower: np.ndarray) -> np.ndarray:
+    """Return the symmetric matrix that has this lower triangle."""
+    return np.where(np.tri(len(lower), dtype=bool), lower, lower.T)

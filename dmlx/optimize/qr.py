@@ -9,22 +9,26 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh, lapack, qr, svd
+from scipy.linalg import eigh, lapack, qr
 
 from dmlx import engine
+from dmlx.optimize.gram import gram
 from dmlx.optimize.line_search import Solution
-from dmlx.optimize.problem import Design, Problem, ProblemRows, chunks
+from dmlx.optimize.linear_algebra import svd, upper_factor
+from dmlx.optimize.problem import HARMLESS_ROUNDING, Design, Problem
+from dmlx.optimize.rows import ProblemRows, SparseTerms, dense_terms
 
 _PANEL_COLUMNS = 8
 _SINGULAR_CUTOFF = 1e-11  # terms have at most unit size, so a smaller singular value is rounding
 _MIN_SINGULAR_CUTOFF = 1e-14  # beside a huge weight, the other rows' singular values are smaller
 
-# As shares of a term's size: what the factorisation itself may lose, and the rounding that no solver resolves.
-_FACTORISATION_ERROR = 1e-13
-_HARMLESS_ROUNDING = 1e-12
+_FACTORISATION_ERROR = 1e-13  # as a share of a term's size
 # Of two copies of a column, one that is rounded by more than this share of its spread gets less of the effect.
 _COARSE_ROUNDING = 1e-3
-_MAX_CHECKED_LEVELS = 200
+_MAX_CHECKED_SPARSE_TERMS = 200
+_CLEAR_EIGENVALUE = 1e-8  # a Gram matrix resolves this, as a share of its diagonal
+_CHUNK_CELLS = 2**17
+_MIN_CHUNK_ROWS = 256
 _SAMPLE_ROWS_PER_TERM = 2
 _EXTRA_SAMPLE_ROWS = 500
 
@@ -54,7 +58,7 @@ def _solve_ridge(terms: np.ndarray, target: np.ndarray, problem: Problem) -> np.
     if problem.rounding_directions is not None:
         penalties.append(problem.rounding_directions[:, 1:])
     sizes = np.sqrt(1 + l2)
-    left, singular, right = svd(np.vstack([terms, *penalties]) / sizes, full_matrices=False, lapack_driver="gesvd")
+    left, singular, right = svd(np.vstack([terms, *penalties]) / sizes)
     kept = singular > max(_SINGULAR_CUTOFF * problem.weight_ratio**0.5, _MIN_SINGULAR_CUTOFF)
     return (target @ left[: len(target), kept] / singular[kept]) @ right[kept] / sizes
 
@@ -62,28 +66,31 @@ def _solve_ridge(terms: np.ndarray, target: np.ndarray, problem: Problem) -> np.
 def _block_triangle(rows: ProblemRows, design: Design, n_terms: int) -> np.ndarray:
     """Return the R of √w [x y], in the shape (terms + 1, terms + 1)."""
     triangle = np.zeros((n_terms + 1, n_terms + 1), order="F")
-    size = max(256, 2**18 // n_terms)
-    for chunk in chunks(rows, design):
-        for start in range(0, len(chunk.targets), size):
-            triangle = _stack_triangles(triangle, _dense_matrix(chunk, slice(start, start + size), n_terms))
+    for _, chunk in rows.split(max(_MIN_CHUNK_ROWS, _CHUNK_CELLS // n_terms)):
+        triangle = _stack_triangles(triangle, _dense_matrix(chunk, design, n_terms))
     return triangle
 
 
-def _dense_matrix(chunk: ProblemRows, part: slice, n_terms: int) -> np.ndarray:
-    """Return √w [x y] of a few rows, with a column for every level."""
-    active = chunk.active[part]
-    columns = np.zeros((n_terms + 1, len(active)))
-    columns[active + 1, np.arange(len(active))[:, None]] = 1  # a row without a level marks the constant, set next
-    columns[: len(chunk.values)] = chunk.values[:, part]
-    columns[-1] = chunk.targets[part]
-    if len(chunk.weights):
-        columns *= np.sqrt(chunk.weights[part])
+def _dense_matrix(rows: ProblemRows, design: Design, n_terms: int) -> np.ndarray:
+    """Return √w [x y] of a few rows, with a column for every sparse term."""
+    columns = np.zeros((n_terms + 1, rows.n_rows))
+    columns[: 1 + rows.tiles.shape[1]] = dense_terms(rows, design)[:, : rows.n_rows]
+    starts, terms, values = rows.sparse
+    if len(starts):
+        entries = slice(starts[0], starts[-1])
+        columns[terms[entries], np.repeat(np.arange(rows.n_rows), np.diff(starts))] = (
+            values[entries] if len(values) else 1
+        )
+    columns[-1] = rows.targets
+    if len(rows.weights):
+        columns *= np.sqrt(rows.weights)
     return columns.T
 
 
 def _stack_triangles(triangle: np.ndarray, below: np.ndarray) -> np.ndarray:
     """Return the R of `triangle` on top of `below`."""
-    return lapack.dtpqrt(0, min(_PANEL_COLUMNS, len(triangle)), triangle, below)[0]
+    panel = max(min(_PANEL_COLUMNS, len(triangle)), min(4 * _PANEL_COLUMNS, len(triangle) // 16))
+    return lapack.dtpqrt(0, panel, triangle, below)[0]
 
 
 class _ScaledTriangle(NamedTuple):
@@ -104,15 +111,12 @@ def rounding_directions(problem: Problem, rows: engine.Blocks) -> np.ndarray | N
     factors a sample of the first block. If that shows such a direction, one pass over all the rows decides. Row weights
     play no part, since they cannot make a relation hold or fail.
     """
-    if problem.precisions is None:
+    if not problem.may_fit_rounding:
         return None
     design = problem.design
-    rounding = problem.precisions * (1 + np.abs(design.centres * design.factors))
-    penalties = (problem.l1 + problem.l2)[1 : problem.n_dense]
-    if not (rounding > np.maximum(penalties, _HARMLESS_ROUNDING)).any():
+    n_terms = problem.n_terms if problem.n_sparse <= _MAX_CHECKED_SPARSE_TERMS else problem.n_dense
+    if n_terms == 1:
         return None
-
-    n_terms = problem.n_terms if problem.n_levels <= _MAX_CHECKED_LEVELS else problem.n_dense
     first_partition = engine.Blocks(rows.partitions[:1])
     (screening,) = first_partition.per_partition("linear-rounding-sample", _screen_sample, problem, n_terms)
     is_clear, typical_sizes = engine.compute_one(screening)
@@ -127,30 +131,47 @@ def rounding_directions(problem: Problem, rows: engine.Blocks) -> np.ndarray | N
 def _screen_sample(blocks: Iterable[ProblemRows], problem: Problem, n_terms: int) -> tuple[bool, np.ndarray]:
     """Return whether a sample rules out any such direction, and the median size of each column's nonzero values."""
     rows = next(iter(blocks))
-    stride = max(1, len(rows.targets) // (_SAMPLE_ROWS_PER_TERM * n_terms + _EXTRA_SAMPLE_ROWS))
-    values = rows.values[:, ::stride].copy()
-    sample = ProblemRows(values, rows.active[::stride].copy(), rows.targets[::stride], np.empty(0))
+    stride = max(1, rows.n_rows // (_SAMPLE_ROWS_PER_TERM * n_terms + _EXTRA_SAMPLE_ROWS))
+    sample = rows.take(np.arange(0, rows.n_rows, stride))._replace(weights=np.empty(0))
+    if sample.n_rows and _is_well_conditioned(sample, problem, n_terms):
+        return True, np.empty(0)
+    values = sample.tiles.transpose(1, 0, 2).reshape(problem.n_dense - 1, sample.tiles[:, :1].size)
     sizes = np.abs(values) * problem.design.factors[:, None]
     typical_sizes = np.array([np.median(column[column > 0]) if (column > 0).any() else np.inf for column in sizes])
-    if not len(sample.targets):
+    if not sample.n_rows:
         return False, typical_sizes
     directions = _flat_directions(_scaled_triangle(sample, problem.design, n_terms, typical_sizes), problem)
     return not len(directions), typical_sizes
 
 
+def _is_well_conditioned(sample: ProblemRows, problem: Problem, n_terms: int) -> bool:
+    """Return whether the sample's ordered columns vary by far more than their rounding in every direction.
+
+    This takes one Cholesky factorisation, and spares most tables the slower decompositions.
+    """
+    weights = np.full(sample.n_rows, 1 / sample.n_rows)
+    products = gram(sample, problem.design, weights, np.arange(n_terms), problem.n_terms)
+    sizes = np.maximum(products.diagonal(), 1.0)
+    roundings = problem.roundings[: n_terms - 1]
+    # The constant and the levels may well be collinear, so they get a small bonus where the columns get a margin.
+    shifts = _CLEAR_EIGENVALUE * sizes / 100
+    ordered = slice(1, 1 + len(roundings))
+    shifts[ordered] = -sizes[ordered] * (_CLEAR_EIGENVALUE + 16 * roundings**2)
+    return upper_factor(products, products.diagonal() + shifts) is not None
+
+
 def _scaled_triangle(rows: ProblemRows, design: Design, n_terms: int, typical_sizes: np.ndarray) -> _ScaledTriangle:
     """Factor the rows. One with outlying values is scaled down, so that its rounding hides no variation in others."""
     offsets = (design.centres * design.factors - design.shifts)[:, None]
-    weights = [np.empty(0)]
+    weights = np.empty(rows.n_rows)
     value_squares = np.zeros(len(offsets))
-    for chunk in chunks(rows, design):
-        sizes = np.abs(chunk.values[1:] + offsets)
+    for place, chunk in rows.split(max(_MIN_CHUNK_ROWS, _CHUNK_CELLS // n_terms)):
+        sizes = np.abs(dense_terms(chunk, design)[1:, : chunk.n_rows] + offsets)
         shrinkage = 1 / (sizes / typical_sizes[:, None]).max(axis=0, initial=1.0)
-        weights.append(np.square(shrinkage))
+        weights[place] = np.square(shrinkage)
         value_squares += np.square(sizes * shrinkage).sum(axis=1)
-    active = rows.active if n_terms > 1 + len(offsets) else rows.active[:, :0]
-    scaled = rows._replace(active=active, weights=np.concatenate(weights))
-    return _ScaledTriangle(_block_triangle(scaled, design, n_terms), value_squares, float(scaled.weights.sum()))
+    scaled = rows._replace(sparse=rows.sparse if n_terms > 1 + len(offsets) else SparseTerms.none(), weights=weights)
+    return _ScaledTriangle(_block_triangle(scaled, design, n_terms), value_squares, float(weights.sum()))
 
 
 def _merge_scaled_triangles(earlier: _ScaledTriangle, later: _ScaledTriangle) -> _ScaledTriangle:
@@ -163,10 +184,13 @@ def _flat_directions(factor: _ScaledTriangle, problem: Problem) -> np.ndarray:
     terms = np.asfortranarray(factor.triangle)[:-1, :-1] / np.sqrt(factor.weight)
     sizes = np.linalg.norm(terms, axis=0)
     rounding = _FACTORISATION_ERROR * np.where(sizes > 0, sizes, 1.0)
-    rounding[1 : problem.n_dense] += problem.precisions * np.sqrt(factor.value_squares / factor.weight)
+    value_sizes = np.concatenate([np.sqrt(factor.value_squares / factor.weight), sizes[problem.n_dense :]])
+    assert problem.precisions is not None
+    precisions = problem.precisions[: len(value_sizes)]
+    rounding[1 : 1 + len(precisions)] += precisions * value_sizes[: len(precisions)]
     # In units of each term's rounding, a singular value below 1 is a direction in which nothing else varies.
     first = 0 if problem.design.constant else 1
-    _, singular, right = svd((terms / rounding)[:, first:], full_matrices=False, lapack_driver="gesvd")
+    _, singular, right = svd((terms / rounding)[:, first:])
     flat = (right[singular < 1] / rounding[first:])[:, 1 - first :]  # the intercept takes up whatever is constant
     if not len(flat):
         return np.empty((0, len(terms)))
@@ -175,7 +199,7 @@ def _flat_directions(factor: _ScaledTriangle, problem: Problem) -> np.ndarray:
     rounding = np.minimum(rounding[1:], 1.0)
     surplus = np.minimum((problem.l1 + problem.l2)[1 : len(terms)], 2.0) - rounding
     eigenvalues, vectors = eigh((flat * surplus) @ flat.T)
-    unchecked = vectors[:, eigenvalues < -_HARMLESS_ROUNDING].T @ flat
+    unchecked = vectors[:, eigenvalues < -HARMLESS_ROUNDING].T @ flat
     directions = _orthonormal(unchecked * (1 + np.square(rounding / _COARSE_ROUNDING)))
     return np.pad(directions, ((0, 0), (1, 0)))
 

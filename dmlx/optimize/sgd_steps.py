@@ -1,36 +1,26 @@
 """The inner loop of the stochastic solvers: one replica's steps through one bucket of rows.
 
-A step touches the dense terms and the row's own levels. What concerns all terms, the penalty and the running average,
-happens once every few steps, so 4,000 levels cost a step no more than four do.
+A step touches the dense terms and the row's own sparse entries. What concerns all terms, the penalty and the running
+average, happens once every few steps, so 4,000 levels cost a step no more than four do.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.data.encoding import Terms
 from dmlx.intrinsics import prefetch
-from dmlx.jit import kernel, reordering_helper, unsigned
-from dmlx.optimize.losses import CompiledLoss, row_loss, score_loss
-from dmlx.optimize.problem import row_score
-from dmlx.sampling.streams import below, word_at
+from dmlx.jit import helper, kernel, unsigned
+from dmlx.optimize import lanes
+from dmlx.optimize.buckets import SGDRows, shuffled
+from dmlx.optimize.derivatives import Derivatives, fill_derivatives
+from dmlx.optimize.lanes import N_LANES
+from dmlx.optimize.losses import CompiledLoss, score_loss
+from dmlx.optimize.rows import entry_value, sparse_score
 
 _ROWS_AHEAD = 8
 _FLOATS_PER_LINE = 16
-_MAX_PREFETCHED = 64
-
-
-class SGDRows(NamedTuple):
-    """Encoded rows, stored row by row since SGD visits them in a random order."""
-
-    dense: np.ndarray  # float32 (rows, ordered columns)
-    active: np.ndarray  # as in `Terms`
-    targets: np.ndarray
-    weights: np.ndarray  # empty if all are 1
-
-    @property
-    def terms(self) -> Terms:
-        return Terms(self.dense, self.active)
+_MAX_PREFETCHED = 256
+_MEASURED_AT_ONCE = 256
 
 
 class StepParams(NamedTuple):
@@ -47,117 +37,149 @@ class StepParams(NamedTuple):
     l2: np.ndarray
 
 
-def shuffled(key: int, n: int) -> np.ndarray:
-    """Return range(n) in a keyed random order."""
-    order = np.empty(n, np.uint32)
-    _shuffle(key, order)
-    return order
+def total_loss(rows: SGDRows, loss: CompiledLoss, point: np.ndarray) -> float:
+    """Return the weighted sum of the rows' losses at `point`. It reads them from front to back."""
+    scores = np.empty((len(point), _MEASURED_AT_ONCE))
+    return _total_loss(rows, loss, lanes.padded(point, first=1), scores, Derivatives.empty(*scores.shape))
 
 
-@kernel(writes=("order",))
-def _shuffle(key: int, order: np.ndarray) -> None:
-    for index in range(len(order)):
-        other = unsigned(below(word_at(key, index), index + 1))
-        order[index] = order[other]
-        order[other] = index
+@kernel(writes=("scores", "derivatives"))
+def _total_loss(
+    rows: SGDRows, loss: CompiledLoss, point: np.ndarray, scores: np.ndarray, derivatives: Derivatives
+) -> float:
+    total = 0.0
+    for start in range(0, len(rows.targets), _MEASURED_AT_ONCE):
+        stop = min(len(rows.targets), start + _MEASURED_AT_ONCE)
+        for score in range(len(point)):
+            for index in range(stop - start):
+                scores[score, index] = _score(rows, unsigned(start + index), point[score])
+        total += fill_derivatives(loss, scores, rows.targets[start:stop], rows.weights[start:stop], derivatives)
+    return total
 
 
 def take_steps(rows: SGDRows, key: int, params: StepParams, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Visit each row once in a random order. Return the last point, and the sum over the rows of the points passed."""
-    point = np.array(start)
+    point = lanes.padded(start, first=1)
     point_sum = np.zeros(start.shape)
-    scratch = np.empty((min(params.batch_size, len(rows.targets)) + 2, len(point)))
-    _take_steps(rows, shuffled(key, len(rows.targets)), params, point, point_sum, scratch)
-    return point, point_sum
+    order = shuffled(key, len(rows.targets))
+    if params.batch_size == 1 and len(point) == 1:
+        _step_by_rows(rows, order, params, point, point_sum)
+    else:
+        scratch = np.empty((len(point) + 2, min(params.batch_size, len(order))))
+        derivatives = Derivatives.empty(len(point), scratch.shape[1])
+        _step_by_batches(rows, order, params, point, point_sum, scratch, derivatives)
+    return point[:, : start.shape[1]], point_sum
 
 
-@kernel(writes=("point", "point_sum", "scratch"), reorder_sums=True)
-def _take_steps(
-    rows: SGDRows, order: np.ndarray, params: StepParams, point: np.ndarray, point_sum: np.ndarray, scratch: np.ndarray
+@kernel(writes=("point", "point_sum"))
+def _step_by_rows(
+    rows: SGDRows, order: np.ndarray, params: StepParams, point: np.ndarray, point_sum: np.ndarray
 ) -> None:
-    scores, hessians, moves = scratch[0], scratch[1], scratch[2:]  # a move is a row's step size times its gradient
+    """Plain SGD on one score, which keeps a row's derivative in a register."""
+    loss = params.loss
+    weights = point[0]
     for first in range(0, len(order), params.penalty_interval):
         last = min(len(order), first + params.penalty_interval)
-        if params.batch_size == 1 and len(point) == 1:  # plain SGD on one score needs no scratch space
-            for index in range(first, last):
-                row = _visit(rows, order, index)
-                move = _row_step(rows, row, params) * _gradient(rows, row, params, point, 0)
-                _move(rows, row, move, params, point[0])
-        else:
-            for start in range(first, last, params.batch_size):
-                size = min(params.batch_size, last - start)
-                for index in range(size):
-                    _plan_moves(rows, _visit(rows, order, start + index), params, point, scores, hessians, moves[index])
-                for index in range(size):
-                    for score in range(len(point)):
-                        _move(rows, order[start + index], moves[index, score], params, point[score])
+        for index in range(first, last):
+            row = _visit(rows, order, index)
+            step = _row_step(rows, row, params)
+            _, gradient, _ = score_loss(loss.kind, loss.width, _score(rows, row, weights), rows.targets[row], 1)
+            _move(rows, row, -step * gradient, params, weights)
         _penalise_and_sum(params, last - first, point, point_sum)
 
 
-@reordering_helper
-def _visit(rows: SGDRows, order: np.ndarray, index: int) -> int:
-    """Return the row at `index` in the order, and prefetch one that comes a little later."""
-    ahead, width = np.int64(order[min(index + _ROWS_AHEAD, len(order) - 1)]), rows.dense.shape[1]
-    for offset in range(0, min(width, _MAX_PREFETCHED) + _FLOATS_PER_LINE - 1, _FLOATS_PER_LINE):
-        prefetch(rows.dense, ahead * width + offset)
-    prefetch(rows.active, ahead * rows.active.shape[1])
-    prefetch(rows.targets, ahead)
-    prefetch(rows.weights, ahead * (len(rows.weights) > 0))
-    return order[index]
-
-
-@reordering_helper
-def _row_step(rows: SGDRows, row: int, params: StepParams) -> float:
-    """Return the step size for one row, which grows with its weight."""
-    dense, squared_norm = rows.dense[row], np.float32(1.0)
-    for term in range(len(dense)):
-        squared_norm += dense[term] * dense[term]
-    levels = 0.0
-    for level in rows.active[row]:
-        if level >= 0:
-            levels += params.speeds[level + 1]
-    weight = rows.weights[row] * params.weight_scale if len(rows.weights) else 1.0
-    return min(params.row_step * weight, params.max_change / (float(squared_norm) + levels))
-
-
-@reordering_helper
-def _gradient(rows: SGDRows, row: int, params: StepParams, point: np.ndarray, score: int) -> float:
-    value = row_score(rows.dense[row], rows.active[row], point[score])
-    return score_loss(params.loss, value, rows.targets[row], score + (len(point) == 1))[1]
-
-
-@reordering_helper
-def _plan_moves(
+@kernel(writes=("point", "point_sum", "scratch", "derivatives"))
+def _step_by_batches(
     rows: SGDRows,
-    row: int,
+    order: np.ndarray,
     params: StepParams,
     point: np.ndarray,
-    scores: np.ndarray,
-    hessians: np.ndarray,
-    moves: np.ndarray,
+    point_sum: np.ndarray,
+    scratch: np.ndarray,
+    derivatives: Derivatives,
 ) -> None:
-    for score in range(len(point)):
-        scores[score] = row_score(rows.dense[row], rows.active[row], point[score])
-    row_loss(params.loss, scores, rows.targets[row], _row_step(rows, row, params), moves, hessians)
+    targets = scratch[0]
+    steps = scratch[1]
+    scores = scratch[2:]
+    for first in range(0, len(order), params.penalty_interval):
+        last = min(len(order), first + params.penalty_interval)
+        for start in range(first, last, params.batch_size):
+            size = min(params.batch_size, last - start)
+            for index in range(size):
+                row = _visit(rows, order, start + index)
+                targets[index] = rows.targets[row]
+                steps[index] = _row_step(rows, row, params)
+                for score in range(len(point)):
+                    scores[score, index] = _score(rows, row, point[score])
+            fill_derivatives(params.loss, scores, targets[:size], steps[:size], derivatives)
+            for index in range(size):
+                for score in range(len(point)):
+                    _move(rows, order[start + index], -derivatives.gradients[score, index], params, point[score])
+        _penalise_and_sum(params, last - first, point, point_sum)
 
 
-@reordering_helper
+@helper
+def _visit(rows: SGDRows, order: np.ndarray, index: int) -> int:
+    """Return the row at `index` in the order, and prefetch some that come a little later."""
+    ahead = np.int64(order[unsigned(min(index + _ROWS_AHEAD, len(order) - 1))])
+    width = rows.dense.shape[1]
+    for offset in range(0, min(width, _MAX_PREFETCHED) + _FLOATS_PER_LINE - 1, _FLOATS_PER_LINE):
+        prefetch(rows.dense, ahead * width + offset)
+    prefetch(rows.targets, ahead)
+    prefetch(rows.weights, ahead * (len(rows.weights) > 0))
+    sparse = rows.sparse
+    if len(sparse.starts):
+        prefetch(sparse.starts, ahead)
+        nearer = order[unsigned(min(index + _ROWS_AHEAD // 2, len(order) - 1))]
+        for entry in range(sparse.starts[nearer], sparse.starts[nearer + 1], _FLOATS_PER_LINE // 2):
+            prefetch(sparse.terms, entry)
+            prefetch(sparse.values, entry * (len(sparse.values) > 0))
+    return order[unsigned(index)]
+
+
+@helper
+def _score(rows: SGDRows, row: int, weights: np.ndarray) -> float:
+    total = lanes.dot(rows.dense[row], weights[1:]) + weights[0]
+    return total + sparse_score(rows.sparse, row, weights) if len(rows.sparse.starts) else total
+
+
+@helper
+def _row_step(rows: SGDRows, row: int, params: StepParams) -> float:
+    """Return the step size for one row, which grows with its weight."""
+    dense = rows.dense[row]
+    n_whole = len(dense) & -N_LANES
+    values = lanes.load_part(dense, n_whole, len(dense) - n_whole)
+    squares = lanes.multiply(values, values)
+    for start in range(0, n_whole, N_LANES):
+        values = lanes.load(dense, start)
+        squares = lanes.multiply_add(values, values, squares)
+    squared_norm = 1.0 + lanes.total(squares)
+    sparse = rows.sparse
+    if len(sparse.starts):
+        for entry in range(sparse.starts[row], sparse.starts[row + 1]):
+            squared_norm += params.speeds[sparse.terms[unsigned(entry)]] * entry_value(sparse, unsigned(entry)) ** 2
+    weight = rows.weights[row] * params.weight_scale if len(rows.weights) else 1.0
+    return min(params.row_step * weight, params.max_change / squared_norm)
+
+
+@helper
 def _move(rows: SGDRows, row: int, by: float, params: StepParams, weights: np.ndarray) -> None:
-    dense, coefficients = rows.dense[row], weights[1:]
-    weights[0] -= by * params.speeds[0]
-    for term in range(len(dense)):
-        coefficients[term] -= by * dense[term]
-    for level in rows.active[row]:
-        if level >= 0:
-            coefficients[level] -= by * params.speeds[level + 1]
+    weights[0] += by * params.speeds[0]
+    lanes.add_multiple(rows.dense[row], by, weights[1:])
+    sparse = rows.sparse
+    if len(sparse.starts):
+        for entry in range(sparse.starts[row], sparse.starts[row + 1]):
+            term = sparse.terms[unsigned(entry)]
+            weights[term] += by * params.speeds[term] * entry_value(sparse, unsigned(entry))
 
 
-@reordering_helper
+@helper
 def _penalise_and_sum(params: StepParams, n_rows: int, point: np.ndarray, point_sum: np.ndarray) -> None:
     """Take the penalty's proximal step for `n_rows` rows at once, and add the point as often to `point_sum`."""
     for score in range(len(point)):
-        weights, sums = point[score], point_sum[score]
-        for term in range(len(weights)):
+        weights = point[score]
+        sums = point_sum[score]
+        for term in range(len(sums)):
             step = n_rows * params.row_step * params.speeds[term]
             cut = step * params.l1[term]
             weights[term] = (weights[term] - min(max(weights[term], -cut), cut)) / (1.0 + step * params.l2[term])

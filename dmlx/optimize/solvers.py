@@ -11,12 +11,13 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.optimize import descent, lbfgs, newton, qr
+from dmlx.optimize import costs, descent, lbfgs, newton, normal_equations, qr
 from dmlx.optimize.descent import StepSchedule
 from dmlx.optimize.line_search import Solution
-from dmlx.optimize.losses import HINGE, SQUARED
-from dmlx.optimize.objective import Objective
-from dmlx.optimize.problem import TARGET_AND_WEIGHT_BYTES, Problem
+from dmlx.optimize.losses import HINGE, HUBER, SQUARED
+from dmlx.optimize.objective import HESSIAN, Objective
+from dmlx.optimize.preconditioning import PreconditionedObjective
+from dmlx.optimize.problem import Problem
 
 STOCHASTIC = ("sgd", "minibatch", "parallel_sgd")
 MAX_COEFFICIENTS = 10**8
@@ -28,10 +29,13 @@ _MAX_DIRECT_LEVELS = 1000
 _MAX_HESSIAN_CELLS = 5000**2
 _MAX_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid a dense factorisation
 
-# The limits within which "auto" prefers "direct" or "newton" to "lbfgs".
-_AUTO_DIRECT_LEVELS = 50
-_AUTO_HESSIAN_CELLS = 1500**2
-_AUTO_COST_PER_ROW = 300_000
+# How many passes one Hessian may cost, for "auto" to prefer "direct" or "newton" to "lbfgs". Least squares needs a
+# single Hessian, where L-BFGS takes some twenty passes. A loss with corners takes L-BFGS hundreds.
+_AUTO_PASSES_PER_HESSIAN = {SQUARED: 16.0, HUBER: 8.0, HINGE: 16.0}
+_AUTO_USUAL_PASSES_PER_HESSIAN = 2.0
+_AUTO_L1_PASSES_PER_HESSIAN = 100.0  # L-BFGS then has only a diagonal preconditioner, and Newton a working set
+_AUTO_NEGLIGIBLE_COST = 1e6  # nanoseconds
+_AUTO_DIRECT_SPARSE_TERMS = 50  # QR, if it is needed, treats them as dense
 _AUTO_WEIGHT_RATIO = 1e-8  # below this, the rows of huge weight round the others out of a Hessian
 
 _FIRST_HINGE_WIDTH = 0.1
@@ -76,31 +80,42 @@ def _hessian_cells(problem: Problem) -> int:
 
 
 def _automatic_solver(problem: Problem) -> str:
-    loss = problem.loss
-    if _hessian_cells(problem) > _AUTO_HESSIAN_CELLS:
+    """Return the exact solver that is likely to be the fastest."""
+    kind = problem.loss.kind
+    if _hessian_cells(problem) > _MAX_HESSIAN_CELLS:
         return "lbfgs"
-    if loss.kind == SQUARED and not problem.l1.any() and problem.n_levels <= _AUTO_DIRECT_LEVELS:
-        return "direct"
+    is_direct = kind == SQUARED and not problem.l1.any() and problem.n_sparse <= _AUTO_DIRECT_SPARSE_TERMS
     if problem.weight_ratio < _AUTO_WEIGHT_RATIO:
+        return "direct" if is_direct else "lbfgs"
+    n_passes = _AUTO_PASSES_PER_HESSIAN.get(kind, _AUTO_USUAL_PASSES_PER_HESSIAN)
+    if problem.l1.any():
+        if kind == SQUARED and problem.n_sparse <= problem.n_dense:
+            return "newton"
+        n_passes = _AUTO_L1_PASSES_PER_HESSIAN
+    share = newton.sample_share(problem) if kind == HUBER or problem.l1.any() else 1.0
+    if costs.hessian_cost(problem, share) > max(_AUTO_NEGLIGIBLE_COST, n_passes * costs.pass_cost(problem)):
         return "lbfgs"
-    cost_per_row = loss.n_scores * (loss.n_coupled + 1) / 2 * problem.terms_per_row**2
-    return "newton" if cost_per_row <= _AUTO_COST_PER_ROW or loss.kind == SQUARED else "lbfgs"
+    return "direct" if is_direct else "newton"
 
 
-def solve(problem: Problem, blocks: engine.Blocks, settings: SolverSettings, n_rows: int, term_bytes: int) -> Solution:
-    """Minimise `problem` over `blocks` of `ProblemRows`, whose terms take `term_bytes` per row."""
+def solve(problem: Problem, blocks: engine.Blocks, settings: SolverSettings, dense_itemsize: int) -> Solution:
+    """Minimise `problem` over `blocks` of `ProblemRows`, whose dense values take so many bytes each."""
     return engine.solve(
         "linear",
         _solve_rows,
         blocks,
         problem,
         settings,
-        n_bytes=n_rows * (term_bytes + TARGET_AND_WEIGHT_BYTES),
+        n_bytes=problem.n_rows * problem.row_bytes(dense_itemsize),
         overflow=None if settings.solver == "direct" else "recompute",
     )
 
 
 def _solve_rows(rows: engine.Blocks, problem: Problem, settings: SolverSettings) -> Solution:
+    if settings.solver == "direct" and problem.weight_ratio == 1:  # huge weights round other rows out of a Gram matrix
+        objective = Objective(problem, rows)
+        if solution := normal_equations.least_squares(objective, objective(problem.origin(), HESSIAN)):
+            return solution
     # Gradient descent stops long before it could fit a column's rounding.
     if settings.solver != "gd" and (settings.solver != "lbfgs" or problem.n_dense <= _MAX_SCREENED_TERMS):
         problem = replace(problem, rounding_directions=qr.rounding_directions(problem, rows))
@@ -117,34 +132,16 @@ def _minimize(objective: Objective, start: np.ndarray, settings: SolverSettings)
         return newton.minimize(objective, start, max_iter=max_iter, tol=tol)
     if solver == "gd":
         return descent.minimize(objective, start, max_iter=max_iter, tol=tol, schedule=schedule)
+    preconditioned = PreconditionedObjective(objective, tol)
     return lbfgs.minimize(
-        lambda point: objective(point)[:2],
+        preconditioned,
         start,
         max_iter=max_iter,
         tol=tol,
         l1=objective.problem.l1 if objective.problem.l1.any() else None,
-        preconditioner_at=_DiagonalPreconditioner(objective),
+        precondition=preconditioned.precondition,
         weight_ratio=objective.problem.weight_ratio,
     )
-
-
-class _DiagonalPreconditioner:
-    """Scales L-BFGS by the Hessian's diagonal, which it measures at steps 1, 4, 16 and so on."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._n_steps = 0
-        self._next_update = 1
-
-    def __call__(self, point: np.ndarray) -> lbfgs.Preconditioner:
-        problem = self._objective.problem
-        self._n_steps += 1
-        if self._n_steps == self._next_update:
-            # A term whose rows are all far from the boundary shows no curvature, until a step brings them back.
-            floor = 1e-4 * problem.loss.curvature * problem.mean_squares * problem.weight_ratio
-            self._diagonal = self._objective(point, "diagonal").curvature + floor
-            self._next_update *= 4
-        return lambda gradient: problem.balanced(gradient / self._diagonal)
 
 
 def _minimize_hinge(objective: Objective, start: np.ndarray, settings: SolverSettings) -> Solution:

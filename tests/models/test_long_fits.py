@@ -28,7 +28,7 @@ CASES = {
     "huber": (dmlx.GradientBoostingRegressor(3, loss="huber", max_depth=2), "boost-rounds"),
     "newton": (dmlx.LogisticRegression(), "linear-pass-merge"),
     "hinge": (dmlx.LinearSVC(loss="hinge", solver="lbfgs", max_iter=6), "linear-pass-merge"),
-    "sgd": (dmlx.LogisticRegression(solver="parallel_sgd", max_iter=3, n_replicas=2), "sgd-mix"),
+    "sgd": (dmlx.LogisticRegression(solver="parallel_sgd", max_iter=3, n_replicas=2), "sgd-round-merge"),
     "kernel": (dmlx.KernelSVC(n_components=8), "linear-pass-merge"),
     "kmeans": (dmlx.KMeans(4, max_iter=4, n_init=2, silhouette_size=50), "kmeans-round"),
     "bagging": (dmlx.BaggingClassifier(dmlx.LogisticRegression(), 2), "linear-pass-merge"),
@@ -50,7 +50,7 @@ def small_units(tune, monkeypatch):
 @pytest.fixture(autouse=True)
 def solvers_on_the_driver(tune):
     """Each pass of a solver is a task graph, which the tests can count."""
-    tune(max_solver_task_bytes=0, direct_calls=False, kernel_cells_per_block=8 * 1500, sgd_slice_cells=4000)
+    tune(max_solver_task_bytes=0, direct_calls=False, kernel_cells_per_block=8 * 1500, sgd_task_cells=4000)
 
 
 def fit(model):

@@ -18,18 +18,22 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import rules
 from dmlx.data.dataset import Dataset, Inputs
-from dmlx.data.encoding import Encoding, fit_encoding, precision_of, variance_of
+from dmlx.data.encoding import Encoding
 from dmlx.data.records import has_form
 from dmlx.data.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
+from dmlx.models.compiled import compiled
 from dmlx.models.inference import per_row
+from dmlx.models.linear.terms import TermPlan, problem_blocks
 from dmlx.optimize import sgd
 from dmlx.optimize.descent import StepSchedule
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.losses import CompiledLoss, Loss
-from dmlx.optimize.problem import Design, Problem, RowReader, predicted_scores, read_rows
+from dmlx.optimize.problem import Problem
+from dmlx.optimize.rows import RowReader
+from dmlx.optimize.scores import LinearScorer
 from dmlx.optimize.solvers import MAX_COEFFICIENTS, STOCHASTIC, SolverSettings, settings_for, solve
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 
@@ -74,9 +78,9 @@ fill_linear_docstring = fill_docstring(
         """,
     solver="""
         solver : {"auto", "direct", "newton", "lbfgs", "gd", "sgd", "minibatch", "parallel_sgd"}, default "auto"
-            "direct" (QR, for least squares and ridge only), "newton" and "lbfgs" are exact, and "auto" takes the one
-            that suits the problem's size. "gd" is gradient descent on all the rows. The stochastic solvers take a step
-            for each row, for each batch, or for each row in several replicas at once.
+            "direct" (for least squares and ridge only), "newton" and "lbfgs" are exact, and "auto" takes the one that
+            is cheapest for the table's shape. "gd" is gradient descent on all the rows. The stochastic solvers take a
+            step for each row, for each batch, or for each row in several replicas at once.
         """,
     max_iter="""
         max_iter : int, optional
@@ -156,7 +160,11 @@ class SolverModel(Estimator):
     standardize: bool
     random_state: int | None
     encoding_: Encoding
+    _reads_matrix = True
     _shares_profile = False  # true for an ensemble's member
+
+    def _takes_plain_rows(self) -> bool:
+        return True
 
     def _load(self, inputs: Inputs) -> Dataset:
         self._shares_profile = inputs.shared_features is not None
@@ -216,6 +224,7 @@ class LinearModel(SolverModel):
         "batch_size": rules.whole(1),
         "n_replicas": rules.whole(1, 4096),
     }
+    _stays_sparse = True
     penalty: str | None
     l1_ratio: float | None
     fit_intercept: bool
@@ -248,36 +257,16 @@ class LinearModel(SolverModel):
             return (0.5, 0.5) if self.penalty == "elasticnet" else (0.0, 1.0)
         return float(self.l1_ratio), 1 - float(self.l1_ratio)
 
-    def _problem(self, data: Dataset, loss: CompiledLoss, strength: float) -> Problem:
+    def _problem(self, data: Dataset, loss: CompiledLoss, strength: float) -> tuple[Problem, TermPlan]:
         """Set `encoding_`, whose terms have unit size, and return the problem with a penalty of this strength."""
-        standard = fit_encoding(data.features, standardize=True)
-        ordered = [feature for feature in data.features if feature.column.levels is None]
-        scales = standard.scales
-        if not self.fit_intercept:
-            # The terms are not centred then, so their size is the root of their mean square.
-            sizes = np.hypot(standard.centres, [variance_of(feature) ** 0.5 for feature in ordered])
-            scales = np.where(sizes > 0, sizes, 1.0)
-        self.encoding_ = replace(standard, scales=scales)
-        shifts = standard.centres / scales * (not self.fit_intercept)
-        level_weights = [feature.levels.weight for feature in data.features if feature.levels is not None]
-        # A solver's coefficient times its unit is the coefficient that is penalised. The intercept's unit is 0.
-        dense_units = (standard.scales if self.standardize else 1.0) / scales
-        units = np.concatenate([[0.0], dense_units, np.ones(sum(map(len, level_weights)))])
+        plan = TermPlan.of(data, self.fit_intercept)
+        self.encoding_ = plan.encoding
         l1_share, l2_share = self._penalty_shares
-        problem = Problem(
-            loss=loss,
-            design=Design(float(self.fit_intercept), standard.centres, 1 / scales, shifts),
-            level_shares=[weights / weights.sum() for weights in level_weights],
-            l1=strength * l1_share * units,
-            l2=strength * l2_share * units**2,
-            total_weight=data.weights.total,
-            # Even an exact column has a rounded mean, which stands in for its missing values.
-            precisions=np.maximum([precision_of(feature) for feature in ordered], 2.0**-53),
-        )
+        problem = plan.problem(data, loss, strength * l1_share, strength * l2_share, self.standardize)
         self._settings(problem, data)  # refuses what is too large, before any further pass
         weight_ratio = self._profile_weights(data)
         redundant = _redundant_levels(self.encoding_) if self.fit_intercept and not problem.l1.any() else []
-        return replace(problem, weight_ratio=weight_ratio, redundant_levels=redundant)
+        return replace(problem, weight_ratio=weight_ratio, redundant_levels=redundant), plan
 
     def _settings(self, problem: Problem, data: Dataset) -> SolverSettings:
         n_coefficients = problem.loss.n_scores * problem.n_terms
@@ -298,19 +287,24 @@ class LinearModel(SolverModel):
             batch_size = int(self.batch_size) if settings.solver == "minibatch" else 1
             params = sgd.SGDParams(n_replicas, batch_size, self.random_state)
             return sgd.minimize(problem, data, reader, settings, params), settings
-        blocks = data.blocks().map(read_rows, reader)
-        return solve(problem, blocks, settings, len(data.table), self.encoding_.row_bytes(data.table.schema)), settings
+        itemsize = 4 if reader.dense_encoding.is_narrow(data.table.schema) else 8
+        return solve(problem, problem_blocks(data, problem, reader), settings, itemsize), settings
 
-    def _keep(self, solution: Solution, settings: SolverSettings, problem: Problem, reader: RowReader) -> None:
+    def _keep(
+        self, solution: Solution, settings: SolverSettings, problem: Problem, plan: TermPlan, reader: RowReader
+    ) -> None:
         """Store the solution as weights of the encoded terms, in the target's own units."""
         self._keep_record(solution, settings, problem.reported)
-        self.weights_ = solution.point * reader.scale
-        self.weights_[:, 0] += reader.centre + self.weights_[:, 1 : problem.n_dense] @ problem.design.shifts
-        at_origin = self.weights_[:, 1 : problem.n_dense] @ (self.encoding_.centres / self.encoding_.scales)
+        self.weights_ = plan.weights(solution.point * reader.scale)
+        self.weights_[:, 0] += reader.centre
+        at_origin = self.weights_[:, 1 : 1 + len(plan.order)] @ (self.encoding_.centres / self.encoding_.scales)
         self.intercepts_ = self.weights_[:, 0] - at_origin if self.fit_intercept else np.zeros(len(at_origin))
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
-        return predicted_scores(self.encoding_, rows, self.weights_)
+        return compiled(self, LinearScorer, self.encoding_, self.weights_)(rows)
+
+    def _nanoseconds_per_row(self) -> float:
+        return len(self.weights_) * (3 + 0.2 * len(self.columns_))
 
     @property
     def _score_names(self) -> list[str]:
@@ -401,6 +395,15 @@ class ScoreClassifier(Classifier):
         scores = self._scores(rows)
         return np.hstack([-scores, scores]) if len(self.labels_) == 2 else scores
 
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        """Choose by the raw scores, which spares the probabilities."""
+        scores = self._scores(rows)
+        return self.classes_.take(scores[:, 0] > self._boundary() if len(self.labels_) == 2 else scores.argmax(axis=1))
+
+    def _boundary(self) -> float:
+        """Return the score above which the second of two classes is predicted."""
+        return 0.0
+
     def _only_class(self, problem: Problem) -> tuple[Solution, SolverSettings]:
         """Return a constant solution, for an ensemble's member whose rows have a single class."""
         point = problem.origin()
@@ -418,10 +421,10 @@ class LinearClassifier(LinearModel, ScoreClassifier):
     C: float
 
     def _fit_classes(self, data: Dataset, loss: Loss) -> None:
-        problem = self._problem(data, loss.compiled(self._n_scores), 1 / (self.C * data.weights.total))
-        reader = RowReader(self.encoding_, data.roles)
+        problem, plan = self._problem(data, loss.compiled(self._n_scores), 1 / (self.C * data.weights.total))
+        reader = RowReader(self.encoding_, data.roles, sparse_columns=plan.sparse_columns)
         solution, settings = self._solve(data, problem, reader) if len(self.labels_) > 1 else self._only_class(problem)
-        self._keep(solution, settings, problem, reader)
+        self._keep(solution, settings, problem, plan, reader)
 
     @property
     def _score_names(self) -> list[str]:

@@ -9,8 +9,7 @@ The kernels act on the encoded terms. Two rows' one-hot terms have an inner prod
 so categories stay codes here too.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -23,14 +22,17 @@ from scipy.special import logsumexp
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset
 from dmlx.data.encoding import Encoding, Terms, fit_encoding, variance_of
-from dmlx.data.plan import Block, block_rows
+from dmlx.data.plan import Block
 from dmlx.data.records import has_form, stored
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel
 from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, SolverModel, fill_linear_docstring
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
+from dmlx.models.linear.terms import solver_block_rows
 from dmlx.optimize.descent import StepSchedule
-from dmlx.optimize.problem import Design, Problem, ProblemRows, RowReader, linear_scores
+from dmlx.optimize.problem import Design, Problem
+from dmlx.optimize.rows import TILE_ROWS, ProblemRows, RowReader, SparseTerms, empty_tiles, fill_tiles
+from dmlx.optimize.scores import linear_scores
 from dmlx.optimize.solvers import settings_for, solve
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -83,7 +85,7 @@ class Landmarks:
         self, terms: Terms, typical: dict[int, np.ndarray] | None = None
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the kernel's values, (rows, landmarks), a few rows at a time. No row's depend on the others."""
-        size = max(16, _CELLS_AT_ONCE // len(self))
+        size = TILE_ROWS * max(1, _CELLS_AT_ONCE // len(self) // TILE_ROWS)
         landmarks = self.dense + self.shifts[:, None]
         for start in range(0, len(terms.dense), size):
             part = slice(start, start + size)
@@ -259,12 +261,13 @@ class KernelSVC(MarginClassifier, SolverModel):
         projection, design = _feature_map(self.landmarks_)
         l2 = np.concatenate([[0.0], design.factors**2 / (self.C * data.weights.total)])
         loss = MARGIN_LOSSES[self.loss].compiled(self._n_scores)
-        problem = Problem(loss, design, [], np.zeros(len(l2)), l2, data.weights.total, weight_ratio=weight_ratio)
+        weights = data.weights
+        problem = Problem(loss, design, 0 * l2, l2, weights.total, weights.n_positive, weight_ratio=weight_ratio)
         if len(self.labels_) > 1:
             tol = _DEFAULT_TOL if self.tol is None else self.tol
             settings = settings_for(problem, self.solver, self.max_iter, tol, StepSchedule())
-            blocks = _feature_blocks(data, reader, self.landmarks_, projection)
-            solution = solve(problem, blocks, settings, len(data.table), 4 * len(projection))
+            blocks = _feature_blocks(data, problem, reader, self.landmarks_, projection)
+            solution = solve(problem, blocks, settings, dense_itemsize=4)
         else:
             solution, settings = self._only_class(problem)
         self._keep_record(solution, settings, problem.reported)
@@ -301,7 +304,7 @@ class KernelSVC(MarginClassifier, SolverModel):
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
         point = np.column_stack([self.intercept_, self.dual_coef_])
-        scores = np.empty((rows.num_rows, self._n_scores))
+        scores = np.empty((len(rows), self._n_scores))
         typical = self.landmarks_.typical_levels(self.encoding_)
         for part, values in self.landmarks_.similarities(self.encoding_.typical_terms(rows), typical):
             scores[part] = linear_scores(Terms(values, np.empty((len(values), 0), np.int32)), point)
@@ -335,26 +338,19 @@ def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design]:
     return np.ascontiguousarray((vectors / roots).T), design
 
 
-def _feature_blocks(data: Dataset, reader: RowReader, landmarks: Landmarks, projection: np.ndarray) -> engine.Blocks:
-    """Return the rows' features. They are far wider than the rows, so each block is cut into smaller ones."""
-    size = engine.tuning.kernel_cells_per_block // len(projection)
-    n_cuts = math.ceil(min(len(data.table), block_rows(len(data.column_names))) / size)
-    partitions = [
-        engine.Partition(first * n_cuts, _cut, (produce, args, size))
-        for first, produce, args in data.blocks().partitions
-    ]
-    return engine.Blocks(partitions).map(_features, reader, engine.broadcast("svm-landmarks", (landmarks, projection)))
-
-
-def _cut(produce: Callable[..., Iterable[Block]], args: tuple, size: int) -> Iterator[Block]:
-    for start, rows in produce(*args):
-        yield from (Block(start + first, rows.slice(first, size)) for first in range(0, len(rows), size))
+def _feature_blocks(
+    data: Dataset, problem: Problem, reader: RowReader, landmarks: Landmarks, projection: np.ndarray
+) -> engine.Blocks:
+    """Return the rows' features. They are far wider than the rows, so the blocks are smaller than usual."""
+    size = min(solver_block_rows(data, problem), engine.tuning.kernel_cells_per_block // len(projection))
+    blocks = data.blocks(rows_per_block=size)
+    return blocks.map(_features, reader, engine.broadcast("svm-landmarks", (landmarks, projection)))
 
 
 def _features(block: Block, reader: RowReader, feature_map: tuple[Landmarks, np.ndarray]) -> ProblemRows:
     landmarks, projection = feature_map
     rows, targets, weights = reader.weighted_rows(block)
-    features = np.empty((len(projection), len(targets)), np.float32)
+    tiles = empty_tiles(len(targets), len(projection), np.float32)
     for part, values in landmarks.similarities(reader.encoding(rows)):
-        features[:, part] = projection @ values.T
-    return ProblemRows(features, np.empty((len(targets), 0), np.int32), targets, weights)
+        fill_tiles(projection @ values.T, False, tiles[part.start // TILE_ROWS : part.stop // TILE_ROWS])
+    return ProblemRows(tiles, SparseTerms.none(), targets, weights)

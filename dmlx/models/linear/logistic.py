@@ -4,11 +4,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import expit, softmax
+from scipy.special import logit
 
 from dmlx import rules
 from dmlx.data.dataset import Dataset
 from dmlx.errors import ParameterError
+from dmlx.jit import kernel
 from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier, fill_linear_docstring
 from dmlx.optimize.losses import Logistic, Softmax
 
@@ -99,9 +100,53 @@ class LogisticRegression(LinearClassifier):
             raise ParameterError(message, "threshold")
 
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
-        scores = super()._class_scores(rows)
-        return expit(scores) if len(self.labels_) == 2 else softmax(scores, axis=1)
+        scores = self._scores(rows)
+        if len(self.labels_) == 2:
+            odds = np.exp(-np.abs(scores[:, 0]))
+            probabilities = np.empty((len(scores), 2))
+            _fill_two_probabilities(scores, odds, probabilities)
+            return probabilities
+        _subtract_largest(scores)
+        _divide_by_sums(np.exp(scores, out=scores))
+        return scores
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        self._check_threshold()
+        return super()._predict(rows)
+
+    def _boundary(self) -> float:
+        return float(logit(self.threshold))
 
     def _choose(self, scores: np.ndarray) -> np.ndarray:
         self._check_threshold()
         return (scores[:, 1] > self.threshold).astype(np.intp) if scores.shape[1] == 2 else super()._choose(scores)
+
+
+@kernel(writes=("probabilities",))
+def _fill_two_probabilities(scores: np.ndarray, odds: np.ndarray, probabilities: np.ndarray) -> None:
+    """`odds` are those of each row's unlikelier class, whose probability so keeps its precision however small."""
+    for row in range(len(odds)):
+        likelier = 1.0 / (1.0 + odds[row])
+        is_second = 1.0 * (scores[row, 0] > 0)
+        probabilities[row, 0] = likelier * max(odds[row], 1.0 - is_second)
+        probabilities[row, 1] = likelier * max(odds[row], is_second)
+
+
+@kernel(writes=("scores",))
+def _subtract_largest(scores: np.ndarray) -> None:
+    for row in scores:
+        largest = -np.inf
+        for score in row:
+            largest = max(largest, score)
+        for index in range(len(row)):
+            row[index] -= largest
+
+
+@kernel(writes=("shares",))
+def _divide_by_sums(shares: np.ndarray) -> None:
+    for row in shares:
+        total = 0.0
+        for share in row:
+            total += share
+        for index in range(len(row)):
+            row[index] /= total

@@ -19,8 +19,11 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
 from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel, fill_linear_docstring
+from dmlx.models.linear.terms import TermPlan, problem_blocks
+from dmlx.optimize.gradients import chunk_rows, chunk_scores
 from dmlx.optimize.losses import Huber, Squared, far_target
-from dmlx.optimize.problem import Design, Problem, ProblemRows, RowReader, chunk_scores, chunks, read_rows
+from dmlx.optimize.problem import Design, Problem
+from dmlx.optimize.rows import ProblemRows, RowReader, dense_terms
 
 _MAX_REFITS = 10
 _SETTLED = 0.8  # Huber's width has settled once a refit changes it by less than this factor
@@ -119,18 +122,18 @@ class LinearRegression(Regressor, LinearModel):
 
     def _fit(self, data: Dataset) -> None:
         is_huber = self.loss == "huber"
-        problem = self._problem(data, (Huber() if is_huber else Squared()).compiled(), self.alpha)
+        problem, plan = self._problem(data, (Huber() if is_huber else Squared()).compiled(), self.alpha)
         centre, scale = (_robust_centre_and_scale if is_huber else _mean_and_deviation)(data, self.fit_intercept)
         if not scale < 1e150:
             raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
         problem = problem.with_target_scale(scale)
-        reader = RowReader(self.encoding_, data.roles, centre, scale)
+        reader = RowReader(self.encoding_, data.roles, centre, scale, plan.sparse_columns)
         if is_huber:
-            self._fit_huber(data, problem, reader)
+            self._fit_huber(data, problem, plan, reader)
         else:
-            self._keep(*self._solve(data, problem, reader), problem, reader)
+            self._keep(*self._solve(data, problem, reader), problem, plan, reader)
 
-    def _fit_huber(self, data: Dataset, problem: Problem, reader: RowReader) -> None:
+    def _fit_huber(self, data: Dataset, problem: Problem, plan: TermPlan, reader: RowReader) -> None:
         """Solve once or, without `epsilon`, refit until the width agrees with the median residual."""
         width = self.epsilon / reader.scale if self.epsilon else _WIDTH_IN_MEDIANS
         for _ in range(_MAX_REFITS):
@@ -148,7 +151,7 @@ class LinearRegression(Regressor, LinearModel):
             if _SETTLED * width < next_width < width / _SETTLED:
                 break
             width = next_width
-        self._keep(solution, settings, problem, reader)
+        self._keep(solution, settings, problem, plan, reader)
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         return self._scores(rows)[:, 0]
@@ -218,7 +221,7 @@ def _width_at(point: np.ndarray, data: Dataset, problem: Problem, reader: RowRea
 
     Rows of huge weight are fitted exactly and say nothing of the noise, so where they dominate every row counts once.
     """
-    rows = data.blocks().map(read_rows, reader)
+    rows = problem_blocks(data, problem, reader)
     counts = rows.map(_count_residuals, problem.design, point, problem.weight_ratio == 1)
     totals = engine.compute_one(counts.reduce("linear-residuals", engine.add))
     cumulative = np.cumsum(totals)
@@ -230,8 +233,9 @@ def _width_at(point: np.ndarray, data: Dataset, problem: Problem, reader: RowRea
 def _count_residuals(rows: ProblemRows, design: Design, point: np.ndarray, is_weighted: bool) -> np.ndarray:
     """Return the weight of the rows whose residual rounds up to each of `_RESIDUAL_SIZES`."""
     counts = np.zeros(len(_RESIDUAL_SIZES))
-    for chunk in chunks(rows, design):
-        residuals = np.abs(chunk_scores(chunk, point)[:, 0] - chunk.targets)
+    for _, chunk in rows.split(chunk_rows(rows, 1)):
+        scores = chunk_scores(dense_terms(chunk, design), chunk.sparse, point)
+        residuals = np.abs(scores[0, : chunk.n_rows] - chunk.targets)
         weights = chunk.weights if is_weighted and len(chunk.weights) else None
         counts += np.bincount(np.searchsorted(_RESIDUAL_SIZES[:-1], residuals), weights, len(counts))
     return counts

@@ -21,6 +21,7 @@ from dmlx.data.weighting import typical_weight_ratio, with_level_shares
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import ParameterError
 from dmlx.jit import kernel
+from dmlx.models.compiled import compiled
 from dmlx.models.linear.estimator import warn_unless_converged
 from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import (
@@ -34,7 +35,7 @@ from dmlx.models.rank.queries import (
 )
 from dmlx.optimize import lbfgs
 from dmlx.optimize.line_search import Solution
-from dmlx.optimize.problem import linear_scores, predicted_scores
+from dmlx.optimize.scores import LinearScorer, linear_scores
 from dmlx.plots.specs import ChartSpec, Facts, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -238,8 +239,11 @@ class _NetworkRanker(Ranker):
         deviations = np.append(np.full(1 + n_terms, len(self.columns_) + 1.0), n_units) ** -0.5
         return normals.reshape(n_units, -1) * deviations
 
+    def _takes_plain_rows(self) -> bool:
+        return True
+
     def _predict(self, rows: pa.Table) -> np.ndarray:
-        inputs = predicted_scores(self.encoding_, rows, self.weights_[:, : 1 + self.encoding_.n_terms])
+        inputs = compiled(self, LinearScorer, self.encoding_, self.weights_)(rows)
         return _activate(inputs, self.weights_, bool(self.hidden_units))[0]
 
     def _check_state(self) -> None:

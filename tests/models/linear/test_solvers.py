@@ -16,8 +16,8 @@ import dmlx
 from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.optimize import lbfgs, losses
-from dmlx.optimize.objective import Objective
-from dmlx.optimize.problem import RowReader, read_rows
+from dmlx.optimize.objective import DIAGONAL, HESSIAN, Objective
+from dmlx.optimize.rows import RowReader, read_rows
 from tests.helpers import FEATURES, interrupted, mixed_table, model_bytes
 
 EXACT = ["newton", "lbfgs"]
@@ -58,15 +58,15 @@ def assert_same_line(ours, theirs):
 def test_derivatives_match_finite_differences(loss, target):
     rng, model = np.random.default_rng(0), dmlx.LinearRegression() if target == "amount" else dmlx.LogisticRegression()
     data = model._load(Inputs.of(ROWS.select([*FEATURES, target])[:200], target, rng.uniform(0, 2, 200)))
-    problem = replace(model._problem(data, losses.Squared().compiled(), 0.1), loss=loss)
+    problem = replace(model._problem(data, losses.Squared().compiled(), 0.1)[0], loss=loss)
     objective = Objective(problem, data.blocks().map(read_rows, RowReader(model.encoding_, data.roles, 100, 15)))
     point, move = 0.3 * rng.standard_normal((2, *problem.origin().shape))
-    here, ahead, behind = objective(point, "full"), objective(point + 1e-6 * move), objective(point - 1e-6 * move)
+    here, ahead, behind = objective(point, HESSIAN), objective(point + 1e-6 * move), objective(point - 1e-6 * move)
     assert np.vdot(here.gradient, move) == pytest.approx((ahead.value - behind.value) / 2e-6, rel=1e-6)
-    hessian = np.tril(here.curvature) + np.tril(here.curvature, -1).mT
+    hessian = np.tril(here.blocks) + np.tril(here.blocks, -1).mT
     bend = (hessian @ move.reshape(len(hessian), -1, 1)).reshape(move.shape)
     assert_allclose(bend, (ahead.gradient - behind.gradient) / 2e-6, atol=2e-3 if loss.kind == losses.HUBER else 1e-6)
-    assert_allclose(objective(point, "diagonal").curvature.ravel(), hessian.diagonal(axis1=1, axis2=2).ravel())
+    assert_allclose(objective(point, DIAGONAL).diagonal.ravel(), hessian.diagonal(axis1=1, axis2=2).ravel())
 
 
 def test_lbfgs_minimises_a_plain_function():

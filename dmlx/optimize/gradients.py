@@ -1,0 +1,213 @@
+"""Worker code: the loss of some rows and its gradient.
+
+With one score, a single kernel scores a few tiles, differentiates their loss and adds up the gradient while they are in
+the cache, so a pass runs at the speed of memory. With several scores the arithmetic dominates, and BLAS does it. Either
+way a sparse term costs only where it is not 0.
+"""
+
+import numpy as np
+
+from dmlx.intrinsics import prefetch
+from dmlx.jit import helper, kernel, unsigned
+from dmlx.optimize import lanes
+from dmlx.optimize.derivatives import Derivatives, differentiate, fill_derivatives, sum_of
+from dmlx.optimize.lanes import N_LANES, centred, load, multiply_add, spread
+from dmlx.optimize.losses import CompiledLoss
+from dmlx.optimize.problem import Design
+from dmlx.optimize.rows import TILE_ROWS, ProblemRows, SparseTerms, dense_terms, entry_value, sparse_score, standardised
+
+_FUSED_CELLS = 2**13  # that are scored before their gradient is summed: about the size of the first cache
+_MAX_FUSED_TILES = 8
+_CHUNK_CELLS = 2**16  # for BLAS: as float64, half of a core's second cache
+_MIN_CHUNK_ROWS = 128
+
+
+def add_gradient(
+    rows: ProblemRows, point: np.ndarray, design: Design, loss: CompiledLoss, gradient: np.ndarray, hessians: np.ndarray
+) -> float:
+    """Add the gradient of the rows' weighted loss to `gradient`, and return that loss.
+
+    Unless `hessians` is empty, it gets the rows' `Derivatives.hessians`, in the shape (scores, rows).
+    """
+    if loss.n_scores == 1:
+        return _add_gradient_of_one_score(rows, point[0], design, loss, gradient[0], hessians.reshape(-1))
+    value = 0.0
+    for place, chunk in rows.split(chunk_rows(rows, loss.n_scores)):
+        dense = dense_terms(chunk, design)
+        scores = chunk_scores(dense, chunk.sparse, point)
+        derivatives = Derivatives.empty(*scores.shape)
+        value += differentiate(loss, scores, chunk.targets, chunk.weights, derivatives)
+        gradient[:, : len(dense)] += (dense @ derivatives.gradients.T).T
+        if len(chunk.sparse.starts):
+            add_sparse_gradients(chunk.sparse, derivatives.gradients, gradient)
+        if hessians.size:
+            hessians[:, place] = derivatives.hessians[:, : chunk.n_rows]
+    return value
+
+
+def chunk_rows(rows: ProblemRows, n_scores: int) -> int:
+    """Return how many rows' dense terms, scores and derivatives fit the cache together."""
+    return max(_MIN_CHUNK_ROWS, _CHUNK_CELLS // (1 + rows.tiles.shape[1] + 3 * n_scores))
+
+
+def chunk_scores(dense: np.ndarray, sparse: SparseTerms, point: np.ndarray) -> np.ndarray:
+    """Return the scores, (scores, rows), of rows whose `dense_terms` are given."""
+    scores = point[:, : len(dense)] @ dense
+    if len(sparse.starts):
+        _add_sparse_scores(sparse, point, scores)
+    return scores
+
+
+@kernel(writes=("scores",))
+def _add_sparse_scores(sparse: SparseTerms, point: np.ndarray, scores: np.ndarray) -> None:
+    for row in range(len(sparse.starts) - 1):
+        for score in range(len(point)):
+            scores[score, row] += sparse_score(sparse, row, point[score])
+
+
+@kernel(writes=("gradient",))
+def add_sparse_gradients(sparse: SparseTerms, factors: np.ndarray, gradient: np.ndarray) -> None:
+    """Add Σᵢ factorsᵢ xᵢ to the sparse terms of `gradient`. `factors` has the shape (scores, rows)."""
+    for row in range(len(sparse.starts) - 1):
+        for score in range(len(gradient)):
+            _add_entries(sparse, row, factors[score, row], gradient[score])
+
+
+@helper
+def _add_entries(sparse: SparseTerms, row: int, factor: float, sums: np.ndarray) -> None:
+    for entry in range(sparse.starts[row], sparse.starts[row + 1]):
+        sums[sparse.terms[unsigned(entry)]] += factor * entry_value(sparse, unsigned(entry))
+
+
+def _add_gradient_of_one_score(
+    rows: ProblemRows, point: np.ndarray, design: Design, loss: CompiledLoss, gradient: np.ndarray, hessians: np.ndarray
+) -> float:
+    n_columns = rows.tiles.shape[1]
+    dense = slice(1, 1 + n_columns)
+    # The kernel only centres the columns. Their factors and shifts go into its weights, and come out of its sums.
+    weights = point.copy()
+    weights[0] = point[0] * design.constant + point[dense] @ design.shifts
+    weights[dense] *= design.factors
+    n_fused_rows = TILE_ROWS * min(_MAX_FUSED_TILES, max(1, _FUSED_CELLS // (TILE_ROWS * (1 + n_columns))))
+    scores = lanes.aligned_empty((1, n_fused_rows))
+    derivatives = Derivatives.empty(1, n_fused_rows)
+    lane_sums = lanes.aligned_empty((n_columns, N_LANES))
+    lane_sums[:] = 0
+    value, total = _fused_pass(rows, weights, design.centres, loss, scores, derivatives, lane_sums, gradient, hessians)
+    gradient[0] += total * design.constant
+    gradient[dense] += lane_sums.sum(axis=1) * design.factors + total * design.shifts
+    return value
+
+
+@kernel(writes=("scores", "derivatives", "lane_sums", "gradient", "hessians"))
+def _fused_pass(
+    rows: ProblemRows,
+    weights: np.ndarray,
+    centres: np.ndarray,
+    loss: CompiledLoss,
+    scores: np.ndarray,
+    derivatives: Derivatives,
+    lane_sums: np.ndarray,
+    gradient: np.ndarray,
+    hessians: np.ndarray,
+) -> tuple[float, float]:
+    """Return the loss and the sum of its derivatives. Dense columns sum into `lane_sums`, others into `gradient`."""
+    value = 0.0
+    total = 0.0
+    n_fused = scores.shape[1] // TILE_ROWS
+    row_scores = scores[0]
+    factors = derivatives.gradients[0]
+    for first in range(0, len(rows.tiles), n_fused):
+        tiles = rows.tiles[first : first + n_fused]
+        start = first * TILE_ROWS
+        stop = min(start + len(row_scores), len(rows.targets))
+        n_sparse_rows = stop - start if len(rows.sparse.starts) else 0
+        for tile in range(len(tiles)):
+            _score_tile(tiles[tile], weights, centres, row_scores[tile * TILE_ROWS :])
+        for row in range(n_sparse_rows):
+            row_scores[row] += sparse_score(rows.sparse, start + row, weights)
+
+        value += fill_derivatives(loss, scores, rows.targets[start:stop], rows.weights[start:stop], derivatives)
+        total += sum_of(factors[: stop - start])
+        for row in range(stop - start if len(hessians) else 0):
+            hessians[unsigned(start + row)] = derivatives.hessians[0, row]
+
+        for tile in range(len(tiles)):
+            _add_tile(tiles[tile], centres, factors[tile * TILE_ROWS :], lane_sums, tiles.size)
+        for row in range(n_sparse_rows):
+            _add_entries(rows.sparse, start + row, factors[row], gradient)
+    return value, total
+
+
+@helper
+def _score_tile(tile: np.ndarray, weights: np.ndarray, centres: np.ndarray, scores: np.ndarray) -> None:
+    first = second = third = fourth = spread(weights[0])
+    for column in range(len(tile)):
+        values = tile[column]
+        centre = spread(centres[column])
+        weight = spread(weights[unsigned(column + 1)])
+        first = multiply_add(centred(load(values, 0), centre), weight, first)
+        second = multiply_add(centred(load(values, N_LANES), centre), weight, second)
+        third = multiply_add(centred(load(values, 2 * N_LANES), centre), weight, third)
+        fourth = multiply_add(centred(load(values, 3 * N_LANES), centre), weight, fourth)
+    lanes.store(scores, 0, first)
+    lanes.store(scores, N_LANES, second)
+    lanes.store(scores, 2 * N_LANES, third)
+    lanes.store(scores, 3 * N_LANES, fourth)
+
+
+@helper
+def _add_tile(tile: np.ndarray, centres: np.ndarray, factors: np.ndarray, lane_sums: np.ndarray, ahead: int) -> None:
+    """Add the tile's centred values times their rows' `factors`. Meanwhile, prefetch the values so far `ahead`."""
+    first = load(factors, 0)
+    second = load(factors, N_LANES)
+    third = load(factors, 2 * N_LANES)
+    fourth = load(factors, 3 * N_LANES)
+    for column in range(len(tile)):
+        values = tile[column]
+        prefetch(values, ahead)
+        prefetch(values, ahead + 2 * N_LANES)
+        centre = spread(centres[column])
+        sums = multiply_add(centred(load(values, 0), centre), first, load(lane_sums[column], 0))
+        sums = multiply_add(centred(load(values, N_LANES), centre), second, sums)
+        sums = multiply_add(centred(load(values, 2 * N_LANES), centre), third, sums)
+        sums = multiply_add(centred(load(values, 3 * N_LANES), centre), fourth, sums)
+        lanes.store(lane_sums[column], 0, sums)
+
+
+def weighted_squares(rows: ProblemRows, design: Design, weights: np.ndarray, n_terms: int) -> np.ndarray:
+    """Return Σᵢ weightsᵢ xᵢ², term by term. `weights` has the shape (scores, rows), and the result (scores, terms)."""
+    n_columns = rows.tiles.shape[1]
+    padded = np.zeros((len(weights), len(rows.tiles) * TILE_ROWS))
+    padded[:, : rows.n_rows] = weights
+    lane_sums = np.zeros((n_columns, len(weights), N_LANES))
+    _add_dense_squares(rows.tiles, design, padded, lane_sums)
+    sums = np.zeros((len(weights), n_terms))
+    sums[:, 0] = weights.sum(axis=1) * design.constant
+    sums[:, 1 : 1 + n_columns] = lane_sums.sum(axis=2).T
+    if len(rows.sparse.starts):
+        add_sparse_gradients(rows.sparse._replace(values=np.square(rows.sparse.values)), weights, sums)
+    return sums
+
+
+@kernel(writes=("lane_sums",))
+def _add_dense_squares(tiles: np.ndarray, design: Design, weights: np.ndarray, lane_sums: np.ndarray) -> None:
+    for tile in range(len(tiles)):
+        for column in range(tiles.shape[1]):
+            first = _square(tiles[tile, column], 0, design, column)
+            second = _square(tiles[tile, column], N_LANES, design, column)
+            third = _square(tiles[tile, column], 2 * N_LANES, design, column)
+            fourth = _square(tiles[tile, column], 3 * N_LANES, design, column)
+            start = tile * TILE_ROWS
+            for score in range(len(weights)):
+                sums = multiply_add(first, load(weights[score], start), load(lane_sums[column, score], 0))
+                sums = multiply_add(second, load(weights[score], start + N_LANES), sums)
+                sums = multiply_add(third, load(weights[score], start + 2 * N_LANES), sums)
+                sums = multiply_add(fourth, load(weights[score], start + 3 * N_LANES), sums)
+                lanes.store(lane_sums[column, score], 0, sums)
+
+
+@helper
+def _square(values: np.ndarray, start: int, design: Design, column: int) -> object:
+    terms = standardised(values, start, design, column)
+    return lanes.multiply(terms, terms)
