@@ -51,6 +51,7 @@ class Inputs:
     # Folds in time set these, so that early stopping and searches validate on later rows than they train on.
     in_time: bool = False
     time: str | None = None  # a column that is no feature; without one, time is the order of the rows
+    path: Any = None  # what the model shares with earlier fits on these rows; see `Estimator._path_position`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "table", expand_embeddings(self.table, keep=self.role_columns))

@@ -32,6 +32,7 @@ _ROUNDINGS_IN_A_CONSTANT = 8  # the widest range of a constant column, in multip
 _MIN_RESIDUE = 2.0**-64
 _MAX_RESIDUE = 2.0**-24
 _RESIDUE_BITS = 8
+_MAX_TOLERANCE = _ROUNDINGS_IN_A_CONSTANT * 2.0**-23  # as a share of the values' size
 
 
 class Terms(NamedTuple):
@@ -205,18 +206,21 @@ def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encodi
     With `standardize`, each dense term that varies has a weighted variance of 1, missing values aside.
     """
     ordered = [feature for feature in features if feature.column.levels is None]
-    for feature in ordered:
-        if feature.moments.has_infinity:
-            raise _infinite(feature.column)
-        if not math.isfinite(feature.moments.variance):
-            raise DmlxError(f"Column {feature.column.name!r} holds values too large to square. Rescale it.")
-    scales = [(variance_of(feature) ** 0.5 if standardize else 0) or 1.0 for feature in ordered]
     tolerances = np.array([_tolerance(feature) for feature in ordered])
+    weights, means, _, lows, highs = np.array([feature.moments[:5] for feature in ordered]).reshape(-1, 5).T
+    variances = np.array([feature.moments.variance for feature in ordered])
+    is_infinite = (lows == -np.inf) | (highs == np.inf)
+    for position in np.flatnonzero(is_infinite | ~np.isfinite(variances)).tolist():
+        column = ordered[position].column
+        too_large = DmlxError(f"Column {column.name!r} holds values too large to square. Rescale it.")
+        raise _infinite(column) if is_infinite[position] else too_large
+    varies = (variances > 0) & (tolerances == 0)
     return Encoding(
         [feature.column for feature in ordered],
         [feature.column for feature in features if feature.column.levels is not None],
-        np.array([_centre(feature) for feature in ordered]),
-        np.array(scales),
+        # A constant is centred on one of its values, since its mean can be off by a rounding error.
+        np.where(varies | (weights == 0), means, lows),
+        np.where(varies & standardize, np.sqrt(variances), 1.0),
         tolerances if tolerances.any() else None,
     )
 
@@ -240,6 +244,8 @@ def _tolerance(feature: ColumnProfile) -> float:
     """Return how far rounding can move the values of a column that varies by no more than that, and otherwise 0."""
     low = feature.moments.low
     high = feature.moments.high
+    if high - low >= _MAX_RESIDUE and high - low > _MAX_TOLERANCE * (abs(low) + abs(high)):
+        return 0.0  # as for nearly all columns, of which there may be 100,000
     tolerance = _ROUNDINGS_IN_A_CONSTANT * feature.moments.precision * max(-low, high)
     if _is_residue(feature):
         tolerance = max(tolerance, _ROUNDINGS_IN_A_CONSTANT * (high - low))
@@ -257,11 +263,6 @@ def _is_residue(feature: ColumnProfile) -> bool:
         return False
     mantissa, _ = math.frexp(span)
     return math.ldexp(mantissa, _RESIDUE_BITS).is_integer()
-
-
-def _centre(feature: ColumnProfile) -> float:
-    """Return the mean, or for a constant one of its values, since its mean can be off by a rounding error."""
-    return feature.moments.mean if variance_of(feature) or not feature.moments.weight else feature.moments.low
 
 
 def _infinite(column: Column) -> DmlxError:

@@ -4,11 +4,13 @@ A job is one fold and a batch of models. Its models run concurrently on one trai
 profile and its bins. Only a few jobs run at a time, and a model is dropped once it is scored unless it is asked for.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import chain
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -27,6 +29,7 @@ from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.jobs import run_jobs
 from dmlx.models.nesting import holds_out_rows, work_of
 from dmlx.models.validation_rows import shuffled_folds, splitter_within
+from dmlx.optimize.path import SolutionPath
 from dmlx.rules import Rule, whole
 from dmlx.sampling.folds import MAX_FOLDS, Fold, Folds, LeaveOneOut, Splitter
 from dmlx.sampling.given_folds import gives_positions
@@ -205,9 +208,24 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
         if len(job.trials) > 1:
             train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
             train.table.memo = Memo(keeps_last_shared=True)
-        return engine.run_concurrently(
-            [partial(_attempt, trial, train, test, job) for trial in job.trials], _CONCURRENT_MODELS
-        )
+        paths = _paths(job.trials)
+        fits = engine.run_concurrently([partial(_follow, path, train, test, job) for path in paths], _CONCURRENT_MODELS)
+        by_number = dict(zip(chain.from_iterable(paths), chain.from_iterable(fits), strict=True))
+        return [by_number[number] for number in range(len(job.trials))]
+
+
+def _paths(trials: Sequence[ModelTrial]) -> list[list[int]]:
+    """Return the trials' numbers, in lists whose fits can each continue from the one before. Most are alone."""
+    paths = defaultdict[str | int, list[tuple[float, int]]](list)
+    for number, trial in enumerate(trials):
+        name, position = (trial.share == 1 and trial.model._path_position()) or (number, 0.0)
+        paths[name].append((position, number))
+    return [[number for _, number in sorted(path)] for path in paths.values()]
+
+
+def _follow(path: list[int], train: Inputs, test: Inputs, job: _Job) -> list[_Fit]:
+    train = replace(train, path=SolutionPath()) if len(path) > 1 else train
+    return [_attempt(job.trials[number], train, test, job) for number in path]
 
 
 def _train_and_test(table: Table, job: _Job) -> tuple[Inputs, Inputs]:

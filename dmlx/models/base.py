@@ -123,6 +123,13 @@ class Estimator(BaseEstimator):
         """Return roughly how long a row takes to predict. That decides how many rows are worth a second thread."""
         return 1000.0
 
+    def _path_position(self) -> tuple[str, float] | None:
+        """Return a name for the model's other parameters and a position, if its fit can continue from a similar one.
+
+        A search fits the models of one name in the order of their positions, with one `SolutionPath` in their inputs.
+        """
+        return None
+
     def frozen_copy(self) -> Self:
         """Return a copy that a later `fit` or `set_params` on this estimator cannot change. It shares the arrays.
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from dmlx.optimize.problem import Problem
 
+NEGLIGIBLE = 1e6  # beside the fixed costs of a fit
+
 _PASS_OVERHEAD = 100_000
 _PER_COEFFICIENT = 40  # what L-BFGS does with its memory in a step
 _PER_FUSED_CELL = 0.15

@@ -17,7 +17,9 @@ def upper_factor(lower: np.ndarray, diagonal: np.ndarray) -> np.ndarray | None:
 
 def solve_factored(factor: np.ndarray, right_side: np.ndarray) -> np.ndarray:
     """Solve the linear system whose `upper_factor` is given."""
-    return blas.dtrsv(factor, blas.dtrsv(factor, right_side, trans=1)) if len(right_side) else right_side
+    if right_side.ndim == 2:
+        return lapack.dpotrs(factor, right_side)[0]
+    return blas.dtrsv(factor, blas.dtrsv(factor, right_side, trans=1))
 
 
 class Cholesky:
@@ -29,7 +31,8 @@ class Cholesky:
         self._factor = next((factor for factor in factors if factor is not None), None)
 
     def solve(self, right_side: np.ndarray) -> np.ndarray:
-        return right_side / self._diagonal if self._factor is None else solve_factored(self._factor, right_side)
+        """Return the solution for one right side, or for each column of several."""
+        return (right_side.T / self._diagonal).T if self._factor is None else solve_factored(self._factor, right_side)
 
 
 def svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -28,7 +28,6 @@ _MIN_CURVATURE = 1e-14
 _MIN_DAMPING = 0.03
 _SMALL_GAIN = 1e-4  # a step that gains less than this share of a smooth objective hardly changes its Hessian
 _MIN_SAMPLE_ROWS_PER_TERM = 64  # a step then leaves about a fiftieth of what there was to gain
-_MIN_SAMPLED_COST = 1e6  # nanoseconds: a cheaper Hessian is always exact
 _SLOW_GAIN_RATIO = 0.2  # of a step's gain to that of the one before
 _SAMPLE_GROWTH = 4
 _MIN_WORKING_SET = 64
@@ -45,7 +44,7 @@ def sample_share(problem: Problem, terms: np.ndarray | None = None) -> float:
     # A sparse term is in too few rows for a sample, and the hinge has all its curvature in a few.
     if problem.n_sparse or problem.loss.kind == HINGE or problem.loss.n_coupled > 1 or problem.weight_ratio < 1:
         return 1.0
-    budget = max(_MIN_SAMPLED_COST, costs.pass_cost(problem)) / problem.loss.n_scores
+    budget = max(costs.NEGLIGIBLE, costs.pass_cost(problem)) / problem.loss.n_scores
     n_terms = problem.n_terms if terms is None else len(terms)
     n_rows = max(budget / costs.gram_row_cost(problem, terms), _MIN_SAMPLE_ROWS_PER_TERM * n_terms)
     return n_rows / problem.n_rows if 2 * n_rows < problem.n_rows else 1.0

@@ -24,8 +24,9 @@ class Curvature(NamedTuple):
     """What a pass measures of the Hessian."""
 
     diagonal: bool = False
-    # "coupled" is the Hessian itself. "by score" leaves out what softmax has between different scores.
-    blocks: Literal["none", "coupled", "by score"] = "none"
+    # "coupled" is the Hessian itself. "by score" leaves out what softmax has between different scores, and "pooled" is
+    # the mean of those blocks.
+    blocks: Literal["none", "coupled", "by score", "pooled"] = "none"
     terms: np.ndarray | None = None  # the ascending terms that the blocks cover; None means all
     share: float = 1.0  # of the rows, from which the blocks are estimated; it must be 1 where scores are coupled
 
@@ -55,9 +56,16 @@ class Objective:
     _lowest: float = math.inf
 
     def __call__(self, point: np.ndarray, curvature: Curvature = NO_CURVATURE) -> ObjectiveValue:
-        problem = self.problem
+        return self.with_penalty(self.sums(point, curvature), point, curvature)
+
+    def sums(self, point: np.ndarray, curvature: Curvature) -> ObjectiveValue:
+        """Make the pass, and return its sums over the rows, which no penalty has a part in."""
         reduction = engine.Reduction("linear-pass", _block_sums)
-        sums = self.rows.aggregate(reduction, point, problem.design, problem.loss, curvature)
+        return self.rows.aggregate(reduction, point, self.problem.design, self.problem.loss, curvature)
+
+    def with_penalty(self, sums: ObjectiveValue, point: np.ndarray, curvature: Curvature) -> ObjectiveValue:
+        """Return the objective, given the `sums` for the same arguments."""
+        problem = self.problem
         mean_loss, gradient, diagonal, blocks = (part / problem.total_weight for part in sums)
         if diagonal.size:
             diagonal += problem.l2
@@ -113,7 +121,7 @@ def _block_sums(
 
     terms = np.arange(n_terms) if curvature.terms is None else curvature.terms
     n_coupled = loss.n_coupled if curvature.blocks == "coupled" else 1
-    n_blocks = 0 if curvature.blocks == "none" else n_scores // n_coupled
+    n_blocks = {"none": 0, "pooled": 1}.get(curvature.blocks, n_scores // n_coupled)
     diagonal = np.zeros(point.shape) if curvature.diagonal else nothing
     blocks = np.zeros((n_blocks, n_coupled, len(terms), n_coupled, len(terms)))
     value = 0.0
@@ -123,6 +131,8 @@ def _block_sums(
         by_score = hessians * (1 - hessians / hessians.sum(axis=0)) if loss.kind == SOFTMAX else hessians
         if curvature.diagonal:
             diagonal += weighted_squares(part, design, by_score, n_terms)
+        if curvature.blocks == "pooled":
+            by_score = by_score.mean(axis=0, keepdims=True)
         for score in range(n_blocks * n_coupled):
             block, index = divmod(score, n_coupled)
             weights = sampled(by_score[score], curvature.share)

@@ -2,8 +2,8 @@
 
 It starts as a diagonal, which is all that nearly uncorrelated terms need. If the steps gain so slowly that many passes
 remain, one pass also estimates each score's block of the Hessian from a sample of the rows. That costs a few times the
-passes so far at most, and in a fit that stays slow the sample grows to all the rows. Each choice follows from the
-problem's shape and the objective's values alone.
+passes so far at most, and in a fit that stays slow the sample grows to all the rows. Several scores at first share one
+block, which holds how the terms correlate. Each choice follows from the problem's shape and the objective's values.
 """
 
 import math
@@ -17,11 +17,13 @@ from dmlx.optimize.objective import DIAGONAL, NO_CURVATURE, Curvature, Objective
 
 _MAX_BLOCK_CELLS = 3000**2
 _MIN_SAMPLE_ROWS_PER_TERM = 16  # in a smaller sample, the noise slows L-BFGS as much as correlations do
-_MIN_PASSES_BETWEEN = 4
-_PRECONDITIONED_PASSES = 8  # that remain even with a good Hessian
+_MIN_PASSES_BETWEEN = 5
+_PRECONDITIONED_PASSES = (
+    8  # that remain with a good Hessian, or half of those if scores are coupled
+)
 _OVERSPENDING = 3.0  # a Hessian may cost this multiple of the passes since the last one
 _SMALL_GAIN = 1e-3  # while the objective falls by less than this share, its Hessian hardly changes
-_DIAGONAL_INTERVAL = 4  # the diagonal is due in passes 1, 4, 16 and so on
+_DIAGONAL_INTERVAL = 4  # the diagonal is due again after this multiple of the passes so far
 _MIN_CURVATURE = 1e-4  # a term whose rows are all far from the boundary shows none, until a step brings them back
 
 
@@ -40,11 +42,12 @@ class PreconditionedObjective:
         self._diagonal = typical + problem.l2
         self._floor = _MIN_CURVATURE * typical * problem.weight_ratio
         is_known = problem.weight_ratio == 1 and problem.loss.kind not in (HINGE, HUBER)
-        self._next_diagonal = _DIAGONAL_INTERVAL if is_known else 1
+        self._next_diagonal = (_DIAGONAL_INTERVAL if problem.n_sparse else 2 * _DIAGONAL_INTERVAL) if is_known else 1
         # The hinge's Hessian changes with every step, and one that couples terms would undo an L1 penalty's zeros.
-        is_small = problem.loss.n_scores * problem.n_terms**2 <= _MAX_BLOCK_CELLS
+        is_small = problem.n_terms**2 <= _MAX_BLOCK_CELLS
         self._may_use_blocks = is_small and problem.loss.kind != HINGE and not problem.l1.any()
-        self._factors: list[Cholesky] = []
+        self._factors: list[Cholesky] = []  # one for each score, or one for all
+        self._scales = np.empty(0)  # like a point: the roots of the diagonal of the one block over each score's own
         self._blocks_pass = 0  # when the blocks were measured, at what objective, and on what share of the rows
         self._blocks_value = math.inf
         self._blocks_share = 0.0
@@ -63,42 +66,50 @@ class PreconditionedObjective:
         """Return roughly the inverse Hessian times `gradient`."""
         if not self._factors:
             return self._problem.balanced(gradient / self._diagonal)
+        if len(self._factors) < len(gradient):
+            return self._problem.balanced(self._factors[0].solve((gradient * self._scales).T).T * self._scales)
         pairs = zip(self._factors, gradient, strict=True)
         return self._problem.balanced(np.array([factor.solve(by_term) for factor, by_term in pairs]))
 
     def _curvature_due(self) -> Curvature:
         if self._n_passes == self._next_diagonal == 1:
             return DIAGONAL
-        spare_passes = self._passes_left() - _PRECONDITIONED_PASSES
+        loss = self._problem.loss
+        spare_passes = self._passes_left() - _PRECONDITIONED_PASSES * (2 if loss.n_coupled > 1 else 1)
         if spare_passes <= 0:
             return NO_CURVATURE
-        if self._may_use_blocks and (share := self._sample_share(spare_passes)):
-            return Curvature(blocks="by score", share=share)
-        has_changed = self._problem.loss.kind != SQUARED and not self._factors
+        if self._may_use_blocks:
+            has_room = loss.n_scores * self._problem.n_terms**2 <= _MAX_BLOCK_CELLS
+            is_by_score = loss.n_scores == 1 or (self._factors and has_room)
+            if is_by_score and (share := self._sample_share(spare_passes, loss.n_scores)):
+                return Curvature(blocks="by score", share=share)
+            if loss.n_scores > 1 and len(self._factors) <= 1 and (share := self._sample_share(spare_passes, 1)):
+                return Curvature(diagonal=True, blocks="pooled", share=share)
+        has_changed = loss.kind != SQUARED and not self._factors
         return DIAGONAL if has_changed and self._n_passes >= self._next_diagonal else NO_CURVATURE
 
     def _passes_left(self) -> float:
         """Return how many more passes the recent rate of convergence would take, or 0 if that is not yet known."""
         if len(self._lows) < _MIN_PASSES_BETWEEN:
             return 0.0
-        first, _, last = -np.diff(self._lows[-4:])
+        first, second, last = -np.diff(self._lows[-4:])
         to_go = math.log(last / (self._tol * abs(self._lows[-1]) or last))
-        return to_go / max(math.log(first / last) / 2, 0.01)
+        return to_go / max(math.log(first / last) / 2, math.log(second / last), 0.01)
 
-    def _sample_share(self, spare_passes: float) -> float:
+    def _sample_share(self, spare_passes: float, n_blocks: int) -> float:
         """Return the share of the rows from which to estimate the blocks now, or 0 if that would not pay."""
         problem = self._problem
         n_waited = self._n_passes - self._blocks_pass
         if n_waited <= max(_MIN_PASSES_BETWEEN, self._blocks_pass // 2):
             return 0.0
-        budget = min(_OVERSPENDING * n_waited, spare_passes / 2) * costs.pass_cost(problem) / problem.loss.n_scores
-        n_sampled = (budget - costs.factor_cost(problem.n_terms)) / costs.gram_row_cost(problem)
+        budget = max(costs.NEGLIGIBLE, min(_OVERSPENDING * n_waited, spare_passes / 2) * costs.pass_cost(problem))
+        n_sampled = (budget / n_blocks - costs.factor_cost(problem.n_terms)) / costs.gram_row_cost(problem)
         if n_sampled < min(problem.n_rows, _MIN_SAMPLE_ROWS_PER_TERM * problem.n_terms):
             return 0.0
         share = min(1.0, n_sampled / problem.n_rows)
         has_changed = problem.loss.kind != SQUARED and self._lows[-1] < (1 - _SMALL_GAIN) * self._blocks_value
         is_better = share > self._blocks_share and share >= min(1.0, 2 * self._blocks_share)
-        return share if has_changed or is_better else 0.0
+        return share if has_changed or is_better or n_blocks > len(self._factors) else 0.0
 
     def _adopt(self, sums: ObjectiveValue, curvature: Curvature) -> None:
         if curvature.diagonal:
@@ -108,6 +119,7 @@ class PreconditionedObjective:
             for block in sums.blocks:
                 np.fill_diagonal(block, np.maximum(block.diagonal(), self._floor))
             self._factors = [Cholesky(block) for block in sums.blocks]
+            self._scales = np.sqrt(sums.blocks[0].diagonal() / self._diagonal)
             self._blocks_pass = self._n_passes
             self._blocks_value = self._lows[-1]
             self._blocks_share = curvature.share

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
+from dmlx.engine.caching import Overflow
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.optimize import costs, descent, lbfgs, newton, normal_equations, qr
 from dmlx.optimize.descent import StepSchedule
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.losses import HINGE, HUBER, SQUARED
-from dmlx.optimize.objective import HESSIAN, Objective
+from dmlx.optimize.objective import HESSIAN, Objective, ObjectiveValue
+from dmlx.optimize.path import SolutionPath
 from dmlx.optimize.preconditioning import PreconditionedObjective
 from dmlx.optimize.problem import Problem
 
@@ -34,7 +36,6 @@ _MAX_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid
 _AUTO_PASSES_PER_HESSIAN = {SQUARED: 16.0, HUBER: 8.0, HINGE: 16.0}
 _AUTO_USUAL_PASSES_PER_HESSIAN = 2.0
 _AUTO_L1_PASSES_PER_HESSIAN = 100.0  # L-BFGS then has only a diagonal preconditioner, and Newton a working set
-_AUTO_NEGLIGIBLE_COST = 1e6  # nanoseconds
 _AUTO_DIRECT_SPARSE_TERMS = 50  # QR, if it is needed, treats them as dense
 _AUTO_WEIGHT_RATIO = 1e-8  # below this, the rows of huge weight round the others out of a Hessian
 
@@ -67,6 +68,8 @@ def settings_for(
         )
     if solver == "auto":
         solver = _automatic_solver(problem)
+        if tol is None and solver == "lbfgs" and problem.weight_ratio == 1:
+            tol = _DEFAULT_TOL["newton"]  # so that the table's shape does not decide the precision
     is_too_large = solver in ("direct", "newton") and _hessian_cells(problem) > _MAX_HESSIAN_CELLS
     if is_too_large or (solver == "direct" and problem.n_levels > _MAX_DIRECT_LEVELS):
         size = f"{n_coefficients - problem.loss.n_scores:,} coefficients, {problem.n_levels:,} of them for levels"
@@ -93,37 +96,56 @@ def _automatic_solver(problem: Problem) -> str:
             return "newton"
         n_passes = _AUTO_L1_PASSES_PER_HESSIAN
     share = newton.sample_share(problem) if kind == HUBER or problem.l1.any() else 1.0
-    if costs.hessian_cost(problem, share) > max(_AUTO_NEGLIGIBLE_COST, n_passes * costs.pass_cost(problem)):
+    if costs.hessian_cost(problem, share) > max(costs.NEGLIGIBLE, n_passes * costs.pass_cost(problem)):
         return "lbfgs"
     return "direct" if is_direct else "newton"
 
 
-def solve(problem: Problem, blocks: engine.Blocks, settings: SolverSettings, dense_itemsize: int) -> Solution:
-    """Minimise `problem` over `blocks` of `ProblemRows`, whose dense values take so many bytes each."""
-    return engine.solve(
-        "linear",
-        _solve_rows,
-        blocks,
-        problem,
-        settings,
-        n_bytes=problem.n_rows * problem.row_bytes(dense_itemsize),
-        overflow=None if settings.solver == "direct" else "recompute",
+def solve(
+    problem: Problem,
+    blocks: engine.Blocks,
+    settings: SolverSettings,
+    dense_itemsize: int,
+    path: SolutionPath | None = None,
+) -> Solution:
+    """Minimise `problem` over `blocks` of `ProblemRows`, whose dense values take so many bytes each.
+
+    With a `path`, the fit uses what earlier ones left there, and leaves its own.
+    """
+    n_bytes = problem.n_rows * problem.row_bytes(dense_itemsize)
+    needs_cache = settings.solver != "direct"
+    if path is not None and needs_cache:
+        blocks = path.rows = path.rows or engine.cache(blocks, "linear-rows", n_bytes)
+        needs_cache = False
+    path = path or SolutionPath()
+    start = path.point if path.point is not None and settings.solver != "gd" else problem.origin()
+    arguments = (problem, settings, start, path.normal_equations)
+    overflow: Overflow | None = "recompute" if needs_cache else None
+    solution, path.normal_equations = engine.solve(
+        "linear", _solve_rows, blocks, *arguments, n_bytes=n_bytes, overflow=overflow
     )
+    path.point = solution.point if solution.converged else None
+    return solution
 
 
-def _solve_rows(rows: engine.Blocks, problem: Problem, settings: SolverSettings) -> Solution:
+def _solve_rows(
+    rows: engine.Blocks, problem: Problem, settings: SolverSettings, start: np.ndarray, sums: ObjectiveValue | None
+) -> tuple[Solution, ObjectiveValue | None]:
+    """Return the solution, and the `sums` of the normal equations if they were given or needed."""
     if settings.solver == "direct" and problem.weight_ratio == 1:  # huge weights round other rows out of a Gram matrix
         objective = Objective(problem, rows)
-        if solution := normal_equations.least_squares(objective, objective(problem.origin(), HESSIAN)):
-            return solution
+        origin = problem.origin()
+        sums = sums or objective.sums(origin, HESSIAN)
+        if solution := normal_equations.least_squares(objective, objective.with_penalty(sums, origin, HESSIAN)):
+            return solution, sums
     # Gradient descent stops long before it could fit a column's rounding.
     if settings.solver != "gd" and (settings.solver != "lbfgs" or problem.n_dense <= _MAX_SCREENED_TERMS):
         problem = replace(problem, rounding_directions=qr.rounding_directions(problem, rows))
     if settings.solver == "direct":
-        return qr.least_squares(problem, rows)
+        return qr.least_squares(problem, rows), sums
     minimize = _minimize_hinge if problem.loss.kind == HINGE else _minimize
-    solution = minimize(Objective(problem, rows, reports_loss=True), problem.origin(), settings)
-    return solution._replace(point=problem.balanced(solution.point))
+    solution = minimize(Objective(problem, rows, reports_loss=True), start, settings)
+    return solution._replace(point=problem.balanced(solution.point)), sums
 
 
 def _minimize(objective: Objective, start: np.ndarray, settings: SolverSettings) -> Solution:

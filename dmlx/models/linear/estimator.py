@@ -8,11 +8,12 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.base import tokenize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -31,6 +32,7 @@ from dmlx.optimize import sgd
 from dmlx.optimize.descent import StepSchedule
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.losses import CompiledLoss, Loss
+from dmlx.optimize.path import SolutionPath
 from dmlx.optimize.problem import Problem
 from dmlx.optimize.rows import RowReader
 from dmlx.optimize.scores import LinearScorer
@@ -234,6 +236,26 @@ class LinearModel(SolverModel):
     n_replicas: int
     weights_: np.ndarray  # float64 (scores, 1 + terms): what multiplies 1 and the encoded terms
 
+    _strength_parameter: ClassVar[str]
+    _path: SolutionPath | None = None  # only during a fit
+
+    def fit_inputs(self, inputs: Inputs) -> Self:
+        super().fit_inputs(inputs)
+        vars(self).pop("_path", None)
+        return self
+
+    def _load(self, inputs: Inputs) -> Dataset:
+        self._path = inputs.path
+        return super()._load(inputs)
+
+    def _path_position(self) -> tuple[str, float] | None:
+        """Strong penalties come first. A fit that may stop short is left out, since its start would show."""
+        if self.solver in ("gd", *STOCHASTIC) or self.max_iter is not None or self.tol is not None:
+            return None
+        others = self.get_params()
+        value = others.pop(self._strength_parameter)
+        return tokenize(type(self), others), value if self._strength_parameter == "C" else -value
+
     def check_params(self) -> None:
         super().check_params()
         if self.l1_ratio and self.l1_ratio != self._penalty_shares[0]:
@@ -259,7 +281,8 @@ class LinearModel(SolverModel):
 
     def _problem(self, data: Dataset, loss: CompiledLoss, strength: float) -> tuple[Problem, TermPlan]:
         """Set `encoding_`, whose terms have unit size, and return the problem with a penalty of this strength."""
-        plan = TermPlan.of(data, self.fit_intercept)
+        path = self._path or SolutionPath()
+        plan = path.terms = path.terms or TermPlan.of(data, self.fit_intercept)
         self.encoding_ = plan.encoding
         l1_share, l2_share = self._penalty_shares
         problem = plan.problem(data, loss, strength * l1_share, strength * l2_share, self.standardize)
@@ -288,7 +311,7 @@ class LinearModel(SolverModel):
             params = sgd.SGDParams(n_replicas, batch_size, self.random_state)
             return sgd.minimize(problem, data, reader, settings, params), settings
         itemsize = 4 if reader.dense_encoding.is_narrow(data.table.schema) else 8
-        return solve(problem, problem_blocks(data, problem, reader), settings, itemsize), settings
+        return solve(problem, problem_blocks(data, problem, reader), settings, itemsize, self._path), settings
 
     def _keep(
         self, solution: Solution, settings: SolverSettings, problem: Problem, plan: TermPlan, reader: RowReader
@@ -418,6 +441,7 @@ class LinearClassifier(LinearModel, ScoreClassifier):
         "C": INVERSE_PENALTY,
         "class_weight": rules.CLASS_WEIGHT,
     }
+    _strength_parameter = "C"
     C: float
 
     def _fit_classes(self, data: Dataset, loss: Loss) -> None:

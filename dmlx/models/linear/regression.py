@@ -22,6 +22,7 @@ from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel, fill_lin
 from dmlx.models.linear.terms import TermPlan, problem_blocks
 from dmlx.optimize.gradients import chunk_rows, chunk_scores
 from dmlx.optimize.losses import Huber, Squared, far_target
+from dmlx.optimize.path import SolutionPath
 from dmlx.optimize.problem import Design, Problem
 from dmlx.optimize.rows import ProblemRows, RowReader, dense_terms
 
@@ -86,6 +87,7 @@ class LinearRegression(Regressor, LinearModel):
         "solver": SOLVER | rules.one_of("svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga"),
         "n_jobs": rules.N_JOBS,
     }
+    _strength_parameter = "alpha"
     loss: str
     epsilon: float | None
     alpha: float
@@ -136,6 +138,8 @@ class LinearRegression(Regressor, LinearModel):
     def _fit_huber(self, data: Dataset, problem: Problem, plan: TermPlan, reader: RowReader) -> None:
         """Solve once or, without `epsilon`, refit until the width agrees with the median residual."""
         width = self.epsilon / reader.scale if self.epsilon else _WIDTH_IN_MEDIANS
+        if self.epsilon is None:
+            self._path = self._path or SolutionPath()  # each refit starts from the last, on the same cached rows
         for _ in range(_MAX_REFITS):
             self.epsilon_ = self.epsilon or width * reader.scale
             loss = Huber(delta=width).compiled()
@@ -143,7 +147,8 @@ class LinearRegression(Regressor, LinearModel):
             solution, settings = self._solve(data, problem, reader)
             if self.epsilon:
                 break
-            next_width, largest_residual = _width_at(solution.point, data, problem, reader)
+            rows = (self._path and self._path.rows) or problem_blocks(data, problem, reader)
+            next_width, largest_residual = _width_at(solution.point, rows, problem)
             if largest_residual <= min(width, next_width):
                 # No row is in a linear tail, so a refit would change nothing.
                 self.epsilon_ = next_width * reader.scale
@@ -216,14 +221,13 @@ def _sum_excess(block: Block, reader: RowReader, far: float) -> float:
         return float((excess * weights if len(weights) else excess).sum())
 
 
-def _width_at(point: np.ndarray, data: Dataset, problem: Problem, reader: RowReader) -> tuple[float, float]:
+def _width_at(point: np.ndarray, rows: engine.Blocks, problem: Problem) -> tuple[float, float]:
     """Return the width that suits the median residual at `point`, and a bound on the largest residual.
 
     Rows of huge weight are fitted exactly and say nothing of the noise, so where they dominate every row counts once.
     """
-    rows = problem_blocks(data, problem, reader)
-    counts = rows.map(_count_residuals, problem.design, point, problem.weight_ratio == 1)
-    totals = engine.compute_one(counts.reduce("linear-residuals", engine.add))
+    reduction = engine.Reduction("linear-residuals", _count_residuals)
+    totals = rows.aggregate(reduction, problem.design, point, problem.weight_ratio == 1)
     cumulative = np.cumsum(totals)
     median = _RESIDUAL_SIZES[np.searchsorted(cumulative, cumulative[-1] / 2)]
     largest = np.inf if totals[-1] else _RESIDUAL_SIZES[np.flatnonzero(totals)[-1]]
