@@ -37,6 +37,7 @@ from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
 _NARROW_COLUMNS = 128
+_LONG_VALUE_BYTES = 8192
 _SMALL_FILE_ROWS = 8192
 _QUICK_CODECS = ("UNCOMPRESSED", "SNAPPY", "LZ4")
 _ROOM_FOR_ENCODING = 4  # times the decoded rows' size: for them, for the fit's own encoding of them, and to spare
@@ -152,7 +153,7 @@ class ParquetSource:
         n_bytes = self.n_rows * sum(value_bytes)
         if n_bytes < tuning.min_decoded_bytes or not self.conflicts.keys().isdisjoint(schema.names):
             return None
-        if n_bytes > tuning.max_quickly_decoded_bytes and self._is_quick_to_decode(schema, sum(value_bytes)):
+        if n_bytes > tuning.max_quickly_decoded_bytes and self._is_quick_to_decode(schema, value_bytes):
             return None
         if not engine.fits_in_cache(_ROOM_FOR_ENCODING * n_bytes):
             return None
@@ -167,13 +168,16 @@ class ParquetSource:
             DecodedRows.compute(partial(self._read, is_kept=True), ranges, column_groups, n_bytes) if ranges else None
         )
 
-    def _is_quick_to_decode(self, schema: pa.Schema, row_bytes: float) -> bool:
+    def _is_quick_to_decode(self, schema: pa.Schema, value_bytes: list[float]) -> bool:
         """Return whether a pass decodes the rows about as fast as it could write them to new memory.
 
-        Tasks that share a large row group of a wide table do not, since each decodes a whole page of every column.
+        That holds for long values, and for lightly compressed numbers. Tasks that share a large row group of a wide
+        table are slower, since each decodes a whole page of every column.
         """
+        if max(value_bytes) >= _LONG_VALUE_BYTES:
+            return self.files[0].is_local
         first = self._footers[0]
-        group_bytes = max(first.group_sizes, default=0) * row_bytes
+        group_bytes = max(first.group_sizes, default=0) * sum(value_bytes)
         is_streamed = len(schema) <= _NARROW_COLUMNS or group_bytes <= tuning.max_window_bytes // 2
         return is_streamed and self.files[0].is_local and first.codec in _QUICK_CODECS and not variable_columns(schema)
 

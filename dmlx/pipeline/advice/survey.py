@@ -84,11 +84,12 @@ def survey(
     `stored` is the table before its rows without a target were left out. A model may be asked to score those, so a
     conversion has to read them too.
     """
-    with engine.span("describe columns"):
-        description = table.select(features).describe()
-    usable = [name for name in features if description.at[name, "kind"] in ("ordered", "categorical")]
-    with engine.span("sample rows"):
-        sample = _SurveySample(sample_of(table, usable, target), target)
+    with table.decoded_once(list(dict.fromkeys([*features, *([target.name] if target else [])]))):
+        with engine.span("describe columns"):
+            description = table.select(features).describe()
+        usable = description.index[description["kind"].isin(["ordered", "categorical"])].tolist()
+        with engine.span("sample rows"):
+            sample = _SurveySample(sample_of(table, usable, target), target)
     with engine.span("verify on all rows"):
         proposals = {name: sample.spellings_of(name) for name in usable}
         proposed = {name: candidates for name, candidates in proposals.items() if candidates}
