@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _PRIMITIVES = "bool i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 date32 date64 time32[s] time64[us] timestamp[s] duration[s]"
 _FIXED_BYTES = {kind.id: kind.bit_width / 8 for kind in map(pa.type_for_alias, _PRIMITIVES.split())} | {pa.null().id: 0}
+_LONG_TEXT_BYTES = 256
 _GUESSED_VALUE_BYTES = 16  # of a text or a list
 _MAX_UNDERESTIMATE = 16  # rows are not cached if they turn out to be more than this many times their estimated size
 
@@ -137,15 +138,23 @@ def _lengths(values: pa.DictionaryArray) -> np.ndarray:
     return pc.binary_length(entries).to_numpy(zero_copy_only=False)
 
 
+def long_texts(rows: pa.Table) -> list[str]:
+    """Return the columns of text or bytes whose values are long on average."""
+    texts = [field.name for field in rows.schema if field.type in (pa.string(), pa.binary())]
+    return [name for name in texts if rows[name].nbytes >= _LONG_TEXT_BYTES * rows.num_rows]
+
+
+def as_dictionaries(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Return `rows` with each distinct value of `columns` stored once."""
+    for name in columns:
+        rows = rows.set_column(rows.schema.get_field_index(name), name, rows[name].dictionary_encode())
+    return rows
+
+
 def compacted(pieces: Iterable[pa.Table], columns: Sequence[str], max_bytes: float) -> pa.Table | None:
-    """Return one table of the rows, with the text `columns` as dictionaries, or None if that exceeds `max_bytes`."""
-
-    def encoded(batch: pa.RecordBatch) -> pa.Table:
-        named = zip(batch.column_names, batch.columns, strict=True)
-        arrays = [values.dictionary_encode() if name in columns else values for name, values in named]
-        return pa.Table.from_arrays(arrays, batch.column_names)
-
-    kept = _keep_within((encoded(batch) for rows in pieces for batch in rows.to_batches()), max_bytes)
+    """Return one table of the rows, with `columns` as dictionaries, or None if that exceeds `max_bytes`."""
+    batches = (pa.Table.from_batches([batch]) for rows in pieces for batch in rows.to_batches())
+    kept = _keep_within((as_dictionaries(rows, columns) for rows in batches), max_bytes)
     return None if kept is None else joined(kept.tables).unify_dictionaries()
 
 

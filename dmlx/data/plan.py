@@ -9,7 +9,7 @@ into blocks by their new row numbers.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.pieces import compacted, gathered, joined, kept_tables, value_sizes
+from dmlx.data.pieces import as_dictionaries, compacted, gathered, joined, kept_tables, long_texts, value_sizes
 from dmlx.data.sources import Source, Stream, overlaps, selected, window
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
@@ -28,7 +28,6 @@ _BLOCK_CELLS = 2**24
 _WIDE_BLOCK_ROWS = 4096  # Wide blocks keep this many rows, which spread each column's cost, up to a partition.
 _MAX_PARTITION_CELLS = 2**25
 _MAX_PARTITION_BYTES = 2**28
-_LONG_TEXT_BYTES = 256
 _PLAIN_TEXT_COPIES = 2  # A pass copies a block's text together, unless it is a dictionary.
 
 FileSet = ParquetSource | ForeignFiles
@@ -88,9 +87,8 @@ class Plan:
     @property
     def source_batch_rows(self) -> int:
         """The number of rows in a source batch. It is smaller than a block's if files hold long texts or lists."""
-        row_bytes = sum(self.source.value_bytes.values()) if isinstance(self.source, ParquetSource) else 0
-        n_rows = _power_of_two_within(tuning.max_source_batch_bytes / max(1, row_bytes))
-        return min(block_rows(len(self.source.schema)), n_rows)
+        n_rows = block_rows(len(self.source.schema))
+        return min(n_rows, self.source.max_batch_rows) if isinstance(self.source, ParquetSource) else n_rows
 
     def row_bytes(self, schema: pa.Schema) -> float:
         """Return roughly the decoded size of a row of `schema`."""
@@ -235,25 +233,46 @@ def read_pieces(
     for number, batch in groupby(gathered(stream(*args), source_batch_rows, tuning.max_piece_bytes), itemgetter(0)):
         pieces: Iterator[pa.Table] = map(itemgetter(1), batch)
         for function, needs, makes, step_args, entries, outputs in calls:
-            if entries is not None:  # the entry is for the whole batch
-                pieces = iter([joined(pieces)])
-                step_args = (entries[number], *step_args)
-            pieces = map(partial(_run_step, function, needs, makes, step_args, outputs), pieces)
+            if entries is None:
+                results = map(partial(_with_result, function, needs, makes, step_args), pieces)
+            else:
+                results = _with_batch_results(function, needs, makes, (entries[number], *step_args), pieces)
+            pieces = starmap(partial(_after_step, outputs), results)
         yield pieces
 
 
-def _run_step(
-    function: Callable[..., Any],
-    needs: list[str],
-    makes: pa.Schema | None,
-    args: tuple,
-    outputs: list[str],
-    rows: pa.Table,
-) -> pa.Table:
+def _with_result(
+    function: Callable[..., Any], needs: list[str], makes: pa.Schema | None, args: tuple, rows: pa.Table
+) -> tuple[pa.Table, Any]:
+    """Return `rows`, and a step's result for them: a table of new columns, or a mask."""
     result = function(_select(rows, needs), *args)
-    if makes is None:
+    return rows, result if makes is None else pa.Table.from_arrays(list(result), schema=makes)
+
+
+def _with_batch_results(
+    function: Callable[..., Any], needs: list[str], makes: pa.Schema | None, args: tuple, pieces: Iterator[pa.Table]
+) -> Iterator[tuple[pa.Table, Any]]:
+    """Yield `_with_result` for each piece, of a step that has to see a whole source batch at once.
+
+    The pieces after the first wait with their long texts as dictionaries, since those are what footers understate.
+    """
+    first = next(pieces)
+    waiting = [first, *(as_dictionaries(rows, long_texts(rows)) for rows in pieces)]
+    if len(waiting) == 1:
+        yield _with_result(function, needs, makes, args, first)
+        return
+    inputs = joined(_select(rows, needs).cast(_select(first, needs).schema) for rows in waiting)
+    _, result = _with_result(function, needs, makes, args, inputs)
+    start = 0
+    for rows in waiting:
+        yield rows.cast(first.schema), result[start : start + rows.num_rows]
+        start += rows.num_rows
+
+
+def _after_step(outputs: list[str], rows: pa.Table, result: Any) -> pa.Table:
+    if not isinstance(result, pa.Table):
         return _select(rows, outputs).filter(result)
-    made = dict(zip(makes.names, pa.Table.from_arrays(list(result), schema=makes).columns, strict=True))
+    made = dict(zip(result.schema.names, result.columns, strict=True))
     return pa.Table.from_arrays([made[name] if name in made else rows[name] for name in outputs], outputs)
 
 
@@ -285,11 +304,9 @@ def read_blocks(
 
 def _with_dictionaries(first: pa.Table, others: Iterator[pa.Table], size: int, max_bytes: float) -> pa.Table:
     """Join the parts of a block of `size` rows in at most `max_bytes`, with each long text stored once."""
-    value_bytes = {name: first[name].nbytes // first.num_rows for name in first.column_names}
-    texts = [field.name for field in first.schema if field.type in (pa.string(), pa.binary())]
-    long_texts = [name for name in texts if value_bytes[name] >= _LONG_TEXT_BYTES]
-    if (block := compacted(chain([first], others), long_texts, max_bytes)) is not None:
+    if (block := compacted(chain([first], others), long_texts(first), max_bytes)) is not None:
         return block
+    value_bytes = {name: first[name].nbytes // first.num_rows for name in first.column_names}
     longest = max(value_bytes, key=value_bytes.__getitem__)
     raise DmlxError(
         f"Column {longest!r} takes about {engine.format_bytes(value_bytes[longest])} a row, and a block of {size:,} "

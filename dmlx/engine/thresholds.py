@@ -59,7 +59,7 @@ class Tuning:
     max_skipped_bytes: int = 2**24  # decoding and dropping this many costs less than finding a row group's pages
     max_piece_bytes: int = 2**25  # of the rows that stream through a task at a time
     max_window_bytes: int = 2**28  # of the rows of a wide table that are decoded a group of columns at a time
-    max_source_batch_bytes: int = 2**26  # of texts and lists, by the footers' mean
+    max_source_batch_bytes: int = 2**26  # of texts and lists, as far as the footers tell
     block_memory_share: float = 0.2  # of a worker's memory; a block whose texts and lists take more is refused
     min_decoded_bytes: int = 2**20  # a fit decodes less than this again in each pass, which costs less than caching
     max_quickly_decoded_bytes: int = 2**28  # and also more than this, if they are lightly compressed local numbers

@@ -1,5 +1,7 @@
 """Long values and wide tables are read in bounded memory, whatever the footers suggest."""
 
+from operator import attrgetter
+
 import dask
 import numpy as np
 import pyarrow as pa
@@ -56,6 +58,22 @@ def test_pieces_are_bounded_by_bytes(tmp_path, case):
     pieces = pieces_of(table.filter("n >= 0"))
     assert pa.concat_tables(pieces) == expected
     assert max(rows.nbytes for rows in pieces) < 2.5 * PIECE_BYTES
+
+
+def test_a_step_that_sees_whole_batches_hands_on_pieces(tmp_path):
+    table, rows = write_case(tmp_path, "repeated")
+    train, _ = dmlx.train_test_split(table, random_state=0)
+    pieces = pieces_of(train)
+    assert pa.concat_tables(pieces) == dmlx.train_test_split(dmlx.as_table(rows), random_state=0)[0].to_arrow()
+    assert max(piece.nbytes for piece in pieces) < 2.5 * PIECE_BYTES
+
+
+def test_one_file_of_long_values_shortens_the_source_batches(tmp_path, tune):
+    tune(max_source_batch_bytes=2**20)
+    pq.write_table(pa.table({"body": ["short"] * 100_000}), tmp_path / "0")
+    pq.write_table(pa.table({"body": DISTINCT}), tmp_path / "1")
+    sizes = dmlx.read_parquet(tmp_path).per_source_batch("test", attrgetter("nbytes"), ["body"])
+    assert 2**19 < max(sizes) <= 2**20
 
 
 def test_written_row_groups_are_bounded_too(tmp_path):

@@ -47,7 +47,7 @@ class ParquetSource:
     """The rows of Parquet files, with their hive keys as columns.
 
     `conflicts` has an error message for each column that cannot be read. `value_bytes` has roughly the mean size
-    of each text or list column's values.
+    of each text or list column's values, and `max_batch_rows` is how many rows of those a task can hold anywhere.
     """
 
     def __init__(self, files: Sequence[DataFile]) -> None:
@@ -66,6 +66,8 @@ class ParquetSource:
         for footer in self._footers:
             totals.update(footer.variable_bytes)
         self.value_bytes = {name: n_bytes / max(1, self.n_rows) for name, n_bytes in totals.items()}
+        file_bytes = [sum(footer.variable_bytes.values()) for footer in self._footers]
+        self.max_batch_rows = _rows_within(self._offsets, offsets_of(file_bytes), tuning.max_source_batch_bytes)
         self._decoded = _DecodedSets()
         self._memo = Memo()
 
@@ -228,6 +230,18 @@ class _DecodedSets:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _DecodedSets, ()
+
+
+def _rows_within(row_offsets: np.ndarray, byte_offsets: np.ndarray, max_bytes: int) -> int:
+    """Return a number of rows of which no consecutive run exceeds `max_bytes`, given where each file starts."""
+    n_rows = tuning.max_block_rows
+    while n_rows > 1 and byte_offsets[-1] > max_bytes:
+        starts = np.concatenate([row_offsets, row_offsets - n_rows])  # the largest run starts or ends with a file
+        low, high = np.interp([starts, starts + n_rows], row_offsets, byte_offsets)
+        if (high - low).max() <= max_bytes:
+            break
+        n_rows //= 2
+    return n_rows
 
 
 def _stores(footer: Footer, name: str) -> bool:
