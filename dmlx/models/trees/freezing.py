@@ -46,7 +46,8 @@ class FrozenTree(NamedTuple):
 
 def freeze(rows: BinnedRows, layout: BinLayout, n_nodes: int, scale: LeafScale, space: Workspace) -> FrozenTree:
     """Return the tree in `space`, whose leaves take their values from their samples."""
-    n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * len(space.left)) + len(space.left)
+    n_slots = len(space.histograms.class_totals)
+    n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * n_slots) + n_slots
     _check_tree_size(n_nodes, n_entries)
     nodes, sets, gains = freeze_splits(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))

@@ -12,13 +12,16 @@ import numpy as np
 from dmlx.intrinsics import load_uint16, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees import histogram as histograms
+from dmlx.models.trees import vectors
 from dmlx.models.trees.histogram import (
     LOOKAHEAD,
+    VALUE,
     WEIGHT,
     BinnedRows,
     Histograms,
     NodeStats,
     gain_factor,
+    is_regression,
     make_sample,
     rescale,
     row_of,
@@ -26,16 +29,17 @@ from dmlx.models.trees.histogram import (
     target_bounds,
 )
 from dmlx.models.trees.layout import BinLayout
-from dmlx.models.trees.nodes import NODE, finish_search, is_sent_right, keep_if_better, open_children, open_node
-from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_possible_gain, best_split
-from dmlx.models.trees.tree import SET_HEADER, bit_set_words
+from dmlx.models.trees.nodes import NODE, finish_search, keep_if_better, open_children, open_node
+from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_gain_of_few, best_possible_gain, best_split
+from dmlx.models.trees.tree import CATEGORY_SET, MISSING_RIGHT, SET_HEADER, bit_set_words, is_member, is_past_cut
+from dmlx.models.trees.vectors import WIDTH
 from dmlx.sampling.streams import below, word_at
 
 DEPTH_FIRST, BREADTH_FIRST, BEST_FIRST = range(3)
 OUT_OF_SETS = -1
 
 BATCH = 32  # features whose histograms share one pass over a node's rows
-_TINY = 6  # a node of so few rows counts one feature at a time, since the first often splits it cleanly
+_TINY = 6  # a node of so few rows counts one feature at a time, since an early one often has the best possible split
 _FIRST_DRAW = 2  # a position in a node's random stream, after the keys of its children
 
 
@@ -60,7 +64,7 @@ class Workspace(NamedTuple):
     sets: np.ndarray  # uint32, in the frozen tree's format; entry 0 holds the number in use
     features: np.ndarray  # uint16 (features,): the identity, except during a search
     batch: np.ndarray  # uint16 (BATCH,)
-    left: np.ndarray  # int64 (slots,)
+    left: np.ndarray  # int64: see `Histogram.left`
     scores: np.ndarray  # float64 (bins,)
     histograms: Histograms
     stats: np.ndarray  # int64: if nodes round their targets anew, the memory of `BinnedRows.stats`, and otherwise empty
@@ -84,7 +88,7 @@ def allocate_workspace(layout: BinLayout, n_rows: int, n_classes: int, rules: Gr
         sets=np.empty(2**16, np.uint32),
         features=np.arange(n_features, dtype=np.uint16),
         batch=np.empty(BATCH, np.uint16),
-        left=np.empty(max(2, n_classes), np.int64),
+        left=np.zeros(2 * (max(n_classes, int(layout.n_bins.max()), 2**_TINY) + WIDTH), np.int64),
         scores=np.empty(layout.n_bins.max()),
         histograms=histograms.allocate_histograms(layout, n_classes, BATCH),
         stats=np.empty((0, 0), np.int64),
@@ -143,6 +147,8 @@ def _search(rows: BinnedRows, layout: BinLayout, index: int, rules: GrowthRules,
     if must_be_leaf(node, totals, rules):
         return False
     unbeatable = best_possible_gain(scratch.totals, totals, rules.split.criterion)
+    if len(samples) <= _TINY and is_regression(rows) and rules.n_tried > 2:
+        unbeatable = best_gain_of_few(rows, samples, scratch.totals[VALUE], totals, rules.split.min_leaf, space.left)
     n_drawn = 0
     n_tried = 0
     while n_tried < rules.n_tried and n_drawn < len(space.features) and node["gain"] != unbeatable:
@@ -235,25 +241,46 @@ def _split(rows: BinnedRows, layout: BinLayout, index: int, left: int, space: Wo
 def partition_samples(rows: BinnedRows, layout: BinLayout, node: np.void, sets: np.ndarray, space: Workspace) -> int:
     """Move a node's left samples before its right ones, stably and without branches. Return where those start."""
     samples = space.samples[node["start"] : node["stop"]]
-    spare = space.spare
-    offset = layout.offset[node["feature"]]
-    mask = layout.mask[node["feature"]]
+    # Each call is compiled for its own constant arguments.
+    if node["kind"] == CATEGORY_SET:
+        n_left = _part(rows, layout, node, True, sets, samples, space.spare)
+    else:
+        n_left = _part(rows, layout, node, False, sets, samples, space.spare)
+    n_right = len(samples) - n_left
+    if n_right >= WIDTH:
+        for moved in range(0, n_right - WIDTH, WIDTH):
+            vectors.store(samples, n_left + moved, vectors.load(space.spare, moved))
+        vectors.store(samples, len(samples) - WIDTH, vectors.load(space.spare, n_right - WIDTH))
+    else:
+        for moved in range(n_right):
+            samples[unsigned(n_left + moved)] = space.spare[moved]
+    return node["start"] + n_left
+
+
+@helper
+def _part(
+    rows: BinnedRows,
+    layout: BinLayout,
+    node: np.void,
+    is_set: bool,
+    sets: np.ndarray,
+    samples: np.ndarray,
+    spare: np.ndarray,
+) -> int:
+    """Move the left samples to the front and the right ones to `spare`, and return how many are left."""
+    offset = signed(layout.offset[node["feature"]])
+    mask = signed(layout.mask[node["feature"]])
     cut = signed(node["cut"])
-    kind = node["kind"]
-    n_left = unsigned(0)
+    kind = signed(node["kind"] == MISSING_RIGHT)
+    last = unsigned(len(samples) - 1)
     n_right = unsigned(0)
-    for i in range(len(samples)):
-        if i + LOOKAHEAD < len(samples):
-            prefetch(rows.bins, row_of(samples[i + LOOKAHEAD]) * layout.stride + offset)
+    for i in range(unsigned(len(samples))):
+        prefetch(rows.bins, row_of(samples[min(i + unsigned(LOOKAHEAD), last)]) * layout.stride + offset)
         sample = samples[i]
         bin_ = load_uint16(rows.bins, row_of(sample) * layout.stride + offset) & mask
-        goes_right = is_sent_right(bin_, kind, cut, sets)
-        samples[n_left] = spare[n_right] = sample
-        n_left += unsigned(not goes_right)
-        n_right += unsigned(goes_right)
-    for moved in range(n_right):
-        samples[n_left + moved] = spare[moved]
-    return node["start"] + signed(n_left)
+        samples[i - n_right] = spare[n_right] = sample
+        n_right += unsigned(is_member(sets, cut, bin_) if is_set else is_past_cut(bin_, cut, kind))
+    return len(samples) - signed(n_right)
 
 
 @helper

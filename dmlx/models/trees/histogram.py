@@ -13,18 +13,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.intrinsics import count_bits, load_uint16, lowest_bit, prefetch, take_marks
+from dmlx.intrinsics import add_pair, count_bits, load_uint16, lowest_bit, prefetch, take_marks
 from dmlx.jit import helper, kernel, signed, subroutine, unsigned
+from dmlx.models.trees import vectors
 from dmlx.models.trees.layout import CACHE_LINE, BinLayout
+from dmlx.models.trees.sparse_columns import SparseColumns, no_sparse_columns
+from dmlx.models.trees.vectors import WIDTH
 
-LOOKAHEAD = 24  # rows between asking memory for one and using it
+LOOKAHEAD = 48  # rows between asking memory for one and using it
 MAX_ROWS = 2**32 - 1
 WEIGHT, VALUE, SQUARE, TARGET = range(4)  # fixed-point w, wy, wy² and y
 
 _CHUNK = 256  # rows that stay in cache while all of a batch's features are counted
 _LANES = 8  # features that are counted in one visit to a row
-_LANE = np.dtype([("offset", np.int64), ("mask", np.int64), ("base", np.int64)])
+_LANE = np.dtype([("offset", np.int64), ("mask", np.int64), ("base", np.int64), ("n_bins", np.int64)])
 _UNROLLED = 4
+# For each byte, the positions of its set bits, and then of the others.
+_SET_BITS = np.argsort(~np.arange(256)[:, None] >> np.arange(8) & 1, axis=1, stable=True).astype(np.uint16)
+_ROW_BIT = 40  # while a large node is counted, a cell without weights holds its rows from this bit up
+_MAX_PACKED_ROWS = 2**23
+# Rows take turns among copies of small histograms, since adding to the cell of the row before must wait for that row.
+_COPIES = 4
+_MAX_COPIED_CELLS = 1024
 _MAX_UNITS = 2.0**400  # keeps gains finite
 
 
@@ -55,6 +65,8 @@ class Histograms(NamedTuple):
     slot_of_class: np.ndarray  # uint16 (classes,)
     class_of_slot: np.ndarray  # uint16 (slots,)
     lanes: np.ndarray  # _LANE: where each feature of the batch is in a row, and in the first three arrays
+    sparse: SparseColumns
+    positions: np.ndarray  # uint32 (rows,), with `sparse`: where a row is among the node's samples, if it is one
 
 
 class _RowForm(NamedTuple):
@@ -63,7 +75,9 @@ class _RowForm(NamedTuple):
     n_slots: int
     regression: bool
     counted: bool
-    plain: bool  # no weights, features of one byte, and rows of one cache line
+    plain: bool  # no weights, and rows of one cache line
+    marked: bool  # A node with many rows for each cell finds its occupied bins afterwards instead.
+    copy_step: int  # from one copy of the histograms to the next, or 0 if there is only one
 
 
 class _RowUpdate(NamedTuple):
@@ -82,15 +96,17 @@ def allocate_histograms(layout: BinLayout, n_classes: int, n_features: int) -> H
     max_bins = int(layout.n_bins.max())
     n_bins = int(np.sort(layout.n_bins)[-n_features:].sum()) + 64 * n_features
     return Histograms(
-        sums=np.zeros(n_bins * n_slots, np.int64),
+        sums=np.zeros(max(n_bins * n_slots, _COPIES * _MAX_COPIED_CELLS) + WIDTH, np.int64),
         counts=np.zeros(n_bins, np.uint32),
         marks=np.zeros(n_bins, np.uint8),
-        occupied=np.zeros(max_bins + _UNROLLED, np.uint16),
-        totals=np.zeros(n_slots, np.int64),
+        occupied=np.zeros(max_bins + WIDTH, np.uint16),
+        totals=np.zeros(n_slots + WIDTH, np.int64),
         class_totals=np.zeros(n_slots, np.int64),
         slot_of_class=np.zeros(n_slots, np.uint16),
         class_of_slot=np.zeros(n_slots, np.uint16),
         lanes=np.zeros(n_features, _LANE),
+        sparse=no_sparse_columns(len(layout.n_bins)),
+        positions=np.empty(0, np.uint32),
     )
 
 
@@ -117,6 +133,13 @@ def _count_of(sample: int) -> int:
 @helper
 def _weight_of(rows: BinnedRows, sample: int) -> int:
     return _count_of(sample) * rows.stats[row_of(sample), WEIGHT] if rows.stats.shape[1] else _count_of(sample)
+
+
+@helper
+def weight_and_value(rows: BinnedRows, sample: int) -> tuple[int, int]:
+    """Return what a sample of a regression adds to WEIGHT and VALUE."""
+    stats = rows.stats[row_of(sample)]
+    return _count_of(sample) * stats[WEIGHT], _count_of(sample) * stats[VALUE]
 
 
 @helper
@@ -186,29 +209,102 @@ def add_samples(
 ) -> None:
     """Add `samples` to the histograms of the features in `batch`, which lie one after another from bin 0."""
     base = 0
-    is_plain = rows.stats.shape[1] == 0 and layout.stride <= CACHE_LINE
+    n_lanes = 0
+    are_placed = False
     for i in range(len(batch)):
-        lane = space.lanes[i]
         feature = batch[i]
-        lane["offset"], lane["mask"], lane["base"] = layout.offset[feature], layout.mask[feature], base
-        is_plain &= layout.mask[feature] == 255
+        if len(space.positions) and _has_short_list(space.sparse, feature, len(samples)):
+            if not are_placed:
+                for position in range(len(samples)):
+                    space.positions[row_of(samples[position])] = position
+                are_placed = True
+            _add_listed(rows, samples, feature, base, n_slots, space)
+        else:
+            lane = space.lanes[n_lanes]
+            lane["offset"], lane["mask"], lane["base"] = layout.offset[feature], layout.mask[feature], base
+            lane["n_bins"] = layout.n_bins[feature]
+            n_lanes += 1
         base += span_of(layout.n_bins[feature])
+    is_weighted = rows.stats.shape[1] > 0
+    is_plain = not is_weighted and layout.stride <= CACHE_LINE
+    n_cells = base * n_slots
+    rows_per_cell = len(samples) * len(batch) // max(1, n_cells)
+    is_large = not is_weighted and rows_per_cell >= 2 and len(samples) < _MAX_PACKED_ROWS
+    copy_step = n_cells if is_plain and n_cells <= _MAX_COPIED_CELLS and rows_per_cell >= 2 * _COPIES else 0
     for start in range(0, len(samples), _CHUNK):
         ahead = samples[start:]
         n_rows = min(_CHUNK, len(samples) - start)
-        for first in range(0, len(batch), _LANES):
-            lanes = space.lanes[first : min(first + _LANES, len(batch))]
+        for first in range(0, n_lanes, _LANES):
+            lanes = space.lanes[first : min(first + _LANES, n_lanes)]
             # Each call is compiled for its own constant form.
             if is_regression(rows):
-                _add_rows(rows, ahead, n_rows, lanes, _RowForm(2, True, counted, False), space)
-            elif counted:
-                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, True, False), space)
-            elif not is_plain:
-                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, False), space)
-            elif n_slots == 2:
-                _add_rows(rows, ahead, n_rows, lanes, _RowForm(2, False, False, True), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(2, True, counted, False, True, 0), space)
+            elif is_large and is_plain:
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, True, False, copy_step), space)
+            elif is_large:
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, False, False, 0), space)
+            elif is_plain and counted:
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, True, True, True, 0), space)
+            elif is_plain:
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, True, True, 0), space)
             else:
-                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, False, True), space)
+                _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, counted, False, True, 0), space)
+    for copy in range(1, _COPIES if is_large and copy_step else 0):
+        for cell in range(0, n_cells, WIDTH):
+            copied = vectors.load(space.sums, copy * copy_step + cell)
+            vectors.store(space.sums, cell, vectors.add(vectors.load(space.sums, cell), copied))
+            vectors.store(space.sums, copy * copy_step + cell, vectors.repeat(0))
+    for i in range(n_lanes if is_large else 0):
+        _unpack_cells(space.lanes[i], n_slots, space)
+
+
+@helper
+def _unpack_cells(lane: np.void, n_slots: int, space: Histograms) -> None:
+    """Move the rows that a large node counted in its cells to `counts`, and mark the occupied bins."""
+    for bin_ in range(unsigned(lane["base"]), unsigned(lane["base"] + lane["n_bins"])):
+        first = bin_ * unsigned(n_slots)
+        n_rows = 0
+        for cell in range(first, first + unsigned(n_slots)):
+            n_rows += space.sums[cell] >> _ROW_BIT
+            space.sums[cell] &= (1 << _ROW_BIT) - 1
+        space.counts[bin_] = n_rows
+        space.marks[bin_] = n_rows > 0
+
+
+@helper
+def _has_short_list(sparse: SparseColumns, feature: int, n_samples: int) -> bool:
+    return sparse.usual_bins[feature] >= 0 and sparse.starts[feature + 1] - sparse.starts[feature] < 2 * n_samples
+
+
+@helper
+def _add_listed(
+    rows: BinnedRows, samples: np.ndarray, feature: int, base: int, n_slots: int, space: Histograms
+) -> None:
+    """Put all of the node in the feature's usual bin, and then move the listed rows to theirs."""
+    sparse = space.sparse
+    usual = base + sparse.usual_bins[feature]
+    for slot in range(n_slots):
+        space.sums[usual * n_slots + slot] = space.totals[slot]
+    n_usual = len(samples)
+    for entry in range(unsigned(sparse.starts[feature]), unsigned(sparse.starts[feature + 1])):
+        sample = samples[unsigned(min(signed(space.positions[sparse.rows[entry]]), len(samples) - 1))]
+        if row_of(sample) == sparse.rows[entry]:
+            bin_ = base + sparse.bins[entry]
+            slot = WEIGHT if is_regression(rows) else signed(space.slot_of_class[_class_of(sample)])
+            _move(space.sums, usual * n_slots + slot, bin_ * n_slots + slot, _weight_of(rows, sample))
+            if is_regression(rows):
+                _move(space.sums, usual * n_slots + VALUE, bin_ * n_slots + VALUE, weight_and_value(rows, sample)[1])
+            space.marks[bin_] = 1
+            space.counts[bin_] += 1
+            n_usual -= 1
+    space.marks[usual] = n_usual > 0
+    space.counts[usual] = n_usual
+
+
+@helper
+def _move(sums: np.ndarray, source: int, target: int, amount: int) -> None:
+    sums[unsigned(source)] -= amount
+    sums[unsigned(target)] += amount
 
 
 @helper
@@ -228,8 +324,10 @@ def _add_rows(
             _prefetch_row(rows, row_of(samples[i + LOOKAHEAD]), lanes, form)
         sample = samples[i]
         slot = 0 if form.regression else signed(space.slot_of_class[_class_of(sample)])
+        slot += (i & _COPIES - 1) * form.copy_step
         value = _count_of(sample) * rows.stats[row_of(sample), VALUE] if form.regression else 0
-        weight = _count_of(sample) if form.plain else _weight_of(rows, sample)
+        weight = _count_of(sample) if form.plain or not form.marked else _weight_of(rows, sample)
+        weight += 0 if form.marked else 1 << _ROW_BIT
         row = _RowUpdate(row_of(sample) * stride, slot, weight, value, form)
         # Written out, because a loop over so few lanes costs more than their work.
         _add_to_lane(rows, row, lanes[0], space)
@@ -251,13 +349,14 @@ def _add_rows(
 
 @helper
 def _add_to_lane(rows: BinnedRows, row: _RowUpdate, lane: np.void, space: Histograms) -> None:
-    mask = 255 if row.form.plain else lane["mask"]
-    bin_ = unsigned(lane["base"] + (load_uint16(rows.bins, row.address + lane["offset"]) & mask))
+    bin_ = unsigned(lane["base"] + (load_uint16(rows.bins, row.address + lane["offset"]) & lane["mask"]))
     cell = unsigned(signed(bin_) * row.form.n_slots + row.slot)
-    space.marks[bin_] = 1
-    space.sums[cell] += row.weight
+    if row.form.marked:
+        space.marks[bin_] = 1
     if row.form.regression:
-        space.sums[cell + unsigned(VALUE)] += row.value
+        add_pair(space.sums, cell, row.weight, row.value)
+    else:
+        space.sums[cell] += row.weight
     if row.form.counted:
         space.counts[bin_] += 1
 
@@ -290,14 +389,17 @@ def list_occupied(base: int, n_bins: int, space: Histograms) -> int:
         marked = take_marks(space.marks, base + first)
         position = n_occupied
         n_occupied += count_bits(marked)
-        # Writing a few entries too many spares small nodes a loop whose length cannot be guessed.
-        while True:
+        # Writing a few entries too many spares a loop whose length cannot be guessed.
+        if n_occupied - position <= _UNROLLED:
             for ahead in range(_UNROLLED):
                 space.occupied[unsigned(position + ahead)] = first + lowest_bit(marked)
                 marked &= marked - unsigned(1)
-            position += _UNROLLED
-            if not marked:
-                break
+        else:
+            for shift in range(0, 64, 8):
+                byte = signed(marked >> unsigned(shift)) & 255
+                bins = vectors.add(vectors.load(_SET_BITS, WIDTH * byte), vectors.repeat(np.uint16(first + shift)))
+                vectors.store(space.occupied, position, bins)
+                position += count_bits(byte)
     return n_occupied
 
 
@@ -308,9 +410,11 @@ def clear(occupied: np.ndarray, sums: np.ndarray, counts: np.ndarray, n_slots: i
         for i in range(len(occupied)):
             sums[2 * occupied[i]] = sums[2 * occupied[i] + 1] = counts[occupied[i]] = 0
     else:
-        for slot in range(n_slots):
-            for i in range(len(occupied)):
-                sums[unsigned(occupied[i] * n_slots + slot)] = counts[occupied[i]] = 0
+        for i in range(len(occupied)):
+            cell = signed(occupied[i]) * n_slots
+            for slot in range(0, n_slots, WIDTH):
+                vectors.clear_first(sums, cell + slot, n_slots - slot)
+            counts[occupied[i]] = 0
 
 
 # Rounding targets anew in each node

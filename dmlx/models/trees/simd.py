@@ -25,7 +25,7 @@ class _TileModel(models.PrimitiveModel):
         super().__init__(manager, kind, _BYTES)
 
 
-def _in_all_lanes(builder: Any, value: Any, n_lanes: int) -> Any:
+def in_all_lanes(builder: Any, value: Any, n_lanes: int) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, n_lanes)(None), value, _INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT, n_lanes)(None))
 
@@ -59,7 +59,7 @@ def move_right(typing: Any, array: Any, index: Any, tile: Any, test: Any) -> Any
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        shift, mask, cut, old, new = (_in_all_lanes(builder, builder.extract_value(args[3], i), TILE) for i in range(5))
+        shift, mask, cut, old, new = (in_all_lanes(builder, builder.extract_value(args[3], i), TILE) for i in range(5))
         values = builder.load(_vector_at(context, builder, signature, args, _BYTES), align=1)
         is_past = builder.icmp_unsigned(">", builder.and_(builder.sub(values, shift), mask), cut)
         return builder.select(builder.and_(is_past, builder.icmp_unsigned("==", args[2], old)), new, args[2])

@@ -6,15 +6,17 @@ their targets differ clearly more than chance explains: only then are they sorte
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dmlx.intrinsics import choose
+from dmlx.intrinsics import choose, count_bits
 from dmlx.jit import helper, signed, subroutine, unsigned
-from dmlx.models.trees.histogram import NodeStats
+from dmlx.models.trees import vectors
+from dmlx.models.trees.histogram import BinnedRows, NodeStats, weight_and_value
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
+from dmlx.models.trees.vectors import WIDTH, as_floats, multiply, subtract
 from dmlx.sampling.streams import below
 
 GINI, ENTROPY, SQUARED_ERROR = range(3)
@@ -42,10 +44,10 @@ class Histogram(NamedTuple):
     """One feature in one node."""
 
     occupied: np.ndarray  # uint16: ascending bins, until sorted by target
-    sums: np.ndarray  # int64 (bins * slots,)
+    sums: np.ndarray  # int64 (bins * slots,). This and `totals` are followed by a spare vector.
     counts: np.ndarray  # uint32 (bins,)
     totals: np.ndarray  # int64 (slots,)
-    left: np.ndarray  # int64 (slots,): scratch
+    left: np.ndarray  # int64: scratch for the slots or for two sums a bin, and then a spare vector
     scores: np.ndarray  # float64 (bins,): scratch
 
 
@@ -72,10 +74,7 @@ def best_split(histogram: Histogram, node: NodeStats, is_category: bool, rules: 
     position = 0
     kind = MISSING_LEFT if has_missing else NO_MISSING
     for skipped in range(1 + has_missing):
-        if node.n_slots == 2 and rules.criterion != ENTROPY:
-            sweep_gain, sweep_position = _sweep_pairs(histogram, node, rules, skipped, low, high)
-        else:
-            sweep_gain, sweep_position = _sweep_classes(histogram, node, rules, skipped, low, high)
+        sweep_gain, sweep_position = _sweep(histogram, node, rules, skipped, low, high)
         if skipped == 0 or sweep_gain > gain:
             gain = sweep_gain
             position = sweep_position
@@ -86,6 +85,17 @@ def best_split(histogram: Histogram, node: NodeStats, is_category: bool, rules: 
     above_gap = signed(occupied[position + 1])
     cut = random_cut if random_cut >= 0 else (below_gap + above_gap - 1) >> 1
     return Split(gain, kind, MISSING_BIN if below_gap == MISSING_BIN else cut)
+
+
+@helper
+def _sweep(
+    histogram: Histogram, node: NodeStats, rules: SplitRules, skipped: int, low: int, high: int
+) -> tuple[float, int]:
+    """Return the best gain and position in [low, high] that leaves enough rows on each side."""
+    first, last = _with_enough_rows(histogram, rules.min_leaf, skipped)
+    if node.n_slots == 2 and rules.criterion != ENTROPY:
+        return _sweep_pairs(histogram, node, rules, skipped, max(low, first), min(high, last))
+    return _sweep_classes(histogram, node, rules, skipped, max(low, first), min(high, last))
 
 
 @helper
@@ -102,10 +112,16 @@ def class_gain(left: np.ndarray, left_weight: int, totals: np.ndarray, node: Nod
     right_weight = np.float64(node.weight - left_weight)
     gain = 0.0
     if criterion == GINI:
-        for slot in range(node.n_slots):
-            imbalance = left[slot] * right_weight - np.float64(totals[slot] - left[slot]) * left_weight
-            gain += imbalance * imbalance
-        return gain / (left_weight * right_weight)
+        squares = vectors.repeat(0.0)
+        for slot in range(0, node.n_slots, WIDTH):
+            lefts = vectors.load(left, slot)
+            rights = subtract(vectors.keep_first(vectors.load(totals, slot), node.n_slots - slot, 0), lefts)
+            imbalances = subtract(
+                multiply(as_floats(lefts), vectors.repeat(right_weight)),
+                multiply(as_floats(rights), vectors.repeat(np.float64(left_weight))),
+            )
+            squares = vectors.add(squares, multiply(imbalances, imbalances))
+        return vectors.total(squares) / (left_weight * right_weight)
     for slot in range(node.n_slots):
         share = totals[slot] / weight
         right = totals[slot] - left[slot]
@@ -125,7 +141,28 @@ def best_possible_gain(totals: np.ndarray, node: NodeStats, criterion: int) -> f
     """Return the gain of separating two classes cleanly, which no feature can beat. Otherwise return infinity."""
     if node.n_slots != 2 or criterion != GINI:
         return math.inf
-    return pair_gain(totals[1], totals[1], node.weight, totals[1]) * (2.0 / node.weight)
+    return pair_gain(totals[1], totals[1], node.weight, totals[1]) * _pair_scale(node, GINI)
+
+
+@helper
+def best_gain_of_few(
+    rows: BinnedRows, samples: np.ndarray, total: int, node: NodeStats, min_leaf: int, scratch: np.ndarray
+) -> float:
+    """Return the gain of the best of all ways to part a few rows of a regression, which no feature can beat."""
+    weights = scratch  # of each subset of all the samples but the last, by its bit mask
+    values = scratch[len(scratch) // 2 :]
+    weights[0] = 0
+    values[0] = 0
+    best = 0.0
+    for i in range(len(samples) - 1):
+        weight, value = weight_and_value(rows, samples[i])
+        for smaller in range(1 << i):
+            subset = smaller | 1 << i
+            weights[subset] = weights[smaller] + weight
+            values[subset] = values[smaller] + value
+            if min_leaf <= count_bits(subset) <= len(samples) - min_leaf:
+                best = max(best, pair_gain(weights[subset], values[subset], node.weight, total))
+    return best * _pair_scale(node, SQUARED_ERROR)
 
 
 @helper
@@ -134,62 +171,89 @@ def _sweep_pairs(
 ) -> tuple[float, int]:
     """Return the best gain and position in [low, high], for two classes or regression.
 
-    The first `skipped` bins stay on the right.
+    The first `skipped` bins stay on the right. One loop sums up the left sides, and another computes `pair_gain` for
+    eight of them at a time.
     """
     occupied = histogram.occupied
     sums = histogram.sums
-    total = histogram.totals[1]
+    weights = histogram.left
+    values = histogram.left[len(histogram.left) // 2 :]
     second_is_weight = -signed(rules.criterion == GINI)
-    best = signed(np.float64(NO_GAIN).view(np.int64))
-    best_position = 0
     weight = 0
     value = 0
-    n_rows = 0
     for position in range(unsigned(skipped), unsigned(high + 1)):
         bin_ = occupied[position]
         weight += sums[2 * bin_] + (sums[2 * bin_ + 1] & second_is_weight)
         value += sums[2 * bin_ + 1]
-        if rules.min_leaf > 1 or low > 0:
-            n_rows += histogram.counts[bin_]
-            if signed(position) < low or not _has_enough_rows(n_rows, node, rules):
-                continue
-        # Gains are not negative, so their bits sort as they do, and integers are chosen between without a branch.
-        gain = np.float64(pair_gain(weight, value, node.weight, total)).view(np.int64)
-        best, best_position = choose(gain > best, gain, best), choose(gain > best, position, best_position)
-    scale = (2.0 if rules.criterion == GINI else 1.0) / node.weight
-    return np.int64(best).view(np.float64) * scale if best >= 0 else NO_GAIN, best_position
+        weights[position] = weight
+        values[position] = value
+    best = vectors.repeat(NO_GAIN)
+    best_starts = vectors.repeat(0)
+    for start in range(low, high + 1, WIDTH):
+        gains = _pair_gains(vectors.load(weights, start), vectors.load(values, start), node.weight, histogram.totals[1])
+        gains = vectors.keep_first(gains, high + 1 - start, NO_GAIN)
+        best, best_starts = vectors.keep_greater(best, best_starts, gains, start)
+    gain, best_position = vectors.first_greatest(best, best_starts)
+    return gain * _pair_scale(node, rules.criterion) if gain >= 0 else NO_GAIN, best_position
+
+
+@helper
+def _pair_gains(left_weights: Any, left_sums: Any, weight: int, total: int) -> Any:
+    """Return `pair_gain` for vectors of left sides."""
+    right_weights = as_floats(subtract(vectors.repeat(weight), left_weights))
+    right_sums = as_floats(subtract(vectors.repeat(total), left_sums))
+    imbalances = subtract(multiply(as_floats(left_sums), right_weights), multiply(right_sums, as_floats(left_weights)))
+    return vectors.divide(multiply(imbalances, imbalances), multiply(as_floats(left_weights), right_weights))
+
+
+@helper
+def _pair_scale(node: NodeStats, criterion: int) -> float:
+    return (2.0 if criterion == GINI else 1.0) / node.weight
 
 
 @helper
 def _sweep_classes(
     histogram: Histogram, node: NodeStats, rules: SplitRules, skipped: int, low: int, high: int
 ) -> tuple[float, int]:
-    """As `_sweep_pairs`, for any number of classes."""
+    """As `_sweep_pairs`, for any number of classes. A vector holds eight slots."""
     left = histogram.left
-    for slot in range(node.n_slots):
-        left[slot] = 0
-    best = NO_GAIN
+    for slot in range(0, node.n_slots, WIDTH):
+        vectors.store(left, slot, vectors.repeat(0))
+    best = signed(np.float64(NO_GAIN).view(np.int64))
     best_position = 0
     weight = 0
-    n_rows = 0
     for position in range(skipped, high + 1):
-        bin_ = histogram.occupied[position]
-        cell = histogram.sums[bin_ * node.n_slots :]
-        for slot in range(node.n_slots):
-            left[slot] += cell[slot]
-            weight += cell[slot]
-        n_rows += histogram.counts[bin_]
-        if position >= low and _has_enough_rows(n_rows, node, rules):
-            gain = class_gain(left, weight, histogram.totals, node, rules.criterion)
-            if gain > best:
-                best = gain
-                best_position = position
-    return best / node.weight if rules.criterion == GINI and best >= 0 else best, best_position
+        cell = signed(histogram.occupied[unsigned(position)]) * node.n_slots
+        cell_weights = vectors.repeat(0)
+        for slot in range(0, node.n_slots, WIDTH):
+            added = vectors.keep_first(vectors.load(histogram.sums, cell + slot), node.n_slots - slot, 0)
+            vectors.store(left, slot, vectors.add(vectors.load(left, slot), added))
+            cell_weights = vectors.add(cell_weights, added)
+        weight += vectors.total(cell_weights)
+        if position >= low:
+            # Gains are not negative, so their bits sort as they do, and integers are chosen between without a branch.
+            gain = np.float64(class_gain(left, weight, histogram.totals, node, rules.criterion)).view(np.int64)
+            best, best_position = choose(gain > best, gain, best), choose(gain > best, position, best_position)
+    best_gain = np.int64(best).view(np.float64)
+    return best_gain / node.weight if rules.criterion == GINI and best >= 0 else best_gain, best_position
 
 
 @helper
-def _has_enough_rows(n_left: int, node: NodeStats, rules: SplitRules) -> bool:
-    return rules.min_leaf == 1 or min(n_left, node.n_rows - n_left) >= rules.min_leaf
+def _with_enough_rows(histogram: Histogram, min_leaf: int, skipped: int) -> tuple[int, int]:
+    """Return the first and the last position of a sweep that leave `min_leaf` rows on each side."""
+    occupied = histogram.occupied
+    first = skipped
+    last = len(occupied) - 2
+    if min_leaf > 1:
+        n_left = signed(histogram.counts[occupied[unsigned(first)]])
+        while n_left < min_leaf and first <= last:
+            first += 1
+            n_left += histogram.counts[occupied[unsigned(first)]]
+        n_right = histogram.counts[occupied[unsigned(last + 1)]] + skipped * histogram.counts[occupied[0]]
+        while n_right < min_leaf and first <= last:
+            n_right += histogram.counts[occupied[unsigned(last)]]
+            last -= 1
+    return first, last
 
 
 @subroutine

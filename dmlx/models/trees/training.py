@@ -18,6 +18,7 @@ from dmlx.models.trees.freezing import FrozenTree, LeafScale, freeze, gains_by_f
 from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, allocate_workspace, draw_samples, grow
 from dmlx.models.trees.histogram import BinnedRows
 from dmlx.models.trees.layout import BinLayout, join_aligned
+from dmlx.models.trees.sparse_columns import SparseColumns
 from dmlx.models.trees.tree import Tree
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts, expected_draws, poisson_counts
 from dmlx.sampling.streams import stream_key
@@ -147,8 +148,13 @@ class TreeParams(NamedTuple):
     def to_depth(self, max_depth: int) -> "TreeParams":
         return self._replace(rules=self.rules._replace(max_depth=max_depth))
 
-    def workspace(self, n_rows: int) -> Workspace:
-        return allocate_workspace(self.layout, n_rows, self.n_classes, self.rules)
+    def workspace(self, n_rows: int, sparse: SparseColumns | None = None) -> Workspace:
+        space = allocate_workspace(self.layout, n_rows, self.n_classes, self.rules)
+        if sparse is None or not len(sparse.rows):
+            return space
+        return space._replace(
+            histograms=space.histograms._replace(sparse=sparse, positions=np.zeros(n_rows, np.uint32))
+        )
 
 
 class GrownTree(NamedTuple):
