@@ -89,6 +89,7 @@ class Tuning:
     # Trees
     min_thread_job_seconds: float = 1.5e-4  # a shorter job of a `ThreadTeam` is not worth waking a thread for
     tree_visits_per_task: float = 3e6  # rows × features tried, in a task of whole trees: about a tenth of a second
+    max_auto_leaves: int = 1_000_000  # of a tree with min_samples_leaf="auto"; this changes forests
     trees_per_pass: int = 32  # of a spread forest; enough for counting to outweigh reading a spilled shard
     max_histogram_bytes: int = 2**26  # from one shard in one pass of a spread forest
     min_chunk_bytes: int = 2**22  # see `WorkerCapacity.chunk_bytes`

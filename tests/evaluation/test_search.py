@@ -79,7 +79,7 @@ def test_candidates_share_the_reading_and_binning_of_a_fold(tune, cluster):
         get_task_stream() as stream,
     ):
         dmlx.GridSearchCV(TREE, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
-    assert sum(key_split(task["key"]) == "tree-table" for task in stream.data) == 2
+    assert len({task["key"][0] for task in stream.data if key_split(task["key"]) == "tree-bin"}) == 2
     assert stages.count("table-profile-merge") <= 3
 
 

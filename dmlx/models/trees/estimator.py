@@ -54,7 +54,7 @@ class BinnedModel(Estimator):
 
     max_depth: int | None
     max_leaf_nodes: int | None
-    min_samples_leaf: int | float
+    min_samples_leaf: Any
     max_features: Any
     max_bins: int
     random_state: int

@@ -5,6 +5,8 @@ table twice, to profile it and to bin it. The trees are then grown by one of two
 pass over the binned rows. The driver holds the trees, and never a row.
 """
 
+import math
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -21,13 +23,14 @@ from dmlx.models.trees.estimator import N_ESTIMATORS, TreeClassifier, TreeModel,
 from dmlx.models.trees.fixed_point import RowScales
 from dmlx.models.trees.out_of_bag import ForestOutOfBag, ForestVoting, OutOfBagMixin
 from dmlx.models.trees.plans import grow_forest
-from dmlx.models.trees.resampling import check_max_samples, plan_bootstrap
+from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
 from dmlx.models.trees.training import RowSampler, bin_block
 from dmlx.models.trees.tree import Tree
 from dmlx.plots.specs import Bars, ChartSpec, Lines
 
 _FOREST_RULES = {
     "n_estimators": N_ESTIMATORS,
+    "min_samples_leaf": TreeModel._rules["min_samples_leaf"] | rules.one_of("auto"),
     "bootstrap": rules.BOOLEAN,
     "max_samples": rules.whole(1) | rules.FRACTION | rules.NONE,
     "oob_score": rules.BOOLEAN,
@@ -40,6 +43,7 @@ _NEEDS = "bootstrap=True and oob_score=True"
 
 class _Forest(OutOfBagMixin, TreeModel):
     n_estimators: int
+    min_samples_split: int | float
     bootstrap: bool
     max_samples: int | float | None
     oob_score: bool
@@ -53,6 +57,12 @@ class _Forest(OutOfBagMixin, TreeModel):
                 raise ParameterError(f"{name} needs bootstrap=True.", name)
 
     def _fit(self, data: Dataset) -> None:
+        if self.min_samples_leaf == "auto" and (min_leaf := self._min_leaf(data)) > 1:
+            warnings.warn(
+                f"{type(self).__name__} keeps at least {min_leaf:,} rows in each leaf, since full trees on so many "
+                "rows would take much memory. Set min_samples_leaf to choose another size, or to 1 for full trees.",
+                stacklevel=4,
+            )
         plan, scales = self._prepare(data, self.n_estimators)
         trees, tree_tasks = grow_forest(plan)
         self._keep_trees(trees)
@@ -71,6 +81,15 @@ class _Forest(OutOfBagMixin, TreeModel):
             predict_blocks = partial(_predict_out_of_bag, data, self._binner, scales, self.trees_, voting)
             self._keep_out_of_bag_score(results["oob"].score, data, predict_blocks)
             self._keep_out_of_bag(results["oob"])
+
+    def _min_leaf(self, data: Dataset) -> int:
+        """With "auto", a tree that nothing else limits has at most a million leaves, whatever the table's size."""
+        if self.min_samples_leaf != "auto":
+            return super()._min_leaf(data)
+        if self.max_depth is not None or self.max_leaf_nodes is not None or self.min_samples_split != 2:
+            return 1
+        n_rows = data.weights.n_positive
+        return max(1, math.ceil(min(n_rows, count_draws(self.max_samples, n_rows)) / engine.tuning.max_auto_leaves))
 
     def _bootstrap(self, data: Dataset) -> RowSampler:
         if not self.bootstrap:
@@ -123,7 +142,7 @@ class RandomForestClassifier(TreeClassifier, _Forest):
     $max_depth
     $max_leaf_nodes
     $min_samples_split
-    $min_samples_leaf
+    $forest_min_samples_leaf
     $forest_class_max_features
     $bootstrap
     $max_bins
@@ -170,7 +189,7 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         max_depth: int | None = None,
         max_leaf_nodes: int | None = None,
         min_samples_split: int | float = 2,
-        min_samples_leaf: int | float = 1,
+        min_samples_leaf: int | float | str = "auto",
         max_features: int | float | str | None = "sqrt",
         bootstrap: bool = True,
         max_samples: int | float | None = None,
@@ -234,7 +253,7 @@ class RandomForestRegressor(TreeRegressor, _Forest):
     $max_depth
     $max_leaf_nodes
     $min_samples_split
-    $min_samples_leaf
+    $forest_min_samples_leaf
     $forest_regression_max_features
     $bootstrap
     $max_bins
@@ -269,7 +288,7 @@ class RandomForestRegressor(TreeRegressor, _Forest):
         max_depth: int | None = None,
         max_leaf_nodes: int | None = None,
         min_samples_split: int | float = 2,
-        min_samples_leaf: int | float = 1,
+        min_samples_leaf: int | float | str = "auto",
         max_features: int | float | str | None = 1.0,
         bootstrap: bool = True,
         max_samples: int | float | None = None,
@@ -302,7 +321,7 @@ class ExtraTreesClassifier(RandomForestClassifier):
     $max_depth
     $max_leaf_nodes
     $min_samples_split
-    $min_samples_leaf
+    $forest_min_samples_leaf
     $forest_class_max_features
     $bootstrap
     $max_bins
@@ -347,7 +366,7 @@ class ExtraTreesRegressor(RandomForestRegressor):
     $max_depth
     $max_leaf_nodes
     $min_samples_split
-    $min_samples_leaf
+    $forest_min_samples_leaf
     $forest_regression_max_features
     $bootstrap
     $max_bins

@@ -1,13 +1,13 @@
 """The two plans for growing a forest. They give the same trees, so a fit can resume under the other one.
 
-- "replicated": one pass bins the table, and each worker receives the result once. A task then grows a few whole trees
-  without any communication. This plan is taken if a worker can hold the binned table.
+- "replicated": one pass bins the table, and each worker joins the parts, as `replica` explains. A task then grows
+  a few whole trees without any communication. This plan is taken if a worker can hold the binned table.
 - "spread": the rows stay in shards, and the trees grow from histograms of those. See `spread`.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -17,7 +17,9 @@ from dmlx.data.plan import block_rows
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.budget import TaskSizes, check_model_size, choose_task_sizes, replicated_bytes
 from dmlx.models.trees.fixed_point import RowScales
+from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.levelwise import grow_levelwise
+from dmlx.models.trees.replica import TablePart, replica_of
 from dmlx.models.trees.spread.subtrees import finish_trees
 from dmlx.models.trees.spread.top_trees import ForestStatistics, ForestTopTree
 from dmlx.models.trees.training import (
@@ -40,11 +42,16 @@ class _ShardedTable:
     first_blocks: list[int]  # the number of each shard's first block of the dataset
 
 
+@dataclass(frozen=True)
+class _ReplicatedTable:
+    parts: list[engine.Task]  # persisted, and each gives a `TablePart`
+
+
 class ForestPlan(NamedTuple):
     """A binned table on the workers, and how to grow trees on it."""
 
     params: TreeParams
-    table: engine.Task | _ShardedTable  # a task gives the whole table
+    table: _ReplicatedTable | _ShardedTable
     sizes: TaskSizes
     block_rows: int
 
@@ -60,9 +67,8 @@ class ForestPlan(NamedTuple):
         n_blocks = math.ceil(self.params.bootstrap.n_rows / size)
         max_blocks = math.ceil(n_blocks / (_MAX_PARTITIONS_PER_CORE * engine.cores()))
         ranges = engine.split_into_partitions(n_blocks, max_blocks)
-        return engine.Blocks(
-            [engine.Partition(blocks.start, _cut_whole, (self.table, blocks, size)) for blocks in ranges]
-        )
+        whole = (self.table.parts, self.params.layout)
+        return engine.Blocks([engine.Partition(blocks.start, _cut_whole, (*whole, blocks, size)) for blocks in ranges])
 
 
 def _cut_shard(produce: Callable[..., Iterable[TrainingRows]], args: tuple, size: int) -> Iterator[TrainingRows]:
@@ -70,7 +76,8 @@ def _cut_shard(produce: Callable[..., Iterable[TrainingRows]], args: tuple, size
         yield from (shard.between(start, start + size) for start in range(shard.start, shard.stop, size))
 
 
-def _cut_whole(whole: TrainingRows, blocks: range, size: int) -> Iterator[TrainingRows]:
+def _cut_whole(parts: list[TablePart], layout: BinLayout, blocks: range, size: int) -> Iterator[TrainingRows]:
+    whole = replica_of(parts, layout).rows
     return (whole.between(block * size, (block + 1) * size) for block in blocks)
 
 
@@ -85,7 +92,7 @@ def make_plan(data: Dataset, binner: Binner, scales: RowScales, max_bins: int, p
     sizes = choose_task_sizes(params, row_bytes, capacity)
     rows_per_block = block_rows(len(data.column_names))
 
-    def bin_table() -> engine.Task | _ShardedTable:
+    def bin_table() -> _ReplicatedTable | _ShardedTable:
         blocks = data.blocks(max_blocks=max(1, sizes.shard_rows // rows_per_block) if is_spread else None)
         binned = blocks.map(bin_block, engine.broadcast("tree-edges", binner), data.roles, scales)
         return _shard(binned, n_bytes) if is_spread else _replicate(binned)
@@ -108,14 +115,9 @@ def _shard(binned: engine.Blocks, n_bytes: int) -> _ShardedTable:
     return _ShardedTable(shards, [partition.first for partition in binned.partitions])
 
 
-def _replicate(binned: engine.Blocks) -> engine.Task:
-    """Return all the blocks as one persisted `TrainingRows`, which each worker that grows trees holds once."""
-    whole = engine.stage("tree-table", broadcast=True)(_join_partitions, binned.per_partition("tree-bin"))
-    return engine.persist([whole])[0]
-
-
-def _join_partitions(partitions: list[list[TrainingRows]]) -> TrainingRows:
-    return join_rows(chain.from_iterable(partitions))
+def _replicate(binned: engine.Blocks) -> _ReplicatedTable:
+    parts = [replace(part, is_broadcast=True) for part in binned.per_partition("tree-bin", TablePart)]
+    return _ReplicatedTable(engine.persist(parts))
 
 
 def grow_one_tree(plan: ForestPlan) -> list[GrownTree]:
@@ -164,7 +166,7 @@ def _grow_spread(plan: ForestPlan, shards: engine.Blocks, numbers: range) -> Ite
         yield from finish_trees(tops, shards, plan.params, plan.sizes, max_model_bytes)
 
 
-def _growing_tasks(whole: engine.Task, params: TreeParams, numbers: range) -> list[engine.Task]:
+def _growing_tasks(table: _ReplicatedTable, params: TreeParams, numbers: range) -> list[engine.Task]:
     """Return tasks that give the trees `numbers` as lists of `GrownTree`, in order."""
     n_visits = len(numbers) * (params.bootstrap.n_draws or params.bootstrap.n_rows) * params.rules.n_tried
     visits_per_task = engine.tuning.tree_visits_per_task
@@ -173,13 +175,16 @@ def _growing_tasks(whole: engine.Task, params: TreeParams, numbers: range) -> li
     make = engine.stage("tree-grow", broadcast=True)
     max_model_bytes = engine.max_model_bytes()
     bounds = pairwise(len(numbers) * task // n_tasks for task in range(n_tasks + 1))
-    return [make(_grow_whole_trees, whole, params, numbers[start:stop], max_model_bytes) for start, stop in bounds]
+    return [
+        make(_grow_whole_trees, table.parts, params, numbers[start:stop], max_model_bytes) for start, stop in bounds
+    ]
 
 
 def _grow_whole_trees(
-    whole: TrainingRows, params: TreeParams, numbers: Sequence[int], max_model_bytes: int
+    parts: list[TablePart], params: TreeParams, numbers: Sequence[int], max_model_bytes: int
 ) -> list[GrownTree]:
-    space = params.workspace(params.bootstrap.n_rows)
+    whole, sparse = replica_of(parts, params.layout)
+    space = params.workspace(params.bootstrap.n_rows, sparse)
     trees = []
     for number in numbers:
         counts = params.bootstrap.counts_of(number, whole)

@@ -152,9 +152,8 @@ class TreeParams(NamedTuple):
         space = allocate_workspace(self.layout, n_rows, self.n_classes, self.rules)
         if sparse is None or not len(sparse.rows):
             return space
-        return space._replace(
-            histograms=space.histograms._replace(sparse=sparse, positions=np.zeros(n_rows, np.uint32))
-        )
+        positions = np.zeros(n_rows, np.uint32)
+        return space._replace(histograms=space.histograms._replace(sparse=sparse, positions=positions))
 
 
 class GrownTree(NamedTuple):

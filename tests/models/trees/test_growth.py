@@ -1,5 +1,8 @@
 """Trees against scikit-learn, against brute force, and against themselves in another order."""
 
+import warnings
+
+import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -8,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import tree as peer
 
 import dmlx
-from dmlx.models.trees import estimator, grower, training
+from dmlx.models.trees import estimator, grower, sparse_columns, training
 from dmlx.models.trees.tree import CATEGORY_SET
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -264,3 +267,41 @@ def test_a_row_of_tiny_weight_keeps_its_target():
     x = np.arange(20.0)
     model = dmlx.DecisionTreeRegressor().fit(x[:, None], x, np.where(x == 3, 1e-20, 1))
     assert_allclose(model.predict(x[:, None]), x, atol=1e-2)
+
+
+def test_a_default_forest_limits_its_leaves_by_the_number_of_rows(tune):
+    X, y, *_ = numeric_problem(0)
+    full = dmlx.RandomForestRegressor(2).fit(X, y)
+    tune(max_auto_leaves=len(X) // 3)
+    with pytest.warns(UserWarning, match="keeps at least 3 rows in each leaf"):
+        limited = dmlx.RandomForestRegressor(2).fit(X, y)
+    assert_array_equal(limited.predict(X), dmlx.RandomForestRegressor(2, min_samples_leaf=3).fit(X, y).predict(X))
+    assert max(tree.n_leaves for tree in limited.trees_) <= len(X) // 3 < full.trees_[0].n_leaves
+    with warnings.catch_warnings(action="error"):
+        for limit in ({"min_samples_leaf": 1}, {"max_depth": 100}):
+            assert_array_equal(dmlx.RandomForestRegressor(2, **limit).fit(X, y).predict(X), full.predict(X))
+        dmlx.RandomForestRegressor(2, max_samples=0.3).fit(X, y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize(("n_classes", "min_leaf"), [(0, 1), (0, 2), (2, 1), (11, 3)])
+def test_shortcuts_for_sparse_columns_and_tiny_nodes_change_no_byte(n_classes, min_leaf, is_weighted, monkeypatch):
+    rng = np.random.default_rng(n_classes)
+    X = rng.standard_normal((1500, 150)) * (rng.random((1500, 150)) < np.where(np.arange(150) % 10, 0.03, 1))
+    X[rng.random(X.shape) < 0.005] = np.nan
+    amount = np.nansum(X[:, 1:40], axis=1)
+    y = pd.qcut(amount, n_classes, labels=False) if n_classes else amount
+    weights = rng.exponential(size=len(X)) if is_weighted else None
+    forest = dmlx.RandomForestClassifier if n_classes else dmlx.RandomForestRegressor
+    model = forest(2, max_features=40, min_samples_leaf=min_leaf).fit(X, y, weights)
+    binner = model._binner
+    lists = sparse_columns.find_sparse_columns(binner(dmlx.as_table(X).to_arrow()), binner.layout)
+    assert (lists.usual_bins >= 0).sum() > 120
+    with_shortcuts = model_bytes(model)
+    # With a limit on the leaves, the spread plan searches every node by histograms alone, which have no shortcuts.
+    limited = model_bytes(model.set_params(max_leaf_nodes=1500).fit(X, y, weights))
+    with dask.config.set({"dmlx.plan": "spread"}):
+        assert model_bytes(model.fit(X, y, weights)) == limited
+    monkeypatch.setattr(sparse_columns, "_MAX_LISTED_SHARE", -1)
+    assert model_bytes(model.set_params(max_leaf_nodes=None).fit(X, y, weights)) == with_shortcuts
