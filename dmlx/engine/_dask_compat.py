@@ -224,6 +224,13 @@ def raise_adaptive_target(scheduler: "Scheduler", min_workers: Callable[[], int]
     add_handler(scheduler, "adaptive_target", target)
 
 
+def drop_worker_restrictions(scheduler: "Scheduler", key: Any, if_annotated: str) -> None:
+    """Let a task run on any worker, if it has the annotation that `if_annotated` names."""
+    task = scheduler.tasks.get(key)
+    if task is not None and if_annotated in (task.annotations or ()):
+        task.worker_restrictions = None
+
+
 async def move_results(moves: dict[str, Sequence[tuple[Any, str]]], dask_scheduler: "Scheduler") -> None:
     """Move results to the workers in `moves`, which lists each one's new keys and where those are now."""
 

@@ -9,7 +9,6 @@ import threading
 import time
 import uuid
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -21,7 +20,7 @@ import dask
 import distributed
 from dask.utils import parse_timedelta
 
-from dmlx.engine import _dask_compat, adaptive, context, direct_calls, placement
+from dmlx.engine import _dask_compat, context, direct_calls, placement, scheduler_plugin
 from dmlx.engine.connection import ask, check_workers, raise_if_lost, while_connected
 from dmlx.engine.graph import Task, dask_graph, split_arguments, stage
 from dmlx.engine.passes import HeldPartition, Pass, PassConnections
@@ -59,7 +58,7 @@ class ClusterBackend:
 
     def request_cores(self, loop: str, n_cores: int) -> None:
         with while_connected(self.client):
-            adaptive.request_cores(self.client, loop, n_cores)
+            scheduler_plugin.request_cores(self.client, loop, n_cores)
 
     def memory_limits(self) -> list[int]:
         while not (workers := self._workers()):
@@ -174,11 +173,11 @@ class ClusterBackend:
         threads = ask(self.client, "ncores_running")
         if not 1 < len(threads) <= sum(threads.values()) <= len(tasks):
             return nullcontext()
-        preferred = defaultdict(list)
+        preferred = {}
         for task, worker in zip(tasks, placement.deal(len(tasks), threads), strict=True):
             own_inputs = [source for source in split_arguments(task.args)[1] if not source.is_broadcast]
-            preferred.update({placed.key: [worker] for placed in (task, *own_inputs)})
-        return dask.annotate(workers=preferred.__getitem__, allow_other_workers=True)
+            preferred.update({placed.key: worker for placed in (task, *own_inputs)})
+        return scheduler_plugin.preferring(self.client, preferred)
 
     def _submit(self, tasks: Sequence[Task]) -> list[distributed.Future]:
         """Return a future for each task. Persisted tasks, and constants that were sent before, are not sent again."""

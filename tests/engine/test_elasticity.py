@@ -143,6 +143,18 @@ def test_an_adaptive_cluster_grows_for_a_loop_and_shrinks_after_it(empty, tune, 
     eventually(lambda: not empty.nthreads())
 
 
+def test_rows_are_read_again_by_new_workers_after_all_the_old_ones_have_left(empty):
+    resize(empty, 2)
+    rows = engine.cache(blocks_of_values(4), "toy-rows", 1000)
+    rows.aggregate(SUM_AND_PLACES)
+    for worker in list(empty.workers.workers.values()):
+        empty.workers.sync(worker.close)
+    eventually(lambda: len(empty.workers.scheduler.unrunnable) == 4)
+    empty.workers.scale(3)
+    assert eventually(lambda: not empty.workers.scheduler.unrunnable)
+    assert rows.aggregate(SUM_AND_PLACES)[0].tobytes() == TOTAL.tobytes()
+
+
 def test_the_workers_that_a_user_names_keep_the_rows(empty):
     resize(empty, 2)
     chosen = min(empty.nthreads())
