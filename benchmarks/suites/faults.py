@@ -1,12 +1,14 @@
-"""Fits of every family, while workers are killed at seeded random moments."""
+"""Fits of every family, while workers are killed, paused, added and retired at seeded random moments."""
 
 import hashlib
-import os
-import signal
+import multiprocessing
 import tempfile
 import threading
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -14,35 +16,61 @@ from typing import Any
 
 import dask
 import numpy as np
+import psutil
+from distributed.utils import get_mp_context
+from sklearn.pipeline import make_pipeline
 
 import dmlx
 from benchmarks.harness import CORES, Benchmark, Job, Target
+from dmlx import engine, names
 from dmlx.cluster.clients import local_cluster
 
 FEATURES = ["day", "sched_dep_time", "carrier", "origin", "dest", "distance"]
+HANG_SECONDS = 180
+MAX_PAUSE_SECONDS = 0.5
+# A small table then has many partitions and shards, and short loops still notice the workers that come and go.
+LARGE_TABLE = {
+    "max_block_rows": 8192,
+    "max_blocks_per_read": 2,
+    "movable_shard_rows": 20_000,
+    "max_solver_task_bytes": 0,
+    "census_seconds": 0.02,
+    "direct_retry_seconds": 0.02,
+}
 
 
 def flights(*more: str) -> Any:
-    table = dmlx.datasets.flights().filter("arr_delay IS NOT NULL").assign(late="arr_delay > 15")
+    table = dmlx.datasets.flights().filter("arr_delay IS NOT NULL AND day <= 7").assign(late="arr_delay > 15")
     return table.assign(route="concat(origin, dest, month, day)", grade="late::INT").select([*FEATURES, *more])
 
 
-def spread(fit: Callable[[], Any]) -> Any:
-    with dask.config.set({"dmlx.plan": "spread"}):
-        return fit()
+def fit_late(model: Any, plan: str = "auto") -> Any:
+    with dask.config.set({"dmlx.plan": plan}):
+        return model.fit(flights("late"), "late")
+
+
+def fit_ranker(model: Any) -> Any:
+    return model.fit(flights("grade", "route"), "grade", groups="route")
 
 
 FITS: dict[str, Callable[[], Any]] = {
-    "forest": lambda: dmlx.RandomForestClassifier(12, min_samples_leaf=5).fit(flights("late"), "late"),
-    "spread forest": partial(spread, lambda: dmlx.ExtraTreesRegressor(4).fit(flights("arr_delay"), "arr_delay")),
-    "boosting": partial(spread, lambda: dmlx.GradientBoostingClassifier(8, max_depth=4).fit(flights("late"), "late")),
-    "bagging": lambda: dmlx.BaggingClassifier(dmlx.DecisionTreeClassifier(max_depth=8), 4).fit(flights("late"), "late"),
-    "AdaBoost": lambda: dmlx.AdaBoostClassifier(n_estimators=6).fit(flights("late"), "late"),
-    "parallel SGD": lambda: dmlx.LogisticRegression(solver="parallel_sgd", tol=0.01).fit(flights("late"), "late"),
-    "k-means": lambda: dmlx.KMeans(6, max_iter=10, standardize=True).fit(flights()),
-    "neighbours": lambda: dmlx.KNeighborsClassifier(standardize=True).fit(flights("late"), "late"),
+    "forest": lambda: fit_late(dmlx.RandomForestClassifier(12, min_samples_leaf=5)),
+    "spread forest": lambda: fit_late(dmlx.ExtraTreesClassifier(3), "spread"),
+    "boosting": lambda: fit_late(dmlx.GradientBoostingClassifier(40, max_depth=4, n_iter_no_change=40)),
+    "Huber boosting": lambda: dmlx.GradientBoostingRegressor(12, loss="huber").fit(flights("arr_delay"), "arr_delay"),
+    "bagging": lambda: fit_late(dmlx.BaggingClassifier(dmlx.DecisionTreeClassifier(max_depth=8), 4)),
+    "AdaBoost": lambda: fit_late(dmlx.AdaBoostClassifier(n_estimators=4)),
+    "L-BFGS": lambda: fit_late(dmlx.LogisticRegression(solver="lbfgs", tol=1e-8)),
+    "parallel SGD": lambda: fit_late(dmlx.LogisticRegression(solver="parallel_sgd", tol=0.01)),
+    "kernel SVM": lambda: fit_late(dmlx.KernelSVC(n_components=30)),
+    "k-means": lambda: dmlx.KMeans(6, max_iter=30, standardize=True).fit(flights()),
+    "neighbours": lambda: fit_late(dmlx.KNeighborsClassifier(standardize=True)),
     "ALS": lambda: dmlx.ALSRecommender(8, max_iter=4).fit(dmlx.datasets.ratings(), "rating"),
-    "ranking": lambda: dmlx.ListNet(max_iter=5).fit(flights("grade", "route"), "grade", groups="route"),
+    "user-based": lambda: dmlx.UserBasedRecommender().fit(dmlx.datasets.ratings().head(40_000), "rating"),
+    "ListNet": lambda: fit_ranker(dmlx.ListNet(max_iter=10)),
+    "LambdaMART": lambda: fit_ranker(dmlx.LambdaMART(10)),
+    "search": lambda: fit_late(dmlx.GridSearchCV(dmlx.LogisticRegression(), {"C": [0.01, 1]}, cv=2)),
+    "pipeline": lambda: fit_late(make_pipeline(dmlx.SimpleImputer(strategy="median"), dmlx.LinearSVC())),
 }
 
 
@@ -52,60 +80,125 @@ def digest(model: Any) -> str:
         return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def disturbed_runs(client: Any, names: list[str], seed: int) -> list[bool]:
-    """For each of the fits `names`: whether it gave the undisturbed bytes although workers died under it.
+class Disturbances:
+    """What can happen to the workers of a local cluster that this process started."""
 
-    `client` must be of a cluster that this process started. A third of the runs lose every worker at once.
+    KINDS = ("kill", "kill_all", "pause", "add", "retire")
+
+    def __init__(self, client: Any, random: np.random.Generator) -> None:
+        self.client = client
+        self.random = random
+
+    def processes(self) -> list[psutil.Process]:
+        processes = []
+        for nanny in list(self.client.cluster.workers.values()):
+            with suppress(psutil.NoSuchProcess):
+                processes += [psutil.Process(nanny.pid)] if nanny.pid else []
+        return [processes[index] for index in self.random.permutation(len(processes))]
+
+    def kill(self, count: int | None = 1) -> None:
+        for process in self.processes()[:count]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def kill_all(self) -> None:
+        self.kill(None)
+
+    def pause(self) -> None:
+        for process in self.processes()[:1]:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                time.sleep(self.random.uniform(0, MAX_PAUSE_SECONDS))
+                process.resume()
+
+    def add(self) -> None:
+        self.client.cluster.scale(len(self.client.cluster.worker_spec) + 1)
+
+    def retire(self) -> None:
+        self.client.cluster.scale(max(1, len(self.client.cluster.worker_spec) - 1))
+
+    def settle(self, n_workers: int) -> None:
+        """Wait until the cluster has `n_workers` that answer. The scheduler may still list one that was killed."""
+        self.client.cluster.scale(n_workers)
+        deadline = time.monotonic() + HANG_SECONDS
+        while time.monotonic() < deadline:
+            if len(self.client.nthreads()) == n_workers == len(self.client.run(int, on_error="ignore")):
+                return
+            time.sleep(0.05)
+        raise TimeoutError("The workers did not come back.")
+
+
+def in_background(function: Callable[[], Any]) -> Future:
+    """Call `function` in a thread that does not keep the process alive if it hangs."""
+    future: Future = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def disturbed_runs(client: Any, fits: list[str], seed: int) -> list[bool]:
+    """Return for each of the `fits` whether it gave the undisturbed bytes. One that hangs raises `TimeoutError`.
+
+    Each run has one to three disturbances, of which at least the first comes before the fit ends.
     """
     random = np.random.default_rng(seed)
+    disturbances = Disturbances(client, random)
+    counts = Counter[str]()
 
     @cache
     def undisturbed(name: str) -> tuple[str, float]:
-        start, model = time.perf_counter(), FITS[name]()
-        return digest(model), time.perf_counter() - start
+        expected = digest(FITS[name]())
+        start = time.perf_counter()
+        FITS[name]()
+        return expected, time.perf_counter() - start
 
     def disturbed(name: str) -> bool:
+        disturbances.settle(CORES)
         expected, seconds = undisturbed(name)
-        delay, n_victims = seconds * random.uniform(0.05, 0.9), random.choice([1, 1, CORES])
-        while True:
-            victims = random.permutation(living_workers(client))[:n_victims].tolist()
-            (killer := threading.Timer(delay, kill, [victims, was_hit := threading.Event()])).start()
-            model = FITS[name]()
-            is_disturbed = was_hit.is_set()
-            killer.cancel()
-            killer.join()
-            if is_disturbed:
-                return digest(model) == expected
-            delay /= 2  # the fit ended first, so this run does not count
+        kinds = random.choice(Disturbances.KINDS, random.integers(1, 4), replace=False).tolist()
+        happened: list[str] = []
+        while not happened:  # if the fit ends first, the run does not count
+            fit = in_background(lambda: digest(FITS[name]()))
+            for kind in kinds:
+                time.sleep(seconds * random.uniform(0.05, 0.9))
+                if not fit.done():
+                    getattr(disturbances, kind)()
+                    happened.append(kind)
+            actual = fit.result(HANG_SECONDS)
+            seconds /= 2
+        counts.update(happened)
+        if actual != expected:
+            print(f"{name} gave other bytes after {happened}.", flush=True)
+        return actual == expected
 
-    return [disturbed(name) for name in names]
-
-
-def living_workers(client: Any) -> list[int]:
-    """Their process ids, once all are back. The scheduler may still list one that has just been killed."""
-    while True:
-        client.wait_for_workers(CORES, timeout=120)
-        if len(processes := client.run(os.getpid, on_error="ignore")) == CORES:
-            return sorted(processes.values())
-
-
-def kill(processes: list[int], done: threading.Event) -> None:
-    for process in processes:
-        with suppress(ProcessLookupError):
-            os.kill(process, signal.SIGKILL)
-    done.set()
+    with engine.tuning.override(**LARGE_TABLE), warnings.catch_warnings(action="ignore"):
+        results = [disturbed(name) for name in fits]
+    print(f"Disturbances: {dict(counts)}\n", flush=True)
+    return results
 
 
 @contextmanager
-def under_fire(n_runs: int) -> Iterator[Job]:
+def disturbed_cluster(n_runs: int) -> Iterator[Job]:
+    if "forkserver" in multiprocessing.get_all_start_methods():  # new workers are then ready at once
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+        get_mp_context().set_forkserver_preload(["dmlx.cluster.clients", *sorted(set(names.PUBLIC.values()))])
     with local_cluster(workers=CORES, threads=1) as client:
-        names = [list(FITS)[run % len(FITS)] for run in range(n_runs)]
-        yield Job(lambda: disturbed_runs(client, names, seed=0), sum)
+        fits = [list(FITS)[run % len(FITS)] for run in range(n_runs)]
+        yield Job(lambda: disturbed_runs(client, fits, seed=0), sum)
 
 
-def faults(n_runs: int = 50) -> Benchmark:
+def faults(n_runs: int = 300) -> Benchmark:
     same = Target("runs with the undisturbed bytes", lambda found: found["dmlx"].score, least=n_runs)
-    return Benchmark(f"{n_runs} fits that lose workers", "Same bytes", {"dmlx": partial(under_fire, n_runs)}, [same])
+    contenders = {"dmlx": partial(disturbed_cluster, n_runs)}
+    return Benchmark(
+        f"{n_runs} fits whose workers are killed, paused, added and retired", "Same bytes", contenders, [same]
+    )
 
 
 BENCHMARKS = {"faults": faults}
