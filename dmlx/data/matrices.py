@@ -170,17 +170,22 @@ def in_order(values: np.ndarray, order: Order | None) -> np.ndarray:
     is_by_row = values.strides[1] == values.itemsize
     if order is None or is_by_row == (order == "C"):
         return np.array(values, order=order or "K")
-    source = values if is_by_row else values.T
-    transposed = np.empty(source.shape[::-1], values.dtype)
-    _transpose(source, transposed)
+    lines = values if is_by_row else values.T
+    step, remainder = divmod(lines.strides[0], lines.itemsize)
+    if lines.strides[1] != lines.itemsize or step <= 0 or remainder:
+        return np.array(values, order=order)
+    # The kernel reads the lines where they lie, also if they are some of a wider matrix's columns.
+    span = np.lib.stride_tricks.as_strided(lines, [(len(lines) - 1) * step + lines.shape[1]], [lines.itemsize])
+    transposed = np.empty(lines.shape[::-1], values.dtype)
+    _transpose(span, step, transposed)
     return transposed.T if is_by_row else transposed
 
 
 @kernel(writes=("out",))
-def _transpose(values: np.ndarray, out: np.ndarray) -> None:
-    n_rows, n_columns = values.shape
+def _transpose(values: np.ndarray, step: int, out: np.ndarray) -> None:
+    n_columns, n_rows = out.shape
     for first_row in range(0, n_rows, _TILE):
         for first_column in range(0, n_columns, _TILE):
             for column in range(first_column, min(n_columns, first_column + _TILE)):
                 for row in range(first_row, min(n_rows, first_row + _TILE)):
-                    out[unsigned(column), unsigned(row)] = values[unsigned(row), unsigned(column)]
+                    out[unsigned(column), unsigned(row)] = values[unsigned(row * step + column)]

@@ -17,7 +17,7 @@ from dmlx.data.identity import array_of
 from dmlx.data.memo import Memo
 from dmlx.data.packed import (
     MATRIX,
-    array_names,
+    array_schema,
     is_sparse,
     is_sparse_field,
     matrix_rows,
@@ -101,8 +101,7 @@ def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa
         if isinstance(data, np.ndarray):
             check_width(data.shape[1], "the array")
         rows = matrix_rows(data)
-        kind = value_type(rows.schema.field(0))
-        return rows, pa.schema([pa.field(name, kind) for name in array_names(data.shape[1])])
+        return rows, array_schema(data.shape[1], value_type(rows.schema.field(0)))
     names = list(map(str, data))
     check_unique(names, "the DataFrame")
     is_packed = np.array([_is_packable(kind) for kind in data.dtypes])

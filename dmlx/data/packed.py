@@ -24,7 +24,18 @@ _NAMES = b"dmlx.names"
 
 def array_names(n_columns: int) -> list[str]:
     """Return the names that the columns of an array get."""
-    return [f"x{position}" for position in range(n_columns)]
+    return list(_array_names(n_columns))
+
+
+@lru_cache(maxsize=4)
+def _array_names(n_columns: int) -> tuple[str, ...]:
+    return tuple(f"x{position}" for position in range(n_columns))
+
+
+@lru_cache(maxsize=2)
+def array_schema(n_columns: int, kind: pa.DataType) -> pa.Schema:
+    """Return the schema of an array's columns. It is remembered, since a model's fit and predictions all need it."""
+    return pa.schema([pa.field(name, kind) for name in _array_names(n_columns)])
 
 
 def is_sparse(data: Any) -> bool:
@@ -104,6 +115,8 @@ def names_key(field: pa.Field) -> bytes | None:
 def positions_in(field: pa.Field, names: Sequence[str]) -> np.ndarray:
     """Return the position of each name among the packed columns, or -1."""
     if (key := names_key(field)) is None:
+        if len(names) > 1 and names[-1] == f"x{len(names) - 1}" and tuple(names) == _array_names(len(names)):
+            return np.arange(len(names))
         return np.array([int(name[1:]) if name[:1] == "x" and name[1:].isdecimal() else -1 for name in names], np.int64)
     positions = _positions_by_name(key)
     return np.array([positions.get(name, -1) for name in names], np.int64)

@@ -5,6 +5,7 @@ floats would round it, or that a tight cluster hides in one cell of its sketch.
 `dmlx.data.profile_pass` makes each pass.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from dmlx.data.roles import weights_of
 from dmlx.data.schemas import CATEGORICAL, decimals_as_floats, has_mark
 from dmlx.data.table import Table
 from dmlx.engine import tuning
+from dmlx.garbage import collection_paused
 
 __all__ = [
     "MAX_LEVELS",
@@ -36,6 +38,8 @@ __all__ = [
     "default_use",
     "profile",
 ]
+
+_MANY_COLUMNS = 5000  # whose profiles are so many objects that the garbage collector would slow their making
 
 
 def default_use(field: pa.Field) -> Use:
@@ -54,7 +58,8 @@ def profile(
     """
     binning = Binning(int(bins), keeps_sketches or not bins)
     key = ("profile", tuple(uses), tuple(uses.values()), weight, binning)
-    return table.memo.keep(key, lambda: _profile(table, uses, weight, binning))
+    with collection_paused() if len(uses) > _MANY_COLUMNS else nullcontext():
+        return table.memo.keep(key, lambda: _profile(table, uses, weight, binning))
 
 
 def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Binning) -> Profile:

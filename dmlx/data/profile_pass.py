@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from dmlx import engine
 from dmlx.data import sketch as sketches
 from dmlx.data.column_profile import ColumnProfile, check_classes, count_levels, merge_levels
 from dmlx.data.edges import Edges, choose_edges
-from dmlx.data.matrices import MatrixReader, in_order
+from dmlx.data.matrices import MatrixReader
 from dmlx.data.matrix_source import MatrixSource, block_width, feature_blocks, is_stored_sparse, packed_among
 from dmlx.data.moments import ColumnMoments, column_moments, merge_column_moments
 from dmlx.data.plan import Block, block_rows
@@ -140,7 +139,8 @@ def _cut_into_groups(
     elif binning.bins and not (packed and is_stored_sparse(table)):
         n_groups = max(1, n_groups) * math.ceil(len(requests) / _MAX_SKETCHED_COLUMNS / max(1, n_groups))
     n_groups = max(1, min(n_groups, len(requests)))
-    ordered = sorted(requests, key=lambda request: request.use not in ("classes", "response"))
+    targets = [request for request in requests if request.use in ("classes", "response")]
+    ordered = targets + [request for request in requests if request.use in ("ordered", "categorical")]
     return [
         ordered[len(ordered) * group // n_groups : len(ordered) * (group + 1) // n_groups] for group in range(n_groups)
     ]
@@ -149,16 +149,19 @@ def _cut_into_groups(
 def _cut_into_batches(
     table: Table, requests: list[ColumnProfile], packed: frozenset[str], binning: Binning, rows_per_block: int
 ) -> Iterator[_Batch]:
-    def kind(request: ColumnProfile) -> str:
-        if request.use == "response" or request.column.is_integer or request.sketch is not None:
-            return "alone"
-        return "packed" if request.column.name in packed else "plain"
-
+    by_storage: dict[str, list[ColumnProfile]] = {"alone": [], "plain": [], "packed": []}
+    for request in requests:
+        column = request.column
+        is_alone = request.use == "response" or request.sketch is not None or column.is_integer
+        by_storage["alone" if is_alone else "packed" if column.name in packed else "plain"].append(request)
     n_cached = max(1, _BATCH_CELLS // max(1, min(len(table), rows_per_block)))
     is_whole = is_stored_sparse(table) or not binning.bins
-    sizes = {"alone": 1, "plain": n_cached, "packed": len(requests) if is_whole else max(n_cached, _CACHE_LINE_COLUMNS)}
-    for storage, alike in groupby(sorted(requests, key=kind), kind):
-        members = list(alike)
+    sizes = {
+        "alone": 1,
+        "plain": n_cached,
+        "packed": 1 + len(requests) if is_whole else max(n_cached, _CACHE_LINE_COLUMNS),
+    }
+    for storage, members in by_storage.items():
         for first in range(0, len(members), sizes[storage]):
             columns = [request.column for request in members[first : first + sizes[storage]]]
             types = () if storage == "packed" else (table.schema.field(column.name).type for column in columns)
@@ -216,7 +219,9 @@ def _profile_batch(
     rows: pa.Table, batch: _Batch, weights: np.ndarray | None, cell_weights: np.ndarray | None, binning: Binning
 ) -> _BatchResult:
     columns = batch.reader.columns
-    matrix = batch.reader.sparse(rows) if batch.is_sparse else batch.reader.dense(rows)
+    matrix = (
+        batch.reader.sparse(rows) if batch.is_sparse else batch.reader.dense(rows, order="F" if binning.bins else None)
+    )
     moments = column_moments(matrix, weights)
     would_round = np.zeros(len(columns), bool)
     if not batch.is_response:
@@ -235,7 +240,7 @@ def _sketch_batch(rows: pa.Table, matrix: Any, batch: _Batch, weights: np.ndarra
     if batch.is_sparse:
         return sketches.sketch_sparse(matrix, weights, binning.capacity)
     column = batch.reader.columns[0]
-    values = column.ordered(rows)[None, :] if column.is_integer else in_order(matrix, "F").T
+    values = column.ordered(rows)[None, :] if column.is_integer else matrix.T
     if batch.coarse is not None:
         cells = sketches.crowded(batch.coarse, binning.bins)
         inside = sketches.within(values[0], batch.coarse.low[cells], batch.coarse.high[cells])
@@ -289,18 +294,12 @@ def _by_column(requests: list[ColumnProfile], groups: list[_Group], results: lis
             edges = [None] * len(names) if result.edges is None else result.edges.by_column()
             n_zeros = result.moments.n_zeros * (not batch.reader.columns[0].is_integer)
             shares = ((n_rows - n_zeros) / n_rows).tolist()
-            would_round = result.would_round.tolist()
-            for position, moments in enumerate(result.moments.by_column()):
-                request = by_name[names[position]]
-                by_name[names[position]] = ColumnProfile(
-                    request.column,
-                    request.use,
-                    moments=moments,
-                    sketch=kept.get(position),
-                    would_round=would_round[position],
-                    has_values=moments.weight > 0,
-                    is_declared=request.is_declared,
-                    nonzero_share=shares[position],
-                    edges=edges[position],
+            by_column = zip(names, result.moments.by_column(), result.would_round.tolist(), shares, edges, strict=True)
+            for position, (name, moments, would_round, share, column_edges) in enumerate(by_column):
+                request = by_name[name]
+                sketch = kept.get(position)
+                has_values = moments.weight > 0
+                by_name[name] = ColumnProfile(
+                    *request[:3], moments, sketch, would_round, has_values, request.is_declared, share, column_edges
                 )
     return list(by_name.values())

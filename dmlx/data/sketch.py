@@ -16,6 +16,7 @@ from dmlx.jit import helper, kernel, unsigned
 
 MISSING_KEY = np.iinfo(np.int64).min
 _MAGNITUDE = np.iinfo(np.int64).max
+_SORTED_AT_ONCE = 2**16  # values, whose copies stay in the processor's cache
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # times 2**64
 
 
@@ -95,12 +96,17 @@ def sketch_of(values: np.ndarray, weights: np.ndarray | None, capacity: int) -> 
 
 def sketch_columns(columns: np.ndarray, weights: np.ndarray | None, capacity: int) -> Sketches:
     """Return what `sketch_of` does for each row of `columns`, which has the shape (columns, rows)."""
-    starts = np.arange(len(columns) + 1) * columns.shape[1]
-    sketches = _collapse(to_keys(np.sort(columns)).ravel(), np.empty(0), starts, capacity)
-    if weights is not None:
-        slots = np.empty(2 << (2 * min(capacity, len(weights))).bit_length(), np.int32)
-        _weigh_cells(to_keys(columns), weights, slots, sketches)
-    return sketches
+    n_columns, n_rows = columns.shape
+    out = _allocate(np.full(n_columns, n_rows), capacity, spare=0)
+    step = min(n_columns, max(1, _SORTED_AT_ONCE // max(1, n_rows)))
+    for first in range(0, n_columns, step):
+        part = columns[first : first + step]
+        part_out = out._replace(shifts=out.shifts[first : first + step], starts=out.starts[first : first + step + 1])
+        _collapse(to_keys(np.sort(part)).ravel(), np.empty(0), np.arange(len(part) + 1) * n_rows, capacity, part_out)
+        if weights is not None:
+            slots = np.empty(2 << (2 * min(capacity, n_rows)).bit_length(), np.int32)
+            _weigh_cells(to_keys(part), weights, slots, part_out)
+    return _trimmed(out)
 
 
 @kernel(writes=("slots", "sketches"))
@@ -150,7 +156,9 @@ def sketch_sparse(matrix: Any, weights: np.ndarray | None, capacity: int) -> Ske
     by_key = np.argsort(keys)
     order = np.empty_like(by_key)
     _sort_by_column(by_key, columns[by_key], starts.copy(), order)
-    return _collapse(keys[order], entry_weights[order], starts, capacity)
+    out = _allocate(np.diff(starts), capacity, spare=0)
+    _collapse(keys[order], entry_weights[order], starts, capacity, out)
+    return _trimmed(out)
 
 
 @kernel(writes=("next_places", "out"))
@@ -222,12 +230,10 @@ def _trimmed(out: Sketches) -> Sketches:
     return Sketches(*cells, out.shifts, out.starts)  # type: ignore[call-arg]
 
 
-def _collapse(keys: np.ndarray, weights: np.ndarray, starts: np.ndarray, capacity: int) -> Sketches:
+def _collapse(keys: np.ndarray, weights: np.ndarray, starts: np.ndarray, capacity: int, out: Sketches) -> None:
     """Group each column's sorted keys into cells. Missing keys may lie at either end. Empty weights stand for ones."""
-    sizes = starts[1:] - starts[:-1]
-    out = _allocate(sizes, capacity, spare=0)
-    _group_keys(keys, weights, starts, capacity, np.empty(min(capacity, sizes.max()) + 2, np.int64), out)
-    return _trimmed(out)
+    firsts = np.empty(min(capacity, len(keys)) + 2, np.int64)
+    _group_keys(keys, weights, starts, capacity, firsts, out)
 
 
 @kernel(writes=("firsts", "out"))
