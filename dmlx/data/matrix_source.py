@@ -167,8 +167,12 @@ def with_packed(table: Table, features: Sequence[str], others: Sequence[str]) ->
 
 def block_width(table: Table, n_columns: int, stays_sparse: bool) -> int:
     """Return the number of dense columns whose blocks suit `n_columns` of `table`, for a reader that `stays_sparse`."""
-    is_too_wide = stays_sparse and is_stored_sparse(table) and n_columns > _MAX_EQUAL_WIDTH
-    return _WIDE_SPARSE_WIDTH if is_too_wide else n_columns
+    return sparse_width(n_columns) if stays_sparse and is_stored_sparse(table) else n_columns
+
+
+def sparse_width(n_columns: int) -> int:
+    """Return the number of dense columns whose blocks suit `n_columns` that stay sparse."""
+    return n_columns if n_columns <= _MAX_EQUAL_WIDTH else _WIDE_SPARSE_WIDTH
 
 
 def feature_blocks(

@@ -142,7 +142,7 @@ class Plan:
 
     def _fields(self, names: list[str]) -> pa.Schema:
         schema = self.source.schema
-        return schema if names == schema.names else pa.schema(map(schema.field, names))
+        return schema if len(names) == len(schema) and names == schema.names else pa.schema(map(schema.field, names))
 
     def _calls(self, batches: range, columns: Sequence[str]) -> tuple[list[tuple[Any, ...]], list[str]]:
         """Return the steps that `columns` need, as calls for the source batches `batches`, and the columns to read."""

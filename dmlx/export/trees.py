@@ -48,7 +48,8 @@ class _Entries(NamedTuple):
 
 def summed_trees(graph: Graph, model: BinnedModel, values: dict[str, Values], hard: bool = False) -> Tensor:
     """Return float64 (rows, outputs): the sums of the leaves' values or, if `hard`, of their votes."""
-    n_bins = model._binner.layout.n_bins.astype(np.int64)
+    binner = model._binner
+    n_bins = binner.layout.n_bins.astype(np.int64)
     n_outputs = model._n_outputs
     max_sum = sum(np.abs(tree.values).max() + hard for tree in model.trees_)
     unit = math.ldexp(1, math.frexp(max_sum)[1] - _EXACT_BITS)
@@ -62,7 +63,7 @@ def summed_trees(graph: Graph, model: BinnedModel, values: dict[str, Values], ha
         n_bytes += _BYTES_PER_NODE * len(nodes.bins) + _BYTES_PER_ENTRY * len(leaves[-1].nodes)
         if n_bytes > engine.tuning.max_onnx_bytes:
             raise DmlxError("An ONNX file holds at most 2 GB, and these trees need more. Fit fewer or smaller trees.")
-    pairs = list(zip(model.columns_, model.edges_, strict=True))
+    pairs = list(zip(binner.columns, binner.edges, strict=True))
     features = graph.stack([_feature(graph, column, edges, tensor_for(column, values)) for column, edges in pairs])
     thresholds = [_thresholds(column, edges, n) for (column, edges), n in zip(pairs, n_bins, strict=True)]
     parts = graph.cast(_ensemble(graph, features, thresholds, trees, leaves, 2 * n_outputs))

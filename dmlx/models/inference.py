@@ -10,7 +10,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,9 @@ from dmlx import engine
 from dmlx.data.columns import Column, holds
 from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
-from dmlx.data.output import to_dask_array
+from dmlx.data.matrix_source import feature_blocks, has_sparse_columns, sparse_width
+from dmlx.data.output import concatenate, to_dask_array
+from dmlx.data.packed import MATRIX, array_names, is_sparse, matrix_rows
 from dmlx.data.parquet.hive import narrowest, parse_leniently
 from dmlx.data.plain_rows import PlainReader, PlainRows
 from dmlx.data.plan import Block, CachedSource, Plan, block_rows
@@ -28,7 +30,7 @@ from dmlx.data.sources import MemorySource
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
 from dmlx.models.compiled import compiled
-from dmlx.models.unknown_categories import unseen_sentences_for
+from dmlx.models.unknown_categories import count_unseen, unseen_sentences, unseen_sentences_for
 
 _MIN_ROWS_PER_THREAD = 256
 _MIN_NANOSECONDS_PER_THREAD = 200_000
@@ -39,6 +41,8 @@ class FittedModel(Protocol):
 
     columns_: list[Column]
     has_names_: bool
+    _reads_matrix: ClassVar[bool]
+    _stays_sparse: ClassVar[bool]
 
     @property
     def input_columns(self) -> list[str]: ...
@@ -132,6 +136,8 @@ def per_row(model: FittedModel, method: str, X: Any) -> Any:
         return _joined(_map_pieces(predict, plain, model))
     if is_lazy(X):
         return _lazily(model, method, X)
+    if not model._reads_matrix and has_sparse_columns(X):
+        return _densified_by_block(model, method, X)
     rows = feature_rows(model, X)
     if not engine.is_part_of_task():  # where the counts would be of one block only
         for sentence in unseen_sentences_for(model, rows, partial(_map_pieces, model=model)):
@@ -141,9 +147,32 @@ def per_row(model: FittedModel, method: str, X: Any) -> Any:
 
 
 def feature_rows(model: FittedModel, X: Any) -> pa.Table:
-    """Return the model's columns of in-memory `X`."""
+    """Return the model's columns of in-memory `X`. A sparse matrix stays packed if the model can read it so."""
+    if not (model._reads_matrix and has_sparse_columns(X)):
+        columns = model.input_columns
+        return rows_in_memory(feature_table(model, as_table(X), has_column_names(X)).select(columns))
+    if is_sparse(X) and hasattr(model, "columns_") and X.shape[1:] == (len(model.columns_),):
+        return matrix_rows(X, compiled(model, _names_unless_positions, model.columns_))
     columns = model.input_columns
-    return rows_in_memory(feature_table(model, as_table(X), has_column_names(X)).select(columns))
+    table = feature_table(model, as_table(X), has_column_names(X))
+    with engine.inline():
+        blocks = feature_blocks(table, columns, [], stays_sparse=True)
+        return pa.concat_tables(engine.compute(blocks.per_partition("table-read", concatenate)))
+
+
+def _names_unless_positions(columns: list[Column]) -> list[str] | None:
+    names = [column.name for column in columns]
+    return None if names == array_names(len(names)) else names
+
+
+def _densified_by_block(model: FittedModel, method: str, X: Any) -> np.ndarray:
+    columns = model.input_columns
+    table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
+    with engine.in_this_process(), engine.limited_threads(getattr(model, "n_jobs", None)):
+        for sentence in () if engine.is_part_of_task() else unseen_sentences(count_unseen(model, table)):
+            warnings.warn(sentence, UnseenCategoryWarning, stacklevel=4)
+        results = table.blocks().map(_call_on_block, engine.broadcast("model", model), method)
+        return np.concatenate([result for part in engine.compute(results.per_partition("predict")) for result in part])
 
 
 def rows_in_memory(table: Table) -> pa.Table:
@@ -173,7 +202,8 @@ def _lazily(model: FittedModel, method: str, X: Any) -> Any:
 def _map_pieces(function: Callable[[Any], Any], rows: pa.Table | PlainRows, model: FittedModel) -> list[Any]:
     """Return `function` of consecutive pieces of `rows`, on several threads if the rows are worth that."""
     n_rows = len(rows)
-    max_rows = block_rows(len(model.columns_))
+    stays_sparse = model._stays_sparse and isinstance(rows, pa.Table) and MATRIX in rows.column_names
+    max_rows = block_rows(sparse_width(len(model.columns_)) if stays_sparse else len(model.columns_))
     min_rows = max(_MIN_ROWS_PER_THREAD, _MIN_NANOSECONDS_PER_THREAD / model._nanoseconds_per_row())
     if n_rows < min(max_rows, 2 * min_rows):
         with engine.inline():

@@ -18,9 +18,7 @@ from dmlx.optimize.objective import DIAGONAL, NO_CURVATURE, Curvature, Objective
 _MAX_BLOCK_CELLS = 3000**2
 _MIN_SAMPLE_ROWS_PER_TERM = 16  # in a smaller sample, the noise slows L-BFGS as much as correlations do
 _MIN_PASSES_BETWEEN = 5
-_PRECONDITIONED_PASSES = (
-    8  # that remain with a good Hessian, or half of those if scores are coupled
-)
+_PRECONDITIONED_PASSES = 8  # that remain with a good Hessian, or half of those if scores are coupled
 _OVERSPENDING = 3.0  # a Hessian may cost this multiple of the passes since the last one
 _SMALL_GAIN = 1e-3  # while the objective falls by less than this share, its Hessian hardly changes
 _DIAGONAL_INTERVAL = 4  # the diagonal is due again after this multiple of the passes so far

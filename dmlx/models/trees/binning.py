@@ -81,6 +81,9 @@ class Binner:
         if not rows.num_rows:
             return bins
         floats = np.flatnonzero(self._is_float)
+        if self._reader.select(floats).is_stored_sparse(rows.schema):
+            self._fill_from_sparse(rows, floats, bins)
+            floats = floats[:0]
         width = max(_MIN_FEATURES_AT_ONCE, _CELLS_AT_ONCE >> rows.num_rows.bit_length())
         for first in range(0, len(floats), width):
             features = floats[first : first + width]
@@ -96,6 +99,19 @@ class Binner:
                 place = np.ndarray(len(bins), dtype, bins, int(self.layout.offset[feature]), (stride,))
                 place[:] = column.codes(rows) + 1
         return bins
+
+    def _fill_from_sparse(self, rows: pa.Table, features: np.ndarray, bins: np.ndarray) -> None:
+        """Copy the bins of a row of zeros into every row, and search only for those of the stored values."""
+        layout = self.layout
+        bins[0, layout.offset + 1] = self.zero_bins >> 8  # The next feature overwrites a high byte that is none.
+        bins[0, layout.offset] = self.zero_bins
+        bins[1:] = bins[0]
+        entries = self.sparse(rows, features)
+        places = np.repeat(np.arange(len(bins)) * layout.stride, np.diff(entries.starts))
+        places += layout.offset[entries.features]
+        bins.reshape(-1)[places] = entries.bins
+        is_wide = layout.n_bins[entries.features] > 256
+        bins.reshape(-1)[places[is_wide] + 1] = entries.bins[is_wide] >> 8
 
     def bin_matrix(self, values: np.ndarray, features: np.ndarray, bins: np.ndarray) -> None:
         """Write into `bins` those of the ordered `features`, given as `Column.ordered` reads them: (rows, features)."""
@@ -125,10 +141,11 @@ class Binner:
         return Edges(np.concatenate(edges, dtype=none.dtype, casting="unsafe"), np.cumsum(list(map(len, edges))))
 
 
-def fit_binner(features: Sequence[ColumnProfile], max_bins: int) -> Binner:
+def fit_binner(features: Sequence[ColumnProfile], max_bins: int, max_features: int = MAX_FEATURES) -> Binner:
     """Return the binner of profiled features. A profile that has edges must have been made for `max_bins`."""
-    if len(features) > MAX_FEATURES:
-        raise DmlxError(f"Trees take at most {MAX_FEATURES:,} features, not {len(features):,}.")
+    if len(features) > max_features:
+        hint = " Gradient boosting takes more." if max_features == MAX_FEATURES else ""
+        raise DmlxError(f"Trees take at most {max_features:,} features, not {len(features):,}.{hint}")
     for column in (feature.column for feature in features):
         if column.levels is not None and len(column.levels) > MAX_BINS:
             raise DmlxError(

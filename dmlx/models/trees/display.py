@@ -145,6 +145,8 @@ class _TreeReader(NamedTuple):
 
     def _children(self, visit: _Visit) -> list[_Visit]:
         kind, feature, cut, link = self._node(visit.nodes.start)
+        if (used := vars(self.model).get("tree_features_")) is not None:
+            feature = used[feature]
         column = self.model.columns_[feature]
         edges = self.model.edges_[feature]
         bins = np.arange(len(edges) + 2 if column.levels is None else len(column.levels) + 1)

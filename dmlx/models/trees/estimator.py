@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from dmlx import rules
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
+from dmlx.data.records import has_form
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor
 from dmlx.models.compiled import compiled
 from dmlx.models.trees.binning import Binner, fit_binner
-from dmlx.models.trees.compiled import CompiledTrees
+from dmlx.models.trees.compiled import CompiledTrees, tree_binner
 from dmlx.models.trees.fixed_point import RowScales, choose_scales
 from dmlx.models.trees.grower import BEST_FIRST, DEPTH_FIRST, GrowthRules
 from dmlx.models.trees.histogram import MAX_ROWS
@@ -63,11 +64,15 @@ class BinnedModel(Estimator):
     trees_: list[Tree]
     feature_importances_: np.ndarray
 
+    # For a model of more features than a node can number: those that its trees use. A node has a position in this.
+    tree_features_: np.ndarray
+
     _reads_matrix = True
 
     @property
     def _binner(self) -> Binner:
-        return Binner(self.columns_, self.edges_)
+        """The binner of the features as the trees number them."""
+        return tree_binner(self.columns_, self.edges_, vars(self).get("tree_features_"))
 
     @property
     def _n_outputs(self) -> int:
@@ -77,7 +82,12 @@ class BinnedModel(Estimator):
         categorical = getattr(self, "categorical_features", None)
         class_weight = self._class_weight(inputs)
         data = load_dataset(
-            inputs, self._target_use, bins=self.max_bins, categorical=categorical, class_weight=class_weight
+            inputs,
+            self._target_use,
+            bins=self.max_bins,
+            categorical=categorical,
+            class_weight=class_weight,
+            stays_sparse=self._stays_sparse,
         )
         return narrow_weight_gaps(data, inputs, self.max_bins)
 
@@ -111,10 +121,10 @@ class BinnedModel(Estimator):
 
     @property
     def _compiled(self) -> CompiledTrees:
-        return compiled(self, CompiledTrees, self.columns_, self.edges_, self.trees_)
+        return compiled(self, CompiledTrees, self.columns_, self.edges_, self.trees_, vars(self).get("tree_features_"))
 
     def _takes_plain_rows(self) -> bool:
-        return True
+        return "tree_features_" not in vars(self)
 
     def _nanoseconds_per_row(self) -> float:
         return self._compiled.nanoseconds_per_row
@@ -123,10 +133,17 @@ class BinnedModel(Estimator):
         """Return the trees' outputs or, if `hard`, their votes, added in order to `baseline`, as (rows, outputs)."""
         trees = self._compiled
         totals = np.zeros((len(rows), self._n_outputs)) if baseline is None else baseline[None].repeat(len(rows), 0)
-        trees.add(trees.bins(rows), hard, totals)
+        trees.add_rows(rows, hard, totals)
         return totals
 
     def _check_state(self) -> None:
+        used = vars(self).get("tree_features_")
+        if used is not None and not (
+            has_form(used, np.int64, used.size)
+            and used.size
+            and 0 <= used.min() <= used.max() < len(self.edges_) == len(self.columns_)
+        ):
+            raise ValueError("the features of its trees are malformed")
         binner = self._binner
         if not self.trees_ or not self.columns_ or not binner.is_sound():
             raise ValueError("its trees, columns or bin edges are missing or malformed")

@@ -49,7 +49,7 @@ def freeze(rows: BinnedRows, layout: BinLayout, n_nodes: int, scale: LeafScale, 
     n_slots = len(space.histograms.class_totals)
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * n_slots) + n_slots
     _check_tree_size(n_nodes, n_entries)
-    nodes, sets, gains = freeze_splits(space.nodes, n_nodes, space.sets, layout)
+    nodes, sets, gains, _ = freeze_splits(space.nodes, n_nodes, space.sets, layout)
     out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
     n_entries = _write_leaves(rows, scale, space, np.zeros(_RECENT_LEAVES, np.uint64), out)
     return FrozenTree(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
@@ -67,16 +67,21 @@ def gains_by_feature(nodes: np.ndarray, gains: np.ndarray, layout: BinLayout) ->
 
 def freeze_splits(
     grown: np.ndarray, n_nodes: int, grown_sets: np.ndarray, layout: BinLayout
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the frozen nodes and sets, and each node's gain. A leaf's one entry is its index in `grown`."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the frozen nodes and sets, and each node's gain and feature. A leaf's one entry is its index in `grown`.
+
+    A node's word keeps only the low 16 bits of its feature.
+    """
     nodes = np.empty(n_nodes, np.uint64)
     sets = np.empty(grown_sets[0], np.uint32)
     gains = np.zeros(n_nodes)
-    n_sets = _write_preorder(grown, grown_sets, layout, np.empty((n_nodes, 2), np.int64), nodes, sets, gains)
-    return nodes, sets[:n_sets].copy(), gains
+    features = np.zeros(n_nodes, np.int32)
+    pending = np.empty((n_nodes, 2), np.int64)
+    n_sets = _write_preorder(grown, grown_sets, layout, pending, nodes, sets, gains, features)
+    return nodes, sets[:n_sets].copy(), gains, features
 
 
-@kernel(writes=("pending", "nodes", "sets", "gains"))
+@kernel(writes=("pending", "nodes", "sets", "gains", "features"))
 def _write_preorder(
     grown: np.ndarray,
     grown_sets: np.ndarray,
@@ -85,6 +90,7 @@ def _write_preorder(
     nodes: np.ndarray,
     sets: np.ndarray,
     gains: np.ndarray,
+    features: np.ndarray,
 ) -> int:
     """Write the nodes, and return the length of the sets. `pending` is a stack of (right child, parent's number)."""
     index = 0
@@ -94,6 +100,7 @@ def _write_preorder(
         node = grown[index]
         if node["left"]:
             gains[number] = node["gain"]
+            features[number] = node["feature"]
             nodes[number], n_sets = _write_split(node, grown, grown_sets, layout, sets, n_sets)
             pending[n_pending, 0] = node["left"] + 1
             pending[n_pending, 1] = number
@@ -133,11 +140,11 @@ def _write_split(
         length = set_length(grown_sets[cut + 1], layout.n_bins[feature])
         for i in range(length):
             sets[n_sets + i] = grown_sets[cut + i]
-        return pack(kind, feature, 0, n_sets), n_sets + length
+        return pack(kind, feature & 0xFFFF, 0, n_sets), n_sets + length
     if kind == NO_MISSING:
         is_right_heavier = grown[node["left"] + 1]["weight"] > grown[node["left"]]["weight"]
         kind = MISSING_RIGHT if is_right_heavier else MISSING_LEFT
-    return pack(kind, feature, cut, 0), n_sets
+    return pack(kind, feature & 0xFFFF, cut, 0), n_sets
 
 
 @helper

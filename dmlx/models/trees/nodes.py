@@ -36,6 +36,8 @@ NODE = np.dtype(
         ("kind", np.uint16),
     ]
 )
+# Boosting takes sparse matrices of more than 65,535 columns.
+WIDE_NODE = np.dtype([(name, np.uint32 if name == "feature" else kind) for name, kind in NODE.descr], align=True)
 
 
 @helper

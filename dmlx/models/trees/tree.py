@@ -85,6 +85,11 @@ def set_length(n_listed: int, n_bins: int) -> int:
     return SET_HEADER + (signed(n_listed) if n_listed else bit_set_words(n_bins))
 
 
+def renumbered(tree: Tree, features: np.ndarray, used: np.ndarray) -> Tree:
+    """Return `tree` with each node's entry of `features` as its position among the ascending `used` features."""
+    return tree._replace(nodes=tree.nodes >> 16 << 16 | np.searchsorted(used, features).astype(np.uint64))
+
+
 def depth_of(tree: Tree) -> int:
     return _depth(tree, np.zeros(len(tree.nodes), np.int32))
 

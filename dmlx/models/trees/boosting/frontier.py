@@ -18,7 +18,7 @@ from dmlx.models.trees.boosting.params import TreeLimits
 from dmlx.models.trees.boosting.partition import CUT, FEATURE, KIND, LEFT, PARENT, RIGHT, Splits
 from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, search_node
 from dmlx.models.trees.levelwise import list_best_first
-from dmlx.models.trees.nodes import NODE, open_children, open_node
+from dmlx.models.trees.nodes import WIDE_NODE, open_children, open_node
 from dmlx.models.trees.splitting import NO_GAIN
 from dmlx.models.trees.tree import CATEGORY_SET, SET_HEADER, set_length
 
@@ -30,7 +30,7 @@ _SURE_SHARE = 3  # a step makes at least the best third of the splits that are w
 class GrowingTree(NamedTuple):
     """Split i of `split_table` has made the nodes 2i + 1 and 2i + 2."""
 
-    nodes: np.ndarray  # NODE
+    nodes: np.ndarray  # WIDE_NODE
     totals: np.ndarray  # int64 (nodes, planes): the cell of each node's rows
     left_totals: np.ndarray  # and that of the rows which its split sends left
     slots: np.ndarray  # int64 (nodes,): where a node that may yet split keeps its histogram
@@ -48,7 +48,7 @@ class GrowingTree(NamedTuple):
         n_nodes = 2 * max_splits + 1
         set_words = SET_HEADER + 1 + max_categories // 32
         return cls(
-            nodes=np.zeros(n_nodes, NODE),
+            nodes=np.zeros(n_nodes, WIDE_NODE),
             totals=np.empty((n_nodes, n_planes), np.int64),
             left_totals=np.empty((n_nodes, n_planes), np.int64),
             slots=np.empty(n_nodes, np.int64),

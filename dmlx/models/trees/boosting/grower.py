@@ -54,6 +54,7 @@ class BoostedTree(NamedTuple):
     """A fitted tree, and what the next tree of its output expects from it."""
 
     tree: Tree
+    features: np.ndarray  # int32 (nodes,): in full, which the tree's 16 bits may not hold
     gains: np.ndarray  # float64 (nodes,): 0 for a leaf
     rounding: Rounding  # the best for its gradients
     last_gain: float  # the least gain of a split if the tree reached its limit on the leaves, and otherwise 0
@@ -112,7 +113,7 @@ class TreeGrower:
         likely_gain = previous.last_gain * gradient_scale * (gradient_scale / hessian_scale) if previous else math.inf
         splits, n_chosen = self._grow(number, root, likely_gain)
 
-        nodes, sets, gains = freeze_splits(self._tree.nodes, 2 * n_chosen + 1, self._tree.sets, self._layout)
+        nodes, sets, gains, features = freeze_splits(self._tree.nodes, 2 * n_chosen + 1, self._tree.sets, self._layout)
         outputs = params.outputs_of(number)
         leaves = np.empty(n_chosen + 1, np.int64)
         _number_leaves(len(outputs), nodes, leaves)
@@ -124,7 +125,7 @@ class TreeGrower:
         is_cut_off = params.limits.is_best_first and len(leaves) == params.limits.max_leaves
         last_gain = float(gains[gains > 0].min(initial=math.inf)) if is_cut_off else 0.0
         tree = Tree(nodes, sets, leaf_outputs.reshape(-1), values)
-        return BoostedTree(tree, gains, self._best_rounding(root.sums), last_gain)
+        return BoostedTree(tree, features, gains, self._best_rounding(root.sums), last_gain)
 
     def _grow(self, number: int, root: Root, likely_gain: float) -> tuple[Splits, int]:
         """Grow the tree in `self._tree`. Return all the splits that were made, and how many of them it keeps."""

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.inputs import as_table, is_lazy
+from dmlx.data.packed import MAX_SPARSE_COLUMNS
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_rows, feature_table, per_row
 from dmlx.models.trees.binning import fit_binner
@@ -25,10 +26,8 @@ from dmlx.models.trees.boosting.passes import LOSSES, mean_losses
 from dmlx.models.trees.boosting.shards import add_tree, bin_with_targets, shard_spec
 from dmlx.models.trees.estimator import BinnedModel, shares
 from dmlx.models.trees.fixed_point import TOTAL_BITS, scale_for
-from dmlx.models.trees.freezing import gains_by_feature
-from dmlx.models.trees.layout import BinLayout
-from dmlx.models.trees.predictor import add_tree_outputs
-from dmlx.models.trees.tree import fields_of
+from dmlx.models.trees.layout import MAX_FEATURES, BinLayout
+from dmlx.models.trees.tree import fields_of, renumbered
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.optimize.losses import Loss
 from dmlx.plots.specs import Bars, ChartSpec, Lines
@@ -71,7 +70,7 @@ def _boost(
     """Yield the rounds after the `finished` ones. This is the loop that `engine.iterate` runs."""
     trees = [fitted for earlier in finished for fitted in earlier.trees]
     for fitted in trees:
-        shards.update(add_tree, fitted.tree)
+        shards.update(add_tree, fitted.tree, fitted.features)
     stopping = finished[-1].stopping if finished else _EarlyStopping()
     grower = TreeGrower(shards, layout, params)
     root = None
@@ -80,7 +79,7 @@ def _boost(
         for _ in range(params.trees_per_round):
             previous = _most_alike(trees, params)
             trees.append(grower.fit_tree(len(trees), root or grower.count_root(previous), previous))
-            shards.update(add_tree, trees[-1].tree)
+            shards.update(add_tree, trees[-1].tree, trees[-1].features)
             root = None
 
         # The first pass of the next round also measures the losses of this one.
@@ -141,6 +140,8 @@ class BoostedModel(BinnedModel):
     validation_fraction: float
     tol: float
 
+    _stays_sparse = True
+
     baseline_: np.ndarray  # float64 (outputs,)
     history_: np.ndarray  # the mean training loss after each round that was run
     validation_history_: np.ndarray  # empty without validation rows
@@ -184,7 +185,8 @@ class BoostedModel(BinnedModel):
 
     def _fit(self, data: Dataset) -> None:
         validation = self.__dict__.pop("_validation")
-        binner, features = describe_features(data, fit_binner(data.features, self.max_bins), self._min_leaf(data))
+        binner = fit_binner(data.features, self.max_bins, max_features=MAX_SPARSE_COLUMNS)
+        binner, features = describe_features(data, binner, self._min_leaf(data))
         params = self._boosting_params(data, features)
         _check_histogram_size(params)
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
@@ -202,9 +204,14 @@ class BoostedModel(BinnedModel):
         self.trees_ = [fitted.tree for fitted in kept]
         self.history_ = np.array([result.training_loss for result in rounds])
         self.validation_history_ = np.array([] if validation is None else [result.validation_loss for result in rounds])
-        nodes = np.concatenate([tree.nodes for tree in self.trees_])
+        split_features = np.concatenate([fitted.features for fitted in kept])
         gains = np.concatenate([fitted.gains for fitted in kept])
-        self.feature_importances_ = shares(gains_by_feature(nodes, gains, binner.layout))
+        self.feature_importances_ = shares(np.bincount(split_features, gains, len(data.features)))
+        if len(data.features) > MAX_FEATURES:
+            self.tree_features_ = np.unique(split_features).astype(np.int64)
+            if len(self.tree_features_) > MAX_FEATURES:
+                raise DmlxError(f"The trees split on more than {MAX_FEATURES:,} features. Fit fewer or smaller trees.")
+            self.trees_ = [renumbered(fitted.tree, fitted.features, self.tree_features_) for fitted in kept]
 
     def _load_validation(self, inputs: Inputs, data: Dataset) -> Dataset:
         try:
@@ -214,7 +221,8 @@ class BoostedModel(BinnedModel):
             validation = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
         except DmlxError as error:
             raise DmlxError(f"In the validation rows: {error}") from error
-        return replace(validation, roles=validation.roles._replace(classes=data.roles.classes))
+        roles = validation.roles._replace(classes=data.roles.classes)
+        return replace(validation, roles=roles, stays_sparse=data.stays_sparse)
 
     def _check_validation(self, inputs: Inputs) -> None:
         self.check_roles(inputs)
@@ -295,13 +303,11 @@ class BoostedModel(BinnedModel):
         return model
 
     def _staged_scores(self, rows: pa.Table) -> Iterator[np.ndarray]:
-        binner = self._binner
-        bins = binner(rows)
         scores = np.tile(self.baseline_, (len(rows), 1))
-        for first in range(0, len(self.trees_), self._trees_per_round):
-            for tree in self.trees_[first : first + self._trees_per_round]:
-                add_tree_outputs(tree, binner.layout, bins, scores)
-            yield scores.copy()
+        trees_per_round = self._trees_per_round
+        for n_added, _ in enumerate(self._compiled.add_one_by_one(rows, scores), 1):
+            if n_added % trees_per_round == 0:
+                yield scores.copy()
 
     def _check_state(self) -> None:
         is_flat = self.baseline_.dtype == np.float64 and self.baseline_.shape == (self._expected_outputs(),)

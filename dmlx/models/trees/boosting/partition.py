@@ -26,9 +26,9 @@ class Splits(NamedTuple):
     sets: np.ndarray  # uint32: the category sets, at which CUT may point
 
     @classmethod
-    def of_tree(cls, tree: Tree) -> tuple["Splits", np.ndarray]:
-        """Return a frozen tree's splits, and its leaves in their order."""
-        kinds, features, cuts, links = fields_of(tree.nodes)
+    def of_tree(cls, tree: Tree, features: np.ndarray) -> tuple["Splits", np.ndarray]:
+        """Return a frozen tree's splits, and its leaves in their order. `features` has each node's feature."""
+        kinds, _, cuts, links = fields_of(tree.nodes)
         is_set = kinds == CATEGORY_SET
         rights = links.copy()
         rights[is_set] = tree.sets[links[is_set]]

@@ -181,13 +181,13 @@ def find_leaves(shard: BinnedShard, state: ShardState, splits: Splits, leaves: n
         state.has_leaves = True
 
 
-def add_tree(shard: BinnedShard, state: ShardState, tree: Tree) -> ShardState:
+def add_tree(shard: BinnedShard, state: ShardState, tree: Tree, features: np.ndarray) -> ShardState:
     """Add a tree's values to the scores. The rows' leaves are known, unless the shard is new or was lost."""
     params = shard.params
     if not state.has_leaves:
         state.partition.restart(np.empty(0, np.uint8))
         state.is_started = True
-        find_leaves(shard, state, *Splits.of_tree(tree))
+        find_leaves(shard, state, *Splits.of_tree(tree, features))
     outputs = params.outputs_of(state.n_trees)
     scores = state.scores[outputs.start : outputs.stop]
     engine.prepare_to_write(scores)
