@@ -81,8 +81,8 @@ def as_table(data: Any) -> Table:
     data : object
         A `Table`, a path or list of paths, or a Dask DataFrame or array, which all stay lazy. Or data in memory: a
         pandas or Polars DataFrame or Series, an Arrow table, a dict of columns, a dict of single values (one row), a
-        list of such dicts, or a two-dimensional array, whose columns are named x0, x1, ... A Polars LazyFrame, a DuckDB
-        relation and an Arrow Dataset or RecordBatchReader are read into memory at once.
+        list of such dicts, or a two-dimensional array or SciPy sparse matrix, whose columns are named x0, x1, ... A
+        Polars LazyFrame, a DuckDB relation and an Arrow Dataset or RecordBatchReader are read into memory at once.
 
     Returns
     -------

@@ -124,7 +124,7 @@ class RowReader:
         if not len(self.sparse_columns):
             return SparseTerms(starts.astype(np.uint32), levels.view(np.uint32), np.empty(0))
         numbers = self._nonzeros(rows)
-        positions = np.repeat(numbers.starts[1:], np.diff(starts))
+        positions = np.repeat(numbers.starts[1:].astype(np.intp), np.diff(starts))
         terms = np.insert(numbers.terms, positions, levels.view(np.uint32))
         return SparseTerms(
             (numbers.starts + starts).astype(np.uint32), terms, np.insert(numbers.values, positions, 1.0)

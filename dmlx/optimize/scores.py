@@ -25,7 +25,8 @@ class LinearScorer:
         is_sparse = isinstance(rows, pa.Table) and encoding.reader.is_stored_sparse(rows.schema)
         values = np.empty((len(rows), 0), np.float32) if is_sparse else encoding.matrix(rows, "C")
         scores = np.empty((len(values), len(self._weights)))
-        if not _fill_scores(values, self._centres, encoding.typical_active(rows), self._weights, scores):
+        centres = self._centres[-N_LANES:] if is_sparse else self._centres  # which end with zeros
+        if not _fill_scores(values, centres, encoding.typical_active(rows), self._weights, scores):
             encoding.refuse_infinity(np.isinf(values).any(axis=0))
         return scores + self._sparse_scores(rows) if is_sparse else scores
 

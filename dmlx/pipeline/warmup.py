@@ -6,6 +6,7 @@ from itertools import product
 import dask
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 import dmlx
 from dmlx import engine
@@ -23,6 +24,7 @@ def compile_all_kernels() -> None:
             features, amount = _generated(precision)
             _classify_and_regress(features, amount)
             _cluster_and_rank(features, amount)
+            _read_matrices(precision)
         _resample(features.assign(amount=amount))
         _recommend()
         _handle_extremes(features, amount)
@@ -70,6 +72,20 @@ def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
     for ranker in (dmlx.RankNet(max_iter=2), dmlx.LambdaMART(2)):
         ranker.fit(features, relevance, groups=query)
         dmlx.evaluate(ranker, features, relevance, groups=query, scoring=["ndcg@10", "map", "inverted_share"])
+
+
+def _read_matrices(precision: type) -> None:
+    """Reach the kernels for arrays, sparse matrices, and long columns of text or times."""
+    rng = np.random.default_rng(0)
+    matrix = (rng.standard_normal((_ROWS, 20)) * (rng.random((_ROWS, 20)) < 0.05)).astype(precision)
+    for rows, model in product(
+        [matrix, sparse.csr_array(matrix)], [dmlx.GradientBoostingRegressor(2), dmlx.LinearRegression()]
+    ):
+        model.fit(rows, matrix.sum(axis=1)).predict(rows)
+    numbers = np.arange(_ROWS_IN_SHARDS)
+    dmlx.DecisionTreeRegressor(max_depth=1).fit(
+        {"kind": ["a", "b"] * (len(numbers) // 2), "time": numbers.astype("M8[s]")}, numbers
+    )
 
 
 def _resample(rows: pd.DataFrame) -> None:

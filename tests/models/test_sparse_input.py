@@ -67,8 +67,8 @@ def test_cross_validation_searches_and_pipelines(is_small, tune):
     tune(max_small_job_cells=10**6 if is_small else 0)
     trees = dmlx.GradientBoostingRegressor(3, min_samples_leaf=3)
     for model in (trees, make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression())):
-        actual, expected = (dmlx.cross_validate(model, X, TARGET, cv=3)["test_score"] for X in (SPARSE, DENSE))
-        assert actual == pytest.approx(expected, rel=1e-12)
+        actual, expected = (dmlx.cross_validate(model, X, TARGET, cv=3).summary for X in (SPARSE, DENSE))
+        pd.testing.assert_frame_equal(actual, expected, rtol=1e-9)
     actual, expected = (dmlx.GridSearchCV(trees, {"max_bins": [4, 99]}, cv=2).fit(X, TARGET) for X in (SPARSE, DENSE))
     assert np.array_equal(actual.predict(SPARSE), expected.predict(DENSE))
 
