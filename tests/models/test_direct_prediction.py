@@ -5,6 +5,7 @@ import pickle
 import warnings
 from datetime import datetime
 from decimal import Decimal
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -126,6 +127,19 @@ def test_odd_rows_give_the_results_errors_and_warnings_of_a_table(name, has_text
             lambda X=X: through_a_table(model, method, X)
         ), X
     assert n_inputs // 20 <= n_plain < n_inputs
+
+
+@pytest.mark.parametrize(
+    "step", [dmlx.StandardScaler(), dmlx.StandardScaler(with_mean=False), dmlx.SimpleImputer(strategy="median")]
+)
+def test_a_step_transforms_an_array_as_it_does_a_table(step):
+    rng = np.random.default_rng(0)
+    step.fit(training_rows(rng)[0].drop(columns="kind").to_numpy())
+    for dtype, order in product(["f8", "f4", "f2", "i8", "?"], "CF"):
+        values = [0, 1, 7, -3] if dtype in ("i8", "?") else [0.1, -0.0, 7, np.nan, np.inf]
+        X = np.array(rng.choice(values, (20, 3)), dtype, order=order)
+        expected = step.transform(dmlx.as_table(X)).to_pandas().to_numpy()
+        np.testing.assert_array_equal(step.transform(X), expected, strict=True)
 
 
 def walked_in_python(model, frame):

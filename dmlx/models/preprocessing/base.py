@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -15,19 +15,31 @@ from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset, Inputs, Roles, feature_uses, load_roles
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_pandas
+from dmlx.data.plain_rows import PlainReader
 from dmlx.data.profile import ColumnProfile, Use
 from dmlx.data.schemas import CATEGORICAL, has_mark
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError, suggestion
+from dmlx.jit import kernel
 from dmlx.models.base import Estimator
+from dmlx.models.compiled import compiled
 from dmlx.models.inference import feature_table
 
 Fields = list[tuple[str, pa.DataType]]
 
+_CELLS_PER_CALL = 2**19
 _NAMES = rules.Rule(
     "a list of column names", lambda value: isinstance(value, list | tuple) and all(isinstance(n, str) for n in value)
 )
+
+
+class NumberMap(NamedTuple):
+    """Each column becomes (value − centre) / scale, or its fill where it is missing. All are float64 (columns,)."""
+
+    centres: np.ndarray
+    scales: np.ndarray
+    fills: np.ndarray
 
 
 class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -74,6 +86,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         Table, DataFrame, Arrow table or ndarray
             A lazy `Table` for lazy `X`. A DataFrame, an Arrow table or an array keeps its kind.
         """
+        if type(X) is np.ndarray and (transformed := self._transform_array(X)) is not None:
+            return transformed
         has_names = has_column_names(X)
         table = self.transform_table(as_table(X), has_names)
         if is_lazy(X):
@@ -88,6 +102,29 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             made = set(self.made_columns)
             return frame.assign(**{name: X[name].array for name in frame if name not in made and name in X})
         return rows if has_names else _as_array(rows)
+
+    def _transform_array(self, X: np.ndarray) -> np.ndarray | None:
+        """Transform an array of numbers in one kernel call, with no table, or return None if that is not possible."""
+        if not 0 < len(getattr(self, "changed_", ())) == len(self.columns_):
+            return None
+        rows = compiled(self, PlainReader, self.columns_).read(X)
+        if rows is None or rows.codes.shape[1] or (number_map := self._number_map()) is None:
+            return None
+        out = np.empty(rows.numbers.shape)
+        size = max(1, _CELLS_PER_CALL // out.shape[1])
+
+        def fill(start: int) -> None:
+            _map_numbers(rows.slice(start, size).numbers, *number_map, out[start : start + size])
+
+        if len(out) <= size:
+            fill(0)
+        else:
+            engine.map_on_threads(fill, range(0, len(out), size))
+        return out
+
+    def _number_map(self) -> NumberMap | None:
+        """Return what this step does if all its columns hold floats, provided that it only fills or scales them."""
+        return None
 
     def transform_table(self, table: Table, has_names: bool = True, ignore: Sequence[str] = ()) -> Table:
         """Return the transformed table, lazily. The columns in `ignore` are no features, and pass through."""
@@ -198,6 +235,18 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         known = np.flatnonzero(np.isin(np.arange(len(self.columns_)), self.changed_))
         if self.changed_.dtype.kind != "i" or not np.array_equal(self.changed_, known):
             raise ValueError("it changes columns that it does not have")
+
+
+@kernel(writes=("out",))
+def _map_numbers(
+    numbers: np.ndarray, centres: np.ndarray, scales: np.ndarray, fills: np.ndarray, out: np.ndarray
+) -> None:
+    for row in range(len(out)):
+        for column in range(out.shape[1]):
+            value = numbers[row, column]
+            fill = fills[column]
+            scaled = (value - centres[column]) / scales[column]
+            out[row, column] = scaled if value == value else fill
 
 
 def _changed_columns(rows: pa.Table, transformer: Transformer) -> list[Any]:

@@ -23,7 +23,7 @@ from dmlx.data.quantiles import middle_values
 from dmlx.data.records import has_form
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.preprocessing.base import Transformer
+from dmlx.models.preprocessing.base import NumberMap, Transformer
 from dmlx.plots.specs import ChartSpec, Listing
 
 _MAX_ONE_HOT_COLUMNS = 5000
@@ -117,6 +117,10 @@ class StandardScaler(Transformer):
 
     def _output_types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         return [pa.float64()]
+
+    def _number_map(self) -> NumberMap | None:
+        missing = np.full(len(self.mean_), np.nan)
+        return None if self.tolerances_.any() else NumberMap(self.mean_ * self.with_mean, self.scale_, missing)
 
     def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
         index = np.searchsorted(self.changed_, position)  # among the changed columns
@@ -380,6 +384,12 @@ class SimpleImputer(Transformer):
         fill = self.fills_[self.columns_.index(column)]
         options = [stored_as, pa.decimal256(76, getattr(stored_as, "scale", 0))] if is_exact else []
         return next((kind for kind in options if _fill_as(fill, column, kind).is_valid), pa.float64())
+
+    def _number_map(self) -> NumberMap | None:
+        if self.flagged_:
+            return None
+        ones = np.ones(len(self.fills_))
+        return NumberMap(-0.0 * ones, ones, np.array(self.fills_, np.float64))  # as in `categories`, -0.0 becomes 0.0
 
     def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
         column = self.columns_[position]

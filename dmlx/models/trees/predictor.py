@@ -40,6 +40,23 @@ def walk(
 
     The rows take one step each in turn. No step waits for the one before it, and none has a branch to guess.
     """
+    # The first call is compiled without category sets, and with each feature's number as its offset.
+    if not len(tree.sets) and layout.offset[-1] == len(layout.offset) - 1 and layout.mask[-1] == 255:
+        _walk_in_turn(tree, layout, True, bins, rows, walkers, leaves)
+    else:
+        _walk_in_turn(tree, layout, False, bins, rows, walkers, leaves)
+
+
+@helper
+def _walk_in_turn(
+    tree: Tree,
+    layout: BinLayout,
+    is_simple: bool,
+    bins: np.ndarray,
+    rows: np.ndarray,
+    walkers: np.ndarray,
+    leaves: np.ndarray,
+) -> None:
     n_walking = len(rows)
     while n_walking:
         n_kept = unsigned(0)
@@ -47,10 +64,15 @@ def walk(
             walker = walkers[i] >> 32
             node = signed(walkers[i] & 0xFFFFFFFF)
             word = leaves[walker] = tree.nodes[node]
-            node = _step(tree, layout, bins, rows[walker], node, word)
+            kind, feature, cut, link = unpack(word)
+            if is_simple:
+                bin_ = bins[unsigned(rows[walker]), feature]
+                node = choose(is_past_cut(bin_, cut, kind), link, node + 1)
+            else:
+                node = _step(tree, layout, bins, rows[walker], node, word)
             prefetch(tree.nodes, node)
             walkers[n_kept] = walker << 32 | unsigned(node)
-            n_kept += unsigned(unpack(word)[0] != LEAF)
+            n_kept += unsigned(kind != LEAF)
         n_walking = signed(n_kept)
 
 
@@ -79,7 +101,7 @@ def add_leaf(tree: Tree, leaf: int, hard: bool, totals: np.ndarray) -> None:
     _, _, n_entries, first = unpack(leaf)
     totals[tree.outputs[first]] += 1.0 if hard else tree.values[first]
     if not hard:
-        for entry in range(first + 1, first + n_entries):
+        for entry in range(unsigned(first + 1), unsigned(first + n_entries)):
             totals[tree.outputs[entry]] += tree.values[entry]
 
 
@@ -90,8 +112,18 @@ def add_tree_outputs(tree: Tree, layout: BinLayout, bins: np.ndarray, totals: np
 
 @kernel(writes=("totals",))
 def _add_leaves(tree: Tree, leaves: np.ndarray, totals: np.ndarray) -> None:
-    for row in range(len(leaves)):
-        add_leaf(tree, leaves[row], False, totals[row])
+    add_leaves(tree, leaves, False, totals)
+
+
+@helper
+def add_leaves(tree: Tree, leaves: np.ndarray, hard: bool, totals: np.ndarray) -> None:
+    """Add the values or, if `hard`, the vote of each row's leaf to its totals."""
+    if hard:
+        for row in range(len(totals)):
+            add_leaf(tree, leaves[row], True, totals[row])
+    else:
+        for row in range(len(totals)):
+            add_leaf(tree, leaves[row], False, totals[row])
 
 
 def addresses_of(trees: Sequence[Tree]) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from dmlx.intrinsics import load_uint16
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.layout import BinLayout, empty_aligned
-from dmlx.models.trees.predictor import add_leaf, goes_right, right_child, tree_at, walk
+from dmlx.models.trees.predictor import add_leaves, goes_right, right_child, tree_at, walk
 from dmlx.models.trees.simd import TILE, move_right, store_tile, zero_tile
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, unpack
 
@@ -238,8 +238,7 @@ def _add_tiles(
                     continue
                 tree = tree_at(addresses, number)
                 _find_leaves(tree, top["is_whole"], tops.exit_nodes[first_exit:], layout, tile_bins, scratch)
-                for row in range(len(tile_bins)):
-                    add_leaf(tree, scratch.leaves[row], hard, tile_totals[row])
+                add_leaves(tree, scratch.leaves, hard, tile_totals)
 
 
 @helper
