@@ -73,15 +73,19 @@ class DiskCopy:
 
 
 def prepare_to_write(array: np.ndarray) -> None:
-    """Announce that most of a whole array in a shard's state is about to be read and then changed in place.
+    """Announce that most of a contiguous array in a shard's state is about to be read and then changed in place.
 
     This does nothing to an array in memory. One on disk is mapped for writing in a single step, which is about ten
     times as fast as a fault for each page that was first mapped for reading.
     """
-    extent = _Extent.at(array.__array_interface__["data"][0])
-    if extent is not None and _IS_LINUX:
-        with suppress(OSError):  # before Linux 5.14
-            extent.file.map.madvise(_MADV_POPULATE_WRITE, extent.start, min(array.nbytes, extent.n_bytes))
+    if not (_IS_LINUX and _File.by_address and array.flags.c_contiguous and array.size):
+        return
+    address = array.__array_interface__["data"][0]
+    for reference in _File.by_address.valuerefs():
+        if (file := reference()) is not None and 0 <= (offset := address - file.address) < len(file.map):
+            lead = offset % mmap.PAGESIZE
+            with suppress(OSError):  # before Linux 5.14
+                file.map.madvise(_MADV_POPULATE_WRITE, offset - lead, lead + array.nbytes)
 
 
 def free_disk_bytes(folder: str) -> int:
@@ -112,6 +116,7 @@ class _File:
     """A sparse file without a name, which lasts as long as one of its extents. They share it to save descriptors."""
 
     _latest: ClassVar[Callable[[], "_File | None"]] = staticmethod(lambda: None)
+    by_address: ClassVar[WeakValueDictionary[int, "_File"]] = WeakValueDictionary()
     n_forks: ClassVar[int] = 0
 
     def __init__(self, folder: str, n_bytes: int) -> None:
@@ -123,6 +128,7 @@ class _File:
         self.handle.truncate(n_bytes)
         self.map = mmap.mmap(self.handle.fileno(), 0)
         self.address = _address_of(self.map)
+        _File.by_address[self.address] = self
 
     @property
     def is_shared(self) -> bool:
@@ -163,14 +169,9 @@ class _Extent:
         finalize(self, _free_space, file, start, n_bytes).atexit = False
 
     @classmethod
-    def at(cls, address: int) -> "_Extent | None":
-        """Return the extent that starts at an address in memory, if there is one."""
-        return cls._by_address.get(address)
-
-    @classmethod
     def holding(cls, content: memoryview, folder: str) -> "_Extent":
         """Return the extent that `content` is a view of, or else write it to a new one."""
-        extent = cls.at(_address_of(content))
+        extent = cls._by_address.get(_address_of(content))
         if extent is not None and extent.n_bytes == len(content):
             return extent
         with _lock:

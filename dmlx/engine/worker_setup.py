@@ -23,6 +23,7 @@ _PAUSE_MILLISECONDS = 1000
 # Shares of the worker's memory limit
 _MIN_TARGET = 0.1
 _TRIM_ABOVE = 0.65  # just below where Dask starts to spill because of the process's size
+_MAX_PAUSE = 0.9  # a nanny kills its worker at 0.95
 _PAUSE_MARGIN = 0.05
 
 # The options of glibc's mallopt, and the values that its own adjustment would reach at most
@@ -63,6 +64,7 @@ def _adapt(worker: Any) -> None:
     if memory.limit:
         memory.delegate_spilling(_stored_rows)
         _spill_earlier(memory, memory.limit)
+        _pause_later(memory, memory.limit)
         _return_freed_memory(worker, memory, memory.limit)
         _resume_when_idle(worker, memory, memory.limit)
 
@@ -93,6 +95,13 @@ def _spill_earlier(memory: WorkerMemory, limit: int) -> None:
     """Count the libraries towards Dask's target. Without them, a small worker is killed before it starts to spill."""
     if target := memory.target_fraction:
         memory.spill_above(int(max(target * limit - _IDLE_BYTES, min(target, _MIN_TARGET) * limit)))
+
+
+def _pause_later(memory: WorkerMemory, limit: int) -> None:
+    """Apply Dask's threshold to the memory beside the libraries. Otherwise one ordinary task pauses a small worker."""
+    if usual := memory.pause_fraction:
+        idle = _IDLE_BYTES / limit
+        memory.pause_fraction = max(usual, min(idle + usual * (1 - idle), _MAX_PAUSE))
 
 
 def _return_freed_memory(worker: Any, memory: WorkerMemory, limit: int) -> None:

@@ -59,7 +59,7 @@ def test_a_worker_stays_paused_only_while_that_can_free_memory(executing, in_mem
         nanny=None,
         status=SimpleNamespace(name="init"),
         memory_manager=SimpleNamespace(memory_limit=GB, memory_target_fraction=False, memory_pause_fraction=0.8),
-        monitor=SimpleNamespace(get_process_memory=lambda: 0.85 * GB),
+        monitor=SimpleNamespace(get_process_memory=lambda: 0.89 * GB),
         state=SimpleNamespace(executing=executing),
         data=SimpleNamespace(fast=in_memory),
         periodic_callbacks={},
@@ -67,7 +67,7 @@ def test_a_worker_stays_paused_only_while_that_can_free_memory(executing, in_mem
     worker_setup.dask_setup(worker)
     periodic = worker.periodic_callbacks["dmlx-resume"]
     periodic.callback()
-    assert (worker.memory_manager.memory_pause_fraction > 0.85) == resumes
+    assert (worker.memory_manager.memory_pause_fraction > 0.89) == resumes
     worker.monitor.get_process_memory = lambda: 0.5 * GB
     periodic.callback()
-    assert worker.memory_manager.memory_pause_fraction == 0.8
+    assert worker.memory_manager.memory_pause_fraction == pytest.approx(0.87)

@@ -104,7 +104,7 @@ def new_state(rows):
 
 
 def add_rows(rows, state):
-    engine.prepare_to_write(state["total"])
+    engine.prepare_to_write(state["total"][3:])
     state["total"] += rows
     state["count"] += 1
     return state
