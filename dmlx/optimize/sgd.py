@@ -223,8 +223,12 @@ class _SGDTrainer:
 
 
 def _rounds(buckets: engine.Blocks, n_replicas: int) -> list[engine.Blocks]:
-    """Return the buckets of each round. A small table has one round, whose buckets share a partition."""
-    groups = (buckets.partitions[first : first + n_replicas] for first in range(0, len(buckets.partitions), n_replicas))
+    """Return the buckets of each round. A small table has one round, whose buckets share a partition.
+
+    Consecutive buckets are on the same worker, so a round takes its buckets from all over the table.
+    """
+    n_rounds = math.ceil(len(buckets.partitions) / n_replicas)
+    groups = (buckets.partitions[first::n_rounds] for first in range(n_rounds))
     return [engine.Blocks([part._replace(first=number) for number, part in enumerate(group)]) for group in groups]
 
 
