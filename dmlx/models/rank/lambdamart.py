@@ -1,5 +1,6 @@
 """LambdaMART: gradient boosting on LambdaRank's gradients, over blocks of whole queries."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -20,6 +21,7 @@ from dmlx.optimize.elementary import exp_of_negative
 from dmlx.optimize.losses import BlockDerivatives, BlockScores, BlockTargets, Loss, Total
 
 _RECORDED_ROWS = 10  # the k of the recorded NDCG
+_MIN_DISTANCE = 0.01  # is added to the distance between a pair's scores
 _MAX_SCORE_GAP = 300.0  # scores further than this below their query's best count as equal, so that no odds vanish
 
 
@@ -42,7 +44,7 @@ class _LambdaRankLoss(Loss):
         longest = np.diff(block.query_starts).max(initial=1)
         discounts = 1 / np.log2(np.arange(longest) + 2)
         ranked = (block.target, scores.first, order, block.query_starts)
-        _fill_lambdas(*ranked, discounts, self.truncation, np.empty((4, longest)), out)
+        _fill_lambdas(*ranked, discounts, self.truncation, np.empty((5, longest)), out)
         return _ndcg_shortfall(block, scores, order)
 
     def total(self, block: BlockTargets, scores: BlockScores) -> Total:
@@ -69,43 +71,61 @@ def _fill_lambdas(
     scratch: np.ndarray,
     out: BlockDerivatives,
 ) -> None:
-    """Pair each of a query's top `truncation` rows with all below it. A pair weighs what a swap does to the NDCG."""
-    ranked_gains, odds, gradients, hessians = scratch[0], scratch[1], scratch[2], scratch[3]
+    """Pair each of a query's top `truncation` rows with all below it.
+
+    A pair weighs what a swap would do to the NDCG, over the distance between its scores. A query whose pairs pull
+    with a total of λ is then scaled to log₂(1 + λ). LightGBM does both too, and they lift the NDCG.
+    """
+    ranked_gains, ranked_scores, odds, gradients, hessians = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
     for query in range(len(starts) - 1):
         rows = order[starts[query] : starts[query + 1]]
         for rank in range(len(rows)):
             ranked_gains[rank] = row_gains[rows[rank]]
-            odds[rank] = max(scores[rows[rank]] - scores[rows[0]], -_MAX_SCORE_GAP)
+            ranked_scores[rank] = scores[rows[rank]] - scores[rows[0]]
         for rank in range(len(rows)):
-            odds[rank] = exp_of_negative(odds[rank])
+            odds[rank] = exp_of_negative(max(ranked_scores[rank], -_MAX_SCORE_GAP))
             gradients[rank] = hessians[rank] = 0.0
+        min_distance = _MIN_DISTANCE if ranked_scores[len(rows) - 1] < 0 else 1.0
+        pull = 0.0
         for rank in range(min(len(rows), truncation)):
-            _add_pairs(ranked_gains[rank : len(rows)], odds[rank:], discounts[rank:], gradients[rank:], hessians[rank:])
+            below = (ranked_gains[rank : len(rows)], ranked_scores[rank:], odds[rank:], discounts[rank:])
+            pull += 2 * _add_pairs(*below, min_distance, gradients[rank:], hessians[rank:])
+        factor = math.log1p(pull) / (math.log(2) * pull) if pull > 0 else 0.0
         for rank in range(len(rows)):
-            out.gradients[rows[rank]] = gradients[rank]
-            out.hessians[rows[rank]] = hessians[rank]
+            out.gradients[rows[rank]] = factor * gradients[rank]
+            out.hessians[rows[rank]] = factor * hessians[rank]
 
 
 @reordering_helper
 def _add_pairs(
-    row_gains: np.ndarray, odds: np.ndarray, discounts: np.ndarray, gradients: np.ndarray, hessians: np.ndarray
-) -> None:
-    """Pair the first row with each row. `odds` are the scores' exponentials, so that a pair needs none of its own."""
+    row_gains: np.ndarray,
+    scores: np.ndarray,
+    odds: np.ndarray,
+    discounts: np.ndarray,
+    min_distance: float,
+    gradients: np.ndarray,
+    hessians: np.ndarray,
+) -> float:
+    """Pair the first row with each row, and return the sum of the pulls. `odds` are the scores' exponentials."""
     first_gain = row_gains[0]
+    first_score = scores[0]
     first_odds = odds[0]
     first_discount = discounts[0]
-    first_gradient = first_hessian = 0.0
+    first_gradient = first_hessian = pull = 0.0
     for row in range(len(row_gains)):
         change = (first_gain - row_gains[row]) * (first_discount - discounts[row])
-        inverse = 1.0 / (first_odds + odds[row])
+        distance = min_distance + (first_score - scores[row])
+        inverse = 1.0 / ((first_odds + odds[row]) * distance)
         gradient = change * (odds[row] if change > 0 else first_odds) * inverse
-        hessian = abs(change) * (first_odds * inverse) * (odds[row] * inverse)
+        hessian = abs(gradient) * (first_odds if change > 0 else odds[row]) * (inverse * distance)
         gradients[row] += gradient
         hessians[row] += hessian
         first_gradient -= gradient
         first_hessian += hessian
+        pull += abs(gradient)
     gradients[0] += first_gradient
     hessians[0] += first_hessian
+    return pull
 
 
 def _bin_queries(
