@@ -17,7 +17,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.intrinsics import bit_length, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.trees.boosting.bins import BYTE_BINS, QUAD, Panels, RowBins, SparseRows
+from dmlx.models.trees.boosting.bins import BYTE_BINS, PANEL_BYTES, QUAD, Panels, RowBins, SparseRows
 from dmlx.models.trees.boosting.buffers import Buffer
 from dmlx.models.trees.boosting.packing import (
     GUARD_BITS,
@@ -34,7 +34,7 @@ from dmlx.models.trees.boosting.packing import (
 SECONDS_PER_BIN = 2.5e-10  # roughly what it takes to count one feature of one row, or to write one cell
 SECONDS_PER_SPARSE_BIN = 1.5e-9
 
-_LOOKAHEAD = 24  # rows between asking memory for one and using it
+_LOOKAHEAD = 48  # rows between asking memory for one and using it
 _RUN = 256  # cells that travel at one width
 
 
@@ -144,15 +144,20 @@ def _add_rows(
     guard_bits = GUARD_BITS if is_guarded else 0
     n_quads = (n_lanes + QUAD - 1) // QUAD
     used = 0
+    for row in rows[:_LOOKAHEAD]:
+        prefetch(bins, row * bins.shape[1])
+        prefetch(words, row)
     for i in range(len(rows)):
         ahead = signed(rows[unsigned(min(i + _LOOKAHEAD, len(rows) - 1))])
         prefetch(bins, ahead * bins.shape[1])
         prefetch(words, ahead)
         word = words[rows[i]]
-        row = bins[rows[i]]
-        for quad in range(n_quads):
+        row_bins = bins[rows[i]]
+        for quad in range(PANEL_BYTES // QUAD):  # a constant, so that the loop is unrolled
             for lane in range(QUAD):
-                scratch[unsigned(spacing * (QUAD * quad + lane) + row[unsigned(QUAD * quad + lane)])] += word
+                scratch[unsigned(spacing * (QUAD * quad + lane) + row_bins[unsigned(QUAD * quad + lane)])] += word
+            if quad + 1 == n_quads:
+                break
         used += magnitudes(word)
         if used & guard_bits:
             return i + 1
