@@ -15,7 +15,7 @@ import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
@@ -106,7 +106,7 @@ def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Calla
                 with _compiling:
                     if dispatcher is None:  # another thread may have been first
                         dispatcher = _dispatcher(function, reorder_sums)
-            return dispatcher(*(arg if out else read_only(arg) for arg, out in zip(args, is_written, strict=True)))
+            return dispatcher(*[arg if out else read_only(arg) for arg, out in zip(args, is_written, strict=True)])
 
         return call
 
@@ -121,9 +121,16 @@ def read_only(value: Any) -> Any:
         view = np.ascontiguousarray(value).view()
         view.flags.writeable = False
         return view
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", tuple)(map(read_only, value))
+    if isinstance(value, tuple) and not _has_only_numbers(type(value)):
+        return tuple.__new__(type(value), [read_only(item) for item in value])
     return value
+
+
+@cache
+def _has_only_numbers(kind: Any) -> bool:
+    """Say whether a type is a number, or a NamedTuple whose fields are annotated as such types."""
+    fields = getattr(kind, "__annotations__", None) if hasattr(kind, "_fields") else None
+    return all(map(_has_only_numbers, fields.values())) if fields else kind in (int, float, bool)
 
 
 def _dispatcher(function: Callable, reorder_sums: bool) -> Any:

@@ -26,6 +26,10 @@ class ThreadTeam(NamedTuple):
 
     def run(self, jobs: Sequence[Callable[[], Any]]) -> None:
         """Call each job once, in any order. The jobs should spend their time in kernels."""
+        if self.size == 1 or len(jobs) == 1:
+            for job in jobs:
+                job()
+            return
         waiting = deque(jobs)
         helpers = [_thread_pool(self.size).submit(_take_jobs, waiting) for _ in range(min(self.size, len(jobs)) - 1)]
         try:

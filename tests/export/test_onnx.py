@@ -77,6 +77,7 @@ def scoring():
         (dmlx.ExtraTreesRegressor(5), "amount"),
         (dmlx.GradientBoostingClassifier(10), "flag"),
         (dmlx.GradientBoostingClassifier(5), "label"),
+        (dmlx.GradientBoostingClassifier(5, multi_strategy="multi_output_tree"), "label"),
         (dmlx.GradientBoostingRegressor(10), "amount"),
         (dmlx.GradientBoostingRegressor(10, loss="poisson"), "amount"),
         (dmlx.LinearRegression(categorical_features=["age"]), "amount"),

@@ -22,6 +22,7 @@ from dmlx.data.encoding import Terms
 from dmlx.metrics.ranking import inverted_pairs, ndcg_score
 from dmlx.models.rank.networks import EncodedQueries, NetworkObjective, NetworkParams
 from dmlx.models.rank.queries import Queries, lambdarank_derivatives, listnet_derivatives, ranknet_derivatives
+from dmlx.optimize.losses import BlockDerivatives, BlockScores, BlockTargets
 from tests.helpers import interrupted, model_bytes, write_parts
 from tests.models.rank.tables import ranking_table
 
@@ -157,6 +158,25 @@ def test_a_whole_weight_repeats_the_query(ranker):
     assert_allclose(weighted.predict(frame), clone(ranker).fit(repeated, **ROLES).predict(frame), atol=1e-3)
 
 
+@pytest.mark.parametrize("truncation", [2, 30])
+def test_lambdamarts_gradients_are_those_of_its_normalised_pairs(truncation):
+    (labels, starts, _), scores = one_query()
+    ranks = np.argsort(np.argsort(-scores))
+    discounts = 1 / np.log2(np.arange(len(scores)) + 2)
+    gains = (2**labels - 1) / (np.sort(2**labels - 1)[::-1] * discounts)[:truncation].sum()
+    gaps = scores[:, None] - scores
+    is_pair = (labels[:, None] > labels) & (np.minimum(ranks[:, None], ranks) < truncation)
+    changes = is_pair * (gains[:, None] - gains) * np.abs(discounts[ranks][:, None] - discounts[ranks])
+    pulls = changes / (0.01 + np.abs(gaps)) / (1 + np.exp(gaps))
+    pulls *= np.log2(1 + 2 * pulls.sum()) / (2 * pulls.sum())
+    curvatures = pulls / (1 + np.exp(-gaps))
+
+    block = BlockTargets(0, gains, np.ones(len(gains)), False, starts, np.ones(1))
+    out = BlockDerivatives(*np.empty((2, len(gains))))
+    dmlx.LambdaMART(truncation=truncation)._loss.fill_derivatives(block, BlockScores(scores[None], np.empty(0)), 0, out)
+    assert_allclose(out, [pulls.sum(0) - pulls.sum(1), curvatures.sum(0) + curvatures.sum(1)], atol=1e-14)
+
+
 def test_lambdamart_follows_the_heavier_queries():
     x, queries = np.random.default_rng(0).random((800, 1)), np.arange(800) // 10
     labels = (x[:, 0] > 0.5) == queries % 2
@@ -192,6 +212,7 @@ def test_lambdamart_records_the_ndcg_of_each_round():
         ndcg_score(held["relevance"], scores, groups=held["query"], k=10) for scores in model.staged_predict(held)
     ]
     assert_allclose(1 - model.validation_history_, staged)
+    assert_allclose(model.fit(rows, X_val=rows, **ROLES).history_, model.validation_history_)
 
 
 def test_a_pointwise_ranker_is_its_regressor():

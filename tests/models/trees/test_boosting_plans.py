@@ -20,8 +20,9 @@ from tests.helpers import FEATURES, mixed_table, model_bytes
 MODELS = [
     dmlx.GradientBoostingClassifier(2, max_depth=3, subsample=0.8, n_iter_no_change=1),
     dmlx.GradientBoostingRegressor(2, loss="huber", max_leaf_nodes=5, subsample=0.8),
+    dmlx.GradientBoostingClassifier(3, multi_strategy="multi_output_tree", max_depth=3, max_features_per_tree=0.7),
 ]
-for_models = pytest.mark.parametrize("model", MODELS, ids=["softmax", "huber"])
+for_models = pytest.mark.parametrize("model", MODELS, ids=["softmax", "huber", "one tree"])
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +94,7 @@ def test_the_passes_over_few_shards_skip_the_scheduler(cluster):
 
 
 @pytest.mark.slow
-@for_models
+@pytest.mark.parametrize("model", MODELS[:2], ids=["softmax", "huber"])
 def test_many_shards_in_task_graphs_survive_a_killed_worker(model, tmp_path, tune):
     model = clone(model).set_params(max_depth=2)
     expected = fit(model, "replicated", n_rows=5000)

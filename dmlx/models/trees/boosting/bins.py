@@ -13,7 +13,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from dmlx.data.dataset import Dataset
-from dmlx.jit import kernel, unsigned
+from dmlx.jit import kernel, read_only, unsigned
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.layout import BinLayout, bin_at, empty_aligned
 from dmlx.sampling.streams import permutation
@@ -29,7 +29,7 @@ _TRANSPOSED_ROWS = 256
 
 
 class FeatureTable(NamedTuple):
-    """The features of the table. Each array but the last has an item for each."""
+    """The features of the table. The first five arrays have an item for each."""
 
     n_bins: np.ndarray  # int64
     is_category: np.ndarray  # bool
@@ -37,6 +37,7 @@ class FeatureTable(NamedTuple):
     column: np.ndarray  # int64: its position among those that are stored alike
     zero_bin: np.ndarray  # int64: the bin that a sparse feature leaves out, and −1 for the others
     usable: np.ndarray  # int64: the features that could split a node, in the order of their storage
+    max_bins: int
 
     def stored_as(self, storage: int) -> np.ndarray:
         return np.flatnonzero(self.storage == storage)
@@ -73,7 +74,9 @@ def describe_features(data: Dataset, binner: Binner, min_leaf: int) -> tuple[Bin
     column[by_storage] = np.arange(len(storage)) - np.searchsorted(storage[by_storage], storage[by_storage])
     zero_bin = np.where(is_sparse, binner.zero_bins.astype(np.int64) if is_sparse.any() else 0, -1)
     usable = by_storage[~(is_sparse & (n_nonzero < min_leaf))[by_storage]]
-    return binner, FeatureTable(n_bins, binner.layout.is_category, storage, column, zero_bin, usable)
+    return binner, read_only(
+        FeatureTable(n_bins, binner.layout.is_category, storage, column, zero_bin, usable, int(n_bins.max()))
+    )
 
 
 def _thinned(edges: np.ndarray, n_edges: int) -> np.ndarray:
@@ -93,7 +96,7 @@ def select_features(table: FeatureTable, n_features: int, key: int) -> TreeFeatu
         is_drawn[permutation(key, np.arange(n_features), len(is_drawn))] = True
         numbers = numbers[is_drawn[numbers]]
     first_cells = np.append(0, np.cumsum(table.n_bins[numbers]))
-    return TreeFeatures(numbers, first_cells, table.is_category[numbers], table.zero_bin[numbers])
+    return read_only(TreeFeatures(numbers, first_cells, table.is_category[numbers], table.zero_bin[numbers]))
 
 
 class BlockBins(NamedTuple):
@@ -215,7 +218,7 @@ def _make_panels(source: np.ndarray, positions: np.ndarray, first_cells: np.ndar
     bins = empty_aligned(n_panels * n_rows, width * source.itemsize).view(source.dtype).reshape(n_panels, n_rows, width)
     _interleave(source, positions, 8 * source.itemsize, bins.view(f"u{QUAD * source.itemsize}"))
     cells = first_cells[np.column_stack([lanes, lanes[:, -1] + 1])]
-    return Panels(bins, cells, max(BYTE_BINS, int(np.diff(cells).max())))
+    return read_only(Panels(bins, cells, max(BYTE_BINS, int(np.diff(cells).max()))))
 
 
 @kernel(writes=("quads",))
@@ -241,4 +244,4 @@ def _make_sparse_rows(columns: Columns, positions: np.ndarray, first_cells: np.n
     matrix = sparse.csc_array((columns.sparse_bins, columns.sparse_rows, columns.sparse_starts), shape)
     matrix = (matrix if len(positions) == shape[1] else matrix[:, positions]).tocsr()
     cells = first_cells.astype(np.uint32)[matrix.indices] + matrix.data
-    return SparseRows(matrix.indptr.astype(np.int64), cells, int(first_cells[0]))
+    return read_only(SparseRows(matrix.indptr.astype(np.int64), cells, int(first_cells[0])))

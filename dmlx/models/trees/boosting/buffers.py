@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike
 
 from dmlx.models.trees.layout import empty_aligned
 
+_MIN_POOLED_ITEMS = 2**14  # the allocator itself keeps smaller pieces
+
 _pools: "WeakValueDictionary[str, BufferPool]" = WeakValueDictionary()
 
 
@@ -28,8 +30,14 @@ def shared_pool() -> BufferPool:
 class Buffer:
     """An uninitialised `array`, whose memory goes back to the pool with this object. Keep no view for longer."""
 
+    _pool: BufferPool | None = None
+
     def __init__(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+        n_items = math.prod(shape)
+        if n_items < _MIN_POOLED_ITEMS:
+            self.array = np.empty(shape, dtype)
+            return
+        n_bytes = n_items * np.dtype(dtype).itemsize
         self._pool = shared_pool()
         try:
             self._memory = self._pool.pop()
@@ -40,4 +48,5 @@ class Buffer:
         self.array = np.ndarray(shape, dtype, self._memory)
 
     def __del__(self) -> None:
-        self._pool.append(self._memory)
+        if self._pool is not None:
+            self._pool.append(self._memory)

@@ -47,6 +47,7 @@ _MAX_STEP = 10.0
 _MAX_SHRUNK_STEP = 2.0
 
 _MAX_UNROUNDED_BINS = 2**15  # rows × features; so small a table gains no time from narrow rows
+_MAX_EXPLAINED = 0.99  # of the gradients' squares. Beyond this, what the deep splits see is close to the rounding
 _SECONDS_PER_SEARCHED_CELL = 7e-10
 
 
@@ -101,10 +102,10 @@ class TreeGrower:
             rounding = self._best_rounding(sums)
             is_guess = False
 
-    def _best_rounding(self, sums: GradientSums) -> Rounding:
+    def _best_rounding(self, sums: GradientSums, is_dominated: bool = False) -> Rounding:
         params = self._params
         may_be_narrow = params.n_gradients == 1 and sums.n_repeats * params.features_per_tree > _MAX_UNROUNDED_BINS
-        return Rounding.best_for(sums, params.n_gradients, may_be_narrow)
+        return Rounding.best_for(sums, params.n_gradients, may_be_narrow and not is_dominated)
 
     def fit_tree(self, number: int, root: Root, previous: BoostedTree | None) -> BoostedTree:
         """Fit the model's tree `number`."""
@@ -121,11 +122,15 @@ class TreeGrower:
         leaf_outputs = np.empty((len(leaves), len(outputs)), np.uint16)
         leaf_outputs[:] = outputs
 
+        # A few huge effects leave the others too few bits, which shows when a tree explains nearly everything.
+        explained = float(gains.sum()) * root.sums.hessians * hessian_scale
+        is_dominated = explained > _MAX_EXPLAINED * root.sums.squares * root.sums.n_observed
+        rounding = self._best_rounding(root.sums, is_dominated and not params.loss.has_bounded_gradients)
         gains = gains / gradient_scale * (hessian_scale / gradient_scale)
         is_cut_off = params.limits.is_best_first and len(leaves) == params.limits.max_leaves
         last_gain = float(gains[gains > 0].min(initial=math.inf)) if is_cut_off else 0.0
         tree = Tree(nodes, sets, leaf_outputs.reshape(-1), values)
-        return BoostedTree(tree, features, gains, self._best_rounding(root.sums), last_gain)
+        return BoostedTree(tree, features, gains, rounding, last_gain)
 
     def _grow(self, number: int, root: Root, likely_gain: float) -> tuple[Splits, int]:
         """Grow the tree in `self._tree`. Return all the splits that were made, and how many of them it keeps."""
@@ -158,7 +163,7 @@ class TreeGrower:
             max_categories = int(n_bins[params.features.is_category].max(initial=0))
             self._n_planes = n_planes
             self._tree = GrowingTree.allocate(params.limits, n_planes, max_categories)
-            self._scratch = [SearchScratch.allocate(int(n_bins.max()), n_planes) for _ in range(n_jobs)]
+            self._scratch = [SearchScratch.allocate(params.features.max_bins, n_planes) for _ in range(n_jobs)]
             self._kept_sums = np.empty(n_slots * n_planes * params.max_cells, np.int64)
             self._kept_marks = np.empty((n_slots + n_jobs) * params.features_per_tree, bool)
         sums = np.ndarray((n_slots, n_planes, features.n_cells), np.int64, self._kept_sums)

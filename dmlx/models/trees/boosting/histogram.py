@@ -74,7 +74,7 @@ class NodeRows(NamedTuple):
 def build_histograms(bins: RowBins, rows: NodeRows, rounding: Rounding, team: engine.ThreadTeam) -> Histograms:
     """Count the rows of each node. Idle threads take some of the panels or, of sparse features, some of the nodes."""
     result = Histograms(len(rows.nodes), bins.n_cells, rounding.cells)
-    n_jobs = _count_jobs(bins, rows, team)
+    n_jobs = _count_jobs(bins, rows, team) if team.size > 1 else 1
     jobs: list[Callable[[], None]] = []
     for panels in bins.panels:
         n_parts = min(n_jobs, len(panels.bins))

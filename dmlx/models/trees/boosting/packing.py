@@ -27,6 +27,7 @@ _SHARED_COUNT_BITS = 26  # a longer count leaves the hessian too little of its w
 _MEAN_BITS = 7  # of an average row's fields, where cells are wider than rows
 _LARGEST_ROW = 2**20  # in units, so that no row can overflow a field that is below its guard bit
 _MAX_SPREAD_BITS = 10  # narrow rows suit gradients of which nearly all are within 2**10 of their mean size
+_MAX_ROW_SHARE = 1 / 16  # of all gradients. One outlier also shifts the baseline, and so swamps the other rows
 _SLACK_BITS = 8  # that wide cells may leave unused
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -132,13 +133,14 @@ class GradientSums(NamedTuple):
         return sums
 
     @property
-    def spread_bits(self) -> float:
-        """How far below the mean size the smallest ordinary rows are: three standard deviations of the exponent."""
+    def is_uneven(self) -> bool:
+        """Whether some rows dwarf others. The smallest that count are three standard deviations down in exponent."""
         if not self.sizes:
-            return 0.0
+            return False
         mean = self.exponents / self.n_sizes
         deviation = math.sqrt(max(0.0, self.squared_exponents / self.n_sizes - mean**2))
-        return math.log2(self.sizes) - math.log2(self.n_sizes) - (mean - 3 * deviation)
+        spread_bits = math.log2(self.sizes) - math.log2(self.n_sizes) - (mean - 3 * deviation)
+        return spread_bits > _MAX_SPREAD_BITS or self.largest_gradient > _MAX_ROW_SHARE * self.gradients
 
 
 def require_finite(total: float) -> None:
@@ -181,7 +183,7 @@ class Rounding(NamedTuple):
         """Say whether rows with these sums can overflow no field, and keep enough of their bits."""
         cells = self.cells
         is_narrow = self.rows.n_planes == 1
-        if sums.n_repeats >= 2**cells.count_bits or (is_narrow and sums.spread_bits > _MAX_SPREAD_BITS):
+        if sums.n_repeats >= 2**cells.count_bits or (is_narrow and sums.is_uneven):
             return False
         fields = [
             (self.gradient_scale, sums.gradients, sums.largest_gradient, cells.gradient_bits),

@@ -62,7 +62,7 @@ class RowPartition:
             self.ranges = np.pad(self.ranges, [(0, 0), (0, n_nodes), (0, 0)])
         engine.prepare_to_write(self.order)
         spare = Buffer(self.order.shape, np.uint32)
-        sides = Buffer((2**16 + len(self.order),), np.uint8)
+        sides = Buffer((features.max_bins + len(self.order),), np.uint8)
         new_splits = splits.table[self.n_splits :]
         _apply(new_splits, splits.sets, columns, features, spare.array, sides.array, self.order, self.ranges)
         self.n_splits = len(splits.table)

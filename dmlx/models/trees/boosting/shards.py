@@ -14,7 +14,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
-from dmlx.jit import kernel, unsigned
+from dmlx.jit import kernel, read_only, unsigned
 from dmlx.models.trees.boosting.bins import (
     PANEL_BYTES,
     SPARSE,
@@ -118,7 +118,7 @@ def shard_spec(n_rows: int, sparse_per_row: float, params: BoostingParams) -> en
 
 def _join_blocks(params: BoostingParams, binned: Iterable[tuple[BlockBins, BlockTargets]]) -> BinnedShard:
     block_bins, blocks = zip(*binned, strict=True)
-    columns = Columns.joined(block_bins)
+    columns = read_only(Columns.joined(block_bins))
     del block_bins  # before the copy by row is made
     block_rows = [slice(*ends) for ends in pairwise(accumulate((len(block.target) for block in blocks), initial=0))]
     row_bins = None if params.samples_features else arrange_by_row(columns, params.features, params.features_of(0))
