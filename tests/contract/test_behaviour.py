@@ -44,9 +44,12 @@ def test_every_parameter_has_a_rule(case):
 @pytest.mark.slow
 def test_scikit_learn_protocol(case):
     model = clone(case.model if case.sklearn_model is None else case.sklearn_model)
-    results = check_estimator(model, expected_failed_checks=case.sklearn_failures, on_fail=None)
+    # A sparse matrix gives the model of its dense rows, and so fails the same checks.
+    twins = {name.replace("_dense_", "_sparse_"): reason for name, reason in case.sklearn_failures.items()}
+    failures = case.sklearn_failures | twins
+    results = check_estimator(model, expected_failed_checks=failures, on_fail=None)
     assert {r["check_name"]: repr(r["exception"]) for r in results if r["status"] == "failed"} == {}
-    assert {r["check_name"] for r in results if r["status"] == "xfail"} == set(case.sklearn_failures)
+    assert {r["check_name"] for r in results if r["status"] == "xfail"} == set(failures)
 
 
 @for_cases()
