@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.data.sketch import Sketches, float_of, from_keys, key_of
-from dmlx.jit import helper, kernel, reordering_helper, subroutine
+from dmlx.jit import helper, kernel, reordering_helper, signed, subroutine
 
 # Values that lie within this share of each other differ only by rounding.
 _ROUNDING_64 = 16 * 2.0**-52
@@ -191,7 +191,7 @@ def _add_shares(claims: np.ndarray, total: float, shares: np.ndarray) -> None:
     """
     largest = 0  # Floats that are not negative sort as their bits do, and a maximum of integers is vectorised.
     for position in range(len(claims)):
-        largest = max(largest, np.float64(claims[position]).view(np.int64))
+        largest = max(largest, signed(np.float64(claims[position]).view(np.int64)))
     factor = min(total / len(claims) / np.int64(largest).view(np.float64), _MAX_FACTOR)
     while factor < _MAX_FACTOR:
         n_capped, units = _count_shares(claims, factor * _UNITS)

@@ -240,7 +240,7 @@ def _from_array(data: Any) -> pa.Table:
 
     try:
         values = _array_from_lists(data) if isinstance(data, list | tuple) else data
-        values = values.toarray() if is_sparse(values) else values
+        values = data.toarray() if is_sparse(data) else values
         array = check_array(values, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
     except (ValueError, TypeError) as error:
         raise DmlxError(f"This {type(data).__name__} cannot be read as a table. {error}") from error

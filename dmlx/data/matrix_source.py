@@ -43,6 +43,7 @@ class MatrixSource:
     """
 
     def __init__(self, rows: pa.Table, schema: pa.Schema) -> None:
+        self._arguments = (rows, schema)
         self._stored = MemorySource(rows)
         self.n_rows = rows.num_rows
         self.field = rows.schema.field(MATRIX)
@@ -54,6 +55,9 @@ class MatrixSource:
                 schema = schema.append(field) if position < 0 else schema.set(position, field)
         self.table_schema = schema
         self.schema = schema.append(self._stored.schema.field(MATRIX))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MatrixSource, self._arguments
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         unpacked = [name for name in schema.names if name in self.packed_names]

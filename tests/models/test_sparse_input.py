@@ -90,3 +90,19 @@ def test_boosting_takes_more_features_than_a_node_can_number(tmp_path):
     assert np.array_equal(dmlx.load(tmp_path / "model").predict(wide[:3].toarray()), model.predict(wide)[:3])
     with pytest.raises(dmlx.DmlxError, match="at most 65,535 features"):
         dmlx.DecisionTreeRegressor().fit(wide, TARGET)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS[:2], ids=["linear", "boosting"])
+def test_a_cluster_fits_several_blocks_as_one_process_fits_the_dense_rows(model, request):
+    dense = np.tile(DENSE, (350, 1))
+    y = np.tile(TARGET, 350) + np.random.default_rng(1).standard_normal(len(dense))
+    expected = clone(model).fit(dense, y)
+    request.getfixturevalue("cluster")
+    actual = clone(model).fit(sparse.csr_array(dense), y)
+    assert np.array_equal(actual.predict(DENSE), expected.predict(DENSE))
+    assert actual.score(sparse.csr_array(dense), y) == pytest.approx(expected.score(dense, y))
+
+
+def test_a_transformer_gives_what_it_does_for_dense_rows():
+    assert np.array_equal(*(dmlx.StandardScaler().fit_transform(X) for X in (SPARSE, DENSE)), equal_nan=True)

@@ -37,7 +37,7 @@ NODE = np.dtype(
     ]
 )
 # Boosting takes sparse matrices of more than 65,535 columns.
-WIDE_NODE = np.dtype([(name, np.uint32 if name == "feature" else kind) for name, kind in NODE.descr], align=True)
+WIDE_NODE = np.dtype([(name, np.uint32 if name == "feature" else NODE[name]) for name in NODE.names or ()], align=True)
 
 
 @helper
