@@ -32,6 +32,9 @@ from dmlx.plots.specs import ChartSpec
 from dmlx.report.page import render
 from dmlx.report.text import joined, json_text
 
+# A model whose steps are short leaves cores idle when it runs alone, so it should not wait for the long ones.
+_CONCURRENT_MODELS = 4
+
 
 def execute(run: Run, folder: RunFolder) -> RunFindings:
     """Do what is not yet done, and write the run's files."""
@@ -48,7 +51,7 @@ def execute(run: Run, folder: RunFolder) -> RunFindings:
         bootstrap_jobs = [partial(_run_bootstrap, run, name) for name in run.statistics]
         bootstraps = dict(zip(run.statistics, engine.run_concurrently(bootstrap_jobs, at_once=2), strict=True))
         jobs = [partial(_run_model, run, name, folder) for name in run.models]
-        outcomes = dict(zip(run.models, engine.run_concurrently(jobs, at_once=2), strict=True))
+        outcomes = dict(zip(run.models, engine.run_concurrently(jobs, _CONCURRENT_MODELS), strict=True))
         profile = profile_of(run)
     findings = RunFindings(run, outcomes, bootstraps, profile, leaks)
     folder.write("metrics.json", json_text(record.metrics_of(findings)))
