@@ -42,8 +42,8 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _REORDERING = {"reassoc", "contract"}
 _LIBRARIES = ("numba", "numpy", "llvmlite")
-# A full or unreadable folder, a truncated file, or one that names a module of another version
-_CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError, ImportError)
+# A full or unreadable folder, a truncated file, or one that names a class of another version
+_CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError)
 
 _compiling = threading.Lock()
 if hasattr(os, "register_at_fork"):

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import dmlx
 from dmlx import jit
@@ -50,3 +51,9 @@ def test_layout_and_flags_make_no_new_signature(monkeypatch):
     values.flags.writeable = False
     assert to_keys(values[::2]).tolist() == expected.tolist()
     assert compiled == []
+
+
+@pytest.mark.slow
+def test_a_fit_without_a_cluster_imports_nothing_for_one_nor_for_charts():
+    fit = "import sys, dmlx; dmlx.LinearRegression().fit([[0], [1], [2]], [0, 1, 3]).predict([[1]])"
+    assert python(f"{fit}; print(sorted({{'distributed', 'matplotlib'}} & set(sys.modules)))") == "[]"

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
 from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any
 
@@ -65,9 +67,12 @@ def has_seceded() -> bool:
 
 def process_memory_limit() -> int:
     """Return the bytes that this process may use: the machine's memory, or its container's limit."""
-    from distributed.system import memory_limit
-
-    return memory_limit()
+    # This one module is run by itself, since importing its package would add a tenth of a second to every script.
+    package: Any = find_spec("distributed")
+    spec: Any = spec_from_file_location("dask_system", Path(package.origin).with_name("system.py"))
+    system = module_from_spec(spec)
+    spec.loader.exec_module(system)
+    return system.memory_limit()
 
 
 # Collections

@@ -8,6 +8,7 @@ must not wait for its parent's client or pool, whose threads it does not have.
 import contextvars
 import math
 import multiprocessing
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
@@ -297,11 +298,18 @@ def in_this_process() -> AbstractContextManager[None]:
     return context.backend.set_to("inline" if context.backend.get() == "inline" else "local")
 
 
+def _has_distributed() -> bool:
+    """Return whether `distributed` has been imported. That is slow, and without it there is no client or worker."""
+    return "distributed" in sys.modules
+
+
 def _occupied_worker() -> Any:
     """Return the distributed worker whose task is calling, or None.
 
     A task that has left the worker's thread pool, as ``distributed.worker_client`` does, occupies no worker.
     """
+    if not _has_distributed():
+        return None
     from distributed import get_worker
 
     if _dask_compat.has_seceded() or context.is_concurrent.get():
@@ -314,6 +322,8 @@ def _occupied_worker() -> Any:
 
 def _usable_scheduler() -> Callable[..., Any]:
     """Return the ``get`` function of Dask's current scheduler, or that of threads if waiting for it could hang."""
+    if not _has_distributed() and dask.config.get("scheduler", None) is None:
+        return dask.threaded.get  # Dask would import `distributed` to look for a client
     get = get_scheduler() or dask.threaded.get
     if (client := _client_of(get)) is not None:
         return dask.threaded.get if _dask_compat.is_inherited_client(client) or _is_borrowed(client) else get
@@ -323,6 +333,8 @@ def _usable_scheduler() -> Callable[..., Any]:
 
 def _client_of(get: Callable[..., Any]) -> Any:
     """Return the distributed client that `get` is a method of, or None."""
+    if not _has_distributed():
+        return None
     from distributed import Client
 
     owner = getattr(get, "__self__", None)
