@@ -23,7 +23,7 @@ SPREAD_TREES, SPREAD_DEPTH, SPREAD_BINS, SPREAD_FEATURES = 10, 14, 255, 5
 @contextmanager
 def dmlx_fit(data: Split, n_trees: int, oob: bool = False) -> Iterator[Job]:
     def fit(path: Any, n_estimators: int) -> Any:
-        return dmlx.RandomForestClassifier(n_estimators, oob_score=oob).fit(path, "y")
+        return dmlx.RandomForestClassifier(n_estimators, min_samples_leaf=1, oob_score=oob).fit(path, "y")
 
     with warm_cluster(lambda: fit(data.test, 6)):
         yield Job(lambda: fit(data.train, n_trees), lambda model: model.score(data.test, "y"))
@@ -40,7 +40,7 @@ def peer_fit(peer: str, data: Split, n_trees: int) -> Iterator[Job]:
 def prediction(library: str, data: Split, n_trees: int) -> Iterator[Job]:
     """Both get the same array in memory, and use two threads."""
     if library == "dmlx":
-        model = dmlx.RandomForestClassifier(n_trees, oob_score=False)
+        model = dmlx.RandomForestClassifier(n_trees, min_samples_leaf=1, oob_score=False)
     else:
         model = import_module(PEERS[library]).RandomForestClassifier(n_trees, n_jobs=CORES, random_state=0)
     features, truth = as_arrays(data.test)
@@ -128,8 +128,9 @@ def fitting(title: str, data: Split, n_trees: int, speed_ups: dict[str, float]) 
 
 
 def predicting(title: str, data: Split, n_trees: int) -> Benchmark:
-    contenders = {library: partial(prediction, library, data, n_trees) for library in ("dmlx", "scikit-learn")}
-    return Benchmark(f"predict {title} with {n_trees} trees", "Accuracy", contenders, [faster_than("scikit-learn", 2)])
+    contenders = {library: partial(prediction, library, data, n_trees) for library in ("dmlx", *PEERS)}
+    targets = [faster_than(peer, 2) for peer in PEERS]
+    return Benchmark(f"predict {title} with {n_trees} trees", "Accuracy", contenders, targets)
 
 
 def memory() -> Benchmark:
@@ -156,8 +157,8 @@ BENCHMARKS = {
     "forest-fit-dense": lambda: fitting(
         "1M dense rows", workloads.dense(1_000_000), 20, {"oneDAL": 7, "scikit-learn": 15}
     ),
-    "forest-fit-covertype": lambda: fitting("covertype", workloads.covertype(), 100, {"oneDAL": 2}),
-    "forest-fit-fashion": lambda: fitting("Fashion-MNIST", workloads.fashion_mnist(), 100, {"oneDAL": 2}),
+    "forest-fit-covertype": lambda: fitting("covertype", workloads.covertype(), 100, {"oneDAL": 3}),
+    "forest-fit-fashion": lambda: fitting("Fashion-MNIST", workloads.fashion_mnist(), 100, {"oneDAL": 3}),
     "forest-predict-dense": lambda: predicting("500,000 dense rows", workloads.dense(1_000_000), 20),
     "forest-predict-covertype": lambda: predicting("20,000 covertype rows", workloads.covertype(), 100),
     "forest-memory": memory,
