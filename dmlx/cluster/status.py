@@ -74,6 +74,14 @@ def _path(scope: tuple[str, ...]) -> list[str]:
     return [safe_text(name, _NAME_CHARACTERS) for name in scope[1:_STEP_DEPTH]]
 
 
+def _fold_order(path: list[str]) -> float:
+    """Put a model first, then its folds by number, since they can start in any order, and then its other steps."""
+    if len(path) < MODEL_DEPTH:
+        return 0
+    number = path[-1].removeprefix("fold ")
+    return int(number) if number.isdecimal() else math.inf
+
+
 def _finite(value: float | None) -> float | None:
     return None if value is None or not math.isfinite(value) else float(value)
 
@@ -206,7 +214,7 @@ class Tracker:
             notes = {safe_text(": ".join([*note.scope, note.text])): note for note in self._notes}
             scores = list(self._scores)
         models = list(dict.fromkeys(tuple(step["path"][:1]) for step in steps))
-        steps.sort(key=lambda step: models.index(tuple(step["path"][:1])))
+        steps.sort(key=lambda step: (models.index(tuple(step["path"][:1])), _fold_order(step["path"])))
         curves.sort(key=lambda curve: curve["path"])
         plans = [line for line, note in notes.items() if note.is_plan]
         return {
