@@ -19,8 +19,18 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.pieces import as_dictionaries, compacted, gathered, joined, kept_tables, long_texts, value_sizes
-from dmlx.data.sources import Source, Stream, overlaps, selected, window
+from dmlx.data.pieces import (
+    as_dictionaries,
+    cache_pieces,
+    compacted,
+    gathered,
+    joined,
+    kept_tables,
+    long_texts,
+    value_sizes,
+    variable_columns,
+)
+from dmlx.data.sources import Source, Stream, offsets_of, overlaps, selected, window
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
@@ -58,6 +68,31 @@ def max_partition_blocks(rows_per_block: int, n_columns: int) -> int:
     """Return how many blocks of this shape one task should read at most."""
     n_blocks = _MAX_PARTITION_CELLS // (rows_per_block * max(1, n_columns))
     return min(tuning.max_blocks_per_read, max(1, n_blocks))
+
+
+def partition_rows(
+    n_rows: int,
+    n_columns: int,
+    max_blocks: int | None = None,
+    kept_bytes_per_row: int = 0,
+    aligned: bool = False,
+    size: int | None = None,
+    n_partitions: int | None = None,
+) -> list[range]:
+    """Return the numbers of the rows in each partition of blocks of `size` rows. `Table.blocks` has the arguments."""
+    size = size or block_rows(n_columns)
+    max_blocks = max_blocks or max_partition_blocks(size, n_columns)
+    max_blocks = min(max_blocks, engine.blocks_per_task(size * kept_bytes_per_row))
+    ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max_blocks, n_partitions)
+    ranges = _aligned(ranges) if aligned else ranges
+    return [range(numbers.start * size, min(n_rows, numbers.stop * size)) for numbers in ranges]
+
+
+def _aligned(partitions: list[range]) -> list[range]:
+    """Return partitions of the same blocks whose length is a power of two."""
+    length = 1 << (len(partitions[0]).bit_length() - 1)
+    stop = partitions[-1].stop
+    return [range(start, min(stop, start + length)) for start in range(0, stop, length)]
 
 
 @dataclass(frozen=True)
@@ -194,19 +229,29 @@ def batches_with(rows: range, offsets: np.ndarray) -> range:
 class CachedSource:
     """The result of another plan, as a source. `Table.cached` makes it.
 
-    `kept` has the pieces of each partition, whose first rows are `starts`. If it is None, each task runs the
-    plan again for its rows.
+    Until `keep` has cached that result, each task runs the plan again for its rows.
     """
 
-    def __init__(
-        self, plan: Plan, schema: pa.Schema, offsets: np.ndarray, kept: engine.Blocks | None, starts: Sequence[int]
-    ) -> None:
+    def __init__(self, plan: Plan, schema: pa.Schema, offsets: np.ndarray) -> None:
         self.plan = plan
         self.schema = schema
         self.n_rows = int(offsets[-1])
         self._batch_offsets = offsets
-        self._kept = kept
-        self._partition_offsets = np.array([*starts, self.n_rows])
+        self._kept: engine.Blocks | None = None
+        self._partition_offsets = np.array([0, self.n_rows])
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the rows are cached."""
+        return self._kept is not None
+
+    def keep(self, n_bytes: float) -> None:
+        """Cache the rows, unless they prove to be far larger than `n_bytes`."""
+        ranges = partition_rows(self.n_rows, len(self.schema))
+        streams = [self.stream(rows.start, rows.stop, self.schema) for rows in ranges]
+        pieces = engine.Blocks([engine.Partition(number, *stream) for number, stream in enumerate(streams)])
+        self._partition_offsets = offsets_of(list(map(len, ranges)))
+        self._kept = cache_pieces(pieces, "table-cache", n_bytes, is_guess=bool(variable_columns(self.schema)))
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         """Return the call with which a task reads rows [start, stop) of the columns in `schema`."""

@@ -1,7 +1,7 @@
 """`Table`, the lazy table that every algorithm reads. `dmlx.data.plan` describes how tasks compute its rows."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from html import escape
@@ -19,7 +19,7 @@ from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
 from dmlx.data.origins import UnknownOrigin, note_origins
 from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.pieces import cache_pieces, joined, variable_columns
+from dmlx.data.pieces import joined, variable_columns
 from dmlx.data.plan import (
     CachedSource,
     FileSet,
@@ -27,12 +27,12 @@ from dmlx.data.plan import (
     Step,
     batches_with,
     block_rows,
-    max_partition_blocks,
+    partition_rows,
     read_blocks,
     read_rows,
 )
 from dmlx.data.schemas import check_unique
-from dmlx.data.sources import ComputedSource, Source, offsets_of, window
+from dmlx.data.sources import ComputedSource, Source, offsets_of
 from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run, tuning
 from dmlx.errors import DmlxError, unknown
@@ -318,22 +318,16 @@ class Table:
         if only_if_small and engine.copies_per_worker(small_bytes) < _SMALL_TABLE_COPIES:
             return self
         offsets = self.source_batch_offsets()
-        kept = None
-        starts = []
-        # Caching would end a dry run before the fits that read this table are checked. Caching only a part of the rows
-        # would leave no memory for those fits.
-        if not dry_run.is_on() and engine.fits_in_cache(n_bytes):
-            ranges = self._partition_rows(len(self.schema))
-            starts = [rows.start for rows in ranges]
+        source = CachedSource(self.plan, self.schema, offsets)
+        if dry_run.is_on():  # caching would end the dry run before the fits that read this table are checked
+            return Table.from_source(source)
+        # Caching a part of the rows would leave no memory for the fits that read them.
+        if engine.fits_in_cache(n_bytes):
             with self._decoded_by_threads():
-                reads = [(*self.plan.read_rows(rows, offsets, self.columns), len(rows)) for rows in ranges]
-                pieces = engine.Blocks(
-                    [engine.Partition(number, _read_range, read) for number, read in enumerate(reads)]
-                )
-                kept = cache_pieces(pieces, "table-cache", n_bytes, is_guess=bool(variable_columns(self.schema)))
-        if kept is None and not dry_run.is_on():
+                source.keep(n_bytes)
+        if not source.is_kept:
             engine.report_note("Plan: the table does not fit in the workers' memory, so each fit reads it again.")
-        return Table.from_source(CachedSource(self.plan, self.schema, offsets, kept, starts))
+        return Table.from_source(source)
 
     def decoded_once(self, columns: Sequence[str]) -> AbstractContextManager[None]:
         """Return a context in which all passes share one decoding of the files' rows for `columns`, if there is room.
@@ -346,7 +340,9 @@ class Table:
 
         def ranges_of_tasks() -> list[range]:
             offsets = self.source_batch_offsets()
-            return [self.plan.source_rows(batches_with(rows, offsets)) for rows in self._partition_rows(len(columns))]
+            return [
+                self.plan.source_rows(batches_with(rows, offsets)) for rows in partition_rows(len(self), len(columns))
+            ]
 
         return source.decoded_once(self.plan.source_schema(columns), ranges_of_tasks)
 
@@ -445,28 +441,10 @@ class Table:
         has_long_values = bool(variable_columns(schema)) and self.stored is not None
         max_bytes = tuning.block_memory_share * engine.worker_memory() if has_long_values else math.inf
         partitions = []
-        for rows in self._partition_rows(width, max_blocks, kept_bytes_per_row, aligned, size, n_partitions):
+        for rows in partition_rows(len(self), width, max_blocks, kept_bytes_per_row, aligned, size, n_partitions):
             args = (*self.plan.read_rows(rows, offsets, schema.names), rows, size, schema, max_bytes)
             partitions.append(engine.Partition(rows.start // size, read_blocks, args))
         return engine.Blocks(partitions)
-
-    def _partition_rows(
-        self,
-        n_columns: int,
-        max_blocks: int | None = None,
-        kept_bytes_per_row: int = 0,
-        aligned: bool = False,
-        size: int | None = None,
-        n_partitions: int | None = None,
-    ) -> list[range]:
-        """Return the numbers of the rows in each partition of `blocks`."""
-        size = size or block_rows(n_columns)
-        n_rows = len(self)
-        max_blocks = max_blocks or max_partition_blocks(size, n_columns)
-        max_blocks = min(max_blocks, engine.blocks_per_task(size * kept_bytes_per_row))
-        ranges = engine.split_into_partitions(max(1, -(-n_rows // size)), max_blocks, n_partitions)
-        ranges = _aligned(ranges) if aligned else ranges
-        return [range(numbers.start * size, min(n_rows, numbers.stop * size)) for numbers in ranges]
 
     def source_batches(self, columns: Sequence[str]) -> engine.Blocks:
         """Return an Arrow table of `columns` for each source batch.
@@ -511,17 +489,6 @@ def _as_list(columns: str | Sequence[str]) -> list[str]:
 
 def _as_entries(per_source_batch: Sequence[Any] | np.ndarray | None) -> Sequence[Any] | None:
     return per_source_batch.tolist() if isinstance(per_source_batch, np.ndarray) else per_source_batch
-
-
-def _read_range(read_args: tuple, skip: int, take: int) -> Iterator[pa.Table]:
-    return window(read_rows(*read_args), skip, take)
-
-
-def _aligned(partitions: list[range]) -> list[range]:
-    """Return partitions of the same blocks whose length is a power of two."""
-    length = 1 << (len(partitions[0]).bit_length() - 1)
-    stop = partitions[-1].stop
-    return [range(start, min(stop, start + length)) for start in range(0, stop, length)]
 
 
 def _concatenate(tables: Iterable[pa.Table]) -> pa.Table:
