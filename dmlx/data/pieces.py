@@ -76,7 +76,7 @@ def gathered(tables: Iterable[pa.Table], size: int, max_bytes: float = math.inf)
     pending: list[pa.Table] = []
     n_rows = 0
     n_bytes = 0
-    variable = [] if max_bytes == math.inf else None
+    variable: list[int] | None = [] if max_bytes == math.inf else None
     for number, rows in _cut(tables, size):
         pending.append(rows)
         n_rows += rows.num_rows
@@ -102,7 +102,7 @@ def side_by_side(streams: Sequence[Iterable[pa.Table]]) -> Iterator[pa.Table]:
         yield from streams[0]
         return
     iterators = [filter(len, stream) for stream in streams]
-    heads = [next(iterator, None) for iterator in iterators]
+    heads: list[Any] = [next(iterator, None) for iterator in iterators]
     schema = pa.schema([field for head in heads if head is not None for field in head.schema])
     while all(head is not None for head in heads):
         n_rows = min(map(len, heads))

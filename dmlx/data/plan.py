@@ -278,6 +278,7 @@ def read_pieces(
     for number, batch in groupby(gathered(stream(*args), source_batch_rows, tuning.max_piece_bytes), itemgetter(0)):
         pieces: Iterator[pa.Table] = map(itemgetter(1), batch)
         for function, needs, makes, step_args, entries, outputs in calls:
+            results: Iterator[tuple[pa.Table, Any]]
             if entries is None:
                 results = map(partial(_with_result, function, needs, makes, step_args), pieces)
             else:

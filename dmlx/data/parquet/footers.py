@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -21,7 +21,8 @@ from dmlx.errors import DmlxError
 
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 2**16  # most footers are in here, and Arrow reads as much
-_MAX_REMEMBERED_BYTES = 2**22  # of a footer that stays parsed, which makes it several times larger
+_SMALL_FOOTER_BYTES = 2**21
+_MAX_REMEMBERED_BYTES = 2**25  # of a footer that stays parsed, which makes it about ten times larger
 _VALUE_BYTES = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8, "INT96": 8}  # other types take at least 4 bytes
 _DELIMITED = re.compile(r"\.[ct]sv(\.\w+)?$", re.I)
 # DuckDB keeps leading zeros. Left alone, it would guess the order of day and month, and write long ids as floats.
@@ -71,8 +72,8 @@ def read_footers(files: Sequence[DataFile]) -> list[Footer]:
             raw = raw_footer(handle)
             if file.is_local:  # elsewhere this costs a request, and so waits until rows are read
                 handle.verify()
-            metadata = parse_footer(raw)
-            reader = parquet_reader(pa.BufferReader(b""), metadata)
+            reader = parse_footer(raw).reader()
+            metadata = reader.metadata
             # Most files are like the one before. Sharing its schema saves time and memory.
             file_schema = latest[0] = _file_schema_of(reader, latest[0])
             _check_row_counts(file, metadata)
@@ -144,7 +145,7 @@ def _check_row_counts(file: DataFile, metadata: pq.FileMetaData) -> None:
 
 
 @contextmanager
-def reopened(snapshot: Snapshot) -> Iterator[tuple[OpenFile, pq.FileMetaData]]:
+def reopened(snapshot: Snapshot) -> Iterator[tuple[OpenFile, "ParsedFooter"]]:
     """Open the file again, and give it with its footer. A footer that has changed is an error."""
     with opened(snapshot.file, snapshot.version) as handle:
         raw = raw_footer(handle)
@@ -180,14 +181,31 @@ def _not_parquet(file: DataFile, start: bytes) -> DmlxError:
     return DmlxError(f"{file} is not a Parquet file. Move it, or choose the others with a glob such as *.parquet.")
 
 
-def parse_footer(raw: bytes) -> pq.FileMetaData:
-    """Return a raw footer's metadata. The latest are remembered, since each task of each pass needs them again."""
-    return _parsed(raw) if len(raw) <= _MAX_REMEMBERED_BYTES else _parsed.__wrapped__(raw)
+class ParsedFooter:
+    """A footer's metadata, and where each column is in it."""
+
+    def __init__(self, raw: bytes) -> None:
+        self.metadata = parquet_reader(pa.BufferReader(_MAGIC + raw), None).metadata
+
+    def reader(self) -> pq.ParquetReader:
+        """Return a reader that tells the schema, but has no rows to read."""
+        return parquet_reader(pa.BufferReader(b""), self.metadata)
+
+    @cached_property
+    def leaves(self) -> dict[str, list[int]]:
+        """The result of `leaves_of`."""
+        return leaves_of(self.reader())
 
 
-@lru_cache(maxsize=4)
-def _parsed(raw: bytes) -> pq.FileMetaData:
-    return parquet_reader(pa.BufferReader(_MAGIC + raw), None).metadata
+_remembered_small = lru_cache(maxsize=4)(ParsedFooter)
+_remembered_large = lru_cache(maxsize=1)(ParsedFooter)
+
+
+def parse_footer(raw: bytes) -> ParsedFooter:
+    """Return a raw footer's content. The latest are remembered, since each task of each pass needs them again."""
+    if len(raw) > _MAX_REMEMBERED_BYTES:
+        return ParsedFooter(raw)
+    return _remembered_small(raw) if len(raw) <= _SMALL_FOOTER_BYTES else _remembered_large(raw)
 
 
 def parquet_reader(
@@ -241,12 +259,11 @@ def byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
 
 def summarize_columns(snapshot: Snapshot, names: Collection[str]) -> dict[str, ColumnSummary]:
     """Return a summary of each of `names` that the file stores, unless it is nested."""
-    with reopened(snapshot) as (_, metadata):
-        reader = parquet_reader(pa.BufferReader(b""), metadata)
-    schema = reader.schema_arrow
+    with reopened(snapshot) as (_, footer):
+        schema = footer.reader().schema_arrow
     return {
-        name: _summary(list(_statistics(metadata, leaves[0])), schema.field(name).type)
-        for name, leaves in leaves_of(reader).items()
+        name: _summary(list(_statistics(footer.metadata, leaves[0])), schema.field(name).type)
+        for name, leaves in footer.leaves.items()
         if name in names and schema.get_field_index(name) >= 0 and not pa.types.is_nested(schema.field(name).type)
     }
 

@@ -17,7 +17,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dmlx.data.files import concurrently
-from dmlx.data.parquet.footers import Snapshot, byte_range, leaves_of, parquet_reader, raw_footer, reopened
+from dmlx.data.parquet.footers import (
+    ParsedFooter,
+    Snapshot,
+    byte_range,
+    raw_footer,
+    reopened,
+)
 from dmlx.data.parquet.handles import OpenFile, View
 from dmlx.data.parquet.thrift import Cursor
 from dmlx.engine import tuning
@@ -63,19 +69,20 @@ def is_worth_seeking(skip: int, take: int, row_bytes: float, n_columns: int) -> 
 
 def find_pages(snapshot: Snapshot, group: int, columns: Sequence[str]) -> dict[str, Pages]:
     """Open a file, and return its `pages_in`."""
-    with reopened(snapshot) as (handle, metadata):
-        pages = pages_in(handle, metadata, group, columns)
+    with reopened(snapshot) as (handle, footer):
+        pages = pages_in(handle, footer, group, columns)
         handle.verify()
     return pages
 
 
-def pages_in(handle: OpenFile, metadata: pq.FileMetaData, group: int, columns: Sequence[str]) -> dict[str, Pages]:
+def pages_in(handle: OpenFile, footer: ParsedFooter, group: int, columns: Sequence[str]) -> dict[str, Pages]:
     """Return the pages of `columns` in one row group.
 
     Structs, maps and lists of lists may be left out. They are then read from the group's first row.
     """
+    metadata = footer.metadata
     chunks = metadata.row_group(group)
-    leaves = leaves_of(parquet_reader(handle.handle, metadata))
+    leaves = footer.leaves
     leaf_by_name = {name: leaves[name][0] for name in columns if len(leaves.get(name, ())) == 1}
     is_indexed = any(chunks.column(leaf).has_offset_index for leaf in leaf_by_name.values())
     entries = Cursor(raw_footer(handle)).struct()[_GROUPS][group][_CHUNKS] if is_indexed else []

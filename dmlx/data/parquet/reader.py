@@ -61,8 +61,8 @@ def read_stored_columns(
     snapshot: Snapshot, columns: list[str], n_rows: int, int96_unit: str = "us"
 ) -> Iterator[pa.Table]:
     """Yield the first `n_rows` of one file's numeric or temporal `columns`, in the file's own types."""
-    with reopened(snapshot) as (handle, metadata):
-        yield from Scan(handle, metadata, dict.fromkeys(columns, 8), tuning.max_piece_bytes, int96_unit).rows(0, n_rows)
+    with reopened(snapshot) as (handle, footer):
+        yield from Scan(handle, footer, dict.fromkeys(columns, 8), tuning.max_piece_bytes, int96_unit).rows(0, n_rows)
         handle.verify()
 
 
@@ -75,12 +75,12 @@ def _read_stored(
 ) -> Iterator[pa.Table]:
     snapshot, skip, take, _ = file_slice
     n_unread = take
-    with reopened(snapshot) as (handle, metadata):
-        scan = Scan(handle, metadata, widths, whole_bytes)
+    with reopened(snapshot) as (handle, footer):
+        scan = Scan(handle, footer, widths, whole_bytes)
         batches = scan.rows(skip, take, pages) if scan.widths else _placeholder(take)
         int96 = [name for name in int96_columns_of(scan.reader) if name in in_nanoseconds] if in_nanoseconds else []
         if int96:
-            fine = Scan(handle, metadata, dict.fromkeys(int96, 8), whole_bytes, "ns").rows(skip, take, pages)
+            fine = Scan(handle, footer, dict.fromkeys(int96, 8), whole_bytes, "ns").rows(skip, take, pages)
             batches = (_with_nanoseconds(rows, len(int96), handle.file) for rows in side_by_side([batches, fine]))
         for rows in batches:
             handle.verify()

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dmlx.data.parquet.footers import byte_range, decoded_bytes, group_sizes, leaves_of, parquet_reader
+from dmlx.data.parquet.footers import ParsedFooter, byte_range, decoded_bytes, group_sizes, parquet_reader
 from dmlx.data.parquet.handles import OpenFile
 from dmlx.data.parquet.pages import Pages, check_first_page, is_worth_seeking, pages_in, rotated
 from dmlx.data.pieces import side_by_side
@@ -57,20 +57,21 @@ class Scan:
     def __init__(
         self,
         handle: OpenFile,
-        metadata: pq.FileMetaData,
+        footer: ParsedFooter,
         widths: dict[str, float | None],
         whole_bytes: float,
         int96_unit: str = "us",
     ) -> None:
         self.handle = handle
-        self.metadata = metadata
+        self.footer = footer
+        self.metadata = footer.metadata
         self.whole_bytes = whole_bytes
         self.int96_unit = int96_unit
-        self.reader = parquet_reader(handle.handle, metadata, int96_unit=int96_unit)
-        self.leaves = leaves_of(self.reader)
+        self.reader = parquet_reader(handle.handle, self.metadata, int96_unit=int96_unit)
+        self.leaves = footer.leaves
         self.widths = {name: width for name, width in widths.items() if name in self.leaves}
         self.variable = [name for name, width in self.widths.items() if width is None]
-        self.sizes = group_sizes(metadata)
+        self.sizes = group_sizes(self.metadata)
 
     def rows(self, skip: int, take: int, pages: dict[str, Pages] | None = None) -> Iterator[pa.Table]:
         """Yield `take` rows after the first `skip`. `pages` are those of the first row group, if they are known."""
@@ -164,7 +165,7 @@ class Scan:
         for start in range(skip, skip + take, window_rows):
             n_rows = min(window_rows, skip + take - start)
             if not pages and len(span.groups) == 1 and is_worth_seeking(start, n_rows, row_bytes, len(columns)):
-                pages = pages_in(self.handle, self.metadata, span.groups[0], columns)
+                pages = pages_in(self.handle, self.footer, span.groups[0], columns)
             # Each group of columns is read to the window's end, and closed, before the next is opened.
             streams = self._streams(span, column_groups, start, n_rows, pages, is_whole=True)
             yield from side_by_side([list(stream) for stream in streams])
