@@ -14,6 +14,10 @@ import pyarrow.parquet as pq
 import dmlx
 from benchmarks import workloads
 from benchmarks.harness import Benchmark, Job, Result, Target, warm_cluster
+from dmlx import engine
+from dmlx.data.dataset import Inputs, load_dataset
+from dmlx.data.plan import Block
+from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.pipeline.advice.survey import survey
 
 SMALL_WORKER_BYTES = 2 * 10**9
@@ -114,7 +118,41 @@ def long_texts(n_files: int = 14, rows_per_file: int = 10_000) -> Benchmark:
     return small_worker_benchmark(f"{n_files * rows_per_file:,} texts of 12 kB", folder, runs)
 
 
+def dmlx_bins(X: np.ndarray, y: np.ndarray) -> int:
+    data = load_dataset(Inputs.of(X, y), "classes", bins=255)
+    binned = data.blocks().map(count_binned, fit_binner(data.features, 255))
+    return engine.compute_one(binned.reduce("bin-count", engine.add))
+
+
+def count_binned(block: Block, binner: Binner) -> int:
+    return len(binner(block.rows))
+
+
+def lightgbm_bins(X: np.ndarray, y: np.ndarray) -> int:
+    """It takes its edges from a sample of 200,000 rows, and dmlx from all."""
+    import lightgbm
+
+    return lightgbm.Dataset(X, y, params={"verbose": -1}).construct().num_data()
+
+
+@contextmanager
+def binning(bin_rows: Callable[[np.ndarray, np.ndarray], int], n_rows: int, n_columns: int) -> Iterator[Job]:
+    X = np.random.default_rng(0).standard_normal((n_rows, n_columns), np.float32)
+    y = X[:, 0] > 0
+    bin_rows(X[:100_000, :20].copy(), y[:100_000])
+    yield Job(partial(bin_rows, X, y), float)
+
+
+def profile_and_bin(n_rows: int = 1_000_000, n_columns: int = 28) -> Benchmark:
+    ways = {"dmlx": dmlx_bins, "LightGBM": lightgbm_bins}
+    contenders = {name: partial(binning, bin_rows, n_rows, n_columns) for name, bin_rows in ways.items()}
+    speed = Target("speed against LightGBM", lambda found: found["LightGBM"].seconds / found["dmlx"].seconds, least=2)
+    return Benchmark(f"profile and bin {n_rows:,} rows of {n_columns:,} columns", "Rows", contenders, [speed])
+
+
 BENCHMARKS = {
+    "bin-long-array": profile_and_bin,
+    "bin-wide-array": partial(profile_and_bin, 10_000, 3000),
     "plan-many-files": many_files,
     "read-one-row-group": one_row_group,
     "read-wide-table": wide_table,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import cached_property
 from html import escape
 from typing import Any
 
@@ -82,6 +83,11 @@ class Table:
     @property
     def columns(self) -> list[str]:
         """The names of the columns."""
+        return list(self._names)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """Arrow makes these anew for each call, which takes milliseconds for a wide table."""
         return self.schema.names
 
     def select(self, columns: str | Sequence[str]) -> "Table":

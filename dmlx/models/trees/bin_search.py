@@ -11,13 +11,14 @@ import numpy as np
 
 from dmlx.data.edges import Edges
 from dmlx.data.sketch import MISSING_KEY
-from dmlx.intrinsics import count_less
+from dmlx.intrinsics import count_less, prefetch
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.models.trees.layout import MISSING_BIN, BinLayout
 
 _NODE_BITS = 4
 _NODE = 2**_NODE_BITS
 _MAX_LEVELS = 4
+_PREFETCHED = 16  # how many entries of a sparse matrix ahead
 ROWS_AT_ONCE = 128  # that stay in cache while their features are binned one after another
 
 
@@ -138,6 +139,10 @@ def search_entries(
     n_kept = 0
     for row in range(len(starts) - 1):
         for entry in range(starts[row], starts[row + 1]):
+            # Among many features, nearly every tree is out of the cache. Most have only their root.
+            later_root = tables.starts[features[columns[min(entry + _PREFETCHED, len(columns) - 1)]]]
+            for offset in (0, _NODE // 2, _NODE - 1):
+                prefetch(tables.entries, later_root + offset)
             feature = features[columns[entry]]
             out.features[n_kept] = feature
             out.bins[n_kept] = _bin_of(tables.entries[tables.starts[feature] :], tables.n_edges[feature], values[entry])
