@@ -206,8 +206,10 @@ def crowded_columns(sketches: Sketches, n_bins: int) -> np.ndarray:
     filled = np.flatnonzero(np.diff(sketches.starts))
     if len(filled) and sketches.shifts.any():
         starts = sketches.starts[filled]
-        heaviest = np.maximum.reduceat(sketches.weight * (sketches.low < sketches.high), starts)
-        mask[filled] = heaviest * n_bins > np.add.reduceat(sketches.weight, starts)
+        totals = np.add.reduceat(sketches.weight, starts)
+        if (np.maximum.reduceat(sketches.weight, starts) * n_bins > totals).any():
+            heaviest = np.maximum.reduceat(sketches.weight * (sketches.low < sketches.high), starts)
+            mask[filled] = heaviest * n_bins > totals
     return mask
 
 
@@ -221,13 +223,15 @@ def refined(sketch: Sketch, replaced: np.ndarray, detail: Sketch) -> Sketch:
 def _allocate(sizes: np.ndarray, capacity: int, spare: int) -> Sketches:
     size = int(np.minimum(sizes, capacity).sum()) + spare
     starts = np.zeros(len(sizes) + 1, np.int64)
-    return Sketches(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size), starts[1:].copy(), starts)
+    # The C library keeps one large allocation for the next batch, where it would return three smaller ones.
+    low, high, weight = np.empty((3, size), np.int64)
+    return Sketches(low, high, weight.view(np.float64), starts[1:].copy(), starts)
 
 
 def _trimmed(out: Sketches) -> Sketches:
     size = out.starts[-1]
-    cells = (field[:size].copy() if 2 * size < len(field) else field[:size] for field in out[:3])
-    return Sketches(*cells, out.shifts, out.starts)  # type: ignore[call-arg]
+    low, high, weight = (field[:size].copy() if 2 * size < len(field) else field[:size] for field in out[:3])
+    return Sketches(low, high, weight, out.shifts, out.starts)
 
 
 def _collapse(keys: np.ndarray, weights: np.ndarray, starts: np.ndarray, capacity: int, out: Sketches) -> None:
