@@ -170,6 +170,7 @@ class Dataset:
     is_lazy: bool
     is_binned: bool = False  # whether the table holds the features as the column BINS
     stays_sparse: bool = False  # whether the model never densifies all of a sparse matrix's columns
+    reads_matrix: bool = True  # whether `blocks` may pack the features
 
     @property
     def columns(self) -> list[Column]:
@@ -192,9 +193,11 @@ class Dataset:
     def blocks(self, max_blocks: int | None = None, **options: Any) -> engine.Blocks:
         """Return the blocks of the features and of the columns that have a role. `Table.blocks` has the arguments.
 
-        Ordered features may be packed into one column, so read them with `MatrixReader` or `Column`, not by name.
+        With `reads_matrix`, ordered features may be packed into one column: read them with `MatrixReader` or `Column`.
         """
         names = self.column_names
+        if not self.reads_matrix:
+            return self.table.blocks(names, max_blocks, **options)
         n_features = 1 if self.is_binned else len(self.features)
         categorical = [feature.column.name for feature in self.features if feature.levels and not self.is_binned]
         return feature_blocks(

@@ -158,6 +158,12 @@ def is_stored_sparse(table: Table) -> bool:
     return isinstance(source, MatrixSource) and is_sparse_field(source.field)
 
 
+def is_unnamed_matrix(table: Table) -> bool:
+    """Return whether the source of `table` is a matrix whose columns are named x0, x1 and so on."""
+    source = table.plan.source
+    return isinstance(source, MatrixSource) and names_key(source.field) is None
+
+
 def with_packed(table: Table, features: Sequence[str], others: Sequence[str]) -> Table:
     """Return the table of `features` and `others`, with `MATRIX` in place of the features that it holds."""
     packed = packed_among(table, features)

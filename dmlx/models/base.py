@@ -6,6 +6,7 @@ Arrow rows to an array. Attributes whose names end in an underscore are its stat
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -47,7 +48,7 @@ class Estimator(BaseEstimator):
     _rules: ClassVar[dict[str, Rule]] = {}
     _target_use: ClassVar[TargetUse | None] = None
     _encodes_rows: ClassVar[bool] = True  # whether a fit reads all the features again after it has profiled them
-    # Whether prediction reads features only through `MatrixReader`, `Binner` or `Column`, so that they can stay packed.
+    # Whether the model reads features only through `MatrixReader`, `Binner` or `Column`, so that they can stay packed.
     _reads_matrix: ClassVar[bool] = False
     _stays_sparse: ClassVar[bool] = False  # whether, besides, it never densifies all the columns of a sparse matrix
 
@@ -93,7 +94,7 @@ class Estimator(BaseEstimator):
     def _load(self, inputs: Inputs) -> Dataset:
         """Profile the table. The parameters `max_bins`, `categorical_features` and `class_weight` take effect here."""
         params = self.get_params(deep=False)
-        return load_dataset(
+        data = load_dataset(
             inputs,
             self._target_use,
             bins=params.get("max_bins", 0),
@@ -101,6 +102,7 @@ class Estimator(BaseEstimator):
             class_weight=params.get("class_weight"),
             stays_sparse=self._stays_sparse,
         )
+        return replace(data, reads_matrix=self._reads_matrix)
 
     def _fit(self, data: Dataset) -> None:
         """Train on `data`, and set the attributes whose names end in an underscore."""

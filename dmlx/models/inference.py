@@ -20,7 +20,7 @@ from dmlx import engine
 from dmlx.data.columns import Column, holds
 from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
-from dmlx.data.matrix_source import feature_blocks, has_sparse_columns, sparse_width
+from dmlx.data.matrix_source import feature_blocks, has_sparse_columns, is_unnamed_matrix, sparse_width, with_packed
 from dmlx.data.output import concatenate, to_dask_array
 from dmlx.data.packed import MATRIX, array_names, is_sparse, matrix_rows
 from dmlx.data.parquet.hive import narrowest, parse_leniently
@@ -76,7 +76,11 @@ def prediction_table(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Tabl
     if hasattr(model, "_predicted_table"):  # the model has a graph of its own
         scored = model._predicted_table(table, kept, fields)
     else:
-        scored = table.derive(fields, _call_on_rows, needed, engine.broadcast("model", model), "_outputs")
+        # Steps drop the names of packed columns, so only an array's, which need none, stay packed.
+        stays_packed = model._reads_matrix and is_unnamed_matrix(table)
+        features = with_packed(table, needed, kept) if stays_packed else table
+        needs = features.columns if stays_packed else needed
+        scored = features.derive(fields, _call_on_rows, needs, engine.broadcast("model", model), "_outputs")
     outputs = copy_columns(scored, aliases, keys).select([*keep, *(name for name, _ in fields)])
     scalars = [name for name in needed if not embeddings_among([name])]
     return outputs.as_outputs_for(table, [*embeddings_among(needed), *scalars])

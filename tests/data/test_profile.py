@@ -10,6 +10,7 @@ import dmlx
 from dmlx.data.encoding import fit_encoding
 from dmlx.data.profile import profile
 from dmlx.data.sketch import from_keys, merge_sketches, sketch_of, to_keys
+from dmlx.models.trees.binning import fit_binner
 
 
 def profiled(values, weights=None, use="ordered"):
@@ -88,3 +89,17 @@ def test_the_encoding_standardises_imputes_and_keeps_categories_sparse():
     assert [part.tolist() for part in encoding(rows)] == [[[-1], [1], [0]], [[2], [1], [-1]]]
     with pytest.raises(dmlx.DmlxError, match="'x' holds infinity"):
         encoding(pa.table({"c": ["a"], "x": [np.inf]}))
+
+
+def test_edges_do_not_depend_on_the_grouping_of_columns_or_on_keeping_sketches(tune):
+    rng = np.random.default_rng(0)
+    cluster = np.concatenate([1000 + 1e-7 * rng.random(10_000), rng.normal(0, 1e4, 10_000)])
+    columns = {"a": rng.random(20_000), "b": cluster, "c": rng.integers(0, 2**60, 20_000), "w": rng.random(20_000)}
+    edges = []
+    for keeps_sketches, task_cells in [(True, 10**9), (False, 10**9), (False, 1)]:
+        tune(max_block_rows=8192, min_profile_task_cells=task_cells)
+        features = profile(dmlx.as_table(columns), dict.fromkeys("abc", "ordered"), "w", 255, keeps_sketches).columns
+        edges.append(fit_binner(features, 255).edges)
+    assert np.array_equal(edges[0], edges[1])
+    assert np.array_equal(edges[0], edges[2])
+    assert 80 < np.sum(np.abs(edges[0][1] - 1000) < 1e-6) < 130

@@ -46,6 +46,8 @@ def test_the_model_is_that_of_the_dense_rows(model):
     actual = clone(model).fit(SPARSE, y, sample_weight=WEIGHTS)
     assert np.array_equal(actual.predict(DENSE), expected.predict(DENSE))
     assert np.allclose(actual.predict(SPARSE.tocsc()), expected.predict(DENSE), rtol=1e-12, atol=1e-12)
+    written = dmlx.predict(actual, SPARSE, keep="x0").to_pandas()
+    assert np.allclose(written[["x0", "prediction"]].astype(float).T, [DENSE[:, 0], expected.predict(DENSE)])
     assert actual.score(SPARSE, y) == pytest.approx(expected.score(DENSE, y), rel=1e-12)
     with pytest.raises(dmlx.DmlxError, match="X has 39 features"):
         actual.predict(SPARSE[:, 1:])
