@@ -125,6 +125,7 @@ def cache_buckets(
         return cached
 
     cached.release()
+    engine.report_note("Plan: the rows are not in a random order, so SGD shuffles them.")
     # A task holds all the parts of its partition until they are grouped by bucket.
     kept_bytes = 0 if engine.fits_in_cache(n_bytes) else math.ceil(problem.row_bytes(4))
     parts = data.blocks(kept_bytes_per_row=kept_bytes).map(_deal, encoder, n_buckets)

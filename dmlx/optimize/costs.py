@@ -12,7 +12,7 @@ NEGLIGIBLE = 1e6  # beside the fixed costs of a fit
 _PASS_OVERHEAD = 100_000
 _PER_COEFFICIENT = 40  # what L-BFGS does with its memory in a step
 _PER_FUSED_CELL = 0.15
-_PER_CONVERTED_CELL = 0.3  # to float64, for BLAS
+_PER_CONVERTED_CELL = 0.3  # to float64
 _PER_PRODUCT = 0.028  # one multiplication and addition within a product of matrices
 _PER_ENTRY = 1.0  # one use of a sparse term
 _PER_LOSS = 2.5
@@ -24,7 +24,7 @@ _GRAM_OVERHEAD = 40_000
 def pass_cost(problem: Problem) -> float:
     """Return the cost of the objective and its gradient, with a step of L-BFGS."""
     n_scores = problem.loss.n_scores
-    per_cell = _PER_FUSED_CELL if n_scores == 1 else _PER_CONVERTED_CELL + 2.5 * _PER_PRODUCT * n_scores
+    per_cell = _PER_FUSED_CELL if n_scores == 1 else _PER_CONVERTED_CELL + 1.6 * _PER_PRODUCT * n_scores
     per_row = per_cell * problem.n_dense + n_scores * (_PER_LOSS + 2 * _PER_ENTRY * problem.entries_per_row)
     return _PASS_OVERHEAD + problem.n_rows * per_row + _PER_COEFFICIENT * n_scores * problem.n_terms
 

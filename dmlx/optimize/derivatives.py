@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.jit import helper, kernel, reordering_helper, subroutine
+from dmlx.jit import helper, reordering_helper, subroutine
 from dmlx.optimize.elementary import exp_of_negative
+from dmlx.optimize.lanes import aligned_empty
 from dmlx.optimize.losses import HINGE, HUBER, LOGISTIC, SOFTMAX, SQUARED, SQUARED_HINGE, CompiledLoss, score_loss
 
 
@@ -19,15 +20,9 @@ class Derivatives(NamedTuple):
 
     @classmethod
     def empty(cls, n_scores: int, n_rows: int) -> "Derivatives":
-        return cls(np.zeros((n_scores, n_rows)), np.zeros((n_scores, n_rows)), np.empty((3, n_rows)))
-
-
-@kernel(writes=("out",))
-def differentiate(
-    loss: CompiledLoss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray, out: Derivatives
-) -> float:
-    """Do the work of `fill_derivatives`, from Python."""
-    return fill_derivatives(loss, scores, targets, weights, out)
+        room = aligned_empty((2 * n_scores + 3, n_rows))
+        room[:n_scores] = 0  # the gradients of rows that are not in use may be read, and so must be finite
+        return cls(room[:n_scores], room[n_scores:-3], room[-3:])
 
 
 @subroutine

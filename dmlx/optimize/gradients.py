@@ -1,25 +1,37 @@
 """Worker code: the loss of some rows and its gradient.
 
 With one score, a single kernel scores a few tiles, differentiates their loss and adds up the gradient while they are in
-the cache, so a pass runs at the speed of memory. With several scores the arithmetic dominates, and BLAS does it. Either
-way a sparse term costs only where it is not 0.
+the cache, so a pass runs at the speed of memory. With several scores the arithmetic dominates, so a chunk of
+rows is converted once and multiplied as a matrix. A sparse term always costs only where it is not 0.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
-from dmlx.optimize.derivatives import Derivatives, differentiate, fill_derivatives, sum_of
+from dmlx.optimize.derivatives import Derivatives, fill_derivatives, sum_of
 from dmlx.optimize.lanes import N_LANES, centred, load, multiply_add, spread
 from dmlx.optimize.losses import CompiledLoss
 from dmlx.optimize.problem import Design
-from dmlx.optimize.rows import TILE_ROWS, ProblemRows, SparseTerms, dense_terms, entry_value, sparse_score, standardised
+from dmlx.optimize.products import add_inner_products, fill_combinations
+from dmlx.optimize.rows import (
+    TILE_ROWS,
+    ProblemRows,
+    SparseTerms,
+    convert_tiles,
+    dense_terms,
+    entry_value,
+    sparse_score,
+    standardised,
+)
 
 _FUSED_CELLS = 2**13  # that are scored before their gradient is summed: about the size of the first cache
 _MAX_FUSED_TILES = 8
-_CHUNK_CELLS = 2**16  # for BLAS: as float64, half of a core's second cache
-_MIN_CHUNK_ROWS = 128
+_CHUNK_CELLS = 2**16  # as float64, half of a core's second cache
+_MIN_CHUNK_TILES = 8
 
 
 def add_gradient(
@@ -31,42 +43,69 @@ def add_gradient(
     """
     if loss.n_scores == 1:
         return _add_gradient_of_one_score(rows, point[0], design, loss, gradient[0], hessians.reshape(-1))
+    n_dense = 1 + rows.tiles.shape[1]
+    n_tiles = min(len(rows.tiles), max(_MIN_CHUNK_TILES, _CHUNK_CELLS // (n_dense + 3 * loss.n_scores) // TILE_ROWS))
+    width = max(1, n_tiles) * TILE_ROWS + N_LANES  # an odd number of cache lines
+    room = _ChunkRoom(
+        terms=np.arange(n_dense),
+        ones=np.ones(width),
+        dense=lanes.aligned_empty((n_dense, width)),
+        scores=lanes.aligned_empty((loss.n_scores, width)),
+        derivatives=Derivatives.empty(loss.n_scores, width),
+    )
+    return _chunked_pass(rows, point, design, loss, room, gradient, hessians.reshape(loss.n_scores, -1))
+
+
+class _ChunkRoom(NamedTuple):
+    """Scratch space for one chunk of rows, which are the last axis."""
+
+    terms: np.ndarray  # the numbers of the dense terms
+    ones: np.ndarray
+    dense: np.ndarray
+    scores: np.ndarray
+    derivatives: Derivatives
+
+
+@kernel(writes=("room", "gradient", "hessians"))
+def _chunked_pass(
+    rows: ProblemRows,
+    point: np.ndarray,
+    design: Design,
+    loss: CompiledLoss,
+    room: _ChunkRoom,
+    gradient: np.ndarray,
+    hessians: np.ndarray,
+) -> float:
     value = 0.0
-    for place, chunk in rows.split(chunk_rows(rows, loss.n_scores)):
-        dense = dense_terms(chunk, design)
-        scores = chunk_scores(dense, chunk.sparse, point)
-        derivatives = Derivatives.empty(*scores.shape)
-        value += differentiate(loss, scores, chunk.targets, chunk.weights, derivatives)
-        gradient[:, : len(dense)] += (dense @ derivatives.gradients.T).T
-        if len(chunk.sparse.starts):
-            add_sparse_gradients(chunk.sparse, derivatives.gradients, gradient)
-        if hessians.size:
-            hessians[:, place] = derivatives.hessians[:, : chunk.n_rows]
+    n_tiles = len(room.ones) // TILE_ROWS
+    factors = room.derivatives.gradients
+    for first in range(0, len(rows.tiles), n_tiles):
+        tiles = rows.tiles[first : first + n_tiles]
+        start = first * TILE_ROWS
+        n_padded = len(tiles) * TILE_ROWS
+        n_rows = min(n_padded, len(rows.targets) - start)
+        n_sparse_rows = n_rows if len(rows.sparse.starts) else 0
+        convert_tiles(tiles, design, room.terms, room.ones, room.dense)
+        fill_combinations(point, room.dense, n_padded, room.scores)
+        for score in range(len(point)):
+            for row in range(n_sparse_rows):
+                room.scores[score, row] += sparse_score(rows.sparse, start + row, point[score])
+
+        place = slice(start, start + n_rows)
+        value += fill_derivatives(loss, room.scores, rows.targets[place], rows.weights[place], room.derivatives)
+        for score in range(len(point)):
+            for row in range(n_rows, n_padded):
+                factors[score, row] = 0.0
+            for row in range(n_rows if hessians.size else 0):
+                hessians[score, unsigned(start + row)] = room.derivatives.hessians[score, row]
+            for row in range(n_sparse_rows):
+                _add_entries(rows.sparse, start + row, factors[score, row], gradient[score])
+        add_inner_products(factors, room.dense, n_padded, False, gradient)
     return value
 
 
-def chunk_rows(rows: ProblemRows, n_scores: int) -> int:
-    """Return how many rows' dense terms, scores and derivatives fit the cache together."""
-    return max(_MIN_CHUNK_ROWS, _CHUNK_CELLS // (1 + rows.tiles.shape[1] + 3 * n_scores))
-
-
-def chunk_scores(dense: np.ndarray, sparse: SparseTerms, point: np.ndarray) -> np.ndarray:
-    """Return the scores, (scores, rows), of rows whose `dense_terms` are given."""
-    scores = point[:, : len(dense)] @ dense
-    if len(sparse.starts):
-        _add_sparse_scores(sparse, point, scores)
-    return scores
-
-
-@kernel(writes=("scores",))
-def _add_sparse_scores(sparse: SparseTerms, point: np.ndarray, scores: np.ndarray) -> None:
-    for row in range(len(sparse.starts) - 1):
-        for score in range(len(point)):
-            scores[score, row] += sparse_score(sparse, row, point[score])
-
-
 @kernel(writes=("gradient",))
-def add_sparse_gradients(sparse: SparseTerms, factors: np.ndarray, gradient: np.ndarray) -> None:
+def _add_sparse_gradients(sparse: SparseTerms, factors: np.ndarray, gradient: np.ndarray) -> None:
     """Add Σᵢ factorsᵢ xᵢ to the sparse terms of `gradient`. `factors` has the shape (scores, rows)."""
     for row in range(len(sparse.starts) - 1):
         for score in range(len(gradient)):
@@ -175,6 +214,19 @@ def _add_tile(tile: np.ndarray, centres: np.ndarray, factors: np.ndarray, lane_s
         lanes.store(lane_sums[column], 0, sums)
 
 
+def residuals_at(rows: ProblemRows, point: np.ndarray, design: Design) -> np.ndarray:
+    """Return each row's score less its target, for a model of one score."""
+    residuals = -rows.targets
+    for place, chunk in rows.split(_CHUNK_CELLS // (1 + rows.tiles.shape[1])):
+        dense = dense_terms(chunk, design)
+        residuals[place] += (point[0, : len(dense)] @ dense)[: chunk.n_rows]
+    starts, terms, values = rows.sparse
+    if len(starts):
+        effects = point[0, terms] * (values if len(values) else 1.0)
+        residuals += np.bincount(np.repeat(np.arange(rows.n_rows), np.diff(starts)), effects, rows.n_rows)
+    return residuals
+
+
 def weighted_squares(rows: ProblemRows, design: Design, weights: np.ndarray, n_terms: int) -> np.ndarray:
     """Return Σᵢ weightsᵢ xᵢ², term by term. `weights` has the shape (scores, rows), and the result (scores, terms)."""
     n_columns = rows.tiles.shape[1]
@@ -186,7 +238,7 @@ def weighted_squares(rows: ProblemRows, design: Design, weights: np.ndarray, n_t
     sums[:, 0] = weights.sum(axis=1) * design.constant
     sums[:, 1 : 1 + n_columns] = lane_sums.sum(axis=2).T
     if len(rows.sparse.starts):
-        add_sparse_gradients(rows.sparse._replace(values=np.square(rows.sparse.values)), weights, sums)
+        _add_sparse_gradients(rows.sparse._replace(values=np.square(rows.sparse.values)), weights, sums)
     return sums
 
 

@@ -3,20 +3,17 @@
 With d dense terms and e sparse entries, a row costs d² / 2 + e d + e² / 2 multiplications.
 """
 
-from typing import Any
-
 import numpy as np
 
-from dmlx.jit import helper, kernel, unsigned
-from dmlx.optimize.lanes import N_LANES, load, multiply_add, spread, total
+from dmlx.jit import kernel, unsigned
 from dmlx.optimize.problem import Design
+from dmlx.optimize.products import add_inner_products
 from dmlx.optimize.rows import ProblemRows, SparseTerms, dense_terms, entry_value
 from dmlx.sampling.streams import uniforms
 
-Four = tuple[Any, Any, Any, Any]
-
-_MAX_TILED_TERMS = 160  # for so few dense terms, BLAS spends longer on packing than on multiplying
+_MAX_TILED_TERMS = 300  # for more dense terms, BLAS is faster
 _TILED_CELLS = 2**16  # as float64, half of a core's second cache
+_MIN_TILED_ROWS = 256
 _BLAS_ROWS = 2048
 _MAX_COPIED_SHARE = 0.6  # of the rows: if more have weight, copying them out costs more than the others do
 
@@ -28,18 +25,20 @@ def gram(rows: ProblemRows, design: Design, weights: np.ndarray, terms: np.ndarr
         rows = rows.take(chosen)
         weights = weights[chosen]
     n_dense = int(np.searchsorted(terms, 1 + rows.tiles.shape[1]))
-    positions = np.full(n_terms, -1, np.int32)
-    positions[terms] = np.arange(len(terms))
+    has_sparse = n_dense < len(terms)
+    positions = np.full(n_terms if has_sparse else 0, -1, np.int32)
+    if has_sparse:
+        positions[terms] = np.arange(len(terms))
     roots = np.sqrt(weights)
     sums = np.zeros((len(terms), len(terms)))
     is_tiled = n_dense <= _MAX_TILED_TERMS
-    for place, chunk in rows.split(_TILED_CELLS // (1 + n_dense) if is_tiled else _BLAS_ROWS):
+    for place, chunk in rows.split(max(_MIN_TILED_ROWS, _TILED_CELLS // (1 + n_dense)) if is_tiled else _BLAS_ROWS):
         dense = dense_terms(chunk, design, terms[:n_dense], roots[place])
         if is_tiled:
             _add_dense_products(dense, sums)
         else:
             sums[:n_dense, :n_dense] += dense @ dense.T
-        if n_dense < len(terms):
+        if has_sparse:
             by_row = np.ascontiguousarray(dense.T)
             _add_sparse_products(by_row, chunk.sparse, positions, roots[place], sums)
     return sums
@@ -58,44 +57,7 @@ def sampled(weights: np.ndarray, share: float) -> np.ndarray:
 
 @kernel(writes=("sums",))
 def _add_dense_products(dense: np.ndarray, sums: np.ndarray) -> None:
-    """Add to `sums` in squares of 4 × 4 terms, whose sums stay in registers while the rows go by."""
-    for top in range(0, len(dense), 4):
-        for left in range(0, top + 1, 4):
-            down = _four_terms(dense, top)
-            across = _four_terms(dense, left)
-            first = second = third = fourth = (spread(0.0), spread(0.0), spread(0.0), spread(0.0))
-            for row in range(0, dense.shape[1], N_LANES):
-                values = (load(across[0], row), load(across[1], row), load(across[2], row), load(across[3], row))
-                first = _plus(first, load(down[0], row), values)
-                second = _plus(second, load(down[1], row), values)
-                third = _plus(third, load(down[2], row), values)
-                fourth = _plus(fourth, load(down[3], row), values)
-            totals = (_totals(first), _totals(second), _totals(third), _totals(fourth))
-            for term in range(min(4, len(dense) - top)):
-                for other in range(min(4, len(dense) - left)):
-                    sums[top + term, left + other] += totals[term][other]
-
-
-@helper
-def _four_terms(dense: np.ndarray, first: int) -> tuple[np.ndarray, ...]:
-    """Return four terms from `first` on. Past the end, the last term repeats."""
-    last = len(dense) - 1
-    return dense[first], dense[min(first + 1, last)], dense[min(first + 2, last)], dense[min(first + 3, last)]
-
-
-@helper
-def _plus(sums: Four, by: Any, values: Four) -> Four:
-    return (
-        multiply_add(by, values[0], sums[0]),
-        multiply_add(by, values[1], sums[1]),
-        multiply_add(by, values[2], sums[2]),
-        multiply_add(by, values[3], sums[3]),
-    )
-
-
-@helper
-def _totals(sums: Four) -> Four:
-    return total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+    add_inner_products(dense, dense, dense.shape[1], True, sums)
 
 
 @kernel(writes=("sums",))

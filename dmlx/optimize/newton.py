@@ -36,7 +36,7 @@ _WORKING_SET_GROWTH = 3
 
 def has_working_set(problem: Problem) -> bool:
     """Return whether the Hessian covers only some of the terms."""
-    return bool(problem.l1.any()) and problem.n_terms > 2 * _MIN_WORKING_SET
+    return problem.has_l1 and problem.n_terms > 2 * _MIN_WORKING_SET
 
 
 def sample_share(problem: Problem, terms: np.ndarray | None = None) -> float:
@@ -150,15 +150,18 @@ def _direction(
 ) -> np.ndarray:
     """Return the step of `terms` to the minimum of the quadratic model plus the L1 penalty, block by block."""
     n_coupled = problem.loss.n_coupled
-    extra_diagonal = np.tile((damping * problem.mean_squares[terms] + _MIN_CURVATURE) * problem.weight_ratio, n_coupled)
-    l1 = np.tile(problem.l1[terms], n_coupled)
+    extra_diagonal = (damping * problem.mean_squares[terms] + _MIN_CURVATURE) * problem.weight_ratio
+    l1 = problem.l1[terms]
+    if n_coupled > 1:
+        extra_diagonal = np.tile(extra_diagonal, n_coupled)
+        l1 = np.tile(l1, n_coupled)
     gradients = gradient[:, terms].reshape(len(hessians), -1)
     starts = point[:, terms].reshape(len(hessians), -1)
     steps = []
     for lower, block_gradient, start in zip(hessians, gradients, starts, strict=True):
-        hessian = symmetric(lower) if l1.any() else lower.copy()
+        hessian = symmetric(lower) if problem.has_l1 else lower.copy()
         np.fill_diagonal(hessian, lower.diagonal() + extra_diagonal)
-        if l1.any():
+        if problem.has_l1:
             steps.append(solve_lasso(hessian, block_gradient, start, l1) - start)
         else:
             steps.append(-Cholesky(hessian).solve(block_gradient))

@@ -102,8 +102,7 @@ def _allow_for_sampling(problem: Problem, terms: np.ndarray | slice, share: floa
 def _add_ridge_hessian(problem: Problem, terms: np.ndarray | slice, blocks: np.ndarray) -> None:
     l2 = problem.l2[terms]
     n_coupled = blocks.shape[1] // len(l2)
-    diagonal = np.arange(blocks.shape[1])
-    blocks[:, diagonal, diagonal] += np.tile(l2, n_coupled)
+    np.einsum("bii->bi", blocks)[:] += np.concatenate([l2] * n_coupled)
     if problem.rounding_directions is not None:
         directions = problem.rounding_directions[:, terms]
         blocks += np.kron(np.eye(n_coupled), directions.T @ directions)

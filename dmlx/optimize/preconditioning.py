@@ -19,7 +19,7 @@ _MAX_BLOCK_CELLS = 3000**2
 _MIN_SAMPLE_ROWS_PER_TERM = 16  # in a smaller sample, the noise slows L-BFGS as much as correlations do
 _MIN_PASSES_BETWEEN = 5
 _PRECONDITIONED_PASSES = 8  # that remain with a good Hessian, or half of those if scores are coupled
-_OVERSPENDING = 3.0  # a Hessian may cost this multiple of the passes since the last one
+_FIRST_OVERSPENDING = 3.0  # the first Hessian may cost this multiple of the passes before it; later ones, the same
 _SMALL_GAIN = 1e-3  # while the objective falls by less than this share, its Hessian hardly changes
 _DIAGONAL_INTERVAL = 4  # the diagonal is due again after this multiple of the passes so far
 _MIN_CURVATURE = 1e-4  # a term whose rows are all far from the boundary shows none, until a step brings them back
@@ -43,7 +43,7 @@ class PreconditionedObjective:
         self._next_diagonal = (_DIAGONAL_INTERVAL if problem.n_sparse else 2 * _DIAGONAL_INTERVAL) if is_known else 1
         # The hinge's Hessian changes with every step, and one that couples terms would undo an L1 penalty's zeros.
         is_small = problem.n_terms**2 <= _MAX_BLOCK_CELLS
-        self._may_use_blocks = is_small and problem.loss.kind != HINGE and not problem.l1.any()
+        self._may_use_blocks = is_small and problem.loss.kind != HINGE and not problem.has_l1
         self._factors: list[Cholesky] = []  # one for each score, or one for all
         self._scales = np.empty(0)  # like a point: the roots of the diagonal of the one block over each score's own
         self._blocks_pass = 0  # when the blocks were measured, at what objective, and on what share of the rows
@@ -55,8 +55,10 @@ class PreconditionedObjective:
         curvature = self._curvature_due()
         sums = self._objective(point, curvature)
         value = sums.value + self._problem.lasso(point)
-        if not self._lows or value < self._lows[-1]:  # a point that the line search rejects says little
-            self._lows.append(value)
+        # A point that the line search rejects by far says little of the curvature where the steps are.
+        if not self._lows or value < max(self._lows[-_MIN_PASSES_BETWEEN:]):
+            if not self._lows or value < self._lows[-1]:
+                self._lows.append(value)
             self._adopt(sums, curvature)
         return sums.value, sums.gradient
 
@@ -100,12 +102,14 @@ class PreconditionedObjective:
         n_waited = self._n_passes - self._blocks_pass
         if n_waited <= max(_MIN_PASSES_BETWEEN, self._blocks_pass // 2):
             return 0.0
-        budget = max(costs.NEGLIGIBLE, min(_OVERSPENDING * n_waited, spare_passes / 2) * costs.pass_cost(problem))
+        n_affordable = n_waited * (1 if self._factors else _FIRST_OVERSPENDING)
+        budget = max(costs.NEGLIGIBLE, min(n_affordable, spare_passes / 2) * costs.pass_cost(problem))
         n_sampled = (budget / n_blocks - costs.factor_cost(problem.n_terms)) / costs.gram_row_cost(problem)
         if n_sampled < min(problem.n_rows, _MIN_SAMPLE_ROWS_PER_TERM * problem.n_terms):
             return 0.0
         share = min(1.0, n_sampled / problem.n_rows)
         has_changed = problem.loss.kind != SQUARED and self._lows[-1] < (1 - _SMALL_GAIN) * self._blocks_value
+        has_changed &= n_blocks == problem.loss.n_scores  # a shared block is too rough for that to matter
         is_better = share > self._blocks_share and share >= min(1.0, 2 * self._blocks_share)
         return share if has_changed or is_better or n_blocks > len(self._factors) else 0.0
 

@@ -81,12 +81,12 @@ class Problem:
         entry_bytes = 4 if self.n_sparse == self.n_levels else 12
         return dense_itemsize * self.n_dense + entry_bytes * self.entries_per_row + _TARGET_AND_WEIGHT_BYTES
 
-    @property
+    @cached_property
     def mean_squares(self) -> np.ndarray:
         """Roughly each term's mean square over the rows."""
         return np.concatenate([np.ones(self.n_dense), self.sparse_squares])
 
-    @property
+    @cached_property
     def nonzero_shares(self) -> np.ndarray:
         """Roughly the share of the rows in which each term is not 0."""
         return np.concatenate([np.ones(self.n_dense), self.sparse_shares])
@@ -111,13 +111,17 @@ class Problem:
         """Return the point at which all coefficients are 0."""
         return np.zeros((self.loss.n_scores, self.n_terms))
 
+    @cached_property
+    def has_l1(self) -> bool:
+        return bool(self.l1.any())
+
     def lasso(self, point: np.ndarray) -> float:
         """Return the L1 penalty."""
-        return float((self.l1 * np.abs(point)).sum())
+        return float((np.abs(point) @ self.l1).sum()) if self.has_l1 else 0.0
 
     def ridge(self, point: np.ndarray) -> float:
         """Return the L2 penalty, with that on the `rounding_directions`."""
-        return float((self.ridge_gradient(point) * point).sum()) / 2
+        return float(np.vdot(self.ridge_gradient(point), point)) / 2
 
     def ridge_gradient(self, point: np.ndarray) -> np.ndarray:
         if self.rounding_directions is None:

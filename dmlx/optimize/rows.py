@@ -155,6 +155,9 @@ class ProblemRows(NamedTuple):
 
     def split(self, max_rows: int) -> Iterator[tuple[slice, "ProblemRows"]]:
         """Yield consecutive parts of whole tiles and about equal size, each with its place. Nothing is copied."""
+        if 0 < self.n_rows <= max_rows:
+            yield slice(0, self.n_rows), self
+            return
         n_tiles = len(self.tiles)
         n_parts = -(-n_tiles // max(1, max_rows // TILE_ROWS))
         for number in range(n_parts):
@@ -252,14 +255,20 @@ def standardised(values: np.ndarray, start: int, design: Design, column: int) ->
 def _fill_dense_terms(
     tiles: np.ndarray, design: Design, terms: np.ndarray, scales: np.ndarray, out: np.ndarray
 ) -> None:
+    convert_tiles(tiles, design, terms, scales, out)
+    for position in range(len(terms)):
+        lanes.store(out[position], len(scales), lanes.spread(0.0))
+
+
+@helper
+def convert_tiles(tiles: np.ndarray, design: Design, terms: np.ndarray, scales: np.ndarray, out: np.ndarray) -> None:
+    """Do the work of `dense_terms` for whole tiles."""
     for tile in range(len(tiles)):
         for position, term in enumerate(terms):
             for start in range(0, TILE_ROWS, N_LANES):
                 row = tile * TILE_ROWS + start
                 values = standardised(tiles[tile, term - 1], start, design, term - 1) if term else _constant(design)
                 lanes.store(out[position], row, lanes.multiply(values, lanes.load(scales, row)))
-    for position in range(len(terms)):
-        lanes.store(out[position], len(scales), lanes.spread(0.0))
 
 
 @helper

@@ -1,5 +1,7 @@
 """A fitted linear model's scores. Unlike BLAS, these give a row the same bits whichever rows share the call."""
 
+from typing import Literal
+
 import numpy as np
 import pyarrow as pa
 
@@ -7,6 +9,10 @@ from dmlx.data.encoding import Encoding, Rows, Terms
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
 from dmlx.optimize.lanes import N_LANES, centred, load, multiply_add
+from dmlx.optimize.products import fill_combinations
+
+_GROUP_ROWS = 4 * N_LANES
+_MIN_GROUPED_SCORES = 4
 
 
 class LinearScorer:
@@ -23,10 +29,10 @@ class LinearScorer:
     def __call__(self, rows: Rows) -> np.ndarray:
         encoding = self._encoding
         is_sparse = isinstance(rows, pa.Table) and encoding.reader.is_stored_sparse(rows.schema)
-        values = np.empty((len(rows), 0), np.float32) if is_sparse else encoding.matrix(rows, "C")
-        scores = np.empty((len(values), len(self._weights)))
-        centres = self._centres[-N_LANES:] if is_sparse else self._centres  # which end with zeros
-        if not _fill_scores(values, centres, encoding.typical_active(rows), self._weights, scores):
+        order: Literal["C"] | None = None if _is_scored_in_groups(len(encoding.centres), len(self._weights)) else "C"
+        values = np.empty((len(rows), 0), np.float32) if is_sparse else encoding.matrix(rows, order)
+        scores, are_finite = _scores(values, self._centres, encoding.typical_active(rows), self._weights)
+        if not are_finite:
             encoding.refuse_infinity(np.isinf(values).any(axis=0))
         return scores + self._sparse_scores(rows) if is_sparse else scores
 
@@ -44,26 +50,79 @@ class LinearScorer:
 def linear_scores(terms: Terms, point: np.ndarray) -> np.ndarray:
     """Return the scores of encoded rows, in the shape (rows, scores). `point` has the intercepts first."""
     centres = np.zeros(terms.dense.shape[1] + N_LANES)
-    scores = np.empty((len(terms.dense), len(point)))
-    _fill_scores(terms.dense, centres, terms.active, lanes.padded(point, first=1), scores)
-    return scores
+    return _scores(terms.dense, centres, terms.active, lanes.padded(point, first=1))[0]
+
+
+def _is_scored_in_groups(n_columns: int, n_scores: int) -> bool:
+    """Return whether a vector holds several rows, or else several columns of one row. That decides the sums' order."""
+    return n_scores >= _MIN_GROUPED_SCORES or n_columns < N_LANES
+
+
+def _scores(values: np.ndarray, centres: np.ndarray, active: np.ndarray, point: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Return the scores, and whether all are finite. `centres` and `point` are padded."""
+    n_rows, n_columns = values.shape
+    scores = np.empty((n_rows, len(point)))
+    if _is_scored_in_groups(n_columns, len(point)):
+        room = lanes.aligned_empty((1 + n_columns + len(point), _GROUP_ROWS))
+        is_by_row = values.flags.c_contiguous
+        return scores, _score_groups(values if is_by_row else values.T, is_by_row, centres, active, point, room, scores)
+    return scores, _score_rows(values, centres, active, point, scores)
+
+
+@kernel(writes=("room", "scores"))
+def _score_groups(
+    values: np.ndarray,
+    is_by_row: bool,
+    centres: np.ndarray,
+    active: np.ndarray,
+    point: np.ndarray,
+    room: np.ndarray,
+    scores: np.ndarray,
+) -> bool:
+    terms = room[: len(room) - len(point)]
+    sums = room[len(terms) :]
+    for term in range(len(terms)):
+        for row in range(_GROUP_ROWS):
+            terms[term, row] = 1.0
+    for start in range(0, len(scores), _GROUP_ROWS):
+        n_rows = min(_GROUP_ROWS, len(scores) - start)
+        for column in range(len(terms) - 1):
+            out = terms[column + 1]
+            if is_by_row:
+                for row in range(n_rows):
+                    out[row] = values[unsigned(start + row), column]
+            else:
+                for row in range(n_rows):
+                    out[row] = values[column, unsigned(start + row)]
+            for row in range(0, n_rows, N_LANES):
+                lanes.store(out, row, centred(load(out, row), lanes.spread(centres[column])))
+        fill_combinations(point, terms, n_rows, sums)
+        for score in range(len(point)):
+            for row in range(n_rows):
+                scores[unsigned(start + row), score] = sums[score, row]
+    return _add_levels(active, point, scores)
 
 
 @kernel(writes=("scores",))
-def _fill_scores(
+def _score_rows(
     values: np.ndarray, centres: np.ndarray, active: np.ndarray, point: np.ndarray, scores: np.ndarray
 ) -> bool:
-    """Fill `scores`, and return whether all are finite."""
-    are_finite = True
     for row in range(len(scores)):
         for score in range(len(point)):
-            weights = point[score]
-            total = _centred_dot(values[row], centres, weights[1:])
-            for level in active[row]:
-                if level >= 0:
-                    total += weights[unsigned(level + 1)]
-            scores[row, score] = total + weights[0]
-            are_finite &= abs(total) < np.inf
+            scores[row, score] = _centred_dot(values[row], centres, point[score, 1:]) + point[score, 0]
+    return _add_levels(active, point, scores)
+
+
+@helper
+def _add_levels(active: np.ndarray, point: np.ndarray, scores: np.ndarray) -> bool:
+    """Add the levels' effects, and return whether every row's first score is finite."""
+    for row in range(len(scores) if active.size else 0):
+        for level in active[row]:
+            for score in range(len(point) if level >= 0 else 0):
+                scores[row, score] += point[score, unsigned(level + 1)]
+    are_finite = True
+    for row in range(len(scores)):
+        are_finite &= abs(scores[row, 0]) < np.inf
     return are_finite
 
 

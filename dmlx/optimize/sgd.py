@@ -97,7 +97,7 @@ def minimize(
     as_stored = replace(problem, design=Design(problem.design.constant, zeros, zeros + 1, zeros))
     objective = Objective(as_stored, buckets.map(as_problem_rows))
     point = problem.balanced(state.best)
-    if problem.l1.any():
+    if problem.has_l1:
         point = _with_exact_zeros(point, objective, settings.tol)
     has_converged = state.n_stalls == _PATIENCE
     if has_converged and settings.schedule.eta0 is not None:

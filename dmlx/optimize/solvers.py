@@ -36,6 +36,7 @@ _MAX_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid
 _AUTO_PASSES_PER_HESSIAN = {SQUARED: 16.0, HUBER: 8.0, HINGE: 16.0}
 _AUTO_USUAL_PASSES_PER_HESSIAN = 2.0
 _AUTO_L1_PASSES_PER_HESSIAN = 100.0  # L-BFGS then has only a diagonal preconditioner, and Newton a working set
+_AUTO_ONE_VS_REST_FACTOR = 5.0  # Newton's method solves each class by itself, and L-BFGS all with one memory
 _AUTO_DIRECT_SPARSE_TERMS = 50  # QR, if it is needed, treats them as dense
 _AUTO_WEIGHT_RATIO = 1e-8  # below this, the rows of huge weight round the others out of a Hessian
 
@@ -87,15 +88,17 @@ def _automatic_solver(problem: Problem) -> str:
     kind = problem.loss.kind
     if _hessian_cells(problem) > _MAX_HESSIAN_CELLS:
         return "lbfgs"
-    is_direct = kind == SQUARED and not problem.l1.any() and problem.n_sparse <= _AUTO_DIRECT_SPARSE_TERMS
+    is_direct = kind == SQUARED and not problem.has_l1 and problem.n_sparse <= _AUTO_DIRECT_SPARSE_TERMS
     if problem.weight_ratio < _AUTO_WEIGHT_RATIO:
         return "direct" if is_direct else "lbfgs"
     n_passes = _AUTO_PASSES_PER_HESSIAN.get(kind, _AUTO_USUAL_PASSES_PER_HESSIAN)
-    if problem.l1.any():
+    if problem.loss.n_scores > problem.loss.n_coupled:
+        n_passes *= _AUTO_ONE_VS_REST_FACTOR
+    if problem.has_l1:
         if kind == SQUARED and problem.n_sparse <= problem.n_dense:
             return "newton"
         n_passes = _AUTO_L1_PASSES_PER_HESSIAN
-    share = newton.sample_share(problem) if kind == HUBER or problem.l1.any() else 1.0
+    share = newton.sample_share(problem) if kind == HUBER or problem.has_l1 else 1.0
     if costs.hessian_cost(problem, share) > max(costs.NEGLIGIBLE, n_passes * costs.pass_cost(problem)):
         return "lbfgs"
     return "direct" if is_direct else "newton"
@@ -160,7 +163,7 @@ def _minimize(objective: Objective, start: np.ndarray, settings: SolverSettings)
         start,
         max_iter=max_iter,
         tol=tol,
-        l1=objective.problem.l1 if objective.problem.l1.any() else None,
+        l1=objective.problem.l1 if objective.problem.has_l1 else None,
         precondition=preconditioned.precondition,
         weight_ratio=objective.problem.weight_ratio,
     )

@@ -46,6 +46,7 @@ def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
         dmlx.BaggingClassifier(n_estimators=2),
         dmlx.LogisticRegression(),
         dmlx.LogisticRegression("l1"),
+        dmlx.LogisticRegression("l1", solver="minibatch", max_iter=2),
         dmlx.LogisticRegression(solver="parallel_sgd", max_iter=2),
         dmlx.KernelSVC(n_components=10),
         dmlx.KNeighborsClassifier(metric="manhattan"),

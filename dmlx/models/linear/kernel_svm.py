@@ -25,11 +25,13 @@ from dmlx.data.encoding import Encoding, Terms, fit_encoding, variance_of
 from dmlx.data.plan import Block
 from dmlx.data.records import has_form, stored
 from dmlx.errors import DmlxError
-from dmlx.jit import kernel
+from dmlx.jit import helper, kernel
 from dmlx.models.linear.estimator import INVERSE_PENALTY, POSITIVE, SolverModel, fill_linear_docstring
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
 from dmlx.models.linear.terms import solver_block_rows
+from dmlx.optimize import lanes
 from dmlx.optimize.descent import StepSchedule
+from dmlx.optimize.lanes import N_LANES
 from dmlx.optimize.problem import Design, Problem
 from dmlx.optimize.rows import TILE_ROWS, ProblemRows, RowReader, SparseTerms, empty_tiles, fill_tiles
 from dmlx.optimize.scores import linear_scores
@@ -38,7 +40,12 @@ from dmlx.sampling.streams import stream_key, uniforms
 
 _MAX_LANDMARKS = 10_000
 _CELLS_AT_ONCE = 2**18
-_MIN_EIGENVALUE = 1e-10  # as a share of the largest
+_GROUP = 4 * N_LANES  # landmarks that are compared together
+# As shares of the largest eigenvalue: the least that gives a feature, and the least whose feature float32 can compute.
+_MIN_EIGENVALUE = 1e-10
+_MIN_FLOAT32_EIGENVALUE = 1e-5
+_TINY = 1e-25  # added to kernel values, since some processors are slow on numbers that float32 can hardly hold
+_FEATURE_COST = 16  # how much more a feature costs than a stored column, so that blocks can be smaller
 _DEFAULT_TOL = 1e-5  # the approximation errs by far more
 
 
@@ -61,7 +68,7 @@ class Landmarks:
     def typical_levels(self, encoding: Encoding) -> dict[int, np.ndarray]:
         """Return what each typical level of `Encoding.typical_terms` adds to a row's comparison with each landmark.
 
-        `_fill_comparisons` takes it for a level that no landmark has. Under the RBF kernel, the additions make a row's
+        `_compare_levels` takes it for a level that no landmark has. Under the RBF kernel, the additions make a row's
         decision value the mean of those that it would have with each training row's level. A polynomial kernel gets
         the mean inner product.
         """
@@ -86,15 +93,21 @@ class Landmarks:
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the kernel's values, (rows, landmarks), a few rows at a time. No row's depend on the others."""
         size = TILE_ROWS * max(1, _CELLS_AT_ONCE // len(self) // TILE_ROWS)
-        landmarks = self.dense + self.shifts[:, None]
+        landmarks = lanes.aligned_empty((len(self.dense), -(-len(self) // _GROUP) * _GROUP))
+        landmarks[:, : len(self)] = self.dense + self.shifts[:, None]
+        landmarks[:, len(self) :] = 0
         for start in range(0, len(terms.dense), size):
             part = slice(start, start + size)
             dense = terms.dense[part] + self.shifts
             values = np.empty((len(dense), len(self)))
-            _fill_comparisons(dense, terms.active[part], landmarks, self.active, self.degree is None, values)
+            _compare_dense(dense, landmarks, self.degree is None, np.empty(_GROUP), values)
+            if len(self.active):
+                _compare_levels(terms.active[part], self.active, self.degree is None, values)
             for column, (term, addition) in enumerate((typical or {}).items()):
                 values[terms.active[part, column] == term] += addition
-            yield part, np.exp(-self.gamma * values) if self.degree is None else self._polynomial(values)
+            if self.degree is None:
+                values *= -self.gamma
+            yield part, np.exp(values, out=values) if self.degree is None else self._polynomial(values)
 
     def _polynomial(self, products: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -106,25 +119,46 @@ class Landmarks:
         return result
 
 
-@kernel(writes=("out",))
-def _fill_comparisons(
-    dense: np.ndarray,
-    active: np.ndarray,
-    landmark_dense: np.ndarray,
-    landmark_active: np.ndarray,
-    as_distance: bool,
-    out: np.ndarray,
+@kernel(writes=("scratch", "out"))
+def _compare_dense(
+    dense: np.ndarray, landmarks: np.ndarray, as_distance: bool, scratch: np.ndarray, out: np.ndarray
 ) -> None:
-    """Fill `out` with each row's squared distance to each landmark, or else with their inner product."""
+    """Fill `out` with each row's squared distance to each landmark, or else with their inner product.
+
+    A group of landmarks stays in the cache, and its sums in registers, while the rows go by.
+    """
+    for start in range(0, landmarks.shape[1], _GROUP):
+        for row in range(len(out)):
+            first = second = third = fourth = lanes.spread(0.0)
+            for column in range(len(landmarks)):
+                value = lanes.spread(dense[row, column])
+                values = landmarks[column]
+                first = _compared(lanes.load(values, start), value, as_distance, first)
+                second = _compared(lanes.load(values, start + N_LANES), value, as_distance, second)
+                third = _compared(lanes.load(values, start + 2 * N_LANES), value, as_distance, third)
+                fourth = _compared(lanes.load(values, start + 3 * N_LANES), value, as_distance, fourth)
+            lanes.store(scratch, 0, first)
+            lanes.store(scratch, N_LANES, second)
+            lanes.store(scratch, 2 * N_LANES, third)
+            lanes.store(scratch, 3 * N_LANES, fourth)
+            sums = out[row, start : start + _GROUP]
+            for landmark in range(len(sums)):
+                sums[landmark] = scratch[landmark]
+
+
+@helper
+def _compared(landmarks: Any, value: Any, as_distance: bool, sums: Any) -> Any:
+    if as_distance:
+        difference = lanes.multiply_add(landmarks, lanes.spread(-1.0), value)
+        return lanes.multiply_add(difference, difference, sums)
+    return lanes.multiply_add(landmarks, value, sums)
+
+
+@kernel(writes=("out",))
+def _compare_levels(active: np.ndarray, landmark_active: np.ndarray, as_distance: bool, out: np.ndarray) -> None:
+    """Add the categorical columns' part to what `_compare_dense` gave."""
     for row in range(len(out)):
         sums = out[row]
-        for landmark in range(len(sums)):
-            sums[landmark] = 0.0
-        for column in range(len(landmark_dense)):
-            value = dense[row, column]
-            values = landmark_dense[column]
-            for landmark in range(len(sums)):
-                sums[landmark] += (value - values[landmark]) ** 2 if as_distance else value * values[landmark]
         for column in range(len(landmark_active)):
             level = active[row, column]
             levels = landmark_active[column]
@@ -258,7 +292,7 @@ class KernelSVC(MarginClassifier, SolverModel):
         weight_ratio = self._profile_weights(data)
         reader = RowReader(self.encoding_, data.roles)
         self.landmarks_ = self._draw_landmarks(data, reader)
-        projection, design = _feature_map(self.landmarks_)
+        projection, design, n_fine = _feature_map(self.landmarks_)
         l2 = np.concatenate([[0.0], design.factors**2 / (self.C * data.weights.total)])
         loss = MARGIN_LOSSES[self.loss].compiled(self._n_scores)
         weights = data.weights
@@ -266,7 +300,8 @@ class KernelSVC(MarginClassifier, SolverModel):
         if len(self.labels_) > 1:
             tol = _DEFAULT_TOL if self.tol is None else self.tol
             settings = settings_for(problem, self.solver, self.max_iter, tol, StepSchedule())
-            blocks = _feature_blocks(data, problem, reader, self.landmarks_, projection)
+            feature_map = _FeatureMap(self.landmarks_, projection[:n_fine], projection[n_fine:].astype(np.float32))
+            blocks = _feature_blocks(data, problem, reader, feature_map)
             solution = solve(problem, blocks, settings, dense_itemsize=4)
         else:
             solution, settings = self._only_class(problem)
@@ -326,8 +361,16 @@ class KernelSVC(MarginClassifier, SolverModel):
             raise ValueError("the landmarks do not fit the columns")
 
 
-def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design]:
-    """Return the projection, (features, landmarks), and the features' centres and scales among the landmarks."""
+class _FeatureMap(NamedTuple):
+    """The landmarks, and the rows of the projection. Those of small eigenvalues cancel too much for float32."""
+
+    landmarks: Landmarks
+    fine: np.ndarray  # float64 (features, landmarks)
+    coarse: np.ndarray  # float32, for the other features, which so take half the time
+
+
+def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design, int]:
+    """Return the projection, (features, landmarks), the features' centres and scales, and how many need float64."""
     batches = landmarks.similarities(Terms(landmarks.dense.T, landmarks.active.T))
     kernel_matrix = np.vstack([values for _, values in batches])
     eigenvalues, vectors = eigh(kernel_matrix, driver="evd", overwrite_a=True)
@@ -335,22 +378,23 @@ def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design]:
     roots = np.sqrt(eigenvalues[kept])
     vectors = vectors[:, kept]
     design = Design(1.0, vectors.mean(axis=0) * roots, len(landmarks) ** 0.5 / roots, np.zeros(len(roots)))
-    return np.ascontiguousarray((vectors / roots).T), design
+    n_fine = int((eigenvalues[kept] < _MIN_FLOAT32_EIGENVALUE * max(eigenvalues[-1], 1e-5)).sum())
+    return np.ascontiguousarray((vectors / roots).T), design, n_fine
 
 
-def _feature_blocks(
-    data: Dataset, problem: Problem, reader: RowReader, landmarks: Landmarks, projection: np.ndarray
-) -> engine.Blocks:
+def _feature_blocks(data: Dataset, problem: Problem, reader: RowReader, feature_map: _FeatureMap) -> engine.Blocks:
     """Return the rows' features. They are far wider than the rows, so the blocks are smaller than usual."""
-    size = min(solver_block_rows(data, problem), engine.tuning.kernel_cells_per_block // len(projection))
+    max_rows = engine.tuning.kernel_cells_per_block // (problem.n_terms - 1)
+    size = min(solver_block_rows(data, problem, _FEATURE_COST), max_rows)
     blocks = data.blocks(rows_per_block=size)
-    return blocks.map(_features, reader, engine.broadcast("svm-landmarks", (landmarks, projection)))
+    return blocks.map(_features, reader, engine.broadcast("svm-landmarks", feature_map))
 
 
-def _features(block: Block, reader: RowReader, feature_map: tuple[Landmarks, np.ndarray]) -> ProblemRows:
-    landmarks, projection = feature_map
+def _features(block: Block, reader: RowReader, feature_map: _FeatureMap) -> ProblemRows:
+    landmarks, fine, coarse = feature_map
     rows, targets, weights = reader.weighted_rows(block)
-    tiles = empty_tiles(len(targets), len(projection), np.float32)
+    tiles = empty_tiles(len(targets), len(fine) + len(coarse), np.float32)
     for part, values in landmarks.similarities(reader.encoding(rows)):
-        fill_tiles(projection @ values.T, False, tiles[part.start // TILE_ROWS : part.stop // TILE_ROWS])
+        features = np.vstack([fine @ values.T, coarse @ np.add(values.T, _TINY, dtype=np.float32)], dtype=np.float32)
+        fill_tiles(features, False, tiles[part.start // TILE_ROWS : part.stop // TILE_ROWS])
     return ProblemRows(tiles, SparseTerms.none(), targets, weights)

@@ -102,7 +102,8 @@ class LogisticRegression(LinearClassifier):
     def _class_scores(self, rows: pa.Table) -> np.ndarray:
         scores = self._scores(rows)
         if len(self.labels_) == 2:
-            odds = np.exp(-np.abs(scores[:, 0]))
+            odds = np.copysign(scores[:, 0], -1.0)
+            np.exp(odds, out=odds)
             probabilities = np.empty((len(scores), 2))
             _fill_two_probabilities(scores, odds, probabilities)
             return probabilities

@@ -20,11 +20,11 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
 from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel, fill_linear_docstring
 from dmlx.models.linear.terms import TermPlan, problem_blocks
-from dmlx.optimize.gradients import chunk_rows, chunk_scores
+from dmlx.optimize.gradients import residuals_at
 from dmlx.optimize.losses import Huber, Squared, far_target
 from dmlx.optimize.path import SolutionPath
 from dmlx.optimize.problem import Design, Problem
-from dmlx.optimize.rows import ProblemRows, RowReader, dense_terms
+from dmlx.optimize.rows import ProblemRows, RowReader
 
 _MAX_REFITS = 10
 _SETTLED = 0.8  # Huber's width has settled once a refit changes it by less than this factor
@@ -236,10 +236,7 @@ def _width_at(point: np.ndarray, rows: engine.Blocks, problem: Problem) -> tuple
 
 def _count_residuals(rows: ProblemRows, design: Design, point: np.ndarray, is_weighted: bool) -> np.ndarray:
     """Return the weight of the rows whose residual rounds up to each of `_RESIDUAL_SIZES`."""
-    counts = np.zeros(len(_RESIDUAL_SIZES))
-    for _, chunk in rows.split(chunk_rows(rows, 1)):
-        scores = chunk_scores(dense_terms(chunk, design), chunk.sparse, point)
-        residuals = np.abs(scores[0, : chunk.n_rows] - chunk.targets)
-        weights = chunk.weights if is_weighted and len(chunk.weights) else None
-        counts += np.bincount(np.searchsorted(_RESIDUAL_SIZES[:-1], residuals), weights, len(counts))
-    return counts
+    residuals = np.abs(residuals_at(rows, point, design))
+    weights = rows.weights if is_weighted and len(rows.weights) else None
+    sizes = np.searchsorted(_RESIDUAL_SIZES[:-1], residuals)
+    return np.bincount(sizes, weights, len(_RESIDUAL_SIZES)).astype(np.float64)

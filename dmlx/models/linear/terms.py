@@ -99,10 +99,10 @@ class TermPlan:
         return weights
 
 
-def solver_block_rows(data: Dataset, problem: Problem) -> int:
+def solver_block_rows(data: Dataset, problem: Problem, cost_per_cell: int = 1) -> int:
     """Return the rows in a solver's block. A short table is cut finer than usual, so that cores can share it."""
     size = data.block_rows
-    cells_per_row = problem.terms_per_row * (1 + problem.loss.n_scores // 4)
+    cells_per_row = cost_per_cell * problem.terms_per_row * (1 + problem.loss.n_scores // 4)
     min_rows = max(_MIN_BLOCK_ROWS, len(data.table) / _MIN_BLOCKS, engine.tuning.min_solver_block_cells / cells_per_row)
     while size >= 1.5 * min_rows:
         size //= 2

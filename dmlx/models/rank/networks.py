@@ -33,7 +33,7 @@ from dmlx.models.rank.queries import (
     query_blocks,
     ranknet_derivatives,
 )
-from dmlx.optimize import lbfgs
+from dmlx.optimize import lanes, lbfgs
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.scores import LinearScorer, linear_scores
 from dmlx.plots.specs import ChartSpec, Facts, Lines
@@ -143,7 +143,8 @@ def _activate(units: np.ndarray, weights: np.ndarray, has_hidden: bool) -> tuple
     if not has_hidden:
         return units[:, 0], units
     np.tanh(units, out=units)
-    return (units * weights[:, -1]).sum(axis=1), units
+    outputs = np.concatenate([[0.0], weights[:, -1]])[None]
+    return linear_scores(Terms(units, np.empty((len(units), 0), np.int32)), outputs)[:, 0], units
 
 
 def _block_sums(
@@ -154,25 +155,28 @@ def _block_sums(
     scores, units = _forward(terms, weights, params.has_hidden)
     ranking = () if ranked_by is None else (_forward(terms, ranked_by, params.has_hidden)[0],)
     derivatives = params.derivatives(queries, scores, *ranking)
-    deltas = (derivatives.gradients * queries.by_row(queries.weights))[:, None]  # by each row's score
-    gradient = np.zeros(weights.shape)
+    deltas = derivatives.gradients * queries.by_row(queries.weights)  # by each row's score
+    padded = lanes.padded(np.zeros(weights.shape), first=1)
+    gradient = padded[:, : weights.shape[1]]
     if params.has_hidden:
-        gradient[:, -1] = (deltas * units).sum(axis=0)
-        deltas = deltas * weights[:, -1] * (1 - units**2)  # by each unit's input
-    _add_gradients(terms, deltas, gradient)
+        gradient[:, -1] = deltas @ units
+    _add_gradients(terms, deltas, units, weights[:, -1] if params.has_hidden else np.empty(0), padded)
     return float((derivatives.losses * queries.weights).sum()), gradient, float(queries.weights.sum())
 
 
 @kernel(writes=("gradient",))
-def _add_gradients(terms: Terms, deltas: np.ndarray, gradient: np.ndarray) -> None:
-    """Add each row's terms times its deltas to `gradient`. This is the transpose of `linear_scores`."""
+def _add_gradients(
+    terms: Terms, deltas: np.ndarray, units: np.ndarray, output_weights: np.ndarray, gradient: np.ndarray
+) -> None:
+    """Add each row's terms times the derivative by each unit's input. A linear scorer has no `output_weights`."""
     for row in range(len(deltas)):
         for unit in range(len(gradient)):
-            delta = deltas[row, unit]
+            delta = deltas[row]
+            if len(output_weights):
+                delta *= output_weights[unit] * (1 - units[row, unit] ** 2)
             by_term = gradient[unit, 1:]
             gradient[unit, 0] += delta
-            for term in range(terms.dense.shape[1]):
-                by_term[term] += delta * terms.dense[row, term]
+            lanes.add_multiple(terms.dense[row], delta, by_term)
             for level in terms.active[row]:
                 if level >= 0:
                     by_term[level] += delta

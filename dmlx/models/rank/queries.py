@@ -4,7 +4,6 @@ A pair in which row i has the higher label costs weight × log(1 + exp(sⱼ − 
 has at most n × t pairs. The listwise loss has no pairs. All of this runs on the workers, a block of queries at a time.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,10 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.dataset import Dataset
 from dmlx.data.groups import Groups, grouped_blocks
-from dmlx.jit import helper, kernel
+from dmlx.jit import kernel, reordering_helper
 from dmlx.metrics.ranking import QueryRoles
 from dmlx.metrics.ranking_queries import gains, ideal_dcg, query_of_rows, rank_rows, sum_by_query
+from dmlx.optimize.losses import LOGISTIC, score_loss
 from dmlx.sampling.streams import permutation, stream_key
 
 
@@ -40,11 +40,10 @@ class QueryBlock(NamedTuple):
 
 
 class QueryDerivatives(NamedTuple):
-    """Each query's loss, and its derivatives by each row's score. The queries' weights are not applied."""
+    """Each query's loss, and its derivative by each row's score. The queries' weights are not applied."""
 
     losses: np.ndarray  # (queries,)
     gradients: np.ndarray  # (rows,)
-    hessians: np.ndarray  # (rows,)
 
 
 def query_blocks(data: Dataset, seed: int) -> engine.Blocks:
@@ -69,8 +68,7 @@ def ranknet_derivatives(queries: Queries, scores: np.ndarray, truncation: int) -
     """Pair each row with the `truncation` rows after it. A query's loss is the mean over its pairs."""
     sums, n_pairs = _pair_derivatives(queries.labels, queries.starts, scores, np.empty(0), len(scores), truncation)
     shares = 1 / np.maximum(n_pairs, 1)
-    row_shares = queries.by_row(shares)
-    return QueryDerivatives(sums.losses * shares, sums.gradients * row_shares, sums.hessians * row_shares)
+    return QueryDerivatives(sums.losses * shares, sums.gradients * queries.by_row(shares))
 
 
 def lambdarank_derivatives(
@@ -86,13 +84,13 @@ def lambdarank_derivatives(
     sums, _ = _pair_derivatives(values[order], starts, scores[order], discounts, truncation, len(scores))
     inverse = np.empty_like(order)
     inverse[order] = np.arange(len(order))
-    return QueryDerivatives(sums.losses, sums.gradients[inverse], sums.hessians[inverse])
+    return QueryDerivatives(sums.losses, sums.gradients[inverse])
 
 
 def _pair_derivatives(
     values: np.ndarray, starts: np.ndarray, scores: np.ndarray, discounts: np.ndarray, n_top: int, n_following: int
 ) -> tuple[QueryDerivatives, np.ndarray]:
-    out = QueryDerivatives(np.zeros(len(starts) - 1), np.zeros(len(scores)), np.zeros(len(scores)))
+    out = QueryDerivatives(np.zeros(len(starts) - 1), np.zeros(len(scores)))
     n_pairs = np.zeros(len(starts) - 1)
     _add_pairs(values, starts, scores, discounts, n_top, n_following, out, n_pairs)
     return out, n_pairs
@@ -117,27 +115,35 @@ def _add_pairs(
         start = starts[query]
         stop = starts[query + 1]
         for upper in range(start, min(stop, start + n_top)):
-            for lower in range(upper + 1, min(stop, upper + 1 + n_following)):
-                gap = values[upper] - values[lower]
-                if gap != 0:
-                    weight = abs(gap) * (discounts[upper - start] - discounts[lower - start]) if len(discounts) else 1.0
-                    better, worse = (upper, lower) if gap > 0 else (lower, upper)
-                    out.losses[query] += _add_pair(better, worse, weight, scores, out)
-                    n_pairs[query] += 1
+            end = min(stop, upper + 1 + n_following)
+            own_discounts = discounts[upper - start :]
+            loss, count = _add_first_rows_pairs(values[upper:end], scores[upper:], own_discounts, out.gradients[upper:])
+            out.losses[query] += loss
+            n_pairs[query] += count
 
 
-@helper
-def _add_pair(better: int, worse: int, weight: float, scores: np.ndarray, out: QueryDerivatives) -> float:
-    """Add one pair's derivatives to `out`, and return its loss."""
-    margin = scores[better] - scores[worse]
-    odds = math.exp(-abs(margin))
-    gradient = weight * (odds if margin > 0 else 1.0) / (1 + odds)
-    hessian = weight * odds / (1 + odds) ** 2
-    out.gradients[better] -= gradient
-    out.gradients[worse] += gradient
-    out.hessians[better] += hessian
-    out.hessians[worse] += hessian
-    return weight * (math.log1p(odds) + max(-margin, 0.0))
+@reordering_helper
+def _add_first_rows_pairs(
+    values: np.ndarray, scores: np.ndarray, discounts: np.ndarray, gradients: np.ndarray
+) -> tuple[float, float]:
+    """Pair the first row with the others of `values`, without a branch. Return the pairs' loss and their number."""
+    first_value = values[0]
+    first_score = scores[0]
+    first_discount = discounts[0] if len(discounts) else 0.0
+    total_loss = 0.0
+    first_gradient = 0.0
+    n_pairs = 0.0
+    for row in range(1, len(values)):
+        gap = first_value - values[row]
+        is_pair = 1.0 * (gap != 0)
+        weight = abs(gap) * (first_discount - discounts[row]) if len(discounts) else is_pair
+        loss, gradient, _ = score_loss(LOGISTIC, 0.0, first_score - scores[row], 1.0 * (gap > 0), 1)
+        total_loss += weight * loss
+        first_gradient += weight * gradient
+        gradients[row] -= weight * gradient
+        n_pairs += is_pair
+    gradients[0] += first_gradient
+    return total_loss, n_pairs
 
 
 def listnet_derivatives(queries: Queries, scores: np.ndarray) -> QueryDerivatives:
@@ -147,7 +153,7 @@ def listnet_derivatives(queries: Queries, scores: np.ndarray) -> QueryDerivative
     target = np.exp(log_target)
     predicted = np.exp(log_predicted)
     losses = sum_by_query(target * (log_target - log_predicted), queries.starts)
-    return QueryDerivatives(losses, predicted - target, predicted * (1 - predicted))
+    return QueryDerivatives(losses, predicted - target)
 
 
 def _log_softmax(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -47,14 +47,13 @@ def one_query(n_rows=9):
 
 def assert_pair_derivatives(derivatives, scores, labels, weights):
     """`weights` maps each pair to its weight."""
-    loss, gradients, hessians = 0, np.zeros(len(scores)), np.zeros(len(scores))
+    loss, gradients = 0, np.zeros(len(scores))
     for pair, weight in weights.items():
         pair = sorted(pair, key=lambda row: -labels[row])
         wrong = expit(scores[pair[1]] - scores[pair[0]])
         loss -= weight * np.log(1 - wrong)
         gradients[pair] += weight * wrong * np.array([-1, 1])
-        hessians[pair] += weight * wrong * (1 - wrong)
-    assert_allclose(np.concatenate(derivatives), [loss, *gradients, *hessians], atol=1e-12)
+    assert_allclose(np.concatenate(derivatives), [loss, *gradients], atol=1e-12)
 
 
 @pytest.mark.parametrize("truncation", [2, 30])
