@@ -39,7 +39,7 @@ _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 def holds(kind: pa.DataType) -> Holds | None:
     """Return the family of values that a column of this type has, or None if no model can use it."""
-    return cast(Holds | None, family_of(kind))
+    return cast("Holds | None", family_of(kind))
 
 
 def unusable(field: pa.Field, place: str = "") -> DmlxError:

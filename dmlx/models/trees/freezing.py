@@ -11,8 +11,9 @@ import numpy as np
 from dmlx.errors import DmlxError
 from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.grower import Workspace
-from dmlx.models.trees.histogram import VALUE, BinnedRows, centre_and_reach, is_regression, sum_node, target_bounds
+from dmlx.models.trees.histogram import VALUE, BinnedRows, is_regression, sum_node
 from dmlx.models.trees.layout import BinLayout
+from dmlx.models.trees.rescaling import centre_and_reach, target_bounds
 from dmlx.models.trees.splitting import NO_MISSING
 from dmlx.models.trees.tree import (
     CATEGORY_SET,
@@ -36,7 +37,7 @@ class LeafScale(NamedTuple):
 
     centre: float = 0.0
     unit: float = 1.0
-    is_per_node: bool = False  # whether each leaf has a centre and a unit of its own instead: see `histogram`
+    is_per_node: bool = False  # whether each leaf has a centre and a unit of its own instead: see `rescaling`
 
 
 class FrozenTree(NamedTuple):

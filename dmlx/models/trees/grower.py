@@ -20,16 +20,14 @@ from dmlx.models.trees.histogram import (
     BinnedRows,
     Histograms,
     NodeStats,
-    gain_factor,
     is_regression,
     make_sample,
-    rescale,
     row_of,
     span_of,
-    target_bounds,
 )
 from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.nodes import NODE, finish_search, keep_if_better, open_children, open_node
+from dmlx.models.trees.rescaling import gain_factor, rescale, target_bounds
 from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_gain_of_few, best_possible_gain, best_split
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_RIGHT, SET_HEADER, bit_set_words, is_member, is_past_cut
 from dmlx.models.trees.vectors import WIDTH

@@ -2,11 +2,6 @@
 
 A sample is one word: row (32 bits), class (16) and bootstrap count (16). A histogram cell has a slot for each class
 that occurs in the node, which deep in a tree is two or three. For regression it has the weight and the weighted target.
-
-If the targets span more orders of magnitude than one int64 scale can, each node rounds its targets anew. A row's TARGET
-then holds the bits of its float64 target. Before a node is counted, `rescale` sets its rows' VALUE and SQUARE from
-t = (target − centre) / reach, which lies in [−1, 1]. The centre and the reach follow from the node's lowest and highest
-target alone, so every plan and every order of growth rounds alike.
 """
 
 from typing import NamedTuple
@@ -14,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import add_pair, count_bits, load_uint16, lowest_bit, prefetch, take_marks
-from dmlx.jit import helper, kernel, signed, subroutine, unsigned
+from dmlx.jit import helper, signed, unsigned
 from dmlx.models.trees import vectors
 from dmlx.models.trees.layout import CACHE_LINE, BinLayout
 from dmlx.models.trees.sparse_columns import SparseColumns, no_sparse_columns
@@ -35,7 +30,6 @@ _MAX_PACKED_ROWS = 2**23
 # Rows take turns among copies of small histograms, since adding to the cell of the row before must wait for that row.
 _COPIES = 4
 _MAX_COPIED_CELLS = 1024
-_MAX_UNITS = 2.0**400  # keeps gains finite
 
 
 class BinnedRows(NamedTuple):
@@ -67,6 +61,7 @@ class Histograms(NamedTuple):
     lanes: np.ndarray  # _LANE: where each feature of the batch is in a row, and in the first three arrays
     sparse: SparseColumns
     positions: np.ndarray  # uint32 (rows,), with `sparse`: where a row is among the node's samples, if it is one
+    found: np.ndarray  # int64 (_CHUNK, 2): the listed samples that are in the node, and their bins
 
 
 class _RowForm(NamedTuple):
@@ -107,6 +102,7 @@ def allocate_histograms(layout: BinLayout, n_classes: int, n_features: int) -> H
         lanes=np.zeros(n_features, _LANE),
         sparse=no_sparse_columns(len(layout.n_bins)),
         positions=np.empty(0, np.uint32),
+        found=np.empty((_CHUNK, 2), np.int64),
     )
 
 
@@ -186,6 +182,7 @@ def _sum_targets(rows: BinnedRows, samples: np.ndarray, space: Histograms) -> No
     differences = 0
     first = rows.stats[row_of(samples[0]), TARGET]
     for i in range(len(samples)):
+        prefetch(rows.stats, row_of(samples[unsigned(min(i + LOOKAHEAD, len(samples) - 1))]) * rows.stats.shape[1])
         stats = rows.stats[row_of(samples[i])]
         count = _count_of(samples[i])
         weight += count * stats[WEIGHT]
@@ -213,7 +210,7 @@ def add_samples(
     are_placed = False
     for i in range(len(batch)):
         feature = batch[i]
-        if len(space.positions) and _has_short_list(space.sparse, feature, len(samples)):
+        if len(space.positions) and _has_short_list(space.sparse, feature, len(samples), layout):
             if not are_placed:
                 for position in range(len(samples)):
                     space.positions[row_of(samples[position])] = position
@@ -272,8 +269,10 @@ def _unpack_cells(lane: np.void, n_slots: int, space: Histograms) -> None:
 
 
 @helper
-def _has_short_list(sparse: SparseColumns, feature: int, n_samples: int) -> bool:
-    return sparse.usual_bins[feature] >= 0 and sparse.starts[feature + 1] - sparse.starts[feature] < 2 * n_samples
+def _has_short_list(sparse: SparseColumns, feature: int, n_samples: int, layout: BinLayout) -> bool:
+    """Counting from the rows costs less if a row's features share their cache lines."""
+    longest = 2 * n_samples if layout.stride > 4 * CACHE_LINE else n_samples // 2
+    return sparse.usual_bins[feature] >= 0 and sparse.starts[feature + 1] - sparse.starts[feature] < longest
 
 
 @helper
@@ -286,17 +285,24 @@ def _add_listed(
     for slot in range(n_slots):
         space.sums[usual * n_slots + slot] = space.totals[slot]
     n_usual = len(samples)
-    for entry in range(unsigned(sparse.starts[feature]), unsigned(sparse.starts[feature + 1])):
-        sample = samples[unsigned(min(signed(space.positions[sparse.rows[entry]]), len(samples) - 1))]
-        if row_of(sample) == sparse.rows[entry]:
-            bin_ = base + sparse.bins[entry]
+    stop = sparse.starts[feature + 1]
+    for start in range(sparse.starts[feature], stop, _CHUNK):
+        n_found = unsigned(0)
+        for entry in range(unsigned(start), unsigned(min(stop, start + _CHUNK))):  # with no branch to guess
+            sample = samples[unsigned(min(signed(space.positions[sparse.rows[entry]]), len(samples) - 1))]
+            space.found[n_found, 0] = sample
+            space.found[n_found, 1] = sparse.bins[entry]
+            n_found += unsigned(row_of(sample) == sparse.rows[entry])
+        for i in range(n_found):
+            sample = space.found[i, 0]
+            bin_ = base + space.found[i, 1]
             slot = WEIGHT if is_regression(rows) else signed(space.slot_of_class[_class_of(sample)])
             _move(space.sums, usual * n_slots + slot, bin_ * n_slots + slot, _weight_of(rows, sample))
             if is_regression(rows):
                 _move(space.sums, usual * n_slots + VALUE, bin_ * n_slots + VALUE, weight_and_value(rows, sample)[1])
-            space.marks[bin_] = 1
-            space.counts[bin_] += 1
-            n_usual -= 1
+            space.marks[unsigned(bin_)] = 1
+            space.counts[unsigned(bin_)] += 1
+        n_usual -= signed(n_found)
     space.marks[usual] = n_usual > 0
     space.counts[usual] = n_usual
 
@@ -368,7 +374,11 @@ def _prefetch_row(rows: BinnedRows, row: int, lanes: np.ndarray, form: _RowForm)
         prefetch(rows.bins, row * stride)
         return
     prefetch(rows.bins, row * stride + lanes[0]["offset"])
-    if stride > CACHE_LINE:
+    if CACHE_LINE < stride <= 2 * CACHE_LINE:
+        prefetch(rows.bins, row * stride)
+        prefetch(rows.bins, row * stride + CACHE_LINE)
+        prefetch(rows.bins, row * stride + stride - 1)
+    elif stride > CACHE_LINE:
         for lane in range(1, len(lanes)):
             prefetch(rows.bins, row * stride + lanes[lane]["offset"])
     if rows.stats.shape[1]:
@@ -415,67 +425,3 @@ def clear(occupied: np.ndarray, sums: np.ndarray, counts: np.ndarray, n_slots: i
             for slot in range(0, n_slots, WIDTH):
                 vectors.clear_first(sums, cell + slot, n_slots - slot)
             counts[occupied[i]] = 0
-
-
-# Rounding targets anew in each node
-
-
-@subroutine
-def target_bounds(stats: np.ndarray, samples: np.ndarray) -> tuple[float, float]:
-    """Return the lowest and the highest target of `samples`."""
-    low = np.inf
-    high = -np.inf
-    for i in range(len(samples)):
-        target = _target_of(stats, row_of(samples[i]))
-        low = min(low, target)
-        high = max(high, target)
-    return low, high
-
-
-@helper
-def _target_of(stats: np.ndarray, row: int) -> float:
-    return np.int64(stats[row, TARGET]).view(np.float64)
-
-
-@helper
-def centre_and_reach(low: float, high: float) -> tuple[float, float]:
-    """Return the point of [low, high] nearest to zero, from which no distance overflows, and the largest distance."""
-    centre = min(max(0.0, low), high)
-    return centre, max(high - centre, centre - low)
-
-
-@helper
-def gain_factor(reach: float, unit: float) -> float:
-    """Return what turns a node's gain into units that all nodes share."""
-    n_units = min(reach / unit, _MAX_UNITS)
-    return n_units * n_units
-
-
-@subroutine
-def rescale(stats: np.ndarray, samples: np.ndarray, low: float, high: float) -> float:
-    """Round the targets of `samples` for a node with these bounds, and return its reach."""
-    centre, reach = centre_and_reach(low, high)
-    for i in range(len(samples)):
-        row = row_of(samples[i])
-        scaled = (_target_of(stats, row) - centre) / reach if reach else 0.0
-        stats[row, VALUE] = signed(np.rint(stats[row, WEIGHT] * scaled))
-        stats[row, SQUARE] = signed(np.rint(stats[row, WEIGHT] * scaled * scaled))
-    return reach
-
-
-@kernel(writes=("stats", "measured"))
-def rescale_nodes(
-    stats: np.ndarray, samples: np.ndarray, nodes: np.ndarray, bounds: np.ndarray, measured: np.ndarray
-) -> None:
-    """Rescale a shard's rows of `nodes` to `bounds`, float64 (nodes, 2), and put their own bounds in `measured`."""
-    for i in range(len(nodes)):
-        node_samples = samples[nodes[i]["start"] : nodes[i]["stop"]]
-        measured[i, 0], measured[i, 1] = target_bounds(stats, node_samples)
-        rescale(stats, node_samples, bounds[i, 0], bounds[i, 1])
-
-
-@kernel()
-def node_scale(low: float, high: float, unit: float) -> tuple[float, float, float]:
-    """Return the centre, the reach and the gain factor of a node, for callers outside kernels."""
-    centre, reach = centre_and_reach(low, high)
-    return centre, reach, gain_factor(reach, unit)

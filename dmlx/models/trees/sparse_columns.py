@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.models.trees.layout import CACHE_LINE, BinLayout
+from dmlx.models.trees.layout import BinLayout
 
+_MIN_FEATURES = 16
 _SAMPLED_ROWS = 256
 _MAX_LISTED_SHARE = 0.06  # of the rows, for one feature
 _BYTES_AT_ONCE = 2**19
@@ -28,9 +29,9 @@ def no_sparse_columns(n_features: int) -> SparseColumns:
 
 
 def find_sparse_columns(bins: np.ndarray, layout: BinLayout) -> SparseColumns:
-    """Return the lists of a binned table, or none unless they cover most of a row that spans several cache lines."""
+    """Return the lists of a binned table, or none unless most of its features would have one."""
     n_features = len(layout.n_bins)
-    if layout.stride <= 2 * CACHE_LINE or len(bins) < 2 * _SAMPLED_ROWS:
+    if n_features < _MIN_FEATURES or len(bins) < 2 * _SAMPLED_ROWS:
         return no_sparse_columns(n_features)
     sample = bins[:: len(bins) // _SAMPLED_ROWS]
     usual_row = np.sort(sample, axis=0, kind="stable")[len(sample) // 2]

@@ -12,11 +12,12 @@ import numpy as np
 from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
 from dmlx.data.roles import weights_of
+from dmlx.jit import kernel
 from dmlx.models.trees.binning import Binner
 from dmlx.models.trees.fixed_point import TOTAL_BITS, RowScales
 from dmlx.models.trees.freezing import FrozenTree, LeafScale, freeze, gains_by_feature
 from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, allocate_workspace, draw_samples, grow
-from dmlx.models.trees.histogram import BinnedRows
+from dmlx.models.trees.histogram import SQUARE, TARGET, VALUE, WEIGHT, BinnedRows
 from dmlx.models.trees.layout import BinLayout, join_aligned
 from dmlx.models.trees.sparse_columns import SparseColumns
 from dmlx.models.trees.tree import Tree
@@ -99,12 +100,32 @@ def _regression_stats(targets: np.ndarray, weights: np.ndarray | None, scales: R
     if scales.target_unit:
         unset = np.zeros_like(fixed)
         return np.column_stack([fixed, unset, unset, (targets + 0.0).view(np.int64)])  # adding zero turns -0.0 into 0.0
-    weights = fixed / scales.weight * scales.mean_weight
-    rounded = np.rint((np.where(weights > 0, targets, scales.centre) - scales.centre) * scales.target)
-    squares = rounded**2 * scales.square
-    # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
-    sums = [weights * rounded, weights * np.where(weights % 1, squares, np.rint(squares)), rounded]
-    return np.column_stack([fixed, *(np.rint(part).astype(np.int64) for part in sums)])
+    stats = np.empty((len(targets), 4), np.int64)
+    factors = (scales.weight, scales.mean_weight, scales.centre, scales.target, scales.square)
+    _round_targets(targets.astype(np.float64, copy=False), fixed, *map(float, factors), stats)
+    return stats
+
+
+@kernel(writes=("stats",))
+def _round_targets(
+    targets: np.ndarray,
+    fixed_weights: np.ndarray,
+    weight_scale: float,
+    mean_weight: float,
+    centre: float,
+    target_scale: float,
+    square_scale: float,
+    stats: np.ndarray,
+) -> None:
+    for row in range(len(stats)):
+        weight = fixed_weights[row] / weight_scale * mean_weight
+        rounded = np.rint((targets[row] - centre) * target_scale) if weight > 0 else 0.0
+        square = rounded * rounded * square_scale
+        stats[row, WEIGHT] = fixed_weights[row]
+        stats[row, VALUE] = np.rint(weight * rounded)
+        # Rounding before a whole-number weight is applied keeps it equal to repeated rows.
+        stats[row, SQUARE] = np.rint(weight * (np.rint(square) if weight == np.floor(weight) else square))
+        stats[row, TARGET] = rounded
 
 
 class RowSampler(NamedTuple):

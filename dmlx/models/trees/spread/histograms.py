@@ -19,7 +19,6 @@ from dmlx.models.trees.histogram import (
     Histograms,
     NodeStats,
     is_regression,
-    rescale_nodes,
     row_of,
     span_of,
 )
@@ -27,6 +26,7 @@ from dmlx.models.trees.layout import BinLayout
 from dmlx.models.trees.levelwise import Splits
 from dmlx.models.trees.nodes import NODE, finish_search, is_sent_right, open_node
 from dmlx.models.trees.partition import route_samples
+from dmlx.models.trees.rescaling import rescale_nodes
 from dmlx.models.trees.splitting import SQUARED_ERROR, best_possible_gain
 from dmlx.models.trees.training import TrainingRows, TreeParams
 

@@ -16,8 +16,9 @@ from dmlx import engine
 from dmlx.models.trees.budget import TaskSizes
 from dmlx.models.trees.freezing import FrozenTree, freeze
 from dmlx.models.trees.grower import BEST_FIRST, draw_samples
-from dmlx.models.trees.histogram import TARGET, VALUE, WEIGHT, BinnedRows, node_scale
+from dmlx.models.trees.histogram import TARGET, VALUE, WEIGHT, BinnedRows
 from dmlx.models.trees.levelwise import TopTree
+from dmlx.models.trees.rescaling import node_scale
 from dmlx.models.trees.splitting import NO_GAIN
 from dmlx.models.trees.spread.histograms import (
     ROWS,
