@@ -25,6 +25,7 @@ def compile_all_kernels() -> None:
             _classify_and_regress(features, amount)
             _cluster_and_rank(features, amount)
             _read_matrices(precision)
+            _predict_arrays(features[["size"]].to_numpy(), amount)
         _resample(features.assign(amount=amount))
         _recommend()
         _handle_extremes(features, amount)
@@ -64,6 +65,14 @@ def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
             with dask.config.set({"dmlx.plan": "spread"}):
                 model.fit(features, target, weights)
     dmlx.DecisionTreeRegressor().fit(features, amount).get_depth()
+
+
+def _predict_arrays(array: np.ndarray, amount: np.ndarray) -> None:
+    """Reach the kernels that take an array as it is, a single row, or one round at a time."""
+    model = dmlx.GradientBoostingRegressor(2).fit(array, amount)
+    model.predict(array[:1])
+    list(model.staged_predict(array))
+    dmlx.StandardScaler().fit_transform(array)
 
 
 def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
