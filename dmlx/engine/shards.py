@@ -8,10 +8,12 @@ by block.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
 from itertools import chain, compress, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
@@ -22,7 +24,7 @@ from dmlx.engine.blocks import Blocks, Partition
 from dmlx.engine.caching import PlannedUse, plan_use
 from dmlx.engine.capacity import requested_plan
 from dmlx.engine.graph import Task, stage
-from dmlx.engine.reduction import Combine, Reduction
+from dmlx.engine.reduction import Combine, Reduction, Subtree, add, combine_partition, finish, join_subtrees
 from dmlx.engine.shard_state import MissedUpdates, Shard, Update
 from dmlx.engine.storage import Budget, StoredList
 from dmlx.engine.thresholds import tuning
@@ -66,6 +68,11 @@ class Shards:
         self._source = source
         self._log: list[Update] = []
         self._hold(shards)
+
+    @staticmethod
+    def of(rows: Any, init: Callable[[Any], Any]) -> "Shards":
+        """Return a few rows that are in this process's memory, as one shard."""
+        return Shards([Shard(rows, init, 0, Budget(sys.maxsize))])
 
     def _hold(self, shards: Sequence[Task] | Sequence[Shard]) -> None:
         self.shards = shards
@@ -119,6 +126,14 @@ class Shards:
         self._n_sent = len(self._log)
         return total if reduction.finalize is None else reduction.finalize(total, *args)
 
+    def sum_by_block(self, name: str, chunk: Callable[..., tuple[int, Iterable[Any]]], *args: Any) -> Any:
+        """Make one pass now, and `add` the blocks' partial results in the fixed order of `Blocks.aggregate`.
+
+        ``chunk(rows, state, *args)`` gives the number of a shard's first block, and a partial result for each of its
+        blocks. It may change the state in place. Each shard adds up its own blocks as far as that order allows.
+        """
+        return finish(add, [self.aggregate(Reduction(name, _sum_own_blocks, _join_sums), chunk, *args)], None, ())
+
     def _total(self, reduction: Reduction, first: int, args: tuple) -> Any:
         call_args: tuple[Any, ...] = (reduction.chunk, first, self._log[first:], *args)
         if isinstance(only := self.shards[0], Shard):  # the whole loop runs in the shard's task
@@ -126,6 +141,15 @@ class Shards:
         combine = partial(_combine_unless_missed, reduction.combine)
         calling = reduction._replace(chunk=Shard.call, combine=combine, finalize=None, is_exact=True)
         return self._blocks.aggregate(calling, *call_args)
+
+
+def _sum_own_blocks(rows: Any, state: Any, chunk: Callable[..., Any], *args: Any) -> tuple[list[Subtree], Any]:
+    first, partials = chunk(rows, state, *args)
+    return combine_partition(add, first, iter, (partials,)), state
+
+
+def _join_sums(first: list[Subtree], second: list[Subtree]) -> list[Subtree]:
+    return join_subtrees(add, [sorted([*first, *second], key=attrgetter("first"))])
 
 
 def _combine_unless_missed(combine: Combine, earlier: Any, later: Any) -> Any:
@@ -161,7 +185,7 @@ class _ShardSource(NamedTuple):
         if all(n_shards > len(blocks.partitions) for blocks in self.tables):  # some may have got no block
             wait = stage(f"{self.name}-ready")
             shards = list(compress(shards, compute([wait(bool, shard) for shard in shards])))
-        plan = "one worker holds all the binned rows" if len(shards) == 1 else f"spread, over {len(shards):,} shards"
+        plan = "one worker holds all the encoded rows" if len(shards) == 1 else f"spread, over {len(shards):,} shards"
         context.report_note(f"Plan: {plan}.")
         return shards
 

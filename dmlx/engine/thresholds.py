@@ -113,6 +113,8 @@ class Tuning:
     kernel_cells_per_block: int = 2**24  # of a kernel SVM's features; it changes the last bits of results
 
     # Clustering, neighbours and recommenders
+    max_index_cells: int = 2**23  # rows × columns of the training rows that a search for neighbours joins in one index
+    max_kept_index_cells: int = 2**25  # of a model whose indexes are kept from one search to the next
     ratings_per_shard: int = 4_000_000
     max_collected_ratings: int = 2**23  # a model of more rows keeps them in parts; this changes the form of its file
     ratings_per_model_part: int = 2**22  # this too changes the form of the file, but no prediction

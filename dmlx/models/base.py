@@ -132,6 +132,10 @@ class Estimator(BaseEstimator):
         """
         return None
 
+    def fitted_state(self) -> dict[str, Any]:
+        """Return the attributes that are saved. A model that computes some only on demand does so now."""
+        return {name: value for name, value in sorted(vars(self).items()) if is_state(name)}
+
     def frozen_copy(self) -> Self:
         """Return a copy that a later `fit` or `set_params` on this estimator cannot change. It shares the arrays.
 

@@ -135,13 +135,27 @@ def per_row(model: FittedModel, method: str, X: Any) -> Any:
     """
     predict = getattr(model, method)
     if (plain := _plain_rows(model, X)) is not None:
-        if len(plain) < _MIN_ROWS_PER_THREAD:
-            return predict(plain.slice(0, len(plain)))
-        return _joined(_map_pieces(predict, plain, model))
+        return _predict_plain_rows(model, predict, plain)
     if is_lazy(X):
         return _lazily(model, method, X)
     if not model._reads_matrix and has_sparse_columns(X):
         return _densified_by_block(model, method, X)
+    return _predict_arrow_rows(model, predict, X)
+
+
+def predict_in_memory(model: FittedModel, predict: Callable[[Any], np.ndarray], X: Any) -> np.ndarray:
+    """Return what `per_row` does for in-memory `X`, with any function of the model's rows."""
+    plain = _plain_rows(model, X)
+    return _predict_arrow_rows(model, predict, X) if plain is None else _predict_plain_rows(model, predict, plain)
+
+
+def _predict_plain_rows(model: FittedModel, predict: Callable[[Any], np.ndarray], plain: PlainRows) -> np.ndarray:
+    if len(plain) < _MIN_ROWS_PER_THREAD:
+        return predict(plain.slice(0, len(plain)))
+    return _joined(_map_pieces(predict, plain, model))
+
+
+def _predict_arrow_rows(model: FittedModel, predict: Callable[[Any], np.ndarray], X: Any) -> np.ndarray:
     rows = feature_rows(model, X)
     if not engine.is_part_of_task():  # where the counts would be of one block only
         for sentence in unseen_sentences_for(model, rows, partial(_map_pieces, model=model)):

@@ -53,6 +53,13 @@ class Parts:
             checked.append(engine.Partition(first, _verified, (produce, args, checksums)))
         return cls(engine.Blocks(checked), len(sizes), widths[0])
 
+    @classmethod
+    def collected_if_small(cls, name: str, blocks: engine.Blocks, max_bytes: float) -> "Parts":
+        """Return what `computed` does. Parts that are known to fit in the model take one task graph, not three."""
+        if not engine.fits_in_model(int(max_bytes), _MAX_SIZE_AFTER_FIT):
+            return cls.computed(name, blocks, max_bytes)
+        return cls.of(list(chain.from_iterable(engine.compute(blocks.per_partition(name)))))
+
     def __iter__(self) -> Iterator[Part]:
         """Bring the parts to this process, one partition at a time."""
         if self.held:

@@ -175,7 +175,7 @@ class _ModelEncoder(Encoder):
         # An estimator among the parameters is only a template, so it is saved unfitted.
         params = clone(model.get_params(deep=False), safe=False)
         params.pop("n_jobs", None)  # it suits one machine, and changes no result
-        state = {name: value for name, value in sorted(vars(model).items()) if is_state(name)}
+        state = model.fitted_state()
         return {"estimator": kind.__name__, "params": self.encode_fields(params), "state": self.encode_fields(state)}
 
 

@@ -6,8 +6,7 @@ pass over the rows.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from operator import attrgetter
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
-from dmlx.data.encoding import Encoding, fit_encoding, variance_of
+from dmlx.data.encoding import Encoding, Rows, fit_encoding, variance_of
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.plan import Block
 from dmlx.data.records import has_form
@@ -26,17 +25,27 @@ from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.cluster import seeding
-from dmlx.models.cluster.assignment import Float32Terms, KMeansRows, cluster_totals, nearest_centres, squared_distances
+from dmlx.models.cluster.assignment import COUNT, WEIGHT, Centres, label_squares, nearest_centres
+from dmlx.models.cluster.caching import as_piece, cache_rows, encode
 from dmlx.models.cluster.lloyd import Clustering, StoppingRule, count_rounds, kmeans_steps
-from dmlx.models.cluster.samples import SampleAndDistinctRows, draw_rows, mean_silhouette, merge_samples, silhouettes
-from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
+from dmlx.models.cluster.rows import CentrePanels, KMeansRows, Piece, distances
+from dmlx.models.cluster.samples import (
+    RowSample,
+    SampleAndDistinctRows,
+    draw_uniformly,
+    mean_silhouette,
+    merge_samples,
+    silhouettes,
+)
+from dmlx.models.cluster.shard import State, labels_by_piece
+from dmlx.models.compiled import compiled
+from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores
 from dmlx.models.inference import feature_table, per_row
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing
 from dmlx.sampling.streams import stream_key
 
 _MAX_CLUSTERS_LISTED = 30
 _MAX_COLUMNS_LISTED = 8
-_OTHER_ROW_BYTES = 16  # a weight and a row number
 # These three limits count all the starts together.
 _MAX_STARTS = 2000
 _MAX_CENTRES = 10**6
@@ -74,7 +83,8 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
     n_clusters : int, default 8
         The number of clusters. More than the table has distinct rows is an error.
     init : {"k-means||", "k-means++", "random"} or array-like of shape (n_clusters, n_terms), default "k-means||"
-        The starting centres. "k-means++" means "k-means||", its parallel form. "random" draws rows by weight. A matrix
+        The starting centres. "k-means||" and "k-means++" both mean k-means++ on a sample that stands for all the rows.
+        "random" draws rows by weight. A matrix
         is laid out like `cluster_centers_`.
     n_init : int or "auto", default 1
         The number of starts, of which the one with the least inertia is kept. They share each pass over the rows.
@@ -109,7 +119,8 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
     n_iter_ : int
         The number of rounds that the best start took.
     silhouette_ : float
-        The mean silhouette within the sample. It is NaN if the sample lies in one cluster.
+        The mean silhouette within the sample. It is NaN if the sample lies in one cluster. It is computed when it is
+        first needed.
     elbow_ : DataFrame
         The inertia and the silhouette for `n_clusters` and for each number in `elbow`.
 
@@ -138,6 +149,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         "silhouette_size": rules.whole(2, 20_000),
         "random_state": rules.SEED,
     }
+    _reads_matrix = True
     default_metrics = ("inertia", "silhouette")
     _metrics = (
         UnitMetric("inertia", "square", "weight", greater_is_better=False),
@@ -222,14 +234,14 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         n_rows = data.weights.n_positive
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
         self._check_sizes(n_rows)
-        blocks = self._cache_rows(data)
-        sample = self._sample_and_check_distinct(blocks, n_rows)
+        shards = cache_rows(data, self.encoding_, int(self.n_clusters), self._sizes * self._n_starts)
+        sample = self._sample_and_check_distinct(shards, n_rows)
         stopping = StoppingRule(self.max_iter, self.tol * _mean_variance(data, self.encoding_))
         reported_start = self._sizes.index(self.n_clusters) * self._n_starts
         (clusterings,) = engine.iterate(
             "kmeans-round",
             kmeans_steps,
-            blocks,
+            shards,
             self._initializer(n_rows),
             stopping,
             reported_start,
@@ -237,8 +249,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
             count=count_rounds,
             keep_all=False,
         )
-        self._set_results(clusterings, sample)
-        self._set_labels(data)
+        self._set_labels(data, shards, self._set_results(clusterings, sample))
 
     def _check_sizes(self, n_rows: int) -> None:
         """Refuse what the profile rules out, before the rows are read again."""
@@ -262,17 +273,11 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         counts = f"only {available} of positive weight (n_samples={n_rows:,})"
         return ParameterError(f"{name} asks for {k:,} clusters, but the table has {counts}.", name)
 
-    def _cache_rows(self, data: Dataset) -> engine.Blocks:
-        schema = data.table.schema
-        encode = _encode_as_float32 if self.encoding_.is_narrow(schema) else _encode
-        n_bytes = data.weights.n_positive * (self.encoding_.row_bytes(schema) + _OTHER_ROW_BYTES)
-        return engine.cache(data.blocks().map(encode, self.encoding_, data.roles.weight), "kmeans-encode", n_bytes)
-
-    def _sample_and_check_distinct(self, blocks: engine.Blocks, n_rows: int) -> KMeansRows:
+    def _sample_and_check_distinct(self, shards: engine.Shards, n_rows: int) -> KMeansRows:
         """Return the sample for silhouettes, and refuse a table with fewer distinct rows than clusters."""
         k = self._sizes[-1]
-        reduction = engine.Reduction("kmeans-sample", SampleAndDistinctRows.of, SampleAndDistinctRows.merge)
-        sample, distinct, _ = blocks.aggregate(reduction, k, *self._sample_size_and_key)
+        reduction = engine.Reduction("kmeans-sample", _sample_shard, SampleAndDistinctRows.merge)
+        sample, distinct, _ = shards.aggregate(reduction, k, *self._sample_size_and_key)
         if len(distinct) < k:
             raise self._too_few_rows(f"{len(distinct):,} distinct rows", n_rows)
         return sample.rows
@@ -281,7 +286,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
     def _sample_size_and_key(self) -> tuple[int, int]:
         return int(self.silhouette_size), stream_key(self.random_state, "silhouette")
 
-    def _initializer(self, n_rows: int) -> Callable[[engine.Blocks], list[np.ndarray]]:
+    def _initializer(self, n_rows: int) -> Callable[[engine.Shards], list[np.ndarray]]:
         """Return the function that gives the starting centres: `_n_starts` sets for each of `_sizes` in turn."""
         encoding = self.encoding_
         if not isinstance(self.init, str):
@@ -293,32 +298,51 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         starts = [seeding.Start(k, key) for k in self._sizes for key in keys]
         if self.init == "random":
             return partial(seeding.random_centres, starts=starts, n_terms=encoding.n_terms)
-        return partial(seeding.kmeans_parallel_centres, starts=starts, n_terms=encoding.n_terms, n_rows=n_rows)
+        shape = (n_rows, len(self.columns_))
+        return partial(seeding.sampled_centres, starts=starts, n_terms=encoding.n_terms, shape=shape)
 
-    def _set_results(self, clusterings: list[Clustering], sample: KMeansRows) -> None:
-        best: dict[int, Clustering] = {}
-        for k in self._sizes:
-            best[k] = min((start for start in clusterings if len(start.centres) == k), key=attrgetter("inertia"))
-        scores = {k: mean_silhouette(sample, clustering.centres) for k, clustering in best.items()}
-        chosen = best[self.n_clusters]
-        assert chosen.final_totals
+    def _set_results(self, clusterings: list[Clustering], sample: KMeansRows) -> int:
+        """Keep the best start for each number of clusters, and return the number of the one for `n_clusters`."""
+        best: dict[int, int] = {}
+        for start in sorted(range(len(clusterings)), key=lambda start: clusterings[start].inertia):
+            best.setdefault(self._sizes[start // self._n_starts], start)
+        chosen = clusterings[best[self.n_clusters]]
+        assert chosen.totals
         self.encoded_centers_ = chosen.centres
         self.n_iter_ = chosen.n_iter
-        self.cluster_sizes_ = chosen.final_totals.counts
-        self.cluster_weights_ = chosen.final_totals.weights
+        self.cluster_sizes_ = chosen.totals.values[:, COUNT].astype(np.int64)
+        self.cluster_weights_ = chosen.totals.values[:, WEIGHT].copy()
         self.inertia_ = chosen.inertia
         self.inertia_curve_ = np.array(chosen.inertias)
-        self.silhouette_ = scores[self.n_clusters]
-        self.elbow_scores_ = np.array([(k, clustering.inertia, scores[k]) for k, clustering in best.items()])
+        self._scores = _Scores(sample, {k: clusterings[best[k]] for k in self._sizes}, int(self.n_clusters))
+        return best[self.n_clusters]
 
-    def _set_labels(self, data: Dataset) -> None:
-        features = data.table.select(self.input_columns)
+    def _set_labels(self, data: Dataset, shards: engine.Shards, start: int) -> None:
         if data.is_lazy:
-            self._keep_per_row("labels", partial(self.predict, features))
-            return
-        with engine.inline():
-            rows = features.to_arrow()
-        self._keep_per_row("labels", self.predict(rows))
+            self._keep_per_row("labels", partial(self.predict, data.table.select(self.input_columns)))
+        elif data.weights.n_positive == len(data.table):
+            labels = shards.sum_by_block("kmeans-labels", labels_by_piece, start, self.encoded_centers_)
+            self._keep_per_row("labels", np.concatenate(labels))
+        else:
+            with engine.inline():
+                rows = data.table.select(self.input_columns).to_arrow()
+            self._keep_per_row("labels", self.predict(rows))
+
+    def __getattr__(self, name: str) -> Any:
+        """Compute the silhouettes on first use, since on a small table they cost more than the fit."""
+        if name in ("silhouette_", "elbow_scores_") and "_scores" in vars(self):
+            return self._scores.attributes[name]
+        return super().__getattribute__(name)
+
+    def fitted_state(self) -> dict[str, Any]:
+        """Return the attributes that are saved, the silhouettes among them."""
+        scores = self._scores.attributes if "_scores" in vars(self) else {}
+        return dict(sorted((super().fitted_state() | scores).items()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Keep the silhouettes, and not the training rows that they come from."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "_scores"}
+        return state | self.fitted_state()
 
     def _check_state(self) -> None:
         is_sound = has_form(self.encoded_centers_, np.float64, self.n_clusters, self.encoding_.n_terms)
@@ -455,8 +479,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         float
         """
         blocks = self._encoded(Inputs.to_score(X, y, sample_weight))
-        totals = blocks.aggregate(engine.Reduction("kmeans-score", cluster_totals), self.encoded_centers_)
-        return -float(totals.squares.sum())
+        return -blocks.aggregate(engine.Reduction("kmeans-score", _inertia), self._centres)
 
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
         """Return each row's squared distance to its centre and, for a sample of the rows, its silhouette among them."""
@@ -465,31 +488,69 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         numbers = np.empty(0, np.int64)
         values = np.empty(0)
         if "silhouette" in metrics:
-            draw = engine.Reduction("kmeans-sample", draw_rows, merge_samples)
-            sample = blocks.aggregate(draw, 1.0, *self._sample_size_and_key).rows
-            values = silhouettes(sample, self.encoded_centers_)
+            draw = engine.Reduction("kmeans-sample", _sample_piece, merge_samples)
+            sample = blocks.aggregate(draw, *self._sample_size_and_key)
+            values = silhouettes(sample.rows, self.encoded_centers_)
             is_defined = ~np.isnan(values)
             numbers = sample.numbers[is_defined]
             values = values[is_defined]
-        rows = blocks.map(_row_scores, engine.broadcast("kmeans-centres", self.encoded_centers_), numbers, values)
+        rows = blocks.map(_row_scores, engine.broadcast("kmeans-centres", self._centres), numbers, values)
         schema = pa.schema([(name, pa.float64()) for name in _UNIT_COLUMNS])
         return UnitScores(Table.from_blocks("kmeans-score", rows, schema), chosen, {})
 
     def _encoded(self, inputs: Inputs) -> engine.Blocks:
-        return self._scored_table(inputs).blocks().map(_encode, self.encoding_, inputs.weight)
+        return self._scored_table(inputs).blocks().map(_scored_piece, self.encoding_, inputs.weight)
 
-    def _predict(self, rows: pa.Table) -> np.ndarray:
-        return nearest_centres(self.encoding_(rows), self.encoded_centers_)[0]
+    @property
+    def _centres(self) -> Centres:
+        encoding = self.encoding_
+        return compiled(self, Centres.of, self.encoded_centers_, len(encoding.ordered), len(encoding.categorical))
 
-    def _distances(self, rows: pa.Table) -> np.ndarray:
-        return np.sqrt(squared_distances(self.encoding_(rows), self.encoded_centers_))
+    def _takes_plain_rows(self) -> bool:
+        return self.encoding_.tolerances is None
+
+    def _nanoseconds_per_row(self) -> float:
+        return 5 + len(self.columns_) * (0.3 + 0.01 * len(self.encoded_centers_))
+
+    def _labels(self, rows: KMeansRows) -> np.ndarray:
+        labels, has_large_row = nearest_centres(rows, self._centres)
+        if has_large_row:
+            self.encoding_.refuse_infinity(rows.is_infinite)
+        return labels
+
+    def _predict(self, rows: Rows) -> np.ndarray:
+        return self._labels(encode(rows, self.encoding_))
+
+    def _distances(self, rows: Rows) -> np.ndarray:
+        encoded = encode(rows, self.encoding_)
+        result = distances(encoded, compiled(self, CentrePanels.of, self.encoded_centers_, len(encoded.centres)))
+        if not np.isfinite(result[:, 0]).all():
+            self.encoding_.refuse_infinity(encoded.is_infinite)
+        return result
 
     def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
         return [("prediction", pa.int32()), ("distance", pa.float64())]
 
     def _outputs(self, rows: pa.Table, classes: pa.Array | None = None) -> list[Any]:
-        labels, squares = nearest_centres(self.encoding_(rows), self.encoded_centers_)
-        return [labels, np.sqrt(squares)]
+        encoded = encode(rows, self.encoding_)
+        labels = self._labels(encoded)
+        return [labels, np.sqrt(label_squares(encoded, self._centres, labels))]
+
+
+class _Scores:
+    """A fit's sample, and its best start for each number of clusters, from which the silhouettes are computed."""
+
+    def __init__(self, sample: KMeansRows, best: dict[int, Clustering], n_clusters: int) -> None:
+        self._sample = sample
+        self._best = best
+        self._n_clusters = n_clusters
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        with engine.single_threaded_blas():
+            scores = {k: mean_silhouette(self._sample, start.centres) for k, start in self._best.items()}
+        elbow = np.array([(k, start.inertia, scores[k]) for k, start in self._best.items()])
+        return {"silhouette_": scores[self._n_clusters], "elbow_scores_": elbow}
 
 
 def _mean_variance(data: Dataset, encoding: Encoding) -> float:
@@ -500,30 +561,41 @@ def _mean_variance(data: Dataset, encoding: Encoding) -> float:
     return float(total) / max(1, encoding.n_terms)
 
 
-def _encode(block: Block, encoding: Encoding, weight: str | None) -> KMeansRows:
-    rows, kept, weights = positive_rows(block, weight)
-    return KMeansRows(*encoding(rows), weights, block.start + kept)
+def _sample_shard(
+    pieces: list[Piece], state: State, k: int, size: int, key: int
+) -> tuple[SampleAndDistinctRows, State]:
+    return SampleAndDistinctRows.of(pieces, k, size, key), state
 
 
-def _encode_as_float32(block: Block, encoding: Encoding, weight: str | None) -> KMeansRows:
-    """Encode in half the memory. This is only for the rows of a fit, whose profile has shown that they are finite."""
-    rows, kept, weights = positive_rows(block, weight)
-    if not rows.num_rows:
-        return _encode(block, encoding, weight)
-    dense = Float32Terms(np.ascontiguousarray(encoding.values(rows).T), encoding.centres, 1 / encoding.scales)
-    return KMeansRows(dense, encoding.active(rows), weights, block.start + kept)
+def _scored_piece(block: Block, encoding: Encoding, weight: str | None) -> Piece:
+    piece = as_piece(block, encoding, weight)
+    encoding.refuse_infinity(piece.rows.is_infinite)
+    return piece
+
+
+def _sample_piece(piece: Piece, size: int, key: int) -> RowSample:
+    return draw_uniformly([piece], size, key)
+
+
+def _weighted_squares(rows: KMeansRows, centres: Centres) -> np.ndarray:
+    return rows.all_weights * label_squares(rows, centres, nearest_centres(rows, centres)[0])
+
+
+def _inertia(piece: Piece, centres: Centres) -> float:
+    return float(_weighted_squares(piece.rows, centres).sum())
 
 
 def _distance_columns(rows: pa.Table, model: KMeans) -> list[np.ndarray]:
     return list(model._distances(rows).T)
 
 
-def _row_scores(rows: KMeansRows, centres: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> pa.Table:
+def _row_scores(piece: Piece, centres: Centres, numbers: np.ndarray, values: np.ndarray) -> pa.Table:
     """Return a block's `_UNIT_COLUMNS`. The sampled rows have these row `numbers` and silhouette `values`."""
-    _, in_block, in_sample = np.intersect1d(rows.numbers, numbers, assume_unique=True, return_indices=True)
-    sampled_weights, scores = np.zeros((2, len(rows.weights)))
-    sampled_weights[in_block] = rows.weights[in_block]
+    weights = piece.rows.all_weights
+    own_numbers = piece.start + piece.offsets(np.arange(len(weights)))
+    _, in_block, in_sample = np.intersect1d(own_numbers, numbers, assume_unique=True, return_indices=True)
+    sampled_weights, scores = np.zeros((2, len(weights)))
+    sampled_weights[in_block] = weights[in_block]
     scores[in_block] = values[in_sample]
-    _, squares = nearest_centres(rows, centres)
-    columns = [rows.weights * squares, rows.weights, sampled_weights * scores, sampled_weights]
+    columns = [_weighted_squares(piece.rows, centres), weights, sampled_weights * scores, sampled_weights]
     return pa.table(columns, names=_UNIT_COLUMNS)

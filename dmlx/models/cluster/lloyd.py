@@ -1,8 +1,8 @@
 """Lloyd's algorithm: assign each row to its nearest centre, move each centre to its rows' mean, and repeat.
 
-A round is one pass over the encoded rows, which all unfinished starts share. The workers assign their rows and sum them
-by cluster, and the driver divides the sums. Each partition receives and returns 8 × k × terms bytes a start. Unchanged
-assignments give the very same sums, so convergence shows without any labels being kept.
+A round is one pass over the shards, which all unfinished starts share. The driver keeps each cluster's totals. After
+the first round the workers sum only the rows that have changed cluster, so most rows need not be read. Each shard
+receives 16 × k × terms bytes a start, and returns a few times half that.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,8 +11,22 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.models.cluster.assignment import ClusterTotals, KMeansRows, cluster_totals, nearest_centres
+from dmlx.models.cluster.assignment import COUNT, SQUARES, WEIGHT, Centres, nearest_centres
+from dmlx.models.cluster.rows import Piece
 from dmlx.models.cluster.samples import RowSample, lowest_keys, merge_samples
+from dmlx.models.cluster.shard import Request, State, squares_by_piece, totals_by_piece
+
+# A total that has fallen to this share of its peak, as when an outlier leaves a cluster, has lost too many digits.
+_MIN_SHARE_OF_PEAK = 2.0**-12
+_WATCHED = [WEIGHT, SQUARES]
+
+
+class Totals(NamedTuple):
+    """The totals of the rows that are nearest to each of `centres`."""
+
+    centres: np.ndarray
+    values: np.ndarray  # see `assignment.WEIGHT`
+    peaks: np.ndarray  # the highest that the `_WATCHED` columns have been since all the rows were summed
 
 
 class Clustering(NamedTuple):
@@ -22,11 +36,8 @@ class Clustering(NamedTuple):
     inertias: tuple[float, ...] = ()  # of the starting centres, and after each move
     n_iter: int = 0
     has_converged: bool = False  # whether the last move was within the tolerance
-    final_totals: ClusterTotals | None = None  # of `centres`, once they are final
-
-    @property
-    def is_final(self) -> bool:
-        return self.final_totals is not None
+    totals: Totals | None = None  # of the centres before the last move or, once they are final, of `centres`
+    is_final: bool = False
 
     @property
     def inertia(self) -> float:
@@ -41,9 +52,9 @@ class StoppingRule(NamedTuple):
 
 
 def kmeans_steps(
-    blocks: engine.Blocks,
+    shards: engine.Shards,
     finished: list[list[Clustering]],
-    initialize: Callable[[engine.Blocks], list[np.ndarray]],
+    initialize: Callable[[engine.Shards], list[np.ndarray]],
     stopping: StoppingRule,
     reported: int,
 ) -> Iterator[list[Clustering]]:
@@ -54,11 +65,11 @@ def kmeans_steps(
     if finished:
         clusterings = finished[-1]
     else:
-        clusterings = [Clustering(centres) for centres in initialize(blocks)]
+        clusterings = [Clustering(centres) for centres in initialize(shards)]
         yield clusterings
     while not all(clustering.is_final for clustering in clusterings):
         before = clusterings[reported]
-        clusterings = lloyd_round(blocks, clusterings, stopping)
+        clusterings = lloyd_round(shards, clusterings, stopping)
         if not before.is_final:
             engine.report_point("inertia", len(before.inertias), clusterings[reported].inertia)
         yield clusterings
@@ -69,52 +80,88 @@ def count_rounds(finished: list[list[Clustering]]) -> int:
     return max(clustering.n_iter for clustering in finished[-1])
 
 
-def lloyd_round(blocks: engine.Blocks, clusterings: list[Clustering], stopping: StoppingRule) -> list[Clustering]:
+def lloyd_round(shards: engine.Shards, clusterings: list[Clustering], stopping: StoppingRule) -> list[Clustering]:
     """Return the states after one more round of every start that is not final."""
-    centres = [clustering.centres for clustering in clusterings if not clustering.is_final]
-    totals = iter(blocks.aggregate(engine.Reduction("kmeans-round", _totals_for_each_start), centres))
+    running = {start: clustering for start, clustering in enumerate(clusterings) if not clustering.is_final}
+    totals = _new_totals(shards, running)
+    imprecise = {
+        start: Clustering(new.centres)
+        for start, new in totals.items()
+        if (new.values[:, _WATCHED] < _MIN_SHARE_OF_PEAK * new.peaks).any()
+    }
+    if imprecise:
+        totals |= _new_totals(shards, imprecise)
     return [
-        clustering if clustering.is_final else _update(clustering, next(totals), blocks, stopping)
-        for clustering in clusterings
+        _update(start, clustering, totals[start], shards, stopping) if start in running else clustering
+        for start, clustering in enumerate(clusterings)
     ]
 
 
-def _totals_for_each_start(rows: KMeansRows, all_centres: list[np.ndarray]) -> tuple[ClusterTotals, ...]:
-    return tuple(cluster_totals(rows, centres) for centres in all_centres)
+def _new_totals(shards: engine.Shards, clusterings: dict[int, Clustering]) -> dict[int, Totals]:
+    """Return the totals of each start's centres, from one pass."""
+    requests = [
+        Request(start, old.centres, old.totals.centres if old.totals else None) for start, old in clusterings.items()
+    ]
+    answers = shards.sum_by_block("kmeans-round", totals_by_piece, requests)
+    return {
+        start: _with_changes(old.totals, old.centres, answer)
+        if old.totals
+        else Totals(old.centres, answer, answer[:, _WATCHED])
+        for (start, old), answer in zip(clusterings.items(), answers, strict=True)
+    }
 
 
-def _update(old: Clustering, totals: ClusterTotals, blocks: engine.Blocks, stopping: StoppingRule) -> Clustering:
+def _with_changes(old: Totals, centres: np.ndarray, changes: np.ndarray) -> Totals:
+    """Return the totals of `centres`: those of the old clusters around them, plus the rows that have changed."""
+    # For a move m from c, Σ w |x − c − m|² = Σ w |x − c|² + m · (m Σ w − 2 Σ w (x − c)).
+    weights = old.values[:, WEIGHT, None]
+    moves = centres - old.centres
+    residuals = old.values[:, :WEIGHT] - weights * old.centres
+    squares = old.values[:, SQUARES] + np.einsum("ij,ij->i", moves, weights * moves - 2 * residuals)
+    values = old.values + changes
+    values[:, SQUARES] = squares + changes[:, SQUARES]
+    peaks = np.maximum(old.peaks, values[:, _WATCHED])
+    np.maximum(peaks[:, 1], squares, out=peaks[:, 1])
+    return Totals(centres, values, peaks)
+
+
+def _update(start: int, old: Clustering, totals: Totals, shards: engine.Shards, stopping: StoppingRule) -> Clustering:
     """Move the centres to their rows' means, or make them final. `totals` are those of the old centres."""
-    inertias = (*old.inertias, float(totals.squares.sum()))
-    has_empty_cluster = not totals.counts.all()
+    inertias = (*old.inertias, float(totals.values[:, SQUARES].sum()))
+    has_empty_cluster = not totals.values[:, COUNT].all()
     if old.n_iter == stopping.max_iter or (old.has_converged and not has_empty_cluster):
-        return Clustering(old.centres, inertias, old.n_iter, final_totals=totals)
-    centres = _means(_fill_empty_clusters(totals, old.centres, blocks) if has_empty_cluster else totals, old.centres)
+        return Clustering(old.centres, inertias, old.n_iter, totals=totals, is_final=True)
+    centres = _means(_fill_empty_clusters(start, totals, shards) if has_empty_cluster else totals.values, old.centres)
     if np.array_equal(centres, old.centres):
-        return Clustering(old.centres, inertias, old.n_iter + 1, final_totals=totals)
+        return Clustering(old.centres, inertias, old.n_iter + 1, totals=totals, is_final=True)
     has_converged = bool(np.square(centres - old.centres).sum() <= stopping.tolerance)
-    return Clustering(centres, inertias, old.n_iter + 1, has_converged)
+    return Clustering(centres, inertias, old.n_iter + 1, has_converged, totals)
 
 
-def _means(totals: ClusterTotals, centres: np.ndarray) -> np.ndarray:
+def _means(totals: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """Return each cluster's weighted mean. A cluster without rows keeps its centre."""
-    has_rows = (totals.counts > 0) & (totals.weights > 0)
-    return np.divide(totals.sums, totals.weights[:, None], out=centres.copy(), where=has_rows[:, None])
+    has_rows = (totals[:, COUNT, None] > 0) & (totals[:, WEIGHT, None] > 0)
+    return np.divide(totals[:, :WEIGHT], totals[:, WEIGHT, None], out=centres.copy(), where=has_rows)
 
 
-def _fill_empty_clusters(totals: ClusterTotals, centres: np.ndarray, blocks: engine.Blocks) -> ClusterTotals:
+def _fill_empty_clusters(start: int, totals: Totals, shards: engine.Shards) -> np.ndarray:
     """Give each empty cluster one of the rows that are furthest from their centres. This takes a pass."""
-    empty = np.flatnonzero(totals.counts == 0)
-    rows = blocks.aggregate(engine.Reduction("kmeans-reseed", _furthest_rows, merge_samples), centres, len(empty)).rows
-    donors, _ = nearest_centres(rows, centres)
-    filled = ClusterTotals(*map(np.copy, totals))
-    row_sums = rows.as_centres(centres.shape[1]) * rows.weights[:, None]
-    for total, amount in ((filled.sums, row_sums), (filled.weights, rows.weights), (filled.counts, 1)):
-        np.subtract.at(total, donors, amount)
-        total[empty[: len(donors)]] = amount
+    empty = np.flatnonzero(totals.values[:, COUNT] == 0)
+    reduction = engine.Reduction("kmeans-reseed", _furthest_rows, merge_samples)
+    rows = shards.aggregate(reduction, start, totals.centres, len(empty)).rows
+    donors, _ = nearest_centres(rows, Centres.of(totals.centres, rows.values.shape[1], rows.active.shape[1]))
+    amounts = np.zeros((rows.n_rows, totals.values.shape[1]))
+    amounts[:, :WEIGHT] = rows.as_centres(totals.centres.shape[1]) * rows.all_weights[:, None]
+    amounts[:, WEIGHT] = rows.all_weights
+    amounts[:, COUNT] = 1
+    filled = totals.values.copy()
+    np.subtract.at(filled, donors, amounts)
+    filled[empty[: len(donors)]] = amounts
     return filled
 
 
-def _furthest_rows(rows: KMeansRows, centres: np.ndarray, n_rows: int) -> RowSample:
-    _, squares = nearest_centres(rows, centres)
-    return lowest_keys(rows, np.where(squares > 0, -squares, np.inf), n_rows)
+def _furthest_rows(
+    pieces: list[Piece], state: State, start: int, centres: np.ndarray, n_rows: int
+) -> tuple[RowSample, State]:
+    keys = (np.where(squares > 0, -squares, np.inf) for squares in squares_by_piece(pieces, state, start, centres))
+    return lowest_keys(pieces, keys, n_rows), state

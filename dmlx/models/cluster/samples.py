@@ -1,75 +1,115 @@
 """Samples of the rows for k-means, each drawn in one pass, and the silhouettes within a sample.
 
-A sample is the rows with the smallest keys. With keys of Exp(1) / chance, that is a draw without replacement in
-proportion to the chances, and it needs no pass to total them first.
+A sample is the rows with the smallest keys. A key is a uniform random number over the row's chance, so no pass has to
+total the chances first. A row is then drawn with the probability min(1, chance × the sample's threshold), where the
+threshold is the lowest key that was left out (priority sampling: Duffield, Lund and Thorup, 2007).
 """
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.models.cluster.assignment import KMeansRows, nearest_centres, squared_distances
+from dmlx.models.cluster.assignment import Centres, nearest_centres
+from dmlx.models.cluster.rows import CentrePanels, KMeansRows, Piece, distances
 from dmlx.sampling.streams import uniforms
 
 _SILHOUETTE_BATCH_ROWS = 256
 
 
 class RowSample(NamedTuple):
-    """At most `size` rows, by rising key. Of rows with equal keys, only one is kept."""
+    """At most `size` rows, in the table's order. Of rows with equal keys, only the first is kept."""
 
     size: int
     keys: np.ndarray
+    numbers: np.ndarray  # where each row is in the table
     rows: KMeansRows
 
 
-def lowest_keys(rows: KMeansRows, keys: np.ndarray, size: int) -> RowSample:
-    """Return the `size` rows with the lowest finite keys."""
-    lowest, positions = np.unique(keys, return_index=True)
-    positions = positions[:size][np.isfinite(lowest[:size])]
-    return RowSample(size, keys[positions], rows.take(positions))
+def lowest_keys(pieces: Sequence[Piece], keys_by_piece: Iterable[np.ndarray], size: int) -> RowSample:
+    """Return the `size` rows with the lowest finite keys. No other row is copied."""
+    keys = np.empty(0)
+    owners = positions = np.empty(0, np.int64)
+    for index, piece_keys in enumerate(keys_by_piece):
+        new = _candidates(piece_keys, keys.max() if len(keys) == size else np.inf, size)
+        keys = np.concatenate([keys, piece_keys[new]])
+        kept = _lowest(keys, size)
+        keys = keys[kept]
+        owners = np.concatenate([owners, np.full(len(new), index)])[kept]
+        positions = np.concatenate([positions, new])[kept]
+    chosen = list(zip(pieces, np.split(positions, np.searchsorted(owners, range(1, len(pieces)))), strict=True))
+    numbers = np.concatenate([piece.start + piece.offsets(own) for piece, own in chosen])
+    return RowSample(size, keys, numbers, KMeansRows.join([piece.rows.take(own) for piece, own in chosen]))
 
 
-def draw_rows(rows: KMeansRows, chances: np.ndarray | float, size: int, key: int) -> RowSample:
-    """Return one block's part of a draw of `size` rows without replacement, in proportion to `chances`."""
-    if not len(rows.numbers):
-        return RowSample(size, np.empty(0), rows)
-    first = int(rows.numbers[0])
-    draws = uniforms(key, first, int(rows.numbers[-1]) + 1)[rows.numbers - first]
-    with np.errstate(divide="ignore", over="ignore"):
-        keys = -np.log(draws) / chances
-    positions = np.argpartition(keys, min(size, len(keys)) - 1)[:size]
-    return lowest_keys(rows.take(positions), keys[positions], size)
+def _candidates(keys: np.ndarray, limit: float, size: int) -> np.ndarray:
+    """Return the positions of keys below `limit`, among which are the `size` lowest distinct ones."""
+    if limit == np.inf and len(keys) > 8 * size:
+        lowest = np.unique(keys[: len(keys) // 4])  # a quarter is quicker to sort, and bounds the whole
+        limit = lowest[size] if len(lowest) > size else limit
+    return np.flatnonzero(keys < limit)
 
 
-def merge_samples(earlier: RowSample, later: RowSample) -> RowSample:
-    """Return the sample of two ranges of rows together."""
-    return lowest_keys(earlier.rows.append(later.rows), np.concatenate([earlier.keys, later.keys]), earlier.size)
+def _lowest(keys: np.ndarray, size: int) -> np.ndarray:
+    """Return the rising positions of the `size` lowest distinct keys."""
+    ordered = np.sort(keys)
+    if (ordered[1 : size + 1] == ordered[:-1][:size]).any():
+        return np.sort(np.unique(keys, return_index=True)[1][:size])
+    return np.flatnonzero(keys < (ordered[size] if len(keys) > size else np.inf))
+
+
+def draw_rows(pieces: Sequence[Piece], chances: Iterable[np.ndarray | None], size: int, key: int) -> RowSample:
+    """Return some pieces' part of a draw of `size` rows without replacement. A piece's chances of None are all 1."""
+    return lowest_keys(pieces, (_random_keys(*pair, key) for pair in zip(pieces, chances, strict=True)), size)
+
+
+def _random_keys(piece: Piece, chances: np.ndarray | None, key: int) -> np.ndarray:
+    length = piece.rows.n_rows if piece.kept is None else int(piece.kept.max(initial=-1)) + 1
+    keys = uniforms(key, piece.start, piece.start + length)
+    if piece.kept is not None:
+        keys = keys[piece.kept]
+    if chances is not None:
+        with np.errstate(divide="ignore", over="ignore"):
+            keys /= chances
+    return keys
+
+
+def draw_uniformly(pieces: Sequence[Piece], size: int, key: int) -> RowSample:
+    """Return `draw_rows` with equal chances."""
+    return draw_rows(pieces, [None] * len(pieces), size, key)
+
+
+def merge_samples(first: RowSample, second: RowSample) -> RowSample:
+    """Return the sample of two sets of rows together. Their order does not matter."""
+    numbers = np.concatenate([first.numbers, second.numbers])
+    keys = np.concatenate([first.keys, second.keys])
+    order = np.argsort(numbers, kind="stable")
+    kept = order[_lowest(keys[order], first.size)]
+    return RowSample(first.size, keys[kept], numbers[kept], KMeansRows.join([first.rows, second.rows]).take(kept))
 
 
 class SampleAndDistinctRows(NamedTuple):
     """What the first pass of a fit collects: a uniform sample, and distinct rows until there are `k` of them."""
 
     sample: RowSample
-    distinct: np.ndarray
+    distinct: set[bytes]
     k: int
 
     @classmethod
-    def of(cls, rows: KMeansRows, k: int, sample_size: int, key: int) -> "SampleAndDistinctRows":
-        # The first few rows nearly always hold k distinct ones.
-        for stop in (2 * k, 64 * k, len(rows.dense)):
-            distinct = _distinct_rows(np.hstack([rows.dense[:stop], rows.active[:stop]]), k)
-            if len(distinct) == k:
-                break
-        return cls(draw_rows(rows, 1.0, sample_size, key), distinct, k)
+    def of(cls, pieces: Sequence[Piece], k: int, sample_size: int, key: int) -> "SampleAndDistinctRows":
+        distinct: set[bytes] = set()
+        for piece in pieces:
+            start = 0
+            while start < piece.rows.n_rows and len(distinct) < k:  # the first few rows nearly always suffice
+                rows = piece.rows.take(slice(start, 2 * start + k))
+                values = np.hstack([rows.dense_terms() + 0.0, rows.active])  # adding zero turns -0.0 into 0.0
+                distinct.update(np.unique(np.ascontiguousarray(values).view(f"V{8 * values.shape[1]}"))[:k].tolist())
+                start += rows.n_rows
+        return cls(draw_uniformly(pieces, sample_size, key), distinct, k)
 
-    def merge(self, later: "SampleAndDistinctRows") -> "SampleAndDistinctRows":
-        distinct = _distinct_rows(np.vstack([self.distinct, later.distinct]), self.k)
-        return SampleAndDistinctRows(merge_samples(self.sample, later.sample), distinct, self.k)
-
-
-def _distinct_rows(values: np.ndarray, limit: int) -> np.ndarray:
-    as_bytes = np.ascontiguousarray(values + 0.0).view(f"V{8 * values.shape[1]}")  # adding zero turns -0.0 into 0.0
-    return values[np.unique(as_bytes, return_index=True)[1][:limit]]
+    def merge(self, other: "SampleAndDistinctRows") -> "SampleAndDistinctRows":
+        distinct = self.distinct if len(self.distinct) >= self.k else self.distinct | other.distinct
+        return SampleAndDistinctRows(merge_samples(self.sample, other.sample), distinct, self.k)
 
 
 def silhouettes(sample: KMeansRows, centres: np.ndarray) -> np.ndarray:
@@ -78,16 +118,18 @@ def silhouettes(sample: KMeansRows, centres: np.ndarray) -> np.ndarray:
     a is the row's mean distance to the rest of its cluster, and b is the least such mean for another cluster. A row
     that is alone in its cluster gets 0. If the whole sample is in one cluster, every row gets NaN.
     """
-    labels = np.unique(nearest_centres(sample, centres)[0], return_inverse=True)[1]
+    n_dense = sample.values.shape[1]
+    labels, _ = nearest_centres(sample, Centres.of(centres, n_dense, sample.active.shape[1]))
+    labels = np.unique(labels, return_inverse=True)[1]
     if not labels.any():
         return np.full(len(labels), np.nan)
     positions = np.arange(len(labels))
     members = np.zeros((len(labels), labels.max() + 1))
-    members[positions, labels] = sample.weights
+    members[positions, labels] = sample.all_weights
     distance_sums = []
     for batch in np.split(positions, positions[_SILHOUETTE_BATCH_ROWS::_SILHOUETTE_BATCH_ROWS]):
-        distances = np.sqrt(squared_distances(sample, sample.take(batch).as_centres(centres.shape[1])))
-        distance_sums.append(distances.T @ members)
+        panels = CentrePanels.of(sample.take(batch).as_centres(centres.shape[1]), n_dense)
+        distance_sums.append(distances(sample, panels).T @ members)
     # The other rows' weight in each cluster is summed from both ends, since total − a huge weight would round to 0.
     weights = np.zeros(members.shape)
     weights[1:] += np.cumsum(members[:-1], axis=0)
@@ -103,4 +145,4 @@ def silhouettes(sample: KMeansRows, centres: np.ndarray) -> np.ndarray:
 
 def mean_silhouette(sample: KMeansRows, centres: np.ndarray) -> float:
     """Return the weighted mean of `silhouettes`."""
-    return float(np.average(silhouettes(sample, centres), weights=sample.weights))
+    return float(np.average(silhouettes(sample, centres), weights=sample.all_weights))

@@ -1,9 +1,12 @@
 """The starting centres of k-means. All starts share each pass.
 
-k-means|| (Bahmani and others, 2012) draws 2k candidates in each of five passes, in proportion to weight times squared
-distance from the candidates so far. A last pass weights each candidate by the rows nearest to it. One task for each
-start then clusters its candidates. A small k gets more than 2k, since a few dozen candidates are too coarse to tell a
-good clustering from a poor one.
+The default start clusters a weighted sample that stands for the whole table (a coreset). The first pass draws rows by
+weight, and greedy k-means++ gives rough centres for them. As in k-means|| (Bahmani and others, 2012), the next pass
+draws rows in proportion to weight times squared distance from those centres, which finds small and distant groups.
+Each drawn row is weighted by one over its probability of being drawn, and the sample is clustered again. If that does
+far better than the rough centres, the draw may have missed further groups, and is repeated.
+
+A table that is no longer than the sample would be is clustered whole, by greedy k-means++ alone.
 """
 
 from operator import attrgetter
@@ -12,16 +15,23 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.models.cluster.assignment import KMeansRows, nearest_centres, squared_distances
+from dmlx.models.cluster.assignment import Centres, label_squares, nearest_centres
+from dmlx.models.cluster.greedy import kmeans_plusplus
 from dmlx.models.cluster.lloyd import Clustering, StoppingRule, lloyd_round
+from dmlx.models.cluster.rows import KMeansRows, Piece
 from dmlx.models.cluster.samples import RowSample, draw_rows, merge_samples
-from dmlx.sampling.streams import stream_key, uniforms
+from dmlx.models.cluster.shard import State, empty_state, squares_by_piece
+from dmlx.sampling.streams import stream_key
 
-_N_PASSES = 5
-_MIN_DRAWN_PER_PASS = 64
-_N_LOCAL_ATTEMPTS = 5  # at clustering the candidates
-_LOCAL_STOPPING = StoppingRule(max_iter=30, tolerance=0.0)
-_NEAREST_BYTES = 12  # for each row and start: a label and a squared distance
+_DRAWN_PER_CLUSTER = 8
+_MIN_DRAWN = 128
+_MAX_DRAWN_CELLS = 2**25  # unless one row for each cluster is more
+_MAX_DISTANCE_DRAWS = 5
+_MIN_GAIN_TO_DRAW_AGAIN = 2.0  # the sample's inertia with the earlier centres, over that with the new ones
+_MAX_ATTEMPTS = 4  # at clustering the sample
+_ROWS_PER_ATTEMPTED_ROW = 16  # so that the attempts together cost about as much as a round over the table
+_FREE_WORK = 2**22  # rows × clusters × columns of attempts that are too quick to matter
+_LOCAL_STOPPING = StoppingRule(max_iter=3, tolerance=0.0)
 
 
 class Start(NamedTuple):
@@ -31,131 +41,126 @@ class Start(NamedTuple):
     key: int
 
 
-class _NearestCandidates(NamedTuple):
-    """Each row's nearest candidate so far, and its squared distance, for one block and one start."""
+class _Draw(NamedTuple):
+    """Asks for `size` rows by weight or, given `centres`, by weight times squared distance from them."""
 
-    labels: np.ndarray
-    squares: np.ndarray
+    start: int
+    size: int
+    key: int
+    centres: np.ndarray | None = None
 
 
-_Measured = tuple[KMeansRows, list[_NearestCandidates]]  # a block, with an entry for each start
+class _Search(NamedTuple):
+    """One start's draws so far, and the best centres for them."""
+
+    draws: tuple[tuple[_Draw, RowSample], ...]
+    centres: np.ndarray
+    is_done: bool
 
 
-def given_centres(blocks: engine.Blocks, centres: np.ndarray) -> list[np.ndarray]:
+def given_centres(shards: engine.Shards, centres: np.ndarray) -> list[np.ndarray]:
     """Return the user's centres as the only start."""
     return [centres]
 
 
-def random_centres(blocks: engine.Blocks, starts: list[Start], n_terms: int) -> list[np.ndarray]:
+def random_centres(shards: engine.Shards, starts: list[Start], n_terms: int) -> list[np.ndarray]:
     """Return each start's centres: rows that are drawn by weight."""
-    return [rows.as_centres(n_terms) for rows in _draw_by_weight(blocks, starts)]
+    samples = _draw(shards, [_Draw(number, *start) for number, start in enumerate(starts)])
+    return [sample.rows.as_centres(n_terms) for sample in samples]
 
 
-def kmeans_parallel_centres(blocks: engine.Blocks, starts: list[Start], n_terms: int, n_rows: int) -> list[np.ndarray]:
-    """Return each start's centres from k-means||.
-
-    Each row's nearest candidate is cached, so that a pass measures it against the new candidates alone.
-    """
-    distance_bytes = _NEAREST_BYTES * n_rows * len(starts)
-    candidates = _draw_by_weight(blocks, [Start(1, start.key) for start in starts])
-    measured = _add_candidates(blocks.map(_unmeasured, len(starts)), candidates, candidates, n_terms)
-    cached: list[engine.Blocks] = []
-    for pass_number in range(_N_PASSES):
-        cached.append(engine.cache(measured.map(_without_rows), "kmeans-start-measure", distance_bytes))
-        measured = blocks.zip(cached[-1])
-        draw = engine.Reduction("kmeans-start-draw", _draw_by_distance, _merge_for_each_start)
-        drawn = [sample.rows for sample in measured.aggregate(draw, starts, pass_number)]
-        if len(cached) > 1:
-            cached.pop(0).release()
-        candidates = [earlier.append(later) for earlier, later in zip(candidates, drawn, strict=True)]
-        measured = _add_candidates(measured, drawn, candidates, n_terms)
-    counts = [len(rows.weights) for rows in candidates]
-    weights = measured.aggregate(engine.Reduction("kmeans-start-weigh", _candidate_weights), counts)
-    make = engine.stage("kmeans-start")
-    jobs = zip(candidates, weights, starts, strict=True)
-    return engine.compute([make(_cluster_candidates, *job, n_terms) for job in jobs])
+def sampled_centres(
+    shards: engine.Shards, starts: list[Start], n_terms: int, shape: tuple[int, int]
+) -> list[np.ndarray]:
+    """Return each start's centres from the default start. `shape` is that of the table's features."""
+    draws = [_Draw(number, _sample_size(start.n_clusters, *shape), start.key) for number, start in enumerate(starts)]
+    searches: dict[int, _Search] = {}
+    while draws:
+        for draw, sample in zip(draws, _draw(shards, draws), strict=True):
+            earlier = searches[draw.start].draws if draw.start in searches else ()
+            searches[draw.start] = _cluster_draws(
+                (*earlier, (draw, sample)), starts[draw.start].n_clusters, n_terms, shape[0]
+            )
+        draws = [
+            draw._replace(key=stream_key(draw.key, "candidates"), centres=searches[draw.start].centres)
+            for draw in draws
+            if not searches[draw.start].is_done
+        ]
+    return [search.centres for search in searches.values()]
 
 
-def _draw_by_weight(blocks: engine.Blocks, starts: list[Start]) -> list[KMeansRows]:
-    samples = blocks.aggregate(
-        engine.Reduction("kmeans-start-draw", _draw_for_each_start, _merge_for_each_start), starts
-    )
-    return [sample.rows for sample in samples]
+def _sample_size(k: int, n_rows: int, n_columns: int) -> int:
+    """Return the rows to draw, with one more for the threshold. If three draws would cover the table, take it all."""
+    size = max(k, min(max(_DRAWN_PER_CLUSTER * k, _MIN_DRAWN), _MAX_DRAWN_CELLS // n_columns))
+    return 1 + (n_rows if n_rows <= 3 * size else size)
 
 
-def _draw_for_each_start(rows: KMeansRows, starts: list[Start]) -> list[RowSample]:
-    return [draw_rows(rows, rows.weights, start.n_clusters, start.key) for start in starts]
+def _draw(shards: engine.Shards, draws: list[_Draw]) -> list[RowSample]:
+    return shards.aggregate(engine.Reduction("kmeans-start", _draw_from_shard, _merge_each), draws)
 
 
-def _merge_for_each_start(earlier: list[RowSample], later: list[RowSample]) -> list[RowSample]:
-    return list(map(merge_samples, earlier, later))
-
-
-def _unmeasured(rows: KMeansRows, n_starts: int) -> _Measured:
-    n_rows = len(rows.weights)
-    return rows, [_NearestCandidates(np.zeros(n_rows, np.int32), np.full(n_rows, np.inf))] * n_starts
-
-
-def _without_rows(block: _Measured) -> list[_NearestCandidates]:
-    return block[1]
-
-
-def _add_candidates(
-    measured: engine.Blocks, new: list[KMeansRows], candidates: list[KMeansRows], n_terms: int
-) -> engine.Blocks:
-    """Return lazy blocks that are also measured against the `new` candidates, which are the last of `candidates`."""
-    centres = engine.broadcast_if_large("kmeans-centres", [rows.as_centres(n_terms) for rows in new])
-    return measured.map(_measure, centres, [len(rows.weights) for rows in candidates])
-
-
-def _measure(block: _Measured, new_centres: list[np.ndarray], counts: list[int]) -> _Measured:
-    rows, all_nearest = block
-    updated = []
-    for (labels, squares), centres, count in zip(all_nearest, new_centres, counts, strict=True):
-        if len(centres):
-            new_labels, new_squares = nearest_centres(rows, centres)
-            labels = np.where(new_squares < squares, new_labels + (count - len(centres)), labels)
-            squares = np.minimum(squares, new_squares)
-        updated.append(_NearestCandidates(labels, squares))
-    return rows, updated
-
-
-def _draw_by_distance(block: _Measured, starts: list[Start], pass_number: int) -> list[RowSample]:
-    rows, all_nearest = block
+def _draw_from_shard(pieces: list[Piece], state: State, draws: list[_Draw]) -> tuple[list[RowSample], State]:
     samples = []
-    for nearest, start in zip(all_nearest, starts, strict=True):
-        size = max(2 * start.n_clusters, _MIN_DRAWN_PER_PASS)
-        key = stream_key(start.key, "candidates", pass_number)
-        samples.append(draw_rows(rows, rows.weights * nearest.squares, size, key))
-    return samples
+    for start, size, key, centres in draws:
+        weights = [piece.rows.weights if len(piece.rows.weights) else None for piece in pieces]
+        if centres is None:
+            samples.append(draw_rows(pieces, weights, size, key))
+        else:
+            pairs = zip(squares_by_piece(pieces, state, start, centres), weights, strict=True)
+            chances = (squares if weight is None else squares * weight for squares, weight in pairs)
+            samples.append(draw_rows(pieces, chances, size, key))
+    return samples, state
 
 
-def _candidate_weights(block: _Measured, counts: list[int]) -> tuple[np.ndarray, ...]:
-    rows, all_nearest = block
-    pairs = zip(all_nearest, counts, strict=True)
-    return tuple(np.bincount(nearest.labels, rows.weights, count) for nearest, count in pairs)
+def _merge_each(first: list[RowSample], second: list[RowSample]) -> list[RowSample]:
+    return list(map(merge_samples, first, second))
 
 
-def _cluster_candidates(candidates: KMeansRows, weights: np.ndarray, start: Start, n_terms: int) -> np.ndarray:
-    """Return the best centres from a few runs of k-means over the weighted candidates."""
-    rows = candidates._replace(weights=weights.astype(np.float64)).take(np.flatnonzero(weights))
-    keys = [stream_key(start.key, "greedy", attempt) for attempt in range(_N_LOCAL_ATTEMPTS)]
-    attempts = [Clustering(_greedy_kmeans_plusplus(rows, start.n_clusters, key, n_terms)) for key in keys]
+def _cluster_draws(draws: tuple[tuple[_Draw, RowSample], ...], k: int, n_terms: int, n_rows: int) -> _Search:
+    """Cluster the rows of a start's draws, and decide whether it needs another."""
+    draw, sample = draws[-1]
+    if draw.centres is None:
+        is_whole = sample.rows.n_rows == n_rows
+        rows = sample.rows if is_whole else _weighted_union(draws)[0]
+        n_attempts = _count_attempts(rows, k, n_rows) if is_whole else 1
+        return _Search(draws, _best_centres(rows, k, n_terms, draw.key, n_attempts), is_whole)
+    rows, earlier_squares = _weighted_union(draws)
+    centres = _best_centres(rows, k, n_terms, draw.key, _count_attempts(rows, k, n_rows))
+    has_gained = rows.weights @ earlier_squares > _MIN_GAIN_TO_DRAW_AGAIN * (rows.weights @ _squares(rows, centres))
+    return _Search(draws, centres, not has_gained or len(draws) > _MAX_DISTANCE_DRAWS)
+
+
+def _weighted_union(draws: tuple[tuple[_Draw, RowSample], ...]) -> tuple[KMeansRows, np.ndarray]:
+    """Return the drawn rows, each weighted to stand for those like it, and their squares in the last draw."""
+    _, firsts = np.unique(np.concatenate([sample.numbers for _, sample in draws]), return_index=True)
+    rows = KMeansRows.join([sample.rows for _, sample in draws]).take(firsts)
+    probabilities = np.zeros(rows.n_rows)
+    for draw, sample in draws:
+        squares = np.ones(rows.n_rows) if draw.centres is None else _squares(rows, draw.centres)
+        if len(sample.keys) < draw.size:  # every row that had a chance was drawn
+            drawn = squares > 0
+        else:
+            drawn = np.minimum(1, rows.all_weights * squares * sample.keys.max())
+        probabilities += drawn * (1 - probabilities)
+    return rows._replace(weights=rows.all_weights / probabilities), squares
+
+
+def _squares(rows: KMeansRows, centres: np.ndarray) -> np.ndarray:
+    prepared = Centres.of(centres, rows.values.shape[1], rows.active.shape[1])
+    return label_squares(rows, prepared, nearest_centres(rows, prepared)[0])
+
+
+def _count_attempts(rows: KMeansRows, k: int, n_rows: int) -> int:
+    return min(_MAX_ATTEMPTS, max(1, n_rows // (_ROWS_PER_ATTEMPTED_ROW * rows.n_rows)))
+
+
+def _best_centres(rows: KMeansRows, k: int, n_terms: int, key: int, n_attempts: int) -> np.ndarray:
+    """Return the centres of greedy k-means++. Several attempts are compared after a few rounds over `rows`."""
+    keys = [stream_key(key, "greedy", attempt) for attempt in range(n_attempts)]
+    attempts = [Clustering(rows.take(chosen).as_centres(n_terms)) for chosen in kmeans_plusplus(rows, k, keys)]
+    if n_attempts == 1:
+        return attempts[0].centres
+    shards = engine.Shards.of([Piece(0, 0, None, rows)], empty_state)
     while not all(attempt.is_final for attempt in attempts):
-        attempts = lloyd_round(engine.Blocks.of([rows]), attempts, _LOCAL_STOPPING)
+        attempts = lloyd_round(shards, attempts, _LOCAL_STOPPING)
     return min(attempts, key=attrgetter("inertia")).centres
-
-
-def _greedy_kmeans_plusplus(rows: KMeansRows, k: int, key: int, n_terms: int) -> np.ndarray:
-    """Return k-means++ centres, each the best of a few draws. With fewer than k distinct rows, some centres repeat."""
-    n_trials = 2 + int(np.log(k))
-    chosen: list[int] = []
-    squares = np.full(len(rows.weights), np.inf)
-    for draws in uniforms(key, 0, k * n_trials).reshape(k, -1):
-        chances = np.cumsum(rows.weights * squares if chosen else rows.weights)
-        trials = np.asarray(np.searchsorted(chances, (draws if chosen else draws[:1]) * chances[-1]))
-        trial_squares = np.minimum(squares[:, None], squared_distances(rows, rows.take(trials).as_centres(n_terms)))
-        best = np.argmin(rows.weights @ trial_squares)
-        chosen.append(trials[best])
-        squares = trial_squares[:, best]
-    return rows.take(np.array(chosen)).as_centres(n_terms)

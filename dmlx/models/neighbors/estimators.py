@@ -13,10 +13,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs, Roles
-from dmlx.data.encoding import Encoding, fit_encoding
+from dmlx.data.encoding import Encoding, Rows, fit_encoding
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block, block_rows
@@ -28,10 +29,12 @@ from dmlx.errors import ParameterError
 from dmlx.metrics.catalogue import Scored
 from dmlx.metrics.measure import ScoringTask
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised, score_block
+from dmlx.models.compiled import compiled
 from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
-from dmlx.models.inference import feature_table
-from dmlx.models.neighbors.queries import Answered, NeighborSearch, Summarize, search_rows, search_table
-from dmlx.models.neighbors.search import METRICS, MetricSpace, NeighborLists, TrainingPart
+from dmlx.models.inference import feature_table, predict_in_memory
+from dmlx.models.neighbors.points import METRICS, MetricSpace, in_narrowest_type
+from dmlx.models.neighbors.queries import Answered, NeighborSearch, Summarize, TrainingRows, search_rows, search_table
+from dmlx.models.neighbors.search import NeighborLists, TrainingPart, brute_force_nanoseconds
 from dmlx.models.parts import Part, Parts
 from dmlx.plots.specs import ChartSpec, Facts
 
@@ -60,7 +63,7 @@ _fill_docstring = fill_docstring(
             The number of features.
         """,
     notes="""
-        Every query is compared with every training row, and ties go to the lower row number. A missing number counts as
+        The search is exact, and ties go to the lower row number. A missing number counts as
         its column's mean, and a categorical column is one-hot encoded. A saved model contains all the training rows, so
         treat its file as you would the data.
         """,
@@ -84,6 +87,7 @@ class _NeighborsBase(Estimator):
         "categorical_features": rules.COLUMNS,
         "n_jobs": rules.N_JOBS,
     }
+    _reads_matrix = True
     n_neighbors: int
     metric: str
     p: float
@@ -96,8 +100,10 @@ class _NeighborsBase(Estimator):
         self.n_samples_fit_ = data.weights.n_positive
         self._check_enough_rows(self.n_neighbors)
         self.encoding_: Encoding = fit_encoding(data.features, self.standardize)
-        n_bytes = len(data.table) * (4 * len(data.features) + 24)
-        self.rows_ = Parts.computed("neighbors-encode", data.blocks().map(_encode, self._space, data.roles), n_bytes)
+        n_bytes = self.n_samples_fit_ * (self.encoding_.row_bytes(data.table.schema) + 24)
+        self.rows_ = Parts.collected_if_small(
+            "neighbors-encode", data.blocks().map(_encode, self._space, data.roles), n_bytes
+        )
         self._keep_per_row("training", lambda: (data.table, data.is_lazy))
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
@@ -123,6 +129,9 @@ class _NeighborsBase(Estimator):
         if X is None:
             table, lazy = self._get_per_row("training", "kneighbors() without X", "the training table")
             both = self._collect(table, lazy, self._search(k + 1, _distances_and_numbers), _without_self)
+        elif self._is_local(X):
+            search = self._search(k, _distances_and_numbers)
+            both = predict_in_memory(self, partial(search_rows, training=self._training, search=search), X)
         else:
             both = self._collect(self._features(X), is_lazy(X), self._search(k, _distances_and_numbers), _only_answers)
         numbers = both[:, 1].astype(np.int64)
@@ -172,6 +181,21 @@ class _NeighborsBase(Estimator):
     def _space(self) -> MetricSpace:
         return MetricSpace(self.encoding_, METRICS.index(self._metric), bool(self.standardize))
 
+    @property
+    def _training(self) -> TrainingRows:
+        return compiled(self, _training_rows, self.rows_, self.encoding_, self._metric, bool(self.standardize))
+
+    def _is_local(self, X: Any) -> bool:
+        """Return whether the queries and the training rows are all in this process, so that no graph is needed."""
+        check_is_fitted(self)
+        return bool(self.rows_.held) and not is_lazy(X)
+
+    def _takes_plain_rows(self) -> bool:
+        return self.encoding_.tolerances is None
+
+    def _nanoseconds_per_row(self) -> float:
+        return brute_force_nanoseconds(self.n_samples_fit_, len(self.columns_), self.n_neighbors)
+
     def _summary(self) -> Summarize:
         """Return the function that turns neighbour lists into the array that this model predicts from."""
         return _distances_and_numbers
@@ -185,8 +209,8 @@ class _NeighborsBase(Estimator):
     def _features(self, X: Any) -> Table:
         return feature_table(self, as_table(X), has_column_names(X))
 
-    def _answers(self, rows: pa.Table) -> np.ndarray:
-        return search_rows(rows, self.rows_, self._search()) if self._precomputed is None else self._precomputed
+    def _answers(self, rows: Rows) -> np.ndarray:
+        return search_rows(rows, self._training, self._search()) if self._precomputed is None else self._precomputed
 
     def _with_answers(self, answers: np.ndarray | None) -> Self:
         """Return a copy without the training rows, whose row-wise methods use `answers` instead of searching."""
@@ -200,15 +224,17 @@ class _NeighborsBase(Estimator):
         table = table.select(self.input_columns)
         is_all_local = self.rows_.held and not lazy
         with engine.in_this_process() if is_all_local else nullcontext(), engine.limited_threads(self.n_jobs):
-            arrays = search_table(table, self.rows_, search).map(finish, *args)
+            arrays = search_table(table, self._training, search).map(finish, *args)
             if not lazy:
                 return np.concatenate(list(chain.from_iterable(engine.compute(arrays.per_partition("predict")))))
         empty = table.schema.empty_table()
-        like = finish((Block(0, empty), search_rows(empty, self.rows_, search)), *args)
+        like = finish((Block(0, empty), search_rows(empty, self._training, search)), *args)
         return to_dask_array(arrays, len(table), len(table.columns), like, "predict")
 
     def _search_and_call(self, method: str, X: Any) -> Any:
         """Return the result of a row-wise `method` for all of `X`, with the search spread over the workers."""
+        if self._is_local(X):
+            return predict_in_memory(self, getattr(self, method), X)
         model = self._with_answers(None)
         return self._collect(self._features(X), is_lazy(X), self._search(), _call_with_answers, model, method)
 
@@ -216,17 +242,28 @@ class _NeighborsBase(Estimator):
         """Return the table for `dmlx.predict`."""
         schema = pa.schema([*table.schema_of(kept), *fields])
         table = table.select(list(dict.fromkeys([*self.input_columns, *kept])))
-        answered = search_table(table, self.rows_, self._search())
+        answered = search_table(table, self._training, self._search())
         outputs = answered.map(_output_rows, self._with_answers(None), kept, schema)
         starts = [partition.first * block_rows(len(table.columns)) for partition in answered.partitions]
         lengths = np.diff([*starts, len(table)]).tolist()
         return Table.from_source(ComputedSource(outputs.per_partition("predict", pa.concat_tables), schema, lengths))
 
 
+def _training_rows(parts: Parts, encoding: Encoding, metric: str, is_standardized: bool) -> TrainingRows:
+    return TrainingRows(parts, MetricSpace(encoding, METRICS.index(metric), is_standardized))
+
+
 def _encode(block: Block, space: MetricSpace, roles: Roles) -> Part:
     rows, kept, weights = positive_rows(block, roles.weight)
     targets = np.empty(0) if roles.target is None else roles.targets(block)[kept]
-    return (*space.terms(rows), block.start + kept, targets, np.empty(0) if roles.weight is None else weights)
+    dense, active = space.terms(rows)
+    return (
+        in_narrowest_type(dense),
+        active,
+        block.start + kept,
+        targets,
+        np.empty(0) if roles.weight is None else weights,
+    )
 
 
 def _distances_and_numbers(neighbors: NeighborLists) -> np.ndarray:
@@ -318,7 +355,7 @@ class NearestNeighbors(_NeighborsBase, ScoredByRow):
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
         """Return each row's mean distance to its neighbours."""
         chosen = self._chosen(metrics)
-        answered = search_table(self._scored_table(inputs), self.rows_, self._search())
+        answered = search_table(self._scored_table(inputs), self._training, self._search())
         schema = pa.schema([("distance", pa.float64()), ("weight", pa.float64())])
         rows = answered.map(_mean_distances, inputs.weight)
         return UnitScores(Table.from_blocks("neighbors-score", rows, schema), chosen, {})
@@ -373,7 +410,7 @@ class _KNeighborsPredictor(_NeighborsBase, Supervised):
     def scored_blocks(self, inputs: Inputs, task: ScoringTask) -> engine.Blocks:
         """Return lazy blocks of the predictions for `inputs`, beside the true targets."""
         table, roles = self._table_to_score(inputs, task)
-        return search_table(table, self.rows_, self._search()).map(_scored, self._with_answers(None), roles)
+        return search_table(table, self._training, self._search()).map(_scored, self._with_answers(None), roles)
 
 
 def _scored(answered: Answered, model: _KNeighborsPredictor, roles: Roles) -> Scored:
@@ -391,9 +428,11 @@ def _votes(neighbors: NeighborLists, weights: str) -> np.ndarray:
 
 
 def _class_shares(neighbors: NeighborLists, weights: str, n_classes: int) -> np.ndarray:
-    totals = np.zeros((len(neighbors.keys), n_classes))
-    for codes, votes in zip(neighbors.targets.T.astype(np.intp), _votes(neighbors, weights).T, strict=True):
-        totals[np.arange(len(totals)), codes] += votes
+    n_queries = len(neighbors.keys)
+    cells = neighbors.targets.astype(np.intp, copy=False) + n_classes * np.arange(n_queries)[:, None]
+    totals = np.bincount(cells.ravel(), _votes(neighbors, weights).ravel(), n_queries * n_classes).reshape(
+        n_queries, n_classes
+    )
     return totals / totals.sum(axis=1, keepdims=True)
 
 

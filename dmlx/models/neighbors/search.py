@@ -1,128 +1,36 @@
-"""Brute-force search for the exact nearest neighbours of some queries, within one part of the training rows.
+"""The search for the exact nearest neighbours of some queries, among the training rows that one task sees.
 
-Tile by tile, a float32 matrix product gives a lower bound on every distance, with an allowance for rounding. A row that
-its bound does not rule out is measured in float64, from differences, and only that measure decides. So BLAS sets the
-speed, at 2 × columns operations a pair, and cannot change the answer.
-
-Ordered columns are kept unscaled, and are scaled only after two values have been subtracted. So an offset costs no
-precision, and rows that are equally far apart tie exactly. A categorical column acts as one-hot, but stays a code.
+Consecutive parts of those rows are joined into an `Index`, which searches by a k-d tree or by brute force. Both give
+the same lists, ties included, so the choice between them only follows their costs.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from dmlx.data.encoding import NO_TERM, Encoding, Terms
-from dmlx.jit import kernel, reordering_helper
-from dmlx.models.neighbors.top_k import empty_top_k, insert_sorted
+from dmlx import engine
+from dmlx.data.encoding import Terms
+from dmlx.jit import read_only
+from dmlx.models.neighbors.brute_force import RoughRows, search_all_rows
+from dmlx.models.neighbors.kd_tree import KDTree, search_tree
+from dmlx.models.neighbors.points import MetricSpace, Points
+from dmlx.models.neighbors.simd import LANES, TILE
+from dmlx.models.neighbors.tiles import typical_row
+from dmlx.models.neighbors.top_k import empty_top_k
 from dmlx.models.parts import Part
-from dmlx.sampling.streams import permutation
 
-METRICS = ("euclidean", "manhattan", "cosine")
-EUCLIDEAN, MANHATTAN, COSINE = range(3)
-
-# Beyond these sizes, float32 products may overflow or vanish.
-LARGEST_ROUGH = 1e30
-SMALLEST_ROUGH = 1e-30
-
-_TILE_QUERIES = 512
-_TILE_ROWS = 1024
-_CHUNK_ROWS = 128  # one vectorised test can rule out this many rows of a tile
-
-
-class Points(NamedTuple):
-    """Rows, prepared for comparison.
-
-    For any two points, ``bound_terms[a] + bound_terms[b] - 2 × (their rough product)`` is at most their exact key.
-    """
-
-    exact: np.ndarray  # float64 (rows, ordered columns); for the cosine, part of a vector of length 1
-    active: np.ndarray  # int32 (categorical columns, rows)
-    one_hot_values: np.ndarray  # float64 (rows,): 1, or less after scaling a row for the cosine
-    rough: np.ndarray  # float32 (rows, ordered columns), centred and scaled
-    bound_terms: np.ndarray  # float32 (rows,)
-
-
-@dataclass(frozen=True)
-class MetricSpace:
-    """Points are ranked by a key: the Manhattan distance, the squared Euclidean one, or twice the cosine distance."""
-
-    encoding: Encoding
-    metric: int
-    is_standardized: bool
-
-    @property
-    def factors(self) -> np.ndarray:
-        """The factors that the differences between `Points.exact` are multiplied by."""
-        return np.ones_like(self.encoding.scales) if self.metric == COSINE else 1 / self.encoding.scales
-
-    def terms(self, rows: pa.Table) -> Terms:
-        """Return the raw values in the narrowest type that holds them all, with the mean for missing ones."""
-        values = self.encoding.values(rows)
-        if not np.isfinite(values).all():
-            if np.isinf(values).any():
-                self.encoding(rows)  # raises the error that names the column
-            values = np.where(np.isnan(values), self.encoding.centres[:, None], values)
-        return Terms(np.ascontiguousarray(_in_narrowest_type(values).T), self.encoding.active(rows))
-
-    def points(self, terms: Terms) -> Points:
-        """Prepare the result of `terms` for comparison."""
-        exact = terms.dense.astype(np.float64)
-        one_hot_values = np.ones(len(terms.dense))
-        n_active = (terms.active != NO_TERM).sum(axis=1)
-        # Twice the worst rounding error of a float32 product, as a share of the two points' sizes.
-        slack = (exact.shape[1] + terms.active.shape[1] + 16) * 2.0**-23
-        if self.metric == COSINE:
-            exact, one_hot_values = _unit_vectors(self._scaled(exact) if self.is_standardized else exact, n_active)
-            rough = exact.astype(np.float32)
-            bound_terms = np.full(len(exact), 1 - slack)
-        else:
-            rough = self._scaled(exact).astype(np.float32)
-            is_squared = self.metric == EUCLIDEAN
-            sizes = n_active + (np.einsum("ij,ij->i", rough, rough) if is_squared else np.abs(rough).sum(axis=1))
-            bound_terms = (sizes if is_squared else n_active) - slack * sizes - SMALLEST_ROUGH
-            bound_terms[~(sizes < LARGEST_ROUGH)] = -np.inf
-        return Points(
-            exact, np.ascontiguousarray(terms.active.T), one_hot_values, rough, bound_terms.astype(np.float32)
-        )
-
-    def distances(self, keys: np.ndarray) -> np.ndarray:
-        """Convert keys to distances."""
-        if self.metric == EUCLIDEAN:
-            return np.sqrt(keys)
-        return keys / 2 if self.metric == COSINE else keys
-
-    def _scaled(self, values: np.ndarray) -> np.ndarray:
-        scaled = values - self.encoding.centres
-        scaled *= 1 / self.encoding.scales
-        return scaled
-
-
-def _in_narrowest_type(values: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore", over="ignore"):
-        for kind in (np.uint8, np.int16, np.float32):
-            if all(np.array_equal(part.astype(kind), part) for part in (values[:, :16], values)):
-                return values.astype(kind)
-    return values
-
-
-def _unit_vectors(values: np.ndarray, n_active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Scale the rows to length 1, and return their dense terms and the value of their one-hot terms."""
-    # Dividing by the largest term first avoids overflow, and makes the multiples of a vector exactly equal.
-    largest = np.maximum(np.abs(values).max(axis=1, initial=0), n_active > 0)
-    is_zero = largest == 0
-    largest[is_zero] = 1
-    values = values / largest[:, None]
-    lengths = np.sqrt(np.square(values).sum(axis=1) + n_active / largest / largest) + is_zero
-    return values / lengths[:, None], np.where(is_zero, 0, 1 / np.maximum(largest, 1) / lengths)
+_BUILD_NANOSECONDS = 40  # that a tree takes for each row
+_FEW_COLUMNS = 6  # in which a tree pays even if the rows fill the space
+_OTHER_CELLS = 4  # what a row's number, target and weight count for, in the size of an index
 
 
 class TrainingPart(NamedTuple):
     """One part of the training rows."""
 
-    dense: np.ndarray  # see `MetricSpace.terms`
+    dense: np.ndarray  # see `MetricSpace.terms` and `in_narrowest_type`
     active: np.ndarray
     numbers: np.ndarray  # int64 (rows,), rising: where each row is in the training table
     targets: np.ndarray  # (rows,) class codes or values, or empty if there are none
@@ -138,30 +46,106 @@ class NeighborLists(NamedTuple):
     weights: np.ndarray
 
 
-def search_part(part: Part, queries: Terms, space: MetricSpace, k: int) -> NeighborLists:
-    """Return each query's `k` nearest rows within one `TrainingPart`."""
-    training = TrainingPart(*part)
-    n_queries = len(queries.dense)
-    n_rows = len(training.numbers)
-    expected_shapes = (n_rows, queries.dense.shape[1]), (n_rows, queries.active.shape[1])
-    if (training.dense.shape, training.active.shape) != expected_shapes:
-        raise ValueError("The model's rows do not have the model's columns.")
-    keys, positions = empty_top_k(n_queries, k)
-    # The rows are shuffled. In sorted data, nearly every row would be nearer than the last, and have to be measured.
-    order = permutation(0, np.arange(n_rows), n_rows)
-    factors = space.factors
-    scratch = np.empty(_TILE_QUERIES * _TILE_ROWS, np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        batches = [slice(start, start + _TILE_QUERIES) for start in range(0, n_queries, _TILE_QUERIES)]
-        batch_points = [space.points(Terms(queries.dense[batch], queries.active[batch])) for batch in batches]
-        for start in range(0, n_rows, _TILE_ROWS):
-            chosen = order[start : start + _TILE_ROWS]
-            tile = space.points(Terms(training.dense[chosen], training.active[chosen]))
-            for batch, points in zip(batches, batch_points, strict=True):
-                products = _rough_products(points, tile, space.metric, scratch)
-                _update_top_k(points, tile, chosen, factors, space.metric, products, keys[batch], positions[batch])
-    by_row = training.numbers, training.targets, training.weights
-    return NeighborLists(keys, *(values[positions] if len(values) else np.ones_like(positions) for values in by_row))
+class Index:
+    """Consecutive `TrainingPart`s, and what searches have derived from them so far. Threads may share it."""
+
+    def __init__(self, parts: list[Part], space: MetricSpace) -> None:
+        self._parts = parts
+        self._space = space
+        self._lock = threading.Lock()
+        self._n_queries = 0
+        self._joined: tuple[TrainingPart, Points] | None = None
+        self._tree: KDTree | None = None
+        self._rough: RoughRows | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self._parts, self._space)
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for part in self._parts for array in part)
+
+    def search(self, terms: Terms, k: int) -> NeighborLists:
+        """Return each query's `k` nearest rows."""
+        training, rows = self._rows()
+        n_rows, width = training.dense.shape
+        metric = self._space.metric
+        queries = self._space.points(terms, rows.matrix.centres)
+        keys, positions = empty_top_k(len(terms.dense), k)
+        left = np.arange(len(keys) if n_rows else 0)
+        if len(left) and (tree := self._tree_for(rows, len(left), k)) is not None:
+            max_leaves = brute_force_nanoseconds(n_rows, width, k) / (40 + 4 * width)
+            left = search_tree(queries, rows, tree, metric, max_leaves * max(1, TILE / len(left)), keys, positions)
+        if len(left):
+            search_all_rows(queries, left, rows, self._rough_rows(rows), metric, keys, positions)
+        by_row = training.numbers, training.targets, training.weights
+        ones = np.broadcast_to(np.int64(1), positions.shape)
+        return NeighborLists(keys, *(values.take(positions) if len(values) else ones for values in by_row))
+
+    def _rows(self) -> tuple[TrainingPart, Points]:
+        with self._lock:
+            if self._joined is None:
+                encoding = self._space.encoding
+                for dense, active, numbers, *_ in self._parts:
+                    n_rows = len(numbers)
+                    if (dense.shape, active.shape) != (
+                        (n_rows, len(encoding.ordered)),
+                        (n_rows, len(encoding.categorical)),
+                    ):
+                        raise ValueError("The model's rows do not have the model's columns.")
+                is_single = len(self._parts) == 1
+                training = TrainingPart(
+                    *(self._parts[0] if is_single else map(np.concatenate, zip(*self._parts, strict=True)))
+                )
+                points = self._space.points(Terms(training.dense, training.active), typical_row(training.dense))
+                self._joined = (training, read_only(points))
+            return self._joined
+
+    def _tree_for(self, rows: Points, n_queries: int, k: int) -> KDTree | None:
+        """Return the tree, once the queries so far would have paid for building it."""
+        n_rows = len(rows.active)
+        width = len(rows.matrix.factors)
+        with self._lock:
+            self._n_queries += max(n_queries, TILE)
+            # With more columns a tree helps only if they depend on each other, so a failure must cost little.
+            cost = _BUILD_NANOSECONDS * n_rows * (0.5 if width <= _FEW_COLUMNS else 1 if 2**width * 64 < n_rows else 16)
+            if (
+                self._tree is None
+                and 0 < width <= LANES
+                and self._n_queries * brute_force_nanoseconds(n_rows, width, k) > cost
+            ):
+                self._tree = read_only(KDTree.of(rows))
+            return self._tree
+
+    def _rough_rows(self, rows: Points) -> RoughRows:
+        with self._lock:
+            if self._rough is None:
+                self._rough = read_only(RoughRows.of(rows, self._space.metric))
+            return self._rough
+
+
+def brute_force_nanoseconds(n_rows: int, n_columns: int, k: int) -> float:
+    """Return roughly how long a query takes by brute force: for scoring all the rows, and for noting the near ones."""
+    return n_rows * (n_columns + 4) * 0.6 / TILE + 10 * k * math.log(2 + n_rows / k)
+
+
+def index_cells(part: Part) -> int:
+    """Return the size of a part, as the limits on an index count it."""
+    dense, active, numbers, *_ = part
+    return dense.size + active.size + _OTHER_CELLS * len(numbers)
+
+
+def indexes_of(parts: Iterable[Part], space: MetricSpace) -> Iterator[Index]:
+    """Yield the parts in indexes of a bounded size, so that a task never holds all of a long partition."""
+    group: list[Part] = []
+    n_cells = 0
+    for part in parts:
+        if group and n_cells + index_cells(part) > engine.tuning.max_index_cells:
+            yield Index(group, space)
+            group = []
+            n_cells = 0
+        group.append(part)
+        n_cells += index_cells(part)
+    yield Index(group, space)
 
 
 def merge_neighbors(earlier: NeighborLists, later: NeighborLists) -> NeighborLists:
@@ -169,98 +153,3 @@ def merge_neighbors(earlier: NeighborLists, later: NeighborLists) -> NeighborLis
     both = [np.hstack(pair) for pair in zip(earlier, later, strict=True)]
     order = np.argsort(both[0], axis=1, kind="stable")[:, : earlier.keys.shape[1]]
     return NeighborLists(*(np.take_along_axis(values, order, axis=1) for values in both))
-
-
-def _rough_products(queries: Points, tile: Points, metric: int, scratch: np.ndarray) -> np.ndarray:
-    products = scratch[: len(queries.rough) * len(tile.rough)].reshape(len(queries.rough), -1)
-    if metric == MANHATTAN:
-        _manhattan_products(queries.rough, tile.rough.T, products)
-        return products
-    return np.matmul(queries.rough, tile.rough.T, out=products)
-
-
-@kernel(writes=("products",))
-def _manhattan_products(queries: np.ndarray, columns: np.ndarray, products: np.ndarray) -> None:
-    """Fill `products` with minus half the distances, which stand in for the products in the bound."""
-    for query in range(len(queries)):
-        query_products = products[query]
-        query_products[:] = 0
-        for column in range(len(columns)):
-            value = queries[query, column]
-            others = columns[column]
-            for row in range(len(query_products)):
-                query_products[row] -= np.float32(0.5) * abs(value - others[row])
-
-
-@kernel(writes=("products", "keys", "positions"), reorder_sums=True)
-def _update_top_k(
-    queries: Points,
-    tile: Points,
-    tile_positions: np.ndarray,
-    factors: np.ndarray,
-    metric: int,
-    products: np.ndarray,
-    keys: np.ndarray,
-    positions: np.ndarray,
-) -> None:
-    """Measure the rows of a tile that their bounds do not rule out, and insert them into the queries' lists."""
-    for query in range(len(products)):
-        _add_shared_categories(queries, query, tile, products[query])
-        limit = np.float32(keys[query, -1] - queries.bound_terms[query])
-        for start in range(0, len(tile_positions), _CHUNK_ROWS):
-            bound_terms = tile.bound_terms[start : start + _CHUNK_ROWS]
-            chunk_products = products[query, start : start + _CHUNK_ROWS]
-            if _all_beyond(bound_terms, chunk_products, limit):
-                continue
-            for i in range(len(chunk_products)):
-                # The test is negated so that a bound that is NaN rules nothing out.
-                if not bound_terms[i] - np.float32(2) * chunk_products[i] > limit:
-                    key = _exact_key(queries, query, tile, start + i, factors, metric)
-                    insert_sorted(keys[query], positions[query], key, tile_positions[start + i])
-                    limit = np.float32(keys[query, -1] - queries.bound_terms[query])
-
-
-@reordering_helper
-def _all_beyond(bound_terms: np.ndarray, products: np.ndarray, limit: float) -> bool:
-    beyond = True
-    for i in range(len(products)):
-        beyond &= bound_terms[i] - np.float32(2) * products[i] > limit
-    return beyond
-
-
-@reordering_helper
-def _add_shared_categories(queries: Points, query: int, tile: Points, products: np.ndarray) -> None:
-    """Add the one-hot terms' part to one query's products."""
-    for column in range(len(tile.active)):
-        term = queries.active[column, query]
-        others = tile.active[column]
-        query_value = queries.one_hot_values[query]
-        if term != NO_TERM:
-            for row in range(len(products)):
-                products[row] += np.float32(query_value * tile.one_hot_values[row] * (others[row] == term))
-
-
-@reordering_helper
-def _exact_key(queries: Points, query: int, tile: Points, row: int, factors: np.ndarray, metric: int) -> float:
-    first = queries.exact[query]
-    second = tile.exact[row]
-    query_value = queries.one_hot_values[query]
-    row_value = tile.one_hot_values[row]
-    key = 0.0
-    product = 0.0
-    for column in range(len(factors)):
-        difference = (first[column] - second[column]) * factors[column]
-        key += abs(difference) if metric == MANHATTAN else difference * difference
-        product += first[column] * second[column]
-    n_shared = n_query_only = n_row_only = 0
-    for column in range(len(tile.active)):
-        term = queries.active[column, query]
-        other = tile.active[column, row]
-        n_shared += term == other and term != NO_TERM
-        n_query_only += term != other and term != NO_TERM
-        n_row_only += term != other and other != NO_TERM
-    key += n_shared * (query_value - row_value) ** 2 + n_query_only * query_value**2 + n_row_only * row_value**2
-    # Differences are more precise for small angles. The product makes all right angles tie, and handles zero vectors.
-    if metric == COSINE and (key > 1 or query_value == 0 or row_value == 0):
-        return 2 - 2 * (product + n_shared * query_value * row_value)
-    return key

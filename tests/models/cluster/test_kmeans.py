@@ -14,8 +14,8 @@ from sklearn.metrics import silhouette_score
 import dmlx
 from dmlx import engine
 from dmlx.data.dataset import Inputs
-from dmlx.data.encoding import Terms
-from dmlx.models.cluster.assignment import nearest_centres
+from dmlx.models.cluster.assignment import Centres, label_squares, nearest_centres
+from dmlx.models.cluster.rows import KMeansRows
 from tests.helpers import interrupted, mixed_table, model_bytes
 
 
@@ -127,7 +127,10 @@ def test_float32_never_decides(scale, k, n_columns):
     points = rng.standard_normal((870 + k, n_columns)) + 1e6 * rng.integers(-1, 2, (870 + k, 1))
     rows, centres = np.split(scale * points, [870])
     centres[7] = centres[3]
-    labels, squares = nearest_centres(Terms(rows, np.empty((870, 0), np.int32)), centres)
+    encoded = KMeansRows(rows, np.empty((870, 0), np.int32), np.empty(0), np.zeros(n_columns), np.ones(n_columns))
+    prepared = Centres.of(centres, n_columns, 0)
+    labels, _ = nearest_centres(encoded, prepared)
+    squares = label_squares(encoded, prepared, labels)
     assert_array_equal(labels, cdist(rows, centres).argmin(axis=1))
     assert_allclose(squares, cdist(rows, centres, "sqeuclidean").min(axis=1))
 
