@@ -102,6 +102,18 @@ def warm_cluster(warm_up: Callable[[], Any], workers: int = CORES, memory_limit:
         yield client
 
 
+def start_workers_quickly() -> None:
+    """Have new workers forked from a process that has made dmlx's imports, for benchmarks that start many."""
+    import dask
+    from distributed.utils import get_mp_context
+
+    from dmlx import names
+
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+        get_mp_context().set_forkserver_preload(["dmlx.cluster.clients", *sorted(set(names.PUBLIC.values()))])
+
+
 def run_benchmark(benchmark: Benchmark, repeats: int) -> dict[str, Result]:
     """Each contender's median. They take turns, so that a noisy spell falls on all of them."""
     rounds = [{name: _in_new_process(entry) for name, entry in benchmark.contenders.items()} for _ in range(repeats)]

@@ -1,7 +1,6 @@
 """Fits of every family, while workers are killed, paused, added and retired at seeded random moments."""
 
 import hashlib
-import multiprocessing
 import tempfile
 import threading
 import time
@@ -17,12 +16,11 @@ from typing import Any
 import dask
 import numpy as np
 import psutil
-from distributed.utils import get_mp_context
 from sklearn.pipeline import make_pipeline
 
 import dmlx
-from benchmarks.harness import CORES, Benchmark, Job, Target
-from dmlx import engine, names
+from benchmarks.harness import CORES, Benchmark, Job, Target, start_workers_quickly
+from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 
 FEATURES = ["day", "sched_dep_time", "carrier", "origin", "dest", "distance"]
@@ -185,9 +183,7 @@ def disturbed_runs(client: Any, fits: list[str], seed: int) -> list[bool]:
 
 @contextmanager
 def disturbed_cluster(n_runs: int) -> Iterator[Job]:
-    if "forkserver" in multiprocessing.get_all_start_methods():  # new workers are then ready at once
-        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
-        get_mp_context().set_forkserver_preload(["dmlx.cluster.clients", *sorted(set(names.PUBLIC.values()))])
+    start_workers_quickly()
     with local_cluster(workers=CORES, threads=1) as client:
         fits = [list(FITS)[run % len(FITS)] for run in range(n_runs)]
         yield Job(lambda: disturbed_runs(client, fits, seed=0), sum)

@@ -1,4 +1,4 @@
-"""Six jobs on tables of growing size: their time, their use of a second worker, and their memory."""
+"""How jobs scale: with ten times the rows, with a second worker, and from threads to worker processes."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import dask
 from sklearn.exceptions import ConvergenceWarning
 
 import dmlx
 from benchmarks import workloads
-from benchmarks.harness import CORES, Benchmark, Job, Result, Target, warm_cluster
+from benchmarks.harness import CORES, RELEASE, Benchmark, Job, Result, Target, at_commit, warm_cluster
 
 MILLION = 1_000_000
 
@@ -33,7 +34,9 @@ class Effort(NamedTuple):
         )
 
 
-USUAL, BRIEF = Effort(20, 10, 10, 6, 3, 5), Effort(4, 8, 2, 3, 1, 2)
+BRIEF = Effort(4, 8, 2, 3, 1, 2)
+USUAL = Effort(20, 10, 10, 6, 3, 5)
+LONG = Effort(20, 10, 30, 6, 3, 20)
 
 JOBS: dict[str, Callable[[Any, Effort], Any]] = {
     "forest": lambda rows, by: dmlx.RandomForestClassifier(by.n_trees, max_depth=by.depth).fit(rows, "y"),
@@ -41,6 +44,7 @@ JOBS: dict[str, Callable[[Any, Effort], Any]] = {
         rows, "y"
     ),
     "SGD": lambda rows, by: dmlx.LogisticRegression(solver="parallel_sgd", max_iter=by.n_epochs, tol=0).fit(rows, "y"),
+    "logistic": lambda rows, by: dmlx.LogisticRegression().fit(rows, "y"),
     "k-means": lambda rows, by: dmlx.KMeans(8, max_iter=by.n_iterations, tol=0).fit(rows.drop("y")),
     "bootstrap": lambda rows, by: dmlx.bootstrap(rows, dmlx.stats.mean("x20"), n_resamples=1000),
     "AUC": lambda rows, by: dmlx.metrics.roc_auc_score("y", "x3", data=rows),
@@ -56,9 +60,16 @@ def job(name: str, n_rows: int, effort: Effort, workers: int = CORES, memory_lim
             return JOBS[name](dmlx.read_parquet(folder), effort)
 
     data = workloads.dense(n_rows)
-    with warm_cluster(lambda: run(data.test, BRIEF), workers, memory_limit) as client:
+    with warm_cluster(lambda: _on_every_worker(partial(run, data.test, BRIEF)), workers, memory_limit) as client:
         before = set(client.nthreads())
         yield Job(lambda: run(data.train, effort), lambda _: len(before - set(client.nthreads())))
+
+
+def _on_every_worker(fit: Callable[[], Any]) -> None:
+    """Warm up with both plans, since a small table would otherwise leave some kernels or workers unused."""
+    for plan in ("spread", "auto"):
+        with dask.config.set({"dmlx.plan": plan}):
+            fit()
 
 
 def ratio(slow: str, quick: str, found: dict[str, Result]) -> float:
@@ -66,16 +77,70 @@ def ratio(slow: str, quick: str, found: dict[str, Result]) -> float:
 
 
 def growth(small: int = MILLION) -> Benchmark:
-    contenders, targets = {}, []
+    contenders = {}
+    targets = []
     for name in JOBS:
-        few, many, alone = f"{name}, {small:,} rows", f"{name}, {10 * small:,} rows", f"{name}, one worker"
+        few = f"{name}, {small:,} rows"
+        many = f"{name}, {10 * small:,} rows"
         contenders[few] = partial(job, name, small, USUAL)
         contenders[many] = partial(job, name, 10 * small, USUAL)
         targets.append(Target(f"time of {name} for ten times the rows", partial(ratio, many, few), most=13))
-        if name in ("forest", "bootstrap"):
-            contenders[alone] = partial(job, name, 10 * small, USUAL, workers=1)
-            targets.append(Target(f"speed of {name} on two workers", partial(ratio, alone, many), least=1.7))
-    return Benchmark(f"ten times the rows, and twice the workers ({USUAL})", "Workers lost", contenders, targets)
+    return Benchmark(f"ten times the rows ({USUAL})", "Workers lost", contenders, targets)
 
 
-BENCHMARKS = {"scale-growth": growth}
+def second_worker(name: str, n_rows: int = 10 * MILLION) -> Benchmark:
+    workloads.dense(n_rows)
+    contenders = {f"dmlx, {n} worker(s)": partial(job, name, n_rows, LONG, workers=n) for n in (1, 2)}
+    contenders |= {key.replace("dmlx", RELEASE): at_commit(contender) for key, contender in contenders.items()}
+    speed = Target("speed on two workers", partial(ratio, "dmlx, 1 worker(s)", "dmlx, 2 worker(s)"), least=1.8)
+    return Benchmark(f"{name} on {n_rows:,} dense rows ({LONG})", "Workers lost", contenders, [speed])
+
+
+DEFAULT_FITS: dict[str, Callable[[], Any]] = {
+    "boosting": lambda: dmlx.GradientBoostingClassifier(),
+    "255-leaves": lambda: dmlx.GradientBoostingClassifier(max_depth=None, max_leaf_nodes=255),
+    "k-means": lambda: dmlx.KMeans(),
+    "L-BFGS": lambda: dmlx.LogisticRegression(solver="lbfgs"),
+}
+
+
+@contextmanager
+def default_fit(name: str, on_processes: bool) -> Iterator[Job]:
+    """The score is the fit's number of rounds or iterations."""
+
+    def warm_up() -> None:
+        brief = {"n_estimators": 3} if is_boosted else {"max_iter": 3}
+        with dask.config.set({"dmlx.plan": "spread"}):
+            fit(data.test, **brief)
+
+    def fit(folder: Path, **changes: int) -> Any:
+        return DEFAULT_FITS[name]().set_params(**changes).fit(dmlx.read_parquet(folder), "y")
+
+    def n_steps(model: Any) -> float:
+        return model.n_estimators_ if is_boosted else model.n_iter_
+
+    is_boosted = "n_estimators" in DEFAULT_FITS[name]().get_params()
+    data = workloads.dense(MILLION)
+    with (
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+        warm_cluster(warm_up) if on_processes else dask.config.set(scheduler="threads", num_workers=CORES),
+    ):
+        warm_up()
+        yield Job(partial(fit, data.train), n_steps)
+
+
+def processes_against_threads(name: str) -> Benchmark:
+    contenders = {
+        "dmlx, threads": partial(default_fit, name, False),
+        "dmlx, processes": partial(default_fit, name, True),
+    }
+    contenders |= {key.replace("dmlx", RELEASE): at_commit(contender) for key, contender in contenders.items()}
+    target = Target("time on processes against threads", partial(ratio, "dmlx, processes", "dmlx, threads"), most=1.2)
+    return Benchmark(f"{name} with default settings on 1,000,000 dense rows", "Steps", contenders, [target])
+
+
+BENCHMARKS = {
+    "scale-growth": growth,
+    **{f"scale-processes-{name}": partial(processes_against_threads, name) for name in DEFAULT_FITS},
+    **{f"scale-workers-{name}": partial(second_worker, name) for name in ("forest", "boosting", "k-means", "logistic")},
+}
