@@ -113,6 +113,11 @@ def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Calla
     return decorate
 
 
+def as_subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `kernel` in the form that other kernels can call."""
+    return subroutine(inspect.unwrap(function))
+
+
 def read_only(value: Any) -> Any:
     """Return an array, or a tuple of them, as kernels read it. Doing this once makes many small calls quicker."""
     if isinstance(value, np.ndarray):

@@ -84,6 +84,11 @@ class Shards:
         """A partition for each shard."""
         return self._blocks.partitions
 
+    @property
+    def is_in_this_process(self) -> bool:
+        """Whether there is one shard, and a pass over it is a plain call that may work in its arguments."""
+        return isinstance(self.shards[0], Shard)
+
     def useful_cores(self) -> int:
         """Return on how many cores a pass would still be mostly computing."""
         assert self._source is not None

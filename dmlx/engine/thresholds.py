@@ -87,6 +87,7 @@ class Tuning:
     max_function_cells: int = 20_000_000  # the bootstrap of a Python function refuses a larger table
 
     # Trees
+    max_small_level_seconds: float = 3e-4  # if a boosted level takes less, one kernel grows the whole tree
     min_thread_job_seconds: float = 1.5e-4  # a shorter job of a `ThreadTeam` is not worth waking a thread for
     tree_visits_per_task: float = 3e6  # rows × features tried, in a task of whole trees: about a tenth of a second
     max_auto_leaves: int = 1_000_000  # of a tree with min_samples_leaf="auto"; this changes forests

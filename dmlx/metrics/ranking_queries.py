@@ -18,6 +18,7 @@ _TOP_METRICS = ("ndcg", "map", "mrr", "precision", "recall")
 _SPELLINGS = ("ndcg", "ndcg@10", "map", "mrr", "precision@10", "recall@10", "inverted_pairs", "inverted_share")
 _NAME = re.compile(r"(ndcg|map|mrr)|(ndcg|map|mrr|precision|recall)@([1-9]\d{0,8})|(inverted_pairs|inverted_share)")
 _NO_CUTOFF = 2**62
+_SHORT_RUN = 256  # rows that are sorted by counting, which is vectorised, before any are merged
 
 
 class RankMetric(NamedTuple):
@@ -92,21 +93,41 @@ def rank_rows(scores: np.ndarray, starts: np.ndarray, order: np.ndarray | None =
     """Return each query's rows by falling score, and how many of its pairs changed places. Ties keep `order`."""
     order = np.arange(len(scores)) if order is None else order.copy()
     swaps = np.zeros(len(starts) - 1)
-    _merge_sort(scores, starts, order, np.empty_like(order), swaps)
+    _merge_sort(scores, starts, order, np.empty_like(order), np.empty(_SHORT_RUN), swaps)
     return order, swaps
 
 
-@kernel(writes=("order", "spare", "swaps"))
+@kernel(writes=("order", "spare", "keys", "swaps"))
 def _merge_sort(
-    scores: np.ndarray, starts: np.ndarray, order: np.ndarray, spare: np.ndarray, swaps: np.ndarray
+    scores: np.ndarray, starts: np.ndarray, order: np.ndarray, spare: np.ndarray, keys: np.ndarray, swaps: np.ndarray
 ) -> None:
     for query in range(len(swaps)):
         rows = order[starts[query] : starts[query + 1]]
-        width = 1
+        for first in range(0, len(rows), _SHORT_RUN):
+            swaps[query] += _sort_by_counting(scores, rows[first : first + _SHORT_RUN], keys, spare)
+        width = _SHORT_RUN
         while width < len(rows):
             for first in range(0, len(rows) - width, 2 * width):
                 swaps[query] += _merge(scores, rows[first : first + 2 * width], width, spare)
             width *= 2
+
+
+@helper
+def _sort_by_counting(scores: np.ndarray, rows: np.ndarray, keys: np.ndarray, spare: np.ndarray) -> int:
+    """Put each row after those that beat it, and return the number of pairs that changed places."""
+    for i in range(len(rows)):
+        spare[i] = rows[i]
+        keys[i] = -np.inf if math.isnan(scores[rows[i]]) else scores[rows[i]]
+    n_swaps = 0
+    for i in range(len(rows)):
+        key = keys[i]
+        n_passed = n_passing = 0
+        for other in range(len(rows)):
+            n_passed += (other < i) & (keys[other] < key)
+            n_passing += (other > i) & (keys[other] > key)
+        rows[i - n_passed + n_passing] = spare[i]
+        n_swaps += n_passed
+    return n_swaps
 
 
 @helper

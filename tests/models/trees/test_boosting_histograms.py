@@ -119,7 +119,8 @@ def test_histograms_travel_in_few_bytes_and_arrive_whole(packing):
         assert len(content) < 3000 * (1 + 4 + 8 * packing.n_planes) + 1000
 
 
-def test_best_first_growth_counts_few_nodes_that_it_does_not_use(monkeypatch):
+def test_best_first_growth_counts_few_nodes_that_it_does_not_use(monkeypatch, tune):
+    tune(max_small_level_seconds=0)
     n_counted = []
     build = passes.build_histograms
     monkeypatch.setattr(passes, "build_histograms", lambda *args: n_counted.append(len(args[1].nodes)) or build(*args))

@@ -40,15 +40,16 @@ def fit(model, plan, n_rows=2000):
 def test_every_plan_gives_the_same_bytes(model, tune):
     expected = fit(model, "replicated")
     assert fit(model, "spread") == expected
-    tune(max_steps_per_task=1, direct_calls=False)
+    tune(max_steps_per_task=1, direct_calls=False, max_small_level_seconds=0)
     assert fit(model, "replicated") == expected
     with dask.config.set(num_workers=7):
         assert fit(model, "spread") == expected
 
 
 @for_models
-def test_a_pass_gives_the_same_result_whatever_the_shard_remembers(model, monkeypatch):
+def test_a_pass_gives_the_same_result_whatever_the_shard_remembers(model, monkeypatch, tune):
     """A shard that was lost remembers nothing, and one whose task is repeated remembers later passes."""
+    tune(max_small_level_seconds=0)
     passes = []
     aggregate = engine.Shards.aggregate
 

@@ -165,21 +165,17 @@ class Columns(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Panels of one width. Each has `n_lanes` features, and then any padding."""
+    """The features of one width. The last panel may have fewer than the others, and then padding."""
 
-    bins: np.ndarray  # uint8 or uint16 (panels, rows, width)
-    first_cells: np.ndarray  # int64 (panels, n_lanes + 1)
-    max_bins: int  # of any of the features
-
-    @property
-    def n_lanes(self) -> int:
-        return self.first_cells.shape[1] - 1
+    bins: np.ndarray  # uint8 or uint16 (panels, rows, lanes)
+    first_cells: np.ndarray  # int64 (features + 1,)
+    max_bins: int  # of any of the features, and at least BYTE_BINS
 
 
 class SparseRows(NamedTuple):
     """The histogram cells of each row's sparse features, as compressed sparse rows."""
 
-    starts: np.ndarray  # int64 (rows + 1,)
+    starts: np.ndarray  # int64 (rows + 1,), or empty without such features
     cells: np.ndarray  # uint32 (entries,)
     first_cell: int  # all the cells from this one on belong to sparse features
 
@@ -187,52 +183,54 @@ class SparseRows(NamedTuple):
 class RowBins(NamedTuple):
     """A shard's bins by row, for the features of one tree."""
 
-    panels: list[Panels]
-    sparse: SparseRows | None
-    n_cells: int
+    one_byte: Panels
+    two_bytes: Panels
+    sparse: SparseRows
+    n_cells: int  # of a histogram
+    n_scratch_cells: int  # that counting a panel needs
 
 
 def arrange_by_row(columns: Columns, table: FeatureTable, features: TreeFeatures) -> RowBins:
     """Copy the bins of `features` into the form that histograms are counted from."""
-    bounds = np.searchsorted(table.storage[features.numbers], [ONE_BYTE, TWO_BYTES, SPARSE]).tolist()
+    first_wide, first_sparse = np.searchsorted(table.storage[features.numbers], [TWO_BYTES, SPARSE]).tolist()
     positions = table.column[features.numbers]
-    panels = []
-    for source, start, stop in zip(columns[:2], bounds, bounds[1:], strict=False):
-        full_width = PANEL_BYTES // source.itemsize
-        end_of_full = stop - (stop - start) % full_width
-        for first, last in [(start, end_of_full), (end_of_full, stop)]:
-            if first < last:
-                lanes = np.arange(first, last).reshape(-1, min(full_width, last - first))
-                panels.append(_make_panels(source, positions[lanes], features.first_cells, lanes))
-    first_sparse = bounds[SPARSE]
-    if first_sparse == len(positions):
-        return RowBins(panels, None, features.n_cells)
-    by_row = _make_sparse_rows(columns, positions[first_sparse:], features.first_cells[first_sparse:])
-    return RowBins(panels, by_row, features.n_cells)
+    cells = features.first_cells
+    one_byte = _make_panels(columns.one_byte, positions[:first_wide], cells[: first_wide + 1])
+    two_bytes = _make_panels(
+        columns.two_bytes, positions[first_wide:first_sparse], cells[first_wide : first_sparse + 1]
+    )
+    by_row = _make_sparse_rows(columns, positions[first_sparse:], cells[first_sparse:])
+    n_scratch_cells = max(panels.bins.shape[2] * panels.max_bins for panels in (one_byte, two_bytes))
+    return read_only(RowBins(one_byte, two_bytes, by_row, features.n_cells, n_scratch_cells))
 
 
-def _make_panels(source: np.ndarray, positions: np.ndarray, first_cells: np.ndarray, lanes: np.ndarray) -> Panels:
-    n_panels, n_lanes = lanes.shape
-    width = max(QUAD, 1 << (n_lanes - 1).bit_length())  # so that no row straddles two cache lines
+def _make_panels(source: np.ndarray, positions: np.ndarray, first_cells: np.ndarray) -> Panels:
     n_rows = source.shape[1]
-    bins = empty_aligned(n_panels * n_rows, width * source.itemsize).view(source.dtype).reshape(n_panels, n_rows, width)
+    if not len(positions):
+        return Panels(np.empty((0, n_rows, 0), source.dtype), first_cells.copy(), BYTE_BINS)
+    # With a power of two, no row straddles two cache lines.
+    n_lanes = min(PANEL_BYTES // source.itemsize, max(QUAD, 1 << (len(positions) - 1).bit_length()))
+    n_panels = -(-len(positions) // n_lanes)
+    memory = empty_aligned(n_panels * n_rows, n_lanes * source.itemsize)
+    bins = memory.view(source.dtype).reshape(n_panels, n_rows, n_lanes)
     _interleave(source, positions, 8 * source.itemsize, bins.view(f"u{QUAD * source.itemsize}"))
-    cells = first_cells[np.column_stack([lanes, lanes[:, -1] + 1])]
-    return read_only(Panels(bins, cells, max(BYTE_BINS, int(np.diff(cells).max()))))
+    return Panels(bins, first_cells.copy(), max(BYTE_BINS, int(np.diff(first_cells).max())))
 
 
 @kernel(writes=("quads",))
 def _interleave(columns: np.ndarray, positions: np.ndarray, n_bits: int, quads: np.ndarray) -> None:
     """Write four bins at a time. The last feature is repeated as padding."""
-    last = positions.shape[1] - 1
-    for panel in range(len(positions)):
+    n_lanes = QUAD * quads.shape[2]
+    for panel in range(len(quads)):
+        lanes = positions[panel * n_lanes :][:n_lanes]
+        last = len(lanes) - 1
         for start in range(0, columns.shape[1], 4 * _TRANSPOSED_ROWS):
             rows = quads[panel, start : start + 4 * _TRANSPOSED_ROWS]
-            for lane in range(0, last + 1, QUAD):
-                first = columns[positions[panel, lane], start:]
-                second = columns[positions[panel, min(lane + 1, last)], start:]
-                third = columns[positions[panel, min(lane + 2, last)], start:]
-                fourth = columns[positions[panel, min(lane + 3, last)], start:]
+            for lane in range(0, len(lanes), QUAD):
+                first = columns[lanes[lane], start:]
+                second = columns[lanes[min(lane + 1, last)], start:]
+                third = columns[lanes[min(lane + 2, last)], start:]
+                fourth = columns[lanes[min(lane + 3, last)], start:]
                 for row in range(len(rows)):
                     low = first[row] | second[row] << n_bits
                     high = third[row] | fourth[row] << n_bits
@@ -240,8 +238,10 @@ def _interleave(columns: np.ndarray, positions: np.ndarray, n_bits: int, quads: 
 
 
 def _make_sparse_rows(columns: Columns, positions: np.ndarray, first_cells: np.ndarray) -> SparseRows:
+    if not len(positions):
+        return SparseRows(np.empty(0, np.int64), np.empty(0, np.uint32), int(first_cells[0]))
     shape = (columns.n_rows, len(columns.sparse_starts) - 1)
     matrix = sparse.csc_array((columns.sparse_bins, columns.sparse_rows, columns.sparse_starts), shape)
     matrix = (matrix if len(positions) == shape[1] else matrix[:, positions]).tocsr()
     cells = first_cells.astype(np.uint32)[matrix.indices] + matrix.data
-    return read_only(SparseRows(matrix.indptr.astype(np.int64), cells, int(first_cells[0])))
+    return SparseRows(matrix.indptr.astype(np.int64), cells, int(first_cells[0]))

@@ -13,7 +13,7 @@ import numpy as np
 
 from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.boosting.bins import TreeFeatures
-from dmlx.models.trees.boosting.packing import Packing, count_of
+from dmlx.models.trees.boosting.packing import count_of
 from dmlx.models.trees.boosting.params import TreeLimits
 from dmlx.models.trees.boosting.partition import CUT, FEATURE, KIND, LEFT, PARENT, RIGHT, Splits
 from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, search_node
@@ -71,6 +71,15 @@ def count_slots(limits: TreeLimits) -> int:
     return max(1, min(by_leaves, 2 ** min(max(0, limits.max_depth - 2), 62)))
 
 
+class TreeRules(NamedTuple):
+    """What stays the same while one tree grows."""
+
+    features: TreeFeatures
+    limits: TreeLimits
+    search: SearchRules
+    likely_gain: float  # under a limit on the leaves, a split that gains this much is likely to be kept
+
+
 class KeptHistograms(NamedTuple):
     """The last slot of `is_exhausted` for each job is scratch space."""
 
@@ -83,9 +92,7 @@ def search_nodes(
     histograms: np.ndarray,
     job: int,
     n_jobs: int,
-    features: TreeFeatures,
-    limits: TreeLimits,
-    rules: SearchRules,
+    rules: TreeRules,
     tree: GrowingTree,
     kept: KeptHistograms,
     scratch: SearchScratch,
@@ -109,11 +116,11 @@ def search_nodes(
                 copy[cell] = counted[cell]
 
         for node in range(min(smaller, larger), max(smaller, larger) + 1):
-            if count_of(tree.totals[node, 0], rules.packing) >= limits.min_split:
+            if count_of(tree.totals[node, 0], rules.search.packing) >= rules.limits.min_split:
                 sums = histograms[index] if node == smaller else kept.sums[tree.slots[larger]]
                 marks = is_exhausted if node == smaller else kept.is_exhausted[tree.slots[larger]]
                 results = (tree.nodes[node], tree.left_totals[node], tree.found_sets[node])
-                search_node(sums, tree.totals[node], marks, features, rules, scratch, *results)
+                search_node(sums, tree.totals[node], marks, rules.features, rules.search, scratch, *results)
 
 
 @kernel(writes=("tree",))
@@ -126,13 +133,13 @@ def open_root(key: int, totals: np.ndarray, tree: GrowingTree) -> None:
 
 
 @kernel(writes=("tree",))
-def split_best(
-    n_splits: int, likely_gain: float, limits: TreeLimits, packing: Packing, tree: GrowingTree
-) -> tuple[int, int, int]:
+def split_best(n_splits: int, rules: TreeRules, tree: GrowingTree) -> tuple[int, int, int]:
     """Split nodes until some children need histograms. Return the numbers of splits, of `wanted` and of `chosen`.
 
-    A split is likely to be kept if it gains `likely_gain`. If nothing is wanted, the tree is finished and pruned.
+    If nothing is wanted, the tree is finished and pruned.
     """
+    limits = rules.limits
+    packing = rules.search.packing
     while True:
         n_chosen = list_best_first(tree.nodes, limits.max_leaves, tree.heap, tree.chosen)
         n_waiting = _mark_used_slots(tree, n_chosen)
@@ -146,7 +153,7 @@ def split_best(
         free_slot = 0
         for position in range(n_chosen):
             parent = tree.chosen[position]
-            is_likely = not limits.is_best_first or tree.nodes[parent]["gain"] >= likely_gain
+            is_likely = not limits.is_best_first or tree.nodes[parent]["gain"] >= rules.likely_gain
             if tree.nodes[parent]["left"] or not (n_sure > 0 or (is_likely and has_room)):
                 continue
             n_sure -= 1

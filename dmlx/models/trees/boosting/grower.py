@@ -18,9 +18,11 @@ from dmlx.jit import kernel
 from dmlx.models.trees.boosting import passes
 from dmlx.models.trees.boosting.bins import TreeFeatures
 from dmlx.models.trees.boosting.buffers import shared_pool
+from dmlx.models.trees.boosting.costs import SECONDS_PER_SEARCHED_CELL
 from dmlx.models.trees.boosting.frontier import (
     GrowingTree,
     KeptHistograms,
+    TreeRules,
     count_slots,
     open_root,
     search_nodes,
@@ -30,6 +32,7 @@ from dmlx.models.trees.boosting.histogram import Histograms
 from dmlx.models.trees.boosting.packing import SUM_BITS, GradientSums, Rounding
 from dmlx.models.trees.boosting.params import BoostingParams
 from dmlx.models.trees.boosting.partition import Splits
+from dmlx.models.trees.boosting.small_tables import WHOLE_TREE
 from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, regularized_hessian
 from dmlx.models.trees.fixed_point import scale_for
 from dmlx.models.trees.freezing import freeze_splits
@@ -48,7 +51,6 @@ _MAX_SHRUNK_STEP = 2.0
 
 _MAX_UNROUNDED_BINS = 2**15  # rows × features; so small a table gains no time from narrow rows
 _MAX_EXPLAINED = 0.99  # of the gradients' squares. Beyond this, what the deep splits see is close to the rounding
-_SECONDS_PER_SEARCHED_CELL = 7e-10
 
 
 class BoostedTree(NamedTuple):
@@ -136,16 +138,21 @@ class TreeGrower:
         """Grow the tree in `self._tree`. Return all the splits that were made, and how many of them it keeps."""
         params = self._params
         features = self._all_features or params.features_of(number)
-        packing = root.rounding.cells
-        kept = self._make_room(packing.n_planes, features)
-        rules = self._search_rules(root)
+        kept = self._make_room(root.rounding.cells.n_planes, features)
+        rules = TreeRules(features, params.limits, self._search_rules(root), likely_gain)
         tree = self._tree
         open_root(stream_key(params.seed, "tree", number), root.totals, tree)
+        if params.is_small and self._shards.is_in_this_process:
+            space = (tree, kept, self._scratch[0])
+            n_splits, n_chosen = self._shards.aggregate(
+                WHOLE_TREE, root.loss, root.rounding, root.histogram, rules, space
+            )
+            return tree.splits(n_splits), n_chosen
         histograms = root.histogram
         n_splits = 0
         while True:
-            self._search(histograms, features, rules, kept)
-            n_splits, n_wanted, n_chosen = split_best(n_splits, likely_gain, params.limits, packing, tree)
+            self._search(histograms, rules, kept)
+            n_splits, n_wanted, n_chosen = split_best(n_splits, rules, tree)
             splits = tree.splits(n_splits)
             if not n_wanted:
                 return splits, n_chosen
@@ -188,11 +195,11 @@ class TreeGrower:
         params = self._params
         return min(_MAX_STEP, _MAX_SHRUNK_STEP / params.learning_rate) if params.loss.is_logarithmic else math.inf
 
-    def _search(self, counted: Histograms, features: TreeFeatures, rules: SearchRules, kept: KeptHistograms) -> None:
+    def _search(self, counted: Histograms, rules: TreeRules, kept: KeptHistograms) -> None:
         team = self._params.team
         sums = counted.sums
-        n_jobs = min(len(sums), team.n_jobs_for(2 * len(sums) * sums.shape[2] * _SECONDS_PER_SEARCHED_CELL))
-        shared = (n_jobs, features, self._params.limits, rules, self._tree, kept)
+        n_jobs = min(len(sums), team.n_jobs_for(2 * len(sums) * sums.shape[2] * SECONDS_PER_SEARCHED_CELL))
+        shared = (n_jobs, rules, self._tree, kept)
         team.run([partial(search_nodes, sums, job, *shared, self._scratch[job]) for job in range(n_jobs)])
 
     def _leaf_steps(self, splits: Splits, leaves: np.ndarray, root: Root) -> np.ndarray:

@@ -8,7 +8,6 @@ Between processes, each run of 256 cells travels in the fewest bytes that hold i
 cell.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from dmlx.intrinsics import bit_length, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.boosting.bins import BYTE_BINS, PANEL_BYTES, QUAD, Panels, RowBins, SparseRows
 from dmlx.models.trees.boosting.buffers import Buffer
+from dmlx.models.trees.boosting.costs import SECONDS_PER_BIN, SECONDS_PER_SPARSE_BIN
 from dmlx.models.trees.boosting.packing import (
     GUARD_BITS,
     Packing,
@@ -30,9 +30,6 @@ from dmlx.models.trees.boosting.packing import (
     pack_word,
     widened,
 )
-
-SECONDS_PER_BIN = 2.5e-10  # roughly what it takes to count one feature of one row, or to write one cell
-SECONDS_PER_SPARSE_BIN = 1.5e-9
 
 _LOOKAHEAD = 48  # rows between asking memory for one and using it
 _RUN = 256  # cells that travel at one width
@@ -74,60 +71,65 @@ class NodeRows(NamedTuple):
 def build_histograms(bins: RowBins, rows: NodeRows, rounding: Rounding, team: engine.ThreadTeam) -> Histograms:
     """Count the rows of each node. Idle threads take some of the panels or, of sparse features, some of the nodes."""
     result = Histograms(len(rows.nodes), bins.n_cells, rounding.cells)
-    n_jobs = _count_jobs(bins, rows, team) if team.size > 1 else 1
-    jobs: list[Callable[[], None]] = []
-    for panels in bins.panels:
-        n_parts = min(n_jobs, len(panels.bins))
-        jobs += (partial(_count_part, panels, first, n_parts, rows, result) for first in range(n_parts))
-    if bins.sparse is not None:
-        n_parts = min(n_jobs, len(rows.nodes))
-        shared = (rows, result.packing, result.sums)
-        jobs += (partial(_count_sparse, bins.sparse, first, n_parts, *shared) for first in range(n_parts))
-    (team if n_jobs > 1 else engine.ThreadTeam()).run(jobs)
+    n_parts = max(len(bins.one_byte.bins), len(bins.two_bytes.bins), len(rows.nodes) if len(bins.sparse.cells) else 1)
+    n_jobs = min(n_parts, team.n_jobs_for(_seconds_to_count(bins, rows)))
+    team.run([partial(_count_share, bins, job, n_jobs, rows, result) for job in range(n_jobs)])
     return result
 
 
-def _count_jobs(bins: RowBins, rows: NodeRows, team: engine.ThreadTeam) -> int:
-    """Return among how many jobs to divide the work. Below the root, a pass counts about a third of the rows."""
-    n_rows = len(rows.order)
-    n_dense = sum(len(panels.bins) * panels.n_lanes for panels in bins.panels)
-    n_sparse = 0 if bins.sparse is None else len(bins.sparse.cells)
-    seconds = (n_rows * n_dense * SECONDS_PER_BIN + n_sparse * SECONDS_PER_SPARSE_BIN) / 3
-    return team.n_jobs_for(seconds + len(rows.nodes) * bins.n_cells * SECONDS_PER_BIN)
+def _seconds_to_count(bins: RowBins, rows: NodeRows) -> float:
+    """Return a rough estimate. Below the root, a pass counts about a third of the rows."""
+    n_dense = bins.one_byte.bins.size + bins.two_bytes.bins.size
+    seconds = (n_dense * SECONDS_PER_BIN + len(bins.sparse.cells) * SECONDS_PER_SPARSE_BIN) / 3
+    return seconds + len(rows.nodes) * bins.n_cells * SECONDS_PER_BIN
 
 
-def _count_part(panels: Panels, first: int, step: int, rows: NodeRows, result: Histograms) -> None:
-    scratch = Buffer((panels.bins.shape[2] * panels.max_bins,), np.int64)
-    _count_panels(panels, first, step, rows, result.packing, scratch.array, result.sums)
+def _count_share(bins: RowBins, job: int, n_jobs: int, rows: NodeRows, result: Histograms) -> None:
+    scratch = Buffer((bins.n_scratch_cells,), np.int64)
+    count_nodes(bins, job, n_jobs, result.packing, rows, scratch.array, result.sums)
 
 
-@kernel(writes=("scratch", "sums"))
-def _count_panels(
-    panels: Panels, first: int, step: int, rows: NodeRows, cells: Packing, scratch: np.ndarray, sums: np.ndarray
+@kernel(writes=("rows", "scratch", "sums"))
+def count_nodes(
+    bins: RowBins, job: int, n_jobs: int, cells: Packing, rows: NodeRows, scratch: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Count every `step`-th panel from number `first` on."""
+    """Write this job's share of the nodes' `sums`. `rows` are only read, but one type compiles faster."""
+    for panel in range(job, len(bins.one_byte.bins), n_jobs):
+        _count_panel(bins.one_byte, panel, BYTE_BINS, rows, cells, scratch, sums)
+    for panel in range(job, len(bins.two_bytes.bins), n_jobs):
+        _count_panel(bins.two_bytes, panel, bins.two_bytes.max_bins, rows, cells, scratch, sums)
+    for index in range(job, len(rows.nodes) if len(bins.sparse.starts) else 0, n_jobs):
+        node = rows.nodes[index]
+        _count_sparse(
+            bins.sparse, rows.order[rows.ranges[node, 0] : rows.ranges[node, 1]], rows.words, cells, sums[index]
+        )
+
+
+@helper
+def _count_panel(
+    panels: Panels, panel: int, spacing: int, rows: NodeRows, cells: Packing, scratch: np.ndarray, sums: np.ndarray
+) -> None:
+    """Each lane has `spacing` scratch cells. Where that is a constant, so is each address."""
     is_widened = len(rows.words) < cells.n_planes
-    n_lanes = panels.first_cells.shape[1] - 1
-    for cell in range(len(scratch)):
+    width = panels.bins.shape[2]
+    first_cells = panels.first_cells[panel * width :][: width + 1]
+    n_lanes = len(first_cells) - 1
+    for cell in range(width * spacing):
         scratch[cell] = 0
-    for panel in range(first, len(panels.bins), step):
-        for index in range(len(rows.nodes)):
-            node = rows.nodes[index]
-            for plane in range(len(rows.words)):
-                waiting = rows.order[rows.ranges[node, 0] : rows.ranges[node, 1]]
-                is_first = True
-                while is_first or len(waiting):
-                    arguments = (panels.bins[panel], n_lanes, rows.words[plane], waiting, is_widened, scratch)
-                    # The first call is compiled for its own spacing, which makes each address a constant.
-                    if panels.max_bins == BYTE_BINS:
-                        waiting = waiting[_add_rows(BYTE_BINS, *arguments) :]
-                    else:
-                        waiting = waiting[_add_rows(panels.max_bins, *arguments) :]
-                    for lane in range(n_lanes):
-                        start = panels.first_cells[panel, lane]
-                        counted = scratch[lane * panels.max_bins :][: panels.first_cells[panel, lane + 1] - start]
-                        _move_cells(counted, plane, is_widened, is_first, cells, sums[index], start)
-                    is_first = False
+    for index in range(len(rows.nodes)):
+        node = rows.nodes[index]
+        for plane in range(len(rows.words)):
+            waiting = rows.order[rows.ranges[node, 0] : rows.ranges[node, 1]]
+            is_first = True
+            while is_first or len(waiting):
+                n_added = _add_rows(
+                    spacing, panels.bins[panel], n_lanes, rows.words[plane], waiting, is_widened, scratch
+                )
+                for lane in range(n_lanes):
+                    counted = scratch[lane * spacing :][: first_cells[lane + 1] - first_cells[lane]]
+                    _move_cells(counted, plane, is_widened, is_first, cells, sums[index], first_cells[lane])
+                waiting = waiting[n_added:]
+                is_first = False
 
 
 @helper
@@ -183,30 +185,27 @@ def _move_cells(
         counted[bin_] = 0
 
 
-@kernel(writes=("sums",))
-def _count_sparse(bins: SparseRows, first: int, step: int, rows: NodeRows, cells: Packing, sums: np.ndarray) -> None:
-    """Count the sparse features of every `step`-th node from number `first` on."""
-    is_widened = len(rows.words) < cells.n_planes
-    for index in range(first, len(rows.nodes), step):
-        node = rows.nodes[index]
+@helper
+def _count_sparse(bins: SparseRows, rows: np.ndarray, words: np.ndarray, cells: Packing, sums: np.ndarray) -> None:
+    """Count the sparse features of one node."""
+    is_widened = len(words) < cells.n_planes
+    for plane in range(cells.n_planes):
+        sparse_cells = sums[plane, bins.first_cell :]
+        for cell in range(len(sparse_cells)):
+            sparse_cells[cell] = 0
+    last = len(rows) - 1
+    for i in range(len(rows)):
+        far = rows[unsigned(min(i + _LOOKAHEAD, last))]
+        prefetch(bins.starts, far)
+        prefetch(words, far)
+        prefetch(bins.cells, bins.starts[rows[unsigned(min(i + _LOOKAHEAD // 2, last))]])
+        row = rows[i]
+        entries = bins.cells[bins.starts[row] : bins.starts[row + 1]]
         for plane in range(cells.n_planes):
-            sparse_cells = sums[index, plane, bins.first_cell :]
-            for cell in range(len(sparse_cells)):
-                sparse_cells[cell] = 0
-        members = rows.order[rows.ranges[node, 0] : rows.ranges[node, 1]]
-        last = len(members) - 1
-        for i in range(len(members)):
-            far = members[unsigned(min(i + _LOOKAHEAD, last))]
-            prefetch(bins.starts, far)
-            prefetch(rows.words, far)
-            prefetch(bins.cells, bins.starts[members[unsigned(min(i + _LOOKAHEAD // 2, last))]])
-            row = members[i]
-            entries = bins.cells[bins.starts[row] : bins.starts[row + 1]]
-            for plane in range(cells.n_planes):
-                word = widened(rows.words[0, row], plane, cells) if is_widened else rows.words[plane, row]
-                out = sums[index, plane]
-                for entry in range(len(entries)):
-                    out[entries[entry]] += word
+            word = widened(words[0, row], plane, cells) if is_widened else words[plane, row]
+            out = sums[plane]
+            for entry in range(len(entries)):
+                out[entries[entry]] += word
 
 
 # Travelling between processes. For each run, `widths` has the bits of its counts, hessians and gradients. If they fit

@@ -18,6 +18,7 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_rows, feature_table, per_row
 from dmlx.models.trees.binning import fit_binner
 from dmlx.models.trees.boosting.bins import SPARSE, ColumnBinner, FeatureTable, describe_features
+from dmlx.models.trees.boosting.costs import estimate_costs
 from dmlx.models.trees.boosting.frontier import count_slots
 from dmlx.models.trees.boosting.grower import BoostedTree, TreeGrower
 from dmlx.models.trees.boosting.packing import require_finite
@@ -192,10 +193,12 @@ class BoostedModel(BinnedModel):
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
         n_rows = sum(len(table.table) for table in tables)
         sparse_per_row = sum(data.features[feature].nonzero_share for feature in features.stored_as(SPARSE))
+        costs = estimate_costs(n_rows, sparse_per_row, params)
+        params = params._replace(is_small=costs.over_rows + costs.searching < engine.tuning.max_small_level_seconds)
 
         shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
         binned = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
-        shards = engine.cache_shards(binned, "boost-shard", shard_spec(n_rows, sparse_per_row, params))
+        shards = engine.cache_shards(binned, "boost-shard", shard_spec(n_rows, costs, params))
         rounds = engine.iterate("boost-rounds", _boost, shards, binner.layout, params, total=params.n_rounds)
 
         kept = [fitted for result in rounds[: rounds[-1].stopping.best_round] for fitted in result.trees]

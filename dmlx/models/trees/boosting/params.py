@@ -39,6 +39,7 @@ class BoostingParams(NamedTuple):
     seed: int
     weight_scale: float  # turns sample weights into fixed point
     team: engine.ThreadTeam
+    is_small: bool = False  # whether to grow trees as `small_tables` does, which changes no result
 
     @property
     def outputs_per_tree(self) -> int:

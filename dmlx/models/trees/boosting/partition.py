@@ -4,6 +4,8 @@ Each node has a range of one list of rows, and its children divide that range in
 outside the round's sample are in ranges of their own, so histograms never visit them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,13 @@ class Splits(NamedTuple):
         return cls(table[kinds != LEAF].astype(np.int32), tree.sets), nodes[kinds == LEAF]
 
 
+class PartitionArrays(NamedTuple):
+    order: np.ndarray
+    ranges: np.ndarray
+    spare: np.ndarray  # uint32 (rows,): scratch
+    sides: np.ndarray  # uint8: scratch, for the side of each bin and then for a mark on each row
+
+
 class RowPartition:
     """The rows of each node, after the first `n_splits` splits of a tree.
 
@@ -55,17 +64,20 @@ class RowPartition:
 
     def apply(self, splits: Splits, columns: Columns, features: FeatureTable) -> None:
         """Apply those of `splits` that are new."""
-        if len(splits.table) <= self.n_splits:
-            return
-        n_nodes = 2 * len(splits.table) + 1
-        if n_nodes > self.ranges.shape[1]:
-            self.ranges = np.pad(self.ranges, [(0, 0), (0, n_nodes), (0, 0)])
+        if len(splits.table) > self.n_splits:
+            with self.prepared_for(len(splits.table), features) as arrays:
+                apply_new_splits(splits.table[self.n_splits :], splits.sets, columns, features, arrays)
+            self.n_splits = len(splits.table)
+
+    @contextmanager
+    def prepared_for(self, n_splits: int, features: FeatureTable) -> Iterator[PartitionArrays]:
+        """Lend out what `apply_new_splits` needs to bring the tree to `n_splits` splits."""
+        if 2 * n_splits + 1 > self.ranges.shape[1]:
+            self.ranges = np.pad(self.ranges, [(0, 0), (0, 2 * n_splits), (0, 0)])
         engine.prepare_to_write(self.order)
         spare = Buffer(self.order.shape, np.uint32)
         sides = Buffer((features.max_bins + len(self.order),), np.uint8)
-        new_splits = splits.table[self.n_splits :]
-        _apply(new_splits, splits.sets, columns, features, spare.array, sides.array, self.order, self.ranges)
-        self.n_splits = len(splits.table)
+        yield PartitionArrays(self.order, self.ranges, spare.array, sides.array)
 
     def number_rows(self, leaves: np.ndarray, numbers: np.ndarray) -> None:
         """Write to `numbers` the position of each row's node in `leaves`."""
@@ -89,18 +101,12 @@ def _list_rows(is_sampled: np.ndarray, order: np.ndarray, ranges: np.ndarray) ->
     ranges[UNSAMPLED, 0, 1] = len(order)
 
 
-@kernel(writes=("spare", "sides", "order", "ranges"))
-def _apply(
-    splits: np.ndarray,
-    sets: np.ndarray,
-    columns: Columns,
-    features: FeatureTable,
-    spare: np.ndarray,
-    sides: np.ndarray,
-    order: np.ndarray,
-    ranges: np.ndarray,
+@kernel(writes=("arrays",))
+def apply_new_splits(
+    splits: np.ndarray, sets: np.ndarray, columns: Columns, features: FeatureTable, arrays: PartitionArrays
 ) -> None:
-    """`sides` is scratch space, for the side of each bin and then for a mark on each row."""
+    """Divide the ranges of the nodes that `splits` are for."""
+    order, ranges, spare, sides = arrays
     marks = sides[len(sides) - len(order) :]
     for row in range(len(marks) if len(columns.sparse_rows) else 0):
         marks[row] = 0

@@ -130,8 +130,14 @@ def _pack_rows(shard: BinnedShard, state: ShardState, loss: Loss, rounding: Roun
     return RootSums(0, totals, [sums], _block_losses(shard, state, derivatives.losses) if is_new_round else [])
 
 
+def ensure_packed(shard: BinnedShard, state: ShardState, loss: Loss | None, rounding: Rounding) -> None:
+    """Pack the rows again if the shard has missed the tree's first pass."""
+    if state.rounding != rounding:
+        _pack_rows(shard, state, loss or shard.params.loss, rounding)
+
+
 def _histograms(shard: BinnedShard, state: ShardState, rounding: Rounding, nodes: np.ndarray) -> Histograms:
-    rows = NodeRows(state.words, state.partition.order, state.partition.ranges[SAMPLED], nodes)
+    rows = NodeRows(state.words, state.partition.order, state.partition.ranges[SAMPLED], nodes.copy())
     return build_histograms(row_bins(shard, state), rows, rounding, shard.params.team)
 
 
@@ -146,8 +152,7 @@ def _count_root(
 def _count_nodes(
     shard: BinnedShard, state: ShardState, loss: Loss | None, rounding: Rounding, splits: Splits, nodes: np.ndarray
 ) -> tuple[Histograms, ShardState]:
-    if state.rounding != rounding:
-        _pack_rows(shard, state, loss or shard.params.loss, rounding)
+    ensure_packed(shard, state, loss, rounding)
     apply_splits(shard, state, splits)
     return _histograms(shard, state, rounding, nodes), state
 

@@ -16,8 +16,6 @@ from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
 from dmlx.jit import kernel, read_only, unsigned
 from dmlx.models.trees.boosting.bins import (
-    PANEL_BYTES,
-    SPARSE,
     BlockBins,
     ColumnBinner,
     Columns,
@@ -25,7 +23,7 @@ from dmlx.models.trees.boosting.bins import (
     arrange_by_row,
 )
 from dmlx.models.trees.boosting.buffers import shared_pool
-from dmlx.models.trees.boosting.histogram import SECONDS_PER_BIN, SECONDS_PER_SPARSE_BIN
+from dmlx.models.trees.boosting.costs import FitCosts
 from dmlx.models.trees.boosting.packing import Rounding
 from dmlx.models.trees.boosting.params import BoostingParams
 from dmlx.models.trees.boosting.partition import RowPartition, Splits
@@ -33,11 +31,6 @@ from dmlx.models.trees.tree import Tree
 from dmlx.optimize.losses import BlockScores, BlockTargets
 from dmlx.sampling.bootstrap import thinned
 from dmlx.sampling.streams import stream_key, uniforms
-
-_SECONDS_PER_ROW = 2e-9  # roughly what a pass takes for each row, beside its bins
-_SECONDS_PER_SHARED_CELL = 3e-9  # to write a cell once more, send it and add it
-_COUNTED_SHARE = 0.4  # of the rows, in an average pass
-_PASSES_PER_DOUBLING = 1.2  # of a tree's leaves
 
 
 class BinnedShard(NamedTuple):
@@ -95,25 +88,10 @@ def bin_with_targets(
     return binner(block.rows), targets
 
 
-def shard_spec(n_rows: int, sparse_per_row: float, params: BoostingParams) -> engine.ShardSpec:
+def shard_spec(n_rows: int, costs: FitCosts, params: BoostingParams) -> engine.ShardSpec:
     """Return how to build shards from blocks of bins and targets, and what they cost."""
-    table = params.features
-    share = params.features_per_tree / len(table.n_bins)
-    n_dense = int((table.storage != SPARSE).sum())
-    dense_bytes = int((table.storage + 1)[table.storage != SPARSE].sum())
-    bin_bytes = dense_bytes * (1 + share) + sparse_per_row * (6 + 4 * share) + 8 * bool(sparse_per_row)
-    # Its target, weight, packed words, leaf and place in the partition take the rest.
-    other_bytes = 32 + 8 * (len(params.baseline) + params.n_gradients + (params.subsample < 1) + params.loss.is_costly)
-
-    counting = _COUNTED_SHARE * n_rows * share * (n_dense * SECONDS_PER_BIN + sparse_per_row * SECONDS_PER_SPARSE_BIN)
-    n_leaves = params.limits.max_leaves
-    nodes_per_pass = n_leaves / (2 - params.limits.is_best_first) / (_PASSES_PER_DOUBLING * n_leaves.bit_length())
-    sharding_seconds = nodes_per_pass * share * int(table.n_bins[table.usable].sum()) * _SECONDS_PER_SHARED_CELL
-    if share * dense_bytes >= 2 * PANEL_BYTES * params.team.size:
-        sharding_seconds += counting * (1 - 1 / params.team.size)  # idle threads would have saved this for one shard
-    n_bytes = int(n_rows * (bin_bytes + other_bytes))
-    seconds = counting + n_rows * _SECONDS_PER_ROW
-    return engine.ShardSpec(partial(_join_blocks, params), ShardState, n_rows, n_bytes, seconds, sharding_seconds)
+    join = partial(_join_blocks, params)
+    return engine.ShardSpec(join, ShardState, n_rows, costs.n_bytes, costs.over_rows, costs.sharding)
 
 
 def _join_blocks(params: BoostingParams, binned: Iterable[tuple[BlockBins, BlockTargets]]) -> BinnedShard:
