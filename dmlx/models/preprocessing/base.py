@@ -111,7 +111,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         if rows is None or rows.codes.shape[1] or (number_map := self._number_map()) is None:
             return None
         out = np.empty(rows.numbers.shape)
-        size = max(1, _CELLS_PER_CALL // out.shape[1])
+        size = max(1, _CELLS_PER_CALL // len(self.columns_))
 
         def fill(start: int) -> None:
             _map_numbers(rows.slice(start, size).numbers, *number_map, out[start : start + size])
