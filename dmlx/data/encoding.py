@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ from dmlx.data.records import has_form, stored
 from dmlx.errors import DmlxError
 from dmlx.jit import helper, kernel, unsigned
 
-Rows = pa.Table | PlainRows
+Rows: TypeAlias = pa.Table | PlainRows
 
 NO_TERM = -1
 _ROWS_AT_ONCE = 64
@@ -159,7 +159,7 @@ class Encoding:
             self.refuse_infinity(np.isinf(values).any(axis=0))
         return dense
 
-    def refuse_infinity(self, is_infinite: np.ndarray) -> None:
+    def refuse_infinity(self, is_infinite: Any) -> None:
         """Raise an error that names the first ordered column that is marked as holding infinity, if there is one."""
         if is_infinite.any():
             raise _infinite(self.ordered[int(is_infinite.argmax())])
@@ -207,7 +207,10 @@ def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encodi
     """
     ordered = [feature for feature in features if feature.column.levels is None]
     tolerances = np.array([_tolerance(feature) for feature in ordered])
-    weights, means, _, lows, highs = np.array([feature.moments[:5] for feature in ordered]).reshape(-1, 5).T
+    weights = np.array([feature.moments.weight for feature in ordered])
+    means = np.array([feature.moments.mean for feature in ordered], np.float64)
+    lows = np.array([feature.moments.low for feature in ordered], np.float64)
+    highs = np.array([feature.moments.high for feature in ordered])
     variances = np.array([feature.moments.variance for feature in ordered])
     is_infinite = (lows == -np.inf) | (highs == np.inf)
     for position in np.flatnonzero(is_infinite | ~np.isfinite(variances)).tolist():
@@ -215,11 +218,12 @@ def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encodi
         too_large = DmlxError(f"Column {column.name!r} holds values too large to square. Rescale it.")
         raise _infinite(column) if is_infinite[position] else too_large
     varies = (variances > 0) & (tolerances == 0)
+    # A constant is centred on one of its values, since its mean can be off by a rounding error.
+    centres = np.where(varies | (weights == 0), means, lows)
     return Encoding(
         [feature.column for feature in ordered],
         [feature.column for feature in features if feature.column.levels is not None],
-        # A constant is centred on one of its values, since its mean can be off by a rounding error.
-        np.where(varies | (weights == 0), means, lows),
+        centres,
         np.where(varies & standardize, np.sqrt(variances), 1.0),
         tolerances if tolerances.any() else None,
     )

@@ -235,7 +235,7 @@ def _bucket_sums(bucket: Bucket, n_terms: int, clips_target: bool) -> _BucketSum
 
 def as_problem_rows(bucket: Bucket) -> ProblemRows:
     """Return a bucket as an `Objective` takes it, for a design that leaves the dense terms as they are."""
-    dense, *others = bucket.rows
-    tiles = empty_tiles(*dense.shape, np.float32)
+    dense, sparse, targets, weights = bucket.rows
+    tiles = empty_tiles(len(dense), dense.shape[1], np.float32)
     fill_tiles(dense, True, tiles)
-    return ProblemRows(tiles, *others)
+    return ProblemRows(tiles, sparse, targets, weights)

@@ -66,7 +66,7 @@ class Objective:
     def with_penalty(self, sums: ObjectiveValue, point: np.ndarray, curvature: Curvature) -> ObjectiveValue:
         """Return the objective, given the `sums` for the same arguments."""
         problem = self.problem
-        mean_loss, gradient, diagonal, blocks = (part / problem.total_weight for part in sums)
+        gradient, diagonal, blocks = (part / problem.total_weight for part in sums[1:])
         if diagonal.size:
             diagonal += problem.l2
         if blocks.size:
@@ -74,7 +74,7 @@ class Objective:
             if curvature.share < 1:
                 _allow_for_sampling(problem, terms, curvature.share, blocks)
             _add_ridge_hessian(problem, terms, blocks)
-        value = mean_loss + problem.ridge(point)
+        value = sums.value / problem.total_weight + problem.ridge(point)
         if self.reports_loss:
             self._report(value + problem.lasso(point))
         return ObjectiveValue(value, gradient + problem.ridge_gradient(point), diagonal, blocks)

@@ -180,7 +180,7 @@ def read_rows(block: Block, reader: RowReader) -> ProblemRows:
     matrix = reader.dense_encoding.matrix(rows)
     is_by_row = matrix.flags.c_contiguous
     values = matrix if is_by_row else matrix.T
-    tiles = empty_tiles(*matrix.shape, np.float32 if _fits_float32(values) else np.float64)
+    tiles = empty_tiles(len(matrix), matrix.shape[1], np.float32 if _fits_float32(values) else np.float64)
     fill_tiles(values, is_by_row, tiles)
     return ProblemRows(tiles, reader.sparse_terms(rows), targets, weights)
 

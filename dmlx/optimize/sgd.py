@@ -223,11 +223,10 @@ class _SGDTrainer:
 
 
 def _rounds(buckets: engine.Blocks, n_replicas: int) -> list[engine.Blocks]:
-    """Return the buckets of each round. A small table has one round, whose buckets share a partition.
-
-    Consecutive buckets are on the same worker, so a round takes its buckets from all over the table.
-    """
-    n_rounds = math.ceil(len(buckets.partitions) / n_replicas)
+    """Return the buckets of each round. They are far apart, since neighbours share a worker."""
+    n_rounds = len(buckets.partitions) // n_replicas
+    if n_rounds <= 1:  # only then can a partition have several buckets
+        return [buckets]
     groups = (buckets.partitions[first::n_rounds] for first in range(n_rounds))
     return [engine.Blocks([part._replace(first=number) for number, part in enumerate(group)]) for group in groups]
 

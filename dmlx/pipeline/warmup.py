@@ -26,6 +26,7 @@ def compile_all_kernels() -> None:
             _cluster_and_rank(features, amount)
             _read_matrices(precision)
             _predict_arrays(features[["size"]].to_numpy(), amount)
+            _solve_linear_models(precision)
         _resample(features.assign(amount=amount))
         _recommend()
         _handle_extremes(features, amount)
@@ -96,6 +97,15 @@ def _read_matrices(precision: type) -> None:
     dmlx.DecisionTreeRegressor(max_depth=1).fit(
         {"kind": ["a", "b"] * (len(numbers) // 2), "time": numbers.astype("M8[s]")}, numbers
     )
+
+
+def _solve_linear_models(precision: type) -> None:
+    """Reach the kernels for several dense columns beside levels, and for the diagonal of a Hessian."""
+    features, amount = _generated(precision)
+    features = features.assign(**{f"copy {number}": np.roll(features["size"], number) for number in range(1, 9)})
+    dmlx.LinearSVC(loss="hinge", solver="lbfgs", max_iter=2).fit(features, amount > 0).predict(features)
+    dmlx.LinearRegression(solver="newton").fit(features, amount)
+    dmlx.LogisticRegression().fit(features, np.digitize(amount, [-1, 1])).predict_proba(features)
 
 
 def _resample(rows: pd.DataFrame) -> None:

@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from dask.base import tokenize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -241,7 +240,7 @@ class LinearModel(SolverModel):
 
     def fit_inputs(self, inputs: Inputs) -> Self:
         super().fit_inputs(inputs)
-        vars(self).pop("_path", None)
+        del self._path
         return self
 
     def _load(self, inputs: Inputs) -> Dataset:
@@ -254,7 +253,9 @@ class LinearModel(SolverModel):
             return None
         others = self.get_params()
         value = others.pop(self._strength_parameter)
-        return tokenize(type(self), others), value if self._strength_parameter == "C" else -value
+        # The text of a long array would leave out items.
+        spelled = {name: list(given) if np.ndim(given) else given for name, given in others.items()}
+        return f"{type(self).__name__}({spelled})", value if self._strength_parameter == "C" else -value
 
     def check_params(self) -> None:
         super().check_params()
