@@ -45,6 +45,7 @@ from dmlx.models.neighbors.tiles import (
     maximum,
     minimum,
     padded,
+    prefetch_row,
     rounding_slack,
     score_rows,
     squared_norms,
@@ -59,7 +60,7 @@ NO_TOTALS = np.empty((0, 0))
 _SHRINK = np.float32(1 - 2.0**-20)  # keeps a lower bound one, in spite of rounding
 _LABEL, _GAP, _LIMIT = range(3)  # the lines of `Scratch.results`
 _NO_SQUARES = np.empty(0)
-_PREFETCHED_BYTES = 256  # of a row; the processor itself finds the rest of a longer one
+_PREFETCHED_COLUMNS = 32  # of a row; the processor itself finds the rest of a longer one
 
 
 class Centres(NamedTuple):
@@ -208,8 +209,8 @@ def _reassign(
     for start in range(0, len(pending), TILE):
         positions = pending[start : start + TILE]
         fill_tile(matrix, positions, scratch.lines, scratch.square)
-        if len(pending) < len(labels):
-            _prefetch_rows(matrix, pending[start + TILE : start + 2 * TILE])
+        for row in pending[start + TILE : start + 2 * TILE]:
+            prefetch_row(matrix, row, min(len(matrix.centres), _PREFETCHED_COLUMNS))
         score_rows(PRODUCTS, scratch.lines, centres.rough, centres.biases, scratch.scores)
         if active.shape[1]:
             _add_level_scores(active, positions, centres, scratch)
@@ -244,18 +245,6 @@ def _shrink_gaps(drifts: np.ndarray, labels: np.ndarray, gaps: np.ndarray, pendi
         pending[unsigned(n_pending)] = row
         n_pending += not gap > 0
     return n_pending
-
-
-@helper
-def _prefetch_rows(matrix: Matrix, positions: np.ndarray) -> None:
-    width = len(matrix.centres)
-    for row in positions:
-        if len(matrix.wide):
-            for column in range(0, min(width + 7, _PREFETCHED_BYTES // 8), 8):
-                prefetch(matrix.wide, row * width + column)
-        else:
-            for column in range(0, min(width + 15, _PREFETCHED_BYTES // 4), 16):
-                prefetch(matrix.narrow, row * width + column)
 
 
 @helper

@@ -43,6 +43,7 @@ from dmlx.models.neighbors.tiles import (
     maximum,
     minimum,
     padded,
+    prefetch_row,
     rounding_slack,
     score_rows,
     shared_levels,
@@ -118,6 +119,7 @@ def _fill_rough_rows(rows: Points, metric: int, rough: RoughRows) -> None:
     width = len(rows.matrix.factors)
     for i in range(len(rough.positions)):
         row = rough.positions[i]
+        prefetch_row(rows.matrix, rough.positions[min(i + 8, len(rough.positions) - 1)], min(width, 64))
         for column in range(0, width, LANES):
             terms = multiply(load_terms(rows.matrix, row, column), 1.0 if metric == MANHATTAN else -2.0)
             store(rough.terms[i], column, width - column, terms)

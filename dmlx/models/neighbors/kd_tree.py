@@ -11,9 +11,9 @@ import numpy as np
 
 from dmlx.intrinsics import lowest_bit
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.neighbors.points import COSINE, Points, clear_list, copy_list, exact_key, insert, key_terms
+from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points, clear_list, copy_list, exact_key, insert, key_terms
 from dmlx.models.neighbors.simd import LANES, add, load, multiply, not_above, reduce_sum, splat, store, subtract
-from dmlx.models.neighbors.tiles import Matrix, load_values, maximum, minimum, padded, value_at
+from dmlx.models.neighbors.tiles import Matrix, load_values, maximum, minimum, padded, prefetch_row, value_at
 
 _MAX_LEAF_ROWS = 48
 _SAMPLED_ROWS = 12  # that choose a node's split
@@ -22,6 +22,7 @@ _START, _STOP, _LEFT, _COLUMN = range(4)  # the fields of a node. Its right chil
 _LEAF = -1  # in place of a column
 _EQUAL_ROWS = -2  # the same, for a leaf whose rows all have the same numbers
 _ROUNDING = 1 + 2.0**-30  # a box's key and a row's are summed in different orders
+_PREFETCHED_ROWS = 24
 _FREE_QUERIES = 32  # whose leaves a search may spend ahead
 
 
@@ -159,25 +160,30 @@ def _partition(matrix: Matrix, positions: np.ndarray, column: int, threshold: fl
 def _fill_boxes(matrix: Matrix, tree: KDTree) -> None:
     """Fill `tree.columns` and `tree.boxes`."""
     width = len(tree.columns)
+    last = len(tree.positions) - 1
+    for i in range(last + 1):
+        prefetch_row(matrix, tree.positions[unsigned(min(i + _PREFETCHED_ROWS, last))], width)
+        for column in range(width):
+            tree.columns[column, i] = value_at(matrix, tree.positions[i], column)
     for node in range(len(tree.nodes) - 1, -1, -1):
-        lows = splat(np.inf)
-        highs = splat(-np.inf)
-        if tree.nodes[node, _COLUMN] >= 0:
-            for child in range(tree.nodes[node, _LEFT], tree.nodes[node, _LEFT] + 2):
-                lows = minimum(load(tree.boxes[child], 0, width), lows)
-                highs = maximum(load(tree.boxes[child], width, width), highs)
-        else:
-            start = tree.nodes[node, _START]
-            own = tree.positions[start : tree.nodes[node, _STOP]]
-            for row in own:
-                lows = minimum(load_values(matrix, row, 0), lows)
-                highs = maximum(load_values(matrix, row, 0), highs)
-            for column in range(width):
-                values = tree.columns[column, start:]
-                for i in range(len(own)):
-                    values[i] = value_at(matrix, own[i], column)
-        store(tree.boxes[node], 0, width, lows)
-        store(tree.boxes[node], width, width, highs)
+        left = tree.nodes[node, _LEFT]
+        for column in range(width):
+            if tree.nodes[node, _COLUMN] >= 0:
+                low = min(tree.boxes[left, 0, column], tree.boxes[left + 1, 0, column])
+                high = max(tree.boxes[left, 1, column], tree.boxes[left + 1, 1, column])
+            else:
+                low, high = _extremes(tree.columns[column, tree.nodes[node, _START] : tree.nodes[node, _STOP]])
+            tree.boxes[node, 0, column] = low
+            tree.boxes[node, 1, column] = high
+
+
+@helper
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    low = high = values[0]
+    for i in range(len(values)):
+        low = values[i] if values[i] < low else low
+        high = values[i] if values[i] > high else high
+    return low, high
 
 
 @kernel(writes=("starts",))
@@ -205,7 +211,9 @@ def _search_nodes(
     keys: np.ndarray,
     positions: np.ndarray,
 ) -> int:
-    """Search for the queries in `order`, and return how many are done. `stack` holds nodes with their boxes' keys."""
+    """Search for the queries in `order`, and return how many are done. `stack` holds nodes, each with the key to its
+    parent's threshold, which is a cheaper bound than its box.
+    """
     k = keys.shape[1]
     factors = load(rows.matrix.factors, 0, len(tree.columns))
     n_leaves = 0
@@ -215,24 +223,27 @@ def _search_nodes(
         query = order[n_done]
         values = load_values(queries.matrix, query, 0)
         clear_list(nearest)
-        stack[0] = 0
+        stack[0, 0] = stack[0, 1] = 0
         n_waiting = 1
         while n_waiting:
             n_waiting -= 1
             node = unsigned(stack[unsigned(n_waiting), 0])
-            box_key = stack[unsigned(n_waiting), 1]
+            split_key = stack[unsigned(n_waiting), 1]
             limit = nearest[0, unsigned(k - 1)] * _ROUNDING
-            while box_key <= limit and tree.nodes[node, _COLUMN] >= 0:
-                left = signed(tree.nodes[node, _LEFT])
-                left_key = _box_key(tree.boxes[unsigned(left)], values, factors, metric)
-                right_key = _box_key(tree.boxes[unsigned(left + 1)], values, factors, metric)
-                goes_right = right_key < left_key
-                stack[unsigned(n_waiting), 0] = left + 1 - goes_right
-                stack[unsigned(n_waiting), 1] = max(left_key, right_key)
-                n_waiting += max(left_key, right_key) <= limit
-                node = unsigned(left + goes_right)
-                box_key = min(left_key, right_key)
-            if box_key <= limit:
+            if split_key > limit or _box_key(tree.boxes[node], values, factors, metric) > limit:
+                continue
+            top = node
+            while tree.nodes[node, _COLUMN] >= 0:
+                column = tree.nodes[node, _COLUMN]
+                offset = value_at(queries.matrix, query, column) - tree.thresholds[node]
+                goes_right = offset > 0
+                far_key = abs(offset * rows.matrix.factors[unsigned(column)])
+                far_key *= 1.0 if metric == MANHATTAN else far_key
+                stack[unsigned(n_waiting), 0] = tree.nodes[node, _LEFT] + 1 - goes_right
+                stack[unsigned(n_waiting), 1] = far_key
+                n_waiting += far_key <= limit
+                node = unsigned(tree.nodes[node, _LEFT] + goes_right)
+            if node == top or _box_key(tree.boxes[node], values, factors, metric) <= limit:
                 n_leaves += _search_leaf(queries, query, rows, tree, tree.nodes[node], metric, k, nearest, leaf_keys)
         copy_list(nearest, keys[query], positions[query])
     return len(order)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, subroutine, unsigned
 from dmlx.models.neighbors.simd import (
     LANES,
@@ -132,21 +133,40 @@ def value_at(matrix: Matrix, row: int, column: int) -> float:
 def load_terms(matrix: Matrix, row: int, column: int) -> Any:
     """Return the terms for `load_values`."""
     count = len(matrix.centres) - column
-    values = load_values(matrix, row, column)
-    terms = multiply(subtract(values, load(matrix.centres, column, count)), load(matrix.factors, column, count))
-    return if_equal(values, values, terms, 0.0)
+    return as_terms(load_values(matrix, row, column), load(matrix.centres, column, count), load(matrix.factors, column, count))
+
+
+@helper
+def as_terms(values: Any, centres: Any, factors: Any) -> Any:
+    """Return the terms for lanes of raw values."""
+    return if_equal(values, values, multiply(subtract(values, centres), factors), 0.0)
 
 
 @subroutine
 def fill_tile(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: np.ndarray) -> None:
     """Write the terms of the rows at the first `TILE` `positions` to `lines`. The last row fills any spare lanes."""
     last = len(positions) - 1
+    width = len(matrix.centres)
     for first in range(0, TILE, LANES):
-        for column in range(0, len(matrix.centres), LANES):
+        for column in range(0, width, LANES):
+            centres = load(matrix.centres, column, width - column)
+            factors = load(matrix.factors, column, width - column)
             for lane in range(LANES):
                 row = positions[unsigned(min(first + lane, last))]
-                store(square, lane * LANES, LANES, load_terms(matrix, row, column))
+                store(square, lane * LANES, LANES, as_terms(load_values(matrix, row, column), centres, factors))
             transpose(lines, column * TILE + first, square)
+
+
+@helper
+def prefetch_row(matrix: Matrix, row: int, n_columns: int) -> None:
+    """Start to load a row's first `n_columns` into the processor's cache."""
+    first = row * len(matrix.centres)
+    if len(matrix.wide):
+        for column in range(0, n_columns + 7, 8):
+            prefetch(matrix.wide, first + min(column, n_columns - 1))
+    else:
+        for column in range(0, n_columns + 15, 16):
+            prefetch(matrix.narrow, first + min(column, n_columns - 1))
 
 
 @helper
