@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ def kmeans(data: Split, is_given: bool) -> Benchmark:
         f"k = {CLUSTERS}, {ROUNDS} rounds on 1M dense rows, from {'given centres' if is_given else 'its own start'}",
         "Inertia a row",
         {name: partial(run, data, is_given) for name, run in runs.items()},
-        [faster_than("scikit-learn", 1), faster_than("dask-ml", 5), inertia],
+        [faster_than("scikit-learn", 2), faster_than("dask-ml", 5), inertia],
     )
 
 
@@ -98,12 +99,29 @@ def sklearn_neighbors(data: Split) -> Iterator[Job]:
 
 def neighbors(data: Split) -> Benchmark:
     contenders = {"dmlx": partial(dmlx_neighbors, data), "scikit-learn": partial(sklearn_neighbors, data)}
-    targets = [faster_than("scikit-learn", 1 / 1.25), as_good_as("scikit-learn", 0.001)]
+    targets = [faster_than("scikit-learn", 2), as_good_as("scikit-learn", 0.001)]
     return Benchmark("5-NN: fit Fashion-MNIST, and classify its 10,000 test images", "Accuracy", contenders, targets)
+
+
+@contextmanager
+def few_columns_search(library: str) -> Iterator[Job]:
+    rows, queries = np.split(np.random.default_rng(0).standard_normal((400_000, 3), np.float32), [300_000])
+    model = import_module(library).NearestNeighbors(n_neighbors=5, n_jobs=CORES)
+    with threadpool_limits(CORES):
+        model.fit(rows[:5000]).kneighbors(queries[:5000])
+        yield Job(lambda: model.fit(rows).kneighbors(queries)[0], lambda distances: float(distances.mean()))
+
+
+def few_columns() -> Benchmark:
+    libraries = {"dmlx": "dmlx", "scikit-learn": "sklearn.neighbors", "oneDAL": "sklearnex.neighbors"}
+    contenders = {name: partial(few_columns_search, library) for name, library in libraries.items()}
+    targets = [faster_than("scikit-learn", 2), faster_than("oneDAL", 2)]
+    return Benchmark("5-NN: 100,000 queries among 300,000 × 3, in memory", "Mean distance", contenders, targets)
 
 
 BENCHMARKS = {
     "kmeans-own-start": lambda: kmeans(workloads.dense(1_000_000), is_given=False),
     "kmeans-given-centres": lambda: kmeans(workloads.dense(1_000_000), is_given=True),
+    "neighbors-few-columns": few_columns,
     "neighbors-fashion": lambda: neighbors(workloads.fashion_mnist()),
 }

@@ -32,7 +32,7 @@ class Elasticity:
     def __init__(self, name: str, rows: Any) -> None:
         self._name = name
         self._backend = current_backend()
-        is_cached = isinstance(rows, Shards) or (isinstance(rows, Blocks) and rows.is_persisted)
+        is_cached = (isinstance(rows, Shards) and not rows.is_local) or (isinstance(rows, Blocks) and rows.is_persisted)
         self._rows: Blocks | Shards | None = rows if is_cached and self._backend.is_elastic else None
         self._id = uuid.uuid4().hex
         self._checked_at = time.monotonic()

@@ -49,6 +49,8 @@ class ShardSpec(NamedTuple):
         The size of all their rows and states.
     seconds_per_pass : float
         Roughly how long a pass over all the rows takes on one core.
+    may_stay_in_driver : bool, default False
+        Whether a single small shard is kept in the driver. That suits a loop which is quick beside a task graph.
     sharding_seconds : float, default 0
         Roughly what having several shards adds to a pass, such as the time to send and merge large partial results.
     """
@@ -58,6 +60,7 @@ class ShardSpec(NamedTuple):
     n_rows: int
     n_bytes: int
     seconds_per_pass: float
+    may_stay_in_driver: bool = False
     sharding_seconds: float = 0.0
 
 
@@ -87,6 +90,11 @@ class Shards:
     @property
     def is_in_this_process(self) -> bool:
         """Whether there is one shard, and a pass over it is a plain call that may work in its arguments."""
+        return isinstance(self.shards[0], Shard)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether there is one shard, and this process holds it."""
         return isinstance(self.shards[0], Shard)
 
     def useful_cores(self) -> int:
@@ -168,7 +176,15 @@ def cache_shards(sources: Sequence[Blocks], name: str, spec: ShardSpec) -> Shard
     brings them from disk in turn, which costs far less than reading the source and applying every update again.
     """
     source = _ShardSource(sources, name, spec, plan_use(spec.n_bytes))
-    return Shards(source.build(source.best_count()), source)
+    n_shards = source.best_count()
+    if spec.may_stay_in_driver and n_shards == 1 and source.use.fits and spec.n_bytes <= tuning.max_driver_shard_bytes:
+        collect = Reduction(name, _in_a_list)
+        return Shards.of(spec.join(chain.from_iterable(blocks.aggregate(collect) for blocks in sources)), spec.init)
+    return Shards(source.build(n_shards), source)
+
+
+def _in_a_list(block: Any) -> list[Any]:
+    return [block]
 
 
 class _ShardSource(NamedTuple):

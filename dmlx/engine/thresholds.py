@@ -31,6 +31,7 @@ class Tuning:
     batch_tasks_per_core: int = 4  # independent tasks between two chances to write a checkpoint
 
     # Shards
+    max_driver_shard_bytes: int = 2**25  # a single shard up to this size may stay in the driver, which needs no graph
     max_shard_rows: int = 2**30
     movable_shard_rows: int = 2**21  # the most that the engine chooses, since whole shards move to new workers
     shard_memory_share: float = 0.25  # of a worker's memory, for one shard

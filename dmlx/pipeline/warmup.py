@@ -78,6 +78,8 @@ def _predict_arrays(array: np.ndarray, amount: np.ndarray) -> None:
 
 def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
     dmlx.KMeans(2).fit(features).transform(features)
+    for n_columns in (2, 20):  # by a k-d tree, and by brute force
+        dmlx.NearestNeighbors().fit(np.outer(amount, range(n_columns))).kneighbors()
     relevance = np.digitize(amount, [0, 1])
     query = np.arange(_ROWS) // 20
     for ranker in (dmlx.RankNet(max_iter=2), dmlx.LambdaMART(2)):

@@ -8,12 +8,12 @@ move, the gap shrinks by at most the move of the row's own centre plus the longe
 While it stays positive the label cannot change, and the row is not even read.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dmlx.data.encoding import NO_TERM
-from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, read_only, reordering_helper, subroutine, unsigned
 from dmlx.models.cluster.rows import KMeansRows, squared_distance
 from dmlx.models.neighbors.simd import (
@@ -114,7 +114,7 @@ class Scratch(NamedTuple):
 def reassign(rows: KMeansRows, centres: Centres, assignment: Assignment, scratch: Scratch, changes: np.ndarray) -> bool:
     """Bring `assignment` from the earlier centres up to these. Return whether some row was too large for float32.
 
-    Unless `changes` is `NO_TOTALS`, each row whose label changes is moved between those totals, in the rows' order.
+    Unless `changes` is `NO_TOTALS`, each row whose label changes is moved between those `zero_totals`, in order.
     """
     return _reassign(rows.matrix, rows.active, rows.weights, centres, *assignment, scratch, changes)
 
@@ -127,16 +127,24 @@ def nearest_centres(rows: KMeansRows, centres: Centres) -> tuple[np.ndarray, boo
 
 
 def zero_totals(centres: Centres) -> np.ndarray:
-    """Return the totals of no rows."""
+    """Return the totals of no rows, padded for the kernels: whole aligned vectors are far quicker to add to."""
     k, n_terms = centres.terms.shape
-    return np.zeros((k, n_terms - WEIGHT))
+    width = padded(n_terms) + LANES // 2
+    totals = empty_lines(math.ceil(2 * k * width / TILE)).ravel().view(np.float64)[: k * width].reshape(k, width)
+    totals.fill(0)
+    return totals
+
+
+def without_padding(totals: np.ndarray, centres: Centres) -> np.ndarray:
+    """Return `zero_totals`, once rows have been added to them, as an ordinary array of totals."""
+    return np.concatenate([totals[:, : centres.terms.shape[1]], totals[:, WEIGHT:]], axis=1)
 
 
 def cluster_totals(rows: KMeansRows, centres: Centres, labels: np.ndarray) -> np.ndarray:
     """Return the totals of the rows that have each label."""
     totals = zero_totals(centres)
     _measure_rows(rows.matrix, rows.active, rows.weights, centres, labels, totals, _NO_SQUARES)
-    return totals
+    return without_padding(totals, centres)
 
 
 def label_squares(rows: KMeansRows, centres: Centres, labels: np.ndarray) -> np.ndarray:
@@ -332,16 +340,13 @@ def _add_row(
     matrix: Matrix, active: np.ndarray, row: int, weight: float, count: float, square: float, totals: np.ndarray
 ) -> None:
     for column in range(0, len(matrix.centres), LANES):
-        n_left = len(matrix.centres) - column
-        store(
-            totals, column, n_left, multiply_add(load_terms(matrix, row, column), weight, load(totals, column, n_left))
-        )
+        store(totals, column, LANES, multiply_add(load_terms(matrix, row, column), weight, load(totals, column, LANES)))
     for column in range(active.shape[1]):
         if active[unsigned(row), column] != NO_TERM:
             totals[unsigned(active[unsigned(row), column])] += weight
-    totals[WEIGHT] += weight
-    totals[COUNT] += count
-    totals[SQUARES] += weight * square
+    totals[unsigned(len(totals) + WEIGHT)] += weight
+    totals[unsigned(len(totals) + COUNT)] += count
+    totals[unsigned(len(totals) + SQUARES)] += weight * square
 
 
 @kernel(writes=("totals", "squares"))

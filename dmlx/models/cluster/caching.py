@@ -53,7 +53,9 @@ def cache_rows(data: Dataset, encoding: Encoding, n_clusters: int, sizes: list[i
     row_bytes = encoding.row_bytes(data.table.schema) + _STATE_BYTES * len(sizes)
     row_bytes += 0 if data.roles.weight is None else _WEIGHT_BYTES
     seconds = n_rows * sum(_seconds_per_row(n_columns, k) for k in sizes)
-    spec = engine.ShardSpec(list, empty_state, n_rows, data.weights.n_positive * row_bytes, seconds)
+    spec = engine.ShardSpec(
+        list, empty_state, n_rows, data.weights.n_positive * row_bytes, seconds, may_stay_in_driver=True
+    )
     return engine.cache_shards([engine.Blocks(pieces)], "kmeans-encode", spec)
 
 

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
-from dmlx.data.encoding import Encoding, Rows, fit_encoding, variance_of
+from dmlx.data.encoding import Encoding, Rows, fit_encoding
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.plan import Block
 from dmlx.data.records import has_form
@@ -555,7 +555,9 @@ class _Scores:
 
 def _mean_variance(data: Dataset, encoding: Encoding) -> float:
     """Return the mean variance of the terms, which is the scale of `tol`."""
-    ordered = [variance_of(feature) for feature in data.features if feature.levels is None]
+    ordered = np.array([feature.moments.variance for feature in data.features if feature.levels is None])
+    if encoding.tolerances is not None:
+        ordered[encoding.tolerances > 0] = 0
     shares = [feature.levels.weight / data.weights.total for feature in data.features if feature.levels is not None]
     total = np.sum(ordered / encoding.scales**2) + sum(np.sum(share * (1 - share)) for share in shares)
     return float(total) / max(1, encoding.n_terms)

@@ -6,7 +6,7 @@ draws rows in proportion to weight times squared distance from those centres, wh
 Each drawn row is weighted by one over its probability of being drawn, and the sample is clustered again. If that does
 far better than the rough centres, the draw may have missed further groups, and is repeated.
 
-A table that is no longer than the sample would be is clustered whole, by greedy k-means++ alone.
+A table that is no longer than the sample would be is clustered whole.
 """
 
 from operator import attrgetter
@@ -23,14 +23,14 @@ from dmlx.models.cluster.samples import RowSample, draw_rows, merge_samples
 from dmlx.models.cluster.shard import State, empty_state, squares_by_piece
 from dmlx.sampling.streams import stream_key
 
-_DRAWN_PER_CLUSTER = 8
-_MIN_DRAWN = 128
+_DRAWN_PER_CLUSTER = 16
+_MIN_DRAWN = 192
 _MAX_DRAWN_CELLS = 2**25  # unless one row for each cluster is more
 _MAX_DISTANCE_DRAWS = 5
 _MIN_GAIN_TO_DRAW_AGAIN = 2.0  # the sample's inertia with the earlier centres, over that with the new ones
-_MAX_ATTEMPTS = 4  # at clustering the sample
-_ROWS_PER_ATTEMPTED_ROW = 16  # so that the attempts together cost about as much as a round over the table
-_FREE_WORK = 2**22  # rows × clusters × columns of attempts that are too quick to matter
+_N_ATTEMPTS = 3  # at clustering the sample
+_MAX_CLUSTERS_ATTEMPTED = 128  # with more, luck averages out, and one attempt is as good
+_MAX_WHOLE_WORK = 2**20  # up to this, a whole table is quicker to cluster than to draw from twice
 _LOCAL_STOPPING = StoppingRule(max_iter=3, tolerance=0.0)
 
 
@@ -90,9 +90,10 @@ def sampled_centres(
 
 
 def _sample_size(k: int, n_rows: int, n_columns: int) -> int:
-    """Return the rows to draw, with one more for the threshold. If three draws would cover the table, take it all."""
+    """Return the rows to draw, with one more for the threshold. A small table is taken whole."""
     size = max(k, min(max(_DRAWN_PER_CLUSTER * k, _MIN_DRAWN), _MAX_DRAWN_CELLS // n_columns))
-    return 1 + (n_rows if n_rows <= 3 * size else size)
+    is_whole = n_rows <= 2 * size or n_rows * (n_columns + 8) * (k + 16) <= _MAX_WHOLE_WORK
+    return 1 + (n_rows if is_whole else size)
 
 
 def _draw(shards: engine.Shards, draws: list[_Draw]) -> list[RowSample]:
@@ -119,13 +120,13 @@ def _merge_each(first: list[RowSample], second: list[RowSample]) -> list[RowSamp
 def _cluster_draws(draws: tuple[tuple[_Draw, RowSample], ...], k: int, n_terms: int, n_rows: int) -> _Search:
     """Cluster the rows of a start's draws, and decide whether it needs another."""
     draw, sample = draws[-1]
+    n_attempts = _N_ATTEMPTS if k <= _MAX_CLUSTERS_ATTEMPTED else 1
     if draw.centres is None:
         is_whole = sample.rows.n_rows == n_rows
         rows = sample.rows if is_whole else _weighted_union(draws)[0]
-        n_attempts = _count_attempts(rows, k, n_rows) if is_whole else 1
-        return _Search(draws, _best_centres(rows, k, n_terms, draw.key, n_attempts), is_whole)
+        return _Search(draws, _best_centres(rows, k, n_terms, draw.key, n_attempts if is_whole else 1), is_whole)
     rows, earlier_squares = _weighted_union(draws)
-    centres = _best_centres(rows, k, n_terms, draw.key, _count_attempts(rows, k, n_rows))
+    centres = _best_centres(rows, k, n_terms, draw.key, n_attempts)
     has_gained = rows.weights @ earlier_squares > _MIN_GAIN_TO_DRAW_AGAIN * (rows.weights @ _squares(rows, centres))
     return _Search(draws, centres, not has_gained or len(draws) > _MAX_DISTANCE_DRAWS)
 
@@ -148,10 +149,6 @@ def _weighted_union(draws: tuple[tuple[_Draw, RowSample], ...]) -> tuple[KMeansR
 def _squares(rows: KMeansRows, centres: np.ndarray) -> np.ndarray:
     prepared = Centres.of(centres, rows.values.shape[1], rows.active.shape[1])
     return label_squares(rows, prepared, nearest_centres(rows, prepared)[0])
-
-
-def _count_attempts(rows: KMeansRows, k: int, n_rows: int) -> int:
-    return min(_MAX_ATTEMPTS, max(1, n_rows // (_ROWS_PER_ATTEMPTED_ROW * rows.n_rows)))
 
 
 def _best_centres(rows: KMeansRows, k: int, n_terms: int, key: int, n_attempts: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from dmlx.models.cluster.assignment import (
     cluster_totals,
     label_squares,
     reassign,
+    without_padding,
     zero_totals,
 )
 from dmlx.models.cluster.rows import Piece
@@ -68,8 +69,8 @@ def _answers(pieces: list[Piece], state: State, request: Request) -> Iterator[np
     if not _is_at(state, start, earlier):
         for _ in _assigned(pieces, state, start, earlier):
             pass
-    for *_, changes in _assigned(pieces, state, start, centres, with_changes=True):
-        yield changes
+    for _, prepared, _, changes in _assigned(pieces, state, start, centres, with_changes=True):
+        yield without_padding(changes, prepared)
 
 
 def _is_at(state: State, start: int, centres: np.ndarray) -> bool:

@@ -173,6 +173,16 @@ def widened(typing: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def narrowed(typing: Any, lanes: Any) -> Any:
+    """Return float64 lanes rounded to float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fptrunc(args[0], context.get_value_type(signature.return_type))
+
+    return _Lanes(types.float32, lanes.count)(lanes), generate
+
+
+@intrinsic
 def add(typing: Any, first: Any, second: Any) -> Any:
     return _lanewise(lambda builder, *args: builder.fadd(*args), first, second)
 

@@ -24,6 +24,8 @@ from dmlx.models.neighbors.simd import (
     load_line,
     multiply,
     multiply_add,
+    narrowed,
+    not_above,
     splat_line,
     store,
     store_line,
@@ -133,7 +135,9 @@ def value_at(matrix: Matrix, row: int, column: int) -> float:
 def load_terms(matrix: Matrix, row: int, column: int) -> Any:
     """Return the terms for `load_values`."""
     count = len(matrix.centres) - column
-    return as_terms(load_values(matrix, row, column), load(matrix.centres, column, count), load(matrix.factors, column, count))
+    return as_terms(
+        load_values(matrix, row, column), load(matrix.centres, column, count), load(matrix.factors, column, count)
+    )
 
 
 @helper
@@ -149,12 +153,30 @@ def fill_tile(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: 
     width = len(matrix.centres)
     for first in range(0, TILE, LANES):
         for column in range(0, width, LANES):
-            centres = load(matrix.centres, column, width - column)
-            factors = load(matrix.factors, column, width - column)
-            for lane in range(LANES):
-                row = positions[unsigned(min(first + lane, last))]
-                store(square, lane * LANES, LANES, as_terms(load_values(matrix, row, column), centres, factors))
+            count = width - column
+            centres = load(matrix.centres, column, count)
+            factors = load(matrix.factors, column, count)
+            if len(matrix.narrow) and _suit_float32(centres, factors, count):
+                # What rounding takes from a centre is put back, so a large offset still costs no precision.
+                rough_centres = narrowed(centres)
+                rough_factors = narrowed(factors)
+                corrections = narrowed(multiply(subtract(widened(rough_centres), centres), factors))
+                for lane in range(LANES):
+                    values = load(matrix.narrow, positions[unsigned(min(first + lane, last))] * width + column, count)
+                    terms = multiply_add(subtract(values, rough_centres), rough_factors, corrections)
+                    store(square, lane * LANES, LANES, if_equal(values, values, terms, 0.0))
+            else:
+                for lane in range(LANES):
+                    row = positions[unsigned(min(first + lane, last))]
+                    store(square, lane * LANES, LANES, as_terms(load_values(matrix, row, column), centres, factors))
             transpose(lines, column * TILE + first, square)
+
+
+@helper
+def _suit_float32(centres: Any, factors: Any, count: int) -> bool:
+    """Return whether the first `count` lanes can be centred and scaled in float32, without overflow or underflow."""
+    are_moderate = not_above(maximum(absolute(centres), factors), LARGEST_ROUGH) & ~not_above(factors, SMALLEST_ROUGH)
+    return are_moderate == (1 << min(count, LANES)) - 1
 
 
 @helper

@@ -68,12 +68,12 @@ def test_letters(reference_data):
 
 
 def test_more_starts_do_better_in_the_same_passes(tune):
-    tune(max_block_rows=4096)  # over one partition, the whole fit would be a single task
+    tune(max_block_rows=4096)
     rows, inertias, n_tasks = blobs(5000, k=12, spread=0.5), [], []
     for options in [{}, {"n_init": 8}, {"random_state": 1}]:
         tasks, model = [], dmlx.KMeans(12, init="random", max_iter=2, **options)
         get = partial(recording_get, tasks)
-        with dask.config.set(scheduler=get, num_workers=2):
+        with dask.config.set({"dmlx.plan": "spread"}, scheduler=get, num_workers=2):
             inertias.append(model.fit(rows).inertia_)
         n_tasks.append(sum(name.startswith(("kmeans-start", "kmeans-round")) for name, _ in tasks))
     assert inertias[1] < inertias[0] != inertias[2]
@@ -87,17 +87,21 @@ def test_scikit_learns_names_for_the_starts(init, meant, n_init):
     assert_array_equal(model.cluster_centers_, dmlx.KMeans(12, init=meant, n_init=n_init).fit(rows).cluster_centers_)
 
 
-@pytest.mark.parametrize("n_rows", [1000, 9000], ids=["in-a-task", "on-the-driver"])
-def test_a_resumed_fit_skips_the_seeding_and_reports_the_whole_curve(n_rows, tune):
-    tune(max_block_rows=4096, max_steps_per_task=2)
-    fit = partial(dmlx.KMeans(6, elbow=[2], max_iter=5, tol=0, silhouette_size=50).fit, blobs(n_rows, spread=4))
+@pytest.mark.parametrize(
+    ("plan", "driver_bytes"),
+    [("auto", 0), ("auto", 10**9), ("spread", 0)],
+    ids=["in-a-task", "in-the-driver", "spread"],
+)
+def test_a_resumed_fit_skips_the_seeding_and_reports_the_whole_curve(plan, driver_bytes, tune):
+    tune(max_block_rows=4096, max_steps_per_task=2, max_driver_shard_bytes=driver_bytes)
+    fit = partial(dmlx.KMeans(6, elbow=[2], max_iter=5, tol=0, silhouette_size=50).fit, blobs(5000, spread=4))
     events = []
 
     def resume():
         with engine.listening(events.append):
             return fit()
 
-    with dask.config.set(num_workers=2):
+    with dask.config.set({"dmlx.plan": plan}, num_workers=2):
         expected = model_bytes(fit())
         model = interrupted(fit, after=2, again=resume)
     assert model_bytes(model) == expected
