@@ -8,8 +8,10 @@ from typing import Any
 
 import dask
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
+import pyarrow as pa
+from sklearn.metrics import log_loss, roc_auc_score
 
 import dmlx
 from benchmarks import workloads
@@ -17,6 +19,7 @@ from benchmarks.harness import CORES, Benchmark, Job, Target, as_good_as, faster
 from benchmarks.workloads import Split, as_arrays
 
 ROUNDS = 100
+_ROWS_A_FILE = 10_000
 SHARED = {"max_depth": 6, "learning_rate": 0.1}
 # For each peer: its class in one process, its class on Dask, and what else it needs to grow the same trees.
 PEERS = {
@@ -94,7 +97,67 @@ def fitting(n_rows: int, on_cluster: bool, speed_up: float) -> Benchmark:
     return Benchmark(f"boost {ROUNDS} rounds on {n_rows:,} dense rows, on {where}", "AUC", contenders, targets)
 
 
+def _generated(n_rows: int, n_columns: int, density: float = 1.0, n_classes: int = 2) -> Split:
+    """Return normal features, and classes that follow a noisy linear function of them."""
+    effects = np.random.default_rng(0).standard_normal((n_columns, n_classes)) / np.arange(1, n_columns + 1)[:, None]
+
+    def rows(seed: int) -> pa.Table:
+        rng = np.random.default_rng(seed)
+        values = rng.standard_normal((_ROWS_A_FILE, n_columns), np.float32)
+        values[rng.random(values.shape) >= density] = 0
+        labels = (values @ effects / np.sqrt(density) + rng.gumbel(size=(_ROWS_A_FILE, n_classes))).argmax(axis=1)
+        return pa.table({f"x{number}": column for number, column in enumerate(values.T)} | {"y": labels})
+
+    name = f"boosting-{n_rows}-{n_columns}-{density}-{n_classes}"
+    train = workloads.cached(name, lambda: map(rows, range(2, 2 + n_rows // _ROWS_A_FILE)))
+    return Split(train, workloads.cached(f"{name}-test", lambda: [rows(1)]))
+
+
+@contextmanager
+def _on_threads(peer_options: dict[str, Any] | None, options: dict[str, Any], data: Split) -> Iterator[Job]:
+    def fit(folder: Any, n_rounds: int) -> Any:
+        if peer_options is None:
+            return dmlx.GradientBoostingClassifier(n_rounds, **options).fit(folder, "y")
+        path, _, defaults = PEERS["LightGBM"]
+        return _peer(path, defaults, n_rounds, CORES).set_params(**peer_options).fit(*as_arrays(folder))
+
+    def score(model: Any) -> float:
+        features, truth = as_arrays(data.test)
+        return -log_loss(truth, model.predict_proba(features))
+
+    with dask.config.set(scheduler="threads", num_workers=CORES):
+        fit(data.train, 1)
+        yield Job(lambda: fit(data.train, ROUNDS), score)
+
+
+def beside_lightgbm(title: str, data: Split, options: dict[str, Any], peer_options: dict[str, Any]) -> Benchmark:
+    contenders = {
+        "dmlx": partial(_on_threads, None, options, data),
+        "LightGBM": partial(_on_threads, peer_options, {}, data),
+    }
+    targets = [faster_than("LightGBM", 2), as_good_as("LightGBM", 0.01)]
+    return Benchmark(f"boost {ROUNDS} rounds on two threads: {title}", "−log loss", contenders, targets)
+
+
 BENCHMARKS = {
     "boosting-threads": lambda: fitting(1_000_000, on_cluster=False, speed_up=2.5),
-    "boosting-cluster": lambda: fitting(5_000_000, on_cluster=True, speed_up=1.2),
+    "boosting-cluster": lambda: fitting(5_000_000, on_cluster=True, speed_up=2.2),
+    "boosting-255-leaves": lambda: beside_lightgbm(
+        "255 leaves on 1,000,000 dense rows",
+        workloads.dense(1_000_000),
+        {"max_depth": None, "max_leaf_nodes": 255},
+        {"max_depth": -1, "num_leaves": 255},
+    ),
+    "boosting-small": lambda: beside_lightgbm("5,000 dense rows", workloads.dense(5000), {}, {}),
+    "boosting-wide": lambda: beside_lightgbm("20,000 × 1,000", _generated(20_000, 1000), {}, {}),
+    "boosting-column-sample": lambda: beside_lightgbm(
+        "a tenth of 1,000 columns a tree",
+        _generated(50_000, 1000),
+        {"max_features_per_tree": 0.1},
+        {"colsample_bytree": 0.1},
+    ),
+    "boosting-sparse": lambda: beside_lightgbm(
+        "1,000 columns that are 99 % zeros", _generated(100_000, 1000, density=0.01), {}, {}
+    ),
+    "boosting-classes": lambda: beside_lightgbm("20 classes", _generated(50_000, 40, n_classes=20), {}, {}),
 }

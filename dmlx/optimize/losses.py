@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.special import expit, xlogy
+from scipy.special import expit
 
 from dmlx.data.dataset import Dataset
 from dmlx.data.sketch import from_keys
@@ -254,7 +254,8 @@ class Poisson(Loss):
         np.subtract(rate, block.target, out=out.gradients)
 
     def loss_per_row(self, target: np.ndarray, scores: BlockScores) -> np.ndarray:
-        return 2 * (xlogy(target, target) - target * (scores.first + 1) + self.outputs(scores.by_output.T))
+        log_target = np.log(np.maximum(target, np.finfo(np.float64).tiny))  # for a target of 0, any finite one will do
+        return 2 * (target * (log_target - scores.first - 1) + self.outputs(scores.by_output.T))
 
 
 @dataclass(frozen=True)

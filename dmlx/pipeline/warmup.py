@@ -1,5 +1,6 @@
 """The work of ``dmlx compile``: every algorithm runs once on generated rows, which puts all kernels in the cache."""
 
+import pickle
 import warnings
 from itertools import product
 
@@ -10,6 +11,8 @@ from scipy import sparse
 
 import dmlx
 from dmlx import engine
+from dmlx.models.trees.boosting.histogram import Histograms
+from dmlx.models.trees.boosting.packing import Packing
 
 _ROWS = 400
 _RESAMPLES = 20
@@ -30,6 +33,7 @@ def compile_all_kernels() -> None:
         _resample(features.assign(amount=amount))
         _recommend()
         _handle_extremes(features, amount)
+        _boost_in_other_ways(features, amount)
         _handle_large_tables()
         dmlx.as_table(features).describe()
 
@@ -132,6 +136,15 @@ def _handle_extremes(features: pd.DataFrame, amount: np.ndarray) -> None:
     with dask.config.set({"dmlx.plan": "spread"}):
         dmlx.DecisionTreeRegressor(max_leaf_nodes=3).fit(features, np.append(amount[1:], 1e30))
     dmlx.train_test_split(pd.DataFrame({"stratum": np.arange(_ROWS_IN_SHARDS) // 4}), stratify="stratum")
+
+
+def _boost_in_other_ways(features: pd.DataFrame, amount: np.ndarray) -> None:
+    """Reach the kernels for two-byte bins, for one tree of many classes, and for histograms that leave a worker."""
+    model = dmlx.GradientBoostingClassifier(1, max_bins=_ROWS, multi_strategy="multi_output_tree")
+    model.fit(features, np.digitize(amount, [-1, 1]))
+    histograms = Histograms(1, 1, Packing.narrow(1))
+    histograms.sums.fill(0)
+    pickle.loads(pickle.dumps(histograms))
 
 
 def _handle_large_tables() -> None:

@@ -170,7 +170,8 @@ class TreeGrower:
             max_categories = int(n_bins[params.features.is_category].max(initial=0))
             self._n_planes = n_planes
             self._tree = GrowingTree.allocate(params.limits, n_planes, max_categories)
-            self._scratch = [SearchScratch.allocate(params.features.max_bins, n_planes) for _ in range(n_jobs)]
+            sizes = (params.features.max_bins, n_planes, params.features_per_tree)
+            self._scratch = [SearchScratch.allocate(*sizes) for _ in range(n_jobs)]
             self._kept_sums = np.empty(n_slots * n_planes * params.max_cells, np.int64)
             self._kept_marks = np.empty((n_slots + n_jobs) * params.features_per_tree, bool)
         sums = np.ndarray((n_slots, n_planes, features.n_cells), np.int64, self._kept_sums)

@@ -16,9 +16,9 @@ from dmlx.models.trees.boosting.packing import Packing, count_of, gradient_of, h
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.nodes import write_members
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
-from dmlx.sampling.streams import permuted, word_at
+from dmlx.sampling.streams import below, word_at
 
-_FEATURE_ORDER = 2  # a position in a node's random stream, after the keys of its children
+_FIRST_DRAW = 2  # a position in a node's random stream, after the keys of its children
 _ROUNDING = 1e-14  # the share of a float64 that a few operations can spoil
 _NO_CUT = -1  # the score of a cut that leaves too few rows on one side
 _VECTOR = 8  # running sums are padded to a multiple of this
@@ -45,21 +45,23 @@ class SearchScratch(NamedTuple):
     bins: np.ndarray  # uint16 (2, bins): the occupied bins, if they are sorted
     keys: np.ndarray  # int64 (2, bins), for sorting
     buckets: np.ndarray  # int64 (_RADIX,)
+    undrawn: np.ndarray  # uint32 (features,): those that a node has yet to draw are at the end
 
     @classmethod
-    def allocate(cls, max_bins: int, n_planes: int) -> "SearchScratch":
+    def allocate(cls, max_bins: int, n_planes: int, n_features: int) -> "SearchScratch":
         length = _VECTOR * (max_bins // _VECTOR + 2)
         running = np.empty((2, n_planes, length), np.int64)
         scores = np.empty((2, 2, length), np.int64)
         bins = np.empty((2, length), np.uint16)
-        return cls(running, scores, bins, np.empty((2, length), np.int64), np.empty(_RADIX, np.int64))
+        keys = np.empty((2, length), np.int64)
+        return cls(running, scores, bins, keys, np.empty(_RADIX, np.int64), np.empty(n_features, np.uint32))
 
 
 class _Candidate(NamedTuple):
     """The best cut of one feature."""
 
     score: int  # the bits of the children's G² / (H + λ). Those of a float that is not negative sort as it does
-    index: int  # of the feature, among the tree's
+    feature: int  # its position among the tree's
     n_occupied: int
     is_sorted: bool
     missing_side: int  # 0 for the left, or if there are none
@@ -91,9 +93,12 @@ def search_node(
     best = _Candidate(_NO_CUT, 0, 0, False, 0)
     turn = 0
     n_tried = 0
+    is_sampled = rules.n_tried < n_features
+    undrawn = scratch.undrawn[:n_features]
+    for position in range(n_features if is_sampled else 0):
+        undrawn[position] = position
     for position in range(n_features):
-        is_sampled = rules.n_tried < n_features
-        index = permuted(word_at(node["key"], _FEATURE_ORDER), position, n_features) if is_sampled else position
+        index = _draw(node["key"], position, undrawn) if is_sampled else position
         if is_exhausted[index]:
             continue
         candidate = _best_cut(sums, totals, index, features, rules, scratch, turn)
@@ -111,8 +116,17 @@ def search_node(
     gain = np.int64(best.score).view(np.float64) - unsplit
     if best.score != _NO_CUT and gain > _ROUNDING * unsplit:
         node["gain"] = gain
-        node["feature"] = features.numbers[best.index]
+        node["feature"] = features.numbers[best.feature]
         _write_split(best, sums, totals, features, rules.packing, scratch, 1 - turn, node, left_totals, category_set)
+
+
+@helper
+def _draw(key: int, n_drawn: int, undrawn: np.ndarray) -> int:
+    """Take one step of a Fisher-Yates shuffle."""
+    place = n_drawn + below(word_at(key, _FIRST_DRAW + n_drawn), len(undrawn) - n_drawn)
+    drawn = signed(undrawn[place])
+    undrawn[place] = undrawn[n_drawn]
+    return drawn
 
 
 @helper
@@ -340,7 +354,7 @@ def _write_split(
         left_totals[plane] = running[plane, position] - best.missing_side * running[plane, 0]
     hessian_word = left_totals[packing.hessian_plane]
     is_left_heavier = 2 * hessian_of(hessian_word, packing) >= hessian_of(totals[packing.hessian_plane], packing)
-    counts = sums[0, features.first_cells[best.index] : features.first_cells[best.index + 1]]
+    counts = sums[0, features.first_cells[best.feature] : features.first_cells[best.feature + 1]]
     has_missing = counts[MISSING_BIN] != 0
 
     if best.is_sorted:
@@ -366,11 +380,11 @@ def _write_split(
 @helper
 def _occupied_pair(counts: np.ndarray, position: int) -> tuple[int, int]:
     """Return the occupied bin at `position` among the occupied ones, and the next."""
-    below = -1
+    lower = -1
     while position >= 0:
-        below += 1
-        position -= counts[below] != 0
-    above = below + 1
-    while counts[above] == 0:
-        above += 1
-    return below, above
+        lower += 1
+        position -= counts[lower] != 0
+    upper = lower + 1
+    while counts[upper] == 0:
+        upper += 1
+    return lower, upper
