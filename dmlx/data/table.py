@@ -240,7 +240,7 @@ class Table:
         writer.to_parquet(self.plan, self.schema, path, overwrite, storage_options)
 
     def __len__(self) -> int:
-        return int(self.source_batch_offsets()[-1])
+        return int(self.source_batch_offsets()[-1] if self.plan.is_filtered else self.plan.source.n_rows)
 
     def __repr__(self) -> str:
         size = "filtered" if self.plan.is_filtered else f"{len(self):,} rows"

@@ -24,7 +24,16 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode
 
 from dmlx.engine import _dask_compat, context, dry_run
-from dmlx.engine.graph import ForeignTask, Task, dask_graph, split_arguments, stage_name, unwrap
+from dmlx.engine.graph import (
+    AlignedResult,
+    ForeignTask,
+    Task,
+    dask_graph,
+    run_task,
+    split_arguments,
+    stage_name,
+    unwrap,
+)
 from dmlx.engine.passes import HeldPartition, Pass, PassConnections, run_share, split_evenly
 from dmlx.engine.process import after_fork, available_memory, single_threaded_blas
 from dmlx.engine.reduction import Subtree
@@ -35,6 +44,7 @@ T = TypeVar("T")
 _HERE = "this process"  # the key in `Task.held` of a result that this process keeps
 _THREAD_PASS_SECONDS = 1e-4
 _THREAD_CALL_SECONDS = 1e-4
+_MAX_UNSCHEDULED_TASKS = 3
 
 _forked = threading.Event()
 after_fork(_forked.set)
@@ -97,6 +107,8 @@ class LocalBackend:
                 waiting.remove(key)
                 report(len(keys) - len(waiting))
 
+        if self.get is dask.get and (calls := _few_calls_in_order(tasks)) is not None:
+            return _call_in_order(calls, tasks, after_task)
         graph = dask_graph(tasks, _held_here, lambda key: key)
         # Concurrent fits share one pool, so that together they use each core once.
         pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
@@ -171,6 +183,44 @@ def _reads_dask_collection(tasks: Sequence[Task]) -> bool:
 
     dask_graph(tasks, known, lambda key: key)
     return bool(partitions)
+
+
+_Calls = dict[Task, tuple[tuple[Any, ...], list[Task]]]  # for each task, the result of `split_arguments`
+
+
+def _few_calls_in_order(tasks: Sequence[Task]) -> _Calls | None:
+    """Return the calls that compute `tasks`, each after its dependencies, or None if they need a scheduler.
+
+    A scheduler frees results early. For a few calls that hardly matters, and it may take longer than they do.
+    """
+    calls: _Calls = {}
+    started: _Calls = {}
+    pending = list(reversed(tasks))
+    while pending:
+        task = pending.pop()
+        if task in started:
+            calls[task] = started[task]
+        elif not (task.is_constant or _HERE in task.held):
+            if isinstance(task, ForeignTask) or len(started) == _MAX_UNSCHEDULED_TASKS:
+                return None
+            started[task] = split_arguments(task.args)
+            pending += [task, *started[task][1]]
+    return calls
+
+
+def _call_in_order(calls: _Calls, tasks: Sequence[Task], after_task: Callable[[Any], None]) -> list[Any]:
+    results: dict[Task, Any] = {}
+
+    def result_of(task: Task) -> Any:
+        if task in results:
+            return results[task]
+        return task.held[_HERE] if _HERE in task.held else AlignedResult(task.args[0])
+
+    for task, (template, dependencies) in calls.items():
+        assert task.function is not None
+        results[task] = run_task(task.function, template, *map(result_of, dependencies))
+        after_task(task.key)
+    return list(map(result_of, tasks))
 
 
 def _held_here(task: Task) -> DataNode | None:

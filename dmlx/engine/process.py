@@ -5,9 +5,10 @@ A forked child inherits its parent's locks and pools but none of its threads, so
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import psutil
@@ -16,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 from dmlx.engine import _dask_compat
 
 Lock = TypeVar("Lock", bound=Any)
+_MEMORY_REFRESH_SECONDS = 0.01
 _memory_limit = cache(_dask_compat.process_memory_limit)
 
 
@@ -79,4 +81,10 @@ def _let_other_threads_set_limits() -> None:
 
 def available_memory() -> int:
     """Return the bytes that are free on the machine, or within the container's limit if that is less."""
+    return _available_memory(time.monotonic() // _MEMORY_REFRESH_SECONDS)
+
+
+@lru_cache(maxsize=1)
+def _available_memory(period: float) -> int:
+    """Ask the system once in each `period`, since that takes as long as a pass over a small table."""
     return min(psutil.virtual_memory().available, _memory_limit() - psutil.Process().memory_info().rss)

@@ -244,7 +244,9 @@ class Scorer:
             return replace(self, task=replace(self.task, extras=("residuals",)))
         is_calibrated = self.task.shape.size == 2 and getattr(model.delegate(), "has_probabilities", False)
         extra_sums = partial(_probability_sums, positive=self.task.shape.shown) if is_calibrated else None
-        return replace(self, task=replace(self.task, extras=("confusion", "score_counts"), extra_sums=extra_sums))
+        return replace(
+            self, task=replace(self.task, extras=("confusion", "matrix", "score_counts"), extra_sums=extra_sums)
+        )
 
     def without_intervals(self) -> "Scorer":
         return replace(self, resampling=replace(self.resampling, n_resamples=0))

@@ -4,12 +4,13 @@ There is a class for each kind of prediction: numbers, labels, scores and probab
 called ``proba_<label>``, as `dmlx.predict` writes them, are matched to their classes by name.
 """
 
+import math
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from decimal import Decimal
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,38 +18,78 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.identity import array_of, codes_in, exactly_as, family_of, label_texts, position_of, union
 from dmlx.data.inputs import is_lazy, with_roles
-from dmlx.data.plan import Block
+from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
+from dmlx.metrics.array_columns import ArrayBlock, ArrayColumns, NeedsTable
 from dmlx.metrics.catalogue import Scored, metric_named
 from dmlx.metrics.measure import (
     Measurement,
     ScoringTask,
     classes_of,
     is_average_precision,
+    measure_here,
     measured,
     merged_classes,
     positive_class,
 )
 
 
+class _TableBlock(NamedTuple):
+    """A table's block, with the methods of `ArrayBlock`."""
+
+    block: Block
+
+    def numbers(self, name: str, role: str) -> np.ndarray:
+        return finite_numbers(self.block, name, role)
+
+    def codes(self, name: str, classes: pa.Array) -> np.ndarray:
+        return class_codes(self.block, name, classes)
+
+    def weights(self, name: str | None) -> np.ndarray | None:
+        return weights_of(self.block, name)
+
+
+_Rows = _TableBlock | ArrayBlock
+
+
 class NumericArguments:
-    """A metric function's arguments as columns of one table. The predictions are numbers."""
+    """A metric function's arguments, as plain arrays or else as columns of one table. The predictions are numbers."""
 
     def __init__(self, truth: Any, outputs: Any, weight: Any, data: Any, labels: Any = None) -> None:
         given = _split_columns(outputs, data)
-        columns = {f"prediction{position or ''}": column for position, column in enumerate(given)}
-        if data is None and (_needs_data(truth) or _needs_data(outputs)):
-            raise DmlxError("Pass in-memory arrays, or column names together with data=.")
-        base = pa.table({"none": pa.nulls(len(truth))}) if data is None else data
-        self.table, names = with_roles(base, y_true=truth, sample_weight=weight, **columns)
-        self.is_lazy = is_lazy(base)
+        self._data = data
+        self._roles = {"y_true": truth} | ({} if weight is None else {"sample_weight": weight})
+        self._output_roles = [f"prediction{position or ''}" for position in range(len(given))]
+        self._roles.update(zip(self._output_roles, given, strict=True))
+        self._arrays: ArrayColumns | None = None
+        self.is_lazy = False
         self.labels = labels
-        self.truth = str(names["y_true"])
-        self.weight = names["sample_weight"]
-        self.outputs = [str(names[role]) for role in columns]
         self.given_names = _given_names(outputs, given)
+        if data is None:
+            with suppress(NeedsTable):
+                self._arrays = ArrayColumns(self._roles)
+        if self._arrays is not None:
+            self._set_names({role: role for role in self._roles})
+        elif data is None and (_needs_data(truth) or _needs_data(outputs)):
+            raise DmlxError("Pass in-memory arrays, or column names together with data=.")
+        else:
+            self._use_table()
+
+    def _use_table(self) -> None:
+        self._arrays = None
+        if hasattr(self, "table"):
+            return
+        base = pa.table({"none": pa.nulls(len(self._roles["y_true"]))}) if self._data is None else self._data
+        self.table, names = with_roles(base, **self._roles)
+        self.is_lazy = is_lazy(base)
+        self._set_names(names)
+
+    def _set_names(self, names: Mapping[str, str | None]) -> None:
+        self.truth = str(names["y_true"])
+        self.weight = names.get("sample_weight")
+        self.outputs = [str(names[role]) for role in self._output_roles]
 
     def value(self, metric: str, pos_label: Any = None) -> float:
         return self.measure(metric, pos_label)[0].scores[0].value
@@ -58,21 +99,48 @@ class NumericArguments:
         return self.run(task), task
 
     def run(self, task: ScoringTask) -> Measurement:
+        if self._arrays is not None:
+            if not task.needs_distributed_sort(self._arrays.n_rows):
+                with suppress(NeedsTable):
+                    return self._run_on_arrays(self._arrays, task)
+            self._use_table()
         with self._computing():
             return measured(self.blocks(task), task, len(self.table))
 
+    def _run_on_arrays(self, arrays: ArrayColumns, task: ScoringTask) -> Measurement:
+        size = block_rows(len(self._roles))
+        args = (self.truth, self._outputs_by_class(task), self.weight, task)
+
+        def read_block(number: int) -> Scored:
+            return self._scored(ArrayBlock(arrays, slice(number * size, (number + 1) * size)), *args)
+
+        return measure_here(read_block, math.ceil(arrays.n_rows / size), task)
+
     def task(self, metric: str, pos_label: Any = None, has_positive: bool = True) -> ScoringTask:
-        """Return the task for `metric`. For classes, this reads the labels."""
+        """Return the task for `metric`, with no curves. For classes, this reads the labels."""
+        if self._arrays is None:
+            self._hold_if_short()
+        classes = self._classes()
+        positive = None if classes is None or not has_positive else self._positive(metric, classes, pos_label)
+        return ScoringTask((metric,), classes, positive, curve_points=0)
+
+    def _hold_if_short(self) -> None:
+        """Refuse a table of no rows. Read one block of plain numbers as arrays, which spares further passes."""
         with self._computing():
-            if not len(self.table):
+            if not (n_rows := len(self.table)):
                 raise DmlxError("There is nothing to score: no rows.")
-            classes = self._classes(self.table)
-        if classes is None or not has_positive:
-            return ScoringTask((metric,), classes)
-        return ScoringTask((metric,), classes, self._positive(metric, classes, pos_label))
+            if n_rows <= block_rows(len(self._roles)) and all(map(_is_plain, self._selected.schema.types)):
+                rows = self._selected.to_arrow()
+                if not any(column.null_count for column in rows.columns):
+                    self._arrays = ArrayColumns({name: rows[name].to_numpy() for name in rows.column_names})
+
+    @property
+    def _selected(self) -> Table:
+        names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight) if name is not None)
+        return self.table.select(list(names))
 
     def blocks(self, task: ScoringTask, units: str | None = None) -> engine.Blocks:
-        """Return blocks of `Scored`. `units` names a column of sampling units, for the bootstrap."""
+        """Return blocks of `Scored` of the table. `units` names a column of sampling units, for the bootstrap."""
         names = dict.fromkeys(name for name in (self.truth, *self.outputs, self.weight, units) if name is not None)
         args = (self.truth, self._outputs_by_class(task), self.weight, task)
         return self.table.blocks(list(names), kept_bytes_per_row=task.bytes_per_row).map(
@@ -82,7 +150,15 @@ class NumericArguments:
     def _computing(self) -> AbstractContextManager[None]:
         return nullcontext() if self.is_lazy else engine.in_this_process()
 
-    def _classes(self, table: Table) -> pa.Array | None:
+    def _classes_in(self, column: str) -> pa.Array:
+        if self._arrays is not None:
+            with suppress(NeedsTable):
+                return self._arrays.classes(column)
+            self._use_table()
+        with self._computing():
+            return classes_of(self.table, column)
+
+    def _classes(self) -> pa.Array | None:
         self._expect_columns(1)
         return None
 
@@ -97,25 +173,25 @@ class NumericArguments:
             raise DmlxError(f"Expected {allowed[0]} column(s) of predictions, but got {len(self.outputs)}.")
 
     @staticmethod
-    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
-        actual = finite_numbers(block, truth, "target")
-        predicted = finite_numbers(block, outputs[0], "prediction")
-        return Scored(actual, predicted, None, weights_of(block, weight))
+    def _scored(block: _Rows, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
+        actual = block.numbers(truth, "target")
+        predicted = block.numbers(outputs[0], "prediction")
+        return Scored(actual, predicted, None, block.weights(weight))
 
 
 class LabelArguments(NumericArguments):
     """The predictions are classes."""
 
-    def _classes(self, table: Table) -> pa.Array:
+    def _classes(self) -> pa.Array:
         self._expect_columns(1)
-        return _with_both_binary_classes(
-            merged_classes(classes_of(table, self.truth), classes_of(table, self.outputs[0]))
-        )
+        actual = self._classes_in(self.truth)
+        predicted = self._classes_in(self.outputs[0])
+        return _with_both_binary_classes(actual if actual.equals(predicted) else merged_classes(actual, predicted))
 
     @staticmethod
-    def _scored(block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
-        actual, predicted = (class_codes(block, name, task.classes) for name in (truth, outputs[0]))
-        return Scored(actual, predicted, None, weights_of(block, weight))
+    def _scored(block: _Rows, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
+        actual, predicted = (block.codes(name, task.classes) for name in (truth, outputs[0]))
+        return Scored(actual, predicted, None, block.weights(weight))
 
 
 class ScoreArguments(NumericArguments):
@@ -123,8 +199,8 @@ class ScoreArguments(NumericArguments):
 
     positions: list[int] | None = None  # the class of each column, if their names tell it
 
-    def _classes(self, table: Table) -> pa.Array:
-        classes = classes_of(table, self.truth)
+    def _classes(self) -> pa.Array:
+        classes = self._classes_in(self.truth)
         classes = _with_both_binary_classes(
             classes if self.labels is None else merged_classes(classes, array_of(list(self.labels)))
         )
@@ -158,29 +234,33 @@ class ScoreArguments(NumericArguments):
         return [by_class.get(position) for position in range(task.shape.size)]
 
     @classmethod
-    def _scored(cls, block: Block, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
+    def _scored(cls, block: _Rows, truth: str, outputs: list[str], weight: str | None, task: ScoringTask) -> Scored:
         columns = [cls._column(block, name) for name in outputs if name is not None]
         if None in outputs:
             columns.insert(0 if outputs[0] is None else 1, 1 - columns[0])
         scores = np.array(columns)
-        actual = class_codes(block, truth, task.classes)
+        actual = block.codes(truth, task.classes)
         predicted = (scores[1] > scores[0]).astype(np.int32) if len(scores) == 2 else scores.argmax(axis=0)
-        return Scored(actual, predicted, scores.T, weights_of(block, weight))
+        return Scored(actual, predicted, scores.T, block.weights(weight))
 
     @staticmethod
-    def _column(block: Block, name: str) -> np.ndarray:
-        return finite_numbers(block, name, "score")
+    def _column(block: _Rows, name: str) -> np.ndarray:
+        return block.numbers(name, "score").astype(np.float64, copy=False)
 
 
 class ProbabilityArguments(ScoreArguments):
     """The predictions are scores between 0 and 1."""
 
     @staticmethod
-    def _column(block: Block, name: str) -> np.ndarray:
-        values = finite_numbers(block, name, "probability")
-        if ((values < 0) | (values > 1 + 1e-9)).any():
+    def _column(block: _Rows, name: str) -> np.ndarray:
+        values = block.numbers(name, "probability").astype(np.float64, copy=False)
+        if values.min(initial=0) < 0 or values.max(initial=0) > 1 + 1e-9:
             raise DmlxError(f"The probability column {name!r} has values outside [0, 1].")
         return values
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_boolean(kind) or kind in (pa.float32(), pa.float64())
 
 
 def _needs_data(argument: Any) -> bool:
@@ -190,7 +270,7 @@ def _needs_data(argument: Any) -> bool:
 
 def _with_both_binary_classes(classes: pa.Array) -> pa.Array:
     """Labels that are all false or all true, or all 0 or all 1, are still a two-class problem."""
-    if classes.to_pylist() not in ([0], [1]):
+    if len(classes) > 1 or classes.to_pylist() not in ([0], [1]):
         return classes
     return exactly_as(pa.array([0, 1]), classes.type).drop_null()
 
@@ -214,6 +294,7 @@ def arguments_for(metric: str) -> type[NumericArguments]:
     """Return the class that reads the predictions for `metric`."""
     kinds = {
         "errors": NumericArguments,
+        "squares": NumericArguments,
         "signed_errors": NumericArguments,
         "confusion": LabelArguments,
         "score_counts": ScoreArguments,
@@ -222,7 +303,7 @@ def arguments_for(metric: str) -> type[NumericArguments]:
 
 
 def _with_units(block: Block, read: Any, units: str | None, *args: Any) -> Scored:
-    scored = read(block, *args)
+    scored = read(_TableBlock(block), *args)
     return scored if units is None else scored._replace(units=block.rows[units].to_numpy())
 
 
@@ -236,6 +317,8 @@ def match_columns(names: Sequence[Any], classes: pa.Array) -> tuple[pa.Array, li
 
     The classes gain those that have a column but no row. The positions are None if the `names` do not tell them.
     """
+    if not any(isinstance(name, str) for name in names):
+        return classes, None
     known = {text: position for position, text in enumerate(label_texts(classes))}
     labels = [_label_in(name, classes, known) for name in names]
     named = [label for label in labels if label is not None]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from dmlx.metrics.threshold_curves import CurveSummary
 class Scored(NamedTuple):
     """One block's predictions beside the truth."""
 
-    truth: np.ndarray  # class codes, or float64
+    truth: np.ndarray  # class codes, or floats
     predicted: np.ndarray  # the same
     scores: np.ndarray | None  # (rows, classes): probabilities, or anything that is higher for a likelier class
     weights: np.ndarray | None
@@ -73,15 +73,16 @@ class Metric(NamedTuple):
 
     @property
     def is_for_classes(self) -> bool:
-        return self.summary not in ("errors", "signed_errors")
+        return self.summary not in ("errors", "squares", "signed_errors")
 
     @property
     def needs_probabilities(self) -> bool:
         return self.summary in ROW_LOSSES
 
 
-def _confusion(block: Scored, classes: Classes) -> confusion.Confusion:
-    return confusion.confusion_of(block.truth, block.predicted, block.weights, classes.size)
+def _compared(block: Scored, classes: Classes, compare: Callable[..., Any]) -> Any:
+    """Return ``compare(truth, predicted, weights)``, which for classes also takes their number."""
+    return compare(block.truth, block.predicted, block.weights, *([classes.size] if classes.size else []))
 
 
 def _score_counts(block: Scored, classes: Classes) -> list[threshold_curves.ScoreCounts]:
@@ -116,10 +117,6 @@ def _loss_sums(block: Scored, classes: Classes, name: str) -> np.ndarray:
     return np.array([(block.row_weights * ROW_LOSSES[name](block)).sum(), block.row_weights.sum()])
 
 
-def _errors(block: Scored, classes: Classes) -> regression.Errors:
-    return regression.errors_of(block.truth, block.predicted, block.weights)
-
-
 def signed_errors(block: Scored) -> list[np.ndarray]:
     """Return each row's weight, and that weight times how far the prediction is too low, and too high."""
     weights = block.row_weights
@@ -129,10 +126,6 @@ def signed_errors(block: Scored) -> list[np.ndarray]:
 
 def _signed_error_sums(block: Scored, classes: Classes) -> np.ndarray:
     return np.array([part.sum() for part in signed_errors(block)])
-
-
-def _residuals(block: Scored, classes: Classes) -> regression.Residuals:
-    return regression.residuals_of(block.truth, block.predicted, block.weights)
 
 
 def _merge_score_counts(
@@ -149,11 +142,17 @@ def _areas(summaries: list[CurveSummary]) -> threshold_curves.Areas:
 
 
 SUMMARIES = {
-    "confusion": SummarySpec(_confusion, engine.add, confusion.Confusion.outcomes),
+    "confusion": SummarySpec(partial(_compared, compare=confusion.outcomes_of), engine.add, confusion.Outcomes._make),
+    "matrix": SummarySpec(partial(_compared, compare=confusion.matrix_of), engine.add, np.asarray),
     "score_counts": SummarySpec(_score_counts, _merge_score_counts, _areas),
-    "errors": SummarySpec(_errors, regression.merge_errors, regression.Errors.sums),
+    "errors": SummarySpec(partial(_compared, compare=regression.error_sums), engine.add, np.asarray),
+    "squares": SummarySpec(
+        partial(_compared, compare=regression.squares_of), regression.merge_squares, regression.Squares.sums
+    ),
     "signed_errors": SummarySpec(_signed_error_sums, engine.add, np.asarray),
-    "residuals": SummarySpec(_residuals, regression.merge_residuals, regression.Residuals._make),
+    "residuals": SummarySpec(
+        partial(_compared, compare=regression.residuals_of), regression.merge_residuals, regression.Residuals._make
+    ),
     **{name: SummarySpec(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
 }
 
@@ -214,10 +213,10 @@ METRICS = {
     "average_precision_weighted": _area("precision", weighted=True),
     "log_loss": _mean_loss("log_loss"),
     "brier_score": _mean_loss("brier"),
-    "mse": _loss("errors", lambda sums: sums.squared / sums.weight),
-    "rmse": _loss("errors", lambda sums: (sums.squared / sums.weight) ** 0.5),
-    "mae": _loss("errors", lambda sums: sums.absolute / sums.weight),
-    "r2": Metric("errors", regression.explained_share, bounds=(-math.inf, 1.0)),
+    "mse": _loss("errors", lambda sums: sums[..., 0] / sums[..., 2]),
+    "rmse": _loss("errors", lambda sums: (sums[..., 0] / sums[..., 2]) ** 0.5),
+    "mae": _loss("errors", lambda sums: sums[..., 1] / sums[..., 2]),
+    "r2": Metric("squares", regression.explained_share, bounds=(-math.inf, 1.0)),
     "pinball_loss": _pinball_loss(0.5),
     "mean_pinball_loss": _pinball_loss(0.5),
 }
@@ -235,6 +234,7 @@ PINBALL_LOSSES = ("pinball_loss", "mean_pinball_loss", "neg_mean_pinball_loss")
 _LEVEL = re.compile(r"\d*\.?\d+(e-\d+)?")
 
 
+@lru_cache(maxsize=256)
 def pinball_level(name: str) -> float | None:
     """Return the level in a name such as "pinball_loss@0.9", or None for any other name."""
     stem, _, level = name.partition("@")

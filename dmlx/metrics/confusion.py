@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx.jit import kernel, unsigned
+
 
 class Outcomes(NamedTuple):
     """Weights of rows, each (..., classes). The leading axes are for resamples, and every score keeps them."""
@@ -42,20 +44,37 @@ def _sum_of_others(weights: np.ndarray) -> np.ndarray:
     return others
 
 
-class Confusion(NamedTuple):
-    matrix: np.ndarray  # float64 (classes, classes): rows are actual, columns predicted
-    occurrences: np.ndarray  # int64 (classes,): as actual or as predicted, whatever the weight
+def outcomes_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None, n_classes: int) -> Outcomes:
+    """Return the outcomes of rows with these class codes. Unlike the matrix, they cost by the classes, not squared."""
+    by_actual = np.zeros((n_classes, 2))
+    by_predicted = np.zeros((n_classes, 2))
+    codes = [side.astype(np.int64, copy=False) for side in (truth, predicted)]
+    if len(truth) and min(codes[0].min(), codes[1].min()) < 0:
+        raise ValueError("A row has no class.")
+    _add_outcomes(*codes, np.empty(0) if weights is None else weights, by_actual, by_predicted)
+    occurs = (by_actual + by_predicted).any(axis=1)
+    if weights is not None and not occurs.all():  # a row of weight 0 counts for this
+        occurs[truth] = True
+        occurs[predicted] = True
+    return Outcomes(by_actual[:, 1], by_predicted[:, 0], by_actual[:, 0], occurs)
 
-    def outcomes(self) -> Outcomes:
-        hits = np.diag(self.matrix)
-        misses = self.matrix - np.diag(hits)
-        return Outcomes(hits, misses.sum(axis=0), misses.sum(axis=1), self.occurrences > 0)
+
+@kernel(writes=("by_actual", "by_predicted"))
+def _add_outcomes(
+    truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray, by_actual: np.ndarray, by_predicted: np.ndarray
+) -> None:
+    """Add each row's weight to its class's misses, in column 0, or to its hits. Empty `weights` are all 1."""
+    for row in range(len(truth)):
+        weight = weights[row] if len(weights) else 1.0
+        is_hit = unsigned(truth[row] == predicted[row])
+        by_actual[unsigned(truth[row]), is_hit] += weight
+        by_predicted[unsigned(predicted[row]), is_hit] += weight
 
 
-def confusion_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None, n_classes: int) -> Confusion:
-    matrix = np.bincount(truth.astype(np.intp) * n_classes + predicted, weights, n_classes**2).astype(np.float64)
-    occurrences = np.bincount(truth, minlength=n_classes) + np.bincount(predicted, minlength=n_classes)
-    return Confusion(matrix.reshape(n_classes, n_classes), occurrences)
+def matrix_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None, n_classes: int) -> np.ndarray:
+    """Return the confusion matrix as float64, with a row for each actual class."""
+    cells = np.bincount(truth.astype(np.intp) * n_classes + predicted, weights, n_classes**2)
+    return cells.astype(np.float64, copy=False).reshape(n_classes, n_classes)
 
 
 # Each rate as (numerator, denominator), from true and false positives and false and true negatives.

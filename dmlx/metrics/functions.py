@@ -93,7 +93,9 @@ def confusion_matrix(y_true: Any, y_pred: Any, *, sample_weight: Any = None, dat
     >>> dmlx.metrics.confusion_matrix([0, 0, 1, 1], [0, 1, 1, 1]).to_numpy().tolist()
     [[1, 1], [0, 2]]
     """
-    measurement, task = LabelArguments(y_true, y_pred, sample_weight, data).measure("accuracy")
+    labels = LabelArguments(y_true, y_pred, sample_weight, data)
+    task = replace(labels.task("accuracy"), extras=("confusion", "matrix"))
+    measurement = labels.run(task)
     assert measurement.confusion is not None and task.classes is not None
     return confusion_frame(measurement.confusion, task.classes.to_pylist(), is_weighted=sample_weight is not None)
 

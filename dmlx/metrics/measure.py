@@ -5,7 +5,7 @@ scores and small charts reach the driver. If there are too many scores for one t
 distributed sort for each class: see `threshold_curves`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from dmlx.data import identity
 from dmlx.data.columns import holds
 from dmlx.data.profile import profile
 from dmlx.data.table import Table
+from dmlx.engine.reduction import Subtree, combine_partition, finish
 from dmlx.engine.sort import range_bounds, sample_positions
 from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import threshold_curves
@@ -25,7 +26,9 @@ from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.regression import Residuals
 
 CURVE_POINTS = 400
+_MIN_BLOCKS_PER_THREAD = 3
 _MAX_LOCAL_SCORES = 2**22  # rows times classes that one task ranks
+_MAX_SHORT_SCORES = 2**24  # the same, for few rows and many classes
 
 
 class MetricValue(NamedTuple):
@@ -52,7 +55,7 @@ class ScoringTask:
     """What to measure.
 
     `classes` is None for numeric targets, and `positive` is a position in it. `extras` names the summaries that only
-    charts need.
+    charts and intervals need. With "confusion" among them, a `Measurement` has its `trials`.
     """
 
     metrics: tuple[str, ...]
@@ -90,7 +93,11 @@ class ScoringTask:
     def needs_distributed_sort(self, n_rows: int) -> bool:
         """Return whether `measured` must sort the scores, and so reads the predictions more than once."""
         n_scores = n_rows * len(self.shape.ranked)
-        is_large = n_rows > engine.tuning.max_local_score_rows or n_scores > _MAX_LOCAL_SCORES
+        # A distributed sort takes several graphs for each class, which are not worth it for a single range of scores.
+        has_many_scores = n_scores > (
+            _MAX_LOCAL_SCORES if n_rows > engine.tuning.score_range_rows else _MAX_SHORT_SCORES
+        )
+        is_large = n_rows > engine.tuning.max_local_score_rows or has_many_scores
         return is_large and "score_counts" in self.summaries
 
     def curve_request(self, code: int) -> threshold_curves.CurveRequest:
@@ -183,6 +190,24 @@ def measure(blocks: engine.Blocks, task: ScoringTask) -> engine.Task:
     return blocks.map(_summarise, task.summaries, task.shape).reduce("score", _merge, _rank_and_finish, task)
 
 
+def measure_here(read_block: Callable[[int], Scored], n_blocks: int, task: ScoringTask) -> Measurement:
+    """Return what `measure` gives for the blocks that `read_block` returns by their number, with no graph."""
+    names = task.summaries
+
+    def summarise(number: int) -> _Partial:
+        return _summarise(read_block(number), names, task.shape)
+
+    def combine(numbers: range) -> list[Subtree]:
+        return combine_partition(_merge, numbers.start, map, (summarise, numbers))
+
+    if n_blocks < 2 * _MIN_BLOCKS_PER_THREAD:
+        return finish(_merge, [combine(range(n_blocks))], _rank_and_finish, (task,))
+    with engine.in_this_process():
+        n_shares = min(engine.cores(), n_blocks // _MIN_BLOCKS_PER_THREAD)
+        shares = engine.split_into_partitions(n_blocks, n_blocks, n_shares)
+    return finish(_merge, engine.map_on_threads(combine, shares), _rank_and_finish, (task,))
+
+
 def measured(blocks: engine.Blocks, task: ScoringTask, n_rows: int) -> Measurement:
     """Return the `Measurement` of blocks of `Scored`, for any number of rows."""
     if not task.needs_distributed_sort(n_rows):
@@ -246,8 +271,8 @@ def _finish(total: _Partial, task: ScoringTask) -> Measurement:
     (weight, squares), summaries = total
     labels = [] if task.classes is None else task.classes.to_pylist()
     finished = {name: SUMMARIES[name].finish(summary) for name, summary in summaries.items()}
-    if "errors" in finished and weight * weight == squares and not finished["errors"].spread:
-        finished["errors"] = finished["errors"]._replace(spread=np.nan)  # a single row has no spread, and so no R²
+    if "squares" in finished and weight * weight == squares and not finished["squares"][1]:
+        finished["squares"][1] = np.nan  # a single row has no spread, and so no R²
     values = zip(task.outputs, task.values(finished).tolist(), strict=True)
     scores = [MetricValue(name, None if code is None else labels[code], value) for (name, code), value in values]
     curve_summaries = summaries.get("score_counts", ())
@@ -257,8 +282,8 @@ def _finish(total: _Partial, task: ScoringTask) -> Measurement:
         if task.extra_sums and curve_summaries
         else None
     )
-    if "confusion" not in summaries:
+    if "confusion" not in task.extras:
         return Measurement(scores, None, curves, extra_sums, np.full(len(scores), np.nan), summaries.get("residuals"))
     # Kish's effective sample size: uneven weights hold less evidence than their rows suggest.
     trials = task.trials(finished["confusion"]) * (weight / squares)
-    return Measurement(scores, summaries["confusion"].matrix, curves, extra_sums, trials)
+    return Measurement(scores, summaries.get("matrix"), curves, extra_sums, trials)

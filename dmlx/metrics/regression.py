@@ -7,60 +7,78 @@ spread of the residuals r in any range of predictions.
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.sketch import Sketch, from_keys, merge_sketches, sketch_of, to_keys
+from dmlx.jit import kernel, unsigned
 from dmlx.plots.specs import ChartSpec, HistogramChart, Lines
 
-
-class ErrorSums(NamedTuple):
-    """Weighted sums: numbers, or arrays with an entry for each resample."""
-
-    weight: Any
-    squared: Any
-    absolute: Any
-    spread: Any  # the targets' squared distances from their mean
+_LANES = 256
 
 
-class Errors(NamedTuple):
-    """The weighted sums of the squared and the absolute errors, and the moments of the target."""
+def error_sums(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Return the weighted sums of the squared and of the absolute errors, and the sum of the weights."""
+    if not truth.dtype == predicted.dtype == np.float32:
+        truth = truth.astype(np.float64, copy=False)
+        predicted = predicted.astype(np.float64, copy=False)
+    lanes = np.zeros((2, _LANES))
+    _add_errors(truth, predicted, np.empty(0) if weights is None else weights, lanes)
+    return np.array([*lanes.sum(axis=1).tolist(), len(truth) if weights is None else weights.sum()])
 
-    squared: float
-    absolute: float
+
+@kernel(writes=("lanes",))
+def _add_errors(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray, lanes: np.ndarray) -> None:
+    """Add row r to partial sum ``r % _LANES``, which vectorises in one order of sums on any processor."""
+    squared = lanes[0]
+    absolute = lanes[1]
+    for start in range(0, len(truth), _LANES):
+        for lane in range(min(_LANES, len(truth) - start)):
+            row = unsigned(start + lane)
+            weight = weights[row] if len(weights) else 1.0
+            error = abs(np.float64(truth[row]) - np.float64(predicted[row])) if weight > 0 else 0.0
+            squared[lane] += weight * (error * error)
+            absolute[lane] += weight * error
+
+
+class Squares(NamedTuple):
+    """The weighted sum of the squared errors, and the moments of the target, from which R² follows."""
+
+    errors: float
     truth: Moments
 
-    def sums(self) -> ErrorSums:
-        return ErrorSums(self.truth.weight, self.squared, self.absolute, self.truth.variance * self.truth.weight)
+    def sums(self) -> np.ndarray:
+        """Return the squared errors, and the targets' squared distances from their mean."""
+        return np.array([self.errors, self.truth.variance * self.truth.weight])
 
 
 def shortfalls_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return truth − predicted, or 0 in a row of weight 0, whose square could overflow and spoil every sum."""
-    return np.where(weights > 0, truth, predicted) - predicted
+    return np.subtract(np.where(weights > 0, truth, predicted), predicted, dtype=np.float64)
 
 
-def errors_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Errors:
-    weights = np.ones(len(truth)) if weights is None else weights
-    counted = weights > 0
-    errors = np.abs(shortfalls_of(truth, predicted, weights))
-    spread = moments_of(truth[counted], weights[counted])
-    return Errors(float((weights * errors**2).sum()), float((weights * errors).sum()), spread)
+def squares_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None) -> Squares:
+    errors = float(error_sums(truth, predicted, weights)[0])
+    if weights is None or weights.all():
+        return Squares(errors, moments_of(truth, weights))
+    return Squares(errors, moments_of(truth[weights > 0], weights[weights > 0]))
 
 
-def merge_errors(first: Errors, second: Errors) -> Errors:
-    truth = merge_moments(first.truth, second.truth)
-    return Errors(first.squared + second.squared, first.absolute + second.absolute, truth)
+def merge_squares(first: Squares, second: Squares) -> Squares:
+    return Squares(first.errors + second.errors, merge_moments(first.truth, second.truth))
 
 
 def r_squared(squared_error: float, truth: Moments) -> float:
-    return float(explained_share(Errors(squared_error, 0.0, truth).sums()))
+    return float(explained_share(Squares(squared_error, truth).sums()))
 
 
-def explained_share(sums: ErrorSums) -> np.ndarray:
-    """Return R². For a constant target it is 1 if predicted exactly and otherwise 0, as in scikit-learn."""
-    return np.where(sums.spread != 0, 1 - sums.squared / np.where(sums.spread != 0, sums.spread, 1), sums.squared == 0)
+def explained_share(sums: np.ndarray) -> np.ndarray:
+    """Return R² from `Squares.sums`. As in scikit-learn, a constant target gives 1 if predicted exactly, or else 0."""
+    errors = sums[..., 0]
+    spread = sums[..., 1]
+    return np.where(spread != 0, 1 - errors / np.where(spread != 0, spread, 1), errors == 0)
 
 
 _CELLS = 1024

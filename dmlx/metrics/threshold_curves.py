@@ -5,6 +5,7 @@ only the totals of the ranges around it, and the ranges' results add up. A small
 takes a distributed sort, which moves 10 to 24 bytes for each distinct score of each block.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ import pandas as pd
 
 from dmlx import engine
 from dmlx.engine.sort import KeyedRows, sort_by_range
+from dmlx.intrinsics import choose
+from dmlx.jit import helper, kernel, unsigned
 from dmlx.metrics.confusion import RATES, ratio
 
 _BYTES_PER_SCORE = 24
@@ -57,29 +60,79 @@ class PrecisionRecall(NamedTuple):
 
 def count_scores(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | None) -> ScoreCounts:
     """Return the weights at each distinct score. Rows of weight 0 are left out."""
+    scores = scores.astype(np.float64, copy=False)
     if weights is None:
-        weights = np.ones(len(scores))
-    elif not weights.all():
+        # Sorting each class's scores is several times as fast as finding the order of all the rows.
+        positives = np.sort(scores.take(np.flatnonzero(is_positive)))
+        negatives = np.sort(scores.take(np.flatnonzero(~is_positive)))
+        return merge_counts(
+            ScoreCounts(positives, np.ones(len(positives)), np.zeros(len(positives))),
+            ScoreCounts(negatives, np.zeros(len(negatives)), np.ones(len(negatives))),
+        )
+    if not weights.all():
         scores = scores[weights > 0]
         is_positive = is_positive[weights > 0]
         weights = weights[weights > 0]
-    return _grouped(ScoreCounts(scores, weights * is_positive, weights * ~is_positive), np.argsort(scores))
+    return _sort_counts((scores, weights * is_positive, weights * ~is_positive))
 
 
 def merge_counts(first: ScoreCounts, second: ScoreCounts) -> ScoreCounts:
-    """Return the counts of both sets of rows together."""
-    both = ScoreCounts(*map(np.concatenate, zip(first, second, strict=True)))
-    return _grouped(both, np.argsort(both.scores, kind="stable"))
+    """Return the counts of both sets of rows together. The scores of each must ascend, but may repeat."""
+    merged = ScoreCounts(*np.empty((3, len(first.scores) + len(second.scores))))
+    n_distinct = _merge_scores(first, second, merged)
+    # A view of a few scores would keep the whole array alive.
+    return ScoreCounts(*(np.array(side[:n_distinct], copy=2 * n_distinct < len(side)) for side in merged))
 
 
-def _grouped(counts: ScoreCounts, order: np.ndarray) -> ScoreCounts:
-    """Sort `counts` by `order`, and add up the weights of equal scores."""
-    scores = counts.scores.take(order)
-    differs = scores[1:] != scores[:-1]
-    if differs.all():
-        return ScoreCounts(scores, counts.positive.take(order), counts.negative.take(order))
-    starts = np.flatnonzero(np.concatenate([[True], differs]))
-    return ScoreCounts(scores[starts], *(np.add.reduceat(side.take(order), starts) for side in counts[1:]))
+@kernel(writes=("out",))
+def _merge_scores(first: ScoreCounts, second: ScoreCounts, out: ScoreCounts) -> int:
+    """Fill the start of `out`, and return its length. No branch depends on which side has the lower score."""
+    left = 0
+    right = 0
+    last = -1
+    previous = np.nan
+    positive = 0.0
+    negative = 0.0
+    while left < len(first.scores) or right < len(second.scores):
+        if left < len(first.scores) and right < len(second.scores):
+            takes_left = first.scores[unsigned(left)] <= second.scores[unsigned(right)]
+            score = min(first.scores[unsigned(left)], second.scores[unsigned(right)])
+            more_positive = _either(takes_left, first.positive[unsigned(left)], second.positive[unsigned(right)])
+            more_negative = _either(takes_left, first.negative[unsigned(left)], second.negative[unsigned(right)])
+        else:
+            takes_left = left < len(first.scores)
+            score, more_positive, more_negative = _entry(first, left) if takes_left else _entry(second, right)
+        left += takes_left
+        right += 1 - takes_left
+        if score != previous:
+            last += 1
+            positive = 0.0
+            negative = 0.0
+        positive += more_positive
+        negative += more_negative
+        previous = score
+        out.scores[unsigned(last)] = score
+        out.positive[unsigned(last)] = positive
+        out.negative[unsigned(last)] = negative
+    return last + 1
+
+
+@helper
+def _either(condition: bool, if_true: float, if_false: float) -> float:
+    bits = choose(condition, np.float64(if_true).view(np.int64), np.float64(if_false).view(np.int64))
+    return np.int64(bits).view(np.float64)
+
+
+@helper
+def _entry(counts: ScoreCounts, position: int) -> tuple[float, float, float]:
+    return counts.scores[position], counts.positive[position], counts.negative[position]
+
+
+def _sort_counts(columns: tuple[np.ndarray, ...]) -> ScoreCounts:
+    """Sort the fields of `ScoreCounts`, which may be of narrower types, and add up the weights of equal scores."""
+    order = np.argsort(columns[0])
+    in_order = ScoreCounts(*(column.take(order).astype(np.float64, copy=False) for column in columns))
+    return merge_counts(in_order, ScoreCounts(*np.empty((3, 0))))
 
 
 class Areas(NamedTuple):
@@ -95,11 +148,36 @@ def area_sums(positive: np.ndarray, negative: np.ndarray, above: Any = (0.0, 0.0
 
     The last axis of `positive` and `negative` runs up the scores. `above` has the weights of all higher scores.
     """
-    true_positives = np.cumsum(positive[..., ::-1], axis=-1)[..., ::-1] + above[0]
-    false_positives = np.cumsum(negative[..., ::-1], axis=-1)[..., ::-1] + above[1]
-    misordered = positive * (false_positives - negative / 2)
-    precision = positive * ratio(true_positives, true_positives + false_positives)
-    return np.stack([part.sum(axis=-1) for part in (misordered, precision, positive, negative)])
+    shape = positive.shape[:-1]
+    sums = np.empty((4, math.prod(shape)))
+    lines = (side.reshape(sums.shape[1], side.shape[-1]) for side in (positive, negative))
+    _fill_area_sums(*lines, float(above[0]), float(above[1]), sums)
+    return sums.reshape(4, *shape)
+
+
+@kernel(writes=("sums",))
+def _fill_area_sums(
+    positive: np.ndarray, negative: np.ndarray, positives_above: float, negatives_above: float, sums: np.ndarray
+) -> None:
+    for line in range(len(positive)):
+        misordered = 0.0
+        precision = 0.0
+        positives = 0.0
+        negatives = 0.0
+        for score in range(positive.shape[1] - 1, -1, -1):
+            weight = positive[line, unsigned(score)]
+            tied = negative[line, unsigned(score)]
+            positives += weight
+            negatives += tied
+            true_positives = positives + positives_above
+            false_positives = negatives + negatives_above
+            misordered += weight * (false_positives - tied / 2)
+            flagged = true_positives + false_positives
+            precision += weight * (true_positives / flagged) if flagged > 0 else 0.0
+        sums[0, line] = misordered
+        sums[1, line] = precision
+        sums[2, line] = positives
+        sums[3, line] = negatives
 
 
 def areas_of(sums: np.ndarray) -> np.ndarray:
@@ -143,6 +221,8 @@ class CurvePoints(NamedTuple):
 
 def _curve_points(counts: ScoreCounts, context: RangeContext, max_points: int | None) -> CurvePoints:
     """Return a range's part of a curve with a point for each distinct score, or about `max_points` spread evenly."""
+    if max_points == 0:
+        return CurvePoints(*np.empty((3, 0)))
     positives_above, negatives_above, n_scores_above = context.above
     positives, negatives, n_scores = context.whole
     true_positives = np.concatenate([[0], np.cumsum(counts.positive[::-1])]) + positives_above
@@ -221,7 +301,7 @@ ExtraSums = Callable[[ScoreCounts, RangeContext], Any]  # gives sums that add up
 class CurveRequest(NamedTuple):
     """What to compute beside the areas."""
 
-    curve_points: int | None  # None for a point at each distinct score
+    curve_points: int | None  # None for a point at each distinct score, and 0 for no curve
     extra_sums: ExtraSums | None
 
 
@@ -244,7 +324,7 @@ def summarise_blocks(counts: engine.Blocks, bounds: np.ndarray, n_rows: int, req
         counts.map(_keyed_by_score),
         "score",
         bounds,
-        _sort_range,
+        _sort_counts,
         n_bytes=n_rows * _BYTES_PER_SCORE,
         ranges_per_task=_RANGES_PER_TASK,
     )
@@ -258,12 +338,8 @@ def _keyed_by_score(counts: ScoreCounts) -> KeyedRows:
     return KeyedRows(counts.scores[:, None], columns, is_sorted=True)
 
 
-def _sort_range(columns: tuple[np.ndarray, ...]) -> ScoreCounts:
-    return _grouped(ScoreCounts(*columns), np.argsort(columns[0]))
-
-
 def _narrowed(weights: np.ndarray) -> np.ndarray:
-    """Return `weights` as bytes if that is exact, as it mostly is for unweighted rows. NumPy widens them to sum."""
+    """Return `weights` as bytes if that is exact, as it mostly is for unweighted rows."""
     if weights.max(initial=0) > np.iinfo(np.uint8).max:
         return weights
     narrow = weights.astype(np.uint8)
@@ -285,8 +361,7 @@ def _summarise_range(
     numbered: tuple[int, ScoreCounts], contexts: list[RangeContext], request: CurveRequest
 ) -> CurveSummary:
     number, counts = numbered
-    widened = ScoreCounts(*(np.asarray(column, np.float64) for column in counts))
-    return _summarise(widened, contexts[number], request)
+    return _summarise(counts, contexts[number], request)
 
 
 def _summarise(counts: ScoreCounts, context: RangeContext, request: CurveRequest) -> CurveSummary:

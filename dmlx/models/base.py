@@ -7,6 +7,7 @@ Arrow rows to an array. Attributes whose names end in an underscore are its stat
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -58,6 +59,12 @@ class Estimator(BaseEstimator):
     def _set_arguments(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's ``locals()`` unchanged, as scikit-learn's protocol asks."""
         self.__dict__.update({name: value for name, value in arguments.items() if name not in ("self", "__class__")})
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        """Remember scikit-learn's answer, which it would work out from the signature in every `get_params`."""
+        return super()._get_param_names()
 
     def check_params(self) -> None:
         """Raise a `ParameterError` for the first bad parameter. No data is needed."""

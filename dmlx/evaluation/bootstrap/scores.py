@@ -17,7 +17,7 @@ from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.measure import ScoringTask
-from dmlx.metrics.regression import ErrorSums, shortfalls_of
+from dmlx.metrics.regression import shortfalls_of
 
 
 def summed_scores(blocks: engine.Blocks, task: ScoringTask, draws: Draws, thresholds: list[np.ndarray]) -> np.ndarray:
@@ -56,10 +56,10 @@ def _summands_of(block: Scored, names: list[str], classes: Classes, thresholds: 
             summands += [_binned_scores(block, *pair) for pair in zip(classes.ranked, thresholds, strict=True)]
         elif name == "errors":
             misses = np.abs(shortfalls_of(block.truth, block.predicted, weights))
-            summands += [
-                Summands([weights * misses**2, weights * misses]),
-                Summands([weights, block.truth], is_anchored=True),
-            ]
+            summands.append(Summands([weights * misses**2, weights * misses, weights]))
+        elif name == "squares":
+            summands.append(Summands([weights * shortfalls_of(block.truth, block.predicted, weights) ** 2]))
+            summands.append(Summands([weights, block.truth], is_anchored=True))
         elif name == "signed_errors":
             summands.append(Summands(signed_errors(block)))
         else:
@@ -94,10 +94,9 @@ def _finish(sums: tuple[np.ndarray, ...], names: list[str], task: ScoringTask) -
                 summaries[name] = threshold_curves.Areas(
                     *np.stack([threshold_curves.areas(*next(parts)) for _ in task.shape.ranked], axis=-1)
                 )
-            elif name == "errors":
-                squared, absolute = next(parts)[..., 0]
-                weight, total, squares = next(parts)[..., 0]
-                summaries[name] = ErrorSums(weight, squared, absolute, centred_squares(weight, total, squares))
+            elif name == "squares":
+                (errors,) = next(parts)[..., 0]
+                summaries[name] = np.stack([errors, centred_squares(*next(parts)[..., 0])], axis=-1)
             else:
                 summaries[name] = np.moveaxis(next(parts)[..., 0], 0, -1)
         return task.values(summaries)

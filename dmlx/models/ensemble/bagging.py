@@ -20,7 +20,7 @@ from dmlx.data.roles import weights_of
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.metrics.regression import errors_of
+from dmlx.metrics.regression import squares_of
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import DOCSTRING_TEXTS, Ensemble, MemberSpec, fit_members, votes_of
 from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
@@ -231,8 +231,8 @@ def _score_block(block: Block, model: _Bagging, bags: list[Bag], roles: Roles, k
         truth = np.zeros(len(truth))
     weights = weights_of(block, roles.sample_weight)
     with np.errstate(over="ignore"):  # a target beyond 1e154 has no finite square
-        errors = errors_of(truth, predicted, None if weights is None else weights[is_scored])
-    return OutOfBagScore(errors.squared, errors.truth, int((~is_scored).sum()), [means] if keep_rows else [])
+        squares = squares_of(truth, predicted, None if weights is None else weights[is_scored])
+    return OutOfBagScore(squares.errors, squares.truth, int((~is_scored).sum()), [means] if keep_rows else [])
 
 
 @_fill_docstring
