@@ -21,6 +21,7 @@ _ROWS_AHEAD = 8
 _FLOATS_PER_LINE = 16
 _MAX_PREFETCHED = 256
 _MEASURED_AT_ONCE = 256
+_MAX_LOOKAHEAD_TERMS = 64
 
 
 class StepParams(NamedTuple):
@@ -75,16 +76,30 @@ def take_steps(rows: SGDRows, key: int, params: StepParams, start: np.ndarray) -
 def _step_by_rows(
     rows: SGDRows, order: np.ndarray, params: StepParams, point: np.ndarray, point_sum: np.ndarray
 ) -> None:
-    """Plain SGD on one score, which keeps a row's derivative in a register."""
+    """Plain SGD on one score.
+
+    On short rows, each step would mostly wait for the one before. So the next row is scored before a step is taken, and
+    that score is then corrected by the step times the two rows' inner product, which gives the same number.
+    """
     loss = params.loss
     weights = point[0]
+    looks_ahead = rows.dense.shape[1] <= _MAX_LOOKAHEAD_TERMS
     for first in range(0, len(order), params.penalty_interval):
         last = min(len(order), first + params.penalty_interval)
+        score = _score(rows, order[first], weights)
         for index in range(first, last):
             row = _visit(rows, order, index)
-            step = _row_step(rows, row, params)
-            _, gradient, _ = score_loss(loss.kind, loss.width, _score(rows, row, weights), rows.targets[row], 1)
-            _move(rows, row, -step * gradient, params, weights)
+            following = order[unsigned(min(index + 1, last - 1))]
+            _, gradient, _ = score_loss(loss.kind, loss.width, score, rows.targets[row], 1)
+            move = -_row_step(rows, row, params) * gradient
+            if looks_ahead:
+                early_score = _dense_score(rows, following, weights)
+                overlap = params.speeds[0] + _inner_product(rows.dense[row], rows.dense[following])
+                _move(rows, row, move, params, weights)
+                score = _with_sparse_score(rows, following, weights, early_score + move * overlap)
+            else:
+                _move(rows, row, move, params, weights)
+                score = _score(rows, following, weights)
         _penalise_and_sum(params, last - first, point, point_sum)
 
 
@@ -139,21 +154,33 @@ def _visit(rows: SGDRows, order: np.ndarray, index: int) -> int:
 
 @helper
 def _score(rows: SGDRows, row: int, weights: np.ndarray) -> float:
-    total = lanes.dot(rows.dense[row], weights[1:]) + weights[0]
-    return total + sparse_score(rows.sparse, row, weights) if len(rows.sparse.starts) else total
+    return _with_sparse_score(rows, row, weights, _dense_score(rows, row, weights))
+
+
+@helper
+def _dense_score(rows: SGDRows, row: int, weights: np.ndarray) -> float:
+    return lanes.dot(rows.dense[row], weights[1:]) + weights[0]
+
+
+@helper
+def _with_sparse_score(rows: SGDRows, row: int, weights: np.ndarray, dense_score: float) -> float:
+    return dense_score + sparse_score(rows.sparse, row, weights) if len(rows.sparse.starts) else dense_score
+
+
+@helper
+def _inner_product(first: np.ndarray, second: np.ndarray) -> float:
+    n_whole = len(first) & -N_LANES
+    n_left = len(first) - n_whole
+    sums = lanes.multiply(lanes.load_part(first, n_whole, n_left), lanes.load_part(second, n_whole, n_left))
+    for start in range(0, n_whole, N_LANES):
+        sums = lanes.multiply_add(lanes.load(first, start), lanes.load(second, start), sums)
+    return lanes.total(sums)
 
 
 @helper
 def _row_step(rows: SGDRows, row: int, params: StepParams) -> float:
     """Return the step size for one row, which grows with its weight."""
-    dense = rows.dense[row]
-    n_whole = len(dense) & -N_LANES
-    values = lanes.load_part(dense, n_whole, len(dense) - n_whole)
-    squares = lanes.multiply(values, values)
-    for start in range(0, n_whole, N_LANES):
-        values = lanes.load(dense, start)
-        squares = lanes.multiply_add(values, values, squares)
-    squared_norm = 1.0 + lanes.total(squares)
+    squared_norm = 1.0 + _inner_product(rows.dense[row], rows.dense[row])
     sparse = rows.sparse
     if len(sparse.starts):
         for entry in range(sparse.starts[row], sparse.starts[row + 1]):
