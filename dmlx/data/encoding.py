@@ -174,16 +174,12 @@ class Encoding:
                 values[:, index] = without_rounding(values[:, index], self.centres[index], self.tolerances[index])
         return values
 
-    def values(self, rows: Rows) -> np.ndarray:
-        """Return the `matrix` in the shape (columns, rows)."""
-        return self.matrix(rows, "F").T
-
     def is_narrow(self, schema: pa.Schema) -> bool:
-        """Return whether there are `values`, and they have 32 bits, for a table with this schema."""
+        """Return whether there are ordered columns, and their `matrix` has 32 bits, for a table with this schema."""
         return bool(self.ordered) and self.reader.dtype(schema).itemsize == 4
 
     def row_bytes(self, schema: pa.Schema) -> int:
-        """Return the bytes that `values` and `active` take for a row of a table with this schema."""
+        """Return the bytes that `matrix` and `active` take for a row of a table with this schema."""
         return (4 if self.is_narrow(schema) else 8) * len(self.ordered) + 4 * len(self.categorical)
 
     def active(self, rows: Rows) -> np.ndarray:
@@ -227,11 +223,6 @@ def fit_encoding(features: Sequence[ColumnProfile], standardize: bool) -> Encodi
         np.where(varies & standardize, np.sqrt(variances), 1.0),
         tolerances if tolerances.any() else None,
     )
-
-
-def precision_of(feature: ColumnProfile) -> float:
-    """Return the share of its size by which rounding may have moved a value of an ordered column, as it is read."""
-    return feature.moments.precision if variance_of(feature) and not feature.column.is_integer else 0.0
 
 
 def variance_of(feature: ColumnProfile) -> float:

@@ -62,7 +62,7 @@ class Bucket(NamedTuple):
     rows: SGDRows
 
 
-class _Encoder(NamedTuple):
+class _BucketEncoder(NamedTuple):
     """How a task turns a block into `SGDRows`."""
 
     reader: RowReader
@@ -107,7 +107,7 @@ def cache_buckets(
     """Return the cached `Bucket`s: one in each partition or, for a small table, all in one. `visits` is as planned."""
     weights, visit_weight = visits
     n_rows = len(data.table)
-    encoder = engine.broadcast("sgd-encoder", _Encoder(reader, problem.design.shifts, visit_weight, seed))
+    encoder = engine.broadcast("sgd-encoder", _BucketEncoder(reader, problem.design.shifts, visit_weight, seed))
     n_bytes = weights.n_positive * problem.row_bytes(4)
     if n_rows * problem.terms_per_row <= engine.tuning.sgd_task_cells:
         (partition,) = data.blocks(n_partitions=1).map(_deal, encoder, n_replicas).partitions
@@ -141,7 +141,7 @@ def _n_rounds(n_rows: int, terms_per_row: int, n_replicas: int) -> int:
     return max(round(min(balanced, _MAX_CAPPED_BUCKETS) / n_replicas), math.ceil(min_buckets / n_replicas))
 
 
-def _encode(block: Block, encoder: _Encoder) -> SGDRows:
+def _encode(block: Block, encoder: _BucketEncoder) -> SGDRows:
     """Return the block's rows that have weight. One that gets several visits is repeated."""
     reader = encoder.reader
     rows, targets, weights = reader.weighted_rows(block)
@@ -155,7 +155,7 @@ def _encode(block: Block, encoder: _Encoder) -> SGDRows:
     return encoded._replace(weights=weights / n_visits).take(np.repeat(np.arange(len(weights)), n_visits))
 
 
-def _deal(block: Block, encoder: _Encoder, n_buckets: int) -> list[SGDRows]:
+def _deal(block: Block, encoder: _BucketEncoder, n_buckets: int) -> list[SGDRows]:
     """Return a random part of the block for each bucket."""
     rows = _encode(block, encoder)
     order = shuffled(stream_key(encoder.seed, "sgd shares", block.start), len(rows.targets)).astype(np.intp)

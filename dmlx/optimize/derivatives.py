@@ -11,7 +11,7 @@ from dmlx.optimize.lanes import aligned_empty
 from dmlx.optimize.losses import HINGE, HUBER, LOGISTIC, SOFTMAX, SQUARED, SQUARED_HINGE, CompiledLoss, score_loss
 
 
-class Derivatives(NamedTuple):
+class ScoreDerivatives(NamedTuple):
     """Room for the weighted derivatives of some rows' losses by each score. It may have more rows than are in use."""
 
     gradients: np.ndarray  # (scores, rows)
@@ -19,7 +19,7 @@ class Derivatives(NamedTuple):
     scratch: np.ndarray  # (3, rows)
 
     @classmethod
-    def empty(cls, n_scores: int, n_rows: int) -> "Derivatives":
+    def empty(cls, n_scores: int, n_rows: int) -> "ScoreDerivatives":
         room = aligned_empty((2 * n_scores + 3, n_rows))
         room[:n_scores] = 0  # the gradients of rows that are not in use may be read, and so must be finite
         return cls(room[:n_scores], room[n_scores:-3], room[-3:])
@@ -27,7 +27,7 @@ class Derivatives(NamedTuple):
 
 @subroutine
 def fill_derivatives(
-    loss: CompiledLoss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray, out: Derivatives
+    loss: CompiledLoss, scores: np.ndarray, targets: np.ndarray, weights: np.ndarray, out: ScoreDerivatives
 ) -> float:
     """Fill `out` for as many rows as there are `targets`, and return the weighted sum of their losses.
 
@@ -68,7 +68,7 @@ def _add_score_losses(kind: int, width: float, positive: int, arrays: tuple[np.n
 
 
 @helper
-def _softmax(scores: np.ndarray, targets: np.ndarray, out: Derivatives) -> None:
+def _softmax(scores: np.ndarray, targets: np.ndarray, out: ScoreDerivatives) -> None:
     """The other classes are summed apart, since a row of huge weight is fitted until they vanish beside its own."""
     n_rows = len(targets)
     losses = out.scratch[0]

@@ -12,7 +12,7 @@ import numpy as np
 from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
-from dmlx.optimize.derivatives import Derivatives, fill_derivatives, sum_of
+from dmlx.optimize.derivatives import ScoreDerivatives, fill_derivatives, sum_of
 from dmlx.optimize.lanes import N_LANES, centred, load, multiply_add, spread
 from dmlx.optimize.losses import CompiledLoss
 from dmlx.optimize.problem import Design
@@ -39,7 +39,7 @@ def add_gradient(
 ) -> float:
     """Add the gradient of the rows' weighted loss to `gradient`, and return that loss.
 
-    Unless `hessians` is empty, it gets the rows' `Derivatives.hessians`, in the shape (scores, rows).
+    Unless `hessians` is empty, it gets the rows' `ScoreDerivatives.hessians`, in the shape (scores, rows).
     """
     if loss.n_scores == 1:
         return _add_gradient_of_one_score(rows, point[0], design, loss, gradient[0], hessians.reshape(-1))
@@ -51,7 +51,7 @@ def add_gradient(
         ones=np.ones(width),
         dense=lanes.aligned_empty((n_dense, width)),
         scores=lanes.aligned_empty((loss.n_scores, width)),
-        derivatives=Derivatives.empty(loss.n_scores, width),
+        derivatives=ScoreDerivatives.empty(loss.n_scores, width),
     )
     return _chunked_pass(rows, point, design, loss, room, gradient, hessians.reshape(loss.n_scores, -1))
 
@@ -63,7 +63,7 @@ class _ChunkRoom(NamedTuple):
     ones: np.ndarray
     dense: np.ndarray
     scores: np.ndarray
-    derivatives: Derivatives
+    derivatives: ScoreDerivatives
 
 
 @kernel(writes=("room", "gradient", "hessians"))
@@ -129,7 +129,7 @@ def _add_gradient_of_one_score(
     weights[dense] *= design.factors
     n_fused_rows = TILE_ROWS * min(_MAX_FUSED_TILES, max(1, _FUSED_CELLS // (TILE_ROWS * (1 + n_columns))))
     scores = lanes.aligned_empty((1, n_fused_rows))
-    derivatives = Derivatives.empty(1, n_fused_rows)
+    derivatives = ScoreDerivatives.empty(1, n_fused_rows)
     lane_sums = lanes.aligned_empty((n_columns, N_LANES))
     lane_sums[:] = 0
     value, total = _fused_pass(rows, weights, design.centres, loss, scores, derivatives, lane_sums, gradient, hessians)
@@ -145,7 +145,7 @@ def _fused_pass(
     centres: np.ndarray,
     loss: CompiledLoss,
     scores: np.ndarray,
-    derivatives: Derivatives,
+    derivatives: ScoreDerivatives,
     lane_sums: np.ndarray,
     gradient: np.ndarray,
     hessians: np.ndarray,

@@ -91,7 +91,7 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
         is_slow = gain > _SLOW_GAIN_RATIO * last_gain
         last_gain = gain
         if request.share < 1:
-            growth *= _SAMPLE_GROWTH if is_slow and is_settling else 1
+            growth *= _SAMPLE_GROWTH if (is_slow and is_settling) or step < 1 else 1
             keeps_hessian = not is_slow and (is_settling or problem.loss.kind == SQUARED)
         else:
             is_smooth = problem.loss.kind in (LOGISTIC, SOFTMAX)

@@ -12,7 +12,7 @@ from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
 from dmlx.optimize.buckets import SGDRows, shuffled
-from dmlx.optimize.derivatives import Derivatives, fill_derivatives
+from dmlx.optimize.derivatives import ScoreDerivatives, fill_derivatives
 from dmlx.optimize.lanes import N_LANES
 from dmlx.optimize.losses import CompiledLoss, score_loss
 from dmlx.optimize.rows import entry_value, sparse_score
@@ -41,12 +41,12 @@ class StepParams(NamedTuple):
 def total_loss(rows: SGDRows, loss: CompiledLoss, point: np.ndarray) -> float:
     """Return the weighted sum of the rows' losses at `point`. It reads them from front to back."""
     scores = np.empty((len(point), _MEASURED_AT_ONCE))
-    return _total_loss(rows, loss, lanes.padded(point, first=1), scores, Derivatives.empty(*scores.shape))
+    return _total_loss(rows, loss, lanes.padded(point, first=1), scores, ScoreDerivatives.empty(*scores.shape))
 
 
 @kernel(writes=("scores", "derivatives"))
 def _total_loss(
-    rows: SGDRows, loss: CompiledLoss, point: np.ndarray, scores: np.ndarray, derivatives: Derivatives
+    rows: SGDRows, loss: CompiledLoss, point: np.ndarray, scores: np.ndarray, derivatives: ScoreDerivatives
 ) -> float:
     total = 0.0
     for start in range(0, len(rows.targets), _MEASURED_AT_ONCE):
@@ -67,7 +67,7 @@ def take_steps(rows: SGDRows, key: int, params: StepParams, start: np.ndarray) -
         _step_by_rows(rows, order, params, point, point_sum)
     else:
         scratch = np.empty((len(point) + 2, min(params.batch_size, len(order))))
-        derivatives = Derivatives.empty(len(point), scratch.shape[1])
+        derivatives = ScoreDerivatives.empty(len(point), scratch.shape[1])
         _step_by_batches(rows, order, params, point, point_sum, scratch, derivatives)
     return point[:, : start.shape[1]], point_sum
 
@@ -111,7 +111,7 @@ def _step_by_batches(
     point: np.ndarray,
     point_sum: np.ndarray,
     scratch: np.ndarray,
-    derivatives: Derivatives,
+    derivatives: ScoreDerivatives,
 ) -> None:
     targets = scratch[0]
     steps = scratch[1]

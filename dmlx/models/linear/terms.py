@@ -10,7 +10,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.data.dataset import Dataset
-from dmlx.data.encoding import Encoding, fit_encoding, precision_of, variance_of
+from dmlx.data.encoding import Encoding, fit_encoding
 from dmlx.optimize.losses import CompiledLoss
 from dmlx.optimize.problem import Design, Problem
 from dmlx.optimize.rows import RowReader, read_rows
@@ -37,7 +37,9 @@ class TermPlan:
         encoding = fit_encoding(data.features, standardize=True)
         ordered = [feature for feature in data.features if feature.column.levels is None]
         deviations = encoding.scales
-        spreads = np.sqrt([variance_of(feature) for feature in ordered])
+        spreads = np.sqrt([feature.moments.variance for feature in ordered])
+        if encoding.tolerances is not None:
+            spreads[encoding.tolerances > 0] = 0  # such a column varies by rounding alone
         if not has_intercept:
             # The terms are not centred then, so their size is the root of their mean square.
             sizes = np.hypot(encoding.centres, spreads)
@@ -49,7 +51,8 @@ class TermPlan:
         is_sparse &= is_sparse.sum() >= _MIN_SPARSE_COLUMNS
         order = np.argsort(is_sparse, stable=True)
         # Even an exact column has a rounded mean, which stands in for its missing values.
-        precisions = np.maximum([precision_of(feature) for feature in ordered], 2.0**-53)
+        roundings = np.array([0.0 if feature.column.is_integer else feature.moments.precision for feature in ordered])
+        precisions = np.maximum(roundings * (spreads > 0), 2.0**-53)
         shares = np.maximum([feature.nonzero_share for feature in ordered], 1 / data.weights.n_positive)
         n_dense = len(ordered) - int(is_sparse.sum())
         return cls(encoding, order, n_dense, has_intercept, deviations[order], precisions[order], shares[order])

@@ -13,7 +13,7 @@ import dmlx
 from dmlx import engine
 from dmlx.jit import kernel
 from dmlx.optimize import costs, losses
-from dmlx.optimize.derivatives import Derivatives, fill_derivatives
+from dmlx.optimize.derivatives import ScoreDerivatives, fill_derivatives
 from tests.helpers import model_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
@@ -37,7 +37,7 @@ def heard(kind, action):
 
 def test_the_logistic_loss_is_exact_far_into_both_tails():
     margins = np.concatenate([np.linspace(-690, 690, 999), np.linspace(-3, 3, 999), [0, 1e-300, 800, -800]])
-    out = Derivatives.empty(1, len(margins))
+    out = ScoreDerivatives.empty(1, len(margins))
     fill = kernel(writes=("out",))(fill_derivatives.py_func)
     fill(losses.Logistic().compiled(), margins[None], np.ones(len(margins)), np.empty(0), out)
     assert_allclose(out.scratch[0], np.logaddexp(0, -margins), rtol=2e-15)
