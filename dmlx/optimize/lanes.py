@@ -23,18 +23,18 @@ _INDEX = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.DoubleType(), N_LANES)
 
 
-class _LanesType(types.Type):
+class _Float64Lanes(types.Type):
     def __init__(self) -> None:
         super().__init__("Float64Lanes")
 
 
-@register_model(_LanesType)
-class _LanesModel(models.PrimitiveModel):
+@register_model(_Float64Lanes)
+class _Float64LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, _VECTOR)
 
 
-_LANES = _LanesType()
+_LANES = _Float64Lanes()
 
 
 def _vector_address(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:

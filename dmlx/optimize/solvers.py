@@ -32,8 +32,8 @@ _MAX_HESSIAN_CELLS = 5000**2
 _MAX_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid a dense factorisation
 
 # How many passes one Hessian may cost, for "auto" to prefer "direct" or "newton" to "lbfgs". Least squares needs a
-# single Hessian, where L-BFGS takes some twenty passes. A loss with corners takes L-BFGS hundreds.
-_AUTO_PASSES_PER_HESSIAN = {SQUARED: 16.0, HUBER: 8.0, HINGE: 16.0}
+# single Hessian, where L-BFGS needs a cache and some twenty passes. A loss with corners takes L-BFGS hundreds.
+_AUTO_PASSES_PER_HESSIAN = {SQUARED: 28.0, HUBER: 8.0, HINGE: 16.0}
 _AUTO_USUAL_PASSES_PER_HESSIAN = 2.0
 _AUTO_L1_PASSES_PER_HESSIAN = 100.0  # L-BFGS then has only a diagonal preconditioner, and Newton a working set
 _AUTO_ONE_VS_REST_FACTOR = 5.0  # Newton's method solves each class by itself, and L-BFGS all with one memory
