@@ -45,7 +45,6 @@ from dmlx.models.neighbors.tiles import (
     maximum,
     minimum,
     padded,
-    prefetch_row,
     rounding_slack,
     score_rows,
     squared_norms,
@@ -60,7 +59,6 @@ NO_TOTALS = np.empty((0, 0))
 _SHRINK = np.float32(1 - 2.0**-20)  # keeps a lower bound one, in spite of rounding
 _LABEL, _GAP, _LIMIT = range(3)  # the lines of `Scratch.results`
 _NO_SQUARES = np.empty(0)
-_PREFETCHED_COLUMNS = 32  # of a row; the processor itself finds the rest of a longer one
 
 
 class Centres(NamedTuple):
@@ -216,9 +214,7 @@ def _reassign(
     has_large_row = False
     for start in range(0, len(pending), TILE):
         positions = pending[start : start + TILE]
-        fill_tile(matrix, positions, scratch.lines, scratch.square)
-        for row in pending[start + TILE : start + 2 * TILE]:
-            prefetch_row(matrix, row, min(len(matrix.centres), _PREFETCHED_COLUMNS))
+        fill_tile(matrix, pending[start:], scratch.lines, scratch.square)
         score_rows(PRODUCTS, scratch.lines, centres.rough, centres.biases, scratch.scores)
         if active.shape[1]:
             _add_level_scores(active, positions, centres, scratch)

@@ -149,7 +149,6 @@ def as_terms(values: Any, centres: Any, factors: Any) -> Any:
 @subroutine
 def fill_tile(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: np.ndarray) -> None:
     """Write the terms of the rows at the first `TILE` `positions` to `lines`. The last row fills any spare lanes."""
-    last = len(positions) - 1
     width = len(matrix.centres)
     for first in range(0, TILE, LANES):
         for column in range(0, width, LANES):
@@ -162,14 +161,27 @@ def fill_tile(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: 
                 rough_factors = narrowed(factors)
                 corrections = narrowed(multiply(subtract(widened(rough_centres), centres), factors))
                 for lane in range(LANES):
-                    values = load(matrix.narrow, positions[unsigned(min(first + lane, last))] * width + column, count)
+                    row = _row_with_prefetch(matrix.narrow, positions, first + lane, column)
+                    values = load(matrix.narrow, row * width + column, count)
                     terms = multiply_add(subtract(values, rough_centres), rough_factors, corrections)
                     store(square, lane * LANES, LANES, if_equal(values, values, terms, 0.0))
             else:
                 for lane in range(LANES):
-                    row = positions[unsigned(min(first + lane, last))]
+                    row = _row_with_prefetch(matrix.wide, positions, first + lane, column)
                     store(square, lane * LANES, LANES, as_terms(load_values(matrix, row, column), centres, factors))
             transpose(lines, column * TILE + first, square)
+
+
+@helper
+def _row_with_prefetch(values: np.ndarray, positions: np.ndarray, index: int, column: int) -> int:
+    """Return the row at `index` of `positions`, or the last one, and start to load `LANES` columns of a later row."""
+    last = len(positions) - 1
+    first = positions[unsigned(min(index + 2 * LANES, last))] * values.shape[1] + column
+    prefetch(values, first)
+    if values.itemsize == 8:
+        prefetch(values, first + min(LANES // 2, values.shape[1] - column - 1))
+    prefetch(values, first + min(LANES, values.shape[1] - column) - 1)
+    return positions[unsigned(min(index, last))]
 
 
 @helper
