@@ -57,7 +57,7 @@ SQUARES = -1  # the weighted sum of the rows' squared distances to the centre
 NO_TOTALS = np.empty((0, 0))
 
 _SHRINK = np.float32(1 - 2.0**-20)  # keeps a lower bound one, in spite of rounding
-_LABEL, _GAP, _LIMIT = range(3)  # the lines of `Scratch.results`
+_LABEL, _GAP, _LIMIT, _LEVELS = range(4)  # the lines of `Scratch.results`
 _NO_SQUARES = np.empty(0)
 
 
@@ -216,12 +216,10 @@ def _reassign(
         positions = pending[start : start + TILE]
         fill_tile(matrix, pending[start:], scratch.lines, scratch.square)
         score_rows(PRODUCTS, scratch.lines, centres.rough, centres.biases, scratch.scores)
+        sizes = squared_norms(scratch.lines, len(matrix.centres))
         if active.shape[1]:
             _add_level_scores(active, positions, centres, scratch)
-        sizes = add(
-            squared_norms(scratch.lines, len(matrix.centres)),
-            load_line(scratch.results, _LIMIT) if active.shape[1] else splat_line(0),
-        )
+            sizes = add(sizes, load_line(scratch.results, _LEVELS))
         _rank_scores(
             scratch.scores[: len(centres.terms)], sizes, len(matrix.centres) + active.shape[1], scratch.results
         )
@@ -253,7 +251,7 @@ def _shrink_gaps(drifts: np.ndarray, labels: np.ndarray, gaps: np.ndarray, pendi
 
 @helper
 def _add_level_scores(active: np.ndarray, positions: np.ndarray, centres: Centres, scratch: Scratch) -> None:
-    """Add the categorical terms' products to a tile's scores, and put their squared norms in the line `_LIMIT`."""
+    """Add the categorical terms' products to a tile's scores, and put their squared norms in the line `_LEVELS`."""
     n_dense = centres.rough.shape[1]
     for first_centre in range(0, len(centres.terms), LANES):
         for first_lane in range(0, TILE, LANES):
@@ -265,7 +263,7 @@ def _add_level_scores(active: np.ndarray, positions: np.ndarray, centres: Centre
                         sums = add(sums, load(centres.rough_levels[unsigned(term - n_dense)], first_centre, LANES))
                         n_levels += 1
                 store(scratch.square, lane * LANES, LANES, sums)
-                scratch.results[_LIMIT, first_lane + lane] = n_levels
+                scratch.results[_LEVELS, first_lane + lane] = n_levels
             transpose(scratch.level_scores, first_lane, scratch.square)
         for line in range(min(LANES, len(centres.terms) - first_centre)):
             scores = add(load_line(scratch.scores, first_centre + line), load_line(scratch.level_scores, line))

@@ -6,7 +6,7 @@ pass over the rows.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,24 +19,21 @@ from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.encoding import Encoding, Rows, fit_encoding
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
-from dmlx.data.plan import Block
 from dmlx.data.records import has_form
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.cluster import seeding
 from dmlx.models.cluster.assignment import COUNT, WEIGHT, Centres, label_squares, nearest_centres
-from dmlx.models.cluster.caching import as_piece, cache_rows, encode
+from dmlx.models.cluster.caching import cache_rows, encode
 from dmlx.models.cluster.lloyd import Clustering, StoppingRule, count_rounds, kmeans_steps
 from dmlx.models.cluster.rows import CentrePanels, KMeansRows, Piece, distances
 from dmlx.models.cluster.samples import (
-    RowSample,
     SampleAndDistinctRows,
-    draw_uniformly,
-    mean_silhouette,
     merge_samples,
     silhouettes,
 )
+from dmlx.models.cluster.scores import UNIT_COLUMNS, FitScores, piece_inertia, row_scores, sample_piece, scored_piece
 from dmlx.models.cluster.shard import State, labels_by_piece
 from dmlx.models.compiled import compiled
 from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores
@@ -52,7 +49,6 @@ _MAX_CENTRES = 10**6
 _MAX_CENTRE_CELLS = 2**28
 _RANDOM_STARTS = 10  # for n_init="auto", as in scikit-learn
 _N_CLUSTERS = rules.whole(1, _MAX_CENTRES)
-_UNIT_COLUMNS = ("square", "weight", "silhouette", "sampled")
 
 
 def _is_matrix(value: Any) -> bool:
@@ -314,7 +310,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         self.cluster_weights_ = chosen.totals.values[:, WEIGHT].copy()
         self.inertia_ = chosen.inertia
         self.inertia_curve_ = np.array(chosen.inertias)
-        self._scores = _Scores(sample, {k: clusterings[best[k]] for k in self._sizes}, int(self.n_clusters))
+        self._scores = FitScores(sample, {k: clusterings[best[k]] for k in self._sizes}, int(self.n_clusters))
         return best[self.n_clusters]
 
     def _set_labels(self, data: Dataset, shards: engine.Shards, start: int) -> None:
@@ -479,7 +475,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         float
         """
         blocks = self._encoded(Inputs.to_score(X, y, sample_weight))
-        return -blocks.aggregate(engine.Reduction("kmeans-score", _inertia), self._centres)
+        return -blocks.aggregate(engine.Reduction("kmeans-score", piece_inertia), self._centres)
 
     def unit_scores(self, inputs: Inputs, metrics: Sequence[str]) -> UnitScores:
         """Return each row's squared distance to its centre and, for a sample of the rows, its silhouette among them."""
@@ -488,18 +484,18 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         numbers = np.empty(0, np.int64)
         values = np.empty(0)
         if "silhouette" in metrics:
-            draw = engine.Reduction("kmeans-sample", _sample_piece, merge_samples)
+            draw = engine.Reduction("kmeans-sample", sample_piece, merge_samples)
             sample = blocks.aggregate(draw, *self._sample_size_and_key)
             values = silhouettes(sample.rows, self.encoded_centers_)
             is_defined = ~np.isnan(values)
             numbers = sample.numbers[is_defined]
             values = values[is_defined]
-        rows = blocks.map(_row_scores, engine.broadcast("kmeans-centres", self._centres), numbers, values)
-        schema = pa.schema([(name, pa.float64()) for name in _UNIT_COLUMNS])
+        rows = blocks.map(row_scores, engine.broadcast("kmeans-centres", self._centres), numbers, values)
+        schema = pa.schema([(name, pa.float64()) for name in UNIT_COLUMNS])
         return UnitScores(Table.from_blocks("kmeans-score", rows, schema), chosen, {})
 
     def _encoded(self, inputs: Inputs) -> engine.Blocks:
-        return self._scored_table(inputs).blocks().map(_scored_piece, self.encoding_, inputs.weight)
+        return self._scored_table(inputs).blocks().map(scored_piece, self.encoding_, inputs.weight)
 
     @property
     def _centres(self) -> Centres:
@@ -537,22 +533,6 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         return [labels, np.sqrt(label_squares(encoded, self._centres, labels))]
 
 
-class _Scores:
-    """A fit's sample, and its best start for each number of clusters, from which the silhouettes are computed."""
-
-    def __init__(self, sample: KMeansRows, best: dict[int, Clustering], n_clusters: int) -> None:
-        self._sample = sample
-        self._best = best
-        self._n_clusters = n_clusters
-
-    @cached_property
-    def attributes(self) -> dict[str, Any]:
-        with engine.single_threaded_blas():
-            scores = {k: mean_silhouette(self._sample, start.centres) for k, start in self._best.items()}
-        elbow = np.array([(k, start.inertia, scores[k]) for k, start in self._best.items()])
-        return {"silhouette_": scores[self._n_clusters], "elbow_scores_": elbow}
-
-
 def _mean_variance(data: Dataset, encoding: Encoding) -> float:
     """Return the mean variance of the terms, which is the scale of `tol`."""
     ordered = np.array([feature.moments.variance for feature in data.features if feature.levels is None])
@@ -569,35 +549,5 @@ def _sample_shard(
     return SampleAndDistinctRows.of(pieces, k, size, key), state
 
 
-def _scored_piece(block: Block, encoding: Encoding, weight: str | None) -> Piece:
-    piece = as_piece(block, encoding, weight)
-    encoding.refuse_infinity(piece.rows.is_infinite)
-    return piece
-
-
-def _sample_piece(piece: Piece, size: int, key: int) -> RowSample:
-    return draw_uniformly([piece], size, key)
-
-
-def _weighted_squares(rows: KMeansRows, centres: Centres) -> np.ndarray:
-    return rows.all_weights * label_squares(rows, centres, nearest_centres(rows, centres)[0])
-
-
-def _inertia(piece: Piece, centres: Centres) -> float:
-    return float(_weighted_squares(piece.rows, centres).sum())
-
-
 def _distance_columns(rows: pa.Table, model: KMeans) -> list[np.ndarray]:
     return list(model._distances(rows).T)
-
-
-def _row_scores(piece: Piece, centres: Centres, numbers: np.ndarray, values: np.ndarray) -> pa.Table:
-    """Return a block's `_UNIT_COLUMNS`. The sampled rows have these row `numbers` and silhouette `values`."""
-    weights = piece.rows.all_weights
-    own_numbers = piece.start + piece.offsets(np.arange(len(weights)))
-    _, in_block, in_sample = np.intersect1d(own_numbers, numbers, assume_unique=True, return_indices=True)
-    sampled_weights, scores = np.zeros((2, len(weights)))
-    sampled_weights[in_block] = weights[in_block]
-    scores[in_block] = values[in_sample]
-    columns = [_weighted_squares(piece.rows, centres), weights, sampled_weights * scores, sampled_weights]
-    return pa.table(columns, names=_UNIT_COLUMNS)

@@ -102,7 +102,7 @@ class CentrePanels(NamedTuple):
 
     terms: np.ndarray  # float64 (panels, terms, LANES)
     level_squares: np.ndarray  # float64 (panels × LANES,): the squared norms of the categorical terms
-    count: int  # type: ignore[assignment]
+    n_centres: int
 
     @classmethod
     def of(cls, centres: np.ndarray, n_dense: int) -> "CentrePanels":
@@ -115,7 +115,7 @@ class CentrePanels(NamedTuple):
 
 def distances(rows: KMeansRows, panels: CentrePanels) -> np.ndarray:
     """Return the float64 (rows, centres) matrix of distances."""
-    out = np.empty((rows.n_rows, panels.count))
+    out = np.empty((rows.n_rows, panels.n_centres))
     _fill_distances(rows.matrix, rows.active, panels, np.zeros((_ROWS_AT_ONCE, padded(len(rows.centres)))), out)
     return out
 
@@ -142,7 +142,7 @@ def _fill_distances(
             first = number * LANES
             for row in range(n_rows):
                 levels = _level_distances(active[start + row], panel, load(panels.level_squares, first, LANES))
-                store(out[start + row], first, panels.count - first, square_root(add(a, levels)))
+                store(out[start + row], first, panels.n_centres - first, square_root(add(a, levels)))
                 a, b, c = b, c, d
 
 

@@ -1,4 +1,4 @@
-"""Brute-force search for the exact nearest neighbours, at 2 × columns float32 operations a pair of rows.
+"""Brute-force search for the exact nearest neighbours, at 2 × columns rough operations a pair of rows.
 
 A rough score gives a lower and an upper bound on each key. A query keeps its k lowest upper bounds, and notes each row
 whose lower bound is within them. Only the rows that are still within them at the end, which are about k, are measured
@@ -9,21 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dmlx.data.encoding import NO_TERM
 from dmlx.intrinsics import lowest_bit
 from dmlx.jit import helper, kernel, signed, subroutine, unsigned
 from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points, clear_list, copy_list, exact_key, insert
+from dmlx.models.neighbors.rough_rows import RoughRows, quickest_form
 from dmlx.models.neighbors.simd import (
     LANES,
     TILE,
-    absolute,
-    add,
+    from_integers,
     load,
     load_line,
     multiply,
     multiply_add,
     not_above,
-    reduce_sum,
     shifted,
     splat,
     splat_line,
@@ -32,50 +30,34 @@ from dmlx.models.neighbors.simd import (
 )
 from dmlx.models.neighbors.tiles import (
     ABSOLUTES,
-    LARGEST_ROUGH,
+    PAIR_PRODUCTS,
     PRODUCTS,
-    SMALLEST_ROUGH,
-    Tile,
     as_level_lines,
     empty_lines,
-    fill_tile,
-    load_terms,
     maximum,
     minimum,
     padded,
-    prefetch_row,
-    rounding_slack,
     score_rows,
     shared_levels,
 )
 from dmlx.sampling.streams import permutation
 
 _CHUNK_ROWS = 64  # whose scores are computed before any is looked at
-_LIMITS, _MARGINS, _ONE_HOT_VALUES = range(3)  # the lines of `_Scratch.by_query`
+_LIMITS, _MARGINS, _SCALES, _ONE_HOT_VALUES = range(4)  # the lines of `_Scratch.by_query`
 
 
-class RoughRows(NamedTuple):
-    """The training rows in float32. They are shuffled, since in sorted data nearly every row would beat the last."""
-
-    positions: np.ndarray  # int64 (rows,): where each row was before
-    terms: np.ndarray  # float32 (rows, ordered columns), times −2 unless the metric is Manhattan
-    biases: np.ndarray  # float32 (rows,): the row's own part of a lower bound
-    margins: np.ndarray  # float32 (rows,): its part of the distance from a lower bound to an upper one
-
-    @classmethod
-    def of(cls, rows: Points, metric: int) -> "RoughRows":
-        n_rows = len(rows.active)
-        terms = np.empty((n_rows, len(rows.matrix.factors)), np.float32)
-        rough = cls(permutation(0, np.arange(n_rows), n_rows), terms, *np.empty((2, n_rows), np.float32))
-        _fill_rough_rows(rows, metric, rough)
-        return rough
+def rough_training_rows(rows: Points, metric: int) -> RoughRows:
+    """Return the training rows, shuffled, since in sorted data nearly every row would be nearer than the last."""
+    n_rows = len(rows.active)
+    order = permutation(0, np.arange(n_rows), n_rows)
+    return RoughRows.of(rows, order, metric, quickest_form(rows, metric), 1 if metric == MANHATTAN else -2)
 
 
 class _Scratch(NamedTuple):
     """Working space for one tile of queries. Bounds here leave out the query's own bias."""
 
-    lines: np.ndarray  # this and the next are those of a `Tile`
-    square: np.ndarray
+    lines: np.ndarray  # the queries' rough terms
+    zeros: np.ndarray  # float32 (_CHUNK_ROWS,)
     scores: np.ndarray  # a line for each row of a chunk
     by_query: np.ndarray
     hits: np.ndarray  # int64 (2, _CHUNK_ROWS): rows of the chunk, and a mask of the queries that may want each
@@ -100,9 +82,10 @@ def search_all_rows(
     n_lanes = min(TILE, len(chosen))
     capacity = 4 * k + 64
     scratch = _Scratch(
-        *Tile.empty(len(rows.matrix.factors)),
+        empty_lines(rough.terms.shape[1]),
+        np.zeros(_CHUNK_ROWS, np.float32),
         empty_lines(_CHUNK_ROWS),
-        empty_lines(3),
+        empty_lines(4),
         np.empty((2, _CHUNK_ROWS), np.int64),
         np.empty((n_lanes, padded(k)), np.float32),
         np.empty(n_lanes, np.int64),
@@ -110,45 +93,17 @@ def search_all_rows(
         np.empty((n_lanes, capacity), np.float32),
         np.empty((n_lanes, 2, padded(k))),
     )
+    scratch.lines.fill(0)  # stray bits in spare lanes could be subnormal, which is slow
+    scratch.by_query.fill(1)
     level_lines = as_level_lines(queries.active[chosen])
-    _search_tiles(queries, chosen.astype(np.int32), level_lines, rows, rough, metric, scratch, keys, positions)
+    rough_queries = RoughRows.of(queries, chosen, metric, rough.form, 1)
+    _search_tiles(queries, rough_queries, level_lines, rows, rough, metric, scratch, keys, positions)
 
 
-@kernel(writes=("rough",))
-def _fill_rough_rows(rows: Points, metric: int, rough: RoughRows) -> None:
-    width = len(rows.matrix.factors)
-    for i in range(len(rough.positions)):
-        row = rough.positions[i]
-        prefetch_row(rows.matrix, rough.positions[min(i + 8, len(rough.positions) - 1)], min(width, 64))
-        for column in range(0, width, LANES):
-            terms = multiply(load_terms(rows.matrix, row, column), 1.0 if metric == MANHATTAN else -2.0)
-            store(rough.terms[i], column, width - column, terms)
-        rough.biases[i], rough.margins[i] = _bias_and_margin(rows, row, metric)
-        if not rough.margins[i] < np.inf:
-            rough.terms[i] = 0
-
-
-@helper
-def _bias_and_margin(points: Points, row: int, metric: int) -> tuple[float, float]:
-    """Return a row's parts of the bounds. One that is too large for float32 gets bounds that rule nothing out."""
-    n_levels = 0
-    for term in points.active[row]:
-        n_levels += term != NO_TERM
-    sizes = splat(0.0)
-    for column in range(0, len(points.matrix.factors), LANES):
-        terms = load_terms(points.matrix, row, column)
-        sizes = add(sizes, absolute(terms)) if metric == MANHATTAN else multiply_add(terms, terms, sizes)
-    size = 1.0 if metric == COSINE else reduce_sum(sizes) + n_levels
-    if not size < LARGEST_ROUGH:
-        return -np.inf, np.inf
-    error = size * rounding_slack(len(points.matrix.factors) + points.active.shape[1]) + SMALLEST_ROUGH
-    return (n_levels if metric == MANHATTAN else size) - error, 2 * error
-
-
-@kernel(writes=("chosen", "scratch", "keys", "positions"))
+@kernel(writes=("scratch", "keys", "positions"))
 def _search_tiles(
     queries: Points,
-    chosen: np.ndarray,
+    rough_queries: RoughRows,
     level_lines: np.ndarray,
     rows: Points,
     rough: RoughRows,
@@ -159,13 +114,15 @@ def _search_tiles(
 ) -> None:
     k = keys.shape[1]
     for tile in range(len(level_lines)):
-        members = chosen[tile * TILE : (tile + 1) * TILE]
-        _start_tile(queries, members, metric, scratch)
+        members = rough_queries.positions[tile * TILE : (tile + 1) * TILE]
+        _start_tile(queries, rough_queries, tile * TILE, metric, scratch)
         for start in range(0, len(rough.positions), _CHUNK_ROWS):
             n_rows = _score_chunk(level_lines[tile], rows, rough, start, metric, scratch)
             for hit in range(_find_hits(n_rows, len(members), scratch)):
                 line = scratch.hits[0, hit]
                 mask = scratch.hits[1, hit]
+                if start < 8 * k:  # the limits still fall quickly
+                    mask &= not_above(load_line(scratch.scores, line), load_line(scratch.by_query, _LIMITS))
                 while mask:
                     lane = unsigned(lowest_bit(mask))
                     mask &= mask - 1
@@ -178,14 +135,17 @@ def _search_tiles(
 
 
 @helper
-def _start_tile(queries: Points, members: np.ndarray, metric: int, scratch: _Scratch) -> None:
-    fill_tile(queries.matrix, members, scratch.lines, scratch.square)
+def _start_tile(queries: Points, rough: RoughRows, first: int, metric: int, scratch: _Scratch) -> None:
     store_line(scratch.by_query, _LIMITS, splat_line(np.inf))
-    store_line(scratch.by_query, _ONE_HOT_VALUES, splat_line(1))
-    for lane in range(len(members)):
-        scratch.by_query[_MARGINS, lane] = _bias_and_margin(queries, members[lane], metric)[1]
+    terms = rough.terms[first : first + TILE]
+    for column in range(terms.shape[1]):
+        for lane in range(len(terms)):
+            scratch.lines[column, lane] = terms[lane, column]
+    for lane in range(len(terms)):
+        scratch.by_query[_MARGINS, lane] = rough.margins[first + lane]
+        scratch.by_query[_SCALES, lane] = rough.scales[first + lane]
         if metric == COSINE:
-            scratch.by_query[_ONE_HOT_VALUES, lane] = queries.one_hot_values[members[lane]]
+            scratch.by_query[_ONE_HOT_VALUES, lane] = queries.one_hot_values[rough.positions[first + lane]]
         scratch.upper_bounds[lane] = np.inf
         scratch.n_noted[lane] = 0
         clear_list(scratch.nearest[lane])
@@ -197,7 +157,13 @@ def _score_chunk(
 ) -> int:
     """Fill `scratch.scores` with the lower bounds of the rows from `start` on, and return their number."""
     terms = rough.terms[start : start + _CHUNK_ROWS]
-    if metric == MANHATTAN:
+    if rough.form == PAIR_PRODUCTS:
+        score_rows(PAIR_PRODUCTS, scratch.lines, terms, scratch.zeros, scratch.scores)
+        for line in range(len(terms)):
+            row = unsigned(start + line)
+            products = multiply(from_integers(load_line(scratch.scores, line)), load_line(scratch.by_query, _SCALES))
+            store_line(scratch.scores, line, multiply_add(products, rough.scales[row], rough.biases[row]))
+    elif rough.form == ABSOLUTES:
         score_rows(ABSOLUTES, scratch.lines, terms, rough.biases[start:], scratch.scores)
     else:
         score_rows(PRODUCTS, scratch.lines, terms, rough.biases[start:], scratch.scores)

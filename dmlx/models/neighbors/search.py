@@ -14,9 +14,10 @@ import numpy as np
 from dmlx import engine
 from dmlx.data.encoding import Terms
 from dmlx.jit import read_only
-from dmlx.models.neighbors.brute_force import RoughRows, search_all_rows
+from dmlx.models.neighbors.brute_force import rough_training_rows, search_all_rows
 from dmlx.models.neighbors.kd_tree import KDTree, search_tree
 from dmlx.models.neighbors.points import MetricSpace, Points
+from dmlx.models.neighbors.rough_rows import RoughRows
 from dmlx.models.neighbors.simd import LANES, TILE
 from dmlx.models.neighbors.tiles import typical_row
 from dmlx.models.neighbors.top_k import empty_top_k
@@ -119,7 +120,7 @@ class Index:
     def _rough_rows(self, rows: Points) -> RoughRows:
         with self._lock:
             if self._rough is None:
-                self._rough = read_only(RoughRows.of(rows, self._space.metric))
+                self._rough = read_only(rough_training_rows(rows, self._space.metric))
             return self._rough
 
 

@@ -17,6 +17,7 @@ from dmlx.intrinsics import item_address
 LANES = 16
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 TILE = 64 if "+avx512f" in _FEATURES else 16  # four such vectors of sums must fit in registers; no result depends on it
+HAS_PAIR_PRODUCTS = "+avx512vnni" in _FEATURES  # whether `add_pair_products` is twice as quick as `multiply_add`
 _INT = ir.IntType(32)
 
 
@@ -200,6 +201,31 @@ def multiply(typing: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
     return _lanewise(_instruction("fmuladd"), first, second, addend)
+
+
+@intrinsic
+def add_pair_products(typing: Any, first: Any, second: Any, addend: Any) -> Any:
+    """Read the bits of each lane as two int16, and add their two products to the int32 in the bits of `addend`."""
+
+    def build(builder: Any, *args: Any) -> Any:
+        count = args[0].type.count
+        halves = ir.VectorType(ir.IntType(16), 2 * count)
+        factors = (builder.sext(builder.bitcast(arg, halves), ir.VectorType(_INT, 2 * count)) for arg in args[:2])
+        products = builder.mul(*factors)
+        sums = builder.add(*(_shuffled(builder, products, products, range(odd, 2 * count, 2)) for odd in (0, 1)))
+        return builder.bitcast(builder.add(builder.bitcast(args[2], sums.type), sums), args[2].type)
+
+    return _lanewise(build, first, second, addend)
+
+
+@intrinsic
+def from_integers(typing: Any, lanes: Any) -> Any:
+    """Return the int32 in the bits of each lane, as a float32."""
+
+    def build(builder: Any, vector: Any) -> Any:
+        return builder.sitofp(builder.bitcast(vector, ir.VectorType(_INT, vector.type.count)), vector.type)
+
+    return _lanewise(build, lanes)
 
 
 @intrinsic

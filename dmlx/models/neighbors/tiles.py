@@ -18,6 +18,7 @@ from dmlx.models.neighbors.simd import (
     TILE,
     absolute,
     add,
+    add_pair_products,
     if_equal,
     if_less,
     load,
@@ -38,8 +39,8 @@ from dmlx.models.neighbors.simd import (
 LARGEST_ROUGH = 1e30
 SMALLEST_ROUGH = 1e-30
 
-# What `score_rows` sums over the columns, for values a and b: a × b, (a − b)² or |a − b|.
-PRODUCTS, SQUARES, ABSOLUTES = range(3)
+# What `score_rows` sums over the columns, for values a and b: a × b, (a − b)², |a − b| or `add_pair_products`.
+PRODUCTS, SQUARES, ABSOLUTES, PAIR_PRODUCTS = range(4)
 ROWS_AT_ONCE = 4  # that `score_rows` compares with a tile
 
 _MEDIAN_ROWS = 15
@@ -244,6 +245,8 @@ def score_rows(form: int, lines: np.ndarray, rows: np.ndarray, biases: np.ndarra
 def _accumulate(form: int, line: Any, value: float, sums: Any) -> Any:
     if form == PRODUCTS:
         return multiply_add(line, value, sums)
+    if form == PAIR_PRODUCTS:
+        return add_pair_products(line, value, sums)
     differences = subtract(line, value)
     return multiply_add(differences, differences, sums) if form == SQUARES else add(absolute(differences), sums)
 

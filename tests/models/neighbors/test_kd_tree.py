@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from scipy.spatial.distance import cdist
 
 import dmlx
-from dmlx.models.neighbors.brute_force import RoughRows, search_all_rows
+from dmlx.models.neighbors.brute_force import rough_training_rows, search_all_rows
 from dmlx.models.neighbors.kd_tree import KDTree, search_tree
 from dmlx.models.neighbors.points import METRICS
 from dmlx.models.neighbors.top_k import empty_top_k
@@ -47,7 +47,7 @@ def test_the_tree_gives_the_brute_force_lists(kind, metric):
         by_tree = empty_top_k(N_QUERIES, k)
         by_force = empty_top_k(N_QUERIES, k)
         assert not len(search_tree(queries, rows, KDTree.of(rows), code, np.inf, *by_tree))
-        search_all_rows(queries, np.arange(N_QUERIES), rows, RoughRows.of(rows, code), code, *by_force)
+        search_all_rows(queries, np.arange(N_QUERIES), rows, rough_training_rows(rows, code), code, *by_force)
         assert_array_equal(by_tree, by_force)
 
 

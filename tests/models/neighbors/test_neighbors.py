@@ -61,6 +61,17 @@ def test_float32_never_decides(metric, scale):
     )
 
 
+@pytest.mark.parametrize("scale", [1e-40, 1e-18, 1.0, 1e13, 1e60])
+@pytest.mark.parametrize("separation", [0, 100, 1e4])
+def test_rounding_to_integers_never_decides(scale, separation):
+    rng = np.random.default_rng(0)
+    clouds = separation * rng.standard_normal((3, 41))[rng.integers(0, 3, 700)]
+    rows, queries = np.split(scale * (rng.standard_normal((700, 41)) + clouds), [600])
+    rows[5] *= 1e20
+    numbers = dmlx.NearestNeighbors().fit(rows).kneighbors(queries, return_distance=False)
+    assert_array_equal(numbers, brute_force(queries, rows, 5)[1])
+
+
 def test_timestamps_are_compared_in_seconds():
     times = pd.DataFrame({"at": pd.Timestamp("2024-01-01") + pd.to_timedelta([0, 1, 3, 10**8], "s")})
     distances, numbers = dmlx.NearestNeighbors(2).fit(times).kneighbors(times + pd.Timedelta(250, "ms"))
