@@ -60,8 +60,8 @@ class ShardSpec(NamedTuple):
     n_rows: int
     n_bytes: int
     seconds_per_pass: float
-    may_stay_in_driver: bool = False
     sharding_seconds: float = 0.0
+    may_stay_in_driver: bool = False
 
 
 class Shards:

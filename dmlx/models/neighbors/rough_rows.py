@@ -56,7 +56,8 @@ class RoughRows(NamedTuple):
         """Return the rows at `positions`, with their terms multiplied by `factor`."""
         width = len(points.matrix.factors)
         terms = np.empty((len(positions), math.ceil(width / 2) if form == PAIR_PRODUCTS else width), np.float32)
-        rough = cls(positions.astype(np.int64), terms, *np.empty((3, len(positions)), np.float32), form)
+        scales, biases, margins = np.empty((3, len(positions)), np.float32)
+        rough = cls(positions.astype(np.int64), terms, scales, biases, margins, form)
         _fill_rough_rows(
             points, metric, float(factor), rough, terms.view(np.int16), np.zeros(padded(width), np.float32)
         )

@@ -25,6 +25,8 @@ from dmlx.models.parts import Part
 
 _BUILD_NANOSECONDS = 40  # that a tree takes for each row
 _FEW_COLUMNS = 6  # in which a tree pays even if the rows fill the space
+_PROMISING_ROWS = 64  # times 2 to the number of columns, from which it does so in more
+_MAX_WASTED_SHARE = 1 / 16
 _OTHER_CELLS = 4  # what a row's number, target and weight count for, in the size of an index
 
 
@@ -74,7 +76,7 @@ class Index:
         keys, positions = empty_top_k(len(terms.dense), k)
         left = np.arange(len(keys) if n_rows else 0)
         if len(left) and (tree := self._tree_for(rows, len(left), k)) is not None:
-            max_leaves = brute_force_nanoseconds(n_rows, width, k) / (40 + 4 * width)
+            max_leaves = brute_force_nanoseconds(n_rows, width, k) / _leaf_nanoseconds(width)
             left = search_tree(queries, rows, tree, metric, max_leaves * max(1, TILE / len(left)), keys, positions)
         if len(left):
             search_all_rows(queries, left, rows, self._rough_rows(rows), metric, keys, positions)
@@ -105,15 +107,15 @@ class Index:
         """Return the tree, once the queries so far would have paid for building it."""
         n_rows = len(rows.active)
         width = len(rows.matrix.factors)
+        if not 0 < width <= LANES:
+            return None
+        # If the rows are too few for their columns, a tree helps only where those depend on each other. So building
+        # one in vain must cost little beside the brute-force search.
+        is_promising = width <= _FEW_COLUMNS or n_rows > _PROMISING_ROWS * 2**width
+        cost = _BUILD_NANOSECONDS * n_rows / (1 if is_promising else _MAX_WASTED_SHARE)
         with self._lock:
             self._n_queries += max(n_queries, TILE)
-            # With more columns a tree helps only if they depend on each other, so a failure must cost little.
-            cost = _BUILD_NANOSECONDS * n_rows * (0.5 if width <= _FEW_COLUMNS else 1 if 2**width * 64 < n_rows else 16)
-            if (
-                self._tree is None
-                and 0 < width <= LANES
-                and self._n_queries * brute_force_nanoseconds(n_rows, width, k) > cost
-            ):
+            if self._tree is None and self._n_queries * brute_force_nanoseconds(n_rows, width, k) > cost:
                 self._tree = read_only(KDTree.of(rows))
             return self._tree
 
@@ -127,6 +129,11 @@ class Index:
 def brute_force_nanoseconds(n_rows: int, n_columns: int, k: int) -> float:
     """Return roughly how long a query takes by brute force: for scoring all the rows, and for noting the near ones."""
     return n_rows * (n_columns + 4) * 0.6 / TILE + 10 * k * math.log(2 + n_rows / k)
+
+
+def _leaf_nanoseconds(n_columns: int) -> float:
+    """Return roughly how long a query takes for each leaf of a tree that it visits, with the nodes on the way."""
+    return 40 + 4 * n_columns
 
 
 def index_cells(part: Part) -> int:

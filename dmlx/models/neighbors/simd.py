@@ -212,7 +212,8 @@ def add_pair_products(typing: Any, first: Any, second: Any, addend: Any) -> Any:
         halves = ir.VectorType(ir.IntType(16), 2 * count)
         factors = (builder.sext(builder.bitcast(arg, halves), ir.VectorType(_INT, 2 * count)) for arg in args[:2])
         products = builder.mul(*factors)
-        sums = builder.add(*(_shuffled(builder, products, products, range(odd, 2 * count, 2)) for odd in (0, 1)))
+        even = _shuffled(builder, products, products, range(0, 2 * count, 2))
+        sums = builder.add(even, _shuffled(builder, products, products, range(1, 2 * count, 2)))
         return builder.bitcast(builder.add(builder.bitcast(args[2], sums.type), sums), args[2].type)
 
     return _lanewise(build, first, second, addend)
