@@ -91,7 +91,7 @@ def bin_with_targets(
 def shard_spec(n_rows: int, costs: FitCosts, params: BoostingParams) -> engine.ShardSpec:
     """Return how to build shards from blocks of bins and targets, and what they cost."""
     join = partial(_join_blocks, params)
-    return engine.ShardSpec(join, ShardState, n_rows, costs.n_bytes, costs.over_rows, costs.sharding)
+    return engine.ShardSpec(join, ShardState, n_rows, costs.n_bytes, costs.over_rows, sharding_seconds=costs.sharding)
 
 
 def _join_blocks(params: BoostingParams, binned: Iterable[tuple[BlockBins, BlockTargets]]) -> BinnedShard:
