@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -37,6 +38,7 @@ _FLOAT_DIGITS = 15  # float64 keeps apart all decimals of this many digits
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
+@lru_cache(maxsize=64)
 def holds(kind: pa.DataType) -> Holds | None:
     """Return the family of values that a column of this type has, or None if no model can use it."""
     return cast("Holds | None", family_of(kind))

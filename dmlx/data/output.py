@@ -20,6 +20,7 @@ _NULLABLE = {pa.bool_(): pd.BooleanDtype()} | {
     pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name)
     for name in ("Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16", "UInt32", "UInt64")
 }
+_TENSOR_TYPES = {pa.int8(), pa.int32(), pa.int64(), pa.float32(), pa.float64()}
 
 
 def concatenate(blocks: Iterable[Block]) -> pa.Table:
@@ -34,8 +35,19 @@ def all_rows(batches: Iterable[Iterable[pa.Table]], schema: pa.Schema) -> pa.Tab
 
 def to_pandas(rows: pa.Table) -> pd.DataFrame:
     """Convert `rows` with nullable types where needed. Arrow's default of floats would round large ids."""
+    kinds = set(rows.schema.types)
+    if (
+        len(kinds) == 1
+        and kinds <= _TENSOR_TYPES
+        and len(rows)
+        and not any(column.null_count for column in rows.columns)
+    ):
+        return pd.DataFrame(np.array(rows.to_tensor(row_major=False), order="F"), columns=rows.column_names, copy=False)
     columns = {}
     for name, column in zip(rows.column_names, rows.columns, strict=True):
+        if column.type in _TENSOR_TYPES and not column.null_count:
+            columns[name] = column.to_numpy()  # which is several times as quick as making a Series
+            continue
         types_mapper = _NULLABLE.get if column.null_count else None
         columns[name] = column.to_pandas(date_as_object=False, types_mapper=types_mapper)
     return pd.DataFrame(columns)

@@ -5,7 +5,8 @@ range into cells and sums their weights, and the range then shrinks to the least
 
 There are two ways to make the cells. `count_cells` cuts a range into 512 equal ones. That is cheap for keys in memory,
 and takes four or five passes, and never more than eight. `middle_values` reads a table in each pass, so it uses large
-sketches: a column of few distinct values takes one pass, most others two, and none more than six.
+sketches: a column of few distinct values takes one pass, most others two, and none more than six. The
+unweighted floats of a single block are simply sorted.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,9 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.data.columns import Column
-from dmlx.data.plan import Block
+from dmlx.data.matrices import MatrixReader
+from dmlx.data.matrix_source import feature_blocks
+from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import weights_of
 from dmlx.data.sketch import MISSING_KEY, Sketch, from_keys, merge_sketches, sketch_of, to_keys
 from dmlx.data.table import Table
@@ -129,9 +132,26 @@ def _fill_cells(
 
 def middle_values(table: Table, columns: Sequence[Column], weight: str | None) -> dict[str, np.ndarray]:
     """Return the lower and the upper median of each column, as `Column.ordered` reads it. Each must have a value."""
+    if (
+        weight is None
+        and columns
+        and len(table) <= block_rows(len(columns))
+        and not any(column.is_integer for column in columns)
+    ):
+        names = [column.name for column in columns]
+        middles = feature_blocks(table, names, []).map(_middles_of_block, MatrixReader(columns))
+        return dict(zip(names, engine.compute_one(middles.reduce("median-sort", engine.add)), strict=True))
     lower, upper = find_quantiles(0.5, len(columns), partial(_sketch_columns, table, columns, weight))
     keys = np.column_stack([lower, upper])
     return {column.name: from_keys(pair, column.is_integer) for column, pair in zip(columns, keys, strict=True)}
+
+
+def _middles_of_block(block: Block, reader: MatrixReader) -> np.ndarray:
+    """Return both medians of each column of floats, for a table of one block. Sorting puts NaN last."""
+    lines = np.sort(reader.dense(block.rows, order="F").T, axis=1)
+    n_values = lines.shape[1] - np.count_nonzero(np.isnan(lines), axis=1)
+    places = np.column_stack([(n_values - 1) // 2, n_values // 2])
+    return np.take_along_axis(lines, places, axis=1).astype(np.float64) + 0.0  # adding zero turns -0.0 into 0.0
 
 
 def _sketch_columns(table: Table, columns: Sequence[Column], weight: str | None, bounds: KeyRanges) -> RangeCells:

@@ -1,7 +1,6 @@
 """Two diagnostics of a model: permutation importance, and the decomposition of its loss into bias and variance.
 
-Permutation importance shuffles over the whole table, so sorted files hide nothing. Each repeat takes one shuffle, which
-puts a permuted copy of the features beside the originals. Each column in turn is then swapped for its copy.
+Permutation importance shuffles over the whole table, so sorted files hide nothing. `shuffled_scores` does that.
 
 For bias and variance, the model is fitted on many bootstrap resamples of the training rows, and every fit predicts the
 same held-out rows. A row's main prediction is the fits' mean for squared loss, and their most frequent class for 0-1
@@ -20,9 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs, Roles
-from dmlx.data.groups import row_bytes, with_placed
 from dmlx.data.plan import Block
-from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.evaluation.bootstrap.draws import Draws
 from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES, percentile
@@ -30,22 +27,22 @@ from dmlx.evaluation.bootstrap.statistic import fit_replicates
 from dmlx.evaluation.bootstrap.sums import SummandBlock, Summands, resampled_sums
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import (
-    Assessment,
     Resampling,
     Scorer,
     metrics_for,
     with_evaluation_parameters,
     with_own_groups,
 )
+from dmlx.evaluation.shuffled_scores import first_score, shuffled_scores
 from dmlx.models.base import Estimator, Supervised
-from dmlx.models.inference import copy_columns, feature_table
-from dmlx.models.jobs import reseeded, run_jobs
+from dmlx.models.inference import feature_table
+from dmlx.models.jobs import reseeded
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.validation_rows import split_for_validation
 from dmlx.plots.specs import Bars, ChartSpec
 from dmlx.sampling.holdout import TEST_SIZE
 from dmlx.sampling.sampling_units import number_units
-from dmlx.sampling.streams import permutation, stream_key
+from dmlx.sampling.streams import stream_key
 
 MAX_REPEATS = 1000
 
@@ -120,19 +117,10 @@ def permutation_importance(
         inputs = replace(inputs, table=inputs.table.cached(only_if_small=True))
         baseline = scorer.assess(model, inputs)
         columns = model.input_columns
-        copies = [inputs.table.unused_name(f"shuffled {name}") for name in columns]
-        roles = partial(Inputs, target=inputs.target, weight=inputs.weight, groups=inputs.groups)
-        score = partial(_score_swapped, model, scorer, roles, inputs.table.columns)
-        repeats = []
-        for repeat in range(n_repeats):
-            table = _with_shuffled_copies(
-                inputs.table, columns, copies, stream_key(random_state, "permutations", repeat)
-            )
-            repeats.append(run_jobs("importance-score", table, score, list(zip(columns, copies, strict=True))))
+        keys = [stream_key(random_state, "permutations", repeat) for repeat in range(n_repeats)]
+        shuffled = shuffled_scores(model, scorer, inputs, keys)
     sign = 1 if baseline.greater_is_better[0] else -1
-    losses = sign * (
-        _first_score(baseline) - np.array([list(map(_first_score, assessments)) for assessments in repeats])
-    )
+    losses = sign * (first_score(baseline) - shuffled)
     return Importances(
         baseline.scores[0].metric, columns, losses[..., 0].T, losses[..., 1:].mean(axis=0), confidence_level
     )
@@ -143,25 +131,6 @@ def _only_needed_columns(model: Any, inputs: Inputs) -> Inputs:
     roles = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
     table = feature_table(model, inputs.table, inputs.has_names, ignore=roles)
     return replace(inputs, table=table.select(list(dict.fromkeys([*model.input_columns, *roles]))), has_names=True)
-
-
-def _first_score(assessment: Assessment) -> np.ndarray:
-    """Return the first score of the rows themselves, followed by that of each resample."""
-    return np.append(assessment.scores[0].value, assessment.resampled[:, 0])
-
-
-def _score_swapped(model: Any, scorer: Scorer, roles: Any, kept: list[str], table: Table, job: Any) -> Assessment:
-    name, copy = job
-    return scorer.assess(model, roles(copy_columns(table, [copy], [name]).select(kept)))
-
-
-def _with_shuffled_copies(table: Table, columns: list[str], copies: list[str], key: int) -> Table:
-    moved = table.blocks(columns, kept_bytes_per_row=row_bytes(len(columns))).map(_with_new_positions, key, len(table))
-    return with_placed(table, pa.schema(zip(copies, table.schema_of(columns).types, strict=True)), moved)
-
-
-def _with_new_positions(block: Block, key: int, n_rows: int) -> tuple[pa.Table, np.ndarray]:
-    return block.rows, permutation(key, np.arange(block.start, block.start + block.rows.num_rows), n_rows)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -22,8 +22,16 @@ from dmlx.evaluation.bootstrap.intervals import CONFIDENCE_LEVEL, MAX_RESAMPLES
 from dmlx.evaluation.bootstrap.scores import sorted_scores, summed_scores
 from dmlx.evaluation.bootstrap.sums import MAX_SUMS, SummandBlock, Summands, resampled_sums
 from dmlx.metrics import threshold_curves
-from dmlx.metrics.catalogue import PINBALL_LOSSES, metric_named, pinball_name
-from dmlx.metrics.measure import Measurement, MetricValue, ScoringTask, check_metrics, measured, positive_class
+from dmlx.metrics.catalogue import PINBALL_LOSSES, Scored, metric_named, pinball_name
+from dmlx.metrics.measure import (
+    Measurement,
+    MetricValue,
+    ScoringTask,
+    check_metrics,
+    measure_here,
+    measured,
+    positive_class,
+)
 from dmlx.models.base import Classifier, Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit, UnitMetric, UnitScores
 from dmlx.models.inference import copy_columns
@@ -257,16 +265,32 @@ class Scorer:
         if isinstance(model, ScoredByUnit):
             return assess_units(model.unit_scores(inputs, self.task.metrics), self.resampling, fold)
         assert isinstance(model, Supervised)
+        numbered, draws = self.with_units(inputs, fold)
+        return self.assess_blocks(model.scored_blocks(numbered, self.task), len(inputs.table), draws)
+
+    def with_units(self, inputs: Inputs, fold: int = 0) -> tuple[Inputs, Draws]:
+        """Return `inputs` with the numbers of the sampling units as their groups, and the resamples of those."""
+        if inputs.groups is None and not self.resampling.n_resamples and (n_rows := len(inputs.table)):
+            return inputs, self.resampling.draws(n_rows, fold)  # nothing is drawn, so the rows need no numbers
         units = number_units(inputs.table, groups=inputs.groups)
         table = units.table.drop([] if inputs.groups in (None, inputs.target, inputs.weight) else [str(inputs.groups)])
-        blocks = model.scored_blocks(replace(inputs, table=table, groups=units.column), self.task)
-        return self.assess_blocks(blocks, len(table), self.resampling.draws(int(units.sizes[0]), fold))
+        return replace(inputs, table=table, groups=units.column), self.resampling.draws(int(units.sizes[0]), fold)
 
     def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
         """Score blocks of `Scored` that have units."""
         if draws.n_resamples or self.task.needs_distributed_sort(n_rows):
             blocks = engine.cache(blocks, "predict", n_rows * self.task.bytes_per_row, overflow="spill")
-        measurement = measured(blocks, self.task, n_rows)
+        return self._assessment(measured(blocks, self.task, n_rows), blocks, n_rows, draws)
+
+    def assess_list(self, scored: list[Scored], draws: Draws) -> Assessment:
+        """Do the same for blocks that are in this process."""
+        blocks = engine.Blocks([engine.Partition(0, iter, (engine.broadcast("predictions", scored),))])
+        n_rows = sum(len(block.truth) for block in scored)
+        if self.task.needs_distributed_sort(n_rows):
+            return self.assess_blocks(blocks, n_rows, draws)
+        return self._assessment(measure_here(scored.__getitem__, len(scored), self.task), blocks, n_rows, draws)
+
+    def _assessment(self, measurement: Measurement, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
         resampled = (
             self._resample(blocks, n_rows, draws, measurement)
             if draws.n_resamples

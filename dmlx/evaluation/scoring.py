@@ -142,27 +142,48 @@ class Scores(Result):
     @property
     def scores(self) -> pd.DataFrame:
         """A row for each fold, and a column for each row of `summary`."""
+        return pd.DataFrame(self._by_fold, pd.RangeIndex(1, len(self.assessments) + 1, name="fold"), self.names)
+
+    @property
+    def _by_fold(self) -> np.ndarray:
         values = [[score.value for score in assessment.scores] for assessment in self.assessments]
-        return pd.DataFrame(values, pd.RangeIndex(1, len(values) + 1, name="fold"), self.names)
+        return np.array(values, np.float64, order="F")
 
     @property
     def estimates(self) -> pd.Series:
         """Each score's mean over the folds."""
-        return self.scores.mean(skipna=False)
+        return pd.Series(self._means, self.names)
+
+    @property
+    def _means(self) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self._by_fold.mean(axis=0)
 
     @property
     def distribution(self) -> pd.DataFrame:
         """The scores in each resample. Every fold is resampled within itself, and the folds are averaged."""
+        return pd.DataFrame(self._resampled, columns=self.names)
+
+    @property
+    def _resampled(self) -> np.ndarray:
         resampled = np.array([assessment.resampled for assessment in self.assessments])
         if self.n_repeats == 1:
-            return pd.DataFrame(resampled.mean(axis=0), columns=self.names)
+            return resampled.mean(axis=0)
         # Repeats score the same rows again, so they add no evidence: each resample varies as one repeat does.
-        repeats = np.split(resampled - self.scores.to_numpy()[:, None], self.n_repeats)
+        repeats = np.split(resampled - self._by_fold[:, None], self.n_repeats)
         resamples = np.arange(resampled.shape[1])
-        return (
-            pd.DataFrame(np.mean(repeats, axis=1)[resamples % self.n_repeats, resamples], columns=self.names)
-            + self.estimates
-        )
+        return np.mean(repeats, axis=1)[resamples % self.n_repeats, resamples] + self._means
+
+    @property
+    def _statistics(self) -> dict[str, np.ndarray]:
+        """The mean of each score and, where they exist, the ends of its interval and its deviation between folds."""
+        statistics = {"mean": self._means}
+        if len(resampled := self._resampled):
+            statistics["low"], statistics["high"] = np.array(self._intervals(resampled)).T
+        if len(self.assessments) > 1:
+            with np.errstate(all="ignore"):
+                statistics["std"] = self._by_fold.std(axis=0, ddof=1)
+        return statistics
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -170,13 +191,9 @@ class Scores(Result):
 
         If a score is undefined in some resamples, the column `undefined` counts them, and the interval is of the rest.
         """
-        summary = self.estimates.to_frame(self._value_name).rename_axis("metric")
-        distribution = self.distribution
-        if len(distribution):
-            summary[["low", "high"]] = self._intervals(distribution)
-        if len(self.assessments) > 1:
-            summary["std"] = self.scores.std(skipna=False)
-        if (undefined := (~np.isfinite(distribution)).sum()).any():
+        summary = pd.DataFrame(self._statistics, pd.Index(self.names, name="metric"))
+        summary = summary.rename(columns={"mean": self._value_name})
+        if (undefined := (~np.isfinite(self._resampled)).sum(axis=0)).any():
             summary["undefined"] = undefined
         if self.scorer.task.classes is not None:
             summary.insert(
@@ -184,13 +201,12 @@ class Scores(Result):
             )
         return summary
 
-    def _intervals(self, distribution: pd.DataFrame) -> list[Interval]:
+    def _intervals(self, resampled: np.ndarray) -> list[Interval]:
         level = self.scorer.resampling.confidence_level
         trials = np.sum([assessment.trials for assessment in self.assessments], axis=0) / self.n_repeats
-        by_fold = self.scores.to_numpy()
-        resampled = distribution.to_numpy()
+        by_fold = self._by_fold
         intervals = []
-        for position, estimate in enumerate(self.estimates):
+        for position, estimate in enumerate(self._means.tolist()):
             interval = wilson_if_extreme(percentile(resampled[:, position], level), estimate, trials[position], level)
             if self.is_in_time:
                 widened = across_periods(interval, by_fold[:, position], level)

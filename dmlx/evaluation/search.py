@@ -350,19 +350,22 @@ def _results(
     results: dict[str, Any] = {"params": settings, "error": [outcome.error for outcome in outcomes]}
     for name in dict.fromkeys(name for params in settings for name in params):
         results[f"param_{name}"] = np.fromiter((params.get(name) for params in settings), object)
-    statistics = [_statistics(outcome.test) if outcome.test else _statistics(like) * np.nan for outcome in outcomes]
+    undefined = {name: values * np.nan for name, values in _statistics(like).items()}
+    statistics = [_statistics(outcome.test) if outcome.test else undefined for outcome in outcomes]
     for suffix, metric in [("score", ranked_by), *zip(like.names, like.names, strict=True)]:
-        columns = pd.DataFrame([frame.loc[metric] for frame in statistics])
-        defined = columns["mean"].where(np.isfinite(columns["mean"]))
-        ranks = defined.rank(method="min", ascending=not like.greater_is_better[metric], na_option="bottom")
-        results |= {f"{name}_test_{suffix}": values.to_numpy() for name, values in columns.items()}
-        results[f"rank_test_{suffix}"] = ranks.to_numpy(np.int64)
+        position = like.names.index(metric)
+        columns = {name: np.array([candidate[name][position] for candidate in statistics]) for name in undefined}
+        losses = -columns["mean"] if like.assessments[0].greater_is_better[position] else columns["mean"]
+        losses = np.where(np.isfinite(losses), losses, np.inf)
+        results |= {f"{name}_test_{suffix}": values for name, values in columns.items()}
+        results[f"rank_test_{suffix}"] = 1 + np.searchsorted(np.sort(losses), losses).astype(np.int64)
     return results
 
 
-def _statistics(scores: Scores) -> pd.DataFrame:
-    summary = scores.summary.rename(columns={"score": "mean"}).filter(["mean", "low", "high", "std"])
-    return summary.join(scores.scores.T.rename(columns=lambda fold: f"split{fold - 1}"))
+def _statistics(scores: Scores) -> dict[str, np.ndarray]:
+    """Return the mean, interval, deviation and each fold's value of every score."""
+    statistics = scores._statistics
+    return statistics | {f"split{fold}": values for fold, values in enumerate(scores._by_fold)}
 
 
 @_with_parameters

@@ -26,7 +26,7 @@ from dmlx.evaluation.scorer import Assessment, Scorer
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
-from dmlx.models.jobs import run_jobs
+from dmlx.models.jobs import held_if_small, run_jobs
 from dmlx.models.nesting import holds_out_rows, work_of
 from dmlx.models.validation_rows import shuffled_folds, splitter_within
 from dmlx.optimize.path import SolutionPath
@@ -206,7 +206,8 @@ def _run_job(table: Table, job: _Job) -> list[_Fit]:
     with engine.span(f"fold {job.number + 1}"):
         train, test = _train_and_test(table, job)
         if len(job.trials) > 1:
-            train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
+            if train.table.plan.steps:
+                train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
             train.table.memo = Memo(keeps_last_shared=True)
         paths = _paths(job.trials)
         fits = engine.run_concurrently([partial(_follow, path, train, test, job) for path in paths], _CONCURRENT_MODELS)
@@ -233,8 +234,8 @@ def _train_and_test(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
     time_column = job.time.column if job.time else None
     split = job.split._replace(hidden=tuple(name for name in job.split.hidden if name != time_column))
     needs_time = any(holds_out_rows(trial.model) for trial in job.trials)
-    train = _with_time(job.roles(split.train(table)), job.time, needs_time)
-    return train, _with_time(job.roles(split.test(table)), job.time, is_needed=False)
+    train = _with_time(job.roles(held_if_small(split.train(table), table)), job.time, needs_time)
+    return train, _with_time(job.roles(held_if_small(split.test(table), table)), job.time, is_needed=False)
 
 
 def _attempt(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
@@ -291,6 +292,5 @@ def _pool(scorer: Scorer, rows: list[Scored]) -> Assessment:
     """Score the predictions of all the single-row folds together."""
     rows = [row if row.scores is None else row._replace(unsaturated=row.ranking_scores) for row in rows]
     fields: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*rows, strict=True)]
-    pooled = engine.broadcast("predictions", [Scored(*fields)._replace(units=np.arange(len(rows)))])
-    blocks = engine.Blocks([engine.Partition(0, iter, (pooled,))])
-    return scorer.assess_blocks(blocks, len(rows), scorer.resampling.draws(len(rows)))
+    pooled = Scored(*fields)._replace(units=np.arange(len(rows)))
+    return scorer.assess_list([pooled], scorer.resampling.draws(len(rows)))

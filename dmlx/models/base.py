@@ -417,6 +417,8 @@ class Classifier(ClassifierMixin, Supervised):
 
     def _positions_in(self, classes: pa.Array) -> np.ndarray:
         """Return the positions of this model's classes among `classes`, which may hold some that it never saw."""
+        if classes.equals(self.labels_):
+            return np.arange(len(classes), dtype=np.int32)
         return Roles("label", classes, None, None, None).targets(Block(0, pa.table({"label": self.labels_})))
 
     def _for_classes(self, scores: np.ndarray, classes: pa.Array) -> np.ndarray:

@@ -8,7 +8,7 @@ from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.inputs import as_table
-from dmlx.data.matrix_source import feature_blocks, matrix_table
+from dmlx.data.matrix_source import feature_blocks, is_unnamed_matrix, matrix_table, with_packed
 from dmlx.data.memo import Memo
 from dmlx.data.output import concatenate
 from dmlx.data.packed import MATRIX
@@ -40,6 +40,14 @@ def run_jobs(
 def job_input(table: Table, *, cache: bool = False) -> engine.JobInput:
     """Return `table` as the input of jobs. With `cache`, jobs that do not run inside tasks get `Table.cached`."""
     return engine.JobInput(table, _gather, _unpack, Table.cached if cache else None)
+
+
+def held_if_small(part: Table, whole: Table) -> Table:
+    """Return `part`, which is some rows of `whole`. Inside a small job it is read once, so no pass filters it again."""
+    if not (engine.is_part_of_task() and is_small(whole)):
+        return part
+    rows = with_packed(part, part.columns, []).to_arrow()
+    return _unpack((rows, part.schema)) if MATRIX not in rows.column_names or is_unnamed_matrix(part) else part
 
 
 def _size_of(table: Table) -> engine.JobSize:

@@ -121,6 +121,10 @@ def _resample(rows: pd.DataFrame) -> None:
     is_high = rows["amount"] > 0
     scoring = ["accuracy", "roc_auc"]
     dmlx.cross_validate(dmlx.LogisticRegression(), features, is_high, cv=2, scoring=scoring, n_resamples=_RESAMPLES)
+    dmlx.cross_validate(dmlx.LogisticRegression(), features, np.arange(_ROWS) % 4, cv=2, n_resamples=_RESAMPLES)
+    for precision in (np.float32, np.float64):
+        amounts = rows["amount"].to_numpy(precision)
+        dmlx.metrics.r2_score(amounts, amounts)
 
 
 def _recommend() -> None:

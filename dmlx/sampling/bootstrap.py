@@ -18,6 +18,7 @@ from dmlx.sampling.streams import below, unit, word_at
 STRIPE = 4096
 _STRIPE_BITS = 12
 _DRAWS_PER_WORD = 5
+_WORDS_AT_ONCE = 896
 _DEALING = 0
 _PICKING = 1
 
@@ -36,15 +37,15 @@ def bootstrap_counts(resample: Resample, start: int, stop: int) -> np.ndarray:
     last = -(-stop // STRIPE)
     counts = np.empty(min(resample.n_rows, last * STRIPE) - first * STRIPE, np.uint8)
     if stop > start:
-        _fill_counts(Resample(*map(int, resample)), int(first), np.empty(last - first, np.int64), counts)
+        _fill_counts(Resample(*map(int, resample)), int(first), np.empty(last - first, np.int64), pick_space(), counts)
     return counts[start - first * STRIPE : stop - first * STRIPE]
 
 
-@kernel(writes=("draws", "counts"))
-def _fill_counts(resample: Resample, first: int, draws: np.ndarray, counts: np.ndarray) -> None:
+@kernel(writes=("draws", "picks", "counts"))
+def _fill_counts(resample: Resample, first: int, draws: np.ndarray, picks: np.ndarray, counts: np.ndarray) -> None:
     deal_draws(resample, first, draws)
     for i in range(len(draws)):
-        count_stripe(resample.key, first + i, draws[i], counts[i * STRIPE : (i + 1) * STRIPE])
+        count_stripe(resample.key, first + i, draws[i], picks, counts[i * STRIPE : (i + 1) * STRIPE])
 
 
 @helper
@@ -69,19 +70,36 @@ def deal_draws(resample: Resample, first: int, draws: np.ndarray) -> None:
         size //= 2
 
 
+def pick_space() -> np.ndarray:
+    """Return the scratch space that `count_stripe` needs."""
+    return np.empty(_DRAWS_PER_WORD * _WORDS_AT_ONCE, np.uint16)
+
+
 @helper
-def count_stripe(key: int, stripe: int, n_draws: int, counts: np.ndarray) -> None:
-    """Fill `counts`, one entry for each row of the stripe, from the draws that were dealt to it."""
+def count_stripe(key: int, stripe: int, n_draws: int, picks: np.ndarray, counts: np.ndarray) -> None:
+    """Fill `counts`, one entry for each row of the stripe, from the draws that were dealt to it.
+
+    A batch of rows is first picked and then counted, so that the picking runs in vector instructions.
+    """
     key = word_at(word_at(key, _PICKING), stripe)
     for row in range(len(counts)):
         counts[row] = 0
     n_words = n_draws // _DRAWS_PER_WORD if len(counts) == STRIPE else 0
-    for position in range(n_words):
-        word = word_at(key, position)
-        for draw in range(_DRAWS_PER_WORD):
-            counts[(word >> (_STRIPE_BITS * draw)) & (STRIPE - 1)] += 1
-    for position in range(n_words * _DRAWS_PER_WORD, n_draws):
-        counts[below(word_at(key, position), len(counts))] += 1
+    for start in range(0, n_words, _WORDS_AT_ONCE):
+        n_picked = min(_WORDS_AT_ONCE, n_words - start)
+        for i in range(n_picked):
+            word = word_at(key, start + i)
+            for draw in range(_DRAWS_PER_WORD):
+                picks[draw * _WORDS_AT_ONCE + i] = (word >> (_STRIPE_BITS * draw)) & (STRIPE - 1)
+        for i in range(n_picked):
+            for draw in range(_DRAWS_PER_WORD):
+                counts[picks[draw * _WORDS_AT_ONCE + i]] += 1
+    for start in range(n_words * _DRAWS_PER_WORD, n_draws, len(picks)):
+        n_picked = min(len(picks), n_draws - start)
+        for i in range(n_picked):
+            picks[i] = below(word_at(key, start + i), len(counts))
+        for i in range(n_picked):
+            counts[picks[i]] += 1
 
 
 @subroutine

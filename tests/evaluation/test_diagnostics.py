@@ -71,3 +71,17 @@ def test_permutation_importance_of_an_array_needs_one_score():
     assert [label.get_text() for label in found.plot().axes[0].get_yticklabels()] == ["x0", "x1"]
     with pytest.raises(dmlx.DmlxError, match="needs one score"):
         dmlx.permutation_importance(model, X, y, scoring="recall")
+
+
+@pytest.mark.parametrize("has_text", [False, True])
+def test_importances_are_the_same_in_tasks_and_by_distributed_shuffles(tune, has_text):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.standard_normal(300), "b": rng.integers(0, 9, 300), "weight": rng.random(300)})
+    frame = frame.assign(y=frame["a"] + frame["b"] / 4 + rng.standard_normal(300), group=np.arange(300) // 3)
+    frame = frame.assign(b=frame["b"].astype(str)) if has_text else frame
+    model = dmlx.LinearRegression().fit(frame[["a", "b", "y"]], "y")
+    options = {"n_repeats": 2, "n_resamples": 20, "sample_weight": "weight", "groups": "group"}
+    tune(max_block_rows=128)
+    in_tasks = dmlx.permutation_importance(model, frame, "y", **options)
+    tune(max_local_score_rows=100)
+    assert dmlx.permutation_importance(model, frame, "y", **options).summary.equals(in_tasks.summary)

@@ -14,7 +14,7 @@ import numpy as np
 
 from dmlx.data.sources import offsets_of
 from dmlx.jit import kernel
-from dmlx.sampling.bootstrap import STRIPE, Resample, count_stripe, deal_draws
+from dmlx.sampling.bootstrap import STRIPE, Resample, count_stripe, deal_draws, pick_space
 from dmlx.sampling.holdout import shuffled_within
 from dmlx.sampling.streams import word_at
 
@@ -99,25 +99,28 @@ def window_of(units: np.ndarray, draws: Draws) -> tuple[Window, np.ndarray]:
     return Window(spans[occurs], slots), positions
 
 
-def counts_in(window: Window, draws: Draws, replicates: range) -> Iterator[np.ndarray]:
+def counts_in(window: Window, draws: Draws, replicates: range, min_size: int = 1) -> Iterator[np.ndarray]:
     """Yield uint8 (some replicates, width), in batches that fit the CPU's cache. Each overwrites the one before."""
-    size = max(1, _BATCH_BYTES // max(1, window.width))
+    size = max(min_size, _BATCH_BYTES // max(1, window.width))
     buffer = np.empty((min(size, len(replicates)), window.width), np.uint8)
     stripe_draws = np.empty(window.width // STRIPE + 1, np.int64)
+    picks = pick_space()
     first_slot = 1 + draws.n_resamples
     for start in replicates[::size]:
         counts = buffer[: min(size, replicates.stop - start)]
         # Before `low` is the sample itself, and from `high` on the jackknife.
         low, high = (min(max(edge - start, 0), len(counts)) for edge in (1, first_slot))
         counts[:low] = 1
-        _draw(draws.key, start + low, window.spans, stripe_draws, counts[low:high])
+        _draw(draws.key, start + low, window.spans, stripe_draws, picks, counts[low:high])
         for i in range(high, len(counts)):
             counts[i] = window.slots != start + i - first_slot
         yield counts
 
 
-@kernel(writes=("stripe_draws", "counts"))
-def _draw(key: int, first_replicate: int, spans: np.ndarray, stripe_draws: np.ndarray, counts: np.ndarray) -> None:
+@kernel(writes=("stripe_draws", "picks", "counts"))
+def _draw(
+    key: int, first_replicate: int, spans: np.ndarray, stripe_draws: np.ndarray, picks: np.ndarray, counts: np.ndarray
+) -> None:
     for i in range(len(counts)):
         for span in spans:
             stratum = span[0]
@@ -132,6 +135,7 @@ def _draw(key: int, first_replicate: int, spans: np.ndarray, stripe_draws: np.nd
                     resample.key,
                     first + stripe,
                     stripe_draws[stripe],
+                    picks,
                     span_counts[stripe * STRIPE : (stripe + 1) * STRIPE],
                 )
 

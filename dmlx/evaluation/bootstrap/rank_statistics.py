@@ -19,9 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx import engine
+from dmlx.data.matrices import in_order
 from dmlx.data.sketch import MISSING_KEY, to_keys
 from dmlx.data.sources import offsets_of
 from dmlx.engine.sort import KeyedRows, range_bounds, sample_positions, sort_by_range
+from dmlx.evaluation.bootstrap.area_lanes import Lanes, scan_lanes
 from dmlx.evaluation.bootstrap.draws import Draws, Window, counts_in, window_of
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.metrics.confusion import ratio
@@ -31,6 +33,8 @@ from dmlx.sampling.sampling_units import numbered_within
 BYTES_PER_ROW = 32
 _ROW_VISITS_PER_TASK = 2**29  # rows × sort orders × replicates
 _RANGES_PER_TASK = 2
+_MIN_SHARING_ORDERS = 4  # from this many on, it pays to put each row's counts side by side
+_MIN_LANES = 128  # replicates that are then scanned together
 _MIN_POOLS = 1024  # in a stratum, so that a small one keeps its variance
 _AS_FLOAT = np.arange(256.0)  # a look-up is quicker than converting one count at a time
 
@@ -116,8 +120,17 @@ def _area_sums(counts: np.ndarray, order: SortedRows, above: np.ndarray | None, 
     """Return twice the area, the summed precision, and the weights of positives and negatives, from `above` on."""
     out = np.zeros((len(counts), len(order.starts) - 1, 4))
     out[..., 2:] = 0 if above is None else above
-    _fill_areas(counts, order, with_precision, out)
-    return out
+    if counts.flags.c_contiguous:
+        _fill_areas(counts, order, with_precision, out)
+        return out
+    lanes = np.zeros((out.shape[1], len(Lanes._fields), len(counts)))
+    lanes[:, 2:4] = lanes[:, 4:] = out[..., 2:].transpose(1, 2, 0)
+    for segment, sums in enumerate(lanes):
+        rows = slice(order.starts[segment], order.starts[segment + 1])
+        scan_lanes(
+            counts.T, order.positions[rows], order.values[rows], order.ends_tie[rows], with_precision, Lanes(*sums)
+        )
+    return lanes[:, :4].transpose(2, 0, 1)
 
 
 @kernel(writes=("out",))
@@ -241,12 +254,10 @@ def resampled_ranks(
 
     With `is_paired`, another call with other keys for the same rows gets the same resamples.
     """
-    if n_rows * (1 + n_orders) <= engine.tuning.max_local_rank_values:
-        all_rows = engine.stage("bootstrap-sort", broadcast=True)(_sort, blocks.per_partition("bootstrap-read"), draws)
-        batch_size = max(1, _ROW_VISITS_PER_TASK // (n_rows * n_orders))
-        batches = engine.split_into_partitions(draws.n_replicates, batch_size)
-        make = engine.stage("bootstrap-ranks")
-        return np.concatenate(engine.compute([make(_scan_batch, all_rows, draws, batch, scan) for batch in batches]))
+    n_together = engine.tuning.max_local_rank_values // max(1, n_rows) - 1  # the sort orders that one task can hold
+    if n_together >= min(n_orders, _MIN_SHARING_ORDERS):
+        groups = (slice(start, min(n_orders, start + n_together)) for start in range(0, n_orders, n_together))
+        return np.concatenate([_scan_whole_orders(blocks, draws, scan, n_rows, group) for group in groups], axis=2)
 
     max_units = engine.tuning.max_listed_groups
     renumbers = draws.sizes.sum() > max_units
@@ -259,6 +270,20 @@ def resampled_ranks(
     return np.stack(engine.run_concurrently(scans, 2), axis=2)
 
 
+def _scan_whole_orders(blocks: engine.Blocks, draws: Draws, scan: Scan, n_rows: int, orders: slice) -> np.ndarray:
+    """Sort all the rows in one task for some of the sort orders, and scan a batch of replicates in each other task."""
+    parts = blocks.map(_with_orders, orders).per_partition("bootstrap-read")
+    all_rows = engine.stage("bootstrap-sort", broadcast=True)(_sort, parts, draws)
+    batch_size = max(1, _ROW_VISITS_PER_TASK // (n_rows * (orders.stop - orders.start)))
+    batches = engine.split_into_partitions(draws.n_replicates, batch_size)
+    make = engine.stage("bootstrap-ranks")
+    return np.concatenate(engine.compute([make(_scan_batch, all_rows, draws, batch, scan) for batch in batches]))
+
+
+def _with_orders(block: Ranked, orders: slice) -> Ranked:
+    return Ranked(block.units, np.ascontiguousarray(block.keys[orders]), np.ascontiguousarray(block.values[orders]))
+
+
 def _sort(partitions: list[list[Ranked]], draws: Draws) -> tuple[Window, list[SortedRows]]:
     """Sort all the rows in one task, once for each sort order."""
     units, keys, values = (np.concatenate(parts, axis=-1) for parts in zip(*chain(*partitions), strict=True))
@@ -268,13 +293,25 @@ def _sort(partitions: list[list[Ranked]], draws: Draws) -> tuple[Window, list[So
     orders = []
     for order_keys, order_values in zip(keys, values, strict=True):
         order, ends_tie = _in_order(cells, order_keys)
-        orders.append(SortedRows(starts, positions[order].astype(np.uint32), order_values[order], ends_tie))
+        sorted_values = order_values[order]
+        ends_tie = _join_negative_ties(ends_tie, sorted_values, starts)
+        orders.append(SortedRows(starts, positions[order].astype(np.uint32), sorted_values, ends_tie))
     return window, orders
+
+
+def _join_negative_ties(ends_tie: np.ndarray, values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return `ends_tie` without the ends between two ties that have no positive row, since those change no area."""
+    ends = np.flatnonzero(ends_tie)
+    has_positive = np.diff(np.cumsum(values > 0)[ends], prepend=0) > 0
+    joined = ends_tie.copy()
+    joined[ends[:-1]] = has_positive[:-1] | has_positive[1:]
+    joined[starts[starts > 0] - 1] = True
+    return joined
 
 
 def _in_order(cells: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the order of the rows and, in that order, whether each row ends a tie."""
-    order = np.lexsort((keys, cells))
+    order = np.lexsort((keys, cells)) if cells.any() else np.argsort(keys, kind="stable")
     cells = cells[order]
     keys = keys[order]
     return order, np.append((keys[1:] != keys[:-1]) | (cells[1:] != cells[:-1]), True)[: len(order)]
@@ -283,10 +320,11 @@ def _in_order(cells: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def _scan_batch(all_rows: tuple[Window, list[SortedRows]], draws: Draws, batch: range, scan: Scan) -> np.ndarray:
     window, orders = all_rows
     segments = Segments.whole_cells(draws.n_cells)
-    results = [
-        np.stack([scan(partial(_run_step_here, counts, rows), segments) for rows in orders], 2)
-        for counts in counts_in(window, draws, batch)
-    ]
+    is_shared = len(orders) >= _MIN_SHARING_ORDERS
+    results = []
+    for counts in counts_in(window, draws, batch, _MIN_LANES if is_shared else 1):
+        arranged = in_order(counts, "F") if is_shared else counts  # which lets areas scan many replicates at once
+        results.append(np.stack([scan(partial(_run_step_here, arranged, rows), segments) for rows in orders], 2))
     return np.concatenate(results)
 
 

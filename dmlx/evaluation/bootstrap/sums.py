@@ -225,9 +225,16 @@ def _anchored_sums(
 
 @reordering_helper
 def _add_dots(counts: np.ndarray, values: np.ndarray, start: int, stop: int, out: np.ndarray) -> None:
-    for column in range(len(out)):
-        chunk = values[column][start:stop]
-        total = 0.0
-        for row in range(len(chunk)):
-            total += counts[row] * chunk[row]
-        out[column] += total
+    """Take two columns at a time, since converting the counts to floats is most of the work."""
+    for column in range(0, len(out), 2):
+        partner = min(column + 1, len(out) - 1)
+        first = values[column][start:stop]
+        second = values[partner][start:stop]
+        first_total = 0.0
+        second_total = 0.0
+        for row in range(len(first)):
+            count = np.float64(counts[row])
+            first_total += count * first[row]
+            second_total += count * second[row]
+        out[column] += first_total
+        out[partner] += second_total if partner > column else 0.0

@@ -1,8 +1,8 @@
 """Bagging (Breiman 1996): the average, or the vote, of copies of one model that are each fitted on a resample.
 
 A resample is a weight column: how often each row of the whole table is drawn, where weights act as counts. Tasks make
-it from the seed, the row numbers and the weights, so it is never stored or sent. Members are fitted concurrently. One
-more pass predicts each row by the members that did not draw it, and returns only sums.
+it from the seed, the row numbers and the weights, so it is never stored or sent. Members are fitted concurrently, and
+plain trees are grown as a forest is. One more pass predicts each row by the members that did not draw it.
 """
 
 from functools import partial
@@ -24,11 +24,13 @@ from dmlx.metrics.regression import squares_of
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import DOCSTRING_TEXTS, Ensemble, MemberSpec, fit_members, votes_of
 from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
+from dmlx.models.jobs import reseeded
 from dmlx.models.pipeline import Chain
 from dmlx.models.trees.budget import check_model_size
 from dmlx.models.trees.decision_tree import DecisionTreeClassifier, DecisionTreeRegressor
 from dmlx.models.trees.estimator import N_ESTIMATORS
 from dmlx.models.trees.out_of_bag import OutOfBagMixin, OutOfBagScore, mean_predictions
+from dmlx.models.trees.plans import grow_forest
 from dmlx.models.trees.resampling import check_max_samples, count_draws, plan_bootstrap
 from dmlx.models.trees.training import RowSampler
 from dmlx.models.trees.weights import summarise_weights
@@ -116,9 +118,12 @@ class _Bagging(OutOfBagMixin, Ensemble):
         n_draws = draws.n_draws or n_rows
         bags = [self._bag(number, draws, data.roles.weight, n_features, n_seen) for number in range(self.n_estimators)]
         spec = self._member_spec(data, all_features=n_seen == n_features)
-        gathers_resample = isinstance(spec.member, ScikitLearnClassifier | ScikitLearnRegressor)
-        fit = partial(_fit_member, spec, len(bags), engine.max_model_bytes())
-        members = fit_members(data, spec, fit, bags, n_rows_in_memory=n_draws if gathers_resample else n_rows)
+        if self.bootstrap and _are_forest_trees(spec):
+            members = _grow_as_forest(spec, data, draws, len(bags))
+        else:
+            gathers_resample = isinstance(spec.member, ScikitLearnClassifier | ScikitLearnRegressor)
+            fit = partial(_fit_member, spec, len(bags), engine.max_model_bytes())
+            members = fit_members(data, spec, fit, bags, n_rows_in_memory=n_draws if gathers_resample else n_rows)
         self.estimators_ = [member for member in members if member is not None]
         if not self.estimators_:
             raise DmlxError("Every resample holds only rows of weight 0. Filter those rows out, or raise max_samples.")
@@ -179,6 +184,30 @@ class _Bagging(OutOfBagMixin, Ensemble):
         """Return the charts and tables that a report shows for the fitted model."""
         items = super().report_items()
         return [*items, self._out_of_bag_facts()] if hasattr(self, "oob_score_") else items
+
+
+def _are_forest_trees(spec: MemberSpec) -> bool:
+    """Return whether the members are unweighted trees on all the features, whose rules no resample changes."""
+    tree = spec.member
+    if type(tree) not in (DecisionTreeClassifier, DecisionTreeRegressor) or not spec.is_binned:
+        return False
+    params = tree.get_params(deep=False)
+    are_counts = all(isinstance(params[name], Integral) for name in ("min_samples_leaf", "min_samples_split"))
+    return are_counts and spec.roles.weight is None and params.get("class_weight") is None
+
+
+def _grow_as_forest(spec: MemberSpec, data: Dataset, draws: RowSampler, n_members: int) -> list[Any]:
+    """Return the members, grown from one binned table as a forest's trees are. That spares each a fit of its own."""
+    members = [reseeded(spec.member, spec.seed, number) for number in range(n_members)]
+    plan, _ = members[0]._prepare(data, n_members, draws)
+    seeds = np.array([member.random_state for member in members])
+    grown, _ = grow_forest(plan._replace(params=plan.params._replace(own_seeds=seeds)))
+    shared = {"columns_": data.columns, "has_names_": spec.has_names, "edges_": members[0].edges_}
+    shared |= {} if data.roles.classes is None else {"labels_": data.roles.classes}
+    for member, tree in zip(members, grown, strict=True):
+        vars(member).update(shared)
+        member._keep_trees([tree])
+    return members
 
 
 def _fit_member(spec: MemberSpec, n_members: int, max_bytes: int, table: Table, bag: Bag) -> Supervised | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,32 +14,22 @@ from dmlx import engine, rules
 from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset, Inputs, Roles, feature_uses, load_roles
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
+from dmlx.data.matrices import MatrixReader
 from dmlx.data.output import to_pandas
-from dmlx.data.plain_rows import PlainReader
 from dmlx.data.profile import ColumnProfile, Use
 from dmlx.data.schemas import CATEGORICAL, has_mark
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError, suggestion
-from dmlx.jit import kernel
 from dmlx.models.base import Estimator
-from dmlx.models.compiled import compiled
 from dmlx.models.inference import feature_table
+from dmlx.models.preprocessing.number_map import NumberMap
 
 Fields = list[tuple[str, pa.DataType]]
 
-_CELLS_PER_CALL = 2**19
 _NAMES = rules.Rule(
     "a list of column names", lambda value: isinstance(value, list | tuple) and all(isinstance(n, str) for n in value)
 )
-
-
-class NumberMap(NamedTuple):
-    """Each column becomes (value − centre) / scale, or its fill where it is missing. All are float64 (columns,)."""
-
-    centres: np.ndarray
-    scales: np.ndarray
-    fills: np.ndarray
 
 
 class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
@@ -86,7 +76,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         Table, DataFrame, Arrow table or ndarray
             A lazy `Table` for lazy `X`. A DataFrame, an Arrow table or an array keeps its kind.
         """
-        if type(X) is np.ndarray and (transformed := self._transform_array(X)) is not None:
+        if (transformed := self._transform_numbers(X)) is not None:
             return transformed
         has_names = has_column_names(X)
         table = self.transform_table(as_table(X), has_names)
@@ -95,36 +85,53 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         with engine.in_this_process():
             rows = table.to_arrow()
         if isinstance(X, pd.DataFrame):
-            declared = [field.name for field in table.schema if has_mark(field, CATEGORICAL)]
-            frame = to_pandas(rows).set_axis(X.index).astype(dict.fromkeys(declared, "category"))
-            if not has_names:
-                return frame.set_axis(range(frame.shape[1]), axis=1)
-            made = set(self.made_columns)
-            return frame.assign(**{name: X[name].array for name in frame if name not in made and name in X})
+            return self._as_frame(rows, table.schema, X, has_names)
         return rows if has_names else _as_array(rows)
 
-    def _transform_array(self, X: np.ndarray) -> np.ndarray | None:
-        """Transform an array of numbers in one kernel call, with no table, or return None if that is not possible."""
-        if not 0 < len(getattr(self, "changed_", ())) == len(self.columns_):
+    def _as_frame(self, rows: pa.Table, schema: pa.Schema, X: pd.DataFrame, has_names: bool) -> pd.DataFrame:
+        """Return the transformed `rows` with the index of `X`. Columns that pass through keep their pandas type."""
+        passed = set(X).difference(self.made_columns).intersection(rows.column_names) if has_names else set()
+        frame = to_pandas(rows.select([name for name in rows.column_names if name not in passed]))
+        declared = [field.name for field in schema if has_mark(field, CATEGORICAL) and field.name not in passed]
+        frame = frame.astype(dict.fromkeys(declared, "category")) if declared else frame
+        if passed:
+            kept = X[[name for name in rows.column_names if name in passed]].reset_index(drop=True)
+            frame = pd.concat([frame, kept], axis=1)[rows.column_names].rename_axis(columns=None)
+        return frame.set_axis(X.index) if has_names else frame.set_axis(X.index).set_axis(range(frame.shape[1]), axis=1)
+
+    def _transform_numbers(self, X: Any) -> Any:
+        """Transform an array or a DataFrame of only numbers with no table, or return None if that is not possible."""
+        n_columns = len(getattr(self, "changed_", ()))
+        if type(X) not in (np.ndarray, pd.DataFrame) or not n_columns or X.shape[1:] != (n_columns,) or not len(X):
             return None
-        rows = compiled(self, PlainReader, self.columns_).read(X)
-        if rows is None or rows.codes.shape[1] or (number_map := self._number_map()) is None:
+        is_frame = type(X) is pd.DataFrame
+        kinds = set(X.dtypes.tolist()) if is_frame else {X.dtype}
+        if not all(isinstance(kind, np.dtype) and kind.char in "bhilqBHILQfd" for kind in kinds):
             return None
-        out = np.empty(rows.numbers.shape)
-        size = max(1, _CELLS_PER_CALL // len(self.columns_))
+        if is_frame and X.columns.tolist() != self.input_columns:
+            return None
+        if len(self._mappable(has_float32=np.dtype(np.float32) in kinds)) < len(self.columns_):
+            return None
+        mapped = self._number_map(np.arange(n_columns)).apply(np.asarray(X))
+        return pd.DataFrame(mapped, X.index, self.input_columns, copy=False) if is_frame else mapped
 
-        def fill(start: int) -> None:
-            _map_numbers(rows.slice(start, size).numbers, *number_map, out[start : start + size])
+    def _mappable(self, has_float32: bool) -> list[int]:
+        """Return the positions among the changed columns of those that a `NumberMap` can transform."""
+        return [
+            index
+            for index, column in enumerate(self._changed)
+            # As a category, a float32 stands for its shortest spelling.
+            if not (column.is_integer or column.wide or (column.by_identity and has_float32))
+            and self._only_scales_or_fills(index, column)
+        ]
 
-        if len(out) <= size:
-            fill(0)
-        else:
-            engine.map_on_threads(fill, range(0, len(out), size))
-        return out
+    def _only_scales_or_fills(self, index: int, column: Column) -> bool:
+        """Return whether `_number_map` describes what this step does to the changed column of floats at `index`."""
+        return False
 
-    def _number_map(self) -> NumberMap | None:
-        """Return what this step does if all its columns hold floats, provided that it only fills or scales them."""
-        return None
+    def _number_map(self, indices: np.ndarray) -> NumberMap:
+        """Return what this step does to some of the changed columns."""
+        raise NotImplementedError
 
     def transform_table(self, table: Table, has_names: bool = True, ignore: Sequence[str] = ()) -> Table:
         """Return the transformed table, lazily. The columns in `ignore` are no features, and pass through."""
@@ -143,7 +150,13 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             twice = index[index.duplicated()][0]
             raise DmlxError(f"{type(self).__name__} would make a second column called {twice!r}. Rename one of them.")
         needs = [column.name for column in self._changed]
-        return table.derive(fields, _changed_columns, needs, engine.broadcast("transformer", self)).select(names)
+        stored = table.schema_of(needs).types
+        mappable = self._mappable(has_float32=pa.float32() in stored)
+        is_plain = {kind: pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in set(stored)}
+        mapped = np.array([index for index in mappable if is_plain[stored[index]]], np.int64)
+        return table.derive(fields, _changed_columns, needs, engine.broadcast("transformer", self), mapped).select(
+            names
+        )
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the names of the output's features. Columns that have a role, or are in `passthrough`, are left out.
@@ -200,7 +213,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     @property
     def _changed(self) -> list[Column]:
         """The columns that this step changes."""
-        return [self.columns_[position] for position in self.changed_]
+        return [self.columns_[position] for position in self.changed_.tolist()]
 
     def _transforms_use(self, use: Use) -> bool:
         """Return whether this step changes the columns that are used as `use`: as ordered or as categorical."""
@@ -237,20 +250,20 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
             raise ValueError("it changes columns that it does not have")
 
 
-@kernel(writes=("out",))
-def _map_numbers(
-    numbers: np.ndarray, centres: np.ndarray, scales: np.ndarray, fills: np.ndarray, out: np.ndarray
-) -> None:
-    for row in range(len(out)):
-        for column in range(out.shape[1]):
-            value = numbers[row, column]
-            fill = fills[column]
-            scaled = (value - centres[column]) / scales[column]
-            out[row, column] = scaled if value == value else fill
-
-
-def _changed_columns(rows: pa.Table, transformer: Transformer) -> list[Any]:
-    return [values for position in transformer.changed_ for values in transformer._transform_column(position, rows)]
+def _changed_columns(rows: pa.Table, transformer: Transformer, mapped: np.ndarray) -> list[Any]:
+    """Return all the outputs. The changed columns at the indices `mapped` are transformed together, as one matrix."""
+    outputs: dict[int, list[Any]] = {}
+    if len(mapped):
+        reader = MatrixReader([transformer.columns_[position] for position in transformer.changed_[mapped].tolist()])
+        lines = transformer._number_map(mapped).apply(reader.dense(rows, order="F")).T
+        has_missing = np.isnan(lines.min(axis=1, initial=0)).tolist()
+        for index, line, is_masked in zip(mapped.tolist(), lines, has_missing, strict=True):
+            outputs[index] = [pa.array(line, from_pandas=is_masked)]
+    return [
+        values
+        for index, position in enumerate(transformer.changed_.tolist())
+        for values in outputs.get(index) or transformer._transform_column(position, rows)
+    ]
 
 
 def _as_array(rows: pa.Table) -> np.ndarray:

@@ -23,7 +23,8 @@ from dmlx.data.quantiles import middle_values
 from dmlx.data.records import has_form
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.preprocessing.base import NumberMap, Transformer
+from dmlx.models.preprocessing.base import Transformer
+from dmlx.models.preprocessing.number_map import NumberMap
 from dmlx.plots.specs import ChartSpec, Listing
 
 _MAX_ONE_HOT_COLUMNS = 5000
@@ -118,9 +119,11 @@ class StandardScaler(Transformer):
     def _output_types(self, column: Column, stored_as: pa.DataType) -> list[pa.DataType]:
         return [pa.float64()]
 
-    def _number_map(self) -> NumberMap | None:
-        missing = np.full(len(self.mean_), np.nan)
-        return None if self.tolerances_.any() else NumberMap(self.mean_ * self.with_mean, self.scale_, missing)
+    def _only_scales_or_fills(self, index: int, column: Column) -> bool:
+        return not self.tolerances_[index]
+
+    def _number_map(self, indices: np.ndarray) -> NumberMap:
+        return NumberMap(self.mean_[indices] * self.with_mean, self.scale_[indices], np.full(len(indices), np.nan))
 
     def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
         index = np.searchsorted(self.changed_, position)  # among the changed columns
@@ -228,7 +231,11 @@ class OneHotEncoder(Transformer):
             unseen = column.identities(rows).filter(codes < 0).drop_null()
             if len(unseen):
                 raise DmlxError(f"Column {column.name!r} holds {unseen[0].as_py()!r}, which the encoder has not seen.")
-        return [(codes == level).view(np.int8) for level in self._kept_levels(column)]
+        levels = self._kept_levels(column)
+        lines = np.zeros((len(levels), len(codes)), np.int8)
+        marked = np.flatnonzero(codes >= levels.start)
+        lines[codes[marked] - levels.start, marked] = 1
+        return list(lines)
 
 
 @_fill_docstring
@@ -303,7 +310,7 @@ class SimpleImputer(Transformer):
 
     def _fit(self, data: Dataset) -> None:
         fills = self._constants(data) if self.strategy == "constant" else self._statistics(data)
-        self.columns_ = [replace(column, levels=None) for column in self.columns_]
+        self.columns_ = [column if column.levels is None else replace(column, levels=None) for column in self.columns_]
         self.fills_ = [fills.get(column.name, "missing" if column.holds == "text" else 0) for column in self.columns_]
         self.flagged_ = _columns_with_missing(data) if self.add_indicator else []
         self.indicators_last_ = True
@@ -385,11 +392,13 @@ class SimpleImputer(Transformer):
         options = [stored_as, pa.decimal256(76, getattr(stored_as, "scale", 0))] if is_exact else []
         return next((kind for kind in options if _fill_as(fill, column, kind).is_valid), pa.float64())
 
-    def _number_map(self) -> NumberMap | None:
-        if self.flagged_:
-            return None
-        ones = np.ones(len(self.fills_))
-        return NumberMap(-0.0 * ones, ones, np.array(self.fills_, np.float64))  # as in `categories`, -0.0 becomes 0.0
+    def _only_scales_or_fills(self, index: int, column: Column) -> bool:
+        return column.name not in self.flagged_
+
+    def _number_map(self, indices: np.ndarray) -> NumberMap:
+        ones = np.ones(len(indices))
+        fills = np.array([self.fills_[index] for index in indices.tolist()], np.float64)
+        return NumberMap(-0.0 * ones, ones, fills)  # as in `categories`, -0.0 becomes 0.0
 
     def _transform_column(self, position: int, rows: pa.Table) -> list[Any]:
         column = self.columns_[position]

@@ -178,14 +178,16 @@ class TreeModel(BinnedModel):
         """Say which rows each tree takes."""
         return RowSampler(self.random_state, len(data.table), None)
 
-    def _prepare(self, data: Dataset, n_trees: int) -> tuple[ForestPlan, RowScales]:
+    def _prepare(
+        self, data: Dataset, n_trees: int, bootstrap: RowSampler | None = None
+    ) -> tuple[ForestPlan, RowScales]:
         """Bin the table, and say how to grow trees on it. All refusals come before the first pass."""
         n_rows = len(data.table)
         if n_rows > MAX_ROWS:
             raise DmlxError(f"Trees take at most {MAX_ROWS:,} rows, not {n_rows:,}.")
         binner = fit_binner(data.features, self.max_bins)
         n_tried = self._n_tried(len(data.features))
-        bootstrap = self._bootstrap(data)
+        bootstrap = bootstrap or self._bootstrap(data)
         scales = choose_scales(data, bootstrap.rate)._replace(is_by_sample_weight=bootstrap.is_by_sample_weight)
         self.edges_ = binner.edges
         growth = GrowthRules(

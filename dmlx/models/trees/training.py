@@ -162,8 +162,11 @@ class TreeParams(NamedTuple):
     n_classes: int  # 0 for regression
     bootstrap: RowSampler
     n_trees: int
+    own_seeds: np.ndarray | None = None  # for bagged trees, each of which is a model with a seed of its own
 
     def root_key(self, tree: int) -> int:
+        if self.own_seeds is not None:
+            return stream_key(int(self.own_seeds[tree]), "tree", 0)
         return stream_key(self.bootstrap.seed, "tree", tree)
 
     def to_depth(self, max_depth: int) -> "TreeParams":

@@ -66,10 +66,25 @@ def test_a_members_threshold_applies_to_the_average():
 @pytest.mark.parametrize("voting", ["soft", "hard"])
 def test_members_may_see_fewer_classes(voting):
     x, y = np.repeat([0.0, 1, 2], [1, 30, 30])[:, None], np.repeat(["a", "b", "c"], [1, 30, 30])
-    model = dmlx.BaggingClassifier(n_estimators=12, voting=voting).fit(x, y)
+    # With a share of the rows as a limit, each tree is fitted alone, and so has only the classes that it drew.
+    model = dmlx.BaggingClassifier(dmlx.DecisionTreeClassifier(min_samples_leaf=1e-9), 12, voting=voting).fit(x, y)
     knows = np.mean([len(member.classes_) == 3 for member in model.estimators_])
     assert 0 < knows < 1
     assert_allclose(model.predict_proba([[0], [2]]), [[knows, 1 - knows, 0], [0, 0, 1]])
+    as_forest = dmlx.BaggingClassifier(n_estimators=12, voting=voting).fit(x, y)
+    assert_allclose(as_forest.predict_proba(x), model.predict_proba(x))
+
+
+@pytest.mark.parametrize("tree", [dmlx.DecisionTreeClassifier, dmlx.DecisionTreeRegressor])
+def test_trees_grown_as_a_forest_are_those_fitted_alone(tree):
+    x = np.random.default_rng(0).standard_normal((300, 6))
+    y = np.digitize(x[:, 0] + x[:, 1], [-1, 1])
+    bagging = dmlx.BaggingClassifier if tree is dmlx.DecisionTreeClassifier else dmlx.BaggingRegressor
+    together, alone = (
+        bagging(tree(max_depth=3, max_features=2, min_samples_leaf=limit), 3).fit(x, y) for limit in (1, 1e-9)
+    )
+    for first, second in zip(together.estimators_, alone.estimators_, strict=True):
+        assert_allclose(first.predict(x), second.predict(x), atol=1e-6)
 
 
 def test_out_of_bag_classes_match_a_naive_count():
@@ -163,7 +178,7 @@ def test_a_resample_without_weight_has_no_member():
 
 
 def test_the_plan_changes_nothing(cluster, tune):
-    model = dmlx.BaggingClassifier(SHALLOW, 3)
+    model = dmlx.BaggingClassifier(SHALLOW, 3, bootstrap=False, max_samples=0.7)
     stages = set()
     with engine.listening(lambda event: stages.add(getattr(event, "stage", None))):
         in_tasks = model_bytes(model.fit(CLASSES, "label"))
