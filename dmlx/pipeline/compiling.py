@@ -1,8 +1,8 @@
 """Compiling a run's kernels on several cores.
 
 A process compiles one kernel at a time, and only when a fit first calls it. So once a run turns out to need compiling,
-other processes fit its models on a few rows. That puts the kernels that the run is about to need, and no others, in the
-machine's cache.
+other processes fit its models on the first rows. That puts the kernels that the run is about to need, and few others,
+in the machine's cache.
 """
 
 import os
@@ -19,15 +19,17 @@ from dmlx import engine
 from dmlx.cluster.processes import BackgroundProcesses
 from dmlx.data.inputs import as_table
 from dmlx.evaluation.scorer import is_scorable
+from dmlx.evaluation.scoring import evaluate
 from dmlx.models.pipeline import as_estimator
 from dmlx.pipeline.estimators import ModelSetup
 from dmlx.pipeline.preparation import Run
 from dmlx.pipeline.schema import PipelineSpec
 
 _MAX_PROCESSES = 4
-_MAX_ROWS = 2000
-_MAX_CELLS = 200_000
 _MIN_ROWS = 100
+_FEW_CELLS = 20_000
+_ENSEMBLE_CELLS = 2**22  # a small table has kernels of its own, and two trees are quick even on this many cells
+_N_RESAMPLES = 20
 _N_STEPS = 2
 _STEP_PARAMETERS = ("n_estimators", "max_iter")
 
@@ -65,14 +67,18 @@ def _fit_briefly(setups: list[ModelSetup], spec: PipelineSpec) -> None:
 
 
 def fit_on_first_rows(setup: ModelSetup, spec: PipelineSpec) -> None:
-    """Fit and cross-validate a model of two trees or rounds on the first rows of its table."""
+    """Fit and score a model of two trees or rounds on the first rows of its table."""
     table = setup.inputs.table
-    rows = table.first_rows(max(_MIN_ROWS, min(_MAX_ROWS, _MAX_CELLS // len(table.columns))))
-    brief = setup.with_table(as_table(pa.Table.from_arrays(rows.columns, schema=table.schema)))
-    brief = brief._replace(given=_with_few_steps(setup.given))
-    clone(brief.model).fit_inputs(brief.training)
-    if is_scorable(brief.model):
-        brief._replace(cv=2).cross_validate(spec, return_estimator=False)
+    model = _with_few_steps(setup.given)
+    is_ensemble = any(name.rpartition("__")[2] == "n_estimators" for name in model.get_params())
+    rows = table.first_rows(max(_MIN_ROWS, (_ENSEMBLE_CELLS if is_ensemble else _FEW_CELLS) // len(table.columns)))
+    brief = setup.with_table(as_table(pa.Table.from_arrays(rows.columns, schema=table.schema)))._replace(given=model)
+    fitted = clone(brief.model).fit_inputs(brief.training)
+    if is_scorable(fitted):
+        arguments = brief.arguments(spec) | {"n_resamples": min(spec.evaluate.n_resamples, _N_RESAMPLES)}
+        evaluate(
+            fitted, brief.inputs.table, scoring=spec.evaluate.metrics, pos_label=brief.pos_label(spec), **arguments
+        )
 
 
 def _with_few_steps(model: Any) -> Any:
