@@ -25,6 +25,7 @@ def cache_in(dispatcher: Any, folder: Path | None) -> None:
     if folder is None:
         dispatcher._cache = caching.NullCache()
         return
+    stamp = folder.name
 
     class Locator(caching._CacheLocator):
         """Numba's own locators go by the time of the kernel's file, and so miss changes to its helpers."""
@@ -37,7 +38,7 @@ def cache_in(dispatcher: Any, folder: Path | None) -> None:
             return str(folder)
 
         def get_source_stamp(self) -> str:
-            return folder.name
+            return stamp
 
         def get_disambiguator(self) -> str:
             return "kernel"

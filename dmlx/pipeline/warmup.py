@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from itertools import product
+from typing import Any
 
 import dask
 import numpy as np
@@ -94,7 +95,7 @@ def _cluster_and_rank(features: pd.DataFrame, amount: np.ndarray) -> None:
 def _read_matrices(precision: type) -> None:
     """Reach the kernels for arrays, sparse matrices, and long columns of text or times."""
     rng = np.random.default_rng(0)
-    matrix = (rng.standard_normal((_ROWS, 20)) * (rng.random((_ROWS, 20)) < 0.05)).astype(precision)
+    matrix: Any = (rng.standard_normal((_ROWS, 20)) * (rng.random((_ROWS, 20)) < 0.05)).astype(precision)
     for rows, model in product(
         [matrix, sparse.csr_array(matrix)], [dmlx.GradientBoostingRegressor(2), dmlx.LinearRegression()]
     ):
