@@ -120,7 +120,7 @@ class Encoding:
             return self.active(rows)
         codes = self._codes(rows)
         terms, offsets = self._typical_terms_by_code
-        if isinstance(rows, PlainRows):  # which have no unseen levels
+        if isinstance(rows, PlainRows):  # whose codes tell missing from unseen already
             return terms[codes + offsets]
         for index in np.flatnonzero(self.missing_shares).tolist():
             if (has_no_level := codes[:, index] < 0).any():

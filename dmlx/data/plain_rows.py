@@ -1,22 +1,32 @@
 """In-memory rows of ordinary values, read for prediction without Arrow.
 
 Making an Arrow table costs tens of microseconds a column, which is far more than predicting a row. `PlainReader` reads
-the common cases directly: arrays of numbers, and a few rows of Python numbers and strings. It raises no error and gives
-no warning. It declines whatever could need one, such as a missing column, a wrong type or an unseen category, and the
-caller then goes through a `Table`.
+the common cases directly: arrays of numbers, and a few rows of Python numbers, strings and dates. It raises no error.
+It declines whatever could need one, such as a missing column or a wrong type, and the caller then uses a `Table`.
 """
 
 from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dmlx.data.columns import Column
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT, MAX_COLUMNS
 
+MISSING_CODE = -1
+UNSEEN_CODE = -2
+
 _MAX_PYTHON_ROWS = 128  # Arrow converts more rows of Python values faster
 _MAX_FRAME_ROWS = 8192  # and it reads a longer DataFrame without a copy
+_MAX_ARROW_ROWS = 8  # more are read faster as they are than as Python values
+_MAX_FLOAT32_INTEGER = 2**24
+_MAX_SECONDS = 8e9  # within this many of 1970, float64 seconds keep all microseconds apart
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_ARROW_TYPES = {pa.float64(), pa.int64(), pa.int32(), pa.int8(), pa.bool_(), pa.string(), pa.large_string()}
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 _NONE = type(None)
 _INTEGERS = {int, np.int64}
@@ -27,11 +37,12 @@ _SCALARS = {*_NUMBERS, bool, np.bool_, np.float32}
 class PlainRows:
     """A model's columns as two matrices, each in the order of the columns."""
 
-    __slots__ = ("codes", "numbers")
+    __slots__ = ("codes", "numbers", "unseen")
 
-    def __init__(self, numbers: np.ndarray, codes: np.ndarray) -> None:
-        self.numbers = numbers  # (rows, ordered columns), with NaN for missing
-        self.codes = codes  # int32 (rows, categorical columns), with -1 for missing. No category is unseen.
+    def __init__(self, numbers: np.ndarray, codes: np.ndarray, unseen: dict[str, list[Any]] | None = None) -> None:
+        self.numbers = numbers  # (rows, ordered columns), with NaN for missing, and times in seconds since 1970
+        self.codes = codes  # int32 (rows, categorical columns), with MISSING_CODE and UNSEEN_CODE
+        self.unseen = unseen  # by column, the values that have UNSEEN_CODE. A slice leaves them out.
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -51,8 +62,9 @@ class PlainReader:
         self._is_usable = bool(columns) and all(map(_is_plain, columns))
         self._names = [column.name for column in columns]
         self._ordered = [position for position, column in enumerate(columns) if column.levels is None]
+        self._times = [index for index, position in enumerate(self._ordered) if columns[position].holds != "numbers"]
         self._categorical = [
-            (position, _codes_by_level(column))
+            (position, _codes_by_level(column), column.holds == "text")
             for position, column in enumerate(columns)
             if column.levels is not None and self._is_usable
         ]
@@ -68,6 +80,8 @@ class PlainReader:
             return self._from_records([X])
         if kind is pd.DataFrame:
             return self._from_frame(X)
+        if kind is pa.Table:
+            return self._from_arrow(X)
         if kind is not list or not 0 < len(X) <= _MAX_PYTHON_ROWS:
             return None
         row_kinds = set(map(type, X))
@@ -76,7 +90,7 @@ class PlainReader:
         return self._from_records(X) if row_kinds == {dict} else None
 
     def _from_array(self, array: np.ndarray) -> PlainRows | None:
-        if _holds_numbers(array.dtype) and not self._categorical and len(array):
+        if _holds_numbers(array.dtype) and not self._categorical and not self._times and len(array):
             return PlainRows(array, np.empty((len(array), 0), np.int32))
         is_readable = _holds_numbers(array.dtype) or array.dtype == object
         return self._from_lists(array.tolist()) if is_readable and 0 < len(array) <= _MAX_PYTHON_ROWS else None
@@ -101,6 +115,19 @@ class PlainReader:
         position_of = {name: position for position, name in enumerate(names)}
         return self._from_array(array[:, [position_of[name] for name in self._names]])
 
+    def _from_arrow(self, table: pa.Table) -> PlainRows | None:
+        """Read a few rows, such as a Pipeline's steps hand to its model."""
+        if not 0 < table.num_rows <= _MAX_ARROW_ROWS:
+            return None
+        schema = table.schema
+        if schema.metadata or not _ARROW_TYPES.issuperset(schema.types) or not self._are_among(schema.names):
+            return None
+        try:
+            columns = [table[name].to_pylist() for name in self._names]
+        except UnicodeDecodeError:
+            return None
+        return self._from_lists(list(zip(*columns, strict=True)))
+
     def _from_records(self, records: list[dict]) -> PlainRows | None:
         keys = records[0].keys()
         if any(record.keys() != keys for record in records[1:]):
@@ -122,44 +149,82 @@ class PlainReader:
         distinct = set(names)
         return len(distinct) == len(names) and distinct.issuperset(self._names)
 
-    def _from_lists(self, rows: list[list[Any]]) -> PlainRows | None:
+    def _from_lists(self, rows: Sequence[Sequence[Any]]) -> PlainRows | None:
         """Read rows that have a Python value for each of the model's columns."""
         if len(rows) > 1 and not all(map(_have_one_type, zip(*rows, strict=True))):
             return None
         numbers = [row[position] for row in rows for position in self._ordered]
+        for index in self._times:
+            seconds = list(map(_seconds_of, numbers[index :: len(self._ordered)]))
+            if None in seconds:
+                return None
+            numbers[index :: len(self._ordered)] = seconds
         if not _are_exact_floats(numbers):
             return None
         codes = []
+        unseen: dict[str, list[Any]] = {}
         for row in rows:
-            for position, codes_by_level in self._categorical:
+            for position, codes_by_level, is_text in self._categorical:
                 value = row[position]
                 if type(value) is not str and type(value) not in _SCALARS:
                     return None
-                code = codes_by_level.get(value) if value == value else -1
-                if code is None:
-                    return None
+                code = codes_by_level.get(value, UNSEEN_CODE) if value == value else MISSING_CODE
+                if code == UNSEEN_CODE:
+                    if not (_is_ascii(value) if is_text else _is_whole(value)):
+                        return None
+                    unseen.setdefault(self._names[position], []).append(value if is_text else int(value))
                 codes.append(code)
         return PlainRows(
             np.array(numbers, np.float64).reshape(len(rows), len(self._ordered)),
             np.array(codes, np.int32).reshape(len(rows), len(self._categorical)),
+            unseen,
         )
 
 
 def _is_plain(column: Column) -> bool:
-    """Return whether a column holds floats, or categories that are text or floats."""
+    """Return whether a column holds floats or timestamps, or categories that are text or floats."""
     if column.wide or column.exact or column.ranks is not None:
         return False
-    return column.holds == "numbers" or (column.holds == "text" and column.levels is not None)
+    return column.holds in ("numbers", "timestamps" if column.levels is None else "text")
 
 
 def _codes_by_level(column: Column) -> dict[Any, int]:
     """Fractions and huge numbers are left out, since which of those are equal depends on the types that store them."""
     assert column.levels is not None
-    return {None: -1} | {
+    return {None: MISSING_CODE} | {
         level: code
         for code, level in enumerate(column.levels.to_pylist())
         if type(level) is str or (type(level) is float and level.is_integer() and abs(level) < LARGEST_EXACT_FLOAT)
     }
+
+
+def _is_ascii(value: Any) -> bool:
+    return type(value) is str and value.isascii()
+
+
+def _is_whole(value: Any) -> bool:
+    """Return whether a value is a whole number that `_codes_by_level` would list if it were a level.
+
+    A large float may have been a float32, which a table would read by its shortest spelling.
+    """
+    if type(value) in _INTEGERS:
+        return -LARGEST_EXACT_FLOAT < value < LARGEST_EXACT_FLOAT
+    return type(value) is float and value.is_integer() and abs(value) < _MAX_FLOAT32_INTEGER
+
+
+def _seconds_of(value: Any) -> float | None:
+    """Return what `Column.numbers` does for a date, a timestamp or None. Otherwise return None."""
+    if value is None:
+        return np.nan
+    if type(value) is pd.Timestamp and not value.nanosecond and date.min.year <= value.year <= date.max.year:
+        value = value.to_pydatetime()
+    elif type(value) is date:
+        value = datetime(value.year, value.month, value.day)
+    if type(value) is not datetime:
+        return None
+    in_zone = value.replace(tzinfo=UTC) if value.utcoffset() is None else value
+    seconds = (in_zone - _EPOCH) // _MICROSECOND / 1e6
+    return seconds if abs(seconds) < _MAX_SECONDS else None
 
 
 def _holds_numbers(dtype: Any) -> bool:
@@ -181,7 +246,8 @@ def _have_one_type(values: Sequence[Any]) -> bool:
     kinds = set(map(type, values))
     if kinds <= _NUMBERS:
         return True
-    return len({type(value) for value in values if value is not None and not _is_nan(value)}) == 1
+    present = [value for value in values if value is not None and not _is_nan(value)]
+    return len({(type(value), getattr(value, "tzinfo", None) is None) for value in present}) == 1
 
 
 def _is_nan(value: Any) -> bool:
@@ -190,5 +256,5 @@ def _is_nan(value: Any) -> bool:
 
 def _are_plain(values: Sequence[Any]) -> bool:
     """Return whether a table is sure to take a column of these values."""
-    others = [value for value in values if not (type(value) is str and value.isascii())]
+    others = [value for value in values if not _is_ascii(value) and type(value) not in (date, datetime)]
     return _are_exact_floats(others) and _have_one_type(values)

@@ -30,7 +30,12 @@ from dmlx.data.sources import MemorySource
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, UnseenCategoryWarning, suggestion
 from dmlx.models.compiled import compiled
-from dmlx.models.unknown_categories import count_unseen, unseen_sentences, unseen_sentences_for
+from dmlx.models.unknown_categories import (
+    count_unseen,
+    unseen_sentences,
+    unseen_sentences_for,
+    unseen_sentences_of_plain,
+)
 
 _MIN_ROWS_PER_THREAD = 256
 _MIN_NANOSECONDS_PER_THREAD = 200_000
@@ -150,6 +155,8 @@ def predict_in_memory(model: FittedModel, predict: Callable[[Any], np.ndarray], 
 
 
 def _predict_plain_rows(model: FittedModel, predict: Callable[[Any], np.ndarray], plain: PlainRows) -> np.ndarray:
+    if plain.unseen and not engine.is_part_of_task():
+        _warn_of_unseen(unseen_sentences_of_plain(plain, model.columns_))
     if len(plain) < _MIN_ROWS_PER_THREAD:
         return predict(plain.slice(0, len(plain)))
     return _joined(_map_pieces(predict, plain, model))
@@ -158,10 +165,15 @@ def _predict_plain_rows(model: FittedModel, predict: Callable[[Any], np.ndarray]
 def _predict_arrow_rows(model: FittedModel, predict: Callable[[Any], np.ndarray], X: Any) -> np.ndarray:
     rows = feature_rows(model, X)
     if not engine.is_part_of_task():  # where the counts would be of one block only
-        for sentence in unseen_sentences_for(model, rows, partial(_map_pieces, model=model)):
-            warnings.warn(sentence, UnseenCategoryWarning, stacklevel=3)
+        _warn_of_unseen(unseen_sentences_for(model, rows, partial(_map_pieces, model=model)))
     with engine.single_threaded_blas():
         return _joined(_map_pieces(predict, rows, model))
+
+
+def _warn_of_unseen(sentences: list[str]) -> None:
+    """Warn at the line that called the model's public method, which called `per_row`."""
+    for sentence in sentences:
+        warnings.warn(sentence, UnseenCategoryWarning, stacklevel=5)
 
 
 def feature_rows(model: FittedModel, X: Any) -> pa.Table:
@@ -187,8 +199,8 @@ def _densified_by_block(model: FittedModel, method: str, X: Any) -> np.ndarray:
     columns = model.input_columns
     table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
     with engine.in_this_process(), engine.limited_threads(getattr(model, "n_jobs", None)):
-        for sentence in () if engine.is_part_of_task() else unseen_sentences(count_unseen(model, table)):
-            warnings.warn(sentence, UnseenCategoryWarning, stacklevel=4)
+        if not engine.is_part_of_task():
+            _warn_of_unseen(unseen_sentences(count_unseen(model, table)))
         results = table.blocks().map(_call_on_block, engine.broadcast("model", model), method)
         return np.concatenate([result for part in engine.compute(results.per_partition("predict")) for result in part])
 

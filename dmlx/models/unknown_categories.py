@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence, Sized
 from functools import partial, reduce
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.inputs import as_table
+from dmlx.data.plain_rows import PlainRows
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 
@@ -69,11 +71,24 @@ def _summary(columns: list[Column], counts: list[_Unseen], rows: Sized) -> pd.Da
 
 def unseen_sentences(counts: pd.DataFrame) -> list[str]:
     """Return a warning's text for each column in the result of `count_unseen`."""
+    return list(starmap(_sentence, counts.itertuples()))
+
+
+def unseen_sentences_of_plain(rows: PlainRows, columns: Sequence[Column]) -> list[str]:
+    """Return `unseen_sentences` for plain rows of these columns."""
+    unseen = rows.unseen or {}
     return [
+        _sentence(column.name, len(values), len(values) / len(rows), sorted(set(values))[:_MAX_EXAMPLES])
+        for column in columns
+        if (values := unseen.get(column.name))
+    ]
+
+
+def _sentence(name: str, n_rows: int, share: float, examples: list[Any]) -> str:
+    return (
         f"Column {name!r} has new categories in {n_rows:,} {'row' if n_rows == 1 else 'rows'} ({100 * share:.3g}%), "
         f"such as {', '.join(map(repr, examples))}. They count as missing, or in a linear model as the typical row."
-        for name, n_rows, share, examples in counts.itertuples()
-    ]
+    )
 
 
 def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]:

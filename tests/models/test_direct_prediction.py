@@ -3,12 +3,13 @@
 import copy
 import pickle
 import warnings
-from datetime import datetime
+from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from itertools import product
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.pipeline import make_pipeline
 
@@ -16,6 +17,7 @@ import dmlx
 from dmlx import engine
 from dmlx.data.inputs import has_column_names
 from dmlx.data.plain_rows import PlainReader
+from dmlx.errors import UnseenCategoryWarning
 from dmlx.models.inference import feature_table
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, MISSING_RIGHT, fields_of
@@ -25,6 +27,12 @@ ODD_VALUES = [
     *(None, np.nan, np.inf, -np.inf, -0.0, 1e300, 5e-324, 0.1, 2.0, 2, 7, True, False, 2**53 + 1, 2**64, 10**400),
     *(np.float32(0.1), np.float32("nan"), np.float16(2), np.int8(2), np.int64(1), np.uint64(2), np.bool_(True)),
     *("a", "new", "2", "", "é", "\ud800", b"a", np.str_("b"), Decimal("2.0"), pd.NA, pd.NaT, datetime(2020, 1, 1)),
+    *(date(2020, 1, 3), datetime(9999, 1, 1), datetime(2020, 1, 2, tzinfo=timezone(timedelta(hours=9))), 3e7, "other"),
+    *(
+        pd.Timestamp(1577934000000000001),
+        pd.Timestamp("2020-01-02", tz="America/Lima"),
+        np.datetime64(9, "s"),
+    ),
     *([1.0], {"a": 1}, object(), 1j),
 ]
 MODELS = {
@@ -80,11 +88,17 @@ def odd_input(rng, frame):
         lambda: pd.DataFrame(records, dtype=object).iloc[:, ::-1],
         lambda: pd.DataFrame(records).convert_dtypes(),
         lambda: pd.DataFrame(records).astype("category"),
+        lambda: pa.Table.from_pylist(records),
     ]
     try:
         with warnings.catch_warnings(action="ignore"):
             return forms[rng.integers(len(forms))]()
-    except (TypeError, ValueError, OverflowError):  # NumPy or pandas cannot hold these values in this form
+    except (
+        TypeError,
+        ValueError,
+        OverflowError,
+        NotImplementedError,
+    ):  # this form cannot hold these values
         return records
 
 
@@ -111,12 +125,14 @@ def through_a_table(model, method, X):
 
 
 @pytest.mark.parametrize("n_inputs", [15, pytest.param(400, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("has_text", [True, False])
+@pytest.mark.parametrize("extra", ["text", "times", None])
 @pytest.mark.parametrize("name", MODELS)
-def test_odd_rows_give_the_results_errors_and_warnings_of_a_table(name, has_text, n_inputs):
-    rng = np.random.default_rng([len(name), has_text, n_inputs])
+def test_odd_rows_give_the_results_errors_and_warnings_of_a_table(name, extra, n_inputs):
+    rng = np.random.default_rng([len(name), len(extra or ""), n_inputs])
     frame, target = training_rows(rng)
-    frame = frame if has_text else frame.drop(columns="kind")
+    frame = frame if extra else frame.drop(columns="kind")
+    if extra == "times":  # a microsecond apart, so that the values lie on the trees' edges
+        frame["when"] = pd.Timestamp("2020-01-02") + pd.to_timedelta(rng.integers(0, 3, len(frame)) + target, "us")
     make, method = MODELS[name]
     model = as_estimator(make()).fit(frame, None if name == "k-means" else target)
     n_plain = 0
@@ -140,6 +156,15 @@ def test_a_step_transforms_an_array_as_it_does_a_table(step):
         X = np.array(rng.choice(values, (20, 3)), dtype, order=order)
         expected = step.transform(dmlx.as_table(X)).to_pandas().to_numpy()
         np.testing.assert_array_equal(step.transform(X), expected, strict=True)
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame])
+def test_a_warning_of_unseen_categories_names_the_callers_line(kind):
+    model = dmlx.LinearRegression().fit({"kind": ["a", "b", "a"]}, [1.0, 2.0, 1.0])
+    rows = {"kind": "c"} if kind is dict else pd.DataFrame({"kind": ["c"] * 200})
+    with pytest.warns(UnseenCategoryWarning, match="such as 'c'") as caught:
+        model.predict(rows)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def walked_in_python(model, frame):

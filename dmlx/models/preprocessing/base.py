@@ -27,6 +27,7 @@ from dmlx.models.preprocessing.number_map import NumberMap
 
 Fields = list[tuple[str, pa.DataType]]
 
+_MIN_THREADED_ROWS = 256
 _NAMES = rules.Rule(
     "a list of column names", lambda value: isinstance(value, list | tuple) and all(isinstance(n, str) for n in value)
 )
@@ -82,7 +83,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         table = self.transform_table(as_table(X), has_names)
         if is_lazy(X):
             return table
-        with engine.in_this_process():
+        with engine.inline() if table.plan.source.n_rows < _MIN_THREADED_ROWS else engine.in_this_process():
             rows = table.to_arrow()
         if isinstance(X, pd.DataFrame):
             return self._as_frame(rows, table.schema, X, has_names)

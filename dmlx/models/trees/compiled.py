@@ -16,6 +16,7 @@ from dmlx.data.plain_rows import PlainRows
 from dmlx.jit import helper, kernel, read_only, unsigned
 from dmlx.models.trees.bin_search import ROWS_AT_ONCE, bin_column
 from dmlx.models.trees.binning import Binner
+from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.predictor import add_row_by_row, add_tree_outputs, addresses_of
 from dmlx.models.trees.tiles import Tops, add_by_tiles, make_tops
 from dmlx.models.trees.tree import Tree, renumbered
@@ -115,9 +116,20 @@ class CompiledTrees:
         """Return the arguments `entries`, `ordered` and `categorical` of `_bin_plain_rows`."""
         layout = self._layout
         is_used = np.bincount(self._used_features, minlength=len(layout.n_bins)) > 0
-        tables = self._binner.search_tables(dtype)
+        tables = _with_times_in_seconds(self._binner).search_tables(dtype)
         ordered = np.column_stack([np.cumsum(~layout.is_category) - 1, layout.offset, tables.starts, tables.n_edges])
         return tables.entries, ordered[is_used & ~layout.is_category], layout.offset[layout.is_category]
+
+
+def _with_times_in_seconds(binner: Binner) -> Binner:
+    """Return a binner that reads timestamps as `PlainRows` hold them, and finds the same bins."""
+    columns = list(binner.columns)
+    edges = list(binner.edges)
+    for feature, column in enumerate(binner.columns):
+        if column.holds == "timestamps":
+            columns[feature] = Column(column.name, "numbers")
+            edges[feature] = edges[feature] / 1e6
+    return Binner(columns, edges)
 
 
 def _is_sparse(rows: pa.Table | PlainRows) -> bool:
@@ -150,7 +162,7 @@ def _bin_plain_rows(
             bin_column(entries[ordered[index, 2] :], ordered[index, 3], source, width, length, out, stride)
         for index in range(len(categorical)):
             for row in range(start, start + length):
-                _put_bin(bins[row], unsigned(categorical[index]), codes[row, index] + 1)
+                _put_bin(bins[row], unsigned(categorical[index]), max(codes[row, index] + 1, MISSING_BIN))
 
 
 @helper
