@@ -287,4 +287,5 @@ def reduce_sum(typing: Any, lanes: Any) -> Any:
 @intrinsic
 def shifted(typing: Any, earlier: Any, lanes: Any) -> Any:
     """Return `lanes` moved up by one, after the last lane of `earlier`."""
-    return _lanewise(lambda builder, *args: _shuffled(builder, *args, range(LANES - 1, 2 * LANES - 1)), earlier, lanes)
+    order = range(LANES - 1, 2 * LANES - 1)
+    return _lanewise(lambda builder, first, second: _shuffled(builder, first, second, order), earlier, lanes)
