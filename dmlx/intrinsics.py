@@ -1,4 +1,7 @@
-"""Machine instructions that Numba does not expose, written as portable LLVM. Only compiled code can call them."""
+"""Machine instructions that Numba does not expose, written as portable LLVM. Only compiled code can call them.
+
+These take and return scalars or arrays. `dmlx.simd` has the operations on vectors.
+"""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -13,6 +16,25 @@ def item_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Return the address of item args[1] of the flat array args[0]."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
+
+
+def vector_address(context: Any, builder: Any, signature: Any, args: Any, n_lanes: int, step: int = 1) -> Any:
+    """Return the address of item ``args[1] * step`` of the flat array args[0], as that of a vector of its items."""
+    index = builder.mul(args[1], args[1].type(step))
+    vector = ir.VectorType(context.get_data_type(signature.args[0].dtype), n_lanes)
+    return builder.bitcast(item_address(context, builder, signature, [args[0], index]), vector.as_pointer())
+
+
+def in_all_lanes(builder: Any, value: Any, n_lanes: int) -> Any:
+    """Return a vector that repeats a scalar."""
+    first = builder.insert_element(ir.VectorType(value.type, n_lanes)(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), n_lanes)(None))
+
+
+def call_llvm(builder: Any, name: str, result_type: Any, args: Any) -> Any:
+    """Call one of LLVM's own functions."""
+    prototype = ir.FunctionType(result_type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), args)
 
 
 @intrinsic
@@ -74,7 +96,7 @@ def _count_bits(typing_context: Any, word: Any) -> Any:
 def _take_marks(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 64)
-        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
+        address = vector_address(context, builder, signature, args, vector.count)
         marked = builder.icmp_unsigned("!=", builder.load(address, align=1), vector(None))
         builder.store(vector(None), address, align=1)
         return builder.bitcast(marked, ir.IntType(64))
@@ -96,7 +118,7 @@ def _choose(typing_context: Any, condition: Any, if_true: Any, if_false: Any) ->
 def _add_pair(typing_context: Any, array: Any, index: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(64), 2)
-        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
+        address = vector_address(context, builder, signature, args, vector.count)
         pair = vector(None)
         for position, value in enumerate(args[2:]):
             pair = builder.insert_element(pair, value, ir.IntType(32)(position))
@@ -109,10 +131,8 @@ def _add_pair(typing_context: Any, array: Any, index: Any, first: Any, second: A
 @intrinsic
 def _count_less(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(args[2].type, 16)
-        address = builder.bitcast(item_address(context, builder, signature, args), vector.as_pointer())
-        single = builder.insert_element(vector(None), args[2], ir.IntType(32)(0))
-        repeated = builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), 16)(None))
+        address = vector_address(context, builder, signature, args, 16)
+        repeated = in_all_lanes(builder, args[2], 16)
         compare = builder.icmp_signed if isinstance(array.dtype, types.Integer) else builder.fcmp_ordered
         is_less = builder.bitcast(compare("<", builder.load(address, align=1), repeated), ir.IntType(16))
         return builder.ctpop(builder.zext(is_less, ir.IntType(64)))
@@ -120,6 +140,22 @@ def _count_less(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     return types.int64(array, index, array.dtype), generate
 
 
+@intrinsic
+def _array_at(typing_context: Any, address: Any, length: Any, dtype: Any) -> Any:
+    kind = types.Array(dtype.instance_type, 1, "C", readonly=True)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        size = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data=data, shape=[args[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, dtype), generate
+
+
+# array_at(address, length, dtype) returns the read-only array there. `numba.carray` needs reference counting.
+array_at = cast(Callable[[Any, Any, Any], np.ndarray], _array_at)
 # count_less(array, index, value) returns how many of the 16 items from `index` on are less than `value`.
 count_less = cast(Callable[[np.ndarray, Any, Any], int], _count_less)
 # add_pair(array, index, a, b) adds a and b to the int64 items at index and index + 1, in one vector instruction.

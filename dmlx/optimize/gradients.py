@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
 from dmlx.optimize.derivatives import ScoreDerivatives, fill_derivatives, sum_of
-from dmlx.optimize.lanes import N_LANES, centred, load, multiply_add, spread
+from dmlx.optimize.lanes import N_LANES, load, spread
 from dmlx.optimize.losses import CompiledLoss
 from dmlx.optimize.problem import Design
 from dmlx.optimize.products import add_inner_products, fill_combinations
@@ -27,6 +28,7 @@ from dmlx.optimize.rows import (
     sparse_score,
     standardised,
 )
+from dmlx.simd import centred, multiply_add
 
 _FUSED_CELLS = 2**13  # that are scored before their gradient is summed: about the size of the first cache
 _MAX_FUSED_TILES = 8
@@ -189,10 +191,10 @@ def _score_tile(tile: np.ndarray, weights: np.ndarray, centres: np.ndarray, scor
         second = multiply_add(centred(load(values, N_LANES), centre), weight, second)
         third = multiply_add(centred(load(values, 2 * N_LANES), centre), weight, third)
         fourth = multiply_add(centred(load(values, 3 * N_LANES), centre), weight, fourth)
-    lanes.store(scores, 0, first)
-    lanes.store(scores, N_LANES, second)
-    lanes.store(scores, 2 * N_LANES, third)
-    lanes.store(scores, 3 * N_LANES, fourth)
+    simd.store(scores, 0, first)
+    simd.store(scores, N_LANES, second)
+    simd.store(scores, 2 * N_LANES, third)
+    simd.store(scores, 3 * N_LANES, fourth)
 
 
 @helper
@@ -211,7 +213,7 @@ def _add_tile(tile: np.ndarray, centres: np.ndarray, factors: np.ndarray, lane_s
         sums = multiply_add(centred(load(values, N_LANES), centre), second, sums)
         sums = multiply_add(centred(load(values, 2 * N_LANES), centre), third, sums)
         sums = multiply_add(centred(load(values, 3 * N_LANES), centre), fourth, sums)
-        lanes.store(lane_sums[column], 0, sums)
+        simd.store(lane_sums[column], 0, sums)
 
 
 def residuals_at(rows: ProblemRows, point: np.ndarray, design: Design) -> np.ndarray:
@@ -256,10 +258,10 @@ def _add_dense_squares(tiles: np.ndarray, design: Design, weights: np.ndarray, l
                 sums = multiply_add(second, load(weights[score], start + N_LANES), sums)
                 sums = multiply_add(third, load(weights[score], start + 2 * N_LANES), sums)
                 sums = multiply_add(fourth, load(weights[score], start + 3 * N_LANES), sums)
-                lanes.store(lane_sums[column, score], 0, sums)
+                simd.store(lane_sums[column, score], 0, sums)
 
 
 @helper
 def _square(values: np.ndarray, start: int, design: Design, column: int) -> object:
     terms = standardised(values, start, design, column)
-    return lanes.multiply(terms, terms)
+    return simd.multiply(terms, terms)

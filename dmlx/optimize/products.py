@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dmlx.jit import helper, subroutine
-from dmlx.optimize.lanes import N_LANES, load, multiply_add, spread, store, total
+from dmlx.optimize.lanes import N_LANES, load, spread
+from dmlx.simd import multiply_add, reduce_sum, store
 
 Four = tuple[Any, Any, Any, Any]
 
@@ -92,4 +93,4 @@ def _plus(sums: Four, by: Any, values: Four) -> Four:
 
 @helper
 def _totals(sums: Four) -> Four:
-    return total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])
+    return reduce_sum(sums[0]), reduce_sum(sums[1]), reduce_sum(sums[2]), reduce_sum(sums[3])

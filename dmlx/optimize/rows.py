@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from dmlx import simd
 from dmlx.data.dataset import Roles
 from dmlx.data.encoding import Encoding
 from dmlx.data.plan import Block
@@ -247,8 +248,8 @@ def dense_terms(
 @helper
 def standardised(values: np.ndarray, start: int, design: Design, column: int) -> object:
     """Return the terms of eight raw `values` of a dense column, as lanes."""
-    centred = lanes.centred(lanes.load(values, start), lanes.spread(design.centres[column]))
-    return lanes.multiply_add(centred, lanes.spread(design.factors[column]), lanes.spread(design.shifts[column]))
+    centred = simd.centred(lanes.load(values, start), lanes.spread(design.centres[column]))
+    return simd.multiply_add(centred, lanes.spread(design.factors[column]), lanes.spread(design.shifts[column]))
 
 
 @kernel(writes=("out",))
@@ -257,7 +258,7 @@ def _fill_dense_terms(
 ) -> None:
     convert_tiles(tiles, design, terms, scales, out)
     for position in range(len(terms)):
-        lanes.store(out[position], len(scales), lanes.spread(0.0))
+        simd.store(out[position], len(scales), lanes.spread(0.0))
 
 
 @helper
@@ -268,7 +269,7 @@ def convert_tiles(tiles: np.ndarray, design: Design, terms: np.ndarray, scales: 
             for start in range(0, TILE_ROWS, N_LANES):
                 row = tile * TILE_ROWS + start
                 values = standardised(tiles[tile, term - 1], start, design, term - 1) if term else _constant(design)
-                lanes.store(out[position], row, lanes.multiply(values, lanes.load(scales, row)))
+                simd.store(out[position], row, simd.multiply(values, lanes.load(scales, row)))
 
 
 @helper

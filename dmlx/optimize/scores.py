@@ -5,11 +5,13 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from dmlx import simd
 from dmlx.data.encoding import Encoding, Rows, Terms
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
-from dmlx.optimize.lanes import N_LANES, centred, load, multiply_add
+from dmlx.optimize.lanes import N_LANES, load
 from dmlx.optimize.products import fill_combinations
+from dmlx.simd import centred, multiply_add
 
 _GROUP_ROWS = 4 * N_LANES
 _MIN_GROUPED_SCORES = 4
@@ -95,7 +97,7 @@ def _score_groups(
                 for row in range(n_rows):
                     out[row] = values[column, unsigned(start + row)]
             for row in range(0, n_rows, N_LANES):
-                lanes.store(out, row, centred(load(out, row), lanes.spread(centres[column])))
+                simd.store(out, row, centred(load(out, row), lanes.spread(centres[column])))
         fill_combinations(point, terms, n_rows, sums)
         for score in range(len(point)):
             for row in range(n_rows):
@@ -130,7 +132,7 @@ def _add_levels(active: np.ndarray, point: np.ndarray, scores: np.ndarray) -> bo
 def _centred_dot(values: np.ndarray, centres: np.ndarray, weights: np.ndarray) -> float:
     n_whole = len(values) & -N_LANES
     rest = centred(lanes.load_part(values, n_whole, len(values) - n_whole), load(centres, n_whole))
-    sums = lanes.multiply(rest, load(weights, n_whole))
+    sums = simd.multiply(rest, load(weights, n_whole))
     for start in range(0, n_whole, N_LANES):
         sums = multiply_add(centred(load(values, start), load(centres, start)), load(weights, start), sums)
-    return lanes.total(sums)
+    return simd.reduce_sum(sums)

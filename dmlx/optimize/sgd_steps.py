@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
@@ -171,10 +172,10 @@ def _with_sparse_score(rows: SGDRows, row: int, weights: np.ndarray, dense_score
 def _inner_product(first: np.ndarray, second: np.ndarray) -> float:
     n_whole = len(first) & -N_LANES
     n_left = len(first) - n_whole
-    sums = lanes.multiply(lanes.load_part(first, n_whole, n_left), lanes.load_part(second, n_whole, n_left))
+    sums = simd.multiply(lanes.load_part(first, n_whole, n_left), lanes.load_part(second, n_whole, n_left))
     for start in range(0, n_whole, N_LANES):
-        sums = lanes.multiply_add(lanes.load(first, start), lanes.load(second, start), sums)
-    return lanes.total(sums)
+        sums = simd.multiply_add(lanes.load(first, start), lanes.load(second, start), sums)
+    return simd.reduce_sum(sums)
 
 
 @helper

@@ -16,23 +16,7 @@ import numpy as np
 from dmlx.data.encoding import NO_TERM
 from dmlx.jit import helper, kernel, read_only, reordering_helper, subroutine, unsigned
 from dmlx.models.cluster.rows import KMeansRows, squared_distance
-from dmlx.models.neighbors.simd import (
-    LANES,
-    TILE,
-    add,
-    if_less,
-    load,
-    load_line,
-    multiply,
-    multiply_add,
-    splat,
-    splat_line,
-    square_root,
-    store,
-    store_line,
-    subtract,
-    transpose,
-)
+from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line, splat, splat_line, transpose
 from dmlx.models.neighbors.tiles import (
     LARGEST_ROUGH,
     PRODUCTS,
@@ -49,6 +33,7 @@ from dmlx.models.neighbors.tiles import (
     score_rows,
     squared_norms,
 )
+from dmlx.simd import add, if_less, multiply, multiply_add, square_root, store_first, store_line, subtract
 
 # An array of totals has a row for each cluster: the weighted sums of its rows' terms, and then these three columns.
 WEIGHT = -3
@@ -262,7 +247,7 @@ def _add_level_scores(active: np.ndarray, positions: np.ndarray, centres: Centre
                     if term != NO_TERM:
                         sums = add(sums, load(centres.rough_levels[unsigned(term - n_dense)], first_centre, LANES))
                         n_levels += 1
-                store(scratch.square, lane * LANES, LANES, sums)
+                store_first(scratch.square, lane * LANES, LANES, sums)
                 scratch.results[_LEVELS, first_lane + lane] = n_levels
             transpose(scratch.level_scores, first_lane, scratch.square)
         for line in range(min(LANES, len(centres.terms) - first_centre)):
@@ -334,7 +319,9 @@ def _add_row(
     matrix: Matrix, active: np.ndarray, row: int, weight: float, count: float, square: float, totals: np.ndarray
 ) -> None:
     for column in range(0, len(matrix.centres), LANES):
-        store(totals, column, LANES, multiply_add(load_terms(matrix, row, column), weight, load(totals, column, LANES)))
+        store_first(
+            totals, column, LANES, multiply_add(load_terms(matrix, row, column), weight, load(totals, column, LANES))
+        )
     for column in range(active.shape[1]):
         if active[unsigned(row), column] != NO_TERM:
             totals[unsigned(active[unsigned(row), column])] += weight

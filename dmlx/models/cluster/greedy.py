@@ -13,18 +13,7 @@ import numpy as np
 from dmlx.data.encoding import NO_TERM
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.models.cluster.rows import KMeansRows
-from dmlx.models.neighbors.simd import (
-    LANES,
-    TILE,
-    add,
-    load,
-    load_line,
-    multiply,
-    multiply_add,
-    reduce_sum,
-    store,
-    store_line,
-)
+from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line
 from dmlx.models.neighbors.tiles import (
     ROWS_AT_ONCE,
     SQUARES,
@@ -41,6 +30,7 @@ from dmlx.models.neighbors.tiles import (
     typical_row,
 )
 from dmlx.sampling.streams import unit, word_at
+from dmlx.simd import add, multiply, multiply_add, reduce_sum, store_first, store_line
 
 _LARGEST_TERM_EXPONENT = 40  # terms are scaled by a power of two, so that float32 holds the widest range of squares
 
@@ -185,7 +175,7 @@ def _best_trial(sample: _Sample, squares: np.ndarray, trials: _Trials, n_trials:
             for lane in range(0, TILE, LANES):
                 weights = load(sample.weights, tile * TILE + lane, LANES)
                 sums = multiply_add(weights, load(scores, trial * TILE + lane, LANES), sums)
-            store(trials.sums, trial * LANES, LANES, sums)
+            store_first(trials.sums, trial * LANES, LANES, sums)
     best = 0
     for trial in range(1, n_trials):
         if reduce_sum(load(trials.sums, trial * LANES, LANES)) < reduce_sum(load(trials.sums, best * LANES, LANES)):

@@ -7,8 +7,9 @@ import numpy as np
 
 from dmlx.data.encoding import NO_TERM
 from dmlx.jit import helper, kernel, unsigned
-from dmlx.models.neighbors.simd import LANES, add, load, multiply_add, reduce_sum, splat, square_root, store, subtract
+from dmlx.models.neighbors.lanes import LANES, load, splat
 from dmlx.models.neighbors.tiles import Matrix, load_terms, maximum, padded
+from dmlx.simd import add, multiply_add, reduce_sum, square_root, store_first, subtract
 
 NO_WEIGHTS = np.empty(0)
 _ROWS_AT_ONCE = 4
@@ -129,7 +130,7 @@ def _fill_distances(
         n_rows = min(_ROWS_AT_ONCE, len(out) - start)
         for row in range(n_rows):
             for column in range(0, n_dense, LANES):
-                store(terms[row], column, LANES, load_terms(matrix, start + row, column))
+                store_first(terms[row], column, LANES, load_terms(matrix, start + row, column))
         for number in range(len(panels.terms)):
             panel = panels.terms[number]
             a = b = c = d = splat(0.0)
@@ -142,7 +143,7 @@ def _fill_distances(
             first = number * LANES
             for row in range(n_rows):
                 levels = _level_distances(active[start + row], panel, load(panels.level_squares, first, LANES))
-                store(out[start + row], first, panels.n_centres - first, square_root(add(a, levels)))
+                store_first(out[start + row], first, panels.n_centres - first, square_root(add(a, levels)))
                 a, b, c = b, c, d
 
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 from scipy.linalg import eigh
 from scipy.special import logsumexp
 
-from dmlx import engine, rules
+from dmlx import engine, rules, simd
 from dmlx.data.dataset import Dataset
 from dmlx.data.encoding import Encoding, Terms, fit_encoding, variance_of
 from dmlx.data.plan import Block
@@ -137,10 +137,10 @@ def _compare_dense(
                 second = _compared(lanes.load(values, start + N_LANES), value, as_distance, second)
                 third = _compared(lanes.load(values, start + 2 * N_LANES), value, as_distance, third)
                 fourth = _compared(lanes.load(values, start + 3 * N_LANES), value, as_distance, fourth)
-            lanes.store(scratch, 0, first)
-            lanes.store(scratch, N_LANES, second)
-            lanes.store(scratch, 2 * N_LANES, third)
-            lanes.store(scratch, 3 * N_LANES, fourth)
+            simd.store(scratch, 0, first)
+            simd.store(scratch, N_LANES, second)
+            simd.store(scratch, 2 * N_LANES, third)
+            simd.store(scratch, 3 * N_LANES, fourth)
             sums = out[row, start : start + _GROUP]
             for landmark in range(len(sums)):
                 sums[landmark] = scratch[landmark]
@@ -149,9 +149,9 @@ def _compare_dense(
 @helper
 def _compared(landmarks: Any, value: Any, as_distance: bool, sums: Any) -> Any:
     if as_distance:
-        difference = lanes.multiply_add(landmarks, lanes.spread(-1.0), value)
-        return lanes.multiply_add(difference, difference, sums)
-    return lanes.multiply_add(landmarks, value, sums)
+        difference = simd.multiply_add(landmarks, lanes.spread(-1.0), value)
+        return simd.multiply_add(difference, difference, sums)
+    return simd.multiply_add(landmarks, value, sums)
 
 
 @kernel(writes=("out",))

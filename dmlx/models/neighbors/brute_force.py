@@ -11,23 +11,9 @@ import numpy as np
 
 from dmlx.intrinsics import lowest_bit
 from dmlx.jit import helper, kernel, signed, subroutine, unsigned
+from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line, splat, splat_line
 from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points, clear_list, copy_list, exact_key, insert
 from dmlx.models.neighbors.rough_rows import RoughRows, quickest_form
-from dmlx.models.neighbors.simd import (
-    LANES,
-    TILE,
-    from_integers,
-    load,
-    load_line,
-    multiply,
-    multiply_add,
-    not_above,
-    shifted,
-    splat,
-    splat_line,
-    store,
-    store_line,
-)
 from dmlx.models.neighbors.tiles import (
     ABSOLUTES,
     PAIR_PRODUCTS,
@@ -41,6 +27,7 @@ from dmlx.models.neighbors.tiles import (
     shared_levels,
 )
 from dmlx.sampling.streams import permutation
+from dmlx.simd import from_integers, multiply, multiply_add, not_above, shifted, store_first, store_line
 
 _CHUNK_ROWS = 64  # whose scores are computed before any is looked at
 _LIMITS, _MARGINS, _SCALES, _ONE_HOT_VALUES = range(4)  # the lines of `_Scratch.by_query`
@@ -205,7 +192,7 @@ def _note_row(row: int, score: float, rough: RoughRows, lane: int, k: int, scrat
     for start in range(0, len(bounds), LANES):
         old = load(bounds, start, LANES)
         later = maximum(old, bound)
-        store(bounds, start, LANES, minimum(shifted(carried, later), old))
+        store_first(bounds, start, LANES, minimum(shifted(carried, later), old))
         carried = later
     scratch.by_query[_LIMITS, lane] = bounds[unsigned(k - 1)]
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from dmlx.intrinsics import lowest_bit
 from dmlx.jit import helper, kernel, signed, unsigned
+from dmlx.models.neighbors.lanes import LANES, load, splat
 from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points, clear_list, copy_list, exact_key, insert, key_terms
-from dmlx.models.neighbors.simd import LANES, add, load, multiply, not_above, reduce_sum, splat, store, subtract
 from dmlx.models.neighbors.tiles import Matrix, load_values, maximum, minimum, padded, prefetch_row, value_at
+from dmlx.simd import add, multiply, not_above, reduce_sum, store_first, subtract
 
 _MAX_LEAF_ROWS = 48
 _SAMPLED_ROWS = 12  # that choose a node's split
@@ -127,9 +128,9 @@ def _choose_split(matrix: Matrix, positions: np.ndarray, step: int, summary: np.
         highs = maximum(values, highs)
         sums = add(sums, values)
         count += 1
-    store(summary, 0, LANES, lows)
-    store(summary, LANES, LANES, highs)
-    store(summary, 2 * LANES, LANES, sums)
+    store_first(summary, 0, LANES, lows)
+    store_first(summary, LANES, LANES, highs)
+    store_first(summary, 2 * LANES, LANES, sums)
     best = _EQUAL_ROWS
     widest = -1.0
     for column in range(len(matrix.factors)):
@@ -281,7 +282,7 @@ def _search_leaf(
             differences = subtract(value_at(queries.matrix, query, column), load(tree.columns[column], first, count))
             sums = add(sums, key_terms(multiply(differences, rows.matrix.factors[column]), metric))
         mask = not_above(sums, nearest[0, unsigned(k - 1)] * _ROUNDING) & ((1 << count) - 1)
-        store(leaf_keys, 0, LANES, sums)
+        store_first(leaf_keys, 0, LANES, sums)
         while mask:
             lane = lowest_bit(mask)
             mask &= mask - 1

@@ -11,23 +11,21 @@ import numpy as np
 
 from dmlx.data.encoding import NO_TERM, Encoding, Rows, Terms
 from dmlx.jit import helper, subroutine, unsigned
-from dmlx.models.neighbors.simd import (
-    LANES,
+from dmlx.models.neighbors.lanes import LANES, load, splat
+from dmlx.models.neighbors.tiles import Matrix, load_values, value_at
+from dmlx.models.neighbors.top_k import NO_LABEL
+from dmlx.simd import (
     absolute,
     add,
     if_equal,
     if_less,
-    load,
     multiply,
     multiply_add,
     reduce_sum,
     shifted,
-    splat,
-    store,
+    store_first,
     subtract,
 )
-from dmlx.models.neighbors.tiles import Matrix, load_values, value_at
-from dmlx.models.neighbors.top_k import NO_LABEL
 
 METRICS = ("euclidean", "manhattan", "cosine")
 EUCLIDEAN, MANHATTAN, COSINE = range(3)
@@ -164,9 +162,9 @@ def insert(nearest: np.ndarray, key: float, position: float) -> None:
         # An entry that comes later than the new row gives way to the entry before it, or else to the new row.
         later_keys = if_less(0.0, is_later, keys, key)
         later_positions = if_less(0.0, is_later, positions, position)
-        store(nearest, start, LANES, if_less(0.0, is_later, shifted(carried_keys, later_keys), keys))
+        store_first(nearest, start, LANES, if_less(0.0, is_later, shifted(carried_keys, later_keys), keys))
         new_positions = if_less(0.0, is_later, shifted(carried_positions, later_positions), positions)
-        store(nearest, length + start, LANES, new_positions)
+        store_first(nearest, length + start, LANES, new_positions)
         carried_keys = later_keys
         carried_positions = later_positions
 

@@ -10,18 +10,8 @@ import numpy as np
 
 from dmlx.data.encoding import NO_TERM
 from dmlx.jit import helper, kernel
+from dmlx.models.neighbors.lanes import HAS_PAIR_PRODUCTS, LANES, splat
 from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points
-from dmlx.models.neighbors.simd import (
-    HAS_PAIR_PRODUCTS,
-    LANES,
-    absolute,
-    add,
-    multiply,
-    multiply_add,
-    reduce_sum,
-    splat,
-    store,
-)
 from dmlx.models.neighbors.tiles import (
     ABSOLUTES,
     LARGEST_ROUGH,
@@ -33,6 +23,7 @@ from dmlx.models.neighbors.tiles import (
     prefetch_row,
     rounding_slack,
 )
+from dmlx.simd import absolute, add, multiply, multiply_add, reduce_sum, store_first
 
 _INTEGER_NORM = 32_000  # of a row of integers, so that a product of two fits in an int32
 _SMALLEST_SCALED = 1e-36  # a row with a lower squared norm counts as zero
@@ -98,7 +89,7 @@ def _fill_rough_rows(
         for column in range(0, width, LANES):
             terms = load_terms(points.matrix, row, column)
             sizes = add(sizes, absolute(terms)) if metric == MANHATTAN else multiply_add(terms, terms, sizes)
-            store(target, column, width - column, multiply(terms, factor))
+            store_first(target, column, width - column, multiply(terms, factor))
         dense_size = reduce_sum(sizes)
         n_levels = _count_levels(points.active[row])
         size = 1.0 if metric == COSINE else dense_size + n_levels

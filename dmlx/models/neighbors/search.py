@@ -16,9 +16,9 @@ from dmlx.data.encoding import Terms
 from dmlx.jit import read_only
 from dmlx.models.neighbors.brute_force import rough_training_rows, search_all_rows
 from dmlx.models.neighbors.kd_tree import KDTree, search_tree
+from dmlx.models.neighbors.lanes import LANES, TILE
 from dmlx.models.neighbors.points import MetricSpace, Points
 from dmlx.models.neighbors.rough_rows import RoughRows
-from dmlx.models.neighbors.simd import LANES, TILE
 from dmlx.models.neighbors.tiles import typical_row
 from dmlx.models.neighbors.top_k import empty_top_k
 from dmlx.models.parts import Part

@@ -13,26 +13,21 @@ import numpy as np
 
 from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, subroutine, unsigned
-from dmlx.models.neighbors.simd import (
-    LANES,
-    TILE,
+from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line, splat_line, transpose
+from dmlx.simd import (
     absolute,
     add,
     add_pair_products,
+    as_float32,
+    as_float64,
     if_equal,
     if_less,
-    load,
-    load_line,
     multiply,
     multiply_add,
-    narrowed,
     not_above,
-    splat_line,
-    store,
+    store_first,
     store_line,
     subtract,
-    transpose,
-    widened,
 )
 
 # Beyond these sizes, float32 products may overflow or vanish.
@@ -121,7 +116,7 @@ def load_values(matrix: Matrix, row: int, column: int) -> Any:
     width = len(matrix.centres)
     if len(matrix.wide):
         return load(matrix.wide, row * width + column, width - column)
-    return widened(load(matrix.narrow, row * width + column, width - column))
+    return as_float64(load(matrix.narrow, row * width + column, width - column))
 
 
 @helper
@@ -158,18 +153,20 @@ def fill_tile(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: 
             factors = load(matrix.factors, column, count)
             if len(matrix.narrow) and _suit_float32(centres, factors, count):
                 # What rounding takes from a centre is put back, so a large offset still costs no precision.
-                rough_centres = narrowed(centres)
-                rough_factors = narrowed(factors)
-                corrections = narrowed(multiply(subtract(widened(rough_centres), centres), factors))
+                rough_centres = as_float32(centres)
+                rough_factors = as_float32(factors)
+                corrections = as_float32(multiply(subtract(as_float64(rough_centres), centres), factors))
                 for lane in range(LANES):
                     row = _row_with_prefetch(matrix.narrow, positions, first + lane, column)
                     values = load(matrix.narrow, row * width + column, count)
                     terms = multiply_add(subtract(values, rough_centres), rough_factors, corrections)
-                    store(square, lane * LANES, LANES, if_equal(values, values, terms, 0.0))
+                    store_first(square, lane * LANES, LANES, if_equal(values, values, terms, 0.0))
             else:
                 for lane in range(LANES):
                     row = _row_with_prefetch(matrix.wide, positions, first + lane, column)
-                    store(square, lane * LANES, LANES, as_terms(load_values(matrix, row, column), centres, factors))
+                    store_first(
+                        square, lane * LANES, LANES, as_terms(load_values(matrix, row, column), centres, factors)
+                    )
             transpose(lines, column * TILE + first, square)
 
 

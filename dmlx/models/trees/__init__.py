@@ -6,6 +6,6 @@
 - Growth: `grower` grows a tree depth first from rows in memory. `levelwise` grows trees over shards, a level at a time,
   for `boosting` and for the data-parallel forest in `spread`. `partition` keeps track of the rows of their nodes.
 - Results: `freezing` makes the `tree` that a model stores, `predictor` walks it, and `display` shows it.
-- Prediction: `compiled` takes all of a model's trees at once, and `tiles` tests their nodes for many rows with `simd`.
+- Prediction: `compiled` takes all of a model's trees at once, and `tiles` tests their nodes for many rows.
 - Models: `decision_tree`, `forest` and `boosting`, on the base classes in `estimator`. `plans` runs a forest's fit.
 """

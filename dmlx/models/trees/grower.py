@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import load_uint16, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees import histogram as histograms
-from dmlx.models.trees import vectors
 from dmlx.models.trees.histogram import (
     LOOKAHEAD,
     VALUE,
@@ -30,8 +30,8 @@ from dmlx.models.trees.nodes import NODE, finish_search, keep_if_better, open_ch
 from dmlx.models.trees.rescaling import gain_factor, rescale, target_bounds
 from dmlx.models.trees.splitting import NO_GAIN, Histogram, SplitRules, best_gain_of_few, best_possible_gain, best_split
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_RIGHT, SET_HEADER, bit_set_words, is_member, is_past_cut
-from dmlx.models.trees.vectors import WIDTH
 from dmlx.sampling.streams import below, word_at
+from dmlx.simd import WIDTH
 
 DEPTH_FIRST, BREADTH_FIRST, BEST_FIRST = range(3)
 OUT_OF_SETS = -1
@@ -247,8 +247,8 @@ def partition_samples(rows: BinnedRows, layout: BinLayout, node: np.void, sets: 
     n_right = len(samples) - n_left
     if n_right >= WIDTH:
         for moved in range(0, n_right - WIDTH, WIDTH):
-            vectors.store(samples, n_left + moved, vectors.load(space.spare, moved))
-        vectors.store(samples, len(samples) - WIDTH, vectors.load(space.spare, n_right - WIDTH))
+            simd.store(samples, n_left + moved, simd.load(space.spare, moved))
+        simd.store(samples, len(samples) - WIDTH, simd.load(space.spare, n_right - WIDTH))
     else:
         for moved in range(n_right):
             samples[unsigned(n_left + moved)] = space.spare[moved]

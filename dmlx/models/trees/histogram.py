@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import add_pair, count_bits, load_uint16, lowest_bit, prefetch, take_marks
 from dmlx.jit import helper, signed, unsigned
-from dmlx.models.trees import vectors
 from dmlx.models.trees.layout import CACHE_LINE, BinLayout
 from dmlx.models.trees.sparse_columns import SparseColumns, no_sparse_columns
-from dmlx.models.trees.vectors import WIDTH
+from dmlx.simd import WIDTH
 
 LOOKAHEAD = 48  # rows between asking memory for one and using it
 MAX_ROWS = 2**32 - 1
@@ -248,9 +248,9 @@ def add_samples(
                 _add_rows(rows, ahead, n_rows, lanes, _RowForm(n_slots, False, counted, False, True, 0), space)
     for copy in range(1, _COPIES if is_large and copy_step else 0):
         for cell in range(0, n_cells, WIDTH):
-            copied = vectors.load(space.sums, copy * copy_step + cell)
-            vectors.store(space.sums, cell, vectors.add(vectors.load(space.sums, cell), copied))
-            vectors.store(space.sums, copy * copy_step + cell, vectors.repeat(0))
+            copied = simd.load(space.sums, copy * copy_step + cell)
+            simd.store(space.sums, cell, simd.add(simd.load(space.sums, cell), copied))
+            simd.store(space.sums, copy * copy_step + cell, simd.repeat(0))
     for i in range(n_lanes if is_large else 0):
         _unpack_cells(space.lanes[i], n_slots, space)
 
@@ -407,8 +407,8 @@ def list_occupied(base: int, n_bins: int, space: Histograms) -> int:
         else:
             for shift in range(0, 64, 8):
                 byte = signed(marked >> unsigned(shift)) & 255
-                bins = vectors.add(vectors.load(_SET_BITS, WIDTH * byte), vectors.repeat(np.uint16(first + shift)))
-                vectors.store(space.occupied, position, bins)
+                bins = simd.add(simd.load(_SET_BITS, WIDTH * byte), simd.repeat(np.uint16(first + shift)))
+                simd.store(space.occupied, position, bins)
                 position += count_bits(byte)
     return n_occupied
 
@@ -423,5 +423,5 @@ def clear(occupied: np.ndarray, sums: np.ndarray, counts: np.ndarray, n_slots: i
         for i in range(len(occupied)):
             cell = signed(occupied[i]) * n_slots
             for slot in range(0, n_slots, WIDTH):
-                vectors.clear_first(sums, cell + slot, n_slots - slot)
+                simd.store_first(sums, cell + slot, n_slots - slot, simd.repeat(0))
             counts[occupied[i]] = 0

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dmlx.intrinsics import choose, prefetch
+from dmlx.intrinsics import array_at, choose, prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.layout import BinLayout, bin_at
-from dmlx.models.trees.simd import array_at
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, is_member, is_past_cut, unpack
 
 _WALKERS = 256

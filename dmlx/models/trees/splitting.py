@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import choose, count_bits
 from dmlx.jit import helper, signed, subroutine, unsigned
-from dmlx.models.trees import vectors
 from dmlx.models.trees.histogram import BinnedRows, NodeStats, weight_and_value
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
-from dmlx.models.trees.vectors import WIDTH, as_floats, multiply, subtract
 from dmlx.sampling.streams import below
+from dmlx.simd import WIDTH, as_float64, multiply, subtract
 
 GINI, ENTROPY, SQUARED_ERROR = range(3)
 NO_MISSING = 4  # the kind of a split that saw no missing value; freezing sends them to the heavier child
@@ -112,16 +112,16 @@ def class_gain(left: np.ndarray, left_weight: int, totals: np.ndarray, node: Nod
     right_weight = np.float64(node.weight - left_weight)
     gain = 0.0
     if criterion == GINI:
-        squares = vectors.repeat(0.0)
+        squares = simd.repeat(0.0)
         for slot in range(0, node.n_slots, WIDTH):
-            lefts = vectors.load(left, slot)
-            rights = subtract(vectors.keep_first(vectors.load(totals, slot), node.n_slots - slot, 0), lefts)
+            lefts = simd.load(left, slot)
+            rights = subtract(simd.keep_first(simd.load(totals, slot), node.n_slots - slot, 0), lefts)
             imbalances = subtract(
-                multiply(as_floats(lefts), vectors.repeat(right_weight)),
-                multiply(as_floats(rights), vectors.repeat(np.float64(left_weight))),
+                multiply(as_float64(lefts), simd.repeat(right_weight)),
+                multiply(as_float64(rights), simd.repeat(np.float64(left_weight))),
             )
-            squares = vectors.add(squares, multiply(imbalances, imbalances))
-        return vectors.total(squares) / (left_weight * right_weight)
+            squares = simd.add(squares, multiply(imbalances, imbalances))
+        return simd.reduce_sum(squares) / (left_weight * right_weight)
     for slot in range(node.n_slots):
         share = totals[slot] / weight
         right = totals[slot] - left[slot]
@@ -187,23 +187,25 @@ def _sweep_pairs(
         value += sums[2 * bin_ + 1]
         weights[position] = weight
         values[position] = value
-    best = vectors.repeat(NO_GAIN)
-    best_starts = vectors.repeat(0)
+    best = simd.repeat(NO_GAIN)
+    best_starts = simd.repeat(0)
     for start in range(low, high + 1, WIDTH):
-        gains = _pair_gains(vectors.load(weights, start), vectors.load(values, start), node.weight, histogram.totals[1])
-        gains = vectors.keep_first(gains, high + 1 - start, NO_GAIN)
-        best, best_starts = vectors.keep_greater(best, best_starts, gains, start)
-    gain, best_position = vectors.first_greatest(best, best_starts)
+        gains = _pair_gains(simd.load(weights, start), simd.load(values, start), node.weight, histogram.totals[1])
+        gains = simd.keep_first(gains, high + 1 - start, NO_GAIN)
+        best, best_starts = simd.keep_greater(best, best_starts, gains, start)
+    gain, best_position = simd.first_greatest(best, best_starts)
     return gain * _pair_scale(node, rules.criterion) if gain >= 0 else NO_GAIN, best_position
 
 
 @helper
 def _pair_gains(left_weights: Any, left_sums: Any, weight: int, total: int) -> Any:
     """Return `pair_gain` for vectors of left sides."""
-    right_weights = as_floats(subtract(vectors.repeat(weight), left_weights))
-    right_sums = as_floats(subtract(vectors.repeat(total), left_sums))
-    imbalances = subtract(multiply(as_floats(left_sums), right_weights), multiply(right_sums, as_floats(left_weights)))
-    return vectors.divide(multiply(imbalances, imbalances), multiply(as_floats(left_weights), right_weights))
+    right_weights = as_float64(subtract(simd.repeat(weight), left_weights))
+    right_sums = as_float64(subtract(simd.repeat(total), left_sums))
+    imbalances = subtract(
+        multiply(as_float64(left_sums), right_weights), multiply(right_sums, as_float64(left_weights))
+    )
+    return simd.divide(multiply(imbalances, imbalances), multiply(as_float64(left_weights), right_weights))
 
 
 @helper
@@ -218,18 +220,18 @@ def _sweep_classes(
     """As `_sweep_pairs`, for any number of classes. A vector holds eight slots."""
     left = histogram.left
     for slot in range(0, node.n_slots, WIDTH):
-        vectors.store(left, slot, vectors.repeat(0))
+        simd.store(left, slot, simd.repeat(0))
     best = signed(np.float64(NO_GAIN).view(np.int64))
     best_position = 0
     weight = 0
     for position in range(skipped, high + 1):
         cell = signed(histogram.occupied[unsigned(position)]) * node.n_slots
-        cell_weights = vectors.repeat(0)
+        cell_weights = simd.repeat(0)
         for slot in range(0, node.n_slots, WIDTH):
-            added = vectors.keep_first(vectors.load(histogram.sums, cell + slot), node.n_slots - slot, 0)
-            vectors.store(left, slot, vectors.add(vectors.load(left, slot), added))
-            cell_weights = vectors.add(cell_weights, added)
-        weight += vectors.total(cell_weights)
+            added = simd.keep_first(simd.load(histogram.sums, cell + slot), node.n_slots - slot, 0)
+            simd.store(left, slot, simd.add(simd.load(left, slot), added))
+            cell_weights = simd.add(cell_weights, added)
+        weight += simd.reduce_sum(cell_weights)
         if position >= low:
             # Gains are not negative, so their bits sort as they do, and integers are chosen between without a branch.
             gain = np.float64(class_gain(left, weight, histogram.totals, node, rules.criterion)).view(np.int64)

@@ -13,12 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import load_uint16
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.layout import BinLayout, empty_aligned
 from dmlx.models.trees.predictor import add_leaves, goes_right, right_child, tree_at, walk
-from dmlx.models.trees.simd import TILE, move_right, store_tile, zero_tile
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, unpack
+
+TILE = 512  # rows that are tested at once: eight registers of AVX-512
+
+_load_tile = simd.loader(TILE)
+_repeat_in_tile = simd.repeater(TILE)
 
 _MAX_TESTS = 255
 _MAX_LOOKUP_BYTES = 2**26
@@ -30,7 +35,7 @@ _TEST = np.dtype(
         ("node", np.uint64),
         ("table", np.int64),  # where its lookup table starts, or -1
         ("plane", np.uint32),
-        ("shift", np.uint8),  # these five are the arguments of `move_right`
+        ("shift", np.uint8),  # these five are arguments of `simd.replace_past_cut`
         ("mask", np.uint8),
         ("cut", np.uint8),
         ("first_exit", np.uint8),
@@ -255,15 +260,17 @@ def _fill_planes(numbers: np.ndarray, layout: BinLayout, bins: np.ndarray, plane
 def _find_exits(
     tests: np.ndarray, tables: np.ndarray, layout: BinLayout, bins: np.ndarray, planes: np.ndarray, out: np.ndarray
 ) -> None:
-    exits = zero_tile()
+    exits = _repeat_in_tile(np.uint8(0))
     for index in range(len(tests)):
         test = tests[index]
         plane_start = signed(test["plane"]) * TILE
         if test["mask"] == 1:  # the first split of a lookup table
             _look_up(tables[test["table"] :], unpack(test["node"])[1], layout, bins, planes[plane_start:])
-        arguments = (test["shift"], test["mask"], test["cut"], test["first_exit"], test["right_exit"])
-        exits = move_right(planes, plane_start, exits, arguments)
-    store_tile(out, 0, exits)
+        plane = _load_tile(planes, plane_start)
+        exits = simd.replace_past_cut(
+            exits, test["first_exit"], test["right_exit"], plane, test["shift"], test["mask"], test["cut"]
+        )
+    simd.store(out, 0, exits)
 
 
 @helper
