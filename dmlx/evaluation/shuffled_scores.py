@@ -34,7 +34,6 @@ from dmlx.models.jobs import job_input, run_jobs
 from dmlx.sampling.streams import permutation
 
 _COPIES_PER_CORE = 4  # of the rows, while they are gathered and made a matrix
-_JOBS_PER_CORE = 2
 
 
 def shuffled_scores(model: Any, scorer: Scorer, inputs: Inputs, keys: list[int]) -> np.ndarray:
@@ -63,7 +62,7 @@ def _score_in_tasks(model: Supervised, scorer: Scorer, inputs: Inputs, keys: lis
     numbered, draws = scorer.with_units(inputs)
     table, roles = model._table_to_score(numbered, scorer.task)
     pairs = list(product(keys, range(len(model.columns_))))
-    batches = engine.split_into_partitions(len(pairs), len(pairs), _JOBS_PER_CORE * engine.cores())
+    batches = engine.split_into_partitions(len(pairs), len(pairs), max(2, engine.cores()))
     jobs = [pairs[batch.start : batch.stop] for batch in batches]
     size = engine.JobSize(len(table), len(table.columns), is_serial=True)
     score = partial(_score_pairs, model, scorer, roles, draws)
@@ -83,7 +82,7 @@ def _score_pairs(
         sources = np.empty(n_rows, np.int64)  # the row whose value moves to each row
         sources[permutation(key, np.arange(n_rows), n_rows)] = np.arange(n_rows)
         for _, position in same_key:
-            with with_shuffled(position, sources) as rows:
+            with with_shuffled(position, sources) as rows, engine.single_threaded_blas():
                 blocks = (Block(start, rows.slice(start, size)) for start in range(0, n_rows, size))
                 scored = [score_block(block, model, roles) for block in blocks]
                 scores.append(first_score(scorer.assess_list(scored, draws)))
@@ -102,7 +101,8 @@ def _shuffler(model: Supervised, table: Table, role_columns: list[str]) -> Calla
     rows = pa.concat_tables(engine.compute(blocks.per_partition("table-read", concatenate)))
     if not is_matrix:
         return partial(_with_shuffled_column, rows.combine_chunks(), names)
-    matrix = MatrixReader(model.columns_).dense(rows, order="C").copy()
+    matrix = MatrixReader(model.columns_).dense(rows, order="C")
+    matrix = matrix if matrix.flags.owndata else matrix.copy()
     packed = matrix_rows(matrix, None if names == array_names(len(names)) else names)  # a view of the matrix
     for name in role_columns:
         packed = packed.append_column(name, rows[name])

@@ -111,7 +111,9 @@ class FoldRunner(NamedTuple):
             for batch in batches
             for number, split in enumerate(splits)
         ]
-        results = run_jobs("fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models)
+        results = run_jobs(
+            "fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models, caches=True
+        )
         # Each job gave a fit for each of its trials. Regroup them as each trial's fits over the folds.
         by_trial: list[Sequence[_Fit]] = []
         for start in range(0, len(results), len(splits)):

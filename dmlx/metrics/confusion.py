@@ -49,7 +49,7 @@ def outcomes_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | 
     by_actual = np.zeros((n_classes, 2))
     by_predicted = np.zeros((n_classes, 2))
     codes = [side.astype(np.int64, copy=False) for side in (truth, predicted)]
-    if len(truth) and min(codes[0].min(), codes[1].min()) < 0:
+    if max(side.view(np.uint64).max(initial=0) for side in codes) >= n_classes:  # a negative code is huge as unsigned
         raise ValueError("A row has no class.")
     _add_outcomes(*codes, np.empty(0) if weights is None else weights, by_actual, by_predicted)
     occurs = (by_actual + by_predicted).any(axis=1)

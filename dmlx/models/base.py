@@ -406,7 +406,7 @@ class Classifier(ClassifierMixin, Supervised):
 
     def _scored(self, block: Block, roles: Roles) -> Scored:
         scores = self._class_scores(block.rows)
-        predicted = self._positions_in(roles.classes)[self._choose(scores)]
+        predicted = self._positions_in(roles.classes).take(self._choose(scores))
         scored = Scored(roles.targets(block), predicted, self._for_classes(scores, roles.classes), roles.weights(block))
         unsaturated = ranking_scores(scores, block.rows, self._logits) if self.has_probabilities else None
         return (

@@ -1,6 +1,7 @@
 """Many fits on one table, described as jobs. `dmlx.engine.jobs` decides where they run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -31,10 +32,22 @@ def is_small(table: Table) -> bool:
 
 
 def run_jobs(
-    name: str, table: Table, function: Callable[[Table, Any], T], jobs: Sequence[Any], *, checkpoint: bool = False
+    name: str,
+    table: Table,
+    function: Callable[[Table, Any], T],
+    jobs: Sequence[Any],
+    *,
+    checkpoint: bool = False,
+    caches: bool = False,
 ) -> list[T]:
-    """Return ``function(table, job)`` for each job. `engine.run_jobs` describes the arguments."""
-    return engine.run_jobs(name, function, job_input(table), jobs, _size_of(table), checkpoint=checkpoint)
+    """Return ``function(table, job)`` for each job. `engine.run_jobs` describes the arguments.
+
+    With `caches`, several jobs in the driver share one copy of the table if that takes little of the memory.
+    """
+    data = job_input(table)
+    if caches and len(jobs) > 1:
+        data = data._replace(cache=partial(Table.cached, only_if_small=True))
+    return engine.run_jobs(name, function, data, jobs, _size_of(table), checkpoint=checkpoint)
 
 
 def job_input(table: Table, *, cache: bool = False) -> engine.JobInput:

@@ -2,6 +2,7 @@
 
 Unweighted rows are cut into stripes of 4,096. The draws are divided among the stripes down a binary tree of keyed
 binomials, which is exactly multinomial. Within a stripe each draw picks a row uniformly, five draws to a random word.
+The bootstrap of statistics, in which counting is most of the work, fills its stripes with `poisson_stripes` instead.
 
 Weighted rows get Poisson counts, which depend only on the key, the row's number and its weight.
 """
@@ -20,7 +21,7 @@ _STRIPE_BITS = 12
 _DRAWS_PER_WORD = 5
 _WORDS_AT_ONCE = 896
 _DEALING = 0
-_PICKING = 1
+PICKING = 1  # the stream of a resample that has a key for each stripe
 
 
 class Resample(NamedTuple):
@@ -77,13 +78,15 @@ def pick_space() -> np.ndarray:
 
 @helper
 def count_stripe(key: int, stripe: int, n_draws: int, picks: np.ndarray, counts: np.ndarray) -> None:
-    """Fill `counts`, one entry for each row of the stripe, from the draws that were dealt to it.
-
-    A batch of rows is first picked and then counted, so that the picking runs in vector instructions.
-    """
-    key = word_at(word_at(key, _PICKING), stripe)
+    """Fill `counts`, one entry for each row of the stripe, from the draws that were dealt to it."""
     for row in range(len(counts)):
         counts[row] = 0
+    add_draws(word_at(word_at(key, PICKING), stripe), n_draws, picks, counts)
+
+
+@helper
+def add_draws(key: int, n_draws: int, picks: np.ndarray, counts: np.ndarray) -> None:
+    """Add uniform draws to a stripe's counts. Rows are picked in batches, which runs in vector instructions."""
     n_words = n_draws // _DRAWS_PER_WORD if len(counts) == STRIPE else 0
     for start in range(0, n_words, _WORDS_AT_ONCE):
         n_picked = min(_WORDS_AT_ONCE, n_words - start)

@@ -172,7 +172,8 @@ def _summarise(
     values = np.where(np.isfinite(replicates.values), replicates.values, np.nan)
     estimates = values[0]
     resampled = values[1 : 1 + draws.n_resamples]
-    distribution = pd.DataFrame(resampled.reshape(len(resampled), -1), columns=index).rename_axis("resample")
+    by_result = resampled.reshape(len(resampled), -1)
+    distribution = pd.DataFrame(by_result, pd.RangeIndex(len(resampled), name="resample"), index)
     n_units = np.diff(draws.cell_offsets)
     ends = []
     for cell, column in np.ndindex(estimates.shape):
@@ -183,14 +184,19 @@ def _summarise(
         )
         trials = np.nan if replicates.trials is None else float(min(replicates.trials[cell, column], n_units[cell]))
         ends.append(intervals.wilson_if_extreme(interval, estimates[cell, column], trials, level))
-    summary = pd.DataFrame({"estimate": estimates.ravel()}, index)
-    summary[["low", "high"]] = ends
-    # Every resample of a single unit is that unit, which says nothing of its error.
+    low, high = np.array(ends, np.float64).T
     n_units = np.repeat(n_units, len(replicates.names))
-    summary["standard_error"] = np.where(n_units > 1, distribution.std(), np.nan)
-    summary["bias"] = distribution.mean().to_numpy() - estimates.ravel()
-    summary["n"] = n_units
-    summary["undefined"] = distribution.isna().sum().to_numpy()
+    columns = {
+        "estimate": estimates.ravel(),
+        "low": low,
+        "high": high,
+        # Every resample of a single unit is that unit, which says nothing of its error.
+        "standard_error": np.where(n_units > 1, distribution.std(), np.nan),
+        "bias": distribution.mean().to_numpy() - estimates.ravel(),
+        "n": n_units,
+        "undefined": np.isnan(by_result).sum(axis=0),
+    }
+    summary = pd.DataFrame(columns, index)
     name = replicates.names[0] if len(replicates.names) == 1 else name
     return Bootstrap(
         name, METHODS[method], level, summary, distribution, is_single=index.names == ["statistic"] and len(index) == 1

@@ -14,8 +14,9 @@ import numpy as np
 
 from dmlx.data.sources import offsets_of
 from dmlx.jit import kernel
-from dmlx.sampling.bootstrap import STRIPE, Resample, count_stripe, deal_draws, pick_space
+from dmlx.sampling.bootstrap import PICKING, STRIPE, Resample, deal_draws
 from dmlx.sampling.holdout import shuffled_within
+from dmlx.sampling.poisson_stripes import StripeSpace, count_draws
 from dmlx.sampling.streams import word_at
 
 _BATCH_BYTES = 2**20
@@ -104,22 +105,22 @@ def counts_in(window: Window, draws: Draws, replicates: range, min_size: int = 1
     size = max(min_size, _BATCH_BYTES // max(1, window.width))
     buffer = np.empty((min(size, len(replicates)), window.width), np.uint8)
     stripe_draws = np.empty(window.width // STRIPE + 1, np.int64)
-    picks = pick_space()
+    space = StripeSpace.allocate()
     first_slot = 1 + draws.n_resamples
     for start in replicates[::size]:
         counts = buffer[: min(size, replicates.stop - start)]
         # Before `low` is the sample itself, and from `high` on the jackknife.
         low, high = (min(max(edge - start, 0), len(counts)) for edge in (1, first_slot))
         counts[:low] = 1
-        _draw(draws.key, start + low, window.spans, stripe_draws, picks, counts[low:high])
+        _draw(draws.key, start + low, window.spans, stripe_draws, space, counts[low:high])
         for i in range(high, len(counts)):
             counts[i] = window.slots != start + i - first_slot
         yield counts
 
 
-@kernel(writes=("stripe_draws", "picks", "counts"))
+@kernel(writes=("stripe_draws", "space", "counts"))
 def _draw(
-    key: int, first_replicate: int, spans: np.ndarray, stripe_draws: np.ndarray, picks: np.ndarray, counts: np.ndarray
+    key: int, first_replicate: int, spans: np.ndarray, stripe_draws: np.ndarray, space: StripeSpace, counts: np.ndarray
 ) -> None:
     for i in range(len(counts)):
         for span in spans:
@@ -131,12 +132,9 @@ def _draw(
             n_stripes = (len(span_counts) + STRIPE - 1) // STRIPE
             deal_draws(resample, first, stripe_draws[:n_stripes])
             for stripe in range(n_stripes):
-                count_stripe(
-                    resample.key,
-                    first + stripe,
-                    stripe_draws[stripe],
-                    picks,
-                    span_counts[stripe * STRIPE : (stripe + 1) * STRIPE],
+                stripe_key = word_at(word_at(resample.key, PICKING), first + stripe)
+                count_draws(
+                    stripe_key, stripe_draws[stripe], space, span_counts[stripe * STRIPE : (stripe + 1) * STRIPE]
                 )
 
 

@@ -1,7 +1,7 @@
 """Sums over every replicate in one pass, for statistics that are functions of sums.
 
 A block regenerates its rows' counts for a few replicates at a time, and takes their dot products with its values. It
-costs about a nanosecond for each row and replicate, and gives a sum for each replicate, cell and column.
+costs about a quarter of a nanosecond for each row and replicate, and gives a sum for each replicate, cell and column.
 
 Variances need sums of products, which cancel unless the values are measured from a point near their mean. No one point
 suits all replicates, since only some of them draw an outlier. So each replicate measures from its *anchor*: the values
