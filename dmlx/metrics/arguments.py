@@ -109,7 +109,7 @@ class NumericArguments:
 
     def _run_on_arrays(self, arrays: ArrayColumns, task: ScoringTask) -> Measurement:
         size = block_rows(len(self._roles))
-        args = (self.truth, self._outputs_by_class(task), self.weight, task)
+        args: tuple[Any, ...] = (self.truth, self._outputs_by_class(task), self.weight, task)
 
         def read_block(number: int) -> Scored:
             return self._scored(ArrayBlock(arrays, slice(number * size, (number + 1) * size)), *args)

@@ -52,7 +52,7 @@ def outcomes_of(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | 
     if max(side.view(np.uint64).max(initial=0) for side in codes) >= n_classes:  # a negative code is huge as unsigned
         raise ValueError("A row has no class.")
     _add_outcomes(*codes, np.empty(0) if weights is None else weights, by_actual, by_predicted)
-    occurs = (by_actual + by_predicted).any(axis=1)
+    occurs = (by_actual + by_predicted).sum(axis=1) > 0
     if weights is not None and not occurs.all():  # a row of weight 0 counts for this
         occurs[truth] = True
         occurs[predicted] = True

@@ -45,7 +45,7 @@ def run_jobs(
     With `caches`, several jobs in the driver share one copy of the table if that takes little of the memory.
     """
     data = job_input(table)
-    if caches and len(jobs) > 1:
+    if caches and len(jobs) > 1 and len(table) * len(table.columns) <= engine.tuning.max_cached_fold_cells:
         data = data._replace(cache=partial(Table.cached, only_if_small=True))
     return engine.run_jobs(name, function, data, jobs, _size_of(table), checkpoint=checkpoint)
 

@@ -26,7 +26,7 @@ class NumberMap(NamedTuple):
 
         def fill(start: int) -> None:
             part = slice(start, start + size)
-            values = np.require(lines[part], np.result_type(np.float32, lines.dtype), "CA")
+            values = np.require(lines[part], np.result_type(np.float32, lines.dtype), ["C", "A"])
             _map_lines(values, self, start if is_by_column else -1, out[part])
 
         if len(out) <= size:
