@@ -89,7 +89,8 @@ class _Forest(OutOfBagMixin, TreeModel):
         if self.max_depth is not None or self.max_leaf_nodes is not None or self.min_samples_split != 2:
             return 1
         n_rows = data.weights.n_positive
-        return max(1, math.ceil(min(n_rows, count_draws(self.max_samples, n_rows)) / engine.tuning.max_auto_leaves))
+        n_draws = count_draws(self.max_samples, n_rows, 0.0 if data.roles.weight is None else data.weights.total)
+        return max(1, math.ceil(min(n_rows, n_draws) / engine.tuning.max_auto_leaves))
 
     def _bootstrap(self, data: Dataset) -> RowSampler:
         if not self.bootstrap:

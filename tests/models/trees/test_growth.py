@@ -281,6 +281,8 @@ def test_a_default_forest_limits_its_leaves_by_the_number_of_rows(tune):
         for limit in ({"min_samples_leaf": 1}, {"max_depth": 100}):
             assert_array_equal(dmlx.RandomForestRegressor(2, **limit).fit(X, y).predict(X), full.predict(X))
         dmlx.RandomForestRegressor(2, max_samples=0.3).fit(X, y)
+    with pytest.warns(UserWarning, match="keeps at least 3 rows in each leaf"):  # the fraction is of the total weight
+        dmlx.RandomForestRegressor(2, max_samples=0.3, oob_score=False).fit(X, y, np.full(len(X), 100.0))
 
 
 @pytest.mark.slow
