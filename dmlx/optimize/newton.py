@@ -44,6 +44,8 @@ def sample_share(problem: Problem, terms: np.ndarray | None = None) -> float:
     # A sparse term is in too few rows for a sample, and the hinge has all its curvature in a few.
     if problem.n_sparse or problem.loss.kind == HINGE or problem.loss.n_coupled > 1 or problem.weight_ratio < 1:
         return 1.0
+    if problem.is_nearly_collinear:  # the allowance for sampling would hide the flat directions
+        return 1.0
     budget = max(costs.NEGLIGIBLE, costs.pass_cost(problem)) / problem.loss.n_scores
     n_terms = problem.n_terms if terms is None else len(terms)
     n_rows = max(budget / costs.gram_row_cost(problem, terms), _MIN_SAMPLE_ROWS_PER_TERM * n_terms)

@@ -16,6 +16,8 @@ import numpy as np
 from dmlx.optimize.losses import SOFTMAX, CompiledLoss
 
 HARMLESS_ROUNDING = 1e-12  # as a share of a term's size: no solver resolves this
+# Under a weaker penalty, the objective may fall far along a direction in which its gradient is too small to notice.
+_WEAK_PENALTY = 1e-6
 
 _TARGET_AND_WEIGHT_BYTES = 16
 
@@ -48,8 +50,9 @@ class Problem:
     weight_ratio: float = 1.0  # see `typical_weight_ratio`
     # (ordered columns,): the share of its size by which rounding may have moved a column's value
     precisions: np.ndarray | None = None
-    # (directions, terms), from `qr.rounding_directions`. Half the squares of θ's components along them are penalised.
+    # (directions, terms), from `qr.screened`. Half the squares of θ's components along them are penalised.
     rounding_directions: np.ndarray | None = None
+    is_nearly_collinear: bool = False  # as `qr.screened` found; only the whole Hessian then shows what is left to gain
     # The terms that occur, for each categorical column in which every row has one: they add up to the constant.
     redundant_levels: list[np.ndarray] = field(default_factory=list)
 
@@ -106,6 +109,12 @@ class Problem:
         roundings = self.roundings
         penalties = (self.l1 + self.l2)[1 : 1 + len(roundings)]
         return bool((roundings > np.maximum(penalties, HARMLESS_ROUNDING)).any())
+
+    @property
+    def has_weak_penalty(self) -> bool:
+        """Whether nearly collinear dense columns could stop a solver early, unless it has the whole Hessian."""
+        penalties = (self.l1 + self.l2)[1 : self.n_dense]
+        return self.precisions is not None and bool((penalties < _WEAK_PENALTY).sum() > 1)
 
     def origin(self) -> np.ndarray:
         """Return the point at which all coefficients are 0."""

@@ -6,6 +6,7 @@ by SVD.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ _FACTORISATION_ERROR = 1e-13  # as a share of a term's size
 # Of two copies of a column, one that is rounded by more than this share of its spread gets less of the effect.
 _COARSE_ROUNDING = 1e-3
 _MAX_CHECKED_SPARSE_TERMS = 200
-_CLEAR_EIGENVALUE = 1e-8  # a Gram matrix resolves this, as a share of its diagonal
+_CLEAR_EIGENVALUE = 1e-6  # as a share of a Gram matrix's diagonal: every solver resolves this
 _CHUNK_CELLS = 2**17
 _MIN_CHUNK_ROWS = 256
 _SAMPLE_ROWS_PER_TERM = 2
@@ -101,47 +102,54 @@ class _ScaledTriangle(NamedTuple):
     weight: float
 
 
-def rounding_directions(problem: Problem, rows: engine.Blocks) -> np.ndarray | None:
-    """Return orthonormal directions, (directions, terms), in which the rows vary by rounding alone, or None.
+def screened(problem: Problem, rows: engine.Blocks) -> Problem:
+    """Return the problem with `is_nearly_collinear` and `rounding_directions`, which matter under a weak penalty.
 
-    An exact solver would fit that rounding, with huge coefficients of opposite signs. So the objective gets a penalty
-    on each such direction, which leaves the fit as it is and makes the columns share their effect.
+    The latter are orthonormal directions in which the rows vary by rounding alone. An exact solver would fit that
+    rounding, with huge coefficients of opposite signs. So the objective gets a penalty on each such direction, which
+    leaves the fit as it is and makes the columns share their effect. Only columns of float32 values, or far from 0, can
+    be affected.
 
-    Only columns of float32 values, or far from 0, can be affected, and only under a weak penalty. For them one task
-    factors a sample of the first block. If that shows such a direction, one pass over all the rows decides. Row weights
-    play no part, since they cannot make a relation hold or fail.
+    One task factors a sample of the first block. If that shows such a direction, one pass over all the rows decides.
+    Row weights play no part, since they cannot make a relation hold or fail.
     """
-    if not problem.may_fit_rounding:
-        return None
     design = problem.design
     n_terms = problem.n_terms if problem.n_sparse <= _MAX_CHECKED_SPARSE_TERMS else problem.n_dense
     if n_terms == 1:
-        return None
+        return problem
     first_partition = engine.Blocks(rows.partitions[:1])
     (screening,) = first_partition.per_partition("linear-rounding-sample", _screen_sample, problem, n_terms)
-    is_clear, typical_sizes = engine.compute_one(screening)
-    if is_clear:
-        return None
+    is_well_conditioned, typical_sizes = engine.compute_one(screening)
+    problem = replace(problem, is_nearly_collinear=not is_well_conditioned)
+    if typical_sizes is None:
+        return problem
 
     reduction = engine.Reduction("linear-rounding", _scaled_triangle, _merge_scaled_triangles)
     directions = _flat_directions(rows.aggregate(reduction, design, n_terms, typical_sizes), problem)
-    return np.pad(directions, ((0, 0), (0, problem.n_terms - n_terms))) if len(directions) else None
+    if not len(directions):
+        return problem
+    return replace(problem, rounding_directions=np.pad(directions, ((0, 0), (0, problem.n_terms - n_terms))))
 
 
-def _screen_sample(blocks: Iterable[ProblemRows], problem: Problem, n_terms: int) -> tuple[bool, np.ndarray]:
-    """Return whether a sample rules out any such direction, and the median size of each column's nonzero values."""
+def _screen_sample(blocks: Iterable[ProblemRows], problem: Problem, n_terms: int) -> tuple[bool, np.ndarray | None]:
+    """Return whether a sample is well conditioned, and the median size of each column's nonzero values.
+
+    The sizes are None if the sample rules out any direction of rounding alone.
+    """
     rows = next(iter(blocks))
     stride = max(1, rows.n_rows // (_SAMPLE_ROWS_PER_TERM * n_terms + _EXTRA_SAMPLE_ROWS))
     sample = rows.take(np.arange(0, rows.n_rows, stride))._replace(weights=np.empty(0))
     if sample.n_rows and _is_well_conditioned(sample, problem, n_terms):
-        return True, np.empty(0)
+        return True, None
+    if not problem.may_fit_rounding:
+        return False, None
     values = sample.tiles.transpose(1, 0, 2).reshape(problem.n_dense - 1, sample.tiles[:, :1].size)
     sizes = np.abs(values) * problem.design.factors[:, None]
     typical_sizes = np.array([np.median(column[column > 0]) if (column > 0).any() else np.inf for column in sizes])
     if not sample.n_rows:
         return False, typical_sizes
     directions = _flat_directions(_scaled_triangle(sample, problem.design, n_terms, typical_sizes), problem)
-    return not len(directions), typical_sizes
+    return False, typical_sizes if len(directions) else None
 
 
 def _is_well_conditioned(sample: ProblemRows, problem: Problem, n_terms: int) -> bool:

@@ -144,7 +144,7 @@ class _SGDTrainer:
 
     def next_state(self, rounds: list[engine.Blocks], state: SGDState) -> SGDState:
         """Run one epoch, and adapt the step size to what it measured. The last epoch only measures."""
-        _, max_iter, tol, schedule = self.settings
+        _, max_iter, tol, schedule, _ = self.settings
         epoch = len(state.history)
         is_last = epoch == max_iter or state.n_stalls == _PATIENCE
         step_size = schedule.step(self._automatic_step(), epoch, state.n_halvings)

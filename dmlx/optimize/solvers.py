@@ -38,6 +38,7 @@ _AUTO_USUAL_PASSES_PER_HESSIAN = 2.0
 _AUTO_L1_PASSES_PER_HESSIAN = 100.0  # L-BFGS then has only a diagonal preconditioner, and Newton a working set
 _AUTO_ONE_VS_REST_FACTOR = 5.0  # Newton's method solves each class by itself, and L-BFGS all with one memory
 _AUTO_DIRECT_SPARSE_TERMS = 50  # QR, if it is needed, treats them as dense
+_AUTO_COLLINEAR_HESSIAN_CELLS = 2000**2  # up to this size, nearly collinear columns get a Hessian whatever it costs
 _AUTO_WEIGHT_RATIO = 1e-8  # below this, the rows of huge weight round the others out of a Hessian
 
 _FIRST_HINGE_WIDTH = 0.1
@@ -55,6 +56,7 @@ class SolverSettings(NamedTuple):
     max_iter: int
     tol: float
     schedule: StepSchedule
+    if_collinear: "SolverSettings | None" = None  # what "auto" takes instead if the columns are nearly collinear
 
 
 def settings_for(
@@ -67,8 +69,12 @@ def settings_for(
             f"{problem.loss.n_scores:,} classes and {problem.n_terms - 1:,} terms need {n_coefficients:,} "
             f"coefficients, and the limit is {MAX_COEFFICIENTS:,}. Drop the columns that have the most levels."
         )
+    if_collinear = None
     if solver == "auto":
         solver = _automatic_solver(problem)
+        can_take_hessian = _hessian_cells(problem) <= _AUTO_COLLINEAR_HESSIAN_CELLS
+        if solver == "lbfgs" and can_take_hessian and problem.weight_ratio >= _AUTO_WEIGHT_RATIO:
+            if_collinear = settings_for(problem, _hessian_solver(problem), max_iter, tol, schedule)
         if tol is None and solver == "lbfgs" and problem.weight_ratio == 1:
             tol = _DEFAULT_TOL["newton"]  # so that the table's shape does not decide the precision
     is_too_large = solver in ("direct", "newton") and _hessian_cells(problem) > _MAX_HESSIAN_CELLS
@@ -76,11 +82,17 @@ def settings_for(
         size = f"{n_coefficients - problem.loss.n_scores:,} coefficients, {problem.n_levels:,} of them for levels"
         raise ParameterError(f"solver={solver!r} needs too large a matrix for {size}. Use 'lbfgs'.", "solver")
     max_iter = int(max_iter or _DEFAULT_MAX_ITER[solver])
-    return SolverSettings(solver, max_iter, _DEFAULT_TOL[solver] if tol is None else float(tol), schedule)
+    return SolverSettings(solver, max_iter, _DEFAULT_TOL[solver] if tol is None else float(tol), schedule, if_collinear)
 
 
 def _hessian_cells(problem: Problem) -> int:
     return problem.loss.n_scores * problem.loss.n_coupled * problem.n_terms**2
+
+
+def _hessian_solver(problem: Problem) -> str:
+    """Return the better of the two solvers that factor a matrix."""
+    is_least_squares = problem.loss.kind == SQUARED and not problem.has_l1
+    return "direct" if is_least_squares and problem.n_sparse <= _AUTO_DIRECT_SPARSE_TERMS else "newton"
 
 
 def _automatic_solver(problem: Problem) -> str:
@@ -88,9 +100,8 @@ def _automatic_solver(problem: Problem) -> str:
     kind = problem.loss.kind
     if _hessian_cells(problem) > _MAX_HESSIAN_CELLS:
         return "lbfgs"
-    is_direct = kind == SQUARED and not problem.has_l1 and problem.n_sparse <= _AUTO_DIRECT_SPARSE_TERMS
     if problem.weight_ratio < _AUTO_WEIGHT_RATIO:
-        return "direct" if is_direct else "lbfgs"
+        return "direct" if _hessian_solver(problem) == "direct" else "lbfgs"
     n_passes = _AUTO_PASSES_PER_HESSIAN.get(kind, _AUTO_USUAL_PASSES_PER_HESSIAN)
     if problem.loss.n_scores > problem.loss.n_coupled:
         n_passes *= _AUTO_ONE_VS_REST_FACTOR
@@ -101,7 +112,7 @@ def _automatic_solver(problem: Problem) -> str:
     share = newton.sample_share(problem) if kind == HUBER or problem.has_l1 else 1.0
     if costs.hessian_cost(problem, share) > max(costs.NEGLIGIBLE, n_passes * costs.pass_cost(problem)):
         return "lbfgs"
-    return "direct" if is_direct else "newton"
+    return _hessian_solver(problem)
 
 
 def solve(
@@ -110,10 +121,11 @@ def solve(
     settings: SolverSettings,
     dense_itemsize: int,
     path: SolutionPath | None = None,
-) -> Solution:
+) -> tuple[Solution, SolverSettings]:
     """Minimise `problem` over `blocks` of `ProblemRows`, whose dense values take so many bytes each.
 
-    With a `path`, the fit uses what earlier ones left there, and leaves its own.
+    Return the solution and the settings that found it. With a `path`, the fit uses what earlier ones left there, and
+    leaves its own.
     """
     n_bytes = problem.n_rows * problem.row_bytes(dense_itemsize)
     needs_cache = settings.solver != "direct"
@@ -124,35 +136,46 @@ def solve(
     start = path.point if path.point is not None and settings.solver != "gd" else problem.origin()
     arguments = (problem, settings, start, path.normal_equations)
     overflow: Overflow | None = "recompute" if needs_cache else None
-    solution, path.normal_equations = engine.solve(
+    solution, settings, path.normal_equations = engine.solve(
         "linear", _solve_rows, blocks, *arguments, n_bytes=n_bytes, overflow=overflow
     )
     path.point = solution.point if solution.converged else None
-    return solution
+    return solution, settings
 
 
 def _solve_rows(
     rows: engine.Blocks, problem: Problem, settings: SolverSettings, start: np.ndarray, sums: ObjectiveValue | None
-) -> tuple[Solution, ObjectiveValue | None]:
-    """Return the solution, and the `sums` of the normal equations if they were given or needed."""
+) -> tuple[Solution, SolverSettings, ObjectiveValue | None]:
+    """Return the solution, its settings, and the `sums` of the normal equations if they were given or needed."""
     if settings.solver == "direct" and problem.weight_ratio == 1:  # huge weights round other rows out of a Gram matrix
         objective = Objective(problem, rows)
         origin = problem.origin()
         sums = sums or objective.sums(origin, HESSIAN)
         if solution := normal_equations.least_squares(objective, objective.with_penalty(sums, origin, HESSIAN)):
-            return solution, sums
-    # Gradient descent stops long before it could fit a column's rounding.
-    if settings.solver != "gd" and (settings.solver != "lbfgs" or problem.n_dense <= _MAX_SCREENED_TERMS):
-        problem = replace(problem, rounding_directions=qr.rounding_directions(problem, rows))
+            return solution, settings, sums
+    if _needs_screening(problem, settings):
+        problem = qr.screened(problem, rows)
+    if problem.is_nearly_collinear and problem.has_weak_penalty and settings.if_collinear:
+        return _solve_rows(rows, problem, settings.if_collinear, start, sums)
     if settings.solver == "direct":
-        return qr.least_squares(problem, rows), sums
+        return qr.least_squares(problem, rows), settings, sums
     minimize = _minimize_hinge if problem.loss.kind == HINGE else _minimize
     solution = minimize(Objective(problem, rows, reports_loss=True), start, settings)
-    return solution._replace(point=problem.balanced(solution.point)), sums
+    return solution._replace(point=problem.balanced(solution.point)), settings, sums
+
+
+def _needs_screening(problem: Problem, settings: SolverSettings) -> bool:
+    """Return whether the solver might fit the columns' rounding, or stop early where they are nearly collinear."""
+    is_too_wide = settings.solver == "lbfgs" and problem.n_dense > _MAX_SCREENED_TERMS
+    # Gradient descent stops long before it could fit a column's rounding.
+    if settings.solver == "gd" or is_too_wide or problem.is_nearly_collinear:
+        return False
+    samples_hessian = settings.solver == "newton" and newton.sample_share(problem) < 1
+    return problem.may_fit_rounding or (problem.has_weak_penalty and (samples_hessian or bool(settings.if_collinear)))
 
 
 def _minimize(objective: Objective, start: np.ndarray, settings: SolverSettings) -> Solution:
-    solver, max_iter, tol, schedule = settings
+    solver, max_iter, tol, schedule, _ = settings
     if solver == "newton":
         return newton.minimize(objective, start, max_iter=max_iter, tol=tol)
     if solver == "gd":

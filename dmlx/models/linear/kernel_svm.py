@@ -302,7 +302,7 @@ class KernelSVC(MarginClassifier, SolverModel):
             settings = settings_for(problem, self.solver, self.max_iter, tol, StepSchedule())
             feature_map = _FeatureMap(self.landmarks_, projection[:n_fine], projection[n_fine:].astype(np.float32))
             blocks = _feature_blocks(data, problem, reader, feature_map)
-            solution = solve(problem, blocks, settings, dense_itemsize=4)
+            solution, settings = solve(problem, blocks, settings, dense_itemsize=4)
         else:
             solution, settings = self._only_class(problem)
         self._keep_record(solution, settings, problem.reported)

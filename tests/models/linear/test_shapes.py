@@ -205,3 +205,22 @@ def test_a_rows_prediction_has_the_same_bits_in_any_form(n_classes):
     scores = X.astype(np.float64) @ model.coef_.T + model.intercept_
     assert_allclose(expected, softmax(scores if n_classes > 2 else scores * [0, 1], axis=1), rtol=1e-12)
     assert_array_equal(model.predict(X), expected.argmax(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "solver"),
+    [
+        (dmlx.LinearRegression(), (1500, 400), "direct"),
+        (dmlx.LogisticRegression(penalty=None), (8000, 60), "newton"),
+    ],
+)
+def test_without_a_penalty_auto_finds_an_effect_in_the_difference_of_two_nearly_equal_columns(model, shape, solver):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal(shape)
+    y = X[:, 1] + X[:, 2:].sum(axis=1) / 4 + rng.standard_normal(len(X))
+    y = y if solver == "direct" else y > 0
+    effect = model.fit(X, y).coef_.ravel()[1]
+    assert model.solver_ == "lbfgs"
+    X[:, 1] = X[:, 0] + 2e-6 * X[:, 1]
+    assert model.fit(X, y).solver_ == solver
+    assert_allclose(2e-6 * model.coef_.ravel()[1], effect, rtol=1e-3)
