@@ -171,14 +171,21 @@ def in_order(values: np.ndarray, order: Order | None) -> np.ndarray:
     if order is None or is_by_row == (order == "C"):
         return np.array(values, order=order or "K")
     lines = values if is_by_row else values.T
-    step, remainder = divmod(lines.strides[0], lines.itemsize)
-    if lines.strides[1] != lines.itemsize or step <= 0 or remainder:
-        return np.array(values, order=order)
-    # The kernel reads the lines where they lie, also if they are some of a wider matrix's columns.
-    span = np.lib.stride_tricks.as_strided(lines, [(len(lines) - 1) * step + lines.shape[1]], [lines.itemsize])
     transposed = np.empty(lines.shape[::-1], values.dtype)
-    _transpose(span, step, transposed)
+    _transpose(*flat_rows(lines), transposed)
     return transposed.T if is_by_row else transposed
+
+
+def flat_rows(matrix: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return a flat array and a step, such that row r of `matrix` starts at r × step. It is a view where possible.
+
+    So a kernel can read some of a wider matrix's columns where they lie.
+    """
+    size = matrix.itemsize
+    step, remainder = divmod(matrix.strides[0], size)
+    if matrix.flags.c_contiguous or matrix.strides[1] != size or step <= 0 or remainder:
+        return matrix.ravel(), matrix.shape[1]
+    return np.lib.stride_tricks.as_strided(matrix, [(len(matrix) - 1) * step + matrix.shape[1]], [size]), step
 
 
 @kernel(writes=("out",))

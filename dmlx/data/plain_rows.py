@@ -37,20 +37,23 @@ _SCALARS = {*_NUMBERS, bool, np.bool_, np.float32}
 class PlainRows:
     """A model's columns as two matrices, each in the order of the columns."""
 
-    __slots__ = ("codes", "numbers", "unseen")
+    __slots__ = ("codes", "keeps_layout", "numbers", "unseen")
 
     def __init__(self, numbers: np.ndarray, codes: np.ndarray, unseen: dict[str, list[Any]] | None = None) -> None:
         self.numbers = numbers  # (rows, ordered columns), with NaN for missing, and times in seconds since 1970
         self.codes = codes  # int32 (rows, categorical columns), with MISSING_CODE and UNSEEN_CODE
         self.unseen = unseen  # by column, the values that have UNSEEN_CODE. A slice leaves them out.
+        self.keeps_layout = False  # whether the model takes numbers that are not C-ordered
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def slice(self, start: int, length: int) -> "PlainRows":
-        """Return some of the rows, with the numbers as C-ordered float32 or float64, which is what models take."""
+        """Return some of the rows, as float32 or float64 and, unless `keeps_layout`, C-ordered."""
         numbers = self.numbers[start : start + length]
-        if not (numbers.dtype in _FLOATS and numbers.flags.c_contiguous and numbers.flags.aligned):
+        if not (
+            numbers.dtype in _FLOATS and (self.keeps_layout or numbers.flags.c_contiguous) and numbers.flags.aligned
+        ):
             numbers = np.array(numbers, np.result_type(np.float32, numbers.dtype), order="C")
         return PlainRows(numbers, self.codes[start : start + length])
 
@@ -58,7 +61,8 @@ class PlainRows:
 class PlainReader:
     """Reads the columns of one fitted model."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[Column], keeps_layout: bool = False) -> None:
+        self._keeps_layout = keeps_layout
         self._is_usable = bool(columns) and all(map(_is_plain, columns))
         self._names = [column.name for column in columns]
         self._ordered = [position for position, column in enumerate(columns) if column.levels is None]
@@ -91,15 +95,19 @@ class PlainReader:
 
     def _from_array(self, array: np.ndarray) -> PlainRows | None:
         if _holds_numbers(array.dtype) and not self._categorical and not self._times and len(array):
-            return PlainRows(array, np.empty((len(array), 0), np.int32))
+            rows = PlainRows(array, np.empty((len(array), 0), np.int32))
+            rows.keeps_layout = self._keeps_layout
+            return rows
         is_readable = _holds_numbers(array.dtype) or array.dtype == object
         return self._from_lists(array.tolist()) if is_readable and 0 < len(array) <= _MAX_PYTHON_ROWS else None
 
     def _from_frame(self, frame: pd.DataFrame) -> PlainRows | None:
         n_rows = len(frame)
-        if n_rows > (_MAX_PYTHON_ROWS if self._categorical else _MAX_FRAME_ROWS):
+        if n_rows > _MAX_PYTHON_ROWS and self._categorical:
             return None
         names = frame.columns.tolist()
+        if n_rows > _MAX_FRAME_ROWS and not (self._keeps_layout and names == self._names and _is_one_array(frame)):
+            return None
         if names != self._names and not self._are_among(names):
             return None
         if n_rows > _MAX_PYTHON_ROWS and not all(map(_holds_numbers, set(frame.dtypes))):
@@ -179,6 +187,15 @@ class PlainReader:
             np.array(codes, np.int32).reshape(len(rows), len(self._categorical)),
             unseen,
         )
+
+
+def _is_one_array(frame: pd.DataFrame) -> bool:
+    """Return whether the frame holds its columns as one array of floats, which ``to_numpy`` does not copy."""
+    kinds = set(frame.dtypes)
+    if len(kinds) > 1 or not all(isinstance(kind, np.dtype) and kind in _FLOATS for kind in kinds):
+        return False
+    head = frame.iloc[:2]
+    return np.may_share_memory(head.to_numpy(), head.to_numpy())
 
 
 def _is_plain(column: Column) -> bool:

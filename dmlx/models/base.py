@@ -52,6 +52,7 @@ class Estimator(BaseEstimator):
     # Whether the model reads features only through `MatrixReader`, `Binner` or `Column`, so that they can stay packed.
     _reads_matrix: ClassVar[bool] = False
     _stays_sparse: ClassVar[bool] = False  # whether, besides, it never densifies all the columns of a sparse matrix
+    _reads_any_layout: ClassVar[bool] = False  # whether it takes `PlainRows` whose numbers are not C-ordered
 
     columns_: list[Column]
     has_names_: bool

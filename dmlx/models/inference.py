@@ -48,6 +48,7 @@ class FittedModel(Protocol):
     has_names_: bool
     _reads_matrix: ClassVar[bool]
     _stays_sparse: ClassVar[bool]
+    _reads_any_layout: ClassVar[bool]
 
     @property
     def input_columns(self) -> list[str]: ...
@@ -216,7 +217,7 @@ def rows_in_memory(table: Table) -> pa.Table:
 def _plain_rows(model: FittedModel, X: Any) -> PlainRows | None:
     if not hasattr(model, "columns_") or not model._takes_plain_rows():
         return None
-    return compiled(model, PlainReader, model.columns_).read(X)
+    return compiled(model, PlainReader, model.columns_, model._reads_any_layout).read(X)
 
 
 def _lazily(model: FittedModel, method: str, X: Any) -> Any:

@@ -111,6 +111,8 @@ def _solve_linear_models(precision: type) -> None:
     features, amount = _generated(precision)
     features = features.assign(**{f"copy {number}": np.roll(features["size"], number) for number in range(1, 9)})
     dmlx.LinearSVC(loss="hinge", solver="lbfgs", max_iter=2).fit(features, amount > 0).predict(features)
+    numbers = features.select_dtypes(precision)
+    dmlx.LinearRegression().fit(numbers, amount).predict(np.ascontiguousarray(numbers))
     dmlx.LinearRegression(solver="newton").fit(features, amount)
     dmlx.LogisticRegression().fit(features, np.digitize(amount, [-1, 1])).predict_proba(features)
 

@@ -226,6 +226,7 @@ class LinearModel(SolverModel):
         "n_replicas": rules.whole(1, 4096),
     }
     _stays_sparse = True
+    _reads_any_layout = True
     penalty: str | None
     l1_ratio: float | None
     fit_intercept: bool

@@ -11,6 +11,7 @@ from dmlx.data.dataset import Dataset
 from dmlx.errors import ParameterError
 from dmlx.jit import kernel
 from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier, fill_linear_docstring
+from dmlx.optimize.derivatives import sum_of
 from dmlx.optimize.losses import Logistic, Softmax
 
 
@@ -146,8 +147,6 @@ def _subtract_largest(scores: np.ndarray) -> None:
 @kernel(writes=("shares",))
 def _divide_by_sums(shares: np.ndarray) -> None:
     for row in shares:
-        total = 0.0
-        for share in row:
-            total += share
+        total = sum_of(row)
         for index in range(len(row)):
             row[index] /= total

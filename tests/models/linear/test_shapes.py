@@ -211,7 +211,7 @@ def test_a_rows_prediction_has_the_same_bits_in_any_form(n_classes):
     ("model", "shape", "solver"),
     [
         (dmlx.LinearRegression(), (1500, 400), "direct"),
-        (dmlx.LogisticRegression(penalty=None), (8000, 60), "newton"),
+        (dmlx.LogisticRegression(penalty=None), (12_000, 100), "newton"),
     ],
 )
 def test_without_a_penalty_auto_finds_an_effect_in_the_difference_of_two_nearly_equal_columns(model, shape, solver):
@@ -224,3 +224,22 @@ def test_without_a_penalty_auto_finds_an_effect_in_the_difference_of_two_nearly_
     X[:, 1] = X[:, 0] + 2e-6 * X[:, 1]
     assert model.fit(X, y).solver_ == solver
     assert_allclose(2e-6 * model.coef_.ravel()[1], effect, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("n_columns", "n_classes"), [(3, 2), (8, 2), (21, 3), (21, 11)])
+def test_scores_have_the_same_bits_however_the_numbers_lie_in_memory(n_columns, n_classes):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((9003, n_columns)) + 1e6
+    X[::7, 1] = np.nan
+    frame = pd.DataFrame(np.asfortranarray(X)).add_prefix("x")
+    model = dmlx.LogisticRegression().fit(frame[:200], rng.integers(0, n_classes, 200))
+    expected = model.decision_function(X)
+    complete = np.where(np.isnan(X), frame[:200].mean(), X)
+    assert_allclose(expected.reshape(len(X), -1), complete @ model.coef_.T + model.intercept_, atol=1e-7)
+    for rows in (frame, frame.assign(other="a"), np.asfortranarray(X), np.repeat(X, 2, axis=1)[:, ::2]):
+        assert_array_equal(model.decision_function(rows), expected)
+    for part in (slice(5, 8), slice(100, 8999), slice(None, None, -1)):
+        assert_array_equal(model.decision_function(frame.iloc[part]), expected[part])
+    frame.iloc[-1, -1] = np.inf
+    with pytest.raises(dmlx.DmlxError, match=f"'x{n_columns - 1}' holds infinity"):
+        model.predict(frame)
