@@ -1,7 +1,6 @@
 """Conversions of everything that dmlx accepts as a table, and of the target, weights and groups beside it."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -266,7 +265,7 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
             f"With lazy data, {next(iter(arrays))} must be the name of one of its columns: "
             "nothing would keep two separate collections in the same row order."
         )
-    if has_sparse_columns(data) or (is_plain_matrix(data) and not any(map(_is_named_as_element, arrays.values()))):
+    if has_sparse_columns(data) or is_plain_matrix(data):
         table, attached = _packed_table(data, arrays)
         names.update(attached)
     elif arrays:
@@ -278,11 +277,6 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
         table = as_table(data)
     table.schema_of(list(dict.fromkeys(name for name in names.values() if name is not None)))
     return table, names
-
-
-def _is_named_as_element(values: Any) -> bool:
-    """Return whether `values` is a Series that may be one of an array's columns."""
-    return re.fullmatch(r"x\d+", str(getattr(values, "name", None))) is not None
 
 
 def _packed_table(data: Any, arrays: dict[str, Any]) -> tuple[Table, dict[str, str]]:

@@ -22,13 +22,14 @@ from dmlx.data.packed import (
     is_sparse_field,
     matrix_rows,
     names_key,
+    packed_column,
     packed_columns,
     positions_in,
     value_type,
 )
 from dmlx.data.plan import Block, Plan, block_rows
 from dmlx.data.schemas import check_unique, check_width
-from dmlx.data.sources import MemorySource, Stream, columns_of, from_pandas
+from dmlx.data.sources import MemorySource, Stream, columns_of, from_pandas, offsets_of
 from dmlx.data.table import Table
 
 # The dense blocks of more columns than this are too short for sparse rows, so those are cut as for fewer columns.
@@ -99,13 +100,17 @@ def _is_packable(kind: Any) -> bool:
 def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa.Schema]:
     """Return the arguments of `matrix_table` for an array, a sparse matrix, or a DataFrame with sparse columns.
 
-    A DataFrame's columns stay unpacked if their names, without leading underscores, are `reserved`.
+    A column is not packed if its name, without leading underscores, is `reserved`.
     """
     if not isinstance(data, pd.DataFrame):
         if isinstance(data, np.ndarray):
             check_width(data.shape[1], "the array")
         rows = matrix_rows(data)
-        return rows, array_schema(data.shape[1], value_type(rows.schema.field(0)))
+        field = rows.schema.field(0)
+        for name in sorted(reserved):
+            if 0 <= (position := positions_in(field, [name])[0]) < data.shape[1] and name == f"x{position}":
+                rows = rows.append_column(name, array_of(packed_column(rows, name)))
+        return rows, array_schema(data.shape[1], value_type(field))
     names = list(map(str, data))
     check_unique(names, "the DataFrame")
     is_packed = np.array([_is_packable(kind) for kind in data.dtypes])
@@ -115,10 +120,20 @@ def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa
     if not is_packed.any():
         return rows, rows.schema
     packed = data.loc[:, is_packed]
-    matrix = matrix_rows(packed.sparse.to_coo(), list(map(str, packed)))
+    matrix = matrix_rows(_joined_columns([values.array for _, values in packed.items()]), list(map(str, packed)))
     kinds = {str(name): pa.from_numpy_dtype(kind.subtype) for name, kind in packed.dtypes.items()}
     joined = pa.Table.from_arrays(matrix.columns + rows.columns, schema=pa.schema([*matrix.schema, *rows.schema]))
     return joined, pa.schema([(name, kinds.get(name, pa.null())) for name in names])
+
+
+def _joined_columns(columns: list[pd.arrays.SparseArray]) -> Any:
+    """Return a SciPy array of the columns. pandas' own conversion fails if booleans stand beside numbers."""
+    from scipy import sparse
+
+    values = np.concatenate([column.sp_values for column in columns])
+    rows = np.concatenate([column.sp_index.indices for column in columns])
+    starts = offsets_of([len(column.sp_values) for column in columns])
+    return sparse.csc_array((values, rows, starts), shape=(len(columns[0]), len(columns)))
 
 
 def _fits_float64(values: np.ndarray) -> bool:

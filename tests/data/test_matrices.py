@@ -157,3 +157,29 @@ def test_a_sparse_column_that_is_the_target_is_no_feature():
     frame = sparse_frame(np.random.default_rng(0).poisson(0.5, (40, 3)).astype(float))
     for target in (frame["x2"], "x2"):
         assert dmlx.DecisionTreeRegressor().fit(frame, target).input_columns == ["x0", "x1"]
+
+
+@pytest.mark.parametrize("stored", [np.array, sparse.csr_array])
+@pytest.mark.parametrize("derive", [lambda values: values, lambda values: values > 0])
+def test_a_series_named_after_a_column_of_a_matrix_is_no_feature(stored, derive):
+    X = np.random.default_rng(0).integers(0, 3, (40, 3)).astype(float)
+    y = pd.Series(derive(X[:, 1]), name="x1")
+    assert Inputs.to_score(stored(X), y).feature_names == ["x0", "x2"]
+    assert Inputs.to_score(stored(X), y.rename("x3")).feature_names == ["x0", "x1", "x2"]
+
+
+@pytest.mark.parametrize("kind", ["integer", "block"])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_sparse_dummies_may_stand_beside_sparse_numbers(dtype, kind):
+    rng = np.random.default_rng(0)
+    dense = pd.get_dummies(pd.DataFrame({"count": rng.integers(0, 3, 40).astype(dtype), "city": list("abcd") * 10}))
+    frame = pd.DataFrame(
+        {
+            name: pd.arrays.SparseArray(values, fill_value=values.dtype.type(0).item(), kind=kind)
+            for name, values in dense.items()
+        }
+    )
+    assert dmlx.as_table(frame).to_arrow().equals(dmlx.as_table(dense).to_arrow())
+    y = rng.normal(size=40)
+    tree = dmlx.DecisionTreeRegressor(random_state=0)
+    np.testing.assert_array_equal(tree.fit(frame, y).predict(frame), tree.fit(dense, y).predict(dense))
