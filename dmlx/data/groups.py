@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.identity import comparable, hashes_of
+from dmlx.data.pieces import without_dictionaries
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
@@ -75,7 +76,8 @@ def key_hashes(block: Block, key: str, role: str = "group") -> np.ndarray:
 
 def _address_by_key(block: Block, key: str, role: str, n_buckets: int) -> engine.Addressed:
     buckets = (key_hashes(block, key, role) % np.uint64(n_buckets)).astype(np.intp)
-    return engine.Addressed(buckets, (block.rows, np.arange(block.start, block.start + len(buckets))))
+    row_numbers = np.arange(block.start, block.start + len(buckets))
+    return engine.Addressed(buckets, (without_dictionaries(block.rows), row_numbers))
 
 
 def _sort_into_groups(bucket: tuple[pa.Table, np.ndarray], key: str) -> Groups:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.columns import holds
-from dmlx.data.pieces import joined
+from dmlx.data.pieces import joined, without_dictionaries
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.schemas import CATEGORICAL, has_mark, is_utf8
 from dmlx.engine.graph import export
@@ -25,7 +25,7 @@ _TENSOR_TYPES = {pa.int8(), pa.int32(), pa.int64(), pa.float32(), pa.float64()}
 
 def concatenate(blocks: Iterable[Block]) -> pa.Table:
     """Return the rows of consecutive blocks as one Arrow table."""
-    return pa.concat_tables(block.rows for block in blocks)
+    return pa.concat_tables(without_dictionaries(block.rows) for block in blocks)
 
 
 def all_rows(batches: Iterable[Iterable[pa.Table]], schema: pa.Schema) -> pa.Table:

@@ -103,8 +103,9 @@ def side_by_side(streams: Sequence[Iterable[pa.Table]]) -> Iterator[pa.Table]:
         return
     iterators = [filter(len, stream) for stream in streams]
     heads: list[Any] = [next(iterator, None) for iterator in iterators]
-    schema = pa.schema([field for head in heads if head is not None for field in head.schema])
     while all(head is not None for head in heads):
+        # The order and the encoding of a stream's columns can change from one row group to the next.
+        schema = pa.schema([field for head in heads for field in head.schema])
         n_rows = min(map(len, heads))
         columns = [column for head in heads for column in sliced(head, 0, n_rows).columns]
         yield pa.Table.from_arrays(columns, schema=schema)
@@ -148,6 +149,15 @@ def as_dictionaries(rows: pa.Table, columns: Sequence[str]) -> pa.Table:
     """Return `rows` with each distinct value of `columns` stored once."""
     for name in columns:
         rows = rows.set_column(rows.schema.get_field_index(name), name, rows[name].dictionary_encode())
+    return rows
+
+
+def without_dictionaries(rows: pa.Table) -> pa.Table:
+    """Undo `as_dictionaries`. Only some of a table's blocks may have dictionaries, so do this before joining them."""
+    for position, kind in enumerate(rows.schema.types):
+        if isinstance(kind, pa.DictionaryType):
+            field = rows.field(position).with_type(kind.value_type)
+            rows = rows.set_column(position, field, rows.column(position).cast(kind.value_type))
     return rows
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.identity import distinct_values
 from dmlx.data.inputs import as_table
 from dmlx.data.plain_rows import PlainRows
 from dmlx.data.plan import Block
@@ -125,5 +126,5 @@ def _merge(earlier: list[_Unseen], later: list[_Unseen]) -> list[_Unseen]:
 
 
 def _smallest(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    distinct = values.unique()
+    distinct, _ = distinct_values(values)
     return distinct.take(pc.sort_indices(distinct)[:_MAX_EXAMPLES])

@@ -1,5 +1,6 @@
 """Long values and wide tables are read in bounded memory, whatever the footers suggest."""
 
+from itertools import chain
 from operator import attrgetter
 
 import dask
@@ -8,9 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
 
 import dmlx
 from dmlx import engine
+from dmlx.data import output
 from dmlx.data.plan import block_rows
 from dmlx.pipeline.advice.survey import sample_of
 from tests.helpers import mixed_table, model_bytes
@@ -141,3 +144,35 @@ def test_a_wide_table_is_read_in_windows(tmp_path, tune, skipped_bytes):
 
 def test_a_block_of_the_widest_table_fits_a_small_worker():
     assert [block_rows(n_columns) for n_columns in (28, 3000, 10_000, 100_000)] == [65_536, 4096, 2048, 256]
+
+
+def test_texts_keep_their_columns_beside_int96_times(tmp_path):
+    """Each row group has its long texts in another column, which changes the order in which they are decoded."""
+    times = pa.array(np.arange(600) * 1001, pa.timestamp("ns"))
+    short = [str(row) for row in range(300)]
+    rows = pa.table({"time": times, "a": DISTINCT[:300] + short, "b": short + DISTINCT[:300]})
+    options = {"row_group_size": 300, "use_dictionary": False, "use_deprecated_int96_timestamps": True}
+    pq.write_table(rows, tmp_path / "rows", **options)
+    assert dmlx.read_parquet(tmp_path / "rows").to_arrow().equals(rows)
+
+
+@pytest.mark.slow
+def test_blocks_with_and_without_dictionaries_are_joined(tmp_path, tune):
+    table, rows = write_case(tmp_path, "repeated")
+    table = table.filter("body IS NOT NULL")
+    model = dmlx.LinearRegression().fit(rows.slice(0, 3), "n")
+    member = dmlx.BaggingRegressor(DummyRegressor(), n_estimators=1, random_state=0)
+
+    def results():
+        return (
+            dmlx.unseen_categories(model, table).to_dict(),
+            dmlx.metrics.ndcg_score("n", "n", data=table, groups="body"),
+            dmlx.permutation_importance(model, table, "n", n_repeats=1, random_state=0).importances.tolist(),
+            member.fit(table, "n").predict(rows.slice(0, 3)).tolist(),
+            output.concatenate(chain(*engine.compute(table.blocks().per_partition("test")))),
+        )
+
+    tune(max_block_rows=512, max_small_job_cells=0)  # The last block is too short to need a dictionary.
+    expected = results()
+    tune(block_memory_share=3 * PIECE_BYTES / engine.worker_memory())
+    assert results() == expected

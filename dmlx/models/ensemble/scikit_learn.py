@@ -25,6 +25,7 @@ from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs, Roles
 from dmlx.data.inputs import as_table
 from dmlx.data.output import to_pandas
+from dmlx.data.pieces import without_dictionaries
 from dmlx.data.plan import Block
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
@@ -134,7 +135,7 @@ class _ScikitLearnModel(Supervised):
 
 
 def _rows_with_weight(blocks: Iterable[Block], roles: Roles) -> pa.Table:
-    pairs = ((block.rows, roles.weights(block)) for block in blocks)
+    pairs = ((without_dictionaries(block.rows), roles.weights(block)) for block in blocks)
     return pa.concat_tables(rows if weights is None else rows.filter(weights > 0) for rows, weights in pairs)
 
 
