@@ -119,6 +119,7 @@ def scan(table: Table, requests: list[ColumnProfile], weight: str | None, binnin
         levelled = [request for request in members if request.use in ("categorical", "classes")]
         groups.append(_Group(levelled, batches, weight, binning, n_blocks))
         tasks.append(_reduction(table, members, groups[-1], width))
+    # For a tiny table in this process, a graph on a cluster or on threads would cost more than the work.
     is_here = isinstance(table.plan.source, MemorySource | MatrixSource) and not table.plan.steps
     is_tiny = len(table) * len(requests) < 2 * tuning.min_profile_task_cells
     with engine.inline() if is_here and is_tiny else nullcontext():

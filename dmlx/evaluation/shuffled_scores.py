@@ -23,6 +23,7 @@ from dmlx.data.matrices import MatrixReader
 from dmlx.data.matrix_source import feature_blocks, is_stored_sparse
 from dmlx.data.output import concatenate
 from dmlx.data.packed import array_names, matrix_rows
+from dmlx.data.pieces import without_dictionaries
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.table import Table
 from dmlx.evaluation.bootstrap.draws import Draws
@@ -146,4 +147,5 @@ def _with_shuffled_copies(table: Table, columns: list[str], copies: list[str], k
 
 
 def _with_new_positions(block: Block, key: int, n_rows: int) -> tuple[pa.Table, np.ndarray]:
-    return block.rows, permutation(key, np.arange(block.start, block.start + block.rows.num_rows), n_rows)
+    rows = without_dictionaries(block.rows)
+    return rows, permutation(key, np.arange(block.start, block.start + rows.num_rows), n_rows)

@@ -86,7 +86,8 @@ def test_progress_events_name_their_spans():
     ]
 
 
-def test_the_dashboard_sees_readable_tasks_and_spans(cluster):
+def test_the_dashboard_sees_readable_tasks_and_spans(cluster, tune):
+    tune(min_profile_task_cells=1000)  # The driver profiles a tiny table in memory by itself.
     with get_task_stream() as stream, engine.span("my pipeline"):
         dmlx.RandomForestClassifier(4).fit(mixed_table(2000).select([*FEATURES, "flag"]), "flag")
     assert {"table-profile", "tree-bin", "tree-grow", "tree-out-of-bag"} <= {key_split(t["key"]) for t in stream.data}

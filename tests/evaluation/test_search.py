@@ -9,7 +9,6 @@ from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.pipeline import Pipeline
 
 import dmlx
-from dmlx import engine
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
 TREE = dmlx.DecisionTreeClassifier()
@@ -73,14 +72,10 @@ def test_a_failed_candidate_is_reported_once(small_cells, tune, cluster):
 
 def test_candidates_share_the_reading_and_binning_of_a_fold(tune, cluster):
     tune(max_small_job_cells=0)
-    stages = []
-    with (
-        engine.listening(lambda event: getattr(event, "done", True) or stages.append(event.stage)),
-        get_task_stream() as stream,
-    ):
+    with get_task_stream() as stream:
         dmlx.GridSearchCV(TREE, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
-    assert len({task["key"][0] for task in stream.data if key_split(task["key"]) == "tree-bin"}) == 2
-    assert stages.count("table-profile-merge") <= 3
+    for stage in ("table-profile", "tree-bin"):
+        assert len({task["key"][0] for task in stream.data if key_split(task["key"]) == stage}) == 2
 
 
 def test_a_pipelines_steps_are_searched_and_it_is_handed_back():
