@@ -22,7 +22,6 @@ from dmlx.models.neighbors.tiles import (
     PRODUCTS,
     SMALLEST_ROUGH,
     Matrix,
-    Tile,
     empty_lines,
     fill_tile,
     load_terms,
@@ -89,9 +88,16 @@ class Scratch(NamedTuple):
 
     @classmethod
     def empty(cls, max_rows: int, n_dense: int, k: int) -> "Scratch":
-        lines = empty_lines(padded(k) + 2 * LANES)
-        views = (lines[2 * LANES :], lines[:LANES], lines[LANES : 2 * LANES])
-        return cls(*Tile.empty(n_dense), *views, np.empty(max_rows, np.int32))
+        n_lines = padded(n_dense)
+        lines = empty_lines(3 * LANES + n_lines + padded(k))  # small fits spend more on allocating than on rows
+        return cls(
+            lines[3 * LANES : 3 * LANES + n_lines],
+            lines.reshape(-1, LANES)[:LANES],
+            lines[3 * LANES + n_lines :],
+            lines[LANES : 2 * LANES],
+            lines[2 * LANES : 3 * LANES],
+            np.empty(max_rows, np.int32),
+        )
 
 
 def reassign(rows: KMeansRows, centres: Centres, assignment: Assignment, scratch: Scratch, changes: np.ndarray) -> bool:
@@ -160,7 +166,7 @@ def _prepare(
             rough[centre, term] = -2 * terms[centre, term] if is_small else 0
         for level in range(len(rough_levels)):
             rough_levels[level, centre] = -2 * terms[centre, unsigned(n_dense + level)] if is_small else 0
-        drifts[centre] = _move(terms[centre], earlier[centre])
+        drifts[centre] = np.sqrt(squared_move(terms[centre], earlier[centre]))
         second_longest = max(second_longest, min(longest, drifts[centre]))
         longest = max(longest, drifts[centre])
     for centre in range(len(terms)):
@@ -177,11 +183,12 @@ def _squared_norm(terms: np.ndarray) -> float:
 
 
 @reordering_helper
-def _move(centre: np.ndarray, earlier: np.ndarray) -> float:
+def squared_move(centre: np.ndarray, earlier: np.ndarray) -> float:
+    """Return the squared distance between two places of a centre."""
     square = 0.0
     for term in range(len(centre)):
         square += (centre[term] - earlier[term]) ** 2
-    return np.sqrt(square)
+    return square
 
 
 @kernel(writes=("labels", "gaps", "scratch", "changes"))

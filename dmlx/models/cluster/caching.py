@@ -13,6 +13,7 @@ from dmlx import engine
 from dmlx.data.dataset import Dataset
 from dmlx.data.encoding import Encoding, Rows
 from dmlx.data.plan import Block
+from dmlx.jit import read_only
 from dmlx.models.cluster.rows import NO_WEIGHTS, KMeansRows, Piece
 from dmlx.models.cluster.shard import empty_state
 from dmlx.models.group_scores import positive_rows
@@ -31,7 +32,7 @@ def encode(rows: Rows, encoding: Encoding, weights: np.ndarray = NO_WEIGHTS) -> 
 def as_piece(block: Block, encoding: Encoding, weight: str | None, number: int = 0) -> Piece:
     """Return a block's rows of positive weight."""
     if weight is None:
-        return Piece(number, block.start, None, encode(block.rows, encoding))
+        return Piece(number, block.start, None, read_only(encode(block.rows, encoding)))
     rows, kept, weights = positive_rows(block, weight)
     return Piece(
         number, block.start, None if len(kept) == block.rows.num_rows else kept, encode(rows, encoding, weights)

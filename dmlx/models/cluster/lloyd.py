@@ -11,22 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.models.cluster.assignment import COUNT, SQUARES, WEIGHT, Centres, nearest_centres
+from dmlx.models.cluster.assignment import COUNT, WEIGHT, Centres, nearest_centres
 from dmlx.models.cluster.rows import Piece
 from dmlx.models.cluster.samples import RowSample, lowest_keys, merge_samples
 from dmlx.models.cluster.shard import Request, State, squares_by_piece, totals_by_piece
-
-# A total that has fallen to this share of its peak, as when an outlier leaves a cluster, has lost too many digits.
-_MIN_SHARE_OF_PEAK = 2.0**-12
-_WATCHED = [WEIGHT, SQUARES]
-
-
-class Totals(NamedTuple):
-    """The totals of the rows that are nearest to each of `centres`."""
-
-    centres: np.ndarray
-    values: np.ndarray  # see `assignment.WEIGHT`
-    peaks: np.ndarray  # the highest that the `_WATCHED` columns have been since all the rows were summed
+from dmlx.models.cluster.totals import Move, Totals
 
 
 class Clustering(NamedTuple):
@@ -84,12 +73,7 @@ def lloyd_round(shards: engine.Shards, clusterings: list[Clustering], stopping: 
     """Return the states after one more round of every start that is not final."""
     running = {start: clustering for start, clustering in enumerate(clusterings) if not clustering.is_final}
     totals = _new_totals(shards, running)
-    imprecise = {
-        start: Clustering(new.centres)
-        for start, new in totals.items()
-        if (new.values[:, _WATCHED] < _MIN_SHARE_OF_PEAK * new.peaks).any()
-    }
-    if imprecise:
+    if imprecise := {start: Clustering(old.centres) for start, old in running.items() if start not in totals}:
         totals |= _new_totals(shards, imprecise)
     return [
         _update(start, clustering, totals[start], shards, stopping) if start in running else clustering
@@ -98,50 +82,30 @@ def lloyd_round(shards: engine.Shards, clusterings: list[Clustering], stopping: 
 
 
 def _new_totals(shards: engine.Shards, clusterings: dict[int, Clustering]) -> dict[int, Totals]:
-    """Return the totals of each start's centres, from one pass."""
+    """Return the totals of each start's centres, from one pass. Those that have lost digits are left out."""
     requests = [
         Request(start, old.centres, old.totals.centres if old.totals else None) for start, old in clusterings.items()
     ]
     answers = shards.sum_by_block("kmeans-round", totals_by_piece, requests)
-    return {
-        start: _with_changes(old.totals, old.centres, answer)
-        if old.totals
-        else Totals(old.centres, answer, answer[:, _WATCHED])
-        for (start, old), answer in zip(clusterings.items(), answers, strict=True)
-    }
-
-
-def _with_changes(old: Totals, centres: np.ndarray, changes: np.ndarray) -> Totals:
-    """Return the totals of `centres`: those of the old clusters around them, plus the rows that have changed."""
-    # For a move m from c, Σ w |x − c − m|² = Σ w |x − c|² + m · (m Σ w − 2 Σ w (x − c)).
-    weights = old.values[:, WEIGHT, None]
-    moves = centres - old.centres
-    residuals = old.values[:, :WEIGHT] - weights * old.centres
-    squares = old.values[:, SQUARES] + np.einsum("ij,ij->i", moves, weights * moves - 2 * residuals)
-    values = old.values + changes
-    values[:, SQUARES] = squares + changes[:, SQUARES]
-    peaks = np.maximum(old.peaks, values[:, _WATCHED])
-    np.maximum(peaks[:, 1], squares, out=peaks[:, 1])
-    return Totals(centres, values, peaks)
+    totals = {}
+    for (start, old), answer in zip(clusterings.items(), answers, strict=True):
+        new = old.totals.with_changes(old.centres, answer) if old.totals else Totals.of_all_rows(old.centres, answer)
+        if new is not None:
+            totals[start] = new
+    return totals
 
 
 def _update(start: int, old: Clustering, totals: Totals, shards: engine.Shards, stopping: StoppingRule) -> Clustering:
     """Move the centres to their rows' means, or make them final. `totals` are those of the old centres."""
-    inertias = (*old.inertias, float(totals.values[:, SQUARES].sum()))
-    has_empty_cluster = not totals.values[:, COUNT].all()
-    if old.n_iter == stopping.max_iter or (old.has_converged and not has_empty_cluster):
+    move = Move.of(old.centres, totals.values)
+    inertias = (*old.inertias, move.inertia)
+    if old.n_iter == stopping.max_iter or (old.has_converged and not move.has_empty_cluster):
         return Clustering(old.centres, inertias, old.n_iter, totals=totals, is_final=True)
-    centres = _means(_fill_empty_clusters(start, totals, shards) if has_empty_cluster else totals.values, old.centres)
-    if np.array_equal(centres, old.centres):
+    if move.has_empty_cluster:
+        move = Move.of(old.centres, _fill_empty_clusters(start, totals, shards))
+    if not move.has_moved:
         return Clustering(old.centres, inertias, old.n_iter + 1, totals=totals, is_final=True)
-    has_converged = bool(np.square(centres - old.centres).sum() <= stopping.tolerance)
-    return Clustering(centres, inertias, old.n_iter + 1, has_converged, totals)
-
-
-def _means(totals: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """Return each cluster's weighted mean. A cluster without rows keeps its centre."""
-    has_rows = (totals[:, COUNT, None] > 0) & (totals[:, WEIGHT, None] > 0)
-    return np.divide(totals[:, :WEIGHT], totals[:, WEIGHT, None], out=centres.copy(), where=has_rows)
+    return Clustering(move.means, inertias, old.n_iter + 1, bool(move.square <= stopping.tolerance), totals)
 
 
 def _fill_empty_clusters(start: int, totals: Totals, shards: engine.Shards) -> np.ndarray:

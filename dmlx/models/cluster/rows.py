@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx.data.encoding import NO_TERM
-from dmlx.jit import helper, kernel, unsigned
+from dmlx.jit import helper, kernel, read_only, unsigned
 from dmlx.models.neighbors.lanes import LANES, load, splat
 from dmlx.models.neighbors.tiles import Matrix, load_terms, maximum, padded
 from dmlx.simd import add, multiply_add, reduce_sum, square_root, store_first, subtract
 
-NO_WEIGHTS = np.empty(0)
+NO_WEIGHTS = read_only(np.empty(0))
 _ROWS_AT_ONCE = 4
 
 

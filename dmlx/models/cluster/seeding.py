@@ -66,7 +66,11 @@ def given_centres(shards: engine.Shards, centres: np.ndarray) -> list[np.ndarray
 def random_centres(shards: engine.Shards, starts: list[Start], n_terms: int) -> list[np.ndarray]:
     """Return each start's centres: rows that are drawn by weight."""
     samples = _draw(shards, [_Draw(number, *start) for number, start in enumerate(starts)])
-    return [sample.rows.as_centres(n_terms) for sample in samples]
+    # A row of next to no weight is never drawn. Repeated centres then leave empty clusters, which are filled.
+    return [
+        np.resize(sample.rows.as_centres(n_terms), (start.n_clusters, n_terms))
+        for start, sample in zip(starts, samples, strict=True)
+    ]
 
 
 def sampled_centres(

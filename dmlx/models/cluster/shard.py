@@ -74,14 +74,14 @@ def _answers(pieces: list[Piece], state: State, request: Request) -> Iterator[np
 
 
 def _is_at(state: State, start: int, centres: np.ndarray) -> bool:
-    return start in state and np.array_equal(state[start].centres, centres)
+    return start in state and (state[start].centres is centres or np.array_equal(state[start].centres, centres))
 
 
 def _assigned(
     pieces: list[Piece], state: State, start: int, centres: np.ndarray, with_changes: bool = False
 ) -> Iterator[tuple[Piece, Centres, np.ndarray, np.ndarray]]:
     """Bring a start's state up to `centres`, and yield each piece with the centres, its labels and their changes."""
-    is_current = _is_at(state, start, centres)
+    is_current = not with_changes and _is_at(state, start, centres)
     old = state.pop(start, None)  # a pass that stops early must not leave a state that is half changed
     if old is None or old.centres.shape != centres.shape:
         old = _StartState(centres, [Assignment.unknown(piece.rows.n_rows) for piece in pieces])

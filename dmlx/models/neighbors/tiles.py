@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx.intrinsics import prefetch
-from dmlx.jit import helper, subroutine, unsigned
+from dmlx.jit import helper, read_only, subroutine, unsigned
 from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line, splat_line, transpose
 from dmlx.simd import (
     absolute,
@@ -39,8 +39,8 @@ PRODUCTS, SQUARES, ABSOLUTES, PAIR_PRODUCTS = range(4)
 ROWS_AT_ONCE = 4  # that `score_rows` compares with a tile
 
 _MEDIAN_ROWS = 15
-_NO_WIDE = np.empty((0, 0))
-_NO_NARROW = np.empty((0, 0), np.float32)
+_NO_WIDE = read_only(np.empty((0, 0)))
+_NO_NARROW = read_only(np.empty((0, 0), np.float32))
 
 
 class Matrix(NamedTuple):

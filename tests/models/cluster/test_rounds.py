@@ -75,3 +75,16 @@ def test_infinity_is_named_in_prediction():
     for method in (model.predict, model.transform, model.score):
         with pytest.raises(dmlx.DmlxError, match="'x1' holds infinity"):
             method(np.array([[1.0, 2.0], [0.0, np.inf]]))
+
+
+def test_the_inertia_of_tight_distant_clusters_is_precise():
+    rng = np.random.default_rng(0)
+    rows = 1e-3 * rng.standard_normal((3000, 2)) + 1e9 * rng.integers(0, 4, (3000, 1))
+    model = dmlx.KMeans(12, tol=0, max_iter=10).fit(rows)
+    assert model.inertia_ == pytest.approx(-model.score(rows), rel=1e-9)
+
+
+def test_a_random_start_has_all_its_centres_in_spite_of_tiny_weights():
+    weights = np.where(np.arange(50) < 2, 1, 1e-320)
+    model = dmlx.KMeans(5, init="random").fit(np.arange(50.0)[:, None], sample_weight=weights)
+    assert model.cluster_centers_.shape == (5, 1)
