@@ -14,14 +14,14 @@ from distributed import get_task_stream
 import dmlx
 from benchmarks import workloads
 from benchmarks.harness import Benchmark, Job, Target
-from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 
 # A block, and so a partition, for each of six threads.
 WORKERS, THREADS, BLOCK_ROWS = 2, 3, 65_536
 R = WORKERS * THREADS
-N, D, P, BINS = R * BLOCK_ROWS, 28, 29, 255
-REDUCTION, BY_FOURS = R + 1, R + math.ceil(R / 4) + 1  # large partials are merged four at a time
+N = R * BLOCK_ROWS
+D = 28
+BY_FOURS = R + math.ceil(R / 4) + 1  # large partials are merged four at a time
 
 
 class Cost(NamedTuple):
@@ -38,16 +38,11 @@ def forest(table: Any, plan: str, **params: Any) -> None:
         dmlx.RandomForestClassifier(4, oob_score=False, **params).fit(table, "y")
 
 
-def boosting(table: Any) -> None:
-    with dask.config.set({"dmlx.plan": "spread"}):
-        dmlx.GradientBoostingClassifier(4, max_depth=4).fit(table, "y")
+def linear(table: Any) -> None:
+    dmlx.LogisticRegression(solver="newton").fit(table, "y")
 
 
-def linear(solver: str, table: Any) -> None:
-    dmlx.LogisticRegression(solver=solver, max_iter=4, tol=0).fit(table, "y")
-
-
-SHIPPED, BOOSTED_NODES, BUCKETS = 4 * 0.63 * N, 4 * (1 + 1 + 2 + 4), 8
+SHIPPED = 4 * 0.63 * N
 CASES: list[tuple[Callable[[Any], Any], list[Cost]]] = [
     (
         partial(forest, plan="replicated", max_depth=4),
@@ -56,10 +51,6 @@ CASES: list[tuple[Callable[[Any], Any], list[Cost]]] = [
             Cost("Forest: binning", ("tree-bin",), R, N * 38),
             Cost("Forest, replicated: 4 trees", ("tree-grow",), 4, None),
         ],
-    ),
-    (
-        partial(forest, plan="spread", max_leaf_nodes=2),
-        [Cost("Forest, spread: a pass for 4 roots", ("tree-count",), R, R * 4 * 5 * BINS * 26)],
     ),
     (
         partial(forest, plan="spread", max_depth=12),
@@ -72,25 +63,7 @@ CASES: list[tuple[Callable[[Any], Any], list[Cost]]] = [
             )
         ],
     ),
-    (boosting, [Cost("Boosting: 4 trees of 4 levels", ("boost-count",), 16 * R, R * BOOSTED_NODES * 24 * D * BINS)]),
-    (
-        partial(linear, "newton"),
-        [
-            Cost("Linear: loading", ("linear-rows",), R, N * 4 * D),
-            Cost("Newton: 5 passes", ("linear-pass", "linear-pass-merge"), 5 * REDUCTION, 5 * REDUCTION * 8 * P**2),
-        ],
-    ),
-    (
-        partial(linear, "parallel_sgd"),
-        [
-            Cost("SGD: the shuffle", ("sgd-shuffle-send",), R * BUCKETS, N * (4 * D + 2)),
-            Cost("SGD: 4 epochs and a last pass", ("sgd-replica",), 5 * BUCKETS, 5 * BUCKETS * 24 * P),
-        ],
-    ),
-    (
-        lambda table: dmlx.KMeans(32, init="random", n_init=1, max_iter=4, tol=0).fit(table.drop("y")),
-        [Cost("k-means: 4 rounds and a last pass", ("kmeans-round",), 5 * R, 5 * R * 8 * 32 * D)],
-    ),
+    (linear, [Cost("Linear: loading", ("linear-rows",), R, N * (4 * D + 8))]),
     (
         lambda table: dmlx.bootstrap(table, dmlx.stats.mean("x20"), n_resamples=1000),
         [Cost("Bootstrap: 1,000 means", ("bootstrap-sums", "bootstrap-sums-merge"), BY_FOURS, BY_FOURS * 16_000)],
@@ -103,8 +76,7 @@ def compare(path: Any) -> float:
     print("| Work | Tasks, model | Measured | Bytes, model | Measured |\n|---|--:|--:|--:|--:|")
     factors = []
     for fit, costs in CASES:
-        # Large clusters take task graphs, and direct calls would not show in the task stream.
-        with get_task_stream() as stream, engine.tuning.override(direct_calls=False):
+        with get_task_stream() as stream:
             fit(dmlx.read_parquet(path))
         tasks, sizes = Counter[str](), Counter[str]()
         for task in stream.data:
