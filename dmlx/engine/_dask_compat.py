@@ -7,7 +7,7 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -200,6 +200,8 @@ def annotate_spans(names: Sequence[str], make_ids: Callable[[tuple], Sequence[st
 
 # Schedulers and workers
 
+_SPARE_POOL = "dmlx-spare"
+
 
 def add_handler(server: "Scheduler | Worker", name: str, handler: Callable[..., Any]) -> None:
     """Make a scheduler or a worker answer the message `name` with ``handler(**arguments)``."""
@@ -296,7 +298,10 @@ def held_results(worker: "Worker", keys: Sequence[Any]) -> list[Any]:
 
 
 def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: Any) -> asyncio.Future:
-    """Start ``function(*args)`` in the worker's pool of task threads, where ``distributed.get_worker`` works."""
+    """Start ``function(*args)`` in the worker's pool of task threads, where ``distributed.get_worker`` works.
+
+    While tasks occupy all those threads, a spare pool takes the call, since someone else's task may run for hours.
+    """
     from distributed.worker import _worker_cvar
 
     def run() -> Any:
@@ -306,7 +311,12 @@ def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: An
         finally:
             _worker_cvar.reset(token)
 
-    return asyncio.get_running_loop().run_in_executor(worker.executor, run)
+    pool = worker.executor
+    if worker.state.executing_count >= n_threads(worker):
+        if _SPARE_POOL not in worker.executors:  # the worker shuts these down when it closes
+            worker.executors[_SPARE_POOL] = ThreadPoolExecutor(n_threads(worker), thread_name_prefix=_SPARE_POOL)
+        pool = worker.executors[_SPARE_POOL]
+    return asyncio.get_running_loop().run_in_executor(pool, run)
 
 
 def add_periodic_callback(worker: "Worker", name: str, callback: Callable[[], None], milliseconds: int) -> None:

@@ -115,7 +115,7 @@ class LocalBackend:
             return _call_in_order(calls, tasks, after_task)
         graph = dask_graph(tasks, _held_here, lambda key: key)
         # Concurrent fits share one pool, so that together they use each core once.
-        pool = {"pool": _thread_pool(self.cores())} if self.get is dask.threaded.get else {}
+        pool = {"pool": thread_pool(self.cores())} if self.get is dask.threaded.get else {}
         return list(self.get(graph, keys, callbacks=_dask_compat.after_each_task(after_task), **pool))
 
     def persist(self, tasks: Sequence[Task], report: Callable[[int], None], in_order: bool) -> None:
@@ -140,7 +140,7 @@ class LocalBackend:
         n_own = int(self.get is dask.get or not context.is_concurrent.get())
         stop = threading.Event()
         try:
-            others = [_thread_pool(n_cores).submit(run_share, step, share, stop) for share in shares[n_own:]]
+            others = [thread_pool(n_cores).submit(run_share, step, share, stop) for share in shares[n_own:]]
             partials = [run_share(step, share, stop) for share in shares[:n_own]]
             return step.merge([*partials, *(future.result() for future in others)])
         finally:
@@ -242,11 +242,12 @@ def _held_here(task: Task) -> DataNode | None:
 
 
 @cache
-def _thread_pool(n_threads: int) -> ThreadPoolExecutor:
+def thread_pool(n_threads: int) -> ThreadPoolExecutor:
+    """Return this process's pool of so many threads, which all fits share."""
     return ThreadPoolExecutor(n_threads, thread_name_prefix="dmlx")
 
 
-after_fork(_thread_pool.cache_clear)
+after_fork(thread_pool.cache_clear)
 
 
 def current_backend() -> Backend:
@@ -336,7 +337,7 @@ def map_on_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T
 
     with in_this_process():
         n_cores = cores()
-    return list(_thread_pool(n_cores).map(call, items) if min(n_cores, len(items)) > 1 else map(call, items))
+    return list(thread_pool(n_cores).map(call, items) if min(n_cores, len(items)) > 1 else map(call, items))
 
 
 def worker_memory() -> int:

@@ -49,10 +49,12 @@ class DirectCalls:
         self._threads: dict[str, int] = {}  # of the running workers, when the partitions were placed
         self._latest_threads: dict[str, int] = {}
         self._census_time = time.monotonic()
-        finalize(self, _dask_compat.call_on_event_loop, client, self._children.close).atexit = False
+        self._sign_of_life: distributed.Future | None = None
+        self._close = finalize(self, _dask_compat.call_on_event_loop, client, self._children.close)
+        self._close.atexit = False
 
     def run(self, step: Pass) -> list[Subtree]:
-        """Return the merged results of a pass. After a `DirectPassError`, this object must be dropped."""
+        """Return the merged results of a pass. After any exception, this object must be dropped."""
         raise_if_lost(self.client)
         if self._holders:
             self._take_census_if_due()
@@ -105,8 +107,10 @@ class DirectCalls:
                 _prepared_workers.pop(self.client, None)  # a new worker may have the address of an old one
                 raise DirectPassError
             return work.result()
-        finally:
+        except BaseException:
             work.cancel()
+            self._close()  # which stops the workers, although a traceback may keep this object alive
+            raise
 
     def _take_census_if_due(self) -> None:
         """Ask the scheduler now and then for its workers, since a call to a dead host may never return."""
@@ -117,8 +121,9 @@ class DirectCalls:
         not_running = set(self._holders or self._threads) - self._latest_threads.keys()
         if not_running and not not_running <= ask(self.client, "ncores").keys():
             raise DirectPassError
-        # A scheduler with an idle timeout would close if it saw no tasks.
-        distributed.fire_and_forget(self.client.submit(_keep_alive, pure=False))
+        # A scheduler with an idle timeout would close if it saw no tasks. With `fire_and_forget`, it would keep the
+        # result of so quick a task for ever, and an adaptive cluster its worker.
+        self._sign_of_life = self.client.submit(_keep_alive, pure=False)
 
 
 def is_restricted() -> bool:

@@ -8,7 +8,6 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from itertools import islice, pairwise
 from typing import Any, Self
 
@@ -21,7 +20,6 @@ from dmlx.engine.caching import cache
 from dmlx.engine.passes import split_evenly
 from dmlx.engine.shards import Shards
 from dmlx.engine.thresholds import tuning
-from dmlx.errors import RunError
 
 _MIN_SPEED_UP = 1.25  # that makes it worth cutting the rows anew
 
@@ -32,7 +30,8 @@ class Elasticity:
     def __init__(self, name: str, rows: Any) -> None:
         self._name = name
         self._backend = current_backend()
-        is_cached = (isinstance(rows, Shards) and not rows.is_local) or (isinstance(rows, Blocks) and rows.is_persisted)
+        is_sharded = isinstance(rows, Shards) and not rows.is_in_this_process
+        is_cached = is_sharded or (isinstance(rows, Blocks) and rows.is_persisted)
         self._rows: Blocks | Shards | None = rows if is_cached and self._backend.is_elastic else None
         self._id = uuid.uuid4().hex
         self._checked_at = time.monotonic()
@@ -46,8 +45,7 @@ class Elasticity:
 
     def __exit__(self, *details: object) -> None:
         if self._rows is not None:
-            with suppress(RunError):  # a lost scheduler has no requests left
-                self._backend.request_cores(self._id, 0)
+            self._backend.request_cores(self._id, 0)
 
     def adapt(self) -> None:
         """Cut the rows anew if the cluster has outgrown their partitions. Most calls return at once."""

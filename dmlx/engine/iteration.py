@@ -212,7 +212,7 @@ def _single_location(rows: Any) -> tuple[Any, ...] | None:
     """Return a function and its arguments that make `rows` inside one task, or None if they are in several places."""
     if isinstance(rows, Task):
         return _itself, rows
-    if isinstance(rows, Shards) and len(rows.shards) == 1 and not rows.is_local:
+    if isinstance(rows, Shards) and len(rows.shards) == 1 and not rows.is_in_this_process:
         return _as_shards, rows.shards[0]
     if isinstance(rows, Blocks) and len(rows.partitions) == 1:
         return _as_blocks, *rows.partitions[0]

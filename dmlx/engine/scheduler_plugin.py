@@ -25,8 +25,12 @@ _prepared_clients: WeakSet[distributed.Client] = WeakSet()
 
 def request_cores(client: distributed.Client, loop_id: str, n_cores: int) -> None:
     """Ask for `n_cores` on behalf of a loop, until it asks for 0 or its client leaves."""
-    _prepare(client)
-    ask(client, _HANDLER, client_id=client.id, loop_id=loop_id, n_cores=n_cores)
+    request = {"client_id": client.id, "loop_id": loop_id, "n_cores": n_cores}
+    if n_cores:
+        _prepare(client)
+        ask(client, _HANDLER, **request)
+    elif client.status == "running":  # a loop may end because the scheduler is silent, so this waits for no answer
+        _dask_compat.run_on_event_loop(client, _dask_compat.call_scheduler(client, _HANDLER, **request))
 
 
 def preferring(client: distributed.Client, workers: Mapping[Key, str]) -> AbstractContextManager[object]:

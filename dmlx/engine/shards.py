@@ -92,11 +92,6 @@ class Shards:
         """Whether there is one shard, and a pass over it is a plain call that may work in its arguments."""
         return isinstance(self.shards[0], Shard)
 
-    @property
-    def is_local(self) -> bool:
-        """Whether there is one shard, and this process holds it."""
-        return isinstance(self.shards[0], Shard)
-
     def useful_cores(self) -> int:
         """Return on how many cores a pass would still be mostly computing."""
         assert self._source is not None

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dmlx.engine.backends import LocalBackend, _thread_pool, current_backend
+from dmlx.engine.backends import cores, shares_memory, thread_pool
 from dmlx.engine.thresholds import tuning
 
 
@@ -31,7 +31,7 @@ class ThreadTeam(NamedTuple):
                 job()
             return
         waiting = deque(jobs)
-        helpers = [_thread_pool(self.size).submit(_take_jobs, waiting) for _ in range(min(self.size, len(jobs)) - 1)]
+        helpers = [thread_pool(self.size).submit(_take_jobs, waiting) for _ in range(min(self.size, len(jobs)) - 1)]
         try:
             _take_jobs(waiting)
         finally:
@@ -52,5 +52,4 @@ def _take_jobs(waiting: deque[Callable[[], Any]]) -> None:
 
 def thread_team() -> ThreadTeam:
     """Return the threads of the local scheduler. On a cluster, whose workers' threads are for tasks, it is one."""
-    backend = current_backend()
-    return ThreadTeam(backend.cores() if isinstance(backend, LocalBackend) and backend._shares_memory else 1)
+    return ThreadTeam(cores() if shares_memory() else 1)

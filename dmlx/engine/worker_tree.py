@@ -2,18 +2,18 @@
 
 The driver and each worker keep a Dask connection open to at most two children. A request goes down the tree, every
 worker passes over its partitions on all its threads, and the results are merged on their way up. So no process sends
-more than three messages a pass, however large the cluster. Any failure closes the connections, up to the driver.
+more than three messages a pass, however large the cluster. A failure or a cancellation closes all the connections.
 """
 
 import asyncio
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import distributed
-from distributed.comm import Comm
+from distributed.comm import Comm, CommClosedError
 
 from dmlx.engine import _dask_compat
 from dmlx.engine.graph import dump_frames, load_frames
@@ -102,15 +102,24 @@ async def _serve(worker: distributed.Worker, parent: Comm) -> None:
                 return
             await children.connect(nodes, versions)
             shares = split_evenly(unpack(packed_partitions), _dask_compat.n_threads(worker))
-            while True:
-                request = await parent.read()
-                if worker.status != distributed.Status.running:  # it is paused for lack of memory, or retiring
-                    return
+
+            async def respond(request: Any) -> None:
+                if worker.status != distributed.Status.running:
+                    raise CommClosedError("The worker is paused for lack of memory, or is retiring.")
                 await children.send(request)
                 await parent.write([await _answer(worker, unpack(request), shares, children, closed)])
+
+            await _respond_until_closed(parent, respond)
         finally:
             closed.set()
             children.close()
+
+
+async def _respond_until_closed(parent: Comm, respond: Callable[[Any], Coroutine[Any, Any, None]]) -> None:
+    """Call `respond` with each request. Reading goes on meanwhile, so a pass is dropped as soon as `parent` closes."""
+    async with asyncio.TaskGroup() as responses:
+        while True:
+            responses.create_task(respond(await parent.read()))
 
 
 async def _answer(
@@ -142,12 +151,15 @@ def _merge(step: Pass, partials: list[list[Subtree]]) -> list[Subtree]:
 
 async def _relay(scheduler: distributed.Scheduler, parent: Comm) -> None:
     children = Children(scheduler)
-    with suppress(OSError):
+
+    async def respond(request: Any) -> None:
+        await children.send(request)
+        await parent.write(await children.receive())
+
+    with suppress(OSError, ExceptionGroup):
         try:
             _, nodes, versions = await parent.read()
             await children.connect(nodes, versions)
-            while True:
-                await children.send(await parent.read())
-                await parent.write(await children.receive())
+            await _respond_until_closed(parent, respond)
         finally:
             children.close()

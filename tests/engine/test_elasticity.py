@@ -1,7 +1,9 @@
 """Direct passes on clusters of many workers, and on clusters that grow and shrink."""
 
+import threading
 import time
 from collections import Counter
+from concurrent.futures import CancelledError
 from itertools import pairwise
 
 import dask
@@ -12,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dmlx import engine
-from dmlx.engine import placement
+from dmlx.engine import context, placement
 from dmlx.engine.context import Shares
 from tests.waiting import eventually
 
@@ -172,3 +174,66 @@ def test_rebalancing_gives_the_shortest_pass_and_then_moves_nothing(holders, n_t
     assert placement.rebalance(workers, threads) == workers
     moves = [(old, new) for old, new in zip(holders, workers, strict=True) if old != new]
     assert {old for old, _ in moves}.isdisjoint(new for _, new in moves)
+
+
+# The workers of `empty` are threads, so they share these with the tests.
+STARTED = []
+RELEASE = threading.Event()
+
+
+def wait_for_release(value):
+    STARTED.append(value)
+    assert RELEASE.wait(30)
+    return value
+
+
+@pytest.fixture
+def release():
+    STARTED.clear()
+    RELEASE.clear()
+    yield RELEASE.set
+    RELEASE.set()
+
+
+def n_open_streams(client):
+    workers = client.workers.workers.values()
+    return sum(operation == "dmlx_passes" for worker in workers for operation in list(worker._comms.values()))
+
+
+def test_a_pass_does_not_wait_for_someone_elses_long_task(empty, release):
+    resize(empty, 1)
+    rows = engine.cache(blocks_of_values(2), "toy-rows", 1000)
+    rows.aggregate(SUM_AND_PLACES)
+    long_task = empty.submit(wait_for_release, 1)
+    eventually(lambda: STARTED)
+    assert rows.aggregate(SUM_AND_PLACES)[0].tobytes() == TOTAL.tobytes()
+    release()
+    assert long_task.result() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_relayed", [False, True])
+def test_a_cancelled_pass_starts_no_further_partition(empty, release, is_relayed):
+    empty.direct_to_workers = not is_relayed
+    resize(empty, 3)
+    rows = engine.cache(blocks_of_values(24), "toy-rows", 1000)
+    stop = threading.Event()
+    threading.Thread(target=lambda: eventually(lambda: len(STARTED) == 3) and stop.set()).start()
+    with context.stop_signals.set_to((stop,)), pytest.raises(CancelledError):
+        rows.aggregate(engine.Reduction("toy-wait", wait_for_release))
+    eventually(lambda: not n_open_streams(empty))
+    release()
+    assert rows.aggregate(SUM_AND_PLACES)[0].tobytes() == TOTAL.tobytes()
+    assert len(STARTED) == 3
+
+
+@pytest.mark.slow
+def test_passes_leave_no_tasks_or_connections_behind(empty, tune):
+    tune(census_seconds=0)
+    resize(empty, 2)
+    rows = engine.cache(blocks_of_values(4), "toy-rows", 1000)
+    for _ in range(30):
+        rows.aggregate(SUM_AND_PLACES)
+    assert n_open_streams(empty) == 2
+    del rows
+    eventually(lambda: not empty.workers.scheduler.tasks and not n_open_streams(empty))
