@@ -273,7 +273,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         """Return the sample for silhouettes, and refuse a table with fewer distinct rows than clusters."""
         k = self._sizes[-1]
         reduction = engine.Reduction("kmeans-sample", _sample_shard, SampleAndDistinctRows.merge)
-        sample, distinct, _ = shards.aggregate(reduction, k, *self._sample_size_and_key)
+        sample, distinct, _ = shards.aggregate(reduction, k, *self._sample_size_and_key, n_rows)
         if len(distinct) < k:
             raise self._too_few_rows(f"{len(distinct):,} distinct rows", n_rows)
         return sample.rows
@@ -293,7 +293,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         keys = [stream_key(self.random_state, "kmeans", attempt) for attempt in range(self._n_starts)]
         starts = [seeding.Start(k, key) for k in self._sizes for key in keys]
         if self.init == "random":
-            return partial(seeding.random_centres, starts=starts, n_terms=encoding.n_terms)
+            return partial(seeding.random_centres, starts=starts, n_terms=encoding.n_terms, n_rows=n_rows)
         shape = (n_rows, len(self.columns_))
         return partial(seeding.sampled_centres, starts=starts, n_terms=encoding.n_terms, shape=shape)
 
@@ -544,9 +544,9 @@ def _mean_variance(data: Dataset, encoding: Encoding) -> float:
 
 
 def _sample_shard(
-    pieces: list[Piece], state: State, k: int, size: int, key: int
+    pieces: list[Piece], state: State, k: int, size: int, key: int, n_rows: int
 ) -> tuple[SampleAndDistinctRows, State]:
-    return SampleAndDistinctRows.of(pieces, k, size, key), state
+    return SampleAndDistinctRows.of(pieces, k, size, key, n_rows), state
 
 
 def _distance_columns(rows: pa.Table, model: KMeans) -> list[np.ndarray]:

@@ -5,6 +5,7 @@ total the chances first. A row is then drawn with the probability min(1, chance 
 threshold is the lowest key that was left out (priority sampling: Duffield, Lund and Thorup, 2007).
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,12 +27,14 @@ class RowSample(NamedTuple):
     rows: KMeansRows
 
 
-def lowest_keys(pieces: Sequence[Piece], keys_by_piece: Iterable[np.ndarray], size: int) -> RowSample:
-    """Return the `size` rows with the lowest finite keys. No other row is copied."""
+def lowest_keys(
+    pieces: Sequence[Piece], keys_by_piece: Iterable[np.ndarray], size: int, limit: float = np.inf
+) -> RowSample:
+    """Return the `size` rows with the lowest keys below `limit`. No other row is copied."""
     keys = np.empty(0)
     owners = positions = np.empty(0, np.int64)
     for index, piece_keys in enumerate(keys_by_piece):
-        new = _candidates(piece_keys, keys.max() if len(keys) == size else np.inf, size)
+        new = _candidates(piece_keys, keys.max() if len(keys) == size else limit, size)
         keys = np.concatenate([keys, piece_keys[new]])
         kept = _lowest(keys, size)
         keys = keys[kept]
@@ -58,8 +61,8 @@ def _lowest(keys: np.ndarray, size: int) -> np.ndarray:
     return np.flatnonzero(keys < (ordered[size] if len(keys) > size else np.inf))
 
 
-def draw_rows(pieces: Sequence[Piece], chances: Iterable[np.ndarray | None], size: int, key: int) -> RowSample:
-    """Return some pieces' part of a draw of `size` rows without replacement. A piece's chances of None are all 1."""
+def draw_rows(pieces: Sequence[Piece], chances: Iterable[np.ndarray], size: int, key: int) -> RowSample:
+    """Return some pieces' part of a draw of `size` rows without replacement."""
     return lowest_keys(pieces, (_random_keys(*pair, key) for pair in zip(pieces, chances, strict=True)), size)
 
 
@@ -74,9 +77,15 @@ def _random_keys(piece: Piece, chances: np.ndarray | None, key: int) -> np.ndarr
     return keys
 
 
-def draw_uniformly(pieces: Sequence[Piece], size: int, key: int) -> RowSample:
-    """Return `draw_rows` with equal chances."""
-    return draw_rows(pieces, [None] * len(pieces), size, key)
+def draw_uniformly(pieces: Sequence[Piece], size: int, key: int, n_rows: int) -> RowSample:
+    """Return `draw_rows` with equal chances, from a table of at least `n_rows` rows of positive weight.
+
+    Keys that are too high to be among the whole table's lowest are left out, so a shard sends only its share of the
+    sample. The chance that this leaves the sample short is below 1e-12.
+    """
+    share = (size + 8 * math.sqrt(size) + 32) / max(1, n_rows)
+    keys = (_random_keys(piece, None, key) for piece in pieces)
+    return lowest_keys(pieces, keys, size, share if share < 1 else np.inf)
 
 
 def merge_samples(first: RowSample, second: RowSample) -> RowSample:
@@ -96,7 +105,7 @@ class SampleAndDistinctRows(NamedTuple):
     k: int
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], k: int, sample_size: int, key: int) -> "SampleAndDistinctRows":
+    def of(cls, pieces: Sequence[Piece], k: int, sample_size: int, key: int, n_rows: int) -> "SampleAndDistinctRows":
         distinct: set[bytes] = set()
         for piece in pieces:
             start = 0
@@ -105,7 +114,7 @@ class SampleAndDistinctRows(NamedTuple):
                 values = np.hstack([rows.dense_terms() + 0.0, rows.active])  # adding zero turns -0.0 into 0.0
                 distinct.update(np.unique(np.ascontiguousarray(values).view(f"V{8 * values.shape[1]}"))[:k].tolist())
                 start += rows.n_rows
-        return cls(draw_uniformly(pieces, sample_size, key), distinct, k)
+        return cls(draw_uniformly(pieces, sample_size, key, n_rows), distinct, k)
 
     def merge(self, other: "SampleAndDistinctRows") -> "SampleAndDistinctRows":
         distinct = self.distinct if len(self.distinct) >= self.k else self.distinct | other.distinct

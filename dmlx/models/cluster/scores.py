@@ -44,7 +44,7 @@ def scored_piece(block: Block, encoding: Encoding, weight: str | None) -> Piece:
 
 def sample_piece(piece: Piece, size: int, key: int) -> RowSample:
     """Return one piece's part of the sample for silhouettes."""
-    return draw_uniformly([piece], size, key)
+    return draw_uniformly([piece], size, key, n_rows=0)  # no pass has counted the rows of positive weight
 
 
 def _weighted_squares(rows: KMeansRows, centres: Centres) -> np.ndarray:

@@ -19,7 +19,7 @@ from dmlx.models.cluster.assignment import Centres, label_squares, nearest_centr
 from dmlx.models.cluster.greedy import kmeans_plusplus
 from dmlx.models.cluster.lloyd import Clustering, StoppingRule, lloyd_round
 from dmlx.models.cluster.rows import KMeansRows, Piece
-from dmlx.models.cluster.samples import RowSample, draw_rows, merge_samples
+from dmlx.models.cluster.samples import RowSample, draw_rows, draw_uniformly, merge_samples
 from dmlx.models.cluster.shard import State, empty_state, squares_by_piece
 from dmlx.sampling.streams import stream_key
 
@@ -63,9 +63,9 @@ def given_centres(shards: engine.Shards, centres: np.ndarray) -> list[np.ndarray
     return [centres]
 
 
-def random_centres(shards: engine.Shards, starts: list[Start], n_terms: int) -> list[np.ndarray]:
+def random_centres(shards: engine.Shards, starts: list[Start], n_terms: int, n_rows: int) -> list[np.ndarray]:
     """Return each start's centres: rows that are drawn by weight."""
-    samples = _draw(shards, [_Draw(number, *start) for number, start in enumerate(starts)])
+    samples = _draw(shards, [_Draw(number, *start) for number, start in enumerate(starts)], n_rows)
     # A row of next to no weight is never drawn. Repeated centres then leave empty clusters, which are filled.
     return [
         np.resize(sample.rows.as_centres(n_terms), (start.n_clusters, n_terms))
@@ -80,7 +80,7 @@ def sampled_centres(
     draws = [_Draw(number, _sample_size(start.n_clusters, *shape), start.key) for number, start in enumerate(starts)]
     searches: dict[int, _Search] = {}
     while draws:
-        for draw, sample in zip(draws, _draw(shards, draws), strict=True):
+        for draw, sample in zip(draws, _draw(shards, draws, shape[0]), strict=True):
             earlier = searches[draw.start].draws if draw.start in searches else ()
             searches[draw.start] = _cluster_draws(
                 (*earlier, (draw, sample)), starts[draw.start].n_clusters, n_terms, shape[0]
@@ -100,20 +100,24 @@ def _sample_size(k: int, n_rows: int, n_columns: int) -> int:
     return 1 + (n_rows if is_whole else size)
 
 
-def _draw(shards: engine.Shards, draws: list[_Draw]) -> list[RowSample]:
-    return shards.aggregate(engine.Reduction("kmeans-start", _draw_from_shard, _merge_each), draws)
+def _draw(shards: engine.Shards, draws: list[_Draw], n_rows: int) -> list[RowSample]:
+    return shards.aggregate(engine.Reduction("kmeans-start", _draw_from_shard, _merge_each), draws, n_rows)
 
 
-def _draw_from_shard(pieces: list[Piece], state: State, draws: list[_Draw]) -> tuple[list[RowSample], State]:
+def _draw_from_shard(
+    pieces: list[Piece], state: State, draws: list[_Draw], n_rows: int
+) -> tuple[list[RowSample], State]:
+    weights = [piece.rows.weights for piece in pieces]
+    has_weights = any(map(len, weights))
     samples = []
     for start, size, key, centres in draws:
-        weights = [piece.rows.weights if len(piece.rows.weights) else None for piece in pieces]
-        if centres is None:
+        if centres is not None:
+            squares = squares_by_piece(pieces, state, start, centres)
+            samples.append(draw_rows(pieces, map(np.multiply, squares, weights) if has_weights else squares, size, key))
+        elif has_weights:
             samples.append(draw_rows(pieces, weights, size, key))
         else:
-            pairs = zip(squares_by_piece(pieces, state, start, centres), weights, strict=True)
-            chances = (squares if weight is None else squares * weight for squares, weight in pairs)
-            samples.append(draw_rows(pieces, chances, size, key))
+            samples.append(draw_uniformly(pieces, size, key, n_rows))
     return samples, state
 
 
