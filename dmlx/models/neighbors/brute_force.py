@@ -11,6 +11,7 @@ import numpy as np
 
 from dmlx.intrinsics import lowest_bit
 from dmlx.jit import helper, kernel, signed, subroutine, unsigned
+from dmlx.models.neighbors.duplicates import possible_neighbors
 from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line, splat, splat_line
 from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points, clear_list, copy_list, exact_key, insert
 from dmlx.models.neighbors.rough_rows import RoughRows, quickest_form
@@ -33,10 +34,13 @@ _CHUNK_ROWS = 64  # whose scores are computed before any is looked at
 _LIMITS, _MARGINS, _SCALES, _ONE_HOT_VALUES = range(4)  # the lines of `_Scratch.by_query`
 
 
-def rough_training_rows(rows: Points, metric: int) -> RoughRows:
-    """Return the training rows, shuffled, since in sorted data nearly every row would be nearer than the last."""
-    n_rows = len(rows.active)
-    order = permutation(0, np.arange(n_rows), n_rows)
+def rough_training_rows(rows: Points, metric: int, k: int) -> RoughRows:
+    """Return the rows that can be among a query's `k` nearest.
+
+    They are shuffled, since in sorted data nearly every row would be nearer than the last.
+    """
+    positions = possible_neighbors(rows, k)
+    order = positions[permutation(0, np.arange(len(positions)), len(positions))]
     return RoughRows.of(rows, order, metric, quickest_form(rows, metric), 1 if metric == MANHATTAN else -2)
 
 

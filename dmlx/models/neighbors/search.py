@@ -60,6 +60,7 @@ class Index:
         self._joined: tuple[TrainingPart, Points] | None = None
         self._tree: KDTree | None = None
         self._rough: RoughRows | None = None
+        self._max_neighbors = 0  # that `_rough` serves
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self._parts, self._space)
@@ -79,7 +80,7 @@ class Index:
             max_leaves = brute_force_nanoseconds(n_rows, width, k) / _leaf_nanoseconds(width)
             left = search_tree(queries, rows, tree, metric, max_leaves * max(1, TILE / len(left)), keys, positions)
         if len(left):
-            search_all_rows(queries, left, rows, self._rough_rows(rows), metric, keys, positions)
+            search_all_rows(queries, left, rows, self._rough_rows(rows, k), metric, keys, positions)
         by_row = training.numbers, training.targets, training.weights
         ones = np.broadcast_to(np.int64(1), positions.shape)
         return NeighborLists(keys, *(values.take(positions) if len(values) else ones for values in by_row))
@@ -119,10 +120,11 @@ class Index:
                 self._tree = read_only(KDTree.of(rows))
             return self._tree
 
-    def _rough_rows(self, rows: Points) -> RoughRows:
+    def _rough_rows(self, rows: Points, k: int) -> RoughRows:
         with self._lock:
-            if self._rough is None:
-                self._rough = read_only(rough_training_rows(rows, self._space.metric))
+            if self._rough is None or k > self._max_neighbors:
+                self._rough = read_only(rough_training_rows(rows, self._space.metric, k))
+                self._max_neighbors = k
             return self._rough
 
 

@@ -47,7 +47,7 @@ def test_the_tree_gives_the_brute_force_lists(kind, metric):
         by_tree = empty_top_k(N_QUERIES, k)
         by_force = empty_top_k(N_QUERIES, k)
         assert not len(search_tree(queries, rows, KDTree.of(rows), code, np.inf, *by_tree))
-        search_all_rows(queries, np.arange(N_QUERIES), rows, rough_training_rows(rows, code), code, *by_force)
+        search_all_rows(queries, np.arange(N_QUERIES), rows, rough_training_rows(rows, code, k), code, *by_force)
         assert_array_equal(by_tree, by_force)
 
 
@@ -66,3 +66,12 @@ def test_ties_go_by_row_number_across_indexes(kept_in_model, tune):
     with dask.config.set({"dmlx.rows-kept-in-model": kept_in_model}):
         numbers = dmlx.NearestNeighbors(20).fit(rows).kneighbors(queries, return_distance=False)
     assert_array_equal(numbers, np.argsort(cdist(queries, rows), axis=1, kind="stable")[:, :20])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_brute_force_keeps_the_first_copies_of_repeated_rows(metric):
+    rows = 1.0 * (np.random.default_rng(0).random((2000, 20)) < 0.03)
+    model = dmlx.NearestNeighbors(metric=metric).fit(rows)
+    expected = np.argsort(np.abs(rows[:40, None] - rows).sum(axis=2), axis=1, kind="stable")
+    for k in (3, 50, 2):  # the rows that were kept for few neighbours do not serve many
+        np.testing.assert_array_equal(model.kneighbors(rows[:40], k, return_distance=False), expected[:, :k])
