@@ -57,9 +57,11 @@ class Inputs:
         object.__setattr__(self, "table", expand_embeddings(self.table, keep=self.role_columns))
 
     @classmethod
-    def of(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+    def of(
+        cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, packs_floats: bool = False
+    ) -> "Inputs":
         """Return the arguments of a call as inputs, and warn of a column that the target takes from the features."""
-        inputs = cls.to_score(X, y, sample_weight, groups)
+        inputs = cls.to_score(X, y, sample_weight, groups, packs_floats)
         for name in inputs._role_sources:
             warnings.warn(
                 f"Column {name!r} is left out of the features, since the target is a Series of "
@@ -69,9 +71,11 @@ class Inputs:
         return inputs
 
     @classmethod
-    def to_score(cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> "Inputs":
+    def to_score(
+        cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, packs_floats: bool = False
+    ) -> "Inputs":
         """Return the same as `of`, but without the warning, since a fitted model has already chosen its features."""
-        table, roles = with_roles(X, y=y, sample_weight=sample_weight, groups=groups)
+        table, roles = with_roles(X, packs_floats, y=y, sample_weight=sample_weight, groups=groups)
         return cls(table, roles["y"], roles["sample_weight"], roles["groups"], is_lazy(X), has_column_names(X))
 
     @property

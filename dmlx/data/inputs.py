@@ -16,7 +16,7 @@ from dmlx.data.dask_source import DaskSource
 from dmlx.data.files import PathLike
 from dmlx.data.identity import comparable, family_of
 from dmlx.data.listing import find_files
-from dmlx.data.matrix_source import has_sparse_columns, matrix_table, packed_rows
+from dmlx.data.matrix_source import has_many_floats, has_sparse_columns, matrix_table, packed_rows
 from dmlx.data.memo import Memo
 from dmlx.data.origins import origins_of
 from dmlx.data.packed import MATRIX, array_names, is_plain_matrix, is_sparse
@@ -256,8 +256,11 @@ def _array_from_lists(rows: Sequence[Any]) -> np.ndarray:
     return np.array(rows, dtype=object) if array.dtype.kind in "SU" or may_round else array
 
 
-def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
-    """Return `data` as a table, and each role's column. A role is a column name, or an array beside in-memory data."""
+def with_roles(data: Any, packs_floats: bool = False, /, **roles: Any) -> tuple[Table, dict[str, str | None]]:
+    """Return `data` as a table, and each role's column. A role is a column name, or an array beside in-memory data.
+
+    With `packs_floats`, a short DataFrame's floats are stored as one matrix, like those of an array.
+    """
     arrays = {role: value for role, value in roles.items() if value is not None and not isinstance(value, str)}
     names = {role: value if isinstance(value, str) else None for role, value in roles.items()}
     if arrays and (is_lazy(data) or any(map(is_collection, arrays.values()))):
@@ -265,7 +268,7 @@ def with_roles(data: Any, **roles: Any) -> tuple[Table, dict[str, str | None]]:
             f"With lazy data, {next(iter(arrays))} must be the name of one of its columns: "
             "nothing would keep two separate collections in the same row order."
         )
-    if has_sparse_columns(data) or is_plain_matrix(data):
+    if has_sparse_columns(data) or is_plain_matrix(data) or (packs_floats and has_many_floats(data)):
         table, attached = _packed_table(data, arrays)
         names.update(attached)
     elif arrays:

@@ -6,6 +6,7 @@ hold the matrix as it is. `dmlx.data.packed` describes that form.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.identity import array_of
+from dmlx.data.matrices import in_order
 from dmlx.data.memo import Memo
 from dmlx.data.packed import (
     MATRIX,
@@ -35,6 +37,9 @@ from dmlx.data.table import Table
 # The dense blocks of more columns than this are too short for sparse rows, so those are cut as for fewer columns.
 _MAX_EQUAL_WIDTH = 8192
 _WIDE_SPARSE_WIDTH = 1024
+# Packing a DataFrame's floats copies them, which pays for so many columns and is harmless for so many cells.
+_MIN_PACKED_FLOATS = 32
+_MAX_PACKED_CELLS = 2**24
 
 
 class MatrixSource:
@@ -48,7 +53,9 @@ class MatrixSource:
         self._stored = MemorySource(rows)
         self.n_rows = rows.num_rows
         self.field = rows.schema.field(MATRIX)
-        self.packed_names = frozenset(schema.names).difference(rows.column_names)
+        unpacked = set(rows.column_names)
+        self.packed_in_order = [name for name in schema.names if name not in unpacked]
+        self.packed_names = frozenset(self.packed_in_order)
         for marked, kind in zip(rows.schema, self._stored.schema.types, strict=True):
             if marked.name != MATRIX:
                 position = schema.get_field_index(marked.name)
@@ -92,15 +99,30 @@ def has_sparse_columns(data: Any) -> bool:
     return any(map(_is_packable, set(data.dtypes.tolist()))) if isinstance(data, pd.DataFrame) else is_sparse(data)
 
 
+def has_many_floats(data: Any) -> bool:
+    """Return whether `data` is a short DataFrame whose floats a fit reads faster as one matrix than as columns."""
+    if type(data) is not pd.DataFrame or data.shape[1] < _MIN_PACKED_FLOATS or not 0 < data.size <= _MAX_PACKED_CELLS:
+        return False
+    has_plain_names = all(type(name) is str and not name.startswith("__") for name in data.columns.tolist())
+    return has_plain_names and _commonest_floats(data.dtypes.tolist()).sum() >= _MIN_PACKED_FLOATS
+
+
+def _commonest_floats(kinds: list[Any]) -> np.ndarray:
+    """Return which of `kinds` are NumPy's float32, or its float64 if those are more."""
+    letters = np.array([kind.char if isinstance(kind, np.dtype) and kind.isnative else "" for kind in kinds])
+    return max(letters == "f", letters == "d", key=np.count_nonzero)
+
+
 def _is_packable(kind: Any) -> bool:
     is_sparse_number = isinstance(kind, pd.SparseDtype) and kind.subtype.char in "?bhilqBHILQfd"
     return is_sparse_number and bool(pd.notna(kind.fill_value) and not kind.fill_value)
 
 
 def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa.Schema]:
-    """Return the arguments of `matrix_table` for an array, a sparse matrix, or a DataFrame with sparse columns.
+    """Return the arguments of `matrix_table` for an array, a sparse matrix, or a DataFrame.
 
-    A column is not packed if its name, without leading underscores, is `reserved`.
+    Of a DataFrame, this packs the sparse columns or, if it has none, the floats of one type. A column is not packed if
+    its name, without leading underscores, is `reserved`.
     """
     if not isinstance(data, pd.DataFrame):
         if isinstance(data, np.ndarray):
@@ -111,19 +133,26 @@ def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa
             if 0 <= (position := positions_in(field, [name])[0]) < data.shape[1] and name == f"x{position}":
                 rows = rows.append_column(name, array_of(packed_column(rows, name)))
         return rows, array_schema(data.shape[1], value_type(field))
-    names = list(map(str, data))
+    names = list(map(str, data.columns.tolist()))
     check_unique(names, "the DataFrame")
-    is_packed = np.array([_is_packable(kind) for kind in data.dtypes])
+    kinds = data.dtypes.tolist()
+    is_dense = not has_sparse_columns(data)
+    is_packed = _commonest_floats(kinds) if is_dense else np.array(list(map(_is_packable, kinds)))
     is_packed &= [name.lstrip("_") not in reserved for name in names]
-    is_packed[is_packed] = [_fits_float64(values.array.sp_values) for _, values in data.loc[:, is_packed].items()]
+    if not is_dense:
+        is_packed[is_packed] = [_fits_float64(values.array.sp_values) for _, values in data.loc[:, is_packed].items()]
     rows = from_pandas(data.loc[:, ~is_packed])
     if not is_packed.any():
         return rows, rows.schema
-    packed = data.loc[:, is_packed]
-    matrix = matrix_rows(_joined_columns([values.array for _, values in packed.items()]), list(map(str, packed)))
-    kinds = {str(name): pa.from_numpy_dtype(kind.subtype) for name, kind in packed.dtypes.items()}
+    packed = data if is_packed.all() else data.loc[:, is_packed]
+    if is_dense:
+        numbers = in_order(packed.to_numpy(), "C")
+    else:
+        numbers = _joined_columns([values.array for _, values in packed.items()])
+    matrix = matrix_rows(numbers, list(compress(names, is_packed)))
+    types = {kind: pa.from_numpy_dtype(getattr(kind, "subtype", kind)) for kind in set(compress(kinds, is_packed))}
     joined = pa.Table.from_arrays(matrix.columns + rows.columns, schema=pa.schema([*matrix.schema, *rows.schema]))
-    return joined, pa.schema([(name, kinds.get(name, pa.null())) for name in names])
+    return joined, pa.schema([(name, types.get(kind, pa.null())) for name, kind in zip(names, kinds, strict=True)])
 
 
 def _joined_columns(columns: list[pd.arrays.SparseArray]) -> Any:
@@ -164,7 +193,10 @@ def packed_among(table: Table, names: Sequence[str]) -> frozenset[str]:
     if not isinstance(source, MatrixSource):
         return frozenset()
     made = (step.makes.names for step in table.plan.steps if step.makes is not None)
-    return source.packed_names.intersection(names) if all(map(source.packed_names.isdisjoint, made)) else frozenset()
+    if not all(map(source.packed_names.isdisjoint, made)):
+        return frozenset()
+    has_all = names[: len(source.packed_in_order)] == source.packed_in_order  # far quicker than making a set
+    return source.packed_names if has_all else source.packed_names.intersection(names)
 
 
 def is_stored_sparse(table: Table) -> bool:

@@ -51,9 +51,8 @@ class PlainRows:
     def slice(self, start: int, length: int) -> "PlainRows":
         """Return some of the rows, as float32 or float64 and, unless `keeps_layout`, C-ordered."""
         numbers = self.numbers[start : start + length]
-        if not (
-            numbers.dtype in _FLOATS and (self.keeps_layout or numbers.flags.c_contiguous) and numbers.flags.aligned
-        ):
+        has_layout = self.keeps_layout or numbers.flags.c_contiguous
+        if not (numbers.dtype in _FLOATS and has_layout and numbers.flags.aligned):
             numbers = np.array(numbers, np.result_type(np.float32, numbers.dtype), order="C")
         return PlainRows(numbers, self.codes[start : start + length])
 

@@ -224,6 +224,7 @@ class Supervised(Estimator):
     """A model that predicts a target, and is scored by comparing its predictions with that."""
 
     _default_score: ClassVar[str]
+    _packs_floats: ClassVar[bool] = False  # whether `fit` is quicker with a short DataFrame's floats as one matrix
 
     @fill_docstring()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -243,7 +244,7 @@ class Supervised(Estimator):
         -------
         self
         """
-        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups))
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups, self._packs_floats))
 
     @_fill_docstring
     def predict(self, X: Any) -> Any:

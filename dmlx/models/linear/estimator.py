@@ -227,6 +227,7 @@ class LinearModel(SolverModel):
     }
     _stays_sparse = True
     _reads_any_layout = True
+    _packs_floats = True
     penalty: str | None
     l1_ratio: float | None
     fit_intercept: bool

@@ -3,6 +3,7 @@
 import dask
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -14,7 +15,7 @@ from dmlx import engine
 from dmlx.jit import kernel
 from dmlx.optimize import costs, losses
 from dmlx.optimize.derivatives import ScoreDerivatives, fill_derivatives
-from tests.helpers import model_bytes
+from tests.helpers import interrupted, model_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -243,3 +244,31 @@ def test_scores_have_the_same_bits_however_the_numbers_lie_in_memory(n_columns, 
     frame.iloc[-1, -1] = np.inf
     with pytest.raises(dmlx.DmlxError, match=f"'x{n_columns - 1}' holds infinity"):
         model.predict(frame)
+
+
+@pytest.mark.parametrize("target", ["x3", "other", "series", "array"])
+def test_a_frame_of_many_floats_gives_the_model_of_its_arrow_table(target):
+    X, y = correlated(300, 36)
+    X[::9, 2] = np.nan
+    frame = pd.DataFrame(X.astype(np.float32)).add_prefix("x").assign(other=y, x7=np.float32(X[:, 7] > 0))
+    frame.insert(4, "kind", pd.Categorical(np.arange(300) % 3))
+    frame.insert(9, "vector", list(X[:, :2] ** 2))
+    frame["weight"] = np.float32(np.arange(300) % 4)
+    model = dmlx.LinearRegression(alpha=0.1, categorical_features=["x7"])
+    given = {"series": frame["x3"], "array": -y}.get(target, target)
+    expected = model_bytes(model.fit(pa.Table.from_pandas(frame), given, "weight"))
+    assert model_bytes(model.fit(frame, given, "weight")) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("after", [2, 7, 15])
+def test_a_search_along_a_path_resumes_to_the_same_scores(tune, after):
+    tune(max_small_job_cells=0, max_solver_task_bytes=0)
+    X, y = correlated(300, 4, correlation=0.5)
+
+    def search():
+        fitted = dmlx.GridSearchCV(dmlx.LogisticRegression(), {"C": [0.01, 1, 100]}, cv=2, scoring="log_loss")
+        fitted.fit(X, y > 0)
+        return list(fitted.cv_results_["mean_test_score"]), model_bytes(fitted.best_estimator_)
+
+    assert interrupted(search, after) == search()
