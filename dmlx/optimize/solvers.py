@@ -75,6 +75,9 @@ def settings_for(
         can_take_hessian = _hessian_cells(problem) <= _AUTO_COLLINEAR_HESSIAN_CELLS
         if solver == "lbfgs" and can_take_hessian and problem.weight_ratio >= _AUTO_WEIGHT_RATIO:
             if_collinear = settings_for(problem, _hessian_solver(problem), max_iter, tol, schedule)
+            # A sample has too few of a mostly-zero column's values to show whether it is nearly collinear.
+            if problem.n_sparse > problem.n_levels and not (problem.has_l1 or problem.l2.any()):
+                return if_collinear
         if tol is None and solver == "lbfgs" and problem.weight_ratio == 1:
             tol = _DEFAULT_TOL["newton"]  # so that the table's shape does not decide the precision
     is_too_large = solver in ("direct", "newton") and _hessian_cells(problem) > _MAX_HESSIAN_CELLS

@@ -272,3 +272,12 @@ def test_a_search_along_a_path_resumes_to_the_same_scores(tune, after):
         return list(fitted.cv_results_["mean_test_score"]), model_bytes(fitted.best_estimator_)
 
     assert interrupted(search, after) == search()
+
+
+def test_least_squares_finds_an_effect_in_the_difference_of_two_nearly_equal_mostly_zero_columns():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((1500, 500)) * (rng.random((1500, 500)) < 0.05)
+    X[:, 1] = (X[:, 0] != 0) * rng.standard_normal(len(X))
+    y = X.sum(axis=1) + 0.01 * rng.standard_normal(len(X))
+    X[:, 1] = X[:, 0] + 1e-5 * X[:, 1]
+    assert_allclose(dmlx.LinearRegression().fit(X, y).coef_[1], 1e5, rtol=0.02)
