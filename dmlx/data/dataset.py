@@ -58,10 +58,10 @@ class Inputs:
 
     @classmethod
     def of(
-        cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, packs_floats: bool = False
+        cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, *, packs_floats: bool = False
     ) -> "Inputs":
         """Return the arguments of a call as inputs, and warn of a column that the target takes from the features."""
-        inputs = cls.to_score(X, y, sample_weight, groups, packs_floats)
+        inputs = cls.to_score(X, y, sample_weight, groups, packs_floats=packs_floats)
         for name in inputs._role_sources:
             warnings.warn(
                 f"Column {name!r} is left out of the features, since the target is a Series of "
@@ -72,7 +72,7 @@ class Inputs:
 
     @classmethod
     def to_score(
-        cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, packs_floats: bool = False
+        cls, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, *, packs_floats: bool = False
     ) -> "Inputs":
         """Return the same as `of`, but without the warning, since a fitted model has already chosen its features."""
         table, roles = with_roles(X, packs_floats, y=y, sample_weight=sample_weight, groups=groups)

@@ -244,7 +244,7 @@ class Supervised(Estimator):
         -------
         self
         """
-        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups, self._packs_floats))
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, groups, packs_floats=self._packs_floats))
 
     @_fill_docstring
     def predict(self, X: Any) -> Any:
