@@ -113,7 +113,12 @@ class Disturbances:
         self.client.cluster.scale(len(self.client.cluster.worker_spec) + 1)
 
     def retire(self) -> None:
-        self.client.cluster.scale(max(1, len(self.client.cluster.worker_spec) - 1))
+        """Have the newest worker hand its results to the others, and close it."""
+        cluster = self.client.cluster
+        *others, newest = cluster.worker_spec
+        if others:
+            self.client.retire_workers([getattr(cluster.workers.get(newest), "worker_address", None) or ""])
+            cluster.scale(len(others))
 
     def settle(self, n_workers: int) -> None:
         """Wait until the cluster has `n_workers` that answer. The scheduler may still list one that was killed."""
