@@ -41,6 +41,7 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _REORDERING = {"reassoc", "contract"}
+_NUMBERS = frozenset({int, float, bool})
 _LIBRARIES = ("numba", "numpy", "llvmlite")
 # A full or unreadable folder, a truncated file, or one that names a class of another version
 _CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError)
@@ -106,7 +107,8 @@ def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Calla
                 with _compiling:
                     if dispatcher is None:  # another thread may have been first
                         dispatcher = _dispatcher(function, reorder_sums)
-            return dispatcher(*[arg if out else read_only(arg) for arg, out in zip(args, is_written, strict=True)])
+            pairs = zip(args, is_written, strict=True)
+            return dispatcher(*[arg if out or type(arg) in _NUMBERS else read_only(arg) for arg, out in pairs])
 
         return call
 
@@ -121,13 +123,14 @@ def as_subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
 def read_only(value: Any) -> Any:
     """Return an array, or a tuple of them, as kernels read it. Doing this once makes many small calls quicker."""
     if isinstance(value, np.ndarray):
-        if not value.flags.writeable and value.flags.c_contiguous and value.ndim:
+        flags = value.flags
+        if not flags.writeable and flags.c_contiguous and value.ndim:
             return value
         view = np.ascontiguousarray(value).view()
-        view.flags.writeable = False
+        view.setflags(False)  # twice as quick as setting `flags.writeable`
         return view
     if isinstance(value, tuple) and not _has_only_numbers(type(value)):
-        return tuple.__new__(type(value), [read_only(item) for item in value])
+        return tuple.__new__(type(value), [item if type(item) in _NUMBERS else read_only(item) for item in value])
     return value
 
 
@@ -135,7 +138,7 @@ def read_only(value: Any) -> Any:
 def _has_only_numbers(kind: Any) -> bool:
     """Say whether a type is a number, or a NamedTuple whose fields are annotated as such types."""
     fields = getattr(kind, "__annotations__", None) if hasattr(kind, "_fields") else None
-    return all(map(_has_only_numbers, fields.values())) if fields else kind in (int, float, bool)
+    return all(map(_has_only_numbers, fields.values())) if fields else kind in _NUMBERS
 
 
 def _dispatcher(function: Callable, reorder_sums: bool) -> Any:

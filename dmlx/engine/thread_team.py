@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from dask.system import CPU_COUNT
+
 from dmlx.engine.backends import cores, shares_memory, thread_pool
 from dmlx.engine.thresholds import tuning
 
@@ -50,6 +52,11 @@ def _take_jobs(waiting: deque[Callable[[], Any]]) -> None:
         job()
 
 
-def thread_team() -> ThreadTeam:
-    """Return the threads of the local scheduler. On a cluster, whose workers' threads are for tasks, it is one."""
-    return ThreadTeam(cores() if shares_memory() else 1)
+def thread_team(in_driver: bool = False) -> ThreadTeam:
+    """Return the threads of the local scheduler. On a cluster, whose workers' threads are for tasks, it is one.
+
+    Work that is done `in_driver`, while a cluster's workers wait for it, gets the driver's own cores.
+    """
+    if shares_memory():
+        return ThreadTeam(cores())
+    return ThreadTeam(CPU_COUNT if in_driver else 1)

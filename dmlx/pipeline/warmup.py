@@ -12,8 +12,8 @@ from scipy import sparse
 
 import dmlx
 from dmlx import engine
-from dmlx.models.trees.boosting.histogram import Histograms
 from dmlx.models.trees.boosting.packing import Packing
+from dmlx.models.trees.boosting.transport import Histograms
 
 _ROWS = 400
 _RESAMPLES = 20
@@ -151,7 +151,7 @@ def _boost_in_other_ways(features: pd.DataFrame, amount: np.ndarray) -> None:
     model.fit(features, np.digitize(amount, [-1, 1]))
     histograms = Histograms(1, 1, Packing.narrow(1))
     histograms.sums.fill(0)
-    pickle.loads(pickle.dumps(histograms))
+    pickle.loads(pickle.dumps(histograms)).expanded()
 
 
 def _handle_large_tables() -> None:

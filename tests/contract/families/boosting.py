@@ -25,4 +25,9 @@ CASES = [
         fit=spread_fit("label"),
         sklearn_checks=False,
     ),
+    Case(
+        dmlx.GradientBoostingClassifier(8, multi_strategy="multi_output_tree", max_features_per_tree=0.8, **SMALL),
+        variant="one-tree",
+        sklearn_checks=False,
+    ),
 ]

@@ -4,6 +4,7 @@ import pickle
 
 import dask
 import numpy as np
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
@@ -12,8 +13,8 @@ from sklearn.metrics import log_loss
 
 import dmlx
 from dmlx.models.trees.boosting import bins, grower, passes
-from dmlx.models.trees.boosting.histogram import Histograms
 from dmlx.models.trees.boosting.packing import Packing
+from dmlx.models.trees.boosting.transport import Histograms
 from dmlx.models.trees.tree import LEAF, fields_of
 from tests.helpers import model_bytes
 
@@ -89,6 +90,18 @@ def test_a_huge_effect_leaves_the_small_ones_their_splits():
     assert np.var((model.predict(X) - y)[is_low]) < 0.1 * y.var()
 
 
+def test_huge_poisson_rates_leave_the_small_ones_their_hessians(monkeypatch):
+    X, y = problem(70_000)
+    X[:, 3] = X[:, 3] < 20
+    counts = np.random.default_rng(0).poisson(np.where(X[:, 3], 1e10, np.exp(2 * y - 2)))
+    model = Regressor(40, loss="poisson", learning_rate=0.7, max_depth=3)
+    fitted = model.fit(X, counts).predict(X[:1000])
+    # Now each field has a word of its own.
+    monkeypatch.setattr("dmlx.models.trees.boosting.packing._SHARED_COUNT_BITS", 0)
+    monkeypatch.setattr(grower, "_MAX_UNROUNDED_BINS", X.size)
+    assert_allclose(fitted, model.fit(X, counts).predict(X[:1000]), rtol=1e-3)
+
+
 @pytest.mark.parametrize("n_rows", [12_000, pytest.param(90_000, marks=pytest.mark.slow)])
 def test_narrow_rows_give_one_answer_on_any_shards_and_threads(n_rows, tune):
     tune(max_block_rows=4096, min_thread_job_seconds=1e-9)
@@ -114,7 +127,11 @@ def test_histograms_travel_in_few_bytes_and_arrive_whole(packing):
         largest = 2 ** min(bits, packing.gradient_bits) - 1
         sums[packing.gradient_plane :] += rng.integers(-largest, largest + 1, 3000) << packing.gradient_shift
     content = pickle.dumps(sent)
-    assert_array_equal(pickle.loads(content).sums, sent.sums)
+    received = pickle.loads(content)
+    assert_array_equal(received.expanded().sums, sent.sums)
+    forwarded = pickle.loads(pickle.dumps(received))
+    assert_array_equal((received + forwarded).expanded().sums, 2 * sent.sums)
+    assert_array_equal((received + sent + forwarded).sums, 3 * sent.sums)
     if packing.n_planes == packing.gradient_plane + 1:
         assert len(content) < 3000 * (1 + 4 + 8 * packing.n_planes) + 1000
 
@@ -188,3 +205,12 @@ def test_one_tree_for_all_classes_takes_each_classs_newton_step(n_classes, tmp_p
     dmlx.save(model, tmp_path / "model.dmlx")
     assert_array_equal(dmlx.load(tmp_path / "model.dmlx").predict_proba(X), model.predict_proba(X))
     assert dmlx.export_text(model, max_depth=None).count(" for ") == 3 * model.trees_[0].n_leaves
+
+
+def test_one_tree_for_all_classes_groups_categories_that_tell_nothing_of_the_first_class():
+    rng = np.random.default_rng(0)
+    codes = rng.integers(0, 40, 3000)
+    labels = np.where(rng.random(len(codes)) < 0.2, 0, 1 + rng.integers(0, 2, 40)[codes])
+    table = pa.table({"code": codes.astype(str), "label": labels})
+    model = Classifier(1, multi_strategy="multi_output_tree", max_depth=1, learning_rate=1).fit(table, "label")
+    assert_array_equal(model.predict(table)[labels > 0], labels[labels > 0])

@@ -7,10 +7,10 @@ depend on how the rows are sharded.
 `model` has the loop over rounds. `grower` fits one tree, whose nodes are in `frontier` and are searched by `splitting`.
 These run in the driver or, if there is only one shard, on its worker. The workers' code is `passes` over `shards`,
 which keep their `bins` and a `partition` of their rows, and count `histogram`s. `packing` says how sums become
-integers.
+integers, and `transport` how they travel.
 
 A tree takes one pass for each level and one for its leaves' values. A level reads each row's bin of one feature, and
-all the bins of at most half the rows. Each worker sends about six bytes per bin for half of the level's nodes.
+all the bins of at most half the rows. Each worker sends about five bytes per bin for half of the level's nodes.
 """
 
 from dmlx.models.trees.boosting.estimators import GradientBoostingClassifier, GradientBoostingRegressor

@@ -28,12 +28,12 @@ from dmlx.models.trees.boosting.frontier import (
     search_nodes,
     split_best,
 )
-from dmlx.models.trees.boosting.histogram import Histograms
 from dmlx.models.trees.boosting.packing import SUM_BITS, GradientSums, Rounding
 from dmlx.models.trees.boosting.params import BoostingParams
 from dmlx.models.trees.boosting.partition import Splits
 from dmlx.models.trees.boosting.small_tables import WHOLE_TREE
 from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, regularized_hessian
+from dmlx.models.trees.boosting.transport import Histograms, ReceivedHistograms
 from dmlx.models.trees.fixed_point import scale_for
 from dmlx.models.trees.freezing import freeze_splits
 from dmlx.models.trees.layout import BinLayout
@@ -69,7 +69,7 @@ class Root(NamedTuple):
     loss: Loss | None  # Huber's loss with this tree's delta. None stands for the loss of the parameters
     rounding: Rounding
     sums: GradientSums
-    histogram: Histograms
+    histogram: Histograms | ReceivedHistograms
     totals: np.ndarray
     losses: list[np.ndarray]  # at the start of a round, those after the round before
 
@@ -83,6 +83,7 @@ class TreeGrower:
         self._params = params
         self._all_features = None if params.samples_features else params.features_of(0)
         self._pool = shared_pool()  # which lasts as long as something refers to it
+        self._team = params.team if shards.is_in_this_process else engine.thread_team(in_driver=True)
         self._n_planes = 0
 
     def count_root(self, previous: BoostedTree | None) -> Root:
@@ -98,7 +99,7 @@ class TreeGrower:
         is_guess = True
         while True:
             histogram, totals, block_sums, losses = self._shards.aggregate(passes.ROOT_HISTOGRAM, loss, rounding)
-            sums = GradientSums.of_blocks(np.concatenate(block_sums))
+            sums = GradientSums.of_blocks(block_sums)
             if rounding is not None and (not is_guess or rounding.suits(sums)):
                 return Root(loss, rounding, sums, histogram, totals, losses)
             rounding = self._best_rounding(sums)
@@ -164,7 +165,7 @@ class TreeGrower:
         """Return room for a tree's histograms. Only a tree with other planes than the last allocates anything."""
         params = self._params
         n_slots = count_slots(params.limits)
-        n_jobs = params.team.n_jobs_for(math.inf)
+        n_jobs = self._team.n_jobs_for(math.inf)
         if n_planes != self._n_planes:
             n_bins = params.features.n_bins
             max_categories = int(n_bins[params.features.is_category].max(initial=0))
@@ -196,12 +197,16 @@ class TreeGrower:
         params = self._params
         return min(_MAX_STEP, _MAX_SHRUNK_STEP / params.learning_rate) if params.loss.is_logarithmic else math.inf
 
-    def _search(self, counted: Histograms, rules: TreeRules, kept: KeptHistograms) -> None:
-        team = self._params.team
-        sums = counted.sums
-        n_jobs = min(len(sums), team.n_jobs_for(2 * len(sums) * sums.shape[2] * SECONDS_PER_SEARCHED_CELL))
-        shared = (n_jobs, rules, self._tree, kept)
-        team.run([partial(search_nodes, sums, job, *shared, self._scratch[job]) for job in range(n_jobs)])
+    def _search(self, counted: Histograms | ReceivedHistograms, rules: TreeRules, kept: KeptHistograms) -> None:
+        total = counted.allocate() if isinstance(counted, ReceivedHistograms) else counted
+        n_jobs = min(len(total.sums), self._team.n_jobs_for(2 * total.sums.size * SECONDS_PER_SEARCHED_CELL))
+
+        def search_share(job: int) -> None:
+            if isinstance(counted, ReceivedHistograms):
+                counted.expand_share(job, n_jobs, total)
+            search_nodes(total.sums, job, n_jobs, rules, self._tree, kept, self._scratch[job])
+
+        self._team.run([partial(search_share, job) for job in range(n_jobs)])
 
     def _leaf_steps(self, splits: Splits, leaves: np.ndarray, root: Root) -> np.ndarray:
         """Return the leaves' values before the learning rate: Newton steps, or quantiles of their residuals."""

@@ -3,18 +3,15 @@
 A row adds its word to one cell of each feature of a panel, at about one processor cycle a feature. Those cells are in a
 scratch area that stays in the cache, and are moved to the result when a node ends or before they could overflow. The
 cell of a sparse feature's zeros is left empty: the search finds it by subtraction.
-
-Between processes, each run of 256 cells travels in the fewest bytes that hold it, which is usually four to seven a
-cell.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dmlx import engine
-from dmlx.intrinsics import bit_length, prefetch
+from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.trees.boosting.bins import BYTE_BINS, PANEL_BYTES, QUAD, Panels, RowBins, SparseRows
 from dmlx.models.trees.boosting.buffers import Buffer
@@ -23,40 +20,12 @@ from dmlx.models.trees.boosting.packing import (
     GUARD_BITS,
     Packing,
     Rounding,
-    count_of,
-    gradient_of,
-    hessian_of,
     magnitudes,
-    pack_word,
     widened,
 )
+from dmlx.models.trees.boosting.transport import Histograms
 
 _LOOKAHEAD = 48  # rows between asking memory for one and using it
-_RUN = 256  # cells that travel at one width
-
-
-class Histograms:
-    """The histograms of some nodes, as a partial result. `sums` is int64 (nodes, planes, cells)."""
-
-    def __init__(self, n_nodes: int, n_cells: int, packing: Packing) -> None:
-        self._buffer = Buffer((n_nodes, packing.n_planes, n_cells), np.int64)
-        self.sums = self._buffer.array
-        self.packing = packing
-
-    def __add__(self, other: "Histograms") -> "Histograms":
-        total = Histograms(len(self.sums), self.sums.shape[2], self.packing)
-        np.add(self.sums, other.sums, out=total.sums)
-        return total
-
-    def __sizeof__(self) -> int:
-        return self.sums.nbytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        n_nodes, _, n_cells = self.sums.shape
-        widths = np.empty((n_nodes, -(-n_cells // _RUN), 3), np.uint8)
-        scratch = Buffer((self.sums.nbytes,), np.uint8)
-        n_bytes = _compress(self.sums, self.packing, np.empty(_RUN, np.int64), widths, scratch.array)
-        return _decompressed, (scratch.array[:n_bytes].copy(), widths, n_cells, tuple(self.packing))
 
 
 class NodeRows(NamedTuple):
@@ -206,99 +175,3 @@ def _count_sparse(bins: SparseRows, rows: np.ndarray, words: np.ndarray, cells: 
             out = sums[plane]
             for entry in range(len(entries)):
                 out[entries[entry]] += word
-
-
-# Travelling between processes. For each run, `widths` has the bits of its counts, hessians and gradients. If they fit
-# one word they are packed so, and otherwise the planes go as they are. Words travel a byte position at a time.
-
-
-@kernel(writes=("words", "widths", "out"))
-def _compress(sums: np.ndarray, packing: Packing, words: np.ndarray, widths: np.ndarray, out: np.ndarray) -> int:
-    """Return how many bytes of `out` were written."""
-    end = 0
-    for node in range(len(sums)):
-        for run in range(widths.shape[1]):
-            counts, hessians, gradients = _planes_of_run(sums[node], run, packing)
-            count_bits = hessian_bits = gradient_bits = 0
-            for cell in range(len(counts)):
-                count_bits |= count_of(counts[cell], packing)
-                hessian_bits |= hessian_of(hessians[cell], packing)
-                gradient_bits |= abs(gradient_of(gradients[cell], packing))
-            widths[node, run, 0] = bit_length(count_bits)
-            widths[node, run, 1] = bit_length(hessian_bits)
-            widths[node, run, 2] = bit_length(gradient_bits) + (gradient_bits != 0)
-            narrow, n_bytes = _packing_of_run(widths[node, run], packing)
-            if n_bytes > 8:
-                for plane in range(packing.n_planes):
-                    end += _write_bytes(sums[node, plane, _RUN * run :][:_RUN], 8, out[end:])
-                continue
-            for cell in range(len(counts)):
-                count = count_of(counts[cell], packing)
-                hessian = hessian_of(hessians[cell], packing)
-                words[cell] = pack_word(count, hessian, gradient_of(gradients[cell], packing), 0, narrow)
-            end += _write_bytes(words[: len(counts)], n_bytes, out[end:])
-    return end
-
-
-def _decompressed(content: np.ndarray, widths: np.ndarray, n_cells: int, packing: tuple[int, ...]) -> Histograms:
-    result = Histograms(len(widths), n_cells, Packing(*packing))
-    _decompress(content, widths, result.packing, np.empty(_RUN, np.int64), result.sums)
-    return result
-
-
-@kernel(writes=("words", "sums"))
-def _decompress(content: np.ndarray, widths: np.ndarray, packing: Packing, words: np.ndarray, sums: np.ndarray) -> None:
-    start = 0
-    for node in range(len(sums)):
-        for run in range(widths.shape[1]):
-            narrow, n_bytes = _packing_of_run(widths[node, run], packing)
-            if n_bytes <= 8:
-                start += _read_bytes(content[start:], n_bytes, words[: sums.shape[2] - _RUN * run])
-            for plane in range(packing.n_planes):
-                out = sums[node, plane, _RUN * run :][:_RUN]
-                if n_bytes > 8:
-                    start += _read_bytes(content[start:], 8, out)
-                    continue
-                for cell in range(len(out)):
-                    count = count_of(words[cell], narrow)
-                    hessian = hessian_of(words[cell], narrow)
-                    out[cell] = pack_word(count, hessian, gradient_of(words[cell], narrow), plane, packing)
-
-
-@helper
-def _planes_of_run(sums: np.ndarray, run: int, packing: Packing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    start = _RUN * run
-    return sums[0, start:][:_RUN], sums[packing.hessian_plane, start:], sums[packing.gradient_plane, start:]
-
-
-@helper
-def _packing_of_run(widths: np.ndarray, packing: Packing) -> tuple[Packing, int]:
-    """Return the run's own packing, and its bytes for each cell. More than 8 mean that it has none."""
-    count_bits = signed(widths[0])
-    gradient_shift = count_bits + signed(widths[1])
-    n_bits = gradient_shift + max(signed(widths[2]), signed(gradient_shift > 0))
-    has_further_gradients = packing.n_planes > packing.gradient_plane + 1
-    narrow = Packing(count_bits, 0, count_bits, signed(widths[1]), 0, gradient_shift, 1)
-    return narrow, 9 if has_further_gradients else (n_bits + 7) // 8
-
-
-@helper
-def _write_bytes(words: np.ndarray, n_bytes: int, out: np.ndarray) -> int:
-    for byte in range(n_bytes):
-        part = out[byte * len(words) :]
-        for cell in range(len(words)):
-            part[cell] = words[cell] >> 8 * byte
-    return n_bytes * len(words)
-
-
-@helper
-def _read_bytes(content: np.ndarray, n_bytes: int, words: np.ndarray) -> int:
-    """Read signed words, from their highest byte down."""
-    for cell in range(len(words)):
-        words[cell] = 0
-    for byte in range(n_bytes - 1, -1, -1):
-        part = content[byte * len(words) :]
-        sign_bit = 128 * (byte == n_bytes - 1)
-        for cell in range(len(words)):
-            words[cell] = (words[cell] << 8) + (signed(part[cell]) ^ sign_bit) - sign_bit
-    return n_bytes * len(words)

@@ -52,8 +52,10 @@ class Packing(NamedTuple):
         return cls(count_bits, 0, count_bits, hessian_bits, 0, count_bits + hessian_bits, 1)
 
     @classmethod
-    def wide(cls, count_bits: int, n_gradients: int) -> "Packing":
-        if count_bits <= _SHARED_COUNT_BITS:
+    def wide(cls, count_bits: int, n_gradients: int, spread_bits: float = 0.0) -> "Packing":
+        """Return a packing in which the hessian shares the count's word, unless small rows would then have no bits."""
+        average_hessian_bits = 63 - 2 * count_bits
+        if count_bits <= _SHARED_COUNT_BITS and spread_bits < average_hessian_bits:
             return cls(count_bits, 0, count_bits, 63 - count_bits, 1, 0, 1 + n_gradients)
         return cls(count_bits, 1, 0, SUM_BITS, 2, 0, 2 + n_gradients)
 
@@ -110,6 +112,7 @@ class GradientSums(NamedTuple):
     """What decides how one tree's weighted gradients are rounded. A row counts as often as it is repeated.
 
     A row's *size* is its weight times its gradient's magnitude, or its weight alone if the loss bounds its gradients.
+    Under a log link, the hessians are rates, which differ more than the gradients do, and the larger of the two counts.
     """
 
     gradients: float  # the sum of their magnitudes
@@ -125,22 +128,32 @@ class GradientSums(NamedTuple):
     largest_hessian: float
 
     @classmethod
-    def of_blocks(cls, by_block: np.ndarray) -> "GradientSums":
-        """Combine the sums of blocks, whose order does not matter."""
-        ordered = np.sort(by_block, axis=0)
-        sums = cls(*ordered[:, :-2].sum(axis=0).tolist(), *ordered[-1, -2:].tolist())
+    def of_blocks(cls, by_shard: list[np.ndarray]) -> "GradientSums":
+        """Combine the sums of each shard's blocks, whose order does not matter."""
+        largest = [max(value for blocks in by_shard for value in blocks[:, field].tolist()) for field in (-2, -1)]
+        sums = cls(*sum_blocks(by_shard).tolist()[:-2], *largest)
         require_finite(sums.gradients + sums.hessians)
         return sums
 
     @property
-    def is_uneven(self) -> bool:
-        """Whether some rows dwarf others. The smallest that count are three standard deviations down in exponent."""
+    def spread_bits(self) -> float:
+        """How far small rows are below the mean size. Those are three standard deviations down in exponent."""
         if not self.sizes:
-            return False
+            return 0.0
         mean = self.exponents / self.n_sizes
         deviation = math.sqrt(max(0.0, self.squared_exponents / self.n_sizes - mean**2))
-        spread_bits = math.log2(self.sizes) - math.log2(self.n_sizes) - (mean - 3 * deviation)
-        return spread_bits > _MAX_SPREAD_BITS or self.largest_gradient > _MAX_ROW_SHARE * self.gradients
+        return math.log2(self.sizes) - math.log2(self.n_sizes) - (mean - 3 * deviation)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some rows dwarf others."""
+        return self.spread_bits > _MAX_SPREAD_BITS or self.largest_gradient > _MAX_ROW_SHARE * self.gradients
+
+
+def sum_blocks(by_shard: list[np.ndarray]) -> np.ndarray:
+    """Add the floats of all the shards' blocks. They are sorted first, since their order follows the sharding."""
+    by_block = by_shard[0] if len(by_shard) == 1 else np.concatenate(by_shard)
+    return by_block[0] if len(by_block) == 1 else np.sort(by_block, axis=0).sum(axis=0)
 
 
 def require_finite(total: float) -> None:
@@ -161,7 +174,7 @@ class Rounding(NamedTuple):
         """Return the narrowest rounding that suits `sums`, with room for the next tree's to be twice as large."""
         n_rows = max(1.0, sums.n_repeats)
         count_bits = int(n_rows).bit_length()
-        wide = Packing.wide(count_bits, n_gradients)
+        wide = Packing.wide(count_bits, n_gradients, sums.spread_bits)
         if count_bits <= _NARROW_COUNT_BITS:
             narrow = cls._filling(Packing.narrow(count_bits), sums, spare_bits=1)
         else:
@@ -201,6 +214,14 @@ class Rounding(NamedTuple):
         return True
 
 
+class MeasuringRules(NamedTuple):
+    """What `GradientSums` needs to know of the fit."""
+
+    are_counts: bool  # whether a large whole weight is that many observations, rather than one
+    has_bounded_gradients: bool
+    has_log_link: bool
+
+
 class RowDerivatives(NamedTuple):
     """One block's unweighted derivatives."""
 
@@ -217,19 +238,17 @@ def _repeats_and_share(weight: float) -> tuple[float, float]:
 
 
 @kernel(writes=("sums",), reorder_sums=True)
-def measure_rows(rows: RowDerivatives, are_counts: bool, are_bounded: bool, scale: float, sums: np.ndarray) -> None:
-    """Write the rows' `GradientSums`. A large whole weight is that many observations if `are_counts`, and else one."""
+def measure_rows(rows: RowDerivatives, rules: MeasuringRules, scale: float, sums: np.ndarray) -> None:
+    """Write the rows' `GradientSums`."""
     # Each call is compiled for its own case.
     if len(rows.weights):
-        _measure(rows, True, are_counts, are_bounded, scale, sums)
+        _measure(rows, True, rules, scale, sums)
     else:
-        _measure(rows, False, False, are_bounded, scale, sums)
+        _measure(rows, False, rules, scale, sums)
 
 
 @reordering_helper
-def _measure(
-    rows: RowDerivatives, is_weighted: bool, are_counts: bool, are_bounded: bool, scale: float, sums: np.ndarray
-) -> None:
+def _measure(rows: RowDerivatives, is_weighted: bool, rules: MeasuringRules, scale: float, sums: np.ndarray) -> None:
     gradients = hessians = squares = n_repeats = n_observed = 0.0
     sizes = n_sizes = exponents = squared_exponents = 0.0
     largest_gradient = largest_hessian = 0  # as bits, which sort as the floats do and can be vectorised
@@ -240,7 +259,7 @@ def _measure(
         hessian = share * rows.hessians[row]
         gradient = gradient if weight > 0 else 0.0
         hessian = hessian if weight > 0 else 0.0
-        observed = share if are_counts & (weight == np.floor(weight)) else 1.0  # in each repeat
+        observed = share if rules.are_counts & (weight == np.floor(weight)) else 1.0  # in each repeat
         gradients += repeats * gradient
         hessians += repeats * hessian
         squares += repeats * (gradient * scale) * (gradient * scale) / observed
@@ -249,7 +268,8 @@ def _measure(
         largest_gradient = max(largest_gradient, _bits(repeats * gradient))
         largest_hessian = max(largest_hessian, _bits(repeats * hessian))
 
-        size = share if are_bounded else gradient
+        size = hessian if rules.has_log_link & (hessian > gradient) else gradient
+        size = share if rules.has_bounded_gradients else size
         counted = repeats if size > 0 else 0.0
         exponent = np.float64(np.int32((_bits(size) >> 52) - 1023))
         sizes += counted * size

@@ -51,6 +51,11 @@ class BoostingParams(NamedTuple):
         return min(self.outputs_per_tree, SKETCH_SIZE)
 
     @property
+    def keeps_derivatives(self) -> bool:
+        """Whether the shards keep a tree's derivatives for its leaves, rather than compute them again."""
+        return self.loss.is_costly or (self.is_small and self.outputs_per_tree == 1)
+
+    @property
     def samples_features(self) -> bool:
         return self.features_per_tree < len(self.features.n_bins)
 

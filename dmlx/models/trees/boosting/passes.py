@@ -14,14 +14,16 @@ from dmlx.data.quantiles import KeyRanges, RangeCells, count_cells, merge_cells
 from dmlx.data.sketch import to_keys
 from dmlx.jit import kernel
 from dmlx.models.trees.boosting.buffers import Buffer
-from dmlx.models.trees.boosting.histogram import Histograms, NodeRows, build_histograms
+from dmlx.models.trees.boosting.histogram import NodeRows, build_histograms
 from dmlx.models.trees.boosting.packing import (
     GradientSums,
+    MeasuringRules,
     Rounding,
     RowDerivatives,
     add_to_leaves,
     measure_rows,
     round_rows,
+    sum_blocks,
 )
 from dmlx.models.trees.boosting.params import BoostingParams
 from dmlx.models.trees.boosting.partition import SAMPLED, Splits
@@ -33,6 +35,7 @@ from dmlx.models.trees.boosting.shards import (
     row_bins,
     training_blocks,
 )
+from dmlx.models.trees.boosting.transport import Histograms, ReceivedHistograms
 from dmlx.optimize.losses import BlockDerivatives, BlockTargets, Loss, Total
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -47,7 +50,7 @@ _ROOT = np.zeros(1, np.int64)
 class RootSums(NamedTuple):
     """What the first pass of a tree gives. Without a rounding, it only measures the gradients."""
 
-    histogram: Histograms | int  # or 0
+    histogram: Histograms | ReceivedHistograms | int  # or 0
     totals: np.ndarray  # int64 (planes,): the cell of all the rows
     gradient_sums: list[np.ndarray]  # the `GradientSums` of each training block
     losses: list[np.ndarray]  # at the start of a round, what `mean_losses` takes
@@ -59,18 +62,21 @@ class _Derivatives:
     def __init__(self, shard: BinnedShard, state: ShardState, loss: Loss) -> None:
         self._state = state
         self._loss = loss
-        self._buffer = Buffer((2, max(len(block.target) for block in shard.blocks)), np.float64)
+        self._buffer = None
+        if not shard.params.keeps_derivatives:
+            self._buffer = Buffer((2, max(len(block.target) for block in shard.blocks)), np.float64)
         self.losses: dict[int, Total] = {}  # by a block's first row, if they came with the derivatives
 
     def of_output(self, block: BlockTargets, rows: slice, weights: np.ndarray, output: int) -> RowDerivatives:
         state = self._state
-        is_kept = self._loss.is_costly
-        out = state.derivatives[:, rows] if is_kept else self._buffer.array[:, : len(block.target)]
-        if not is_kept or state.rounding is None:
-            total = self._loss.fill_derivatives(block, state.block_scores(rows), output, BlockDerivatives(*out))
+        buffer = self._buffer
+        room = state.derivatives[:, rows] if buffer is None else buffer.array[:, : len(block.target)]
+        out = BlockDerivatives(room[0], room[1])
+        if buffer is not None or state.rounding is None:
+            total = self._loss.fill_derivatives(block, state.block_scores(rows), output, out)
             if total is not None:
                 self.losses[block.first_row] = total
-        return RowDerivatives(out[0], out[1], weights)
+        return RowDerivatives(out.gradients, out.hessians, weights)
 
     def sketched(
         self, block: BlockTargets, rows: slice, weights: np.ndarray, directions: np.ndarray
@@ -111,6 +117,7 @@ def _pack_rows(shard: BinnedShard, state: ShardState, loss: Loss, rounding: Roun
     derivatives = _Derivatives(shard, state, loss)
     totals = np.zeros(0 if rounding is None else rounding.cells.n_planes, np.int64)
     scale = 0.0 if rounding is None else rounding.gradient_scale
+    rules = MeasuringRules(params.limits.min_leaf == 1, loss.has_bounded_gradients, loss.has_log_link)
     blocks = list(training_blocks(shard, state))
     sums = np.empty((len(blocks), len(GradientSums._fields)))
     for (block, rows, weights), block_sums in zip(blocks, sums, strict=True):
@@ -120,7 +127,7 @@ def _pack_rows(shard: BinnedShard, state: ShardState, loss: Loss, rounding: Roun
         else:
             by_gradient = derivatives.sketched(block, rows, weights, directions)
             measured = by_gradient[0]._replace(gradients=np.max([np.abs(part[0]) for part in by_gradient], axis=0))
-        measure_rows(measured, params.limits.min_leaf == 1, loss.has_bounded_gradients, scale, block_sums)
+        measure_rows(measured, rules, scale, block_sums)
         if rounding is not None:
             for plane, words in enumerate(state.words):
                 source = by_gradient[max(0, plane - rounding.rows.gradient_plane)]
@@ -199,8 +206,7 @@ def _measure_losses(shard: BinnedShard, state: ShardState) -> tuple[list[np.ndar
 
 def mean_losses(by_shard: list[np.ndarray]) -> list[float]:
     """Return the mean training loss, validation loss and loss for early stopping. Without such rows, one is NaN."""
-    totals = np.sort(np.concatenate(by_shard), axis=0).sum(axis=0)  # sorted, since the order follows the sharding
-    return [total / weight if weight else np.nan for total, weight in totals.tolist()]
+    return [total / weight if weight else np.nan for total, weight in sum_blocks(by_shard).tolist()]
 
 
 LOSSES = engine.Reduction("boost-loss", _measure_losses)

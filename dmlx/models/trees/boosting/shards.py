@@ -61,7 +61,7 @@ class ShardState:
 
         self.partition = RowPartition(n_rows)
         self.words = np.empty((0, n_rows), np.int64)  # the packed rows
-        self.derivatives = np.empty((2, n_rows if params.loss.is_costly else 0))
+        self.derivatives = np.empty((2, n_rows if params.keeps_derivatives else 0))
         self.leaves: np.ndarray = np.empty(n_rows, np.uint16 if params.limits.max_leaves <= 2**16 else np.uint32)
         self._pool = shared_pool()  # which lasts as long as something refers to it
         self.forget()

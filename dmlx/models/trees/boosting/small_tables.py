@@ -12,12 +12,13 @@ from dmlx.models.trees.boosting import frontier, histogram, partition
 from dmlx.models.trees.boosting.bins import Columns, FeatureTable, RowBins
 from dmlx.models.trees.boosting.buffers import Buffer
 from dmlx.models.trees.boosting.frontier import GrowingTree, KeptHistograms, TreeRules
-from dmlx.models.trees.boosting.histogram import Histograms, NodeRows
+from dmlx.models.trees.boosting.histogram import NodeRows
 from dmlx.models.trees.boosting.packing import Rounding
 from dmlx.models.trees.boosting.partition import SAMPLED, PartitionArrays
 from dmlx.models.trees.boosting.passes import ensure_packed
 from dmlx.models.trees.boosting.shards import BinnedShard, ShardState, row_bins
 from dmlx.models.trees.boosting.splitting import SearchScratch
+from dmlx.models.trees.boosting.transport import Histograms
 from dmlx.optimize.losses import Loss
 
 Workspace = tuple[GrowingTree, KeptHistograms, SearchScratch]

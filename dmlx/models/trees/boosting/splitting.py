@@ -272,39 +272,52 @@ def _sort_categories(
 ) -> int:
     """If the evidence is there, list the occupied categories by their steps, with their running sums.
 
-    Return their number, or else 0. Rare categories are pulled to the middle of the order.
+    Return their number, or else 0. Of several gradients, the one that differs most between them gives the order.
     """
     packing = rules.packing
-    hessians = sums[packing.hessian_plane, first:]
-    gradients = sums[packing.gradient_plane, first:]
     counts = sums[0, first : first + n_bins]
     n_occupied = 0
     for bin_ in range(len(counts)):
         bins[unsigned(n_occupied)] = bin_
         n_occupied += counts[bin_] != 0
 
+    hessians = sums[packing.hessian_plane, first:]
     total_hessian = hessian_of(totals[packing.hessian_plane], packing)
-    mean = gradient_of(totals[packing.gradient_plane], packing) / total_hessian
     keys = scratch.keys[0, :n_occupied]
-    between = 0.0
-    for position in range(len(keys)):
-        hessian = np.float64(hessian_of(hessians[bins[position]], packing))
-        excess = gradient_of(gradients[bins[position]], packing) - mean * hessian
-        between += excess * excess / hessian
-        keys[position] = _sort_key(excess / (hessian + rules.prior)) << 16 | bins[position]
-    if n_occupied < 3 or between < rules.noise * (n_occupied - 1):
+    spare_keys = scratch.keys[1, :n_occupied]
+    largest_spread = -1.0
+    for plane in range(packing.gradient_plane, packing.n_planes):
+        mean = gradient_of(totals[plane], packing) / total_hessian
+        spread = _write_sort_keys(hessians, sums[plane, first:], bins, mean, rules, spare_keys)
+        if spread > largest_spread:
+            largest_spread = spread
+            keys, spare_keys = spare_keys, keys
+    if n_occupied < 3 or largest_spread < rules.noise * (n_occupied - 1):
         return 0
 
-    sorted_keys = scratch.keys[1, :n_occupied]
-    _radix_sort(keys, sorted_keys, scratch.buckets)
+    _radix_sort(keys, spare_keys, scratch.buckets)
     for plane in range(packing.n_planes):
         cells = sums[plane, first:]
         total = 0
         for position in range(len(keys)):
-            bins[position] = sorted_keys[position]
+            bins[position] = spare_keys[position]
             total += cells[bins[position]]
             running[plane, position] = total
     return n_occupied
+
+
+@helper
+def _write_sort_keys(
+    hessians: np.ndarray, gradients: np.ndarray, bins: np.ndarray, mean: float, rules: SearchRules, keys: np.ndarray
+) -> float:
+    """Give each category a key by its step, and return the gain of a leaf for each. Rare ones go to the middle."""
+    spread = 0.0
+    for position in range(len(keys)):
+        hessian = np.float64(hessian_of(hessians[bins[position]], rules.packing))
+        excess = gradient_of(gradients[bins[position]], rules.packing) - mean * hessian
+        spread += excess * excess / hessian
+        keys[position] = _sort_key(excess / (hessian + rules.prior)) << 16 | bins[position]
+    return spread
 
 
 @helper
