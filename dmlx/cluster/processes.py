@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -96,7 +97,7 @@ class BackgroundProcesses:
             self._starter.submit(self._start, function, args)
 
     def _start(self, function: Callable[..., None], args: Sequence[Any]) -> None:
-        process = self._context.Process(target=function, args=args, daemon=True)
+        process = self._context.Process(target=_call_while_parent_lives, args=(function, args), daemon=True)
         process.start()
         self._processes.append(process)
 
@@ -106,6 +107,18 @@ class BackgroundProcesses:
         for process in self._processes:
             process.kill()
             process.join()
+
+
+def _call_while_parent_lives(function: Callable[..., None], args: Sequence[Any]) -> None:
+    """Call `function`, but end this process with its parent, which may be killed before it can close anything."""
+    parent: Any = multiprocessing.parent_process()
+
+    def exit_with_parent() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    function(*args)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from sklearn.base import clone
 from dmlx import engine
 from dmlx.cluster.processes import BackgroundProcesses
 from dmlx.data.inputs import as_table
+from dmlx.engine._dask_compat import process_memory_limit
 from dmlx.evaluation.scorer import is_scorable
 from dmlx.evaluation.scoring import evaluate
 from dmlx.models.pipeline import as_estimator
@@ -26,6 +27,7 @@ from dmlx.pipeline.preparation import Run
 from dmlx.pipeline.schema import PipelineSpec
 
 _MAX_PROCESSES = 4
+_MACHINE_BYTES_PER_PROCESS = 1.5e9  # a process takes a third of this, beside the workers and outside their limits
 _MIN_ROWS = 100
 _FEW_CELLS = 20_000
 _ENSEMBLE_CELLS = 2**22  # a small table has kernels of its own, and two trees are quick even on this many cells
@@ -42,9 +44,11 @@ def compiling_ahead(run: Run, is_local: bool) -> Iterator[Callable[[], None]]:
     """
     processes = BackgroundProcesses()
     first_call = threading.Lock()
-    setups = list(run.models.values())
+    # The workers start with the first model. A process that did so too would mostly wait for them, or they for it.
+    setups = list(reversed(run.models.values()))
+    n_affordable = int(process_memory_limit() / _MACHINE_BYTES_PER_PROCESS)
     with engine.in_this_process():
-        n_processes = min(engine.cores() - 1, len(setups), _MAX_PROCESSES) if is_local else 0
+        n_processes = min(engine.cores() - 1, len(setups), n_affordable, _MAX_PROCESSES) if is_local else 0
 
     def start() -> None:
         if first_call.acquire(blocking=False):
