@@ -160,19 +160,12 @@ def _add_products(
             positions = rows.positions[start:stop]
             for replicate in range(len(counts)):
                 row_counts = counts[replicate]
-                if rows.is_contiguous[bin_]:
-                    _add_chunk(
-                        row_counts[positions[0] :],
-                        rows.values,
-                        start,
-                        stop,
-                        out[replicate, bin_],
-                        anchors[replicate, bin_],
-                    )
-                else:
+                chunk_counts = row_counts[positions[0] :]
+                if not rows.is_contiguous[bin_]:
                     for row in range(len(positions)):
                         scratch[row] = row_counts[positions[row]]
-                    _add_chunk(scratch, rows.values, start, stop, out[replicate, bin_], anchors[replicate, bin_])
+                    chunk_counts = scratch
+                _add_chunk(chunk_counts, rows.values, start, stop, out[replicate, bin_], anchors[replicate, bin_])
 
 
 @reordering_helper

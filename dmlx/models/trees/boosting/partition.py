@@ -12,7 +12,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.jit import helper, kernel, signed, unsigned
-from dmlx.models.trees.boosting.bins import ONE_BYTE, SPARSE, Columns, FeatureTable
+from dmlx.models.trees.boosting.bins import SPARSE, TWO_BYTES, Columns, FeatureTable
 from dmlx.models.trees.boosting.buffers import Buffer
 from dmlx.models.trees.nodes import is_sent_right
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, Tree, fields_of
@@ -123,13 +123,13 @@ def apply_new_splits(
                 marks[columns.sparse_rows[entry]] = sides[columns.sparse_bins[entry]] ^ zero_side
             sides[0] = zero_side
             sides[1] = 1 - zero_side
-            _split_ranges(split, marks, sides, spare, order, ranges)
-            for entry in range(columns.sparse_starts[column], columns.sparse_starts[column + 1]):
-                marks[columns.sparse_rows[entry]] = 0
-        elif storage == ONE_BYTE:
-            _split_ranges(split, columns.one_byte[column], sides, spare, order, ranges)
+        if storage != TWO_BYTES:
+            _split_ranges(split, marks if storage == SPARSE else columns.one_byte[column], sides, spare, order, ranges)
         else:
             _split_ranges(split, columns.two_bytes[column], sides, spare, order, ranges)
+        if storage == SPARSE:
+            for entry in range(columns.sparse_starts[column], columns.sparse_starts[column + 1]):
+                marks[columns.sparse_rows[entry]] = 0
 
 
 @helper
