@@ -12,9 +12,11 @@ import hashlib
 import inspect
 import os
 import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from enum import EnumType
 from functools import cache, wraps
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -42,7 +44,9 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _REORDERING = {"reassoc", "contract"}
 _NUMBERS = frozenset({int, float, bool})
-_LIBRARIES = ("numba", "numpy", "llvmlite")
+_LIBRARIES = {"numba", "numpy", "llvmlite", *sys.stdlib_module_names}
+# The variables that change the code that Numba generates for the same processor
+_NUMBA_VARIABLES = ("NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE", "NUMBA_DEBUGINFO")
 # A full or unreadable folder, a truncated file, or one that names a class of another version
 _CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError)
 
@@ -145,7 +149,8 @@ def _dispatcher(function: Callable, reorder_sums: bool) -> Any:
     """Return a Numba dispatcher that compiles under a file lock, so that a machine compiles each kernel once."""
     fastmath = _REORDERING if reorder_sums else False
     dispatcher = numba.njit(nogil=True, fastmath=fastmath, **_OPTIONS)(function)
-    description = [numba.__version__, np.__version__, *_describe(dispatcher, set())]
+    settings = [(name, os.environ[name]) for name in _NUMBA_VARIABLES if name in os.environ]
+    description = [numba.__version__, np.__version__, *settings, *_describe(dispatcher, set())]
     compile_with_numba = dispatcher.compile
 
     def compile_or_load(signature: Any, folder: Path | None) -> Any:
@@ -195,13 +200,16 @@ def _describe(value: Any, visited: set[int]) -> Iterator[Any]:
     """Yield plain values that stand for `value` and for all that its code reaches, but not for its place in a file."""
     if isinstance(value, tuple | list):
         yield len(value)
+        yield from getattr(value, "_fields", ())
         for item in value:
             yield from _describe(item, visited)
     elif isinstance(value, CodeType):
         yield value.co_code, value.co_names
         yield from _describe(value.co_consts, visited)
-    elif isinstance(value, np.ndarray):
+    elif isinstance(value, np.ndarray | np.generic):
         yield value.dtype, value.shape, value.tobytes()
+    elif isinstance(value, EnumType):
+        yield repr(value.__members__)
     elif isinstance(value, type):
         yield value.__module__, value.__qualname__, getattr(value, "_fields", None)
     elif isinstance(value, ModuleType):
@@ -210,7 +218,7 @@ def _describe(value: Any, visited: set[int]) -> Iterator[Any]:
         yield sorted(value)
     elif isinstance(value, FunctionType):
         yield value.__module__, value.__qualname__
-        if id(value) not in visited and not value.__module__.startswith(_LIBRARIES):
+        if id(value) not in visited and not _is_library(value.__module__):
             visited.add(id(value))
             yield from _describe([value.__code__, value.__defaults__, *_referenced_values(value)], visited)
     elif hasattr(value, "__wrapped__"):  # a helper or an intrinsic
@@ -219,15 +227,22 @@ def _describe(value: Any, visited: set[int]) -> Iterator[Any]:
         yield str(value)
 
 
+def _is_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES
+
+
 def _referenced_values(function: FunctionType) -> list[Any]:
-    """Return the values that a function can name: in its closure, its module, and the dmlx modules that it names."""
+    """Return the values that a function can name: in its closure, its module, and the modules that it names."""
     codes = [function.__code__]
     for code in codes:
         codes += (constant for constant in code.co_consts if isinstance(constant, CodeType))
     names = sorted({name for code in codes for name in code.co_names})
     values = [function.__globals__[name] for name in names if name in function.__globals__]
-    modules = [value for value in values if isinstance(value, ModuleType) and value.__name__.startswith("dmlx")]
-    values += (vars(module)[name] for module in modules for name in names if name in vars(module))
+    searched = set()
+    for value in values:  # which grows, so that `package.module.name` is found too
+        if isinstance(value, ModuleType) and value not in searched and not _is_library(value.__name__):
+            searched.add(value)
+            values += [vars(value)[name] for name in names if name in vars(value)]
     return [*values, *(cell.cell_contents for cell in function.__closure__ or ())]
 
 

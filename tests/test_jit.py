@@ -2,6 +2,8 @@
 
 import errno
 import sys
+from collections import namedtuple
+from enum import Enum
 from importlib import import_module
 from types import ModuleType
 
@@ -147,3 +149,34 @@ def test_a_named_tuple_may_reorder_its_fields(tmp_path, monkeypatch):
         exec(compile(DIFFERENCE.format(first=first, second=second), tmp_path / "pairs.py", "exec"), vars(module))
         assert module.difference((module.Pair(low=1, high=5),)) == 4
     assert not jit.cache_failures
+
+
+@pytest.mark.parametrize(
+    ("constant", "expression", "old", "new"),
+    [
+        ("{}", "settings.VALUE", "2", "3"),
+        ("{}", "settings.VALUE", "0.1", "np.float32(0.1)"),
+        ("namedtuple('Pair', {})(1, 2)", "VALUE.low", "'low high'", "'high low'"),
+        ("Enum('Kind', dict(first={}))", "VALUE.first.value", "1", "2"),
+    ],
+)
+def test_a_users_kernel_sees_a_changed_constant(tmp_path, monkeypatch, constant, expression, old, new):
+    for text in (old, new):
+        value = eval(constant.format(text), {"np": np, "namedtuple": namedtuple, "Enum": Enum})
+        module = ModuleType("reading")
+        module.settings = ModuleType("settings")
+        module.settings.VALUE = value
+        if expression.startswith("VALUE"):
+            module.VALUE = value
+        monkeypatch.setitem(sys.modules, "reading", module)
+        exec(compile(f"def read():\n    return {expression}", tmp_path / "reading.py", "exec"), vars(module))
+        assert float(jit.kernel()(module.read)()) == float(module.read())
+
+
+def test_code_from_other_settings_of_numba_is_not_used(monkeypatch, double):
+    compiled = []
+    monkeypatch.setattr(jit, "compile_listeners", [compiled.append])
+    jit.kernel()(double)(1)
+    monkeypatch.setenv("NUMBA_BOUNDSCHECK", "0")
+    jit.kernel()(double)(1)
+    assert compiled == ["double", "double"]
