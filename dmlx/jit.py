@@ -131,7 +131,7 @@ def read_only(value: Any) -> Any:
         if not flags.writeable and flags.c_contiguous and value.ndim:
             return value
         view = np.ascontiguousarray(value).view()
-        view.setflags(False)  # twice as quick as setting `flags.writeable`
+        view.setflags(False)  # type: ignore[call-arg]  # twice as quick as setting `flags.writeable`
         return view
     if isinstance(value, tuple) and not _has_only_numbers(type(value)):
         return tuple.__new__(type(value), [item if type(item) in _NUMBERS else read_only(item) for item in value])
