@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -169,8 +169,7 @@ def disturbed_runs(client: Any, fits: list[str], seed: int) -> list[bool]:
         while not happened:  # if the fit ends first, the run does not count
             fit = in_background(lambda: digest(FITS[name]()))
             for kind in kinds:
-                time.sleep(seconds * random.uniform(0.05, 0.9))
-                if not fit.done():
+                if not wait([fit], seconds * random.uniform(0.05, 0.9)).done:
                     getattr(disturbances, kind)()
                     happened.append(kind)
             actual = fit.result(HANG_SECONDS)

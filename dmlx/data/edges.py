@@ -33,7 +33,7 @@ class Edges(NamedTuple):
         return [self.values[start:stop] for start, stop in pairwise(self.starts.tolist())]
 
 
-class _Scratch(NamedTuple):
+class _CellScratch(NamedTuple):
     """Arrays with an entry for each cell of one column."""
 
     low: np.ndarray  # int64
@@ -47,7 +47,7 @@ class _Scratch(NamedTuple):
 def choose_edges(sketches: Sketches, is_integer: bool, max_bins: int) -> Edges:
     """Return at most ``max_bins - 1`` edges for each column."""
     sizes = sketches.starts[1:] - sketches.starts[:-1]
-    scratch = _Scratch(*np.empty((2, sizes.max()), np.int64), *np.empty((4, sizes.max())))
+    scratch = _CellScratch(*np.empty((2, sizes.max()), np.int64), *np.empty((4, sizes.max())))
     keys = np.empty(np.minimum(sizes, max_bins - 1).sum(), np.int64)
     starts = np.zeros(len(sizes) + 1, np.int64)
     _choose_edges(sketches, bool(is_integer), int(max_bins) - 1, scratch, keys, starts)
@@ -56,7 +56,7 @@ def choose_edges(sketches: Sketches, is_integer: bool, max_bins: int) -> Edges:
 
 @kernel(writes=("scratch", "keys", "starts"))
 def _choose_edges(
-    sketches: Sketches, is_integer: bool, max_edges: int, scratch: _Scratch, keys: np.ndarray, starts: np.ndarray
+    sketches: Sketches, is_integer: bool, max_edges: int, scratch: _CellScratch, keys: np.ndarray, starts: np.ndarray
 ) -> None:
     """Give each gap between two cells a share of at most one edge. An edge goes where their total completes one."""
     for column in range(len(starts) - 1):
@@ -78,7 +78,7 @@ def _choose_edges(
 
 
 @helper
-def _load_cells(sketches: Sketches, column: int, scratch: _Scratch) -> int:
+def _load_cells(sketches: Sketches, column: int, scratch: _CellScratch) -> int:
     start = sketches.starts[column]
     low = sketches.low[start : sketches.starts[column + 1]]
     high = sketches.high[start:]
@@ -141,7 +141,7 @@ def _join_rounding_gaps(low: np.ndarray, high: np.ndarray, weight: np.ndarray) -
 
 
 @helper
-def _share_edges(scratch: _Scratch, n_cells: int, is_integer: bool, n_edges: int) -> None:
+def _share_edges(scratch: _CellScratch, n_cells: int, is_integer: bool, n_edges: int) -> None:
     """Fill `scratch.shares`, so that the gaps' shares add up to `n_edges`."""
     weight = scratch.weight
     claims = scratch.claims[: n_cells - 1]

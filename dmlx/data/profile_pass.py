@@ -68,7 +68,7 @@ class Binning(NamedTuple):
         return min(_MAX_SKETCH_CELLS, _SKETCH_CELLS_PER_BIN * max(self.bins, 256))
 
 
-class _Batch(NamedTuple):
+class _ColumnBatch(NamedTuple):
     """Ordered columns that are read together. Only features that are read as floats share a batch."""
 
     reader: MatrixReader
@@ -90,7 +90,12 @@ class _Group:
     """What the tasks of one group are to do. It is no tuple, so that the engine does not search it for tasks."""
 
     def __init__(
-        self, levelled: list[ColumnProfile], batches: list[_Batch], weight: str | None, binning: Binning, n_blocks: int
+        self,
+        levelled: list[ColumnProfile],
+        batches: list[_ColumnBatch],
+        weight: str | None,
+        binning: Binning,
+        n_blocks: int,
     ) -> None:
         self.levelled = levelled
         self.batches = batches
@@ -149,7 +154,7 @@ def _cut_into_groups(
 
 def _cut_into_batches(
     table: Table, requests: list[ColumnProfile], packed: frozenset[str], binning: Binning, rows_per_block: int
-) -> Iterator[_Batch]:
+) -> Iterator[_ColumnBatch]:
     by_storage: dict[str, list[ColumnProfile]] = {"alone": [], "plain": [], "packed": []}
     for request in requests:
         column = request.column
@@ -169,7 +174,7 @@ def _cut_into_batches(
             decimals = np.flatnonzero([pa.types.is_decimal(kind) or pa.types.is_temporal(kind) for kind in types])
             is_sparse = storage == "packed" and is_stored_sparse(table)
             request = members[first]
-            yield _Batch(MatrixReader(columns), request.use == "response", is_sparse, decimals, request.sketch)
+            yield _ColumnBatch(MatrixReader(columns), request.use == "response", is_sparse, decimals, request.sketch)
 
 
 def _reduction(table: Table, members: list[ColumnProfile], group: _Group, width: int) -> engine.Task:
@@ -217,7 +222,7 @@ def _profile_block(block: Block, group: _Group) -> _GroupResult:
 
 
 def _profile_batch(
-    rows: pa.Table, batch: _Batch, weights: np.ndarray | None, cell_weights: np.ndarray | None, binning: Binning
+    rows: pa.Table, batch: _ColumnBatch, weights: np.ndarray | None, cell_weights: np.ndarray | None, binning: Binning
 ) -> _BatchResult:
     columns = batch.reader.columns
     matrix = (
@@ -237,7 +242,9 @@ def _may_be_rounded(moments: ColumnMoments) -> np.ndarray:
     return ~moments.has_fractions & (np.maximum(-moments.low, moments.high) >= LARGEST_EXACT_FLOAT)
 
 
-def _sketch_batch(rows: pa.Table, matrix: Any, batch: _Batch, weights: np.ndarray | None, binning: Binning) -> Sketches:
+def _sketch_batch(
+    rows: pa.Table, matrix: Any, batch: _ColumnBatch, weights: np.ndarray | None, binning: Binning
+) -> Sketches:
     if batch.is_sparse:
         return sketches.sketch_sparse(matrix, weights, binning.capacity)
     column = batch.reader.columns[0]
@@ -271,7 +278,7 @@ def _finish_group(total: _GroupResult, group: _Group) -> _GroupResult:
     return total._replace(batches=[_finish_batch(result, batch, group.binning) for result, batch in pairs])
 
 
-def _finish_batch(result: _BatchResult, batch: _Batch, binning: Binning) -> _BatchResult:
+def _finish_batch(result: _BatchResult, batch: _ColumnBatch, binning: Binning) -> _BatchResult:
     """Replace the sketches by edges, but for those that were asked for or that need another pass."""
     cells = result.sketches
     if cells is None:

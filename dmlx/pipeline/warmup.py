@@ -13,7 +13,7 @@ from scipy import sparse
 import dmlx
 from dmlx import engine
 from dmlx.models.trees.boosting.packing import Packing
-from dmlx.models.trees.boosting.transport import Histograms
+from dmlx.models.trees.boosting.transport import NodeHistograms
 
 _ROWS = 400
 _RESAMPLES = 20
@@ -149,7 +149,7 @@ def _boost_in_other_ways(features: pd.DataFrame, amount: np.ndarray) -> None:
     """Reach the kernels for two-byte bins, for one tree of many classes, and for histograms that leave a worker."""
     model = dmlx.GradientBoostingClassifier(1, max_bins=_ROWS, multi_strategy="multi_output_tree")
     model.fit(features, np.digitize(amount, [-1, 1]))
-    histograms = Histograms(1, 1, Packing.narrow(1))
+    histograms = NodeHistograms(1, 1, Packing.narrow(1))
     histograms.sums.fill(0)
     pickle.loads(pickle.dumps(histograms)).expanded()
 

@@ -21,7 +21,7 @@ from dmlx.models.neighbors.tiles import (
     LARGEST_ROUGH,
     PRODUCTS,
     SMALLEST_ROUGH,
-    Matrix,
+    RawTerms,
     empty_lines,
     fill_tile,
     load_terms,
@@ -41,7 +41,7 @@ SQUARES = -1  # the weighted sum of the rows' squared distances to the centre
 NO_TOTALS = np.empty((0, 0))
 
 _SHRINK = np.float32(1 - 2.0**-20)  # keeps a lower bound one, in spite of rounding
-_LABEL, _GAP, _LIMIT, _LEVELS = range(4)  # the lines of `Scratch.results`
+_LABEL, _GAP, _LIMIT, _LEVELS = range(4)  # the lines of `ReassignScratch.results`
 _NO_SQUARES = np.empty(0)
 
 
@@ -76,7 +76,7 @@ class Assignment(NamedTuple):
         return cls(np.zeros(n_rows, np.int32), np.zeros(n_rows, np.float32))
 
 
-class Scratch(NamedTuple):
+class ReassignScratch(NamedTuple):
     """Working space for `reassign`."""
 
     lines: np.ndarray  # this and the next are those of a `Tile`
@@ -87,7 +87,7 @@ class Scratch(NamedTuple):
     pending: np.ndarray  # int32 (rows,): the positions of the rows whose gaps have closed
 
     @classmethod
-    def empty(cls, max_rows: int, n_dense: int, k: int) -> "Scratch":
+    def empty(cls, max_rows: int, n_dense: int, k: int) -> "ReassignScratch":
         n_lines = padded(n_dense)
         lines = empty_lines(3 * LANES + n_lines + padded(k))  # small fits spend more on allocating than on rows
         return cls(
@@ -100,7 +100,9 @@ class Scratch(NamedTuple):
         )
 
 
-def reassign(rows: KMeansRows, centres: Centres, assignment: Assignment, scratch: Scratch, changes: np.ndarray) -> bool:
+def reassign(
+    rows: KMeansRows, centres: Centres, assignment: Assignment, scratch: ReassignScratch, changes: np.ndarray
+) -> bool:
     """Bring `assignment` from the earlier centres up to these. Return whether some row was too large for float32.
 
     Unless `changes` is `NO_TOTALS`, each row whose label changes is moved between those `zero_totals`, in order.
@@ -111,7 +113,7 @@ def reassign(rows: KMeansRows, centres: Centres, assignment: Assignment, scratch
 def nearest_centres(rows: KMeansRows, centres: Centres) -> tuple[np.ndarray, bool]:
     """Return each row's int32 label, and whether some row was too large for float32. Ties go to the first centre."""
     assignment = Assignment.unknown(rows.n_rows)
-    scratch = Scratch.empty(rows.n_rows, len(rows.centres), len(centres.terms))
+    scratch = ReassignScratch.empty(rows.n_rows, len(rows.centres), len(centres.terms))
     return assignment.labels, reassign(rows, centres, assignment, scratch, NO_TOTALS)
 
 
@@ -193,13 +195,13 @@ def squared_move(centre: np.ndarray, earlier: np.ndarray) -> float:
 
 @kernel(writes=("labels", "gaps", "scratch", "changes"))
 def _reassign(
-    matrix: Matrix,
+    matrix: RawTerms,
     active: np.ndarray,
     weights: np.ndarray,
     centres: Centres,
     labels: np.ndarray,
     gaps: np.ndarray,
-    scratch: Scratch,
+    scratch: ReassignScratch,
     changes: np.ndarray,
 ) -> bool:
     pending = scratch.pending[: _shrink_gaps(centres.drifts, labels, gaps, scratch.pending)]
@@ -242,7 +244,7 @@ def _shrink_gaps(drifts: np.ndarray, labels: np.ndarray, gaps: np.ndarray, pendi
 
 
 @helper
-def _add_level_scores(active: np.ndarray, positions: np.ndarray, centres: Centres, scratch: Scratch) -> None:
+def _add_level_scores(active: np.ndarray, positions: np.ndarray, centres: Centres, scratch: ReassignScratch) -> None:
     """Add the categorical terms' products to a tile's scores, and put their squared norms in the line `_LEVELS`."""
     n_dense = centres.rough.shape[1]
     for first_centre in range(0, len(centres.terms), LANES):
@@ -290,7 +292,7 @@ def _rank_scores(scores: np.ndarray, sizes: Any, n_columns: int, results: np.nda
 
 @subroutine
 def _nearest_within(
-    matrix: Matrix, active: np.ndarray, row: int, centres: Centres, scores: np.ndarray, lane: int, limit: float
+    matrix: RawTerms, active: np.ndarray, row: int, centres: Centres, scores: np.ndarray, lane: int, limit: float
 ) -> np.int32:
     """Return the nearest of the centres whose scores in a lane are not above `limit`."""
     label = 0
@@ -306,7 +308,7 @@ def _nearest_within(
 
 @subroutine
 def _move_row(
-    matrix: Matrix,
+    matrix: RawTerms,
     active: np.ndarray,
     weights: np.ndarray,
     row: int,
@@ -323,7 +325,7 @@ def _move_row(
 
 @helper
 def _add_row(
-    matrix: Matrix, active: np.ndarray, row: int, weight: float, count: float, square: float, totals: np.ndarray
+    matrix: RawTerms, active: np.ndarray, row: int, weight: float, count: float, square: float, totals: np.ndarray
 ) -> None:
     for column in range(0, len(matrix.centres), LANES):
         store_first(
@@ -339,7 +341,7 @@ def _add_row(
 
 @kernel(writes=("totals", "squares"))
 def _measure_rows(
-    matrix: Matrix,
+    matrix: RawTerms,
     active: np.ndarray,
     weights: np.ndarray,
     centres: Centres,

@@ -17,7 +17,7 @@ from dmlx.models.neighbors.lanes import LANES, TILE, load, load_line
 from dmlx.models.neighbors.tiles import (
     ROWS_AT_ONCE,
     SQUARES,
-    Matrix,
+    RawTerms,
     Tile,
     as_level_lines,
     as_lines,
@@ -84,7 +84,7 @@ def _as_sample(rows: KMeansRows) -> _Sample:
     n_tiles = math.ceil(len(values) / TILE)
     n_lines = padded(len(medians))
     lines = empty_lines(n_tiles * n_lines).reshape(n_tiles, n_lines, TILE)
-    matrix = Matrix.of(values, medians, rows.factors * scale)
+    matrix = RawTerms.of(values, medians, rows.factors * scale)
     _fill_tiles(matrix, np.arange(len(values), dtype=np.int32), lines, Tile.empty(0).square)
     level_square = np.float32(scale**2 if rows.active.shape[1] else 0)
     level_norms = as_lines(level_square * (rows.active != NO_TERM).sum(axis=1, keepdims=True), 0)[:, 0]
@@ -93,7 +93,7 @@ def _as_sample(rows: KMeansRows) -> _Sample:
 
 
 @kernel(writes=("positions", "lines", "square"))
-def _fill_tiles(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: np.ndarray) -> None:
+def _fill_tiles(matrix: RawTerms, positions: np.ndarray, lines: np.ndarray, square: np.ndarray) -> None:
     for tile in range(len(lines)):
         fill_tile(matrix, positions[tile * TILE :], lines[tile], square)
 

@@ -8,7 +8,7 @@ import numpy as np
 from dmlx.data.encoding import NO_TERM
 from dmlx.jit import helper, kernel, read_only, unsigned
 from dmlx.models.neighbors.lanes import LANES, load, splat
-from dmlx.models.neighbors.tiles import Matrix, load_terms, maximum, padded
+from dmlx.models.neighbors.tiles import RawTerms, load_terms, maximum, padded
 from dmlx.simd import add, multiply_add, reduce_sum, square_root, store_first, subtract
 
 NO_WEIGHTS = read_only(np.empty(0))
@@ -21,7 +21,7 @@ class KMeansRows(NamedTuple):
     values: np.ndarray  # float32 or float64 (rows, ordered columns), with NaN for missing
     active: np.ndarray  # int32 (rows, categorical columns): the one-hot term that is 1, or NO_TERM
     weights: np.ndarray  # float64 (rows,), all positive, or empty if all are 1
-    centres: np.ndarray  # this and the next are those of `Matrix`
+    centres: np.ndarray  # this and the next are those of `RawTerms`
     factors: np.ndarray
 
     @property
@@ -29,8 +29,8 @@ class KMeansRows(NamedTuple):
         return len(self.values)
 
     @property
-    def matrix(self) -> Matrix:
-        return Matrix.of(self.values, self.centres, self.factors)
+    def matrix(self) -> RawTerms:
+        return RawTerms.of(self.values, self.centres, self.factors)
 
     @property
     def all_weights(self) -> np.ndarray:
@@ -84,7 +84,7 @@ class Piece(NamedTuple):
 
 
 @helper
-def squared_distance(matrix: Matrix, active: np.ndarray, row: int, centre: np.ndarray, level_square: float) -> float:
+def squared_distance(matrix: RawTerms, active: np.ndarray, row: int, centre: np.ndarray, level_square: float) -> float:
     """Return a row's squared distance to a centre, whose categorical terms have the squared norm `level_square`."""
     n_dense = len(matrix.centres)
     sums = splat(0.0)
@@ -123,7 +123,7 @@ def distances(rows: KMeansRows, panels: CentrePanels) -> np.ndarray:
 
 @kernel(writes=("terms", "out"))
 def _fill_distances(
-    matrix: Matrix, active: np.ndarray, panels: CentrePanels, terms: np.ndarray, out: np.ndarray
+    matrix: RawTerms, active: np.ndarray, panels: CentrePanels, terms: np.ndarray, out: np.ndarray
 ) -> None:
     n_dense = len(matrix.centres)
     for start in range(0, len(out), _ROWS_AT_ONCE):

@@ -50,7 +50,7 @@ class _Draw(NamedTuple):
     centres: np.ndarray | None = None
 
 
-class _Search(NamedTuple):
+class _StartSearch(NamedTuple):
     """One start's draws so far, and the best centres for them."""
 
     draws: tuple[tuple[_Draw, RowSample], ...]
@@ -78,7 +78,7 @@ def sampled_centres(
 ) -> list[np.ndarray]:
     """Return each start's centres from the default start. `shape` is that of the table's features."""
     draws = [_Draw(number, _sample_size(start.n_clusters, *shape), start.key) for number, start in enumerate(starts)]
-    searches: dict[int, _Search] = {}
+    searches: dict[int, _StartSearch] = {}
     while draws:
         for draw, sample in zip(draws, _draw(shards, draws, shape[0]), strict=True):
             earlier = searches[draw.start].draws if draw.start in searches else ()
@@ -125,18 +125,18 @@ def _merge_each(first: list[RowSample], second: list[RowSample]) -> list[RowSamp
     return list(map(merge_samples, first, second))
 
 
-def _cluster_draws(draws: tuple[tuple[_Draw, RowSample], ...], k: int, n_terms: int, n_rows: int) -> _Search:
+def _cluster_draws(draws: tuple[tuple[_Draw, RowSample], ...], k: int, n_terms: int, n_rows: int) -> _StartSearch:
     """Cluster the rows of a start's draws, and decide whether it needs another."""
     draw, sample = draws[-1]
     n_attempts = _N_ATTEMPTS if k <= _MAX_CLUSTERS_ATTEMPTED else 1
     if draw.centres is None:
         is_whole = sample.rows.n_rows == n_rows
         rows = sample.rows if is_whole else _weighted_union(draws)[0]
-        return _Search(draws, _best_centres(rows, k, n_terms, draw.key, n_attempts if is_whole else 1), is_whole)
+        return _StartSearch(draws, _best_centres(rows, k, n_terms, draw.key, n_attempts if is_whole else 1), is_whole)
     rows, earlier_squares = _weighted_union(draws)
     centres = _best_centres(rows, k, n_terms, draw.key, n_attempts)
     has_gained = rows.weights @ earlier_squares > _MIN_GAIN_TO_DRAW_AGAIN * (rows.weights @ _squares(rows, centres))
-    return _Search(draws, centres, not has_gained or len(draws) > _MAX_DISTANCE_DRAWS)
+    return _StartSearch(draws, centres, not has_gained or len(draws) > _MAX_DISTANCE_DRAWS)
 
 
 def _weighted_union(draws: tuple[tuple[_Draw, RowSample], ...]) -> tuple[KMeansRows, np.ndarray]:

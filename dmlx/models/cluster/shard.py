@@ -13,7 +13,7 @@ from dmlx.models.cluster.assignment import (
     NO_TOTALS,
     Assignment,
     Centres,
-    Scratch,
+    ReassignScratch,
     cluster_totals,
     label_squares,
     reassign,
@@ -87,7 +87,7 @@ def _assigned(
         old = _StartState(centres, [Assignment.unknown(piece.rows.n_rows) for piece in pieces])
     n_dense = pieces[0].rows.values.shape[1]
     prepared = Centres.of(centres, n_dense, pieces[0].rows.active.shape[1], old.centres)
-    scratch = Scratch.empty(max(piece.rows.n_rows for piece in pieces), n_dense, len(centres))
+    scratch = ReassignScratch.empty(max(piece.rows.n_rows for piece in pieces), n_dense, len(centres))
     for piece, assignment in zip(pieces, old.assignments, strict=True):
         changes = zero_totals(prepared) if with_changes else NO_TOTALS
         if not is_current:

@@ -31,7 +31,7 @@ from dmlx.sampling.streams import permutation
 from dmlx.simd import from_integers, multiply, multiply_add, not_above, shifted, store_first, store_line
 
 _CHUNK_ROWS = 64  # whose scores are computed before any is looked at
-_LIMITS, _MARGINS, _SCALES, _ONE_HOT_VALUES = range(4)  # the lines of `_Scratch.by_query`
+_LIMITS, _MARGINS, _SCALES, _ONE_HOT_VALUES = range(4)  # the lines of `_QueryScratch.by_query`
 
 
 def rough_training_rows(rows: Points, metric: int, k: int) -> RoughRows:
@@ -44,7 +44,7 @@ def rough_training_rows(rows: Points, metric: int, k: int) -> RoughRows:
     return RoughRows.of(rows, order, metric, quickest_form(rows, metric), 1 if metric == MANHATTAN else -2)
 
 
-class _Scratch(NamedTuple):
+class _QueryScratch(NamedTuple):
     """Working space for one tile of queries. Bounds here leave out the query's own bias."""
 
     lines: np.ndarray  # the queries' rough terms
@@ -72,7 +72,7 @@ def search_all_rows(
     k = keys.shape[1]
     n_lanes = min(TILE, len(chosen))
     capacity = 4 * k + 64
-    scratch = _Scratch(
+    scratch = _QueryScratch(
         empty_lines(rough.terms.shape[1]),
         np.zeros(_CHUNK_ROWS, np.float32),
         empty_lines(_CHUNK_ROWS),
@@ -99,7 +99,7 @@ def _search_tiles(
     rows: Points,
     rough: RoughRows,
     metric: int,
-    scratch: _Scratch,
+    scratch: _QueryScratch,
     keys: np.ndarray,
     positions: np.ndarray,
 ) -> None:
@@ -126,7 +126,7 @@ def _search_tiles(
 
 
 @helper
-def _start_tile(queries: Points, rough: RoughRows, first: int, metric: int, scratch: _Scratch) -> None:
+def _start_tile(queries: Points, rough: RoughRows, first: int, metric: int, scratch: _QueryScratch) -> None:
     store_line(scratch.by_query, _LIMITS, splat_line(np.inf))
     terms = rough.terms[first : first + TILE]
     for column in range(terms.shape[1]):
@@ -144,7 +144,7 @@ def _start_tile(queries: Points, rough: RoughRows, first: int, metric: int, scra
 
 @helper
 def _score_chunk(
-    level_lines: np.ndarray, rows: Points, rough: RoughRows, start: int, metric: int, scratch: _Scratch
+    level_lines: np.ndarray, rows: Points, rough: RoughRows, start: int, metric: int, scratch: _QueryScratch
 ) -> int:
     """Fill `scratch.scores` with the lower bounds of the rows from `start` on, and return their number."""
     terms = rough.terms[start : start + _CHUNK_ROWS]
@@ -169,7 +169,7 @@ def _score_chunk(
 
 
 @helper
-def _find_hits(n_rows: int, n_queries: int, scratch: _Scratch) -> int:
+def _find_hits(n_rows: int, n_queries: int, scratch: _QueryScratch) -> int:
     """List the chunk's rows that are within some query's limit, and return their number."""
     limits = load_line(scratch.by_query, _LIMITS)
     used_lanes = signed(~unsigned(0) >> unsigned(64 - n_queries))
@@ -183,7 +183,7 @@ def _find_hits(n_rows: int, n_queries: int, scratch: _Scratch) -> int:
 
 
 @helper
-def _note_row(row: int, score: float, rough: RoughRows, lane: int, k: int, scratch: _Scratch) -> None:
+def _note_row(row: int, score: float, rough: RoughRows, lane: int, k: int, scratch: _QueryScratch) -> None:
     """Note a row for one query, and lower that query's limit to its k-th upper bound."""
     n_noted = unsigned(scratch.n_noted[lane])
     scratch.noted_rows[lane, n_noted] = row
@@ -210,7 +210,7 @@ def _review_notes(
     metric: int,
     lane: int,
     max_kept: int,
-    scratch: _Scratch,
+    scratch: _QueryScratch,
 ) -> None:
     """Drop a query's noted rows that are beyond its limit. If more than `max_kept` are left, measure those."""
     noted_rows = scratch.noted_rows[lane]

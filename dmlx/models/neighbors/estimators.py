@@ -33,7 +33,7 @@ from dmlx.models.compiled import compiled
 from dmlx.models.group_scores import ScoredByRow, UnitMetric, UnitScores, positive_rows
 from dmlx.models.inference import feature_table, predict_in_memory
 from dmlx.models.neighbors.points import METRICS, MetricSpace, in_narrowest_type
-from dmlx.models.neighbors.queries import Answered, NeighborSearch, Summarize, TrainingRows, search_rows, search_table
+from dmlx.models.neighbors.queries import Answered, NeighborSearch, SearchedRows, Summarize, search_rows, search_table
 from dmlx.models.neighbors.search import NeighborLists, TrainingPart, brute_force_nanoseconds
 from dmlx.models.parts import Part, Parts
 from dmlx.plots.specs import ChartSpec, Facts
@@ -182,7 +182,7 @@ class _NeighborsBase(Estimator):
         return MetricSpace(self.encoding_, METRICS.index(self._metric), bool(self.standardize))
 
     @property
-    def _training(self) -> TrainingRows:
+    def _training(self) -> SearchedRows:
         return compiled(self, _training_rows, self.rows_, self.encoding_, self._metric, bool(self.standardize))
 
     def _is_local(self, X: Any) -> bool:
@@ -249,8 +249,8 @@ class _NeighborsBase(Estimator):
         return Table.from_source(ComputedSource(outputs.per_partition("predict", pa.concat_tables), schema, lengths))
 
 
-def _training_rows(parts: Parts, encoding: Encoding, metric: str, is_standardized: bool) -> TrainingRows:
-    return TrainingRows(parts, MetricSpace(encoding, METRICS.index(metric), is_standardized))
+def _training_rows(parts: Parts, encoding: Encoding, metric: str, is_standardized: bool) -> SearchedRows:
+    return SearchedRows(parts, MetricSpace(encoding, METRICS.index(metric), is_standardized))
 
 
 def _encode(block: Block, space: MetricSpace, roles: Roles) -> Part:

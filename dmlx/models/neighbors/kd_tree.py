@@ -13,7 +13,7 @@ from dmlx.intrinsics import lowest_bit
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.neighbors.lanes import LANES, load, splat
 from dmlx.models.neighbors.points import COSINE, MANHATTAN, Points, clear_list, copy_list, exact_key, insert, key_terms
-from dmlx.models.neighbors.tiles import Matrix, load_values, maximum, minimum, padded, prefetch_row, value_at
+from dmlx.models.neighbors.tiles import RawTerms, load_values, maximum, minimum, padded, prefetch_row, value_at
 from dmlx.simd import add, multiply, not_above, reduce_sum, store_first, subtract
 
 _MAX_LEAF_ROWS = 48
@@ -69,7 +69,7 @@ def search_tree(
 
 @kernel(writes=("nodes", "thresholds", "positions", "stack", "spare", "summary"))
 def _split_nodes(
-    matrix: Matrix,
+    matrix: RawTerms,
     nodes: np.ndarray,
     thresholds: np.ndarray,
     positions: np.ndarray,
@@ -117,7 +117,7 @@ def _set_leaf(node: np.ndarray, start: int, stop: int) -> None:
 
 
 @helper
-def _choose_split(matrix: Matrix, positions: np.ndarray, step: int, summary: np.ndarray) -> tuple[int, float]:
+def _choose_split(matrix: RawTerms, positions: np.ndarray, step: int, summary: np.ndarray) -> tuple[int, float]:
     """Return a column and a threshold that leave some of every `step`-th row on each side, or `_EQUAL_ROWS`."""
     lows = highs = load_values(matrix, positions[0], 0)
     sums = splat(0.0)
@@ -143,7 +143,7 @@ def _choose_split(matrix: Matrix, positions: np.ndarray, step: int, summary: np.
 
 
 @helper
-def _partition(matrix: Matrix, positions: np.ndarray, column: int, threshold: float, spare: np.ndarray) -> int:
+def _partition(matrix: RawTerms, positions: np.ndarray, column: int, threshold: float, spare: np.ndarray) -> int:
     """Move the rows that go left to the front, keeping the order on both sides, and return their number."""
     n_left = 0
     for i in range(len(positions)):
@@ -158,7 +158,7 @@ def _partition(matrix: Matrix, positions: np.ndarray, column: int, threshold: fl
 
 
 @kernel(writes=("tree",))
-def _fill_boxes(matrix: Matrix, tree: KDTree) -> None:
+def _fill_boxes(matrix: RawTerms, tree: KDTree) -> None:
     """Fill `tree.columns` and `tree.boxes`."""
     width = len(tree.columns)
     last = len(tree.positions) - 1
@@ -188,7 +188,7 @@ def _extremes(values: np.ndarray) -> tuple[float, float]:
 
 
 @kernel(writes=("starts",))
-def _find_leaves(queries: Matrix, tree: KDTree, starts: np.ndarray) -> None:
+def _find_leaves(queries: RawTerms, tree: KDTree, starts: np.ndarray) -> None:
     """Give each query the first row of the leaf that it would belong to."""
     for query in range(len(starts)):
         node = unsigned(0)

@@ -12,7 +12,7 @@ import numpy as np
 from dmlx.data.encoding import NO_TERM, Encoding, Rows, Terms
 from dmlx.jit import helper, subroutine, unsigned
 from dmlx.models.neighbors.lanes import LANES, load, splat
-from dmlx.models.neighbors.tiles import Matrix, load_values, value_at
+from dmlx.models.neighbors.tiles import RawTerms, load_values, value_at
 from dmlx.models.neighbors.top_k import NO_LABEL
 from dmlx.simd import (
     absolute,
@@ -34,7 +34,7 @@ EUCLIDEAN, MANHATTAN, COSINE = range(3)
 class Points(NamedTuple):
     """Rows, prepared for comparison."""
 
-    matrix: Matrix  # for the cosine, its values are part of a vector of length 1
+    matrix: RawTerms  # for the cosine, its values are part of a vector of length 1
     active: np.ndarray  # int32 (rows, categorical columns)
     one_hot_values: np.ndarray  # float64 (rows,) for the cosine, with 0 for a zero vector; otherwise empty, and all 1
 
@@ -59,13 +59,13 @@ class MetricSpace:
         """Prepare the result of `terms` for comparison. Rough values are taken from `origin`, which changes no key."""
         factors = 1 / self.encoding.scales
         if self.metric != COSINE:
-            return Points(Matrix.of(terms.dense, origin, factors), terms.active, np.empty(0))
+            return Points(RawTerms.of(terms.dense, origin, factors), terms.active, np.empty(0))
         values = terms.dense.astype(np.float64)
         if self.is_standardized:
             values = (values - self.encoding.centres) * factors
         with np.errstate(over="ignore", invalid="ignore"):
             values, one_hot_values = _unit_vectors(values, (terms.active != NO_TERM).sum(axis=1))
-        return Points(Matrix.of(values, np.zeros_like(factors), np.ones_like(factors)), terms.active, one_hot_values)
+        return Points(RawTerms.of(values, np.zeros_like(factors), np.ones_like(factors)), terms.active, one_hot_values)
 
     def distances(self, keys: np.ndarray) -> np.ndarray:
         """Convert keys to distances."""
@@ -119,7 +119,7 @@ def exact_key(queries: Points, query: int, rows: Points, row: int, metric: int) 
 
 
 @helper
-def _dense_key(queries: Matrix, query: int, rows: Matrix, row: int, metric: int) -> float:
+def _dense_key(queries: RawTerms, query: int, rows: RawTerms, row: int, metric: int) -> float:
     """Up to `LANES` columns are summed in their order, as the leaves of a k-d tree do it for many rows at once."""
     width = len(rows.factors)
     if width <= LANES:

@@ -35,7 +35,7 @@ class NeighborSearch(NamedTuple):
     summarize: Summarize
 
 
-class TrainingRows:
+class SearchedRows:
     """A model's rows, as searches take them. If they are few and in this process, their indexes are kept."""
 
     def __init__(self, parts: Parts, space: MetricSpace) -> None:
@@ -55,7 +55,7 @@ class TrainingRows:
         return self._parts.blocks.by_partition(indexes_of, self._space)
 
 
-def search_table(table: Table, training: TrainingRows, search: NeighborSearch) -> engine.Blocks:
+def search_table(table: Table, training: SearchedRows, search: NeighborSearch) -> engine.Blocks:
     """Return lazy `Answered` blocks for the queries in `table`."""
     blocks = table.blocks()
     n_rows = len(table)
@@ -80,7 +80,7 @@ def search_table(table: Table, training: TrainingRows, search: NeighborSearch) -
     return engine.Blocks(partitions)
 
 
-def search_rows(rows: Rows, training: TrainingRows, search: NeighborSearch) -> np.ndarray:
+def search_rows(rows: Rows, training: SearchedRows, search: NeighborSearch) -> np.ndarray:
     """Return the same answers as `search_table`, within one task, through which the training parts stream."""
     if not len(rows):
         return search.summarize(NeighborLists(*np.ones((4, 0, search.k))))

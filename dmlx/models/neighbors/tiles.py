@@ -43,7 +43,7 @@ _NO_WIDE = read_only(np.empty((0, 0)))
 _NO_NARROW = read_only(np.empty((0, 0), np.float32))
 
 
-class Matrix(NamedTuple):
+class RawTerms(NamedTuple):
     """Raw values, which stand for the terms (value − centre) × factor, with 0 for NaN.
 
     The values are in `wide` or in `narrow`, and the other is empty, so that one compiled kernel takes both types.
@@ -55,7 +55,7 @@ class Matrix(NamedTuple):
     factors: np.ndarray  # float64 (columns,)
 
     @classmethod
-    def of(cls, values: np.ndarray, centres: np.ndarray, factors: np.ndarray) -> "Matrix":
+    def of(cls, values: np.ndarray, centres: np.ndarray, factors: np.ndarray) -> "RawTerms":
         """Return the matrix of float64 `values`, or of any that float32 holds exactly."""
         if values.dtype == np.float64:
             return cls(np.ascontiguousarray(values), _NO_NARROW, centres, factors)
@@ -111,7 +111,7 @@ def maximum(first: Any, second: Any) -> Any:
 
 
 @helper
-def load_values(matrix: Matrix, row: int, column: int) -> Any:
+def load_values(matrix: RawTerms, row: int, column: int) -> Any:
     """Return a row's raw values from `column` on, as float64 lanes, with zeros past its end."""
     width = len(matrix.centres)
     if len(matrix.wide):
@@ -120,7 +120,7 @@ def load_values(matrix: Matrix, row: int, column: int) -> Any:
 
 
 @helper
-def value_at(matrix: Matrix, row: int, column: int) -> float:
+def value_at(matrix: RawTerms, row: int, column: int) -> float:
     """Return one raw value, as a float64."""
     if len(matrix.wide):
         return matrix.wide[unsigned(row), unsigned(column)]
@@ -128,7 +128,7 @@ def value_at(matrix: Matrix, row: int, column: int) -> float:
 
 
 @helper
-def load_terms(matrix: Matrix, row: int, column: int) -> Any:
+def load_terms(matrix: RawTerms, row: int, column: int) -> Any:
     """Return the terms for `load_values`."""
     count = len(matrix.centres) - column
     return as_terms(
@@ -143,7 +143,7 @@ def as_terms(values: Any, centres: Any, factors: Any) -> Any:
 
 
 @subroutine
-def fill_tile(matrix: Matrix, positions: np.ndarray, lines: np.ndarray, square: np.ndarray) -> None:
+def fill_tile(matrix: RawTerms, positions: np.ndarray, lines: np.ndarray, square: np.ndarray) -> None:
     """Write the terms of the rows at the first `TILE` `positions` to `lines`. The last row fills any spare lanes."""
     width = len(matrix.centres)
     for first in range(0, TILE, LANES):
@@ -190,7 +190,7 @@ def _suit_float32(centres: Any, factors: Any, count: int) -> bool:
 
 
 @helper
-def prefetch_row(matrix: Matrix, row: int, n_columns: int) -> None:
+def prefetch_row(matrix: RawTerms, row: int, n_columns: int) -> None:
     """Start to load a row's first `n_columns` into the processor's cache."""
     first = row * len(matrix.centres)
     if len(matrix.wide):

@@ -26,7 +26,7 @@ class ScoreRule(NamedTuple):
     damping: float
 
 
-class Batch(NamedTuple):
+class UserBatch(NamedTuple):
     """Some of the users to score, and two matrices that hold all that their scores need."""
 
     positions: np.ndarray | slice  # among the users that were asked for
@@ -35,15 +35,15 @@ class Batch(NamedTuple):
     right: Sparse
 
 
-Batches = Callable[[np.ndarray], Iterable[Batch]]  # takes the codes of users
+Batches = Callable[[np.ndarray], Iterable[UserBatch]]  # takes the codes of users
 
 
-def one_batch(left: Sparse, right: Sparse, users: np.ndarray) -> list[Batch]:
+def one_batch(left: Sparse, right: Sparse, users: np.ndarray) -> list[UserBatch]:
     """Return all `users` at once, for matrices that are in memory."""
-    return [Batch(slice(None), users, left, right)]
+    return [UserBatch(slice(None), users, left, right)]
 
 
-def gathered_batches(neighbors: Sparse, ratings: StoredRows, users: np.ndarray) -> Iterator[Batch]:
+def gathered_batches(neighbors: Sparse, ratings: StoredRows, users: np.ndarray) -> Iterator[UserBatch]:
     """Yield batches of `users` with their own neighbours and those neighbours' ratings, both numbered anew."""
     max_entries = engine.tuning.max_gathered_ratings
     order = np.argsort(users, kind="stable")
@@ -61,7 +61,9 @@ def gathered_batches(neighbors: Sparse, ratings: StoredRows, users: np.ndarray) 
             others, columns = np.unique(batch.columns, return_inverse=True)
             in_batch = slice(bounds[group_start + start], bounds[group_start + stop])
             rows = (sorted_rows[in_batch] - (group_start + start)).astype(users.dtype)
-            yield Batch(order[in_batch], rows, batch._replace(columns=columns.astype(np.int32)), ratings.take(others))
+            yield UserBatch(
+                order[in_batch], rows, batch._replace(columns=columns.astype(np.int32)), ratings.take(others)
+            )
 
 
 def add_pair_scores(

@@ -65,7 +65,7 @@ class Tops(NamedTuple):
     tables: np.ndarray  # uint8: the lookup tables
 
 
-class _Scratch(NamedTuple):
+class _TileScratch(NamedTuple):
     planes: np.ndarray  # uint8 (tiles, planes * TILE). If the trees are one group, all tiles use the first.
     exits: np.ndarray  # uint8 (TILE,)
     rows: np.ndarray  # int64 (TILE,): 0, 1, 2, ...
@@ -211,7 +211,7 @@ def add_by_tiles(
     n_tiles = 1 if len(group_bounds) == 2 else -(-len(bins) // TILE)
     planes = empty_aligned(n_tiles, (int(tops.planes.max()) + 1) * TILE)
     walkers, leaves = np.empty((2, TILE), np.uint64)
-    scratch = _Scratch(planes, empty_aligned(1, TILE)[0], np.arange(TILE), walkers, leaves)
+    scratch = _TileScratch(planes, empty_aligned(1, TILE)[0], np.arange(TILE), walkers, leaves)
     _add_tiles(addresses, tops, group_bounds, layout, bins, hard, scratch, totals)
 
 
@@ -223,7 +223,7 @@ def _add_tiles(
     layout: BinLayout,
     bins: np.ndarray,
     hard: bool,
-    scratch: _Scratch,
+    scratch: _TileScratch,
     totals: np.ndarray,
 ) -> None:
     for group in range(len(group_bounds) - 1):
@@ -289,7 +289,7 @@ def _add_values(values: np.ndarray, exits: np.ndarray, output: int, totals: np.n
 
 @helper
 def _find_leaves(
-    tree: Tree, is_whole: bool, exit_nodes: np.ndarray, layout: BinLayout, bins: np.ndarray, scratch: _Scratch
+    tree: Tree, is_whole: bool, exit_nodes: np.ndarray, layout: BinLayout, bins: np.ndarray, scratch: _TileScratch
 ) -> None:
     """Put the leaf of each row in `scratch.leaves`, given its exit."""
     if is_whole:

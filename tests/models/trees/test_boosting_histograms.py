@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 import dmlx
 from dmlx.models.trees.boosting import bins, grower, passes
 from dmlx.models.trees.boosting.packing import Packing
-from dmlx.models.trees.boosting.transport import Histograms
+from dmlx.models.trees.boosting.transport import NodeHistograms
 from dmlx.models.trees.tree import LEAF, fields_of
 from tests.helpers import model_bytes
 
@@ -118,7 +118,7 @@ def test_narrow_rows_give_one_answer_on_any_shards_and_threads(n_rows, tune):
 @pytest.mark.parametrize("packing", [Packing.narrow(14), Packing.wide(20, 1), Packing.wide(30, 1), Packing.wide(9, 3)])
 def test_histograms_travel_in_few_bytes_and_arrive_whole(packing):
     rng = np.random.default_rng(0)
-    sent = Histograms(4, 3000, packing)
+    sent = NodeHistograms(4, 3000, packing)
     sent.sums[:] = 0  # the first node stays empty
     for sums, (count_bits, bits) in zip(sent.sums[1:], [(1, 1), (5, 12), (9, 61)], strict=True):
         sums[0] += rng.integers(0, 2**count_bits, 3000)

@@ -13,7 +13,7 @@ import dmlx
 from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 from dmlx.models.trees.boosting import shards
-from dmlx.models.trees.boosting.partition import Splits
+from dmlx.models.trees.boosting.partition import TreeSplits
 from tests.contract.test_one_answer import Saboteur
 from tests.helpers import FEATURES, mixed_table, model_bytes
 
@@ -81,7 +81,7 @@ def as_arrays(result):
 def test_an_undisturbed_shard_walks_no_trees(plan, monkeypatch, tune):
     expected = fit(MODELS[0], plan)
     tune(max_steps_per_task=1)
-    monkeypatch.setattr(Splits, "of_tree", None)
+    monkeypatch.setattr(TreeSplits, "of_tree", None)
     assert fit(MODELS[0], plan) == expected
 
 

@@ -15,7 +15,7 @@ from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.boosting.bins import TreeFeatures
 from dmlx.models.trees.boosting.packing import count_of
 from dmlx.models.trees.boosting.params import TreeLimits
-from dmlx.models.trees.boosting.partition import CUT, FEATURE, KIND, LEFT, PARENT, RIGHT, Splits
+from dmlx.models.trees.boosting.partition import CUT, FEATURE, KIND, LEFT, PARENT, RIGHT, TreeSplits
 from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, search_node
 from dmlx.models.trees.levelwise import list_best_first
 from dmlx.models.trees.nodes import WIDE_NODE, open_children, open_node
@@ -35,7 +35,7 @@ class GrowingTree(NamedTuple):
     left_totals: np.ndarray  # and that of the rows which its split sends left
     slots: np.ndarray  # int64 (nodes,): where a node that may yet split keeps its histogram
     found_sets: np.ndarray  # uint32 (nodes, words): the category set of each node's split
-    split_table: np.ndarray  # int32 (splits, 6), as in `Splits`
+    split_table: np.ndarray  # int32 (splits, 6), as in `TreeSplits`
     sets: np.ndarray  # uint32: the sets of those splits, as described in `nodes`
     wanted: np.ndarray  # int64: the smaller children, whose histograms the next pass must count
     chosen: np.ndarray  # int64: the nodes that split as far as the gains are known, in best-first order
@@ -61,8 +61,8 @@ class GrowingTree(NamedTuple):
             is_slot_used=np.empty(count_slots(limits), bool),
         )
 
-    def splits(self, n_splits: int) -> Splits:
-        return Splits(self.split_table[:n_splits], self.sets[: self.sets[0]])
+    def splits(self, n_splits: int) -> TreeSplits:
+        return TreeSplits(self.split_table[:n_splits], self.sets[: self.sets[0]])
 
 
 def count_slots(limits: TreeLimits) -> int:

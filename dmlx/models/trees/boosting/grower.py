@@ -30,10 +30,10 @@ from dmlx.models.trees.boosting.frontier import (
 )
 from dmlx.models.trees.boosting.packing import SUM_BITS, GradientSums, Rounding
 from dmlx.models.trees.boosting.params import BoostingParams
-from dmlx.models.trees.boosting.partition import Splits
+from dmlx.models.trees.boosting.partition import TreeSplits
 from dmlx.models.trees.boosting.small_tables import WHOLE_TREE
 from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, regularized_hessian
-from dmlx.models.trees.boosting.transport import Histograms, ReceivedHistograms
+from dmlx.models.trees.boosting.transport import NodeHistograms, ReceivedHistograms
 from dmlx.models.trees.fixed_point import scale_for
 from dmlx.models.trees.freezing import freeze_splits
 from dmlx.models.trees.layout import BinLayout
@@ -69,7 +69,7 @@ class Root(NamedTuple):
     loss: Loss | None  # Huber's loss with this tree's delta. None stands for the loss of the parameters
     rounding: Rounding
     sums: GradientSums
-    histogram: Histograms | ReceivedHistograms
+    histogram: NodeHistograms | ReceivedHistograms
     totals: np.ndarray
     losses: list[np.ndarray]  # at the start of a round, those after the round before
 
@@ -135,7 +135,7 @@ class TreeGrower:
         tree = Tree(nodes, sets, leaf_outputs.reshape(-1), values)
         return BoostedTree(tree, features, gains, rounding, last_gain)
 
-    def _grow(self, number: int, root: Root, likely_gain: float) -> tuple[Splits, int]:
+    def _grow(self, number: int, root: Root, likely_gain: float) -> tuple[TreeSplits, int]:
         """Grow the tree in `self._tree`. Return all the splits that were made, and how many of them it keeps."""
         params = self._params
         features = self._all_features or params.features_of(number)
@@ -197,7 +197,7 @@ class TreeGrower:
         params = self._params
         return min(_MAX_STEP, _MAX_SHRUNK_STEP / params.learning_rate) if params.loss.is_logarithmic else math.inf
 
-    def _search(self, counted: Histograms | ReceivedHistograms, rules: TreeRules, kept: KeptHistograms) -> None:
+    def _search(self, counted: NodeHistograms | ReceivedHistograms, rules: TreeRules, kept: KeptHistograms) -> None:
         total = counted.allocate() if isinstance(counted, ReceivedHistograms) else counted
         n_jobs = min(len(total.sums), self._team.n_jobs_for(2 * total.sums.size * SECONDS_PER_SEARCHED_CELL))
 
@@ -208,7 +208,7 @@ class TreeGrower:
 
         self._team.run([partial(search_share, job) for job in range(n_jobs)])
 
-    def _leaf_steps(self, splits: Splits, leaves: np.ndarray, root: Root) -> np.ndarray:
+    def _leaf_steps(self, splits: TreeSplits, leaves: np.ndarray, root: Root) -> np.ndarray:
         """Return the leaves' values before the learning rate: Newton steps, or quantiles of their residuals."""
         loss = root.loss or self._params.loss
         if loss.leaf_quantile is None:
@@ -222,7 +222,7 @@ class TreeGrower:
         distances, weights = self._shards.aggregate(passes.HUBER_SUMS, splits, leaves, quantiles, loss.delta).T
         return quantiles + loss.delta * (distances / np.maximum(weights, 1))
 
-    def _newton_steps(self, splits: Splits, leaves: np.ndarray, sums: GradientSums) -> np.ndarray:
+    def _newton_steps(self, splits: TreeSplits, leaves: np.ndarray, sums: GradientSums) -> np.ndarray:
         params = self._params
         if params.outputs_per_tree == 1:
             scales = (scale_for(sums.gradients, SUM_BITS), scale_for(sums.hessians, SUM_BITS))

@@ -23,7 +23,7 @@ from dmlx.models.trees.boosting.packing import (
     magnitudes,
     widened,
 )
-from dmlx.models.trees.boosting.transport import Histograms
+from dmlx.models.trees.boosting.transport import NodeHistograms
 
 _LOOKAHEAD = 48  # rows between asking memory for one and using it
 
@@ -37,9 +37,9 @@ class NodeRows(NamedTuple):
     nodes: np.ndarray
 
 
-def build_histograms(bins: RowBins, rows: NodeRows, rounding: Rounding, team: engine.ThreadTeam) -> Histograms:
+def build_histograms(bins: RowBins, rows: NodeRows, rounding: Rounding, team: engine.ThreadTeam) -> NodeHistograms:
     """Count the rows of each node. Idle threads take some of the panels or, of sparse features, some of the nodes."""
-    result = Histograms(len(rows.nodes), bins.n_cells, rounding.cells)
+    result = NodeHistograms(len(rows.nodes), bins.n_cells, rounding.cells)
     n_parts = max(len(bins.one_byte.bins), len(bins.two_bytes.bins), len(rows.nodes) if len(bins.sparse.cells) else 1)
     n_jobs = min(n_parts, team.n_jobs_for(_seconds_to_count(bins, rows)))
     team.run([partial(_count_share, bins, job, n_jobs, rows, result) for job in range(n_jobs)])
@@ -53,7 +53,7 @@ def _seconds_to_count(bins: RowBins, rows: NodeRows) -> float:
     return seconds + len(rows.nodes) * bins.n_cells * SECONDS_PER_BIN
 
 
-def _count_share(bins: RowBins, job: int, n_jobs: int, rows: NodeRows, result: Histograms) -> None:
+def _count_share(bins: RowBins, job: int, n_jobs: int, rows: NodeRows, result: NodeHistograms) -> None:
     scratch = Buffer((bins.n_scratch_cells,), np.int64)
     count_nodes(bins, job, n_jobs, result.packing, rows, scratch.array, result.sums)
 

@@ -21,14 +21,14 @@ SAMPLED, UNSAMPLED = range(2)
 PARENT, LEFT, RIGHT, FEATURE, KIND, CUT = range(6)
 
 
-class Splits(NamedTuple):
+class TreeSplits(NamedTuple):
     """What a shard needs to send its rows down a tree. A growing tree only ever adds to them."""
 
     table: np.ndarray  # int32 (splits, 6): PARENT to CUT, with each split after that of its parent
     sets: np.ndarray  # uint32: the category sets, at which CUT may point
 
     @classmethod
-    def of_tree(cls, tree: Tree, features: np.ndarray) -> tuple["Splits", np.ndarray]:
+    def of_tree(cls, tree: Tree, features: np.ndarray) -> tuple["TreeSplits", np.ndarray]:
         """Return a frozen tree's splits, and its leaves in their order. `features` has each node's feature."""
         kinds, _, cuts, links = fields_of(tree.nodes)
         is_set = kinds == CATEGORY_SET
@@ -62,7 +62,7 @@ class RowPartition:
         self.n_splits = 0
         _list_rows(is_sampled, self.order, self.ranges)
 
-    def apply(self, splits: Splits, columns: Columns, features: FeatureTable) -> None:
+    def apply(self, splits: TreeSplits, columns: Columns, features: FeatureTable) -> None:
         """Apply those of `splits` that are new."""
         if len(splits.table) > self.n_splits:
             with self.prepared_for(len(splits.table), features) as arrays:

@@ -26,7 +26,7 @@ from dmlx.models.trees.boosting.packing import (
     sum_blocks,
 )
 from dmlx.models.trees.boosting.params import BoostingParams
-from dmlx.models.trees.boosting.partition import SAMPLED, Splits
+from dmlx.models.trees.boosting.partition import SAMPLED, TreeSplits
 from dmlx.models.trees.boosting.shards import (
     BinnedShard,
     ShardState,
@@ -35,7 +35,7 @@ from dmlx.models.trees.boosting.shards import (
     row_bins,
     training_blocks,
 )
-from dmlx.models.trees.boosting.transport import Histograms, ReceivedHistograms
+from dmlx.models.trees.boosting.transport import NodeHistograms, ReceivedHistograms
 from dmlx.optimize.losses import BlockDerivatives, BlockTargets, Loss, Total
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -50,7 +50,7 @@ _ROOT = np.zeros(1, np.int64)
 class RootSums(NamedTuple):
     """What the first pass of a tree gives. Without a rounding, it only measures the gradients."""
 
-    histogram: Histograms | ReceivedHistograms | int  # or 0
+    histogram: NodeHistograms | ReceivedHistograms | int  # or 0
     totals: np.ndarray  # int64 (planes,): the cell of all the rows
     gradient_sums: list[np.ndarray]  # the `GradientSums` of each training block
     losses: list[np.ndarray]  # at the start of a round, what `mean_losses` takes
@@ -143,7 +143,7 @@ def ensure_packed(shard: BinnedShard, state: ShardState, loss: Loss | None, roun
         _pack_rows(shard, state, loss or shard.params.loss, rounding)
 
 
-def _histograms(shard: BinnedShard, state: ShardState, rounding: Rounding, nodes: np.ndarray) -> Histograms:
+def _histograms(shard: BinnedShard, state: ShardState, rounding: Rounding, nodes: np.ndarray) -> NodeHistograms:
     rows = NodeRows(state.words, state.partition.order, state.partition.ranges[SAMPLED], nodes.copy())
     return build_histograms(row_bins(shard, state), rows, rounding, shard.params.team)
 
@@ -157,15 +157,15 @@ def _count_root(
 
 
 def _count_nodes(
-    shard: BinnedShard, state: ShardState, loss: Loss | None, rounding: Rounding, splits: Splits, nodes: np.ndarray
-) -> tuple[Histograms, ShardState]:
+    shard: BinnedShard, state: ShardState, loss: Loss | None, rounding: Rounding, splits: TreeSplits, nodes: np.ndarray
+) -> tuple[NodeHistograms, ShardState]:
     ensure_packed(shard, state, loss, rounding)
     apply_splits(shard, state, splits)
     return _histograms(shard, state, rounding, nodes), state
 
 
 def _sum_leaves(
-    shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray, scales: tuple[float, float]
+    shard: BinnedShard, state: ShardState, splits: TreeSplits, leaves: np.ndarray, scales: tuple[float, float]
 ) -> tuple[np.ndarray, ShardState]:
     """Return int64 (outputs, leaves, 2): the sums of the gradients and of the hessians, times their `scales`."""
     find_leaves(shard, state, splits, leaves)
@@ -235,7 +235,7 @@ def _absolute_residual_cells(shard: BinnedShard, state: ShardState, bounds: KeyR
 
 
 def _leaf_residual_cells(
-    shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray, bounds: KeyRanges
+    shard: BinnedShard, state: ShardState, splits: TreeSplits, leaves: np.ndarray, bounds: KeyRanges
 ) -> tuple[RangeCells, ShardState]:
     find_leaves(shard, state, splits, leaves)
     residuals, weights = _residuals(shard, state)
@@ -244,7 +244,7 @@ def _leaf_residual_cells(
 
 
 def _huber_sums(
-    shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray, medians: np.ndarray, delta: float
+    shard: BinnedShard, state: ShardState, splits: TreeSplits, leaves: np.ndarray, medians: np.ndarray, delta: float
 ) -> tuple[np.ndarray, ShardState]:
     """Return (leaves, 2): the weighted sum of clipped distances from the median in units of `delta`, and the weight."""
     find_leaves(shard, state, splits, leaves)

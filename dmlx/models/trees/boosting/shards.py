@@ -26,7 +26,7 @@ from dmlx.models.trees.boosting.buffers import shared_pool
 from dmlx.models.trees.boosting.costs import FitCosts
 from dmlx.models.trees.boosting.packing import Rounding
 from dmlx.models.trees.boosting.params import BoostingParams
-from dmlx.models.trees.boosting.partition import RowPartition, Splits
+from dmlx.models.trees.boosting.partition import RowPartition, TreeSplits
 from dmlx.models.trees.tree import Tree
 from dmlx.optimize.losses import BlockScores, BlockTargets
 from dmlx.sampling.bootstrap import thinned
@@ -146,12 +146,12 @@ def row_bins(shard: BinnedShard, state: ShardState) -> RowBins:
     return bins
 
 
-def apply_splits(shard: BinnedShard, state: ShardState, splits: Splits) -> None:
+def apply_splits(shard: BinnedShard, state: ShardState, splits: TreeSplits) -> None:
     start_tree(shard, state)
     state.partition.apply(splits, shard.columns, shard.params.features)
 
 
-def find_leaves(shard: BinnedShard, state: ShardState, splits: Splits, leaves: np.ndarray) -> None:
+def find_leaves(shard: BinnedShard, state: ShardState, splits: TreeSplits, leaves: np.ndarray) -> None:
     """Set `state.leaves` to the position of each row's node in `leaves`, which are the finished tree's in preorder."""
     apply_splits(shard, state, splits)
     if not state.has_leaves:
@@ -165,7 +165,7 @@ def add_tree(shard: BinnedShard, state: ShardState, tree: Tree, features: np.nda
     if not state.has_leaves:
         state.partition.restart(np.empty(0, np.uint8))
         state.is_started = True
-        find_leaves(shard, state, *Splits.of_tree(tree, features))
+        find_leaves(shard, state, *TreeSplits.of_tree(tree, features))
     outputs = params.outputs_of(state.n_trees)
     scores = state.scores[outputs.start : outputs.stop]
     engine.prepare_to_write(scores)

@@ -18,7 +18,7 @@ from dmlx.models.trees.boosting.partition import SAMPLED, PartitionArrays
 from dmlx.models.trees.boosting.passes import ensure_packed
 from dmlx.models.trees.boosting.shards import BinnedShard, ShardState, row_bins
 from dmlx.models.trees.boosting.splitting import SearchScratch
-from dmlx.models.trees.boosting.transport import Histograms
+from dmlx.models.trees.boosting.transport import NodeHistograms
 from dmlx.optimize.losses import Loss
 
 Workspace = tuple[GrowingTree, KeptHistograms, SearchScratch]
@@ -34,7 +34,7 @@ def _grow_tree(
     state: ShardState,
     loss: Loss | None,
     rounding: Rounding,
-    root: Histograms,
+    root: NodeHistograms,
     rules: TreeRules,
     space: Workspace,
 ) -> tuple[tuple[int, int], ShardState]:

@@ -27,7 +27,7 @@ class _Part(NamedTuple):
     widths: np.ndarray  # uint8 (nodes, runs, 3): the bits of each run's counts, hessians and gradients
 
 
-class Histograms:
+class NodeHistograms:
     """The histograms of some nodes. `sums` is int64 (nodes, planes, cells). They unpickle as `ReceivedHistograms`."""
 
     def __init__(self, n_nodes: int, n_cells: int, packing: Packing) -> None:
@@ -35,10 +35,10 @@ class Histograms:
         self.sums = self._buffer.array
         self.packing = packing
 
-    def __add__(self, other: "Histograms | ReceivedHistograms") -> "Histograms":
+    def __add__(self, other: "NodeHistograms | ReceivedHistograms") -> "NodeHistograms":
         if isinstance(other, ReceivedHistograms):
             other = other.expanded()
-        total = Histograms(len(self.sums), self.sums.shape[2], self.packing)
+        total = NodeHistograms(len(self.sums), self.sums.shape[2], self.packing)
         np.add(self.sums, other.sums, out=total.sums)
         return total
 
@@ -62,7 +62,7 @@ class ReceivedHistograms:
         self._n_cells = n_cells
         self._packing = packing
 
-    def __add__(self, other: "Histograms | ReceivedHistograms") -> "Histograms | ReceivedHistograms":
+    def __add__(self, other: "NodeHistograms | ReceivedHistograms") -> "NodeHistograms | ReceivedHistograms":
         if isinstance(other, ReceivedHistograms) and len(self._parts) + len(other._parts) <= _MAX_PARTS:
             return ReceivedHistograms(self._parts + other._parts, self._n_cells, self._packing)
         return self.expanded() + other
@@ -73,17 +73,17 @@ class ReceivedHistograms:
     def __reduce__(self) -> tuple[Any, ...]:
         return self.expanded().__reduce__()
 
-    def allocate(self) -> Histograms:
+    def allocate(self) -> NodeHistograms:
         """Return room for the sum."""
-        return Histograms(len(self._parts[0].starts), self._n_cells, self._packing)
+        return NodeHistograms(len(self._parts[0].starts), self._n_cells, self._packing)
 
-    def expand_share(self, job: int, n_jobs: int, out: Histograms) -> None:
+    def expand_share(self, job: int, n_jobs: int, out: NodeHistograms) -> None:
         """Write the sums of this job's share of the nodes to `out`."""
         words = np.empty(_RUN, np.int64)
         for number, part in enumerate(self._parts):
             _decompress(part, job, n_jobs, number == 0, self._packing, words, out.sums)
 
-    def expanded(self) -> Histograms:
+    def expanded(self) -> NodeHistograms:
         total = self.allocate()
         self.expand_share(0, 1, total)
         return total
