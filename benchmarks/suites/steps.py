@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 
 import dask
 import numpy as np
-from distributed.comm.tcp import TCP
-from distributed.protocol import Serialized
 
 import dmlx
 from benchmarks import workloads
 from benchmarks.harness import Benchmark, Job, Target, start_workers_quickly
 from dmlx import engine
 from dmlx.cluster.clients import local_cluster
+from dmlx.engine import channels
 
 CLUSTERS = (2, 8, 32)
 ROWS_PER_WORKER = 2 * 65_536
@@ -41,26 +40,19 @@ LATENCY_SECONDS = 1e-4
 _traffic = Counter[str]()
 
 
-def _is_of_a_pass(message: Any) -> bool:
-    payload = message[0] if isinstance(message, list | tuple) and message else message
-    return isinstance(payload, Serialized) and payload.header.keys() <= {"num-sub-frames"}
-
-
 def count_traffic() -> None:
-    """Count the messages of direct passes that this process writes to Dask's connections, and their bytes."""
+    """Count the messages of direct passes that this process sends, and their bytes."""
     if _traffic["is counting"]:
         return
     _traffic["is counting"] = 1
-    write = TCP.write
+    send = channels._SocketChannel.send
 
-    async def counted(comm: TCP, message: Any, *args: Any, **options: Any) -> int:
-        n_bytes = await write(comm, message, *args, **options)
-        if _is_of_a_pass(message):
-            kind = "requests" if isinstance(message, Serialized) else "results"
-            _traffic.update({kind: 1, f"bytes of {kind}": n_bytes})
-        return n_bytes
+    def counted(channel: Any, frames: Any, check: Any) -> None:
+        kind = "results" if b"Subtree" in bytes(frames[0][:200]) else "requests"
+        _traffic.update({kind: 1, f"bytes of {kind}": sum(memoryview(frame).nbytes for frame in frames)})
+        send(channel, frames, check)
 
-    TCP.write = counted
+    channels._SocketChannel.send = counted
 
 
 def counters() -> dict[str, float]:

@@ -5,10 +5,11 @@
 """
 
 import asyncio
+import socket
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from pickle import PickleBuffer
@@ -135,12 +136,6 @@ def call_scheduler(client: "Client", handler: str, **arguments: Any) -> Coroutin
     return getattr(client.scheduler, handler)(**arguments)
 
 
-def call_on_event_loop(client: "Client", callback: Callable[[], None]) -> None:
-    """Have the client's event loop call `callback` soon, unless it has closed. Any thread may call this."""
-    with suppress(RuntimeError):
-        client.loop.asyncio_loop.call_soon_threadsafe(callback)
-
-
 async def wait_until_done(futures: Iterable["distributed.Future"]) -> None:
     """Wait until each future has finished, failed or been cancelled. Run this on their client's event loop."""
     for future in futures:
@@ -157,6 +152,22 @@ async def connect(caller: "Client | Scheduler | Worker", address: str) -> "Comm"
 async def open_stream(comm: "Comm", name: str) -> None:
     """Hand the other end of a connection to the function that `add_stream_handler` was given."""
     await comm.write({"op": name, "reply": False})
+
+
+def detach_socket(comm: "Comm") -> socket.socket | None:
+    """Take the socket out of an idle TCP or TLS connection, and close the rest. Any other kind gives None."""
+    from distributed.comm.tcp import TCP
+
+    if not isinstance(comm, TCP):
+        return None
+    stream: Any = comm.stream
+    if comm.closed() or stream.writing() or stream._read_buffer_size:
+        raise ConnectionError("The connection is closed or in use.")
+    connection = stream.socket
+    stream.io_loop.remove_handler(connection)
+    stream.socket = socket.socket()  # for the stream to close instead
+    comm.abort()
+    return connection
 
 
 def as_raw_payload(frames: Sequence[Any]) -> Any:
@@ -199,8 +210,6 @@ def annotate_spans(names: Sequence[str], make_ids: Callable[[tuple], Sequence[st
 
 
 # Schedulers and workers
-
-_SPARE_POOL = "dmlx-spare"
 
 
 def add_handler(server: "Scheduler | Worker", name: str, handler: Callable[..., Any]) -> None:
@@ -288,35 +297,19 @@ def n_threads(worker: "Worker") -> int:
     return worker.state.nthreads
 
 
-def held_results(worker: "Worker", keys: Sequence[Any]) -> list[Any]:
-    """Return some of a worker's results. Raise `KeyError` if it lacks one, or would have to unpickle it from disk."""
-    spilled = getattr(worker.data, "slow", ())
-    pickled = spilled._pickled if isinstance(spilled, _DelegatingSpill) else spilled
-    if any(key in pickled for key in keys):
-        raise KeyError(keys)
-    return [worker.data[key] for key in keys]
+def held_result(worker: "Worker", key: Any) -> Any:
+    """Return a worker's result, in any thread. Raise `KeyError` if it lacks it, or would have to unpickle it."""
+    spilled = getattr(worker.data, "slow", None)
+    if isinstance(spilled, _DelegatingSpill) and key in spilled.moved:
+        return spilled.moved[key]
+    return getattr(worker.data, "fast", worker.data)[key]
 
 
-def run_in_thread_pool(worker: "Worker", function: Callable[..., Any], *args: Any) -> asyncio.Future:
-    """Start ``function(*args)`` in the worker's pool of task threads, where ``distributed.get_worker`` works.
-
-    While tasks occupy all those threads, a spare pool takes the call, since someone else's task may run for hours.
-    """
+def belong_to(worker: "Worker") -> None:
+    """Make ``distributed.get_worker`` return `worker` in the calling thread, which must be one of dmlx's own."""
     from distributed.worker import _worker_cvar
 
-    def run() -> Any:
-        token = _worker_cvar.set(worker)
-        try:
-            return function(*args)
-        finally:
-            _worker_cvar.reset(token)
-
-    pool = worker.executor
-    if worker.state.executing_count >= n_threads(worker):
-        if _SPARE_POOL not in worker.executors:  # the worker shuts these down when it closes
-            worker.executors[_SPARE_POOL] = ThreadPoolExecutor(n_threads(worker), thread_name_prefix=_SPARE_POOL)
-        pool = worker.executors[_SPARE_POOL]
-    return asyncio.get_running_loop().run_in_executor(pool, run)
+    _worker_cvar.set(worker)
 
 
 def add_periodic_callback(worker: "Worker", name: str, callback: Callable[[], None], milliseconds: int) -> None:
@@ -419,26 +412,26 @@ class _DelegatingSpill(MutableMapping):
         self.data = pickled.data  # the worker reads the size of its spill files from this
         self._pickled = pickled
         self._find = find
-        self._moved: dict[Any, Any] = {}
+        self.moved: dict[Any, Any] = {}
 
     def __setitem__(self, key: Any, result: Any) -> None:
         if (stored := self._find(result)) is None:
             self._pickled[key] = result
         else:
             stored.move_to_disk()
-            self._moved[key] = result
+            self.moved[key] = result
 
     def __getitem__(self, key: Any) -> Any:
-        return self._moved[key] if key in self._moved else self._pickled[key]
+        return self.moved[key] if key in self.moved else self._pickled[key]
 
     def __delitem__(self, key: Any) -> None:
-        del (self._moved if key in self._moved else self._pickled)[key]
+        del (self.moved if key in self.moved else self._pickled)[key]
 
     def __contains__(self, key: Any) -> bool:
-        return key in self._moved or key in self._pickled
+        return key in self.moved or key in self._pickled
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([*self._moved, *self._pickled])
+        return iter([*self.moved, *self._pickled])
 
     def __len__(self) -> int:
-        return len(self._moved) + len(self._pickled)
+        return len(self.moved) + len(self._pickled)

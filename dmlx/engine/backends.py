@@ -140,8 +140,8 @@ class LocalBackend:
         n_own = int(self.get is dask.get or not context.is_concurrent.get())
         stop = threading.Event()
         try:
-            others = [thread_pool(n_cores).submit(run_share, step, share, stop) for share in shares[n_own:]]
-            partials = [run_share(step, share, stop) for share in shares[:n_own]]
+            others = [thread_pool(n_cores).submit(run_share, step, share, stop.is_set) for share in shares[n_own:]]
+            partials = [run_share(step, share, stop.is_set) for share in shares[:n_own]]
             return step.merge([*partials, *(future.result() for future in others)])
         finally:
             stop.set()

@@ -10,8 +10,9 @@ import asyncio
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
@@ -19,14 +20,14 @@ import dask
 import distributed
 
 from dmlx.engine import _dask_compat, context, placement, worker_tree
+from dmlx.engine.channels import POLL_SECONDS
 from dmlx.engine.connection import ask, raise_if_lost
-from dmlx.engine.graph import Key
+from dmlx.engine.graph import Key, dump_frames, load_frames
 from dmlx.engine.passes import HeldPartition, Pass
 from dmlx.engine.reduction import Subtree
 from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation
 
-_POLL_SECONDS = 0.2
 _PROBE_SECONDS = 1.0
 
 _reaches_workers: WeakKeyDictionary[distributed.Client, bool] = WeakKeyDictionary()
@@ -50,8 +51,7 @@ class DirectCalls:
         self._latest_threads: dict[str, int] = {}
         self._census_time = time.monotonic()
         self._sign_of_life: distributed.Future | None = None
-        self._close = finalize(self, _dask_compat.call_on_event_loop, client, self._children.close)
-        self._close.atexit = False
+        finalize(self, self._children.close).atexit = False
 
     def run(self, step: Pass) -> list[Subtree]:
         """Return the merged results of a pass. After any exception, this object must be dropped."""
@@ -60,16 +60,22 @@ class DirectCalls:
             self._take_census_if_due()
         if not self._holders or self._latest_threads != self._threads:
             self._open()
-        results = self._wait(self._exchange(worker_tree.pack(step)))
-        return step.merge(map(worker_tree.unpack, results))
-
-    async def _exchange(self, request: Any) -> list[Any]:
-        await self._children.send(request)
-        return await self._children.receive()
+        with self._closing_on_failure():
+            self._children.send(dump_frames(step), self._check)
+            partials = list(map(load_frames, self._children.receive(self._check)))
+        return step.merge(partials)
 
     def _open(self) -> None:
         """Spread the partitions evenly over the running workers, and connect to those."""
-        self._wait(self._place_and_connect())
+        work = _dask_compat.run_on_event_loop(self.client, self._place_and_connect())
+        with self._closing_on_failure():
+            try:
+                while not wait([work], POLL_SECONDS).done:
+                    self._check()
+                if work.cancelled() or work.exception():
+                    raise DirectPassError
+            finally:
+                work.cancel()
         shares = {worker: self._holders.count(worker) / len(self._holders) for worker in set(self._holders)}
         context.report_shares(dict(sorted(shares.items())))
 
@@ -96,21 +102,23 @@ class DirectCalls:
             self._holders = targets
             await self._children.connect(await _first_nodes(client, by_worker), installation())
 
-    def _wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        work = _dask_compat.run_on_event_loop(self.client, coroutine)
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """Closing stops the workers, although a traceback may keep this object alive."""
         try:
-            while not _ends_within(work, _POLL_SECONDS):
-                context.raise_if_stopped(context.stop_signals.get())
-                raise_if_lost(self.client)
-                self._take_census_if_due()
-            if work.cancelled() or work.exception():
-                _prepared_workers.pop(self.client, None)  # a new worker may have the address of an old one
-                raise DirectPassError
-            return work.result()
-        except BaseException:
-            work.cancel()
-            self._close()  # which stops the workers, although a traceback may keep this object alive
+            yield
+        except BaseException as error:
+            self._children.close()
+            _prepared_workers.pop(self.client, None)  # a new worker may have the address of an old one
+            if isinstance(error, OSError):
+                raise DirectPassError from error
             raise
+
+    def _check(self) -> None:
+        """Raise if there is no point in waiting any longer."""
+        context.raise_if_stopped(context.stop_signals.get())
+        raise_if_lost(self.client)
+        self._take_census_if_due()
 
     def _take_census_if_due(self) -> None:
         """Ask the scheduler now and then for its workers, since a call to a dead host may never return."""
@@ -133,16 +141,6 @@ def is_restricted() -> bool:
 
 def _keep_alive() -> None:
     """Do nothing, as a task."""
-
-
-def _ends_within(work: Future, seconds: float) -> bool:
-    try:
-        work.exception(seconds)
-    except TimeoutError:
-        return False
-    except CancelledError:
-        pass
-    return True
 
 
 def _holder(partition: HeldPartition, replicas: dict[Key, Sequence[str]], running: dict[str, int]) -> str:

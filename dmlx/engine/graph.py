@@ -8,6 +8,7 @@ import pickle
 import socket
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -136,6 +137,12 @@ def dump_frames(value: Any, in_band: bool = False) -> list[Any]:
         buffers.append(buffer)
         return False
 
+    # cloudpickle is slower. Only functions and classes that another process cannot import need it.
+    with suppress(pickle.PicklingError, AttributeError, TypeError):
+        pickled = pickle.dumps(value, protocol=5, buffer_callback=is_in_band)
+        if b"__main__" not in pickled and not cloudpickle.list_registry_pickle_by_value():
+            return [pickled, *buffers]
+    buffers.clear()
     return [cloudpickle.dumps(value, protocol=5, buffer_callback=is_in_band), *buffers]
 
 
@@ -144,13 +151,18 @@ def load_frames(frames: Sequence[Any]) -> Any:
     return pickle.loads(frames[0], buffers=map(_aligned, frames[1:]))
 
 
+def empty_buffer(n_bytes: int) -> np.ndarray:
+    """Return bytes that start at a cache line, so that `load_frames` need not copy them."""
+    padded = np.empty(n_bytes + _ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % _ALIGNMENT
+    return padded[start : start + n_bytes]
+
+
 def _aligned(buffer: Any) -> Any:
     content = np.frombuffer(pickle.PickleBuffer(buffer).raw(), np.uint8)
     if not content.ctypes.data % _ALIGNMENT:
         return buffer
-    padded = np.empty(len(content) + _ALIGNMENT, np.uint8)
-    start = -padded.ctypes.data % _ALIGNMENT
-    aligned = padded[start : start + len(content)]
+    aligned = empty_buffer(len(content))
     aligned[:] = content
     return aligned
 

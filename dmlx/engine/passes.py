@@ -1,7 +1,7 @@
 """One pass over the partitions that a process holds. Each of its threads takes a share, and merges as it goes."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError
 from functools import reduce
 from itertools import chain, pairwise
 from operator import attrgetter
@@ -64,8 +64,8 @@ def split_evenly(items: Sequence[T], max_parts: int) -> list[Sequence[T]]:
     return [items[start:stop] for start, stop in pairwise(bounds)]
 
 
-def run_share(step: Pass, share: Sequence[HeldPartition], stop: threading.Event) -> list[Subtree]:
-    """Make the pass over some partitions in the calling thread. If `stop` is set, the result is incomplete."""
+def run_share(step: Pass, share: Sequence[HeldPartition], is_stopped: Callable[[], bool]) -> list[Subtree]:
+    """Make the pass over some partitions in the calling thread. Between two of them it can be stopped."""
 
     def partials(partition: HeldPartition) -> Iterable[Any]:
         blocks = partition.produce(*with_results(partition.template, partition.inputs))
@@ -74,8 +74,8 @@ def run_share(step: Pass, share: Sequence[HeldPartition], stop: threading.Event)
     subtrees: list[Subtree] = []
     with single_threaded_blas(), context.backend.set_to("inline"):
         for partition, following in zip(share, [*share[1:], share[0]], strict=True):
-            if stop.is_set():
-                break
+            if subtrees and is_stopped():
+                raise CancelledError
             if following is not partition:
                 following.read_ahead()
             subtrees = step.merge([subtrees, combine_partition(step.combine, partition.first, partials, (partition,))])

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pickle import PickleBuffer
 
 import dask
@@ -133,33 +134,38 @@ def test_the_scheduler_knows_whether_a_worker_is_executing(client, worker):
     future.result()
 
 
-def test_a_worker_can_serve_a_stream_of_raw_payloads_from_its_thread_pool(client, worker):
-    def describe(frames):
-        return bytes(frames[1]), distributed.get_worker().address, _dask_compat.is_task_thread()
-
+def test_a_worker_can_serve_a_stream_of_raw_payloads_and_hand_over_its_socket(client, worker):
     async def serve(comm):
-        frames = _dask_compat.frames_of(await comm.read())
-        await comm.write(await _dask_compat.run_in_thread_pool(worker, describe, frames))
+        await comm.write(bytes(_dask_compat.frames_of(await comm.read())[1]))
+        with _dask_compat.detach_socket(comm) as connection:
+            connection.setblocking(True)
+            await asyncio.to_thread(lambda: connection.sendall(connection.recv(1) * 2))
 
     async def call():
         comm = await _dask_compat.connect(client, worker.address)
         await _dask_compat.open_stream(comm, "test")
         await comm.write(_dask_compat.as_raw_payload([b"first", PickleBuffer(b"second")]))
-        answer = await comm.read()
-        with pytest.raises(OSError, match="closed"):
-            await comm.read()
-        return answer
+        assert await comm.read() == b"second"
+        return _dask_compat.detach_socket(comm)
 
     assert not _dask_compat.has_handler(worker, "test")
     _dask_compat.add_stream_handler(worker, "test", serve)
     assert _dask_compat.has_handler(worker, "test")
-    assert client.sync(call) == (b"second", worker.address, True)
+    with client.sync(call) as connection:
+        connection.settimeout(30)
+        connection.send(b"x")
+        assert connection.recv(2) == b"xx"
+
+
+def test_a_thread_can_belong_to_a_worker(worker):
+    with ThreadPoolExecutor(1, initializer=_dask_compat.belong_to, initargs=(worker,)) as pool:
+        assert pool.submit(distributed.get_worker).result() is worker
 
 
 def test_a_result_can_be_awaited_and_found_on_its_worker(client, worker):
     future = client.submit(abs, -3, pure=False)
     client.sync(_dask_compat.wait_until_done, [future])
-    assert _dask_compat.held_results(worker, [future.key]) == [3]
+    assert _dask_compat.held_result(worker, future.key) == 3
     assert _dask_compat.n_threads(worker) == 1
 
 
@@ -176,12 +182,6 @@ def test_a_result_can_be_moved(empty):
 def test_the_target_of_an_adaptive_cluster_can_be_raised(empty):
     _dask_compat.raise_adaptive_target(empty.workers.scheduler, lambda: 7)
     assert ask(empty, "adaptive_target", target_duration=1) == 7
-
-
-def test_any_thread_can_have_the_event_loop_call_a_function(client):
-    called = threading.Event()
-    _dask_compat.call_on_event_loop(client, called.set)
-    assert called.wait(30)
 
 
 def test_logs_can_be_silenced():

@@ -9,7 +9,7 @@ from itertools import pairwise
 import dask
 import numpy as np
 import pytest
-from distributed import get_task_stream, get_worker
+from distributed import Client, get_task_stream, get_worker
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,6 +51,23 @@ def test_a_tree_of_workers_gives_the_bits_of_one_thread_without_tasks(empty, is_
     assert total.tobytes() == TOTAL.tobytes()
     assert len(places) == 5
     assert not [task for task in stream.data if "toy-sum" in str(task["key"])]
+
+
+def large_partial(block, offsets):
+    return block.sum() + offsets
+
+
+def test_workers_in_the_clients_process_take_direct_passes_with_large_messages():
+    addresses = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    offsets = np.arange(100_000.0)
+    reduction = engine.Reduction("toy-large", large_partial)
+    expected = blocks_of_values(1).aggregate(reduction, offsets)
+    with Client(n_workers=3, threads_per_worker=1, processes=False, **addresses) as client:
+        assert min(client.nthreads()).startswith("inproc://")
+        rows = engine.cache(blocks_of_values(6), "toy-rows", 1000)
+        with get_task_stream() as stream:
+            assert rows.aggregate(reduction, offsets).tobytes() == expected.tobytes()
+    assert not [task for task in stream.data if "toy-large" in str(task["key"])]
 
 
 def join(blocks):
