@@ -233,13 +233,17 @@ def _count_shards(spec: ShardSpec, spills: bool) -> int:
 
 
 def _deal(blocks: Blocks, name: str, n_shards: int) -> list[list[_BlockSource]]:
-    """Return what each shard reads: an equal range of the partitions, which may start or end inside one.
+    """Return what each shard reads: a range of the partitions, which may start or end inside one.
 
     A shard reads its whole partitions itself, so that no rows travel, unless that would leave cores idle.
     """
     reads = blocks.per_partition(f"{name}-read", StoredList, Budget.current())
-    reads_itself = n_shards >= cores()
-    bounds = (Fraction(len(reads) * number, n_shards) for number in range(n_shards + 1))
+    n_cores = cores()
+    reads_itself = n_shards >= n_cores
+    bounds = [Fraction(len(reads) * number, n_shards) for number in range(n_shards + 1)]
+    if n_shards <= len(reads) and len(reads) % n_cores == n_shards % n_cores == 0:
+        # Each core still gets equally many rows, and no partition has to be kept for two shards.
+        bounds = [Fraction(math.floor(bound)) for bound in bounds]
     dealt = []
     for start, stop in pairwise(bounds):
         sources: list[_BlockSource] = []
