@@ -89,7 +89,9 @@ def measure(n_workers: int, rows_per_worker: int = ROWS_PER_WORKER) -> tuple[Pas
     n_files = n_workers * rows_per_worker // 65_536
     make_file = partial(workloads.dense_rows, 65_536)
     path = workloads.cached(f"dense-blocks-{n_files}", lambda: map(make_file, range(n_files)))
-    with local_cluster(n_workers, 1, "2GB") as client, dask.config.set({"dmlx.plan": "spread"}):
+    with local_cluster(1, 1, "2GB") as client, dask.config.set({"dmlx.plan": "spread"}):
+        client.cluster.scale(n_workers)  # these workers need less memory than a command's
+        client.wait_for_workers(n_workers)
         count_traffic()
         client.run(count_traffic)
         with engine.listening(listener):
