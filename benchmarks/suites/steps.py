@@ -19,7 +19,7 @@ import numpy as np
 
 import dmlx
 from benchmarks import workloads
-from benchmarks.harness import Benchmark, Job, Target, start_workers_quickly
+from benchmarks.harness import Benchmark, Job, Result, Target, start_workers_quickly
 from dmlx import engine
 from dmlx.cluster.clients import local_cluster
 from dmlx.engine import channels
@@ -28,12 +28,10 @@ CLUSTERS = (2, 8, 32)
 ROWS_PER_WORKER = 2 * 65_536
 FIRST_ROUND = 5  # measuring starts after it
 LAST_ROUND = 35
-IDLE_SECONDS = 2.0
 
 # The cluster that is predicted
 N_ROWS = 10**9
 N_WORKERS = 100
-N_THREADS = 4
 BYTES_PER_SECOND = 10e9 / 8
 LATENCY_SECONDS = 1e-4
 
@@ -56,7 +54,8 @@ def count_traffic() -> None:
 
 
 def counters() -> dict[str, float]:
-    return {**_traffic, "cpu": time.process_time(), "wall": time.perf_counter()}
+    """Call this on Dask's event loop. That thread's time is left out: it goes to heartbeats and to the scheduler."""
+    return {**_traffic, "cpu": time.process_time() - time.thread_time()}
 
 
 class PassCost(NamedTuple):
@@ -66,7 +65,7 @@ class PassCost(NamedTuple):
     messages: float
     request_bytes: float
     result_bytes: float
-    cpu_seconds: float  # without what the process uses when it is idle
+    cpu_seconds: float
 
     @property
     def figures(self) -> tuple[float, float, float]:
@@ -80,7 +79,9 @@ def measure(n_workers: int, rows_per_worker: int = ROWS_PER_WORKER) -> tuple[Pas
 
     def snapshot() -> None:
         by_worker = client.run(counters)
-        snapshots.append([Counter(values) for values in (counters(), *map(by_worker.get, sorted(by_worker)))])
+        snapshots.append(
+            [Counter(values) for values in (client.run_on_scheduler(counters), *map(by_worker.get, sorted(by_worker)))]
+        )
 
     def listener(event: engine.Event) -> None:
         if isinstance(event, engine.Point) and event.step in (FIRST_ROUND, LAST_ROUND):
@@ -96,16 +97,11 @@ def measure(n_workers: int, rows_per_worker: int = ROWS_PER_WORKER) -> tuple[Pas
         client.run(count_traffic)
         with engine.listening(listener):
             dmlx.GradientBoostingClassifier(LAST_ROUND + 2).fit(path, "y")
-        time.sleep(IDLE_SECONDS / 2)
-        snapshot()
-        time.sleep(IDLE_SECONDS)
-        snapshot()
-    start, end, idle_start, idle_end = snapshots
+    start, end = snapshots
     n_passes = (end[1] - start[1])["results"]
     costs = []
-    for used, idle in zip(map(Counter.__sub__, end, start), map(Counter.__sub__, idle_end, idle_start), strict=True):
-        cpu_seconds = used["cpu"] - used["wall"] * idle["cpu"] / idle["wall"]
-        totals = (used["requests"] + used["results"], used["bytes of requests"], used["bytes of results"], cpu_seconds)
+    for used in map(Counter.__sub__, end, start):
+        totals = (used["requests"] + used["results"], used["bytes of requests"], used["bytes of results"], used["cpu"])
         costs.append(PassCost(round(used["requests"] / n_passes), *(total / n_passes for total in totals)))
     return costs[0], costs[1:]
 
@@ -128,12 +124,12 @@ class Model(NamedTuple):
     def of_driver(self) -> PassCost:
         return PassCost(2, 2, 2 * self.request_bytes, 0, self.driver_seconds)
 
-    def efficiency(self) -> float:
+    def efficiency(self, n_threads: int) -> float:
         """Return the share of a pass's time in which the predicted cluster's cores work on rows."""
-        work = N_ROWS * self.row_seconds / (N_WORKERS * N_THREADS)
+        work = N_ROWS * self.row_seconds / (N_WORKERS * n_threads)
         depth = math.ceil(math.log2(N_WORKERS + 2)) - 1
         network = 2 * LATENCY_SECONDS + 2 * (self.request_bytes + self.result_bytes) / BYTES_PER_SECOND
-        shards_per_thread = math.ceil(N_ROWS / (N_WORKERS * N_THREADS) / engine.tuning.movable_shard_rows)
+        shards_per_thread = math.ceil(N_ROWS / (N_WORKERS * n_threads) / engine.tuning.movable_shard_rows)
         overhead = shards_per_thread * self.worker_seconds + depth * (network + 2 * self.link_seconds)
         return work / (work + overhead + self.driver_seconds)
 
@@ -184,16 +180,21 @@ def _job(run: Callable[[], float]) -> Iterator[Job]:
     yield Job(run, float)
 
 
-def predict() -> float:
-    return calibrate().efficiency()
+def predict(n_threads: int) -> float:
+    return calibrate().efficiency(n_threads)
+
+
+def _score(contender: str, results: dict[str, Result]) -> float:
+    return results[contender].score
 
 
 def steps() -> Benchmark:
-    targets = [
-        Target("largest error of the model", lambda found: found["measured"].score, most=0.25),
-        Target(f"predicted efficiency on {N_WORKERS} workers", lambda found: found["predicted"].score, least=0.8),
-    ]
-    contenders = {"measured": partial(_job, compare), "predicted": partial(_job, predict)}
+    contenders = {"measured": partial(_job, compare)}
+    targets = [Target("largest error of the model", partial(_score, "measured"), most=0.25)]
+    for n_threads in (1, 4):
+        name = f"{N_WORKERS} workers of {n_threads} thread(s)"
+        contenders[name] = partial(_job, partial(predict, n_threads))
+        targets.append(Target(f"predicted efficiency on {name}", partial(_score, name), least=0.8))
     return Benchmark("a pass of boosting on 2, 8 and 32 workers, against the cost model", "Figure", contenders, targets)
 
 
