@@ -228,7 +228,9 @@ def _bagging(dice: Dice, shape: Shape) -> Draw:
 
 def _ratings(dice: Dice, shape: Shape) -> tuple[Shape, dict[str, Any]]:
     users = max(100, shape.rows // dice.whole(10, 100))
-    items = max(200, shape.rows // dice.whole(20, 1000))
+    # A tenth more ratings are made for the test, and `make_ratings` fills at most a tenth of all pairs.
+    fewest_items = math.ceil(11 * shape.rows / users)
+    items = max(200, fewest_items, shape.rows // dice.whole(20, 1000))
     return Shape(shape.rows, 2), {"users": users, "items": items}
 
 
