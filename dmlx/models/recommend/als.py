@@ -33,6 +33,7 @@ from dmlx.sampling.streams import stream_key, uniforms
 _INITIAL_SCALE = 0.1
 _SIMD_WIDTH = 8  # a row's unknowns are padded to a multiple of this
 _COLUMNS_PER_CHUNK = 1024
+_SECONDS_PER_TERM = 6e-10  # for one unknown and one rating, in a pass over both sides
 _FACTOR_COPIES = 6  # in a worker: solved, joined and in transit
 
 
@@ -117,6 +118,12 @@ class ALSRecommender(Recommender):
 
     def _bytes_per_worker(self, n_users: int, n_items: int) -> int:
         return _FACTOR_COPIES * 4 * (self.n_factors + 1) * max(n_users, n_items)
+
+    def _seconds_to_learn(self, rows_per_user: np.ndarray, rows_per_item: np.ndarray) -> float:
+        n_unknowns = int(self.n_factors) + 1
+        n_gram_rows = (len(rows_per_user) + len(rows_per_item)) * n_unknowns
+        n_passes = int(self.max_iter) * (int(self.cg_steps) + 1)
+        return _SECONDS_PER_TERM * n_passes * n_unknowns * (float(rows_per_user.sum()) + n_gram_rows / 4)
 
     def _learn(self, ratings: Ratings) -> None:
         params = self._params(ratings)

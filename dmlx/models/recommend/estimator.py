@@ -54,6 +54,8 @@ from dmlx.models.recommend.ratings import (
     find_ids,
     fit_biases,
     load_ratings,
+    ratings_of_blocks,
+    read_if_small,
     zero_biases,
 )
 from dmlx.models.recommend.seen import SpreadMatrix, StoredRows
@@ -300,6 +302,10 @@ class Recommender(ScoredByUnit):
         """Return roughly how much memory each worker needs for the subclass's state."""
         raise NotImplementedError
 
+    def _seconds_to_learn(self, rows_per_user: np.ndarray, rows_per_item: np.ndarray) -> float:
+        """Return roughly how long `_learn` takes on one core."""
+        raise NotImplementedError
+
     def _learn(self, ratings: Ratings) -> None:
         """Set the subclass's state, and `seen_`."""
         raise NotImplementedError
@@ -340,7 +346,20 @@ class Recommender(ScoredByUnit):
 
     def _fit(self, data: Dataset) -> None:
         columns = self._columns(Inputs(data.table, data.roles.target))
-        ratings = self._load_ratings(data.table, columns)
+        blocks = read_if_small(data.table, columns)
+        ids = find_ids(data.table, columns, blocks)
+        (users, rows_per_user), (items, rows_per_item) = ids
+        subject = f"The model holds {len(users):,} users and {len(items):,} items"
+        engine.require_on_worker(self._bytes_per_worker(len(users), len(items)), subject, USE_LARGER_WORKERS)
+        is_quick = self._seconds_to_learn(rows_per_user, rows_per_item) <= engine.tuning.max_driver_recommender_seconds
+        if blocks is not None and (is_quick or engine.shares_memory()):
+            with engine.in_this_process():
+                self._fit_ratings(ratings_of_blocks(blocks, columns, ids), columns)
+        else:
+            collect = len(data.table) <= engine.tuning.max_collected_ratings
+            self._fit_ratings(load_ratings(data.table, columns, ids, collect), columns)
+
+    def _fit_ratings(self, ratings: Ratings, columns: RatingColumns) -> None:
         self.is_implicit_ = columns.is_implicit
         self.users_ = ratings.users
         self.items_ = ratings.items
@@ -350,15 +369,6 @@ class Recommender(ScoredByUnit):
         self._learn(ratings)
         # The parts of a spread matrix descend from the shards, and would keep them in memory.
         engine.release([*ratings.by_user.tasks, *ratings.by_item.tasks])
-
-    def _load_ratings(self, table: Table, columns: RatingColumns) -> Ratings:
-        """Return the rating matrix, unless its sizes show that the model cannot fit a worker."""
-        ids = find_ids(table, columns)
-        n_users, n_items = (len(side) for side, _ in ids)
-        subject = f"The model holds {n_users:,} users and {n_items:,} items"
-        engine.require_on_worker(self._bytes_per_worker(n_users, n_items), subject, USE_LARGER_WORKERS)
-        collect = len(table) <= engine.tuning.max_collected_ratings
-        return load_ratings(table, columns, ids, collect)
 
     def _check_state(self) -> None:
         n_users = len(self.users_)

@@ -44,6 +44,7 @@ from dmlx.plots.specs import ChartSpec, Facts
 _PRODUCT, _COUNT, _ROW_SQUARES, _OTHER_SQUARES = range(4)
 _ROUNDING_NOISE = 1e-9
 _BYTES_PER_NEIGHBOR = 32
+_SECONDS_PER_PRODUCT = 3e-9
 
 _fill_docstring = fill_docstring(
     similarity="""
@@ -107,6 +108,10 @@ class _NeighborhoodRecommender(Recommender):
     def _bytes_per_worker(self, n_users: int, n_items: int) -> int:
         n_rows = n_users if self._is_user_based else n_items
         return _BYTES_PER_NEIGHBOR * n_rows * min(self.n_neighbors, n_rows)
+
+    def _seconds_to_learn(self, rows_per_user: np.ndarray, rows_per_item: np.ndarray) -> float:
+        column_lengths = rows_per_item if self._is_user_based else rows_per_user
+        return _SECONDS_PER_PRODUCT * float(np.square(column_lengths, dtype=np.float64).sum())
 
     def _learn(self, ratings: Ratings) -> None:
         user_counts = ratings.summary.user_counts

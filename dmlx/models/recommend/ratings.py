@@ -3,10 +3,13 @@
 One pass over the table finds the ids. A second codes the rows and shuffles them to their users' shards, and one more
 shuffle turns those into shards of items. Each shuffle moves 12 bytes a rating. The shards follow the cluster's size, so
 whatever is computed from them must be computed row by row.
+
+A small table is instead read once into the driver, which makes the same shards without a task graph.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +77,12 @@ class ShardedMatrix(NamedTuple):
     tasks: list[engine.Task]  # each gives a sequence of one shard, which may be on disk
     edges: list[int]
 
+    @classmethod
+    def of(cls, matrix: Sparse, name: str) -> "ShardedMatrix":
+        """Cut a matrix that is in this process into a shard for each core."""
+        edges = even_edges(np.diff(matrix.starts), engine.cores())
+        return cls([engine.broadcast(name, [matrix.rows(*bounds)]) for bounds in pairwise(edges)], edges)
+
     def map(self, name: str, function: Callable[..., Any], *args: Any) -> list[engine.Task]:
         """Return a task for ``function(shard, the number of its first row, *args)`` for each shard."""
         make = engine.stage(name)
@@ -105,12 +114,28 @@ class Ratings(NamedTuple):
     matrix: Sparse | None  # (users, items), if it has been collected in this process
 
 
-def find_ids(table: Table, columns: RatingColumns) -> list[tuple[Ids, np.ndarray]]:
-    """Return the users and the items, each with their numbers of rows. This checks every value that a fit reads."""
+def read_if_small(table: Table, columns: RatingColumns) -> list[Block] | None:
+    """Return the table's blocks in this process, or None if they should stay on the workers."""
+    max_rows = min(engine.tuning.max_driver_ratings, engine.tuning.max_collected_ratings)
+    if not 0 < len(table) <= max_rows or engine.requested_plan() == "spread":
+        return None
+    by_partition = engine.compute(table.blocks(columns.names).per_partition("ratings-read"))
+    return [block for blocks in by_partition for block in blocks]
+
+
+def find_ids(table: Table, columns: RatingColumns, blocks: list[Block] | None = None) -> list[tuple[Ids, np.ndarray]]:
+    """Return the users and the items, each with their numbers of rows. This checks every value that a fit reads.
+
+    `blocks` are from `read_if_small`.
+    """
     if not len(table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
-    counts = table.blocks(columns.names, kept_bytes_per_row=_ID_BYTES_PER_ROW).by_partition(_count_both_sides, columns)
-    sides = engine.compute_one(counts.reduce("ratings-ids", _merge_both_sides, _sort_both_sides, fan_in=4))
+    if blocks is None:
+        lazy_blocks = table.blocks(columns.names, kept_bytes_per_row=_ID_BYTES_PER_ROW)
+        counts = lazy_blocks.by_partition(_count_both_sides, columns)
+        sides = engine.compute_one(counts.reduce("ratings-ids", _merge_both_sides, _sort_both_sides, fan_in=4))
+    else:
+        sides = _sort_both_sides(_count_both_sides(blocks, columns))
     users, _ = sides[0]
     if not len(users):
         raise DmlxError(f"Every amount in {columns.value!r} is zero, so there is nothing to fit on.")
@@ -168,19 +193,38 @@ def load_ratings(table: Table, columns: RatingColumns, ids: list[tuple[Ids, np.n
     return Ratings(users, items, by_user, by_item, summary, stack_rows(shards) if collect else None)
 
 
+def ratings_of_blocks(blocks: list[Block], columns: RatingColumns, ids: list[tuple[Ids, np.ndarray]]) -> Ratings:
+    """Return what `load_ratings` does, for `blocks` that are in this process."""
+    (users, _), (items, _) = ids
+    by_block = [_coded_entries(block, columns, (users, items)) for block in blocks]
+    user_codes, item_codes, values = map(np.concatenate, zip(*by_block, strict=True))
+    matrix = _user_shard(user_codes, item_codes, values, len(users), len(items), average=not columns.is_implicit)
+    transposed = matrix.transposed(len(items))
+    summary = _summarize([_row_statistics(matrix, 0)], [_row_lengths(transposed, 0)])
+    by_user = ShardedMatrix.of(matrix, "ratings-by-user")
+    by_item = ShardedMatrix.of(transposed, "ratings-by-item")
+    return Ratings(users, items, by_user, by_item, summary, matrix)
+
+
 def even_edges(counts: np.ndarray, n_shards: int) -> list[int]:
     """Return the bounds of ranges of rows that have about equally many entries. No range is empty."""
     ends = offsets_of(counts.astype(np.int64))
     return np.unique(np.searchsorted(ends, np.linspace(0, ends[-1], n_shards + 1))).tolist()
 
 
-def _address_to_users(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids], edges: list[int]) -> engine.Addressed:
+def _coded_entries(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids]) -> tuple[np.ndarray, ...]:
+    """Return the users' codes, the items' codes and the values of the rows that a fit uses."""
     block, values = columns.used_rows(block)
     users = ids[0].codes(block, columns.user, "user")
     items = ids[1].codes(block, columns.item, "item")
     if min(users.min(initial=0), items.min(initial=0)) < 0:
         raise DmlxError("The table gave other rows when it was read again.")
-    return engine.Addressed(np.searchsorted(edges[1:], users, "right"), (users, items, values.astype(np.float32)))
+    return users, items, values.astype(np.float32)
+
+
+def _address_to_users(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids], edges: list[int]) -> engine.Addressed:
+    users, items, values = _coded_entries(block, columns, ids)
+    return engine.Addressed(np.searchsorted(edges[1:], users, "right"), (users, items, values))
 
 
 def _address_to_items(stored: Sequence[Sparse], first: int, edges: list[int]) -> Iterator[engine.Addressed]:

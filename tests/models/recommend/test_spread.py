@@ -64,6 +64,19 @@ def test_a_spread_model_has_the_same_bytes_on_a_cluster(model, split, spread, cl
     assert_frame_equal(fitted.recommend(n=2).to_pandas(), lists)
 
 
+@each_model
+@pytest.mark.parametrize("target", ["rating", None])
+@pytest.mark.parametrize("on_cluster", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_shuffled_shards_give_the_same_bytes_as_the_drivers(model, target, on_cluster, split, tune, request):
+    if on_cluster:
+        request.getfixturevalue("cluster")
+    repeated = pd.concat([split[0], split[0][:200].assign(rating=1.3)])
+    tune(max_block_rows=1024)
+    expected = model_bytes(clone(model).fit(repeated, target))
+    tune(**{"max_driver_recommender_seconds" if on_cluster else "max_driver_ratings": 0})
+    assert model_bytes(clone(model).fit(repeated, target)) == expected
+
+
 @pytest.mark.parametrize("kind", [dmlx.ItemBasedRecommender, dmlx.UserBasedRecommender])
 @pytest.mark.parametrize(("similarity", "target"), [("cosine", None), ("pearson", None), ("pearson", "rating")])
 def test_bands_change_no_neighbour(kind, similarity, target, split, tune):
