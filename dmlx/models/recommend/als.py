@@ -16,7 +16,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from dmlx import engine, rules
+from dmlx import engine, rules, simd
 from dmlx.data.records import has_form
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
@@ -31,7 +31,6 @@ from dmlx.plots.specs import ChartSpec, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
 _INITIAL_SCALE = 0.1
-_SIMD_WIDTH = 8  # a row's unknowns are padded to a multiple of this
 _COLUMNS_PER_CHUNK = 1024
 _SECONDS_PER_TERM = 6e-10  # for one unknown and one rating, in a pass over both sides
 _FACTOR_COPIES = 6  # in a worker: solved, joined and in transit
@@ -150,7 +149,7 @@ class ALSRecommender(Recommender):
 
     def _params(self, ratings: Ratings) -> ALSParams:
         n_factors = int(self.n_factors)
-        width = math.ceil((n_factors + 1) / _SIMD_WIDTH) * _SIMD_WIDTH
+        width = math.ceil((n_factors + 1) / simd.WIDTH) * simd.WIDTH
         penalties = np.full(width, self.regularization or (60.0 if self.is_implicit_ else 12.0), np.float32)
         penalties[n_factors] = self.bias_regularization
         return ALSParams(

@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dmlx import simd
 from dmlx.intrinsics import prefetch
-from dmlx.jit import kernel, reordering_helper, subroutine, unsigned
+from dmlx.jit import helper, kernel, reordering_helper, subroutine, unsigned
 from dmlx.models.recommend.sparse import Sparse, row_of
 
 _CHUNK_ENTRIES = 64  # a row's entries are taken in chunks, whose factors stay in the processor's cache
 _FLOATS_PER_CACHE_LINE = 16
 _PREFETCH_ROWS = 12
+_MAX_CACHED_FLOATS = 2**15  # if a row's entries have no more factors than this, only its first pass prefetches them
 _GRAM_CHUNK_ROWS = 4096
 
 
@@ -163,10 +165,14 @@ def _multiply(
         loss = _dot(vector, out) + 2 * _dot(vector, fixed.bias_products) + fixed.bias_squares
         for term in range(len(out)):
             out[term] += fixed.bias_products[term]
+    is_cached = not is_gradient and len(columns) * len(out) <= _MAX_CACHED_FLOATS
     for start in range(0, len(columns), _CHUNK_ENTRIES):
         chunk = columns[start : start + _CHUNK_ENTRIES]
         chunk_values = values[start : start + _CHUNK_ENTRIES]
-        _dot_rows(fixed.design, columns[start:], vector, scratch[: len(chunk)])
+        upcoming = columns[len(columns) if is_cached else start + _PREFETCH_ROWS :]
+        _dot_rows(fixed.design, chunk, vector, scratch, upcoming)
+        for i in range(len(chunk), (len(chunk) + 3) // 4 * 4):
+            scratch[i] = 0
         if is_gradient:
             loss += _to_errors(chunk, chunk_values, fixed.biases, params, scratch)
         elif params.is_implicit:
@@ -202,30 +208,61 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
     return total
 
 
-@reordering_helper
-def _dot_rows(matrix: np.ndarray, rows: np.ndarray, vector: np.ndarray, dots: np.ndarray) -> None:
-    """Fill `dots` with the products of `vector` and the first of `rows`. The later rows are only prefetched."""
-    for i in range(len(dots)):
-        ahead = np.int64(rows[unsigned(min(i + _PREFETCH_ROWS, len(rows) - 1))]) * len(vector)
-        for term in range(0, len(vector), _FLOATS_PER_CACHE_LINE):
-            prefetch(matrix, ahead + term)
-        dots[i] = _dot(vector, matrix[unsigned(rows[i])])
+@helper
+def _prefetch_rows(matrix: np.ndarray, rows: np.ndarray) -> None:
+    width = matrix.shape[1]
+    for row in rows:
+        for term in range(0, width, _FLOATS_PER_CACHE_LINE):
+            prefetch(matrix, row * width + term)
 
 
-@reordering_helper
+@helper
+def _starts_of_four(rows: np.ndarray, first: int, width: int) -> tuple[int, int, int, int]:
+    """Return where four rows start in a flat matrix. The last of `rows` stands in for those beyond it."""
+    last = len(rows) - 1
+    return (
+        rows[unsigned(first)] * width,
+        rows[unsigned(min(first + 1, last))] * width,
+        rows[unsigned(min(first + 2, last))] * width,
+        rows[unsigned(min(first + 3, last))] * width,
+    )
+
+
+@helper
+def _dot_rows(matrix: np.ndarray, rows: np.ndarray, vector: np.ndarray, dots: np.ndarray, upcoming: np.ndarray) -> None:
+    """Fill `dots` with the products of `vector` and `rows`, four at a time. The `upcoming` rows are only prefetched."""
+    for first in range(0, len(rows), 4):
+        if first < len(upcoming):
+            _prefetch_rows(matrix, upcoming[first : first + 4])
+        a, b, c, d = _starts_of_four(rows, first, len(vector))
+        sum_a = sum_b = sum_c = sum_d = simd.repeat(np.float32(0))
+        for term in range(0, len(vector), simd.WIDTH):
+            factors = simd.load(vector, term)
+            sum_a = simd.multiply_add(factors, simd.load(matrix, a + term), sum_a)
+            sum_b = simd.multiply_add(factors, simd.load(matrix, b + term), sum_b)
+            sum_c = simd.multiply_add(factors, simd.load(matrix, c + term), sum_c)
+            sum_d = simd.multiply_add(factors, simd.load(matrix, d + term), sum_d)
+        dots[unsigned(first)] = simd.reduce_sum(sum_a)
+        dots[unsigned(first + 1)] = simd.reduce_sum(sum_b)
+        dots[unsigned(first + 2)] = simd.reduce_sum(sum_c)
+        dots[unsigned(first + 3)] = simd.reduce_sum(sum_d)
+
+
+@helper
 def _add_rows(matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Add the weighted `rows` of `matrix` to `out`, four at a time, so that `out` is loaded and stored less often."""
-    for group in range(len(rows) // 4):
-        four_rows = rows[4 * group :]
-        p, q, r, s = weights[4 * group : 4 * group + 4]
-        a = matrix[unsigned(four_rows[0])]
-        b = matrix[unsigned(four_rows[1])]
-        c = matrix[unsigned(four_rows[2])]
-        d = matrix[unsigned(four_rows[3])]
-        for term in range(len(out)):
-            out[term] += p * a[term] + q * b[term] + r * c[term] + s * d[term]
-    for i in range(len(rows) - len(rows) % 4, len(rows)):
-        a = matrix[unsigned(rows[i])]
-        p = weights[i]
-        for term in range(len(out)):
-            out[term] += p * a[term]
+    """Add the weighted `rows` of `matrix` to `out`, four at a time, so that `out` is loaded and stored less often.
+
+    `weights` must be padded with zeros to a multiple of four.
+    """
+    for first in range(0, len(rows), 4):
+        a, b, c, d = _starts_of_four(rows, first, len(out))
+        weight_a = weights[unsigned(first)]
+        weight_b = weights[unsigned(first + 1)]
+        weight_c = weights[unsigned(first + 2)]
+        weight_d = weights[unsigned(first + 3)]
+        for term in range(0, len(out), simd.WIDTH):
+            total = simd.multiply(weight_a, simd.load(matrix, a + term))
+            total = simd.multiply_add(weight_b, simd.load(matrix, b + term), total)
+            total = simd.multiply_add(weight_c, simd.load(matrix, c + term), total)
+            total = simd.multiply_add(weight_d, simd.load(matrix, d + term), total)
+            simd.store(out, term, simd.add(total, simd.load(out, term)))
