@@ -23,8 +23,9 @@ import numpy as np
 
 from dmlx import engine, rules
 from dmlx.docstrings import fill_docstring
-from dmlx.jit import helper, kernel, unsigned
-from dmlx.models.neighbors.top_k import NO_LABEL, empty_top_k, insert_sorted
+from dmlx.jit import helper, kernel, signed, unsigned
+from dmlx.models.neighbors.top_k import NO_LABEL, empty_top_k
+from dmlx.models.recommend.candidates import Candidates, add_candidate, empty_candidates, merge_candidates
 from dmlx.models.recommend.estimator import MAX_LIST_LENGTH, RECOMMENDER_TEXTS, Recommender
 from dmlx.models.recommend.lists import Lists
 from dmlx.models.recommend.neighbor_scores import (
@@ -334,7 +335,7 @@ def _most_similar(
         labels = earlier[0].copy()
         keys = -earlier[1]
     cells = np.zeros((len(index.squares), 4 if index.over_shared else 2))
-    _fill_most_similar(matrix, first, index, codes, cells, keys, labels)
+    _fill_most_similar(matrix, first, index, codes, cells, empty_candidates(k), keys, labels)
     return labels, -keys
 
 
@@ -357,13 +358,14 @@ def _add_moments(rows: np.ndarray, values: np.ndarray, sums: np.ndarray, squares
         squares[unsigned(rows[entry])] += np.float64(values[entry]) ** 2
 
 
-@kernel(writes=("cells", "keys", "labels"))
+@kernel(writes=("cells", "candidates", "keys", "labels"))
 def _fill_most_similar(
     matrix: Sparse,
     first: int,
     index: _SimilarityIndex,
     codes: np.ndarray,
     cells: np.ndarray,
+    candidates: Candidates,
     keys: np.ndarray,
     labels: np.ndarray,
 ) -> None:
@@ -374,18 +376,25 @@ def _fill_most_similar(
         columns, values = row_of(matrix, code - first)
         n_touched = _accumulate(columns, values, index, cells)
         cells[code] = 0  # a row is not its own neighbour
+        n_waiting = signed(0)
         # If few cells were touched, it is quicker to visit and clear only those.
         if 2 * n_touched > len(cells):
             for other in range(len(cells)):
-                _insert_if_similar(code, other, index, cells[other], row_keys, row_labels)
+                similarity = _similarity(code, other, index, cells[other], row_keys)
+                if similarity > _ROUNDING_NOISE:
+                    n_waiting = add_candidate(candidates, n_waiting, -similarity, other, row_keys, row_labels)
             cells[:] = 0
         else:
             for column in columns:
                 for other in row_of(index.transposed, column)[0]:
-                    _insert_if_similar(code, unsigned(other), index, cells[unsigned(other)], row_keys, row_labels)
-                    cells[unsigned(other), _COUNT] = cells[unsigned(other), _PRODUCT] = 0
+                    cell = cells[unsigned(other)]
+                    similarity = _similarity(code, unsigned(other), index, cell, row_keys)
+                    if similarity > _ROUNDING_NOISE:
+                        n_waiting = add_candidate(candidates, n_waiting, -similarity, other, row_keys, row_labels)
+                    cell[_COUNT] = cell[_PRODUCT] = 0
                     if index.over_shared:
-                        cells[unsigned(other), _ROW_SQUARES] = cells[unsigned(other), _OTHER_SQUARES] = 0
+                        cell[_ROW_SQUARES] = cell[_OTHER_SQUARES] = 0
+        merge_candidates(candidates, n_waiting, row_keys, row_labels)
 
 
 @helper
@@ -408,9 +417,8 @@ def _accumulate(columns: np.ndarray, values: np.ndarray, index: _SimilarityIndex
 
 
 @helper
-def _insert_if_similar(
-    code: int, other: int, index: _SimilarityIndex, cell: np.ndarray, keys: np.ndarray, labels: np.ndarray
-) -> None:
+def _similarity(code: int, other: int, index: _SimilarityIndex, cell: np.ndarray, keys: np.ndarray) -> float:
+    """Return the similarity of two rows, or 0 if it is clearly too low to enter the list that has these `keys`."""
     if index.over_shared:
         squares = cell[_ROW_SQUARES] * cell[_OTHER_SQUARES]
     else:
@@ -420,9 +428,8 @@ def _insert_if_similar(
     # This compares the squared similarity with the list's last. Most rows fail it, and so need no root or division.
     threshold = (keys[len(keys) - 1] * shrunk_count) ** 2 * squares * (1 - _ROUNDING_NOISE)
     if numerator * abs(numerator) > threshold and squares > 0:
-        similarity = numerator / (shrunk_count * np.sqrt(squares))
-        if similarity > _ROUNDING_NOISE:
-            insert_sorted(keys, labels, -min(similarity, 1.0), np.int64(other))
+        return min(numerator / (shrunk_count * np.sqrt(squares)), 1.0)
+    return 0.0
 
 
 def _stored_neighbors(neighbors: Sparse, codes: np.ndarray, n: int) -> Lists:
