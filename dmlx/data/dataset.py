@@ -16,7 +16,7 @@ from dmlx.data.columns import Column, holds, unusable
 from dmlx.data.embeddings import expand_embeddings
 from dmlx.data.identity import position_of
 from dmlx.data.inputs import has_column_names, is_lazy, with_roles
-from dmlx.data.matrix_source import block_width, feature_blocks, unpacked_fields
+from dmlx.data.matrix_source import block_width, feature_blocks, special_fields
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.profile import ColumnProfile, Profile, Use, Weights, default_use, profile
 from dmlx.data.roles import class_codes, finite_numbers, weights_of
@@ -93,7 +93,7 @@ class Inputs:
 
     @property
     def _role_sources(self) -> list[str]:
-        fields = (field for field in unpacked_fields(self.table) if has_mark(field, ROLE_SOURCE))
+        fields = (field for field in special_fields(self.table) if has_mark(field, ROLE_SOURCE))
         return [field.name for field in fields]
 
     def decoded_once(self) -> AbstractContextManager[None]:
@@ -269,7 +269,7 @@ def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, 
     if inputs.shared_features is not None:
         return {}
     uses: dict[str, Use] = dict.fromkeys(names, "ordered")
-    for field in unpacked_fields(inputs.table):
+    for field in special_fields(inputs.table):
         if field.name in uses:
             if not holds(field.type):
                 raise unusable(field, inputs.table.place_of(field.name))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx.data.matrix_source import unpacked_fields
+from dmlx.data.matrix_source import special_fields
 from dmlx.data.schemas import check_unique, check_width, is_number_list
 from dmlx.data.sources import columns_of
 from dmlx.data.table import Table
@@ -40,7 +40,7 @@ def embeddings_among(names: Iterable[str]) -> dict[str, int | None]:
 def expand_embeddings(table: Table, keep: Sequence[str | None] = ()) -> Table:
     """Return `table` with each embedding that is not in `keep` replaced by its elements. Other lists stay."""
     names = tuple(
-        field.name for field in unpacked_fields(table) if is_number_list(field.type) and field.name not in keep
+        field.name for field in special_fields(table) if is_number_list(field.type) and field.name not in keep
     )
     return table.memo.keep(("embeddings", names), lambda: _expand(table, names)) if names else table
 

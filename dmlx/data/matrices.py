@@ -19,7 +19,7 @@ from dmlx.jit import kernel, unsigned
 Order = Literal["C", "F"]
 
 _NARROW_TYPES = {kind.id for kind in (pa.float32(), pa.int8(), pa.int16(), pa.uint8(), pa.uint16())}
-_PLAIN_TYPES = _NARROW_TYPES | {kind.id for kind in (pa.float64(), pa.int32(), pa.int64(), pa.uint32(), pa.uint64())}
+PLAIN_TYPES = _NARROW_TYPES | {kind.id for kind in (pa.float64(), pa.int32(), pa.int64(), pa.uint32(), pa.uint64())}
 _TILE = 64  # rows and columns that are transposed together
 _CELLS_AT_ONCE = 2**19  # of dense columns that are made sparse, so that they stay in the processor's cache
 
@@ -119,7 +119,7 @@ class MatrixReader:
 
     def _from_arrow(self, rows: pa.Table) -> np.ndarray:
         kinds = {kind.id for kind in rows.schema.types}
-        if self._are_numbers and kinds <= _PLAIN_TYPES and rows.num_rows:
+        if self._are_numbers and kinds <= PLAIN_TYPES and rows.num_rows:
             values = rows.to_tensor(null_to_nan=True, row_major=False).to_numpy()
             return values.astype(np.float32 if kinds <= _NARROW_TYPES else np.float64, copy=False)
         values = np.empty((len(self.columns), rows.num_rows), self.dtype(rows.schema))

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.identity import array_of
-from dmlx.data.matrices import in_order
+from dmlx.data.matrices import PLAIN_TYPES, in_order
 from dmlx.data.memo import Memo
 from dmlx.data.packed import (
     MATRIX,
@@ -176,15 +176,16 @@ def matrix_table(rows: pa.Table, schema: pa.Schema) -> Table:
     return Table(Plan(source), source.table_schema, Memo())
 
 
-def unpacked_fields(table: Table) -> list[pa.Field]:
-    """Return the fields that are not packed. Only those can have a mark, or a type other than a number's."""
+def special_fields(table: Table) -> list[pa.Field]:
+    """Return the fields that have a mark, or a type other than an integer's or a float's. A wide table has few."""
 
     def find() -> list[pa.Field]:
         names = table.columns
         packed = packed_among(table, names)
-        return [table.schema.field(name) for name in names if name not in packed] if packed else list(table.schema)
+        fields = (table.schema.field(name) for name in names if name not in packed) if packed else table.schema
+        return [field for field in fields if field.type.id not in PLAIN_TYPES or field.metadata]
 
-    return table.memo.keep("unpacked fields", find)
+    return table.memo.keep("special fields", find)
 
 
 def packed_among(table: Table, names: Sequence[str]) -> frozenset[str]:

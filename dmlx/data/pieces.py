@@ -36,13 +36,13 @@ def fixed_bytes(kind: pa.DataType) -> float | None:
 
 def value_sizes(schema: pa.Schema, measured: dict[str, float]) -> list[float]:
     """Return the bytes of a value in each column. `measured` has those that are known of the texts and lists."""
-    sizes = zip(schema.names, map(fixed_bytes, schema.types), strict=True)
+    sizes = zip(schema.names, (fixed_bytes(field.type) for field in schema), strict=True)
     return [max(_GUESSED_VALUE_BYTES, measured.get(name, 0)) if size is None else size for name, size in sizes]
 
 
 def variable_columns(schema: pa.Schema) -> list[int]:
     """Return the positions of the columns whose values can be of any length."""
-    return [position for position, kind in enumerate(schema.types) if fixed_bytes(kind) is None]
+    return [position for position, field in enumerate(schema) if fixed_bytes(field.type) is None]
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:
@@ -105,7 +105,7 @@ def side_by_side(streams: Sequence[Iterable[pa.Table]]) -> Iterator[pa.Table]:
     heads: list[Any] = [next(iterator, None) for iterator in iterators]
     while all(head is not None for head in heads):
         # The order and the encoding of a stream's columns can change from one row group to the next.
-        schema = pa.schema([field for head in heads for field in head.schema])
+        schema = pa.schema(field for head in heads for field in head.schema)
         n_rows = min(map(len, heads))
         columns = [column for head in heads for column in sliced(head, 0, n_rows).columns]
         yield pa.Table.from_arrays(columns, schema=schema)
@@ -203,7 +203,7 @@ def _keep_within(pieces: Iterable[pa.Table], max_bytes: float) -> KeptPieces | N
     n_bytes = 0.0
     for rows in pieces:
         if not tables:
-            sizes = list(map(fixed_bytes, rows.schema.types))
+            sizes = [fixed_bytes(field.type) for field in rows.schema]
             row_bytes = sum(filter(None, sizes))
             variable = [position for position, size in enumerate(sizes) if size is None]
         tables.append(rows)

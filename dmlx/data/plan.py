@@ -30,7 +30,7 @@ from dmlx.data.pieces import (
     value_sizes,
     variable_columns,
 )
-from dmlx.data.sources import Source, Stream, offsets_of, overlaps, selected, window
+from dmlx.data.sources import Names, Source, Stream, offsets_of, overlaps, selected, window
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
@@ -190,7 +190,7 @@ class Plan:
             if step.makes is None or not made.isdisjoint(needed):
                 entries = step.per_source_batch
                 entries = None if entries is None else list(entries[batches.start : batches.stop])
-                calls.insert(0, (step.function, _Names(step.needs), step.makes, step.args, entries, _Names(needed)))
+                calls.insert(0, (step.function, Names(step.needs), step.makes, step.args, entries, Names(needed)))
                 passed_through = [name for name in needed if name not in made]
                 needed = list(dict.fromkeys([*passed_through, *step.needs]))
         return calls, needed
@@ -214,10 +214,6 @@ class Plan:
         """
         batches = batches_with(rows, offsets)
         return self.read(batches, columns), rows.start - int(offsets[batches.start])
-
-
-class _Names(list[str]):
-    """Column names. The engine would search a plain list for tasks, name by name."""
 
 
 def batches_with(rows: range, offsets: np.ndarray) -> range:
@@ -257,18 +253,18 @@ class CachedSource:
         """Return the call with which a task reads rows [start, stop) of the columns in `schema`."""
         if self._kept is None:
             read_args, skip = self.plan.read_rows(range(start, stop), self._batch_offsets, schema.names)
-            return _read_parts, ([(read_rows, read_args, skip, stop - start)], schema)
+            return _read_parts, ([(read_rows, read_args, skip, stop - start)], Names(schema.names))
         parts = [
             (kept_tables, tuple(self._kept.partitions[number][1:]), skip, take)
             for number, skip, take in overlaps(self._partition_offsets, start, stop)
         ]
-        return _read_parts, (parts, schema)
+        return _read_parts, (parts, Names(schema.names))
 
 
-def _read_parts(parts: list[tuple[Callable[..., Any], tuple, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
+def _read_parts(parts: list[tuple[Callable[..., Any], tuple, int, int]], names: Names) -> Iterator[pa.Table]:
     for produce, args, skip, take in parts:
         for rows in window(produce(*args), skip, take):
-            yield selected(rows, schema.names)
+            yield selected(rows, names)
 
 
 def read_pieces(
@@ -330,14 +326,15 @@ def read_rows(
 
 
 def read_blocks(
-    read_args: tuple, skip: int, rows: range, size: int, schema: pa.Schema, max_bytes: float
+    read_args: tuple, skip: int, rows: range, size: int, schema: pa.Schema | None, max_bytes: float
 ) -> Iterator[Block]:
     """Yield `rows` in blocks of `size` rows. `Plan.read_rows` gives the first two arguments.
 
     If a block's texts and lists come near `max_bytes`, its long texts become dictionaries. If they still exceed it, the
-    block is refused, before it can end the worker.
+    block is refused, before it can end the worker. `schema` is needed only if there are no rows.
     """
     if not rows:
+        assert schema is not None
         yield Block(0, schema.empty_table())
         return
     tables = window(read_rows(*read_args), skip, len(rows))

@@ -17,7 +17,7 @@ from dmlx.data import sketch as sketches
 from dmlx.data.column_profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, ColumnProfile, Levels, TooManyLevelsError, Use
 from dmlx.data.columns import Column, holds, unusable
 from dmlx.data.identity import distinct_values, hashes_of, standard_numbers
-from dmlx.data.matrix_source import packed_among
+from dmlx.data.matrix_source import packed_among, special_fields
 from dmlx.data.plan import Block
 from dmlx.data.profile_pass import Binning, Profile, Weights, scan
 from dmlx.data.roles import weights_of
@@ -63,10 +63,10 @@ def profile(
 
 
 def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Binning) -> Profile:
-    packed = packed_among(table, list(uses))
-    fields = iter(table.schema_of([name for name in uses if name not in packed]))
+    plain = packed_among(table, list(uses)) or set(table.columns) - {field.name for field in special_fields(table)}
+    fields = iter(table.schema_of([name for name in uses if name not in plain]))
     requests = [
-        ColumnProfile(Column(name, "numbers"), use) if name in packed else _request(next(fields), use)
+        ColumnProfile(Column(name, "numbers"), use) if name in plain else _request(next(fields), use)
         for name, use in uses.items()
     ]
     first_pass = scan(table, requests, weight, binning)

@@ -21,7 +21,14 @@ from dmlx.data import sketch as sketches
 from dmlx.data.column_profile import ColumnProfile, check_classes, count_levels, merge_levels
 from dmlx.data.edges import Edges, choose_edges
 from dmlx.data.matrices import MatrixReader
-from dmlx.data.matrix_source import MatrixSource, block_width, feature_blocks, is_stored_sparse, packed_among
+from dmlx.data.matrix_source import (
+    MatrixSource,
+    block_width,
+    feature_blocks,
+    is_stored_sparse,
+    packed_among,
+    special_fields,
+)
 from dmlx.data.moments import ColumnMoments, column_moments, merge_column_moments
 from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import finite_numbers, weights_of
@@ -38,6 +45,8 @@ _MAX_SKETCHED_COLUMNS = 256  # in a group. Their sketches for 255 bins take up t
 _BATCH_CELLS = 2**18  # so that a batch stays in the processor's cache
 _CACHE_LINE_COLUMNS = 16  # Fewer columns of an array's rows take as long to read as this many.
 _MAX_INLINE_COLUMNS = 100  # A group of more is sent to each worker once, not with each task.
+_MIN_SHARED_COLUMNS = 256  # Threads share out only the columns of files with this many ...
+_MAX_SHARED_CELLS = 2**25  # ... and with no more cells than one task may read.
 
 
 class Weights(NamedTuple):
@@ -116,14 +125,15 @@ def scan(table: Table, requests: list[ColumnProfile], weight: str | None, binnin
     width = max(1, min(width, _MAX_SKETCHED_COLUMNS) if binning.bins else width)
     n_blocks = math.ceil(len(table) / block_rows(width))
     packed = packed_among(table, [request.column.name for request in requests if request.use == "ordered"])
+    n_partitions = 1 if _is_shared_by_columns(table, len(requests)) else None
     groups = []
     tasks = []
-    for members in _cut_into_groups(table, requests, packed, binning, n_blocks):
+    for members in _cut_into_groups(table, requests, packed, binning, n_partitions or n_blocks):
         ordered = [request for request in members if request.use in ("ordered", "response")]
         batches = list(_cut_into_batches(table, ordered, packed, binning, block_rows(width)))
         levelled = [request for request in members if request.use in ("categorical", "classes")]
         groups.append(_Group(levelled, batches, weight, binning, n_blocks))
-        tasks.append(_reduction(table, members, groups[-1], width))
+        tasks.append(_reduction(table, members, groups[-1], width, n_partitions))
     # For a tiny table in this process, a graph on a cluster or on threads would cost more than the work.
     is_here = isinstance(table.plan.source, MemorySource | MatrixSource) and not table.plan.steps
     is_tiny = len(table) * len(requests) < 2 * tuning.min_profile_task_cells
@@ -132,14 +142,23 @@ def scan(table: Table, requests: list[ColumnProfile], weight: str | None, binnin
     return Profile(results[0].weights, _by_column(requests, groups, results))
 
 
+def _is_shared_by_columns(table: Table, n_columns: int) -> bool:
+    """Return whether each task takes all the rows. Tasks that shared a short file's rows would each decode it all."""
+    is_short_and_wide = n_columns >= _MIN_SHARED_COLUMNS and len(table) * n_columns <= _MAX_SHARED_CELLS
+    return is_short_and_wide and table.stored is not None and not table.plan.steps and engine.shares_memory()
+
+
 def _cut_into_groups(
-    table: Table, requests: list[ColumnProfile], packed: frozenset[str], binning: Binning, n_blocks: int
+    table: Table, requests: list[ColumnProfile], packed: frozenset[str], binning: Binning, n_parts: int
 ) -> list[list[ColumnProfile]]:
-    """Return groups of neighbouring columns. Those that have a role come first, so that their errors do too."""
+    """Return groups of neighbouring columns. Those that have a role come first, so that their errors do too.
+
+    The rows can be shared out in `n_parts`.
+    """
     n_worthwhile = len(table) * len(requests) // tuning.min_profile_task_cells
     n_cores = engine.cores()
     # With an odd number of blocks on two cores, say, two groups share the work evenly.
-    n_groups = min(n_worthwhile, n_cores // math.gcd(n_blocks, n_cores) if n_blocks < 3 * n_cores else 1)
+    n_groups = min(n_worthwhile, n_cores // math.gcd(n_parts, n_cores) if n_parts < 3 * n_cores else 1)
     if packed and not binning.bins:
         n_groups = 1  # Picking some of the columns would cost more than summing them all.
     elif binning.bins and not (packed and is_stored_sparse(table)):
@@ -167,17 +186,23 @@ def _cut_into_batches(
         "plain": n_cached,
         "packed": 1 + len(requests) if is_whole else max(n_cached, _CACHE_LINE_COLUMNS),
     }
+    may_round = {
+        field.name
+        for field in special_fields(table)
+        if pa.types.is_decimal(field.type) or pa.types.is_temporal(field.type)
+    }
     for storage, members in by_storage.items():
         for first in range(0, len(members), sizes[storage]):
             columns = [request.column for request in members[first : first + sizes[storage]]]
-            types = () if storage == "packed" else (table.schema.field(column.name).type for column in columns)
-            decimals = np.flatnonzero([pa.types.is_decimal(kind) or pa.types.is_temporal(kind) for kind in types])
+            decimals = np.flatnonzero([column.name in may_round for column in columns] if may_round else [])
             is_sparse = storage == "packed" and is_stored_sparse(table)
             request = members[first]
             yield _ColumnBatch(MatrixReader(columns), request.use == "response", is_sparse, decimals, request.sketch)
 
 
-def _reduction(table: Table, members: list[ColumnProfile], group: _Group, width: int) -> engine.Task:
+def _reduction(
+    table: Table, members: list[ColumnProfile], group: _Group, width: int, n_partitions: int | None
+) -> engine.Task:
     features = [request.column.name for request in members if request.use == "ordered"]
     others = [request.column.name for request in members if request.use != "ordered"]
     others += [] if group.weight is None else [group.weight]
@@ -186,7 +211,9 @@ def _reduction(table: Table, members: list[ColumnProfile], group: _Group, width:
     is_heavy = any(request.use == "categorical" for request in members) and len(table) > tuning.long_profile_rows
     fan_in = 2 if is_heavy else 4 if group.binning.bins else FAN_IN
     shared = engine.broadcast("profile-columns", group) if len(members) > _MAX_INLINE_COLUMNS else group
-    blocks = feature_blocks(table, features, others, stays_sparse=True, width=width, aligned=is_heavy)
+    blocks = feature_blocks(
+        table, features, others, stays_sparse=True, width=width, aligned=is_heavy, n_partitions=n_partitions
+    )
     partials = blocks.map(_profile_block, shared)
     merge = partial(_merge, capacity=group.binning.capacity)
     return partials.reduce("table-profile", merge, _finish_group, shared, fan_in=fan_in)

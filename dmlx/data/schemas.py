@@ -7,6 +7,8 @@ Arrow's extension types, such as UUIDs and pandas' periods, are read as the plai
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +34,22 @@ _INTERVAL = "pandas.interval"
 _UUID = "arrow.uuid"
 _PLAIN_TYPES = {_PERIOD: pa.timestamp("us"), _INTERVAL: pa.string(), _UUID: pa.string(), "arrow.bool8": pa.bool_()}
 _UUID_DASH_POSITIONS = [8, 12, 16, 20]
+
+
+class SentSchema:
+    """A schema as a task's argument. Arrow would pickle it a field at a time, which is slow for a wide table."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if any(field.type.num_fields for field in self.schema):  # Arrow's binary format limits the depth of nesting
+            return SentSchema, (self.schema,)
+        return _received_schema, (self.schema.serialize().to_pybytes(),)
+
+
+def _received_schema(serialized: bytes) -> SentSchema:
+    return SentSchema(pa.ipc.read_schema(pa.py_buffer(serialized)))
 
 
 def plain_type(stored: pa.DataType) -> pa.DataType:
@@ -77,9 +95,11 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
         for field in schema:
             new = plain_type(field.type)
             old, old_where = types.setdefault(field.name, (new, where))
-            common = common_type(old, new)
             if isinstance(field.type, pa.UuidType):
                 uuids.setdefault(field.name, where)
+            if old is new:
+                continue
+            common = common_type(old, new)
             if common is None:
                 conflicts.setdefault(field.name, f"Column {field.name!r} is {old} in {old_where} but {new} in {where}.")
             elif common != old:
@@ -88,7 +108,7 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
         kind, other = types[name]
         if kind != pa.string():  # one id would be text in some rows and 16 bytes in others
             conflicts.setdefault(name, f"Column {name!r} is uuid in {where} but {kind} in {other}.")
-    unified = pa.schema([(name, types[name][0]) for name in dict.fromkeys([*order, *types])])
+    unified = pa.schema((name, types[name][0]) for name in dict.fromkeys([*order, *types]))
     return with_categorical(unified, categorical), conflicts
 
 
@@ -176,7 +196,8 @@ def check_unique(names: Sequence[str], where: object) -> None:
 
 def without_pandas_index(schema: pa.Schema) -> pa.Schema:
     """Return the schema without a stored, unnamed pandas index, which must not become a feature."""
-    return pa.schema([field for field in schema if not field.name.startswith(("__index_level_", "__null_dask_index"))])
+    is_kept = [not name.startswith(("__index_level_", "__null_dask_index")) for name in schema.names]
+    return schema.remove_metadata() if all(is_kept) else pa.schema(compress(schema, is_kept))
 
 
 def conform(rows: pa.Table, schema: pa.Schema, where: object) -> pa.Table:

@@ -30,6 +30,10 @@ class Source(Protocol):
         """Return the call with which a task reads rows [start, stop) of the columns in `schema`."""
 
 
+class Names(list[str]):
+    """Column names for a task. The engine would search a plain list for tasks, and a schema is slow to pickle."""
+
+
 def overlaps(offsets: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Yield (part, rows to skip, rows to take) for each part that has rows in [start, stop).
 
@@ -87,7 +91,7 @@ class MemorySource:
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         parts = [(self._parts[part], skip, take) for part, skip, take in overlaps(self._offsets, start, stop)]
-        return _read_slices, (parts, schema)
+        return _read_slices, (parts, Names(schema.names))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemorySource, (self.rows,)
@@ -114,8 +118,8 @@ def _slice_from_stream(stream: pa.Buffer) -> _Slice:
     return _Slice(pa.ipc.open_stream(stream).read_all())
 
 
-def _read_slices(parts: list[tuple[_Slice, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
-    return (sliced(selected(part.rows, schema.names), skip, take) for part, skip, take in parts)
+def _read_slices(parts: list[tuple[_Slice, int, int]], names: Names) -> Iterator[pa.Table]:
+    return (sliced(selected(part.rows, names), skip, take) for part, skip, take in parts)
 
 
 def selected(rows: pa.Table, names: list[str]) -> pa.Table:

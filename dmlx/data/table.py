@@ -256,12 +256,11 @@ class Table:
         """Return the schema of `columns`, in that order. An unknown or repeated name is an error."""
         if list(columns) == self.columns:
             return self.schema
-        known = set(self.columns)
-        for name in columns:
-            if name not in known:
-                raise unknown("column", name, self.columns)
+        known = set(self._names)
+        if not known.issuperset(columns):
+            raise unknown("column", next(name for name in columns if name not in known), self.columns)
         check_unique(columns, "the selection")
-        return pa.schema([self.schema.field(name) for name in columns])
+        return pa.schema(map(self.schema.field, columns))
 
     def first_rows(self, n: int) -> pa.Table:
         """Return the first `n` rows as an Arrow table, and read no more source batches than that takes."""
@@ -444,11 +443,11 @@ class Table:
         width = width or len(schema)
         size = rows_per_block or block_rows(width)
         offsets = self.source_batch_offsets()
-        has_long_values = bool(variable_columns(schema)) and self.stored is not None
+        has_long_values = self.stored is not None and bool(variable_columns(schema))
         max_bytes = tuning.block_memory_share * engine.worker_memory() if has_long_values else math.inf
         partitions = []
         for rows in partition_rows(len(self), width, max_blocks, kept_bytes_per_row, aligned, size, n_partitions):
-            args = (*self.plan.read_rows(rows, offsets, schema.names), rows, size, schema, max_bytes)
+            args = (*self.plan.read_rows(rows, offsets, schema.names), rows, size, None if rows else schema, max_bytes)
             partitions.append(engine.Partition(rows.start // size, read_blocks, args))
         return engine.Blocks(partitions)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.pieces import cache_pieces, kept_tables, side_by_side, variable_columns
-from dmlx.data.sources import Stream, selected, window
+from dmlx.data.sources import Names, Stream, selected, window
 from dmlx.engine import tuning
 
 _MAX_IMBALANCE = 1.25  # of the longest range of rows over the mean, beyond which the columns are shared out too
@@ -64,7 +64,7 @@ class DecodedRows:
             tiles = [tuple(self.tiles.partitions[number * self._n_groups + group][1:]) for group in groups]
             first = max(start, rows.start)
             parts.append((tiles, first - rows.start, min(stop, rows.stop) - first))
-        return _read_tiles, (parts, schema)
+        return _read_tiles, (parts, Names(schema.names))
 
 
 def tiles_for_threads(
@@ -91,8 +91,7 @@ def _nearest_cuts(offsets: np.ndarray, n_parts: int) -> list[int]:
     return np.unique(np.round(positions).astype(np.int64)).tolist()
 
 
-def _read_tiles(parts: list[tuple[list[Tile], int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
-    names = schema.names
+def _read_tiles(parts: list[tuple[list[Tile], int, int]], names: Names) -> Iterator[pa.Table]:
     needed = set(names)
     for tiles, skip, take in parts:
         streams = []

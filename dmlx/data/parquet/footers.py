@@ -120,7 +120,7 @@ def _file_schema_of(reader: pq.ParquetReader, previous: _FileSchema) -> _FileSch
     variable = [stored.field(position).name for position in variable_columns(stored)]
     leaves = leaves_of(reader) if variable else {}
     variable_leaves = {name: leaves.get(name, []) for name in variable}
-    has_times = any(isinstance(kind, pa.TimestampType) for kind in stored.types)
+    has_times = any(isinstance(field.type, pa.TimestampType) for field in stored)
     int96_columns = int96_columns_of(reader) if has_times else []
     visible_int96 = tuple(name for name in int96_columns if schema.get_field_index(name) >= 0)
     return _FileSchema(physical, stored, categorical, schema, variable_leaves, visible_int96)

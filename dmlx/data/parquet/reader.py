@@ -9,7 +9,7 @@ from dmlx.data.parquet.footers import Snapshot, int96_columns_of, reopened
 from dmlx.data.parquet.pages import Pages
 from dmlx.data.parquet.scan import Scan
 from dmlx.data.pieces import cut_before_expansion, fixed_bytes, gathered, side_by_side
-from dmlx.data.schemas import conform
+from dmlx.data.schemas import SentSchema, conform
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError, RunError
 
@@ -24,16 +24,18 @@ class FileSlice(NamedTuple):
 
 
 def read_file_slices(
-    file_slices: list[FileSlice], schema: pa.Schema, pages: dict[str, Pages] | None, is_kept: bool
+    file_slices: list[FileSlice], sent: SentSchema, pages: dict[str, Pages] | None, is_kept: bool
 ) -> Iterator[pa.Table]:
     """Yield the rows of `file_slices`. `pages` are those of the first row group, if reading starts far into it.
 
     If the rows are to be kept in memory anyway, they are not cut into pieces that would only be copied together again.
     """
-    types = dict(zip(schema.names, schema.types, strict=True))
-    widths = {name: fixed_bytes(kind) for name, kind in types.items()}
+    schema = sent.schema
+    widths = {field.name: fixed_bytes(field.type) for field in schema}
     variable = [name for name, width in widths.items() if width is None]
-    in_nanoseconds = [name for name, kind in types.items() if isinstance(kind, pa.TimestampType) and kind.unit == "ns"]
+    in_nanoseconds = [
+        field.name for field in schema if isinstance(field.type, pa.TimestampType) and field.type.unit == "ns"
+    ]
     whole_bytes = tuning.max_window_bytes if is_kept else tuning.max_piece_bytes
     for file_slice in file_slices:
         stored_widths = {name: width for name, width in widths.items() if name not in file_slice.keys}

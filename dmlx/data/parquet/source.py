@@ -24,6 +24,7 @@ from dmlx.data.parquet.reader import FileSlice, read_and_join, read_file_slices,
 from dmlx.data.pieces import value_sizes, variable_columns
 from dmlx.data.schemas import (
     LARGEST_EXACT_FLOAT,
+    SentSchema,
     categorical_names,
     common_type,
     exact_type_for,
@@ -55,13 +56,14 @@ class ParquetSource:
         self.files = [footer.snapshot.file for footer in self._footers]
         self._offsets = offsets_of([sum(footer.group_sizes) for footer in self._footers])
         self.n_rows = self.stored_rows = int(self._offsets[-1])
-        stored, self.conflicts = table_schema(self._footers)
-        types = dict(zip(stored.names, stored.types, strict=True))
+        self.schema, self.conflicts = table_schema(self._footers)
         self.keys: dict[str, pa.Array] = {}  # each hive key's value in each file ...
         self._is_known: dict[str, np.ndarray] = {}  # ... and whether all of the file's rows have that value
-        for name, texts in hive_texts([file.relative for file in self.files]).items():
-            types[name] = self._add_key(name, texts, types.get(name, pa.null()))
-        self.schema = with_categorical(pa.schema(types), categorical_names(stored))
+        if texts_by_key := hive_texts([file.relative for file in self.files]):
+            types = dict(zip(self.schema.names, self.schema.types, strict=True))
+            for name, texts in texts_by_key.items():
+                types[name] = self._add_key(name, texts, types.get(name, pa.null()))
+            self.schema = with_categorical(pa.schema(types), categorical_names(self.schema))
         totals = Counter[str]()
         for footer in self._footers:
             totals.update(footer.variable_bytes)
@@ -198,7 +200,7 @@ class ParquetSource:
             file_slices.append(FileSlice(self._footers[number].snapshot, skip, take, key_values))
         pages = self._pages(*parts[0][:2], stop - start, schema) if parts else None
         has_small_files = is_kept and len(parts) > 1 and stop - start < len(parts) * _SMALL_FILE_ROWS
-        return read_and_join if has_small_files else read_file_slices, (file_slices, schema, pages, is_kept)
+        return read_and_join if has_small_files else read_file_slices, (file_slices, SentSchema(schema), pages, is_kept)
 
     def _pages(self, number: int, row: int, n_rows: int, schema: pa.Schema) -> engine.Task | None:
         """Return a task for the pages of the row group with `row` of file `number`, if skipping to that row is slow."""

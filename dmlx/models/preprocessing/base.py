@@ -197,8 +197,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         summary = load_roles(inputs, None, {name: use for name, use in uses.items() if self._transforms_use(use)})
         profiles = {profile.column.name: profile for profile in summary.columns}
         features = [
-            profiles.get(field.name) or ColumnProfile(Column.of(field), uses[field.name])
-            for field in table.schema_of(list(uses))
+            profiles.get(name) or ColumnProfile(Column.of(table.schema.field(name)), use) for name, use in uses.items()
         ]
         self.changed_ = np.flatnonzero([name in profiles for name in uses])
         roles = Roles(None, None, inputs.weight, inputs.weight, None)
