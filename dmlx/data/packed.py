@@ -20,6 +20,7 @@ MATRIX = "__matrix__"
 MAX_SPARSE_COLUMNS = 2**20
 
 _NAMES = b"dmlx.names"
+_MAX_SHORT_ROW_ENTRIES = 32  # on average
 
 
 def array_names(n_columns: int) -> list[str]:
@@ -84,11 +85,21 @@ def _canonical(matrix: Any) -> Any:
         rows = sparse.csr_array(matrix)
     except ValueError as error:
         raise DmlxError(f"This {type(matrix).__name__} is damaged: {error}") from error
-    if not rows.has_canonical_format or np.count_nonzero(rows.data) < rows.nnz:
+    if not _indices_ascend(rows) or (rows.data == 0).any():
         rows = rows.copy()
         rows.sum_duplicates()
         rows.eliminate_zeros()
     return rows.astype({"?": np.uint8, "g": np.float64}.get(rows.dtype.char, rows.dtype), copy=False)
+
+
+def _indices_ascend(rows: Any) -> bool:
+    """Return whether each row's indices ascend strictly. SciPy's own check is several times slower on short rows."""
+    if not 0 < rows.nnz <= _MAX_SHORT_ROW_ENTRIES * rows.shape[0]:
+        return bool(rows.has_canonical_format)
+    is_in_order = np.ones(len(rows.indices) + 1, bool)
+    np.greater(rows.indices[1:], rows.indices[:-1], out=is_in_order[1:-1])
+    is_in_order[rows.indptr.astype(np.intp, copy=False)] = True  # a row's first index may be any
+    return bool(is_in_order.all())
 
 
 def matrix_field(schema: pa.Schema) -> pa.Field | None:

@@ -6,13 +6,15 @@ With d dense terms and e sparse entries, a row costs d² / 2 + e d + e² / 2 mul
 import numpy as np
 
 from dmlx.jit import kernel, unsigned
+from dmlx.optimize.lanes import N_LANES, aligned_empty
 from dmlx.optimize.problem import Design
 from dmlx.optimize.products import add_inner_products
-from dmlx.optimize.rows import ProblemRows, SparseTerms, dense_terms, entry_value
+from dmlx.optimize.rows import TILE_ROWS, ProblemRows, SparseTerms, convert_tiles, dense_terms, entry_value
 from dmlx.sampling.streams import uniforms
 
 _MAX_TILED_TERMS = 300  # for more dense terms, BLAS is faster
 _TILED_CELLS = 2**16  # as float64, half of a core's second cache
+_NARROW_CELLS = 2**12  # as float64, about a core's first cache
 _MIN_TILED_ROWS = 256
 _BLAS_ROWS = 2048
 _MAX_COPIED_SHARE = 0.6  # of the rows: if more have weight, copying them out costs more than the others do
@@ -20,7 +22,7 @@ _MAX_COPIED_SHARE = 0.6  # of the rows: if more have weight, copying them out co
 
 def gram(rows: ProblemRows, design: Design, weights: np.ndarray, terms: np.ndarray, n_terms: int) -> np.ndarray:
     """Return the Gram matrix of the ascending `terms`, out of `n_terms`. Only its lower triangle is meaningful."""
-    if np.count_nonzero(weights) <= _MAX_COPIED_SHARE * len(weights):
+    if np.count_nonzero(weights != 0) <= _MAX_COPIED_SHARE * len(weights):
         chosen = np.flatnonzero(weights)
         rows = rows.take(chosen)
         weights = weights[chosen]
@@ -29,19 +31,29 @@ def gram(rows: ProblemRows, design: Design, weights: np.ndarray, terms: np.ndarr
     positions = np.full(n_terms if has_sparse else 0, -1, np.int32)
     if has_sparse:
         positions[terms] = np.arange(len(terms))
-    roots = np.sqrt(weights)
     sums = np.zeros((len(terms), len(terms)))
     is_tiled = n_dense <= _MAX_TILED_TERMS
+    if is_tiled:
+        width = min(max(1, len(rows.tiles)), _chunk_tiles(n_dense)) * TILE_ROWS + N_LANES  # an odd number of lines
+        room = aligned_empty((1 + n_dense, width))
+        _add_dense_products(rows.tiles, design, terms[:n_dense], weights, room, sums)
+        if not has_sparse:
+            return sums
+    roots = np.sqrt(weights)
     for place, chunk in rows.split(max(_MIN_TILED_ROWS, _TILED_CELLS // (1 + n_dense)) if is_tiled else _BLAS_ROWS):
         dense = dense_terms(chunk, design, terms[:n_dense], roots[place])
-        if is_tiled:
-            _add_dense_products(dense, sums)
-        else:
+        if not is_tiled:
             sums[:n_dense, :n_dense] += dense @ dense.T
         if has_sparse:
             by_row = np.ascontiguousarray(dense.T)
             _add_sparse_products(by_row, chunk.sparse, positions, roots[place], sums)
     return sums
+
+
+def _chunk_tiles(n_dense: int) -> int:
+    """Return how many tiles are converted before they are multiplied. Those of few terms stay in the first cache."""
+    n_cells = _NARROW_CELLS if n_dense * _MIN_TILED_ROWS <= _NARROW_CELLS else _TILED_CELLS
+    return max(_MIN_TILED_ROWS, n_cells // (1 + n_dense)) // TILE_ROWS
 
 
 def sampled(weights: np.ndarray, share: float) -> np.ndarray:
@@ -55,9 +67,24 @@ def sampled(weights: np.ndarray, share: float) -> np.ndarray:
     return np.maximum(weights, threshold) * (weights > threshold * uniforms(0, 0, len(weights)))
 
 
-@kernel(writes=("sums",))
-def _add_dense_products(dense: np.ndarray, sums: np.ndarray) -> None:
-    add_inner_products(dense, dense, dense.shape[1], True, sums)
+@kernel(writes=("room", "sums"))
+def _add_dense_products(
+    tiles: np.ndarray, design: Design, terms: np.ndarray, weights: np.ndarray, room: np.ndarray, sums: np.ndarray
+) -> None:
+    """Add to the dense terms' corner of `sums`. `room` takes one chunk: the roots of its weights, then its terms."""
+    roots = room[0]
+    dense = room[1:]
+    n_tiles = len(roots) // TILE_ROWS
+    for first in range(0, len(tiles), n_tiles):
+        chunk = tiles[first : first + n_tiles]
+        n_padded = len(chunk) * TILE_ROWS
+        chunk_weights = weights[first * TILE_ROWS :][:n_padded]
+        for row in range(len(chunk_weights)):
+            roots[row] = np.sqrt(chunk_weights[row])
+        for row in range(len(chunk_weights), n_padded):
+            roots[row] = 0.0
+        convert_tiles(chunk, design, terms, roots, dense)
+        add_inner_products(dense, dense, n_padded, True, sums)
 
 
 @kernel(writes=("sums",))

@@ -5,6 +5,7 @@ lie in tiles of 32 rows, so that a pass reads memory from front to back and stil
 vector. Levels and mostly-zero columns are stored by their non-zeros alone.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -100,8 +101,12 @@ class RowReader:
     def weighted_rows(self, block: Block) -> tuple[pa.Table, np.ndarray, np.ndarray]:
         """Return the rows whose weight is above 0, with their targets and weights as in `ProblemRows`."""
         targets = self.roles.targets(block)
-        with np.errstate(over="ignore"):  # Huber's loss can take an infinite target
-            targets = (targets - self.centre) / self.scale if self.roles.classes is None else targets.astype(np.float64)
+        if self.roles.classes is None:
+            with np.errstate(over="ignore"):  # Huber's loss can take an infinite target
+                targets = targets - self.centre
+                targets /= self.scale
+        else:
+            targets = targets.astype(np.float64)
         weights = self.roles.weights(block)
         if weights is None:
             return block.rows, targets, np.empty(0)
@@ -175,13 +180,13 @@ class ProblemRows(NamedTuple):
         return ProblemRows(tiles, self.sparse.take(chosen), self.targets[chosen], taken(self.weights, chosen))
 
 
-def read_rows(block: Block, reader: RowReader) -> ProblemRows:
-    """Return the block's rows that have weight, in their most compact exact form."""
+def read_rows(block: Block, reader: RowReader, is_temporary: bool = False) -> ProblemRows:
+    """Return the block's rows that have weight, in their most compact exact form. Temporary rows are not cached."""
     rows, targets, weights = reader.weighted_rows(block)
     matrix = reader.dense_encoding.matrix(rows)
     is_by_row = matrix.flags.c_contiguous
     values = matrix if is_by_row else matrix.T
-    tiles = empty_tiles(len(matrix), matrix.shape[1], np.float32 if _fits_float32(values) else np.float64)
+    tiles = empty_tiles(len(matrix), matrix.shape[1], np.float32 if _fits_float32(values) else np.float64, is_temporary)
     fill_tiles(values, is_by_row, tiles)
     return ProblemRows(tiles, reader.sparse_terms(rows), targets, weights)
 
@@ -193,9 +198,17 @@ def _fits_float32(values: np.ndarray) -> bool:
         return all(((part.astype(np.float32) == part) | np.isnan(part)).all() for part in (values[:64, :64], values))
 
 
-def empty_tiles(n_rows: int, n_columns: int, dtype: np.dtype | type) -> np.ndarray:
-    """Return room for `ProblemRows.tiles`."""
-    tiles = lanes.aligned_empty((-(-n_rows // TILE_ROWS), n_columns, TILE_ROWS), dtype)
+def empty_tiles(n_rows: int, n_columns: int, dtype: np.dtype | type, is_temporary: bool = False) -> np.ndarray:
+    """Return room for `ProblemRows.tiles`.
+
+    Temporary tiles come from Arrow's pool, which keeps freed memory for the next block. NumPy's memory is often new
+    from the system, and then takes longer to map than to fill.
+    """
+    shape = (-(-n_rows // TILE_ROWS), n_columns, TILE_ROWS)
+    if is_temporary:
+        tiles = np.ndarray(shape, dtype, pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize))
+    else:
+        tiles = lanes.aligned_empty(shape, dtype)
     tiles[-1:] = np.nan
     return tiles
 

@@ -41,7 +41,7 @@ class LinearScorer:
     def _sparse_scores(self, rows: pa.Table) -> np.ndarray:
         """Return what the ordered columns add to the scores, at the cost of their non-zeros."""
         encoding = self._encoding
-        matrix = encoding.reader.sparse(rows).astype(np.float64)
+        matrix = encoding.reader.sparse(rows).astype(np.float64, copy=False)
         if not np.isfinite(matrix.data).all():
             encoding.refuse_infinity(np.bincount(matrix.indices, np.isinf(matrix.data)) > 0)
             matrix.data = np.where(np.isnan(matrix.data), encoding.centres[matrix.indices], matrix.data)

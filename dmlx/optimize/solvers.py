@@ -4,6 +4,7 @@ Each of those is a plain function of an `Objective`. `engine.solve` caches the r
 the whole solver in one task if the table is small.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -118,17 +119,24 @@ def _automatic_solver(problem: Problem) -> str:
     return _hessian_solver(problem)
 
 
+def _is_quick(problem: Problem, settings: SolverSettings) -> bool:
+    """Return whether the solver takes only a few steps, each of a negligible cost."""
+    takes_few_steps = settings.solver in ("direct", "newton") and problem.loss.kind != HINGE
+    return takes_few_steps and costs.pass_cost(problem) + costs.hessian_cost(problem) <= costs.NEGLIGIBLE
+
+
 def solve(
     problem: Problem,
     blocks: engine.Blocks,
     settings: SolverSettings,
     dense_itemsize: int,
     path: SolutionPath | None = None,
+    is_in_memory: bool = False,
 ) -> tuple[Solution, SolverSettings]:
     """Minimise `problem` over `blocks` of `ProblemRows`, whose dense values take so many bytes each.
 
     Return the solution and the settings that found it. With a `path`, the fit uses what earlier ones left there, and
-    leaves its own.
+    leaves its own. `is_in_memory` says that the blocks come from a table in this process.
     """
     n_bytes = problem.n_rows * problem.row_bytes(dense_itemsize)
     needs_cache = settings.solver != "direct"
@@ -139,9 +147,13 @@ def solve(
     start = path.point if path.point is not None and settings.solver != "gd" else problem.origin()
     arguments = (problem, settings, start, path.normal_equations)
     overflow: Overflow | None = "recompute" if needs_cache else None
-    solution, settings, path.normal_equations = engine.solve(
-        "linear", _solve_rows, blocks, *arguments, n_bytes=n_bytes, overflow=overflow
-    )
+    is_one_task = len(blocks.partitions) == 1 and n_bytes <= engine.tuning.max_solver_task_bytes
+    # A tiny problem is not worth handing to another thread.
+    stays_here = is_in_memory and is_one_task and _is_quick(problem, settings) and engine.shares_memory()
+    with engine.inline() if stays_here else nullcontext():
+        solution, settings, path.normal_equations = engine.solve(
+            "linear", _solve_rows, blocks, *arguments, n_bytes=n_bytes, overflow=overflow
+        )
     path.point = solution.point if solution.converged else None
     return solution, settings
 

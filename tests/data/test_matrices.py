@@ -146,6 +146,14 @@ def test_repeated_unsorted_and_zero_entries_are_tidied_in_a_copy():
     assert (X.indices.tolist(), X.data.tolist()) == ([2, 1, 0, 2], [1, 0, 2, 3])
 
 
+@pytest.mark.parametrize("indices", [[1, 2, 0, 1], [2, 1, 0, 1], [1, 2, 1, 1], [1, 2, 1, 0], [0, 1, 1, 2]])
+def test_the_order_of_indices_matters_only_within_a_row(indices):
+    X = sparse.csr_array(([1.0, 2.0, 3.0, 4.0], indices, [0, 0, 2, 2, 4, 4]), shape=(5, 3))
+    read = MatrixReader([Column(f"x{index}", "numbers") for index in range(3)]).sparse(matrix_rows(X))
+    expected = sparse.csr_array(X.toarray())
+    assert (read.indices.tolist(), read.data.tolist()) == (expected.indices.tolist(), expected.data.tolist())
+
+
 def test_a_sparse_matrix_with_an_index_out_of_range_is_refused():
     X = sparse.csr_array(np.eye(3))
     X.indices[1] = 7

@@ -314,7 +314,8 @@ class LinearModel(SolverModel):
             params = sgd.SGDParams(n_replicas, batch_size, self.random_state)
             return sgd.minimize(problem, data, reader, settings, params), settings
         itemsize = 4 if reader.dense_encoding.is_narrow(data.table.schema) else 8
-        return solve(problem, problem_blocks(data, problem, reader), settings, itemsize, self._path)
+        blocks = problem_blocks(data, problem, reader, is_temporary=settings.solver == "direct")
+        return solve(problem, blocks, settings, itemsize, self._path, is_in_memory=not data.is_lazy)
 
     def _keep(
         self, solution: Solution, settings: SolverSettings, problem: Problem, plan: TermPlan, reader: RowReader

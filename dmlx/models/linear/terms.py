@@ -112,7 +112,7 @@ def solver_block_rows(data: Dataset, problem: Problem, cost_per_cell: int = 1) -
     return size
 
 
-def problem_blocks(data: Dataset, problem: Problem, reader: RowReader) -> engine.Blocks:
-    """Return the table as lazy blocks of `ProblemRows`."""
+def problem_blocks(data: Dataset, problem: Problem, reader: RowReader, is_temporary: bool = False) -> engine.Blocks:
+    """Return the table as lazy blocks of `ProblemRows`. Temporary ones will not be cached."""
     blocks = data.blocks(rows_per_block=solver_block_rows(data, problem))
-    return blocks.map(read_rows, engine.broadcast("linear-reader", reader))
+    return blocks.map(read_rows, engine.broadcast("linear-reader", reader), is_temporary)
