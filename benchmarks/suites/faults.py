@@ -47,6 +47,11 @@ def fit_late(model: Any, plan: str = "auto") -> Any:
         return model.fit(flights("late"), "late")
 
 
+def fit_recommender(model: Any, n_rows: int) -> Any:
+    with dask.config.set({"dmlx.plan": "spread"}):  # so small a fit would otherwise stay in the driver
+        return model.fit(dmlx.datasets.ratings().head(n_rows), "rating")
+
+
 def fit_ranker(model: Any) -> Any:
     return model.fit(flights("grade", "route"), "grade", groups="route")
 
@@ -63,8 +68,8 @@ FITS: dict[str, Callable[[], Any]] = {
     "kernel SVM": lambda: fit_late(dmlx.KernelSVC(n_components=30)),
     "k-means": lambda: dmlx.KMeans(6, max_iter=30, standardize=True).fit(flights()),
     "neighbours": lambda: fit_late(dmlx.KNeighborsClassifier(standardize=True)),
-    "ALS": lambda: dmlx.ALSRecommender(8, max_iter=4).fit(dmlx.datasets.ratings(), "rating"),
-    "user-based": lambda: dmlx.UserBasedRecommender().fit(dmlx.datasets.ratings().head(40_000), "rating"),
+    "ALS": lambda: fit_recommender(dmlx.ALSRecommender(8, max_iter=4), 200_000),
+    "user-based": lambda: fit_recommender(dmlx.UserBasedRecommender(), 40_000),
     "ListNet": lambda: fit_ranker(dmlx.ListNet(max_iter=10)),
     "LambdaMART": lambda: fit_ranker(dmlx.LambdaMART(10)),
     "search": lambda: fit_late(dmlx.GridSearchCV(dmlx.LogisticRegression(), {"C": [0.01, 1]}, cv=2)),

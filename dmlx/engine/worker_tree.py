@@ -59,13 +59,13 @@ class Children:
 
     async def connect(self, nodes: Sequence[Any], versions: str) -> None:
         """Connect to `nodes`, and wait until they have connected to their own children. Run this on the event loop."""
-        await asyncio.gather(*(self._connect_to(*node, versions) for node in nodes))
+        await asyncio.gather(*(self._connect_to(WorkerNode(*node), versions) for node in nodes))
 
-    async def _connect_to(self, address: str, partitions: Any, children: Sequence[Any], versions: str) -> None:
-        comm = await _dask_compat.connect(self._owner, address)
+    async def _connect_to(self, node: WorkerNode, versions: str) -> None:
+        comm = await _dask_compat.connect(self._owner, node.address)
         try:
             await _dask_compat.open_stream(comm, _HANDLER)
-            await comm.write((partitions, children, versions))
+            await comm.write((node.partitions, node.children, versions))
             self._n_answers = await comm.read()
             self._channels.append(take_over(comm))
         except BaseException:
