@@ -125,15 +125,26 @@ class Disturbances:
             self.client.retire_workers([getattr(cluster.workers.get(newest), "worker_address", None) or ""])
             cluster.scale(len(others))
 
+    def replace_closed(self) -> None:
+        """Do what a cluster manager would. A nanny gives up for good if its worker is killed while it starts."""
+        cluster = self.client.cluster
+        n_workers = len(cluster.worker_spec)
+        if closed := [
+            name for name, nanny in list(cluster.workers.items()) if nanny.status.name in ("closed", "failed")
+        ]:
+            cluster.sync(cluster.scale_down, closed)
+            cluster.scale(n_workers)
+
     def settle(self, n_workers: int) -> None:
         """Wait until the cluster has `n_workers` that answer. The scheduler may still list one that was killed."""
         self.client.cluster.scale(n_workers)
         deadline = time.monotonic() + HANG_SECONDS
         while time.monotonic() < deadline:
+            self.replace_closed()
             if len(self.client.nthreads()) == n_workers == len(self.client.run(int, on_error="ignore")):
                 return
             time.sleep(0.05)
-        raise TimeoutError("The workers did not come back.")
+        raise TimeoutError(f"The workers did not come back: {self.client.cluster.workers}")
 
 
 def in_background(function: Callable[[], Any]) -> Future:
@@ -177,7 +188,10 @@ def disturbed_runs(client: Any, fits: list[str], seed: int) -> list[bool]:
                 if not wait([fit], seconds * random.uniform(0.05, 0.9)).done:
                     getattr(disturbances, kind)()
                     happened.append(kind)
-            actual = fit.result(HANG_SECONDS)
+            deadline = time.monotonic() + HANG_SECONDS
+            while not wait([fit], 1).done and time.monotonic() < deadline:
+                disturbances.replace_closed()
+            actual = fit.result(0)
             seconds /= 2
         counts.update(happened)
         if actual != expected:

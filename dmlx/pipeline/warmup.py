@@ -155,8 +155,9 @@ def _boost_in_other_ways(features: pd.DataFrame, amount: np.ndarray) -> None:
 
 
 def _handle_large_tables() -> None:
-    """Reach the kernels that merge histograms and that sort range by range."""
+    """Reach the kernels that merge histograms, that boost a level at a time, and that sort range by range."""
     rows = pd.DataFrame({"size": np.random.default_rng(0).random(_ROWS_IN_RANGES)})
     dmlx.bootstrap(rows, dmlx.stats.median("size"), n_resamples=2)
+    dmlx.GradientBoostingRegressor(1, max_depth=2).fit(rows, np.arange(len(rows)))
     with dask.config.set({"dmlx.plan": "spread"}):
         dmlx.DecisionTreeRegressor(max_leaf_nodes=2).fit(rows[:_ROWS_IN_SHARDS], np.arange(_ROWS_IN_SHARDS))
