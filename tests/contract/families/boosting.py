@@ -17,7 +17,12 @@ def spread_fit(target, **roles):
 SMALL = {"learning_rate": 0.4, "max_depth": 3}
 
 CASES = [
-    Case(dmlx.GradientBoostingClassifier(8, min_samples_leaf=1, **SMALL), weights_repeat_rows=True),
+    Case(
+        dmlx.GradientBoostingClassifier(8, min_samples_leaf=1, **SMALL),
+        weights_repeat_rows=True,
+        # At a high rate, eight rounds memorise the 50 rows of the check of class weights, and ties then decide it.
+        sklearn_model=dmlx.GradientBoostingClassifier(8, min_samples_leaf=1, max_depth=3),
+    ),
     Case(dmlx.GradientBoostingRegressor(8, min_samples_leaf=1, **SMALL), weights_repeat_rows=True),
     Case(
         dmlx.GradientBoostingClassifier(4, subsample=0.8, max_features=0.6, n_iter_no_change=2, **SMALL),
