@@ -103,7 +103,6 @@ class _WorkerService:
         self._worker = worker
         self._n_threads = _dask_compat.n_threads(worker)
         self._cores = threading.Semaphore(self._n_threads)  # which the passes of all fits share
-        self._pool = ThreadPoolExecutor(self._n_threads, _HANDLER, _dask_compat.belong_to, (worker,))
 
     async def serve(self, comm: Comm) -> None:
         # The driver repeats a failed pass as a task graph, which reports the cause in the usual way.
@@ -112,10 +111,16 @@ class _WorkerService:
             if versions == installation():
                 shares = split_evenly(load_frames(_dask_compat.frames_of(packed_partitions)), self._n_threads)
                 await children.connect(nodes, versions)
-                await _answer_in_thread(self._worker, comm, children, 1, partial(self._answer, shares, children))
+                pool = ThreadPoolExecutor(self._n_threads, _HANDLER, _dask_compat.belong_to, (self._worker,))
+                answer = partial(self._answer, pool, shares, children)
+                try:
+                    await _answer_in_thread(self._worker, comm, children, 1, answer)
+                finally:
+                    pool.shutdown(wait=False)
 
     def _answer(
         self,
+        pool: ThreadPoolExecutor,
         shares: Sequence[Sequence[HeldPartition]],
         children: Children,
         request: list[Any],
@@ -127,7 +132,7 @@ class _WorkerService:
             raise ConnectionError("The worker is paused for lack of memory, or is retiring.")
         _dask_compat.belong_to(self._worker)
         step = load_frames(request)
-        others = [self._pool.submit(self._run, step, share, parent) for share in shares[1:]]
+        others = [pool.submit(self._run, step, share, parent) for share in shares[1:]]
         partials = [self._run(step, shares[0], parent), *(future.result() for future in others)]
         partials += map(load_frames, children.receive(check))
         if len(partials) == 1:
