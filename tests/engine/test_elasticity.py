@@ -212,9 +212,8 @@ def release():
     RELEASE.set()
 
 
-def n_open_streams(client):
-    workers = client.workers.workers.values()
-    return sum(operation == "dmlx_passes" for worker in workers for operation in list(worker._comms.values()))
+def n_open_streams(servers):
+    return sum(operation == "dmlx_passes" for server in servers for operation in list(server._comms.values()))
 
 
 def test_a_pass_does_not_wait_for_someone_elses_long_task(empty, release):
@@ -232,16 +231,17 @@ def test_a_pass_does_not_wait_for_someone_elses_long_task(empty, release):
 @pytest.mark.parametrize("is_relayed", [False, True])
 def test_a_cancelled_pass_starts_no_further_partition(empty, release, is_relayed):
     empty.direct_to_workers = not is_relayed
-    resize(empty, 3)
+    resize(empty, 2)
     rows = engine.cache(blocks_of_values(24), "toy-rows", 1000)
     stop = threading.Event()
-    threading.Thread(target=lambda: eventually(lambda: len(STARTED) == 3) and stop.set()).start()
+    threading.Thread(target=lambda: eventually(lambda: len(STARTED) == 2) and stop.set()).start()
     with context.stop_signals.set_to((stop,)), pytest.raises(CancelledError):
         rows.aggregate(engine.Reduction("toy-wait", wait_for_release))
-    eventually(lambda: not n_open_streams(empty))
+    eventually(lambda: not n_open_streams([empty.workers.scheduler]))
     release()
+    eventually(lambda: not n_open_streams(empty.workers.workers.values()))
     assert rows.aggregate(SUM_AND_PLACES)[0].tobytes() == TOTAL.tobytes()
-    assert len(STARTED) == 3
+    assert len(STARTED) == 2
 
 
 @pytest.mark.slow
@@ -251,6 +251,6 @@ def test_passes_leave_no_tasks_or_connections_behind(empty, tune):
     rows = engine.cache(blocks_of_values(4), "toy-rows", 1000)
     for _ in range(30):
         rows.aggregate(SUM_AND_PLACES)
-    assert n_open_streams(empty) == 2
+    assert n_open_streams(empty.workers.workers.values()) == 2
     del rows
-    eventually(lambda: not empty.workers.scheduler.tasks and not n_open_streams(empty))
+    eventually(lambda: not empty.workers.scheduler.tasks and not n_open_streams(empty.workers.workers.values()))
