@@ -97,10 +97,6 @@ class LocalBackend:
         return [available_memory()]
 
     def compute(self, tasks: Sequence[Task], report: Callable[[int], None]) -> list[Any]:
-        if self.get is dask.get and len(tasks) == 1 and (result := _run_without_graph(tasks[0])) is not None:
-            context.raise_if_stopped(context.stop_signals.get())
-            report(1)
-            return [result]
         keys = [task.key for task in tasks]
         waiting = set(keys)
         signals = context.stop_signals.get()
@@ -225,16 +221,6 @@ def _call_in_order(calls: _Calls, tasks: Sequence[Task], after_task: Callable[[A
         results[task] = run_task(task.function, template, *map(result_of, dependencies))
         after_task(task.key)
     return list(map(result_of, tasks))
-
-
-def _run_without_graph(task: Task) -> Any:
-    """Return the wrapped result of a task that depends only on constants, or None for any other task."""
-    if task.function is None or _HERE in task.held:
-        return None
-    template, dependencies = split_arguments(task.args)
-    if not all(dependency.is_constant for dependency in dependencies):
-        return None
-    return run_task(task.function, template, *(dependency.args[0] for dependency in dependencies))
 
 
 def _held_here(task: Task) -> DataNode | None:
