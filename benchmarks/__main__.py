@@ -1,6 +1,7 @@
 """``python -m benchmarks [NAME ...]`` runs the benchmarks whose names start so, in that order, and prints Markdown.
 
-``python -m benchmarks sweep`` times shapes that are drawn at random, and has options of its own.
+``python -m benchmarks sweep`` times shapes that are drawn at random, and ``python -m benchmarks accuracy`` scores the
+defaults on real tables. Each has options of its own.
 """
 
 import argparse
@@ -55,8 +56,8 @@ def table_row(name: str, benchmark: Benchmark, results: dict[str, Result]) -> st
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["sweep"]:
-        return import_module("benchmarks.sweep.command").main(sys.argv[2:])
+    if sys.argv[1:2] in (["sweep"], ["accuracy"]):
+        return import_module(f"benchmarks.{sys.argv[1]}.command").main(sys.argv[2:])
     known = all_benchmarks()
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Benchmarks: {', '.join(known)}")
     parser.add_argument("names", nargs="*", default=[""])
