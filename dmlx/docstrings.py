@@ -30,7 +30,14 @@ _COMMON = {
         """,
     "categorical_features": """
         categorical_features : list of str or int, optional
-            The names or positions of numeric columns whose values are categories. Text always is categorical.
+            The names or positions of numeric columns whose values are categories, and of texts that are no free text.
+        """,
+    "generated_features": """
+        text_features : list of str or int, optional
+            The names or positions of the columns that hold free text. By default they are recognised from their values.
+        generate_features : bool, default True
+            Whether to make features from dates, free text and categories of many levels. False takes the columns as
+            they are, and all text as categories.
         """,
     "class_weight": """
         class_weight : dict or "balanced", optional

@@ -370,7 +370,7 @@ def coefficients(
     Parameters
     ----------
     model : estimator
-        One of dmlx's linear models.
+        One of dmlx's linear models. It generates no features here, so that every resample has the same terms.
     y : str
         The name of the target column.
     features : list of str, optional

@@ -81,7 +81,7 @@ class Column:
         return cls(field.name, family)
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Literal["ordered", "categorical"]:
         """Either "ordered" or "categorical"."""
         return "ordered" if self.levels is None else "categorical"
 

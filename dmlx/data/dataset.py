@@ -274,12 +274,21 @@ def feature_uses(inputs: Inputs, categorical: Sequence[str | int]) -> dict[str, 
             if not holds(field.type):
                 raise unusable(field, inputs.table.place_of(field.name))
             uses[field.name] = default_use(field)
-    for entry in categorical:
-        if entry not in (uses if isinstance(entry, str) else range(len(names))):
-            message = f"categorical_features names {entry!r}, which is not a feature. {suggestion(entry, names)}"
-            raise ParameterError(message, "categorical_features")
-        uses[entry if isinstance(entry, str) else names[entry]] = "categorical"
+    for name in named_features(categorical, names, "categorical_features"):
+        uses[name] = "categorical"
     return uses
+
+
+def named_features(entries: Sequence[str | int] | None, names: list[str], parameter: str) -> list[str]:
+    """Return the features among `names` that the `entries` of a parameter give by name or by position."""
+    if entries is None or not len(entries):
+        return []
+    known = set(names)
+    for entry in entries:
+        if entry not in (known if isinstance(entry, str) else range(len(names))):
+            message = f"{parameter} names {entry!r}, which is not a feature. {suggestion(entry, names)}"
+            raise ParameterError(message, parameter)
+    return [str(entry) if isinstance(entry, str) else names[entry] for entry in entries]
 
 
 def _with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) -> tuple[Inputs, pa.Array]:

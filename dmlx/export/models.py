@@ -12,6 +12,7 @@ from dmlx.data.columns import Column
 from dmlx.data.identity import label_texts
 from dmlx.errors import DmlxError
 from dmlx.export.derive import derived
+from dmlx.export.features import with_generated
 from dmlx.export.graph import Graph, Tensor, Values, is_missing, level_numbers, numbers, tensor_for, text
 from dmlx.export.signature import inputs_of, steps_of
 from dmlx.export.trees import summed_trees
@@ -35,7 +36,7 @@ def convert(model: Estimator) -> onnx.ModelProto:
             values = dict(zip(step.input_columns, values.values(), strict=True))
         if step is not final:
             values = derived(graph, step, values) if isinstance(step, Derive) else _transformed(graph, step, values)
-    scores = _scores(graph, final, values)
+    scores = _scores(graph, final, with_generated(graph, final, values))
     if isinstance(final, Classifier):
         _classify(graph, final, scores)
     else:

@@ -86,7 +86,7 @@ class Estimator(BaseEstimator):
         ):
             data = fitted._load(inputs)
             engine.report_rows(len(data.table))
-            fitted.columns_ = data.columns
+            fitted._keep_columns(data)
             fitted.has_names_ = inputs.has_names
             with dry_run.training(fitted):
                 fitted._fit(data)
@@ -102,15 +102,28 @@ class Estimator(BaseEstimator):
     def _load(self, inputs: Inputs) -> Dataset:
         """Profile the table. The parameters `max_bins`, `categorical_features` and `class_weight` take effect here."""
         params = self.get_params(deep=False)
+        inputs, categorical = self._feature_inputs(inputs)
         data = load_dataset(
             inputs,
             self._target_use,
             bins=params.get("max_bins", 0),
-            categorical=params.get("categorical_features"),
+            categorical=categorical,
             class_weight=params.get("class_weight"),
             stays_sparse=self._stays_sparse,
         )
         return replace(data, reads_matrix=self._reads_matrix)
+
+    def _feature_inputs(self, inputs: Inputs) -> tuple[Inputs, Any]:
+        """Return the table of the model's features, and those of them that are declared categorical."""
+        return inputs, getattr(self, "categorical_features", None)
+
+    def _keep_columns(self, data: Dataset) -> None:
+        self.columns_ = data.columns
+
+    @property
+    def _feature_columns(self) -> list[Column]:
+        """The columns that the model's arithmetic refers to. They are the user's, unless it generates some."""
+        return self.columns_
 
     def _fit(self, data: Dataset) -> None:
         """Train on `data`, and set the attributes whose names end in an underscore."""

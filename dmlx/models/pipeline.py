@@ -222,12 +222,13 @@ def _id_columns(model: Estimator) -> list[str]:
 
 
 def _without_categorical(step: Estimator, encoded: set[str]) -> Any:
-    """Remove the `encoded` columns from every `categorical_features` of `step`, and return it.
+    """Remove the `encoded` columns from every `categorical_features` and `text_features` of `step`, and return it.
 
     A pipeline file names its categorical columns to every step, but an earlier encoder has replaced these.
     """
     for key, named in step.get_params().items():
-        if key.rpartition("__")[2] == "categorical_features" and named is not None and encoded & set(named):
+        names_columns = key.rpartition("__")[2] in ("categorical_features", "text_features")
+        if names_columns and named is not None and encoded & set(named):
             step.set_params(**{key: [entry for entry in named if entry not in encoded] or None})
     return step
 

@@ -30,9 +30,14 @@ def check_state(model: Estimator) -> None:
     _check_types(model, state)
     for record in _records_in(list(state.values())):
         _check_types(record, _fields_of(record))
-        if isinstance(record, Encoding) and not _encodes(record, model.columns_):
+        if isinstance(record, Encoding) and not _encodes(record, model._feature_columns):
             raise ValueError("its encoding does not match its columns")
     _check_columns(model.columns_)
+    if (generated := state.get("generated_")) is not None:
+        for columns in (generated.features, *(generator.sources for generator in generated.generators)):
+            _check_columns(columns)
+        if not generated.is_sound(model.columns_):
+            raise ValueError("its generated features are malformed")
     if isinstance(model, Classifier) and not (len(model.labels_) and _is_vocabulary(model.labels_)):
         raise ValueError("its classes are malformed")
     model._check_state()

@@ -77,7 +77,7 @@ def choose_features(file: PipelineFile, table: Table) -> list[str]:
     for key, name in roles.items():
         with file.blaming("data", key):
             table.schema_of([name])
-    for key in ("features", "drop", "categorical"):
+    for key in ("features", "drop", "categorical", "text"):
         for position, name in enumerate(getattr(data, key) or ()):
             with file.blaming("data", key, position):
                 table.schema_of([name])
@@ -88,9 +88,9 @@ def choose_features(file: PipelineFile, table: Table) -> list[str]:
     features = [name for name in data.features or table.columns if name not in (*roles.values(), *data.drop)]
     with file.blaming("data", "features"):
         table.schema_of(features)
-    strays = [name for name in data.categorical if name not in features]
-    if strays:
-        raise file.error(("data", "categorical"), f"The categorical column {strays[0]!r} is not among the features.")
+    for key in ("categorical", "text"):
+        if strays := [name for name in getattr(data, key) or () if name not in features]:
+            raise file.error(("data", key), f"The {key} column {strays[0]!r} is not among the features.")
     return features
 
 

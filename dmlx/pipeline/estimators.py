@@ -84,7 +84,10 @@ class ModelBuilder:
     def _estimator(self, place: Place, spec: Mapping[str, Any]) -> Any:
         file = self.file
         kind = self._kind(place, spec, "model type", list(names.ESTIMATORS))
-        inherited: dict[str, Any] = {"categorical_features": file.spec.data.categorical or None}
+        inherited: dict[str, Any] = {
+            "categorical_features": file.spec.data.categorical or None,
+            "text_features": file.spec.data.text if spec.get("generate_features", True) else None,
+        }
         if "scoring" in kind._rules:
             # A search ranks by the run's first metric, and must not look ahead in time if the run does not.
             cv = self.cv()

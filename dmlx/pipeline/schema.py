@@ -68,7 +68,9 @@ class Data(StrictSection):
     drop: DistinctNames = []
     """Columns to leave out of the features."""
     categorical: DistinctNames = []
-    """Numeric columns whose values are categories."""
+    """Numeric columns whose values are categories, and texts that are no free text."""
+    text: DistinctNames | None = None
+    """The columns that hold free text. By default, they are recognised from their values."""
     weight: Name | None = None
     """The column that weighs fits and scores."""
     groups: Name | None = None

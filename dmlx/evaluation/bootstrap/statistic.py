@@ -332,7 +332,9 @@ class Coefficients(Statistic):
             name for name in table.columns if name not in (*roles, *design.strata, design.groups)
         ]
         inputs = Inputs(table.select([*features, *roles]), self.target, self.weight)
-        fit = partial(_coefficients, self.model)
+        # Generated features are chosen from the rows, so the resamples would not have the same terms.
+        switches = [key for key in self.model.get_params() if key.rpartition("__")[2] == "generate_features"]
+        fit = partial(_coefficients, clone(self.model).set_params(**dict.fromkeys(switches, False)))
         # The sample comes first, so that what is wrong with the table itself is an error at once.
         sample = fit_replicates(inputs, unit, draws, range(1), fit)
         return Replicates.of_named([*sample, *fit_replicates(inputs, unit, draws, range(1, draws.n_replicates), fit)])

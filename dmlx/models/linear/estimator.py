@@ -25,6 +25,7 @@ from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.compiled import compiled
+from dmlx.models.features.estimator import FEATURE_RULES, GeneratingModel
 from dmlx.models.inference import per_row
 from dmlx.models.linear.terms import TermPlan, problem_blocks
 from dmlx.optimize import sgd
@@ -145,10 +146,10 @@ def warn_unless_converged(model: Estimator, solution: Solution, max_iter: int, s
     warnings.warn(f"{type(model).__name__} did not converge{cause}", ConvergenceWarning, stacklevel=3)
 
 
-class SolverModel(Estimator):
+class SolverModel(GeneratingModel):
     """A model that a solver fitted, with the record of how that went."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = {
+    _rules: ClassVar[dict[str, rules.Rule]] = FEATURE_RULES | {
         "max_iter": rules.whole(1) | rules.NONE,
         "tol": rules.number(0) | rules.NONE,
         "standardize": rules.BOOLEAN,
@@ -162,10 +163,8 @@ class SolverModel(Estimator):
     random_state: int | None
     encoding_: Encoding
     _reads_matrix = True
+    _family = "linear"
     _shares_profile = False  # true for an ensemble's member
-
-    def _takes_plain_rows(self) -> bool:
-        return True
 
     def _load(self, inputs: Inputs) -> Dataset:
         self._shares_profile = inputs.shared_features is not None
@@ -328,10 +327,10 @@ class LinearModel(SolverModel):
         self.intercepts_ = self.weights_[:, 0] - at_origin if self.fit_intercept else np.zeros(len(at_origin))
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
-        return compiled(self, LinearScorer, self.encoding_, self.weights_)(rows)
+        return compiled(self, LinearScorer, self.encoding_, self.weights_)(self._feature_rows(rows))
 
     def _nanoseconds_per_row(self) -> float:
-        return len(self.weights_) * (3 + 0.2 * len(self.columns_))
+        return len(self.weights_) * (3 + 0.2 * len(self._feature_columns))
 
     @property
     def _score_names(self) -> list[str]:
@@ -347,7 +346,7 @@ class LinearModel(SolverModel):
     def _term_order(self) -> np.ndarray:
         """Return the terms in the order of their columns, as users see them. The encoding puts dense terms first."""
         encoding = self.encoding_
-        position_of = {name: position for position, name in enumerate(self.input_columns)}
+        position_of = {column.name: position for position, column in enumerate(self._feature_columns)}
         positions = [position_of[column.name] for column in (*encoding.ordered, *encoding.categorical)]
         terms_per_column = np.diff([*range(len(encoding.ordered)), *encoding.first_terms])
         return np.argsort(np.repeat(positions, terms_per_column), stable=True)

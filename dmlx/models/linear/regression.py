@@ -55,6 +55,7 @@ class LinearRegression(Regressor, LinearModel):
     $fit_intercept
     $standardize
     $categorical_features
+    $generated_features
     $solver
     $max_iter
     $tol_and_steps
@@ -103,6 +104,8 @@ class LinearRegression(Regressor, LinearModel):
         fit_intercept: bool = True,
         standardize: bool = True,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         solver: str = "auto",
         max_iter: int | None = None,
         tol: float | None = None,

@@ -90,6 +90,7 @@ class LinearSVC(MarginClassifier, LinearClassifier):
     $standardize
     $class_weight
     $categorical_features
+    $generated_features
     $solver
     $max_iter
     $tol_and_steps
@@ -127,6 +128,8 @@ class LinearSVC(MarginClassifier, LinearClassifier):
         standardize: bool = True,
         class_weight: Any = None,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         solver: str = "auto",
         max_iter: int | None = None,
         tol: float | None = None,

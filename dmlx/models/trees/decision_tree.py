@@ -51,6 +51,7 @@ class DecisionTreeClassifier(TreeClassifier, _SingleTree):
     class_weight : dict or "balanced", optional
         A factor on the weight of each class's rows. "balanced" makes it inverse to the number of the class's rows.
     $categorical_features
+    $generated_features
     $random_state
 
     Attributes
@@ -80,6 +81,8 @@ class DecisionTreeClassifier(TreeClassifier, _SingleTree):
         max_bins: int = 255,
         class_weight: Any = None,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
@@ -111,6 +114,7 @@ class DecisionTreeRegressor(TreeRegressor, _SingleTree):
     $max_features
     $max_bins
     $categorical_features
+    $generated_features
     $random_state
 
     Attributes
@@ -138,6 +142,8 @@ class DecisionTreeRegressor(TreeRegressor, _SingleTree):
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())

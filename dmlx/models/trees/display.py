@@ -147,7 +147,7 @@ class _TreeReader(NamedTuple):
         kind, feature, cut, link = self._node(visit.nodes.start)
         if (used := vars(self.model).get("tree_features_")) is not None:
             feature = used[feature]
-        column = self.model.columns_[feature]
+        column = self.model._feature_columns[feature]
         edges = self.model.edges_[feature]
         bins = np.arange(len(edges) + 2 if column.levels is None else len(column.levels) + 1)
         if kind == CATEGORY_SET:

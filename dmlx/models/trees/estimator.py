@@ -11,8 +11,9 @@ from dmlx import rules
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.records import has_form
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.base import Classifier, Estimator, Regressor
+from dmlx.models.base import Classifier, Regressor
 from dmlx.models.compiled import compiled
+from dmlx.models.features.estimator import FEATURE_RULES, GeneratingModel
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.compiled import CompiledTrees, tree_binner
 from dmlx.models.trees.fixed_point import RowScales, choose_scales
@@ -40,10 +41,10 @@ N_ESTIMATORS = rules.whole(1, 100_000)
 MIN_SAMPLES_SPLIT = rules.whole(2) | rules.FRACTION
 
 
-class BinnedModel(Estimator):
+class BinnedModel(GeneratingModel):
     """A model made of frozen trees over binned columns."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = {
+    _rules: ClassVar[dict[str, rules.Rule]] = FEATURE_RULES | {
         "max_depth": rules.whole(1) | rules.NONE,
         "max_leaf_nodes": rules.whole(2) | rules.NONE,
         "min_samples_leaf": rules.whole(1) | rules.FRACTION,
@@ -72,14 +73,14 @@ class BinnedModel(Estimator):
     @property
     def _binner(self) -> Binner:
         """The binner of the features as the trees number them."""
-        return tree_binner(self.columns_, self.edges_, vars(self).get("tree_features_"))
+        return tree_binner(self._feature_columns, self.edges_, vars(self).get("tree_features_"))
 
     @property
     def _n_outputs(self) -> int:
         return len(self.labels_) if isinstance(self, Classifier) else 1
 
     def _load(self, inputs: Inputs) -> Dataset:
-        categorical = getattr(self, "categorical_features", None)
+        inputs, categorical = self._feature_inputs(inputs)
         class_weight = self._class_weight(inputs)
         data = load_dataset(
             inputs,
@@ -121,10 +122,12 @@ class BinnedModel(Estimator):
 
     @property
     def _compiled(self) -> CompiledTrees:
-        return compiled(self, CompiledTrees, self.columns_, self.edges_, self.trees_, vars(self).get("tree_features_"))
+        return compiled(
+            self, CompiledTrees, self._feature_columns, self.edges_, self.trees_, vars(self).get("tree_features_")
+        )
 
     def _takes_plain_rows(self) -> bool:
-        return "tree_features_" not in vars(self)
+        return "tree_features_" not in vars(self) and super()._takes_plain_rows()
 
     def _nanoseconds_per_row(self) -> float:
         return self._compiled.nanoseconds_per_row
@@ -133,7 +136,7 @@ class BinnedModel(Estimator):
         """Return the trees' outputs or, if `hard`, their votes, added in order to `baseline`, as (rows, outputs)."""
         trees = self._compiled
         totals = np.zeros((len(rows), self._n_outputs)) if baseline is None else baseline[None].repeat(len(rows), 0)
-        trees.add_rows(rows, hard, totals)
+        trees.add_rows(self._feature_rows(rows), hard, totals)
         return totals
 
     def _check_state(self) -> None:
@@ -141,7 +144,7 @@ class BinnedModel(Estimator):
         if used is not None and not (
             has_form(used, np.int64, used.size)
             and used.size
-            and 0 <= used.min() <= used.max() < len(self.edges_) == len(self.columns_)
+            and 0 <= used.min() <= used.max() < len(self.edges_) == len(self._feature_columns)
         ):
             raise ValueError("the features of its trees are malformed")
         binner = self._binner
@@ -167,6 +170,7 @@ class TreeModel(BinnedModel):
 
     _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {"min_samples_split": MIN_SAMPLES_SPLIT}
     _random_cuts: ClassVar[bool] = False
+    _family = "trees"
 
     criterion: str
 
@@ -228,7 +232,7 @@ class TreeModel(BinnedModel):
 
     def _keep_trees(self, grown: list[GrownTree]) -> None:
         self.trees_ = [entry.tree for entry in grown]
-        self.feature_importances_ = shares(sum(shares(entry.gains) for entry in grown))
+        self.feature_importances_ = shares(self._by_column(sum(shares(entry.gains) for entry in grown)))
 
 
 def shares(amounts: Any) -> np.ndarray:

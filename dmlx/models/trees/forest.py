@@ -76,7 +76,9 @@ class _Forest(OutOfBagMixin, TreeModel):
             analyses["oob"] = out_of_bag.analyse(plan.blocks, voting, not data.is_lazy, tree_tasks)
         results = dict(zip(analyses, engine.compute(list(analyses.values())), strict=True))
         if "importance" in results:
-            self.oob_importances_, self.oob_importances_std_ = results["importance"].mean_and_spread()
+            increases = results["importance"]
+            increases = increases._replace(losses=np.array(list(map(self._by_column, increases.losses))))
+            self.oob_importances_, self.oob_importances_std_ = increases.mean_and_spread()
         if "oob" in results:
             predict_blocks = partial(_predict_out_of_bag, data, self._binner, scales, self.trees_, voting)
             self._keep_out_of_bag_score(results["oob"].score, data, predict_blocks)
@@ -149,6 +151,7 @@ class RandomForestClassifier(TreeClassifier, _Forest):
     $max_bins
     $forest_class_weight
     $categorical_features
+    $generated_features
     $voting
     $out_of_bag
     $n_jobs
@@ -197,6 +200,8 @@ class RandomForestClassifier(TreeClassifier, _Forest):
         max_bins: int = 255,
         class_weight: Any = None,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         voting: str = "soft",
         oob_score: bool = True,
         oob_importance: bool = False,
@@ -259,6 +264,7 @@ class RandomForestRegressor(TreeRegressor, _Forest):
     $bootstrap
     $max_bins
     $categorical_features
+    $generated_features
     $out_of_bag
     $n_jobs
     $random_state
@@ -295,6 +301,8 @@ class RandomForestRegressor(TreeRegressor, _Forest):
         max_samples: int | float | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         oob_score: bool = True,
         oob_importance: bool = False,
         n_jobs: int | None = None,
@@ -328,6 +336,7 @@ class ExtraTreesClassifier(RandomForestClassifier):
     $max_bins
     $forest_class_weight
     $categorical_features
+    $generated_features
     $voting
     $out_of_bag
     $n_jobs
@@ -372,6 +381,7 @@ class ExtraTreesRegressor(RandomForestRegressor):
     $bootstrap
     $max_bins
     $categorical_features
+    $generated_features
     $out_of_bag
     $n_jobs
     $random_state

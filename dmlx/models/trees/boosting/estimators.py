@@ -79,6 +79,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
     $max_bins
     $class_weight
     $categorical_features
+    $generated_features
     $random_state
 
     Attributes
@@ -126,6 +127,8 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
         max_bins: int = 255,
         class_weight: Any = None,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())
@@ -196,6 +199,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
     $early_stopping
     $max_bins
     $categorical_features
+    $generated_features
     $random_state
 
     Attributes
@@ -240,6 +244,8 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
         tol: float = 1e-4,
         max_bins: int = 255,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         random_state: int | None = 0,
     ) -> None:
         self._set_arguments(locals())

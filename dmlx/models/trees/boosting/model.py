@@ -142,6 +142,7 @@ class BoostedModel(BinnedModel):
     tol: float
 
     _stays_sparse = True
+    _family = "boosting"
 
     baseline_: np.ndarray  # float64 (outputs,)
     history_: np.ndarray  # the mean training loss after each round that was run
@@ -209,7 +210,7 @@ class BoostedModel(BinnedModel):
         self.validation_history_ = np.array([] if validation is None else [result.validation_loss for result in rounds])
         split_features = np.concatenate([fitted.features for fitted in kept])
         gains = np.concatenate([fitted.gains for fitted in kept])
-        self.feature_importances_ = shares(np.bincount(split_features, gains, len(data.features)))
+        self.feature_importances_ = shares(self._by_column(np.bincount(split_features, gains, len(data.features))))
         if len(data.features) > MAX_FEATURES:
             self.tree_features_ = np.unique(split_features).astype(np.int64)
             if len(self.tree_features_) > MAX_FEATURES:
@@ -218,7 +219,7 @@ class BoostedModel(BinnedModel):
 
     def _load_validation(self, inputs: Inputs, data: Dataset) -> Dataset:
         try:
-            table = feature_table(self, inputs.table, inputs.has_names, inputs.role_columns)
+            table = self._feature_table(feature_table(self, inputs.table, inputs.has_names, inputs.role_columns))
             inputs = replace(inputs, table=table, shared_features=data.features)
             self._check_validation(inputs)
             validation = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
@@ -308,7 +309,7 @@ class BoostedModel(BinnedModel):
     def _staged_scores(self, rows: pa.Table) -> Iterator[np.ndarray]:
         scores = np.tile(self.baseline_, (len(rows), 1))
         trees_per_round = self._trees_per_round
-        for n_added, _ in enumerate(self._compiled.add_one_by_one(rows, scores), 1):
+        for n_added, _ in enumerate(self._compiled.add_one_by_one(self._feature_rows(rows), scores), 1):
             if n_added % trees_per_round == 0:
                 yield scores.copy()
 

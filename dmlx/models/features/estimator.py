@@ -1,0 +1,119 @@
+"""The base class of the models that generate features: trees, forests, boosting and linear models."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dmlx import rules
+from dmlx.data.columns import Column
+from dmlx.data.dataset import Dataset, Inputs, load_dataset, named_features
+from dmlx.data.plain_rows import PlainRows
+from dmlx.data.table import Table
+from dmlx.errors import ParameterError
+from dmlx.models.base import Estimator
+from dmlx.models.compiled import compiled
+from dmlx.models.features.generated import GeneratedFeatures, PlainGenerator
+from dmlx.models.features.planning import FeaturePlan, plan_features
+from dmlx.models.features.request import Family, FeatureRequest
+
+FEATURE_RULES = {"generate_features": rules.BOOLEAN, "text_features": rules.COLUMNS}
+
+
+class GeneratingModel(Estimator):
+    """A model whose features may differ from the user's columns. It generates none without `generate_features`.
+
+    `columns_` are always the user's columns. The model's own arithmetic refers to `_feature_columns`, and it passes the
+    rows that it predicts for through `_feature_rows`.
+    """
+
+    _family: ClassVar[Family]
+
+    generated_: GeneratedFeatures  # only if the features differ from the columns
+    _feature_plan: FeaturePlan | None = None  # only during a fit
+
+    def check_params(self) -> None:
+        super().check_params()
+        text = getattr(self, "text_features", None)
+        if text is not None and len(text) and not vars(self)["generate_features"]:
+            raise ParameterError("text_features needs generate_features=True.", "text_features")
+
+    def _feature_inputs(self, inputs: Inputs) -> tuple[Inputs, Any]:
+        # The trees of an ensemble share its bins, so they read the columns as they are.
+        is_member = inputs.shared_features is not None
+        if not getattr(self, "generate_features", False) or (is_member and self._family == "trees"):
+            return super()._feature_inputs(inputs)
+        request = self._feature_request(inputs)
+        if (plan := plan_features(inputs, request)) is None:
+            return super()._feature_inputs(inputs)
+        self._feature_plan = plan
+        categorical = [name for name in request.categorical if name not in plan.replaced]
+        inputs = replace(inputs, table=plan.table, shared_features=None)
+        if is_member:  # only a model with shared features may be fitted on a single class
+            data = load_dataset(inputs, None, bins=getattr(self, "max_bins", 0), categorical=categorical)
+            inputs = replace(inputs, shared_features=data.features)
+        return inputs, categorical
+
+    def _feature_request(self, inputs: Inputs) -> FeatureRequest:
+        assert self._target_use is not None
+        params = vars(self)
+        names = inputs.feature_names
+        if inputs.shared_features is None:
+            categorical = named_features(params["categorical_features"], names, "categorical_features")
+        else:
+            categorical = [feature.column.name for feature in inputs.shared_features if feature.use == "categorical"]
+            categorical = [name for name in categorical if not pa.types.is_string(inputs.table.schema.field(name).type)]
+        text = None
+        if params["text_features"] is not None:
+            text = tuple(named_features(params["text_features"], names, "text_features"))
+            if both := [name for name in text if name in categorical]:
+                message = f"Column {both[0]!r} is in both text_features and categorical_features."
+                raise ParameterError(message, "text_features")
+        return FeatureRequest(self._family, self._target_use, tuple(categorical), text, params["random_state"] or 0)
+
+    def _keep_columns(self, data: Dataset) -> None:
+        if (plan := vars(self).pop("_feature_plan", None)) is None:
+            super()._keep_columns(data)
+        else:
+            self.columns_, self.generated_ = plan.result(data)
+
+    @property
+    def _generated(self) -> GeneratedFeatures | None:
+        return vars(self).get("generated_")
+
+    @property
+    def _feature_columns(self) -> list[Column]:
+        return self.columns_ if self._generated is None else self.generated_.features
+
+    def _feature_rows(self, rows: Any) -> Any:
+        """Return Arrow rows or `PlainRows` of the user's columns as rows of the model's features."""
+        if self._generated is None:
+            return rows
+        return self._plain_generator(rows) if isinstance(rows, PlainRows) else self.generated_.add_to_rows(rows)
+
+    def _feature_table(self, table: Table) -> Table:
+        """Return a lazy table of the user's columns with the model's generated features."""
+        return table if self._generated is None else self.generated_.add_to_table(table)
+
+    @property
+    def _plain_generator(self) -> PlainGenerator:
+        return compiled(self, PlainGenerator, self.columns_, self.generated_)
+
+    def _takes_plain_rows(self) -> bool:
+        return self._generated is None or self._plain_generator.is_usable
+
+    def _by_column(self, amounts: np.ndarray) -> np.ndarray:
+        """Return the sum for each of the user's columns of `amounts`, which has one for each feature."""
+        if self._generated is None:
+            return amounts
+        features, columns, shares = self.generated_.origins(self.columns_)
+        return np.bincount(columns, amounts[features] * shares, len(self.columns_))
+
+    @property
+    def feature_kinds_(self) -> pd.Series:
+        """Whether each feature was used as "ordered", as "categorical" or as free "text"."""
+        if self._generated is None:
+            return super().feature_kinds_
+        return pd.Series(self.generated_.kinds, self.input_columns, name="kind")
