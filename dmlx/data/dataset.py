@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,7 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, suggestion
 
 TargetUse = Literal["classes", "response"]
+Length = int | str | timedelta  # a number of rows, or a duration
 
 # An ensemble of trees bins the rows once. It then hands its members this one column, of type
 # ``pa.binary(layout.stride)``, in place of their features.
@@ -52,6 +54,7 @@ class Inputs:
     in_time: bool = False
     time: str | None = None  # a column that is no feature; without one, time is the order of the rows
     path: Any = None  # what the model shares with earlier fits on these rows; see `Estimator._path_position`
+    gap: Length = 0  # in time: what to leave out before rows that are held out
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "table", expand_embeddings(self.table, keep=self.role_columns))
@@ -108,25 +111,26 @@ class Inputs:
         is_first = self.table.memo.keep(("first fit", columns), lambda: token) is token
         return self.table.decoded_once(columns) if is_first else nullcontext()
 
-    def ordered_in_time(self, column: str | None, *, is_feature: bool) -> "Inputs":
+    def ordered_in_time(self, column: str | None, *, is_feature: bool, gap: Length = 0) -> "Inputs":
         """Return these inputs with `column`, or else the present time or the order of the rows, as their time.
 
         The role goes to a copy of a column that is also a feature, since a transformer may change or drop features.
         """
+        gap = gap or self.gap
         if column is None or column == self.time:
-            return replace(self, in_time=True)
+            return replace(self, in_time=True, gap=gap)
         table = self.without_time().table
         if not is_feature:
-            return replace(self, table=table, in_time=True, time=column)
+            return replace(self, table=table, in_time=True, time=column, gap=gap)
         copy = table.unused_name("time")
         table = table.derive([(copy, table.schema_of([column]).types[0])], attrgetter("columns"), [column])
-        return replace(self, table=table, in_time=True, time=copy)
+        return replace(self, table=table, in_time=True, time=copy, gap=gap)
 
     def without_time(self) -> "Inputs":
         """Return these inputs without the role of time, and without its column unless that has another role."""
         has_own_column = self.time not in (None, self.target, self.weight, self.groups)
         table = self.table.drop(str(self.time)) if has_own_column else self.table
-        return replace(self, table=table, in_time=False, time=None)
+        return replace(self, table=table, in_time=False, time=None, gap=0)
 
 
 def _level_of_caller() -> int:
@@ -149,6 +153,7 @@ class Roles(NamedTuple):
     groups: str | None
     in_time: bool = False  # as in `Inputs`
     time: str | None = None
+    gap: Length = 0
 
     def targets(self, block: Block) -> np.ndarray:
         """Return class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
@@ -237,7 +242,9 @@ def load_dataset(
     target = profiles.columns[-1] if target_use else None
     if classes is None and target and target.levels:
         classes = target.levels.values
-    roles = Roles(inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
+    roles = Roles(
+        inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time, inputs.gap
+    )
     features = list(inputs.shared_features or profiles.columns[: len(uses)])
     return Dataset(
         weighted.table, roles, features, target, profiles.weights, inputs.is_lazy, inputs.is_binned, stays_sparse

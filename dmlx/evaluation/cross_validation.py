@@ -11,10 +11,12 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.data.table import Table
+from dmlx.evaluation.bootstrap.intervals import percentile
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options
 from dmlx.models.pipeline import as_estimator, as_given
+from dmlx.plots.specs import ChartSpec, Lines, Listing
 from dmlx.rules import BOOLEAN, N_JOBS
 
 
@@ -114,6 +116,8 @@ class CrossValidation(Scores):
         The number of folds, over all repeats.
     folds_description : str
         The kind of folds, in words.
+    periods : DataFrame or None
+        With `dmlx.TimeSeriesSplit`: each fold's first and last training and test times, and its numbers of rows.
     """
 
     estimators: list[Any]
@@ -131,6 +135,29 @@ class CrossValidation(Scores):
     def folds_description(self) -> str:
         """What kind of folds were used, such as "5 shuffled folds, stratified by class"."""
         return self._validation.description
+
+    @property
+    def periods(self) -> pd.DataFrame | None:
+        """Each fold's first and last training and test times, and its numbers of rows. Other folds give None."""
+        periods = [split.period for split in self._validation.folds.splits]
+        return None if periods[0] is None else pd.DataFrame(periods, self.scores.index)
+
+    def report_items(self) -> list[ChartSpec]:
+        periods = self.periods
+        if periods is None:
+            return super().report_items()
+        metric = self.names[0]
+        starts = periods["test_start"]
+        if isinstance(starts.dtype, pd.DatetimeTZDtype):
+            starts = starts.dt.tz_localize(None)  # the axis shows the column's own clock
+        curve = [starts.to_numpy(), self.scores[metric].to_numpy()]
+        if self.scorer.resampling.n_resamples:
+            level = self.scorer.resampling.confidence_level
+            curve += list(np.array([percentile(fold.resampled[:, 0], level) for fold in self.assessments]).T)
+        time = getattr(self._validation.splitter, "column", None) or "row"
+        chart = Lines(f"{metric} of each fold", f"first {time} of the test period", metric, {"": tuple(curve)})
+        by_fold = periods.assign(**{metric: self.scores[metric]}).reset_index()
+        return [chart, *super().report_items(), Listing("Folds in time", by_fold)]
 
     @property
     def title(self) -> str:

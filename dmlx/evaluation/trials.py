@@ -18,7 +18,7 @@ import numpy as np
 from sklearn.base import clone
 
 from dmlx import engine
-from dmlx.data.dataset import Inputs
+from dmlx.data.dataset import Inputs, Length
 from dmlx.data.memo import Memo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, RunError
@@ -102,7 +102,7 @@ class FoldRunner(NamedTuple):
         scorer = trials[0].scorer
         n_scores = len(scorer.task.metrics if scorer.task.classes is None else scorer.task.outputs)
         scorer.resampling.check_size(len(trials) * (1 if self.is_pooled else len(splits)) * n_scores)
-        names = ("target", "weight", "groups", "has_names", "in_time", "time")
+        names = ("target", "weight", "groups", "has_names", "in_time", "time", "gap")
         roles = partial(Inputs, **{name: getattr(inputs, name) for name in names})
         time = _time_of(self.splitter)
         batches = [tuple(trials[start : start + _MODELS_PER_JOB]) for start in range(0, len(trials), _MODELS_PER_JOB)]
@@ -160,11 +160,12 @@ class _Time(NamedTuple):
 
     column: str | None
     is_feature: bool
+    gap: Length
 
 
 def _time_of(cv: Any) -> _Time | None:
     is_in_time = isinstance(cv, Splitter) and cv.in_time
-    return _Time(getattr(cv, "column", None), not cv.hidden) if is_in_time else None
+    return _Time(getattr(cv, "column", None), not cv.hidden, cv.gap) if is_in_time else None
 
 
 def inputs_for_fit(inputs: Inputs, cv: Any, model: Estimator | None = None) -> Inputs:
@@ -177,7 +178,7 @@ def inputs_for_fit(inputs: Inputs, cv: Any, model: Estimator | None = None) -> I
 
 def _with_time(inputs: Inputs, time: _Time | None, is_needed: bool) -> Inputs:
     if time is not None and (is_needed or not time.is_feature):
-        inputs = inputs.ordered_in_time(time.column, is_feature=time.is_feature)
+        inputs = inputs.ordered_in_time(time.column, is_feature=time.is_feature, gap=time.gap)
     return inputs if is_needed else inputs.without_time()
 
 

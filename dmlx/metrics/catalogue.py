@@ -73,11 +73,11 @@ class Metric(NamedTuple):
 
     @property
     def is_for_classes(self) -> bool:
-        return self.summary not in ("errors", "squares", "signed_errors")
+        return self.summary not in ("errors", "squares", "signed_errors", "relative_error")
 
     @property
     def needs_probabilities(self) -> bool:
-        return self.summary in ROW_LOSSES
+        return self.summary in ROW_LOSSES and self.is_for_classes
 
 
 def _compared(block: Scored, classes: Classes, compare: Callable[..., Any]) -> Any:
@@ -109,7 +109,13 @@ def _brier_losses(block: Scored) -> np.ndarray:
     return (misses**2).sum(axis=1) / (2 if n_classes == 2 else 1)
 
 
-ROW_LOSSES = {"log_loss": _log_losses, "brier": _brier_losses}
+def _relative_errors(block: Scored) -> np.ndarray:
+    """Return each row's absolute error as a share of its target. As in scikit-learn, a target of 0 counts as 2⁻⁵²."""
+    misses = np.abs(regression.shortfalls_of(block.truth, block.predicted, block.row_weights))
+    return misses / np.maximum(np.abs(block.truth, dtype=np.float64), np.finfo(np.float64).eps)
+
+
+ROW_LOSSES = {"log_loss": _log_losses, "brier": _brier_losses, "relative_error": _relative_errors}
 
 
 def _loss_sums(block: Scored, classes: Classes, name: str) -> np.ndarray:
@@ -216,6 +222,7 @@ METRICS = {
     "mse": _loss("errors", lambda sums: sums[..., 0] / sums[..., 2]),
     "rmse": _loss("errors", lambda sums: (sums[..., 0] / sums[..., 2]) ** 0.5),
     "mae": _loss("errors", lambda sums: sums[..., 1] / sums[..., 2]),
+    "mape": _mean_loss("relative_error"),
     "r2": Metric("squares", regression.explained_share, bounds=(-math.inf, 1.0)),
     "pinball_loss": _pinball_loss(0.5),
     "mean_pinball_loss": _pinball_loss(0.5),
@@ -227,6 +234,7 @@ METRICS |= {
     "neg_mean_squared_error": _negated(METRICS["mse"]),
     "neg_root_mean_squared_error": _negated(METRICS["rmse"]),
     "neg_mean_absolute_error": _negated(METRICS["mae"]),
+    "neg_mean_absolute_percentage_error": _negated(METRICS["mape"]),
     "neg_mean_pinball_loss": _negated(METRICS["pinball_loss"]),
 }
 

@@ -628,6 +628,31 @@ def mean_absolute_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, 
 
 
 @_with_parameters
+def mean_absolute_percentage_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
+    """Return the mean of the absolute errors, each divided by the size of its target.
+
+    Parameters
+    ----------
+    $y_true
+    $y_pred
+    $sample_weight
+    $data
+
+    Returns
+    -------
+    float
+        A share, so 0.1 means 10 %. As in scikit-learn, a target of 0 that is missed makes it huge.
+
+    Examples
+    --------
+    >>> import dmlx
+    >>> dmlx.metrics.mean_absolute_percentage_error([1, 2, 3, 4], [1, 2, 3, 6])
+    0.125
+    """
+    return NumericArguments(y_true, y_pred, sample_weight, data).value("mape")
+
+
+@_with_parameters
 def mean_pinball_loss(
     y_true: Any, y_pred: Any, *, alpha: float = 0.5, sample_weight: Any = None, data: Any = None
 ) -> float:

@@ -15,10 +15,12 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import ParameterError
-from dmlx.sampling.folds import GroupKFold, KFold, LeaveOneOut, Splitter, StratifiedKFold, TimeSeriesSplit
+from dmlx.sampling.folds import GroupKFold, KFold, LeaveOneOut, Splitter, StratifiedKFold
 from dmlx.sampling.given_folds import GivenFolds
-from dmlx.sampling.holdout import count_times, mark_held_out, mark_latest, sides_of
+from dmlx.sampling.holdout import mark_held_out, sides_of
 from dmlx.sampling.sampling_units import SplitGroupError
+from dmlx.sampling.time_folds import InnerTimeSplit, TimeSeriesSplit, mark_latest
+from dmlx.sampling.timeline import timeline_of
 
 
 def shuffled_folds(n_splits: int, seed: int | None, *, has_groups: bool, by_class: bool) -> Splitter:
@@ -31,14 +33,15 @@ def shuffled_folds(n_splits: int, seed: int | None, *, has_groups: bool, by_clas
 def splitter_within(inputs: Inputs, cv: Any, seed: int | None, *, by_class: bool) -> Splitter:
     """Return the splitter that `cv` stands for on `inputs`. Inside folds in time, its folds must be in time too."""
     if isinstance(cv, Integral):
-        n_times = count_times(inputs.table, inputs.time) if inputs.in_time else 0
+        n_times = timeline_of(inputs.table, inputs.time).n_times if inputs.in_time else 0
         if n_times < 2:  # rows of one time cannot look ahead
             return shuffled_folds(int(cv), seed, has_groups=inputs.groups is not None, by_class=by_class)
-        in_time = TimeSeriesSplit(int(cv), column=inputs.time)
+        in_time = InnerTimeSplit(int(cv), column=inputs.time, gap=inputs.gap)
         in_time.n_splits = min(int(cv), n_times - 1)  # an early fold may span only a few times
         return in_time
-    if isinstance(cv, TimeSeriesSplit) and cv.column is None and inputs.time is not None:
-        return TimeSeriesSplit(cv.n_splits, column=inputs.time)
+    if isinstance(cv, TimeSeriesSplit):
+        inherited = {"column": inputs.time if cv.column is None else cv.column, "gap": cv.gap or inputs.gap}
+        return type(cv)(**vars(cv) | inherited) if inputs.in_time else cv
     if isinstance(cv, model_selection.LeaveOneOut):
         cv = LeaveOneOut()
     splitter = cv if isinstance(cv, Splitter) else GivenFolds(cv, inputs.table, inputs.target, inputs.groups)
@@ -98,8 +101,8 @@ def split_for_early_stopping(inputs: Inputs, size: float, key: int, *, by_class:
 
 def _mark(inputs: Inputs, size: float, key: int, by_class: bool) -> tuple[Table, str]:
     """Return the table with a column that is true for the rows to validate on, and that column's name."""
-    if inputs.in_time and count_times(inputs.table, inputs.time) > 1:
-        return mark_latest(inputs.table, size, inputs.time)
+    if inputs.in_time and timeline_of(inputs.table, inputs.time).n_times > 1:
+        return mark_latest(inputs.table, size, inputs.time, inputs.gap)
     if by_class:
         with suppress(SplitGroupError):
             return mark_held_out(inputs.table, size, key, [str(inputs.target)], inputs.groups)

@@ -17,9 +17,9 @@ from dmlx.evaluation.scorer import Resampling, metrics_for
 from dmlx.models.base import Classifier, Supervised
 from dmlx.pipeline.estimators import ModelBuilder, ModelSetup, check_keys
 from dmlx.pipeline.file import PipelineFile
-from dmlx.sampling.folds import TimeSeriesSplit
 from dmlx.sampling.holdout import DEFAULT_TEST_SIZE, hold_out
 from dmlx.sampling.streams import stream_key
+from dmlx.sampling.time_folds import TimeSeriesSplit
 
 
 def build_statistics(
@@ -121,4 +121,4 @@ def _held_out(setup: ModelSetup, seed: int) -> tuple[Table, Table]:
         return hold_out(inputs.table, DEFAULT_TEST_SIZE, stream_key(seed, "holdout"), classes, inputs.groups)
     table, folds, _ = setup.cv.folds(inputs.table, inputs.target)
     *_, last = folds
-    return last._replace(hidden=(last.column,)).train(table), last.test(table)
+    return last._replace(hidden=tuple(last.columns)).train(table), last.test(table)

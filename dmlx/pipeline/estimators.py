@@ -24,10 +24,13 @@ from dmlx.models.pipeline import as_estimator
 from dmlx.models.validation_rows import require_folds_in_time
 from dmlx.pipeline.file import PipelineFile, Place
 from dmlx.pipeline.schema import PipelineSpec
-from dmlx.sampling.folds import Splitter, TimeSeriesSplit
+from dmlx.sampling.folds import Splitter
+from dmlx.sampling.time_folds import TimeSeriesSplit
 
 _MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
-SPLITTERS = [name for name, module in names.PUBLIC.items() if module == Splitter.__module__]
+SPLITTERS = [
+    name for name, module in names.PUBLIC.items() if module in (Splitter.__module__, TimeSeriesSplit.__module__)
+]
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,8 @@ class ModelBuilder:
         if "scoring" in kind._rules:
             # A search ranks by the run's first metric, and must not look ahead in time if the run does not.
             cv = self.cv()
+            if isinstance(cv, TimeSeriesSplit) and cv.has_lengths:
+                cv = cv.n_splits  # those lengths may not fit inside a fold, and a number of folds inherits the gap
             inherited |= {"scoring": file.spec.evaluate.first_metric, "pos_label": file.spec.data.pos_label}
             inherited |= {"cv": cv} if isinstance(cv, int | TimeSeriesSplit) else {}
         arguments = self._arguments(place, spec, kind, inherited)

@@ -48,6 +48,8 @@ def _validation_metrics(result: CrossValidation) -> dict[str, Any]:
     scores = {metric: defaults | row | {"folds": by_fold[metric].tolist()} for metric, row in rows.items()}
     metrics: dict[str, Any] = {"scores": scores}
     metrics["folds"] = {"description": result.folds_description, "in_time": result.is_in_time}
+    if (periods := result.periods) is not None:
+        metrics["folds"]["periods"] = _records(periods)
     if result.counts:
         metrics["counts"] = result.counts
     if result.scorer.task.classes is not None:

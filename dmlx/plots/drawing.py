@@ -144,6 +144,8 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
         if kind in "OU":
             axes.set_xticks(range(len(x)), [shortened(str(value), 48 // len(x) + 3) for value in x])
             x = np.arange(len(x))
+        elif kind == "M":
+            _label_dates(axes, np.asarray(x))
         elif kind in "iu":
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         style: Any = {"color": _COLOURS[place % len(_COLOURS)], "linestyle": "-" if place < len(_COLOURS) else ":"}
@@ -160,6 +162,14 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
     if 0 < len(named) <= _MAX_LEGEND_ENTRIES:
         labels = [f" {name}" for name in _names(named)]  # a leading underscore would hide an entry
         axes.legend(named.values(), labels, frameon=False, fontsize=9 if len(named) <= 8 else 7, labelspacing=0.3)
+
+
+def _label_dates(axes: Axes, times: np.ndarray) -> None:
+    """Put ticks at a few of the times themselves, and write them only as finely as it takes to tell them apart."""
+    units: Any = ("D", "m", "s")
+    unit = next((unit for unit in units if len(np.unique(times.astype(f"M8[{unit}]"))) == len(times)), "ms")
+    ticks = times[:: -(-len(times) // (4 if unit == "D" else 2))]
+    axes.set_xticks(ticks, [text.replace("T", " ") for text in np.datetime_as_string(ticks, unit)], size=9)
 
 
 @_draw_on.register

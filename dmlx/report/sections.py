@@ -153,6 +153,7 @@ _MEANINGS = {
     "brier_score": "the mean squared error of the probabilities",
     "rmse": "the typical error in the target's units, with large errors counting more",
     "mae": "the mean size of the error, in the target's units",
+    "mape": "the mean size of the error as a share of the target, so 0.1 is 10 %. Targets near 0 make it huge",
     "mse": "the mean squared error",
     "pinball_loss@": "the error of a predicted quantile, which is lowest if that share of targets lies below it",
     "r2": "the share of the target's variance that is explained. Always predicting the mean gives 0",

@@ -16,6 +16,8 @@ def as_text(value: Any) -> str:
     """Return a value as a table shows it. A number gets separators, and decimals to suit its size."""
     if value is None or value is pd.NA:
         return ""
+    if isinstance(value, pd.Timestamp):
+        return str(value).removesuffix(" 00:00:00")
     if isinstance(value, np.datetime64):
         return str(value.astype("datetime64[s]")).removesuffix("T00:00:00")
     if isinstance(value, np.timedelta64):

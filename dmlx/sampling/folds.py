@@ -17,9 +17,9 @@ from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
 from dmlx.jit import kernel, unsigned
-from dmlx.rules import BOOLEAN, NONE, SEED, Rule, whole
+from dmlx.rules import BOOLEAN, SEED, whole
 from dmlx.sampling.arguments import as_splittable, count_rows, strata_roles, table_to_split
-from dmlx.sampling.holdout import count_times, counts_before, with_spans
+from dmlx.sampling.holdout import counts_before
 from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.strata import Places, count_strata, with_combinations
 from dmlx.sampling.streams import permutation, stream_key, uniforms
@@ -48,19 +48,36 @@ _with_parameters = fill_docstring(
 )
 
 
+class FoldPeriod(NamedTuple):
+    """The first and the last time on each side of a fold in time, and its numbers of rows."""
+
+    train_start: Any
+    train_end: Any
+    test_start: Any
+    test_end: Any
+    train_rows: int
+    test_rows: int
+
+
 class Fold(NamedTuple):
     """One fold of a table whose `column` holds the number of the fold in which each row is held out."""
 
     column: str
     fold: int
     hidden: tuple[str, ...]  # columns that no model sees
-    is_forward: bool = False  # whether only the rows of earlier folds are trained on
+    training: tuple[str, int, int] | None = None  # in time: a column, and its [start, stop) in the training rows
     sides: str | None = None  # for folds of any other form: a column with a byte for each fold, which then decides
+    period: FoldPeriod | None = None
 
     @property
     def leaves_rows_untested(self) -> bool:
         """Whether `column` may hold -1, for rows that no fold holds out."""
-        return self.is_forward or self.sides is not None
+        return self.training is not None or self.sides is not None
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that `holds_out` and `trains_on` read."""
+        return [self.sides or self.column, *(self.training[:1] if self.training else ())]
 
     def holds_out(self, rows: pa.Table) -> np.ndarray:
         """Return a mask of the test rows."""
@@ -70,7 +87,11 @@ class Fold(NamedTuple):
         """Return a mask of the training rows."""
         if self.sides is not None:
             return self._side_of(rows) == IN_TRAINING
-        return rows[self.column].to_numpy() < self.fold if self.is_forward else ~self.holds_out(rows)
+        if self.training is None:
+            return ~self.holds_out(rows)
+        column, start, stop = self.training
+        periods = rows[column].to_numpy()
+        return (start <= periods) & (periods < stop)
 
     def _side_of(self, rows: pa.Table) -> np.ndarray:
         sides = rows[self.sides].combine_chunks()
@@ -79,10 +100,10 @@ class Fold(NamedTuple):
         return stored[sides.offset * n_folds + self.fold :: n_folds][: len(sides)]
 
     def train(self, table: Table) -> Table:
-        return table.keep_rows(self.trains_on, [self.sides or self.column]).drop(self.hidden)
+        return table.keep_rows(self.trains_on, self.columns).drop(self.hidden)
 
     def test(self, table: Table) -> Table:
-        return table.keep_rows(self.holds_out, [self.sides or self.column]).drop(self.hidden)
+        return table.keep_rows(self.holds_out, self.columns).drop(self.hidden)
 
 
 class Folds(NamedTuple):
@@ -102,6 +123,7 @@ class Splitter:
 
     n_splits: int
     in_time = False  # whether every fold trains only on rows that are earlier than its test rows
+    gap: Any = 0  # in time: the rows or the duration between a fold's training rows and its test rows
     _reads_target = False
 
     def __repr__(self) -> str:
@@ -149,7 +171,7 @@ class Splitter:
             table = table.drop(str(target))
         if is_lazy(X):
             return ((split.train(table), split.test(table)) for split in splits)
-        rows = table.select(sorted({split.column for split in splits})).to_arrow()
+        rows = table.select(sorted({name for split in splits for name in split.columns})).to_arrow()
         return ((np.flatnonzero(split.trains_on(rows)), np.flatnonzero(split.holds_out(rows))) for split in splits)
 
     def folds(self, table: Table, y: str | None, groups: str | None = None) -> Folds:
@@ -401,59 +423,6 @@ class GroupKFold(Splitter):
             load, numbers[group] = loads[0]
             heapq.heapreplace(loads, (load + size, loads[0][1]))
         return numbers
-
-
-@_with_parameters
-class TimeSeriesSplit(Splitter):
-    """Split rows into folds that each train on the past and test on the period after it.
-
-    Time is cut into ``n_splits + 1`` spans of about equally many rows. Each span but the first is the test set of one
-    fold, which trains on all the earlier spans.
-
-    Parameters
-    ----------
-    $n_splits
-    column : str, optional
-        The column of times. Rows with equal times stay together. By default, time is the order of the rows.
-    as_feature : bool, default True
-        Whether the models see `column`.
-
-    Examples
-    --------
-    >>> import dmlx
-    >>> [(train.tolist(), test.tolist()) for train, test in dmlx.TimeSeriesSplit(2).split(range(6))]
-    [([0, 1], [2, 3]), ([0, 1, 2, 3], [4, 5])]
-    """
-
-    in_time = True
-
-    def __init__(self, n_splits: int = 5, *, column: str | None = None, as_feature: bool = True) -> None:
-        whole(2, MAX_FOLDS).check("n_splits", n_splits)
-        (Rule("a column name", lambda value: isinstance(value, str)) | NONE).check("column", column)
-        BOOLEAN.check("as_feature", as_feature)
-        self.n_splits = n_splits
-        self.column = column
-        self.as_feature = as_feature
-
-    @property
-    def hidden(self) -> tuple[str, ...]:
-        return () if self.as_feature or self.column is None else (self.column,)
-
-    def describe(self, groups: str | None = None) -> str:
-        time = "row order" if self.column is None else repr(self.column)
-        return f"{self.n_splits:,} {'fold' if self.n_splits == 1 else 'folds'} in time by {time}"
-
-    def folds(self, table: Table, y: str | None, groups: str | None = None) -> Folds:
-        if len(table) <= self.n_splits:
-            raise DmlxError(f"Cannot make {self.n_splits} folds in time from {len(table)} rows.")
-        if (n_times := count_times(table, self.column)) <= self.n_splits:
-            raise DmlxError(
-                f"The time column {self.column!r} has {n_times} different values, too few for {self.n_splits} folds."
-            )
-        starts = len(table) - len(table) // (self.n_splits + 1) * np.arange(self.n_splits, 0, -1)
-        name = table.unused_name("fold")
-        splits = [Fold(name, fold, (name, *self.hidden), True) for fold in range(self.n_splits)]
-        return Folds(with_spans(table, name, self.column, starts), splits)
 
 
 def _look_up(rows: pa.Table, numbers: np.ndarray) -> list[np.ndarray]:

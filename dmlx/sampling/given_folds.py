@@ -49,6 +49,7 @@ class GivenFolds(Splitter):
         self.sides = _train_and_test(_pairs_of(cv, table, y, group_values), len(table))  # uint8 (folds, rows)
         self.n_splits = len(self.sides)
         self.in_time = self.n_splits > 1 and all(map(_tests_later_rows, self.sides))
+        self.gap = cv.gap if isinstance(cv, model_selection.TimeSeriesSplit) else 0
         if group_values is not None and not self.in_time:
             _require_whole_groups(self.sides, pd.factorize(group_values)[0], str(groups))
 

@@ -1,7 +1,6 @@
-"""Holding out part of one table, at random or by time.
+"""Holding out a random part of one table.
 
-Both sides are filters on the table, so features and targets cannot come apart. Time is a column, whose equal values
-stay together, or else the order of the rows.
+Both sides are filters on the table, so features and targets cannot come apart.
 """
 
 import math
@@ -15,10 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse
 
-from dmlx.data.columns import Column
 from dmlx.data.inputs import is_lazy
-from dmlx.data.profile import ColumnProfile, profile
-from dmlx.data.sketch import to_keys
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
@@ -163,7 +159,7 @@ def mark_held_out(
     start = float(uniforms(stream_key(key, "rounding"), 0, 1)[0])
     if groups is None and not has_few_strata(table, strata):
         column = table.unused_name("held")
-        share = _count_to_hold(size, len(table), "rows", may_take_all) / len(table)
+        share = count_to_hold(size, len(table), "rows", may_take_all) / len(table)
         counted = count_strata(table, strata, key)
         return counted.derive((column, pa.bool_()), shuffle, _is_held_among_many, share, start), column
 
@@ -171,25 +167,18 @@ def mark_held_out(
     if isinstance(size, Integral) and units.is_pooled:
         raise DmlxError(f"There are too many groups of {groups!r} to count them out. Give test_size as a share.")
     total = int(units.sizes.sum())
-    share = _count_to_hold(size, total, "rows" if groups is None else "groups", may_take_all) / total
+    share = count_to_hold(size, total, "rows" if groups is None else "groups", may_take_all) / total
     quotas = _quotas(units.sizes, counts_before(units.sizes, key), share, start)
     arguments = (offsets_of(units.sizes), quotas, key if shuffle else None)
     return units.table.derive([(units.column, pa.bool_())], _is_held, [units.column], *arguments), units.column
-
-
-def mark_latest(table: Table, size: float, time: str | None) -> tuple[Table, str]:
-    """Do as `mark_held_out`, for the latest rows by `time` or else by their order. There must be two or more times."""
-    column = table.unused_name("held")
-    start = len(table) - _count_to_hold(size, len(table), "rows", may_take_all=False)
-    spans = with_spans(table, column, time, np.array([start]))
-    return spans.derive([(column, pa.bool_())], _is_in_last_span, [column]), column
 
 
 def _count_of(size: float, total: int) -> int:
     return int(size) if isinstance(size, Integral) else max(1, math.ceil(round(size * total, 9)))
 
 
-def _count_to_hold(size: float, total: int, what: str, may_take_all: bool) -> int:
+def count_to_hold(size: float, total: int, what: str, may_take_all: bool) -> int:
+    """Return the count that `size` stands for, of `total` rows or groups."""
     if (count := _count_of(size, total)) >= total and not may_take_all:
         raise DmlxError(f"Holding out {count:,} of {total:,} {what} leaves none to train on.")
     return count
@@ -214,10 +203,6 @@ def _quotas(sizes: np.ndarray, n_before: np.ndarray, share: float, start: float)
 
 def _is_held_among_many(places: Places, share: float, start: float) -> np.ndarray:
     return places.place >= places.size - _quotas(places.size, places.n_before, share, start)
-
-
-def _is_in_last_span(rows: pa.Table) -> list[np.ndarray]:
-    return [rows.column(0).to_numpy() == 0]
 
 
 def _is_held(rows: pa.Table, offsets: np.ndarray, quotas: np.ndarray, key: int | None) -> list[np.ndarray]:
@@ -259,52 +244,3 @@ def _filterable(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
-
-
-_TIME_BINS = 4096
-
-
-def count_times(table: Table, time: str | None) -> int:
-    """Return the number of different times. Beyond several thousand, times that are close together count as one."""
-    if time is None or not len(table):
-        return len(table)
-    sketch = _profile_time(table, time).sketch
-    assert sketch
-    return len(sketch.low)
-
-
-def with_spans(table: Table, name: str, time: str | None, starts: np.ndarray) -> Table:
-    """Return `table` with the int32 column `name`, which holds each row's span: -1 for the earliest, then 0, 1, ...
-
-    Span s starts after about ``starts[s]`` rows in time. There must be more different times than `starts`.
-    """
-    if time is None:
-        return table.derive(
-            [(name, pa.int32())], _span_by_row, [], starts, per_source_batch=table.source_batch_offsets()
-        )
-    time_profile = _profile_time(table, time)
-    assert time_profile.sketch
-    middles = np.cumsum(time_profile.sketch.weight) - time_profile.sketch.weight / 2
-    steps = np.arange(1, len(starts) + 1)
-    # However uneven the times are, every span gets at least one.
-    spare = np.clip(np.searchsorted(middles, starts) - steps, 0, len(middles) - 1 - len(starts))
-    first_times = time_profile.sketch.low[np.maximum.accumulate(spare) + steps]
-    return table.derive([(name, pa.int32())], _span_by_time, [time], time_profile.column, first_times)
-
-
-def _profile_time(table: Table, time: str) -> ColumnProfile:
-    if Column.of(table.schema_of([time])[0]).holds == "text":
-        raise DmlxError(f"The time column {time!r} is text. Cast it to a date, a timestamp or a number.")
-    time_profile = profile(table, {time: "ordered"}, bins=_TIME_BINS).columns[0]
-    assert time_profile.sketch
-    if missing := len(table) - round(time_profile.sketch.weight.sum()):
-        raise DmlxError(f"The time column {time!r} is missing in {missing:,} rows. Filter them out.")
-    return time_profile
-
-
-def _span_by_row(rows: pa.Table, first: int, starts: np.ndarray) -> list[np.ndarray]:
-    return [np.searchsorted(starts, first + np.arange(rows.num_rows), "right").astype(np.int32) - 1]
-
-
-def _span_by_time(rows: pa.Table, column: Column, first_times: np.ndarray) -> list[np.ndarray]:
-    return [np.searchsorted(first_times, to_keys(column.ordered(rows)), "right").astype(np.int32) - 1]

@@ -431,6 +431,7 @@ def fit_replicates(
         has_names=inputs.has_names,
         in_time=inputs.in_time,
         time=inputs.time,
+        gap=inputs.gap,
     )
     jobs = [(replicate, cell) for replicate in replicates for cell in range(draws.n_cells)]
     results = run_jobs("bootstrap-fit", inputs.table, partial(_fit, fit, roles, unit, inputs.weight, draws), jobs)

@@ -108,6 +108,7 @@ class MemberSpec(NamedTuple):
             is_binned=self.is_binned,
             in_time=self.roles.in_time,
             time=self.roles.time,
+            gap=self.roles.gap,
         )
         member.fit_inputs(inputs)
         return copy.copy(member.delegate())  # without its per-row results, which would keep the table alive

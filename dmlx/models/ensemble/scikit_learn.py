@@ -141,7 +141,9 @@ def _rows_with_weight(blocks: Iterable[Block], roles: Roles) -> pa.Table:
 
 def _fit_in_task(member: _ScikitLearnModel, parts: list[pa.Table], roles: Roles) -> Any:
     rows = pa.concat_tables(parts)
-    inputs = Inputs(as_table(rows), roles.target, groups=roles.groups, in_time=roles.in_time, time=roles.time)
+    inputs = Inputs(
+        as_table(rows), roles.target, groups=roles.groups, in_time=roles.in_time, time=roles.time, gap=roles.gap
+    )
     weights = roles.weights(Block(0, rows))
     origins = np.arange(rows.num_rows)  # for each row that the estimator gets, its position in `inputs`
     if weights is not None and not member._takes_weights:
@@ -253,7 +255,9 @@ def _fit_stopping_early(estimator: Any, inputs: Inputs, X: Any, y: np.ndarray, w
     table = inputs.table.derive(
         [(column, pa.int64())], _positions, [], per_source_batch=inputs.table.source_batch_offsets()
     )
-    numbered = Inputs(table, inputs.target, groups=inputs.groups, in_time=inputs.in_time, time=inputs.time)
+    numbered = Inputs(
+        table, inputs.target, groups=inputs.groups, in_time=inputs.in_time, time=inputs.time, gap=inputs.gap
+    )
     size = final.validation_fraction
     share = int(size) / len(y) if isinstance(size, Integral) else float(size)
     sides = split_for_early_stopping(
