@@ -1,0 +1,63 @@
+"""The folds within a training table, by which a feature that is learned from the target never sees its own row.
+
+A row's fold is a keyed hash of its number or of its group, so it costs no pass. Inside folds in time, the folds are
+consecutive spans of time, and each learns only from those before it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx.data.dataset import Inputs
+from dmlx.data.groups import key_hashes
+from dmlx.data.plan import Block
+from dmlx.data.table import Table
+from dmlx.sampling.holdout import count_times, with_spans
+from dmlx.sampling.streams import stream_key, uniforms
+
+
+class InnerFolds(NamedTuple):
+    """Says which rows a training row may learn from. A fold may be empty, or have nothing to learn from."""
+
+    column: str  # int32, from 0 to n_folds - 1
+    n_folds: int
+    is_forward: bool  # whether a fold learns only from those before it, and not from all the others
+
+    @property
+    def learns_from(self) -> np.ndarray:
+        """bool (folds, folds): whether the rows of fold i may learn from those of fold j."""
+        return np.tri(self.n_folds, k=-1, dtype=bool) if self.is_forward else ~np.eye(self.n_folds, dtype=bool)
+
+    def of(self, rows: pa.Table) -> np.ndarray:
+        """Return the fold of each row."""
+        return rows[self.column].to_numpy()
+
+
+def with_inner_folds(inputs: Inputs, n_folds: int, seed: int | None) -> tuple[Table, InnerFolds]:
+    """Return the table of `inputs` with a column of folds. There are fewer folds if there are fewer different times."""
+    table = inputs.table
+    name = table.unused_name("inner fold")
+    field = [(name, pa.int32())]
+    if inputs.in_time and (n_spans := min(n_folds, count_times(table, inputs.time))) > 1:
+        spans = with_spans(table, name, inputs.time, len(table) * np.arange(1, n_spans) // n_spans)
+        return spans.derive(field, _from_zero, [name]), InnerFolds(name, n_spans, True)
+    key = stream_key(seed, "inner folds")
+    if inputs.groups is None:
+        table = table.derive(field, _by_row, [], key, n_folds, per_source_batch=table.source_batch_offsets())
+    else:
+        table = table.derive(field, _by_group, [inputs.groups], key, n_folds)
+    return table, InnerFolds(name, n_folds, False)
+
+
+def _from_zero(rows: pa.Table) -> list[np.ndarray]:
+    return [rows.column(0).to_numpy() + 1]
+
+
+def _by_row(rows: pa.Table, first: int, key: int, n_folds: int) -> list[np.ndarray]:
+    return [(uniforms(key, first, first + rows.num_rows) * n_folds).astype(np.int32)]
+
+
+def _by_group(rows: pa.Table, key: int, n_folds: int) -> list[np.ndarray]:
+    hashes = key_hashes(Block(0, rows), rows.column_names[0]) * np.uint64(key % 2**64 | 1)
+    return [((hashes >> np.uint64(32)) % np.uint64(n_folds)).astype(np.int32)]
