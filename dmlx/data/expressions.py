@@ -50,7 +50,7 @@ class Expression:
                     n_bytes += batch.nbytes
                     if n_bytes > max_bytes:
                         raise _too_large(self.text)
-                    parts += _from_duckdb(pa.chunked_array(batch.columns), self.type, self.text).chunks
+                    parts += from_duckdb(pa.chunked_array(batch.columns), self.type, self.text).chunks
         except (duckdb.Error, OSError) as error:  # Arrow's reader turns DuckDB's errors into OSError
             raise _failed(self.text, error) from error
         return pa.chunked_array(parts, self.type)
@@ -159,7 +159,7 @@ def _bound(text: str, inputs: pa.Schema) -> Expression:
         stored_type = _relation(text, _no_rows(inputs)).limit(0).to_arrow_table().schema.types[0]
     except duckdb.Error as error:
         raise _failed(text, error) from error
-    return Expression(text, syntax.guarded_text, tuple(inputs.names), _result_type(stored_type, inputs))
+    return Expression(text, syntax.guarded_text, tuple(inputs.names), result_type(stored_type, inputs))
 
 
 def _no_rows(schema: pa.Schema) -> pa.Table:
@@ -167,7 +167,7 @@ def _no_rows(schema: pa.Schema) -> pa.Table:
 
 
 def _relation(text: str, rows: pa.Table) -> duckdb.DuckDBPyRelation:
-    return connection().from_arrow(_to_duckdb(rows)).select(duckdb.SQLExpression(text))
+    return connection().from_arrow(to_duckdb(rows)).select(duckdb.SQLExpression(text))
 
 
 def _failed(text: str, error: Exception) -> DmlxError:
@@ -184,7 +184,8 @@ def _too_large(text: str) -> DmlxError:
     )
 
 
-def _result_type(stored: pa.DataType, inputs: pa.Schema) -> pa.DataType:
+def result_type(stored: pa.DataType, inputs: pa.Schema) -> pa.DataType:
+    """Return the type that a table gives to a result which DuckDB returns as `stored`."""
     if pa.types.is_decimal(stored):
         # Whole numbers that pass through, and that a float would round, are ids.
         is_id = stored in inputs.types and stored.scale == 0 and stored.precision > _FLOAT_DIGITS
@@ -192,7 +193,8 @@ def _result_type(stored: pa.DataType, inputs: pa.Schema) -> pa.DataType:
     return pa.duration("us") if pa.types.is_interval(stored) else plain_type(stored)
 
 
-def _to_duckdb(rows: pa.Table) -> pa.Table:
+def to_duckdb(rows: pa.Table) -> pa.Table:
+    """Return `rows` in the types that DuckDB should compute with."""
     return pa.Table.from_arrays([_column_to_duckdb(column) for column in rows.columns], rows.column_names)
 
 
@@ -203,9 +205,10 @@ def _column_to_duckdb(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
     return _durations_as_intervals(column) if pa.types.is_duration(column.type) else nan_to_null(column)
 
 
-def _from_duckdb(result: pa.ChunkedArray, kind: pa.DataType, text: str) -> pa.ChunkedArray:
+def from_duckdb(result: pa.ChunkedArray, kind: pa.DataType, text: str) -> pa.ChunkedArray:
+    """Return what DuckDB gave for the expression `text` as the type `kind`."""
     if pa.types.is_interval(result.type):
-        return pa.chunked_array([_intervals_as_durations(result.combine_chunks(), text)])
+        return pa.chunked_array([_intervals_as_durations(result.combine_chunks(), text)]).cast(kind)
     if pa.types.is_decimal(result.type) and pa.types.is_floating(kind):
         return decimals_as_floats(result)
     return nan_to_null(result.cast(kind))

@@ -15,7 +15,7 @@ from dmlx import engine
 from dmlx.data.columns import Column
 from dmlx.data.identity import comparable, hashes_of
 from dmlx.data.pieces import without_dictionaries
-from dmlx.data.plan import Block, block_rows
+from dmlx.data.plan import Block, Step, block_rows
 from dmlx.data.roles import labels_of
 from dmlx.data.table import Table
 
@@ -52,15 +52,25 @@ def with_placed(table: Table, schema: pa.Schema, blocks: engine.Blocks) -> Table
     Each block is a pair: an Arrow table, and the number in `table` of each of its rows. The new columns are computed
     now and kept on the workers. The table's other columns are still read from their source.
     """
-    offsets = table.source_batch_offsets()
-    bytes_per_row = row_bytes(len(schema))
-    max_batches = engine.blocks_per_task(table.plan.source_batch_rows * bytes_per_row)
-    partitions = engine.split_into_partitions(len(offsets) - 1, max_batches)
+    return table.with_step(placing_step(table, schema, blocks, row_bytes(len(schema))))
+
+
+def placing_step(table: Table, schema: pa.Schema, blocks: engine.Blocks, bytes_per_row: float) -> Step:
+    """Return the step with which `with_placed` adds its columns."""
+    batches = in_row_order(blocks, table.source_batch_offsets(), bytes_per_row)
+    return Step(_placed_columns, (), schema, per_source_batch=batches)
+
+
+def in_row_order(blocks: engine.Blocks, offsets: np.ndarray, bytes_per_row: float) -> list[tuple[engine.Task, int]]:
+    """Sort pairs of an Arrow table and its rows' numbers into the ranges that start at `offsets`, and keep them.
+
+    Return for each range a task, and the position in that task's result of the range's table.
+    """
+    max_ranges = engine.blocks_per_task(int(np.diff(offsets).max() * bytes_per_row))
+    partitions = engine.split_into_partitions(len(offsets) - 1, max_ranges)
     addressed = blocks.map(_address_by_row_number, engine.broadcast("table-offsets", offsets))
-    batches = addressed.shuffle_rows("table-place", partitions).map(_in_row_order)
-    tasks = batches.persist("table-place").results
-    entries = [(task, index) for task, part in zip(tasks, partitions, strict=True) for index in range(len(part))]
-    return table.derive(zip(schema.names, schema.types, strict=True), _placed_columns, [], per_source_batch=entries)
+    tasks = addressed.shuffle_rows("table-place", partitions).map(_sorted_by_number).persist("table-place").results
+    return [(task, index) for task, part in zip(tasks, partitions, strict=True) for index in range(len(part))]
 
 
 def row_bytes(n_columns: int) -> int:
@@ -95,7 +105,7 @@ def _address_by_row_number(block: tuple[pa.Table, np.ndarray], offsets: np.ndarr
     return engine.Addressed(np.searchsorted(offsets, row_numbers, "right") - 1, block)
 
 
-def _in_row_order(batch: tuple[pa.Table, np.ndarray]) -> pa.Table:
+def _sorted_by_number(batch: tuple[pa.Table, np.ndarray]) -> pa.Table:
     rows, row_numbers = batch
     return rows.take(np.argsort(row_numbers))
 

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -42,3 +42,15 @@ class Memo:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
+
+
+class Deferred(Generic[T]):
+    """The call ``function(*args)``, which the driver makes once, when its result is first needed."""
+
+    def __init__(self, function: Callable[..., T], *args: Any) -> None:
+        self.function = function
+        self.args = args
+        self._memo = Memo()
+
+    def __call__(self) -> T:
+        return self._memo.keep("result", lambda: self.function(*self.args))

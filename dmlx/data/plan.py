@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.memo import Deferred
 from dmlx.data.origins import ForeignFiles, UnknownOrigin
 from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.pieces import (
@@ -100,6 +101,7 @@ class Step:
     """The call ``function(the columns in needs, [this batch's entry of per_source_batch], *args)``.
 
     It returns an array for each field of `makes`. If `makes` is None, it returns a mask of the rows to keep.
+    If `function` is `Deferred`, it returns the step to run, which may take passes over other tables to prepare.
     """
 
     function: Callable[..., Any]
@@ -118,6 +120,8 @@ class Plan:
     scored_sources: tuple[FileSet, ...] = ()  # the files whose rows a model scored to make these rows
     scored_unknown: tuple[UnknownOrigin, ...] = ()  # scored rows whose files are not known
     foreign_origins: tuple[FileSet, ...] = ()  # the files from which another library read the source
+    joined_origins: tuple[FileSet, ...] = ()  # the files behind the tables that were joined or aggregated
+    joins: tuple[Deferred[Any], ...] = ()  # for each join behind the rows, the count of those that found no match
 
     @property
     def source_batch_rows(self) -> int:
@@ -151,7 +155,8 @@ class Plan:
         """The sets of files that the rows are known to come from, whichever library read them."""
         if isinstance(self.source, CachedSource):
             return self.source.plan.origins
-        return (*self.scored_sources, *self.foreign_origins, *([] if self.stored is None else [self.stored]))
+        stored = [] if self.stored is None else [self.stored]
+        return (*self.scored_sources, *self.foreign_origins, *self.joined_origins, *stored)
 
     def then(self, step: Step) -> "Plan":
         """Return the plan with one more step."""
@@ -188,6 +193,8 @@ class Plan:
         for step in reversed(self.steps):
             made = set(() if step.makes is None else step.makes.names)
             if step.makes is None or not made.isdisjoint(needed):
+                if isinstance(step.function, Deferred):
+                    step = step.function()
                 entries = step.per_source_batch
                 entries = None if entries is None else list(entries[batches.start : batches.stop])
                 calls.insert(0, (step.function, Names(step.needs), step.makes, step.args, entries, Names(needed)))

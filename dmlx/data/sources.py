@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dmlx import engine
 from dmlx.data.identity import array_of
+from dmlx.data.memo import Deferred
 from dmlx.data.pieces import gathered, sliced
 from dmlx.data.schemas import check_width, conform, unify, with_categorical
 from dmlx.errors import DmlxError
@@ -24,7 +25,10 @@ class Source(Protocol):
     """What a plan reads: rows in a fixed order, whose number and types are known."""
 
     schema: pa.Schema
-    n_rows: int
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows."""
 
     def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
         """Return the call with which a task reads rows [start, stop) of the columns in `schema`."""
@@ -146,6 +150,21 @@ class ComputedSource:
 
 def _read_computed(parts: list[tuple[pa.Table, int, int]], schema: pa.Schema) -> Iterator[pa.Table]:
     return (conform(rows.slice(skip, take), schema, "a computed table") for rows, skip, take in parts)
+
+
+class DeferredSource:
+    """A source whose columns are known, and which is made only when its rows or their number are first asked for."""
+
+    def __init__(self, schema: pa.Schema, make: Deferred[Source]) -> None:
+        self.schema = schema
+        self._make = make
+
+    @property
+    def n_rows(self) -> int:
+        return self._make().n_rows
+
+    def stream(self, start: int, stop: int, schema: pa.Schema) -> Stream:
+        return self._make().stream(start, stop, schema)
 
 
 def from_pandas(frame: pd.DataFrame) -> pa.Table:

@@ -4,6 +4,7 @@ Nothing here evaluates an expression, so these checks are safe on text from a mo
 """
 
 import json
+import os
 import re
 import sys
 import threading
@@ -45,16 +46,31 @@ class Catalogue(NamedTuple):
     refused: set[str]  # aggregates, and functions of the clock or of chance
     macros: dict[str, list[str]]  # each macro's bodies
     may_return_floats: set[str]
+    aggregates: set[str]
 
 
 def connection() -> duckdb.DuckDBPyConnection:
     """Return this thread's connection, which can reach no file. A new one costs as much as twenty blocks."""
     if not hasattr(_threads, "connection"):
-        opened = duckdb.connect(config=_SETTINGS)
-        opened.execute("SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true")
-        opened.fetchall()
-        _threads.connection = opened
+        _threads.connection = _locked_connection(_SETTINGS)
     return _threads.connection
+
+
+def spilling_connection(max_bytes: int, folder: str) -> duckdb.DuckDBPyConnection:
+    """Return a connection of this thread that spills beyond `max_bytes` into `folder`, and reaches no other file."""
+    opened = vars(_threads).setdefault("spilling", {})
+    if (max_bytes, folder) not in opened:
+        own_folder = os.path.join(folder, f"dmlx-sql-{uuid.uuid4().hex}")  # DuckDB makes it only if it needs it
+        settings = _SETTINGS | {"memory_limit": f"{max_bytes}B", "temp_directory": own_folder}
+        opened[max_bytes, folder] = _locked_connection(settings)
+    return opened[max_bytes, folder]
+
+
+def _locked_connection(settings: dict[str, Any]) -> duckdb.DuckDBPyConnection:
+    opened = duckdb.connect(config=settings)
+    opened.execute("SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true")
+    opened.fetchall()
+    return opened
 
 
 def quoted(text: str) -> str:
@@ -178,7 +194,7 @@ def _is_by_row(name: str, n_arguments: int) -> bool:
 @cache
 def catalogue() -> Catalogue:
     """Read DuckDB's list of its functions."""
-    functions = Catalogue(set(), {}, set())
+    functions = Catalogue(set(), {}, set(), set())
     columns = "function_name, function_type, stability, len(parameters), macro_definition, return_type"
     listed = connection().execute(f"SELECT {columns} FROM duckdb_functions()").fetchall()
     for name, kind, stability, n_parameters, body, return_type in listed:
@@ -187,6 +203,8 @@ def catalogue() -> Catalogue:
             functions.refused.add(name)
         elif kind == "macro" and f"{name}(" not in body:
             functions.macros.setdefault(name, []).append(body)
+        if kind == "aggregate":
+            functions.aggregates.add(name)
         is_generic = kind == "macro" or return_type in ("ANY", "T", "V")
         if is_generic or return_type in ("DOUBLE", "FLOAT"):
             functions.may_return_floats.add(name)

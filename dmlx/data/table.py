@@ -32,8 +32,9 @@ from dmlx.data.plan import (
     read_blocks,
     read_rows,
 )
+from dmlx.data.relational_methods import RelationalMethods
 from dmlx.data.schemas import check_unique
-from dmlx.data.sources import ComputedSource, Source, offsets_of
+from dmlx.data.sources import ComputedSource, DeferredSource, Source, offsets_of
 from dmlx.docstrings import fill_docstring
 from dmlx.engine import dry_run, tuning
 from dmlx.errors import DmlxError, unknown
@@ -42,7 +43,7 @@ from dmlx.rules import whole
 _SMALL_TABLE_COPIES = 16  # A table is small if a worker's memory could take it this many times, at 8 bytes a cell.
 
 
-class Table:
+class Table(RelationalMethods):
     """A lazy table: rows in a fixed order, of which nothing is read until you ask for a result.
 
     Make one with `dmlx.read_parquet` or `dmlx.as_table`. No method changes a table: each returns a new one.
@@ -243,7 +244,10 @@ class Table:
         return int(self.source_batch_offsets()[-1] if self.plan.is_filtered else self.plan.source.n_rows)
 
     def __repr__(self) -> str:
-        size = "filtered" if self.plan.is_filtered else f"{len(self):,} rows"
+        if self.plan.is_filtered:
+            size = "filtered"
+        else:
+            size = "lazy" if isinstance(self.plan.source, DeferredSource) else f"{len(self):,} rows"
         return f"Table({size}; {', '.join(f'{field.name}: {field.type}' for field in self.schema)})"
 
     def _repr_html_(self) -> str:
@@ -390,7 +394,11 @@ class Table:
         """
         makes = pa.schema(list(fields))
         step = Step(function, tuple(self.schema_of(needs).names), makes, args, _as_entries(per_source_batch))
-        merged = {field.name: field for field in [*self.schema, *makes]}
+        return self.with_step(step)
+
+    def with_step(self, step: Step) -> "Table":
+        """Return the table with the columns that `step` makes."""
+        merged = {field.name: field for field in [*self.schema, *(step.makes or ())]}
         return Table(self.plan.then(step), pa.schema(merged.values()), self._row_memo)
 
     def keep_rows(

@@ -184,6 +184,7 @@ def _check_inputs(plan: Plan, columns: Sequence[str], destination: Destination, 
     sources = list(plan.scored_sources)
     if plan.stored is not None and not (replaced and any(map(is_replaced, plan.stored.files))):
         sources.append(plan.stored)
+    sources += (source for source in plan.joined_origins if not any(map(is_replaced, source.files)))
     check_outside(destination, sources)
     if plan.scored_unknown and _resembles_input(plan, columns, destination, old_names):
         raise OutputExistsError(

@@ -7,7 +7,7 @@ task handles, and its bounds follow the cluster's size. Results are defined on b
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from dmlx.engine.backends import compute_one, cores, pass_directly, persist, rel
 from dmlx.engine.graph import Task, broadcast_if_large, stage
 from dmlx.engine.passes import Pass, PassConnections
 from dmlx.engine.reduction import FAN_IN, Combine, Reduction, combine_partition, finish, join_subtrees
-from dmlx.engine.shuffle import Addressed, by_bucket, route_rows
+from dmlx.engine.shuffle import Addressed, by_bucket, by_bucket_in_parts, route_rows
 from dmlx.engine.storage import Budget, StoredList
 
 
@@ -60,6 +60,11 @@ class Blocks:
     def map(self, function: Callable[..., Any], *args: Any) -> "Blocks":
         """Return ``function(block, *args)`` for each block. Tasks among `args` arrive as their results."""
         return Blocks([Partition(first, _mapped, (function, args, *source)) for first, *source in self.partitions])
+
+    def flat_map(self, function: Callable[..., Iterable[Any]], *args: Any) -> "Blocks":
+        """Return all that ``function(block, *args)`` yields. These blocks have no numbers, so only a shuffle suits."""
+        mapped = self.map(function, *args).partitions
+        return Blocks([Partition(first, _flattened, tuple(source)) for first, *source in mapped])
 
     def zip(self, other: "Blocks") -> "Blocks":
         """Return pairs of blocks. Both sides must derive from the same `Blocks`."""
@@ -121,15 +126,17 @@ class Blocks:
         self.partitions[:] = partitions
         self._connections.idle.clear()
 
-    def shuffle_rows(self, name: str, partitions: Sequence[range]) -> "Blocks":
+    def shuffle_rows(self, name: str, partitions: Sequence[range], in_parts: bool = False) -> "Blocks":
         """Regroup `Addressed` rows: new block b holds the columns of bucket b's rows, in their present order.
 
         `partitions` are the new ones, as from `split_into_partitions`. The rows wait on the workers, on local disk
-        if need be. Cache the result to use it twice.
+        if need be. Cache the result to use it twice. With `in_parts`, a block is an iterator over consecutive parts of
+        those columns, so that a bucket may be larger than memory.
         """
         sources = [(partition.produce, partition.args) for partition in self.partitions]
         received = zip(partitions, route_rows(name, sources, partitions, Budget.current()), strict=True)
-        return Blocks([Partition(buckets.start, by_bucket, (*rows, buckets)) for buckets, rows in received])
+        regroup = by_bucket_in_parts if in_parts else by_bucket
+        return Blocks([Partition(buckets.start, regroup, (*rows, buckets)) for buckets, rows in received])
 
     def shuffle(self, name: str, n_buckets: int, max_blocks: int = 16) -> "Blocks":
         """Regroup lists of `n_buckets` parts: new block b is the list of every block's part b, in order.
@@ -169,6 +176,10 @@ class Blocks:
 
 def _mapped(function: Callable[..., Any], args: tuple, produce: Callable, produce_args: tuple) -> Iterator[Any]:
     return (function(block, *args) for block in produce(*produce_args))
+
+
+def _flattened(produce: Callable, args: tuple) -> Iterator[Any]:
+    return chain.from_iterable(produce(*args))
 
 
 def _zipped(left: Callable, left_args: tuple, right: Callable, right_args: tuple) -> Iterator[Any]:

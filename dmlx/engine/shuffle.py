@@ -5,19 +5,21 @@ selects it, so that only that chunk travels to its target. With up to 32 sources
 for each target. Otherwise the rows pass through several stages, as in Dask's task-based shuffle. Each stage moves all
 rows once, takes at most 33 tasks for each partition, and multiplies the number of reachable targets by up to 32.
 
-The chunks count against the memory budget, and those beyond it wait on local disk.
+The chunks count against the memory budget, and those beyond it wait on local disk. A map task that gets many rows
+stores each chunk in several parts, so that it never holds them all.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from copy import copy
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dmlx.engine.graph import Task, stage
-from dmlx.engine.storage import Budget, Stored, StoredList
+from dmlx.engine.storage import Budget, Stored, StoredList, size_of
 from dmlx.engine.thresholds import tuning
 
 _MAX_CHUNKS_WITHOUT_BARRIER = 16
@@ -50,7 +52,7 @@ def route_rows(name: str, sources: Sequence[Source], targets: Sequence[range], b
         # Each output needs a stage of its own. Dask takes a large group of tasks with few inputs for root tasks, and
         # runs those away from their inputs.
         make_send = stage(f"{name}-send")
-        chunks_by_output.append([make_send(_select_chunk, map_output, output) for map_output in map_outputs])
+        chunks_by_output.append([make_send(_select_chunk, map_output, output, n_outputs) for map_output in map_outputs])
     needs_barrier = len(sources) * n_outputs > _MAX_CHUNKS_WITHOUT_BARRIER
     barrier = _barrier(name, chunks_by_output) if needs_barrier else None
     if n_outputs == len(targets):
@@ -72,6 +74,19 @@ def by_bucket(produce: Callable[..., Iterable[Addressed]], args: tuple, buckets:
     for bucket_indices in zip(*indices_by_chunk, strict=True):
         pairs = zip(chunks, bucket_indices, strict=True)
         yield _concatenate([_take(chunk.columns, indices) for chunk, indices in pairs])
+
+
+def by_bucket_in_parts(
+    produce: Callable[..., Iterable[Addressed]], args: tuple, buckets: range
+) -> Iterator[Iterator[Columns]]:
+    """Yield for each of a target's buckets an iterator over its rows, in at least one part. A bucket need not fit."""
+    return (_parts_of(produce(*args), bucket) for bucket in buckets)
+
+
+def _parts_of(chunks: Iterable[Addressed], bucket: int) -> Iterator[Columns]:
+    for buckets, columns in chunks:
+        indices = np.flatnonzero(buckets == bucket)
+        yield columns if len(indices) == len(buckets) else _take(columns, indices)
 
 
 def _count_outputs(n_sources: int, n_targets: int) -> int:
@@ -103,25 +118,39 @@ def _split(
     bucket_type = np.min_scalar_type(bounds[-1])
 
     parts_by_output: list[list[Columns]] = [[] for _ in range(n_outputs)]
+    stored: StoredList[Addressed] = StoredList((), budget)
+
+    def store_parts() -> None:
+        # Popping frees one output's parts before the next is copied.
+        for _ in range(n_outputs):
+            columns = _concatenate(parts_by_output.pop(0))
+            parts_by_output.append([])
+            stored.items.append(Stored(Addressed(columns[0], columns[1:]), budget))
+
+    n_bytes = 0
     for buckets, columns in produce(*args):
+        if n_bytes > tuning.max_task_bytes:
+            store_parts()
+            n_bytes = 0
         block = (buckets.astype(bucket_type, copy=False), *map(_contiguous, columns))
+        n_bytes += size_of(block)
         for parts, indices in zip(parts_by_output, _group_indices(output_of_bucket[buckets], n_outputs), strict=True):
             parts.append(_take(block, indices))
-
-    # Popping frees one output's parts before the next is copied.
-    joined = (_concatenate(parts_by_output.pop(0)) for _ in range(n_outputs))
-    return StoredList((Addressed(columns[0], columns[1:]) for columns in joined), budget)
+    store_parts()
+    return stored
 
 
-def _select_chunk(map_output: StoredList[Addressed], output: int) -> Stored[Addressed]:
-    return map_output.items[output]
+def _select_chunk(map_output: StoredList[Addressed], output: int, n_outputs: int) -> StoredList[Addressed]:
+    chunk = copy(map_output)
+    chunk.items = map_output.items[output::n_outputs]
+    return chunk
 
 
-def _rows_of(chunks: list[Stored[Addressed]], barrier: int | None) -> Iterator[Addressed]:
+def _rows_of(chunks: list[StoredList[Addressed]], barrier: int | None) -> Iterator[Addressed]:
     """Yield the chunks' rows. `barrier` is there only to make the task wait."""
     for chunk in chunks:
         chunk.read_ahead()
-    return (chunk.load() for chunk in chunks)
+    return chain.from_iterable(chunks)
 
 
 def _group_indices(codes: np.ndarray, n_codes: int) -> Sequence[np.ndarray | slice]:

@@ -69,6 +69,11 @@ class Tuning:
     max_task_bytes: int = 2**26  # of the blocks that one task has in memory at once
     max_blocks_per_read: int = 64  # of a table, in one task
 
+    # Joins and aggregates
+    bucket_rows: int = 2**18  # of one bucket of keys, on average
+    max_broadcast_bytes: int = 2**29  # a larger right table is shuffled, as is one too large for a worker
+    history_segment_rows: int = 2**20  # a key's events are indexed so many at a time; it changes the last bits of sums
+
     # Sampling
     max_listed_strata: int = 10_000  # more strata are counted by a shuffle, which changes the rows that a seed picks
     max_listed_groups: int = 2**18  # more groups are pooled at random, which changes splits and resamples

@@ -19,6 +19,7 @@ from sklearn.base import BaseEstimator
 
 from dmlx import engine
 from dmlx.data.files import storage_errors
+from dmlx.data.memo import Deferred
 from dmlx.data.parquet.source import ParquetSource
 from dmlx.data.plan import CachedSource
 from dmlx.data.publication import remove_folder, whole_file
@@ -113,7 +114,7 @@ def digest_of(identity: object) -> str:
 class _Digester(cloudpickle.Pickler):
     """Hashes a value's pickle, in which `persistent_id` replaces all that may differ between two runs of one job."""
 
-    def __init__(self, task_digests: dict[engine.Task, str]) -> None:
+    def __init__(self, task_digests: dict[engine.Task | Deferred, str]) -> None:
         self._hash = hashlib.sha256()
         self._task_digests = task_digests
         self.write = self._hash.update
@@ -125,7 +126,7 @@ class _Digester(cloudpickle.Pickler):
         return self._hash.hexdigest()[:20]
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, engine.Task):
+        if isinstance(value, engine.Task | Deferred):
             if value not in self._task_digests:
                 self._task_digests[value] = _Digester(self._task_digests).of((value.function, value.args))
             return self._task_digests[value]
