@@ -1,7 +1,8 @@
 """Sample tables."""
 
 from dmlx import rules
-from dmlx.data.inputs import as_table, read_parquet
+from dmlx.data.formats import read_parquet
+from dmlx.data.inputs import as_table
 from dmlx.data.samples import generate_ratings
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring

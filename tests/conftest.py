@@ -24,6 +24,12 @@ settings.register_profile("dmlx", derandomize=True, deadline=None, max_examples=
 settings.load_profile("dmlx")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _csv_folder(tmp_path_factory):
+    """Keep converted CSV files out of the user's cache."""
+    os.environ["DMLX_CSV_DIR"] = str(tmp_path_factory.mktemp("converted"))
+
+
 @pytest.fixture
 def tune():
     """Call it with thresholds of `engine.tuning` to replace them for the rest of the test."""

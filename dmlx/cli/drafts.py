@@ -1,4 +1,4 @@
-"""The commands that come before a run: ``describe``, ``init``, ``check`` and ``schema``."""
+"""The commands that come before a run: ``convert``, ``describe``, ``init``, ``check`` and ``schema``."""
 
 import os
 import shlex
@@ -10,18 +10,23 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-import dmlx
 from dmlx.cli import terminal
 from dmlx.cli.options import (
+    CsvOptions,
     Data,
     File,
+    Format,
     Json,
+    Overwrite,
     Quiet,
     Scheduler,
     Settings,
     Verbose,
+    Version,
     in_this_process,
     on_cluster,
+    open_data,
+    parse_csv_options,
     plain_errors,
 )
 from dmlx.errors import DmlxError, OutputExistsError, without_credentials
@@ -30,15 +35,62 @@ if TYPE_CHECKING:
     from dmlx.data.table import Table
 
 
+def convert(
+    data: Data,
+    out: Annotated[
+        str | None, typer.Option(help="The folder to write.", metavar="FOLDER", show_default="DATA, ending in .parquet")
+    ] = None,
+    format: Format = None,
+    csv_options: CsvOptions = None,
+    version: Version = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write CSV, or a snapshot of a Delta or Iceberg table, as a Parquet folder, and print the columns' types."""
+    with plain_errors(), terminal.verbosity(quiet, verbose):
+        import pandas as pd
+
+        from dmlx.data.files import CSV_NAME
+        from dmlx.pipeline.advice.survey import survey
+
+        if out is None and (not CSV_NAME.search(data) or "*" in data):
+            raise DmlxError("Name the folder to write with --out.")
+        out = CSV_NAME.sub(".parquet", data) if out is None else out
+        table = open_data(data, format, csv_options, version)
+        with _reading(table, None, "convert"):
+            table.to_parquet(out, overwrite=overwrite)
+            texts = [field.name for field in table.schema if field.type == "string"]
+            concerns = survey(table, texts).concerns if texts and len(table) else []
+        doubts = [concern for concern in concerns if concern.kind.endswith("as text")]
+        types = {field.name: str(field.type) for field in table.schema}
+        folder = without_credentials(out)
+        if as_json:
+            terminal.print_json({"folder": folder, "rows": len(table), "columns": types, "concerns": doubts})
+            return
+        terminal.print_table("Columns", pd.DataFrame({"column": list(types), "type": list(types.values())}))
+        for concern in doubts:
+            terminal.show_warning(f"{concern.column!r}: {concern.reason}")
+        terminal.print_line(f"Wrote {len(table):,} rows to {folder}")
+
+
 def describe(
-    data: Data, scheduler: Scheduler = None, as_json: Json = False, quiet: Quiet = False, verbose: Verbose = False
+    data: Data,
+    format: Format = None,
+    csv_options: CsvOptions = None,
+    version: Version = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
 ) -> None:
     """Summarise a table: each column's type, missing values, categories and range."""
     with plain_errors(), terminal.verbosity(quiet, verbose):
         from dmlx.cli import summaries
         from dmlx.pipeline.advice.survey import survey
 
-        table = dmlx.read_parquet(data)
+        table = open_data(data, format, csv_options, version)
         with _reading(table, scheduler, "describe"):
             summary = survey(table, table.columns)
         if as_json:
@@ -56,6 +108,9 @@ def init(
         Literal["classification", "regression"] | None,
         typer.Option(help="classification or regression.", metavar="TASK", show_default="inferred from the target"),
     ] = None,
+    format: Format = None,
+    csv_options: CsvOptions = None,
+    version: Version = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the --out file if it exists.")] = False,
     scheduler: Scheduler = None,
     as_json: Json = False,
@@ -65,15 +120,21 @@ def init(
     """Write a first pipeline file for a table, leaving out ids and columns that leak the target."""
     with plain_errors(), terminal.verbosity(quiet, verbose):
         from dmlx.cli import summaries
+        from dmlx.data.lake.versions import checked_version
         from dmlx.data.publication import new_file
         from dmlx.pipeline.advice.draft import draft
         from dmlx.pipeline.advice.draft_text import CREDENTIALS_NOTE, draft_text
 
         _check_out(out, overwrite)
-        table = dmlx.read_parquet(data)
+        table = open_data(data, format, csv_options, version)
         with _reading(table, scheduler, "init"):
             drafted = draft(table, target, task)
-        text = draft_text(drafted, f"Predicting {target}", _as_seen_from(out, data))
+        reading = {
+            "format": format,
+            "options": parse_csv_options(csv_options) or None,
+            "version": checked_version(version),
+        }
+        text = draft_text(drafted, f"Predicting {target}", _as_seen_from(out, data), reading)
         out.parent.mkdir(parents=True, exist_ok=True)
         with new_file(out, overwrite) as handle:
             handle.write(text.encode())
@@ -97,7 +158,7 @@ def _check_out(out: Path, overwrite: bool) -> None:
 
 def _as_seen_from(file: Path, data: str) -> str:
     """Return `data` as the pipeline `file` must name it. Its relative paths start at its own folder."""
-    from dmlx.pipeline.data_section import is_local
+    from dmlx.pipeline.sources import is_local
 
     if not is_local(data) or os.path.isabs(os.path.expanduser(data)):
         return data

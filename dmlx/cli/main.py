@@ -7,7 +7,7 @@ import typer
 
 import dmlx
 from dmlx.cli import terminal
-from dmlx.cli.drafts import check, describe, init, schema
+from dmlx.cli.drafts import check, convert, describe, init, schema
 from dmlx.cli.models import export, inspect, predict, recommend
 from dmlx.cli.options import plain_errors
 from dmlx.cli.runs import cancel, run, status, submit
@@ -56,7 +56,7 @@ def compile_kernels() -> None:
 
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Train": [describe, init, check, run],
+    "Train": [convert, describe, init, check, run],
     "Use a saved model": [inspect, predict, recommend, export],
     "Work with a running cluster": [submit, status, cancel],
     "Set up and repair": [schema, recover],

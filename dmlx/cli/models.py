@@ -8,7 +8,9 @@ import typer
 import dmlx
 from dmlx.cli import terminal
 from dmlx.cli.options import (
+    CsvOptions,
     Data,
+    Format,
     Json,
     MemoryLimit,
     Model,
@@ -17,9 +19,11 @@ from dmlx.cli.options import (
     Scheduler,
     Threads,
     Verbose,
+    Version,
     Workers,
     in_this_process,
     on_cluster,
+    open_data,
     plain_errors,
 )
 from dmlx.errors import DmlxError, without_credentials
@@ -143,6 +147,9 @@ def predict(
             help="Compute this pipeline file's derived columns, if the model does not do so itself.", metavar="FILE"
         ),
     ] = None,
+    format: Format = None,
+    csv_options: CsvOptions = None,
+    version: Version = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
@@ -161,7 +168,7 @@ def predict(
             from dmlx.models.unknown_categories import unseen_sentences
 
         fitted = as_estimator(dmlx.load(model))
-        table = dmlx.read_parquet(data)
+        table = open_data(data, format, csv_options, version)
         if pipeline is None:
             predictions = dmlx.predict(fitted, table, keep=keep or ())
         else:
@@ -193,9 +200,7 @@ def _print_written(table: "Table", out: str, as_json: bool, **details: Any) -> N
 def recommend(
     model: Annotated[str, typer.Argument(help="A saved recommender.", metavar="MODEL")],
     user: Annotated[list[str] | None, typer.Option(help="A user's id. Repeat it for more.", metavar="ID")] = None,
-    users: Annotated[
-        str | None, typer.Option(help="Parquet data whose user column lists the users.", metavar="DATA")
-    ] = None,
+    users: Annotated[str | None, typer.Option(help="Data whose user column lists the users.", metavar="DATA")] = None,
     n: Annotated[int, typer.Option("-n", min=1, help="How many items to list for each user.", metavar="N")] = 10,
     include_seen: Annotated[
         bool, typer.Option("--include-seen", help="Allow items that the user had in the training data.")
@@ -203,6 +208,9 @@ def recommend(
     out: Annotated[
         str | None, typer.Option(help="The folder for the lists. Without it, they are printed.", metavar="FOLDER")
     ] = None,
+    format: Format = None,
+    csv_options: CsvOptions = None,
+    version: Version = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     workers: Workers = None,
@@ -226,7 +234,7 @@ def recommend(
         if not isinstance(fitted, Recommender):
             raise DmlxError(f"{model} holds a {type(fitted).__name__}, which is no recommender. Use dmlx predict.")
         derives, sources = _derives_of(fitted.user, transformers)
-        table = _derived(dmlx.read_parquet(users), derives, fitted.user) if users else None
+        table = _derived(open_data(users, format, csv_options, version), derives, fitted.user) if users else None
         if user and derives:
             user_ids = _derived(_raw_ids(user, derives, sources), derives, fitted.user)
         else:

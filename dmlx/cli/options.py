@@ -1,9 +1,10 @@
 """What the commands share: their arguments and options, their handling of errors, and their cluster."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -20,7 +21,29 @@ if TYPE_CHECKING:
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
 _MAX_THREADS = 1024
 
-Data = Annotated[str, typer.Argument(help="A Parquet file, folder, glob or URL, or sample:NAME.", metavar="DATA")]
+Data = Annotated[
+    str,
+    typer.Argument(help="Parquet, CSV, Delta or Iceberg: a file, folder, glob or URL. Or sample:NAME.", metavar="DATA"),
+]
+Format = Annotated[
+    Literal["parquet", "csv", "delta", "iceberg"] | None,
+    typer.Option("--format", help="parquet, csv, delta or iceberg.", metavar="FORMAT", show_default="inferred"),
+]
+CsvOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--csv-option", help="How to read CSV, as in skip=2 or decimal_separator=,. Repeatable.", metavar="KEY=VALUE"
+    ),
+]
+Version = Annotated[
+    str | None,
+    typer.Option(
+        "--version",
+        help="A Delta version, an Iceberg snapshot, or a time.",
+        metavar="VERSION",
+        show_default="the latest",
+    ),
+]
 Model = Annotated[str, typer.Argument(help="A saved model, such as RUN/models/NAME.dmlx.", metavar="MODEL")]
 File = Annotated[Path, typer.Argument(help="A pipeline file, such as `dmlx init` writes.", metavar="FILE")]
 
@@ -65,6 +88,30 @@ MemoryLimit = Annotated[
     str | None,
     typer.Option(help="Memory for each of those workers, such as 4GB.", metavar="SIZE", show_default="an equal share"),
 ]
+
+
+def open_data(path: str, format: str | None, csv_options: list[str] | None, version: str | None) -> "Table":
+    """Open a command's data, as its ``--format``, ``--csv-option`` and ``--version`` say."""
+    from dmlx.data.formats import open_table
+
+    return open_table(path, format, parse_csv_options(csv_options), version)
+
+
+def parse_csv_options(settings: list[str] | None) -> dict[str, Any]:
+    """Return each ``KEY=VALUE``. Numbers, booleans, lists and mappings are YAML, and a sign such as # is itself."""
+    from ruamel.yaml import YAML, YAMLError
+
+    options = {}
+    for setting in settings or ():
+        key, has_value, text = setting.partition("=")
+        if not has_value or key in options:
+            raise DmlxError(f"--csv-option takes KEY=VALUE, as in skip=2, and each key once, unlike {setting!r}.")
+        is_yaml = re.fullmatch(r"[1-9]\d*|0|true|false|True|False|\[.*\]|\{.*\}", text)
+        try:
+            options[key] = YAML(typ="safe", pure=True).load(text) if is_yaml else text
+        except YAMLError:
+            raise DmlxError(f"--csv-option {setting} is not a list like [a, b] or a mapping like {{a: b}}.") from None
+    return options
 
 
 @contextmanager

@@ -160,7 +160,7 @@ def _with_absolute_paths(file: "PipelineFile") -> "PipelineFile":
 
 
 def _absolute(path: str) -> str:
-    from dmlx.pipeline.data_section import is_local
+    from dmlx.pipeline.sources import is_local
 
     return os.path.abspath(os.path.expanduser(path)) if is_local(path) else path
 

@@ -23,6 +23,7 @@ PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
 PUBLISHING_RECORD = "dmlx-unfinished-write"  # a file in a table's top folder while the table is being replaced
+CSV_NAME = re.compile(r"\.(csv|tsv|tab|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 
 _LOCAL_THREADS = 2  # more would only take the GIL from each other
 _MIN_LOCAL_ITEMS = 64  # fewer local requests take less time than starting the threads

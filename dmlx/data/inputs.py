@@ -13,15 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx.data.dask_source import DaskSource
-from dmlx.data.files import PathLike
+from dmlx.data.formats import library_format, open_table
 from dmlx.data.identity import comparable, family_of
-from dmlx.data.listing import find_files
 from dmlx.data.matrix_source import has_many_floats, has_sparse_columns, matrix_table, packed_rows
 from dmlx.data.memo import Memo
 from dmlx.data.origins import origins_of
 from dmlx.data.packed import MATRIX, array_names, is_plain_matrix, is_sparse
-from dmlx.data.parquet.source import ParquetSource
-from dmlx.data.samples import SAMPLE_PREFIX, sample_source
 from dmlx.data.schemas import (
     CATEGORICAL,
     LARGEST_EXACT_FLOAT,
@@ -35,41 +32,12 @@ from dmlx.data.schemas import (
 )
 from dmlx.data.sources import MemorySource, columns_of, from_pandas, to_arrow
 from dmlx.data.table import Table
-from dmlx.docstrings import fill_docstring
 from dmlx.engine._dask_compat import is_collection
 from dmlx.errors import DmlxError
 
 _ROWS_COMPARED = 100_000
 # A reader gives its rows only once, but a call such as `fit_transform` asks twice.
 _ROWS_OF_READERS: WeakKeyDictionary[pa.RecordBatchReader, pa.Table] = WeakKeyDictionary()
-
-
-@fill_docstring()
-def read_parquet(path: PathLike | Sequence[PathLike], *, storage_options: dict[str, Any] | None = None) -> Table:
-    """Open Parquet files as a lazy table. Only their footers are read now.
-
-    Folders named ``key=value`` become columns.
-
-    Parameters
-    ----------
-    path : str, path-like or list of these
-        A file, a folder, a glob or an fsspec URL. ``"sample:NAME"`` names a table that ships with dmlx.
-    $storage_options
-
-    Returns
-    -------
-    Table
-
-    Examples
-    --------
-    >>> import dmlx
-    >>> dmlx.as_table({"carrier": ["UA", "AA"], "distance": [1400, 733]}).to_parquet("trips")
-    >>> dmlx.read_parquet("trips")
-    Table(2 rows; carrier: string, distance: int64)
-    """
-    if isinstance(path, str) and path.startswith(SAMPLE_PREFIX):
-        return Table.from_source(sample_source(path.removeprefix(SAMPLE_PREFIX)))
-    return Table.from_source(ParquetSource(find_files(path, storage_options)))
 
 
 def as_table(data: Any) -> Table:
@@ -82,6 +50,7 @@ def as_table(data: Any) -> Table:
         pandas or Polars DataFrame or Series, an Arrow table, a dict of columns, a dict of single values (one row), a
         list of such dicts, or a two-dimensional array or SciPy sparse matrix, whose columns are named x0, x1, ... A
         Polars LazyFrame, a DuckDB relation and an Arrow Dataset or RecordBatchReader are read into memory at once.
+        A path may lead to Parquet, CSV, or a Delta or Iceberg table, which may also be given as its library's object.
 
     Returns
     -------
@@ -95,8 +64,8 @@ def as_table(data: Any) -> Table:
     """
     if isinstance(data, Table):
         return data
-    if _is_paths(data):
-        return read_parquet(data)
+    if _is_stored(data):
+        return open_table(data)
     if is_collection(data):
         frame = _dask_frame(data)
         return Table.from_source(DaskSource(frame), origins_of(frame))
@@ -108,7 +77,7 @@ def as_table(data: Any) -> Table:
 
 def is_lazy(data: Any) -> bool:
     """Return whether results with a row for each row of `data` should be lazy."""
-    return isinstance(data, Table) or _is_paths(data) or is_collection(data)
+    return isinstance(data, Table) or _is_stored(data) or is_collection(data)
 
 
 def has_column_names(data: Any) -> bool:
@@ -389,9 +358,9 @@ def one_column(values: Any, role: str) -> pa.ChunkedArray:
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 
-def _is_paths(data: Any) -> bool:
+def _is_stored(data: Any) -> bool:
     entries = data if isinstance(data, list | tuple) and data else [data]
-    return all(isinstance(entry, str | os.PathLike) for entry in entries)
+    return all(isinstance(entry, str | os.PathLike) for entry in entries) or library_format(data) is not None
 
 
 def _dask_frame(collection: Any) -> Any:

@@ -36,16 +36,44 @@ STREAMING_LOG = "_spark_metadata"
 _GLOB = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(r"(readme|license|licence|notice)(\.(?!parq).*)?|.*\.(md|txt|json|ya?ml|crc|html|log)", re.I)
 _LOG_FOLDERS = ("_delta_log", ".hoodie", STREAMING_LOG)
+ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
 _TABLE_FORMATS = {
     "a Delta": re.compile(r"(^|/)_delta_log/"),
-    "an Iceberg": re.compile(r"\.metadata\.json(\.gz)?$"),
+    "an Iceberg": ICEBERG_METADATA,
     "a Hudi": re.compile(r"(^|/)\.hoodie/"),
+}
+_ADVICE = {
+    "a Delta": "To read it, give its top folder alone to dmlx.read_delta, to a command or to data.path.",
+    "an Iceberg": "To read it, give its top folder alone to dmlx.read_iceberg, to a command or to data.path.",
 }
 
 
-def find_files(paths: PathLike | Sequence[PathLike], storage_options: dict[str, Any] | None) -> list[DataFile]:
+def table_format_of(url: str, storage_options: dict[str, Any] | None) -> str | None:
+    """Return "delta" or "iceberg" if `url` is the top folder of such a table, or an Iceberg metadata file."""
+    if ICEBERG_METADATA.search(url):
+        return "iceberg"
+    filesystem, path = locate(url, storage_options)
+    with storage_errors("read", url, filesystem):
+        if _is_web(path) or (_GLOB.search(path) and not _is_visible(filesystem, path)):
+            return None
+        if _is_visible(filesystem, f"{path.rstrip('/')}/_delta_log"):
+            return "delta"
+        return "iceberg" if iceberg_metadata_in(filesystem, path) else None
+
+
+def iceberg_metadata_in(filesystem: Any, top: str) -> list[str]:
+    """Return the metadata files of the Iceberg table whose folder is `top`, or none if it is no such table."""
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # access may end at the data itself
+        listing = _list_folder(filesystem, f"{top.rstrip('/')}/metadata")
+        return [entry["name"] for entry in listing if ICEBERG_METADATA.search(entry["name"])]
+    return []
+
+
+def find_files(
+    paths: PathLike | Sequence[PathLike], storage_options: dict[str, Any] | None, format: str | None = None
+) -> list[DataFile]:
     """Return the data files. A list keeps its order, and a folder or glob has ``part.2`` before ``part.10``."""
-    finder = _FileFinder(storage_options)
+    finder = _FileFinder(storage_options, {"csv": "CSV", "parquet": "Parquet"}.get(format or "", "Parquet or CSV"))
     if isinstance(paths, str | os.PathLike):
         return finder.expand(os.fspath(paths))
     entries = [os.fspath(path) for path in paths]
@@ -72,8 +100,9 @@ def _possible_tops(folder: str) -> list[str]:
 class _FileFinder:
     """Turns paths into files. What lies above a path is looked up once, since the paths of a list mostly share it."""
 
-    def __init__(self, storage_options: dict[str, Any] | None) -> None:
+    def __init__(self, storage_options: dict[str, Any] | None, kind: str) -> None:
         self._storage_options = storage_options
+        self._kind = kind  # of the files, for messages
         self._exists = cache(_is_visible)
         self._logged_paths = cache(_read_streaming_log)
 
@@ -100,12 +129,12 @@ class _FileFinder:
             for top in _streamed_tables(root, markers):
                 entries = self._committed(filesystem, top, root, pattern, entries)
         if not entries:
-            raise MissingPathError(f"No Parquet files in {url}")
+            raise MissingPathError(f"No {self._kind} files in {url}")
         files = [
             DataFile(filesystem, name, name.removeprefix(root), _listed_version(filesystem, entry), path)
             for name, entry in entries.items()
         ]
-        return sorted(files, key=lambda file: _natural_order(file.relative))
+        return sorted(files, key=lambda file: natural_order(file.relative))
 
     def _markers_in(self, filesystem: Any, folders: list[str], names: list[str]) -> list[str]:
         """Return those of `names` that lie in `folders`. A web server is not asked, as it may answer to any name."""
@@ -158,12 +187,8 @@ def _refuse_unfinished_writes(filesystem: Any, paths: Iterable[str]) -> None:
 def _iceberg_metadata(filesystem: Any, root: str, entries: Entries) -> list[str]:
     """Return the files in ``metadata/`` beside each folder ``data/`` that holds the entries."""
     tops = {_possible_tops(folder)[-1] for folder in {root, *(path[: path.rfind("/") + 1] for path in entries)}}
-    folders = [top.removesuffix("data/") + "metadata" for top in tops if top.endswith("/data/")]
-    paths = []
-    for folder in folders:
-        with suppress(FileNotFoundError, PermissionError):  # access may end at the data itself
-            paths += [entry["name"] for entry in _list_folder(filesystem, folder)]
-    return paths
+    tables = [top.removesuffix("data/") for top in tops if top.endswith("/data/")]
+    return [path for table in tables for path in iceberg_metadata_in(filesystem, table)]
 
 
 def _is_visible(filesystem: Any, path: str) -> bool:
@@ -306,7 +331,7 @@ def refuse_table_formats(url: PathLike, paths: Sequence[str]) -> None:
         if any(map(marker.search, paths)):
             raise DmlxError(
                 f"{url} is {kind} table, or part of one. Its files include deleted rows, and only its log tells which. "
-                "Export it to a plain Parquet folder."
+                + _ADVICE.get(kind, "Export it to a plain Parquet folder.")
             )
 
 
@@ -321,7 +346,8 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or (name.startswith("_") and "=" not in name) or name == "lost+found"
 
 
-def _natural_order(path: str) -> list[Any]:
+def natural_order(path: str) -> list[Any]:
+    """Return a key that sorts the numbers within paths by their values."""
     parts = re.split(r"([0-9]+)", path)  # the numbers are at the odd positions
     return [(int(part), part) if position % 2 else part for position, part in enumerate(parts)]
 

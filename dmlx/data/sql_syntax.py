@@ -21,7 +21,7 @@ from dmlx.errors import DmlxError
 SyntaxTree = dict[str, Any]
 
 MEMORY_LIMIT = "256MiB"  # for the values of the 2,048 rows that DuckDB works on at a time
-_SETTINGS: dict[str, Any] = {
+SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
@@ -52,7 +52,7 @@ class Catalogue(NamedTuple):
 def connection() -> duckdb.DuckDBPyConnection:
     """Return this thread's connection, which can reach no file. A new one costs as much as twenty blocks."""
     if not hasattr(_threads, "connection"):
-        _threads.connection = _locked_connection(_SETTINGS)
+        _threads.connection = _locked_connection(SETTINGS)
     return _threads.connection
 
 
@@ -61,7 +61,7 @@ def spilling_connection(max_bytes: int, folder: str) -> duckdb.DuckDBPyConnectio
     opened = vars(_threads).setdefault("spilling", {})
     if (max_bytes, folder) not in opened:
         own_folder = os.path.join(folder, f"dmlx-sql-{uuid.uuid4().hex}")  # DuckDB makes it only if it needs it
-        settings = _SETTINGS | {"memory_limit": f"{max_bytes}B", "temp_directory": own_folder}
+        settings = SETTINGS | {"memory_limit": f"{max_bytes}B", "temp_directory": own_folder}
         opened[max_bytes, folder] = _locked_connection(settings)
     return opened[max_bytes, folder]
 
@@ -71,6 +71,11 @@ def _locked_connection(settings: dict[str, Any]) -> duckdb.DuckDBPyConnection:
     opened.execute("SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true")
     opened.fetchall()
     return opened
+
+
+def sql_name(name: str) -> str:
+    """Return a column's name as SQL."""
+    return '"{}"'.format(name.replace('"', '""'))
 
 
 def quoted(text: str) -> str:

@@ -182,7 +182,10 @@ def _check_inputs(plan: Plan, columns: Sequence[str], destination: Destination, 
     if replaced and any(is_replaced(file) for source in plan.scored_sources for file in source.files):
         raise OutputExistsError(f"Refusing to overwrite {destination.url}: the input data is there.")
     sources = list(plan.scored_sources)
-    if plan.stored is not None and not (replaced and any(map(is_replaced, plan.stored.files))):
+    # The files of a Delta or Iceberg table belong to its log.
+    if plan.stored is not None and (
+        plan.stored.provenance or not (replaced and any(map(is_replaced, plan.stored.files)))
+    ):
         sources.append(plan.stored)
     sources += (source for source in plan.joined_origins if not any(map(is_replaced, source.files)))
     check_outside(destination, sources)

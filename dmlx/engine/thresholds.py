@@ -66,6 +66,7 @@ class Tuning:
     max_quickly_decoded_bytes: int = 2**28  # and also more than this, if they are lightly compressed local numbers
     parquet_buffer_bytes: int = 2**18  # of each column, so that a huge row group is never read whole
     max_download_bytes: int = 2**26  # of all columns together, in one task's memory
+    max_sent_csv_bytes: int = 2**26  # a smaller CSV table travels with the tasks, and needs no shared storage
     max_task_bytes: int = 2**26  # of the blocks that one task has in memory at once
     max_blocks_per_read: int = 64  # of a table, in one task
 

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from dmlx import engine
 from dmlx.data.columns import Column, holds
 from dmlx.data.embeddings import embeddings_among, expand_embeddings, with_elements_for
+from dmlx.data.formats import with_kinds
 from dmlx.data.inputs import as_table, has_column_names, is_lazy
 from dmlx.data.matrix_source import feature_blocks, has_sparse_columns, is_unnamed_matrix, sparse_width, with_packed
 from dmlx.data.output import concatenate, to_dask_array
@@ -101,7 +102,11 @@ def feature_table(
     the columns but `ignore`. An embedding is replaced by its elements, unless it is in `keep`.
     """
     needed = model.input_columns
-    keyed = table if table.stored is None else _with_keys_for(table, model.delegate().columns_)
+    keyed = table
+    if table.stored is not None:
+        columns = model.delegate().columns_
+        table = with_kinds(table, {column.name: column.holds for column in columns if not column.empty})
+        keyed = _with_keys_for(table, columns)
     matched = with_elements_for(keyed, needed, keep)
     if has_names and set(matched.columns).issuperset(needed):
         return matched

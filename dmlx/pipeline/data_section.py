@@ -4,16 +4,12 @@ Building the table reads only Parquet footers, so mistakes show before a cluster
 to be applied to new rows: by a step inside the saved model, or in front of a model that lacks that step.
 """
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from sklearn.pipeline import Pipeline
 
 from dmlx.data.embeddings import embeddings_among
-from dmlx.data.inputs import read_parquet
-from dmlx.data.samples import SAMPLE_PREFIX
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.base import Estimator
@@ -22,26 +18,17 @@ from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.models.predict import predict
 from dmlx.models.preprocessing.derive import Derive, needed_expressions
 from dmlx.pipeline.file import PipelineFile
+from dmlx.pipeline.sources import open_source, source_paths
 
 
 def data_paths(file: PipelineFile) -> list[str]:
     """Return the data's paths. Local ones start at the file's folder or, if from ``--set``, at the working folder."""
-    paths = []
-    for position, path in enumerate(file.spec.data.path):
-        folder = Path() if file.document.is_set(("data", "path", position)) else file.path.parent
-        paths.append(str(folder / os.path.expanduser(path)) if is_local(path) else path)
-    return paths
-
-
-def is_local(path: str) -> bool:
-    return "://" not in path and not path.startswith(SAMPLE_PREFIX)
+    return source_paths(file, file.spec.data, ("data",))
 
 
 def read_table(file: PipelineFile) -> Table:
     """Return the table as it is stored."""
-    paths = data_paths(file)
-    with file.blaming("data", "path"):
-        return read_parquet(paths[0] if len(paths) == 1 else paths)
+    return open_source(file, file.spec.data, ("data",))
 
 
 def build_table(file: PipelineFile, table: Table) -> Table:

@@ -80,7 +80,8 @@ def identity_of(run: Run) -> dict[str, Any]:
     pipeline = resolved_pipeline(run)
     source = run.table.stored
     if source is not None:
-        del pipeline["data"]["path"]
+        for key in ("path", "format", "version"):
+            del pipeline["data"][key]
     return {
         "pipeline": hashlib.sha256(json_text(pipeline).encode()).hexdigest(),
         "data": None if source is None else source.fingerprint(),
@@ -92,7 +93,11 @@ def input_of(run: Run, fingerprint: str | None) -> dict[str, Any]:
     """Return the `input` entry of ``run.json``."""
     counts = {"rows": len(run.table), "stored_rows": run.stored_rows}
     source = run.table.stored
-    return counts if source is None else counts | {"files": len(source.files), "fingerprint": fingerprint}
+    return (
+        counts
+        if source is None
+        else counts | {"files": len(source.files), "fingerprint": fingerprint} | source.provenance
+    )
 
 
 def versions() -> dict[str, str]:

@@ -52,11 +52,22 @@ class StrictSection(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
 
 
-class Data(StrictSection):
-    """The table, and the roles of its columns."""
+class SourceSpec(StrictSection):
+    """A stored table."""
 
     path: Paths
-    """A Parquet file, folder, glob or URL, a list of them, or sample:NAME. Local paths are relative to this file."""
+    """A file, folder, glob or URL, a list of them, or sample:NAME. Local paths are relative to this file."""
+    format: Literal["parquet", "csv", "delta", "iceberg"] | None = None
+    """By default, the table's log or the files' names tell."""
+    options: dict[Text, Any] = {}
+    """How to read CSV, such as skip, decimal_separator, dateformat or encoding."""
+    version: Annotated[int, Field(ge=0)] | str | None = None
+    """An earlier state of a Delta or Iceberg table: a version's number, a snapshot's id, a tag or a time."""
+
+
+class Data(SourceSpec):
+    """The table, and the roles of its columns."""
+
     filter: Text | None = None
     """A SQL expression that rows must pass."""
     derive: Annotated[dict[Name, Text], Field(max_length=MAX_DERIVES)] = {}

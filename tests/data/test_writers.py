@@ -245,15 +245,10 @@ class TestMessages:
         with pytest.raises(dmlx.DmlxError, match=f"{kind} table.*deleted rows"):
             dmlx.read_parquet(tmp_path / within)
 
-    @pytest.mark.parametrize(("name", "separator"), [("rows.csv", ","), ("rows.tsv.gz", "\t")])
-    def test_csv_gets_a_line_that_converts_it(self, tmp_path, monkeypatch, name, separator):
-        monkeypatch.chdir(tmp_path)
-        columns = {"a": [1, 2], "zip": ["02903", "82140"], "id": [str(10**20), "1"], "day": ["01/02/2020"] * 2}
-        pd.DataFrame(columns).to_csv(name, sep=separator, index=False)
-        with pytest.raises(dmlx.DmlxError, match="is CSV") as refusal:
-            dmlx.read_parquet(name)
-        exec(str(refusal.value).partition("To convert it: ")[2])
-        assert dmlx.read_parquet("converted").to_arrow().to_pydict() == columns
+    def test_csv_is_pointed_to_its_reader(self, tmp_path):
+        (tmp_path / "rows.csv").write_text("a,b\n1,2\n")
+        with pytest.raises(dmlx.DmlxError, match=r"is CSV.*read_csv"):
+            dmlx.read_parquet(tmp_path / "rows.csv")
 
 
 class TestFiltersOnKeys:

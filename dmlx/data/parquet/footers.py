@@ -1,7 +1,6 @@
 """What a Parquet file's footer says."""
 
 import hashlib
-import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dmlx.data.files import DataFile, Version, concurrently
+from dmlx.data.files import CSV_NAME, DataFile, Version, concurrently
 from dmlx.data.parquet.handles import OpenFile, changed, opened, version_of
 from dmlx.data.parquet.hive import keys_in
 from dmlx.data.pieces import variable_columns
@@ -24,13 +23,6 @@ _TAIL_BYTES = 2**16  # most footers are in here, and Arrow reads as much
 _SMALL_FOOTER_BYTES = 2**21
 _MAX_REMEMBERED_BYTES = 2**25  # of a footer that stays parsed, which makes it about ten times larger
 _VALUE_BYTES = {"BOOLEAN": 0, "INT64": 8, "DOUBLE": 8, "INT96": 8}  # other types take at least 4 bytes
-_DELIMITED = re.compile(r"\.[ct]sv(\.\w+)?$", re.I)
-# DuckDB keeps leading zeros. Left alone, it would guess the order of day and month, and write long ids as floats.
-_CSV_CONVERSION = (
-    "import duckdb; path = {path}; rows = duckdb.read_csv(path, sample_size=-1); "
-    "long_ids = {{name: 'TEXT' for name, kind in zip(rows.columns, rows.types) if 'HUGE' in str(kind)}}; "
-    "duckdb.read_csv(path, sample_size=-1, dtype=long_ids, date_format='%Y-%m-%d').write_parquet('converted')"
-)
 
 
 class Snapshot(NamedTuple):
@@ -175,9 +167,8 @@ def _not_parquet(file: DataFile, start: bytes) -> DmlxError:
         return DmlxError(f"{file} is truncated, or is still being written: it starts as Parquet, but has no footer.")
     if start == b"PARE":
         return DmlxError(f"{file} is encrypted Parquet, which dmlx does not read.")
-    if _DELIMITED.search(file.relative):
-        convert = _CSV_CONVERSION.format(path=repr(str(file)))
-        return DmlxError(f"{file} is CSV, and dmlx reads Parquet. To convert it: {convert}")
+    if CSV_NAME.search(file.relative):
+        return DmlxError(f"{file} is CSV, not Parquet. Read it with dmlx.read_csv, or name only files of one kind.")
     return DmlxError(f"{file} is not a Parquet file. Move it, or choose the others with a glob such as *.parquet.")
 
 

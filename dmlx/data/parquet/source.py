@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 from functools import cached_property, partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -49,26 +50,38 @@ class ParquetSource:
 
     `conflicts` has an error message for each column that cannot be read. `value_bytes` has roughly the mean size
     of each text or list column's values, and `max_batch_rows` is how many rows of those a task can hold anywhere.
+    Where the files stand for a table of another format, `provenance` has that format and its version.
     """
 
     def __init__(self, files: Sequence[DataFile]) -> None:
-        self._footers = read_footers(files)
-        self.files = [footer.snapshot.file for footer in self._footers]
-        self._offsets = offsets_of([sum(footer.group_sizes) for footer in self._footers])
-        self.n_rows = self.stored_rows = int(self._offsets[-1])
-        self.schema, self.conflicts = table_schema(self._footers)
-        self.keys: dict[str, pa.Array] = {}  # each hive key's value in each file ...
-        self._is_known: dict[str, np.ndarray] = {}  # ... and whether all of the file's rows have that value
+        footers = read_footers(files)
+        self._set_files(
+            footers, [footer.group_sizes for footer in footers], [footer.variable_bytes for footer in footers]
+        )
+        self.schema, self.conflicts = table_schema(footers)
         if texts_by_key := hive_texts([file.relative for file in self.files]):
             types = dict(zip(self.schema.names, self.schema.types, strict=True))
             for name, texts in texts_by_key.items():
                 types[name] = self._add_key(name, texts, types.get(name, pa.null()))
             self.schema = with_categorical(pa.schema(types), categorical_names(self.schema))
+
+    def _set_files(
+        self, footers: list[Footer], group_sizes: list[tuple[int, ...]], variable_bytes: list[dict[str, int]]
+    ) -> None:
+        """Number the rows, given how many each row group contributes, and each file's bytes of texts and lists."""
+        self._footers = footers
+        self._group_sizes = group_sizes
+        self.files = [footer.snapshot.file for footer in footers]
+        self.provenance: dict[str, Any] = {}
+        self._offsets = offsets_of(list(map(sum, group_sizes)))
+        self.n_rows = self.stored_rows = int(self._offsets[-1])
+        self.keys: dict[str, pa.Array] = {}  # each hive key's value in each file ...
+        self._is_known: dict[str, np.ndarray] = {}  # ... and whether all of the file's rows have that value
         totals = Counter[str]()
-        for footer in self._footers:
-            totals.update(footer.variable_bytes)
+        for sizes in variable_bytes:
+            totals.update(sizes)
         self.value_bytes = {name: n_bytes / max(1, self.n_rows) for name, n_bytes in totals.items()}
-        file_bytes = [sum(footer.variable_bytes.values()) for footer in self._footers]
+        file_bytes = [sum(sizes.values()) for sizes in variable_bytes]
         self.max_batch_rows = _rows_within(self._offsets, offsets_of(file_bytes), tuning.max_source_batch_bytes)
         self._decoded = _DecodedSets()
         self._memo = Memo()
@@ -123,15 +136,17 @@ class ParquetSource:
 
     def place_of(self, column: str | None) -> str:
         """Return, for a message, the first file that stores `column`, or else all the files."""
-        for footer in self._footers:
-            if column is not None and _stores(footer, column):
-                return str(footer.snapshot.file)
+        if column is not None:
+            for footer in self._footers:
+                if _stores(footer, column):
+                    return str(footer.snapshot.file)
         others = len(self.files) - 1
         return f"{self.files[0]}" + (f" and {others:,} more {'file' if others == 1 else 'files'}" if others else "")
 
     def probe(self) -> Callable[[], None]:
         """Return a call for a worker, which raises a `RunError` unless it sees the first, middle and last file."""
-        chosen = sorted({0, len(self.files) // 2, len(self.files) - 1})
+        n_files = len(self._footers)
+        chosen = sorted({0, n_files // 2, n_files - 1}) if n_files else []
         return partial(_check_files, [self._footers[number].snapshot for number in chosen])
 
     @contextmanager
@@ -163,7 +178,7 @@ class ParquetSource:
             return None
         if engine.shares_memory():
             has_rows = np.diff(self._offsets) > 0
-            sizes = [size for footer in compress(self._footers, has_rows) for size in footer.group_sizes if size]
+            sizes = [size for groups in compress(self._group_sizes, has_rows) for size in groups if size]
             ranges, column_groups = tiles_for_threads(offsets_of(sizes), schema, value_bytes)
         else:
             ranges = list(filter(None, ranges_of_tasks()))

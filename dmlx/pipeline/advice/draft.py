@@ -18,10 +18,11 @@ from dmlx.data.columns import holds
 from dmlx.data.identity import label_texts
 from dmlx.data.profile import Levels, profile
 from dmlx.data.schemas import CATEGORICAL, has_mark
+from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, RunError
 from dmlx.pipeline.advice import identifiers
-from dmlx.pipeline.advice.spellings import propose, quoted, try_on_all_rows
+from dmlx.pipeline.advice.spellings import propose, try_on_all_rows
 from dmlx.pipeline.advice.survey import Concern, TableSurvey, Target, numbers_of, sample_of, survey
 
 _ORIGIN_WORDS = {"birth", "birthday", "birthdate", "born", "dob", "built", "founded", "model", "renovated"}
@@ -136,7 +137,7 @@ def _categorical(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Of
 
 
 def _remarks(survey: TableSurvey, name: str, candidates: list[str]) -> str:
-    remarks = f" First filter the rows by {quoted(name)} IS NOT NULL." if _has_gaps(survey, name) else ""
+    remarks = f" First filter the rows by {sql_name(name)} IS NOT NULL." if _has_gaps(survey, name) else ""
     others = [repr(other) for other in candidates if other != name]
     if others:
         remarks += f" Other such columns: {', '.join(others[:5])}."
@@ -295,9 +296,9 @@ def draft(table: Table, target: str, task: ProblemType | None = None) -> Draft:
 def _labelled(table: Table, name: str, task: ProblemType | None) -> tuple[Table, str | None, dict[str, str], Target]:
     """Return the rows that have a target, the filter and the derive that give them, and the target."""
     facts = table.select(name).describe().iloc[0]
-    condition = f"{quoted(name)} IS NOT NULL" if facts["kind"] != "unusable" and facts["missing"] else None
+    condition = f"{sql_name(name)} IS NOT NULL" if facts["kind"] != "unusable" and facts["missing"] else None
     if facts["min"] == -np.inf or facts["max"] == np.inf:
-        condition = f"isfinite({quoted(name)})"
+        condition = f"isfinite({sql_name(name)})"
     labelled = table.filter(condition) if condition else table
     if len(labelled) < _MIN_ROWS:
         raise DmlxError(f"A pipeline needs {_MIN_ROWS} rows with a value of {name!r}, not {len(labelled)}.")

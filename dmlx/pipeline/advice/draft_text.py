@@ -24,8 +24,8 @@ _MODEL_COMMENTS = {
 }
 
 
-def draft_text(draft: Draft, name: str, path: str) -> str:
-    """Return the text of the pipeline file called `name`, whose data is at `path`."""
+def draft_text(draft: Draft, name: str, path: str, reading: dict[str, Any] | None = None) -> str:
+    """Return the text of the pipeline file called `name`. Its data is at `path`, with the further keys `reading`."""
     lines = [
         "# Written by dmlx init.",
         "# `dmlx check FILE` shows what this will do, and `dmlx run FILE` does it.",
@@ -35,6 +35,7 @@ def draft_text(draft: Draft, name: str, path: str) -> str:
         "data:",
         *(_comment(2, CREDENTIALS_NOTE) if without_credentials(path) != path else ()),
         f"  path: {_yaml(without_credentials(path))}",
+        *(f"  {key}: {_yaml(value)}" for key, value in (reading or {}).items() if value is not None),
         *_rows(draft),
         *_target(draft),
         *_features(draft),

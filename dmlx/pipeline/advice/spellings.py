@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from dmlx import engine
 from dmlx.data import expressions
 from dmlx.data.pieces import fold_pieces
+from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 
 _MIN_SHARE_READ = 0.9
@@ -82,7 +83,7 @@ class Spelling(NamedTuple):
 
     def sql(self, column: pa.Field, missing_marks: Iterable[str]) -> str:
         """Return the expression that reads `column`."""
-        source = quoted(column.name) if pa.types.is_string(column.type) else f"decode({quoted(column.name)})"
+        source = sql_name(column.name) if pa.types.is_string(column.type) else f"decode({sql_name(column.name)})"
         for mark in sorted(missing_marks):
             source = f"NULLIF({source}, '{mark}')"
         return self.template.replace("{}", source)
@@ -103,11 +104,6 @@ class SpellingTrial(NamedTuple):
             if text is None:
                 by_order.setdefault(spelling.order, spelling)
         return list(by_order.values())
-
-
-def quoted(name: str) -> str:
-    """Return a column's name as SQL."""
-    return '"{}"'.format(name.replace('"', '""'))
 
 
 def without_missing_marks(texts: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -22,6 +22,7 @@ from dmlx.data.plan import Block
 from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, Levels, TooManyLevelsError, profile
 from dmlx.data.roles import class_codes
 from dmlx.data.schemas import CATEGORICAL, has_mark, nan_to_null
+from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.trees.layout import MAX_BINS
@@ -401,7 +402,7 @@ class _ColumnChecker:
     def _as_id(self, name: str, reason: str) -> Concern:
         """Return the concern of an id. It is dropped, unless whether it is missing predicts the target."""
         is_missing = self.sample.rows[name].is_null().to_numpy()
-        derive = f"{spellings.quoted(name)} IS NULL"
+        derive = f"{sql_name(name)} IS NULL"
         if identifiers.explains_target(is_missing, self.sample.outcomes) and self._can_derive(name, derive):
             return Concern(name, "id", f"{reason} Only whether it is missing bears on the target.", derive=derive)
         return Concern(name, "id", reason, drop=True)

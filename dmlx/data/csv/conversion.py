@@ -1,0 +1,143 @@
+"""Converting CSV files to one Parquet file, in this process, with one call of DuckDB's reader.
+
+Each file is first copied as UTF-8 text to a private folder, which is all that DuckDB may touch. So any file system,
+compression and encoding that Python knows can be read. The rows spill to that folder if they outgrow the memory.
+"""
+
+import lzma
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import duckdb
+import psutil
+from fsspec.core import OpenFile, get_compression
+
+from dmlx.data.csv import checks
+from dmlx.data.csv.options import Options
+from dmlx.data.files import DataFile, storage_errors
+from dmlx.data.parquet.hive import keys_in
+from dmlx.data.sql_syntax import SETTINGS, sql_name
+from dmlx.errors import DmlxError
+
+# Left to itself, the reader would take the types from a sample, guess the order of day and month, pass over leading
+# rows of another width, and take rows that start with # for comments.
+_DEFAULTS: Options = {
+    "sample_size": -1,
+    "files_to_sniff": -1,
+    "skip": 0,
+    "comment": "",
+    "quote": '"',
+    "strict_mode": True,
+    "dateformat": "%Y-%m-%d",
+    "timestampformat": "auto",  # ISO 8601 only, with or without a zone
+}
+_OPTIONS_OF_THE_COPY = ("encoding", "compression")
+_LONG_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")  # Parquet would store these ids as rounded floats
+_COPY_CHARACTERS = 2**22
+
+
+def convert(files: Sequence[DataFile], options: Options, name: str, target: Path) -> int:
+    """Write the rows of `files` to `target`, and return how many empty rows were left out.
+
+    The folder of `target` must be private, and is left with scratch files. `name` stands for the files in messages.
+    """
+    folder = target.parent
+    copies = [_copy_as_text(file, options, folder / str(number)) for number, file in enumerate(files)]
+    for file, copy in zip(files, copies, strict=True):
+        checks.check_points(copy, options, str(file))
+    arguments = _DEFAULTS | {"escape": options.get("quote", '"'), "union_by_name": len(files) > 1}
+    arguments |= {"hive_partitioning": any(keys_in(file.relative) for file in files)}
+    arguments |= {key: value for key, value in options.items() if key not in _OPTIONS_OF_THE_COPY}
+    placeholders = "".join(f", {key} = ?" for key in arguments)
+    with _connect(folder) as connection:
+        try:
+            query = f"CREATE TEMPORARY TABLE csv AS FROM read_csv(?{placeholders})"
+            connection.execute(query, [list(map(str, copies)), *arguments.values()])
+            rows = connection.table("csv")
+            rows = rows.select(*checks.checked_columns(rows, options))
+            return _write(rows, target)
+        except (duckdb.Error, checks.MisreadError) as error:
+            cause = _cause(error, copies, files, options)
+            raise DmlxError(f"Cannot read {name} as CSV. {cause}") from None
+
+
+def _copy_as_text(file: DataFile, options: Options, folder: Path) -> Path:
+    """Copy a file as UTF-8 with one kind of line end, under the same ``key=value`` folders."""
+    keys = [f"{quote(key, '')}={quote(text or 'NULL', '')}" for key, text in keys_in(file.relative).items()]
+    copy = folder.joinpath(*keys, "rows.csv")
+    copy.parent.mkdir(parents=True)
+    encoding = options.get("encoding", "utf-8")
+    try:
+        compression = options.get("compression", "infer")
+        compression = None if compression == "none" else get_compression(file.relative, compression)
+        with (
+            storage_errors("read", file, file.filesystem),
+            OpenFile(file.filesystem, file.path, "rt", compression, encoding) as text,
+            copy.open("w", encoding="utf-8", newline="") as target,
+        ):
+            target.write(text.read(1).removeprefix("\ufeff"))
+            shutil.copyfileobj(text, target, _COPY_CHARACTERS)
+    except UnicodeError:
+        raise DmlxError(
+            f"{file} is not {encoding} text. Name its encoding with a CSV option: encoding=cp1252 for a file from a "
+            "Western European or American Windows, or encoding=utf-16 for a spreadsheet's Unicode text."
+        ) from None
+    except DmlxError:
+        raise
+    except (EOFError, ValueError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        raise DmlxError(f"Cannot decompress {file}: {error}") from None
+    if not copy.stat().st_size:
+        raise DmlxError(f"{file} is empty: it has not even a header.")
+    return copy
+
+
+def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
+    resources: dict[str, Any] = {
+        "threads": min(8, psutil.cpu_count() or 1),
+        "memory_limit": f"{max(2**29, psutil.virtual_memory().available // 2)}B",
+        "temp_directory": str(folder / "spill"),
+    }
+    connection = duckdb.connect(config=SETTINGS | resources)
+    connection.execute("SET allowed_directories = ?", [[str(folder)]])
+    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET enable_external_access = false")
+    return connection
+
+
+def _write(rows: duckdb.DuckDBPyRelation, target: Path) -> int:
+    """Write the rows that have a value, and count the others. In a single column, a blank line is a missing value."""
+    names = list(map(sql_name, rows.columns))
+    filled = rows.filter(f"list_bool_or([{', '.join(f'{name} IS NOT NULL' for name in names)}])") if names[1:] else rows
+    columns = [
+        f"CAST({name} AS VARCHAR) AS {name}" if str(kind) in _LONG_INTEGERS else name
+        for name, kind in zip(names, rows.types, strict=True)
+    ]
+    filled.select(", ".join(columns)).write_parquet(str(target))
+    return len(rows) - len(filled)
+
+
+def _cause(error: Exception, copies: Sequence[Path], files: Sequence[DataFile], options: Options) -> str:
+    """Return what is wrong, and the option that would help. DuckDB's own advice includes leaving out rows."""
+    if isinstance(error, checks.MisreadError) and not error.is_about_layout:
+        return str(error)
+    if not isinstance(error, duckdb.BinderException | duckdb.OutOfMemoryException):
+        for file, copy in zip(files, copies, strict=True):
+            if fault := checks.layout_fault(copy, options):
+                return fault if len(files) == 1 else f"In {file}: {fault}"
+    message = re.split(r"\n\n|\nThe search space|\nPossible", str(error))[0].split(" Error: ", 1)[-1]
+    for file, copy in zip(files, copies, strict=True):
+        message = message.replace(str(copy), str(file))
+    message = ". ".join(line[:300].rstrip(".") for line in message.splitlines())
+    if isinstance(error, duckdb.ConversionException):
+        return (
+            f"{message}. Say how such values are written, with the CSV option nullstr, decimal_separator, thousands, "
+            "dateformat or timestampformat."
+        )
+    if isinstance(error, duckdb.InvalidInputException):
+        return f"{message}. Check the CSV options delim, quote, escape, skip and encoding."
+    return f"{message}."
