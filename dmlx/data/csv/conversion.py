@@ -35,7 +35,7 @@ _DEFAULTS: Options = {
     "quote": '"',
     "strict_mode": True,
     "dateformat": "%Y-%m-%d",
-    "timestampformat": "auto",  # ISO 8601 only, with or without a zone
+    "timestampformat": "%Y-%m-%d %H:%M:%S",  # other ISO 8601 times are read too, in UTC
 }
 _OPTIONS_OF_THE_COPY = ("encoding", "compression")
 _LONG_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")  # Parquet would store these ids as rounded floats
