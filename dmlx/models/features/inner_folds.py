@@ -13,8 +13,8 @@ from dmlx.data.dataset import Inputs
 from dmlx.data.groups import key_hashes
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
-from dmlx.sampling.holdout import count_times, with_spans
 from dmlx.sampling.streams import stream_key, uniforms
+from dmlx.sampling.timeline import timeline_of
 
 
 class InnerFolds(NamedTuple):
@@ -39,19 +39,16 @@ def with_inner_folds(inputs: Inputs, n_folds: int, seed: int | None) -> tuple[Ta
     table = inputs.table
     name = table.unused_name("inner fold")
     field = [(name, pa.int32())]
-    if inputs.in_time and (n_spans := min(n_folds, count_times(table, inputs.time))) > 1:
-        spans = with_spans(table, name, inputs.time, len(table) * np.arange(1, n_spans) // n_spans)
-        return spans.derive(field, _from_zero, [name]), InnerFolds(name, n_spans, True)
+    timeline = timeline_of(table, inputs.time) if inputs.in_time else None
+    if timeline is not None and (n_spans := min(n_folds, timeline.n_times)) > 1:
+        starts = timeline.starts_near(len(table) * np.arange(1, n_spans) // n_spans)
+        return timeline.with_periods(name, starts), InnerFolds(name, n_spans, True)
     key = stream_key(seed, "inner folds")
     if inputs.groups is None:
         table = table.derive(field, _by_row, [], key, n_folds, per_source_batch=table.source_batch_offsets())
     else:
         table = table.derive(field, _by_group, [inputs.groups], key, n_folds)
     return table, InnerFolds(name, n_folds, False)
-
-
-def _from_zero(rows: pa.Table) -> list[np.ndarray]:
-    return [rows.column(0).to_numpy() + 1]
 
 
 def _by_row(rows: pa.Table, first: int, key: int, n_folds: int) -> list[np.ndarray]:
