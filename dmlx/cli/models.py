@@ -81,9 +81,12 @@ def inspect(
 def _columns(model: "Estimator") -> "pd.DataFrame":
     import pandas as pd
 
+    columns = getattr(model, "columns_", ())
+    generated = getattr(model, "generated_", None)
+    kinds = generated.kinds if generated else [column.kind for column in columns]
     known = {
-        column.name: (column.holds, column.kind, None if column.levels is None else len(column.levels))
-        for column in getattr(model, "columns_", ())
+        column.name: (column.holds, kind, None if column.levels is None else len(column.levels))
+        for column, kind in zip(columns, kinds, strict=True)
     }
     rows = [(name, *known.get(name, (None, None, None))) for name in model.input_columns]
     frame = pd.DataFrame(rows, columns=["column", "holds", "kind", "levels"]).astype({"levels": "Int64"})

@@ -54,6 +54,7 @@ class Inputs:
     in_time: bool = False
     time: str | None = None  # a column that is no feature; without one, time is the order of the rows
     path: Any = None  # what the model shares with earlier fits on these rows; see `Estimator._path_position`
+    carried: tuple[str, ...] = ()  # columns that the model reads by itself, and so are not profiled as features
     gap: Length = 0  # in time: what to leave out before rows that are held out
 
     def __post_init__(self) -> None:
@@ -91,7 +92,7 @@ class Inputs:
         """The columns that a model learns from."""
         if self.shared_features is not None:
             return [feature.column.name for feature in self.shared_features]
-        excluded = {*self.role_columns, *self._role_sources}
+        excluded = {*self.role_columns, *self._role_sources, *self.carried}
         return [name for name in self.table.columns if name not in excluded]
 
     @property
@@ -180,6 +181,7 @@ class Dataset:
     is_binned: bool = False  # whether the table holds the features as the column BINS
     stays_sparse: bool = False  # whether the model never densifies all of a sparse matrix's columns
     reads_matrix: bool = True  # whether `blocks` may pack the features
+    carried: tuple[str, ...] = ()  # as in `Inputs`
 
     @property
     def columns(self) -> list[Column]:
@@ -188,9 +190,9 @@ class Dataset:
 
     @property
     def column_names(self) -> list[str]:
-        """The features, then the columns that have a role."""
+        """The features, then the columns that have a role or are carried."""
         roles = self.roles
-        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups)
+        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups, *self.carried)
         features = [BINS] if self.is_binned else [column.name for column in self.columns]
         return features + [name for name in dict.fromkeys(with_role) if name is not None]
 

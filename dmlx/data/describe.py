@@ -4,6 +4,7 @@ A text column keeps the k smallest hashes of its values. Below k values that cou
 spread evenly over 2⁶⁴, so the k-th gives their number with a standard error of 1 / √k.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +14,16 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data.columns import MISSING_INTEGER, Column, holds
+from dmlx.data.free_text import free_text_columns
 from dmlx.data.identity import distinct_values, hashes_of
 from dmlx.data.moments import Moments, merge_moments, moments_of
 from dmlx.data.pieces import fold_pieces
 from dmlx.data.plan import Plan
 from dmlx.data.schemas import CATEGORICAL, has_mark, is_number_list, nan_to_null
+from dmlx.data.text_codes import hash_texts
 from dmlx.errors import DmlxError
-from dmlx.jit import kernel
 
 _HASHES = 65_536
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
 
 
 class _ColumnStatistics(NamedTuple):
@@ -32,8 +33,8 @@ class _ColumnStatistics(NamedTuple):
     lengths: frozenset[int] = frozenset()  # of the shortest and the longest list
 
 
-def describe(plan: Plan, schema: pa.Schema) -> pd.DataFrame:
-    """Return a summary of each column of `schema`, as `Table.describe` does."""
+def describe(plan: Plan, schema: pa.Schema, offsets: Callable[[], np.ndarray]) -> pd.DataFrame:
+    """Return a summary of each column of `schema`, as `Table.describe` does. `offsets` is `source_batch_offsets`."""
     described: dict[str, dict] = {field.name: {"type": str(field.type), "kind": "unusable"} for field in schema}
     fields = [field for field in schema if _can_summarise(plan, field)]
     n_rows = 0
@@ -44,6 +45,8 @@ def describe(plan: Plan, schema: pa.Schema) -> pd.DataFrame:
         n_rows, summaries = engine.compute_one(partials.reduce("table-describe", _merge))
     for field, summary in zip(fields, summaries, strict=True):
         described[field.name] |= {"missing": summary.missing} | _description(field, summary, n_rows)
+    for name in free_text_columns(plan, offsets, fields):
+        described[name]["kind"] = "text"
     columns = ["type", "kind", "missing", "levels", "mean", "std", "min", "max"]
     frame = pd.DataFrame(list(described.values()), index=pd.Index(described, name="column"), columns=columns)
     return frame.astype({"missing": "Int64", "levels": "Int64"})
@@ -77,27 +80,11 @@ def _summary_of(values: pa.ChunkedArray) -> _ColumnStatistics:
     if summary.missing == len(values):
         return summary
     if column.holds == "text":
-        distinct = values.unique().drop_null().cast(pa.binary())
-        _, offsets, content = distinct.buffers()
-        hashes = np.empty(len(distinct), np.uint64)
-        _hash_texts(np.frombuffer(offsets, np.int32)[distinct.offset :], np.frombuffer(content, np.uint8), hashes)
-        return summary._replace(hashes=_smallest(hashes))
+        return summary._replace(hashes=_smallest(hash_texts(values.unique().drop_null().cast(pa.binary()))))
     ticks = column.ordered(rows)
     ticks = ticks[ticks != MISSING_INTEGER]
     moments = moments_of(ticks.astype(np.float64))
     return summary._replace(moments=moments._replace(low=int(ticks.min()), high=int(ticks.max())))
-
-
-@kernel(writes=("hashes",))
-def _hash_texts(offsets: np.ndarray, content: np.ndarray, hashes: np.ndarray) -> None:
-    """Hash each text. Every byte is mixed into all 64 bits, since weaker hashes collide on similar ids."""
-    for row in range(len(hashes)):
-        state = np.uint64(offsets[row + 1] - offsets[row])
-        for byte in range(offsets[row], offsets[row + 1]):
-            state = (state * _MULTIPLIER) ^ np.uint64(content[byte])
-            state ^= state >> np.uint64(29)
-        state *= _MULTIPLIER
-        hashes[row] = (state ^ (state >> np.uint64(29))) * _MULTIPLIER
 
 
 def _smallest(*hashes: np.ndarray) -> np.ndarray:

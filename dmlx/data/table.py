@@ -184,7 +184,7 @@ class Table(RelationalMethods):
             A row for each column, with its ``type``, ``kind``, ``missing``, ``levels``, ``mean``, ``std``, ``min`` and
             ``max``. ``levels`` is an embedding's length or the number of categories, which is an estimate from 65,536.
         """
-        return self.memo.keep("description", lambda: describe(self.plan, self.schema)).copy()
+        return self.memo.keep("description", lambda: describe(self.plan, self.schema, self.source_batch_offsets)).copy()
 
     def to_arrow(self) -> pa.Table:
         """Read all the rows into this process.

@@ -19,6 +19,7 @@ _FIRST_SLOTS = 2**10
 _GROWTH = 32
 _SLOTS_PER_VALUE = 4
 _MULTIPLIER = 0x2545F4914F6CDD1D
+_BYTE_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying loses nothing
 _HEAD, _TAIL, _LENGTH, _CODE = range(4)  # the fields of a slot, whose length is -1 while it is free
 
 
@@ -52,6 +53,26 @@ def text_positions(values: pa.Array | pa.ChunkedArray, levels: pa.Array) -> np.n
         start += len(chunk)
     # Codes are positions unless a level is missing or repeated.
     return codes if len(first_rows) == len(levels) else np.append(first_rows, np.int32(-1))[codes]
+
+
+def hash_texts(values: pa.Array) -> np.ndarray:
+    """Return a uint64 hash of each string or binary value."""
+    offsets, content, _ = _texts(values)
+    hashes = np.empty(len(values), np.uint64)
+    _hash_texts(offsets, content, hashes)
+    return hashes
+
+
+@kernel(writes=("hashes",))
+def _hash_texts(offsets: np.ndarray, content: np.ndarray, hashes: np.ndarray) -> None:
+    """Hash each text. Every byte is mixed into all 64 bits, since weaker hashes collide on similar ids."""
+    for row in range(len(hashes)):
+        state = np.uint64(offsets[row + 1] - offsets[row])
+        for byte in range(offsets[row], offsets[row + 1]):
+            state = (state * _BYTE_MULTIPLIER) ^ np.uint64(content[byte])
+            state ^= state >> np.uint64(29)
+        state *= _BYTE_MULTIPLIER
+        hashes[row] = (state ^ (state >> np.uint64(29))) * _BYTE_MULTIPLIER
 
 
 def _texts(values: pa.Array) -> _Texts:

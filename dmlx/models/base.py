@@ -111,7 +111,7 @@ class Estimator(BaseEstimator):
             class_weight=params.get("class_weight"),
             stays_sparse=self._stays_sparse,
         )
-        return replace(data, reads_matrix=self._reads_matrix)
+        return replace(data, reads_matrix=self._reads_matrix, carried=inputs.carried)
 
     def _feature_inputs(self, inputs: Inputs) -> tuple[Inputs, Any]:
         """Return the table of the model's features, and those of them that are declared categorical."""

@@ -20,6 +20,7 @@ class SolutionPath:
     rows: engine.Blocks | None = None  # the cached `ProblemRows`
     normal_equations: ObjectiveValue | None = None  # the sums of least squares at the origin
     terms: Any = None  # whatever the estimator has worked out from the profile
+    text_penalties: np.ndarray | None = None  # as chosen on held-out rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Keep only the point, which is all that a checkpoint of the next fit depends on."""

@@ -3,8 +3,8 @@
     minimise  Σᵢ wᵢ loss(θ xᵢ, yᵢ) / Σᵢ wᵢ  +  Σⱼ (l2ⱼ θⱼ² / 2 + l1ⱼ |θⱼ|)
 
 A value of θ is called a point, and has the shape (scores, terms). The terms of x are a constant, the dense terms, and
-then the sparse terms: the mostly-zero columns, and last the levels of the categorical columns. Solvers always see
-columns of unit size: the units in which a model is penalised only change `l1` and `l2`.
+then the sparse terms: the mostly-zero columns, the levels of the categorical columns, and last the terms of texts.
+Solvers always see columns of unit size: the units in which a model is penalised only change `l1` and `l2`.
 """
 
 from dataclasses import dataclass, field, replace

@@ -18,6 +18,7 @@ from dmlx import simd
 from dmlx.data.dataset import Roles
 from dmlx.data.encoding import Encoding
 from dmlx.data.plan import Block
+from dmlx.data.tfidf import TextVocabulary
 from dmlx.jit import helper, kernel, unsigned
 from dmlx.optimize import lanes
 from dmlx.optimize.lanes import N_LANES
@@ -46,6 +47,15 @@ class SparseTerms(NamedTuple):
         starts, terms, values = zip(*parts, strict=True)
         sizes = np.concatenate([np.zeros(1, np.uint32), *map(np.diff, starts)])
         return cls(np.cumsum(sizes, dtype=np.uint32), np.concatenate(terms), np.concatenate(values))
+
+    def beside(self, later: "SparseTerms") -> "SparseTerms":
+        """Return the same rows with the entries of `later` too, whose terms follow all of these."""
+        if not len(self.starts):
+            return later
+        positions = np.repeat(later.starts[:-1].astype(np.intp), np.diff(self.starts))
+        later_values = later.values if len(later.values) else np.ones(len(later.terms))
+        values = np.insert(later_values, positions, self.values if len(self.values) else 1.0)
+        return SparseTerms(self.starts + later.starts, np.insert(later.terms, positions, self.terms), values)
 
     def take(self, chosen: np.ndarray) -> "SparseTerms":
         """Return the entries of the `chosen` rows."""
@@ -86,6 +96,7 @@ class RowReader:
     scale: float = 1.0
     # The positions, among the ordered columns, of those that are stored by their non-zeros.
     sparse_columns: np.ndarray = field(default_factory=lambda: np.empty(0, np.intp))
+    texts: Sequence[TextVocabulary] = ()  # whose terms follow those of the encoding
 
     @cached_property
     def dense_encoding(self) -> Encoding:
@@ -116,6 +127,17 @@ class RowReader:
         return block.rows.filter(has_weight), targets[has_weight], weights[has_weight]
 
     def sparse_terms(self, rows: pa.Table) -> SparseTerms:
+        """Return the rows' mostly-zero columns, levels and text terms."""
+        sparse = self._encoded_terms(rows)
+        first_term = 1 + self.encoding.n_terms
+        for vocabulary in self.texts:
+            matrix = vocabulary.matrix(rows)
+            terms = matrix.indices.astype(np.uint32) + np.uint32(first_term)
+            sparse = sparse.beside(SparseTerms(matrix.indptr.astype(np.uint32), terms, matrix.data))
+            first_term += len(vocabulary)
+        return sparse
+
+    def _encoded_terms(self, rows: pa.Table) -> SparseTerms:
         """Return the rows' levels and mostly-zero columns. The latter are scaled but not centred, so 0 stays 0."""
         if not self.encoding.categorical:
             return self._nonzeros(rows) if len(self.sparse_columns) else SparseTerms.none()
@@ -127,14 +149,8 @@ class RowReader:
         else:
             starts = np.append(0, np.cumsum(is_present.sum(axis=1)))
             levels = active[is_present] + 1
-        if not len(self.sparse_columns):
-            return SparseTerms(starts.astype(np.uint32), levels.view(np.uint32), np.empty(0))
-        numbers = self._nonzeros(rows)
-        positions = np.repeat(numbers.starts[1:].astype(np.intp), np.diff(starts))
-        terms = np.insert(numbers.terms, positions, levels.view(np.uint32))
-        return SparseTerms(
-            (numbers.starts + starts).astype(np.uint32), terms, np.insert(numbers.values, positions, 1.0)
-        )
+        level_terms = SparseTerms(starts.astype(np.uint32), levels.view(np.uint32), np.empty(0))
+        return self._nonzeros(rows).beside(level_terms) if len(self.sparse_columns) else level_terms
 
     def _nonzeros(self, rows: pa.Table) -> SparseTerms:
         encoding = self._sparse_encoding

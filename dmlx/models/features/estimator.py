@@ -50,7 +50,7 @@ class GeneratingModel(Estimator):
             return super()._feature_inputs(inputs)
         self._feature_plan = plan
         categorical = [name for name in request.categorical if name not in plan.replaced]
-        inputs = replace(inputs, table=plan.table, shared_features=None)
+        inputs = replace(inputs, table=plan.table, shared_features=None, carried=plan.carried)
         if is_member:  # only a model with shared features may be fitted on a single class
             data = load_dataset(inputs, None, bins=getattr(self, "max_bins", 0), categorical=categorical)
             inputs = replace(inputs, shared_features=data.features)

@@ -28,7 +28,7 @@ class Generator:
     """Computes some features from some of the user's columns. A subclass is a `stored` dataclass.
 
     A generator of a few dense features implements `values` alone, which serves Arrow rows and `PlainRows` alike. Any
-    other one replaces `add_to_rows` and `add_to_table`, and sets `takes_plain_rows` to False.
+    other one replaces `from_rows`, and sets `takes_plain_rows` to False.
     """
 
     sources: list[Column]
@@ -61,6 +61,10 @@ class Generator:
         codes = [column.codes(rows) for column in self.sources if column.levels is not None]
         return SourceValues(_side_by_side(numbers, len(rows), np.float64), _side_by_side(codes, len(rows), np.int32))
 
+    def from_rows(self, rows: pa.Table) -> np.ndarray:
+        """Return `values` for Arrow rows."""
+        return self.values(self.read(rows))
+
     def add_to_rows(self, rows: pa.Table) -> pa.Table:
         """Return `rows` with the features as further columns."""
         for field, values in zip(self.fields, _features_of(rows, self), strict=True):
@@ -85,7 +89,7 @@ def arrow_columns(values: np.ndarray) -> list[pa.Array]:
 
 
 def _features_of(rows: pa.Table, generator: Generator) -> list[pa.Array]:
-    return arrow_columns(generator.values(generator.read(rows)))
+    return arrow_columns(generator.from_rows(rows))
 
 
 def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:

@@ -13,9 +13,11 @@ from dmlx.data.table import Table
 from dmlx.models.features.calendar import add_calendar_parts
 from dmlx.models.features.generated import GeneratedFeatures, Generator, Kind
 from dmlx.models.features.request import Addition, FeatureRequest
+from dmlx.models.features.text import TextTerms, add_text_features
 
 # Each step gets the training rows, and the user's features that are neither plain numbers nor replaced already.
 _STEPS: list[Callable[[Inputs, list[pa.Field], FeatureRequest], Addition]] = [
+    add_text_features,
     add_calendar_parts,
 ]
 
@@ -27,6 +29,11 @@ class FeaturePlan(NamedTuple):
     table: Table
     names: list[str]  # of the user's features
     replaced: dict[str, tuple[Column, Kind]]
+
+    @property
+    def carried(self) -> tuple[str, ...]:
+        """The text columns that stay in `table` although they are no features, since a linear model reads them."""
+        return _carried(self.generators)
 
     def result(self, data: Dataset) -> tuple[list[Column], GeneratedFeatures]:
         """Return the user's columns and the model's record of its features, once `table` has been profiled."""
@@ -67,4 +74,10 @@ def _plan(inputs: Inputs, candidates: list[str], request: FeatureRequest) -> Fea
     features = [name for name in names if name not in replaced] + made
     if not features:
         return None
-    return FeaturePlan(generators, inputs.table.select([*features, *inputs.role_columns]), names, replaced)
+    return FeaturePlan(
+        generators, inputs.table.select([*features, *_carried(generators), *inputs.role_columns]), names, replaced
+    )
+
+
+def _carried(generators: list[Generator]) -> tuple[str, ...]:
+    return tuple(generator.sources[0].name for generator in generators if type(generator) is TextTerms)

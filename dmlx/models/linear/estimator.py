@@ -20,14 +20,17 @@ from dmlx import rules
 from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.encoding import Encoding
 from dmlx.data.records import has_form
+from dmlx.data.tfidf import TextVocabulary
 from dmlx.data.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.compiled import compiled
 from dmlx.models.features.estimator import FEATURE_RULES, GeneratingModel
+from dmlx.models.features.text import TextTerms
 from dmlx.models.inference import per_row
 from dmlx.models.linear.terms import TermPlan, problem_blocks
+from dmlx.models.linear.text_terms import choose_text_penalties, with_text_penalties
 from dmlx.optimize import sgd
 from dmlx.optimize.descent import StepSchedule
 from dmlx.optimize.line_search import Solution
@@ -48,6 +51,7 @@ SOLVER = rules.one_of("auto", "direct", "newton", "lbfgs", "gd", *STOCHASTIC)
 # scikit-learn's selectors need the `l1_ratio` of a LogisticRegression to be a number. Negative zero equals their
 # default, and can still be told from a given 0, as `penalty="elasticnet"` needs.
 UNSET_L1_RATIO = -0.0
+_TEXT_NANOSECONDS = 5000
 _MAX_LISTED_TERMS = 20
 _MAX_LISTED_CLASSES = 5
 
@@ -114,7 +118,7 @@ fill_linear_docstring = fill_docstring(
         """,
     terms="""
         term_names_ : ndarray of shape (n_terms,)
-            What each coefficient multiplies: a numeric column, or one level of a categorical column.
+            What each coefficient multiplies: a numeric column, a level of a categorical one, or words of a text.
         summary : DataFrame
             The intercept and the coefficients, by term.
         """,
@@ -284,7 +288,7 @@ class LinearModel(SolverModel):
     def _problem(self, data: Dataset, loss: CompiledLoss, strength: float) -> tuple[Problem, TermPlan]:
         """Set `encoding_`, whose terms have unit size, and return the problem with a penalty of this strength."""
         path = self._path or SolutionPath()
-        plan = path.terms = path.terms or TermPlan.of(data, self.fit_intercept)
+        plan = path.terms = path.terms or TermPlan.of(data, self.fit_intercept, self._texts)
         self.encoding_ = plan.encoding
         l1_share, l2_share = self._penalty_shares
         problem = plan.problem(data, loss, strength * l1_share, strength * l2_share, self.standardize)
@@ -306,6 +310,12 @@ class LinearModel(SolverModel):
         return settings_for(problem, solver, self.max_iter, self.tol, schedule)
 
     def _solve(self, data: Dataset, problem: Problem, reader: RowReader) -> tuple[Solution, SolverSettings]:
+        if any(reader.texts):
+            path = self._path or SolutionPath()
+            if path.text_penalties is None:
+                path.text_penalties = choose_text_penalties(data, problem, reader, self.random_state)
+            is_relative = self._strength_parameter == "C" and (problem.has_l1 or bool(problem.l2.any()))
+            problem = with_text_penalties(problem, path.text_penalties, is_relative)
         settings = self._settings(problem, data)
         if settings.solver in STOCHASTIC:
             n_replicas = int(self.n_replicas) if settings.solver == "parallel_sgd" else 1
@@ -327,10 +337,25 @@ class LinearModel(SolverModel):
         self.intercepts_ = self.weights_[:, 0] - at_origin if self.fit_intercept else np.zeros(len(at_origin))
 
     def _scores(self, rows: pa.Table) -> np.ndarray:
-        return compiled(self, LinearScorer, self.encoding_, self.weights_)(self._feature_rows(rows))
+        scores = compiled(self, LinearScorer, self.encoding_, self.weights_)(self._feature_rows(rows))
+        first = 1 + self.encoding_.n_terms
+        for vocabulary in self._texts:
+            scores += vocabulary.matrix(rows) @ self.weights_[:, first : first + len(vocabulary)].T
+            first += len(vocabulary)
+        return scores
+
+    @property
+    def _texts(self) -> list[TextVocabulary]:
+        """The vocabularies of the text columns, whose terms follow those of `encoding_`."""
+        generators = () if self._generated is None else self.generated_.generators
+        return [generator.vocabulary for generator in generators if isinstance(generator, TextTerms)]
+
+    @property
+    def _n_terms(self) -> int:
+        return self.encoding_.n_terms + sum(map(len, self._texts))
 
     def _nanoseconds_per_row(self) -> float:
-        return len(self.weights_) * (3 + 0.2 * len(self._feature_columns))
+        return len(self.weights_) * (3 + 0.2 * len(self._feature_columns)) + _TEXT_NANOSECONDS * len(self._texts)
 
     @property
     def _score_names(self) -> list[str]:
@@ -339,7 +364,7 @@ class LinearModel(SolverModel):
     def _coefficients(self) -> np.ndarray:
         """Return the coefficients, (scores, terms), in the columns' own units and order."""
         check_is_fitted(self)
-        scales = np.ones(self.encoding_.n_terms)
+        scales = np.ones(self._n_terms)
         scales[: len(self.encoding_.scales)] = self.encoding_.scales
         return (self.weights_[:, 1:] / scales)[:, self._term_order()]
 
@@ -349,13 +374,15 @@ class LinearModel(SolverModel):
         position_of = {column.name: position for position, column in enumerate(self._feature_columns)}
         positions = [position_of[column.name] for column in (*encoding.ordered, *encoding.categorical)]
         terms_per_column = np.diff([*range(len(encoding.ordered)), *encoding.first_terms])
-        return np.argsort(np.repeat(positions, terms_per_column), stable=True)
+        order = np.argsort(np.repeat(positions, terms_per_column), stable=True)
+        return np.append(order, np.arange(encoding.n_terms, self._n_terms))
 
     @property
     def term_names_(self) -> np.ndarray:
-        """What each entry of `coef_` multiplies, such as ``distance`` or ``carrier=UA``."""
+        """What each entry of `coef_` multiplies, such as ``distance``, ``carrier=UA`` or ``review: not good``."""
         check_is_fitted(self)
-        return np.array(self.encoding_.term_names, object)[self._term_order()]
+        text_names = (name for vocabulary in self._texts for name in vocabulary.term_names)
+        return np.array([*self.encoding_.term_names, *text_names], object)[self._term_order()]
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -366,7 +393,10 @@ class LinearModel(SolverModel):
     def report_items(self) -> list[ChartSpec]:
         if len(self.weights_) > _MAX_LISTED_CLASSES:
             return super().report_items()
-        strengths = np.abs(self.weights_[:, 1:]).max(axis=0)[self._term_order()]
+        # A text term counts by its typical value where it occurs.
+        text_sizes = [np.sqrt(vocabulary.mean_squares / vocabulary.shares) for vocabulary in self._texts]
+        sizes = np.concatenate([np.ones(self.encoding_.n_terms), *text_sizes])
+        strengths = (np.abs(self.weights_[:, 1:]).max(axis=0) * sizes)[self._term_order()]
         shown = np.sort(np.argsort(-strengths, stable=True)[:_MAX_LISTED_TERMS])
         title = "Coefficients"
         if len(shown) < len(strengths):
@@ -374,7 +404,7 @@ class LinearModel(SolverModel):
         return [*super().report_items(), Listing(title, self.summary.iloc[[0, *(shown + 1)]].reset_index())]
 
     def _check_state(self) -> None:
-        shape = (len(self._score_names), 1 + self.encoding_.n_terms)
+        shape = (len(self._score_names), 1 + self._n_terms)
         fits = has_form(self.weights_, np.float64, *shape) and has_form(self.intercepts_, np.float64, shape[0])
         if not fits or not self.encoding_.is_sound():
             raise ValueError("the coefficients do not fit the columns")
@@ -449,7 +479,7 @@ class LinearClassifier(LinearModel, ScoreClassifier):
 
     def _fit_classes(self, data: Dataset, loss: Loss) -> None:
         problem, plan = self._problem(data, loss.compiled(self._n_scores), 1 / (self.C * data.weights.total))
-        reader = RowReader(self.encoding_, data.roles, sparse_columns=plan.sparse_columns)
+        reader = RowReader(self.encoding_, data.roles, sparse_columns=plan.sparse_columns, texts=plan.texts)
         solution, settings = self._solve(data, problem, reader) if len(self.labels_) > 1 else self._only_class(problem)
         self._keep(solution, settings, problem, plan, reader)
 

@@ -132,7 +132,7 @@ class LinearRegression(Regressor, LinearModel):
         if not scale < 1e150:
             raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
         problem = problem.with_target_scale(scale)
-        reader = RowReader(self.encoding_, data.roles, centre, scale, plan.sparse_columns)
+        reader = RowReader(self.encoding_, data.roles, centre, scale, plan.sparse_columns, plan.texts)
         if is_huber:
             self._fit_huber(data, problem, plan, reader)
         else:

@@ -11,6 +11,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.data.dataset import Dataset
 from dmlx.data.encoding import Encoding, fit_encoding
+from dmlx.data.tfidf import TextVocabulary
 from dmlx.optimize.losses import CompiledLoss
 from dmlx.optimize.problem import Design, Problem
 from dmlx.optimize.rows import RowReader, read_rows
@@ -18,6 +19,7 @@ from dmlx.optimize.rows import RowReader, read_rows
 _MIN_SPARSE_COLUMNS = 16  # fewer save less than a row's list of entries costs
 _MIN_BLOCKS = 16  # that a short table is cut into, if they stay large enough
 _MIN_BLOCK_ROWS = 512
+_MAX_TEXT_BLOCK_CELLS = 2**22
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,10 @@ class TermPlan:
     deviations: np.ndarray  # the standard deviations, or 1 for a constant
     precisions: np.ndarray
     nonzero_shares: np.ndarray
+    texts: list[TextVocabulary]
 
     @classmethod
-    def of(cls, data: Dataset, has_intercept: bool) -> "TermPlan":
+    def of(cls, data: Dataset, has_intercept: bool, texts: list[TextVocabulary]) -> "TermPlan":
         encoding = fit_encoding(data.features, standardize=True)
         ordered = [feature for feature in data.features if feature.column.levels is None]
         deviations = encoding.scales
@@ -55,7 +58,7 @@ class TermPlan:
         precisions = np.maximum(roundings * (spreads > 0), 2.0**-53)
         shares = np.maximum([feature.nonzero_share for feature in ordered], 1 / data.weights.n_positive)
         n_dense = len(ordered) - int(is_sparse.sum())
-        return cls(encoding, order, n_dense, has_intercept, deviations[order], precisions[order], shares[order])
+        return cls(encoding, order, n_dense, has_intercept, deviations[order], precisions[order], shares[order], texts)
 
     @property
     def sparse_columns(self) -> np.ndarray:
@@ -77,8 +80,11 @@ class TermPlan:
         level_weights = [feature.levels.weight for feature in data.features if feature.levels is not None]
         level_shares = [weights / weights.sum() for weights in level_weights]
         n_levels = sum(map(len, level_weights))
+        n_indicators = n_levels + sum(map(len, self.texts))
+        text_shares = [vocabulary.shares for vocabulary in self.texts]
+        text_squares = [vocabulary.mean_squares for vocabulary in self.texts]
         # A solver's coefficient times its unit is the coefficient that is penalised. The intercept's unit is 0.
-        units = np.concatenate([[0.0], (self.deviations if standardize else 1.0) / scales, np.ones(n_levels)])
+        units = np.concatenate([[0.0], (self.deviations if standardize else 1.0) / scales, np.ones(n_indicators)])
         centres = self.encoding.centres[self.order[dense]]
         return Problem(
             loss=loss,
@@ -87,8 +93,8 @@ class TermPlan:
             l2=l2 * units**2,
             total_weight=data.weights.total,
             n_rows=data.weights.n_positive,
-            sparse_shares=np.concatenate([self.nonzero_shares[sparse], *level_shares]),
-            sparse_squares=np.concatenate([1 + self.has_intercept * shifts[sparse] ** 2, *level_shares]),
+            sparse_shares=np.concatenate([self.nonzero_shares[sparse], *level_shares, *text_shares]),
+            sparse_squares=np.concatenate([1 + self.has_intercept * shifts[sparse] ** 2, *level_shares, *text_squares]),
             n_levels=n_levels,
             precisions=self.precisions,
         )
@@ -107,6 +113,8 @@ def solver_block_rows(data: Dataset, problem: Problem, cost_per_cell: int = 1) -
     size = data.block_rows
     cells_per_row = cost_per_cell * problem.terms_per_row * (1 + problem.loss.n_scores // 4)
     min_rows = max(_MIN_BLOCK_ROWS, len(data.table) / _MIN_BLOCKS, engine.tuning.min_solver_block_cells / cells_per_row)
+    if data.carried:  # A text has many terms.
+        min_rows = min(min_rows, _MAX_TEXT_BLOCK_CELLS / problem.terms_per_row)
     while size >= 1.5 * min_rows:
         size //= 2
     return size

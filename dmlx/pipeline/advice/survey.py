@@ -88,7 +88,7 @@ def survey(
     with table.decoded_once(list(dict.fromkeys([*features, *([target.name] if target else [])]))):
         with engine.span("describe columns"):
             description = table.select(features).describe()
-        usable = description.index[description["kind"].isin(["ordered", "categorical"])].tolist()
+        usable = description.index[description["kind"].isin(["ordered", "categorical", "text"])].tolist()
         with engine.span("sample rows"):
             sample = _SurveySample(sample_of(table, usable, target), target)
     with engine.span("verify on all rows"):
@@ -288,7 +288,7 @@ class _ColumnChecker:
         has_one_value = facts["levels"] == 1 or (facts["levels"] is None and facts["min"] == facts["max"])
         if has_one_value and not facts["missing"]:
             return Concern(name, "constant", "It has the same value in every row.", drop=True)
-        concern = self._of_values(name, n_present)
+        concern = self._of_text(name) if facts["kind"] == "text" else self._of_values(name, n_present)
         leak = self.sample.leak(name, list(self.trials[name].unread) if name in self.trials else [])
         if leak is None or (concern and concern.drop and concern.kind == "id"):
             return concern

@@ -1,0 +1,66 @@
+"""The penalty on a linear model's text terms, which are the last of its terms.
+
+A text has thousands of rare terms, so standardising each would let the model learn its rows by heart. Instead all the
+terms of a column share one scale. That is chosen on held-out rows, beside the model's other terms, so that C = 1 is the
+best penalty for them. It depends on none of the model's penalty parameters, which so keep their effect.
+"""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from dmlx import engine
+from dmlx.data.dataset import Dataset, Inputs
+from dmlx.models.features.inner_folds import with_inner_folds
+from dmlx.models.features.text_scores import N_FOLDS
+from dmlx.models.linear.terms import solver_block_rows
+from dmlx.optimize.fold_fits import FoldFits, read_folded_rows
+from dmlx.optimize.losses import HINGE, SquaredHinge
+from dmlx.optimize.problem import Problem
+from dmlx.optimize.rows import RowReader
+
+
+def choose_text_penalties(data: Dataset, problem: Problem, reader: RowReader, seed: int | None) -> np.ndarray:
+    """Return the best L2 penalty for each text term, as `FoldFits` states it."""
+    roles = data.roles
+    inputs = Inputs(data.table, roles.target, roles.weight, roles.groups, in_time=roles.in_time, time=roles.time)
+    table, folds = with_inner_folds(inputs, N_FOLDS, seed)
+    data = replace(data, table=table, carried=(*data.carried, folds.column))
+    if problem.loss.kind == HINGE:  # L-BFGS needs a smooth loss
+        problem = replace(problem, loss=SquaredHinge().compiled(problem.loss.n_scores))
+    sizes = list(map(len, reader.texts))
+    first = problem.n_terms - sum(sizes)
+    groups = [slice(start, stop) for start, stop in pairwise(np.cumsum([first, *sizes]).tolist())]
+    has_other_columns = len(data.features) > len(reader.texts)  # beside the texts' lengths
+    blocks = data.blocks(rows_per_block=solver_block_rows(data, problem))
+    rows = blocks.map(read_folded_rows, engine.broadcast("linear-reader", reader), folds.column)
+    arguments = (problem, folds.learns_from, groups, has_other_columns)
+    n_bytes = problem.n_rows * problem.row_bytes(8)
+    return engine.solve("text-penalty", _choose, rows, *arguments, n_bytes=n_bytes, overflow="recompute")[first:]
+
+
+def _choose(
+    rows: engine.Blocks, problem: Problem, learns_from: np.ndarray, groups: list[slice], may_exclude: bool
+) -> np.ndarray:
+    return FoldFits(rows, problem, learns_from).choose_penalties(groups, may_exclude)
+
+
+def with_text_penalties(problem: Problem, chosen: np.ndarray, is_relative: bool) -> Problem:
+    """Return `problem`, whose text terms have the unit 1 so far, with the `chosen` penalties on them.
+
+    If `is_relative`, the model's own penalty multiplies those. Otherwise it may be 0, and is added to them.
+    """
+    text = slice(problem.n_terms - len(chosen), None)
+    l1 = problem.l1.copy()
+    l2 = problem.l2.copy()
+    if is_relative:
+        mean_weight = problem.total_weight / problem.n_rows
+        l1[text] *= mean_weight * np.sqrt(chosen)
+        l2[text] *= mean_weight * chosen
+    else:
+        # The model's penalty treats a typical value of a term as it treats the 1 of a category's level.
+        typical_square = problem.mean_squares[text].sum() / problem.nonzero_shares[text].sum()
+        l1[text] *= np.sqrt(typical_square)
+        l2[text] = l2[text] * typical_square + chosen / problem.n_rows
+    return replace(problem, l1=l1, l2=l2)
