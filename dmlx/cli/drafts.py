@@ -52,8 +52,8 @@ def convert(
     with plain_errors(), terminal.verbosity(quiet, verbose):
         import pandas as pd
 
+        from dmlx.data.csv.doubts import warn_of_texts
         from dmlx.data.files import CSV_NAME
-        from dmlx.pipeline.advice.survey import survey
 
         if out is None and (not CSV_NAME.search(data) or "*" in data):
             raise DmlxError("Name the folder to write with --out.")
@@ -61,17 +61,13 @@ def convert(
         table = open_data(data, format, csv_options, version)
         with _reading(table, None, "convert"):
             table.to_parquet(out, overwrite=overwrite)
-            texts = [field.name for field in table.schema if field.type == "string"]
-            concerns = survey(table, texts).concerns if texts and len(table) else []
-        doubts = [concern for concern in concerns if concern.kind.endswith("as text")]
+        warn_of_texts(table, table.columns)
         types = {field.name: str(field.type) for field in table.schema}
         folder = without_credentials(out)
         if as_json:
-            terminal.print_json({"folder": folder, "rows": len(table), "columns": types, "concerns": doubts})
+            terminal.print_json({"folder": folder, "rows": len(table), "columns": types})
             return
         terminal.print_table("Columns", pd.DataFrame({"column": list(types), "type": list(types.values())}))
-        for concern in doubts:
-            terminal.show_warning(f"{concern.column!r}: {concern.reason}")
         terminal.print_line(f"Wrote {len(table):,} rows to {folder}")
 
 

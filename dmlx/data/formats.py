@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from dmlx.data.columns import holds
+from dmlx.data.csv.doubts import warn_of_texts
 from dmlx.data.csv.options import checked_options
 from dmlx.data.csv.source import CsvSource
 from dmlx.data.files import CSV_NAME, PathLike
@@ -151,7 +152,9 @@ def read_csv(
     """Open CSV or TSV files as a lazy table. DuckDB converts them to Parquet now, unless it has done so before.
 
     All the rows decide the columns' types. Codes with leading zeros, and dates that do not start with the year, stay
-    text. The conversion is kept in the user's cache folder, or in the folder or URL in ``DMLX_CSV_DIR``, which a
+    text, and a warning names any column that seems to hold numbers or dates as text.
+
+    The conversion is kept in the user's cache folder, or in the folder or URL in ``DMLX_CSV_DIR``, which a
     cluster's workers must be able to read if the table is large.
 
     Parameters
@@ -176,7 +179,9 @@ def read_csv(
          zip  price
     0  01067    2.5
     """
-    return open_table(path, "csv", options, storage_options=storage_options)
+    table = open_table(path, "csv", options, storage_options=storage_options)
+    warn_of_texts(table, table.columns)
+    return table
 
 
 @fill_docstring()

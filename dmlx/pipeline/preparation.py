@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dmlx.data.csv.doubts import warn_of_texts
 from dmlx.data.dataset import Inputs, feature_uses
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
@@ -54,6 +55,8 @@ def prepare_file(file: PipelineFile) -> Run:
     raw_table = read_table(file)
     table = build_table(file, raw_table)
     features = choose_features(file, table)
+    data = file.spec.data
+    warn_of_texts(raw_table, {*features, data.target or ""} - {*data.derive, *data.categorical})
     builder = ModelBuilder(file, [*features, *file.spec.data.roles.values()])
     cv = builder.cv()
     time_column = getattr(cv, "column", None)

@@ -106,6 +106,7 @@ def test_bad_files_and_options(content, options, words, store):
     assert not list(store.glob("*"))
 
 
+@pytest.mark.slow
 def test_what_is_ambiguous_or_too_long_stays_text():
     columns = {
         "day": ["01/02/2024", "03/04/2024"],
@@ -115,7 +116,18 @@ def test_what_is_ambiguous_or_too_long_stays_text():
         "longer": [str(10**45 + 1), "1"],
         "country": ["NA", 'it\'s "DE"\nor so'],
     }
-    assert read(pd.DataFrame(columns).to_csv(index=False)) == columns
+    with pytest.warns(UserWarning, match="read as text") as doubts:
+        assert read(pd.DataFrame(columns).to_csv(index=False)) == columns
+    assert [str(doubt.message).split("'")[1] for doubt in doubts] == ["day", "time", "comma"]
+
+
+def test_only_true_and_false_are_booleans():
+    assert read("a,b,c,d\nTRUE,yes,F,\nfalse,no,F,\n") == {
+        "a": [True, False],
+        "b": ["yes", "no"],
+        "c": ["F", "F"],
+        "d": [None, None],
+    }
 
 
 def test_times_have_a_zone_only_if_the_file_gives_one():
@@ -124,6 +136,7 @@ def test_times_have_a_zone_only_if_the_file_gives_one():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Column")
 def test_the_last_row_decides_the_types_too():
     columns = read("a,b\n" + "1,1\n" * 100_000 + "1.5,007\n")
     assert (columns["a"][-2:], columns["b"][-2:]) == ([1, 1.5], ["1", "007"])
@@ -184,6 +197,13 @@ def test_a_model_reads_a_small_file_with_the_types_of_training(has_steps):
 
 
 @pytest.mark.slow
+def test_a_recommender_reads_ids_as_it_knows_them():
+    ratings = {"user": ["7", "7", "u", "u"], "item": ["a", "b", "b", "c"], "rating": [1, 2, 3, 4]}
+    model = dmlx.ItemBasedRecommender().fit(ratings, "rating")
+    assert model.recommend(dmlx.read_csv(saved("user\n7\n")), 1).to_arrow() == model.recommend(["7"], 1).to_arrow()
+
+
+@pytest.mark.slow
 def test_workers_need_no_shared_folder_for_a_small_file(cluster, store):
     table = dmlx.read_csv(saved(CLEAN))
     table.head()
@@ -197,7 +217,6 @@ def test_a_large_file_through_object_storage(s3, cluster, tune, monkeypatch):
     tune(max_sent_csv_bytes=0)
     bucket = s3.bucket()
     monkeypatch.setenv("DMLX_CSV_DIR", f"{bucket}/converted")
-    monkeypatch.setenv("DMLX_CACHE_DIR", os.path.abspath("cache"))
     s3.filesystem.pipe(f"{bucket}/rows.csv", CLEAN.encode())
     for _ in range(2):
         assert dmlx.as_table(f"{bucket}/rows.csv").to_arrow().to_pydict() == COLUMNS

@@ -62,7 +62,8 @@ def _check_years(rows: duckdb.DuckDBPyRelation) -> None:
             if len(early):
                 raise MisreadError(
                     f"Column {name!r} has dates whose year has two digits, so the order of their parts is not known. "
-                    "Give it with a CSV option such as dateformat=%d-%m-%y, or timestampformat if they have times.",
+                    "Give it with a CSV option such as dateformat=%d-%m-%y, or timestampformat if they have times. "
+                    "If they are codes, give the column as VARCHAR in the option types.",
                     is_about_layout=False,
                 )
 

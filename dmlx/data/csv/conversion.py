@@ -19,17 +19,18 @@ import psutil
 from fsspec.core import OpenFile, get_compression
 
 from dmlx.data.csv import checks
-from dmlx.data.csv.options import Options
+from dmlx.data.csv.options import Options, has_given_type
 from dmlx.data.files import DataFile, storage_errors
 from dmlx.data.parquet.hive import keys_in
 from dmlx.data.sql_syntax import SETTINGS, sql_name
 from dmlx.errors import DmlxError
 
 # Left to itself, the reader would take the types from a sample, guess the order of day and month, pass over leading
-# rows of another width, and take rows that start with # for comments.
+# rows of another width, take rows that start with # for comments, and turn "no" and "F" into false.
 _DEFAULTS: Options = {
     "sample_size": -1,
     "files_to_sniff": -1,
+    "auto_type_candidates": ["BIGINT", "HUGEINT", "BIGNUM", "DOUBLE", "TIME", "DATE", "TIMESTAMP", "TIMESTAMPTZ"],
     "skip": 0,
     "comment": "",
     "quote": '"',
@@ -61,7 +62,7 @@ def convert(files: Sequence[DataFile], options: Options, name: str, target: Path
             connection.execute(query, [list(map(str, copies)), *arguments.values()])
             rows = connection.table("csv")
             rows = rows.select(*checks.checked_columns(rows, options))
-            return _write(rows, target)
+            return _write(rows, options, target)
         except (duckdb.Error, checks.MisreadError) as error:
             cause = _cause(error, copies, files, options)
             raise DmlxError(f"Cannot read {name} as CSV. {cause}") from None
@@ -109,16 +110,28 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def _write(rows: duckdb.DuckDBPyRelation, target: Path) -> int:
+def _write(rows: duckdb.DuckDBPyRelation, options: Options, target: Path) -> int:
     """Write the rows that have a value, and count the others. In a single column, a blank line is a missing value."""
     names = list(map(sql_name, rows.columns))
     filled = rows.filter(f"list_bool_or([{', '.join(f'{name} IS NOT NULL' for name in names)}])") if names[1:] else rows
+    types = dict(zip(rows.columns, map(str, rows.types), strict=True))
+    casts = {name: "VARCHAR" for name, kind in types.items() if kind in _LONG_INTEGERS}
+    for name, kind in types.items():
+        if kind == "VARCHAR" and not has_given_type(options, name) and _is_true_or_false(rows, sql_name(name)):
+            casts[name] = "BOOLEAN"
     columns = [
-        f"CAST({name} AS VARCHAR) AS {name}" if str(kind) in _LONG_INTEGERS else name
-        for name, kind in zip(names, rows.types, strict=True)
+        f"CAST({sql_name(name)} AS {casts[name]}) AS {sql_name(name)}" if name in casts else sql_name(name)
+        for name in types
     ]
     filled.select(", ".join(columns)).write_parquet(str(target))
     return len(rows) - len(filled)
+
+
+def _is_true_or_false(rows: duckdb.DuckDBPyRelation, column: str) -> bool:
+    values = rows.select(column).filter(f"{column} IS NOT NULL")
+    return (
+        not values.filter(f"lower({column}) NOT IN ('true', 'false')").limit(1).fetchall() and len(values.limit(1)) > 0
+    )
 
 
 def _cause(error: Exception, copies: Sequence[Path], files: Sequence[DataFile], options: Options) -> str:

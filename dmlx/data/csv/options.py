@@ -1,6 +1,5 @@
 """The options of a CSV file, which have DuckDB's names."""
 
-import codecs
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +29,12 @@ _ALIASES = {
 }
 
 
+def has_given_type(options: Options, column: str) -> bool:
+    """Return whether `options` settle a column's type, so that it does not follow from the values."""
+    types = options.get("types", {})
+    return not isinstance(types, dict) or column in types or "columns" in options or bool(options.get("all_varchar"))
+
+
 def checked_options(given: Mapping[str, Any]) -> Options:
     """Return the options under their main names, in one order. An unknown name or encoding is an error."""
     options: Options = {}
@@ -43,13 +48,15 @@ def checked_options(given: Mapping[str, Any]) -> Options:
     if not isinstance(options.get("header", True), bool):  # in pandas, 0 means that there is a header
         raise DmlxError(f"The CSV option header must be true or false, not {options['header']!r}.")
     options = {name: value for name, value in options.items() if value is not None}
-    if type(options.get("skip", 0)) is not int or options.get("skip", 0) < 0:
-        raise DmlxError(f"The CSV option skip must be a number of lines, not {options['skip']!r}.")
+    if "skip" in options:
+        if not str(options["skip"]).isdecimal():
+            raise DmlxError(f"The CSV option skip must be a number of lines, not {options['skip']!r}.")
+        options["skip"] = int(options["skip"])
     if "nullstr" in options:  # an empty field stays missing
         marks = options["nullstr"] if isinstance(options["nullstr"], list) else [options["nullstr"]]
         options["nullstr"] = sorted({"", *map(str, marks)})
     try:
-        codecs.encode("", str(options.get("encoding", "utf-8"))).decode(str(options.get("encoding", "utf-8")))
-    except (LookupError, TypeError, AttributeError):
+        "".encode(options.get("encoding", "utf-8"))
+    except (LookupError, TypeError, ValueError):
         raise DmlxError(f"Unknown encoding {options['encoding']!r}. Usual ones are cp1252 and utf-16.") from None
     return dict(sorted(options.items()))

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
-from dmlx.data.csv.options import Options
+from dmlx.data.csv.options import Options, has_given_type
 from dmlx.data.csv.store import FOLDER_VARIABLE, converted
 from dmlx.data.files import DataFile
 from dmlx.data.parquet.source import ParquetSource
@@ -35,11 +35,15 @@ class CsvSource(ParquetSource):
             rows = "1 row that has" if n_rows == 1 else f"{n_rows:,} rows that have"
             warnings.warn(f"Left out {rows} no value at all in {self.place_of(None)}.", stacklevel=4)
 
+    def has_given_type(self, column: str) -> bool:
+        """Return whether the user's options say what `column` holds."""
+        return has_given_type(self._options, column)
+
     def with_types(self, types: Mapping[str, str]) -> "CsvSource":
         """Return the same rows with DuckDB's `types` for some columns, unless the user's options give theirs."""
-        given = self._options.get("types", {})
-        if not isinstance(given, dict) or "columns" in self._options or types.keys() <= given.keys():
+        if all(map(self.has_given_type, types)):
             return self
+        given = self._options.get("types", {})
         options = dict(sorted((self._options | {"types": {**types, **given}}).items()))
         source = self._memo.keep(repr(options), lambda: CsvSource(self.files, options))
         if source._conversion.contents != self._conversion.contents:

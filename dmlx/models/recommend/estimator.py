@@ -19,6 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Dataset, Inputs, Roles
+from dmlx.data.formats import with_types
 from dmlx.data.groups import Groups, grouped_blocks, with_placed
 from dmlx.data.inputs import as_table, has_column_names, is_lazy, one_column
 from dmlx.data.output import to_dask_array
@@ -470,7 +471,7 @@ class Recommender(ScoredByUnit):
         rules.whole(1, MAX_LIST_LENGTH).check("n", form.n)
         role = form.names[0]
         known = self.users_ if role == "user" else self.items_
-        given = as_table(given) if _is_table(given) else given
+        given = with_types(as_table(given), {getattr(self, role): known.values.type}) if _is_table(given) else given
         ids = known.values if given is None else _as_ids(given, getattr(self, role), role, known.values.type)
         with engine.span(type(self).__name__):
             codes = known.codes(Block(0, pa.table({role: ids})), role, role)

@@ -18,11 +18,11 @@ from dmlx.data.columns import holds
 from dmlx.data.identity import label_texts
 from dmlx.data.profile import Levels, profile
 from dmlx.data.schemas import CATEGORICAL, has_mark
+from dmlx.data.spellings import propose, try_on_all_rows
 from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, RunError
 from dmlx.pipeline.advice import identifiers
-from dmlx.pipeline.advice.spellings import propose, try_on_all_rows
 from dmlx.pipeline.advice.survey import Concern, TableSurvey, Target, numbers_of, sample_of, survey
 
 _ORIGIN_WORDS = {"birth", "birthday", "birthdate", "born", "dob", "built", "founded", "model", "renovated"}

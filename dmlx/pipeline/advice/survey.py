@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from scipy.stats import rankdata
 
 from dmlx import engine
+from dmlx.data import spellings
 from dmlx.data.columns import Column, codes_in, holds
 from dmlx.data.plan import Block
 from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, Levels, TooManyLevelsError, profile
@@ -26,7 +27,7 @@ from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.trees.layout import MAX_BINS
-from dmlx.pipeline.advice import identifiers, leaks, spellings
+from dmlx.pipeline.advice import identifiers, leaks
 from dmlx.sampling.streams import stream_key, uniforms
 
 Kind = Literal["unusable", "constant", "id", "many levels", "numbers as text", "dates as text", "leak"]

@@ -111,6 +111,11 @@ def without_missing_marks(texts: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.match_substring_regex(texts, _MISSING_MARK), None, texts)
 
 
+def has_codes(texts: pa.ChunkedArray) -> bool:
+    """Return whether some text is digits that a number would not preserve."""
+    return _share(pc.match_substring_regex(texts, _CODE)) > 0
+
+
 def propose(texts: pa.ChunkedArray) -> list[Spelling]:
     """Return the spellings to try on a column, the likeliest first, or none unless they read most of these texts."""
     written = without_missing_marks(texts).drop_null()
@@ -166,8 +171,8 @@ def _try_on_piece(rows: pa.Table, proposed: Mapping[str, Sequence[Spelling]]) ->
         is_mark = pc.match_substring_regex(texts, _MISSING_MARK)
         written = texts.filter(pc.invert(is_mark))
         unread = {spelling: _first(written.filter(spelling.read(written).is_null())) for spelling in spellings}
-        has_codes = _share(pc.match_substring_regex(written, _CODE)) > 0
-        trials[name] = _with_few_marks(SpellingTrial(unread, frozenset(texts.filter(is_mark).to_pylist()), has_codes))
+        marks = frozenset(texts.filter(is_mark).to_pylist())
+        trials[name] = _with_few_marks(SpellingTrial(unread, marks, has_codes(written)))
     return trials
 
 
