@@ -19,6 +19,7 @@ ESTIMATORS = {
     **_at("models.ensemble.bagging", "BaggingClassifier", "BaggingRegressor"),
     **_at("models.ensemble.adaboost", "AdaBoostClassifier", "AdaBoostRegressor"),
     **_at("models.ensemble.one_vs_rest", "OneVsRestClassifier"),
+    **_at("models.transformed_target", "TransformedTargetRegressor"),
     **_at("models.linear.regression", "LinearRegression"),
     **_at("models.linear.logistic", "LogisticRegression"),
     **_at("models.linear.svm", "LinearSVC"),

@@ -26,7 +26,7 @@ from dmlx.evaluation.bootstrap.statistic import (
 )
 from dmlx.metrics.catalogue import METRICS, is_metric, metric_named
 from dmlx.metrics.ranking_queries import RankMetric
-from dmlx.models.pipeline import as_estimator
+from dmlx.models.pipeline import as_own
 
 __all__ = [
     "coefficients",
@@ -390,7 +390,7 @@ def coefficients(
     >>> print(dmlx.bootstrap(rows, slopes, n_resamples=5).estimate["x"].round(2))
     2.0
     """
-    model = as_estimator(model)
+    model = as_own(model, "bootstrap the coefficients of")
     model.check_params()
     if not hasattr(type(model.delegate()), "coef_"):
         raise DmlxError(f"A {type(model).__name__} has no coefficients. Use one of dmlx's linear models.")

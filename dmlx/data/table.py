@@ -32,6 +32,7 @@ from dmlx.data.plan import (
     read_blocks,
     read_rows,
 )
+from dmlx.data.python_step import PythonStep, is_made, mapped_columns
 from dmlx.data.relational_methods import RelationalMethods
 from dmlx.data.schemas import check_unique
 from dmlx.data.sources import ComputedSource, DeferredSource, Source, offsets_of
@@ -159,6 +160,38 @@ class Table(RelationalMethods):
                     field = original.with_name(name)
             table = table.derive([field], _one_column, expression.columns, expression)
         return table
+
+    def map_batches(
+        self, function: Callable[[Any], Any], schema: Any, *, batch_format: str = "pandas", drops_rows: bool = False
+    ) -> "Table":
+        """Make a table with a Python function of each batch of rows.
+
+        A batch is up to 65,536 consecutive rows, cut by the numbers of rows and columns alone. The function runs on the
+        workers in every pass, so it must give the same result each time.
+
+        Parameters
+        ----------
+        function : callable
+            Takes a batch, which is never empty. Returns a DataFrame, an Arrow table or a dict of arrays, with exactly
+            the columns of `schema` and as many rows as it got.
+        schema : pyarrow.Schema or dict
+            All the columns of the new table, such as ``{"id": "int64", "words": "int32"}``.
+        batch_format : {"pandas", "pyarrow"}, default "pandas"
+            Whether a batch is a DataFrame or an Arrow table.
+        drops_rows : bool, default False
+            Whether the function may return fewer rows. Counting the new table's rows then takes a pass.
+
+        Returns
+        -------
+        Table
+        """
+        step = PythonStep.of(function, schema, batch_format, drops_rows)
+        by_block = Table.from_source(CachedSource(self.plan, self.schema, self.source_batch_offsets()))
+        mask = self.unused_name("_".join(["made", *step.schema.names]))
+        fields = [*step.schema, (mask, pa.bool_())]
+        arguments = (mapped_columns, self.columns, engine.broadcast("function", step))
+        mapped = by_block.derive(fields, *arguments, per_source_batch=by_block.source_batch_offsets())
+        return (mapped.keep_rows(is_made, [mask]) if drops_rows else mapped).select(step.schema.names)
 
     def head(self, n: int = 5) -> pd.DataFrame:
         """Return the first rows, and read no more than that takes.

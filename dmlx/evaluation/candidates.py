@@ -14,6 +14,7 @@ from sklearn.model_selection import ParameterGrid, ParameterSampler
 from dmlx.errors import ParameterError, suggestion
 from dmlx.evaluation.scorer import metrics_for
 from dmlx.models.base import Estimator
+from dmlx.models.foreign.libraries import unlisted_parameters
 from dmlx.models.pipeline import as_estimator
 from dmlx.rules import Rule
 
@@ -115,10 +116,10 @@ def _plain(params: dict[str, Any]) -> dict[str, Any]:
 
 def check_name(estimator: Any, name: Any, argument: str) -> None:
     """Raise unless `estimator` has the parameter `name`, which came from `argument`."""
-    valid = estimator.get_params()
+    valid = {*estimator.get_params(), *unlisted_parameters(estimator)}
     if name not in valid:
         message = f"{argument} names {name!r}, which {type(estimator).__name__} does not have."
-        raise ParameterError(f"{message} {suggestion(name, valid)}", argument)
+        raise ParameterError(f"{message} {suggestion(name, sorted(valid))}", argument)
 
 
 def _check_names(estimator: Any, space: Any, argument: str) -> None:

@@ -77,7 +77,8 @@ def compare(
     >>> dmlx.compare(models, X, y, cv=2).best
     'line'
     """
-    named = _by_name(models)
+    given = _by_name(models)
+    named = {name: as_estimator(model) for name, model in given.items()}
     kinds = {kind_of(model): name for name, model in named.items()}
     if len(kinds) > 1:
         (one, first), (other, second), *_ = kinds.items()
@@ -90,21 +91,21 @@ def compare(
     results: Sequence[Scores]
     with engine.limited_threads(n_jobs):
         if isinstance(cv, str) and cv == "prefit":
-            jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in named.values()]
+            jobs = [partial(evaluate_inputs, model, inputs, scoring, pos_label, resampling) for model in given.values()]
             results = engine.run_concurrently(jobs)
         else:
             results = validate_all(list(named.values()), inputs, cv, scoring, pos_label, resampling, keeps_models=False)
     return Comparison(dict(zip(named, results, strict=True)))
 
 
-def _by_name(models: Any) -> dict[str, Estimator]:
+def _by_name(models: Any) -> dict[str, Any]:
     if not isinstance(models, Mapping | list | tuple) or len(models) < 2:
         raise DmlxError("compare needs two or more models, in a list or in a mapping by name.")
     if isinstance(models, Mapping):
-        return {name: as_estimator(model) for name, model in models.items()}
+        return dict(models)
     names = [type(model).__name__ for model in models]
     unique = [f"{name} {number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
-    return dict(zip(unique, map(as_estimator, models), strict=True))
+    return dict(zip(unique, models, strict=True))
 
 
 def kind_of(model: Estimator) -> str:

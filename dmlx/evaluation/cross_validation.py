@@ -97,7 +97,12 @@ def validate_all(
     validation = FoldRunner.of(models[0], inputs, cv, resampling.random_state)
     outcomes = validation.run(trials, Options(keeps_models))
     return [
-        CrossValidation(**vars(outcome.test), estimators=list(map(as_given, outcome.models)), _validation=validation)
+        CrossValidation(
+            **vars(outcome.test),
+            estimators=list(map(as_given, outcome.models)),
+            _models=outcome.models,
+            _validation=validation,
+        )
         for outcome in outcomes
     ]
 
@@ -121,6 +126,7 @@ class CrossValidation(Scores):
     """
 
     estimators: list[Any]
+    _models: Sequence[Any]  # the same, as dmlx's estimators
     _validation: FoldRunner
     _index: pd.Index | None = None  # of the input, if that was a pandas DataFrame
 
@@ -175,7 +181,7 @@ class CrossValidation(Scores):
             raise AttributeError("Out-of-fold predictions need return_estimator=True.")
         table, splits, n_repeats = self._validation.folds
         classes = self.scorer.task.classes
-        models = [as_estimator(model).delegate() for model in self.estimators[: len(splits) // n_repeats]]
+        models = [model.delegate() for model in self._models[: len(splits) // n_repeats]]
         fold = splits[0].column
         if not hasattr(models[0], "_output_fields"):
             raise AttributeError(f"A {type(models[0]).__name__} makes no prediction for a row.")

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs, Roles
@@ -29,6 +28,7 @@ from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import (
     Resampling,
     Scorer,
+    Scoring,
     metrics_for,
     with_evaluation_parameters,
     with_own_groups,
@@ -37,7 +37,7 @@ from dmlx.evaluation.shuffled_scores import first_score, shuffled_scores
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.inference import feature_table
 from dmlx.models.jobs import reseeded
-from dmlx.models.pipeline import as_estimator
+from dmlx.models.pipeline import as_estimator, as_fitted
 from dmlx.models.validation_rows import split_for_validation
 from dmlx.plots.specs import Bars, ChartSpec
 from dmlx.sampling.holdout import TEST_SIZE
@@ -53,7 +53,7 @@ def permutation_importance(
     X: Any,
     y: Any = None,
     *,
-    scoring: str | None = None,
+    scoring: Scoring = None,
     n_repeats: int = 5,
     sample_weight: Any = None,
     groups: Any = None,
@@ -72,7 +72,7 @@ def permutation_importance(
     $model
     $X
     $y
-    scoring : str, optional
+    scoring : str or callable, optional
         One metric. The default is the first of those that `evaluate` gives.
     n_repeats : int, default 5
         The number of shuffles, at most 1,000.
@@ -100,11 +100,11 @@ def permutation_importance(
     rules.whole(1, MAX_REPEATS).check("n_repeats", n_repeats)
     rules.N_JOBS.check("n_jobs", n_jobs)
     resampling = Resampling(n_resamples, confidence_level, random_state)
-    model = as_estimator(model)
-    check_is_fitted(model)
+    inputs = Inputs.to_score(X, y, sample_weight, groups)
+    model = as_fitted(model, inputs)
     metrics = metrics_for(model, scoring)
     resampling.check_size(int(n_repeats) * len(model.input_columns))
-    inputs = _only_needed_columns(model, Inputs.to_score(X, y, sample_weight, groups))
+    inputs = _only_needed_columns(model, inputs)
     model = model.delegate()
     with engine.span("permutation importance"), engine.limited_threads(n_jobs):
         scorer = Scorer.after_fitting(model, inputs, metrics[:1], pos_label, resampling)

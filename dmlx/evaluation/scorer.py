@@ -4,7 +4,7 @@ The model predicts once. Its predictions stay on the workers, one pass gives the
 every resample. Resamples depend on the seed, the fold and the rows alone, so different models get the same ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,8 +21,10 @@ from dmlx.evaluation.bootstrap.draws import Draws
 from dmlx.evaluation.bootstrap.intervals import CONFIDENCE_LEVEL, MAX_RESAMPLES
 from dmlx.evaluation.bootstrap.scores import sorted_scores, summed_scores
 from dmlx.evaluation.bootstrap.sums import MAX_SUMS, SummandBlock, Summands, resampled_sums
+from dmlx.evaluation.custom_scores import function_scores
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import PINBALL_LOSSES, Scored, metric_named, pinball_name
+from dmlx.metrics.custom import MetricFunction, named_metrics
 from dmlx.metrics.measure import (
     Measurement,
     MetricValue,
@@ -40,7 +42,7 @@ from dmlx.rules import number
 from dmlx.sampling.sampling_units import number_units
 from dmlx.sampling.streams import stream_key
 
-Scoring = str | Sequence[str] | None
+Scoring = str | Callable[..., Any] | Sequence[Any] | Mapping[str, Any] | None
 
 _MAX_SORTED_SCORES = 2**21  # rows times curves; with more, the resamples of an area always use binned scores
 _AREA_TOLERANCE = (
@@ -55,11 +57,12 @@ MAX_RESAMPLED_SCORES = 2**28
 with_evaluation_parameters = fill_docstring(
     estimator="""
         estimator : estimator
-            A dmlx model, a scikit-learn Pipeline of dmlx steps, or a search. Copies of it are fitted.
+            A dmlx model, a Pipeline, a search, or a classifier or regressor of scikit-learn or a library like it.
+            Copies of it are fitted.
         """,
     model="""
         model : estimator
-            A fitted dmlx model, a fitted scikit-learn Pipeline of dmlx steps, or a fitted search.
+            A fitted dmlx model, Pipeline or search, or a fitted model of scikit-learn or a library like it.
         """,
     y="""
         y : str or array-like, optional
@@ -72,13 +75,14 @@ with_evaluation_parameters = fill_docstring(
             `groups` whole if there are any, and are otherwise stratified for a classifier.
         """,
     scoring="""
-        scoring : str or list of str, optional
-            The metrics, such as "roc_auc". By default they are accuracy and ROC AUC for a classifier, and RMSE, MAE and
-            R² for a regressor, after the pinball loss if it predicts a quantile.
+        scoring : str, callable, list or dict, optional
+            The metrics: names such as "roc_auc", functions ``f(y_true, y_pred)`` or scikit-learn's scorers. By default
+            they are accuracy and ROC AUC for a classifier, and RMSE, MAE and R² for a regressor, after the pinball loss
+            if it predicts a quantile.
         """,
     first_scoring="""
-        scoring : str or list of str, optional
-            The metrics, such as "roc_auc". The default is the first of those that `evaluate` gives.
+        scoring : str, callable, list or dict, optional
+            The metrics, as in `evaluate`. The default is the first of those that `evaluate` gives.
         """,
     pos_label="""
         pos_label : label, optional
@@ -161,7 +165,7 @@ def shared_metrics(models: Mapping[str, Estimator], scoring: Scoring) -> tuple[s
     by_level = {predicted_quantile(model): name for name, model in models.items()}
     levels = [level for level in by_level if level is not None]
     named = scoring if isinstance(scoring, list | tuple) else [scoring]
-    lacks_level = any(isinstance(name, str) and name in PINBALL_LOSSES for name in named)
+    lacks_level = any(map(_lacks_level, named))
     if (scoring is None and len(by_level) > 1) or (lacks_level and len(levels) > 1):
         first, second, *_ = (
             f"{name} predicts {'no quantile' if level is None else f'the {level:g} quantile'}"
@@ -175,17 +179,21 @@ def shared_metrics(models: Mapping[str, Estimator], scoring: Scoring) -> tuple[s
     return _metrics_at(levels[0] if levels else None, next(iter(models.values())), scoring)
 
 
+def _lacks_level(metric: Any) -> bool:
+    return isinstance(metric, str) and not isinstance(metric, MetricFunction) and metric in PINBALL_LOSSES
+
+
 def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tuple[str, ...]:
     if not is_scorable(model):
         raise DmlxError(f"A {type(model).__name__} predicts nothing, so it has no score.")
-    if not isinstance(scoring, str | list | tuple | None):
-        raise DmlxError(f"scoring must be the name of a metric or a list of them, not {scoring!r}.")
     model = model.delegate()
-    named = [scoring] if isinstance(scoring, str) else scoring
+    named = None if scoring is None else named_metrics(scoring, getattr(model, "has_probabilities", False))
     if isinstance(model, ScoredByUnit):
         metrics = model.default_metrics if named is None else named
         if not metrics:
             raise DmlxError("Name at least one metric.")
+        if any(isinstance(name, MetricFunction) for name in metrics):
+            raise DmlxError(f"A {type(model).__name__} is scored by {model.unit}, and takes no function as a metric.")
         model.check_metrics(metrics)
     else:
         is_classifier = isinstance(model, Classifier)
@@ -194,7 +202,7 @@ def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tupl
             named = named if level is None else ["pinball_loss", *named]
         check_metrics(named, is_classifier, getattr(model, "has_probabilities", False))
         level = 0.5 if level is None else level
-        metrics = [pinball_name(level, name) if name in PINBALL_LOSSES else name for name in named]
+        metrics = [pinball_name(level, name) if _lacks_level(name) else name for name in named]
     return tuple(dict.fromkeys(metrics))
 
 
@@ -278,15 +286,36 @@ class Scorer:
 
     def assess_blocks(self, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
         """Score blocks of `Scored` that have units."""
-        if draws.n_resamples or self.task.needs_distributed_sort(n_rows):
+        if draws.n_resamples or self.task.functions or self.task.needs_distributed_sort(n_rows):
             blocks = engine.cache(blocks, "predict", n_rows * self.task.bytes_per_row, overflow="spill")
-        return self._assessment(measured(blocks, self.task, n_rows), blocks, n_rows, draws)
+        built_in = replace(self, task=self.task.without_functions())
+        assessment = built_in._assessment(measured(blocks, built_in.task, n_rows), blocks, n_rows, draws)
+        return self._with_functions(assessment, blocks, n_rows, draws) if self.task.functions else assessment
+
+    def _with_functions(self, built_in: Assessment, blocks: engine.Blocks, n_rows: int, draws: Draws) -> Assessment:
+        """Add the scores of users' functions to the others, in the order in which the metrics were named."""
+        results = function_scores(blocks, self.task, n_rows, draws)
+        added = [
+            MetricValue(name, None, result.value) for name, result in zip(self.task.functions, results, strict=True)
+        ]
+        scores = [*built_in.scores, *added]
+        greater = [*built_in.greater_is_better, *(result.greater_is_better for result in results)]
+        resampled = np.column_stack([built_in.resampled, *(result.resampled for result in results)])
+        trials = np.append(built_in.trials, np.full(len(added), np.nan))
+        identities = [(type(score.metric), score.metric) for score in scores]
+        order = [n for name in self.task.metrics for n, each in enumerate(identities) if each == (type(name), name)]
+        return built_in._replace(
+            scores=[scores[position] for position in order],
+            greater_is_better=[greater[position] for position in order],
+            resampled=resampled[:, order],
+            trials=trials[order],
+        )
 
     def assess_list(self, scored: list[Scored], draws: Draws) -> Assessment:
         """Do the same for blocks that are in this process."""
         blocks = engine.Blocks([engine.Partition(0, iter, (engine.broadcast("predictions", scored),))])
         n_rows = sum(len(block.truth) for block in scored)
-        if self.task.needs_distributed_sort(n_rows):
+        if self.task.functions or self.task.needs_distributed_sort(n_rows):
             return self.assess_blocks(blocks, n_rows, draws)
         return self._assessment(measure_here(scored.__getitem__, len(scored), self.task), blocks, n_rows, draws)
 
@@ -402,9 +431,9 @@ def predicted_quantile(model: Any) -> float | None:
     if isinstance(model, Pipeline):
         return predicted_quantile(model.steps[-1][1])
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
-    if params.get("estimator") is not None:
-        return predicted_quantile(params["estimator"])
-    if params.get("loss") == "quantile":
+    if (inner := params.get("estimator", params.get("regressor"))) is not None:
+        return predicted_quantile(inner)
+    if "quantile" in (params.get("loss"), params.get("objective")):
         level = params.get("quantile", params.get("alpha"))
     else:
         level = params["quantile"] if type(model).__name__ == "QuantileRegressor" else None

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
 from dmlx.data.dataset import Inputs
@@ -18,7 +17,7 @@ from dmlx.metrics.catalogue import is_metric, metric_named
 from dmlx.metrics.functions import confusion_frame
 from dmlx.metrics.measure import Measurement
 from dmlx.metrics.regression import residual_charts
-from dmlx.models.pipeline import as_estimator
+from dmlx.models.pipeline import as_fitted
 from dmlx.plots.specs import ChartSpec, Facts, Lines, Listing, Matrix
 
 _MAX_CURVES = 10
@@ -76,8 +75,7 @@ def evaluate(
 
 def evaluate_inputs(model: Any, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling) -> "Scores":
     """Do the work of `evaluate`."""
-    model = as_estimator(model)
-    check_is_fitted(model)
+    model = as_fitted(model, inputs)
     with engine.span("evaluate"):
         scorer = Scorer.after_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model)
         return Scores(scorer, [scorer.assess(model, with_own_groups(model, inputs))], 1, inputs.weight is not None)

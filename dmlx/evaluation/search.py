@@ -29,7 +29,9 @@ from dmlx.evaluation.scorer import Resampling, Scorer, predicted_quantile, share
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import CV, FoldRunner, ModelTrial, Options, TrialResult, count_folds, inputs_for_fit
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
+from dmlx.metrics.custom import MetricFunction
 from dmlx.models.base import Estimator, Regressor, is_state
+from dmlx.models.foreign.adapter import ForeignModel
 from dmlx.models.nesting import Work, work_of
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Facts, Listing
@@ -37,9 +39,11 @@ from dmlx.sampling.folds import Splitter
 
 _MAX_LISTED = 20
 _TEXT = rules.Rule("a metric's name", lambda value: isinstance(value, str))
+_FUNCTION = rules.Rule("function", callable, ())
+_SEVERAL = rules.Rule("a list or dict of them", lambda value: isinstance(value, list | tuple | Mapping))
 _RULES = {
-    "estimator": rules.Rule("a dmlx estimator", lambda value: hasattr(value, "get_params")),
-    "scoring": _TEXT | rules.Rule("a list of them", lambda value: isinstance(value, list | tuple)) | rules.NONE,
+    "estimator": rules.Rule("an estimator", lambda value: hasattr(value, "get_params")),
+    "scoring": _TEXT | _FUNCTION | _SEVERAL | rules.NONE,
     "cv": CV,
     "refit": rules.BOOLEAN | _TEXT,
     "pos_label": rules.Rule("a class", np.isscalar) | rules.NONE,
@@ -52,7 +56,7 @@ _RULES = {
 # The descriptions that both searches share.
 _with_parameters = fill_docstring(
     search_options="""
-        scoring : str or list of str, optional
+        scoring : str, callable, list or dict, optional
             The metrics. The first ranks the candidates, unless `refit` names another. By default it is the one that the
             model's `score` gives, or the pinball loss for quantile models. Losses are minimised.
         cv : int, splitter or list of (train, test), default 5
@@ -194,6 +198,7 @@ class _Search(Estimator):
             if self.refit:
                 best = clone(models[state["best_index_"]])
                 state["best_estimator_"] = as_given(best.fit_inputs(inputs_for_fit(inputs, splitter, best)))
+                state["_adapter"] = best if isinstance(best, ForeignModel) else None
         for stale in [name for name in vars(self) if is_state(name)]:
             delattr(self, stale)
         self.__dict__.update(state)
@@ -227,6 +232,9 @@ class _Search(Estimator):
     def _ranked_by(self) -> str:
         if not isinstance(self.refit, str):
             return self._metrics[0]
+        functions = {name: name for name in self._metrics if isinstance(name, MetricFunction)}
+        if self.refit in functions:
+            return functions[self.refit]
         # A pinball loss that names no level has that of the candidates.
         return self._metrics_of(self.refit)[0] if self.refit in PINBALL_LOSSES else self.refit
 
@@ -299,6 +307,8 @@ class _Search(Estimator):
 
     def delegate(self) -> Estimator:
         """Return the model that the search stands for: the best one or, before a fit, a copy of `estimator`."""
+        if "best_estimator_" in vars(self) and vars(self).get("_adapter"):
+            return self._adapter
         return as_estimator(
             self.best_estimator_ if "best_estimator_" in vars(self) else clone(self.estimator)
         ).delegate()
@@ -377,7 +387,7 @@ class GridSearchCV(_Search):
     Parameters
     ----------
     estimator : estimator
-        A dmlx model, or a scikit-learn Pipeline of dmlx steps, whose parameters are searched.
+        The model or Pipeline whose parameters are searched. It may be another library's.
     param_grid : dict or list of dict
         A list of values for each parameter. There may be at most 10,000 combinations.
     $search_options
@@ -431,7 +441,7 @@ class RandomizedSearchCV(_Search):
     Parameters
     ----------
     estimator : estimator
-        A dmlx model, or a scikit-learn Pipeline of dmlx steps, whose parameters are searched.
+        The model or Pipeline whose parameters are searched. It may be another library's.
     param_distributions : dict or list of dict
         For each parameter a list of values, a SciPy distribution, or ``{"uniform": [low, high]}``, and likewise
         "loguniform" and "randint". Both ends are included.

@@ -293,7 +293,5 @@ def _naming_rows(rows: str) -> Iterator[None]:
 
 def _pool(scorer: Scorer, rows: list[Scored]) -> Assessment:
     """Score the predictions of all the single-row folds together."""
-    rows = [row if row.scores is None else row._replace(unsaturated=row.ranking_scores) for row in rows]
-    fields: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*rows, strict=True)]
-    pooled = Scored(*fields)._replace(units=np.arange(len(rows)))
+    pooled = Scored.joined(rows)._replace(units=np.arange(len(rows)))
     return scorer.assess_list([pooled], scorer.resampling.draws(len(rows)))

@@ -14,7 +14,7 @@ from dmlx.errors import DmlxError
 from dmlx.export.derive import derived
 from dmlx.export.features import with_generated
 from dmlx.export.graph import Graph, Tensor, Values, is_missing, level_numbers, numbers, tensor_for, text
-from dmlx.export.signature import inputs_of, steps_of
+from dmlx.export.signature import inputs_of, inverse_functions, steps_of
 from dmlx.export.trees import summed_trees
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.linear.estimator import LinearModel
@@ -42,6 +42,9 @@ def convert(model: Estimator) -> onnx.ModelProto:
     else:
         has_log_link = isinstance(final, BoostedModel) and final._loss.has_log_link
         amounts = graph.op("Exp", scores) if has_log_link else scores
+        for name in filter(None, inverse_functions(model)):
+            amounts = graph.op("Mul", amounts, amounts) if name == "square" else graph.op("Exp", amounts)
+            amounts = graph.op("Sub", amounts, 1.0) if name == "expm1" else amounts
         graph.output("prediction", graph.take(amounts, 0), np.float64, None, "float64")
     return graph.model
 

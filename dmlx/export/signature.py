@@ -11,8 +11,9 @@ from dmlx.data.embeddings import element_names, embeddings_among
 from dmlx.errors import DmlxError
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.linear.estimator import LinearModel
-from dmlx.models.pipeline import Chain, as_estimator
+from dmlx.models.pipeline import Chain, as_own
 from dmlx.models.preprocessing.base import Transformer
+from dmlx.models.transformed_target import TransformedTargetRegressor
 from dmlx.models.trees.estimator import BinnedModel
 
 NULL_TEXT = "<dmlx:null>"
@@ -52,7 +53,7 @@ class Input(NamedTuple):
 
 def exportable(model: Any) -> Estimator:
     """Return the estimator that predicts for `model`, or raise if it cannot be exported."""
-    estimator = as_estimator(model)
+    estimator = as_own(model, "export")
     check_is_fitted(estimator)
     estimator = estimator.delegate()
     check_is_fitted(estimator)
@@ -67,7 +68,15 @@ def exportable(model: Any) -> Estimator:
 
 def steps_of(model: Estimator) -> list[Any]:
     """Return any transformers, and last the model."""
-    return [step for _, step in model.steps_] if isinstance(model, Chain) else [model]
+    *transformers, final = [step for _, step in model.steps_] if isinstance(model, Chain) else [model]
+    return [*transformers, *(steps_of(final.regressor_) if isinstance(final, TransformedTargetRegressor) else [final])]
+
+
+def inverse_functions(model: Estimator) -> list[str | None]:
+    """Return the names of the functions that turn the last step's predictions into the model's, the first first."""
+    final = model.final if isinstance(model, Chain) else model
+    is_transformed = isinstance(final, TransformedTargetRegressor)
+    return [*inverse_functions(final.regressor_), final.inverse_name] if is_transformed else []
 
 
 def inputs_of(model: Estimator) -> list[Input]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.metrics import confusion, regression, threshold_curves
+from dmlx.metrics.custom import MetricFunction
 from dmlx.metrics.threshold_curves import CurveSummary
 
 
@@ -23,6 +24,15 @@ class Scored(NamedTuple):
     weights: np.ndarray | None
     units: np.ndarray | None = None  # the number of each row's sampling unit, which the bootstrap draws
     unsaturated: np.ndarray | None = None  # from `saturation.ranking_scores`
+
+    @classmethod
+    def joined(cls, blocks: list["Scored"]) -> "Scored":
+        """Return the rows of consecutive blocks as one."""
+        blocks = [
+            block if block.scores is None else block._replace(unsaturated=block.ranking_scores) for block in blocks
+        ]
+        fields: list[Any] = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+        return cls(*fields)
 
     @property
     def ranking_scores(self) -> np.ndarray:
@@ -238,6 +248,9 @@ METRICS |= {
     "neg_mean_pinball_loss": _negated(METRICS["pinball_loss"]),
 }
 
+# All that is known of a `MetricFunction`. It has no summary, and `evaluation.custom_scores` computes it.
+_USERS_FUNCTION = Metric("", float, bounds=(-math.inf, math.inf))
+
 PINBALL_LOSSES = ("pinball_loss", "mean_pinball_loss", "neg_mean_pinball_loss")
 _LEVEL = re.compile(r"\d*\.?\d+(e-\d+)?")
 
@@ -256,11 +269,15 @@ def pinball_name(level: float, stem: str = "pinball_loss") -> str:
 
 def is_metric(name: object) -> bool:
     """Return whether `metric_named` knows `name`."""
-    return isinstance(name, str) and (name in METRICS or pinball_level(name) is not None)
+    return isinstance(name, str) and (
+        isinstance(name, MetricFunction) or name in METRICS or pinball_level(name) is not None
+    )
 
 
 def metric_named(name: str) -> Metric:
     """Return an entry of `METRICS`, or the pinball loss at the level that `name` gives."""
+    if isinstance(name, MetricFunction):
+        return _USERS_FUNCTION
     if (level := pinball_level(name)) is None:
         return METRICS[name]
     return _negated(_pinball_loss(level)) if name.startswith("neg_") else _pinball_loss(level)

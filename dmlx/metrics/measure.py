@@ -6,7 +6,7 @@ distributed sort for each class: see `threshold_curves`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored, counts_of_class, is_metric, metric_named
 from dmlx.metrics.confusion import Outcomes
+from dmlx.metrics.custom import MetricFunction
 from dmlx.metrics.regression import Residuals
 
 CURVE_POINTS = 400
@@ -79,6 +80,16 @@ class ScoringTask:
         # Unlike the AUC, average precision differs between two classes, so without a positive one each gets its own.
         ranks_both = size == 2 and self.positive is None and any(map(is_average_precision, self.metrics))
         return Classes(size, self.positive, ranks_both)
+
+    @property
+    def functions(self) -> list[MetricFunction]:
+        """The metrics that are users' functions."""
+        return [name for name in self.metrics if isinstance(name, MetricFunction)]
+
+    def without_functions(self) -> "ScoringTask":
+        """Return the task that this module can measure. If no metric would remain, it gets a cheap one."""
+        built_in = tuple(name for name in self.metrics if not isinstance(name, MetricFunction))
+        return replace(self, metrics=built_in or ("mae" if self.classes is None else "accuracy",))
 
     @property
     def summaries(self) -> list[str]:
@@ -138,7 +149,7 @@ class ScoringTask:
 
 
 def is_average_precision(name: str) -> bool:
-    return name.startswith("average_precision")
+    return name.startswith("average_precision") and not isinstance(name, MetricFunction)
 
 
 def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True) -> None:
@@ -147,6 +158,8 @@ def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: 
         raise DmlxError("Name at least one metric.")
     fitting = [name for name, metric in METRICS.items() if metric.is_for_classes == for_classes]
     for name in metrics:
+        if isinstance(name, MetricFunction):
+            continue
         if not is_metric(name):
             raise unknown("metric", name, fitting)
         if metric_named(name).is_for_classes != for_classes:

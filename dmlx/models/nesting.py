@@ -70,7 +70,7 @@ def work_of(model: Any) -> Work:
     if hasattr(type(model), "_work"):  # a search
         return model._work()
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
-    inner = params["steps"][-1][1] if params.get("steps") else params.get("estimator")
+    inner = params["steps"][-1][1] if params.get("steps") else params.get("estimator", params.get("regressor"))
     n_copies = int(params["n_estimators"]) if isinstance(params.get("n_estimators"), Integral) else 1
     return (Work() if inner is None else work_of(inner)).times(n_copies)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine
 from dmlx.data.columns import Column
@@ -22,6 +23,7 @@ from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.metrics.measure import ScoringTask
 from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
+from dmlx.models.foreign.adapter import ForeignModel, adapted
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.inference import copy_columns, feature_table, per_row, prediction_table
 from dmlx.models.nesting import profile_needs
@@ -31,17 +33,46 @@ from dmlx.plots.specs import ChartSpec
 Steps = list[tuple[str, Any]]
 
 
-def as_estimator(model: Any) -> Estimator:
-    """Return a dmlx estimator as it is, and a Pipeline of dmlx steps as an estimator of its final model's kind."""
+def as_estimator(model: Any, *, is_member: bool = False) -> Estimator:
+    """Return a dmlx estimator as it is, and a Pipeline of dmlx steps as an estimator of its final model's kind.
+
+    Another library's estimator or Pipeline gets an unfitted adapter, which is told if it `is_member` of an ensemble.
+    """
+    if is_foreign(model):
+        return adapted(model, is_member=is_member)
+    return _chain_of(model) if isinstance(model, Pipeline) else model
+
+
+def is_foreign(model: Any) -> bool:
+    """Return whether `model` is anything but a dmlx estimator or a Pipeline of them."""
     if isinstance(model, Pipeline):
-        return _chain_of(model)
-    if not isinstance(model, Estimator):
-        raise DmlxError(f"Expected a dmlx estimator, not a {type(model).__module__}.{type(model).__name__}.")
-    return model
+        return not all(isinstance(step, Estimator) for _, step in _without_skipped(model.steps))
+    return not isinstance(model, Estimator)
+
+
+def as_fitted(model: Any, inputs: Inputs) -> Estimator:
+    """Return `as_estimator` of a fitted model. Another library's is told that it reads the features of `inputs`."""
+    estimator = adapted(model).bound_to(inputs) if is_foreign(model) else as_estimator(model)
+    check_is_fitted(estimator)
+    return estimator
+
+
+def as_own(model: Any, action: str) -> Estimator:
+    """Return `as_estimator`, or refuse an `action`, such as "save", that another library's estimator does not allow."""
+    if not is_foreign(model):
+        estimator = as_estimator(model)
+        if not isinstance(model := estimator.delegate(), ForeignModel):
+            return estimator
+        model = model.estimator
+    steps = [step for _, step in _without_skipped(model.steps)] if isinstance(model, Pipeline) else [model]
+    kind = next(type(step) for step in steps if not isinstance(step, Estimator))
+    raise DmlxError(f"Cannot {action} a {kind.__module__}.{kind.__name__}: that takes only dmlx's own types.")
 
 
 def as_given(model: Any) -> Any:
     """Return `model` as a user should get it. This is the inverse of `as_estimator`."""
+    if isinstance(model, ForeignModel):
+        return model.as_given()
     return model.to_pipeline() if isinstance(model, Chain) else model
 
 

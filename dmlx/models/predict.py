@@ -10,7 +10,7 @@ from dmlx.data.inputs import as_table, has_column_names
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.models.inference import feature_table, prediction_table
-from dmlx.models.pipeline import as_estimator
+from dmlx.models.pipeline import as_own
 from dmlx.models.unknown_categories import count_unseen
 
 _fill_docstring = fill_docstring(
@@ -54,7 +54,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
       id  prediction
     0  a       400.0
     """
-    return prediction_table(as_estimator(model).delegate() if isinstance(model, Pipeline) else model, X, keep)
+    return prediction_table(as_own(model, "predict with").delegate() if isinstance(model, Pipeline) else model, X, keep)
 
 
 @_fill_docstring
@@ -83,5 +83,5 @@ def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
     column
     city       1    0.5   [Lima]
     """
-    model = as_estimator(model).delegate()
+    model = as_own(model, "find the unseen categories of").delegate()
     return count_unseen(model, feature_table(model, as_table(X), has_column_names(X)))

@@ -24,8 +24,9 @@ from dmlx.data.records import RECORDS
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, MissingPathError, without_credentials
 from dmlx.models.base import Estimator, is_state
+from dmlx.models.foreign.adapter import ForeignModel
 from dmlx.models.parts import Part, Parts
-from dmlx.models.pipeline import Chain, as_estimator, as_given
+from dmlx.models.pipeline import Chain, as_estimator, as_given, as_own
 from dmlx.persistence.archive import Archive, write_archive
 from dmlx.persistence.codec import Decoder, Encoder, UnsupportedTypeError
 from dmlx.persistence.validation import check_state
@@ -63,11 +64,9 @@ def save(model: Any, path: PathLike, *, overwrite: bool = False, storage_options
     >>> model = dmlx.StandardScaler().fit([[1.0], [3.0]])
     >>> dmlx.save(model, "memory://scaler.dmlx", overwrite=True)
     """
-    check_is_fitted(model)
-    if isinstance(model, Pipeline | Estimator):
-        estimator = as_estimator(model)
-        check_is_fitted(estimator)
-        model = as_given(estimator.delegate())
+    estimator = as_own(model, "save")
+    check_is_fitted(estimator)
+    model = as_given(estimator.delegate())
     encoder = _ModelEncoder()
     index = {"format": _FORMAT, "version": FORMAT_VERSION, "model": encoder.encode(model)}
     with new_file(path, overwrite, storage_options) as handle:
@@ -122,7 +121,7 @@ def _read_model(archive: Archive, path: PathLike) -> Any:
     if index["version"] > FORMAT_VERSION:
         raise _NewerFormatError(f"{path} has model format {index['version']}, which needs a newer dmlx.")
     model = _ModelDecoder(archive, index["version"]).decode(index["model"])
-    if not hasattr(as_estimator(model), "columns_"):
+    if not hasattr(as_own(model, "load"), "columns_"):
         raise ValueError("its model is not fitted")
     return model
 
@@ -138,6 +137,8 @@ class _ModelEncoder(Encoder):
             return {"scalar": self.encode(array_of([value]))}
         if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
             return self.encode(value.item())
+        if isinstance(value, np.ufunc):  # a parameter that takes one also takes its name
+            return value.__name__
         if isinstance(value, int | str):
             return value
         if isinstance(value, float):
@@ -167,7 +168,7 @@ class _ModelEncoder(Encoder):
         return self._encode_estimator(value)
 
     def _encode_estimator(self, model: Any) -> dict[str, Any]:
-        kind = type(model)
+        kind = type(model.estimator if isinstance(model, ForeignModel) else model)
         if kind.__name__ not in names.ESTIMATORS or names.resolve(kind.__name__) is not kind:
             raise UnsupportedTypeError(
                 f"Cannot save a {kind.__module__}.{kind.__name__}: a model file holds only dmlx's own types."
@@ -197,7 +198,7 @@ class _ModelDecoder(Decoder):
             return RECORDS[entry["record"]](**self.decode_fields(entry["fields"]))
         if "pipeline" in entry:
             pipeline = Pipeline([(name, step) for name, step in self.decode(entry["pipeline"])])
-            as_estimator(pipeline)  # raises unless the steps are dmlx's, in a valid order
+            as_own(pipeline, "load")  # raises unless the steps are dmlx's, in a valid order
             return pipeline
         if "chain" in entry:
             return as_estimator(self.decode(entry["chain"]))

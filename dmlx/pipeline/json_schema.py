@@ -27,7 +27,8 @@ def _ref(name: str) -> Schema:
 
 
 # The parameters that hold a mapping with a `type`.
-_NESTED = {"estimator": {"anyOf": [_ref("Model"), {"type": "null"}]}, "cv": _ref("Folds")}
+_MODEL = {"anyOf": [_ref("Model"), {"type": "null"}]}
+_NESTED = {"estimator": _MODEL, "regressor": _MODEL, "cv": _ref("Folds")}
 
 
 def json_schema() -> Schema:

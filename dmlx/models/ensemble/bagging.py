@@ -23,7 +23,7 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.metrics.regression import squares_of
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import DOCSTRING_TEXTS, Ensemble, MemberSpec, fit_members, votes_of
-from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
+from dmlx.models.foreign.adapter import ForeignModel
 from dmlx.models.jobs import reseeded
 from dmlx.models.pipeline import Chain
 from dmlx.models.trees.budget import check_model_size
@@ -121,7 +121,7 @@ class _Bagging(OutOfBagMixin, Ensemble):
         if self.bootstrap and _are_forest_trees(spec):
             members = _grow_as_forest(spec, data, draws, len(bags))
         else:
-            gathers_resample = isinstance(spec.member, ScikitLearnClassifier | ScikitLearnRegressor)
+            gathers_resample = isinstance(spec.member, ForeignModel)
             fit = partial(_fit_member, spec, len(bags), engine.max_model_bytes())
             members = fit_members(data, spec, fit, bags, n_rows_in_memory=n_draws if gathers_resample else n_rows)
         self.estimators_ = [member for member in members if member is not None]

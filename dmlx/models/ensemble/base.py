@@ -11,15 +11,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.base import is_classifier, is_regressor
 
 from dmlx import engine, rules
 from dmlx.data.dataset import BINS, Dataset, Inputs, Roles, load_dataset
 from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
-from dmlx.errors import DmlxError, ParameterError
+from dmlx.errors import ParameterError
 from dmlx.models.base import Classifier, Regressor, Supervised
-from dmlx.models.ensemble.scikit_learn import ScikitLearnClassifier, ScikitLearnRegressor
 from dmlx.models.jobs import job_input, reseeded
 from dmlx.models.nesting import check_ensemble_size, holds_out_rows, profile_needs
 from dmlx.models.pipeline import Chain, as_estimator
@@ -33,7 +32,9 @@ _BYTES_PER_ROW = 100
 _BYTES_PER_BIN = 3
 _BYTES_PER_NUMBER = 16
 
-_ESTIMATOR = rules.Rule("a dmlx or scikit-learn estimator", lambda value: isinstance(value, BaseEstimator))
+_ESTIMATOR = rules.Rule(
+    "a dmlx or scikit-learn estimator", lambda value: hasattr(value, "__sklearn_tags__") and not isinstance(value, type)
+)
 
 DOCSTRING_TEXTS = {
     "categorical_features": """
@@ -159,11 +160,7 @@ class Ensemble(Supervised):
         """The unfitted member, as a dmlx model."""
         if self.estimator is None:
             return self._default_member()
-        try:
-            return as_estimator(self.estimator)
-        except DmlxError:
-            wrapper = ScikitLearnClassifier if isinstance(self, Classifier) else ScikitLearnRegressor
-            return wrapper(self.estimator)
+        return as_estimator(self.estimator, is_member=True)
 
     def check_params(self) -> None:
         """Raise a `ParameterError` for the first bad parameter of the ensemble or its member. No data is needed."""

@@ -8,9 +8,8 @@ from sklearn.base import BaseEstimator, clone, is_regressor
 
 from dmlx import engine, rules
 from dmlx.data.dataset import Inputs
-from dmlx.errors import DmlxError, ParameterError
+from dmlx.errors import ParameterError
 from dmlx.models.base import Regressor
-from dmlx.models.ensemble.scikit_learn import ScikitLearnRegressor
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.rank.base import Ranker
 from dmlx.models.trees.boosting import GradientBoostingRegressor
@@ -63,10 +62,7 @@ class PointwiseRanker(Ranker):
     def _new_regressor(self) -> Any:
         """Return an unfitted regressor, with the ranker's `categorical_features` and `random_state` where given."""
         given = GradientBoostingRegressor() if self.estimator is None else clone(self.estimator)
-        try:
-            regressor: Any = as_estimator(given)  # a dmlx regressor, search or Pipeline
-        except DmlxError:
-            regressor = ScikitLearnRegressor(given)
+        regressor: Any = as_estimator(given, is_member=True)
         for name in ("categorical_features", "random_state"):
             value = getattr(self, name)
             if value is not None:

@@ -1,0 +1,170 @@
+"""Metrics that users give as Python functions, or as scikit-learn's scorers. Both need all the rows at once."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
+
+from dmlx.errors import DmlxError
+
+_SCORE_PARAMETERS = ("y_score", "y_proba", "y_prob")  # scikit-learn's names for probabilities and decision values
+
+
+class MetricFunction(str):
+    """The name of a metric, which carries the function that computes it. It goes wherever a metric's name does."""
+
+    function: Callable[..., Any]
+    has_probabilities: bool
+
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Any], has_probabilities: bool) -> "MetricFunction":
+        """Return the metric `name`, for a model whose scores are probabilities or not."""
+        parameters = _parameters(function)
+        if not _is_scorer(function) and (parameters[:1] == ["estimator"] or parameters[1:2] == ["X"]):
+            raise DmlxError(
+                f"The metric {name!r} takes an estimator and X, but is given only predictions. Write it as "
+                "f(y_true, y_pred), or make it with sklearn.metrics.make_scorer."
+            )
+        metric = cls(name)
+        metric.function = function
+        metric.has_probabilities = has_probabilities
+        return metric
+
+    def value(self, truth: np.ndarray, predicted: np.ndarray, scores: Any, weights: Any, classes: Any) -> float:
+        """Return the metric of the arrays of a `Scored`. `classes` has the labels of a classifier's codes."""
+        if weights is not None and not _is_scorer(self.function) and not _takes_weights(self.function):
+            raise DmlxError(f"The rows have weights, but the metric {self!r} has no parameter sample_weight.")
+        options = {} if weights is None else {"sample_weight": weights}
+        if classes is not None:
+            truth = classes[truth]
+            predicted = classes[predicted]
+        if _is_scorer(self.function):
+            kind = _StoredRegressor if classes is None else _StoredClassifier
+            result = self.function(kind(predicted, scores, classes, self.has_probabilities), None, truth, **options)
+        else:
+            result = self.function(truth, _one_for_two(scores) if self._takes_scores(scores) else predicted, **options)
+        if np.ndim(result) or np.asarray(result).dtype.kind not in "biuf":
+            raise DmlxError(f"The metric {self!r} must return one number, not a {type(result).__name__}.")
+        return float(result)
+
+    def _takes_scores(self, scores: np.ndarray | None) -> bool:
+        return scores is not None and any(name in _SCORE_PARAMETERS for name in _parameters(self.function)[1:2])
+
+    def is_greater_better(self, truth: np.ndarray, classes: Any) -> bool:
+        """Return whether perfect predictions get a higher value than wrong ones. A scorer's always do."""
+        if _is_scorer(self.function):
+            return True
+        wrong = 2 * np.abs(truth) + 1 if classes is None else (truth + 1) % len(classes)
+        values = []
+        for predicted in (truth, wrong):
+            scores = None if classes is None else np.eye(len(classes))[predicted]
+            weights = np.ones(len(truth)) if _takes_weights(self.function) else None
+            try:
+                values.append(self.value(truth, predicted, scores, weights, classes))
+            except (ValueError, ArithmeticError):
+                values.append(np.nan)
+        if not (values[0] < values[1] or values[0] > values[1]):
+            raise DmlxError(
+                f"Cannot tell whether a higher {self!r} is better, since perfect predictions get {values[0]:g} and "
+                f"wrong ones {values[1]:g}. Say which, with sklearn.metrics.make_scorer(f, greater_is_better=...)."
+            )
+        return values[0] > values[1]
+
+
+def named_metrics(scoring: Any, has_probabilities: bool) -> list[Any]:
+    """Return `scoring` as a list of names. A function becomes a `MetricFunction`, named by its key or by itself."""
+    if isinstance(scoring, Mapping):
+        pairs: Iterable[tuple[str | None, Any]] = scoring.items()
+    elif isinstance(scoring, list | tuple):
+        pairs = [(None, entry) for entry in scoring]
+    elif isinstance(scoring, str) or callable(scoring):
+        pairs = [(None, scoring)]
+    else:
+        raise DmlxError(f"scoring must be a metric's name or function, or a list or dict of them, not {scoring!r}.")
+    taken = {entry for _, entry in pairs if isinstance(entry, str)}
+    names = []
+    for key, entry in pairs:
+        if isinstance(entry, str) and key not in (None, entry):
+            entry = _scikit_learn_scorer(entry)
+        if callable(entry):
+            name = _name_of(entry) if key is None else str(key)
+            while key is None and name in taken:
+                name += "_"
+            taken.add(name)
+            entry = MetricFunction.of(name, entry, has_probabilities)
+        names.append(entry)
+    return names
+
+
+def _scikit_learn_scorer(name: str) -> Callable[..., Any]:
+    from sklearn.metrics import get_scorer, get_scorer_names
+
+    if name not in get_scorer_names():
+        raise DmlxError(f"A dict in scoring can rename only scikit-learn's scorers, so {name!r} must be its own key.")
+    return get_scorer(name)
+
+
+def _is_scorer(function: Any) -> bool:
+    return type(function).__module__.startswith("sklearn.metrics")
+
+
+def _name_of(function: Any) -> str:
+    if _is_scorer(function):  # its text is the only public record of its function and its sign
+        text = repr(function)
+        return "neg_" * ("greater_is_better=False" in text) + [*re.findall(r"make_scorer\(<?(\w+)", text), "score"][0]
+    function = function.func if isinstance(function, partial) else function
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _parameters(function: Any) -> list[str]:
+    """Return the names of the function's parameters, with "**" for any further keywords."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        return []
+    return ["**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters]
+
+
+def _takes_weights(function: Any) -> bool:
+    return not {"sample_weight", "**"}.isdisjoint(_parameters(function))
+
+
+def _one_for_two(scores: np.ndarray) -> np.ndarray:
+    """Return the scores as scikit-learn's functions take them: of two classes, only those of the second."""
+    return scores[:, 1] if scores.shape[1] == 2 else scores
+
+
+class _StoredPredictions(BaseEstimator):
+    """What a scorer gets in place of the model: an estimator that answers with predictions that were made already."""
+
+    def __init__(self, predicted: np.ndarray, scores: Any, classes: Any, has_probabilities: bool) -> None:
+        self.predicted = predicted
+        self.scores = scores
+        self.classes = classes
+        self.has_probabilities = has_probabilities
+
+    def predict(self, X: None) -> np.ndarray:
+        return self.predicted
+
+
+class _StoredRegressor(RegressorMixin, _StoredPredictions):
+    pass
+
+
+class _StoredClassifier(ClassifierMixin, _StoredPredictions):
+    @property
+    def classes_(self) -> np.ndarray:
+        return self.classes
+
+    @available_if(lambda self: self.has_probabilities)
+    def predict_proba(self, X: None) -> np.ndarray:
+        return self.scores
+
+    @available_if(lambda self: not self.has_probabilities)
+    def decision_function(self, X: None) -> np.ndarray:
+        return _one_for_two(self.scores)
