@@ -24,6 +24,7 @@ from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation, require_same
 from dmlx.engine.worker_setup import set_up_workers
+from dmlx.errors import RunError
 
 Key = Any
 
@@ -122,8 +123,17 @@ class AlignedResult:
         return _load_aligned, (dump_frames(self.value, in_band=protocol < 5),)
 
 
+class _MissingModule(NamedTuple):
+    """Stands for a value that needs a module which a process lacks. Dask would close a worker that fails to load it."""
+
+    reason: str
+
+
 def _load_aligned(frames: Sequence[Any]) -> AlignedResult:
-    return AlignedResult(load_frames(frames))
+    try:
+        return AlignedResult(load_frames(frames))
+    except ImportError as error:
+        return AlignedResult(_MissingModule(str(error)))
 
 
 def dump_frames(value: Any, in_band: bool = False) -> list[Any]:
@@ -169,7 +179,10 @@ def _aligned(buffer: Any) -> Any:
 
 def unwrap(result: Any) -> Any:
     """Return the value of a task's result. The results of Dask's own collections are not wrapped."""
-    return result.value if isinstance(result, AlignedResult) else result
+    value = result.value if isinstance(result, AlignedResult) else result
+    if isinstance(value, _MissingModule):
+        raise RunError(f"The cluster cannot load a function or an estimator: {value.reason}. Install it there too.")
+    return value
 
 
 class _Placeholder(NamedTuple):

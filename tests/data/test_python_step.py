@@ -22,6 +22,11 @@ def test_it_equals_the_function_of_the_whole_frame(cluster):
     pd.testing.assert_frame_equal(table.to_pandas(), count_words(FRAME)[["id", "words"]], check_dtype=False)
 
 
+def test_a_function_from_a_module_that_the_workers_lack_is_an_error(cluster):
+    with pytest.raises(dmlx.DmlxError, match=r"cannot load a function.*No module named"):
+        dmlx.as_table(FRAME).map_batches(count_words, SCHEMA).to_arrow()
+
+
 def test_rows_may_be_dropped_on_request(tune):
     tune(max_block_rows=256)
     table = dmlx.as_table(FRAME)

@@ -145,7 +145,9 @@ class ForeignModel(Supervised):
             time = [] if data.roles.time is None else [data.roles.time]
             names = list(dict.fromkeys([*data.column_names, *time]))
             parts = data.table.blocks(names).per_partition("foreign-gather", _rows_with_weight, data.roles)
-            fit = engine.stage("foreign-fit")(_fit_in_task, self, parts, data.roles, _marked(schema))
+            fit = engine.stage("foreign-fit")(
+                _fit_in_task, engine.broadcast("model", self), parts, data.roles, _marked(schema)
+            )
             self.model_, self.format_ = engine.compute_one(fit)
 
     @property
