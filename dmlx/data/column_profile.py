@@ -1,5 +1,6 @@
 """What a profile says of one column, and how the levels of categories and classes are counted and merged."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class ColumnProfile(NamedTuple):
     is_declared: bool = False  # whether the user declared the column categorical
     nonzero_share: float = 1.0  # of the rows of positive weight; a missing value counts as not zero
     edges: np.ndarray | None = None
+    max_levels: int = 0  # If this is set, a category keeps its heaviest levels, and is never refused for having more.
 
     @property
     def is_sparse(self) -> bool:
@@ -86,33 +88,56 @@ def count_levels(block: Block, request: ColumnProfile, weights: np.ndarray | Non
     else:
         distinct, positions = distinct_values(values)
         totals = np.bincount(positions, weights, len(distinct))[: len(distinct)]
-    _check_levels(request, distinct)
-    return request._replace(levels=Levels(distinct, totals.astype(np.float64)), has_values=len(distinct) > 0)
+    return _within_limits(
+        request._replace(levels=Levels(distinct, totals.astype(np.float64)), has_values=len(distinct) > 0)
+    )
 
 
 def merge_levels(first: ColumnProfile, second: ColumnProfile) -> ColumnProfile:
     """Combine two results of `count_levels` for one column."""
     assert first.levels and second.levels
-    return first._replace(
-        levels=_union(first.levels, second.levels, first),
+    merged = first._replace(
+        column=second.column if second.column.partial else first.column,
+        levels=_union(first.levels, second.levels),
         would_round=first.would_round or second.would_round,
         has_values=first.has_values or second.has_values,
     )
+    return _within_limits(merged)
 
 
-def _union(first: Levels, second: Levels, request: ColumnProfile) -> Levels:
+def heaviest(weights: np.ndarray, limit: int) -> np.ndarray:
+    """Return a mask of at most `limit` of the largest `weights`. Among equal ones, the last are taken."""
+    is_kept = np.ones(len(weights), bool)
+    is_kept[np.argsort(weights, kind="stable")[: max(0, len(weights) - limit)]] = False
+    return is_kept
+
+
+def _union(first: Levels, second: Levels) -> Levels:
     places = np.asarray(pc.index_in(second.values, value_set=first.values).fill_null(-1))
     is_new = places < 0
     new = second.values.filter(is_new)
-    _check_levels(request, first.values, new)
     weight = np.concatenate([first.weight, second.weight[is_new]])
     weight[places[~is_new]] += second.weight[~is_new]
     return Levels(pa.concat_arrays([first.values, new]) if len(new) else first.values, weight)
 
 
-def _check_levels(request: ColumnProfile, *distinct: pa.Array) -> None:
+def _within_limits(entry: ColumnProfile) -> ColumnProfile:
+    assert entry.levels
+    values, weight = entry.levels
+    if not entry.max_levels:
+        _check_levels(entry, values)
+        return entry
+    while len(values) > entry.max_levels or values.nbytes > MAX_VOCABULARY_BYTES:
+        is_kept = heaviest(weight, min(entry.max_levels, len(values) * MAX_VOCABULARY_BYTES // (values.nbytes + 1)))
+        values = values.filter(is_kept)
+        weight = weight[is_kept]
+        entry = entry._replace(column=replace(entry.column, partial=True), levels=Levels(values, weight))
+    return entry
+
+
+def _check_levels(request: ColumnProfile, distinct: pa.Array) -> None:
     name = request.column.name
-    count = sum(map(len, distinct))
+    count = len(distinct)
     if request.use == "classes" and count > MAX_CLASSES:
         raise TooManyLevelsError(
             f"The target column {name!r} has more than {MAX_CLASSES:,} classes. Is this a regression?"
@@ -121,7 +146,7 @@ def _check_levels(request: ColumnProfile, *distinct: pa.Array) -> None:
         raise TooManyLevelsError(
             f"Column {name!r} has more than {MAX_LEVELS:,} different values. If it is an id, drop it."
         )
-    if sum(part.nbytes for part in distinct) > MAX_VOCABULARY_BYTES:
+    if distinct.nbytes > MAX_VOCABULARY_BYTES:
         raise TooManyLevelsError(
             f"Column {name!r} has more than {MAX_VOCABULARY_BYTES >> 20} MiB of different values. "
             "If it is an id or free text, drop it."

@@ -72,6 +72,7 @@ class Column:
     ranks: pa.Array | None = None
     empty: bool = False  # The training rows had no value, so the type that they gave it says nothing.
     by_identity: bool = False  # Models of format 1 round each value before they look it up in `levels`.
+    partial: bool = False  # `levels` lacks some of the training values, so another value need not be new.
 
     @classmethod
     def of(cls, field: pa.Field) -> "Column":

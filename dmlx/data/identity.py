@@ -27,6 +27,7 @@ Values: TypeAlias = pa.Array | pa.ChunkedArray
 _MAX_DIGITS = 76  # of a decimal256
 _MAX_CANDIDATES = 2048
 _ROWS_PER_CANDIDATE = 4
+_MAX_HASHED_LEVELS = 2**16
 
 
 def family_of(kind: pa.DataType) -> str | None:
@@ -265,6 +266,14 @@ def _widened(values: pa.Array) -> pa.Array:
 
 
 def _positions(values: Values, levels: pa.Array) -> np.ndarray:
+    if len(levels) > _MAX_HASHED_LEVELS and len(levels) > 2 * len(values) and values.type == levels.type:
+        # A hash table of the few values is far smaller, and quicker to make, than one of all the levels.
+        distinct, rows = distinct_values(values)
+        places = _positions(levels, distinct)
+        found = np.flatnonzero(places >= 0)
+        positions = np.full(len(distinct) + 1, -1, np.int32)
+        positions[places[found]] = found
+        return positions[rows]
     if is_long_text(values) and values.type == levels.type:
         return text_positions(values, levels)
     return np.asarray(pc.index_in(values, value_set=levels, skip_nulls=True).fill_null(-1))

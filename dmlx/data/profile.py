@@ -50,31 +50,34 @@ def default_use(field: pa.Field) -> Use:
 
 
 def profile(
-    table: Table, uses: dict[str, Use], weight: str | None = None, bins: int = 0, keeps_sketches: bool = True
+    table: Table, uses: dict[str, Use], weight: str | None = None, bins: int = 0, keeps_sketches: bool = True, max_levels: int = 0
 ) -> Profile:
     """Return the profiles of the columns in `uses`, in that order, with sketches fine enough for `bins` bins.
 
     Without `keeps_sketches`, an "ordered" column gets the edges of its bins instead, which take far less memory.
+    With `max_levels`, a category that has too many levels keeps the heaviest, and its column is marked as `partial`.
     """
     binning = Binning(int(bins), keeps_sketches or not bins)
-    key = ("profile", tuple(uses), tuple(uses.values()), weight, binning)
+    key = ("profile", tuple(uses), tuple(uses.values()), weight, binning, max_levels)
     with collection_paused() if len(uses) > _MANY_COLUMNS else nullcontext():
-        return table.memo.keep(key, lambda: _profile(table, uses, weight, binning))
+        return table.memo.keep(key, lambda: _profile(table, uses, weight, binning, max_levels))
 
 
-def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Binning) -> Profile:
+def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Binning, max_levels: int) -> Profile:
     plain = packed_among(table, list(uses)) or set(table.columns) - {field.name for field in special_fields(table)}
     fields = iter(table.schema_of([name for name in uses if name not in plain]))
     requests = [
         ColumnProfile(Column(name, "numbers"), use) if name in plain else _request(next(fields), use)
         for name, use in uses.items()
     ]
+    if max_levels:
+        requests = [request._replace(max_levels=max_levels) for request in requests]
     first_pass = scan(table, requests, weight, binning)
     by_name = dict(zip(uses, first_pass.columns, strict=True))
     # Columns that floats would round are read again, as integers.
     rounded = [entry for entry in first_pass.columns if entry.would_round]
     if rounded:
-        exact = [ColumnProfile(replace(entry.column, exact=True), entry.use) for entry in rounded]
+        exact = [ColumnProfile(replace(entry.column, exact=True), entry.use, max_levels=max_levels) for entry in rounded]
         for as_floats, as_integers in zip(rounded, scan(table, exact, weight, binning).columns, strict=True):
             entry = _wide_profile(table, as_floats, weight, binning) if as_integers.would_round else as_integers
             by_name[entry.column.name] = entry

@@ -81,7 +81,7 @@ def unseen_sentences_of_plain(rows: PlainRows, columns: Sequence[Column]) -> lis
     return [
         _sentence(column.name, len(values), len(values) / len(rows), sorted(set(values))[:_MAX_EXAMPLES])
         for column in columns
-        if (values := unseen.get(column.name))
+        if (values := unseen.get(column.name)) and not column.partial
     ]
 
 
@@ -101,7 +101,7 @@ def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]
     for step in steps[::-1]:
         known = {name: column for name, column in known.items() if name not in getattr(step, "expressions", ())}
         known |= {column.name: column for column in step.columns_ if column.levels is not None}
-    return [known[name] for name in names if name in known]
+    return [known[name] for name in names if name in known and not known[name].partial]
 
 
 def _count_block(block: Block, columns: Sequence[Column]) -> list[_Unseen]:

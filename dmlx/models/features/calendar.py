@@ -18,7 +18,7 @@ from dmlx.data.dataset import Inputs, Roles, load_roles
 from dmlx.data.plan import Block
 from dmlx.data.records import has_form, stored
 from dmlx.errors import DmlxError
-from dmlx.models.features.evidence import LevelSums
+from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, LevelSums
 from dmlx.models.features.generated import Generator, SourceValues, number_field
 from dmlx.models.features.request import Addition, FeatureRequest
 
@@ -33,8 +33,6 @@ CYCLE_DAYS = 146_097  # in 400 years, after which the calendar repeats
 
 _MAX_LEVELS = 32
 _SIGNIFICANCE = 0.01
-# A useless part adds about one row's worth of error for each of its levels, which with this many rows is 0.2 %.
-_ROWS_PER_FREE_LEVEL = 500
 _ZONE_YEARS = ("1900-01-01", "2100-01-01")  # outside them, a zone keeps the nearest offset
 
 
@@ -159,5 +157,5 @@ def _is_useful(sums: LevelSums, request: FeatureRequest) -> bool:
     weights = sums.level_weights(has_classes)
     n_levels = np.count_nonzero(weights)
     # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
-    is_free = request.family != "trees" and weights.sum() >= _ROWS_PER_FREE_LEVEL * n_levels
+    is_free = request.family != "trees" and weights.sum() >= ROWS_PER_FREE_LEVEL * n_levels
     return n_levels > 1 and (is_free or sums.p_value(has_classes) < _SIGNIFICANCE)

@@ -1,4 +1,8 @@
-"""A test of whether the target depends on a category: chi-squared for classes, and analysis of variance for numbers."""
+"""Tests of whether the target depends on a category.
+
+For a few levels, these are the chi-squared test and the analysis of variance. For many, the test asks whether a level's
+rows in one inner fold predict those in another, which an id of one row, or of one group, never does.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +11,10 @@ from scipy.special import chdtrc
 
 from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
+from dmlx.models.features.inner_folds import InnerFolds
+
+# A useless category adds about one row's worth of error for each of its levels, which with this many rows is 0.2 %.
+ROWS_PER_FREE_LEVEL = 500
 
 
 class LevelSums(NamedTuple):
@@ -53,3 +61,30 @@ class LevelSums(NamedTuple):
             explained = ((firsts**2 / shares).sum() - firsts.sum() ** 2) / variance if variance > 0 else 0.0
             degrees = len(shares) - 1
         return float(chdtrc(degrees, max(0.0, explained) * weights.sum())) if degrees else 1.0
+
+
+def out_of_fold_p_value(sums: np.ndarray, folds: InnerFolds, total: float, squares: float) -> float:
+    """Return the chance that a useless category would seem to predict other folds as well as this one.
+
+    `sums` are `FoldSums.sums` of outputs of mean 0 and variance 1. `total` and `squares` are the sums of all the rows'
+    weights and of their squares. Three tests are made for each output, and the result is corrected for their number.
+    """
+    sums = sums * (total / squares if np.isfinite(squares) and squares else 0.0)  # now a cell's variance is its weight
+    weights = sums[0]
+    level_weights = weights.sum(axis=1)
+    seen_weights = folds.seen_by_fold(weights)
+    # Twice the sum over all pairs of folds of their product, for each level.
+    products = (sums.sum(axis=2) ** 2 - (sums**2).sum(axis=2)).reshape(len(sums), -1)
+    p_values = []
+    for factors in (1 / (1 + level_weights), np.ones(len(weights))):  # all levels alike, and the common ones first
+        spreads = factors * np.sqrt(np.maximum(products[0], 0.0))
+        if (variance := spreads @ spreads) > 1e-9:
+            degrees = spreads.sum() ** 2 / variance  # of the chi-squared distribution with the same two moments
+            statistics = degrees + products[1:] @ factors * np.sqrt(degrees / variance)
+            p_values += list(chdtrc(degrees, np.maximum(statistics, 0.0)))
+    # The target may also depend on how common a level is.
+    counts = np.log1p(seen_weights)
+    count_squares = (weights * counts**2).sum()
+    if count_squares and (variance := count_squares - (weights * counts).sum() ** 2 * squares / total**2) > 1e-9:
+        p_values += list(chdtrc(1, (sums[1:] * counts).sum(axis=(1, 2)) ** 2 / variance))
+    return float(min(1.0, min(p_values) * len(p_values))) if p_values else 1.0

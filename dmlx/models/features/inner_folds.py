@@ -29,6 +29,10 @@ class InnerFolds(NamedTuple):
         """bool (folds, folds): whether the rows of fold i may learn from those of fold j."""
         return np.tri(self.n_folds, k=-1, dtype=bool) if self.is_forward else ~np.eye(self.n_folds, dtype=bool)
 
+    def seen_by_fold(self, sums: np.ndarray) -> np.ndarray:
+        """Return the total that each fold may learn from, given `sums` whose last axis has each fold's own."""
+        return (sums.reshape(-1, self.n_folds) @ self.learns_from.T.astype(np.float64)).reshape(sums.shape)
+
     def of(self, rows: pa.Table) -> np.ndarray:
         """Return the fold of each row."""
         return rows[self.column].to_numpy()

@@ -11,6 +11,7 @@ from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.matrix_source import special_fields
 from dmlx.data.table import Table
 from dmlx.models.features.calendar import add_calendar_parts
+from dmlx.models.features.categories import add_category_statistics
 from dmlx.models.features.generated import GeneratedFeatures, Generator, Kind
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.text import TextTerms, add_text_features
@@ -19,6 +20,7 @@ from dmlx.models.features.text import TextTerms, add_text_features
 _STEPS: list[Callable[[Inputs, list[pa.Field], FeatureRequest], Addition]] = [
     add_text_features,
     add_calendar_parts,
+    add_category_statistics,
 ]
 
 
@@ -65,8 +67,9 @@ def _plan(inputs: Inputs, candidates: list[str], request: FeatureRequest) -> Fea
     for step in _STEPS:
         addition = step(inputs, [field for field in fields if field.name not in replaced], request)
         generators += addition.generators
+        columns = {column.name: column for column in addition.columns}
         for name, kind in addition.replaced.items():
-            replaced[name] = (Column.of(inputs.table.schema.field(name)), kind)
+            replaced[name] = (columns.get(name) or Column.of(inputs.table.schema.field(name)), kind)
         inputs = replace(inputs, table=addition.table)
     if not generators and not replaced:
         return None

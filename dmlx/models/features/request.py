@@ -1,7 +1,9 @@
 """What a model asks of the steps that fit generators, and what each step gives back."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from dmlx.data.columns import Column
 from dmlx.data.dataset import Inputs, Roles, TargetUse, load_roles
 from dmlx.data.table import Table
 from dmlx.models.features.generated import Generator, Kind
@@ -33,3 +35,4 @@ class Addition(NamedTuple):
     # The training rows with the new features. Where those depend on the target, no row's own target has been used.
     table: Table
     replaced: dict[str, Kind]  # the user's columns that the model must not read directly, and what they hold
+    columns: Sequence[Column] = ()  # how to read those of them that no generator reads
