@@ -50,7 +50,12 @@ def default_use(field: pa.Field) -> Use:
 
 
 def profile(
-    table: Table, uses: dict[str, Use], weight: str | None = None, bins: int = 0, keeps_sketches: bool = True, max_levels: int = 0
+    table: Table,
+    uses: dict[str, Use],
+    weight: str | None = None,
+    bins: int = 0,
+    keeps_sketches: bool = True,
+    max_levels: int = 0,
 ) -> Profile:
     """Return the profiles of the columns in `uses`, in that order, with sketches fine enough for `bins` bins.
 
@@ -77,7 +82,9 @@ def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Bi
     # Columns that floats would round are read again, as integers.
     rounded = [entry for entry in first_pass.columns if entry.would_round]
     if rounded:
-        exact = [ColumnProfile(replace(entry.column, exact=True), entry.use, max_levels=max_levels) for entry in rounded]
+        exact = [
+            ColumnProfile(replace(entry.column, exact=True), entry.use, max_levels=max_levels) for entry in rounded
+        ]
         for as_floats, as_integers in zip(rounded, scan(table, exact, weight, binning).columns, strict=True):
             entry = _wide_profile(table, as_floats, weight, binning) if as_integers.would_round else as_integers
             by_name[entry.column.name] = entry

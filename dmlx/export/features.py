@@ -69,7 +69,9 @@ def _category_statistics(graph: Graph, generator: CategoryStatistics, values: di
             key = graph.op("Where", is_unseen, NO_KEY, graph.op("Mod", combined, KEY_MODULUS))
         keys = generator.keys[start:stop]
         place = count_below(graph, keys, key)
-        level = graph.op("Where", graph.op("Equal", graph.op("Gather", np.append(keys, 0), place), key), place, len(keys))
+        level = graph.op(
+            "Where", graph.op("Equal", graph.op("Gather", np.append(keys, 0), place), key), place, len(keys)
+        )
         found = graph.cast(graph.op("Gather", np.pad(generator.statistics[start:stop], ((0, 1), (0, 0))), level))
         tensors += [graph.take(found, entry) for entry in range(generator.statistics.shape[1])]
     return tensors

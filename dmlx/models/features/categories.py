@@ -36,7 +36,8 @@ _MAX_CELLS = 2**23  # levels times features, which the single columns share. The
 _MIN_KEPT_LEVELS = 2**16
 _MAX_KEPT_LEVELS = 2**22
 _MANY_LEVELS = 256
-_ROWS_PER_RAW_LEVEL = 20
+_ROWS_PER_RAW_LEVEL = 4
+_MAX_RAW_LEVELS = 2**13
 
 
 def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: FeatureRequest) -> Addition:
@@ -61,9 +62,9 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     many = [name for name in names if n_levels[name] > FEW_LEVELS]
     # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
     max_free = 0 if request.family == "trees" else weights.n_positive / ROWS_PER_FREE_LEVEL
-    doubted = [name for name in many if n_levels[name] > max_free and name not in combined]
+    is_large = {name: _may_need_statistics(n_levels[name], rows[name], weights, request) for name in many}
+    doubted = [name for name in many if (n_levels[name] > max_free or is_large[name]) and name not in combined]
     doubted = [name for name in doubted if sample.p_value(name) > _SIGNIFICANCE]
-    is_large = {name: _may_need_statistics(n_levels[name], rows[name], request) for name in many}
     singles = [name for name in many if name in doubted or is_large[name]]
     if not singles and not combinations:
         return unchanged
@@ -93,8 +94,8 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
         elif not is_linear and _has_rare_levels(columns[name], weights):
             must_go.append(name)
     if not sums and set(must_go) == set(inputs.feature_names):  # a model needs some feature
-        sums = {wanted[0]: FoldSums(summed[0].keys[:0], summed[0].sums[:, :0])}
-        columns[singles[0]] = _without_levels(columns[singles[0]])
+        must_go = [name for name in must_go if name not in tested]
+        sums = {} if tested else {wanted[0]: summed[0]}
 
     replaced = {name: "categorical" for name in names if name in must_go}
     left_out = [_without_levels(columns[name]) for name in replaced]
@@ -121,9 +122,9 @@ def _outputs(inputs: Inputs, request: FeatureRequest) -> Outputs:
     return Outputs(roles, centred / np.maximum(np.sqrt(shares @ centred**2), 1e-12))
 
 
-def _may_need_statistics(n_levels: float, sampled: pa.ChunkedArray, request: FeatureRequest) -> bool:
+def _may_need_statistics(n_levels: float, sampled: pa.ChunkedArray, weights: Weights, request: FeatureRequest) -> bool:
     if request.family != "linear":
-        return n_levels > _MANY_LEVELS
+        return n_levels > min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
     return n_levels > MAX_LEVELS / 2 or n_levels * sampled.nbytes / len(sampled) > 2**25
 
 
@@ -154,7 +155,7 @@ def _is_beyond_limits(column: Column, request: FeatureRequest) -> bool:
 
 
 def _has_rare_levels(column: Column, weights: Weights) -> bool:
-    return len(column.levels or ()) * _ROWS_PER_RAW_LEVEL > weights.n_positive
+    return len(column.levels or ()) > min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
 
 
 def _sampled_numbers(

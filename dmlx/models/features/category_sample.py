@@ -122,7 +122,9 @@ class CategorySample:
         root_weights = np.sqrt(self._weights)
         singles = np.stack([self._statistics(self.categories[name]) for name in names], axis=1)
         bases = [_orthonormal(np.vstack([root_weights, lines])) for lines in singles]
-        residuals = np.array([_without(basis, y * root_weights) for basis, y in zip(bases, self._outputs, strict=False)])
+        residuals = np.array(
+            [_without(basis, y * root_weights) for basis, y in zip(bases, self._outputs, strict=False)]
+        )
         min_gain = max(_MIN_GAIN, _MIN_GAIN_IN_ROWS / len(root_weights))
         known = {(name,): self.categories[name] for name in names}
         chosen: list[Combination] = []

@@ -71,7 +71,7 @@ def codes_of(column: Column, rows: pa.Table) -> np.ndarray:
 
 
 def keys_of(columns: Sequence[Column], codes: Sequence[np.ndarray]) -> np.ndarray:
-    """Return a number for each row's combination of `codes`, in which missing is a level. An unseen value gives none."""
+    """Return a number for each row's combination of `codes`, where missing is a level. An unseen value gives none."""
     keys = np.zeros(len(codes[0]), np.int64)
     for column, values in zip(columns, codes, strict=True):
         keys = (keys * radix_of(column) + (values + 1)) % KEY_MODULUS

@@ -120,7 +120,7 @@ def _out_of_fold(rows: pa.Table, fitted: tuple[CategoryStatistics, np.ndarray], 
 
 @kernel(writes=("features",))
 def _look_up(codes: np.ndarray, folds: np.ndarray, lookup: _Lookup, by_fold: np.ndarray, features: np.ndarray) -> None:
-    """Fill `features`, which is (features, rows), for the rows whose level is known. Without `folds`, all are fold 0."""
+    """Fill `features`, which is (features, rows), where the level is known. Without `folds`, every row is in fold 0."""
     width = by_fold.shape[2]
     for combination in range(len(lookup.members)):
         first = lookup.starts[combination]

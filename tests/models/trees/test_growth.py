@@ -219,9 +219,10 @@ class TestCategories:
         chance, best = (1 / n_classes, np.mean(y == ideal)) if n_classes else (0, ideal.var() / y.var())
         assert score - chance > 0.7 * (best - chance)
 
-    def test_an_id_column_is_refused(self):
+    def test_an_id_column_is_refused_without_generated_features(self):
+        tree = dmlx.DecisionTreeRegressor(generate_features=False)
         with pytest.raises(dmlx.DmlxError, match="'id' has 70,000 categories"):
-            dmlx.DecisionTreeRegressor().fit(pd.DataFrame({"id": np.arange(70_000).astype(str), "y": 1.0}), "y")
+            tree.fit(pd.DataFrame({"id": np.arange(70_000).astype(str), "y": 1.0}), "y")
 
 
 class TestBinning:

@@ -153,7 +153,8 @@ def test_category_sets_in_the_top_and_in_subtrees_are_grafted(small_blocks):
 
 
 def test_a_search_too_large_for_one_pass_is_continued():
-    rows, model = awkward_table(2000, 1).select([*FEATURES, "shop", "flag"]), dmlx.DecisionTreeClassifier(max_depth=2)
+    rows = awkward_table(2000, 1).select([*FEATURES, "shop", "flag"])
+    model = dmlx.DecisionTreeClassifier(max_depth=2, generate_features=False)
     expected = whole_bytes(model, rows, "flag")
     with spread(max_histogram_bytes=1, subtree_task_rows=1) as steps:
         assert model_bytes(model.fit(rows, "flag")) == expected
@@ -219,7 +220,7 @@ def test_histograms_and_subtree_rows_keep_to_their_sizes(small_blocks, monkeypat
     monkeypatch.setattr(top_trees, "merge_histograms", lambda *parts: measured(merge(*parts), histogram_sizes))
     monkeypatch.setattr(engine.Blocks, "shuffle", measured_shuffle)
     with spread(max_histogram_bytes=300_000, subtree_task_rows=400, forest_shard_rows=2048) as steps:
-        dmlx.ExtraTreesRegressor(2).fit(frame.assign(y=frame.x + frame.y / 10), "y")
+        dmlx.ExtraTreesRegressor(2, generate_features=False).fit(frame.assign(y=frame.x + frame.y / 10), "y")
     assert 150_000 < max(histogram_sizes) < 310_000
     assert steps["passes"] < 20
     row_bytes = 4 + 2 + 32 + 1
