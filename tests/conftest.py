@@ -20,6 +20,9 @@ if "forkserver" in multiprocessing.get_all_start_methods():
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
     get_mp_context().set_forkserver_preload(["dmlx.cluster.clients", *sorted(set(names.PUBLIC.values()))])
 
+# The tests' tables are small, and a test on a cluster is meant to reach its workers.
+engine.tuning.short_jobs_leave_cluster = False
+
 settings.register_profile("dmlx", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("dmlx")
 

@@ -207,7 +207,7 @@ def disturbed_runs(client: Any, fits: list[str], seed: int) -> list[bool]:
 @contextmanager
 def disturbed_cluster(n_runs: int) -> Iterator[Job]:
     start_workers_quickly()
-    with local_cluster(workers=CORES, threads=1) as client:
+    with engine.tuning.override(short_jobs_leave_cluster=False), local_cluster(workers=CORES, threads=1) as client:
         fits = [list(FITS)[run % len(FITS)] for run in range(n_runs)]
         yield Job(lambda: disturbed_runs(client, fits, seed=0), sum)
 

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -99,6 +99,10 @@ class Inputs:
     def _role_sources(self) -> list[str]:
         fields = (field for field in special_fields(self.table) if has_mark(field, ROLE_SOURCE))
         return [field.name for field in fields]
+
+    def in_driver_if_short(self, seconds_of: Callable[[int, int], float]) -> AbstractContextManager[None]:
+        """Return `Table.in_driver_if_short` for a fit on these inputs."""
+        return self.table.in_driver_if_short(seconds_of)
 
     def decoded_once(self) -> AbstractContextManager[None]:
         """Return a context in which a fit's profile and its encoding share one decoding of the table's files.

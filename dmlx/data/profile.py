@@ -39,6 +39,8 @@ __all__ = [
     "profile",
 ]
 
+_SECONDS_PER_CELL = 3e-9
+_SECONDS_PER_SKETCHED_CELL = 2e-8
 _MANY_COLUMNS = 5000  # whose profiles are so many objects that the garbage collector would slow their making
 
 
@@ -64,8 +66,14 @@ def profile(
     """
     binning = Binning(int(bins), keeps_sketches or not bins)
     key = ("profile", tuple(uses), tuple(uses.values()), weight, binning, max_levels)
+    seconds_per_row = len(uses) * (_SECONDS_PER_SKETCHED_CELL if bins else _SECONDS_PER_CELL)
+
+    def compute() -> Profile:
+        with table.in_driver_if_short(lambda n_rows, _: n_rows * seconds_per_row):
+            return _profile(table, uses, weight, binning, max_levels)
+
     with collection_paused() if len(uses) > _MANY_COLUMNS else nullcontext():
-        return table.memo.keep(key, lambda: _profile(table, uses, weight, binning, max_levels))
+        return table.memo.keep(key, compute)
 
 
 def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Binning, max_levels: int) -> Profile:

@@ -9,7 +9,6 @@ A column's result depends only on the bounds of the blocks, which are the same h
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from dmlx.data.column_profile import ColumnProfile, check_classes, count_levels,
 from dmlx.data.edges import Edges, choose_edges
 from dmlx.data.matrices import MatrixReader
 from dmlx.data.matrix_source import (
-    MatrixSource,
     block_width,
     feature_blocks,
     is_stored_sparse,
@@ -34,7 +32,6 @@ from dmlx.data.plan import Block, block_rows
 from dmlx.data.roles import finite_numbers, weights_of
 from dmlx.data.schemas import LARGEST_EXACT_FLOAT
 from dmlx.data.sketch import Sketch, Sketches
-from dmlx.data.sources import MemorySource
 from dmlx.data.table import Table
 from dmlx.engine import tuning
 from dmlx.engine.reduction import FAN_IN
@@ -134,11 +131,7 @@ def scan(table: Table, requests: list[ColumnProfile], weight: str | None, binnin
         levelled = [request for request in members if request.use in ("categorical", "classes")]
         groups.append(_Group(levelled, batches, weight, binning, n_blocks))
         tasks.append(_reduction(table, members, groups[-1], width, n_partitions))
-    # For a tiny table in this process, a graph on a cluster or on threads would cost more than the work.
-    is_here = isinstance(table.plan.source, MemorySource | MatrixSource) and not table.plan.steps
-    is_tiny = len(table) * len(requests) < 2 * tuning.min_profile_task_cells
-    with engine.inline() if is_here and is_tiny else nullcontext():
-        results = engine.compute(tasks)
+    results = engine.compute(tasks)
     return Profile(results[0].weights, _by_column(requests, groups, results))
 
 

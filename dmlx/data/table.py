@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
 from typing import Any
 
@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import expressions, output, writer
+from dmlx.data.costs import seconds_to_read
 from dmlx.data.describe import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
@@ -226,7 +227,8 @@ class Table(RelationalMethods):
         -------
         pyarrow.Table
         """
-        with self._decoded_by_threads():
+        seconds = partial(seconds_to_read, self.plan, len(self.schema), is_collected=True)
+        with engine.in_driver_if_short(seconds), self._decoded_by_threads():
             tasks = self.plan.pieces(self.columns).per_partition("table-read", output.all_rows, self.schema)
             return joined(engine.compute(tasks))
 
@@ -298,6 +300,21 @@ class Table(RelationalMethods):
             raise unknown("column", next(name for name in columns if name not in known), self.columns)
         check_unique(columns, "the selection")
         return pa.schema(map(self.schema.field, columns))
+
+    def in_driver_if_short(
+        self, seconds_of: Callable[[int, int], float] = lambda n_rows, n_columns: 0.0
+    ) -> AbstractContextManager[None]:
+        """Return the context for a job that reads this table, and then takes ``seconds_of(n_rows, n_columns)``.
+
+        A short job stays in the driver, if that can read the rows itself. See `engine.in_driver_if_short`.
+        """
+
+        def estimate() -> float:
+            seconds = seconds_of(self.plan.source.n_rows, len(self.schema))
+            is_long = seconds > tuning.max_short_job_seconds
+            return seconds if is_long else seconds + seconds_to_read(self.plan, len(self.schema))
+
+        return engine.in_driver_if_short(estimate)
 
     def first_rows(self, n: int) -> pa.Table:
         """Return the first `n` rows as an Arrow table, and read no more source batches than that takes."""
@@ -511,9 +528,13 @@ class Table(RelationalMethods):
     def source_batch_offsets(self) -> np.ndarray:
         """Return each source batch's first row number, and then the table's length. A filter makes this cost a pass."""
         if self.plan.is_filtered:
-            return self._row_memo.keep("offsets", lambda: offsets_of(self.per_source_batch("table-count", len, [])))
+            return self._row_memo.keep("offsets", self._count_rows)
         starts = np.arange(self.plan.n_source_batches + 1) * self.plan.source_batch_rows
         return np.minimum(starts, self.plan.source.n_rows)
+
+    def _count_rows(self) -> np.ndarray:
+        with self.in_driver_if_short():
+            return offsets_of(self.per_source_batch("table-count", len, []))
 
     def _without_other_files(self, condition: expressions.Expression) -> "Table":
         """Leave out the files whose hive keys fail one of the conditions that `condition` joins with AND."""

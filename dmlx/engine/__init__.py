@@ -6,6 +6,7 @@ from dask.utils import format_bytes
 from dmlx.engine.backends import (
     compute,
     compute_one,
+    constants_if_here,
     cores,
     in_this_process,
     inline,
@@ -56,6 +57,7 @@ from dmlx.engine.jobs import JobInput, JobSize, iterate_fits, iterate_jobs, run_
 from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.reduction import Reduction, add
 from dmlx.engine.shards import Shards, ShardSpec, cache_shards
+from dmlx.engine.short_jobs import in_driver_if_short
 from dmlx.engine.shuffle import Addressed
 from dmlx.engine.spans import listed_as, span
 from dmlx.engine.storage import Budget, StoredList
@@ -92,12 +94,14 @@ __all__ = [
     "compute",
     "compute_in_batches",
     "compute_one",
+    "constants_if_here",
     "copies_per_worker",
     "cores",
     "exportable",
     "fits_in_cache",
     "fits_in_model",
     "format_bytes",
+    "in_driver_if_short",
     "in_this_process",
     "inline",
     "is_part_of_task",

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager
 from functools import cache
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 import dask
@@ -107,7 +108,9 @@ class LocalBackend:
                 waiting.remove(key)
                 report(len(keys) - len(waiting))
 
-        if self.get is dask.get and (calls := _few_calls_in_order(tasks)) is not None:
+        is_serial = self.get is dask.get
+        calls = _few_calls_in_order(tasks) if is_serial or (context.is_short.get() and self._shares_memory) else None
+        if calls is not None and (is_serial or _is_chain(calls)):
             return _call_in_order(calls, tasks, after_task)
         graph = dask_graph(tasks, _held_here, lambda key: key)
         # Concurrent fits share one pool, so that together they use each core once.
@@ -208,6 +211,11 @@ def _few_calls_in_order(tasks: Sequence[Task]) -> _Calls | None:
     return calls
 
 
+def _is_chain(calls: _Calls) -> bool:
+    """Return whether each call needs the one before it, so that a second thread would have nothing to do."""
+    return all(earlier in calls[later][1] for earlier, later in pairwise(calls))
+
+
 def _call_in_order(calls: _Calls, tasks: Sequence[Task], after_task: Callable[[Any], None]) -> list[Any]:
     results: dict[Task, Any] = {}
 
@@ -301,6 +309,14 @@ def release(tasks: Sequence[Task]) -> None:
     """Undo `persist`, for tasks that later ones would keep alive. A result that is needed again is computed again."""
     for task in tasks:
         task.held.clear()
+
+
+def constants_if_here(args: Sequence[Any]) -> list[Any] | None:
+    """Return the broadcast values among `args`, or None if a task among them has no result in this process."""
+    tasks = split_arguments(tuple(args))[1]
+    if not all(task.is_constant or _HERE in task.held for task in tasks):
+        return None
+    return [task.args[0] for task in tasks if task.is_constant]
 
 
 def cores() -> int:

@@ -104,6 +104,7 @@ Event = Progress | Point | Note | Shares | Rows | Score
 backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
 is_concurrent = Setting[bool]("is_concurrent", False)  # true in the threads that `run_concurrently` starts
+is_short = Setting[bool]("is_short", False)  # true within a job that `in_driver_if_short` found short
 scope = Setting[tuple[str, ...]]("scope", ())
 loop_scope = Setting[tuple[str, ...] | None]("loop_scope", None)
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())

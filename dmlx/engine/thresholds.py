@@ -14,6 +14,10 @@ from typing import Any
 class Tuning:
     """The thresholds. `tuning` is the only instance."""
 
+    # Short jobs
+    max_short_job_seconds: float = 0.25  # on one core; a longer job is worth the graphs of a cluster
+    short_jobs_leave_cluster: bool = True  # tests turn this off, so that their small tables reach the workers
+
     # Passes and loops
     direct_calls: bool = True  # whether a pass over cached partitions may skip the scheduler
     direct_retry_seconds: float = 0.25  # after a direct pass has failed, passes are task graphs for this long
@@ -126,7 +130,6 @@ class Tuning:
     max_kept_index_cells: int = 2**25  # of a model whose indexes are kept from one search to the next
     ratings_per_shard: int = 4_000_000
     max_driver_ratings: int = 2**20  # the driver sorts a table of this many rows into shards itself, with no shuffle
-    max_driver_recommender_seconds: float = 0.5  # on one core; a longer fit is left to the cluster
     max_collected_ratings: int = 2**23  # a model of more rows keeps them in parts; this changes the form of its file
     ratings_per_model_part: int = 2**22  # this too changes the form of the file, but no prediction
     max_gathered_ratings: int = 2**21  # of their neighbours, for one batch of users of a spread user-based model

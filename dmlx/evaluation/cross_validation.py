@@ -14,7 +14,7 @@ from dmlx.data.table import Table
 from dmlx.evaluation.bootstrap.intervals import percentile
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options
+from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options, in_driver_if_short
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Lines, Listing
 from dmlx.rules import BOOLEAN, N_JOBS
@@ -90,12 +90,13 @@ def validate_all(
 ) -> list["CrossValidation"]:
     """Cross-validate `estimators`, all on the folds that suit the first of them."""
     models = list(map(as_estimator, estimators))
-    trials = [
-        ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model))
-        for model in models
-    ]
-    validation = FoldRunner.of(models[0], inputs, cv, resampling.random_state)
-    outcomes = validation.run(trials, Options(keeps_models))
+    with in_driver_if_short(models, inputs, cv, resampling.n_resamples):
+        trials = [
+            ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model))
+            for model in models
+        ]
+        validation = FoldRunner.of(models[0], inputs, cv, resampling.random_state)
+        outcomes = validation.run(trials, Options(keeps_models))
     return [
         CrossValidation(
             **vars(outcome.test),

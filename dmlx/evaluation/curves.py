@@ -18,7 +18,7 @@ from dmlx.evaluation.candidates import MAX_CANDIDATES, check_name, with_params
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, shared_metrics, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options, TrialResult
+from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options, TrialResult, in_driver_if_short
 from dmlx.models.pipeline import as_estimator
 from dmlx.plots.specs import ChartSpec, Lines
 
@@ -83,7 +83,8 @@ def learning_curve(
     inputs = Inputs.of(X, y, sample_weight, groups)
     resampling = Resampling(n_resamples, confidence_level, random_state)
     scorer = Scorer.before_fitting(model, inputs, _first_or_named({"the model": model}, scoring), pos_label, resampling)
-    with engine.span("learning curve"), engine.limited_threads(n_jobs):
+    placement = in_driver_if_short([model] * len(train_sizes), inputs, cv, n_resamples)
+    with engine.span("learning curve"), engine.limited_threads(n_jobs), placement:
         validation = FoldRunner.of(model, inputs, cv, random_state)
         trials = [ModelTrial(model, scorer, share) for share in _shares(train_sizes, validation)]
         outcomes = validation.run(trials, Options(scores_training=True))
@@ -179,7 +180,8 @@ def validation_curve(
     trials = [
         ModelTrial(model, Scorer.before_fitting(model, inputs, scoring, pos_label, resampling)) for model in models
     ]
-    with engine.span("validation curve"), engine.limited_threads(n_jobs):
+    placement = in_driver_if_short(models, inputs, cv, n_resamples)
+    with engine.span("validation curve"), engine.limited_threads(n_jobs), placement:
         outcomes = FoldRunner.of(models[0], inputs, cv, random_state).run(trials, Options(scores_training=True))
     return ScoreCurve.of("Validation curve", param_name, list(param_range), outcomes)
 

@@ -30,6 +30,7 @@ from dmlx.evaluation.scorer import (
     Scorer,
     Scoring,
     metrics_for,
+    seconds_to_resample,
     with_evaluation_parameters,
     with_own_groups,
 )
@@ -106,7 +107,15 @@ def permutation_importance(
     resampling.check_size(int(n_repeats) * len(model.input_columns))
     inputs = _only_needed_columns(model, inputs)
     model = model.delegate()
-    with engine.span("permutation importance"), engine.limited_threads(n_jobs):
+
+    def seconds(n_rows: int, n_columns: int) -> float:
+        return n_repeats * n_columns * (model._seconds_to_predict(n_rows) + seconds_to_resample(n_rows, n_resamples))
+
+    with (
+        engine.span("permutation importance"),
+        engine.limited_threads(n_jobs),
+        inputs.table.in_driver_if_short(seconds),
+    ):
         scorer = Scorer.after_fitting(model, inputs, metrics[:1], pos_label, resampling)
         is_by_class = len(scorer.task.classes or ()) and len(scorer.task.outputs) > 1
         if (scoring is not None and len(metrics) > 1) or is_by_class:

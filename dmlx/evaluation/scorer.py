@@ -142,6 +142,11 @@ class Assessment(NamedTuple):
     measurement: Measurement | None = None
 
 
+def seconds_to_resample(n_rows: int, n_resamples: int) -> float:
+    """Return roughly how long one core takes to score so many predictions, with intervals."""
+    return 1e-9 * n_rows * (50 + 3 * n_resamples)
+
+
 def is_scorable(model: Estimator) -> bool:
     """Return whether `model` has any score."""
     return isinstance(model.delegate(), Supervised | ScoredByUnit)

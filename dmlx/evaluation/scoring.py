@@ -11,7 +11,15 @@ from dmlx import engine
 from dmlx.data.dataset import Inputs
 from dmlx.evaluation.bootstrap.intervals import Interval, across_periods, percentile, wilson_if_extreme
 from dmlx.evaluation.results import Result, percent
-from dmlx.evaluation.scorer import Assessment, Resampling, Scorer, Scoring, with_evaluation_parameters, with_own_groups
+from dmlx.evaluation.scorer import (
+    Assessment,
+    Resampling,
+    Scorer,
+    Scoring,
+    seconds_to_resample,
+    with_evaluation_parameters,
+    with_own_groups,
+)
 from dmlx.metrics import threshold_curves
 from dmlx.metrics.catalogue import is_metric, metric_named
 from dmlx.metrics.functions import confusion_frame
@@ -76,7 +84,11 @@ def evaluate(
 def evaluate_inputs(model: Any, inputs: Inputs, scoring: Scoring, pos_label: Any, resampling: Resampling) -> "Scores":
     """Do the work of `evaluate`."""
     model = as_fitted(model, inputs)
-    with engine.span("evaluate"):
+
+    def seconds(n_rows: int, n_columns: int) -> float:
+        return model._seconds_to_predict(n_rows) + seconds_to_resample(n_rows, resampling.n_resamples)
+
+    with engine.span("evaluate"), inputs.table.in_driver_if_short(seconds):
         scorer = Scorer.after_fitting(model, inputs, scoring, pos_label, resampling).with_curves(model)
         return Scores(scorer, [scorer.assess(model, with_own_groups(model, inputs))], 1, inputs.weight is not None)
 

@@ -27,7 +27,17 @@ from dmlx.evaluation import candidates
 from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
 from dmlx.evaluation.scorer import Resampling, Scorer, predicted_quantile, shared_metrics
 from dmlx.evaluation.scoring import Scores
-from dmlx.evaluation.trials import CV, FoldRunner, ModelTrial, Options, TrialResult, count_folds, inputs_for_fit
+from dmlx.evaluation.trials import (
+    CV,
+    FoldRunner,
+    ModelTrial,
+    Options,
+    TrialResult,
+    count_folds,
+    in_driver_if_short,
+    inputs_for_fit,
+    seconds_to_validate,
+)
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.metrics.custom import MetricFunction
 from dmlx.models.base import Estimator, Regressor, is_state
@@ -109,6 +119,13 @@ class _Search(Estimator):
     def _count_candidates(self) -> int:
         """Return the most candidates that there can be, without building them."""
         raise NotImplementedError
+
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        valid = [model for model in self._models_or_errors(self._candidates()) if not isinstance(model, str)]
+        return seconds_to_validate(valid, self.cv, self.n_resamples, n_rows, n_columns)
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return self.delegate()._seconds_to_predict(n_rows)
 
     def _work(self) -> Work:
         """Estimate the work as if every candidate were as large as `estimator`."""
@@ -192,7 +209,9 @@ class _Search(Estimator):
         self.check_params()
         settings = self._candidates()
         models = self._models_or_errors(settings)
-        with engine.span(type(self).__name__), engine.limited_threads(self.n_jobs):
+        valid = [model for model in models if not isinstance(model, str)]
+        placement = in_driver_if_short(valid, inputs, self.cv, self.n_resamples)
+        with engine.span(type(self).__name__), engine.limited_threads(self.n_jobs), placement:
             outcomes, splitter = self._try_all(models, inputs)
             state = self._rank(settings, outcomes)
             if self.refit:

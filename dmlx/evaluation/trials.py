@@ -4,10 +4,11 @@ A job is one fold and a batch of models. Its models run concurrently on one trai
 profile and its bins. Only a few jobs run at a time, and a model is dropped once it is scored unless it is asked for.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
@@ -22,7 +23,7 @@ from dmlx.data.dataset import Inputs, Length
 from dmlx.data.memo import Memo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, RunError
-from dmlx.evaluation.scorer import Assessment, Scorer
+from dmlx.evaluation.scorer import Assessment, Scorer, seconds_to_resample
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
@@ -40,6 +41,7 @@ DMLX_CV = whole(2, MAX_FOLDS) | Rule("one of dmlx's splitters", lambda value: is
 CV = DMLX_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
 
 _MODELS_PER_JOB = 16
+_SECONDS_PER_TRIAL = 3e-3  # the fixed cost of fitting and scoring on one fold
 _CONCURRENT_MODELS = 3
 _OUT_OF_BAG_OPTIONS = ("oob_score", "oob_importance")  # they change no prediction, so a dropped model skips them
 
@@ -146,6 +148,24 @@ def splitter_for(model: Estimator, cv: int | Splitter, has_groups: bool, seed: i
     if isinstance(cv, Splitter):
         return cv
     return shuffled_folds(cv, seed, has_groups=has_groups, by_class=isinstance(model.delegate(), Classifier))
+
+
+def seconds_to_validate(models: Sequence[Estimator], cv: Any, n_resamples: int, n_rows: int, n_columns: int) -> float:
+    """Return roughly how long one core takes to cross-validate all of `models`, or infinity if that is unknown."""
+    if not DMLX_CV.accepts(cv):
+        return math.inf
+    for model in models:
+        model.check_params()
+    n_folds = n_rows if isinstance(cv, LeaveOneOut) else count_folds(cv)
+    seconds_per_fold = sum(_SECONDS_PER_TRIAL + model._seconds_to_fit(n_rows, n_columns) for model in models)
+    return max(1, n_folds) * seconds_per_fold + len(models) * seconds_to_resample(n_rows, n_resamples)
+
+
+def in_driver_if_short(
+    models: Sequence[Estimator], inputs: Inputs, cv: Any, n_resamples: int
+) -> AbstractContextManager[None]:
+    """Return the context in which to cross-validate `models`. See `engine.in_driver_if_short`."""
+    return inputs.table.in_driver_if_short(partial(seconds_to_validate, models, cv, n_resamples))
 
 
 def count_folds(cv: Any) -> int:

@@ -7,7 +7,7 @@ called ``proba_<label>``, as `dmlx.predict` writes them, are matched to their cl
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from decimal import Decimal
 from functools import reduce
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ from dmlx.metrics.measure import (
     measured,
     merged_classes,
     positive_class,
+    seconds_to_measure,
 )
 
 
@@ -148,7 +149,7 @@ class NumericArguments:
         )
 
     def _computing(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.is_lazy else engine.in_this_process()
+        return self._selected.in_driver_if_short(seconds_to_measure) if self.is_lazy else engine.in_this_process()
 
     def _classes_in(self, column: str) -> pa.Array:
         if self._arrays is not None:

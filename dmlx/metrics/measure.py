@@ -198,6 +198,11 @@ def positive_class(classes: pa.Array, pos_label: Any) -> int | None:
     return position
 
 
+def seconds_to_measure(n_rows: int, n_columns: int) -> float:
+    """Return roughly how long one core takes to compute a score, which may have to sort the rows."""
+    return 2e-8 * n_rows * n_columns
+
+
 def measure(blocks: engine.Blocks, task: ScoringTask) -> engine.Task:
     """Return a task that measures blocks of `Scored` in one pass. For areas and curves, use `measured`."""
     return blocks.map(_summarise, task.summaries, task.shape).reduce("score", _merge, _rank_and_finish, task)

@@ -4,7 +4,6 @@ Each takes flat arrays with `groups`, the query of each row; or 2-d arrays with 
 together with ``data=``, a table of any size: ``ndcg_score("label", "prediction", groups="qid", k=10, data=scored)``.
 """
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from dmlx.data.roles import finite_numbers, labels_of, weights_of
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError
+from dmlx.metrics.measure import seconds_to_measure
 from dmlx.metrics.ranking_queries import RankMetric, query_sums
 from dmlx.rules import NONE, one_of, whole
 
@@ -247,7 +247,7 @@ def _measure(metric: RankMetric, y_true: Any, y_score: Any, groups: Any, sample_
     table, names = with_roles(pa.table({"none": pa.nulls(len(y_true))}) if data is None else data, **given)
     roles = QueryRoles(str(names["y_true"]), str(names["groups"]), names["sample_weight"])
     score = str(names["y_score"])
-    with nullcontext() if is_lazy(data) else engine.in_this_process():
+    with table.in_driver_if_short(seconds_to_measure) if is_lazy(data) else engine.in_this_process():
         roles.check(table, score)
         sums = grouped_blocks(table, roles.query, [*roles.columns, score]).map(_block_sums, metric, roles, score)
         numerator, denominator = engine.compute_one(sums.reduce("rank-score", engine.add))

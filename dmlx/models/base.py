@@ -4,6 +4,7 @@ A new model declares `_rules` for its parameters, and implements `_fit` over a `
 Arrow rows to an array. Attributes whose names end in an underscore are its state: they, and nothing else, are saved.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -79,6 +80,7 @@ class Estimator(BaseEstimator):
         fitted = type(self)(**self.get_params(deep=False))
         with (
             engine.span(type(self).__name__),
+            inputs.in_driver_if_short(self._seconds_to_fit),
             engine.resumable(fitted, inputs),
             engine.limited_threads(getattr(self, "n_jobs", None)),
             engine.single_threaded_blas(),
@@ -145,6 +147,17 @@ class Estimator(BaseEstimator):
     def _nanoseconds_per_row(self) -> float:
         """Return roughly how long a row takes to predict. That decides how many rows are worth a second thread."""
         return 1000.0
+
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        """Return roughly how long a fit takes on one core, from valid parameters alone, or infinity if that is unknown.
+
+        Only a short fit stays in the driver when there is a cluster.
+        """
+        return math.inf
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        """Return the same for scoring rows with the fitted model. It is infinite if the workers hold any state."""
+        return 1e-9 * n_rows * self._nanoseconds_per_row()
 
     def _path_position(self) -> tuple[str, float] | None:
         """Return a name for the model's other parameters and a position, if its fit can continue from a similar one.
@@ -290,10 +303,10 @@ class Supervised(Estimator):
         """
         check_is_fitted(self)
         inputs = Inputs.to_score(X, y, sample_weight)
-        task = ScoringTask.of(
-            inputs.table, inputs.target, [self._default_score], classes=getattr(self, "labels_", None)
-        )
-        return engine.compute_one(measure(self.scored_blocks(inputs, task), task)).scores[0].value
+        with inputs.table.in_driver_if_short(lambda n_rows, _: self._seconds_to_predict(n_rows)):
+            classes = getattr(self, "labels_", None)
+            task = ScoringTask.of(inputs.table, inputs.target, [self._default_score], classes=classes)
+            return engine.compute_one(measure(self.scored_blocks(inputs, task), task)).scores[0].value
 
     def check_roles(self, inputs: Inputs) -> pa.Array | None:
         """Raise what `fit` would for a bad target or weight, without reading features. Return any classes."""

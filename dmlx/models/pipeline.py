@@ -176,6 +176,12 @@ class Chain(Estimator):
         self._set_fitted_steps(steps)
         return self
 
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        return sum(step._seconds_to_fit(n_rows, n_columns) for _, step in _without_skipped(self.steps))
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return sum(step._seconds_to_predict(n_rows) for _, step in self._active)
+
     def _set_fitted_steps(self, steps: Steps) -> None:
         """Keep the steps, and find the chain's input: each column that a step reads and no earlier step made."""
         needed: dict[str, Column] = {}

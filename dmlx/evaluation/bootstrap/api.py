@@ -92,16 +92,17 @@ def bootstrap(
     by = _names(by, "by")
     stratify = [*_names(stratify, "stratify"), *sample_strata]
     statistic.check(table)
-    units = number_units(table, groups=groups, stratify=stratify, by=by)
-    if units.is_pooled and statistic.needs_single_groups:
-        limit = engine.tuning.max_listed_groups
-        raise DmlxError(f"{statistic} can be resampled over at most {limit:,} groups. Aggregate them first.")
-    _check_size(statistic, n_resamples, len(units.labels))
-    key = stream_key(random_state, "resamples")
-    largest_cell = int(np.bincount(units.cells, units.sizes).max())
-    n_slots = min(largest_cell, _JACKKNIFE_SLOTS) if method == "bca" else 0
-    draws = Draws(key, int(n_resamples), units.sizes, units.cells, n_slots)
-    replicates = statistic.replicates(units.table, units.column, draws, ResampleDesign([*by, *stratify], groups))
+    with table.in_driver_if_short(lambda n_rows, _: n_rows * n_resamples * statistic.seconds_per_draw):
+        units = number_units(table, groups=groups, stratify=stratify, by=by)
+        if units.is_pooled and statistic.needs_single_groups:
+            limit = engine.tuning.max_listed_groups
+            raise DmlxError(f"{statistic} can be resampled over at most {limit:,} groups. Aggregate them first.")
+        _check_size(statistic, n_resamples, len(units.labels))
+        key = stream_key(random_state, "resamples")
+        largest_cell = int(np.bincount(units.cells, units.sizes).max())
+        n_slots = min(largest_cell, _JACKKNIFE_SLOTS) if method == "bca" else 0
+        draws = Draws(key, int(n_resamples), units.sizes, units.cells, n_slots)
+        replicates = statistic.replicates(units.table, units.column, draws, ResampleDesign([*by, *stratify], groups))
     result = _summarise(
         replicates, draws, _index(units, by, replicates.names), statistic.name, method, confidence_level
     )

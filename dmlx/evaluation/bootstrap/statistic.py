@@ -6,6 +6,7 @@ take a weighted fit for each replicate. Only a Python function needs each resamp
 As in SQL, a row in which one of a statistic's numeric columns is missing takes no part in it.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -71,6 +72,7 @@ class Statistic:
     needs_single_groups = False  # as a sum does: pooling groups into larger units would change its spread
     n_results = 1  # for each replicate and cell, as far as that is known beforehand
     max_values = 2**26  # resamples times cells times results
+    seconds_per_draw = math.inf  # roughly, for one row in one resample, if that is known
 
     def check(self, table: Table) -> None:
         """Raise a `DmlxError` if `table` does not suit. No rows are read."""
@@ -107,6 +109,7 @@ class OfSums(Statistic):
     weight: str | None = None
     is_anchored: bool = False  # as in `Summands`
     needs_single_groups: bool = False
+    seconds_per_draw = 5e-10
 
     @property
     def _input_columns(self) -> list[str]:
@@ -172,6 +175,7 @@ class DifferenceOfMeans(Statistic):
     column: str
     between: str
     levels: tuple[Any, Any] | None
+    seconds_per_draw = 1e-9
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -225,6 +229,7 @@ class Quantiles(Statistic):
     name: str
     column: str
     shares: dict[str, float]  # by the name of each result, ascending
+    seconds_per_draw = 2e-9
 
     @property
     def n_results(self) -> int:  # type: ignore[override]
@@ -256,6 +261,7 @@ class OfPredictions(Statistic):
     predictions: Sequence[str]
     weight: str | None
     pos_label: Any
+    seconds_per_draw = 3e-9
 
     def check(self, table: Table) -> None:
         table.schema_of([name for name in dict.fromkeys([self.truth, *self.predictions, self.weight]) if name])

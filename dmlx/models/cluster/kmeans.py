@@ -247,6 +247,11 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         )
         self._set_labels(data, shards, self._set_results(clusterings, sample))
 
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        n_rounds = min(self.max_iter, 30)
+        nanoseconds_per_row = sum(10 + n_columns * (0.3 + 0.02 * k) for k in self._sizes)
+        return 1e-9 * self._n_starts * n_rounds * n_rows * nanoseconds_per_row
+
     def _check_sizes(self, n_rows: int) -> None:
         """Refuse what the profile rules out, before the rows are read again."""
         n_terms = self.encoding_.n_terms

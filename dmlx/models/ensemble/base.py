@@ -6,6 +6,7 @@ the source is read and binned once, and they are fitted on that one column.
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,6 +32,8 @@ from dmlx.plots.specs import Bars, ChartSpec
 _BYTES_PER_ROW = 100
 _BYTES_PER_BIN = 3
 _BYTES_PER_NUMBER = 16
+_SECONDS_PER_MEMBER = 2e-3  # the fixed cost of a fit
+_TYPICAL_CLASSES = 5  # of one-vs-rest, before the rows are read
 
 _ESTIMATOR = rules.Rule(
     "a dmlx or scikit-learn estimator", lambda value: hasattr(value, "__sklearn_tags__") and not isinstance(value, type)
@@ -161,6 +164,16 @@ class Ensemble(Supervised):
         if self.estimator is None:
             return self._default_member()
         return as_estimator(self.estimator, is_member=True)
+
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        n_members = getattr(self, "n_estimators", _TYPICAL_CLASSES)
+        return n_members * (_SECONDS_PER_MEMBER + self._member._seconds_to_fit(n_rows, n_columns))
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return sum(
+            member._seconds_to_predict(n_rows) if isinstance(member, Supervised) else math.inf
+            for member in self.estimators_
+        )
 
     def check_params(self) -> None:
         """Raise a `ParameterError` for the first bad parameter of the ensemble or its member. No data is needed."""

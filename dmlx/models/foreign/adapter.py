@@ -131,6 +131,9 @@ class ForeignModel(Supervised):
             inputs = replace(inputs, shared_features=[ColumnProfile(_raw_column(entry), "ordered") for entry in schema])
         return super()._load(inputs)
 
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return math.inf
+
     def _fit(self, data: Dataset) -> None:
         schema = data.table.schema_of(self.input_columns)
         self.format_ = FrameFormat() if self._takes_frame(schema) else None

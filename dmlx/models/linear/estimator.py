@@ -252,6 +252,12 @@ class LinearModel(SolverModel):
         self._path = inputs.path
         return super()._load(inputs)
 
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        if self.solver in ("gd", *STOCHASTIC):
+            return 1e-9 * (self.max_iter or 100) * n_rows * (40 + 2 * n_columns)
+        n_steps = 1 if self._target_use == "response" else 10
+        return 1e-9 * (n_steps * n_rows * (20 + n_columns + 0.02 * n_columns**2) + 0.1 * n_columns**3)
+
     def _path_position(self) -> tuple[str, float] | None:
         """Strong penalties come first. A fit that may stop short is left out, since its start would show."""
         if self.solver in ("gd", *STOCHASTIC) or self.max_iter is not None or self.tol is not None:

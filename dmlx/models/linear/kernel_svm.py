@@ -287,6 +287,13 @@ class KernelSVC(MarginClassifier, SolverModel):
     ) -> None:
         self._set_arguments(locals())
 
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        n_landmarks = min(n_rows, self.n_components)
+        return 1e-9 * n_landmarks * (n_rows * (30 + 0.05 * n_columns + 0.1 * n_landmarks) + n_landmarks**2)
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return 1e-9 * n_rows * self.n_components * (3 + 0.05 * len(self.columns_))
+
     def _fit(self, data: Dataset) -> None:
         self.encoding_ = fit_encoding(data.features, self.standardize)
         weight_ratio = self._profile_weights(data)

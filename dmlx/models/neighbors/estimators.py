@@ -5,6 +5,7 @@ stay on the workers. `queries` has the task graph of a search, and `search` has 
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -195,6 +196,13 @@ class _NeighborsBase(Estimator):
 
     def _nanoseconds_per_row(self) -> float:
         return brute_force_nanoseconds(self.n_samples_fit_, len(self.columns_), self.n_neighbors)
+
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        """This includes a search for a fifth of the rows, as in a fold, since the fit alone only stores them."""
+        return 1e-9 * n_rows / 5 * brute_force_nanoseconds(n_rows, n_columns, self.n_neighbors)
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return super()._seconds_to_predict(n_rows) if self.rows_.held else math.inf
 
     def _summary(self) -> Summarize:
         """Return the function that turns neighbour lists into the array that this model predicts from."""

@@ -185,6 +185,12 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         check_is_fitted(self)
         return [column.name + suffix for column in self._changed for suffix in self._suffixes(column)]
 
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        return 5e-9 * n_rows * n_columns
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return 1e-9 * n_rows * len(getattr(self, "columns_", ()))
+
     def _load(self, inputs: Inputs) -> Dataset:
         """Profile only the columns that this step changes, and set `changed_`."""
         self._require_columns("passthrough", inputs.table)

@@ -88,6 +88,9 @@ class PointwiseRanker(Ranker):
         self.has_names_ = self.estimator_.has_names_
         return self
 
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return self.estimator_._seconds_to_predict(n_rows)
+
     def _predict(self, rows: pa.Table) -> np.ndarray:
         return self.estimator_._predict(rows)
 

@@ -5,6 +5,7 @@ what the users have seen is a `SpreadMatrix`. Each task then works with a copy o
 that task's users. A user-based model also reads other users' rows, from parts that may be on the worker's disk.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import partial
@@ -303,6 +304,10 @@ class Recommender(ScoredByUnit):
         """Return roughly how much memory each worker needs for the subclass's state."""
         raise NotImplementedError
 
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        """Scoring ranks all the items for each user, and may need ratings that the workers hold."""
+        return math.inf
+
     def _seconds_to_learn(self, rows_per_user: np.ndarray, rows_per_item: np.ndarray) -> float:
         """Return roughly how long `_learn` takes on one core."""
         raise NotImplementedError
@@ -352,13 +357,13 @@ class Recommender(ScoredByUnit):
         (users, rows_per_user), (items, rows_per_item) = ids
         subject = f"The model holds {len(users):,} users and {len(items):,} items"
         engine.require_on_worker(self._bytes_per_worker(len(users), len(items)), subject, USE_LARGER_WORKERS)
-        is_quick = self._seconds_to_learn(rows_per_user, rows_per_item) <= engine.tuning.max_driver_recommender_seconds
-        if blocks is not None and (is_quick or engine.shares_memory()):
-            with engine.in_this_process():
-                self._fit_ratings(ratings_of_blocks(blocks, columns, ids), columns)
-        else:
-            collect = len(data.table) <= engine.tuning.max_collected_ratings
-            self._fit_ratings(load_ratings(data.table, columns, ids, collect), columns)
+        seconds = math.inf if blocks is None else self._seconds_to_learn(rows_per_user, rows_per_item)
+        with engine.in_driver_if_short(lambda: seconds):
+            if blocks is not None and engine.shares_memory():
+                ratings = ratings_of_blocks(blocks, columns, ids)
+            else:
+                ratings = load_ratings(data.table, columns, ids, len(data.table) <= engine.tuning.max_collected_ratings)
+            self._fit_ratings(ratings, columns)
 
     def _fit_ratings(self, ratings: Ratings, columns: RatingColumns) -> None:
         self.is_implicit_ = columns.is_implicit

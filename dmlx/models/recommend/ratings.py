@@ -119,7 +119,8 @@ def read_if_small(table: Table, columns: RatingColumns) -> list[Block] | None:
     max_rows = min(engine.tuning.max_driver_ratings, engine.tuning.max_collected_ratings)
     if not 0 < len(table) <= max_rows or engine.requested_plan() == "spread":
         return None
-    by_partition = engine.compute(table.blocks(columns.names).per_partition("ratings-read"))
+    with table.in_driver_if_short():
+        by_partition = engine.compute(table.blocks(columns.names).per_partition("ratings-read"))
     return [block for blocks in by_partition for block in blocks]
 
 

@@ -109,6 +109,11 @@ class BinnedModel(GeneratingModel):
         """Return the fewest rows of a node that may split."""
         return max(_as_rows(getattr(self, "min_samples_split", 2), data), 2 * self._min_leaf(data))
 
+    def _expected_depth(self, n_rows: int) -> float:
+        """Return roughly how many splits a row passes in a tree."""
+        max_depth, max_leaves = self._size_limits()
+        return min(max_depth, math.log2(2 + min(n_rows, max_leaves)))
+
     def _n_tried(self, n_features: int, parameter: str = "max_features") -> int:
         """Return how many features each node tries, or how many another such `parameter` asks for."""
         requested = getattr(self, parameter)
@@ -173,6 +178,11 @@ class TreeModel(BinnedModel):
     _family = "trees"
 
     criterion: str
+
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        n_tried = self.max_features if isinstance(self.max_features, Integral) else self._n_tried(max(1, n_columns))
+        nanoseconds_per_tree = 50_000 + n_rows * self._expected_depth(n_rows) * (12 + 2 * n_tried)
+        return 1e-9 * (30 * n_rows * n_columns + getattr(self, "n_estimators", 1) * nanoseconds_per_tree)
 
     def _fit_one_tree(self, data: Dataset) -> None:
         plan, _ = self._prepare(data, n_trees=1)

@@ -71,9 +71,9 @@ def test_shuffled_shards_give_the_same_bytes_as_the_drivers(model, target, on_cl
     if on_cluster:
         request.getfixturevalue("cluster")
     repeated = pd.concat([split[0], split[0][:200].assign(rating=1.3)])
-    tune(max_block_rows=1024)
+    tune(max_block_rows=1024, short_jobs_leave_cluster=True)
     expected = model_bytes(clone(model).fit(repeated, target))
-    tune(**{"max_driver_recommender_seconds" if on_cluster else "max_driver_ratings": 0})
+    tune(**{"max_short_job_seconds" if on_cluster else "max_driver_ratings": 0})
     assert model_bytes(clone(model).fit(repeated, target)) == expected
 
 

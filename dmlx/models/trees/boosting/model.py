@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +13,7 @@ import pyarrow as pa
 from sklearn.utils.validation import check_is_fitted
 
 from dmlx import engine, rules
+from dmlx.data.costs import seconds_to_read
 from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.inputs import as_table, is_lazy
 from dmlx.data.packed import MAX_SPARSE_COLUMNS
@@ -117,6 +120,16 @@ def _check_histogram_size(params: BoostingParams) -> None:
 class _WithValidation(Inputs):
     validation: Inputs | None = None
 
+    def in_driver_if_short(self, seconds_of: Callable[[int, int], float]) -> AbstractContextManager[None]:
+        """The driver must be able to read the validation table too, and each round scores it."""
+        assert self.validation is not None
+        plan = self.validation.table.plan
+
+        def with_validation(n_rows: int, n_columns: int) -> float:
+            return seconds_to_read(plan, n_columns) + seconds_of(n_rows + plan.source.n_rows, n_columns)
+
+        return self.table.in_driver_if_short(with_validation)
+
 
 class BoostedModel(BinnedModel):
     """The base of the boosted models. A subclass gives the loss, and may bin its blocks in its own way."""
@@ -153,6 +166,12 @@ class BoostedModel(BinnedModel):
     @property
     def _loss(self) -> Loss:
         raise NotImplementedError
+
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        n_leaves = 2 ** self._expected_depth(n_rows // 20)
+        nanoseconds_per_tree = 100_000 + n_rows * (20 + 2 * n_columns) + 300 * n_leaves * n_columns
+        n_rounds = self.n_estimators if isinstance(self.n_estimators, Integral) else math.inf
+        return 1e-9 * (30 * n_rows * n_columns + float(n_rounds) * nanoseconds_per_tree)
 
     def _fit_with_validation(self, inputs: Inputs, X_val: Any, *roles: Any) -> Self:
         """Fit with the validation table `X_val`, if there is one.

@@ -1,0 +1,47 @@
+"""Rough times for reading a table on one core, from which the engine decides whether a job is short."""
+
+import math
+from itertools import chain
+
+import pyarrow as pa
+
+from dmlx import engine
+from dmlx.data.plan import Plan
+from dmlx.data.python_step import PythonStep
+
+_SECONDS_PER_BYTE = 1e-9  # decoded; sending a byte from a worker to the driver costs at least as much
+_SECONDS_PER_STEP_CELL = 2e-9
+_SECONDS_PER_LOCAL_FILE = 5e-4
+_SECONDS_PER_REMOTE_FILE = 0.03
+_MAX_BYTES = 2**30  # no more are read in the driver, even if they must come there anyway
+_GUESSED_VALUE_BYTES = 8
+
+
+def seconds_to_read(plan: Plan, n_columns: int, *, is_collected: bool = False) -> float:
+    """Return how long this process takes to compute so many columns, or infinity if that needs the workers.
+
+    If all the rows are collected in the driver, decoding them costs nothing extra, since it spares sending them.
+    """
+    n_rows = plan.source.n_rows
+    stored = plan.stored
+    long_value_bytes = 0 if stored is None else sum(stored.value_bytes.values())
+    n_bytes = n_rows * (n_columns * _GUESSED_VALUE_BYTES + long_value_bytes)
+    if n_bytes > _MAX_BYTES or (constants := _constants_if_here(plan)) is None:
+        return math.inf
+    if any(isinstance(value, PythonStep) for value in chain(constants, *(step.args for step in plan.steps))):
+        return math.inf  # a user's function may take any time
+    seconds = 0.0 if is_collected and not plan.is_filtered else n_bytes * _SECONDS_PER_BYTE
+    if stored is not None:
+        seconds += sum(_SECONDS_PER_LOCAL_FILE if file.is_local else _SECONDS_PER_REMOTE_FILE for file in stored.files)
+    n_step_columns = sum(max(len(step.needs), len(step.makes or ())) for step in plan.steps)
+    models = (value for value in constants if hasattr(value, "_seconds_to_predict"))
+    seconds += sum(model._seconds_to_predict(n_rows) for model in models)
+    return seconds + n_rows * n_step_columns * _SECONDS_PER_STEP_CELL
+
+
+def _constants_if_here(plan: Plan) -> list[object] | None:
+    """Return the values that the plan's tasks get, such as models, or None if the workers hold any of their inputs."""
+    source = plan.source
+    # Any one column shows where the rows are.
+    stream = source.stream(0, source.n_rows, pa.schema([source.schema.field(0)])) if len(source.schema) else None
+    return engine.constants_if_here([stream, *((step.args, step.per_source_batch) for step in plan.steps)])
