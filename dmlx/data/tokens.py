@@ -3,7 +3,8 @@
 A word is a run of letters, marks and digits, in Unicode's NFKC form and in lower case. An emoji, a currency sign, "!"
 and "?" are words of their own, and so is each character of a script that is written without spaces.
 
-Arrow cuts the texts at white space, which is fast. Its regular expressions then see each distinct piece only once.
+Arrow cuts the texts at spaces and ASCII punctuation, which is fast. Its regular expressions then see only the pieces
+that are not plain ASCII words, and each of those once.
 Changing these rules changes what saved models predict.
 """
 
@@ -22,9 +23,13 @@ MAX_CHARACTERS = 20_000  # that are read of one text
 NO_WORDS = "(empty)"  # the one word of a text that is missing or has none
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
+# Each byte in lower case, or a space if it is ASCII and in no word.
+_FOLDED_BYTES = bytes(
+    byte if byte > 127 or chr(byte).isalnum() or chr(byte) in "$!?" else ord(" ") for byte in range(256)
+).lower()
 # What is a word by itself, and what separates words. On ASCII both pairs agree, and the second compiles far faster.
 _PATTERNS = (rf"([{UNSPACED}\p{{So}}\p{{Sc}}!?]\pM*)", r"[^\pL\pM\pN\p{So}\p{Sc}!?]+")
-_ASCII_PATTERNS = (r"([$!?])", r"[^a-z0-9$!?]+")
+_ASCII_PATTERNS = (r"([$!?])", r" +")
 _BATCH_BYTES = 2**21
 _PREFIX_BITS = 31  # of each of its words' keys, from which a pair's key is made
 _PREFIX_SHIFT = 63 - _PREFIX_BITS
@@ -70,20 +75,24 @@ def token_batches(texts: pa.ChunkedArray) -> Iterator[Tokens]:
         texts = pc.utf8_slice_codeunits(texts, 0, MAX_CHARACTERS)
     batches = np.cumsum(np.minimum(sizes, MAX_CHARACTERS) + len(NO_WORDS)) // _BATCH_BYTES
     for start, stop in pairwise([*np.flatnonzero(np.diff(batches, prepend=-1)), len(texts)]):
-        yield tokenize(texts[start:stop].combine_chunks())
+        yield tokenize(texts[start:stop])
 
 
-def tokenize(texts: pa.Array) -> Tokens:
+def tokenize(texts: pa.ChunkedArray) -> Tokens:
     """Return the tokens of `texts`, which may be missing."""
-    pieces = pc.ascii_split_whitespace(texts)
+    validity, offsets, content = pa.concat_arrays(texts.chunks).buffers()  # a copy has only its own bytes
+    folded = pa.py_buffer(content.to_pybytes().translate(_FOLDED_BYTES))
+    pieces = pc.ascii_split_whitespace(pa.Array.from_buffers(pa.string(), len(texts), [validity, offsets, folded]))
     distinct, piece_codes = distinct_values(pieces.flatten())
-    words, n_words = _words_of(distinct)
-    # Each piece is replaced by the positions of its words.
-    starts = np.append(0, np.cumsum(n_words)).astype(np.int32)
-    positions = pa.ListArray.from_arrays(starts, np.arange(len(words), dtype=np.int32)).take(piece_codes)
+    is_word = np.asarray(pc.ascii_is_alnum(distinct))
+    inner_words, n_inner_words = _words_of(distinct.filter(~is_word))
+    words = pa.concat_arrays([distinct.filter(is_word), inner_words])
+    # Each piece is replaced by the positions of its words, which are listed for the plain words first.
+    starts = np.concatenate([np.arange(is_word.sum() + 1), is_word.sum() + np.cumsum(n_inner_words)]).astype(np.int32)
+    places = np.argsort(np.argsort(~is_word, stable=True))
+    positions = pa.ListArray.from_arrays(starts, np.arange(len(words), dtype=np.int32)).take(places).take(piece_codes)
     codes = positions.flatten().to_numpy()
-    offsets = pieces.offsets.to_numpy()
-    first_tokens = positions.offsets.to_numpy()[offsets - offsets[0]]
+    first_tokens = positions.offsets.to_numpy()[pieces.offsets.to_numpy()]
     n_tokens = np.diff(first_tokens)
     if not n_tokens.all():
         codes = np.insert(codes, first_tokens[:-1][n_tokens == 0], len(words))
@@ -95,7 +104,6 @@ def _words_of(pieces: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Return the words of all the pieces, and how many each has."""
     if pc.all(pc.string_is_ascii(pieces), min_count=0).as_py():
         single, separator = _ASCII_PATTERNS
-        pieces = pc.ascii_lower(pieces)
     else:
         single, separator = _PATTERNS
         pieces = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(pieces, "NFKC")), "ς", "σ")

@@ -5,7 +5,6 @@ ten steps of L-BFGS. A penalty is stated against the sum of the losses of rows w
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from dmlx.data.plan import Block
 from dmlx.optimize import lbfgs
 from dmlx.optimize.gradients import add_gradient
 from dmlx.optimize.losses import LOGISTIC, SOFTMAX, CompiledLoss
+from dmlx.optimize.preconditioning import text_preconditioner
 from dmlx.optimize.problem import Design, Problem
 from dmlx.optimize.rows import ProblemRows, RowReader, read_rows
 
@@ -26,7 +26,7 @@ _INTERCEPT_PENALTY = 0.1  # so that a class that some folds lack keeps a finite 
 _MIN_ROWS = 20  # Fewer cannot choose a penalty.
 _ENOUGH_VALIDATION_ROWS = 750
 _MIN_CHI_SQUARED = 5.0  # which useless terms reach about once in a hundred
-_TOL = 1e-4
+_TOL = 3e-4
 _MAX_ITER = 50
 
 
@@ -67,7 +67,7 @@ class FoldFits:
     def fit(self, folds: np.ndarray, penalties: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
         """Return the solution on the marked `folds`, with an L2 penalty for each term."""
         problem = self._problem
-        diagonal = penalties + problem.loss.curvature * problem.mean_squares * self.counts[folds].sum()
+        curvatures = problem.loss.curvature * problem.mean_squares * self.counts[folds].sum()
 
         def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
             loss, gradient = self.sums(folds, point)
@@ -75,7 +75,7 @@ class FoldFits:
             return loss + float(np.vdot(ridge_gradient, point)) / 2, gradient + ridge_gradient
 
         start = problem.origin() if start is None else start
-        precondition = partial(np.multiply, 1 / diagonal)
+        precondition = text_preconditioner(problem, curvatures, penalties)
         return lbfgs.minimize(objective, start, max_iter=_MAX_ITER, tol=_TOL, precondition=precondition).point
 
     def penalties_without(self, groups: Sequence[slice]) -> np.ndarray:

@@ -11,9 +11,11 @@ import math
 import numpy as np
 
 from dmlx.optimize import costs
+from dmlx.optimize.lbfgs import Preconditioner
 from dmlx.optimize.linear_algebra import Cholesky
 from dmlx.optimize.losses import HINGE, HUBER, SQUARED
 from dmlx.optimize.objective import DIAGONAL, NO_CURVATURE, Curvature, Objective, ObjectiveValue
+from dmlx.optimize.problem import Problem
 
 _MAX_BLOCK_CELLS = 3000**2
 _MIN_SAMPLE_ROWS_PER_TERM = 16  # in a smaller sample, the noise slows L-BFGS as much as correlations do
@@ -23,6 +25,27 @@ _FIRST_OVERSPENDING = 3.0  # the first Hessian may cost this multiple of the pas
 _SMALL_GAIN = 1e-3  # while the objective falls by less than this share, its Hessian hardly changes
 _DIAGONAL_INTERVAL = 4  # the diagonal is due again after this multiple of the passes so far
 _MIN_CURVATURE = 1e-4  # a term whose rows are all far from the boundary shows none, until a step brings them back
+# Thousands of text terms can imitate most of any other term, so moving it costs only this share of its curvature.
+_DENSE_SHARE_BESIDE_TEXT = 1 / 32
+_SPARSE_SHARE_BESIDE_TEXT = 1 / 4
+
+
+def text_preconditioner(problem: Problem, curvatures: np.ndarray, l2: np.ndarray) -> Preconditioner:
+    """Return a diagonal preconditioner of the centred terms, which halves the steps of a problem with text.
+
+    `curvatures` is the diagonal of the loss's Hessian, and `l2` that of the penalty's.
+    """
+    is_sparse = np.arange(problem.n_terms) >= problem.n_dense
+    factors = 1 / (l2 + curvatures * np.where(is_sparse, _SPARSE_SHARE_BESIDE_TEXT, _DENSE_SHARE_BESIDE_TEXT))
+    is_centred = np.arange(problem.n_terms) >= problem.n_terms - problem.n_text_terms
+    means = is_centred * problem.design.constant * np.sqrt(problem.mean_squares * problem.nonzero_shares)
+
+    def precondition(gradient: np.ndarray) -> np.ndarray:
+        step = (gradient - gradient[:, :1] * means) * factors
+        step[:, 0] -= step @ means
+        return step
+
+    return precondition
 
 
 class PreconditionedObjective:
@@ -44,6 +67,7 @@ class PreconditionedObjective:
         # The hinge's Hessian changes with every step, and one that couples terms would undo an L1 penalty's zeros.
         is_small = problem.n_terms**2 <= _MAX_BLOCK_CELLS
         self._may_use_blocks = is_small and problem.loss.kind != HINGE and not problem.has_l1
+        self._by_diagonal = self._diagonal_preconditioner()
         self._factors: list[Cholesky] = []  # one for each score, or one for all
         self._scales = np.empty(0)  # like a point: the roots of the diagonal of the one block over each score's own
         self._blocks_pass = 0  # when the blocks were measured, at what objective, and on what share of the rows
@@ -65,11 +89,18 @@ class PreconditionedObjective:
     def precondition(self, gradient: np.ndarray) -> np.ndarray:
         """Return roughly the inverse Hessian times `gradient`."""
         if not self._factors:
-            return self._problem.balanced(gradient / self._diagonal)
+            return self._problem.balanced(self._by_diagonal(gradient))
         if len(self._factors) < len(gradient):
             return self._problem.balanced(self._factors[0].solve((gradient * self._scales).T).T * self._scales)
         pairs = zip(self._factors, gradient, strict=True)
         return self._problem.balanced(np.array([factor.solve(by_term) for factor, by_term in pairs]))
+
+    def _diagonal_preconditioner(self) -> Preconditioner:
+        problem = self._problem
+        diagonal = self._diagonal
+        if problem.n_text_terms and not problem.has_l1:
+            return text_preconditioner(problem, np.maximum(diagonal - problem.l2, self._floor), problem.l2)
+        return lambda gradient: gradient / diagonal
 
     def _curvature_due(self) -> Curvature:
         if self._n_passes == self._next_diagonal == 1:
@@ -116,6 +147,7 @@ class PreconditionedObjective:
     def _adopt(self, sums: ObjectiveValue, curvature: Curvature) -> None:
         if curvature.diagonal:
             self._diagonal = sums.diagonal + self._floor
+            self._by_diagonal = self._diagonal_preconditioner()
             self._next_diagonal = _DIAGONAL_INTERVAL * self._n_passes
         if sums.blocks.size:
             for block in sums.blocks:

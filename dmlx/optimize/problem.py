@@ -45,6 +45,7 @@ class Problem:
     sparse_shares: np.ndarray = field(default_factory=lambda: np.empty(0))
     sparse_squares: np.ndarray = field(default_factory=lambda: np.empty(0))
     n_levels: int = 0
+    n_text_terms: int = 0
     loss_unit: float = 1.0  # turns the objective into the target's own units
     omitted_loss: float = 0.0  # the constant part of the objective that the loss leaves out
     weight_ratio: float = 1.0  # see `typical_weight_ratio`

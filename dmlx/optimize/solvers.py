@@ -27,6 +27,7 @@ MAX_COEFFICIENTS = 10**8
 
 _DEFAULT_MAX_ITER = {"direct": 1, "newton": 500, "lbfgs": 5000, "gd": 2000} | dict.fromkeys(STOCHASTIC, 1000)
 _DEFAULT_TOL = {"direct": 0.0, "newton": 1e-10, "lbfgs": 1e-13, "gd": 1e-6} | dict.fromkeys(STOCHASTIC, 1e-4)
+_TEXT_TOL = 1e-6  # The penalty on text terms is itself only an estimate.
 
 _MAX_DIRECT_LEVELS = 1000
 _MAX_HESSIAN_CELLS = 5000**2
@@ -80,7 +81,8 @@ def settings_for(
             if problem.n_sparse > problem.n_levels and not (problem.has_l1 or problem.l2.any()):
                 return if_collinear
         if tol is None and solver == "lbfgs" and problem.weight_ratio == 1:
-            tol = _DEFAULT_TOL["newton"]  # so that the table's shape does not decide the precision
+            # The table's shape must not decide the precision.
+            tol = _TEXT_TOL if problem.n_text_terms else _DEFAULT_TOL["newton"]
     is_too_large = solver in ("direct", "newton") and _hessian_cells(problem) > _MAX_HESSIAN_CELLS
     if is_too_large or (solver == "direct" and problem.n_levels > _MAX_DIRECT_LEVELS):
         size = f"{n_coefficients - problem.loss.n_scores:,} coefficients, {problem.n_levels:,} of them for levels"

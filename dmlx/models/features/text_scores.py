@@ -91,6 +91,7 @@ def fit_text_scores(
             n_rows=profile.weights.n_positive,
             sparse_shares=vocabulary.shares,
             sparse_squares=vocabulary.mean_squares,
+            n_text_terms=len(vocabulary),
         )
         rows = blocks.map(_read, engine.broadcast("text-reader", reader), folds.column, target.groups)
         arguments = (problem, folds.learns_from, effective_rows(profile.weights), may_drop)

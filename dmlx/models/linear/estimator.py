@@ -316,10 +316,11 @@ class LinearModel(SolverModel):
         return settings_for(problem, solver, self.max_iter, self.tol, schedule)
 
     def _solve(self, data: Dataset, problem: Problem, reader: RowReader) -> tuple[Solution, SolverSettings]:
-        if any(reader.texts):
+        blocks = None
+        if problem.n_text_terms:
             path = self._path or SolutionPath()
             if path.text_penalties is None:
-                path.text_penalties = choose_text_penalties(data, problem, reader, self.random_state)
+                path.text_penalties, blocks = choose_text_penalties(data, problem, reader, self.random_state)
             is_relative = self._strength_parameter == "C" and (problem.has_l1 or bool(problem.l2.any()))
             problem = with_text_penalties(problem, path.text_penalties, is_relative)
         settings = self._settings(problem, data)
@@ -329,7 +330,7 @@ class LinearModel(SolverModel):
             params = sgd.SGDParams(n_replicas, batch_size, self.random_state)
             return sgd.minimize(problem, data, reader, settings, params), settings
         itemsize = 4 if reader.dense_encoding.is_narrow(data.table.schema) else 8
-        blocks = problem_blocks(data, problem, reader, is_temporary=settings.solver == "direct")
+        blocks = blocks or problem_blocks(data, problem, reader, is_temporary=settings.solver == "direct")
         return solve(problem, blocks, settings, itemsize, self._path, is_in_memory=not data.is_lazy)
 
     def _keep(

@@ -80,11 +80,13 @@ class TermPlan:
         level_weights = [feature.levels.weight for feature in data.features if feature.levels is not None]
         level_shares = [weights / weights.sum() for weights in level_weights]
         n_levels = sum(map(len, level_weights))
-        n_indicators = n_levels + sum(map(len, self.texts))
+        n_text_terms = sum(map(len, self.texts))
         text_shares = [vocabulary.shares for vocabulary in self.texts]
         text_squares = [vocabulary.mean_squares for vocabulary in self.texts]
         # A solver's coefficient times its unit is the coefficient that is penalised. The intercept's unit is 0.
-        units = np.concatenate([[0.0], (self.deviations if standardize else 1.0) / scales, np.ones(n_indicators)])
+        units = np.concatenate(
+            [[0.0], (self.deviations if standardize else 1.0) / scales, np.ones(n_levels + n_text_terms)]
+        )
         centres = self.encoding.centres[self.order[dense]]
         return Problem(
             loss=loss,
@@ -96,6 +98,7 @@ class TermPlan:
             sparse_shares=np.concatenate([self.nonzero_shares[sparse], *level_shares, *text_shares]),
             sparse_squares=np.concatenate([1 + self.has_intercept * shifts[sparse] ** 2, *level_shares, *text_squares]),
             n_levels=n_levels,
+            n_text_terms=n_text_terms,
             precisions=self.precisions,
         )
 
@@ -113,7 +116,7 @@ def solver_block_rows(data: Dataset, problem: Problem, cost_per_cell: int = 1) -
     size = data.block_rows
     cells_per_row = cost_per_cell * problem.terms_per_row * (1 + problem.loss.n_scores // 4)
     min_rows = max(_MIN_BLOCK_ROWS, len(data.table) / _MIN_BLOCKS, engine.tuning.min_solver_block_cells / cells_per_row)
-    if data.carried:  # A text has many terms.
+    if problem.n_text_terms:
         min_rows = min(min_rows, _MAX_TEXT_BLOCK_CELLS / problem.terms_per_row)
     while size >= 1.5 * min_rows:
         size //= 2

@@ -7,6 +7,7 @@ best penalty for them. It depends on none of the model's penalty parameters, whi
 
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -21,23 +22,26 @@ from dmlx.optimize.problem import Problem
 from dmlx.optimize.rows import RowReader
 
 
-def choose_text_penalties(data: Dataset, problem: Problem, reader: RowReader, seed: int | None) -> np.ndarray:
-    """Return the best L2 penalty for each text term, as `FoldFits` states it."""
+def choose_text_penalties(
+    data: Dataset, problem: Problem, reader: RowReader, seed: int | None
+) -> tuple[np.ndarray, engine.Blocks]:
+    """Return the best L2 penalty for each text term, as `FoldFits` states it, and the cached `ProblemRows`."""
     roles = data.roles
     inputs = Inputs(data.table, roles.target, roles.weight, roles.groups, in_time=roles.in_time, time=roles.time)
     table, folds = with_inner_folds(inputs, N_FOLDS, seed)
     data = replace(data, table=table, carried=(*data.carried, folds.column))
     if problem.loss.kind == HINGE:  # L-BFGS needs a smooth loss
         problem = replace(problem, loss=SquaredHinge().compiled(problem.loss.n_scores))
-    sizes = list(map(len, reader.texts))
-    first = problem.n_terms - sum(sizes)
-    groups = [slice(start, stop) for start, stop in pairwise(np.cumsum([first, *sizes]).tolist())]
+    first = problem.n_terms - problem.n_text_terms
+    groups = [slice(start, stop) for start, stop in pairwise(np.cumsum([first, *map(len, reader.texts)]).tolist())]
     has_other_columns = len(data.features) > len(reader.texts)  # beside the texts' lengths
     blocks = data.blocks(rows_per_block=solver_block_rows(data, problem))
     rows = blocks.map(read_folded_rows, engine.broadcast("linear-reader", reader), folds.column)
     arguments = (problem, folds.learns_from, groups, has_other_columns)
     n_bytes = problem.n_rows * problem.row_bytes(8)
-    return engine.solve("text-penalty", _choose, rows, *arguments, n_bytes=n_bytes, overflow="recompute")[first:]
+    rows = engine.cache(rows, "text-rows", n_bytes)
+    penalties = engine.solve("text-penalty", _choose, rows, *arguments, n_bytes=n_bytes, overflow=None)
+    return penalties[first:], rows.map(attrgetter("rows"))
 
 
 def _choose(
