@@ -33,6 +33,7 @@ def compile_all_kernels() -> None:
             _solve_linear_models(precision)
         _resample(features.assign(amount=amount))
         _recommend()
+        _read_text(amount)
         _handle_extremes(features, amount)
         _boost_in_other_ways(features, amount)
         _handle_large_tables()
@@ -44,6 +45,12 @@ def _generated(precision: type) -> tuple[pd.DataFrame, np.ndarray]:
     size, noise = rng.standard_normal((2, _ROWS))
     features = pd.DataFrame({"size": size.astype(precision), "kind": rng.choice(list("abcde"), _ROWS)})
     return features, size + noise
+
+
+def _read_text(amount: np.ndarray) -> None:
+    texts = pd.DataFrame({"text": [f"row {row} is {'very ' * 20}{value:.0f}" for row, value in enumerate(amount)]})
+    for target in (amount > 0, np.digitize(amount, [-1, 1])):
+        dmlx.LogisticRegression().fit(texts, target)
 
 
 def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
