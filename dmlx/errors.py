@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 _MAX_NAMES_LISTED = 25
@@ -49,6 +49,10 @@ class RunError(DmlxError):
     """The cluster, the source files or the run folder failed, whatever was being fitted."""
 
 
+class RunCancelledError(RunError):
+    """Somebody asked the scheduler to end the run."""
+
+
 class MissingPathError(DmlxError, FileNotFoundError):
     """A path leads nowhere."""
 
@@ -76,6 +80,15 @@ class UnseenCategoryWarning(UserWarning):
     >>> with warnings.catch_warnings(action="ignore", category=dmlx.UnseenCategoryWarning):
     ...     encoded = model.transform({"carrier": ["DL"]})
     """
+
+
+def failure_of(error: BaseException) -> Literal["bad input", "failed", "cancelled", "interrupted"]:
+    """Return the kind of failure that `error` is. Only bad input is sure to fail again if it is retried."""
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return "interrupted"
+    if isinstance(error, RunCancelledError):
+        return "cancelled"
+    return "bad input" if isinstance(error, DmlxError) and not isinstance(error, RunError) else "failed"
 
 
 def remember_credentials(url: str, storage_options: Mapping[str, Any] | None = None) -> None:

@@ -55,6 +55,7 @@ PUBLIC = {
     **_at("models.predict", "predict", "unseen_categories"),
     **_at("export.api", "onnx_inputs", "to_onnx"),
     **_at("evaluation.cross_validation", "cross_validate"),
+    **_at("pipeline.api", "run"),
     **_at("evaluation.scoring", "evaluate"),
     **_at("evaluation.comparison", "compare"),
     **_at("evaluation.curves", "learning_curve", "validation_curve"),

@@ -186,12 +186,13 @@ def check(
         if not quick:
             with _reading(run.table, scheduler, "check"):
                 plan |= {"concerns": checks.review(run), "rows": len(run.table)}
+        refusal = "Some features look doubtful, and --strict allows none." if strict and plan["concerns"] else None
         if as_json:
-            terminal.print_json(plan)
+            terminal.print_json(plan | ({"error": refusal} if refusal else {}))
         else:
             summaries.print_plan(plan)
-        if strict and plan["concerns"]:
-            raise DmlxError("Some features look doubtful, and --strict allows none.")
+        if refusal:
+            raise DmlxError(refusal)
 
 
 def schema() -> None:

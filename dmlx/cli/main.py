@@ -1,9 +1,11 @@
 """The ``dmlx`` command. Each command imports what it needs when it runs, so that ``--help`` is quick."""
 
 from collections.abc import Callable
-from typing import Annotated
+from itertools import takewhile
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import dmlx
 from dmlx.cli import terminal
@@ -13,7 +15,23 @@ from dmlx.cli.options import plain_errors
 from dmlx.cli.runs import cancel, run, status, submit
 from dmlx.errors import without_credentials
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    """Looks for ``--json`` before a command's arguments are parsed, so that a mistake in those is JSON too."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        terminal.expect_json("--json" in takewhile(lambda argument: argument != "--", args))
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            terminal.print_json_error(without_credentials(error.format_message()), "usage", error.exit_code)
+            raise
+
+
+app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,6 +1,8 @@
 """What the commands share: their arguments and options, their handling of errors, and their cluster."""
 
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +12,7 @@ import typer
 
 from dmlx.cli import terminal
 from dmlx.cli.signals import interruptible
-from dmlx.errors import DmlxError, without_credentials
+from dmlx.errors import DmlxError, failure_of, without_credentials
 from dmlx.garbage import lasting_imports
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
 _MAX_THREADS = 1024
+_EXIT_STATUSES = {"bad input": 1, "failed": 3, "cancelled": 4}  # 2 is for a mistake in the arguments
 
 Data = Annotated[
     str,
@@ -116,13 +119,25 @@ def parse_csv_options(settings: list[str] | None) -> dict[str, Any]:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Turn a user's error or a signal into one message and a non-zero status. A bug keeps its traceback."""
+    """Turn an error or a signal into one message and the exit status of its kind. A bug keeps its traceback."""
     try:
         with interruptible():
             yield
-    except (DmlxError, OSError) as error:
-        terminal.show_error(without_credentials(str(error)))
-        raise typer.Exit(1) from error
+    except (typer.Exit, typer.Abort, typer.TyperException):
+        raise
+    except SystemExit as interruption:
+        terminal.print_json_error("Interrupted.", "interrupted", interruption.code)
+        raise
+    except Exception as error:
+        kind = failure_of(error)
+        if isinstance(error, DmlxError | OSError):
+            message = without_credentials(str(error))
+            terminal.show_error(message)
+        else:
+            message = without_credentials(f"{type(error).__name__}: {error}")
+            sys.stderr.write(without_credentials(traceback.format_exc()))
+        terminal.print_json_error(message, kind, _EXIT_STATUSES[kind])
+        raise typer.Exit(_EXIT_STATUSES[kind]) from error
 
 
 @contextmanager

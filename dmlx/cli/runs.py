@@ -26,7 +26,7 @@ from dmlx.cli.options import (
     plain_errors,
     probe_of,
 )
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, RunCancelledError, RunError
 from dmlx.garbage import lasting_imports
 
 if TYPE_CHECKING:
@@ -288,7 +288,8 @@ def _print_outcome(run: "RunStatus", as_json: bool) -> None:
 
 def _raise_unless_done(run: "RunStatus") -> None:
     if run["state"] != "done":
-        raise DmlxError(f"The run {run['id']} on {run['host']} ended as {run['state']!r}. {run['error'] or ''}".strip())
+        kind = RunCancelledError if run["state"] == "cancelled" else RunError
+        raise kind(f"The run {run['id']} on {run['host']} ended as {run['state']!r}. {run['error'] or ''}".strip())
 
 
 def _print_runs(runs: list["RunStatus"]) -> None:

@@ -5,12 +5,13 @@ Users' text is never read as markup, and its control characters are escaped.
 """
 
 import io
+import json
 import sys
 import textwrap
 import threading
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 # These are shared by all threads, since Dask's threads report progress too.
 _quiet = threading.Event()
 _verbose = threading.Event()
+_json_due = threading.Event()  # the command was given --json, and has not printed its one value yet
 
 
 @contextmanager
@@ -104,6 +106,23 @@ def print_json(content: Any) -> None:
     from dmlx.report.text import json_text
 
     print(json_text(content, ensure_ascii=True), end="", flush=True)
+    _json_due.clear()
+
+
+def expect_json(is_expected: bool) -> None:
+    """Say whether the command that is about to start was given ``--json``."""
+    if is_expected:
+        _json_due.set()
+    else:
+        _json_due.clear()
+
+
+def print_json_error(message: str, kind: str, status: object) -> None:
+    """Under ``--json``, print why the command failed, unless it has printed a result that says so."""
+    if _json_due.is_set():
+        _json_due.clear()
+        with suppress(OSError):  # standard output may be the very thing that failed
+            print(json.dumps({"error": message, "kind": kind, "exit_status": status}, indent=2), flush=True)
 
 
 def print_table(title: str, frame: "pd.DataFrame", figures: Collection[str] = (), has_header: bool = True) -> None:

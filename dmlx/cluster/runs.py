@@ -21,14 +21,10 @@ from dmlx.engine import context
 from dmlx.engine.backends import cores
 from dmlx.engine.connection import SchedulerLostError, ask, check_reading, check_workers, while_connected
 from dmlx.engine.thresholds import tuning
-from dmlx.errors import DmlxError, RunError
+from dmlx.errors import DmlxError, RunCancelledError
 
 # What a submitted run does, given the driver's client and its tracker. It must be picklable.
 Job = Callable[[distributed.Client, Tracker], None]
-
-
-class RunCancelledError(RunError):
-    """Somebody asked the scheduler to end the run."""
 
 
 class RegistryClient:

@@ -303,6 +303,11 @@ def read_pipeline(path: Path, settings: Sequence[str] | None = None) -> Pipeline
         raise DmlxError(f"--set can be given at most {MAX_SETTINGS:,} times.")
     for setting in settings or ():
         document.apply(setting)
+    return validated(path, document)
+
+
+def validated(path: Path, document: Document) -> PipelineFile:
+    """Return the pipeline that `document` describes. Its local paths start at the folder of `path`."""
     _check_estimator_counts(document)
     try:
         return PipelineFile(path, PipelineSpec.model_validate(document.values), document)

@@ -1,7 +1,7 @@
 """The run folder, at any fsspec URL.
 
 A run works in a hidden folder within it, which also holds its checkpoints. Its files appear together when it succeeds,
-and never replace others unless that is asked for.
+and never replace others unless that is asked for. Only its log is visible from the start.
 """
 
 import copy
@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import re
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -29,10 +30,12 @@ from dmlx.data.publication import (
     publish,
     remove_folder,
 )
+from dmlx.data.table import Table
 from dmlx.data.writer import check_outside
 from dmlx.errors import DmlxError, OutputExistsError, RunError, without_credentials
 from dmlx.pipeline import record
 from dmlx.pipeline.checkpoints import Checkpoints, write_whole
+from dmlx.pipeline.log import LOG, RunLog
 from dmlx.pipeline.preparation import Run
 from dmlx.report.text import json_text
 
@@ -56,13 +59,15 @@ def opened(run: Run, out: PathLike | None, overwrite: bool = False, resume: bool
     if folder.is_finished:
         yield folder
         return
-    try:
-        with engine.checkpointing(folder.checkpoints):
-            yield folder
-    except BaseException:
-        folder.abandon()
-        raise
-    folder.publish()
+    folder.log.add(f"dmlx {dmlx.__version__} started {run.file.name!r} on {socket.gethostname()}.")
+    with folder.log.recording():
+        try:
+            with engine.checkpointing(folder.checkpoints):
+                yield folder
+        except BaseException:
+            folder.abandon()
+            raise
+        folder.publish()
 
 
 class RunFolder:
@@ -74,8 +79,9 @@ class RunFolder:
         self.record: dict[str, Any] = {}
         self.files: list[str] = []  # once the run has finished
         self.is_finished = False
-        self._url = url.rstrip("/")
+        self.url = url.rstrip("/")
         self._root = root.rstrip("/")
+        self.log = RunLog(self._filesystem, self._root)
         self._destination = Destination.of_folder(self._filesystem, root, self.name)
         with self._storage_errors():
             self._claim(run, overwrite, resume)
@@ -86,7 +92,7 @@ class RunFolder:
             raise OutputExistsError(f"{self.name} is a file, but a run needs a folder.")
         check_outside(self._destination, [] if run.table.stored is None else [run.table.stored])
         finish_abandoned(self._destination, is_abandoned=resume)
-        present = list(list_files(self._filesystem, self._root))
+        present = [name for name in list_files(self._filesystem, self._root) if name != LOG]
         unfinished = [name.partition("/")[0] for name in present if re.fullmatch(rf"{_WORKING}\w+/{_STATE}", name)]
         if resume and unfinished:
             self._working = f"{self._root}/{unfinished[0]}"
@@ -134,7 +140,13 @@ class RunFolder:
         write_whole(self._filesystem, f"{self._working}/files/{name}", text.encode())
 
     def save_model(self, name: str, model: Any) -> None:
-        dmlx.save(model, f"{self._url}{self._working.removeprefix(self._root)}/files/{name}", overwrite=True)
+        dmlx.save(model, self._hidden_url(name), overwrite=True)
+
+    def save_table(self, name: str, table: Table) -> None:
+        table.to_parquet(self._hidden_url(name), overwrite=True)
+
+    def _hidden_url(self, name: str) -> str:
+        return f"{self.url}{self._working.removeprefix(self._root)}/files/{name}"
 
     def publish(self) -> None:
         """Move the run's files into place. The record goes last, since it shows that the others belong together."""
@@ -183,8 +195,6 @@ class RunFolder:
         with suppress(DmlxError), self._storage_errors():
             self._check_owner()
             remove_folder(self._filesystem, self._working)
-            if "file" in self._filesystem.protocol:  # elsewhere this might remove a bucket
-                self._filesystem.rmdir(self._root)
 
     def _new_state(
         self, identity: dict[str, Any], present: list[str], has_unfinished: bool, overwrite: bool

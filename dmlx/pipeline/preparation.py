@@ -63,6 +63,9 @@ def prepare_file(file: PipelineFile) -> Run:
     if time_column is not None:
         with file.blaming("evaluate", "cv", "column"):
             table.schema_of([time_column])
+    if file.spec.evaluate.predictions:
+        with file.blaming("evaluate", "predictions", "keep"):
+            table.schema_of(file.spec.evaluate.predictions.keep)
     models = {}
     selections: dict[tuple[str, ...], Table] = {}
     for name, given in builder.models().items():

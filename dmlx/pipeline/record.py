@@ -71,6 +71,8 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
         "features": run.features or None,
     }
     spec["evaluate"] |= {"cv": spec_of(run.cv)}
+    if file.spec.evaluate.predictions is None:  # in a file, the key without a value asks for them
+        del spec["evaluate"]["predictions"]
     spec["diagnostics"] = {name: asked.by_kind for name, asked in file.spec.diagnostics.items()}
     return spec | {"models": {name: spec_of(setup.given) for name, setup in run.models.items()}}
 

@@ -27,6 +27,7 @@ from dmlx.pipeline.checks import check_models, suspected_leaks
 from dmlx.pipeline.data_section import for_raw_rows
 from dmlx.pipeline.findings import ModelOutcome, RunFindings, profile_of
 from dmlx.pipeline.folder import RunFolder
+from dmlx.pipeline.predictions import out_of_fold_table
 from dmlx.pipeline.preparation import Run, check_rows
 from dmlx.plots.specs import ChartSpec
 from dmlx.report.page import render
@@ -40,11 +41,12 @@ def execute(run: Run, folder: RunFolder) -> RunFindings:
     """Do what is not yet done, and write the run's files."""
     started = datetime.now(UTC)
     clock = time.perf_counter()
-    with engine.span(run.file.name):
+    with engine.span(run.file.name), engine.listening(folder.log.update):
         if folder.checkpoints:
             engine.report_note(f"Continuing the unfinished run in {folder.name}.")
         check_rows(run)
         source = record.input_of(run, folder.fingerprint)
+        folder.log.add(f"The table has {len(run.table):,} rows, and {engine.cores():,} threads compute.")
         run = _with_cached_tables(run)
         check_models(run)
         leaks = _look_for_leaks(run)
@@ -144,7 +146,12 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
     def validate() -> CrossValidation | None:
         if not is_scorable(setup.model):
             return None
-        validation = setup.cross_validate(spec, return_estimator=False)
+        predicts = spec.evaluate.predictions is not None and hasattr(setup.model.delegate(), "_output_fields")
+        validation = setup.cross_validate(spec, return_estimator=predicts)
+        if predicts:
+            with engine.span("out-of-fold predictions"):
+                folder.save_table(f"predictions/{name}", out_of_fold_table(run, setup, validation))
+            validation = replace(validation, estimators=[], _models=())
         for metric, row in validation.summary.iterrows():
             engine.report_score(str(metric), row["mean"], row.get("low"), row.get("high"))
         return validation

@@ -103,6 +103,13 @@ class Model(StrictSection):
     type: Text
 
 
+class Predictions(StrictSection):
+    """Out-of-fold predictions, as Parquet in the run folder."""
+
+    keep: DistinctNames = []
+    """Columns to copy beside them, such as an id."""
+
+
 class Evaluate(StrictSection):
     """Folds, metrics and intervals."""
 
@@ -113,6 +120,8 @@ class Evaluate(StrictSection):
     n_resamples: Annotated[int, Field(ge=0, le=MAX_RESAMPLES)] = 1000
     """For the intervals. 0 gives none."""
     confidence_level: Share = 0.95
+    predictions: Annotated[Predictions | None, _optional(Predictions)] = None
+    """Whether to write each model's out-of-fold predictions: true, or a mapping with `keep`."""
 
     @property
     def first_metric(self) -> str | None:

@@ -114,7 +114,7 @@ def reproduction(record: Mapping[str, Any]) -> Section:
     source = {name.replace("_", " "): value for name, value in record["input"].items()}
     shown: list[Code | Facts] = [
         Code("Command", "dmlx run pipeline.yaml"),
-        Code("Pipeline, with every default and override written out", _as_yaml(record["pipeline"])),
+        Code("Pipeline, with every default and override written out", as_yaml(record["pipeline"])),
         Facts("Input", source | {"read at (UTC)": record["started"].removesuffix("+00:00").replace("T", " ")}),
         Facts("Versions", record["versions"]),
     ]
@@ -128,7 +128,8 @@ class _QuotingRepresenter(SafeRepresenter):
         return super().represent_scalar(tag, value, style if printable(value) == value else '"', anchor)
 
 
-def _as_yaml(content: Any) -> str:
+def as_yaml(content: Any) -> str:
+    """Return plain values as YAML, with the keys in their own order."""
     writer = YAML(typ="safe", pure=True)
     text = StringIO()
     writer.Representer = _QuotingRepresenter
