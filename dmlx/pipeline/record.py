@@ -49,7 +49,8 @@ def _validation_metrics(result: CrossValidation) -> dict[str, Any]:
     metrics: dict[str, Any] = {"scores": scores}
     metrics["folds"] = {"description": result.folds_description, "in_time": result.is_in_time}
     if (periods := result.periods) is not None:
-        metrics["folds"]["periods"] = _records(periods)
+        times = periods.select_dtypes(exclude="number").columns  # pandas writes midnights as dates
+        metrics["folds"]["periods"] = _records(periods.astype(dict.fromkeys(times, str)))
     if result.counts:
         metrics["counts"] = result.counts
     if result.scorer.task.classes is not None:

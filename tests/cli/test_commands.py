@@ -227,9 +227,9 @@ def test_a_file_saved_on_windows_reads_the_same(dmlx_command, encoding):
         (PIPELINE, "", "must be a YAML mapping"),
     ],
 )
-def test_bad_input_gets_one_message_and_leaves_nothing(dmlx_command, old, new, words):
+def test_bad_input_gets_one_message_and_leaves_at_most_a_log(dmlx_command, old, new, words):
     Path("pipeline.yaml").write_text(PIPELINE.replace(old, new))
     status, output = dmlx_command("run", "pipeline.yaml", "--out", "run")
     assert (status, output.count("Error: ")) == (1, 1)
     assert words in output
-    assert not Path("run").exists()
+    assert {path.name for path in Path("run").glob("*")} <= {"run.log"}

@@ -129,7 +129,7 @@ def test_a_failed_write_leaves_the_old_file(folder):
         result = invoke(*INIT, "--overwrite")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (result.exit_code, "pipeline.yaml" in result.stderr, Path("pipeline.yaml").read_text()) == (1, True, "mine")
+    assert (result.exit_code, "pipeline.yaml" in result.stderr, Path("pipeline.yaml").read_text()) == (3, True, "mine")
     assert sorted(path.name for path in folder.iterdir()) == ["data", "pipeline.yaml", "warm.yaml"]
 
 

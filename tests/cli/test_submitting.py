@@ -101,7 +101,7 @@ def test_submitted_runs_share_a_cluster_and_outlive_clients_and_workers(folder, 
     dropped = json.loads(command("submit", "project/pipeline.yaml", "--out", "dropped", "--json")[1])
     assert (dropped["state"], dropped["submitted"]) == ("waiting", True)
     assert command("cancel", dropped["id"])[:2] == (0, f"Cancelled the run {dropped['id']}.\n")
-    assert command("status", dropped["id"], "--wait")[0] == 1
+    assert command("status", dropped["id"], "--wait")[0] == 4
 
     worker = ("worker", "--no-nanny", "--nthreads", "1")
     assert start(*worker, "--preload", SHORT_LIVED).wait() == 9
@@ -123,7 +123,7 @@ def test_submitted_runs_share_a_cluster_and_outlive_clients_and_workers(folder, 
     for name in ("metrics.json", "models/forest.dmlx"):
         assert Path("kept", name).read_bytes() == Path("plain", name).read_bytes()
     assert "Dask Performance Report" in Path("kept/profile.html").read_text()
-    assert not Path("dropped").exists()
+    assert "ended as 'cancelled'" in Path("dropped/run.log").read_text()
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
     options = ("--scheduler", shared_scheduler)
     status, _, said = command("submit", "project/pipeline.yaml", "--out", "run", "--set", "data.path=nowhere", *options)
     assert (status, "ended as 'failed'" in said, f"No such file or folder: {Path('nowhere').absolute()}" in said) == (
-        1,
+        3,
         True,
         True,
     )
@@ -142,7 +142,7 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
         (driver,) = [child for child in psutil.Process().children() if child not in earlier]
         driver.kill()
     status, printed, said = command("status", run_id, "--wait", "--json", *options)
-    assert (status, json.loads(printed)["state"], "killed by signal 9" in said) == (1, "lost", True)
+    assert (status, json.loads(printed)["state"], "killed by signal 9" in said) == (3, "lost", True)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_a_submitted_run_that_fails_or_is_killed_says_why(folder, shared_schedul
 )
 def test_bad_cluster_options_are_refused(folder, options, words):
     status, _, said = command("run", "project/pipeline.yaml", "--out", "run", *options)
-    assert (status, words in said, Path("run").exists()) == (1, True, False)
+    assert (status, words in said, os.listdir("run")) == (1, True, ["run.log"])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

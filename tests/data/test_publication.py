@@ -243,7 +243,7 @@ def test_an_interrupted_run_is_never_a_mix_and_resumes(place, tmp_path):
         if "run.json" in names_in(url):
             version_in(url)
         save_run(url, "new", ["a", "models/c"], resume=True)
-        expected = ["a", "models/c" if version_in(url) == "new" else "models/b", "run.json"]
+        expected = ["a", "models/c" if version_in(url) == "new" else "models/b", "run.json", "run.log"]
         assert [name for name in names_in(url) if not name.startswith(".unfinished-")] == expected, step
         if not was_reached:
             break

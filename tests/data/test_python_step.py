@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -22,9 +24,12 @@ def test_it_equals_the_function_of_the_whole_frame(cluster):
     pd.testing.assert_frame_equal(table.to_pandas(), count_words(FRAME)[["id", "words"]], check_dtype=False)
 
 
-def test_a_function_from_a_module_that_the_workers_lack_is_an_error(cluster):
+def test_a_function_from_a_module_that_the_workers_lack_is_an_error(cluster, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def same(batch):\n    return batch")
+    monkeypatch.syspath_prepend(tmp_path)
+    function = importlib.import_module("only_here").same
     with pytest.raises(dmlx.DmlxError, match=r"cannot load a function.*No module named"):
-        dmlx.as_table(FRAME).map_batches(count_words, SCHEMA).to_arrow()
+        dmlx.as_table(FRAME).map_batches(function, SCHEMA).to_arrow()
 
 
 def test_rows_may_be_dropped_on_request(tune):

@@ -74,6 +74,7 @@ def results(url):
         *RESULTS,
         "report.html",
         "run.json",
+        "run.log",
     ]
     return [filesystem.cat_file(f"{root}/{name}") for name in RESULTS]
 
@@ -154,7 +155,7 @@ def test_a_changed_run_is_refused_and_nothing_is_lost(unfinished, change, words,
         run("run")
     assert sorted(Path("run").rglob("*")) == before
     run("run", overwrite=True)
-    assert sorted(os.listdir("run")) == ["metrics.json", "report.html", "run.json"]
+    assert sorted(os.listdir("run")) == ["metrics.json", "report.html", "run.json", "run.log"]
 
 
 def test_a_comment_is_no_change_and_a_finished_run_is_left_alone(unfinished):

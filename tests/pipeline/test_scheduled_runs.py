@@ -54,7 +54,7 @@ def test_python_gives_the_commands_files_and_predictions_keep_their_ids(cv, clus
     assert_allclose(by_fold, metrics["scores"]["mape"]["folds"])
     if cv == IN_TIME:
         last = metrics["folds"]["periods"][-1]
-        assert [last[key][:10] for key in ("train_end", "test_start")] == ["2024-02-20", "2024-02-23"]
+        assert [last[key] for key in ("train_end", "test_start")] == ["2024-02-20", "2024-02-23"]
         assert "mape of each fold" in Path("python/report.html").read_text()
 
 
@@ -70,7 +70,7 @@ def test_a_failed_run_leaves_its_log_and_the_next_adds_to_it(monkeypatch):
     dmlx.run(pipeline(cv=2), "run")
     log = Path("run/run.log").read_text()
     assert all(re.match(r"\d{4}-\d\d-\d\dT[\d:.]{12}Z (INFO|ERROR) ", line) for line in log.splitlines())
-    assert re.search(r"ERROR The run ended as 'bad input'.*needs targets.*line, fold 2: mape.*succeeded", log, re.S)
+    assert re.search(r"ERROR The run ended as 'bad input'.*needs targets.*line: mape.*succeeded", log, re.S)
     assert "password" not in log and "dummy-secret" not in log
 
 
