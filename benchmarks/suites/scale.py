@@ -97,8 +97,8 @@ def second_worker(name: str, n_rows: int = 10 * MILLION) -> Benchmark:
 
 
 DEFAULT_FITS: dict[str, Callable[[], Any]] = {
-    "boosting": lambda: dmlx.GradientBoostingClassifier(),
-    "255-leaves": lambda: dmlx.GradientBoostingClassifier(max_depth=None, max_leaf_nodes=255),
+    "boosting": lambda: dmlx.GradientBoostingClassifier(100),
+    "255-leaves": lambda: dmlx.GradientBoostingClassifier(100, max_depth=None, max_leaf_nodes=255),
     "k-means": lambda: dmlx.KMeans(),
     "L-BFGS": lambda: dmlx.LogisticRegression(solver="lbfgs"),
 }

@@ -159,6 +159,11 @@ class Roles(NamedTuple):
     in_time: bool = False  # as in `Inputs`
     time: str | None = None
     gap: Length = 0
+    fold: str | None = None  # a column of small whole numbers, by which a fit divides the rows for itself
+
+    def folds(self, rows: pa.Table) -> np.ndarray | None:
+        """Return a copy of the rows' folds as int16, if they have any."""
+        return None if self.fold is None else rows[self.fold].to_numpy().astype(np.int16)
 
     def targets(self, block: Block) -> np.ndarray:
         """Return class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
@@ -196,7 +201,7 @@ class Dataset:
     def column_names(self) -> list[str]:
         """The features, then the columns that have a role or are carried."""
         roles = self.roles
-        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups, *self.carried)
+        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups, roles.fold, *self.carried)
         features = [BINS] if self.is_binned else [column.name for column in self.columns]
         return features + [name for name in dict.fromkeys(with_role) if name is not None]
 

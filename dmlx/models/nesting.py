@@ -10,6 +10,7 @@ from dmlx.models.base import Estimator
 _MAX_KEPT = 1_000_000
 _MAX_FOLD_FITS = 1_000_000
 _MAX_FITTED = 100_000_000
+_USUAL_ROUNDS = 500  # of boosting that chooses its own number of rounds
 
 
 def profile_needs(model: Estimator) -> dict[str, Any]:
@@ -31,6 +32,8 @@ def holds_out_rows(model: Any) -> bool:
     Only such a model needs to know the groups and the time. It may be one of scikit-learn's.
     """
     params = [(path.rpartition("__")[2], value) for path, value in model.get_params().items()]
+    if any(getattr(inner, "_chooses_rounds", False) for inner in [model, *(value for _, value in params)]):
+        return True
     return any(name == "cv" or (name in ("n_iter_no_change", "early_stopping") and value) for name, value in params)
 
 
@@ -72,6 +75,8 @@ def work_of(model: Any) -> Work:
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
     inner = params["steps"][-1][1] if params.get("steps") else params.get("estimator", params.get("regressor"))
     n_copies = int(params["n_estimators"]) if isinstance(params.get("n_estimators"), Integral) else 1
+    if inner is None and getattr(model, "_chooses_rounds", False):
+        n_copies = _USUAL_ROUNDS
     return (Work() if inner is None else work_of(inner)).times(n_copies)
 
 

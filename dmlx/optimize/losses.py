@@ -53,6 +53,7 @@ class BlockTargets(NamedTuple):
     is_held_out: bool  # whether the rows only serve for early stopping
     query_starts: np.ndarray | None = None  # for ranking
     ideal_dcg: np.ndarray | None = None  # of each query
+    folds: np.ndarray | None = None  # int16: each row's fold, for boosting's trial fits
 
 
 class BlockScores(NamedTuple):

@@ -182,6 +182,13 @@ def mark_latest(table: Table, size: float, time: str | None, gap: Length = 0) ->
 
     The rows of the `gap` before those are left out, unless no others would remain. There must be two or more times.
     """
+    periods, column = with_latest_period(table, size, time, gap)
+    outside_gap = periods.keep_rows(_is_outside_gap, [column]) if gap else periods
+    return outside_gap.derive([(column, pa.bool_())], _is_after_gap, [column]), column
+
+
+def with_latest_period(table: Table, size: float, time: str | None, gap: Length) -> tuple[Table, str]:
+    """Do as `mark_latest`, but keep all the rows. The column is 0 before the gap, 1 in it, and 2 after it."""
     timeline = timeline_of(table, time)
     start = timeline.starts_near(np.array([len(table) - count_to_hold(size, len(table), "rows", may_take_all=False)]))
     stop = _before_gap(timeline, start, gap)
@@ -189,9 +196,7 @@ def mark_latest(table: Table, size: float, time: str | None, gap: Length = 0) ->
         engine.report_note(f"There is no room for a gap of {_in_words(gap)} before the validation rows.")
         stop = start
     column = table.unused_name("held")
-    periods = timeline.with_periods(column, np.concatenate([stop, start]))
-    outside_gap = periods.keep_rows(_is_outside_gap, [column]) if stop[0] < start[0] else periods
-    return outside_gap.derive([(column, pa.bool_())], _is_after_gap, [column]), column
+    return timeline.with_periods(column, np.concatenate([stop, start])), column
 
 
 def _before_gap(timeline: Timeline, starts: np.ndarray, gap: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine, rules
-from dmlx.data.dataset import Dataset, Inputs
+from dmlx.data.dataset import Dataset, Inputs, Roles
 from dmlx.jit import kernel, reordering_helper
 from dmlx.metrics.ranking_queries import dcg, gains, ideal_dcg, rank_rows
 from dmlx.models.rank.base import Ranker
@@ -129,7 +129,7 @@ def _add_pairs(
 
 
 def _bin_queries(
-    block: QueryBlock, binner: ColumnBinner, truncation: int, is_held_out: bool
+    block: QueryBlock, binner: ColumnBinner, roles: Roles, truncation: int, is_held_out: bool
 ) -> tuple[BlockBins, BlockTargets]:
     labels, starts, weights = block.queries
     row_gains = gains(labels, starts)
@@ -137,7 +137,7 @@ def _bin_queries(
     target = np.divide(row_gains, ideal, out=np.zeros(len(ideal)), where=ideal > 0)
     recorded_ideal = ideal_dcg(target, starts, _RECORDED_ROWS)
     targets = BlockTargets(block.first_row, target, block.queries.by_row(weights), is_held_out, starts, recorded_ideal)
-    return binner(block.rows), targets
+    return binner(block.rows), targets._replace(folds=roles.folds(block.rows))
 
 
 @fill_boosting_docstring
@@ -158,6 +158,7 @@ class LambdaMART(Ranker, BoostedModel):
     $l2_regularization
     $subsample
     $max_features
+    $vary_trees
     $early_stopping
     $max_bins
     $categorical_features
@@ -184,19 +185,20 @@ class LambdaMART(Ranker, BoostedModel):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
         truncation: int = 30,
-        learning_rate: float = 0.1,
-        max_depth: int | None = 6,
+        learning_rate: float | str = "auto",
+        max_depth: int | str | None = "auto",
         max_leaf_nodes: int | None = None,
-        min_samples_leaf: int | float = 20,
-        l2_regularization: float = 0.0,
-        subsample: float = 1.0,
-        max_features: int | float | str | None = None,
+        min_samples_leaf: int | float | str = "auto",
+        l2_regularization: float | str = "auto",
+        subsample: float | str = "auto",
+        max_features: int | float | str | None = "auto",
         max_features_per_tree: int | float | str | None = None,
+        vary_trees: bool | str = "auto",
         n_iter_no_change: int | None = None,
-        validation_fraction: float = 0.1,
+        validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
         categorical_features: Any = None,
@@ -244,7 +246,8 @@ class LambdaMART(Ranker, BoostedModel):
         return _LambdaRankLoss(int(self.truncation))
 
     def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
-        return query_blocks(data, self.random_state).map(_bin_queries, binner, int(self.truncation), is_held_out)
+        queries = query_blocks(data, self.random_state)
+        return queries.map(_bin_queries, binner, data.roles, int(self.truncation), is_held_out)
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """Yield the result of `predict` after each round."""

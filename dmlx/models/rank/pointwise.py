@@ -59,6 +59,10 @@ class PointwiseRanker(Ranker):
     ) -> None:
         self._set_arguments(locals())
 
+    @property
+    def _chooses_rounds(self) -> bool:
+        return self.estimator is None  # the default regressor does
+
     def _new_regressor(self) -> Any:
         """Return an unfitted regressor, with the ranker's `categorical_features` and `random_state` where given."""
         given = GradientBoostingRegressor() if self.estimator is None else clone(self.estimator)

@@ -113,53 +113,66 @@ fill_tree_docstring = fill_docstring(
 fill_boosting_docstring = fill_docstring(
     **_COMMON,
     n_estimators="""
-        n_estimators : int, default 100
-            The number of rounds, at most 1,000,000.
+        n_estimators : int, optional
+            The number of rounds, at most 1,000,000. By default, short trial fits that stop early choose it, and the
+            model is then fitted on all the rows. The parameters that are "auto" then follow the table's size.
         """,
     learning_rate="""
-        learning_rate : float, default 0.1
-            The factor on every leaf's value.
+        learning_rate : float or "auto", default "auto"
+            The factor on every leaf's value. With `n_estimators`, "auto" is 0.1.
         """,
     max_depth="""
-        max_depth : int or None, default 6
-            The greatest depth of a tree.
+        max_depth : int, None or "auto", default "auto"
+            The greatest depth of a tree. None sets no limit. With `n_estimators`, "auto" is 6.
         """,
     min_samples_leaf="""
-        min_samples_leaf : int or float, default 20
-            The fewest distinct rows of the round's sample in a leaf, or a fraction of the table.
+        min_samples_leaf : int, float or "auto", default "auto"
+            The fewest distinct rows of the round's sample in a leaf, or a fraction of the table. With `n_estimators`,
+            "auto" is 20.
         """,
     l2_regularization="""
-        l2_regularization : float, default 0
-            λ in a leaf's Newton step, −G / (H + λ).
+        l2_regularization : float or "auto", default "auto"
+            λ in a leaf's Newton step, −G / (H + λ). With `n_estimators`, "auto" is 0.
         """,
     subsample="""
-        subsample : float, default 1
-            Each row's chance of being in a round's sample.
+        subsample : float or "auto", default "auto"
+            Each row's chance of being in a round's sample. With `n_estimators`, "auto" is 1.
         """,
     max_features="""
-        max_features : int, float, "sqrt" or "log2", optional
-            How many of its tree's features a node tries, or what fraction of them. None tries all.
+        max_features : int, float, "sqrt", "log2", None or "auto", default "auto"
+            How many of its tree's features a node tries, or what fraction of them. None tries all. With
+            `n_estimators`, so does "auto".
         max_features_per_tree : int, float, "sqrt" or "log2", optional
             How many features each tree draws, or what fraction of them. The others cost it no time. None takes all.
         """,
+    vary_trees="""
+        vary_trees : bool or "auto", default "auto"
+            Whether the rounds alternate between shallower and deeper trees, within `max_depth`, and between the best
+            cuts and random ones. That overfits less, but needs more rounds. With `n_estimators`, "auto" is False.
+        """,
     early_stopping="""
         n_iter_no_change : int, optional
-            Stop after this many rounds without a better validation loss, and keep the rounds up to the best.
-        validation_fraction : float, default 0.1
-            The share of the rows that early stopping holds out, unless `fit` gets `X_val`.
+            Stop after this many rounds without a better validation loss, and keep the rounds up to the best. The
+            model is then not fitted again on all the rows.
+        validation_fraction : float or "auto", default "auto"
+            The share of the rows that early stopping holds out, unless `fit` gets `X_val`. "auto" is 0.1, or 0.2 in
+            the trial fits on a small table.
         tol : float, default 1e-4
             The share by which the validation loss must fall to count as better.
         """,
     X_val="""
         X_val : table, optional
             A validation table, which is scored after each round. Its columns have the same roles as those of `X`.
+            Without `n_estimators`, the fit stops early on it, and makes no trial fits.
         """,
     attributes="""
         n_estimators_ : int
             The number of rounds that the model keeps.
         history_, validation_history_ : ndarray
             The mean loss on the training and the validation rows after each round that was run. Without validation
-            rows, the second is empty.
+            rows, the second is empty. After trial fits, it is their mean loss at the corresponding rounds.
+        chosen_params_ : dict
+            Only without `n_estimators`: the number of rounds, and the values of the parameters that were "auto".
         feature_importances_ : ndarray of shape (n_features,)
             Each feature's share of the gain.
         """,

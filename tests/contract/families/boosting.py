@@ -35,4 +35,14 @@ CASES = [
         variant="one-tree",
         sklearn_checks=False,
     ),
+    # It chooses its own rounds, which the high rate keeps few.
+    Case(
+        dmlx.GradientBoostingRegressor(learning_rate=1.0, max_depth=3, tol=0.05),
+        variant="trials",
+        sklearn_model=dmlx.GradientBoostingRegressor(learning_rate=0.5),
+        sklearn_failures=dict.fromkeys(
+            ["check_sample_weight_equivalence_on_dense_data", "check_sample_weight_equivalence_on_sparse_data"],
+            "The defaults follow the number of rows, and a row is held out or sampled with all its weight.",
+        ),
+    ),
 ]

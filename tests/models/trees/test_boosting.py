@@ -217,7 +217,7 @@ def test_a_validation_fraction_teaches_nothing(share):
         (Regressor(), {"X_val": [[1]]}, "y_val"),
         (Regressor(), {"y_val": [1]}, "need X_val"),
         (Regressor(), {"X_val": [[1, 2]], "y_val": [1]}, "validation rows: X has 2 features"),
-        (Regressor(learning_rate=1e9, min_samples_leaf=1), {}, "overflowed. Lower learning_rate"),
+        (Regressor(100, learning_rate=1e9, min_samples_leaf=1), {}, "overflowed. Lower learning_rate"),
         (Classifier(), {"X_val": [[1]], "y_val": [9]}, "class 9 is not among the training rows"),
     ],
 )
@@ -255,17 +255,17 @@ def test_flights(reference_data):
     table = dmlx.read_parquet(reference_data / "flights").filter("arr_delay IS NOT NULL").assign(late="arr_delay > 15")
     columns = ["late", "month", "day", "sched_dep_time", "sched_arr_time", "carrier", "origin", "dest", "distance"]
     train, test = every_fifth(table.select(columns).to_pandas())
-    assert metrics.roc_auc_score(test["late"], Classifier().fit(train, "late").decision_function(test)) >= 0.762
+    assert metrics.roc_auc_score(test["late"], Classifier(100).fit(train, "late").decision_function(test)) >= 0.762
 
 
 def test_adult(reference_data):
     train, test = (pd.read_parquet(reference_data / "adult" / f"{part}.parquet") for part in ("train", "test"))
-    assert metrics.roc_auc_score(test["income"], Classifier().fit(train, "income").decision_function(test)) >= 0.926
+    assert metrics.roc_auc_score(test["income"], Classifier(100).fit(train, "income").decision_function(test)) >= 0.926
 
 
 def test_ames(reference_data):
     train, test = every_fifth(pd.read_parquet(reference_data / "ames"))
     assert (
-        metrics.root_mean_squared_error(test["Sale_Price"], Regressor().fit(train, "Sale_Price").predict(test))
+        metrics.root_mean_squared_error(test["Sale_Price"], Regressor(100).fit(train, "Sale_Price").predict(test))
         <= 26_500
     )

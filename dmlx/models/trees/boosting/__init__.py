@@ -4,8 +4,9 @@ A round fits a tree to the loss's gradients g and hessians h. A leaf whose rows 
 −G / (H + λ), times the learning rate, and a split gains the rise in G² / (H + λ). The sums are integers, so they do not
 depend on how the rows are sharded.
 
-`model` has the loop over rounds. `grower` fits one tree, whose nodes are in `frontier` and are searched by `splitting`.
-These run in the driver or, if there is only one shard, on its worker. The workers' code is `passes` over `shards`,
+`model` has the fit, `defaults` the settings that follow the table, `trials` the choice of the number of rounds, and
+`rounds` the loop over them. `grower` fits one tree, whose nodes are in `frontier` and are searched by `splitting`.
+The loop runs in the driver or, if there is only one shard, on its worker. The workers' code is `passes` over `shards`,
 which keep their `bins` and a `partition` of their rows, and count `histogram`s. `packing` says how sums become
 integers, and `transport` how they travel.
 

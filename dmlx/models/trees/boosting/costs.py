@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dmlx.models.trees.boosting.bins import PANEL_BYTES, SPARSE
+from dmlx.models.trees.boosting.bins import PANEL_BYTES, SPARSE, FeatureTable
 from dmlx.models.trees.boosting.params import BoostingParams
 
 SECONDS_PER_BIN = 2.5e-10  # to count one feature of one row, or to write one cell
@@ -24,13 +24,19 @@ class FitCosts(NamedTuple):
     sharding: float  # what having several shards adds
 
 
+def binned_row_bytes(table: FeatureTable, sparse_per_row: float) -> float:
+    """Return the size of one copy of a row's bins."""
+    return int((table.storage[table.storage != SPARSE] + 1).sum()) + 6 * sparse_per_row
+
+
 def estimate_costs(n_rows: int, sparse_per_row: float, params: BoostingParams) -> FitCosts:
     """`sparse_per_row` is how many values of sparse features an average row has."""
     table = params.features
     share = params.features_per_tree / len(table.n_bins)
     dense_widths = table.storage[table.storage != SPARSE] + 1
     dense_bytes = int(dense_widths.sum())
-    bin_bytes = dense_bytes * (1 + share) + sparse_per_row * (6 + 4 * share) + 8 * bool(sparse_per_row)
+    by_row_bytes = share * (dense_bytes + 4 * sparse_per_row) + 8 * bool(sparse_per_row)
+    bin_bytes = binned_row_bytes(table, sparse_per_row) + by_row_bytes
     n_floats = len(params.baseline) + (params.subsample < 1) + 2 * params.loss.is_costly + params.loss.has_normalisers
     # A row's target, weight, leaf and place in the partition take the rest.
     n_bytes = n_rows * (bin_bytes + 8 * (n_floats + params.n_gradients) + 24)

@@ -57,16 +57,17 @@ class _GradientBoosting(BoostedModel):
 class GradientBoostingClassifier(Classifier, _GradientBoosting):
     """Gradient-boosted trees for classification.
 
-    A round fits one tree for two classes, and otherwise by default one for each class.
+    By default the fit chooses its number of rounds by early stopping, and then trains on all the rows.
 
     Parameters
     ----------
     $n_estimators
     loss : {"log_loss"}, default "log_loss"
         The logistic loss for two classes, and the softmax loss for more.
-    multi_strategy : {"one_output_per_tree", "multi_output_tree"}, default "one_output_per_tree"
+    multi_strategy : {"auto", "one_output_per_tree", "multi_output_tree"}, default "auto"
         For three or more classes: whether a round fits a tree for each class, or one tree whose leaves have a value for
         each. The second makes a round much faster if the classes are many, but needs more rounds or larger trees.
+        "auto" is the first if `n_estimators` is given, and otherwise the second.
     $learning_rate
     $max_depth
     $max_leaf_nodes
@@ -75,6 +76,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
     $l2_regularization
     $subsample
     $max_features
+    $vary_trees
     $early_stopping
     $max_bins
     $class_weight
@@ -100,7 +102,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
 
     _rules: ClassVar[dict[str, rules.Rule]] = _GradientBoosting._rules | {
         "loss": rules.one_of("log_loss"),
-        "multi_strategy": rules.one_of("one_output_per_tree", "multi_output_tree"),
+        "multi_strategy": rules.one_of("auto", "one_output_per_tree", "multi_output_tree"),
         "class_weight": rules.CLASS_WEIGHT,
     }
     fit = _GradientBoosting.fit
@@ -108,21 +110,22 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
         loss: str = "log_loss",
-        multi_strategy: str = "one_output_per_tree",
-        learning_rate: float = 0.1,
-        max_depth: int | None = 6,
+        multi_strategy: str = "auto",
+        learning_rate: float | str = "auto",
+        max_depth: int | str | None = "auto",
         max_leaf_nodes: int | None = None,
         min_samples_split: int | float = 2,
-        min_samples_leaf: int | float = 20,
-        l2_regularization: float = 0.0,
-        subsample: float = 1.0,
-        max_features: int | float | str | None = None,
+        min_samples_leaf: int | float | str = "auto",
+        l2_regularization: float | str = "auto",
+        subsample: float | str = "auto",
+        max_features: int | float | str | None = "auto",
         max_features_per_tree: int | float | str | None = None,
+        vary_trees: bool | str = "auto",
         n_iter_no_change: int | None = None,
-        validation_fraction: float = 0.1,
+        validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
         class_weight: Any = None,
@@ -181,6 +184,8 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
 class GradientBoostingRegressor(Regressor, _GradientBoosting):
     """Gradient-boosted trees for regression.
 
+    By default the fit chooses its number of rounds by early stopping, and then trains on all the rows.
+
     Parameters
     ----------
     $n_estimators
@@ -196,6 +201,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
     $l2_regularization
     $subsample
     $max_features
+    $vary_trees
     $early_stopping
     $max_bins
     $categorical_features
@@ -226,21 +232,22 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
 
     def __init__(
         self,
-        n_estimators: int = 100,
+        n_estimators: int | None = None,
         *,
         loss: str = "squared_error",
         alpha: float = 0.9,
-        learning_rate: float = 0.1,
-        max_depth: int | None = 6,
+        learning_rate: float | str = "auto",
+        max_depth: int | str | None = "auto",
         max_leaf_nodes: int | None = None,
         min_samples_split: int | float = 2,
-        min_samples_leaf: int | float = 20,
-        l2_regularization: float = 0.0,
-        subsample: float = 1.0,
-        max_features: int | float | str | None = None,
+        min_samples_leaf: int | float | str = "auto",
+        l2_regularization: float | str = "auto",
+        subsample: float | str = "auto",
+        max_features: int | float | str | None = "auto",
         max_features_per_tree: int | float | str | None = None,
+        vary_trees: bool | str = "auto",
         n_iter_no_change: int | None = None,
-        validation_fraction: float = 0.1,
+        validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
         categorical_features: Any = None,

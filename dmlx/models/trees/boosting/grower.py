@@ -140,7 +140,8 @@ class TreeGrower:
         params = self._params
         features = self._all_features or params.features_of(number)
         kept = self._make_room(root.rounding.cells.n_planes, features)
-        rules = TreeRules(features, params.limits, self._search_rules(root), likely_gain)
+        limits, n_cuts = params.shape_of(number)
+        rules = TreeRules(features, limits, self._search_rules(root, n_cuts), likely_gain)
         tree = self._tree
         open_root(stream_key(params.seed, "tree", number), root.totals, tree)
         if params.is_small and self._shards.is_in_this_process:
@@ -178,7 +179,7 @@ class TreeGrower:
         sums = np.ndarray((n_slots, n_planes, features.n_cells), np.int64, self._kept_sums)
         return KeptHistograms(sums, np.ndarray((n_slots + n_jobs, len(features.numbers)), bool, self._kept_marks))
 
-    def _search_rules(self, root: Root) -> SearchRules:
+    def _search_rules(self, root: Root, n_cuts: int) -> SearchRules:
         params = self._params
         _, packing, gradient_scale, hessian_scale = root.rounding
         hessian = max(1.0, root.sums.hessians * hessian_scale)
@@ -186,6 +187,7 @@ class TreeGrower:
             packing=packing,
             min_leaf=params.limits.min_leaf,
             n_tried=params.features_per_node,
+            n_cuts=n_cuts,
             l2=params.l2 * hessian_scale,
             damping=hessian_scale / gradient_scale / self._max_step,
             noise=SORTING_EVIDENCE * root.sums.squares / hessian,

@@ -1,12 +1,10 @@
-"""Boosting's loop over rounds, and what the boosted models share: held-out rows, the fit and staged predictions."""
+"""What the boosted models share: held-out rows, the fit and staged predictions."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,16 +19,22 @@ from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_rows, feature_table, per_row
 from dmlx.models.trees.binning import fit_binner
 from dmlx.models.trees.boosting.bins import SPARSE, ColumnBinner, FeatureTable, describe_features
-from dmlx.models.trees.boosting.costs import estimate_costs
+from dmlx.models.trees.boosting.costs import binned_row_bytes
+from dmlx.models.trees.boosting.defaults import (
+    FOR_GIVEN_ROUNDS,
+    TableDefaults,
+    affordable_depth,
+    patience_for,
+    usual_max_rounds,
+)
 from dmlx.models.trees.boosting.frontier import count_slots
-from dmlx.models.trees.boosting.grower import BoostedTree, TreeGrower
-from dmlx.models.trees.boosting.packing import require_finite
 from dmlx.models.trees.boosting.params import BoostingParams, TreeLimits
-from dmlx.models.trees.boosting.passes import LOSSES, mean_losses
-from dmlx.models.trees.boosting.shards import add_tree, bin_with_targets, shard_spec
+from dmlx.models.trees.boosting.rounds import BinnedRows, BoostingRound, run_rounds
+from dmlx.models.trees.boosting.shards import bin_with_targets
+from dmlx.models.trees.boosting.trials import choose_rounds, with_trial_folds
 from dmlx.models.trees.estimator import BinnedModel, shares
 from dmlx.models.trees.fixed_point import TOTAL_BITS, scale_for
-from dmlx.models.trees.layout import MAX_FEATURES, BinLayout
+from dmlx.models.trees.layout import MAX_FEATURES
 from dmlx.models.trees.tree import fields_of, renumbered
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.optimize.losses import Loss
@@ -39,71 +43,9 @@ from dmlx.sampling.streams import stream_key
 
 MAX_ROUNDS = 1_000_000
 _MAX_TREES = 10_000_000  # rounds times classes
+AUTO = rules.one_of("auto")
+_TARGET_BYTES = 20  # of a row's target, weight and fold
 _HISTOGRAM_HEADROOM = 5  # a worker must have this many times the size of a level's histograms
-
-
-class _EarlyStopping(NamedTuple):
-    """The rounds so far, and the best of them by the loss on held-out rows."""
-
-    n_rounds: int = 0
-    best_round: int = 0  # counted from 1
-    best_loss: float = math.inf
-
-    def after_round(self, loss: float, params: BoostingParams) -> "_EarlyStopping":
-        n_rounds = self.n_rounds + 1
-        if params.patience is None or n_rounds == 1 or loss < self.best_loss * (1 - params.tol):
-            return _EarlyStopping(n_rounds, n_rounds, loss)
-        return self._replace(n_rounds=n_rounds)
-
-    def is_done(self, params: BoostingParams) -> bool:
-        return self.n_rounds == params.n_rounds or self.n_rounds - self.best_round == params.patience
-
-
-class _BoostingRound(NamedTuple):
-    """The result of one round. A fit can continue from a list of these."""
-
-    trees: list[BoostedTree]  # one for each output, or one for them all
-    training_loss: float
-    validation_loss: float  # NaN without validation rows
-    stopping: _EarlyStopping
-
-
-def _boost(
-    shards: engine.Shards, finished: list[_BoostingRound], layout: BinLayout, params: BoostingParams
-) -> Iterator[_BoostingRound]:
-    """Yield the rounds after the `finished` ones. This is the loop that `engine.iterate` runs."""
-    trees = [fitted for earlier in finished for fitted in earlier.trees]
-    for fitted in trees:
-        shards.update(add_tree, fitted.tree, fitted.features)
-    stopping = finished[-1].stopping if finished else _EarlyStopping()
-    grower = TreeGrower(shards, layout, params)
-    root = None
-
-    while not stopping.is_done(params):
-        for _ in range(params.trees_per_round):
-            previous = _most_alike(trees, params)
-            trees.append(grower.fit_tree(len(trees), root or grower.count_root(previous), previous))
-            shards.update(add_tree, trees[-1].tree, trees[-1].features)
-            root = None
-
-        # The first pass of the next round also measures the losses of this one.
-        if stopping.n_rounds + 1 < params.n_rounds:
-            root = grower.count_root(_most_alike(trees, params))
-        training_loss, validation_loss, stopping_loss = mean_losses(root.losses if root else shards.aggregate(LOSSES))
-        require_finite(training_loss)
-        stopping = stopping.after_round(stopping_loss, params)
-
-        engine.report_point("training loss", stopping.n_rounds, training_loss)
-        if not math.isnan(validation_loss):
-            engine.report_point("validation loss", stopping.n_rounds, validation_loss)
-        yield _BoostingRound(trees[-params.trees_per_round :], training_loss, validation_loss, stopping)
-
-
-def _most_alike(trees: list[BoostedTree], params: BoostingParams) -> BoostedTree | None:
-    """Return the last tree of the next tree's output or, in the first round, the tree before."""
-    if len(trees) >= params.trees_per_round:
-        return trees[-params.trees_per_round]
-    return trees[-1] if trees else None
 
 
 def _check_histogram_size(params: BoostingParams) -> None:
@@ -117,7 +59,9 @@ def _check_histogram_size(params: BoostingParams) -> None:
 
 
 @dataclass(frozen=True)
-class _WithValidation(Inputs):
+class WithValidation(Inputs):
+    """Inputs that bring their own validation rows, so that a fit holds out none."""
+
     validation: Inputs | None = None
 
     def in_driver_if_short(self, seconds_of: Callable[[int, int], float]) -> AbstractContextManager[None]:
@@ -135,23 +79,28 @@ class BoostedModel(BinnedModel):
     """The base of the boosted models. A subclass gives the loss, and may bin its blocks in its own way."""
 
     _rules: ClassVar[dict[str, rules.Rule]] = BinnedModel._rules | {
-        "n_estimators": rules.whole(1, MAX_ROUNDS),
-        "learning_rate": rules.number(0, strict=True),
-        "l2_regularization": rules.number(0),
-        "subsample": rules.FRACTION | rules.whole(1, 1),
+        "n_estimators": rules.whole(1, MAX_ROUNDS) | rules.NONE,
+        "learning_rate": rules.number(0, strict=True) | AUTO,
+        "max_depth": BinnedModel._rules["max_depth"] | AUTO,
+        "min_samples_leaf": BinnedModel._rules["min_samples_leaf"] | AUTO,
+        "l2_regularization": rules.number(0) | AUTO,
+        "subsample": rules.FRACTION | rules.whole(1, 1) | AUTO,
+        "max_features": BinnedModel._rules["max_features"] | AUTO,
+        "vary_trees": rules.BOOLEAN | AUTO,
         "max_features_per_tree": BinnedModel._rules["max_features"],
         "n_iter_no_change": rules.whole(1, MAX_ROUNDS) | rules.NONE,
-        "validation_fraction": rules.number(0, 1, strict=True),
+        "validation_fraction": rules.number(0, 1, strict=True) | AUTO,
         "tol": rules.number(0, 1),
     }
 
-    n_estimators: int
-    learning_rate: float
-    l2_regularization: float
-    subsample: float
+    n_estimators: Any
+    learning_rate: Any
+    l2_regularization: Any
+    subsample: Any
+    vary_trees: Any
     max_features_per_tree: Any
     n_iter_no_change: int | None
-    validation_fraction: float
+    validation_fraction: Any
     tol: float
 
     _stays_sparse = True
@@ -160,6 +109,7 @@ class BoostedModel(BinnedModel):
     baseline_: np.ndarray  # float64 (outputs,)
     history_: np.ndarray  # the mean training loss after each round that was run
     validation_history_: np.ndarray  # empty without validation rows
+    chosen_params_: dict[str, Any]  # only without n_estimators
     check_roles: Callable[..., Any]
     _validation: Inputs | None  # from `_load` until `_fit`
 
@@ -167,10 +117,14 @@ class BoostedModel(BinnedModel):
     def _loss(self) -> Loss:
         raise NotImplementedError
 
+    @property
+    def _chooses_rounds(self) -> bool:
+        return self.n_estimators is None
+
     def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
-        n_leaves = 2 ** self._expected_depth(n_rows // 20)
+        n_leaves = 2 ** self._settled(FOR_GIVEN_ROUNDS)._expected_depth(n_rows // 20)
         nanoseconds_per_tree = 100_000 + n_rows * (20 + 2 * n_columns) + 300 * n_leaves * n_columns
-        n_rounds = self.n_estimators if isinstance(self.n_estimators, Integral) else math.inf
+        n_rounds = usual_max_rounds(n_rows) if self._chooses_rounds else self.n_estimators
         return 1e-9 * (30 * n_rows * n_columns + float(n_rounds) * nanoseconds_per_tree)
 
     def _fit_with_validation(self, inputs: Inputs, X_val: Any, *roles: Any) -> Self:
@@ -190,7 +144,7 @@ class BoostedModel(BinnedModel):
         validation = Inputs.to_score(X_val, *named)
         if validation.target is None:
             raise DmlxError(f"X_val has no column {inputs.target!r}. Give its target as y_val.")
-        return self.fit_inputs(_WithValidation(**vars(inputs), validation=validation))
+        return self.fit_inputs(WithValidation(**vars(inputs), validation=validation))
 
     def _load(self, inputs: Inputs) -> Dataset:
         """Load the training rows. Rows are held out before anything is learned, bins and vocabularies included."""
@@ -199,38 +153,67 @@ class BoostedModel(BinnedModel):
             self.check_roles(inputs)  # so that an error names its row in the whole table
             key = stream_key(self.random_state, "validation")
             by_class = self._target_use == "classes"
-            inputs, self._validation = split_for_early_stopping(
-                inputs, self.validation_fraction, key, by_class=by_class
-            )
+            share = self._settled(FOR_GIVEN_ROUNDS).validation_fraction
+            inputs, self._validation = split_for_early_stopping(inputs, share, key, by_class=by_class)
         return super()._load(inputs)
 
     def _fit(self, data: Dataset) -> None:
         validation = self.__dict__.pop("_validation")
+        defaults = TableDefaults.of(data, self._loss, self._expected_outputs()) if self._chooses_rounds else None
+        model = self._settled(FOR_GIVEN_ROUNDS if defaults is None else defaults.params)
         binner = fit_binner(data.features, self.max_bins, max_features=MAX_SPARSE_COLUMNS)
-        binner, features = describe_features(data, binner, self._min_leaf(data))
-        params = self._boosting_params(data, features)
+        binner, features = describe_features(data, binner, model._min_leaf(data))
+        if defaults is not None:
+            model.n_estimators = defaults.max_rounds(model.learning_rate)
+            if self.max_depth == "auto":
+                model.max_depth = affordable_depth(model.max_depth, features, self._expected_outputs())
+            if validation is not None:
+                model.n_iter_no_change = self.n_iter_no_change or patience_for(model.learning_rate)
+        params = model._boosting_params(data, features)
         _check_histogram_size(params)
+
         tables = [data] if validation is None else [data, self._load_validation(validation, data)]
+        shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
         n_rows = sum(len(table.table) for table in tables)
         sparse_per_row = sum(data.features[feature].nonzero_share for feature in features.stored_as(SPARSE))
-        costs = estimate_costs(n_rows, sparse_per_row, params)
-        params = params._replace(is_small=costs.over_rows + costs.searching < engine.tuning.max_small_level_seconds)
+        if defaults is not None and validation is None:
+            data, folds = with_trial_folds(data, model.validation_fraction, self.random_state)
+            n_bytes = n_rows * (binned_row_bytes(features, sparse_per_row) + _TARGET_BYTES)
+            binned = engine.cache(self._binned(data, shared_binner, is_held_out=False), "boost-bins", n_bytes)
+            rows = BinnedRows([binned], n_rows, sparse_per_row, binner.layout)
+            n_rounds, self.validation_history_ = choose_rounds(rows, folds, params, defaults)
+            rounds = run_rounds(rows, params._replace(n_rounds=n_rounds))
+        else:
+            blocks = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
+            rounds = run_rounds(BinnedRows(blocks, n_rows, sparse_per_row, binner.layout), params)
+            self.validation_history_ = np.array([] if validation is None else [r.validation_loss for r in rounds])
 
-        shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
-        binned = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
-        shards = engine.cache_shards(binned, "boost-shard", shard_spec(n_rows, costs, params))
-        rounds = engine.iterate("boost-rounds", _boost, shards, binner.layout, params, total=params.n_rounds)
-
-        kept = [fitted for result in rounds[: rounds[-1].stopping.best_round] for fitted in result.trees]
         self.edges_ = binner.edges
         self.baseline_ = params.baseline
+        self._keep_rounds(rounds, len(data.features))
+        if defaults is not None:
+            chosen = {name: vars(model)[name] for name in defaults.params if self._is_auto(name)}
+            chosen.pop("validation_fraction", None)
+            self.chosen_params_ = chosen | {"n_estimators": rounds[-1].stopping.best_round}
+
+    def _is_auto(self, name: str) -> bool:
+        return vars(self).get(name) == "auto"
+
+    def _settled(self, defaults: dict[str, Any]) -> Any:
+        """Return a copy in which the parameters that are "auto" have their values in `defaults`."""
+        model = copy(self)
+        vars(model).update({name: value for name, value in defaults.items() if self._is_auto(name)})
+        return model
+
+    def _keep_rounds(self, rounds: list[BoostingRound], n_features: int) -> None:
+        """Keep the trees up to the best round, and their importances."""
+        kept = [fitted for result in rounds[: rounds[-1].stopping.best_round] for fitted in result.trees]
         self.trees_ = [fitted.tree for fitted in kept]
         self.history_ = np.array([result.training_loss for result in rounds])
-        self.validation_history_ = np.array([] if validation is None else [result.validation_loss for result in rounds])
         split_features = np.concatenate([fitted.features for fitted in kept])
         gains = np.concatenate([fitted.gains for fitted in kept])
-        self.feature_importances_ = shares(self._by_column(np.bincount(split_features, gains, len(data.features))))
-        if len(data.features) > MAX_FEATURES:
+        self.feature_importances_ = shares(self._by_column(np.bincount(split_features, gains, n_features)))
+        if n_features > MAX_FEATURES:
             self.tree_features_ = np.unique(split_features).astype(np.int64)
             if len(self.tree_features_) > MAX_FEATURES:
                 raise DmlxError(f"The trees split on more than {MAX_FEATURES:,} features. Fit fewer or smaller trees.")
@@ -276,6 +259,7 @@ class BoostedModel(BinnedModel):
             learning_rate=float(self.learning_rate),
             l2=float(self.l2_regularization),
             subsample=float(self.subsample),
+            varies_trees=bool(self.vary_trees),
             patience=self.n_iter_no_change,
             tol=float(self.tol),
             seed=self.random_state,

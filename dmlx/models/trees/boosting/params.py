@@ -6,10 +6,17 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.models.trees.boosting.bins import FeatureTable, TreeFeatures, select_features
+from dmlx.models.trees.layout import MAX_BINS
 from dmlx.optimize.losses import Loss
 from dmlx.sampling.streams import stream_key
 
 SKETCH_SIZE = 4  # the gradients from which a tree for many classes finds its splits
+
+# Varied trees take these in turn: a depth relative to the usual one, and about how many cuts of a feature a node tries.
+_VARIETIES = ((0, MAX_BINS), (1, 2), (-2, MAX_BINS), (0, 1))
+_FIRST_DEPTH = 5
+_DEEPEST_USUAL = 12
+_RATE_PER_LEVEL = 4.0  # the usual depth grows by one each time that the rounds' learning rates add up to this
 
 
 class TreeLimits(NamedTuple):
@@ -34,6 +41,7 @@ class BoostingParams(NamedTuple):
     learning_rate: float
     l2: float
     subsample: float
+    varies_trees: bool
     patience: int | None
     tol: float
     seed: int
@@ -68,6 +76,20 @@ class BoostingParams(NamedTuple):
         """Return the outputs whose scores the model's tree of this number adds to."""
         first = tree % self.trees_per_round
         return range(first, first + self.outputs_per_tree)
+
+    def shape_of(self, tree: int) -> tuple[TreeLimits, int]:
+        """Return the limits of the model's tree of this number, and how many cuts of a feature its nodes try.
+
+        Trees of several kinds make different errors, which partly cancel. Depth comes late, when simple effects have
+        been fitted, so a table that has only those stops before its trees are deep.
+        """
+        if not self.varies_trees:
+            return self.limits, MAX_BINS
+        round_ = tree // self.trees_per_round
+        extra_depth, n_cuts = _VARIETIES[round_ % len(_VARIETIES)]
+        n_levels = min(self.limits.max_depth - 1, _DEEPEST_USUAL) - _FIRST_DEPTH
+        usual_depth = _FIRST_DEPTH + int(max(0, min(n_levels, round_ * self.learning_rate / _RATE_PER_LEVEL)))
+        return self.limits._replace(max_depth=min(self.limits.max_depth, usual_depth + extra_depth)), n_cuts
 
     def features_of(self, tree: int) -> TreeFeatures:
         return select_features(self.features, self.features_per_tree, stream_key(self.seed, "tree-features", tree))

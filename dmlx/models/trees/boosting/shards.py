@@ -85,7 +85,7 @@ def bin_with_targets(
     target = roles.targets(block).astype(np.float64 if roles.classes is None else np.int16)
     weights = roles.weights(block)
     targets = BlockTargets(block.start, target, None if weights is None else weights.copy(), is_held_out)
-    return binner(block.rows), targets
+    return binner(block.rows), targets._replace(folds=roles.folds(block.rows))
 
 
 def shard_spec(n_rows: int, costs: FitCosts, params: BoostingParams) -> engine.ShardSpec:

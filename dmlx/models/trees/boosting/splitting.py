@@ -31,6 +31,7 @@ class SearchRules(NamedTuple):
     packing: Packing
     min_leaf: int
     n_tried: int  # features a node
+    n_cuts: int  # of a feature. If it has more, only evenly spaced ones from a random start are tried
     l2: float  # a node's step is −G / (H + l2)
     damping: float  # except that H + l2 counts as at least damping × |G|, which bounds the step
     noise: float  # what chance alone adds to the gain for each category
@@ -101,7 +102,8 @@ def search_node(
         index = _draw(node["key"], position, undrawn) if is_sampled else position
         if is_exhausted[index]:
             continue
-        candidate = _best_cut(sums, totals, index, features, rules, scratch, turn)
+        random_word = word_at(node["key"], _FIRST_DRAW + n_features + index)
+        candidate = _best_cut(sums, totals, index, features, rules, scratch, turn, random_word)
         if candidate.score == _NO_CUT:
             is_exhausted[index] = candidate.n_occupied < 2 or not features.is_category[index]
             continue
@@ -149,6 +151,7 @@ def _best_cut(
     rules: SearchRules,
     scratch: SearchScratch,
     turn: int,
+    random_word: int,
 ) -> _Candidate:
     first = features.first_cells[index]
     n_bins = features.first_cells[index + 1] - first
@@ -181,10 +184,21 @@ def _best_cut(
             side_score = _score_cuts(running, side, totals, True, rules, scores)
         else:
             side_score = _score_cuts(running, side, totals, False, rules, scores)
+        if side_score != _NO_CUT and n_occupied - 1 > rules.n_cuts:
+            side_score = _best_of_spaced(scores, (n_occupied - 2) // rules.n_cuts + 1, random_word)
         if side_score > score:
             score = side_score
             missing_side = side
     return _Candidate(score, index, n_occupied, is_sorted, missing_side)
+
+
+@helper
+def _best_of_spaced(scores: np.ndarray, step: int, random_word: int) -> int:
+    """Return the best of every `step`-th score. It is at least 0, since the feature can still split other nodes."""
+    best = 0
+    for position in range(below(random_word, step), len(scores), step):
+        best = max(best, scores[position])
+    return best
 
 
 @helper

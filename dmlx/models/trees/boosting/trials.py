@@ -1,0 +1,126 @@
+"""Choosing the number of rounds by trial fits, so that the final fit can use all the rows.
+
+A trial holds out one fold and stops early, at a higher learning rate than the final fit's, which makes it about a third
+as long. The best point of the trials' mean validation loss is then carried over to the final rate, since what matters
+is the product of the rate and the rounds. Folds keep groups whole. In time, the only trial holds out the latest rows.
+
+The rows are binned once and cached, and each fit builds its shards from that cache.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dmlx import engine
+from dmlx.data.dataset import Dataset, Inputs
+from dmlx.models.features.inner_folds import with_inner_folds
+from dmlx.models.trees.boosting.bins import BlockBins
+from dmlx.models.trees.boosting.defaults import TableDefaults, patience_for
+from dmlx.models.trees.boosting.params import BoostingParams
+from dmlx.models.trees.boosting.rounds import BinnedRows, run_rounds
+from dmlx.optimize.losses import BlockTargets
+from dmlx.sampling.time_folds import with_latest_period
+from dmlx.sampling.timeline import timeline_of
+
+_MIN_ROWS = 40  # a smaller table has too few rows to validate on
+_ROUNDS_WITHOUT_TRIALS = 100
+_MAX_FOLDS = 1000
+_EARLIER, _GAP, _LATEST = range(3)  # the folds in time
+_STRETCH = 1.25  # more rows and a lower rate both move the best point later
+
+BinnedBlock = tuple[BlockBins, BlockTargets]
+
+
+class TrialFolds(NamedTuple):
+    """The folds that the rows of the binned blocks are in."""
+
+    n_folds: int
+    in_time: bool
+
+    def to_hold_out(self, binned: engine.Blocks, n_trials: int) -> list[int]:
+        """Return up to `n_trials` folds, those nearest to an even share of the rows. This takes a pass."""
+        sizes = binned.aggregate(engine.Reduction("boost-folds", _count_rows), self.n_folds)
+        if sizes.sum() < _MIN_ROWS:
+            return []
+        if self.in_time:
+            return [_LATEST] if sizes[_EARLIER] and sizes[_LATEST] else []
+        usable = np.flatnonzero((sizes > 0) & (sizes < sizes.sum()))
+        unevenness = np.abs(np.log(sizes[usable] / sizes.mean()))
+        return usable[np.argsort(unevenness, kind="stable")[:n_trials]].tolist()
+
+    def sides(self, binned: engine.Blocks, fold: int) -> list[engine.Blocks]:
+        """Return the training blocks and the held-out blocks of the trial that holds out `fold`."""
+        is_held_out = np.arange(self.n_folds) == fold
+        is_training = np.arange(self.n_folds) == _EARLIER if self.in_time else ~is_held_out
+        return [binned.map(_rows_of_folds, is_training, False), binned.map(_rows_of_folds, is_held_out, True)]
+
+
+def with_trial_folds(data: Dataset, share: float, seed: int | None) -> tuple[Dataset, TrialFolds]:
+    """Return `data` with the role of folds, each of which has about this `share` of the rows."""
+    roles = data.roles
+    if roles.in_time and timeline_of(data.table, roles.time).n_times > 1:
+        table, column = with_latest_period(data.table, share, roles.time, roles.gap)
+        folds = TrialFolds(_LATEST + 1, in_time=True)
+    else:
+        n_folds = max(2, round(min(_MAX_FOLDS, 1 / share)))
+        table, inner = with_inner_folds(Inputs(data.table, groups=roles.groups), n_folds, seed)
+        column = inner.column
+        folds = TrialFolds(n_folds, in_time=False)
+    return replace(data, table=table, roles=roles._replace(fold=column)), folds
+
+
+def _count_rows(block: BinnedBlock, n_folds: int) -> np.ndarray:
+    """Return how many rows with weight each fold has."""
+    _, targets = block
+    assert targets.folds is not None
+    return np.bincount(targets.folds if targets.weights is None else targets.folds[targets.weights > 0], None, n_folds)
+
+
+def _rows_of_folds(block: BinnedBlock, is_wanted: np.ndarray, is_held_out: bool) -> BinnedBlock:
+    bins, targets = block
+    is_kept = is_wanted[targets.folds]
+    rows = np.flatnonzero(is_kept)
+    weights = None if targets.weights is None else targets.weights[rows]
+    kept = BlockTargets(targets.first_row, targets.target[rows], weights, is_held_out)
+    if targets.query_starts is not None and targets.ideal_dcg is not None:
+        is_query_kept = is_kept[targets.query_starts[:-1]]
+        starts = np.append(0, np.cumsum(np.diff(targets.query_starts)[is_query_kept]))
+        kept = kept._replace(query_starts=starts, ideal_dcg=targets.ideal_dcg[is_query_kept])
+    sparse = None if bins.sparse is None else bins.sparse[rows]
+    return BlockBins(bins.one_byte.take(rows, axis=1), bins.two_bytes.take(rows, axis=1), sparse), kept
+
+
+def choose_rounds(
+    rows: BinnedRows, folds: TrialFolds, params: BoostingParams, defaults: TableDefaults
+) -> tuple[int, np.ndarray]:
+    """Return the number of rounds for the final fit, at most that of `params`, and its expected validation losses."""
+    (binned,) = rows.tables
+    rate = max(params.learning_rate, defaults.trial_rate)
+    stretch = _STRETCH * rate / params.learning_rate  # the final fit's rounds for each round of a trial
+    max_rounds = math.ceil(params.n_rounds / stretch)
+    trial_params = params._replace(learning_rate=rate, n_rounds=max_rounds, patience=patience_for(rate))
+
+    curves = []
+    for trial, fold in enumerate(folds.to_hold_out(binned, defaults.n_trials), 1):
+        rounds = run_rounds(rows._replace(tables=folds.sides(binned, fold)), trial_params, trial)
+        curve = np.array([(result.stopping_loss, result.validation_loss) for result in rounds])
+        if np.isfinite(curve).all():  # a ranker's fold may have no relevant row
+            curves.append(curve)
+        if len(rounds) == max_rounds and trial == 1 and curves:
+            break  # the limit decides, and not the noise that further trials would reduce
+    if not curves:
+        return min(params.n_rounds, _ROUNDS_WITHOUT_TRIALS), np.array([])
+
+    stopping_losses, validation_losses = _mean_curve(curves).T
+    final_rounds = stretch * (np.arange(len(stopping_losses)) + 1)
+    n_rounds = min(params.n_rounds, math.ceil(final_rounds[stopping_losses.argmin()]))
+    n_shown = min(params.n_rounds, math.ceil(final_rounds[-1]))
+    return n_rounds, np.interp(np.arange(n_shown) + 1, final_rounds, validation_losses)
+
+
+def _mean_curve(curves: list[np.ndarray]) -> np.ndarray:
+    """Return the trials' mean loss after each round. A trial that has stopped keeps its last loss."""
+    n_rounds = max(map(len, curves))
+    return np.mean([np.pad(curve, [(0, n_rounds - len(curve)), (0, 0)], "edge") for curve in curves], axis=0)
