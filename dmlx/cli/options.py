@@ -181,13 +181,13 @@ def on_cluster(
 
 
 @contextmanager
-def in_this_process() -> Iterator[None]:
-    """Compute in this process's threads, and show progress, while the block runs. This suits a few quick passes."""
+def in_this_process(on_compile: Callable[[], None] = lambda: None) -> Iterator["Tracker"]:
+    """Do what `on_cluster` does, but compute on this process's threads. This suits a job of a few seconds."""
     from dmlx import jit
     from dmlx.cli.progress import showing_progress
 
-    with showing_progress() as display, jit.notifying(display.compiling):
-        yield
+    with showing_progress() as display, jit.notifying(display.compiling), jit.notifying(lambda kernel: on_compile()):
+        yield display.tracker
 
 
 def _describe_cluster(client: "Client") -> str:

@@ -22,6 +22,7 @@ from dmlx.cli.options import (
     Threads,
     Verbose,
     Workers,
+    in_this_process,
     on_cluster,
     plain_errors,
     probe_of,
@@ -67,17 +68,21 @@ def run(
     """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
     with plain_errors(), terminal.verbosity(quiet, verbose), _preparing_workers(scheduler):
         with lasting_imports():
-            from dmlx.pipeline import compiling, folder, preparation, record
+            from dmlx.pipeline import compiling, costs, folder, preparation, record
 
         prepared = preparation.prepare(file, settings)
-        computing = partial(on_cluster, scheduler, workers, threads, memory_limit, name=prepared.file.name)
+        options = (scheduler, workers, threads, memory_limit)
+        needs_cluster = profile or any(option is not None for option in options) or costs.needs_cluster(prepared)
         with folder.opened(prepared, out, overwrite, resume) as destination:
             if destination.is_finished:
                 _print_finished(destination, as_json)
                 return
+            cluster = partial(
+                on_cluster, *options, name=prepared.file.name, reading=prepared.table, out=destination.name
+            )
             with (
                 compiling.compiling_ahead(prepared, is_local=scheduler is None) as compile_ahead,
-                computing(reading=prepared.table, out=destination.name, on_compile=compile_ahead) as tracker,
+                (cluster if needs_cluster else in_this_process)(on_compile=compile_ahead) as tracker,
             ):
                 findings = _execute(prepared, destination, tracker, profile)
         if as_json:
@@ -110,13 +115,18 @@ def _print_finished(destination: "RunFolder", as_json: bool) -> None:
 
 def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "RunFindings":
     with lasting_imports():
-        from dmlx.cluster.clients import profiling
         from dmlx.pipeline import runner
 
-    with profiling(partial(destination.write, "profile.html")) if profile else nullcontext():
+    with _profiling(destination) if profile else nullcontext():
         findings = runner.execute(prepared, destination)
     tracker.order_scores(list(findings.outcomes))
     return findings
+
+
+def _profiling(destination: "RunFolder") -> AbstractContextManager[None]:
+    from dmlx.cluster.clients import profiling  # which imports `distributed`, as a short run need not
+
+    return profiling(partial(destination.write, "profile.html"))
 
 
 def submit(
