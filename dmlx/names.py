@@ -10,7 +10,7 @@ def _at(module: str, *names: str) -> dict[str, str]:
     return dict.fromkeys(names, f"dmlx.{module}")
 
 
-# The only classes that a pipeline file or a model file can name.
+# With the splitters, the only classes that a pipeline file or a model file can name.
 ESTIMATORS = {
     **_at("models.trees.decision_tree", "DecisionTreeClassifier", "DecisionTreeRegressor"),
     **_at("models.trees.forest", "RandomForestClassifier", "RandomForestRegressor"),
@@ -20,10 +20,13 @@ ESTIMATORS = {
     **_at("models.ensemble.adaboost", "AdaBoostClassifier", "AdaBoostRegressor"),
     **_at("models.ensemble.one_vs_rest", "OneVsRestClassifier"),
     **_at("models.transformed_target", "TransformedTargetRegressor"),
+    **_at("models.ensemble.voting", "VotingClassifier", "VotingRegressor"),
+    **_at("models.ensemble.stacking", "StackingClassifier", "StackingRegressor"),
     **_at("models.linear.regression", "LinearRegression"),
     **_at("models.linear.logistic", "LogisticRegression"),
     **_at("models.linear.svm", "LinearSVC"),
     **_at("models.linear.kernel_svm", "KernelSVC"),
+    **_at("models.linear.kernel_ridge", "KernelRidge"),
     **_at("models.preprocessing.transformers", "OneHotEncoder", "SimpleImputer", "StandardScaler"),
     **_at("models.preprocessing.derive", "Derive"),
     **_at("models.cluster.kmeans", "KMeans"),
@@ -34,6 +37,13 @@ ESTIMATORS = {
     **_at("models.rank.networks", "LambdaRank", "ListNet", "RankNet"),
     **_at("models.rank.lambdamart", "LambdaMART"),
     **_at("evaluation.search", "GridSearchCV", "RandomizedSearchCV"),
+    **_at("evaluation.halving", "HalvingGridSearchCV", "HalvingRandomSearchCV"),
+}
+
+SPLITTERS = {
+    **_at("sampling.folds", "GroupKFold", "KFold", "LeaveOneOut", "StratifiedKFold"),
+    **_at("sampling.time_folds", "TimeSeriesSplit"),
+    **_at("sampling.folds", "RepeatedKFold", "RepeatedStratifiedKFold"),
 }
 
 SUBMODULES = {name: f"dmlx.{name}" for name in ("datasets", "metrics", "stats")}
@@ -46,9 +56,7 @@ PUBLIC = {
     **_at("data.publication", "recover"),
     **_at("data.inputs", "as_table"),
     **_at("data.formats", "read_csv", "read_delta", "read_iceberg", "read_parquet"),
-    **_at("sampling.folds", "GroupKFold", "KFold", "LeaveOneOut", "StratifiedKFold"),
-    **_at("sampling.time_folds", "TimeSeriesSplit"),
-    **_at("sampling.folds", "RepeatedKFold", "RepeatedStratifiedKFold"),
+    **SPLITTERS,
     **_at("sampling.holdout", "train_test_split"),
     **_at("models.trees.display", "export_text", "plot_tree"),
     **_at("persistence.model_file", "load", "save"),

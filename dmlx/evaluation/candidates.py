@@ -13,10 +13,11 @@ from sklearn.model_selection import ParameterGrid, ParameterSampler
 
 from dmlx.errors import ParameterError, suggestion
 from dmlx.evaluation.scorer import metrics_for
+from dmlx.evaluation.search_spaces import default_grid, default_space
 from dmlx.models.base import Estimator
 from dmlx.models.foreign.libraries import unlisted_parameters
 from dmlx.models.pipeline import as_estimator
-from dmlx.rules import Rule
+from dmlx.rules import NONE, Rule
 
 MAX_CANDIDATES = 10_000
 _MAX_INTEGER = 2**62  # of a list's length, a number of combinations, or an end of a range, which NumPy must hold
@@ -51,10 +52,13 @@ def _space_of(words: str, accepts: Callable[[Any], bool]) -> Rule:
     return Rule(f"a mapping from each parameter to {words}", is_space)
 
 
-GRID = _space_of("a list of its values", _is_list)
-DISTRIBUTIONS = _space_of(
-    "a list, a SciPy distribution, or one of uniform, loguniform and randint with [low, high]",
-    lambda value: _is_list(value) or _is_range(value) or hasattr(value, "rvs"),
+GRID = _space_of("a list of its values", _is_list) | NONE
+DISTRIBUTIONS = (
+    _space_of(
+        "a list, a SciPy distribution, or one of uniform, loguniform and randint with [low, high]",
+        lambda value: _is_list(value) or _is_range(value) or hasattr(value, "rvs"),
+    )
+    | NONE
 )
 
 
@@ -62,8 +66,9 @@ def _count_combinations(spaces: list[Any]) -> int:
     return sum(math.prod(map(len, part.values())) for part in spaces)
 
 
-def count_grid(grid: Any) -> int:
+def count_grid(estimator: Any, grid: Any) -> int:
     """Return the number of candidates in `grid`, without building them. Too many are refused."""
+    grid = default_grid(estimator) if grid is None else grid
     if (count := _count_combinations(_spaces(grid))) > MAX_CANDIDATES:
         message = f"param_grid has {count:,} candidates, and the limit is {MAX_CANDIDATES:,}."
         raise ParameterError(f"{message} Use RandomizedSearchCV.", "param_grid")
@@ -71,14 +76,16 @@ def count_grid(grid: Any) -> int:
 
 
 def from_grid(estimator: Any, grid: Any) -> list[dict[str, Any]]:
-    """Return every combination in `grid`."""
+    """Return every combination in `grid`, or in the default grid."""
+    grid = default_grid(estimator) if grid is None else grid
     _check_names(estimator, grid, "param_grid")
-    count_grid(grid)
+    count_grid(estimator, grid)
     return list(map(_plain, ParameterGrid(_spaces(grid))))
 
 
 def from_distributions(estimator: Any, space: Any, n_draws: int, seed: int | None) -> list[dict[str, Any]]:
     """Return `n_draws` random settings. If all parameters have lists, none repeats, so there may be fewer."""
+    space = default_space(estimator) if space is None else space
     _check_names(estimator, space, "param_distributions")
     spaces = [{name: _distribution(value) for name, value in part.items()} for part in _spaces(space)]
     if (

@@ -15,6 +15,7 @@ from dmlx.evaluation.bootstrap.intervals import percentile
 from dmlx.evaluation.scorer import Resampling, Scorer, Scoring, with_evaluation_parameters
 from dmlx.evaluation.scoring import Scores
 from dmlx.evaluation.trials import FoldRunner, ModelTrial, Options, in_driver_if_short
+from dmlx.models.ensemble.out_of_fold import with_out_of_fold
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Lines, Listing
 from dmlx.rules import BOOLEAN, N_JOBS
@@ -188,26 +189,17 @@ class CrossValidation(Scores):
             raise AttributeError(f"A {type(models[0]).__name__} makes no prediction for a row.")
         table = table.select([*self._validation.inputs.table.columns, fold])
         index = self._index
-        if splits[0].leaves_rows_untested:
-            index = None if index is None else index[_is_held_out(table.select([fold]).to_arrow())]
-            table = table.keep_rows(_is_held_out, [fold])
+        if splits[0].leaves_rows_untested and index is not None:
+            index = index[table.select([fold]).to_arrow().column(0).to_numpy() >= 0]
         given = () if classes is None else (classes,)
         fields = [(table.unused_name(name), kind) for name, kind in models[0]._output_fields(*given)]
-        needs = list(dict.fromkeys([fold, *(name for model in models for name in model.input_columns)]))
-        shared_models = [engine.broadcast("model", model) for model in models]
-        scored = table.derive([(fold, pa.int32()), *fields], _out_of_fold, needs, shared_models, given)
+        by_fold = {number: [model] for number, model in enumerate(models)}
+        scored = with_out_of_fold(table, splits[: len(models)], by_fold, [(fold, pa.int32()), *fields], _outputs, given)
         if self._validation.inputs.is_lazy:
             return scored.as_outputs_for(self._validation.inputs.table)
         return scored.to_pandas() if index is None else scored.to_pandas().set_axis(index)
 
 
-def _is_held_out(rows: pa.Table) -> np.ndarray:
-    return rows.column(0).to_numpy() >= 0
-
-
-def _out_of_fold(rows: pa.Table, models: list[Any], classes: tuple[Any, ...]) -> list[Any]:
-    """Return each row's fold, counted from 1, and the outputs of that fold's model."""
-    folds = rows.column(0).to_numpy()
-    by_fold = [model._outputs(rows.filter(folds == fold), *classes) for fold, model in enumerate(models)]
-    places = np.argsort(np.argsort(folds, kind="stable"))
-    return [folds + 1, *(pa.chunked_array(map(pa.array, parts)).take(places) for parts in zip(*by_fold, strict=True))]
+def _outputs(models: list[Any], rows: pa.Table, classes: tuple[Any, ...]) -> list[Any]:
+    """Return the rows' fold, counted from 1, and the outputs of that fold's model."""
+    return [rows.column(0).to_numpy() + 1, *models[0]._outputs(rows, *classes)]

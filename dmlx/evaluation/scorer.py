@@ -438,6 +438,10 @@ def predicted_quantile(model: Any) -> float | None:
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
     if (inner := params.get("estimator", params.get("regressor"))) is not None:
         return predicted_quantile(inner)
+    if hasattr(type(model), "_members"):  # a stack's final model decides, and a vote's members must agree
+        deciding = [params["final_estimator"]] if "final_estimator" in params else model._members.values()
+        levels = set(map(predicted_quantile, deciding))
+        return levels.pop() if len(levels) == 1 else None
     if "quantile" in (params.get("loss"), params.get("objective")):
         level = params.get("quantile", params.get("alpha"))
     else:

@@ -27,31 +27,30 @@ from dmlx.evaluation import candidates
 from dmlx.evaluation.bootstrap.intervals import MAX_RESAMPLES
 from dmlx.evaluation.scorer import Resampling, Scorer, predicted_quantile, shared_metrics
 from dmlx.evaluation.scoring import Scores
+from dmlx.evaluation.search_results import cv_results
 from dmlx.evaluation.trials import (
-    CV,
     FoldRunner,
     ModelTrial,
     Options,
     TrialResult,
     count_folds,
     in_driver_if_short,
-    inputs_for_fit,
     seconds_to_validate,
 )
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.metrics.custom import MetricFunction
-from dmlx.models.base import Estimator, Regressor, is_state
+from dmlx.models.base import Estimator, Regressor
+from dmlx.models.ensemble.out_of_fold import CV, inputs_for_fit
 from dmlx.models.foreign.adapter import ForeignModel
 from dmlx.models.nesting import Work, work_of
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Facts, Listing
-from dmlx.sampling.folds import Splitter
 
 _MAX_LISTED = 20
 _TEXT = rules.Rule("a metric's name", lambda value: isinstance(value, str))
 _FUNCTION = rules.Rule("function", callable, ())
 _SEVERAL = rules.Rule("a list or dict of them", lambda value: isinstance(value, list | tuple | Mapping))
-_RULES = {
+SEARCH_RULES = {
     "estimator": rules.Rule("an estimator", lambda value: hasattr(value, "get_params")),
     "scoring": _TEXT | _FUNCTION | _SEVERAL | rules.NONE,
     "cv": CV,
@@ -63,9 +62,23 @@ _RULES = {
 }
 
 
-# The descriptions that both searches share.
-_with_parameters = fill_docstring(
-    search_options="""
+# The descriptions that the searches share.
+SEARCH_TEXTS = {
+    "estimator": """
+        estimator : estimator
+            The model or Pipeline whose parameters are searched. It may be another library's.
+        """,
+    "param_grid": """
+        param_grid : dict or list of dict, optional
+            A list of values for each parameter. There may be at most 10,000 combinations. By default, the parameters
+            that matter most in the model's default search space.
+        """,
+    "param_distributions": """
+        param_distributions : dict or list of dict, optional
+            For each parameter a list of values, a SciPy distribution, or ``{"uniform": [low, high]}``, and likewise
+            "loguniform" and "randint". Both ends are included. By default, the model's default search space.
+        """,
+    "search_options": """
         scoring : str, callable, list or dict, optional
             The metrics. The first ranks the candidates, unless `refit` names another. By default it is the one that the
             model's `score` gives, or the pinball loss for quantile models. Losses are minimised.
@@ -78,7 +91,7 @@ _with_parameters = fill_docstring(
         n_resamples : int, default 200
             The number of bootstrap resamples behind each candidate's interval. 0 gives no intervals.
         """,
-    search_attributes="""
+    "search_attributes": """
         cv_results_ : dict
             Each candidate's parameters, scores, intervals, rank and error, under scikit-learn's keys.
         summary : DataFrame
@@ -94,14 +107,15 @@ _with_parameters = fill_docstring(
         best_estimator_ : estimator
             That candidate, fitted on all the rows. It exists only with `refit`.
         """,
-)
+}
+with_search_parameters = fill_docstring(**SEARCH_TEXTS)
 
 
 def _offers(method: str) -> Any:
     return available_if(lambda search: hasattr(search.delegate(), method))
 
 
-class _Search(Estimator):
+class Search(Estimator):
     """The base of the searches. A fitted one takes any attribute that it lacks from `best_estimator_`."""
 
     estimator: Any
@@ -151,7 +165,7 @@ class _Search(Estimator):
     def _check_nested_searches(self) -> None:
         """Counting the work reads the parameters of the searches inside `estimator`, so they must be well formed."""
         for nested in self.get_params().values():
-            if isinstance(nested, _Search):
+            if isinstance(nested, Search):
                 Estimator.check_params(nested)
 
     @property
@@ -186,7 +200,7 @@ class _Search(Estimator):
             raise ParameterError(f"Every candidate is refused. The first, {settings[0]}: {models[0]}")
         return models
 
-    @_with_parameters
+    @with_search_parameters
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Self:
         """Cross-validate every candidate and, with `refit`, fit the best one on all the rows.
 
@@ -212,20 +226,17 @@ class _Search(Estimator):
         valid = [model for model in models if not isinstance(model, str)]
         placement = in_driver_if_short(valid, inputs, self.cv, self.n_resamples)
         with engine.span(type(self).__name__), engine.limited_threads(self.n_jobs), placement:
-            outcomes, splitter = self._try_all(models, inputs)
-            state = self._rank(settings, outcomes)
+            scorer, validation = self._prepare(valid, inputs)
+            state = self._search(settings, scorer, validation)
             if self.refit:
-                best = clone(models[state["best_index_"]])
-                state["best_estimator_"] = as_given(best.fit_inputs(inputs_for_fit(inputs, splitter, best)))
+                best = candidates.with_params(self.estimator, state["best_params_"])
+                state["best_estimator_"] = as_given(best.fit_inputs(inputs_for_fit(inputs, validation.splitter, best)))
                 state["_adapter"] = best if isinstance(best, ForeignModel) else None
-        for stale in [name for name in vars(self) if is_state(name)]:
-            delattr(self, stale)
-        self.__dict__.update(state)
+        self._take_state(state)
         return self
 
-    def _try_all(self, models: list[Estimator | str], inputs: Inputs) -> tuple[list[TrialResult], Splitter]:
-        """Return each candidate's outcome, and the splitter that `cv` stands for on `inputs`."""
-        valid = [model for model in models if not isinstance(model, str)]
+    def _prepare(self, valid: list[Estimator], inputs: Inputs) -> tuple[Scorer, FoldRunner]:
+        """Return the scorer and the folds that all the candidates share."""
         resampling = Resampling(self.n_resamples, random_state=self.random_state)
         scorer = Scorer.before_fitting(valid[0], inputs, self._metrics, self.pos_label, resampling)
         if len(scorer.task.classes or ()) and len(self._rankable(scorer)) != 1:
@@ -240,9 +251,23 @@ class _Search(Estimator):
                 partial(clone(model).fit_inputs, inputs_for_fit(inputs, validation.splitter, model)) for model in valid
             )
             dry_run.require_any(refits)
-        outcomes = iter(validation.run([ModelTrial(model, scorer) for model in valid], Options(survives_failure=True)))
-        in_order = [TrialResult(error=model) if isinstance(model, str) else next(outcomes) for model in models]
-        return in_order, validation.splitter
+        return scorer, validation
+
+    def _search(self, settings: list[dict[str, Any]], scorer: Scorer, validation: FoldRunner) -> dict[str, Any]:
+        """Try the candidates, and return the fitted attributes."""
+        return self._rank(settings, self._try(settings, scorer, validation))
+
+    def _try(
+        self, settings: list[dict[str, Any]], scorer: Scorer, validation: FoldRunner, share: float = 1.0
+    ) -> list[TrialResult]:
+        """Return each candidate's outcome, when it is fitted on `share` of each fold's training rows."""
+        models = self._models_or_errors(settings)
+        trials = [ModelTrial(model, scorer, share) for model in models if not isinstance(model, str)]
+        outcomes = iter(validation.run(trials, Options(survives_failure=True)))
+        return [TrialResult(error=model) if isinstance(model, str) else next(outcomes) for model in models]
+
+    def _ranking_name(self, scores: Scores) -> str:
+        return self._ranked_by if self._ranked_by in scores.names else scores.names[0]
 
     def _rankable(self, scorer: Scorer) -> list[tuple[str, int | None]]:
         return [output for output in scorer.task.outputs if output[0] == self._ranked_by]
@@ -269,8 +294,8 @@ class _Search(Estimator):
                 return next((level for level in levels if level is not None), None if metric is None else 0.5)
         return predicted_quantile(self.delegate())
 
-    def _rank(self, settings: list[dict[str, Any]], outcomes: list[TrialResult]) -> dict[str, Any]:
-        """Return the fitted attributes, and warn of the candidates that failed."""
+    def _rank(self, settings: list[dict[str, Any]], outcomes: list[TrialResult], rounds: Any = 0) -> dict[str, Any]:
+        """Return the fitted attributes, and warn of the candidates that failed. Those of later `rounds` rank first."""
         failures = [
             f"{params}: {outcome.error}" for params, outcome in zip(settings, outcomes, strict=True) if outcome.error
         ]
@@ -278,9 +303,9 @@ class _Search(Estimator):
             raise DmlxError(f"Every candidate failed. The first, {failures[0]}")
         if failures:
             message = f"{len(failures)} of {len(settings)} candidates failed, and are ranked last.\n"
-            warnings.warn(message + "\n".join(failures[:_MAX_LISTED]), FitFailedWarning, stacklevel=4)
-        metric = self._ranked_by if self._ranked_by in scored[0].names else scored[0].names[0]
-        results = _results(settings, outcomes, scored[0], metric)
+            warnings.warn(message + "\n".join(failures[:_MAX_LISTED]), FitFailedWarning, stacklevel=5)
+        metric = self._ranking_name(scored[0])
+        results = cv_results(settings, outcomes, scored[0], metric, rounds)
         best = int(np.argmin(results["rank_test_score"]))
         score = float(results["mean_test_score"][best])
         if not np.isfinite(score):
@@ -309,7 +334,8 @@ class _Search(Estimator):
         for candidate in np.flatnonzero(~np.isfinite(results["mean_test_score"])):
             notes[candidate] = notes[candidate] or "its score is undefined in some fold"
         notes[self.best_index_] = "chosen; its score is optimistic"
-        frame = pd.DataFrame({"rank": results["rank_test_score"], **params, **statistics, "note": notes})
+        rounds = {name: results[name] for name in ("iter", "n_resources") if name in results}
+        frame = pd.DataFrame({"rank": results["rank_test_score"], **rounds, **params, **statistics, "note": notes})
         return frame.sort_values("rank", kind="stable").rename_axis("candidate")
 
     def report_items(self) -> list[ChartSpec]:
@@ -372,43 +398,28 @@ class _Search(Estimator):
         return get_tags(self.delegate())
 
 
-def _results(
-    settings: list[dict[str, Any]], outcomes: list[TrialResult], like: Scores, ranked_by: str
-) -> dict[str, Any]:
-    """Return scikit-learn's `cv_results_`. The metric that ranks appears as "score" and under its own name."""
-    results: dict[str, Any] = {"params": settings, "error": [outcome.error for outcome in outcomes]}
-    for name in dict.fromkeys(name for params in settings for name in params):
-        results[f"param_{name}"] = np.fromiter((params.get(name) for params in settings), object)
-    undefined = {name: values * np.nan for name, values in _statistics(like).items()}
-    statistics = [_statistics(outcome.test) if outcome.test else undefined for outcome in outcomes]
-    for suffix, metric in [("score", ranked_by), *zip(like.names, like.names, strict=True)]:
-        position = like.names.index(metric)
-        columns = {name: np.array([candidate[name][position] for candidate in statistics]) for name in undefined}
-        losses = -columns["mean"] if like.assessments[0].greater_is_better[position] else columns["mean"]
-        losses = np.where(np.isfinite(losses), losses, np.inf)
-        results |= {f"{name}_test_{suffix}": values for name, values in columns.items()}
-        results[f"rank_test_{suffix}"] = 1 + np.searchsorted(np.sort(losses), losses).astype(np.int64)
-    return results
+class GridOfCandidates(Search):
+    """A search whose candidates are all the combinations in `param_grid`."""
+
+    param_grid: Any
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        return candidates.from_grid(self.estimator, self.param_grid)
+
+    def _count_candidates(self) -> int:
+        return candidates.count_grid(self.estimator, self.param_grid)
 
 
-def _statistics(scores: Scores) -> dict[str, np.ndarray]:
-    """Return the mean, interval, deviation and each fold's value of every score."""
-    statistics = scores._statistics
-    return statistics | {f"split{fold}": values for fold, values in enumerate(scores._by_fold)}
-
-
-@_with_parameters
-class GridSearchCV(_Search):
+@with_search_parameters
+class GridSearchCV(GridOfCandidates):
     """Choose parameters by cross-validating every combination of the given values.
 
     A fitted search predicts as its best model does. A candidate that fails is ranked last, with a warning.
 
     Parameters
     ----------
-    estimator : estimator
-        The model or Pipeline whose parameters are searched. It may be another library's.
-    param_grid : dict or list of dict
-        A list of values for each parameter. There may be at most 10,000 combinations.
+    $estimator
+    $param_grid
     $search_options
     $n_jobs
     $random_state
@@ -426,8 +437,7 @@ class GridSearchCV(_Search):
     {'max_depth': 3}
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {"param_grid": candidates.GRID}
-    param_grid: Any
+    _rules: ClassVar[dict[str, rules.Rule]] = SEARCH_RULES | {"param_grid": candidates.GRID}
 
     def __init__(
         self,
@@ -444,26 +454,17 @@ class GridSearchCV(_Search):
     ) -> None:
         self._set_arguments(locals())
 
-    def _candidates(self) -> list[dict[str, Any]]:
-        return candidates.from_grid(self.estimator, self.param_grid)
 
-    def _count_candidates(self) -> int:
-        return candidates.count_grid(self.param_grid)
-
-
-@_with_parameters
-class RandomizedSearchCV(_Search):
+@with_search_parameters
+class RandomizedSearchCV(Search):
     """Choose parameters by cross-validating random draws of them.
 
     A fitted search predicts as its best model does. A candidate that fails is ranked last, with a warning.
 
     Parameters
     ----------
-    estimator : estimator
-        The model or Pipeline whose parameters are searched. It may be another library's.
-    param_distributions : dict or list of dict
-        For each parameter a list of values, a SciPy distribution, or ``{"uniform": [low, high]}``, and likewise
-        "loguniform" and "randint". Both ends are included.
+    $estimator
+    $param_distributions
     n_iter : int, default 10
         The number of candidates. If every parameter has a list, none is drawn twice, so there may be fewer.
     $search_options
@@ -484,7 +485,7 @@ class RandomizedSearchCV(_Search):
     3
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = _RULES | {
+    _rules: ClassVar[dict[str, rules.Rule]] = SEARCH_RULES | {
         "param_distributions": candidates.DISTRIBUTIONS,
         "n_iter": rules.whole(1, candidates.MAX_CANDIDATES),
     }

@@ -6,9 +6,9 @@ profile and its bins. Only a few jobs run at a time, and a model is dropped once
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
@@ -19,7 +19,7 @@ import numpy as np
 from sklearn.base import clone
 
 from dmlx import engine
-from dmlx.data.dataset import Inputs, Length
+from dmlx.data.dataset import Inputs
 from dmlx.data.memo import Memo
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError, RunError
@@ -27,22 +27,17 @@ from dmlx.evaluation.scorer import Assessment, Scorer, seconds_to_resample
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
-from dmlx.models.jobs import held_if_small, run_jobs
+from dmlx.models.ensemble.out_of_fold import CONCURRENT_MODELS, CV, DMLX_CV, FoldSides, naming_rows
+from dmlx.models.jobs import run_jobs
 from dmlx.models.nesting import holds_out_rows, work_of
 from dmlx.models.validation_rows import shuffled_folds, splitter_within
 from dmlx.optimize.path import SolutionPath
-from dmlx.rules import Rule, whole
-from dmlx.sampling.folds import MAX_FOLDS, Fold, Folds, LeaveOneOut, Splitter
-from dmlx.sampling.given_folds import gives_positions
+from dmlx.sampling.folds import Folds, LeaveOneOut, Splitter
 from dmlx.sampling.holdout import hold_out
 from dmlx.sampling.streams import stream_key
 
-DMLX_CV = whole(2, MAX_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
-CV = DMLX_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
-
 _MODELS_PER_JOB = 16
 _SECONDS_PER_TRIAL = 3e-3  # the fixed cost of fitting and scoring on one fold
-_CONCURRENT_MODELS = 3
 _OUT_OF_BAG_OPTIONS = ("oob_score", "oob_importance")  # they change no prediction, so a dropped model skips them
 
 
@@ -97,22 +92,15 @@ class FoldRunner(NamedTuple):
 
     def run(self, trials: Sequence[ModelTrial], options: Options) -> list[TrialResult]:
         """Fit and score every trial on every fold, and return a result for each trial."""
-        inputs = self.inputs
         splits = self.folds.splits
         work = reduce(engine.add, (work_of(trial.model) for trial in trials))
         work.over_folds(len(splits)).check("This cross-validation")
         scorer = trials[0].scorer
         n_scores = len(scorer.task.metrics if scorer.task.classes is None else scorer.task.outputs)
         scorer.resampling.check_size(len(trials) * (1 if self.is_pooled else len(splits)) * n_scores)
-        names = ("target", "weight", "groups", "has_names", "in_time", "time", "gap")
-        roles = partial(Inputs, **{name: getattr(inputs, name) for name in names})
-        time = _time_of(self.splitter)
+        sides = FoldSides.of_each(self.inputs, self.folds, self.splitter)
         batches = [tuple(trials[start : start + _MODELS_PER_JOB]) for start in range(0, len(trials), _MODELS_PER_JOB)]
-        jobs = [
-            _Job(batch, number, split, roles, time, options, self.is_pooled)
-            for batch in batches
-            for number, split in enumerate(splits)
-        ]
+        jobs = [_Job(batch, fold, options, self.is_pooled) for batch in batches for fold in sides]
         results = run_jobs(
             "fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models, caches=True
         )
@@ -175,41 +163,11 @@ def count_folds(cv: Any) -> int:
     return cv.get_n_splits() if isinstance(cv, Splitter) and not isinstance(cv, LeaveOneOut) else 1
 
 
-class _Time(NamedTuple):
-    """What folds in time go by: a column, or else the order of the rows."""
-
-    column: str | None
-    is_feature: bool
-    gap: Length
-
-
-def _time_of(cv: Any) -> _Time | None:
-    is_in_time = isinstance(cv, Splitter) and cv.in_time
-    return _Time(getattr(cv, "column", None), not cv.hidden, cv.gap) if is_in_time else None
-
-
-def inputs_for_fit(inputs: Inputs, cv: Any, model: Estimator | None = None) -> Inputs:
-    """Return what `model` is fitted on beside the folds of `cv`, a number or a splitter.
-
-    A time column that `cv` hides is no feature. If the model holds out rows itself, or is None, it is told the time.
-    """
-    return _with_time(inputs, _time_of(cv), model is None or holds_out_rows(model))
-
-
-def _with_time(inputs: Inputs, time: _Time | None, is_needed: bool) -> Inputs:
-    if time is not None and (is_needed or not time.is_feature):
-        inputs = inputs.ordered_in_time(time.column, is_feature=time.is_feature, gap=time.gap)
-    return inputs if is_needed else inputs.without_time()
-
-
 class _Job(NamedTuple):
     """One fold and a batch of trials."""
 
     trials: tuple[ModelTrial, ...]
-    number: int
-    split: Fold
-    roles: Callable[[Table], Inputs]
-    time: _Time | None
+    fold: FoldSides
     options: Options
     is_pooled: bool
 
@@ -226,14 +184,14 @@ class _Fit(NamedTuple):
 
 def _run_job(table: Table, job: _Job) -> list[_Fit]:
     """Fit and score a job's trials. This runs on the driver or, for a small table, inside one task."""
-    with engine.span(f"fold {job.number + 1}"):
-        train, test = _train_and_test(table, job)
+    with engine.span(f"fold {job.fold.number + 1}"):
+        train, test = job.fold.train_and_test(table, any(holds_out_rows(trial.model) for trial in job.trials))
         if len(job.trials) > 1:
             if train.table.plan.steps:
                 train, test = (replace(side, table=side.table.cached(only_if_small=True)) for side in (train, test))
             train.table.memo = Memo(keeps_last_shared=True)
         paths = _paths(job.trials)
-        fits = engine.run_concurrently([partial(_follow, path, train, test, job) for path in paths], _CONCURRENT_MODELS)
+        fits = engine.run_concurrently([partial(_follow, path, train, test, job) for path in paths], CONCURRENT_MODELS)
         by_number = dict(zip(chain.from_iterable(paths), chain.from_iterable(fits), strict=True))
         return [by_number[number] for number in range(len(job.trials))]
 
@@ -250,15 +208,6 @@ def _paths(trials: Sequence[ModelTrial]) -> list[list[int]]:
 def _follow(path: list[int], train: Inputs, test: Inputs, job: _Job) -> list[_Fit]:
     train = replace(train, path=SolutionPath()) if len(path) > 1 else train
     return [_attempt(job.trials[number], train, test, job) for number in path]
-
-
-def _train_and_test(table: Table, job: _Job) -> tuple[Inputs, Inputs]:
-    """Return the training and the test rows. A hidden time column stays, as the time of the training rows."""
-    time_column = job.time.column if job.time else None
-    split = job.split._replace(hidden=tuple(name for name in job.split.hidden if name != time_column))
-    needs_time = any(holds_out_rows(trial.model) for trial in job.trials)
-    train = _with_time(job.roles(held_if_small(split.train(table), table)), job.time, needs_time)
-    return train, _with_time(job.roles(held_if_small(split.test(table), table)), job.time, is_needed=False)
 
 
 def _attempt(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) -> _Fit:
@@ -278,37 +227,22 @@ def _fit_and_score(trial: ModelTrial, train: Inputs, test: Inputs, job: _Job) ->
     if not job.options.keeps_models:
         model.set_params(**{name: False for name in _OUT_OF_BAG_OPTIONS if name in model.get_params(deep=False)})
     part = f"{trial.share * 100:.3g}% of " if trial.share < 1 else ""
-    with _naming_rows(f"{part}the training rows of fold {job.number + 1}"):
+    with naming_rows(f"{part}the training rows of fold {job.fold.number + 1}"):
         if trial.share < 1:
-            key = stream_key(scorer.resampling.random_state, "training-share", job.number)
+            key = stream_key(scorer.resampling.random_state, "training-share", job.fold.number)
             classes = train.target if scorer.task.classes is not None and train.groups is None else None
             train = replace(train, table=hold_out(train.table, trial.share, key, classes, train.groups, True)[1])
         model.fit_inputs(train)
         scores_training = job.options.scores_training
         training = scorer.without_intervals().assess(model, train.without_time()) if scores_training else None
-    with _naming_rows(f"the test rows of fold {job.number + 1}"):
+    with naming_rows(f"the test rows of fold {job.fold.number + 1}"):
         if job.is_pooled:
             ((scored,),) = engine.compute(model.delegate().scored_blocks(test, scorer.task).per_partition("predict"))
         else:
-            scored = scorer.assess(model, test, job.number)
+            scored = scorer.assess(model, test, job.fold.number)
             if len(job.trials) == 1:
                 engine.report_score(scored.scores[0].metric, scored.scores[0].value)
     return _Fit(scored, training, model if job.options.keeps_models else None, len(train.table))
-
-
-@contextmanager
-def _naming_rows(rows: str) -> Iterator[None]:
-    """Make an error say which `rows` it is about, since it may not be true of the whole table."""
-    try:
-        yield
-    except (CancelledError, RunError):
-        raise
-    except DmlxError as error:
-        error.args = (f"In {rows}: {error}",)
-        raise
-    except Exception as error:
-        error.add_note(f"This happened in {rows}.")
-        raise
 
 
 def _pool(scorer: Scorer, rows: list[Scored]) -> Assessment:

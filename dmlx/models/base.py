@@ -92,10 +92,14 @@ class Estimator(BaseEstimator):
             fitted.has_names_ = inputs.has_names
             with dry_run.training(fitted):
                 fitted._fit(data)
+        self._take_state(vars(fitted))
+        return self
+
+    def _take_state(self, attributes: dict[str, Any]) -> None:
+        """Replace the results of any earlier fit with those of one that has succeeded."""
         for stale in [name for name in vars(self) if is_state(name) or name == "_per_row"]:
             delattr(self, stale)
-        self.__dict__.update(vars(fitted))
-        return self
+        self.__dict__.update(attributes)
 
     def _require_target(self, inputs: Inputs) -> None:
         if self._target_use and inputs.target is None:

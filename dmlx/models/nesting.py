@@ -1,6 +1,6 @@
 """Models that hold other models, such as ensembles and searches: what they need of the data, and their total work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -44,6 +44,11 @@ class Work(NamedTuple):
     n_fitted: int = 1  # base models in all, with those that searches try and drop
     n_fold_fits: int = 0  # fits on a fold, at any depth
 
+    @classmethod
+    def total(cls, works: Iterable["Work"]) -> "Work":
+        """Return the work of doing all these fits."""
+        return cls(*map(sum, zip(cls(0, 0, 0), *works, strict=True)))
+
     def times(self, n_copies: int) -> "Work":
         """Return the work of doing this fit `n_copies` times, and keeping the results."""
         return Work(*(n_copies * count for count in self))
@@ -70,9 +75,11 @@ class Work(NamedTuple):
 
 def work_of(model: Any) -> Work:
     """Return the work of fitting `model`, from its parameters alone. One-vs-rest counts as one member."""
-    if hasattr(type(model), "_work"):  # a search
+    if hasattr(type(model), "_work"):  # it fits models on folds
         return model._work()
     params = model.get_params(deep=False) if hasattr(model, "get_params") else {}
+    if members := _named_members(model):
+        return Work.total(map(work_of, members))
     inner = params["steps"][-1][1] if params.get("steps") else params.get("estimator", params.get("regressor"))
     n_copies = int(params["n_estimators"]) if isinstance(params.get("n_estimators"), Integral) else 1
     if inner is None and getattr(model, "_chooses_rounds", False):
@@ -88,17 +95,23 @@ def check_ensemble_size(ensemble: Estimator, n_copies: int = 1) -> None:
         raise ParameterError(
             f"This {name} would hold {work.n_kept:,} trees or other models, those inside its members included, and "
             f"must hold fewer than {_MAX_KEPT:,}. Lower n_estimators.",
-            "n_estimators" if hasattr(ensemble, "n_estimators") else "estimator",
+            next(name for name in ("n_estimators", "estimators", "estimator") if hasattr(ensemble, name)),
         )
     work.check(f"This {name}", "estimator")
 
 
 def _with_nested(model: Estimator) -> Iterator[Estimator]:
-    """Yield `model`, its member if it is an ensemble, its `estimator` if it is a search, and so on inwards.
+    """Yield `model`, its members if it is an ensemble, its `estimator` if it is a search, and so on inwards.
 
     The steps of a Pipeline are left out, since each profiles what the step before it makes.
     """
     yield model
     inner = getattr(model, "_member", getattr(model, "estimator", None))
-    if isinstance(inner, Estimator):
-        yield from _with_nested(inner)
+    for nested in (inner, *_named_members(model)):
+        if isinstance(nested, Estimator):
+            yield from _with_nested(nested)
+
+
+def _named_members(model: Any) -> list[Estimator]:
+    """Return the unfitted members of a voting or stacking ensemble. Other models have none."""
+    return list(model._members.values()) if hasattr(type(model), "_members") else []

@@ -30,6 +30,7 @@ from dmlx.models.pipeline import Chain, as_estimator, as_given, as_own
 from dmlx.persistence.archive import Archive, write_archive
 from dmlx.persistence.codec import Decoder, Encoder, UnsupportedTypeError
 from dmlx.persistence.validation import check_state
+from dmlx.sampling.given_folds import gives_positions
 
 FORMAT_VERSION = 2
 _FORMAT = "dmlx-model"
@@ -38,6 +39,7 @@ _MAX_LOADED_ROWS_SIZE = "1 GiB"  # by default; a model with more rows than this 
 _ARROW_SCALARS = (bytes, Decimal, datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 # Arrow arrays of these types are written as text in the JSON, where a person can read them.
 _TEXT_TYPES = (pa.types.is_boolean, pa.types.is_integer, pa.types.is_floating, pa.types.is_string, pa.types.is_date32)
+_SPLITTERS = {name: names.resolve(name) for name in names.SPLITTERS}
 
 
 class _NewerFormatError(DmlxError):
@@ -158,6 +160,8 @@ class _ModelEncoder(Encoder):
             return {"pipeline": self.encode(value.steps)}
         if isinstance(value, Chain):
             return {"chain": self.encode(value.to_pipeline())}
+        if type(value) in _SPLITTERS.values():
+            return {"splitter": type(value).__name__, "params": self.encode_fields(vars(value))}
         if type(value) in RECORDS.values():
             fields = {name: getattr(value, name) for name in inspect.signature(type(value)).parameters}
             return {"record": type(value).__name__, "fields": self.encode_fields(fields)}
@@ -176,6 +180,8 @@ class _ModelEncoder(Encoder):
         # An estimator among the parameters is only a template, so it is saved unfitted.
         params = clone(model.get_params(deep=False), safe=False)
         params.pop("n_jobs", None)  # it suits one machine, and changes no result
+        if gives_positions(params.get("cv")):
+            del params["cv"]  # row positions suit one table, and no prediction needs them
         state = model.fitted_state()
         return {"estimator": kind.__name__, "params": self.encode_fields(params), "state": self.encode_fields(state)}
 
@@ -196,6 +202,8 @@ class _ModelDecoder(Decoder):
             return self.decode(entry["scalar"])[0].as_py()
         if "record" in entry:
             return RECORDS[entry["record"]](**self.decode_fields(entry["fields"]))
+        if "splitter" in entry:
+            return _SPLITTERS[entry["splitter"]](**self.decode_fields(entry["params"]))
         if "pipeline" in entry:
             pipeline = Pipeline([(name, step) for name, step in self.decode(entry["pipeline"])])
             as_own(pipeline, "load")  # raises unless the steps are dmlx's, in a valid order

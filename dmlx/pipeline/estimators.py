@@ -17,8 +17,9 @@ from dmlx.data.dataset import Inputs
 from dmlx.data.table import Table
 from dmlx.errors import suggestion, unknown
 from dmlx.evaluation.cross_validation import CrossValidation, cross_validate
-from dmlx.evaluation.trials import DMLX_CV, count_folds, inputs_for_fit
+from dmlx.evaluation.trials import count_folds
 from dmlx.models.base import Classifier, Estimator
+from dmlx.models.ensemble.out_of_fold import DMLX_CV, inputs_for_fit
 from dmlx.models.nesting import work_of
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.validation_rows import require_folds_in_time
@@ -28,9 +29,7 @@ from dmlx.sampling.folds import Splitter
 from dmlx.sampling.time_folds import TimeSeriesSplit
 
 _MODEL_NAME = re.compile(r"\w([\w .+=-]{0,99}[\w+=-])?")
-SPLITTERS = [
-    name for name, module in names.PUBLIC.items() if module in (Splitter.__module__, TimeSeriesSplit.__module__)
-]
+SPLITTERS = list(names.SPLITTERS)
 
 
 @dataclass(frozen=True)
@@ -97,12 +96,12 @@ class ModelBuilder:
             if isinstance(cv, TimeSeriesSplit) and cv.has_lengths:
                 cv = cv.n_splits  # those lengths may not fit inside a fold, and a number of folds inherits the gap
             inherited |= {"scoring": file.spec.evaluate.first_metric, "pos_label": file.spec.data.pos_label}
-            inherited |= {"cv": cv} if isinstance(cv, int | TimeSeriesSplit) else {}
+            inherited |= {"cv": cv} if isinstance(cv, int | TimeSeriesSplit) and "refit" in kind._rules else {}
         arguments = self._arguments(place, spec, kind, inherited)
         with file.blaming(*place):
             estimator = kind(**arguments)
             estimator.check_params()
-            if "cv" in arguments:
+            if arguments.get("cv") is not None:
                 DMLX_CV.check("cv", arguments["cv"])
             if isinstance(arguments.get("cv"), Splitter) and isinstance(self.cv(), TimeSeriesSplit):
                 require_folds_in_time(arguments["cv"])
@@ -132,6 +131,8 @@ class ModelBuilder:
 
     def _value(self, place: Place, value: Any) -> Any:
         """Return a parameter's value. A mapping with a `type` is a splitter under `cv`, and elsewhere an estimator."""
+        if place[-1] == "estimators" and isinstance(value, dict):  # an ensemble's members, by name
+            return [(name, self._value((*place, name), member)) for name, member in value.items()]
         if _is_spec(value):
             return self._splitter(place, value) if place[-1] == "cv" else self.model(place, value)
         if isinstance(value, dict):
@@ -161,7 +162,8 @@ def spec_of(value: Any) -> Any:
         return model | {"steps": steps}
     if isinstance(value, Splitter) or hasattr(value, "get_params"):
         params = vars(value) if isinstance(value, Splitter) else value.get_params(deep=False)
-        return {"type": type(value).__name__} | spec_of(params)
+        members = {"estimators": dict(params["estimators"])} if params.get("estimators") else {}
+        return {"type": type(value).__name__} | spec_of(params | members)
     if isinstance(value, dict):
         return {key: spec_of(item) for key, item in value.items()}
     return list(map(spec_of, value)) if isinstance(value, list) else value

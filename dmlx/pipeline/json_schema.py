@@ -27,8 +27,14 @@ def _ref(name: str) -> Schema:
 
 
 # The parameters that hold a mapping with a `type`.
-_MODEL = {"anyOf": [_ref("Model"), {"type": "null"}]}
-_NESTED = {"estimator": _MODEL, "regressor": _MODEL, "cv": _ref("Folds")}
+_OPTIONAL_MODEL = {"anyOf": [_ref("Model"), {"type": "null"}]}
+_NESTED = {
+    "estimator": _OPTIONAL_MODEL,
+    "regressor": _OPTIONAL_MODEL,
+    "final_estimator": _OPTIONAL_MODEL,
+    "estimators": {"type": ["object", "array"], "additionalProperties": {"anyOf": [_ref("Model"), {"const": "drop"}]}},
+    "cv": {"anyOf": [_ref("Folds"), {"type": "null"}]},
+}
 
 
 def json_schema() -> Schema:

@@ -126,6 +126,22 @@ def fit_members(
     return engine.iterate_jobs("member-fit", fit, rows, jobs, spec.job_size(data, n_rows_in_memory))
 
 
+def check_member(estimator: Any, ensemble: Supervised, subject: str, parameter: str) -> None:
+    """Raise unless `estimator` can be a member. Messages call it `subject`, and blame the ensemble's `parameter`."""
+    kind, is_of_kind = (
+        ("classifier", is_classifier) if isinstance(ensemble, Classifier) else ("regressor", is_regressor)
+    )
+    if not is_of_kind(estimator):
+        message = f"{subject} must be a {kind} for {type(ensemble).__name__}, not a {type(estimator).__name__}."
+        raise ParameterError(message, parameter)
+    member = as_estimator(estimator, is_member=True)
+    member.check_params()
+    final = member.final if isinstance(member, Chain) else member
+    is_search = final.delegate() is not final
+    if is_search and not final.refit:
+        raise ParameterError(f"{subject} is a search with refit=False, which gives no model.", parameter)
+
+
 def votes_of(member: Classifier, rows: pa.Table, classes: pa.Array) -> np.ndarray:
     """Return the class that `member` predicts for each row, as a position in `classes`, which it need not all know."""
     chosen = member._choose(member._class_scores(rows))
@@ -178,18 +194,9 @@ class Ensemble(Supervised):
     def check_params(self) -> None:
         """Raise a `ParameterError` for the first bad parameter of the ensemble or its member. No data is needed."""
         super().check_params()
-        is_right_kind = is_classifier if isinstance(self, Classifier) else is_regressor
-        if self.estimator is not None and not is_right_kind(self.estimator):
-            kind = self._member_kind.__name__.lower()
-            given = type(self.estimator).__name__
-            raise ParameterError(f"estimator must be a {kind} for {type(self).__name__}, not a {given}.", "estimator")
-        member = self._member
-        member.check_params()
+        if self.estimator is not None:
+            check_member(self.estimator, self, "estimator", "estimator")
         check_ensemble_size(self)
-        final = member.final if isinstance(member, Chain) else member
-        is_search = final.delegate() is not final
-        if is_search and not final.refit:
-            raise ParameterError("estimator is a search with refit=False, which gives no model.", "estimator")
 
     def _load(self, inputs: Inputs) -> Dataset:
         """The members share this profile, so it follows their `max_bins` and `categorical_features` too."""

@@ -106,6 +106,28 @@ fill_linear_docstring = fill_docstring(
         n_replicas : int, default 8
             The number of replicas that "parallel_sgd" averages. It changes the model, and is the most cores in use.
         """,
+    kernel_options="""
+        kernel : {"rbf", "poly"}, default "rbf"
+            exp(−gamma ‖x − l‖²) or (gamma x·l + coef0) ** degree, for a row x and a landmark l.
+        degree : int, default 3
+            The degree of the polynomial kernel, at most 20.
+        gamma : {"scale", "auto"} or float, default "scale"
+            The kernel's scale. "scale" is 1 / the terms' total variance, and "auto" 1 / the number of columns.
+        coef0 : float, default 1.0
+            The constant of the polynomial kernel. With 0, as in scikit-learn, the lower powers are left out.
+        n_components : int, default 1000
+            The number of landmarks, at most 10,000. More approximate better. They are saved with the model.
+        """,
+    kernel_stopping="""
+        max_iter : int, optional
+            The most epochs: by default 500 for "newton", 5,000 for "lbfgs" and 2,000 for "gd".
+        tol : float, optional
+            The solver stops when an epoch gains less than this share of the objective, by default 1e-5.
+        """,
+    kernel_standardize="""
+        standardize : bool, default True
+            Whether to standardise numeric columns before the kernel sees them.
+        """,
     classes_="""
         classes_ : ndarray of shape (n_classes,)
             The sorted classes.
@@ -153,7 +175,7 @@ def warn_unless_converged(model: Estimator, solution: Solution, max_iter: int, s
 class SolverModel(GeneratingModel):
     """A model that a solver fitted, with the record of how that went."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = FEATURE_RULES | {
+    _rules: ClassVar[dict[str, rules.Rule]] = {
         "max_iter": rules.whole(1) | rules.NONE,
         "tol": rules.number(0) | rules.NONE,
         "standardize": rules.BOOLEAN,
@@ -218,16 +240,20 @@ class SolverModel(GeneratingModel):
 class LinearModel(SolverModel):
     """A model that is linear in its terms. A subclass's `_fit` calls `_problem`, `_solve` and `_keep` in turn."""
 
-    _rules: ClassVar[dict[str, rules.Rule]] = SolverModel._rules | {
-        "penalty": rules.one_of("l2", "l1", "elasticnet") | rules.NONE,
-        "l1_ratio": rules.number(0, 1) | rules.NONE,
-        "fit_intercept": rules.BOOLEAN,
-        "solver": SOLVER,
-        "learning_rate": rules.one_of("adaptive", "invscaling", "constant"),
-        "eta0": POSITIVE | rules.NONE,
-        "batch_size": rules.whole(1),
-        "n_replicas": rules.whole(1, 4096),
-    }
+    _rules: ClassVar[dict[str, rules.Rule]] = (
+        SolverModel._rules
+        | FEATURE_RULES
+        | {
+            "penalty": rules.one_of("l2", "l1", "elasticnet") | rules.NONE,
+            "l1_ratio": rules.number(0, 1) | rules.NONE,
+            "fit_intercept": rules.BOOLEAN,
+            "solver": SOLVER,
+            "learning_rate": rules.one_of("adaptive", "invscaling", "constant"),
+            "eta0": POSITIVE | rules.NONE,
+            "batch_size": rules.whole(1),
+            "n_replicas": rules.whole(1, 4096),
+        }
+    )
     _stays_sparse = True
     _reads_any_layout = True
     _packs_floats = True

@@ -128,9 +128,8 @@ class LinearRegression(Regressor, LinearModel):
     def _fit(self, data: Dataset) -> None:
         is_huber = self.loss == "huber"
         problem, plan = self._problem(data, (Huber() if is_huber else Squared()).compiled(), self.alpha)
-        centre, scale = (_robust_centre_and_scale if is_huber else _mean_and_deviation)(data, self.fit_intercept)
-        if not scale < 1e150:
-            raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
+        centre, scale = (_robust_centre_and_scale if is_huber else mean_and_deviation)(data, self.fit_intercept)
+        require_squarable(data, scale)
         problem = problem.with_target_scale(scale)
         reader = RowReader(self.encoding_, data.roles, centre, scale, plan.sparse_columns, plan.texts)
         if is_huber:
@@ -175,7 +174,13 @@ class LinearRegression(Regressor, LinearModel):
         return float(self.intercepts_[0])
 
 
-def _mean_and_deviation(data: Dataset, is_centred: bool) -> tuple[float, float]:
+def require_squarable(data: Dataset, scale: float) -> None:
+    """Refuse a target whose spread, `scale`, would overflow a sum of squares."""
+    if not scale < 1e150:
+        raise DmlxError(f"The target column {data.roles.target!r} holds values too large to square. Rescale it.")
+
+
+def mean_and_deviation(data: Dataset, is_centred: bool) -> tuple[float, float]:
     """Return the target's mean, or 0, and its root-mean-square distance from that."""
     assert data.target is not None
     moments = data.target.moments

@@ -60,7 +60,7 @@ class MarginClassifier(ScoreClassifier):
 
 
 def _margins(rows: pa.Table, start: int, model: MarginClassifier, target: str) -> list[np.ndarray]:
-    scores = model._class_scores(rows)
+    scores = ScoreClassifier._class_scores(model, rows)  # the decision values, even of a model with probabilities
     codes = class_codes(Block(start, rows), target, model.labels_)
     if (codes < 0).any():
         label = rows[target][int(codes.argmin())].as_py()

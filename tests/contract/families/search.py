@@ -13,4 +13,6 @@ CASES = [
         ),
         **OPTIONS,
     ),
+    Case(dmlx.HalvingGridSearchCV(TREE, {"max_depth": [1, 2, 6]}, cv=2, n_resamples=0), **OPTIONS),
+    Case(dmlx.HalvingRandomSearchCV(dmlx.LinearRegression(), n_candidates=3, cv=2, n_resamples=0), **OPTIONS),
 ]
