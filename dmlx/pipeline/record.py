@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 import dmlx
-from dmlx.engine.connection import installation
+from dmlx.engine.versions import installation
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.data_section import data_paths
