@@ -149,5 +149,5 @@ def _check_levels(request: ColumnProfile, distinct: pa.Array) -> None:
     if distinct.nbytes > MAX_VOCABULARY_BYTES:
         raise TooManyLevelsError(
             f"Column {name!r} has more than {MAX_VOCABULARY_BYTES >> 20} MiB of different values. "
-            "If it is an id or free text, drop it."
+            "If it is free text, name it in text_features of a tree or a linear model. If it is an id, drop it."
         )

@@ -217,6 +217,7 @@ class Table(RelationalMethods):
         pandas.DataFrame
             A row for each column, with its ``type``, ``kind``, ``missing``, ``levels``, ``mean``, ``std``, ``min`` and
             ``max``. ``levels`` is an embedding's length or the number of categories, which is an estimate from 65,536.
+            The kind is "ordered", "categorical", free "text", "embedding" or "unusable".
         """
         return self.memo.keep("description", lambda: describe(self.plan, self.schema, self.source_batch_offsets)).copy()
 

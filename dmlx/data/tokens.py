@@ -1,10 +1,11 @@
 """Texts as words, and words and pairs of adjacent words as 64-bit keys.
 
-A word is a run of letters, marks and digits, in Unicode's NFKC form and in lower case. An emoji, a currency sign, "!"
-and "?" are words of their own, and so is each character of a script that is written without spaces.
+A word is a run of letters, marks and digits, in Unicode's NFKC form and in lower case. Full stops, commas,
+apostrophes and hyphens only separate words. Any other sign or emoji is a word of its own, and so is each character of a
+script that is written without spaces.
 
-Arrow cuts the texts at spaces and ASCII punctuation, which is fast. Its regular expressions then see only the pieces
-that are not plain ASCII words, and each of those once.
+Arrow cuts the texts at ASCII separators, which is fast. Its regular expressions then see only the pieces that are not
+plain ASCII words, and each of those once.
 Changing these rules changes what saved models predict.
 """
 
@@ -23,13 +24,12 @@ MAX_CHARACTERS = 20_000  # that are read of one text
 NO_WORDS = "(empty)"  # the one word of a text that is missing or has none
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
-# Each byte in lower case, or a space if it is ASCII and in no word.
-_FOLDED_BYTES = bytes(
-    byte if byte > 127 or chr(byte).isalnum() or chr(byte) in "$!?" else ord(" ") for byte in range(256)
-).lower()
+_IGNORED = ".,'-"
+# Each byte in lower case, or a space if it is ignored or a control character.
+_FOLDED_BYTES = bytes(32 if byte < 32 or byte == 127 or chr(byte) in _IGNORED else byte for byte in range(256)).lower()
 # What is a word by itself, and what separates words. On ASCII both pairs agree, and the second compiles far faster.
-_PATTERNS = (rf"([{UNSPACED}\p{{So}}\p{{Sc}}!?]\pM*)", r"[^\pL\pM\pN\p{So}\p{Sc}!?]+")
-_ASCII_PATTERNS = (r"([$!?])", r" +")
+_PATTERNS = (rf"([{UNSPACED}\pP\pS]\pM*)", rf"[\pZ\p{{Cc}}\p{{Cf}}\x{{2019}}{_IGNORED}]+")
+_ASCII_PATTERNS = (r"([[:punct:]])", r" +")
 _BATCH_BYTES = 2**21
 _PREFIX_BITS = 31  # of each of its words' keys, from which a pair's key is made
 _PREFIX_SHIFT = 63 - _PREFIX_BITS

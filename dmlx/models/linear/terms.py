@@ -19,7 +19,7 @@ from dmlx.optimize.rows import RowReader, read_rows
 _MIN_SPARSE_COLUMNS = 16  # fewer save less than a row's list of entries costs
 _MIN_BLOCKS = 16  # that a short table is cut into, if they stay large enough
 _MIN_BLOCK_ROWS = 512
-_MAX_TEXT_BLOCK_CELLS = 2**22
+_MAX_TEXT_BLOCK_CELLS = 2**21
 
 
 @dataclass(frozen=True)

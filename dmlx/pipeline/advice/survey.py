@@ -354,9 +354,9 @@ class _ColumnChecker:
         values = self.sample.rows[name].drop_null()
         n_levels = self.levels.get(name, 0)
         if n_present >= _MIN_ID_ROWS and n_levels >= _ID_SHARE * n_present:
-            return self._as_id(name, "It looks like an id or free text: nearly every row has its own value.")
+            return self._as_id(name, "It looks like an id: nearly every row has its own value.")
         if not self._fits_a_vocabulary(name, values):
-            return self._as_id(name, "It looks like an id or free text: no model can hold all its different values.")
+            return self._as_id(name, "It looks like an id: no model can hold all its different values.")
         if self.is_beyond_trees(name):
             return Concern(name, "many levels", f"It has over {MAX_BINS:,} different values, too many for trees.")
         return None

@@ -47,15 +47,15 @@ def words_of(*texts):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("Don't  BUY:it,\t2x!", "don t buy it 2x !"),
-        ("Caf\u00e9 CAFE\u0301\u00a0\ufb01n\u2014\uff21", "café café fin a"),
+        ("Don't  BUY:it,\t2x!", "don t buy : it 2x !"),
+        ("Caf\u00e9 CAFE\u0301\u00a0\ufb01n\u2014\uff21", "café café fin \u2014 a"),
         ("Очень ХОРОШО", "очень хорошо"),
         ("ΛΟΓΟΣ λογος", "λογοσ λογοσ"),
-        ("مَرحبا، عالم", "مَرحبا عالم"),
-        ("हिन्दी भाषा।", "हिन्दी भाषा"),
-        ("很好用。iPhoneです", "很 好 用 iphone で す"),
+        ("مَرحبا، عالم", "مَرحبا ، عالم"),
+        ("हिन्दी भाषा।", "हिन्दी भाषा ।"),
+        ("很好用。iPhoneです", "很 好 用 。 iphone で す"),
         ("ดีมาก", "ดี ม า ก"),
-        ("ok😀😀", "ok 😀 😀"),
+        ("it\u2019s\uff0cok😀😀", "it s ok 😀 😀"),
     ],
 )
 def test_words_in_any_script(text, words):
