@@ -125,7 +125,16 @@ def _fit_folds(
         return FittedScores(problem.origin(), dict.fromkeys(fits.usable, problem.origin()), strongest)
     # Each fold starts from 0, since any earlier solution has seen its rows.
     by_fold = {fold: fits.fit(learns_from[fold], penalties) for fold in fits.usable}
-    return FittedScores(fits.fit(all_folds, penalties, np.mean(list(by_fold.values()), axis=0)), by_fold, strongest)
+    weights = fits.fit(all_folds, penalties, np.mean(list(by_fold.values()), axis=0))
+    # A fold's own intercept is low where the fold's targets are high, which trees would learn. So all get one mean.
+    means = rows.aggregate(engine.Reduction("text-means", _sum_terms), problem.n_terms) / problem.n_rows
+    for point in by_fold.values():
+        point[:, 0] = weights[:, 0] + (weights - point) @ means
+    return FittedScores(weights, by_fold, strongest)
+
+
+def _sum_terms(block: FoldedRows, n_terms: int) -> np.ndarray:
+    return np.bincount(block.rows.sparse.terms, block.rows.sparse.values, n_terms)
 
 
 def _strongest_terms(
@@ -134,16 +143,16 @@ def _strongest_terms(
     """Return the terms that are among the best for every fold, by a score test against the `constant` model."""
     intercepts = constant[:, :1]
     shares = expit(intercepts) if problem.loss.kind == LOGISTIC else softmax(intercepts)
-    variances = np.full_like(shares, 0.25) if problem.loss.kind == SQUARED else shares * (1 - shares)
-    scale = 4.0 if problem.loss.kind == SQUARED else 1.0  # a numeric target has the variance 1
+    variances = np.ones_like(shares) if problem.loss.kind == SQUARED else shares * (1 - shares)
     threshold = chdtri(1, _SIGNIFICANCE / constant.size)
     is_strong = np.full(problem.n_sparse, bool(fits.usable))
     for fold in fits.usable:
         n_rows = fits.counts[learns_from[fold]].sum()
         n_counted = n_rows * n_effective / problem.n_rows
         slopes = fits.sums(learns_from[fold], constant)[1][:, 1:] / n_rows
+        # A rare term or class counts as varying more, since a few rows could make it look strong.
         floors = _MIN_EXPECTED_ROWS / (n_counted * problem.sparse_shares)
-        chi_squared = n_counted * (slopes**2 / (scale * np.maximum(variances, floors) * problem.sparse_squares)).max(0)
+        chi_squared = n_counted * (slopes**2 / (np.maximum(variances, floors) * problem.sparse_squares)).max(0)
         is_strong &= chi_squared > threshold
         is_strong[np.argsort(-chi_squared, stable=True)[_MAX_STRONGEST:]] = False
     return np.flatnonzero(is_strong).astype(np.int64)

@@ -20,6 +20,7 @@ from dmlx.data.dataset import Inputs
 from dmlx.data.tokens import token_batches
 from dmlx.models.features.planning import plan_features
 from dmlx.models.features.request import FeatureRequest
+from dmlx.pipeline.advice.draft import draft
 
 WORDS = np.array([f"w{number}" for number in range(400)])
 EFFECTS = np.random.default_rng(0).normal(size=len(WORDS)) / 3
@@ -177,7 +178,7 @@ def test_training_scores_of_random_text_show_no_leak():
     assert abs(training_features(rows, "noise")["noise (score)"].corr(rows["y"])) < 0.15
     copies = rows.loc[rows.index[:150].repeat(4)].reset_index()
     assert training_features(copies.drop(columns="index"), "noise")["noise (score)"].corr(copies["y"]) > 0.8
-    assert abs(training_features(copies, "noise", groups="index")["noise (score)"].corr(copies["y"])) < 0.25
+    assert abs(training_features(copies, "noise", groups="index")["noise (score)"].corr(copies["y"])) < 0.2
 
 
 def test_in_time_the_first_rows_have_no_score():
@@ -224,6 +225,7 @@ def test_one_model_file_on_any_cluster(model, tune, request, tmp_path):
     assert (tmp_path / "here.dmlx").read_bytes() == (tmp_path / "there.dmlx").read_bytes()
 
 
+@pytest.mark.slow
 def test_damaged_files_and_onnx_are_refused(tmp_path):
     model = dmlx.DecisionTreeRegressor(max_depth=2).fit(reviews(200)[["review", "y"]], "y")
     with pytest.raises(dmlx.DmlxError, match="text scores of column 'review'"):
@@ -242,6 +244,12 @@ def test_damaged_files_and_onnx_are_refused(tmp_path):
         dmlx.save(model, tmp_path / "model.dmlx", overwrite=True)
         with pytest.raises(dmlx.DmlxError, match="generated features are malformed"):
             dmlx.load(tmp_path / "model.dmlx")
+
+
+@pytest.mark.slow
+def test_init_keeps_text_and_leaves_out_ids():
+    rows = reviews(200)[["review", "y"]].assign(key=[f"k{number}" for number in range(200)])
+    assert draft(dmlx.as_table(rows), "y").features == ["review"]
 
 
 @pytest.mark.slow
