@@ -121,6 +121,10 @@ def test_what_is_ambiguous_or_too_long_stays_text():
     assert [str(doubt.message).split("'")[1] for doubt in doubts] == ["day", "time", "comma"]
 
 
+def test_a_single_column_of_sentences():
+    assert read('text\n"Yes, gladly"\nNo; never\n\nMaybe\n') == {"text": ["Yes, gladly", "No; never", None, "Maybe"]}
+
+
 def test_only_true_and_false_are_booleans():
     assert read("a,b,c,d\nTRUE,yes,F,\nfalse,no,F,\n") == {
         "a": [True, False],

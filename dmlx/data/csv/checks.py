@@ -6,7 +6,8 @@ Nothing here changes how a file is read. A check refuses, and the option that it
 import csv
 import re
 from collections import Counter
-from itertools import islice
+from collections.abc import Sequence
+from itertools import compress, islice
 from pathlib import Path
 
 import duckdb
@@ -15,7 +16,7 @@ from dmlx.data.csv.options import Options
 from dmlx.data.sql_syntax import sql_name
 from dmlx.errors import DmlxError
 
-_DELIMITERS = ",;\t|"
+_COMPARED_NAMES = 20
 _HEAD_CHARACTERS = 2**18
 _HEAD_ROWS = 200
 _FIELD = r"""(?:^|[;\t|]|{})"? *-?({}) *"?(?=[;\t|]|{}|$)"""
@@ -31,66 +32,82 @@ class MisreadError(Exception):
         self.is_about_layout = is_about_layout
 
 
-def checked_columns(rows: duckdb.DuckDBPyRelation, options: Options) -> list[duckdb.Expression]:
+class ReadRows:
+    """The table ``csv`` of a connection. Each question about all its columns is one query, since they may be many."""
+
+    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+        self.connection = connection
+        self.types: dict[str, str] = {row[0]: row[1] for row in connection.execute("DESCRIBE csv").fetchall()}
+
+    def where(self, condition: str, names: Sequence[str]) -> list[str]:
+        """Return those of `names` that meet an aggregate `condition`, in which the column stands as {0}."""
+        conditions = ", ".join(condition.format(sql_name(name)) for name in names)
+        return (
+            list(compress(names, self.connection.execute(f"SELECT {conditions} FROM csv").fetchall()[0]))
+            if names
+            else []
+        )
+
+
+def checked_columns(rows: ReadRows, options: Options, copies: Sequence[Path]) -> list[str]:
     """Refuse rows that were misread, and return their columns but for those with neither a name nor a value."""
-    _check_delimiter(rows, options)
+    names = list(rows.types)
+    if "delim" not in options:
+        _check_delimiter(names, options, copies)
     _check_years(rows)
-    if rows.columns[1:] and all(kind == "VARCHAR" for kind in rows.types):
+    if names[1:] and set(rows.types.values()) == {"VARCHAR"}:
         _check_repeated_header(rows)
     blank = [] if options.keys() & {"names", "columns"} or options.get("header") is False else _blank(rows, options)
-    return [duckdb.SQLExpression(sql_name(name)) for name in rows.columns if name not in blank]
+    return [name for name in names if name not in blank]
 
 
-def _check_delimiter(rows: duckdb.DuckDBPyRelation, options: Options) -> None:
+def _check_delimiter(names: list[str], options: Options, copies: Sequence[Path]) -> None:
     """Where the lines differ in their number of fields, the reader picks a delimiter that none of them has."""
-    if "delim" in options:
-        return
-    if split := [name for name in rows.columns if re.search("[;\t]" if rows.columns[1:] else f"[{_DELIMITERS}]", name)]:
+    if split := [name for name in names if re.search("[;\t]" if names[1:] else "[,;\t|]", name)]:
         raise MisreadError(f"A column would be named {split[0][:80]!r}. Name the delimiter with the CSV option delim.")
-    if rows.types == ["VARCHAR"] and len(
-        rows.filter(f"regexp_matches({sql_name(rows.columns[0])}, '[{_DELIMITERS}]')")
-    ):
+    if len(names) == 1 and any(layout_fault(copy, options) for copy in copies):
         raise MisreadError("It would be a single column. If that is right, name the delimiter with the option delim.")
 
 
-def _check_years(rows: duckdb.DuckDBPyRelation) -> None:
-    """The reader takes 01-02-03 for a day of the year 1."""
-    for name, kind in zip(rows.columns, rows.types, strict=True):
-        if str(kind).startswith(("DATE", "TIMESTAMP")):
-            # 0001-01-01 is a usual mark for an unknown date.
-            early = rows.filter(f"year({sql_name(name)}) < 100 AND CAST({sql_name(name)} AS DATE) <> DATE '0001-01-01'")
-            if len(early):
-                raise MisreadError(
-                    f"Column {name!r} has dates whose year has two digits, so the order of their parts is not known. "
-                    "Give it with a CSV option such as dateformat=%d-%m-%y, or timestampformat if they have times. "
-                    "If they are codes, give the column as VARCHAR in the option types.",
-                    is_about_layout=False,
-                )
+def _check_years(rows: ReadRows) -> None:
+    """The reader takes 01-02-03 for a day of the year 1. But 0001-01-01 is a usual mark for an unknown date."""
+    dates = [name for name, kind in rows.types.items() if kind.startswith(("DATE", "TIMESTAMP"))]
+    if early := rows.where("bool_or({0} >= DATE '0001-01-02' AND {0} < DATE '0100-01-01')", dates):
+        raise MisreadError(
+            f"Column {early[0]!r} has dates whose year has two digits, so the order of their parts is not known. Give "
+            "it with a CSV option such as dateformat=%d-%m-%y, or timestampformat if they have times. If they are "
+            "codes, give the column as VARCHAR in the option types.",
+            is_about_layout=False,
+        )
 
 
-def _check_repeated_header(rows: duckdb.DuckDBPyRelation) -> None:
-    for name in rows.columns[:_HEAD_ROWS]:
-        rows = rows.filter(duckdb.SQLExpression(sql_name(name)) == duckdb.ConstantExpression(name))
-    if len(rows):
+def _check_repeated_header(rows: ReadRows) -> None:
+    names = list(rows.types)[:_COMPARED_NAMES]
+    is_header = " AND ".join(f"{sql_name(name)} = ?" for name in names)
+    if rows.connection.execute(f"SELECT 1 FROM csv WHERE {is_header} LIMIT 1", names).fetchall():
         raise MisreadError("The header appears again among the rows. Remove it there, or give the parts as files.")
 
 
-def _blank(rows: duckdb.DuckDBPyRelation, options: Options) -> list[str]:
+def _blank(rows: ReadRows, options: Options) -> list[str]:
     """Return the columns with neither a name nor a value. pandas and R leave only the first without a name."""
-    unnamed = [name for position, name in enumerate(rows.columns) if re.fullmatch(f"column0*{position}", name)]
-    counts = rows.aggregate(", ".join(f"count({sql_name(name)})" for name in unnamed)).fetchall()[0] if unnamed else ()
-    blank = [name for name, count in zip(unnamed, counts, strict=True) if not count]
+    names = list(rows.types)
+    unnamed = [name for position, name in enumerate(names) if _number_of_unnamed(name) == position]
+    blank = rows.where("count({0}) = 0", unnamed)
     filled = [name for name in unnamed if name not in blank]
-    named = [name for name in rows.columns if name not in unnamed]
-    is_index = filled == rows.columns[:1] and len(named) > 0
-    has_amounts = any(re.fullmatch(r"-?\d+\.\d+", name) for name in named)
+    is_index = filled == names[:1] and len(unnamed) < len(names)
+    has_amounts = any(re.fullmatch(r"-?\d+\.\d+", name) for name in names)
     is_doubtful = has_amounts or (filled and not is_index)
-    if len(blank) == len(rows.columns) or (is_doubtful and "header" not in options):
+    if len(blank) == len(names) or (is_doubtful and "header" not in options):
         raise MisreadError(
             "Its first line does not seem to name all the columns. If that line is the header, give the CSV option "
             "header=true. If there is no header, give header=false. If lines come before the header, give skip."
         )
     return blank
+
+
+def _number_of_unnamed(name: str) -> int | None:
+    """The reader calls a column without a name by its position, as in column07."""
+    return int(number[1]) if (number := re.fullmatch(r"column([0-9]+)", name)) else None
 
 
 def check_points(path: Path, options: Options, name: str) -> None:
@@ -122,11 +139,11 @@ def layout_fault(path: Path, options: Options) -> str | None:
             reader = csv.reader(islice(text, n_skipped, None), delimiter=delimiter, quotechar=options.get("quote", '"'))
             lines = ((n_skipped + reader.line_num, fields) for fields in reader)
             head = list(islice(lines, _HEAD_ROWS))
-            widths = Counter(len(fields) for _, fields in reversed(head) if len(fields) > 1)
-            width = max(widths, key=widths.__getitem__, default=1)
-            full = (line for line, fields in head if len(fields) == width and 2 * sum(map(bool, fields)) > width)
-            header = next(full, 0)
-            if header > head[0][0] and 2 * sum(map(bool, head[0][1])) <= max(2, width):
+            widths = Counter(len(fields) for _, fields in head if fields)
+            width = max(widths, key=lambda n_fields: (widths[n_fields], n_fields))
+            if width == 1:
+                return None
+            if (header := _header_line(head, width)) > head[0][0]:
                 return f"The header seems to be line {header}. If so, give the CSV option skip={header - 1}."
             for part in (head, lines):
                 for line, fields in part:
@@ -139,6 +156,14 @@ def layout_fault(path: Path, options: Options) -> str | None:
         except (csv.Error, IndexError, TypeError, ValueError):  # Python's reader takes fewer dialects than DuckDB's
             pass
     return None
+
+
+def _header_line(head: list[tuple[int, list[str]]], width: int) -> int:
+    """Return the first line of `width` fields that is mostly filled, or 0 if it has a number and so is no header."""
+    n_filled = {line: sum(map(bool, fields[1:])) for line, fields in head if len(fields) == width}
+    most = max(n_filled.values())
+    line, fields = next((entry for entry in head if 2 * n_filled.get(entry[0], 0) > most), head[0])
+    return 0 if any(re.fullmatch(r"[-\d.,]+", field) for field in fields) else line
 
 
 def _head(path: Path, options: Options) -> str:

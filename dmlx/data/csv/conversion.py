@@ -60,9 +60,8 @@ def convert(files: Sequence[DataFile], options: Options, name: str, target: Path
         try:
             query = f"CREATE TEMPORARY TABLE csv AS FROM read_csv(?{placeholders})"
             connection.execute(query, [list(map(str, copies)), *arguments.values()])
-            rows = connection.table("csv")
-            rows = rows.select(*checks.checked_columns(rows, options))
-            return _write(rows, options, target)
+            rows = checks.ReadRows(connection)
+            return _write(rows, checks.checked_columns(rows, options, copies), options, target)
         except (duckdb.Error, checks.MisreadError) as error:
             cause = _cause(error, copies, files, options)
             raise DmlxError(f"Cannot read {name} as CSV. {cause}") from None
@@ -82,7 +81,10 @@ def _copy_as_text(file: DataFile, options: Options, folder: Path) -> Path:
             OpenFile(file.filesystem, file.path, "rt", compression, encoding) as text,
             copy.open("w", encoding="utf-8", newline="") as target,
         ):
-            target.write(text.read(1).removeprefix("\ufeff"))
+            start = text.read(2)
+            if "\0" in start:  # UTF-16 without a byte-order mark is also valid UTF-8
+                raise UnicodeError
+            target.write(start.removeprefix("\ufeff"))
             shutil.copyfileobj(text, target, _COPY_CHARACTERS)
     except UnicodeError:
         raise DmlxError(
@@ -110,28 +112,22 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def _write(rows: duckdb.DuckDBPyRelation, options: Options, target: Path) -> int:
+def _write(rows: checks.ReadRows, names: list[str], options: Options, target: Path) -> int:
     """Write the rows that have a value, and count the others. In a single column, a blank line is a missing value."""
-    names = list(map(sql_name, rows.columns))
-    filled = rows.filter(f"list_bool_or([{', '.join(f'{name} IS NOT NULL' for name in names)}])") if names[1:] else rows
-    types = dict(zip(rows.columns, map(str, rows.types), strict=True))
-    casts = {name: "VARCHAR" for name, kind in types.items() if kind in _LONG_INTEGERS}
-    for name, kind in types.items():
-        if kind == "VARCHAR" and not has_given_type(options, name) and _is_true_or_false(rows, sql_name(name)):
-            casts[name] = "BOOLEAN"
-    columns = [
-        f"CAST({sql_name(name)} AS {casts[name]}) AS {sql_name(name)}" if name in casts else sql_name(name)
-        for name in types
-    ]
-    filled.select(", ".join(columns)).write_parquet(str(target))
-    return len(rows) - len(filled)
-
-
-def _is_true_or_false(rows: duckdb.DuckDBPyRelation, column: str) -> bool:
-    values = rows.select(column).filter(f"{column} IS NOT NULL")
-    return (
-        not values.filter(f"lower({column}) NOT IN ('true', 'false')").limit(1).fetchall() and len(values.limit(1)) > 0
+    texts = [name for name in names if rows.types[name] == "VARCHAR" and not has_given_type(options, name)]
+    casts = dict.fromkeys(
+        rows.where("bool_and(strlen({0}) <= 5 AND lower({0}) IN ('true', 'false'))", texts), "BOOLEAN"
     )
+    casts |= {name: "VARCHAR" for name in names if rows.types[name] in _LONG_INTEGERS}
+    columns = ", ".join(
+        f"CAST({sql_name(name)} AS {casts[name]}) AS {sql_name(name)}" if name in casts else sql_name(name)
+        for name in names
+    )
+    has_value = " OR ".join(f"{sql_name(name)} IS NOT NULL" for name in names)
+    query = f"COPY (SELECT {columns} FROM csv WHERE {has_value if names[1:] else 'true'}) TO ? (FORMAT parquet)"
+    ((n_written,),) = rows.connection.execute(query, [str(target)]).fetchall()
+    ((n_read,),) = rows.connection.execute("SELECT count(*) FROM csv").fetchall()
+    return n_read - n_written
 
 
 def _cause(error: Exception, copies: Sequence[Path], files: Sequence[DataFile], options: Options) -> str:
@@ -142,15 +138,17 @@ def _cause(error: Exception, copies: Sequence[Path], files: Sequence[DataFile], 
         for file, copy in zip(files, copies, strict=True):
             if fault := checks.layout_fault(copy, options):
                 return fault if len(files) == 1 else f"In {file}: {fault}"
+    if isinstance(error, checks.MisreadError):
+        return str(error)
     message = re.split(r"\n\n|\nThe search space|\nPossible", str(error))[0].split(" Error: ", 1)[-1]
     for file, copy in zip(files, copies, strict=True):
         message = message.replace(str(copy), str(file))
-    message = ". ".join(line[:300].rstrip(".") for line in message.splitlines())
+    message = ". ".join(line[:150].rstrip(".") for line in message.splitlines())
     if isinstance(error, duckdb.ConversionException):
         return (
             f"{message}. Say how such values are written, with the CSV option nullstr, decimal_separator, thousands, "
             "dateformat or timestampformat."
         )
     if isinstance(error, duckdb.InvalidInputException):
-        return f"{message}. Check the CSV options delim, quote, escape, skip and encoding."
+        return f"{message}. Check the CSV options delim, quote, escape, skip and max_line_size."
     return f"{message}."

@@ -14,6 +14,8 @@ _NAMES = (
     *("decimal_separator", "thousands", "dateformat", "timestampformat"),
     *("null_padding", "strict_mode", "ignore_errors", "max_line_size"),
 )
+_TEXT_OPTIONS = ("delim", "quote", "escape", "comment", "decimal_separator", "thousands", "encoding", "compression")
+_PYTHON_TYPES = {"str": "VARCHAR", "int": "BIGINT", "float": "DOUBLE", "float64": "DOUBLE"}
 # DuckDB's and pandas' other names for the same options.
 _ALIASES = {
     **dict.fromkeys(("sep", "delimiter", "separator"), "delim"),
@@ -52,11 +54,22 @@ def checked_options(given: Mapping[str, Any]) -> Options:
         if not str(options["skip"]).isdecimal():
             raise DmlxError(f"The CSV option skip must be a number of lines, not {options['skip']!r}.")
         options["skip"] = int(options["skip"])
+    for name in _TEXT_OPTIONS:
+        if not isinstance(options.get(name, ""), str):
+            raise DmlxError(f"The CSV option {name} must be text, not {options[name]!r}.")
+    if isinstance(options.get("types"), dict):
+        options["types"] = {str(name): _type_name(kind) for name, kind in options["types"].items()}
     if "nullstr" in options:  # an empty field stays missing
         marks = options["nullstr"] if isinstance(options["nullstr"], list) else [options["nullstr"]]
         options["nullstr"] = sorted({"", *map(str, marks)})
     try:
         "".encode(options.get("encoding", "utf-8"))
-    except (LookupError, TypeError, ValueError):
+    except (LookupError, ValueError):
         raise DmlxError(f"Unknown encoding {options['encoding']!r}. Usual ones are cp1252 and utf-16.") from None
     return dict(sorted(options.items()))
+
+
+def _type_name(kind: object) -> str:
+    """Return DuckDB's name for a type that may be given as in pandas. DuckDB's own ``float`` has only 32 bits."""
+    name = kind.__name__ if isinstance(kind, type) else str(kind)
+    return _PYTHON_TYPES.get(name, name)
