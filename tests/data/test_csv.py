@@ -91,6 +91,8 @@ def test_a_refusal_names_the_option_that_reads_the_file(content, words, options)
         ("a,b\n1,2\na,b\n3,4\n", {}, "header appears again"),
         ("", {}, "is empty"),
         (b"\x1f\x8b", {"compression": "gzip"}, "decompress|Cannot read"),
+        (CLEAN, {"thousands": "."}, "'price' has '2.5'.*thousands"),
+        ("day;n\n12.01.2024;1.200\n", {"thousands": "."}, "'day' has '12.01.2024'"),
         (CLEAN, {"skipp": 1}, "Did you mean 'skip'"),
         (CLEAN, {"delim = ',') --": 1}, "Unknown CSV option"),
         (CLEAN, {"encoding": "rot13"}, "Unknown encoding"),

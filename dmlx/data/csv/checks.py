@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import compress, islice
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
@@ -20,6 +21,7 @@ _COMPARED_NAMES = 20
 _HEAD_CHARACTERS = 2**18
 _HEAD_ROWS = 200
 _FIELD = r"""(?:^|[;\t|]|{})"? *-?({}) *"?(?=[;\t|]|{}|$)"""
+_NUMBER_TYPE = re.compile(r"INT(EGER)?$|BIGNUM|DOUBLE|FLOAT|DECIMAL")
 _GROUPED = r"[1-9]\d{0,2}\.\d{3}"
 _SURELY_FRACTION = r"\d*\.(?:\d\d?|\d{4,})|(?:0?|\d{4,})\.\d{3}"
 
@@ -108,6 +110,30 @@ def _blank(rows: ReadRows, options: Options) -> list[str]:
 def _number_of_unnamed(name: str) -> int | None:
     """The reader calls a column without a name by its position, as in column07."""
     return int(number[1]) if (number := re.fullmatch(r"column([0-9]+)", name)) else None
+
+
+def check_grouping(rows: ReadRows, options: Options, texts: str, values: list[Any]) -> None:
+    """Refuse numbers with a misplaced separator of thousands, which the reader removes wherever it stands.
+
+    `texts` is SQL for the same rows as text, and `values` are bound in it.
+    """
+    numbers = [name for name, kind in rows.types.items() if _NUMBER_TYPE.search(kind)]
+    if not numbers:
+        return
+    separator = f"\\x{{{ord(options['thousands'][0]):x}}}"
+    # A separator comes before three digits or, as in India, before two and another separator.
+    grouped = rf" *[-+]?[1-9]\d{{0,2}}({separator}\d\d\d?)*{separator}\d{{3}}([^\d{separator}][^{separator}]*)?|[^{separator}]*"
+    firsts = ", ".join(
+        f"min({name}) FILTER (NOT regexp_full_match({name}, '{grouped}'))" for name in map(sql_name, numbers)
+    )
+    misplaced = rows.connection.execute(f"SELECT {firsts} FROM {texts}", values).fetchall()[0]
+    for name, text in zip(numbers, misplaced, strict=True):
+        if text is not None:
+            raise MisreadError(
+                f"Column {name!r} has {text!r}, which does not group its digits as the CSV option thousands says. "
+                "Correct that option, or give the column as VARCHAR or DATE in the option types.",
+                is_about_layout=False,
+            )
 
 
 def check_points(path: Path, options: Options, name: str) -> None:

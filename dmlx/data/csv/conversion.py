@@ -55,16 +55,25 @@ def convert(files: Sequence[DataFile], options: Options, name: str, target: Path
     arguments = _DEFAULTS | {"escape": options.get("quote", '"'), "union_by_name": len(files) > 1}
     arguments |= {"hive_partitioning": any(keys_in(file.relative) for file in files)}
     arguments |= {key: value for key, value in options.items() if key not in _OPTIONS_OF_THE_COPY}
-    placeholders = "".join(f", {key} = ?" for key in arguments)
     with _connect(folder) as connection:
         try:
-            query = f"CREATE TEMPORARY TABLE csv AS FROM read_csv(?{placeholders})"
-            connection.execute(query, [list(map(str, copies)), *arguments.values()])
+            call, values = _reader_call(copies, arguments)
+            connection.execute(f"CREATE TEMPORARY TABLE csv AS FROM {call}", values)
             rows = checks.ReadRows(connection)
-            return _write(rows, checks.checked_columns(rows, options, copies), options, target)
+            names = checks.checked_columns(rows, options, copies)
+            if options.get("thousands") and "columns" not in options:
+                as_texts = {key: value for key, value in arguments.items() if key != "types"} | {"all_varchar": True}
+                checks.check_grouping(rows, options, *_reader_call(copies, as_texts))
+            return _write(rows, names, options, target)
         except (duckdb.Error, checks.MisreadError) as error:
             cause = _cause(error, copies, files, options)
             raise DmlxError(f"Cannot read {name} as CSV. {cause}") from None
+
+
+def _reader_call(copies: Sequence[Path], arguments: Options) -> tuple[str, list[Any]]:
+    """Return the SQL that calls the reader, and the values to bind. Only known options' names become SQL."""
+    placeholders = "".join(f", {key} = ?" for key in arguments)
+    return f"read_csv(?{placeholders})", [list(map(str, copies)), *arguments.values()]
 
 
 def _copy_as_text(file: DataFile, options: Options, folder: Path) -> Path:

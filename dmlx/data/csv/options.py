@@ -59,6 +59,8 @@ def checked_options(given: Mapping[str, Any]) -> Options:
             raise DmlxError(f"The CSV option {name} must be text, not {options[name]!r}.")
     if isinstance(options.get("types"), dict):
         options["types"] = {str(name): _type_name(kind) for name, kind in options["types"].items()}
+    if options.get("thousands") == ".":
+        options.setdefault("decimal_separator", ",")
     if "nullstr" in options:  # an empty field stays missing
         marks = options["nullstr"] if isinstance(options["nullstr"], list) else [options["nullstr"]]
         options["nullstr"] = sorted({"", *map(str, marks)})

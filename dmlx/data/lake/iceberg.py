@@ -182,7 +182,7 @@ def _partition(file: Any, spec: Any, columns: dict[int, pa.Field]) -> dict[str, 
 
 def _matching(table: Table) -> ColumnMatching:
     """Columns are found by their ids. For files that were added without ids, the table lists each id's names."""
-    names: dict[int, list[str]] = {}
+    names: dict[int | None, list[str]] = {}
     mapped = list(table.name_mapping() or ())
     while mapped:
         field = mapped.pop()

@@ -102,7 +102,7 @@ class LakeSource(ParquetSource):
         return self._name
 
     def _read(self, start: int, stop: int, schema: pa.Schema, is_kept: bool = False) -> Stream:
-        parts = []
+        parts: list[tuple[Any, ...]] = []
         pages = None
         shared: dict[tuple[int, tuple[str, ...]], _FileColumns] = {}
         partitions = [name for name in schema.names if name in self.keys]
