@@ -122,7 +122,8 @@ def check_grouping(rows: ReadRows, options: Options, texts: str, values: list[An
         return
     separator = f"\\x{{{ord(options['thousands'][0]):x}}}"
     # A separator comes before three digits or, as in India, before two and another separator.
-    grouped = rf" *[-+]?[1-9]\d{{0,2}}({separator}\d\d\d?)*{separator}\d{{3}}([^\d{separator}][^{separator}]*)?|[^{separator}]*"
+    whole_part = rf" *[-+]?[1-9]\d{{0,2}}({separator}\d\d\d?)*{separator}\d{{3}}"
+    grouped = rf"{whole_part}([^\d{separator}][^{separator}]*)?|[^{separator}]*"
     firsts = ", ".join(
         f"min({name}) FILTER (NOT regexp_full_match({name}, '{grouped}'))" for name in map(sql_name, numbers)
     )
