@@ -78,7 +78,7 @@ class FoldFits:
         precondition = text_preconditioner(problem, curvatures, penalties)
         return lbfgs.minimize(objective, start, max_iter=_MAX_ITER, tol=_TOL, precondition=precondition).point
 
-    def penalties_without(self, groups: Sequence[slice]) -> np.ndarray:
+    def penalties_without(self, groups: Sequence[np.ndarray]) -> np.ndarray:
         """Return penalties that exclude the terms in `groups`, and are 1 for the others."""
         penalties = np.ones(self._problem.n_terms)
         penalties[0] = _INTERCEPT_PENALTY
@@ -86,7 +86,7 @@ class FoldFits:
             penalties[group] = EXCLUDING_PENALTY
         return penalties
 
-    def choose_penalties(self, groups: Sequence[slice], may_exclude: bool) -> np.ndarray:
+    def choose_penalties(self, groups: Sequence[np.ndarray], may_exclude: bool) -> np.ndarray:
         """Return each term's penalty. That of each group in turn is weakened for as long as the validation loss falls.
 
         With `may_exclude`, a group that gains no more than chance would keeps the `EXCLUDING_PENALTY`.

@@ -116,7 +116,7 @@ def _fit_folds(
 ) -> FittedScores:
     """Return one target's models, which are all 0 if they would be of no use."""
     fits = FoldFits(rows, problem, learns_from)
-    terms = [slice(1, None)]
+    terms = [np.arange(1, problem.n_terms)]
     all_folds = np.ones(len(learns_from), bool)
     constant = fits.fit(all_folds, fits.penalties_without(terms))
     strongest = _strongest_terms(fits, problem, learns_from, constant, n_effective)

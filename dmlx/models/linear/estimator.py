@@ -346,7 +346,8 @@ class LinearModel(SolverModel):
         if problem.n_text_terms:
             path = self._path or SolutionPath()
             if path.text_penalties is None:
-                path.text_penalties, blocks = choose_text_penalties(data, problem, reader, self.random_state)
+                lengths = [generator.names[0] for generator in self._text_generators]
+                path.text_penalties, blocks = choose_text_penalties(data, problem, reader, lengths, self.random_state)
             is_relative = self._strength_parameter == "C" and (problem.has_l1 or bool(problem.l2.any()))
             problem = with_text_penalties(problem, path.text_penalties, is_relative)
         settings = self._settings(problem, data)
@@ -380,8 +381,12 @@ class LinearModel(SolverModel):
     @property
     def _texts(self) -> list[TextVocabulary]:
         """The vocabularies of the text columns, whose terms follow those of `encoding_`."""
+        return [generator.vocabulary for generator in self._text_generators]
+
+    @property
+    def _text_generators(self) -> list[TextTerms]:
         generators = () if self._generated is None else self.generated_.generators
-        return [generator.vocabulary for generator in generators if isinstance(generator, TextTerms)]
+        return [generator for generator in generators if isinstance(generator, TextTerms)]
 
     @property
     def _n_terms(self) -> int:

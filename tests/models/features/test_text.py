@@ -173,12 +173,13 @@ def training_features(rows, text, **roles):
     return plan_features(Inputs(dmlx.as_table(rows), "y", **roles), request).table.to_pandas()
 
 
+@pytest.mark.slow
 def test_training_scores_of_random_text_show_no_leak():
     rows = reviews()[["noise", "y"]]
     assert abs(training_features(rows, "noise")["noise (score)"].corr(rows["y"])) < 0.15
-    copies = rows.loc[rows.index[:150].repeat(4)].reset_index()
+    copies = rows.loc[rows.index.repeat(4)].reset_index()
     assert training_features(copies.drop(columns="index"), "noise")["noise (score)"].corr(copies["y"]) > 0.8
-    assert abs(training_features(copies, "noise", groups="index")["noise (score)"].corr(copies["y"])) < 0.2
+    assert abs(training_features(copies, "noise", groups="index")["noise (score)"].corr(copies["y"])) < 0.15
 
 
 def test_in_time_the_first_rows_have_no_score():
