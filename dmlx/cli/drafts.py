@@ -182,10 +182,11 @@ def check(
         if quick and (strict or scheduler):
             raise DmlxError("--quick reads no rows, so it cannot go with --strict or --scheduler.")
         run = preparation.prepare(file, settings)
-        plan = checks.plan_of(run) | {"rows": None, "concerns": None}
+        plan = checks.plan_of(run) | {"rows": None, "joins": None, "concerns": None}
         if not quick:
             with _reading(run.table, scheduler, "check"):
                 plan |= {"concerns": checks.review(run), "rows": len(run.table)}
+                plan["joins"] = run.tables.count_matches(run.file)
         refusal = "Some features look doubtful, and --strict allows none." if strict and plan["concerns"] else None
         if as_json:
             terminal.print_json(plan | ({"error": refusal} if refusal else {}))

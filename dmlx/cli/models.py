@@ -144,6 +144,10 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.", metavar="COLUMN")
     ] = None,
+    tables: Annotated[
+        list[str] | None,
+        typer.Option("--table", help="A further table that the model joins. Repeatable.", metavar="NAME=PATH"),
+    ] = None,
     pipeline: Annotated[
         Path | None,
         typer.Option(
@@ -168,28 +172,52 @@ def predict(
             from dmlx.engine import span, tuning
             from dmlx.models.pipeline import as_estimator
             from dmlx.models.predict import unseen_categories
+            from dmlx.models.replay import replay_of, replayed
+            from dmlx.models.table_steps import match_sentence
             from dmlx.models.unknown_categories import unseen_sentences
 
         fitted = as_estimator(dmlx.load(model))
-        table = open_data(data, format, csv_options, version)
+        replay = replay_of(fitted)
+        stored = open_data(data, format, csv_options, version, replay and replay.data_.csv_options)
+        prepared = replayed(fitted, stored, _named_paths(tables or []), keep or ())
+        fitted = prepared.model
+        table = prepared.rows
+        kept = list(prepared.kept.values())
         if pipeline is None:
-            predictions = dmlx.predict(fitted, table, keep=keep or ())
+            predictions = dmlx.predict(fitted, table, keep=kept)
         else:
             from dmlx.pipeline.data_section import predict_with_file
             from dmlx.pipeline.file import read_pipeline
 
-            predictions, table = predict_with_file(read_pipeline(pipeline), fitted, table, keep or ())
+            predictions, table = predict_with_file(read_pipeline(pipeline), fitted, table, kept)
+        predictions = prepared.with_kept_names(predictions)
         predictions.check_target(out, overwrite)
         options = (scheduler, workers, threads, memory_limit)
-        is_small = len(table) * len(table.columns) <= tuning.max_cells_without_cluster
+        inputs = [entry.stored for entry in prepared.tables] or [table]
+        is_small = sum(len(entry) * len(entry.columns) for entry in inputs) <= tuning.max_cells_without_cluster
         needs_cluster = not is_small or any(option is not None for option in options)
         computing = on_cluster(*options, name="predict", reading=table, out=out) if needs_cluster else in_this_process()
         with computing, span("predict"):
             predictions.to_parquet(out, overwrite=overwrite)
             unseen = unseen_categories(fitted, table)
+            joins = prepared.match_counts()
+        for count in joins:
+            terminal.show_note(match_sentence(count))
         for sentence in unseen_sentences(unseen):
             terminal.show_warning(sentence)
-        _print_written(predictions, out, as_json, unseen_categories=unseen.to_dict("index"))
+        details = {"joins": joins} if joins else {}
+        _print_written(predictions, out, as_json, unseen_categories=unseen.to_dict("index"), **details)
+
+
+def _named_paths(settings: list[str]) -> dict[str, str]:
+    """Return the path of each ``--table NAME=PATH``, by name."""
+    paths: dict[str, str] = {}
+    for setting in settings:
+        name, _, path = setting.partition("=")
+        if not (name and path) or name in paths:
+            raise DmlxError(f"--table takes NAME=PATH, and each name once, unlike {setting!r}.")
+        paths[name] = path
+    return paths
 
 
 def _print_written(table: "Table", out: str, as_json: bool, **details: Any) -> None:

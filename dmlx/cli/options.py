@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -93,11 +94,13 @@ MemoryLimit = Annotated[
 ]
 
 
-def open_data(path: str, format: str | None, csv_options: list[str] | None, version: str | None) -> "Table":
+def open_data(
+    path: str, format: str | None, csv_options: list[str] | None, version: str | None, default_options: Any = None
+) -> "Table":
     """Open a command's data, as its ``--format``, ``--csv-option`` and ``--version`` say."""
     from dmlx.data.formats import open_table
 
-    return open_table(path, format, parse_csv_options(csv_options), version)
+    return open_table(path, format, parse_csv_options(csv_options), version, default_options=default_options)
 
 
 def parse_csv_options(settings: list[str] | None) -> dict[str, Any]:
@@ -200,7 +203,16 @@ def _describe_cluster(client: "Client") -> str:
 
 def probe_of(table: "Table | None") -> Callable[[], object] | None:
     """Return a function that raises on a worker that cannot read the table's files, or None if it has no files."""
-    return None if table is None or table.stored is None else table.stored.probe()
+    from dmlx.data.parquet.source import ParquetSource
+
+    origins = () if table is None else table.plan.origins
+    probes = [files.probe() for files in origins if isinstance(files, ParquetSource)]
+    return partial(_call_each, probes) if probes else None
+
+
+def _call_each(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
 
 
 def _checked_memory_limit(memory_limit: str | None) -> str:

@@ -163,10 +163,13 @@ def submit(
 
 def _with_absolute_paths(file: "PipelineFile") -> "PipelineFile":
     """Return the pipeline with data paths that do not depend on this process's working folder."""
-    from dmlx.pipeline.data_section import data_paths
+    from dmlx.pipeline.sources import source_paths
 
-    data = file.spec.data.model_copy(update={"path": [_absolute(path) for path in data_paths(file)]})
-    return replace(file, spec=file.spec.model_copy(update={"data": data}))
+    def section(spec: Any, *place: str) -> Any:
+        return spec.model_copy(update={"path": [_absolute(path) for path in source_paths(file, spec, place)]})
+
+    tables = {name: section(spec, "tables", name) for name, spec in file.spec.tables.items()}
+    return replace(file, spec=file.spec.model_copy(update={"tables": tables, "data": section(file.spec.data, "data")}))
 
 
 def _absolute(path: str) -> str:

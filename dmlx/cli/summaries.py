@@ -8,6 +8,7 @@ import pandas as pd
 
 from dmlx.cli import terminal
 from dmlx.cli.terminal import counted
+from dmlx.models.table_steps import match_sentence
 from dmlx.pipeline.advice.draft import Draft
 from dmlx.pipeline.advice.survey import Concern, TableSurvey
 from dmlx.report.text import as_text, joined
@@ -62,14 +63,17 @@ def print_plan(plan: dict[str, Any]) -> None:
     """Print what ``check`` found: the data, the models and any doubtful features."""
     if leaks := [concern.column for concern in plan["concerns"] or () if concern.kind == "leak"]:
         terminal.print_line(f"Suspected leak: {joined(map(repr, leaks))}.")
-    stored = counted(plan["stored_rows"], "row")
+    for name, table in plan["tables"].items():
+        terminal.print_facts(f"Table {name}", _table_facts(table))
     facts = {
-        "data": f"{', '.join(plan['paths'])} ({stored})",
+        **_table_facts(plan),
         "filter": plan["filter"] and plan["filter"] + (f" (keeps {plan['rows']:,})" if plan["rows"] else ""),
         **{key: None if plan[key] is None else str(plan[key]) for key in ("target", "pos_label", "weight", "groups")},
         "features": _listed(plan["features"]) if plan["models"] else None,
     }
     terminal.print_facts(plan["name"], {key: value for key, value in facts.items() if value is not None})
+    for count in plan["joins"] or ():
+        terminal.print_line(match_sentence(count))
     for name, model in plan["models"].items():
         terminal.print_facts(f"Model {name}", _steps(model))
     for name, entry in plan["bootstrap"].items():
@@ -80,6 +84,11 @@ def print_plan(plan: dict[str, Any]) -> None:
     else:
         doubts = f", but has {counted(len(plan['concerns']), 'doubtful feature')}" if plan["concerns"] else ""
         terminal.print_line(f"The file is valid{doubts}.")
+
+
+def _table_facts(table: dict[str, Any]) -> dict[str, str]:
+    facts = {"data": f"{', '.join(table['paths'])} ({counted(table['stored_rows'], 'row')})"}
+    return facts | {f"step {number}": step for number, step in enumerate(table["steps"], 1)}
 
 
 def _steps(model: dict[str, Any]) -> dict[str, str]:

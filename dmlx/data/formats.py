@@ -36,11 +36,12 @@ def open_table(
     options: Mapping[str, Any] | None = None,
     version: TableVersion | None = None,
     storage_options: dict[str, Any] | None = None,
+    default_options: Mapping[str, Any] | None = None,
 ) -> Table:
     """Open a path, a list of paths, or a table of deltalake or pyiceberg.
 
     Without a `format`, a table's log or the files' names tell it. `options` are for CSV, and `version` is for Delta and
-    Iceberg.
+    Iceberg. `default_options` stand in for `options`, but are ignored if the data is not CSV.
     """
     if format not in (None, *FORMATS):
         raise unknown("format", format, FORMATS)
@@ -60,7 +61,7 @@ def open_table(
     elif format == "parquet":
         source = ParquetSource(files)
     elif format == "csv":
-        source = CsvSource(files, checked_options(options or {}))
+        source = CsvSource(files, checked_options(options or default_options or {}))
         source.warn_of_empty_rows()
     elif isinstance(alone, list | tuple):
         raise DmlxError(f"A {format} table has one path, not a list of {len(path)}.")

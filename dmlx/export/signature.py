@@ -13,6 +13,8 @@ from dmlx.models.base import Estimator, Supervised
 from dmlx.models.linear.estimator import LinearModel
 from dmlx.models.pipeline import Chain, as_own
 from dmlx.models.preprocessing.base import Transformer
+from dmlx.models.replay import replay_of
+from dmlx.models.table_steps import DeriveStep, DropStep, FilterStep
 from dmlx.models.transformed_target import TransformedTargetRegressor
 from dmlx.models.trees.estimator import BinnedModel
 
@@ -57,6 +59,12 @@ def exportable(model: Any) -> Estimator:
     check_is_fitted(estimator)
     estimator = estimator.delegate()
     check_is_fitted(estimator)
+    if (replay := replay_of(estimator)) is not None:
+        step = next(step for step in replay.data_.steps if not isinstance(step, DeriveStep | DropStep | FilterStep))
+        raise DmlxError(
+            f"The model cannot be exported to ONNX, which scores each row alone, because of its step: {step}. "
+            "In Python, dmlx.to_onnx(model[1:]) exports the part that takes prepared rows."
+        )
     final = steps_of(estimator)[-1]
     if not isinstance(final, Supervised) or not isinstance(final, BinnedModel | LinearModel):
         raise DmlxError(

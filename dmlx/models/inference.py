@@ -102,11 +102,7 @@ def feature_table(
     the columns but `ignore`. An embedding is replaced by its elements, unless it is in `keep`.
     """
     needed = model.input_columns
-    keyed = table
-    if table.stored is not None:
-        columns = model.delegate().columns_
-        table = with_kinds(table, {column.name: column.holds for column in columns if not column.empty})
-        keyed = _with_keys_for(table, columns)
+    keyed = table if table.stored is None else typed_as_fitted(table, model.delegate().columns_)
     matched = with_elements_for(keyed, needed, keep)
     if has_names and set(matched.columns).issuperset(needed):
         return matched
@@ -118,6 +114,12 @@ def feature_table(
         name = type(model).__name__
         raise DmlxError(f"X has {len(given)} features, but {name} is expecting {len(needed)} features as input.")
     return copy_columns(table, given, needed)
+
+
+def typed_as_fitted(table: Table, columns: Sequence[Column]) -> Table:
+    """Return `table` with the CSV columns and hive keys among a model's `columns` read as they were in training."""
+    kinds = {column.name: column.holds for column in columns if not column.empty}
+    return _with_keys_for(with_kinds(table, kinds), columns)
 
 
 def _missing_column_error(table: Table, needed: list[str], ignore: Sequence[str]) -> DmlxError:

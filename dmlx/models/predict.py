@@ -1,6 +1,6 @@
 """The public functions that apply a fitted model, or a Pipeline of dmlx steps, to a table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -11,6 +11,7 @@ from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.models.inference import feature_table, prediction_table
 from dmlx.models.pipeline import as_own
+from dmlx.models.replay import replayed
 from dmlx.models.unknown_categories import count_unseen
 
 _fill_docstring = fill_docstring(
@@ -20,12 +21,18 @@ _fill_docstring = fill_docstring(
         X : table
             Anything that `dmlx.as_table` takes. Columns are matched by name, and those that the model does not need
             are ignored. If `X` or the training data is an array, they are matched by position.
-        """
+        """,
+    tables="""
+        tables : dict, optional
+            For a model from a pipeline file with joins: each further table by its name there, as a path or anything
+            that `dmlx.as_table` takes. The model repeats its steps on these and on `X`. Tables that it does not need
+            are ignored.
+        """,
 )
 
 
 @_fill_docstring
-def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
+def predict(model: Any, X: Any, keep: str | Sequence[str] = (), *, tables: Mapping[str, Any] | None = None) -> Table:
     """Return a lazy table of a model's predictions, with one row for each row of `X`, in the same order.
 
     Parameters
@@ -33,6 +40,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     $model_and_X
     keep : str or list of str, optional
         Columns of `X` to copy into the result, such as an id.
+    $tables
 
     Returns
     -------
@@ -54,11 +62,13 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
       id  prediction
     0  a       400.0
     """
-    return prediction_table(as_own(model, "predict with").delegate() if isinstance(model, Pipeline) else model, X, keep)
+    model = as_own(model, "predict with").delegate() if isinstance(model, Pipeline) else model
+    prepared = replayed(model, X, tables, keep)
+    return prepared.with_kept_names(prediction_table(prepared.model, prepared.rows, list(prepared.kept.values())))
 
 
 @_fill_docstring
-def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
+def unseen_categories(model: Any, X: Any, *, tables: Mapping[str, Any] | None = None) -> pd.DataFrame:
     """Count the categories in `X` that a model did not see when it was fitted.
 
     This costs one pass over the categorical columns.
@@ -66,6 +76,7 @@ def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
     Parameters
     ----------
     $model_and_X
+    $tables
 
     Returns
     -------
@@ -84,4 +95,5 @@ def unseen_categories(model: Any, X: Any) -> pd.DataFrame:
     city       1    0.5   [Lima]
     """
     model = as_own(model, "find the unseen categories of").delegate()
+    model, X, *_ = replayed(model, X, tables)
     return count_unseen(model, feature_table(model, as_table(X), has_column_names(X)))

@@ -27,6 +27,7 @@ from dmlx.models.base import Estimator, is_state
 from dmlx.models.foreign.adapter import ForeignModel
 from dmlx.models.parts import Part, Parts
 from dmlx.models.pipeline import Chain, as_estimator, as_given, as_own
+from dmlx.models.replay import Replay
 from dmlx.persistence.archive import Archive, write_archive
 from dmlx.persistence.codec import Decoder, Encoder, UnsupportedTypeError
 from dmlx.persistence.validation import check_state
@@ -173,7 +174,7 @@ class _ModelEncoder(Encoder):
 
     def _encode_estimator(self, model: Any) -> dict[str, Any]:
         kind = type(model.estimator if isinstance(model, ForeignModel) else model)
-        if kind.__name__ not in names.ESTIMATORS or names.resolve(kind.__name__) is not kind:
+        if _estimator_class(kind.__name__) is not kind:
             raise UnsupportedTypeError(
                 f"Cannot save a {kind.__module__}.{kind.__name__}: a model file holds only dmlx's own types."
             )
@@ -213,10 +214,9 @@ class _ModelDecoder(Decoder):
         return self._decode_estimator(entry)
 
     def _decode_estimator(self, entry: dict[str, Any]) -> Estimator:
-        if entry["estimator"] not in names.ESTIMATORS:
-            raise ValueError(f"this version of dmlx has no estimator {entry['estimator']!r}")
         # Importing the estimator's module also registers the records that its state uses.
-        kind = names.resolve(entry["estimator"])
+        if (kind := _estimator_class(entry["estimator"])) is None:
+            raise ValueError(f"this version of dmlx has no estimator {entry['estimator']!r}")
         model = kind(**self.decode_fields(entry["params"]))
         # Only each parameter's rule is checked. A search's full check builds all its candidates, which can nest.
         Estimator.check_params(model)
@@ -227,6 +227,13 @@ class _ModelDecoder(Decoder):
                 model._upgrade_state(self._version)
             check_state(model)
         return model
+
+
+def _estimator_class(name: str) -> Any:
+    """Return the class that a model file may call `name`, or None."""
+    if name == Replay.__name__:
+        return Replay
+    return names.resolve(name) if name in names.ESTIMATORS else None
 
 
 def _parts_in(archive: Archive, numbers: list[list[int]]) -> Parts:

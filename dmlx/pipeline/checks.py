@@ -32,6 +32,7 @@ from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.estimators import ModelSetup, spec_of, summary_of
 from dmlx.pipeline.preparation import Run, check_rows, reads_features
+from dmlx.pipeline.sources import source_paths
 
 
 def plan_of(run: Run) -> dict[str, Any]:
@@ -41,6 +42,8 @@ def plan_of(run: Run) -> dict[str, Any]:
         "name": run.file.name,
         "paths": list(map(without_credentials, data_paths(run.file))),
         "stored_rows": run.stored_rows,
+        "tables": {name: _table_plan(run, name) for name in spec.tables},
+        "steps": [str(applied.step) for applied in run.tables.data.steps],
         **spec.data.model_dump(include={"filter", "target", "pos_label", "weight", "groups"}),
         "features": run.features,
         "models": {name: _model_plan(run, name, setup) for name, setup in run.models.items()},
@@ -48,6 +51,13 @@ def plan_of(run: Run) -> dict[str, Any]:
             name: entry.model_dump(include={"statistic", "n_resamples"}) for name, entry in spec.bootstrap.items()
         },
     }
+
+
+def _table_plan(run: Run, name: str) -> dict[str, Any]:
+    table = run.tables.further[name]
+    paths = source_paths(run.file, run.file.spec.tables[name], ("tables", name))
+    steps = [str(applied.step) for applied in table.steps]
+    return {"paths": list(map(without_credentials, paths)), "stored_rows": len(table.stored), "steps": steps}
 
 
 def _model_plan(run: Run, name: str, setup: ModelSetup) -> dict[str, Any]:
@@ -109,7 +119,7 @@ def _with_derived_leaks(run: Run, target: Target | None, concerns: list[Concern]
     if target is None:
         return concerns
     derive = run.file.spec.data.derive
-    stored = run.raw_table.columns
+    stored = run.tables.data.result.columns
     names = {target.name}
     steps, sources = needed_expressions(derive, stored, [target.name])
     if all(map(is_bare_column, steps.values())):  # the target is a stored column under another name

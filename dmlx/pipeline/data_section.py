@@ -1,7 +1,7 @@
-"""What a pipeline file's `data` section means: the table, its filter, its derived columns and its features.
+"""What a pipeline file's `data` section means: the table's features, and what new rows have to go through.
 
-Building the table reads only Parquet footers, so mistakes show before a cluster starts. The derived columns also have
-to be applied to new rows: by a step inside the saved model, or in front of a model that lacks that step.
+`dmlx.pipeline.tables` builds the table. Its steps and derived columns also have to be applied to new rows: by steps
+inside the saved model or, for the derived columns, in front of a model that lacks such a step.
 """
 
 from collections.abc import Sequence
@@ -16,45 +16,18 @@ from dmlx.models.base import Estimator
 from dmlx.models.inference import copy_columns
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.models.predict import predict
+from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.preprocessing.derive import Derive, needed_expressions
+from dmlx.models.replay import Replay
+from dmlx.models.table_steps import DeriveStep, DropStep
 from dmlx.pipeline.file import PipelineFile
-from dmlx.pipeline.sources import open_source, source_paths
+from dmlx.pipeline.sources import source_paths
+from dmlx.pipeline.tables import PipelineTables
 
 
 def data_paths(file: PipelineFile) -> list[str]:
     """Return the data's paths. Local ones start at the file's folder or, if from ``--set``, at the working folder."""
     return source_paths(file, file.spec.data, ("data",))
-
-
-def read_table(file: PipelineFile) -> Table:
-    """Return the table as it is stored."""
-    return open_source(file, file.spec.data, ("data",))
-
-
-def build_table(file: PipelineFile, table: Table) -> Table:
-    """Return the rows of the stored `table` that pass the filter, with the derived columns."""
-    data = file.spec.data
-    # The filter comes first, so that it can guard the expressions, unless it names a column that they add.
-    added = {name.lower() for name in data.derive} - {name.lower() for name in table.columns}
-    filters_last = bool(added) and data.filter is not None and not _can_filter(table, data.filter)
-    table = table if filters_last else _filtered(file, table)
-    for name, expression in data.derive.items():
-        with file.blaming("data", "derive", name):
-            table = table.assign(**{name: expression})
-    return _filtered(file, table) if filters_last else table
-
-
-def _can_filter(table: Table, condition: str) -> bool:
-    try:
-        table.filter(condition)
-    except DmlxError:
-        return False
-    return True
-
-
-def _filtered(file: PipelineFile, table: Table) -> Table:
-    with file.blaming("data", "filter"):
-        return table if file.spec.data.filter is None else table.filter(file.spec.data.filter)
 
 
 def choose_features(file: PipelineFile, table: Table) -> list[str]:
@@ -81,13 +54,29 @@ def choose_features(file: PipelineFile, table: Table) -> list[str]:
     return features
 
 
-def for_raw_rows(file: PipelineFile, raw: Table, derived: Table, fitted: Estimator) -> Any:
-    """Return a fitted model behind a `Derive` of the columns that it needs, or as it is if it needs none.
+def for_raw_rows(file: PipelineFile, tables: PipelineTables, derived: Table, fitted: Estimator) -> Any:
+    """Return a fitted model behind the steps and the derives that it needs, or as it is if it needs none.
 
-    `raw` is the stored table, and `derived` is what `build_table` made of it.
+    `derived` is the data after all of those.
     """
+    data = tables.data
+    fitted = _behind_derive("data.derive", file.spec.data.derive, data.result, derived, fitted)
+    if not data.steps:
+        return fitted
+    replay = Replay.needed_for(_with_embeddings(fitted.input_columns, data.result.columns), data, tables.further)
+    if not all(isinstance(step, DeriveStep | DropStep) for step in replay.data_.steps):
+        return _behind("data.steps", replay, fitted)
+    # The model needs only its own row, so it can be used and exported like any other.
+    for position, (step, before, after) in reversed(list(enumerate(data.steps))):
+        if isinstance(step, DeriveStep):
+            fitted = _behind_derive(f"data.steps.{position}", step.expressions, before, after, fitted)
+    return fitted
+
+
+def _behind_derive(name: str, derives: dict[str, str], raw: Table, derived: Table, fitted: Estimator) -> Estimator:
+    """Return a model behind a `Derive` of the columns that it needs. The `derives` make `derived` out of `raw`."""
     needed = _with_embeddings(fitted.input_columns, derived.columns)
-    expressions, sources = needed_expressions(file.spec.data.derive, raw.columns, needed)
+    expressions, sources = needed_expressions(derives, raw.columns, needed)
     if not expressions:
         return fitted
     # The model's features keep their order, which matters if it is given an array.
@@ -95,9 +84,13 @@ def for_raw_rows(file: PipelineFile, raw: Table, derived: Table, fitted: Estimat
     unused = [name for name in dict.fromkeys([*sources, *expressions]) if name not in needed]
     # A table of constants alone would have no columns, and so no length.
     derive = Derive(expressions, drop=unused or None).fit(raw.select(sources or raw.columns[:1]))
+    return _behind(name, derive, fitted)
+
+
+def _behind(name: str, step: Transformer, fitted: Estimator) -> Estimator:
     model = as_given(fitted)
     steps = model.steps if isinstance(model, Pipeline) else [("model", model)]
-    return as_estimator(Pipeline([("data.derive", derive), *steps]))
+    return as_estimator(Pipeline([(name, step), *steps]))
 
 
 def _with_embeddings(columns: Sequence[str], available: Sequence[str]) -> list[str]:
@@ -139,7 +132,7 @@ def predict_with_file(file: PipelineFile, model: Estimator, table: Table, keep: 
 
 def _contains_derives(file: PipelineFile, model: Estimator) -> bool:
     """Return whether the model starts with the file's derives, and raise if its expressions differ."""
-    _, first = getattr(model, "steps_", [("", model)])[0]
+    first = next(step for name, step in getattr(model, "steps_", [("", model)]) if not name.startswith("data.steps"))
     if not isinstance(first, Derive):
         return False
     derive = file.spec.data.derive

@@ -342,7 +342,8 @@ def _explain(problem: Mapping[str, Any], document: Document) -> str:
     place = problem["loc"]
     kind = problem["type"]
     given = problem["input"]
-    where = f" in {place[-2]!r}" if len(place) > 1 else ""
+    section = next((key for key in reversed(place[:-1]) if isinstance(key, str)), None)
+    where = "" if section is None else f" in {section!r}"
     if kind == "extra_forbidden":
         return f"Unknown key {place[-1]!r}{where}. {suggestion(place[-1], _keys_at(place[:-1]))}"
     if kind == "missing":

@@ -14,6 +14,7 @@ from dmlx.evaluation.comparison import Comparison, kind_of
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.results import Result, percent
 from dmlx.evaluation.scorer import predicted_quantile
+from dmlx.models.table_steps import HistoryStep, match_sentence
 from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.estimators import summary_of
 from dmlx.pipeline.preparation import Run
@@ -29,6 +30,10 @@ _MAX_LEAKS_EXPLAINED = 10
 _LEAK_ADVICE = (
     "A column that is not known at the time of prediction makes every score too good: drop it, and run again. If it "
     "is known by then, the scores stand."
+)
+_HISTORY_ADVICE = (
+    "The rows have histories, but these folds also train on later rows, so the scores may be too good. "
+    "A TimeSeriesSplit in evaluate.cv avoids that."
 )
 _PAIRING_NOTE = (
     "Models share their folds and resamples, so a difference can be clear even where their own intervals overlap. One "
@@ -123,9 +128,11 @@ class RunFindings:
         models = defaultdict(list)
         for name, validation in self.validations.items():
             models[validation.folds_description].append(name)
-        if len(models) == 1:
-            return [f"Scores are from {next(iter(models))}."]
-        return [f"Scores of {joined(names)} are from {description}." for description, names in models.items()]
+        sentences = [f"Scores of {joined(names)} are from {description}." for description, names in models.items()]
+        sentences = [f"Scores are from {next(iter(models))}."] if len(models) == 1 else sentences
+        has_history = any(isinstance(applied.step, HistoryStep) for applied in self.run.tables.data.steps)
+        is_in_time = all(validation.is_in_time for validation in self.validations.values())
+        return [*sentences, _HISTORY_ADVICE] if has_history and not is_in_time else sentences
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -185,10 +192,21 @@ class RunFindings:
     def _data_section(self) -> Section:
         run = self.run
         data = run.file.spec.data
-        facts = {"rows": len(run.table), "kept where": data.filter, **data.roles}
+        facts: dict[str, Any] = {"rows": len(run.table), "kept where": data.filter, **data.roles}
         facts |= {"features": len(run.features) if run.models else None}
         facts |= {f"{name} is": expression for name, expression in data.derive.items()}
-        return sections.data_section(facts, self.profile, list(self.validations.values()))
+        section = sections.data_section(facts, self.profile, list(self.validations.values()))
+        return Section(section.title, section.note, [*section.report_items, *self._step_listings()])
+
+    def _step_listings(self) -> list[Listing]:
+        """Return the steps of all the tables, with each join's rows that found no match."""
+        rows = []
+        for place, table in self.run.tables.by_place.items():
+            for applied in table.steps:
+                remark = "" if applied.joined_table is None else match_sentence(applied.match_count())
+                rows.append((place[-1], str(applied.step), remark))
+        frame = pd.DataFrame(rows, columns=["table", "step", "unmatched rows"])
+        return [Listing("How the table was prepared", frame)] if rows else []
 
     def _model_section(self, name: str, scoring: list[ChartSpec]) -> Section:
         shown = [*scoring, *self.outcomes[name].report_items]
@@ -200,7 +218,7 @@ class RunFindings:
         run = self.run
         target = run.file.spec.data.target
         if not run.models:
-            return f"Estimates from {len(run.table):,} rows."
+            return f"{'Estimates from' if run.statistics else 'A table of'} {len(run.table):,} rows."
         what = "Learning" if target is None else f"Predicting {target}"
         return f"{what} from {len(run.features):,} feature{'s' * (len(run.features) != 1)} of {len(run.table):,} rows."
 

@@ -4,7 +4,6 @@ A run works in a hidden folder within it, which also holds its checkpoints. Its 
 and never replace others unless that is asked for. Only its log is visible from the start.
 """
 
-import copy
 import hashlib
 import inspect
 import json
@@ -90,7 +89,7 @@ class RunFolder:
         """Start a new run or take over the unfinished one, and become its owner. A previous owner then stops."""
         if self._filesystem.isfile(self._root):
             raise OutputExistsError(f"{self.name} is a file, but a run needs a folder.")
-        check_outside(self._destination, [] if run.table.stored is None else [run.table.stored])
+        check_outside(self._destination, run.tables.files)
         finish_abandoned(self._destination, is_abandoned=resume)
         present = [name for name in list_files(self._filesystem, self._root) if name != LOG]
         unfinished = [name.partition("/")[0] for name in present if re.fullmatch(rf"{_WORKING}\w+/{_STATE}", name)]
@@ -127,8 +126,9 @@ class RunFolder:
         return storage_errors("use the run folder", self.name, self._filesystem)
 
     @property
-    def fingerprint(self) -> str | None:
-        return self._state["identity"]["data"]
+    def identity(self) -> dict[str, Any]:
+        """The run's `record.identity_of`, as it was when the run started."""
+        return self._state["identity"]
 
     def metrics(self) -> dict[str, Any]:
         """Read a finished run's ``metrics.json``."""
@@ -231,7 +231,7 @@ class RunFolder:
         """Return the unfinished run's state, or raise if the pipeline, the data or dmlx has changed."""
         try:
             state = self._read_json(f"{self._working}/{_STATE}")
-            changed = [f"the {part}" for part, now in identity.items() if state["identity"][part] != now]
+            changed = [f"the {part}" for part, now in identity.items() if state["identity"].get(part) != now]
         except (ValueError, LookupError, TypeError) as error:
             raise DmlxError(f"The unfinished run in {self.name} is damaged. Start again with --overwrite.") from error
         if changed:
@@ -255,17 +255,12 @@ class RunFolder:
 
 
 def _changed_since(recorded: dict[str, Any], run: Run) -> list[str]:
-    """Return which of "the pipeline" and "the data" differ from those in a finished run's record."""
-    then = copy.deepcopy(recorded["pipeline"])
-    now = json.loads(json_text(record.resolved_pipeline(run)))
-    source = run.table.stored
-    if source is not None:  # files count by their fingerprint, whatever path leads to them
-        del then["data"]["path"], now["data"]["path"]
-    is_same = {
-        "the pipeline": _is_same_spec(then, now),
-        "the data": source is None or recorded["input"].get("fingerprint") == source.fingerprint(),
-    }
-    return [part for part, same in is_same.items() if not same]
+    """Return which of the pipeline, the data and the further tables differ from those in a finished run's record."""
+    then = record.without_locations(recorded["pipeline"], run)
+    now = record.without_locations(json.loads(json_text(record.resolved_pipeline(run))), run)
+    fingerprints = record.recorded_fingerprints(recorded)
+    changed = [f"the {title}" for title, value in record.fingerprints(run).items() if fingerprints.get(title) != value]
+    return changed if _is_same_spec(then, now) else ["the pipeline", *changed]
 
 
 def _is_same_spec(then: Any, now: Any) -> bool:

@@ -17,9 +17,10 @@ from dmlx.models.base import Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit
 from dmlx.models.pipeline import as_estimator
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
-from dmlx.pipeline.data_section import build_table, choose_features, read_table
+from dmlx.pipeline.data_section import choose_features
 from dmlx.pipeline.estimators import ModelBuilder, ModelSetup
 from dmlx.pipeline.file import PipelineFile, read_pipeline
+from dmlx.pipeline.tables import DATA, PipelineTables, build_tables, filter_and_derive
 from dmlx.sampling.folds import Splitter
 
 _COLUMN_PARAMETERS = ("user", "item")
@@ -30,7 +31,7 @@ class Run:
     """A pipeline that has passed every check that needs no rows."""
 
     file: PipelineFile
-    raw_table: Table  # before the filter and the derives
+    tables: PipelineTables
     table: Table  # with every column
     features: list[str]
     cv: int | Splitter
@@ -39,8 +40,8 @@ class Run:
 
     @property
     def stored_rows(self) -> int:
-        """The number of rows before the filter, including those in files that the filter skips."""
-        return len(self.raw_table)
+        """The number of rows before any step or filter, including those in files that a filter skips."""
+        return len(self.tables.data.stored)
 
 
 def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
@@ -50,13 +51,16 @@ def prepare(path: Path, settings: Sequence[str] | None = None) -> Run:
 
 def prepare_file(file: PipelineFile) -> Run:
     """Build the run's table, models and statistics, and make every check that needs no rows."""
-    if not file.spec.models and not file.spec.bootstrap:
+    if not (file.spec.models or file.spec.bootstrap or file.spec.data.save):
         raise file.error(("models",), "There is nothing to run: the file needs 'models', or 'bootstrap'.")
-    raw_table = read_table(file)
-    table = build_table(file, raw_table)
+    tables = build_tables(file)
+    last_steps = filter_and_derive(file, file.spec.data, DATA, tables.data.result)
+    table = last_steps[-1].after if last_steps else tables.data.result
     features = choose_features(file, table)
     data = file.spec.data
-    warn_of_texts(raw_table, {*features, data.target or ""} - {*data.derive, *data.categorical})
+    for stored, steps, _ in tables.by_place.values():
+        derived = [name for step, *_ in [*steps, *last_steps] for name in getattr(step, "expressions", ())]
+        warn_of_texts(stored, {*features, data.target or ""} - {*derived, *data.categorical})
     builder = ModelBuilder(file, [*features, *file.spec.data.roles.values()])
     cv = builder.cv()
     time_column = getattr(cv, "column", None)
@@ -79,7 +83,7 @@ def prepare_file(file: PipelineFile) -> Run:
             with file.blaming("data", "features"):
                 feature_uses(models[name].training, ())
     check_diagnostics(file, models)
-    return Run(file, raw_table, table, features, cv, models, build_statistics(builder, table, features, models))
+    return Run(file, tables, table, features, cv, models, build_statistics(builder, table, features, models))
 
 
 def reads_features(model: Estimator) -> bool:
@@ -121,6 +125,10 @@ def check_rows(run: Run) -> None:
     """Raise if the table is empty, or if its target, weights or groups do not suit a model or the folds."""
     file = run.file
     data = file.spec.data
+    run.tables.count_matches(file)
+    if data.steps and run.stored_rows and not len(run.tables.data.result):
+        position = next(position for position, step in enumerate(run.tables.data.steps) if not len(step.after))
+        raise file.error(("data", "steps", position), "No rows are left by this step.")
     with file.blaming("data", "filter" if data.filter and run.stored_rows else "path"):
         if not len(run.table):
             raise DmlxError("The table has no rows." if data.filter is None else "No rows are left by the filter.")

@@ -8,13 +8,16 @@ from typing import Any
 import pandas as pd
 
 import dmlx
+from dmlx.data.table import Table
 from dmlx.engine.versions import installation
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
-from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.estimators import spec_of
 from dmlx.pipeline.findings import ModelOutcome, RunFindings
 from dmlx.pipeline.preparation import Run
+from dmlx.pipeline.schema import Data, TableSpec
+from dmlx.pipeline.sources import source_paths
+from dmlx.pipeline.tables import DATA
 from dmlx.report.text import flattened, json_text
 
 FORMAT_VERSION = 1
@@ -67,10 +70,8 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
     """Return the pipeline with every model's defaults written out. It is itself a valid pipeline file."""
     file = run.file
     spec = file.spec.model_copy(update={"name": file.name}).model_dump()
-    spec["data"] |= {
-        "path": [without_credentials(path) for path in data_paths(file)],
-        "features": run.features or None,
-    }
+    spec["tables"] = {name: _section(run, ("tables", name), table) for name, table in file.spec.tables.items()}
+    spec["data"] = _section(run, DATA, file.spec.data) | {"features": run.features or None}
     spec["evaluate"] |= {"cv": spec_of(run.cv)}
     if file.spec.evaluate.predictions is None:  # in a file, the key without a value asks for them
         del spec["evaluate"]["predictions"]
@@ -78,29 +79,69 @@ def resolved_pipeline(run: Run) -> dict[str, Any]:
     return spec | {"models": {name: spec_of(setup.given) for name, setup in run.models.items()}}
 
 
+def _section(run: Run, place: tuple[str, ...], spec: TableSpec) -> dict[str, Any]:
+    """Return a table's section with every default, except in its steps, where each kind has keys of its own."""
+    return spec.model_dump() | {
+        "path": [without_credentials(path) for path in source_paths(run.file, spec, place)],
+        "steps": [step.model_dump(exclude_defaults=True) for step in spec.steps],
+    }
+
+
+def without_locations(pipeline: dict[str, Any], run: Run) -> dict[str, Any]:
+    """Return a resolved pipeline, of this or an earlier version, without the keys that only say where files are."""
+
+    def section(content: dict[str, Any], kind: type[TableSpec], place: tuple[str, ...]) -> dict[str, Any]:
+        is_files = place in tables and tables[place].stored.stored is not None
+        return kind.model_validate(content).model_dump(exclude={"path", "format", "version"} if is_files else None)
+
+    tables = run.tables.by_place
+    further = {
+        name: section(content, TableSpec, ("tables", name)) for name, content in pipeline.get("tables", {}).items()
+    }
+    return pipeline | {"tables": further, "data": section(pipeline["data"], Data, DATA)}
+
+
+def fingerprints(run: Run) -> dict[str, str | None]:
+    """Return the fingerprint of each stored table, by what a message calls the table."""
+    tables = {"data": run.tables.data} | {table_title(name): table for name, table in run.tables.further.items()}
+    sources = {title: table.stored.stored for title, table in tables.items()}
+    return {title: None if source is None else source.fingerprint() for title, source in sources.items()}
+
+
+def recorded_fingerprints(recorded: dict[str, Any]) -> dict[str, str | None]:
+    """Return `fingerprints` as they were, from the contents of ``run.json``."""
+    entries = {table_title(name): entry for name, entry in recorded.get("tables", {}).items()}
+    return {title: entry.get("fingerprint") for title, entry in ({"data": recorded["input"]} | entries).items()}
+
+
+def table_title(name: str) -> str:
+    return f"table {name!r}"
+
+
 def identity_of(run: Run) -> dict[str, Any]:
     """Return all that a run's results depend on. Files count by their fingerprint, whatever path leads to them."""
-    pipeline = resolved_pipeline(run)
-    source = run.table.stored
-    if source is not None:
-        for key in ("path", "format", "version"):
-            del pipeline["data"][key]
+    pipeline = without_locations(resolved_pipeline(run), run)
     return {
         "pipeline": hashlib.sha256(json_text(pipeline).encode()).hexdigest(),
-        "data": None if source is None else source.fingerprint(),
+        **fingerprints(run),
         "version of dmlx": installation(),
     }
 
 
-def input_of(run: Run, fingerprint: str | None) -> dict[str, Any]:
-    """Return the `input` entry of ``run.json``."""
-    counts = {"rows": len(run.table), "stored_rows": run.stored_rows}
-    source = run.table.stored
-    return (
-        counts
-        if source is None
-        else counts | {"files": len(source.files), "fingerprint": fingerprint} | source.provenance
-    )
+def inputs_of(run: Run, identity: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of ``run.json`` about the tables. `identity` has the fingerprints from the run's start."""
+    tables = {name: _source(table.stored, identity[table_title(name)]) for name, table in run.tables.further.items()}
+    return {
+        "input": {"rows": len(run.table)} | _source(run.tables.data.stored, identity["data"]),
+        "tables": tables,
+        "joins": run.tables.count_matches(run.file),
+    }
+
+
+def _source(table: Table, fingerprint: str | None) -> dict[str, Any]:
+    source = table.stored
+    files = {} if source is None else {"files": len(source.files), "fingerprint": fingerprint} | source.provenance
+    return {"stored_rows": len(table)} | files
 
 
 def versions() -> dict[str, str]:

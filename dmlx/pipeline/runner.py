@@ -20,6 +20,7 @@ from dmlx.errors import RunError, without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.evaluation.results import Result
 from dmlx.evaluation.scorer import is_scorable
+from dmlx.models.table_steps import match_sentence
 from dmlx.pipeline import record
 from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
@@ -45,10 +46,15 @@ def execute(run: Run, folder: RunFolder) -> RunFindings:
         if folder.checkpoints:
             engine.report_note(f"Continuing the unfinished run in {folder.name}.")
         check_rows(run)
-        source = record.input_of(run, folder.fingerprint)
         folder.log.add(f"The table has {len(run.table):,} rows, and {engine.cores():,} threads compute.")
+        inputs = record.inputs_of(run, folder.identity)
+        for count in inputs["joins"]:
+            engine.report_note(match_sentence(count))
         run = _with_cached_tables(run)
         check_models(run)
+        if run.file.spec.data.save:
+            with engine.span("write the prepared table"), run.file.blaming("data", "save"):
+                folder.save_table("prepared", run.table)
         leaks = _look_for_leaks(run)
         bootstrap_jobs = [partial(_run_bootstrap, run, name) for name in run.statistics]
         bootstraps = dict(zip(run.statistics, engine.run_concurrently(bootstrap_jobs, at_once=2), strict=True))
@@ -62,7 +68,7 @@ def execute(run: Run, folder: RunFolder) -> RunFindings:
         "format_version": record.FORMAT_VERSION,
         "started": started.isoformat(timespec="seconds"),
         "pipeline": record.resolved_pipeline(run),
-        "input": source,
+        **inputs,
         "versions": record.versions(),
         "cores": engine.cores(),
         "seconds": {"total": round(time.perf_counter() - clock, 3), "models": seconds},
@@ -160,7 +166,7 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
             best = fitted.delegate()  # differs from `fitted` only for a search
-            folder.save_model(f"models/{name}.dmlx", for_raw_rows(run.file, run.raw_table, run.table, best))
+            folder.save_model(f"models/{name}.dmlx", for_raw_rows(run.file, run.tables, run.table, best))
             candidates = None if best is fitted else fitted.summary
             return fitted.report_items(), candidates
 

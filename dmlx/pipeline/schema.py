@@ -9,7 +9,8 @@ from dmlx.evaluation.diagnostics import MAX_REPEATS, MAX_ROUNDS
 
 MAX_MODELS = 500
 MAX_ESTIMATORS = 5000  # models, their steps and the estimators inside them, together
-MAX_STEPS = 100  # of one model
+MAX_STEPS = 100  # of one model or table
+MAX_TABLES = 100
 MAX_DERIVES = 5000
 MAX_PATHS = 10_000
 MAX_ENTRIES = 500  # of metrics, of bootstrap statistics, and of the points of a curve
@@ -22,6 +23,11 @@ def _as_text(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
+
+
+def _as_table(value: Any) -> Any:
+    """Return a table's section. A path alone is short for a section with only that key."""
+    return {"path": value} if isinstance(value, str | list) else value
 
 
 def _as_options(value: Any) -> Any:
@@ -41,6 +47,7 @@ _Paths = Annotated[_Texts, Field(max_length=MAX_PATHS)]
 Paths = Annotated[_Paths, BeforeValidator(_as_list, _Paths | Text)]
 _Metrics = Annotated[_Texts, Field(max_length=MAX_ENTRIES)]
 Metrics = Annotated[_Metrics, BeforeValidator(_as_list, _Metrics | Text)]
+Expressions = Annotated[dict[Name, Text], Field(max_length=MAX_DERIVES)]
 Points = Annotated[list[Any], Field(max_length=MAX_ENTRIES)]
 
 
@@ -65,13 +72,65 @@ class SourceSpec(StrictSection):
     """An earlier state of a Delta or Iceberg table: a version's number, a snapshot's id, a tag or a time."""
 
 
-class Data(SourceSpec):
-    """The table, and the roles of its columns."""
+class StepSpec(StrictSection):
+    """One step. It has one of the keys join, join_history, aggregate, filter, derive, select and drop."""
 
+    join: Text | None = None
+    """The name of a table, whose columns are added to the rows that have its key."""
+    join_history: Text | None = None
+    """The name of a table of events. Each row gets `aggregates` of those before its `time`."""
+    aggregate: Expressions | None = None
+    """The columns of a table with one row for each value of `by`, each a SQL expression such as sum(price)."""
     filter: Text | None = None
     """A SQL expression that rows must pass."""
-    derive: Annotated[dict[Name, Text], Field(max_length=MAX_DERIVES)] = {}
+    derive: Expressions | None = None
     """New or replaced columns, each a SQL expression, in order."""
+    select: Names | None = None
+    """The only columns to keep."""
+    drop: Names | None = None
+    """Columns to leave out."""
+    by: Names = []
+    """The keys of an aggregate's groups."""
+    on: Names | None = None
+    """A join's keys, if both tables give them the same names."""
+    left_on: Names | None = None
+    """The keys of this table."""
+    right_on: Names | None = None
+    """The keys of the joined table."""
+    how: Literal["left", "inner", "semi", "anti"] = "left"
+    """A left join keeps every row. Inner and semi joins keep those with a match, and an anti join those without."""
+    allow_repeats: bool = False
+    """Repeat a row for each of its matches. Otherwise a repeated key in the joined table is an error."""
+    suffix: str = "_right"
+    """Is added to the name of a joined column if this table has that name too."""
+    indicator: Name | None = None
+    """The name of a new column that says whether the row found a match."""
+    time: Name | None = None
+    """The column with each row's time."""
+    event_time: Name | None = None
+    """The column with each event's time. By default, it has the same name as `time`."""
+    window: Any = None
+    """How far back a history reaches, such as 90 days, or a list of such windows. By default, without limit."""
+    aggregates: Expressions = {}
+    """A history's columns, each a SQL expression such as sum(price) or last(price)."""
+
+
+class TableSpec(SourceSpec):
+    """A stored table, and how to prepare it."""
+
+    steps: Annotated[list[StepSpec], Field(max_length=MAX_STEPS)] = []
+    """Joins, aggregates and other steps, in order. They come before `filter` and `derive`."""
+    filter: Text | None = None
+    """A SQL expression that rows must pass."""
+    derive: Expressions = {}
+    """New or replaced columns, each a SQL expression, in order."""
+
+
+class Data(TableSpec):
+    """The table, and the roles of its columns."""
+
+    save: bool = False
+    """Write the prepared table as Parquet, to the folder `prepared` of the run."""
     target: Name | None = None
     """The column to predict."""
     features: Annotated[Names, Field(min_length=1)] | None = None
@@ -181,6 +240,11 @@ class PipelineSpec(StrictSection):
     """The title of the report. By default, the file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The random_state of everything that does not set its own."""
+    tables: Annotated[
+        dict[Text, Annotated[TableSpec, BeforeValidator(_as_table, TableSpec | Text | _Paths)]],
+        Field(max_length=MAX_TABLES),
+    ] = {}
+    """Further tables by name, which steps can join."""
     data: Data
     models: Annotated[dict[Text, Model], Field(max_length=MAX_MODELS)] = {}
     """Models by name, each with a `type` and its parameters."""

@@ -111,14 +111,19 @@ def reproduction(record: Mapping[str, Any]) -> Section:
         "The same rows, pipeline and versions give the same scores and models on any number of workers. Save the "
         "pipeline below as pipeline.yaml, in the folder from which this run was started, and run the command."
     )
-    source = {name.replace("_", " "): value for name, value in record["input"].items()}
+    source = _spaced(record["input"])
     shown: list[Code | Facts] = [
         Code("Command", "dmlx run pipeline.yaml"),
         Code("Pipeline, with every default and override written out", as_yaml(record["pipeline"])),
         Facts("Input", source | {"read at (UTC)": record["started"].removesuffix("+00:00").replace("T", " ")}),
+        *(Facts(f"Table {name}", _spaced(table)) for name, table in record.get("tables", {}).items()),
         Facts("Versions", record["versions"]),
     ]
     return Section("How to reproduce this", note, shown)
+
+
+def _spaced(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.replace("_", " "): value for name, value in entries.items()}
 
 
 class _QuotingRepresenter(SafeRepresenter):

@@ -28,10 +28,9 @@ from dmlx.data.relational.buckets import (
     bucket_partitions,
     by_key,
     relation_of,
-    unused_prefix,
     with_lineage,
 )
-from dmlx.data.relational.calls import Aggregates, Call
+from dmlx.data.relational.calls import Aggregates, Call, unused_prefix
 from dmlx.data.relational.keys import Keys, own_keys
 from dmlx.data.schemas import is_number
 from dmlx.data.sources import DeferredSource, Names, Source, Stream, offsets_of, overlaps, recut

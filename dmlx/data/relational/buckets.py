@@ -54,7 +54,7 @@ class Side(NamedTuple):
         return blocks.map(_converted, self.convert, numbered)
 
 
-class Index(Protocol):
+class RightIndex(Protocol):
     """Right rows, prepared for being searched."""
 
     def lookup(self, rows: pa.Table) -> list[Any]:
@@ -99,7 +99,7 @@ def with_found_columns(
     left: Side,
     right: Side,
     keys: list[str],
-    make_index: Callable[..., Index],
+    make_index: Callable[..., RightIndex],
     schema: pa.Schema,
     max_broadcast_rows: float = math.inf,
 ) -> Table:
@@ -136,11 +136,11 @@ def _no_rows(side: Side) -> pa.Table:
     return side.convert(side.table.schema_of(side.columns).empty_table())
 
 
-def _index_of_all(make_index: Callable[[Iterator[pa.Table]], Index], parts: list[list[pa.Table]]) -> Index:
+def _index_of_all(make_index: Callable[[Iterator[pa.Table]], RightIndex], parts: list[list[pa.Table]]) -> RightIndex:
     return make_index(chain.from_iterable(parts))
 
 
-def _look_up(rows: pa.Table, convert: Callable[[pa.Table], pa.Table], index: Index) -> list[Any]:
+def _look_up(rows: pa.Table, convert: Callable[[pa.Table], pa.Table], index: RightIndex) -> list[Any]:
     return index.lookup(convert(rows))
 
 
@@ -188,9 +188,3 @@ def _count_matches(step: str, keys: str, matches: Table) -> dict[str, Any]:
 
 def _count_rows(rows: pa.Table) -> np.ndarray:
     return np.array([len(rows), sum(chunk.true_count for chunk in rows.column(0).chunks)])
-
-
-def unused_prefix(names: Iterable[str]) -> str:
-    """Return a start for the names of temporary columns, which none of `names` has."""
-    n_marks = max((len(name) - len(name.lstrip("#")) for name in names), default=0)
-    return "#" * (n_marks + 1)

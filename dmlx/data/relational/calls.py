@@ -6,7 +6,7 @@ and outputs are ordinary row expressions, which `dmlx.data.expressions` checks a
 here from a known function's name and generated column names, so no other text of the user's reaches DuckDB.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,7 +61,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class _Input:
+class _RowValue:
     """A column as it is, or an expression."""
 
     field: pa.Field
@@ -94,8 +94,8 @@ class Aggregates:
     def __init__(self, texts: Mapping[str, Any], schema: pa.Schema, outer: pa.Schema, prefix: str) -> None:
         self.calls: dict[Call, pa.Field] = {}
         self.texts: dict[Call, str] = {}
-        self._inputs: dict[str, _Input] = {}
-        self._outputs: dict[str, _Input] = {}
+        self._inputs: dict[str, _RowValue] = {}
+        self._outputs: dict[str, _RowValue] = {}
         self._prefix = prefix
         for name, text in texts.items():
             try:
@@ -130,7 +130,7 @@ class Aggregates:
             table = table.derive([output.field.with_name(name + output_suffix)], _output_column, needs, output)
         return table
 
-    def _parse_output(self, text: Any, schema: pa.Schema, outer: pa.Schema) -> _Input:
+    def _parse_output(self, text: Any, schema: pa.Schema, outer: pa.Schema) -> _RowValue:
         if not isinstance(text, str):
             raise DmlxError(f'An aggregate must be SQL text, such as "sum(price)", not {text!r}.')
         with sql_syntax.deep_recursion(text):
@@ -197,17 +197,23 @@ class Aggregates:
         return pa.field("", pa.int64() if is_whole else expressions.result_type(stored, pa.schema([])))
 
 
-def _parse_input(tree: SyntaxTree, schema: pa.Schema) -> _Input:
+def _parse_input(tree: SyntaxTree, schema: pa.Schema) -> _RowValue:
     text = sql_of(tree)
     [column, *_] = [*expressions.columns_read(text, schema.names), None]
     if expressions.is_bare_column(text):
         field = schema.field(column)
-        return _Input(field.with_type(pa.float64()) if pa.types.is_null(field.type) else field, None)
+        return _RowValue(field.with_type(pa.float64()) if pa.types.is_null(field.type) else field, None)
     expression = expressions.parse(text, schema)
     if pa.types.is_null(expression.type):
         expression = replace(expression, type=pa.float64())
-    return _Input(pa.field("", expression.type), expression)
+    return _RowValue(pa.field("", expression.type), expression)
 
 
-def _output_column(rows: pa.Table, output: _Input) -> list[pa.ChunkedArray]:
+def _output_column(rows: pa.Table, output: _RowValue) -> list[pa.ChunkedArray]:
     return [output(rows.rename_columns(list(output.columns)))]
+
+
+def unused_prefix(names: Iterable[str]) -> str:
+    """Return a start for the names of temporary columns, which none of `names` has."""
+    n_marks = max((len(name) - len(name.lstrip("#")) for name in names), default=0)
+    return "#" * (n_marks + 1)

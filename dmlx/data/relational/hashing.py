@@ -122,7 +122,7 @@ def _find(known: _FlatKeys, slots: np.ndarray, keys: _FlatKeys, hashes: np.ndarr
 
 
 @helper
-def _slot_for(known: _FlatKeys, slots: np.ndarray, keys: _FlatKeys, row: int, hashed: np.uint64) -> int:
+def _slot_for(known: _FlatKeys, slots: np.ndarray, keys: _FlatKeys, row: int, hashed: np.uint64) -> np.int64:
     """Return the slot that has the key of `row`, or else the free one where it belongs."""
     mask = len(slots) - 1
     slot = np.int64(hashed) & mask

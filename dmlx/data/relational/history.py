@@ -24,28 +24,35 @@ from dmlx.data.relational.buckets import (
     Side,
     match_count,
     relation_of,
-    unused_prefix,
     with_found_columns,
     with_lineage,
     without_missing,
 )
-from dmlx.data.relational.calls import Aggregates
+from dmlx.data.relational.calls import Aggregates, unused_prefix
 from dmlx.data.relational.hashing import KeyIndex
-from dmlx.data.relational.keys import KeyNames, Keys, matching_keys
-from dmlx.data.relational.ranges import RangeAggregate, Ranges, WholeKeyAggregate, class_for, search_times
-from dmlx.data.relational.times import Clock, matching_clocks, window_lengths, window_starts
+from dmlx.data.relational.keys import KeyNames, Keys, fields_of, matching_keys
+from dmlx.data.relational.ranges import (
+    RangeAggregate,
+    Ranges,
+    SortedEvents,
+    TimeWindow,
+    WholeKeyAggregate,
+    class_for,
+    first_not_before,
+    previous_column,
+)
+from dmlx.data.relational.times import TIME, Clock, matching_clocks, window_lengths, window_starts
 from dmlx.data.schemas import check_unique
 from dmlx.data.sql_syntax import quoted
 from dmlx.data.table import Table
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError, ParameterError
 
-_TIME = "event_time"
 _SORT_BYTES = 2**27
 _BATCH_ROWS = 2**16
 
 
-class _History(NamedTuple):
+class _HistorySpec(NamedTuple):
     """What the tasks of a history join compute."""
 
     keys: Keys  # the events'
@@ -67,8 +74,10 @@ def join_history(
     if not texts:
         raise DmlxError('Give at least one aggregate, such as events="count(*)" or latest="last(price)".')
     event_time = time if event_time is None else event_time
-    row_keys, event_keys = matching_keys(table.schema_of(keys.left), events.schema_of(keys.right))
-    row_clock, event_clock = matching_clocks(table.schema_of([time])[0], events.schema_of([event_time])[0])
+    row_keys, event_keys = matching_keys(table, events, keys)
+    [row_time_field] = fields_of(table, [time], "left", "time")
+    [event_time_field] = fields_of(events, [event_time], "right", "event_time")
+    row_clock, event_clock = matching_clocks(row_time_field, event_time_field)
     windows = window_lengths(window, row_clock)
     outputs = {name + ending: name for ending in windows for name in texts}
     if clashes := [name for name in outputs if name in table.columns]:
@@ -78,7 +87,7 @@ def join_history(
     check_unique([name + ending for ending in windows for name in texts], "the aggregates and their windows")
     prefix = unused_prefix([*table.columns, *events.columns, *outputs])
     aggregates = Aggregates(texts, events.schema, table.schema, prefix)
-    history = _History(event_keys, aggregates, _classes_for(aggregates, texts), list(windows.values()))
+    history = _HistorySpec(event_keys, aggregates, _classes_for(aggregates, texts), list(windows.values()))
 
     is_matched = f"{prefix}matched"
     fields = [field.with_name(field.name + ending) for ending in windows for field in aggregates.calls.values()]
@@ -87,7 +96,7 @@ def join_history(
         Side(table, list(dict.fromkeys([*keys.left, time])), partial(_convert_rows, row_keys, row_clock)),
         Side(events, event_columns, partial(_convert_events, history, event_clock)),
         row_keys.encoded_names,
-        partial(_SortedEvents, history),
+        partial(_EventIndex, history),
         pa.schema([*(field.with_nullable(True) for field in fields), (is_matched, pa.bool_())]),
         max_broadcast_rows=tuning.bucket_rows,  # a broadcast index is searched again in every pass
     )
@@ -114,70 +123,67 @@ def _classes_for(aggregates: Aggregates, texts: Mapping[str, Any]) -> list[type[
 
 
 def _convert_rows(keys: Keys, clock: Clock, rows: pa.Table) -> pa.Table:
-    return pa.table(keys.encode(rows) | {_TIME: clock.read(rows)})
+    return pa.table(keys.encode(rows) | {TIME: clock.read(rows)})
 
 
-def _convert_events(history: _History, clock: Clock, rows: pa.Table) -> pa.Table:
-    events = pa.table(history.keys.encode(rows) | {_TIME: clock.read(rows)} | history.aggregates.inputs_of(rows))
-    return without_missing(events, [*history.keys.encoded_names, _TIME])
+def _convert_events(history: _HistorySpec, clock: Clock, rows: pa.Table) -> pa.Table:
+    events = pa.table(history.keys.encode(rows) | {TIME: clock.read(rows)} | history.aggregates.inputs_of(rows))
+    return without_missing(events, [*history.keys.encoded_names, TIME])
 
 
 class _Segment:
     """Sorted events, with an index of their keys and each call prepared over them."""
 
-    def __init__(self, history: _History, events: pa.Table) -> None:
+    def __init__(self, history: _HistorySpec, events: pa.Table) -> None:
         keys = events.select(history.keys.encoded_names)
         self._key_starts = np.append(_key_starts(keys), len(events))
         self._index = KeyIndex(keys.take(self._key_starts[:-1]))
-        self._times = events[_TIME].to_numpy()
-        inputs = history.aggregates.input_schema
-        values = events.select([_TIME])
-        for field in inputs:
-            values = values.append_column(field.name, from_duckdb(events[field.name], field.type, field.name))
+        self._times = events[TIME].to_numpy()
+        for field in history.aggregates.input_schema:
+            values = from_duckdb(events[field.name], field.type, field.name)
+            events = events.set_column(events.column_names.index(field.name), field.name, values)
+        segment = SortedEvents(events, self._key_starts, history.windows)
         calls = zip(history.classes, history.aggregates.calls.items(), strict=True)
-        texts = history.aggregates.texts
-        self.aggregates = [kind(call, values, self._key_starts, field, texts[call]) for kind, (call, field) in calls]
+        self.aggregates = [kind(call, segment, field, history.aggregates.texts[call]) for kind, (call, field) in calls]
 
-    def ranges(self, keys: pa.Table, times: np.ndarray, has_time: np.ndarray, windows: list[Any]) -> list[Ranges]:
+    def ranges(
+        self, keys: pa.Table, times: np.ndarray, has_time: np.ndarray, windows: list[TimeWindow]
+    ) -> list[Ranges]:
         """Return the range of events of each row, in each of the `windows`."""
         groups = self._index.find(keys)
         origin = self._key_starts[groups]
         end = np.where(has_time & (groups >= 0), self._key_starts[groups + 1], origin)
-        stop = self._search(origin, end, times)
-        return [Ranges(origin, self._search(origin, stop, window_starts(times, length)), stop) for length in windows]
-
-    def _search(self, starts: np.ndarray, stops: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        positions = np.empty(len(starts), np.int64)
-        search_times(self._times, starts, stops, bounds, positions)
-        return positions
+        stop = first_not_before(self._times, origin, end, times)
+        return [Ranges(origin, first_not_before(self._times, origin, stop, window.starts), stop) for window in windows]
 
     def __sizeof__(self) -> int:
         parts = [self._index, *self.aggregates]
         return self._times.nbytes + self._key_starts.nbytes + sum(part.__sizeof__() for part in parts)
 
 
-class _SortedEvents:
+class _EventIndex:
     """The events of one bucket, or of a whole small table, as at least one segment."""
 
-    def __init__(self, history: _History, parts: Iterator[pa.Table], budget: engine.Budget) -> None:
+    def __init__(self, history: _HistorySpec, parts: Iterator[pa.Table], budget: engine.Budget) -> None:
         self._history = history
-        tables = _cut_into_segments(_sorted(parts, history.keys.encoded_names), history)
+        tables = _cut_into_segments(_sorted(parts, history), history)
         self._segments = engine.StoredList((_Segment(history, events) for events in tables), budget)
 
     def lookup(self, rows: pa.Table) -> list[Any]:
         history = self._history
         keys = rows.select(history.keys.encoded_names)
-        has_time = rows[_TIME].is_valid().to_numpy()
-        times = rows[_TIME].fill_null(0).to_numpy()
+        has_time = rows[TIME].is_valid().to_numpy()
+        times = rows[TIME].fill_null(0).to_numpy()
+        windows = [TimeWindow(length, window_starts(times, length)) for length in history.windows]
         is_matched = np.zeros(len(rows), bool)
         states: list[list[Any]] = [[None] * len(history.classes) for _ in history.windows]
         for number, segment in enumerate(self._segments):
-            for position, ranges in enumerate(segment.ranges(keys, times, has_time, history.windows)):
+            for position, ranges in enumerate(segment.ranges(keys, times, has_time, windows)):
                 has_events = ranges.start < ranges.stop
                 is_matched |= has_events
                 if not number or has_events.any():
                     pairs = zip(segment.aggregates, states[position], strict=True)
-                    states[position] = [aggregate.add(state, ranges) for aggregate, state in pairs]
+                    states[position] = [aggregate.add(state, ranges, windows[position]) for aggregate, state in pairs]
         pairs_by_window = (zip(segment.aggregates, window_states, strict=True) for window_states in states)
         return [*(aggregate.result(state) for pairs in pairs_by_window for aggregate, state in pairs), is_matched]
 
@@ -185,10 +191,16 @@ class _SortedEvents:
         return self._segments.__sizeof__()
 
 
-def _sorted(parts: Iterator[pa.Table], keys: list[str]) -> Iterator[pa.Table]:
+def _sorted(parts: Iterator[pa.Table], history: _HistorySpec) -> Iterator[pa.Table]:
     """Yield the events in order, in at least one table. Those of one key and time keep the order of their rows."""
+    keys = history.keys.encoded_names
+    terms = ["*"]
+    for call in (call for call in history.aggregates.calls if call.is_distinct):
+        alike = ", ".join(filter(None, [*keys, *call.arguments, call.condition]))
+        terms.append(f"lag({TIME}) OVER (PARTITION BY {alike} ORDER BY {TIME}, {ROW}) AS {previous_column(call)}")
     try:
-        relation = relation_of(_numbered(parts), _SORT_BYTES).order(", ".join([*keys, _TIME, ROW]))
+        relation = relation_of(_numbered(parts), _SORT_BYTES).project(", ".join(terms))
+        relation = relation.order(", ".join([*keys, TIME, ROW]))
         reader = relation.project(f"* EXCLUDE ({ROW})").to_arrow_reader(_BATCH_ROWS)
         yield reader.schema.empty_table()
         yield from (pa.Table.from_batches([batch]) for batch in reader)
@@ -203,7 +215,7 @@ def _numbered(parts: Iterator[pa.Table]) -> Iterator[pa.Table]:
         n_before += len(rows)
 
 
-def _cut_into_segments(tables: Iterator[pa.Table], history: _History) -> Iterator[pa.Table]:
+def _cut_into_segments(tables: Iterator[pa.Table], history: _HistorySpec) -> Iterator[pa.Table]:
     size = tuning.history_segment_rows
     pending = next(tables)
     for rows in tables:
@@ -213,8 +225,8 @@ def _cut_into_segments(tables: Iterator[pa.Table], history: _History) -> Iterato
             if not last_key_start and WholeKeyAggregate in history.classes:
                 key = history.keys.describe(pending.slice(0, 1))
                 raise DmlxError(
-                    f"There are more than {size:,} events{key and ' with '}{key}, which is the most that a quantile or "
-                    "a distinct count can take. Aggregate the events first, such as by day."
+                    f"There are more than {size:,} events{key and ' with '}{key}, which is the most that a quantile "
+                    "can take. Aggregate the events first, such as by day."
                 )
             yield pending.slice(0, last_key_start or size).combine_chunks()
             pending = pending.slice(last_key_start or size)

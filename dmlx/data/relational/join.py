@@ -4,7 +4,7 @@ A join with repeated right keys is reduced to one without. Each left row is repe
 copy i of it is joined with the right row that is number i among those with its key. So no task holds a whole key.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,14 +19,14 @@ from dmlx.data.relational.aggregate import aggregate
 from dmlx.data.relational.buckets import (
     Side,
     match_count,
-    unused_prefix,
     with_found_columns,
     with_lineage,
     without_missing,
 )
+from dmlx.data.relational.calls import unused_prefix
 from dmlx.data.relational.hashing import KeyIndex
 from dmlx.data.relational.history import join_history
-from dmlx.data.relational.keys import KeyNames, Keys, matching_keys
+from dmlx.data.relational.keys import KeyNames, Keys, joined_names, matching_keys
 from dmlx.data.sources import DeferredSource, Names, Source, Stream, offsets_of, overlaps
 from dmlx.data.table import Table
 from dmlx.engine import tuning
@@ -44,10 +44,10 @@ def join(
     rules.BOOLEAN.check("allow_repeats", allow_repeats)
     if not keys.left:
         raise ParameterError("Name the join's keys, with on, or with left_on and right_on.", "on")
-    matching_keys(left.schema_of(keys.left), right.schema_of(keys.right))
+    matching_keys(left, right, keys)
     if how in ("semi", "anti"):
         right = aggregate(right, keys.right, {})
-    names = new_names(left.columns, [name for name in right.columns if name not in keys.right], suffix)
+    names = joined_names(left.columns, [name for name in right.columns if name not in keys.right], suffix)
     columns = [*left.columns, *names.values()]
     if indicator is not None and (not isinstance(indicator, str) or indicator in columns):
         raise ParameterError(f"indicator must be the name of a new column, not {indicator!r}.", "indicator")
@@ -63,29 +63,13 @@ def join(
     return result.select(columns if indicator is None else [*columns, indicator])
 
 
-def new_names(left_columns: Sequence[str], right_columns: Sequence[str], suffix: str) -> dict[str, str]:
-    """Return the name in a join's result of each of `right_columns`."""
-    if not isinstance(suffix, str):
-        raise ParameterError(f"suffix must be text, not {suffix!r}.", "suffix")
-    left_names = set(left_columns)
-    taken = left_names.union(right_columns)
-    for name in right_columns:
-        if name in left_names and name + suffix in taken:
-            raise ParameterError(
-                f"Both tables have the column {name!r}, and the name {name + suffix!r} is taken too. "
-                "Drop one of them, or give another suffix.",
-                "suffix",
-            )
-    return {name: name + suffix if name in left_names else name for name in right_columns}
-
-
 def _equals(rows: pa.Table, value: bool) -> np.ndarray:
     return rows.column(0).to_numpy() == value
 
 
 def _with_match(left: Table, right: Table, keys: KeyNames, names: dict[str, str], is_matched: str) -> Table:
     """Return `left` with the right columns `names` of each row's only match, and a column that says if it has one."""
-    left_keys, right_keys = matching_keys(left.schema_of(keys.left), right.schema_of(keys.right))
+    left_keys, right_keys = matching_keys(left, right, keys)
     fields = [right.schema.field(name).with_name(new_name).with_nullable(True) for name, new_name in names.items()]
     return with_found_columns(
         Side(left, keys.left, partial(_convert, left_keys, [])),

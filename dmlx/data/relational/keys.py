@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from dmlx.data.identity import comparable, distinct_values, exactly_as, family_of, label_texts
 from dmlx.data.schemas import common_type, is_number
+from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 
 
@@ -82,8 +83,18 @@ def own_keys(fields: pa.Schema) -> Keys:
     return Keys(fields.names, fields.types)
 
 
-def matching_keys(left: pa.Schema, right: pa.Schema) -> tuple[Keys, Keys]:
+def fields_of(table: Table, names: list[str], side: str, parameter: str) -> pa.Schema:
+    """Return the columns that a join's `parameter` names in its left or right table."""
+    try:
+        return table.schema_of(names)
+    except DmlxError as error:
+        raise ParameterError(f"In the join's {side} table: {error}", parameter) from error
+
+
+def matching_keys(left_table: Table, right_table: Table, names: KeyNames) -> tuple[Keys, Keys]:
     """Return the key columns of a join's two tables, with the types that they are compared in."""
+    left = fields_of(left_table, names.left, "left", "left_on")
+    right = fields_of(right_table, names.right, "right", "right_on")
     types = [_compared_type(*pair) for pair in zip(left, right, strict=True)]
     return own_keys(left)._replace(types=types), own_keys(right)._replace(types=types)
 
@@ -92,9 +103,10 @@ def _compared_type(left: pa.Field, right: pa.Field) -> pa.DataType:
     """Return a type that holds every value that is on both sides, and that Arrow can convert to quickly."""
     kinds = [kind for kind in (right.type, left.type) if not pa.types.is_null(kind)] or [pa.int64()]
     if len(set(map(family_of, kinds))) > 1:
-        raise DmlxError(
+        raise ParameterError(
             f"The key {left.name!r} is {left.type} on the left, and {right.name!r} is {right.type} on the right, so no "
-            "row can match. Convert one of them first, such as with CAST(key AS VARCHAR)."
+            "row can match. Convert one of them first, such as with CAST(key AS VARCHAR).",
+            "left_on",
         )
     if len(set(kinds)) == 1:
         return kinds[0]
@@ -136,3 +148,19 @@ def _decoded(values: pa.Array, kind: pa.DataType) -> pa.Array:
 def _integer_type(kind: pa.DataType) -> pa.DataType:
     """Return the type that reads the bits of `kind` as a whole number."""
     return kind if pa.types.is_boolean(kind) else pa.type_for_alias(f"int{kind.bit_width}")
+
+
+def joined_names(left_columns: Sequence[str], right_columns: Sequence[str], suffix: str) -> dict[str, str]:
+    """Return the name in a join's result of each of `right_columns`."""
+    if not isinstance(suffix, str):
+        raise ParameterError(f"suffix must be text, not {suffix!r}.", "suffix")
+    left_names = set(left_columns)
+    taken = left_names.union(right_columns)
+    for name in right_columns:
+        if name in left_names and name + suffix in taken:
+            raise ParameterError(
+                f"Both tables have the column {name!r}, and the name {name + suffix!r} is taken too. "
+                "Drop one of them, or give another suffix.",
+                "suffix",
+            )
+    return {name: name + suffix if name in left_names else name for name in right_columns}

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from dmlx.data.expressions import from_duckdb, to_duckdb
 from dmlx.data.relational.buckets import QUERY_BYTES, relation_of
 from dmlx.data.relational.calls import Call
+from dmlx.data.relational.times import TIME, window_starts
 from dmlx.data.schemas import decimals_as_floats, is_number, nan_to_null
 from dmlx.data.sources import offsets_of
 from dmlx.data.sql_syntax import quoted
@@ -40,15 +41,31 @@ class Ranges(NamedTuple):
     stop: np.ndarray
 
 
+class TimeWindow(NamedTuple):
+    """One of a history's windows, for some rows."""
+
+    length: float | None
+    starts: np.ndarray  # each row's earliest time
+
+
+class SortedEvents(NamedTuple):
+    """A segment's events, in the order of key and time. Those of key k begin at ``key_starts[k]``."""
+
+    rows: pa.Table  # with `TIME`, the inputs, and the `previous_column` of each distinct count
+    key_starts: np.ndarray
+    window_lengths: list[float | None]
+
+
 class RangeAggregate:
-    """One call, prepared over the sorted events of a segment. The events of key k begin at ``key_starts[k]``.
+    """One call, prepared over the sorted events of a segment.
 
     The events that the call skips, for a filter or a missing value, are left out first. A *state* is a tuple of arrays
     with an entry for each row, the first of which counts the row's events. `add` gives the state that also has this
     segment's events, which must be later than those in it. This class itself only counts.
     """
 
-    def __init__(self, call: Call, events: pa.Table, key_starts: np.ndarray, field: pa.Field, text: str) -> None:
+    def __init__(self, call: Call, segment: SortedEvents, field: pa.Field, text: str) -> None:
+        events, key_starts, self._window_lengths = segment
         self.call = call
         self.type = field.type
         self.text = text
@@ -58,7 +75,7 @@ class RangeAggregate:
             tests.append(events[columns[0]].cast(pa.bool_()))
         elif call.function not in ("first", "last"):
             tests += (events[name].is_valid() for name in columns if events[name].null_count)
-        values = events.select(list(dict.fromkeys(columns)))
+        values = events.select([TIME, previous_column(call)] if call.is_distinct else list(dict.fromkeys(columns)))
         self._n_used_before = None
         if tests:
             is_used = np.logical_and.reduce([test.fill_null(False).to_numpy() for test in tests])
@@ -67,11 +84,11 @@ class RangeAggregate:
             values = values.filter(is_used) if columns else values
         self._prepare(values, key_starts)
 
-    def add(self, state: tuple | None, ranges: Ranges) -> tuple:
+    def add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
         """Return `state`, which is None at first and may be changed, with the events of `ranges`."""
         if self._n_used_before is not None:
             ranges = Ranges(*(self._n_used_before[positions].astype(np.int64) for positions in ranges))
-        return self._add(state, ranges)
+        return self._add(state, ranges, window)
 
     def result(self, state: tuple) -> Any:
         """Return the call's column."""
@@ -80,14 +97,14 @@ class RangeAggregate:
     def _prepare(self, values: pa.Table, key_starts: np.ndarray) -> None:
         pass
 
-    def _add(self, state: tuple | None, ranges: Ranges) -> tuple:
+    def _add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
         return (ranges.stop - ranges.start + (state[0] if state else 0),)
 
     def __sizeof__(self) -> int:
         return sum(getattr(value, "nbytes", 0) for value in vars(self).values())
 
 
-class _Moments(RangeAggregate):
+class _FloatMoments(RangeAggregate):
     """Sums, means and variances in floats. A state has counts, totals, and sums of squares about the mean."""
 
     def _prepare(self, values: pa.Table, key_starts: np.ndarray) -> None:
@@ -100,7 +117,7 @@ class _Moments(RangeAggregate):
         self._squares = np.zeros(len(column) if self.call.function in _SPREADS else 0)
         _build_moments(self._values, key_starts, self._totals, self._squares)
 
-    def _add(self, state: tuple | None, ranges: Ranges) -> tuple:
+    def _add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
         n_rows = len(ranges.start)
         state = state or (np.zeros(n_rows, np.int64), np.zeros(n_rows), np.zeros(n_rows))
         _add_moments(self._values, self._totals, self._squares, ranges, *state)
@@ -122,7 +139,7 @@ class _WholeSum(RangeAggregate):
         self._totals = offsets_of(numbers)
         self._estimates = np.append(0.0, np.cumsum(numbers, dtype=np.float64))
 
-    def _add(self, state: tuple | None, ranges: Ranges) -> tuple:
+    def _add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
         _, start, stop = ranges
         new = (stop - start, self._totals[stop] - self._totals[start], self._estimates[stop] - self._estimates[start])
         return tuple(map(np.add, state, new)) if state else new
@@ -134,7 +151,7 @@ class _WholeSum(RangeAggregate):
         return pa.array(totals, mask=counts == 0)
 
 
-class _Choice(RangeAggregate):
+class _ChosenEvent(RangeAggregate):
     """The value of one event: the first, the last, or the earliest of those with the lowest or the highest score.
 
     A state has counts, the values and the scores.
@@ -152,7 +169,7 @@ class _Choice(RangeAggregate):
             self._lowest_ranks = np.zeros_like(self._ranks)
             _build_minima(self._ranks, key_starts, self._lowest_ranks)
 
-    def _add(self, state: tuple | None, ranges: Ranges) -> tuple:
+    def _add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
         counts = ranges.stop - ranges.start
         function = self.call.function
         if self._scores is None:
@@ -177,8 +194,42 @@ class _Choice(RangeAggregate):
         return state[1]
 
 
+class _DistinctCount(RangeAggregate):
+    """Counts the events whose value has not come before in the window: those whose *previous* time is before its start.
+
+    That always holds for an event that is more than a window after its previous one. For any other, a *repeat*, it
+    implies that the event is before the row. So those are counted by a search among the repeats' sorted previous times,
+    less the repeats that are themselves before the window.
+    """
+
+    def _prepare(self, values: pa.Table, key_starts: np.ndarray) -> None:
+        times, previous = (column.fill_null(0).to_numpy() for column in values.columns)
+        has_previous = values.column(1).is_valid().to_numpy()
+        keys = np.repeat(np.arange(len(key_starts) - 1), np.diff(key_starts))
+        n_before = []
+        sorted_previous = np.empty((len(self._window_lengths), len(times)), times.dtype)
+        for length, line in zip(self._window_lengths, sorted_previous, strict=True):
+            is_repeat = has_previous & (previous >= window_starts(times, length))
+            n_before.append(offsets_of(is_repeat))
+            line[: n_before[-1][-1]] = previous[is_repeat][np.lexsort((previous[is_repeat], keys[is_repeat]))]
+        self._n_repeats_before = np.array(n_before, np.int32)
+        self._previous = sorted_previous
+
+    def _add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
+        position = self._window_lengths.index(window.length)
+        repeats = Ranges(*(self._n_repeats_before[position][bounds].astype(np.int64) for bounds in ranges))
+        first_repeated = first_not_before(self._previous[position], repeats.origin, repeats.stop, window.starts)
+        counts = ranges.stop - ranges.start - (repeats.stop - first_repeated)
+        return (counts + (state[0] if state else 0),)
+
+
+def previous_column(call: Call) -> str:
+    """Name the column with the time of the event before, among those of one key and one value of a distinct count."""
+    return f"previous_{call.arguments[0]}_{call.condition}"
+
+
 class WholeKeyAggregate(RangeAggregate):
-    """Quantiles and distinct counts. They cannot be merged, so all of a key's events must be in one segment.
+    """Quantiles. They cannot be merged, so all of a key's events must be in one segment.
 
     DuckDB computes them as a window function over the events followed by the rows, with each row's range as its frame.
     """
@@ -186,7 +237,7 @@ class WholeKeyAggregate(RangeAggregate):
     def _prepare(self, values: pa.Table, key_starts: np.ndarray) -> None:
         self._values = to_duckdb(values)
 
-    def _add(self, state: tuple | None, ranges: Ranges) -> tuple:
+    def _add(self, state: tuple | None, ranges: Ranges, window: TimeWindow) -> tuple:
         counts = ranges.stop - ranges.start
         n_events = len(self._values)
         positions = np.arange(n_events, n_events + len(counts))
@@ -195,7 +246,7 @@ class WholeKeyAggregate(RangeAggregate):
         [name] = self._values.column_names
         events = pa.table({name: self._values[name], **empty_frame})
         rows = pa.table({name: pa.nulls(len(counts), events[name].type), **frames})
-        call = Call(self.call.function, self.call.arguments, is_distinct=self.call.is_distinct)
+        call = Call(self.call.function, self.call.arguments)
         sql = f"{call.sql} OVER (ROWS BETWEEN far PRECEDING AND near PRECEDING)"
         try:
             results = relation_of(iter([events, rows]), QUERY_BYTES).project(sql).to_arrow_table()
@@ -214,24 +265,30 @@ def class_for(call: Call, inputs: pa.Schema, result: pa.Field) -> type[RangeAggr
     kinds = [inputs.field(name).type for name in call.arguments if name in inputs.names]
     if call.order or (call.is_distinct and function != "count"):
         return None
-    if call.is_distinct or function in _QUANTILES:
+    if function in _QUANTILES:
         return WholeKeyAggregate
     if len(kinds) != len(call.arguments) or len(kinds) > 1 + function.startswith("arg_"):
         return None
     if function in ("count", "count_if"):
-        return RangeAggregate
+        return _DistinctCount if call.is_distinct else RangeAggregate
     if function in ("first", "last", "any_value") or (function in _LOWEST + _HIGHEST and not kinds[-1].num_fields):
-        return _Choice
+        return _ChosenEvent
     if function in ("sum", "avg", *_SPREADS) and (is_number(kinds[0]) or pa.types.is_boolean(kinds[0])):
-        return _WholeSum if result.type == pa.int64() else _Moments
+        return _WholeSum if result.type == pa.int64() else _FloatMoments
     return None
 
 
+def first_not_before(times: np.ndarray, starts: np.ndarray, stops: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Find in each row's sorted ``times[start:stop]`` the position of the first time that is not below its bound."""
+    positions = np.empty(len(starts), np.int64)
+    _search_times(times, starts, stops, bounds, positions)
+    return positions
+
+
 @kernel(writes=("positions",))
-def search_times(
+def _search_times(
     times: np.ndarray, starts: np.ndarray, stops: np.ndarray, bounds: np.ndarray, positions: np.ndarray
 ) -> None:
-    """Find in each row's sorted ``times[start:stop]`` the position of the first time that is not below its bound."""
     for row in range(len(positions)):
         low = starts[row]
         high = stops[row]

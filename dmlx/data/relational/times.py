@@ -1,9 +1,7 @@
 """The times of a history join: how a row's and an event's are brought to one scale, and windows on that scale."""
 
-import math
 import re
 from datetime import timedelta
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +13,8 @@ from dmlx.data.durations import parse_duration
 from dmlx.data.identity import comparable
 from dmlx.data.schemas import decimals_as_floats, is_number
 from dmlx.errors import DmlxError, ParameterError
+
+TIME = "event_time"  # the column of a task's rows or events that has their times
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _INT64 = np.iinfo(np.int64)
@@ -77,12 +77,17 @@ def _is_moment(kind: pa.DataType) -> bool:
 
 def window_lengths(window: Any, clock: Clock) -> dict[str, float | None]:
     """Return the length of each window on the clock's scale, by the ending of its columns' names."""
+    return {ending: _length(entry, clock) for ending, entry in window_endings(window).items()}
+
+
+def window_endings(window: Any) -> dict[str, Any]:
+    """Return each window in the parameter `window`, by the ending of its columns' names."""
     if not isinstance(window, list | tuple):
-        return {"": _length(window, clock)}
-    lengths = {_ending(entry): _length(entry, clock) for entry in window}
-    if not window or len(lengths) < len(window):
+        return {"": window}
+    windows = {_ending(entry): entry for entry in window}
+    if not window or len(windows) < len(window):
         raise ParameterError(f"A list of windows must have at least one, and no repeats, unlike {window!r}.", "window")
-    return lengths
+    return windows
 
 
 def _ending(window: Any) -> str:
@@ -99,10 +104,10 @@ def _length(window: Any, clock: Clock) -> float | None:
         if not length:
             raise ParameterError("A window of no length would have no events.", "window")
         return length // _NANOSECONDS[clock.kind.unit]
-    if not isinstance(window, Real):
+    if not isinstance(window, int | float | np.integer | np.floating):
         raise ParameterError(f"The times are numbers, so window must be a number too, not {window!r}.", "window")
     rules.number(0, strict=True).check("window", window)
-    return float(window) if pa.types.is_floating(clock.kind) else min(math.floor(window), _INT64.max)
+    return float(window) if pa.types.is_floating(clock.kind) else min(int(window), _INT64.max)
 
 
 def window_starts(times: np.ndarray, length: float | None) -> np.ndarray:

@@ -22,11 +22,10 @@ AGGREGATES = {
     "opening": ("first(x)", "first(e.x ORDER BY e.t, e.id)"),
     "closing": ("last(s)", "last(e.s ORDER BY e.t, e.id)"),
     "highest": ("arg_max(id, n)", "first(e.id ORDER BY e.n DESC, e.t, e.id) FILTER (e.n IS NOT NULL)"),
-}
-WHOLE_KEY = {
     "kinds": ("count(DISTINCT n) FILTER (WHERE x > 0.1)", "count(DISTINCT e.n) FILTER (e.x > 0.1)"),
-    "middle": ("median(x)", "median(e.x)"),
+    "names": ("count(DISTINCT s)", "count(DISTINCT e.s)"),
 }
+WHOLE_KEY = {"middle": ("median(x)", "median(e.x)"), "low": ("quantile(n, 0.2)", "quantile(e.n, 0.2)")}
 
 
 def history_and_query(rows, events, on, window, aggregates):
