@@ -5,7 +5,7 @@ into its caller and does both again, at every level of calls. Here only the kern
 halves the time to compile it. ``tests/test_jit.py`` checks each of these changes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,36 @@ def cache_in(dispatcher: Any, folder: Path | None) -> None:
             return self._load_overload(signature, target_context)
 
     dispatcher._cache = Cache(dispatcher.py_func)
+
+
+def convert_arguments(
+    dispatcher: Any, convert: Callable[[Sequence[Any]], list[Any]], needs_copy: Callable[[Sequence[Any]], bool]
+) -> Any:
+    """Make a dispatcher compile only for converted arguments, and return it.
+
+    Unless it `needs_copy`, `convert` changes only types, such as by making arrays read-only. The same machine code is
+    then entered under the types that were given, so that later calls convert nothing.
+    """
+    compile_for = dispatcher._compile_for_args
+    entered: dict[tuple[int, ...], object] = {}
+
+    def type_codes(args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(dispatcher.typeof_pyval(arg)._code for arg in args)
+
+    def function_for(*args: Any) -> Callable[..., Any]:
+        """Numba calls this for types that it has no entry for, and then calls the result with the same arguments."""
+        if needs_copy(args):
+            return lambda *args: dispatcher(*convert(args))
+        converted = convert(args)
+        entry_point = compile_for(*converted)
+        given = type_codes(args)
+        claim = object()  # a second entry for the same types, from another thread, would make calls ambiguous
+        if given != type_codes(converted) and entered.setdefault(given, claim) is claim:
+            dispatcher._insert(list(given), entry_point, False)
+        return entry_point
+
+    dispatcher._compile_for_args = function_for
+    return dispatcher
 
 
 def share_among_constants(dispatcher: Any) -> Any:

@@ -14,7 +14,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import EnumType
 from functools import cache, wraps
@@ -110,9 +110,15 @@ def kernel(*, writes: tuple[str, ...] = (), reorder_sums: bool = False) -> Calla
             if dispatcher is None:
                 with _compiling:
                     if dispatcher is None:  # another thread may have been first
-                        dispatcher = _dispatcher(function, reorder_sums)
-            pairs = zip(args, is_written, strict=True)
-            return dispatcher(*[arg if out or type(arg) in _NUMBERS else read_only(arg) for arg, out in pairs])
+                        created = _dispatcher(function, reorder_sums)
+                        dispatcher = _numba_compat.convert_arguments(created, as_compiled, needs_copy)
+            return dispatcher(*args)
+
+        def as_compiled(args: Sequence[Any]) -> list[Any]:
+            return [arg if out else read_only(arg) for arg, out in zip(args, is_written, strict=True)]
+
+        def needs_copy(args: Sequence[Any]) -> bool:
+            return not all(out or _is_contiguous(arg) for arg, out in zip(args, is_written, strict=True))
 
         return call
 
@@ -125,7 +131,7 @@ def as_subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def read_only(value: Any) -> Any:
-    """Return an array, or a tuple of them, as kernels read it. Doing this once makes many small calls quicker."""
+    """Return an array, or a tuple of them, as kernels read it: read-only, and copied unless it is C-contiguous."""
     if isinstance(value, np.ndarray):
         flags = value.flags
         if not flags.writeable and flags.c_contiguous and value.ndim:
@@ -136,6 +142,13 @@ def read_only(value: Any) -> Any:
     if isinstance(value, tuple) and not _has_only_numbers(type(value)):
         return tuple.__new__(type(value), [item if type(item) in _NUMBERS else read_only(item) for item in value])
     return value
+
+
+def _is_contiguous(value: Any) -> bool:
+    """Say whether `read_only` would change nothing but the flags of the arrays in `value`."""
+    if isinstance(value, np.ndarray):
+        return value.flags.c_contiguous and value.ndim > 0
+    return not isinstance(value, tuple) or all(map(_is_contiguous, value))
 
 
 @cache

@@ -180,3 +180,19 @@ def test_code_from_other_settings_of_numba_is_not_used(monkeypatch, double):
     monkeypatch.setenv("NUMBA_BOUNDSCHECK", "0")
     jit.kernel()(double)(1)
     assert compiled == ["double", "double"]
+
+
+@jit.kernel()
+def _first_of_second_row(pair):
+    return pair[0][1, 0] + pair[1]
+
+
+def test_a_kernel_is_compiled_once_for_every_layout_and_flag(tmp_path, monkeypatch):
+    monkeypatch.setenv("DMLX_CACHE_DIR", str(tmp_path))
+    matrix = np.arange(12.0).reshape(3, 4)
+    layouts = [matrix, jit.read_only(matrix), np.asfortranarray(matrix), matrix[::2], matrix.T]
+    compiled = []
+    with jit.notifying(compiled.append):
+        for values in layouts * 2:
+            assert _first_of_second_row((values, 1)) == values[1, 0] + 1
+    assert len(compiled) == 1

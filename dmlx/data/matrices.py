@@ -20,7 +20,9 @@ Order = Literal["C", "F"]
 
 _NARROW_TYPES = {kind.id for kind in (pa.float32(), pa.int8(), pa.int16(), pa.uint8(), pa.uint16())}
 PLAIN_TYPES = _NARROW_TYPES | {kind.id for kind in (pa.float64(), pa.int32(), pa.int64(), pa.uint32(), pa.uint64())}
-_TILE = 64  # rows and columns that are transposed together
+# A tile is transposed together. More rows could compete for one set of the cache, if their length is a power of two.
+_TILE_ROWS = 8
+_TILE_COLUMNS = 512
 _CELLS_AT_ONCE = 2**19  # of dense columns that are made sparse, so that they stay in the processor's cache
 
 
@@ -191,8 +193,14 @@ def flat_rows(matrix: np.ndarray) -> tuple[np.ndarray, int]:
 @kernel(writes=("out",))
 def _transpose(values: np.ndarray, step: int, out: np.ndarray) -> None:
     n_columns, n_rows = out.shape
-    for first_row in range(0, n_rows, _TILE):
-        for first_column in range(0, n_columns, _TILE):
-            for column in range(first_column, min(n_columns, first_column + _TILE)):
-                for row in range(first_row, min(n_rows, first_row + _TILE)):
+    n_tiled_rows = n_rows - n_rows % _TILE_ROWS
+    for first_column in range(0, n_columns, _TILE_COLUMNS):
+        stop = min(n_columns, first_column + _TILE_COLUMNS)
+        for first_row in range(0, n_tiled_rows, _TILE_ROWS):
+            for column in range(first_column, stop):
+                for offset in range(_TILE_ROWS):
+                    row = first_row + offset
                     out[unsigned(column), unsigned(row)] = values[unsigned(row * step + column)]
+        for column in range(first_column, stop):
+            for row in range(n_tiled_rows, n_rows):
+                out[unsigned(column), unsigned(row)] = values[unsigned(row * step + column)]

@@ -5,6 +5,7 @@ depend on them.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -25,6 +26,8 @@ _LONG_TEXT_BYTES = 256
 _GUESSED_VALUE_BYTES = 16  # of a text or a list
 _MAX_UNDERESTIMATE = 16  # rows are not cached if they turn out to be more than this many times their estimated size
 
+_recent_sizes = deque[tuple[pa.Schema, list[float | None]]](maxlen=4)
+
 
 def fixed_bytes(kind: pa.DataType) -> float | None:
     """Return the size of each value of this type, or None if values can be of any length."""
@@ -36,13 +39,23 @@ def fixed_bytes(kind: pa.DataType) -> float | None:
 
 def value_sizes(schema: pa.Schema, measured: dict[str, float]) -> list[float]:
     """Return the bytes of a value in each column. `measured` has those that are known of the texts and lists."""
-    sizes = zip(schema.names, (fixed_bytes(field.type) for field in schema), strict=True)
+    sizes = zip(schema.names, _fixed_sizes(schema), strict=True)
     return [max(_GUESSED_VALUE_BYTES, measured.get(name, 0)) if size is None else size for name, size in sizes]
 
 
 def variable_columns(schema: pa.Schema) -> list[int]:
     """Return the positions of the columns whose values can be of any length."""
-    return [position for position, field in enumerate(schema) if fixed_bytes(field.type) is None]
+    return [position for position, size in enumerate(_fixed_sizes(schema)) if size is None]
+
+
+def _fixed_sizes(schema: pa.Schema) -> list[float | None]:
+    """Return `fixed_bytes` of each column. A job asks often, and Arrow compares schemas faster than it lists one."""
+    for known, sizes in tuple(_recent_sizes):
+        if known.equals(schema):
+            return sizes
+    sizes = list(map(fixed_bytes, schema.types))
+    _recent_sizes.appendleft((schema, sizes))
+    return sizes
 
 
 def joined(tables: Iterable[pa.Table]) -> pa.Table:

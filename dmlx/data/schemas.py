@@ -34,6 +34,7 @@ _INTERVAL = "pandas.interval"
 _UUID = "arrow.uuid"
 _PLAIN_TYPES = {_PERIOD: pa.timestamp("us"), _INTERVAL: pa.string(), _UUID: pa.string(), "arrow.bool8": pa.bool_()}
 _UUID_DASH_POSITIONS = [8, 12, 16, 20]
+_USUAL_TYPES = {pa.type_for_alias(name).id for name in ("bool", "int32", "int64", "float32", "float64", "string")}
 
 
 class SentSchema:
@@ -76,6 +77,12 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
 
     The first of the widest schemas gives the order, so a column keeps its place although the first file lacks it.
     """
+    schemas = list(schemas)
+    where, first = schemas[0] if schemas else (None, None)
+    if first is not None and all(schema is first for _, schema in schemas) and _is_plain(first):
+        check_width(len(first), where)
+        check_unique(first.names, where)
+        return first, {}
     types: dict[str, tuple[pa.DataType, object]] = {}
     conflicts: dict[str, str] = {}
     categorical: set[str] = set()
@@ -110,6 +117,13 @@ def unify(schemas: Iterable[tuple[object, pa.Schema]]) -> tuple[pa.Schema, dict[
             conflicts.setdefault(name, f"Column {name!r} is uuid in {where} but {kind} in {other}.")
     unified = pa.schema((name, types[name][0]) for name in dict.fromkeys([*order, *types]))
     return with_categorical(unified, categorical), conflicts
+
+
+def _is_plain(schema: pa.Schema) -> bool:
+    """Say whether the columns are nullable, unmarked and of the usual types, so that `unify` would change nothing."""
+    return schema.metadata is None and all(
+        field.type.id in _USUAL_TYPES and field.nullable and field.metadata is None for field in schema
+    )
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:

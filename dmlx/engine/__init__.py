@@ -11,7 +11,6 @@ from dmlx.engine.backends import (
     in_this_process,
     inline,
     limited_threads,
-    map_on_threads,
     persist,
     release,
     run_concurrently,
@@ -61,7 +60,7 @@ from dmlx.engine.short_jobs import in_driver_if_short
 from dmlx.engine.shuffle import Addressed
 from dmlx.engine.spans import listed_as, span
 from dmlx.engine.storage import Budget, StoredList
-from dmlx.engine.thread_team import ThreadTeam, thread_team
+from dmlx.engine.thread_team import ThreadTeam, map_on_threads, thread_team
 from dmlx.engine.thresholds import tuning
 
 __all__ = [

@@ -36,7 +36,7 @@ from dmlx.engine.graph import (
     unwrap,
 )
 from dmlx.engine.passes import HeldPartition, Pass, PassConnections, run_share, split_evenly
-from dmlx.engine.process import after_fork, available_memory, single_threaded_blas
+from dmlx.engine.process import after_fork, available_memory
 from dmlx.engine.reduction import Subtree
 from dmlx.engine.thresholds import tuning
 
@@ -328,18 +328,6 @@ def shares_memory() -> bool:
     """Return whether all tasks run in this process, so that a task can use any result without a copy."""
     backend = current_backend()
     return isinstance(backend, LocalBackend) and backend._shares_memory
-
-
-def map_on_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """Return `function` of each item, computed on this process's threads with no graph. Each call runs `inline`."""
-
-    def call(item: Any) -> T:
-        with single_threaded_blas(), inline():
-            return function(item)
-
-    with in_this_process():
-        n_cores = cores()
-    return list(thread_pool(n_cores).map(call, items) if min(n_cores, len(items)) > 1 else map(call, items))
 
 
 def worker_memory() -> int:

@@ -38,6 +38,7 @@ for _dask_lock in _dask_compat.global_locks():
 
 
 _blas_lock = fork_safe(threading.Lock())
+_this_thread = threading.local()
 _blas_limits: list[Any] = []  # the same limit, once for each thread that is inside `single_threaded_blas`
 
 
@@ -54,6 +55,9 @@ def single_threaded_blas() -> Iterator[None]:
 
     OpenBLAS has one limit for the whole process, so the first thread to enter sets it and the last to leave lifts it.
     """
+    if getattr(_this_thread, "has_limited_blas", False):  # asking the libraries takes as long as a small task
+        yield
+        return
     with _blas_lock:
         if _blas_limits:
             _blas_limits.append(_blas_limits[0])
@@ -64,8 +68,10 @@ def single_threaded_blas() -> Iterator[None]:
         # MKL has a limit for each thread, so this one may still need its own.
         is_threaded = any(pool.num_threads != 1 for pool in _blas_pools().lib_controllers)
         with _blas_pools().limit(limits=1) if is_threaded else nullcontext():
+            _this_thread.has_limited_blas = True
             yield
     finally:
+        _this_thread.has_limited_blas = False
         with _blas_lock:
             limit = _blas_limits.pop()
             if not _blas_limits:

@@ -7,12 +7,16 @@ it is safe inside a task, and costs little when the other threads are busy.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from dask.system import CPU_COUNT
 
-from dmlx.engine.backends import cores, shares_memory, thread_pool
+from dmlx.engine.backends import cores, in_this_process, inline, shares_memory, thread_pool
+from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.thresholds import tuning
+
+T = TypeVar("T")
 
 
 class ThreadTeam(NamedTuple):
@@ -49,7 +53,11 @@ def _take_jobs(waiting: deque[Callable[[], Any]]) -> None:
             job = waiting.popleft()
         except IndexError:
             return
-        job()
+        try:
+            job()
+        except BaseException:
+            waiting.clear()
+            raise
 
 
 def thread_team(in_driver: bool = False) -> ThreadTeam:
@@ -60,3 +68,16 @@ def thread_team(in_driver: bool = False) -> ThreadTeam:
     if shares_memory():
         return ThreadTeam(cores())
     return ThreadTeam(CPU_COUNT if in_driver else 1)
+
+
+def map_on_threads(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """Return `function` of each item, computed by this process's threads with no graph. Each call runs `inline`."""
+    results: list[Any] = [None] * len(items)
+
+    def call(position: int) -> None:
+        with single_threaded_blas(), inline():
+            results[position] = function(items[position])
+
+    with in_this_process(), single_threaded_blas():
+        ThreadTeam(cores()).run([partial(call, position) for position in range(len(items))])
+    return results

@@ -222,7 +222,7 @@ class KMeans(ClusterMixin, TransformerMixin, ScoredByRow, auto_wrap_output_keys=
         -------
         self
         """
-        return self.fit_inputs(Inputs.of(X, y, sample_weight))
+        return self.fit_inputs(Inputs.of(X, y, sample_weight, packs_floats=True))
 
     def _fit(self, data: Dataset) -> None:
         self.target_name_ = data.roles.target

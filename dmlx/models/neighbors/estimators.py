@@ -89,6 +89,7 @@ class _NeighborsBase(Estimator):
         "n_jobs": rules.N_JOBS,
     }
     _reads_matrix = True
+    _reads_any_layout = True
     n_neighbors: int
     metric: str
     p: float
@@ -355,7 +356,7 @@ class NearestNeighbors(_NeighborsBase, ScoredByRow):
         -------
         self
         """
-        return self.fit_inputs(Inputs.of(X, y))
+        return self.fit_inputs(Inputs.of(X, y, packs_floats=True))
 
     def _load(self, inputs: Inputs) -> Dataset:
         return self._without_target(super()._load(inputs))
@@ -385,6 +386,7 @@ def _mean_distances(answered: Answered, weight: str | None) -> pa.Table:
 
 class _KNeighborsPredictor(_NeighborsBase, Supervised):
     _rules: ClassVar[dict[str, rules.Rule]] = _NeighborsBase._rules | {"weights": rules.one_of("uniform", "distance")}
+    _packs_floats = True
     weights: str
 
     def __init__(
