@@ -6,7 +6,6 @@ pauses and kills a worker, so an extent is unmapped as soon as the last view fro
 caches its pages for as long as it has memory to spare.
 """
 
-import io
 import mmap
 import os
 import pickle
@@ -21,11 +20,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary, finalize, ref
 
-import cloudpickle
 import numpy as np
 import psutil
-import pyarrow as pa
 
+from dmlx.engine.pickling import pickle_compactly
 from dmlx.engine.process import fork_safe
 from dmlx.engine.thresholds import tuning
 
@@ -53,10 +51,8 @@ class DiskCopy:
             buffers.append(buffer.raw())
             return False
 
-        stream = io.BytesIO()
-        _CompactingPickler(stream, protocol=5, buffer_callback=is_in_band).dump(value)
-        is_short = stream.tell() < mmap.PAGESIZE
-        self._pickled = stream.getvalue() if is_short else _Extent.holding(stream.getbuffer(), folder)
+        pickled = pickle_compactly(value, is_in_band)
+        self._pickled = pickled if len(pickled) < mmap.PAGESIZE else _Extent.holding(memoryview(pickled), folder)
         self._extents = [_Extent.holding(buffer, folder) for buffer in buffers]
         buffers.clear()
 
@@ -101,15 +97,6 @@ def _is_in_memory(folder: str) -> bool:
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     path = Path(folder).resolve()
     return next((mounts[parent] for parent in (path, *path.parents) if parent in mounts), None) in ("tmpfs", "ramfs")
-
-
-class _CompactingPickler(cloudpickle.Pickler):
-    """Arrow would pickle a slice together with the whole array that it is a part of."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, pa.Array) and value.get_total_buffer_size() > 1.25 * value.nbytes:
-            return pa.concat_arrays([value]).__reduce__()
-        return super().reducer_override(value)
 
 
 class _File:

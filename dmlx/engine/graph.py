@@ -20,6 +20,7 @@ from dask.task_spec import Task as DaskTask
 
 from dmlx.engine import _dask_compat
 from dmlx.engine.context import backend
+from dmlx.engine.pickling import pickle_compactly
 from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.thresholds import tuning
 from dmlx.engine.versions import installation, require_same
@@ -149,11 +150,11 @@ def dump_frames(value: Any, in_band: bool = False) -> list[Any]:
 
     # cloudpickle is slower. Only functions and classes that another process cannot import need it.
     with suppress(pickle.PicklingError, AttributeError, TypeError):
-        pickled = pickle.dumps(value, protocol=5, buffer_callback=is_in_band)
+        pickled = pickle_compactly(value, is_in_band, importable_only=True)
         if b"__main__" not in pickled and not cloudpickle.list_registry_pickle_by_value():
             return [pickled, *buffers]
     buffers.clear()
-    return [cloudpickle.dumps(value, protocol=5, buffer_callback=is_in_band), *buffers]
+    return [pickle_compactly(value, is_in_band), *buffers]
 
 
 def load_frames(frames: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from dask.sizeof import sizeof
 from dask.utils import key_split
 
 from dmlx import engine
-from dmlx.engine.graph import dask_graph
+from dmlx.engine.graph import dask_graph, dump_frames, load_frames
 
 ROWS_PER_BLOCK = 50
 
@@ -61,3 +61,21 @@ def test_a_source_is_handed_on_before_the_next_is_made():
     stages = [key_split(key) for key in sorted(graph, key=order.get)]
     n_sources, n_chunks = (np.cumsum(np.array(stages) == name) for name in ("test-split", "test-send"))
     assert (n_sources - n_chunks / 12).max() <= 2
+
+
+def test_slices_travel_without_the_rest_of_their_arrays():
+    rows = pa.table({"x": np.arange(100_000), "text": np.arange(100_000).astype(str)})
+    slices = pa.Table.from_batches(rows.to_batches(5000))
+    frames = dump_frames(slices)
+    assert sum(memoryview(frame).nbytes for frame in frames) < 1.1 * rows.nbytes
+    assert load_frames(frames) == rows
+
+
+def test_a_large_bucket_arrives_in_parts_and_in_order(tune):
+    tune(max_task_bytes=1000)
+    blocks = [engine.Addressed(numbers % 10 // 9, (numbers,)) for numbers in np.split(np.arange(1000), 10)]
+    shuffled = engine.Blocks.of(blocks).shuffle_rows("test", [range(2)], in_parts=True)
+    [[large, small]] = engine.compute(shuffled.map(list).per_partition("test"))
+    assert max(len(numbers) for (numbers,) in large) <= 200
+    assert np.concatenate([numbers for (numbers,) in large]).tolist() == [n for n in range(1000) if n % 10 != 9]
+    assert np.concatenate([numbers for (numbers,) in small]).tolist() == list(range(9, 1000, 10))
