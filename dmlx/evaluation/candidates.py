@@ -15,7 +15,7 @@ from dmlx.errors import ParameterError, suggestion
 from dmlx.evaluation.scorer import metrics_for
 from dmlx.evaluation.search_spaces import default_grid, default_space
 from dmlx.models.base import Estimator
-from dmlx.models.foreign.libraries import unlisted_parameters
+from dmlx.models.foreign.libraries import unfitted_copy, unlisted_parameters
 from dmlx.models.pipeline import as_estimator
 from dmlx.rules import NONE, Rule
 
@@ -139,7 +139,7 @@ def _check_names(estimator: Any, space: Any, argument: str) -> None:
 
 def with_params(estimator: Any, params: dict[str, Any]) -> Estimator:
     """Return an unfitted copy of `estimator` with these parameters."""
-    return as_estimator(clone(estimator).set_params(**clone(params, safe=False)))
+    return as_estimator(unfitted_copy(estimator).set_params(**clone(params, safe=False)))
 
 
 def by_loss(estimator: Any, settings: list[dict[str, Any]]) -> dict[str, Estimator]:

@@ -23,7 +23,7 @@ from dmlx.evaluation.bootstrap.scores import sorted_scores, summed_scores
 from dmlx.evaluation.bootstrap.sums import MAX_SUMS, SummandBlock, Summands, resampled_sums
 from dmlx.evaluation.custom_scores import function_scores
 from dmlx.metrics import threshold_curves
-from dmlx.metrics.catalogue import PINBALL_LOSSES, Scored, metric_named, pinball_name
+from dmlx.metrics.catalogue import PINBALL_LOSSES, Scored, is_metric, metric_named, pinball_name
 from dmlx.metrics.custom import MetricFunction, named_metrics
 from dmlx.metrics.measure import (
     Measurement,
@@ -192,7 +192,8 @@ def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tupl
     if not is_scorable(model):
         raise DmlxError(f"A {type(model).__name__} predicts nothing, so it has no score.")
     model = model.delegate()
-    named = None if scoring is None else named_metrics(scoring, getattr(model, "has_probabilities", False))
+    is_built_in = bool if isinstance(model, ScoredByUnit) else is_metric  # such a model checks every name itself
+    named = None if scoring is None else named_metrics(scoring, getattr(model, "has_probabilities", False), is_built_in)
     if isinstance(model, ScoredByUnit):
         metrics = model.default_metrics if named is None else named
         if not metrics:

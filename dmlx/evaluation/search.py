@@ -42,6 +42,7 @@ from dmlx.metrics.custom import MetricFunction
 from dmlx.models.base import Estimator, Regressor
 from dmlx.models.ensemble.out_of_fold import CV, inputs_for_fit
 from dmlx.models.foreign.adapter import ForeignModel
+from dmlx.models.foreign.libraries import unfitted_copy
 from dmlx.models.nesting import Work, work_of
 from dmlx.models.pipeline import as_estimator, as_given
 from dmlx.plots.specs import ChartSpec, Facts, Listing
@@ -355,7 +356,7 @@ class Search(Estimator):
         if "best_estimator_" in vars(self) and vars(self).get("_adapter"):
             return self._adapter
         return as_estimator(
-            self.best_estimator_ if "best_estimator_" in vars(self) else clone(self.estimator)
+            self.best_estimator_ if "best_estimator_" in vars(self) else unfitted_copy(self.estimator)
         ).delegate()
 
     def _best(self) -> Any:
@@ -392,7 +393,9 @@ class Search(Estimator):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._best(), name)
+        best = self._best()
+        is_the_librarys = isinstance(best, ForeignModel) and not name.startswith("_") and not hasattr(best, name)
+        return getattr(self.best_estimator_ if is_the_librarys else best, name)
 
     def __sklearn_tags__(self) -> Any:
         return get_tags(self.delegate())

@@ -297,6 +297,7 @@ def arguments_for(metric: str) -> type[NumericArguments]:
         "errors": NumericArguments,
         "squares": NumericArguments,
         "signed_errors": NumericArguments,
+        "relative_error": NumericArguments,
         "confusion": LabelArguments,
         "score_counts": ScoreArguments,
     }

@@ -45,7 +45,11 @@ class MetricFunction(str):
             predicted = classes[predicted]
         if _is_scorer(self.function):
             kind = _StoredRegressor if classes is None else _StoredClassifier
-            result = self.function(kind(predicted, scores, classes, self.has_probabilities), None, truth, **options)
+            try:
+                result = self.function(kind(predicted, scores, classes, self.has_probabilities), None, truth, **options)
+            except (AttributeError, TypeError, ValueError) as error:
+                reason = str(error).replace(kind.__name__, "The model's stored output")
+                raise DmlxError(f"The scorer {self!r} cannot score this model: {reason}") from error
         else:
             result = self.function(truth, _one_for_two(scores) if self._takes_scores(scores) else predicted, **options)
         if np.ndim(result) or np.asarray(result).dtype.kind not in "biuf":
@@ -59,7 +63,8 @@ class MetricFunction(str):
         """Return whether perfect predictions get a higher value than wrong ones. A scorer's always do."""
         if _is_scorer(self.function):
             return True
-        wrong = 2 * np.abs(truth) + 1 if classes is None else (truth + 1) % len(classes)
+        # Wrong numbers are positive, too large, and in the opposite order.
+        wrong = 3 * np.abs(truth).max() + 1 - truth if classes is None else (truth + 1) % len(classes)
         values = []
         for predicted in (truth, wrong):
             scores = None if classes is None else np.eye(len(classes))[predicted]
@@ -76,8 +81,11 @@ class MetricFunction(str):
         return values[0] > values[1]
 
 
-def named_metrics(scoring: Any, has_probabilities: bool) -> list[Any]:
-    """Return `scoring` as a list of names. A function becomes a `MetricFunction`, named by its key or by itself."""
+def named_metrics(scoring: Any, has_probabilities: bool, is_built_in: Callable[[str], bool]) -> list[Any]:
+    """Return `scoring` as a list of names. A function becomes a `MetricFunction`, named by its key or by itself.
+
+    So does a name that is not built in, but is that of one of scikit-learn's scorers.
+    """
     if isinstance(scoring, Mapping):
         pairs: Iterable[tuple[str | None, Any]] = scoring.items()
     elif isinstance(scoring, list | tuple):
@@ -89,8 +97,12 @@ def named_metrics(scoring: Any, has_probabilities: bool) -> list[Any]:
     taken = {entry for _, entry in pairs if isinstance(entry, str)}
     names = []
     for key, entry in pairs:
-        if isinstance(entry, str) and key not in (None, entry):
-            entry = _scikit_learn_scorer(entry)
+        is_renamed = isinstance(entry, str) and key not in (None, entry)
+        if is_renamed or (isinstance(entry, str) and not is_built_in(entry)):
+            key = key or entry
+            entry = _scikit_learn_scorer(entry) or entry
+        if is_renamed and isinstance(entry, str):
+            raise DmlxError(f"A dict in scoring can rename only scikit-learn's scorers, and {entry!r} is none.")
         if callable(entry):
             name = _name_of(entry) if key is None else str(key)
             while key is None and name in taken:
@@ -101,12 +113,10 @@ def named_metrics(scoring: Any, has_probabilities: bool) -> list[Any]:
     return names
 
 
-def _scikit_learn_scorer(name: str) -> Callable[..., Any]:
+def _scikit_learn_scorer(name: str) -> Callable[..., Any] | None:
     from sklearn.metrics import get_scorer, get_scorer_names
 
-    if name not in get_scorer_names():
-        raise DmlxError(f"A dict in scoring can rename only scikit-learn's scorers, so {name!r} must be its own key.")
-    return get_scorer(name)
+    return get_scorer(name) if name in get_scorer_names() else None
 
 
 def _is_scorer(function: Any) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn import compose, ensemble, impute, linear_model, metrics, model_selection, preprocessing, svm
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -76,7 +77,8 @@ def test_boosting_libraries_take_raw_tables(library, cluster, tune, tmp_path, mo
     city = RAW.city.fillna("<missing>") if library == "catboost" else RAW.city.astype("category")
     prepared = (RAW.assign(city=city, day=day.astype("int64") / 1e6), LABEL == "yes")
     theirs = kind(**params, **declared.get(library, {}))
-    dmlx.cross_validate(kind(**params), raw, LABEL, cv=2, n_resamples=0)
+    odd = raw.assign(code=[b"\xff", b"a"] * 200, size=pd.Categorical(RAW.a.round()), void=pd.array([None] * 400, "str"))
+    dmlx.cross_validate(kind(**params), odd, LABEL, cv=2, n_resamples=0)
     assert not list(tmp_path.iterdir())
     tune(max_small_job_cells=0)
     result = assert_same_scores(kind(**params), raw, LABEL, ["accuracy", "neg_log_loss"], theirs=theirs, rows=prepared)
@@ -85,6 +87,17 @@ def test_boosting_libraries_take_raw_tables(library, cluster, tune, tmp_path, mo
     assert dmlx.evaluate(fitted, *prepared, n_resamples=0).estimates["accuracy"] == fitted.score(*prepared)
     search = dmlx.GridSearchCV(kind(**params), {"max_depth": [1, 3]}, cv=2, n_resamples=0).fit(X, LABEL == "yes")
     assert_allclose(search.predict_proba(X), search.best_estimator_.predict_proba(X))
+
+
+def test_a_sparse_matrix_stays_sparse():
+    matrix = sparse.random(400, 2000, 0.01, "csr", random_state=0)
+    model = make_pipeline(
+        preprocessing.FunctionTransformer(sparse.csr_matrix.sqrt, accept_sparse=True), svm.LinearSVC()
+    )
+    labels = np.digitize(AMOUNT, [11, 12])
+    result = assert_same_scores(model, matrix, labels, ["accuracy", "top_k_accuracy"])
+    fitted = result.estimators[0]
+    assert dmlx.evaluate(fitted, matrix, labels, n_resamples=0).estimates["accuracy"] == fitted.score(matrix, labels)
 
 
 def test_weights_reach_the_last_step_and_the_metric():

@@ -104,6 +104,9 @@ def test_mape_equals_scikit_learns_and_is_plotted_by_date():
         expected = [module.mean_absolute_percentage_error(f.y, f.prediction, sample_weight=f.w) for _, f in folds]
         assert_allclose(result.scores["mape"], expected)
     assert result.summary.loc["mape", ["low", "mean", "high"]].is_monotonic_increasing
+    interval = dmlx.bootstrap(result.predictions, dmlx.stats.metric("mape", "y", "prediction"), n_resamples=5)
+    rows = result.predictions
+    assert interval.estimate == pytest.approx(metrics.mean_absolute_percentage_error(rows.y, rows.prediction))
     dates, scores, low, high = result.report_items()[0].curves[""]
     assert_array_equal(dates, np.array(["2024-03-11", "2024-03-21", "2024-03-31"], "M8[us]"))
     assert (low < scores).all() and (scores < high).all()

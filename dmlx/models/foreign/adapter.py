@@ -3,8 +3,8 @@
 It needs its rows in one piece. So one task gathers the rows that have weight, and fits it there on one thread. Rows
 that would not fit a worker are refused before any is moved. Predictions are made block by block, as any model's are.
 
-An estimator gets its columns in one of two forms. One that can read them gets a DataFrame, which `frames` describes.
-Any other gets a dense matrix, in which categories are one-hot.
+An estimator that can read the columns gets a DataFrame, which `frames` describes, or else the sparse matrix that the
+user gave. Any other gets a dense matrix, in which categories are one-hot.
 """
 
 import math
@@ -14,7 +14,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+from scipy.sparse import csr_matrix
 from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from dmlx import engine, rules
@@ -22,10 +24,13 @@ from dmlx.data.column_profile import ColumnProfile
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Dataset, Inputs, Roles, load_roles
 from dmlx.data.inputs import as_table
+from dmlx.data.matrices import MatrixReader
+from dmlx.data.matrix_source import is_stored_sparse, sparse_width
 from dmlx.data.pieces import without_dictionaries
 from dmlx.data.plan import Block
 from dmlx.data.profile import Weights
 from dmlx.data.schemas import categorical_names
+from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Regressor, Supervised
@@ -99,8 +104,11 @@ class ForeignModel(Supervised):
         bound = type(self)(self.estimator)
         bound.model_ = self.estimator
         bound.columns_ = list(map(_raw_column, schema))
+        bound._choose_sparse(inputs.table, schema)
         bound.has_names_ = inputs.has_names and not is_from_array
-        bound.format_ = FrameFormat.of(self.estimator, _marked(schema), schema.empty_table(), is_fitted=True)
+        bound.format_ = FrameFormat()
+        if not bound._stays_sparse:
+            bound.format_ = FrameFormat.of(self.estimator, _marked(schema), schema.empty_table(), is_fitted=True)
         return bound
 
     @property
@@ -111,6 +119,12 @@ class ForeignModel(Supervised):
     def _gets_codes(self) -> bool:
         """Whether the estimator knows its classes by their positions, and not by their labels."""
         return False
+
+    def _choose_sparse(self, table: Table, schema: pa.Schema) -> None:
+        """Keep a sparse matrix sparse if the estimator takes one. XGBoost, for one, reads its zeros differently."""
+        is_sparse = is_stored_sparse(table) and all(holds(kind) == "numbers" for kind in set(schema.types))
+        stays_sparse = is_sparse and get_tags(self.estimator).input_tags.sparse
+        vars(self).update(_reads_matrix=stays_sparse, _stays_sparse=stays_sparse)
 
     def _takes_frame(self, schema: pa.Schema) -> bool:
         estimator = self.estimator
@@ -125,9 +139,11 @@ class ForeignModel(Supervised):
         if inputs.shared_features is not None or not inputs.feature_names:
             return super()._load(inputs)
         schema = inputs.table.schema_of(inputs.feature_names)
+        self._choose_sparse(inputs.table, schema)
         row_bytes = max(inputs.table.plan.row_bytes(schema), 8 * len(schema))
+        row_bytes = 8 * sparse_width(len(schema)) if self._stays_sparse else row_bytes
         self._check_size(load_roles(inputs, self._target_use).weights, len(schema), row_bytes)
-        if self._takes_frame(schema):
+        if self._stays_sparse or self._takes_frame(schema):
             inputs = replace(inputs, shared_features=[ColumnProfile(_raw_column(entry), "ordered") for entry in schema])
         return super()._load(inputs)
 
@@ -136,18 +152,19 @@ class ForeignModel(Supervised):
 
     def _fit(self, data: Dataset) -> None:
         schema = data.table.schema_of(self.input_columns)
-        self.format_ = FrameFormat() if self._takes_frame(schema) else None
+        self.format_ = FrameFormat() if self._stays_sparse or self._takes_frame(schema) else None
         if self.format_ is None:
             allows_nan = libraries.takes_missing_values(self.estimator)
             self.fillers_ = np.array([np.nan if allows_nan else feature.moments.mean for feature in data.features])
         self.model_ = None
         if data.roles.classes is None or len(data.roles.classes) > 1:
-            self._check_size(data.weights, sum(self._widths), 8 * sum(self._widths))
+            self._check_size(data.weights, sum(self._widths), 8 * self._cells_per_row)
             if self._must_choose_validation_rows(data.roles):
                 validation.find_validating_step(self.estimator, self._count_rows(data.weights))
             time = [] if data.roles.time is None else [data.roles.time]
             names = list(dict.fromkeys([*data.column_names, *time]))
-            parts = data.table.blocks(names).per_partition("foreign-gather", _rows_with_weight, data.roles)
+            blocks = data.blocks() if self._stays_sparse else data.table.blocks(names)
+            parts = blocks.per_partition("foreign-gather", _rows_with_weight, data.roles)
             fit = engine.stage("foreign-fit")(
                 _fit_in_task, engine.broadcast("model", self), parts, data.roles, _marked(schema)
             )
@@ -177,6 +194,10 @@ class ForeignModel(Supervised):
         """How many of the estimator's features each column becomes."""
         return [1 if column.levels is None or self.format_ else len(column.levels) for column in self.columns_]
 
+    @property
+    def _cells_per_row(self) -> int:
+        return sparse_width(len(self.columns_)) if self._stays_sparse else sum(self._widths)
+
     def _count_rows(self, weights: Weights) -> int:
         if self._weight_parameter is not None:
             return weights.n_positive
@@ -197,6 +218,9 @@ class ForeignModel(Supervised):
 
     def _features(self, rows: pa.Table, frame_format: FrameFormat | None) -> Any:
         """Return the estimator's input: a DataFrame, or else one-hot categories and numbers with `fillers_`."""
+        if self._stays_sparse:
+            matrix = MatrixReader(self.columns_).sparse(rows)
+            return csr_matrix((matrix.data, matrix.indices, matrix.indptr), matrix.shape, copy=True)  # int32 if it can
         if frame_format is not None:
             frame = frame_format.frame(rows.select(self.input_columns))
             if len(frame.columns) == 1 and libraries.reads_texts(self.estimator):
@@ -217,7 +241,7 @@ class ForeignModel(Supervised):
         return targets
 
     def _call(self, method: str, rows: pa.Table) -> np.ndarray:
-        size = max(1, _MAX_CELLS_PER_CALL // max(1, sum(self._widths)))
+        size = max(1, _MAX_CELLS_PER_CALL // max(1, self._cells_per_row))
         parts = (self._features(rows.slice(start, size), self.format_) for start in range(0, rows.num_rows, size))
         options = {"thread_count": 1} if libraries.library_of(self.model_) == "catboost" else {}
         with libraries.one_openmp_thread(self.model_):
@@ -251,7 +275,9 @@ def _fit_in_task(
         rows = rows.take(origins)
         weights = None
     model = libraries.copy_for_task(adapter.estimator)
-    frame_format = adapter.format_ and FrameFormat.of(model, marked, rows.select(adapter.input_columns))
+    frame_format = adapter.format_
+    if frame_format and not adapter._stays_sparse:
+        frame_format = FrameFormat.of(model, marked, rows.select(adapter.input_columns))
     libraries.declare_categories(model, list(frame_format.categories) if frame_format else [])
     X = adapter._features(rows, frame_format)
     y = adapter._estimator_targets(roles.targets(Block(0, rows)))
@@ -310,6 +336,9 @@ class ForeignClassifier(Classifier, ForeignModel):
             return self._call("predict_proba", rows).astype(np.float64)
         if n_classes == 2 and hasattr(self.model_, "decision_function"):
             return np.outer(self._call("decision_function", rows), [-1.0, 1.0])
+        has_pairwise_scores = getattr(libraries.final_step(self.model_), "decision_function_shape", None) == "ovo"
+        if hasattr(self.model_, "decision_function") and not (self.is_member or has_pairwise_scores):
+            return self._call("decision_function", rows).astype(np.float64)
         return np.eye(n_classes)[self._predicted_positions(rows)]
 
     def _logits(self, rows: pa.Table) -> np.ndarray | None:

@@ -51,6 +51,7 @@ class FrameFormat:
                 is_changed = bool(numbers.isna().to_numpy().any())
             names = []
         categories = {name: None if is_fitted else frame[name].astype("category").cat.categories for name in names}
+        is_changed |= bool(library) and not is_fitted and not all(map(_are_plain, categories.values()))
         return cls(library, categories, fillers, is_changed)
 
     def frame(self, rows: pa.Table) -> pd.DataFrame:
@@ -65,10 +66,16 @@ class FrameFormat:
             elif categories is None or not self.library:
                 frame[name] = frame[name].astype("category")
             else:
-                frame[name] = pd.Categorical.from_codes(categories.get_indexer(frame[name]), categories)
+                labels = categories if _are_plain(categories) else pd.RangeIndex(1 + len(categories))
+                frame[name] = pd.Categorical.from_codes(categories.get_indexer(frame[name]), labels)
         if self.fillers and frame.isna().to_numpy().any():
             frame = frame.fillna(self.fillers)
         return frame.set_axis(_safe_names(self.library, frame.columns), axis=1)
+
+
+def _are_plain(categories: Any) -> bool:
+    """Return whether LightGBM and XGBoost can store these categories. Any others are numbered."""
+    return len(categories) > 0 and categories.inferred_type in ("string", "integer")
 
 
 def _plain_frame(rows: pa.Table) -> pd.DataFrame:

@@ -146,9 +146,9 @@ def test_a_pipeline_that_ends_in_a_search_stands_for_the_best_model():
     assert is_classifier(as_estimator(pipeline(search)).delegate())
 
 
-def test_foreign_steps_are_refused_by_name(tmp_path):
+def test_foreign_steps_are_neither_saved_nor_exported(tmp_path):
     X, y = np.arange(20.0).reshape(10, 2), np.arange(10.0)
     mixed = make_pipeline(preprocessing.MinMaxScaler(), dmlx.LinearRegression()).fit(X, y)
-    for use in (as_estimator, lambda model: dmlx.save(model, tmp_path / "m"), lambda model: dmlx.predict(model, X)):
-        with pytest.raises(dmlx.DmlxError, match="'minmaxscaler'"):
+    for use in (dmlx.to_onnx, lambda model: dmlx.save(model, tmp_path / "m"), lambda model: dmlx.predict(model, X)):
+        with pytest.raises(dmlx.DmlxError, match=r"sklearn.*MinMaxScaler"):
             use(mixed)
