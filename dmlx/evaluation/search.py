@@ -277,7 +277,7 @@ class Search(Estimator):
     def _ranked_by(self) -> str:
         if not isinstance(self.refit, str):
             return self._metrics[0]
-        functions = {name: name for name in self._metrics if isinstance(name, MetricFunction)}
+        functions: dict[str, str] = {name: name for name in self._metrics if isinstance(name, MetricFunction)}
         if self.refit in functions:
             return functions[self.refit]
         # A pinball loss that names no level has that of the candidates.

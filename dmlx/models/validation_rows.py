@@ -40,7 +40,10 @@ def splitter_within(inputs: Inputs, cv: Any, seed: int | None, *, by_class: bool
         in_time.n_splits = min(int(cv), n_times - 1)  # an early fold may span only a few times
         return in_time
     if isinstance(cv, TimeSeriesSplit):
-        inherited = {"column": inputs.time if cv.column is None else cv.column, "gap": cv.gap or inputs.gap}
+        inherited: dict[str, Any] = {
+            "column": inputs.time if cv.column is None else cv.column,
+            "gap": cv.gap or inputs.gap,
+        }
         return type(cv)(**vars(cv) | inherited) if inputs.in_time else cv
     if isinstance(cv, model_selection.LeaveOneOut):
         cv = LeaveOneOut()

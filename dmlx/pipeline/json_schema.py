@@ -28,7 +28,7 @@ def _ref(name: str) -> Schema:
 
 # The parameters that hold a mapping with a `type`.
 _OPTIONAL_MODEL = {"anyOf": [_ref("Model"), {"type": "null"}]}
-_NESTED = {
+_NESTED: dict[str, Schema] = {
     "estimator": _OPTIONAL_MODEL,
     "regressor": _OPTIONAL_MODEL,
     "final_estimator": _OPTIONAL_MODEL,

@@ -161,7 +161,7 @@ class TimeSeriesSplit(Splitter):
                 fold_column,
                 fold,
                 hidden,
-                training=(period_column, *periods[fold, :2].tolist()),
+                training=(period_column, int(periods[fold, 0]), int(periods[fold, 1])),
                 period=FoldPeriod(*ends[fold], *sizes[fold].tolist()),
             )
             for fold in range(len(ranks))

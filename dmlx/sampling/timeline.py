@@ -124,7 +124,7 @@ class _ColumnTimeline(Timeline):
                 return cells
             dividing = engine.Reduction("time-sketch", _sketch_ranges, _merge_ranges)
             parts = self.table.blocks([self._column.name]).aggregate(dividing, self._column, low[wide], high[wide])
-            merged = {
+            merged: dict[str, Any] = {
                 name: np.concatenate([np.delete(getattr(self._cells, name), wide), *(getattr(p, name) for p in parts)])
                 for name in ("low", "high", "weight")
             }

@@ -124,7 +124,7 @@ class ForeignModel(Supervised):
         """Keep a sparse matrix sparse if the estimator takes one. XGBoost, for one, reads its zeros differently."""
         is_sparse = is_stored_sparse(table) and all(holds(kind) == "numbers" for kind in set(schema.types))
         stays_sparse = is_sparse and get_tags(self.estimator).input_tags.sparse
-        vars(self).update(_reads_matrix=stays_sparse, _stays_sparse=stays_sparse)
+        self.__dict__.update(_reads_matrix=stays_sparse, _stays_sparse=stays_sparse)
 
     def _takes_frame(self, schema: pa.Schema) -> bool:
         estimator = self.estimator

@@ -61,7 +61,9 @@ class FrameFormat:
             if holds(entry.type) not in ("numbers", "text") and entry.name not in self.categories:
                 frame[entry.name] = Column.of(entry).numbers(rows)
         for name, categories in self.categories.items():
-            if self.library == "catboost":
+            if self.library == "catboost" and categories is not None and not _are_plain(categories):
+                frame[name] = categories.get_indexer(frame[name])
+            elif self.library == "catboost":
                 frame[name] = rows[name].cast(pa.string()).fill_null(_MISSING_CATEGORY).to_pandas().astype(object)
             elif categories is None or not self.library:
                 frame[name] = frame[name].astype("category")
@@ -74,7 +76,7 @@ class FrameFormat:
 
 
 def _are_plain(categories: Any) -> bool:
-    """Return whether LightGBM and XGBoost can store these categories. Any others are numbered."""
+    """Return whether the boosting libraries can store these categories. Any others are numbered."""
     return len(categories) > 0 and categories.inferred_type in ("string", "integer")
 
 
