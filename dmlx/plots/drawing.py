@@ -166,8 +166,8 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
 
 def _label_dates(axes: Axes, times: np.ndarray) -> None:
     """Put ticks at a few of the times themselves, and write them only as finely as it takes to tell them apart."""
-    units: Any = ("D", "m", "s")
-    unit = next((unit for unit in units if len(np.unique(times.astype(f"M8[{unit}]"))) == len(times)), "ms")
+    units = ("D", "m", "s")
+    unit: Any = next((unit for unit in units if len(np.unique(times.astype(f"M8[{unit}]"))) == len(times)), "ms")
     ticks = times[:: -(-len(times) // (4 if unit == "D" else 2))]
     axes.set_xticks(ticks, [text.replace("T", " ") for text in np.datetime_as_string(ticks, unit)], size=9)
 
