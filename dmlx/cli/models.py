@@ -1,5 +1,6 @@
 """The commands that use a saved model: ``inspect``, ``predict``, ``recommend`` and ``export``."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -233,6 +234,9 @@ def recommend(
     user: Annotated[list[str] | None, typer.Option(help="A user's id. Repeat it for more.", metavar="ID")] = None,
     users: Annotated[str | None, typer.Option(help="Data whose user column lists the users.", metavar="DATA")] = None,
     n: Annotated[int, typer.Option("-n", min=1, help="How many items to list for each user.", metavar="N")] = 10,
+    items: Annotated[
+        str | None, typer.Option(help="Data whose item column lists the only items to recommend.", metavar="DATA")
+    ] = None,
     include_seen: Annotated[
         bool, typer.Option("--include-seen", help="Allow items that the user had in the training data.")
     ] = False,
@@ -270,8 +274,11 @@ def recommend(
             user_ids = _derived(_raw_ids(user, derives, sources), derives, fitted.user)
         else:
             user_ids = _typed(user, fitted.users_.values.type) if user else table
+        item_derives, _ = _derives_of(fitted.item, transformers)
+        allowed = _derived(open_data(items, format, csv_options, None), item_derives, fitted.item) if items else None
+        make_lists = partial(fitted.recommend, user_ids, n, items=allowed, exclude_seen=not include_seen)
         if out is None:
-            frame = _printable(fitted.recommend(user_ids, n, exclude_seen=not include_seen).to_arrow())
+            frame = _printable(make_lists().to_arrow())
             if as_json:
                 terminal.print_json(frame.to_dict("records"))
             else:
@@ -282,7 +289,7 @@ def recommend(
         else:
             table.as_outputs_for(table).check_target(out, overwrite)
         with on_cluster(scheduler, workers, threads, memory_limit, name="recommend", reading=table, out=out):
-            lists = fitted.recommend(user_ids, n, exclude_seen=not include_seen)
+            lists = make_lists()
             lists.to_parquet(out, overwrite=overwrite)
         _print_written(lists, out, as_json)
 

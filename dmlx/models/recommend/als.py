@@ -11,22 +11,24 @@ seldom wait for the driver. Between steps the factors return to the driver, wher
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from dmlx import engine, rules, simd
-from dmlx.data.records import has_form
+from dmlx.data.records import has_form, stored
 from dmlx.docstrings import fill_docstring
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.jit import kernel
 from dmlx.models.recommend.estimator import RECOMMENDER_TEXTS, Recommender
 from dmlx.models.recommend.least_squares import ALSParams, FixedSide, SolvedRows, fixed_side, solve_rows
 from dmlx.models.recommend.lists import Lists, TopScores, by_popularity
-from dmlx.models.recommend.ratings import Ratings, ShardedMatrix
+from dmlx.models.recommend.ratings import Ratings, RatingSummary, ShardedMatrix
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.recommend.validation import HeldOutRatings
 from dmlx.plots.specs import ChartSpec, Lines
 from dmlx.sampling.streams import stream_key, uniforms
 
@@ -34,6 +36,23 @@ _INITIAL_SCALE = 0.1
 _COLUMNS_PER_CHUNK = 1024
 _SECONDS_PER_TERM = 6e-10  # for one unknown and one rating, in a pass over both sides
 _FACTOR_COPIES = 6  # in a worker: solved, joined and in transit
+_RATINGS_PENALTY = 12.0  # for a table that is too small to test any
+_EVENTS_PENALTY = 20.0
+_PENALTY_PER_WEIGHT = 0.1
+# The penalties to try, as shares of the largest singular value of pure noise. At 1, noise yields no factors.
+_NOISE_SHARES = (1.0, 0.6, 0.35, 0.2, 0.12, 0.07, 0.04)
+_TRIAL_ROUNDS = 8
+_NEGLIGIBLE = 2.0**-30  # Factors times this change no score, but still have their cosines.
+
+
+@stored
+class Factors(NamedTuple):
+    """The factors and biases of both sides."""
+
+    users: np.ndarray  # float32 (users, factors)
+    user_biases: np.ndarray
+    items: np.ndarray
+    item_biases: np.ndarray
 
 
 @fill_docstring(**RECOMMENDER_TEXTS)
@@ -50,8 +69,11 @@ class ALSRecommender(Recommender):
         The number of factors of each user and item, up to 4,096.
     $id_columns
     regularization : float, optional
-        The penalty on the squared factors. The default is 12 for ratings, which are first scaled to variance 1, and 60
-        for implicit feedback. Tune it first: too high a value leaves only the biases.
+        The penalty on the squared factors. For ratings, which are first scaled to variance 1, trial fits choose the
+        default on held-out ones. For implicit feedback it is 20 plus a tenth of the user's or item's Σ alpha × amount.
+    rank_by : {"auto", "rating", "interest"}, default "auto"
+        What orders the lists of a model of ratings: the predicted rating, or how likely the user is to pick the item
+        and rate it well. "auto" takes the second if popularity clearly beats the first on held-out ratings.
     $bias_regularization
     $implicit
     alpha : float, default 3.0
@@ -69,6 +91,10 @@ class ALSRecommender(Recommender):
         The factors.
     user_biases_, item_biases_ : ndarray of shape (n_users,) and (n_items,)
         The biases.
+    regularization_ : float
+        The penalty that was used.
+    rank_by_ : {"rating", "interest"}
+        What orders the lists.
     loss_curve_ : ndarray of shape (max_iter,)
         The penalised squared error after each round.
     $attributes
@@ -85,6 +111,7 @@ class ALSRecommender(Recommender):
     _rules: ClassVar[dict[str, rules.Rule]] = Recommender._rules | {
         "n_factors": rules.whole(1, 4096),
         "regularization": rules.number(0, strict=True) | rules.NONE,
+        "rank_by": rules.one_of("auto", "rating", "interest"),
         "alpha": rules.number(0),
         "max_iter": rules.whole(1, 100_000),
         "cg_steps": rules.whole(1, 10_000),
@@ -93,10 +120,13 @@ class ALSRecommender(Recommender):
     _keeps_values = False
     n_factors: int
     regularization: float | None
+    rank_by: str
     alpha: float
     max_iter: int
     cg_steps: int
     random_state: int
+
+    event_factors_: Factors  # of who rated what; only if a model of ratings ranks by interest
 
     def __init__(
         self,
@@ -105,8 +135,10 @@ class ALSRecommender(Recommender):
         user: str = "user",
         item: str = "item",
         regularization: float | None = None,
+        rank_by: str = "auto",
         bias_regularization: float = 3.0,
         implicit: bool = False,
+        compress_amounts: bool = True,
         alpha: float = 3.0,
         max_iter: int = 15,
         cg_steps: int = 3,
@@ -124,42 +156,70 @@ class ALSRecommender(Recommender):
         n_passes = int(self.max_iter) * (int(self.cg_steps) + 1)
         return _SECONDS_PER_TERM * n_passes * n_unknowns * (float(rows_per_user.sum()) + n_gram_rows / 4)
 
-    def _learn(self, ratings: Ratings) -> None:
-        params = self._params(ratings)
-        key = stream_key(self.random_state, "als")
-        (state,) = engine.iterate(
-            "als-round",
-            _als_steps,
-            ratings,
-            params,
-            key,
-            self.max_iter,
-            total=self.max_iter,
-            count=_count_rounds,
-            keep_all=False,
+    def _choose_settings(self, held_out: Callable[[], HeldOutRatings | None], summary: RatingSummary) -> None:
+        if self.is_implicit_ and self.rank_by == "rating":
+            raise ParameterError("rank_by='rating' needs explicit ratings.", "rank_by")
+        self.regularization_ = self.regularization or (_EVENTS_PENALTY if self.is_implicit_ else _RATINGS_PENALTY)
+        self._needs_events = self.rank_by == "interest" and not self.is_implicit_
+        self._trusts_factors = True
+        is_open = self.regularization is None or self.rank_by == "auto"
+        if not is_open or (ratings := held_out()) is None:
+            return
+        counts = (summary.user_counts, summary.item_counts)
+        noise = sum(math.sqrt(np.square(rows, dtype=np.float64).sum() / rows.sum()) for rows in counts)
+        penalties = [self.regularization] if self.regularization else [share * noise for share in _NOISE_SHARES]
+        fit = partial(
+            ratings.fit, self, rank_by="rating", min_relevant=None, max_iter=min(self.max_iter, _TRIAL_ROUNDS)
         )
-        self.loss_curve_ = np.array(state.losses)
-        self.user_factors_, self.user_biases_ = _in_rating_units(state.users, params)
-        self.item_factors_, self.item_biases_ = _in_rating_units(state.items, params)
+        self.regularization_, trial, beats_biases = ratings.best(
+            (value, fit(regularization=value)) for value in penalties
+        )
+        self._trusts_factors = beats_biases or self.regularization is not None
+        self._needs_events |= self.rank_by == "auto" and ratings.prefers_popularity(trial)
+
+    def _learn(self, ratings: Ratings) -> None:
+        is_default = self.regularization is None
+        params = self._params(ratings, self.regularization_, self.is_implicit_, grows=self.is_implicit_ and is_default)
+        losses, factors = self._factorise(ratings, params)
+        self.loss_curve_ = np.array(losses)
+        if not vars(self).pop("_trusts_factors"):
+            users, items = (side * np.float32(_NEGLIGIBLE) for side in (factors.users, factors.items))
+            factors = Factors(users, self.baseline_.users, items, self.baseline_.items)
+        self.user_factors_, self.user_biases_, self.item_factors_, self.item_biases_ = factors
+        if vars(self).pop("_needs_events"):
+            events = ratings.with_values(partial(_as_amounts, ratings.summary.range[0], ratings.summary.mean))
+            with engine.span("lists"):
+                _, self.event_factors_ = self._factorise(
+                    events, self._params(events, _EVENTS_PENALTY, True, grows=True)
+                )
         if ratings.matrix is None:
             counts = ratings.summary.user_counts
             self.seen_ = SpreadMatrix.of(ratings.by_user, counts, len(ratings.items), has_values=False)
         else:
             self.seen_ = ratings.matrix._replace(values=np.empty(0, np.float32))
 
-    def _params(self, ratings: Ratings) -> ALSParams:
+    def _factorise(self, ratings: Ratings, params: ALSParams) -> tuple[list[float], Factors]:
+        arguments = (ratings, params, stream_key(self.random_state, "als"), self.max_iter)
+        (state,) = engine.iterate(
+            "als-round", _als_steps, *arguments, total=self.max_iter, count=_count_rounds, keep_all=False
+        )
+        return state.losses, Factors(*_in_rating_units(state.users, params), *_in_rating_units(state.items, params))
+
+    def _params(self, ratings: Ratings, penalty: float, is_implicit: bool, *, grows: bool) -> ALSParams:
+        """With `grows`, the penalty rises with a row's weight, so that the factors do not memorise popular items."""
         n_factors = int(self.n_factors)
         width = math.ceil((n_factors + 1) / simd.WIDTH) * simd.WIDTH
-        penalties = np.full(width, self.regularization or (60.0 if self.is_implicit_ else 12.0), np.float32)
+        penalties = np.full(width, penalty, np.float32)
         penalties[n_factors] = self.bias_regularization
         return ALSParams(
             penalties,
             n_factors,
-            is_implicit=self.is_implicit_,
+            is_implicit=is_implicit,
             alpha=float(self.alpha),
             mean=self.baseline_.mean,
-            scale=1.0 if self.is_implicit_ else ratings.summary.std or 1.0,
+            scale=1.0 if is_implicit else ratings.summary.std or 1.0,
             cg_steps=int(self.cg_steps),
+            penalty_per_weight=_PENALTY_PER_WEIGHT if grows else 0.0,
         )
 
     def _check_state(self) -> None:
@@ -167,6 +227,8 @@ class ALSRecommender(Recommender):
         sides = (
             (len(self.users_), self.user_factors_, self.user_biases_),
             (len(self.items_), self.item_factors_, self.item_biases_),
+            (len(self.users_), *self._list_factors[:2]),
+            (len(self.items_), *self._list_factors[2:]),
         )
         for n_ids, factors, biases in sides:
             if not has_form(factors, np.float32, n_ids, self.n_factors) or not has_form(biases, np.float64, n_ids):
@@ -183,13 +245,28 @@ class ALSRecommender(Recommender):
         return scores
 
     def _row_scorer(self) -> Callable[[np.ndarray], np.ndarray]:
-        columns = np.ascontiguousarray(self.item_factors_.T)
-        return _FactorScorer(self.baseline_.mean, self.user_factors_, self.user_biases_, columns, self.item_biases_)
+        users, user_biases, items, item_biases = self._list_factors
+        offset = self.baseline_.mean if self._lists_by_rating else 0.0
+        return _FactorScorer(offset, users, user_biases, np.ascontiguousarray(items.T), item_biases)
+
+    @property
+    def _list_factors(self) -> Factors:
+        own = Factors(self.user_factors_, self.user_biases_, self.item_factors_, self.item_biases_)
+        return vars(self).get("event_factors_", own)
+
+    @property
+    def _lists_by_rating(self) -> bool:
+        return not self.is_implicit_ and "event_factors_" not in vars(self)
+
+    @property
+    def rank_by_(self) -> str:
+        """What orders the lists: "rating" or "interest"."""
+        return "rating" if self._lists_by_rating else "interest"
 
     def _similar(self, role: str) -> Callable[[np.ndarray, int], Lists]:
-        """Similarity is the cosine of the factors."""
+        """Similarity is the cosine of the factors that make the lists."""
         is_user = role == "user"
-        factors = self.user_factors_ if is_user else self.item_factors_
+        factors = self._list_factors.users if is_user else self._list_factors.items
         n_ids = len(factors)
         lengths = np.linalg.norm(factors.astype(np.float64), axis=1, keepdims=True)
         directions = (factors / np.where(lengths > 0, lengths, 1)).astype(np.float32)
@@ -224,10 +301,15 @@ def _als_steps(
     for n_done in range(_count_rounds(finished), max_iter, rounds_per_step):
         state = _run_rounds(ratings, params, key, state, min(rounds_per_step, max_iter - n_done))
         if not np.isfinite(state.losses).all():
-            raise DmlxError("The factors overflowed. Lower alpha, or compress the amounts, as with ln(1 + amount).")
+            raise DmlxError("The factors overflowed. Lower alpha, or set compress_amounts=True.")
         for number, loss in enumerate(state.losses[n_done:], n_done + 1):
             engine.report_point("training loss", number, loss)
         yield state
+
+
+def _as_amounts(low: float, mean: float, ratings: np.ndarray) -> np.ndarray:
+    """Return amounts that are 0 for the lowest rating, and 1 for the mean one."""
+    return np.minimum((ratings - low) / (mean - low), 2.0) if mean > low else np.ones(len(ratings))
 
 
 def _count_rounds(finished: list[_ALSState]) -> int:
@@ -266,12 +348,12 @@ def _initial_rows(shard: Sparse, first: int, params: ALSParams, key: int | None)
         n_factors = params.n_factors
         draws = uniforms(key, first * n_factors, (first + shard.n_rows) * n_factors).reshape(-1, n_factors)
         unknowns[:, :n_factors] = _INITIAL_SCALE * (2 * draws - 1)
-    return SolvedRows(unknowns, np.zeros(shard.n_rows))
+    return SolvedRows(unknowns, np.empty(0), np.empty(0))
 
 
 def _send_to_shards(unknowns: np.ndarray, shards: ShardedMatrix) -> list[engine.Task]:
     by_shard = (unknowns[start:stop] for start, stop in pairwise(shards.edges))
-    return [engine.broadcast("als-factors", SolvedRows(rows, np.empty(0))) for rows in by_shard]
+    return [engine.broadcast("als-factors", SolvedRows(rows, np.empty(0), np.empty(0))) for rows in by_shard]
 
 
 def _fix(shards: list[SolvedRows], params: ALSParams) -> _HiddenSize:
@@ -285,8 +367,8 @@ def _solve_side(
     return [make(_solve_shard, shard, rows, fixed, params) for shard, rows in zip(shards.tasks, previous, strict=True)]
 
 
-def _solve_shard(stored: Sequence[Sparse], previous: SolvedRows, fixed: _HiddenSize, params: ALSParams) -> SolvedRows:
-    return solve_rows(stored[0], previous, fixed.side, params)
+def _solve_shard(shards: Sequence[Sparse], previous: SolvedRows, fixed: _HiddenSize, params: ALSParams) -> SolvedRows:
+    return solve_rows(shards[0], previous, fixed.side, params)
 
 
 def _objective(shards: list[SolvedRows], fixed: _HiddenSize) -> float:

@@ -53,6 +53,7 @@ from dmlx.models.recommend.ratings import (
     Biases,
     RatingColumns,
     Ratings,
+    RatingSummary,
     find_ids,
     fit_biases,
     load_ratings,
@@ -62,6 +63,7 @@ from dmlx.models.recommend.ratings import (
 )
 from dmlx.models.recommend.seen import SpreadMatrix, StoredRows
 from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.recommend.validation import HeldOutRatings
 from dmlx.plots.specs import ChartSpec, Facts
 
 MAX_LIST_LENGTH = 10_000_000  # of recommendations or neighbours
@@ -82,6 +84,9 @@ RECOMMENDER_TEXTS = {
     "implicit": """
         implicit : bool, default False
             Whether `y` holds amounts of use, such as plays, instead of ratings. A fit without `y` is always implicit.
+        compress_amounts : bool, default True
+            Whether to take log₂(1 + amount / the amounts' geometric mean), so that their unit and a few huge ones do
+            not matter. Amounts of which the largest is from 1 to 20 are always taken as they are.
         """,
     "min_relevant": """
         min_relevant : float, optional
@@ -110,6 +115,7 @@ class Recommender(ScoredByUnit):
         "user": _COLUMN_NAME,
         "item": _COLUMN_NAME,
         "implicit": rules.BOOLEAN,
+        "compress_amounts": rules.BOOLEAN,
         "bias_regularization": rules.number(0),
         "min_relevant": rules.Rule("a number", rules.number(-1e300).accepts) | rules.NONE,
     }
@@ -121,6 +127,7 @@ class Recommender(ScoredByUnit):
     user: str
     item: str
     implicit: bool
+    compress_amounts: bool
     bias_regularization: float
     min_relevant: float | None
 
@@ -174,7 +181,7 @@ class Recommender(ScoredByUnit):
         return to_dask_array(scored.blocks().map(_first_column), len(scored), 1, np.empty(0), "predict")
 
     @fill_docstring(**RECOMMENDER_TEXTS)
-    def recommend(self, users: Any = None, n: int = 10, *, exclude_seen: bool = True) -> Table:
+    def recommend(self, users: Any = None, n: int = 10, *, items: Any = None, exclude_seen: bool = True) -> Table:
         """Return the best items for each user. Ties go to the more popular item.
 
         Parameters
@@ -182,23 +189,26 @@ class Recommender(ScoredByUnit):
         users : id, sequence of ids or table, optional
             The users, or a table with the user column. The default is all known users.
         $n
+        items : id, sequence of ids or table, optional
+            The only items that may be listed, such as those in stock. Those that the model does not know are skipped.
         exclude_seen : bool, default True
             Whether to leave out the items that the user had in the training data.
 
         Returns
         -------
         Table
-            The columns user, item, score and rank. The scores are not clipped to the range of the ratings.
+            The user column, the item column, score and rank. The scores are not clipped to the range of the ratings.
         """
         check_is_fitted(self)
         rules.BOOLEAN.check("exclude_seen", exclude_seen)
+        allowed = None if items is None else self._allowed_items(items)
         model = self.frozen_copy()  # the lists may be computed again after a later fit
         if self._is_spread:
-            make_maker = methodcaller("_list_maker", exclude_seen)
+            make_maker = methodcaller("_list_maker", exclude_seen, allowed)
             make_lists = partial(lists_on_workers, partial(model._zip_with_models, make_maker, attrgetter("codes")))
         else:
-            make_lists = partial(lists_from, model._list_maker(exclude_seen))
-        return self._lists(make_lists, users, ListFormat(self.items_, n, ("user", "item")))
+            make_lists = partial(lists_from, model._list_maker(exclude_seen, allowed))
+        return self._lists(make_lists, "user", users, ListFormat(self.items_, n, (self.user, self.item)))
 
     @fill_docstring(**RECOMMENDER_TEXTS)
     def similar_items(self, items: Any = None, n: int = 10) -> Table:
@@ -213,12 +223,13 @@ class Recommender(ScoredByUnit):
         Returns
         -------
         Table
-            The columns item, similar_item, score and rank.
+            The item column, the same name after "similar_", score and rank.
         """
         check_is_fitted(self)
         similar = self.frozen_copy()._similar("item")
         maker = ListMaker(similar, np.zeros(len(self.items_)), by_popularity(self.item_counts_))
-        return self._lists(partial(lists_from, maker), items, ListFormat(self.items_, n, ("item", "similar_item")))
+        form = ListFormat(self.items_, n, (self.item, f"similar_{self.item}"))
+        return self._lists(partial(lists_from, maker), "item", items, form)
 
     @fill_docstring(**RECOMMENDER_TEXTS)
     def similar_users(self, users: Any = None, n: int = 10) -> Table:
@@ -233,12 +244,13 @@ class Recommender(ScoredByUnit):
         Returns
         -------
         Table
-            The columns user, similar_user, score and rank.
+            The user column, the same name after "similar_", score and rank.
         """
         check_is_fitted(self)
         similar = self.frozen_copy()._similar("user")
         maker = ListMaker(similar, np.zeros(len(self.users_)), by_popularity(np.diff(self.seen_.starts)))
-        return self._lists(partial(lists_from, maker), users, ListFormat(self.users_, n, ("user", "similar_user")))
+        form = ListFormat(self.users_, n, (self.user, f"similar_{self.user}"))
+        return self._lists(partial(lists_from, maker), "user", users, form)
 
     @property
     def user_ids_(self) -> np.ndarray:
@@ -312,6 +324,13 @@ class Recommender(ScoredByUnit):
         """Return roughly how long `_learn` takes on one core."""
         raise NotImplementedError
 
+    def _choose_settings(self, held_out: Callable[[], HeldOutRatings | None], summary: RatingSummary) -> None:
+        """Settle what the parameters leave open.
+
+        ``held_out()`` splits the table, or gives None if it is small or holds no explicit ratings.
+        """
+        raise NotImplementedError
+
     def _learn(self, ratings: Ratings) -> None:
         """Set the subclass's state, and `seen_`."""
         raise NotImplementedError
@@ -363,16 +382,18 @@ class Recommender(ScoredByUnit):
                 ratings = ratings_of_blocks(blocks, columns, ids)
             else:
                 ratings = load_ratings(data.table, columns, ids, len(data.table) <= engine.tuning.max_collected_ratings)
-            self._fit_ratings(ratings, columns)
+            self.is_implicit_ = columns.is_implicit
+            split = partial(HeldOutRatings.of, data.table, columns, ratings)
+            self._choose_settings(lambda: None if columns.is_implicit else split(), ratings.summary)
+            self._fit_ratings(ratings)
 
-    def _fit_ratings(self, ratings: Ratings, columns: RatingColumns) -> None:
-        self.is_implicit_ = columns.is_implicit
+    def _fit_ratings(self, ratings: Ratings) -> None:
         self.users_ = ratings.users
         self.items_ = ratings.items
         self.item_counts_ = ratings.summary.item_counts
         self.rating_range_ = ratings.summary.range
         self.baseline_ = zero_biases(ratings) if self.is_implicit_ else fit_biases(ratings, self.bias_regularization)
-        self._learn(ratings)
+        self._learn(ratings.compressed() if self.is_implicit_ and self.compress_amounts else ratings)
         # The parts of a spread matrix descend from the shards, and would keep them in memory.
         engine.release([*ratings.by_user.tasks, *ratings.by_item.tasks])
 
@@ -443,9 +464,10 @@ class Recommender(ScoredByUnit):
 
     def _fallback(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the baseline or, for implicit feedback, the share of the users who have the item."""
-        if self.is_implicit_:
-            return np.where(items == UNKNOWN, 0, self.item_counts_[items]) / len(self.users_)
-        return self.baseline_.predict(users, items)
+        return self._popularity(items) if self.is_implicit_ else self.baseline_.predict(users, items)
+
+    def _popularity(self, items: np.ndarray) -> np.ndarray:
+        return np.where(items == UNKNOWN, 0, self.item_counts_[items]) / len(self.users_)
 
     def _output_fields(self, classes: pa.Array | None = None) -> list[tuple[str, pa.DataType]]:
         return [("prediction", pa.float64())]
@@ -455,11 +477,24 @@ class Recommender(ScoredByUnit):
 
     # Lists
 
-    def _list_maker(self, exclude_seen: bool = True) -> ListMaker:
+    @property
+    def _lists_by_rating(self) -> bool:
+        return not self.is_implicit_
+
+    def _list_maker(self, exclude_seen: bool = True, allowed: np.ndarray | None = None) -> ListMaker:
         items = np.arange(len(self.items_))
         tie_order = by_popularity(self.item_counts_)
-        best = TopScores(self._row_scorer(), tie_order, self._seen if exclude_seen else None)
-        return ListMaker(best, self._fallback(np.full_like(items, UNKNOWN), items), tie_order)
+        best = TopScores(self._row_scorer(), tie_order, self._seen if exclude_seen else None, allowed)
+        unknown = np.full_like(items, UNKNOWN)
+        fallback = self._fallback(unknown, items) if self._lists_by_rating else self._popularity(items)
+        return ListMaker(best, fallback, tie_order if allowed is None else tie_order[allowed[tie_order]])
+
+    def _allowed_items(self, given: Any) -> np.ndarray:
+        """Return a mask over the known items."""
+        request, _ = self._request("item", given)
+        if len(request.ids) and (request.codes == UNKNOWN).all():
+            raise ParameterError(f"The model knows none of the items, such as {request.ids[0].as_py()!r}.", "items")
+        return np.isin(np.arange(len(self.items_)), request.codes)
 
     def _popularity_list_maker(self) -> ListMaker:
         counts = self.item_counts_.astype(np.float64)
@@ -471,17 +506,23 @@ class Recommender(ScoredByUnit):
         predictors = self._predict_codes, self._predict_baseline
         return scoring.ModelAndBaseline(self.users_, self.items_, self._seen, predictors, makers, self.min_relevant)
 
-    def _lists(self, make_lists: Callable[[ListRequest, ListFormat], Table], given: Any, form: ListFormat) -> Table:
-        """Return the lists for the ids that the caller has `given`, or for all known ones if that is None."""
-        rules.whole(1, MAX_LIST_LENGTH).check("n", form.n)
-        role = form.names[0]
+    def _request(self, role: str, given: Any) -> tuple[ListRequest, Table | None]:
+        """Return the "user" or "item" ids that the caller has `given`, or all known ones, and their table if any."""
         known = self.users_ if role == "user" else self.items_
-        given = with_types(as_table(given), {getattr(self, role): known.values.type}) if _is_table(given) else given
+        table = with_types(as_table(given), {getattr(self, role): known.values.type}) if _is_table(given) else None
+        given = given if table is None else table
         ids = known.values if given is None else _as_ids(given, getattr(self, role), role, known.values.type)
+        return ListRequest(ids, known.codes(Block(0, pa.table({role: ids})), role, role)), table
+
+    def _lists(
+        self, make_lists: Callable[[ListRequest, ListFormat], Table], role: str, given: Any, form: ListFormat
+    ) -> Table:
+        """Return the lists for the ids that the caller has `given`."""
+        rules.whole(1, MAX_LIST_LENGTH).check("n", form.n)
+        request, table = self._request(role, given)
         with engine.span(type(self).__name__):
-            codes = known.codes(Block(0, pa.table({role: ids})), role, role)
-            lists = make_lists(ListRequest(ids, codes), form._replace(n=int(form.n)))
-        return lists.as_outputs_for(given) if isinstance(given, Table) else lists
+            lists = make_lists(request, form._replace(n=int(form.n)))
+        return lists if table is None else lists.as_outputs_for(table)
 
 
 def _needs_ratings(metric: str) -> DmlxError:

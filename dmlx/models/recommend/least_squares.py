@@ -5,6 +5,7 @@ s = y·x + the column's bias, and it minimises
 
     Σ penalty x²  +  explicit: Σ_rated (rating − s)²      implicit: Σ_seen (1 + alpha amount)(1 − s)² + Σ_unseen s²
 
+A factor's penalty is a constant, plus `penalty_per_weight` times the row's Σ alpha amount.
 The sum over unseen columns comes from the Gram matrix of all y, less the seen ones. A few steps of conjugate gradients
 start from the row's last solution. Each costs 4 × factors operations a rating, in scratch space of a fixed size.
 """
@@ -35,6 +36,7 @@ class ALSParams(NamedTuple):
     mean: float  # ratings are solved for as (rating − mean) / scale
     scale: float
     cg_steps: int
+    penalty_per_weight: float
 
 
 class SolvedRows(NamedTuple):
@@ -42,6 +44,7 @@ class SolvedRows(NamedTuple):
 
     unknowns: np.ndarray  # float32 (rows, width)
     losses: np.ndarray  # float64 (rows,): each row's objective
+    penalties: np.ndarray  # float64 (rows,): the penalty's part of that
 
 
 class FixedSide(NamedTuple):
@@ -62,7 +65,7 @@ def fixed_side(shards: list[SolvedRows], params: ALSParams) -> FixedSide:
     n_rows, width = design.shape
     biases = design[:, params.n_factors].copy()
     squares = np.einsum("ij,ij->j", design, design).astype(np.float64)
-    penalty = float(squares @ params.penalties)
+    penalty = float(np.concatenate([shard.penalties for shard in shards]).sum())
     design[:, params.n_factors] = 1
     squares[params.n_factors] = n_rows
     gram = np.zeros((width, width))
@@ -83,9 +86,9 @@ def fixed_side(shards: list[SolvedRows], params: ALSParams) -> FixedSide:
 
 def solve_rows(shard: Sparse, previous: SolvedRows, fixed: FixedSide, params: ALSParams) -> SolvedRows:
     """Return the new solution for the rows of `shard`, starting from the `previous` one."""
-    solved = SolvedRows(previous.unknowns.copy(), np.empty(shard.n_rows))
+    solved = SolvedRows(previous.unknowns.copy(), np.empty(shard.n_rows), np.empty(shard.n_rows))
     width = len(params.penalties)
-    scratch = np.empty((5, max(width, _CHUNK_ENTRIES)), np.float32)
+    scratch = np.empty((6, max(width, _CHUNK_ENTRIES)), np.float32)
     _solve_rows(shard, fixed, params, np.arange(width, dtype=np.int32), scratch, solved)
     return solved
 
@@ -100,11 +103,12 @@ def _solve_rows(
     direction = scratch[1, :width]
     product = scratch[2, :width]
     preconditioner = scratch[3, :width]
+    penalties = scratch[5, :width]
     for row in range(len(solved.losses)):
         x = solved.unknowns[row]
         columns, values = row_of(shard, row)
-        loss = _multiply(columns, values, fixed, params, terms, x, True, scratch[4], gradient)
-        _fill_preconditioner(values, fixed, params, preconditioner)
+        _fill_diagonals(values, fixed, params, penalties, preconditioner)
+        loss = _multiply(columns, values, fixed, params, penalties, terms, x, True, scratch[4], gradient)
         direction[:] = 0
         norm = np.float32(1)  # the gradient's squared norm, under the preconditioner
         for _ in range(params.cg_steps):
@@ -116,7 +120,7 @@ def _solve_rows(
                 break
             for term in range(width):
                 direction[term] = direction[term] * (norm / last_norm) - gradient[term] * preconditioner[term]
-            _multiply(columns, values, fixed, params, terms, direction, False, scratch[4], product)
+            _multiply(columns, values, fixed, params, penalties, terms, direction, False, scratch[4], product)
             curvature = _dot(direction, product)
             if not curvature > 0:
                 break
@@ -126,18 +130,29 @@ def _solve_rows(
                 gradient[term] += step_size * product[term]
             loss -= step_size * norm
         solved.losses[row] = loss
+        for term in range(width):
+            product[term] = penalties[term] * x[term]
+        solved.penalties[row] = _dot(x, product)
 
 
 @reordering_helper
-def _fill_preconditioner(values: np.ndarray, fixed: FixedSide, params: ALSParams, preconditioner: np.ndarray) -> None:
-    """Invert the diagonal of a typical row's equations at this weight, so that bias and factors converge alike."""
+def _fill_diagonals(
+    values: np.ndarray, fixed: FixedSide, params: ALSParams, penalties: np.ndarray, preconditioner: np.ndarray
+) -> None:
+    """Fill in a row's penalties, and invert the diagonal of a typical row's equations at this weight.
+
+    With that inverse as the preconditioner, the bias and the factors converge alike.
+    """
     weight = np.float32(len(values))
+    seen_weight = np.float32(0)
     if params.is_implicit:
-        weight = np.float32(len(fixed.design))
         for value in values:
-            weight += np.float32(params.alpha) * value
+            seen_weight += np.float32(params.alpha) * value
+        weight = np.float32(len(fixed.design)) + seen_weight
     for term in range(len(preconditioner)):
-        preconditioner[term] = np.float32(1) / (params.penalties[term] + weight * fixed.mean_squares[term])
+        growth = params.penalty_per_weight * seen_weight if term < params.n_factors else 0.0
+        penalties[term] = params.penalties[term] + growth
+        preconditioner[term] = np.float32(1) / (penalties[term] + weight * fixed.mean_squares[term])
 
 
 @subroutine
@@ -146,6 +161,7 @@ def _multiply(
     values: np.ndarray,
     fixed: FixedSide,
     params: ALSParams,
+    penalties: np.ndarray,
     terms: np.ndarray,
     vector: np.ndarray,
     is_gradient: bool,
@@ -157,7 +173,7 @@ def _multiply(
     With `is_gradient`, also subtract b, and return the row's objective at `vector`.
     """
     for term in range(len(out)):
-        out[term] = params.penalties[term] * vector[term]
+        out[term] = penalties[term] * vector[term]
     if params.is_implicit:
         _add_rows(fixed.gram, terms, vector, out)
     loss = 0.0

@@ -36,6 +36,7 @@ class TopScores:
     scores: Callable[[np.ndarray], np.ndarray]  # gives a new float64 array of shape (rows, columns)
     tie_order: np.ndarray  # the columns, in the order in which they win ties
     excluded: Sparse | None
+    allowed: np.ndarray | None = None  # a mask of the only columns that may be listed
 
     def __call__(self, rows: np.ndarray, n: int) -> Lists:
         keys, ranks = empty_top_k(len(rows), n)
@@ -45,6 +46,8 @@ class TopScores:
         for start in range(0, len(rows), batch_size):
             batch = slice(start, start + batch_size)
             scores = self.scores(rows[batch])
+            if self.allowed is not None:
+                scores[:, ~self.allowed] = -np.inf
             if self.excluded is not None:
                 _exclude(self.excluded, rows[batch], scores)
             _select_highest(scores, rank_of_column, keys[batch], ranks[batch])
@@ -56,14 +59,15 @@ class ListMaker(NamedTuple):
 
     for_known: Callable[[np.ndarray, int], Lists]
     fallback_scores: np.ndarray
-    tie_order: np.ndarray
+    tie_order: np.ndarray  # of the codes that may be listed
 
     def __call__(self, codes: np.ndarray, n: int) -> Lists:
-        n = min(n, len(self.fallback_scores))
+        n = min(n, len(self.tie_order))
         is_known = codes != UNKNOWN
         listed = np.empty((len(codes), n), np.int64)
         scores = np.empty((len(codes), n))
-        listed[is_known], scores[is_known] = self.for_known(codes[is_known], n)
+        if n:
+            listed[is_known], scores[is_known] = self.for_known(codes[is_known], n)
         if not is_known.all():
             fallback = self.tie_order[np.argsort(-self.fallback_scores[self.tie_order], kind="stable")[:n]]
             listed[~is_known] = fallback
@@ -97,7 +101,8 @@ class ListFormat(NamedTuple):
 
     def schema(self, request: ListRequest) -> pa.Schema:
         types = [request.ids.type, self.listed.values.type, pa.float64(), pa.int32()]
-        return pa.schema(zip([*self.names, "score", "rank"], types, strict=True))
+        added = [f"_{name}" if name in self.names else name for name in ("score", "rank")]
+        return pa.schema(zip([*self.names, *added], types, strict=True))
 
 
 def lists_from(maker: ListMaker, request: ListRequest, form: ListFormat) -> Table:

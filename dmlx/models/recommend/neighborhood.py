@@ -36,9 +36,10 @@ from dmlx.models.recommend.neighbor_scores import (
     one_batch,
     row_scores,
 )
-from dmlx.models.recommend.ratings import Biases, Ratings, ShardedMatrix, even_edges, residuals
+from dmlx.models.recommend.ratings import Biases, Ratings, RatingSummary, ShardedMatrix, even_edges, residuals
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse, from_entries, row_of, stack_rows
+from dmlx.models.recommend.validation import HeldOutRatings
 from dmlx.plots.specs import ChartSpec, Facts
 
 # An accumulator's cell has the sums over the columns that two rows share. Only `over_shared` needs the last two.
@@ -46,6 +47,8 @@ _PRODUCT, _COUNT, _ROW_SQUARES, _OTHER_SQUARES = range(4)
 _ROUNDING_NOISE = 1e-9
 _BYTES_PER_NEIGHBOR = 32
 _SECONDS_PER_PRODUCT = 3e-9
+_DAMPINGS = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
+_UNTESTED_DAMPING = 1.0  # for a table that is too small to test any
 
 _fill_docstring = fill_docstring(
     similarity="""
@@ -54,8 +57,9 @@ _fill_docstring = fill_docstring(
             rows have or, for implicit feedback, the correlation of whole rows. Only positive similarities count.
         shrinkage : float, default 20.0
             A similarity that rests on n shared entries is multiplied by n / (n + `shrinkage`).
-        damping : float, default 0.1
+        damping : float, optional
             It is added to the sum of the similarities, which pulls ratings with weak neighbours towards the baseline.
+            By default a trial fit chooses it on held-out ratings, and `damping_` has the choice.
         """,
     **RECOMMENDER_TEXTS,
 )
@@ -81,14 +85,15 @@ class _NeighborhoodRecommender(Recommender):
         "n_neighbors": rules.whole(1, MAX_LIST_LENGTH),
         "similarity": rules.one_of("cosine", "pearson"),
         "shrinkage": rules.number(0),
-        "damping": rules.number(0),
+        "damping": rules.number(0) | rules.NONE,
     }
     _keeps_values = True
     _is_user_based: ClassVar[bool]
     n_neighbors: int
     similarity: str
     shrinkage: float
-    damping: float
+    damping: float | None
+    damping_: float  # only if `damping` is None
     neighbors_: Sparse
 
     def __init__(
@@ -99,9 +104,10 @@ class _NeighborhoodRecommender(Recommender):
         item: str = "item",
         similarity: str = "cosine",
         shrinkage: float = 20.0,
-        damping: float = 0.1,
+        damping: float | None = None,
         bias_regularization: float = 3.0,
         implicit: bool = False,
+        compress_amounts: bool = True,
         min_relevant: float | None = None,
     ) -> None:
         self._set_arguments(locals())
@@ -113,6 +119,16 @@ class _NeighborhoodRecommender(Recommender):
     def _seconds_to_learn(self, rows_per_user: np.ndarray, rows_per_item: np.ndarray) -> float:
         column_lengths = rows_per_item if self._is_user_based else rows_per_user
         return _SECONDS_PER_PRODUCT * float(np.square(column_lengths, dtype=np.float64).sum())
+
+    def _choose_settings(self, held_out: Callable[[], HeldOutRatings | None], summary: RatingSummary) -> None:
+        """The damping changes no neighbour, so one trial fit serves all. Infinity leaves the baseline alone."""
+        if self.damping is not None:
+            return
+        self.damping_ = _UNTESTED_DAMPING
+        if (ratings := held_out()) is not None:
+            trial = ratings.fit(self, damping=_UNTESTED_DAMPING)
+            damping, _, beats_biases = ratings.best((value, trial.set_params(damping=value)) for value in _DAMPINGS)
+            self.damping_ = damping if beats_biases else np.inf
 
     def _learn(self, ratings: Ratings) -> None:
         user_counts = ratings.summary.user_counts
@@ -159,6 +175,8 @@ class _NeighborhoodRecommender(Recommender):
         n_rows = len(self.users_ if self._is_user_based else self.items_)
         if not self.neighbors_.is_sound(n_rows, n_rows):
             raise ValueError("its neighbours do not match its ids")
+        if not self._score_rule.damping >= 0:
+            raise ValueError("its damping is negative")
 
     def report_items(self) -> list[ChartSpec]:
         """Return what a report shows: the size of the training data, and the numbers of neighbours."""
@@ -172,7 +190,8 @@ class _NeighborhoodRecommender(Recommender):
 
     @property
     def _score_rule(self) -> ScoreRule:
-        return ScoreRule(self._is_user_based, bool(self.is_implicit_), float(self.damping))
+        damping = self.damping_ if self.damping is None else self.damping
+        return ScoreRule(self._is_user_based, bool(self.is_implicit_), float(damping))
 
     def _pair_scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         scores = self.baseline_.predict(users, items)

@@ -9,6 +9,7 @@ A small table is instead read once into the driver, which makes the same shards 
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ USE_LARGER_WORKERS = "Use fewer, larger workers."
 _ID_BYTES_PER_ROW = 24  # while the ids are counted
 _MAX_RATING = 1e15
 _N_BIAS_SWEEPS = 5
+_PLAIN_AMOUNTS = (1.0, 20.0)  # amounts are compressed unless the largest lies in this range
 
 
 class RatingColumns(NamedTuple):
@@ -112,6 +114,36 @@ class Ratings(NamedTuple):
     by_item: ShardedMatrix  # the transpose
     summary: RatingSummary
     matrix: Sparse | None  # (users, items), if it has been collected in this process
+
+    def with_values(self, function: Callable[[np.ndarray], np.ndarray]) -> "Ratings":
+        """Return the same entries with `function` of their values. The summary stays that of the given values."""
+        by_user, by_item = (
+            side._replace(tasks=side.map("ratings-values", _with_values, function))
+            for side in (self.by_user, self.by_item)
+        )
+        matrix = None if self.matrix is None else _with_values(self.matrix, 0, function)[0]
+        return self._replace(by_user=by_user, by_item=by_item, matrix=matrix)
+
+    def compressed(self) -> "Ratings":
+        """Return log₂(1 + amount / the amounts' geometric mean), unless the amounts are small counts already."""
+        low, high = _PLAIN_AMOUNTS
+        if low <= self.summary.range[1] <= high:
+            return self
+        log_sums = np.concatenate(engine.compute(self.by_user.map("ratings-measure", _row_log_sums)))
+        return self.with_values(partial(_compress, math.exp(log_sums.sum() / self.summary.user_counts.sum())))
+
+
+def _with_values(shard: Sparse, first: int, function: Callable[[np.ndarray], np.ndarray]) -> list[Sparse]:
+    return [shard._replace(values=function(shard.values.astype(np.float64)).astype(np.float32))]
+
+
+def _row_log_sums(shard: Sparse, first: int) -> np.ndarray:
+    logs = np.log(np.maximum(shard.values, np.finfo(np.float32).tiny), dtype=np.float64)
+    return np.bincount(shard.row_of_entries(), logs, shard.n_rows)
+
+
+def _compress(typical: float, amounts: np.ndarray) -> np.ndarray:
+    return np.log2(1 + amounts / typical)
 
 
 def read_if_small(table: Table, columns: RatingColumns) -> list[Block] | None:
@@ -197,7 +229,7 @@ def load_ratings(table: Table, columns: RatingColumns, ids: list[tuple[Ids, np.n
 def ratings_of_blocks(blocks: list[Block], columns: RatingColumns, ids: list[tuple[Ids, np.ndarray]]) -> Ratings:
     """Return what `load_ratings` does, for `blocks` that are in this process."""
     (users, _), (items, _) = ids
-    by_block = [_coded_entries(block, columns, (users, items)) for block in blocks]
+    by_block = [coded_entries(block, columns, (users, items)) for block in blocks]
     user_codes, item_codes, values = map(np.concatenate, zip(*by_block, strict=True))
     matrix = _user_shard(user_codes, item_codes, values, len(users), len(items), average=not columns.is_implicit)
     transposed = matrix.transposed(len(items))
@@ -213,7 +245,7 @@ def even_edges(counts: np.ndarray, n_shards: int) -> list[int]:
     return np.unique(np.searchsorted(ends, np.linspace(0, ends[-1], n_shards + 1))).tolist()
 
 
-def _coded_entries(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids]) -> tuple[np.ndarray, ...]:
+def coded_entries(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids]) -> tuple[np.ndarray, ...]:
     """Return the users' codes, the items' codes and the values of the rows that a fit uses."""
     block, values = columns.used_rows(block)
     users = ids[0].codes(block, columns.user, "user")
@@ -224,7 +256,7 @@ def _coded_entries(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids]) -
 
 
 def _address_to_users(block: Block, columns: RatingColumns, ids: tuple[Ids, Ids], edges: list[int]) -> engine.Addressed:
-    users, items, values = _coded_entries(block, columns, ids)
+    users, items, values = coded_entries(block, columns, ids)
     return engine.Addressed(np.searchsorted(edges[1:], users, "right"), (users, items, values))
 
 

@@ -3,8 +3,12 @@
 The rows are shuffled so that each user's come together. Errors are summed over a user's rows. Ranking metrics compare
 the user's top k, among all the items not seen in training, with the held-out items. Each metric is also computed for a
 baseline: the biases alone for errors, and the most popular items for rankings.
+
+Coverage is the share of the known items that some user's top k holds. Each listed item is shared equally among the
+users who list it, so that coverage too is a sum over users.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -28,7 +32,7 @@ from dmlx.models.recommend.ratings import RatingColumns
 from dmlx.models.recommend.sparse import Sparse, has_entries
 
 ERROR_METRICS = ("rmse", "mae")
-_SUGGESTED_METRICS = (*ERROR_METRICS, "precision@10", "recall@10", "ndcg@10", "map@10", "mrr@10")
+_SUGGESTED_METRICS = (*ERROR_METRICS, "precision@10", "recall@10", "ndcg@10", "map@10", "mrr@10", "coverage@10")
 
 
 class ModelAndBaseline(NamedTuple):
@@ -55,45 +59,71 @@ class _UnknownIds(NamedTuple):
 
 
 class _ScoredUsers(NamedTuple):
-    sums: pa.Table  # a row for each user, with each metric's numerator and denominator
+    sums: dict[str, np.ndarray]  # each user's part of each metric's numerator and denominator
     unknown: _UnknownIds
+    lists: dict[str, np.ndarray]  # for each coverage metric, each user's items, padded with NO_LABEL
+    n_items: int
 
 
 def check_metric(name: Any) -> None:
     """Raise a `DmlxError` unless `name` is a metric for recommenders."""
     try:
-        is_known = name in ERROR_METRICS or RankMetric.named(name).k is not None
+        is_known = name in ERROR_METRICS or bool(_coverage_length(name)) or RankMetric.named(name).k is not None
     except DmlxError:
         is_known = False
     if not is_known:
         raise DmlxError(f"Unknown recommender metric {name!r}. {suggestion(name, _SUGGESTED_METRICS)}")
 
 
+def _coverage_length(name: Any) -> int:
+    """Return k for the name "coverage@k", and otherwise 0."""
+    match = re.fullmatch(r"coverage@([1-9][0-9]{0,6})", name) if isinstance(name, str) else None
+    return int(match[1]) if match else 0
+
+
 def score_by_user(paired: engine.Blocks, columns: RatingColumns, names: Sequence[str]) -> UnitScores:
     """Return each user's scores. Each block of `paired` is the pair of `Groups` by user and a `ModelAndBaseline`."""
     metrics = [metric for name in names for metric in _with_baseline(name)]
-    schema = pa.schema([(name, pa.float64()) for metric in metrics for name in (metric.numerator, metric.denominator)])
-    scored = paired.map(_score_users, columns, list(names), schema).persist("recommend-score")
+    sum_names = [name for metric in metrics for name in (metric.numerator, metric.denominator) if name is not None]
+    schema = pa.schema([(name, pa.float64()) for name in sum_names])
+    scored = paired.map(_score_users, columns, list(names)).persist("recommend-score")
+    has_coverage = any(map(_coverage_length, names))
+    listings = scored.map(_count_listings).reduce("recommend-coverage", engine.add) if has_coverage else ()
     unknown = engine.compute_one(scored.map(attrgetter("unknown")).reduce("recommend-count", _UnknownIds.merge))
     counts = {
         "unknown users": unknown.n_users,
         "unknown items": len(unknown.items.ids),
         "rows with an unknown user or item": unknown.n_rows,
     }
-    return UnitScores(Table.from_blocks("recommend-units", scored.map(attrgetter("sums")), schema), metrics, counts)
+    units = scored.map(_unit_rows, listings, schema)
+    return UnitScores(Table.from_blocks("recommend-units", units, schema), metrics, counts)
+
+
+def _count_listings(scored: _ScoredUsers) -> tuple[np.ndarray, ...]:
+    """Return how many lists hold each item, for each coverage metric."""
+    return tuple(np.bincount(lists[lists != NO_LABEL], minlength=scored.n_items) for lists in scored.lists.values())
+
+
+def _unit_rows(scored: _ScoredUsers, listings: tuple[np.ndarray, ...], schema: pa.Schema) -> pa.Table:
+    sums = dict(scored.sums)
+    for (name, lists), counts in zip(scored.lists.items(), listings, strict=True):
+        shares = np.append(1 / np.maximum(counts, 1), 0.0)  # NO_LABEL picks the appended 0
+        sums[name] = shares[lists].sum(axis=1) / scored.n_items
+    return pa.table(sums, schema)
 
 
 def _with_baseline(name: str) -> list[UnitMetric]:
     is_error = name in ERROR_METRICS
+    labels = (name, f"{name} ({'biases' if is_error else 'popularity'})")
+    if _coverage_length(name):
+        return [UnitMetric(label, label, None) for label in labels]
     return [
         UnitMetric(label, f"{label} sum", f"{label} count", greater_is_better=not is_error, root=name == "rmse")
-        for label in (name, f"{name} ({'biases' if is_error else 'popularity'})")
+        for label in labels
     ]
 
 
-def _score_users(
-    paired: tuple[Groups, ModelAndBaseline], columns: RatingColumns, names: list[str], schema: pa.Schema
-) -> _ScoredUsers:
+def _score_users(paired: tuple[Groups, ModelAndBaseline], columns: RatingColumns, names: list[str]) -> _ScoredUsers:
     groups, model = paired
     block = Block(0, groups.rows)
     starts = groups.starts
@@ -108,24 +138,37 @@ def _score_users(
         for name in error_names:
             power = 2 if name == "rmse" else 1
             sums[name] = [(sum_by_query(errors**power, starts), np.diff(starts)) for errors in all_errors]
-    if rank_metrics := {name: RankMetric.named(name) for name in names if name not in ERROR_METRICS}:
+    coverages = {name: length for name in names if (length := _coverage_length(name))}
+    rank_metrics = {name: RankMetric.named(name) for name in names if name not in (*ERROR_METRICS, *coverages)}
+    longest = max([0, *coverages.values(), *(metric.k or 0 for metric in rank_metrics.values())])
+    all_lists = [maker(distinct_users, longest)[0] for maker in model.list_makers]
+    if rank_metrics:
         is_relevant = ~has_entries(model.seen, users, items)
         if columns.is_implicit:
             is_relevant &= values > 0
         if model.min_relevant is not None:
             is_relevant &= values >= model.min_relevant
         relevant = _RelevantItems.of(starts, items, item_ids, is_relevant, len(model.items))
-        longest = max(metric.k or 0 for metric in rank_metrics.values())
-        all_queries = [relevant.as_queries(maker(distinct_users, longest)[0]) for maker in model.list_makers]
+        all_queries = list(map(relevant.as_queries, all_lists))
         for name, metric in rank_metrics.items():
             sums[name] = [query_sums(metric, *queries) for queries in all_queries]
-    arrays = [np.asarray(array, np.float64) for name in names for pair in sums[name] for array in pair]
+    arrays = {
+        str(column): np.asarray(array, np.float64)
+        for name, pairs in sums.items()
+        for metric, pair in zip(_with_baseline(name), pairs, strict=True)
+        for column, array in zip((metric.numerator, metric.denominator), pair, strict=True)
+    }
+    covering = {
+        metric.name: lists[:, :length]
+        for name, length in coverages.items()
+        for metric, lists in zip(_with_baseline(name), all_lists, strict=True)
+    }
     unknown = _UnknownIds(
         n_users=int(np.sum(distinct_users == UNKNOWN)),
         n_rows=int(np.sum((users == UNKNOWN) | (items == UNKNOWN))),
         items=count_ids(pc.filter(item_ids, items == UNKNOWN)),
     )
-    return _ScoredUsers(pa.Table.from_arrays(arrays, schema=schema), unknown)
+    return _ScoredUsers(arrays, unknown, covering, len(model.items))
 
 
 class _RelevantItems(NamedTuple):

@@ -116,7 +116,7 @@ def test_ids_of_any_type(as_id, small, tmp_path):
     assert_array_equal(model.predict(rows), plain.predict(small))
     expected = as_id(plain.recommend().to_pandas()["item"].values)
     as_read = dmlx.as_table({"item": expected}).to_arrow()["item"].combine_chunks()
-    assert model.recommend().to_arrow()["item"].combine_chunks().equals(as_read)
+    assert model.recommend().to_arrow()["i"].combine_chunks().equals(as_read)
     assert scores_of(model, rows, "r", ["mae"])[0] == pytest.approx(scores_of(plain, small, "rating", ["mae"])[0])
 
 

@@ -101,5 +101,6 @@ def test_als_gives_the_same_bytes_in_short_graphs_and_after_an_interruption(spli
     tune(max_als_rounds_per_step=2)
     with engine.listening(events.append):
         assert model_bytes(interrupted(fit, after=1)) == model_bytes(expected)
-    assert_allclose([event.value for event in events if isinstance(event, engine.Point)][-5:], expected.loss_curve_)
+    points = [event for event in events if isinstance(event, engine.Point) and event.scope == ("ALSRecommender",)]
+    assert_allclose([point.value for point in points][-5:], expected.loss_curve_)
     assert model_bytes(fit()) == model_bytes(expected)
