@@ -16,7 +16,7 @@ import pyarrow as pa
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from dmlx import rules
+from dmlx import engine, rules
 from dmlx.data.dataset import Dataset, Inputs
 from dmlx.data.encoding import Encoding
 from dmlx.data.records import has_form
@@ -30,9 +30,10 @@ from dmlx.models.features.estimator import FEATURE_RULES, GeneratingModel
 from dmlx.models.features.text import TextTerms
 from dmlx.models.inference import per_row
 from dmlx.models.linear.terms import TermPlan, problem_blocks
-from dmlx.models.linear.text_terms import choose_text_penalties, with_text_penalties
+from dmlx.models.linear.text_terms import choose_text_penalties, with_text_penalties, without_text
 from dmlx.optimize import sgd
 from dmlx.optimize.descent import StepSchedule
+from dmlx.optimize.fold_fits import EXCLUDING_PENALTY
 from dmlx.optimize.line_search import Solution
 from dmlx.optimize.losses import CompiledLoss, Loss
 from dmlx.optimize.path import SolutionPath
@@ -342,14 +343,25 @@ class LinearModel(SolverModel):
         return settings_for(problem, solver, self.max_iter, self.tol, schedule)
 
     def _solve(self, data: Dataset, problem: Problem, reader: RowReader) -> tuple[Solution, SolverSettings]:
+        """Choose the penalties of any text terms, and then minimise."""
+        if not problem.n_text_terms:
+            return self._minimize(data, problem, reader)
+        path = self._path or SolutionPath()
         blocks = None
-        if problem.n_text_terms:
-            path = self._path or SolutionPath()
-            if path.text_penalties is None:
-                lengths = [generator.names[0] for generator in self._text_generators]
-                path.text_penalties, blocks = choose_text_penalties(data, problem, reader, lengths, self.random_state)
-            is_relative = self._strength_parameter == "C" and (problem.has_l1 or bool(problem.l2.any()))
-            problem = with_text_penalties(problem, path.text_penalties, is_relative)
+        if path.text_penalties is None:
+            lengths = [generator.names[0] for generator in self._text_generators]
+            path.text_penalties, blocks = choose_text_penalties(data, problem, reader, lengths, self.random_state)
+        is_relative = self._strength_parameter == "C" and (problem.has_l1 or bool(problem.l2.any()))
+        problem = with_text_penalties(problem, path.text_penalties, is_relative)
+        if path.text_penalties[-problem.n_text_terms :].min() < EXCLUDING_PENALTY:
+            return self._minimize(data, problem, reader, blocks)
+        # No text is of use, so the other terms get the solver that suits them alone.
+        solution, settings = self._minimize(data, without_text(problem), replace(reader, texts=()))
+        return solution._replace(point=np.pad(solution.point, ((0, 0), (0, problem.n_text_terms)))), settings
+
+    def _minimize(
+        self, data: Dataset, problem: Problem, reader: RowReader, blocks: engine.Blocks | None = None
+    ) -> tuple[Solution, SolverSettings]:
         settings = self._settings(problem, data)
         if settings.solver in STOCHASTIC:
             n_replicas = int(self.n_replicas) if settings.solver == "parallel_sgd" else 1

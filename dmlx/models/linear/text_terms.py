@@ -74,3 +74,11 @@ def with_text_penalties(problem: Problem, chosen: np.ndarray, is_relative: bool)
         l2[text] = l2[text] * typical_square + chosen[text] / problem.n_rows
     l2[chosen == EXCLUDING_PENALTY] = EXCLUDING_PENALTY / problem.n_rows
     return replace(problem, l1=l1, l2=l2)
+
+
+def without_text(problem: Problem) -> Problem:
+    """Return the problem of the other terms alone."""
+    per_term = ("l1", "l2", "sparse_shares", "sparse_squares")
+    return replace(
+        problem, n_text_terms=0, **{name: getattr(problem, name)[: -problem.n_text_terms] for name in per_term}
+    )

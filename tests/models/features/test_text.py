@@ -135,6 +135,14 @@ def test_coefficients_are_a_ridge_solution_with_one_penalty_for_each_text():
         np.testing.assert_allclose(slopes, penalty * coefficients, atol=1e-4)
 
 
+def test_useless_text_leaves_least_squares_exact():
+    rows = reviews(200)[["noise", "x", "y"]]
+    model = dmlx.LinearRegression().fit(rows, "y")
+    np.testing.assert_allclose(model.coef_[0], np.polyfit(rows["x"], rows["y"], 1)[0], rtol=1e-6)
+    assert model.solver_ == "direct"
+    assert np.abs(model.coef_[1:]).max() < 1e-6
+
+
 def test_a_few_declared_texts_are_enough():
     rows = pd.DataFrame({"text": ["good film", "so good", "bad film", "too bad", None], "y": [1, 1, 0, 0, 0]})
     model = dmlx.LogisticRegression(text_features=["text"]).fit(rows, "y")
