@@ -27,6 +27,7 @@ ESTIMATORS = {
     **_at("models.linear.svm", "LinearSVC"),
     **_at("models.linear.kernel_svm", "KernelSVC"),
     **_at("models.linear.kernel_ridge", "KernelRidge"),
+    **_at("models.preprocessing.target_encoder", "TargetEncoder"),
     **_at("models.preprocessing.transformers", "OneHotEncoder", "SimpleImputer", "StandardScaler"),
     **_at("models.preprocessing.derive", "Derive"),
     **_at("models.cluster.kmeans", "KMeans"),

@@ -268,12 +268,13 @@ def load_roles(
     uses: dict[str, Use] | None = None,
     bins: int = 0,
     keeps_sketches: bool = True,
+    max_levels: int = 0,
 ) -> Profile:
     """Return the profiles of the columns in `uses`, followed by the target's. Refuse a table with nothing to fit on."""
     if not len(inputs.table):
         raise DmlxError("The table has no rows: found 0 sample(s) to fit on.")
     target_uses: dict[str, Use] = {inputs.target: target_use} if inputs.target is not None and target_use else {}
-    profiles = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins, keeps_sketches)
+    profiles = profile(inputs.table, (uses or {}) | target_uses, inputs.weight, bins, keeps_sketches, max_levels)
     if not profiles.weights.n_positive:
         raise NoWeightError("Every sample weight is zero, so there is nothing to fit on.")
     return profiles

@@ -12,7 +12,7 @@ from dmlx.data.columns import Column
 from dmlx.data.identity import label_texts
 from dmlx.errors import DmlxError
 from dmlx.export.derive import derived
-from dmlx.export.features import with_generated
+from dmlx.export.features import level_keys, with_generated
 from dmlx.export.graph import Graph, Tensor, Values, is_missing, level_numbers, numbers, tensor_for, text
 from dmlx.export.signature import inputs_of, inverse_functions, steps_of
 from dmlx.export.trees import summed_trees
@@ -20,6 +20,7 @@ from dmlx.models.base import Classifier, Estimator
 from dmlx.models.linear.estimator import LinearModel
 from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.preprocessing.derive import Derive
+from dmlx.models.preprocessing.target_encoder import TargetEncoder
 from dmlx.models.preprocessing.transformers import OneHotEncoder, SimpleImputer, StandardScaler
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.estimator import TreeModel
@@ -114,7 +115,7 @@ def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
 
 def _transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> dict[str, Values]:
     """Return the columns after a transformer, in which each changed column is replaced by its outputs."""
-    change: Any = {StandardScaler: _scaled, OneHotEncoder: _one_hot, SimpleImputer: _imputed}[type(step)]
+    change: Any = {StandardScaler: _scaled, OneHotEncoder: _one_hot, SimpleImputer: _imputed, TargetEncoder: _encoded}[type(step)]
     made = {}
     for number, column in enumerate(step._changed):
         names = [column.name + suffix for suffix in step._suffixes(column)]
@@ -139,6 +140,11 @@ def _one_hot(graph: Graph, step: OneHotEncoder, number: int, column: Column, val
         raise DmlxError("An ONNX graph cannot refuse a row, so OneHotEncoder needs handle_unknown='ignore'.")
     levels = level_numbers(graph, column, values)
     return [_floats(graph.cast(graph.op("Equal", levels, level + 1))) for level in step._kept_levels(column)]
+
+
+def _encoded(graph: Graph, step: TargetEncoder, number: int, column: Column, values: Tensor) -> list[Values]:
+    keys = level_keys(graph, column, values)  # that of an unseen level is -1, which takes the last entry
+    return [_floats(graph.op("Gather", encodings, keys)) for encodings in step.tables_[number].T]
 
 
 def _imputed(graph: Graph, step: SimpleImputer, number: int, column: Column, values: Tensor) -> list[Values]:

@@ -103,7 +103,7 @@ def _check_steps(steps: Steps) -> None:
         if not isinstance(step, Estimator if is_last else Transformer):
             raise DmlxError(
                 f"The Pipeline's step {name!r} is a {type(step).__module__}.{type(step).__name__}. It must be a dmlx "
-                + ("estimator." if is_last else "Derive, OneHotEncoder, SimpleImputer or StandardScaler.")
+                + ("estimator." if is_last else "Derive, OneHotEncoder, SimpleImputer, StandardScaler or TargetEncoder.")
             )
 
 
@@ -165,9 +165,9 @@ class Chain(Estimator):
         encoded: set[str] = set()
         for _, step in transformers:
             passthrough = list(dict.fromkeys([*(step.passthrough or ()), *roles, *_id_columns(model)])) or None
-            _without_categorical(step, encoded).set_params(passthrough=passthrough).fit_inputs(inputs)
-            table = step.transform_table(inputs.table, ignore=inputs.role_columns)
-            encoded |= set(inputs.table.columns) - set(table.columns)
+            _without_categorical(step, encoded).set_params(passthrough=passthrough)
+            table = step.fit_transform_inputs(inputs)
+            encoded.update(set(inputs.table.columns) - set(table.columns), step.encoded_columns)
             inputs = replace(inputs, table=table, has_names=True)
         _without_categorical(model, encoded)
         if is_member:  # only a model with shared features may be fitted on a single class

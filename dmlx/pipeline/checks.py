@@ -93,11 +93,11 @@ def review(run: Run) -> list[Concern]:
 
 
 def _is_settled(concern: Concern, run: Run) -> bool:
-    """Return whether the concern is moot: the models have accepted the levels, or the text's kind is declared."""
+    """Return whether the concern is moot, since the text's kind is declared."""
     if concern.kind == "id" and concern.column in (run.file.spec.data.text or ()):
         return True
     is_text = concern.kind in ("numbers as text", "dates as text")
-    return concern.kind == "many levels" or (is_text and concern.column in run.file.spec.data.categorical)
+    return is_text and concern.column in run.file.spec.data.categorical
 
 
 def suspected_leaks(run: Run) -> list[Concern]:

@@ -33,7 +33,7 @@ def check(folder, model, features="x", target="y", table="small", more=""):
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
-        (TREE, {"features": "name", "table": "large"}, "trees take at most 65,535"),
+        ("{type: DecisionTreeClassifier, generate_features: false}", {"features": "name", "table": "large"}, "65,535"),
         (f"{{type: AdaBoostClassifier, estimator: {TREE}}}", {"features": "name", "table": "large"}, "at most 65,535"),
         ("{type: LogisticRegression, steps: [{type: OneHotEncoder}]}", {"features": "name", "table": "large"}, "makes"),
         ("{type: LogisticRegression, solver: newton}", {"features": "name", "table": "large"}, "too large a matrix"),

@@ -146,15 +146,15 @@ def test_the_offered_lines_work_as_they_are(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_id_with_too_many_levels_for_trees_stays_for_the_linear_model(tmp_path):
+def test_an_id_of_many_levels_that_repeat_stays_for_every_model(tmp_path):
     rng = np.random.default_rng(0)
     users = np.tile(np.arange(66_000), 2).astype(str)
     table = pa.table({"user_id": users, "x": rng.random(len(users)), "y": rng.random(len(users)) < 0.3})
     found = draft(dmlx.as_table(table), "y")
     run = prepared(found, table, tmp_path)
     assert (run.features, list(run.models)) == (["user_id", "x"], ["linear", "forest", "boosting"])
-    assert run.models["forest"].model.fit(table.slice(0, 50), "y").input_columns == ["x"]
-    assert list(draft(dmlx.as_table(table.drop_columns("x")), "y").models) == ["linear"]
+    assert run.models["forest"].model.fit(table.slice(0, 50), "y").input_columns == ["user_id", "x"]
+    assert found.survey.concerns == []
 
 
 @pytest.mark.parametrize("labels", [[b"no", b"yes"], [Decimal(0), Decimal(1)], [2**63, 2**63 + 1]])

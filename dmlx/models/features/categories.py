@@ -18,7 +18,7 @@ from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.models.features.category_sample import CategorySample, Combination, sample_rows
 from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, out_of_fold_p_value
-from dmlx.models.features.fold_sums import FoldSums, Outputs, sum_by_fold
+from dmlx.models.features.fold_sums import MAX_KEPT_LEVELS, FoldSums, Outputs, sum_by_fold
 from dmlx.models.features.inner_folds import InnerFolds, with_inner_folds
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.target_statistics import CategoryStatistics, smoothing_of, statistics_of
@@ -34,7 +34,6 @@ _SIGNIFICANCE = 0.002
 _MAX_CONDITIONS = 32  # ordered columns that a conditional test takes into account
 _MAX_CELLS = 2**23  # levels times features, which the single columns share. The combinations share half as many.
 _MIN_KEPT_LEVELS = 2**16
-_MAX_KEPT_LEVELS = 2**22
 _MANY_LEVELS = 256
 _ROWS_PER_RAW_LEVEL = 4
 _MAX_RAW_LEVELS = 2**13
@@ -129,7 +128,7 @@ def _may_need_statistics(n_levels: float, sampled: pa.ChunkedArray, weights: Wei
 
 
 def _max_levels(n_cells: int, n_features: int) -> int:
-    return min(_MAX_KEPT_LEVELS, max(_MIN_KEPT_LEVELS, n_cells // max(1, n_features)))
+    return min(MAX_KEPT_LEVELS, max(_MIN_KEPT_LEVELS, n_cells // max(1, n_features)))
 
 
 def _repeated_if_unique(entry: ColumnProfile, inputs: Inputs) -> Column:

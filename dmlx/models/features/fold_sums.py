@@ -23,6 +23,7 @@ from dmlx.models.features.inner_folds import InnerFolds
 
 KEY_MODULUS = 2**40 - 87  # a prime. Combinations with more possible values than this share keys, very rarely.
 NO_KEY = -1
+MAX_KEPT_LEVELS = 2**22
 
 
 class Outputs(NamedTuple):

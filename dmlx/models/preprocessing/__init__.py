@@ -1,1 +1,1 @@
-"""Transformers: derived columns, scaling, imputing and one-hot encoding."""
+"""Transformers: derived columns, scaling, imputing, and one-hot and target encoding."""

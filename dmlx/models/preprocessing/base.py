@@ -32,6 +32,13 @@ _NAMES = rules.Rule(
     "a list of column names", lambda value: isinstance(value, list | tuple) and all(isinstance(n, str) for n in value)
 )
 
+fill_transformer_docstring = fill_docstring(
+    passthrough="""
+        passthrough : list of str, optional
+            Columns to leave as they are, such as the weights. `transform` does not need them.
+        """
+)
+
 
 class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Subclasses say which columns they change, and what each becomes. All others pass through as they are."""
@@ -41,6 +48,7 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         "passthrough": _NAMES | rules.NONE,
     }
     _encodes_rows = False
+    _max_levels: ClassVar[int] = 0  # as in `profile`
     categorical_features: Any
     passthrough: Sequence[str] | None
     changed_: np.ndarray  # positions in `columns_`
@@ -79,8 +87,15 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         """
         if (transformed := self._transform_numbers(X)) is not None:
             return transformed
+        return self._in_kind_of(X, self.transform_table(as_table(X), has_column_names(X)))
+
+    def fit_transform_inputs(self, inputs: Inputs) -> Table:
+        """Fit on `inputs`, and return their table as the next step is to learn from it."""
+        return self.fit_inputs(inputs).transform_table(inputs.table, ignore=inputs.role_columns)
+
+    def _in_kind_of(self, X: Any, table: Table) -> Any:
+        """Return the transformed `table` as `transform` does for `X`."""
         has_names = has_column_names(X)
-        table = self.transform_table(as_table(X), has_names)
         if is_lazy(X):
             return table
         with engine.inline() if table.plan.source.n_rows < _MIN_THREADED_ROWS else engine.in_this_process():
@@ -191,6 +206,11 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
     def _seconds_to_predict(self, n_rows: int) -> float:
         return 1e-9 * n_rows * len(getattr(self, "columns_", ()))
 
+    @property
+    def encoded_columns(self) -> list[str]:
+        """The categorical columns that become numbers, perhaps under the same name."""
+        return []
+
     def _load(self, inputs: Inputs) -> Dataset:
         """Profile only the columns that this step changes, and set `changed_`."""
         self._require_columns("passthrough", inputs.table)
@@ -200,7 +220,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
         inputs = replace(inputs, table=table, shared_features=None)
         categorical = () if self.categorical_features is None else self.categorical_features
         uses = feature_uses(inputs, [entry for entry in categorical if entry not in passthrough])
-        summary = load_roles(inputs, None, {name: use for name, use in uses.items() if self._transforms_use(use)})
+        changed = {name: use for name, use in uses.items() if self._transforms_use(use)}
+        summary = load_roles(inputs, None, changed, max_levels=self._max_levels)
         profiles = {profile.column.name: profile for profile in summary.columns}
         features = [
             profiles.get(name) or ColumnProfile(Column.of(table.schema.field(name)), use) for name, use in uses.items()

@@ -21,9 +21,8 @@ from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Use, profile
 from dmlx.data.quantiles import middle_values
 from dmlx.data.records import has_form
-from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
-from dmlx.models.preprocessing.base import Transformer
+from dmlx.models.preprocessing.base import Transformer, fill_transformer_docstring
 from dmlx.models.preprocessing.number_map import NumberMap
 from dmlx.plots.specs import ChartSpec, Listing
 
@@ -38,15 +37,9 @@ _FILL = rules.Rule(
 _DENSE = rules.Rule("False, since dmlx makes no sparse matrices", lambda value: value is False, ({"const": False},))
 _NAN = rules.Rule("NaN", lambda value: isinstance(value, float) and math.isnan(value), ())
 
-_fill_docstring = fill_docstring(
-    passthrough="""
-        passthrough : list of str, optional
-            Columns to leave as they are, such as the weights. `transform` does not need them.
-        """
-)
 
 
-@_fill_docstring
+@fill_transformer_docstring
 class StandardScaler(Transformer):
     """Scale each ordered column to a weighted mean of 0 and a variance of 1.
 
@@ -139,7 +132,7 @@ class StandardScaler(Transformer):
         return [Listing("Scaled columns", frame.head(_MAX_LISTED))] if len(frame) else []
 
 
-@_fill_docstring
+@fill_transformer_docstring
 class OneHotEncoder(Transformer):
     """Replace each categorical column by a column of 0 and 1 for each level, named like ``carrier=UA``.
 
@@ -238,7 +231,7 @@ class OneHotEncoder(Transformer):
         return list(lines)
 
 
-@_fill_docstring
+@fill_transformer_docstring
 class SimpleImputer(Transformer):
     """Fill the missing values of every feature.
 

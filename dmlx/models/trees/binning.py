@@ -150,7 +150,7 @@ def fit_binner(features: Sequence[ColumnProfile], max_bins: int, max_features: i
         if column.levels is not None and len(column.levels) > MAX_BINS:
             raise DmlxError(
                 f"Column {column.name!r} has {len(column.levels):,} categories, and trees take at most {MAX_BINS:,}. "
-                "If it is an id, leave it out of the features."
+                "Use trees that generate features, put a TargetEncoder first, or leave the column out."
             )
     return Binner([feature.column for feature in features], [_edges(feature, max_bins) for feature in features])
 

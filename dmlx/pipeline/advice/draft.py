@@ -107,8 +107,6 @@ def _groups(survey: TableSurvey, columns: dict[str, pa.ChunkedArray]) -> Offer |
         f"The id {name!r} repeats, and is a feature. If the model will meet only new ids, make it the groups instead, "
         "with a number of folds as evaluate.cv, so that each id's rows stay in one fold."
     )
-    if name in survey.beyond_trees:
-        reason += " Take it out of the trees' steps too."
     return Offer("data.groups", name, reason + _remarks(survey, name, ids))
 
 
@@ -244,21 +242,10 @@ class Draft:
             # A slight penalty keeps rare categories and collinear columns from wild coefficients.
             ridge = {"type": "LinearRegression", "alpha": 0.001}
             models["linear"] = {"type": "LogisticRegression"} if self.n_classes else ridge
-        steps = {}
-        hidden = self.hidden_from_trees
-        if hidden:
-            if models and len(hidden) == len(self.features):
-                return models
-            steps["steps"] = [{"type": "Derive", "expressions": {}, "drop": hidden}]
-        models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf} | steps
+        models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf}
         if self.n_classes <= _MAX_BOOSTED_CLASSES:
-            models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1} | steps
+            models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1}
         return models
-
-    @property
-    def hidden_from_trees(self) -> list[str]:
-        """The features that have more levels than a tree takes. A linear model can still use them."""
-        return [name for name in self.features if name in self.survey.beyond_trees]
 
     @property
     def _levels(self) -> dict[str, int]:

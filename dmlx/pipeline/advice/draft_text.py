@@ -124,8 +124,6 @@ def _models(draft: Draft) -> Iterator[str]:
         yield from _comment(2, _MODEL_COMMENTS[name])
         yield f"  {name}:"
         for key, value in parameters.items():
-            if key == "steps":
-                yield from _comment(4, "Hides the columns that have more different values than trees take.")
             yield f"    {key}: {_yaml(value)}"
 
 

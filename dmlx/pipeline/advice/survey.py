@@ -30,7 +30,7 @@ from dmlx.models.trees.layout import MAX_BINS
 from dmlx.pipeline.advice import identifiers, leaks
 from dmlx.sampling.streams import stream_key, uniforms
 
-Kind = Literal["unusable", "constant", "id", "many levels", "numbers as text", "dates as text", "leak"]
+Kind = Literal["unusable", "constant", "id", "numbers as text", "dates as text", "leak"]
 
 _MIN_SAMPLE_ROWS = 1000
 _MAX_SAMPLE_CELLS = 2**22
@@ -74,7 +74,6 @@ class TableSurvey:
     n_rows: int
     description: pd.DataFrame  # as from `Table.describe`
     concerns: list[Concern]  # in the order of the columns, one at most for each
-    beyond_trees: set[str]  # the categorical columns that have more levels than a tree takes
     sample: pa.Table  # of the flat columns, with those that can be cast as numbers or dates
 
 
@@ -104,12 +103,10 @@ def survey(
             checker.concern(name, facts) for name, facts in description.to_dict("index").items() if len(table)
         )
         concerns = [concern for concern in all_concerns if concern]
-        as_stored = [concern.column for concern in concerns if not concern.drop and not concern.derive]
-        beyond_trees = set(filter(checker.is_beyond_trees, as_stored))
     columns = {name: sample.rows[name] for name in usable}
     for name in (concern.column for concern in concerns if concern.can_cast):
         columns[name] = trials[name].fitting[0].read(columns[name])
-    return TableSurvey(len(table), description, concerns, beyond_trees, pa.table(columns))
+    return TableSurvey(len(table), description, concerns, pa.table(columns))
 
 
 def leaks_in(table: Table, features: Sequence[str], target: Target) -> list[Concern]:
@@ -351,44 +348,14 @@ class _ColumnChecker:
         return Concern(name, kind, reason, can_cast=True, derive=options[0].derive)
 
     def _of_categories(self, name: str, n_present: int) -> Concern | None:
-        values = self.sample.rows[name].drop_null()
         n_levels = self.levels.get(name, 0)
         if n_present >= _MIN_ID_ROWS and n_levels >= _ID_SHARE * n_present:
             return self._as_id(name, "It looks like an id: nearly every row has its own value.")
-        if not self._fits_a_vocabulary(name, values):
-            return self._as_id(name, "It looks like an id: no model can hold all its different values.")
-        if self.is_beyond_trees(name):
-            return Concern(name, "many levels", f"It has over {MAX_BINS:,} different values, too many for trees.")
         return None
-
-    def is_beyond_trees(self, name: str) -> bool:
-        """Return whether a tree cannot take all the levels. Near the limit they are counted, and not estimated."""
-        n_levels = self.levels.get(name, 0) if self._is_categorical(name) else 0
-        if abs(n_levels / MAX_BINS - 1) < 1 - _ESTIMATE_MARGIN:
-            n_levels = self._exact_levels(name)
-        return n_levels > MAX_BINS
 
     def _is_categorical(self, name: str) -> bool:
         field = self.table.schema.field(name)
         return holds(field.type) == "text" or has_mark(field, CATEGORICAL)
-
-    def _fits_a_vocabulary(self, name: str, values: pa.ChunkedArray) -> bool:
-        """Return whether a profile can hold the column's levels. It is tried only if they may be near its limits."""
-        n_levels = self.levels.get(name, 0)
-        longest = (pc.max(pc.binary_length(values)).as_py() or 0) if holds(values.type) == "text" else 0
-        may_be_long = longest >= _MAX_TEXT_LENGTH or 2 * n_levels * longest > MAX_VOCABULARY_BYTES
-        if n_levels < _ESTIMATE_MARGIN * MAX_LEVELS and not may_be_long:
-            return True
-        try:
-            self._exact_levels(name)
-        except TooManyLevelsError:
-            return False
-        return True
-
-    def _exact_levels(self, name: str) -> int:
-        levels = profile(self.table, {name: "categorical"}).columns[0].levels
-        assert levels
-        return len(levels.values)
 
     def _of_row_numbers(self, name: str, values: pa.ChunkedArray, n_present: int) -> Concern | None:
         """Return a concern if the numbers hardly repeat, unless they predict the target and lack an id's name."""
