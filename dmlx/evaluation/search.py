@@ -40,11 +40,12 @@ from dmlx.evaluation.trials import (
 from dmlx.metrics.catalogue import PINBALL_LOSSES, pinball_level
 from dmlx.metrics.custom import MetricFunction
 from dmlx.models.base import Estimator, Regressor
-from dmlx.models.ensemble.out_of_fold import CV, inputs_for_fit
+from dmlx.models.ensemble.out_of_fold import inputs_for_fit
 from dmlx.models.foreign.adapter import ForeignModel
 from dmlx.models.foreign.libraries import unfitted_copy
 from dmlx.models.nesting import Work, work_of
 from dmlx.models.pipeline import as_estimator, as_given
+from dmlx.models.validation_rows import CV
 from dmlx.plots.specs import ChartSpec, Facts, Listing
 
 _MAX_LISTED = 20

@@ -27,10 +27,10 @@ from dmlx.evaluation.scorer import Assessment, Scorer, seconds_to_resample
 from dmlx.evaluation.scoring import Scores
 from dmlx.metrics.catalogue import Scored
 from dmlx.models.base import Classifier, Estimator, Supervised
-from dmlx.models.ensemble.out_of_fold import CONCURRENT_MODELS, CV, DMLX_CV, FoldSides, naming_rows
+from dmlx.models.ensemble.out_of_fold import CONCURRENT_MODELS, FoldSides, naming_rows
 from dmlx.models.jobs import run_jobs
 from dmlx.models.nesting import holds_out_rows, work_of
-from dmlx.models.validation_rows import shuffled_folds, splitter_within
+from dmlx.models.validation_rows import CV, DMLX_CV, shuffled_folds, splitter_within
 from dmlx.optimize.path import SolutionPath
 from dmlx.sampling.folds import Folds, LeaveOneOut, Splitter
 from dmlx.sampling.holdout import hold_out

@@ -115,7 +115,8 @@ def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
 
 def _transformed(graph: Graph, step: Transformer, values: dict[str, Values]) -> dict[str, Values]:
     """Return the columns after a transformer, in which each changed column is replaced by its outputs."""
-    change: Any = {StandardScaler: _scaled, OneHotEncoder: _one_hot, SimpleImputer: _imputed, TargetEncoder: _encoded}[type(step)]
+    changes = {StandardScaler: _scaled, OneHotEncoder: _one_hot, SimpleImputer: _imputed, TargetEncoder: _encoded}
+    change: Any = changes[type(step)]
     made = {}
     for number, column in enumerate(step._changed):
         names = [column.name + suffix for suffix in step._suffixes(column)]

@@ -27,14 +27,15 @@ def profile_needs(model: Estimator) -> dict[str, Any]:
 
 
 def holds_out_rows(model: Any) -> bool:
-    """Return whether `model`, or a model inside it, may set rows aside to stop early or to cross-validate.
+    """Return whether `model`, or a model inside it, may set rows aside to stop early, cross-validate or make features.
 
     Only such a model needs to know the groups and the time. It may be one of scikit-learn's.
     """
     params = [(path.rpartition("__")[2], value) for path, value in model.get_params().items()]
     if any(getattr(inner, "_chooses_rounds", False) for inner in [model, *(value for _, value in params)]):
         return True
-    return any(name == "cv" or (name in ("n_iter_no_change", "early_stopping") and value) for name, value in params)
+    switches = ("n_iter_no_change", "early_stopping", "generate_features")
+    return any(name == "cv" or (name in switches and value) for name, value in params)
 
 
 class Work(NamedTuple):

@@ -103,7 +103,7 @@ def _check_steps(steps: Steps) -> None:
         if not isinstance(step, Estimator if is_last else Transformer):
             raise DmlxError(
                 f"The Pipeline's step {name!r} is a {type(step).__module__}.{type(step).__name__}. It must be a dmlx "
-                + ("estimator." if is_last else "Derive, OneHotEncoder, SimpleImputer, StandardScaler or TargetEncoder.")
+                + ("estimator." if is_last else "transformer, such as Derive, OneHotEncoder or SimpleImputer.")
             )
 
 

@@ -15,12 +15,16 @@ from dmlx.data.plan import Block
 from dmlx.data.roles import class_codes, weights_of
 from dmlx.data.table import Table
 from dmlx.errors import ParameterError
-from dmlx.sampling.folds import GroupKFold, KFold, LeaveOneOut, Splitter, StratifiedKFold
-from dmlx.sampling.given_folds import GivenFolds
+from dmlx.rules import Rule, whole
+from dmlx.sampling.folds import MAX_FOLDS, GroupKFold, KFold, LeaveOneOut, Splitter, StratifiedKFold
+from dmlx.sampling.given_folds import GivenFolds, gives_positions
 from dmlx.sampling.holdout import mark_held_out, sides_of
 from dmlx.sampling.sampling_units import SplitGroupError
 from dmlx.sampling.time_folds import InnerTimeSplit, TimeSeriesSplit, mark_latest
 from dmlx.sampling.timeline import timeline_of
+
+DMLX_CV = whole(2, MAX_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
+CV = DMLX_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
 
 
 def shuffled_folds(n_splits: int, seed: int | None, *, has_groups: bool, by_class: bool) -> Splitter:

@@ -19,10 +19,10 @@ from dmlx.errors import suggestion, unknown
 from dmlx.evaluation.cross_validation import CrossValidation, cross_validate
 from dmlx.evaluation.trials import count_folds
 from dmlx.models.base import Classifier, Estimator
-from dmlx.models.ensemble.out_of_fold import DMLX_CV, inputs_for_fit
+from dmlx.models.ensemble.out_of_fold import inputs_for_fit
 from dmlx.models.nesting import work_of
 from dmlx.models.pipeline import as_estimator
-from dmlx.models.validation_rows import require_folds_in_time
+from dmlx.models.validation_rows import DMLX_CV, require_folds_in_time
 from dmlx.pipeline.file import PipelineFile, Place
 from dmlx.pipeline.schema import PipelineSpec
 from dmlx.sampling.folds import Splitter

@@ -78,6 +78,8 @@ def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
             with dask.config.set({"dmlx.plan": "spread"}):
                 model.fit(features, target, weights)
     dmlx.DecisionTreeRegressor().fit(features, amount).get_depth()
+    ids = pd.DataFrame({"id": np.round(20 * amount).astype(str)})
+    dmlx.DecisionTreeRegressor().fit(ids, amount).predict(ids)
 
 
 def _predict_arrays(array: np.ndarray, amount: np.ndarray) -> None:

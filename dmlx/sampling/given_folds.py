@@ -67,6 +67,11 @@ class GivenFolds(Splitter):
         splits = [Fold(column, fold, (column, sides_column), sides=sides_column) for fold in range(self.n_splits)]
         return Folds(table, splits, n_repeats)
 
+    @property
+    def is_partition(self) -> bool:
+        """Whether each row is tested in one fold, and trained on in all the others."""
+        return bool(self.sides.all() and ((self.sides == IN_TEST).sum(axis=0) == 1).all())
+
     def _count_repeats(self) -> int:
         """Return the fewest equal series of folds within which no row is tested twice.
 

@@ -68,7 +68,9 @@ class TestLimits:
     def test_categories(self, monkeypatch, limit, words):
         monkeypatch.setattr(column_profile, limit, 1000)
         with pytest.raises(dmlx.DmlxError, match=f"'id' has more than .*{words}.*drop it"):
-            dmlx.DecisionTreeRegressor().fit(pa.table({"id": list(map(str, range(1001))), "y": range(1001)}), "y")
+            dmlx.DecisionTreeRegressor(generate_features=False).fit(
+                pa.table({"id": list(map(str, range(1001))), "y": range(1001)}), "y"
+            )
 
     def test_columns(self, tmp_path, monkeypatch):
         too_wide = np.zeros((2, schemas.MAX_COLUMNS + 1))

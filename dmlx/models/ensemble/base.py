@@ -206,7 +206,8 @@ class Ensemble(Supervised):
     def _member_spec(self, data: Dataset, all_features: bool = True) -> MemberSpec:
         member = self._member
         is_binned = all_features and isinstance(member, TreeModel) and BINS not in data.column_names
-        roles = data.roles if holds_out_rows(member) else data.roles._replace(groups=None, in_time=False, time=None)
+        keeps_roles = holds_out_rows(member) and not isinstance(member, TreeModel)  # those make no features here
+        roles = data.roles if keeps_roles else data.roles._replace(groups=None, in_time=False, time=None)
         return MemberSpec(member, data.features, roles, self.has_names_, is_binned, self.random_state)
 
     @property

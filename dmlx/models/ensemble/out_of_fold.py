@@ -32,12 +32,8 @@ from dmlx.models.base import Estimator
 from dmlx.models.jobs import held_if_small, run_jobs
 from dmlx.models.nesting import holds_out_rows
 from dmlx.models.validation_rows import splitter_within
-from dmlx.rules import Rule, whole
-from dmlx.sampling.folds import MAX_FOLDS, Fold, Folds, Splitter
-from dmlx.sampling.given_folds import gives_positions
+from dmlx.sampling.folds import Fold, Folds, Splitter
 
-DMLX_CV = whole(2, MAX_FOLDS) | Rule("one of dmlx's splitters", lambda value: isinstance(value, Splitter))
-CV = DMLX_CV | Rule("a scikit-learn splitter, or pairs of training and test row positions", gives_positions, ())
 CONCURRENT_MODELS = 3  # on one fold
 
 

@@ -22,10 +22,11 @@ from dmlx.errors import ParameterError
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import check_member, votes_of
 from dmlx.models.ensemble.named_members import DOCSTRING_TEXTS, NamedEnsemble
-from dmlx.models.ensemble.out_of_fold import CV, FoldedRows, class_scores, fit_copy, inputs_for_fit, predictions
+from dmlx.models.ensemble.out_of_fold import FoldedRows, class_scores, fit_copy, inputs_for_fit, predictions
 from dmlx.models.inference import per_row
 from dmlx.models.nesting import Work, work_of
 from dmlx.models.pipeline import as_estimator
+from dmlx.models.validation_rows import CV
 from dmlx.plots.specs import ChartSpec
 
 _DEFAULT_FOLDS = 5

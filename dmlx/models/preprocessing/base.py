@@ -91,7 +91,8 @@ class Transformer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # t
 
     def fit_transform_inputs(self, inputs: Inputs) -> Table:
         """Fit on `inputs`, and return their table as the next step is to learn from it."""
-        return self.fit_inputs(inputs).transform_table(inputs.table, ignore=inputs.role_columns)
+        self.fit_inputs(inputs)
+        return self.transform_table(inputs.table, ignore=inputs.role_columns)
 
     def _in_kind_of(self, X: Any, table: Table) -> Any:
         """Return the transformed `table` as `transform` does for `X`."""

@@ -26,8 +26,8 @@ from dmlx.models.features.fold_sums import MAX_KEPT_LEVELS, Outputs, codes_of, r
 from dmlx.models.features.inner_folds import InnerFolds, with_inner_folds
 from dmlx.models.inference import copy_columns
 from dmlx.models.preprocessing.base import Transformer, fill_transformer_docstring
-from dmlx.models.validation_rows import splitter_within
-from dmlx.sampling.given_folds import CV
+from dmlx.models.validation_rows import CV, splitter_within
+from dmlx.sampling.given_folds import GivenFolds
 
 _MAX_NUMBERED_CLASSES = 20
 _MAX_ENCODINGS = 2**26  # levels times outputs times folds
@@ -41,7 +41,7 @@ _fill_docstring = fill_docstring(
 
 
 @fill_transformer_docstring
-class TargetEncoder(Transformer):
+class TargetEncoder(Transformer, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Replace each categorical column by the mean of the target in each level, shrunk towards the overall mean.
 
     `fit_transform`, and so a Pipeline's fit, encodes each row from the other folds. `transform` uses all the training
@@ -172,7 +172,8 @@ class TargetEncoder(Transformer):
             return with_inner_folds(inputs, int(self.cv), self.random_state)
         splitter = splitter_within(inputs, self.cv, self.random_state, by_class=self.target_labels_ is not None)
         table, splits, n_repeats = splitter.folds(inputs.table, inputs.target, inputs.groups)
-        if n_repeats > 1 or splits[0].leaves_rows_untested:
+        is_partition = splitter.is_partition if isinstance(splitter, GivenFolds) else not splits[0].leaves_rows_untested
+        if n_repeats > 1 or not is_partition:
             raise ParameterError("cv must test each row once and train on all the others, or be a number.", "cv")
         return table, InnerFolds(splits[0].column, len(splits), is_forward=False)
 

@@ -38,7 +38,6 @@ _DENSE = rules.Rule("False, since dmlx makes no sparse matrices", lambda value: 
 _NAN = rules.Rule("NaN", lambda value: isinstance(value, float) and math.isnan(value), ())
 
 
-
 @fill_transformer_docstring
 class StandardScaler(Transformer):
     """Scale each ordered column to a weighted mean of 0 and a variance of 1.

@@ -20,13 +20,12 @@ from dmlx import engine
 from dmlx.data import spellings
 from dmlx.data.columns import Column, codes_in, holds
 from dmlx.data.plan import Block
-from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, Levels, TooManyLevelsError, profile
+from dmlx.data.profile import Levels
 from dmlx.data.roles import class_codes
 from dmlx.data.schemas import CATEGORICAL, has_mark, nan_to_null
 from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.models.trees.layout import MAX_BINS
 from dmlx.pipeline.advice import identifiers, leaks
 from dmlx.sampling.streams import stream_key, uniforms
 

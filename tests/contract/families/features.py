@@ -1,5 +1,8 @@
 from dataclasses import replace
 
+import numpy as np
+import pyarrow as pa
+
 import dmlx
 from tests.contract.cases import Case
 from tests.helpers import FEATURES, mixed_table
@@ -28,3 +31,26 @@ CASES.append(
         sklearn_model=dmlx.Derive({"twice": "2 * x0"}),
     )
 )
+
+
+def with_ids(n_rows, seed):
+    """A shop that matters, a kind that matters in combination with the shop, and an id that does not."""
+    rng = np.random.default_rng(seed)
+    rows = mixed_table(n_rows, seed).select([*FEATURES, "amount"])
+    shop = rng.integers(0, 40, n_rows)
+    kind = rng.integers(0, 8, n_rows)
+    amount = rows["amount"].to_numpy() + 30 * np.sin(shop) + 20 * np.sin(shop * kind)
+    columns = {"amount": amount, "shop": shop.astype(str), "kind": kind.astype(str)}
+    columns["id"] = rng.integers(0, n_rows, n_rows).astype(str)
+    return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | columns)
+
+
+CASES += [
+    Case(
+        dmlx.TargetEncoder(),
+        make_rows=lambda n_rows, seed: mixed_table(n_rows, seed).select([*FEATURES, "amount"]),
+        fit=lambda model, data, **options: model.fit(data, "amount", **options),
+        apply=transformed,
+    ),
+    Case(dmlx.GradientBoostingRegressor(5, learning_rate=0.5), "ids", make_rows=with_ids, sklearn_checks=False),
+]
