@@ -5,7 +5,10 @@ Otherwise one pass finds the vocabularies, and one sums the target by level and 
 gets statistics, beside it or in its place, or is left out if it says nothing of the target.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,19 +16,20 @@ import pyarrow as pa
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Inputs, load_roles
 from dmlx.data.identity import label_texts
-from dmlx.data.profile import MAX_LEVELS, ColumnProfile, Use, Weights, default_use, profile
+from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, ColumnProfile, Use, Weights, default_use, profile
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
 from dmlx.models.features.category_sample import CategorySample, Combination, sample_rows
 from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, out_of_fold_p_value
 from dmlx.models.features.fold_sums import MAX_KEPT_LEVELS, FoldSums, Outputs, sum_by_fold
+from dmlx.models.features.generated import Kind
 from dmlx.models.features.inner_folds import InnerFolds, with_inner_folds
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.target_statistics import CategoryStatistics, smoothing_of, statistics_of
 from dmlx.sampling.streams import stream_key, uniforms
 
-FEW_LEVELS = 32  # A column of no more is always read as it is.
-
+_FEW_LEVELS = 32  # A column of no more is always read as it is.
+_MANY_LEVELS = 256  # A tree's column of more gets statistics on any number of rows.
 _N_FOLDS = 5
 _N_FOLDS_IN_TIME = 8
 _MAX_OUTPUTS = 10
@@ -34,9 +38,20 @@ _SIGNIFICANCE = 0.002
 _MAX_CONDITIONS = 32  # ordered columns that a conditional test takes into account
 _MAX_CELLS = 2**23  # levels times features, which the single columns share. The combinations share half as many.
 _MIN_KEPT_LEVELS = 2**16
-_MANY_LEVELS = 256
-_ROWS_PER_RAW_LEVEL = 4
+_ROWS_PER_RAW_LEVEL = 4  # With fewer rows, or with more levels than the next limit, statistics replace a column.
 _MAX_RAW_LEVELS = 2**13
+
+
+class _Candidates(NamedTuple):
+    """What the sample suggests."""
+
+    large: list[str]  # the columns that may need statistics
+    doubted: list[str]  # those that show no effect on the target
+    combinations: list[Combination]
+
+    @property
+    def singles(self) -> list[str]:
+        return list(dict.fromkeys([*self.large, *self.doubted]))
 
 
 def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: FeatureRequest) -> Addition:
@@ -44,64 +59,81 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     usable = [field for field in fields if holds(field.type)]
     names = [field.name for field in usable if field.name in request.categorical or default_use(field) != "ordered"]
     unchanged = Addition([], inputs.table, {})
-    if not names or len(inputs.table) <= FEW_LEVELS:
+    if not names or len(inputs.table) <= _FEW_LEVELS:
         return unchanged
     weights = load_roles(inputs, request.target_use).weights
     outputs = _outputs(inputs, request)
     table, folds = with_inner_folds(inputs, _N_FOLDS_IN_TIME if inputs.in_time else _N_FOLDS, request.seed)
-    rows = sample_rows(table, [*names, *inputs.role_columns, folds.column], len(names), inputs.weight, request.seed)
-    if len(rows) <= FEW_LEVELS:
+    draw = partial(sample_rows, table, len(names), inputs.weight, request.seed)
+    rows = draw([*names, *inputs.role_columns, folds.column])
+    if len(rows) <= _FEW_LEVELS:
         return unchanged
     sample = CategorySample(rows, names, folds, outputs)
-
-    is_linear = request.family == "linear"
-    combinations = [] if is_linear else sample.useful_combinations()
-    combined = {name for members in combinations for name in members}
-    n_levels = {name: sample.categories[name].most_levels_in(weights.n_positive) for name in names}
-    many = [name for name in names if n_levels[name] > FEW_LEVELS]
-    # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
-    max_free = 0 if request.family == "trees" else weights.n_positive / ROWS_PER_FREE_LEVEL
-    is_large = {name: _may_need_statistics(n_levels[name], rows[name], weights, request) for name in many}
-    doubted = [name for name in many if (n_levels[name] > max_free or is_large[name]) and name not in combined]
-    doubted = [name for name in doubted if sample.p_value(name) > _SIGNIFICANCE]
-    singles = [name for name in many if name in doubted or is_large[name]]
-    if not singles and not combinations:
+    candidates = _candidates(sample, rows, weights, request)
+    if not any(candidates):
         return unchanged
 
-    width = 1 + outputs.count
-    limits = [_max_levels(_MAX_CELLS, width * len(singles))] * len(singles)
-    limits += [_max_levels(_MAX_CELLS // 2, width * len(combinations))] * len(combinations)
-    uses: dict[str, Use] = {name: "categorical" for name in names if name in singles or name in combined}
-    vocabularies = profile(inputs.table, uses, inputs.weight, max_levels=MAX_LEVELS if is_linear else max(limits))
-    columns = {entry.column.name: _repeated_if_unique(entry, inputs) for entry in vocabularies.columns}
-    wanted = [*((name,) for name in singles), *combinations]
-    summed = sum_by_fold(table, folds, outputs, [[columns[name] for name in members] for members in wanted], limits)
-    sums = dict(zip(wanted, summed, strict=True))
+    columns, summed = _sums_of(candidates, inputs, table, folds, outputs, request)
+    doubted = [name for name in candidates.doubted if _p_value(summed[name,], folds, weights) > _SIGNIFICANCE]
+    too_large = [name for name in columns if _is_beyond_limits(columns[name], request)]
+    with_statistics = too_large if request.family == "linear" else [*candidates.large, *too_large]
+    with_statistics = [name for name in with_statistics if name not in doubted]
+    sums = {members: summed[members] for members in summed if len(members) > 1 or members[0] in with_statistics}
+    replaced = too_large + [name for name in with_statistics if _has_rare_levels(columns[name], weights)]
+    useless = [name for name in doubted if name not in too_large]
+    if useless:
+        p_values = sample.conditional_p_values(useless, _sampled_numbers(inputs, names, draw))
+        useless = [name for name, p_value in zip(useless, p_values, strict=True) if p_value > _SIGNIFICANCE]
+    if sums or len({*replaced, *useless}) < len(inputs.feature_names):
+        replaced += useless
+    elif not useless:  # A model needs some feature.
+        sums = summed
 
-    doubted = [name for name in doubted if _p_value(sums[name,], folds, weights) > _SIGNIFICANCE]
-    must_go = [name for name in columns if _is_beyond_limits(columns[name], request)]
-    tested = [name for name in doubted if name not in must_go]
-    if tested:
-        ordered = [name for name in inputs.feature_names if name not in names]
-        ordered = [name for name in ordered if holds(table.schema.field(name).type) not in ("text", None)]
-        numbers = _sampled_numbers(table, ordered[:_MAX_CONDITIONS], len(names), inputs.weight, request.seed)
-        p_values = sample.conditional_p_values(tested, numbers)
-        must_go += [name for name, p_value in zip(tested, p_values, strict=True) if p_value > _SIGNIFICANCE]
-    for name in singles:
-        if name in doubted or (is_linear and name not in must_go):
-            del sums[name,]
-        elif not is_linear and _has_rare_levels(columns[name], weights):
-            must_go.append(name)
-    if not sums and set(must_go) == set(inputs.feature_names):  # a model needs some feature
-        must_go = [name for name in must_go if name not in tested]
-        sums = {} if tested else {wanted[0]: summed[0]}
-
-    replaced = {name: "categorical" for name in names if name in must_go}
-    left_out = [_without_levels(columns[name]) for name in replaced]
+    kinds: dict[str, Kind] = dict.fromkeys(replaced, "categorical")
+    left_out = [_without_levels(columns[name]) for name in kinds]
     if not sums:
-        return Addition([], inputs.table, replaced, left_out)
+        return Addition([], inputs.table, kinds, left_out)
     generator, table = _with_statistics(table, folds, outputs, columns, sums, weights)
-    return Addition([generator], table.drop(folds.column), replaced, left_out)
+    return Addition([generator], table.drop(folds.column), kinds, left_out)
+
+
+def _candidates(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _Candidates:
+    n_levels = {name: category.most_levels_in(weights.n_positive) for name, category in sample.categories.items()}
+    many = [name for name in n_levels if n_levels[name] > _FEW_LEVELS]
+    max_free = min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
+    if request.family == "linear":  # The estimates are rough, so half of a limit is enough to look closer.
+        shares = {
+            name: n_levels[name] * max(1 / MAX_LEVELS, rows[name].nbytes / len(rows) / MAX_VOCABULARY_BYTES)
+            for name in many
+        }
+        large = [name for name in many if shares[name] > 0.5]
+    else:
+        large = [name for name in many if n_levels[name] > (max_free if sample.can_test else _MAX_TREE_LEVELS / 2)]
+    if not sample.can_test:
+        return _Candidates(large, [], [])
+    combinations = [] if request.family == "linear" else sample.useful_combinations()
+    combined = {name for members in combinations for name in members}
+    # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
+    min_tested = 0 if request.family == "trees" else max_free
+    tested = [name for name in many if name not in combined and n_levels[name] > min_tested]
+    return _Candidates(large, [name for name in tested if sample.p_value(name) > _SIGNIFICANCE], combinations)
+
+
+def _sums_of(
+    candidates: _Candidates, inputs: Inputs, table: Table, folds: InnerFolds, outputs: Outputs, request: FeatureRequest
+) -> tuple[dict[str, Column], dict[Combination, FoldSums]]:
+    """Return the candidates' columns with their vocabularies, and their sums over all the rows."""
+    wanted: list[Combination] = [(name,) for name in candidates.singles]
+    width = 1 + outputs.count
+    limits = [_max_levels(_MAX_CELLS, width * len(wanted))] * len(wanted)
+    limits += [_max_levels(_MAX_CELLS // 2, width * len(candidates.combinations))] * len(candidates.combinations)
+    wanted += candidates.combinations
+    uses: dict[str, Use] = {name: "categorical" for members in wanted for name in members}
+    max_levels = MAX_LEVELS if request.family == "linear" else max(limits)
+    vocabularies = profile(inputs.table, uses, inputs.weight, max_levels=max_levels).columns
+    columns = {entry.column.name: _repeated_if_unique(entry, inputs) for entry in vocabularies}
+    sums = sum_by_fold(table, folds, outputs, [[columns[name] for name in members] for members in wanted], limits)
+    return columns, dict(zip(wanted, sums, strict=True))
 
 
 def _outputs(inputs: Inputs, request: FeatureRequest) -> Outputs:
@@ -110,7 +142,9 @@ def _outputs(inputs: Inputs, request: FeatureRequest) -> Outputs:
     target = load_roles(inputs, request.target_use).columns[0]
     if target.levels is None:
         deviation = target.moments.variance**0.5
-        return Outputs(roles, None, target.moments.mean, deviation if deviation > 0 else np.inf)
+        if not 0 < deviation < np.inf:  # the squares of huge or tiny targets are out of range
+            deviation = (target.moments.high / 4 - target.moments.low / 4) or 1.0
+        return Outputs(roles, None, target.moments.mean, deviation)
     shares = target.levels.weight / target.levels.weight.sum()
     if len(shares) > _MAX_OUTPUTS:
         by_class = uniforms(stream_key(request.seed, "class codes"), 0, len(shares) * _MAX_OUTPUTS)
@@ -119,12 +153,6 @@ def _outputs(inputs: Inputs, request: FeatureRequest) -> Outputs:
         by_class = np.eye(len(shares))[:, int(len(shares) == 2) :]
     centred = by_class - shares @ by_class
     return Outputs(roles, centred / np.maximum(np.sqrt(shares @ centred**2), 1e-12))
-
-
-def _may_need_statistics(n_levels: float, sampled: pa.ChunkedArray, weights: Weights, request: FeatureRequest) -> bool:
-    if request.family != "linear":
-        return n_levels > min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
-    return n_levels > MAX_LEVELS / 2 or n_levels * sampled.nbytes / len(sampled) > 2**25
 
 
 def _max_levels(n_cells: int, n_features: int) -> int:
@@ -157,13 +185,14 @@ def _has_rare_levels(column: Column, weights: Weights) -> bool:
     return len(column.levels or ()) > min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
 
 
-def _sampled_numbers(
-    table: Table, names: list[str], n_categories: int, weight: str | None, seed: int
-) -> list[np.ndarray]:
-    if not names:
+def _sampled_numbers(inputs: Inputs, categories: list[str], draw: Callable[[list[str]], pa.Table]) -> list[np.ndarray]:
+    """Return the first of the ordered features, in the sampled rows."""
+    fields = inputs.table.schema_of([name for name in inputs.feature_names if name not in categories])
+    columns = [Column.of(field) for field in fields if holds(field.type) not in ("text", None)][:_MAX_CONDITIONS]
+    if not columns:
         return []
-    rows = sample_rows(table, names if weight is None else [*names, weight], n_categories, weight, seed)
-    return [Column.of(rows.schema.field(name)).numbers(rows).astype(np.float64) for name in names]
+    rows = draw([*(column.name for column in columns), *inputs.role_columns])
+    return [column.numbers(rows).astype(np.float64) for column in columns]
 
 
 def _with_statistics(

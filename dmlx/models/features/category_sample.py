@@ -7,6 +7,7 @@ fit to the statistics of the single columns and of the combinations before it. A
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ class SampledCategory(NamedTuple):
         return self.n_levels + n_single * (n_rows / len(self.codes) - 1)
 
 
-def sample_rows(table: Table, columns: Sequence[str], n_categories: int, weight: str | None, seed: int) -> pa.Table:
+def sample_rows(table: Table, n_categories: int, weight: str | None, seed: int, columns: Sequence[str]) -> pa.Table:
     """Return `columns` of a sample of the rows of positive weight. Its size follows from `n_categories`."""
     share = min(_MAX_ROWS, _MAX_CELLS / n_categories) / len(table)
     blocks = table.blocks(list(dict.fromkeys(columns))).map(_sample_block, share, weight, stream_key(seed, "sample"))
@@ -84,6 +85,12 @@ class CategorySample:
         weights, outputs_by_row = outputs.of(Block(0, rows))
         self._weights = weights / weights.mean()
         self._outputs = self._standardised(outputs_by_row)
+
+    @cached_property
+    def can_test(self) -> bool:
+        """Whether one fold could predict another. It cannot if a few rows, or one fold, have nearly all the weight."""
+        by_fold = np.bincount(self._fold_of_row, self._weights)
+        return bool(by_fold.max() < 0.99 * by_fold.sum() and (self._weights**2).mean() < 100)
 
     def p_value(self, name: str) -> float:
         """Return the chance that a useless column would seem to predict the target as well as this one."""

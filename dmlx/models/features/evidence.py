@@ -73,14 +73,16 @@ def out_of_fold_p_value(sums: np.ndarray, folds: InnerFolds, total: float, squar
     weights = sums[0]
     level_weights = weights.sum(axis=1)
     seen_weights = folds.seen_by_fold(weights)
-    # Twice the sum over all pairs of folds of their product, for each level.
-    products = (sums.sum(axis=2) ** 2 - (sums**2).sum(axis=2)).reshape(len(sums), -1)
+    products = _pair_products(sums)
+    square_products = _pair_products(sums[1:] ** 2)
     p_values = []
     for factors in (1 / (1 + level_weights), np.ones(len(weights))):  # all levels alike, and the common ones first
         spreads = factors * np.sqrt(np.maximum(products[0], 0.0))
         if (variance := spreads @ spreads) > 1e-9:
             degrees = spreads.sum() ** 2 / variance  # of the chi-squared distribution with the same two moments
-            statistics = degrees + products[1:] @ factors * np.sqrt(degrees / variance)
+            # Two outliers that share a level by chance also make the observed variance large, which discounts them.
+            discounts = np.maximum(1.0, square_products @ factors**2 / variance) ** 0.25
+            statistics = degrees + products[1:] @ factors * np.sqrt(degrees / variance) / discounts
             p_values += list(chdtrc(degrees, np.maximum(statistics, 0.0)))
     # The target may also depend on how common a level is.
     counts = np.log1p(seen_weights)
@@ -88,3 +90,8 @@ def out_of_fold_p_value(sums: np.ndarray, folds: InnerFolds, total: float, squar
     if count_squares and (variance := count_squares - (weights * counts).sum() ** 2 * squares / total**2) > 1e-9:
         p_values += list(chdtrc(1, (sums[1:] * counts).sum(axis=(1, 2)) ** 2 / variance))
     return float(min(1.0, min(p_values) * len(p_values))) if p_values else 1.0
+
+
+def _pair_products(sums: np.ndarray) -> np.ndarray:
+    """Return the sum of the products of each fold's entry with every other fold's."""
+    return sums.sum(axis=-1) ** 2 - (sums**2).sum(axis=-1)

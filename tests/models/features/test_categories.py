@@ -104,6 +104,12 @@ def test_an_id_that_is_the_group_is_left_out():
     assert names_of(dmlx.DecisionTreeRegressor().fit(rows, "y", groups=rows["user"].to_numpy())) == ["x"]
 
 
+def test_no_column_is_left_out_where_it_cannot_be_tested():
+    rows = sales(n_users=200)
+    for options in ({"groups": np.zeros(len(rows))}, {"sample_weight": np.where(rows.index == 0, 1e9, 1)}):
+        assert not hasattr(dmlx.DecisionTreeRegressor().fit(rows, "y", **options), "generated_")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["even", "near-constant"])
 def test_training_and_out_of_bag_scores_show_no_leak(shape):
