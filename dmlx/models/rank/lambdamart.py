@@ -15,11 +15,15 @@ from dmlx.metrics.ranking_queries import dcg, gains, ideal_dcg, rank_rows
 from dmlx.models.rank.base import Ranker
 from dmlx.models.rank.queries import QueryBlock, query_blocks
 from dmlx.models.trees.boosting.bins import BlockBins, ColumnBinner
-from dmlx.models.trees.boosting.model import BoostedModel
+from dmlx.models.trees.boosting.defaults import TableDefaults
+from dmlx.models.trees.boosting.model import AUTO, BoostedModel
 from dmlx.models.trees.docs import fill_boosting_docstring
 from dmlx.optimize.elementary import exp_of_negative
 from dmlx.optimize.losses import BlockDerivatives, BlockScores, BlockTargets, Loss, Total
 
+_MAX_LEAVES = 31
+_L2_SHARE = 0.1  # of the usual default, since the hessians of ranking are that much smaller
+_MIN_TOTAL_RATE = 4.0  # the NDCG of a few queries is so noisy that a trial may stop far too early
 _RECORDED_ROWS = 10  # the k of the recorded NDCG
 _MIN_DISTANCE = 0.01  # is added to the distance between a pair's scores
 _MAX_SCORE_GAP = 300.0  # scores further than this below their query's best count as equal, so that no odds vanish
@@ -152,8 +156,12 @@ class LambdaMART(Ranker, BoostedModel):
     truncation : int, default 30
         Only pairs that have one of a query's top `truncation` rows, by the present scores, give gradients.
     $learning_rate
-    $max_depth
-    $max_leaf_nodes
+    max_depth : int, None or "auto", default "auto"
+        The greatest depth of a tree. None sets no limit. With `n_estimators`, "auto" sets none either, but is 6 if
+        `max_leaf_nodes` is None.
+    max_leaf_nodes : int, None or "auto", default "auto"
+        The most leaves of a tree. The leaf with the largest gain splits first, which spends the splits on the rows
+        that rank highest. "auto" is 31 if `max_depth` is "auto" too, and otherwise None.
     $min_samples_leaf
     $l2_regularization
     $subsample
@@ -180,7 +188,10 @@ class LambdaMART(Ranker, BoostedModel):
     0
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {"truncation": rules.whole(1, 2**31)}
+    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {
+        "truncation": rules.whole(1, 2**31),
+        "max_leaf_nodes": BoostedModel._rules["max_leaf_nodes"] | AUTO,
+    }
     truncation: int
 
     def __init__(
@@ -190,7 +201,7 @@ class LambdaMART(Ranker, BoostedModel):
         truncation: int = 30,
         learning_rate: float | str = "auto",
         max_depth: int | str | None = "auto",
-        max_leaf_nodes: int | None = None,
+        max_leaf_nodes: int | str | None = "auto",
         min_samples_leaf: int | float | str = "auto",
         l2_regularization: float | str = "auto",
         subsample: float | str = "auto",
@@ -244,6 +255,21 @@ class LambdaMART(Ranker, BoostedModel):
     @property
     def _loss(self) -> Loss:
         return _LambdaRankLoss(int(self.truncation))
+
+    @property
+    def _for_given_rounds(self) -> dict[str, Any]:
+        depth = {} if self.max_leaf_nodes is None else {"max_depth": None}
+        return super()._for_given_rounds | depth | self._leaf_limit
+
+    @property
+    def _leaf_limit(self) -> dict[str, Any]:
+        return {"max_leaf_nodes": _MAX_LEAVES if self._is_auto("max_depth") else None}
+
+    def _table_defaults(self, data: Dataset) -> TableDefaults:
+        defaults = super()._table_defaults(data)
+        params = defaults.params | self._leaf_limit
+        params["l2_regularization"] *= _L2_SHARE
+        return defaults._replace(params=params, min_total_rate=_MIN_TOTAL_RATE)
 
     def _binned(self, data: Dataset, binner: engine.Task, is_held_out: bool) -> engine.Blocks:
         queries = query_blocks(data, self.random_state)

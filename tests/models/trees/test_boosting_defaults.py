@@ -48,7 +48,8 @@ def test_the_chosen_parameters_give_the_same_model_on_all_the_rows():
 
 
 def test_noise_stops_the_fit_at_once_and_given_parameters_are_kept():
-    assert Regressor().fit(*problem(noise=100)).n_estimators_ < 15 < Regressor().fit(*problem()).n_estimators_
+    on_noise, on_signal = (Regressor(learning_rate=0.1).fit(*problem(noise=noise)) for noise in (100, 0.3))
+    assert on_noise.n_estimators_ < 15 < on_signal.n_estimators_
     stumps = Regressor(max_depth=1, learning_rate=0.5).fit(*problem())
     assert {tree.n_leaves for tree in stumps.trees_} <= {1, 2}
     assert not {"max_depth", "learning_rate"} & set(stumps.chosen_params_)
@@ -82,7 +83,7 @@ def test_models_around_it_know_that_it_holds_out_rows():
 @pytest.mark.parametrize("n_rows", [1, 2, 6, 45])
 def test_tiny_tables_one_group_and_single_rows_of_a_class(n_rows):
     X, y = problem(n_rows, noise=0)
-    assert_allclose(Regressor().fit(X, y, groups=np.zeros(n_rows)).predict(X), y, atol=0.1 * np.ptp(y))
+    assert metrics.mean_squared_error(y, Regressor().fit(X, y, groups=np.zeros(n_rows)).predict(X)) <= 0.1 * y.var()
     if n_rows > 1:
         labels = np.minimum(np.arange(n_rows), 3)
         assert Classifier().fit(X, labels).predict_proba(X).shape == (n_rows, len(set(labels)))

@@ -31,10 +31,13 @@ FOR_GIVEN_ROUNDS: dict[str, Any] = {
 _USUAL_FEATURES = 32  # a table with more features costs as much as one with more rows
 _USUAL_OUTPUTS = 8  # and so does one with more classes
 _MAX_ROUNDS = 10_000
-_MAX_SUBSAMPLED_ROWS = 30_000
+_ROWS_PER_MIN_LEAF = 10  # a tiny table's leaves may be a tenth of it
+_MANY_CLASSES_L2_SHARE = 0.3  # each of many classes has only a share of a row's hessian
 _MIN_QUANTILE_LEAF = 20  # a quantile of fewer residuals is biased
 _MAX_HISTOGRAM_BYTES = 2**27
 _MIN_DEPTH = 4
+_MAX_LEAF_VALUES = 2**14  # of one tree, which has a value for each leaf and class
+_MIN_DEPTH_FOR_CLASSES = 6
 
 
 class _BySize(NamedTuple):
@@ -47,20 +50,25 @@ class _BySize(NamedTuple):
     n_trials: float
     max_depth: float
     min_samples_leaf: float
+    l2_regularization: float
+    subsample: float
+    max_features: float
+    validation_fraction: float
 
 
-_BY_SIZE = np.array(
-    [
-        _BySize(300, 0.1, 150, 0.25, 2, 6, 2),
-        _BySize(800, 0.04, 1200, 0.12, 4, 7, 2),
-        _BySize(3_000, 0.04, 1500, 0.12, 3, 7, 2),
-        _BySize(10_000, 0.045, 1500, 0.14, 2, 8, 2),
-        _BySize(30_000, 0.06, 1500, 0.18, 1, 9, 5),
-        _BySize(100_000, 0.08, 1200, 0.24, 1, 10, 10),
-        _BySize(1_000_000, 0.15, 500, 0.4, 1, 10, 20),
-        _BySize(10_000_000, 0.25, 200, 0.5, 1, 10, 50),
-    ]
-)
+# fmt: off
+_BY_SIZE = np.array([
+    #       rows        rate   rounds  trials     depth  leaf  λ    subsample  features  held out
+    _BySize(300,        0.1,   150,    0.25, 3,   5,     4,    2.5, 0.75,      0.35,     0.2),
+    _BySize(800,        0.04,  1200,   0.12, 4,   7,     4,    1.5, 0.85,      0.5,      0.2),
+    _BySize(3_000,      0.04,  1500,   0.12, 4,   7,     4,    1.0, 0.85,      0.5,      0.2),
+    _BySize(10_000,     0.045, 1500,   0.14, 2,   8,     4,    1.0, 0.85,      0.5,      0.2),
+    _BySize(30_000,     0.06,  1500,   0.18, 1,   9,     6,    1.0, 1.0,       0.5,      0.2),
+    _BySize(100_000,    0.08,  1200,   0.24, 1,   10,    10,   1.0, 1.0,       0.5,      0.1),
+    _BySize(1_000_000,  0.15,  500,    0.4,  1,   10,    20,   1.0, 1.0,       0.5,      0.1),
+    _BySize(10_000_000, 0.25,  200,    0.5,  1,   10,    50,   1.0, 1.0,       0.5,      0.1),
+])
+# fmt: on
 
 
 def _for_size(n_rows: float) -> _BySize:
@@ -81,6 +89,7 @@ class TableDefaults(NamedTuple):
     max_total_rate: float  # the most that the learning rates of all rounds add up to
     trial_rate: float
     n_trials: int
+    min_total_rate: float = 0.0
 
     @classmethod
     def of(cls, data: Dataset, loss: Loss, n_outputs: int) -> "TableDefaults":
@@ -90,22 +99,26 @@ class TableDefaults(NamedTuple):
         by_work = by_rows
         if n_rows > _BY_SIZE[1, 0]:
             by_work = _for_size(n_rows * max(1, n_dense_features / _USUAL_FEATURES, n_outputs / _USUAL_OUTPUTS))
-        min_leaf = round(by_rows.min_samples_leaf) if n_rows >= _MIN_QUANTILE_LEAF else 1
+        min_leaf = round(by_rows.min_samples_leaf)
         if loss.leaf_quantile is not None:
-            min_leaf = max(min_leaf, min(_MIN_QUANTILE_LEAF, n_rows // 10))
+            min_leaf = max(min_leaf, _MIN_QUANTILE_LEAF)
+        elif not loss.is_logarithmic:
+            min_leaf //= 2  # a few extreme targets are best given leaves of their own
 
         # λ is added to sums of hessians, which grow with the weights and, under a log link, with the target.
         row_hessian = data.weights.total / n_rows * (math.exp(loss.baseline(data)[0]) if loss.has_log_link else 1)
+        if n_outputs > 1:
+            row_hessian *= _MANY_CLASSES_L2_SHARE
         params = {
             "learning_rate": by_work.learning_rate,
             "max_depth": round(by_rows.max_depth),
-            "min_samples_leaf": min_leaf,
-            "l2_regularization": float((1.5 if n_outputs == 1 else 0.4) * row_hessian),
-            "subsample": 0.85 if _MIN_QUANTILE_LEAF <= n_rows <= _MAX_SUBSAMPLED_ROWS else 1.0,
-            "max_features": 0.5,
+            "min_samples_leaf": max(1, min(min_leaf, n_rows // _ROWS_PER_MIN_LEAF)),
+            "l2_regularization": float(f"{by_rows.l2_regularization * row_hessian:.3g}"),
+            "subsample": by_rows.subsample,
+            "max_features": by_rows.max_features,
             "vary_trees": True,
             "multi_strategy": "multi_output_tree",
-            "validation_fraction": 0.2 if n_rows <= _MAX_SUBSAMPLED_ROWS else 0.1,
+            "validation_fraction": by_rows.validation_fraction,
         }
         return cls(params, by_work.learning_rate * by_work.max_rounds, by_work.trial_rate, round(by_work.n_trials))
 
@@ -120,7 +133,8 @@ def patience_for(learning_rate: float) -> int:
 
 
 def affordable_depth(max_depth: int, features: FeatureTable, n_outputs: int) -> int:
-    """Lower a default depth until the histograms that a tree keeps are small, which matters for wide tables."""
+    """Lower a default depth until a tree and its histograms are small, despite many classes or many features."""
+    max_depth = min(max_depth, max(_MIN_DEPTH_FOR_CLASSES, int(math.log2(_MAX_LEAF_VALUES / n_outputs))))
     histogram_bytes = int(features.n_bins[features.usable].sum()) * 8 * (1 + min(n_outputs, SKETCH_SIZE))
     while max_depth > _MIN_DEPTH and histogram_bytes * 2 ** (max_depth - 2) > _MAX_HISTOGRAM_BYTES:
         max_depth -= 1

@@ -122,7 +122,7 @@ class BoostedModel(BinnedModel):
         return self.n_estimators is None
 
     def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
-        n_leaves = 2 ** self._settled(FOR_GIVEN_ROUNDS)._expected_depth(n_rows // 20)
+        n_leaves = 2 ** self._settled(self._for_given_rounds)._expected_depth(n_rows // 20)
         nanoseconds_per_tree = 100_000 + n_rows * (20 + 2 * n_columns) + 300 * n_leaves * n_columns
         n_rounds = usual_max_rounds(n_rows) if self._chooses_rounds else self.n_estimators
         return 1e-9 * (30 * n_rows * n_columns + float(n_rounds) * nanoseconds_per_tree)
@@ -153,14 +153,14 @@ class BoostedModel(BinnedModel):
             self.check_roles(inputs)  # so that an error names its row in the whole table
             key = stream_key(self.random_state, "validation")
             by_class = self._target_use == "classes"
-            share = self._settled(FOR_GIVEN_ROUNDS).validation_fraction
+            share = self._settled(self._for_given_rounds).validation_fraction
             inputs, self._validation = split_for_early_stopping(inputs, share, key, by_class=by_class)
         return super()._load(inputs)
 
     def _fit(self, data: Dataset) -> None:
         validation = self.__dict__.pop("_validation")
-        defaults = TableDefaults.of(data, self._loss, self._expected_outputs()) if self._chooses_rounds else None
-        model = self._settled(FOR_GIVEN_ROUNDS if defaults is None else defaults.params)
+        defaults = self._table_defaults(data) if self._chooses_rounds else None
+        model = self._settled(self._for_given_rounds if defaults is None else defaults.params)
         binner = fit_binner(data.features, self.max_bins, max_features=MAX_SPARSE_COLUMNS)
         binner, features = describe_features(data, binner, model._min_leaf(data))
         if defaults is not None:
@@ -181,8 +181,11 @@ class BoostedModel(BinnedModel):
             n_bytes = n_rows * (binned_row_bytes(features, sparse_per_row) + _TARGET_BYTES)
             binned = engine.cache(self._binned(data, shared_binner, is_held_out=False), "boost-bins", n_bytes)
             rows = BinnedRows([binned], n_rows, sparse_per_row, binner.layout)
-            n_rounds, self.validation_history_ = choose_rounds(rows, folds, params, defaults)
-            rounds = run_rounds(rows, params._replace(n_rounds=n_rounds))
+            params, self.validation_history_ = choose_rounds(
+                rows, folds, params, defaults, may_lower_rate=self._is_auto("learning_rate")
+            )
+            model.learning_rate = params.learning_rate
+            rounds = run_rounds(rows, params)
         else:
             blocks = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
             rounds = run_rounds(BinnedRows(blocks, n_rows, sparse_per_row, binner.layout), params)
@@ -195,6 +198,14 @@ class BoostedModel(BinnedModel):
             chosen = {name: vars(model)[name] for name in defaults.params if self._is_auto(name)}
             chosen.pop("validation_fraction", None)
             self.chosen_params_ = chosen | {"n_estimators": rounds[-1].stopping.best_round}
+
+    @property
+    def _for_given_rounds(self) -> dict[str, Any]:
+        """What "auto" stands for if `n_estimators` is given."""
+        return FOR_GIVEN_ROUNDS
+
+    def _table_defaults(self, data: Dataset) -> TableDefaults:
+        return TableDefaults.of(data, self._loss, self._expected_outputs())
 
     def _is_auto(self, name: str) -> bool:
         return vars(self).get(name) == "auto"

@@ -13,7 +13,7 @@ from dmlx.sampling.streams import stream_key
 SKETCH_SIZE = 4  # the gradients from which a tree for many classes finds its splits
 
 # Varied trees take these in turn: a depth relative to the usual one, and about how many cuts of a feature a node tries.
-_VARIETIES = ((0, MAX_BINS), (1, 2), (-2, MAX_BINS), (0, 1))
+_VARIETIES = ((0, MAX_BINS), (1, 2), (-2, MAX_BINS), (0, MAX_BINS), (0, 1), (1, MAX_BINS))
 _FIRST_DEPTH = 5
 _DEEPEST_USUAL = 12
 _RATE_PER_LEVEL = 4.0  # the usual depth grows by one each time that the rounds' learning rates add up to this

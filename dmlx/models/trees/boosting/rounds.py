@@ -37,7 +37,6 @@ class BoostingRound(NamedTuple):
     trees: list[BoostedTree]  # one for each output, or one for them all
     training_loss: float
     validation_loss: float  # NaN without validation rows
-    stopping_loss: float  # the same, as early stopping scores it
     stopping: _EarlyStopping
 
 
@@ -71,7 +70,7 @@ def boost(
         if not math.isnan(validation_loss):
             curve = f"validation loss of trial {trial}" if trial else "validation loss"
             engine.report_point(curve, stopping.n_rounds, validation_loss)
-        yield BoostingRound(trees[-params.trees_per_round :], training_loss, validation_loss, stopping_loss, stopping)
+        yield BoostingRound(trees[-params.trees_per_round :], training_loss, validation_loss, stopping)
 
 
 def _most_alike(trees: list[BoostedTree], params: BoostingParams) -> BoostedTree | None:

@@ -1,14 +1,16 @@
 """Choosing the number of rounds by trial fits, so that the final fit can use all the rows.
 
 A trial holds out one fold and stops early, at a higher learning rate than the final fit's, which makes it about a third
-as long. The best point of the trials' mean validation loss is then carried over to the final rate, since what matters
-is the product of the rate and the rounds. Folds keep groups whole. In time, the only trial holds out the latest rows.
+as long. The geometric mean of the trials' best rounds is then carried over to the final rate, since what matters is
+the *total rate*, the product of the rate and the rounds. Folds keep groups whole. Inside folds in time, there is one
+trial, which holds out the latest rows.
 
 The rows are binned once and cached, and each fit builds its shards from that cache.
 """
 
 import math
 from dataclasses import replace
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +30,9 @@ _MIN_ROWS = 40  # a smaller table has too few rows to validate on
 _ROUNDS_WITHOUT_TRIALS = 100
 _MAX_FOLDS = 1000
 _EARLIER, _GAP, _LATEST = range(3)  # the folds in time
-_STRETCH = 1.25  # more rows and a lower rate both move the best point later
+_WANTED_SHARE = 0.5  # of the most rounds. A default rate is lowered until the final fit has this many
+_MAX_LOWERING = 3
+_STRETCH = 1.2  # more rows and a lower rate both move the best point later
 
 BinnedBlock = tuple[BlockBins, BlockTargets]
 
@@ -93,34 +97,45 @@ def _rows_of_folds(block: BinnedBlock, is_wanted: np.ndarray, is_held_out: bool)
 
 
 def choose_rounds(
-    rows: BinnedRows, folds: TrialFolds, params: BoostingParams, defaults: TableDefaults
-) -> tuple[int, np.ndarray]:
-    """Return the number of rounds for the final fit, at most that of `params`, and its expected validation losses."""
-    (binned,) = rows.tables
-    rate = max(params.learning_rate, defaults.trial_rate)
-    stretch = _STRETCH * rate / params.learning_rate  # the final fit's rounds for each round of a trial
-    max_rounds = math.ceil(params.n_rounds / stretch)
-    trial_params = params._replace(learning_rate=rate, n_rounds=max_rounds, patience=patience_for(rate))
+    rows: BinnedRows, folds: TrialFolds, params: BoostingParams, defaults: TableDefaults, may_lower_rate: bool
+) -> tuple[BoostingParams, np.ndarray]:
+    """Return `params` with the final fit's rounds and rate, and the trials' mean loss at each corresponding round.
 
+    A fit that needs few rounds can afford a lower rate, which averages over more trees.
+    """
+    (binned,) = rows.tables
+    trial_rate = max(params.learning_rate, defaults.trial_rate)
+    step = _STRETCH * trial_rate  # the final fit's total rate for each round of a trial
+    max_rounds = math.ceil(params.n_rounds * params.learning_rate / step)
+    trial_params = params._replace(learning_rate=trial_rate, n_rounds=max_rounds, patience=patience_for(trial_rate))
+
+    best_rounds = []
     curves = []
     for trial, fold in enumerate(folds.to_hold_out(binned, defaults.n_trials), 1):
         rounds = run_rounds(rows._replace(tables=folds.sides(binned, fold)), trial_params, trial)
-        curve = np.array([(result.stopping_loss, result.validation_loss) for result in rounds])
-        if np.isfinite(curve).all():  # a ranker's fold may have no relevant row
-            curves.append(curve)
-        if len(rounds) == max_rounds and trial == 1 and curves:
+        if not math.isfinite(rounds[0].validation_loss):  # a ranker's fold may have no relevant row
+            continue
+        best_rounds.append(rounds[-1].stopping.best_round)
+        curves.append([result.validation_loss for result in rounds])
+        if best_rounds == [max_rounds]:
             break  # the limit decides, and not the noise that further trials would reduce
     if not curves:
-        return min(params.n_rounds, _ROUNDS_WITHOUT_TRIALS), np.array([])
+        return params._replace(n_rounds=min(params.n_rounds, _ROUNDS_WITHOUT_TRIALS)), np.array([])
 
-    stopping_losses, validation_losses = _mean_curve(curves).T
-    final_rounds = stretch * (np.arange(len(stopping_losses)) + 1)
-    n_rounds = min(params.n_rounds, math.ceil(final_rounds[stopping_losses.argmin()]))
-    n_shown = min(params.n_rounds, math.ceil(final_rounds[-1]))
-    return n_rounds, np.interp(np.arange(n_shown) + 1, final_rounds, validation_losses)
+    total_rate = max(step * geometric_mean(best_rounds), defaults.min_total_rate)
+    rate = params.learning_rate
+    if may_lower_rate:
+        rate = float(f"{np.clip(total_rate / (_WANTED_SHARE * params.n_rounds), rate / _MAX_LOWERING, rate):.2g}")
+    n_rounds = min(params.n_rounds, round(total_rate / rate))
+
+    losses = _mean_curve(curves)
+    final_rounds = step / rate * (np.arange(len(losses)) + 1)
+    n_shown = min(params.n_rounds, max(n_rounds, round(final_rounds[-1])))
+    history = np.interp(np.arange(n_shown) + 1, final_rounds, losses)
+    return params._replace(n_rounds=n_rounds, learning_rate=rate), history
 
 
-def _mean_curve(curves: list[np.ndarray]) -> np.ndarray:
+def _mean_curve(curves: list[list[float]]) -> np.ndarray:
     """Return the trials' mean loss after each round. A trial that has stopped keeps its last loss."""
     n_rounds = max(map(len, curves))
-    return np.mean([np.pad(curve, [(0, n_rounds - len(curve)), (0, 0)], "edge") for curve in curves], axis=0)
+    return np.mean([curve + curve[-1:] * (n_rounds - len(curve)) for curve in curves], axis=0)
