@@ -8,6 +8,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -77,9 +78,11 @@ class RunLog:
             yield
             self.add("The run succeeded.")
         except BaseException as error:
-            is_explained = isinstance(error, DmlxError | OSError | KeyboardInterrupt)
+            # In a submitted run, a cancellation becomes a `RunCancelledError` only outside this block.
+            kind = "cancelled" if isinstance(error, CancelledError) else failure_of(error)
+            is_explained = isinstance(error, DmlxError | OSError | KeyboardInterrupt | CancelledError)
             cause = str(error) if is_explained else "".join(traceback.format_exception(error, chain=False))
-            self.add(f"The run ended as {failure_of(error)!r}. {cause}".strip(), "ERROR")
+            self.add(f"The run ended as {kind!r}. {cause}".strip(), "ERROR")
             raise
         finally:
             warnings.showwarning = show
