@@ -127,16 +127,24 @@ def _look_up(codes: np.ndarray, folds: np.ndarray, lookup: _Lookup, by_fold: np.
         n_levels = lookup.starts[combination + 1] - first
         for row in range(len(codes) if n_levels else 0):
             key = _key(codes, row, lookup, combination)
-            level = unsigned(first)
-            n_left = n_levels
-            while n_left > 1:
-                half = n_left >> 1
-                level += unsigned(half * (lookup.keys[level + unsigned(half)] <= key))
-                n_left -= half
+            level = _search(lookup.keys, first, n_levels, key)
             if lookup.keys[level] == key:
                 fold = folds[row] if len(folds) else 0
                 for entry in range(width):
                     features[combination * width + entry, row] = by_fold[level, fold, entry]
+
+
+@helper
+def _search(keys: np.ndarray, first: int, n_keys: int, key: int) -> int:
+    """Return the only place among `n_keys` ascending keys from `first` on that may hold `key`."""
+    if keys[first + n_keys - 1] - keys[first] == n_keys - 1:  # without gaps, as a single column's are
+        return unsigned(first + min(max(key - keys[first], 0), n_keys - 1))
+    place = unsigned(first)
+    while n_keys > 1:
+        half = n_keys >> 1
+        place += unsigned(half * (keys[place + unsigned(half)] <= key))
+        n_keys -= half
+    return place
 
 
 @helper
