@@ -124,7 +124,7 @@ def _sums_of(
 ) -> tuple[dict[str, Column], dict[Combination, FoldSums]]:
     """Return the candidates' columns with their vocabularies, and their sums over all the rows."""
     wanted: list[Combination] = [(name,) for name in candidates.singles]
-    width = 1 + outputs.count
+    width = 1 + outputs.n_outputs
     limits = [_max_levels(_MAX_CELLS, width * len(wanted))] * len(wanted)
     limits += [_max_levels(_MAX_CELLS // 2, width * len(candidates.combinations))] * len(candidates.combinations)
     wanted += candidates.combinations
@@ -226,12 +226,12 @@ def _with_statistics(
 
 def _feature_names(table: Table, combinations: list[Combination], outputs: Outputs) -> list[str]:
     classes = outputs.roles.classes
-    if outputs.count == 1:
+    if outputs.n_outputs == 1:
         kinds = ["target"]
-    elif len(classes or ()) == outputs.count:
+    elif len(classes or ()) == outputs.n_outputs:
         kinds = [f"target {label}" for label in label_texts(classes)]
     else:
-        kinds = [f"target code {number}" for number in range(outputs.count)]
+        kinds = [f"target code {number}" for number in range(outputs.n_outputs)]
     taken = set(table.columns)
     names = []
     for name in (f"{' × '.join(members)} ({kind})" for members in combinations for kind in ("count", *kinds)):

@@ -6,7 +6,7 @@ fit to the statistics of the single columns and of the combinations before it. A
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -122,7 +122,7 @@ class CategorySample:
         n_levels = {name: category.n_levels for name, category in self.categories.items()}
         repeating = [name for name, count in n_levels.items() if 1 < count < 0.9 * len(self._weights)]
         names = sorted(repeating, key=lambda name: -n_levels[name])[:_MAX_SEARCHED_COLUMNS]
-        pairs = itertools.combinations(names, 2)
+        pairs: Iterable[Combination] = itertools.combinations(names, 2)
         candidates = [pair for pair in pairs if math.prod(map(n_levels.__getitem__, pair)) >= _MIN_COMBINED_LEVELS]
         if not candidates:
             return []
@@ -133,7 +133,7 @@ class CategorySample:
             [_without(basis, y * root_weights) for basis, y in zip(bases, self._outputs, strict=False)]
         )
         min_gain = max(_MIN_GAIN, _MIN_GAIN_IN_ROWS / len(root_weights))
-        known = {(name,): self.categories[name] for name in names}
+        known: dict[Combination, SampledCategory] = {(name,): self.categories[name] for name in names}
         chosen: list[Combination] = []
         while candidates:
             known |= {members: known[members[:-1]].combined_with(known[members[-1:]]) for members in candidates}

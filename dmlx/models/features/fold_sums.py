@@ -36,7 +36,7 @@ class Outputs(NamedTuple):
     n_powers: int = 1
 
     @property
-    def count(self) -> int:
+    def n_outputs(self) -> int:
         return self.n_powers if self.by_class is None else self.by_class.shape[1]
 
     def of(self, block: Block) -> tuple[np.ndarray, np.ndarray]:

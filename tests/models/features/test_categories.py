@@ -53,6 +53,7 @@ def names_of(model):
     return [column.name for column in model.generated_.features]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roles", [{}, {"groups": "day"}, {"in_time": True, "time": "day"}], ids=str)
 def test_training_rows_get_the_sums_of_the_folds_that_they_may_see(roles):
     rows = sales(n_users=300).assign(day=np.arange(3000) % 40)
@@ -72,7 +73,9 @@ def test_training_rows_get_the_sums_of_the_folds_that_they_may_see(roles):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: type(model).__name__)
-@pytest.mark.parametrize("n_ids", [60, 1000, 10**9])
+@pytest.mark.parametrize(
+    "n_ids", [pytest.param(60, marks=pytest.mark.slow), 1000, pytest.param(10**9, marks=pytest.mark.slow)]
+)
 def test_a_random_id_changes_nothing(model, n_ids):
     rows = sales(2000, n_users=20)
     with_id = rows.assign(id=np.random.default_rng(1).integers(0, n_ids, len(rows)).astype(str))
@@ -126,6 +129,7 @@ def test_training_and_out_of_bag_scores_show_no_leak(shape):
     assert boosting.history_[-1] > 0.95 * boosting.fit(train, "y", X_val=test).validation_history_[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS[:2], ids=lambda model: type(model).__name__)
 def test_a_combination_is_found_and_every_way_to_predict_agrees(model, tmp_path):
     model = clone(model).fit(crossed(), "y")
