@@ -132,7 +132,7 @@ fill_boosting_docstring = fill_docstring(
         """,
     l2_regularization="""
         l2_regularization : float or "auto", default "auto"
-            λ in a leaf's Newton step, −G / (H + λ). With `n_estimators`, "auto" is 0.
+            λ in a leaf's Newton step, −G / (H + λ). With `n_estimators`, "auto" is 0, or 1 for four or more classes.
         """,
     subsample="""
         subsample : float or "auto", default "auto"

@@ -244,7 +244,7 @@ class Draft:
             models["linear"] = {"type": "LogisticRegression"} if self.n_classes else ridge
         models["forest"] = {"type": f"RandomForest{kind}", "n_estimators": 100, "min_samples_leaf": leaf}
         if self.n_classes <= _MAX_BOOSTED_CLASSES:
-            models["boosting"] = {"type": f"GradientBoosting{kind}", "n_estimators": 100, "learning_rate": 0.1}
+            models["boosting"] = {"type": f"GradientBoosting{kind}"}
         return models
 
     @property

@@ -20,7 +20,7 @@ _MAX_CLASSES_LISTED = 10
 _MODEL_COMMENTS = {
     "linear": "A baseline, whose coefficients can be read.",
     "forest": "Good with little tuning. A larger min_samples_leaf makes it smaller.",
-    "boosting": "Often the best. More rounds at a lower rate tend to help.",
+    "boosting": "Often the best. It chooses its own rounds. With n_estimators: 100 it is quicker.",
 }
 
 

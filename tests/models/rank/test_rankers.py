@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from lightgbm import LGBMRanker
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import approx_fprime
 from scipy.special import expit, rel_entr, softmax
@@ -218,7 +219,7 @@ def test_a_pointwise_ranker_is_its_regressor():
     rows = ranking_table(500)
     plain, forest = rows.drop_columns("query"), dmlx.RandomForestRegressor(3)
     ranker = dmlx.PointwiseRanker(forest, categorical_features=["age"], random_state=5).fit(rows, **ROLES)
-    forest = clone(forest).set_params(categorical_features=["age"], random_state=5).fit(plain, "relevance")
+    forest = clone(forest).set_params(categorical_features=["age"], random_state=5).fit(rows, **ROLES)
     assert_array_equal(ranker.predict(rows), forest.predict(rows))
     chained = make_pipeline(dmlx.StandardScaler(), dmlx.LinearRegression())
     assert_allclose(
@@ -269,6 +270,20 @@ def test_bad_input_is_named(ranker, column, values, words):
         clone(ranker).fit(pa.table(rows | {column: values}), sample_weight="w", **ROLES)
     with pytest.raises(dmlx.DmlxError, match="needs groups"):
         clone(ranker).fit(pa.table(rows), "relevance")
+
+
+@pytest.mark.slow
+def test_lambdamart_is_level_with_lightgbm_after_equal_rounds():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(40_000, 12))
+    merit = X[:, 0] * X[:, 1] + np.sin(2 * X[:, 2]) + 0.8 * X[:, 3] + 0.3 * X[:, 5:].sum(axis=1)
+    labels = np.digitize(merit + 0.7 * random.normal(size=len(X)), [0, 1, 2, 3])
+    queries = np.arange(len(X)) // 50
+    train, test = slice(20_000), slice(20_000, None)
+    ours = dmlx.LambdaMART(40).fit(X[train], labels[train], groups=queries[train])
+    theirs = LGBMRanker(n_estimators=40, n_jobs=1, verbose=-1).fit(X[train], labels[train], group=[50] * 400)
+    scores = [ndcg_score(labels[test], model.predict(X[test]), groups=queries[test], k=10) for model in (ours, theirs)]
+    assert scores[0] > scores[1] - 0.01
 
 
 @pytest.mark.slow

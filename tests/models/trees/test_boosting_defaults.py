@@ -75,8 +75,9 @@ def test_trials_hold_out_whole_groups_or_the_latest_rows(role):
 
 
 def test_models_around_it_know_that_it_holds_out_rows():
-    assert all(map(holds_out_rows, [Regressor(), dmlx.BaggingRegressor(Regressor()), dmlx.PointwiseRanker()]))
-    assert not holds_out_rows(Regressor(5))
+    model = Regressor(generate_features=False)
+    assert all(map(holds_out_rows, [model, dmlx.BaggingRegressor(model), dmlx.PointwiseRanker()]))
+    assert not holds_out_rows(Regressor(5, generate_features=False))
     assert work_of(Regressor()).n_kept >= 100
 
 
@@ -126,3 +127,19 @@ def test_many_classes_have_a_lower_loss_than_with_scikit_learn():
     with threadpool_limits(1):
         ours, theirs = (metrics.log_loss(y[::2], m.fit(X[1::2], y[1::2]).predict_proba(X[::2])) for m in models)
     assert ours < 0.9 * theirs
+
+
+@pytest.mark.slow
+def test_many_rare_classes_do_not_diverge():
+    random = np.random.default_rng(0)
+    shares = 1 / np.arange(1, 16) ** 1.3
+    y = random.choice(15, 3000, p=shares / shares.sum())
+    X = random.normal(size=(15, 6))[y] + random.normal(size=(3000, 6))
+
+    def losses(model):
+        stages = model.fit(X[:750], y[:750]).staged_predict_proba(X[750:])
+        return [-np.log(chances[np.arange(2250), y[750:]]).mean() for chances in stages]
+
+    chosen, given, unregularised = map(losses, [Classifier(), Classifier(100), Classifier(100, l2_regularization=0)])
+    assert chosen[-1] < 1.02 * min(chosen + given)
+    assert given[-1] < given[0] < unregularised[-1]

@@ -14,6 +14,7 @@ import numpy as np
 from dmlx.data.dataset import Dataset
 from dmlx.models.trees.boosting.bins import FeatureTable
 from dmlx.models.trees.boosting.params import SKETCH_SIZE
+from dmlx.models.trees.weights import summarise_weights
 from dmlx.optimize.losses import Loss
 
 FOR_GIVEN_ROUNDS: dict[str, Any] = {
@@ -28,6 +29,8 @@ FOR_GIVEN_ROUNDS: dict[str, Any] = {
     "validation_fraction": 0.1,
 }
 
+_MANY_CLASSES = 4
+_ROWS_PER_MINORITY_ROW = 10  # a row outside the commonest class tells as much as this many of a regression's
 _USUAL_FEATURES = 32  # a table with more features costs as much as one with more rows
 _USUAL_OUTPUTS = 8  # and so does one with more classes
 _MAX_ROUNDS = 10_000
@@ -35,6 +38,7 @@ _ROWS_PER_MIN_LEAF = 10  # a tiny table's leaves may be a tenth of it
 _MANY_CLASSES_L2_SHARE = 0.3  # each of many classes has only a share of a row's hessian
 _MIN_QUANTILE_LEAF = 20  # a quantile of fewer residuals is biased
 _MAX_HISTOGRAM_BYTES = 2**27
+_OUTLIER_ROWS = 10  # a row of huge weight counts as this many when it is held out
 _MIN_DEPTH = 4
 _MAX_LEAF_VALUES = 2**14  # of one tree, which has a value for each leaf and class
 _MIN_DEPTH_FOR_CLASSES = 6
@@ -77,6 +81,15 @@ def _for_size(n_rows: float) -> _BySize:
     return _BySize(*(float(f"{math.exp(np.interp(math.log(n_rows), logs[:, 0], column)):.2g}") for column in logs.T))
 
 
+def for_many_classes(data: Dataset, n_outputs: int) -> dict[str, Any]:
+    """Return what differs from `FOR_GIVEN_ROUNDS` if the classes are many.
+
+    A rare class has hessians near 0 in most leaves. Without λ its steps stay large, and the test loss rises steadily.
+    """
+    mean_weight = data.weights.total / data.weights.n_positive
+    return {"l2_regularization": float(min(1, mean_weight))} if n_outputs >= _MANY_CLASSES else {}
+
+
 def usual_max_rounds(n_rows: int) -> float:
     """Return the most rounds for a table of this many rows, if it has few features and classes."""
     return _for_size(max(1, n_rows)).max_rounds
@@ -89,6 +102,7 @@ class TableDefaults(NamedTuple):
     max_total_rate: float  # the most that the learning rates of all rounds add up to
     trial_rate: float
     n_trials: int
+    max_weight: float  # that a held-out row counts with in a trial
     min_total_rate: float = 0.0
 
     @classmethod
@@ -99,6 +113,10 @@ class TableDefaults(NamedTuple):
         by_work = by_rows
         if n_rows > _BY_SIZE[1, 0]:
             by_work = _for_size(n_rows * max(1, n_dense_features / _USUAL_FEATURES, n_outputs / _USUAL_OUTPUTS))
+        by_evidence = by_work
+        if data.target is not None and (levels := data.target.levels) is not None:
+            evidence = _ROWS_PER_MINORITY_ROW * (1 - levels.weight.max() / levels.weight.sum())
+            by_evidence = _for_size(max(1, evidence * n_rows)) if evidence < 1 else by_work
         min_leaf = round(by_rows.min_samples_leaf)
         if loss.leaf_quantile is not None:
             min_leaf = max(min_leaf, _MIN_QUANTILE_LEAF)
@@ -106,7 +124,8 @@ class TableDefaults(NamedTuple):
             min_leaf //= 2  # a few extreme targets are best given leaves of their own
 
         # λ is added to sums of hessians, which grow with the weights and, under a log link, with the target.
-        row_hessian = data.weights.total / n_rows * (math.exp(loss.baseline(data)[0]) if loss.has_log_link else 1)
+        mean_weight, max_weight = _ordinary_weights(data)
+        row_hessian = mean_weight * (math.exp(loss.baseline(data)[0]) if loss.has_log_link else 1)
         if n_outputs > 1:
             row_hessian *= _MANY_CLASSES_L2_SHARE
         params = {
@@ -118,13 +137,23 @@ class TableDefaults(NamedTuple):
             "max_features": by_rows.max_features,
             "vary_trees": True,
             "multi_strategy": "multi_output_tree",
-            "validation_fraction": by_rows.validation_fraction,
+            "validation_fraction": by_evidence.validation_fraction,
         }
-        return cls(params, by_work.learning_rate * by_work.max_rounds, by_work.trial_rate, round(by_work.n_trials))
+        max_total_rate = by_work.learning_rate * by_work.max_rounds
+        return cls(params, max_total_rate, by_work.trial_rate, round(by_evidence.n_trials), max_weight)
 
     def max_rounds(self, learning_rate: float) -> int:
         """Return the most rounds that a fit at this rate may take."""
         return max(10, round(min(_MAX_ROUNDS, self.max_total_rate / learning_rate)))
+
+
+def _ordinary_weights(data: Dataset) -> tuple[float, float]:
+    """Return the mean weight without outliers, and a limit that keeps those from deciding a validation loss."""
+    if data.roles.weight is None:
+        return 1.0, math.inf
+    n_ordinary, total, _ = summarise_weights(data).ordinary()
+    mean = total / n_ordinary
+    return mean, math.inf if n_ordinary == data.weights.n_positive else _OUTLIER_ROWS * mean
 
 
 def patience_for(learning_rate: float) -> int:

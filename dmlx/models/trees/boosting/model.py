@@ -17,13 +17,13 @@ from dmlx.data.inputs import as_table, is_lazy
 from dmlx.data.packed import MAX_SPARSE_COLUMNS
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.inference import feature_rows, feature_table, per_row
-from dmlx.models.trees.binning import fit_binner
+from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.bins import SPARSE, ColumnBinner, FeatureTable, describe_features
-from dmlx.models.trees.boosting.costs import binned_row_bytes
 from dmlx.models.trees.boosting.defaults import (
     FOR_GIVEN_ROUNDS,
     TableDefaults,
     affordable_depth,
+    for_many_classes,
     patience_for,
     usual_max_rounds,
 )
@@ -44,7 +44,6 @@ from dmlx.sampling.streams import stream_key
 MAX_ROUNDS = 1_000_000
 _MAX_TREES = 10_000_000  # rounds times classes
 AUTO = rules.one_of("auto")
-_TARGET_BYTES = 20  # of a row's target, weight and fold
 _HISTOGRAM_HEADROOM = 5  # a worker must have this many times the size of a level's histograms
 
 
@@ -147,7 +146,7 @@ class BoostedModel(BinnedModel):
         return self.fit_inputs(WithValidation(**vars(inputs), validation=validation))
 
     def _load(self, inputs: Inputs) -> Dataset:
-        """Load the training rows. Rows are held out before anything is learned, bins and vocabularies included."""
+        """Load the training rows. `n_iter_no_change` holds rows out before anything is learned, bins included."""
         self._validation = getattr(inputs, "validation", None)
         if self._validation is None and self.n_iter_no_change is not None:
             self.check_roles(inputs)  # so that an error names its row in the whole table
@@ -160,44 +159,45 @@ class BoostedModel(BinnedModel):
     def _fit(self, data: Dataset) -> None:
         validation = self.__dict__.pop("_validation")
         defaults = self._table_defaults(data) if self._chooses_rounds else None
-        model = self._settled(self._for_given_rounds if defaults is None else defaults.params)
+        many_classes = for_many_classes(data, self._expected_outputs())
+        settled = self._settled(self._for_given_rounds | many_classes if defaults is None else defaults.params)
         binner = fit_binner(data.features, self.max_bins, max_features=MAX_SPARSE_COLUMNS)
-        binner, features = describe_features(data, binner, model._min_leaf(data))
+        binner, features = describe_features(data, binner, settled._min_leaf(data))
         if defaults is not None:
-            model.n_estimators = defaults.max_rounds(model.learning_rate)
-            if self.max_depth == "auto":
-                model.max_depth = affordable_depth(model.max_depth, features, self._expected_outputs())
+            settled.n_estimators = defaults.max_rounds(settled.learning_rate)
+            if self._is_auto("max_depth"):
+                settled.max_depth = affordable_depth(settled.max_depth, features, self._expected_outputs())
             if validation is not None:
-                model.n_iter_no_change = self.n_iter_no_change or patience_for(model.learning_rate)
-        params = model._boosting_params(data, features)
+                settled.n_iter_no_change = self.n_iter_no_change or patience_for(settled.learning_rate)
+        params = settled._boosting_params(data, features)
         _check_histogram_size(params)
 
-        tables = [data] if validation is None else [data, self._load_validation(validation, data)]
-        shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
-        n_rows = sum(len(table.table) for table in tables)
-        sparse_per_row = sum(data.features[feature].nonzero_share for feature in features.stored_as(SPARSE))
         if defaults is not None and validation is None:
-            data, folds = with_trial_folds(data, model.validation_fraction, self.random_state)
-            n_bytes = n_rows * (binned_row_bytes(features, sparse_per_row) + _TARGET_BYTES)
-            binned = engine.cache(self._binned(data, shared_binner, is_held_out=False), "boost-bins", n_bytes)
-            rows = BinnedRows([binned], n_rows, sparse_per_row, binner.layout)
-            params, self.validation_history_ = choose_rounds(
-                rows, folds, params, defaults, may_lower_rate=self._is_auto("learning_rate")
-            )
-            model.learning_rate = params.learning_rate
+            data, folds = with_trial_folds(data, settled.validation_fraction, self.random_state)
+            rows = self._binned_rows([data], binner, features).cached(features)
+            may_lower_rate = self._is_auto("learning_rate")
+            params, self.validation_history_ = choose_rounds(rows, folds, params, defaults, may_lower_rate)
             rounds = run_rounds(rows, params)
         else:
-            blocks = [self._binned(table, shared_binner, is_held_out=table is not data) for table in tables]
-            rounds = run_rounds(BinnedRows(blocks, n_rows, sparse_per_row, binner.layout), params)
-            self.validation_history_ = np.array([] if validation is None else [r.validation_loss for r in rounds])
+            tables = [data] if validation is None else [data, self._load_validation(validation, data)]
+            rounds = run_rounds(self._binned_rows(tables, binner, features), params)
+            self.validation_history_ = np.array([r.validation_loss for r in rounds] if validation is not None else [])
 
         self.edges_ = binner.edges
         self.baseline_ = params.baseline
         self._keep_rounds(rounds, len(data.features))
         if defaults is not None:
-            chosen = {name: vars(model)[name] for name in defaults.params if self._is_auto(name)}
-            chosen.pop("validation_fraction", None)
-            self.chosen_params_ = chosen | {"n_estimators": rounds[-1].stopping.best_round}
+            settled.learning_rate = params.learning_rate
+            names = [name for name in defaults.params if self._is_auto(name) and name != "validation_fraction"]
+            self.chosen_params_ = {"n_estimators": self.n_estimators_} | {name: vars(settled)[name] for name in names}
+
+    def _binned_rows(self, tables: list[Dataset], binner: Binner, features: FeatureTable) -> BinnedRows:
+        """Bin the training table and any validation table after it."""
+        training = tables[0]
+        shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
+        blocks = [self._binned(table, shared_binner, is_held_out=table is not training) for table in tables]
+        sparse_per_row = sum(training.features[feature].nonzero_share for feature in features.stored_as(SPARSE))
+        return BinnedRows(blocks, sum(len(table.table) for table in tables), sparse_per_row, binner.layout)
 
     @property
     def _for_given_rounds(self) -> dict[str, Any]:

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dmlx import engine
-from dmlx.models.trees.boosting.costs import estimate_costs
+from dmlx.models.trees.boosting.bins import FeatureTable
+from dmlx.models.trees.boosting.costs import binned_row_bytes, estimate_costs
 from dmlx.models.trees.boosting.grower import BoostedTree, TreeGrower
 from dmlx.models.trees.boosting.packing import require_finite
 from dmlx.models.trees.boosting.params import BoostingParams
 from dmlx.models.trees.boosting.passes import LOSSES, mean_losses
 from dmlx.models.trees.boosting.shards import add_tree, shard_spec
 from dmlx.models.trees.layout import BinLayout
+
+_TARGET_BYTES = 20  # of a row's target, weight and fold
 
 
 class _EarlyStopping(NamedTuple):
@@ -87,6 +90,12 @@ class BinnedRows(NamedTuple):
     n_rows: int  # of them all
     sparse_per_row: float  # how many values of sparse features an average row has
     layout: BinLayout
+
+    def cached(self, features: FeatureTable) -> "BinnedRows":
+        """Return the same training rows, kept on the workers for several fits."""
+        (blocks,) = self.tables
+        n_bytes = self.n_rows * (binned_row_bytes(features, self.sparse_per_row) + _TARGET_BYTES)
+        return self._replace(tables=[engine.cache(blocks, "boost-bins", n_bytes)])
 
 
 def run_rounds(rows: BinnedRows, params: BoostingParams, trial: int = 0) -> list[BoostingRound]:

@@ -1,7 +1,7 @@
 """Choosing the number of rounds by trial fits, so that the final fit can use all the rows.
 
 A trial holds out one fold and stops early, at a higher learning rate than the final fit's, which makes it about a third
-as long. The geometric mean of the trials' best rounds is then carried over to the final rate, since what matters is
+as long. The mean of the trials' best rounds is then carried over to the final rate, since what matters is
 the *total rate*, the product of the rate and the rounds. Folds keep groups whole. Inside folds in time, there is one
 trial, which holds out the latest rows.
 
@@ -10,7 +10,7 @@ The rows are binned once and cached, and each fit builds its shards from that ca
 
 import math
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ _MAX_FOLDS = 1000
 _EARLIER, _GAP, _LATEST = range(3)  # the folds in time
 _WANTED_SHARE = 0.5  # of the most rounds. A default rate is lowered until the final fit has this many
 _MAX_LOWERING = 3
-_STRETCH = 1.2  # more rows and a lower rate both move the best point later
+_STRETCH = 1.15  # more rows and a lower rate both move the best point later
 
 BinnedBlock = tuple[BlockBins, BlockTargets]
 
@@ -54,11 +54,14 @@ class TrialFolds(NamedTuple):
         unevenness = np.abs(np.log(sizes[usable] / sizes.mean()))
         return usable[np.argsort(unevenness, kind="stable")[:n_trials]].tolist()
 
-    def sides(self, binned: engine.Blocks, fold: int) -> list[engine.Blocks]:
+    def sides(self, binned: engine.Blocks, fold: int, max_weight: float) -> list[engine.Blocks]:
         """Return the training blocks and the held-out blocks of the trial that holds out `fold`."""
         is_held_out = np.arange(self.n_folds) == fold
         is_training = np.arange(self.n_folds) == _EARLIER if self.in_time else ~is_held_out
-        return [binned.map(_rows_of_folds, is_training, False), binned.map(_rows_of_folds, is_held_out, True)]
+        return [
+            binned.map(_rows_of_folds, is_training, False, math.inf),
+            binned.map(_rows_of_folds, is_held_out, True, max_weight),
+        ]
 
 
 def with_trial_folds(data: Dataset, share: float, seed: int | None) -> tuple[Dataset, TrialFolds]:
@@ -82,11 +85,11 @@ def _count_rows(block: BinnedBlock, n_folds: int) -> np.ndarray:
     return np.bincount(targets.folds if targets.weights is None else targets.folds[targets.weights > 0], None, n_folds)
 
 
-def _rows_of_folds(block: BinnedBlock, is_wanted: np.ndarray, is_held_out: bool) -> BinnedBlock:
+def _rows_of_folds(block: BinnedBlock, is_wanted: np.ndarray, is_held_out: bool, max_weight: float) -> BinnedBlock:
     bins, targets = block
     is_kept = is_wanted[targets.folds]
     rows = np.flatnonzero(is_kept)
-    weights = None if targets.weights is None else targets.weights[rows]
+    weights = None if targets.weights is None else np.minimum(targets.weights[rows], max_weight)
     kept = BlockTargets(targets.first_row, targets.target[rows], weights, is_held_out)
     if targets.query_starts is not None and targets.ideal_dcg is not None:
         is_query_kept = is_kept[targets.query_starts[:-1]]
@@ -112,7 +115,7 @@ def choose_rounds(
     best_rounds = []
     curves = []
     for trial, fold in enumerate(folds.to_hold_out(binned, defaults.n_trials), 1):
-        rounds = run_rounds(rows._replace(tables=folds.sides(binned, fold)), trial_params, trial)
+        rounds = run_rounds(rows._replace(tables=folds.sides(binned, fold, defaults.max_weight)), trial_params, trial)
         if not math.isfinite(rounds[0].validation_loss):  # a ranker's fold may have no relevant row
             continue
         best_rounds.append(rounds[-1].stopping.best_round)
@@ -122,7 +125,7 @@ def choose_rounds(
     if not curves:
         return params._replace(n_rounds=min(params.n_rounds, _ROUNDS_WITHOUT_TRIALS)), np.array([])
 
-    total_rate = max(step * geometric_mean(best_rounds), defaults.min_total_rate)
+    total_rate = max(step * fmean(best_rounds), defaults.min_total_rate)
     rate = params.learning_rate
     if may_lower_rate:
         rate = float(f"{np.clip(total_rate / (_WANTED_SHARE * params.n_rounds), rate / _MAX_LOWERING, rate):.2g}")
