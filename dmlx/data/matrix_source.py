@@ -155,6 +155,26 @@ def packed_rows(data: Any, reserved: Collection[str] = ()) -> tuple[pa.Table, pa
     return joined, pa.schema([(name, types.get(kind, pa.null())) for name, kind in zip(names, kinds, strict=True)])
 
 
+def packable_floats(schema: pa.Schema, reserved: Collection[str]) -> list[str]:
+    """Return the unmarked columns of the commoner type of float, but for those that are `reserved`."""
+    fields = [field for field in schema if not (field.metadata or field.name in reserved or field.name[:2] == "__")]
+    by_type = ([field.name for field in fields if field.type == kind] for kind in (pa.float32(), pa.float64()))
+    return max(by_type, key=len)
+
+
+def with_floats_packed(rows: pa.Table, names: list[str]) -> pa.Table:
+    """Return `rows` with the columns `names` as one matrix. Those with a NaN that is no null stay as they are."""
+    floats = rows.select(names)
+    numbers = floats.to_tensor(null_to_nan=True, row_major=False).to_numpy()
+    is_packed = np.isnan(numbers).sum(axis=0) == [column.null_count for column in floats.columns]
+    if not is_packed.any():
+        return rows
+    packed = list(compress(names, is_packed))
+    matrix = matrix_rows(in_order(numbers if is_packed.all() else numbers[:, is_packed], "C"), packed)
+    others = rows.select(sorted(set(rows.column_names).difference(packed)))
+    return pa.Table.from_arrays(matrix.columns + others.columns, schema=pa.schema([*matrix.schema, *others.schema]))
+
+
 def _joined_columns(columns: list[pd.arrays.SparseArray]) -> Any:
     """Return a SciPy array of the columns. pandas' own conversion fails if booleans stand beside numbers."""
     from scipy import sparse

@@ -98,12 +98,15 @@ def to_dask_array(arrays: engine.Blocks, n_rows: int, n_columns: int, like: np.n
     """
     import dask.array as da
 
+    from dmlx.data.short_arrays import ShortArray
+
     tasks = arrays.per_partition(name, _stack)
     ends = [*(partition.first * block_rows(n_columns) for partition in arrays.partitions), n_rows]
     name = f"{name}-0{uuid.uuid4().hex}"
     keys = [(name, number, *(0,) * (like.ndim - 1)) for number in range(len(tasks))]
     chunks = (tuple(np.diff(ends).tolist()), *((size,) for size in like.shape[1:]))
-    return da.Array(export(tasks, keys), name, chunks, meta=like[:0])
+    kind = ShortArray if engine.is_kept_in_driver() else da.Array
+    return kind(export(tasks, keys), name, chunks, meta=like[:0])
 
 
 def _stack(arrays: Iterable[np.ndarray]) -> np.ndarray:

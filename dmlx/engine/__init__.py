@@ -56,7 +56,7 @@ from dmlx.engine.jobs import JobInput, JobSize, iterate_fits, iterate_jobs, run_
 from dmlx.engine.process import single_threaded_blas
 from dmlx.engine.reduction import Reduction, add
 from dmlx.engine.shards import Shards, ShardSpec, cache_shards
-from dmlx.engine.short_jobs import in_driver_if_short
+from dmlx.engine.short_jobs import in_driver_if_short, is_kept_in_driver
 from dmlx.engine.shuffle import Addressed
 from dmlx.engine.spans import listed_as, span
 from dmlx.engine.storage import Budget, StoredList
@@ -103,6 +103,7 @@ __all__ = [
     "in_driver_if_short",
     "in_this_process",
     "inline",
+    "is_kept_in_driver",
     "is_part_of_task",
     "iterate",
     "iterate_fits",

@@ -14,6 +14,11 @@ from dmlx.engine.capacity import requested_plan
 from dmlx.engine.thresholds import tuning
 
 
+def is_kept_in_driver() -> bool:
+    """Return whether the caller is within a job that `in_driver_if_short` has kept from any cluster."""
+    return context.is_short.get() and tuning.short_jobs_leave_cluster
+
+
 @contextmanager
 def in_driver_if_short(estimate_seconds: Callable[[], float]) -> Iterator[None]:
     """Compute the block in this process, even if there is a cluster, if it is shorter than its graphs' overhead.

@@ -96,6 +96,7 @@ class Tuning:
     max_rank_results: int = 2**21  # replicates × segments that one pass over those ranges returns
     max_always_sorted_scores: int = 2**15  # with more, an area's resamples may use binned scores, which moves intervals
     max_cached_fold_cells: int = 2**23  # up to this many, the folds share one copy of the table
+    min_packed_job_columns: int = 128  # of floats, from which that copy is one matrix if the folds run on threads
     max_function_cells: int = 20_000_000  # the bootstrap of a Python function refuses a larger table
 
     # Trees

@@ -101,8 +101,15 @@ class FoldRunner(NamedTuple):
         sides = FoldSides.of_each(self.inputs, self.folds, self.splitter)
         batches = [tuple(trials[start : start + _MODELS_PER_JOB]) for start in range(0, len(trials), _MODELS_PER_JOB)]
         jobs = [_Job(batch, fold, options, self.is_pooled) for batch in batches for fold in sides]
+        unpacked = self.inputs.role_columns if all(trial.model._reads_matrix for trial in trials) else None
         results = run_jobs(
-            "fold-fit", self.folds.table, _run_job, jobs, checkpoint=not options.keeps_models, caches=True
+            "fold-fit",
+            self.folds.table,
+            _run_job,
+            jobs,
+            checkpoint=not options.keeps_models,
+            caches=True,
+            unpacked=unpacked,
         )
         # Each job gave a fit for each of its trials. Regroup them as each trial's fits over the folds.
         by_trial: list[Sequence[_Fit]] = []

@@ -60,6 +60,8 @@ class FittedModel(Protocol):
 
     def _nanoseconds_per_row(self) -> float: ...
 
+    def _seconds_to_predict(self, n_rows: int) -> float: ...
+
 
 def prediction_table(model: Any, X: Any, keep: str | Sequence[str] = ()) -> Table:
     """Return what `dmlx.predict` does, for a model that is not a scikit-learn Pipeline."""
@@ -232,9 +234,10 @@ def _lazily(model: FittedModel, method: str, X: Any) -> Any:
     table = feature_table(model, as_table(X), has_column_names(X)).select(columns)
     empty_result = getattr(model, method)(table.schema.empty_table())
     bytes_per_row = empty_result.itemsize * math.prod(empty_result.shape[1:])
-    blocks = table.blocks(kept_bytes_per_row=bytes_per_row)
-    arrays = blocks.map(_call_on_block, engine.broadcast("model", model), method)
-    return to_dask_array(arrays, len(table), len(columns), empty_result, "predict")
+    with table.in_driver_if_short(lambda n_rows, _: model._seconds_to_predict(n_rows)):
+        blocks = table.blocks(kept_bytes_per_row=bytes_per_row)
+        arrays = blocks.map(_call_on_block, engine.broadcast("model", model), method)
+        return to_dask_array(arrays, len(table), len(columns), empty_result, "predict")
 
 
 def _map_pieces(function: Callable[[Any], Any], rows: pa.Table | PlainRows, model: FittedModel) -> list[Any]:

@@ -1,6 +1,6 @@
 """Many fits on one table, described as jobs. `dmlx.engine.jobs` decides where they run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,7 +9,15 @@ from sklearn.base import clone
 
 from dmlx import engine
 from dmlx.data.inputs import as_table
-from dmlx.data.matrix_source import feature_blocks, is_unnamed_matrix, matrix_table, with_packed
+from dmlx.data.matrix_source import (
+    feature_blocks,
+    is_unnamed_matrix,
+    matrix_table,
+    packable_floats,
+    packed_among,
+    with_floats_packed,
+    with_packed,
+)
 from dmlx.data.memo import Memo
 from dmlx.data.output import concatenate
 from dmlx.data.packed import MATRIX
@@ -39,15 +47,26 @@ def run_jobs(
     *,
     checkpoint: bool = False,
     caches: bool = False,
+    unpacked: Collection[str] | None = None,
 ) -> list[T]:
     """Return ``function(table, job)`` for each job. `engine.run_jobs` describes the arguments.
 
     With `caches`, several jobs in the driver share one copy of the table if that takes little of the memory.
+    If the jobs read features as a matrix, `unpacked` names the other columns, such as the target.
     """
     data = job_input(table)
     if caches and len(jobs) > 1 and len(table) * len(table.columns) <= engine.tuning.max_cached_fold_cells:
-        data = data._replace(cache=partial(Table.cached, only_if_small=True))
+        data = data._replace(cache=partial(_shared_copy, unpacked=unpacked))
     return engine.run_jobs(name, function, data, jobs, _size_of(table), checkpoint=checkpoint)
+
+
+def _shared_copy(table: Table, unpacked: Collection[str] | None) -> Table:
+    """Return the table for many jobs. In one process a wide one becomes a matrix, which has no cost for each column."""
+    can_pack = unpacked is not None and engine.shares_memory() and not packed_among(table, table.columns)
+    names = packable_floats(table.schema, unpacked or ()) if can_pack else []
+    if len(names) < engine.tuning.min_packed_job_columns or len(names) < len(table.schema) / 2:
+        return table.cached(only_if_small=True)
+    return _unpack((with_floats_packed(table.to_arrow(), names), table.schema))
 
 
 def job_input(table: Table, *, cache: bool = False) -> engine.JobInput:

@@ -52,6 +52,8 @@ JOBS = {
     "search": fitted(dmlx.GridSearchCV(dmlx.LogisticRegression(), {"C": [0.1, 1]}, cv=2)),
     "pipeline": lambda table: make_pipeline(dmlx.StandardScaler(), dmlx.LinearSVC()).fit(table, "y").score(table, "y"),
     "transform": lambda table: dmlx.StandardScaler().fit_transform(table.filter("a > 0")).to_arrow(),
+    "predict": lambda table: np.asarray(dmlx.LinearRegression().fit(table, "y").predict(table)).tolist(),
+    "neighbours": lambda table: dmlx.KNeighborsClassifier().fit(table, "y").predict(table).compute().tolist(),
     "metric": lambda table: dmlx.metrics.roc_auc_score("y", "a", data=table),
     "folds": lambda table: dmlx.cross_validate(dmlx.LogisticRegression(), table, "y", cv=2).summary.to_csv(),
     "evaluate": lambda table: dmlx.evaluate(dmlx.LogisticRegression().fit(table, "y"), table, "y").summary.to_csv(),

@@ -7,7 +7,6 @@ stay on the workers. `queries` has the task graph of a search, and `search` has 
 import copy
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, ClassVar, Self
@@ -232,13 +231,14 @@ class _NeighborsBase(Estimator):
         """Return ``finish(answered block, *args)`` for all of `table`, as one array, or a Dask array if `lazy`."""
         table = table.select(self.input_columns)
         is_all_local = self.rows_.held and not lazy
-        with engine.in_this_process() if is_all_local else nullcontext(), engine.limited_threads(self.n_jobs):
+        if_short = table.in_driver_if_short(lambda n_rows, _: self._seconds_to_predict(n_rows))
+        with engine.in_this_process() if is_all_local else if_short, engine.limited_threads(self.n_jobs):
             arrays = search_table(table, self._training, search).map(finish, *args)
             if not lazy:
                 return np.concatenate(list(chain.from_iterable(engine.compute(arrays.per_partition("predict")))))
-        empty = table.schema.empty_table()
-        like = finish((Block(0, empty), search_rows(empty, self._training, search)), *args)
-        return to_dask_array(arrays, len(table), len(table.columns), like, "predict")
+            empty = table.schema.empty_table()
+            like = finish((Block(0, empty), search_rows(empty, self._training, search)), *args)
+            return to_dask_array(arrays, len(table), len(table.columns), like, "predict")
 
     def _search_and_call(self, method: str, X: Any) -> Any:
         """Return the result of a row-wise `method` for all of `X`, with the search spread over the workers."""
