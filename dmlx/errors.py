@@ -53,6 +53,10 @@ class RunCancelledError(RunError):
     """Somebody asked the scheduler to end the run."""
 
 
+class CapacityError(DmlxError):
+    """The work needs more memory than the client or a worker has. A larger cluster would take it."""
+
+
 class MissingPathError(DmlxError, FileNotFoundError):
     """A path leads nowhere."""
 

@@ -39,6 +39,7 @@ ESTIMATORS = {
     **_at("models.rank.lambdamart", "LambdaMART"),
     **_at("evaluation.search", "GridSearchCV", "RandomizedSearchCV"),
     **_at("evaluation.halving", "HalvingGridSearchCV", "HalvingRandomSearchCV"),
+    **_at("auto.estimators", "AutoClassifier", "AutoRegressor"),
 }
 
 SPLITTERS = {

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -34,6 +34,12 @@ from dmlx.errors import DmlxError, OutputExistsError, without_credentials
 if TYPE_CHECKING:
     from dmlx.data.table import Table
 
+Target = Annotated[str, typer.Option(help="The column to predict.", metavar="COLUMN")]
+Task = Annotated[
+    Literal["classification", "regression"] | None,
+    typer.Option(help="classification or regression.", metavar="TASK", show_default="inferred from the target"),
+]
+
 
 def convert(
     data: Data,
@@ -59,7 +65,7 @@ def convert(
             raise DmlxError("Name the folder to write with --out.")
         out = CSV_NAME.sub(".parquet", data) if out is None else out
         table = open_data(data, format, csv_options, version)
-        with _reading(table, None, "convert"):
+        with reading_with(table, None, "convert"):
             table.to_parquet(out, overwrite=overwrite)
         warn_of_texts(table, table.columns)
         types = {field.name: str(field.type) for field in table.schema}
@@ -87,7 +93,7 @@ def describe(
         from dmlx.pipeline.advice.survey import survey
 
         table = open_data(data, format, csv_options, version)
-        with _reading(table, scheduler, "describe"):
+        with reading_with(table, scheduler, "describe"):
             summary = survey(table, table.columns)
         if as_json:
             columns = summary.description.reset_index().to_dict("records")
@@ -98,12 +104,9 @@ def describe(
 
 def init(
     data: Data,
-    target: Annotated[str, typer.Option(help="The column to predict.", metavar="COLUMN")],
+    target: Target,
     out: Annotated[Path, typer.Option(help="The file to write.", metavar="FILE")] = Path("pipeline.yaml"),
-    task: Annotated[
-        Literal["classification", "regression"] | None,
-        typer.Option(help="classification or regression.", metavar="TASK", show_default="inferred from the target"),
-    ] = None,
+    task: Task = None,
     format: Format = None,
     csv_options: CsvOptions = None,
     version: Version = None,
@@ -116,20 +119,15 @@ def init(
     """Write a first pipeline file for a table, leaving out ids and columns that leak the target."""
     with plain_errors(), terminal.verbosity(quiet, verbose):
         from dmlx.cli import summaries
-        from dmlx.data.lake.versions import checked_version
         from dmlx.data.publication import new_file
         from dmlx.pipeline.advice.draft import draft
         from dmlx.pipeline.advice.draft_text import CREDENTIALS_NOTE, draft_text
 
         _check_out(out, overwrite)
         table = open_data(data, format, csv_options, version)
-        with _reading(table, scheduler, "init"):
+        with reading_with(table, scheduler, "init"):
             drafted = draft(table, target, task)
-        reading = {
-            "format": format,
-            "options": parse_csv_options(csv_options) or None,
-            "version": checked_version(version),
-        }
+        reading = reading_keys(format, csv_options, version)
         text = draft_text(drafted, f"Predicting {target}", _as_seen_from(out, data), reading)
         out.parent.mkdir(parents=True, exist_ok=True)
         with new_file(out, overwrite) as handle:
@@ -143,6 +141,13 @@ def init(
         else:
             summaries.print_draft(drafted)
             terminal.print_line(f"Wrote {out}. Look it over, then: dmlx run {shlex.quote(str(out))}")
+
+
+def reading_keys(format: str | None, csv_options: list[str] | None, version: str | None) -> dict[str, Any]:
+    """Return the keys of a pipeline's `data` section that the options for reading a table stand for."""
+    from dmlx.data.lake.versions import checked_version
+
+    return {"format": format, "options": parse_csv_options(csv_options) or None, "version": checked_version(version)}
 
 
 def _check_out(out: Path, overwrite: bool) -> None:
@@ -184,7 +189,7 @@ def check(
         run = preparation.prepare(file, settings)
         plan = checks.plan_of(run) | {"rows": None, "joins": None, "concerns": None}
         if not quick:
-            with _reading(run.table, scheduler, "check"):
+            with reading_with(run.table, scheduler, "check"):
                 plan |= {"concerns": checks.review(run), "rows": len(run.table)}
                 plan["joins"] = run.tables.count_matches(run.file)
         refusal = "Some features look doubtful, and --strict allows none." if strict and plan["concerns"] else None
@@ -204,7 +209,7 @@ def schema() -> None:
 
 
 @contextmanager
-def _reading(table: "Table", scheduler: str | None, name: str) -> Iterator[None]:
+def reading_with(table: "Table", scheduler: str | None, name: str) -> Iterator[None]:
     """Compute on `scheduler`, or else in this process's threads, since a few passes are not worth a new cluster."""
     from dmlx import engine
 

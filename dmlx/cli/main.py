@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 
 import dmlx
 from dmlx.cli import terminal
+from dmlx.cli.auto import auto
 from dmlx.cli.drafts import check, convert, describe, init, schema
 from dmlx.cli.models import export, inspect, predict, recommend
 from dmlx.cli.options import plain_errors
@@ -46,7 +47,7 @@ def main(
 ) -> None:
     """Train and evaluate classical machine-learning models on Parquet, with Dask.
 
-    Start with `dmlx init DATA --target COLUMN`, and then `dmlx run pipeline.yaml`.
+    Start with `dmlx auto DATA --target COLUMN`, or with `dmlx init` and then `dmlx run pipeline.yaml`.
     """
 
 
@@ -74,7 +75,7 @@ def compile_kernels() -> None:
 
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Train": [convert, describe, init, check, run],
+    "Train": [convert, describe, auto, init, check, run],
     "Use a saved model": [inspect, predict, recommend, export],
     "Work with a running cluster": [submit, status, cancel],
     "Set up and repair": [schema, recover],

@@ -39,7 +39,14 @@ if TYPE_CHECKING:
     from dmlx.pipeline.findings import RunFindings
     from dmlx.pipeline.folder import RunFolder
     from dmlx.pipeline.preparation import Run
+    from dmlx.pipeline.runner import ModelStep
 
+Out = Annotated[
+    str | None,
+    typer.Option(
+        help="The folder for the results: a path or URL.", metavar="FOLDER", show_default="runs/NAME-DATE-TIME"
+    ),
+]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and fail unless it succeeds.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue an interrupted run from its checkpoints.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Save Dask's performance report as profile.html.")]
@@ -47,12 +54,7 @@ Profile = Annotated[bool, typer.Option("--profile", help="Save Dask's performanc
 
 def run(
     file: File,
-    out: Annotated[
-        str | None,
-        typer.Option(
-            help="The folder for the results: a path or URL.", metavar="FOLDER", show_default="runs/NAME-DATE-TIME"
-        ),
-    ] = None,
+    out: Out = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
     settings: Settings = None,
@@ -66,38 +68,53 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Cross-validate a pipeline's models, fit them on all rows, and write scores, models and a report."""
-    with plain_errors(), terminal.verbosity(quiet, verbose), _preparing_workers(scheduler):
+    with plain_errors(), terminal.verbosity(quiet, verbose), preparing_workers(scheduler):
         with lasting_imports():
-            from dmlx.pipeline import compiling, costs, folder, preparation, record
+            from dmlx.pipeline import preparation
 
         prepared = preparation.prepare(file, settings)
-        options = (scheduler, workers, threads, memory_limit)
-        needs_cluster = profile or any(option is not None for option in options) or costs.needs_cluster(prepared)
-        with folder.opened(prepared, out, overwrite, resume) as destination:
-            if destination.is_finished:
-                _print_finished(destination, as_json)
-                return
-            cluster = partial(
-                on_cluster, *options, name=prepared.file.name, reading=prepared.table, out=destination.name
-            )
-            with (
-                compiling.compiling_ahead(prepared, is_local=scheduler is None) as compile_ahead,
-                (cluster if needs_cluster else in_this_process)(on_compile=compile_ahead) as tracker,
-            ):
-                findings = _execute(prepared, destination, tracker, profile)
-        if as_json:
-            terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
+        carry_out(prepared, (scheduler, workers, threads, memory_limit), out, overwrite, resume, as_json, profile)
+
+
+def carry_out(
+    prepared: "Run",
+    options: tuple[str | None, int | None, int | None, str | None],
+    out: str | None,
+    overwrite: bool,
+    resume: bool,
+    as_json: bool,
+    profile: bool = False,
+    run_model: "ModelStep | None" = None,
+) -> None:
+    """Do a run, and print its results. `options` are the scheduler, workers, threads and memory limit, if given."""
+    with lasting_imports():
+        from dmlx.pipeline import compiling, costs, folder, record
+
+    scheduler = options[0]
+    needs_cluster = profile or any(option is not None for option in options) or costs.needs_cluster(prepared)
+    with folder.opened(prepared, out, overwrite, resume) as destination:
+        if destination.is_finished:
+            _print_finished(destination, as_json)
             return
-        for line in findings.preamble():
-            terminal.print_line(line)
-        for listing in findings.tables():
-            terminal.print_table(listing.title, listing.frame)
-        for answer in findings.verdict.answers:
-            terminal.print_line(answer.text)
-        terminal.print_line(f"Wrote {destination.name}: {', '.join(destination.files)}")
+        cluster = partial(on_cluster, *options, name=prepared.file.name, reading=prepared.table, out=destination.name)
+        with (
+            compiling.compiling_ahead(prepared, is_local=scheduler is None) as compile_ahead,
+            (cluster if needs_cluster else in_this_process)(on_compile=compile_ahead) as tracker,
+        ):
+            findings = _execute(prepared, destination, tracker, profile, run_model)
+    if as_json:
+        terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
+        return
+    for line in findings.preamble():
+        terminal.print_line(line)
+    for listing in findings.tables():
+        terminal.print_table(listing.title, listing.frame)
+    for answer in findings.verdict.answers:
+        terminal.print_line(answer.text)
+    terminal.print_line(f"Wrote {destination.name}: {', '.join(destination.files)}")
 
 
-def _preparing_workers(scheduler: str | None) -> AbstractContextManager[None]:
+def preparing_workers(scheduler: str | None) -> AbstractContextManager[None]:
     """Have a local cluster's imports made on another core, while this process makes its own."""
     if scheduler is not None:
         return nullcontext()
@@ -113,12 +130,14 @@ def _print_finished(destination: "RunFolder", as_json: bool) -> None:
         terminal.print_line(f"The run in {destination.name} has already finished: {', '.join(destination.files)}")
 
 
-def _execute(prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool) -> "RunFindings":
+def _execute(
+    prepared: "Run", destination: "RunFolder", tracker: "Tracker", profile: bool, run_model: "ModelStep | None" = None
+) -> "RunFindings":
     with lasting_imports():
         from dmlx.pipeline import runner
 
     with _profiling(destination) if profile else nullcontext():
-        findings = runner.execute(prepared, destination)
+        findings = runner.execute(prepared, destination, run_model)
     tracker.order_scores(list(findings.outcomes))
     return findings
 

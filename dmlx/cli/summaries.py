@@ -1,7 +1,8 @@
 """What ``describe``, ``init`` and ``check`` print for people."""
 
+import shlex
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,9 @@ from dmlx.cli.terminal import counted
 from dmlx.models.table_steps import match_sentence
 from dmlx.pipeline.advice.draft import Draft
 from dmlx.pipeline.advice.survey import Concern, TableSurvey
+
+if TYPE_CHECKING:
+    from dmlx.pipeline.preparation import Run
 from dmlx.report.text import as_text, joined
 
 _MAX_NAMES_LISTED = 20
@@ -43,20 +47,39 @@ def _figure(value: Any) -> str:
 
 def print_draft(draft: Draft) -> None:
     """Print what ``init`` chose, and why."""
-    classes = f"{draft.n_classes:,} classes" + (f", positive {draft.pos_label!r}" if draft.n_classes == 2 else "")
-    unlabelled = f", and {draft.n_unlabelled:,} more that have no target" if draft.n_unlabelled else ""
-    facts = {
-        "target": f"{draft.target.name}: {classes if draft.n_classes else 'an amount'} ({draft.task})",
-        "rows": f"{draft.survey.n_rows:,}{unlabelled}",
-        "features": _listed(draft.features),
-        "models": ", ".join(draft.models),
-    }
+    facts = _target_facts(draft) | {"features": _listed(draft.features), "models": ", ".join(draft.models)}
     terminal.print_facts("The pipeline", facts)
     _print_concerns("Left out", draft.dropped)
     _print_concerns("Converted", draft.derived)
     _print_concerns("Kept as they are, but worth a look", draft.tolerated)
     if offers := draft.offers.made:
         terminal.print_facts("Offered as comments in the file", {offer.key: offer.reason for offer in offers})
+
+
+def print_auto_plan(draft: Draft, run: "Run") -> None:
+    """Print what ``auto`` will predict from what, and the options that the table suggests."""
+    data = run.file.spec.data
+    terminal.print_facts("The task", _target_facts(draft) | {"features": _listed(run.features)})
+    _print_concerns("Left out", [concern for concern in draft.dropped if concern.column in data.drop])
+    _print_concerns("Converted", draft.derived)
+    _print_concerns("Kept as they are, but worth a look", draft.tolerated)
+    time, groups, _ = draft.offers
+    hints = {}
+    if time and not getattr(run.cv, "in_time", False):
+        hints[f"--time {shlex.quote(time.value['column'])}"] = "If the model will predict later rows than these."
+    if groups and data.groups is None:
+        hints[f"--groups {shlex.quote(groups.value)}"] = "If the model will meet only new values of this id."
+    if hints:
+        terminal.print_facts("The scores may be too good without", hints)
+
+
+def _target_facts(draft: Draft) -> dict[str, str]:
+    classes = f"{draft.n_classes:,} classes" + (f", positive {draft.pos_label!r}" if draft.n_classes == 2 else "")
+    unlabelled = f", and {draft.n_unlabelled:,} more that have no target" if draft.n_unlabelled else ""
+    return {
+        "target": f"{draft.target.name}: {classes if draft.n_classes else 'an amount'} ({draft.task})",
+        "rows": f"{draft.survey.n_rows:,}{unlabelled}",
+    }
 
 
 def print_plan(plan: dict[str, Any]) -> None:

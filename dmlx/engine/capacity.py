@@ -11,7 +11,7 @@ from dmlx.engine.backends import cores, current_backend, worker_memory
 from dmlx.engine.caching import memory_budget
 from dmlx.engine.process import available_memory
 from dmlx.engine.thresholds import tuning
-from dmlx.errors import DmlxError
+from dmlx.errors import CapacityError
 
 _CHUNKS_PER_THREAD = 5
 _PEAK_FACTOR = 1.5  # the cache budget leaves memory for scratch space, so a peak that counts it may be larger
@@ -48,7 +48,7 @@ def require_on_worker(n_bytes: float, subject: str, advice: str) -> None:
     """Refuse work that needs `n_bytes` in each worker, if the smallest has less. The message starts with `subject`."""
     if n_bytes > (memory := worker_memory()):
         sizes = f"{n_bytes / 1e9:.1f} GB in each worker, but the smallest has {memory / 1e9:.1f} GB"
-        raise DmlxError(f"{subject}: {sizes}. {advice}")
+        raise CapacityError(f"{subject}: {sizes}. {advice}")
 
 
 def max_model_bytes() -> int:

@@ -106,6 +106,19 @@ def split_for_early_stopping(inputs: Inputs, size: float, key: int, *, by_class:
     return _as_inputs(inputs, _release_unseen_classes(inputs, marked, column, trained.values), column)
 
 
+def with_known_classes(validation: Inputs, training: Inputs) -> Inputs:
+    """Return `validation` without the rows of any class that `training` lacks."""
+    trained, validated = (load_roles(side, "classes").columns[0].levels for side in (training, validation))
+    assert trained and validated
+    if pc.all(pc.is_in(validated.values, trained.values)).as_py():
+        return validation
+    return replace(validation, table=validation.table.keep_rows(_is_seen, [str(validation.target)], trained.values))
+
+
+def _is_seen(rows: pa.Table, trained: pa.Array) -> np.ndarray:
+    return ~_is_unseen(rows, trained)
+
+
 def _mark(inputs: Inputs, size: float, key: int, by_class: bool) -> tuple[Table, str]:
     """Return the table with a column that is true for the rows to validate on, and that column's name."""
     if inputs.in_time and timeline_of(inputs.table, inputs.time).n_times > 1:

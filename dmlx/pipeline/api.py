@@ -1,7 +1,7 @@
 """``dmlx.run``, which does from Python what the command ``dmlx run`` does."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ def run(
     rules.BOOLEAN.check("resume", resume)
     if not isinstance(pipeline, str | os.PathLike | Mapping):
         raise ParameterError(f"pipeline must be a file's path or a dict, not a {type(pipeline).__name__}.", "pipeline")
-    file = _file_of(pipeline) if isinstance(pipeline, Mapping) else read_pipeline(Path(pipeline))
+    file = file_of(pipeline) if isinstance(pipeline, Mapping) else read_pipeline(Path(pipeline))
     prepared = prepare_file(file)
     with folder.opened(prepared, out, overwrite, resume) as destination:
         if not destination.is_finished:
@@ -71,11 +71,13 @@ def run(
     return RunResult(destination.name, destination.files, destination.metrics(), destination.url)
 
 
-def _file_of(pipeline: Mapping[str, Any]) -> PipelineFile:
+def file_of(pipeline: Mapping[str, Any], settings: Sequence[str] = (), name: str = _MAPPING_NAME) -> PipelineFile:
     """Read a dict as the file that holds its values. An error then names a key, where a file's names a line."""
-    document = Document.read(_MAPPING_NAME, as_yaml(_plain(pipeline, ())).encode())
+    document = Document.read(name, as_yaml(_plain(pipeline, ())).encode())
     document.origins = {place: f"at {'.'.join(place) or 'its top'}" for place in document.origins}
-    return validated(Path(_MAPPING_NAME), document)
+    for setting in settings:
+        document.apply(setting)
+    return validated(Path(name), document)
 
 
 def _plain(value: Any, place: tuple[Any, ...]) -> Any:

@@ -87,7 +87,7 @@ def fit_on_first_rows(setup: ModelSetup, spec: PipelineSpec) -> None:
 
 def _with_few_steps(model: Any) -> Any:
     """Return a quick copy of the model or, for a search, of the model that it searches."""
-    is_search = "scoring" in as_estimator(model).get_params(deep=False)
+    is_search = "refit" in as_estimator(model).get_params(deep=False)
     model = clone(model.estimator if is_search else model)
     names = (name for name in model.get_params() if name.rpartition("__")[2] in _STEP_PARAMETERS)
     return model.set_params(**dict.fromkeys(names, _N_STEPS))

@@ -231,7 +231,8 @@ class RunFindings:
         level = percent(evaluate.confidence_level)
         in_time = any(validation.is_in_time for validation in validations)
         trained_on = "saw only earlier rows" if in_time else "did not see it"
-        sentences = [*self._folds(), f"Each fold is scored by a model that {trained_on}."]
+        has_folds = any(validation.n_folds > 1 for validation in validations)
+        sentences = [*self._folds(), *([f"Each fold is scored by a model that {trained_on}."] if has_folds else [])]
         if evaluate.n_resamples and in_time:
             sentences.append(
                 f"Intervals are {level} t intervals over the periods' scores, so they reflect the variation between "
@@ -242,7 +243,7 @@ class RunFindings:
                 f"Intervals are {level} bootstrap intervals, which cover the sampling of the scored rows but not the "
                 "refitting of the models."
             )
-        if any(outcome.candidates is not None for outcome in self.outcomes.values()):
+        if has_folds and any(outcome.candidates is not None for outcome in self.outcomes.values()):
             sentences.append("A search is run again inside each fold, so its score here is fair.")
         tasks = [validation.scorer.task for validation in validations]
         if any(task.shape.size == 2 and task.positive is None for task in tasks):

@@ -37,9 +37,11 @@ from dmlx.report.text import joined, json_text
 # A model whose steps are short leaves cores idle when it runs alone, so it should not wait for the long ones.
 _CONCURRENT_MODELS = 4
 
+ModelStep = Callable[[Run, str, RunFolder], ModelOutcome]
 
-def execute(run: Run, folder: RunFolder) -> RunFindings:
-    """Do what is not yet done, and write the run's files."""
+
+def execute(run: Run, folder: RunFolder, run_model: ModelStep | None = None) -> RunFindings:
+    """Do what is not yet done, and write the run's files. `run_model` replaces what is done with each model."""
     started = datetime.now(UTC)
     clock = time.perf_counter()
     with engine.span(run.file.name), engine.listening(folder.log.update):
@@ -58,7 +60,7 @@ def execute(run: Run, folder: RunFolder) -> RunFindings:
         leaks = _look_for_leaks(run)
         bootstrap_jobs = [partial(_run_bootstrap, run, name) for name in run.statistics]
         bootstraps = dict(zip(run.statistics, engine.run_concurrently(bootstrap_jobs, at_once=2), strict=True))
-        jobs = [partial(_run_model, run, name, folder) for name in run.models]
+        jobs = [partial(run_model or _run_model, run, name, folder) for name in run.models]
         outcomes = dict(zip(run.models, engine.run_concurrently(jobs, _CONCURRENT_MODELS), strict=True))
         profile = profile_of(run)
     findings = RunFindings(run, outcomes, bootstraps, profile, leaks)

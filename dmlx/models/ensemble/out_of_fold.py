@@ -1,9 +1,9 @@
 """Out-of-fold predictions: each row's outputs from a model that was fitted without it.
 
-`FoldedRows` cuts a table into one set of folds, fits models on them, and gives their out-of-fold scores as a lazy
+`FoldedInputs` cuts a table into one set of folds, fits models on them, and gives their out-of-fold scores as a lazy
 table. A fold is a filter and each fold's fits are one job, so nothing of a row's size reaches the driver::
 
-    rows = FoldedRows.of(inputs, cv=5, seed=0, by_class=True)
+    rows = FoldedInputs.of(inputs, cv=5, seed=0, by_class=True)
     by_fold = rows.fit([model])  # {fold: [fitted model]}
     scores = rows.scores(by_fold, ["p_no", "p_yes"], class_scores, classes)  # Inputs, with the roles' columns
 
@@ -107,7 +107,7 @@ def fit_copy(model: Estimator, train: Inputs, test: Inputs | None = None) -> Any
     return clone(model).fit_inputs(train).delegate().frozen_copy()
 
 
-class FoldedRows(NamedTuple):
+class FoldedInputs(NamedTuple):
     """A table that is cut into folds, which hold out each row at most once."""
 
     inputs: Inputs
@@ -115,7 +115,7 @@ class FoldedRows(NamedTuple):
     splitter: Splitter
 
     @classmethod
-    def of(cls, inputs: Inputs, cv: Any, seed: int | None, *, by_class: bool) -> "FoldedRows":
+    def of(cls, inputs: Inputs, cv: Any, seed: int | None, *, by_class: bool) -> "FoldedInputs":
         """Cut `inputs` into the folds that `cv` stands for, which respect their groups and their time.
 
         With `by_class`, a number of folds is stratified unless some class has fewer rows than that.
@@ -131,7 +131,7 @@ class FoldedRows(NamedTuple):
 
     def fit(
         self,
-        models: Sequence[Estimator],
+        models: Sequence[Any],
         folds: Iterable[int] | None = None,
         fit_model: Callable[[Any, Inputs, Inputs], Any] = fit_copy,
     ) -> dict[int, list[Any]]:
@@ -155,12 +155,14 @@ class FoldedRows(NamedTuple):
     ) -> Inputs:
         """Return the rows that the folds of `by_fold` hold out, lazily, with their models' scores as the features.
 
-        ``function(a fold's models, Arrow rows, *args)`` gives float64 (rows, names). The columns that have a role are
-        kept. A name that they or the features have already gets a leading underscore.
+        ``function(a fold's models, Arrow rows, *args)`` gives float64 (rows, names), and may read the target. The
+        columns that have a role are kept. A name that the table has already gets a leading underscore.
         """
         inputs = inputs_for_fit(replace(self.inputs, table=self.folds.table), self.splitter)
         fields = [(inputs.table.unused_name(name), pa.float64()) for name in names]
-        table = with_out_of_fold(inputs.table, self.folds.splits, by_fold, fields, _as_columns, function, args)
+        table = with_out_of_fold(
+            inputs.table, self.folds.splits, by_fold, fields, _as_columns, function, args, reads=[str(inputs.target)]
+        )
         features = [name for name in inputs.feature_names if name not in self.folds.splits[0].hidden]
         table = table.select([*dict(fields), *(features if keeps_features else ()), *inputs.role_columns])
         return replace(inputs, table=table, has_names=True, shared_features=None)
@@ -183,10 +185,12 @@ def with_out_of_fold(
     fields: Sequence[tuple[str, pa.DataType]],
     function: Callable[..., Sequence[Any]],
     *args: Any,
+    reads: Sequence[str] = (),
 ) -> Table:
     """Return the rows of `table` that the folds of `by_fold` hold out, with new columns from those folds' models.
 
-    ``function(a fold's models, its Arrow rows, *args)`` gives an array for each field.
+    ``function(a fold's models, its Arrow rows, *args)`` gives an array for each field. The rows have the fold's number
+    first, the columns in `reads`, and the models' features.
     """
     column = splits[0].column
     numbers = sorted(by_fold)
@@ -194,11 +198,11 @@ def with_out_of_fold(
         table = table.keep_rows(_is_in_folds, [column], numbers)
     features = (name for models in by_fold.values() for model in models for name in model.input_columns)
     shared_models = [engine.broadcast("model", [model.frozen_copy() for model in by_fold[fold]]) for fold in numbers]
-    needs = list(dict.fromkeys([column, *features]))
+    needs = list(dict.fromkeys([column, *reads, *features]))
     return table.derive(fields, _by_own_fold, needs, numbers, shared_models, function, args)
 
 
-def _fit_fold(table: Table, job: tuple[FoldSides, tuple[Estimator, ...], Callable[..., Any]]) -> list[Any]:
+def _fit_fold(table: Table, job: tuple[FoldSides, tuple[Any, ...], Callable[..., Any]]) -> list[Any]:
     """Fit a fold's models. This runs on the driver or, for a small table, inside one task."""
     sides, models, fit_model = job
     with engine.span(f"fold {sides.number + 1}"), naming_rows(f"the training rows of fold {sides.number + 1}"):

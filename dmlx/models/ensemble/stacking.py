@@ -22,7 +22,7 @@ from dmlx.errors import ParameterError
 from dmlx.models.base import Classifier, Regressor, Supervised
 from dmlx.models.ensemble.base import check_member, votes_of
 from dmlx.models.ensemble.named_members import DOCSTRING_TEXTS, NamedEnsemble
-from dmlx.models.ensemble.out_of_fold import FoldedRows, class_scores, fit_copy, inputs_for_fit, predictions
+from dmlx.models.ensemble.out_of_fold import FoldedInputs, class_scores, fit_copy, inputs_for_fit, predictions
 from dmlx.models.inference import per_row
 from dmlx.models.nesting import Work, work_of
 from dmlx.models.pipeline import as_estimator
@@ -121,7 +121,7 @@ class _Stacking(NamedEnsemble):
     def _out_of_fold_outputs(self, inputs: Inputs) -> Inputs:
         """Fit the members, and return the outputs of their copies on the folds."""
         cv = _DEFAULT_FOLDS if self.cv is None else self.cv
-        rows = FoldedRows.of(inputs, cv, self.random_state, by_class=isinstance(self, Classifier))
+        rows = FoldedInputs.of(inputs, cv, self.random_state, by_class=isinstance(self, Classifier))
         super()._fit_inputs(inputs_for_fit(inputs, rows.splitter))
         by_fold = rows.fit(list(self._members.values()))
         return rows.scores(by_fold, self._output_names(), _outputs, *self._how, keeps_features=self.passthrough)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dmlx import engine
-from dmlx.errors import DmlxError
+from dmlx.errors import CapacityError
 from dmlx.models.trees.grower import max_nodes
 from dmlx.models.trees.training import TreeParams
 
@@ -76,7 +76,7 @@ def check_model_size(bytes_per_tree: int, n_trees: int, limit: int, is_whole: bo
     if n_bytes > limit:
         size = engine.format_bytes(n_bytes)
         estimate = f"about {size}" if is_whole else f"at least {size}, and perhaps far more"
-        raise DmlxError(
+        raise CapacityError(
             f"The {n_trees:,} trees would take {estimate}. The client and the workers have room for "
             f"{engine.format_bytes(limit)}. Raise min_samples_leaf, or lower n_estimators, max_depth, max_leaf_nodes "
             "or max_samples."

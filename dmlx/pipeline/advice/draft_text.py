@@ -33,7 +33,7 @@ def draft_text(draft: Draft, name: str, path: str, reading: dict[str, Any] | Non
         "seed: 0",
         "",
         "data:",
-        *(_comment(2, CREDENTIALS_NOTE) if without_credentials(path) != path else ()),
+        *(comment_lines(2, CREDENTIALS_NOTE) if without_credentials(path) != path else ()),
         f"  path: {_yaml(without_credentials(path))}",
         *(f"  {key}: {_yaml(value)}" for key, value in (reading or {}).items() if value is not None),
         *_rows(draft),
@@ -46,7 +46,7 @@ def draft_text(draft: Draft, name: str, path: str, reading: dict[str, Any] | Non
         "evaluate:",
         *_evaluate(draft),
         "",
-        *_comment(0, "To see which features the forest relies on, and whether more rows would help:"),
+        *comment_lines(0, "To see which features the forest relies on, and whether more rows would help:"),
         "# diagnostics:",
         "#   forest: {permutation_importance: true, learning_curve: true}",
     ]
@@ -55,20 +55,20 @@ def draft_text(draft: Draft, name: str, path: str, reading: dict[str, Any] | Non
 
 def _rows(draft: Draft) -> Iterator[str]:
     if draft.filter:
-        yield from _comment(2, f"Leaves out the rows that have no target: {draft.n_unlabelled:,} at present.")
+        yield from comment_lines(2, f"Leaves out the rows that have no target: {draft.n_unlabelled:,} at present.")
         yield f"  filter: {_yaml(draft.filter)}"
     undecided = [concern for concern in draft.survey.concerns if concern.alternatives]
     if not draft.derives and not undecided:
         return
-    yield from _comment(2, "Each model saves the derives that it needs, so it scores rows like the stored ones.")
+    yield from comment_lines(2, "Each model saves the derives that it needs, so it scores rows like the stored ones.")
     yield "  derive:" if draft.derives else "  # derive:"
     reasons = {concern.column: concern.reason for concern in draft.derived}
     for column, expression in draft.derives.items():
-        yield from _comment(4, reasons.get(column, "The target holds numbers as text."))
+        yield from comment_lines(4, reasons.get(column, "The target holds numbers as text."))
         yield from (f"    {line}" for line in _entry(column, expression))
     for concern in undecided:
         also = " Then take the column out of drop." if concern.drop else ""
-        yield from _comment(4, f"{concern.column!r}: {concern.reason} To read it, uncomment one derive.{also}")
+        yield from comment_lines(4, f"{concern.column!r}: {concern.reason} To read it, uncomment one derive.{also}")
         for meaning, expression in concern.alternatives:
             *start, end = (f"    # {line}" for line in _entry(concern.column, expression))
             yield from (*start, f"{end} # {meaning}")
@@ -83,30 +83,30 @@ def _target(draft: Draft) -> Iterator[str]:
     n_rows = draft.survey.n_rows
     classes = draft.target.classes
     if classes is None:
-        yield from _comment(2, f"An amount, in {n_rows:,} rows, so this is a regression.")
+        yield from comment_lines(2, f"An amount, in {n_rows:,} rows, so this is a regression.")
     else:
         pairs = zip(classes.weight / n_rows, classes.values.to_pylist(), strict=True)
         shares = sorted(pairs, key=lambda pair: -pair[0])
         listed = ", ".join(f"{label!r} {100 * share:.3g}%" for share, label in shares[:_MAX_CLASSES_LISTED])
         more = ", ..." if len(shares) > _MAX_CLASSES_LISTED else "."
-        yield from _comment(2, f"{len(shares):,} classes in {n_rows:,} rows: {listed}{more}")
+        yield from comment_lines(2, f"{len(shares):,} classes in {n_rows:,} rows: {listed}{more}")
     yield f"  target: {_yaml(draft.target.name)}"
     if draft.pos_label is not None:
         yield f"  pos_label: {_yaml(draft.pos_label)} # the rarer class, for precision and recall"
 
 
 def _features(draft: Draft) -> Iterator[str]:
-    yield from _comment(
+    yield from comment_lines(
         2,
         f"The features are all columns but the target and these: {len(draft.features):,} at present. Also drop any "
         "that will not be known when you predict.",
     )
     yield "  drop:" if draft.dropped else "  drop: []"
     for concern in draft.dropped:
-        yield from _comment(4, concern.reason)
+        yield from comment_lines(4, concern.reason)
         yield f"    - {_yaml(concern.column)}"
     for concern in draft.tolerated:
-        yield from _comment(2, f"{concern.column!r} stays as it is. {concern.reason}")
+        yield from comment_lines(2, f"{concern.column!r} stays as it is. {concern.reason}")
     yield from _offer(draft.offers.categorical, "categorical: [COLUMN] # numbers that are codes, such as a postcode")
     yield from _offer(draft.offers.groups, "groups: COLUMN # keeps rows that belong together in one fold")
 
@@ -115,13 +115,13 @@ def _offer(offer: Offer | None, otherwise: str) -> Iterator[str]:
     if offer is None:
         yield f"  # {otherwise}"
     else:
-        yield from _comment(2, offer.reason)
+        yield from comment_lines(2, offer.reason)
         yield f"  # {offer.key.rpartition('.')[2]}: {_yaml(offer.value)}"
 
 
 def _models(draft: Draft) -> Iterator[str]:
     for name, parameters in draft.models.items():
-        yield from _comment(2, _MODEL_COMMENTS[name])
+        yield from comment_lines(2, _MODEL_COMMENTS[name])
         yield f"  {name}:"
         for key, value in parameters.items():
             yield f"    {key}: {_yaml(value)}"
@@ -129,14 +129,14 @@ def _models(draft: Draft) -> Iterator[str]:
 
 def _evaluate(draft: Draft) -> Iterator[str]:
     if draft.rarest < 5:
-        yield from _comment(2, f"The rarest class has only {draft.rarest} of the rows, which limits the folds.")
+        yield from comment_lines(2, f"The rarest class has only {draft.rarest} of the rows, which limits the folds.")
     yield f"  cv: {_yaml(draft.cv)}"
     yield from _offer(draft.offers.time, "cv: {type: TimeSeriesSplit, column: COLUMN} # to predict the future")
-    yield from _comment(2, "The first metric ranks the models.")
+    yield from comment_lines(2, "The first metric ranks the models.")
     yield f"  metrics: {_yaml(draft.metrics)}"
 
 
-def _comment(indent: int, text: str) -> list[str]:
+def comment_lines(indent: int, text: str) -> list[str]:
     margin = " " * indent + "# "
     return textwrap.wrap(_escaped(text), _WIDTH, initial_indent=margin, subsequent_indent=margin)
 
