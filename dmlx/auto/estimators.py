@@ -291,8 +291,10 @@ class _AutoModel(Supervised):
         }
         if self.n_candidates_ < len(self.outcomes_):
             facts["to repeat this choice"] = f"max_candidates={self.n_candidates_}"
+        # A loss that was never measured shows as a blank, where NaN would read "undefined".
+        leaderboard = self.leaderboard_.astype(dict.fromkeys([self._usual_metrics[0], "first_fold"], "Float64"))
         return [
-            Listing("Leaderboard", self.leaderboard_.convert_dtypes(convert_integer=False)),
+            Listing("Leaderboard", leaderboard),
             Facts("The choice", facts),
             Listing(f"Scores on {self.n_held_out_:,} held-out rows", self.held_out_scores_.reset_index()),
             *self.best_estimator_.report_items()[1:],

@@ -160,7 +160,8 @@ class RunFindings:
             if candidates is not None:
                 best = candidates[(candidates["rank"] <= _MAX_CANDIDATES_PRINTED) | (candidates["note"] != "")]
                 title = f"{name}: the search's candidates. Its fair score is the one above."
-                shown.append(Listing(title, best.replace({None: "None"})))
+                nones = {column: {None: "None"} for column, kind in best.dtypes.items() if kind == "object"}
+                shown.append(Listing(title, best.replace(nones)))
             shown += [_listing(f"{name}: {result.title}", result) for result in outcome.diagnostics.values()]
         return shown + [_listing(f"{name}. {result.title}", result) for name, result in self.bootstraps.items()]
 

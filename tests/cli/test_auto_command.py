@@ -24,16 +24,18 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_chosen_pipeline_fits_the_same_blend(folder, dmlx_command):
-    command = ["auto", "rows.parquet", "--target", "answer", "--effort", "fast", "--out", "auto"]
-    status, output = dmlx_command(*command, "--drop", "later", "--time", "day", "--set", "seed=4")
+    command = ["auto", "rows.parquet", "--target", "answer", "--max-candidates", "2", "--out", "auto"]
+    status, output = dmlx_command(
+        *command, "--drop", "later", "--time", "day", "--set", "seed=4", "--set", "models.auto.cv=2"
+    )
     assert status == 0, output
     assert "gives the target away" in output and "the latest 60 rows" in output
     assert "Leaderboard" in (folder / "auto/report.html").read_text()
     metrics = json.loads((folder / "auto/metrics.json").read_text())["models"]["auto"]
     assert 0.8 < metrics["scores"]["roc_auc"]["low"] <= metrics["scores"]["roc_auc"]["mean"]
-    assert {row["candidate"] for row in metrics["candidates"]} == {"boosting", "linear", "extra trees"}
+    assert {row["candidate"] for row in metrics["candidates"] if row["first_fold"]} == {"boosting", "linear"}
 
-    status, output = dmlx_command("run", "auto/pipeline.yaml", "--out", "again")
+    status, output = dmlx_command("run", "auto/pipeline.yaml", "--out", "again", "--set", "evaluate.cv=2")
     assert status == 0, output
     rows = pd.read_parquet(folder / "rows.parquet").drop(columns=["copy", "later", "row_id", "answer"])
     first, second = (dmlx.load(folder / name) for name in ("auto/models/auto.dmlx", "again/models/chosen.dmlx"))
@@ -42,7 +44,7 @@ def test_the_chosen_pipeline_fits_the_same_blend(folder, dmlx_command):
 
 def test_a_time_limit_says_how_to_repeat_the_result(folder, dmlx_command):
     command = ["auto", "rows.parquet", "--target", "größe: m", "--out", "auto"]
-    status, output = dmlx_command(*command, "--time-limit", "0.001")
+    status, output = dmlx_command(*command, "--time-limit", "0.001", "--set", "models.auto.cv=2")
     assert status == 0 and "--max-candidates 1 repeats" in " ".join(output.split())
     status, output = dmlx_command(*command, "--groups", "nope")
     assert status != 0 and "'nope'" in output
