@@ -69,7 +69,6 @@ def test_empty_rows_are_left_out_with_a_warning():
         (CLEAN.partition("\n")[2], "header=false", {"header": False, "names": list(COLUMNS)}),
         (CLEAN.encode("cp1252"), "encoding=cp1252", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "encoding=utf-16", {"encoding": "utf-16"}),
-        (GERMAN, r"line 3.*1\.200.*thousands", {"decimal": ",", "thousands": ".", "dateformat": "%d.%m.%Y"}),
         (CLEAN.replace("2024", "24"), "'day'.*dateformat", {"dateformat": "%y-%m-%d"}),
     ],
 )
@@ -83,12 +82,16 @@ def test_a_refusal_names_the_option_that_reads_the_file(content, words, options)
 @pytest.mark.parametrize(
     ("content", "options", "words"),
     [
-        ("a,b,c\n1,2,3\n4,5\n7,8,9\n", {}, "line 3 has 2"),
-        ("a,b\n1,2\n" + "3,4,5\n" * 9, {}, "line 1 has 2|skip"),
-        ("a,b\n" + "1,2\n" * 30_000 + "3,4,5\n", {}, "line 30,002 has 3"),
+        ("a,b,c\n1,2,3\n4,5\n7,8,9\n", {}, "line 3:.*3 Found: 2"),
+        ("a,b\n1,2\n" + "3,4,5\n" * 9, {}, "line 3:.*2 Found: 3"),
+        ("a,b\n" + "1,2\n" * 30_000 + "3,4,5\n", {}, "line 30,002:.*Found: 3"),
         ('a,b\n1,2\n"x,3\ny,4\n', {}, "quote"),
         ("price, eur;b\n1,5;2\n3,25;4\n", {}, "delim"),
         ("a,b\n1,2\na,b\n3,4\n", {}, "header appears again"),
+        ("Sales\na;b\n1;2\n3;4\nTotal\n", {}, "skip"),
+        ("a;b\n1.200;x\n15;y\n", {}, r"'a', 1\.200 may be.*thousands"),
+        ('a,b\n1.200,"2,5"\n', {}, r"'a', 1\.200 may be.*thousands"),
+        ("a,b\n1,2\n".encode("utf-16-be"), {}, "encoding=utf-16"),
         ("", {}, "is empty"),
         (b"\x1f\x8b", {"compression": "gzip"}, "decompress|Cannot read"),
         (CLEAN, {"thousands": "."}, "'price' has '2.5'.*thousands"),
@@ -121,6 +124,12 @@ def test_what_is_ambiguous_or_too_long_stays_text():
     with pytest.warns(UserWarning, match="read as text") as doubts:
         assert read(pd.DataFrame(columns).to_csv(index=False)) == columns
     assert [str(doubt.message).split("'")[1] for doubt in doubts] == ["day", "time", "comma"]
+
+
+def test_decimal_commas_stay_text_until_an_option_reads_them():
+    with pytest.warns(UserWarning, match="'price'.*decimal_separator"):
+        assert read(GERMAN, dateformat="%d.%m.%Y")["price"] == ["2,5", "1.200"]
+    assert read(GERMAN, decimal=",", thousands=".", dateformat="%d.%m.%Y") == COLUMNS
 
 
 def test_a_single_column_of_sentences():
@@ -179,6 +188,16 @@ def test_unused_conversions_are_removed_and_nothing_else(store):
     old = set(store.iterdir())
     read(CLEAN)
     assert old & set(store.iterdir()) == {store / "mine.parquet"}
+
+
+def test_what_a_killed_conversion_left_is_removed_while_the_file_is_in_use(store):
+    read(CLEAN)
+    (note,) = store.glob("*.json")
+    left = store / f"{note.stem}-scratch"
+    saved(CLEAN, left / "0" / "rows.csv")
+    os.utime(left, (time.time() - 2 * 86_400,) * 2)
+    assert read(CLEAN) == COLUMNS
+    assert sorted(path.suffix for path in store.iterdir()) == [".json", ".parquet"]
 
 
 @pytest.mark.slow

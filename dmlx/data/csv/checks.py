@@ -1,29 +1,20 @@
-"""Signs that the reader took a file for another table than it holds, and the options that would put that right.
+"""Signs in the reader's result that it is not the file's table, and the options that would put that right.
 
-Nothing here changes how a file is read. A check refuses, and the option that its message names also turns it off.
+Nothing here parses a file or changes how it is read. A check refuses, and names an option that also turns it off.
 """
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Sequence
-from itertools import compress, islice
-from pathlib import Path
-from typing import Any
-
-import duckdb
 
 from dmlx.data.csv.options import Options
+from dmlx.data.csv.reader import Reader, ReadRows
 from dmlx.data.sql_syntax import sql_name
-from dmlx.errors import DmlxError
 
 _COMPARED_NAMES = 20
-_HEAD_CHARACTERS = 2**18
-_HEAD_ROWS = 200
-_FIELD = r"""(?:^|[;\t|]|{})"? *-?({}) *"?(?=[;\t|]|{}|$)"""
+_DELIMITERS = ",;\t|"
 _NUMBER_TYPE = re.compile(r"INT(EGER)?$|BIGNUM|DOUBLE|FLOAT|DECIMAL")
-_GROUPED = r"[1-9]\d{0,2}\.\d{3}"
-_SURELY_FRACTION = r"\d*\.(?:\d\d?|\d{4,})|(?:0?|\d{4,})\.\d{3}"
+_GROUPED = r" *-?[1-9]\d{0,2}\.\d{3} *"
+_SURELY_FRACTION = r" *-?(\d*\.(\d\d?|\d{4,})|(0?|\d{4,})\.\d{3}) *"
+_HAS_DECIMAL_COMMA = r"bool_or(regexp_full_match({0}, '-?[\d.]+,(\d\d?|\d{{4,}})'))"
 
 
 class MisreadError(Exception):
@@ -34,41 +25,32 @@ class MisreadError(Exception):
         self.is_about_layout = is_about_layout
 
 
-class ReadRows:
-    """The table ``csv`` of a connection. Each question about all its columns is one query, since they may be many."""
-
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self.connection = connection
-        self.types: dict[str, str] = {row[0]: row[1] for row in connection.execute("DESCRIBE csv").fetchall()}
-
-    def where(self, condition: str, names: Sequence[str]) -> list[str]:
-        """Return those of `names` that meet an aggregate `condition`, in which the column stands as {0}."""
-        conditions = ", ".join(condition.format(sql_name(name)) for name in names)
-        return (
-            list(compress(names, self.connection.execute(f"SELECT {conditions} FROM csv").fetchall()[0]))
-            if names
-            else []
-        )
-
-
-def checked_columns(rows: ReadRows, options: Options, copies: Sequence[Path]) -> list[str]:
+def checked_columns(reader: Reader, rows: ReadRows, options: Options) -> list[str]:
     """Refuse rows that were misread, and return their columns but for those with neither a name nor a value."""
     names = list(rows.types)
     if "delim" not in options:
-        _check_delimiter(names, options, copies)
+        _check_delimiter(reader, rows)
     _check_years(rows)
     if names[1:] and set(rows.types.values()) == {"VARCHAR"}:
         _check_repeated_header(rows)
     blank = [] if options.keys() & {"names", "columns"} or options.get("header") is False else _blank(rows, options)
+    if options.get("thousands") and "columns" not in options:
+        _check_grouping(reader, rows, options["thousands"])
+    elif not options.keys() & {"decimal_separator", "thousands"}:
+        _check_points(reader, rows, options)
     return [name for name in names if name not in blank]
 
 
-def _check_delimiter(names: list[str], options: Options, copies: Sequence[Path]) -> None:
+def _check_delimiter(reader: Reader, rows: ReadRows) -> None:
     """Where the lines differ in their number of fields, the reader picks a delimiter that none of them has."""
-    if split := [name for name in names if re.search("[;\t]" if names[1:] else "[,;\t|]", name)]:
-        raise MisreadError(f"A column would be named {split[0][:80]!r}. Name the delimiter with the CSV option delim.")
-    if len(names) == 1 and any(layout_fault(copy, options) for copy in copies):
-        raise MisreadError("It would be a single column. If that is right, name the delimiter with the option delim.")
+    names = list(rows.types)
+    advice = "If lines come before the header, give the CSV option skip. Otherwise name the delimiter, with delim."
+    if split := [name for name in names if re.search("[;\t]" if names[1:] else f"[{_DELIMITERS}]", name)]:
+        raise MisreadError(f"A column would be named {split[0][:80]!r}. {advice}")
+    if len(names) == 1:
+        others = _DELIMITERS.replace(reader.each_file()[0].delimiter(), "")
+        if rows.where(f"avg(regexp_matches({{0}}::VARCHAR, '[{others}]')::INTEGER) >= 0.5", names):
+            raise MisreadError(f"It would be the single column {names[0][:80]!r}. {advice}")
 
 
 def _check_years(rows: ReadRows) -> None:
@@ -102,9 +84,17 @@ def _blank(rows: ReadRows, options: Options) -> list[str]:
     if len(blank) == len(names) or (is_doubtful and "header" not in options):
         raise MisreadError(
             "Its first line does not seem to name all the columns. If that line is the header, give the CSV option "
-            "header=true. If there is no header, give header=false. If lines come before the header, give skip."
+            "header=true. If there is no header, give header=false. If lines come before the header, give their "
+            f"number, as in skip={options.get('skip', 0) + 1 + _first_full_row(rows, filled)}."
         )
     return blank
+
+
+def _first_full_row(rows: ReadRows, names: list[str]) -> int:
+    """Return the position of the first row with values in `names`. Under a title, that row is the header."""
+    is_full = " AND ".join(["true", *(f"{sql_name(name)} IS NOT NULL" for name in names[:_COMPARED_NAMES])])
+    positions = rows.connection.execute(f"SELECT list_position(list({is_full}), true) FROM (FROM csv LIMIT 100)")
+    return (positions.fetchall()[0][0] or 1) - 1
 
 
 def _number_of_unnamed(name: str) -> int | None:
@@ -112,24 +102,16 @@ def _number_of_unnamed(name: str) -> int | None:
     return int(number[1]) if (number := re.fullmatch(r"column([0-9]+)", name)) else None
 
 
-def check_grouping(rows: ReadRows, options: Options, texts: str, values: list[Any]) -> None:
-    """Refuse numbers with a misplaced separator of thousands, which the reader removes wherever it stands.
-
-    `texts` is SQL for the same rows as text, and `values` are bound in it.
-    """
+def _check_grouping(reader: Reader, rows: ReadRows, thousands: str) -> None:
+    """The reader removes a separator of thousands wherever it stands."""
     numbers = [name for name, kind in rows.types.items() if _NUMBER_TYPE.search(kind)]
-    if not numbers:
-        return
-    separator = f"\\x{{{ord(options['thousands'][0]):x}}}"
+    separator = f"\\x{{{ord(thousands[0]):x}}}"
     # A separator comes before three digits or, as in India, before two and another separator.
     whole_part = rf" *[-+]?[1-9]\d{{0,2}}({separator}\d\d\d?)*{separator}\d{{3}}"
     grouped = rf"{whole_part}([^\d{separator}][^{separator}]*)?|[^{separator}]*"
-    firsts = ", ".join(
-        f"min({name}) FILTER (NOT regexp_full_match({name}, '{grouped}'))" for name in map(sql_name, numbers)
-    )
-    misplaced = rows.connection.execute(f"SELECT {firsts} FROM {texts}", values).fetchall()[0]
-    for name, text in zip(numbers, misplaced, strict=True):
-        if text is not None:
+    for file in reader.each_file():
+        if misplaced := file.first_text(numbers, grouped, is_match=False):
+            name, text = misplaced
             raise MisreadError(
                 f"Column {name!r} has {text!r}, which does not group its digits as the CSV option thousands says. "
                 "Correct that option, or give the column as VARCHAR or DATE in the option types.",
@@ -137,69 +119,22 @@ def check_grouping(rows: ReadRows, options: Options, texts: str, values: list[An
             )
 
 
-def check_points(path: Path, options: Options, name: str) -> None:
-    """Refuse a file in which 1.200 may mean 1200: it has semicolons or decimal commas, and no sure decimal point."""
-    if options.keys() & {"decimal_separator", "thousands", "all_varchar"}:
+def _check_points(reader: Reader, rows: ReadRows, options: Options) -> None:
+    """1.200 may mean 1200 in a file that has semicolons or decimal commas, and no sure decimal point."""
+    floats = [name for name, kind in rows.types.items() if kind == "DOUBLE"]
+    if not floats or "columns" in options:
         return
-    head = _head(path, options)
-    has_semicolons = options.get("delim", _likeliest_delimiter(head)) == ";"
-    comma = "(?!)" if has_semicolons else ","
-
-    def field(pattern: str) -> re.Match[str] | None:
-        return re.search(_FIELD.format(comma, pattern, comma), head, re.MULTILINE)
-
-    has_decimal_commas = re.search(r'(?:,"|\t)-?[\d.]+,(?:\d\d?|\d{4,})(?:"|\t|$)', head, re.MULTILINE)
-    if (has_semicolons or has_decimal_commas) and (grouped := field(_GROUPED)) and not field(_SURELY_FRACTION):
-        line = options.get("skip", 0) + head.count("\n", 0, grouped.end()) + 1
-        raise DmlxError(
-            f"In line {line:,} of {name}, {grouped[1]} may be a fraction or {grouped[1].replace('.', '')}. Give the "
-            "CSV option decimal_separator=. for a fraction, or else thousands=. and decimal_separator=,"
-        )
-
-
-def layout_fault(path: Path, options: Options) -> str | None:
-    """Describe the line that made the reading fail, if it is a title or has another number of fields than most."""
-    n_skipped = options.get("skip", 0)
-    delimiter = str(options.get("delim") or _likeliest_delimiter(_head(path, options))).replace("\\t", "\t")
-    with path.open(encoding="utf-8", newline="") as text:
-        try:
-            reader = csv.reader(islice(text, n_skipped, None), delimiter=delimiter, quotechar=options.get("quote", '"'))
-            lines = ((n_skipped + reader.line_num, fields) for fields in reader)
-            head = list(islice(lines, _HEAD_ROWS))
-            widths = Counter(len(fields) for _, fields in head if fields)
-            width = max(widths, key=lambda n_fields: (widths[n_fields], n_fields))
-            if width == 1:
-                return None
-            if (header := _header_line(head, width)) > head[0][0]:
-                return f"The header seems to be line {header}. If so, give the CSV option skip={header - 1}."
-            for part in (head, lines):
-                for line, fields in part:
-                    if fields and len(fields) != width:
-                        return (
-                            f"Most lines have {width} fields, but line {line:,} has {len(fields)}. Correct it, or give "
-                            "a CSV option: skip for lines above the header, delim, quote or escape for another way of "
-                            "writing fields, or null_padding=true to fill short lines with missing values."
-                        )
-        except (csv.Error, IndexError, TypeError, ValueError):  # Python's reader takes fewer dialects than DuckDB's
-            pass
-    return None
-
-
-def _header_line(head: list[tuple[int, list[str]]], width: int) -> int:
-    """Return the first line of `width` fields that is mostly filled, or 0 if it has a number and so is no header."""
-    n_filled = {line: sum(map(bool, fields[1:])) for line, fields in head if len(fields) == width}
-    most = max(n_filled.values())
-    line, fields = next((entry for entry in head if 2 * n_filled.get(entry[0], 0) > most), head[0])
-    return 0 if any(re.fullmatch(r"[-\d.,]+", field) for field in fields) else line
-
-
-def _head(path: Path, options: Options) -> str:
-    """Return the first whole lines after those that are skipped."""
-    with path.open(encoding="utf-8") as text:
-        return "".join(text.readlines(_HEAD_CHARACTERS)[options.get("skip", 0) :])
-
-
-def _likeliest_delimiter(head: str) -> str:
-    """Return the delimiter that most lines have. Of two that all have, the comma is likelier to be within fields."""
-    lines = head.split("\n", _HEAD_ROWS)[:_HEAD_ROWS]
-    return max("\t;,|", key=lambda delimiter: sum(delimiter in line for line in lines))
+    texts = [name for name, kind in rows.types.items() if kind == "VARCHAR"]
+    has_decimal_commas = rows.where(_HAS_DECIMAL_COMMA, texts, in_head=True)
+    for file in reader.each_file():
+        if (
+            (has_decimal_commas or file.delimiter() == ";")
+            and not file.first_text(floats, _SURELY_FRACTION)
+            and (grouped := file.first_text(floats, _GROUPED))
+        ):
+            name, text = grouped
+            raise MisreadError(
+                f"In column {name!r}, {text} may be a fraction or {text.replace('.', '')}. Give the CSV option "
+                "decimal_separator=. for a fraction, or else thousands=. and decimal_separator=,",
+                is_about_layout=False,
+            )

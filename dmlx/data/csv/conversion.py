@@ -18,8 +18,9 @@ import duckdb
 import psutil
 from fsspec.core import OpenFile, get_compression
 
-from dmlx.data.csv import checks
+from dmlx.data.csv.checks import MisreadError, checked_columns
 from dmlx.data.csv.options import Options, has_given_type
+from dmlx.data.csv.reader import Reader, ReadRows
 from dmlx.data.files import DataFile, storage_errors
 from dmlx.data.parquet.hive import keys_in
 from dmlx.data.sql_syntax import SETTINGS, sql_name
@@ -40,7 +41,6 @@ _DEFAULTS: Options = {
 }
 _OPTIONS_OF_THE_COPY = ("encoding", "compression")
 _LONG_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")  # Parquet would store these ids as rounded floats
-_COPY_CHARACTERS = 2**22
 
 
 def convert(files: Sequence[DataFile], options: Options, name: str, target: Path) -> int:
@@ -50,30 +50,16 @@ def convert(files: Sequence[DataFile], options: Options, name: str, target: Path
     """
     folder = target.parent
     copies = [_copy_as_text(file, options, folder / str(number)) for number, file in enumerate(files)]
-    for file, copy in zip(files, copies, strict=True):
-        checks.check_points(copy, options, str(file))
     arguments = _DEFAULTS | {"escape": options.get("quote", '"'), "union_by_name": len(files) > 1}
     arguments |= {"hive_partitioning": any(keys_in(file.relative) for file in files)}
     arguments |= {key: value for key, value in options.items() if key not in _OPTIONS_OF_THE_COPY}
     with _connect(folder) as connection:
+        reader = Reader(connection, copies, arguments)
         try:
-            call, values = _reader_call(copies, arguments)
-            connection.execute(f"CREATE TEMPORARY TABLE csv AS FROM {call}", values)
-            rows = checks.ReadRows(connection)
-            names = checks.checked_columns(rows, options, copies)
-            if options.get("thousands") and "columns" not in options:
-                as_texts = {key: value for key, value in arguments.items() if key != "types"} | {"all_varchar": True}
-                checks.check_grouping(rows, options, *_reader_call(copies, as_texts))
-            return _write(rows, names, options, target)
-        except (duckdb.Error, checks.MisreadError) as error:
-            cause = _cause(error, copies, files, options)
-            raise DmlxError(f"Cannot read {name} as CSV. {cause}") from None
-
-
-def _reader_call(copies: Sequence[Path], arguments: Options) -> tuple[str, list[Any]]:
-    """Return the SQL that calls the reader, and the values to bind. Only known options' names become SQL."""
-    placeholders = "".join(f", {key} = ?" for key in arguments)
-    return f"read_csv(?{placeholders})", [list(map(str, copies)), *arguments.values()]
+            rows = ReadRows(reader)
+            return _write(rows, checked_columns(reader, rows, options), options, target)
+        except (duckdb.Error, MisreadError) as error:
+            raise DmlxError(f"Cannot read {name} as CSV. {_cause(error, reader, files)}") from None
 
 
 def _copy_as_text(file: DataFile, options: Options, folder: Path) -> Path:
@@ -93,8 +79,8 @@ def _copy_as_text(file: DataFile, options: Options, folder: Path) -> Path:
             start = text.read(2)
             if "\0" in start:  # UTF-16 without a byte-order mark is also valid UTF-8
                 raise UnicodeError
-            target.write(start.removeprefix("\ufeff"))
-            shutil.copyfileobj(text, target, _COPY_CHARACTERS)
+            target.write(start.removeprefix("\ufeff"))  # DuckDB misreads a quoted name after the mark
+            shutil.copyfileobj(text, target)
     except UnicodeError:
         raise DmlxError(
             f"{file} is not {encoding} text. Name its encoding with a CSV option: encoding=cp1252 for a file from a "
@@ -121,7 +107,7 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def _write(rows: checks.ReadRows, names: list[str], options: Options, target: Path) -> int:
+def _write(rows: ReadRows, names: list[str], options: Options, target: Path) -> int:
     """Write the rows that have a value, and count the others. In a single column, a blank line is a missing value."""
     texts = [name for name in names if rows.types[name] == "VARCHAR" and not has_given_type(options, name)]
     casts = dict.fromkeys(
@@ -139,18 +125,18 @@ def _write(rows: checks.ReadRows, names: list[str], options: Options, target: Pa
     return n_read - n_written
 
 
-def _cause(error: Exception, copies: Sequence[Path], files: Sequence[DataFile], options: Options) -> str:
+def _cause(error: Exception, reader: Reader, files: Sequence[DataFile]) -> str:
     """Return what is wrong, and the option that would help. DuckDB's own advice includes leaving out rows."""
-    if isinstance(error, checks.MisreadError) and not error.is_about_layout:
+    if isinstance(error, MisreadError) and not error.is_about_layout:
         return str(error)
     if not isinstance(error, duckdb.BinderException | duckdb.OutOfMemoryException):
-        for file, copy in zip(files, copies, strict=True):
-            if fault := checks.layout_fault(copy, options):
+        for file, file_reader in zip(files, reader.each_file(), strict=True):
+            if fault := file_reader.layout_fault():
                 return fault if len(files) == 1 else f"In {file}: {fault}"
-    if isinstance(error, checks.MisreadError):
+    if isinstance(error, MisreadError):
         return str(error)
     message = re.split(r"\n\n|\nThe search space|\nPossible", str(error))[0].split(" Error: ", 1)[-1]
-    for file, copy in zip(files, copies, strict=True):
+    for file, copy in zip(files, reader.paths, strict=True):
         message = message.replace(str(copy), str(file))
     message = ". ".join(line[:150].rstrip(".") for line in message.splitlines())
     if isinstance(error, duckdb.ConversionException):

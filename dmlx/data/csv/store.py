@@ -33,6 +33,7 @@ from dmlx.data.publication import whole_file
 
 FOLDER_VARIABLE = "DMLX_CSV_DIR"
 _KEPT_SECONDS = 7 * 86_400  # after the last use
+_SCRATCH_SECONDS = 86_400  # no conversion takes so long
 _ENTRY = re.compile(r"(csv-[0-9a-f]{40})[.-].*")
 
 
@@ -113,8 +114,16 @@ def _remove_unused(filesystem: Any, folder: str) -> None:
     """Remove the conversions that nobody has opened for a week, and what killed ones left. Other files stay."""
     entries = defaultdict[str, list[str]](list)
     for path in filesystem.ls(folder, detail=False):
-        if entry := _ENTRY.fullmatch(path.rpartition("/")[2]):
+        if not (entry := _ENTRY.fullmatch(path.rpartition("/")[2])):
+            continue
+        if path.endswith((".json", ".parquet")):
             entries[entry[1]].append(path)
+        elif _age(filesystem, path) > _SCRATCH_SECONDS:
+            filesystem.rm(path, recursive=True)
     for paths in entries.values():
-        if all(filesystem.modified(path).timestamp() < time.time() - _KEPT_SECONDS for path in paths):
-            filesystem.rm(paths, recursive=True)
+        if all(_age(filesystem, path) > _KEPT_SECONDS for path in paths):
+            filesystem.rm(paths)
+
+
+def _age(filesystem: Any, path: str) -> float:
+    return time.time() - filesystem.modified(path).timestamp()
