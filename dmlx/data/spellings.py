@@ -206,7 +206,8 @@ def _number_spellings(texts: pa.ChunkedArray) -> Iterator[Spelling]:
         source = f"replace({source}, '{unit}', '')"
         if not points_group_digits:
             yield Spelling("numbers", _with_unit(_PLAIN_NUMBER, unit), f"CAST({source} AS DOUBLE)")
-    for separator, point in ((",", "."), (".", ","), (" ", ","), (" ", ".")):
+    # \pZ is any space, such as the no-break one of a French spreadsheet.
+    for separator, point in ((",", "."), (".", ","), (" ", ","), (" ", "."), (r"\pZ", ","), (r"\pZ", ".")):
         if points_group_digits and point == ".":
             continue
         pattern = rf"[-+]?([1-9]\d{{0,2}}([{separator}]\d{{3}})+|\d+)([{point}]\d+)?"

@@ -92,6 +92,7 @@ def test_a_refusal_names_the_option_that_reads_the_file(content, words, options)
         ("a;b\n1.200;x\n15;y\n", {}, r"'a', 1\.200 may be.*thousands"),
         ('a,b\n1.200,"2,5"\n', {}, r"'a', 1\.200 may be.*thousands"),
         ("a,b\n1,2\n".encode("utf-16-be"), {}, "encoding=utf-16"),
+        ("k,n\n" + "a,1.5\n" * 12 + "Total,18\n", {}, "totals.*'n'"),
         ("", {}, "is empty"),
         (b"\x1f\x8b", {"compression": "gzip"}, "decompress|Cannot read"),
         (CLEAN, {"thousands": "."}, "'price' has '2.5'.*thousands"),
@@ -117,13 +118,14 @@ def test_what_is_ambiguous_or_too_long_stays_text():
         "day": ["01/02/2024", "03/04/2024"],
         "time": ["01/02/2024 10:00:00", "03/04/2024 11:00:00"],
         "comma": ["1,5", "2"],
+        "space": ["1\xa0200,5", "3\u202f400"],
         "id": [str(10**20 + 1), "1"],
         "longer": [str(10**45 + 1), "1"],
         "country": ["NA", 'it\'s "DE"\nor so'],
     }
     with pytest.warns(UserWarning, match="read as text") as doubts:
         assert read(pd.DataFrame(columns).to_csv(index=False)) == columns
-    assert [str(doubt.message).split("'")[1] for doubt in doubts] == ["day", "time", "comma"]
+    assert [str(doubt.message).split("'")[1] for doubt in doubts] == ["day", "time", "comma", "space"]
 
 
 def test_decimal_commas_stay_text_until_an_option_reads_them():
@@ -146,8 +148,13 @@ def test_only_true_and_false_are_booleans():
 
 
 def test_times_have_a_zone_only_if_the_file_gives_one():
-    columns = read("plain,zoned\n2024-01-02 10:00:00,2024-01-02T10:00:00+02:00\n")
-    assert columns == {"plain": [datetime(2024, 1, 2, 10)], "zoned": [datetime.fromisoformat("2024-01-02T08:00Z")]}
+    header = "plain,iso,zoned,day {}\n"
+    assert read(header + "2024-01-02 10:00:00,2024-01-02T00:00:00,2024-01-02T10:00:00+02:00,2024/01/02\n") == {
+        "plain": [datetime(2024, 1, 2, 10)],
+        "iso": [datetime(2024, 1, 2)],
+        "zoned": [datetime.fromisoformat("2024-01-02T08:00Z")],
+        "day {}": [date(2024, 1, 2)],
+    }
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ Nothing here parses a file or changes how it is read. A check refuses, and names
 
 import re
 
-from dmlx.data.csv.options import Options
+from dmlx.data.csv.options import Options, has_given_type
 from dmlx.data.csv.reader import Reader, ReadRows
 from dmlx.data.sql_syntax import sql_name
 
@@ -31,6 +31,7 @@ def checked_columns(reader: Reader, rows: ReadRows, options: Options) -> list[st
     if "delim" not in options:
         _check_delimiter(reader, rows)
     _check_years(rows)
+    _check_totals(rows, options)
     if names[1:] and set(rows.types.values()) == {"VARCHAR"}:
         _check_repeated_header(rows)
     blank = [] if options.keys() & {"names", "columns"} or options.get("header") is False else _blank(rows, options)
@@ -61,6 +62,19 @@ def _check_years(rows: ReadRows) -> None:
             f"Column {early[0]!r} has dates whose year has two digits, so the order of their parts is not known. Give "
             "it with a CSV option such as dateformat=%d-%m-%y, or timestampformat if they have times. If they are "
             "codes, give the column as VARCHAR in the option types.",
+            is_about_layout=False,
+        )
+
+
+def _check_totals(rows: ReadRows, options: Options) -> None:
+    """A spreadsheet's row of totals would be a huge outlier. Chance hardly ever gives one after ten amounts."""
+    numbers = [name for name, kind in rows.types.items() if kind in ("BIGINT", "DOUBLE")]
+    numbers = [name for name in numbers if not has_given_type(options, name)]
+    halves = rows.where("count_if({0} > 0) > 10 AND abs(2 * max({0})::DOUBLE / sum({0}) - 1) < 1e-9", numbers)
+    if totals := rows.where("arg_max_null({0}, rowid) = max({0})", halves):
+        raise MisreadError(
+            f"Its last row seems to hold totals: in column {totals[0]!r}, it is the sum of the others. Remove that "
+            "row. If it is data, give that column's type in the CSV option types.",
             is_about_layout=False,
         )
 

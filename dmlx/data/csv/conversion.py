@@ -37,7 +37,7 @@ _DEFAULTS: Options = {
     "quote": '"',
     "strict_mode": True,
     "dateformat": "%Y-%m-%d",
-    "timestampformat": "%Y-%m-%d %H:%M:%S",  # other ISO 8601 times are read too, in UTC
+    "timestampformat": "%Y-%m-%d %H:%M:%S",  # other ISO 8601 times are read too
 }
 _OPTIONS_OF_THE_COPY = ("encoding", "compression")
 _LONG_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")  # Parquet would store these ids as rounded floats
@@ -57,7 +57,7 @@ def convert(files: Sequence[DataFile], options: Options, name: str, target: Path
         reader = Reader(connection, copies, arguments)
         try:
             rows = ReadRows(reader)
-            return _write(rows, checked_columns(reader, rows, options), options, target)
+            return _write(rows, checked_columns(reader, rows, options), _casts(reader, rows, options), target)
         except (duckdb.Error, MisreadError) as error:
             raise DmlxError(f"Cannot read {name} as CSV. {_cause(error, reader, files)}") from None
 
@@ -107,13 +107,23 @@ def _connect(folder: Path) -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def _write(rows: ReadRows, names: list[str], options: Options, target: Path) -> int:
+def _casts(reader: Reader, rows: ReadRows, options: Options) -> dict[str, str]:
+    """Return the types that the reader's options cannot ask for. It gives other ISO 8601 spellings a time zone."""
+    inferred = {name: kind for name, kind in rows.types.items() if not has_given_type(options, name)}
+    texts = [name for name, kind in inferred.items() if kind == "VARCHAR"]
+    booleans = rows.where("bool_and(strlen({0}) <= 5 AND lower({0}) IN ('true', 'false'))", texts)
+    times = [name for name, kind in inferred.items() if kind == "TIMESTAMP WITH TIME ZONE"]
+    zoned = reader.matching(times, r":[\d.]+ *[-+A-Za-z]")
+    local = [name for name in times if name not in zoned]
+    midnights = rows.where("bool_and({0} = {0}::DATE)", local)
+    dates = set(midnights) - set(reader.matching(midnights, ":"))
+    casts = {name: "VARCHAR" for name, kind in rows.types.items() if kind in _LONG_INTEGERS}
+    casts |= {name: "DATE" if name in dates else "TIMESTAMP" for name in local}
+    return casts | dict.fromkeys(booleans, "BOOLEAN")
+
+
+def _write(rows: ReadRows, names: list[str], casts: dict[str, str], target: Path) -> int:
     """Write the rows that have a value, and count the others. In a single column, a blank line is a missing value."""
-    texts = [name for name in names if rows.types[name] == "VARCHAR" and not has_given_type(options, name)]
-    casts = dict.fromkeys(
-        rows.where("bool_and(strlen({0}) <= 5 AND lower({0}) IN ('true', 'false'))", texts), "BOOLEAN"
-    )
-    casts |= {name: "VARCHAR" for name in names if rows.types[name] in _LONG_INTEGERS}
     columns = ", ".join(
         f"CAST({sql_name(name)} AS {casts[name]}) AS {sql_name(name)}" if name in casts else sql_name(name)
         for name in names

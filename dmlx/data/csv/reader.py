@@ -23,14 +23,15 @@ class Reader(NamedTuple):
     arguments: Options
 
     def query(self, sql: str, *values: Any, **changes: Any) -> list[tuple[Any, ...]]:
-        """Run `sql`, in which {} stands for the reader's arguments, with `changes`. None leaves an argument out.
+        """Run `sql`, whose first {} stands for the reader's arguments, with `changes`. None leaves an argument out.
 
         Only known options' names become SQL. Their values are bound, and then `values`.
         """
         arguments = {key: value for key, value in (self.arguments | changes).items() if value is not None}
         placeholders = "?" + "".join(f", {key} = ?" for key in arguments)
+        sql = sql.replace("{}", placeholders, 1)
         paths = list(map(str, self.paths)) if self.paths[1:] else str(self.paths[0])
-        return self.connection.execute(sql.format(placeholders), [paths, *arguments.values(), *values]).fetchall()
+        return self.connection.execute(sql, [paths, *arguments.values(), *values]).fetchall()
 
     def each_file(self) -> list["Reader"]:
         """Return a reader for each of the files."""
@@ -49,6 +50,14 @@ class Reader(NamedTuple):
             **_AS_TEXT,
         )
         return fields[0] if fields else None
+
+    def matching(self, names: Sequence[str], pattern: str) -> list[str]:
+        """Return those of the columns `names` in which some field's text has `pattern`."""
+        if not names:
+            return []
+        conditions = ", ".join(f"bool_or(regexp_matches({sql_name(name)}, '{pattern}'))" for name in names)
+        (matches,) = self.query("FROM read_csv({}) SELECT " + conditions, **(_AS_TEXT | {"union_by_name": True}))
+        return list(compress(names, matches))
 
     def layout_fault(self) -> str | None:
         """Describe the title or the faulty line that DuckDB would pass over in a single file, if it were allowed to."""
