@@ -294,12 +294,12 @@ def recommend(
         _print_written(lists, out, as_json)
 
 
-def _derives_of(user: str, transformers: list[Any]) -> tuple[list[Any], list[str]]:
-    """Return the parts of the model's derives that the users' ids need, and the raw columns that those read."""
+def _derives_of(column: str, transformers: list[Any]) -> tuple[list[Any], list[str]]:
+    """Return the parts of the model's derives that a `column` of ids needs, and the raw columns that those read."""
     from dmlx.models.preprocessing.derive import Derive
 
     derives: list[Any] = []
-    needed = [user]
+    needed = [column]
     for step in reversed(transformers):
         derived = [name for name in needed if name in step.expressions] if isinstance(step, Derive) else []
         if derived:
@@ -309,10 +309,10 @@ def _derives_of(user: str, transformers: list[Any]) -> tuple[list[Any], list[str
     return derives, needed
 
 
-def _derived(table: Any, derives: list[Any], user: str) -> Any:
+def _derived(table: Any, derives: list[Any], column: str) -> Any:
     for step in derives:
         table = step.transform_table(table)
-    return table.select(user)
+    return table.select(column)
 
 
 def _raw_ids(ids: list[str], derives: list[Any], sources: list[str]) -> Any:

@@ -22,12 +22,13 @@ from dmlx.data.records import has_form, stored
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.jit import kernel
-from dmlx.models.recommend.estimator import RECOMMENDER_TEXTS, Recommender
+from dmlx.models.recommend.estimator import Recommender
 from dmlx.models.recommend.least_squares import ALSParams, FixedSide, SolvedRows, fixed_side, solve_rows
 from dmlx.models.recommend.lists import Lists, TopScores, by_popularity
 from dmlx.models.recommend.ratings import Ratings, RatingSummary, ShardedMatrix
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.recommend.texts import RECOMMENDER_TEXTS
 from dmlx.models.recommend.validation import HeldOutRatings
 from dmlx.plots.specs import ChartSpec, Lines
 from dmlx.sampling.streams import stream_key, uniforms
@@ -182,11 +183,11 @@ class ALSRecommender(Recommender):
         params = self._params(ratings, self.regularization_, self.is_implicit_, grows=self.is_implicit_ and is_default)
         losses, factors = self._factorise(ratings, params)
         self.loss_curve_ = np.array(losses)
-        if not vars(self).pop("_trusts_factors"):
+        if not self.__dict__.pop("_trusts_factors"):
             users, items = (side * np.float32(_NEGLIGIBLE) for side in (factors.users, factors.items))
             factors = Factors(users, self.baseline_.users, items, self.baseline_.items)
         self.user_factors_, self.user_biases_, self.item_factors_, self.item_biases_ = factors
-        if vars(self).pop("_needs_events"):
+        if self.__dict__.pop("_needs_events"):
             events = ratings.with_values(partial(_as_amounts, ratings.summary.range[0], ratings.summary.mean))
             with engine.span("lists"):
                 _, self.event_factors_ = self._factorise(

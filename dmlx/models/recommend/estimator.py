@@ -1,12 +1,11 @@
 """The base class of the recommenders: their input, the fallback for unknown ids, their lists and their scoring.
 
 A subclass implements `_learn`, and then works only on the codes of known users and items. Beyond eight million rows,
-what the users have seen is a `SpreadMatrix`. Each task then works with a copy of the model that has only the rows of
-that task's users. A user-based model also reads other users' rows, from parts that may be on the worker's disk.
+what the users have seen is a `SpreadMatrix`. See `spread` for the tasks of such a model.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from operator import attrgetter, methodcaller
@@ -20,21 +19,19 @@ from sklearn.utils.validation import check_is_fitted
 from dmlx import engine, rules
 from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Dataset, Inputs, Roles
-from dmlx.data.formats import with_types
-from dmlx.data.groups import Groups, grouped_blocks, with_placed
-from dmlx.data.inputs import as_table, has_column_names, is_lazy, one_column
+from dmlx.data.groups import grouped_blocks, with_placed
+from dmlx.data.inputs import is_lazy
 from dmlx.data.output import to_dask_array
 from dmlx.data.plan import Block
 from dmlx.data.profile import ColumnProfile, Weights
 from dmlx.data.records import has_form
-from dmlx.data.schemas import conform, plain_type
 from dmlx.data.table import Table
 from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError, suggestion
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.inference import feature_table, per_row
 from dmlx.models.predict import predict
-from dmlx.models.recommend import scoring
+from dmlx.models.recommend import scoring, spread
 from dmlx.models.recommend.ids import UNKNOWN, Ids
 from dmlx.models.recommend.lists import (
     ListFormat,
@@ -61,50 +58,16 @@ from dmlx.models.recommend.ratings import (
     read_if_small,
     zero_biases,
 )
+from dmlx.models.recommend.requests import allowed_items, list_request
 from dmlx.models.recommend.seen import SpreadMatrix, StoredRows
 from dmlx.models.recommend.sparse import Sparse
+from dmlx.models.recommend.texts import RECOMMENDER_TEXTS
 from dmlx.models.recommend.validation import HeldOutRatings
 from dmlx.plots.specs import ChartSpec, Facts
 
 MAX_LIST_LENGTH = 10_000_000  # of recommendations or neighbours
 _COLUMN_NAME = rules.Rule("a column name", lambda value: isinstance(value, str))
 _NOTHING_SEEN = Sparse(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32))
-
-RECOMMENDER_TEXTS = {
-    "id_columns": """
-        user : str, default "user"
-            The column of user ids, which may be numbers, text, bytes, UUIDs or times.
-        item : str, default "item"
-            The column of item ids.
-        """,
-    "bias_regularization": """
-        bias_regularization : float, default 3.0
-            The penalty on the squared biases. Each is shrunk as if by this many further ratings at the mean.
-        """,
-    "implicit": """
-        implicit : bool, default False
-            Whether `y` holds amounts of use, such as plays, instead of ratings. A fit without `y` is always implicit.
-        compress_amounts : bool, default True
-            Whether to take log₂(1 + amount / the amounts' geometric mean), so that their unit and a few huge ones do
-            not matter. Amounts of which the largest is from 1 to 20 are always taken as they are.
-        """,
-    "min_relevant": """
-        min_relevant : float, optional
-            For ranking metrics, the lowest held-out rating or amount at which an item counts as relevant.
-        """,
-    "attributes": """
-        user_ids_, item_ids_ : ndarray
-            The known ids, sorted. They give the order of the rows of every other attribute.
-        baseline_ : Biases
-            The `mean` rating, and the biases of the `users` and the `items`. All are zero for implicit feedback.
-        is_implicit_ : bool
-            Whether the model was fitted on implicit feedback.
-        """,
-    "n": """
-        n : int, default 10
-            The length of each list. A list is shorter if there are too few candidates.
-        """,
-}
 
 
 class Recommender(ScoredByUnit):
@@ -201,11 +164,13 @@ class Recommender(ScoredByUnit):
         """
         check_is_fitted(self)
         rules.BOOLEAN.check("exclude_seen", exclude_seen)
-        allowed = None if items is None else self._allowed_items(items)
+        allowed = None if items is None else allowed_items(items, self.items_, self.item)
         model = self.frozen_copy()  # the lists may be computed again after a later fit
         if self._is_spread:
             make_maker = methodcaller("_list_maker", exclude_seen, allowed)
-            make_lists = partial(lists_on_workers, partial(model._zip_with_models, make_maker, attrgetter("codes")))
+            make_lists = partial(
+                lists_on_workers, partial(spread.zip_with_models, model, make_maker, attrgetter("codes"))
+            )
         else:
             make_lists = partial(lists_from, model._list_maker(exclude_seen, allowed))
         return self._lists(make_lists, "user", users, ListFormat(self.items_, n, (self.user, self.item)))
@@ -291,9 +256,7 @@ class Recommender(ScoredByUnit):
         for_scoring = methodcaller("_for_scoring", with_lists=len(error_metrics) < len(metrics))
         groups = grouped_blocks(table, columns.user, columns.names, "user", singly=self._is_spread)
         if self._is_spread:
-            groups = groups.persist("recommend-rows")
-            users = engine.broadcast("ids", self.users_)
-            paired = self._zip_with_models(for_scoring, _user_codes, groups, users, columns.user)
+            paired = spread.zip_groups(self, for_scoring, groups, columns.user)
         else:
             paired = zip_with_value(for_scoring(self.frozen_copy()), groups)
         return scoring.score_by_user(paired, columns, list(dict.fromkeys(metrics)))
@@ -426,14 +389,6 @@ class Recommender(ScoredByUnit):
         model.seen_ = seen
         return model
 
-    def _zip_with_models(self, make: Callable, users_of: Callable, blocks: engine.Blocks, *args: Any) -> engine.Blocks:
-        """Pair each block with ``make(model)``, where the model has seen only the users ``users_of(block, *args)``."""
-        assert isinstance(self.seen_, SpreadMatrix)
-        model = engine.broadcast("model", self._with_seen())
-        paired = self.seen_.zip_rows(blocks, users_of, *args)
-        with_all_rows = self.seen_.zip_all_rows(paired) if self._reads_other_users else zip_with_value(None, paired)
-        return with_all_rows.map(_with_local_model, make, model)
-
     # Predicting
 
     @available_if(attrgetter("_is_spread"))
@@ -441,12 +396,7 @@ class Recommender(ScoredByUnit):
         """Return the table for `dmlx.predict`. The rows are shuffled to their users' ratings, and the scores back."""
         if not self._keeps_values or not len(table):
             return predict(self._with_seen(), table, kept)
-        ids = engine.broadcast("ids", (self.users_, self.items_))
-        names = ["user", "item"]
-        coded = table.derive([(name, pa.int32()) for name in names], _code_pairs, self.input_columns, ids)
-        groups = grouped_blocks(coded, "user", names, singly=True).persist("recommend-rows")
-        scores = self._zip_with_models(attrgetter("_predict_codes"), _coded_users, groups).map(_predict_groups)
-        return with_placed(table, pa.schema(fields), scores).select([*kept, fields[0][0]])
+        return with_placed(table, pa.schema(fields), spread.pair_scores(self, table)).select([*kept, fields[0][0]])
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         block = Block(0, rows)
@@ -489,13 +439,6 @@ class Recommender(ScoredByUnit):
         fallback = self._fallback(unknown, items) if self._lists_by_rating else self._popularity(items)
         return ListMaker(best, fallback, tie_order if allowed is None else tie_order[allowed[tie_order]])
 
-    def _allowed_items(self, given: Any) -> np.ndarray:
-        """Return a mask over the known items."""
-        request, _ = self._request("item", given)
-        if len(request.ids) and (request.codes == UNKNOWN).all():
-            raise ParameterError(f"The model knows none of the items, such as {request.ids[0].as_py()!r}.", "items")
-        return np.isin(np.arange(len(self.items_)), request.codes)
-
     def _popularity_list_maker(self) -> ListMaker:
         counts = self.item_counts_.astype(np.float64)
         tie_order = by_popularity(self.item_counts_)
@@ -506,20 +449,13 @@ class Recommender(ScoredByUnit):
         predictors = self._predict_codes, self._predict_baseline
         return scoring.ModelAndBaseline(self.users_, self.items_, self._seen, predictors, makers, self.min_relevant)
 
-    def _request(self, role: str, given: Any) -> tuple[ListRequest, Table | None]:
-        """Return the "user" or "item" ids that the caller has `given`, or all known ones, and their table if any."""
-        known = self.users_ if role == "user" else self.items_
-        table = with_types(as_table(given), {getattr(self, role): known.values.type}) if _is_table(given) else None
-        given = given if table is None else table
-        ids = known.values if given is None else _as_ids(given, getattr(self, role), role, known.values.type)
-        return ListRequest(ids, known.codes(Block(0, pa.table({role: ids})), role, role)), table
-
     def _lists(
         self, make_lists: Callable[[ListRequest, ListFormat], Table], role: str, given: Any, form: ListFormat
     ) -> Table:
         """Return the lists for the ids that the caller has `given`."""
         rules.whole(1, MAX_LIST_LENGTH).check("n", form.n)
-        request, table = self._request(role, given)
+        known = self.users_ if role == "user" else self.items_
+        request, table = list_request(given, known, getattr(self, role), role)
         with engine.span(type(self).__name__):
             lists = make_lists(request, form._replace(n=int(form.n)))
         return lists if table is None else lists.as_outputs_for(table)
@@ -527,64 +463,6 @@ class Recommender(ScoredByUnit):
 
 def _needs_ratings(metric: str) -> DmlxError:
     return DmlxError(f"{metric} needs explicit ratings, in training and in the scored rows. Use ndcg@10 or the like.")
-
-
-def _is_table(given: Any) -> bool:
-    """A string or a sequence is taken for ids, never for paths."""
-    if isinstance(given, str | list | tuple) or getattr(given, "ndim", 2) != 2:
-        return False
-    return not isinstance(given, pa.ChunkedArray) and not hasattr(type(given), "to_frame") and has_column_names(given)
-
-
-def _as_ids(given: Any, column: str, role: str, id_type: pa.DataType) -> pa.Array:
-    """Convert one id, a sequence of ids, or a table. A table gives its distinct ids, in order of first appearance."""
-    if isinstance(given, Table):
-        by_partition = engine.compute(given.blocks([column]).per_partition("recommend-ids", _distinct_ids, column))
-        return pa.chunked_array(by_partition).unique()
-    if not hasattr(given, "__len__") or isinstance(given, str | bytes):
-        given = [given]
-    values = one_column(sorted(given) if isinstance(given, set) else given, f"{role}s")
-    if not len(values):
-        return pa.array([], id_type)
-    schema = pa.schema([(role, plain_type(values.type))])
-    return conform(pa.table({role: values}), schema, f"the {role}s")[role].combine_chunks()
-
-
-def _distinct_ids(blocks: Iterable[Block], column: str) -> pa.Array:
-    return pa.chunked_array([block.rows[column].unique() for block in blocks]).unique()
-
-
-# Tasks for a model with a spread matrix
-
-
-def _with_local_model(
-    paired: tuple[tuple[Any, Sparse], StoredRows | None], make: Callable, model: Recommender
-) -> tuple[Any, Any]:
-    (block, seen), all_seen = paired
-    local_model = model._with_seen(seen)
-    local_model._all_seen = all_seen
-    return block, make(local_model)
-
-
-def _user_codes(groups: Groups, users: Ids, column: str) -> np.ndarray:
-    return users.codes(Block(0, groups.rows), column, "user")
-
-
-def _code_pairs(rows: pa.Table, ids: tuple[Ids, Ids]) -> list[np.ndarray]:
-    """Return the user and item codes. Unknown users get many negative codes, so that they make no single huge group."""
-    user_column, item_column = rows.column_names
-    users = ids[0].codes(Block(0, rows), user_column, "user")
-    items = ids[1].codes(Block(0, rows), item_column, "item")
-    return [np.where(users == UNKNOWN, UNKNOWN - np.arange(len(users), dtype=np.int32), users), items]
-
-
-def _coded_users(groups: Groups) -> np.ndarray:
-    return np.maximum(groups.rows["user"].to_numpy(), UNKNOWN)
-
-
-def _predict_groups(paired: tuple[Groups, Callable[..., np.ndarray]]) -> tuple[pa.Table, np.ndarray]:
-    groups, predict_codes = paired
-    return pa.table({"score": predict_codes(_coded_users(groups), groups.rows["item"].to_numpy())}), groups.row_numbers
 
 
 def _first_column(block: Block) -> np.ndarray:

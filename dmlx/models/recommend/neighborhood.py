@@ -26,7 +26,7 @@ from dmlx.docstrings import fill_docstring
 from dmlx.jit import helper, kernel, signed, unsigned
 from dmlx.models.neighbors.top_k import NO_LABEL, empty_top_k
 from dmlx.models.recommend.candidates import Candidates, add_candidate, empty_candidates, merge_candidates
-from dmlx.models.recommend.estimator import MAX_LIST_LENGTH, RECOMMENDER_TEXTS, Recommender
+from dmlx.models.recommend.estimator import MAX_LIST_LENGTH, Recommender
 from dmlx.models.recommend.lists import Lists
 from dmlx.models.recommend.neighbor_scores import (
     Batches,
@@ -39,6 +39,7 @@ from dmlx.models.recommend.neighbor_scores import (
 from dmlx.models.recommend.ratings import Biases, Ratings, RatingSummary, ShardedMatrix, even_edges, residuals
 from dmlx.models.recommend.seen import SpreadMatrix
 from dmlx.models.recommend.sparse import Sparse, from_entries, row_of, stack_rows
+from dmlx.models.recommend.texts import RECOMMENDER_TEXTS
 from dmlx.models.recommend.validation import HeldOutRatings
 from dmlx.plots.specs import ChartSpec, Facts
 

@@ -43,13 +43,14 @@ def test_a_spread_model_answers_as_a_whole_one(model, target, split, request, tm
         lambda fitted: fitted.recommend(n=3),
         lambda fitted: fitted.recommend([299, -7, 0, 299], exclude_seen=False),
         lambda fitted: fitted.recommend(-7),
+        lambda fitted: fitted.recommend([5, -7], items=[100, 3, 60]),
         lambda fitted: fitted.similar_items(n=3),
         lambda fitted: fitted.similar_users(5),
         lambda fitted: dmlx.predict(fitted, test, keep="user"),
         lambda fitted: dmlx.predict(fitted, dmlx.as_table(test).filter("user < -7")),
     ):
         assert_frame_equal(ask(loaded).to_pandas(), ask(whole).to_pandas())
-    scoring = ["ndcg@5", *["rmse"] * bool(target)]
+    scoring = ["ndcg@5", "coverage@3", *["rmse"] * bool(target)]
     assert_frame_equal(*(dmlx.evaluate(fitted, test, target, scoring=scoring).summary for fitted in (loaded, whole)))
 
 
