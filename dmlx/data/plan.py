@@ -101,7 +101,8 @@ class Step:
     """The call ``function(the columns in needs, [this batch's entry of per_source_batch], *args)``.
 
     It returns an array for each field of `makes`. If `makes` is None, it returns a mask of the rows to keep.
-    If `function` is `Deferred`, it returns the step to run, which may take passes over other tables to prepare.
+    If `function` is `Deferred`, it may make passes over other tables. Its result takes the names of the columns that
+    are needed of this step, and returns the step to run.
     """
 
     function: Callable[..., Any]
@@ -194,7 +195,7 @@ class Plan:
             made = set(() if step.makes is None else step.makes.names)
             if step.makes is None or not made.isdisjoint(needed):
                 if isinstance(step.function, Deferred):
-                    step = step.function()
+                    step = step.function()(made.intersection(needed))
                 entries = step.per_source_batch
                 entries = None if entries is None else list(entries[batches.start : batches.stop])
                 calls.insert(0, (step.function, Names(step.needs), step.makes, step.args, entries, Names(needed)))

@@ -20,7 +20,7 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.groups import placing_step
 from dmlx.data.memo import Deferred
-from dmlx.data.pieces import gathered, without_dictionaries
+from dmlx.data.pieces import gathered, variable_columns, without_dictionaries
 from dmlx.data.plan import Block, Step
 from dmlx.data.relational.hashing import buckets_of
 from dmlx.data.sql_syntax import spilling_connection
@@ -32,7 +32,9 @@ ROW = "row_number"  # the column with each row's number in its table
 QUERY_BYTES = 2**28  # It is the same on any worker, since a query that spills adds floats in another order.
 
 _BROADCAST_COPIES = 10  # a worker's memory must be able to hold a broadcast table this many times
-_INDEX_BYTES_PER_ROW = 16
+_INDEX_BYTES_PER_ROW = 16  # beyond a row's keys and number, which an index of one number does not keep
+_LONG_BLOCK = 4  # times the usual rows, since each query of DuckDB costs as much as 50,000 narrow rows
+_MAX_LONG_BLOCK_COLUMNS = 8
 _MAX_BUCKET_BYTES = 2**25
 
 
@@ -50,15 +52,18 @@ class Side(NamedTuple):
 
     def blocks(self, numbered: bool = False) -> engine.Blocks:
         """Return the converted rows as an Arrow table for each block. With `numbered`, they have the column `ROW`."""
-        blocks = self.table.blocks(self.columns, kept_bytes_per_row=math.ceil(self.row_bytes))
+        schema = self.table.schema_of(self.columns)
+        is_narrow = len(schema) <= _MAX_LONG_BLOCK_COLUMNS and not variable_columns(schema)
+        n_rows = _LONG_BLOCK * tuning.max_block_rows if is_narrow else None
+        blocks = self.table.blocks(self.columns, kept_bytes_per_row=math.ceil(self.row_bytes), rows_per_block=n_rows)
         return blocks.map(_converted, self.convert, numbered)
 
 
 class RightIndex(Protocol):
     """Right rows, prepared for being searched."""
 
-    def lookup(self, rows: pa.Table) -> list[Any]:
-        """Return the new columns for converted left rows. A row's values must not depend on the other rows."""
+    def lookup(self, rows: pa.Table, positions: Sequence[int]) -> list[Any]:
+        """Return the new columns at `positions` for converted left rows. No row's values may depend on other rows."""
 
 
 def _converted(block: Block, convert: Callable[[pa.Table], pa.Table], numbered: bool) -> pa.Table:
@@ -115,7 +120,7 @@ def with_found_columns(
 
 def _finding_step(
     left: Side, right: Side, keys: list[str], make_index: Callable, schema: pa.Schema, max_broadcast_rows: float
-) -> Step:
+) -> Callable[[set[str]], Step]:
     n_right = len(right.table)
     make_index = partial(make_index, budget=engine.Budget.current())
     max_bytes = min(tuning.max_broadcast_bytes, engine.worker_memory() / _BROADCAST_COPIES)
@@ -123,13 +128,21 @@ def _finding_step(
     if is_small or not len(left.table):
         parts = right.blocks().per_partition("join-read") if is_small else [[_no_rows(right)]]
         [index] = engine.persist([engine.stage("join-index", broadcast=True)(_index_of_all, make_index, parts)])
-        return Step(_look_up, tuple(left.columns), schema, (left.convert, index))
+        return partial(_lookup_step, left, index, schema)
     found_bytes = right.table.plan.row_bytes(schema) + 8
     partitions = bucket_partitions(max(len(left.table), n_right), max(left.row_bytes, right.row_bytes, found_bytes))
     left_buckets = by_key("join-left", left.blocks(numbered=True), keys, partitions)
     right_buckets = by_key("join-right", right.blocks(), keys, partitions)
     found = left_buckets.zip(right_buckets).flat_map(_search_bucket, make_index, schema, found_bytes)
-    return placing_step(left.table, schema, found, found_bytes)
+    step = placing_step(left.table, schema, found, found_bytes)
+    return lambda needed: step
+
+
+def _lookup_step(left: Side, index: engine.Task, schema: pa.Schema, needed: set[str]) -> Step:
+    positions = [position for position, name in enumerate(schema.names) if name in needed]
+    return Step(
+        _look_up, tuple(left.columns), pa.schema(map(schema.field, positions)), (left.convert, index, positions)
+    )
 
 
 def _no_rows(side: Side) -> pa.Table:
@@ -140,8 +153,10 @@ def _index_of_all(make_index: Callable[[Iterator[pa.Table]], RightIndex], parts:
     return make_index(chain.from_iterable(parts))
 
 
-def _look_up(rows: pa.Table, convert: Callable[[pa.Table], pa.Table], index: RightIndex) -> list[Any]:
-    return index.lookup(convert(rows))
+def _look_up(
+    rows: pa.Table, convert: Callable[[pa.Table], pa.Table], index: RightIndex, positions: list[int]
+) -> list[Any]:
+    return index.lookup(convert(rows), positions)
 
 
 def _search_bucket(
@@ -152,7 +167,7 @@ def _search_bucket(
     index = make_index(right_parts)
     yield schema.empty_table(), np.empty(0, np.int64)  # a shuffle needs a block from every task
     for _, rows in gathered(left_parts, max(1, min(2 * tuning.bucket_rows, int(_MAX_BUCKET_BYTES / found_bytes)))):
-        yield pa.Table.from_arrays(index.lookup(rows), schema=schema), rows[ROW].to_numpy()
+        yield pa.Table.from_arrays(index.lookup(rows, range(len(schema))), schema=schema), rows[ROW].to_numpy()
 
 
 def relation_of(parts: Iterator[pa.Table], max_bytes: int) -> duckdb.DuckDBPyRelation:

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dmlx.intrinsics import prefetch
 from dmlx.jit import helper, kernel
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _BYTE_MULTIPLIER = np.uint64(0x100000001B3)
 _HALF = np.uint64(32)
-_MIN_SLOTS_PER_KEY = 2
+_MIN_SLOTS_PER_KEY = 1.5
+_LOOKAHEAD = 24  # rows for which memory is requested in advance
 
 
 class _FlatKeys(NamedTuple):
@@ -30,6 +32,13 @@ def buckets_of(keys: pa.Table, n_buckets: int) -> np.ndarray:
     return (((_hashes(_flat(keys)) >> _HALF) * np.uint64(n_buckets)) >> _HALF).view(np.int64)
 
 
+class _Slots(NamedTuple):
+    """A table with linear probing, whose length is a power of two."""
+
+    rows: np.ndarray  # int32, and -1 where the slot is free
+    hashes: np.ndarray  # uint64
+
+
 class KeyIndex:
     """Finds keys among the rows of `keys`, which has no missing values.
 
@@ -37,9 +46,14 @@ class KeyIndex:
     """
 
     def __init__(self, keys: pa.Table) -> None:
-        self._keys = _flat(keys)
-        self._slots = np.full(1 << (_MIN_SLOTS_PER_KEY * len(keys)).bit_length(), -1, np.int32)
-        self.first_repeat = _insert(self._keys, _hashes(self._keys), self._slots)
+        flat = _flat(keys)
+        hashes = _hashes(flat)
+        # No two numbers have the same hash, so an index of one column of numbers needs no keys to compare.
+        is_one_number = keys.schema.types == [pa.int64()]
+        self._keys = flat._replace(words=np.empty((0, 0), np.int64)) if is_one_number else flat
+        n_slots = 1 << int(_MIN_SLOTS_PER_KEY * len(keys)).bit_length()
+        self._slots = _Slots(np.full(n_slots, -1, np.int32), np.zeros(n_slots, np.uint64))
+        self.first_repeat = _insert(self._keys, hashes, self._slots)
 
     def find(self, keys: pa.Table) -> np.ndarray:
         """Return the row that has each of `keys`, or -1 if there is none or a part of the key is missing."""
@@ -52,7 +66,7 @@ class KeyIndex:
         return rows
 
     def __sizeof__(self) -> int:
-        return self._slots.nbytes + sum(array.nbytes for array in self._keys)
+        return sum(array.nbytes for array in (*self._slots, *self._keys))
 
 
 def _flat(keys: pa.Table) -> _FlatKeys:
@@ -88,45 +102,56 @@ def _hash_rows(keys: _FlatKeys, hashes: np.ndarray) -> None:
         if len(keys.starts):
             for position in range(keys.starts[row], keys.starts[row + 1]):
                 state = (state ^ np.uint64(keys.data[position])) * _BYTE_MULTIPLIER
-        hashes[row] = _mixed(_mixed(state))
+        hashes[row] = _mixed(state)
 
 
 @helper
 def _mixed(state: np.uint64) -> np.uint64:
+    """Spread the bits of `state`. Different states stay different, which `KeyIndex` relies on."""
     product = state * _MULTIPLIER
     return product ^ (product >> _HALF)
 
 
 @kernel(writes=("slots",))
-def _insert(keys: _FlatKeys, hashes: np.ndarray, slots: np.ndarray) -> int:
+def _insert(keys: _FlatKeys, hashes: np.ndarray, slots: _Slots) -> int:
     """Put each row's number in a free slot. Stop at the first row whose key is there already, and return it, or -1."""
     for row in range(len(hashes)):
-        slot = _slot_for(keys, slots, keys, row, hashes[row])
-        if slots[slot] >= 0:
+        slot = _slot_for(keys, slots, keys, hashes, row, True)
+        if slots.rows[slot] >= 0:
             return row
-        slots[slot] = row
+        slots.rows[slot] = row
+        slots.hashes[slot] = hashes[row]
     return -1
 
 
 @kernel(writes=("rows",))
-def _find(known: _FlatKeys, slots: np.ndarray, keys: _FlatKeys, hashes: np.ndarray, rows: np.ndarray) -> None:
-    # The first two loops have no branch that waits for memory, so many of their cache misses overlap.
+def _find(known: _FlatKeys, slots: _Slots, keys: _FlatKeys, hashes: np.ndarray, rows: np.ndarray) -> None:
+    """Find rows by their hashes, and then compare the keys, so that each loop knows which memory it will need."""
     for row in range(len(rows)):
-        rows[row] = slots[np.int64(hashes[row]) & (len(slots) - 1)]
-    if len(known.words):
-        for row in range(len(rows)):
-            rows[row] |= -np.int32(known.words[max(rows[row], 0), 0] != keys.words[row, 0])
-    for row in range(len(rows)):
-        if rows[row] < 0 or not _are_equal(known, rows[row], keys, row):
-            rows[row] = slots[_slot_for(known, slots, keys, row, hashes[row])]
+        rows[row] = slots.rows[_slot_for(known, slots, keys, hashes, row, False)]
+    n_words = known.words.shape[1]
+    for row in range(len(rows) if n_words else 0):
+        prefetch(known.words, rows[min(row + _LOOKAHEAD, len(rows) - 1)] * n_words)
+        if len(known.starts):
+            prefetch(known.starts, rows[min(row + _LOOKAHEAD, len(rows) - 1)])
+            prefetch(known.data, known.starts[max(0, rows[min(row + _LOOKAHEAD // 2, len(rows) - 1)])])
+        if rows[row] >= 0 and not _are_equal(known, rows[row], keys, row):
+            rows[row] = slots.rows[_slot_for(known, slots, keys, hashes, row, True)]
 
 
 @helper
-def _slot_for(known: _FlatKeys, slots: np.ndarray, keys: _FlatKeys, row: int, hashed: np.uint64) -> np.int64:
-    """Return the slot that has the key of `row`, or else the free one where it belongs."""
-    mask = len(slots) - 1
-    slot = np.int64(hashed) & mask
-    while slots[slot] >= 0 and not _are_equal(known, slots[slot], keys, row):
+def _slot_for(
+    known: _FlatKeys, slots: _Slots, keys: _FlatKeys, hashes: np.ndarray, row: int, compares_keys: bool
+) -> np.int64:
+    """Return the first slot that has the hash of `row`, and also its key if `compares_keys`, or else a free one."""
+    mask = len(slots.rows) - 1
+    later_slot = np.int64(hashes[min(row + _LOOKAHEAD, len(hashes) - 1)]) & mask
+    prefetch(slots.rows, later_slot)
+    prefetch(slots.hashes, later_slot)
+    slot = np.int64(hashes[row]) & mask
+    while slots.rows[slot] >= 0:
+        if slots.hashes[slot] == hashes[row] and (not compares_keys or _are_equal(known, slots.rows[slot], keys, row)):
+            break
         slot = (slot + 1) & mask
     return slot
 

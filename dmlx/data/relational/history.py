@@ -7,7 +7,7 @@ The sorted events are cut into *segments*, which are stored like cached blocks. 
 `tuning.history_segment_rows` of its own events, so a key of any size fits, and no cut depends on later events.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -169,7 +169,7 @@ class _EventIndex:
         tables = _cut_into_segments(_sorted(parts, history), history)
         self._segments = engine.StoredList((_Segment(history, events) for events in tables), budget)
 
-    def lookup(self, rows: pa.Table) -> list[Any]:
+    def lookup(self, rows: pa.Table, positions: Sequence[int]) -> list[Any]:
         history = self._history
         keys = rows.select(history.keys.encoded_names)
         has_time = rows[TIME].is_valid().to_numpy()
@@ -185,7 +185,8 @@ class _EventIndex:
                     pairs = zip(segment.aggregates, states[position], strict=True)
                     states[position] = [aggregate.add(state, ranges, windows[position]) for aggregate, state in pairs]
         pairs_by_window = (zip(segment.aggregates, window_states, strict=True) for window_states in states)
-        return [*(aggregate.result(state) for pairs in pairs_by_window for aggregate, state in pairs), is_matched]
+        columns = [*(aggregate.result(state) for pairs in pairs_by_window for aggregate, state in pairs), is_matched]
+        return [columns[position] for position in positions]
 
     def __sizeof__(self) -> int:
         return self._segments.__sizeof__()

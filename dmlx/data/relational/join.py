@@ -4,12 +4,13 @@ A join with repeated right keys is reduced to one without. Each left row is repe
 copy i of it is joined with the right row that is number i among those with its key. So no task holds a whole key.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dmlx import engine, rules
 from dmlx.data.memo import Deferred
@@ -63,8 +64,8 @@ def join(
     return result.select(columns if indicator is None else [*columns, indicator])
 
 
-def _equals(rows: pa.Table, value: bool) -> np.ndarray:
-    return rows.column(0).to_numpy() == value
+def _equals(rows: pa.Table, value: bool) -> pa.ChunkedArray:
+    return rows.column(0) if value else pc.invert(rows.column(0))
 
 
 def _with_match(left: Table, right: Table, keys: KeyNames, names: dict[str, str], is_matched: str) -> Table:
@@ -113,13 +114,17 @@ class _UniqueRows:
             )
         return index
 
-    def lookup(self, rows: pa.Table) -> list[Any]:
-        positions = self._index.find(rows.select(self._keys.encoded_names))
-        is_matched = positions >= 0
-        matches = pa.array(is_matched)
-        validity = None if is_matched.all() else matches.buffers()[1]
-        indices = pa.Array.from_buffers(pa.int32(), len(positions), [validity, pa.py_buffer(positions)])
-        return [*(column.take(indices) for column in self._values.columns), matches]
+    def lookup(self, rows: pa.Table, positions: Sequence[int]) -> list[Any]:
+        """The new columns are the right table's, and then one that says whether there was a match."""
+        matches = self._index.find(rows.select(self._keys.encoded_names))
+        bits = pa.py_buffer(np.packbits(matches >= 0, bitorder="little"))
+        is_matched = pa.Array.from_buffers(pa.bool_(), len(rows), [None, bits])
+        indices = pa.Array.from_buffers(pa.int32(), len(rows), [bits, pa.py_buffer(matches)])
+        columns = self._values.columns
+        return [
+            pc.take(columns[position], indices, boundscheck=False) if position < len(columns) else is_matched
+            for position in positions
+        ]
 
     def __sizeof__(self) -> int:
         return self._values.nbytes + self._index.__sizeof__()

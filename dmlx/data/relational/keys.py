@@ -122,7 +122,7 @@ def _compared_type(left: pa.Field, right: pa.Field) -> pa.DataType:
 
 
 def _encoded(column: pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
-    values = comparable(column.combine_chunks())
+    values = comparable(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
     if values.null_count == len(values):
         values = pa.nulls(len(values), pa.int64() if pa.types.is_null(kind) else kind)
     elif values.type != kind and pa.types.is_signed_integer(values.type) and kind == pa.int64():
