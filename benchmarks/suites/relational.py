@@ -103,7 +103,7 @@ def job(
             if kills and is_halfway and not is_killed.is_set():
                 is_killed.set()
                 worker = psutil.Process(next(iter(client.cluster.workers.values())).pid)
-                threading.Timer(1, worker.kill).start()
+                threading.Timer(0.3, worker.kill).start()
 
         def run() -> pd.DataFrame:
             with engine.listening(kill_halfway):

@@ -6,7 +6,6 @@ from itertools import chain
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.memo import Deferred
 from dmlx.data.plan import Plan
 from dmlx.data.python_step import PythonStep
 
@@ -23,6 +22,8 @@ def seconds_to_read(plan: Plan, n_columns: int, *, is_collected: bool = False) -
 
     If all the rows are collected in the driver, decoding them costs nothing extra, since it spares sending them.
     """
+    if plan.is_deferred:
+        return math.inf  # the tables that are joined or aggregated may be of any size
     n_rows = plan.source.n_rows
     stored = plan.stored
     long_value_bytes = 0 if stored is None else sum(stored.value_bytes.values())
@@ -42,8 +43,6 @@ def seconds_to_read(plan: Plan, n_columns: int, *, is_collected: bool = False) -
 
 def _constants_if_here(plan: Plan) -> list[object] | None:
     """Return the values that the plan's tasks get, such as models, or None if the workers hold any of their inputs."""
-    if any(isinstance(step.function, Deferred) for step in plan.steps):
-        return None  # a joined table may be of any size
     source = plan.source
     # Any one column shows where the rows are.
     stream = source.stream(0, source.n_rows, pa.schema([source.schema.field(0)])) if len(source.schema) else None

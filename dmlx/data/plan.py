@@ -31,7 +31,7 @@ from dmlx.data.pieces import (
     value_sizes,
     variable_columns,
 )
-from dmlx.data.sources import Names, Source, Stream, offsets_of, overlaps, selected, window
+from dmlx.data.sources import DeferredSource, Names, Source, Stream, offsets_of, overlaps, selected, window
 from dmlx.engine import tuning
 from dmlx.errors import DmlxError
 
@@ -143,6 +143,13 @@ class Plan:
     def is_filtered(self) -> bool:
         """Whether a step drops rows, so that only a pass can count them."""
         return any(step.makes is None for step in self.steps)
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the rows come from a join or an aggregate, whose first use starts passes over other tables."""
+        return isinstance(self.source, DeferredSource) or any(
+            isinstance(step.function, Deferred) for step in self.steps
+        )
 
     @property
     def stored(self) -> ParquetSource | None:

@@ -155,6 +155,7 @@ class Replay(Transformer):
         items: list[ChartSpec] = []
         for recipe in [*self.tables_, self.data_]:
             facts = {"columns": ", ".join(column.name for column in recipe.columns)}
+            facts |= {f"CSV option {key}": str(value) for key, value in recipe.csv_options.items()}
             facts |= {f"step {number}": str(step) for number, step in enumerate(recipe.steps, 1)}
             items.append(Facts(f"The table {recipe.name}" if recipe.name else "The data", facts))
         return items
@@ -236,4 +237,8 @@ def _needed_recipe(
         Column(field.name, holds(field.type) or "nested values", empty=pa.types.is_null(field.type)) for field in fields
     ]
     dates = [field.name for field in fields if pa.types.is_date(field.type)]
-    return TableRecipe(name, described, dates, table.csv_options, steps)
+    options = dict(table.csv_options)
+    types = options.pop("types", None)
+    if isinstance(types, dict) and not columns.isdisjoint(types):  # a fresh file may lack the others, such as a target
+        options["types"] = {key: kind for key, kind in types.items() if key in columns}
+    return TableRecipe(name, described, dates, options, steps)

@@ -37,7 +37,7 @@ data:
       aggregates:
         baskets: ln(1 + count(DISTINCT basket_id))
         spend: ln(1 + coalesce(sum(sales_value), 0))
-        coupon_share: avg((coupon_disc > 0)::INTEGER)
+        coupon_share: avg(coupon_disc > 0)
     - join_history: redemptions
       on: household_id
       time: start_date

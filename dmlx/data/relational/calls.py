@@ -38,6 +38,7 @@ _ALIASES = {
 }
 _AGGREGATE_MACROS = {"geomean", "geometric_mean", "wavg", "weighted_avg"}
 _REFUSED = {"reservoir_quantile", "combine_aggr"}  # the first is random, and the second reads raw states
+_TAKE_NUMBERS = {"avg", "var_samp", "var_pop", "stddev_samp", "stddev_pop"}  # and here booleans too, as 0 and 1
 _GIVE_AN_INPUT = {"min", "max", "first", "last", "any_value", "arg_min", "arg_max", "mode"}
 
 
@@ -167,6 +168,9 @@ class Aggregates:
                 arguments.append(expressions.parse(sql_of(argument), schema).guarded_text)
             else:
                 arguments.append(self._input_name(argument, schema))
+        if function in _TAKE_NUMBERS and arguments and self._inputs[arguments[0]].field.type == pa.bool_():
+            as_number = sql_syntax.syntax_tree(f"CAST(({sql_of(sql_syntax.arguments(node)[0])}) AS BIGINT)")
+            arguments[0] = self._input_name(as_number, schema)
         order = []
         for term in node["order_bys"]["orders"]:
             direction = " DESC" if term["type"] == "DESCENDING" else ""

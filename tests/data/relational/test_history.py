@@ -13,6 +13,7 @@ AGGREGATES = {
     "events": ("count(*)", "count(e.id)"),
     "known": ("count(x) + count_if(n > 0)", "count(e.x) + count(e.n) FILTER (e.n > 0)"),
     "total": ("sum(x) FILTER (WHERE n < 3)", "sum(e.x) FILTER (e.n < 3)"),
+    "share": ("avg(n > 0)", "avg((e.n > 0)::INTEGER)"),
     "whole": ("sum(n)", "sum(e.n)"),
     "relative": ("x / avg(x)", "any_value(a.x) / avg(e.x)"),
     "spread": ("stddev(x)", "stddev(e.x)"),

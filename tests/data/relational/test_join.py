@@ -8,6 +8,8 @@ import pytest
 
 import dmlx
 from dmlx import DmlxError, engine
+from dmlx.data.costs import seconds_to_read
+from dmlx.data.relational.hashing import buckets_of
 
 SIZES = [(300, 200), pytest.param(0, 9, marks=pytest.mark.slow), (9, 0), pytest.param(1, 1, marks=pytest.mark.slow)]
 
@@ -112,6 +114,7 @@ def test_nothing_is_computed_until_asked_and_then_only_once(tune, random_rows):
         table = rows.join(counted.aggregate(by="k", total="sum(x)"), on="k")
         table = table.join_history(counted, on="k", time="t", earlier="count(*)").filter("total > 0").drop("s")
         repr([table, counted.aggregate(by="k")])
+        assert seconds_to_read(table.plan, 1) == seconds_to_read(counted.aggregate(by="k").plan, 1) == np.inf
     assert not events
     first = table.to_arrow()
     n_reads.clear()
@@ -124,3 +127,16 @@ def test_a_result_is_not_written_into_a_joined_table(tmp_path):
     joined = dmlx.as_table({"k": [1]}).join(tmp_path / "right", on="k")
     with pytest.raises(DmlxError, match="input data is there"):
         joined.to_parquet(tmp_path / "right" / "joined")
+
+
+def test_keys_with_one_hash_are_told_apart():
+    def first_state(number):
+        product = number * 0x9E3779B97F4A7C15 % 2**64
+        return product ^ (product >> 32)
+
+    # A second column that undoes the difference between the first ones gives all these keys the same hash.
+    seconds = np.array([first_state(number) for number in range(4)], np.uint64).view(np.int64)
+    keys = pa.table({"a": range(4), "b": seconds})
+    assert len(set(buckets_of(keys, 2**31))) == 1
+    joined = dmlx.as_table(keys).join(keys.slice(1).append_column("v", [[1, 2, 3]]), on=["a", "b"])
+    assert joined.to_arrow()["v"].to_pylist() == [None, 1, 2, 3]
