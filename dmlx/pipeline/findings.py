@@ -55,7 +55,7 @@ def profile_of(run: Run) -> pd.DataFrame | None:
     """Describe the first columns that the run reads, in one pass. Return None if one is past a profile's limits."""
     tables = [setup.inputs.table for setup in run.models.values()]
     arguments = [value for spec in run.file.spec.bootstrap.values() for value in _names_in(spec.model_dump())]
-    features = run.features if tables else []  # an embedding is one of these, but many columns of a model's table
+    features = run.features if tables or run.file.spec.data.save else []  # a model's table has an embedding's elements
     used = [run.file.spec.data.target, *features, *(name for table in tables for name in table.columns), *arguments]
     known = set(run.table.columns)
     names = [name for name in dict.fromkeys(used) if name in known][:_MAX_COLUMNS_PROFILED]
@@ -100,7 +100,7 @@ class RunFindings:
         entries = self.run.file.spec.bootstrap
         estimates = {name: (result.summary, entries[name].confidence_level) for name, result in self.bootstraps.items()}
         standings = [Standing(results, self._quantiles_of(results)) for results in kinds.values()]
-        return Verdict(standings, estimates, self._leaking_columns)
+        return Verdict(standings, estimates, self._leaking_columns, bool(self.outcomes))
 
     def _quantiles_of(self, names: Iterable[str]) -> dict[str, float]:
         levels = {name: predicted_quantile(self.run.models[name].model) for name in names}

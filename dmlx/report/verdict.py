@@ -305,11 +305,14 @@ class Verdict:
     standings: Sequence[Standing]
     bootstraps: Mapping[str, tuple[pd.DataFrame, float]]  # each one's summary and confidence level
     leaking_columns: Sequence[str] = ()  # the features that are suspected of giving the target away
+    has_models: bool = True
 
     @cached_property
     def answers(self) -> list[Conclusion]:
         if not self.standings:
             estimates = [_estimates(name, summary, level) for name, (summary, level) in self.bootstraps.items()]
+            if not (estimates or self.has_models):
+                return [Conclusion("The table was prepared and saved.", [])]
             return estimates or [Conclusion("No model has a score.", ["They were fitted on all the rows, and saved."])]
         answers = [standing.answer() for standing in self.standings]
         if len(answers) > 1:

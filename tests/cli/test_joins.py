@@ -245,3 +245,11 @@ def test_coupon_redemptions_from_raw_tables_to_scores(reference_data, shared_sch
     assert scores["household_id"].tolist() == campaigns.query("campaign_id == '23'")["household_id"].tolist()
     expected = dmlx.load("run/models/logistic.dmlx")[1:].predict_proba(prepared)[:, 1]
     assert scores["proba_True"].tolist() == expected.tolist()
+
+
+@pytest.mark.slow
+def test_a_file_may_only_prepare_a_table(unfinished):
+    steps = [{"aggregate": {"orders": "count(*)", "last": "max(day)"}, "by": "customer"}, {"select": "orders"}]
+    result = dmlx.run({"data": {"path": "orders.parquet", "steps": steps, "save": True}}, out="run")
+    assert "prepared and saved" in str(result)
+    assert pd.read_parquet("run/prepared").sum().to_dict() == {"orders": 300}
