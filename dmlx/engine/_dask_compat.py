@@ -7,6 +7,7 @@
 import asyncio
 import socket
 import sys
+import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import dask.config
 import dask.threaded
+from dask._expr import LLGExpr
 from dask.task_spec import Task
 from dask.tokenize import tokenize_lock
 from dask.utils import key_split
@@ -37,6 +39,11 @@ def global_locks() -> list[Any]:
 def make_task(key: Any, function: Callable[..., Any], *args: Any, runs_anywhere: bool) -> Task:
     """Return a Dask task. It runs on a worker that has one of its inputs, or with `runs_anywhere` on the idlest."""
     return Task(key, function, *args, _data_producer=runs_anywhere)
+
+
+def named_at_random(graph: dict[Any, Any]) -> Any:
+    """Return `graph` as `Client.get` takes it. Dask would name it by a hash, for which it pickles it several times."""
+    return LLGExpr(graph, _determ_token=uuid.uuid4().hex)
 
 
 def has_shuffle(graph: Iterable[Any]) -> bool:

@@ -249,6 +249,8 @@ def current_backend() -> Backend:
     where = context.backend.get()
     if where == "inline":
         return LocalBackend(dask.get)
+    if (settled := context.settled_backend.get()) is not None:
+        return settled
     if (worker := _occupied_worker()) is not None:
         return TaskBackend(worker)
     get = _usable_scheduler()

@@ -204,7 +204,8 @@ class ClusterBackend:
                 graph = dask_graph(new_tasks, known, lambda key: key, for_cluster=True)
                 requested = [*new_tasks, *constants]
                 keys = [task.key for task in requested]
-                submitted = self.client.get(graph, keys, sync=False, priority=-context.jobs_ahead.get()())
+                priority = -context.jobs_ahead.get()()
+                submitted = self.client.get(_dask_compat.named_at_random(graph), keys, sync=False, priority=priority)
                 futures.update(zip(requested, submitted, strict=True))
                 for task in constants:
                     task.held[self.client.id] = futures[task]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -105,6 +105,7 @@ backend = Setting[Literal["current", "local", "inline"]]("backend", "current")
 n_jobs = Setting[int | None]("n_jobs", None)
 is_concurrent = Setting[bool]("is_concurrent", False)  # true in the threads that `run_concurrently` starts
 is_short = Setting[bool]("is_short", False)  # true within a job that `in_driver_if_short` found short
+settled_backend = Setting[Any]("settled_backend", None)  # of such a job, which need not ask Dask for it again
 scope = Setting[tuple[str, ...]]("scope", ())
 loop_scope = Setting[tuple[str, ...] | None]("loop_scope", None)
 listeners = Setting[tuple[Callable[[Event], None], ...]]("listeners", ())

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from dmlx.engine import context
-from dmlx.engine.backends import in_this_process
+from dmlx.engine.backends import current_backend, in_this_process, is_inline, shares_memory
 from dmlx.engine.capacity import requested_plan
 from dmlx.engine.thresholds import tuning
 
@@ -30,5 +30,9 @@ def in_driver_if_short(estimate_seconds: Callable[[], float]) -> Iterator[None]:
     if is_decided or requested_plan() == "spread" or estimate_seconds() > tuning.max_short_job_seconds:
         yield
         return
-    with context.is_short.set_to(True), in_this_process() if tuning.short_jobs_leave_cluster else nullcontext():
+    with (
+        context.is_short.set_to(True),
+        in_this_process() if tuning.short_jobs_leave_cluster else nullcontext(),
+        context.settled_backend.set_to(current_backend() if shares_memory() and not is_inline() else None),
+    ):
         yield

@@ -130,6 +130,18 @@ def test_a_prediction_starts_a_cluster_only_for_a_large_table_or_if_asked(folder
 
 
 @pytest.mark.slow
+def test_a_run_starts_a_cluster_only_if_it_is_long_or_asked_to(folder, tune):
+    command = ("run", "pipeline.yaml", "--out", "short", "--overwrite")
+    # No cluster can start with this spill folder.
+    with dask.config.set(temporary_directory=str(folder / "rows.parquet" / "spill")):
+        assert invoke(*command).exit_code == 0
+        assert "spill folder" in invoke(*command, "--threads", "1").output
+        assert "spill folder" in invoke(*command, "--profile").output
+        tune(max_seconds_without_cluster=0)
+        assert "spill folder" in invoke(*command).output
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(os.cpu_count() < 2, reason="one core compiles in one process")
 def test_other_processes_compile_what_a_run_will_need(folder, monkeypatch):
     monkeypatch.setenv("DMLX_CACHE_DIR", str(folder / "kernels"))

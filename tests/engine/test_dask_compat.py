@@ -14,6 +14,7 @@ import pytest
 from dask.task_spec import DataNode, TaskRef
 from tornado import web
 
+from dmlx import engine
 from dmlx.engine import _dask_compat
 from tests.waiting import eventually, fetch
 
@@ -271,3 +272,16 @@ def test_a_preload_module_can_add_a_periodic_callback(local):
             return await asyncio.to_thread(called.wait, 30)
 
     assert local.sync(start_and_close)
+
+
+class _CountsPickles:
+    n_pickles = 0
+
+    def __reduce__(self):
+        type(self).n_pickles += 1
+        return int, (7,)
+
+
+def test_a_graph_is_pickled_only_to_be_sent(cluster):
+    assert engine.compute_one(engine.stage("test")(abs, _CountsPickles())) == 7
+    assert _CountsPickles.n_pickles == 1
