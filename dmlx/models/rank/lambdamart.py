@@ -170,6 +170,7 @@ class LambdaMART(Ranker, BoostedModel):
     $early_stopping
     $max_bins
     $categorical_features
+    $generated_features
     random_state : int, default 0
         The seed of every random choice. A seed gives the same result on any cluster.
 
@@ -213,6 +214,8 @@ class LambdaMART(Ranker, BoostedModel):
         tol: float = 1e-4,
         max_bins: int = 255,
         categorical_features: Any = None,
+        text_features: Any = None,
+        generate_features: bool = True,
         random_state: int = 0,
     ) -> None:
         self._set_arguments(locals())

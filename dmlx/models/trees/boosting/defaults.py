@@ -30,15 +30,26 @@ FOR_GIVEN_ROUNDS: dict[str, Any] = {
 }
 
 _MANY_CLASSES = 4
-_ROWS_PER_MINORITY_ROW = 10  # a row outside the commonest class tells as much as this many of a regression's
+
+# The rounds
 _USUAL_FEATURES = 32  # a table with more features costs as much as one with more rows
 _USUAL_OUTPUTS = 8  # and so does one with more classes
 _MAX_ROUNDS = 10_000
+
+# Early stopping
+_ROWS_PER_MINORITY_ROW = 10  # a row outside the commonest class tells as much as this many rows of a regression
+_OUTLIER_ROWS = 10  # a row of huge weight counts as this many when it is held out
+_PATIENT_RATE = 2.5  # the total rate that a fit goes on for without a better loss
+_AMPLE_PATIENCE = 25
+_PATIENCE_RANGE = (8, 100)
+
+# The leaves
 _ROWS_PER_MIN_LEAF = 10  # a tiny table's leaves may be a tenth of it
 _MANY_CLASSES_L2_SHARE = 0.3  # each of many classes has only a share of a row's hessian
 _MIN_QUANTILE_LEAF = 20  # a quantile of fewer residuals is biased
+
+# The depth
 _MAX_HISTOGRAM_BYTES = 2**27
-_OUTLIER_ROWS = 10  # a row of huge weight counts as this many when it is held out
 _MIN_DEPTH = 4
 _MAX_LEAF_VALUES = 2**14  # of one tree, which has a value for each leaf and class
 _MIN_DEPTH_FOR_CLASSES = 6
@@ -107,6 +118,7 @@ class TableDefaults(NamedTuple):
 
     @classmethod
     def of(cls, data: Dataset, loss: Loss, n_outputs: int) -> "TableDefaults":
+        """The rows set the trees' shape, the work sets the rounds, and the evidence sets the number of trials."""
         n_rows = int(data.weights.n_positive)
         n_dense_features = sum(feature.nonzero_share if feature.is_sparse else 1 for feature in data.features)
         by_rows = _for_size(n_rows)
@@ -156,9 +168,12 @@ def _ordinary_weights(data: Dataset) -> tuple[float, float]:
     return mean, math.inf if n_ordinary == data.weights.n_positive else _OUTLIER_ROWS * mean
 
 
-def patience_for(learning_rate: float) -> int:
-    """Return how many rounds without a better validation loss end a fit at this rate."""
-    return max(8, round(min(100, 2.5 / learning_rate)))
+def patience_for(learning_rate: float, max_rounds: int) -> int:
+    """Return how many rounds without a better validation loss end a fit.
+
+    A low rate needs many, since it makes slow progress. So does a high one, whose loss is noisy, if it can afford them.
+    """
+    return round(np.clip(max(_PATIENT_RATE / learning_rate, min(_AMPLE_PATIENCE, max_rounds / 6)), *_PATIENCE_RANGE))
 
 
 def affordable_depth(max_depth: int, features: FeatureTable, n_outputs: int) -> int:

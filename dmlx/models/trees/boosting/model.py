@@ -38,7 +38,7 @@ from dmlx.models.trees.layout import MAX_FEATURES
 from dmlx.models.trees.tree import fields_of, renumbered
 from dmlx.models.validation_rows import split_for_early_stopping
 from dmlx.optimize.losses import Loss
-from dmlx.plots.specs import Bars, ChartSpec, Lines
+from dmlx.plots.specs import Bars, ChartSpec, Facts, Lines
 from dmlx.sampling.streams import stream_key
 
 MAX_ROUNDS = 1_000_000
@@ -168,7 +168,8 @@ class BoostedModel(BinnedModel):
             if self._is_auto("max_depth"):
                 settled.max_depth = affordable_depth(settled.max_depth, features, self._expected_outputs())
             if validation is not None:
-                settled.n_iter_no_change = self.n_iter_no_change or patience_for(settled.learning_rate)
+                patience = patience_for(settled.learning_rate, settled.n_estimators)
+                settled.n_iter_no_change = self.n_iter_no_change or patience
         params = settled._boosting_params(data, features)
         _check_histogram_size(params)
 
@@ -213,7 +214,7 @@ class BoostedModel(BinnedModel):
     def _settled(self, defaults: dict[str, Any]) -> Any:
         """Return a copy in which the parameters that are "auto" have their values in `defaults`."""
         model = copy(self)
-        vars(model).update({name: value for name, value in defaults.items() if self._is_auto(name)})
+        model.__dict__.update({name: value for name, value in defaults.items() if self._is_auto(name)})
         return model
 
     def _keep_rounds(self, rounds: list[BoostingRound], n_features: int) -> None:
@@ -331,16 +332,20 @@ class BoostedModel(BinnedModel):
         is_flat = self.baseline_.dtype == np.float64 and self.baseline_.shape == (self._expected_outputs(),)
         if not is_flat or not np.isfinite(self.baseline_).all():
             raise ValueError("its baseline is malformed")
+        chosen = vars(self).get("chosen_params_", {})
+        if not all(isinstance(value, str | float | int | None) for value in chosen.values()):
+            raise ValueError("its chosen parameters are malformed")
         super()._check_state()
 
     def _expected_outputs(self) -> int:
         return 1
 
     def report_items(self) -> list[ChartSpec]:
-        """Return the charts for the report: the features' importances, and the loss by round."""
+        """Return the charts for the report: the features' importances, the loss by round and any chosen settings."""
         histories = {"training": self.history_, "validation": self.validation_history_}
         curves = {name: (np.arange(len(losses)) + 1, losses) for name, losses in histories.items() if len(losses)}
         return [
             Bars("Feature importance", "share of the gain", self.input_columns, self.feature_importances_),
             Lines("Loss by round", "rounds", self._loss.name, curves),
+            *([Facts("Chosen settings", self.chosen_params_)] if "chosen_params_" in vars(self) else []),
         ]

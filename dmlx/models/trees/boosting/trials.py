@@ -110,7 +110,8 @@ def choose_rounds(
     trial_rate = max(params.learning_rate, defaults.trial_rate)
     step = _STRETCH * trial_rate  # the final fit's total rate for each round of a trial
     max_rounds = math.ceil(params.n_rounds * params.learning_rate / step)
-    trial_params = params._replace(learning_rate=trial_rate, n_rounds=max_rounds, patience=patience_for(trial_rate))
+    patience = patience_for(trial_rate, max_rounds)
+    trial_params = params._replace(learning_rate=trial_rate, n_rounds=max_rounds, patience=patience)
 
     best_rounds = []
     curves = []
