@@ -72,8 +72,9 @@ def test_a_failed_candidate_is_reported_once(small_cells, tune, cluster):
 
 def test_candidates_share_the_reading_and_binning_of_a_fold(tune, cluster):
     tune(max_small_job_cells=0, short_jobs_leave_cluster=True, max_short_job_seconds=0.005)  # only the classes' profile
+    tree = dmlx.DecisionTreeClassifier(generate_features=False)  # which would profile the target once more
     with get_task_stream() as stream:
-        dmlx.GridSearchCV(TREE, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
+        dmlx.GridSearchCV(tree, {"max_depth": [1, 2, 3, 4, 5, 6]}, cv=2, refit=False).fit(ROWS, "flag")
     for stage in ("table-profile", "tree-bin"):
         assert len({task["key"][0] for task in stream.data if key_split(task["key"]) == stage}) == 2
 

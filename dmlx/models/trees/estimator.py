@@ -180,7 +180,8 @@ class TreeModel(BinnedModel):
     criterion: str
 
     def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
-        n_tried = self.max_features if isinstance(self.max_features, Integral) else self._n_tried(max(1, n_columns))
+        is_count = isinstance(self.max_features, Integral)
+        n_tried = self.max_features if is_count else self._n_tried(max(1, n_columns))
         nanoseconds_per_tree = 50_000 + n_rows * self._expected_depth(n_rows) * (12 + 2 * n_tried)
         return 1e-9 * (30 * n_rows * n_columns + getattr(self, "n_estimators", 1) * nanoseconds_per_tree)
 
