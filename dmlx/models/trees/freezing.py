@@ -22,6 +22,7 @@ from dmlx.models.trees.tree import (
     MISSING_LEFT,
     MISSING_RIGHT,
     Tree,
+    fields_of,
     pack,
     set_length,
     unpack,
@@ -41,7 +42,7 @@ class LeafScale(NamedTuple):
 
 
 class FrozenTree(NamedTuple):
-    tree: Tree
+    tree: Tree  # whose leaf weights are still in the units of the rows' weights
     gains: np.ndarray  # float64 (nodes,): 0 for a leaf
 
 
@@ -51,9 +52,19 @@ def freeze(rows: BinnedRows, layout: BinLayout, n_nodes: int, scale: LeafScale, 
     n_entries = min(int(space.nodes[0]["stop"]), (n_nodes + 1) // 2 * n_slots) + n_slots
     _check_tree_size(n_nodes, n_entries)
     nodes, sets, gains, _ = freeze_splits(space.nodes, n_nodes, space.sets, layout)
-    out = Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
+    out = _empty_tree(nodes, sets, n_entries)
     n_entries = _write_leaves(rows, scale, space, np.zeros(_RECENT_LEAVES, np.uint64), out)
-    return FrozenTree(Tree(nodes, sets, out.outputs[:n_entries].copy(), out.values[:n_entries].copy()), gains)
+    return FrozenTree(_trimmed(out, n_entries), gains)
+
+
+def _empty_tree(nodes: np.ndarray, sets: np.ndarray, n_entries: int) -> Tree:
+    """Return a tree with room for its leaves."""
+    leaf_weights = np.empty((len(nodes) + 1) // 2, np.float32)
+    return Tree(nodes, sets, np.empty(n_entries, np.uint16), np.empty(n_entries), leaf_weights)
+
+
+def _trimmed(tree: Tree, n_entries: int) -> Tree:
+    return tree._replace(outputs=tree.outputs[:n_entries].copy(), values=tree.values[:n_entries].copy())
 
 
 def _check_tree_size(n_nodes: int, n_entries: int) -> None:
@@ -118,13 +129,16 @@ def _write_preorder(
 
 @kernel(writes=("space", "recent", "out"))
 def _write_leaves(rows: BinnedRows, scale: LeafScale, space: Workspace, recent: np.ndarray, out: Tree) -> int:
-    """Give the leaves their entries, and return how many there are."""
+    """Give the leaves their entries and weights, and return how many entries there are."""
     n_entries = 0
+    n_leaves = 0
     for number in range(len(out.nodes)):
         kind, _, _, index = unpack(out.nodes[number])
         if kind == LEAF:
             node = space.nodes[index]
-            n_new = _write_entries(rows, space.samples[node["start"] : node["stop"]], scale, space, out, n_entries)
+            samples = space.samples[node["start"] : node["stop"]]
+            n_new, out.leaf_weights[n_leaves] = _write_entries(rows, samples, scale, space, out, n_entries)
+            n_leaves += 1
             out.nodes[number], n_entries = _share_entries(out, n_entries, n_new, recent)
     return n_entries
 
@@ -160,8 +174,11 @@ def _link_right_child(nodes: np.ndarray, sets: np.ndarray, parent: int, child: i
 @helper
 def _write_entries(
     rows: BinnedRows, samples: np.ndarray, scale: LeafScale, space: Workspace, out: Tree, first: int
-) -> int:
-    """Write a leaf's entries from `first` on, the largest (of equals, the lowest class) in front. Returns how many."""
+) -> tuple[int, int]:
+    """Write a leaf's entries from `first` on, and return their number and the leaf's weight.
+
+    The largest entry, and of equals that of the lowest class, is in front.
+    """
     scratch = space.histograms
     totals = sum_node(rows, samples, scratch)
     outputs = out.outputs[first:]
@@ -173,14 +190,14 @@ def _write_entries(
             low, high = target_bounds(rows.stats, samples)
             centre, unit = centre_and_reach(low, high)
         outputs[0], values[0] = 0, centre + unit * (scratch.totals[VALUE] / totals.weight)
-        return 1
+        return 1, totals.weight
     largest = 0
     for slot in range(totals.n_slots):
         outputs[slot], values[slot] = scratch.class_of_slot[slot], scratch.totals[slot] / totals.weight
         largest = slot if scratch.totals[slot] > scratch.totals[largest] else largest
     outputs[0], outputs[largest] = outputs[largest], outputs[0]
     values[0], values[largest] = values[largest], values[0]
-    return totals.n_slots
+    return totals.n_slots, totals.weight
 
 
 @helper
@@ -210,7 +227,7 @@ def graft(top: FrozenTree, subtrees: Mapping[int, FrozenTree], layout: BinLayout
     n_entries = sum(map(_count_entries, trees))
     _check_tree_size(n_nodes, n_entries)
     sets = np.empty(sum(len(tree.sets) for tree in trees), np.uint32)
-    out = Tree(np.empty(n_nodes, np.uint64), sets, np.empty(n_entries, np.uint16), np.empty(n_entries))
+    out = _empty_tree(np.empty(n_nodes, np.uint64), sets, n_entries)
     recent = np.zeros(_RECENT_LEAVES, np.uint64)
     used = np.zeros(2, np.int64)
     gains = np.empty(n_nodes)
@@ -223,9 +240,13 @@ def graft(top: FrozenTree, subtrees: Mapping[int, FrozenTree], layout: BinLayout
         gains[subtree_numbers] = subtrees[leaf].gains
         start = leaf + 1
     _copy_nodes(top.tree, start, len(sizes), numbers, layout, recent, used, out)
-    outputs = out.outputs[: used[_ENTRIES]].copy()
-    values = out.values[: used[_ENTRIES]].copy()
-    return FrozenTree(out._replace(outputs=outputs, values=values), gains)
+    top_leaves = np.flatnonzero(fields_of(top.tree.nodes)[0] == LEAF).tolist()
+    weights = [
+        subtrees[leaf].tree.leaf_weights if leaf in subtrees else weight
+        for leaf, weight in zip(top_leaves, top.tree.leaf_weights[:, None], strict=True)
+    ]
+    np.concatenate(weights, out=out.leaf_weights)
+    return FrozenTree(_trimmed(out, used[_ENTRIES]), gains)
 
 
 @kernel()

@@ -126,7 +126,7 @@ def add_leaves(tree: Tree, leaves: np.ndarray, hard: bool, totals: np.ndarray) -
 
 
 def addresses_of(trees: Sequence[Tree]) -> np.ndarray:
-    """Return the address and the length of each of the trees' contiguous arrays, as int64 (trees, 4, 2).
+    """Return the address and the length of each of the trees' contiguous arrays, as int64 (trees, 5, 2).
 
     This lets one kernel take any number of trees without copying them. The caller must keep the arrays alive.
     """
@@ -141,6 +141,7 @@ def tree_at(addresses: np.ndarray, number: int) -> Tree:
         array_at(places[1, 0], places[1, 1], np.uint32),
         array_at(places[2, 0], places[2, 1], np.uint16),
         array_at(places[3, 0], places[3, 1], np.float64),
+        array_at(places[4, 0], places[4, 1], np.float32),
     )
 
 

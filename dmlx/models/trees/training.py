@@ -20,7 +20,7 @@ from dmlx.models.trees.grower import OUT_OF_SETS, GrowthRules, Workspace, alloca
 from dmlx.models.trees.histogram import SQUARE, TARGET, VALUE, WEIGHT, BinnedRows
 from dmlx.models.trees.layout import BinLayout, join_aligned
 from dmlx.models.trees.sparse_columns import SparseColumns
-from dmlx.models.trees.tree import Tree
+from dmlx.models.trees.tree import Tree, as_leaf_shares
 from dmlx.sampling.bootstrap import Resample, bootstrap_counts, expected_draws, poisson_counts
 from dmlx.sampling.streams import stream_key
 
@@ -188,7 +188,8 @@ class GrownTree(NamedTuple):
 
     @classmethod
     def of(cls, frozen: FrozenTree, layout: BinLayout) -> "GrownTree":
-        return cls(frozen.tree, gains_by_feature(frozen.tree.nodes, frozen.gains, layout))
+        tree = frozen.tree._replace(leaf_weights=as_leaf_shares(frozen.tree.leaf_weights))
+        return cls(tree, gains_by_feature(tree.nodes, frozen.gains, layout))
 
 
 def trees_of(batches: list[list[GrownTree]]) -> list[Tree]:

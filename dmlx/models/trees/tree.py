@@ -7,6 +7,8 @@ A node is one 64-bit word: feature (16 bits), cut (16), link (30) and kind (2), 
   included, goes left. They are n ascending bins or, if n is 0, a bit set over the feature's bins, whichever is shorter.
 - LEAF: it adds `values[i]` to output `outputs[i]`, for `cut` entries from `link` on. The first holds the largest value.
   Equal leaves share their entries.
+
+`leaf_weights` has each leaf's share of the tree's training weight, in preorder. Only explanations read it.
 """
 
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ class Tree(NamedTuple):
     sets: np.ndarray  # uint32
     outputs: np.ndarray  # uint16
     values: np.ndarray  # float64
+    leaf_weights: np.ndarray = np.empty(0, np.float32)  # empty in the files of earlier versions
 
     @property
     def nbytes(self) -> int:
@@ -90,6 +93,11 @@ def renumbered(tree: Tree, features: np.ndarray, used: np.ndarray) -> Tree:
     return tree._replace(nodes=tree.nodes >> 16 << 16 | np.searchsorted(used, features).astype(np.uint64))
 
 
+def as_leaf_shares(weights: np.ndarray) -> np.ndarray:
+    """Return the leaves' weights, in any unit, as `Tree.leaf_weights`."""
+    return (weights / (weights.sum(dtype=np.float64) or np.float64(1))).astype(np.float32)
+
+
 def depth_of(tree: Tree) -> int:
     return _depth(tree, np.zeros(len(tree.nodes), np.int32))
 
@@ -107,7 +115,9 @@ def _depth(tree: Tree, depths: np.ndarray) -> int:
 
 def is_sound(tree: Tree, layout: BinLayout, n_outputs: int) -> bool:
     """Return whether every walk down `tree` stays within its arrays and ends at a leaf. Kernels check no bounds."""
-    if [(array.dtype.str[1:], array.ndim) for array in tree] != [("u8", 1), ("u4", 1), ("u2", 1), ("f8", 1)]:
+    if [(array.dtype.str[1:], array.ndim) for array in tree] != [(kind, 1) for kind in ("u8", "u4", "u2", "f8", "f4")]:
+        return False
+    if len(tree.leaf_weights) not in (0, tree.n_leaves) or not (np.abs(tree.leaf_weights - 0.5) <= 0.5).all():
         return False
     if not len(tree.nodes) or len(tree.outputs) != len(tree.values) or (tree.outputs >= n_outputs).any():
         return False

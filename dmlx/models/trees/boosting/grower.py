@@ -37,7 +37,7 @@ from dmlx.models.trees.boosting.transport import NodeHistograms, ReceivedHistogr
 from dmlx.models.trees.fixed_point import scale_for
 from dmlx.models.trees.freezing import freeze_splits
 from dmlx.models.trees.layout import BinLayout
-from dmlx.models.trees.tree import LEAF, Tree, pack, unpack
+from dmlx.models.trees.tree import LEAF, Tree, as_leaf_shares, pack, unpack
 from dmlx.optimize.losses import Huber, Loss
 from dmlx.sampling.streams import stream_key
 
@@ -121,7 +121,8 @@ class TreeGrower:
         outputs = params.outputs_of(number)
         leaves = np.empty(n_chosen + 1, np.int64)
         _number_leaves(len(outputs), nodes, leaves)
-        values = params.learning_rate * self._leaf_steps(splits, leaves, root)
+        steps, leaf_weights = self._leaf_steps(splits, leaves, root)
+        values = params.learning_rate * steps
         leaf_outputs = np.empty((len(leaves), len(outputs)), np.uint16)
         leaf_outputs[:] = outputs
 
@@ -132,7 +133,7 @@ class TreeGrower:
         gains = gains / gradient_scale * (hessian_scale / gradient_scale)
         is_cut_off = params.limits.is_best_first and len(leaves) == params.limits.max_leaves
         last_gain = float(gains[gains > 0].min(initial=math.inf)) if is_cut_off else 0.0
-        tree = Tree(nodes, sets, leaf_outputs.reshape(-1), values)
+        tree = Tree(nodes, sets, leaf_outputs.reshape(-1), values, as_leaf_shares(leaf_weights))
         return BoostedTree(tree, features, gains, rounding, last_gain)
 
     def _grow(self, number: int, root: Root, likely_gain: float) -> tuple[TreeSplits, int]:
@@ -210,11 +211,15 @@ class TreeGrower:
 
         self._team.run([partial(search_share, job) for job in range(n_jobs)])
 
-    def _leaf_steps(self, splits: TreeSplits, leaves: np.ndarray, root: Root) -> np.ndarray:
-        """Return the leaves' values before the learning rate: Newton steps, or quantiles of their residuals."""
+    def _leaf_steps(self, splits: TreeSplits, leaves: np.ndarray, root: Root) -> tuple[np.ndarray, np.ndarray]:
+        """Return the leaves' values before the learning rate, as Newton steps or quantiles, and their weights."""
         loss = root.loss or self._params.loss
         if loss.leaf_quantile is None:
             return self._newton_steps(splits, leaves, root.sums)
+        return self._quantile_steps(splits, leaves, loss), self._shards.aggregate(passes.LEAF_WEIGHTS, splits, leaves)
+
+    def _quantile_steps(self, splits: TreeSplits, leaves: np.ndarray, loss: Loss) -> np.ndarray:
+        assert loss.leaf_quantile is not None
         count = partial(self._shards.aggregate, passes.LEAF_RESIDUAL_CELLS, splits, leaves)
         keys, _ = find_quantiles(loss.leaf_quantile, len(leaves), count)
         quantiles = from_keys(keys, False)
@@ -224,16 +229,18 @@ class TreeGrower:
         distances, weights = self._shards.aggregate(passes.HUBER_SUMS, splits, leaves, quantiles, loss.delta).T
         return quantiles + loss.delta * (distances / np.maximum(weights, 1))
 
-    def _newton_steps(self, splits: TreeSplits, leaves: np.ndarray, sums: GradientSums) -> np.ndarray:
+    def _newton_steps(
+        self, splits: TreeSplits, leaves: np.ndarray, sums: GradientSums
+    ) -> tuple[np.ndarray, np.ndarray]:
         params = self._params
         if params.outputs_per_tree == 1:
             scales = (scale_for(sums.gradients, SUM_BITS), scale_for(sums.hessians, SUM_BITS))
         else:
             scales = (params.weight_scale, params.weight_scale)  # no derivative of the softmax loss exceeds 1
-        leaf_sums = self._shards.aggregate(passes.LEAF_SUMS, splits, leaves, scales)
+        leaf_sums, leaf_weights = self._shards.aggregate(passes.LEAF_SUMS, splits, leaves, scales)
         steps = np.empty((len(leaves), params.outputs_per_tree))
         _fill_newton_steps(leaf_sums, *scales, params.l2, self._max_step, steps)
-        return steps.reshape(-1)
+        return steps.reshape(-1), leaf_weights
 
 
 @kernel(writes=("nodes", "leaves"))

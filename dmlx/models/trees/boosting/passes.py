@@ -166,21 +166,46 @@ def _count_nodes(
 
 def _sum_leaves(
     shard: BinnedShard, state: ShardState, splits: TreeSplits, leaves: np.ndarray, scales: tuple[float, float]
-) -> tuple[np.ndarray, ShardState]:
-    """Return int64 (outputs, leaves, 2): the sums of the gradients and of the hessians, times their `scales`."""
-    find_leaves(shard, state, splits, leaves)
+) -> tuple[tuple[np.ndarray, np.ndarray], ShardState]:
+    """Return the leaves' sums of the gradients and of the hessians, times their `scales`, and the leaves' weights.
+
+    The sums are int64 (outputs, leaves, 2).
+    """
+    leaf_weights, _ = _weigh_leaves(shard, state, splits, leaves)
     outputs = shard.params.outputs_of(state.n_trees)
     sums = np.zeros((len(outputs), len(leaves), 2), np.int64)
     derivatives = _Derivatives(shard, state, shard.params.loss)
     for block, rows, weights in training_blocks(shard, state):
         for output, output_sums in zip(outputs, sums, strict=True):
             add_to_leaves(derivatives.of_output(block, rows, weights, output), state.leaves[rows], *scales, output_sums)
-    return sums, state
+    return (sums, leaf_weights), state
+
+
+def _weigh_leaves(
+    shard: BinnedShard, state: ShardState, splits: TreeSplits, leaves: np.ndarray
+) -> tuple[np.ndarray, ShardState]:
+    """Find each row's leaf, and return the weight of each leaf's sampled rows in fixed point."""
+    find_leaves(shard, state, splits, leaves)
+    scale = shard.params.weight_scale
+    if all(block.weights is None for block in shard.blocks if not block.is_held_out):
+        starts, stops = state.partition.ranges[SAMPLED, leaves].T
+        return ((stops - starts) * scale).astype(np.int64), state
+    totals = np.zeros(len(leaves), np.int64)
+    for _, rows, weights in training_blocks(shard, state):
+        _add_weights(weights, state.leaves[rows], scale, totals)
+    return totals, state
+
+
+@kernel(writes=("totals",))
+def _add_weights(weights: np.ndarray, leaves: np.ndarray, scale: float, totals: np.ndarray) -> None:
+    for row in range(len(weights)):
+        totals[leaves[row]] += np.int64(np.ceil(weights[row] * scale))
 
 
 ROOT_HISTOGRAM = engine.Reduction("boost-count", _count_root, fan_in=_HISTOGRAM_FAN_IN)
 NODE_HISTOGRAMS = engine.Reduction("boost-count", _count_nodes, fan_in=_HISTOGRAM_FAN_IN)
 LEAF_SUMS = engine.Reduction("boost-leaves", _sum_leaves)
+LEAF_WEIGHTS = engine.Reduction("boost-leaves", _weigh_leaves)
 
 
 # Losses
