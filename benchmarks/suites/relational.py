@@ -16,7 +16,7 @@ import pyarrow as pa
 
 import dmlx
 from benchmarks import workloads
-from benchmarks.harness import Benchmark, Job, Result, Target, faster_than, warm_cluster
+from benchmarks.harness import Benchmark, Contender, Job, Result, Target, faster_than, warm_cluster
 from dmlx import engine
 
 N_ORDERS = 20_000_000
@@ -57,15 +57,15 @@ def tables(n_orders: int, hot_share: float = 0) -> Folders:
     )
 
 
-def with_dmlx(by: str, folders: Folders) -> pd.DataFrame:
+def with_dmlx(by: str, folders: Folders, how: str = "left") -> pd.DataFrame:
     orders, customers = map(dmlx.read_parquet, folders)
-    joined = orders.join(customers, on="customer", how="inner")
+    joined = orders.join(customers, on="customer", how=how)
     return joined.aggregate(by=by, orders="count(*)", spend="sum(price * (1 - discount))").to_pandas()
 
 
-def with_dask(by: str, folders: Folders) -> pd.DataFrame:
+def with_dask(by: str, folders: Folders, how: str = "left") -> pd.DataFrame:
     orders, customers = map(dd.read_parquet, folders)
-    joined = orders.merge(customers, on="customer", how="inner")
+    joined = orders.merge(customers, on="customer", how=how)
     groups = joined.assign(paid=joined["price"] * (1 - joined["discount"])).groupby(by)["paid"]
     return groups.agg(["count", "sum"]).compute().rename(columns={"count": "orders", "sum": "spend"})
 
@@ -120,11 +120,12 @@ def _score_range(found: dict[str, Result]) -> float:
 def against_dask(by: str, n_orders: int = N_ORDERS) -> Benchmark:
     folders = tables(n_orders)
     tables(_WARM_UP_ORDERS)
-    contenders = {
-        "dmlx": partial(job, partial(with_dmlx, by), folders, _total_spend),
-        "Dask DataFrame": partial(job, partial(with_dask, by), folders, _total_spend),
-    }
-    targets = [faster_than("Dask DataFrame", 2), Target("relative difference of the totals", _score_range, most=1e-9)]
+    contenders: dict[str, Contender] = {}
+    targets = [Target("relative difference of the totals", _score_range, most=1e-9)]
+    for how in ("left", "inner"):
+        contenders[f"dmlx, {how}"] = partial(job, partial(with_dmlx, by, how=how), folders, _total_spend)
+        contenders[f"Dask DataFrame, {how}"] = partial(job, partial(with_dask, by, how=how), folders, _total_spend)
+        targets.append(faster_than(f"Dask DataFrame, {how}", 2, f"dmlx, {how}"))
     title = f"join {n_orders:,} orders with {n_orders // ORDERS_PER_CUSTOMER:,} customers and aggregate by {by}"
     return Benchmark(f"{title}, on two workers", "Total spend", contenders, targets)
 
@@ -145,6 +146,8 @@ def under_strain(compute: Callable[[Folders], pd.DataFrame], title: str, hot_sha
 BENCHMARKS = {
     "relational-few-groups": partial(against_dask, "region"),
     "relational-many-groups": partial(against_dask, "customer"),
-    "relational-faults": partial(under_strain, partial(with_dmlx, "customer"), "join and aggregate by customer"),
+    "relational-faults": partial(
+        under_strain, partial(with_dmlx, "customer", how="inner"), "join and aggregate by customer"
+    ),
     "relational-hot-key": partial(under_strain, with_history, "histories, half of them one customer's", _HOT_SHARE),
 }

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine, rules
 from dmlx.data.memo import Deferred
-from dmlx.data.pieces import joined
+from dmlx.data.pieces import fixed_bytes, joined
 from dmlx.data.plan import CachedSource, read_rows
 from dmlx.data.relational.aggregate import aggregate
 from dmlx.data.relational.buckets import (
@@ -34,7 +34,7 @@ from dmlx.engine import tuning
 from dmlx.errors import DmlxError, ParameterError
 
 _HOW = rules.one_of("left", "inner", "semi", "anti")
-_EARLY_CHECK_BUCKETS = 4  # a right bucket of so many times the usual size is checked for repeats before it is all read
+_EARLY_CHECK_ROWS = 256  # of each part, so that a hot right key is refused before its rows fill the memory
 
 
 def join(
@@ -95,12 +95,9 @@ class _UniqueRows:
     def __init__(self, keys: Keys, parts: Iterator[pa.Table], budget: engine.Budget) -> None:
         self._keys = keys
         received = []
-        n_rows_to_check = _EARLY_CHECK_BUCKETS * tuning.bucket_rows
         for rows in parts:
+            self._index_of(rows.slice(0, _EARLY_CHECK_ROWS))
             received.append(rows)
-            if 0 < n_rows_to_check <= len(rows):
-                self._index_of(joined(received))
-            n_rows_to_check -= len(rows)
         rows = joined(received)
         self._index = self._index_of(rows)
         self._values = rows.drop_columns(keys.encoded_names).combine_chunks()
@@ -119,15 +116,23 @@ class _UniqueRows:
         matches = self._index.find(rows.select(self._keys.encoded_names))
         bits = pa.py_buffer(np.packbits(matches >= 0, bitorder="little"))
         is_matched = pa.Array.from_buffers(pa.bool_(), len(rows), [None, bits])
-        indices = pa.Array.from_buffers(pa.int32(), len(rows), [bits, pa.py_buffer(matches)])
         columns = self._values.columns
         return [
-            pc.take(columns[position], indices, boundscheck=False) if position < len(columns) else is_matched
+            _matched_values(columns[position], matches, is_matched) if position < len(columns) else is_matched
             for position in positions
         ]
 
     def __sizeof__(self) -> int:
         return self._values.nbytes + self._index.__sizeof__()
+
+
+def _matched_values(column: pa.ChunkedArray, matches: np.ndarray, is_matched: pa.Array) -> pa.ChunkedArray:
+    """Return the values at the rows `matches`, and null where that is -1."""
+    if len(column) and fixed_bytes(column.type):  # Arrow takes four times as long if some indices are null
+        return pc.if_else(is_matched, pc.take(column, np.maximum(matches, 0), boundscheck=False), None)
+    return column.take(
+        pa.Array.from_buffers(pa.int32(), len(matches), [is_matched.buffers()[1], pa.py_buffer(matches)])
+    )
 
 
 def _with_all_matches(
