@@ -20,7 +20,7 @@ from dmlx.data.plan import Block
 from dmlx.models.ensemble.out_of_fold import FoldedInputs, class_scores, predictions
 
 _MIN_PROBABILITY = 1e-7  # a forest gives exact zeros, and so does a model whose fold lacked the class
-_PENALTY_ROWS = 10  # the penalty, as a share of the loss, is this over the number of rows
+_PENALTY_ROWS = 30  # the penalty, as a share of the loss, is this over the number of rows
 _MIN_WEIGHT = 0.05  # a smaller one is not worth its model's time
 _HOPELESS = 100  # times the least loss; the solver would stumble on a candidate that is so much worse
 _MAX_RESIDUAL = 1e30

@@ -173,7 +173,7 @@ class _AutoModel(Supervised):
             blend = fitted._choose_and_score(inputs)
             with engine.span("all rows"):
                 fitted._keep_blend(blend.fit_inputs(inputs))
-        self._take_state(vars(fitted))
+        self._take_state(fitted.__dict__)
         return self
 
     def _choose_and_score(self, inputs: Inputs) -> Any:
@@ -189,7 +189,7 @@ class _AutoModel(Supervised):
         rows, folds = self._folds(choosing, profile.columns[0].levels)
         selection = Selection(self._candidates(shape), rows, folds, truth)
         selection.try_on_first_fold(self.max_candidates, deadline)
-        members = selection.blend(shape.n_rows)
+        members = selection.blend(shape.n_rows, 2 if shape.n_rows <= EFFORTS[self.effort].max_slowed_rows else 1)
 
         self.outcomes_ = list(selection.outcomes.values())
         self.blend_loss_ = selection.blend_loss
@@ -233,7 +233,7 @@ class _AutoModel(Supervised):
 
     def _score_on(self, reported: Inputs, members: dict[str, Member], rows: FoldedInputs) -> Scores:
         """Score the blend in which each member is the average of its folds' models or, in time, the latest of them."""
-        models = {}
+        models: dict[str, Any] = {}
         weights = []
         for name, member in members.items():
             used = member.fold_models[:1] if rows.splitter.in_time else member.fold_models
@@ -251,9 +251,10 @@ class _AutoModel(Supervised):
 
     def _keep_blend(self, blend: Any) -> None:
         self.best_estimator_ = blend
-        vars(self).update(
-            {name: vars(blend)[name] for name in ("columns_", "has_names_", "labels_") if name in vars(blend)}
-        )
+        self.columns_ = blend.columns_
+        self.has_names_ = blend.has_names_
+        if isinstance(self, Classifier):
+            self.labels_ = blend.labels_
 
     @property
     def evaluation_(self) -> Scores:

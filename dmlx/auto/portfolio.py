@@ -16,9 +16,10 @@ class Effort(NamedTuple):
 
     level: int  # a candidate is tried if its own level is no higher
     n_blend_rows: int  # folds are fitted until their test rows are this many
+    max_slowed_rows: int  # up to this size, boosting's final fit takes twice the rounds at half the rate
 
 
-EFFORTS = {"fast": Effort(0, 1000), "default": Effort(1, 3000), "best": Effort(2, 100_000)}
+EFFORTS = {"fast": Effort(0, 1000, 0), "default": Effort(1, 5000, 100_000), "best": Effort(2, 100_000, 10_000_000)}
 _FAST, _DEFAULT, _BEST = (effort.level for effort in EFFORTS.values())
 
 SHARED_PARAMETERS = ("categorical_features", "text_features", "generate_features", "random_state")

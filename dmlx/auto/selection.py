@@ -27,7 +27,7 @@ from dmlx.models.ensemble.out_of_fold import FoldedInputs, fit_copy
 from dmlx.models.trees.boosting.model import BoostedModel, WithValidation
 from dmlx.models.validation_rows import with_known_classes
 
-_REFIT_COST = 1.7  # of a fit on all the rows, in fits on a fold
+_REFIT_COST = 2.0  # of the fits on all the rows, in fits on a fold for each candidate that was tried
 
 
 @stored
@@ -96,8 +96,11 @@ class Selection:
             self.n_tried += len(batch)
             self._fit(batch, self._folds[:1])
 
-    def blend(self, n_rows: int) -> dict[str, Member]:
-        """Take the remaining steps, and return the blend's members. Their final fits will have `n_rows` rows."""
+    def blend(self, n_rows: int, slowing: int) -> dict[str, Member]:
+        """Take the remaining steps, and return the blend's members.
+
+        Their final fits will have `n_rows` rows, and boosting's will take `slowing` times as many smaller steps.
+        """
         blender = self._blender()
         self._record("first_fold", blender)
         weights = blender.weights()
@@ -114,7 +117,7 @@ class Selection:
         for (name, fits), weight in zip(self._fits.items(), weights.tolist(), strict=True):
             self.outcomes[name] = self.outcomes[name]._replace(weight=weight, note="" if weight else "adds too little")
             if weight:
-                final = _for_all_rows(self._candidates[name].model, fits, n_rows)
+                final = _for_all_rows(self._candidates[name].model, fits, n_rows, slowing)
                 members[name] = Member(weight, [fit.model for fit in fits], final)
         return members
 
@@ -144,9 +147,10 @@ class Selection:
             models = {fold: [fit.model for fit in fits] for fold, fits in by_fold}
             return Blender(self._rows, models, self._truth)
 
-    def _record(self, field: Any, blender: Blender) -> None:
+    def _record(self, field: str, blender: Blender) -> None:
         for name, loss in zip(self._fits, blender.losses, strict=True):
-            self.outcomes[name] = self.outcomes[name]._replace(**{field: self._as_reported(loss)})
+            change: dict[str, Any] = {field: self._as_reported(loss)}
+            self.outcomes[name] = self.outcomes[name]._replace(**change)
 
     def _as_reported(self, loss: float) -> float:
         return float(loss) if self._truth.roles.classes is not None else self._truth.target_unit * math.sqrt(loss)
@@ -169,9 +173,10 @@ def _fit_candidate(candidate: Candidate, train: Inputs, test: Inputs) -> _FoldFi
         return _FoldFit(refusal=str(error))
 
 
-def _for_all_rows(model: Any, fits: list[_FoldFit], n_rows: int) -> Any:
+def _for_all_rows(model: Any, fits: list[_FoldFit], n_rows: int, slowing: int) -> Any:
     """Return `model` for its final fit. Boosting keeps the folds' settings, and takes more rounds for more rows."""
     if not isinstance(model, BoostedModel):
         return model
     n_rounds = np.mean([fit.model.n_estimators_ * math.sqrt(n_rows / fit.n_rows) for fit in fits])
-    return clone(model).set_params(**fits[0].model.chosen_params_ | {"n_estimators": math.ceil(n_rounds)})
+    final = clone(model).set_params(**fits[0].model.chosen_params_)
+    return final.set_params(n_estimators=math.ceil(slowing * n_rounds), learning_rate=final.learning_rate / slowing)

@@ -7,7 +7,6 @@ costs about the same. A round's rows include those of the round before, and the 
 
 import math
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -93,7 +92,7 @@ class _HalvingSearch(Search):
         most = n_rows if self.max_resources == "auto" else int(self.max_resources)
         if counts_rows and most > n_rows:
             raise ParameterError(f"max_resources is {most:,}, but the table has {n_rows:,} rows.", "max_resources")
-        if isinstance(self.min_resources, Integral):
+        if not isinstance(self.min_resources, str):
             if self.min_resources > most:
                 message = f"min_resources is {self.min_resources:,}, and cannot be above max_resources, {most:,}."
                 raise ParameterError(message, "min_resources")

@@ -77,6 +77,7 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
 class _HeldOutScores(CrossValidation):
     """An automatic model's own scores, as a run's findings take them: those of a single fold."""
 
+    _validation: Any = field(default=None, kw_only=True)
     n_rows: int = field(default=0, kw_only=True)
     are_latest: bool = field(default=False, kw_only=True)
 
@@ -114,7 +115,6 @@ def run_auto_model(draft: Draft, run: Run, name: str, folder: RunFolder) -> Mode
             **vars(model.evaluation_),
             estimators=[],
             _models=(),
-            _validation=None,
             n_rows=model.n_held_out_,
             are_latest=setup.training.in_time or getattr(model.cv, "in_time", False),
         )

@@ -33,6 +33,7 @@ def compile_all_kernels() -> None:
             _solve_linear_models(precision)
         _resample(features.assign(amount=amount))
         _recommend()
+        _choose_automatically(features, amount)
         _read_text(amount)
         _handle_extremes(features, amount)
         _boost_in_other_ways(features, amount)
@@ -45,6 +46,12 @@ def _generated(precision: type) -> tuple[pd.DataFrame, np.ndarray]:
     size, noise = rng.standard_normal((2, _ROWS))
     features = pd.DataFrame({"size": size.astype(precision), "kind": rng.choice(list("abcde"), _ROWS)})
     return features, size + noise
+
+
+def _choose_automatically(features: pd.DataFrame, amount: np.ndarray) -> None:
+    dmlx.AutoRegressor(cv=2, n_resamples=10).fit(features, np.abs(amount))
+    for target in (amount > 0, np.digitize(amount, [-1, 1])):
+        dmlx.AutoClassifier(cv=2, n_resamples=10).fit(features, target)
 
 
 def _read_text(amount: np.ndarray) -> None:

@@ -66,7 +66,7 @@ class _Voting(NamedEnsemble):
         super()._keep_members(members, inputs)
         self.weights_ = shares(self._given_weights())
 
-    def _average(self, outputs: Iterable[np.ndarray]) -> np.ndarray:
+    def _average(self, outputs: Iterable[np.ndarray]) -> Any:
         return sum(weight * output for weight, output in zip(self.weights_, outputs, strict=True))
 
     @property
