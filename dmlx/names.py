@@ -63,6 +63,8 @@ PUBLIC = {
     **_at("models.trees.display", "export_text", "plot_tree"),
     **_at("persistence.model_file", "load", "save"),
     **_at("models.predict", "predict", "unseen_categories"),
+    **_at("explanations.api", "explain"),
+    **_at("explanations.dependence", "partial_dependence"),
     **_at("export.api", "onnx_inputs", "to_onnx"),
     **_at("evaluation.cross_validation", "cross_validate"),
     **_at("pipeline.api", "run"),

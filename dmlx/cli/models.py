@@ -145,6 +145,9 @@ def predict(
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.", metavar="COLUMN")
     ] = None,
+    reasons: Annotated[
+        int, typer.Option(min=0, help="Add this many columns that move each row's score the most.", metavar="N")
+    ] = 0,
     tables: Annotated[
         list[str] | None,
         typer.Option("--table", help="A further table that the model joins. Repeatable.", metavar="NAME=PATH"),
@@ -184,13 +187,18 @@ def predict(
         fitted = prepared.model
         table = prepared.rows
         kept = list(prepared.kept.values())
+        scorer = fitted
+        if reasons:
+            from dmlx.explanations.outputs import WithReasons
+
+            scorer = WithReasons(fitted, reasons)
         if pipeline is None:
-            predictions = dmlx.predict(fitted, table, keep=kept)
+            predictions = dmlx.predict(scorer, table, keep=kept)
         else:
             from dmlx.pipeline.data_section import predict_with_file
             from dmlx.pipeline.file import read_pipeline
 
-            predictions, table = predict_with_file(read_pipeline(pipeline), fitted, table, kept)
+            predictions, table = predict_with_file(read_pipeline(pipeline), scorer, table, kept)
         predictions = prepared.with_kept_names(predictions)
         predictions.check_target(out, overwrite)
         options = (scheduler, workers, threads, memory_limit)

@@ -105,7 +105,7 @@ def permutation_importance(
     model = as_fitted(model, inputs)
     metrics = metrics_for(model, scoring)
     resampling.check_size(int(n_repeats) * len(model.input_columns))
-    inputs = _only_needed_columns(model, inputs)
+    inputs = only_needed_columns(model, inputs)
     model = model.delegate()
 
     def seconds(n_rows: int, n_columns: int) -> float:
@@ -135,7 +135,8 @@ def permutation_importance(
     )
 
 
-def _only_needed_columns(model: Any, inputs: Inputs) -> Inputs:
+def only_needed_columns(model: Any, inputs: Inputs) -> Inputs:
+    """Return `inputs` with the model's columns, under its names for them, and those that have a role."""
     inputs = with_own_groups(model, inputs)
     roles = [name for name in (inputs.target, inputs.weight, inputs.groups) if name is not None]
     table = feature_table(model, inputs.table, inputs.has_names, ignore=roles)

@@ -14,7 +14,7 @@ from dmlx.models.pipeline import as_own
 from dmlx.models.replay import replayed
 from dmlx.models.unknown_categories import count_unseen
 
-_fill_docstring = fill_docstring(
+fill_prediction_docstring = fill_docstring(
     model_and_X="""
         model : estimator or Pipeline
             A fitted dmlx model, or a fitted scikit-learn Pipeline of dmlx steps.
@@ -31,7 +31,7 @@ _fill_docstring = fill_docstring(
 )
 
 
-@_fill_docstring
+@fill_prediction_docstring
 def predict(model: Any, X: Any, keep: str | Sequence[str] = (), *, tables: Mapping[str, Any] | None = None) -> Table:
     """Return a lazy table of a model's predictions, with one row for each row of `X`, in the same order.
 
@@ -67,7 +67,7 @@ def predict(model: Any, X: Any, keep: str | Sequence[str] = (), *, tables: Mappi
     return prepared.with_kept_names(prediction_table(prepared.model, prepared.rows, list(prepared.kept.values())))
 
 
-@_fill_docstring
+@fill_prediction_docstring
 def unseen_categories(model: Any, X: Any, *, tables: Mapping[str, Any] | None = None) -> pd.DataFrame:
     """Count the categories in `X` that a model did not see when it was fitted.
 

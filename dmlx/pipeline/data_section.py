@@ -114,7 +114,9 @@ def predict_with_file(file: PipelineFile, model: Estimator, table: Table, keep: 
     """
     derive = file.spec.data.derive
     features = (
-        [] if _contains_derives(file, model) else _with_embeddings(model.input_columns, [*table.columns, *derive])
+        []
+        if _contains_derives(file, model.delegate())
+        else _with_embeddings(model.input_columns, [*table.columns, *derive])
     )
     made_to_keep = [name for name in keep if name in derive and name not in table.columns]
     # The derives may replace columns that the model or the user needs as they are, so those are copied to aliases.

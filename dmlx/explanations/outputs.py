@@ -1,0 +1,110 @@
+"""Explanations as a table's columns. Each class here stands in for its model in `prediction_table`."""
+
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dmlx.errors import DmlxError
+from dmlx.explanations.explainers import explainer_of
+from dmlx.explanations.origins import Origins
+from dmlx.metrics.measure import positive_class
+from dmlx.models.base import Classifier
+from dmlx.models.preprocessing.base import Fields
+
+MAX_COLUMNS = 20_000
+_MAX_ROWS_AT_ONCE = 8192
+_CELLS_AT_ONCE = 2**22  # rows × columns × classes
+
+
+class Explained:
+    """A model whose outputs are its SHAP values. With more than two classes, they are for each row's predicted one."""
+
+    _reads_matrix = False
+
+    def __init__(self, model: Any, pos_label: Any = None) -> None:
+        self.input_columns = model.input_columns  # which raises if the model is not fitted
+        self._model = model.delegate().frozen_copy()
+        self.has_names_ = self._model.has_names_
+        origins = Origins.of_inputs(self.input_columns)
+        if len(origins.columns) > MAX_COLUMNS:
+            raise DmlxError(
+                f"An explanation has a value for each row and column, and takes at most {MAX_COLUMNS:,} columns, not "
+                f"{len(origins.columns):,}."
+            )
+        self._columns = origins.columns
+        self._explainer = explainer_of(self._model, origins)
+        self._n_classes = len(self._model.labels_) if isinstance(self._model, Classifier) else 1
+        self._output = explained_class(self._model, pos_label)
+
+    @property
+    def seconds_per_row(self) -> float:
+        """A rough estimate of the time that one core takes to explain a row."""
+        return self._explainer.seconds_per_row
+
+    def frozen_copy(self) -> Self:
+        return self
+
+    def delegate(self) -> Any:
+        return self._model
+
+    def __sizeof__(self) -> int:
+        return self._model.__sizeof__()
+
+    def _output_fields(self) -> Fields:
+        which = [("explained_class", self._model.labels_.type)] if self._output is None else []
+        return [*which, *((name, pa.float64()) for name in ["base_value", *(f"shap_{name}" for name in self._columns)])]
+
+    def _outputs(self, rows: pa.Table) -> list[Any]:
+        outputs, bases, values = self._explain(rows)
+        return [*([self._model.labels_.take(outputs)] if self._output is None else []), bases, *values]
+
+    def _explain(self, rows: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the output that is explained for each row, its base value, and the values as (columns, rows)."""
+        if self._output is None and len(rows):
+            outputs = self._model._choose(self._model._class_scores(rows))
+        else:
+            outputs = np.full(len(rows), self._output or 0)
+        bases = np.empty(len(rows))
+        values = np.empty((len(self._columns), len(rows)))
+        step = min(_MAX_ROWS_AT_ONCE, 1 + _CELLS_AT_ONCE // (len(self.input_columns) * self._n_classes))
+        for output in np.unique(outputs).tolist():
+            positions = np.flatnonzero(outputs == output)
+            for some in np.split(positions, range(step, len(positions), step)):
+                bases[some], values[:, some] = self._explainer(rows.take(some), output)
+        return outputs, bases, values
+
+
+class WithReasons(Explained):
+    """A model whose predictions are followed by the `n_reasons` columns with the largest absolute SHAP values."""
+
+    def __init__(self, model: Any, n_reasons: int) -> None:
+        super().__init__(model)
+        self._n_reasons = min(n_reasons, len(self._columns))
+
+    def _output_fields(self) -> Fields:
+        fields = list(self._model._output_fields())
+        for rank in range(1, self._n_reasons + 1):
+            fields += [(f"reason_{rank}", pa.string()), (f"reason_{rank}_shap", pa.float64())]
+        return fields
+
+    def _outputs(self, rows: pa.Table) -> list[Any]:
+        _, _, values = self._explain(rows)
+        names = pa.array(self._columns, pa.string())
+        outputs = list(self._model._outputs(rows))
+        for strongest in np.argsort(-np.abs(values), axis=0, stable=True)[: self._n_reasons]:
+            sizes = values[strongest, np.arange(len(rows))]
+            has_no_effect = sizes == 0
+            outputs += [names.take(pa.array(strongest, mask=has_no_effect)), pa.array(sizes, mask=has_no_effect)]
+        return outputs
+
+
+def explained_class(model: Any, pos_label: Any) -> int | None:
+    """Return the position of the one class to explain, which is 0 for any other model, or None among several."""
+    if not isinstance(model, Classifier):
+        if pos_label is not None:
+            raise DmlxError(f"pos_label names a class, but a {type(model).__name__} is no classifier.")
+        return 0
+    if pos_label is not None:
+        return positive_class(model.labels_, pos_label)
+    return 1 if len(model.labels_) == 2 else None
