@@ -112,7 +112,7 @@ class TextVocabulary:
 def _count_cells(rows: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the distinct pairs of a row and a term in ascending order, and how often each occurs."""
     n_bits = int(terms.max(initial=0)).bit_length()
-    kind = np.int32 if int(rows.max(initial=0)) << n_bits < 2**31 else np.int64  # the narrower sorts twice as fast
+    kind: Any = np.int32 if int(rows.max(initial=0)) << n_bits < 2**31 else np.int64  # int32 sorts faster
     cells, counts = np.unique(rows.astype(kind, copy=False) << n_bits | terms, return_counts=True)
     return cells >> n_bits, cells & (2**n_bits - 1), counts
 
