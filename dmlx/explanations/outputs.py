@@ -1,13 +1,17 @@
 """Explanations as a table's columns. Each class here stands in for its model in `prediction_table`."""
 
+import math
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from dmlx import engine
 from dmlx.errors import DmlxError
 from dmlx.explanations.explainers import explainer_of
 from dmlx.explanations.origins import Origins
+from dmlx.explanations.tree_shap import TILE_ROWS
 from dmlx.metrics.measure import positive_class
 from dmlx.models.base import Classifier
 from dmlx.models.preprocessing.base import Fields
@@ -36,11 +40,12 @@ class Explained:
         self._explainer = explainer_of(self._model, origins)
         self._n_classes = len(self._model.labels_) if isinstance(self._model, Classifier) else 1
         self._output = explained_class(self._model, pos_label)
+        self._team = engine.thread_team()  # even the rows of one source batch can take minutes
+        self.seconds_per_row = self._explainer.seconds_per_row  # roughly, on one core
 
-    @property
-    def seconds_per_row(self) -> float:
-        """A rough estimate of the time that one core takes to explain a row."""
-        return self._explainer.seconds_per_row
+    def __getstate__(self) -> dict[str, Any]:
+        """A cluster may have started since this was made, and its workers' threads are for tasks."""
+        return vars(self) | {"_team": engine.ThreadTeam()}
 
     def frozen_copy(self) -> Self:
         return self
@@ -67,12 +72,23 @@ class Explained:
             outputs = np.full(len(rows), self._output or 0)
         bases = np.empty(len(rows))
         values = np.empty((len(self._columns), len(rows)))
-        step = min(_MAX_ROWS_AT_ONCE, 1 + _CELLS_AT_ONCE // (len(self.input_columns) * self._n_classes))
+
+        def fill(positions: np.ndarray, output: int) -> None:
+            bases[positions], values[:, positions] = self._explainer(rows.take(positions), output)
+
+        step = self._rows_per_job(len(rows))
+        jobs = []
         for output in np.unique(outputs).tolist():
             positions = np.flatnonzero(outputs == output)
-            for some in np.split(positions, range(step, len(positions), step)):
-                bases[some], values[:, some] = self._explainer(rows.take(some), output)
+            jobs += [partial(fill, positions[start : start + step], output) for start in range(0, len(positions), step)]
+        self._team.run(jobs)
         return outputs, bases, values
+
+    def _rows_per_job(self, n_rows: int) -> int:
+        """Return a whole number of tiles, which keeps the threads busy and bounds the memory of each."""
+        for_threads = n_rows / self._team.n_jobs_for(n_rows * self.seconds_per_row)
+        for_memory = _CELLS_AT_ONCE / (len(self.input_columns) * self._n_classes)
+        return TILE_ROWS * max(1, math.ceil(min(for_threads, for_memory, _MAX_ROWS_AT_ONCE) / TILE_ROWS))
 
 
 class WithReasons(Explained):
