@@ -248,7 +248,7 @@ def load_dataset(
     weighted = inputs
     classes = None
     if class_weight is not None:
-        weighted, classes = _with_class_weights(inputs, class_weight)
+        weighted, classes = with_class_weights(inputs, class_weight)
     profiles = load_roles(weighted, target_use, uses, bins, keeps_sketches)
     target = profiles.columns[-1] if target_use else None
     if classes is None and target and target.levels:
@@ -310,7 +310,7 @@ def named_features(entries: Sequence[str | int] | None, names: list[str], parame
     return [str(entry) if isinstance(entry, str) else names[entry] for entry in entries]
 
 
-def _with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) -> tuple[Inputs, pa.Array]:
+def with_class_weights(inputs: Inputs, class_weight: str | dict[Any, float]) -> tuple[Inputs, pa.Array]:
     """Fold class weights into the weight column, so that nothing later needs to know of them."""
     assert inputs.target is not None
     levels = load_roles(inputs, "classes").columns[0].levels

@@ -16,6 +16,7 @@ from dmlx import engine
 from dmlx.data import sketch as sketches
 from dmlx.data.column_profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, ColumnProfile, Levels, TooManyLevelsError, Use
 from dmlx.data.columns import Column, holds, unusable
+from dmlx.data.edges import choose_edges
 from dmlx.data.identity import distinct_values, hashes_of, standard_numbers
 from dmlx.data.matrix_source import packed_among, special_fields
 from dmlx.data.plan import Block
@@ -36,6 +37,7 @@ __all__ = [
     "Use",
     "Weights",
     "default_use",
+    "edges_of",
     "profile",
 ]
 
@@ -74,6 +76,13 @@ def profile(
 
     with collection_paused() if len(uses) > _MANY_COLUMNS else nullcontext():
         return table.memo.keep(key, compute)
+
+
+def edges_of(feature: ColumnProfile, max_bins: int) -> np.ndarray:
+    """Return the edges between the bins of a column. A profile that has edges must have been made for `max_bins`."""
+    if feature.sketch is not None:
+        return choose_edges(sketches.Sketches.of(feature.sketch), feature.column.is_integer, max_bins).values
+    return np.empty(0) if feature.edges is None else feature.edges
 
 
 def _profile(table: Table, uses: dict[str, Use], weight: str | None, binning: Binning, max_levels: int) -> Profile:

@@ -141,7 +141,7 @@ class Tuning:
     # Pipeline files and export
     survey_sample_rows: int = 20_000  # in which init and check look for ids and leaks; this can change their advice
     max_cells_without_cluster: int = 2**25  # `dmlx predict` on a larger table starts a local cluster
-    max_seconds_without_cluster: float = 10.0  # on one core; `dmlx run` starts a local cluster for a longer run
+    max_seconds_without_cluster: float = 3.0  # on one core; `dmlx run` starts a local cluster for a longer run
     max_onnx_bytes: int = 2 * 10**9  # the limit of ONNX's file format
 
     @contextmanager

@@ -169,7 +169,7 @@ INT96 = {"use_deprecated_int96_timestamps": True, "store_schema": False}
         (AGES, AGES.astype(np.uint64), {}),
         (AGES / 4, (AGES / 4).astype(np.float16), {}),
         (MOMENTS, MOMENTS.astype("datetime64[D]"), {}),
-        (MOMENTS, pa.array(MOMENTS).cast(pa.timestamp("ms", "Asia/Tokyo")), {}),
+        (MOMENTS, pa.array(MOMENTS).cast(pa.timestamp("ms", "UTC")), {}),  # another zone has other hours
         (MOMENTS, MOMENTS, INT96),
         (pa.array(AGES * 10**6, pa.time64("us")), pa.array(AGES.astype(np.int32) * 1000, pa.time32("ms")), {}),
         (pa.array(AGES * 10**9, pa.duration("ns")), pa.array(AGES, pa.duration("s")), {}),

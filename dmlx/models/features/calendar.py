@@ -1,10 +1,9 @@
 """The hour, weekday, day and month of a time column, in its own time zone.
 
-One pass sums the target by each part of each time column. A part is kept if the target plainly depends on it, or if the
-table has so many rows that a useless part would cost nothing. Trees get a number, and linear models a category.
+Trees get each part as a number, and linear models as a category. `times` chooses the parts.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
@@ -12,15 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dmlx import engine
 from dmlx.data.columns import Column, holds
-from dmlx.data.dataset import Inputs, Roles, load_roles
-from dmlx.data.plan import Block
 from dmlx.data.records import has_form, stored
 from dmlx.errors import DmlxError
-from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, LevelSums
 from dmlx.models.features.generated import Generator, SourceValues, number_field
-from dmlx.models.features.request import Addition, FeatureRequest
 
 Part = Literal["hour", "weekday", "day", "month"]
 
@@ -31,8 +25,6 @@ MAX_SECONDS = 2.0**52  # later and earlier times count as missing
 THURSDAY = 3  # 1970-01-01
 CYCLE_DAYS = 146_097  # in 400 years, after which the calendar repeats
 
-_MAX_LEVELS = 32
-_SIGNIFICANCE = 0.01
 _ZONE_YEARS = ("1900-01-01", "2100-01-01")  # outside them, a zone keeps the nearest offset
 
 
@@ -87,31 +79,8 @@ def by_day_of_cycle(part: Part) -> np.ndarray:
     return (1 + (months % 12 if part == "month" else np.arange(CYCLE_DAYS) - starts[months])).astype(np.uint8)
 
 
-def add_calendar_parts(inputs: Inputs, fields: list[pa.Field], request: FeatureRequest) -> Addition:
-    """Add the useful parts of the time columns among `fields`."""
-    table = inputs.table
-    times = [field for field in fields if field.name not in request.categorical]
-    candidates = [parts for field in times if (parts := _all_parts(field, request)) is not None]
-    if not candidates:
-        return Addition([], table, {})
-    roles = request.roles(inputs)
-    centre = load_roles(inputs, request.target_use).columns[0].moments.mean
-    needs = [*(parts.sources[0].name for parts in candidates), *inputs.role_columns]
-    summing = engine.Reduction("calendar-sums", _sum_by_parts, engine.add)
-    sums = iter(table.blocks(needs).aggregate(summing, candidates, roles, centre))
-    generators: list[Generator] = []
-    for candidate in candidates:
-        useful = [part for part in candidate.parts if _is_useful(next(sums), request)]
-        names = [table.unused_name(f"{candidate.sources[0].name} ({part})") for part in useful]
-        if useful:
-            generators.append(replace(candidate, names=names, parts=useful))
-            table = generators[-1].add_to_table(table)
-    return Addition(generators, table, {})
-
-
-def _all_parts(field: pa.Field, request: FeatureRequest) -> CalendarParts | None:
+def all_parts(field: pa.Field, is_linear: bool) -> CalendarParts | None:
     """Return every part that the column has. Trees can cut a time of day as it is."""
-    is_linear = request.family == "linear"
     if holds(field.type) == "timestamps":
         parts = PARTS[1:] if pa.types.is_date(field.type) else PARTS
     elif holds(field.type) == "times of day" and is_linear:
@@ -142,20 +111,3 @@ def _zone_rules(zone: str | None) -> tuple[np.ndarray, np.ndarray]:
         trial = np.minimum(last_unchanged + step, days[changed + 1])
         last_unchanged = np.where(offsets_at(trial) == daily[changed], trial, last_unchanged)
     return last_unchanged + 1.0, np.append(daily[0], daily[changed + 1]).astype(np.float64)
-
-
-def _sum_by_parts(block: Block, candidates: list[CalendarParts], roles: Roles, centre: float) -> tuple[LevelSums, ...]:
-    return tuple(
-        LevelSums.of(block, roles, np.nan_to_num(values, nan=-1).astype(np.intp), _MAX_LEVELS, centre)
-        for candidate in candidates
-        for values in candidate.values(candidate.read(block.rows)).T
-    )
-
-
-def _is_useful(sums: LevelSums, request: FeatureRequest) -> bool:
-    has_classes = request.target_use == "classes"
-    weights = sums.level_weights(has_classes)
-    n_levels = np.count_nonzero(weights)
-    # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
-    is_free = request.family != "trees" and weights.sum() >= ROWS_PER_FREE_LEVEL * n_levels
-    return n_levels > 1 and (is_free or sums.p_value(has_classes) < _SIGNIFICANCE)

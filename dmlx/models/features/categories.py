@@ -19,23 +19,20 @@ from dmlx.data.identity import label_texts
 from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, ColumnProfile, Use, Weights, default_use, profile
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
-from dmlx.models.features.category_sample import CategorySample, Combination, sample_rows
+from dmlx.models.features.category_sample import MAX_CONDITIONS, CategorySample, Combination, sample_rows
 from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, out_of_fold_p_value
-from dmlx.models.features.fold_sums import MAX_KEPT_LEVELS, FoldSums, Outputs, sum_by_fold
+from dmlx.models.features.fold_sums import MAX_KEPT_LEVELS, FoldSums, Outputs, outputs_for, sum_by_fold
 from dmlx.models.features.generated import Kind
 from dmlx.models.features.inner_folds import InnerFolds, with_inner_folds
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.target_statistics import CategoryStatistics, smoothing_of, statistics_of
-from dmlx.sampling.streams import stream_key, uniforms
 
 _FEW_LEVELS = 32  # A column of no more is always read as it is.
 _MANY_LEVELS = 256  # A tree's column of more gets statistics on any number of rows.
 _N_FOLDS = 5
 _N_FOLDS_IN_TIME = 8
-_MAX_OUTPUTS = 10
 _MAX_TREE_LEVELS = 65_535
 _SIGNIFICANCE = 0.002
-_MAX_CONDITIONS = 32  # ordered columns that a conditional test takes into account
 _MAX_CELLS = 2**23  # levels times features, which the single columns share. The combinations share half as many.
 _MIN_KEPT_LEVELS = 2**16
 _ROWS_PER_RAW_LEVEL = 4  # With fewer rows, or with more levels than the next limit, statistics replace a column.
@@ -62,7 +59,7 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     if not names or len(inputs.table) <= _FEW_LEVELS:
         return unchanged
     weights = load_roles(inputs, request.target_use).weights
-    outputs = _outputs(inputs, request)
+    outputs = outputs_for(inputs, request)
     table, folds = with_inner_folds(inputs, _N_FOLDS_IN_TIME if inputs.in_time else _N_FOLDS, request.seed)
     draw = partial(sample_rows, table, len(names), inputs.weight, request.seed)
     rows = draw([*names, *inputs.role_columns, folds.column])
@@ -136,25 +133,6 @@ def _sums_of(
     return columns, dict(zip(wanted, sums, strict=True))
 
 
-def _outputs(inputs: Inputs, request: FeatureRequest) -> Outputs:
-    """Return outputs of mean 0 and variance 1. Many classes each get some random numbers, which bounds the cost."""
-    roles = request.roles(inputs)
-    target = load_roles(inputs, request.target_use).columns[0]
-    if target.levels is None:
-        deviation = target.moments.variance**0.5
-        if not 0 < deviation < np.inf:  # the squares of huge or tiny targets are out of range
-            deviation = (target.moments.high / 4 - target.moments.low / 4) or 1.0
-        return Outputs(roles, None, target.moments.mean, deviation)
-    shares = target.levels.weight / target.levels.weight.sum()
-    if len(shares) > _MAX_OUTPUTS:
-        by_class = uniforms(stream_key(request.seed, "class codes"), 0, len(shares) * _MAX_OUTPUTS)
-        by_class = by_class.reshape(-1, _MAX_OUTPUTS)
-    else:
-        by_class = np.eye(len(shares))[:, int(len(shares) == 2) :]
-    centred = by_class - shares @ by_class
-    return Outputs(roles, centred / np.maximum(np.sqrt(shares @ centred**2), 1e-12))
-
-
 def _max_levels(n_cells: int, n_features: int) -> int:
     return min(MAX_KEPT_LEVELS, max(_MIN_KEPT_LEVELS, n_cells // max(1, n_features)))
 
@@ -188,7 +166,7 @@ def _has_rare_levels(column: Column, weights: Weights) -> bool:
 def _sampled_numbers(inputs: Inputs, categories: list[str], draw: Callable[[list[str]], pa.Table]) -> list[np.ndarray]:
     """Return the first of the ordered features, in the sampled rows."""
     fields = inputs.table.schema_of([name for name in inputs.feature_names if name not in categories])
-    columns = [Column.of(field) for field in fields if holds(field.type) not in ("text", None)][:_MAX_CONDITIONS]
+    columns = [Column.of(field) for field in fields if holds(field.type) not in ("text", None)][:MAX_CONDITIONS]
     if not columns:
         return []
     rows = draw([*(column.name for column in columns), *inputs.role_columns])

@@ -27,6 +27,8 @@ from dmlx.sampling.streams import stream_key, uniforms
 
 Combination = tuple[str, ...]
 
+MAX_CONDITIONS = 32  # other columns that a conditional test takes into account
+
 _MAX_ROWS = 2**15
 _MAX_CELLS = 2**22
 _MAX_SEARCHED_COLUMNS = 12

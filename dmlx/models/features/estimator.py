@@ -71,7 +71,14 @@ class GeneratingModel(Estimator):
             if both := [name for name in text if name in categorical]:
                 message = f"Column {both[0]!r} is in both text_features and categorical_features."
                 raise ParameterError(message, "text_features")
-        return FeatureRequest(self._family, self._target_use, tuple(categorical), text, params["random_state"] or 0)
+        class_weight = self._class_weight(inputs)
+        class_weight = tuple(class_weight.items()) if isinstance(class_weight, dict) else class_weight
+        seed = params["random_state"] or 0
+        return FeatureRequest(self._family, self._target_use, tuple(categorical), text, seed, class_weight)
+
+    def _class_weight(self, inputs: Inputs) -> Any:
+        """Return the parameter `class_weight` as `load_dataset` takes it."""
+        return getattr(self, "class_weight", None)
 
     def _keep_columns(self, data: Dataset) -> None:
         if (plan := vars(self).pop("_feature_plan", None)) is None:

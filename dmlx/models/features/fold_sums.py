@@ -15,15 +15,19 @@ import pyarrow as pa
 from dmlx import engine
 from dmlx.data.column_profile import heaviest
 from dmlx.data.columns import Column
-from dmlx.data.dataset import Roles
+from dmlx.data.dataset import Inputs, Roles, load_roles
 from dmlx.data.plain_rows import UNSEEN_CODE
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.models.features.inner_folds import InnerFolds
+from dmlx.models.features.request import FeatureRequest
+from dmlx.sampling.streams import stream_key, uniforms
 
 KEY_MODULUS = 2**40 - 87  # a prime. Combinations with more possible values than this share keys, very rarely.
 NO_KEY = -1
 MAX_KEPT_LEVELS = 2**22
+
+_MAX_OUTPUTS = 10
 
 
 class Outputs(NamedTuple):
@@ -48,6 +52,25 @@ class Outputs(NamedTuple):
             return weights, self.by_class.T.take(targets, axis=1)
         standardised = (np.where(weights > 0, targets, self.centre) - self.centre) / self.scale
         return weights, np.array([standardised**power for power in range(1, self.n_powers + 1)])
+
+
+def outputs_for(inputs: Inputs, request: FeatureRequest) -> Outputs:
+    """Return outputs of mean 0 and variance 1. Many classes each get some random numbers, which bounds the cost."""
+    roles = request.roles(inputs)
+    target = load_roles(inputs, request.target_use).columns[0]
+    if target.levels is None:
+        deviation = target.moments.variance**0.5
+        if not 0 < deviation < np.inf:  # the squares of huge or tiny targets are out of range
+            deviation = (target.moments.high / 4 - target.moments.low / 4) or 1.0
+        return Outputs(roles, None, target.moments.mean, deviation)
+    shares = target.levels.weight / target.levels.weight.sum()
+    if len(shares) > _MAX_OUTPUTS:
+        by_class = uniforms(stream_key(request.seed, "class codes"), 0, len(shares) * _MAX_OUTPUTS)
+        by_class = by_class.reshape(-1, _MAX_OUTPUTS)
+    else:
+        by_class = np.eye(len(shares))[:, int(len(shares) == 2) :]
+    centred = by_class - shares @ by_class
+    return Outputs(roles, centred / np.maximum(np.sqrt(shares @ centred**2), 1e-12))
 
 
 class FoldSums(NamedTuple):

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from dmlx.data.columns import Column
-from dmlx.data.dataset import Dataset, Inputs
+from dmlx.data.dataset import Dataset, Inputs, with_class_weights
 from dmlx.data.matrix_source import special_fields
 from dmlx.data.table import Table
-from dmlx.models.features.calendar import add_calendar_parts
 from dmlx.models.features.categories import add_category_statistics
 from dmlx.models.features.generated import GeneratedFeatures, Generator, Kind
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.text import TextTerms, add_text_features
+from dmlx.models.features.times import add_calendar_parts
 
 # Each step gets the training rows, and the user's features that are neither plain numbers nor replaced already.
 _STEPS: list[Callable[[Inputs, list[pa.Field], FeatureRequest], Addition]] = [
@@ -63,7 +63,11 @@ def _plan(inputs: Inputs, candidates: list[str], request: FeatureRequest) -> Fea
     fields = list(inputs.table.schema_of(candidates))
     generators: list[Generator] = []
     replaced: dict[str, tuple[Column, Kind]] = {}
+    role_columns = inputs.role_columns
     inputs = replace(inputs, shared_features=None)
+    if (class_weight := request.class_weight) is not None:
+        inputs, _ = with_class_weights(inputs, class_weight if isinstance(class_weight, str) else dict(class_weight))
+        inputs = replace(inputs, carried=tuple(role_columns))  # so that the sample weights are no feature
     for step in _STEPS:
         addition = step(inputs, [field for field in fields if field.name not in replaced], request)
         generators += addition.generators
@@ -78,7 +82,7 @@ def _plan(inputs: Inputs, candidates: list[str], request: FeatureRequest) -> Fea
     if not features:
         return None
     return FeaturePlan(
-        generators, inputs.table.select([*features, *_carried(generators), *inputs.role_columns]), names, replaced
+        generators, inputs.table.select([*features, *_carried(generators), *role_columns]), names, replaced
     )
 
 

@@ -1,7 +1,7 @@
 """What a model asks of the steps that fit generators, and what each step gives back."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dmlx.data.columns import Column
 from dmlx.data.dataset import Inputs, Roles, TargetUse, load_roles
@@ -20,6 +20,7 @@ class FeatureRequest(NamedTuple):
     categorical: tuple[str, ...]  # the columns that the user declared so
     text: tuple[str, ...] | None  # the same, or None to recognise free text from its values
     seed: int
+    class_weight: str | tuple[tuple[Any, float], ...] | None = None  # a mapping is given as its items
 
     def roles(self, inputs: Inputs) -> Roles:
         """Return how a task reads the target and the sample weights. The first call profiles and checks the target."""

@@ -9,10 +9,9 @@ import pyarrow as pa
 
 from dmlx.data.columns import Column
 from dmlx.data.dataset import BINS
-from dmlx.data.edges import Edges, choose_edges
+from dmlx.data.edges import Edges
 from dmlx.data.matrices import MatrixReader
-from dmlx.data.profile import ColumnProfile
-from dmlx.data.sketch import Sketches
+from dmlx.data.profile import ColumnProfile, edges_of
 from dmlx.errors import DmlxError
 from dmlx.models.trees.bin_search import SearchTables, SparseBins, search_entries, search_matrix, search_tables
 from dmlx.models.trees.layout import MAX_BINS, MAX_FEATURES, MISSING_BIN, BinLayout, make_layout
@@ -152,10 +151,4 @@ def fit_binner(features: Sequence[ColumnProfile], max_bins: int, max_features: i
                 f"Column {column.name!r} has {len(column.levels):,} categories, and trees take at most {MAX_BINS:,}. "
                 "Use trees that generate features, put a TargetEncoder first, or leave the column out."
             )
-    return Binner([feature.column for feature in features], [_edges(feature, max_bins) for feature in features])
-
-
-def _edges(feature: ColumnProfile, max_bins: int) -> np.ndarray:
-    if feature.sketch is not None:
-        return choose_edges(Sketches.of(feature.sketch), feature.column.is_integer, max_bins).values
-    return np.empty(0) if feature.edges is None else feature.edges
+    return Binner([feature.column for feature in features], [edges_of(feature, max_bins) for feature in features])

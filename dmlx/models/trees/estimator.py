@@ -92,10 +92,6 @@ class BinnedModel(GeneratingModel):
         )
         return narrow_weight_gaps(data, inputs, self.max_bins)
 
-    def _class_weight(self, inputs: Inputs) -> Any:
-        """Return the parameter `class_weight` as `load_dataset` takes it."""
-        return getattr(self, "class_weight", None)
-
     def _size_limits(self) -> tuple[int, int]:
         """Return the limits on the depth and on the leaves."""
         max_depth = min(self.max_depth or _UNLIMITED, _UNLIMITED)

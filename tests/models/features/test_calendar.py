@@ -77,6 +77,16 @@ def test_every_way_to_predict_agrees(model, tmp_path):
             assert getattr(model, importances).argsort().tolist() == [2, 1, 0]
 
 
+def test_trees_leave_out_a_random_time_and_a_hidden_effect_is_found():
+    rows = events()
+    noise = dmlx.DecisionTreeRegressor().fit(rows.assign(when=events(seed=5)["when"]), "y")
+    np.testing.assert_array_equal(
+        noise.predict(rows), dmlx.DecisionTreeRegressor().fit(rows.iloc[:, 1:], "y").predict(rows)
+    )
+    hidden = rows.assign(y=100 * rows["x"] + (rows["when"].dt.hour == 17))
+    assert "when (hour)=17" in dmlx.LinearRegression().fit(hidden, "y").term_names_
+
+
 def test_linear_members_of_an_ensemble_generate_features():
     assert dmlx.BaggingRegressor(dmlx.LinearRegression(), 2).fit(events(), "y").score(events(seed=1), "y") > 0.99
 
