@@ -40,7 +40,8 @@ _fill_docstring = fill_docstring(
     halving_attributes="""
         n_resources_, n_candidates_ : list of int
             The resource and the number of candidates in each round. `cv_results_` has an entry for each candidate in
-            each round, with `iter` and `n_resources`, and ranks later rounds first.
+            each round, with `iter` and `n_resources`, and ranks later rounds first. Only the last round has
+            intervals.
         n_remaining_candidates_ : int
             The number of candidates that another round would have had.
         min_resources_, max_resources_ : int
@@ -120,8 +121,9 @@ class _HalvingSearch(Search):
         for number, amount in enumerate(amounts):
             share = amount / len(validation.inputs.table) if self.resource == _ROWS else 1.0
             remaining = [params | ({} if self.resource == _ROWS else {self.resource: amount}) for params in remaining]
+            is_last = number == n_rounds - 1
             with engine.span(f"round {number + 1}"):
-                results = self._try(remaining, scorer, validation, share)
+                results = self._try(remaining, scorer if is_last else scorer.without_intervals(), validation, share)
             tried += remaining
             outcomes += results
             sizes.append(len(remaining))

@@ -307,7 +307,7 @@ class Search(Estimator):
             message = f"{len(failures)} of {len(settings)} candidates failed, and are ranked last.\n"
             warnings.warn(message + "\n".join(failures[:_MAX_LISTED]), FitFailedWarning, stacklevel=5)
         metric = self._ranking_name(scored[0])
-        results = cv_results(settings, outcomes, scored[0], metric, rounds)
+        results = cv_results(settings, outcomes, scored[-1], metric, rounds)
         best = int(np.argmin(results["rank_test_score"]))
         score = float(results["mean_test_score"][best])
         if not np.isfinite(score):

@@ -19,7 +19,7 @@ def cv_results(
     for name in dict.fromkeys(name for params in settings for name in params):
         results[f"param_{name}"] = np.fromiter((params.get(name) for params in settings), object)
     undefined = {name: values * np.nan for name, values in _statistics(like).items()}
-    statistics = [_statistics(outcome.test) if outcome.test else undefined for outcome in outcomes]
+    statistics = [undefined | (_statistics(outcome.test) if outcome.test else {}) for outcome in outcomes]
     for suffix, metric in [("score", ranked_by), *zip(like.names, like.names, strict=True)]:
         position = like.names.index(metric)
         columns = {name: np.array([candidate[name][position] for candidate in statistics]) for name in undefined}

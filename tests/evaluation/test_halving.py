@@ -41,6 +41,11 @@ def test_the_last_round_scores_as_a_plain_search_does():
     assert halving.cv_results_["mean_test_score"][0] != pytest.approx(plain.cv_results_["mean_test_score"][0])
 
 
+def test_only_the_last_round_has_intervals():
+    summary = dmlx.HalvingGridSearchCV(dmlx.LinearRegression(), {"alpha": ALPHAS[:3]}, cv=2).fit(X, Y).summary
+    assert (summary["low"] < summary["r2"]).tolist() == [True, False, False, False]
+
+
 def test_a_parameter_can_be_the_resource():
     depths = {"min_samples_leaf": [1, 100, 200]}
     search = dmlx.HalvingRandomSearchCV(dmlx.DecisionTreeRegressor(), depths, resource="max_depth", **QUICK)
