@@ -295,8 +295,9 @@ class HalvingRandomSearchCV(_HalvingSearch):
     def _first_round(self, settings: list[dict[str, Any]], least: int, most: int) -> list[dict[str, Any]]:
         if self.n_candidates != "exhaust":
             return settings
-        # A small table allows only one round, which should still have something to choose from.
-        return self._draw(min(max(most // least, math.ceil(self.factor)), candidates.MAX_CANDIDATES))
+        # A small table allows only one or two rounds, which by default should still have enough to choose from.
+        fewest = math.ceil(self.factor**2) if self.min_resources == "auto" else 1
+        return self._draw(min(max(most // least, fewest), candidates.MAX_CANDIDATES))
 
     def _draw(self, n_draws: int) -> list[dict[str, Any]]:
         return candidates.from_distributions(self.estimator, self.param_distributions, n_draws, self.random_state)
