@@ -153,7 +153,7 @@ def partial_dependence(
 def _feature_names(model: Any, features: Any, parameter: str) -> list[str]:
     if features is None:
         return model.input_columns
-    entries = [features] if np.isscalar(features) else list(features)
+    entries: list[Any] = [features] if np.isscalar(features) else list(features)
     if not entries or not all(isinstance(entry, str | int | np.integer) for entry in entries):
         message = f"{parameter} must name or number one or more columns, each for a curve of its own, not {features!r}."
         raise ParameterError(message, parameter)

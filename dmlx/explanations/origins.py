@@ -33,7 +33,7 @@ class Origins:
     def of_inputs(cls, names: Sequence[str]) -> Self:
         """Return the origins of a model's own input columns. An embedding is one column."""
         positions: dict[str, int] = {}
-        by_name = {}
+        by_name: dict[str, Origin] = {}
         for name in names:
             column = whole_column(name)
             by_name[name] = (positions.setdefault(column, len(positions)),)
