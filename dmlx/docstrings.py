@@ -32,6 +32,11 @@ _COMMON = {
         categorical_features : list of str or int, optional
             The names or positions of numeric columns whose values are categories, and of texts that are no free text.
         """,
+    "offset": """
+        offset : str or int, optional
+            The name or position of a column that is no feature, and is added to each row's raw score. Under a log link
+            that is ln(exposure). Prediction needs the column too.
+        """,
     "generated_features": """
         text_features : list of str or int, optional
             The names or positions of the columns that hold free text. By default they are recognised from their values.

@@ -23,6 +23,7 @@ ESTIMATORS = {
     **_at("models.ensemble.voting", "VotingClassifier", "VotingRegressor"),
     **_at("models.ensemble.stacking", "StackingClassifier", "StackingRegressor"),
     **_at("models.linear.regression", "LinearRegression"),
+    **_at("models.linear.glm", "GammaRegressor", "PoissonRegressor", "TweedieRegressor"),
     **_at("models.linear.logistic", "LogisticRegression"),
     **_at("models.linear.svm", "LinearSVC"),
     **_at("models.linear.kernel_svm", "KernelSVC"),

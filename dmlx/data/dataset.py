@@ -56,6 +56,7 @@ class Inputs:
     path: Any = None  # what the model shares with earlier fits on these rows; see `Estimator._path_position`
     carried: tuple[str, ...] = ()  # columns that the model reads by itself, and so are not profiled as features
     gap: Length = 0  # in time: what to leave out before rows that are held out
+    offset: str | None = None  # a column that is added to each row's score. A model sets this from its own parameter
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "table", expand_embeddings(self.table, keep=self.role_columns))
@@ -85,7 +86,8 @@ class Inputs:
     @property
     def role_columns(self) -> list[str]:
         """The columns that have a role, each once."""
-        return [name for name in dict.fromkeys((self.target, self.weight, self.groups, self.time)) if name is not None]
+        names = (self.target, self.weight, self.groups, self.time, self.offset)
+        return [name for name in dict.fromkeys(names) if name is not None]
 
     @property
     def feature_names(self) -> list[str]:
@@ -160,10 +162,16 @@ class Roles(NamedTuple):
     time: str | None = None
     gap: Length = 0
     fold: str | None = None  # a column of small whole numbers, by which a fit divides the rows for itself
+    offset: str | None = None
 
     def folds(self, rows: pa.Table) -> np.ndarray | None:
         """Return a copy of the rows' folds as int16, if they have any."""
         return None if self.fold is None else rows[self.fold].to_numpy().astype(np.int16)
+
+    def offsets(self, block: Block) -> np.ndarray:
+        """Return the rows' offsets as float64."""
+        assert self.offset is not None
+        return finite_numbers(block, self.offset, "offset")
 
     def targets(self, block: Block) -> np.ndarray:
         """Return class codes as int32, or float64 values. A class that has only rows of sample weight 0 is -1."""
@@ -201,14 +209,19 @@ class Dataset:
     def column_names(self) -> list[str]:
         """The features, then the columns that have a role or are carried."""
         roles = self.roles
-        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups, roles.fold, *self.carried)
+        with_role = (roles.target, roles.weight, roles.sample_weight, roles.groups, roles.fold, roles.offset)
         features = [BINS] if self.is_binned else [column.name for column in self.columns]
-        return features + [name for name in dict.fromkeys(with_role) if name is not None]
+        return features + [name for name in dict.fromkeys((*with_role, *self.carried)) if name is not None]
 
     @property
     def block_rows(self) -> int:
         """The number of rows in each of `blocks` but the last."""
         return block_rows(block_width(self.table, len(self.column_names), self.stays_sparse))
+
+    def role_blocks(self) -> engine.Blocks:
+        """Return blocks of the target, the weights and the offsets alone."""
+        names = dict.fromkeys((self.roles.target, self.roles.weight, self.roles.offset))
+        return self.table.blocks([name for name in names if name is not None])
 
     def blocks(self, max_blocks: int | None = None, **options: Any) -> engine.Blocks:
         """Return the blocks of the features and of the columns that have a role. `Table.blocks` has the arguments.
@@ -255,7 +268,7 @@ def load_dataset(
         classes = target.levels.values
     roles = Roles(
         inputs.target, classes, weighted.weight, inputs.weight, inputs.groups, inputs.in_time, inputs.time, inputs.gap
-    )
+    )._replace(offset=inputs.offset)
     features = list(inputs.shared_features or profiles.columns[: len(uses)])
     return Dataset(
         weighted.table, roles, features, target, profiles.weights, inputs.is_lazy, inputs.is_binned, stays_sparse

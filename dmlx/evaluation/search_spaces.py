@@ -31,6 +31,7 @@ _BOOSTING: Space = {
 _BAGGING: Space = {"max_samples": [0.3, 0.6, 1.0], "max_features": [0.5, 0.75, 1.0]}
 _ADABOOST: Space = {"learning_rate": [0.03, 0.1, 0.3, 1.0], "n_estimators": [50, 150, 400]}
 _LINEAR_CLASSIFIER: Space = {"C": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0]}
+_GLM: Space = {"alpha": [0.0, 1e-6, 1e-5, 1e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 1.0]}
 _GAMMAS = ["scale", 0.003, 0.03, 0.3, 1.0]
 _NEIGHBORS: Space = {
     "n_neighbors": [1, 3, 5, 10, 20, 50, 100],
@@ -52,6 +53,7 @@ _SPACES: dict[str, Space] = {
     **dict.fromkeys(["KNeighborsClassifier", "KNeighborsRegressor"], _NEIGHBORS),
     **dict.fromkeys(["ItemBasedRecommender", "UserBasedRecommender"], _NEIGHBORHOOD),
     **dict.fromkeys(["LambdaRank", "ListNet", "RankNet"], _RANKING_NETWORK),
+    **dict.fromkeys(["GammaRegressor", "PoissonRegressor", "TweedieRegressor"], _GLM),
     "LinearRegression": {"alpha": [1e-6, 1e-5, 1e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0]},
     "KernelSVC": {"C": [0.1, 1.0, 10.0, 100.0], "gamma": _GAMMAS},
     "KernelRidge": {"alpha": [0.01, 0.1, 1.0, 10.0], "gamma": _GAMMAS},

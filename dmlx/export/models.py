@@ -22,7 +22,6 @@ from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.preprocessing.derive import Derive
 from dmlx.models.preprocessing.target_encoder import TargetEncoder
 from dmlx.models.preprocessing.transformers import OneHotEncoder, SimpleImputer, StandardScaler
-from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.estimator import TreeModel
 
 
@@ -38,11 +37,13 @@ def convert(model: Estimator) -> onnx.ModelProto:
         if step is not final:
             values = derived(graph, step, values) if isinstance(step, Derive) else _transformed(graph, step, values)
     scores = _scores(graph, final, with_generated(graph, final, values))
+    if (position := final._offset_position) is not None:
+        offset = final.columns_[position]
+        scores = graph.op("Add", scores, graph.stack([numbers(graph, offset, tensor_for(offset, values))]))
     if isinstance(final, Classifier):
         _classify(graph, final, scores)
     else:
-        has_log_link = isinstance(final, BoostedModel) and final._loss.has_log_link
-        amounts = graph.op("Exp", scores) if has_log_link else scores
+        amounts = graph.op("Exp", scores) if final._has_log_link else scores
         for name in filter(None, inverse_functions(model)):
             amounts = graph.op("Mul", amounts, amounts) if name == "square" else graph.op("Exp", amounts)
             amounts = graph.op("Sub", amounts, 1.0) if name == "expm1" else amounts

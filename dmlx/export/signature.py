@@ -69,7 +69,7 @@ def exportable(model: Any) -> Estimator:
     if not isinstance(final, Supervised) or not isinstance(final, BinnedModel | LinearModel):
         raise DmlxError(
             f"A {type(final).__name__} cannot be exported to ONNX. Decision trees, random forests, extra trees, "
-            "gradient boosting, LinearRegression, LogisticRegression and LinearSVC can, also at the end of a Pipeline."
+            "gradient boosting, the linear models and LinearSVC can, also at the end of a Pipeline."
         )
     return estimator
 

@@ -1,5 +1,11 @@
 """Exact scores over any number of rows, under scikit-learn's names."""
 
+from dmlx.metrics.deviance_functions import (
+    d2_tweedie_score,
+    mean_gamma_deviance,
+    mean_poisson_deviance,
+    mean_tweedie_deviance,
+)
 from dmlx.metrics.functions import (
     accuracy_score,
     average_precision_score,
@@ -41,6 +47,7 @@ __all__ = [
     "brier_score_loss",
     "calibration_curve",
     "confusion_matrix",
+    "d2_tweedie_score",
     "f1_score",
     "false_positive_rate",
     "inverted_pairs",
@@ -49,9 +56,12 @@ __all__ = [
     "mean_absolute_error",
     "mean_absolute_percentage_error",
     "mean_average_precision",
+    "mean_gamma_deviance",
     "mean_pinball_loss",
+    "mean_poisson_deviance",
     "mean_reciprocal_rank",
     "mean_squared_error",
+    "mean_tweedie_deviance",
     "ndcg_score",
     "precision_at_k",
     "precision_recall_curve",

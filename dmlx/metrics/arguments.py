@@ -293,14 +293,9 @@ def _given_names(outputs: Any, columns: Sequence[Any]) -> list[Any]:
 
 def arguments_for(metric: str) -> type[NumericArguments]:
     """Return the class that reads the predictions for `metric`."""
-    kinds = {
-        "errors": NumericArguments,
-        "squares": NumericArguments,
-        "signed_errors": NumericArguments,
-        "relative_error": NumericArguments,
-        "confusion": LabelArguments,
-        "score_counts": ScoreArguments,
-    }
+    if not metric_named(metric).is_for_classes:
+        return NumericArguments
+    kinds = {"confusion": LabelArguments, "score_counts": ScoreArguments}
     return kinds.get(metric_named(metric).summary, ProbabilityArguments)
 
 

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.metrics import confusion, regression, threshold_curves
+from dmlx.metrics import confusion, deviances, regression, threshold_curves
 from dmlx.metrics.custom import MetricFunction
 from dmlx.metrics.threshold_curves import CurveSummary
+
+DEVIANCE = "deviance"  # the name of a summary, before "@" and a Tweedie power
 
 
 class Scored(NamedTuple):
@@ -72,7 +74,7 @@ class SummarySpec(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """A metric. `summary` is a key of `SUMMARIES`, and `value` turns the finished summary into the score."""
+    """A metric. `summary` is a name for `summary_named`, and `value` turns the finished summary into the score."""
 
     summary: str
     value: Callable[[Any], Any]  # one number or, if `by_class`, one for each class; leading axes are kept
@@ -83,7 +85,7 @@ class Metric(NamedTuple):
 
     @property
     def is_for_classes(self) -> bool:
-        return self.summary not in ("errors", "squares", "signed_errors", "relative_error")
+        return self.summary.partition("@")[0] not in ("errors", "squares", "signed_errors", "relative_error", DEVIANCE)
 
     @property
     def needs_probabilities(self) -> bool:
@@ -144,6 +146,15 @@ def _signed_error_sums(block: Scored, classes: Classes) -> np.ndarray:
     return np.array([part.sum() for part in signed_errors(block)])
 
 
+def deviance_summands(block: Scored, name: str) -> list[np.ndarray]:
+    """Return each row's parts of the summary `name`, such as "deviance@1.5"."""
+    return deviances.deviance_summands(block.truth, block.predicted, block.row_weights, float(name.partition("@")[2]))
+
+
+def _deviance_sums(block: Scored, classes: Classes, name: str) -> np.ndarray:
+    return np.array([part.sum() for part in deviance_summands(block, name)])
+
+
 def _merge_score_counts(
     first: list[threshold_curves.ScoreCounts], second: list[threshold_curves.ScoreCounts]
 ) -> list[threshold_curves.ScoreCounts]:
@@ -157,7 +168,7 @@ def _areas(summaries: list[CurveSummary]) -> threshold_curves.Areas:
     )
 
 
-SUMMARIES = {
+_SUMMARIES = {
     "confusion": SummarySpec(partial(_compared, compare=confusion.outcomes_of), engine.add, confusion.Outcomes._make),
     "matrix": SummarySpec(partial(_compared, compare=confusion.matrix_of), engine.add, np.asarray),
     "score_counts": SummarySpec(_score_counts, _merge_score_counts, _areas),
@@ -171,6 +182,13 @@ SUMMARIES = {
     ),
     **{name: SummarySpec(partial(_loss_sums, name=name), engine.add, np.asarray) for name in ROW_LOSSES},
 }
+
+
+def summary_named(name: str) -> SummarySpec:
+    """Return how to compute the summary that a `Metric` names."""
+    if name.startswith(DEVIANCE):
+        return SummarySpec(partial(_deviance_sums, name=name), engine.add, np.asarray)
+    return _SUMMARIES[name]
 
 
 def _mean_area(areas: threshold_curves.Areas, field: str, weighted: bool) -> np.ndarray:
@@ -195,6 +213,15 @@ def _mean_loss(name: str) -> Metric:
 
 def _pinball_loss(level: float) -> Metric:
     return _loss("signed_errors", lambda sums: (level * sums[..., 1] + (1 - level) * sums[..., 2]) / sums[..., 0])
+
+
+def _mean_deviance(power: float) -> Metric:
+    return _loss(f"{DEVIANCE}@{power}", deviances.mean_deviance) if power else METRICS["mse"]
+
+
+def _explained_deviance(power: float) -> Metric:
+    value = partial(deviances.explained_deviance, power=power)
+    return Metric(f"{DEVIANCE}@{power}", value, bounds=(-math.inf, 1.0)) if power else METRICS["r2"]
 
 
 def _rates() -> dict[str, Metric]:
@@ -236,6 +263,10 @@ METRICS = {
     "r2": Metric("squares", regression.explained_share, bounds=(-math.inf, 1.0)),
     "pinball_loss": _pinball_loss(0.5),
     "mean_pinball_loss": _pinball_loss(0.5),
+    "mean_poisson_deviance": _mean_deviance(1.0),
+    "mean_gamma_deviance": _mean_deviance(2.0),
+    "mean_tweedie_deviance": _mean_deviance(1.5),
+    "d2_tweedie_score": _explained_deviance(1.5),
 }
 # scikit-learn's names for losses.
 METRICS |= {
@@ -246,6 +277,7 @@ METRICS |= {
     "neg_mean_absolute_error": _negated(METRICS["mae"]),
     "neg_mean_absolute_percentage_error": _negated(METRICS["mape"]),
     "neg_mean_pinball_loss": _negated(METRICS["pinball_loss"]),
+    **{f"neg_{name}": _negated(metric) for name, metric in METRICS.items() if name.endswith("_deviance")},
 }
 
 # All that is known of a `MetricFunction`. It has no summary, and `evaluation.custom_scores` computes it.
@@ -267,17 +299,30 @@ def pinball_name(level: float, stem: str = "pinball_loss") -> str:
     return f"{stem}@{float(level) + 0.0!r}"
 
 
+@lru_cache(maxsize=256)
+def _tweedie_metric(name: str) -> Metric | None:
+    """Return the metric for a name with a power, such as "mean_tweedie_deviance@1.2", or None for any other name."""
+    stem, _, text = name.partition("@")
+    if not ("tweedie" in stem and stem in METRICS and _LEVEL.fullmatch(text) and deviances.POWER.accepts(float(text))):
+        return None
+    metric = (_explained_deviance if stem == "d2_tweedie_score" else _mean_deviance)(float(text))
+    return _negated(metric) if stem.startswith("neg_") else metric
+
+
 def is_metric(name: object) -> bool:
     """Return whether `metric_named` knows `name`."""
     return isinstance(name, str) and (
-        isinstance(name, MetricFunction) or name in METRICS or pinball_level(name) is not None
+        isinstance(name, MetricFunction)
+        or name in METRICS
+        or pinball_level(name) is not None
+        or bool(_tweedie_metric(name))
     )
 
 
 def metric_named(name: str) -> Metric:
-    """Return an entry of `METRICS`, or the pinball loss at the level that `name` gives."""
+    """Return an entry of `METRICS`, or one at the level or power that `name` gives."""
     if isinstance(name, MetricFunction):
         return _USERS_FUNCTION
     if (level := pinball_level(name)) is None:
-        return METRICS[name]
+        return _tweedie_metric(name) or METRICS[name]
     return _negated(_pinball_loss(level)) if name.startswith("neg_") else _pinball_loss(level)

@@ -26,7 +26,7 @@ _MAX_THRESHOLDS = 2**20
 
 
 # The descriptions of the parameters that these functions share.
-_with_parameters = fill_docstring(
+with_parameters = fill_docstring(
     y_true="""
         y_true : array-like or str
             The actual values: an array, or the name of a column of `data`.
@@ -71,7 +71,7 @@ _with_parameters = fill_docstring(
 )
 
 
-@_with_parameters
+@with_parameters
 def confusion_matrix(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> pd.DataFrame:
     """Count the rows of each actual and predicted class.
 
@@ -105,7 +105,7 @@ def confusion_frame(matrix: np.ndarray, labels: list[Any], is_weighted: bool) ->
     return pd.DataFrame(counts, pd.Index(labels, name="actual"), pd.Index(labels, name="predicted"))
 
 
-@_with_parameters
+@with_parameters
 def accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the share of the rows whose class is predicted correctly.
 
@@ -130,7 +130,7 @@ def accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data:
     return LabelArguments(y_true, y_pred, sample_weight, data).value("accuracy")
 
 
-@_with_parameters
+@with_parameters
 def balanced_accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the mean of the classes' recalls.
 
@@ -155,7 +155,7 @@ def balanced_accuracy_score(y_true: Any, y_pred: Any, *, sample_weight: Any = No
     return LabelArguments(y_true, y_pred, sample_weight, data).value("balanced_accuracy")
 
 
-@_with_parameters
+@with_parameters
 def matthews_corrcoef(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the correlation between the actual and the predicted class, for any number of classes.
 
@@ -229,7 +229,7 @@ def _rate_function(metric: str, name: str, summary: str, example: str) -> Any:
     >>> dmlx.metrics.{name}([0, 0, 0, 0, 1], [0, 0, 0, 1, 1])
     {example}
     """
-    return _with_parameters(function)
+    return with_parameters(function)
 
 
 precision_score = _rate_function(
@@ -248,7 +248,7 @@ false_positive_rate = _rate_function(
 f1_score = _rate_function("f1", "f1_score", "Return the harmonic mean of precision and recall.", "0.666...")
 
 
-@_with_parameters
+@with_parameters
 def log_loss(
     y_true: Any, y_proba: Any, *, pos_label: Any = None, labels: Any = None, sample_weight: Any = None, data: Any = None
 ) -> float:
@@ -277,7 +277,7 @@ def log_loss(
     return ProbabilityArguments(y_true, y_proba, sample_weight, data, labels).value("log_loss", pos_label)
 
 
-@_with_parameters
+@with_parameters
 def roc_auc_score(
     y_true: Any,
     y_score: Any,
@@ -316,7 +316,7 @@ def roc_auc_score(
     return ScoreArguments(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
 
 
-@_with_parameters
+@with_parameters
 def roc_curve(y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None) -> Roc:
     """Return the ROC curve of two classes, with a point for each distinct score.
 
@@ -346,7 +346,7 @@ def roc_curve(y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight
     return _curve(ScoreArguments(y_true, y_score, sample_weight, data), "roc_curve", pos_label).roc()
 
 
-@_with_parameters
+@with_parameters
 def precision_recall_curve(
     y_true: Any, y_score: Any, *, pos_label: Any = None, sample_weight: Any = None, data: Any = None
 ) -> PrecisionRecall:
@@ -384,7 +384,7 @@ def _curve(scores: ScoreArguments, function: str, pos_label: Any) -> CurvePoints
     return next(iter(measurement.curves.values()))
 
 
-@_with_parameters
+@with_parameters
 def average_precision_score(
     y_true: Any,
     y_score: Any,
@@ -423,7 +423,7 @@ def average_precision_score(
     return ScoreArguments(y_true, y_score, sample_weight, data, labels).value(metric, pos_label)
 
 
-@_with_parameters
+@with_parameters
 def brier_score_loss(
     y_true: Any, y_proba: Any, *, pos_label: Any = None, labels: Any = None, sample_weight: Any = None, data: Any = None
 ) -> float:
@@ -452,7 +452,7 @@ def brier_score_loss(
     return ProbabilityArguments(y_true, y_proba, sample_weight, data, labels).value("brier_score", pos_label)
 
 
-@_with_parameters
+@with_parameters
 def calibration_curve(
     y_true: Any,
     y_prob: Any,
@@ -497,7 +497,7 @@ def calibration_curve(
     return threshold_curves.calibration(probabilities.run(replace(task, extra_sums=extra_sums)).extra_sums)
 
 
-@_with_parameters
+@with_parameters
 def threshold_table(
     y_true: Any,
     y_score: Any,
@@ -552,7 +552,7 @@ def _binary_task(scores: ScoreArguments, function: str, pos_label: Any) -> Scori
     return task
 
 
-@_with_parameters
+@with_parameters
 def mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the mean of the squared errors.
 
@@ -577,7 +577,7 @@ def mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, d
     return NumericArguments(y_true, y_pred, sample_weight, data).value("mse")
 
 
-@_with_parameters
+@with_parameters
 def root_mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the square root of the mean squared error.
 
@@ -602,7 +602,7 @@ def root_mean_squared_error(y_true: Any, y_pred: Any, *, sample_weight: Any = No
     return NumericArguments(y_true, y_pred, sample_weight, data).value("rmse")
 
 
-@_with_parameters
+@with_parameters
 def mean_absolute_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the mean of the absolute errors.
 
@@ -627,7 +627,7 @@ def mean_absolute_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, 
     return NumericArguments(y_true, y_pred, sample_weight, data).value("mae")
 
 
-@_with_parameters
+@with_parameters
 def mean_absolute_percentage_error(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return the mean of the absolute errors, each divided by the size of its target.
 
@@ -652,7 +652,7 @@ def mean_absolute_percentage_error(y_true: Any, y_pred: Any, *, sample_weight: A
     return NumericArguments(y_true, y_pred, sample_weight, data).value("mape")
 
 
-@_with_parameters
+@with_parameters
 def mean_pinball_loss(
     y_true: Any, y_pred: Any, *, alpha: float = 0.5, sample_weight: Any = None, data: Any = None
 ) -> float:
@@ -682,7 +682,7 @@ def mean_pinball_loss(
     return NumericArguments(y_true, y_pred, sample_weight, data).value(pinball_name(alpha))
 
 
-@_with_parameters
+@with_parameters
 def r2_score(y_true: Any, y_pred: Any, *, sample_weight: Any = None, data: Any = None) -> float:
     """Return R², the share of the target's variance that the predictions explain.
 

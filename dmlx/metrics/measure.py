@@ -21,7 +21,7 @@ from dmlx.engine.reduction import Subtree, combine_partition, finish
 from dmlx.engine.sort import range_bounds, sample_positions
 from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import threshold_curves
-from dmlx.metrics.catalogue import METRICS, SUMMARIES, Classes, Scored, counts_of_class, is_metric, metric_named
+from dmlx.metrics.catalogue import METRICS, Classes, Scored, counts_of_class, is_metric, metric_named, summary_named
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.custom import MetricFunction
 from dmlx.metrics.regression import Residuals
@@ -93,7 +93,7 @@ class ScoringTask:
 
     @property
     def summaries(self) -> list[str]:
-        """The keys of `SUMMARIES` that the task needs."""
+        """The names of the summaries that the task needs."""
         return sorted({metric_named(metric).summary for metric in self.metrics} | set(self.extras))
 
     @property
@@ -251,11 +251,13 @@ def _summarise(block: Scored, names: list[str], classes: Classes) -> _Partial:
         weights = np.full(2, float(len(block.truth)))
     else:
         weights = np.array([block.weights.sum(), (block.weights**2).sum()])
-    return weights, {name: SUMMARIES[name].of_block(block, classes) for name in names}
+    return weights, {name: summary_named(name).of_block(block, classes) for name in names}
 
 
 def _merge(first: _Partial, second: _Partial) -> _Partial:
-    return first[0] + second[0], {name: SUMMARIES[name].merge(one, second[1][name]) for name, one in first[1].items()}
+    return first[0] + second[0], {
+        name: summary_named(name).merge(one, second[1][name]) for name, one in first[1].items()
+    }
 
 
 def _summarise_and_sample(
@@ -288,7 +290,7 @@ def _rank_and_finish(total: _Partial, task: ScoringTask) -> Measurement:
 def _finish(total: _Partial, task: ScoringTask) -> Measurement:
     (weight, squares), summaries = total
     labels = [] if task.classes is None else task.classes.to_pylist()
-    finished = {name: SUMMARIES[name].finish(summary) for name, summary in summaries.items()}
+    finished = {name: summary_named(name).finish(summary) for name, summary in summaries.items()}
     if "squares" in finished and weight * weight == squares and not finished["squares"][1]:
         finished["squares"][1] = np.nan  # a single row has no spread, and so no R²
     values = zip(task.outputs, task.values(finished).tolist(), strict=True)

@@ -38,6 +38,12 @@ def holds_out_rows(model: Any) -> bool:
     return any(name == "cv" or (name in switches and value) for name, value in params)
 
 
+def offset_columns(model: Estimator, columns: list[str]) -> list[str]:
+    """Return those of `columns` that `model`, or a model inside it, names as its offset."""
+    offsets = (value for path, value in model.get_params().items() if path.rpartition("__")[2] == "offset")
+    return [offset for offset in offsets if isinstance(offset, str) and offset in columns]
+
+
 class Work(NamedTuple):
     """The size of a fit. A base model is a tree, a round of boosting, or any model that holds no others."""
 

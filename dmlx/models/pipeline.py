@@ -26,8 +26,9 @@ from dmlx.models.base import Classifier, Estimator, Regressor, Supervised
 from dmlx.models.foreign.adapter import ForeignModel, adapted
 from dmlx.models.group_scores import ScoredByUnit, UnitScores
 from dmlx.models.inference import copy_columns, feature_table, per_row, prediction_table
-from dmlx.models.nesting import profile_needs
+from dmlx.models.nesting import offset_columns, profile_needs
 from dmlx.models.preprocessing.base import Fields, Transformer
+from dmlx.models.preprocessing.derive import Derive
 from dmlx.plots.specs import ChartSpec
 
 Steps = list[tuple[str, Any]]
@@ -164,7 +165,10 @@ class Chain(Estimator):
         inputs = replace(inputs, shared_features=None)
         encoded: set[str] = set()
         for _, step in transformers:
-            passthrough = list(dict.fromkeys([*(step.passthrough or ()), *roles, *_id_columns(model)])) or None
+            offsets = [] if isinstance(step, Derive) else offset_columns(model, inputs.table.columns)
+            passthrough = (
+                list(dict.fromkeys([*(step.passthrough or ()), *roles, *_id_columns(model), *offsets])) or None
+            )
             _without_categorical(step, encoded).set_params(passthrough=passthrough)
             table = step.fit_transform_inputs(inputs)
             encoded.update(set(inputs.table.columns) - set(table.columns), step.encoded_columns)

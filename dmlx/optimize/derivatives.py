@@ -8,7 +8,18 @@ import numpy as np
 from dmlx.jit import helper, reordering_helper, subroutine
 from dmlx.optimize.elementary import exp_of_negative
 from dmlx.optimize.lanes import aligned_empty
-from dmlx.optimize.losses import HINGE, HUBER, LOGISTIC, SOFTMAX, SQUARED, SQUARED_HINGE, CompiledLoss, score_loss
+from dmlx.optimize.losses import (
+    HINGE,
+    HUBER,
+    LOGISTIC,
+    SOFTMAX,
+    SQUARED,
+    SQUARED_HINGE,
+    TWEEDIE,
+    CompiledLoss,
+    score_loss,
+    tweedie_loss,
+)
 
 
 class ScoreDerivatives(NamedTuple):
@@ -38,6 +49,11 @@ def fill_derivatives(
         losses[row] = 0.0
     if loss.kind == SOFTMAX:
         _softmax(scores, targets, out)
+    elif loss.kind == TWEEDIE:
+        for row in range(len(losses)):
+            losses[row], out.gradients[0, row], out.hessians[0, row] = tweedie_loss(
+                loss.power, scores[0, row], targets[row]
+            )
     else:
         for score in range(len(scores)):
             positive = score + (len(scores) == 1)

@@ -17,6 +17,7 @@ class Solution(NamedTuple):
     point: np.ndarray
     history: list[float]  # the objective at the start, and after each step
     converged: bool
+    information: Any = None  # an `Information`, if the problem asks for it
 
 
 def is_negligible(gain: float, history: Sequence[float], tol: float, weight_ratio: float = 1.0) -> bool:

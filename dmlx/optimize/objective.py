@@ -13,7 +13,7 @@ import numpy as np
 from dmlx import engine
 from dmlx.optimize.gradients import add_gradient, weighted_squares
 from dmlx.optimize.gram import gram, sampled
-from dmlx.optimize.losses import SOFTMAX, CompiledLoss
+from dmlx.optimize.losses import SOFTMAX, SQUARED, CompiledLoss
 from dmlx.optimize.problem import Design, Problem
 from dmlx.optimize.rows import ProblemRows
 
@@ -52,6 +52,7 @@ class Objective:
     problem: Problem
     rows: engine.Blocks  # of `ProblemRows`
     reports_loss: bool = False
+    gram: np.ndarray | None = None  # of least squares, once a pass has summed its whole Hessian
     _n_passes: int = 0
     _lowest: float = math.inf
 
@@ -61,7 +62,10 @@ class Objective:
     def sums(self, point: np.ndarray, curvature: Curvature) -> ObjectiveValue:
         """Make the pass, and return its sums over the rows, which no penalty has a part in."""
         reduction = engine.Reduction("linear-pass", _block_sums)
-        return self.rows.aggregate(reduction, point, self.problem.design, self.problem.loss, curvature)
+        sums = self.rows.aggregate(reduction, point, self.problem.design, self.problem.loss, curvature)
+        if self.problem.loss.kind == SQUARED and curvature.share == 1 and sums.blocks.size == point.size**2:
+            self.gram = sums.blocks[0]
+        return sums
 
     def with_penalty(self, sums: ObjectiveValue, point: np.ndarray, curvature: Curvature) -> ObjectiveValue:
         """Return the objective, given the `sums` for the same arguments."""

@@ -56,6 +56,7 @@ class Problem:
     is_nearly_collinear: bool = False  # as `qr.screened` found; only the whole Hessian then shows what is left to gain
     # The terms that occur, for each categorical column in which every row has one: they add up to the constant.
     redundant_levels: list[np.ndarray] = field(default_factory=list)
+    wants_information: bool = False  # whether the solution is to come with what its standard errors need
 
     @property
     def n_dense(self) -> int:

@@ -109,8 +109,8 @@ class RowReader:
     def _sparse_encoding(self) -> Encoding:
         return self.encoding.select(self.sparse_columns)
 
-    def weighted_rows(self, block: Block) -> tuple[pa.Table, np.ndarray, np.ndarray]:
-        """Return the rows whose weight is above 0, with their targets and weights as in `ProblemRows`."""
+    def targets_and_weights(self, block: Block) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the solvers' targets, and the weights unless all are 1."""
         targets = self.roles.targets(block)
         if self.roles.classes is None:
             with np.errstate(over="ignore"):  # Huber's loss can take an infinite target
@@ -118,7 +118,11 @@ class RowReader:
                 targets /= self.scale
         else:
             targets = targets.astype(np.float64)
-        weights = self.roles.weights(block)
+        return targets, self.roles.weights(block)
+
+    def weighted_rows(self, block: Block) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+        """Return the rows whose weight is above 0, with their targets and weights as in `ProblemRows`."""
+        targets, weights = self.targets_and_weights(block)
         if weights is None:
             return block.rows, targets, np.empty(0)
         if weights.all():

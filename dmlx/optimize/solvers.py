@@ -15,8 +15,9 @@ from dmlx.engine.caching import Overflow
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.optimize import costs, descent, lbfgs, newton, normal_equations, qr
 from dmlx.optimize.descent import StepSchedule
+from dmlx.optimize.information import with_information
 from dmlx.optimize.line_search import Solution
-from dmlx.optimize.losses import HINGE, HUBER, SQUARED
+from dmlx.optimize.losses import HINGE, HUBER, SQUARED, TWEEDIE
 from dmlx.optimize.objective import HESSIAN, Objective, ObjectiveValue
 from dmlx.optimize.path import SolutionPath
 from dmlx.optimize.preconditioning import PreconditionedObjective
@@ -35,7 +36,8 @@ _MAX_SCREENED_TERMS = 2000  # L-BFGS is chosen for wide tables in order to avoid
 
 # How many passes one Hessian may cost, for "auto" to prefer "direct" or "newton" to "lbfgs". Least squares needs a
 # single Hessian, where L-BFGS needs a cache and some twenty passes. A loss with corners takes L-BFGS hundreds.
-_AUTO_PASSES_PER_HESSIAN = {SQUARED: 28.0, HUBER: 8.0, HINGE: 16.0}
+# A Tweedie loss has no bound on its curvature, and a pass costs more than `costs` assumes.
+_AUTO_PASSES_PER_HESSIAN = {SQUARED: 28.0, HUBER: 8.0, HINGE: 16.0, TWEEDIE: 28.0}
 _AUTO_USUAL_PASSES_PER_HESSIAN = 2.0
 _AUTO_L1_PASSES_PER_HESSIAN = 100.0  # L-BFGS then has only a diagonal preconditioner, and Newton a working set
 _AUTO_ONE_VS_REST_FACTOR = 5.0  # Newton's method solves each class by itself, and L-BFGS all with one memory
@@ -169,16 +171,19 @@ def _solve_rows(
         origin = problem.origin()
         sums = sums or objective.sums(origin, HESSIAN)
         if solution := normal_equations.least_squares(objective, objective.with_penalty(sums, origin, HESSIAN)):
-            return solution, settings, sums
+            objective.gram = sums.blocks[0]
+            return with_information(solution, objective), settings, sums
     if _needs_screening(problem, settings):
         problem = qr.screened(problem, rows)
     if problem.is_nearly_collinear and problem.has_weak_penalty and settings.if_collinear:
         return _solve_rows(rows, problem, settings.if_collinear, start, sums)
     if settings.solver == "direct":
-        return qr.least_squares(problem, rows), settings, sums
+        objective = Objective(problem, rows, gram=None if sums is None else sums.blocks[0])
+        return with_information(qr.least_squares(problem, rows), objective), settings, sums
     minimize = _minimize_hinge if problem.loss.kind == HINGE else _minimize
-    solution = minimize(Objective(problem, rows, reports_loss=True), start, settings)
-    return solution._replace(point=problem.balanced(solution.point)), settings, sums
+    objective = Objective(problem, rows, reports_loss=True)
+    solution = minimize(objective, start, settings)
+    return with_information(solution._replace(point=problem.balanced(solution.point)), objective), settings, sums
 
 
 def _needs_screening(problem: Problem, settings: SolverSettings) -> bool:
@@ -220,7 +225,7 @@ def _minimize_hinge(objective: Objective, start: np.ndarray, settings: SolverSet
         objective.problem = replace(problem, loss=problem.loss._replace(width=width))
         steps_left = settings.max_iter - max(0, len(history) - 1)
         stage_tol = max(settings.tol, width * _HINGE_STAGE_TOL[settings.solver])
-        point, values, converged = _minimize(objective, start, settings._replace(max_iter=steps_left, tol=stage_tol))
+        point, values, converged, _ = _minimize(objective, start, settings._replace(max_iter=steps_left, tol=stage_tol))
         history += values[1:] if history else values
         if not converged or width <= min_width * max(history[-1], 0.01 * problem.weight_ratio):
             return Solution(point, history, converged)

@@ -15,6 +15,7 @@ from dmlx.evaluation.trials import FoldRunner
 from dmlx.metrics.measure import positive_class
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.group_scores import ScoredByUnit
+from dmlx.models.nesting import offset_columns
 from dmlx.models.pipeline import as_estimator
 from dmlx.pipeline.analyses import build_statistics, check_diagnostics
 from dmlx.pipeline.data_section import choose_features
@@ -112,7 +113,7 @@ def _roles_for(file: PipelineFile, model: Estimator) -> dict[str, Any]:
 
 def _columns_for(file: PipelineFile, name: str, model: Estimator, table: Table, usual: list[str]) -> tuple[str, ...]:
     """Return the `usual` columns and those that the model's parameters name, such as a recommender's user."""
-    named = list(getattr(getattr(model, "cv", None), "hidden", ()))
+    named = list(getattr(getattr(model, "cv", None), "hidden", ())) + offset_columns(model, table.columns)
     for key, column in model.get_params().items():
         if key.rpartition("__")[2] in _COLUMN_PARAMETERS:
             with file.blaming("models", name, *key.split("__")):

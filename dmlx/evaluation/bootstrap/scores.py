@@ -14,7 +14,7 @@ from dmlx.evaluation.bootstrap.draws import Draws
 from dmlx.evaluation.bootstrap.rank_statistics import Ranked, resampled_ranks, scan_areas
 from dmlx.evaluation.bootstrap.sums import SummandBlock, Summands, centred_squares, resampled_sums
 from dmlx.metrics import threshold_curves
-from dmlx.metrics.catalogue import ROW_LOSSES, Classes, Scored, metric_named, signed_errors
+from dmlx.metrics.catalogue import DEVIANCE, ROW_LOSSES, Classes, Scored, deviance_summands, metric_named, signed_errors
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.measure import ScoringTask
 from dmlx.metrics.regression import shortfalls_of
@@ -62,6 +62,8 @@ def _summands_of(block: Scored, names: list[str], classes: Classes, thresholds: 
             summands.append(Summands([weights, block.truth], is_anchored=True))
         elif name == "signed_errors":
             summands.append(Summands(signed_errors(block)))
+        elif name.startswith(DEVIANCE):
+            summands.append(Summands(deviance_summands(block, name)))
         else:
             summands.append(Summands([weights * ROW_LOSSES[name](block), weights]))
     return SummandBlock(block.units, summands)

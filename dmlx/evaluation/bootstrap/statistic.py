@@ -339,7 +339,11 @@ class Coefficients(Statistic):
         ]
         inputs = Inputs(table.select([*features, *roles]), self.target, self.weight)
         # Generated features are chosen from the rows, so the resamples would not have the same terms.
-        switches = [key for key in self.model.get_params() if key.rpartition("__")[2] == "generate_features"]
+        switches = [
+            key
+            for key in self.model.get_params()
+            if key.rpartition("__")[2] in ("generate_features", "standard_errors")
+        ]
         fit = partial(_coefficients, clone(self.model).set_params(**dict.fromkeys(switches, False)))
         # The sample comes first, so that what is wrong with the table itself is an error at once.
         sample = fit_replicates(inputs, unit, draws, range(1), fit)
@@ -353,7 +357,7 @@ def _coefficients(model: Estimator, inputs: Inputs, replicate: int) -> dict[str,
         if not replicate:
             raise
         return {}  # a resample may hold a single class, say
-    by_class = fitted.summary
+    by_class = fitted.summary[fitted._score_names]
     suffixes = [f"[{label}]" for label in by_class] if by_class.shape[1] > 1 else [""]
     return {
         f"{term}{end}": value for term, row in by_class.iterrows() for end, value in zip(suffixes, row, strict=True)

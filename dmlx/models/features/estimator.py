@@ -16,6 +16,7 @@ from dmlx.errors import ParameterError
 from dmlx.models.base import Estimator
 from dmlx.models.compiled import compiled
 from dmlx.models.features.generated import GeneratedFeatures, PlainGenerator
+from dmlx.models.features.offset import offset_name, read_offsets, with_offset
 from dmlx.models.features.planning import FeaturePlan, plan_features
 from dmlx.models.features.request import Family, FeatureRequest
 
@@ -43,12 +44,22 @@ class GeneratingModel(Estimator):
     def _feature_inputs(self, inputs: Inputs) -> tuple[Inputs, Any]:
         # The trees of an ensemble share its bins, so they read the columns as they are.
         is_member = inputs.shared_features is not None
-        if not getattr(self, "generate_features", False) or (is_member and self._family == "trees"):
+        generates = getattr(self, "generate_features", False) and not (is_member and self._family == "trees")
+        offset = getattr(self, "offset", None)
+        if not generates and offset is None:
             return super()._feature_inputs(inputs)
         request = self._feature_request(inputs)
-        if (plan := plan_features(inputs, request)) is None:
+        names = inputs.feature_names
+        if offset is not None:
+            offset = offset_name(offset, inputs)
+            if offset in (*request.categorical, *(request.text or ())):
+                raise ParameterError(f"The offset column {offset!r} cannot be a category or a text.", "offset")
+            inputs = with_offset(inputs, offset, self._has_identity_link)
+        plan = plan_features(inputs, request) if generates else None
+        if plan is None and offset is None:
             return super()._feature_inputs(inputs)
-        self._feature_plan = plan
+        plan = plan or FeaturePlan([], inputs.table.select([*inputs.feature_names, *inputs.role_columns]), names, {})
+        self._feature_plan = plan if offset is None else plan.with_offset(offset, names)
         categorical = [name for name in request.categorical if name not in plan.replaced]
         inputs = replace(inputs, table=plan.table, shared_features=None, carried=plan.carried)
         if is_member:  # only a model with shared features may be fitted on a single class
@@ -100,6 +111,30 @@ class GeneratingModel(Estimator):
             return rows
         return self._plain_generator(rows) if isinstance(rows, PlainRows) else self.generated_.add_to_rows(rows)
 
+    @property
+    def _has_log_link(self) -> bool:
+        """Whether a prediction is the exponential of the raw score."""
+        return False
+
+    @property
+    def _has_identity_link(self) -> bool:
+        return self._target_use == "response" and not self._has_log_link
+
+    @property
+    def _offset_position(self) -> int | None:
+        """The position in `columns_` of the column that is added to the raw score, if there is one."""
+        kinds = [] if self._generated is None else self.generated_.kinds
+        return kinds.index("offset") if "offset" in kinds else None
+
+    def _offsets(self, rows: Any) -> np.ndarray:
+        """Return the offsets of Arrow rows or `PlainRows` of the user's columns."""
+        assert self._offset_position is not None
+        return read_offsets(rows, self.columns_, self._offset_position)
+
+    def _plus_offsets(self, scores: np.ndarray, rows: Any) -> np.ndarray:
+        """Return raw `scores`, as (rows, outputs), with any offsets added."""
+        return scores if self._offset_position is None else scores + self._offsets(rows)[:, None]
+
     def _feature_table(self, table: Table) -> Table:
         """Return a lazy table of the user's columns with the model's generated features."""
         return table if self._generated is None else self.generated_.add_to_table(table)
@@ -120,7 +155,7 @@ class GeneratingModel(Estimator):
 
     @property
     def feature_kinds_(self) -> pd.Series:
-        """Whether each feature was used as "ordered", as "categorical" or as free "text"."""
+        """Whether each feature was used as "ordered", as "categorical", as free "text" or as the "offset"."""
         if self._generated is None:
             return super().feature_kinds_
         return pd.Series(self.generated_.kinds, self.input_columns, name="kind")

@@ -14,7 +14,7 @@ from dmlx.data.records import stored
 from dmlx.data.schemas import CATEGORICAL, with_mark
 from dmlx.data.table import Table
 
-Kind = Literal["ordered", "categorical", "text"]
+Kind = Literal["ordered", "categorical", "text", "offset"]
 
 
 class SourceValues(NamedTuple):

@@ -37,6 +37,10 @@ class FeaturePlan(NamedTuple):
         """The text columns that stay in `table` although they are no features, since a linear model reads them."""
         return _carried(self.generators)
 
+    def with_offset(self, name: str, names: list[str]) -> "FeaturePlan":
+        """Return the plan for the user's columns `names`, of which one is the offset."""
+        return self._replace(names=names, replaced=self.replaced | {name: (Column(name, "numbers"), "offset")})
+
     def result(self, data: Dataset) -> tuple[list[Column], GeneratedFeatures]:
         """Return the user's columns and the model's record of its features, once `table` has been profiled."""
         sources = {column.name: column for generator in self.generators for column in generator.sources}
@@ -53,6 +57,7 @@ def plan_features(inputs: Inputs, request: FeatureRequest) -> FeaturePlan | None
     if not special or not (candidates := [name for name in names if name in special]):
         return None
     key = ("features", request, tuple(names), inputs.target, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
+    key += (inputs.offset,)
     # The plan's table must not refer to the memo that holds it, or the rows would be freed only as a cycle.
     (plan,) = inputs.table.memo.keep(key, lambda: (_plan(inputs, candidates, request),))
     return plan

@@ -21,6 +21,7 @@ class FeatureRequest(NamedTuple):
     text: tuple[str, ...] | None  # the same, or None to recognise free text from its values
     seed: int
     class_weight: str | tuple[tuple[Any, float], ...] | None = None  # a mapping is given as its items
+    monotonic: tuple[str, ...] = ()  # the columns with a monotonic constraint, from which nothing may be generated
 
     def roles(self, inputs: Inputs) -> Roles:
         """Return how a task reads the target and the sample weights. The first call profiles and checks the target."""

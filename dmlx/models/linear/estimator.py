@@ -22,7 +22,6 @@ from dmlx.data.encoding import Encoding
 from dmlx.data.records import has_form
 from dmlx.data.tfidf import TextVocabulary
 from dmlx.data.weighting import has_dominant_rows, typical_weight_ratio, with_level_shares
-from dmlx.docstrings import fill_docstring
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.compiled import compiled
@@ -55,107 +54,6 @@ UNSET_L1_RATIO = -0.0
 _TEXT_NANOSECONDS = 5000
 _MAX_LISTED_TERMS = 20
 _MAX_LISTED_CLASSES = 5
-
-fill_linear_docstring = fill_docstring(
-    penalty="""
-        penalty : {"l2", "l1", "elasticnet"} or None, default "l2"
-            The penalty on the coefficients β: ‖β‖² / 2, ‖β‖₁, a mix of both, or none. The intercept has no penalty.
-        """,
-    C="""
-        C : float, default 1.0
-            The weight of the loss against the penalty. Smaller values penalise more, and ``np.inf`` not at all.
-        """,
-    l1_ratio="""
-        l1_ratio : float, optional
-            The L1 share of the penalty, from 0 (ridge) to 1 (lasso). Beside the default `penalty` it alone decides the
-            mix. "elasticnet" without it takes 0.5.
-        """,
-    fit_intercept="""
-        fit_intercept : bool, default True
-            Whether the model has an intercept.
-        """,
-    standardize="""
-        standardize : bool, default True
-            Whether to penalise the coefficients of standardised columns. False gives scikit-learn's objective. Either
-            way, `coef_` is in the columns' own units.
-        """,
-    margin_loss="""
-        loss : {"squared_hinge", "hinge"}, default "squared_hinge"
-            The loss of a row inside the margin. The hinge takes about ten times as many passes.
-        """,
-    solver="""
-        solver : {"auto", "direct", "newton", "lbfgs", "gd", "sgd", "minibatch", "parallel_sgd"}, default "auto"
-            "direct" (for least squares and ridge only), "newton" and "lbfgs" are exact, and "auto" takes the one that
-            is cheapest for the table's shape. "gd" is gradient descent on all the rows. The stochastic solvers take a
-            step for each row, for each batch, or for each row in several replicas at once.
-        """,
-    max_iter="""
-        max_iter : int, optional
-            The most epochs: by default 500 for "newton", 5,000 for "lbfgs", 2,000 for "gd" and otherwise 1,000.
-        """,
-    tol_and_steps="""
-        tol : float, optional
-            The solver stops when an epoch gains less than this share of the objective: by default 1e-10 for "newton",
-            1e-13 for "lbfgs", 1e-6 for "gd" and otherwise 1e-4.
-        learning_rate : {"adaptive", "invscaling", "constant"}, default "adaptive"
-            How the step size of "gd" and the stochastic solvers changes: it is halved when an epoch gains too little,
-            divided by the root of the epoch's number, or kept.
-        eta0 : float, optional
-            Their first step size, on standardised terms. By default it follows from the loss and the table.
-        batch_size : int, default 32
-            The rows in a step of "minibatch".
-        n_replicas : int, default 8
-            The number of replicas that "parallel_sgd" averages. It changes the model, and is the most cores in use.
-        """,
-    kernel_options="""
-        kernel : {"rbf", "poly"}, default "rbf"
-            exp(−gamma ‖x − l‖²) or (gamma x·l + coef0) ** degree, for a row x and a landmark l.
-        degree : int, default 3
-            The degree of the polynomial kernel, at most 20.
-        gamma : {"scale", "auto"} or float, default "scale"
-            The kernel's scale. "scale" is 1 / the terms' total variance, and "auto" 1 / the number of columns.
-        coef0 : float, default 1.0
-            The constant of the polynomial kernel. With 0, as in scikit-learn, the lower powers are left out.
-        n_components : int, default 1000
-            The number of landmarks, at most 10,000. More approximate better. They are saved with the model.
-        """,
-    kernel_stopping="""
-        max_iter : int, optional
-            The most epochs: by default 500 for "newton", 5,000 for "lbfgs" and 2,000 for "gd".
-        tol : float, optional
-            The solver stops when an epoch gains less than this share of the objective, by default 1e-5.
-        """,
-    kernel_standardize="""
-        standardize : bool, default True
-            Whether to standardise numeric columns before the kernel sees them.
-        """,
-    classes_="""
-        classes_ : ndarray of shape (n_classes,)
-            The sorted classes.
-        """,
-    class_coefficients="""
-        coef_ : ndarray of shape (1, n_terms) or (n_classes, n_terms)
-            The coefficients, in the columns' own units. With two classes there is one row, for the second class.
-        intercept_ : ndarray of shape (1,) or (n_classes,)
-            The intercepts.
-        """,
-    terms="""
-        term_names_ : ndarray of shape (n_terms,)
-            What each coefficient multiplies: a numeric column, a level of a categorical one, or words of a text.
-        summary : DataFrame
-            The intercept and the coefficients, by term.
-        """,
-    solver_record="""
-        solver_ : str
-            The solver that was used.
-        history_ : ndarray of shape ``(n_iter_,)``
-            The objective after each epoch, as a mean over the rows.
-        n_iter_ : int
-            The number of epochs.
-        converged_ : bool
-            Whether the solver met `tol`. If not, `fit` gave a `ConvergenceWarning`.
-        """,
-)
 
 
 def warn_unless_converged(model: Estimator, solution: Solution, max_iter: int, steps: str) -> None:
@@ -327,8 +225,16 @@ class LinearModel(SolverModel):
         problem = plan.problem(data, loss, strength * l1_share, strength * l2_share, self.standardize)
         self._settings(problem, data)  # refuses what is too large, before any further pass
         weight_ratio = self._profile_weights(data)
-        redundant = _redundant_levels(self.encoding_) if self.fit_intercept and not problem.l1.any() else []
+        redundant = self._complete_levels() if self.fit_intercept and not problem.l1.any() else []
         return replace(problem, weight_ratio=weight_ratio, redundant_levels=redundant), plan
+
+    def _complete_levels(self) -> list[np.ndarray]:
+        """Return the terms that occur, for each category that is never missing. Term 0 is the constant."""
+        encoding = self.encoding_
+        if encoding.missing_shares is None:
+            return []
+        columns = zip(encoding.first_terms, encoding.shares_by_column(), encoding.missing_shares, strict=False)
+        return [1 + first + np.flatnonzero(shares) for first, shares, missing in columns if not missing]
 
     def _settings(self, problem: Problem, data: Dataset) -> SolverSettings:
         n_coefficients = problem.loss.n_scores * problem.n_terms
@@ -388,7 +294,7 @@ class LinearModel(SolverModel):
         for vocabulary in self._texts:
             scores += vocabulary.matrix(rows) @ self.weights_[:, first : first + len(vocabulary)].T
             first += len(vocabulary)
-        return scores
+        return self._plus_offsets(scores, rows)
 
     @property
     def _texts(self) -> list[TextVocabulary]:
@@ -451,21 +357,16 @@ class LinearModel(SolverModel):
         title = "Coefficients"
         if len(shown) < len(strengths):
             title += f" (strongest {len(shown)} of {len(strengths):,})"
-        return [*super().report_items(), Listing(title, self.summary.iloc[[0, *(shown + 1)]].reset_index())]
+        listed = self.summary.iloc[[0, *(shown + 1)]]
+        if "estimate" in listed and len(self.weights_) == 1:
+            listed = listed.drop(columns="coefficient")
+        return [*super().report_items(), Listing(title, listed.reset_index())]
 
     def _check_state(self) -> None:
         shape = (len(self._score_names), 1 + self._n_terms)
         fits = has_form(self.weights_, np.float64, *shape) and has_form(self.intercepts_, np.float64, shape[0])
         if not fits or not self.encoding_.is_sound():
             raise ValueError("the coefficients do not fit the columns")
-
-
-def _redundant_levels(encoding: Encoding) -> list[np.ndarray]:
-    """Return the value of `Problem.redundant_levels`, whose terms begin with the constant."""
-    if encoding.missing_shares is None:
-        return []
-    columns = zip(encoding.first_terms, encoding.shares_by_column(), encoding.missing_shares, strict=False)
-    return [1 + first + np.flatnonzero(shares) for first, shares, missing in columns if not missing]
 
 
 class ScoreClassifier(Classifier):

@@ -8,7 +8,8 @@ import pyarrow as pa
 from dmlx import rules
 from dmlx.data.dataset import Dataset
 from dmlx.models.base import Regressor
-from dmlx.models.linear.estimator import POSITIVE, fill_linear_docstring
+from dmlx.models.linear.docs import fill_linear_docstring
+from dmlx.models.linear.estimator import POSITIVE
 from dmlx.models.linear.nystroem import KernelModel
 from dmlx.models.linear.regression import mean_and_deviation, require_squarable
 from dmlx.optimize.losses import Squared

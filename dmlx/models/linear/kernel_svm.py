@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from dmlx import rules
 from dmlx.data.dataset import Dataset
-from dmlx.models.linear.estimator import INVERSE_PENALTY, fill_linear_docstring
+from dmlx.models.linear.docs import fill_linear_docstring
+from dmlx.models.linear.estimator import INVERSE_PENALTY
 from dmlx.models.linear.nystroem import KernelModel
 from dmlx.models.linear.svm import MARGIN_LOSSES, MarginClassifier
 from dmlx.optimize.losses import Logistic, Loss, Softmax

@@ -10,13 +10,15 @@ from dmlx import rules
 from dmlx.data.dataset import Dataset
 from dmlx.errors import ParameterError
 from dmlx.jit import kernel
-from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier, fill_linear_docstring
+from dmlx.models.linear.docs import fill_linear_docstring
+from dmlx.models.linear.estimator import SOLVER, UNSET_L1_RATIO, LinearClassifier
+from dmlx.models.linear.likelihood import LikelihoodModel
 from dmlx.optimize.derivatives import sum_of
 from dmlx.optimize.losses import Logistic, Softmax
 
 
 @fill_linear_docstring
-class LogisticRegression(LinearClassifier):
+class LogisticRegression(LinearClassifier, LikelihoodModel):
     """Logistic regression, with a softmax for more than two classes.
 
     It minimises C × Σ weight × log loss + penalty. Missing numbers count as their column's mean, and each level of a
@@ -34,6 +36,7 @@ class LogisticRegression(LinearClassifier):
         With two classes, `predict` gives the second where its probability is above this. It can be set after fitting.
     $fit_intercept
     $standardize
+    $standard_errors
     $class_weight
     $categorical_features
     $generated_features
@@ -48,6 +51,7 @@ class LogisticRegression(LinearClassifier):
     $classes_
     $class_coefficients
     $terms
+    $inference
     $solver_record
 
     Examples
@@ -61,11 +65,15 @@ class LogisticRegression(LinearClassifier):
     [[0.5, 0.5]]
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = LinearClassifier._rules | {
-        "threshold": rules.number(0, 1),
-        "solver": SOLVER | rules.one_of("newton-cholesky", "newton-cg", "liblinear", "sag", "saga"),
-        "n_jobs": rules.N_JOBS,
-    }
+    _rules: ClassVar[dict[str, rules.Rule]] = (
+        LikelihoodModel._rules
+        | LinearClassifier._rules
+        | {
+            "threshold": rules.number(0, 1),
+            "solver": SOLVER | rules.one_of("newton-cholesky", "newton-cg", "liblinear", "sag", "saga"),
+            "n_jobs": rules.N_JOBS,
+        }
+    )
     threshold: float
 
     def __init__(
@@ -77,6 +85,7 @@ class LogisticRegression(LinearClassifier):
         threshold: float = 0.5,
         fit_intercept: bool = True,
         standardize: bool = True,
+        standard_errors: bool | str = "auto",
         class_weight: Any = None,
         categorical_features: Any = None,
         text_features: Any = None,

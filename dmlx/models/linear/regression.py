@@ -18,7 +18,10 @@ from dmlx.data.quantiles import middle_values
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Regressor
-from dmlx.models.linear.estimator import POSITIVE, SOLVER, LinearModel, fill_linear_docstring
+from dmlx.models.features.offset import OFFSET
+from dmlx.models.linear.docs import fill_linear_docstring
+from dmlx.models.linear.estimator import POSITIVE, SOLVER
+from dmlx.models.linear.likelihood import LikelihoodModel
 from dmlx.models.linear.terms import TermPlan, problem_blocks
 from dmlx.optimize.gradients import residuals_at
 from dmlx.optimize.losses import Huber, Squared, far_target
@@ -33,8 +36,45 @@ _WIDTH_IN_MEDIANS = 1.345 / 0.6745
 _RESIDUAL_SIZES = 2.0 ** np.arange(-30, 10, 1 / 16)  # the edges of a histogram, in units of the target's scale
 
 
+class LinearRegressor(Regressor, LikelihoodModel):
+    """A linear model that minimises the weighted mean loss + alpha × penalty."""
+
+    _rules: ClassVar[dict[str, rules.Rule]] = LikelihoodModel._rules | {
+        "alpha": rules.number(0),
+        "offset": OFFSET,
+        "n_jobs": rules.N_JOBS,
+    }
+    _strength_parameter = "alpha"
+    alpha: float
+
+    def _fit_least_squares(self, data: Dataset) -> None:
+        problem, plan = self._problem(data, Squared().compiled(), self.alpha)
+        problem, reader = self._with_unit_target(data, problem, plan, *mean_and_deviation(data, self.fit_intercept))
+        self._keep(*self._solve(data, problem, reader), problem, plan, reader)
+
+    def _with_unit_target(
+        self, data: Dataset, problem: Problem, plan: TermPlan, centre: float, scale: float
+    ) -> tuple[Problem, RowReader]:
+        require_squarable(data, scale)
+        reader = RowReader(self.encoding_, data.roles, centre, scale, plan.sparse_columns, plan.texts)
+        return problem.with_target_scale(scale), reader
+
+    def _predict(self, rows: pa.Table) -> np.ndarray:
+        return self._scores(rows)[:, 0]
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """The coefficient of each term, in the columns' own units."""
+        return self._coefficients()[0]
+
+    @property
+    def intercept_(self) -> float:
+        """The raw score where all terms are 0."""
+        return float(self.intercepts_[0])
+
+
 @fill_linear_docstring
-class LinearRegression(Regressor, LinearModel):
+class LinearRegression(LinearRegressor):
     """Linear regression: least squares, ridge, the lasso, the elastic net or Huber's robust regression.
 
     It minimises the weighted mean loss + alpha × penalty, which by default is ordinary least squares. Missing numbers
@@ -54,6 +94,8 @@ class LinearRegression(Regressor, LinearModel):
     $l1_ratio
     $fit_intercept
     $standardize
+    $offset
+    $standard_errors
     $categorical_features
     $generated_features
     $solver
@@ -69,6 +111,7 @@ class LinearRegression(Regressor, LinearModel):
     intercept_ : float
         The intercept.
     $terms
+    $inference
     epsilon_ : float
         Only for Huber's loss: the residual at which it turns linear.
     $solver_record
@@ -81,17 +124,15 @@ class LinearRegression(Regressor, LinearModel):
     ([2.0], 1.0)
     """
 
-    _rules: ClassVar[dict[str, rules.Rule]] = LinearModel._rules | {
+    _rules: ClassVar[dict[str, rules.Rule]] = LinearRegressor._rules | {
         "loss": rules.one_of("squared_error", "huber"),
         "epsilon": POSITIVE | rules.NONE,
-        "alpha": rules.number(0),
         "solver": SOLVER | rules.one_of("svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga"),
-        "n_jobs": rules.N_JOBS,
     }
-    _strength_parameter = "alpha"
+    _has_dispersion = True
+    _uses_t = True
     loss: str
     epsilon: float | None
-    alpha: float
 
     def __init__(
         self,
@@ -103,6 +144,8 @@ class LinearRegression(Regressor, LinearModel):
         l1_ratio: float | None = None,
         fit_intercept: bool = True,
         standardize: bool = True,
+        offset: str | int | None = None,
+        standard_errors: bool | str = "auto",
         categorical_features: Any = None,
         text_features: Any = None,
         generate_features: bool = True,
@@ -126,19 +169,16 @@ class LinearRegression(Regressor, LinearModel):
             raise ParameterError("alpha is the strength of a penalty, but penalty is None.", "alpha")
 
     def _fit(self, data: Dataset) -> None:
-        is_huber = self.loss == "huber"
-        problem, plan = self._problem(data, (Huber() if is_huber else Squared()).compiled(), self.alpha)
-        centre, scale = (_robust_centre_and_scale if is_huber else mean_and_deviation)(data, self.fit_intercept)
-        require_squarable(data, scale)
-        problem = problem.with_target_scale(scale)
-        reader = RowReader(self.encoding_, data.roles, centre, scale, plan.sparse_columns, plan.texts)
-        if is_huber:
-            self._fit_huber(data, problem, plan, reader)
+        if self.loss == "huber":
+            self._fit_huber(data)
         else:
-            self._keep(*self._solve(data, problem, reader), problem, plan, reader)
+            self._fit_least_squares(data)
 
-    def _fit_huber(self, data: Dataset, problem: Problem, plan: TermPlan, reader: RowReader) -> None:
+    def _fit_huber(self, data: Dataset) -> None:
         """Solve once or, without `epsilon`, refit until the width agrees with the median residual."""
+        problem, plan = self._problem(data, Huber().compiled(), self.alpha)
+        centre, scale = _robust_centre_and_scale(data, self.fit_intercept)
+        problem, reader = self._with_unit_target(data, problem, plan, centre, scale)
         width = self.epsilon / reader.scale if self.epsilon else _WIDTH_IN_MEDIANS
         if self.epsilon is None:
             self._path = self._path or SolutionPath()  # each refit starts from the last, on the same cached rows
@@ -159,19 +199,6 @@ class LinearRegression(Regressor, LinearModel):
                 break
             width = next_width
         self._keep(solution, settings, problem, plan, reader)
-
-    def _predict(self, rows: pa.Table) -> np.ndarray:
-        return self._scores(rows)[:, 0]
-
-    @property
-    def coef_(self) -> np.ndarray:
-        """The coefficient of each term, in the columns' own units."""
-        return self._coefficients()[0]
-
-    @property
-    def intercept_(self) -> float:
-        """The prediction where all terms are 0."""
-        return float(self.intercepts_[0])
 
 
 def require_squarable(data: Dataset, scale: float) -> None:

@@ -14,7 +14,8 @@ from dmlx.data.roles import class_codes
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.inference import feature_table
-from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier, fill_linear_docstring
+from dmlx.models.linear.docs import fill_linear_docstring
+from dmlx.models.linear.estimator import LinearClassifier, ScoreClassifier
 from dmlx.optimize.losses import Hinge, SquaredHinge
 
 MARGIN_LOSSES = {"squared_hinge": SquaredHinge(), "hinge": Hinge()}

@@ -115,7 +115,7 @@ def _minimize_with_reranking(rows: engine.Blocks, start: np.ndarray, params: Net
     history: list[float] = []
     while True:
         n_steps = min(_STEPS_PER_RANKING, params.max_iter - len(history[1:]))
-        point, values, converged = lbfgs.minimize(
+        point, values, converged, _ = lbfgs.minimize(
             partial(objective, ranked_by=point),
             point,
             max_iter=n_steps,

@@ -137,7 +137,7 @@ class TableDefaults(NamedTuple):
 
         # λ is added to sums of hessians, which grow with the weights and, under a log link, with the target.
         mean_weight, max_weight = _ordinary_weights(data)
-        row_hessian = mean_weight * (math.exp(loss.baseline(data)[0]) if loss.has_log_link else 1)
+        row_hessian = mean_weight * loss.typical_hessian(data)
         if n_outputs > 1:
             row_hessian *= _MANY_CLASSES_L2_SHARE
         params = {

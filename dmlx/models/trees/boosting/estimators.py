@@ -8,18 +8,21 @@ import pyarrow as pa
 
 from dmlx import rules
 from dmlx.data.dataset import Dataset, Inputs, load_roles
-from dmlx.data.profile import ColumnProfile
-from dmlx.errors import DmlxError
+from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Regressor
+from dmlx.models.features.offset import OFFSET
 from dmlx.models.inference import per_row
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.docs import fill_boosting_docstring
 from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT
-from dmlx.optimize.losses import Absolute, Huber, Logistic, Loss, Poisson, Quantile, Softmax, Squared
+from dmlx.optimize.losses import Absolute, Huber, Logistic, Loss, Quantile, Softmax, Squared, Tweedie
 
 
 class _GradientBoosting(BoostedModel):
-    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {"min_samples_split": MIN_SAMPLES_SPLIT}
+    _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {
+        "min_samples_split": MIN_SAMPLES_SPLIT,
+        "offset": OFFSET,
+    }
 
     @fill_boosting_docstring
     def fit(
@@ -79,6 +82,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
     $vary_trees
     $early_stopping
     $max_bins
+    $offset
     $class_weight
     $categorical_features
     $generated_features
@@ -128,6 +132,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
         validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
+        offset: str | int | None = None,
         class_weight: Any = None,
         categorical_features: Any = None,
         text_features: Any = None,
@@ -139,6 +144,12 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
     @property
     def _loss(self) -> Loss:
         return Logistic() if len(self.labels_) == 2 else Softmax()
+
+    def _load(self, inputs: Inputs) -> Dataset:
+        data = super()._load(inputs)
+        if len(self.labels_) > 2 and data.roles.offset is not None:
+            raise ParameterError(f"offset needs two classes, but there are {len(self.labels_)}.", "offset")
+        return data
 
     def _expected_outputs(self) -> int:
         return 1 if len(self.labels_) == 2 else len(self.labels_)
@@ -189,10 +200,13 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
     Parameters
     ----------
     $n_estimators
-    loss : {"squared_error", "absolute_error", "huber", "quantile", "poisson"}, default "squared_error"
-        The loss to minimise. "poisson" needs targets of at least 0.
+    loss : str, default "squared_error"
+        "squared_error", "absolute_error", "huber" or "quantile". Under a log link: "poisson" for counts, "gamma" for
+        amounts above 0, or "tweedie" for amounts that are often 0.
     alpha : float, default 0.9
         The quantile to predict or, for "huber", that of the absolute residuals at which the loss turns linear.
+    power : float, default 1.5
+        For "tweedie": the power of the mean to which the variance is proportional, from 1 (Poisson) to 2 (Gamma).
     $learning_rate
     $max_depth
     $max_leaf_nodes
@@ -204,6 +218,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
     $vary_trees
     $early_stopping
     $max_bins
+    $offset
     $categorical_features
     $generated_features
     $random_state
@@ -223,12 +238,14 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
     """
 
     _rules: ClassVar[dict[str, rules.Rule]] = _GradientBoosting._rules | {
-        "loss": rules.one_of("squared_error", "absolute_error", "huber", "quantile", "poisson"),
+        "loss": rules.one_of("squared_error", "absolute_error", "huber", "quantile", "poisson", "gamma", "tweedie"),
+        "power": rules.number(1, 2),
         "alpha": rules.number(0, 1, strict=True),
     }
     fit = _GradientBoosting.fit
     loss: str
     alpha: float
+    power: float
 
     def __init__(
         self,
@@ -236,6 +253,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
         *,
         loss: str = "squared_error",
         alpha: float = 0.9,
+        power: float = 1.5,
         learning_rate: float | str = "auto",
         max_depth: int | str | None = "auto",
         max_leaf_nodes: int | None = None,
@@ -250,6 +268,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
         validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
+        offset: str | int | None = None,
         categorical_features: Any = None,
         text_features: Any = None,
         generate_features: bool = True,
@@ -264,26 +283,30 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
             "absolute_error": Absolute(),
             "huber": Huber(alpha=float(self.alpha)),
             "quantile": Quantile(float(self.alpha)),
-            "poisson": Poisson(),
+            "poisson": Tweedie(1.0),
+            "gamma": Tweedie(2.0),
+            "tweedie": Tweedie(float(self.power)),
         }[self.loss]
 
+    @property
+    def _has_log_link(self) -> bool:
+        return self._loss.has_log_link
+
+    def check_params(self) -> None:
+        super().check_params()
+        if self.power != 1.5 and self.loss != "tweedie":
+            raise ParameterError("power needs loss='tweedie'.", "power")
+
     def check_roles(self, inputs: Inputs) -> None:
-        """Check the target and the weights. The Poisson loss also refuses negative targets."""
+        """Check the weights, and that the target is in the loss's domain."""
         super().check_roles(inputs)
-        self._check_target(load_roles(inputs, "response").columns[0])
+        self._loss.check_target(load_roles(inputs, "response").columns[0])
 
     def _load(self, inputs: Inputs) -> Dataset:
         data = super()._load(inputs)
         assert data.target
-        self._check_target(data.target)
+        self._loss.check_target(data.target)
         return data
-
-    def _check_target(self, target: ColumnProfile) -> None:
-        if self.loss == "poisson" and target.moments.low < 0:
-            raise DmlxError(
-                f"The Poisson loss needs targets of at least 0, but the target column {target.column.name!r} "
-                f"holds the negative value {target.moments.low:g}."
-            )
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """Yield the result of `predict` after each round."""

@@ -16,6 +16,7 @@ from dmlx.data.dataset import Dataset, Inputs, load_dataset
 from dmlx.data.inputs import as_table, is_lazy
 from dmlx.data.packed import MAX_SPARSE_COLUMNS
 from dmlx.errors import DmlxError, ParameterError
+from dmlx.models.features.offset import with_offset
 from dmlx.models.inference import feature_rows, feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.bins import SPARSE, ColumnBinner, FeatureTable, describe_features
@@ -235,6 +236,8 @@ class BoostedModel(BinnedModel):
         try:
             table = self._feature_table(feature_table(self, inputs.table, inputs.has_names, inputs.role_columns))
             inputs = replace(inputs, table=table, shared_features=data.features)
+            if (position := self._offset_position) is not None:
+                inputs = with_offset(inputs, self.columns_[position].name, self._has_identity_link)
             self._check_validation(inputs)
             validation = load_dataset(inputs, self._target_use, class_weight=getattr(self, "class_weight", None))
         except DmlxError as error:
@@ -304,7 +307,7 @@ class BoostedModel(BinnedModel):
         return len(self.trees_) // self._trees_per_round
 
     def _raw_scores(self, rows: pa.Table) -> np.ndarray:
-        return self._sum_trees(rows, baseline=self.baseline_)
+        return self._plus_offsets(self._sum_trees(rows, baseline=self.baseline_), rows)
 
     def _staged(self, method: str, from_scores: Callable[[np.ndarray], np.ndarray], X: Any) -> Iterator[Any]:
         """Yield what `method` gives for `X` after each round. `from_scores` computes that from the raw scores.
@@ -326,7 +329,7 @@ class BoostedModel(BinnedModel):
         trees_per_round = self._trees_per_round
         for n_added, _ in enumerate(self._compiled.add_one_by_one(self._feature_rows(rows), scores), 1):
             if n_added % trees_per_round == 0:
-                yield scores.copy()
+                yield self._plus_offsets(scores.copy(), rows)
 
     def _check_state(self) -> None:
         is_flat = self.baseline_.dtype == np.float64 and self.baseline_.shape == (self._expected_outputs(),)

@@ -51,6 +51,9 @@ class ShardState:
         n_rows = shard.columns.n_rows
         self.n_trees = 0
         self.scores = np.repeat(params.baseline[:, None], n_rows, axis=1)  # float64 (outputs, rows)
+        for block, rows in zip(shard.blocks, shard.block_rows, strict=True):
+            if block.offsets is not None:
+                self.scores[0, rows] += block.offsets
         self.normalisers = np.empty(n_rows if params.loss.has_normalisers else 0)  # from the start of the round
         _update_normalisers(shard, self)
 
@@ -85,7 +88,8 @@ def bin_with_targets(
     target = roles.targets(block).astype(np.float64 if roles.classes is None else np.int16)
     weights = roles.weights(block)
     targets = BlockTargets(block.start, target, None if weights is None else weights.copy(), is_held_out)
-    return binner(block.rows), targets._replace(folds=roles.folds(block.rows))
+    offsets = None if roles.offset is None else roles.offsets(block).copy()
+    return binner(block.rows), targets._replace(folds=roles.folds(block.rows), offsets=offsets)
 
 
 def shard_spec(n_rows: int, costs: FitCosts, params: BoostingParams) -> engine.ShardSpec:

@@ -91,6 +91,8 @@ def _rows_of_folds(block: BinnedBlock, is_wanted: np.ndarray, is_held_out: bool,
     rows = np.flatnonzero(is_kept)
     weights = None if targets.weights is None else np.minimum(targets.weights[rows], max_weight)
     kept = BlockTargets(targets.first_row, targets.target[rows], weights, is_held_out)
+    if targets.offsets is not None:
+        kept = kept._replace(offsets=targets.offsets[rows])
     if targets.query_starts is not None and targets.ideal_dcg is not None:
         is_query_kept = is_kept[targets.query_starts[:-1]]
         starts = np.append(0, np.cumsum(np.diff(targets.query_starts)[is_query_kept]))
