@@ -40,6 +40,9 @@ ESTIMATORS = {
     **_at("models.rank.lambdamart", "LambdaMART"),
     **_at("evaluation.search", "GridSearchCV", "RandomizedSearchCV"),
     **_at("evaluation.halving", "HalvingGridSearchCV", "HalvingRandomSearchCV"),
+    **_at("decisions.thresholds", "FixedThresholdClassifier", "TunedThresholdClassifierCV"),
+    **_at("decisions.calibration", "CalibratedClassifierCV"),
+    **_at("decisions.conformal", "ConformalRegressor"),
     **_at("auto.estimators", "AutoClassifier", "AutoRegressor"),
 }
 

@@ -24,7 +24,7 @@ from dmlx.evaluation.bootstrap.statistic import (
     first_moments,
     second_moments,
 )
-from dmlx.metrics.catalogue import METRICS, is_metric, metric_named
+from dmlx.metrics.catalogue import INTERVAL_METRICS, METRICS, is_metric, metric_named
 from dmlx.metrics.ranking_queries import RankMetric
 from dmlx.models.pipeline import as_own
 
@@ -346,6 +346,8 @@ def metric(
     >>> dmlx.bootstrap(rows, dmlx.stats.metric("accuracy", "y", "guess")).estimate
     0.75
     """
+    if isinstance(name, str) and name in INTERVAL_METRICS:
+        raise DmlxError(f"{name!r} is a mean over rows. Derive it from the columns low and high, and use stats.mean.")
     is_ranking = not is_metric(name)
     if is_ranking:
         try:

@@ -146,6 +146,12 @@ def middle_values(table: Table, columns: Sequence[Column], weight: str | None) -
     return {column.name: from_keys(pair, column.is_integer) for column, pair in zip(columns, keys, strict=True)}
 
 
+def lower_quantile(table: Table, name: str, weight: str | None, level: float) -> float:
+    """Return the least value of a column of floats whose cumulative weight reaches `level` of the total."""
+    lower, _ = find_quantiles(level, 1, partial(_sketch_columns, table, [Column(name, "numbers")], weight))
+    return float(from_keys(lower, False)[0])
+
+
 def _middles_of_block(block: Block, reader: MatrixReader) -> np.ndarray:
     """Return both medians of each column of floats, for a table of one block. Sorting puts NaN last."""
     lines = np.sort(reader.dense(block.rows, order="F").T, axis=1)

@@ -23,7 +23,7 @@ from dmlx.evaluation.bootstrap.scores import sorted_scores, summed_scores
 from dmlx.evaluation.bootstrap.sums import MAX_SUMS, SummandBlock, Summands, resampled_sums
 from dmlx.evaluation.custom_scores import function_scores
 from dmlx.metrics import threshold_curves
-from dmlx.metrics.catalogue import PINBALL_LOSSES, Scored, is_metric, metric_named, pinball_name
+from dmlx.metrics.catalogue import INTERVAL_METRICS, PINBALL_LOSSES, Scored, is_metric, metric_named, pinball_name
 from dmlx.metrics.custom import MetricFunction, named_metrics
 from dmlx.metrics.measure import (
     Measurement,
@@ -78,7 +78,7 @@ with_evaluation_parameters = fill_docstring(
         scoring : str, callable, list or dict, optional
             The metrics: names such as "roc_auc", functions ``f(y_true, y_pred)`` or scikit-learn's scorers. By default
             they are accuracy and ROC AUC for a classifier, and RMSE, MAE and R² for a regressor, after the pinball loss
-            if it predicts a quantile.
+            if it predicts a quantile, and before coverage and width if it has intervals.
         """,
     first_scoring="""
         scoring : str, callable, list or dict, optional
@@ -158,7 +158,7 @@ def metrics_for(model: Estimator, scoring: Scoring) -> tuple[str, ...]:
     A quantile model's first is the pinball loss. A pinball loss that names no level gets the model's own, or else
     0.5.
     """
-    return _metrics_at(predicted_quantile(model), model, scoring)
+    return _metrics_at(predicted_quantile(model), [model], scoring)
 
 
 def shared_metrics(models: Mapping[str, Estimator], scoring: Scoring) -> tuple[str, ...]:
@@ -181,14 +181,15 @@ def shared_metrics(models: Mapping[str, Estimator], scoring: Scoring) -> tuple[s
             f"Name the one to rank them by, such as scoring={pinball_name(levels[0])!r}.",
             "scoring",
         )
-    return _metrics_at(levels[0] if levels else None, next(iter(models.values())), scoring)
+    return _metrics_at(levels[0] if levels else None, list(models.values()), scoring)
 
 
 def _lacks_level(metric: Any) -> bool:
     return isinstance(metric, str) and not isinstance(metric, MetricFunction) and metric in PINBALL_LOSSES
 
 
-def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tuple[str, ...]:
+def _metrics_at(level: float | None, models: Sequence[Estimator], scoring: Scoring) -> tuple[str, ...]:
+    model = models[0]
     if not is_scorable(model):
         raise DmlxError(f"A {type(model).__name__} predicts nothing, so it has no score.")
     model = model.delegate()
@@ -203,10 +204,12 @@ def _metrics_at(level: float | None, model: Estimator, scoring: Scoring) -> tupl
         model.check_metrics(metrics)
     else:
         is_classifier = isinstance(model, Classifier)
+        has_intervals = all(getattr(each.delegate(), "has_intervals", False) for each in models)
         if named is None:
             named = ["accuracy", "roc_auc"] if is_classifier else ["rmse", "mae", "r2"]
             named = named if level is None else ["pinball_loss", *named]
-        check_metrics(named, is_classifier, getattr(model, "has_probabilities", False))
+            named += INTERVAL_METRICS if has_intervals else ()
+        check_metrics(named, is_classifier, getattr(model, "has_probabilities", False), has_intervals)
         level = 0.5 if level is None else level
         metrics = [pinball_name(level, name) if _lacks_level(name) else name for name in named]
     return tuple(dict.fromkeys(metrics))

@@ -10,45 +10,86 @@ import pyarrow as pa
 
 from dmlx.data.columns import Column
 from dmlx.data.identity import label_texts
+from dmlx.decisions.base import Wrapper
+from dmlx.decisions.calibration import CalibratedClassifierCV
+from dmlx.decisions.conformal import ConformalRegressor
+from dmlx.decisions.thresholds import ThresholdClassifier
 from dmlx.errors import DmlxError
+from dmlx.export.decisions import calibrated, chosen_by_threshold, with_interval
 from dmlx.export.derive import derived
 from dmlx.export.features import level_keys, with_generated
 from dmlx.export.graph import Graph, Tensor, Values, is_missing, level_numbers, numbers, tensor_for, text
-from dmlx.export.signature import inputs_of, inverse_functions, steps_of
+from dmlx.export.signature import inputs_of, steps_of
 from dmlx.export.trees import summed_trees
 from dmlx.models.base import Classifier, Estimator
 from dmlx.models.linear.estimator import LinearModel
+from dmlx.models.pipeline import Chain
 from dmlx.models.preprocessing.base import Transformer
 from dmlx.models.preprocessing.derive import Derive
 from dmlx.models.preprocessing.target_encoder import TargetEncoder
 from dmlx.models.preprocessing.transformers import OneHotEncoder, SimpleImputer, StandardScaler
+from dmlx.models.transformed_target import TransformedTargetRegressor
 from dmlx.models.trees.estimator import TreeModel
 
 
-def convert(model: Estimator) -> onnx.ModelProto:
+def convert(model: Any) -> onnx.ModelProto:
     """Return the ONNX graph of a model that `exportable` has accepted."""
-    steps = steps_of(model)
-    final = steps[-1]
-    graph = Graph(type(final).__name__)
-    values = _raw_columns(graph, model)
-    for step in steps:
-        if not step.has_names_:  # it takes its columns by position
-            values = dict(zip(step.input_columns, values.values(), strict=True))
-        if step is not final:
-            values = derived(graph, step, values) if isinstance(step, Derive) else _transformed(graph, step, values)
-    scores = _scores(graph, final, with_generated(graph, final, values))
-    if (position := final._offset_position) is not None:
-        offset = final.columns_[position]
-        scores = graph.op("Add", scores, graph.stack([numbers(graph, offset, tensor_for(offset, values))]))
-    if isinstance(final, Classifier):
-        _classify(graph, final, scores)
+    graph = Graph(type(steps_of(model)[-1]).__name__)
+    outputs = _outputs(graph, model, _raw_columns(graph, model))
+    if isinstance(model, Classifier):
+        _classify(graph, model.final if isinstance(model, Chain) else model, outputs)
     else:
-        amounts = graph.op("Exp", scores) if final._has_log_link else scores
-        for name in filter(None, inverse_functions(model)):
-            amounts = graph.op("Mul", amounts, amounts) if name == "square" else graph.op("Exp", amounts)
-            amounts = graph.op("Sub", amounts, 1.0) if name == "expm1" else amounts
-        graph.output("prediction", graph.take(amounts, 0), np.float64, None, "float64")
+        for position, (name, _) in enumerate(model._output_fields()):
+            graph.output(name, graph.take(outputs, position), np.float64, None, "float64")
     return graph.model
+
+
+def _outputs(graph: Graph, model: Any, values: dict[str, Values]) -> Tensor:
+    """Return float64 (rows, outputs): a classifier's score for each class, or a prediction and any interval."""
+    if isinstance(model, Chain):
+        for _, step in model.steps_[:-1]:
+            values = _named_for(step, values)
+            values = derived(graph, step, values) if isinstance(step, Derive) else _transformed(graph, step, values)
+        return _outputs(graph, model.final, values)
+    values = _named_for(model, values)
+    if isinstance(model, TransformedTargetRegressor):
+        return _inverted(graph, model.inverse_name, _outputs(graph, model.regressor_, values))
+    if isinstance(model, Wrapper):
+        return _wrapped(graph, model, _outputs(graph, model.estimator_, values), values)
+    scores = _scores(graph, model, with_generated(graph, model, values))
+    if (position := model._offset_position) is not None:
+        offset = model.columns_[position]
+        scores = graph.op("Add", scores, graph.stack([numbers(graph, offset, tensor_for(offset, values))]))
+    if not isinstance(model, Classifier):
+        return graph.op("Exp", scores) if model._has_log_link else scores
+    if isinstance(model, TreeModel):
+        return scores
+    is_binary = len(model.labels_) == 2
+    scores = graph.op("Concat", graph.op("Neg", scores), scores, axis=1) if is_binary else scores
+    return graph.op("Sigmoid" if is_binary else "Softmax", scores) if model.has_probabilities else scores
+
+
+def _named_for(step: Estimator, values: dict[str, Values]) -> dict[str, Values]:
+    """Return `values` under the step's names, if it takes its columns by position."""
+    return values if step.has_names_ else dict(zip(step.input_columns, values.values(), strict=True))
+
+
+def _inverted(graph: Graph, name: str | None, amounts: Tensor) -> Tensor:
+    if name is None:
+        return amounts
+    amounts = graph.op("Mul", amounts, amounts) if name == "square" else graph.op("Exp", amounts)
+    return graph.op("Sub", amounts, 1.0) if name == "expm1" else amounts
+
+
+def _wrapped(graph: Graph, model: Wrapper, inner: Tensor, values: dict[str, Values]) -> Tensor:
+    """Return a wrapper's outputs, given those of its inner model. A threshold changes none."""
+    if not isinstance(model, ConformalRegressor):
+        return calibrated(graph, model, inner) if isinstance(model, CalibratedClassifierCV) else inner
+    predicted = graph.take(inner, 0)
+    if model.scale_model_ is None:
+        return with_interval(graph, model, predicted, 1.0)
+    scales = _outputs(graph, model.scale_model_, values | {model.prediction_name_: _floats(predicted)})
+    return with_interval(graph, model, predicted, graph.take(scales, 0))
 
 
 def _raw_columns(graph: Graph, model: Estimator) -> dict[str, Values]:
@@ -99,12 +140,9 @@ def _classify(graph: Graph, model: Classifier, scores: Tensor) -> None:
     if not (pa.types.is_integer(labels.type) or labels.type in (pa.bool_(), pa.float32(), pa.float64())):
         labels = pa.array(label_texts(labels))
     classes = labels.to_numpy(zero_copy_only=False)
-    is_binary = len(labels) == 2
-    if not isinstance(model, TreeModel):
-        scores = graph.op("Concat", graph.op("Neg", scores), scores, axis=1) if is_binary else scores
-        if model.has_probabilities:
-            scores = graph.op("Sigmoid" if is_binary else "Softmax", scores)
-    if is_binary and hasattr(model, "threshold"):
+    if isinstance(model, ThresholdClassifier):
+        chosen = chosen_by_threshold(graph, model, scores)
+    elif len(labels) == 2 and hasattr(model, "threshold"):
         chosen = graph.cast(graph.op("Greater", graph.take(scores, 1), float(model.threshold)), np.int64)
     else:
         chosen = graph.op("ArgMax", scores, axis=1, keepdims=0)

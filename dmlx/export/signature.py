@@ -8,6 +8,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dmlx.data.columns import MISSING_INTEGER, Column
 from dmlx.data.embeddings import element_names, embeddings_among
+from dmlx.decisions.base import Wrapper
 from dmlx.errors import DmlxError
 from dmlx.models.base import Estimator, Supervised
 from dmlx.models.linear.estimator import LinearModel
@@ -75,16 +76,11 @@ def exportable(model: Any) -> Estimator:
 
 
 def steps_of(model: Estimator) -> list[Any]:
-    """Return any transformers, and last the model."""
+    """Return any transformers, and last the innermost model."""
     *transformers, final = [step for _, step in model.steps_] if isinstance(model, Chain) else [model]
-    return [*transformers, *(steps_of(final.regressor_) if isinstance(final, TransformedTargetRegressor) else [final])]
-
-
-def inverse_functions(model: Estimator) -> list[str | None]:
-    """Return the names of the functions that turn the last step's predictions into the model's, the first first."""
-    final = model.final if isinstance(model, Chain) else model
-    is_transformed = isinstance(final, TransformedTargetRegressor)
-    return [*inverse_functions(final.regressor_), final.inverse_name] if is_transformed else []
+    if isinstance(final, TransformedTargetRegressor):
+        return [*transformers, *steps_of(final.regressor_)]
+    return [*transformers, *(steps_of(final.estimator_) if isinstance(final, Wrapper) else [final])]
 
 
 def inputs_of(model: Estimator) -> list[Input]:

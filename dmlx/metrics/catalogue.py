@@ -26,6 +26,7 @@ class Scored(NamedTuple):
     weights: np.ndarray | None
     units: np.ndarray | None = None  # the number of each row's sampling unit, which the bootstrap draws
     unsaturated: np.ndarray | None = None  # from `saturation.ranking_scores`
+    intervals: np.ndarray | None = None  # (rows, 2): the low and the high end of a prediction interval
 
     @classmethod
     def joined(cls, blocks: list["Scored"]) -> "Scored":
@@ -85,7 +86,8 @@ class Metric(NamedTuple):
 
     @property
     def is_for_classes(self) -> bool:
-        return self.summary.partition("@")[0] not in ("errors", "squares", "signed_errors", "relative_error", DEVIANCE)
+        of_numbers = ("errors", "squares", "signed_errors", "relative_error", DEVIANCE, *INTERVAL_METRICS)
+        return self.summary.partition("@")[0] not in of_numbers
 
     @property
     def needs_probabilities(self) -> bool:
@@ -127,7 +129,18 @@ def _relative_errors(block: Scored) -> np.ndarray:
     return misses / np.maximum(np.abs(block.truth, dtype=np.float64), np.finfo(np.float64).eps)
 
 
-ROW_LOSSES = {"log_loss": _log_losses, "brier": _brier_losses, "relative_error": _relative_errors}
+def _is_covered(block: Scored) -> np.ndarray:
+    assert block.intervals is not None
+    return (block.intervals[:, 0] <= block.truth) & (block.truth <= block.intervals[:, 1])
+
+
+def _interval_widths(block: Scored) -> np.ndarray:
+    assert block.intervals is not None
+    return block.intervals[:, 1] - block.intervals[:, 0]
+
+
+INTERVAL_METRICS = {"coverage": _is_covered, "interval_width": _interval_widths}
+ROW_LOSSES = {"log_loss": _log_losses, "brier": _brier_losses, "relative_error": _relative_errors, **INTERVAL_METRICS}
 
 
 def _loss_sums(block: Scored, classes: Classes, name: str) -> np.ndarray:
@@ -260,6 +273,8 @@ METRICS = {
     "rmse": _loss("errors", lambda sums: (sums[..., 0] / sums[..., 2]) ** 0.5),
     "mae": _loss("errors", lambda sums: sums[..., 1] / sums[..., 2]),
     "mape": _mean_loss("relative_error"),
+    "coverage": _mean_loss("coverage")._replace(greater_is_better=True, bounds=(0.0, 1.0)),
+    "interval_width": _mean_loss("interval_width"),
     "r2": Metric("squares", regression.explained_share, bounds=(-math.inf, 1.0)),
     "pinball_loss": _pinball_loss(0.5),
     "mean_pinball_loss": _pinball_loss(0.5),

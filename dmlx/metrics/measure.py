@@ -21,7 +21,16 @@ from dmlx.engine.reduction import Subtree, combine_partition, finish
 from dmlx.engine.sort import range_bounds, sample_positions
 from dmlx.errors import DmlxError, unknown
 from dmlx.metrics import threshold_curves
-from dmlx.metrics.catalogue import METRICS, Classes, Scored, counts_of_class, is_metric, metric_named, summary_named
+from dmlx.metrics.catalogue import (
+    INTERVAL_METRICS,
+    METRICS,
+    Classes,
+    Scored,
+    counts_of_class,
+    is_metric,
+    metric_named,
+    summary_named,
+)
 from dmlx.metrics.confusion import Outcomes
 from dmlx.metrics.custom import MetricFunction
 from dmlx.metrics.regression import Residuals
@@ -152,7 +161,9 @@ def is_average_precision(name: str) -> bool:
     return name.startswith("average_precision") and not isinstance(name, MetricFunction)
 
 
-def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True) -> None:
+def check_metrics(
+    metrics: Sequence[str], for_classes: bool, has_probabilities: bool = True, has_intervals: bool = False
+) -> None:
     """Raise unless all `metrics` are known, and suit this kind of model."""
     if not metrics:
         raise DmlxError("Name at least one metric.")
@@ -167,6 +178,8 @@ def check_metrics(metrics: Sequence[str], for_classes: bool, has_probabilities: 
             raise DmlxError(f"The metric {name!r} is for {kinds}.")
         if metric_named(name).needs_probabilities and not has_probabilities:
             raise DmlxError(f"The metric {name!r} needs probabilities, which this model does not give.")
+        if name in INTERVAL_METRICS and not has_intervals:
+            raise DmlxError(f"The metric {name!r} needs prediction intervals. Wrap the model in ConformalRegressor.")
 
 
 def classes_of(table: Table, column: str) -> pa.Array:

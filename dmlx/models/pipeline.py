@@ -285,6 +285,10 @@ class _SupervisedChain(Chain, Supervised):
 class RegressorChain(_SupervisedChain, Regressor):
     """A chain that ends in a regressor."""
 
+    @property
+    def has_intervals(self) -> bool:
+        return getattr(self.final, "has_intervals", False)
+
 
 class ClassifierChain(_SupervisedChain, Classifier):
     """A chain that ends in a classifier."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -159,6 +160,8 @@ class _ModelEncoder(Encoder):
             return {"parts": np.arange(first, len(self.arrays)).reshape(value.count, value.width).tolist()}
         if isinstance(value, Pipeline):
             return {"pipeline": self.encode(value.steps)}
+        if isinstance(value, FrozenEstimator):  # a parameter, whose fitted model is in the state too
+            return self.encode(clone(value.estimator))
         if isinstance(value, Chain):
             return {"chain": self.encode(value.to_pipeline())}
         if type(value) in _SPLITTERS.values():

@@ -89,19 +89,21 @@ class ModelBuilder:
         inherited: dict[str, Any] = {
             "categorical_features": file.spec.data.categorical or None,
             "text_features": file.spec.data.text if spec.get("generate_features", True) else None,
+            "pos_label": file.spec.data.pos_label,
         }
         if "scoring" in kind._rules:
             # A search ranks by the run's first metric, and must not look ahead in time if the run does not.
             cv = self.cv()
             if isinstance(cv, TimeSeriesSplit) and cv.has_lengths:
                 cv = cv.n_splits  # those lengths may not fit inside a fold, and a number of folds inherits the gap
-            inherited |= {"scoring": file.spec.evaluate.first_metric, "pos_label": file.spec.data.pos_label}
+            if kind._rules["scoring"].accepts(file.spec.evaluate.first_metric):  # an AUC cannot choose a threshold
+                inherited["scoring"] = file.spec.evaluate.first_metric
             inherited |= {"cv": cv} if isinstance(cv, int | TimeSeriesSplit) and "refit" in kind._rules else {}
         arguments = self._arguments(place, spec, kind, inherited)
         with file.blaming(*place):
             estimator = kind(**arguments)
             estimator.check_params()
-            if arguments.get("cv") is not None:
+            if arguments.get("cv") is not None and not isinstance(arguments["cv"], float):  # a share to hold out
                 DMLX_CV.check("cv", arguments["cv"])
             if isinstance(arguments.get("cv"), Splitter) and isinstance(self.cv(), TimeSeriesSplit):
                 require_folds_in_time(arguments["cv"])

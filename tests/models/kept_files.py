@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 
 import dmlx
 from dmlx import engine
+from dmlx.evaluation.search import Search
 from dmlx.persistence.model_file import FORMAT_VERSION
 
 EXPECTED = "expected: "
@@ -43,7 +44,7 @@ def _cases():
     derived = make_pipeline(dmlx.Derive({"size": "ln(size + 10)"}), dmlx.LogisticRegression())
     cases = [*all_cases(), Case(make_pipeline(*steps)), Case(derived, "derived"), Case(bagged, "of-pipelines")]
     cases.append(Case(dmlx.ItemBasedRecommender(10), "spread", make_rows=ratings, fit=_fit_as_if_large))
-    return [case for case in cases if not hasattr(case.model, "refit")]  # a search saves its best model
+    return [case for case in cases if not isinstance(case.model, Search)]  # a search saves its best model
 
 
 def write_missing():

@@ -1,0 +1,1 @@
+"""Models that turn another model's scores into decisions: thresholds, calibrated probabilities and intervals."""
