@@ -1,4 +1,4 @@
-"""Explainers that are made of others: weighted averages, changes of scale, and Pipelines.
+"""Explainers that are made of others: weighted averages, offsets, changes of scale, and Pipelines.
 
 Shapley values are linear, so those of an average are the average of its members'. A blend averages predictions or
 probabilities, though, and a member's exact values may be logarithms or log-odds. They are then multiplied by the slope
@@ -13,6 +13,8 @@ import pyarrow as pa
 from scipy.special import exprel
 
 from dmlx.explanations.attribution import Attribution, Explainer
+from dmlx.explanations.origins import Players
+from dmlx.models.features.estimator import GeneratingModel
 from dmlx.models.pipeline import Chain
 
 
@@ -57,6 +59,18 @@ class AfterSteps(_OnOther):
 
     def __call__(self, rows: pa.Table, output: int) -> Attribution:
         return self.inner(self.chain._final_rows(rows), output)
+
+
+@dataclass(frozen=True)
+class WithOffset(_OnOther):
+    """A raw score to which a column is added. That column's value is the offset itself."""
+
+    model: GeneratingModel
+    offset: Players
+
+    def __call__(self, rows: pa.Table, output: int) -> Attribution:
+        base, values = self.inner(rows, output)
+        return Attribution(base, values + self.offset.by_column(self.model._offsets(rows)[None]))
 
 
 class TwoSided(_OnOther):

@@ -4,12 +4,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dmlx.decisions.base import Wrapper
+from dmlx.decisions.calibration import CalibratedClassifierCV
 from dmlx.errors import DmlxError
 from dmlx.explanations.attribution import Explainer
-from dmlx.explanations.blends import AfterSteps, Average, Exponential, Probabilities, TwoSided
+from dmlx.explanations.blends import AfterSteps, Average, Exponential, Probabilities, TwoSided, WithOffset
 from dmlx.explanations.kernels import KernelExplainer
 from dmlx.explanations.linear import LinearExplainer
-from dmlx.explanations.origins import Origins
+from dmlx.explanations.origins import Origins, Players
 from dmlx.explanations.trees import TreeExplainer
 from dmlx.models.base import Classifier, Regressor
 from dmlx.models.ensemble.bagging import BaggingClassifier, BaggingRegressor
@@ -30,7 +32,7 @@ _Blend = BaggingClassifier | BaggingRegressor | VotingClassifier | VotingRegress
 
 def explainer_of(model: Any, origins: Origins, scale: Scale = "raw") -> Explainer:
     """Return the explainer of a fitted model, or raise the reason why it has none."""
-    model = _unwrapped(model)
+    model = _unwrapped(model, scale)
     if isinstance(model, Chain):
         for number, (_, step) in enumerate(model.steps_):
             origins = origins.renamed(step.input_columns) if number and not step.has_names_ else origins
@@ -46,8 +48,10 @@ def explainer_of(model: Any, origins: Origins, scale: Scale = "raw") -> Explaine
     if isinstance(model, _Blend):
         return _average(model, origins)
     scores = _explainer_of_scores(model, origins)
+    if (position := model._offset_position) is not None:
+        scores = WithOffset(scores, model, Players([model.input_columns[position]], origins))
     if not isinstance(model, Classifier):
-        return Exponential(scores) if scale == "prediction" and _has_log_link(model) else scores
+        return Exponential(scores) if scale == "prediction" and model._has_log_link else scores
     if scale == "prediction":
         return Probabilities(scores, len(model.labels_))
     return TwoSided(scores) if len(model.labels_) == 2 else scores
@@ -61,22 +65,20 @@ def raw_score_name(model: Any) -> str:
     if not isinstance(model, Classifier | Regressor):
         return "score"
     if isinstance(model, Regressor):
-        return "logarithm of the prediction" if _has_log_link(model) else "prediction"
+        return "logarithm of the prediction" if getattr(model, "_has_log_link", False) else "prediction"
     if isinstance(model, TreeModel | _Blend):
         return "share of the votes" if getattr(model, "voting", None) == "hard" else "probability"
     return "log-odds" if model.has_probabilities and len(model.labels_) == 2 else "decision function"
 
 
-def _unwrapped(model: Any) -> Any:
-    """Return the model that computes the scores of a search, of an automatic model or of a pointwise ranker."""
+def _unwrapped(model: Any, scale: Scale = "raw") -> Any:
+    """Return the model that computes the scores of a search, an automatic model, a wrapper or a pointwise ranker."""
     model = model.delegate()
-    if isinstance(model, PointwiseRanker):
-        return _unwrapped(model.estimator_)
-    return _unwrapped(model.best_estimator_) if "best_estimator_" in vars(model) else model
-
-
-def _has_log_link(model: Any) -> bool:
-    return isinstance(model, Regressor) and getattr(getattr(model, "_loss", None), "has_log_link", False)
+    if isinstance(model, Wrapper | PointwiseRanker):
+        if scale == "vote" or (scale == "prediction" and isinstance(model, CalibratedClassifierCV)):
+            raise DmlxError(f"Cannot explain a blend of a {type(model).__name__}, which changes its model's outputs.")
+        return _unwrapped(model.estimator_, scale)
+    return _unwrapped(model.best_estimator_, scale) if "best_estimator_" in vars(model) else model
 
 
 def _explainer_of_scores(model: Any, origins: Origins) -> Explainer:

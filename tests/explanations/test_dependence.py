@@ -27,6 +27,7 @@ NUMBERS = X[["size", "age"]].fillna(0).astype(float)
         (LogisticRegression(max_iter=1000), "label"),
     ],
 )
+@pytest.mark.slow
 def test_curves_are_scikit_learns(model, target):
     model.fit(NUMBERS, ROWS[target])
     weights = ROWS["group"].to_numpy() * 1.0

@@ -128,6 +128,7 @@ def test_a_leaf_has_the_share_of_the_training_weight_that_reaches_it(model, weig
         np.testing.assert_allclose(tree.leaf_weights, reached[fields_of(tree.nodes)[0] == LEAF] / reached.sum(), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_linear_model_gives_the_shapley_values_over_its_training_rows():
     model = dmlx.LogisticRegression().fit(X, ROWS["label"], WEIGHTS)
     rows = NEW[NEW.isna().any(axis=1)][:4]
@@ -180,6 +181,7 @@ CASES = {
     ),
     "bagged on few rows": (dmlx.BaggingClassifier(dmlx.LogisticRegression(), 6, max_samples=2), "probability"),
     "voting": (dmlx.VotingClassifier(classifiers(), voting="soft", weights=[3, 1, 2, 1]), "probability"),
+    "automatic": (dmlx.AutoClassifier("fast", max_candidates=2, cv=2, n_resamples=0), "probability"),
     "search": (dmlx.GridSearchCV(dmlx.LogisticRegression(), {"C": [0.1, 1]}, cv=2), "log-odds"),
     "pipeline": (make_pipeline(DERIVE, dmlx.OneHotEncoder(), dmlx.GradientBoostingClassifier(3)), "log-odds"),
 }
@@ -211,6 +213,8 @@ def test_a_classifiers_values_add_up_to_its_raw_score(name, target):
         (dmlx.RandomForestRegressor(3), "prediction"),
         (dmlx.LinearRegression(), "prediction"),
         (POISSON, "logarithm of the prediction"),
+        (dmlx.GammaRegressor(), "logarithm of the prediction"),
+        (dmlx.ConformalRegressor(dmlx.LinearRegression(), cv=2), "prediction"),
         (dmlx.BaggingRegressor(POISSON, 2), "prediction"),
         (dmlx.VotingRegressor([("a", POISSON), ("b", dmlx.KernelRidge(n_components=30))]), "prediction"),
         (dmlx.AutoRegressor("fast", cv=2, n_resamples=0), "prediction"),
@@ -233,6 +237,30 @@ def test_a_blend_rescales_log_odds_in_proportion():
     base, log_odds = explained(member, NEW)
     slopes = (member.predict_proba(NEW)[:, 1] - expit(base)) / log_odds.sum(axis=1)
     np.testing.assert_allclose(explained(blend, NEW)[1], log_odds * slopes[:, None], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [dmlx.PoissonRegressor(offset="exposure"), dmlx.GradientBoostingRegressor(3, loss="poisson", offset="exposure")],
+)
+@pytest.mark.slow
+def test_an_offset_is_its_own_value(model):
+    rows = X.assign(exposure=np.log(WEIGHTS + 1))
+    model.fit(rows, ROWS["amount"])
+    np.testing.assert_array_equal(dmlx.explain(model, rows).to_pandas()["shap_exposure"], rows["exposure"])
+    np.testing.assert_allclose(total(model, rows), np.log(model.predict(rows)), rtol=0, atol=1e-9)
+    blend = dmlx.VotingRegressor([("only", model)]).fit(rows, ROWS["amount"])
+    np.testing.assert_allclose(total(blend, rows), blend.predict(rows), rtol=0, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_threshold_and_a_calibration_leave_the_inner_models_values():
+    inner = dmlx.LogisticRegression()
+    calibrated = dmlx.CalibratedClassifierCV(inner, cv=2)
+    model = dmlx.FixedThresholdClassifier(calibrated, threshold=0.3).fit(X, ROWS["flag"])
+    np.testing.assert_allclose(total(model, NEW), inner.fit(X, ROWS["flag"]).decision_function(NEW), atol=1e-9)
+    with pytest.raises(dmlx.DmlxError, match="a blend of a CalibratedClassifierCV"):
+        dmlx.explain(dmlx.VotingClassifier([("only", calibrated)], voting="soft").fit(X, ROWS["flag"]), NEW)
 
 
 def test_a_very_deep_tree_over_many_columns():
