@@ -185,7 +185,14 @@ class Encoding:
     def active(self, rows: Rows) -> np.ndarray:
         """Return `Terms.active` alone."""
         codes = self._codes(rows)
-        return np.where(codes < 0, NO_TERM, codes + self.first_terms[:-1].astype(np.int32)) if codes.size else codes
+        if not codes.size:
+            return codes
+        # Whole rows of firsts spare NumPy a loop for each short row.
+        terms = np.tile(self.first_terms[:-1].astype(np.int32), (len(codes), 1))
+        terms += codes
+        if codes.min() < 0:
+            terms[codes < 0] = NO_TERM
+        return terms
 
     def _codes(self, rows: Rows) -> np.ndarray:
         if isinstance(rows, PlainRows):

@@ -50,10 +50,11 @@ def fill_derivatives(
     if loss.kind == SOFTMAX:
         _softmax(scores, targets, out)
     elif loss.kind == TWEEDIE:
-        for row in range(len(losses)):
-            losses[row], out.gradients[0, row], out.hessians[0, row] = tweedie_loss(
-                loss.power, scores[0, row], targets[row]
-            )
+        arrays = (scores[0], targets, losses, out.gradients[0], out.hessians[0])
+        if loss.power == 1:
+            _fill_tweedie_losses(1.0, arrays)
+        else:
+            _fill_tweedie_losses(loss.power, arrays)
     else:
         for score in range(len(scores)):
             positive = score + (len(scores) == 1)
@@ -81,6 +82,13 @@ def _add_score_losses(kind: int, width: float, positive: int, arrays: tuple[np.n
     for row in range(len(losses)):
         value, gradients[row], hessians[row] = score_loss(kind, width, scores[row], targets[row], positive)
         losses[row] += value
+
+
+@helper
+def _fill_tweedie_losses(power: float, arrays: tuple[np.ndarray, ...]) -> None:
+    scores, targets, losses, gradients, hessians = arrays
+    for row in range(len(losses)):
+        losses[row], gradients[row], hessians[row] = tweedie_loss(power, scores[row], targets[row])
 
 
 @helper

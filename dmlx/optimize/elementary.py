@@ -1,6 +1,6 @@
 """The exponential and the logarithm as polynomials without branches, so that loops over them are vectorised.
 
-Each covers only the range that a logistic loss needs, and is within a few units of the last place there.
+Each covers only the range that a loss needs, and is within a few units of the last place there.
 """
 
 import math
@@ -21,7 +21,7 @@ _ROOT_2_LESS_1 = math.sqrt(2) - 1
 
 @helper
 def exp_of_negative(value: float) -> float:
-    """Return exp(value) for a value of at most 0. Below −700, the result is 0."""
+    """Return exp(value) for a value of at most 700. Below −700, the result is 0."""
     clipped = value if value > _MIN_EXPONENT else _MIN_EXPONENT
     n_doublings = np.floor(clipped * _LOG2_E + 0.5)
     rest = (value - n_doublings * _LOG_2_HIGH) - n_doublings * _LOG_2_LOW
@@ -49,6 +49,14 @@ def log_one_plus_share(share: float) -> float:
     is_halved = 1.0 * (share > _ROOT_2_LESS_1)
     ratio = (share - is_halved) / (share + (2.0 + is_halved))
     return ratio * _atanh_series(ratio * ratio) + is_halved * _LOG_2
+
+
+@helper
+def log_of(value: float) -> float:
+    """Return the logarithm of a positive value. For 0 it is about −709."""
+    bits = np.float64(value).view(np.int64)
+    mantissa = np.int64(bits & (1 << 52) - 1 | 1023 << 52).view(np.float64)
+    return np.float64(np.int32((bits >> 52 & 2047) - 1023)) * _LOG_2 + log_one_plus_share(mantissa - 1)
 
 
 @reordering_helper

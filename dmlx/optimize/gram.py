@@ -1,6 +1,7 @@
 """Worker code: the Gram matrix Σᵢ wᵢ xᵢ xᵢᵀ of some rows, which is nearly all the cost of a Hessian.
 
-With d dense terms and e sparse entries, a row costs d² / 2 + e d + e² / 2 multiplications.
+With d dense terms and e sparse entries, a row costs d² / 2 + e d + e² / 2 multiplications. A few sparse terms are
+faster as dense ones, whose products are vectorised.
 """
 
 import numpy as np
@@ -18,6 +19,7 @@ _NARROW_CELLS = 2**12  # as float64, about a core's first cache
 _MIN_TILED_ROWS = 256
 _BLAS_ROWS = 2048
 _MAX_COPIED_SHARE = 0.6  # of the rows: if more have weight, copying them out costs more than the others do
+_SPARSE_PRODUCT_COST = 15  # in dense multiplications
 
 
 def gram(rows: ProblemRows, design: Design, weights: np.ndarray, terms: np.ndarray, n_terms: int) -> np.ndarray:
@@ -34,10 +36,11 @@ def gram(rows: ProblemRows, design: Design, weights: np.ndarray, terms: np.ndarr
     sums = np.zeros((len(terms), len(terms)))
     is_tiled = n_dense <= _MAX_TILED_TERMS
     if is_tiled:
-        width = min(max(1, len(rows.tiles)), _chunk_tiles(n_dense)) * TILE_ROWS + N_LANES  # an odd number of lines
-        room = aligned_empty((1 + n_dense, width))
-        _add_dense_products(rows.tiles, design, terms[:n_dense], weights, room, sums)
-        if not has_sparse:
+        n_tiled = len(terms) if has_sparse and _are_faster_dense(rows, n_dense, len(terms)) else n_dense
+        width = min(max(1, len(rows.tiles)), _chunk_tiles(n_tiled)) * TILE_ROWS + N_LANES  # an odd number of lines
+        room = aligned_empty((1 + n_tiled, width))
+        _add_dense_products(rows.tiles, rows.sparse, design, terms[:n_dense], positions, weights, room, sums)
+        if n_tiled == len(terms):
             return sums
     roots = np.sqrt(weights)
     for place, chunk in rows.split(max(_MIN_TILED_ROWS, _TILED_CELLS // (1 + n_dense)) if is_tiled else _BLAS_ROWS):
@@ -48,6 +51,12 @@ def gram(rows: ProblemRows, design: Design, weights: np.ndarray, terms: np.ndarr
             by_row = np.ascontiguousarray(dense.T)
             _add_sparse_products(by_row, chunk.sparse, positions, roots[place], sums)
     return sums
+
+
+def _are_faster_dense(rows: ProblemRows, n_dense: int, n_terms: int) -> bool:
+    n_entries = float(rows.sparse.starts[-1] - rows.sparse.starts[0]) / max(1, rows.n_rows)
+    sparse_cost = _SPARSE_PRODUCT_COST * n_entries * (min(n_dense, N_LANES) + n_dense / N_LANES + n_entries / 2)
+    return n_terms <= _MAX_TILED_TERMS and (n_terms**2 - n_dense**2) / 2 <= sparse_cost
 
 
 def _chunk_tiles(n_dense: int) -> int:
@@ -69,9 +78,19 @@ def sampled(weights: np.ndarray, share: float) -> np.ndarray:
 
 @kernel(writes=("room", "sums"))
 def _add_dense_products(
-    tiles: np.ndarray, design: Design, terms: np.ndarray, weights: np.ndarray, room: np.ndarray, sums: np.ndarray
+    tiles: np.ndarray,
+    sparse: SparseTerms,
+    design: Design,
+    terms: np.ndarray,
+    positions: np.ndarray,
+    weights: np.ndarray,
+    room: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
-    """Add to the dense terms' corner of `sums`. `room` takes one chunk: the roots of its weights, then its terms."""
+    """Add to the dense terms' corner of `sums`. `room` takes one chunk: the roots of its weights, then its terms.
+
+    If it has more rows than the dense `terms` need, the sparse terms are written out there, at their `positions`.
+    """
     roots = room[0]
     dense = room[1:]
     n_tiles = len(roots) // TILE_ROWS
@@ -84,6 +103,16 @@ def _add_dense_products(
         for row in range(len(chunk_weights), n_padded):
             roots[row] = 0.0
         convert_tiles(chunk, design, terms, roots, dense)
+        if len(dense) > len(terms):
+            for position in range(len(terms), len(dense)):
+                for row in range(n_padded):
+                    dense[position, row] = 0.0
+            starts = sparse.starts[first * TILE_ROWS :]
+            for row in range(len(chunk_weights)):
+                for entry in range(starts[row], starts[row + 1]):
+                    position = positions[sparse.terms[unsigned(entry)]]
+                    if position >= 0:
+                        dense[unsigned(position), row] = roots[row] * entry_value(sparse, unsigned(entry))
         add_inner_products(dense, dense, n_padded, True, sums)
 
 

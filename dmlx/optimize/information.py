@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dmlx import engine
-from dmlx.optimize.gradients import residuals_at
+from dmlx.optimize.gradients import add_gradient
 from dmlx.optimize.gram import gram
 from dmlx.optimize.line_search import Solution
-from dmlx.optimize.losses import SQUARED, TWEEDIE
+from dmlx.optimize.losses import SQUARED, TWEEDIE, Tweedie
 from dmlx.optimize.objective import HESSIAN, Objective
 from dmlx.optimize.problem import Design
 from dmlx.optimize.rows import ProblemRows
@@ -43,7 +43,9 @@ def with_information(solution: Solution, objective: Objective) -> Solution:
 
 
 def _tweedie_sums(rows: ProblemRows, point: np.ndarray, design: Design, power: float) -> tuple[np.ndarray, float]:
-    scores = residuals_at(rows._replace(targets=np.zeros(rows.n_rows)), point, design)
-    curvatures = np.exp((2 - power) * scores) * (rows.weights if len(rows.weights) else 1.0)
-    pearson = float((curvatures * np.square(rows.targets * np.exp(-scores) - 1)).sum())
+    means = np.empty(rows.n_rows)  # which are the second derivatives of the unweighted Poisson loss
+    unweighted = rows._replace(targets=np.zeros(rows.n_rows), weights=np.empty(0))
+    add_gradient(unweighted, point, design, Tweedie(1.0).compiled(), np.zeros(point.shape), means)
+    curvatures = means ** (2 - power) * (rows.weights if len(rows.weights) else 1.0)
+    pearson = float((curvatures * np.square(rows.targets / np.maximum(means, 1e-150) - 1)).sum())
     return gram(rows, design, curvatures, np.arange(point.size), point.size), pearson

@@ -18,7 +18,7 @@ from dmlx.optimize import costs
 from dmlx.optimize.coordinate_descent import solve_lasso
 from dmlx.optimize.line_search import ROUNDING_TOL, Solution, backtrack, is_negligible
 from dmlx.optimize.linear_algebra import Cholesky
-from dmlx.optimize.losses import HINGE, HUBER, LOGISTIC, SOFTMAX, SQUARED
+from dmlx.optimize.losses import HINGE, HUBER, LOGISTIC, SOFTMAX, SQUARED, TWEEDIE
 from dmlx.optimize.objective import HESSIAN, NO_CURVATURE, Curvature, Objective, ObjectiveValue, symmetric
 from dmlx.optimize.problem import Problem
 
@@ -30,6 +30,9 @@ _SMALL_GAIN = 1e-4  # a step that gains less than this share of a smooth objecti
 _MIN_SAMPLE_ROWS_PER_TERM = 64  # a step then leaves about a fiftieth of what there was to gain
 _SLOW_GAIN_RATIO = 0.2  # of a step's gain to that of the one before
 _SAMPLE_GROWTH = 4
+# Under a log link, a level whose targets are all 0 has no optimum. Each step lowers it by 1 and gains 1 / e of the step
+# before. Where the gains shrink so slowly, every other step is made this many times longer.
+_STRETCH = 8.0
 _MIN_WORKING_SET = 64
 _WORKING_SET_GROWTH = 3
 
@@ -70,6 +73,7 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
     step = 1.0
     last_gain = np.inf
     keeps_hessian = False
+    is_stretched = False
     while len(history) <= max_iter:
         if is_selective:
             wanted = _working_set(problem, point, current.gradient)
@@ -96,7 +100,15 @@ def minimize(objective: Objective, start: np.ndarray, *, max_iter: int, tol: flo
             growth *= _SAMPLE_GROWTH if (is_slow and is_settling) or step < 1 else 1
             keeps_hessian = not is_slow and (is_settling or problem.loss.kind == SQUARED)
         else:
-            is_smooth = problem.loss.kind in (LOGISTIC, SOFTMAX)
+            is_drifting = problem.loss.kind == TWEEDIE and is_slow
+            is_stretched = (
+                is_drifting and is_settling and 1 <= problem.loss.power < 2 and not problem.has_l1 and not is_stretched
+            )
+            if is_stretched:
+                direction *= _STRETCH
+                slope *= _STRETCH
+                last_gain = 0.0  # so that the next step, which repairs the other terms, has a new Hessian too
+            is_smooth = problem.loss.kind in (LOGISTIC, SOFTMAX, TWEEDIE) and not is_drifting
             keeps_hessian = problem.loss.kind == SQUARED or (is_smooth and is_settling and not keeps_hessian)
         # A whole step is likely to be accepted if the last one was, so its pass can measure the next Hessian too.
         is_eager = step == 1 and not keeps_hessian and not is_selective

@@ -171,6 +171,8 @@ class _ModelEncoder(Encoder):
             return {"record": type(value).__name__, "fields": self.encode_fields(fields)}
         if isinstance(value, list | tuple | np.ndarray):
             return self.encode(list(value))
+        if isinstance(value, set):  # a group of interaction_cst
+            return self.encode(sorted(value, key=str))
         if isinstance(value, dict):
             return self.encode(dict(value))
         return self._encode_estimator(value)

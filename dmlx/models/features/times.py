@@ -52,7 +52,7 @@ def add_calendar_parts(inputs: Inputs, fields: list[pa.Field], request: FeatureR
     """Add the useful parts of the time columns among `fields`, and leave out the useless columns."""
     table = inputs.table
     is_linear = request.family == "linear"
-    undeclared = (field for field in fields if field.name not in request.categorical)
+    undeclared = (field for field in fields if field.name not in (*request.categorical, *request.monotonic))
     candidates = {field.name: parts for field in undeclared if (parts := all_parts(field, is_linear)) is not None}
     if not candidates:
         return Addition([], table, {})

@@ -150,6 +150,13 @@ fill_boosting_docstring = fill_docstring(
             Whether the rounds alternate between shallower and deeper trees, within `max_depth`, and between the best
             cuts and random ones. That overfits less, but needs more rounds. With `n_estimators`, "auto" is False.
         """,
+    constraints="""
+        monotonic_cst : dict or array-like of int, optional
+            1 for a column in which the prediction must never fall, and -1 for one in which it must never rise: by
+            column name, or with an entry for every column. For two classes it concerns the second's probability.
+        interaction_cst : list of lists of str or int, "pairwise" or "no_interactions", optional
+            The groups of columns that may appear together on a tree's path. The columns of no group form one more.
+        """,
     early_stopping="""
         n_iter_no_change : int, optional
             Stop after this many rounds without a better validation loss, and keep the rounds up to the best. The

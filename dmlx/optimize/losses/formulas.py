@@ -6,7 +6,7 @@ A margin is the score, negated for a row outside the score's class. A descent is
 import math
 
 from dmlx.jit import helper
-from dmlx.optimize.elementary import exp_of_negative, log_one_plus_share
+from dmlx.optimize.elementary import exp_of_negative, log_of, log_one_plus_share
 
 SQUARED, HUBER, LOGISTIC, SOFTMAX, HINGE, SQUARED_HINGE, TWEEDIE = range(7)
 
@@ -87,16 +87,22 @@ def _hinge(shortfall: float, width: float) -> tuple[float, float, float]:
 @helper
 def tweedie_loss(power: float, score: float, target: float) -> tuple[float, float, float]:
     """Return half the Tweedie deviance of the mean exp(score), and its two derivatives by the score."""
-    mean = math.exp(score)
+    mean = _exp(score)
     if power == 1:
         factor = 1.0
-        value = mean - target + (target * (math.log(target) - score) if target > 0 else 0.0)
+        value = mean - target + target * (log_of(target) - score)
     elif power == 2:
-        factor = 1 / mean
-        value = target * factor - 1 + score - math.log(target)
+        factor = _exp(-score)
+        value = target * factor - 1 + score - log_of(target)
     else:
-        factor = math.exp((1 - power) * score)
+        factor = _exp((1 - power) * score)
         value = factor * (mean / (2 - power) - target / (1 - power))
-        value += target ** (2 - power) / ((1 - power) * (2 - power)) if target != 0 else 0.0
+        value += (target != 0) * _exp((2 - power) * log_of(abs(target))) / ((1 - power) * (2 - power))
     hessian = factor * max((2 - power) * mean - (1 - power) * target, _MIN_TWEEDIE_CURVATURE * mean)
-    return _MIN_DEVIANCE if value < _MIN_DEVIANCE else value, factor * (mean - target), hessian
+    value = _MIN_DEVIANCE if value < _MIN_DEVIANCE else value
+    return math.inf if score > MAX_EXPONENT else value, factor * (mean - target), hessian
+
+
+@helper
+def _exp(value: float) -> float:
+    return exp_of_negative(value if value < MAX_EXPONENT else 1.0 * MAX_EXPONENT)

@@ -129,6 +129,18 @@ def test_errors_with_sparse_columns_and_missing_levels(sm, fit_intercept):
     assert_same_table(model.summary, sm.OLS(y, terms).fit())
 
 
+@pytest.mark.parametrize("power", [1, 1.5])
+def test_a_level_without_claims_neither_slows_nor_spoils_the_fit(power):
+    X, targets, _ = policies()
+    is_empty = np.arange(len(X)) < 10
+    model = dmlx.TweedieRegressor(power=power, offset="log_years")
+    expected = model.fit(X[~is_empty], targets["count"][~is_empty]).predict(X[~is_empty])
+    X.loc[is_empty, "area"] = "wilderness"
+    predictions = model.fit(X, targets["count"] * ~is_empty).predict(X)
+    assert model.n_iter_ < 14 and predictions[is_empty].max() < 1e-6
+    assert_allclose(predictions[~is_empty], expected, rtol=1e-5)
+
+
 def test_errors_of_a_nearly_exact_fit():
     x = np.arange(50.0)
     noise = np.random.default_rng(0).normal(size=50)

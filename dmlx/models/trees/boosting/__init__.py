@@ -8,7 +8,7 @@ depend on how the rows are sharded.
 `rounds` the loop over them. `grower` fits one tree, whose nodes are in `frontier` and are searched by `splitting`.
 The loop runs in the driver or, if there is only one shard, on its worker. The workers' code is `passes` over `shards`,
 which keep their `bins` and a `partition` of their rows, and count `histogram`s. `packing` says how sums become
-integers, and `transport` how they travel.
+integers, and `transport` how they travel. `constraints` and `monotonic` limit the splits and the leaves.
 
 A tree takes one pass for each level and one for its leaves' values. A level reads each row's bin of one feature, and
 all the bins of at most half the rows. Each worker sends about five bytes per bin for half of the level's nodes.

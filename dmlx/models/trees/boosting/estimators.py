@@ -11,7 +11,9 @@ from dmlx.data.dataset import Dataset, Inputs, load_roles
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.models.base import Classifier, Regressor
 from dmlx.models.features.offset import OFFSET
+from dmlx.models.features.request import FeatureRequest
 from dmlx.models.inference import per_row
+from dmlx.models.trees.boosting.constraints import CONSTRAINT_RULES, Constraints, constraints_for, monotonic_columns
 from dmlx.models.trees.boosting.model import BoostedModel
 from dmlx.models.trees.docs import fill_boosting_docstring
 from dmlx.models.trees.estimator import MIN_SAMPLES_SPLIT
@@ -20,9 +22,22 @@ from dmlx.optimize.losses import Absolute, Huber, Logistic, Loss, Quantile, Soft
 
 class _GradientBoosting(BoostedModel):
     _rules: ClassVar[dict[str, rules.Rule]] = BoostedModel._rules | {
+        **CONSTRAINT_RULES,
         "min_samples_split": MIN_SAMPLES_SPLIT,
         "offset": OFFSET,
     }
+    monotonic_cst: Any
+    interaction_cst: Any
+
+    def _feature_request(self, inputs: Inputs) -> FeatureRequest:
+        constrained = monotonic_columns(self.monotonic_cst, inputs.feature_names)
+        return super()._feature_request(inputs)._replace(monotonic=tuple(constrained))
+
+    def _constraints(self) -> Constraints:
+        constraints = constraints_for(self.monotonic_cst, self.interaction_cst, self.columns_, self._generated)
+        if len(constraints.directions) and (n_classes := self._expected_outputs()) > 1:
+            raise ParameterError(f"monotonic_cst needs two classes, but there are {n_classes}.", "monotonic_cst")
+        return constraints
 
     @fill_boosting_docstring
     def fit(
@@ -82,6 +97,7 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
     $vary_trees
     $early_stopping
     $max_bins
+    $constraints
     $offset
     $class_weight
     $categorical_features
@@ -132,6 +148,8 @@ class GradientBoostingClassifier(Classifier, _GradientBoosting):
         validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
+        monotonic_cst: Any = None,
+        interaction_cst: Any = None,
         offset: str | int | None = None,
         class_weight: Any = None,
         categorical_features: Any = None,
@@ -218,6 +236,7 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
     $vary_trees
     $early_stopping
     $max_bins
+    $constraints
     $offset
     $categorical_features
     $generated_features
@@ -268,6 +287,8 @@ class GradientBoostingRegressor(Regressor, _GradientBoosting):
         validation_fraction: float | str = "auto",
         tol: float = 1e-4,
         max_bins: int = 255,
+        monotonic_cst: Any = None,
+        interaction_cst: Any = None,
         offset: str | int | None = None,
         categorical_features: Any = None,
         text_features: Any = None,

@@ -13,6 +13,8 @@ import numpy as np
 
 from dmlx.jit import helper, kernel, signed
 from dmlx.models.trees.boosting.bins import TreeFeatures
+from dmlx.models.trees.boosting.constraints import Constraints
+from dmlx.models.trees.boosting.monotonic import HIGH, LOW, StepRules, bounded_step, direction_of, divide_bounds
 from dmlx.models.trees.boosting.packing import count_of
 from dmlx.models.trees.boosting.params import TreeLimits
 from dmlx.models.trees.boosting.partition import CUT, FEATURE, KIND, LEFT, PARENT, RIGHT, TreeSplits
@@ -41,9 +43,11 @@ class GrowingTree(NamedTuple):
     chosen: np.ndarray  # int64: the nodes that split as far as the gains are known, in best-first order
     heap: np.ndarray  # int64: scratch
     is_slot_used: np.ndarray  # bool (slots,): scratch
+    bounds: np.ndarray  # float64 (nodes, 2): on each node's step, under monotonic constraints
+    groups: np.ndarray  # int64 (nodes, words): the interaction groups that hold all the features on each node's path
 
     @classmethod
-    def allocate(cls, limits: TreeLimits, n_planes: int, max_categories: int) -> "GrowingTree":
+    def allocate(cls, limits: TreeLimits, n_planes: int, max_categories: int, n_group_words: int) -> "GrowingTree":
         max_splits = limits.max_leaves * (4 if limits.is_best_first else 1)
         n_nodes = 2 * max_splits + 1
         set_words = SET_HEADER + 1 + max_categories // 32
@@ -59,6 +63,8 @@ class GrowingTree(NamedTuple):
             chosen=np.empty(limits.max_leaves, np.int64),
             heap=np.empty(limits.max_leaves + 1, np.int64),
             is_slot_used=np.empty(count_slots(limits), bool),
+            bounds=np.full((n_nodes, 2), [-np.inf, np.inf]),
+            groups=np.full((n_nodes, n_group_words), -1, np.int64),
         )
 
     def splits(self, n_splits: int) -> TreeSplits:
@@ -78,6 +84,7 @@ class TreeRules(NamedTuple):
     limits: TreeLimits
     search: SearchRules
     likely_gain: float  # under a limit on the leaves, a split that gains this much is likely to be kept
+    constraints: Constraints
 
 
 class KeptHistograms(NamedTuple):
@@ -119,8 +126,45 @@ def search_nodes(
             if count_of(tree.totals[node, 0], rules.search.packing) >= rules.limits.min_split:
                 sums = histograms[index] if node == smaller else kept.sums[tree.slots[larger]]
                 marks = is_exhausted if node == smaller else kept.is_exhausted[tree.slots[larger]]
+                if tree.groups.shape[1]:
+                    _mark_forbidden(tree.groups[node], rules, marks)
+                monotony = (rules.constraints.directions, _step_rules(rules, tree, node))
                 results = (tree.nodes[node], tree.left_totals[node], tree.found_sets[node])
-                search_node(sums, tree.totals[node], marks, rules.features, rules.search, scratch, *results)
+                search_node(sums, tree.totals[node], marks, rules.features, rules.search, monotony, scratch, *results)
+
+
+@helper
+def _step_rules(rules: TreeRules, tree: GrowingTree, node: int) -> StepRules:
+    search = rules.search
+    return StepRules(search.packing, search.l2, search.damping, tree.bounds[node, LOW], tree.bounds[node, HIGH])
+
+
+@helper
+def _mark_forbidden(groups: np.ndarray, rules: TreeRules, is_exhausted: np.ndarray) -> None:
+    """Mark the features that are in none of a node's interaction `groups`."""
+    for index in range(len(is_exhausted)):
+        common = 0
+        for word in range(0 if is_exhausted[index] else len(groups)):
+            common |= groups[word] & rules.constraints.groups[rules.features.numbers[index], word]
+        is_exhausted[index] = common == 0
+
+
+@helper
+def _pass_on_constraints(rules: TreeRules, tree: GrowingTree, parent: int, left: int) -> None:
+    """Give a node's new children their interaction groups and their bounds."""
+    node = tree.nodes[parent]
+    for word in range(tree.groups.shape[1]):
+        common = tree.groups[parent, word] & rules.constraints.groups[node["feature"], word]
+        tree.groups[left, word] = tree.groups[left + 1, word] = common
+    if len(rules.constraints.directions):
+        packing = rules.search.packing
+        step_rules = _step_rules(rules, tree, parent)
+        middle = 0.0
+        for child in range(left, left + 2):
+            totals = tree.totals[child]
+            step, _ = bounded_step(totals[packing.hessian_plane], totals[packing.gradient_plane], step_rules)
+            middle += step / 2
+        divide_bounds(tree.bounds, parent, left, direction_of(node, rules.constraints.directions), middle)
 
 
 @kernel(writes=("tree",))
@@ -158,6 +202,7 @@ def split_best(n_splits: int, rules: TreeRules, tree: GrowingTree) -> tuple[int,
                 continue
             n_sure -= 1
             left = _add_split(tree, parent, n_splits)
+            _pass_on_constraints(rules, tree, parent, left)
             n_splits += 1
             smaller = left + (count_of(tree.totals[left + 1, 0], packing) < count_of(tree.totals[left, 0], packing))
             larger = sibling(smaller)

@@ -28,11 +28,12 @@ from dmlx.models.trees.boosting.frontier import (
     search_nodes,
     split_best,
 )
-from dmlx.models.trees.boosting.packing import SUM_BITS, GradientSums, Rounding
+from dmlx.models.trees.boosting.monotonic import clip_leaves
+from dmlx.models.trees.boosting.packing import SUM_BITS, GradientSums, Rounding, hessian_of, regularized_hessian
 from dmlx.models.trees.boosting.params import BoostingParams
 from dmlx.models.trees.boosting.partition import TreeSplits
 from dmlx.models.trees.boosting.small_tables import WHOLE_TREE
-from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch, regularized_hessian
+from dmlx.models.trees.boosting.splitting import SearchRules, SearchScratch
 from dmlx.models.trees.boosting.transport import NodeHistograms, ReceivedHistograms
 from dmlx.models.trees.fixed_point import scale_for
 from dmlx.models.trees.freezing import freeze_splits
@@ -122,6 +123,8 @@ class TreeGrower:
         leaves = np.empty(n_chosen + 1, np.int64)
         _number_leaves(len(outputs), nodes, leaves)
         steps, leaf_weights = self._leaf_steps(splits, leaves, root)
+        if len(params.constraints.directions):
+            steps = self._monotonic_steps(splits, leaves, steps, root)
         values = params.learning_rate * steps
         leaf_outputs = np.empty((len(leaves), len(outputs)), np.uint16)
         leaf_outputs[:] = outputs
@@ -142,7 +145,7 @@ class TreeGrower:
         features = self._all_features or params.features_of(number)
         kept = self._make_room(root.rounding.cells.n_planes, features)
         limits, n_cuts = params.shape_of(number)
-        rules = TreeRules(features, limits, self._search_rules(root, n_cuts), likely_gain)
+        rules = TreeRules(features, limits, self._search_rules(root, n_cuts), likely_gain, params.constraints)
         tree = self._tree
         open_root(stream_key(params.seed, "tree", number), root.totals, tree)
         if params.is_small and self._shards.is_in_this_process:
@@ -172,7 +175,9 @@ class TreeGrower:
             n_bins = params.features.n_bins
             max_categories = int(n_bins[params.features.is_category].max(initial=0))
             self._n_planes = n_planes
-            self._tree = GrowingTree.allocate(params.limits, n_planes, max_categories)
+            self._tree = GrowingTree.allocate(
+                params.limits, n_planes, max_categories, params.constraints.groups.shape[1]
+            )
             sizes = (params.features.max_bins, n_planes, params.features_per_tree)
             self._scratch = [SearchScratch.allocate(*sizes) for _ in range(n_jobs)]
             self._kept_sums = np.empty(n_slots * n_planes * params.max_cells, np.int64)
@@ -217,6 +222,12 @@ class TreeGrower:
         if loss.leaf_quantile is None:
             return self._newton_steps(splits, leaves, root.sums)
         return self._quantile_steps(splits, leaves, loss), self._shards.aggregate(passes.LEAF_WEIGHTS, splits, leaves)
+
+    def _monotonic_steps(self, splits: TreeSplits, leaves: np.ndarray, steps: np.ndarray, root: Root) -> np.ndarray:
+        packing = root.rounding.cells
+        words = self._tree.totals[: 2 * len(splits.table) + 1, packing.hessian_plane]
+        hessians = hessian_of.py_func(words, packing)  # type: ignore[attr-defined]
+        return clip_leaves(self._tree.nodes, splits.table, self._params.constraints.directions, leaves, steps, hessians)
 
     def _quantile_steps(self, splits: TreeSplits, leaves: np.ndarray, loss: Loss) -> np.ndarray:
         assert loss.leaf_quantile is not None

@@ -20,6 +20,7 @@ from dmlx.models.features.offset import with_offset
 from dmlx.models.inference import feature_rows, feature_table, per_row
 from dmlx.models.trees.binning import Binner, fit_binner
 from dmlx.models.trees.boosting.bins import SPARSE, ColumnBinner, FeatureTable, describe_features
+from dmlx.models.trees.boosting.constraints import NO_CONSTRAINTS, Constraints
 from dmlx.models.trees.boosting.defaults import (
     FOR_GIVEN_ROUNDS,
     TableDefaults,
@@ -280,7 +281,11 @@ class BoostedModel(BinnedModel):
             seed=self.random_state,
             weight_scale=scale_for(data.weights.total, TOTAL_BITS),
             team=engine.thread_team(),
+            constraints=self._constraints(),
         )
+
+    def _constraints(self) -> Constraints:
+        return NO_CONSTRAINTS
 
     def _tree_limits(self, data: Dataset) -> TreeLimits:
         max_depth, max_leaves = self._size_limits()

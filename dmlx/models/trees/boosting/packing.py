@@ -88,6 +88,12 @@ def gradient_of(word: int, packing: Packing) -> int:
 
 
 @helper
+def regularized_hessian(hessian: float, gradient: float, l2: float, damping: float) -> float:
+    """Return H + λ, floored so that the leaf value −G / (H + λ) stays bounded."""
+    return max(hessian + l2, damping * abs(gradient))
+
+
+@helper
 def pack_word(count: int, hessian: int, gradient: int, plane: int, packing: Packing) -> int:
     """Return one plane's word. Masks stand for branches, so that a loop over this is vectorised."""
     word = count & -signed(plane == 0)

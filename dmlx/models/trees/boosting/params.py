@@ -6,6 +6,7 @@ import numpy as np
 
 from dmlx import engine
 from dmlx.models.trees.boosting.bins import FeatureTable, TreeFeatures, select_features
+from dmlx.models.trees.boosting.constraints import Constraints
 from dmlx.models.trees.layout import MAX_BINS
 from dmlx.optimize.losses import Loss
 from dmlx.sampling.streams import stream_key
@@ -47,6 +48,7 @@ class BoostingParams(NamedTuple):
     seed: int
     weight_scale: float  # turns sample weights into fixed point
     team: engine.ThreadTeam
+    constraints: Constraints
     is_small: bool = False  # whether to grow trees as `small_tables` does, which changes no result
 
     @property

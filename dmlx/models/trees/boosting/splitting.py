@@ -12,7 +12,8 @@ import numpy as np
 
 from dmlx.jit import helper, signed, subroutine, unsigned
 from dmlx.models.trees.boosting.bins import TreeFeatures
-from dmlx.models.trees.boosting.packing import Packing, count_of, gradient_of, hessian_of
+from dmlx.models.trees.boosting.monotonic import StepRules, rescore_cuts
+from dmlx.models.trees.boosting.packing import Packing, count_of, gradient_of, hessian_of, regularized_hessian
 from dmlx.models.trees.layout import MISSING_BIN
 from dmlx.models.trees.nodes import write_members
 from dmlx.models.trees.tree import CATEGORY_SET, MISSING_LEFT, MISSING_RIGHT
@@ -68,12 +69,6 @@ class _Candidate(NamedTuple):
     missing_side: int  # 0 for the left, or if there are none
 
 
-@helper
-def regularized_hessian(hessian: float, gradient: float, l2: float, damping: float) -> float:
-    """Return H + λ, floored so that the leaf value −G / (H + λ) stays bounded."""
-    return max(hessian + l2, damping * abs(gradient))
-
-
 @subroutine
 def search_node(
     sums: np.ndarray,
@@ -81,6 +76,7 @@ def search_node(
     is_exhausted: np.ndarray,
     features: TreeFeatures,
     rules: SearchRules,
+    monotony: tuple[np.ndarray, StepRules],
     scratch: SearchScratch,
     node: np.void,
     left_totals: np.ndarray,
@@ -89,6 +85,7 @@ def search_node(
     """Give `node` its best split among the first `n_tried` features that can split it, in a random order of its own.
 
     A feature that can split neither the node nor anything below it is marked in `is_exhausted`, and then skipped.
+    `monotony` has the features' directions, which are empty without such constraints, and the node's bounds.
     """
     n_features = len(features.numbers)
     best = _Candidate(_NO_CUT, 0, 0, False, 0)
@@ -103,7 +100,7 @@ def search_node(
         if is_exhausted[index]:
             continue
         random_word = word_at(node["key"], _FIRST_DRAW + n_features + index)
-        candidate = _best_cut(sums, totals, index, features, rules, scratch, turn, random_word)
+        candidate = _best_cut(sums, totals, index, features, rules, monotony, scratch, turn, random_word)
         if candidate.score == _NO_CUT:
             is_exhausted[index] = candidate.n_occupied < 2 or not features.is_category[index]
             continue
@@ -149,6 +146,7 @@ def _best_cut(
     index: int,
     features: TreeFeatures,
     rules: SearchRules,
+    monotony: tuple[np.ndarray, StepRules],
     scratch: SearchScratch,
     turn: int,
     random_word: int,
@@ -176,6 +174,7 @@ def _best_cut(
 
     score = _NO_CUT
     missing_side = 0
+    directions, step_rules = monotony
     has_missing = not is_sorted and sums[0, first + MISSING_BIN] != 0
     for side in range(1 + has_missing):
         scores = scratch.scores[turn, side, : (n_occupied + _VECTOR - 2) & -_VECTOR]
@@ -184,6 +183,10 @@ def _best_cut(
             side_score = _score_cuts(running, side, totals, True, rules, scores)
         else:
             side_score = _score_cuts(running, side, totals, False, rules, scores)
+        if len(directions):
+            direction = signed(directions[features.numbers[index]])
+            unsplit = _unsplit_score(totals, rules)
+            side_score = rescore_cuts(running, side, has_missing, totals, direction, unsplit, step_rules, scores)
         if side_score != _NO_CUT and n_occupied - 1 > rules.n_cuts:
             side_score = _best_of_spaced(scores, (n_occupied - 2) // rules.n_cuts + 1, random_word)
         if side_score > score:
