@@ -260,7 +260,8 @@ class Scores(Result):
         return {name: sum(assessment.counts.get(name, 0) for assessment in self.assessments) for name in names}
 
     @property
-    def _measurements(self) -> list[Measurement]:
+    def measurements(self) -> list[Measurement]:
+        """Each fold's curves and sketches. A ranker, a recommender or a clustering has none."""
         return [assessment.measurement for assessment in self.assessments if assessment.measurement]
 
     @property
@@ -269,7 +270,7 @@ class Scores(Result):
         if (classes := self.scorer.task.classes) is None:
             raise AttributeError("Only classifiers have a confusion matrix.")
         total = np.sum(
-            [measurement.confusion for measurement in self._measurements if measurement.confusion is not None], axis=0
+            [measurement.confusion for measurement in self.measurements if measurement.confusion is not None], axis=0
         )
         return confusion_frame(total, classes.to_pylist(), self.is_weighted)
 
@@ -293,13 +294,13 @@ class Scores(Result):
     def _extra_sums(self, part: int) -> np.ndarray:
         if self.scorer.task.extra_sums is None:
             raise AttributeError("This needs a classifier that gives probabilities for two classes.")
-        return np.sum([measurement.extra_sums[part] for measurement in self._measurements], axis=0)
+        return np.sum([measurement.extra_sums[part] for measurement in self.measurements], axis=0)
 
     def report_items(self) -> list[ChartSpec]:
         of_folds = ", all folds" if len(self.assessments) > 1 else ""
         if self.scorer.task.classes is None:
             charts = residual_charts(
-                [measurement.residuals for measurement in self._measurements if measurement.residuals], of_folds
+                [measurement.residuals for measurement in self.measurements if measurement.residuals], of_folds
             )
             return [*charts, *([Facts(f"Counted while scoring{of_folds}", self.counts)] if self.counts else [])]
         matrix = self.confusion_matrix
@@ -320,11 +321,11 @@ class Scores(Result):
 
     def _curves(self) -> list[Any]:
         """Return the ROC and precision-recall charts. Folds are not pooled, as their models' scales differ."""
-        first = self._measurements[0].curves
+        first = self.measurements[0].curves
         n_folds = len(self.assessments)
         if len(first) == 1:
             (label,) = first
-            folds = enumerate(self._measurements[:_MAX_CURVES], 1)
+            folds = enumerate(self.measurements[:_MAX_CURVES], 1)
             about = f" of class {label}"
             sweeps = {f"fold {fold}" * (n_folds > 1): measurement.curves[label] for fold, measurement in folds}
         else:

@@ -129,7 +129,7 @@ def partial_dependence(
         draws = resampling.draws(int(units.sizes[0]))
         grid_rows = _sample(table, _GRID_ROWS, stream_key(random_state, "grid"))
         shared_model = engine.broadcast("model", model)
-        categorical = [name for name in names if _is_categorical(model, table.schema.field(name))]
+        categorical = [name for name in names if is_categorical(model, table.schema.field(name))]
         for name in names:
             if name in custom:
                 grid = _custom_grid(name, custom[name], table.schema.field(name).type)
@@ -172,7 +172,7 @@ def _is_sampled(rows: pa.Table, start: int, key: int, share: float) -> np.ndarra
     return uniforms(key, start, start + rows.num_rows) < share
 
 
-def _is_categorical(model: Any, field: pa.Field) -> bool:
+def is_categorical(model: Any, field: pa.Field) -> bool:
     has_levels = any(column.name == field.name and column.levels is not None for column in model.columns_)
     return has_levels or holds(field.type) == "text" or pa.types.is_boolean(field.type)
 

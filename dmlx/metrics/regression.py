@@ -129,6 +129,27 @@ def residual_charts(parts: Sequence[Residuals], about: str = "") -> list[ChartSp
     ]
 
 
+def running_totals(sketches: Residuals) -> tuple[np.ndarray, np.ndarray]:
+    """Return the running totals of the weight and of the weighted target, from 0 and from the highest prediction."""
+    weights = sketches.weights.weight
+    targets = weights * _middles(sketches.weights) + sketches.sums.weight
+    return np.append(0, weights[::-1].cumsum()), np.append(0, targets[::-1].cumsum())
+
+
+def error_quantiles(parts: Sequence[Residuals], levels: Sequence[float]) -> list[float]:
+    """Return quantiles of the absolute residuals of all `parts`, to within a cell, or nothing if there are none."""
+    sketches = [part.residuals for part in parts if len(part.residuals.low)]
+    if not sketches:
+        return []
+    sizes = np.abs(np.concatenate([_middles(sketch) for sketch in sketches]))
+    weights = np.concatenate([sketch.weight for sketch in sketches])
+    return np.quantile(sizes, levels, weights=weights, method="inverted_cdf").tolist()
+
+
+def _middles(sketch: Sketch) -> np.ndarray:
+    return from_keys(sketch.low, False) / 2 + from_keys(sketch.high, False) / 2
+
+
 def _histogram(sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
     """Return each bin's share of the weight, and the edges. A cell's weight is spread evenly over its range."""
     low = from_keys(sketch.low, False)
@@ -145,7 +166,7 @@ def _histogram(sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
 def _by_prediction(sketches: Residuals) -> tuple[np.ndarray, ...]:
     """Return the mean prediction, the mean residual and that ± one deviation, in groups of about equal weight."""
     cells = sketches.weights
-    middles = from_keys(cells.low, False) / 2 + from_keys(cells.high, False) / 2
+    middles = _middles(cells)
     groups = ((np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum() * _GROUPS).astype(np.intp)
     parts = cells.weight, cells.weight * middles, sketches.sums.weight, sketches.squares.weight
     totals = np.array([np.bincount(groups, part) for part in parts])[:, np.unique(groups)]

@@ -25,10 +25,17 @@ from dmlx.pipeline.findings import ModelOutcome
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.preparation import Run
 from dmlx.pipeline.sources import is_local
+from dmlx.pipeline.traits import traits_of
+from dmlx.plots.specs import Listing
+from dmlx.report.page import Section
 from dmlx.report.sections import as_yaml
 
 MODEL = "auto"
 CHOSEN_PIPELINE = "pipeline.yaml"
+_CHOICE_NOTE = (
+    "The model is a weighted blend of candidates. They are ranked by their error, so lower is better, and a blank "
+    "means that it was not measured. These errors guided the choice, so they are optimistic. The scores above are fair."
+)
 
 
 def auto_pipeline(
@@ -120,15 +127,23 @@ def run_auto_model(draft: Draft, run: Run, name: str, folder: RunFolder) -> Mode
         )
         for metric, row in scores.summary.iterrows():
             engine.report_score(str(metric), row["mean"], row.get("low"), row.get("high"))
+        traits = traits_of(model, setup, spec)
     folder.write(CHOSEN_PIPELINE, _chosen_text(draft, run, model))
     if model.n_candidates_ < min(len(model.outcomes_), model.max_candidates or len(model.outcomes_)):
         engine.report_note(
             f"The time limit ended the search. --max-candidates {model.n_candidates_} repeats this result."
         )
     seconds = {"fit": round(time.perf_counter() - started, 3)}
-    report_items = model.report_items()
-    leaderboard = report_items[0].frame
-    return ModelOutcome(scores, report_items, leaderboard, {}, seconds)
+    leaderboard, choice, _, *report_items = model.report_items()  # the report has the held-out scores already
+    section = Section("How the model was chosen", _CHOICE_NOTE, [_in_words(leaderboard), choice])
+    return ModelOutcome(scores, report_items, leaderboard.frame, {}, seconds, traits, [section])
+
+
+def _in_words(leaderboard: Listing) -> Listing:
+    frame = leaderboard.frame if leaderboard.frame["note"].any() else leaderboard.frame.drop(columns="note")
+    return Listing(
+        leaderboard.title, frame.rename(columns={"weight": "weight in blend", "first_fold": "in first fold"})
+    )
 
 
 def _chosen_text(draft: Draft, run: Run, model: Any) -> str:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from dmlx.models.table_steps import HistoryStep, match_sentence
 from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.estimators import summary_of
 from dmlx.pipeline.preparation import Run
-from dmlx.plots.specs import ChartSpec, Listing
+from dmlx.plots.specs import ChartSpec, Coloured, Listing
 from dmlx.report import sections
 from dmlx.report.page import Report, Section
 from dmlx.report.text import as_listing, joined, score_table
+from dmlx.report.usefulness import ModelTraits, Usefulness
 from dmlx.report.verdict import Conclusion, Standing, Verdict
 
 _MAX_CANDIDATES_PRINTED = 10
@@ -49,6 +50,8 @@ class ModelOutcome(NamedTuple):
     candidates: pd.DataFrame | None  # of a search on all rows
     diagnostics: dict[str, Result]
     seconds: dict[str, float]
+    traits: ModelTraits
+    sections: Sequence[Section] = ()  # that the report shows after the scores, and does not fold
 
 
 def profile_of(run: Run) -> pd.DataFrame | None:
@@ -101,6 +104,30 @@ class RunFindings:
         estimates = {name: (result.summary, entries[name].confidence_level) for name, result in self.bootstraps.items()}
         standings = [Standing(results, self._quantiles_of(results)) for results in kinds.values()]
         return Verdict(standings, estimates, self._leaking_columns, bool(self.outcomes))
+
+    @cached_property
+    def usefulness(self) -> dict[str, Usefulness]:
+        """What each model that has a score would do in use."""
+        target = self.run.file.spec.data.target or ""
+        return {
+            name: Usefulness(name, target, validation, self.outcomes[name].traits)
+            for name, validation in self.validations.items()
+        }
+
+    @cached_property
+    def in_use(self) -> dict[str, list[Conclusion]]:
+        """That in words: all of it for the best model of each kind, and for the others any threshold that was set."""
+        leaders = [standing.leader for standing in self.verdict.standings]
+        conclusions = {name: self.usefulness[name].conclusions() for name in leaders}
+        for name, usefulness in self.usefulness.items():
+            if name not in leaders and usefulness.traits.rule is not None and usefulness.outcomes is not None:
+                conclusions[name] = [usefulness.outcomes.conclusion(usefulness.target)]
+        return {name: parts for name, parts in conclusions.items() if parts}
+
+    @cached_property
+    def _colours(self) -> dict[str, int]:
+        """Each model's position in the palette. It follows the file, so it stays when the ranking changes."""
+        return {name: position for position, name in enumerate(self.outcomes)}
 
     def _quantiles_of(self, names: Iterable[str]) -> dict[str, float]:
         levels = {name: predicted_quantile(self.run.models[name].model) for name in names}
@@ -168,17 +195,24 @@ class RunFindings:
     def report(self, record: Mapping[str, Any]) -> Report:
         """Return the contents of the HTML report. `record` is what ``run.json`` holds."""
         scoring = {name: validation.report_items() for name, validation in self.validations.items()}
+        # A backtest's first chart, its score in each period, belongs with the scores.
+        by_period = {
+            name: [scoring[name].pop(0)] for name, result in self.validations.items() if result.periods is not None
+        }
+        scores = [*map(sections.scoreboard, self.verdict.standings), *sections.overlays(by_period, self._colours, 1)]
         together = [
             *map(_differences, self._compared_standings),
             *(chart for standing in self._compared_standings for chart in standing.distribution()),
-            *sections.scoring_overlays(scoring),
-            *sections.overlays({name: outcome.report_items for name, outcome in self.outcomes.items()}),
+            *sections.scoring_overlays(scoring, self._colours),
+            *sections.overlays({name: outcome.report_items for name, outcome in self.outcomes.items()}, self._colours),
         ]
         ranked = [name for standing in self.verdict.standings for name in standing.scores.index]
         shown = [
-            self._data_section(),
-            Section("Scores", self._method(), list(map(sections.scoreboard, self.verdict.standings))),
+            *map(self._use_section, self.in_use),
+            Section("Scores", self._method(), scores),
+            *(section for outcome in self.outcomes.values() for section in outcome.sections),
             Section("The models together", _PAIRING_NOTE if self._compared_standings else "", together),
+            self._data_section(),
             *(self._model_section(name, scoring.get(name, [])) for name in dict.fromkeys([*ranked, *self.outcomes])),
             *(
                 Section(name, result.title, [*result.report_items(), _listing("Estimates", result)])
@@ -187,8 +221,24 @@ class RunFindings:
             sections.reproduction(record),
         ]
         subject = " ".join([self._subject(), *self._folds()])
-        filled = [section for section in shown if section.report_items]
-        return Report(self.run.file.name, subject, self.verdict.answers, filled, self.warnings)
+        filled = [section for section in shown if section.report_items or section.conclusions]
+        answers = list(map(self._coloured, self.verdict.answers))
+        return Report(self.run.file.name, subject, answers, filled, self.warnings)
+
+    def _coloured(self, answer: Conclusion) -> Conclusion:
+        """Return an answer with each row of its charts, which is a model, in that model's colour."""
+        charts = [replace(item, colours=self._colours) for item in answer.report_items if isinstance(item, Coloured)]
+        return answer._replace(report_items=charts)
+
+    def _use_section(self, name: str) -> Section:
+        validation = self.validations[name]
+        note = "Counts and shares are from held-out rows, which a model had not seen when it predicted them."
+        note += " Each row counts by its weight." if validation.is_weighted else ""
+        if validation.shown_class is not None and validation.scorer.task.positive is None:
+            note += " No positive class was chosen: set data.pos_label to change the one that is used here."
+        if name in (standing.leader for standing in self.verdict.standings if standing.leads and not standing.winner):
+            note = f"{name} has the best score, though it is no clear winner. {note}"
+        return Section(f"Using {name}", note, [], self.in_use[name], self._colours[name])
 
     def _data_section(self) -> Section:
         run = self.run
@@ -206,14 +256,16 @@ class RunFindings:
             for applied in table.steps:
                 remark = "" if applied.joined_table is None else match_sentence(applied.match_count())
                 rows.append((place[-1], str(applied.step), remark))
-        frame = pd.DataFrame(rows, columns=["table", "step", "unmatched rows"])
+        unmatched = "unmatched rows, before the last filter" if self.run.file.spec.data.filter else "unmatched rows"
+        frame = pd.DataFrame(rows, columns=["table", "step", unmatched])
         return [Listing("How the table was prepared", frame)] if rows else []
 
     def _model_section(self, name: str, scoring: list[ChartSpec]) -> Section:
         shown = [*scoring, *self.outcomes[name].report_items]
         for result in self.outcomes[name].diagnostics.values():
             shown += [*result.report_items(), _listing(result.title, result)]
-        return Section(name, summary_of(self.run.models[name].given), shown)
+        note = summary_of(self.run.models[name].given)
+        return Section(f"Details of {name}", note, shown, colour=self._colours[name], is_folded=True)
 
     def _subject(self) -> str:
         run = self.run

@@ -13,7 +13,7 @@ from dmlx.engine.versions import installation
 from dmlx.errors import without_credentials
 from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.estimators import spec_of
-from dmlx.pipeline.findings import ModelOutcome, RunFindings
+from dmlx.pipeline.findings import RunFindings
 from dmlx.pipeline.preparation import Run
 from dmlx.pipeline.schema import Data, TableSpec
 from dmlx.pipeline.sources import source_paths
@@ -31,14 +31,18 @@ def metrics_of(findings: RunFindings) -> dict[str, Any]:
         "name": findings.run.file.name,
         "suspected_leaks": [{"column": leak.column, "reason": leak.reason} for leak in findings.leaks],
         "verdict": findings.verdict.as_data(),
-        "models": {name: _model_metrics(outcome) for name, outcome in findings.outcomes.items()},
+        "in_use": {name: [part.text for part in parts] for name, parts in findings.in_use.items()},
+        "models": {name: _model_metrics(findings, name) for name in findings.outcomes},
         "differences": [row for comparison in findings.comparisons for row in _records(comparison.summary)],
         "bootstrap": {name: _records(result.summary) for name, result in findings.bootstraps.items()},
     }
 
 
-def _model_metrics(outcome: ModelOutcome) -> dict[str, Any]:
-    metrics = _validation_metrics(outcome.validation) if outcome.validation else {"scores": {}}
+def _model_metrics(findings: RunFindings, name: str) -> dict[str, Any]:
+    outcome = findings.outcomes[name]
+    metrics: dict[str, Any] = {"scores": {}}
+    if outcome.validation:
+        metrics = _validation_metrics(outcome.validation) | findings.usefulness[name].as_data()
     if outcome.candidates is not None:
         metrics["candidates"] = _records(outcome.candidates)
     return metrics | {kind: _records(result.summary) for kind, result in outcome.diagnostics.items()}

@@ -30,6 +30,7 @@ from dmlx.pipeline.findings import ModelOutcome, RunFindings, profile_of
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.predictions import out_of_fold_table
 from dmlx.pipeline.preparation import Run, check_rows
+from dmlx.pipeline.traits import traits_of
 from dmlx.plots.specs import ChartSpec
 from dmlx.report.page import render
 from dmlx.report.text import joined, json_text
@@ -170,7 +171,7 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
             best = fitted.delegate()  # differs from `fitted` only for a search
             folder.save_model(f"models/{name}.dmlx", for_raw_rows(run.file, run.tables, run.table, best))
             candidates = None if best is fitted else fitted.summary
-            return fitted.report_items(), candidates
+            return fitted.report_items(), candidates, traits_of(best, setup, spec)
 
     def diagnose(kind: str) -> Result:
         return _checkpointed_result(partial(run_diagnostic, run.file, name, setup, kind), kind)
@@ -178,6 +179,6 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
     with engine.span(name), engine.resumable("model", name), run.file.blaming("models", name):
         fit = partial(engine.checkpointed, fit_and_save, "all rows")
         jobs = [partial(timed, "cross_validation", validate), partial(timed, "fit", fit)]
-        validation, (report_items, candidates) = engine.run_concurrently(jobs)
+        validation, (report_items, candidates, traits) = engine.run_concurrently(jobs)
         diagnostics = {kind: timed(kind, partial(diagnose, kind)) for kind in spec.diagnostics_of(name)}
-    return ModelOutcome(validation, report_items, candidates, diagnostics, dict(sorted(seconds.items())))
+    return ModelOutcome(validation, report_items, candidates, diagnostics, dict(sorted(seconds.items())), traits)

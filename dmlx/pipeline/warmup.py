@@ -82,6 +82,7 @@ def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
     for (model, target), weights in product(jobs, [None, np.abs(amount)]):
         model.fit(features, target, weights).predict(features)
         if hasattr(model, "trees_"):
+            dmlx.explain(model, features).to_arrow()
             with dask.config.set({"dmlx.plan": "spread"}):
                 model.fit(features, target, weights)
     dmlx.DecisionTreeRegressor().fit(features, amount).get_depth()

@@ -1,5 +1,6 @@
 """Charts as Matplotlib figures. Names and labels are users' text, so none is read as mathematics or as TeX."""
 
+import math
 import textwrap
 import unicodedata
 import warnings
@@ -10,14 +11,14 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from dmlx.plots.palette import COLOURS, DASHES, colour_at
 from dmlx.plots.specs import Bars, Chart, HistogramChart, Intervals, Lines, Matrix, TreeDiagram
 from dmlx.text import printable
 
-_COLOURS = ("#2563a8", "#e07b22", "#2e9468", "#c8434f", "#8161b8", "#8a6240", "#d46aa9", "#66707e", "#2aa7bd")
 _INK = "#2b3440"
 _FAINT = "#9aa4b1"
 _STYLE: Any = {
@@ -27,7 +28,6 @@ _STYLE: Any = {
     **dict.fromkeys(["figure.autolayout", "figure.constrained_layout.use"], False),
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": cycler(color=_COLOURS),
     "axes.formatter.useoffset": False,
     "axes.formatter.limits": (-5, 7),
     "axes.edgecolor": _FAINT,
@@ -37,7 +37,9 @@ _STYLE: Any = {
     "svg.fonttype": "none",  # the browser's fonts cover scripts that Matplotlib's does not
 }
 _MAX_BARS = 20
-_MAX_LEGEND_ENTRIES = 20
+_MAX_LEGEND_ENTRIES = 24
+_MAX_ENTRIES_WITHIN = 4  # a longer legend goes below the chart, where it covers no curve
+_LEGEND_ROW_INCHES = 0.19
 _MAX_NAMED_CELLS = 30
 _MAX_WRITTEN_CELLS = 10
 _MAX_INTERVALS = 30
@@ -79,7 +81,45 @@ def size_of(chart: Chart) -> tuple[float, float]:
     if isinstance(chart, Intervals | Bars):
         n_rows = min(len(chart.names), _MAX_BARS if isinstance(chart, Bars) else _MAX_INTERVALS)
         return 5.0, 1.0 + min(0.3 * n_rows, 1.2 + 0.16 * n_rows)
-    return 5.0, 4.6 if isinstance(chart, Matrix) and len(chart.names) > _MAX_WRITTEN_CELLS else 3.4
+    if isinstance(chart, Matrix) and len(chart.names) > _MAX_WRITTEN_CELLS:
+        return 5.0, 4.6
+    return 5.0, 3.4 + _legend_height(chart)
+
+
+def _colour(chart: Chart, name: str = "") -> str:
+    return colour_at(chart.colours.get(name, chart.colours.get("", 0)))
+
+
+def _line_styles(chart: Lines) -> dict[str, tuple[str, str]]:
+    """Return each curve's colour and dashes. Dashes tell a few curves of one colour apart, or else similar colours."""
+    positions = [chart.colours.get(name, chart.colours.get("", place)) for place, name in enumerate(chart.curves)]
+    styles = {}
+    for place, (name, position) in enumerate(zip(chart.curves, positions, strict=True)):
+        if 1 < positions.count(position) <= len(DASHES):
+            dashes = positions[:place].count(position)
+        else:
+            dashes = 0 if "" in chart.colours else 2 * position // len(COLOURS)
+        styles[name] = (colour_at(position), DASHES[dashes % len(DASHES)])
+    return styles
+
+
+def _legend_names(chart: Lines) -> list[str]:
+    """Return the curves that the legend names. It has none if they look alike, as those of many folds do."""
+    styles = {name: style for name, style in _line_styles(chart).items() if name}
+    looks_alike = len(styles) > 1 and len(set(styles.values())) == 1
+    return [] if looks_alike or len(styles) > _MAX_LEGEND_ENTRIES else list(styles)
+
+
+def _legend_columns(names: list[str]) -> int:
+    return min(4, 72 // (8 + max(map(width_of, _names(names)))))
+
+
+def _legend_height(chart: Chart) -> float:
+    """Return the inches that a legend takes below the chart."""
+    names = _legend_names(chart) if isinstance(chart, Lines) else []
+    if len(names) <= _MAX_ENTRIES_WITHIN:
+        return 0
+    return 0.1 + _LEGEND_ROW_INCHES * math.ceil(len(names) / _legend_columns(names))
 
 
 def to_svg(chart: Chart) -> str:
@@ -90,12 +130,12 @@ def to_svg(chart: Chart) -> str:
         figure = Figure(figsize=size_of(chart))
         axes = figure.add_axes((0.15, 0.15, 0.8, 0.8))
         _draw_on(chart, axes)
-        _set_margins(axes, *size_of(chart))
+        _set_margins(axes, *size_of(chart), _legend_height(chart))
         figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return text.getvalue()
 
 
-def _set_margins(axes: Axes, width: float, height: float) -> None:
+def _set_margins(axes: Axes, width: float, height: float, legend_height: float) -> None:
     """Fit the labels by counting characters. Matplotlib's layout draws twice, and cannot measure missing glyphs."""
     if not axes.axison:
         axes.set_position((0.01, 0.01, 0.98, 0.98))
@@ -107,10 +147,10 @@ def _set_margins(axes: Axes, width: float, height: float) -> None:
     )
     is_slanted = any(label.get_rotation() for label in axes.get_xticklabels()[:1])
     left = beside + (0.42 if axes.get_ylabel() else 0.2)
-    bottom = 0.45 + (0.72 * below if is_slanted else 0.1)
+    bottom = legend_height + 0.45 + (0.72 * below if is_slanted else 0.1)
     axes.set_position((left / width, bottom / height, 1 - (left + 0.3) / width, 1 - (bottom + 0.18) / height))
     middle = min((left + width - 0.3) / 2, width - _CHARACTER_INCHES * 0.5 * width_of(axes.get_xlabel()))
-    axes.xaxis.set_label_coords(middle / width, 0.21 / height, axes.figure.transFigure)
+    axes.xaxis.set_label_coords(middle / width, (legend_height + 0.21) / height, axes.figure.transFigure)
     axes.yaxis.set_label_coords(0.2 / width, (bottom + height) / 2 / height, axes.figure.transFigure)
 
 
@@ -138,8 +178,9 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
     if chart.reference is not None:
         axes.axhline(chart.reference, linestyle="--", color=_FAINT, linewidth=1)
     axes.locator_params(nbins=5)
-    named = {}
-    for place, (name, (x, y, *band)) in enumerate(chart.curves.items()):
+    styles = _line_styles(chart)
+    lines = {}
+    for name, (x, y, *band) in chart.curves.items():
         kind = np.asarray(x).dtype.kind
         if kind in "OU":
             axes.set_xticks(range(len(x)), [shortened(str(value), 48 // len(x) + 3) for value in x])
@@ -148,20 +189,24 @@ def _draw_lines(chart: Lines, axes: Axes) -> None:
             _label_dates(axes, np.asarray(x))
         elif kind in "iu":
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-        style: Any = {"color": _COLOURS[place % len(_COLOURS)], "linestyle": "-" if place < len(_COLOURS) else ":"}
-        (named[name],) = axes.plot(x, y, linewidth=1.5, marker="o" if len(x) <= 20 else None, markersize=3, **style)
+        colour, dashes = styles[name]
+        marker = "o" if len(x) <= 20 else None
+        (lines[name],) = axes.plot(x, y, color=colour, linestyle=dashes, linewidth=1.5, marker=marker, markersize=3)
         if band:
-            axes.fill_between(x, *band, color=style["color"], alpha=0.18, linewidth=0)
+            axes.fill_between(x, *band, color=colour, alpha=0.18, linewidth=0)
     _label(axes, chart.x_label, chart.y_label)
     for axis, is_log in ((axes.xaxis, chart.log_x), (axes.yaxis, chart.log_y)):
         if is_log:
             axes.set(**{f"{axis.axis_name}scale": "log"})
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
-    named.pop("", None)
-    if 0 < len(named) <= _MAX_LEGEND_ENTRIES:
-        labels = [f" {name}" for name in _names(named)]  # a leading underscore would hide an entry
-        axes.legend(named.values(), labels, frameon=False, fontsize=9 if len(named) <= 8 else 7, labelspacing=0.3)
+        if chart.in_percent:
+            axis.set_major_formatter(PercentFormatter(1, decimals=0, symbol=" %"))
+    if names := _legend_names(chart):
+        labels = [f" {name}" for name in _names(names)]  # a leading underscore would hide an entry
+        below = {"loc": "upper center", "bbox_to_anchor": (0.44, -0.19), "ncols": _legend_columns(names)}
+        options: Any = {"handletextpad": 0.3, "columnspacing": 1} | (below if _legend_height(chart) else {})
+        axes.legend([lines[name] for name in names], labels, frameon=False, fontsize=9, labelspacing=0.3, **options)
 
 
 def _label_dates(axes: Axes, times: np.ndarray) -> None:
@@ -177,7 +222,7 @@ def _draw_bars(chart: Bars, axes: Axes) -> None:
     shown = np.argsort(-np.abs(chart.values), kind="stable")[:_MAX_BARS]
     shown = shown[np.argsort(chart.values[shown], kind="stable")]
     places = np.arange(len(shown))
-    axes.barh(places, chart.values[shown], height=0.7)
+    axes.barh(places, chart.values[shown], height=0.7, color=_colour(chart))
     if chart.interval is not None:
         axes.hlines(places, chart.interval[0][shown], chart.interval[1][shown], color=_INK)
     _name_rows(chart, shown, axes)
@@ -190,8 +235,9 @@ def _draw_intervals(chart: Intervals, axes: Axes) -> None:
     places = np.arange(len(shown))
     if chart.reference is not None:
         axes.axvline(chart.reference, linestyle="--", color=_FAINT, linewidth=1)
-    axes.hlines(places, chart.low[shown], chart.high[shown], linewidth=2, color=_COLOURS[0])
-    axes.plot(chart.values[shown], places, "o", markersize=4.5)
+    colours = [_colour(chart, chart.names[position]) for position in shown]
+    axes.hlines(places, chart.low[shown], chart.high[shown], linewidth=2.5, color=colours)
+    axes.scatter(chart.values[shown], places, 30, colours, zorder=3)
     axes.grid(axis="y", color="#eceff3")
     axes.set_axisbelow(True)
     _name_rows(chart, shown, axes)
@@ -212,7 +258,7 @@ def _draw_histogram(chart: HistogramChart, axes: Axes) -> None:
         # Values that differ by rounding alone cannot be cut into bins.
         n_distinct = len(np.unique(np.round(chart.values / (np.abs(chart.values).max(initial=0) or 1), 12)))
         heights, edges = np.histogram(chart.values, max(1, min(_MAX_HISTOGRAM_BINS, n_distinct)))
-    axes.stairs(heights, edges, fill=True)
+    axes.stairs(heights, edges, fill=True, color=_colour(chart))
     if chart.band is not None and np.isfinite(chart.band).all():
         axes.axvspan(*chart.band, color=_FAINT, alpha=0.25, linewidth=0, zorder=0)
     if chart.mark is not None and np.isfinite(chart.mark):
@@ -228,7 +274,9 @@ def _draw_matrix(chart: Matrix, axes: Axes) -> None:
     names = [shortened(name, _MAX_NAME_WIDTH // 2 + 2) for name in chart.names]
     totals = chart.values.sum(axis=1, keepdims=True)
     shares = chart.values / np.where(totals > 0, totals, 1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+    tint = 0.4 + 0.6 * np.array(to_rgba(_colour(chart)))  # light enough for dark text
+    shades = LinearSegmentedColormap.from_list("shades", ["white", tuple(tint)])
+    axes.imshow(shares, cmap=shades, vmin=0, vmax=1, aspect="auto", interpolation="none")
     _label(axes, chart.column_label, chart.row_label)
     if size <= _MAX_NAMED_CELLS:
         is_small = size > _MAX_WRITTEN_CELLS
@@ -239,9 +287,8 @@ def _draw_matrix(chart: Matrix, axes: Axes) -> None:
         axes.tick_params(labelsize=7 if is_small else 10)
     if size <= _MAX_WRITTEN_CELLS:
         for (row, column), value in np.ndenumerate(chart.values):
-            colour = "white" if shares[row, column] > 0.6 else _INK
             text = f"{value:,.0f}" if value >= 100 or value % 1 == 0 else f"{value:.3g}"
-            axes.text(column, row, text, ha="center", va="center", color=colour, size=10 if size < 6 else 7)
+            axes.text(column, row, text, ha="center", va="center", size=10 if size < 6 else 7)
 
 
 def _tree_width(chart: TreeDiagram) -> float:
@@ -265,7 +312,7 @@ def _draw_tree(chart: TreeDiagram, axes: Axes) -> None:
             lines.append([(depth, row) for row in fork])
             rows.append(sum(fork) / 2)
         else:
-            box = {"boxstyle": "round,pad=0.35", "facecolor": "#eaf1fa", "edgecolor": _COLOURS[0], "linewidth": 0.7}
+            box = {"boxstyle": "round,pad=0.35", "facecolor": "#f4f6f9", "edgecolor": _colour(chart), "linewidth": 0.7}
             axes.text(depth + 0.02, n_ends, _outcome(outcome), va="center", size=8, bbox=box)
             rows.append(n_ends)
             n_ends += 1

@@ -1,7 +1,7 @@
 """Charts and tables as plain values. Models and results make them, and reports and `plot` methods draw them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,14 @@ import pandas as pd
 
 
 @dataclass(frozen=True)
-class Lines:
+class Coloured:
+    """A chart whose curves or rows can have fixed colours, as positions in the palette. "" stands for the rest."""
+
+    colours: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Lines(Coloured):
     """Curves by name, each (x, y) or, with a band around it, (x, y, low, high). The name "" gets no legend entry."""
 
     title: str
@@ -20,10 +27,11 @@ class Lines:
     log_x: bool = False
     log_y: bool = False
     reference: float | None = None  # a dashed line at this height
+    in_percent: bool = False  # whether both axes show shares as percentages
 
 
 @dataclass(frozen=True)
-class Bars:
+class Bars(Coloured):
     """A value for each name, drawn from the largest down, with an optional interval."""
 
     title: str
@@ -34,7 +42,7 @@ class Bars:
 
 
 @dataclass(frozen=True)
-class Intervals:
+class Intervals(Coloured):
     """An estimate and its interval for each name, drawn from the largest down, perhaps beside a line at `reference`."""
 
     title: str
@@ -55,7 +63,7 @@ class Intervals:
 
 
 @dataclass(frozen=True)
-class HistogramChart:
+class HistogramChart(Coloured):
     """How finite `values` are spread, perhaps with a line at `mark` and a shaded `band`.
 
     With `edges`, the values have been counted already, and `values` holds the height of each bin.
@@ -71,7 +79,7 @@ class HistogramChart:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class Matrix(Coloured):
     """A square of counts with the same names on both sides."""
 
     title: str
@@ -90,7 +98,7 @@ class DiagramBranch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TreeDiagram:
+class TreeDiagram(Coloured):
     """A binary tree's branches, in preorder."""
 
     title: str

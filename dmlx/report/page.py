@@ -4,11 +4,13 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import dmlx
 from dmlx.plots.drawing import size_of, to_svg, width_of
+from dmlx.plots.palette import NEUTRAL, colour_at, in_colour
 from dmlx.plots.specs import Chart, ChartSpec
 from dmlx.report.text import as_text, is_figure, is_figure_column
 from dmlx.report.verdict import Conclusion
@@ -36,6 +38,9 @@ class Section(NamedTuple):
     title: str
     note: str
     report_items: Sequence[ChartSpec | Scoreboard | Code]
+    conclusions: Sequence[Conclusion] = ()  # they come before the items
+    colour: int | None = None  # the position in the palette of the model that it is about
+    is_folded: bool = False  # whether the items are shown only on a click, and in print
 
 
 class Report(NamedTuple):
@@ -55,13 +60,15 @@ def render(report: Report) -> str:
         "image": _image,
         "column_kinds": _column_kinds,
         "kind": _kind,
+        "colour": colour_at,
     }
     environment.tests |= {"figure": is_figure, "wide": _is_wide}
     return environment.get_template("page.html").render(report=report, max_rows=_MAX_ROWS, version=dmlx.__version__)
 
 
 def _text(value: Any) -> str:
-    return printable(as_text(value))
+    text = printable(as_text(value))
+    return text.replace("T", " ") if isinstance(value, np.datetime64) else text  # which lets a time wrap
 
 
 def _lines(text: str) -> str:
@@ -81,7 +88,8 @@ def _is_wide(frame: pd.DataFrame) -> bool:
     return sum(2 + max(width_of(_text(value)) for value in column) for column in columns) > _HALF_PAGE
 
 
-def _image(chart: Chart) -> dict[str, Any]:
+def _image(chart: Chart, colour: int | None) -> dict[str, Any]:
+    chart = in_colour(chart, NEUTRAL if colour is None else colour)
     width, height = (round(inches * _PIXELS_PER_INCH) for inches in size_of(chart))
     source = f"data:image/svg+xml;base64,{b64encode(to_svg(chart).encode()).decode()}"
     return {"alt": _text(chart.title), "width": width, "height": height, "src": source}

@@ -45,7 +45,7 @@ def scoreboard(standing: Standing) -> Scoreboard:
     return Scoreboard("Each score, with its interval below it" if interval else "Each score", grid, meanings(headings))
 
 
-def scoring_overlays(items_by_model: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
+def scoring_overlays(items_by_model: Mapping[str, Sequence[ChartSpec]], colours: Mapping[str, int]) -> list[Lines]:
     """Return `overlays` of the curves from scoring. Of a chart with a curve for each fold, the first is taken."""
     single: dict[str, list[ChartSpec]] = defaultdict(list)
     for name, items in items_by_model.items():
@@ -55,28 +55,31 @@ def scoring_overlays(items_by_model: Mapping[str, Sequence[ChartSpec]]) -> list[
                 single[name].append(replace(chart, title=f"{chart.title}, {_FIRST_FOLD}", curves=first))
             elif list(chart.curves) == [""]:
                 single[name].append(chart)
-    return overlays(single)
+    return overlays(single, colours)
 
 
-def overlays(items_by_model: Mapping[str, Sequence[ChartSpec]]) -> list[Lines]:
-    """Return one combined chart for each title under which several models have curves."""
+def overlays(
+    items_by_model: Mapping[str, Sequence[ChartSpec]], colours: Mapping[str, int], min_models: int = 2
+) -> list[Lines]:
+    """Return one combined chart for each title under which enough models have curves, each in its model's colour."""
     by_title: dict[str, dict[str, Lines]] = defaultdict(dict)
     for name, items in items_by_model.items():
         for chart in items:
             if isinstance(chart, Lines):
                 by_title[chart.title][name] = chart
-    return [_overlay(charts) for charts in by_title.values() if len(charts) > 1]
+    return [_overlay(charts, colours) for charts in by_title.values() if len(charts) >= min_models]
 
 
-def _overlay(charts: dict[str, Lines]) -> Lines:
+def _overlay(charts: dict[str, Lines], colours: Mapping[str, int]) -> Lines:
     curves = {
-        f"{model}, {name}" if len(chart.curves) > 1 else model: curve
+        f"{model}, {name}" if len(chart.curves) > 1 else model: (model, curve)
         for model, chart in charts.items()
         for name, curve in chart.curves.items()
     }
     return replace(
         next(iter(charts.values())),
-        curves=curves,
+        curves={label: curve for label, (_, curve) in curves.items()},
+        colours={label: colours[model] for label, (model, _) in curves.items()},
         x_label=" or ".join(dict.fromkeys(chart.x_label for chart in charts.values())),
         y_label=" or ".join(dict.fromkeys(chart.y_label for chart in charts.values())),
     )
@@ -119,7 +122,7 @@ def reproduction(record: Mapping[str, Any]) -> Section:
         *(Facts(f"Table {name}", _spaced(table)) for name, table in record.get("tables", {}).items()),
         Facts("Versions", record["versions"]),
     ]
-    return Section("How to reproduce this", note, shown)
+    return Section("How to reproduce this", note, shown, is_folded=True)
 
 
 def _spaced(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,6 +169,9 @@ _MEANINGS = {
     **dict.fromkeys(["mean_tweedie_deviance", "mean_tweedie_deviance@"], "the error of amounts that are often 0"),
     **dict.fromkeys(["d2_tweedie_score", "d2_tweedie_score@"], "the share of the deviance that is explained"),
     "pinball_loss@": "the error of a predicted quantile, which is lowest if that share of targets lies below it",
+    "coverage": "the share of targets inside their prediction intervals. It should be near their stated level",
+    "interval_width": "the mean width of the prediction intervals, in the target's units",
+    "coverage@": "the share of the items that are at the top of some user's list",
     "r2": "the share of the target's variance that is explained. Always predicting the mean gives 0",
     "ndcg": "how near the top of a list is to the best order, from 0 to 1",
     "ndcg@": "how near the top of a list is to the best order, from 0 to 1",

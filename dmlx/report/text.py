@@ -36,6 +36,23 @@ def as_text(value: Any) -> str:
     return f"{value:,.{n_decimals}f}"
 
 
+def as_share(share: float) -> str:
+    """Return a share in percent. Below 10 % it has a decimal, and it is never rounded to 0 % or to 100 %."""
+    distance = 100 * min(abs(share), abs(1 - share))
+    n_decimals = -math.floor(math.log10(distance)) if 1e-6 < distance < 1 else int(abs(share) < 0.1)
+    return f"{round(100 * share, n_decimals) + 0.0:.10g} %"
+
+
+def as_amount(value: float) -> str:
+    """Return an approximate number with three significant digits."""
+    return f"{float(f'{value:.3g}'):,.12g}"
+
+
+def as_count(value: float) -> int | float:
+    """Return a count or a total, which weights can make a fraction, rounded as far as its size allows."""
+    return round(value) if abs(value) >= 100 or abs(value - round(value)) < 1e-6 else float(f"{value:.3g}")
+
+
 def flattened(frame: pd.DataFrame) -> pd.DataFrame:
     """Return the frame with its index as columns. An index name that a column has too gets a leading underscore."""
     return frame.rename_axis([f"_{name}" if name in frame else name for name in frame.index.names]).reset_index()
