@@ -51,6 +51,8 @@ def forking_workers(preload: str) -> Iterator[None]:
     try:
         with suppress(OSError):  # such as a temporary folder whose path is too long for a socket
             uninterrupted(lambda: _start_fork_server(preload))
+        # Without a default, the end of the block would delete all the settings that `distributed` has added since.
+        dask.config.update_defaults({"distributed": {"worker": {"multiprocessing-method": "spawn"}}})
         with dask.config.set({} if server._forkserver_pid is None else {_METHOD: "forkserver"}):
             yield
     finally:
