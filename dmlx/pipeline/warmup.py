@@ -33,6 +33,7 @@ def compile_all_kernels() -> None:
             _solve_linear_models(precision)
         _resample(features.assign(amount=amount))
         _recommend()
+        _join_tables(amount)
         _choose_automatically(features, amount)
         _read_text(amount)
         _handle_extremes(features, amount)
@@ -153,6 +154,16 @@ def _recommend() -> None:
         model.fit(ratings, target).predict(ratings.to_pandas())
         model.similar_items()
         dmlx.evaluate(model, ratings, target, n_resamples=_RESAMPLES)
+
+
+def _join_tables(amount: np.ndarray) -> None:
+    """Reach the kernels for keys of one number, of text and of two columns, and for whole and fractional times."""
+    numbers = np.arange(_ROWS)
+    rows = dmlx.as_table({"id": numbers, "kind": (numbers % 5).astype(str), "amount": amount})
+    for keys in (["id"], ["id", "kind"]):
+        rows.join(rows, on=keys).to_arrow()
+    for time in ("id", "amount"):
+        rows.join_history(rows, on="kind", time=time, window=9, mean="avg(amount)", most="max(amount)").to_arrow()
 
 
 def _handle_extremes(features: pd.DataFrame, amount: np.ndarray) -> None:

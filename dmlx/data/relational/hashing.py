@@ -1,6 +1,8 @@
 """Hashes of encoded keys, and a hash table of them that is built once and then searched by many tasks.
 
-Arrow's and DuckDB's tables last for a single call, so each piece of a left table would have to build one again.
+Arrow and DuckDB keep a join's hash table for a single call, and neither can send it to another worker. With them, each
+piece of a left table would build the table again, which takes about ten times as long as searching it. The hash is
+written out here because it chooses the buckets, so it must not change with a library's version.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,5 @@
 """`Table.join`. Each left row looks its key up among the right rows, as `dmlx.data.relational.buckets` describes.
+`dmlx.data.relational.hashing` says why that is not a SQL join.
 
 A join with repeated right keys is reduced to one without. Each left row is repeated once for each of its matches, and
 copy i of it is joined with the right row that is number i among those with its key. So no task holds a whole key.

@@ -3,7 +3,11 @@
 A key's events are the leaves of a binary tree, whose nodes cover 2, 4, 8, ... events from the key's first one on. A
 range is made of a few whole nodes, which are combined from left to right. No node that is used reaches past the range,
 and no node's place depends on later events or on other keys. So a float sum has the same bits whatever else is in the
-table, which a SQL window would not give.
+table.
+
+That is why sums have kernels here: a SQL window's tree starts at the first row of its input, so other events change the
+order of the additions. Minima use the same layout because it is built once and then serves every piece of the left
+table, where DuckDB would build its tree again in each query. DuckDB still does the sorting and the quantiles.
 
 The node that covers the events [i, i + n) is stored at i + n / 2, so a tree takes as much room as its leaves.
 """
