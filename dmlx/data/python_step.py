@@ -1,6 +1,7 @@
 """The step behind `Table.map_batches`: a user's function of a batch of rows, with checks of what it returns."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ class PythonStep(NamedTuple):
         one_of("pandas", "pyarrow").check("batch_format", batch_format)
         BOOLEAN.check("drops_rows", drops_rows)
         try:
-            pairs = schema.items() if isinstance(schema, Mapping) else schema
-            fields = [entry if isinstance(entry, pa.Field) else pa.field(entry[0], _type(entry[1])) for entry in pairs]
+            pairs = schema.items() if isinstance(schema, Mapping | pd.Series) else schema
+            fields = list(map(_field, pairs))
         except (TypeError, ValueError, LookupError) as error:
             message = f'schema must be a pyarrow schema, or types by name such as {{"total": "float64"}}: {error}'
             raise ParameterError(message, "schema") from error
@@ -77,10 +78,24 @@ def is_made(rows: pa.Table) -> np.ndarray:
     return rows.column(0).to_numpy()
 
 
+def _field(entry: Any) -> pa.Field:
+    if isinstance(entry, str):
+        raise TypeError(f"{entry!r} has no type")
+    return entry if isinstance(entry, pa.Field) else pa.field(entry[0], _type(entry[1]))
+
+
 def _type(kind: Any) -> pa.DataType:
     if isinstance(kind, pa.DataType):
         return kind
-    return pa.type_for_alias(kind) if isinstance(kind, str) else _PYTHON_TYPES.get(kind) or pa.from_numpy_dtype(kind)
+    if kind in _PYTHON_TYPES:
+        return _PYTHON_TYPES[kind]
+    if isinstance(kind, str):
+        with suppress(ValueError):  # it may be pandas' name
+            return pa.type_for_alias(kind)
+    converted = pa.array(pd.Series([], dtype=kind)).type
+    if pa.types.is_null(plain_type(converted)):
+        raise TypeError(f"{kind} does not say what its values are")
+    return converted
 
 
 def _as_arrow(result: Any) -> pa.Table:

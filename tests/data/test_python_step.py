@@ -32,6 +32,12 @@ def test_a_function_from_a_module_that_the_workers_lack_is_an_error(cluster, tmp
         dmlx.as_table(FRAME).map_batches(function, SCHEMA).to_arrow()
 
 
+def test_the_schema_may_have_pandas_types():
+    frame = pd.DataFrame({"time": pd.to_datetime(["2024-03-01"], utc=True), "text": ["a"], "n": pd.array([1], "Int8")})
+    table = dmlx.as_table(frame)
+    assert table.map_batches(lambda batch: batch, frame.dtypes).to_arrow() == table.to_arrow()
+
+
 def test_rows_may_be_dropped_on_request(tune):
     tune(max_block_rows=256)
     table = dmlx.as_table(FRAME)
