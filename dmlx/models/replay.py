@@ -49,7 +49,9 @@ class TableRecipe:
 
     name: str
     columns: list[Column]
-    dates: list[str]  # the columns that held dates, which a history treats otherwise than timestamps
+    # A history goes by the calendar if a side has dates, so fresh times are given the form that they had in training.
+    dates: list[str]  # the columns that held dates
+    zones: dict[str, str | None]  # for each column that held timestamps
     csv_options: dict[str, Any]
     steps: list[TableStep]
 
@@ -79,13 +81,26 @@ class TableRecipe:
                 raise DmlxError(
                     f"Column {column.name!r} of {where} held {column.holds} when the model was fitted, but is {kind}."
                 )
-            if column.name in self.dates and pa.types.is_timestamp(kind):  # as pandas makes of dates
-                table = table.derive([(column.name, pa.date32())], _as_dates, [column.name])
+            if (fitted := self._fitted_time_type(column.name, kind, where)) != kind:
+                table = table.derive([(column.name, fitted)], _converted, [column.name], fitted)
         return table.select([*(column.name for column in self.columns), *carried])
 
+    def _fitted_time_type(self, name: str, kind: pa.DataType, where: str) -> pa.DataType:
+        """Return the type to convert a fresh column to. pandas makes timestamps of dates, and CSV loses a zone."""
+        if name in self.dates and pa.types.is_timestamp(kind):
+            return pa.date32()
+        if name not in self.zones or pa.types.is_null(kind):
+            return kind
+        fitted = self.zones[name]
+        fresh = getattr(kind, "tz", None)
+        if (fitted is None) != (fresh is None) and (fitted or fresh) != "UTC":
+            had, has = (f"the time zone {zone}" if zone else "no time zone" for zone in (fitted, fresh))
+            raise DmlxError(f"Column {name!r} of {where} had {had} when the model was fitted, but has {has}.")
+        return pa.timestamp(getattr(kind, "unit", "us"), fitted)
 
-def _as_dates(rows: pa.Table) -> list[pa.ChunkedArray]:
-    return [rows.column(0).cast(pa.date32(), safe=False)]
+
+def _converted(rows: pa.Table, kind: pa.DataType) -> list[pa.ChunkedArray]:
+    return [rows.column(0).cast(kind, safe=False)]
 
 
 class Replay(Transformer):
@@ -150,6 +165,9 @@ class Replay(Transformer):
 
     def fit_inputs(self, inputs: Any) -> Self:
         self.refuse()
+
+    def __sklearn_clone__(self) -> Self:
+        self.refuse()  # a copy would have lost the steps
 
     def report_items(self) -> list[ChartSpec]:
         items: list[ChartSpec] = []
@@ -237,8 +255,9 @@ def _needed_recipe(
         Column(field.name, holds(field.type) or "nested values", empty=pa.types.is_null(field.type)) for field in fields
     ]
     dates = [field.name for field in fields if pa.types.is_date(field.type)]
+    zones = {field.name: field.type.tz for field in fields if pa.types.is_timestamp(field.type)}
     options = dict(table.csv_options)
     types = options.pop("types", None)
     if isinstance(types, dict) and not columns.isdisjoint(types):  # a fresh file may lack the others, such as a target
         options["types"] = {key: kind for key, kind in types.items() if key in columns}
-    return TableRecipe(name, described, dates, options, steps)
+    return TableRecipe(name, described, dates, zones, options, steps)

@@ -33,6 +33,12 @@ from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.estimators import ModelSetup, spec_of, summary_of
 from dmlx.pipeline.preparation import Run, check_rows, reads_features
 from dmlx.pipeline.sources import source_paths
+from dmlx.pipeline.target_lineage import features_from_target
+
+_FROM_STEPS = (
+    "The steps compute it from the target {!r}, so a row's own target can reach it. Use join_history, which sees only "
+    "earlier rows, or drop it."
+)
 
 
 def plan_of(run: Run) -> dict[str, Any]:
@@ -133,6 +139,8 @@ def _with_derived_leaks(run: Run, target: Target | None, concerns: list[Concern]
         steps, sources = needed_expressions(derive, stored, [feature])
         if target.name in steps or names.intersection(sources):
             leaks[feature] = Concern(feature, "leak", reason, drop=True)
+    for feature in features_from_target(run, names):
+        leaks.setdefault(feature, Concern(feature, "leak", _FROM_STEPS.format(target.name), drop=True))
     return [*leaks.values(), *(concern for concern in concerns if concern.column not in leaks)]
 
 

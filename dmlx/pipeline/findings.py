@@ -157,7 +157,8 @@ class RunFindings:
             models[validation.folds_description].append(name)
         sentences = [f"Scores of {joined(names)} are from {description}." for description, names in models.items()]
         sentences = [f"Scores are from {next(iter(models))}."] if len(models) == 1 else sentences
-        has_history = any(isinstance(applied.step, HistoryStep) for applied in self.run.tables.data.steps)
+        steps = (applied.step for table in self.run.tables.by_place.values() for applied in table.steps)
+        has_history = any(isinstance(step, HistoryStep) for step in steps)
         is_in_time = all(validation.is_in_time for validation in self.validations.values())
         return [*sentences, _HISTORY_ADVICE] if has_history and not is_in_time else sentences
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import dmlx
 from dmlx import DmlxError
-from dmlx.pipeline import preparation
+from dmlx.pipeline import checks, preparation
 from dmlx.pipeline.data_section import for_raw_rows
 from tests.cli.calling import as_json, invoke
 
@@ -165,8 +165,9 @@ def test_a_model_holds_its_steps_and_no_path(folder):
     assert details["The table orders"]["step 2"] == "aggregate by customer, day: price = sum(price)"
 
 
-def saved_model(steps, features):
+def saved_model(steps, features, tables="{}"):
     Path("q.yaml").write_text(
+        f"tables: {tables}\n"
         f"data: {{path: orders.parquet, steps: {steps}, target: y, features: {features}}}\n"
         "models: {linear: {type: LinearRegression}}"
     )
@@ -185,6 +186,42 @@ def test_an_aggregated_model_scores_each_group(unfinished):
     assert_allclose(scores["prediction"], fitted.predict(counts))
     with pytest.raises(DmlxError, match="Cannot keep 'day'"):
         dmlx.predict(model, orders, keep="day")
+
+
+@pytest.mark.slow
+def test_a_joined_aggregate_of_the_target_is_a_leak_and_a_history_is_not(unfinished):
+    Path("q.yaml").write_text("""
+tables:
+  past: orders.parquet
+  means: {path: ./orders.parquet, steps: [{aggregate: {mean: avg(price), n: count(*)}, by: customer}]}
+data:
+  path: orders.parquet
+  steps:
+    - {join: means, on: customer}
+    - {join_history: past, on: customer, time: day, aggregates: {lag: last(price)}}
+    - derive: {wave: sin(price * 99)}
+  derive: {ratio: lag / mean, constant: "1"}
+  target: price
+models: {linear: {type: LinearRegression}}
+""")
+    leaks = checks.suspected_leaks(preparation.prepare(Path("q.yaml")))
+    assert [leak.column for leak in leaks] == ["mean", "wave", "ratio"]
+
+
+@pytest.mark.slow
+def test_fresh_times_in_another_zone_give_the_same_history(unfinished):
+    orders = pd.read_parquet("orders.parquet")
+    events = orders.assign(day=pd.to_datetime(orders["day"]).dt.tz_localize("Asia/Tokyo"))
+    events.to_parquet("events.parquet")
+    events.to_csv("events.csv", index=False)  # which is read in UTC, where each event is a day earlier
+    steps = "[{join_history: events, on: customer, time: day, aggregates: {n: count(*)}}, {derive: {y: price}}]"
+    model, _, _ = saved_model(steps, "[n]", tables="{events: events.parquet}")
+    expected = dmlx.predict(model, orders, tables={"events": events}).to_arrow()
+    assert dmlx.predict(model, orders, tables={"events": "events.csv"}).to_arrow() == expected
+    with pytest.raises(DmlxError, match="had the time zone Asia/Tokyo when the model was fitted, but has no time zone"):
+        dmlx.predict(model, orders, tables={"events": orders})
+    with pytest.raises(DmlxError, match="joins or aggregates its rows first"):
+        dmlx.cross_validate(model, orders, "price")
 
 
 def test_a_model_of_only_derived_steps_is_an_ordinary_one(unfinished):
