@@ -18,7 +18,7 @@ from dmlx.engine import context, dry_run, relay
 from dmlx.engine.backends import compute, compute_one, cores, persist, run_concurrently, worker_memory
 from dmlx.engine.blocks import split_into_partitions
 from dmlx.engine.checkpoint import checkpointed, is_checkpointing, without_checkpoints
-from dmlx.engine.graph import Task, broadcast, stage
+from dmlx.engine.graph import AlignedResult, Task, broadcast, stage, unwrap
 from dmlx.engine.iteration import Steps, compute_in_batches, iterate
 from dmlx.engine.thresholds import tuning
 
@@ -172,7 +172,8 @@ def iterate_fits(
     else:
         rows = data.for_driver()
         unpack = None
-    loop = partial(iterate, name, _fit_steps, rows, unpack, steps, args, total=total, chained_tasks=chained_tasks)
+    wrapped = AlignedResult(args)  # as in `_batch_tasks`
+    loop = partial(iterate, name, _fit_steps, rows, unpack, steps, wrapped, total=total, chained_tasks=chained_tasks)
     return dry_run.try_first([loop])[0] if dry_run.is_on() else loop()
 
 
@@ -206,15 +207,16 @@ def _batch_tasks(
 ) -> list[Task]:
     make = stage(name)
     shared_function = broadcast("job", function)  # a partial may be large
-    return [make(_run_batch, shared_function, gathered, unpack, batch, address) for batch in batches]
+    # A job may hold a user's class. If it is wrapped, a worker that cannot import it reports that, and stays open.
+    return [make(_run_batch, shared_function, gathered, unpack, AlignedResult(batch), address) for batch in batches]
 
 
 def _run_batch(
-    function: JobFunction[T], gathered: Any, unpack: Callable[[Any], Any], jobs: Sequence[Any], address: str | None
+    function: JobFunction[T], gathered: Any, unpack: Callable[[Any], Any], jobs: AlignedResult, address: str | None
 ) -> list[T]:
     rows = unpack(gathered)
     with relay.sending(address):
-        return [function(rows, job) for job in jobs]
+        return [function(rows, job) for job in unwrap(jobs)]
 
 
 def _count_results(batches: list[list[Any]]) -> int:
@@ -254,9 +256,9 @@ def _batches_in_driver(
 
 
 def _fit_steps(
-    rows: Any, finished: list[T], unpack: Callable[[Any], Any] | None, steps: Steps[T], args: tuple
+    rows: Any, finished: list[T], unpack: Callable[[Any], Any] | None, steps: Steps[T], args: AlignedResult
 ) -> Iterator[T]:
-    results = steps(rows if unpack is None else unpack(rows), finished, *args)
+    results = steps(rows if unpack is None else unpack(rows), finished, *unwrap(args))
     while True:
         with without_checkpoints():  # which must not last beyond the yield
             try:

@@ -43,7 +43,8 @@ def function_scores(blocks: engine.Blocks, task: ScoringTask, n_rows: int, draws
         message = f"The metric {name!r} gets no interval, since its rows times n_resamples pass {MAX_RESAMPLED_ROWS:,}."
         warnings.warn(f"{message} Lower n_resamples to get one.", stacklevel=2)
     parts = blocks.per_partition("predict")
-    return engine.compute_one(engine.stage("score-function")(_score, parts, task, draws, is_affordable))
+    shared_task = engine.broadcast("metrics", task)  # so that a worker which cannot import a function reports that
+    return engine.compute_one(engine.stage("score-function")(_score, parts, shared_task, draws, is_affordable))
 
 
 def _score(parts: Sequence[list[Scored]], task: ScoringTask, draws: Draws, resamples: bool) -> list[FunctionScore]:
@@ -51,9 +52,9 @@ def _score(parts: Sequence[list[Scored]], task: ScoringTask, draws: Draws, resam
     classes = None if task.classes is None else task.classes.to_numpy(zero_copy_only=False)
 
     def value(function: MetricFunction, positions: np.ndarray) -> float:
-        arrays = (rows.truth, rows.predicted, rows.scores, rows.weights)
-        truth, predicted, scores, weights = (None if part is None else part[positions] for part in arrays)
-        return function.value(truth, predicted, scores, weights, classes)  # type: ignore[arg-type]
+        arrays = (rows.truth, rows.predicted, rows.scores, rows.decisions, rows.weights)
+        truth, predicted, scores, decisions, weights = (None if part is None else part[positions] for part in arrays)
+        return function.value(truth, predicted, scores, decisions, weights, classes)  # type: ignore[arg-type]
 
     everything = np.arange(len(rows.truth))
     results = [

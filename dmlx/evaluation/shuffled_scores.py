@@ -85,7 +85,7 @@ def _score_pairs(
         for _, position in same_key:
             with with_shuffled(position, sources) as rows, engine.single_threaded_blas():
                 blocks = (Block(start, rows.slice(start, size)) for start in range(0, n_rows, size))
-                scored = [score_block(block, model, roles) for block in blocks]
+                scored = [score_block(block, model, roles, scorer.task.needs_decisions) for block in blocks]
                 scores.append(first_score(scorer.assess_list(scored, draws)))
     return scores
 

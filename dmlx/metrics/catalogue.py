@@ -27,6 +27,7 @@ class Scored(NamedTuple):
     units: np.ndarray | None = None  # the number of each row's sampling unit, which the bootstrap draws
     unsaturated: np.ndarray | None = None  # from `saturation.ranking_scores`
     intervals: np.ndarray | None = None  # (rows, 2): the low and the high end of a prediction interval
+    decisions: np.ndarray | None = None  # `decision_function` of a model with probabilities, if a user's scorer asks
 
     @classmethod
     def joined(cls, blocks: list["Scored"]) -> "Scored":

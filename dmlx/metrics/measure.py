@@ -95,6 +95,11 @@ class ScoringTask:
         """The metrics that are users' functions."""
         return [name for name in self.metrics if isinstance(name, MetricFunction)]
 
+    @property
+    def needs_decisions(self) -> bool:
+        """Whether a user's scorer may ask for decision values beside the probabilities."""
+        return any(function.needs_decisions for function in self.functions)
+
     def without_functions(self) -> "ScoringTask":
         """Return the task that this module can measure. If no metric would remain, it gets a cheap one."""
         built_in = tuple(name for name in self.metrics if not isinstance(name, MetricFunction))
@@ -108,7 +113,7 @@ class ScoringTask:
     @property
     def bytes_per_row(self) -> int:
         """Roughly the size of a row of `Scored`. A block with saturated probabilities holds its scores twice."""
-        return 32 + 8 * self.shape.size
+        return 32 + 8 * self.shape.size * (1 + self.needs_decisions)
 
     def needs_distributed_sort(self, n_rows: int) -> bool:
         """Return whether `measured` must sort the scores, and so reads the predictions more than once."""

@@ -330,7 +330,7 @@ class Supervised(Estimator):
             stays_sparse=self._stays_sparse,
             kept_bytes_per_row=task.bytes_per_row,
         )
-        return blocks.map(score_block, engine.broadcast("model", self), roles)
+        return blocks.map(score_block, engine.broadcast("model", self), roles, task.needs_decisions)
 
     def _table_to_score(self, inputs: Inputs, task: ScoringTask) -> tuple[Table, Roles]:
         roles = Roles(inputs.target, task.classes, inputs.weight, inputs.weight, inputs.groups)
@@ -353,9 +353,11 @@ class Supervised(Estimator):
         return [self._predict(rows)]
 
 
-def score_block(block: Block, model: Supervised, roles: Roles) -> Scored:
+def score_block(block: Block, model: Supervised, roles: Roles, with_decisions: bool = False) -> Scored:
     """Return what the metrics need of one block, with its groups as the units to resample."""
     scored = model._scored(block, roles)
+    if with_decisions and isinstance(model, Classifier) and len(model.labels_) == len(roles.classes or ()):
+        scored = scored._replace(decisions=model._decisions_if_any(block.rows))
     return scored if roles.groups is None else scored._replace(units=block.rows[roles.groups].to_numpy())
 
 
@@ -435,6 +437,10 @@ class Classifier(ClassifierMixin, Supervised):
         They rank the rows whose probabilities have rounded to 0 or 1. None means that the model has no such scores.
         """
         return self._decisions(rows) if hasattr(self, "_decisions") else None
+
+    def _decisions_if_any(self, rows: pa.Table) -> np.ndarray | None:
+        """Return what `decision_function` does, or None if the model lacks it."""
+        return self._decisions(rows) if hasattr(self, "decision_function") and hasattr(self, "_decisions") else None
 
     def _scored(self, block: Block, roles: Roles) -> Scored:
         scores = self._class_scores(block.rows)

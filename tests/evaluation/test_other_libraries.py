@@ -119,6 +119,39 @@ def test_scorers_get_scikit_learns_values():
     assert assert_same_scores(LOGISTIC, X, LABEL, scoring).names == list(scoring)
 
 
+def mean_margin(model, rows, labels):
+    signs = np.where(labels == model.classes_[1], 1, -1)
+    return np.mean(signs * model.decision_function(rows) * model.predict_proba(rows)[:, 1])
+
+
+@pytest.mark.parametrize("model", [LOGISTIC, dmlx.LogisticRegression(), make_pipeline(dmlx.StandardScaler(), LOGISTIC)])
+def test_scorers_get_decision_values_beside_probabilities(model):
+    hinge = metrics.make_scorer(metrics.hinge_loss, greater_is_better=False, response_method="decision_function")
+    result = assert_same_scores(model, X, LABEL, {"hinge": hinge, "margin": mean_margin})
+    assert result.greater_is_better.all()
+
+
+@pytest.mark.slow
+def test_a_module_that_the_workers_lack_is_an_error_and_closes_none(cluster, tmp_path, monkeypatch):
+    (tmp_path / "local_models.py").write_text(
+        "from sklearn.linear_model import Ridge\nclass Model(Ridge): pass\ndef error(a, b): return abs(a - b).max()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("local_models")
+    workers = set(cluster.nthreads())
+    model = module.Model()
+    ridge = linear_model.Ridge().fit(X, AMOUNT)
+    for call in (
+        lambda: dmlx.cross_validate(model, X, AMOUNT, cv=2),
+        lambda: dmlx.AdaBoostRegressor(model, n_estimators=2).fit(X, AMOUNT),
+        lambda: dmlx.cross_validate(ridge, X, AMOUNT, cv=2, scoring=module.error),
+        lambda: dmlx.evaluate(ridge, X, AMOUNT, scoring=module.error),
+    ):
+        with pytest.raises(dmlx.DmlxError, match=r"cannot load a function.*No module named"):
+            call()
+    assert set(cluster.nthreads()) == workers
+
+
 def test_a_function_gets_the_intervals_of_the_same_built_in_metric():
     def error(truth, predicted):
         return np.abs(truth - predicted).mean()
@@ -172,7 +205,8 @@ def test_a_fit_has_one_thread():
 def test_what_cannot_work_is_refused(tune, tmp_path):
     ridge = linear_model.Ridge()
     for scoring, options, words in [
-        (lambda estimator, X, y: 0, {}, "takes an estimator and X"),
+        (lambda estimator, X, y: X["a"].mean(), {}, "It reads X, but may only pass that to predict"),
+        (lambda estimator, X, y: estimator.predict([[0, 0, 0]]).sum(), {}, "predictions of other rows"),
         (lambda truth, predicted: truth, {}, "must return one number"),
         (lambda truth, predicted: 1, {}, "Cannot tell whether a higher"),
         (lambda truth, predicted: 1, {"sample_weight": WEIGHTS}, "no parameter sample_weight"),

@@ -128,6 +128,9 @@ class OneVsRestClassifier(Classifier, Ensemble):
         scores = np.column_stack([_margin(member, rows) for member in self.estimators_])
         return scores[:, 0] if len(self.labels_) == 2 else scores
 
+    def _decisions_if_any(self, rows: pa.Table) -> np.ndarray | None:
+        return self._margins(rows) if hasattr(self, "decision_function") else None
+
     def _logits(self, rows: pa.Table) -> np.ndarray | None:
         """Return scores that still rank the rows where the probabilities have been rounded to 0 or 1."""
         if not hasattr(self, "decision_function"):

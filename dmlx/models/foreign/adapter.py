@@ -343,7 +343,10 @@ class ForeignClassifier(Classifier, ForeignModel):
 
     def _logits(self, rows: pa.Table) -> np.ndarray | None:
         """Return scores that still rank the rows where the probabilities have been rounded to 0 or 1."""
-        if len(self.labels_) != 2 or not hasattr(self.model_, "decision_function"):
+        return self._decisions_if_any(rows) if len(self.labels_) == 2 else None
+
+    def _decisions_if_any(self, rows: pa.Table) -> np.ndarray | None:
+        if not hasattr(self.model_, "decision_function"):
             return None
         return self._call("decision_function", rows).astype(np.float64) if rows.num_rows else np.empty(0)
 
