@@ -77,9 +77,9 @@ class LikelihoodModel(LinearModel):
         at_origin = np.append(1.0, np.zeros(problem.n_terms - 1))
         at_origin[1 : 1 + n_ordered] = plan.shifts - self.encoding_.centres[plan.order] * factors[1 : 1 + n_ordered]
         # Without an intercept, the levels of the first category take its place.
-        references = [int(terms[0]) for terms in self._complete_levels()[0 if self.fit_intercept else 1 :]]
+        categories = self._complete_levels()[0 if self.fit_intercept else 1 :]
         order = np.append(0, 1 + by_encoding[self._term_order()])
-        layout = TermLayout(order, factors * reader.scale, at_origin * reader.scale, references)
+        layout = TermLayout(order, factors * reader.scale, at_origin * reader.scale, categories)
         arguments = (solution.information, problem, layout, self._has_dispersion, self._uses_t)
         self.estimates_ = estimate_coefficients(solution.point, *arguments)
         self.estimates_.estimates[:, 0] += reader.centre

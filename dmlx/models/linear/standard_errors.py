@@ -23,6 +23,8 @@ from dmlx.optimize.problem import Problem
 # A term is aliased if the earlier ones leave less than this share of its information, or than this of the largest.
 _MIN_OWN_SHARE = 1e-10
 _MIN_SHARE_OF_LARGEST = 1e-13
+# Of its category's information. A level with less, such as one whose counts are all 0, has no finite effect.
+_MIN_REFERENCE_SHARE = 1e-8
 
 
 @stored
@@ -53,7 +55,7 @@ class TermLayout(NamedTuple):
     order: np.ndarray  # the solver's term for each of the users'
     factors: np.ndarray  # by the solver's term: what turns its weight into a coefficient
     at_origin: np.ndarray  # by the solver's term: its value where all columns are 0, which gives the intercept
-    references: list[int]  # the terms that are left out in any case
+    categories: list[np.ndarray]  # the terms of each category that needs a reference level
 
 
 def estimate_coefficients(
@@ -70,7 +72,11 @@ def estimate_coefficients(
     if len(point) > 1:  # each class is compared with the first
         point = point[1:] - point[0]
         matrix = matrix[n_terms:, n_terms:]
-    candidates = layout.order[~np.isin(layout.order, layout.references)]
+    by_term = matrix.diagonal().reshape(point.shape).min(axis=0)
+    references = [
+        terms[np.argmax(by_term[terms] > _MIN_REFERENCE_SHARE * by_term[terms].sum())] for terms in layout.categories
+    ]
+    candidates = layout.order[~np.isin(layout.order, references)]
     candidates = (candidates + n_terms * np.arange(len(point))[:, None]).ravel()
     kept, inverse = _invert_independent(matrix, candidates)
 
@@ -87,7 +93,7 @@ def estimate_coefficients(
     variances = np.full(point.shape, np.nan)
     estimates.flat[kept] = weights[kept]
     variances.flat[kept] = inverse.diagonal()
-    estimates[:, layout.references] = 0
+    estimates[:, references] = 0
     estimates *= layout.factors
     errors = np.sqrt(variances) * layout.factors
     for score in range(len(point) if problem.design.constant else 0):

@@ -35,6 +35,14 @@ CASES = [
         variant="one-tree",
         sklearn_checks=False,
     ),
+    Case(
+        dmlx.GradientBoostingRegressor(
+            8, loss="tweedie", offset="member", monotonic_cst={"size": 1}, interaction_cst="pairwise", **SMALL
+        ),
+        variant="constrained",
+        fit=spread_fit("amount"),
+        sklearn_checks=False,
+    ),
     # It chooses its own rounds, which the high rate keeps few.
     Case(
         dmlx.GradientBoostingRegressor(learning_rate=1.0, max_depth=3, tol=0.05),

@@ -9,7 +9,8 @@ GLMS = [dmlx.PoissonRegressor, dmlx.GammaRegressor, dmlx.TweedieRegressor]
 
 CASES = [
     Case(dmlx.LinearRegression(), weights_repeat_rows=True),
-    *(Case(model(), weights_repeat_rows=True) for model in GLMS),
+    # scikit-learn's check of weights has more columns than rows, so only a penalty makes the solution unique.
+    *(Case(model(), sklearn_model=model(alpha=1.0, tol=1e-14), weights_repeat_rows=True) for model in GLMS),
     Case(dmlx.LogisticRegression(), weights_repeat_rows=True),
     Case(dmlx.LogisticRegression(solver="parallel_sgd", tol=0.01), "parallel-sgd", sklearn_failures=VISITS_ROWS),
     Case(dmlx.LinearSVC(solver="lbfgs", tol=1e-6), sklearn_model=dmlx.LinearSVC(), weights_repeat_rows=True),

@@ -50,6 +50,7 @@ def assert_same_table(table, result, rtol=1e-5):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:statsmodels")
 @pytest.mark.parametrize("solver", ["auto", "lbfgs"])
 @pytest.mark.parametrize(
     ("model", "target", "family"),
@@ -139,6 +140,21 @@ def test_a_level_without_claims_neither_slows_nor_spoils_the_fit(power):
     predictions = model.fit(X, targets["count"] * ~is_empty).predict(X)
     assert model.n_iter_ < 14 and predictions[is_empty].max() < 1e-6
     assert_allclose(predictions[~is_empty], expected, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_motor_claims_equal_statsmodels(sm, reference_data):
+    rows = pd.read_parquet(reference_data / "suite" / "motor_claims.parquet").drop(columns="postcode")
+    y = rows.pop("nclaims")
+    X = rows.assign(log_years=np.log(rows["expo"])).drop(columns="expo")
+    model = dmlx.PoissonRegressor(offset="log_years").fit(X, y)
+    assert_same_table(model.summary, sm.GLM(y, design(X), sm.families.Poisson(), offset=X["log_years"]).fit())
+
+
+def test_a_level_without_claims_is_not_the_reference():
+    table = dmlx.PoissonRegressor().fit({"kind": list("aabbcc")}, [0, 0, 1, 2, 3, 4]).coefficient_table()
+    assert_allclose(table.loc[["(intercept)", "kind=b", "kind=c"], "estimate"], np.log([1.5, 1, 3.5 / 1.5]), rtol=1e-6)
+    assert_allclose(table.loc["kind=c", "std_error"], (1 / 3 + 1 / 7) ** 0.5, rtol=1e-6)
 
 
 def test_errors_of_a_nearly_exact_fit():
