@@ -56,8 +56,8 @@ def plan_features(inputs: Inputs, request: FeatureRequest) -> FeaturePlan | None
     special = {field.name for field in special_fields(inputs.table)}.union(request.categorical, request.text or ())
     if not special or not (candidates := [name for name in names if name in special]):
         return None
-    key = ("features", request, tuple(names), inputs.target, inputs.weight, inputs.groups, inputs.in_time, inputs.time)
-    key += (inputs.offset,)
+    roles = (inputs.target, inputs.weight, inputs.groups, inputs.offset, inputs.in_time, inputs.time)
+    key = ("features", request, tuple(names), *roles)
     # The plan's table must not refer to the memo that holds it, or the rows would be freed only as a cycle.
     (plan,) = inputs.table.memo.keep(key, lambda: (_plan(inputs, candidates, request),))
     return plan

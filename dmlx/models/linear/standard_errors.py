@@ -101,8 +101,9 @@ def estimate_coefficients(
         estimates[score, 0] = at_origin @ weights[kept]
         errors[score, 0] = np.sqrt(at_origin @ inverse @ at_origin)
     errors *= np.sqrt(dispersion / problem.loss_unit)
-    in_order = (values.take(layout.order, axis=1) for values in (estimates, errors))
-    return CoefficientEstimates(*in_order, float(dispersion), float(degrees) if uses_t else None)
+    estimates = estimates.take(layout.order, axis=1)
+    errors = errors.take(layout.order, axis=1)
+    return CoefficientEstimates(estimates, errors, float(dispersion), float(degrees) if uses_t else None)
 
 
 def _invert_independent(matrix: np.ndarray, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
