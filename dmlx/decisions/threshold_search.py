@@ -5,6 +5,7 @@ Each range of responses finds its own best threshold, and the driver compares on
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from dmlx.metrics.threshold_curves import RangeContext, ScoreCounts, threshold_c
 
 OUTCOMES = ("true_positive", "false_positive", "false_negative", "true_negative")  # the order of all `cells`
 _THRESHOLDS_AT_ONCE = 2**16
+_MAX_UNWEIGHTED_ROWS = 100_000
 
 
 class Objective(NamedTuple):
@@ -49,15 +51,32 @@ class Objective(NamedTuple):
         """Return the score of each threshold, given the weights of its outcomes as (4, thresholds)."""
         if self.gains is not None:
             return (self.gains[:, None] * cells).sum(axis=0) / cells.sum(axis=0)
-        if isinstance(self.metric, MetricFunction):  # it gets one weighted row for each outcome
-            codes = np.array([1 - self.positive, self.positive])
-            truth = codes[[1, 0, 1, 0]]
-            predicted = codes[[1, 1, 0, 0]]
-            return np.array([self.metric.value(truth, predicted, None, weights, self.classes) for weights in cells.T])
+        if isinstance(self.metric, MetricFunction):
+            return self._function_scores(self.metric, cells)
         metric = metric_named(self.metric)
         by_class = [cells[rows].T for rows in ([3, 0], [2, 1], [1, 2])]
         scores = metric.value(Outcomes(*by_class, np.ones((cells.shape[1], 2), bool)))
         return scores[:, 1] if metric.by_class else scores
+
+    def _function_scores(self, function: MetricFunction, cells: np.ndarray) -> np.ndarray:
+        """Give the function one weighted row for each outcome or, if it takes no weights, that many equal rows."""
+        codes = np.array([1 - self.positive, self.positive])
+        truth = codes[[1, 0, 1, 0]]
+        predicted = codes[[1, 1, 0, 0]]
+        with suppress(DmlxError):
+            return np.array([function.value(truth, predicted, None, weights, self.classes) for weights in cells.T])
+        try:
+            function.value(truth, predicted, None, None, self.classes)
+        except DmlxError as error:
+            raise DmlxError(f"A threshold needs a metric of the predicted classes alone. {error}") from None
+        counts = cells.astype(np.int64)
+        if (counts != cells).any() or counts[:, 0].sum() > _MAX_UNWEIGHTED_ROWS:
+            raise DmlxError(
+                f"With weights, or over {_MAX_UNWEIGHTED_ROWS:,} rows, the metric {function!r} needs a parameter "
+                "sample_weight. Add one, or give scoring the gain of each outcome."
+            )
+        rows = ((truth.repeat(repeats), predicted.repeat(repeats)) for repeats in counts.T)
+        return np.array([function.value(*pair, None, None, self.classes) for pair in rows])
 
 
 class ThresholdChoice(NamedTuple):

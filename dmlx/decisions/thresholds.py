@@ -39,7 +39,11 @@ _SCORING = (
 )
 _NUMBERS = rules.Rule(
     "a list of numbers",
-    lambda value: np.ndim(value) == 1 and 0 < len(value) <= _MAX_THRESHOLDS and all(map(_NUMBER.accepts, value)),
+    lambda value: (
+        isinstance(value, list | tuple | np.ndarray)
+        and 0 < len(value) <= _MAX_THRESHOLDS
+        and all(map(_NUMBER.accepts, value))
+    ),
     ({"type": "array"},),
 )
 
@@ -244,7 +248,7 @@ class TunedThresholdClassifierCV(ThresholdClassifier, WrapperCV):
     scoring : str, dict or callable, default "balanced_accuracy"
         A metric of the predicted classes, such as "f1". Or the gain of each outcome, under the keys "true_positive",
         "false_positive", "false_negative" and "true_negative": a cost is negative, and a key that is left out is 0. Or
-        a scorer or a function ``f(y_true, y_pred, sample_weight)``, for which about 400 thresholds are tried.
+        a scorer or a function ``f(y_true, y_pred)``, for which about 400 thresholds are tried.
     $pos_label
     $response_method
     thresholds : int or list of float, optional

@@ -43,6 +43,8 @@ def explainer_of(model: Any, origins: Origins, scale: Scale = "raw") -> Explaine
             f"Cannot explain the hard vote of a {type(model).__name__}, which is no sum over its columns. Use "
             "voting='soft', with members that give probabilities."
         )
+    if isinstance(model, Wrapper) and (scale == "raw" or not isinstance(model, CalibratedClassifierCV)):
+        return explainer_of(model.estimator_, origins, scale)
     if isinstance(model, TreeModel):
         return TreeExplainer(model, origins, scale == "vote" or getattr(model, "_votes_hard", False))
     if isinstance(model, _Blend):
@@ -62,6 +64,8 @@ def raw_score_name(model: Any) -> str:
     model = _unwrapped(model)
     if isinstance(model, Chain):
         return raw_score_name(model.final)
+    if isinstance(model, Wrapper):
+        return raw_score_name(model.estimator_) + " before calibration" * isinstance(model, CalibratedClassifierCV)
     if not isinstance(model, Classifier | Regressor):
         return "score"
     if isinstance(model, Regressor):

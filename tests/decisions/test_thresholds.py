@@ -79,7 +79,9 @@ def test_the_score_is_that_of_out_of_fold_predictions():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scoring", ["balanced_accuracy", metrics.make_scorer(gain)])
+@pytest.mark.parametrize(
+    "scoring", ["balanced_accuracy", metrics.make_scorer(gain), metrics.make_scorer(lambda y, guess: gain(y, guess))]
+)
 def test_a_grid_of_thresholds_scores_as_in_scikit_learn(scoring):
     X, y = sample()
     inner = linear_model.LogisticRegression().fit(*sample(seed=2))
@@ -142,3 +144,10 @@ def test_a_threshold_needs_two_classes_and_must_suit_the_scores():
         dmlx.FixedThresholdClassifier(dmlx.LinearSVC()).fit(X, np.arange(len(y)) % 3)
     with pytest.raises(dmlx.DmlxError, match="from 0 to 1, not 30"):
         dmlx.FixedThresholdClassifier(dmlx.LogisticRegression(), threshold=30).fit(X, y)
+
+
+def test_explanations_are_those_of_the_inner_model():
+    X, y = sample()
+    model = dmlx.FixedThresholdClassifier(dmlx.CalibratedClassifierCV(cv=2)).fit(X, y)
+    total = dmlx.explain(model, X).to_pandas().sum(axis=1)
+    assert_allclose(total, model.estimator_.estimator_.decision_function(X))
