@@ -163,7 +163,7 @@ class ConformalRegressor(Regressor, WrapperCV):
         if residuals.target not in sizes.role_columns:
             sizes = replace(sizes, table=table.drop(str(residuals.target)))
         model = GradientBoostingRegressor(
-            min(100, round(math.sqrt(n_rows) / 2)),  # on few rows, more rounds would fit noise and widen the intervals
+            min(100, max(10, round(n_rows / 60))),  # on few rows, more rounds would fit noise and widen the intervals
             loss="poisson",  # its predictions are positive, and its trees multiply
             learning_rate=0.1,
             max_depth=4,

@@ -54,8 +54,9 @@ class Objective(NamedTuple):
         if isinstance(self.metric, MetricFunction):
             return self._function_scores(self.metric, cells)
         metric = metric_named(self.metric)
-        by_class = [cells[rows].T for rows in ([3, 0], [2, 1], [1, 2])]
-        scores = metric.value(Outcomes(*by_class, np.ones((cells.shape[1], 2), bool)))
+        hits = cells[[3, 0]].T  # of the negative class, then of the positive one
+        false_positives = cells[[2, 1]].T
+        scores = metric.value(Outcomes(hits, false_positives, false_positives[:, ::-1], np.ones(hits.shape, bool)))
         return scores[:, 1] if metric.by_class else scores
 
     def _function_scores(self, function: MetricFunction, cells: np.ndarray) -> np.ndarray:

@@ -15,5 +15,5 @@ CASES = [
     Case(dmlx.TunedThresholdClassifierCV(TREE, cv=FOLDS), target="flag", sklearn_checks=False),
     Case(dmlx.CalibratedClassifierCV(TREE, cv=FOLDS), sklearn_checks=False),
     Case(dmlx.CalibratedClassifierCV(TREE, method="isotonic", cv=FOLDS), "isotonic", sklearn_checks=False),
-    Case(dmlx.ConformalRegressor(dmlx.LinearRegression(), cv=2), apply=intervals, sklearn_checks=False),
+    Case(dmlx.ConformalRegressor(dmlx.LinearRegression(), cv=2), n_rows=70_000, apply=intervals, sklearn_checks=False),
 ]
