@@ -18,7 +18,8 @@ from dmlx.data.identity import comparable
 from dmlx.data.plan import block_rows, read_blocks
 from dmlx.data.table import Table
 from dmlx.explanations.dependence import is_categorical
-from dmlx.explanations.outputs import Explained
+from dmlx.explanations.outputs import Explained, explained_class
+from dmlx.explanations.tree_shap import TILE_ROWS
 from dmlx.models.base import Estimator, is_state
 from dmlx.models.inference import prediction_table
 from dmlx.models.trees.estimator import TreeModel
@@ -67,14 +68,17 @@ def drivers_of(model: Estimator, table: Table, pos_label: Any = None, random_sta
     A model without SHAP values raises a `DmlxError`. Several classes have no direction unless `pos_label` names one.
     """
     model = model.delegate().frozen_copy()
-    _drop_trees_of_large_forests(model)
+    # Each predicted class of several is explained separately, and costs at least a whole tile of rows.
+    n_classes = len(model.labels_) if explained_class(model, pos_label) is None else 1
+    fewest_rows = max(_MIN_ROWS, n_classes * TILE_ROWS)
+    _drop_trees_of_large_forests(model, _FOREST_NODES * _MIN_ROWS // fewest_rows)
     explained = Explained(model, pos_label)
     seconds_per_row = max(explained.seconds_per_row, 1e-9)
-    if seconds_per_row * _MIN_ROWS > _MAX_SECONDS:
+    if seconds_per_row * fewest_rows > _MAX_SECONDS:
         return None
     n_rows = int(np.clip(_USUAL_SECONDS / seconds_per_row, _MIN_ROWS, _MAX_ROWS))
     rows = _sample(table.select(model.input_columns), n_rows, random_state)
-    with engine.in_this_process():
+    with engine.in_this_process(), engine.single_threaded_blas():
         values = prediction_table(explained, rows).to_arrow()
     effects = {name.removeprefix("shap_"): values[name] for name in values.column_names if name.startswith("shap_")}
     strengths = pd.Series({name: np.abs(effect.to_numpy()).mean() for name, effect in effects.items()})
@@ -89,15 +93,15 @@ def drivers_of(model: Estimator, table: Table, pos_label: Any = None, random_sta
     return Drivers(drivers, len(rows))
 
 
-def _drop_trees_of_large_forests(model: Any) -> None:
+def _drop_trees_of_large_forests(model: Any, max_nodes: int) -> None:
     """Shorten each large forest within `model`, which must be a frozen copy."""
     if isinstance(model, TreeModel):
-        model.trees_ = model.trees_[: max(_MIN_TREES, _FOREST_NODES // len(model.trees_[0].nodes))]
+        model.trees_ = model.trees_[: max(_MIN_TREES, max_nodes // len(model.trees_[0].nodes))]
     elif isinstance(model, list | tuple):
         for part in model:
-            _drop_trees_of_large_forests(part)
+            _drop_trees_of_large_forests(part, max_nodes)
     elif isinstance(model, Estimator):
-        _drop_trees_of_large_forests([value for name, value in vars(model).items() if is_state(name)])
+        _drop_trees_of_large_forests([value for name, value in vars(model).items() if is_state(name)], max_nodes)
 
 
 def _sample(table: Table, n_rows: int, random_state: int | None) -> pa.Table:

@@ -200,7 +200,10 @@ class RunFindings:
         by_period = {
             name: [scoring[name].pop(0)] for name, result in self.validations.items() if result.periods is not None
         }
-        scores = [*map(sections.scoreboard, self.verdict.standings), *sections.overlays(by_period, self._colours, 1)]
+        scores: list[Any] = [
+            *map(sections.scoreboard, self.verdict.standings),
+            *sections.overlays(by_period, self._colours, 1),
+        ]
         together = [
             *map(_differences, self._compared_standings),
             *(chart for standing in self._compared_standings for chart in standing.distribution()),

@@ -160,7 +160,7 @@ class ThresholdOutcomes:
         else:
             condition = f"its score for {self._label} reaches {as_amount(threshold)}"
         if self.rule.tuned_for is None:
-            return f"It flags a row if {condition}, the threshold that it was given."
+            return f"It flags a row if {condition}, which is its threshold."
         return (
             f"The saved model flags a row if {condition}, a threshold that it chose for {aim}. In the tests below, "
             "each threshold was chosen without the rows that it was tested on."
