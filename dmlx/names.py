@@ -69,6 +69,7 @@ PUBLIC = {
     **_at("models.predict", "predict", "unseen_categories"),
     **_at("explanations.api", "explain"),
     **_at("explanations.dependence", "partial_dependence"),
+    **_at("monitoring.api", "drift"),
     **_at("export.api", "onnx_inputs", "to_onnx"),
     **_at("evaluation.cross_validation", "cross_validate"),
     **_at("pipeline.api", "run"),

@@ -14,6 +14,7 @@ from dmlx.cluster.clients import local_workers
 from tests.s3 import s3  # noqa: F401
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "true"
 
 # The tests start and kill many workers. Forked from a process that has made the imports, each is ready at once.
 if "forkserver" in multiprocessing.get_all_start_methods():

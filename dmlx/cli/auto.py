@@ -24,7 +24,7 @@ from dmlx.cli.options import (
     open_data,
     plain_errors,
 )
-from dmlx.cli.runs import Out, Resume, carry_out, preparing_workers
+from dmlx.cli.runs import Mlflow, Out, Resume, carry_out, preparing_workers
 from dmlx.garbage import lasting_imports
 
 
@@ -53,6 +53,7 @@ def auto(
     resume: Resume = False,
     overwrite: Overwrite = False,
     settings: Settings = None,
+    mlflow: Mlflow = None,
     format: Format = None,
     csv_options: CsvOptions = None,
     version: Version = None,
@@ -82,4 +83,5 @@ def auto(
         if not as_json and not quiet:
             summaries.print_auto_plan(drafted, prepared)
         cluster = (scheduler, workers, threads, memory_limit)
-        carry_out(prepared, cluster, out, overwrite, resume, as_json, run_model=partial(run_auto_model, drafted))
+        run_model = partial(run_auto_model, drafted)
+        carry_out(prepared, cluster, out, overwrite, resume, as_json, run_model=run_model, mlflow=mlflow)

@@ -11,6 +11,7 @@ import dmlx
 from dmlx.cli import terminal
 from dmlx.cli.auto import auto
 from dmlx.cli.drafts import check, convert, describe, init, schema
+from dmlx.cli.evaluate import evaluate
 from dmlx.cli.models import export, inspect, predict, recommend
 from dmlx.cli.options import plain_errors
 from dmlx.cli.runs import cancel, run, status, submit
@@ -76,7 +77,7 @@ def compile_kernels() -> None:
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Train": [convert, describe, auto, init, check, run],
-    "Use a saved model": [inspect, predict, recommend, export],
+    "Use a saved model": [inspect, predict, evaluate, recommend, export],
     "Work with a running cluster": [submit, status, cancel],
     "Set up and repair": [schema, recover],
 }

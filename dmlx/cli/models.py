@@ -18,11 +18,13 @@ from dmlx.cli.options import (
     Overwrite,
     Quiet,
     Scheduler,
+    Tables,
     Threads,
     Verbose,
     Version,
     Workers,
-    in_this_process,
+    computing_for,
+    named_paths,
     on_cluster,
     open_data,
     plain_errors,
@@ -148,10 +150,7 @@ def predict(
     reasons: Annotated[
         int, typer.Option(min=0, help="Add this many columns that move each row's score the most.", metavar="N")
     ] = 0,
-    tables: Annotated[
-        list[str] | None,
-        typer.Option("--table", help="A further table that the model joins. Repeatable.", metavar="NAME=PATH"),
-    ] = None,
+    tables: Tables = None,
     pipeline: Annotated[
         Path | None,
         typer.Option(
@@ -173,17 +172,17 @@ def predict(
     """Write a model's predictions as Parquet, in the order of the input's rows."""
     with plain_errors(), terminal.verbosity(quiet, verbose):
         with lasting_imports():
-            from dmlx.engine import span, tuning
+            from dmlx.engine import span
             from dmlx.models.pipeline import as_estimator
-            from dmlx.models.predict import unseen_categories
             from dmlx.models.replay import replay_of, replayed
             from dmlx.models.table_steps import match_sentence
             from dmlx.models.unknown_categories import unseen_sentences
+            from dmlx.monitoring.api import change_sentences, check_inputs
 
         fitted = as_estimator(dmlx.load(model))
         replay = replay_of(fitted)
         stored = open_data(data, format, csv_options, version, replay and replay.data_.csv_options)
-        prepared = replayed(fitted, stored, _named_paths(tables or []), keep or ())
+        prepared = replayed(fitted, stored, named_paths(tables), keep or ())
         fitted = prepared.model
         table = prepared.rows
         kept = list(prepared.kept.values())
@@ -203,30 +202,16 @@ def predict(
         predictions.check_target(out, overwrite)
         options = (scheduler, workers, threads, memory_limit)
         inputs = [entry.stored for entry in prepared.tables] or [table]
-        is_small = sum(len(entry) * len(entry.columns) for entry in inputs) <= tuning.max_cells_without_cluster
-        needs_cluster = not is_small or any(option is not None for option in options)
-        computing = on_cluster(*options, name="predict", reading=table, out=out) if needs_cluster else in_this_process()
-        with computing, span("predict"):
+        with computing_for(inputs, options, "predict", table, out), span("predict"):
             predictions.to_parquet(out, overwrite=overwrite)
-            unseen = unseen_categories(fitted, table)
+            changes, unseen = check_inputs(fitted, table)
             joins = prepared.match_counts()
         for count in joins:
             terminal.show_note(match_sentence(count))
-        for sentence in unseen_sentences(unseen):
+        for sentence in [*change_sentences(changes), *unseen_sentences(unseen)]:
             terminal.show_warning(sentence)
-        details = {"joins": joins} if joins else {}
+        details = {"drift": changes.to_dict("index")} | ({"joins": joins} if joins else {})
         _print_written(predictions, out, as_json, unseen_categories=unseen.to_dict("index"), **details)
-
-
-def _named_paths(settings: list[str]) -> dict[str, str]:
-    """Return the path of each ``--table NAME=PATH``, by name."""
-    paths: dict[str, str] = {}
-    for setting in settings:
-        name, _, path = setting.partition("=")
-        if not (name and path) or name in paths:
-            raise DmlxError(f"--table takes NAME=PATH, and each name once, unlike {setting!r}.")
-        paths[name] = path
-    return paths
 
 
 def _print_written(table: "Table", out: str, as_json: bool, **details: Any) -> None:

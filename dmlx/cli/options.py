@@ -4,7 +4,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _SCHEDULER_NAMES = ("--scheduler", "--scheduler-file")
 _MAX_THREADS = 1024
 _EXIT_STATUSES = {"bad input": 1, "failed": 3, "cancelled": 4}  # 2 is for a mistake in the arguments
+NOT_BETTER_STATUS = 5  # of ``evaluate --require-better``, which has then not failed
 
 Data = Annotated[
     str,
@@ -49,6 +50,10 @@ Version = Annotated[
     ),
 ]
 Model = Annotated[str, typer.Argument(help="A saved model, such as RUN/models/NAME.dmlx.", metavar="MODEL")]
+Tables = Annotated[
+    list[str] | None,
+    typer.Option("--table", help="A further table that the model joins. Repeatable.", metavar="NAME=PATH"),
+]
 File = Annotated[Path, typer.Argument(help="A pipeline file, such as `dmlx init` writes.", metavar="FILE")]
 
 Settings = Annotated[
@@ -101,6 +106,17 @@ def open_data(
     from dmlx.data.formats import open_table
 
     return open_table(path, format, parse_csv_options(csv_options), version, default_options=default_options)
+
+
+def named_paths(settings: list[str] | None) -> dict[str, str]:
+    """Return the path of each ``--table NAME=PATH``, by name."""
+    paths: dict[str, str] = {}
+    for setting in settings or ():
+        name, _, path = setting.partition("=")
+        if not (name and path) or name in paths:
+            raise DmlxError(f"--table takes NAME=PATH, and each name once, unlike {setting!r}.")
+        paths[name] = path
+    return paths
 
 
 def parse_csv_options(settings: list[str] | None) -> dict[str, Any]:
@@ -191,6 +207,18 @@ def in_this_process(on_compile: Callable[[], None] = lambda: None) -> Iterator["
 
     with showing_progress() as display, jit.notifying(display.compiling), jit.notifying(lambda kernel: on_compile()):
         yield display.tracker
+
+
+def computing_for(
+    stored: list["Table"], options: tuple[Any, Any, Any, Any], name: str, reading: "Table", out: str | None = None
+) -> AbstractContextManager["Tracker"]:
+    """Return where to score the `stored` tables: in this process if they are small and no option is given."""
+    from dmlx.engine import tuning
+
+    is_small = sum(len(table) * len(table.columns) for table in stored) <= tuning.max_cells_without_cluster
+    if is_small and all(option is None for option in options):
+        return in_this_process()
+    return on_cluster(*options, name=name, reading=reading, out=out)
 
 
 def _describe_cluster(client: "Client") -> str:

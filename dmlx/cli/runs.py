@@ -50,6 +50,9 @@ Out = Annotated[
 Wait = Annotated[bool, typer.Option("--wait", help="Follow the run to its end, and fail unless it succeeds.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue an interrupted run from its checkpoints.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Save Dask's performance report as profile.html.")]
+Mlflow = Annotated[
+    str | None, typer.Option(help="Also log the parameters, scores, report and models to MLflow.", metavar="URI")
+]
 
 
 def run(
@@ -59,6 +62,7 @@ def run(
     overwrite: Overwrite = False,
     settings: Settings = None,
     profile: Profile = False,
+    mlflow: Mlflow = None,
     scheduler: Scheduler = None,
     workers: Workers = None,
     threads: Threads = None,
@@ -73,7 +77,8 @@ def run(
             from dmlx.pipeline import preparation
 
         prepared = preparation.prepare(file, settings)
-        carry_out(prepared, (scheduler, workers, threads, memory_limit), out, overwrite, resume, as_json, profile)
+        cluster = (scheduler, workers, threads, memory_limit)
+        carry_out(prepared, cluster, out, overwrite, resume, as_json, profile, mlflow=mlflow)
 
 
 def carry_out(
@@ -85,25 +90,42 @@ def carry_out(
     as_json: bool,
     profile: bool = False,
     run_model: "ModelStep | None" = None,
+    mlflow: str | None = None,
 ) -> None:
     """Do a run, and print its results. `options` are the scheduler, workers, threads and memory limit, if given."""
     with lasting_imports():
-        from dmlx.pipeline import compiling, costs, folder, record
+        from dmlx.pipeline import compiling, costs, folder, record, tracking
 
+    mlflow_log = None if mlflow is None else tracking.MlflowLog(mlflow, prepared)
     scheduler = options[0]
     needs_cluster = profile or any(option is not None for option in options) or costs.needs_cluster(prepared)
+    findings = None
     with folder.opened(prepared, out, overwrite, resume) as destination:
-        if destination.is_finished:
-            _print_finished(destination, as_json)
-            return
         cluster = partial(on_cluster, *options, name=prepared.file.name, reading=prepared.table, out=destination.name)
-        with (
-            compiling.compiling_ahead(prepared, is_local=scheduler is None) as compile_ahead,
-            (cluster if needs_cluster else in_this_process)(on_compile=compile_ahead) as tracker,
-        ):
-            findings = _execute(prepared, destination, tracker, profile, run_model)
+        if not destination.is_finished:
+            with (
+                compiling.compiling_ahead(prepared, is_local=scheduler is None) as compile_ahead,
+                (cluster if needs_cluster else in_this_process)(on_compile=compile_ahead) as tracker,
+            ):
+                findings = _execute(prepared, destination, tracker, profile, run_model)
     if as_json:
-        terminal.print_json({"folder": destination.name, "files": destination.files} | record.metrics_of(findings))
+        metrics = destination.metrics() if findings is None else record.metrics_of(findings)
+        logged = {} if mlflow_log is None else {"mlflow": mlflow_log.log(destination)}
+        terminal.print_json({"folder": destination.name, "files": destination.files} | metrics | logged)
+        return
+    _print_findings(findings, destination)
+    if mlflow_log is not None:
+        _print_logged(**mlflow_log.log(destination))
+
+
+def _print_logged(uri: str, run_id: str, models: dict[str, str | None]) -> None:
+    terminal.print_facts(f"Logged to MLflow at {uri}", {"(run)": run_id} | models)
+
+
+def _print_findings(findings: "RunFindings | None", destination: "RunFolder") -> None:
+    """Print a run's results. There are no `findings` if it had finished before."""
+    if findings is None:
+        terminal.print_line(f"The run in {destination.name} has already finished: {', '.join(destination.files)}")
         return
     for line in findings.preamble():
         terminal.print_line(line)
@@ -121,13 +143,6 @@ def preparing_workers(scheduler: str | None) -> AbstractContextManager[None]:
     from dmlx.cluster.processes import forking_workers
 
     return forking_workers("dmlx.cli.worker_imports")
-
-
-def _print_finished(destination: "RunFolder", as_json: bool) -> None:
-    if as_json:
-        terminal.print_json({"folder": destination.name, "files": destination.files} | destination.metrics())
-    else:
-        terminal.print_line(f"The run in {destination.name} has already finished: {', '.join(destination.files)}")
 
 
 def _execute(

@@ -37,6 +37,13 @@ def embeddings_among(names: Iterable[str]) -> dict[str, int | None]:
     return {name: len(present) if max(present) < len(present) else None for name, present in positions.items()}
 
 
+def with_embeddings(columns: Sequence[str], available: Sequence[str]) -> list[str]:
+    """Return `columns` with each embedding in place of its elements."""
+    present = set(available)
+    names = [name if name in present else next(iter(embeddings_among([name])), name) for name in columns]
+    return list(dict.fromkeys(names))
+
+
 def expand_embeddings(table: Table, keep: Sequence[str | None] = ()) -> Table:
     """Return `table` with each embedding that is not in `keep` replaced by its elements. Other lists stay."""
     names = tuple(

@@ -79,10 +79,7 @@ def compare(
     """
     given = _by_name(models)
     named = {name: as_estimator(model) for name, model in given.items()}
-    kinds = {kind_of(model): name for name, model in named.items()}
-    if len(kinds) > 1:
-        (one, first), (other, second), *_ = kinds.items()
-        raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
+    require_one_kind(named)
     whole(1, MAX_RESAMPLES).check("n_resamples", n_resamples)
     N_JOBS.check("n_jobs", n_jobs)
     resampling = Resampling(n_resamples, confidence_level, random_state)
@@ -106,6 +103,14 @@ def _by_name(models: Any) -> dict[str, Any]:
     names = [type(model).__name__ for model in models]
     unique = [f"{name} {number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1)]
     return dict(zip(unique, models, strict=True))
+
+
+def require_one_kind(models: Mapping[str, Estimator]) -> None:
+    """Refuse models that cannot be compared, such as a classifier and a regressor."""
+    kinds = {kind_of(model): name for name, model in models.items()}
+    if len(kinds) > 1:
+        (one, first), (other, second), *_ = kinds.items()
+        raise DmlxError(f"Cannot compare {first!r}, which is {one}, with {second!r}, which is {other}.")
 
 
 def kind_of(model: Estimator) -> str:

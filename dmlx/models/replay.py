@@ -125,11 +125,11 @@ class Replay(Transformer):
         results = {name: table.result for name, table in tables.items()}
         needs = defaultdict[str, set[str]](set)
         replay = cls()
-        replay.data_ = _needed_recipe("", data, set(columns), results, needs)
+        replay.data_ = needed_recipe("", data, set(columns), results, needs)
         replay.tables_ = []
         for name in reversed(list(tables)):
             if name in needs:
-                replay.tables_.insert(0, _needed_recipe(name, tables[name], needs[name], results, needs))
+                replay.tables_.insert(0, needed_recipe(name, tables[name], needs[name], results, needs))
         replay.columns_ = replay.data_.columns
         replay.has_names_ = True
         replay.outputs_ = list(columns)
@@ -212,6 +212,11 @@ def replay_of(model: Any) -> Replay | None:
     return next((step for _, step in getattr(model, "steps", ())[:1] if isinstance(step, Replay)), None)
 
 
+def without_replay(model: Any) -> Any:
+    """Return the model that takes rows which are prepared already."""
+    return model if replay_of(model) is None else as_estimator(Pipeline(model.steps[1:]))
+
+
 def replayed(model: Any, X: Any, tables: Mapping[str, Any] | None, keep: str | Sequence[str] = ()) -> Replayed:
     """Prepare the rows of `X` lazily, as `model` records. Without a `Replay`, both stay as they are.
 
@@ -233,10 +238,10 @@ def replayed(model: Any, X: Any, tables: Mapping[str, Any] | None, keep: str | S
     keepable = list(dict.fromkeys([*keepable, *data.result.drop(carried).columns]))
     if unknown := [name for name in keep if name not in keepable]:
         raise DmlxError(f"Cannot keep {unknown[0]!r}, which the model's rows lack. {suggestion(unknown[0], keepable)}")
-    return Replayed(as_estimator(Pipeline(model.steps[1:])), data.result, kept | aliases, [*further.values(), data])
+    return Replayed(without_replay(model), data.result, kept | aliases, [*further.values(), data])
 
 
-def _needed_recipe(
+def needed_recipe(
     name: str, table: PreparedTable, columns: set[str], results: Mapping[str, Table], needs: dict[str, set[str]]
 ) -> TableRecipe:
     """Go backwards through a table's steps, and keep what `columns` need. Add to `needs` what those join."""

@@ -27,30 +27,30 @@ class _Unseen(NamedTuple):
 
 def count_unseen(model: Any, table: Table) -> pd.DataFrame:
     """Return what `dmlx.unseen_categories` does. `table` must have the model's names for its columns."""
-    derives, columns = _vocabularies(model)
+    derives, columns = vocabularies(model)
     counts: list[_Unseen] = []
     for derive in derives:
         table = derive.transform_table(table)
     if columns:
         blocks = table.blocks([column.name for column in columns])
         partials = blocks.map(_count_block, engine.broadcast("levels", columns))
-        counts = engine.compute_one(partials.reduce("unseen-count", _merge))
-    return _summary(columns, counts, table)
+        counts = engine.compute_one(partials.reduce("unseen-count", merge_counts))
+    return unseen_frame(columns, counts, table)
 
 
 def unseen_sentences_for(model: Any, rows: pa.Table, map_pieces: Callable[..., list[Any]]) -> list[str]:
     """Return `unseen_sentences` for rows in memory. ``map_pieces(function, rows)`` may spread the work over threads."""
-    derives, columns = _vocabularies(model)
+    derives, columns = vocabularies(model)
     if derives:
         with engine.inline():
             return unseen_sentences(count_unseen(model, as_table(rows)))
     if not columns:
         return []
-    counts = reduce(_merge, map_pieces(partial(_count, columns=columns), rows))
-    return unseen_sentences(_summary(columns, counts, rows)) if any(unseen.n_rows for unseen in counts) else []
+    counts = reduce(merge_counts, map_pieces(partial(count_in_rows, columns=columns), rows))
+    return unseen_sentences(unseen_frame(columns, counts, rows)) if any(unseen.n_rows for unseen in counts) else []
 
 
-def _vocabularies(model: Any) -> tuple[list[Any], list[Column]]:
+def vocabularies(model: Any) -> tuple[list[Any], list[Column]]:
     """Return the Derive steps that a Pipeline starts with, and the categorical columns of their results."""
     steps = [step for _, step in model.steps_] if hasattr(model, "steps_") else [model]
     names = [column.name for column in model.columns_]
@@ -61,7 +61,8 @@ def _vocabularies(model: Any) -> tuple[list[Any], list[Column]]:
     return derives, _with_vocabulary(steps, list(dict.fromkeys(names)))
 
 
-def _summary(columns: list[Column], counts: list[_Unseen], rows: Sized) -> pd.DataFrame:
+def unseen_frame(columns: list[Column], counts: list[_Unseen], rows: Sized) -> pd.DataFrame:
+    """Return the `counts` of all the `rows` as `dmlx.unseen_categories` does."""
     summary = {
         column.name: (unseen.n_rows, unseen.n_rows / len(rows), column.with_levels(unseen.examples).level_values())
         for column, unseen in zip(columns, counts, strict=True)
@@ -105,10 +106,11 @@ def _with_vocabulary(steps: Sequence[Any], names: Sequence[str]) -> list[Column]
 
 
 def _count_block(block: Block, columns: Sequence[Column]) -> list[_Unseen]:
-    return _count(block.rows, columns)
+    return count_in_rows(block.rows, columns)
 
 
-def _count(rows: pa.Table, columns: Sequence[Column]) -> list[_Unseen]:
+def count_in_rows(rows: pa.Table, columns: Sequence[Column]) -> list[_Unseen]:
+    """Count the values of each column that are not among its levels."""
     counts = []
     for column in columns:
         is_new = column.codes(rows) < 0
@@ -118,7 +120,8 @@ def _count(rows: pa.Table, columns: Sequence[Column]) -> list[_Unseen]:
     return counts
 
 
-def _merge(earlier: list[_Unseen], later: list[_Unseen]) -> list[_Unseen]:
+def merge_counts(earlier: list[_Unseen], later: list[_Unseen]) -> list[_Unseen]:
+    """Combine two results of `count_in_rows`."""
     return [
         _Unseen(first.n_rows + second.n_rows, _smallest(pa.concat_arrays([first.examples, second.examples])))
         for first, second in zip(earlier, later, strict=True)

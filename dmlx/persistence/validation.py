@@ -16,6 +16,7 @@ from dmlx.data.columns import Column, holds
 from dmlx.data.encoding import Encoding
 from dmlx.data.records import RECORDS
 from dmlx.models.base import Classifier, Estimator, is_state
+from dmlx.models.training_record import TrainingRecord
 
 
 def check_state(model: Estimator) -> None:
@@ -40,6 +41,8 @@ def check_state(model: Estimator) -> None:
             raise ValueError("its generated features are malformed")
     if isinstance(model, Classifier) and not (len(model.labels_) and _is_vocabulary(model.labels_)):
         raise ValueError("its classes are malformed")
+    if "training_" in state and not (isinstance(state["training_"], TrainingRecord) and state["training_"].is_sound()):
+        raise ValueError("its record of training is malformed")
     model._check_state()
 
 

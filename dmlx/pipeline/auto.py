@@ -19,11 +19,12 @@ from dmlx.evaluation.cross_validation import CrossValidation
 from dmlx.pipeline.advice.draft import Draft
 from dmlx.pipeline.advice.draft_text import comment_lines, draft_text
 from dmlx.pipeline.api import file_of
-from dmlx.pipeline.data_section import data_paths, for_raw_rows
+from dmlx.pipeline.data_section import data_paths
 from dmlx.pipeline.file import Document, PipelineFile
 from dmlx.pipeline.findings import ModelOutcome
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.preparation import Run
+from dmlx.pipeline.saved_model import model_to_save
 from dmlx.pipeline.sources import is_local
 from dmlx.pipeline.traits import traits_of
 from dmlx.plots.specs import Listing
@@ -117,7 +118,7 @@ def run_auto_model(draft: Draft, run: Run, name: str, folder: RunFolder) -> Mode
     }
     with engine.span(name), run.file.blaming("models", name):
         model: Any = clone(setup.model).set_params(**reporting).fit_inputs(setup.training)
-        folder.save_model(f"models/{name}.dmlx", for_raw_rows(run.file, run.tables, run.table, model))
+        folder.save_model(f"models/{name}.dmlx", model_to_save(run, setup, model))
         scores = _HeldOutScores(
             **vars(model.evaluation_),
             estimators=[],

@@ -9,7 +9,7 @@ from typing import Any
 
 from sklearn.pipeline import Pipeline
 
-from dmlx.data.embeddings import embeddings_among
+from dmlx.data.embeddings import with_embeddings
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
 from dmlx.models.base import Estimator
@@ -63,7 +63,7 @@ def for_raw_rows(file: PipelineFile, tables: PipelineTables, derived: Table, fit
     fitted = _behind_derive("data.derive", file.spec.data.derive, data.result, derived, fitted)
     if not data.steps:
         return fitted
-    replay = Replay.needed_for(_with_embeddings(fitted.input_columns, data.result.columns), data, tables.further)
+    replay = Replay.needed_for(with_embeddings(fitted.input_columns, data.result.columns), data, tables.further)
     if not all(isinstance(step, DeriveStep | DropStep) for step in replay.data_.steps):
         return _behind("data.steps", replay, fitted)
     # The model needs only its own row, so it can be used and exported like any other.
@@ -75,7 +75,7 @@ def for_raw_rows(file: PipelineFile, tables: PipelineTables, derived: Table, fit
 
 def _behind_derive(name: str, derives: dict[str, str], raw: Table, derived: Table, fitted: Estimator) -> Estimator:
     """Return a model behind a `Derive` of the columns that it needs. The `derives` make `derived` out of `raw`."""
-    needed = _with_embeddings(fitted.input_columns, derived.columns)
+    needed = with_embeddings(fitted.input_columns, derived.columns)
     expressions, sources = needed_expressions(derives, raw.columns, needed)
     if not expressions:
         return fitted
@@ -91,13 +91,6 @@ def _behind(name: str, step: Transformer, fitted: Estimator) -> Estimator:
     model = as_given(fitted)
     steps = model.steps if isinstance(model, Pipeline) else [("model", model)]
     return as_estimator(Pipeline([(name, step), *steps]))
-
-
-def _with_embeddings(columns: Sequence[str], available: Sequence[str]) -> list[str]:
-    """Return `columns` with each embedding in place of its elements."""
-    present = set(available)
-    names = [name if name in present else next(iter(embeddings_among([name])), name) for name in columns]
-    return list(dict.fromkeys(names))
 
 
 def predict_with_file(file: PipelineFile, model: Estimator, table: Table, keep: Sequence[str]) -> tuple[Table, Table]:
@@ -116,7 +109,7 @@ def predict_with_file(file: PipelineFile, model: Estimator, table: Table, keep: 
     features = (
         []
         if _contains_derives(file, model.delegate())
-        else _with_embeddings(model.input_columns, [*table.columns, *derive])
+        else with_embeddings(model.input_columns, [*table.columns, *derive])
     )
     made_to_keep = [name for name in keep if name in derive and name not in table.columns]
     # The derives may replace columns that the model or the user needs as they are, so those are copied to aliases.

@@ -25,11 +25,11 @@ from dmlx.pipeline import record
 from dmlx.pipeline.advice.survey import Concern
 from dmlx.pipeline.analyses import run_bootstrap, run_diagnostic
 from dmlx.pipeline.checks import check_models, suspected_leaks
-from dmlx.pipeline.data_section import for_raw_rows
 from dmlx.pipeline.findings import ModelOutcome, RunFindings, profile_of
 from dmlx.pipeline.folder import RunFolder
 from dmlx.pipeline.predictions import out_of_fold_table
 from dmlx.pipeline.preparation import Run, check_rows
+from dmlx.pipeline.saved_model import model_to_save
 from dmlx.pipeline.traits import traits_of
 from dmlx.plots.specs import ChartSpec
 from dmlx.report.page import render
@@ -169,7 +169,7 @@ def _run_model(run: Run, name: str, folder: RunFolder) -> ModelOutcome:
         with engine.span("all rows"):
             fitted = clone(setup.model).fit_inputs(setup.training)
             best = fitted.delegate()  # differs from `fitted` only for a search
-            folder.save_model(f"models/{name}.dmlx", for_raw_rows(run.file, run.tables, run.table, best))
+            folder.save_model(f"models/{name}.dmlx", model_to_save(run, setup, best))
             candidates = None if best is fitted else fitted.summary
             return fitted.report_items(), candidates, traits_of(best, setup, spec)
 

@@ -123,12 +123,15 @@ class Standing:
             return Conclusion("No clear winner.", [*self._doubts(score), *caveats], self._charts())
         headline = f"{self.leader} wins, {as_text(lead.margin)} ahead of {lead.over} in {self.metric}."
         # Resamples stay within their periods, so with folds in time their count would overstate the certainty.
-        in_resamples = f"and in {lead.resamples_ahead:,} of {lead.resamples:,} resamples"
-        counted = "periods" if self._first.is_in_time else f"folds, {in_resamples}"
+        n_folds = len(self._first.assessments)
+        in_resamples = f"in {lead.resamples_ahead:,} of {lead.resamples:,} resamples"
+        counted = "periods" if self._first.is_in_time else f"folds, and {in_resamples}"
         details = [
             f"It scores {score}, against {as_text(self.scores['mean'].iloc[1])}.",
             *self._interval("The lead's", lead.low, lead.high),
-            f"It was ahead in {lead.folds_ahead:,} of {len(self._first.assessments):,} {counted}.",
+            f"It was ahead in {lead.folds_ahead:,} of {n_folds:,} {counted}."
+            if n_folds > 1
+            else f"It was ahead {in_resamples}.",
         ]
         others = [other.over for other in self.leads[1:]]
         if others:

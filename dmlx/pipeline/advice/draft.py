@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dmlx import engine
+from dmlx.data import identifiers
 from dmlx.data.columns import holds
 from dmlx.data.identity import label_texts
 from dmlx.data.profile import Levels, profile
@@ -22,7 +23,6 @@ from dmlx.data.spellings import propose, try_on_all_rows
 from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError, RunError
-from dmlx.pipeline.advice import identifiers
 from dmlx.pipeline.advice.survey import Concern, TableSurvey, Target, numbers_of, sample_of, survey
 
 _ORIGIN_WORDS = {"birth", "birthday", "birthdate", "born", "dob", "built", "founded", "model", "renovated"}

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from scipy.stats import rankdata
 
 from dmlx import engine
-from dmlx.data import spellings
+from dmlx.data import identifiers, spellings
 from dmlx.data.columns import Column, codes_in, holds
 from dmlx.data.plan import Block
 from dmlx.data.profile import Levels
@@ -26,7 +26,7 @@ from dmlx.data.schemas import CATEGORICAL, has_mark, nan_to_null
 from dmlx.data.sql_syntax import sql_name
 from dmlx.data.table import Table
 from dmlx.errors import DmlxError
-from dmlx.pipeline.advice import identifiers, leaks
+from dmlx.pipeline.advice import leaks
 from dmlx.sampling.streams import stream_key, uniforms
 
 Kind = Literal["unusable", "constant", "id", "numbers as text", "dates as text", "leak"]
