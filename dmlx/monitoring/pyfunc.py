@@ -12,6 +12,7 @@ import pyarrow as pa
 import dmlx
 from dmlx import engine
 from dmlx.data.columns import Column
+from dmlx.data.embeddings import embeddings_among
 from dmlx.errors import DmlxError
 from dmlx.models.pipeline import as_estimator
 from dmlx.models.replay import without_replay
@@ -30,7 +31,14 @@ class ServedModel:
             for column in self.model.columns_
             if column.holds in ("timestamps", "durations", "times of day") and column.name in rows
         }
-        columns = {name: times.get(name, values) for name, values in rows.items()}
+        # Nothing else shows that a column of nulls stands for lists.
+        no_lists = pa.nulls(len(rows), pa.list_(pa.float64()))
+        lists = {
+            name: no_lists
+            for name in embeddings_among(self.model.input_columns)
+            if name in rows and rows[name].isna().all()
+        }
+        columns = dict(rows.items()) | times | lists
         with engine.in_this_process():
             return dmlx.predict(self.model, columns).to_pandas().set_axis(rows.index)
 

@@ -14,6 +14,7 @@ import re
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from importlib import metadata
@@ -130,7 +131,8 @@ class MlflowLog:
 def _reporting_as(kind: type[DmlxError], subject: str) -> Iterator[None]:
     """Give any failure as one message, and keep MLflow's links out of standard output, which may be JSON."""
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*An input example was not provided")  # one would be a user's row
             yield
     except Exception as error:  # each of MLflow's stores has errors of its own
         raise kind(f"{subject}: {error}") from None

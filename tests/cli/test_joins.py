@@ -160,7 +160,12 @@ def test_python_scores_tables_of_any_kind(finished, folder):
 @pytest.mark.slow
 def test_a_model_holds_its_steps_and_no_path(folder):
     content = Path("run/models/linear.dmlx").read_bytes()
-    assert not any(word in content for word in (b".parquet", b".csv", b"labels", b"max(items)"))
+    assert not any(word in content for word in (b".parquet", b".csv", b"max(items)"))
+    # Only the record for `dmlx evaluate` names the table of labels.
+    model = dmlx.load("run/models/linear.dmlx")
+    del model[-1].training_
+    dmlx.save(model, "bare.dmlx")
+    assert b"labels" not in Path("bare.dmlx").read_bytes()
     details = as_json("inspect", "run/models/linear.dmlx")["details"]
     assert details["The table orders"]["step 2"] == "aggregate by customer, day: price = sum(price)"
 

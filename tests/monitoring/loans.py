@@ -30,7 +30,7 @@ def loans(n_rows, seed, start="2024-01-01"):
     opened = pd.Timestamp(start) + pd.to_timedelta(random.integers(300 if seed == 0 else 9, size=n_rows), "D")
     return pd.DataFrame(
         {
-            "loan": np.arange(n_rows) + seed * 10**6,
+            "loan": np.arange(n_rows) + seed * 1500,
             "customer_id": [f"secret-{seed}-{number}" for number in random.integers(20, size=n_rows)],
             "opened": opened.date,
             "month": opened.month,
