@@ -47,7 +47,9 @@ def labelled_rows(
 ) -> LabelledRows:
     """Prepare `data` lazily. `given` names columns by role, and the rows of `data` must pass any `condition`."""
     columns = role_columns(record, given)
-    recipes = {role.role: role.recipe for role in (record.roles if record else ()) if columns[role.role] == role.column}
+    recipes: dict[str, TableRecipe] = {
+        role.role: role.recipe for role in (record.roles if record else ()) if columns[role.role] == role.column
+    }
     label_filter = record.label_filter if record and "target" in recipes else None
     sources = [column for recipe in filter(None, [*recipes.values(), label_filter]) for column in recipe.columns]
     replay = record.replay if record and recipes else None

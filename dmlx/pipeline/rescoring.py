@@ -55,7 +55,7 @@ def prepare(
             "remembers its target."
         )
     scoring = shared_metrics(
-        {repr(name): model for name, model in models.items()}, metrics or (first and first.metrics)
+        {repr(name): model for name, model in models.items()}, metrics or (first.metrics if first else None)
     )
     positive = (first and first.pos_label) if pos_label is None else _class_named(pos_label, model)
     rows = {

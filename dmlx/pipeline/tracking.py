@@ -140,7 +140,7 @@ def _reporting_as(kind: type[DmlxError], subject: str) -> Iterator[None]:
 
 def _parameters(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Return nested values under keys such as ``data.target``. Empty ones are left out."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= _parameters(value, f"{prefix}{key}.")
