@@ -104,8 +104,10 @@ def test_empty_blocks_change_no_metric(problem, cuts):
         Scored(truth, shares.argmax(1), shares, weights),
         np.split(np.arange(len(truth)), [0, *sorted(cuts), 60]),
     )
-    pieces = [Scored(*(None if field is None else field[part] for field in rows)) for part in parts]
     for for_classes, classes in ((True, pa.array([0, 1])), (False, None)):
+        if not for_classes:  # the deviances need positive numbers, and coverage needs intervals
+            rows = rows._replace(truth=rows.truth + 1, predicted=rows.predicted + 1, intervals=np.sort(2 * shares))
+        pieces = [Scored(*(None if field is None else field[part] for field in rows)) for part in parts]
         task = ScoringTask(
             tuple(name for name, metric in METRICS.items() if metric.is_for_classes == for_classes), classes
         )
