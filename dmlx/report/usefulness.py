@@ -137,7 +137,7 @@ class Usefulness:
             in_percent=True,
         )
         columns = {"top rows": gains.index.map(as_share), "hold": gains["captured"].map(as_share), mean_name: means}
-        table = Listing(f"How much of {whole} the top rows hold", pd.DataFrame(columns).loc[_LISTED_TOPS])
+        table = Listing(f"The share of {whole} in the top rows", pd.DataFrame(columns).loc[_LISTED_TOPS])
         return Conclusion(f"{rows} hold {as_share(top['captured'])} of {whole}.", details, [chart, table])
 
     def _of_classes(self) -> Conclusion | None:
