@@ -1,7 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its API page is complete.
 
 A page's ``python`` blocks run top to bottom in one namespace, in an empty folder. One that needs what a test cannot
-have, such as a batch system, is fenced as ``python skip``, and is only compiled.
+have, such as a batch system, is fenced as ``python skip``, and is only compiled. A ``yaml`` block whose first line
+is a comment with a file's name is saved under that name.
 """
 
 import inspect
@@ -39,6 +40,8 @@ def follow(page, run_commands=lambda script: None):
             exec(compile(code, page, "exec"), namespace)
         elif language == "python skip":
             compile(code, page, "exec")
+        elif language == "yaml" and (named := re.match(r"\s*# (\S+\.yaml)\n", code)):
+            Path(named[1]).write_text(code, encoding="utf-8")
         elif language == "sh":
             run_commands(code)
     return namespace
@@ -60,17 +63,19 @@ def test_the_examples_run(page, empty_folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_leads_to_a_scored_table(empty_folder, shared_scheduler):
+def test_the_tutorial_leads_to_a_monitored_model(empty_folder, shared_scheduler):
     def run_commands(script):
         for _, command, *arguments in (shlex.split(line) for line in script.splitlines() if line.startswith("dmlx ")):
             where = ["--scheduler", shared_scheduler] if command in ("run", "predict") else []
             result = CliRunner().invoke(app, [command, *arguments, *where], catch_exceptions=False)
             assert result.exit_code == 0, result.output
 
-    scored = follow(TUTORIAL, run_commands)["scored"]
-    assert list(scored) == ["carrier", "flight", "prediction", "proba_False", "proba_True"]
-    assert len(scored) == len(dmlx.read_parquet("tomorrow"))
-    assert "arr_delay" not in dmlx.load("run/models/boosting.dmlx").input_columns
+    results = follow(TUTORIAL, run_commands)
+    scored = results["scored"]
+    assert list(scored)[:6] == ["carrier", "flight", "prediction", "proba_False", "proba_True", "reason_1"]
+    assert len(scored) == len(dmlx.read_csv("tomorrow.csv"))
+    assert "arr_delay" not in dmlx.load("first/models/boosting.dmlx").input_columns
+    assert results["changes"].query("changed").index.tolist() == ["distance"]
 
 
 def anchors_of(page):
