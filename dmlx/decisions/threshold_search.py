@@ -24,7 +24,7 @@ _THRESHOLDS_AT_ONCE = 2**16
 _MAX_UNWEIGHTED_ROWS = 100_000
 
 
-class Objective(NamedTuple):
+class ThresholdObjective(NamedTuple):
     """What a threshold is judged by: a metric's name or function, or the gain of each of `OUTCOMES`."""
 
     metric: str
@@ -33,7 +33,7 @@ class Objective(NamedTuple):
     positive: int
 
     @classmethod
-    def of(cls, scoring: Any, classes: pa.Array, positive: int) -> "Objective":
+    def of(cls, scoring: Any, classes: pa.Array, positive: int) -> "ThresholdObjective":
         labels = classes.to_numpy(zero_copy_only=False)
         if isinstance(scoring, Mapping):
             gains = np.array([scoring.get(outcome, 0) for outcome in OUTCOMES], np.float64)
@@ -100,7 +100,7 @@ class _RangeBest(NamedTuple):
     highest: float
 
 
-def choose_threshold(held_out: HeldOutScores, objective: Objective, thresholds: Any) -> ThresholdChoice:
+def choose_threshold(held_out: HeldOutScores, objective: ThresholdObjective, thresholds: Any) -> ThresholdChoice:
     """Return the best of all thresholds or, if `thresholds` is a number or a list, of those."""
     is_exact = thresholds is None and not isinstance(objective.metric, MetricFunction)
     measurement = held_out.measure(0, partial(_best_in_range, objective=objective if is_exact else None))
@@ -132,7 +132,9 @@ def _cells(true_positives: np.ndarray, false_positives: np.ndarray, positives: f
     return np.vstack([true_positives, false_positives, unflagged])
 
 
-def _best_in_range(counts: ScoreCounts, context: RangeContext, objective: Objective | None) -> list[_RangeBest]:
+def _best_in_range(
+    counts: ScoreCounts, context: RangeContext, objective: ThresholdObjective | None
+) -> list[_RangeBest]:
     """Return a range's candidate in a list, since adding lists joins them. With no objective, only its ends count."""
     if not len(counts.scores):
         return []

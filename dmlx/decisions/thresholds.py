@@ -15,7 +15,7 @@ from dmlx import rules
 from dmlx.data.dataset import Inputs
 from dmlx.decisions.base import ESTIMATOR, Wrapper, WrapperCV, fill_wrapper_docstring
 from dmlx.decisions.held_out_scores import HeldOutScores, log_odds, require_known_classes
-from dmlx.decisions.threshold_search import OUTCOMES, Objective, choose_threshold
+from dmlx.decisions.threshold_search import OUTCOMES, ThresholdObjective, choose_threshold
 from dmlx.errors import DmlxError, ParameterError
 from dmlx.metrics.catalogue import METRICS
 from dmlx.metrics.measure import positive_class
@@ -358,7 +358,7 @@ class TunedThresholdClassifierCV(ThresholdClassifier, WrapperCV):
             require_known_classes(inputs, self.labels_)
         respond = partial(_responses, positive=self._positive, kind=self._response_kind)
         held_out = HeldOutScores.of(scores_of, self.labels_, [self._positive], respond)
-        objective = Objective.of(self.scoring, self.labels_, self._positive)
+        objective = ThresholdObjective.of(self.scoring, self.labels_, self._positive)
         choice = choose_threshold(held_out, objective, self.thresholds)
         self.best_threshold_ = choice.threshold
         self.metric_ = str(objective.metric)

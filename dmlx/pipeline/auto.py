@@ -82,7 +82,7 @@ def _given(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class _HeldOutScores(CrossValidation):
+class _AutoScores(CrossValidation):
     """An automatic model's own scores, as a run's findings take them: those of a single fold."""
 
     _validation: Any = field(default=None, kw_only=True)
@@ -119,7 +119,7 @@ def run_auto_model(draft: Draft, run: Run, name: str, folder: RunFolder) -> Mode
     with engine.span(name), run.file.blaming("models", name):
         model: Any = clone(setup.model).set_params(**reporting).fit_inputs(setup.training)
         folder.save_model(f"models/{name}.dmlx", model_to_save(run, setup, model))
-        scores = _HeldOutScores(
+        scores = _AutoScores(
             **vars(model.evaluation_),
             estimators=[],
             _models=(),

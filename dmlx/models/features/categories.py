@@ -39,7 +39,7 @@ _ROWS_PER_RAW_LEVEL = 4  # With fewer rows, or with more levels than the next li
 _MAX_RAW_LEVELS = 2**13
 
 
-class _Candidates(NamedTuple):
+class _CategoryChoices(NamedTuple):
     """What the sample suggests."""
 
     large: list[str]  # the columns that may need statistics
@@ -94,7 +94,7 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     return Addition([generator], table.drop(folds.column), kinds, left_out)
 
 
-def _candidates(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _Candidates:
+def _candidates(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _CategoryChoices:
     n_levels = {name: category.most_levels_in(weights.n_positive) for name, category in sample.categories.items()}
     many = [name for name in n_levels if n_levels[name] > _FEW_LEVELS]
     max_free = min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
@@ -107,17 +107,22 @@ def _candidates(sample: CategorySample, rows: pa.Table, weights: Weights, reques
     else:
         large = [name for name in many if n_levels[name] > (max_free if sample.can_test else _MAX_TREE_LEVELS / 2)]
     if not sample.can_test:
-        return _Candidates(large, [], [])
+        return _CategoryChoices(large, [], [])
     combinations = [] if request.family == "linear" else sample.useful_combinations()
     combined = {name for members in combinations for name in members}
     # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
     min_tested = 0 if request.family == "trees" else max_free
     tested = [name for name in many if name not in combined and n_levels[name] > min_tested]
-    return _Candidates(large, [name for name in tested if sample.p_value(name) > _SIGNIFICANCE], combinations)
+    return _CategoryChoices(large, [name for name in tested if sample.p_value(name) > _SIGNIFICANCE], combinations)
 
 
 def _sums_of(
-    candidates: _Candidates, inputs: Inputs, table: Table, folds: InnerFolds, outputs: Outputs, request: FeatureRequest
+    candidates: _CategoryChoices,
+    inputs: Inputs,
+    table: Table,
+    folds: InnerFolds,
+    outputs: Outputs,
+    request: FeatureRequest,
 ) -> tuple[dict[str, Column], dict[Combination, FoldSums]]:
     """Return the candidates' columns with their vocabularies, and their sums over all the rows."""
     wanted: list[Combination] = [(name,) for name in candidates.singles]

@@ -229,7 +229,7 @@ class KernelModel(SolverModel):
         weights = data.weights
         problem = Problem(compiled, design, 0 * l2, l2, weights.total, weights.n_positive, weight_ratio=weight_ratio)
         problem = problem.with_target_scale(scale)
-        feature_map = _FeatureMap(self.landmarks_, projection[:n_fine], projection[n_fine:].astype(np.float32))
+        feature_map = _KernelMap(self.landmarks_, projection[:n_fine], projection[n_fine:].astype(np.float32))
         if isinstance(self, ScoreClassifier) and len(self.labels_) == 1:
             solution, settings = self._only_class(problem)
         else:
@@ -293,7 +293,7 @@ class KernelModel(SolverModel):
             raise ValueError("the landmarks do not fit the columns")
 
 
-class _FeatureMap(NamedTuple):
+class _KernelMap(NamedTuple):
     """The landmarks, and the rows of the projection. Those of small eigenvalues cancel too much for float32."""
 
     landmarks: Landmarks
@@ -314,7 +314,7 @@ def _feature_map(landmarks: Landmarks) -> tuple[np.ndarray, Design, int]:
     return np.ascontiguousarray((vectors / roots).T), design, n_fine
 
 
-def _feature_blocks(data: Dataset, problem: Problem, reader: RowReader, feature_map: _FeatureMap) -> engine.Blocks:
+def _feature_blocks(data: Dataset, problem: Problem, reader: RowReader, feature_map: _KernelMap) -> engine.Blocks:
     """Return the rows' features. They are far wider than the rows, so the blocks are smaller than usual."""
     max_rows = engine.tuning.kernel_cells_per_block // (problem.n_terms - 1)
     size = min(solver_block_rows(data, problem, _FEATURE_COST), max_rows)
@@ -322,7 +322,7 @@ def _feature_blocks(data: Dataset, problem: Problem, reader: RowReader, feature_
     return blocks.map(_features, reader, engine.broadcast("svm-landmarks", feature_map))
 
 
-def _features(block: Block, reader: RowReader, feature_map: _FeatureMap) -> ProblemRows:
+def _features(block: Block, reader: RowReader, feature_map: _KernelMap) -> ProblemRows:
     landmarks, fine, coarse = feature_map
     rows, targets, weights = reader.weighted_rows(block)
     tiles = empty_tiles(len(targets), len(fine) + len(coarse), np.float32)

@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 import dmlx
 from dmlx.data.dataset import Inputs
 from dmlx.models.nesting import holds_out_rows, work_of
+from dmlx.models.trees.tree import LEAF, fields_of
 from tests.helpers import interrupted, model_bytes
 from tests.models.rank.tables import ranking_table
 
@@ -143,3 +144,12 @@ def test_many_rare_classes_do_not_diverge():
     chosen, given, unregularised = map(losses, [Classifier(), Classifier(100), Classifier(100, l2_regularization=0)])
     assert chosen[-1] < 1.02 * min(chosen + given)
     assert given[-1] < given[0] < unregularised[-1]
+
+
+def test_varied_trees_with_missing_values_cut_only_between_bins():
+    rng = np.random.default_rng(0)
+    X = np.where(rng.random((400, 2)) < 0.3, np.nan, rng.integers(0, 4, (400, 2)))
+    model = dmlx.GradientBoostingRegressor(60, vary_trees=True, min_samples_leaf=2)
+    model.fit(X, 3 * np.isnan(X[:, 1]) + rng.normal(size=400))
+    kinds, features, cuts, _ = fields_of(np.concatenate([tree.nodes for tree in model.trees_]))
+    assert (cuts[kinds != LEAF] < model._binner.layout.n_bins[features[kinds != LEAF]]).all()

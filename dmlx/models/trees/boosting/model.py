@@ -31,7 +31,7 @@ from dmlx.models.trees.boosting.defaults import (
 )
 from dmlx.models.trees.boosting.frontier import count_slots
 from dmlx.models.trees.boosting.params import BoostingParams, TreeLimits
-from dmlx.models.trees.boosting.rounds import BinnedRows, BoostingRound, run_rounds
+from dmlx.models.trees.boosting.rounds import BinnedTables, BoostingRound, run_rounds
 from dmlx.models.trees.boosting.shards import bin_with_targets
 from dmlx.models.trees.boosting.trials import choose_rounds, with_trial_folds
 from dmlx.models.trees.estimator import BinnedModel, shares
@@ -194,13 +194,13 @@ class BoostedModel(BinnedModel):
             names = [name for name in defaults.params if self._is_auto(name) and name != "validation_fraction"]
             self.chosen_params_ = {"n_estimators": self.n_estimators_} | {name: vars(settled)[name] for name in names}
 
-    def _binned_rows(self, tables: list[Dataset], binner: Binner, features: FeatureTable) -> BinnedRows:
+    def _binned_rows(self, tables: list[Dataset], binner: Binner, features: FeatureTable) -> BinnedTables:
         """Bin the training table and any validation table after it."""
         training = tables[0]
         shared_binner = engine.broadcast("tree-edges", ColumnBinner(binner, features))
         blocks = [self._binned(table, shared_binner, is_held_out=table is not training) for table in tables]
         sparse_per_row = sum(training.features[feature].nonzero_share for feature in features.stored_as(SPARSE))
-        return BinnedRows(blocks, sum(len(table.table) for table in tables), sparse_per_row, binner.layout)
+        return BinnedTables(blocks, sum(len(table.table) for table in tables), sparse_per_row, binner.layout)
 
     @property
     def _for_given_rounds(self) -> dict[str, Any]:

@@ -83,7 +83,7 @@ def _most_alike(trees: list[BoostedTree], params: BoostingParams) -> BoostedTree
     return trees[-1] if trees else None
 
 
-class BinnedRows(NamedTuple):
+class BinnedTables(NamedTuple):
     """The rows of one fit, as blocks of bins and targets."""
 
     tables: list[engine.Blocks]  # the training rows, and then any held-out rows
@@ -91,14 +91,14 @@ class BinnedRows(NamedTuple):
     sparse_per_row: float  # how many values of sparse features an average row has
     layout: BinLayout
 
-    def cached(self, features: FeatureTable) -> "BinnedRows":
+    def cached(self, features: FeatureTable) -> "BinnedTables":
         """Return the same training rows, kept on the workers for several fits."""
         (blocks,) = self.tables
         n_bytes = self.n_rows * (binned_row_bytes(features, self.sparse_per_row) + _TARGET_BYTES)
         return self._replace(tables=[engine.cache(blocks, "boost-bins", n_bytes)])
 
 
-def run_rounds(rows: BinnedRows, params: BoostingParams, trial: int = 0) -> list[BoostingRound]:
+def run_rounds(rows: BinnedTables, params: BoostingParams, trial: int = 0) -> list[BoostingRound]:
     """Join `rows` into shards, and boost until the last round or until early stopping ends the fit."""
     costs = estimate_costs(rows.n_rows, rows.sparse_per_row, params)
     params = params._replace(is_small=costs.over_rows + costs.searching < engine.tuning.max_small_level_seconds)

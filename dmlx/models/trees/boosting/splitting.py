@@ -59,7 +59,7 @@ class SearchScratch(NamedTuple):
         return cls(running, scores, bins, keys, np.empty(_RADIX, np.int64), np.empty(n_features, np.uint32))
 
 
-class _Candidate(NamedTuple):
+class _FeatureCut(NamedTuple):
     """The best cut of one feature."""
 
     score: int  # the bits of the children's G² / (H + λ). Those of a float that is not negative sort as it does
@@ -88,7 +88,7 @@ def search_node(
     `monotony` has the features' directions, which are empty without such constraints, and the node's bounds.
     """
     n_features = len(features.numbers)
-    best = _Candidate(_NO_CUT, 0, 0, False, 0)
+    best = _FeatureCut(_NO_CUT, 0, 0, False, 0)
     turn = 0
     n_tried = 0
     is_sampled = rules.n_tried < n_features
@@ -150,7 +150,7 @@ def _best_cut(
     scratch: SearchScratch,
     turn: int,
     random_word: int,
-) -> _Candidate:
+) -> _FeatureCut:
     first = features.first_cells[index]
     n_bins = features.first_cells[index + 1] - first
     packing = rules.packing
@@ -158,7 +158,7 @@ def _best_cut(
         zero_cell = first + features.zero_bin[index]
         _complete_zero_cell(sums, first, n_bins, zero_cell, totals)
         if count_of(totals[0] - sums[0, zero_cell], packing) < rules.min_leaf:
-            return _Candidate(_NO_CUT, index, 0, False, 0)
+            return _FeatureCut(_NO_CUT, index, 0, False, 0)
 
     running = scratch.running[turn]
     n_occupied = 0
@@ -188,11 +188,12 @@ def _best_cut(
             unsplit = _unsplit_score(totals, rules)
             side_score = rescore_cuts(running, side, has_missing, totals, direction, unsplit, step_rules, scores)
         if side_score != _NO_CUT and n_occupied - 1 > rules.n_cuts:
-            side_score = _best_of_spaced(scores, (n_occupied - 2) // rules.n_cuts + 1, random_word)
+            step = (n_occupied - 2) // rules.n_cuts + 1
+            side_score = _best_of_spaced(scores[: n_occupied - 1], step, random_word)  # the rest is padding
         if side_score > score:
             score = side_score
             missing_side = side
-    return _Candidate(score, index, n_occupied, is_sorted, missing_side)
+    return _FeatureCut(score, index, n_occupied, is_sorted, missing_side)
 
 
 @helper
@@ -364,7 +365,7 @@ def _radix_sort(keys: np.ndarray, spare: np.ndarray, buckets: np.ndarray) -> Non
 
 @helper
 def _write_split(
-    best: _Candidate,
+    best: _FeatureCut,
     sums: np.ndarray,
     totals: np.ndarray,
     features: TreeFeatures,

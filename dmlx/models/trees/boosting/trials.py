@@ -21,7 +21,7 @@ from dmlx.models.features.inner_folds import with_inner_folds
 from dmlx.models.trees.boosting.bins import BlockBins
 from dmlx.models.trees.boosting.defaults import TableDefaults, patience_for
 from dmlx.models.trees.boosting.params import BoostingParams
-from dmlx.models.trees.boosting.rounds import BinnedRows, run_rounds
+from dmlx.models.trees.boosting.rounds import BinnedTables, run_rounds
 from dmlx.optimize.losses import BlockTargets
 from dmlx.sampling.time_folds import with_latest_period
 from dmlx.sampling.timeline import timeline_of
@@ -102,7 +102,7 @@ def _rows_of_folds(block: BinnedBlock, is_wanted: np.ndarray, is_held_out: bool,
 
 
 def choose_rounds(
-    rows: BinnedRows, folds: TrialFolds, params: BoostingParams, defaults: TableDefaults, may_lower_rate: bool
+    rows: BinnedTables, folds: TrialFolds, params: BoostingParams, defaults: TableDefaults, may_lower_rate: bool
 ) -> tuple[BoostingParams, np.ndarray]:
     """Return `params` with the final fit's rounds and rate, and the trials' mean loss at each corresponding round.
 
