@@ -241,7 +241,10 @@ class _AutoModel(Supervised):
             weights += [member.weight] * len(used)
         blend = self._vote(models, weights)
         blend._keep_members(models, rows.inputs)
-        return evaluate_inputs(blend, reported, self._metrics, self._pos_label, self._resampling)
+        resampling = self._resampling
+        if _count_groups(reported) < 2:  # every resample would be the same, and the intervals would have no width
+            resampling = Resampling(0, self.confidence_level, self.random_state)
+        return evaluate_inputs(blend, reported, self._metrics, self._pos_label, resampling)
 
     def _keep_scores(self, scores: Scores, n_rows: int) -> None:
         summary = scores.summary.reindex(columns=["score", "low", "high"])
@@ -282,6 +285,12 @@ class _AutoModel(Supervised):
     def feature_importances_(self) -> np.ndarray:
         """The weighted average of the importances of the blend's members that have any."""
         return self.best_estimator_.feature_importances_
+
+    @property
+    def feature_kinds_(self) -> pd.Series:
+        """How each feature was used by the first of the blend's members that reads it."""
+        check_is_fitted(self)
+        return self.best_estimator_.feature_kinds_
 
     def report_items(self) -> list[ChartSpec]:
         """Return the leaderboard, the held-out scores, and the blend's own tables and charts."""
@@ -326,6 +335,7 @@ def _describe(inputs: Inputs, profile: Profile) -> tuple[TableShape, Truth]:
 
 
 def _count_groups(inputs: Inputs) -> int:
+    """Return the number of groups or, without any, of rows."""
     return int(number_units(inputs.table, groups=inputs.groups).sizes.sum())
 
 

@@ -17,6 +17,7 @@ from dmlx.errors import ParameterError
 from dmlx.evaluation import candidates
 from dmlx.evaluation.scorer import Scorer
 from dmlx.evaluation.search import SEARCH_RULES, SEARCH_TEXTS, GridOfCandidates, Search
+from dmlx.evaluation.search_spaces import Space, default_grid, default_space
 from dmlx.evaluation.trials import FoldRunner, TrialResult
 
 _ROWS = "n_samples"
@@ -81,6 +82,10 @@ class _HalvingSearch(Search):
             raise ParameterError(f"resource={self.resource!r} needs a number as max_resources.", "max_resources")
         if any(self.resource in params for params in self._candidates()):
             raise ParameterError(f"{self.resource!r} is the resource, so it cannot be searched too.", "resource")
+
+    def _without_resource(self, space: Space) -> Space:
+        """Return a default search space without the parameter that is the resource, unless it has no other."""
+        return {name: values for name, values in space.items() if name != self.resource} or space
 
     def _first_round(self, settings: list[dict[str, Any]], least: int, most: int) -> list[dict[str, Any]]:
         """Return the candidates of the first round, given the least and the most of the resource."""
@@ -213,6 +218,10 @@ class HalvingGridSearchCV(GridOfCandidates, _HalvingSearch):
     ) -> None:
         self._set_arguments(locals())
 
+    def _candidates(self) -> list[dict[str, Any]]:
+        grid = self._without_resource(default_grid(self.estimator)) if self.param_grid is None else self.param_grid
+        return candidates.from_grid(self.estimator, grid)
+
 
 @_fill_docstring
 class HalvingRandomSearchCV(_HalvingSearch):
@@ -300,4 +309,6 @@ class HalvingRandomSearchCV(_HalvingSearch):
         return self._draw(min(max(most // least, fewest), candidates.MAX_CANDIDATES))
 
     def _draw(self, n_draws: int) -> list[dict[str, Any]]:
-        return candidates.from_distributions(self.estimator, self.param_distributions, n_draws, self.random_state)
+        space = self.param_distributions
+        space = self._without_resource(default_space(self.estimator)) if space is None else space
+        return candidates.from_distributions(self.estimator, space, n_draws, self.random_state)

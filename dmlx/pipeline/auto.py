@@ -62,7 +62,7 @@ def auto_pipeline(
     if time_column is not None:
         values["evaluate"]["cv"] = {"type": "TimeSeriesSplit", "column": time_column}
     elif data.get("groups") is not None:
-        values["evaluate"]["cv"] = values["evaluate"]["cv"] if isinstance(draft.cv, int) else 3
+        values["evaluate"]["cv"] = 3  # the fewest groups that an automatic model takes
     file = file_of(values, settings, "dmlx auto")
     spec = file.spec
     if (

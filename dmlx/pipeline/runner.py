@@ -54,7 +54,8 @@ def execute(run: Run, folder: RunFolder, run_model: ModelStep | None = None) -> 
         for count in inputs["joins"]:
             engine.report_note(match_sentence(count))
         run = _with_cached_tables(run)
-        check_models(run)
+        if run_model is None:  # the checks rehearse the usual steps, such as cross-validation
+            check_models(run)
         if run.file.spec.data.save:
             with engine.span("write the prepared table"), run.file.blaming("data", "save"):
                 folder.save_table("prepared", run.table)

@@ -137,3 +137,19 @@ def test_more_effort_only_adds_candidates(shape):
 def test_mistakes_are_named(model, arguments, words):
     with pytest.raises(dmlx.DmlxError, match=words):
         model.fit(arguments["y"][:, None] * 1.0, **arguments)
+
+
+@pytest.mark.slow
+def test_scores_from_one_group_have_no_intervals():
+    rows = rows_of(90).assign(group=np.arange(90) % 3)
+    scores = dmlx.AutoRegressor(**QUICK, max_candidates=1).fit(rows, "y", groups="group").held_out_scores_
+    assert scores["score"].notna().all()
+    assert scores[["low", "high"]].isna().all(axis=None)
+
+
+@pytest.mark.slow
+def test_free_text_is_reported_as_text():
+    rows = rows_of(100)
+    rows["note"] = np.where(rows["y"] > 1, "a very high value", "a rather low value")
+    model = dmlx.AutoRegressor(**QUICK, max_candidates=1, text_features=["note"]).fit(rows, "y")
+    assert model.feature_kinds_.to_dict() == {"slope": "ordered", "step": "ordered", "note": "text"}

@@ -48,3 +48,13 @@ def test_a_time_limit_says_how_to_repeat_the_result(folder, dmlx_command):
     assert status == 0 and "--max-candidates 1 repeats" in " ".join(output.split())
     status, output = dmlx_command(*command, "--groups", "nope")
     assert status != 0 and "'nope'" in output
+
+
+def test_three_groups_are_enough(folder, dmlx_command):
+    rows = pd.read_parquet(folder / "rows.parquet")
+    rows.assign(site=np.arange(len(rows)) % 3).to_parquet(folder / "sites.parquet")
+    command = ["auto", "sites.parquet", "--target", "answer", "--max-candidates", "1", "--out", "auto"]
+    status, output = dmlx_command(*command, "--groups", "site")
+    assert status == 0, output
+    status, output = dmlx_command("check", "auto/pipeline.yaml")
+    assert status == 0, output

@@ -96,3 +96,11 @@ def test_a_default_space_reaches_inner_models_and_spares_given_parameters():
     assert set(default_space(vote)) == {"tree__decisiontreeregressor__max_depth", "linear__alpha"}
     assert list(dmlx.GridSearchCV(tree, **QUICK).fit(X, Y).best_params_) == ["decisiontreeregressor__max_depth"]
     assert len(dmlx.RandomizedSearchCV(vote, n_iter=2, **QUICK).fit(X, Y).summary) == 2
+
+
+@pytest.mark.parametrize("search", [dmlx.HalvingGridSearchCV, dmlx.HalvingRandomSearchCV])
+def test_a_default_space_leaves_out_the_resource(search):
+    X = np.arange(40.0)[:, None]
+    fitted = search(dmlx.AdaBoostRegressor(), resource="n_estimators", max_resources=3, cv=2).fit(X, X[:, 0])
+    assert fitted.n_candidates_ == [4, 2]
+    assert fitted.best_params_["n_estimators"] == 3
