@@ -6,8 +6,10 @@ from itertools import chain
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.pieces import variable_columns
 from dmlx.data.plan import Plan
 from dmlx.data.python_step import PythonStep
+from dmlx.data.sources import MemorySource
 
 _SECONDS_PER_BYTE = 1e-9  # decoded; sending a byte from a worker to the driver costs at least as much
 _SECONDS_PER_STEP_CELL = 2e-9
@@ -15,6 +17,21 @@ _SECONDS_PER_LOCAL_FILE = 5e-4
 _SECONDS_PER_REMOTE_FILE = 0.03
 _MAX_BYTES = 2**30  # no more are read in the driver, even if they must come there anyway
 _GUESSED_VALUE_BYTES = 8
+_MAX_LABEL_BYTES = 20  # longer values may be free text
+_COLUMNS_PER_TEXT_BYTE = 2
+_MAX_TEXT_COLUMNS = 1000  # some estimates grow with the cube of the columns, which a text's work does not
+
+
+def equivalent_columns(plan: Plan, schema: pa.Schema) -> int:
+    """Return how many numeric columns are as much work as those of `schema`. Free text counts by its length."""
+    names = {schema.field(position).name for position in variable_columns(schema)}
+    source = plan.source
+    if isinstance(source, MemorySource):
+        sizes = [source.rows[name].nbytes / max(1, source.n_rows) for name in names.intersection(source.schema.names)]
+    else:
+        sizes = [] if plan.stored is None else [plan.stored.value_bytes.get(name, 0) for name in names]
+    text_bytes = sum(max(0, size - _MAX_LABEL_BYTES) for size in sizes)
+    return len(schema) + min(int(_COLUMNS_PER_TEXT_BYTE * text_bytes), _MAX_TEXT_COLUMNS)
 
 
 def seconds_to_read(plan: Plan, n_columns: int, *, is_collected: bool = False) -> float:

@@ -32,6 +32,9 @@ Length = int | str | timedelta  # a number of rows, or a duration
 # ``pa.binary(layout.stride)``, in place of their features.
 BINS = "__bins__"
 
+_FEW_CLASSES = 5  # beyond so many, a fit's time grows with their number
+_SECONDS_TO_COUNT_CLASSES = 0.005
+
 
 class NoWeightError(DmlxError):
     """No row has a positive weight."""
@@ -102,9 +105,26 @@ class Inputs:
         fields = (field for field in special_fields(self.table) if has_mark(field, ROLE_SOURCE))
         return [field.name for field in fields]
 
-    def in_driver_if_short(self, seconds_of: Callable[[int, int], float]) -> AbstractContextManager[None]:
-        """Return `Table.in_driver_if_short` for a fit on these inputs."""
-        return self.table.in_driver_if_short(seconds_of)
+    def in_driver_if_short(
+        self, seconds_of: Callable[[int, int], float], *, has_classes: bool
+    ) -> AbstractContextManager[None]:
+        """Return `Table.in_driver_if_short` for a fit on these inputs.
+
+        `seconds_of` assumes a few classes. They are counted only if many could make a cluster the better place.
+        """
+
+        def estimate() -> float:
+            seconds = self._seconds_in_driver(seconds_of)
+            is_in_doubt = _SECONDS_TO_COUNT_CLASSES < seconds <= engine.tuning.max_short_job_seconds
+            if not (has_classes and is_in_doubt) or self.target is None or engine.shares_memory():
+                return seconds
+            levels = profile(self.table, {self.target: "classes"}).columns[0].levels
+            return seconds if levels is None else seconds * max(1, len(levels.values) / _FEW_CLASSES)
+
+        return engine.in_driver_if_short(estimate)
+
+    def _seconds_in_driver(self, seconds_of: Callable[[int, int], float]) -> float:
+        return self.table.seconds_in_driver(seconds_of)
 
     def decoded_once(self) -> AbstractContextManager[None]:
         """Return a context in which a fit's profile and its encoding share one decoding of the table's files.

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from dmlx import engine
 from dmlx.data import expressions, output, writer
-from dmlx.data.costs import seconds_to_read
+from dmlx.data.costs import equivalent_columns, seconds_to_read
 from dmlx.data.describe import describe
 from dmlx.data.files import PathLike
 from dmlx.data.memo import Memo
@@ -309,13 +309,13 @@ class Table(RelationalMethods):
 
         A short job stays in the driver, if that can read the rows itself. See `engine.in_driver_if_short`.
         """
+        return engine.in_driver_if_short(partial(self.seconds_in_driver, seconds_of))
 
-        def estimate() -> float:
-            seconds = seconds_of(self.plan.source.n_rows, len(self.schema))
-            is_long = seconds > tuning.max_short_job_seconds
-            return seconds if is_long else seconds + seconds_to_read(self.plan, len(self.schema))
-
-        return engine.in_driver_if_short(estimate)
+    def seconds_in_driver(self, seconds_of: Callable[[int, int], float]) -> float:
+        """Return the estimate on which `in_driver_if_short` decides."""
+        n_columns = equivalent_columns(self.plan, self.schema)
+        seconds = seconds_of(self.plan.source.n_rows, n_columns)
+        return seconds if seconds > tuning.max_short_job_seconds else seconds + seconds_to_read(self.plan, n_columns)
 
     def first_rows(self, n: int) -> pa.Table:
         """Return the first `n` rows as an Arrow table, and read no more source batches than that takes."""

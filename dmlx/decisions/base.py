@@ -99,7 +99,7 @@ class Wrapper(Supervised):
             engine.resumable(fitted, inputs),
             engine.limited_threads(getattr(self, "n_jobs", None)),
             engine.single_threaded_blas(),
-            inputs.in_driver_if_short(self._seconds_to_fit),
+            inputs.in_driver_if_short(self._seconds_to_fit, has_classes=self._target_use == "classes"),
         ):
             fitted._fit_inputs(inputs)
         self._take_state(fitted.fitted_state())

@@ -160,7 +160,8 @@ def in_driver_if_short(
     models: Sequence[Estimator], inputs: Inputs, cv: Any, n_resamples: int
 ) -> AbstractContextManager[None]:
     """Return the context in which to cross-validate `models`. See `engine.in_driver_if_short`."""
-    return inputs.table.in_driver_if_short(partial(seconds_to_validate, models, cv, n_resamples))
+    has_classes = any(isinstance(model.delegate(), Classifier) for model in models)
+    return inputs.in_driver_if_short(partial(seconds_to_validate, models, cv, n_resamples), has_classes=has_classes)
 
 
 def count_folds(cv: Any) -> int:

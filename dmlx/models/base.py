@@ -80,7 +80,7 @@ class Estimator(BaseEstimator):
         fitted = type(self)(**self.get_params(deep=False))
         with (
             engine.span(type(self).__name__),
-            inputs.in_driver_if_short(self._seconds_to_fit),
+            inputs.in_driver_if_short(self._seconds_to_fit, has_classes=self._target_use == "classes"),
             engine.resumable(fitted, inputs),
             engine.limited_threads(getattr(self, "n_jobs", None)),
             engine.single_threaded_blas(),

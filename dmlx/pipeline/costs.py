@@ -3,7 +3,7 @@
 import math
 
 from dmlx import engine
-from dmlx.data.costs import seconds_to_read
+from dmlx.data.costs import equivalent_columns, seconds_to_read
 from dmlx.evaluation.trials import seconds_to_validate
 from dmlx.pipeline.preparation import Run
 
@@ -23,7 +23,7 @@ def needs_cluster(run: Run) -> bool:
     for name, statistic in run.statistics.items():
         seconds += n_rows * spec.bootstrap[name].n_resamples * statistic.seconds_per_draw
     for name, setup in run.models.items():
-        shape = (n_rows, len(setup.inputs.table.schema))
+        shape = (n_rows, equivalent_columns(plan, setup.inputs.table.schema))
         n_further_fits = 1 + _FITS_PER_DIAGNOSTIC * len(spec.diagnostics_of(name))
         seconds += n_further_fits * setup.model._seconds_to_fit(*shape)
         seconds += seconds_to_validate([setup.model], setup.cv, spec.evaluate.n_resamples, *shape)

@@ -83,6 +83,29 @@ def test_much_work_on_a_small_table_uses_the_cluster(model, path, count_tasks, t
     assert count_tasks(lambda: model.fit(path, "y"))[1] > 0
 
 
+def test_free_text_uses_the_cluster(frame, count_tasks, tmp_path):
+    def n_tasks(rows):
+        return count_tasks(lambda: dmlx.LinearRegression(generate_features=False).fit(rows, "y"))[1]
+
+    texts = pd.concat([frame] * 5).assign(text=lambda rows: "many words " * 50 + rows["y"].astype(str))
+    texts.to_parquet(tmp_path / "texts.parquet", use_dictionary=False)
+    assert n_tasks(texts) > 0
+    assert n_tasks(tmp_path / "texts.parquet") > 0
+    assert n_tasks(dmlx.as_table(texts).drop("text")) == 0
+
+
+def test_many_classes_use_the_cluster(frame, count_tasks):
+    def n_tasks(target):
+        model = dmlx.DecisionTreeClassifier(max_depth=1)
+        rows = frame.assign(y=target)
+        return count_tasks(lambda: dmlx.cross_validate(model, rows, "y", cv=2, scoring="accuracy", n_resamples=0))[1]
+
+    assert n_tasks(frame["y"]) == 0
+    assert n_tasks(np.arange(len(frame)) % 250) > 0
+    with pytest.raises(dmlx.DmlxError, match="Unknown label type: continuous"):
+        n_tasks(frame["a"])
+
+
 def test_rows_on_the_workers_are_used_there(frame, path, count_tasks):
     partitions = dmlx.as_table(dd.from_pandas(frame, npartitions=2).persist())
     for table in (partitions, dmlx.read_parquet(path).cached()):

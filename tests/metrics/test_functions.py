@@ -105,7 +105,8 @@ def test_empty_blocks_change_no_metric(problem, cuts):
         np.split(np.arange(len(truth)), [0, *sorted(cuts), 60]),
     )
     for for_classes, classes in ((True, pa.array([0, 1])), (False, None)):
-        if not for_classes:  # the deviances need positive numbers, and coverage needs intervals
+        if not for_classes:
+            # The deviances need positive numbers. A target of 0 would also give a MAPE whose last bit is 0.25.
             rows = rows._replace(truth=rows.truth + 1, predicted=rows.predicted + 1, intervals=np.sort(2 * shares))
         pieces = [Scored(*(None if field is None else field[part] for field in rows)) for part in parts]
         task = ScoringTask(

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from sklearn.base import BaseEstimator
 from sklearn.utils import Bunch, TransformerTags
@@ -116,7 +117,7 @@ class NamedEnsemble(Supervised):
             engine.span(type(self).__name__),
             engine.resumable(fitted, inputs),
             engine.limited_threads(self.n_jobs),
-            inputs.in_driver_if_short(self._seconds_to_fit),
+            inputs.in_driver_if_short(self._seconds_to_fit, has_classes=self._target_use == "classes"),
         ):
             fitted._fit_inputs(inputs)
         self._take_state(fitted.fitted_state())
@@ -145,6 +146,14 @@ class NamedEnsemble(Supervised):
         """The fitted members by name."""
         check_is_fitted(self)
         return Bunch(**dict(zip(self.member_names_, map(as_given, self.estimators_), strict=True)))
+
+    @property
+    def feature_kinds_(self) -> pd.Series:
+        """How each feature was used by the first member that reads it."""
+        kinds = super().feature_kinds_
+        for member in reversed(self.estimators_):
+            kinds.update(member.feature_kinds_)
+        return kinds
 
     def transform(self, X: Any) -> Any:
         """Return the members' outputs, which the ensemble combines.

@@ -96,7 +96,12 @@ class _Stacking(NamedEnsemble):
         return int(self.cv if isinstance(self.cv, Integral) else getattr(self.cv, "n_splits", _DEFAULT_FOLDS))
 
     def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
-        return (1 + self._n_folds) * super()._seconds_to_fit(n_rows, n_columns)
+        n_final_columns = len(self._members) + self.passthrough * n_columns
+        of_members = (1 + self._n_folds) * super()._seconds_to_fit(n_rows, n_columns)
+        return of_members + self._final._seconds_to_fit(n_rows, n_final_columns)
+
+    def _seconds_to_predict(self, n_rows: int) -> float:
+        return super()._seconds_to_predict(n_rows) + self.final_estimator_._seconds_to_predict(n_rows)
 
     def _work(self) -> Work:
         members = Work.total(map(work_of, self._members.values()))

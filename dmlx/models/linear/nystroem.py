@@ -214,8 +214,8 @@ class KernelModel(SolverModel):
         n_landmarks = min(n_rows, self.n_components)
         return 1e-9 * n_landmarks * (n_rows * (30 + 0.05 * n_columns + 0.1 * n_landmarks) + n_landmarks**2)
 
-    def _seconds_to_predict(self, n_rows: int) -> float:
-        return 1e-9 * n_rows * self.n_components * (3 + 0.05 * len(self.columns_))
+    def _nanoseconds_per_row(self) -> float:
+        return len(self.landmarks_) * (3 + 0.05 * len(self.columns_))
 
     def _fit_kernel(self, data: Dataset, loss: Loss, strength: float, centre: float = 0.0, scale: float = 1.0) -> None:
         """Minimise Σ weight × loss + strength ‖w‖² / 2. The solver sees a numeric target as (y − centre) / scale."""

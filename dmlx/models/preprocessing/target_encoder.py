@@ -177,6 +177,9 @@ class TargetEncoder(Transformer, auto_wrap_output_keys=None):  # type: ignore[ca
             raise ParameterError("cv must test each row once and train on all the others, or be a number.", "cv")
         return table, InnerFolds(splits[0].column, len(splits), is_forward=False)
 
+    def _seconds_to_fit(self, n_rows: int, n_columns: int) -> float:
+        return 2e-7 * n_rows * n_columns  # a column may have a level for each row
+
     def _transforms_use(self, use: Use) -> bool:
         return use == "categorical"
 

@@ -1,7 +1,6 @@
 """What the boosted models share: held-out rows, the fit and staged predictions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -65,7 +64,7 @@ class WithValidation(Inputs):
 
     validation: Inputs | None = None
 
-    def in_driver_if_short(self, seconds_of: Callable[[int, int], float]) -> AbstractContextManager[None]:
+    def _seconds_in_driver(self, seconds_of: Callable[[int, int], float]) -> float:
         """The driver must be able to read the validation table too, and each round scores it."""
         assert self.validation is not None
         plan = self.validation.table.plan
@@ -73,7 +72,7 @@ class WithValidation(Inputs):
         def with_validation(n_rows: int, n_columns: int) -> float:
             return seconds_to_read(plan, n_columns) + seconds_of(n_rows + plan.source.n_rows, n_columns)
 
-        return self.table.in_driver_if_short(with_validation)
+        return self.table.seconds_in_driver(with_validation)
 
 
 class BoostedModel(BinnedModel):
