@@ -182,7 +182,14 @@ def predict(
         fitted = as_estimator(dmlx.load(model))
         replay = replay_of(fitted)
         stored = open_data(data, format, csv_options, version, replay and replay.data_.csv_options)
-        prepared = replayed(fitted, stored, named_paths(tables), keep or ())
+        file = None
+        if pipeline is not None:
+            from dmlx.pipeline.data_section import predict_with_file
+            from dmlx.pipeline.file import read_pipeline
+
+            file = read_pipeline(pipeline)
+        derived = file.spec.data.derive if file else ()
+        prepared = replayed(fitted, stored, named_paths(tables), keep or (), made_later=derived)
         fitted = prepared.model
         table = prepared.rows
         kept = list(prepared.kept.values())
@@ -191,13 +198,11 @@ def predict(
             from dmlx.explanations.outputs import WithReasons
 
             scorer = WithReasons(fitted, reasons)
-        if pipeline is None:
+            terminal.show_note(f"A reason with a positive value raises {scorer.score_words}.")
+        if file is None:
             predictions = dmlx.predict(scorer, table, keep=kept)
         else:
-            from dmlx.pipeline.data_section import predict_with_file
-            from dmlx.pipeline.file import read_pipeline
-
-            predictions, table = predict_with_file(read_pipeline(pipeline), scorer, table, kept)
+            predictions, table = predict_with_file(file, scorer, table, kept)
         predictions = prepared.with_kept_names(predictions)
         predictions.check_target(out, overwrite)
         options = (scheduler, workers, threads, memory_limit)

@@ -26,6 +26,7 @@ from dmlx.models.ensemble.out_of_fold import FoldedInputs, fit_copy
 from dmlx.models.inference import per_row
 from dmlx.models.trees.boosting import GradientBoostingRegressor
 from dmlx.plots.specs import ChartSpec, Facts
+from dmlx.sampling.sampling_units import number_units
 
 _MIN_ROWS_TO_ADAPT = 100
 _MAX_SCALE_FEATURES = 500  # with more, the scale follows from the prediction alone
@@ -48,7 +49,7 @@ class ConformalRegressor(Regressor, WrapperCV):
     confidence_level : float, default 0.9
         The share of the targets that the intervals should hold. At 0.9 it takes at least 9 held-out rows.
     adaptive : bool, default True
-        Whether widths depend on the row. With fewer than 100 held-out rows they never do.
+        Whether widths depend on the row. They never do with fewer than 100 held-out rows or only one held-out group.
     $cv
     $n_jobs
     $random_state
@@ -129,9 +130,10 @@ class ConformalRegressor(Regressor, WrapperCV):
         n_rows, mean_residual, n_negative = _summarise(residuals, residual)
         self.lowest_ = 0.0 if n_rows >= _MIN_ROWS_TO_ADAPT and not n_negative else -math.inf
         self.scale_model_ = None
-        if self.adaptive and n_rows >= _MIN_ROWS_TO_ADAPT and mean_residual > 0:
+        can_adapt = self.adaptive and n_rows >= _MIN_ROWS_TO_ADAPT and mean_residual > 0
+        if can_adapt and (n_folds := self._n_scale_folds(residuals)) > 1:
             with engine.span("interval widths"):
-                residuals = self._fit_scale(residuals, mean_residual, n_rows)
+                residuals = self._fit_scale(residuals, mean_residual, n_rows, n_folds)
             residual = residuals.table.columns[0]
             n_rows, *_ = _summarise(residuals, residual)  # folds in time never hold out the earliest rows
         quantile = lower_quantile(residuals.table, residual, residuals.weight, self._quantile_level(n_rows))
@@ -155,7 +157,7 @@ class ConformalRegressor(Regressor, WrapperCV):
         columns = [column for column in self.columns_ if column.holds != "nested values"]
         return columns if self.adaptive and len(columns) <= _MAX_SCALE_FEATURES else []
 
-    def _fit_scale(self, residuals: Inputs, mean_residual: float, n_rows: float) -> Inputs:
+    def _fit_scale(self, residuals: Inputs, mean_residual: float, n_rows: float, n_folds: int) -> Inputs:
         """Fit the scale model, and return each residual divided by its out-of-fold scale."""
         residual = residuals.table.columns[0]
         table = residuals.table.derive([(residual, pa.float64())], _relative_sizes, [residual], mean_residual)
@@ -171,9 +173,16 @@ class ConformalRegressor(Regressor, WrapperCV):
             categorical_features=[column.name for column in self._scale_columns if column.levels is not None],
             random_state=self.random_state,
         )
-        folds = FoldedInputs.of(sizes, max(2, min(_SCALE_FOLDS, self._n_folds)), self.random_state, by_class=False)
+        folds = FoldedInputs.of(sizes, n_folds, self.random_state, by_class=False)
         self.scale_model_ = engine.checkpointed(lambda: fit_copy(model, sizes), "scale")
         return folds.scores(folds.fit([model]), ["ratio"], _ratios, residual, mean_residual)
+
+    def _n_scale_folds(self, residuals: Inputs) -> int:
+        """Return the number of the scale model's folds, which is 1 if the held-out rows are all of one group."""
+        n_folds = max(2, min(_SCALE_FOLDS, self._n_folds))
+        if residuals.groups is None or residuals.in_time:
+            return n_folds
+        return min(n_folds, int(number_units(residuals.table, groups=residuals.groups).sizes[0]))
 
     def _predict(self, rows: pa.Table) -> np.ndarray:
         return self.estimator_._predict(rows)

@@ -64,10 +64,11 @@ class ThresholdObjective(NamedTuple):
         codes = np.array([1 - self.positive, self.positive])
         truth = codes[[1, 0, 1, 0]]
         predicted = codes[[1, 1, 0, 0]]
+        value = partial(function.value, scores=None, decisions=None, classes=self.classes)
         with suppress(DmlxError):
-            return np.array([function.value(truth, predicted, None, weights, self.classes) for weights in cells.T])
+            return np.array([value(truth, predicted, weights=weights) for weights in cells.T])
         try:
-            function.value(truth, predicted, None, None, self.classes)
+            value(truth, predicted, weights=None)
         except DmlxError as error:
             raise DmlxError(f"A threshold needs a metric of the predicted classes alone. {error}") from None
         counts = cells.astype(np.int64)
@@ -77,7 +78,7 @@ class ThresholdObjective(NamedTuple):
                 "sample_weight. Add one, or give scoring the gain of each outcome."
             )
         rows = ((truth.repeat(repeats), predicted.repeat(repeats)) for repeats in counts.T)
-        return np.array([function.value(*pair, None, None, self.classes) for pair in rows])
+        return np.array([value(*pair, weights=None) for pair in rows])
 
 
 class ThresholdChoice(NamedTuple):

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dmlx.data.table import Table
-from dmlx.explanations.explainers import raw_score_name
 from dmlx.explanations.outputs import Explained
 from dmlx.models.inference import prediction_table
 from dmlx.models.pipeline import as_own
@@ -58,8 +57,3 @@ def explain(
     prepared = replayed(as_own(model, "explain"), X, tables, keep)
     explained = Explained(prepared.model, pos_label)
     return prepared.with_kept_names(prediction_table(explained, prepared.rows, list(prepared.kept.values())))
-
-
-def score_name(model: Any) -> str:
-    """Return what a model's SHAP values add up to, such as "log-odds"."""
-    return raw_score_name(as_own(model, "explain"))

@@ -13,8 +13,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from dmlx.errors import DmlxError
-
 
 class Attribution(NamedTuple):
     """One output of a model for some rows, as a base value and each column's addition to it."""
@@ -47,11 +45,3 @@ def quadrature(n_players: int) -> tuple[np.ndarray, np.ndarray]:
     n_points = math.ceil(min(n_players / 2, 4.5 * math.sqrt(n_players)))
     points, weights = np.polynomial.legendre.leggauss(max(1, n_points))
     return (points + 1) / 2, weights / 2
-
-
-def too_old(model: object, lacking: str) -> DmlxError:
-    """Return the error for a model from a file that does not hold what its explanation needs."""
-    return DmlxError(
-        f"Cannot explain this {type(model).__name__}: an earlier version of dmlx saved it without {lacking}, which "
-        "SHAP values need. Fit it again."
-    )

@@ -13,7 +13,7 @@ from dmlx.explanations.kernels import KernelExplainer
 from dmlx.explanations.linear import LinearExplainer
 from dmlx.explanations.origins import Origins, Players
 from dmlx.explanations.trees import TreeExplainer
-from dmlx.models.base import Classifier, Regressor
+from dmlx.models.base import Classifier
 from dmlx.models.ensemble.bagging import BaggingClassifier, BaggingRegressor
 from dmlx.models.ensemble.voting import VotingClassifier, VotingRegressor
 from dmlx.models.foreign.adapter import ForeignModel
@@ -43,8 +43,6 @@ def explainer_of(model: Any, origins: Origins, scale: Scale = "raw") -> Explaine
             f"Cannot explain the hard vote of a {type(model).__name__}, which is no sum over its columns. Use "
             "voting='soft', with members that give probabilities."
         )
-    if isinstance(model, Wrapper) and (scale == "raw" or not isinstance(model, CalibratedClassifierCV)):
-        return explainer_of(model.estimator_, origins, scale)
     if isinstance(model, TreeModel):
         return TreeExplainer(model, origins, scale == "vote" or getattr(model, "_votes_hard", False))
     if isinstance(model, _Blend):
@@ -57,22 +55,6 @@ def explainer_of(model: Any, origins: Origins, scale: Scale = "raw") -> Explaine
     if scale == "prediction":
         return Probabilities(scores, len(model.labels_))
     return TwoSided(scores) if len(model.labels_) == 2 else scores
-
-
-def raw_score_name(model: Any) -> str:
-    """Return what the values of a model's explainer add up to, in a few words."""
-    model = _unwrapped(model)
-    if isinstance(model, Chain):
-        return raw_score_name(model.final)
-    if isinstance(model, Wrapper):
-        return raw_score_name(model.estimator_) + " before calibration" * isinstance(model, CalibratedClassifierCV)
-    if not isinstance(model, Classifier | Regressor):
-        return "score"
-    if isinstance(model, Regressor):
-        return "logarithm of the prediction" if getattr(model, "_has_log_link", False) else "prediction"
-    if isinstance(model, TreeModel | _Blend):
-        return "share of the votes" if getattr(model, "voting", None) == "hard" else "probability"
-    return "log-odds" if model.has_probabilities and len(model.labels_) == 2 else "decision function"
 
 
 def _unwrapped(model: Any, scale: Scale = "raw") -> Any:

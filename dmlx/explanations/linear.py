@@ -4,11 +4,13 @@ Ordered terms are centred already, and the encoding has the share of each level.
 estimated from its terms' frequencies. Any error in that moves a constant between the text's value and the base value.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 
 from dmlx.data.encoding import NO_TERM
-from dmlx.explanations.attribution import Attribution, too_old
+from dmlx.explanations.attribution import Attribution
 from dmlx.explanations.origins import Origins, Players
 from dmlx.models.linear.estimator import LinearModel
 
@@ -18,8 +20,6 @@ class LinearExplainer:
 
     def __init__(self, model: LinearModel, origins: Origins) -> None:
         encoding = model.encoding_
-        if encoding.categorical and encoding.level_shares is None:
-            raise too_old(model, "the training weight of its categories")
         columns = [*encoding.ordered, *encoding.categorical, *(vocabulary.column for vocabulary in model._texts)]
         self._model = model
         self._players = Players([column.name for column in columns], origins.with_generated(model))
@@ -36,8 +36,14 @@ class LinearExplainer:
         base = of_output[0]
         weights = encoding.with_typical_effects(of_output[None, : 1 + encoding.n_terms])[0, 1:]
 
+        level_means = weights[encoding.n_terms :]
+        if encoding.level_shares is None:  # as in files from dmlx 0.1, so each level counts equally
+            level_means = [
+                weights[start:stop].sum() / max(1, stop - start) for start, stop in pairwise(encoding.first_terms)
+            ]
+
         effects = [(0.0, weight * terms) for weight, terms in zip(weights, dense.T, strict=False)]
-        for mean, terms in zip(weights[encoding.n_terms :], active.T, strict=True):
+        for mean, terms in zip(level_means, active.T, strict=True):
             effects.append((mean, np.where(terms == NO_TERM, 0.0, weights[terms])))
         first = 1 + encoding.n_terms
         for vocabulary in model._texts:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dmlx import engine
+from dmlx.data.identity import label_texts
 from dmlx.errors import DmlxError
 from dmlx.explanations.explainers import explainer_of
 from dmlx.explanations.origins import Origins
@@ -97,6 +98,15 @@ class WithReasons(Explained):
     def __init__(self, model: Any, n_reasons: int) -> None:
         super().__init__(model)
         self._n_reasons = min(n_reasons, len(self._columns))
+
+    @property
+    def score_words(self) -> str:
+        """The score that the reasons are about, for a message."""
+        if not isinstance(self._model, Classifier):
+            return "the prediction"
+        if self._output is None:
+            return "the score of the row's predicted class"
+        return f"the score of the class {label_texts(self._model.labels_)[self._output]}"
 
     def _output_fields(self) -> Fields:
         fields = list(self._model._output_fields())

@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from dmlx.explanations.attribution import Attribution, quadrature, too_old
+from dmlx.errors import DmlxError
+from dmlx.explanations.attribution import Attribution, quadrature
 from dmlx.explanations.origins import Origins, Players
 from dmlx.explanations.tree_shap import (
     MAX_POINTS,
@@ -27,7 +28,10 @@ class TreeExplainer:
 
     def __init__(self, model: BinnedModel, origins: Origins, hard: bool = False) -> None:
         if not all(len(tree.leaf_weights) for tree in model.trees_):
-            raise too_old(model, "the training weight of its trees' nodes")
+            raise DmlxError(
+                f"Cannot explain this {type(model).__name__}: an earlier version of dmlx saved it without the training "
+                "weight of its trees' nodes, which SHAP values need. Fit it again."
+            )
         binner = model._binner
         is_used = np.zeros(len(binner.columns), bool)
         for tree in model.trees_:

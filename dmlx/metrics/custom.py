@@ -50,7 +50,7 @@ class MetricFunction(str):
             predicted = classes[predicted]
         if self.is_scorer:
             kind = _StoredRegressor if classes is None else _StoredClassifier
-            if classes is not None and not self.has_probabilities:
+            if scores is not None and not self.has_probabilities:
                 decisions = _one_for_two(scores)
             estimator = kind(predicted, scores if self.has_probabilities else None, decisions, classes)
             try:

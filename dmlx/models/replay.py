@@ -217,10 +217,17 @@ def without_replay(model: Any) -> Any:
     return model if replay_of(model) is None else as_estimator(Pipeline(model.steps[1:]))
 
 
-def replayed(model: Any, X: Any, tables: Mapping[str, Any] | None, keep: str | Sequence[str] = ()) -> Replayed:
+def replayed(
+    model: Any,
+    X: Any,
+    tables: Mapping[str, Any] | None,
+    keep: str | Sequence[str] = (),
+    made_later: Collection[str] = (),
+) -> Replayed:
     """Prepare the rows of `X` lazily, as `model` records. Without a `Replay`, both stay as they are.
 
-    A column in `keep` has the values that `X` gives it, unless only the steps make it or the rows are aggregated.
+    A column in `keep` has the values that `X` gives it, unless only the steps make it or the rows are aggregated. It
+    may also be one of `made_later`, which the caller adds to the rows.
     """
     keep = [keep] if isinstance(keep, str) else list(keep)
     check_unique(keep, "the selection")
@@ -235,7 +242,7 @@ def replayed(model: Any, X: Any, tables: Mapping[str, Any] | None, keep: str | S
     aliases = {name: table.unused_name(f"input column {name}") for name in keep if name in keepable}
     carried = list(aliases.values())
     data = replay.data_.apply(copy_columns(table, list(aliases), carried), further, carried)
-    keepable = list(dict.fromkeys([*keepable, *data.result.drop(carried).columns]))
+    keepable = list(dict.fromkeys([*keepable, *data.result.drop(carried).columns, *made_later]))
     if unknown := [name for name in keep if name not in keepable]:
         raise DmlxError(f"Cannot keep {unknown[0]!r}, which the model's rows lack. {suggestion(unknown[0], keepable)}")
     return Replayed(without_replay(model), data.result, kept | aliases, [*further.values(), data])

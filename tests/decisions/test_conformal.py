@@ -85,3 +85,23 @@ def test_folds_in_time_calibrate_on_later_rows():
     )
     folds = dmlx.TimeSeriesSplit(2, column="day", as_feature=True, test_size=50)
     assert dmlx.cross_validate(pipeline, rows, "y", cv=folds, n_resamples=0).estimates["coverage"] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cv", "n_units", "adapts"),
+    [
+        (0.25, 4, False),
+        (0.25, 8, True),
+        (dmlx.TimeSeriesSplit(3, column="unit"), 4, True),
+    ],
+)
+def test_few_held_out_groups_or_times_still_give_intervals(cv, n_units, adapts):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": random.normal(size=2000), "unit": np.arange(2000) % n_units})
+    y = rows["x"] + random.normal(size=2000)
+    groups = rows["unit"].to_numpy() if isinstance(cv, float) else None
+    model = dmlx.ConformalRegressor(dmlx.LinearRegression(), cv=cv).fit(rows, y, groups=groups)
+    low, high = model.predict_interval(rows).T
+    assert (model.scale_model_ is not None) == adapts
+    assert 0.86 < ((low <= y) & (y <= high)).mean() < 0.94

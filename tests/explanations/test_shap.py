@@ -14,7 +14,6 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
 import dmlx
-from dmlx.explanations.api import score_name
 from dmlx.explanations.attribution import quadrature
 from dmlx.models.trees.predictor import find_leaves
 from dmlx.models.trees.tree import CATEGORY_SET, LEAF, depth_of, fields_of
@@ -193,7 +192,6 @@ CASES = {
 def test_a_classifiers_values_add_up_to_its_raw_score(name, target):
     model, scale = CASES[name]
     model.fit(X, ROWS[target])
-    assert score_name(model) == ("decision function" if (scale, target) == ("log-odds", "label") else scale)
     scores = model.decision_function(NEW) if scale in ("log-odds", "decision function") else model.predict_proba(NEW)
     scores = np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
     for label, expected in zip(model.classes_, scores.T, strict=True):
@@ -226,7 +224,6 @@ def test_other_models_values_add_up_to_their_raw_score(model, scale):
     is_ranker = isinstance(model, dmlx.LambdaMART | dmlx.PointwiseRanker)
     model.fit(X, ROWS["amount"] // 40 if is_ranker else ROWS["amount"], groups=ROWS["group"] if is_ranker else None)
     predictions = model.predict(NEW)
-    assert score_name(model) == scale
     expected = np.log(predictions) if scale.startswith("log") else predictions
     np.testing.assert_allclose(total(model, NEW), expected, rtol=0, atol=1e-9)
 
@@ -332,10 +329,18 @@ def test_other_models_are_refused_by_name(model, message):
         dmlx.explain(model.fit(X[["age"]], ROWS["flag"].astype(int)), NEW)
 
 
-@pytest.mark.parametrize("name", ["RandomForestRegressor", "GradientBoostingClassifier", "LinearRegression"])
-def test_models_of_format_1_are_refused_with_the_reason(name):
+@pytest.mark.parametrize("name", ["RandomForestRegressor", "GradientBoostingClassifier"])
+def test_trees_of_format_1_are_refused_with_the_reason(name):
     with pytest.raises(dmlx.DmlxError, match="an earlier version of dmlx saved it without the training weight"):
         dmlx.explain(dmlx.load(KEPT / f"{name}.dmlx"), KEPT / f"{name}.parquet")
+
+
+@pytest.mark.parametrize("name", ["LinearRegression", "LogisticRegression", "BaggingRegressor-of-pipelines"])
+def test_linear_models_of_format_1_are_explained(name):
+    model = dmlx.load(KEPT / f"{name}.dmlx")
+    rows = pd.read_parquet(KEPT / f"{name}.parquet")
+    scores = model.decision_function(rows).max(axis=1) if name == "LogisticRegression" else model.predict(rows)
+    np.testing.assert_allclose(total(model, rows), scores, rtol=0, atol=1e-9)
 
 
 def test_bad_arguments():

@@ -45,3 +45,35 @@ def test_predict_adds_the_strongest_reasons(tmp_path, monkeypatch):
     strongest = [sorted(row, key=abs, reverse=True)[:3] for row in values.to_numpy()]
     np.testing.assert_array_equal(scored.filter(like="_shap").fillna(0), strongest)
     assert scored["reason_3"].isna().all()  # two splits read at most two columns
+
+
+@pytest.mark.slow
+def test_reasons_of_a_model_with_a_join_and_a_derived_column(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    random = np.random.default_rng(0)
+    shops = pd.DataFrame({"shop": range(10), "size": random.normal(size=10)})
+    sales = pd.DataFrame({"shop": np.arange(100) % 10, "price": random.normal(size=100)})
+    shops.to_parquet("shops.parquet")
+    sales.assign(y=sales["price"] + sales.merge(shops, how="left")["size"]).to_parquet("sales.parquet")
+    (tmp_path / "p.yaml").write_text(
+        """
+        tables: {shops: shops.parquet}
+        data:
+          path: sales.parquet
+          steps: [{join: shops, on: shop}]
+          derive: {twice: 2 * price}
+          target: y
+          features: [twice, size]
+        models: {linear: {type: LinearRegression}}
+        evaluate: {cv: 2, n_resamples: 0}
+        """
+    )
+    as_json("run", "p.yaml", "--out", "run")
+    options = ["--table", "shops=shops.parquet", "--pipeline", "p.yaml", "--keep", "twice", "--reasons", "2"]
+    as_json("predict", "run/models/linear.dmlx", "sales.parquet", "--out", "out", *options)
+
+    scored = pd.read_parquet("out")
+    np.testing.assert_allclose(scored["twice"], 2 * sales["price"])
+    assert set(scored["reason_1"]) == {"price", "size"}
+    moved = scored["prediction"] - scored["prediction"].mean()
+    np.testing.assert_allclose(scored["reason_1_shap"] + scored["reason_2_shap"], moved, atol=1e-9)
