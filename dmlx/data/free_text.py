@@ -19,7 +19,7 @@ from dmlx.data.tokens import UNSPACED
 
 _N_WINDOWS = 3  # at the table's start, middle and end, since it may be sorted
 _WINDOW_ROWS = 1024
-_MIN_VALUES = 20
+MIN_TEXT_VALUES = 20
 _MIN_WORDS = 2.5  # on average, which leaves out most names of people
 _MIN_SINGLE_SHARE = 1 / 3  # of the sample, whose value occurs once in it; about as many new rows will be unseen
 _LONG_WORDS = 20  # No category has so long a name, so many such values are text however they repeat.
@@ -34,7 +34,7 @@ def free_text_columns(plan: Plan, batch_offsets: Callable[[], np.ndarray], field
         return []
     offsets = batch_offsets()
     n_rows = int(offsets[-1])
-    if n_rows < _MIN_VALUES:
+    if n_rows < MIN_TEXT_VALUES:
         return []
     windows = [range(n_rows)]
     if n_rows > _N_WINDOWS * _WINDOW_ROWS:
@@ -57,7 +57,7 @@ def _recognise(samples: list[pa.Table]) -> list[str]:
 
 def _is_free_text(values: pa.ChunkedArray) -> bool:
     distinct, counts = pc.value_counts(values.drop_null()).flatten()
-    if len(distinct) < _MIN_VALUES or not is_utf8(distinct):
+    if len(distinct) < MIN_TEXT_VALUES or not is_utf8(distinct):
         return False
     distinct = distinct.cast(pa.string())
     # The commonest value often stands for a missing one, as "" or "no comment" does.

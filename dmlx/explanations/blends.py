@@ -62,6 +62,16 @@ class AfterSteps(_OnOther):
 
 
 @dataclass(frozen=True)
+class OnFeatures(_OnOther):
+    """The explainer of members that read the features which their ensemble generates."""
+
+    model: GeneratingModel
+
+    def __call__(self, rows: pa.Table, output: int) -> Attribution:
+        return self.inner(self.model._feature_rows(rows), output)
+
+
+@dataclass(frozen=True)
 class WithOffset(_OnOther):
     """A raw score to which a column is added. That column's value is the offset itself."""
 

@@ -8,7 +8,7 @@ from dmlx.decisions.base import Wrapper
 from dmlx.decisions.calibration import CalibratedClassifierCV
 from dmlx.errors import DmlxError
 from dmlx.explanations.attribution import Explainer
-from dmlx.explanations.blends import AfterSteps, Average, Exponential, Probabilities, TwoSided, WithOffset
+from dmlx.explanations.blends import AfterSteps, Average, Exponential, OnFeatures, Probabilities, TwoSided, WithOffset
 from dmlx.explanations.kernels import KernelExplainer
 from dmlx.explanations.linear import LinearExplainer
 from dmlx.explanations.origins import Origins, Players
@@ -45,6 +45,8 @@ def explainer_of(model: Any, origins: Origins, scale: Scale = "raw") -> Explaine
         )
     if isinstance(model, TreeModel):
         return TreeExplainer(model, origins, scale == "vote" or getattr(model, "_votes_hard", False))
+    if isinstance(model, BaggingClassifier | BaggingRegressor):
+        return OnFeatures(_average(model, origins.with_generated(model)), model)
     if isinstance(model, _Blend):
         return _average(model, origins)
     scores = _explainer_of_scores(model, origins)

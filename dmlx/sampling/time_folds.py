@@ -107,7 +107,7 @@ class TimeSeriesSplit(Splitter):
                 f"{self.n_splits} folds."
             )
         test_starts = self._test_starts(timeline)
-        train_stops = _before_gap(timeline, test_starts, self.gap)
+        train_stops = before_gap(timeline, test_starts, self.gap)
         train_starts = self._window_starts(timeline, train_stops)
         # The ranks at which each fold's training and test rows start and stop, as (folds, 4).
         ranks = np.column_stack([timeline.rows_before(keys) for keys in (train_starts, train_stops, test_starts)])
@@ -191,7 +191,7 @@ def with_latest_period(table: Table, size: float, time: str | None, gap: Length)
     """Do as `mark_latest`, but keep all the rows. The column is 0 before the gap, 1 in it, and 2 after it."""
     timeline = timeline_of(table, time)
     start = timeline.starts_near(np.array([len(table) - count_to_hold(size, len(table), "rows", may_take_all=False)]))
-    stop = _before_gap(timeline, start, gap)
+    stop = before_gap(timeline, start, gap)
     if not timeline.rows_before(stop)[0]:
         engine.report_note(f"There is no room for a gap of {_in_words(gap)} before the validation rows.")
         stop = start
@@ -199,7 +199,7 @@ def with_latest_period(table: Table, size: float, time: str | None, gap: Length)
     return timeline.with_periods(column, np.concatenate([stop, start])), column
 
 
-def _before_gap(timeline: Timeline, starts: np.ndarray, gap: Any) -> np.ndarray:
+def before_gap(timeline: Timeline, starts: np.ndarray, gap: Any) -> np.ndarray:
     """Return the times at which a gap begins that ends at each of `starts`."""
     if not isinstance(gap, Integral):
         return _earlier(timeline, starts, gap, "gap")

@@ -133,10 +133,12 @@ class _Bagging(OutOfBagMixin, Ensemble):
 
     def _n_features_seen(self, n_features: int) -> int:
         requested = self.max_features
-        if requested > n_features:
-            message = f"max_features is {requested:,}, but there are only {n_features:,} features."
+        if requested > (n_allowed := max(n_features, len(self.columns_))):  # some columns may be left out
+            message = f"max_features is {requested:,}, but there are only {n_allowed:,} features."
             raise ParameterError(message, "max_features")
-        return int(requested) if isinstance(requested, Integral) else max(1, round(requested * n_features))
+        if isinstance(requested, Integral):
+            return min(int(requested), n_features)
+        return max(1, round(requested * n_features))
 
     def _plan_draws(self, data: Dataset) -> RowSampler:
         """Return how rows are drawn. Without replacement, a row of weight 10 is ten observations to draw from."""
@@ -164,7 +166,8 @@ class _Bagging(OutOfBagMixin, Ensemble):
     @property
     def estimators_features_(self) -> list[np.ndarray]:
         """The positions of the features that each member saw."""
-        return [np.flatnonzero(np.isin(self.input_columns, member.input_columns)) for member in self.estimators_]
+        names = [column.name for column in self._feature_columns]
+        return [np.flatnonzero(self._by_column(np.isin(names, member.input_columns))) for member in self.estimators_]
 
     def _average(self, rows: pa.Table) -> np.ndarray:
         total = self._zeros(rows.num_rows)
@@ -236,7 +239,7 @@ def _drawn_weights(rows: pa.Table, start: int, bag: Bag) -> list[np.ndarray]:
 
 def _predict_out_of_bag(block: Block, model: _Bagging, bags: list[Bag]) -> np.ndarray:
     """Return each row's average over the members that did not draw it, or NaN."""
-    rows = model._rows_for_members(block.rows).combine_chunks()
+    rows = model._binned_if_shared(block.rows).combine_chunks()
     totals = model._zeros(block.rows.num_rows)
     n_members = np.zeros(block.rows.num_rows)
     for member, bag in zip(model.estimators_, bags, strict=True):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import clone, is_classifier, is_regressor
 
 from dmlx import engine, rules
 from dmlx.data.dataset import BINS, Dataset, Inputs, Roles, load_dataset
@@ -20,6 +20,7 @@ from dmlx.data.profile import ColumnProfile
 from dmlx.data.table import Table
 from dmlx.errors import ParameterError
 from dmlx.models.base import Classifier, Regressor, Supervised
+from dmlx.models.features.estimator import GeneratingModel
 from dmlx.models.jobs import job_input, reseeded
 from dmlx.models.nesting import check_ensemble_size, holds_out_rows, profile_needs
 from dmlx.models.pipeline import Chain, as_estimator
@@ -50,7 +51,7 @@ DOCSTRING_TEXTS = {
         """,
     "member_attributes": """
         estimators_ : list
-            The fitted members. Each takes the same tables as the ensemble.
+            The fitted members. Each takes the same tables as the ensemble, except for trees that use free text.
         feature_importances_ : ndarray of shape (n_features,)
             The average of the members' importances, if they have any.
         """,
@@ -154,8 +155,12 @@ def _bins_column(rows: pa.Table, binner: Binner) -> list[pa.Array]:
     return [pa.Array.from_buffers(pa.binary(bins.shape[1]), len(bins), [None, pa.py_buffer(bins.reshape(-1))])]
 
 
-class Ensemble(Supervised):
-    """Copies of `estimator`, fitted on the ensemble's own table with other weights or targets."""
+class Ensemble(Supervised, GeneratingModel):
+    """Copies of `estimator`, fitted on the ensemble's own table with other weights or targets.
+
+    For members that are trees, the ensemble leaves out useless columns. They read the others as they are, so that each
+    can predict by itself. Only if there is free text does the ensemble generate features, once for them all.
+    """
 
     _rules: ClassVar[dict[str, rules.Rule]] = {
         "estimator": _ESTIMATOR | rules.NONE,
@@ -201,7 +206,18 @@ class Ensemble(Supervised):
     def _load(self, inputs: Inputs) -> Dataset:
         """The members share this profile, so it follows their `max_bins` and `categorical_features` too."""
         class_weight = getattr(self, "class_weight", None)
-        return load_dataset(inputs, self._target_use, class_weight=class_weight, **profile_needs(self))
+        needs = profile_needs(self)
+        if isinstance(self._member, TreeModel):
+            tree = clone(self._member)
+            tree.set_params(categorical_features=needs["categorical"], random_state=self.random_state)
+            if class_weight is not None:
+                tree.set_params(class_weight=class_weight)
+            inputs, needs["categorical"] = tree._feature_inputs(inputs, keeps_columns=True)
+            self._feature_plan = tree._feature_plan
+        return load_dataset(inputs, self._target_use, class_weight=class_weight, **needs)
+
+    def _takes_plain_rows(self) -> bool:
+        return False
 
     def _member_spec(self, data: Dataset, all_features: bool = True) -> MemberSpec:
         member = self._member
@@ -212,11 +228,15 @@ class Ensemble(Supervised):
 
     @property
     def _shares_bins(self) -> bool:
-        n_features = len(self.columns_)
+        n_features = len(self._feature_columns)
         return all(isinstance(member, TreeModel) and len(member.columns_) == n_features for member in self.estimators_)
 
     def _rows_for_members(self, rows: pa.Table) -> pa.Table:
-        """Return `rows` as the fitted members take them: binned once for all, if they share their bins."""
+        """Return rows of the user's columns as the fitted members take them."""
+        return self._binned_if_shared(self._feature_rows(rows))
+
+    def _binned_if_shared(self, rows: pa.Table) -> pa.Table:
+        """Return rows of the features, binned once for all the members if those share their bins."""
         return pa.table(_bins_column(rows, self.estimators_[0]._binner), [BINS]) if self._shares_bins else rows
 
     @property
@@ -227,11 +247,11 @@ class Ensemble(Supervised):
     @property
     def feature_importances_(self) -> np.ndarray:
         """The members' importances, if they have any, averaged by their votes."""
-        totals = np.zeros(self.n_features_in_)
-        positions = {name: position for position, name in enumerate(self.input_columns)}
+        positions = {column.name: position for position, column in enumerate(self._feature_columns)}
+        totals = np.zeros(len(positions))
         for member, vote in zip(self.estimators_, self._vote_shares, strict=True):
             totals[[positions[name] for name in member.input_columns]] += vote * member.feature_importances_
-        return shares(totals)
+        return shares(self._by_column(totals))
 
     def report_items(self) -> list[ChartSpec]:
         """Return the charts and tables that a report shows for the fitted model."""
@@ -246,7 +266,7 @@ class Ensemble(Supervised):
 
     def _check_state(self) -> None:
         members = self.estimators_
-        columns = set(self.input_columns)
+        columns = {column.name for column in self._feature_columns}
         if not members or not all(
             isinstance(member, self._member_kind) and columns.issuperset(member.input_columns) for member in members
         ):

@@ -94,6 +94,11 @@ def all_parts(field: pa.Field, is_linear: bool) -> CalendarParts | None:
     return CalendarParts([Column.of(field)], list(parts), parts, is_linear, changes, offsets)
 
 
+def without_parts(field: pa.Field) -> CalendarParts:
+    """Return a generator that only reads the column."""
+    return CalendarParts([Column.of(field)], [], [], False, *_zone_rules(None))
+
+
 @lru_cache
 def _zone_rules(zone: str | None) -> tuple[np.ndarray, np.ndarray]:
     """Return `CalendarParts.changes` and `offsets`. Each change is found to the day, and then by bisection."""

@@ -5,24 +5,23 @@ Otherwise one pass finds the vocabularies, and one sums the target by level and 
 gets statistics, beside it or in its place, or is left out if it says nothing of the target.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dmlx.data.columns import Column, holds
+from dmlx.data.columns import Column
 from dmlx.data.dataset import Inputs, load_roles
 from dmlx.data.identity import label_texts
-from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, ColumnProfile, Use, Weights, default_use, profile
+from dmlx.data.profile import MAX_LEVELS, MAX_VOCABULARY_BYTES, ColumnProfile, Use, Weights, profile
 from dmlx.data.sources import offsets_of
 from dmlx.data.table import Table
-from dmlx.models.features.category_sample import MAX_CONDITIONS, CategorySample, Combination, sample_rows
-from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, out_of_fold_p_value
+from dmlx.models.features.category_sample import CategorySample, Combination, SampledCategory, sample_rows
+from dmlx.models.features.evidence import ROWS_PER_FREE_LEVEL, out_of_fold_p_value, significance_for
 from dmlx.models.features.fold_sums import MAX_KEPT_LEVELS, FoldSums, Outputs, outputs_for, sum_by_fold
 from dmlx.models.features.generated import Kind
+from dmlx.models.features.hidden_effects import ResidualSample, by_rows
 from dmlx.models.features.inner_folds import InnerFolds, with_inner_folds
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.target_statistics import CategoryStatistics, smoothing_of, statistics_of
@@ -32,7 +31,6 @@ _MANY_LEVELS = 256  # A tree's column of more gets statistics on any number of r
 _N_FOLDS = 5
 _N_FOLDS_IN_TIME = 8
 _MAX_TREE_LEVELS = 65_535
-_SIGNIFICANCE = 0.002
 _MAX_CELLS = 2**23  # levels times features, which the single columns share. The combinations share half as many.
 _MIN_KEPT_LEVELS = 2**16
 _ROWS_PER_RAW_LEVEL = 4  # With fewer rows, or with more levels than the next limit, statistics replace a column.
@@ -53,34 +51,32 @@ class _CategoryChoices(NamedTuple):
 
 def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: FeatureRequest) -> Addition:
     """Add the useful statistics of the categorical columns among `fields`, and leave out the useless ids."""
-    usable = [field for field in fields if holds(field.type)]
-    names = [field.name for field in usable if field.name in request.categorical or default_use(field) != "ordered"]
+    names = [field.name for field in fields if request.is_category(field)]
     unchanged = Addition([], inputs.table, {})
     if not names or len(inputs.table) <= _FEW_LEVELS:
         return unchanged
     weights = load_roles(inputs, request.target_use).weights
     outputs = outputs_for(inputs, request)
     table, folds = with_inner_folds(inputs, _N_FOLDS_IN_TIME if inputs.in_time else _N_FOLDS, request.seed)
-    draw = partial(sample_rows, table, len(names), inputs.weight, request.seed)
-    rows = draw([*names, *inputs.role_columns, folds.column])
+    rows = sample_rows(table, [*names, *inputs.role_columns, folds.column], inputs.weight, request.seed)
     if len(rows) <= _FEW_LEVELS:
         return unchanged
     sample = CategorySample(rows, names, folds, outputs)
-    candidates = _candidates(sample, rows, weights, request)
-    if not any(candidates):
+    suggested = _suggest(sample, rows, weights, request)
+    if not any(suggested):
         return unchanged
 
-    columns, summed = _sums_of(candidates, inputs, table, folds, outputs, request)
-    doubted = [name for name in candidates.doubted if _p_value(summed[name,], folds, weights) > _SIGNIFICANCE]
+    columns, summed = _sums_of(suggested, inputs, table, folds, outputs, request)
+    significance = significance_for(weights)
+    doubted = [name for name in suggested.doubted if _p_value(summed[name,], folds, weights) > significance]
+    useless = _without_hidden_effect(doubted, inputs, request, significance)
     too_large = [name for name in columns if _is_beyond_limits(columns[name], request)]
-    with_statistics = too_large if request.family == "linear" else [*candidates.large, *too_large]
-    with_statistics = [name for name in with_statistics if name not in doubted]
+    with_statistics = [name for name in too_large if name not in useless]
+    if request.family != "linear":
+        with_statistics += [name for name in suggested.large if name not in doubted]
     sums = {members: summed[members] for members in summed if len(members) > 1 or members[0] in with_statistics}
     replaced = too_large + [name for name in with_statistics if _has_rare_levels(columns[name], weights)]
-    useless = [name for name in doubted if name not in too_large]
-    if useless:
-        p_values = sample.conditional_p_values(useless, _sampled_numbers(inputs, names, draw))
-        useless = [name for name, p_value in zip(useless, p_values, strict=True) if p_value > _SIGNIFICANCE]
+    useless = [name for name in useless if name not in too_large]
     if sums or len({*replaced, *useless}) < len(inputs.feature_names):
         replaced += useless
     elif not useless:  # A model needs some feature.
@@ -94,10 +90,11 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     return Addition([generator], table.drop(folds.column), kinds, left_out)
 
 
-def _candidates(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _CategoryChoices:
+def _suggest(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _CategoryChoices:
     n_levels = {name: category.most_levels_in(weights.n_positive) for name, category in sample.categories.items()}
     many = [name for name in n_levels if n_levels[name] > _FEW_LEVELS]
     max_free = min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
+    can_test = sample.can_test and not request.is_aggregated
     if request.family == "linear":  # The estimates are rough, so half of a limit is enough to look closer.
         shares = {
             name: n_levels[name] * max(1 / MAX_LEVELS, rows[name].nbytes / len(rows) / MAX_VOCABULARY_BYTES)
@@ -105,31 +102,32 @@ def _candidates(sample: CategorySample, rows: pa.Table, weights: Weights, reques
         }
         large = [name for name in many if shares[name] > 0.5]
     else:
-        large = [name for name in many if n_levels[name] > (max_free if sample.can_test else _MAX_TREE_LEVELS / 2)]
-    if not sample.can_test:
+        large = [name for name in many if n_levels[name] > (max_free if can_test else _MAX_TREE_LEVELS / 2)]
+    if not can_test:
         return _CategoryChoices(large, [], [])
     combinations = [] if request.family == "linear" else sample.useful_combinations()
     combined = {name for members in combinations for name in members}
     # A forest tries few features in a node, so a useless one costs it accuracy on any number of rows.
     min_tested = 0 if request.family == "trees" else max_free
     tested = [name for name in many if name not in combined and n_levels[name] > min_tested]
-    return _CategoryChoices(large, [name for name in tested if sample.p_value(name) > _SIGNIFICANCE], combinations)
+    doubted = [name for name in tested if sample.p_value(name) > significance_for(weights)]
+    return _CategoryChoices(large, doubted, combinations)
 
 
 def _sums_of(
-    candidates: _CategoryChoices,
+    suggested: _CategoryChoices,
     inputs: Inputs,
     table: Table,
     folds: InnerFolds,
     outputs: Outputs,
     request: FeatureRequest,
 ) -> tuple[dict[str, Column], dict[Combination, FoldSums]]:
-    """Return the candidates' columns with their vocabularies, and their sums over all the rows."""
-    wanted: list[Combination] = [(name,) for name in candidates.singles]
+    """Return the suggested columns with their vocabularies, and their sums over all the rows."""
+    wanted: list[Combination] = [(name,) for name in suggested.singles]
     width = 1 + outputs.n_outputs
     limits = [_max_levels(_MAX_CELLS, width * len(wanted))] * len(wanted)
-    limits += [_max_levels(_MAX_CELLS // 2, width * len(candidates.combinations))] * len(candidates.combinations)
-    wanted += candidates.combinations
+    limits += [_max_levels(_MAX_CELLS // 2, width * len(suggested.combinations))] * len(suggested.combinations)
+    wanted += suggested.combinations
     uses: dict[str, Use] = {name: "categorical" for members in wanted for name in members}
     max_levels = MAX_LEVELS if request.family == "linear" else max(limits)
     vocabularies = profile(inputs.table, uses, inputs.weight, max_levels=max_levels).columns
@@ -168,14 +166,15 @@ def _has_rare_levels(column: Column, weights: Weights) -> bool:
     return len(column.levels or ()) > min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
 
 
-def _sampled_numbers(inputs: Inputs, categories: list[str], draw: Callable[[list[str]], pa.Table]) -> list[np.ndarray]:
-    """Return the first of the ordered features, in the sampled rows."""
-    fields = inputs.table.schema_of([name for name in inputs.feature_names if name not in categories])
-    columns = [Column.of(field) for field in fields if holds(field.type) not in ("text", None)][:MAX_CONDITIONS]
-    if not columns:
+def _without_hidden_effect(names: list[str], inputs: Inputs, request: FeatureRequest, significance: float) -> list[str]:
+    """Return those of `names` that fail the last test too.
+
+    A linear model keeps a column that matters only within groups or periods, since its other coefficients depend on it.
+    """
+    inputs = by_rows(inputs) if request.family == "linear" else inputs
+    if not names or (sample := ResidualSample.draw(inputs, request, names)) is None:
         return []
-    rows = draw([*(column.name for column in columns), *inputs.role_columns])
-    return [column.numbers(rows).astype(np.float64) for column in columns]
+    return [name for name in names if sample.hidden_p_value(SampledCategory.of(sample.rows[name])) > significance]
 
 
 def _with_statistics(

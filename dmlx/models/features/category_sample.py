@@ -27,19 +27,17 @@ from dmlx.sampling.streams import stream_key, uniforms
 
 Combination = tuple[str, ...]
 
-MAX_CONDITIONS = 32  # other columns that a conditional test takes into account
+MAX_SAMPLED_ROWS = 2**15
+MAX_SEARCHED_OUTPUTS = 3
+MIN_COMBINED_LEVELS = 256  # Trees find a smaller combination by themselves.
 
-_MAX_ROWS = 2**15
 _MAX_CELLS = 2**22
 _MAX_SEARCHED_COLUMNS = 12
-_MAX_SEARCHED_OUTPUTS = 3
 _MAX_MEMBERS = 4
 _MAX_COMBINATIONS = 8
 _MAX_EXTENDED = 3  # of the best combinations of one size, which are tried with each further column
-_MIN_COMBINED_LEVELS = 256  # Trees find a smaller combination by themselves.
 _MIN_GAIN = 0.01  # as a share of the squared error
 _MIN_GAIN_IN_ROWS = 40  # A useless statistic gains about two rows' squared error.
-_NUMBER_BINS = 16
 
 
 class SampledCategory(NamedTuple):
@@ -63,9 +61,11 @@ class SampledCategory(NamedTuple):
         return self.n_levels + n_single * (n_rows / len(self.codes) - 1)
 
 
-def sample_rows(table: Table, n_categories: int, weight: str | None, seed: int, columns: Sequence[str]) -> pa.Table:
-    """Return `columns` of a sample of the rows of positive weight. Its size follows from `n_categories`."""
-    share = min(_MAX_ROWS, _MAX_CELLS / n_categories) / len(table)
+def sample_rows(
+    table: Table, columns: Sequence[str], weight: str | None, seed: int, max_rows: int = MAX_SAMPLED_ROWS
+) -> pa.Table:
+    """Return `columns` of a sample of the rows of positive weight. Very many columns get fewer rows."""
+    share = min(max_rows, _MAX_CELLS / len(columns)) / len(table)
     blocks = table.blocks(list(dict.fromkeys(columns))).map(_sample_block, share, weight, stream_key(seed, "sample"))
     return pa.concat_tables(itertools.chain(*engine.compute(blocks.per_partition("category-sample"))))
 
@@ -98,58 +98,35 @@ class CategorySample:
         """Return the chance that a useless column would seem to predict the target as well as this one."""
         return self._p_value(self.categories[name], self._outputs)
 
-    def conditional_p_values(self, names: Sequence[str], numbers: list[np.ndarray]) -> list[float]:
-        """Return `p_value` for what the other categories and the `numbers` leave unexplained, and for their slopes.
-
-        This finds a column whose effect is hidden by stronger ones, or that only changes the effect of a number.
-        """
-        ranks = np.array([pd.Series(values).rank(pct=True).fillna(0.0) for values in numbers])
-        ranks = ranks.reshape(len(numbers), len(self._weights))
-        binned = [SampledCategory((line * _NUMBER_BINS).astype(np.int64), _NUMBER_BINS + 1) for line in ranks]
-        others = [category for name, category in self.categories.items() if name not in names]
-        slopes = self._standardised(ranks)
-        plain = self._standardised(np.nan_to_num(np.array(numbers), posinf=0, neginf=0).reshape(ranks.shape))
-        statistics = [self._statistics(category) for category in (*binned, *others[:_MAX_SEARCHED_COLUMNS])]
-        root_weights = np.sqrt(self._weights)
-        tested = []
-        for position, target in enumerate(self._outputs[:_MAX_SEARCHED_OUTPUTS]):
-            terms = np.vstack([root_weights, plain * root_weights, *(lines[position] for lines in statistics)])
-            residuals = _without(_orthonormal(terms), target * root_weights) / root_weights
-            tested += [residuals, *(residuals * slopes)]
-        outputs = self._standardised(np.array(tested))
-        return [self._p_value(self.categories[name], outputs) for name in names]
-
     def useful_combinations(self) -> list[Combination]:
         """Return the combinations of two or more columns that the forward selection chooses."""
         n_levels = {name: category.n_levels for name, category in self.categories.items()}
         repeating = [name for name, count in n_levels.items() if 1 < count < 0.9 * len(self._weights)]
         names = sorted(repeating, key=lambda name: -n_levels[name])[:_MAX_SEARCHED_COLUMNS]
         pairs: Iterable[Combination] = itertools.combinations(names, 2)
-        candidates = [pair for pair in pairs if math.prod(map(n_levels.__getitem__, pair)) >= _MIN_COMBINED_LEVELS]
+        candidates = [pair for pair in pairs if math.prod(map(n_levels.__getitem__, pair)) >= MIN_COMBINED_LEVELS]
         if not candidates:
             return []
         root_weights = np.sqrt(self._weights)
         singles = np.stack([self._statistics(self.categories[name]) for name in names], axis=1)
-        bases = [_orthonormal(np.vstack([root_weights, lines])) for lines in singles]
-        residuals = np.array(
-            [_without(basis, y * root_weights) for basis, y in zip(bases, self._outputs, strict=False)]
-        )
+        bases = [orthonormal(np.vstack([root_weights, lines])) for lines in singles]
+        residuals = np.array([without(basis, y * root_weights) for basis, y in zip(bases, self._outputs, strict=False)])
         min_gain = max(_MIN_GAIN, _MIN_GAIN_IN_ROWS / len(root_weights))
         known: dict[Combination, SampledCategory] = {(name,): self.categories[name] for name in names}
         chosen: list[Combination] = []
         while candidates:
             known |= {members: known[members[:-1]].combined_with(known[members[-1:]]) for members in candidates}
             statistics = np.stack([self._statistics(known[members]) for members in candidates], axis=1)
-            statistics = np.array(list(map(_without, bases, statistics)))  # (outputs, candidates, rows)
+            statistics = np.array(list(map(without, bases, statistics)))  # (outputs, candidates, rows)
             gains = _gains(statistics, residuals)
             extended = [candidates[best] for best in np.argsort(-gains, kind="stable") if gains[best] > min_gain]
             n_allowed = len(chosen) + (_MAX_COMBINATIONS - len(chosen) + 1) // 2  # the rest is for larger ones
             while gains.max() > min_gain and len(chosen) < n_allowed:
                 chosen.append(candidates[gains.argmax()])
-                for position, direction in enumerate(map(_orthonormal, statistics[:, gains.argmax(), None].copy())):
+                for position, direction in enumerate(map(orthonormal, statistics[:, gains.argmax(), None].copy())):
                     bases[position] = np.vstack([bases[position], direction])
-                    statistics[position] = _without(direction, statistics[position])
-                    residuals[position] = _without(direction, residuals[position])
+                    statistics[position] = without(direction, statistics[position])
+                    residuals[position] = without(direction, residuals[position])
                 gains = _gains(statistics, residuals)
             candidates = _with_one_more(extended[:_MAX_EXTENDED], names)
         return chosen
@@ -173,7 +150,7 @@ class CategorySample:
 
     def _statistics(self, category: SampledCategory) -> np.ndarray:
         """Return the out-of-fold statistics times the root of the weights, as (outputs, rows)."""
-        cells, sums = self._sums(category, self._outputs[:_MAX_SEARCHED_OUTPUTS])
+        cells, sums = self._sums(category, self._outputs[:MAX_SEARCHED_OUTPUTS])
         seen = self._folds.seen_by_fold(sums).reshape(len(sums), -1)
         return (seen[1:] / (seen[0] + 1)).take(cells, axis=1) * np.sqrt(self._weights)
 
@@ -184,14 +161,14 @@ def _with_one_more(combinations: list[Combination], names: list[str]) -> list[Co
     return list({frozenset(members): members for members in larger if len(members) <= _MAX_MEMBERS}.values())
 
 
-def _orthonormal(lines: np.ndarray) -> np.ndarray:
+def orthonormal(lines: np.ndarray) -> np.ndarray:
     """Return orthonormal rows that span the same space as the rows of `lines`."""
     squares, directions = np.linalg.eigh(lines @ lines.T)
     is_kept = squares > 1e-9 * lines.shape[1]
     return (directions[:, is_kept] / np.sqrt(squares[is_kept])).T @ lines
 
 
-def _without(basis: np.ndarray, lines: np.ndarray) -> np.ndarray:
+def without(basis: np.ndarray, lines: np.ndarray) -> np.ndarray:
     """Return what a least-squares fit on the orthonormal `basis` leaves of each of `lines`."""
     return lines - lines @ basis.T @ basis
 

@@ -1,4 +1,4 @@
-"""The base class of the models that generate features: trees, forests, boosting and linear models."""
+"""The base class of the models that generate features: trees, ensembles of them, and linear models."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -41,8 +41,9 @@ class GeneratingModel(Estimator):
         if text is not None and len(text) and not vars(self)["generate_features"]:
             raise ParameterError("text_features needs generate_features=True.", "text_features")
 
-    def _feature_inputs(self, inputs: Inputs) -> tuple[Inputs, Any]:
-        # The trees of an ensemble share its bins, so they read the columns as they are.
+    def _feature_inputs(self, inputs: Inputs, keeps_columns: bool = False) -> tuple[Inputs, Any]:
+        """With `keeps_columns`, only a table with useful free text gets generated features."""
+        # The trees of an ensemble share its bins, so it generates their features.
         is_member = inputs.shared_features is not None
         generates = getattr(self, "generate_features", False) and not (is_member and self._family == "trees")
         offset = getattr(self, "offset", None)
@@ -56,6 +57,8 @@ class GeneratingModel(Estimator):
                 raise ParameterError(f"The offset column {offset!r} cannot be a category or a text.", "offset")
             inputs = with_offset(inputs, offset, self._has_identity_link)
         plan = plan_features(inputs, request) if generates else None
+        if plan is not None and keeps_columns and not plan.has_text:
+            plan = plan.without_generators(inputs)
         if plan is None and offset is None:
             return super()._feature_inputs(inputs)
         plan = plan or FeaturePlan([], inputs.table.select([*inputs.feature_names, *inputs.role_columns]), names, {})
@@ -152,6 +155,15 @@ class GeneratingModel(Estimator):
             return amounts
         features, columns, shares = self.generated_.origins(self.columns_)
         return np.bincount(columns, amounts[features] * shares, len(self.columns_))
+
+    @property
+    def left_out_(self) -> list[str]:
+        """The columns that the model does not use, since they showed no effect on the target."""
+        columns = self.columns_
+        if self._generated is None:
+            return []
+        used = {*self.generated_.origins(columns)[1].tolist(), self._offset_position}
+        return [column.name for position, column in enumerate(columns) if position not in used]
 
     @property
     def feature_kinds_(self) -> pd.Series:

@@ -11,10 +11,17 @@ from scipy.special import chdtrc
 
 from dmlx.data.dataset import Roles
 from dmlx.data.plan import Block
+from dmlx.data.profile import Weights
+from dmlx.data.weighting import effective_rows
 from dmlx.models.features.inner_folds import InnerFolds
 
 # A useless category adds about one row's worth of error for each of its levels, which with this many rows is 0.2 %.
 ROWS_PER_FREE_LEVEL = 500
+
+
+def significance_for(weights: Weights) -> float:
+    """Return the p-value above which a category is useless. It is higher for few rows, which can hide an effect."""
+    return float(np.clip(10 / effective_rows(weights), 0.002, 0.1))
 
 
 class LevelSums(NamedTuple):

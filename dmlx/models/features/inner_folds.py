@@ -1,7 +1,7 @@
 """The folds within a training table, by which a feature that is learned from the target never sees its own row.
 
 A row's fold is a keyed hash of its number or of its group, so it costs no pass. Inside folds in time, the folds are
-consecutive spans of time, and each learns only from those before it.
+consecutive spans of time, and each learns only from those that end before it, and before any gap.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from dmlx.data.groups import key_hashes
 from dmlx.data.plan import Block
 from dmlx.data.table import Table
 from dmlx.sampling.streams import stream_key, uniforms
+from dmlx.sampling.time_folds import before_gap
 from dmlx.sampling.timeline import timeline_of
 
 
@@ -23,11 +24,14 @@ class InnerFolds(NamedTuple):
     column: str  # int32, from 0 to n_folds - 1
     n_folds: int
     is_forward: bool  # whether a fold learns only from those before it, and not from all the others
+    n_skipped: int = 0  # how many of the folds just before it reach into the gap of the enclosing folds
 
     @property
     def learns_from(self) -> np.ndarray:
         """bool (folds, folds): whether the rows of fold i may learn from those of fold j."""
-        return np.tri(self.n_folds, k=-1, dtype=bool) if self.is_forward else ~np.eye(self.n_folds, dtype=bool)
+        if self.is_forward:
+            return np.tri(self.n_folds, k=-1 - self.n_skipped, dtype=bool)
+        return ~np.eye(self.n_folds, dtype=bool)
 
     def seen_by_fold(self, sums: np.ndarray) -> np.ndarray:
         """Return the total that each fold may learn from, given `sums` whose last axis has each fold's own."""
@@ -46,7 +50,9 @@ def with_inner_folds(inputs: Inputs, n_folds: int, seed: int | None) -> tuple[Ta
     timeline = timeline_of(table, inputs.time) if inputs.in_time else None
     if timeline is not None and (n_spans := min(n_folds, timeline.n_times)) > 1:
         starts = timeline.starts_near(len(table) * np.arange(1, n_spans) // n_spans)
-        return timeline.with_periods(name, starts), InnerFolds(name, n_spans, True)
+        n_in_gaps = np.arange(1, n_spans) - starts.searchsorted(before_gap(timeline, starts, inputs.gap), "right")
+        n_skipped = min(int(n_in_gaps.max()), n_spans - 2)  # the last fold always has one to learn from
+        return timeline.with_periods(name, starts), InnerFolds(name, n_spans, True, n_skipped)
     key = stream_key(seed, "inner folds")
     if inputs.groups is None:
         table = table.derive(field, _by_row, [], key, n_folds, per_source_batch=table.source_batch_offsets())

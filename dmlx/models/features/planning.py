@@ -6,22 +6,28 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dmlx.data.columns import Column
-from dmlx.data.dataset import Dataset, Inputs, with_class_weights
-from dmlx.data.matrix_source import special_fields
+from dmlx import engine
+from dmlx.data.columns import Column, holds
+from dmlx.data.dataset import Dataset, Inputs, load_roles, with_class_weights
 from dmlx.data.table import Table
+from dmlx.models.features.candidates import find_candidates
 from dmlx.models.features.categories import add_category_statistics
+from dmlx.models.features.category_sample import SampledCategory, sample_rows
 from dmlx.models.features.generated import GeneratedFeatures, Generator, Kind
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.text import TextTerms, add_text_features
 from dmlx.models.features.times import add_calendar_parts
 
-# Each step gets the training rows, and the user's features that are neither plain numbers nor replaced already.
+# Each step gets the training rows, and the candidates that are not replaced already.
 _STEPS: list[Callable[[Inputs, list[pa.Field], FeatureRequest], Addition]] = [
     add_text_features,
     add_calendar_parts,
     add_category_statistics,
 ]
+
+_MIN_MEAN_COUNT = 1.1  # of an aggregated table's rows. That of a bootstrap sample is 1.
+_MAX_DISTINCT_SHARE = 0.9  # of the rows, in each column of such a table
+_MAX_EXAMINED_COLUMNS = 64
 
 
 class FeaturePlan(NamedTuple):
@@ -36,6 +42,23 @@ class FeaturePlan(NamedTuple):
     def carried(self) -> tuple[str, ...]:
         """The text columns that stay in `table` although they are no features, since a linear model reads them."""
         return _carried(self.generators)
+
+    @property
+    def has_text(self) -> bool:
+        """Whether some features are made from free text."""
+        return any(isinstance(generator, TextTerms) for generator in self.generators)
+
+    @property
+    def left_out(self) -> list[str]:
+        """The user's columns that are replaced by nothing."""
+        read = {column.name for generator in self.generators for column in generator.sources}
+        return [name for name in self.replaced if name not in read]
+
+    def without_generators(self, inputs: Inputs) -> "FeaturePlan | None":
+        """Return the plan for `inputs` that only leaves out the same columns, if there are any."""
+        replaced = {name: self.replaced[name] for name in self.left_out}
+        table = inputs.table.select([*(name for name in self.names if name not in replaced), *inputs.role_columns])
+        return FeaturePlan([], table, self.names, replaced) if replaced else None
 
     def with_offset(self, name: str, names: list[str]) -> "FeaturePlan":
         """Return the plan for the user's columns `names`, of which one is the offset."""
@@ -52,23 +75,22 @@ class FeaturePlan(NamedTuple):
 
 def plan_features(inputs: Inputs, request: FeatureRequest) -> FeaturePlan | None:
     """Return the plan for `inputs`, or None if the model is to read the user's columns as they are."""
-    names = inputs.feature_names
-    special = {field.name for field in special_fields(inputs.table)}.union(request.categorical, request.text or ())
-    if not special or not (candidates := [name for name in names if name in special]):
-        return None
-    roles = (inputs.target, inputs.weight, inputs.groups, inputs.offset, inputs.in_time, inputs.time)
-    key = ("features", request, tuple(names), *roles)
+    roles = (inputs.target, inputs.weight, inputs.groups, inputs.offset, inputs.in_time, inputs.time, inputs.gap)
+    key = ("features", request, tuple(inputs.feature_names), *roles)
     # The plan's table must not refer to the memo that holds it, or the rows would be freed only as a cycle.
-    (plan,) = inputs.table.memo.keep(key, lambda: (_plan(inputs, candidates, request),))
+    (plan,) = inputs.table.memo.keep(key, lambda: (_plan(inputs, request),))
     return plan
 
 
-def _plan(inputs: Inputs, candidates: list[str], request: FeatureRequest) -> FeaturePlan | None:
+def _plan(inputs: Inputs, request: FeatureRequest) -> FeaturePlan | None:
+    fields, ids = find_candidates(inputs, request)
+    if not fields:
+        return None
     names = inputs.feature_names
-    fields = list(inputs.table.schema_of(candidates))
     generators: list[Generator] = []
     replaced: dict[str, tuple[Column, Kind]] = {}
     role_columns = inputs.role_columns
+    request = request._replace(is_aggregated=_is_aggregated(inputs, request), ids=ids)
     inputs = replace(inputs, shared_features=None)
     if (class_weight := request.class_weight) is not None:
         inputs, _ = with_class_weights(inputs, class_weight if isinstance(class_weight, str) else dict(class_weight))
@@ -79,16 +101,35 @@ def _plan(inputs: Inputs, candidates: list[str], request: FeatureRequest) -> Fea
         columns = {column.name: column for column in addition.columns}
         for name, kind in addition.replaced.items():
             replaced[name] = (columns.get(name) or Column.of(inputs.table.schema.field(name)), kind)
-        inputs = replace(inputs, table=addition.table)
+        inputs = replace(inputs, table=addition.table, carried=(*inputs.carried, *addition.replaced))
     if not generators and not replaced:
         return None
     made = [name for generator in generators for name in generator.names]
     features = [name for name in names if name not in replaced] + made
     if not features:
         return None
-    return FeaturePlan(
-        generators, inputs.table.select([*features, *_carried(generators), *role_columns]), names, replaced
-    )
+    table = inputs.table.select([*features, *_carried(generators), *role_columns])
+    plan = FeaturePlan(generators, table, names, replaced)
+    for name in plan.left_out:
+        engine.report_note(f"Column {name!r} shows no effect on the target, so the model leaves it out.")
+    return plan
+
+
+def _is_aggregated(inputs: Inputs, request: FeatureRequest) -> bool:
+    """Return whether the rows look like the result of a GROUP BY: their weights are counts, and every column repeats.
+
+    Inner folds say nothing true of such rows. The same features come once for each class, so the other folds' mean
+    target is the opposite of a row's own.
+    """
+    if inputs.weight is None:
+        return False
+    weights = load_roles(inputs, request.target_use).weights
+    if weights.n_fractional or weights.total < _MIN_MEAN_COUNT * len(inputs.table):
+        return False
+    fields = inputs.table.schema_of(inputs.feature_names[:_MAX_EXAMINED_COLUMNS])
+    names = [field.name for field in fields if holds(field.type)]
+    rows = sample_rows(inputs.table, [*names, inputs.weight], inputs.weight, request.seed)
+    return all(SampledCategory.of(rows[name]).n_levels <= _MAX_DISTINCT_SHARE * len(rows) for name in names)
 
 
 def _carried(generators: list[Generator]) -> tuple[str, ...]:

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from dmlx.data.columns import Column
+import pyarrow as pa
+
+from dmlx.data.columns import Column, holds
 from dmlx.data.dataset import Inputs, Roles, TargetUse, load_roles
+from dmlx.data.profile import default_use
 from dmlx.data.table import Table
 from dmlx.models.features.generated import Generator, Kind
 
@@ -21,7 +24,13 @@ class FeatureRequest(NamedTuple):
     text: tuple[str, ...] | None  # the same, or None to recognise free text from its values
     seed: int
     class_weight: str | tuple[tuple[Any, float], ...] | None = None  # a mapping is given as its items
+    is_aggregated: bool = False  # whether a row stands for several that are alike. Planning finds this out.
+    ids: tuple[str, ...] = ()  # the integer columns that may be ids. Planning finds these too.
     monotonic: tuple[str, ...] = ()  # the columns with a monotonic constraint, from which nothing may be generated
+
+    def is_category(self, field: pa.Field) -> bool:
+        """Return whether the column is read as categories, unless it is free text."""
+        return bool(holds(field.type)) and (field.name in self.categorical or default_use(field) != "ordered")
 
     def roles(self, inputs: Inputs) -> Roles:
         """Return how a task reads the target and the sample weights. The first call profiles and checks the target."""

@@ -20,15 +20,17 @@ from dmlx.data.table import Table
 from dmlx.data.tfidf import TextVocabulary, fit_vocabulary
 from dmlx.errors import ParameterError
 from dmlx.models.features.generated import Generator, arrow_columns
+from dmlx.models.features.hidden_effects import ResidualSample
 from dmlx.models.features.inner_folds import InnerFolds, with_inner_folds
 from dmlx.models.features.request import Addition, FeatureRequest
-from dmlx.models.features.text_scores import N_FOLDS, fit_text_scores, score_targets
+from dmlx.models.features.text_scores import MAX_STRONGEST, N_FOLDS, TERM_SIGNIFICANCE, fit_text_scores, score_targets
 
 _MAX_TERMS = 2**18
 _MIN_TERMS = 2**12
 # The coefficients for one column, which limit its terms where there are many classes.
 _MAX_LINEAR_COEFFICIENTS = 2**20
 _MAX_SCORE_COEFFICIENTS = 2**18
+_MAX_SAMPLED_TEXTS = 2**13
 
 
 @stored
@@ -97,6 +99,7 @@ def add_text_features(inputs: Inputs, fields: list[pa.Field], request: FeatureRe
         return Addition([], inputs.table, {})
     add = _with_terms if request.family == "linear" else _with_scores
     may_drop = len(inputs.feature_names) > len(columns)
+    inputs = replace(inputs, carried=(*inputs.carried, *(column.name for column in columns)))
     generators: list[Generator] = []
     for column in columns:
         generator, table = add(inputs, column, request, may_drop)
@@ -138,7 +141,9 @@ def _with_scores(
     vocabulary = _vocabulary(inputs, column, _MAX_SCORE_COEFFICIENTS // max(model_sizes))
     table, folds = with_inner_folds(inputs, N_FOLDS, request.seed)
     fitted = fit_text_scores(replace(inputs, table=table), request, vocabulary, targets, folds, may_drop)
-    if fitted is None:
+    if may_drop and not len(fitted.strongest):
+        fitted = fitted._replace(strongest=_hidden_terms(inputs, request, vocabulary))
+    if may_drop and not len(fitted.strongest) and not fitted.weights[:, 1:].any():
         return None, inputs.table
     parts = [name for target in targets for name in target.names]
     parts += [f'has "{term}"' for term in vocabulary.terms.take(fitted.strongest).to_pylist()]
@@ -147,6 +152,14 @@ def _with_scores(
     shared = engine.broadcast("features", (generator, fitted.weights_by_fold))
     table = table.derive(generator.fields, _out_of_fold, [column.name, folds.column], shared, folds)
     return generator, table.drop(folds.column)
+
+
+def _hidden_terms(inputs: Inputs, request: FeatureRequest, vocabulary: TextVocabulary) -> np.ndarray:
+    """Return the terms whose effect shows only beside the other columns."""
+    sample = ResidualSample.draw(inputs, request, [vocabulary.column.name], _MAX_SAMPLED_TEXTS)
+    p_values = np.empty(0) if sample is None else sample.term_p_values(vocabulary.matrix(sample.rows))
+    best = np.argsort(p_values, stable=True)[:MAX_STRONGEST]
+    return np.sort(best[p_values[best] < TERM_SIGNIFICANCE]).astype(np.int64)
 
 
 def _out_of_fold(rows: pa.Table, shared: tuple[TextScores, dict[int, np.ndarray]], folds: InnerFolds) -> list[pa.Array]:

@@ -29,8 +29,8 @@ from dmlx.optimize.rows import RowReader
 N_FOLDS = 5
 
 _MAX_SCORED_CLASSES = 32
-_MAX_STRONGEST = 16
-_SIGNIFICANCE = 0.01  # for all the terms together
+MAX_STRONGEST = 16
+TERM_SIGNIFICANCE = 0.01  # for all the terms together
 _MIN_EXPECTED_ROWS = 5  # of a class among a term's rows, for a chi-squared test to hold
 _BLOCK_ROWS = 8192
 
@@ -71,8 +71,8 @@ def fit_text_scores(
     targets: list[ScoreTarget],
     folds: InnerFolds,
     may_drop: bool,
-) -> FittedScores | None:
-    """Fit a model for each target. With `may_drop`, return None if the text says nothing of any."""
+) -> FittedScores:
+    """Fit a model for each target. With `may_drop`, one that is no better than chance is all 0."""
     profile = load_roles(inputs, request.target_use)
     roles = request.roles(inputs)
     moments = profile.columns[0].moments
@@ -98,8 +98,6 @@ def fit_text_scores(
         n_bytes = problem.n_rows * problem.row_bytes(0)
         results.append(engine.solve("text", _fit_folds, rows, *arguments, n_bytes=n_bytes, overflow="recompute"))
     weights, by_fold, strongest = zip(*results, strict=True)
-    if may_drop and not any(model[:, 1:].any() for model in weights) and not any(map(len, strongest)):
-        return None
     weights_by_fold = {fold: np.vstack([model[fold] for model in by_fold]) for fold in by_fold[0]}
     return FittedScores(np.vstack(weights), weights_by_fold, np.unique(np.concatenate(strongest)))
 
@@ -144,7 +142,7 @@ def _strongest_terms(
     intercepts = constant[:, :1]
     shares = expit(intercepts) if problem.loss.kind == LOGISTIC else softmax(intercepts)
     variances = np.ones_like(shares) if problem.loss.kind == SQUARED else shares * (1 - shares)
-    threshold = chdtri(1, _SIGNIFICANCE / constant.size)
+    threshold = chdtri(1, TERM_SIGNIFICANCE / constant.size)
     is_strong = np.full(problem.n_sparse, bool(fits.usable))
     for fold in fits.usable:
         n_rows = fits.counts[learns_from[fold]].sum()
@@ -154,5 +152,5 @@ def _strongest_terms(
         floors = _MIN_EXPECTED_ROWS / (n_counted * problem.sparse_shares)
         chi_squared = n_counted * (slopes**2 / (np.maximum(variances, floors) * problem.sparse_squares)).max(0)
         is_strong &= chi_squared > threshold
-        is_strong[np.argsort(-chi_squared, stable=True)[_MAX_STRONGEST:]] = False
+        is_strong[np.argsort(-chi_squared, stable=True)[MAX_STRONGEST:]] = False
     return np.flatnonzero(is_strong).astype(np.int64)

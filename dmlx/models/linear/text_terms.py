@@ -31,7 +31,7 @@ def choose_text_penalties(
     """
     roles = data.roles
     inputs = Inputs(data.table, roles.target, roles.weight, roles.groups, in_time=roles.in_time, time=roles.time)
-    table, folds = with_inner_folds(inputs, N_FOLDS, seed)
+    table, folds = with_inner_folds(replace(inputs, gap=roles.gap), N_FOLDS, seed)
     data = replace(data, table=table, carried=(*data.carried, folds.column))
     if problem.loss.kind == HINGE:  # L-BFGS needs a smooth loss
         problem = replace(problem, loss=SquaredHinge().compiled(problem.loss.n_scores))

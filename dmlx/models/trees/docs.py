@@ -35,7 +35,7 @@ fill_tree_docstring = fill_docstring(
         min_samples_leaf : int, float or "auto", default "auto"
             The fewest distinct rows of a leaf, or a fraction of the table. "auto" is 1 for each million rows that a
             tree draws, rounded up, and a fit warns if that is more than 1. If `max_depth`, `max_leaf_nodes` or
-            `min_samples_split` is set, "auto" is 1.
+            `min_samples_split` is set, "auto" is 1. On free text alone, it is a quarter of the root of the rows.
         """,
     min_samples_leaf="""
         min_samples_leaf : int or float, default 1

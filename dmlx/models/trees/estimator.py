@@ -117,9 +117,12 @@ class BinnedModel(GeneratingModel):
             return max(
                 1, int({None: n_features, "sqrt": math.sqrt(n_features), "log2": math.log2(n_features)}[requested])
             )
-        if requested > n_features:
-            raise ParameterError(f"{parameter} is {requested}, but there are only {n_features} features.", parameter)
-        return int(requested) if isinstance(requested, Integral) else max(1, int(requested * n_features))
+        n_allowed = max(n_features, len(vars(self).get("columns_", ())))  # some columns may be left out
+        if requested > n_allowed:
+            raise ParameterError(f"{parameter} is {requested}, but there are only {n_allowed} features.", parameter)
+        if isinstance(requested, Integral):
+            return min(int(requested), n_features)
+        return max(1, int(requested * n_features))
 
     @property
     def _compiled(self) -> CompiledTrees:

@@ -57,7 +57,7 @@ class _Forest(OutOfBagMixin, TreeModel):
                 raise ParameterError(f"{name} needs bootstrap=True.", name)
 
     def _fit(self, data: Dataset) -> None:
-        if self.min_samples_leaf == "auto" and (min_leaf := self._min_leaf(data)) > 1:
+        if self.min_samples_leaf == "auto" and (min_leaf := self._min_leaf(data)) > self._min_leaf_for_text(data):
             warnings.warn(
                 f"{type(self).__name__} keeps at least {min_leaf:,} rows in each leaf, since full trees on so many "
                 "rows would take much memory. Set min_samples_leaf to choose another size, or to 1 for full trees.",
@@ -92,7 +92,15 @@ class _Forest(OutOfBagMixin, TreeModel):
             return 1
         n_rows = data.weights.n_positive
         n_draws = count_draws(self.max_samples, n_rows, 0.0 if data.roles.weight is None else data.weights.total)
-        return max(1, math.ceil(min(n_rows, n_draws) / engine.tuning.max_auto_leaves))
+        return max(self._min_leaf_for_text(data), math.ceil(min(n_rows, n_draws) / engine.tuning.max_auto_leaves))
+
+    def _min_leaf_for_text(self, data: Dataset) -> int:
+        """Free text alone gives few features, on which full trees would all repeat the noise of the nearest row."""
+        if self._generated is None:
+            return 1
+        _, used, _ = self.generated_.origins(self.columns_)
+        is_all_text = all(self.generated_.kinds[position] == "text" for position in used)
+        return max(1, math.isqrt(data.weights.n_positive) // 4) if is_all_text else 1
 
     def _bootstrap(self, data: Dataset) -> RowSampler:
         if not self.bootstrap:

@@ -54,3 +54,20 @@ CASES += [
     ),
     Case(dmlx.GradientBoostingRegressor(5, learning_rate=0.5), "ids", make_rows=with_ids, sklearn_checks=False),
 ]
+
+
+def with_text(n_rows, seed):
+    """Besides those ids, a text and a time that matter, and a numbered id that does not."""
+    rng = np.random.default_rng(seed)
+    rows = with_ids(n_rows, seed)
+    words = rng.integers(0, 200, (n_rows, 4))
+    hours = rng.integers(0, 9000, n_rows)
+    amount = rows["amount"].to_numpy() + 20 * (words < 20).sum(axis=1) + 20 * (hours % 24 < 8)
+    columns = {"amount": amount, "note": [f"w{a} w{b} w{c} w{d}" for a, b, c, d in words.tolist()]}
+    columns |= {"when": (3600 * hours).astype("datetime64[s]"), "number": rng.permutation(n_rows)}
+    return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | columns)
+
+
+CASES.append(
+    Case(dmlx.GradientBoostingRegressor(learning_rate=0.5), "text", 20_000, make_rows=with_text, sklearn_checks=False)
+)

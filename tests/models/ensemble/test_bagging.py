@@ -232,7 +232,8 @@ def test_trees_that_together_pass_the_size_limit_are_refused():
 
 def test_a_file_whose_members_have_other_bins_is_refused(tmp_path):
     model = dmlx.BaggingClassifier(SHALLOW, 2).fit(CLASSES, "label")
-    model.estimators_[1] = dmlx.DecisionTreeClassifier(max_bins=3).fit(CLASSES, "label")
+    rows = dmlx.as_table(CLASSES).select([*model.estimators_[0].input_columns, "label"])
+    model.estimators_[1] = dmlx.DecisionTreeClassifier(max_bins=3, generate_features=False).fit(rows, "label")
     dmlx.save(model, tmp_path / "model.dmlx")
     with pytest.raises(dmlx.DmlxError, match="bins differ"):
         dmlx.load(tmp_path / "model.dmlx")
