@@ -37,6 +37,7 @@ _NUMBER_BINS = 16
 _MIN_MODERATOR_SHARE = 0.1  # of the rows, for a level of another category to be tried in products
 _LINES_AT_ONCE = 16
 _MIN_TERM_ROWS = 20
+_MIN_IDENTIFIED_SHARE = 0.9
 
 
 class ResidualSample(CategorySample):
@@ -55,6 +56,7 @@ class ResidualSample(CategorySample):
         rows = sample_rows(table, needs, inputs.weight, request.seed, max_rows)
         if len(rows) < _MIN_ROWS:
             return None
+        rows = _without_copies(rows, [str(inputs.target), *(field.name for field in fields)], tested)
         outputs = outputs_for(inputs, request)
         return cls(rows, fields, folds, outputs._replace(roles=outputs.roles._replace(weight=None)), request)
 
@@ -130,6 +132,23 @@ class ResidualSample(CategorySample):
 def by_rows(inputs: Inputs) -> Inputs:
     """Return `inputs` with inner folds of single rows, which also find an effect that lies within a group or period."""
     return replace(inputs, in_time=False, groups=None, carried=(*inputs.carried, *inputs.role_columns))
+
+
+def _without_copies(rows: pa.Table, others: list[str], tested: Sequence[str]) -> pa.Table:
+    """Return each row once, since its copies in other folds would make any column seem to predict it.
+
+    Equal rows are copies only if the `others` nearly tell the rows apart. Among few values they are equal by chance.
+    """
+    identity = SampledCategory(np.zeros(len(rows), np.int64), 1)
+    n_distinct = []
+    for name in (*others, *tested):
+        identity = identity.combined_with(SampledCategory.of(rows[name]))
+        if identity.n_levels == len(rows):
+            return rows
+        n_distinct.append(identity.n_levels)
+    if n_distinct[len(others) - 1] < max(_MIN_ROWS, _MIN_IDENTIFIED_SHARE * identity.n_levels):
+        return rows
+    return rows.take(np.unique(identity.codes, return_index=True)[1])
 
 
 def _ranks(lines: np.ndarray) -> np.ndarray:
