@@ -38,9 +38,8 @@ class LinearExplainer:
 
         level_means = weights[encoding.n_terms :]
         if encoding.level_shares is None:  # as in files from dmlx 0.1, so each level counts equally
-            level_means = [
-                weights[start:stop].sum() / max(1, stop - start) for start, stop in pairwise(encoding.first_terms)
-            ]
+            by_column = [weights[start:stop] for start, stop in pairwise(encoding.first_terms)]
+            level_means = np.array([of_levels.sum() / max(1, len(of_levels)) for of_levels in by_column])
 
         effects = [(0.0, weight * terms) for weight, terms in zip(weights, dense.T, strict=False)]
         for mean, terms in zip(level_means, active.T, strict=True):
