@@ -7,12 +7,12 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from dmlx import engine
-from dmlx.data.columns import Column, holds
+from dmlx.data.columns import Column
 from dmlx.data.dataset import Dataset, Inputs, load_roles, with_class_weights
 from dmlx.data.table import Table
+from dmlx.models.features.aggregated_rows import is_aggregated
 from dmlx.models.features.candidates import find_candidates
 from dmlx.models.features.categories import add_category_statistics
-from dmlx.models.features.category_sample import SampledCategory, sample_rows
 from dmlx.models.features.generated import GeneratedFeatures, Generator, Kind
 from dmlx.models.features.request import Addition, FeatureRequest
 from dmlx.models.features.text import TextTerms, add_text_features
@@ -24,10 +24,6 @@ _STEPS: list[Callable[[Inputs, list[pa.Field], FeatureRequest], Addition]] = [
     add_calendar_parts,
     add_category_statistics,
 ]
-
-_MIN_MEAN_COUNT = 1.1  # of an aggregated table's rows. That of a bootstrap sample is 1.
-_MAX_DISTINCT_SHARE = 0.9  # of the rows, in each column of such a table
-_MAX_EXAMINED_COLUMNS = 64
 
 
 class FeaturePlan(NamedTuple):
@@ -90,7 +86,10 @@ def _plan(inputs: Inputs, request: FeatureRequest) -> FeaturePlan | None:
     generators: list[Generator] = []
     replaced: dict[str, tuple[Column, Kind]] = {}
     role_columns = inputs.role_columns
-    request = request._replace(is_aggregated=_is_aggregated(inputs, request), ids=ids)
+    request = request._replace(ids=ids)
+    if inputs.weight is not None:
+        weights = load_roles(inputs, request.target_use).weights
+        request = request._replace(is_aggregated=is_aggregated(inputs.table, names, inputs.weight, weights))
     inputs = replace(inputs, shared_features=None)
     if (class_weight := request.class_weight) is not None:
         inputs, _ = with_class_weights(inputs, class_weight if isinstance(class_weight, str) else dict(class_weight))
@@ -113,23 +112,6 @@ def _plan(inputs: Inputs, request: FeatureRequest) -> FeaturePlan | None:
     for name in plan.left_out:
         engine.report_note(f"Column {name!r} shows no effect on the target, so the model leaves it out.")
     return plan
-
-
-def _is_aggregated(inputs: Inputs, request: FeatureRequest) -> bool:
-    """Return whether the rows look like the result of a GROUP BY: their weights are counts, and every column repeats.
-
-    Inner folds say nothing true of such rows. The same features come once for each class, so the other folds' mean
-    target is the opposite of a row's own.
-    """
-    if inputs.weight is None:
-        return False
-    weights = load_roles(inputs, request.target_use).weights
-    if weights.n_fractional or weights.total < _MIN_MEAN_COUNT * len(inputs.table):
-        return False
-    fields = inputs.table.schema_of(inputs.feature_names[:_MAX_EXAMINED_COLUMNS])
-    names = [field.name for field in fields if holds(field.type)]
-    rows = sample_rows(inputs.table, [*names, inputs.weight], inputs.weight, request.seed)
-    return all(SampledCategory.of(rows[name]).n_levels <= _MAX_DISTINCT_SHARE * len(rows) for name in names)
 
 
 def _carried(generators: list[Generator]) -> tuple[str, ...]:

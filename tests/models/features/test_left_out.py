@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import ndtr
 from sklearn.base import clone
 
 import dmlx
@@ -76,7 +77,9 @@ def test_a_linear_model_keeps_the_fixed_effects_of_its_groups():
     assert model.summary.loc["x", "coefficient"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize("model", [dmlx.GradientBoostingClassifier(10), dmlx.LogisticRegression()], ids=str)
+@pytest.mark.parametrize(
+    "model", [dmlx.GradientBoostingClassifier(learning_rate=0.5), dmlx.LogisticRegression()], ids=str
+)
 def test_aggregated_rows_are_read_as_they_are(model):
     rng = np.random.default_rng(0)
     shop, kind = rng.integers(0, [[100], [4]], (2, 20_000))
@@ -84,7 +87,10 @@ def test_aggregated_rows_are_read_as_they_are(model):
         {"shop": shop.astype(str), "kind": kind.astype(str), "y": np.sin(shop**2) > rng.normal(size=20_000)}
     )
     counted = rows.groupby(["shop", "kind", "y"]).size().reset_index(name="n")
-    assert not hasattr(clone(model).fit(counted, "y", sample_weight="n"), "generated_")
+    fitted = clone(model).fit(counted, "y", sample_weight="n")
+    assert not hasattr(fitted, "generated_")
+    best = ndtr(np.sin(shop**2))
+    assert np.abs(fitted.predict_proba(rows)[:, 1] - best).mean() < 0.07
 
 
 @pytest.mark.parametrize("gap", [0, 1, 10, 11, 25])

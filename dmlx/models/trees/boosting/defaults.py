@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dmlx.data.dataset import Dataset
+from dmlx.models.features.aggregated_rows import is_aggregated
 from dmlx.models.trees.boosting.bins import FeatureTable
 from dmlx.models.trees.boosting.params import SKETCH_SIZE
 from dmlx.models.trees.weights import summarise_weights
@@ -42,6 +43,7 @@ _OUTLIER_ROWS = 10  # a row of huge weight counts as this many when it is held o
 _PATIENT_RATE = 2.5  # the total rate that a fit goes on for without a better loss
 _AMPLE_PATIENCE = 25
 _PATIENCE_RANGE = (8, 100)
+_MIN_AGGREGATED_RATE = 10.0  # the least total rate on aggregated rows, whose trials stop far too early
 
 # The leaves
 _ROWS_PER_MIN_LEAF = 10  # a tiny table's leaves may be a tenth of it
@@ -130,7 +132,10 @@ class TableDefaults(NamedTuple):
             evidence = _ROWS_PER_MINORITY_ROW * (1 - levels.weight.max() / levels.weight.sum())
             by_evidence = _for_size(max(1, evidence * n_rows)) if evidence < 1 else by_work
         min_leaf = round(by_rows.min_samples_leaf)
-        if loss.leaf_quantile is not None:
+        has_aggregated_rows = _has_aggregated_rows(data)
+        if has_aggregated_rows:
+            min_leaf = 1
+        elif loss.leaf_quantile is not None:
             min_leaf = max(min_leaf, _MIN_QUANTILE_LEAF)
         elif not loss.is_logarithmic:
             min_leaf //= 2  # a few extreme targets are best given leaves of their own
@@ -152,11 +157,20 @@ class TableDefaults(NamedTuple):
             "validation_fraction": by_evidence.validation_fraction,
         }
         max_total_rate = by_work.learning_rate * by_work.max_rounds
-        return cls(params, max_total_rate, by_work.trial_rate, round(by_evidence.n_trials), max_weight)
+        min_total_rate = _MIN_AGGREGATED_RATE if has_aggregated_rows else 0.0
+        return cls(params, max_total_rate, by_work.trial_rate, round(by_evidence.n_trials), max_weight, min_total_rate)
 
     def max_rounds(self, learning_rate: float) -> int:
         """Return the most rounds that a fit at this rate may take."""
         return max(10, round(min(_MAX_ROUNDS, self.max_total_rate / learning_rate)))
+
+
+def _has_aggregated_rows(data: Dataset) -> bool:
+    """Return whether the rows are counts of classes. A numeric target's aggregated rows do not mislead the trials."""
+    weight = data.roles.sample_weight
+    if weight is None or data.roles.classes is None:
+        return False
+    return is_aggregated(data.table, [column.name for column in data.columns], weight, data.weights)
 
 
 def _ordinary_weights(data: Dataset) -> tuple[float, float]:
