@@ -16,7 +16,7 @@ from dmlx.errors import ParameterError
 from dmlx.models.base import Estimator
 from dmlx.models.compiled import compiled
 from dmlx.models.features.generated import GeneratedFeatures, PlainGenerator
-from dmlx.models.features.offset import offset_name, read_offsets, with_offset
+from dmlx.models.features.offset import offset_name, read_offsets, refuse_standardised, with_offset
 from dmlx.models.features.planning import FeaturePlan, plan_features
 from dmlx.models.features.request import Family, FeatureRequest
 
@@ -55,6 +55,7 @@ class GeneratingModel(Estimator):
             offset = offset_name(offset, inputs)
             if offset in (*request.categorical, *(request.text or ())):
                 raise ParameterError(f"The offset column {offset!r} cannot be a category or a text.", "offset")
+            refuse_standardised(inputs, offset)
             inputs = with_offset(inputs, offset, self._has_identity_link)
         plan = plan_features(inputs, request) if generates else None
         if plan is not None and keeps_columns and not plan.has_text:

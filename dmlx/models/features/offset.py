@@ -15,11 +15,14 @@ from dmlx.data.columns import Column
 from dmlx.data.dataset import Inputs, named_features
 from dmlx.data.plain_rows import PlainRows
 from dmlx.data.plan import Block
+from dmlx.data.profile import profile
 from dmlx.data.roles import finite_numbers
 from dmlx.errors import DmlxError, ParameterError
 
 _NAME = rules.Rule("a column's name", lambda value: isinstance(value, str), ({"type": "string"},))
 OFFSET = _NAME | rules.whole(0) | rules.NONE
+
+_VARIANCE_ROUNDING = 1e-10
 
 
 def offset_name(offset: str | int, inputs: Inputs) -> str:
@@ -27,6 +30,24 @@ def offset_name(offset: str | int, inputs: Inputs) -> str:
     if offset in inputs.role_columns:
         raise ParameterError(f"The offset column {offset!r} has another role already. Derive a copy of it.", "offset")
     return named_features([offset], inputs.feature_names, "offset")[0]
+
+
+def refuse_standardised(inputs: Inputs, name: str) -> None:
+    """Refuse an offset whose variance is exactly 1, with or without the weights. This costs a pass over the column.
+
+    The scalers in a Pipeline that is fitted by its own `fit` know nothing of the model after them, and the model is
+    told nothing of them. Only the values show what has happened.
+    """
+    if inputs.table.schema_of([name]).types[0] != pa.float64():
+        return
+    for weight in dict.fromkeys([None, inputs.weight]):
+        moments = profile(inputs.table, {name: "ordered"}, weight).columns[0].moments
+        if moments.has_fractions and abs(moments.variance - 1) < _VARIANCE_ROUNDING:
+            raise ParameterError(
+                f"The offset column {name!r} has been standardised: its variance is exactly 1. An offset must keep its "
+                f"units, so use dmlx.StandardScaler(passthrough=[{name!r}]).",
+                "offset",
+            )
 
 
 def with_offset(inputs: Inputs, name: str, has_identity_link: bool) -> Inputs:

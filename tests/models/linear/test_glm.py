@@ -225,6 +225,20 @@ def test_an_offset_passes_through_pipelines_searches_ensembles_and_matrices():
         assert_allclose(dmlx.PoissonRegressor(offset=1).fit(matrix, y).predict(matrix), predictions)
 
 
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("kind", [dmlx.PoissonRegressor, dmlx.LinearRegression])
+def test_a_pipelines_own_fit_cannot_scale_the_offset(kind, is_weighted):
+    X, targets, weights = policies(200)
+    y = targets["count"]
+    weights = weights if is_weighted else None
+    arguments = {f"{step}__sample_weight": weights for step in ("standardscaler", kind.__name__.lower())}
+    steps = make_pipeline(dmlx.StandardScaler(), kind(offset="log_years"))
+    with pytest.raises(dmlx.DmlxError, match=r"standardised.*passthrough=\['log_years'\]"):
+        steps.fit(X, y, **arguments)
+    steps.set_params(standardscaler__passthrough=["log_years"]).fit(X, y, **arguments)
+    assert_allclose(steps.predict(X), kind(offset="log_years").fit(X, y, weights).predict(X), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("model", "y", "message"),
     [
