@@ -76,6 +76,7 @@ def evaluate(
         with lasting_imports():
             from dmlx.evaluation.scorer import Resampling
             from dmlx.models.pipeline import as_estimator
+            from dmlx.monitoring.api import change_sentences, check_inputs
             from dmlx.pipeline import rescoring
 
         resampling = Resampling(n_resamples, confidence_level)
@@ -87,6 +88,10 @@ def evaluate(
         options = (scheduler, workers, threads, memory_limit)
         with computing_for(prepared.stored, options, "evaluate", prepared.first.inputs.table):
             result = prepared.score(resampling)
+            *_, last = prepared.rows.values()
+            changes, _ = check_inputs(last.model, last.inputs.table)
+        for sentence in change_sentences(changes):
+            terminal.show_warning(sentence)
         if as_json:
             terminal.print_json(result.as_data())
         else:

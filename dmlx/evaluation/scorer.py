@@ -140,6 +140,7 @@ class Assessment(NamedTuple):
     trials: np.ndarray  # as in `Measurement`
     counts: Mapping[str, int]
     measurement: Measurement | None = None
+    n_units: int | None = None  # the rows, groups, queries or users that were resampled
 
 
 def seconds_to_resample(n_rows: int, n_resamples: int) -> float:
@@ -335,9 +336,9 @@ class Scorer:
             else np.empty((0, len(measurement.scores)))
         )
         greater = [metric_named(score.metric).greater_is_better for score in measurement.scores]
-        return Assessment(
-            measurement.scores, greater, resampled, np.minimum(measurement.trials, draws.sizes[0]), {}, measurement
-        )
+        n_units = int(draws.sizes[0])
+        trials = np.minimum(measurement.trials, n_units)
+        return Assessment(measurement.scores, greater, resampled, trials, {}, measurement, n_units)
 
     def _resample(self, blocks: engine.Blocks, n_rows: int, draws: Draws, measurement: Measurement) -> np.ndarray:
         """Return the scores of each resample, as (resamples, scores)."""
@@ -411,9 +412,8 @@ def assess_units(unit_scores: UnitScores, resampling: Resampling, fold: int = 0)
     # A mean over units that is exactly 0 or 1 in every resample is taken for a proportion, unless it is an error.
     is_share = [metric.denominator is not None and metric.greater_is_better for metric in unit_scores.metrics]
     trials = np.where(is_share & (np.abs(values - values[0]) < 1e-12).all(axis=0), n_units, np.nan)
-    return Assessment(
-        scores, [metric.greater_is_better for metric in unit_scores.metrics], values[1:], trials, unit_scores.counts
-    )
+    greater = [metric.greater_is_better for metric in unit_scores.metrics]
+    return Assessment(scores, greater, values[1:], trials, unit_scores.counts, n_units=n_units)
 
 
 def _unit_summands(block: Block) -> SummandBlock:

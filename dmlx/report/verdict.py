@@ -167,6 +167,16 @@ class Standing:
         return math.ceil(round(2 / (1 - self._level), 6)) - 1
 
     @property
+    def _min_units(self) -> int:
+        """The fewest rows or groups for a clear lead. Fewer would too often all favour one model by chance."""
+        return math.ceil(math.log2(2 / (1 - self._level)))
+
+    @property
+    def _has_too_few_units(self) -> bool:
+        first, *other_folds = self._first.assessments
+        return not other_folds and first.n_units is not None and first.n_units < self._min_units
+
+    @property
     def _metric_words(self) -> str:
         label = self._first.assessments[0].scores[self._first.names.index(self.metric)].label
         about = "" if label is None or self.metric.endswith("]") else f" for class {label}"
@@ -185,7 +195,7 @@ class Standing:
         margin = margin if math.isfinite(margin) else math.nan
         interval = self._first.paired_interval(by_fold, pd.Series(resampled))
         low, high = (end + 0.0 for end in interval)  # adding zero turns -0.0 into 0.0
-        is_clear = margin > 0 and low > 0 and len(resampled) >= self._min_resamples
+        is_clear = margin > 0 and low > 0 and len(resampled) >= self._min_resamples and not self._has_too_few_units
         folds_ahead = int((by_fold > 0).sum())
         resamples_ahead = int((resampled > 0).sum())
         return Lead(rival, margin, low, high, is_clear, folds_ahead, resamples_ahead, len(resampled))
@@ -204,6 +214,11 @@ class Standing:
                 f"It leads {lead.over} by {as_text(lead.margin)}, but {lead.resamples:,} resamples cannot tell that "
                 f"from chance: a {percent(self._level)} interval needs n_resamples of {self._min_resamples} or more."
             )
+        elif lead and self._has_too_few_units:
+            sentences.append(
+                f"It leads {lead.over} by {as_text(lead.margin)}, but it takes at least {self._min_units} rows, or "
+                "groups if there are any, to tell that from chance."
+            )
         elif lead:
             interval = _interval(self._level, lead.low, lead.high)
             sentences.append(f"Its lead of {as_text(lead.margin)} over {lead.over} may be chance: the {interval}.")
@@ -218,7 +233,7 @@ class Standing:
 
     def _lost_metric_caveats(self) -> list[str]:
         """Say which rivals clearly beat the leader in other metrics."""
-        if self.leads[0].resamples < self._min_resamples:
+        if self.leads[0].resamples < self._min_resamples or self._has_too_few_units:
             return []
         better = Comparison(self.results).against(self.leader)["better"].dropna()
         losses = better[better != self.leader]

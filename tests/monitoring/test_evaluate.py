@@ -44,6 +44,19 @@ def test_the_exit_status_says_whether_the_last_is_clearly_better(home):
     assert result.stdout.endswith("stump is not clearly better than linear in log_loss.\n")
 
 
+def test_a_single_group_promotes_no_model(home, tmp_path):
+    pd.read_parquet("new.parquet").assign(branch=1).to_parquet(tmp_path / "rows.parquet")
+    result = invoke("evaluate", STUMP, LINEAR, str(tmp_path / "rows.parquet"), "--require-better")
+    assert result.exit_code == 5
+    assert "at least 6 rows, or groups" in result.stdout
+
+
+def test_changed_columns_get_a_warning(home, tmp_path):
+    assert "has changed" not in invoke("evaluate", LINEAR, "new.parquet").stderr
+    pd.read_parquet("new.parquet").eval("income = 100 * income").to_parquet(tmp_path / "rows.parquet")
+    assert "'income' has changed" in invoke("evaluate", LINEAR, str(tmp_path / "rows.parquet")).stderr
+
+
 def test_other_models_take_options_or_the_roles_of_a_runs_model(home, tmp_path):
     rows = pd.read_parquet("new.parquet").assign(bad=lambda rows: np.where(rows["status"] == "default", "yes", "no"))
     own = str(tmp_path / "own.dmlx")
