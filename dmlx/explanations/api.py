@@ -33,8 +33,8 @@ def explain(
     keep : str or list of str, optional
         Columns of `X` to copy into the result, such as an id.
     pos_label : label, optional
-        The class whose score is explained. By default it is the second of two classes or, if there are more, each
-        row's predicted class, which the column ``explained_class`` then names.
+        The class whose score is explained. Of two, it is by default the model's positive class or else the second. Of
+        more, it is each row's predicted class, which the column ``explained_class`` then names.
     $tables
 
     Returns

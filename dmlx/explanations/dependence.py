@@ -77,7 +77,7 @@ def partial_dependence(
     custom_values : dict, optional
         For some of the `features`, the values to use instead.
     pos_label : label, optional
-        The class to show. By default it is the second of two classes, and more classes get a curve each.
+        The class to show. Of two, it is by default the positive one or else the second. More get a curve each.
     $sample_weight
     $groups
     max_rows : int or None, default 100000

@@ -16,6 +16,7 @@ from dmlx.explanations.tree_shap import TILE_ROWS
 from dmlx.metrics.measure import positive_class
 from dmlx.models.base import Classifier
 from dmlx.models.preprocessing.base import Fields
+from dmlx.models.training_record import steps_of, training_record_of
 
 MAX_COLUMNS = 20_000
 _MAX_ROWS_AT_ONCE = 8192
@@ -133,4 +134,10 @@ def explained_class(model: Any, pos_label: Any) -> int | None:
         return 0
     if pos_label is not None:
         return positive_class(model.labels_, pos_label)
-    return 1 if len(model.labels_) == 2 else None
+    if len(model.labels_) != 2:
+        return None
+    # A threshold knows its positive class, and a run's model remembers the pipeline's.
+    record = training_record_of(model)
+    known = getattr(steps_of(model)[-1], "pos_label", None)
+    known = record.pos_label if known is None and record is not None else known
+    return 1 if known is None else positive_class(model.labels_, known)

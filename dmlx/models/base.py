@@ -92,7 +92,7 @@ class Estimator(BaseEstimator):
             fitted.has_names_ = inputs.has_names
             with dry_run.training(fitted):
                 fitted._fit(data)
-        self._take_state(vars(fitted))
+        self._take_state(fitted.__dict__)
         return self
 
     def _take_state(self, attributes: dict[str, Any]) -> None:

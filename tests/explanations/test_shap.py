@@ -351,3 +351,10 @@ def test_bad_arguments():
         dmlx.explain(model, NEW.drop(columns="age"))
     with pytest.raises(dmlx.DmlxError, match="Cannot keep the column 'base_value'"):
         dmlx.explain(model, NEW.assign(base_value=1), keep="base_value")
+
+
+def test_a_threshold_is_explained_for_its_positive_class():
+    labels = np.where(ROWS["flag"], "stay", "churn")
+    model = dmlx.FixedThresholdClassifier(dmlx.LogisticRegression(), pos_label="churn").fit(X, labels)
+    totals = dmlx.explain(model, NEW).to_pandas().sum(axis=1)
+    np.testing.assert_allclose(expit(totals), model.predict_proba(NEW)[:, 0])

@@ -96,7 +96,7 @@ class GeneratingModel(Estimator):
         return getattr(self, "class_weight", None)
 
     def _keep_columns(self, data: Dataset) -> None:
-        if (plan := vars(self).pop("_feature_plan", None)) is None:
+        if (plan := self.__dict__.pop("_feature_plan", None)) is None:
             super()._keep_columns(data)
         else:
             self.columns_, self.generated_ = plan.result(data)

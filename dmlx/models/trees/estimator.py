@@ -242,7 +242,7 @@ class TreeModel(BinnedModel):
 
     def _keep_trees(self, grown: list[GrownTree]) -> None:
         self.trees_ = [entry.tree for entry in grown]
-        self.feature_importances_ = shares(self._by_column(sum(shares(entry.gains) for entry in grown)))
+        self.feature_importances_ = shares(self._by_column(np.asarray(sum(shares(entry.gains) for entry in grown))))
 
 
 def shares(amounts: Any) -> np.ndarray:
