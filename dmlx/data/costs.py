@@ -61,6 +61,7 @@ def seconds_to_read(plan: Plan, n_columns: int, *, is_collected: bool = False) -
 def _constants_if_here(plan: Plan) -> list[object] | None:
     """Return the values that the plan's tasks get, such as models, or None if the workers hold any of their inputs."""
     source = plan.source
-    # Any one column shows where the rows are.
-    stream = source.stream(0, source.n_rows, pa.schema([source.schema.field(0)])) if len(source.schema) else None
+    # Any one column shows where the rows are, but one whose files disagree on its type cannot be read.
+    field = next((field for field in source.schema if field.name not in getattr(plan.stored, "conflicts", ())), None)
+    stream = None if field is None else source.stream(0, source.n_rows, pa.schema([field]))
     return engine.constants_if_here([stream, *((step.args, step.per_source_batch) for step in plan.steps)])

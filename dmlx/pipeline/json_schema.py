@@ -86,6 +86,9 @@ def _call_of(function: Callable[..., Any], others: Schema) -> Schema:
 def _parameter(parameter: inspect.Parameter, rule: Rule | None) -> Schema:
     if parameter.name in _NESTED:
         schema = dict(_NESTED[parameter.name])
+        if parameter.name == "cv" and rule is not None:  # some models also take a fraction, or "prefit"
+            others = [option for option in rule.schemas if option.get("type") == "number" or "enum" in option]
+            schema["anyOf"] = [*schema["anyOf"], *others]
     elif rule is None:
         schema = TypeAdapter(parameter.annotation).json_schema()
     else:

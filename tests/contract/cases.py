@@ -53,13 +53,22 @@ class Case:
         )
 
 
+MANY_FITS = ("Auto", "Stacking", "Voting", "Halving", "Calibrated", "Conformal", "TunedThreshold")
+
+
 def all_cases():
     paths = sorted(Path(__file__).with_name("families").glob("*.py"))
     return [case for path in paths for case in import_module(f"tests.contract.families.{path.stem}").CASES]
 
 
 def for_cases(applies=lambda case: True):
-    return pytest.mark.parametrize("case", [case for case in all_cases() if applies(case)], ids=lambda case: case.name)
+    cases = [pytest.param(case, id=case.name, marks=marks_for(case.name)) for case in all_cases() if applies(case)]
+    return pytest.mark.parametrize("case", cases)
+
+
+def marks_for(name):
+    """Models that make many fits on folds are left to the slow run."""
+    return [pytest.mark.slow] if name.startswith(MANY_FITS) else []
 
 
 def is_standard(case):

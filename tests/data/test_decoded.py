@@ -48,7 +48,7 @@ def test_a_fit_decodes_each_cell_once_and_gives_the_same_model(tmp_path, decoded
 def test_without_room_each_pass_reads_the_files(tmp_path, decoded_cells):
     folder = write_parts(ROWS, tmp_path / "parts", 1)
     with dask.config.set({"dmlx.memory-for-rows": ROWS.nbytes, "scheduler": "sync"}):
-        dmlx.DecisionTreeClassifier(max_depth=3).fit(folder, "label")
+        dmlx.DecisionTreeClassifier(max_depth=3, generate_features=False).fit(folder, "label")
     assert sum(decoded_cells) == 2 * ROWS.num_rows * ROWS.num_columns
 
 

@@ -227,6 +227,7 @@ def test_an_interrupted_run_is_never_a_mix_and_resumes(place, tmp_path):
         with run_folder.opened(run, url, **options) as destination:
             if not destination.is_finished:
                 destination.record = {"version": version, "pipeline": run_folder.record.resolved_pipeline(run)}
+                destination.record["input"] = {"fingerprint": run_folder.record.fingerprints(run)["data"]}
                 for name in names:
                     destination.write(name, version)
 

@@ -8,7 +8,7 @@ from sklearn import model_selection as peer
 import dmlx
 from tests.helpers import FEATURES, mixed_table
 
-TREE = dmlx.DecisionTreeClassifier()
+TREE = dmlx.DecisionTreeClassifier(generate_features=False)  # which keeps the useless date, and so fits every row
 ROWS = mixed_table(900).select([*FEATURES, "flag"])
 
 

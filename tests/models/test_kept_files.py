@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import dmlx
 from dmlx import engine, names
 from dmlx.persistence.model_file import FORMAT_VERSION
+from tests.contract.cases import marks_for
 from tests.helpers import model_bytes
 from tests.models.doctoring import change_an_array, change_the_index, flip_a_bit
 from tests.models.kept_files import kept_files, outputs, rows_and_expected
@@ -21,7 +22,10 @@ from tests.models.kept_files import kept_files, outputs, rows_and_expected
 N_TRIALS = 6  # of each kind, for each file
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-each_file = pytest.mark.parametrize("path", kept_files(), ids=lambda path: f"{path.parent.name}-{path.stem}")
+each_file = pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, id=f"{path.parent.name}-{path.stem}", marks=marks_for(path.stem)) for path in kept_files()],
+)
 
 
 def test_every_estimator_has_a_file_of_the_current_format():

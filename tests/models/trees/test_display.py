@@ -55,7 +55,7 @@ def follow(text, frame):
     ids=["tree", "forest"],
 )
 def test_the_printed_rules_give_the_predictions(model):
-    model.fit(rows(0), "amount")
+    model.set_params(generate_features=False).fit(rows(0), "amount")
     fresh = rows(1)
     fresh.loc[::7, "code"], fresh.loc[::11, "age"] = "unseen", np.nan
     texts = [export_text(model, tree=at, max_depth=None, max_levels=None) for at in range(len(model.trees_))]
