@@ -7,7 +7,7 @@ is scored on the rows that were set aside. Last, its members are fitted on all t
 import math
 import time
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -159,22 +159,11 @@ class _AutoModel(Supervised):
         kept = Work(_USUAL_MODELS, _USUAL_MODELS)
         return Work.total([kept, kept.over_folds(self.cv if isinstance(self.cv, int) else 5)])
 
-    def fit_inputs(self, inputs: Inputs) -> Self:
-        """Fit on `inputs`, which bundle the arguments of `fit`. A fit that fails leaves the estimator as it was."""
-        self.check_params()
-        fitted = type(self)(**self.get_params(deep=False))
-        with (
-            engine.span(type(self).__name__),
-            engine.resumable(fitted, inputs),
-            engine.limited_threads(self.n_jobs),
-            engine.single_threaded_blas(),
-        ):
-            inputs = inputs_for_fit(inputs, self.cv)
-            blend = fitted._choose_and_score(inputs)
-            with engine.span("all rows"):
-                fitted._keep_blend(blend.fit_inputs(inputs))
-        self._take_state(fitted.__dict__)
-        return self
+    def _fit_inputs(self, inputs: Inputs) -> None:
+        inputs = inputs_for_fit(inputs, self.cv)
+        blend = self._choose_and_score(inputs)
+        with engine.span("all rows"):
+            self._keep_blend(blend.fit_inputs(inputs))
 
     def _choose_and_score(self, inputs: Inputs) -> Any:
         """Return the chosen blend, unfitted. The folds' models are freed when this returns."""

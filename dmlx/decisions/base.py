@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -89,21 +89,6 @@ class Wrapper(Supervised):
         """Raise what `fit` would for a bad target or weight, without reading features. Return any classes."""
         self._require_target(inputs)
         return self._member.delegate().check_roles(inputs)
-
-    def fit_inputs(self, inputs: Inputs) -> Self:
-        """Fit on `inputs`, which bundle the arguments of `fit`. A fit that fails leaves the estimator as it was."""
-        self.check_params()
-        fitted = type(self)(**self.get_params(deep=False))
-        with (
-            engine.span(type(self).__name__),
-            engine.resumable(fitted, inputs),
-            engine.limited_threads(getattr(self, "n_jobs", None)),
-            engine.single_threaded_blas(),
-            inputs.in_driver_if_short(self._seconds_to_fit, has_classes=self._target_use == "classes"),
-        ):
-            fitted._fit_inputs(inputs)
-        self._take_state(fitted.fitted_state())
-        return self
 
     def _fit_inputs(self, inputs: Inputs) -> None:
         raise NotImplementedError

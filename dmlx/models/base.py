@@ -84,16 +84,20 @@ class Estimator(BaseEstimator):
             engine.resumable(fitted, inputs),
             engine.limited_threads(getattr(self, "n_jobs", None)),
             engine.single_threaded_blas(),
-            inputs.decoded_once() if self._encodes_rows else nullcontext(),
         ):
-            data = fitted._load(inputs)
-            engine.report_rows(len(data.table))
-            fitted._keep_columns(data)
-            fitted.has_names_ = inputs.has_names
-            with dry_run.training(fitted):
-                fitted._fit(data)
+            fitted._fit_inputs(inputs)
         self._take_state(fitted.__dict__)
         return self
+
+    def _fit_inputs(self, inputs: Inputs) -> None:
+        """Profile the table and train on it. A model that only fits other models replaces this."""
+        with inputs.decoded_once() if self._encodes_rows else nullcontext():
+            data = self._load(inputs)
+            engine.report_rows(len(data.table))
+            self._keep_columns(data)
+            self.has_names_ = inputs.has_names
+            with dry_run.training(self):
+                self._fit(data)
 
     def _take_state(self, attributes: dict[str, Any]) -> None:
         """Replace the results of any earlier fit with those of one that has succeeded."""

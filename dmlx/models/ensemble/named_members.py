@@ -109,22 +109,7 @@ class NamedEnsemble(Supervised):
             raise ParameterError("Every member of estimators is dropped. Keep at least one.", "estimators")
         check_ensemble_size(self)
 
-    def fit_inputs(self, inputs: Inputs) -> Self:
-        """Fit on `inputs`, which bundle the arguments of `fit`. A fit that fails leaves the estimator as it was."""
-        self.check_params()
-        fitted = type(self)(**self.get_params(deep=False))
-        with (
-            engine.span(type(self).__name__),
-            engine.resumable(fitted, inputs),
-            engine.limited_threads(self.n_jobs),
-            inputs.in_driver_if_short(self._seconds_to_fit, has_classes=self._target_use == "classes"),
-        ):
-            fitted._fit_inputs(inputs)
-        self._take_state(fitted.fitted_state())
-        return self
-
     def _fit_inputs(self, inputs: Inputs) -> None:
-        self._require_target(inputs)
         members = self._members
         fits = [partial(_fit_member, name, member, inputs) for name, member in members.items()]
         self._keep_members(dict(zip(members, engine.run_concurrently(fits, CONCURRENT_MODELS), strict=True)), inputs)
