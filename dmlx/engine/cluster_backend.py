@@ -29,6 +29,7 @@ from dmlx.engine.reduction import Subtree
 from dmlx.engine.thresholds import tuning
 from dmlx.errors import RunError
 
+_LOST_INPUT_RETRIES = 3
 _POLL_SECONDS = 0.2
 _NO_WORKERS_TIMEOUT = "5 minutes"  # long enough for an adaptive cluster to start some
 _SPAN_PREFIX = "dmlx-"
@@ -79,15 +80,26 @@ class ClusterBackend:
             for task, future in zip(tasks, futures, strict=True):
                 if future is not self._future(task):
                     releases.callback(future.release)
-            # Other clusters' workers may be out of the client's reach.
-            is_local = isinstance(self.client.cluster, distributed.LocalCluster)
-            # The gathering itself is watched, since a finished result can still be lost with the last worker.
-            gather = self.client.gather(futures, direct=is_local, asynchronous=True)
-            gathering = _dask_compat.run_on_event_loop(self.client, gather)
-            self._wait(gathering, lambda: report(sum(future.done() for future in futures)))
-            results = gathering.result()
-            report(len(futures))
-            return results
+            for _ in range(_LOST_INPUT_RETRIES):
+                try:
+                    return self._gather(futures, report)
+                except KeyError as error:
+                    # While Dask recovers from a lost worker, another can start a task whose input it has just dropped.
+                    if [list(map(type, key)) for key in error.args if type(key) is tuple] != [[str, int]]:
+                        raise
+                    self.client.retry([future for future in futures if future.status == "error"])
+            return self._gather(futures, report)
+
+    def _gather(self, futures: list[distributed.Future], report: Callable[[int], None]) -> list[Any]:
+        # Other clusters' workers may be out of the client's reach.
+        is_local = isinstance(self.client.cluster, distributed.LocalCluster)
+        # The gathering itself is watched, since a finished result can still be lost with the last worker.
+        gather = self.client.gather(futures, direct=is_local, asynchronous=True)
+        gathering = _dask_compat.run_on_event_loop(self.client, gather)
+        self._wait(gathering, lambda: report(sum(future.done() for future in futures)))
+        results = gathering.result()
+        report(len(futures))
+        return results
 
     def _wait(self, work: Future, on_poll: Callable[[], None]) -> None:
         """Wait for `work`. Raise if the run is stopped, the scheduler is lost, or no worker runs for too long."""

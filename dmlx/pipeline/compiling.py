@@ -21,7 +21,9 @@ from dmlx.data.inputs import as_table
 from dmlx.engine._dask_compat import process_memory_limit
 from dmlx.evaluation.scorer import is_scorable
 from dmlx.evaluation.scoring import evaluate
+from dmlx.explanations.drivers import drivers_of
 from dmlx.models.pipeline import as_estimator
+from dmlx.monitoring.summaries import summarise
 from dmlx.pipeline.estimators import ModelSetup
 from dmlx.pipeline.preparation import Run
 from dmlx.pipeline.schema import PipelineSpec
@@ -71,7 +73,7 @@ def _fit_briefly(setups: list[ModelSetup], spec: PipelineSpec) -> None:
 
 
 def fit_on_first_rows(setup: ModelSetup, spec: PipelineSpec) -> None:
-    """Fit and score a model of two trees or rounds on the first rows of its table."""
+    """Fit, score and explain a model of two trees or rounds on the first rows of its table."""
     table = setup.inputs.table
     model = _with_few_steps(setup.given)
     is_ensemble = any(name.rpartition("__")[2] == "n_estimators" for name in model.get_params())
@@ -83,6 +85,8 @@ def fit_on_first_rows(setup: ModelSetup, spec: PipelineSpec) -> None:
         evaluate(
             fitted, brief.inputs.table, scoring=spec.evaluate.metrics, pos_label=brief.pos_label(spec), **arguments
         )
+    summarise(fitted, brief.inputs.table)
+    drivers_of(fitted, brief.inputs.table)  # this comes last, since some models have none
 
 
 def _with_few_steps(model: Any) -> Any:

@@ -87,6 +87,7 @@ def _classify_and_regress(features: pd.DataFrame, amount: np.ndarray) -> None:
             with dask.config.set({"dmlx.plan": "spread"}):
                 model.fit(features, target, weights)
     dmlx.DecisionTreeRegressor().fit(features, amount).get_depth()
+    dmlx.explain(dmlx.KernelRidge(n_components=10).fit(features, amount), features).to_arrow()
     ids = pd.DataFrame({"id": np.round(20 * amount).astype(str)})
     dmlx.DecisionTreeRegressor().fit(ids, amount).predict(ids)
 
@@ -174,9 +175,10 @@ def _handle_extremes(features: pd.DataFrame, amount: np.ndarray) -> None:
 
 
 def _boost_in_other_ways(features: pd.DataFrame, amount: np.ndarray) -> None:
-    """Reach the kernels for two-byte bins, for one tree of many classes, and for histograms that leave a worker."""
+    """Reach the kernels for two-byte bins, one tree of many classes, constraints, and histograms that leave a worker."""
     model = dmlx.GradientBoostingClassifier(1, max_bins=_ROWS, multi_strategy="multi_output_tree")
     model.fit(features, np.digitize(amount, [-1, 1]))
+    dmlx.GradientBoostingRegressor(1, monotonic_cst={"size": 1}).fit(features, amount)
     histograms = NodeHistograms(1, 1, Packing.narrow(1))
     histograms.sums.fill(0)
     pickle.loads(pickle.dumps(histograms)).expanded()

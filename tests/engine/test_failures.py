@@ -300,3 +300,15 @@ def test_the_schedulers_history_stays_bounded(empty, tune):
     outer, inner = scheduler.extensions["spans"].spans.values()
     assert (outer.name, outer.children, inner.name) == (("pipeline",), [inner], ("pipeline", "model"))
     assert len(inner.groups) == sum(len(computation.groups) for computation in scheduler.computations) == 4
+
+
+def fail_once_for_a_lost_input(marker):
+    if not marker.exists():
+        marker.touch()
+        raise KeyError(("table-cache", 1))
+    return -1
+
+
+def test_a_task_whose_input_was_dropped_runs_again(cluster, tmp_path):
+    (kept,) = engine.persist([engine.stage("first")(fail_once_for_a_lost_input, tmp_path / "marker")])
+    assert engine.compute([engine.stage("second")(abs, kept), engine.stage("third")(str, kept)]) == [1, "-1"]

@@ -218,7 +218,7 @@ def test_tiles_and_single_rows_match_a_walk_in_python(model, has_categories):
         codes = rng.integers(0, n_levels, len(frame))
         frame[f"of {n_levels}"] = pd.Series(codes).astype(str).where(codes > 0)
         signal += rng.standard_normal(n_levels)[codes]
-    model.fit(frame, np.digitize(signal, [-1, 1]))
+    model.set_params(generate_features=False).fit(frame, np.digitize(signal, [-1, 1]))
     is_boosted = hasattr(model, "baseline_")
     predict = model.decision_function if is_boosted else model.predict_proba
     expected = walked_in_python(model, frame[:1100]) / (1 if is_boosted else len(model.trees_))

@@ -102,7 +102,9 @@ def _suggest(sample: CategorySample, rows: pa.Table, weights: Weights, request: 
         }
         large = [name for name in many if shares[name] > 0.5]
     else:
-        large = [name for name in many if n_levels[name] > (max_free if can_test else _MAX_TREE_LEVELS / 2)]
+        # A forest is more accurate without the statistics of a column whose levels are common enough to split on.
+        min_large = _max_raw_levels(weights) if request.family == "trees" else max_free
+        large = [name for name in many if n_levels[name] > (min_large if can_test else _MAX_TREE_LEVELS / 2)]
     if not can_test:
         return _CategoryChoices(large, [], [])
     combinations = [] if request.family == "linear" else sample.useful_combinations()
@@ -163,7 +165,11 @@ def _is_beyond_limits(column: Column, request: FeatureRequest) -> bool:
 
 
 def _has_rare_levels(column: Column, weights: Weights) -> bool:
-    return len(column.levels or ()) > min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
+    return len(column.levels or ()) > _max_raw_levels(weights)
+
+
+def _max_raw_levels(weights: Weights) -> float:
+    return min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
 
 
 def _without_hidden_effect(names: list[str], inputs: Inputs, request: FeatureRequest, significance: float) -> list[str]:

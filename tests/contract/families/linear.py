@@ -15,5 +15,5 @@ CASES = [
     Case(dmlx.LogisticRegression(solver="parallel_sgd", tol=0.01), "parallel-sgd", sklearn_failures=VISITS_ROWS),
     Case(dmlx.LinearSVC(solver="lbfgs", tol=1e-6), sklearn_model=dmlx.LinearSVC(), weights_repeat_rows=True),
     Case(dmlx.KernelSVC(n_components=30), sklearn_model=dmlx.KernelSVC(), sklearn_failures=RESAMPLES_ROWS),
-    Case(dmlx.KernelRidge(n_components=30), sklearn_model=dmlx.KernelRidge(), sklearn_failures=RESAMPLES_ROWS),
+    Case(dmlx.KernelRidge(n_components=30), sklearn_model=dmlx.KernelRidge()),
 ]
