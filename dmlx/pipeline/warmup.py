@@ -175,7 +175,7 @@ def _handle_extremes(features: pd.DataFrame, amount: np.ndarray) -> None:
 
 
 def _boost_in_other_ways(features: pd.DataFrame, amount: np.ndarray) -> None:
-    """Reach the kernels for two-byte bins, one tree of many classes, constraints, and histograms that leave a worker."""
+    """Reach the kernels for two-byte bins, one tree of many classes, constraints, and histograms in transit."""
     model = dmlx.GradientBoostingClassifier(1, max_bins=_ROWS, multi_strategy="multi_output_tree")
     model.fit(features, np.digitize(amount, [-1, 1]))
     dmlx.GradientBoostingRegressor(1, monotonic_cst={"size": 1}).fit(features, amount)

@@ -33,6 +33,7 @@ _N_FOLDS_IN_TIME = 8
 _MAX_TREE_LEVELS = 65_535
 _MAX_CELLS = 2**23  # levels times features, which the single columns share. The combinations share half as many.
 _MIN_KEPT_LEVELS = 2**16
+_ROWS_PER_SORTED_LEVEL = 50
 _ROWS_PER_RAW_LEVEL = 4  # With fewer rows, or with more levels than the next limit, statistics replace a column.
 _MAX_RAW_LEVELS = 2**13
 
@@ -62,7 +63,7 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     if len(rows) <= _FEW_LEVELS:
         return unchanged
     sample = CategorySample(rows, names, folds, outputs)
-    suggested = _suggest(sample, rows, weights, request)
+    suggested = _suggest(sample, rows, weights, outputs, request)
     if not any(suggested):
         return unchanged
 
@@ -90,7 +91,9 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     return Addition([generator], table.drop(folds.column), kinds, left_out)
 
 
-def _suggest(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _CategoryChoices:
+def _suggest(
+    sample: CategorySample, rows: pa.Table, weights: Weights, outputs: Outputs, request: FeatureRequest
+) -> _CategoryChoices:
     n_levels = {name: category.most_levels_in(weights.n_positive) for name, category in sample.categories.items()}
     many = [name for name in n_levels if n_levels[name] > _FEW_LEVELS]
     max_free = min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
@@ -102,8 +105,10 @@ def _suggest(sample: CategorySample, rows: pa.Table, weights: Weights, request: 
         }
         large = [name for name in many if shares[name] > 0.5]
     else:
-        # A forest is more accurate without the statistics of a column whose levels are common enough to split on.
-        min_large = _max_raw_levels(weights) if request.family == "trees" else max_free
+        min_large = max_free
+        # A forest is more accurate without statistics if it can sort the levels by one output itself.
+        if request.family == "trees" and outputs.n_outputs == 1:
+            min_large = max(max_free, min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_SORTED_LEVEL))
         large = [name for name in many if n_levels[name] > (min_large if can_test else _MAX_TREE_LEVELS / 2)]
     if not can_test:
         return _CategoryChoices(large, [], [])
@@ -165,11 +170,7 @@ def _is_beyond_limits(column: Column, request: FeatureRequest) -> bool:
 
 
 def _has_rare_levels(column: Column, weights: Weights) -> bool:
-    return len(column.levels or ()) > _max_raw_levels(weights)
-
-
-def _max_raw_levels(weights: Weights) -> float:
-    return min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
+    return len(column.levels or ()) > min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_RAW_LEVEL)
 
 
 def _without_hidden_effect(names: list[str], inputs: Inputs, request: FeatureRequest, significance: float) -> list[str]:
