@@ -188,7 +188,7 @@ class Recommender(ScoredByUnit):
         Returns
         -------
         Table
-            The item column, the same name after "similar_", score and rank.
+            The item column, the same name after ``similar_``, score and rank.
         """
         check_is_fitted(self)
         similar = self.frozen_copy()._similar("item")
@@ -209,7 +209,7 @@ class Recommender(ScoredByUnit):
         Returns
         -------
         Table
-            The user column, the same name after "similar_", score and rank.
+            The user column, the same name after ``similar_``, score and rank.
         """
         check_is_fitted(self)
         similar = self.frozen_copy()._similar("user")
