@@ -163,7 +163,8 @@ class ThresholdOutcomes:
             return f"It flags a row if {condition}, which is its threshold."
         return (
             f"The saved model flags a row if {condition}, a threshold that it chose for {aim}. In the tests below, "
-            "each threshold was chosen without the rows that it was tested on."
+            "each threshold was chosen without the rows that it was tested on, so the saved model may flag more or "
+            "fewer rows than these figures say."
         )
 
     def _comparison(self) -> list[str]:
