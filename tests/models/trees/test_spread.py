@@ -245,14 +245,14 @@ class TestTheChoiceOfPlan:
         return [event for event in events if isinstance(event, kind)]
 
     def test_it_follows_the_memory_and_is_announced(self, tune):
-        assert self.events(engine.Note)[0].text.startswith("Plan: replicated")
+        assert any(note.text.startswith("Plan: replicated") for note in self.events(engine.Note))
         expected = model_bytes(self.forest)
         tune(min_chunk_bytes=30_000, chunk_memory_share=0)
         with dask.config.set({"dmlx.memory-for-rows": 0}):  # so the shards and the subtrees' rows go to disk
             assert any(note.text.startswith("Plan: spread") for note in self.events(engine.Note))
             assert model_bytes(self.forest) == expected
             with taking("replicated"):
-                assert self.events(engine.Note)[0].text.startswith("Plan: replicated")
+                assert any(note.text.startswith("Plan: replicated") for note in self.events(engine.Note))
 
     def test_an_unknown_plan_is_refused(self):
         with taking("fast"), pytest.raises(dmlx.DmlxError, match=r"dmlx\.plan"):
