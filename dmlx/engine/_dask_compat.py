@@ -143,6 +143,14 @@ def call_scheduler(client: "Client", handler: str, **arguments: Any) -> Coroutin
     return getattr(client.scheduler, handler)(**arguments)
 
 
+async def retry(client: Any, futures: Sequence[Any]) -> None:
+    """Run the failed `futures` again. `Client.retry` fails if the client does not hold the task at fault."""
+    failed = list({future.key for future in futures if future.status == "error"})
+    for key in await client.scheduler.retry(keys=failed, client=client.id) if failed else ():
+        if (state := client.futures.get(key)) is not None and state.status == "error":
+            state.retry()
+
+
 async def wait_until_done(futures: Iterable["distributed.Future"]) -> None:
     """Wait until each future has finished, failed or been cancelled. Run this on their client's event loop."""
     for future in futures:

@@ -87,7 +87,7 @@ class ClusterBackend:
                     # While Dask recovers from a lost worker, another can start a task whose input it has just dropped.
                     if [list(map(type, key)) for key in error.args if type(key) is tuple] != [[str, int]]:
                         raise
-                    self.client.retry([future for future in futures if future.status == "error"])
+                    _dask_compat.run_on_event_loop(self.client, _dask_compat.retry(self.client, futures)).result()
             return self._gather(futures, report)
 
     def _gather(self, futures: list[distributed.Future], report: Callable[[int], None]) -> list[Any]:

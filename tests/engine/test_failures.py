@@ -309,6 +309,7 @@ def fail_once_for_a_lost_input(marker):
     return -1
 
 
-def test_a_task_whose_input_was_dropped_runs_again(cluster, tmp_path):
-    (kept,) = engine.persist([engine.stage("first")(fail_once_for_a_lost_input, tmp_path / "marker")])
+@pytest.mark.parametrize("keep", [engine.persist, list])
+def test_a_task_whose_input_was_dropped_runs_again(cluster, tmp_path, keep):
+    (kept,) = keep([engine.stage("first")(fail_once_for_a_lost_input, tmp_path / "marker")])
     assert engine.compute([engine.stage("second")(abs, kept), engine.stage("third")(str, kept)]) == [1, "-1"]

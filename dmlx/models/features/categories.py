@@ -63,7 +63,7 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     if len(rows) <= _FEW_LEVELS:
         return unchanged
     sample = CategorySample(rows, names, folds, outputs)
-    suggested = _suggest(sample, rows, weights, outputs, request)
+    suggested = _suggest(sample, rows, weights, request)
     if not any(suggested):
         return unchanged
 
@@ -74,7 +74,11 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     too_large = [name for name in columns if _is_beyond_limits(columns[name], request)]
     with_statistics = [name for name in too_large if name not in useless]
     if request.family != "linear":
-        with_statistics += [name for name in suggested.large if name not in doubted]
+        # A forest is more accurate without statistics if it can sort the levels by one output itself.
+        can_sort = request.family == "trees" and outputs.n_outputs == 1
+        max_sorted = min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_SORTED_LEVEL) if can_sort else 0
+        unsorted = [name for name in suggested.large if len(columns[name].levels or ()) > max_sorted]
+        with_statistics += [name for name in unsorted if name not in doubted]
     sums = {members: summed[members] for members in summed if len(members) > 1 or members[0] in with_statistics}
     replaced = too_large + [name for name in with_statistics if _has_rare_levels(columns[name], weights)]
     useless = [name for name in useless if name not in too_large]
@@ -91,9 +95,7 @@ def add_category_statistics(inputs: Inputs, fields: list[pa.Field], request: Fea
     return Addition([generator], table.drop(folds.column), kinds, left_out)
 
 
-def _suggest(
-    sample: CategorySample, rows: pa.Table, weights: Weights, outputs: Outputs, request: FeatureRequest
-) -> _CategoryChoices:
+def _suggest(sample: CategorySample, rows: pa.Table, weights: Weights, request: FeatureRequest) -> _CategoryChoices:
     n_levels = {name: category.most_levels_in(weights.n_positive) for name, category in sample.categories.items()}
     many = [name for name in n_levels if n_levels[name] > _FEW_LEVELS]
     max_free = min(_MANY_LEVELS, weights.n_positive / ROWS_PER_FREE_LEVEL)
@@ -105,11 +107,7 @@ def _suggest(
         }
         large = [name for name in many if shares[name] > 0.5]
     else:
-        min_large = max_free
-        # A forest is more accurate without statistics if it can sort the levels by one output itself.
-        if request.family == "trees" and outputs.n_outputs == 1:
-            min_large = max(max_free, min(_MAX_RAW_LEVELS, weights.n_positive / _ROWS_PER_SORTED_LEVEL))
-        large = [name for name in many if n_levels[name] > (min_large if can_test else _MAX_TREE_LEVELS / 2)]
+        large = [name for name in many if n_levels[name] > (max_free if can_test else _MAX_TREE_LEVELS / 2)]
     if not can_test:
         return _CategoryChoices(large, [], [])
     combinations = [] if request.family == "linear" else sample.useful_combinations()
