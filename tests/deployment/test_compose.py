@@ -124,4 +124,6 @@ def test_its_commands_fit_the_same_models_on_four_hosts(tmp_path):
     run = table.parent / "runs" / "first"
     models = {"forest": dmlx.RandomForestClassifier(4, max_depth=6), "logistic": dmlx.LogisticRegression()}
     for name, model in models.items():
-        assert (run / "models" / f"{name}.dmlx").read_bytes() == model_bytes(model.fit(table, "label"))
+        saved = dmlx.load(run / "models" / f"{name}.dmlx")
+        del saved.training_  # which only a run adds
+        assert model_bytes(saved) == model_bytes(model.fit(table, "label"))
